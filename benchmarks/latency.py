@@ -1,0 +1,75 @@
+"""Times the host: a first call with an empty cache, a new row count, and a warm call beside eager's two ops."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import timing
+import torch
+from kernels import PATTERNS, inputs
+
+import fusewright as fw
+
+PATTERN = PATTERNS["mul_layernorm"]
+
+
+def seconds(fn, args, device: str) -> float:
+    start = time.perf_counter()
+    fn(*args)
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def first_calls(device: str) -> dict:
+    """Run in a new process, with `import torch, fusewright` done and the inputs made."""
+    first, second = (inputs(PATTERN, torch.bfloat16, rows, 1600, device) for rows in (32768, 1001))
+    seconds(lambda: None, (), device)
+    ours = fw.jit(PATTERN.ours)
+    times = {"first call": seconds(ours, first, device), "new row count": seconds(ours, second, device)}
+    assert ours.plan(*first) is ours.plan(*second)
+    return times
+
+
+def host_us(fn, args, device: str) -> float:
+    """The kernels are so short that the queue never fills, so this is the host's time alone."""
+    start = time.perf_counter()
+    for _ in range(500):
+        fn(*args)
+    elapsed = time.perf_counter() - start
+    seconds(lambda: None, (), device)
+    return elapsed / 500 * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.child:
+        return print(json.dumps(first_calls(options.device)))
+    print(timing.hardware(options.device))
+    runs = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as cache:  # the driver's own cache of compilations is off too
+            environment = os.environ | {"FUSEWRIGHT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+            command = [sys.executable, __file__, "--child", "--device", options.device]
+            runs.append(json.loads(subprocess.check_output(command, env=environment)))
+    for label in runs[0]:
+        samples = [run[label] * 1e3 for run in runs]
+        print(f"{label}: median {statistics.median(samples):.1f} ms of {', '.join(f'{ms:.1f}' for ms in samples)}")
+    args = inputs(PATTERN, torch.bfloat16, 8, 1600, options.device)
+    contenders = {"fusewright": fw.jit(PATTERN.ours), "eager": PATTERN.peer}
+    turns = [{label: host_us(fn, args, options.device) for label, fn in contenders.items()} for _ in range(21)]
+    print(
+        "warm call:", ", ".join(f"{label} {statistics.median(t[label] for t in turns):.1f} us" for label in contenders)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Timers that every benchmark shares.
+
+GPU time is the median replay of a CUDA graph over rotating input sets several times the L2 cache. The
+ceiling is the rate of a plain streaming kernel.
+"""
+
+import ctypes
+import statistics
+import time
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def size(tensors) -> int:
+    return sum(t.numel() * t.element_size() for t in tree_leaves(tensors))
+
+
+def gpu_us(fn, input_sets) -> float:
+    for args in input_sets:
+        fn(*args)
+    torch.cuda.synchronize()
+    graph, rounds = torch.cuda.CUDAGraph(), max(1, 8 // len(input_sets))
+    with torch.cuda.graph(graph):
+        for _ in range(rounds):
+            held = [fn(*args) for args in input_sets]  # held, so that outputs rotate too
+    del held
+    samples = []
+    for _ in range(15):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) * 1e3 / (rounds * len(input_sets)))
+        time.sleep(0.01)  # keeps every contender out of power throttling
+    return statistics.median(samples)
+
+
+def cpu_us(fn, input_sets) -> float:
+    samples, held, deadline = [], [None] * len(input_sets), time.perf_counter() + 0.15
+    while time.perf_counter() < deadline:
+        for i, args in enumerate(input_sets):
+            start = time.perf_counter()
+            held[i] = fn(*args)  # held, so that outputs rotate too
+            samples.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(samples[len(samples) // 3 :])
+
+
+TIMERS = {"cuda": gpu_us, "cpu": cpu_us}
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns it to the system, and page faults swamp CPU kernels at random."""
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
+def ceiling(device: str) -> float:
+    """Bytes a microsecond. A kernel, because a CUDA graph's memcpy node runs a fifth slower than one."""
+    source = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
+    target = torch.zeros_like(source)
+    return 2 * size(source) / TIMERS[device](lambda x: torch.neg(x, out=target), [(source,)] * 2)
+
+
+def hardware(device: str) -> str:
+    name = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    return f"{name}, torch {torch.__version__}"

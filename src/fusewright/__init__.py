@@ -1,0 +1,75 @@
+"""fusewright fuses array operations into a few GPU or CPU kernels: the right answer or a clear refusal.
+
+This module and `fusewright.cudnn` are the public interface. Every other module is private.
+"""
+
+import math as _math
+
+from fusewright.api import CheckReport, Function, check, jit
+from fusewright.ir.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from fusewright.ir.dtypes import bool_ as bool
+from fusewright.ir.errors import (
+    ArgumentError,
+    DivisionError,
+    DTypeError,
+    FusewrightError,
+    MismatchError,
+    OutOfRangeError,
+    ScheduleError,
+    ShapeError,
+    ToolchainError,
+    TracingError,
+)
+from fusewright.ops import casts as _casts
+from fusewright.ops import creation as _creation
+from fusewright.ops import elementwise as _elementwise
+from fusewright.ops import indexing as _indexing
+from fusewright.ops import nn as _nn
+from fusewright.ops import reductions as _reductions
+from fusewright.ops import views as _views
+from fusewright.ops.array import Array
+from fusewright.ops.casts import *
+from fusewright.ops.creation import *
+from fusewright.ops.elementwise import *
+from fusewright.ops.indexing import *
+from fusewright.ops.nn import *
+from fusewright.ops.reductions import *
+from fusewright.ops.views import *
+from fusewright.plan import Kernel, Plan
+
+__version__ = "0.1.0"
+
+e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
+newaxis = None
+
+__all__ = [
+    "jit", "check", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
+    "FusewrightError", "ArgumentError", "DivisionError", "DTypeError", "MismatchError", "OutOfRangeError",
+    "ScheduleError", "ShapeError", "ToolchainError", "TracingError",
+    "e", "inf", "nan", "pi", "newaxis",
+]  # fmt: skip
+__all__ += _casts.__all__
+__all__ += _creation.__all__
+__all__ += _elementwise.__all__
+__all__ += _indexing.__all__
+__all__ += _nn.__all__
+__all__ += _reductions.__all__
+__all__ += _views.__all__

@@ -1,0 +1,5 @@
+"""`python -m fusewright`."""
+
+from fusewright.cli import main
+
+main()

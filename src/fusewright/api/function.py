@@ -1,0 +1,154 @@
+"""`fw.jit`: a function that finds or builds the plan for each call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+from fusewright.api import trees
+from fusewright.api.closure import Wrapper
+from fusewright.api.tracing import Call
+from fusewright.api.variants import MISS, Binding, Variant, outline
+from fusewright.ir.errors import ArgumentError
+from fusewright.ops.trace import ACTIVE, Trace
+from fusewright.plan import Plan
+from fusewright.runtime.adapters import Adapter, Loan
+
+#: How many exact signatures, and how many plans, one function remembers.
+_MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
+
+
+class Function(Wrapper):
+    """A function compiled by `fw.jit`."""
+
+    def __init__(self, function: Callable[..., Any], static: Iterable[str] = ()) -> None:
+        if not callable(function):
+            raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
+        functools.update_wrapper(self, function, updated=())
+        self._static = _static_places(function, set(static))
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
+        self._variants: list[tuple[tuple[Any, ...], Variant]] = []
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is not None:
+            return self.__wrapped__(*args, **kwargs)
+        key, loans, numbers = self._scan(args, kwargs)
+        binding = self._bindings.get(key)
+        result = MISS if binding is None else binding.call(loans, numbers)
+        if result is MISS:
+            binding, _ = self._find(key, loans, numbers, args, kwargs)
+            result = binding.call(loans, numbers)
+        if result is MISS:
+            raise ArgumentError(
+                "what the function reads from outside changed while it was being called. Call it again."
+            )
+        return result
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan that this call would run. Nothing is compiled or run."""
+        return self._find(*self._scan(args, kwargs), args, kwargs)[0].variant.plan
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
+
+    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
+        key: list[Any] = []
+        loans: list[Loan] = []
+        numbers: list[Any] = []
+        if not kwargs and not self._static:
+            trees.scan(args, key, loans, numbers)
+            return tuple(key), loans, numbers
+        for place, value in (*enumerate(args), *kwargs.items()):
+            key.append(place)
+            if place in self._static:
+                key.append(trees.static_key(value))
+            else:
+                trees.scan((value,), key, loans, numbers)
+        return tuple(key), loans, numbers
+
+    def _find(
+        self, key: tuple[Any, ...], loans: list[Loan], numbers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Binding, list[Loan]]:
+        structure = (
+            *(part for part in key if not (isinstance(part, tuple) and isinstance(part[0], Adapter))),
+            *map(outline, loans),
+        )
+        structure += tuple(
+            place for place, part in enumerate(key) if isinstance(part, tuple) and isinstance(part[0], Adapter)
+        )
+        with self._lock:
+            fitting = (
+                variant.bind(loans, numbers) for known, variant in reversed(self._variants) if known == structure
+            )
+            found = next(filter(None, fitting), None)
+            if found is None:
+                variant = Variant(self.__wrapped__, self._call(args, kwargs), loans)
+                self._variants = [*self._variants[1 - _MOST_VARIANTS :], (structure, variant)]
+                found = variant.bind(loans, numbers)
+            if found is None:
+                raise ArgumentError(
+                    "the function changes the arrays that it reads from outside. Pass them as arguments."
+                )
+            if len(self._bindings) >= _MOST_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            self._bindings[key] = found[0]
+            return found
+
+
+class _Method:
+    """A compiled method, bound to its object."""
+
+    def __init__(self, function: Function, instance: Any) -> None:
+        self.function, self.instance = function, instance
+        function._static.add(0)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.instance, *args, **kwargs)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        return self.function.plan(self.instance, *args, **kwargs)
+
+
+def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | str]:
+    """The keywords and the positions by which the named parameters can arrive."""
+    if not names:
+        return set()
+    parameters = list(inspect.signature(function).parameters.values())
+    named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if names - named and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        raise ArgumentError(f"static names {sorted(names - named)}, but the function's parameters are {sorted(named)}.")
+    positions = (
+        i
+        for i, p in enumerate(parameters)
+        if p.name in names and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    )
+    return {*names, *positions}
+
+
+@overload
+def jit(function: Callable[..., Any], /, *, static: str | Iterable[str] = ()) -> Function: ...
+@overload
+def jit(*, static: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = ()) -> Any:
+    """Compile a function of arrays into fused kernels.
+
+    Python ints and floats among the arguments are run-time values. The parameters that `static` names
+    reach the function as they are, and each value of theirs gets its own plan.
+    """
+    names = (static,) if isinstance(static, str) else tuple(static)
+    return functools.partial(Function, static=names) if function is None else Function(function, names)
+
+
+@functools.cache
+def _compiled_op(op: Callable[..., Any]) -> Function:
+    return Function(op)
+
+
+Trace.run_alone = lambda op, *args, **kwargs: _compiled_op(op)(*args, **kwargs)

@@ -1,0 +1,97 @@
+"""Nested tuples, lists and dicts, and the sorting of a call's arguments into arrays, numbers and keys."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ArgumentError
+from fusewright.runtime.adapters import KNOWN, Loan, adapter_for
+
+
+def items(value: Any) -> list[tuple[Any, Any]] | None:
+    """A container's keys and children; None for a leaf."""
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, tuple | list) else None
+
+
+def rebuild(like: Any, children: Sequence[Any]) -> Any:
+    if isinstance(like, dict):
+        twin = like.copy()
+        twin.update(zip(like, children, strict=True))
+        return twin
+    if hasattr(like, "_make"):
+        return like._make(children)
+    return type(like)(children) if type(like).__module__ != "torch" else tuple(children)  # torch.Size takes only ints
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    children = items(value)
+    return (
+        function(value) if children is None else rebuild(value, [map_leaves(function, child) for _, child in children])
+    )
+
+
+def is_constant(value: Any) -> bool:
+    """Whether an argument is always part of the plan's key."""
+    return (
+        value is None
+        or isinstance(value, bool | np.bool_ | str | enum.Enum)
+        or value is ...
+        or bool(dt.dtype_name(value))
+    )
+
+
+def python_number(value: Any) -> int | float | None:
+    if isinstance(value, np.generic) and value.dtype.name in dt.DTYPES:
+        value = value.item()
+    if isinstance(value, complex | np.complexfloating):
+        dt.as_dtype(complex)
+    return int(value) if isinstance(value, int) else float(value) if isinstance(value, float) else None
+
+
+def static_key(value: Any) -> Any:
+    """Equal only for values that would trace alike, unlike 1, 1.0 and True, or 0.0 and -0.0."""
+    if (children := items(value)) is not None:
+        return type(value), tuple((key, static_key(child)) for key, child in children)
+    if isinstance(value, float | np.floating | slice):
+        return type(value), repr(value)
+    if type(value).__hash__ is None or adapter_for(value):
+        raise ArgumentError(f"a static argument must be hashable and no array, got {type(value).__name__}.")
+    return type(value), value
+
+
+def scan(values: Any, key: list[Any], loans: list[Loan], numbers: list[Any]) -> None:
+    """Add to `key` what decides the plan. This is the hot path of a warm call."""
+    for value in values:
+        kind = type(value)
+        adapter = KNOWN.get(kind)
+        if adapter is None:
+            if kind is float or kind is int:
+                key.append(kind)
+                numbers.append(value)
+                continue
+            if isinstance(value, tuple | list | dict):
+                key.append((kind, static_key(list(value)) if isinstance(value, dict) else len(value)))
+                scan(value.values() if isinstance(value, dict) else value, key, loans, numbers)
+                continue
+            if is_constant(value):
+                key.append((kind, value))
+                continue
+            if (number := python_number(value)) is not None:
+                scan((number,), key, loans, numbers)
+                continue
+            adapter = adapter_for(value)
+            if adapter is None:
+                raise ArgumentError(
+                    f"cannot pass a {kind.__name__}: arguments are arrays, numbers, strings, dtypes, None, and tuples, "
+                    "lists and dicts of them. Name any other in fw.jit(static=...)."
+                )
+        loan = adapter.borrow(value)
+        key.append(loan[0])
+        loans.append(loan)

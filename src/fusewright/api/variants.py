@@ -1,0 +1,138 @@
+"""A variant is one trace of a function with its plan; a binding is a variant fixed to exact layouts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusewright.api import trees
+from fusewright.api.tracing import Call, Leaf, Traced, layout_of, layout_symbols, trace
+from fusewright.ir.errors import ArgumentError
+from fusewright.plan import Plan, build_plan
+from fusewright.runtime.adapters import Loan, adapter_for
+from fusewright.runtime.adapters.base import Caller
+from fusewright.runtime.adapters.numpy import NUMPY
+from fusewright.runtime.executable import Run
+from fusewright.runtime.memory import HOST, Device, Layout
+from fusewright.runtime.overlap import Overlaps
+
+#: What a warm call gives back when its binding turns out not to fit.
+MISS = object()
+
+
+def outline(loan: Loan) -> tuple[object, ...]:
+    """What is fixed of an array in a variant; its lengths and strides are left to the guards."""
+    layout = layout_of(loan)
+    return loan[0][0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
+
+
+def _outside_loans(traced: Traced) -> list[Loan] | None:
+    arrays = traced.closure.arrays()
+    return None if arrays is None else [adapter_for(x).borrow(x) for x in (*arrays, *traced.captured)]  # type: ignore[union-attr]
+
+
+def _overlaps(traced: Traced, layouts: Sequence[Layout], aliases: Mapping[int, int]) -> Overlaps:
+    names = [f"array {position} ({layout.dtype}{list(layout.shape)})" for position, layout in enumerate(layouts)]
+    written = {*traced.graph.writes, *(twin for twin, first in aliases.items() if first in traced.graph.writes)}
+    return Overlaps(layouts, written, range(len(layouts)), names)
+
+
+def _device(traced: Traced, loans: Sequence[Loan], given: int) -> Device:
+    """The arguments' device. Of the arrays from outside, only those in use must be on it."""
+    relevant = [loan for position, loan in enumerate(loans) if position < given or position in traced.used]
+    places = dict.fromkeys(layout_of(loan).device for loan in relevant)
+    if len(places) > 1:
+        raise ArgumentError(
+            f"arrays are on {' and '.join(map(str, places))}; all must be on one device. Move them first."
+        )
+    device, kinds = next(iter(places), HOST), dict.fromkeys(loan[0][0].name for loan in relevant)
+    if device != HOST and len(kinds) > 1:
+        raise ArgumentError(f"{' and '.join(kinds)} arrays have streams of their own. Pass one kind, through DLPack.")
+    return device
+
+
+class Variant:
+    def __init__(self, function: Callable[..., Any], call: Call, loans: Sequence[Loan]) -> None:
+        self.aliases: dict[int, int] = {}
+        while True:  # which arrays are written is known only after tracing, and decides which aliases matter
+            self.traced = trace(function, call, self.aliases)
+            outside = _outside_loans(self.traced) or []
+            every = [*loans, *outside]
+            found = _overlaps(self.traced, list(map(layout_of, every)), self.aliases).aliases(
+                [loan[1] for loan in every]
+            )
+            if found.keys() <= self.aliases.keys():
+                break
+            self.aliases |= found
+        self.outside = list(map(outline, outside))
+        self.device = _device(self.traced, every, len(loans))
+        # Results are of the first array's kind.
+        self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.used), None)
+        self.adapter = NUMPY if self.model is None else every[self.model][0][0]
+        graph, guards, signature = self.traced.graph, self.traced.guards, self.traced.signature
+        self.plan: Plan = build_plan(graph, guards, self.device.target, signature, self.adapter.row_major_only)
+
+    def bind(self, loans: Sequence[Loan], numbers: Sequence[Any]) -> tuple[Binding, list[Loan]] | None:
+        """The binding for a call and all its loans; None if this variant does not serve it."""
+        outside = _outside_loans(self.traced)
+        if outside is None or list(map(outline, outside)) != self.outside:
+            return None
+        every = [*loans, *outside]
+        layouts, given = list(map(layout_of, every)), dict(zip(self.traced.signature.numbers, numbers, strict=True))
+        for position, layout in enumerate(layouts):
+            given |= layout_symbols(position, layout)
+        symbols = self.plan._executable.match(given)
+        if symbols is None:
+            return None
+        overlaps = _overlaps(self.traced, layouts, self.aliases) if self.traced.graph.writes else None
+        if overlaps and overlaps.aliases([loan[1] for loan in every]) != self.aliases:
+            return None
+        caller = self.adapter.caller(self.device, None if self.model is None else every[self.model][2])
+        return Binding(self, symbols, overlaps, [loan[0] for loan in outside], caller), every
+
+
+class Binding:
+    def __init__(
+        self, variant: Variant, symbols: dict[str, Any], overlaps: Overlaps | None, outside: list[Any], caller: Caller
+    ) -> None:
+        self.variant, self.symbols, self.caller = variant, symbols, caller
+        traced = variant.traced
+        self._overlaps, self._outside = overlaps, outside
+        self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
+        self._written = [
+            *traced.graph.writes,
+            *(twin for twin, first in variant.aliases.items() if first in traced.graph.writes),
+        ]
+        self._is_single = traced.result == Leaf("output", 0)
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return self.variant.plan._bind(self.symbols, self.variant.device)
+
+    def call(self, loans: list[Loan], numbers: Sequence[Any]) -> Any:
+        """The warm call. It checks what the layouts do not settle, and gives MISS before writing anything."""
+        if self._looks_outside:
+            outside = _outside_loans(self.variant.traced)
+            if outside is None or [loan[0] for loan in outside] != self._outside:
+                return MISS
+            loans = loans + outside
+        pointers = [loan[1] for loan in loans]
+        if self._overlaps and self._overlaps.aliases(pointers) != self.variant.aliases:
+            return MISS
+        results = self.caller(self.run, pointers, numbers, loans)
+        if results is None:
+            return MISS
+        for position in self._written:
+            loans[position][0][0].written(loans[position])
+        return results[0] if self._is_single else self._assemble(results, loans)
+
+    def _assemble(self, results: Sequence[Any], loans: Sequence[Loan]) -> Any:
+        traced = self.variant.traced
+
+        def value(leaf: Leaf) -> Any:
+            if leaf.source in ("output", "number"):
+                return results[leaf.which + (len(traced.graph.outputs) if leaf.source == "number" else 0)]
+            return loans[leaf.which][2] if leaf.source == "input" else leaf.which
+
+        return trees.map_leaves(value, traced.result)

@@ -1,0 +1,65 @@
+"""`fusewright doctor`."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from importlib import metadata
+
+from rich.console import Console
+from rich.table import Table
+
+import fusewright
+from fusewright.ir.errors import ToolchainError
+from fusewright.runtime import cache, cpu, cuda, nvrtc
+
+
+def _or_reason(describe: Callable[[], str]) -> str:
+    try:
+        return describe()
+    except ToolchainError as error:
+        return f"none: {error}"
+
+
+def _compiler() -> str:
+    found = cpu.compiler()
+    if found is None:
+        return "none: CPU arrays run on the slow reference. Install g++ or clang++, or name one in $CXX."
+    return f"{found.command[0]} {found.version}, " + ("with OpenMP" if found.threads else "without OpenMP (one thread)")
+
+
+def _gpus() -> str:
+    version = cuda.checked(cuda.driver().cuDriverGetVersion())
+    lines = [
+        f"cuda:{n} {cuda.device_name(n)}, " + _or_reason(lambda: f"sm_{cuda.target(n).arch}")  # noqa: B023 (called at once)
+        for n in range(cuda.device_count())
+    ]
+    return "\n".join([*lines, f"driver for CUDA {version // 1000}.{version % 1000 // 10}"])
+
+
+def _frameworks() -> Iterator[str]:
+    for name in ("numpy", "torch", "jax", "cupy", "cupy-cuda12x", "cupy-cuda13x"):
+        yield from (f"{name} {found.version}" for found in list(metadata.distributions(name=name))[:1])
+
+
+def _cache() -> str:
+    folder, entries = cache.directory(), cache.entries()
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    usable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    state = "" if usable else "; not writable, so kernels are compiled in every process. Set FUSEWRIGHT_CACHE_DIR."
+    return f"{folder}\n{len(entries)} kernels, {sum(path.stat().st_size for path in entries) / 1e6:.1f} MB{state}"
+
+
+def report() -> None:
+    table = Table(show_header=False, box=None)
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    table.add_row("fusewright", f"{fusewright.__version__} on Python {platform.python_version()}")
+    table.add_row("CPU", f"{platform.machine()}, {os.cpu_count()} cores")
+    table.add_row("C++ compiler", _compiler())
+    table.add_row("GPU", _or_reason(_gpus))
+    table.add_row("NVRTC", _or_reason(nvrtc.version))
+    table.add_row("Arrays", ", ".join(_frameworks()))
+    table.add_row("Cache", _cache())
+    Console(markup=False, highlight=False).print(table)

@@ -1,0 +1,86 @@
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
+
+template <class T, class F> INLINE T fw_saturate(F x, T least, T greatest) {
+  return x != x ? 0 : x <= (F)least ? least : x >= (F)greatest ? greatest : (T)x;
+}
+
+template <class T> INLINE T fw_integer_power(T base, T exponent) {
+  if ((T)-1 < 0 && (i64)exponent < 0) return base == 1 || base == (T)-1 ? (exponent & 1 ? base : 1) : 0;
+  u64 result = 1, square = base;
+  for (u64 rest = exponent; rest; rest >>= 1, square *= square)
+    if (rest & 1) result *= square;
+  return result;
+}
+
+// Rounds to nearest even in a format with M bits of mantissa. Magnitudes above `limit` become `limit`.
+template <int M, int BIAS, int BITS> INLINE u32 fw_encode(float x, float limit, u32 nan) {
+  const u32 sign = fw_bitcast<u32>(x) >> 31 << (BITS - 1);
+  const float size = fw_bitcast<float>(fw_bitcast<u32>(x) & 0x7fffffffu);
+  const float clamped = size > limit ? limit : size;
+  const u32 bits = fw_bitcast<u32>(clamped);
+  const u32 rounded = (bits + (1u << (22 - M)) - 1 + (bits >> (23 - M) & 1)) >> (23 - M);
+  // Adding this power of two leaves a subnormal's digits, rounded, in the last places.
+  const u32 anchor = (u32)(127 + 24 - BIAS - M) << 23;
+  const u32 subnormal = fw_bitcast<u32>(clamped + fw_bitcast<float>(anchor)) - anchor;
+  const u32 code = bits < (u32)(128 - BIAS) << 23 ? subnormal : rounded - ((u32)(127 - BIAS) << M);
+  return sign | (x != x ? nan : code);
+}
+
+// Codes from `special` up are infinite or NaN.
+template <int M, int BIAS, int BITS> INLINE float fw_decode(u32 code, u32 special) {
+  const u32 size = code & ((1u << (BITS - 1)) - 1);
+  const u32 normal = (size << (23 - M)) + ((u32)(127 - BIAS) << 23);
+  const u32 subnormal = fw_bitcast<u32>((float)(i32)size * fw_bitcast<float>((u32)(128 - BIAS - M) << 23));
+  const u32 bits = size >= special ? normal | 0x7f800000u : size >> M ? normal : subnormal;
+  return fw_bitcast<float>(bits | code >> (BITS - 1) << 31);
+}
+
+INLINE float fw_from_bfloat16(u16 x) { return fw_bitcast<float>((u32)x << 16); }
+
+INLINE u16 fw_to_bfloat16(float x) { return fw_bitcast<u32>(fw_round_bfloat16(x)) >> 16; }
+
+INLINE float fw_round_float16(float x) { return fw_from_float16(fw_to_float16(x)); }
+
+INLINE float fw_from_float8_e5m2(u8 x) { return fw_from_float16((u16)(x << 8)); }
+
+INLINE u8 fw_to_float8_e5m2(float x) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  return fw_encode<2, 15, 8>(x, 57344.0f, 0x7f);
+#endif
+}
+
+INLINE float fw_round_float8_e5m2(float x) { return fw_from_float8_e5m2(fw_to_float8_e5m2(x)); }
+
+INLINE float fw_from_float8_e4m3fn(u8 x) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x));
+  return fw_from_float16((u16)pair);
+#else
+  return fw_decode<3, 7, 8>(x, 0x7f);
+#endif
+}
+
+INLINE u8 fw_to_float8_e4m3fn(float x) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  return fw_encode<3, 7, 8>(x, 448.0f, 0x7f);
+#endif
+}
+
+INLINE float fw_round_float8_e4m3fn(float x) { return fw_from_float8_e4m3fn(fw_to_float8_e4m3fn(x)); }
+
+// NaN wins, and of two zeros the positive one.
+template <class F, class Bits> INLINE F fw_greater(F a, F b) {
+  const F tie = fw_bitcast<F>((Bits)(fw_bitcast<Bits>(a) & fw_bitcast<Bits>(b)));
+  const F ordered = a > b ? a : b;
+  return a != a ? a : a == b ? tie : ordered;
+}

@@ -1,0 +1,79 @@
+#define INLINE static inline __attribute__((always_inline))
+
+template <class To, class From> INLINE To fw_bitcast(From x) {
+  To to;
+  __builtin_memcpy(&to, &x, sizeof to);
+  return to;
+}
+
+INLINE float fw_round_bfloat16(float x) {
+  const u32 bits = fw_bitcast<u32>(x);
+  return fw_bitcast<float>((x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+}
+
+INLINE u16 fw_to_float16(float x) { return fw_encode<10, 15, 16>(x, 65536.0f, 0x7e00); }
+
+INLINE float fw_from_float16(u16 x) { return fw_decode<10, 15, 16>(x, 0x7c00); }
+
+INLINE float fw_max(float a, float b) { return fw_greater<float, u32>(a, b); }
+INLINE double fw_max(double a, double b) { return fw_greater<double, u64>(a, b); }
+
+template <class F> INLINE F fw_min(F a, F b) { return -fw_max(-a, -b); }
+
+INLINE void fw_atomic_max(i64* to, i64 x) {
+  i64 seen = __atomic_load_n(to, __ATOMIC_RELAXED);
+  while (seen < x && !__atomic_compare_exchange_n(to, &seen, x, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+}
+
+INLINE u8 fw_check(u8 ok, int* failure, int code) {
+  if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
+  return ok;
+}
+
+// Coefficients run from the constant term up. Those below are weighted least-squares fits at Chebyshev
+// nodes, and their functions have no branches, so that the compiler vectorises them.
+INLINE float fw_polynomial(float, float c) { return c; }
+template <class... Rest> INLINE float fw_polynomial(float x, float c, Rest... rest) {
+  return __builtin_fmaf(fw_polynomial(x, rest...), x, c);
+}
+
+INLINE float fw_exp(float x) {
+  const bool vanishes = x < -104.0f;  // set apart, because arithmetic that underflows is slow
+  const float clamped = x > 89.0f ? 89.0f : vanishes ? 0.0f : x;
+  const float shifted = __builtin_fmaf(clamped, 1.44269504f, 12582912.0f);  // leaves round(x / ln 2) in the low bits
+  const float n = shifted - 12582912.0f;
+  const float r = __builtin_fmaf(n, 1.904654299957768e-9f, __builtin_fmaf(n, -0.6931471824645996f, clamped));
+  const float p = fw_polynomial(r, 1.0f, 1.0f, 0.5f, 0.16666517f, 0.04166627f, 0.008369078f, 0.0013946089f);
+  const i32 power = (i32)(fw_bitcast<u32>(shifted) - 0x4b400000u), half = power >> 1;  // 2^power may not be a float
+  const float scaled = p * fw_bitcast<float>((u32)(half + 127) << 23) * fw_bitcast<float>((u32)(power - half + 127) << 23);
+  return vanishes ? 0.0f : scaled;
+}
+
+INLINE float fw_log(float x) {
+  const bool tiny = x < 1.17549435e-38f;
+  const u32 offset = fw_bitcast<u32>(tiny ? x * 8388608.0f : x) - 0x3f3504f3u;  // the mantissa lands in [sqrt(1/2), sqrt(2))
+  const float n = (float)(((i32)offset >> 23) - (tiny ? 23 : 0));
+  const float f = fw_bitcast<float>((offset & 0x7fffffu) + 0x3f3504f3u) - 1.0f;
+  const float s = f / (2.0f + f), z = s * s;
+  const float tail = __builtin_fmaf(z, fw_polynomial(z, 0.66666776f, 0.399774f, 0.29875568f), -f);
+  const float finite = __builtin_fmaf(n, 0.6931471824645996f, __builtin_fmaf(n, -1.904654299957768e-9f, __builtin_fmaf(s, tail, f)));
+  return x == 0.0f ? -__builtin_inff() : x < 0.0f ? __builtin_nanf("") : x < __builtin_inff() ? finite : x;
+}
+
+INLINE float fw_tanh(float x) {
+  const float size = __builtin_fabsf(x), z = size * size;
+  const float p = fw_polynomial(z, -0.33333284f, 0.13331464f, -0.0537414f, 0.020644128f, -0.005710218f);
+  const float near = __builtin_fmaf(size * z, p, size);
+  const float far = 1.0f - 2.0f / (fw_exp(size > 10.0f ? 20.0f : 2.0f * size) + 1.0f);
+  return __builtin_copysignf(size < 0.625f ? near : far, x);
+}
+
+INLINE float fw_erf(float x) {
+  const float size = __builtin_fabsf(x), t = (size > 4.0f ? 4.0f : size) - 1.0f;
+  const float p = fw_polynomial(size * size, 0.12837917f, -0.37612626f, 0.11283597f, -0.026854329f, 0.005189312f,
+                                -0.0008018855f, 7.8824974e-05f);
+  const float q = fw_polynomial(t, -1.8496056f, -2.6389663f, -0.8431268f, -0.041461945f, 0.009816606f,
+                                -0.0017650675f, 0.00016790442f);
+  const float near = __builtin_fmaf(size, p, size), far = 1.0f - fw_exp(q);
+  return __builtin_copysignf(size < 1.0f ? near : far, x);
+}

@@ -1,0 +1,45 @@
+"""The CPU dialect: header-free C++, with OpenMP threads over the blocks and SIMD over vector loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.codegen.printer import Printer
+from fusewright.ir.graph import Failure
+from fusewright.lower.loops import For
+
+
+class CpuPrinter(Printer):
+    dialect, maths_prefix = "cpu", "__builtin_"
+
+    def function(self, name: str, body: Sequence[str]) -> str:
+        blocks = self.index(self.program.parallel.get("block.x", 1))
+        parameters = self.parameters()
+        # The body is a function of its own because OpenMP's outlining forgets __restrict__.
+        declared = "".join(f", {kind} {parameter}" for kind, parameter in parameters)
+        passed = "".join(f", {parameter}" for _, parameter in parameters)
+        unpacked = (
+            f"  {kind} const {parameter} = fw_bitcast<{kind.removesuffix(' __restrict__')}>(slots[{slot}]);"
+            for slot, (kind, parameter) in enumerate(parameters)
+        )
+        return "\n".join(
+            [
+                "typedef i64 idx; typedef u64 uidx;",
+                f"static __attribute__((noinline)) void block(const idx bx, int* failure{declared}) {{",
+                *(f"  {line}" for line in body),
+                "}\n",
+                f'extern "C" int {name}(const u64* slots, int threaded) {{',
+                *unpacked,
+                "  int failure = 0;",
+                f"  #pragma omp parallel for schedule(static) if (threaded && {blocks} > 1)",
+                f"  for (idx bx = 0; bx < {blocks}; ++bx) block(bx, &failure{passed});",
+                "  return failure;",
+                "}",
+            ]
+        )
+
+    def pragma(self, loop: For) -> str | None:
+        return "#pragma omp simd" if loop.binding == "vector" else None
+
+    def check(self, ok: str, failure: Failure) -> str:
+        return f"fw_check({ok}, failure, {self.failures.index(failure) + 1})"

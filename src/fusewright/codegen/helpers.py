@@ -1,0 +1,40 @@
+"""The C helpers that generated code calls. A kernel's source carries only those that it uses.
+
+In the .h files, blank lines separate the definitions, and each defines the first fw_ name in it.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+_HELPER = re.compile(r"\bfw_\w+(?=[(<])")
+
+
+@functools.cache
+def _definitions(dialect: str) -> tuple[str, dict[str, str]]:
+    always, named = [], {}
+    for file in (dialect, "common"):
+        for block in Path(__file__).with_name(f"{file}.h").read_text().strip().split("\n\n"):
+            if found := _HELPER.search(block):
+                named[found[0]] = block
+            else:
+                always.append(block)
+    return "\n".join(always), named
+
+
+def with_helpers(dialect: str, kernel: str) -> str:
+    always, named = _definitions(dialect)
+    started: set[str] = set()
+    blocks: list[str] = []
+
+    def include(text: str) -> None:
+        for name in _HELPER.findall(text):
+            if name in named and name not in started:
+                started.add(name)
+                include(named[name])
+        blocks.append(text)
+
+    include(kernel)
+    return "\n\n".join([always, *blocks]) + "\n"

@@ -1,0 +1,241 @@
+"""The part of printing that all dialects share: indices, scalars and statements."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from fusewright.codegen.helpers import with_helpers
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Failure, Node, constant_value, toposort
+from fusewright.ir.index import Index
+from fusewright.ir.kernel import Argument, KernelCode
+from fusewright.lower.loops import Block, For, If, Let, Move, Program, Statement, Store, scalars, statements
+
+_PACK_CODES = {dt.float64: "d", dt.int64: "q", dt.uint64: "Q"}
+
+
+def c_type(dtype: DType) -> str:
+    """Bools and narrow floats are held as their bits."""
+    return {dt.float32: "float", dt.float64: "double"}.get(dtype) or f"{'i' if dtype.kind == 'i' else 'u'}{dtype.bits}"
+
+
+def literal(value: object, dtype: DType) -> str:
+    raw = dtype.numpy.type(value)
+    bits = f"{int(raw.view(dt.unsigned(dtype.bits).numpy)):#x}{'ull' if dtype.bits == 64 else 'u'}"
+    if dtype.kind != "f" or dt.is_narrow(dtype):
+        return f"({c_type(dtype)}){int(raw) if dtype.kind != 'f' and abs(int(raw)) < 2**31 else bits}"
+    if not math.isfinite(raw):
+        return f"fw_bitcast<{c_type(dtype)}>({bits})"
+    return f"({float(raw)!r}{'f' if dtype is dt.float32 else ''})"
+
+
+def _cast(x: str, source: DType, dtype: DType) -> str:
+    if dt.is_narrow(source):
+        return f"fw_from_{source}({x})"
+    if dt.is_narrow(dtype):
+        return f"fw_to_{dtype}({x})"
+    if dtype.kind == "b":
+        return f"{x} != 0"
+    if source.kind == "f" and dtype.kind != "f":
+        return f"fw_saturate({x}, {', '.join(literal(limit, dtype) for limit in dt.limits(dtype))})"
+    return f"({c_type(dtype)}){x}"
+
+
+class Printer(abc.ABC):
+    """Nothing that a user named reaches the source: buffers and symbols are numbered as they appear."""
+
+    dialect: str
+    maths_prefix: str
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.lines: list[str] = []
+        self.depth = 0
+        self.known: dict[Node, str] = {}  # what the enclosing Lets have computed
+        self.pointers: dict[str, tuple[str, DType]] = {}
+        self.arguments: dict[Argument, tuple[str, str]] = {}
+        self.failures: list[Failure] = []
+        self.temporaries = itertools.count()
+        every = list(statements(program.body))
+        self.written = {s.dest.attr.source.name for s in every if isinstance(s, Store | Move)}
+        reads = (node for node in toposort(n for s in every for n in scalars(s)) if node.op == "read")
+        self.on_chip: list[Buffer] = list(
+            dict.fromkeys(n.attr.source for n in reads if n.attr.source.space != "global")
+        )
+
+    @abc.abstractmethod
+    def function(self, name: str, body: Sequence[str]) -> str:
+        """The whole kernel around its printed body."""
+
+    @abc.abstractmethod
+    def pragma(self, loop: For) -> str | None: ...
+
+    @abc.abstractmethod
+    def check(self, ok: str, failure: Failure) -> str: ...
+
+    def kernel(self, name: str) -> KernelCode:
+        for buffer in self.on_chip:
+            self.emit(self.declaration(buffer))
+        self.block(self.program.body)
+        source = with_helpers(self.dialect, self.function(name, self.lines))
+        parallel = self.program.parallel
+        width, height = (ix.evaluate(parallel.get(binding, 1), {}) for binding in ("thread.x", "thread.y"))
+        return KernelCode(
+            name,
+            source,
+            self.program.target,
+            tuple(self.pointers),
+            tuple(self.arguments),
+            parallel.get("block.x", 1),
+            (width, height),
+            tuple(self.failures),
+        )
+
+    def parameters(self) -> list[tuple[str, str]]:
+        """The type and name of each."""
+        pointers = [
+            (f"{'' if buffer in self.written else 'const '}{c_type(dtype)}* __restrict__", name)
+            for buffer, (name, dtype) in self.pointers.items()
+        ]
+        return pointers + [(kind, name) for name, kind in self.arguments.values()]
+
+    def emit(self, line: str) -> None:
+        self.lines.append("  " * self.depth + line)
+
+    @contextlib.contextmanager
+    def braces(self, head: str) -> Iterator[None]:
+        self.emit(f"{head} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.emit("}")
+
+    def argument(self, source: str, code: str, kind: str) -> str:
+        return self.arguments.setdefault(Argument(source, code), (f"s{len(self.arguments)}", kind))[0]
+
+    def atom(self, atom: ix.Atom) -> str:
+        if not atom.varies:  # the host computes what is the same for the whole call
+            return self.argument(repr(atom), "q" if self.program.wide_index else "i4x", "idx")
+        if not atom.args:
+            return atom.name
+        dividend, divisor = map(self.index, atom.args)
+        return f"(idx)((uidx)({dividend}) {atom.op[0]} (uidx)({divisor}))"
+
+    def index(self, x: Index) -> str:
+        return ix.render(x, self.atom)
+
+    def condition(self, conditions: Sequence[Index]) -> str:
+        def less(x: Index) -> str:
+            bound = ix.polynomial((monomial, -scale) for monomial, scale in ix.terms(x) if scale < 0)
+            return f"{self.index(x + bound)} < {self.index(bound)}"
+
+        return " && ".join(map(less, conditions)) or "true"
+
+    def declaration(self, buffer: Buffer) -> str:
+        return f"alignas(64) {c_type(buffer.dtype)} {buffer.name}[{buffer.size}];"
+
+    def place(self, read: Node) -> str:
+        buffer, (address,), _ = read.attr
+        name = buffer.name
+        if buffer.space == "global":
+            name, _ = self.pointers.setdefault(buffer.name, (f"p{len(self.pointers)}", buffer.dtype))
+        return f"{name}[{self.index(address)}]"
+
+    def assignment(self, dest: Node, value: str) -> str:
+        return f"{self.place(dest)} = {value};"
+
+    def expression(self, node: Node, args: Sequence[str]) -> str:
+        match node.op:
+            case "read":
+                value = self.place(node) + (" != 0" if node.dtype is dt.bool_ else "")  # any byte may be true
+                return f"{self.condition(node.attr.when)} ? {value} : 0" if node.attr.when else value
+            case "index":
+                return self.index(node.attr)
+            case "holds":
+                return self.condition(node.attr)
+            case "map":
+                dtype = node.args[-1].dtype
+                spelling = node.attr.spellings[self.dialect, dtype.name].format(*args)
+                spelling = spelling.replace("$T", c_type(dtype)).replace("$U", f"u{max(dtype.bits, 32)}")
+                return re.sub(r"@(\w+)", rf"{self.maths_prefix}\g<1>{'f' if dtype is dt.float32 else ''}", spelling)
+            case "cast":
+                return _cast(args[0], node.args[0].dtype, node.dtype)
+            case "round":
+                return f"fw_round_{node.attr}({args[0]})"
+            case "bitcast":
+                return f"fw_bitcast<{c_type(node.dtype)}>({args[0]})"
+            case "shuffle":
+                return f"fw_shuffle({args[0]}, {self.index(node.attr)})"
+            case "check":
+                if node.attr not in self.failures:
+                    self.failures.append(node.attr)
+                return self.check(args[0], node.attr)
+        raise AssertionError(f"no spelling for {node.op}")
+
+    def compute(self, roots: Sequence[Node], names: dict[Node, str]) -> None:
+        """Emit whatever `names` lacks on the way to the roots, and add it."""
+        for node in toposort(roots, names):
+            if node in names:
+                continue
+            if node.op == "constant":
+                names[node] = literal(constant_value(node), node.dtype)
+            elif node.op == "scalar":
+                names[node] = self.argument(node.attr, _PACK_CODES[node.dtype], c_type(node.dtype))
+            elif node.op == "bind":
+                names[node] = node.attr
+                self.emit(f"const idx {node.attr} = {names[node.args[0]]};")
+            else:
+                text = self.expression(node, [names[arg] for arg in node.args])
+                names[node] = f"t{next(self.temporaries)}"
+                self.emit(f"const {c_type(node.dtype)} {names[node]} = {text};")
+
+    def block(self, block: Block) -> None:
+        outside, self.known = self.known, dict(self.known)
+        for statement, following in zip(block, (*block[1:], None), strict=False):
+            if isinstance(statement, For):
+                self.loop(statement, resumed=isinstance(following, For) and following.resumes)
+            else:
+                self.statement(statement)
+        self.known = outside
+
+    def loop(self, loop: For, resumed: bool) -> None:
+        start = "" if loop.resumes or resumed else f"idx {loop.name} = 0"
+        test = " && ".join([f"{loop.name} < {self.index(loop.extent)}", *(self.condition([c]) for c in loop.until)])
+        if resumed:  # the two loops share their variable, in a scope that the second one closes
+            self.emit(f"{{ idx {loop.name} = 0;")
+        if pragma := self.pragma(loop):
+            self.emit(pragma)
+        with self.braces(f"for ({start}; {test}; ++{loop.name})"):
+            self.block(loop.body)
+        if loop.resumes:
+            self.emit("}")
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case If(conditions, body, orelse):
+                with self.braces(f"if ({self.condition(conditions)})" if conditions else ""):
+                    self.block(body)
+                if orelse:
+                    with self.braces("else"):
+                        self.block(orelse)
+            case Let(values):
+                self.compute(values, self.known)
+            case Store(dest, value, predicate, atomic_max):
+                names = dict(self.known)  # not kept: what was read may change with this store
+                self.compute([*dest.args, value, *([predicate] if predicate else [])], names)
+                line = (
+                    f"fw_atomic_max(&{self.place(dest)}, {names[value]});"
+                    if atomic_max
+                    else self.assignment(dest, names[value])
+                )
+                self.emit(f"if ({names[predicate]}) {line}" if predicate else line)
+            case _:
+                raise AssertionError(f"{self.dialect} has no {type(statement).__name__}")

@@ -1,0 +1,43 @@
+"""Memory as a kernel sees it. Values have shapes; only buffers have strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fusewright.ir import index as ix
+from fusewright.ir.dtypes import DType
+from fusewright.ir.index import Index
+
+#: The widest access that any target makes, and the alignment of the buffers that plans allocate.
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Strides count elements; `alignment` is what is known of the first element's address, in bytes."""
+
+    name: str
+    dtype: DType
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    alignment: int = VECTOR_BYTES
+    space: Literal["global", "shared", "local"] = "global"
+
+    @property
+    def size(self) -> Index:
+        return ix.product(self.shape)
+
+    def address(self, index: Sequence[Index]) -> Index:
+        return ix.dot(index, self.strides)
+
+
+def dense_strides(shape: Sequence[Index], order: Sequence[int] | None = None) -> tuple[Index, ...]:
+    """Strides without gaps; `order` lists the axes from outermost to innermost."""
+    strides: list[Index] = [1] * len(shape)
+    step: Index = 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step = step * (shape[axis] or 1)
+    return tuple(strides)

@@ -1,0 +1,105 @@
+"""The element types."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fusewright.ir.errors import DTypeError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """An element type. `kind` is "b" (bool), "i" (signed), "u" (unsigned) or "f" (floating)."""
+
+    name: str
+    kind: str
+    bits: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)  # dtypes compare by identity, so copies must be the original
+
+    @property
+    def itemsize(self) -> int:
+        return self.bits // 8
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+
+
+bool_ = DType("bool", "b", 8)
+int8 = DType("int8", "i", 8)
+int16 = DType("int16", "i", 16)
+int32 = DType("int32", "i", 32)
+int64 = DType("int64", "i", 64)
+uint8 = DType("uint8", "u", 8)
+uint16 = DType("uint16", "u", 16)
+uint32 = DType("uint32", "u", 32)
+uint64 = DType("uint64", "u", 64)
+float8_e4m3fn = DType("float8_e4m3fn", "f", 8)
+float8_e5m2 = DType("float8_e5m2", "f", 8)
+float16 = DType("float16", "f", 16)
+bfloat16 = DType("bfloat16", "f", 16)
+float32 = DType("float32", "f", 32)
+float64 = DType("float64", "f", 64)
+
+DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
+_PYTHON_TYPES: dict[Any, DType] = {bool: bool_, int: int64, float: float64}
+
+
+def dtype_name(spec: Any) -> str | None:
+    """The name of a dtype of any framework, supported or not; None for what is no dtype."""
+    if isinstance(spec, DType | np.dtype):
+        return spec.name
+    if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
+        return str(spec).removeprefix("torch.")
+    if isinstance(spec, type):
+        if spec in _PYTHON_TYPES:
+            return _PYTHON_TYPES[spec].name
+        if issubclass(spec, np.generic | complex) or isinstance(getattr(spec, "dtype", None), np.dtype):
+            return np.dtype(spec).name
+    return None
+
+
+def as_dtype(spec: Any) -> DType:
+    """Our dtype for a name or for a NumPy, PyTorch, CuPy or JAX dtype."""
+    name = spec if isinstance(spec, str) else dtype_name(spec) or repr(spec)
+    if name in DTYPES:
+        return DTYPES[name]
+    if "complex" in name:
+        raise DTypeError(
+            f"{name} is not supported: fusewright has no complex dtypes. "
+            "Pass the real and imaginary parts as separate arrays."
+        )
+    raise DTypeError(f"dtype {name} is not supported. Convert to one of: {', '.join(DTYPES)}.")
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Narrow floats are only stored, selected, and cast to and from float32."""
+    return dtype.kind == "f" and dtype.bits < 32
+
+
+def compute_dtype(dtype: DType) -> DType:
+    return float32 if is_narrow(dtype) else dtype
+
+
+def unsigned(bits: int) -> DType:
+    return DTYPES[f"uint{bits}"]
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value; infinite for floats."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    if dtype.kind == "b":
+        return False, True
+    info = np.iinfo(dtype.numpy)
+    return info.min, info.max

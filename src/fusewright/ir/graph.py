@@ -1,0 +1,165 @@
+"""The graph of primitives.
+
+| op        | args                        | attr             | element at index i                          |
+|-----------|-----------------------------|------------------|---------------------------------------------|
+| input     |                             | position         | the caller's                                |
+| scalar    |                             | symbol name      | a Python number of this call                |
+| constant  |                             | its bytes        |                                             |
+| iota      |                             | axis             | i[axis]                                     |
+| map       | operands of the same shape  | Primitive        | primitive(operands[i])                      |
+| cast      | x                           |                  | x[i] converted                              |
+| bitcast   | x                           |                  | the bits of x[i]                            |
+| check     | ok                          | Failure          | ok[i]; the call fails if it is false        |
+| broadcast | x of the same rank          |                  | axes of length 1 repeat                     |
+| permute   | x                           | axes             | as in numpy.transpose                       |
+| reshape   | x                           |                  | in row-major order                          |
+| slice     | x                           | (starts, steps)  | x[starts + i * steps]                       |
+| pad       | x, other                    | starts           | x[i - starts] inside x, else other[i]       |
+| copy      | x                           | tag              | x[i], kept apart from x by the planner      |
+| gather    | x, a coordinate for each axis |                | x[coordinates[i]]                           |
+| scatter   | x, value, mask, coordinates | "set" or "max"   | x, with value at the coordinates where mask |
+| reduce    | x                           | Reduction        | x combined over the axes, which are dropped |
+
+Coordinates are always in range, and those of a "set" scatter are distinct where its mask holds.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.index import Index
+
+VIEWS = frozenset({"broadcast", "permute", "reshape", "slice", "copy"})
+ELEMENTWISE = frozenset({"map", "cast", "bitcast", "check"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """An elementwise function: its meaning, its spellings, and its error in units of the last place.
+
+    `spellings` maps (target kind, dtype name) to C, with operands as {0}, {1}, ...
+    The dtype is that of the last operand.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    spellings: Mapping[tuple[str, str], str]
+    ulps: float = 0
+    cost: int = 1  # rough count of instructions
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Reduction(NamedTuple):
+    combine: Primitive
+    identity: Node
+    axes: tuple[int, ...]
+
+
+class Failure(NamedTuple):
+    error: type[FusewrightError]
+    message: str
+
+
+class Node:
+    """An immutable value. Equal nodes are one object, so they hash and compare by identity."""
+
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
+    op: str
+    args: tuple[Node, ...]
+    shape: tuple[Index, ...]
+    dtype: DType
+    attr: Any
+
+    def __new__(cls, op: str, args: Sequence[Node], shape: Sequence[Index], dtype: DType, attr: Any = None) -> Node:
+        # Ids, not nodes: a key that kept its arguments alive would free a long chain recursively.
+        key = (op, tuple(map(id, args)), tuple(shape), dtype, attr)
+        node = _INTERNED.get(key)
+        if node is None:
+            node = _INTERNED[key] = super().__new__(cls)
+            node.op, node.args, node.shape, node.dtype, node.attr = op, tuple(args), tuple(shape), dtype, attr
+        return node
+
+    def __repr__(self) -> str:
+        return f"{self.attr if self.op == 'map' else self.op} {self.dtype}{list(self.shape)}"
+
+    def with_args(self, args: Sequence[Node]) -> Node:
+        return self if tuple(args) == self.args else Node(self.op, args, self.shape, self.dtype, self.attr)
+
+
+_INTERNED: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+
+
+def constant(value: Any, dtype: DType) -> Node:
+    with np.errstate(over="ignore"):
+        return Node("constant", (), (), dtype, np.array(value, dtype.numpy).tobytes())
+
+
+def constant_value(node: Node) -> Any:
+    return np.frombuffer(node.attr, node.dtype.numpy)[0]
+
+
+def filled(scalar: Node, shape: Sequence[Index]) -> Node:
+    ranked = Node("reshape", (scalar,), (1,) * len(shape), scalar.dtype)
+    return Node("broadcast", (ranked,), shape, scalar.dtype)
+
+
+def cost(node: Node) -> int:
+    """Rough count of the instructions that one element takes."""
+    return node.attr.cost if node.op == "map" else int(node.op in ELEMENTWISE)
+
+
+def toposort(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
+    """Every node that `roots` reach, arguments first. The search includes `leaves` but stops there."""
+    order: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded or node in leaves:
+            order[node] = None
+        elif node not in order:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(order)
+
+
+def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, Node]:
+    """Rebuild bottom-up; `rule` sees each node with its arguments already rebuilt."""
+    rebuilt: dict[Node, Node] = {}
+    for node in toposort(roots):
+        rebuilt[node] = rule(node.with_args([rebuilt[arg] for arg in node.args]))
+    return rebuilt
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A function of `inputs`. `writes` maps an input's position to the value that it ends up holding."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Node, ...]
+    writes: Mapping[int, Node] = field(default_factory=dict)
+    labels: Mapping[Node, str] = field(default_factory=dict)  # the user's op that each node belongs to
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return (*self.outputs, *self.writes.values())
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
+        return self.with_nodes(rewrite(self.results, rule))
+
+    def with_nodes(self, rebuilt: Mapping[Node, Node]) -> Graph:
+        return Graph(
+            self.inputs,
+            tuple(rebuilt[node] for node in self.outputs),
+            {position: rebuilt[node] for position, node in self.writes.items()},
+            {new: self.labels[old] for old, new in rebuilt.items() if old in self.labels},
+        )

@@ -1,0 +1,152 @@
+"""What a plan assumes about a call. Decisions follow the typical values and leave a guard behind."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from typing import Any, NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.index import Index
+
+_NAME = re.compile(r"[a-z_]\w*")
+
+#: The names that a step's source may use besides symbols.
+BUILTINS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
+
+
+class Step(NamedTuple):
+    """Python that defines the symbol `name`, or, with no name, a condition that must hold."""
+
+    name: str | None
+    source: str
+
+
+class Guards:
+    """Typical values, the steps that check a call, and the equalities that those steps establish."""
+
+    def __init__(self) -> None:
+        self.typical: dict[str, Any] = {}
+        self.steps: dict[Step, None] = {}
+        self.per_call: set[str] = set()  # symbols that follow Python numbers, not array layouts
+        self._defined: dict[str, str] = {}
+        self._equal: dict[str, Index] = {}
+
+    def fork(self) -> Guards:
+        """A copy for a trial whose guards count only if it is adopted."""
+        twin = Guards()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
+
+    def adopt(self, fork: Guards) -> None:
+        self.typical |= fork.typical
+        self.steps |= fork.steps
+        self.per_call |= fork.per_call
+
+    def is_per_call(self, source: str) -> bool:
+        return not self.per_call.isdisjoint(_NAME.findall(source))
+
+    def define(self, source: str, value: Any, name: str | None = None) -> str:
+        """Name a value that the host computes from other symbols."""
+        if source not in self._defined:
+            name = self._defined[source] = name or f"d{len(self._defined)}"
+            self.typical[name] = value
+            self.steps[Step(name, source)] = None
+            if self.is_per_call(source):
+                self.per_call.add(name)
+        return self._defined[source]
+
+    def decide(self, source: str, outcome: bool) -> bool:
+        self.steps[Step(None, source if outcome else f"not ({source})")] = None
+        return outcome
+
+    def value(self, x: Index) -> int:
+        """The typical value. Choices made with it alone may affect speed, never results."""
+        return ix.evaluate(x, self.typical)
+
+    def resolve(self, x: Index) -> Index:
+        return ix.substitute(x, self._equal)
+
+    def at_most(self, a: Index, b: Index) -> bool:
+        a, b = self.resolve(a), self.resolve(b)
+        if ix.nonnegative(b - a):
+            return True
+        if ix.nonnegative(a - b - 1):
+            return False
+        return self.decide(f"{a} <= {b}", self.value(a) <= self.value(b))
+
+    def equal(self, a: Index, b: Index) -> bool:
+        a, b = self.resolve(a), self.resolve(b)
+        if isinstance(a - b, int):
+            return a == b
+        if not self.decide(f"{a} == {b}", self.value(a) == self.value(b)):
+            return False
+        for old, new in sorted([(b, a), (a, b)], key=lambda pair: not self.is_per_call(str(pair[0]))):
+            name = ix.lone_symbol(old)
+            if name and name not in ix.names(new) and (isinstance(new, int) or _is_extent(new)):
+                self._replace(name, new)
+                break
+        return True
+
+    def fix(self, x: Index) -> int:
+        """Specialise the plan to the typical value."""
+        value = self.value(x)
+        self.equal(x, value)
+        return value
+
+    def _replace(self, name: str, new: Index) -> None:
+        self._equal = {key: ix.substitute(old, {name: new}) for key, old in self._equal.items()} | {name: new}
+
+    def extent(self, x: Index) -> Index:
+        """`x` as the length of an axis: a constant, or a product of positive symbols."""
+        x = self.resolve(x)
+        if isinstance(x, int) or self.value(x) <= 1:
+            return self.fix(x)
+        if _is_extent(x):
+            return x
+        self.at_most(1, x)
+        return self.resolve(ix.symbol(self.define(str(x), self.value(x))))
+
+    def offset(self, x: Index) -> Index:
+        """`x`, which earlier guards keep from being negative, in a form that shows it."""
+        x = self.resolve(x)
+        if isinstance(x, int) or not self.is_per_call(str(x)):
+            return x
+        return ix.symbol(self.define(f"+({x})", self.value(x)), least=0)
+
+    def assume_multiple(self, x: Index, factor: int) -> int:
+        """Make visible in `resolve(x)` as much of `factor` as the typical values allow, and return it."""
+        for term in ix.terms(x):
+            part = ix.polynomial([term])
+            fixed = [atom for atom in ix.atoms(self.resolve(part)) if not atom.args and not atom.varies]
+            for atom in sorted(fixed[::-1], key=lambda atom: atom.name in self.per_call):
+                missing = factor // math.gcd(factor, ix.content(self.resolve(part)))
+                if missing > 1 and atom.name not in self._equal:
+                    self._factor_out(atom, missing)
+        return math.gcd(factor, ix.content(self.resolve(x)))
+
+    def _factor_out(self, atom: ix.Atom, wanted: int) -> None:
+        name, value = atom.name, self.typical[atom.name]
+        factor = math.gcd(value, wanted)
+        if factor < wanted:  # a call that divides further deserves its own plan
+            self.decide(f"{name} % {wanted} == 0", False)
+        if factor > 1:
+            self.decide(f"{name} % {factor} == 0", True)
+            part = self.define(f"{name} // {factor}", value // factor, f"{name}_by{factor}")
+            self._replace(name, ix.symbol(part, atom.least) * factor)
+
+    def quotient(self, x: Index, divisor: Index) -> Index:
+        """x // divisor for a positive divisor, exact in the algebra where the typical values divide."""
+        x, divisor = self.resolve(x), self.extent(divisor)
+        if _is_extent(x) and self.value(x) % self.value(divisor) == 0:
+            shared = ix.common_factor(x, divisor)
+            x, divisor = x // shared, divisor // shared
+            if isinstance(divisor, int):
+                self.assume_multiple(x, divisor)
+        return self.resolve(x) // divisor
+
+
+def _is_extent(x: Index) -> bool:
+    parts = ix.terms(x)
+    return len(parts) == 1 and parts[0][1] > 0 and all(atom.least for atom in parts[0][0])

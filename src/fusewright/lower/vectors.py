@@ -1,0 +1,76 @@
+"""On a GPU, a vector loop's consecutive, aligned elements move in accesses of up to 16 bytes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.lower.loops import For, Let, Move, Program, Statement, Store, element, transform
+from fusewright.schedule.inline import map_indices, own_indices
+
+_WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
+
+
+def _width(read: Node, loop: For, per_lane: set[Node]) -> int:
+    """How many lanes one access to memory can serve."""
+    buffer, (address,), when = read.attr
+    if buffer.space != "global" or ix.slope(address, loop.name) != 1:
+        return 1
+    if loop.name in ix.names(*when) or not per_lane.isdisjoint(read.args):
+        return 1
+    aligned = min(buffer.alignment, VECTOR_BYTES) // read.dtype.itemsize
+    width = math.gcd(ix.content(loop.extent), ix.content(ix.substitute(address, {loop.name: 0})), aligned)
+    return width if width * read.dtype.itemsize >= _WORD_BYTES else 1
+
+
+def _moves(dest: Node, source: Node, loop: For, width: int) -> list[Statement]:
+    def at(node: Node, lane: int) -> Node:
+        return map_indices(node, lambda index: ix.substitute(index, {loop.name: lane}))
+
+    return [Move(at(dest, lane), at(source, lane), width) for lane in range(0, ix.content(loop.extent), width)]
+
+
+def _widen(loop: For, store: Store, numbers: Iterator[int]) -> list[Statement]:
+    nodes = toposort([store.value, *store.dest.args])
+    per_lane: set[Node] = set()
+    for node in nodes:
+        if loop.name in ix.names(*own_indices(node)) or not per_lane.isdisjoint(node.args):
+            per_lane.add(node)
+    widths = {node: _width(node, loop, per_lane) for node in nodes if node.op == "read"}
+    into_registers = store.dest.attr.source.space == "local" and ix.slope(store.dest.attr.at[0], loop.name) == 1
+    if into_registers and widths.get(store.value, 1) > 1:
+        return _moves(store.dest, store.value, loop, widths[store.value])
+
+    def registers(like: Node) -> Node:
+        buffer = Buffer(f"lanes{next(numbers)}", like.dtype, (loop.extent,), (1,), space="local")
+        return element(buffer, ix.variable(loop.name, loop.extent))
+
+    binds = tuple(node for node in nodes if node.op == "bind" and node not in per_lane)
+    before: list[Statement] = [Let(binds)] if binds else []
+    loaded = {read: registers(read) for read, width in widths.items() if width > 1}
+    for read, lanes in loaded.items():
+        before += _moves(lanes, read, loop, widths[read])
+    new = rewrite([store.value, store.dest], lambda node: loaded.get(node, node))
+    after: list[Statement] = []
+    dest = store.dest.with_args([new[arg] for arg in store.dest.args])
+    if (width := _width(store.dest, loop, per_lane)) > 1:
+        dest = registers(store.dest)
+        after = _moves(store.dest, dest, loop, width)
+    return [*before, replace(loop, body=(Store(dest, new[store.value]),)), *after]
+
+
+def widen_accesses(program: Program) -> Program:
+    numbers = itertools.count()
+
+    def rule(statement: Statement) -> Sequence[Statement]:
+        match statement:
+            case For(binding="vector", body=(Store(predicate=predicate, atomic_max=False) as store,)) if not predicate:
+                return _widen(statement, store, numbers)
+        return [statement]
+
+    return replace(program, body=transform(program.body, rule)) if program.target.is_gpu else program

@@ -1,0 +1,111 @@
+"""Type promotion and conversion. The array API standard rules; where it is silent, PyTorch does."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import ArgumentError, DTypeError
+from fusewright.ir.graph import Node, constant
+from fusewright.ops import number
+from fusewright.ops.array import Array, as_array
+from fusewright.ops.trace import guards, operation
+
+__all__ = ["astype", "result_type"]
+
+_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a is b:
+        return a
+    if any(dtype.kind == "f" and dtype.bits == 8 for dtype in (a, b)):
+        raise DTypeError(f"{a} and {b} have no common dtype: float8 never promotes. Convert with fw.astype first.")
+    if _RANK[a.kind] != _RANK[b.kind]:
+        return a if _RANK[a.kind] > _RANK[b.kind] else b
+    if a.kind == b.kind:
+        return dt.float32 if a.bits == b.bits else a if a.bits > b.bits else b  # float16 with bfloat16
+    signed, unsigned = (a, b) if a.kind == "i" else (b, a)
+    if unsigned is dt.uint64:
+        raise DTypeError(f"{a} and {b} have no common dtype that holds both. Convert with fw.astype first.")
+    return dt.DTYPES[f"int{max(signed.bits, 2 * unsigned.bits)}"]
+
+
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that arithmetic on these arrays, dtypes and Python numbers gives."""
+    sized: list[DType] = []
+    zero_dimensional: list[DType] = []
+    weak = dt.bool_
+    for item in map(number.plain, arrays_and_dtypes):
+        if isinstance(item, complex):
+            dt.as_dtype(complex)
+        elif number.is_number(item):
+            own = dt.bool_ if isinstance(item, bool) else dt.int64 if number.is_integer(item) else dt.float32
+            weak = promote(weak, own)
+        elif dt.dtype_name(item) or isinstance(item, str):
+            sized.append(dt.as_dtype(item))
+        else:
+            item = item if hasattr(item, "dtype") else as_array(item)
+            (sized if item.ndim else zero_dimensional).append(dt.as_dtype(item.dtype))
+    if sized and dt.is_narrow(functools.reduce(promote, sized)):
+        zero_dimensional = []  # the standard has no narrow floats, and in PyTorch a 0-d array does not widen
+    if not sized + zero_dimensional:
+        return weak
+    strong = functools.reduce(promote, sized + zero_dimensional)
+    return weak if _RANK[weak.kind] > _RANK[strong.kind] else strong
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    if node.dtype is dtype:
+        return node
+    if dt.float32 not in (node.dtype, dtype) and (dt.is_narrow(node.dtype) or dt.is_narrow(dtype)):
+        node = cast(node, dt.float32)
+    return Node("cast", (node,), node.shape, dtype)
+
+
+def _scalar(value: Any, dtype: DType) -> Node:
+    symbolic = isinstance(value, number.Number)
+    if dtype.kind == "f":
+        if not symbolic:
+            return cast(constant(float(value), dt.compute_dtype(dtype)), dtype)
+        return cast(
+            Node("scalar", (), (), dt.float64, (value * 1.0 if number.is_integer(value) else value).term), dtype
+        )
+    if dtype.kind == "b":
+        return constant(bool(value), dtype)
+    if not number.is_integer(value):
+        return cast(_scalar(value, dt.float64), dtype)
+    least, greatest = dt.limits(dtype)
+    if not least <= value <= greatest:
+        raise ArgumentError(
+            f"the integer {number.typical(value)} does not fit {dtype}, which holds {least} to {greatest}. "
+            "Convert the array to a wider dtype first."
+        )
+    if not symbolic:
+        return constant(value, dtype)
+    name = guards().define(f"+({number.source(value)})", number.typical(value))
+    return cast(Node("scalar", (), (), dt.uint64 if dtype is dt.uint64 else dt.int64, name), dtype)
+
+
+def convert(value: Any, dtype: DType) -> Array:
+    """An array or a Python number as a new array of `dtype`."""
+    if number.is_number(value):
+        return Array(_scalar(number.plain(value), dtype))
+    return Array(cast(as_array(value).node, dtype))
+
+
+def widen(x: Array) -> Array:
+    return convert(x, dt.compute_dtype(x.dtype))
+
+
+def bitcast(x: Array, dtype: DType) -> Array:
+    return Array(Node("bitcast", (x.node,), x.node.shape, dtype))
+
+
+@operation
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
+    """Convert. Floats saturate into integers (NaN gives 0) and into float8; integers wrap."""
+    x, dtype = as_array(x), dt.as_dtype(dtype)
+    return x if x.dtype is dtype and not copy else convert(x, dtype)

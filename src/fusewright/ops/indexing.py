@@ -1,0 +1,281 @@
+"""Reading and writing by index. Ints and slices give views; arrays of indices gather and scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import dense_strides
+from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TracingError
+from fusewright.ir.graph import Failure, Node
+from fusewright.ir.index import Index
+from fusewright.ops import casts, number, reductions, views
+from fusewright.ops.array import Array, as_array, described, normalize_axis
+from fusewright.ops.creation import asarray, full, iota, zeros
+from fusewright.ops.elementwise import where
+from fusewright.ops.pointwise import checked
+from fusewright.ops.trace import guards, operation
+
+__all__ = ["put", "take", "take_along_axis"]
+
+#: Up to this many indices, comparing every pair finds repeats faster than a table of all slots does.
+_PAIRWISE_LIMIT = 1024
+
+
+class _Selection(NamedTuple):
+    """Elements of an array, chosen by arrays of indices."""
+
+    shape: tuple[Index, ...]
+    place: int  # where the indices' axes begin in `shape`
+    indices: dict[int, Array]  # by axis, in range, all of one shape
+    valid: Array  # where the given indices were in range
+
+    def spread(self, x: Array) -> Array:
+        """From the indices' shape to the whole selection's."""
+        trailing = len(self.shape) - self.place - self.valid.ndim
+        return views.expanded(views.reshaped(x, x.extents + (1,) * trailing), self.shape)
+
+    def coordinates(self, rank: int) -> list[Array]:
+        free = iter(axis for axis in range(len(self.shape)) if not 0 <= axis - self.place < self.valid.ndim)
+        return [
+            self.spread(self.indices[a]) if a in self.indices else iota(self.shape, next(free)) for a in range(rank)
+        ]
+
+
+def _slice(x: Array, axis: int, key: slice) -> Array:
+    length, at_most = x.extents[axis], guards().at_most
+    step = 1 if key.step is None else guards().fix(number.as_index(key.step))
+    if step == 0:
+        raise ArgumentError("a slice's step cannot be 0.")
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(bound: Any, default: Index) -> Index:
+        if bound is None:
+            return default
+        value = number.as_index(bound, "a slice's bound")
+        if at_most(0, value):
+            return value if at_most(value, high) else high
+        return value + length if at_most(low, value + length) else low
+
+    start, stop = clamped(key.start, low if step > 0 else high), clamped(key.stop, high if step > 0 else low)
+    distance = stop - start if step > 0 else start - stop
+    if at_most(distance, 0):
+        return views.sliced(x, axis, 0, 0)
+    if guards().value(distance) % step == 0:
+        guards().assume_multiple(distance, abs(step))
+    return views.sliced(x, axis, start, ix.ceil_div(guards().resolve(distance), abs(step)), step)
+
+
+def _element(x: Array, axis: int, key: Any) -> Array:
+    length, position = x.extents[axis], number.as_index(key)
+    if not (guards().at_most(-length, position) and guards().at_most(position, length - 1)):
+        raise OutOfRangeError(
+            f"index {guards().value(position)} is out of range for an axis of length {guards().value(length)}."
+        )
+    start = position % length if isinstance(position, ix.Expr) else position + length * (position < 0)
+    return views.squeeze(views.sliced(x, axis, start, 1), axis)
+
+
+def _parse(key: Any) -> list[Any]:
+    def parsed(item: Any) -> Any:
+        if isinstance(item, bool | np.bool_ | float | str) or (number.is_number(item) and not number.is_integer(item)):
+            raise ArgumentError(f"cannot index with {number.typical(item)!r}; use ints, slices, None, ... or arrays.")
+        return (
+            item if item is None or item is ... or isinstance(item, slice) or number.is_integer(item) else asarray(item)
+        )
+
+    return [parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
+
+
+def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, _Selection | None]:
+    """Apply the ints, slices and new axes as a view, and select from that by the arrays."""
+    used = sum(item is not None and item is not ... for item in items)
+    if used > x.ndim or sum(item is ... for item in items) > 1:
+        raise OutOfRangeError(f"too many indices for shape {described(x.extents)}: one an axis, and one ... at most.")
+    axis, indices = 0, {}
+    for item in items:
+        if item is ...:
+            axis += x.ndim - axis - used
+        elif item is None:
+            x, axis = views.expand_dims(x, axis), axis + 1
+        elif isinstance(item, Array):
+            indices[axis], axis, used = item, axis + 1, used - 1
+        elif isinstance(item, slice):
+            x, axis, used = _slice(x, axis, item), axis + 1, used - 1
+        else:
+            x, used = _element(x, axis, item), used - 1
+    if not indices:
+        return x, None
+    first = min(indices)
+    adjacent = max(indices) - first == len(indices) - 1
+    picks = [place for place, item in enumerate(items) if isinstance(item, Array) or number.is_integer(item)]
+    if adjacent and first and picks[-1] - picks[0] >= len(picks) and any(i.ndim for i in indices.values()):
+        raise ArgumentError(
+            "NumPy and PyTorch order the axes differently when a slice separates an int from an array of indices. "
+            "Index in two steps, as in x[0][:, indices]."
+        )
+    return x, _select(x, indices, first if adjacent else 0, strict)
+
+
+def _select(x: Array, indices: dict[int, Array], place: int, strict: bool) -> _Selection:
+    valid, in_range = asarray(True), []
+    for axis, index in indices.items():
+        index, ok = _in_range(index, x.extents[axis], strict)
+        valid = valid & ok
+        in_range.append(index)
+    valid, *in_range = views.broadcast_together([valid, *in_range], "indexing")
+    rest = [length for axis, length in enumerate(x.extents) if axis not in indices]
+    shape = (*rest[:place], *valid.extents, *rest[place:])
+    return _Selection(shape, place, dict(zip(indices, in_range, strict=True)), valid)
+
+
+def _in_range(index: Array, length: Index, strict: bool) -> tuple[Array, Array]:
+    """Indices that are safe to use, and where the given ones were."""
+    if index.dtype is dt.bool_:
+        raise TracingError("a bool index would give a shape that depends on values. Use fw.where instead.")
+    if index.dtype.kind == "f":
+        raise DTypeError(f"indices must be integers, got {index.dtype}. Convert with fw.astype first.")
+    if strict and length == 0 and 0 not in index.extents:
+        raise OutOfRangeError("every index is out of range for an axis of length 0.")
+    size, wide = number.wrap(length), casts.convert(index, dt.int64)
+    if index.dtype.kind == "i":
+        wide = where(wide < 0, wide + size, wide)
+    ok = (wide >= 0) & (wide < size)
+    if strict:
+        ok = checked(ok, Failure(OutOfRangeError, "an index is out of range: it must lie in [-length, length)."))
+    return where(ok, wide, 0), ok
+
+
+def _gather(x: Array, coordinates: Sequence[Array], shape: Sequence[Index]) -> Array:
+    if 0 in x.extents or 0 in shape:
+        return zeros(shape, dtype=x.dtype)
+    return Array(Node("gather", [item.node for item in (x, *coordinates)], shape, x.dtype))
+
+
+def _scatter(x: Array, value: Array, mask: Array, coordinates: Sequence[Array], mode: str = "set") -> Node:
+    operands = [views.expanded(item, value.extents).node for item in (value, mask, *coordinates)]
+    return Node("scatter", [x.node, *operands], x.extents, x.dtype, mode)
+
+
+def _last_writers(x: Array, selection: _Selection) -> Array:
+    """Which indices are valid and not repeated later. So the last one wins, on every run, as in NumPy."""
+    count = ix.product(selection.valid.extents)
+    if count == 1:
+        return selection.valid
+    lengths = [x.extents[axis] for axis in selection.indices]
+    slots = sum(
+        i * number.wrap(step) for i, step in zip(selection.indices.values(), dense_strides(lengths), strict=True)
+    )
+    slots, valid, order = views.reshape(slots, -1), views.reshape(selection.valid, -1), iota([count], 0)
+    if guards().at_most(count, _PAIRWISE_LIMIT):
+        last = reductions.max(where(valid & (slots[:, None] == slots), order, -1), axis=1)
+    else:
+        table = _scatter(full((ix.product(lengths),), -1), order, valid, [slots], "max")
+        last = _gather(Array(table), [slots], [count])
+    return views.reshaped(last == order, selection.valid.extents)
+
+
+def _assign(target: Array, selection: _Selection | None, value: Any) -> Array:
+    if any(view.op == "broadcast" for view in target.views):
+        raise TracingError("cannot write through a broadcast, whose elements share memory. Copy it first.")
+    target.require_true_view()
+    shape = target.extents if selection is None else selection.shape
+    value = asarray(value, dtype=target.dtype)
+    while value.ndim > len(shape) and value.extents[0] == 1:
+        value = views.squeeze(value, 0)
+    value = views.expanded(value, shape, "assignment")
+    base = Array(target.storage.node)
+    if 0 in shape or 0 in target.extents or (selection is None and value.node is target.node):
+        return base
+    # Seen through the target's views, the base's own coordinates say where each element belongs.
+    coordinates = [Array(target.view_of(iota(base.node.shape, axis).node)) for axis in range(base.ndim)]
+    if selection is not None:
+        chosen = selection.coordinates(target.ndim)
+        coordinates = [_gather(item, chosen, shape) for item in coordinates]
+        target.storage.node = _scatter(base, value, selection.spread(_last_writers(target, selection)), coordinates)
+    else:
+        target.storage.node = _scatter(base, value, asarray(True), coordinates) if target.views else value.node
+    return Array(target.storage.node)
+
+
+@operation
+def getitem(x: Array, key: Any) -> Array:
+    x, selection = _locate(x, _parse(key))
+    return x if selection is None else _gather(x, selection.coordinates(x.ndim), selection.shape)
+
+
+@operation
+def setitem(x: Array, key: Any, value: Any) -> Array:
+    """Returns the whole written array, so that the new nodes get their label."""
+    items = _parse(key)
+    mask = items[0] if len(items) == 1 else None
+    if not (isinstance(mask, Array) and mask.dtype is dt.bool_):
+        return _assign(*_locate(x, items), value)
+    value = asarray(value, dtype=x.dtype)
+    if not views.same_extents(mask.extents, x.extents[: mask.ndim]) or value.ndim > x.ndim - mask.ndim:
+        raise ShapeError(
+            f"x[mask] = value got shapes {described(x.extents)}, {described(mask.extents)} and "
+            f"{described(value.extents)}: the mask must match x's first axes, and the value fit the others."
+        )
+    return _assign(x, None, where(views.reshaped(mask, mask.extents + (1,) * (x.ndim - mask.ndim)), value, x))
+
+
+@operation
+def update(x: Array, value: Array) -> Array:
+    """Finish an in-place operator such as +=."""
+    if value.dtype.kind != x.dtype.kind and not {value.dtype.kind, x.dtype.kind} <= {"i", "u"}:
+        raise DTypeError(f"an in-place operator cannot put {value.dtype} into {x.dtype}. Convert the operand first.")
+    if not views.same_extents(value.extents, x.extents):
+        raise ShapeError(
+            f"an in-place operator cannot change shape {described(x.extents)} to {described(value.extents)}."
+        )
+    _assign(x, None, value)
+    return x
+
+
+def _along(x: Array, indices: Any, axis: int | None, mode: str, lenient: str) -> _Selection:
+    if mode not in ("raise", lenient):
+        raise ArgumentError(f"mode must be 'raise' or {lenient!r}, got {mode!r}.")
+    if axis is None and x.ndim != 1:
+        raise ShapeError(f"an array of shape {described(x.extents)} has several axes; choose one with axis=.")
+    position = normalize_axis(0 if axis is None else axis, x.ndim)
+    return _select(x, {position: asarray(indices)}, position, strict=mode == "raise")
+
+
+@operation
+def take(x: Any, indices: Any, /, *, axis: int | None = None, mode: str = "raise", fill_value: Any = 0) -> Array:
+    """The slices at `indices` along an axis. With mode="fill", those out of range give `fill_value`."""
+    x = as_array(x)
+    selection = _along(x, indices, axis, mode, "fill")
+    taken = _gather(x, selection.coordinates(x.ndim), selection.shape)
+    return (
+        taken
+        if mode == "raise"
+        else where(selection.spread(selection.valid), taken, asarray(fill_value, dtype=x.dtype))
+    )
+
+
+@operation
+def put(x: Any, indices: Any, values: Any, /, *, axis: int | None = None, mode: str = "raise") -> Array:
+    """Assign to the slices at `indices` along an axis, and return x. mode="drop" skips those out of range."""
+    target = as_array(x)
+    _assign(target, _along(target, indices, axis, mode, "drop"), values)
+    return target
+
+
+@operation
+def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Array:
+    """For each index, the element at it along `axis`; the other axes broadcast."""
+    x, indices = as_array(x), as_array(indices)
+    position = normalize_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"take_along_axis needs indices with x's {x.ndim} dimensions, got {indices.ndim}.")
+    chosen, _ = _in_range(indices, x.extents[position], strict=True)
+    outline = views.with_item(x.extents, position, 1)
+    parts = [chosen if axis == position else iota(outline, axis) for axis in range(x.ndim)]
+    coordinates = views.broadcast_together(parts, "take_along_axis")
+    return _gather(x, coordinates, coordinates[0].extents)

@@ -1,0 +1,139 @@
+"""Activations, softmax and norms. Each computes in float32 or wider and rounds once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ops import casts, reductions, views
+from fusewright.ops.array import Array, as_array, described, normalize_axes
+from fusewright.ops.elementwise import erf, exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, tanh, where
+from fusewright.ops.pointwise import FLOATING, NUMERIC, composite
+from fusewright.ops.trace import operation
+
+__all__ = [
+    "elu", "gelu", "layer_norm", "leaky_relu", "log_softmax", "mish", "relu", "rms_norm", "sigmoid", "silu",
+    "softmax", "softplus",
+]  # fmt: skip
+
+#: gelu's tanh form is x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x**3)).
+GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+@composite(NUMERIC)
+def relu(x: Array, /) -> Array:
+    """max(x, 0)."""
+    return maximum(x, 0)
+
+
+@composite(FLOATING)
+def leaky_relu(x: Array, /, negative_slope: float = 0.01) -> Array:
+    """x where it is positive, else x * negative_slope."""
+    return where(x > 0, x, x * negative_slope)
+
+
+@composite(FLOATING)
+def elu(x: Array, /, alpha: float = 1.0) -> Array:
+    """x where it is positive, else alpha * (exp(x) - 1)."""
+    return where(x > 0, x, expm1(x) * alpha)
+
+
+@composite(FLOATING)
+def sigmoid(x: Array, /) -> Array:
+    """1 / (1 + exp(-x))."""
+    result: Array = 1 / (1 + exp(-x))
+    return result
+
+
+@composite(FLOATING)
+def silu(x: Array, /) -> Array:
+    """x * sigmoid(x)."""
+    return multiply(x, sigmoid(x))
+
+
+@composite(FLOATING)
+def softplus(x: Array, /) -> Array:
+    """log(1 + exp(x)) without overflow."""
+    result: Array = maximum(x, 0) + log1p(exp(-abs(x)))
+    return result
+
+
+@composite(FLOATING)
+def mish(x: Array, /) -> Array:
+    """x * tanh(softplus(x))."""
+    return multiply(x, tanh(softplus(x)))
+
+
+@composite(FLOATING)
+def gelu(x: Array, /, *, approximate: str = "none") -> Array:
+    """x times the normal distribution function at x; approximate="tanh" gives the usual cheaper form."""
+    if approximate == "none":
+        return multiply(x * 0.5, 1 + erf(x * math.sqrt(0.5)))
+    if approximate == "tanh":
+        return multiply(x, sigmoid(x * fma(x * x, GELU_SCALE * GELU_CUBIC, GELU_SCALE)))
+    raise ArgumentError(f"gelu's approximate must be 'none' or 'tanh', got {approximate!r}.")
+
+
+def _below_maximum(x: Array, axis: Any) -> Array:
+    wide = casts.widen(x)
+    normalize_axes(axis, x.ndim)
+    return wide if 0 in x.extents else wide - reductions.max(wide, axis, keepdims=True)
+
+
+@operation
+def softmax(x: Any, /, axis: Any = -1) -> Array:
+    """exp(x) / sum(exp(x)) along the axes, without overflow."""
+    x = reductions.require_floats(x, "softmax")
+    weights = exp(_below_maximum(x, axis))
+    return casts.convert(weights * (1 / reductions.sum(weights, axis, keepdims=True)), x.dtype)
+
+
+@operation
+def log_softmax(x: Any, /, axis: Any = -1) -> Array:
+    """The logarithm of softmax, without underflow."""
+    x = reductions.require_floats(x, "log_softmax")
+    shifted = _below_maximum(x, axis)
+    return casts.convert(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x.dtype)
+
+
+def normalize(
+    x: Array, axes: Sequence[int], weight: Array | None, bias: Array | None, eps: Any, center: bool
+) -> tuple[Array, Array | None, Array]:
+    """The norm of a widened x, its mean if it is centred, and its inverse deviation."""
+    mean = reductions.mean(x, axes, keepdims=True) if center else None
+    centred = x if mean is None else x - mean
+    inverse = rsqrt(reductions.mean(centred * centred, axes, keepdims=True) + eps)
+    y = centred * inverse
+    if weight is not None:
+        y = y * casts.widen(weight) if bias is None else fma(y, casts.widen(weight), casts.widen(bias))
+    elif bias is not None:
+        y = y + casts.widen(bias)
+    return y, mean, inverse
+
+
+def _last_axes_norm(op: str, x: Any, weight: Any, bias: Any, eps: Any, center: bool) -> Array:
+    x = reductions.require_floats(x, op)
+    weight, bias = (None if item is None else as_array(item) for item in (weight, bias))
+    given = [item for item in (weight, bias) if item is not None]
+    rank = given[0].ndim if given else 1
+    if not 1 <= rank <= x.ndim or not all(views.same_extents(item.extents, x.extents[-rank:]) for item in given):
+        raise ShapeError(
+            f"{op} got x of shape {described(x.extents)} with parameters of shapes "
+            f"{[described(item.extents) for item in given]}: each must match the same last axes of x, one or more."
+        )
+    y, _, _ = normalize(casts.widen(x), tuple(range(x.ndim - rank, x.ndim)), weight, bias, eps, center)
+    return casts.convert(y, x.dtype)
+
+
+@operation
+def layer_norm(x: Any, /, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Array:
+    """(x - mean) / sqrt(var + eps) * weight + bias, in x's dtype, over weight's axes: the last ones."""
+    return _last_axes_norm("layer_norm", x, weight, bias, eps, center=True)
+
+
+@operation
+def rms_norm(x: Any, /, weight: Any = None, eps: float = 1e-6) -> Array:
+    """x / sqrt(mean(x * x) + eps) * weight, in x's dtype, over weight's axes: the last ones."""
+    return _last_axes_norm("rms_norm", x, weight, None, eps, center=False)

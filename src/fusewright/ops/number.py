@@ -1,0 +1,164 @@
+"""Python numbers whose value comes with each call: numeric arguments, and the lengths of axes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ArgumentError
+from fusewright.ir.index import Index
+from fusewright.ops.trace import guards
+
+_POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_ARITHMETIC = _POLYNOMIAL | {"/": operator.truediv, "//": operator.floordiv, "%": operator.mod, "**": operator.pow}
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
+
+
+def _method(apply: Callable[[str, Any, Any], Any], sign: str, swap: bool = False) -> Callable[..., Any]:
+    def method(self: Number, other: Any) -> Any:
+        other = plain(other)
+        if not isinstance(other, int | float | Number):
+            return NotImplemented
+        return apply(sign, other, self) if swap else apply(sign, self, other)
+
+    return method
+
+
+def _fixing(function: Callable[..., Any], swap: bool = False) -> Callable[..., Any]:
+    """A method that needs the actual value."""
+    return lambda self, *rest: function(*rest, self.fixed()) if swap else function(self.fixed(), *rest)
+
+
+def _arithmetic(sign: str, a: Any, b: Any) -> Any:
+    if is_integer(a) and is_integer(b):
+        x, y = as_index(a), as_index(b)
+        if sign in _POLYNOMIAL:
+            return wrap(_POLYNOMIAL[sign](x, y))
+        if sign in ("//", "%") and guards().at_most(1, y):
+            quotient = guards().quotient(x, y)
+            return wrap(quotient if sign == "//" else x - quotient * y)
+        if sign == "**":
+            guards().at_most(0, y)  # the exponent's sign decides between int and float
+    value = _ARITHMETIC[sign](typical(a), typical(b))
+    if isinstance(value, complex):
+        raise ArgumentError(f"{typical(a)} ** {typical(b)} is complex, and fusewright has no complex numbers.")
+    return defined(f"({source(a)}) {sign} ({source(b)})", value)
+
+
+def _compare(sign: str, a: Any, b: Any) -> bool:
+    if sign == "==" and is_integer(a) and is_integer(b):
+        return guards().equal(as_index(a), as_index(b))
+    return guards().decide(f"{source(a)} {sign} {source(b)}", _COMPARISONS[sign](typical(a), typical(b)))
+
+
+class Number:
+    """An int or float that the host computes for each call.
+
+    Arithmetic stays symbolic. A comparison guards the plan on its outcome, and anything that needs the
+    actual value (`range(n)`, `math.sqrt(x)`) guards the plan on that value.
+    """
+
+    __slots__ = ("term",)
+    __array_priority__ = 100
+
+    def __init__(self, term: ix.Expr | str) -> None:
+        self.term = term  # a polynomial for an int, a symbol's name for a float
+
+    def fixed(self) -> Any:
+        if isinstance(self.term, ix.Expr):
+            return guards().fix(self.term)
+        value = typical(self)
+        guards().decide(f"{self.term}.hex() == {value.hex()!r}", True)  # tells -0.0 from 0.0, and matches NaN
+        return value
+
+    __add__, __radd__ = _method(_arithmetic, "+"), _method(_arithmetic, "+", swap=True)
+    __sub__, __rsub__ = _method(_arithmetic, "-"), _method(_arithmetic, "-", swap=True)
+    __mul__, __rmul__ = _method(_arithmetic, "*"), _method(_arithmetic, "*", swap=True)
+    __truediv__, __rtruediv__ = _method(_arithmetic, "/"), _method(_arithmetic, "/", swap=True)
+    __floordiv__, __rfloordiv__ = _method(_arithmetic, "//"), _method(_arithmetic, "//", swap=True)
+    __mod__, __rmod__ = _method(_arithmetic, "%"), _method(_arithmetic, "%", swap=True)
+    __pow__, __rpow__ = _method(_arithmetic, "**"), _method(_arithmetic, "**", swap=True)
+    __lt__, __le__ = _method(_compare, "<"), _method(_compare, "<=")
+    __gt__, __ge__ = _method(_compare, ">"), _method(_compare, ">=")
+    __eq__ = _method(_compare, "==")
+
+    __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
+    __hash__, __round__, __format__, __str__ = _fixing(hash), _fixing(round), _fixing(format), _fixing(str)
+    __trunc__, __invert__ = _fixing(int), _fixing(operator.invert)
+    __and__ = __rand__ = _fixing(operator.and_)
+    __or__ = __ror__ = _fixing(operator.or_)
+    __xor__ = __rxor__ = _fixing(operator.xor)
+    __lshift__, __rlshift__ = _fixing(operator.lshift), _fixing(operator.lshift, swap=True)
+    __rshift__, __rrshift__ = _fixing(operator.rshift), _fixing(operator.rshift, swap=True)
+    __divmod__, __rdivmod__ = _fixing(divmod), _fixing(divmod, swap=True)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.fixed(), dtype)
+
+    def __bool__(self) -> bool:
+        return not _compare("==", self, 0)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Number:
+        return self
+
+    def __abs__(self) -> Any:
+        return (0 - self) if self <= 0 else self
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def plain(value: Any) -> Any:
+    """A NumPy scalar as the Python number it holds; anything else as it is."""
+    return value.item() if isinstance(value, np.generic) and not isinstance(value, np.void) else value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(plain(value), int | float | Number)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value.term, ix.Expr) if isinstance(value, Number) else isinstance(plain(value), int)
+
+
+def wrap(x: Index) -> Any:
+    x = guards().resolve(x)
+    return x if isinstance(x, int) else Number(x)
+
+
+def named(name: str) -> Number:
+    return Number(ix.symbol(name, None) if isinstance(guards().typical[name], int) else name)
+
+
+def defined(text: str, value: Any) -> Number:
+    return named(guards().define(text, value))
+
+
+def as_index(value: Any, what: str = "a size or index") -> Index:
+    if isinstance(value, Number) and isinstance(value.term, ix.Expr):
+        return value.term
+    if isinstance(value, ix.Expr):
+        return value
+    if not is_integer(value):
+        raise ArgumentError(f"{what} must be an int, got {type(typical(value)).__name__}.")
+    return int(value)
+
+
+def source(value: Any) -> str:
+    """Python that computes the number from the call's symbols."""
+    if isinstance(value, Number):
+        return str(value.term)
+    return repr(float(value) if isinstance(value, float) else int(value))
+
+
+def typical(value: Any) -> Any:
+    if not isinstance(value, Number):
+        return value
+    return guards().value(value.term) if isinstance(value.term, ix.Expr) else guards().typical[value.term]

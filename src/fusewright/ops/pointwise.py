@@ -1,0 +1,127 @@
+"""How elementwise ops are declared: a dtype rule, and either spellings or a body made of other ops."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import ArgumentError, DTypeError
+from fusewright.ir.graph import Failure, Node, Primitive
+from fusewright.ops import casts, number, views
+from fusewright.ops.array import Array
+from fusewright.ops.trace import operation
+
+Op = Callable[..., Array]
+Spelling = str | Mapping[str, str]
+
+#: Every primitive by name, for reductions and for passes that build nodes.
+PRIMITIVES: dict[str, Primitive] = {}
+
+_KINDS = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
+
+
+class Rule(NamedTuple):
+    """Operands promote to one dtype, which must be of `kinds`; other kinds become `otherwise`, if given."""
+
+    kinds: str
+    otherwise: DType | None = None
+    predicate: bool = False  # the result is bool
+
+
+ANY = Rule("biuf")
+NUMERIC = Rule("iuf")
+BITWISE = Rule("biu")
+INTEGER = Rule("iu")
+FLOATING = Rule("f", otherwise=dt.float32)
+COMPARISON = Rule("biuf", predicate=True)
+LOGICAL = Rule("b", otherwise=dt.bool_, predicate=True)
+
+
+def _promoted(name: str, rule: Rule, operands: Sequence[Any]) -> tuple[list[Array], DType]:
+    """The operands in the dtype that the op computes in, and the dtype of its result."""
+    dtype = dt.bool_ if rule is LOGICAL else casts.result_type(*operands)
+    if dtype.kind not in rule.kinds:
+        if rule.otherwise is None:
+            accepted = ", ".join(_KINDS[kind] for kind in rule.kinds)
+            raise DTypeError(f"{name} does not take {dtype}; it takes {accepted}. Convert with fw.astype first.")
+        dtype = rule.otherwise
+    wide = dt.compute_dtype(dtype)
+    # As in PyTorch, arithmetic sees a Python number unrounded, while `x == 0.1` rounds it as x was.
+    first = wide if not rule.predicate or dtype.bits == 8 else dtype
+    arrays = [casts.widen(casts.convert(x, first if number.is_number(x) else dtype)) for x in operands]
+    return arrays, dt.bool_ if rule.predicate else dtype
+
+
+def apply(primitive: Primitive, operands: Sequence[Array], dtype: DType) -> Array:
+    operands = views.broadcast_together(operands, primitive.name)
+    return Array(Node("map", [x.node for x in operands], operands[0].extents, dtype, primitive))
+
+
+def declare(
+    reference: Callable[..., Any], c: Spelling, cuda: Spelling = "", cpu: Spelling = "", ulps: float = 0, cost: int = 1
+) -> Primitive:
+    """Register a primitive.
+
+    A spelling is C for every dtype, or a mapping from dtype names or strings of kinds to C. `cuda` and
+    `cpu` override `c`. In it, $T is the operands' type, $U an unsigned type in which they wrap, and
+    @name is the C maths function for them.
+    """
+    spellings = {}
+    for target, override in (("cuda", cuda), ("cpu", cpu)):
+        for dtype in dt.DTYPES.values():
+            for spelling in (c, override):
+                options = {"biuf": spelling} if isinstance(spelling, str) else spelling
+                for key, text in options.items():
+                    if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key)):
+                        spellings[target, dtype.name] = text
+    name = reference.__name__.lstrip("_")
+    PRIMITIVES[name] = Primitive(name, reference, spellings, ulps, cost)
+    return PRIMITIVES[name]
+
+
+def composite(rule: Rule) -> Callable[[Op], Op]:
+    """Declare an op made of others. Its positional operands arrive promoted and at least float32 if
+    they are floats, and its result is rounded once."""
+
+    def define(body: Op) -> Op:
+        parameters = inspect.signature(body).parameters.values()
+        count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
+
+        @functools.wraps(body)
+        def op(*args: Any, **options: Any) -> Array:
+            if len(args) < count:
+                raise ArgumentError(f"{body.__name__} takes {count} positional operands, got {len(args)}.")
+            operands, dtype = _promoted(body.__name__, rule, args[:count])
+            return casts.convert(body(*operands, *args[count:], **options), dtype)
+
+        return operation(op)
+
+    return define
+
+
+def pointwise(rule: Rule, c: Spelling, **details: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Declare a primitive op. The decorated body is its NumPy reference; see `declare` for the rest."""
+
+    def define(reference: Callable[..., Any]) -> Op:
+        primitive = declare(reference, c, **details)
+
+        @functools.wraps(reference)
+        def body(*operands: Array) -> Array:
+            if len(operands) != reference.__code__.co_argcount:
+                raise ArgumentError(
+                    f"{primitive} takes {reference.__code__.co_argcount} operands, got {len(operands)}."
+                )
+            return apply(primitive, operands, dt.bool_ if rule.predicate else operands[0].dtype)
+
+        return composite(rule)(body)
+
+    return define
+
+
+def checked(ok: Array, failure: Failure) -> Array:
+    """`ok` itself; a call that needs an element where it is false fails."""
+    return Array(Node("check", (ok.node,), ok.node.shape, dt.bool_, failure))

@@ -1,0 +1,83 @@
+"""The recording in progress, and the decorator that makes a function an op."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from fusewright.ir.errors import ArgumentError, TracingError
+from fusewright.ir.graph import Node, toposort
+from fusewright.ir.guards import Guards
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+ACTIVE: ContextVar[Trace | None] = ContextVar("fusewright trace", default=None)
+
+
+class Trace:
+    """Collects the guards and labels of one graph while its ops are called."""
+
+    #: Runs an op that is called on real arrays outside any trace; the front end provides it.
+    run_alone: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self.guards = Guards()
+        self.labels: dict[Node, str] = {}
+        self.inside_op = False
+
+    def capture(self, value: Any) -> Any:
+        """The traced array for a real one that an op met. Front ends that allow that override this."""
+        raise ArgumentError(f"expected an array, got {type(value).__name__}.")
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            ACTIVE.reset(token)
+
+    def labelled(self, label: str, build: Callable[[], R]) -> R:
+        """Call `build`, and credit the new nodes to `label` unless an outer op will claim them."""
+        if self.inside_op:
+            return build()
+        self.inside_op = True
+        try:
+            result = build()
+        finally:
+            self.inside_op = False
+        parts = result if isinstance(result, tuple) else (result,)
+        for node in toposort([part.node for part in parts if hasattr(part, "node")], self.labels):
+            self.labels.setdefault(node, label)
+        return result
+
+
+def current() -> Trace:
+    trace = ACTIVE.get()
+    if trace is None:
+        raise TracingError(
+            "a traced value was used outside the fw.jit function that made it. Return it from that function instead."
+        )
+    return trace
+
+
+def guards() -> Guards:
+    return current().guards
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Inside a trace the op adds nodes under its name; outside, it is compiled and run by itself."""
+
+    @functools.wraps(function)
+    def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        trace = ACTIVE.get()
+        if trace is None:
+            result: R = Trace.run_alone(op, *args, **kwargs)
+            return result
+        return trace.labelled(function.__name__, lambda: function(*args, **kwargs))
+
+    return op

@@ -1,0 +1,46 @@
+"""The order of axes in memory. A result follows its operands, so channels-last stays channels-last."""
+
+from __future__ import annotations
+
+from fusewright.ir.buffer import dense_strides
+from fusewright.ir.graph import ELEMENTWISE, Graph, Node, toposort
+from fusewright.ir.guards import Guards
+
+
+class Layouts:
+    """Gives every node typical strides; only their order matters, and 0 means no preference."""
+
+    def __init__(self, graph: Graph, guards: Guards) -> None:
+        self._inputs, self._guards = graph.inputs, guards
+        self._strides: dict[Node, list[int]] = {}
+
+    def order(self, node: Node) -> list[int]:
+        """The axes from outermost to innermost."""
+        for new in toposort([node], self._strides):
+            if new not in self._strides:
+                self._strides[new] = [
+                    0 if n == 1 else stride for stride, n in zip(self._derive(new), new.shape, strict=True)
+                ]
+        strides = self._strides[node]
+        ranked = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda axis: -strides[axis]))
+        return [next(ranked) if stride else axis for axis, stride in enumerate(strides)]
+
+    def _derive(self, node: Node) -> list[int]:
+        value = self._guards.value
+        if node.op == "input":
+            return [abs(value(stride)) for stride in self._inputs[node.attr].strides]
+        if not node.args:
+            return [0] * len(node.shape)
+        source = self._strides[node.args[0]]
+        if node.op in ELEMENTWISE or node.op == "pad":
+            return max((self._strides[arg] for arg in node.args), key=lambda strides: sum(map(bool, strides)))
+        if node.op == "permute":
+            return [source[axis] for axis in node.attr]
+        if node.op == "reduce":
+            return [stride for axis, stride in enumerate(source) if axis not in node.attr.axes]
+        if node.op == "reshape" and [n for n in node.shape if n != 1] == [n for n in node.args[0].shape if n != 1]:
+            moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
+            return [0 if n == 1 else next(moved) for n in node.shape]
+        if node.op in ("reshape", "gather"):
+            return list(map(value, dense_strides(node.shape)))
+        return source

@@ -1,0 +1,85 @@
+"""Which roots share a kernel. Two groups merge exactly when that has a verified schedule and saves traffic."""
+
+from __future__ import annotations
+
+import graphlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fusewright.autoschedule import Scheduled, autoschedule
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import Node
+from fusewright.ir.guards import Guards
+from fusewright.ir.target import Target
+from fusewright.plan.roots import MOST_NODES, MOST_OPERANDS
+from fusewright.plan.storage import Storage, reaches
+from fusewright.schedule import Fusion
+
+#: How many of the latest kernels that read the same array a root tries to join.
+_SIBLINGS = 3
+_MOST_STAGES = 24
+
+
+@dataclass(eq=False)
+class Group:
+    roots: list[Node]
+    scheduled: Scheduled | None = None
+    apart: dict[Node, str] = field(default_factory=dict)  # why it did not merge with the group of a root
+
+
+class Partition:
+    def __init__(self, storage: Storage, guards: Guards, target: Target) -> None:
+        self.storage, self.guards, self.target = storage, guards, target
+        self.group_of = {root: Group([root]) for root in storage.reads}
+        self._readers: dict[Node, list[Node]] = defaultdict(list)
+        for root, reads in storage.reads.items():
+            for node in reads:
+                self._readers[node].append(root)
+        seen: dict[Node, list[Node]] = defaultdict(list)
+        for root, reads in storage.reads.items():
+            producers = [node for node in reversed(reads) if node in self.group_of]
+            siblings = [other for node in reads for other in seen[node][-_SIBLINGS:]]
+            tried = set()
+            for other in producers + siblings:
+                pair = self.group_of[other], self.group_of[root]
+                if pair[0] is not pair[1] and pair not in tried:
+                    tried.add(pair)
+                    self._try_merge(*pair)
+            for node in reads:
+                seen[node].append(root)
+
+    def fusion(self, roots: list[Node]) -> Fusion:
+        storage, inside = self.storage, set(roots)
+        reads = {node: storage.buffers[node] for root in roots for node in storage.reads[root] if node not in inside}
+        stored = (root for root in roots if root in storage.kept or not inside.issuperset(self._readers[root]))
+        return Fusion(reads, {root: storage.buffers[root] for root in stored})
+
+    def before(self, group: Group) -> list[Group]:
+        found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])
+        return [other for other in dict.fromkeys(found) if other is not group]
+
+    def _schedule_together(self, first: Group, second: Group) -> Scheduled:
+        if any(root in self.storage.alone for root in (*first.roots, *second.roots)):
+            raise ScheduleError("values are checked before anything of the caller's is written.")
+        for early, late in ((first, second), (second, first)):
+            if reaches((group for group in self.before(late) if group is not early), early, self.before):
+                raise ScheduleError("another kernel must run between them.")
+        fusion = self.fusion(first.roots + second.roots)
+        stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
+        if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
+            raise ScheduleError("one kernel would be too large.")
+        return autoschedule(fusion, self.guards, self.target)
+
+    def _try_merge(self, first: Group, second: Group) -> None:
+        try:
+            scheduled = self._schedule_together(first, second)
+        except ScheduleError as refusal:
+            first.apart[second.roots[0]] = second.apart[first.roots[0]] = str(refusal)
+            return
+        merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart)
+        self.group_of |= dict.fromkeys(merged.roots, merged)
+
+    def groups(self) -> list[Group]:
+        """In running order."""
+        groups = dict.fromkeys(self.group_of.values())
+        return list(graphlib.TopologicalSorter({group: self.before(group) for group in groups}).static_order())

@@ -1,0 +1,71 @@
+"""Roots: the nodes that get memory unless they fuse. Everything else is recomputed by each root that needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from fusewright.ir import index as ix
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort
+from fusewright.ir.guards import Guards
+
+#: These keep one kernel's source and parameter list small.
+MOST_NODES, MOST_OPERANDS = 1200, 48
+#: A shared value is computed again only if that takes few instructions, few bytes and few copies.
+_CHEAP_COST, _CHEAP_READS, _MOST_COPIES = 40, 3, 12
+
+
+def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) -> tuple[set[Node], set[Node]]:
+    """The roots that ops and size limits demand, and the nodes that would be dear to compute twice."""
+    roots, dear = set(required), set()
+    below: dict[Node, int] = {}  # a bit for each node inlined here
+    operands: dict[Node, frozenset[Node]] = {}
+    work: dict[Node, int] = {}
+
+    def size(node: Node) -> int:
+        return guards.value(ix.product(node.shape)) * node.dtype.itemsize
+
+    for position, node in enumerate(order):
+        while True:
+            inlined = [arg for arg in dict.fromkeys(node.args) if arg not in roots and arg.op != "input"]
+            operands[node] = frozenset(node.args).difference(inlined).union(*(operands[arg] for arg in inlined))
+            below[node] = 1 << position
+            for arg in inlined:
+                below[node] |= below[arg]
+            if (len(operands[node]) <= MOST_OPERANDS and below[node].bit_count() <= MOST_NODES) or not inlined:
+                break
+            roots.add(max(inlined, key=lambda arg: below[arg].bit_count()))
+        work[node] = (
+            0 if node.op == "broadcast" else min(cost(node) + sum(work[arg] for arg in inlined), _CHEAP_COST + 1)
+        )
+        if node.op in ("reduce", "scatter"):
+            roots.add(node)
+        elif work[node] > _CHEAP_COST or sum(
+            min(size(leaf), size(node)) for leaf in operands[node]
+        ) > _CHEAP_READS * size(node):
+            dear.add(node)
+    return roots, dear
+
+
+def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
+    """Each root, in an order that can run, with the roots and inputs that it reads."""
+    order = toposort(required)
+    roots, dear = _anchors(order, required, guards)
+    # A node is computed once for each root and each chain of views that leads to it.
+    routes: dict[Node, set[object]] = {node: set() for node in order}
+    for node in reversed(order):
+        copies = len(routes[node])
+        computes = node.op not in VIEWS and bool(node.args) and 0 not in node.shape
+        if computes and ((copies > _MOST_COPIES and not _is_filler(node)) or (copies > 1 and node in dear)):
+            roots.add(node)
+        mine: set[object] = {node} if node in roots else routes[node]
+        if node.op not in ELEMENTWISE:
+            mine = {hash((route, node.op, node.shape, node.attr, node.op == "gather" and node)) for route in mine}
+        for arg in node.args:
+            routes[arg] |= mine
+    leaves = roots | {node for node in order if node.op == "input"}
+    return {root: [n for n in toposort(root.args, leaves) if n in leaves] for root in order if root in roots}
+
+
+def _is_filler(node: Node) -> bool:
+    """A converted constant or Python number, which is free wherever it is used."""
+    return all(arg.op in ("constant", "scalar") or (arg.op == "cast" and _is_filler(arg)) for arg in node.args)

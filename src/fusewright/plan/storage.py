@@ -1,0 +1,166 @@
+"""Which buffer each root lives in, and the order that makes overwriting safe.
+
+A scatter updates its destination in place unless something must read the old value after it; then it
+updates a copy. Any other new value of an input is computed apart and copied in after every reader of
+the old one. Fusion removes that copy wherever the verifier allows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.graph import VIEWS, Graph, Node, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.target import Target
+from fusewright.plan.layouts import Layouts
+from fusewright.plan.roots import choose_roots
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Storage:
+    reads: Mapping[Node, list[Node]]  # the roots and inputs that each root reads
+    after: Mapping[Node, list[Node]]  # the roots that must have run before each root
+    buffers: Mapping[Node, Buffer]  # of roots and inputs
+    outputs: tuple[Buffer, ...]
+    kept: Collection[Node]  # roots that are stored even if all their readers fuse with them
+    alone: Collection[Node]  # roots that must not fuse
+    labels: Mapping[Node, str]
+
+
+def reaches(starts: Iterable[T], goal: T, edges: Callable[[T], Iterable[T]]) -> bool:
+    stack = list(starts)
+    seen = set(stack)
+    while stack:
+        item = stack.pop()
+        if item is goal:
+            return True
+        fresh = [other for other in edges(item) if other not in seen]
+        seen.update(fresh)
+        stack += fresh
+    return False
+
+
+def _copy(node: Node, *tag: object) -> Node:
+    return Node("copy", (node,), node.shape, node.dtype, tag)
+
+
+def _chain(node: Node) -> list[Node]:
+    """The values that share one buffer: the node, and what each scatter among them updated."""
+    chain = [node]
+    while chain[-1].op == "scatter":
+        chain.append(chain[-1].args[0])
+    return chain
+
+
+def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """Make the scatters' copies explicit; also returns each node's replacement."""
+    overwritten = {node.args[0] for node in in_place}
+    exposed: set[Node] = set()  # what may be recomputed from a value that gets overwritten
+    new: dict[Node, Node] = {}
+    for position, node in enumerate(toposort(graph.results)):
+        args = [new[arg] for arg in node.args]
+        if node.op == "scatter":
+            args[0] = args[0] if node in in_place else _copy(args[0], "scatter", position)
+            args[1:] = [_copy(new[arg], "operand") if arg in exposed else new[arg] for arg in node.args[1:]]
+        new[node] = node.with_args(args)
+        if node in overwritten or (node.op not in ("reduce", "scatter") and not exposed.isdisjoint(node.args)):
+            exposed.add(node)
+    return graph.with_nodes(new), new
+
+
+class _Attempt:
+    """The roots and their order for one choice of in-place scatters."""
+
+    def __init__(self, original: Graph, in_place: Collection[Node], guards: Guards, target: Target) -> None:
+        self.graph, self.new = _with_copies(original, in_place)
+        updated = {self.new[node].args[0] for node in in_place}
+        self.outputs: list[Node] = []
+        for position, node in enumerate(self.graph.outputs):
+            owned = node.args and node.op not in VIEWS and _chain(node)[-1].op != "input"
+            self.outputs.append(
+                node if owned and node not in (*self.outputs, *updated) else _copy(node, "output", position)
+            )
+        self.stores: dict[Node, int] = {}
+        required = [node for node in self.outputs if 0 not in node.shape]
+        for position, node in self.graph.writes.items():
+            if not _holds_input(node, position):
+                node = node if node.args and node.op not in (*VIEWS, "scatter") else _copy(node, "value")
+                required.append(node)
+                node = _copy(node, "store", position)
+                self.stores[node] = position
+            required.append(node)
+        nodes = toposort(required)
+        required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
+        required += [node for node in nodes if node.op == "copy" and node.attr == ("operand",)]
+        # The CPU raises, so there nothing of the caller's is written until the checks have passed.
+        self.checks = [node for node in nodes if node.op == "check"] if self.graph.writes and not target.is_gpu else []
+        self.reads = choose_roots(required + self.checks, guards)
+        self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
+
+    def precede(self, roots: Iterable[Node], later: Node) -> bool:
+        """Order the roots before `later`, unless one of them needs it first."""
+        roots = [root for root in roots if root is not later]
+        if reaches(roots, later, self.after.__getitem__):
+            return False
+        self.after[later] += roots
+        return True
+
+    def readers(self, wanted: Callable[[Node], bool]) -> list[Node]:
+        return [root for root, reads in self.reads.items() if any(map(wanted, reads))]
+
+
+def assign_storage(graph: Graph, guards: Guards, target: Target, row_major: bool) -> Storage:
+    """With `row_major`, outputs are laid out so whatever their operands are."""
+    into_inputs = {link for i, node in graph.writes.items() for link in _chain(node) if _holds_input(node, i)}
+    scatters = [node for node in toposort(graph.results) if node.op == "scatter"]
+    in_place = [
+        node
+        for node in scatters
+        if node in into_inputs or (node.args[0].op == "scatter" and node.args[0] not in into_inputs)
+    ]
+    while True:
+        attempt = _Attempt(graph, in_place, guards, target)
+        live = (node for node in in_place if attempt.new[node] in attempt.reads)
+        stuck = (
+            n
+            for n in live
+            if not attempt.precede(attempt.readers({attempt.new[n].args[0]}.__contains__), attempt.new[n])
+        )
+        if (conflict := next(stuck, None)) is None:
+            break
+        in_place.remove(conflict)
+    for store, position in attempt.stores.items():
+        attempt.precede(attempt.readers(lambda node: _holds_input(node, position)), store)  # noqa: B023
+    for root in attempt.reads:
+        if root in attempt.stores or (root.op == "scatter" and _chain(root)[-1].op == "input"):
+            for check in attempt.checks:
+                attempt.precede([check], root)
+
+    layouts = Layouts(graph, guards)
+
+    def fresh(name: str, node: Node, fixed: bool = False) -> Buffer:
+        return Buffer(name, node.dtype, node.shape, dense_strides(node.shape, None if fixed else layouts.order(node)))
+
+    outputs = tuple(fresh(f"out{i}", node, row_major) for i, node in enumerate(attempt.outputs))
+    buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
+    buffers |= {store: graph.inputs[position] for store, position in attempt.stores.items()}
+    kept = {
+        *buffers,
+        *attempt.checks,
+        *(link for root in attempt.reads if root.op == "scatter" for link in _chain(root)),
+    }
+    for root, reads in attempt.reads.items():
+        buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
+        if root not in buffers:
+            buffers[root] = buffers[root.args[0]] if root.op == "scatter" else fresh(f"tmp{len(buffers)}", root)
+    return Storage(attempt.reads, attempt.after, buffers, outputs, kept, attempt.checks, attempt.graph.labels)
+
+
+def _holds_input(node: Node, position: int) -> bool:
+    base = _chain(node)[-1]
+    return base.op == "input" and base.attr == position

@@ -1,0 +1,148 @@
+"""Which answers count as right.
+
+The graph is evaluated in float64 and rounded where it rounds. Beside each value runs the interval that
+an approximate function or another order of summation could move it in. So exact ops must match to the
+bit, and cancellation or a step function widens the interval for just the elements that it affects.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.graph import ELEMENTWISE, Graph, Node
+from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
+
+#: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
+_MOST_ROUNDINGS = 512
+
+
+class Bounds(NamedTuple):
+    """Where `low` or `high` is NaN but `value` is not, or the reverse, any answer is possible."""
+
+    value: Values
+    low: Values
+    high: Values
+
+    @property
+    def exact(self) -> bool:
+        return self.low is self.value
+
+    def admits(self, got: Values) -> Values:
+        got, value, low, high = (widened(np.asarray(x)) for x in (got, *self))
+        if got.dtype.kind != "f":
+            return np.asarray((low <= got) & (got <= high))
+        # A zero's sign counts wherever nothing was approximated on the way to it.
+        same_sign = np.signbit(got) == np.signbit(value) if self.exact else True
+        inside = (low <= got) & (got <= high) & same_sign
+        return np.asarray(inside | (np.isnan(got) & np.isnan(value)) | _undecided(value, low, high))
+
+
+def _undecided(value: Values, low: Values, high: Values) -> Values:
+    nans = [np.isnan(x) for x in (value, low, high)]
+    return np.asarray((nans[0] != nans[1]) | (nans[0] != nans[2]))
+
+
+def _anything(node: Node, result: Bounds, where: Any) -> Bounds:
+    """Give up on some elements."""
+    if not np.any(where):
+        return result
+    least, greatest = dt.limits(node.dtype)
+    if node.dtype.kind == "f":
+        least = greatest = np.where(np.isnan(widened(result.value)), 0, np.nan)
+    low, high = (
+        np.where(where, np.asarray(new).astype(old.dtype), old)
+        for new, old in zip((least, greatest), result[1:], strict=True)
+    )
+    return Bounds(result.value, low, high)
+
+
+def _loosened(node: Node, result: Bounds, slack: Values) -> Bounds:
+    slack = np.where(np.isfinite(slack), slack, 0)
+    low, high = widened(result.low) - slack, widened(result.high) + slack
+    return Bounds(result.value, np.asarray(low, node.dtype.numpy), np.asarray(high, node.dtype.numpy))
+
+
+def _probes(x: Bounds) -> list[Values]:
+    """The points of an interval at which an op is likeliest to be extreme."""
+    if x.exact:
+        return [x.value]
+    straddles = (widened(x.low) <= 0) & (widened(x.high) >= 0) & (widened(x.low) < widened(x.high))
+    zeros = [np.array(zero).astype(x.value.dtype) for zero in (0.0, -0.0)] if straddles.any() else []
+    return [x.low, x.high, *(np.where(straddles, zero, x.value) for zero in zeros)]
+
+
+def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
+    result = Bounds(value, value, value)
+    if not all(arg.exact for arg in args):
+        low = high = widened(value)
+        unknown = functools.reduce(np.logical_or, (_undecided(*map(widened, arg)) for arg in args))
+        for corner in itertools.product(*map(_probes, args)):
+            probe = widened(interpreter.step(node, corner))
+            low, high = np.fmin(low, probe), np.fmax(high, probe)
+            unknown = unknown | (np.isnan(probe) != np.isnan(widened(value)))
+        result = Bounds(value, np.array(low, value.dtype), np.array(high, value.dtype))
+        if node.dtype is dt.bool_ and len(args) == 2:  # equality holds between the corners, not at them
+            (_, a_low, a_high), (_, b_low, b_high) = (map(widened, arg) for arg in args)
+            overlap = (a_low <= b_high) & (b_low <= a_high) & ((a_low < a_high) | (b_low < b_high))
+            unknown = unknown | (overlap & (node.args[0].dtype is not dt.bool_))
+        result = _anything(node, result, unknown)
+    if node.op != "map" or not node.attr.ulps or node.dtype.kind != "f":
+        return result
+    info = np.finfo(node.dtype.numpy)
+    size = np.minimum(np.maximum(np.abs(widened(result.low)), np.abs(widened(result.high))), info.max)
+    return _loosened(node, result, node.attr.ulps * (size * float(info.eps) + float(info.smallest_subnormal)))
+
+
+def _reduce(interpreter: Interpreter, node: Node, x: Bounds, value: Values) -> Bounds:
+    name, axes = node.attr.combine.name, node.attr.axes
+    result = Bounds(value, value, value)
+    if not x.exact:
+        result = Bounds(value, interpreter.step(node, [x.low]), interpreter.step(node, [x.high]))
+    if node.dtype.kind != "f":  # wrapping makes integer sums and products jump
+        jumps = name in ("add", "multiply") and (x.low != x.high).any(axes)
+        return _anything(node, result, jumps)
+    if name not in ("add", "multiply"):
+        return result
+    info, count = np.finfo(node.dtype.numpy), x.value.size // value.size
+    size = np.maximum(np.abs(widened(x.low)), np.abs(widened(x.high)))
+    if name == "add":
+        total = fold(node, size)
+        slack, risky = total * float(info.eps) * min(count, _MOST_ROUNDINGS) / 2, total > info.max
+        risky &= np.isfinite(size).all(axes)
+    else:
+        total, result = fold(node, size), Bounds(value, value, value)
+        slack = total * (1 + count * float(info.eps)) - fold(node, np.abs(widened(x.value)))
+        # In some order, a partial product may leave the dtype's range.
+        risky = ~(fold(node, np.maximum(size, 1)) < info.max) | ~(
+            fold(node, np.where(size > 0, np.minimum(size, 1), 1)) > info.tiny
+        )
+        risky = risky & ~np.isnan(widened(x.value)).any(axes)
+    return _anything(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
+
+
+def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -> list[Bounds]:
+    """The bounds of the graph's outputs, then of each written input's new value."""
+    interpreter = Interpreter(inputs, symbols)
+
+    def step(node: Node, args: Sequence[Bounds]) -> Bounds:
+        value = interpreter.step(node, [arg.value for arg in args])
+        if node.op == "reduce":
+            return _reduce(interpreter, node, args[0], value)
+        if node.op in ELEMENTWISE - {"check"}:
+            return _elementwise(interpreter, node, args, value)
+        if node.op == "check" or all(arg.exact for arg in args):
+            return Bounds(value, value, value)
+        # What is left only moves elements. Its first arguments are data, and any others say where to.
+        data = {"gather": 1, "scatter": 2}.get(node.op, len(args))
+        places = [arg.value for arg in args[data:]]
+        low, high = (interpreter.step(node, [arg[side] for arg in args[:data]] + places) for side in (1, 2))
+        unsure = functools.reduce(np.logical_or, (arg.low != arg.high for arg in args[data:]), np.False_)
+        return _anything(node, Bounds(value, low, high), unsure if node.op == "gather" else unsure.any())
+
+    return walk(graph, step)

@@ -1,0 +1,138 @@
+"""The meaning of each primitive, in NumPy. Floats are computed in float64, then rounded."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Graph, Node, constant_value, toposort
+
+Values = NDArray[Any]
+T = TypeVar("T")
+
+
+def widened(x: Values) -> Values:
+    return x.astype(np.float64, copy=False) if dt.as_dtype(x.dtype).kind == "f" else x
+
+
+def convert(x: Values, dtype: DType) -> Values:
+    """The `cast` primitive."""
+    if dtype.kind in "iu" and x.dtype.kind == "f":
+        least, greatest = dt.limits(dtype)
+        whole = np.trunc(np.nan_to_num(widened(x), nan=0))
+        too_great = whole >= float(greatest + 1)  # a power of two, so exact
+        inside = np.where(too_great, 0, np.maximum(whole, float(least))).astype(dtype.numpy)
+        return np.where(too_great, dtype.numpy.type(greatest), inside)
+    if dtype.kind == "f" and dtype.bits == 8:
+        greatest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+        x = np.clip(x, -greatest, greatest)
+    return x.astype(dtype.numpy)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """With `rounds` off, floats stay float64 whatever their declared dtype."""
+
+    inputs: Sequence[Values]
+    symbols: Mapping[str, Any]
+    rounds: bool = True
+
+    def step(self, node: Node, args: Sequence[Values]) -> Values:
+        shape = tuple(ix.evaluate(length, self.symbols) for length in node.shape)
+        result = np.asarray(self._compute(node, args, shape))
+        keep_wide = node.dtype.kind == "f" and not self.rounds
+        return result.astype(np.float64 if keep_wide else node.dtype.numpy, copy=False)
+
+    def _compute(self, node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Any:
+        match node.op:
+            case "input":
+                return self.inputs[node.attr]
+            case "scalar":
+                return np.array(self.symbols[node.attr], node.dtype.numpy)
+            case "constant":
+                return constant_value(node)
+            case "iota":
+                return np.broadcast_to(np.indices(shape, sparse=True)[node.attr], shape)
+            case "map":
+                return node.attr.reference(*map(widened, args))
+            case "cast":
+                return args[0] if node.dtype.kind == "f" and not self.rounds else convert(args[0], node.dtype)
+            case "bitcast":
+                return args[0].astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
+            case "check":
+                if not args[0].all():
+                    raise node.attr.error(node.attr.message)
+                return args[0]
+            case "copy":
+                return args[0]
+            case "broadcast":
+                return np.broadcast_to(args[0], shape)
+            case "permute":
+                return args[0].transpose(node.attr)
+            case "reshape":
+                return args[0].reshape(shape)
+            case "slice":
+                runs = zip(*node.attr, shape, strict=True)
+                return args[0][
+                    np.ix_(*(ix.evaluate(start, self.symbols) + step * np.arange(n) for start, step, n in runs))
+                ]
+            case "pad":
+                result, starts = args[1].copy(), [ix.evaluate(start, self.symbols) for start in node.attr]
+                result[tuple(slice(start, start + n) for start, n in zip(starts, args[0].shape, strict=True))] = args[0]
+                return result
+            case "gather":
+                return args[0][tuple(args[1:])]
+            case "scatter":
+                return _scatter(node.attr, *args)
+            case "reduce":
+                return fold(node, widened(args[0]))
+        raise AssertionError(f"unknown primitive {node.op}")
+
+
+def _scatter(mode: str, base: Values, value: Values, mask: Values, *coordinates: Values) -> Values:
+    result, places = base.copy()[None], (np.zeros(mask.sum(), int), *(axis[mask] for axis in coordinates))
+    if mode == "max":
+        np.maximum.at(result, places, value[mask])
+    else:
+        result[places] = value[mask]
+    return result[0, ...]
+
+
+def fold(node: Node, x: Values) -> Values:
+    """Reduce by halving, with the same function that the elementwise op uses."""
+    combine, identity, axes = node.attr
+    x = np.moveaxis(x, axes, range(-len(axes), 0))
+    x = x.reshape(*x.shape[: -len(axes)], -1)
+    while x.shape[-1] > 1:
+        half = x.shape[-1] // 2
+        x = np.concatenate([combine.reference(x[..., :half], x[..., half : 2 * half]), x[..., 2 * half :]], -1)
+    return np.asarray(combine.reference(np.asarray(constant_value(identity), x.dtype), x[..., 0]))
+
+
+def walk(graph: Graph, step: Callable[[Node, Sequence[T]], T]) -> list[T]:
+    """Evaluate the graph's results, dropping each value after its last use."""
+    order = toposort(graph.results)
+    uses = collections.Counter([*graph.results, *(arg for node in order for arg in node.args)])
+    values: dict[Node, T] = {}
+    with np.errstate(all="ignore"):
+        for node in order:
+            values[node] = step(node, [values[arg] for arg in node.args])
+            for arg in node.args:
+                uses[arg] -= 1
+                if not uses[arg]:
+                    del values[arg]
+    return [values[node] for node in graph.results]
+
+
+def interpret(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any], rounds: bool = True) -> list[Values]:
+    """The graph's outputs, then the new value of each written input."""
+    return walk(graph, Interpreter(inputs, symbols, rounds).step)

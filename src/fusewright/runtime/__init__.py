@@ -1,0 +1,1 @@
+"""Everything that touches the machine: arrays, drivers, compilers, the disk cache and launches."""

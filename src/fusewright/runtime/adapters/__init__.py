@@ -1,0 +1,35 @@
+"""One small adapter for each framework owns its pointers, allocation and streams; DLPack serves the rest.
+
+DLPack alone is not enough: NumPy refuses bfloat16 and float8 through it, and PyTorch's export drops the
+lazy negative bit, refuses parameters and skips the version counter. No framework is imported until one
+of its arrays arrives.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from fusewright.runtime.adapters.base import Adapter, Loan
+
+__all__ = ["KNOWN", "Adapter", "Loan", "adapter_for"]
+
+#: By exact type, for the types seen so far.
+KNOWN: dict[type, Adapter] = {}
+
+_ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
+
+
+def adapter_for(value: Any) -> Adapter | None:
+    """None for what is not an array."""
+    kind = type(value)
+    if kind not in KNOWN:
+        owners = (
+            name for name, base in _ARRAY_TYPES.items() if isinstance(value, getattr(sys.modules.get(name), base, ()))
+        )
+        name = next(owners, "dlpack" if hasattr(kind, "__dlpack__") else None)
+        if name is None:
+            return None
+        KNOWN[kind] = importlib.import_module(f"{__name__}.{name}").adapter(kind)
+    return KNOWN[kind]

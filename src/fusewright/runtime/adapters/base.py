@@ -1,0 +1,50 @@
+"""What an adapter provides."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import ArgumentError
+from fusewright.runtime.executable import Run
+from fusewright.runtime.memory import HOST, Device, Layout
+
+#: (key, address, the array, what must stay alive while the address is used). The key starts with the
+#: adapter, and arrays with equal keys have equal layouts. Plain tuples keep a warm call quick.
+Loan: TypeAlias = tuple[tuple[Any, ...], int, Any, Any]
+#: Calls a plan with a framework's allocator and current stream: (run, addresses, numbers, loans).
+Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[Loan]], "tuple[Any, ...] | None"]
+
+
+class Adapter(abc.ABC):
+    name: str
+    row_major_only = False  # whether new arrays can have no other layout
+
+    @abc.abstractmethod
+    def borrow(self, array: Any) -> Loan:
+        """Runs on every call."""
+
+    def layout(self, key: tuple[Any, ...]) -> Layout:
+        """Runs once for each key, and refuses what cannot be used. By default the key holds it, second."""
+        layout: Layout = key[1]
+        return layout
+
+    @abc.abstractmethod
+    def caller(self, device: Device, like: Any) -> Caller:
+        """New arrays are of the same kind as `like`."""
+
+    def written(self, loan: Loan) -> None:  # noqa: B027 (most frameworks need not be told)
+        """A kernel has written into the array."""
+
+
+def alignment(address: int, dtype: DType, device: Device) -> int:
+    """What a plan may assume of an address. CPU kernels gain nothing from more than an element's."""
+    if address % dtype.itemsize:
+        raise ArgumentError(
+            f"an array of {dtype} does not start on a multiple of {dtype.itemsize} bytes. Copy it first."
+        )
+    return dtype.itemsize if device == HOST else math.gcd(address, VECTOR_BYTES)

@@ -1,0 +1,93 @@
+"""JAX arrays. They are immutable, and JAX lends a stream for outside work instead of its own."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import ArgumentError
+from fusewright.runtime import cuda
+from fusewright.runtime.adapters import dlpack, numpy
+from fusewright.runtime.adapters.base import Adapter, Caller, Loan
+from fusewright.runtime.executable import Run
+from fusewright.runtime.memory import HOST, Device
+
+#: Memory that kernels may still be using, each with the event that says when they are done. JAX's
+#: allocator knows nothing of the lent stream, and would hand a dropped array out again at once.
+_in_use: collections.deque[tuple[Any, object]] = collections.deque()
+_in_use_lock = threading.Lock()
+
+
+def _hold(things: object, device: Device, stream: int) -> None:
+    with cuda.on_device(device.number) as cu, _in_use_lock:
+        while _in_use and not cu.cuEventQuery(_in_use[0][0])[0]:
+            cu.cuEventDestroy(_in_use.popleft()[0])
+        event = cuda.checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        cuda.checked(cu.cuEventRecord(event, stream))
+        _in_use.append((event, things))
+
+
+@functools.lru_cache(maxsize=256)
+def _maker(shape: tuple[int, ...], dtype: DType, place: Any) -> Any:
+    return jax.jit(lambda: jax.numpy.zeros(shape, dtype.numpy), out_shardings=jax.sharding.SingleDeviceSharding(place))
+
+
+class Jax(Adapter):
+    name, row_major_only = "JAX", True
+
+    def borrow(self, array: Any) -> Loan:
+        place, *others = array.devices()
+        if others or place.platform not in ("cpu", "gpu"):
+            raise ArgumentError("a JAX array must be whole on one CPU or NVIDIA GPU. Move it with jax.device_put.")
+        if place.platform == "cpu":
+            key, pointer, _, held = numpy.NUMPY.borrow(np.asarray(array))
+            layout = numpy.NUMPY.layout(key)
+        else:
+            held = array.__dlpack__(stream=place.get_stream_for_external_ready_events())
+            pointer, layout = dlpack.describe(held)
+        return (self, layout._replace(writable=False), place), pointer, array, held
+
+    def caller(self, device: Device, like: Any) -> Caller:
+        (place,) = like.devices()
+
+        def on_host(
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[Loan]
+        ) -> tuple[Any, ...] | None:
+            results = run(pointers, numbers, functools.partial(numpy.empty, aligned=True), 0)
+            with jax.enable_x64(True):  # or 64-bit results would be narrowed
+                return results and tuple(
+                    jax.device_put(x, place, may_alias=True) if isinstance(x, np.ndarray) else x for x in results
+                )
+
+        def on_gpu(
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], loans: Sequence[Loan]
+        ) -> tuple[Any, ...] | None:
+            stream, held = place.get_stream_for_external_ready_events(), list(loans)
+
+            def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+                held.append(self.borrow(_maker(shape, dtype, place)()))
+                return held[-1][2], held[-1][1]
+
+            with jax.enable_x64(True):
+                results = run(pointers, numbers, empty, stream)
+                _hold(held, device, stream)
+                # An import is ready only when the lent stream has reached this point.
+                return results and tuple(jax.dlpack.from_dlpack(x) if isinstance(x, jax.Array) else x for x in results)
+
+        return on_host if device == HOST else on_gpu
+
+
+_JAX = Jax()
+
+
+def adapter(kind: type) -> Adapter:
+    if issubclass(kind, jax.core.Tracer):
+        raise ArgumentError("fusewright cannot run inside jax.jit, jax.grad or jax.vmap. Call it outside them.")
+    return _JAX

@@ -1,0 +1,61 @@
+"""NumPy arrays, with ml_dtypes' types."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir.dtypes import DType, as_dtype
+from fusewright.ir.errors import ArgumentError
+from fusewright.runtime.adapters.base import Adapter, Caller, Loan
+from fusewright.runtime.memory import HOST, Device, Layout
+
+_CACHE_LINE = 64
+_SMALL_BYTES = 4096
+
+
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, aligned: bool = False) -> tuple[Any, int]:
+    """Large arrays start on a cache line, so that no vector store straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    slack = _CACHE_LINE if aligned or size > _SMALL_BYTES else 0
+    raw = np.empty(size + slack, np.uint8)
+    start = raw.ctypes.data
+    offset = -start % slack if slack else 0
+    return np.ndarray(shape, dtype.numpy, raw, offset, [stride * dtype.itemsize for stride in strides]), start + offset
+
+
+class NumPy(Adapter):
+    name = "NumPy"
+
+    def borrow(self, array: Any) -> Loan:
+        flags, dtype = array.flags, array.dtype
+        # Kernels load whole native elements, so the rare array that has none goes through a copy.
+        held = array if flags.aligned and dtype.isnative else np.array(array, dtype.newbyteorder("="))
+        key = (self, dtype, held.shape, held.strides, flags.writeable)
+        return key, held.ctypes.data, array, held
+
+    def layout(self, key: tuple[Any, ...]) -> Layout:
+        _, numpy_dtype, shape, strides, writable = key
+        dtype = as_dtype(numpy_dtype)
+        return Layout(
+            dtype, shape, tuple(stride // dtype.itemsize for stride in strides), HOST, dtype.itemsize, writable
+        )
+
+    def caller(self, device: Device, like: Any) -> Caller:
+        return lambda run, pointers, numbers, _: run(pointers, numbers, empty, 0)
+
+    def written(self, loan: Loan) -> None:
+        _, _, array, held = loan
+        if held is not array:
+            array[...] = held
+
+
+NUMPY = NumPy()
+
+
+def adapter(kind: type) -> Adapter:
+    if hasattr(kind, "mask"):
+        raise ArgumentError(f"{kind.__name__} is not supported, since its mask would be ignored. Pass .filled(value).")
+    return NUMPY

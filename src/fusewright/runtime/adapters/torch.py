@@ -1,0 +1,76 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.errors import ArgumentError
+from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.memory import Device, Layout
+
+_DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
+
+
+class Torch(Adapter):
+    name = "PyTorch"
+
+    def borrow(self, array: Any) -> Loan:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                "a tensor requires grad, and fusewright cannot compute gradients yet. "
+                "Call under torch.no_grad(), or pass tensor.detach()."
+            )
+        try:
+            pointer, strides = array.data_ptr(), array.stride()
+        except RuntimeError as error:
+            raise ArgumentError(f"only tensors with plain strided memory are supported ({error}).") from None
+        key = (
+            self,
+            array.dtype,
+            array.shape,
+            strides,
+            array.device,
+            array.is_neg(),
+            pointer % VECTOR_BYTES,
+            not pointer,
+        )
+        return key, pointer, array, None
+
+    def layout(self, key: tuple[Any, ...]) -> Layout:
+        _, torch_dtype, shape, strides, place, negated, offset, null = key
+        if place.type not in ("cpu", "cuda") or (place.type == "cuda" and torch.version.hip):
+            raise ArgumentError(f"a tensor is on {place}; only the CPU and NVIDIA GPUs are supported. Move it to one.")
+        if null and 0 not in shape:
+            raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
+        dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
+        return Layout(dtype, tuple(shape), strides, device, alignment(offset, dtype, device), negated=negated)
+
+    def caller(self, device: Device, like: Any) -> Caller:
+        place, allocate, number = torch.device(str(device)), torch.empty_strided, device.number
+
+        def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
+            array = allocate(shape, strides, dtype=_DTYPES[dtype], device=place)
+            return array, array.data_ptr()
+
+        if device.kind == "cpu":
+            return lambda run, pointers, numbers, _: run(pointers, numbers, empty, 0)
+        stream = torch._C._cuda_getCurrentRawStream  # a tenth of the public call's time
+        return lambda run, pointers, numbers, _: run(pointers, numbers, empty, stream(number))
+
+    def written(self, loan: Loan) -> None:
+        torch.autograd.graph.increment_version(loan[2])
+
+
+_TORCH = Torch()
+
+
+def adapter(kind: Any) -> Adapter:
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentError(
+            f"{kind.__name__} gives its own meaning to ops, which would be ignored. Pass a plain tensor."
+        )
+    return _TORCH

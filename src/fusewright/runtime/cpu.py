@@ -1,0 +1,107 @@
+"""Building and calling CPU kernels with the system's C++ compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusewright.ir.errors import ToolchainError
+from fusewright.ir.kernel import KernelCode
+from fusewright.runtime import cache
+
+# Never fast-math. Without errno and traps the compiler may vectorise more, and no value changes.
+_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
+_FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+#: Below this many elements, waking the other threads takes longer than the work.
+_THREADED_WORK = 1 << 15
+
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True  # OpenMP's threads did not come along, and it would wait for them forever
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    version: str
+    threads: bool
+    macros: str  # the compiler's version and this CPU's features, as generated code sees them
+
+
+@functools.cache
+def compiler() -> Compiler | None:
+    """$CXX, or else the first usual compiler on the PATH that works."""
+    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for program in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        for extra in ([native, "-fopenmp"], [native, "-fopenmp-simd"], []) if shutil.which(program[0]) else ():
+            command = (*program, *_FLAGS, *_FLAGS_FOR_FLOATS, *extra)
+            probe = subprocess.run([*command, "-x", "c++", "-dM", "-E", os.devnull], capture_output=True, text=True)
+            if probe.returncode == 0:
+                macros = sorted(probe.stdout.splitlines())
+                version = next((line.split('"')[1] for line in macros if "__VERSION__" in line), "")
+                return Compiler(command, version, "-fopenmp" in extra, "\n".join(macros))
+    return None
+
+
+def build(code: KernelCode) -> bytes:
+    found = compiler()
+    if found is None:
+        raise ToolchainError("no C++ compiler was found. Install g++ or clang++, or name one in $CXX.")
+
+    def run() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, "kernel.so")
+            command = [*found.command, "-x", "c++", "-", "-o", str(library)]
+            result = subprocess.run(command, input=code.source, capture_output=True, text=True)
+            if result.returncode:
+                raise ToolchainError(
+                    f"{found.command[0]} failed on generated code. Unless its installation is broken, this is a "
+                    f"bug in fusewright; please report it.\n{result.stderr}\n{code.source}"
+                )
+            return library.read_bytes()
+
+    return cache.fetch("\n".join([*found.command, found.macros, code.source]), "so", run)
+
+
+@functools.cache
+def _library(binary: bytes) -> ctypes.CDLL:
+    """Loads from a private file, which no one can change once it is checked."""
+    failure: OSError | None = None
+    for parent in (None, cache.directory()):  # either may be mounted noexec
+        try:
+            with tempfile.TemporaryDirectory(dir=parent) as folder:
+                Path(folder, "kernel.so").write_bytes(binary)
+                return ctypes.CDLL(str(Path(folder, "kernel.so")))
+        except OSError as error:
+            failure = failure or error
+    raise ToolchainError(f"cannot load a compiled kernel: {failure}. Set TMPDIR to a folder that allows execution.")
+
+
+def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
+    function = getattr(_library(binary), code.name)
+    function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.c_int
+    pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
+
+    def launch(_stream: int, work: int, *arguments: Any) -> None:
+        if failed := function(pack(*arguments), work >= _THREADED_WORK and not _forked):
+            error, message = code.failures[failed - 1]
+            raise error(message)
+
+    return launch

@@ -1,0 +1,125 @@
+"""The CUDA driver: devices, modules and launches, in each device's primary context."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fusewright.ir.errors import ToolchainError
+from fusewright.ir.kernel import KernelCode
+from fusewright.ir.target import Target, cuda_target
+from fusewright.runtime.nvrtc import INSTALL
+
+_OLDEST_ARCH = 80
+
+
+@functools.cache
+def driver() -> Any:
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise ToolchainError(f"the cuda-bindings package is missing. {INSTALL}") from error
+    try:
+        checked(bindings.cuInit(0))
+    except Exception as error:  # the bindings raise several kinds when the library is missing
+        raise ToolchainError(f"no usable NVIDIA driver and GPU were found ({error}).") from error
+    return bindings
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, if it succeeded."""
+    if result[0]:
+        error = MemoryError if "OUT_OF_MEMORY" in result[0].name else ToolchainError
+        raise error(f"the CUDA driver reported {result[0].name}.")
+    return result[-1]
+
+
+def device_count() -> int:
+    try:
+        return int(checked(driver().cuDeviceGetCount()))
+    except ToolchainError:
+        return 0
+
+
+def current_device() -> int:
+    status, device = driver().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def device_name(device: int) -> str:
+    return str(checked(driver().cuDeviceGetName(128, device)).split(b"\0")[0].decode())
+
+
+@functools.cache
+def target(device: int) -> Target:
+    major, minor, processors = (
+        checked(
+            driver().cuDeviceGetAttribute(getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+        )
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    if 10 * major + minor < _OLDEST_ARCH:
+        raise ToolchainError(
+            f"{device_name(device)} is sm_{major}{minor}, and fusewright needs sm_{_OLDEST_ARCH} or later."
+        )
+    return cuda_target(10 * major + minor, processors)
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    return checked(driver().cuDevicePrimaryCtxRetain(device))
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[Any]:
+    checked(driver().cuCtxPushCurrent(_context(device)))
+    try:
+        yield driver()
+    finally:
+        driver().cuCtxPopCurrent()
+
+
+def synchronize(device: int) -> None:
+    with on_device(device) as cu:
+        checked(cu.cuCtxSynchronize())
+
+
+@functools.cache
+def _module(binary: bytes, device: int) -> Any:
+    with on_device(device) as cu:
+        return checked(cu.cuModuleLoadData(binary))
+
+
+class _Parameters(threading.local):
+    """Each thread's slots of 8 bytes, and the table of their addresses that the driver wants."""
+
+    def __init__(self, count: int) -> None:
+        self.slots = (ctypes.c_uint64 * count)()
+        self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.slots) + 8 * i for i in range(count)))
+        self.both = memoryview(self.slots).cast("B"), ctypes.addressof(self.table)
+
+
+def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None]:
+    with on_device(device) as cu:
+        function = checked(cu.cuModuleGetFunction(_module(binary, device), code.name.encode()))
+    codes = ["Q"] * len(code.buffers) + [argument.code for argument in code.arguments]
+    pack_into, parameters = struct.Struct("=" + "".join(codes)).pack_into, _Parameters(len(codes))
+    (width, height), context = code.threads, int(_context(device))
+    current, start = cu.cuCtxGetCurrent, cu.cuLaunchKernel
+
+    def launch(stream: int, blocks: int, *arguments: Any) -> None:
+        if int(current()[1]) != context:
+            with on_device(device):
+                return launch(stream, blocks, *arguments)
+        slots, table = parameters.both
+        pack_into(slots, 0, *arguments)
+        result = start(function, blocks, 1, 1, width, height, 1, 0, stream, table, 0)
+        if result[0]:
+            checked(result)
+
+    return launch

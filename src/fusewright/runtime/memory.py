@@ -1,0 +1,128 @@
+"""Where an array's elements are, whatever framework owns them."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import ArgumentError
+from fusewright.ir.target import CPU, Target
+from fusewright.runtime import cuda
+
+_OVERLAP_EFFORT = 100_000
+
+
+class Device(NamedTuple):
+    kind: str
+    number: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.number}"
+
+    @property
+    def target(self) -> Target:
+        return CPU if self.kind == "cpu" else cuda.target(self.number)
+
+
+HOST = Device("cpu")
+
+
+def find_device(name: str | None = None) -> Device:
+    """The device "cpu", "cuda" or "cuda:N"; by default the current GPU if there is one, else the CPU."""
+    if name == "cpu" or (name is None and not cuda.device_count()):
+        return HOST
+    found = re.fullmatch(r"cuda(?::(\d+))?", str(name or "cuda"))
+    if found is None:
+        raise ArgumentError(f"unknown device {name!r}; use 'cpu', 'cuda' or 'cuda:N'.")
+    cuda.driver()  # says what is missing, if there is no GPU
+    number = int(found[1]) if found[1] else cuda.current_device()
+    if number >= cuda.device_count():
+        raise ArgumentError(f"there is no {name}: this machine has {cuda.device_count()} GPUs, counted from 0.")
+    return Device("cuda", number)
+
+
+class Layout(NamedTuple):
+    """Strides count elements. A `negated` array holds the negatives of its values."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: Device
+    alignment: int
+    writable: bool = True
+    negated: bool = False
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first byte and the one after the last, counted from the first element."""
+        if 0 in self.shape:
+            return 0, 0
+        reach = [
+            (length - 1) * stride * self.dtype.itemsize for length, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach) + self.dtype.itemsize
+
+    @property
+    def walk(self) -> list[tuple[int, int]]:
+        """The length and stride of each axis that has more than one element."""
+        return [(length, stride) for length, stride in zip(self.shape, self.strides, strict=True) if length != 1]
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """May also be true of axes that interleave without touching."""
+        reach = 0
+        for length, stride in sorted(self.walk, key=lambda axis: abs(axis[1])):
+            if abs(stride) <= reach and 0 not in self.shape:
+                return True
+            reach += (length - 1) * abs(stride)
+        return False
+
+
+def view(pointer: int, layout: Layout) -> NDArray[Any]:
+    """A NumPy array over memory that the caller keeps alive. Only the host's may be read through it."""
+    if 0 in layout.shape:
+        return np.empty(layout.shape, layout.dtype.numpy)
+    size = layout.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (pointer, False),
+        "typestr": np.dtype(f"u{size}").str,
+        "shape": layout.shape,
+        "strides": tuple(stride * size for stride in layout.strides),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(layout.dtype.numpy)
+
+
+def overlap(a: tuple[int, Layout], b: tuple[int, Layout]) -> bool:
+    """Whether two arrays share an element; true also where that is too hard to rule out."""
+    try:
+        return bool(np.shares_memory(view(*a), view(*b), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def copy(dest: int, source: int, size: int, device: Device) -> None:
+    """Copy bytes within a device or to and from it, once all its work is done, and wait for the copy."""
+    if not size:
+        return
+    if device == HOST:
+        ctypes.memmove(dest, source, size)
+        return
+    cuda.synchronize(device.number)
+    with cuda.on_device(device.number) as cu:
+        cuda.checked(cu.cuMemcpy(dest, source, size))
+    cuda.synchronize(device.number)
+
+
+def download(pointer: int, layout: Layout) -> NDArray[Any]:
+    """A copy on the host of what memory holds."""
+    first, end = layout.span
+    raw = np.empty(end - first, np.uint8)
+    copy(raw.ctypes.data, pointer + first, raw.size, layout.device)
+    return view(raw.ctypes.data - first, layout).copy()

@@ -1,0 +1,67 @@
+"""Building CUDA kernels with NVRTC, which needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from fusewright.ir.errors import ToolchainError
+from fusewright.ir.kernel import KernelCode
+from fusewright.runtime import cache
+
+INSTALL = 'Install fusewright with its "cuda" extra.'
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # the bindings raise several kinds when the library is missing
+        raise ToolchainError(f"NVRTC is not available ({error}). {INSTALL}") from error
+    return nvrtc
+
+
+def version() -> str:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def _options(code: KernelCode) -> list[str]:
+    return [f"--gpu-architecture=sm_{code.target.arch}", "--std=c++17", "--fmad=false", "-w"]
+
+
+def compile_source(code: KernelCode, *extra_options: str) -> Compiled:
+    nvrtc = _nvrtc()
+    options = [option.encode() for option in (*_options(code), *extra_options)]
+    _, program = nvrtc.nvrtcCreateProgram(code.source.encode(), b"kernel.cu", 0, [], [])
+
+    def product(kind: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
+        data = bytearray(size)
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
+        return bytes(data)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = product("ProgramLog").decode(errors="replace")
+        if status:
+            raise ToolchainError(
+                f"NVRTC {version()} failed on generated code for sm_{code.target.arch}. Unless it is too old for "
+                f"this GPU, this is a bug in fusewright; please report it.\n{log}\n{code.source}"
+            )
+        return Compiled(product("CUBIN"), product("PTX").decode(), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def build(code: KernelCode) -> bytes:
+    """NVRTC's version is left out of the recipe, so that a cached kernel runs without loading NVRTC."""
+    return cache.fetch("\n".join([*_options(code), code.source]), "cubin", lambda: compile_source(code).cubin)

@@ -1,0 +1,28 @@
+"""The part of a graph that one kernel computes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import VIEWS, Node, toposort
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Everything between the nodes that are read from memory and those that are written to it."""
+
+    reads: Mapping[Node, Buffer]
+    writes: Mapping[Node, Buffer]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return toposort(self.writes, self.reads)
+
+    def is_operand(self, node: Node) -> bool:
+        """Whether the node is in memory already, or is only a view of what is."""
+        while node not in self.reads and node.op in VIEWS:
+            node = node.args[0]
+        return node in self.reads

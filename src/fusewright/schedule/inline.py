@@ -1,0 +1,215 @@
+"""A stage's body: the graph under it, reduced to the scalar work for one element.
+
+Scalars are nodes of shape (). Besides constants, run-time scalars and the elementwise primitives:
+
+| op    | attr       | value                                                      |
+|-------|------------|------------------------------------------------------------|
+| read  | Access     | an element of a buffer or stage; 0 unless `when` holds     |
+| index | Index      | that integer                                               |
+| holds | conditions | whether each is below 0                                    |
+| bind  | a name     | its argument, which indices may then use under that name   |
+
+The arguments of read, index and holds are the binds that they mention.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import dense_strides
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import ELEMENTWISE, Node, constant, toposort
+from fusewright.ir.index import Index
+from fusewright.ops.pointwise import PRIMITIVES
+from fusewright.schedule.schedule import Schedule, Stage
+
+#: Views can make inlining exponential, so a body may evaluate each node only this often on average.
+_REPEATS = 24
+
+
+class Access(NamedTuple):
+    source: Any  # a Buffer or a Stage
+    at: tuple[Index, ...]
+    when: tuple[Index, ...] = ()
+
+
+class Use(NamedTuple):
+    """A node's element, wanted only where each of `when` is below 0."""
+
+    node: Node
+    at: tuple[Index, ...]
+    when: tuple[Index, ...] = ()
+
+
+class Body(NamedTuple):
+    value: Node
+    dest: Node | None  # a read of the element that a store overwrites
+    predicate: Node | None  # whether a scatter stores
+    masks: tuple[Index, ...]  # where a reduction has anything to accumulate
+    uses: Sequence[Use]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [node for node in (self.dest, self.value, self.predicate) if node is not None]
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [node.attr for node in toposort(self.roots) if node.op == "read"]
+
+
+def scalar_map(name: str, *args: Node) -> Node:
+    return Node("map", args, (), args[-1].dtype, PRIMITIVES[name])
+
+
+def map_indices(node: Node, change: Callable[[Index], Index], known: Sequence[Index] = ()) -> Node:
+    """The scalar with each of its own indices changed, less the conditions that are `known` to hold."""
+
+    def conditions(old: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(condition for condition in ix.conditions(map(change, old)) if condition not in known)
+
+    attr: Any
+    if node.op == "read":
+        attr = Access(node.attr.source, tuple(map(change, node.attr.at)), conditions(node.attr.when))
+    elif node.op in ("index", "holds"):
+        attr = change(node.attr) if node.op == "index" else conditions(node.attr)
+    else:
+        return node
+    return Node(node.op, node.args, (), node.dtype, attr)
+
+
+def own_indices(node: Node) -> tuple[Index, ...]:
+    if node.op == "read":
+        return (*node.attr.at, *node.attr.when)
+    return (node.attr,) if node.op == "index" else node.attr if node.op == "holds" else ()
+
+
+def _source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
+    """Where a view's element lies in its argument."""
+    if node.op == "permute":
+        return tuple(index[node.attr.index(axis)] for axis in range(len(index)))
+    if node.op == "slice":
+        return tuple(start + i * step for i, start, step in zip(index, *node.attr, strict=True))
+    if node.op != "reshape":
+        return tuple(index)
+    shape = node.args[0].shape
+    if [n for n in shape if n != 1] == [n for n in node.shape if n != 1]:
+        moved = iter(i for i, n in zip(index, node.shape, strict=True) if n != 1)
+        return tuple(0 if n == 1 else next(moved) for n in shape)
+    rest, found = ix.dot(index, dense_strides(node.shape)), []
+    for axis in reversed(range(len(shape))):
+        rest, last = (0, rest) if all(n == 1 for n in shape[:axis]) else ix.divide(rest, shape[axis])
+        found.append(last)
+    return tuple(reversed(found))
+
+
+class _Inliner:
+    def __init__(self, schedule: Schedule, stage: Stage) -> None:
+        self.schedule, self.stage = schedule, stage
+        self.values: dict[Use, Node] = {}
+        self.binds: dict[str, Node] = {}
+        self.bound: dict[Node, str] = {}
+
+    def scalar(self, op: str, dtype: dt.DType, attr: Any, indices: Sequence[Index]) -> Node:
+        return Node(op, [self.binds[name] for name in sorted(ix.names(*indices) & self.binds.keys())], (), dtype, attr)
+
+    def read(self, source: Any, dtype: dt.DType, index: Sequence[Index], when: tuple[Index, ...] = ()) -> Node:
+        return self.scalar("read", dtype, Access(source, tuple(index), when), (*index, *when))
+
+    def as_index(self, value: Node, extent: Index) -> Index:
+        if value.op == "index":
+            index: Index = value.attr
+            return index
+        name = self.bound.setdefault(value, f"g{len(self.bound)}")
+        self.binds[name] = Node("bind", (value,), (), value.dtype, name)
+        return ix.variable(name, extent)
+
+    def value(self, root: Use) -> Node:
+        """Runs `steps` on its own stack, since graphs are deeper than Python's."""
+        stack = [(root, self.steps(root))]
+        result: Any = None
+        while stack:
+            use, steps = stack[-1]
+            try:
+                wanted = steps.send(result)
+            except StopIteration as finished:
+                result = self.values[use] = finished.value
+                stack.pop()
+                continue
+            wanted = wanted._replace(
+                at=tuple(0 if n == 1 else i for i, n in zip(wanted.at, wanted.node.shape, strict=True))
+            )
+            result = self.values.get(wanted)
+            if result is None:
+                stack.append((wanted, self.steps(wanted)))
+            if len(self.values) > _REPEATS * len(self.schedule.fusion.nodes):
+                raise ScheduleError(f"{self.stage} would recompute its operands too often. Store some of them first.")
+        return self.values[root]
+
+    def steps(self, use: Use) -> Generator[Use, Node, Node]:
+        node, index, when = use
+        kept = self.schedule.kept.get(node, self.stage)
+        source = self.schedule.fusion.reads.get(node) if kept is self.stage else kept
+        if source is not None:
+            return self.read(source, node.dtype, index, when)
+        if node.op in ("constant", "scalar"):
+            return node
+        if node.op == "iota":
+            return self.scalar("index", node.dtype, index[node.attr], [index[node.attr]])
+        if node.op == "scatter":
+            raise ScheduleError(f"{self.stage} reads what a scatter writes, which only a later kernel can do.")
+        if node.op == "pad":
+            return (yield from self.padded(use))
+        if node.op == "gather":
+            found = []
+            for coordinate, extent in zip(node.args[1:], node.args[0].shape, strict=True):
+                found.append(self.as_index((yield Use(coordinate, index, when)), extent))
+            return (yield Use(node.args[0], tuple(found), when))
+        if node.op not in ELEMENTWISE:
+            return (yield Use(node.args[0], _source_index(node, index), when))
+        args = []
+        for arg in node.args:
+            args.append((yield Use(arg, index, when)))
+        if node.op == "check" and when:
+            wanted = scalar_map("where", self.scalar("holds", dt.bool_, when, when), args[0], constant(True, dt.bool_))
+            return scalar_map("bitwise_and", Node("check", (wanted,), (), dt.bool_, node.attr), args[0])
+        return Node(node.op, args, (), node.dtype, node.attr)
+
+    def padded(self, use: Use) -> Generator[Use, Node, Node]:
+        inner, other = use.node.args
+        index = tuple(i - start for i, start in zip(use.at, use.node.attr, strict=True))
+        edges = zip(index, inner.shape, use.node.shape, strict=True)
+        inside = ix.conditions(edge for i, n, whole in edges if n != whole for edge in (-1 - i, i - n))
+        if any(map(ix.nonnegative, inside)):
+            return (yield use._replace(node=other))
+        value = yield Use(inner, index, ix.conditions(use.when + inside))
+        if not inside:
+            return value
+        return scalar_map(
+            "where", self.scalar("holds", dt.bool_, inside, inside), value, (yield use._replace(node=other))
+        )
+
+
+def inline(schedule: Schedule, stage: Stage) -> Body:
+    """The stage's body, in terms of its axes."""
+    inliner, node, index = _Inliner(schedule, stage), stage.node, stage.variables
+    dest = predicate = None
+    masks: tuple[Index, ...] = ()
+    if stage.partial:
+        value = inliner.read(stage.partial, node.dtype, index)
+    elif stage.role == "reduce":
+        value = inliner.value(Use(node.args[0], index))
+        pads = value.attr is PRIMITIVES["where"] and value.args[0].op == "holds" and not value.args[0].args
+        if pads and value.args[2] is node.attr.identity:  # padding with the identity is only a mask
+            masks, value = value.args[0].attr, value.args[1]
+    elif node.op == "scatter" and stage.role == "store":
+        value, predicate, *coordinates = (inliner.value(Use(arg, index)) for arg in node.args[1:])
+        predicate = None if predicate is constant(True, dt.bool_) else predicate
+        index = tuple(map(inliner.as_index, coordinates, node.shape))
+    else:
+        value = inliner.value(Use(node, index))
+    if stage.role == "store":
+        dest = inliner.read(schedule.fusion.writes[node], node.dtype, index)
+    return Body(value, dest, predicate, masks, list(inliner.values))
