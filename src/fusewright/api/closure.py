@@ -11,7 +11,6 @@ from __future__ import annotations
 import copy
 import dis
 import functools
-import inspect
 import operator
 import sys
 import types
@@ -33,7 +32,7 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {
     "cupy",
     "jax",
 }
-_DEEPEST, _LONGEST = 12, 1024
+_DEEPEST, _LONGEST = 32, 1024
 _MISSING = object()
 _CONTENTS = operator.attrgetter("cell_contents")
 
@@ -71,7 +70,8 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], tuple[str, ...]]:
     """Every name that the code uses, and the globals that it reads."""
     steps = (step for inner in _codes(code) for step in dis.get_instructions(inner))
     read = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    return frozenset(name for inner in _codes(code) for name in inner.co_names), tuple(read)
+    texts = (text for inner in _codes(code) for text in (*inner.co_names, *inner.co_consts))  # for getattr, too
+    return frozenset(text for text in texts if isinstance(text, str) and text.isidentifier()), tuple(read)
 
 
 def _fetch(get: Getter, value: Any) -> Any:
@@ -79,6 +79,10 @@ def _fetch(get: Getter, value: Any) -> Any:
         return get(value)
     except (AttributeError, LookupError, ValueError):
         return _MISSING
+
+
+def _class_attribute(name: str, kind: type) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
 
 
 def _at(*path: Getter) -> Getter:
@@ -105,14 +109,11 @@ class Closure:
 
     def _visit(self, parent: int, owner: Any, get: Getter, depth: int) -> Any:
         value = _fetch(get, owner)
-        module = (
-            value.__name__
-            if isinstance(value, types.ModuleType)
-            else getattr(value, "__module__", None)
-            if callable(value)
-            else None
-        )
-        if value is _MISSING or depth > _DEEPEST or (isinstance(value, types.ModuleType) and _is_library(module)):
+        if (
+            value is _MISSING
+            or depth > _DEEPEST
+            or (isinstance(value, types.ModuleType) and _is_library(value.__name__))
+        ):
             return value
         slot, kind, self._count = self._count, type(value), self._count + 1
 
@@ -128,22 +129,15 @@ class Closure:
             watch(lambda now, values: now is values[first])
             return replacement
         self._seen[id(value)] = slot, value, value
-        if _is_array(value):
+        if is_array := _is_array(value):
             watch(lambda now, _: type(now) is kind or _is_array(now))
             self._arrays.append(slot)
-            replacement = self._on_array(value)
         elif isinstance(value, tuple | list | dict) and len(value) <= _LONGEST:
             outline = list(value) if isinstance(value, dict) else len(value)
             watch(lambda now, _: type(now) is kind and (list(now) if isinstance(now, dict) else len(now)) == outline)
-            replacement = self._inside(value, slot, depth + 1)
-        else:
-            same = (
-                (lambda now, _: type(now) is kind)
-                if isinstance(value, types.MethodType)
-                else (lambda now, _: now is value)
-            )
-            watch(same)
-            replacement = self._inside(value, slot, depth + 1)
+        else:  # a bound method is a new object at each fetch; its parts are watched instead
+            watch(lambda now, _: now is value or type(now) is kind is types.MethodType)
+        replacement = self._on_array(value) if is_array else self._inside(value, slot, depth + 1)
         self._seen[id(value)] = slot, value, replacement
         return replacement
 
@@ -158,31 +152,27 @@ class Closure:
     def _inside(self, value: Any, slot: int, depth: int) -> Any:
         """The value itself, or a copy if it leads to arrays."""
         if isinstance(value, types.FunctionType):
-            return (
-                value
-                if depth and _is_library(value.__globals__.get("__name__"))
-                else self._function(value, slot, depth)
-            )
+            foreign = depth and _is_library(value.__globals__.get("__name__"))
+            return value if foreign else self._function(value, slot, depth)
         if (children := trees.items(value)) is not None:
-            getters = {key: operator.itemgetter(key) for key, _ in children[: _LONGEST * (len(children) <= _LONGEST)]}
-            changes = self._changes(slot, value, getters, depth)
-            return (
-                self._plant(trees.rebuild(value, [changes.get(k, v) for k, v in children]), getters, changes)
-                if changes
-                else value
-            )
+            getters = {key: operator.itemgetter(key) for key, _ in children if len(children) <= _LONGEST}
+            if not (changes := self._changes(slot, value, getters, depth)):
+                return value
+            return self._plant(trees.rebuild(value, [changes.get(key, old) for key, old in children]), getters, changes)
         for kind, fields, make in _WRAPPERS:
             if isinstance(value, kind):
                 changes = self._changes(slot, value, {name: operator.attrgetter(name) for name in fields}, depth)
                 return make(*(changes.get(name, getattr(value, name)) for name in fields)) if changes else value
-        return self._object(value, slot, depth)
+        return self._class(value, slot, depth) if isinstance(value, type) else self._object(value, slot, depth)
 
     def _function(self, function: Any, slot: int, depth: int) -> Any:
         used, read = _names(function.__code__)
         self._attributes |= used
         cells = list(function.__closure__ or ())
         getters: dict[Any, Getter] = {
-            i: _at(operator.attrgetter("__closure__"), operator.itemgetter(i), _CONTENTS) for i in range(len(cells))
+            i: _at(operator.attrgetter("__closure__"), operator.itemgetter(i), _CONTENTS)
+            for i, name in enumerate(function.__code__.co_freevars)
+            if name != "__class__"
         }
         getters |= {name: _at(operator.attrgetter("__globals__"), operator.itemgetter(name)) for name in read}
         getters |= {
@@ -202,30 +192,26 @@ class Closure:
         twin.__kwdefaults__ = changes.get(("__kwdefaults__",), function.__kwdefaults__)
         return self._plant(twin, getters, changes)
 
+    def _class(self, kind: type, slot: int, depth: int) -> type:
+        """Methods and properties are followed as functions, and never called here."""
+        owners = [base for base in kind.__mro__ if not _is_library(base.__module__)]
+        names = [name for name in sorted(self._attributes) if any(name in vars(base) for base in owners)]
+        getters = {name: functools.partial(_class_attribute, name) for name in names}
+        changes = self._changes(slot, kind, getters, depth)
+        if not changes:
+            return kind
+        return self._plant(type(kind)(kind.__name__, (kind,), changes | {"__slots__": ()}), getters, changes)  # type: ignore[no-any-return]
+
     def _object(self, value: Any, slot: int, depth: int) -> Any:
-        if (isinstance(value, type) and _is_library(value.__module__)) or isinstance(value, types.BuiltinFunctionType):
-            return value
-        getters: dict[Any, Getter] = {}
+        getters: dict[str, Getter] = {"__class__": type} if not _is_library(type(value).__module__) else {}
         for name in sorted(self._attributes):
-            stored = inspect.getattr_static(value, name, _MISSING)
-            code = getattr(getattr(stored, "fget", None) or getattr(stored, "__func__", stored), "__code__", None)
-            own = isinstance(value, types.ModuleType) or (
-                name in getattr(value, "__dict__", ()) and not isinstance(value, type)
-            )
-            if isinstance(code, types.CodeType) and not own:  # a method or a property: not called here
-                self._attributes |= frozenset() if _is_library(getattr(stored, "__module__", None)) else _names(code)[0]
-            elif not name.startswith("__") and (
-                own
-                or stored is _MISSING
-                or isinstance(stored, types.MemberDescriptorType)
-                or not hasattr(stored, "__get__")
-            ):
+            on_class = _class_attribute(name, type(value))
+            stored = on_class is _MISSING or isinstance(on_class, types.MemberDescriptorType)
+            if not name.startswith("__") and (stored or name in getattr(value, "__dict__", ())):
                 getters[name] = operator.attrgetter(name)
         changes = self._changes(slot, value, getters, depth)
         if not changes:
             return value
-        if isinstance(value, type):
-            return self._plant(type(value)(value.__name__, (value,), changes), getters, changes)
         twin = types.SimpleNamespace(**vars(value)) if isinstance(value, types.ModuleType) else copy.copy(value)
         for name, new in changes.items():
             object.__setattr__(twin, name, new)
@@ -272,6 +258,9 @@ class Wrapper:
 
 _WRAPPERS: tuple[tuple[type, tuple[str, ...], Callable[..., Any]], ...] = (
     (Wrapper, ("__wrapped__",), lambda function: function),
+    (property, ("fget", "fset"), property),
+    (staticmethod, ("__func__",), staticmethod),
+    (classmethod, ("__func__",), classmethod),
     (types.MethodType, ("__func__", "__self__"), types.MethodType),
     (
         functools.partial,

@@ -30,7 +30,8 @@ class Caches:
             for use in body.uses:
                 named = ix.names(*use.at).difference(domain.guards.typical)
                 first_stage, first = self.uses.setdefault(use.node, (stage, use))
-                fits = domain.fastest(stage) and not use.when and spans.get(named) == ix.product(use.node.shape)
+                size = domain.guards.resolve(ix.product(use.node.shape))
+                fits = domain.fastest(stage) and not use.when and spans.get(named) == size
                 if not fits or (first_stage is stage and first.at != use.at):
                     unfit.add(use.node)
         self.uses = {node: found for node, found in self.uses.items() if node not in unfit}
@@ -75,6 +76,20 @@ class Caches:
             for arg in node.args:
                 readers.setdefault(arg, set()).update({node} if node.op == "reduce" or found[-1:] == [node] else mine)
         return found
+
+    def words(self, kept: list[Node]) -> int:
+        """The most 4-byte words that one element of each of these values takes at the same time."""
+        place = {node: position for position, node in enumerate(self.fusion.nodes)}
+        last: dict[Node, int] = {}
+        for node in reversed(self.fusion.nodes):
+            staged = node in kept or node.op == "reduce"
+            needed = place[node] if staged or node not in last else last[node]
+            for arg in node.args:
+                last[arg] = max(last.get(arg, 0), needed)
+        lives = [
+            (0 if self.fusion.is_operand(n) else place[n], last.get(n, 0), -(-n.dtype.itemsize // 4)) for n in kept
+        ]
+        return max((sum(size for start, end, size in lives if start <= now < end) for now, _, _ in lives), default=0)
 
     def keep(self, nodes: list[Node]) -> None:
         """Give each node a stage, with its axes arranged as its reader's."""

@@ -12,6 +12,8 @@ _LANES = 32
 _WORTH_KEEPING = 12
 #: The longest row whose kept values still sit in the nearest caches.
 _KEPT_ROW = 8192
+#: In longer rows, a lane starts a new total after this many elements, which keeps rounding errors small.
+_RUN = 128
 
 
 def _lanes(domain: Domain, run: tuple[str, ...]) -> int:
@@ -78,10 +80,18 @@ def rows(domain: Domain) -> None:
             stage.parallelize(-1 - bool(rest) - bool(run), "block.x")
         if not run:
             continue
-        (stage.bound(-1, _KEPT_ROW) if keeps else stage).split(-1, lanes)
+        length = domain.extent(stage, run)
+        nested = not rest and not domain.guards.at_most(length, _KEPT_ROW)
+        if keeps or nested:
+            stage.bound(-1, _KEPT_ROW if keeps else 1 << (domain.guards.value(length) - 1).bit_length())
+        stage.split(-1, lanes)
+        if nested:
+            stage.split(-2, _RUN)
         if stage.role != "reduce":
             stage.parallelize(-1, "vector")
             continue
         stage.rfactor([-3, -2] if rest else [-2]).parallelize(-1, "vector")
+        if nested:
+            stage.rfactor([-2]).parallelize(-1, "vector")
         if lanes > 8:
             stage.split(-1, 8).rfactor([-2]).parallelize(-1, "vector")

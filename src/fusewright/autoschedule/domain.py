@@ -69,7 +69,7 @@ class Domain:
     def _flat(self, stage: Stage, body: Body) -> list[Flat]:
         """The accesses to memory, led by the one that moves the most bytes; of equals, by the store."""
         found = [
-            Flat(a.source, a.source.address(a.index), a.when + body.masks)
+            Flat(a.source, a.source.address(a.at), a.when + body.masks)
             for a in body.accesses
             if isinstance(a.source, Buffer)
         ]

@@ -12,8 +12,10 @@ from fusewright.ir.index import Index
 
 #: Loads of this many bytes from each thread, in flight together, keep the memory busy.
 _BYTES_IN_FLIGHT = 32
-#: Registers that one thread may fill with its part of a row, and the share that all its block's threads have.
-_ROW_REGISTERS, _BLOCK_REGISTERS = 96, 40 * 1024
+#: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
+_BLOCK_REGISTERS = 32 * 1024
+#: Weights are loaded along with the row while a thread's values take no more registers than this.
+_ROOMY_REGISTERS = 48
 
 
 def _vector_width(domain: Domain, ragged: bool) -> int:
@@ -47,7 +49,7 @@ def _in_flight(domain: Domain, width: int) -> int:
     reads = domain.schedule.fusion.reads.values()
     full = domain.guards.value(domain.extent(domain.leader, domain.leader.axes))
     loaded = sum(buffer.dtype.itemsize for buffer in reads if 2 * domain.guards.value(buffer.size) > full)
-    return min(8, ix.ceil_div(_BYTES_IN_FLIGHT, width * loaded) if loaded else 2)  # type: ignore[type-var, return-value]
+    return min(8, -(-_BYTES_IN_FLIGHT // (width * loaded))) if loaded else 2
 
 
 def _lanes(domain: Domain, count: Index, most: int) -> int:
@@ -92,7 +94,7 @@ class RowShape(NamedTuple):
 def _row_shape(domain: Domain, vectors: Index, in_flight: int) -> RowShape:
     warp, count = domain.target.warp, domain.guards.value(vectors)
     if count <= warp * in_flight:
-        threads = _lanes(domain, ix.ceil_div(vectors, in_flight), warp)
+        threads = _lanes(domain, ix.ceil_div(vectors, in_flight), warp) if domain.axes[domain.leader].outer else warp
         return RowShape(threads, 128 // threads)
     each = max(in_flight, min(4, -(-count // 256)), -(-count // 512))
     threads = -(-count // (each * warp)) * warp
@@ -110,8 +112,7 @@ def rows(domain: Domain) -> None:
     longest = max((domain.extent(stage, domain.axes[stage].inner) for stage in walkers), key=guards.value)
     operands, shared = caches.operands(), caches.shared(least_cost=1)
     streams = [operand.node for operand in operands if operand.streams]
-    # A value is in registers as a float32 at least, once the first op has widened it.
-    words = max(1, sum(max(1, node.dtype.itemsize // 4) for node in streams))
+    words = max(1, caches.words(streams + shared))
     resident = guards.at_most(longest, _BLOCK_REGISTERS // words if len(walkers) > 1 else 8192)
     width = _vector_width(domain, ragged=not resident)
     in_flight = _in_flight(domain, width)
@@ -119,7 +120,7 @@ def rows(domain: Domain) -> None:
     if resident:
         share = -(-guards.value(longest) // shape.threads)
         weights = [operand.node for operand in operands if not operand.streams]
-        roomy = share * (words + len(weights)) <= _ROW_REGISTERS // 2
+        roomy = share * (words + len(weights)) <= _ROOMY_REGISTERS
         caches.keep(streams + (weights if roomy else []) + shared)
     for stage, (outer, inner) in domain.axes.items():
         domain.loops(stage, outer, inner)

@@ -17,6 +17,6 @@ def too_long(length: Index, rows: Index, along_rows: bool, guards: Guards, targe
     piece = piece_length(target, along_rows)
     if guards.at_most(length, 2 * piece):
         return False
-    if not along_rows or not guards.at_most(length, 2**20 if target.is_gpu else 2**16):
+    if not along_rows or not guards.at_most(length, 2**18 if target.is_gpu else 2**16):
         return True
     return not guards.at_most(2 * target.processors if target.is_gpu else 8, rows)

@@ -1,4 +1,9 @@
 #define INLINE __device__ __forceinline__
+#ifdef ALL_REGISTERS  // defined when the compiler would otherwise spill, to fit more blocks
+#define BLOCKS , 1
+#else
+#define BLOCKS
+#endif
 
 template <class To, class From> INLINE To fw_bitcast(From x) {
   union { From from; To to; } both = {x};

@@ -31,7 +31,7 @@ class CudaPrinter(Printer):
         return "\n".join(
             [
                 f"typedef i{bits} idx; typedef u{bits} uidx;",
-                f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters}) {{',
+                f'extern "C" __global__ void __launch_bounds__({threads} BLOCKS) {name}({parameters}) {{',
                 *(f"  {line}" for line in (*indices, *body)),
                 "}",
             ]
@@ -70,6 +70,7 @@ class CudaPrinter(Printer):
                 loads = dest.attr.source in self.packed
                 registers, memory = (dest, source) if loads else (source, dest)
                 size = memory.dtype.itemsize
+                self.compute(memory.args, self.known)
                 words = f"{registers.attr.source.name} + {self.index(registers.attr.at[0] * size // 4)}"
                 operands = (words, f"&{self.place(memory)}") if loads else (f"&{self.place(memory)}", words)
                 line = f"fw_{'load' if loads else 'store'}<{count * size}>({', '.join(operands)});"

@@ -120,7 +120,8 @@ class Guards:
         for term in ix.terms(x):
             part = ix.polynomial([term])
             fixed = [atom for atom in ix.atoms(self.resolve(part)) if not atom.args and not atom.varies]
-            for atom in sorted(fixed[::-1], key=lambda atom: atom.name in self.per_call):
+            fixed.reverse()  # later names tend to be inner axes, which change least between calls
+            for atom in sorted(fixed, key=lambda atom: atom.name in self.per_call):
                 missing = factor // math.gcd(factor, ix.content(self.resolve(part)))
                 if missing > 1 and atom.name not in self._equal:
                     self._factor_out(atom, missing)

@@ -313,18 +313,18 @@ def recombine(x: Index) -> Index:
 
 def _extreme(x: Index, greatest: bool) -> Index | None:
     """A bound on `x` over all its variables, in terms of the fixed symbols."""
-    total: Index = 0
+    total: list[Term] = []
     for monomial, coefficient in terms(x):
         if not any(atom.varies for atom in monomial):
-            total = total + polynomial([(monomial, coefficient)])
+            total.append((monomial, coefficient))
         elif any(atom.least is None for atom in monomial):
             return None
         elif (coefficient > 0) == greatest:
             tops = [top for top in map(_top, monomial) if top is not None]
             if len(tops) < len(monomial):
                 return None
-            total = total + product(tops) * coefficient
-    return total
+            total += terms(product(tops) * coefficient)
+    return polynomial(total)
 
 
 def _top(atom: Atom) -> Index | None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.graph import Node, rewrite, toposort
-from fusewright.lower.loops import For, Let, Move, Program, Statement, Store, element, transform
+from fusewright.lower.loops import For, Move, Program, Statement, Store, element, transform
 from fusewright.schedule.inline import map_indices, own_indices
 
 _WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
@@ -50,8 +50,7 @@ def _widen(loop: For, store: Store, numbers: Iterator[int]) -> list[Statement]:
         buffer = Buffer(f"lanes{next(numbers)}", like.dtype, (loop.extent,), (1,), space="local")
         return element(buffer, ix.variable(loop.name, loop.extent))
 
-    binds = tuple(node for node in nodes if node.op == "bind" and node not in per_lane)
-    before: list[Statement] = [Let(binds)] if binds else []
+    before: list[Statement] = []
     loaded = {read: registers(read) for read, width in widths.items() if width > 1}
     for read, lanes in loaded.items():
         before += _moves(lanes, read, loop, widths[read])

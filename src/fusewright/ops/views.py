@@ -99,18 +99,18 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Array:
         raise ShapeError(
             f"cannot reshape {described(x.extents)} to {described(lengths)}: the number of elements must stay the same."
         )
-    result: Array = reshaped(x, tuple(map(guards().resolve, extents)))
+    result = reshaped(x, tuple(map(guards().resolve, extents)))
     return result.copy() if copy else result
 
 
 @operation
 def permute_dims(x: Any, /, axes: Any) -> Array:
     """A view whose axis i is x's axis axes[i]."""
-    x = as_array(x)
-    order = normalize_axes(as_tuple(axes), x.ndim)
-    if len(order) != x.ndim:
-        raise ShapeError(f"permute_dims got axes {order} for {x.ndim} dimensions; name each axis once.")
-    return x if order == tuple(range(x.ndim)) else x.viewed("permute", [x.extents[axis] for axis in order], order)
+    array = as_array(x)
+    order, extents = normalize_axes(as_tuple(axes), array.ndim), array.extents
+    if len(order) != array.ndim:
+        raise ShapeError(f"permute_dims got axes {order} for {array.ndim} dimensions; name each axis once.")
+    return array if order == tuple(sorted(order)) else array.viewed("permute", [extents[a] for a in order], order)
 
 
 @operation
@@ -184,6 +184,8 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
             starts = with_item([0] * len(shape), position, start)
             result = Node("pad", (casts.cast(part.node, dtype), result), shape, dtype, starts)
         start = start + part.extents[position]
+        if len(ix.terms(start)) > 2:  # long sums are slow to reason about
+            start = guards().extent(start)
     return Array(result)
 
 

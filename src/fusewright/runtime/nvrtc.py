@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 from fusewright.ir.errors import ToolchainError
@@ -16,6 +17,10 @@ class Compiled(NamedTuple):
     cubin: bytes
     ptx: str
     log: str
+
+    @property
+    def spills(self) -> bool:
+        return any(int(count) for count in re.findall(r"(\d+) bytes spill", self.log))
 
 
 @functools.cache
@@ -35,10 +40,11 @@ def version() -> str:
 
 
 def _options(code: KernelCode) -> list[str]:
-    return [f"--gpu-architecture=sm_{code.target.arch}", "--std=c++17", "--fmad=false", "-w"]
+    # NVRTC's own cache would repeat ours, and would not report spills.
+    return [f"-arch=sm_{code.target.arch}", "--std=c++17", "--fmad=false", "-w", "--no-cache", "--ptxas-options=-v"]
 
 
-def compile_source(code: KernelCode, *extra_options: str) -> Compiled:
+def _compile(code: KernelCode, *extra_options: str) -> Compiled:
     nvrtc = _nvrtc()
     options = [option.encode() for option in (*_options(code), *extra_options)]
     _, program = nvrtc.nvrtcCreateProgram(code.source.encode(), b"kernel.cu", 0, [], [])
@@ -60,6 +66,11 @@ def compile_source(code: KernelCode, *extra_options: str) -> Compiled:
         return Compiled(product("CUBIN"), product("PTX").decode(), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_source(code: KernelCode) -> Compiled:
+    compiled = _compile(code)
+    return _compile(code, "-DALL_REGISTERS") if compiled.spills else compiled
 
 
 def build(code: KernelCode) -> bytes:

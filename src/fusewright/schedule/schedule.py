@@ -21,7 +21,8 @@ class Stage:
 
     def __init__(self, node: Node, role: Literal["store", "reduce", "cache"], guards: Guards) -> None:
         self.node, self.role, self._guards = node, role, guards
-        walked = node.args[0] if role == "reduce" else node.args[1] if node.op == "scatter" else node
+        scatters = role == "store" and node.op == "scatter"
+        walked = node.args[0] if role == "reduce" else node.args[1] if scatters else node
         self.axes: dict[str, Index] = {f"a{axis}": extent for axis, extent in enumerate(walked.shape)}
         reduced = [f"a{axis}" for axis in node.attr.axes] if role == "reduce" else []
         self.result_axes = [name for name in self.axes if name not in reduced]  # what a reader's index means

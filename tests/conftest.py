@@ -1,0 +1,58 @@
+import math
+import os
+import tempfile
+
+import numpy as np
+import pytest
+from support import HAS_GPU
+
+from fusewright.runtime import memory
+from fusewright.runtime.adapters import device as device_adapter
+from fusewright.runtime.adapters import numpy as numpy_adapter
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, default=40, help="how many programs each fuzzer tries")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="the fuzzers' seed")
+
+
+def pytest_configure(config):
+    if "FUSEWRIGHT_CACHE_DIR" not in os.environ:  # workers inherit it
+        folder = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
+        os.environ["FUSEWRIGHT_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])], scope="session")
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs(monkeypatch):
+    """New arrays start as 0xFF bytes, which is NaN in every float format, so an unwritten element shows."""
+    host_empty, device_init = numpy_adapter.empty, device_adapter.DeviceArray.__init__
+
+    def poison(pointer, shape, dtype, device):
+        filler = np.full(math.prod(shape) * dtype.itemsize, 0xFF, np.uint8)
+        memory.copy(pointer, filler.ctypes.data, filler.size, device)
+
+    def empty(shape, strides, dtype, **options):
+        array, pointer = host_empty(shape, strides, dtype, **options)
+        poison(pointer, shape, dtype, memory.HOST)
+        return array, pointer
+
+    def init(self, shape, strides, dtype, device):
+        device_init(self, shape, strides, dtype, device)
+        poison(self.pointer, shape, dtype, device)
+
+    monkeypatch.setattr(numpy_adapter, "empty", empty)
+    monkeypatch.setattr(device_adapter.DeviceArray, "__init__", init)

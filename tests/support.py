@@ -1,0 +1,147 @@
+"""Runs functions of NumPy arrays on any device, and plans them for a GPU that need not be there."""
+
+import functools
+import re
+import sys
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+import fusewright as fw
+from fusewright.api.trees import map_leaves
+from fusewright.ir.dtypes import as_dtype
+from fusewright.ir.target import cuda_target
+from fusewright.runtime import cuda, memory, nvrtc
+from fusewright.runtime.adapters import KNOWN
+from fusewright.runtime.adapters.base import alignment
+from fusewright.runtime.adapters.device import DeviceArray
+from fusewright.runtime.adapters.numpy import NUMPY, NumPy
+
+HAS_GPU = cuda.device_count() > 0
+HAS_NVRTC = sys.platform == "linux"
+GPU = memory.Device("cuda")
+
+bfloat16, e4m3, e5m2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
+FLOATS = [e4m3, e5m2, np.float16, bfloat16, np.float32, np.float64]
+
+
+def normal(*shape, dtype=np.float32, seed=0, mean=0.0, scale=1.0):
+    return np.asarray(np.random.default_rng([seed, *shape]).normal(mean, scale, shape)).astype(dtype)
+
+
+def integers(*shape, dtype=np.int64, seed=0, low=-9, high=10):
+    return np.asarray(np.random.default_rng([seed, *shape]).integers(low, high, shape)).astype(dtype)
+
+
+def name_of(dtype):
+    return np.dtype(dtype).name
+
+
+def to_device(x, device):
+    """The same strides and alignment on the device, in an allocation that ends where the array does."""
+    if device == "cpu" or not isinstance(x, np.ndarray):
+        return x
+    key, pointer, _, _held = NUMPY.borrow(x)
+    layout = NUMPY.layout(key)
+    first, end = layout.span
+    lead = (pointer + first) % 16
+    twin = DeviceArray((lead + end - first,), (1,), as_dtype("uint8"), GPU)
+    memory.copy(twin.pointer + lead, pointer + first, end - first, GPU)
+    twin.pointer += lead - first
+    twin.layout = layout._replace(device=GPU, alignment=alignment(twin.pointer, layout.dtype, GPU))
+    return twin
+
+
+def to_host(x):
+    return memory.download(x.pointer, x.layout) if isinstance(x, DeviceArray) else x
+
+
+class Pretend(np.ndarray):
+    """A NumPy array that claims to be on a GPU."""
+
+
+class PretendAdapter(NumPy):
+    def borrow(self, array):
+        key, pointer, *rest = super().borrow(array)
+        return (*key, pointer % 16), pointer, *rest
+
+    def layout(self, key):
+        layout = super().layout(key[:-1])
+        return layout._replace(device=GPU, alignment=alignment(key[-1], layout.dtype, GPU))
+
+
+KNOWN[Pretend] = PretendAdapter()
+
+
+def compiled(function):
+    return function if isinstance(function, fw.Function) else fw.jit(function)
+
+
+def cuda_plan(function, *args, arch=90):
+    args = map_leaves(lambda x: x.view(Pretend) if isinstance(x, np.ndarray) else x, args)
+    with mock.patch.object(cuda, "target", lambda _: cuda_target(arch)):
+        return fw.jit(compiled(function).__wrapped__).plan(*args)
+
+
+@functools.cache
+def _without_spills(code):
+    result = nvrtc.compile_source(code)
+    assert set(re.findall(r"(\d+) bytes spill", result.log)) == {"0"}, f"{result.log}\n{code.source}"
+    return result
+
+
+def compile_for_cuda(function, *args):
+    """Every kernel for sm_80 and sm_90, none of which may spill."""
+    plans = (cuda_plan(function, *args, arch=arch) for arch in (80, 90))
+    return [_without_spills(kernel._code) for plan in plans for kernel in plan.kernels]
+
+
+def run(device, function, *args):
+    """The results as NumPy arrays; writes reach `args`. With no GPU, its kernels are still compiled."""
+    if HAS_NVRTC and not HAS_GPU:
+        compile_for_cuda(function, *args)
+    pairs = {}
+
+    def move(x):
+        return pairs.setdefault(id(x), (x, to_device(x, device)))[1]
+
+    result = compiled(function)(*map_leaves(move, args))
+    for original, twin in pairs.values():
+        if twin is not original and original.flags.writeable:
+            original[...] = to_host(twin)
+    return map_leaves(to_host, result)
+
+
+def check(device, function, *args):
+    if HAS_NVRTC and not HAS_GPU:
+        compile_for_cuda(function, *args)
+    return fw.check(function, *(to_device(x, device) for x in args))
+
+
+def plan(device, function, *args):
+    return compiled(function).plan(*(to_device(x, device) for x in args))
+
+
+def assert_same(got, want, signed_zeros=True, note=""):
+    """Equal in dtype, shape and value. All NaNs count as one."""
+    want = np.asarray(want)
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), note
+    if as_dtype(got.dtype).kind == "f":
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        if signed_zeros:
+            np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0], err_msg=note)
+    np.testing.assert_array_equal(got, want, err_msg=note)
+
+
+def assert_close(got, want, ulps, floor=0.0, note=""):
+    """Within `ulps` times the dtype's epsilon, relative to the float64 value or to `floor` if that is greater."""
+    assert got.shape == want.shape, note
+    info = ml_dtypes.finfo(got.dtype)
+    with np.errstate(all="ignore"):
+        rounded, got = want.astype(got.dtype).astype(np.float64), got.astype(np.float64)
+        allowed = ulps * (float(info.eps) * np.maximum(np.abs(want), floor) + float(info.smallest_subnormal))
+        near = np.isfinite(want) & (np.abs(got - want) <= allowed)
+    fine = (got == rounded) | (np.isnan(got) & np.isnan(want)) | near
+    assert fine.all(), f"{note}: {(~fine).sum()} of {fine.size} differ; got {got[~fine][:4]}, want {want[~fine][:4]}"

@@ -1,0 +1,107 @@
+"""The command line, the disk cache and a missing compiler, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import sys
+import cudnn
+import numpy as np
+
+handle = cudnn.create_handle(device="cpu")
+kind = cudnn.data_type.FLOAT
+graph = cudnn.pygraph(io_data_type=kind, compute_data_type=kind, handle=handle)
+x, y = np.float32([[1, -2, 3]]), np.zeros((1, 3), np.float32)
+Y = graph.relu(X := graph.tensor_like(x)).set_output(True)
+graph.build([cudnn.heur_mode.A])
+graph.execute({X: x, Y: y}, 0)
+print(__name__, cudnn.__name__, y.tolist(), sys.argv[1:])
+sys.exit(7)
+"""
+SOFTMAX = """
+import numpy as np, fusewright as fw
+x = np.log(np.float32([[1, 3], [1, 1]]))
+fw.jit(lambda v: v.__iadd__(1))(x)
+print(fw.softmax(x).astype(float).round(4).tolist())
+"""
+ANSWER = "[[0.25, 0.75], [0.5, 0.5]]\n"
+
+
+def python(*args, cwd=None, **environment):
+    return subprocess.run(
+        [sys.executable, *args], capture_output=True, text=True, cwd=cwd, env=os.environ | environment
+    )
+
+
+@pytest.mark.parametrize("how", [["program.py"], ["-m", "program"]])
+def test_run_resolves_cudnn_and_passes_everything_on(tmp_path, how):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    done = python("-m", "fusewright", "run", *how, "-m", "--help", "a b", cwd=tmp_path)
+    assert (done.stdout, done.returncode) == (
+        "__main__ fusewright.cudnn [[1.0, 0.0, 3.0]] ['-m', '--help', 'a b']\n",
+        7,
+    )
+
+
+@pytest.mark.parametrize("how", [["absent.py"], ["-m", "absent.module"]])
+def test_run_names_a_missing_program(how):
+    done = python("-m", "fusewright", "run", *how)
+    assert done.returncode == 1 and done.stderr.startswith("error: there is no") and how[-1] in done.stderr
+
+
+def test_demo(device):
+    done = python("-m", "fusewright", "demo", "--device", device)
+    assert done.returncode == 0, done.stderr
+    assert all(
+        words in done.stdout for words in (f"Plan for {device}", "1 kernel", "agree with the float64", "unfused")
+    )
+
+
+def test_doctor(tmp_path):
+    done = python("-m", "fusewright", "doctor", FUSEWRIGHT_CACHE_DIR=str(tmp_path), COLUMNS="300")
+    assert all(words in done.stdout for words in ("C++ compiler", "GPU", "NVRTC", str(tmp_path), "0 kernels"))
+
+
+def test_importing_loads_no_extra():
+    extras = "{'torch', 'jax', 'cupy', 'cuda', 'cudnn', 'typer', 'rich'}"
+    assert python("-c", f"import sys, fusewright.cudnn; print(set(sys.modules) & {extras})").stdout == "set()\n"
+
+
+def test_binaries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path):
+    def entries():
+        assert python("-c", SOFTMAX, FUSEWRIGHT_CACHE_DIR=str(tmp_path)).stdout == ANSWER
+        return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in tmp_path.iterdir()}
+
+    first = entries()
+    assert len(first) == 2 and entries() == first
+    for path in first:
+        path.write_bytes(path.read_bytes()[:500])
+    assert [size for _, size in entries().values()] == [size for _, size in first.values()]
+
+
+def test_an_unusable_cache_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert python("-c", SOFTMAX, FUSEWRIGHT_CACHE_DIR=str(tmp_path / "file" / "cache")).stdout == ANSWER
+
+
+def test_without_a_compiler_the_reference_runs_with_one_warning():
+    done = python("-W", "always", "-c", SOFTMAX, CXX="no-such-compiler")
+    assert done.stdout == ANSWER and done.stderr.count("found no C++ compiler") == 1
+
+
+@pytest.mark.gpu
+def test_a_bad_index_on_the_gpu_is_a_device_assertion():
+    done = python(
+        "-c",
+        """
+import numpy as np, fusewright as fw
+from support import to_device, to_host
+to_host(fw.take(to_device(np.ones(4), "cuda"), to_device(np.array([1, 4]), "cuda")))
+""",
+        cwd=os.path.dirname(__file__),
+        PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
+    )
+    assert "an index is out of range" in done.stderr and "CUDA_ERROR_ASSERT" in done.stderr

@@ -1,0 +1,51 @@
+"""Random graphs, shapes and strides. Each function is called twice, so that reused plans are tried too."""
+
+import numpy as np
+import programs
+import pytest
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from support import assert_same, check, run
+
+import fusewright as fw
+
+SHARDS = 8
+
+
+@pytest.fixture(params=range(SHARDS))
+def fuzz(request):
+    def decorate(test):
+        options = settings(
+            max_examples=request.config.getoption("--examples") // SHARDS + 1,  # the first is always the simplest
+            deadline=None,
+            database=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        return seed(request.config.getoption("--fuzz-seed") * SHARDS + request.param)(options(test))
+
+    return decorate
+
+
+def test_integer_programs_with_views_and_writes_match_numpy(device, fuzz):
+    @fuzz
+    @given(programs.programs(programs.EXACT_STEPS), programs.shapes(), programs.INTEGER_DTYPES, programs.LAYOUTS)
+    def property_holds(program, shapes, dtype, layouts):
+        function = fw.jit(program.function(fw))
+        for shape in shapes:
+            ours, theirs = (programs.inputs(shape, dtype, layouts) for _ in range(2))
+            want = program.function(np)(*theirs)
+            for got, expected in zip(run(device, function, *ours) + ours, want + theirs, strict=True):
+                assert_same(got, expected)
+
+    property_holds()
+
+
+def test_float_programs_match_the_reference(device, fuzz):
+    @fuzz
+    @given(programs.programs(programs.FLOAT_STEPS), programs.shapes(), programs.FLOAT_DTYPES, programs.LAYOUTS)
+    def property_holds(program, shapes, dtype, layouts):
+        function = fw.jit(program.function(fw))
+        for shape in shapes:
+            check(device, function, *programs.inputs(shape, dtype, layouts))  # raises on a mismatch
+
+    property_holds()
