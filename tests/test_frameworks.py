@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, bfloat16, e4m3, normal
+from torch.autograd import forward_ad
 
 import fusewright as fw
 
@@ -59,6 +60,14 @@ def test_a_parameter_is_refused_with_grad_mode_on_and_read_without(place):
         torch.testing.assert_close(masked_norm(x, mask, w, b), eager_norm(x, mask, w, b))
     with pytest.raises(fw.ArgumentError, match="requires grad"):  # although the plan is warm
         masked_norm(x, mask, w, b)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_tangent_is_not_dropped():
+    with forward_ad.dual_level():
+        assert torch.equal(fw.negative(torch.ones(2)), -torch.ones(2))
+        with pytest.raises(fw.ArgumentError, match="tangent"):
+            fw.negative(forward_ad.make_dual(torch.ones(2), torch.ones(2)))
 
 
 def test_the_lazy_negative_bit(place):

@@ -1,10 +1,12 @@
 """Arguments, results, closures, and when a plan is reused."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import math
 import os
+import pickle
 import threading
 import types
 
@@ -93,6 +95,7 @@ def test_numbers_are_run_time_values(device):
 
 def test_python_may_branch_on_numbers_and_lengths():
     def function(x, times, scale):
+        assert isinstance(times, int) and isinstance(scale, float) and isinstance(x.shape[0], int)
         for _ in range(times):
             x = x + (math.sqrt(scale) if scale > 1 and len(x) > 2 else scale)
         return x
@@ -229,6 +232,22 @@ def test_one_array_passed_twice_sees_its_own_write(device):
         assert_same(x, np.arange(50.0) + 1)
 
 
+def test_one_array_passed_three_times():
+    def function(a, b, c):
+        c += a
+        return a + b
+
+    x = np.arange(5.0)
+    assert_same(fw.jit(function)(x, x, x), np.arange(5.0) * 4)
+
+
+def test_a_plan_for_aliases_does_not_serve_separate_arrays():
+    assign, x, y = fw.jit(lambda a, b: a.__setitem__(..., b)), np.zeros(4), np.ones(4)
+    assign(x, x)
+    assign(x, y)
+    assert_same(x, y)
+
+
 def test_overlap_is_checked_on_every_call():
     add, x = fw.jit(lambda a, b: a.__iadd__(b)), np.arange(40.0)
     assert add(head := x[:20], x[20:]) is head
@@ -243,8 +262,18 @@ def test_overlap_is_checked_on_every_call():
     assert_same(x[::2], before[::2] + before[1::2])
 
 
+def test_code_written_against_the_array_api_traces():
+    def masked_maximum(x):
+        xp = x.__array_namespace__()
+        lowest = xp.finfo(x.dtype).min if x.dtype == np.float32 else xp.iinfo(x.dtype).min
+        return xp.max(xp.where(x < 0, x, lowest), axis=1)
+
+    for x in (normal(20, 2), (normal(20, 2) * 9).astype(np.int16)):
+        assert_same(fw.jit(masked_maximum)(x), masked_maximum(x))
+
+
 def test_values_cannot_steer_python():
-    for function in (lambda x: x if x.sum() > 0 else -x, lambda x: float(x[0]), lambda x: np.asarray(x)):
+    for function in (lambda x: x if x.sum() > 0 else -x, lambda x: float(x[0]), np.asarray, np.sum):
         with pytest.raises(fw.TracingError, match=r"fw\.where"):
             fw.jit(function)(normal(3))
     leaked = []
@@ -271,6 +300,16 @@ def test_a_long_chain_and_a_deep_diamond():
 def test_many_operands(device):
     parts = [normal(3, seed=seed) for seed in range(130)]
     assert_same(run(device, lambda xs: fw.concat(xs), parts), np.concatenate(parts))
+
+
+@fw.jit
+def doubled(x):
+    return x * 2
+
+
+def test_functions_can_be_pickled_and_copied():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    assert_same(copy.deepcopy(fw.jit(lambda x, n: x * n, static="n"))(np.arange(3), 2), doubled(np.arange(3)))
 
 
 def test_threads_share_a_function():

@@ -29,7 +29,7 @@ def test_integer_reductions_over_any_axes(device, axis, transposed):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3_000_001,), (3, 400_000), (70_001, 24), (600, 3), (5, 513, 40), (40, 700, 3)], ids=str
+    "shape", [(3_000_001,), (3, 400_000), (70_001, 24), (600, 3), (40, 2), (5, 513, 40), (40, 700, 3)], ids=str
 )
 def test_long_reductions(device, shape):
     x, axis = integers(*shape, dtype=np.int32), int(np.argmax(shape))
@@ -48,6 +48,12 @@ def test_statistics_far_from_zero(device, dtype, axis):
     for result, want in zip(got, (wide.mean(axis), wide.var(axis), wide.std(axis, ddof=1)), strict=True):
         assert result.dtype == dtype
         assert_close(result, np.asarray(want, np.float64), ulps)
+
+
+@pytest.mark.parametrize("columns", [2, 4])
+def test_column_sums_of_a_fixed_shape_that_is_one_vector_wide(device, columns):
+    x = integers(40 * columns, dtype=np.float32)
+    assert_same(run(device, lambda v: v.reshape(-1, columns).sum(0), x), x.reshape(-1, columns).sum(0))
 
 
 def test_a_long_sum_of_equal_values_does_not_drift(device):

@@ -204,7 +204,7 @@ class Closure:
 
     def _object(self, value: Any, slot: int, depth: int) -> Any:
         getters: dict[str, Getter] = {"__class__": type} if not _is_library(type(value).__module__) else {}
-        for name in sorted(self._attributes):
+        for name in sorted(self._attributes.intersection(dir(value))):
             on_class = _class_attribute(name, type(value))
             stored = on_class is _MISSING or isinstance(on_class, types.MemberDescriptorType)
             if not name.startswith("__") and (stored or name in getattr(value, "__dict__", ())):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, overload
@@ -28,7 +29,8 @@ class Function(Wrapper):
         if not callable(function):
             raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._static = _static_places(function, set(static))
+        self._static_names = tuple(static)
+        self._static = _static_places(function, set(self._static_names))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._variants: list[tuple[tuple[Any, ...], Variant]] = []
         self._lock = threading.RLock()
@@ -52,8 +54,21 @@ class Function(Wrapper):
         """The plan that this call would run. Nothing is compiled or run."""
         return self._find(*self._scan(args, kwargs), args, kwargs)[0].variant.plan
 
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by name, as a plain one is. Plans are not copied."""
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_global else (Function, (self.__wrapped__, self._static_names))
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return self if instance is None else _Method(self._as_method, instance)
+
+    @functools.cached_property
+    def _as_method(self) -> Function:
+        """The object that a method is called on is static."""
+        method = Function(self.__wrapped__)
+        method._static = self._static | {0}
+        return method
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
@@ -76,12 +91,8 @@ class Function(Wrapper):
     def _find(
         self, key: tuple[Any, ...], loans: list[Loan], numbers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Binding, list[Loan]]:
-        structure = (
-            *(part for part in key if not (isinstance(part, tuple) and isinstance(part[0], Adapter))),
-            *map(outline, loans),
-        )
-        structure += tuple(
-            place for place, part in enumerate(key) if isinstance(part, tuple) and isinstance(part[0], Adapter)
+        structure = tuple(
+            outline(part) if isinstance(part, tuple) and isinstance(part[0], Adapter) else part for part in key
         )
         with self._lock:
             fitting = (
@@ -107,7 +118,6 @@ class _Method:
 
     def __init__(self, function: Function, instance: Any) -> None:
         self.function, self.instance = function, instance
-        function._static.add(0)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.instance, *args, **kwargs)

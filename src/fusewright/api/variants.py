@@ -21,10 +21,10 @@ from fusewright.runtime.overlap import Overlaps
 MISS = object()
 
 
-def outline(loan: Loan) -> tuple[object, ...]:
+def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
     """What is fixed of an array in a variant; its lengths and strides are left to the guards."""
-    layout = layout_of(loan)
-    return loan[0][0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
+    layout = key[0].layout(key)
+    return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
 
 
 def _outside_loans(traced: Traced) -> list[Loan] | None:
@@ -32,10 +32,14 @@ def _outside_loans(traced: Traced) -> list[Loan] | None:
     return None if arrays is None else [adapter_for(x).borrow(x) for x in (*arrays, *traced.captured)]  # type: ignore[union-attr]
 
 
+def _written(traced: Traced, aliases: Mapping[int, int]) -> set[int]:
+    """Aliases count even where they made a write idle, as in a[...] = b: the plan holds only for them."""
+    return {*traced.graph.writes, *aliases, *aliases.values()}
+
+
 def _overlaps(traced: Traced, layouts: Sequence[Layout], aliases: Mapping[int, int]) -> Overlaps:
     names = [f"array {position} ({layout.dtype}{list(layout.shape)})" for position, layout in enumerate(layouts)]
-    written = {*traced.graph.writes, *(twin for twin, first in aliases.items() if first in traced.graph.writes)}
-    return Overlaps(layouts, written, range(len(layouts)), names)
+    return Overlaps(layouts, _written(traced, aliases), names)
 
 
 def _device(traced: Traced, loans: Sequence[Loan], given: int) -> Device:
@@ -65,7 +69,7 @@ class Variant:
             if found.keys() <= self.aliases.keys():
                 break
             self.aliases |= found
-        self.outside = list(map(outline, outside))
+        self.outside = [outline(loan[0]) for loan in outside]
         self.device = _device(self.traced, every, len(loans))
         # Results are of the first array's kind.
         self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.used), None)
@@ -76,7 +80,7 @@ class Variant:
     def bind(self, loans: Sequence[Loan], numbers: Sequence[Any]) -> tuple[Binding, list[Loan]] | None:
         """The binding for a call and all its loans; None if this variant does not serve it."""
         outside = _outside_loans(self.traced)
-        if outside is None or list(map(outline, outside)) != self.outside:
+        if outside is None or [outline(loan[0]) for loan in outside] != self.outside:
             return None
         every = [*loans, *outside]
         layouts, given = list(map(layout_of, every)), dict(zip(self.traced.signature.numbers, numbers, strict=True))
@@ -85,7 +89,7 @@ class Variant:
         symbols = self.plan._executable.match(given)
         if symbols is None:
             return None
-        overlaps = _overlaps(self.traced, layouts, self.aliases) if self.traced.graph.writes else None
+        overlaps = _overlaps(self.traced, layouts, self.aliases) if _written(self.traced, self.aliases) else None
         if overlaps and overlaps.aliases([loan[1] for loan in every]) != self.aliases:
             return None
         caller = self.adapter.caller(self.device, None if self.model is None else every[self.model][2])
@@ -100,10 +104,7 @@ class Binding:
         traced = variant.traced
         self._overlaps, self._outside = overlaps, outside
         self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
-        self._written = [
-            *traced.graph.writes,
-            *(twin for twin, first in variant.aliases.items() if first in traced.graph.writes),
-        ]
+        self._written = _written(traced, variant.aliases)
         self._is_single = traced.result == Leaf("output", 0)
 
     @functools.cached_property

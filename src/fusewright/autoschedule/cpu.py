@@ -9,7 +9,7 @@ from fusewright.schedule import Stage
 #: Several registers' worth, so that a reduction has independent chains to hide its latency.
 _LANES = 32
 #: Computing a value again beats storing and loading it, up to about this many instructions.
-_WORTH_KEEPING = 12
+_WORTH_KEEPING = 6
 #: The longest row whose kept values still sit in the nearest caches.
 _KEPT_ROW = 8192
 #: In longer rows, a lane starts a new total after this many elements, which keeps rounding errors small.

@@ -11,7 +11,9 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.index import Index
 
 #: Loads of this many bytes from each thread, in flight together, keep the memory busy.
-_BYTES_IN_FLIGHT = 32
+_BYTES_IN_FLIGHT = 64
+#: More elements than this at once only lengthen the code.
+_MOST_ELEMENTS = 32
 #: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
 _BLOCK_REGISTERS = 32 * 1024
 #: Weights are loaded along with the row while a thread's values take no more registers than this.
@@ -49,7 +51,7 @@ def _in_flight(domain: Domain, width: int) -> int:
     reads = domain.schedule.fusion.reads.values()
     full = domain.guards.value(domain.extent(domain.leader, domain.leader.axes))
     loaded = sum(buffer.dtype.itemsize for buffer in reads if 2 * domain.guards.value(buffer.size) > full)
-    return min(8, -(-_BYTES_IN_FLIGHT // (width * loaded))) if loaded else 2
+    return min(16, _MOST_ELEMENTS // width, -(-_BYTES_IN_FLIGHT // (width * loaded))) if loaded else 2
 
 
 def _lanes(domain: Domain, count: Index, most: int) -> int:
@@ -133,5 +135,5 @@ def rows(domain: Domain) -> None:
                 stage.bound(-1, -(-guards.value(domain.extent(stage, inner)) // sweep) * sweep)
             stage.split(-1, width).split(-2, shape.threads)
             if not resident:
-                stage.split(-3, 2 * in_flight)
+                stage.split(-3, in_flight)
             stage.parallelize(-3, "unroll").parallelize(-2, "thread.x").parallelize(-1, "vector")

@@ -29,15 +29,12 @@ def unfused(x: Any, mask: Any, w: Any, b: Any) -> Any:
 
 
 def _microseconds(function: Callable[..., Any], args: list[Any], device: Device) -> float:
-    samples, calls = [], 5 if device == HOST else 50
-    for _ in range(8):
-        start = time.perf_counter()
-        for _ in range(calls):
-            function(*args)
-        if device != HOST:
-            cuda.synchronize(device.number)
-        samples.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(samples[1:])
+    calls, start = 10 if device == HOST else 50, time.perf_counter()
+    for _ in range(calls):
+        function(*args)
+    if device != HOST:
+        cuda.synchronize(device.number)
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 def run_demo(name: str | None) -> None:
@@ -55,6 +52,7 @@ def run_demo(name: str | None) -> None:
     print(plan, end="\n\n")
     error = check(masked_norm, *arguments(_CHECKED_ROWS)).error
     print(f"check    {_CHECKED_ROWS} rows agree with the float64 reference; relative error {error:.1e}")
-    fused, apart = (_microseconds(function, args, device) for function in (masked_norm, unfused))
+    turns = [[_microseconds(function, args, device) for function in (masked_norm, unfused)] for _ in range(21)]
+    fused, apart = map(statistics.median, zip(*turns, strict=True))  # taking turns evens out a drifting clock
     print(f"fused    {fused:8.1f} us in 1 kernel, {plan.kernels[0].bytes_moved / fused / 1e3:.0f} GB/s")
     print(f"unfused  {apart:8.1f} us in 2 kernels, {apart / fused:.2f} times as long")

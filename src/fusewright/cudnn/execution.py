@@ -60,7 +60,7 @@ class Execution:
         self.translated, self.device = translated, device
         self._layouts = [declared.layout for declared in translated.in_memory]
         names = [str(declared.tensor) for declared in translated.in_memory]
-        self._overlaps = Overlaps(self._layouts, translated.graph.writes, range(len(names)), names)
+        self._overlaps = Overlaps(self._layouts, translated.graph.writes, names)
         self._plans: dict[object, tuple[Plan, Run]] = {}
         self.plan = self._plan(tuple(alignment(at.alignment, at.dtype, device) for at in self._layouts), {})[0]
         self.workspace_size = _workspace_size(self.plan)
@@ -94,7 +94,7 @@ class Execution:
     ) -> tuple[int, Loan | None]:
         item, layout = declared
         value = pack.get(item)
-        if value is None and (value := pack.get(item._uid)) is None:
+        if value is None and (item._uid is None or (value := pack.get(item._uid)) is None):
             raise ArgumentError(f"the variant pack has no array for {item}. Add one.")
         if isinstance(value, int):
             if value <= 0 and 0 not in layout.shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +24,14 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __eq__(self, other: object) -> bool:
+        """Also equal to the same dtype of any framework, so that `x.dtype == np.float32` means what it says."""
+        return self is other or (not isinstance(other, DType) and dtype_name(other) == self.name)
+
+    __hash__ = object.__hash__
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)  # dtypes compare by identity, so copies must be the original
+        return as_dtype, (self.name,)  # there is one object for each dtype
 
     @property
     def itemsize(self) -> int:
@@ -65,7 +72,8 @@ def dtype_name(spec: Any) -> str | None:
         if spec in _PYTHON_TYPES:
             return _PYTHON_TYPES[spec].name
         if issubclass(spec, np.generic | complex) or isinstance(getattr(spec, "dtype", None), np.dtype):
-            return np.dtype(spec).name
+            with contextlib.suppress(TypeError):  # an abstract type, such as np.floating
+                return np.dtype(spec).name
     return None
 
 

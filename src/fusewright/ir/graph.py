@@ -33,7 +33,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.dtypes import DType
+from fusewright.ir.dtypes import DType, is_narrow
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.index import Index
 
@@ -85,8 +85,9 @@ class Node:
         key = (op, tuple(map(id, args)), tuple(shape), dtype, attr)
         node = _INTERNED.get(key)
         if node is None:
-            node = _INTERNED[key] = super().__new__(cls)
+            node = super().__new__(cls)
             node.op, node.args, node.shape, node.dtype, node.attr = op, tuple(args), tuple(shape), dtype, attr
+            _INTERNED[key] = node  # only once it is whole, since other threads may find it
         return node
 
     def __repr__(self) -> str:
@@ -115,6 +116,8 @@ def filled(scalar: Node, shape: Sequence[Index]) -> Node:
 
 def cost(node: Node) -> int:
     """Rough count of the instructions that one element takes."""
+    if node.op == "cast" and is_narrow(node.dtype):
+        return 4  # rounding, where no one instruction does it
     return node.attr.cost if node.op == "map" else int(node.op in ELEMENTWISE)
 
 

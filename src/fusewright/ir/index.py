@@ -111,6 +111,11 @@ def variable(name: str, extent: Index) -> Index:
     return 0 if extent == 1 else of_atom(Atom("", name, (), extent, 0))
 
 
+def open_variable(name: str) -> Index:
+    """A variable of which nothing is assumed but that it is not negative."""
+    return variable(name, 2**63)
+
+
 def terms(x: Index) -> tuple[Term, ...]:
     if isinstance(x, Expr):
         return x.terms

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -121,6 +122,10 @@ class Array:
     def __repr__(self) -> str:
         return f"Array({self.dtype}{list(self.views[-1].shape if self.views else self.storage.node.shape)})"
 
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """The fusewright module, so that code written against the array API standard can be traced."""
+        return sys.modules[__name__.partition(".")[0]]
+
     def __len__(self) -> int:
         if not self.ndim:
             raise ArgumentError("a 0-d array has no length.")
@@ -135,7 +140,7 @@ class Array:
             "cannot branch on them or read them. Use fw.where and the other fw functions instead."
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = _no_value
+    __bool__ = __int__ = __float__ = __index__ = __array__ = __array_function__ = _no_value
 
     __add__, __radd__, __iadd__ = _operator("add")
     __sub__, __rsub__, __isub__ = _operator("subtract")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
+
+import ml_dtypes
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
@@ -13,7 +15,7 @@ from fusewright.ops import number
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.trace import guards, operation
 
-__all__ = ["astype", "result_type"]
+__all__ = ["astype", "finfo", "iinfo", "result_type"]
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
@@ -55,6 +57,40 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
         return weak
     strong = functools.reduce(promote, sized + zero_dimensional)
     return weak if _RANK[weak.kind] > _RANK[strong.kind] else strong
+
+
+class FloatInfo(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+
+class IntegerInfo(NamedTuple):
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a floating dtype, or of an array's."""
+    dtype = result_type(type)
+    if dtype.kind != "f":
+        raise DTypeError(f"finfo takes a floating dtype, got {dtype}. Use iinfo for integers.")
+    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    return FloatInfo(dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
+
+
+def iinfo(type: Any, /) -> IntegerInfo:
+    """The limits of an integer dtype, or of an array's."""
+    dtype = result_type(type)
+    if dtype.kind not in "iu":
+        raise DTypeError(f"iinfo takes an integer dtype, got {dtype}. Use finfo for floats.")
+    least, greatest = dt.limits(dtype)
+    return IntegerInfo(dtype.bits, greatest, least, dtype)
 
 
 def cast(node: Node, dtype: DType) -> Node:

@@ -68,6 +68,11 @@ class Number:
     def __init__(self, term: ix.Expr | str) -> None:
         self.term = term  # a polynomial for an int, a symbol's name for a float
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(n, int)` takes the same branch in a trace as outside one."""
+        return int if isinstance(self.term, ix.Expr) else float
+
     def fixed(self) -> Any:
         if isinstance(self.term, ix.Expr):
             return guards().fix(self.term)

@@ -52,7 +52,7 @@ class Partition:
         storage, inside = self.storage, set(roots)
         reads = {node: storage.buffers[node] for root in roots for node in storage.reads[root] if node not in inside}
         stored = (root for root in roots if root in storage.kept or not inside.issuperset(self._readers[root]))
-        return Fusion(reads, {root: storage.buffers[root] for root in stored})
+        return Fusion(reads, {root: storage.buffers[root] for root in stored}, storage.labels)
 
     def before(self, group: Group) -> list[Group]:
         found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])

@@ -70,7 +70,7 @@ class Plan:
 
     def __str__(self) -> str:
         guards, lines = self._executable.guards, [repr(self)]
-        for role, buffers in (("in ", self._graph.inputs), ("out", self._executable.outputs)):
+        for role, buffers in (("planned for", self._graph.inputs), ("returns", self._executable.outputs)):
             if buffers:
                 lines.append(f"  {role} {', '.join(f'{b.dtype}{list(map(guards.value, b.shape))}' for b in buffers)}")
         for position, kernel in enumerate(self.kernels):

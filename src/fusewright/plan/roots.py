@@ -68,4 +68,6 @@ def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[No
 
 def _is_filler(node: Node) -> bool:
     """A converted constant or Python number, which is free wherever it is used."""
-    return all(arg.op in ("constant", "scalar") or (arg.op == "cast" and _is_filler(arg)) for arg in node.args)
+    while node.op == "cast":
+        node = node.args[0]
+    return node.op in ("constant", "scalar")

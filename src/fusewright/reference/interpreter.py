@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, Node, constant_value, toposort
+from fusewright.ops.casts import finfo
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def convert(x: Values, dtype: DType) -> Values:
         inside = np.where(too_great, 0, np.maximum(whole, float(least))).astype(dtype.numpy)
         return np.where(too_great, dtype.numpy.type(greatest), inside)
     if dtype.kind == "f" and dtype.bits == 8:
-        greatest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+        greatest = finfo(dtype).max
         x = np.clip(x, -greatest, greatest)
     return x.astype(dtype.numpy)
 

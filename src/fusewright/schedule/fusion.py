@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import VIEWS, Node, toposort
@@ -16,6 +16,7 @@ class Fusion:
 
     reads: Mapping[Node, Buffer]
     writes: Mapping[Node, Buffer]
+    labels: Mapping[Node, str] = field(default_factory=dict)  # the user's op that each node belongs to
 
     @functools.cached_property
     def nodes(self) -> list[Node]:

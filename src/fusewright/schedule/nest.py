@@ -28,6 +28,12 @@ class Loop:
 
     @property
     def variable(self) -> Index:
+        """Its range is left open while the nest can change, since a later split may run past the extent."""
+        return 0 if self.kind == "broadcast" else ix.open_variable(self.name)
+
+    @property
+    def counter(self) -> Index:
+        """The variable of a finished loop."""
         return ix.variable(self.name, self.extent)
 
     def __str__(self) -> str:
@@ -44,7 +50,7 @@ class Nest:
 
     @staticmethod
     def over(axes: Mapping[str, Index], reduced: Collection[str] = ()) -> Nest:
-        index = {name: ix.variable(name, extent) for name, extent in axes.items()}
+        index = {name: 0 if extent == 1 else ix.open_variable(name) for name, extent in axes.items()}
         loops = (
             Loop(
                 name,
@@ -101,6 +107,5 @@ class Nest:
         )
         gone = {self.loops[position].name for position in positions}
         masks = tuple(mask for mask in self.masks if gone.isdisjoint(ix.names(mask)))
-        return replace(self, loops=tuple(partial)), Nest(
-            tuple(kept), {loop.name: loop.variable for loop in kept}, masks
-        )
+        final = Nest(tuple(kept), {loop.name: loop.variable for loop in kept}, masks)
+        return replace(self, loops=tuple(partial)), final

@@ -15,12 +15,14 @@ from fusewright.ir.index import Index
 from fusewright.schedule.fusion import Fusion
 from fusewright.schedule.nest import BINDINGS, PARALLEL, Nest
 
+Role = Literal["store", "reduce", "cache"]
+
 
 class Stage:
     """One loop nest of a kernel: it stores a node to memory, reduces, or keeps a value on chip."""
 
-    def __init__(self, node: Node, role: Literal["store", "reduce", "cache"], guards: Guards) -> None:
-        self.node, self.role, self._guards = node, role, guards
+    def __init__(self, node: Node, role: Role, guards: Guards, label: str) -> None:
+        self.node, self.role, self._guards, self._label = node, role, guards, label
         scatters = role == "store" and node.op == "scatter"
         walked = node.args[0] if role == "reduce" else node.args[1] if scatters else node
         self.axes: dict[str, Index] = {f"a{axis}": extent for axis, extent in enumerate(walked.shape)}
@@ -34,7 +36,8 @@ class Stage:
         return tuple(ix.variable(name, extent) for name, extent in self.axes.items())
 
     def __str__(self) -> str:
-        return f"{self.role} of {self.node}"
+        role = {"store": "stored result", "reduce": "reduction", "cache": "kept value"}[self.role]
+        return f"{role} of {self._label} {list(map(self._guards.value, self.node.shape))}"
 
     def _position(self, loop: int, rebuilt: bool = True) -> int:
         count = len(self.nest.loops)
@@ -115,13 +118,19 @@ class Schedule:
     def __init__(self, fusion: Fusion, guards: Guards) -> None:
         self.fusion, self.guards = fusion, guards
         inner = [node for node in fusion.nodes if node not in fusion.reads]
-        self.kept = {node: Stage(node, "reduce", guards) for node in inner if node.op == "reduce"}
-        self.stores = {node: Stage(node, "store", guards) for node in fusion.writes}
+        self.kept = {node: self._stage(node, "reduce") for node in inner if node.op == "reduce"}
+        self.stores = {node: self._stage(node, "store") for node in fusion.writes}
+
+    def _stage(self, node: Node, role: Role) -> Stage:
+        named, labels = node, self.fusion.labels
+        while named not in labels and named.args:
+            named = named.args[0]
+        return Stage(node, role, self.guards, labels.get(named, named.op))
 
     def cache(self, node: Node) -> Stage:
         """Compute a node once, in its own stage, and keep it on chip for its readers."""
         if node not in self.kept:
-            self.kept[node] = Stage(node, "cache", self.guards)
+            self.kept[node] = self._stage(node, "cache")
         return self.kept[node]
 
     @property

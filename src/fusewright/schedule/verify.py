@@ -62,7 +62,7 @@ def _final_loops(stage: Stage, schedule: Schedule) -> tuple[list[Loop], dict[str
         if loop.kind != "broadcast":  # a broadcast axis owns no loop and no storage
             name = PARALLEL.get(loop.binding) or f"i{sum(other.binding not in PARALLEL for other in loops)}"
             loops.append(replace(loop, name=name, extent=schedule.guards.resolve(loop.extent)))
-            renamed[loop.name] = loops[-1].variable
+            renamed[loop.name] = loops[-1].counter
     return loops, renamed
 
 
@@ -136,7 +136,7 @@ class _Placer:
             if loop.kind == "reduction":  # after an all-reduce, every participant holds the result
                 continue
             found = coordinates[loop.name] = ix.substitute(self.schedule.guards.resolve(loop.coordinate), element)
-            if loop.binding in PARALLEL and found != loop.variable:
+            if loop.binding in PARALLEL and found != loop.counter:
                 raise ScheduleError(
                     f"{reader} needs elements of the {maker} that another {loop.binding} makes. "
                     "Give both the same loops, or put them in separate kernels."
@@ -172,7 +172,7 @@ class _Placer:
         new = rewrite(body.roots, placed)
         if body.dest is None:
             buffer = self.buffers[stage]
-            address = buffer.address([loop.variable for loop in _storage_loops(self.loops[stage])])
+            address = buffer.address([loop.counter for loop in _storage_loops(self.loops[stage])])
             dest = Node("read", (), (), buffer.dtype, Access(buffer, (address,)))
         else:
             dest = new[body.dest]

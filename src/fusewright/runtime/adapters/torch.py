@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
@@ -15,13 +16,19 @@ from fusewright.runtime.memory import Device, Layout
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
 
 
+def _has_tangent(tensor: Any) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 class Torch(Adapter):
     name = "PyTorch"
 
     def borrow(self, array: Any) -> Loan:
-        if array.requires_grad and torch.is_grad_enabled():
+        if (array.requires_grad and torch.is_grad_enabled()) or (
+            forward_ad._current_level >= 0 and _has_tangent(array)
+        ):
             raise ArgumentError(
-                "a tensor requires grad, and fusewright cannot compute gradients yet. "
+                "a tensor requires grad or has a tangent, and fusewright cannot compute gradients yet. "
                 "Call under torch.no_grad(), or pass tensor.detach()."
             )
         try:

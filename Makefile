@@ -1,0 +1,36 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
+
+.PHONY: demo test lint fuzz sanitize
+
+demo: .venv-demo/ready
+	.venv-demo/bin/fusewright demo
+
+test: lint
+	.venv/bin/pytest -n auto
+
+lint: .venv/ready
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# A long sweep of random programs; choose others with SEED=n.
+SEED ?= 1
+fuzz: .venv/ready
+	.venv/bin/pytest -n auto tests/test_fuzz.py --examples 1000 --fuzz-seed $(SEED)
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize: .venv/ready
+	PYTHON=.venv/bin/python tests/sanitize.sh
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable '.$(CUDA)'
+	touch $@
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[test]'
+	touch $@

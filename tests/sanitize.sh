@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Runs the GPU kernel tests under compute-sanitizer, each file and tool side by side.
+# Their arrays are allocations of their own, so an access past an end is caught.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+logs=$(mktemp -d)
+for tool in memcheck racecheck; do
+  for file in test_elementwise test_reductions test_indexing test_plans test_fuzz; do
+    (
+      compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
+        -k "not whole_range and not drift" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"
+      echo "$tool $file: $(tail -n 2 "$logs/$tool.$file" | tr '\n' ' ')"
+    ) &
+  done
+done
+wait
+[ ! -e "$logs/failed" ] || { echo "see $logs"; exit 1; }
