@@ -207,6 +207,11 @@ def test_an_output_may_be_an_input_s_array(handle, device):
     want = a + b
     graph.execute({A: a, B: b, total: a}, None)
     assert torch.equal(a, want)
+    graph = new_graph(handle)
+    same = graph.identity(A := graph.tensor_like(a)).set_output(True)
+    graph.build([cudnn.heur_mode.A])
+    graph.execute({A: a, same: a}, None)
+    assert torch.equal(a, want)
 
 
 def test_a_bad_pack_is_named_before_anything_is_written(handle, device):

@@ -61,6 +61,12 @@ def test_a_long_sum_of_equal_values_does_not_drift(device):
     assert_close(run(device, fw.sum, x), np.array(float(x[0]) * x.size), ulps=32)
 
 
+@pytest.mark.parametrize("shape", [(9, 2, 30000), (9, 20000, 3), (9, 1500, 40)], ids=str)
+def test_nor_does_a_sum_over_axes_with_gaps(device, shape):
+    x = np.full((*shape[:2], shape[2] + 1), 0.1, np.float32)[..., 1:]
+    assert_close(run(device, lambda v: v.sum((1, 2)), x), x.astype(np.float64).sum((1, 2)), ulps=32)
+
+
 def test_nan_and_ties(device):
     x = integers(50, 300, dtype=np.float32, low=1)
     x[::3, 77], x[::6, 5], x[1], x[2] = np.nan, np.nan, -np.inf, np.inf

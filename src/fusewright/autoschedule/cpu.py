@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusewright.autoschedule.caches import Caches
 from fusewright.autoschedule.domain import Domain
+from fusewright.ir import index as ix
 from fusewright.schedule import Stage
 
 #: Several registers' worth, so that a reduction has independent chains to hide its latency.
@@ -12,7 +13,7 @@ _LANES = 32
 _WORTH_KEEPING = 6
 #: The longest row whose kept values still sit in the nearest caches.
 _KEPT_ROW = 8192
-#: In longer rows, a lane starts a new total after this many elements, which keeps rounding errors small.
+#: In a long row, a lane starts a new total after this many elements, which keeps rounding errors small.
 _RUN = 128
 
 
@@ -80,17 +81,16 @@ def rows(domain: Domain) -> None:
             stage.parallelize(-1 - bool(rest) - bool(run), "block.x")
         if not run:
             continue
-        length = domain.extent(stage, run)
-        nested = not rest and not domain.guards.at_most(length, _KEPT_ROW)
-        if keeps or nested:
-            stage.bound(-1, _KEPT_ROW if keeps else 1 << (domain.guards.value(length) - 1).bit_length())
-        stage.split(-1, lanes)
+        (stage.bound(-1, _KEPT_ROW) if keeps else stage).split(-1, lanes)
+        steps = domain.extent(stage, rest) * ix.ceil_div(domain.extent(stage, run), lanes)
+        nested = not keeps and not domain.guards.at_most(steps, 2 * _RUN)
         if nested:
+            (stage.merge(-3) if rest else stage).bound(-2, 1 << (domain.guards.value(steps) - 1).bit_length())
             stage.split(-2, _RUN)
         if stage.role != "reduce":
             stage.parallelize(-1, "vector")
             continue
-        stage.rfactor([-3, -2] if rest else [-2]).parallelize(-1, "vector")
+        stage.rfactor([-3, -2] if rest and not nested else [-2]).parallelize(-1, "vector")
         if nested:
             stage.rfactor([-2]).parallelize(-1, "vector")
         if lanes > 8:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fusewright.autoschedule import autoschedule
 from fusewright.codegen import generate
 from fusewright.ir import index as ix
-from fusewright.ir.graph import VIEWS, Graph
+from fusewright.ir.graph import VIEWS, Graph, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.lower import lower
@@ -21,19 +21,19 @@ from fusewright.schedule import Fusion
 
 def _traffic(fusion: Fusion, guards: Guards) -> int:
     """Each element that the kernel touches, read once or written once."""
+
+    def size(node: Node) -> int:
+        return guards.value(ix.product(node.shape))
+
     touched = dict.fromkeys(fusion.nodes, 0)
     for node in reversed(fusion.nodes):
-        size = guards.value(
-            ix.product((node.args[1] if node.op == "scatter" and node in fusion.writes else node).shape)
-        )
-        touched[node] = (
-            size
-            if node in fusion.writes or (node.op == "reduce" and node not in fusion.reads)
-            else min(touched[node], size)
-        )
-        if node not in fusion.reads:
-            for arg in node.args[node.op == "scatter" :]:
-                touched[arg] += guards.value(ix.product(arg.shape)) if node.op == "reduce" else touched[node]
+        touched[node] = size(node) if node in fusion.writes else min(touched[node], size(node))
+        if node in fusion.reads:
+            continue
+        if node.op == "scatter":  # it leaves the rest of its destination alone
+            touched[node] = size(node.args[1])
+        for arg in node.args[1:] if node.op == "scatter" else node.args:
+            touched[arg] += size(arg) if node.op == "reduce" else touched[node]
     return sum(touched[node] * node.dtype.itemsize for node in (*fusion.reads, *fusion.writes))
 
 
@@ -69,9 +69,5 @@ def build_plan(graph: Graph, guards: Guards, target: Target, signature: Signatur
     used = {name for launch in launches for name in launch.code.buffers}
     owned = {*graph.inputs, *storage.outputs}
     temporaries = tuple(dict.fromkeys(b for b in storage.buffers.values() if b not in owned and b.name in used))
-    return Plan(
-        tuple(kernels),
-        graph,
-        target,
-        Executable(guards, signature, graph.inputs, storage.outputs, temporaries, tuple(launches)),
-    )
+    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, tuple(launches))
+    return Plan(tuple(kernels), graph, target, executable)

@@ -34,14 +34,12 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
             if (len(operands[node]) <= MOST_OPERANDS and below[node].bit_count() <= MOST_NODES) or not inlined:
                 break
             roots.add(max(inlined, key=lambda arg: below[arg].bit_count()))
-        work[node] = (
-            0 if node.op == "broadcast" else min(cost(node) + sum(work[arg] for arg in inlined), _CHEAP_COST + 1)
-        )
+        own = cost(node) + sum(work[arg] for arg in inlined)
+        work[node] = 0 if node.op == "broadcast" else min(own, _CHEAP_COST + 1)
+        loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
         if node.op in ("reduce", "scatter"):
             roots.add(node)
-        elif work[node] > _CHEAP_COST or sum(
-            min(size(leaf), size(node)) for leaf in operands[node]
-        ) > _CHEAP_READS * size(node):
+        elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
             dear.add(node)
     return roots, dear
 

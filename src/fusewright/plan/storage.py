@@ -93,7 +93,8 @@ class _Attempt:
                 required.append(node)
                 node = _copy(node, "store", position)
                 self.stores[node] = position
-            required.append(node)
+            if node.op != "input":  # an input that ends as it began needs no kernel
+                required.append(node)
         nodes = toposort(required)
         required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
         required += [node for node in nodes if node.op == "copy" and node.attr == ("operand",)]
@@ -110,37 +111,41 @@ class _Attempt:
         self.after[later] += roots
         return True
 
-    def readers(self, wanted: Callable[[Node], bool]) -> list[Node]:
-        return [root for root, reads in self.reads.items() if any(map(wanted, reads))]
+    def order_scatter(self, original: Node) -> bool:
+        """Put a scatter after every reader of what it overwrites, if that can be done."""
+        scatter = self.new[original]
+        readers = (root for root, reads in self.reads.items() if scatter.args[0] in reads)
+        return scatter not in self.reads or self.precede(readers, scatter)
+
+    def order_writes(self) -> None:
+        for store, position in self.stores.items():  # nothing depends on a store, so this cannot fail
+            self.precede(
+                (root for root, reads in self.reads.items() if any(_holds_input(n, position) for n in reads)), store
+            )
+        for root in self.reads:
+            if root in self.stores or (root.op == "scatter" and _chain(root)[-1].op == "input"):
+                for check in self.checks:
+                    self.precede([check], root)
+
+
+def _ordered(graph: Graph, guards: Guards, target: Target) -> _Attempt:
+    """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
+    into_inputs = {link for i, node in graph.writes.items() for link in _chain(node) if _holds_input(node, i)}
+    scatters = [node for node in toposort(graph.results) if node.op == "scatter"]
+    private = set(scatters) - into_inputs
+    in_place = [node for node in scatters if node in into_inputs or node.args[0] in private]
+    while True:
+        attempt = _Attempt(graph, in_place, guards, target)
+        conflict = next((node for node in in_place if not attempt.order_scatter(node)), None)
+        if conflict is None:
+            attempt.order_writes()
+            return attempt
+        in_place.remove(conflict)
 
 
 def assign_storage(graph: Graph, guards: Guards, target: Target, row_major: bool) -> Storage:
     """With `row_major`, outputs are laid out so whatever their operands are."""
-    into_inputs = {link for i, node in graph.writes.items() for link in _chain(node) if _holds_input(node, i)}
-    scatters = [node for node in toposort(graph.results) if node.op == "scatter"]
-    in_place = [
-        node
-        for node in scatters
-        if node in into_inputs or (node.args[0].op == "scatter" and node.args[0] not in into_inputs)
-    ]
-    while True:
-        attempt = _Attempt(graph, in_place, guards, target)
-        live = (node for node in in_place if attempt.new[node] in attempt.reads)
-        stuck = (
-            n
-            for n in live
-            if not attempt.precede(attempt.readers({attempt.new[n].args[0]}.__contains__), attempt.new[n])
-        )
-        if (conflict := next(stuck, None)) is None:
-            break
-        in_place.remove(conflict)
-    for store, position in attempt.stores.items():
-        attempt.precede(attempt.readers(lambda node: _holds_input(node, position)), store)  # noqa: B023
-    for root in attempt.reads:
-        if root in attempt.stores or (root.op == "scatter" and _chain(root)[-1].op == "input"):
-            for check in attempt.checks:
-                attempt.precede([check], root)
-
+    attempt = _ordered(graph, guards, target)
     layouts = Layouts(graph, guards)
 
     def fresh(name: str, node: Node, fixed: bool = False) -> Buffer:
@@ -149,11 +154,8 @@ def assign_storage(graph: Graph, guards: Guards, target: Target, row_major: bool
     outputs = tuple(fresh(f"out{i}", node, row_major) for i, node in enumerate(attempt.outputs))
     buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: graph.inputs[position] for store, position in attempt.stores.items()}
-    kept = {
-        *buffers,
-        *attempt.checks,
-        *(link for root in attempt.reads if root.op == "scatter" for link in _chain(root)),
-    }
+    scattered = (link for root in attempt.reads if root.op == "scatter" for link in _chain(root))
+    kept = {*buffers, *attempt.checks, *scattered}
     for root, reads in attempt.reads.items():
         buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
         if root not in buffers:

@@ -40,12 +40,13 @@ def version() -> str:
 
 
 def _options(code: KernelCode) -> list[str]:
-    # NVRTC's own cache would repeat ours, and would not report spills.
-    return [f"-arch=sm_{code.target.arch}", "--std=c++17", "--fmad=false", "-w", "--no-cache", "--ptxas-options=-v"]
+    return [f"-arch=sm_{code.target.arch}", "--std=c++17", "--fmad=false", "-w", "--ptxas-options=-v"]
 
 
 def _compile(code: KernelCode, *extra_options: str) -> Compiled:
     nvrtc = _nvrtc()
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):  # from then on it has a cache, which repeats ours and hides spills
+        extra_options += ("--no-cache",)
     options = [option.encode() for option in (*_options(code), *extra_options)]
     _, program = nvrtc.nvrtcCreateProgram(code.source.encode(), b"kernel.cu", 0, [], [])
 

@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import fusewright as fw
+from fusewright.ops.trace import operation
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_examples_run_and_check_their_results(name, tmp_path):
+    assert "assert" in EXAMPLES[name] or "fw.check" in EXAMPLES[name]
+    (tmp_path / "example.py").write_text(EXAMPLES[name])
+    runpy.run_path(str(tmp_path / "example.py"))
+
+
+def test_the_api_page_lists_every_op():
+    wrapper = operation(print).__code__
+    ops = {name for name in fw.__all__ if getattr(getattr(fw, name), "__code__", None) is wrapper}
+    assert len(ops) > 100 and ops <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
