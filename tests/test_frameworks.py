@@ -94,6 +94,7 @@ def test_a_write_bumps_the_version_counter_once_and_check_writes_nothing(place):
         assert torch.equal(accumulate(x.clone(), x), x * 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*MaskedTensors")
 def test_tensors_without_plain_memory_are_refused():
     for x in (
         torch.ones(3, device="meta"),

@@ -8,12 +8,13 @@ from fusewright.autoschedule.caches import Caches
 from fusewright.autoschedule.domain import Domain
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.graph import cost
 from fusewright.ir.index import Index
 
 #: Loads of this many bytes from each thread, in flight together, keep the memory busy.
 _BYTES_IN_FLIGHT = 64
-#: More elements than this at once only lengthen the code.
-_MOST_ELEMENTS = 32
+#: A thread that takes more elements, bytes or instructions than this at once only runs out of registers.
+_MOST_ELEMENTS, _MOST_BYTES, _MOST_WORK = 32, 256, 2048
 #: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
 _BLOCK_REGISTERS = 32 * 1024
 #: Weights are loaded along with the row while a thread's values take no more registers than this.
@@ -48,10 +49,15 @@ def _vector_width(domain: Domain, ragged: bool) -> int:
 
 def _in_flight(domain: Domain, width: int) -> int:
     """How many vectors a thread must take at once to have enough bytes on their way."""
-    reads = domain.schedule.fusion.reads.values()
-    full = domain.guards.value(domain.extent(domain.leader, domain.leader.axes))
-    loaded = sum(buffer.dtype.itemsize for buffer in reads if 2 * domain.guards.value(buffer.size) > full)
-    return min(16, _MOST_ELEMENTS // width, -(-_BYTES_IN_FLIGHT // (width * loaded))) if loaded else 2
+    fusion, value = domain.schedule.fusion, domain.guards.value
+    full = value(domain.extent(domain.leader, domain.leader.axes))
+    loaded, stored = (
+        width * sum(buffer.dtype.itemsize for buffer in buffers.values() if 2 * value(buffer.size) > full)
+        for buffers in (fusion.reads, fusion.writes)
+    )
+    work = width * sum(map(cost, fusion.nodes))
+    room = min(_MOST_ELEMENTS // width, _MOST_BYTES // max(1, loaded + stored), _MOST_WORK // max(1, work))
+    return max(1, min(room, 16, -(-_BYTES_IN_FLIGHT // loaded) if loaded else 2))
 
 
 def _lanes(domain: Domain, count: Index, most: int) -> int:

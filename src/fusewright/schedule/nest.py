@@ -25,6 +25,7 @@ class Loop:
     kind: Literal["iteration", "reduction", "broadcast"]
     coordinate: Index
     binding: str = "serial"
+    masked: bool = False  # whether the nest's masks already fail for any value past the extent
 
     @property
     def variable(self) -> Index:
@@ -73,17 +74,18 @@ class Nest:
 
     def split(self, position: int, factor: int) -> Nest:
         loop = self.loops[position]
-        outer = Loop(f"{loop.name}o", ix.ceil_div(loop.extent, factor), loop.kind, loop.coordinate // factor)
+        count = ix.ceil_div(loop.extent, factor)
+        ragged = loop.kind != "broadcast" and count * factor != loop.extent
+        outer = Loop(f"{loop.name}o", count, loop.kind, loop.coordinate // factor, masked=loop.masked or ragged)
         inner = Loop(f"{loop.name}i", factor, loop.kind, loop.coordinate % factor)
         value = outer.variable * factor + inner.variable
-        exact = loop.kind == "broadcast" or outer.extent * factor == loop.extent
-        masks = () if exact else (value - loop.extent,)
+        masks = (value - loop.extent,) if ragged and not loop.masked else ()
         return self._replaced(slice(position, position + 1), (outer, inner), {loop.name: value}, *masks)
 
     def stretch(self, position: int, extent: int) -> Nest:
         loop = self.loops[position]
-        longer = replace(loop, name=f"{loop.name}s", extent=extent)
-        masks = () if loop.kind == "broadcast" else (longer.variable - loop.extent,)
+        longer = replace(loop, name=f"{loop.name}s", extent=extent, masked=True)
+        masks = () if loop.kind == "broadcast" or loop.masked else (longer.variable - loop.extent,)
         return self._replaced(slice(position, position + 1), (longer,), {loop.name: longer.variable}, *masks)
 
     def merge(self, position: int) -> Nest:
@@ -92,7 +94,7 @@ class Nest:
         if "broadcast" in (outer.kind, inner.kind):
             return self._replaced(both, (inner if outer.kind == "broadcast" else outer,), {})
         coordinate = ix.recombine(outer.coordinate * inner.extent + inner.coordinate)
-        merged = Loop(f"{outer.name}m", outer.extent * inner.extent, outer.kind, coordinate)
+        merged = Loop(f"{outer.name}m", outer.extent * inner.extent, outer.kind, coordinate, masked=outer.masked)
         quotient, remainder = ix.divide(merged.variable, inner.extent)
         return self._replaced(both, (merged,), {outer.name: quotient, inner.name: remainder})
 
@@ -107,5 +109,6 @@ class Nest:
         )
         gone = {self.loops[position].name for position in positions}
         masks = tuple(mask for mask in self.masks if gone.isdisjoint(ix.names(mask)))
-        final = Nest(tuple(kept), {loop.name: loop.variable for loop in kept}, masks)
+        unmasked = tuple(replace(loop, masked=False) for loop in kept)  # the mask may have gone with the other loops
+        final = Nest(unmasked, {loop.name: loop.variable for loop in kept}, masks)
         return replace(self, loops=tuple(partial)), final
