@@ -28,6 +28,7 @@ def gpu_us(fn, input_sets) -> float:
     samples = []
     for _ in range(15):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(2_000_000)  # the host submits the graph meanwhile, so its delay is not timed
         start.record()
         graph.replay()
         end.record()

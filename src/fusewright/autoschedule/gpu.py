@@ -11,8 +11,9 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import cost
 from fusewright.ir.index import Index
 
-#: Loads of this many bytes from each thread, in flight together, keep the memory busy.
-_BYTES_IN_FLIGHT = 64
+#: Loads of this many bytes from each thread, in flight together, keep the memory busy. It takes twice as
+#: many where an op as slow as exp keeps the threads computing for longer.
+_BYTES_IN_FLIGHT, _SLOW_OP = 32, 15
 #: A thread that takes more elements, bytes or instructions than this at once only runs out of registers.
 _MOST_ELEMENTS, _MOST_BYTES, _MOST_WORK = 32, 256, 2048
 #: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
@@ -57,7 +58,8 @@ def _in_flight(domain: Domain, width: int) -> int:
     )
     work = width * sum(map(cost, fusion.nodes))
     room = min(_MOST_ELEMENTS // width, _MOST_BYTES // max(1, loaded + stored), _MOST_WORK // max(1, work))
-    return max(1, min(room, 16, -(-_BYTES_IN_FLIGHT // loaded) if loaded else 2))
+    wanted = _BYTES_IN_FLIGHT * (2 if max(map(cost, fusion.nodes)) >= _SLOW_OP else 1)
+    return max(1, min(room, 16, -(-wanted // loaded) if loaded else 2))
 
 
 def _lanes(domain: Domain, count: Index, most: int) -> int:
