@@ -63,7 +63,8 @@ def main() -> None:
     for label in runs[0]:
         samples = [run[label] * 1e3 for run in runs]
         print(f"{label}: median {statistics.median(samples):.1f} ms of {', '.join(f'{ms:.1f}' for ms in samples)}")
-    args = inputs(PATTERN, torch.bfloat16, 8, 1600, options.device)
+    shape = (8, 1600) if options.device == "cuda" else (2, 32)  # a CPU kernel's own time counts too
+    args = inputs(PATTERN, torch.bfloat16, *shape, options.device)
     contenders = {"fusewright": fw.jit(PATTERN.ours), "eager": PATTERN.peer}
     turns = [{label: host_us(fn, args, options.device) for label, fn in contenders.items()} for _ in range(21)]
     print(
