@@ -10,13 +10,13 @@ import numpy as np
 
 from fusewright import reference
 from fusewright.api.function import Function, _Method
-from fusewright.api.tracing import layout_of
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import MismatchError
 from fusewright.plan.plan import concrete
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
+from fusewright.runtime.adapters import layout_of
 from fusewright.runtime.executable import Empty
 
 _POISON = 0xFF  # NaN in every float format
@@ -62,7 +62,7 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckRe
     key, loans, numbers = compiled._scan(args, kwargs)
     binding, loans = compiled._find(key, loans, numbers, args, kwargs)
     plan, device, symbols = binding.variant.plan, binding.variant.device, binding.symbols
-    graph, layouts = plan._graph, list(map(layout_of, loans))
+    graph, layouts = plan._graph, [layout_of(loan[0]) for loan in loans]
     inputs = [memory.download(loan[1], layout) for loan, layout in zip(loans, layouts, strict=True)]
     got: list[Values] = []
 

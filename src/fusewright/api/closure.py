@@ -107,8 +107,7 @@ class Closure:
         self._planted: list[tuple[Any, Getter, Any]] = []
         self.replaced = [self._inside(root, slot, 0) for slot, root in enumerate(self._roots)]
 
-    def _visit(self, parent: int, owner: Any, get: Getter, depth: int) -> Any:
-        value = _fetch(get, owner)
+    def _visit(self, parent: int, get: Getter, value: Any, depth: int) -> Any:
         if (
             value is _MISSING
             or depth > _DEEPEST
@@ -142,8 +141,9 @@ class Closure:
         return replacement
 
     def _changes(self, slot: int, owner: Any, getters: Mapping[Any, Getter], depth: int) -> dict[Any, Any]:
-        found = {key: (_fetch(get, owner), self._visit(slot, owner, get, depth)) for key, get in getters.items()}
-        return {key: new for key, (old, new) in found.items() if new is not old and not _same_method(old, new)}
+        old = {key: _fetch(get, owner) for key, get in getters.items()}
+        new = {key: self._visit(slot, get, old[key], depth) for key, get in getters.items()}
+        return {key: value for key, value in new.items() if value is not old[key]}
 
     def _plant(self, twin: Any, getters: Mapping[Any, Getter], changes: dict[Any, Any]) -> Any:
         self._planted += [(twin, getters[key], new) for key, new in changes.items() if isinstance(new, Array)]
@@ -244,10 +244,6 @@ class Closure:
                 return None
             values.append(value)
         return [values[slot] for slot in self._arrays]
-
-
-def _same_method(a: Any, b: Any) -> bool:
-    return isinstance(a, types.MethodType) and isinstance(b, types.MethodType) and a == b
 
 
 class Wrapper:

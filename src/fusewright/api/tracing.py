@@ -17,7 +17,7 @@ from fusewright.ir.index import Index
 from fusewright.ops import elementwise, number
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
-from fusewright.runtime.adapters import Loan, adapter_for
+from fusewright.runtime.adapters import adapter_for, layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
 
@@ -47,11 +47,6 @@ class Leaf:
 
     source: Literal["output", "number", "input", "constant"]
     which: Any
-
-
-def layout_of(loan: Loan) -> Layout:
-    layout: Layout = loan[0][0].layout(loan[0])
-    return layout
 
 
 def layout_symbols(position: int, layout: Layout) -> dict[str, int]:
@@ -92,7 +87,7 @@ class _Recorder(Trace):
         adapter = adapter_for(real)
         if adapter is None:
             raise ArgumentError(f"expected an array, got {type(real).__name__}. Convert lists with fw.asarray.")
-        position, layout, guards = len(self.buffers), layout_of(adapter.borrow(real)), self.guards
+        position, layout, guards = len(self.buffers), layout_of(adapter.borrow(real)[0]), self.guards
         guards.typical |= layout_symbols(position, layout)
         shape = []
         for axis, length in enumerate(layout.shape):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.api import trees
-from fusewright.api.tracing import Call, Leaf, Traced, layout_of, layout_symbols, trace
+from fusewright.api.tracing import Call, Leaf, Traced, layout_symbols, trace
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan, build_plan
-from fusewright.runtime.adapters import Loan, adapter_for
+from fusewright.runtime.adapters import Loan, adapter_for, layout_of
 from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY
 from fusewright.runtime.executable import Run
@@ -23,7 +23,7 @@ MISS = object()
 
 def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
     """What is fixed of an array in a variant; its lengths and strides are left to the guards."""
-    layout = key[0].layout(key)
+    layout = layout_of(key)
     return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
 
 
@@ -45,7 +45,7 @@ def _overlaps(traced: Traced, layouts: Sequence[Layout], aliases: Mapping[int, i
 def _device(traced: Traced, loans: Sequence[Loan], given: int) -> Device:
     """The arguments' device. Of the arrays from outside, only those in use must be on it."""
     relevant = [loan for position, loan in enumerate(loans) if position < given or position in traced.used]
-    places = dict.fromkeys(layout_of(loan).device for loan in relevant)
+    places = dict.fromkeys(layout_of(loan[0]).device for loan in relevant)
     if len(places) > 1:
         raise ArgumentError(
             f"arrays are on {' and '.join(map(str, places))}; all must be on one device. Move them first."
@@ -63,7 +63,7 @@ class Variant:
             self.traced = trace(function, call, self.aliases)
             outside = _outside_loans(self.traced) or []
             every = [*loans, *outside]
-            found = _overlaps(self.traced, list(map(layout_of, every)), self.aliases).aliases(
+            found = _overlaps(self.traced, [layout_of(loan[0]) for loan in every], self.aliases).aliases(
                 [loan[1] for loan in every]
             )
             if found.keys() <= self.aliases.keys():
@@ -83,7 +83,10 @@ class Variant:
         if outside is None or [outline(loan[0]) for loan in outside] != self.outside:
             return None
         every = [*loans, *outside]
-        layouts, given = list(map(layout_of, every)), dict(zip(self.traced.signature.numbers, numbers, strict=True))
+        layouts, given = (
+            [layout_of(loan[0]) for loan in every],
+            dict(zip(self.traced.signature.numbers, numbers, strict=True)),
+        )
         for position, layout in enumerate(layouts):
             given |= layout_symbols(position, layout)
         symbols = self.plan._executable.match(given)

@@ -45,20 +45,15 @@ class Caches:
         ]
         found = []
         for node in dict.fromkeys(
-            arg for user in users for arg in user.args if arg in self.uses and self.fusion.is_operand(arg)
+            arg for user in users for arg in user.args if arg in self.uses and self.fusion.operand(arg)
         ):
-            stage, buffer = self.uses[node][0], self._buffer(node)
+            stage, buffer = self.uses[node][0], self.fusion.operand(node)
             names = {
                 name for flat in self.domain.flat[stage] if flat.buffer == buffer for name in ix.names(flat.address)
             }
             if self.domain.fastest(stage)[-1] in names:
                 found.append(Operand(node, names.issuperset(self.domain.axes[stage].outer)))
         return found
-
-    def _buffer(self, node: Node) -> object:
-        while node not in self.fusion.reads:
-            node = node.args[0]
-        return self.fusion.reads[node]
 
     def shared(self, least_cost: int) -> list[Node]:
         """The last values that several stages need, if they take at least that much work."""
@@ -86,9 +81,7 @@ class Caches:
             needed = place[node] if staged or node not in last else last[node]
             for arg in node.args:
                 last[arg] = max(last.get(arg, 0), needed)
-        lives = [
-            (0 if self.fusion.is_operand(n) else place[n], last.get(n, 0), -(-n.dtype.itemsize // 4)) for n in kept
-        ]
+        lives = [(0 if self.fusion.operand(n) else place[n], last.get(n, 0), -(-n.dtype.itemsize // 4)) for n in kept]
         return max((sum(size for start, end, size in lives if start <= now < end) for now, _, _ in lives), default=0)
 
     def keep(self, nodes: list[Node]) -> None:

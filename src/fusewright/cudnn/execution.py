@@ -14,7 +14,7 @@ from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import Node
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.plan import concrete
-from fusewright.runtime.adapters import Loan, adapter_for
+from fusewright.runtime.adapters import Loan, adapter_for, layout_of
 from fusewright.runtime.adapters.base import alignment
 from fusewright.runtime.adapters.numpy import empty as host_empty
 from fusewright.runtime.executable import Run, Signature
@@ -25,17 +25,18 @@ from fusewright.runtime.overlap import Overlaps
 _GRAIN = 256
 
 
-def _borrow(value: Any, what: object) -> Loan:
+def borrow(value: Any, what: object) -> Loan:
+    """Graphs see only memory, so a tensor that requires grad is welcome."""
     adapter = adapter_for(value)
     if adapter is None:
-        raise ArgumentError(f"{what} needs an array or an address, got {type(value).__name__}.")
+        raise ArgumentError(f"{what} needs an array, got {type(value).__name__}.")
     return adapter.borrow(value.detach() if getattr(value, "requires_grad", False) else value)
 
 
 @functools.lru_cache(maxsize=4096)
 def _misfit(key: tuple[Any, ...], want: Layout, device: Device, written: bool) -> str | None:
     """Only an array's address is used, so it must be the declared view or plain memory that holds it."""
-    got: Layout = key[0].layout(key)
+    got = layout_of(key)
     first, end = got.span
     if got.device != device:
         return f"is on {got.device}, and must be on {device}"
@@ -100,7 +101,7 @@ class Execution:
             if value <= 0 and 0 not in layout.shape:
                 raise ArgumentError(f"the address for {item} is {value}. Pass the address of its memory.")
             return value, None
-        loan = _borrow(value, item)
+        loan = borrow(value, item)
         if problem := _misfit(loan[0], layout, device, written):
             raise ArgumentError(f"the array for {item} {problem}. Change the array or the declaration.")
         return loan[1], loan
@@ -111,8 +112,8 @@ class Execution:
             return workspace, workspace + self.workspace_size
         if not self.workspace_size or workspace is None or isinstance(workspace, int):
             return 0, 0
-        key, pointer, *_ = _borrow(workspace, "the workspace")
-        layout: Layout = key[0].layout(key)
+        key, pointer, *_ = borrow(workspace, "the workspace")
+        layout = layout_of(key)
         size = math.prod(layout.shape) * layout.dtype.itemsize
         if layout.device != self.device or layout.span != (0, size) or not layout.writable:
             raise ArgumentError(f"the workspace must be contiguous, writable memory on {self.device}.")

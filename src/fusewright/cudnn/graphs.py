@@ -9,11 +9,10 @@ from typing import Any
 from fusewright.cudnn import enums, handles, tensors
 from fusewright.cudnn.enums import build_plan_policy, heur_mode, tensor_reordering
 from fusewright.cudnn.errors import cudnnGraphNotSupportedError
-from fusewright.cudnn.execution import Execution
+from fusewright.cudnn.execution import Execution, borrow
 from fusewright.cudnn.nodes import Nodes
 from fusewright.cudnn.translate import Defaults, Translated, translate
-from fusewright.ir.errors import ArgumentError
-from fusewright.runtime.adapters import adapter_for
+from fusewright.runtime.adapters import layout_of
 from fusewright.runtime.memory import HOST, Device, find_device
 
 _NOT_SET = enums.data_type.NOT_SET
@@ -70,9 +69,7 @@ class pygraph(Nodes):
         if isinstance(input, tensors.tensor):
             dim, stride = input.get_dim(), input.get_stride()
             return self.tensor(dim, stride, input._data_type, input._is_virtual, input._is_pass_by_value, name=name)
-        if (adapter := adapter_for(input)) is None:
-            raise ArgumentError(f"tensor_like needs a tensor or an array, got {type(input).__name__}.")
-        layout = adapter.layout(adapter.borrow(input.detach() if getattr(input, "requires_grad", False) else input)[0])
+        layout = layout_of(borrow(input, "tensor_like")[0])
         by_value = layout.device == HOST and (self._device != HOST or not layout.walk)
         return self.tensor(layout.shape, layout.strides, layout.dtype, is_pass_by_value=by_value, name=name)
 

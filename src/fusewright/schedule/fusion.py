@@ -22,8 +22,8 @@ class Fusion:
     def nodes(self) -> list[Node]:
         return toposort(self.writes, self.reads)
 
-    def is_operand(self, node: Node) -> bool:
-        """Whether the node is in memory already, or is only a view of what is."""
+    def operand(self, node: Node) -> Buffer | None:
+        """The memory that holds the node already, or that it is only a view of."""
         while node not in self.reads and node.op in VIEWS:
             node = node.args[0]
-        return node in self.reads
+        return self.reads.get(node)

@@ -142,7 +142,7 @@ class Schedule:
         read = {buffer.name for buffer in self.fusion.reads.values()}
         for node in self.fusion.nodes:
             stage, place = self.kept.get(node), len(middle)
-            if stage and self.fusion.is_operand(node):
+            if stage and self.fusion.operand(node):
                 loads.append(stage)
                 stage = None
             while stage:

@@ -11,9 +11,9 @@ import importlib
 import sys
 from typing import Any
 
-from fusewright.runtime.adapters.base import Adapter, Loan
+from fusewright.runtime.adapters.base import Adapter, Loan, layout_of
 
-__all__ = ["KNOWN", "Adapter", "Loan", "adapter_for"]
+__all__ = ["KNOWN", "Adapter", "Loan", "adapter_for", "layout_of"]
 
 #: By exact type, for the types seen so far.
 KNOWN: dict[type, Adapter] = {}

@@ -41,6 +41,11 @@ class Adapter(abc.ABC):
         """A kernel has written into the array."""
 
 
+def layout_of(key: tuple[Any, ...]) -> Layout:
+    adapter: Adapter = key[0]
+    return adapter.layout(key)
+
+
 def alignment(address: int, dtype: DType, device: Device) -> int:
     """What a plan may assume of an address. CPU kernels gain nothing from more than an element's."""
     if address % dtype.itemsize:
