@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support import HAS_GPU
 
 from fusewright import cudnn
 
@@ -104,6 +105,20 @@ def test_names_and_signatures_are_the_frontend_s():
                 names = [f"arg{i}" if p.kind is p.POSITIONAL_ONLY else p.name for i, p in enumerate(ours)]
                 assert names in [[p["name"] for p in overload["params"]] for overload in surface[name]], name
     assert {name for name, *_ in POINTWISE} == set(SURFACE["cpp_attribute_classes"]["Pointwise_attributes"])
+
+
+def test_a_handle_takes_the_best_device_and_keeps_its_stream():
+    handle = cudnn.create_handle()
+    graph, *_ = small_graph(handle)
+    assert graph.get_execution_plan_count() == 0
+    graph.build([cudnn.heur_mode.A])
+    assert graph.get_execution_plan_count() == 1
+    assert ("__global__" in kernels(graph)[0].source) == HAS_GPU
+    cudnn.set_stream(handle=handle, stream=7)
+    assert cudnn.get_stream(handle) == 7
+    cudnn.destroy_handle(handle)
+    with pytest.raises(ValueError, match="not a live handle"):
+        cudnn.get_stream(handle)
 
 
 def test_every_pointwise_node(handle, device):

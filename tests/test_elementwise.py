@@ -156,6 +156,12 @@ def test_each_op_rounds_as_the_unfused_one_does(device):
     assert_same(run(device, lambda x: x * 0.0, np.float32([np.inf, -1.0])), np.float32([np.nan, -0.0]))
 
 
+def test_fma_rounds_once(device):
+    a, b = normal(999), normal(999, seed=1)
+    product = a.astype(np.float64) * b  # exact, and so is its distance from the float32 product
+    assert_same(run(device, fw.fma, a, b, -(a * b)), (product - a * b).astype(np.float32))
+
+
 def test_python_numbers_act_as_in_torch(device):
     x = normal(500, dtype=bfloat16)
     x[0] = 0.1

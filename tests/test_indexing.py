@@ -44,6 +44,8 @@ READS = {
         xp.arange(9, 1, -3),
         xp.full((2, x.shape[1]), 7),
         xp.zeros_like(x),
+        xp.ones_like(i),
+        xp.full_like(x, 2.5),
         xp.ones(3, dtype=x.dtype),
     ),
 }

@@ -175,8 +175,11 @@ def test_arrays_on_objects_are_read_at_each_call():
 
     first, second, x = Layer(normal(4)), Layer(normal(4, seed=1)), normal(4, seed=2)
     outer = fw.jit(functools.partial(lambda layer, v: layer(v) + 1, second))
+    bound = second.__call__
+    through_bound = fw.jit(lambda v: bound(v) + 1)
     for _ in range(2):
         assert_same(first(x), x * first.scaled)
+        assert_same(through_bound(x), x * second.scaled + 1)
         assert_same(outer(x), x * second.scaled + 1)
         first.weight, second.weight[0], second.gain = normal(4, seed=3), 7, 0.5
     assert fw.check(first.__call__, x).error < 1e-6 and isinstance(first.weight, np.ndarray)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
@@ -113,11 +114,12 @@ class Function(Wrapper):
             return found
 
 
-class _Method:
+class _Method(Wrapper):
     """A compiled method, bound to its object."""
 
     def __init__(self, function: Function, instance: Any) -> None:
         self.function, self.instance = function, instance
+        self.__wrapped__ = types.MethodType(function, instance)  # so that a closure's search reaches the object
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.instance, *args, **kwargs)
