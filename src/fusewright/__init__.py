@@ -5,7 +5,7 @@ This module and `fusewright.cudnn` are the public interface. Every other module 
 
 import math as _math
 
-from fusewright.api import CheckReport, Function, check, jit
+from fusewright.api import CheckReport, Compiled, Function, Fusion, Schedule, Stage, Trial, Tuned, check, jit, tune
 from fusewright.ir.dtypes import (
     DType,
     bfloat16,
@@ -60,6 +60,7 @@ newaxis = None
 
 __all__ = [
     "jit", "check", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
+    "Fusion", "Schedule", "Stage", "Compiled", "tune", "Tuned", "Trial",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
     "FusewrightError", "ArgumentError", "DivisionError", "DTypeError", "MismatchError", "OutOfRangeError",

@@ -1,6 +1,23 @@
-"""Our own front end: `jit` and `check`."""
+"""Our own front end: `jit` and `check`, and schedules by hand."""
 
 from fusewright.api.checking import CheckReport, check
-from fusewright.api.function import Function, jit
+from fusewright.api.compiled import Compiled
+from fusewright.api.function import Function
+from fusewright.api.fusion import Fusion
+from fusewright.api.jit import jit
+from fusewright.api.scheduling import Schedule, Stage
+from fusewright.api.tuning import Trial, Tuned, tune
 
-__all__ = ["CheckReport", "Function", "check", "jit"]
+__all__ = [
+    "CheckReport",
+    "Compiled",
+    "Function",
+    "Fusion",
+    "Schedule",
+    "Stage",
+    "Trial",
+    "Tuned",
+    "check",
+    "jit",
+    "tune",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import layout_of
 from fusewright.runtime.executable import Empty
+from fusewright.runtime.stopwatch import Replay
 
 _POISON = 0xFF  # NaN in every float format
 
@@ -50,50 +52,86 @@ def _distance(got: Values, want: Values) -> float:
         )
 
 
+class Rehearsal:
+    """A call whose writes go to private copies, and whose new arrays start as poison."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if isinstance(function, _Method):
+            args, function = (function.instance, *args), function.function
+        compiled = function if isinstance(function, Function) else Function(function)
+        key, loans, self.numbers = compiled._scan(args, kwargs)
+        self.binding, self.loans = compiled._find(key, loans, self.numbers, args, kwargs)
+        self.plan, self.device = self.binding.variant.plan, self.binding.variant.device
+        self.graph, self.layouts = self.plan._graph, [layout_of(loan[0]) for loan in self.loans]
+
+    @functools.cached_property
+    def inputs(self) -> list[Values]:
+        return [memory.download(loan[1], layout) for loan, layout in zip(self.loans, self.layouts, strict=True)]
+
+    def expected(self) -> list[reference.Bounds]:
+        """Ask before running, so that a bad index raises instead of asserting on the GPU."""
+        return reference.bounds(self.graph, self.inputs, self.binding.symbols)
+
+    def run(self, afterwards: Callable[[Replay], object] = lambda _: None) -> list[Values]:
+        """The outputs, then the written arrays. `afterwards` may run the call again, in the same memory."""
+        got: list[Values] = []
+
+        def call(given: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
+            pointers, made = list(given), []
+            copies: list[tuple[int, int, int]] = []
+
+            def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
+                made.append(empty(shape, strides, dtype))
+                poison = np.full(int(np.prod(shape)) * dtype.itemsize, _POISON, np.uint8)
+                memory.copy(made[-1][1], poison.ctypes.data, poison.size, self.device)
+                return made[-1]
+
+            def reset() -> None:
+                for twin, source, size in copies:
+                    memory.copy(twin, source, size, self.device)
+
+            for position in self.graph.writes:  # a copy with the same strides and alignment
+                first, end = self.layouts[position].span
+                _, start = poisoned((end - first + VECTOR_BYTES,), (1,), dt.uint8)
+                twin = start + (given[position] + first - start) % VECTOR_BYTES
+                copies.append((twin, given[position] + first, end - first))
+                pointers[position] = twin - first
+            reset()
+            self.binding.run(pointers, numbers, poisoned, stream)
+            new = made[len(copies) :]
+            for buffer, (_, pointer) in zip(self.plan._executable.outputs, new, strict=False):
+                got.append(memory.download(pointer, concrete(buffer, self.binding.symbols, self.device)))
+            got.extend(memory.download(pointers[position], self.layouts[position]) for position in self.graph.writes)
+
+            def again() -> None:
+                arrays = iter(new)
+                self.binding.run(pointers, numbers, lambda *_: next(arrays), stream)
+
+            afterwards(Replay(again, reset, self.device, stream))
+            return ()
+
+        self.binding.caller(call, [loan[1] for loan in self.loans], self.numbers, self.loans)
+        return got
+
+    def compare(self, got: Sequence[Values], expected: Sequence[reference.Bounds]) -> None:
+        graph = self.graph
+        names = [*(f"result {i}" for i in range(len(graph.outputs))), *(f"written array {i}" for i in graph.writes)]
+        for name, value, want in zip(names, got, expected, strict=True):
+            _compare(name, value, want)
+
+
 def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport:
     """Run the call, and raise MismatchError unless it agrees with the float64 reference.
 
     Exact ops must match to the bit, and the others within their documented error. The call's writes go to
     private copies, so the caller's arrays stay as they were.
     """
-    if isinstance(function, _Method):
-        return check(function.function, function.instance, *args, **kwargs)
-    compiled = function if isinstance(function, Function) else Function(function)
-    key, loans, numbers = compiled._scan(args, kwargs)
-    binding, loans = compiled._find(key, loans, numbers, args, kwargs)
-    plan, device, symbols = binding.variant.plan, binding.variant.device, binding.symbols
-    graph, layouts = plan._graph, [layout_of(loan[0]) for loan in loans]
-    inputs = [memory.download(loan[1], layout) for loan, layout in zip(loans, layouts, strict=True)]
-    got: list[Values] = []
-
-    def run(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
-        pointers, made = list(pointers), []
-
-        def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
-            made.append(empty(shape, strides, dtype))
-            poison = np.full(int(np.prod(shape)) * dtype.itemsize, _POISON, np.uint8)
-            memory.copy(made[-1][1], poison.ctypes.data, poison.size, device)
-            return made[-1]
-
-        for position in graph.writes:  # a copy with the same strides and alignment
-            first, end = layouts[position].span
-            _, start = poisoned((end - first + VECTOR_BYTES,), (1,), dt.uint8)
-            twin = start + (pointers[position] + first - start) % VECTOR_BYTES
-            memory.copy(twin, pointers[position] + first, end - first, device)
-            pointers[position] = twin - first
-        binding.run(pointers, numbers, poisoned, stream)
-        for buffer, (_, pointer) in zip(plan._executable.outputs, made[len(graph.writes) :], strict=False):
-            got.append(memory.download(pointer, concrete(buffer, symbols, device)))
-        got.extend(memory.download(pointers[position], layouts[position]) for position in graph.writes)
-        return ()
-
-    expected = reference.bounds(graph, inputs, symbols)  # first, so that a bad index raises instead of asserting
-    binding.caller(run, [loan[1] for loan in loans], numbers, loans)
-    names = [*(f"result {i}" for i in range(len(graph.outputs))), *(f"written array {i}" for i in graph.writes)]
-    for name, value, want in zip(names, got, expected, strict=True):
-        _compare(name, value, want)
+    rehearsal = Rehearsal(function, args, kwargs)
+    expected = rehearsal.expected()
+    got = rehearsal.run()
+    rehearsal.compare(got, expected)
     try:
-        unrounded = reference.interpret(graph, inputs, symbols, rounds=False)
+        unrounded = reference.interpret(rehearsal.graph, rehearsal.inputs, rehearsal.binding.symbols, rounds=False)
     except (IndexError, ZeroDivisionError):  # without rounding, a computed index or divisor came out otherwise
         unrounded = [want.value for want in expected]
     return CheckReport(max(map(_distance, got, unrounded), default=0.0))

@@ -1,4 +1,4 @@
-"""`fw.jit`: a function that finds or builds the plan for each call."""
+"""A function that finds or builds the plan for each call."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from fusewright.api import trees
 from fusewright.api.closure import Wrapper
-from fusewright.api.tracing import Call
+from fusewright.api.tracing import Call, Traced, trace
 from fusewright.api.variants import MISS, Binding, Variant, outline
 from fusewright.ir.errors import ArgumentError
-from fusewright.ops.trace import ACTIVE, Trace
+from fusewright.ops.trace import ACTIVE, Trace, resuming, standing
 from fusewright.plan import Plan
+from fusewright.plan.byhand import Scheduler
 from fusewright.runtime.adapters import Adapter, Loan
 
 #: How many exact signatures, and how many plans, one function remembers.
@@ -26,11 +27,16 @@ _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
 class Function(Wrapper):
     """A function compiled by `fw.jit`."""
 
-    def __init__(self, function: Callable[..., Any], static: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Iterable[str] = (),
+        _by_hand: Scheduler | Mapping[int, Scheduler] | None = None,
+    ) -> None:
         if not callable(function):
             raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._static_names = tuple(static)
+        self._static_names, self._by_hand = tuple(static), _by_hand
         self._static = _static_places(function, set(self._static_names))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._variants: list[tuple[tuple[Any, ...], Variant]] = []
@@ -39,7 +45,12 @@ class Function(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is not None:
             return self.__wrapped__(*args, **kwargs)
-        key, loans, numbers = self._scan(args, kwargs)
+        try:
+            key, loans, numbers = self._scan(args, kwargs)
+        except ArgumentError:
+            if standing((args, kwargs)) is None:
+                raise
+            return resuming(self.__wrapped__)(*args, **kwargs)  # the arguments are a fw.Fusion's tensors
         binding = self._bindings.get(key)
         result = MISS if binding is None else binding.call(loans, numbers)
         if result is MISS:
@@ -59,7 +70,7 @@ class Function(Wrapper):
         """A decorated function is pickled by name, as a plain one is. Plans are not copied."""
         name = getattr(self, "__qualname__", "")
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_global else (Function, (self.__wrapped__, self._static_names))
+        return name if is_global else (Function, (self.__wrapped__, self._static_names, self._by_hand))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self._as_method, instance)
@@ -67,12 +78,15 @@ class Function(Wrapper):
     @functools.cached_property
     def _as_method(self) -> Function:
         """The object that a method is called on is static."""
-        method = Function(self.__wrapped__)
+        method = Function(self.__wrapped__, (), self._by_hand)
         method._static = self._static | {0}
         return method
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+    ) -> Traced:
+        static = [place for place in (*range(len(args)), *kwargs) if place in self._static]
+        return trace(self.__wrapped__, Call(args, kwargs, static), aliases)
 
     def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
         key: list[Any] = []
@@ -101,7 +115,7 @@ class Function(Wrapper):
             )
             found = next(filter(None, fitting), None)
             if found is None:
-                variant = Variant(self.__wrapped__, self._call(args, kwargs), loans)
+                variant = Variant(functools.partial(self._trace, args, kwargs, loans), loans, self._by_hand)
                 self._variants = [*self._variants[1 - _MOST_VARIANTS :], (structure, variant)]
                 found = variant.bind(loans, numbers)
             if found is None:
@@ -142,20 +156,6 @@ def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | s
         if p.name in names and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     )
     return {*names, *positions}
-
-
-@overload
-def jit(function: Callable[..., Any], /, *, static: str | Iterable[str] = ()) -> Function: ...
-@overload
-def jit(*, static: str | Iterable[str] = ()) -> Callable[[Callable[..., Any]], Function]: ...
-def jit(function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = ()) -> Any:
-    """Compile a function of arrays into fused kernels.
-
-    Python ints and floats among the arguments are run-time values. The parameters that `static` names
-    reach the function as they are, and each value of theirs gets its own plan.
-    """
-    names = (static,) if isinstance(static, str) else tuple(static)
-    return functools.partial(Function, static=names) if function is None else Function(function, names)
 
 
 @functools.cache

@@ -54,12 +54,15 @@ def layout_symbols(position: int, layout: Layout) -> dict[str, int]:
     return lengths | {f"s{position}_{axis}": stride for axis, stride in enumerate(layout.strides)}
 
 
-def _symbolic_strides(position: int, layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
+def symbolic_strides(position: int, layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
     """Each stride as the product of the lengths inside it, where it is that, and else as a symbol of its own."""
     strides: list[Index] = [0] * len(shape)
     packed: Index = 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (abs(layout.strides[axis]), -axis)):
-        name, stride = f"s{position}_{axis}", layout.strides[axis]
+    steps = [*map(abs, layout.strides), 1]
+    for axis in reversed(range(len(shape))):  # an axis of one element has any stride, so it gets a row-major place
+        steps[axis] = steps[axis] if layout.shape[axis] != 1 else steps[axis + 1] * (*layout.shape, 1)[axis + 1]
+    for axis in sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)):
+        name, stride = f"s{position}_{axis}", layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed)
         if shape[axis] == 1 or 0 in shape:
             continue
         sign = -1 if stride < 0 else 1
@@ -94,7 +97,7 @@ class _Recorder(Trace):
             name = f"n{position}_{axis}"
             guards.decide(f"{name} == {length}" if length <= 1 else f"{name} >= 1", True)
             shape.append(length if length <= 1 else ix.symbol(name))
-        strides = _symbolic_strides(position, layout, shape, guards)
+        strides = symbolic_strides(position, layout, shape, guards)
         dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
         self.buffers.append(Buffer(f"in{position}", layout.dtype, tuple(shape), strides, layout.alignment))
         self.layouts.append(layout)

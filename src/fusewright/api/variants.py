@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.api import trees
-from fusewright.api.tracing import Call, Leaf, Traced, layout_symbols, trace
+from fusewright.api.tracing import Leaf, Traced, layout_symbols
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan, build_plan
+from fusewright.plan.byhand import Scheduler
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
 from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY
@@ -51,16 +52,22 @@ def _device(traced: Traced, loans: Sequence[Loan], given: int) -> Device:
             f"arrays are on {' and '.join(map(str, places))}; all must be on one device. Move them first."
         )
     device, kinds = next(iter(places), HOST), dict.fromkeys(loan[0][0].name for loan in relevant)
-    if device != HOST and len(kinds) > 1:
+    if device.kind == "cuda" and len(kinds) > 1:
         raise ArgumentError(f"{' and '.join(kinds)} arrays have streams of their own. Pass one kind, through DLPack.")
     return device
 
 
 class Variant:
-    def __init__(self, function: Callable[..., Any], call: Call, loans: Sequence[Loan]) -> None:
+    def __init__(
+        self,
+        trace: Callable[[Mapping[int, int]], Traced],
+        loans: Sequence[Loan],
+        by_hand: Scheduler | Mapping[int, Scheduler] | None,
+    ) -> None:
+        """`trace` takes each input that is the same array as an earlier one."""
         self.aliases: dict[int, int] = {}
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
-            self.traced = trace(function, call, self.aliases)
+            self.traced = trace(self.aliases)
             outside = _outside_loans(self.traced) or []
             every = [*loans, *outside]
             found = _overlaps(self.traced, [layout_of(loan[0]) for loan in every], self.aliases).aliases(
@@ -75,7 +82,7 @@ class Variant:
         self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.used), None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
         graph, guards, signature = self.traced.graph, self.traced.guards, self.traced.signature
-        self.plan: Plan = build_plan(graph, guards, self.device.target, signature, self.adapter.row_major_only)
+        self.plan: Plan = build_plan(graph, guards, self.device.target, signature, self.adapter.row_major_only, by_hand)
 
     def bind(self, loans: Sequence[Loan], numbers: Sequence[Any]) -> tuple[Binding, list[Loan]] | None:
         """The binding for a call and all its loans; None if this variant does not serve it."""

@@ -87,7 +87,7 @@ class Caches:
     def keep(self, nodes: list[Node]) -> None:
         """Give each node a stage, with its axes arranged as its reader's."""
         for node in nodes:
-            (reader, use), stage = self.uses[node], self.domain.schedule.cache(node)
+            (reader, use), stage = self.uses[node], self.domain.schedule.value(node).cache("registers")
             axes = self.domain.axes[reader]
             theirs = {name: (name in axes.inner, (float(place),)) for place, name in enumerate(axes.outer + axes.inner)}
             labels = labels_of_source(theirs, stage.result_axes, use.at)

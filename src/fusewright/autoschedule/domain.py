@@ -158,7 +158,9 @@ class Domain:
 
     def loops(self, stage: Stage, *groups: Sequence[str]) -> Stage:
         """Make each group of axes that is not empty one loop, and those the stage's innermost."""
-        stage.reorder([list(stage.axes).index(name) for group in groups for name in group])
+        order = [list(stage.axes).index(name) for group in groups for name in group]
+        if order != list(range(len(stage.axes) - len(order), len(stage.axes))):
+            stage.reorder(order)
         position = -1
         for group in reversed([group for group in groups if group]):
             for _ in group[1:]:

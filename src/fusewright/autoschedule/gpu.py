@@ -35,7 +35,7 @@ def _vector_width(domain: Domain, ragged: bool) -> int:
     large = [flat for stage, flat in walks if ix.names(flat.address).issuperset(domain.axes[stage].outer)]
     if not large:
         return 1
-    width = VECTOR_BYTES // max(flat.buffer.dtype.itemsize for flat in large)
+    width = max(1, VECTOR_BYTES // max(flat.buffer.dtype.itemsize for flat in large))
     for stage in stages:
         if not ragged or domain.contiguous(stage) != domain.fastest(stage):
             width = guards.assume_multiple(domain.extent(stage, domain.contiguous(stage)), width)

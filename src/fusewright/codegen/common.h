@@ -36,6 +36,37 @@ template <int M, int BIAS, int BITS> INLINE float fw_decode(u32 code, u32 specia
   return fw_bitcast<float>(bits | code >> (BITS - 1) << 31);
 }
 
+INLINE float fw_round_bfloat16(float x) {
+#ifdef __CUDA_ARCH__  // the paired conversion runs at four times the rate of the single one, and leaves a float32
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  return __uint_as_float(pair);
+#else
+  const u32 bits = fw_bitcast<u32>(x);
+  return fw_bitcast<float>((x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+#endif
+}
+
+INLINE u16 fw_to_float16(float x) {
+#ifdef __CUDA_ARCH__
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  return fw_encode<10, 15, 16>(x, 65536.0f, 0x7e00);
+#endif
+}
+
+INLINE float fw_from_float16(u16 x) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+#else
+  return fw_decode<10, 15, 16>(x, 0x7c00);
+#endif
+}
+
 INLINE float fw_from_bfloat16(u16 x) { return fw_bitcast<float>((u32)x << 16); }
 
 INLINE u16 fw_to_bfloat16(float x) { return fw_bitcast<u32>(fw_round_bfloat16(x)) >> 16; }
@@ -83,4 +114,40 @@ template <class F, class Bits> INLINE F fw_greater(F a, F b) {
   const F tie = fw_bitcast<F>((Bits)(fw_bitcast<Bits>(a) & fw_bitcast<Bits>(b)));
   const F ordered = a > b ? a : b;
   return a != a ? a : a == b ? tie : ordered;
+}
+
+INLINE float fw_max(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return fw_greater<float, u32>(a, b);
+#endif
+}
+INLINE double fw_max(double a, double b) { return fw_greater<double, u64>(a, b); }
+
+INLINE float fw_min(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return -fw_greater<float, u32>(-a, -b);
+#endif
+}
+INLINE double fw_min(double a, double b) { return -fw_greater<double, u64>(-a, -b); }
+
+template <class F> struct fw_triple {
+  F fields[3];
+};
+
+// Joins two of (count, mean, sum of squared deviations). Their order changes no bit of the result, so
+// that both sides of a shuffle end alike.
+template <class T> INLINE T fw_welford(T one, T other) {
+  const bool leads = one.fields[0] != other.fields[0] ? one.fields[0] > other.fields[0] : one.fields[1] < other.fields[1];
+  const T a = leads ? one : other, b = leads ? other : one;
+  const auto count = a.fields[0] + b.fields[0], share = b.fields[0] / count, gap = b.fields[1] - a.fields[1];
+  // A gap that is not finite would turn an infinite or a huge mean into NaN.
+  const auto mean = gap - gap == 0 ? a.fields[1] + gap * share : a.fields[1] * (1 - share) + b.fields[1] * share;
+  const T both = {{count, mean, a.fields[2] + b.fields[2] + gap * gap * (a.fields[0] * share)}};
+  return b.fields[0] == 0 ? a : both;
 }

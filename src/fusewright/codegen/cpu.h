@@ -6,20 +6,6 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
   return to;
 }
 
-INLINE float fw_round_bfloat16(float x) {
-  const u32 bits = fw_bitcast<u32>(x);
-  return fw_bitcast<float>((x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
-}
-
-INLINE u16 fw_to_float16(float x) { return fw_encode<10, 15, 16>(x, 65536.0f, 0x7e00); }
-
-INLINE float fw_from_float16(u16 x) { return fw_decode<10, 15, 16>(x, 0x7c00); }
-
-INLINE float fw_max(float a, float b) { return fw_greater<float, u32>(a, b); }
-INLINE double fw_max(double a, double b) { return fw_greater<double, u64>(a, b); }
-
-template <class F> INLINE F fw_min(F a, F b) { return -fw_max(-a, -b); }
-
 INLINE void fw_atomic_max(i64* to, i64 x) {
   i64 seen = __atomic_load_n(to, __ATOMIC_RELAXED);
   while (seen < x && !__atomic_compare_exchange_n(to, &seen, x, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from fusewright.codegen.printer import Printer
 from fusewright.ir.graph import Failure
 from fusewright.lower.loops import For
+from fusewright.schedule.nest import BLOCKS
 
 
 class CpuPrinter(Printer):
     dialect, maths_prefix = "cpu", "__builtin_"
 
     def function(self, name: str, body: Sequence[str]) -> str:
-        blocks = self.index(self.program.parallel.get("block.x", 1))
+        blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
         parameters = self.parameters()
         # The body is a function of its own because OpenMP's outlining forgets __restrict__.
         declared = "".join(f", {kind} {parameter}" for kind, parameter in parameters)
@@ -25,18 +26,21 @@ class CpuPrinter(Printer):
         return "\n".join(
             [
                 "typedef i64 idx; typedef u64 uidx;",
-                f"static __attribute__((noinline)) void block(const idx bx, int* failure{declared}) {{",
-                *(f"  {line}" for line in body),
+                f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
+                *(f"  {line}" for line in (*indices, *body)),
                 "}\n",
                 f'extern "C" int {name}(const u64* slots, int threaded) {{',
                 *unpacked,
                 "  int failure = 0;",
                 f"  #pragma omp parallel for schedule(static) if (threaded && {blocks} > 1)",
-                f"  for (idx bx = 0; bx < {blocks}; ++bx) block(bx, &failure{passed});",
+                f"  for (idx number = 0; number < {blocks}; ++number) block(number, &failure{passed});",
                 "  return failure;",
                 "}",
             ]
         )
+
+    def pointer(self, element: str) -> str:
+        return f"{element}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
         return "#pragma omp simd" if loop.binding == "vector" else None

@@ -9,13 +9,13 @@ import functools
 import re
 from pathlib import Path
 
-_HELPER = re.compile(r"\bfw_\w+(?=[(<])")
+_HELPER = re.compile(r"\bfw_\w+")
 
 
 @functools.cache
 def _definitions(dialect: str) -> tuple[str, dict[str, str]]:
     always, named = [], {}
-    for file in (dialect, "common"):
+    for file in ("common", dialect):
         for block in Path(__file__).with_name(f"{file}.h").read_text().strip().split("\n\n"):
             if found := _HELPER.search(block):
                 named[found[0]] = block

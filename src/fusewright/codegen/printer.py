@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fusewright.codegen.helpers import with_helpers
 from fusewright.ir import dtypes as dt
@@ -18,16 +19,21 @@ from fusewright.ir.graph import Failure, Node, constant_value, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import Argument, KernelCode
 from fusewright.lower.loops import Block, For, If, Let, Move, Program, Statement, Store, scalars, statements
+from fusewright.schedule.nest import PARALLEL, THREADS
 
 _PACK_CODES = {dt.float64: "d", dt.int64: "q", dt.uint64: "Q"}
 
 
 def c_type(dtype: DType) -> str:
     """Bools and narrow floats are held as their bits."""
+    if field := dt.field_of(dtype):
+        return f"fw_triple<{c_type(field)}>"
     return {dt.float32: "float", dt.float64: "double"}.get(dtype) or f"{'i' if dtype.kind == 'i' else 'u'}{dtype.bits}"
 
 
-def literal(value: object, dtype: DType) -> str:
+def literal(value: Any, dtype: DType) -> str:
+    if field := dt.field_of(dtype):
+        return _tuple([literal(number, field) for number in value], dtype)
     raw = dtype.numpy.type(value)
     bits = f"{int(raw.view(dt.unsigned(dtype.bits).numpy)):#x}{'ull' if dtype.bits == 64 else 'u'}"
     if dtype.kind != "f" or dt.is_narrow(dtype):
@@ -35,6 +41,10 @@ def literal(value: object, dtype: DType) -> str:
     if not math.isfinite(raw):
         return f"fw_bitcast<{c_type(dtype)}>({bits})"
     return f"({float(raw)!r}{'f' if dtype is dt.float32 else ''})"
+
+
+def _tuple(fields: Sequence[str], dtype: DType) -> str:
+    return f"{c_type(dtype)}{{{{{', '.join(fields)}}}}}"
 
 
 def _cast(x: str, source: DType, dtype: DType) -> str:
@@ -60,12 +70,13 @@ class Printer(abc.ABC):
         self.lines: list[str] = []
         self.depth = 0
         self.known: dict[Node, str] = {}  # what the enclosing Lets have computed
-        self.pointers: dict[str, tuple[str, DType]] = {}
+        self.pointers: dict[Buffer, str] = {}
+        self.shared_bytes = 0
         self.arguments: dict[Argument, tuple[str, str]] = {}
         self.failures: list[Failure] = []
         self.temporaries = itertools.count()
         every = list(statements(program.body))
-        self.written = {s.dest.attr.source.name for s in every if isinstance(s, Store | Move)}
+        self.written = {s.dest.attr.source for s in every if isinstance(s, Store | Move)}
         reads = (node for node in toposort(n for s in every for n in scalars(s)) if node.op == "read")
         self.on_chip: list[Buffer] = list(
             dict.fromkeys(n.attr.source for n in reads if n.attr.source.space != "global")
@@ -74,6 +85,10 @@ class Printer(abc.ABC):
     @abc.abstractmethod
     def function(self, name: str, body: Sequence[str]) -> str:
         """The whole kernel around its printed body."""
+
+    @abc.abstractmethod
+    def pointer(self, element: str) -> str:
+        """The type of an array's parameter."""
 
     @abc.abstractmethod
     def pragma(self, loop: For) -> str | None: ...
@@ -86,24 +101,45 @@ class Printer(abc.ABC):
             self.emit(self.declaration(buffer))
         self.block(self.program.body)
         source = with_helpers(self.dialect, self.function(name, self.lines))
-        parallel = self.program.parallel
-        width, height = (ix.evaluate(parallel.get(binding, 1), {}) for binding in ("thread.x", "thread.y"))
         return KernelCode(
             name,
             source,
             self.program.target,
             tuple(self.pointers),
+            tuple(buffer for buffer in self.pointers if buffer in self.written),
             tuple(self.arguments),
-            parallel.get("block.x", 1),
-            (width, height),
+            self.blocks,
+            self.extent("cluster"),
+            self.threads,
+            self.shared_bytes,
             tuple(self.failures),
         )
+
+    def extent(self, binding: str) -> int:
+        return ix.evaluate(self.program.parallel.get(binding, 1), {})
+
+    @property
+    def threads(self) -> tuple[int, int]:
+        return self.extent("thread.x"), self.extent("thread.y") * self.extent("thread.z")
+
+    @property
+    def blocks(self) -> Index:
+        return ix.product(extent for binding, extent in self.program.parallel.items() if binding not in THREADS)
+
+    def unflattened(self, flat: str, bindings: Sequence[str]) -> list[str]:
+        """Declares the variables of these bindings, the fastest first, from one number."""
+        used, lines = [binding for binding in bindings if binding in self.program.parallel], []
+        for binding in used[:-1]:
+            extent = f"(uidx)({self.index(self.program.parallel[binding])})"
+            lines.append(f"const idx {PARALLEL[binding]} = {flat} % {extent};")
+            flat += f" / {extent}"
+        return lines + [f"const idx {PARALLEL[binding]} = {flat};" for binding in used[-1:]]
 
     def parameters(self) -> list[tuple[str, str]]:
         """The type and name of each."""
         pointers = [
-            (f"{'' if buffer in self.written else 'const '}{c_type(dtype)}* __restrict__", name)
-            for buffer, (name, dtype) in self.pointers.items()
+            (self.pointer(f"{'' if buffer in self.written else 'const '}{c_type(buffer.dtype)}"), name)
+            for buffer, name in self.pointers.items()
         ]
         return pointers + [(kind, name) for name, kind in self.arguments.values()]
 
@@ -142,12 +178,12 @@ class Printer(abc.ABC):
     def declaration(self, buffer: Buffer) -> str:
         return f"alignas(64) {c_type(buffer.dtype)} {buffer.name}[{buffer.size}];"
 
+    def array(self, buffer: Buffer) -> str:
+        return self.pointers.setdefault(buffer, f"p{len(self.pointers)}") if buffer.space == "global" else buffer.name
+
     def place(self, read: Node) -> str:
         buffer, (address,), _ = read.attr
-        name = buffer.name
-        if buffer.space == "global":
-            name, _ = self.pointers.setdefault(buffer.name, (f"p{len(self.pointers)}", buffer.dtype))
-        return f"{name}[{self.index(address)}]"
+        return f"{self.array(buffer)}[{self.index(address)}]"
 
     def assignment(self, dest: Node, value: str) -> str:
         return f"{self.place(dest)} = {value};"
@@ -156,7 +192,9 @@ class Printer(abc.ABC):
         match node.op:
             case "read":
                 value = self.place(node) + (" != 0" if node.dtype is dt.bool_ else "")  # any byte may be true
-                return f"{self.condition(node.attr.when)} ? {value} : 0" if node.attr.when else value
+                return (
+                    f"{self.condition(node.attr.when)} ? {value} : {c_type(node.dtype)}()" if node.attr.when else value
+                )
             case "index":
                 return self.index(node.attr)
             case "holds":
@@ -168,6 +206,10 @@ class Printer(abc.ABC):
                 return re.sub(r"@(\w+)", rf"{self.maths_prefix}\g<1>{'f' if dtype is dt.float32 else ''}", spelling)
             case "cast":
                 return _cast(args[0], node.args[0].dtype, node.dtype)
+            case "tuple":
+                return _tuple(args, node.dtype)
+            case "field":
+                return f"{args[0]}.fields[{node.attr}]"
             case "round":
                 return f"fw_round_{node.attr}({args[0]})"
             case "bitcast":

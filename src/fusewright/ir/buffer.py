@@ -23,11 +23,17 @@ class Buffer:
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     alignment: int = VECTOR_BYTES
-    space: Literal["global", "shared", "local"] = "global"
+    space: Literal["global", "shared", "cluster", "local"] = (
+        "global"  # "cluster" is shared memory that other blocks read
+    )
 
     @property
     def size(self) -> Index:
         return ix.product(self.shape)
+
+    @property
+    def static_bytes(self) -> int:
+        return ix.evaluate(self.size, {}) * self.dtype.itemsize
 
     def address(self, index: Sequence[Index]) -> Index:
         return ix.dot(index, self.strides)

@@ -20,6 +20,7 @@ class DType:
     name: str
     kind: str
     bits: int
+    _field: DType | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -39,6 +40,8 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self._field:
+            return np.dtype([("", self._field.numpy)] * 3)
         return np.dtype(getattr(ml_dtypes, self.name, self.name))
 
 
@@ -59,6 +62,8 @@ float32 = DType("float32", "f", 32)
 float64 = DType("float64", "f", 64)
 
 DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
+#: Three floats as one element, for a reduction that carries several numbers. No user's array has such a dtype.
+TRIPLES = {dtype: DType(f"{dtype}x3", "t", 3 * dtype.bits, dtype) for dtype in (float32, float64)}
 _PYTHON_TYPES: dict[Any, DType] = {bool: bool_, int: int64, float: float64}
 
 
@@ -97,6 +102,11 @@ def is_narrow(dtype: DType) -> bool:
 
 def compute_dtype(dtype: DType) -> DType:
     return float32 if is_narrow(dtype) else dtype
+
+
+def field_of(dtype: DType) -> DType | None:
+    """The dtype of a triple's fields."""
+    return dtype._field
 
 
 def unsigned(bits: int) -> DType:

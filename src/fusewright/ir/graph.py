@@ -10,6 +10,8 @@
 | cast      | x                           |                  | x[i] converted                              |
 | bitcast   | x                           |                  | the bits of x[i]                            |
 | check     | ok                          | Failure          | ok[i]; the call fails if it is false        |
+| tuple     | three floats of one shape   |                  | their elements as one, for a reduction      |
+| field     | x, of tuples                | position         | that one of x[i]                            |
 | broadcast | x of the same rank          |                  | axes of length 1 repeat                     |
 | permute   | x                           | axes             | as in numpy.transpose                       |
 | reshape   | x                           |                  | in row-major order                          |
@@ -38,7 +40,7 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.index import Index
 
 VIEWS = frozenset({"broadcast", "permute", "reshape", "slice", "copy"})
-ELEMENTWISE = frozenset({"map", "cast", "bitcast", "check"})
+ELEMENTWISE = frozenset({"map", "cast", "bitcast", "check", "tuple", "field"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)

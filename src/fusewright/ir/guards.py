@@ -8,6 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from fusewright.ir import index as ix
+from fusewright.ir.errors import TracingError
 from fusewright.ir.index import Index
 
 _NAME = re.compile(r"[a-z_]\w*")
@@ -30,6 +31,7 @@ class Guards:
         self.typical: dict[str, Any] = {}
         self.steps: dict[Step, None] = {}
         self.per_call: set[str] = set()  # symbols that follow Python numbers, not array layouts
+        self.unknown: set[str] = set()  # symbols that no call has given yet, whose typical values are made up
         self._defined: dict[str, str] = {}
         self._equal: dict[str, Index] = {}
 
@@ -44,8 +46,31 @@ class Guards:
         self.steps |= fork.steps
         self.per_call |= fork.per_call
 
+    def given(self, symbols: dict[str, Any]) -> tuple[Guards, str | None]:
+        """A fork whose typical values are a real call's, and the first condition that the call fails."""
+        twin = self.fork()
+        twin.typical, twin.unknown = dict(symbols), set()
+        meanings: dict[str, str] = {}
+        for name, source in self.steps:
+            value = eval(source, BUILTINS | twin.typical)
+            meaning = _NAME.sub(lambda found: meanings.get(found[0], found[0]), source)
+            if name:
+                twin.typical[name], meanings[name] = value, f"({meaning})"
+            elif not value:
+                return twin, meaning
+        return twin, None
+
     def is_per_call(self, source: str) -> bool:
         return not self.per_call.isdisjoint(_NAME.findall(source))
+
+    def is_unknown(self, x: object) -> bool:
+        return bool(self.unknown) and not self.unknown.isdisjoint(_NAME.findall(str(x)))
+
+    def require_known(self, x: object) -> None:
+        if self.is_unknown(x):
+            raise TracingError(
+                f"the value of {x} is needed now, but only a call will give it. Declare that length as an int."
+            )
 
     def define(self, source: str, value: Any, name: str | None = None) -> str:
         """Name a value that the host computes from other symbols."""
@@ -55,6 +80,8 @@ class Guards:
             self.steps[Step(name, source)] = None
             if self.is_per_call(source):
                 self.per_call.add(name)
+            if self.is_unknown(source):
+                self.unknown.add(name)
         return self._defined[source]
 
     def decide(self, source: str, outcome: bool) -> bool:
@@ -64,6 +91,10 @@ class Guards:
     def value(self, x: Index) -> int:
         """The typical value. Choices made with it alone may affect speed, never results."""
         return ix.evaluate(x, self.typical)
+
+    def shown(self, x: Index) -> Index:
+        """For messages."""
+        return self.resolve(x) if self.is_unknown(self.resolve(x)) else self.value(self.resolve(x))
 
     def resolve(self, x: Index) -> Index:
         return ix.substitute(x, self._equal)
@@ -76,11 +107,16 @@ class Guards:
             return False
         return self.decide(f"{a} <= {b}", self.value(a) <= self.value(b))
 
+    def allows(self, x: Index, limit: int) -> bool:
+        """As `at_most`, but what is still unknown is given the benefit of the doubt."""
+        return self.is_unknown(self.resolve(x)) or self.at_most(x, limit)
+
     def equal(self, a: Index, b: Index) -> bool:
+        """Unknown lengths are taken to be equal, since an op asks only where it needs that."""
         a, b = self.resolve(a), self.resolve(b)
         if isinstance(a - b, int):
             return a == b
-        if not self.decide(f"{a} == {b}", self.value(a) == self.value(b)):
+        if not self.decide(f"{a} == {b}", self.value(a) == self.value(b) or self.is_unknown(a - b)):
             return False
         for old, new in sorted([(b, a), (a, b)], key=lambda pair: not self.is_per_call(str(pair[0]))):
             name = ix.lone_symbol(old)
@@ -91,7 +127,8 @@ class Guards:
 
     def fix(self, x: Index) -> int:
         """Specialise the plan to the typical value."""
-        value = self.value(x)
+        self.require_known(self.resolve(x))
+        value = self.value(self.resolve(x))
         self.equal(x, value)
         return value
 
@@ -143,7 +180,7 @@ class Guards:
         if _is_extent(x) and self.value(x) % self.value(divisor) == 0:
             shared = ix.common_factor(x, divisor)
             x, divisor = x // shared, divisor // shared
-            if isinstance(divisor, int):
+            if isinstance(divisor, int) and not self.is_unknown(x):
                 self.assume_multiple(x, divisor)
         return self.resolve(x) // divisor
 

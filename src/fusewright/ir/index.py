@@ -39,7 +39,8 @@ class Atom:
         return self.key < other.key
 
     def __repr__(self) -> str:
-        return f"(({self.args[0]}) {self.op} ({self.args[1]}))" if self.args else self.name
+        operands = (text if (text := str(x)).isidentifier() or text.isdigit() else f"({text})" for x in self.args)
+        return f"({f' {self.op} '.join(operands)})" if self.args else self.name
 
 
 class Expr:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Failure
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
@@ -24,8 +25,11 @@ class KernelCode:
     name: str
     source: str
     target: Target
-    buffers: tuple[str, ...]
+    buffers: tuple[Buffer, ...]
+    written: tuple[Buffer, ...]
     arguments: tuple[Argument, ...]
     blocks: Index
+    cluster: int  # blocks
     threads: tuple[int, int]
+    shared_bytes: int
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+#: What every GPU allows.
+MOST_THREADS, MOST_BLOCKS_IN_CLUSTER = 1024, 8
+
 
 @dataclass(frozen=True)
 class Target:
@@ -14,11 +17,15 @@ class Target:
     warp: int = 1
     max_threads: int = 1
     shared_bytes: int = 0
-    local_bytes: int = 256 * 1024  # for one thread; well inside a worker's stack
+    local_bytes: int = 2048 * 1024  # for one thread; inside a worker's stack
 
     @property
     def is_gpu(self) -> bool:
         return self.kind != "cpu"
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.arch >= 90
 
     def __str__(self) -> str:
         return f"cuda sm_{self.arch}" if self.is_gpu else "cpu"
@@ -27,5 +34,6 @@ class Target:
 CPU = Target("cpu")
 
 
-def cuda_target(arch: int, processors: int = 132) -> Target:
-    return Target("cuda", arch, processors, warp=32, max_threads=1024, shared_bytes=48 * 1024, local_bytes=1024)
+def cuda_target(arch: int, processors: int = 132, shared_bytes: int = 227 * 1024) -> Target:
+    """The defaults are an H100's."""
+    return Target("cuda", arch, processors, 32, MOST_THREADS, shared_bytes, local_bytes=1024)

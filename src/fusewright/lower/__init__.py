@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fusewright.lower.barriers import place_barriers
 from fusewright.lower.loops import Program
 from fusewright.lower.roundings import fuse_roundings
 from fusewright.lower.stages import build_loops
@@ -13,8 +14,9 @@ from fusewright.schedule import Verified
 
 __all__ = ["Program", "lower"]
 
+# Barriers go before tails, which must not give threads different paths to one.
 # Tails go before vectors: only a vector loop that has lost its mask can use wide accesses.
-PASSES: tuple[Callable[[Program], Program], ...] = (fuse_roundings, peel_tails, widen_accesses)
+PASSES: tuple[Callable[[Program], Program], ...] = (fuse_roundings, place_barriers, peel_tails, widen_accesses)
 
 
 def lower(schedule: Verified) -> Program:

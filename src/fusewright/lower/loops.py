@@ -1,5 +1,6 @@
 """The loop IR: statements over the scalars of `schedule.inline`, whose reads now have one flat address.
 
+A read of another block's shared memory has that block's place in the cluster as a second index.
 Lowering adds two scalars: "shuffle" (its argument in the lane whose number differs in bit `attr`) and
 "round" (its float32 argument rounded to the dtype `attr`, as a float32).
 """
@@ -21,7 +22,10 @@ Block: TypeAlias = "tuple[Statement, ...]"
 
 @dataclass(frozen=True)
 class For:
-    """Runs while each of `until` is below 0. With `resumes`, it goes on from where the last loop stopped."""
+    """Runs while each of `until` is below 0. With `resumes`, it goes on from where the last loop stopped.
+
+    A `shared` loop holds several stages, and every thread takes all its steps.
+    """
 
     name: str
     extent: Index
@@ -29,6 +33,7 @@ class For:
     body: Block
     until: tuple[Index, ...] = ()
     resumes: bool = False
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,9 @@ class Move:
 
 @dataclass(frozen=True)
 class Barrier:
-    pass
+    """Waits for the block's threads, or the cluster's."""
+
+    cluster: bool = False
 
 
 Statement: TypeAlias = For | If | Let | Store | Move | Barrier
@@ -78,6 +85,7 @@ class Program:
     parallel: Mapping[str, Index]
     target: Target
     wide_index: bool
+    contended: Mapping[str, str]
 
 
 def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Node:

@@ -11,8 +11,14 @@ from fusewright.lower.allreduce import all_reduce, combined, each_element
 from fusewright.lower.loops import Block, For, If, Let, Program, Store
 from fusewright.schedule import Verified
 from fusewright.schedule.inline import own_indices
-from fusewright.schedule.nest import PARALLEL, Loop
-from fusewright.schedule.verify import Placed
+from fusewright.schedule.nest import Loop
+from fusewright.schedule.placed import Placed
+
+
+def _needs_mask(node: Node) -> bool:
+    if node.op == "read":
+        return node.attr.source.space != "local" or not all(isinstance(x, int) for x in node.attr.at)
+    return node.op in ("check", "bind")
 
 
 def _invariants(placed: Placed, loops: Sequence[Loop]) -> tuple[Node, ...]:
@@ -21,8 +27,7 @@ def _invariants(placed: Placed, loops: Sequence[Loop]) -> tuple[Node, ...]:
     fixed: set[Node] = set()
     found: dict[Node, None] = {}
     for node in toposort([placed.value]):
-        unsafe = node.op in ("check", "bind") or (node.op == "read" and node.attr.source.space == "global")
-        if not unsafe and fixed.issuperset(node.args) and variables.isdisjoint(ix.names(*own_indices(node))):
+        if not _needs_mask(node) and fixed.issuperset(node.args) and variables.isdisjoint(ix.names(*own_indices(node))):
             fixed.add(node)
         else:
             found |= dict.fromkeys(arg for arg in node.args if arg in fixed and arg.op in ELEMENTWISE)
@@ -39,21 +44,28 @@ def _nest(loops: Sequence[Loop], masks: Sequence[Index], body: Block) -> Block:
 
 
 def _stage(placed: Placed, schedule: Verified) -> Block:
-    loops = [loop for loop in placed.loops if loop.binding not in PARALLEL and loop.extent != 1]
-    hoisted = (Let(values),) if loops and (values := _invariants(placed, loops)) else ()
-    if reduction := placed.reduction:
-        start = each_element(placed.dest.attr.source, lambda total, _: (Store(total, reduction.identity),))
-        step = Store(placed.dest, combined(reduction, placed.dest, placed.value))
-        return (*start, *hoisted, *_nest(loops, placed.masks, (step,)), *all_reduce(placed, schedule))
-    masks, node = list(placed.masks), placed.stage.node
-    if placed.stage.role == "store":  # of the replicas that hold a value, one stores
-        bound = {loop.binding for loop in placed.loops}
-        spare = [ix.variable(PARALLEL[name], extent) for name, extent in schedule.parallel.items() if name not in bound]
-        masks += ix.conditions(variable - 1 for variable in spare)
-    store = Store(placed.dest, placed.value, placed.predicate, atomic_max=node.op == "scatter" and node.attr == "max")
-    return (*hoisted, *_nest(loops, masks, (store,)))
+    node = placed.stage.node
+    if placed.reduces:
+        store = Store(placed.dest, combined(node.attr, placed.dest, placed.value))
+    else:
+        store = Store(
+            placed.dest, placed.value, placed.predicate, atomic_max=node.op == "scatter" and node.attr == "max"
+        )
+    hosting = max((depth for depth, _ in placed.guests), default=0)
+    own = placed.loops[hosting:]
+    hoisted = (Let(values),) if own and (values := _invariants(placed, own)) else ()
+    body: Block = (If((), (*hoisted, *_nest(own, placed.masks, (store,)))),)  # a scope for the stage's names
+    for depth in reversed(range(hosting + 1)):
+        body = (*(s for at, guest in placed.guests if at == depth for s in _stage(guest, schedule)), *body)
+        if depth:
+            loop = placed.loops[depth - 1]
+            body = (For(loop.name, loop.extent, loop.binding, body, shared=True),)
+    if not placed.reduces:
+        return body
+    start = each_element(placed.dest.attr.source, lambda total, _: (Store(total, node.attr.identity),))
+    return (*start, *body, *all_reduce(node.attr, placed.dest.attr.source, placed.reduces, schedule))
 
 
 def build_loops(schedule: Verified) -> Program:
-    body = tuple(If((), _stage(placed, schedule)) for placed in schedule.stages)  # a scope for each stage's names
-    return Program(body, schedule.parallel, schedule.target, schedule.wide_index)
+    body = tuple(statement for placed in schedule.stages for statement in _stage(placed, schedule))
+    return Program(body, schedule.parallel, schedule.target, schedule.wide_index, schedule.contended)

@@ -40,14 +40,24 @@ def _without(block: Block, masks: Mapping[Index, object]) -> Block:
     return transform(block, rule)
 
 
+def _exchanges(statement: Statement) -> bool:
+    return isinstance(statement, Barrier) or any(node.op == "shuffle" for node in toposort(scalars(statement)))
+
+
 def _peel_loop(statement: Statement) -> Sequence[Statement]:
-    if not isinstance(statement, For) or statement.binding != "serial":
+    if (
+        not isinstance(statement, For)
+        or statement.binding != "serial"
+        or any(map(_exchanges, statements(statement.body)))
+    ):
         return [statement]
     masks = {mask: ends for mask, ends in _masks(statement.body, {}).items() if _grows_with(mask, statement.name)}
     if not masks:
         return [statement]
     some, full = (ix.conditions(ends) for ends in zip(*masks.values(), strict=True))
     fast = replace(statement, body=_without(statement.body, masks), until=full)
+    if any(isinstance(inner, For) and inner.shared for inner in statements((statement,))):
+        return [fast, replace(statement, resumes=True)]  # one stage's mask does not end the others' work
     return [fast] if some == full else [fast, replace(statement, until=some, resumes=True)]
 
 
@@ -57,8 +67,7 @@ def _splits_vectors(block: Block) -> bool:
 
 def _forbids_choice(statement: Statement) -> bool:
     """Threads that exchange values must take one path, and serial loops are peeled instead."""
-    shuffles = any(node.op == "shuffle" for node in toposort(scalars(statement)))
-    return shuffles or isinstance(statement, Barrier) or (isinstance(statement, For) and statement.binding == "serial")
+    return _exchanges(statement) or (isinstance(statement, For) and statement.binding == "serial")
 
 
 def peel_tails(program: Program) -> Program:

@@ -18,8 +18,8 @@ _WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is wort
 
 def _width(read: Node, loop: For, per_lane: set[Node]) -> int:
     """How many lanes one access to memory can serve."""
-    buffer, (address,), when = read.attr
-    if buffer.space != "global" or ix.slope(address, loop.name) != 1:
+    buffer, (address, *remote), when = read.attr
+    if buffer.space == "local" or remote or ix.slope(address, loop.name) != 1:
         return 1
     if loop.name in ix.names(*when) or not per_lane.isdisjoint(read.args):
         return 1

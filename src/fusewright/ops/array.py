@@ -14,7 +14,7 @@ from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
 from fusewright.ops import number
-from fusewright.ops.trace import current, guards
+from fusewright.ops.trace import current, guards, resuming
 
 
 class View(NamedTuple):
@@ -48,7 +48,7 @@ def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callab
 
 
 class Array:
-    """An array inside a `fw.jit` function. It has a shape and a dtype, but no values yet."""
+    """An array inside a `fw.jit` function or a `fw.Fusion`. It has a shape and a dtype, but no values yet."""
 
     __array_ufunc__ = None  # makes `real_array * traced` reach our reflected operators
 
@@ -61,7 +61,9 @@ class Array:
     @property
     def node(self) -> Node:
         if self._trace is not current():
-            raise TracingError("an array left over from an earlier trace was used. Pass it as an argument instead.")
+            raise TracingError(
+                "an array left over from an earlier trace, or of another fusion, was used. Pass it as an argument."
+            )
         if self.storage.node is not self._first_value:
             self.require_true_view()
         return self.view_of(self.storage.node)
@@ -88,10 +90,12 @@ class Array:
             shape, dense = view.shape, dense and view.op == "reshape"
 
     @property
+    @resuming
     def extents(self) -> tuple[Index, ...]:
         return tuple(map(guards().resolve, self.views[-1].shape if self.views else self.storage.node.shape))
 
     @property
+    @resuming
     def shape(self) -> tuple[int, ...]:
         """The lengths of the axes. Each behaves as an int, but may stand for every call's length."""
         return tuple(map(number.wrap, self.extents))
@@ -105,11 +109,13 @@ class Array:
         return len(self.extents)
 
     @property
+    @resuming
     def size(self) -> int:
         size: int = number.wrap(ix.product(self.extents))
         return size
 
     @property
+    @resuming
     def T(self) -> Array:
         if self.ndim != 2:
             raise ShapeError(f".T needs a matrix, got shape {described(self.extents)}. Use .mT or fw.permute_dims.")
@@ -126,6 +132,7 @@ class Array:
         """The fusewright module, so that code written against the array API standard can be traced."""
         return sys.modules[__name__.partition(".")[0]]
 
+    @resuming
     def __len__(self) -> int:
         if not self.ndim:
             raise ArgumentError("a 0-d array has no length.")
@@ -136,7 +143,7 @@ class Array:
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TracingError(
-            "an array's values are not known while a fw.jit function is traced, so Python and other libraries "
+            "an array's values are not known while a function or fusion is traced, so Python and other libraries "
             "cannot branch on them or read them. Use fw.where and the other fw functions instead."
         )
 
@@ -175,6 +182,7 @@ class Array:
     def reshape(self, *shape: Any) -> Array:
         return ops.views.reshape(self, shape[0] if len(shape) == 1 else shape)
 
+    @resuming
     def copy(self) -> Array:
         return Array(self.node)
 
@@ -188,9 +196,9 @@ def as_array(value: Any) -> Array:
     return captured
 
 
-def described(shape: Sequence[Index]) -> tuple[int, ...]:
+def described(shape: Sequence[Index]) -> tuple[Index, ...]:
     """A shape as the user knows it, for messages."""
-    return tuple(map(guards().value, shape))
+    return tuple(map(guards().shown, shape))
 
 
 def normalize_axis(axis: Any, ndim: int) -> int:

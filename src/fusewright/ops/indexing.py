@@ -65,7 +65,7 @@ def _slice(x: Array, axis: int, key: slice) -> Array:
     distance = stop - start if step > 0 else start - stop
     if at_most(distance, 0):
         return views.sliced(x, axis, 0, 0)
-    if guards().value(distance) % step == 0:
+    if guards().value(distance) % step == 0 and not guards().is_unknown(distance):
         guards().assume_multiple(distance, abs(step))
     return views.sliced(x, axis, start, ix.ceil_div(guards().resolve(distance), abs(step)), step)
 

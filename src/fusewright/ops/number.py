@@ -11,7 +11,7 @@ import numpy as np
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.index import Index
-from fusewright.ops.trace import guards
+from fusewright.ops.trace import current, guards, resuming
 
 _POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _ARITHMETIC = _POLYNOMIAL | {"/": operator.truediv, "//": operator.floordiv, "%": operator.mod, "**": operator.pow}
@@ -19,6 +19,7 @@ _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": ope
 
 
 def _method(apply: Callable[[str, Any, Any], Any], sign: str, swap: bool = False) -> Callable[..., Any]:
+    @resuming
     def method(self: Number, other: Any) -> Any:
         other = plain(other)
         if not isinstance(other, int | float | Number):
@@ -62,21 +63,24 @@ class Number:
     actual value (`range(n)`, `math.sqrt(x)`) guards the plan on that value.
     """
 
-    __slots__ = ("term",)
+    __slots__ = ("_trace", "term")
     __array_priority__ = 100
 
     def __init__(self, term: ix.Expr | str) -> None:
         self.term = term  # a polynomial for an int, a symbol's name for a float
+        self._trace = current()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(n, int)` takes the same branch in a trace as outside one."""
         return int if isinstance(self.term, ix.Expr) else float
 
+    @resuming
     def fixed(self) -> Any:
         if isinstance(self.term, ix.Expr):
             return guards().fix(self.term)
         value = typical(self)
+        guards().require_known(self.term)
         guards().decide(f"{self.term}.hex() == {value.hex()!r}", True)  # tells -0.0 from 0.0, and matches NaN
         return value
 
@@ -92,7 +96,7 @@ class Number:
     __eq__ = _method(_compare, "==")
 
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
-    __hash__, __round__, __format__, __str__ = _fixing(hash), _fixing(round), _fixing(format), _fixing(str)
+    __hash__, __round__, __format__ = _fixing(hash), _fixing(round), _fixing(format)
     __trunc__, __invert__ = _fixing(int), _fixing(operator.invert)
     __and__ = __rand__ = _fixing(operator.and_)
     __or__ = __ror__ = _fixing(operator.or_)
@@ -104,6 +108,7 @@ class Number:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self.fixed(), dtype)
 
+    @resuming
     def __bool__(self) -> bool:
         return not _compare("==", self, 0)
 
@@ -117,7 +122,7 @@ class Number:
         return (0 - self) if self <= 0 else self
 
     def __repr__(self) -> str:
-        return str(self)
+        return str(self.term if self._trace.guards.is_unknown(self.term) else self.fixed())
 
 
 def plain(value: Any) -> Any:

@@ -72,9 +72,9 @@ def declare(
     """
     spellings = {}
     for target, override in (("cuda", cuda), ("cpu", cpu)):
-        for dtype in dt.DTYPES.values():
+        for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values()):
             for spelling in (c, override):
-                options = {"biuf": spelling} if isinstance(spelling, str) else spelling
+                options = {"biuft": spelling} if isinstance(spelling, str) else spelling
                 for key, text in options.items():
                     if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key)):
                         spellings[target, dtype.name] = text

@@ -6,6 +6,8 @@ import builtins
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
@@ -15,10 +17,24 @@ from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
 from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import divide, isnan, sqrt, where
-from fusewright.ops.pointwise import PRIMITIVES, apply
+from fusewright.ops.pointwise import PRIMITIVES, apply, declare
 from fusewright.ops.trace import operation
 
-__all__ = ["all", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "std", "sum", "var"]
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
+    "var_mean",
+]
 
 
 def _reduce(x: Array, combine: str, identity: Any, axis: Any, keepdims: bool) -> Array:
@@ -132,11 +148,14 @@ def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return casts.convert(sum(casts.widen(x), axis, keepdims=keepdims) / size, x.dtype)
 
 
+def _freedom(x: Array, axis: Any, correction: Any) -> Any:
+    return builtins.max(number.wrap(count(x, normalize_axes(axis, x.ndim))) - correction, 0)
+
+
 def _variance(x: Array, axis: Any, correction: Any, keepdims: bool) -> Array:
     wide = casts.widen(x)
     deviation = wide - mean(wide, axis, keepdims=True)
-    freedom = builtins.max(number.wrap(count(x, normalize_axes(axis, x.ndim))) - correction, 0)
-    return divide(sum(deviation * deviation, axis, keepdims=keepdims), freedom)
+    return divide(sum(deviation * deviation, axis, keepdims=keepdims), _freedom(x, axis, correction))
 
 
 @operation
@@ -151,3 +170,30 @@ def std(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = 
     """The square root of `var`."""
     x = require_floats(x, "std")
     return casts.convert(sqrt(_variance(x, axis, correction, keepdims)), x.dtype)
+
+
+def _welford(a: Any, b: Any) -> Any:
+    """Joins two of (count, mean, sum of squared deviations)."""
+    count = a["f0"] + b["f0"]
+    gap, both = b["f1"] - a["f1"], np.empty(count.shape, b.dtype)
+    both["f0"], both["f1"] = count, a["f1"] * (a["f0"] / count) + b["f1"] * (b["f0"] / count)
+    both["f1"] = np.where(gap == 0, b["f1"], both["f1"])
+    both["f2"] = a["f2"] + b["f2"] + gap * gap * (a["f0"] * b["f0"] / count)
+    return np.where(a["f0"] == 0, b, np.where(b["f0"] == 0, a, both))
+
+
+declare(_welford, {"t": "fw_welford({0}, {1})"}, cost=20)
+
+
+@operation
+def var_mean(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> tuple[Array, Array]:
+    """`var` and `mean` from one pass over x, by Welford's method."""
+    x = require_floats(x, "var_mean")
+    if 0 in x.extents or count(x, normalize_axes(axis, x.ndim)) == 1:
+        return var(x, axis, correction=correction, keepdims=keepdims), mean(x, axis, keepdims=keepdims)
+    wide = casts.widen(x)
+    fields = views.broadcast_together([casts.convert(1, wide.dtype), wide, wide - wide], "var_mean")  # NaN if infinite
+    alone = Array(Node("tuple", [field.node for field in fields], wide.extents, dt.TRIPLES[wide.dtype]))
+    moments = _reduce(alone, "welford", (0, 0, 0), axis, keepdims).node
+    centre, squares = (Array(Node("field", (moments,), moments.shape, wide.dtype, position)) for position in (1, 2))
+    return casts.convert(divide(squares, _freedom(x, axis, correction)), x.dtype), casts.convert(centre, x.dtype)

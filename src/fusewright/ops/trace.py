@@ -24,6 +24,9 @@ class Trace:
     #: Runs an op that is called on real arrays outside any trace; the front end provides it.
     run_alone: Callable[..., Any]
 
+    #: Whether ops on its values add to it even while it is not active.
+    stands = False
+
     def __init__(self) -> None:
         self.guards = Guards()
         self.labels: dict[Node, str] = {}
@@ -69,12 +72,36 @@ def guards() -> Guards:
     return current().guards
 
 
+def standing(value: Any) -> Trace | None:
+    """The standing trace that a traced array or number belongs to, or any such in a container."""
+    if isinstance(value, tuple | list | dict):
+        return next(filter(None, map(standing, value.values() if isinstance(value, dict) else value)), None)
+    trace = getattr(value, "_trace", None)
+    return trace if isinstance(trace, Trace) and trace.stands else None
+
+
+def resuming(function: Callable[P, R]) -> Callable[P, R]:
+    """Outside any trace, the function runs in the standing trace of its arguments."""
+
+    @functools.wraps(function)
+    def resumed(*args: P.args, **kwargs: P.kwargs) -> R:
+        trace = None if ACTIVE.get() else standing((args, kwargs))
+        if trace is None:
+            return function(*args, **kwargs)
+        with trace.active():
+            return function(*args, **kwargs)
+
+    return resumed
+
+
 def operation(function: Callable[P, R]) -> Callable[P, R]:
     """Inside a trace the op adds nodes under its name; outside, it is compiled and run by itself."""
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         trace = ACTIVE.get()
+        if trace is None and standing((args, kwargs)):
+            return resuming(op)(*args, **kwargs)
         if trace is None:
             result: R = Trace.run_alone(op, *args, **kwargs)
             return result

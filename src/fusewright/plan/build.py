@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from fusewright.autoschedule import autoschedule
 from fusewright.codegen import generate
 from fusewright.ir import index as ix
-from fusewright.ir.graph import VIEWS, Graph, Node
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import VIEWS, Graph, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.lower import lower
-from fusewright.plan.partition import Group, Partition
+from fusewright.plan.byhand import Scheduler, verify_by_hand, whole
+from fusewright.plan.partition import Group, Partition, fusion_of
 from fusewright.plan.plan import Kernel, Plan
 from fusewright.plan.prepare import resolve_extents, split_reductions
-from fusewright.plan.storage import assign_storage
+from fusewright.plan.storage import Storage, assign_storage
 from fusewright.runtime.executable import Executable, Launch, Signature
-from fusewright.schedule import Fusion
+from fusewright.schedule import Fusion, Schedule, Verified
+
+
+class _Piece(NamedTuple):
+    """A fusion with its schedule. Only one written by hand may have several kernels."""
+
+    schedule: Schedule
+    kernels: Sequence[Verified]
+    pattern: str
+    boundaries: tuple[str, ...] = ()
+    number: int | None = None  # among the pieces of the automatic partition
 
 
 def _traffic(fusion: Fusion, guards: Guards) -> int:
@@ -46,28 +59,79 @@ def _boundaries(group: Group, partition: Partition, earlier: Sequence[Group]) ->
     return found or (("apart from the earlier kernels: they share no data.",) if earlier else ())
 
 
-def build_plan(graph: Graph, guards: Guards, target: Target, signature: Signature, row_major: bool = False) -> Plan:
-    """`guards` gains what the plan assumes. With `row_major`, every output is laid out so."""
-    graph = resolve_extents(graph, guards)
-    storage = assign_storage(split_reductions(graph, guards, target), guards, target, row_major)
+def _by_hand(fusion: Fusion, guards: Guards, target: Target, scheduler: Scheduler) -> _Piece:
+    draft = Schedule(fusion, guards.fork())
+    scheduler(draft)
+    return _Piece(*verify_by_hand(draft, target), "hand-written")
+
+
+def _partitioned(storage: Storage, guards: Guards, target: Target, schedulers: Mapping[int, Scheduler]) -> list[_Piece]:
     partition = Partition(storage, guards, target)
-    groups = partition.groups()
-    fusions = [partition.fusion(group.roots) for group in groups]
-    schedules = [
-        group.scheduled or autoschedule(fusion, guards, target) for group, fusion in zip(groups, fusions, strict=True)
-    ]
-    kernels, launches = [], []
-    for position, (fusion, (verified, assumed, pattern)) in enumerate(zip(fusions, schedules, strict=True)):
-        guards.adopt(assumed)
-        inner = [node for node in fusion.nodes if node not in fusion.reads and node.args and node.op not in VIEWS]
-        ops = tuple(dict.fromkeys(storage.labels[node] for node in inner if node in storage.labels)) or ("copy",)
+    groups, pieces = partition.groups(), []
+    if groups and (missing := schedulers.keys() - range(len(groups))):
+        raise ScheduleError(
+            f"there is a schedule for kernel {min(missing)}, but the automatic plan for this call has {len(groups)}, "
+            "counted from 0. Print that plan to see them."
+        )
+    for number, group in enumerate(groups):
+        fusion = fusion_of(storage, group.roots)
+        if number in schedulers:
+            piece = _by_hand(fusion, guards, target, schedulers[number])
+        else:
+            schedule, verified, pattern = group.scheduled or autoschedule(fusion, guards, target)
+            piece = _Piece(schedule, [verified], pattern)
+        boundaries = _boundaries(group, partition, groups[:number])
+        pieces.append(piece._replace(boundaries=boundaries, number=number if len(groups) > 1 else None))
+    return pieces
+
+
+def _kernels(piece: _Piece) -> Iterator[tuple[Kernel, Launch]]:
+    schedule, boundaries = piece.schedule, piece.boundaries
+    fusion, guards, is_alone = schedule.fusion, schedule.guards, len(piece.kernels) == 1
+    for verified in piece.kernels:
+        stages = list(verified.memories)
+        nodes = fusion.nodes if is_alone else [n for stage in stages for n in (*schedule.inlined(stage), stage.node)]
+        inner = [node for node in nodes if node not in fusion.reads and node.args and node.op not in VIEWS]
+        ops = tuple(dict.fromkeys(fusion.labels[node] for node in inner if node in fusion.labels)) or ("copy",)
         code = generate(lower(verified), "_".join(["fused", *ops[:4]]))
-        work = max((ix.product(placed.stage.axes.values()) for placed in verified.stages), key=guards.value)
-        launches.append(Launch(code, work))
-        boundaries = _boundaries(groups[position], partition, groups[:position])
-        kernels.append(Kernel(code.name, code.source, ops, _traffic(fusion, guards), pattern, boundaries, code))
-    used = {name for launch in launches for name in launch.code.buffers}
-    owned = {*graph.inputs, *storage.outputs}
-    temporaries = tuple(dict.fromkeys(b for b in storage.buffers.values() if b not in owned and b.name in used))
-    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, tuple(launches))
-    return Plan(tuple(kernels), graph, target, executable)
+        work = max((ix.product(stage.axes.values()) for stage in stages), key=guards.value)
+        every_byte = (guards.value(buffer.size) * buffer.dtype.itemsize for buffer in code.buffers)
+        moved = _traffic(fusion, guards) if is_alone else sum(every_byte)
+        yield (
+            Kernel(code.name, code.source, ops, moved, piece.pattern, boundaries, code, schedule, piece.number),
+            Launch(code, work),
+        )
+        boundaries = ("apart from the kernel before: it runs over other blocks, or needs what they make.",)
+
+
+def build_plan(
+    graph: Graph,
+    guards: Guards,
+    target: Target,
+    signature: Signature,
+    row_major: bool = False,
+    by_hand: Scheduler | Mapping[int, Scheduler] | None = None,
+) -> Plan:
+    """`guards` gains what the plan assumes. With `row_major`, every output is laid out so.
+
+    `by_hand` schedules the whole graph, or those kernels of the automatic plan that it names.
+    """
+    graph = resolve_extents(graph, guards)
+    # The CPU raises, so there nothing of the caller's is written until the checks have passed.
+    checks_first = bool(graph.writes) and not target.is_gpu
+    if not callable(by_hand):
+        storage = assign_storage(split_reductions(graph, guards, target), guards, row_major, checks_first)
+        pieces = _partitioned(storage, guards, target, by_hand or {})
+    else:
+        checks = tuple(node for node in toposort(graph.results) if node.op == "check" and checks_first)
+        pieces = _partitioned(assign_storage(Graph(graph.inputs, checks), guards, prefix="check"), guards, target, {})
+        storage, fusion = whole(graph, guards, row_major)
+        pieces += [_by_hand(fusion, guards, target, by_hand)] if fusion.writes else []
+    built = [kernel for piece in pieces for kernel in _kernels(piece)]
+    for piece in pieces:
+        guards.adopt(piece.schedule.guards)
+    launches = tuple(launch for _, launch in built)
+    used = dict.fromkeys(buffer for launch in launches for buffer in launch.code.buffers)
+    temporaries = tuple(buffer for buffer in used if buffer not in (*graph.inputs, *storage.outputs))
+    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, launches)
+    return Plan(tuple(kernel for kernel, _ in built), graph, target, executable)

@@ -27,14 +27,18 @@ class Group:
     apart: dict[Node, str] = field(default_factory=dict)  # why it did not merge with the group of a root
 
 
+def fusion_of(storage: Storage, roots: list[Node]) -> Fusion:
+    """The same, names included, in whichever order the roots come."""
+    roots, inside = sorted(roots, key=storage.positions.__getitem__), set(roots)
+    reads = {node: storage.buffers[node] for root in roots for node in storage.reads[root] if node not in inside}
+    stored = (root for root in roots if root in storage.kept or not inside.issuperset(storage.readers[root]))
+    return Fusion(reads, {root: storage.buffers[root] for root in stored}, storage.labels)
+
+
 class Partition:
     def __init__(self, storage: Storage, guards: Guards, target: Target) -> None:
         self.storage, self.guards, self.target = storage, guards, target
         self.group_of = {root: Group([root]) for root in storage.reads}
-        self._readers: dict[Node, list[Node]] = defaultdict(list)
-        for root, reads in storage.reads.items():
-            for node in reads:
-                self._readers[node].append(root)
         seen: dict[Node, list[Node]] = defaultdict(list)
         for root, reads in storage.reads.items():
             producers = [node for node in reversed(reads) if node in self.group_of]
@@ -48,12 +52,6 @@ class Partition:
             for node in reads:
                 seen[node].append(root)
 
-    def fusion(self, roots: list[Node]) -> Fusion:
-        storage, inside = self.storage, set(roots)
-        reads = {node: storage.buffers[node] for root in roots for node in storage.reads[root] if node not in inside}
-        stored = (root for root in roots if root in storage.kept or not inside.issuperset(self._readers[root]))
-        return Fusion(reads, {root: storage.buffers[root] for root in stored}, storage.labels)
-
     def before(self, group: Group) -> list[Group]:
         found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])
         return [other for other in dict.fromkeys(found) if other is not group]
@@ -64,7 +62,7 @@ class Partition:
         for early, late in ((first, second), (second, first)):
             if reaches((group for group in self.before(late) if group is not early), early, self.before):
                 raise ScheduleError("another kernel must run between them.")
-        fusion = self.fusion(first.roots + second.roots)
+        fusion = fusion_of(self.storage, first.roots + second.roots)
         stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
         if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
             raise ScheduleError("one kernel would be too large.")

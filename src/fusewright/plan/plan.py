@@ -18,6 +18,7 @@ from fusewright.reference import interpret
 from fusewright.runtime import cpu
 from fusewright.runtime.executable import Empty, Executable, Run
 from fusewright.runtime.memory import HOST, Device, Layout, view
+from fusewright.schedule import Schedule, text
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,14 @@ class Kernel:
     _pattern: str = field(repr=False)
     _boundaries: tuple[str, ...] = field(repr=False)
     _code: KernelCode = field(repr=False)
+    _schedule: Schedule = field(repr=False)
+    _number: int | None = field(repr=False)  # in the automatic plan; None if the schedule is the whole function's
+
+    @property
+    def schedule(self) -> str:
+        """Python that defines `schedule(s)`, which takes this kernel's scheduling steps. `fw.jit` accepts it."""
+        attached = "schedule" if self._number is None else f"{{{self._number}: schedule}}"
+        return text.python(self._schedule, f"Edit this, and pass it as fw.jit(function, schedule={attached}).")
 
 
 def _bytes(count: float) -> str:

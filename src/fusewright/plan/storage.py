@@ -7,6 +7,8 @@ the old one. Fusion removes that copy wherever the verifier allows.
 
 from __future__ import annotations
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,7 +16,6 @@ from typing import TypeVar
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import VIEWS, Graph, Node, toposort
 from fusewright.ir.guards import Guards
-from fusewright.ir.target import Target
 from fusewright.plan.layouts import Layouts
 from fusewright.plan.roots import choose_roots
 
@@ -30,6 +31,18 @@ class Storage:
     kept: Collection[Node]  # roots that are stored even if all their readers fuse with them
     alone: Collection[Node]  # roots that must not fuse
     labels: Mapping[Node, str]
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {root: position for position, root in enumerate(self.reads)}
+
+    @functools.cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        found = defaultdict(list)
+        for root, reads in self.reads.items():
+            for node in reads:
+                found[node].append(root)
+        return found
 
 
 def reaches(starts: Iterable[T], goal: T, edges: Callable[[T], Iterable[T]]) -> bool:
@@ -76,7 +89,7 @@ def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[
 class _Attempt:
     """The roots and their order for one choice of in-place scatters."""
 
-    def __init__(self, original: Graph, in_place: Collection[Node], guards: Guards, target: Target) -> None:
+    def __init__(self, original: Graph, in_place: Collection[Node], guards: Guards, checks_first: bool) -> None:
         self.graph, self.new = _with_copies(original, in_place)
         updated = {self.new[node].args[0] for node in in_place}
         self.outputs: list[Node] = []
@@ -98,8 +111,7 @@ class _Attempt:
         nodes = toposort(required)
         required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
         required += [node for node in nodes if node.op == "copy" and node.attr == ("operand",)]
-        # The CPU raises, so there nothing of the caller's is written until the checks have passed.
-        self.checks = [node for node in nodes if node.op == "check"] if self.graph.writes and not target.is_gpu else []
+        self.checks = [node for node in nodes if node.op == "check"] if checks_first else []
         self.reads = choose_roots(required + self.checks, guards)
         self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
 
@@ -128,14 +140,14 @@ class _Attempt:
                     self.precede([check], root)
 
 
-def _ordered(graph: Graph, guards: Guards, target: Target) -> _Attempt:
+def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
     """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
     into_inputs = {link for i, node in graph.writes.items() for link in _chain(node) if _holds_input(node, i)}
     scatters = [node for node in toposort(graph.results) if node.op == "scatter"]
     private = set(scatters) - into_inputs
     in_place = [node for node in scatters if node in into_inputs or node.args[0] in private]
     while True:
-        attempt = _Attempt(graph, in_place, guards, target)
+        attempt = _Attempt(graph, in_place, guards, checks_first)
         conflict = next((node for node in in_place if not attempt.order_scatter(node)), None)
         if conflict is None:
             attempt.order_writes()
@@ -143,13 +155,20 @@ def _ordered(graph: Graph, guards: Guards, target: Target) -> _Attempt:
         in_place.remove(conflict)
 
 
-def assign_storage(graph: Graph, guards: Guards, target: Target, row_major: bool) -> Storage:
-    """With `row_major`, outputs are laid out so whatever their operands are."""
-    attempt = _ordered(graph, guards, target)
+def assign_storage(
+    graph: Graph, guards: Guards, row_major: bool = False, checks_first: bool = False, prefix: str = ""
+) -> Storage:
+    """With `row_major`, outputs are laid out so whatever their operands are. `prefix` starts new buffers' names.
+
+    With `checks_first`, every check runs before an input is written.
+    """
+    attempt = _ordered(graph, guards, checks_first)
     layouts = Layouts(graph, guards)
 
     def fresh(name: str, node: Node, fixed: bool = False) -> Buffer:
-        return Buffer(name, node.dtype, node.shape, dense_strides(node.shape, None if fixed else layouts.order(node)))
+        return Buffer(
+            prefix + name, node.dtype, node.shape, dense_strides(node.shape, None if fixed else layouts.order(node))
+        )
 
     outputs = tuple(fresh(f"out{i}", node, row_major) for i, node in enumerate(attempt.outputs))
     buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}

@@ -99,9 +99,33 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
     return _loosened(node, result, node.attr.ulps * (size * float(info.eps) + float(info.smallest_subnormal)))
 
 
+def _moments(node: Node, x: Bounds, value: Values) -> Bounds:
+    """Welford's mean errs by roundings of the greatest element; that moves each deviation by as much."""
+    axes, info = node.attr.axes, np.finfo(value["f1"].dtype)
+    middle, low, high = (widened(side["f1"]) for side in x)
+    count, mean, squares = (widened(value[field]) for field in ("f0", "f1", "f2"))
+    radius = np.nan_to_num(np.maximum(high - middle, middle - low), nan=0, posinf=np.inf)
+    roundings = np.minimum(count, _MOST_ROUNDINGS) * float(info.eps)
+    drift = roundings * np.abs(middle).max(axes) + count * float(info.smallest_subnormal)
+    shift = np.sqrt((radius**2).sum(axes)) + drift * np.sqrt(count)
+    slack = squares * roundings + 2 * np.sqrt(squares) * shift + shift**2 + count * float(info.smallest_subnormal)
+    # Near the end of the range, the order decides what overflows.
+    unsure = _undecided(middle, low, high).any(axes) | (np.isfinite(mean) & ~(2 * squares + slack < info.max))
+    ends = []
+    for sign in (-1, 1):
+        end = value.copy()
+        end["f1"] = mean + sign * np.nan_to_num(drift + radius.mean(axes), nan=0, posinf=0)
+        end["f2"] = np.where(unsure, np.where(np.isnan(squares), 0, np.nan), np.maximum(squares + sign * slack, 0))
+        end["f1"] = np.where(_undecided(middle, low, high).any(axes), np.where(np.isnan(mean), 0, np.nan), end["f1"])
+        ends.append(end)
+    return Bounds(value, *ends)
+
+
 def _reduce(interpreter: Interpreter, node: Node, x: Bounds, value: Values) -> Bounds:
     name, axes = node.attr.combine.name, node.attr.axes
     result = Bounds(value, value, value)
+    if name == "welford":
+        return _moments(node, x, value)
     if not x.exact:
         result = Bounds(value, interpreter.step(node, [x.low]), interpreter.step(node, [x.high]))
     if node.dtype.kind != "f":  # wrapping makes integer sums and products jump
@@ -134,7 +158,7 @@ def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -
         value = interpreter.step(node, [arg.value for arg in args])
         if node.op == "reduce":
             return _reduce(interpreter, node, args[0], value)
-        if node.op in ELEMENTWISE - {"check"}:
+        if node.op in ELEMENTWISE - {"check", "tuple", "field"}:
             return _elementwise(interpreter, node, args, value)
         if node.op == "check" or all(arg.exact for arg in args):
             return Bounds(value, value, value)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 def widened(x: Values) -> Values:
+    if x.dtype.names:
+        return x.astype(dt.TRIPLES[dt.float64].numpy, copy=False)
     return x.astype(np.float64, copy=False) if dt.as_dtype(x.dtype).kind == "f" else x
 
 
@@ -49,8 +51,8 @@ class Interpreter:
     def step(self, node: Node, args: Sequence[Values]) -> Values:
         shape = tuple(ix.evaluate(length, self.symbols) for length in node.shape)
         result = np.asarray(self._compute(node, args, shape))
-        keep_wide = node.dtype.kind == "f" and not self.rounds
-        return result.astype(np.float64 if keep_wide else node.dtype.numpy, copy=False)
+        wide = {"f": dt.float64, "t": dt.TRIPLES[dt.float64]}.get(node.dtype.kind, node.dtype)
+        return result.astype((node.dtype if self.rounds else wide).numpy, copy=False)
 
     def _compute(self, node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Any:
         match node.op:
@@ -72,6 +74,10 @@ class Interpreter:
                 if not args[0].all():
                     raise node.attr.error(node.attr.message)
                 return args[0]
+            case "tuple":
+                return np.rec.fromarrays(list(args)).view(np.ndarray)
+            case "field":
+                return args[0][f"f{node.attr}"]
             case "copy":
                 return args[0]
             case "broadcast":

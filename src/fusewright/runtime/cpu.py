@@ -60,28 +60,32 @@ def compiler() -> Compiler | None:
     return None
 
 
-def build(code: KernelCode) -> bytes:
+def compile_library(source: str, *flags: str) -> bytes:
     found = compiler()
     if found is None:
         raise ToolchainError("no C++ compiler was found. Install g++ or clang++, or name one in $CXX.")
 
     def run() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "kernel.so")
-            command = [*found.command, "-x", "c++", "-", "-o", str(library)]
-            result = subprocess.run(command, input=code.source, capture_output=True, text=True)
+            built = Path(folder, "kernel.so")
+            command = [*found.command, *flags, "-x", "c++", "-", "-o", str(built)]
+            result = subprocess.run(command, input=source, capture_output=True, text=True)
             if result.returncode:
                 raise ToolchainError(
                     f"{found.command[0]} failed on generated code. Unless its installation is broken, this is a "
-                    f"bug in fusewright; please report it.\n{result.stderr}\n{code.source}"
+                    f"bug in fusewright; please report it.\n{result.stderr}\n{source}"
                 )
-            return library.read_bytes()
+            return built.read_bytes()
 
-    return cache.fetch("\n".join([*found.command, found.macros, code.source]), "so", run)
+    return cache.fetch("\n".join([*found.command, *flags, found.macros, source]), "so", run)
+
+
+def build(code: KernelCode) -> bytes:
+    return compile_library(code.source)
 
 
 @functools.cache
-def _library(binary: bytes) -> ctypes.CDLL:
+def library(binary: bytes) -> ctypes.CDLL:
     """Loads from a private file, which no one can change once it is checked."""
     failure: OSError | None = None
     for parent in (None, cache.directory()):  # either may be mounted noexec
@@ -95,7 +99,7 @@ def _library(binary: bytes) -> ctypes.CDLL:
 
 
 def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
-    function = getattr(_library(binary), code.name)
+    function = getattr(library(binary), code.name)
     function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.c_int
     pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
 

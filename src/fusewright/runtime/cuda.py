@@ -16,6 +16,8 @@ from fusewright.ir.target import Target, cuda_target
 from fusewright.runtime.nvrtc import INSTALL
 
 _OLDEST_ARCH = 80
+#: A kernel must ask for more than this.
+_USUAL_SHARED_BYTES = 48 * 1024
 
 
 @functools.cache
@@ -57,17 +59,18 @@ def device_name(device: int) -> str:
 
 @functools.cache
 def target(device: int) -> Target:
-    major, minor, processors = (
+    names = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    major, minor, processors, shared_bytes = (
         checked(
             driver().cuDeviceGetAttribute(getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
         )
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        for name in (*names, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     )
     if 10 * major + minor < _OLDEST_ARCH:
         raise ToolchainError(
             f"{device_name(device)} is sm_{major}{minor}, and fusewright needs sm_{_OLDEST_ARCH} or later."
         )
-    return cuda_target(10 * major + minor, processors)
+    return cuda_target(10 * major + minor, processors, shared_bytes)
 
 
 @functools.cache
@@ -107,9 +110,12 @@ class _Parameters(threading.local):
 def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None]:
     with on_device(device) as cu:
         function = checked(cu.cuModuleGetFunction(_module(binary, device), code.name.encode()))
+        if code.shared_bytes > _USUAL_SHARED_BYTES:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cu.cuFuncSetAttribute(function, limit, code.shared_bytes))
     codes = ["Q"] * len(code.buffers) + [argument.code for argument in code.arguments]
     pack_into, parameters = struct.Struct("=" + "".join(codes)).pack_into, _Parameters(len(codes))
-    (width, height), context = code.threads, int(_context(device))
+    (width, height), shared_bytes, context = code.threads, code.shared_bytes, int(_context(device))
     current, start = cu.cuCtxGetCurrent, cu.cuLaunchKernel
 
     def launch(stream: int, blocks: int, *arguments: Any) -> None:
@@ -118,7 +124,7 @@ def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None
                 return launch(stream, blocks, *arguments)
         slots, table = parameters.both
         pack_into(slots, 0, *arguments)
-        result = start(function, blocks, 1, 1, width, height, 1, 0, stream, table, 0)
+        result = start(function, blocks, 1, 1, width, height, 1, shared_bytes, stream, table, 0)
         if result[0]:
             checked(result)
 

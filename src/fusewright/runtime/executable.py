@@ -15,8 +15,8 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.guards import BUILTINS, Guards, Step
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode
-from fusewright.runtime import cpu, cuda, nvrtc
-from fusewright.runtime.memory import HOST, Device
+from fusewright.runtime import cpu, cuda, emulator, nvrtc
+from fusewright.runtime.memory import EMULATOR, HOST, Device
 
 #: (shape, strides, dtype) -> (a new array, its address)
 Empty: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], dt.DType], tuple[Any, int]]
@@ -68,8 +68,7 @@ class Executable:
             return None
         return symbols
 
-    @functools.cached_property
-    def source(self) -> str:
+    def source(self, device: Device) -> str:
         fixed: dict[str, str] = {}
 
         def value(text: object) -> str:
@@ -82,36 +81,37 @@ class Executable:
             f"{_tuple([buffer.name for buffer in self.inputs])} = pointers",
             f"{_tuple(self.signature.numbers)} = numbers",
             *(_statement(step, "return None") for step in self.guards.steps if self.guards.is_per_call(step.source)),
-            *self._launch_lines(value),
+            *self._launch_lines(value, device),
             f"return {_tuple([*(f'{buffer.name}_array' for buffer in self.outputs), *self.signature.reported])}",
         ]
         head = [f"{name} = {text}" for text, name in fixed.items()]
         return "\n".join([*head, "def run(pointers, numbers, empty, stream):", *(f"    {line}" for line in body)])
 
-    def _launch_lines(self, value: Callable[[object], str]) -> Iterator[str]:
+    def _launch_lines(self, value: Callable[[object], str], device: Device) -> Iterator[str]:
         def allocation(buffer: Buffer) -> str:
             shape, strides = value(_tuple(buffer.shape)), value(_tuple(buffer.strides))
             return f"{buffer.name}_array, {buffer.name} = empty({shape}, {strides}, {buffer.dtype})"
 
+        def address(buffer: Buffer) -> str:
+            layout = (value(_tuple(part)) for part in (buffer.shape, buffer.strides))
+            return _tuple([buffer.name, *layout]) if device == EMULATOR else buffer.name
+
         yield from map(allocation, self.outputs)
-        waiting = {buffer.name: buffer for buffer in self.temporaries}
-        last_use = {name: launch for launch in self.launches for name in launch.code.buffers if name in waiting}
+        # Temporaries are plain bytes, since a framework may lack their dtype.
+        waiting = {b: Buffer(b.name, dt.uint8, (b.size * b.dtype.itemsize,), (1,)) for b in self.temporaries}
+        last_use = {buffer: launch for launch in self.launches for buffer in launch.code.buffers if buffer in waiting}
         for position, launch in enumerate(self.launches):
             code = launch.code
-            yield from (allocation(waiting.pop(name)) for name in code.buffers if name in waiting)
+            yield from (allocation(waiting.pop(buffer)) for buffer in code.buffers if buffer in waiting)
             size = value(code.blocks if code.target.is_gpu else launch.work)
-            arguments = [*code.buffers, *(value(argument.source) for argument in code.arguments)]
+            arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join(arguments)})"
-            yield from (f"del {name}_array" for name in code.buffers if last_use.get(name) is launch)
+            yield from (f"del {buffer.name}_array" for buffer in code.buffers if last_use.get(buffer) is launch)
 
-    @functools.cached_property
-    def binaries(self) -> dict[str, bytes]:
+    def binaries(self, device: Device) -> dict[str, bytes]:
         """By source, so that repeated kernels are built once."""
         codes = {launch.code.source: launch.code for launch in self.launches}
-
-        def build(code: KernelCode) -> bytes:
-            return (nvrtc if code.target.is_gpu else cpu).build(code)  # type: ignore[no-any-return]
-
+        build = {"cuda": nvrtc.build, "cpu": cpu.build, "emulator": emulator.build}[device.kind]
         if len(codes) < 2:
             return {source: build(code) for source, code in codes.items()}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -120,11 +120,11 @@ class Executable:
     def load(self, device: Device) -> Callable[[dict[str, Any]], Run]:
         """Compile, and return a function that binds the symbols from `match`."""
         names: dict[str, Any] = dict(dt.DTYPES)
+        on_gpu, binaries = functools.partial(cuda.launcher, device=device.number), self.binaries(device)
+        launcher = on_gpu if device.kind == "cuda" else cpu.launcher if device == HOST else emulator.launcher
         for position, (code, _) in enumerate(self.launches):
-            binary = self.binaries[code.source]
-            launch = cpu.launcher(code, binary) if device == HOST else cuda.launcher(code, binary, device.number)
-            names[f"launch{position}"] = launch
-        host = compile(self.source, "<fusewright plan>", "exec")
+            names[f"launch{position}"] = launcher(code, binaries[code.source])
+        host = compile(self.source(device), "<fusewright plan>", "exec")
 
         def bind(symbols: dict[str, Any]) -> Run:
             scope = symbols | names

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.target import CPU, Target
+from fusewright.ir.target import CPU, Target, cuda_target
 from fusewright.runtime import cuda
 
 _OVERLAP_EFFORT = 100_000
@@ -23,14 +23,14 @@ class Device(NamedTuple):
     number: int = 0
 
     def __str__(self) -> str:
-        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.number}"
+        return f"cuda:{self.number}" if self.kind == "cuda" else self.kind
 
     @property
     def target(self) -> Target:
-        return CPU if self.kind == "cpu" else cuda.target(self.number)
+        return cuda.target(self.number) if self.kind == "cuda" else CPU if self == HOST else cuda_target(90)
 
 
-HOST = Device("cpu")
+HOST, EMULATOR = Device("cpu"), Device("emulator")
 
 
 def find_device(name: str | None = None) -> Device:
@@ -111,7 +111,7 @@ def copy(dest: int, source: int, size: int, device: Device) -> None:
     """Copy bytes within a device or to and from it, once all its work is done, and wait for the copy."""
     if not size:
         return
-    if device == HOST:
+    if device.kind != "cuda":
         ctypes.memmove(dest, source, size)
         return
     cuda.synchronize(device.number)

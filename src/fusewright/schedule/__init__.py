@@ -1,7 +1,9 @@
 """Scheduling primitives and the one verifier."""
 
 from fusewright.schedule.fusion import Fusion
-from fusewright.schedule.schedule import Schedule, Stage
-from fusewright.schedule.verify import Verified, verify
+from fusewright.schedule.placed import Verified
+from fusewright.schedule.schedule import Schedule
+from fusewright.schedule.stage import Stage, Step
+from fusewright.schedule.verify import verify
 
-__all__ = ["Fusion", "Schedule", "Stage", "Verified", "verify"]
+__all__ = ["Fusion", "Schedule", "Stage", "Step", "Verified", "verify"]

@@ -1,13 +1,30 @@
-"""The part of a graph that one kernel computes."""
+"""The part of a graph that one schedule computes."""
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import VIEWS, Node, toposort
+from fusewright.schedule.axes import varying_axes
+
+_REDUCTIONS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "bitwise_and": "all",
+    "bitwise_or": "any",
+}
+
+
+def op_name(node: Node) -> str:
+    if node.op == "reduce":
+        return str(_REDUCTIONS.get(node.attr.combine.name, node.attr.combine.name))
+    return str(node.attr.name) if node.op == "map" else node.op
 
 
 @dataclass(frozen=True)
@@ -21,6 +38,36 @@ class Fusion:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         return toposort(self.writes, self.reads)
+
+    @functools.cached_property
+    def names(self) -> dict[Node, str]:
+        """By buffer or primitive, numbered from the second of a kind. A view is named after what it views."""
+        seen: collections.Counter[str] = collections.Counter()
+        names: dict[Node, str] = {}
+        viewed: dict[Node, str] = {}
+        for node in self.nodes:
+            is_view = node.op in VIEWS and node not in self.reads
+            own = self.reads[node].name if node in self.reads else op_name(node)
+            name = f"{viewed[node.args[0]]}.{own}" if is_view else own
+            seen[name] += 1
+            names[node] = name if seen[name] == 1 else f"{name}_{seen[name]}"
+            viewed[node] = viewed[node.args[0]] if is_view else names[node]
+        return names
+
+    @functools.cached_property
+    def store_names(self) -> dict[Node, str]:
+        """By buffer, unless that is the name of an old value in it."""
+        names: dict[Node, str] = {}
+        for node, buffer in self.writes.items():
+            name = buffer.name if buffer.name.startswith(("out", "tmp")) else f"{buffer.name}.new"
+            while name in (*names.values(), *(self.names[read] for read in self.reads if read in self.names)):
+                name += ".new"
+            names[node] = name
+        return names
+
+    @functools.cached_property
+    def varying(self) -> dict[Node, set[int]]:
+        return varying_axes(self.nodes, self.reads)
 
     def operand(self, node: Node) -> Buffer | None:
         """The memory that holds the node already, or that it is only a view of."""

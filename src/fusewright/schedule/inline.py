@@ -24,7 +24,8 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Node, constant, toposort
 from fusewright.ir.index import Index
 from fusewright.ops.pointwise import PRIMITIVES
-from fusewright.schedule.schedule import Schedule, Stage
+from fusewright.schedule.schedule import Schedule
+from fusewright.schedule.stage import Stage
 
 #: Views can make inlining exponential, so a body may evaluate each node only this often on average.
 _REPEATS = 24
@@ -145,7 +146,9 @@ class _Inliner:
             if result is None:
                 stack.append((wanted, self.steps(wanted)))
             if len(self.values) > _REPEATS * len(self.schedule.fusion.nodes):
-                raise ScheduleError(f"{self.stage} would recompute its operands too often. Store some of them first.")
+                raise ScheduleError(
+                    f"the {self.stage} would recompute its operands too often. Store some of them first."
+                )
         return self.values[root]
 
     def steps(self, use: Use) -> Generator[Use, Node, Node]:
@@ -159,7 +162,7 @@ class _Inliner:
         if node.op == "iota":
             return self.scalar("index", node.dtype, index[node.attr], [index[node.attr]])
         if node.op == "scatter":
-            raise ScheduleError(f"{self.stage} reads what a scatter writes, which only a later kernel can do.")
+            raise ScheduleError(f"the {self.stage} reads what a scatter writes, which only a later kernel can do.")
         if node.op == "pad":
             return (yield from self.padded(use))
         if node.op == "gather":

@@ -6,16 +6,23 @@ axis from the loop variables, and each loop's `coordinate` gives its variable fr
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
 
-#: The bindings that the hardware runs side by side, with the variable that each provides.
-PARALLEL = {"block.x": "bx", "thread.x": "tx", "thread.y": "ty"}
-BINDINGS = (*PARALLEL, "serial", "unroll", "vector")
+#: The bindings that the hardware runs side by side, from the fastest-changing, with the variable of each.
+THREADS = {"thread.x": "tx", "thread.y": "ty", "thread.z": "tz"}
+BLOCKS = {"block.x": "bx", "block.y": "by", "block.z": "bz"}
+PARALLEL = THREADS | {"cluster": "cx"} | BLOCKS
+#: The bindings whose iterations follow one another, so that stages can share them.
+SEQUENTIAL = ("serial", "unroll")
+BINDINGS = (*BLOCKS, "cluster", *THREADS, *SEQUENTIAL, "vector")
+#: Joins a consumer's name to one of its axes, in the coordinates of a stage that lacks the axis.
+FOREIGN = ":"
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,11 @@ class Loop:
     def counter(self) -> Index:
         """The variable of a finished loop."""
         return ix.variable(self.name, self.extent)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it came by compute_at, and moves along an axis that only the consumer has."""
+        return any(FOREIGN in name for name in ix.names(self.coordinate))
 
     def __str__(self) -> str:
         return f"{self.binding}{'' if self.kind == 'iteration' else ' ' + self.kind}({self.extent})"
@@ -63,6 +75,15 @@ class Nest:
         )
         return Nest(tuple(loops), index)
 
+    @property
+    def leading(self) -> tuple[Loop, ...]:
+        """The loops outside every one that reduces."""
+        return tuple(itertools.takewhile(lambda loop: loop.kind != "reduction", self.loops))
+
+    def axes_of(self, loop: Loop) -> set[str]:
+        """The axes that a loop moves along. There are none for a broadcast, or for a consumer's extra loop."""
+        return {axis for axis, value in self.index.items() if loop.name in ix.names(value)}
+
     def _replaced(self, old: slice, new: Sequence[Loop], values: Mapping[str, Index], *masks: Index) -> Nest:
         loops = list(self.loops)
         loops[old] = new
@@ -72,15 +93,17 @@ class Nest:
             (*(ix.substitute(mask, values) for mask in self.masks), *masks),
         )
 
-    def split(self, position: int, factor: int) -> Nest:
+    def split(self, position: int, factor: int, inner: bool = True) -> Nest:
+        """`factor` is the extent of the inner loop, or else of the outer one."""
         loop = self.loops[position]
-        count = ix.ceil_div(loop.extent, factor)
-        ragged = loop.kind != "broadcast" and count * factor != loop.extent
-        outer = Loop(f"{loop.name}o", count, loop.kind, loop.coordinate // factor, masked=loop.masked or ragged)
-        inner = Loop(f"{loop.name}i", factor, loop.kind, loop.coordinate % factor)
-        value = outer.variable * factor + inner.variable
+        rest = ix.ceil_div(loop.extent, factor)
+        count, size = (rest, factor) if inner else (factor, rest)
+        ragged = loop.kind != "broadcast" and count * size != loop.extent
+        slow = Loop(f"{loop.name}o", count, loop.kind, loop.coordinate // size, masked=loop.masked or ragged)
+        fast = Loop(f"{loop.name}i", size, loop.kind, loop.coordinate % size)
+        value = slow.variable * size + fast.variable
         masks = (value - loop.extent,) if ragged and not loop.masked else ()
-        return self._replaced(slice(position, position + 1), (outer, inner), {loop.name: value}, *masks)
+        return self._replaced(slice(position, position + 1), (slow, fast), {loop.name: value}, *masks)
 
     def stretch(self, position: int, extent: int) -> Nest:
         loop = self.loops[position]
@@ -98,17 +121,31 @@ class Nest:
         quotient, remainder = ix.divide(merged.variable, inner.extent)
         return self._replaced(both, (merged,), {outer.name: quotient, inner.name: remainder})
 
-    def factor(self, positions: Collection[int]) -> tuple[Nest, Nest]:
-        """A nest that reduces over just these loops, and one that reduces its results over the others."""
-        kept = [loop for position, loop in enumerate(self.loops) if position not in positions]
-        partial = (
-            replace(loop, kind="iteration", coordinate=loop.variable)
-            if loop in kept and loop.kind != "broadcast"
-            else loop
-            for loop in self.loops
-        )
-        gone = {self.loops[position].name for position in positions}
-        masks = tuple(mask for mask in self.masks if gone.isdisjoint(ix.names(mask)))
-        unmasked = tuple(replace(loop, masked=False) for loop in kept)  # the mask may have gone with the other loops
-        final = Nest(unmasked, {loop.name: loop.variable for loop in kept}, masks)
-        return replace(self, loops=tuple(partial)), final
+    def reorder(self, order: Iterable[int]) -> Nest:
+        return replace(self, loops=tuple(self.loops[position] for position in order))
+
+    def bind(self, position: int, binding: str) -> Nest:
+        return self._replaced(slice(position, position + 1), (replace(self.loops[position], binding=binding),), {})
+
+    def part(self, axes: Collection[str], also: Collection[Loop] = ()) -> Nest:
+        """Just these axes, with their loops and masks. No loop may move along both one of them and another."""
+        index = {axis: value for axis, value in self.index.items() if axis in axes}
+        used = ix.names(*index.values())
+        others = {loop.name for loop in self.loops} - used
+        masks = tuple(mask for mask in self.masks if others.isdisjoint(ix.names(mask)) and used & ix.names(mask))
+        return Nest(tuple(loop for loop in self.loops if loop.name in used or loop in also), index, masks)
+
+    def renamed(self, prefix: str) -> Nest:
+        """The loops numbered in order."""
+        loops = tuple(replace(loop, name=f"{prefix}{position}_") for position, loop in enumerate(self.loops))
+        values = {old.name: new.variable for old, new in zip(self.loops, loops, strict=True)}
+        return self._replaced(slice(None), loops, values)
+
+    def then(self, inner: Nest) -> Nest:
+        """One nest from two, where loops of this one are axes of `inner`. Other loops and axes are kept."""
+        coordinates = {loop.name: loop.coordinate for loop in self.loops}
+        loops = tuple(replace(loop, coordinate=ix.substitute(loop.coordinate, coordinates)) for loop in inner.loops)
+        others = (loop for loop in self.loops if loop.name not in inner.index)
+        whole = self._replaced(slice(None), (*others, *loops), inner.index, *inner.masks)
+        kept = {axis: value for axis, value in inner.index.items() if axis not in coordinates}
+        return replace(whole, index=kept | dict(whole.index))

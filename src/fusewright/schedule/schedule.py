@@ -2,136 +2,115 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
+import difflib
+from collections.abc import Iterable
 
-from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, toposort
 from fusewright.ir.guards import Guards
-from fusewright.ir.index import Index
 from fusewright.schedule.fusion import Fusion
-from fusewright.schedule.nest import BINDINGS, PARALLEL, Nest
-
-Role = Literal["store", "reduce", "cache"]
-
-
-class Stage:
-    """One loop nest of a kernel: it stores a node to memory, reduces, or keeps a value on chip."""
-
-    def __init__(self, node: Node, role: Role, guards: Guards, label: str) -> None:
-        self.node, self.role, self._guards, self._label = node, role, guards, label
-        scatters = role == "store" and node.op == "scatter"
-        walked = node.args[0] if role == "reduce" else node.args[1] if scatters else node
-        self.axes: dict[str, Index] = {f"a{axis}": extent for axis, extent in enumerate(walked.shape)}
-        reduced = [f"a{axis}" for axis in node.attr.axes] if role == "reduce" else []
-        self.result_axes = [name for name in self.axes if name not in reduced]  # what a reader's index means
-        self.nest = Nest.over(self.axes, reduced)
-        self.partial: Stage | None = None  # what this stage reduces, after rfactor
-
-    @property
-    def variables(self) -> tuple[Index, ...]:
-        return tuple(ix.variable(name, extent) for name, extent in self.axes.items())
-
-    def __str__(self) -> str:
-        role = {"store": "stored result", "reduce": "reduction", "cache": "kept value"}[self.role]
-        return f"{role} of {self._label} {list(map(self._guards.value, self.node.shape))}"
-
-    def _position(self, loop: int, rebuilt: bool = True) -> int:
-        count = len(self.nest.loops)
-        if not -count <= loop < count:
-            raise ScheduleError(f"{self} has no loop {loop}: it has {count}. Use a position in [{-count}, {count}).")
-        if rebuilt and self.nest.loops[loop].binding != "serial":
-            raise ScheduleError(
-                f"loop {loop} of {self} is bound to {self.nest.loops[loop].binding}, and a bound loop cannot change. "
-                "Split and merge first, then parallelize."
-            )
-        return loop % count
-
-    def split(self, loop: int, factor: int) -> Stage:
-        """for i in n  ->  for outer in ceil(n / factor): for inner in factor"""
-        if factor < 1:
-            raise ScheduleError(f"cannot split loop {loop} of {self} by {factor}: the factor must be at least 1.")
-        self.nest = self.nest.split(self._position(loop), factor)
-        return self
-
-    def bound(self, loop: int, extent: int) -> Stage:
-        """for i in n  ->  for i in extent: if i < n. This makes a size static, and guards n <= extent."""
-        position = self._position(loop)
-        if not self._guards.at_most(self.nest.loops[position].extent, extent):
-            actual = self._guards.value(self.nest.loops[position].extent)
-            raise ScheduleError(
-                f"cannot bound loop {loop} of {self} by {extent}: it runs to {actual}. Raise the bound."
-            )
-        self.nest = self.nest.stretch(position, extent)
-        return self
-
-    def merge(self, loop: int) -> Stage:
-        """for i in m: for j in n  ->  for k in m * n"""
-        position = self._position(loop)
-        kinds = {self.nest.loops[self._position(place)].kind for place in (position, position + 1)}
-        if kinds == {"iteration", "reduction"}:
-            raise ScheduleError(
-                f"cannot merge loops {position} and {position + 1} of {self}: only one of them is a reduction. "
-                "Reorder so that like loops are neighbours."
-            )
-        self.nest = self.nest.merge(position)
-        return self
-
-    def reorder(self, order: Sequence[int]) -> Stage:
-        """Make these the innermost loops, in this order; the others keep theirs."""
-        moved = [self._position(loop, rebuilt=False) for loop in order]
-        if len(set(moved)) < len(moved):
-            raise ScheduleError(f"cannot reorder {self} to {list(order)}: each loop may be named once.")
-        others = [position for position in range(len(self.nest.loops)) if position not in moved]
-        self.nest = replace(self.nest, loops=tuple(self.nest.loops[position] for position in others + moved))
-        return self
-
-    def parallelize(self, loop: int, binding: str) -> Stage:
-        """Say how a loop runs."""
-        loops, position = list(self.nest.loops), self._position(loop, rebuilt=False)
-        if binding not in BINDINGS:
-            raise ScheduleError(f"cannot bind loop {loop} of {self} to {binding!r}. Use one of: {', '.join(BINDINGS)}.")
-        loops[position] = replace(loops[position], binding=binding)
-        if binding in PARALLEL and sum(other.binding == binding for other in loops) > 1:
-            raise ScheduleError(f"two loops of {self} cannot both be {binding}. Merge them, or bind one elsewhere.")
-        self.nest = replace(self.nest, loops=tuple(loops))
-        return self
-
-    def rfactor(self, loops: Sequence[int]) -> Stage:
-        """Move these reduction loops to a new stage, which is returned; this one finishes its results."""
-        positions = {self._position(loop, rebuilt=False) for loop in loops}
-        if not positions or any(self.nest.loops[position].kind != "reduction" for position in positions):
-            raise ScheduleError(f"cannot rfactor loops {list(loops)} of {self}: name reduction loops only.")
-        partial = self.partial = copy.copy(self)
-        partial.nest, self.nest = self.nest.factor(positions)
-        self.axes = {loop.name: loop.extent for loop in self.nest.loops}
-        partial.result_axes = list(self.axes)
-        return partial
+from fusewright.schedule.nest import BLOCKS, SEQUENTIAL, THREADS
+from fusewright.schedule.sharing import chain, follow_maker
+from fusewright.schedule.stage import Stage, Step
 
 
 class Schedule:
     """The stages of one fusion. It starts with a serial nest for each reduction and each store."""
 
-    def __init__(self, fusion: Fusion, guards: Guards) -> None:
+    def __init__(self, fusion: Fusion, guards: Guards, steps: Iterable[Step] = ()) -> None:
         self.fusion, self.guards = fusion, guards
-        inner = [node for node in fusion.nodes if node not in fusion.reads]
-        self.kept = {node: self._stage(node, "reduce") for node in inner if node.op == "reduce"}
-        self.stores = {node: self._stage(node, "store") for node in fusion.writes}
+        self.restart(steps)
 
-    def _stage(self, node: Node, role: Role) -> Stage:
-        named, labels = node, self.fusion.labels
-        while named not in labels and named.args:
-            named = named.args[0]
-        return Stage(node, role, self.guards, labels.get(named, named.op))
+    def restart(self, steps: Iterable[Step]) -> None:
+        """Go back to the start, and take these steps."""
+        fusion = self.fusion
+        self.steps: list[Step] = []
+        self.hosted: list[Stage] = []  # those that are computed at another
+        self.stores = {node: Stage(self, node, "store", name) for node, name in fusion.store_names.items()}
+        self._named = {stage.name: stage for stage in self.stores.values()}
+        inner = (node for node in fusion.nodes if node not in fusion.reads)
+        self.kept = {node: self.value(node) for node in inner if node.op == "reduce"}
+        for step in steps:
+            self.apply(step)
 
-    def cache(self, node: Node) -> Stage:
-        """Compute a node once, in its own stage, and keep it on chip for its readers."""
-        if node not in self.kept:
-            self.kept[node] = self._stage(node, "cache")
-        return self.kept[node]
+    def value(self, node: Node) -> Stage:
+        """The stage that a node has, or will have once a primitive is called on it."""
+        name, computed = self.fusion.names[node], node not in self.fusion.reads
+        if name not in self._named:
+            if node.op == "scatter" and computed:
+                raise ScheduleError(f'"{name}" assigns to a part of an array, so it can only be stored.')
+            self._named[name] = Stage(self, node, "reduce" if node.op == "reduce" and computed else "cache", name)
+        return self._named[name]
+
+    def find(self, name: str) -> Stage:
+        if name in self._named:
+            return self._named[name]
+        nodes = {known: node for node, known in self.fusion.names.items()}
+        if name not in nodes:
+            near = difflib.get_close_matches(name, [*self._named, *nodes], cutoff=0.4)
+            hint = f"Did you mean {' or '.join(map(repr, dict.fromkeys(near)))}? " if near else ""
+            raise ScheduleError(f"the fusion has no tensor {name!r}. {hint}Print the fusion to see its names.")
+        return self.value(nodes[name])
+
+    def apply(self, step: Step) -> Stage:
+        result: Stage = getattr(self.find(step.stage), step.primitive)(*step.args, **step.options)
+        return result
+
+    def completed(self, on_gpu: bool) -> Schedule:
+        """A copy in which each store that no step has touched follows the stage that it writes out.
+
+        The CPU runs threads in turn, so there each is given a total of its own, as it has on a GPU.
+        """
+        twin = Schedule(self.fusion, self.guards, self.steps)
+        for stage in () if on_gpu else twin.stages:
+            reducing = {at: loop.binding for at, loop in enumerate(stage.nest.loops) if loop.kind == "reduction"}
+            in_turn = [at for at, binding in reducing.items() if binding in SEQUENTIAL]
+            if 0 < len(in_turn) < len(reducing) and BLOCKS.keys().isdisjoint(reducing.values()):
+                leading = len(stage.nest.leading)
+                twin.place(stage.rfactor(in_turn), stage, leading)
+        twin.steps = list(self.steps)
+        for store in twin.stores.values():
+            if not store.is_scheduled and not store.guests:
+                follow_maker(store)
+        return twin
+
+    def add_partial(self, partial: Stage, of: Stage) -> None:
+        partial.name = f"{of.name}.partial"
+        while partial.name in self._named:
+            partial.name += ".partial"
+        self._named[partial.name] = partial
+        if partial.host:
+            self.hosted.append(partial)
+
+    def place(self, stage: Stage, host: Stage, depth: int) -> None:
+        if stage.host is None:
+            self.hosted.append(stage)
+        stage.host, stage.depth = host, depth
+
+    def _below(self, stage: Stage) -> list[Node]:
+        """The nodes that a stage's body reaches, as far as other stages and memory."""
+        leaves = (self.kept.keys() - {stage.node} if stage.role == "cache" else self.kept.keys()) | set(
+            self.fusion.reads
+        )
+        scatters = stage.role == "store" and stage.node.op == "scatter"
+        return toposort(stage.node.args[1:] if scatters else [stage.source], leaves)
+
+    def inlined(self, stage: Stage) -> list[Node]:
+        """The nodes that a stage computes itself."""
+        own = (node for node in self._below(stage) if self.kept.get(node, stage) is stage)
+        return [node for node in own if node not in self.fusion.reads]
+
+    def makers(self) -> dict[Stage, list[Stage]]:
+        """Each stage in running order, with those that it reads."""
+        found = {}
+        for stage in self.stages:
+            others = (self.kept.get(node, stage) for node in self._below(stage))
+            found[stage] = [stage.partial] if stage.partial else [other for other in others if other is not stage]
+        return found
+
+    @property
+    def uses_threads(self) -> bool:
+        return any(loop.binding in (*THREADS, "cluster") for stage in self.stages for loop in stage.nest.loops)
 
     @property
     def stages(self) -> list[Stage]:
@@ -141,13 +120,8 @@ class Schedule:
         overwrites: list[Stage] = []
         read = {buffer.name for buffer in self.fusion.reads.values()}
         for node in self.fusion.nodes:
-            stage, place = self.kept.get(node), len(middle)
-            if stage and self.fusion.operand(node):
-                loads.append(stage)
-                stage = None
-            while stage:
-                middle.insert(place, stage)
-                stage = stage.partial
+            if node in self.kept:
+                (loads if self.fusion.operand(node) else middle).extend(reversed(list(chain(self.kept[node]))))
             if node in self.stores:
                 (overwrites if self.fusion.writes[node].name in read else middle).append(self.stores[node])
         return loads + middle + overwrites

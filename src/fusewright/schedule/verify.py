@@ -1,246 +1,134 @@
 """The one verifier. It follows each element from where it is made to where it is used.
 
-Verifying also places every value: what comes out has flat addresses in terms of the loop variables,
-and is the only thing that lowering accepts.
+`frames` names the loops, `edges` picks each value's memory and cuts the kernels, `place` gives the
+addresses, and `overwrites` guards the old values. What is left to check here is that a kernel fits.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer, dense_strides
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node, Reduction, rewrite, toposort
-from fusewright.ir.index import Index
 from fusewright.ir.target import Target
-from fusewright.schedule.inline import Access, inline, map_indices
-from fusewright.schedule.nest import PARALLEL, Loop
-from fusewright.schedule.schedule import Schedule, Stage
+from fusewright.schedule.edges import Edges
+from fusewright.schedule.frames import Frame
+from fusewright.schedule.nest import BLOCKS, THREADS
+from fusewright.schedule.overwrites import check_overwrites
+from fusewright.schedule.place import Placer
+from fusewright.schedule.placed import Placed, Verified, in_order
+from fusewright.schedule.schedule import Schedule
+from fusewright.schedule.stage import Stage
 
 #: Leaves 32-bit indices room for the masked lanes that run past an array's end.
 _NARROW_INDEX_LIMIT = 2**30
-_MAX_BLOCKS = 2**31 - 1
+_INT_LIMIT = 2**31 - 1
+#: Compilers take minutes over more copies of a body than this.
+_MOST_UNROLLED = 1024
+#: A GPU kernel's parameters must fit 4 kB, and each array may bring some strides.
+_MOST_ARRAYS = 128
 
 
-@dataclass(frozen=True)
-class Placed:
-    """A stage in terms of its loop variables. `dest` is a read of the element that it writes."""
-
-    stage: Stage
-    loops: tuple[Loop, ...]
-    masks: tuple[Index, ...]
-    dest: Node
-    value: Node
-    predicate: Node | None
-
-    @property
-    def reduction(self) -> Reduction | None:
-        return self.stage.node.attr if self.stage.role == "reduce" else None
-
-    @property
-    def reads(self) -> list[Node]:
-        roots = [self.value, *self.dest.args, *([self.predicate] if self.predicate else [])]
-        return [node for node in toposort(roots) if node.op == "read"]
-
-
-@dataclass(frozen=True)
-class Verified:
-    stages: tuple[Placed, ...]
-    parallel: Mapping[str, Index]  # the extent of each parallel binding in use
-    target: Target
-    wide_index: bool
-
-
-def _final_loops(stage: Stage, schedule: Schedule) -> tuple[list[Loop], dict[str, Index]]:
-    """The loops under their names in the kernel, and the old variables in terms of the new."""
-    loops: list[Loop] = []
-    renamed: dict[str, Index] = {}
-    for loop in stage.nest.loops:
-        if loop.kind != "broadcast":  # a broadcast axis owns no loop and no storage
-            name = PARALLEL.get(loop.binding) or f"i{sum(other.binding not in PARALLEL for other in loops)}"
-            loops.append(replace(loop, name=name, extent=schedule.guards.resolve(loop.extent)))
-            renamed[loop.name] = loops[-1].counter
-    return loops, renamed
-
-
-def _storage_loops(loops: Sequence[Loop]) -> list[Loop]:
-    return [loop for loop in loops if loop.kind == "iteration" and loop.binding not in PARALLEL]
-
-
-def _check_loops(stage: Stage, loops: Sequence[Loop], target: Target) -> None:
-    for loop in loops:
+def _check_loops(frame: Frame, target: Target) -> None:
+    for loop in frame.loops:
         problem = None
-        if loop.binding == "vector" and loop is not loops[-1]:
-            problem = "a vector loop must be innermost. Reorder it"
-        elif not isinstance(loop.extent, int) and loop.binding not in ("serial", "block.x"):
-            problem = "only serial and block loops may have a run-time extent. Split or bound it"
-        elif not isinstance(loop.extent, int) and stage.role != "store" and loop in _storage_loops(loops):
-            problem = "an on-chip buffer needs a static size. Bound the loop, or bind it to blocks"
-        elif loop.kind == "reduction" and loop.binding == "block.x":
-            problem = "blocks cannot wait for each other. Reduce over threads, or in two kernels"
-        elif loop.kind == "reduction" and loop.binding == "vector" and not target.is_gpu:
-            problem = "SIMD lanes need an accumulator each. rfactor the other reduction loops"
+        if loop.kind == "reduction" and loop.binding in BLOCKS:
+            problem = (
+                "blocks cannot wait for each other. Reduce over threads or a cluster; or rfactor the other "
+                "reduction loops, and bind this one to blocks only in the partial stage, which makes two kernels"
+            )
+        elif loop.binding == "cluster" and target.is_gpu and not target.has_clusters:
+            problem = f"{target} has no clusters, which came with sm_90. Use threads or a serial loop"
         if problem:
-            raise ScheduleError(f"{stage} cannot have the loop {loop}: {problem}.")
-
-
-def _parallel_extents(nests: Mapping[Stage, Sequence[Loop]], schedule: Schedule, target: Target) -> dict[str, Index]:
-    extents: dict[str, Index] = {}
-    shuffles = False
-    for stage, loops in nests.items():
-        for loop in loops:
-            shuffles |= loop.kind == "reduction" and loop.binding == "thread.x"
-            if loop.binding in PARALLEL and extents.setdefault(loop.binding, loop.extent) != loop.extent:
-                raise ScheduleError(
-                    f"{stage} binds {loop.extent} iterations to {loop.binding}, but another stage binds "
-                    f"{extents[loop.binding]}. Split both alike."
-                )
-    width, height = (schedule.guards.value(extents.get(binding, 1)) for binding in ("thread.x", "thread.y"))
-    if width * height > target.max_threads:
-        raise ScheduleError(
-            f"a block of {width * height} threads is more than the {target.max_threads} of {target}. Split further."
-        )
-    if shuffles and (width * height % target.warp or (width % target.warp and target.warp % width)):
-        raise ScheduleError(
-            f"cannot reduce over {width} threads in a block of {width * height}: the block must be whole warps, "
-            f"and thread.x must divide {target.warp} or be a multiple of it."
-        )
-    if target.is_gpu and not schedule.guards.at_most(extents.get("block.x", 1), _MAX_BLOCKS):
-        raise ScheduleError(f"a grid may have {_MAX_BLOCKS} blocks at most. Give each block more work.")
-    return extents
-
-
-class _Placer:
-    def __init__(self, schedule: Schedule, target: Target) -> None:
-        self.schedule, self.target = schedule, target
-        final = {stage: _final_loops(stage, schedule) for stage in schedule.stages}
-        self.loops = {stage: loops for stage, (loops, _) in final.items()}
-        self.renamed = {stage: renamed for stage, (_, renamed) in final.items()}
-        self.buffers: dict[Stage, Buffer] = {}
-        for stage, loops in self.loops.items():
-            _check_loops(stage, loops, target)
-            if stage.role != "store":
-                shape = tuple(loop.extent for loop in _storage_loops(loops))
-                name = f"{'acc' if stage.role == 'reduce' else 'kept'}{len(self.buffers)}"
-                self.buffers[stage] = Buffer(name, stage.node.dtype, shape, dense_strides(shape), space="local")
-
-    def locate(self, reader: Stage, access: Access) -> Access:
-        """The place in its own thread's storage at which a reader finds another stage's element."""
-        maker: Stage = access.source
-        element = dict(zip(maker.result_axes, access.at, strict=True))
-        coordinates = {}
-        for loop in self.loops[maker]:
-            if loop.kind == "reduction":  # after an all-reduce, every participant holds the result
-                continue
-            found = coordinates[loop.name] = ix.substitute(self.schedule.guards.resolve(loop.coordinate), element)
-            if loop.binding in PARALLEL and found != loop.counter:
-                raise ScheduleError(
-                    f"{reader} needs elements of the {maker} that another {loop.binding} makes. "
-                    "Give both the same loops, or put them in separate kernels."
-                )
-        own = [coordinates[loop.name] for loop in _storage_loops(self.loops[maker])]
-        unrolled = {loop.name for loop in self.loops[reader] if loop.binding in ("unroll", "vector")}
-        if self.target.is_gpu and not ix.names(*own) <= unrolled:
-            raise ScheduleError(f"{reader} would index the registers of the {maker} at run time. Unroll its loops.")
-        return Access(self.buffers[maker], (self.buffers[maker].address(own),), access.when)
-
-    def place(self, stage: Stage) -> Placed:
-        resolve, body = self.schedule.guards.resolve, inline(self.schedule, stage)
-
-        def in_loops(x: Index) -> Index:
-            return ix.substitute(resolve(x), self.renamed[stage])
-
-        axes = {name: in_loops(value) for name, value in stage.nest.index.items()}
-
-        def from_axes(x: Index) -> Index:
-            return ix.substitute(resolve(x), axes)
-
-        masks = ix.conditions([*map(in_loops, stage.nest.masks), *map(from_axes, body.masks)])
-
-        def placed(node: Node) -> Node:
-            if node.op == "read" and isinstance(node.attr.source, Buffer):
-                buffer, index, when = node.attr
-                node = Node("read", node.args, (), node.dtype, Access(buffer, (buffer.address(index),), when))
-            node = map_indices(node, from_axes, masks)
-            if node.op == "read" and isinstance(node.attr.source, Stage):
-                return Node("read", node.args, (), node.dtype, self.locate(stage, node.attr))
-            return node
-
-        new = rewrite(body.roots, placed)
-        if body.dest is None:
-            buffer = self.buffers[stage]
-            address = buffer.address([loop.counter for loop in _storage_loops(self.loops[stage])])
-            dest = Node("read", (), (), buffer.dtype, Access(buffer, (address,)))
-        else:
-            dest = new[body.dest]
-        return Placed(
-            stage, tuple(self.loops[stage]), masks, dest, new[body.value], body.predicate and new[body.predicate]
-        )
-
-
-def _check_overwrites(stages: Sequence[Placed], parallel: Mapping[str, Index]) -> None:
-    """An element that the kernel overwrites may be read only by the thread that writes it, and earlier."""
-    stores = [placed for placed in stages if placed.stage.role == "store"]
-    writers = {store.dest.attr.source.name: store for store in stores}
-    if len(writers) < len(stores):
-        raise ScheduleError("two stores of one kernel write the same array. Put them in separate kernels.")
-
-    def outline(placed: Placed) -> object:
-        return [(loop.name, loop.extent) for loop in placed.loops], placed.masks
-
-    for position, reader in enumerate(stages):
-        for read in reader.reads:
-            writer = writers.get(read.attr.source.name)
-            if writer is None:
-                continue
-            same_place = (read.attr.at, read.args) == (writer.dest.attr.at, writer.dest.args)
-            in_step = reader is writer or (
-                writer in stages[position:]
-                and outline(reader) == outline(writer)
-                and parallel.keys() <= {loop.binding for loop in writer.loops}
-                and writer.predicate is None
-            )
-            if not (same_place and in_step):
-                raise ScheduleError(
-                    f"the {reader.stage} reads elements that the {writer.stage} may have overwritten. "
-                    "Compute the new value in an earlier kernel."
-                )
-
-
-def _check_memory(placer: _Placer, stages: Sequence[Placed], parallel: Mapping[str, Index]) -> None:
-    value, target = placer.schedule.guards.value, placer.target
-    local = sum(value(buffer.size) * buffer.dtype.itemsize for buffer in placer.buffers.values())
-    shared = 0
-    for placed in stages:
-        across = {loop.binding for loop in placed.loops if loop.kind == "reduction" and loop.binding in PARALLEL}
-        if across:
-            threads = math.prod(value(parallel.get(binding, 1)) for binding in ("thread.x", "thread.y"))
-            slots = threads // (min(value(parallel["thread.x"]), target.warp) if "thread.x" in across else 1)
-            shared += slots * value(placer.buffers[placed.stage].size) * placed.dest.dtype.itemsize
-    for kind, needed, limit in (("private", local, target.local_bytes), ("shared", shared, target.shared_bytes)):
-        if needed > limit:
             raise ScheduleError(
-                f"the kernel needs {needed} bytes of {kind} memory, and {target} allows {limit}. Use smaller tiles."
+                f"loop {frame.position(loop)} of the {frame.stage} cannot be {loop.binding}: {problem}."
+            )
+    unrolled = [loop for loop in (*frame.scope, *frame.loops) if loop.binding in ("unroll", "vector")]
+    if (copies := math.prod(ix.content(loop.extent) for loop in unrolled)) > _MOST_UNROLLED:
+        raise ScheduleError(
+            f"loops {list(map(frame.position, unrolled))} of the {frame.stage} would unroll it {copies} times, and "
+            f"{_MOST_UNROLLED} is the most. Leave an outer one serial."
+        )
+
+
+def _check_launch(placer: Placer) -> None:
+    guards, target, parallel = placer.edges.schedule.guards, placer.target, placer.parallel
+    threads = {binding: guards.value(parallel[binding]) for binding in THREADS if binding in parallel}
+    if math.prod(threads.values()) > target.max_threads:
+        widest = (
+            next(f for f in placer.frames if b in f.parallel and f.parallel[b].extent == n) for b, n in threads.items()
+        )
+        users = ", ".join(f"{n} on {b} for the {f.stage}" for (b, n), f in zip(threads.items(), widest, strict=True))
+        raise ScheduleError(
+            f"a block would have {math.prod(threads.values())} threads, and {target} allows {target.max_threads}: "
+            f"{users}. Use the same thread indices in every stage, or split further."
+        )
+    blocks = ix.product(extent for binding, extent in parallel.items() if binding not in THREADS)
+    if target.is_gpu and not guards.allows(blocks, _INT_LIMIT):
+        raise ScheduleError(f"a grid may have {_INT_LIMIT} blocks at most. Give each block more work.")
+
+
+def _check_memory(stages: Sequence[Placed], target: Target) -> None:
+    owners: dict[Buffer, Stage] = {}
+    for placed in in_order(stages):
+        slots = [exchange.slots for exchange in placed.reduces.exchanges] if placed.reduces else []
+        owners |= dict.fromkeys([placed.dest.attr.source, *slots], placed.stage)
+    arrays = {read.attr.source for placed in in_order(stages) for read in (placed.dest, *placed.reads)}
+    if (count := sum(buffer.space == "global" for buffer in arrays)) > _MOST_ARRAYS:
+        raise ScheduleError(f"one kernel would take {count} arrays, and {_MOST_ARRAYS} is the most. Make two fusions.")
+    limits = [("private", ("local",), 1, target.local_bytes)]
+    limits += [("shared", ("shared", "cluster"), VECTOR_BYTES, target.shared_bytes)]  # type: ignore[list-item]
+    for kind, spaces, grain, limit in limits:
+        sizes = {buffer: -(-buffer.static_bytes // grain) * grain for buffer in owners if buffer.space in spaces}
+        if sum(sizes.values()) > limit:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise ScheduleError(
+                f"the kernel needs {sum(sizes.values())} bytes of {kind} memory, and {target} allows {limit}. The "
+                f"{owners[largest]} takes {sizes[largest]}, as {largest.dtype}{list(largest.shape)}. Use smaller "
+                "tiles, or share its outer loops with a consumer by compute_at."
             )
 
 
-def _needs_wide_index(schedule: Schedule) -> bool:
+def _needs_wide_index(schedule: Schedule, frames: Sequence[Frame]) -> bool:
     fusion, guards = schedule.fusion, schedule.guards
     sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in fusion.nodes)]
     for buffer in (*fusion.reads.values(), *fusion.writes.values()):
         steps = [stride if guards.value(stride) >= 0 else -stride for stride in buffer.strides]
         sizes.append(buffer.size if buffer.strides == dense_strides(buffer.shape) else ix.dot(buffer.shape, steps))
-    return not all(guards.at_most(size, _NARROW_INDEX_LIMIT) for size in dict.fromkeys(sizes))
+    tiles = (ix.product(loop.extent for loop in (*frame.scope, *frame.loops)) for frame in frames)
+    limits = dict.fromkeys(tiles, _INT_LIMIT) | dict.fromkeys(sizes, _NARROW_INDEX_LIMIT)
+    return not all(guards.allows(size, limit) for size, limit in limits.items())
 
 
-def verify(schedule: Schedule, target: Target) -> Verified:
-    """Raises ScheduleError unless the schedule computes its fusion, for every call within its guards."""
-    placer = _Placer(schedule, target)
-    parallel = _parallel_extents(placer.loops, schedule, target)
-    stages = tuple(map(placer.place, placer.loops))
-    _check_overwrites(stages, parallel)
-    _check_memory(placer, stages, parallel)
-    return Verified(stages, parallel, target, wide_index=not target.is_gpu or _needs_wide_index(schedule))
+def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Verified, ...]:
+    """The kernels, in order. Raises ScheduleError unless they compute the fusion for every call within the guards.
+
+    With `single`, there must be just one.
+    """
+    edges = Edges(schedule, single)
+    for frame in edges.frames.values():
+        _check_loops(frame, target)
+    kernels = edges.kernels()
+    temporaries: dict[Stage, Buffer] = {}
+    for stage in edges.exported:
+        repeats = edges.frames[stage].repeats
+        shape = tuple(1 if axis in repeats else schedule.guards.resolve(stage.axes[axis]) for axis in stage.result_axes)
+        strides = tuple(
+            0 if extent == 1 else stride for extent, stride in zip(shape, dense_strides(shape), strict=True)
+        )
+        name = f"{next(iter(schedule.fusion.writes.values())).name}_via{len(temporaries)}"
+        temporaries[stage] = Buffer(name, stage.node.dtype, shape, strides)
+    verified = []
+    writers: dict[str, Stage] = {}
+    for frames in kernels:
+        placer = Placer(edges, frames, target, temporaries)
+        stages = placer.stages()
+        _check_launch(placer)
+        contended = check_overwrites(placer, stages, writers)
+        _check_memory(stages, target)
+        memories = {stage: (edges.memory[stage], buffer.size) for stage, buffer in placer.buffers.items()}
+        wide_index = not target.is_gpu or _needs_wide_index(schedule, frames)
+        verified.append(Verified(stages, placer.parallel, target, wide_index, memories, contended))
+    return tuple(verified)

@@ -1,0 +1,70 @@
+"""What `Schedule.compile` gives: a fusion that runs with its schedule on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusewright.api.function import Function
+from fusewright.api.fusion import Declared
+from fusewright.api.tracing import Traced
+from fusewright.ir.errors import ArgumentError
+from fusewright.plan import Kernel, Plan, build_plan
+from fusewright.plan.byhand import Scheduler
+from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.runtime.adapters.emulated import Emulated
+from fusewright.runtime.executable import Signature
+from fusewright.runtime.memory import EMULATOR, Device
+
+
+class Compiled(Function):
+    """Call it with an array for each input. The schedule is applied again for each new layout of them."""
+
+    def __init__(self, fusion: Declared, scheduler: Scheduler, device: Device) -> None:
+        super().__init__(self._untraceable)
+        self._fusion, self._by_hand, self._device = fusion, scheduler, device
+        self._first = build_plan(fusion.graph, fusion.guards.fork(), device.target, Signature(), by_hand=scheduler)
+
+    @staticmethod
+    def _untraceable(*_: Any, **__: Any) -> None:
+        raise ArgumentError("a compiled schedule takes real arrays, and cannot be fused further. Call it by itself.")
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Those of the latest plan. Before any call, they are for contiguous arrays of a made-up size."""
+        return self._latest.kernels
+
+    @property
+    def _latest(self) -> Plan:
+        return self._variants[-1][1].plan if self._variants else self._first
+
+    def __repr__(self) -> str:
+        return f"Compiled for {self._device}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError("a compiled schedule cannot be pickled or copied. Compile it again where it is needed.")
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self
+
+    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
+        if kwargs or not all(map(adapter_for, args)):
+            kinds = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))
+            raise ArgumentError(f"a compiled schedule takes an array for each input, by position, but got ({kinds}).")
+        if self._device == EMULATOR:
+            args = tuple(array if isinstance(array, Emulated) else Emulated(array) for array in args)
+        return super()._scan(args, kwargs)
+
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+    ) -> Traced:
+        layouts = [layout_of(loan[0]) for loan in loans]
+        for position, layout in enumerate(layouts):
+            if layout.device != self._device:
+                raise ArgumentError(
+                    f"input {position} is on {layout.device}, but the schedule was compiled for {self._device}. "
+                    "Move the array, or compile for its device."
+                )
+        for position, first in aliases.items():
+            raise ArgumentError(f"inputs {first} and {position} are one array, and it is overwritten. Pass a copy.")
+        return self._fusion.traced(layouts)

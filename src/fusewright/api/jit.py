@@ -1,0 +1,34 @@
+"""`fw.jit`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+from fusewright.api.function import Function
+from fusewright.api.scheduling import ByHand, schedulers
+
+
+@overload
+def jit(
+    function: Callable[..., Any], /, *, static: str | Iterable[str] = (), schedule: ByHand | None = None
+) -> Function: ...
+@overload
+def jit(
+    *, static: str | Iterable[str] = (), schedule: ByHand | None = None
+) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(
+    function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = (), schedule: ByHand | None = None
+) -> Any:
+    """Compile a function of arrays into fused kernels.
+
+    Python ints and floats among the arguments are run-time values. The parameters that `static` names
+    reach the function as they are, and each value of theirs gets its own plan.
+
+    `schedule` replaces the automatic one. It is a function that takes steps on the `fw.Schedule` of the
+    whole function, or a dict of such functions for some kernels of the automatic plan, by number.
+    """
+    names = (static,) if isinstance(static, str) else tuple(static)
+    compiled = functools.partial(Function, static=names, _by_hand=None if schedule is None else schedulers(schedule))
+    return compiled if function is None else compiled(function)

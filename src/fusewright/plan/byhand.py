@@ -1,0 +1,54 @@
+"""Schedules that a user wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import Graph
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.target import Target
+from fusewright.plan.partition import fusion_of
+from fusewright.plan.storage import Storage, assign_storage
+from fusewright.schedule import Fusion, Schedule, Verified, verify
+from fusewright.schedule.frames import Frame
+
+#: Takes its steps on the schedule that it is given.
+Scheduler: TypeAlias = Callable[[Schedule], object]
+
+
+def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storage, Fusion]:
+    """All of a graph as one fusion."""
+    storage = assign_storage(graph, guards, row_major)
+    return storage, fusion_of(storage, list(storage.reads))
+
+
+def _indices(frame: Frame) -> Iterator[Index]:
+    """The addresses in global memory, and the conditions on them."""
+    yield from frame.masks
+    for source, at, when in frame.body.accesses:
+        yield from map(frame.from_axes, (source.address(at), *when) if isinstance(source, Buffer) else when)
+
+
+def _assume_whole_vectors(schedule: Schedule) -> None:
+    """Guard whatever divisibility this call has that lets a vector's lanes share a mask and an aligned address."""
+    guards = schedule.guards
+    for stage in schedule.stages:
+        for lanes in (loop for loop in Frame(stage).loops if loop.binding == "vector"):
+            width = guards.value(lanes.extent)
+            for atom in {atom: None for x in _indices(Frame(stage)) for atom in ix.atoms(x)}:
+                if atom.op == "%" and ix.slope(atom.args[0], lanes.name) == 1:
+                    guards.assume_multiple(atom.args[1], width)
+            for x in _indices(Frame(stage)):
+                if ix.slope(x, lanes.name) in (1, -1):
+                    guards.assume_multiple(ix.substitute(x, {lanes.name: 0}), width)
+
+
+def verify_by_hand(draft: Schedule, target: Target) -> tuple[Schedule, tuple[Verified, ...]]:
+    schedule = draft.completed(target.is_gpu)
+    if target.is_gpu:
+        _assume_whole_vectors(schedule)
+    return schedule, verify(schedule, target)

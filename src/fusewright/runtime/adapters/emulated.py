@@ -1,0 +1,77 @@
+"""Host arrays of any framework, lent to the emulator as if they were on a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import ArgumentError
+from fusewright.runtime.adapters import KNOWN, adapter_for
+from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment, layout_of
+from fusewright.runtime.executable import Empty, Run
+from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout
+
+
+@dataclass(frozen=True)
+class Emulated:
+    array: Any
+
+
+class _Emulated(Adapter):
+    """There is one for each framework's adapter. Its loans hold the framework's own."""
+
+    def __init__(self, inner: Adapter) -> None:
+        self.inner, self.name, self.row_major_only = inner, inner.name, inner.row_major_only
+
+    def borrow(self, array: Emulated) -> Loan:
+        loan = self.inner.borrow(array.array)
+        return (self, loan[0], loan[1] % VECTOR_BYTES), loan[1], array.array, loan
+
+    def layout(self, key: tuple[Any, ...]) -> Layout:
+        layout = layout_of(key[1])
+        if layout.device != HOST:
+            raise ArgumentError(f"the emulator takes arrays on the CPU, but one is on {layout.device}. Move it first.")
+        return layout._replace(device=EMULATOR, alignment=alignment(key[2], layout.dtype, EMULATOR))
+
+    def caller(self, device: Device, like: Any) -> Caller:
+        call = self.inner.caller(HOST, like)
+
+        def caller(run: Run, pointers: Sequence[int], numbers: Sequence[Any], loans: Sequence[Loan]) -> Any:
+            def over_poison(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> Any:
+                def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+                    array, pointer = empty(shape, strides, dtype)
+                    ctypes.memset(pointer, 0xFF, math.prod(shape) * dtype.itemsize)
+                    return array, pointer
+
+                return run(pointers, numbers, poisoned, stream)
+
+            return call(over_poison, pointers, numbers, [loan[3] for loan in loans])
+
+        return caller
+
+    def written(self, loan: Loan) -> None:
+        self.inner.written(loan[3])
+
+
+class _Dispatch(Adapter):
+    name = "emulated"
+
+    def __init__(self) -> None:
+        self._by_inner: dict[Adapter, Adapter] = {}
+
+    def borrow(self, array: Emulated) -> Loan:
+        inner = adapter_for(array.array)
+        if inner is None:
+            raise ArgumentError(f"expected an array, got {type(array.array).__name__}.")
+        return self._by_inner.setdefault(inner, _Emulated(inner)).borrow(array)
+
+    def caller(self, device: Device, like: Any) -> Caller:
+        raise AssertionError("keys name the adapter of the array's own framework")
+
+
+KNOWN[Emulated] = _Dispatch()

@@ -1,0 +1,82 @@
+"""A GPU on the host: the generated CUDA source itself, built by the C++ compiler, with threads as fibers.
+
+Each launch runs twice, with its threads in opposite orders and with different poison in the memory that
+nothing has written yet. A right kernel gives the same bits both times.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import MismatchError
+from fusewright.ir.kernel import KernelCode
+from fusewright.runtime import cpu
+from fusewright.runtime.memory import HOST, Layout, view
+
+#: NaN in every float format; then a number, since NaN in and NaN out would agree.
+_POISONS = (0xFF, 0x5A)
+_FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@functools.cache
+def _text(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
+
+
+@functools.cache
+def _machine() -> Any:
+    run = cpu.library(cpu.compile_library(_text("machine.h") + _text("machine.cpp"), "-O2", "-U_FORTIFY_SOURCE")).run
+    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 7, ctypes.c_char_p)
+    return run
+
+
+def build(code: KernelCode) -> bytes:
+    entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
+    return cpu.compile_library("\n".join([_text("machine.h"), _text("prelude.h"), code.source, entry]), *_FLAGS)
+
+
+def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
+    """Each array comes as (address, shape, strides), so that its accesses can be checked."""
+    entry, count = ctypes.cast(cpu.library(binary).entry, ctypes.c_void_p), len(code.buffers)
+    pack = struct.Struct("=" + "Qqq8x" * count + "".join(argument.code for argument in code.arguments)).pack
+
+    def fault(text: str) -> MismatchError:
+        return MismatchError(f"on the emulator, {code.name}: {text}. This is a bug in fusewright; please report it.")
+
+    def launch(_stream: int, blocks: int, *arguments: Any) -> None:
+        slots: list[int] = []
+        written = []
+        for buffer, (pointer, shape, strides) in zip(code.buffers, arguments, strict=False):
+            first, end = Layout(buffer.dtype, shape, strides, HOST, 1).span
+            slots += pointer, first // buffer.dtype.itemsize, end // buffer.dtype.itemsize
+            if buffer in code.written:
+                written.append(view(pointer + first, Layout(dt.uint8, (end - first,), (1,), HOST, 1)))
+        packed, text = pack(*slots, *arguments[count:]), ctypes.create_string_buffer(512)
+
+        def run(backwards: bool) -> None:
+            shape = (blocks, code.cluster, *code.threads, code.shared_bytes)
+            with _ONE_AT_A_TIME:
+                status = _machine()(entry, packed, *shape, backwards, _POISONS[backwards], text)
+            message = text.value.decode()
+            if status:
+                raise next((f.error(message) for f in code.failures if f.message == message), fault(message))
+
+        others = [memory.copy() for memory in written]
+        run(backwards=True)
+        for memory, other in zip(written, others, strict=True):
+            memory[:], other[:] = other, memory.copy()
+        run(backwards=False)
+        if not all(map(np.array_equal, written, others)):
+            raise fault("the result depends on the order of the threads, or on memory that nothing has written")
+
+    return launch

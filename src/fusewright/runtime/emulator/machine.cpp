@@ -1,0 +1,189 @@
+// Runs a grid on the host, one cluster at a time, with each thread as a fiber.
+//
+// A thread runs until it must wait. A warp runs as far ahead as it can, and so does a block, so a missing
+// barrier shows in one of the two orders. The caller runs one grid at a time.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#define _XOPEN_SOURCE 700
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+typedef unsigned long long u64;
+typedef void Entry(Machine*, const u64* slots);
+
+enum { WARP = 32, MOST_BLOCKS = 8, MOST_THREADS = 1024, STACK_BYTES = 256 * 1024 };
+enum State { READY, SHUFFLE, BLOCK_BARRIER, CLUSTER_BARRIER, DONE };
+
+struct Fiber {
+  jmp_buf resume;
+  char* stack;
+  bool started;
+  State state;
+  u64 offered, received;
+  int lanes;
+};
+
+// The last write to an element of shared memory. Each barrier starts a new epoch.
+struct Write { u64 block_epoch, cluster_epoch; int thread; };
+
+struct Block {
+  Fiber fibers[MOST_THREADS];
+  unsigned char* memory;
+  Write* writes;
+  u64 epoch;
+  State state;
+};
+
+static Machine machine;
+static Block blocks[MOST_BLOCKS];
+static jmp_buf scheduler, failed;
+static Entry* entry;
+static const u64* slots;
+static char* message;
+static int running, threads, width, first_block, capacity;
+static u64 epochs, cluster_epoch;
+static bool backwards;
+
+static Fiber& current() { return blocks[machine.rank].fibers[running]; }
+
+static void fail(bool is_assertion, const char* format, ...) {
+  const int start = is_assertion ? 0 : snprintf(message, 64, "thread %d of block %u ", running, machine.block.x);
+  va_list values;
+  va_start(values, format);
+  vsnprintf(message + start, 400, format, values);
+  va_end(values);
+  _longjmp(failed, is_assertion ? 1 : 2);
+}
+
+static void pause(State state) {
+  current().state = state;
+  if (!_setjmp(current().resume)) _longjmp(scheduler, 1);
+}
+
+static void barrier(bool cluster) { pause(cluster ? CLUSTER_BARRIER : BLOCK_BARRIER); }
+
+static u64 shuffle(u64 bits, int lanes) {
+  current().offered = bits, current().lanes = lanes;
+  pause(SHUFFLE);
+  return current().received;
+}
+
+static void* shared(int rank, int start, int size, int count, bool writes) {
+  if (rank < 0 || rank >= MOST_BLOCKS || blocks[rank].state == DONE)
+    fail(false, "reads the shared memory of block %d of its cluster, which has ended or never was", rank);
+  Block& owner = blocks[rank];
+  for (Write* last = owner.writes + start; count--; last += size) {
+    const bool is_own = rank == machine.rank;
+    if (is_own ? last->block_epoch == owner.epoch && last->thread != running : last->cluster_epoch == cluster_epoch)
+      fail(false, "%s shared memory that thread %d of block %d wrote, with no barrier between", writes ? "writes" : "reads",
+           last->thread, first_block + rank);
+    if (writes) *last = {owner.epoch, cluster_epoch, running};
+  }
+  return owner.memory + start;
+}
+
+static void live() {
+  for (;;) {
+    entry(&machine, slots);
+    pause(DONE);
+  }
+}
+
+static void enter(int rank, int thread) {
+  machine.rank = rank, running = thread;
+  machine.thread = {unsigned(thread % width), unsigned(thread / width)}, machine.block = {unsigned(first_block + rank), 0};
+}
+
+static void advance(int rank, int thread) {
+  enter(rank, thread);
+  Fiber& fiber = current();
+  if (_setjmp(scheduler)) return;
+  if (fiber.started) _longjmp(fiber.resume, 1);
+  static ucontext_t context;
+  if (!fiber.stack && !(fiber.stack = (char*)malloc(STACK_BYTES))) fail(false, "got no memory for its stack");
+  getcontext(&context);
+  context.uc_stack.ss_sp = fiber.stack, context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, live, 0);
+  fiber.started = true;
+  setcontext(&context);
+}
+
+static int nth(int step, int count) { return backwards ? count - 1 - step : step; }
+
+// The state that all of these threads are in.
+static State together(int rank, int first, int count, const char* waiting) {
+  const Fiber* fibers = blocks[rank].fibers;
+  for (int thread = first; thread < first + count; ++thread)
+    if (fibers[thread].state != fibers[first].state) {
+      enter(rank, thread);
+      fail(false, "and thread %d take different paths to a %s", first, waiting);
+    }
+  return fibers[first].state;
+}
+
+static void run_warp(int rank, int first, int count) {
+  Fiber* lanes = blocks[rank].fibers + first;
+  for (;;) {
+    for (int step = 0; step < count; ++step) advance(rank, first + nth(step, count));
+    if (together(rank, first, count, "shuffle or barrier") != SHUFFLE) return;
+    for (int lane = 0; lane < count; ++lane) {
+      enter(rank, first + lane);
+      if ((lane ^ lanes[lane].lanes) >= count) fail(false, "shuffles with a thread that does not exist");
+      lanes[lane].received = lanes[lane ^ lanes[lane].lanes].offered;
+    }
+  }
+}
+
+static void run_block(int rank) {
+  const int warps = (threads + WARP - 1) / WARP;
+  do {
+    blocks[rank].epoch = ++epochs;
+    for (int step = 0; step < warps; ++step) {
+      const int first = nth(step, warps) * WARP;
+      run_warp(rank, first, threads - first < WARP ? threads - first : WARP);
+    }
+  } while ((blocks[rank].state = together(rank, 0, threads, "barrier")) == BLOCK_BARRIER);
+}
+
+static void run_cluster(int size, int shared_bytes) {
+  for (int rank = 0; rank < MOST_BLOCKS; ++rank) {
+    blocks[rank].state = rank < size ? READY : DONE;
+    if (rank < size && shared_bytes) memset(blocks[rank].memory, machine.poison, shared_bytes);
+  }
+  do {
+    cluster_epoch = ++epochs;
+    for (int step = 0; step < size; ++step) run_block(nth(step, size));
+    for (int rank = 1; rank < size; ++rank)
+      if (blocks[rank].state != blocks[0].state) fail(false, "is in a cluster whose blocks take different paths to a barrier");
+  } while (blocks[0].state != DONE);
+}
+
+// Returns 0; 1 for a failed assertion; 2 for a fault. `text` then has up to 512 bytes of message.
+extern "C" int run(Entry* kernel, const u64* arguments, int grid, int cluster, int block_width, int block_height,
+                   int shared_bytes, int is_backwards, int poison, char* text) {
+  entry = kernel, slots = arguments, message = text, backwards = is_backwards;
+  width = block_width, threads = block_width * block_height;
+  machine = {{}, {}, 0, (unsigned char)poison, barrier, shuffle, shared, fail};
+  if (const int status = _setjmp(failed)) {
+    for (Block& block : blocks)
+      for (Fiber& fiber : block.fibers) fiber.started = false;  // each was left in the middle of the kernel
+    return status;
+  }
+  if (shared_bytes > capacity) {
+    capacity = 0;
+    for (Block& block : blocks) {
+      free(block.memory), free(block.writes);
+      block.memory = (unsigned char*)malloc(shared_bytes), block.writes = (Write*)calloc(shared_bytes, sizeof(Write));
+      if (!block.memory || !block.writes) fail(false, "got no shared memory");
+    }
+    capacity = shared_bytes;
+  }
+  for (int step = 0; step < grid / cluster; ++step) {
+    first_block = nth(step, grid / cluster) * cluster;
+    run_cluster(cluster, shared_bytes);
+  }
+  return 0;
+}

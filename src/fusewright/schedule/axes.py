@@ -1,0 +1,112 @@
+"""Which axes of two tensors are the same, and a nest copied along them.
+
+Nothing here has to be complete or even apt: an axis without a match keeps loops of its own, and the
+verifier follows every element afterwards.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from fusewright.ir import index as ix
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node
+from fusewright.ir.index import Index
+from fusewright.schedule.nest import SEQUENTIAL, Nest
+
+
+def _pairs(node: Node, position: int) -> Iterator[tuple[int, int]]:
+    """The axes of a node and of one of its arguments that have the same index."""
+    arg = node.args[position]
+    mine, theirs = ([axis for axis, extent in enumerate(x.shape) if extent != 1] for x in (node, arg))
+    if node.op == "reshape":
+        for step in (1, -1):  # the axes before those that it regroups, and after them
+            ends = zip(mine[::step], theirs[::step], strict=False)
+            yield from itertools.takewhile(lambda pair: node.shape[pair[0]] == arg.shape[pair[1]], ends)
+    elif node.op == "permute":
+        yield from ((axis, node.attr[axis]) for axis in mine)
+    elif node.op == "reduce":
+        yield from zip(mine, (axis for axis in theirs if axis not in node.attr.axes), strict=True)
+    elif node.op != "scatter" and (node.op, position) != ("gather", 0):
+        same = (axis for axis in mine if node.shape[axis] == arg.shape[axis])
+        yield from ((axis, axis) for axis in same if node.op != "slice" or node.attr[1][axis] == 1)
+
+
+def varying_axes(nodes: Sequence[Node], reads: Collection[Node]) -> dict[Node, set[int]]:
+    """For each node, in order, the axes along which its elements may differ."""
+    found: dict[Node, set[int]] = {}
+    for node in nodes:
+        found[node] = {axis for axis, extent in enumerate(node.shape) if extent != 1}
+        if node.op in (*ELEMENTWISE, *VIEWS) and node not in reads:
+            sources = [(dict(_pairs(node, position)), arg) for position, arg in enumerate(node.args)]
+            is_repeated = node.op == "broadcast"  # an axis with no match
+            for axis in list(found[node]):
+                if all(pairs[axis] not in found[arg] if axis in pairs else is_repeated for pairs, arg in sources):
+                    found[node].remove(axis)
+    return found
+
+
+def matches(start: Node, through: Sequence[Node], upwards: bool) -> dict[Node, dict[int, int]]:
+    """For each node in reach, its axes that are axes of `start`, by the path that keeps the most.
+
+    Paths go from the nodes of `through` to their arguments, and with `upwards` also back.
+    """
+    edges: dict[Node, list[tuple[Node, dict[int, int]]]] = defaultdict(list)
+    for node in through:
+        for position, arg in enumerate(node.args):
+            pairs = dict(_pairs(node, position))
+            edges[node].append((arg, pairs))
+            if upwards:
+                edges[arg].append((node, {theirs: mine for mine, theirs in pairs.items()}))
+    found: dict[Node, dict[int, int]] = {}
+    age = itertools.count()
+    waiting = [(0, next(age), start, {axis: axis for axis, extent in enumerate(start.shape) if extent != 1})]
+    while waiting:
+        *_, node, axes = heapq.heappop(waiting)
+        if found.setdefault(node, axes) is axes:
+            for other, pairs in edges[node]:
+                carried = {pairs[axis]: origin for axis, origin in axes.items() if axis in pairs}
+                heapq.heappush(waiting, (-len(carried), next(age), other, carried))
+    return found
+
+
+def separable(model: Nest, same: Mapping[str, str], reduced: Collection[str]) -> dict[str, str]:
+    """The matches that are left if no loop may also move along an unmatched axis, or be half a reduction."""
+    left = dict(same)
+    groups = [model.axes_of(loop) for loop in model.loops]
+    for _ in model.index:
+        for axes in groups:
+            if not axes <= left.keys() or len({left[axis] in reduced for axis in axes}) > 1:
+                left = {axis: own for axis, own in left.items() if axis not in axes}
+    return left
+
+
+def imitation(own: Nest, fresh: Nest, model: Nest, same: Mapping[str, str], shared: int = 0, foreign: str = "") -> Nest:
+    """`own` with the model's loops along the axes that `same` maps to its own. `fresh` is `own` untransformed.
+
+    The model's first `shared` loops come first, whatever they move along. In coordinates, its unmatched
+    axes are named with the prefix `foreign`.
+    """
+    model, own = model.renamed("theirs"), own.renamed("own")
+    rest = own.index.keys() - same.values()
+    tangled = any(axes & rest and axes - rest for axes in map(own.axes_of, own.loops))
+    kept = (fresh if tangled else own).part(rest)
+    broadcasts = [loop for loop in model.loops if loop.kind == "broadcast"]
+    taken = model.part(same, also=[*model.loops[:shared], *broadcasts])
+    axes: dict[str, Index] = {axis: ix.open_variable(same.get(axis, foreign + axis)) for axis in model.index}
+    reduced = {loop.name for loop in fresh.loops if loop.kind == "reduction"}
+    in_use = {loop.binding for loop in kept.loops}.difference(SEQUENTIAL)
+    loops = []
+    for position, loop in enumerate(taken.loops):
+        if loop.kind != "broadcast":
+            reduces = any(same[axis] in reduced for axis in taken.axes_of(loop))
+            loop = replace(loop, kind="reduction" if reduces else "iteration")
+        binding = "serial" if position >= shared and loop.binding in in_use else loop.binding
+        loops.append(replace(loop, binding=binding, coordinate=ix.substitute(loop.coordinate, axes)))
+    place = next((at for at in range(shared, len(loops)) if loops[at].binding == "vector"), len(loops))
+    index = {same[axis]: value for axis, value in taken.index.items()} | dict(kept.index)
+    whole = Nest((*loops[:place], *kept.loops, *loops[place:]), index, taken.masks + kept.masks)
+    return whole.renamed("loop")

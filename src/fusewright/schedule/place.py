@@ -1,0 +1,184 @@
+"""Gives each stage of one kernel its buffer, and each read its address."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import Node, rewrite
+from fusewright.ir.index import Index
+from fusewright.ir.target import Target
+from fusewright.schedule.edges import Edges
+from fusewright.schedule.frames import Frame
+from fusewright.schedule.inline import Access, map_indices
+from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
+from fusewright.schedule.placed import AllReduce, Placed, plan_all_reduce
+from fusewright.schedule.stage import Stage
+
+
+def _read(buffer: Buffer, *at: Index) -> Node:
+    return Node("read", (), (), buffer.dtype, Access(buffer, at))
+
+
+def _counters(loops: Sequence[Loop]) -> list[Index]:
+    return [loop.counter for loop in loops]
+
+
+class Placer:
+    """The CPU has one thread for each block or cluster, so there their threads are loops of each stage."""
+
+    def __init__(
+        self, edges: Edges, frames: Sequence[Frame], target: Target, temporaries: Mapping[Stage, Buffer]
+    ) -> None:
+        self.edges, self.frames, self.target, self.temporaries = edges, frames, target, temporaries
+        self.parallel: dict[str, Index] = {}
+        for frame in frames:
+            for binding, loop in frame.parallel.items():
+                if binding in BLOCKS:
+                    self.parallel[binding] = loop.extent
+                elif target.is_gpu:  # a stage with fewer threads than the kernel leaves the others idle
+                    self.parallel[binding] = max(self.parallel.get(binding, 1), loop.extent)  # type: ignore[type-var]
+        self._numbers = {
+            frame.stage: number for number, frame in enumerate(f for f in frames if f.stage.role != "store")
+        }
+        self.buffers = {frame.stage: self._buffer(frame) for frame in frames}
+        self.bodies = {frame.stage: self._body(frame) for frame in frames}
+
+    def _storage(self, frame: Frame, memory: str) -> list[Loop]:
+        """The loops that index an on-chip buffer: those whose steps each keep an element of their own."""
+        spanned = () if memory == "registers" else THREADS
+        apart = [binding for binding in self.parallel if binding not in spanned]
+        return [loop for loop in frame.loops if loop.kind == "iteration" and loop.binding not in apart]
+
+    def _on_chip(self, frame: Frame, loops: Sequence[Loop], name: str, memory: str) -> Buffer:
+        for loop in loops:
+            if not isinstance(loop.extent, int):
+                raise ScheduleError(
+                    f"the {frame.stage} needs a buffer of unknown size: it keeps an element for each step of loop "
+                    f"{frame.position(loop)}, which runs to {loop.extent}, and an on-chip buffer needs a static size. "
+                    "Bind the loop to blocks, bound it, or share it with a consumer by compute_at."
+                )
+        shape, on_gpu = tuple(loop.extent for loop in loops), self.target.is_gpu and memory != "registers"
+        space: Literal["shared", "cluster", "local"] = (
+            "local" if not on_gpu else "shared" if memory == "shared" else "cluster"
+        )
+        name = f"{name}{self._numbers[frame.stage]}"
+        return Buffer(name, frame.stage.node.dtype, shape, dense_strides(shape), space=space)
+
+    def _buffer(self, frame: Frame) -> Buffer:
+        """Where a stage's readers find its results."""
+        stage = frame.stage
+        if stage.role == "store":
+            return self.edges.schedule.fusion.writes[stage.node]
+        memory = self.edges.memory[stage]
+        if memory == "global":
+            return self.temporaries[stage]
+        accumulates = stage.role == "reduce" and not (self.target.is_gpu and memory != "registers")
+        return self._on_chip(frame, self._storage(frame, memory), "acc" if accumulates else "kept", memory)
+
+    def _locate(self, reader: Frame, access: Access) -> Access:
+        """The flat address of a read whose index is in the reader's axes."""
+        source, index, when = access
+        buffer = source if source in self.buffers else self.temporaries.get(source, source)
+        if isinstance(buffer, Buffer):
+            return Access(buffer, (reader.from_axes(buffer.address(index)),), when)
+        maker, buffer = self.edges.frames[source], self.buffers[source]
+        steps = {name: step or 0 for name, step in maker.follow(reader, index).items()}
+        address = buffer.address([steps[loop.name] for loop in self._storage(maker, self.edges.memory[source])])
+        is_remote = buffer.space == "cluster" and maker.distance(reader, steps) == "cluster"
+        return Access(buffer, (address, steps[PARALLEL["cluster"]]) if is_remote else (address,), when)
+
+    def _exported(self, frame: Frame) -> Node:
+        buffer = self.temporaries[frame.stage]
+        return _read(buffer, buffer.address([frame.index[axis] for axis in frame.stage.result_axes]))
+
+    def _body(self, frame: Frame) -> Placed:
+        """The stage without its guests, writing straight to its buffer."""
+        stage, body = frame.stage, frame.body
+
+        def placed(node: Node) -> Node:
+            moved = map_indices(node, frame.from_axes, frame.masks)
+            if node.op != "read":
+                return moved
+            return Node(
+                "read", node.args, (), node.dtype, self._locate(frame, node.attr._replace(when=moved.attr.when))
+            )
+
+        new, buffer = rewrite(body.roots, placed), self.buffers[stage]
+        if body.dest is not None:
+            dest = new[body.dest]
+        elif buffer.space == "global":
+            dest = self._exported(frame)
+        else:
+            dest = _read(buffer, buffer.address(_counters(self._storage(frame, self.edges.memory[stage]))))
+        loops = tuple(frame.loops)
+        return Placed(stage, loops, frame.masks, dest, new[body.value], body.predicate and new[body.predicate])
+
+    def _threads(self, frame: Frame, buffer: Buffer, finished: bool) -> tuple[Index, ...]:
+        """Masks for the threads that have no work. Of the replicas that hold a value, one stores."""
+        masks = []
+        for binding, extent in self.parallel.items():
+            loop = frame.parallel.get(binding)
+            if loop and not (finished and loop.kind == "reduction"):
+                masks.append(ix.variable(PARALLEL[binding], extent) - loop.extent)
+            elif buffer.space == "global" or (buffer.space != "local" and binding in THREADS):
+                masks.append(ix.variable(PARALLEL[binding], extent) - 1)
+        return ix.conditions(masks)
+
+    def _own_loops(self, loops: Sequence[Loop], hosting: int) -> tuple[Loop, ...]:
+        """The loops that are not the kernel's, with the first `hosting` sequential ones outermost."""
+        own = [loop for loop in loops if loop.binding not in self.parallel]
+        first = [loop for loop in own if loop.binding in SEQUENTIAL][:hosting]
+
+        def on_cpu(loop: Loop) -> Loop:  # SIMD lanes cannot share an accumulator
+            in_turn = loop.binding in PARALLEL or (loop.binding, loop.kind) == ("vector", "reduction")
+            return replace(loop, binding="serial") if in_turn else loop
+
+        ordered = first + [loop for loop in own if loop not in first]
+        return tuple(ordered if self.target.is_gpu else map(on_cpu, ordered))
+
+    def _stage(self, frame: Frame) -> Placed:
+        stage, placed, buffer = frame.stage, self.bodies[frame.stage], self.buffers[frame.stage]
+        inside = (other for other in self.frames if other.scope and other.places[len(other.scope) - 1][0] is stage)
+        guests = sorted(((len(g.scope) - len(frame.scope), self._stage(g)) for g in inside), key=lambda pair: pair[0])
+        hosting = max((depth for depth, _ in guests), default=0)
+        if stage.role != "reduce":
+            masks = placed.masks + self._threads(frame, buffer, finished=True)
+            return replace(placed, loops=self._own_loops(frame.loops, hosting), masks=masks, guests=tuple(guests))
+        # A result for memory is accumulated in registers, one step of the leading loops at a time.
+        sequential = [loop for loop in frame.loops if loop.binding in SEQUENTIAL]
+        leading = (
+            0 if buffer.space == "local" else [*(loop.kind for loop in sequential), "reduction"].index("reduction")
+        )
+        kept = [loop for loop in self._storage(frame, "registers") if loop not in sequential[:leading]]
+        totals = buffer if buffer.space == "local" else self._on_chip(frame, kept, "acc", "registers")
+        across = {loop.binding for loop in frame.loops if loop.kind == "reduction" and loop.binding in self.parallel}
+        reduction = replace(
+            placed,
+            loops=self._own_loops(frame.loops, max(hosting, leading))[leading:],
+            masks=placed.masks + self._threads(frame, totals, finished=False),
+            dest=_read(totals, totals.address(_counters(kept))),
+            reduces=plan_all_reduce(totals, across, self.parallel, self.target.warp) if across else AllReduce(),
+            guests=tuple((depth - leading, guest) for depth, guest in guests if depth > leading),
+        )
+        if totals is buffer:
+            return reduction
+        outside = tuple((depth, guest) for depth, guest in guests if depth <= leading)
+        return replace(self._copy(frame, placed.dest, reduction.dest, leading), guests=(*outside, (leading, reduction)))
+
+    def _copy(self, frame: Frame, dest: Node, source: Node, hosting: int = 0) -> Placed:
+        """Moves a stage's finished results."""
+        loops = self._own_loops([loop for loop in frame.loops if loop.kind == "iteration"], hosting)
+        return Placed(frame.stage, loops, frame.bounds + self._threads(frame, dest.attr.source, True), dest, source)
+
+    def stages(self) -> tuple[Placed, ...]:
+        placed = []
+        for frame in (frame for frame in self.frames if not frame.scope):
+            placed.append(self._stage(frame))
+            if frame.stage in self.temporaries and self.buffers[frame.stage].space != "global":
+                placed.append(self._copy(frame, self._exported(frame), self.bodies[frame.stage].dest))
+        return tuple(placed)

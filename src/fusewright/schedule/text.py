@@ -1,0 +1,115 @@
+"""A fusion as maths, and a schedule as loop nests or as the Python that makes it."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+
+from fusewright.ir.graph import VIEWS, Node, constant_value
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.schedule.fusion import Fusion, op_name
+from fusewright.schedule.placed import Verified
+from fusewright.schedule.schedule import Schedule
+from fusewright.schedule.stage import Stage, Step
+
+_WIDTH = 100
+
+
+def _type(node: Node, guards: Guards) -> str:
+    return f"{node.dtype}{[guards.shown(extent) for extent in node.shape]}"
+
+
+def _number(node: Node) -> str | None:
+    """The constant or Python number that fills a node, if one does."""
+    while node.op in (*VIEWS, "cast"):
+        node = node.args[0]
+    return str(constant_value(node)) if node.op == "constant" else "number" if node.op == "scalar" else None
+
+
+def _formula(node: Node, names: Mapping[Node, str]) -> str:
+    operands = [_number(arg) or names[arg] for arg in node.args]
+    details = {"reduce": "axes", "permute": "axes", "iota": "axis", "field": "position", "pad": "starts"}
+    if node.op == "slice":
+        operands += [f"starts={node.attr[0]}", f"steps={node.attr[1]}"]
+    elif node.op in details:
+        operands.append(f"{details[node.op]}={node.attr.axes if node.op == 'reduce' else node.attr}")
+    return f"{op_name(node)}({', '.join(operands)})"
+
+
+def maths(fusion: Fusion, guards: Guards) -> str:
+    """One line for each tensor, under the name that a schedule knows it by."""
+    names = fusion.names
+    lines = [
+        f"{names[node]}: {_type(node, guards)}" for node in sorted(fusion.reads.keys() & names, key=names.__getitem__)
+    ]
+    for node in fusion.nodes:
+        if node not in fusion.reads and not _number(node):
+            lines.append(f"{names[node]}: {_type(node, guards)} = {_formula(node, names)}")
+    return "\n".join(lines + [f"{name} <- {_number(node) or names[node]}" for node, name in fusion.store_names.items()])
+
+
+def _nest(stage: Stage, memories: Mapping[Stage, tuple[str, Index]], depth: int) -> Iterator[str]:
+    guards, fusion = stage.schedule.guards, stage.schedule.fusion
+    guests = [guest for guest in stage.schedule.stages if guest.host is stage]
+    first = min([stage.depth, *(guest.depth for guest in guests)])
+    for position in range(first, len(stage.nest.loops) + 1):
+        indent = depth + max(0, position - stage.depth)
+        for guest in (guest for guest in guests if guest.depth == position):
+            yield from _nest(guest, memories, indent)
+        for loop in stage.nest.loops[position : position + 1] if position >= stage.depth else ():
+            kind = "" if loop.kind == "iteration" else f", {loop.kind}"
+            yield f"{'  ' * indent}for {position}: {loop.binding}({guards.shown(loop.extent)}){kind}"
+    if stage.partial:
+        work = f"= {op_name(stage.node)}({stage.partial.name})"
+    elif stage.role == "store":
+        work = f"<- {fusion.names[stage.node]}"
+    else:
+        work = "= load" if stage.node in fusion.reads else f"= {_formula(stage.node, fusion.names)}"
+    where = ""
+    if stage in memories:
+        memory, size = memories[stage]
+        count = guards.shown(size)
+        where = f"  # {memory}, {count} element{'s' * (count != 1)} of {stage.node.dtype}"
+    yield f"{'  ' * (depth + len(stage.nest.loops) - stage.depth)}{stage.name} {work}{where}"
+
+
+def nests(schedule: Schedule, kernels: Sequence[Verified]) -> str:
+    """Each loop has its position before it. With no kernels, memories and sizes are left out."""
+    lines = []
+    for number, kernel in enumerate(kernels):
+        grid = ", ".join(
+            f"{binding} = {schedule.guards.shown(extent)}" for binding, extent in sorted(kernel.parallel.items())
+        )
+        lines.append(f"kernel {number}" + f" ({grid})" * bool(grid))
+        for stage in kernel.memories:
+            if stage.host not in kernel.memories:
+                lines += _nest(stage, kernel.memories, 1)
+    for stage in schedule.stages if not kernels else ():
+        lines += () if stage.host else _nest(stage, {}, 0)
+    return "\n".join(lines)
+
+
+def _call(step: Step) -> str:
+    def spelled(value: object) -> str:
+        return json.dumps(value) if isinstance(value, str | list | tuple) else repr(value)
+
+    arguments = [*map(spelled, step.args), *(f"{name}={spelled(value)}" for name, value in step.options.items())]
+    return f".{step.primitive}({', '.join(arguments)})"
+
+
+def python(schedule: Schedule, usage: str) -> str:
+    """A function that takes the schedule's steps again."""
+    comments = [usage, "", *maths(schedule.fusion, schedule.guards).splitlines()]
+    lines = ["def schedule(s):", *(f"    # {comment}".rstrip() for comment in comments)]
+    for stage, steps in itertools.groupby(schedule.steps, key=lambda step: step.stage):
+        goes_on = False
+        for step in steps:
+            if not goes_on or len(lines[-1] + _call(step)) > _WIDTH:
+                lines.append(f"    s[{json.dumps(stage)}]")
+            lines[-1] += _call(step)
+            goes_on = step.primitive != "rfactor" and (
+                step.primitive != "cache" or schedule.find(stage).role != "store"
+            )
+    return "\n".join(lines + ["    pass"] * (not schedule.steps)) + "\n"
