@@ -31,8 +31,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
-@pytest.fixture(params=["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])], scope="session")
+@pytest.fixture(
+    params=["cpu", "emulator", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])], scope="session"
+)
 def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["cpu", *([pytest.param("cuda", marks=pytest.mark.gpu)] if HAS_GPU else [])])
+def hardware(request):
+    """The devices that frameworks know."""
     return request.param
 
 

@@ -28,7 +28,7 @@ class Choices:
         return (*(self(parts) for _ in range(self(range(1, x.ndim + 1)))), ...)
 
 
-def _fits(a, b):
+def fits(a, b):
     return all(m == 1 or n == 1 or m == n for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False))
 
 
@@ -37,7 +37,7 @@ def _partner(pick, pool, x, into=False):
         lengths = [m if n == 1 else n for m, n in zip((1,) * y.ndim + x.shape, (1,) * x.ndim + y.shape, strict=True)]
         return math.prod(lengths) <= (x.size if into else _MOST_ELEMENTS) and (not into or y.ndim <= x.ndim)
 
-    return pick([y for y in pool if y.size and _fits(x, y) and small(y)] or [x])
+    return pick([y for y in pool if y.size and fits(x, y) and small(y)] or [x])
 
 
 def _arithmetic(xp, pick, pool, x):

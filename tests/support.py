@@ -16,6 +16,7 @@ from fusewright.runtime import cuda, memory, nvrtc
 from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import alignment
 from fusewright.runtime.adapters.device import DeviceArray
+from fusewright.runtime.adapters.emulated import Emulated
 from fusewright.runtime.adapters.numpy import NUMPY, NumPy
 
 HAS_GPU = cuda.device_count() > 0
@@ -43,6 +44,8 @@ def to_device(x, device):
     """The same strides and alignment on the device, in an allocation that ends where the array does."""
     if device == "cpu" or not isinstance(x, np.ndarray):
         return x
+    if device == "emulator":
+        return Emulated(x)
     key, pointer, _, _held = NUMPY.borrow(x)
     layout = NUMPY.layout(key)
     first, end = layout.span
@@ -55,6 +58,8 @@ def to_device(x, device):
 
 
 def to_host(x):
+    if isinstance(x, Emulated):
+        return x.array
     return memory.download(x.pointer, x.layout) if isinstance(x, DeviceArray) else x
 
 
@@ -98,10 +103,23 @@ def compile_for_cuda(function, *args):
     return [_without_spills(kernel._code) for plan in plans for kernel in plan.kernels]
 
 
+def fusion_of(function, *shapes, dtype=np.float32):
+    fusion = fw.Fusion()
+    results = function(*(fusion.input(shape, dtype) for shape in shapes))
+    for result in results if isinstance(results, tuple) else [results] * (results is not None):
+        fusion.output(result)
+    return fusion
+
+
 def run(device, function, *args):
-    """The results as NumPy arrays; writes reach `args`. With no GPU, its kernels are still compiled."""
-    if HAS_NVRTC and not HAS_GPU:
+    """As `call`. With no GPU, the kernels that the emulator runs are still compiled for one."""
+    if device == "emulator" and HAS_NVRTC and not HAS_GPU:
         compile_for_cuda(function, *args)
+    return call(device, function, *args)
+
+
+def call(device, function, *args):
+    """The results as NumPy arrays; writes reach `args`."""
     pairs = {}
 
     def move(x):
@@ -109,13 +127,13 @@ def run(device, function, *args):
 
     result = compiled(function)(*map_leaves(move, args))
     for original, twin in pairs.values():
-        if twin is not original and original.flags.writeable:
+        if isinstance(twin, DeviceArray) and original.flags.writeable:
             original[...] = to_host(twin)
     return map_leaves(to_host, result)
 
 
 def check(device, function, *args):
-    if HAS_NVRTC and not HAS_GPU:
+    if device == "emulator" and HAS_NVRTC and not HAS_GPU:
         compile_for_cuda(function, *args)
     return fw.check(function, *(to_device(x, device) for x in args))
 

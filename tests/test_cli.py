@@ -30,6 +30,11 @@ print(fw.softmax(x).astype(float).round(4).tolist())
 ANSWER = "[[0.25, 0.75], [0.5, 0.5]]\n"
 
 
+@pytest.fixture
+def device(hardware):
+    return hardware
+
+
 def python(*args, cwd=None, **environment):
     return subprocess.run(
         [sys.executable, *args], capture_output=True, text=True, cwd=cwd, env=os.environ | environment

@@ -25,6 +25,11 @@ FORWARD = {
 PLAIN = ["abs", "neg", "ceil", "floor", "reciprocal", "sqrt", "rsqrt", "exp", "log", "erf", "sin", "cos", "tan"]
 
 
+@pytest.fixture
+def device(hardware):
+    return hardware
+
+
 def backward(forward):
     return lambda loss, x: torch.func.vjp(forward, x.expand_as(loss))[1](loss)[0]
 

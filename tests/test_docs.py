@@ -9,16 +9,17 @@ from fusewright.ops.trace import operation
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = {
-    f"{page.name}-{number}": code
+    page.name: blocks
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 }
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_run_and_check_their_results(name, tmp_path):
-    assert "assert" in EXAMPLES[name] or "fw.check" in EXAMPLES[name]
-    (tmp_path / "example.py").write_text(EXAMPLES[name])
+    """A page's examples are one program."""
+    assert all(re.search(r"\bassert\b|\bcheck\(", block) for block in EXAMPLES[name])
+    (tmp_path / "example.py").write_text("\n".join(EXAMPLES[name]))
     runpy.run_path(str(tmp_path / "example.py"))
 
 

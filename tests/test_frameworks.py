@@ -13,6 +13,11 @@ from torch.autograd import forward_ad
 import fusewright as fw
 
 
+@pytest.fixture
+def device(hardware):
+    return hardware
+
+
 @fw.jit
 def masked_norm(x, mask, w, b):
     return fw.layer_norm(x * mask, w, b, eps=1e-3)

@@ -1,8 +1,11 @@
-"""Random graphs, shapes and strides. Each function is called twice, so that reused plans are tried too."""
+"""Random graphs, shapes, strides and schedules. Each function is called twice, so that reused plans are tried too."""
+
+import collections
 
 import numpy as np
 import programs
 import pytest
+import schedules
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from support import assert_same, check, run
 
@@ -49,3 +52,11 @@ def test_float_programs_match_the_reference(device, fuzz):
             check(device, function, *programs.inputs(shape, dtype, layouts))  # raises on a mismatch
 
     property_holds()
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_random_schedules_are_right_or_refused(device, shard, request):
+    count = request.config.getoption("--examples") // 2
+    first = (request.config.getoption("--fuzz-seed") * SHARDS + shard) * count
+    counts = sum((schedules.attempt(seed, device) for seed in range(first, first + count)), collections.Counter())
+    assert counts["accepted"] > count / 3, counts

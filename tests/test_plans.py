@@ -109,6 +109,6 @@ def test_check_notices_one_wrong_bit_and_an_unwritten_element(monkeypatch):
     monkeypatch.setitem(PRIMITIVES["negative"].spellings, ("cpu", "float32"), "0.0f - {0}")
     with pytest.raises(fw.MismatchError, match="1 of 3 elements"):
         fw.check(lambda x: -x, np.float32([1, 0, 2]))
-    monkeypatch.setattr(Printer, "assignment", lambda self, dest, value: f"if (i1 != 1) {self.place(dest)} = {value};")
+    monkeypatch.setattr(Printer, "assignment", lambda self, dest, value: f"if (v0 != 1) {self.place(dest)} = {value};")
     with pytest.raises(fw.MismatchError, match="it is nan"):
         fw.check(lambda x: x * 2, normal(64))

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_same, bfloat16, e4m3, integers, name_of, normal, plan, run
+from support import assert_close, assert_same, bfloat16, check, e4m3, integers, name_of, normal, plan, run
 
 import fusewright as fw
 
@@ -207,3 +207,23 @@ def test_results_repeat_bit_for_bit(device):
 def test_refusals(function, error, words):
     with pytest.raises(error, match=words):
         fw.jit(function)(normal(3, 4))
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32, np.float64], ids=name_of)
+@pytest.mark.parametrize(("shape", "axis"), [((7, 1000), 1), ((600, 33), 0), ((3, 30_000), None), ((5, 1), 1)])
+def test_var_mean_is_accurate_far_from_zero(device, dtype, shape, axis):
+    x = normal(*shape, dtype=dtype, mean=50)
+    variance, mean = run(device, lambda v: fw.var_mean(v, axis), x)
+    wide = x.astype(np.float64).astype(np.longdouble)
+    assert_close(mean, np.asarray(wide.mean(axis), np.float64), ulps=1 if dtype is bfloat16 else 8)
+    assert_close(variance, np.asarray(wide.var(axis), np.float64), ulps=1 if dtype is bfloat16 else 200)
+    check(device, lambda v: fw.var_mean(fw.tanh(v - 50), axis), x)
+
+
+def test_var_mean_keeps_what_is_not_finite(device):
+    x = normal(6, 70)
+    x[0, 3], x[1, 69], x[2, :2], x[3, 40], x[4] = np.inf, -np.inf, (np.inf, -np.inf), np.nan, 3e38
+    variance, mean = run(device, lambda v: fw.var_mean(v, 1), x)
+    assert_same(mean[:5], np.float32([np.inf, -np.inf, np.nan, np.nan, 3e38]))
+    assert_same(variance[:5], np.float32([np.nan] * 4 + [0]))
+    check(device, lambda v: fw.var_mean(v, 1), x)

@@ -1,0 +1,175 @@
+"""Faults that other schedulers have had, with layouts, expanded axes, writes in place and vectors."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, assert_same, bfloat16, call, fusion_of, integers, normal, run, to_device
+
+import fusewright as fw
+
+MATRIX = (None, None)
+
+
+def flat_vectors(stage, width=4):
+    stage.merge(0).split(0, width).split(0, 32)
+    return stage.parallelize(0, "block.x").parallelize(1, "thread.x").parallelize(2, "vector")
+
+
+def row_vectors(stage, width=4):
+    stage.split(1, width).split(1, 32)
+    return stage.parallelize(0, "block.x").parallelize(2, "thread.x").parallelize(3, "vector")
+
+
+def test_every_call_honours_its_own_strides(device):
+    s = fw.Schedule(fusion_of(lambda x: x * 3, MATRIX, dtype=np.int32))
+    flat_vectors(s["out0"])
+    compiled, x = s.compile(device), integers(16, 16, dtype=np.int32, high=1000)
+    layouts = [
+        x,
+        np.broadcast_to(x[0], x.shape),
+        np.broadcast_to(x[:, :1], x.shape),
+        x.T,
+        x[::-1],
+        np.tile(x, 2)[:, :16],
+    ]
+    for given in layouts * 2:  # the second round finds each in the cache
+        assert_same(call(device, compiled, given), given * 3)
+
+
+def test_a_reduction_counts_every_element_of_an_expanded_axis(device):
+    def sums(x):
+        wide = fw.broadcast_to(x, (x.shape[0], 100))
+        return fw.sum(wide, axis=1), fw.sum(fw.broadcast_to(x, (7, *x.shape)), axis=(0, 2))
+
+    s = fw.Schedule(fusion_of(sums, (None, 1), dtype=np.int64))
+    s["sum"].split(1, 32).parallelize(0, "block.x").parallelize(2, "thread.x")
+    s["sum_2"].parallelize(1, "block.x").parallelize(0, "thread.y")
+    s["in0.broadcast"].cache().parallelize(0, "block.x").split(1, 32)
+    x = integers(9, 1)
+    for got in (call(device, s.compile(device), x), run(device, sums, x)):
+        assert_same(np.stack(got), np.stack([x[:, 0] * 100, x[:, 0] * 7]))
+    s = fw.Schedule(fusion_of(lambda v: fw.sum(v, axis=1), MATRIX, dtype=np.int64))
+    row_vectors(s["sum"])
+    assert_same(call(device, s.compile(device), np.broadcast_to(x, (9, 100))), x[:, 0] * 100)
+
+
+@pytest.mark.parametrize("declared", [(None, None, None), (None, 1, None)])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_a_variance_over_an_axis_of_one_is_eagers(device, declared, keepdims):
+    def variances(x):
+        options = {"axis": (1, 2), "correction": 1, "keepdims": keepdims}
+        return fw.var(x, **options), *fw.var_mean(x, **options)
+
+    s = fw.Schedule(fusion_of(variances, declared))
+    s["welford"].merge(1).split(1, 32).parallelize(0, "block.x").parallelize(2, "thread.x").propagate()
+    x = normal(5, 1, 70, mean=2)
+    variance, mean = torch.var_mean(torch.from_numpy(x).double(), (1, 2), keepdim=keepdims)
+    for results in (call(device, s.compile(device), x), run(device, variances, x)):
+        for got, want in zip(results, (variance, variance, mean), strict=True):
+            assert_close(got, want.numpy(), ulps=8)
+
+
+def first_column_added(steps):
+    """Overwrites x, of which one column is also read through a broadcast."""
+    fusion = fw.Fusion()
+    x = fusion.input(MATRIX, fw.int32)
+    fusion.output(column := x[:, :1] * 2)
+    fusion.output(x + column, into=x)
+    steps(s := fw.Schedule(fusion), s["in0.new"])
+    return s
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda s, new: s["multiply"].cache().compute_at(row_vectors(new), 0),  # a barrier comes between
+        lambda s, new: s["multiply"].compute_at(new, 0),
+        lambda s, new: (s["multiply"].parallelize(0, "block.x"), flat_vectors(new)),  # an earlier kernel
+        lambda s, new: s["multiply"].compute_at(
+            new.split(1, 2, inner=False).parallelize(0, "block.x").parallelize(1, "cluster"), 0
+        ),
+    ],
+)
+def test_readers_of_an_overwritten_input_see_the_old_value(device, steps):
+    compiled = first_column_added(steps).compile(device)
+    for shape in [(3, 5), (40, 1000), (1, 1)]:
+        x = integers(*shape, dtype=np.int32, low=1)
+        old = x.copy()
+        column, _ = call(device, compiled, x)
+        assert_same(column, old[:, :1] * 2)
+        assert_same(x, old + old[:, :1] * 2)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda s, new: None,
+        lambda s, new: row_vectors(new),
+        lambda s, new: flat_vectors(new),
+        lambda s, new: s["multiply"].compute_at(new.parallelize(0, "block.x").parallelize(1, "block.y"), 0),
+    ],
+)
+def test_or_else_the_schedule_is_refused(device, steps):
+    with pytest.raises(fw.ScheduleError, match=r'"in0\.new".*may have overwritten'):
+        first_column_added(steps).compile(device)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (300, 700)])
+def test_automatic_schedules_read_the_old_value_too(device, shape):
+    def update(x):
+        x += x[:, :1] + x[:1]
+
+    x = integers(*shape, dtype=np.int32)
+    want = x + x[:, :1] + x[:1]
+    run(device, update, x)
+    assert_same(x, want)
+
+
+@pytest.mark.parametrize("shape", [MATRIX, (4, 6), (None, 6)])
+@pytest.mark.parametrize("value", [lambda x: x.T, lambda x: x[:1], lambda x: x.reshape(-1), lambda x: x.sum(1)])
+def test_an_output_of_another_shape_cannot_overwrite_an_input(shape, value):
+    fusion = fw.Fusion()
+    x = fusion.input(shape, fw.float32)
+    with pytest.raises(fw.ShapeError, match="shapes must be the same"):
+        fusion.output(value(x), into=x)
+
+
+def test_a_square_is_transposed_in_place_only_through_a_cache(device):
+    fusion = fw.Fusion()
+    x = fusion.input((16, 16), fw.int32)
+    fusion.output(x.T, into=x)
+    s = fw.Schedule(fusion)
+    s["in0.new"].parallelize(0, "thread.y").parallelize(1, "thread.x")
+    with pytest.raises(fw.ScheduleError, match="may have overwritten"):
+        s.compile(device)
+    s[x].parallelize(0, "thread.y").parallelize(1, "thread.x")
+    x = integers(16, 16, dtype=np.int32, high=1000)
+    want = x.T.copy()
+    call(device, s.compile(device), x)
+    assert_same(x, want)
+
+
+@pytest.mark.parametrize("steps", [flat_vectors, row_vectors])
+def test_vectors_narrow_to_what_the_arrays_allow(device, steps):
+    s = fw.Schedule(fusion_of(lambda x, y: x + y, MATRIX, MATRIX, dtype=bfloat16))
+    steps(s["out0"], 8)
+    compiled, memory = s.compile(device), normal(4000, dtype=bfloat16)
+
+    def matrix(rows, columns, start=0):
+        start += -memory.ctypes.data % 16 // 2
+        return memory[start : start + rows * columns].reshape(rows, columns)
+
+    cases = {
+        "aligned": (matrix(24, 40), {"16"}),
+        "odd": (matrix(23, 41), {"16"} if steps is flat_vectors else set()),
+        "8 bytes off": (matrix(24, 40, 4), {"8", "16"}),
+        "2 bytes off": (matrix(24, 40, 1), {"16"}),
+        "transposed": (matrix(40, 24).T, {"16"}),
+    }
+    for name, (y, widths) in cases.items():
+        x = matrix(*y.shape, start=2000)
+        assert_same(call(device, compiled, x, y), x + y, note=name)
+        (kernel,) = compiled.plan(to_device(x, device), to_device(y, device)).kernels
+        assert set(re.findall(r"fw_load<(\d+)>", kernel.source)) == (widths if device != "cpu" else set()), name
