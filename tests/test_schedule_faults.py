@@ -1,4 +1,4 @@
-"""Faults that other schedulers have had, with layouts, expanded axes, writes in place and vectors."""
+"""Faults that schedulers and compilers have had: layouts, expanded axes, writes in place, vectors."""
 
 import re
 
@@ -173,3 +173,13 @@ def test_vectors_narrow_to_what_the_arrays_allow(device, steps):
         assert_same(call(device, compiled, x, y), x + y, note=name)
         (kernel,) = compiled.plan(to_device(x, device), to_device(y, device)).kernels
         assert set(re.findall(r"fw_load<(\d+)>", kernel.source)) == (widths if device != "cpu" else set()), name
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+@pytest.mark.parametrize("binding", ["thread.y", "unroll", "vector"])
+def test_a_few_integer_totals_side_by_side_add_up(device, dtype, binding):
+    """g++ 12.2 gets these wrong if it may vectorise the loop around them."""
+    s = fw.Schedule(fusion_of(lambda x: fw.sum(x, dtype=dtype), (128, 2), dtype=dtype))
+    s["sum"].parallelize(1, binding).rfactor([0])
+    x = integers(128, 2, dtype=dtype)
+    assert_same(call(device, s.compile(device), x), x.sum(dtype=dtype))

@@ -22,6 +22,9 @@ from fusewright.runtime import cache
 # Never fast-math. Without errno and traps the compiler may vectorise more, and no value changes.
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
 _FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+# Only a schedule's vector loops become SIMD loops. Left to itself, g++ 12.2 vectorises across several
+# integer accumulators and gets their sums wrong.
+_FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize")
 #: Below this many elements, waking the other threads takes longer than the work.
 _THREADED_WORK = 1 << 15
 
@@ -51,7 +54,7 @@ def compiler() -> Compiler | None:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for program in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         for extra in ([native, "-fopenmp"], [native, "-fopenmp-simd"], []) if shutil.which(program[0]) else ():
-            command = (*program, *_FLAGS, *_FLAGS_FOR_FLOATS, *extra)
+            command = (*program, *_FLAGS, *_FLAGS_FOR_FLOATS, *_FLAGS_FOR_SIMD, *extra)
             probe = subprocess.run([*command, "-x", "c++", "-dM", "-E", os.devnull], capture_output=True, text=True)
             if probe.returncode == 0:
                 macros = sorted(probe.stdout.splitlines())

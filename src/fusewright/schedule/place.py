@@ -134,11 +134,13 @@ class Placer:
         own = [loop for loop in loops if loop.binding not in self.parallel]
         first = [loop for loop in own if loop.binding in SEQUENTIAL][:hosting]
 
-        def on_cpu(loop: Loop) -> Loop:  # SIMD lanes cannot share an accumulator
-            in_turn = loop.binding in PARALLEL or (loop.binding, loop.kind) == ("vector", "reduction")
-            return replace(loop, binding="serial") if in_turn else loop
-
         ordered = first + [loop for loop in own if loop not in first]
+
+        def on_cpu(loop: Loop) -> Loop:
+            """The innermost threads are as good as SIMD lanes, but lanes cannot share an accumulator."""
+            are_lanes = loop is ordered[-1] and loop.kind == "iteration"
+            return loop if loop.binding in SEQUENTIAL else replace(loop, binding="vector" if are_lanes else "serial")
+
         return tuple(ordered if self.target.is_gpu else map(on_cpu, ordered))
 
     def _stage(self, frame: Frame) -> Placed:
