@@ -121,6 +121,7 @@ def test_tune_keeps_the_quickest_variant_and_leaves_the_arguments_alone(hardware
     ]
     assert "2048 threads" in best.trials[-1].problem and "threads=64: 10.0 us" in str(best)
     assert_same(to_host(twin), x)
+    assert fw.check(best, twin).error == 0
     best(twin)
     assert_same(to_host(twin), x - x.sum(1, keepdims=True))
     assert "split(1, 64)" in best.function.plan(twin).kernels[0].schedule

@@ -152,7 +152,6 @@ def test_a_call_that_does_not_suit_is_refused_before_anything_is_written(device)
     calls = [
         (fw.ShapeError, r"needs in1.shape\[0\] == in0.shape\[0\]", x, x[:1].copy()),
         (fw.ShapeError, r"in0.shape\[1\] == 8", x[:, :4], x[:, :4].copy()),
-        (fw.ShapeError, ">= 1", x[:0], x[:0].copy()),
         (fw.ShapeError, "declared as int64", x, x[0].copy()),
         (fw.DTypeError, "got float32", x, normal(4, 8)),
         (fw.ArgumentError, "has 2 inputs, but got 1", x),

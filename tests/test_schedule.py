@@ -292,3 +292,16 @@ def test_a_fusion_takes_any_op_on_its_tensors_and_lengths(device):
     for x in (integers(5, 7), integers(4, 1)):
         value = (x[::2] + np.arange(x.shape[1])) * 2 * (len(x) + 1) - 3
         assert_same(call(device, run, x), np.concatenate([value, value]).T)
+
+
+def test_an_empty_batch_has_empty_results_and_an_empty_row_is_refused(device):
+    s = fw.Schedule(fusion_of(lambda x: (fw.softmax(x), fw.sum(x, axis=1)), MATRIX))
+    threads_and_vectors(rows_over_blocks(s["out0"])).propagate()
+    run = s.compile(device)
+    for rows in (0, 2, 0):
+        x = normal(rows, 9)
+        weights, total = call(device, run, x)
+        assert_close(weights, scipy.special.softmax(x.astype(np.float64), -1), ulps=8)
+        assert_close(total, x.sum(1, np.float64), ulps=4, floor=9)
+    with pytest.raises(fw.ShapeError, match=r"needs in0.shape\[1\] >= 1"):
+        call(device, run, normal(3, 0))

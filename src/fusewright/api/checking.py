@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusewright import reference
-from fusewright.api.function import Function, _Method
+from fusewright.api.function import Function
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import MismatchError
@@ -56,9 +56,8 @@ class Rehearsal:
     """A call whose writes go to private copies, and whose new arrays start as poison."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if isinstance(function, _Method):
-            args, function = (function.instance, *args), function.function
-        compiled = function if isinstance(function, Function) else Function(function)
+        wrapper: Any = function if hasattr(type(function), "_unwrapped") else Function(function)
+        compiled, args = wrapper._unwrapped(args)
         key, loans, self.numbers = compiled._scan(args, kwargs)
         self.binding, self.loans = compiled._find(key, loans, self.numbers, args, kwargs)
         self.plan, self.device = self.binding.variant.plan, self.binding.variant.device

@@ -22,6 +22,7 @@ class Compiled(Function):
 
     def __init__(self, fusion: Declared, scheduler: Scheduler, device: Device) -> None:
         super().__init__(self._untraceable)
+        self.__name__ = self.__qualname__ = "fusion"
         self._fusion, self._by_hand, self._device = fusion, scheduler, device
         self._first = build_plan(fusion.graph, fusion.guards.fork(), device.target, Signature(), by_hand=scheduler)
 

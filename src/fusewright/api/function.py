@@ -82,6 +82,10 @@ class Function(Wrapper):
         method._static = self._static | {0}
         return method
 
+    def _unwrapped(self, args: tuple[Any, ...]) -> tuple[Function, tuple[Any, ...]]:
+        """The compiled function that a call reaches, with its arguments. Whatever stands for one has this too."""
+        return self, args
+
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
     ) -> Traced:
@@ -140,6 +144,9 @@ class _Method(Wrapper):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         return self.function.plan(self.instance, *args, **kwargs)
+
+    def _unwrapped(self, args: tuple[Any, ...]) -> tuple[Function, tuple[Any, ...]]:
+        return self.function, (self.instance, *args)
 
 
 def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | str]:

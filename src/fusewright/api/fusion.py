@@ -15,7 +15,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph, Node, constant, filled
 from fusewright.ir.guards import Guards
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
@@ -52,18 +52,39 @@ class Declared(NamedTuple):
                 raise ArgumentError(f"input {position} has PyTorch's lazy negative bit. Pass tensor.resolve_neg().")
             given |= layout_symbols(position, layout)
         guards, broken = self.guards.given(given)
+        if broken and (empty := self._with_nothing_to_do(layouts, guards, broken)):
+            return empty
         if broken:
-            needed = re.sub(r"\bn(\d+)_(\d+)\b", r"in\1.shape[\2]", broken)
+            needed = re.sub(r"\bn(\d+)_(\d+)\b", r"in\1.shape[\2]", broken[0])
             raise ShapeError(
                 f"the fusion needs {needed}, but got shapes {', '.join(str(layout.shape) for layout in layouts)}. "
-                "A length that is None is never broadcast or 0; declare it as an int, or use fw.jit."
+                "A length that is None is never broadcast, and is 0 only if all results are empty. "
+                "Declare it as an int, or use fw.jit."
             )
         buffers = tuple(
             replace(buffer, strides=symbolic_strides(i, layout, buffer.shape, guards), alignment=layout.alignment)
             for i, (buffer, layout) in enumerate(zip(inputs, layouts, strict=True))
         )
-        graph, every = replace(self.graph, inputs=buffers), frozenset(range(len(inputs)))
+        return self._traced(replace(self.graph, inputs=buffers), guards)
+
+    def _traced(self, graph: Graph, guards: Guards) -> Traced:
+        every = frozenset(range(len(graph.inputs)))
         return Traced(graph, guards, Signature(), Closure([], lambda array: array), (), self.result, every)
+
+    def _with_nothing_to_do(self, layouts: Sequence[Layout], values: Guards, broken: Sequence[str]) -> Traced | None:
+        """For a call, such as an empty batch, that only fails to have lengths of at least 1."""
+        if not all(re.fullmatch(r"n\d+_\d+ >= 1", condition) for condition in broken):
+            return None
+        shapes = {node: tuple(map(values.value, node.shape)) for node in self.graph.results}
+        if not all(0 in shape for shape in shapes.values()):
+            return None
+        guards, inputs = Guards(), []
+        for position, layout in enumerate(layouts):
+            inputs.append(Buffer(f"in{position}", layout.dtype, layout.shape, layout.strides))
+            for axis, length in enumerate(layout.shape):
+                guards.decide(f"n{position}_{axis} == {length}", True)
+        outputs = tuple(filled(constant(0, node.dtype), shapes[node]) for node in self.graph.outputs)
+        return self._traced(Graph(tuple(inputs), outputs), guards)
 
 
 class _Builder(Trace):
@@ -85,15 +106,16 @@ class Fusion:
         self._outputs: list[Node] = []
         self._writes: dict[int, Node] = {}
         self._results: list[Leaf] = []
-        self._entered = contextlib.ExitStack()
+        self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Fusion:
         """Inside, ops that take no tensor add to the fusion too, instead of running."""
-        self._entered.enter_context(self._trace.active())
+        self._entered.append(stack := contextlib.ExitStack())
+        stack.enter_context(self._trace.active())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._entered.close()
+        self._entered.pop().close()
 
     def input(self, shape: Sequence[int | None], dtype: Any) -> Array:
         """The next argument. A length that is None is given at run time."""
@@ -171,7 +193,7 @@ class Fusion:
         result = self._results[0] if len(self._results) == 1 else tuple(self._results) or Leaf("constant", None)
         return Declared(resolve_extents(graph, guards), guards, result)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         graph, guards, _ = self._declared()
         inputs = [f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}" for buffer in graph.inputs]
         return text.maths(whole(graph, guards)[1], guards) or "\n".join([*inputs, "(no outputs yet)"])

@@ -213,7 +213,7 @@ class Schedule:
                 raise
             return verify_by_hand(draft, CPU)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         try:
             return text.nests(*self._verified())
         except ScheduleError as refusal:

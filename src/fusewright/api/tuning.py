@@ -44,6 +44,9 @@ class Tuned:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
+    def _unwrapped(self, args: tuple[Any, ...]) -> tuple[Function, tuple[Any, ...]]:
+        return self.function, args
+
     def __str__(self) -> str:
         return "\n".join(map(str, self.trials))
 

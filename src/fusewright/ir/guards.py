@@ -46,19 +46,23 @@ class Guards:
         self.steps |= fork.steps
         self.per_call |= fork.per_call
 
-    def given(self, symbols: dict[str, Any]) -> tuple[Guards, str | None]:
-        """A fork whose typical values are a real call's, and the first condition that the call fails."""
+    def given(self, symbols: dict[str, Any]) -> tuple[Guards, list[str]]:
+        """A fork whose typical values are a real call's, and the conditions that the call fails."""
         twin = self.fork()
         twin.typical, twin.unknown = dict(symbols), set()
         meanings: dict[str, str] = {}
+        broken = []
         for name, source in self.steps:
-            value = eval(source, BUILTINS | twin.typical)
             meaning = _NAME.sub(lambda found: meanings.get(found[0], found[0]), source)
+            try:
+                value = eval(source, BUILTINS | twin.typical)
+            except ZeroDivisionError:
+                return twin, [*broken, f"a nonzero divisor in {meaning}"]
             if name:
                 twin.typical[name], meanings[name] = value, f"({meaning})"
             elif not value:
-                return twin, meaning
-        return twin, None
+                broken.append(meaning)
+        return twin, broken
 
     def is_per_call(self, source: str) -> bool:
         return not self.per_call.isdisjoint(_NAME.findall(source))
