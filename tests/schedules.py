@@ -31,9 +31,13 @@ _MOST_ELEMENTS = 3000
 _HANG_SECONDS = 300
 
 
-def _step(rng, pool, floats):
-    """A function of a namespace and the values so far. `pool` has NumPy's, from which the choices are made."""
+def _step(rng, pool, floats, stays):
+    """A function of a namespace and the values so far. `pool` has NumPy's, from which the choices are made.
+
+    With `stays`, it keeps the first input's shape, and tends to read that input at other places.
+    """
     i = rng.choice([at for at in [*range(len(pool)), *[len(pool) - 1] * 4] if pool[at].ndim])
+    i = (len(pool) - 1 if len(pool) > 4 else 0) if stays else i
     x, axis = pool[i], rng.choice([-1, rng.randrange(pool[i].ndim)])
     j = rng.choice([at for at, y in enumerate(pool) if programs.fits(x, y) and (x + y).size <= 2 * _MOST_ELEMENTS])
     axes = rng.choice([axis, axis, axis, None, tuple({axis % x.ndim, rng.randrange(x.ndim)})])
@@ -54,6 +58,15 @@ def _step(rng, pool, floats):
         lambda xp, p: xp.concat([p[i], -p[i]], axis=axis) if x.size < _MOST_ELEMENTS else abs(p[i]),
         lambda xp, p: xp.take_along_axis(p[i], xp.argmax(p[i], axis=axis, keepdims=True), axis=axis),
     ]
+    if stays:
+        k, first = rng.choice([0, i]), (slice(None),) * (axis % x.ndim) + (slice(1),)
+        rare = [
+            lambda xp, p: p[i] + xp.flip(p[k], axis=axis),
+            lambda xp, p: p[i] - p[k][first],
+            lambda xp, p: p[i] + xp.roll(p[k], 1, axis=axis),
+            lambda xp, p: p[i] * (p[2] * p[2] if keep else -p[3]),
+        ]
+        return rng.choice([common[0], common[2], common[2], *rare])
     if floats:  # NumPy only supplies the shapes here
         rare += [
             lambda xp, p: p[i] if xp is np else xp.softmax(p[i], axes),
@@ -79,13 +92,14 @@ class Case:
         pool, self.steps = self.arguments(shape), []
         self.fusion = fw.Fusion()
         self.values = [self.fusion.input([None if n in open_lengths else n for n in x.shape], x.dtype) for x in pool]
-        for _ in range(rng.randint(1, 5)):
-            self.steps.append(_step(rng, pool, self.floats))
+        stays = rng.random() < 0.4
+        for _ in range(rng.randint(1, 3 if stays else 5)):
+            self.steps.append(_step(rng, pool, self.floats, stays))
             pool.append(np.asarray(self.steps[-1](np, pool)))
             self.values.append(self.steps[-1](fw, self.values))
         self.outputs = dict.fromkeys([len(pool) - 1, *rng.sample(range(4, len(pool)), rng.choice([0, 0, 1]))])
         for into, output in enumerate(self.outputs):
-            if pool[output].shape == tuple(shape) and rng.random() < 0.3:
+            if pool[output].shape == tuple(shape) and rng.random() < 0.3 + 0.3 * stays:
                 with contextlib.suppress(fw.ShapeError):  # equal only this time, as a square's transpose is
                     self.fusion.output(self.values[output], into=self.values[into])
                     self.outputs[output] = into
@@ -113,9 +127,11 @@ class Scheduler:
 
     def __call__(self, s):
         rng = self.rng = random.Random(self.seed)
-        names = list(s._draft.fusion.names.values())
+        names = [
+            name for node, name in s._draft.fusion.names.items() for _ in range(len(node.shape) or rng.random() < 0.3)
+        ]
         stages, kept = [*s.outputs, *s.reductions], []
-        for name in rng.sample(names, min(len(names), rng.choice([0, 1, 1, 2, 3]))):
+        for name in dict.fromkeys(rng.sample(names, min(len(names), rng.choice([0, 1, 1, 2, 3])))):
             memory = rng.choice([None, None, None, "shared", "shared", "registers"])
             kept += filter(None, [self.attempt(lambda: s[name].cache(memory))])  # noqa: B023
         if not stages:
@@ -145,6 +161,23 @@ class Scheduler:
         for _ in range(rng.choice([0, 0, 1, 3])):
             stage = rng.choice(stages + kept)
             self.reshape(stage) if rng.random() < 0.5 else self.bind(stage, chance=0.3)
+        for _ in range(3):
+            self.mend(s, stages + kept)
+
+    def mend(self, s, stages):
+        """Take one of the ways out that a refusal offers."""
+        rng, refusal = self.rng, str(s).rpartition("not ready to compile")[2]
+        if found := re.search(r'"(\S+)" .* unknown size.* of loop (\d+)', refusal):
+            stage, loop = s[found[1]], int(found[2])
+            if rng.random() < 0.7 and any(
+                self.attempt(stage.compute_at, x, loop) for x in rng.sample(stages, len(stages))
+            ):
+                return
+            if not (rng.random() < 0.5 and self.attempt(stage.parallelize, loop, rng.choice(BLOCKS))):
+                self.attempt(stage.bound, loop, rng.choice([16, 33, 64, 260]))
+        elif "overwritten" in refusal:
+            stage = s.inputs[0].cache()
+            self.attempt(stage.compute_at, s.outputs[-1], rng.choice([0, 0, 1, self.loop(s.outputs[-1])]))
 
     def attempt(self, primitive, *args, **options):
         self.counts["steps taken"] += 1
@@ -155,7 +188,7 @@ class Scheduler:
             return None
 
     def loop(self, stage):
-        return self.rng.choice([-1, self.rng.randrange(len(stage.extents) or 1)])
+        return self.rng.choice([-1, *(self.rng.randrange(len(stage.extents) or 1) for _ in range(2))])
 
     def reshape(self, stage):
         rng, loop, count = self.rng, self.loop(stage), len(stage.extents)
@@ -181,14 +214,16 @@ class Scheduler:
             self.attempt(stage.split, -1 - position, rng.choice(parts[binding]))
         for position, binding in enumerate(bindings):
             self.attempt(stage.parallelize, -1 - position, binding)
-        if len(loops) > 1 and rng.random() < 0.5:
+        for binding in rng.sample(
+            ["thread.y", "thread.z", "serial", "serial", "unroll"], rng.randint(0, 2) * (len(loops) > 1)
+        ):
             self.attempt(stage.split, 0, rng.choice([2, 3]))
-            self.attempt(stage.parallelize, 1, rng.choice(["thread.y", "thread.z", "serial", "serial", "unroll"]))
+            self.attempt(stage.parallelize, 1, binding)
 
     def shape(self, stage, binds):
         if binds and self.rng.random() < 0.55:
             self.tile(stage)
-            return self.bind(stage, chance=0.85, static=False)
+            return self.bind(stage, chance=0.75, static=False)
         for _ in range(self.rng.randint(0, 4)):
             self.reshape(stage)
         return self.bind(stage, chance=0.85 * binds)
@@ -277,7 +312,7 @@ def _rule(message):
     rules = (
         "unknown size|blocks cannot wait|another|is computed in|overwritten|same array|threads|shared memory|private"
     )
-    found = re.search(f"{rules}|unroll|bound|Split both|innermost|one index|scatter|needed apart", message)
+    found = re.search(f"{rules}|unroll|bound|Split both|innermost|one index|scatter|needed apart|is finished", message)
     return found[0] if found else message
 
 

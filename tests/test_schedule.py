@@ -284,14 +284,15 @@ def test_a_fusion_takes_any_op_on_its_tensors_and_lengths(device):
     fusion, twice = fw.Fusion(), fw.jit(lambda v: v * 2)
     x = fusion.input(MATRIX, fw.int64)
     assert (x.ndim, repr(x.shape), x.dtype) == (2, "(n0_0, n0_1)", fw.int64)
+    assert x.shape[0] and x.shape[0] != 1
     with fusion:
         three = fw.full((), 3)
     value = twice(x[::2] + fw.arange(x.shape[1])) * (x.shape[0] + 1) - three
-    fusion.output(fw.concat([value, value], axis=0).T)
+    fusion.output(fw.concat([value, fw.roll(value, 1, axis=0)], axis=0).T)
     run = fw.Schedule(fusion).compile(device)
     for x in (integers(5, 7), integers(4, 1)):
         value = (x[::2] + np.arange(x.shape[1])) * 2 * (len(x) + 1) - 3
-        assert_same(call(device, run, x), np.concatenate([value, value]).T)
+        assert_same(call(device, run, x), np.concatenate([value, np.roll(value, 1, 0)]).T)
 
 
 def test_an_empty_batch_has_empty_results_and_an_empty_row_is_refused(device):

@@ -115,12 +115,12 @@ class Guards:
         """As `at_most`, but what is still unknown is given the benefit of the doubt."""
         return self.is_unknown(self.resolve(x)) or self.at_most(x, limit)
 
-    def equal(self, a: Index, b: Index) -> bool:
-        """Unknown lengths are taken to be equal, since an op asks only where it needs that."""
+    def equal(self, a: Index, b: Index, needed: bool = True) -> bool:
+        """Where the caller would otherwise fail, an unknown length is taken to be equal to anything."""
         a, b = self.resolve(a), self.resolve(b)
         if isinstance(a - b, int):
             return a == b
-        if not self.decide(f"{a} == {b}", self.value(a) == self.value(b) or self.is_unknown(a - b)):
+        if not self.decide(f"{a} == {b}", self.value(a) == self.value(b) or (needed and self.is_unknown(a - b))):
             return False
         for old, new in sorted([(b, a), (a, b)], key=lambda pair: not self.is_per_call(str(pair[0]))):
             name = ix.lone_symbol(old)
@@ -143,7 +143,8 @@ class Guards:
         """`x` as the length of an axis: a constant, or a product of positive symbols."""
         x = self.resolve(x)
         if isinstance(x, int) or self.value(x) <= 1:
-            return self.fix(x)
+            self.equal(x, value := self.value(x))
+            return value
         if _is_extent(x):
             return x
         self.at_most(1, x)

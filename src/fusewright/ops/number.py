@@ -52,7 +52,7 @@ def _arithmetic(sign: str, a: Any, b: Any) -> Any:
 
 def _compare(sign: str, a: Any, b: Any) -> bool:
     if sign == "==" and is_integer(a) and is_integer(b):
-        return guards().equal(as_index(a), as_index(b))
+        return guards().equal(as_index(a), as_index(b), needed=False)
     return guards().decide(f"{source(a)} {sign} {source(b)}", _COMPARISONS[sign](typical(a), typical(b)))
 
 

@@ -53,6 +53,19 @@ def _check_loops(frame: Frame, target: Target) -> None:
         )
 
 
+def _check_order(placer: Placer, stages: Sequence[Placed]) -> None:
+    """A stage that runs inside another's loop cannot read what is finished only after that loop."""
+    finished: set[Stage] = set()
+    for reader in (placed.stage for placed in in_order(stages)):
+        for maker, _, _ in placer.edges.frames[reader].body.accesses:
+            if maker in placer.buffers and maker not in finished:
+                raise ScheduleError(
+                    f"the {reader} runs in the loops of the {reader.host}, before the {maker} that it needs is "
+                    "finished. Give it loops of its own, and compute what it reads further out."
+                )
+        finished.add(reader)
+
+
 def _check_launch(placer: Placer) -> None:
     guards, target, parallel = placer.edges.schedule.guards, placer.target, placer.parallel
     threads = {binding: guards.value(parallel[binding]) for binding in THREADS if binding in parallel}
@@ -125,6 +138,7 @@ def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Ve
     for frames in kernels:
         placer = Placer(edges, frames, target, temporaries)
         stages = placer.stages()
+        _check_order(placer, stages)
         _check_launch(placer)
         contended = check_overwrites(placer, stages, writers)
         _check_memory(stages, target)
