@@ -16,10 +16,12 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# A long sweep of random programs; choose others with SEED=n.
+# Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
 fuzz: .venv/ready
-	.venv/bin/pytest -n auto tests/test_fuzz.py --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_fuzz.py -k programs --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/python tests/schedules.py emulator cpu --accepted 5000 --seed $(SEED)
+	$(if $(CUDA),.venv/bin/python tests/schedules.py cuda --accepted 1000 --seed $(SEED))
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: .venv/ready

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 logs=$(mktemp -d)
 for tool in memcheck racecheck; do
-  for file in test_elementwise test_reductions test_indexing test_plans test_fuzz; do
+  for file in test_elementwise test_reductions test_indexing test_plans test_fuzz test_schedule test_schedule_faults; do
     (
       compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
         -k "not whole_range and not drift" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"

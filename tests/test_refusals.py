@@ -201,5 +201,5 @@ def test_a_fusion_refuses_what_it_cannot_express(build, error, words):
 def test_an_output_does_not_follow_its_operand_into_a_reduction_that_it_needs():
     s = fw.Schedule(fusion_of(lambda x: x - fw.sum(x, axis=1, keepdims=True), MATRIX))
     s["in0"].compute_at(s["sum"].parallelize(0, "block.x"), 1)
-    with pytest.raises(fw.ScheduleError, match='before the reduction "sum".* is finished'):
+    with pytest.raises(fw.ScheduleError, match=r'before the reduction "sum".* is finished'):
         s.compile("cpu")

@@ -1,5 +1,6 @@
 """Schedules by hand: each primitive gives NumPy's answer on every device."""
 
+import copy
 import re
 
 import numpy as np
@@ -94,6 +95,19 @@ def rows_in_turn(s):
     assert s["in0"].storage == ("shared", 1024) and s["sum"].storage == ("registers", 1)
 
 
+def two_rows_at_a_time(s):
+    """In the last step half of the threads have no row, and must still come to the same barriers."""
+    s["out0"].split(1, 48).split(0, 2).parallelize(1, "thread.y").parallelize(3, "thread.x").propagate()
+    s["max"].compute_at("out0", 0)
+
+
+def more_threads_than_statistics(s):
+    """The threads past the last row must not read a statistic for it."""
+    for stage in s.reductions:
+        stage.bound(0, 13).parallelize(0, "thread.x")
+    s["out0"].bound(0, 16).parallelize(0, "thread.y")
+
+
 def odd_thread_counts(s):
     s["out0"].split(1, 6).split(2, 3).split(0, 5)
     for loop, binding in enumerate(["block.z", "thread.z", "serial", "thread.y", "thread.x"]):
@@ -136,6 +150,8 @@ SOFTMAXES = [
     row_in_shared_memory,
     row_over_a_cluster,
     rows_in_turn,
+    two_rows_at_a_time,
+    more_threads_than_statistics,
     odd_thread_counts,
     other_widths_in_each_stage,
     one_thread_makes_each_row_for_all,
@@ -273,11 +289,16 @@ def test_printing_shows_the_maths_and_the_nests():
     ]
 
 
-def test_later_steps_leave_a_compiled_schedule_alone():
-    s = fw.Schedule(fusion_of(fw.negative, (None,)))
-    run = s.compile("cpu")
+def test_later_steps_leave_a_copy_and_a_compiled_schedule_alone():
+    s = fw.Schedule(fusion_of(lambda x: x * x.shape[0], (None,), dtype=np.int8))
+    s["out0"].split(0, 2)
+    run, twin, x = s.compile("cpu"), copy.deepcopy(s), integers(9, dtype=np.int8)
     s["out0"].bound(0, 4)
-    assert_same(run(np.float32(range(9))), -np.float32(range(9)))
+    assert twin["out0"].extents == (None, 2)
+    for function in (run, twin.compile("cpu")):
+        assert_same(function(x), x * 9)
+    with pytest.raises(fw.ShapeError, match="<= 127"):
+        run(integers(200, dtype=np.int8))
 
 
 def test_a_fusion_takes_any_op_on_its_tensors_and_lengths(device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -148,6 +149,14 @@ class Schedule:
         schedule._fusion, schedule._draft = None, draft
         return schedule
 
+    def __deepcopy__(self, _: object = None) -> Schedule:
+        """A copy takes steps of its own."""
+        twin = Schedule._of_function(core.Schedule(self._draft.fusion, self._draft.guards.fork(), self._draft.steps))
+        twin._fusion = self._fusion
+        return twin
+
+    __copy__, __iter__ = __deepcopy__, None
+
     def _apply(self, step: core.Step) -> Stage:
         try:
             return Stage(self, self._draft.apply(step).name)
@@ -162,7 +171,9 @@ class Schedule:
         if isinstance(tensor, Stage) and tensor._schedule is self:
             return tensor
         if not isinstance(tensor, Array) or self._fusion is None or tensor._trace is not self._fusion[0]._trace:
-            raise ScheduleError(f"{tensor!r} is not of this schedule's fusion. Use one of its tensors, or a name.")
+            raise ScheduleError(
+                f"this {type(tensor).__name__} is not of this schedule's fusion. Use one of its tensors, or a name."
+            )
         fusion, (graph, guards, _) = self._fusion
         (node,) = resolve_extents(Graph((), (fusion._node(tensor),)), guards).outputs
         if reduction := self._reduction_in(node):
@@ -205,7 +216,7 @@ class Schedule:
 
     def _verified(self) -> tuple[core.Schedule, Sequence[core.Verified]]:
         """For an H100 if the schedule fits one, and else for the CPU."""
-        draft = core.Schedule(self._draft.fusion, self._draft.guards.fork(), self._draft.steps)
+        draft = copy.copy(self)._draft
         try:
             return verify_by_hand(draft, EMULATOR.target)
         except ScheduleError:

@@ -12,6 +12,8 @@ from fusewright.ir.index import Index
 
 #: The widest access that any target makes, and the alignment of the buffers that plans allocate.
 VECTOR_BYTES = 16
+#: "cluster" is shared memory that other blocks read too.
+Space = Literal["global", "shared", "cluster", "local"]
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Guards:
         twin = self.fork()
         twin.typical, twin.unknown = dict(symbols), set()
         meanings: dict[str, str] = {}
-        broken = []
+        broken: list[str] = []
         for name, source in self.steps:
             meaning = _NAME.sub(lambda found: meanings.get(found[0], found[0]), source)
             try:
@@ -122,6 +122,8 @@ class Guards:
             return a == b
         if not self.decide(f"{a} == {b}", self.value(a) == self.value(b) or (needed and self.is_unknown(a - b))):
             return False
+        if self.is_unknown(a - b):  # users see these names, so the earlier input's stays
+            a, b = sorted((a, b), key=str)
         for old, new in sorted([(b, a), (a, b)], key=lambda pair: not self.is_per_call(str(pair[0]))):
             name = ix.lone_symbol(old)
             if name and name not in ix.names(new) and (isinstance(new, int) or _is_extent(new)):

@@ -17,7 +17,7 @@ class Target:
     warp: int = 1
     max_threads: int = 1
     shared_bytes: int = 0
-    local_bytes: int = 2048 * 1024  # for one thread; inside a worker's stack
+    local_bytes: int = 1024 * 1024  # for one thread; half of the smallest stack that glibc gives a worker
 
     @property
     def is_gpu(self) -> bool:

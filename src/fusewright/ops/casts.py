@@ -114,7 +114,9 @@ def _scalar(value: Any, dtype: DType) -> Node:
     if not number.is_integer(value):
         return cast(_scalar(value, dt.float64), dtype)
     least, greatest = dt.limits(dtype)
-    if not least <= value <= greatest:
+    if symbolic and guards().is_unknown(value.term):
+        guards().decide(f"{least} <= {value.term} <= {greatest}", True)
+    elif not least <= value <= greatest:
         raise ArgumentError(
             f"the integer {number.typical(value)} does not fit {dtype}, which holds {least} to {greatest}. "
             "Convert the array to a wider dtype first."

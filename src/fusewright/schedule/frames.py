@@ -73,7 +73,7 @@ class Frame:
             final = replace(loop, name=name, extent=extent)
             (self.scope if inherited else lanes if loop.binding == "vector" else self.loops).append(final)
             if sequential:
-                self.places.append(self._place(position))
+                self.places.append((stage.owner(position), position))
             self._renamed[loop.name], self._positions[name] = final.counter, position
             self._known[self.resolve(ix.substitute(walked.coordinate, ranged)), extent] = final.counter
         self.loops += [replace(loop, binding="unroll") for loop in lanes[:-1]] + lanes[-1:]
@@ -84,12 +84,6 @@ class Frame:
         self.masks = ix.conditions(
             [*map(self._in_loops, walk.part(walk.index).masks), *map(self.from_axes, self.body.masks)]
         )
-
-    def _place(self, position: int) -> Place:
-        owner = self.stage
-        while owner.host and position < owner.depth:
-            owner = owner.host
-        return owner, position
 
     def position(self, loop: Loop) -> int:
         """The number by which the schedule knows a loop."""

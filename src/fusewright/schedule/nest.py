@@ -141,6 +141,29 @@ class Nest:
         values = {old.name: new.variable for old, new in zip(self.loops, loops, strict=True)}
         return self._replaced(slice(None), loops, values)
 
+    def factor(self, positions: Collection[int], results: Collection[str], prefix: str) -> tuple[Nest, Nest, Nest]:
+        """Make each reduction loop a new axis, named with `prefix`; `results` are the axes that stay.
+
+        Gives the nest from the new axes to the old, one that reduces just the loops at `positions`, and
+        one that reduces its results over the others.
+        """
+        reducing = {at: loop for at, loop in enumerate(self.loops) if loop.kind == "reduction"}
+        axes = {at: replace(loop, name=f"{prefix}{at}") for at, loop in reducing.items()}
+        values = {reducing[at].name: axis.variable for at, axis in axes.items()}
+        base = self.part(self.index.keys() - set(results))._replaced(slice(None), list(axes.values()), values)
+        outer = self.part(results)
+
+        def over(places: Sequence[int], reduced: Collection[int]) -> Nest:
+            loops, index = list(self.loops), {axis: outer.index[axis] for axis in results}
+            for at in (at for at in places if at in axes):
+                loops[at] = replace(loops[at], coordinate=axes[at].variable, masked=False)
+                loops[at] = loops[at] if at in reduced else replace(loops[at], kind="iteration")
+                index[axes[at].name] = loops[at].variable
+            return Nest(tuple(loops[at] for at in places), index, outer.masks)
+
+        every = range(len(self.loops))
+        return base, over(every, positions), over([at for at in every if at not in positions], every)
+
     def then(self, inner: Nest) -> Nest:
         """One nest from two, where loops of this one are axes of `inner`. Other loops and axes are kept."""
         coordinates = {loop.name: loop.coordinate for loop in self.loops}

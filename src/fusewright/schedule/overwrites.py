@@ -55,7 +55,7 @@ def check_overwrites(placer: Placer, stages: Sequence[Placed], writers: dict[str
         if stage.role == "store" and writers.setdefault(placer.buffers[stage].name, stage) is not stage:
             raise ScheduleError(
                 f"the {stage} and the {writers[placer.buffers[stage].name]} write the same array. "
-                "Put them in separate kernels."
+                "Put them in separate kernels, as fw.jit does; it takes a schedule for each."
             )
     contended: dict[str, str] = {}
     for reader in placer.frames:

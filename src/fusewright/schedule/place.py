@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.buffer import Buffer, Space, dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node, rewrite
 from fusewright.ir.index import Index
@@ -18,6 +17,8 @@ from fusewright.schedule.inline import Access, map_indices
 from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
 from fusewright.schedule.placed import AllReduce, Placed, plan_all_reduce
 from fusewright.schedule.stage import Stage
+
+_SPACES: dict[str, Space] = {"registers": "local", "shared": "shared", "cluster": "cluster"}
 
 
 def _read(buffer: Buffer, *at: Index) -> Node:
@@ -41,7 +42,7 @@ class Placer:
                 if binding in BLOCKS:
                     self.parallel[binding] = loop.extent
                 elif target.is_gpu:  # a stage with fewer threads than the kernel leaves the others idle
-                    self.parallel[binding] = max(self.parallel.get(binding, 1), loop.extent)  # type: ignore[type-var]
+                    self.parallel[binding] = max(self.parallel.get(binding, 1), loop.extent, key=ix.content)
         self._numbers = {
             frame.stage: number for number, frame in enumerate(f for f in frames if f.stage.role != "store")
         }
@@ -62,10 +63,7 @@ class Placer:
                     f"{frame.position(loop)}, which runs to {loop.extent}, and an on-chip buffer needs a static size. "
                     "Bind the loop to blocks, bound it, or share it with a consumer by compute_at."
                 )
-        shape, on_gpu = tuple(loop.extent for loop in loops), self.target.is_gpu and memory != "registers"
-        space: Literal["shared", "cluster", "local"] = (
-            "local" if not on_gpu else "shared" if memory == "shared" else "cluster"
-        )
+        shape, space = tuple(loop.extent for loop in loops), _SPACES[memory] if self.target.is_gpu else "local"
         name = f"{name}{self._numbers[frame.stage]}"
         return Buffer(name, frame.stage.node.dtype, shape, dense_strides(shape), space=space)
 
@@ -133,7 +131,6 @@ class Placer:
         """The loops that are not the kernel's, with the first `hosting` sequential ones outermost."""
         own = [loop for loop in loops if loop.binding not in self.parallel]
         first = [loop for loop in own if loop.binding in SEQUENTIAL][:hosting]
-
         ordered = first + [loop for loop in own if loop not in first]
 
         def on_cpu(loop: Loop) -> Loop:

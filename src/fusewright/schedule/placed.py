@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.buffer import Buffer, Space, dense_strides
 from fusewright.ir.graph import Node, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
@@ -48,9 +48,9 @@ def plan_all_reduce(totals: Buffer, across: set[str], parallel: Mapping[str, Ind
         else:
             group, groups = group * count + position, groups * count
 
-    def slots(count: int, space: str) -> Buffer:
+    def slots(count: int, space: Space) -> Buffer:
         shape = (totals.size, count, groups)
-        return Buffer(f"{totals.name}_{space}", totals.dtype, shape, dense_strides(shape), space=space)  # type: ignore[arg-type]
+        return Buffer(f"{totals.name}_{space}", totals.dtype, shape, dense_strides(shape), space=space)
 
     exchanges = []
     if parts > 1:

@@ -90,7 +90,8 @@ class Stage:
             named = named.args[0]
         shape = [self.schedule.guards.shown(self.axes[axis]) for axis in self.result_axes]
         role = {"store": "store", "reduce": "reduction", "cache": "value"}[self.role]
-        return f'{role} "{self.name}" ({labels.get(named, named.op)} {shape})'
+        label = "operand" if self.node in self.schedule.fusion.reads else labels.get(named, named.op)
+        return f'{role} "{self.name}" ({label} {shape})'
 
     def position(self, loop: int) -> int:
         count = len(self.nest.loops)
@@ -98,6 +99,13 @@ class Stage:
             way_out = f"Use a position from {-count} to {count - 1}" if count else "It is a single element"
             raise ScheduleError(f"the {self} has no loop {loop}: it has {count}. {way_out}.")
         return loop % count
+
+    def owner(self, position: int) -> Stage:
+        """The outermost stage that has this loop."""
+        stage = self
+        while stage.host and position < stage.depth:
+            stage = stage.host
+        return stage
 
     def _own(self, loop: int, unbound: bool = True) -> int:
         """The position of a loop that this stage may rebuild."""
@@ -188,13 +196,12 @@ class Stage:
     @_primitive
     def parallelize(self, loop: int, binding: str) -> Stage:
         """Say how a loop runs, in every stage that shares it."""
-        position, owner = self.position(loop), self
+        position = self.position(loop)
         if binding not in BINDINGS:
             raise ScheduleError(
                 f"cannot bind loop {loop} of the {self} to {binding!r}. Use one of: {', '.join(BINDINGS)}."
             )
-        while owner.host and position < owner.depth:
-            owner = owner.host
+        owner = self.owner(position)
         owner.check(owner.nest.bind(position, binding))
         owner._change(position, lambda nest: nest.bind(position, binding))
         return self
@@ -236,32 +243,10 @@ class Stage:
         positions, nest = {self._own(loop, unbound=False) for loop in loops}, self.nest
         if self.role != "reduce" or not positions or any(nest.loops[at].kind == "iteration" for at in positions):
             raise ScheduleError(f"cannot rfactor loops {list(loops)} of the {self}: name reduction loops only.")
-        results = {axis: self.axes[axis] for axis in self.result_axes}
-        reducing = {at: loop for at, loop in enumerate(nest.loops) if loop.kind == "reduction"}
-        number = len(self.schedule.steps)
-        axes = {at: replace(loop, name=f"r{number}_{at}") for at, loop in reducing.items()}
-        ours = nest.part(self.axes.keys() - results.keys())
-        to_axes = {reducing[at].name: axis.variable for at, axis in axes.items()}
-        base = Nest(
-            tuple(axes.values()),
-            {name: ix.substitute(value, to_axes) for name, value in ours.index.items()},
-            tuple(ix.substitute(mask, to_axes) for mask in ours.masks),
-        )
-
-        def over(places: Sequence[int], reduced: Callable[[int], bool]) -> tuple[dict[str, Index], Nest]:
-            def rebuilt(at: int) -> Loop:
-                kind: Any = "reduction" if reduced(at) else "iteration"
-                return replace(nest.loops[at], kind=kind, coordinate=axes[at].variable, masked=False)
-
-            new, outer = [at for at in places if at in axes], nest.part(results)
-            index = dict(outer.index) | {axes[at].name: reducing[at].variable for at in new}
-            loops = tuple(rebuilt(at) if at in axes else nest.loops[at] for at in places)
-            return results | {axes[at].name: axes[at].extent for at in new}, Nest(loops, index, outer.masks)
-
         partial, guests = copy.copy(self), self.guests
-        every = range(len(nest.loops))
-        partial.axes, partial.nest = over(every, positions.__contains__)
-        self.axes, self.nest = over([at for at in every if at not in positions], lambda _: True)
+        base, partial.nest, self.nest = nest.factor(positions, self.result_axes, f"r{len(self.schedule.steps)}_")
+        extents = self.axes | {loop.name: loop.extent for loop in base.loops}
+        partial.axes, self.axes = ({axis: extents[axis] for axis in part.nest.index} for part in (partial, self))
         partial.base = self.base.then(base) if self.base.index else base
         partial.result_axes, partial.memory = list(self.axes), None
         self.walked, self.base, self.partial, self.is_scheduled = self.axes, Nest((), {}), partial, True

@@ -91,9 +91,10 @@ def _check_memory(stages: Sequence[Placed], target: Target) -> None:
     arrays = {read.attr.source for placed in in_order(stages) for read in (placed.dest, *placed.reads)}
     if (count := sum(buffer.space == "global" for buffer in arrays)) > _MOST_ARRAYS:
         raise ScheduleError(f"one kernel would take {count} arrays, and {_MOST_ARRAYS} is the most. Make two fusions.")
-    limits = [("private", ("local",), 1, target.local_bytes)]
-    limits += [("shared", ("shared", "cluster"), VECTOR_BYTES, target.shared_bytes)]  # type: ignore[list-item]
-    for kind, spaces, grain, limit in limits:
+    for kind, spaces, grain, limit in (
+        ("private", {"local"}, 1, target.local_bytes),
+        ("shared", {"shared", "cluster"}, VECTOR_BYTES, target.shared_bytes),
+    ):
         sizes = {buffer: -(-buffer.static_bytes // grain) * grain for buffer in owners if buffer.space in spaces}
         if sum(sizes.values()) > limit:
             largest = max(sizes, key=sizes.__getitem__)

@@ -17,13 +17,15 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.errors import MismatchError
+from fusewright.ir.errors import MismatchError, ToolchainError
 from fusewright.ir.kernel import KernelCode
 from fusewright.runtime import cpu
 from fusewright.runtime.memory import HOST, Layout, view
 
 #: NaN in every float format; then a number, since NaN in and NaN out would agree.
 _POISONS = (0xFF, 0x5A)
+#: Unoptimised code takes less than a byte of stack for each character, and a fiber has a megabyte.
+_LONGEST_SOURCE = 900_000
 _FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -41,6 +43,8 @@ def _machine() -> Any:
 
 
 def build(code: KernelCode) -> bytes:
+    if len(code.source) > _LONGEST_SOURCE:
+        raise ToolchainError(f"{code.name} is too long for the emulator's stacks. Emulate smaller fusions.")
     entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
     return cpu.compile_library("\n".join([_text("machine.h"), _text("prelude.h"), code.source, entry]), *_FLAGS)
 

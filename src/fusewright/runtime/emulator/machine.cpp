@@ -14,7 +14,7 @@
 typedef unsigned long long u64;
 typedef void Entry(Machine*, const u64* slots);
 
-enum { WARP = 32, MOST_BLOCKS = 8, MOST_THREADS = 1024, STACK_BYTES = 256 * 1024 };
+enum { WARP = 32, MOST_BLOCKS = 8, MOST_THREADS = 1024, STACK_BYTES = 1024 * 1024 };
 enum State { READY, SHUFFLE, BLOCK_BARRIER, CLUSTER_BARRIER, DONE };
 
 struct Fiber {
@@ -22,6 +22,7 @@ struct Fiber {
   char* stack;
   bool started;
   State state;
+  int line;  // of the barrier that it last came to
   u64 offered, received;
   int lanes;
 };
@@ -63,7 +64,10 @@ static void pause(State state) {
   if (!_setjmp(current().resume)) _longjmp(scheduler, 1);
 }
 
-static void barrier(bool cluster) { pause(cluster ? CLUSTER_BARRIER : BLOCK_BARRIER); }
+static void barrier(bool cluster, int line) {
+  current().line = line;
+  pause(cluster ? CLUSTER_BARRIER : BLOCK_BARRIER);
+}
 
 static u64 shuffle(u64 bits, int lanes) {
   current().offered = bits, current().lanes = lanes;
@@ -87,6 +91,7 @@ static void* shared(int rank, int start, int size, int count, bool writes) {
 
 static void live() {
   for (;;) {
+    current().line = 0;
     entry(&machine, slots);
     pause(DONE);
   }
@@ -117,7 +122,7 @@ static int nth(int step, int count) { return backwards ? count - 1 - step : step
 static State together(int rank, int first, int count, const char* waiting) {
   const Fiber* fibers = blocks[rank].fibers;
   for (int thread = first; thread < first + count; ++thread)
-    if (fibers[thread].state != fibers[first].state) {
+    if (fibers[thread].state != fibers[first].state || fibers[thread].line != fibers[first].line) {
       enter(rank, thread);
       fail(false, "and thread %d take different paths to a %s", first, waiting);
     }

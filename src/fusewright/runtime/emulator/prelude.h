@@ -6,13 +6,13 @@
 #define __cluster_dims__(...)
 #define threadIdx (machine->thread)
 #define blockIdx (machine->block)
+#define __syncthreads() machine->barrier(false, __LINE__)
+#define fw_cluster_barrier() machine->barrier(true, __LINE__)
 
 static Machine* machine;
 struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 
-static inline void __syncthreads() { machine->barrier(false); }
-static inline void fw_cluster_barrier() { machine->barrier(true); }
 static inline void __assertfail(const char* text, const char*, int, const char*, int) { machine->fail(true, "%s", text); }
 static inline void atomicMax(long long* to, long long x) { *to = *to < x ? x : *to; }
 
@@ -97,7 +97,7 @@ extern "C" double fma(double, double, double);
 static inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 
-// An array's argument takes four slots, and any other one.
+// An array's argument takes four slots of 8 bytes, and any other argument takes one.
 template <class T> struct Argument {
   static T take(const unsigned long long*& slots) {
     T x;
