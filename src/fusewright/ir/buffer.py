@@ -25,9 +25,7 @@ class Buffer:
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     alignment: int = VECTOR_BYTES
-    space: Literal["global", "shared", "cluster", "local"] = (
-        "global"  # "cluster" is shared memory that other blocks read
-    )
+    space: Space = "global"
 
     @property
     def size(self) -> Index:

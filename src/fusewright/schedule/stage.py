@@ -15,7 +15,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, MOST_THREADS
 from fusewright.schedule import sharing
-from fusewright.schedule.nest import BINDINGS, BLOCKS, PARALLEL, THREADS, Loop, Nest
+from fusewright.schedule.nest import BINDINGS, BLOCKS, PARALLEL, THREADS, Nest
 
 if TYPE_CHECKING:
     from fusewright.schedule.schedule import Schedule
