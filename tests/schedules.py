@@ -97,9 +97,9 @@ class Case:
             self.steps.append(_step(rng, pool, self.floats, stays))
             pool.append(np.asarray(self.steps[-1](np, pool)))
             self.values.append(self.steps[-1](fw, self.values))
-        self.outputs = dict.fromkeys([len(pool) - 1, *rng.sample(range(4, len(pool)), rng.choice([0, 0, 1]))])
+        self.outputs = dict.fromkeys([len(pool) - 1, *rng.choices(range(4, len(pool)), k=rng.choice([0, 0, 1, 2]))])
         for into, output in enumerate(self.outputs):
-            if pool[output].shape == tuple(shape) and rng.random() < 0.3 + 0.3 * stays:
+            if into < 2 and pool[output].shape == tuple(shape) and rng.random() < 0.3 + 0.3 * stays:
                 with contextlib.suppress(fw.ShapeError):  # equal only this time, as a square's transpose is
                     self.fusion.output(self.values[output], into=self.values[into])
                     self.outputs[output] = into
@@ -131,16 +131,16 @@ class Scheduler:
             name for node, name in s._draft.fusion.names.items() for _ in range(len(node.shape) or rng.random() < 0.3)
         ]
         stages, kept = [*s.outputs, *s.reductions], []
-        for name in dict.fromkeys(rng.sample(names, min(len(names), rng.choice([0, 1, 1, 2, 3])))):
-            memory = rng.choice([None, None, None, "shared", "shared", "registers"])
+        for name in dict.fromkeys(rng.sample(names, min(len(names), rng.choice([0, 1, 1, 2, 3, 6])))):
+            memory = rng.choice([*[None] * 6, "shared", "shared", "shared", "registers"])
             kept += filter(None, [self.attempt(lambda: s[name].cache(memory))])  # noqa: B023
         if not stages:
             return
         model = max(stages, key=lambda stage: len(stage.extents) + rng.random() * 1.2 + (stage in s.reductions) / 2)
         binds_late = rng.random() < 0.2
         self.shape(model, binds=not binds_late)
-        if rng.random() < 0.85:
-            self.attempt(model.propagate)
+        if rng.random() < 0.85:  # an output that is left out follows what it writes
+            self.attempt(model.propagate, None if rng.random() < 0.7 else [*s.reductions, *kept, s.outputs[0]])
         for stage in rng.sample(stages + kept, rng.choice([0, 0, 0, 1])):  # loops that its neighbours lack
             for loop in range(len(stage.extents)):
                 self.attempt(stage.parallelize, loop, "serial") if rng.random() < 0.7 else None
@@ -158,9 +158,17 @@ class Scheduler:
         if binds_late:
             self.shape(model, binds=True)
             self.attempt(model.propagate)
-        for _ in range(rng.choice([0, 0, 1, 3])):
+        for _ in range(rng.choice([0, 0, 1, 3, 8])):
             stage = rng.choice(stages + kept)
-            self.reshape(stage) if rng.random() < 0.5 else self.bind(stage, chance=0.3)
+            other, kind = rng.choice(stages + kept), rng.random()
+            if kind < 0.7:
+                self.reshape(stage) if kind < 0.4 else self.bind(stage, chance=0.3)
+            elif kind < 0.9:
+                self.attempt(stage.compute_at, other, self.loop(other))
+            else:
+                self.attempt(stage.propagate, [other]) if kind < 0.95 else self.attempt(
+                    stage.rfactor, [self.loop(stage)]
+                )
         for _ in range(3):
             self.mend(s, stages + kept)
 
