@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Failure, Node
 from fusewright.lower.loops import Barrier, For, Move, Program, Statement, Store, statements
 from fusewright.schedule.nest import BLOCKS
@@ -57,12 +57,10 @@ class CudaPrinter(Printer):
     def declaration(self, buffer: Buffer) -> str:
         if buffer.space != "local":
             start = self.shared_bytes
-            self.shared_bytes += -(-buffer.static_bytes // VECTOR_BYTES) * VECTOR_BYTES
+            self.shared_bytes += buffer.static_bytes
             return f"const auto {buffer.name} = fw_shared<{c_type(buffer.dtype)}, {buffer.size}>({start});"
         if buffer in self.packed:
-            return (
-                f"Private<u32, {-(-buffer.static_bytes // 4)}> {buffer.name}{' = {}' * (buffer in self.set_by_lane)};"
-            )
+            return f"Private<u32, {buffer.static_bytes // 4}> {buffer.name}{' = {}' * (buffer in self.set_by_lane)};"
         return f"Private<{c_type(buffer.dtype)}, {buffer.size}> {buffer.name};"
 
     def place(self, read: Node) -> str:

@@ -33,7 +33,9 @@ class Buffer:
 
     @property
     def static_bytes(self) -> int:
-        return ix.evaluate(self.size, {}) * self.dtype.itemsize
+        """What an on-chip buffer takes. In shared memory the next one starts aligned, and registers are words."""
+        grain = 4 if self.space == "local" else VECTOR_BYTES
+        return -(-ix.evaluate(self.size, {}) * self.dtype.itemsize // grain) * grain
 
     def address(self, index: Sequence[Index]) -> Index:
         return ix.dot(index, self.strides)

@@ -71,10 +71,7 @@ def _exchange(reduction: Reduction, totals: Buffer, exchange: Exchange, lane: In
 def all_reduce(reduction: Reduction, totals: Buffer, plan: AllReduce, schedule: Verified) -> Block:
     warp = schedule.target.warp
     lane = ix.variable("tx", schedule.parallel["thread.x"]) % warp if plan.lanes == warp > 1 else None
-    within_warps = (
-        each_element(totals, lambda total, _: _butterfly(reduction, total, plan.lanes)) if plan.lanes > 1 else ()
-    )
-    return (
-        *within_warps,
-        *(s for exchange in plan.exchanges for s in _exchange(reduction, totals, exchange, lane, warp)),
-    )
+    steps = each_element(totals, lambda total, _: _butterfly(reduction, total, plan.lanes)) if plan.lanes > 1 else ()
+    for exchange in plan.exchanges:
+        steps += _exchange(reduction, totals, exchange, lane, warp)
+    return steps

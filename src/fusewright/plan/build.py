@@ -124,7 +124,8 @@ def build_plan(
         pieces = _partitioned(storage, guards, target, by_hand or {})
     else:
         checks = tuple(node for node in toposort(graph.results) if node.op == "check" and checks_first)
-        pieces = _partitioned(assign_storage(Graph(graph.inputs, checks), guards, prefix="check"), guards, target, {})
+        early = split_reductions(Graph(graph.inputs, checks, labels=graph.labels), guards, target)
+        pieces = _partitioned(assign_storage(early, guards, prefix="check"), guards, target, {})
         storage, fusion = whole(graph, guards, row_major)
         pieces += [_by_hand(fusion, guards, target, by_hand)] if fusion.writes else []
     built = [kernel for piece in pieces for kernel in _kernels(piece)]

@@ -53,8 +53,7 @@ def maths(fusion: Fusion, guards: Guards) -> str:
 def _nest(stage: Stage, memories: Mapping[Stage, tuple[str, Index]], depth: int) -> Iterator[str]:
     guards, fusion = stage.schedule.guards, stage.schedule.fusion
     guests = [guest for guest in stage.schedule.stages if guest.host is stage and (guest in memories or not memories)]
-    first = min([stage.depth, *(guest.depth for guest in guests)])
-    for position in range(first, len(stage.nest.loops) + 1):
+    for position in range(len(stage.nest.loops) + 1):
         indent = depth + max(0, position - stage.depth)
         for guest in (guest for guest in guests if guest.depth == position):
             yield from _nest(guest, memories, indent)

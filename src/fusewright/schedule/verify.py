@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES, Buffer, dense_strides
+from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.target import Target
 from fusewright.schedule.edges import Edges
@@ -91,11 +91,11 @@ def _check_memory(stages: Sequence[Placed], target: Target) -> None:
     arrays = {read.attr.source for placed in in_order(stages) for read in (placed.dest, *placed.reads)}
     if (count := sum(buffer.space == "global" for buffer in arrays)) > _MOST_ARRAYS:
         raise ScheduleError(f"one kernel would take {count} arrays, and {_MOST_ARRAYS} is the most. Make two fusions.")
-    for kind, spaces, grain, limit in (
-        ("private", {"local"}, 1, target.local_bytes),
-        ("shared", {"shared", "cluster"}, VECTOR_BYTES, target.shared_bytes),
+    for kind, spaces, limit in (
+        ("private", {"local"}, target.local_bytes),
+        ("shared", {"shared", "cluster"}, target.shared_bytes),
     ):
-        sizes = {buffer: -(-buffer.static_bytes // grain) * grain for buffer in owners if buffer.space in spaces}
+        sizes = {buffer: buffer.static_bytes for buffer in owners if buffer.space in spaces}
         if sum(sizes.values()) > limit:
             largest = max(sizes, key=sizes.__getitem__)
             raise ScheduleError(
