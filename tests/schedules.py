@@ -283,7 +283,12 @@ def _compare(device, function, arguments, oracle):
 def _on_a_fusion(rng, scheduler, device):
     case = Case(rng)
     scheduler(s := fw.Schedule(case.fusion))
-    function = s.compile(device)
+    try:
+        function = s.compile(device)
+    except fw.ScheduleError as refusal:
+        for name in re.findall(r'(?:store|reduction|value) "(\S+)"', str(refusal)):
+            s[name]
+        raise
     for shape in case.shapes:
         yield _compare(device, function, functools.partial(case.arguments, shape), None if case.floats else case.oracle)
 
@@ -305,6 +310,7 @@ def attempt(seed, device):
     try:
         plans.extend(calls)
     except fw.ScheduleError as refusal:
+        assert "has no tensor" not in str(refusal), "a refusal named a stage that the schedule lacks"
         counts["refused"] += not plans
         counts[f"refusal: {_rule(str(refusal))}"] += not plans
     except fw.ShapeError:  # the second call's lengths may not suit a slice

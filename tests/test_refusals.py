@@ -135,6 +135,14 @@ def test_a_schedule_is_refused_at_compile(steps, words):
         s.compile("emulator")
 
 
+@pytest.mark.parametrize("device", ["emulator", "cpu"])
+def test_a_refusal_names_a_stage_and_a_loop_that_the_schedule_has(device):
+    s = fw.Schedule(fusion_of(lambda x: x - fw.sum(x, axis=0), MATRIX))
+    s["sum"].split(0, 32).parallelize(1, "thread.x")
+    with pytest.raises(fw.ScheduleError, match=r'the reduction "sum" .*unknown size.* of loop 2,'):
+        s.compile(device)
+
+
 def test_an_older_gpu_has_no_clusters():
     s = softmax()
     s["out0"].parallelize(0, "block.x").split(1, 2).parallelize(2, "cluster").propagate()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
@@ -48,7 +50,11 @@ def _assume_whole_vectors(schedule: Schedule) -> None:
 
 
 def verify_by_hand(draft: Schedule, target: Target) -> tuple[Schedule, tuple[Verified, ...]]:
-    schedule = draft.completed(target.is_gpu)
+    if not target.is_gpu:
+        with contextlib.suppress(ScheduleError):  # a refusal must speak of the stages and loops that the user has
+            schedule = draft.completed(thread_totals=True)
+            return schedule, verify(schedule, target)
+    schedule = draft.completed()
     if target.is_gpu:
         _assume_whole_vectors(schedule)
     return schedule, verify(schedule, target)

@@ -56,13 +56,13 @@ class Schedule:
         result: Stage = getattr(self.find(step.stage), step.primitive)(*step.args, **step.options)
         return result
 
-    def completed(self, on_gpu: bool) -> Schedule:
+    def completed(self, thread_totals: bool = False) -> Schedule:
         """A copy in which each store that no step has touched follows the stage that it writes out.
 
-        The CPU runs threads in turn, so there each is given a total of its own, as it has on a GPU.
+        `thread_totals` is for the CPU, which runs threads in turn: each gets a total of its own, as on a GPU.
         """
         twin = Schedule(self.fusion, self.guards, self.steps)
-        for stage in () if on_gpu else twin.stages:
+        for stage in twin.stages if thread_totals else ():
             reducing = {at: loop.binding for at, loop in enumerate(stage.nest.loops) if loop.kind == "reduction"}
             in_turn = [at for at, binding in reducing.items() if binding in SEQUENTIAL]
             if 0 < len(in_turn) < len(reducing) and BLOCKS.keys().isdisjoint(reducing.values()):
