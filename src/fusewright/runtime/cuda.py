@@ -49,8 +49,8 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    status, device = driver().cuCtxGetDevice()
-    return 0 if status else int(device)
+    """Asking for it with no context is an API error, which compute-sanitizer would report."""
+    return int(checked(driver().cuCtxGetDevice())) if int(checked(driver().cuCtxGetCurrent())) else 0
 
 
 def device_name(device: int) -> str:
