@@ -257,6 +257,7 @@ FEATURES = {
     "a cluster's shared memory": r"fw_remote\(\w+\d",
     "wide accesses": r"fw_(load|store)<\d",
     "Welford": r"fw_welford\(t",
+    "a wider total": r"_running",
 }
 
 

@@ -112,3 +112,9 @@ def test_check_notices_one_wrong_bit_and_an_unwritten_element(monkeypatch):
     monkeypatch.setattr(Printer, "assignment", lambda self, dest, value: f"if (v0 != 1) {self.place(dest)} = {value};")
     with pytest.raises(fw.MismatchError, match="it is nan"):
         fw.check(lambda x: x * 2, normal(64))
+
+
+@pytest.mark.parametrize("length", [2, 9, 8192, 50257])
+def test_automatic_sums_are_short_enough_for_float32(device, length):
+    kernels = plan(device, fw.softmax, normal(3, length)).kernels
+    assert kernels and not any("_running" in kernel.source for kernel in kernels)

@@ -327,3 +327,30 @@ def test_an_empty_batch_has_empty_results_and_an_empty_row_is_refused(device):
         assert_close(total, x.sum(1, np.float64), ulps=4, floor=9)
     with pytest.raises(fw.ShapeError, match=r"needs in0.shape\[1\] >= 1"):
         call(device, run, normal(3, 0))
+
+
+LONG_RUNS = {
+    "untouched": lambda s: None,
+    "threads": lambda s: threads_and_vectors(s.reductions[0], threads=2),
+    "columns kept": lambda s: s.reductions[0].reorder([0]).parallelize(1, "vector"),
+    "tiles cached": lambda s: s["in0"].compute_at(s.reductions[0].split(1, 8), 1),
+}
+
+
+@pytest.mark.parametrize("steps", LONG_RUNS.values(), ids=LONG_RUNS)
+@pytest.mark.parametrize("welford", [False, True])
+def test_a_long_serial_sum_does_not_drift(device, steps, welford):
+    steps(s := fw.Schedule(fusion_of(lambda x: fw.var_mean(x, 1) if welford else (fw.sum(x, 1),) * 2, (2, None))))
+    run = s.compile(device)
+    for length in (100, 300_001):  # in one float32, the second would be thousands of ulps out
+        x = np.float32(0.1) + normal(2, length, scale=1e-3 if welford else 1e-6)
+        exact = x.astype(np.float64)
+        spread, centre = call(device, run, x)
+        assert_close(centre, exact.mean(1) if welford else exact.sum(1), ulps=32)
+        if welford and length > 100:
+            assert_close(spread, exact.var(1), ulps=32)
+
+
+def test_welford_counts_past_the_integers_of_float32():
+    x = np.repeat(np.float32([0, 1]), 2**24 + 8)
+    assert_close(np.array(fw.Schedule(fusion_of(fw.var_mean, (None,))).compile("cpu")(x)), np.array([0.25, 0.5]), 2)

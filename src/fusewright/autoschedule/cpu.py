@@ -11,8 +11,8 @@ from fusewright.schedule import Stage
 _LANES = 32
 #: Computing a value again beats storing and loading it, up to about this many instructions.
 _WORTH_KEEPING = 6
-#: The longest row whose kept values still sit in the nearest caches.
-_KEPT_ROW = 8192
+#: The vectors in the longest row whose kept values still sit in the nearest caches.
+_KEPT_STEPS = 256
 #: In a long row, a lane starts a new total after this many elements, which keeps rounding errors small.
 _RUN = 128
 
@@ -66,13 +66,14 @@ def rows(domain: Domain) -> None:
     caches = Caches(domain)
     shared = caches.shared(_WORTH_KEEPING)
     whole = all(domain.contiguous(stage) == axes.inner for stage, axes in domain.axes.items())
+    lanes = _lanes(domain, domain.contiguous(domain.leader))
+    kept_row = _KEPT_STEPS * lanes
     keeps = (
         shared
         and whole
-        and all(domain.guards.at_most(domain.extent(s, a.inner), _KEPT_ROW) for s, a in domain.axes.items())
+        and all(domain.guards.at_most(domain.extent(s, a.inner), kept_row) for s, a in domain.axes.items())
     )
     caches.keep(shared if keeps else [])
-    lanes = _lanes(domain, domain.contiguous(domain.leader))
     for stage, (outer, inner) in domain.axes.items():
         run = domain.contiguous(stage)
         rest = inner[: len(inner) - len(run)]
@@ -81,7 +82,7 @@ def rows(domain: Domain) -> None:
             stage.parallelize(-1 - bool(rest) - bool(run), "block.x")
         if not run:
             continue
-        (stage.bound(-1, _KEPT_ROW) if keeps else stage).split(-1, lanes)
+        (stage.bound(-1, kept_row) if keeps else stage).split(-1, lanes)
         steps = domain.extent(stage, rest) * ix.ceil_div(domain.extent(stage, run), lanes)
         nested = not keeps and not domain.guards.at_most(steps, 2 * _RUN)
         if nested:

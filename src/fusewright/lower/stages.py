@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import ELEMENTWISE, Node, toposort
 from fusewright.ir.index import Index
 from fusewright.lower.allreduce import all_reduce, combined, each_element
-from fusewright.lower.loops import Block, For, If, Let, Program, Store
+from fusewright.lower.loops import Block, For, If, Let, Program, Store, element
 from fusewright.schedule import Verified
 from fusewright.schedule.inline import own_indices
 from fusewright.schedule.nest import Loop
@@ -43,10 +45,20 @@ def _nest(loops: Sequence[Loop], masks: Sequence[Index], body: Block) -> Block:
     return (If(tuple(masks), body),) if masks else body
 
 
+def _converted(value: Node, dtype: DType) -> Node:
+    if value.dtype is dtype:
+        return value
+    field, own = dt.field_of(dtype), dt.field_of(value.dtype)
+    if not (field and own):
+        return Node("cast", (value,), (), dtype)
+    return Node("tuple", [_converted(Node("field", (value,), (), own, at), field) for at in range(3)], (), dtype)
+
+
 def _stage(placed: Placed, schedule: Verified) -> Block:
     node = placed.stage.node
     if placed.reduces:
-        store = Store(placed.dest, combined(node.attr, placed.dest, placed.value))
+        total = element(placed.running, *placed.dest.attr.at) if placed.running else placed.dest
+        store = Store(total, combined(node.attr, total, _converted(placed.value, total.dtype)))
     else:
         store = Store(
             placed.dest, placed.value, placed.predicate, atomic_max=node.op == "scatter" and node.attr == "max"
@@ -62,8 +74,11 @@ def _stage(placed: Placed, schedule: Verified) -> Block:
             body = (For(loop.name, loop.extent, loop.binding, body, shared=True),)
     if not placed.reduces:
         return body
-    start = each_element(placed.dest.attr.source, lambda total, _: (Store(total, node.attr.identity),))
-    return (*start, *body, *all_reduce(node.attr, placed.dest.attr.source, placed.reduces, schedule))
+    totals, running = placed.dest.attr.source, placed.running
+    start = each_element(running or totals, lambda x, _: (Store(x, _converted(node.attr.identity, x.dtype)),))
+    if running:
+        body += each_element(totals, lambda x, at: (Store(x, _converted(element(running, at), x.dtype)),))
+    return (*start, *body, *all_reduce(node.attr, totals, placed.reduces, schedule))
 
 
 def build_loops(schedule: Verified) -> Program:

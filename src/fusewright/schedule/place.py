@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, Space, dense_strides
 from fusewright.ir.errors import ScheduleError
@@ -19,6 +20,9 @@ from fusewright.schedule.placed import AllReduce, Placed, plan_all_reduce
 from fusewright.schedule.stage import Stage
 
 _SPACES: dict[str, Space] = {"registers": "local", "shared": "shared", "cluster": "cluster"}
+#: A float32 total drifts over more terms than this, and in the end stops growing, so it is kept wider.
+_LONGEST_RUN = 512
+_WIDER = {("add", dt.float32): dt.float64, ("welford", dt.TRIPLES[dt.float32]): dt.TRIPLES[dt.float64]}
 
 
 def _read(buffer: Buffer, *at: Index) -> Node:
@@ -140,6 +144,13 @@ class Placer:
 
         return tuple(ordered if self.target.is_gpu else map(on_cpu, ordered))
 
+    def _running(self, stage: Stage, totals: Buffer, loops: Sequence[Loop]) -> Buffer | None:
+        wider = _WIDER.get((stage.node.attr.combine.name, totals.dtype))
+        terms = ix.product(loop.extent for loop in loops if loop.kind == "reduction")
+        if wider is None or self.edges.schedule.guards.allows(terms, _LONGEST_RUN):
+            return None
+        return replace(totals, name=f"{totals.name}_running", dtype=wider)
+
     def _stage(self, frame: Frame) -> Placed:
         stage, placed, buffer = frame.stage, self.bodies[frame.stage], self.buffers[frame.stage]
         inside = (other for other in self.frames if other.scope and other.places[len(other.scope) - 1][0] is stage)
@@ -156,9 +167,11 @@ class Placer:
         kept = [loop for loop in self._storage(frame, "registers") if loop not in sequential[:leading]]
         totals = buffer if buffer.space == "local" else self._on_chip(frame, kept, "acc", "registers")
         across = {loop.binding for loop in frame.loops if loop.kind == "reduction" and loop.binding in self.parallel}
+        loops = self._own_loops(frame.loops, max(hosting, leading))[leading:]
         reduction = replace(
             placed,
-            loops=self._own_loops(frame.loops, max(hosting, leading))[leading:],
+            loops=loops,
+            running=self._running(stage, totals, loops),
             masks=placed.masks + self._threads(frame, totals, finished=False),
             dest=_read(totals, totals.address(_counters(kept))),
             reduces=plan_all_reduce(totals, across, self.parallel, self.target.warp) if across else AllReduce(),

@@ -66,7 +66,7 @@ class Placed:
     """One loop nest. `dest` is a read of the element that it writes, or with `reduces`, accumulates into.
 
     `loops` are those that it runs itself: its threads and blocks are the kernel's. Each of `guests` runs
-    inside so many of them.
+    inside so many of them. With `running`, a reduction accumulates there, and rounds to `dest` at the end.
     """
 
     stage: Stage
@@ -77,6 +77,7 @@ class Placed:
     predicate: Node | None = None
     reduces: AllReduce | None = None
     guests: tuple[tuple[int, Placed], ...] = ()
+    running: Buffer | None = None
 
     @property
     def reads(self) -> list[Node]:
