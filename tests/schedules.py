@@ -75,6 +75,8 @@ def _step(rng, pool, floats, stays):
                 p[i].sum(axes, keepdims=keep) if xp is np else xp.add(*xp.var_mean(p[i], axes, keepdims=keep))
             ),
         ]
+    else:
+        rare.append(lambda xp, p: p[i] // (p[j] | 1) if keep else p[i] % (p[j] | 1))
     return rng.choice(common * 3 + rare)
 
 
@@ -332,10 +334,11 @@ def _rule(message):
 
 
 def _watched(seed, devices):
-    """In a worker. A hang ends the process, and so the sweep."""
+    """In a worker. A hang or a crash ends the process, and so the sweep; the stack that it prints names the seed."""
+    faulthandler.enable()
     faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
     try:
-        return [attempt(seed, device) for device in devices][0]  # noqa: RUF015
+        return eval(compile(f"[attempt({seed}, device) for device in {devices}][0]", f"<seed {seed}>", "eval"))
     except Exception:
         print(f"seed {seed} failed:\n{traceback.format_exc(limit=-3)[:1500]}", flush=True)
         return collections.Counter(["FAILED"])

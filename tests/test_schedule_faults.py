@@ -183,3 +183,13 @@ def test_a_few_integer_totals_side_by_side_add_up(device, dtype, binding):
     s["sum"].parallelize(1, binding).rfactor([0])
     x = integers(128, 2, dtype=dtype)
     assert_same(call(device, s.compile(device), x), x.sum(dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+@pytest.mark.parametrize(("op", "oracle"), [(fw.floor_divide, np.floor_divide), (fw.fmod, np.fmod)])
+def test_a_kept_divisor_is_not_there_for_the_other_part_of_a_concat(device, dtype, op, oracle):
+    """Those steps still divide, by the 0 that a masked read gives, and discard the result."""
+    s = fw.Schedule(fusion_of(lambda x, y: fw.concat([op(x, y), x]), (9,), (9,), dtype=dtype))
+    s["where"].cache()
+    x, y = integers(9, dtype=dtype, low=0, high=99), integers(9, dtype=dtype, low=1)
+    assert_same(call(device, s.compile(device), x, y), np.concat([oracle(x, y), x]))

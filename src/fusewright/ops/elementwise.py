@@ -145,12 +145,15 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
 # Division with a remainder. The divisor -1 is set apart because INT_MIN / -1 traps.
 
 
-@pointwise(NUMERIC, {"f": "@fmod({0}, {1})", "i": "{1} == -1 ? 0 : {0} % {1}", "u": "{0} % {1}"}, cost=30)
+# No spelling may trap, whatever its operands: a step whose result is discarded computes on zeros or on garbage.
+@pointwise(
+    NUMERIC, {"f": "@fmod({0}, {1})", "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}", "u": "{1} ? {0} % {1} : 0"}, cost=30
+)
 def _fmod(x1: Any, x2: Any, /) -> Any:
     return np.fmod(x1, x2)
 
 
-@pointwise(INTEGER, {"i": "{1} == -1 ? 0 - ($U){0} : ($U)({0} / {1})", "u": "{0} / {1}"}, cost=30)
+@pointwise(INTEGER, {"i": "{1} == 0 || {1} == -1 ? 0 - ($U){0} : ($U)({0} / {1})", "u": "{1} ? {0} / {1} : 0"}, cost=30)
 def _truncated_quotient(x1: Any, x2: Any, /) -> Any:
     return (x1 - np.fmod(x1, x2)) // x2
 
