@@ -193,3 +193,13 @@ def test_a_kept_divisor_is_not_there_for_the_other_part_of_a_concat(device, dtyp
     s["where"].cache()
     x, y = integers(9, dtype=dtype, low=0, high=99), integers(9, dtype=dtype, low=1)
     assert_same(call(device, s.compile(device), x, y), np.concat([oracle(x, y), x]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_vector_of_welford_totals_goes_through_shared_memory(device, dtype):
+    """One total is wider than any access."""
+    s = fw.Schedule(fusion_of(lambda x: fw.var_mean(x, axis=0), (50, 8), dtype=dtype))
+    s["welford"].cache("shared").split(1, 4).parallelize(1, "thread.x").parallelize(2, "vector")
+    x = normal(50, 8, dtype=dtype)
+    for got, oracle in zip(call(device, s.compile(device), x), (np.var, np.mean), strict=True):
+        assert_close(got, np.float64(oracle(x.astype(np.longdouble), axis=0)), ulps=16, floor=1)

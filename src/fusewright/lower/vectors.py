@@ -23,7 +23,7 @@ def _width(read: Node, loop: For, per_lane: set[Node]) -> int:
         return 1
     if loop.name in ix.names(*when) or not per_lane.isdisjoint(read.args):
         return 1
-    aligned = min(buffer.alignment, VECTOR_BYTES) // read.dtype.itemsize
+    aligned = max(1, min(buffer.alignment, VECTOR_BYTES) // read.dtype.itemsize)
     width = math.gcd(ix.content(loop.extent), ix.content(ix.substitute(address, {loop.name: 0})), aligned)
     return width if width * read.dtype.itemsize >= _WORD_BYTES else 1
 
