@@ -1,8 +1,6 @@
-import math
 import os
 import tempfile
 
-import numpy as np
 import pytest
 from support import HAS_GPU
 
@@ -49,18 +47,14 @@ def poisoned_outputs(monkeypatch):
     """New arrays start as 0xFF bytes, which is NaN in every float format, so an unwritten element shows."""
     host_empty, device_init = numpy_adapter.empty, device_adapter.DeviceArray.__init__
 
-    def poison(pointer, shape, dtype, device):
-        filler = np.full(math.prod(shape) * dtype.itemsize, 0xFF, np.uint8)
-        memory.copy(pointer, filler.ctypes.data, filler.size, device)
-
     def empty(shape, strides, dtype, **options):
         array, pointer = host_empty(shape, strides, dtype, **options)
-        poison(pointer, shape, dtype, memory.HOST)
+        memory.poison(pointer, shape, dtype, memory.HOST)
         return array, pointer
 
     def init(self, shape, strides, dtype, device):
         device_init(self, shape, strides, dtype, device)
-        poison(self.pointer, shape, dtype, device)
+        memory.poison(self.pointer, shape, dtype, device)
 
     monkeypatch.setattr(numpy_adapter, "empty", empty)
     monkeypatch.setattr(device_adapter.DeviceArray, "__init__", init)

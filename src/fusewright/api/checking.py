@@ -21,8 +21,6 @@ from fusewright.runtime.adapters import layout_of
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.stopwatch import Replay
 
-_POISON = 0xFF  # NaN in every float format
-
 
 @dataclass(frozen=True)
 class CheckReport:
@@ -81,8 +79,7 @@ class Rehearsal:
 
             def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
                 made.append(empty(shape, strides, dtype))
-                poison = np.full(int(np.prod(shape)) * dtype.itemsize, _POISON, np.uint8)
-                memory.copy(made[-1][1], poison.ctypes.data, poison.size, self.device)
+                memory.poison(made[-1][1], shape, dtype, self.device)
                 return made[-1]
 
             def reset() -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import re
 import types
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +107,12 @@ def overlap(a: tuple[int, Layout], b: tuple[int, Layout]) -> bool:
         return bool(np.shares_memory(view(*a), view(*b), max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def poison(pointer: int, shape: Sequence[int], dtype: DType, device: Device) -> None:
+    """Fill a new array with bytes that are NaN in every float format, so that an unwritten element shows."""
+    filler = np.full(math.prod(shape) * dtype.itemsize, 0xFF, np.uint8)
+    copy(pointer, filler.ctypes.data, filler.size, device)
 
 
 def copy(dest: int, source: int, size: int, device: Device) -> None:

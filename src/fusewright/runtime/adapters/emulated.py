@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +12,7 @@ from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import KNOWN, adapter_for
 from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment, layout_of
 from fusewright.runtime.executable import Empty, Run
-from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout
+from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, poison
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class _Emulated(Adapter):
             def over_poison(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> Any:
                 def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
                     array, pointer = empty(shape, strides, dtype)
-                    ctypes.memset(pointer, 0xFF, math.prod(shape) * dtype.itemsize)
+                    poison(pointer, shape, dtype, HOST)
                     return array, pointer
 
                 return run(pointers, numbers, poisoned, stream)
