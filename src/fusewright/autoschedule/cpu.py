@@ -43,9 +43,7 @@ def columns(domain: Domain) -> None:
     if domain.pattern == "pointwise":
         caches = Caches(domain)
         # Two stores that overwrite each other's operands need those loaded first.
-        overwritten = sum(
-            buffer in domain.schedule.fusion.reads.values() for buffer in domain.schedule.fusion.writes.values()
-        )
+        overwritten = sum(map(domain.schedule.fusion.overwrites, domain.schedule.fusion.writes))
         caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
     runs = _common_run(domain)
     lanes = _lanes(domain, runs[domain.leader])

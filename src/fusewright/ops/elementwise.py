@@ -142,10 +142,10 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     return casts.convert(result, x.dtype if (x.dtype.kind == "f") == (result.dtype.kind == "f") else result.dtype)
 
 
-# Division with a remainder. The divisor -1 is set apart because INT_MIN / -1 traps.
+# Division with a remainder. INT_MIN / -1 traps, and so does a zero divisor, which even a checked division meets
+# in a step whose result is discarded. So both are set apart.
 
 
-# No spelling may trap, whatever its operands: a step whose result is discarded computes on zeros or on garbage.
 @pointwise(
     NUMERIC, {"f": "@fmod({0}, {1})", "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}", "u": "{1} ? {0} % {1} : 0"}, cost=30
 )

@@ -75,8 +75,7 @@ class Edges:
         )
 
     def overwrites(self, stage: Stage) -> bool:
-        fusion = self.schedule.fusion
-        return stage.role == "store" and fusion.writes[stage.node] in fusion.reads.values()
+        return stage.role == "store" and self.schedule.fusion.overwrites(stage.node)
 
     def _count_rounds(self) -> dict[Stage, int]:
         """How many kernel boundaries lie before each stage. It runs as late as its readers let it."""

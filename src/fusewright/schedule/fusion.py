@@ -69,6 +69,10 @@ class Fusion:
     def varying(self) -> dict[Node, set[int]]:
         return varying_axes(self.nodes, self.reads)
 
+    def overwrites(self, node: Node) -> bool:
+        """Whether a written node goes to memory that the fusion also reads."""
+        return self.writes[node] in self.reads.values()
+
     def operand(self, node: Node) -> Buffer | None:
         """The memory that holds the node already, or that it is only a view of."""
         while node not in self.reads and node.op in VIEWS:

@@ -118,10 +118,9 @@ class Schedule:
         loads: list[Stage] = []
         middle: list[Stage] = []
         overwrites: list[Stage] = []
-        read = {buffer.name for buffer in self.fusion.reads.values()}
         for node in self.fusion.nodes:
             if node in self.kept:
                 (loads if self.fusion.operand(node) else middle).extend(reversed(list(chain(self.kept[node]))))
             if node in self.stores:
-                (overwrites if self.fusion.writes[node].name in read else middle).append(self.stores[node])
+                (overwrites if self.fusion.overwrites(node) else middle).append(self.stores[node])
         return loads + middle + overwrites
