@@ -1,12 +1,16 @@
+import logging
 import os
 import tempfile
 
 import pytest
+import torch
 from support import HAS_GPU
+from torch_support import poisoned_tensor
 
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import device as device_adapter
 from fusewright.runtime.adapters import numpy as numpy_adapter
+from fusewright.runtime.adapters import torch as torch_adapter
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -40,6 +44,18 @@ def device(request):
 def hardware(request):
     """The devices that frameworks know."""
     return request.param
+
+
+@pytest.fixture
+def fresh_torch(monkeypatch):
+    """Nothing is compiled yet, our new tensors start as poison, and nothing may fall back to eager with a warning."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    warnings = []
+    monkeypatch.setattr(torch_adapter, "_allocate", poisoned_tensor)
+    monkeypatch.setattr(logging.getLogger("fusewright"), "warning", lambda *message: warnings.append(message))
+    yield warnings
+    assert not warnings
 
 
 @pytest.fixture(autouse=True)

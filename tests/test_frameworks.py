@@ -58,13 +58,13 @@ def test_torch_results_keep_the_memory_format(place):
     assert got.stride() == x.stride() and torch.equal(got, x.relu())
 
 
-def test_a_parameter_is_refused_with_grad_mode_on_and_read_without(place):
+def test_a_parameter_gets_a_gradient_only_with_grad_mode_on(place):
     x, mask, w, b = norm_inputs(place)
     w = torch.nn.Parameter(w)
     with torch.no_grad():
         torch.testing.assert_close(masked_norm(x, mask, w, b), eager_norm(x, mask, w, b))
-    with pytest.raises(fw.ArgumentError, match="requires grad"):  # although the plan is warm
-        masked_norm(x, mask, w, b)
+    got, want = (torch.autograd.grad(norm(x, mask, w, b).sum(), w) for norm in (masked_norm, eager_norm))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)  # although the plan was warm
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -192,8 +192,7 @@ def test_a_module_s_parameters_are_read_at_each_call():
         for _ in range(2):
             torch.testing.assert_close(function(x), module(x))
             module.weight, module.eps = torch.nn.Parameter(torch.randn(8)), 0.5
-    with pytest.raises(fw.ArgumentError, match="requires grad"):
-        function(x)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), module.weight) for f in (function, module)))
 
 
 def test_closure_arrays_can_be_written_but_not_rebound():

@@ -1,11 +1,12 @@
 """fusewright fuses array operations into a few GPU or CPU kernels: the right answer or a clear refusal.
 
-This module and `fusewright.cudnn` are the public interface. Every other module is private.
+This module, `fusewright.cudnn` and `fusewright.torch` are the public interface. Every other module is private.
 """
 
+import importlib as _importlib
 import math as _math
 
-from fusewright.api import CheckReport, Compiled, Function, Fusion, Schedule, Stage, Trial, Tuned, check, jit, tune
+from fusewright.api import CheckReport, Compiled, Function, Fusion, Schedule, Stage, Trial, Tuned, check, jit, tune, vjp
 from fusewright.ir.dtypes import (
     DType,
     bfloat16,
@@ -42,6 +43,7 @@ from fusewright.ops import elementwise as _elementwise
 from fusewright.ops import indexing as _indexing
 from fusewright.ops import nn as _nn
 from fusewright.ops import reductions as _reductions
+from fusewright.ops import scans as _scans
 from fusewright.ops import views as _views
 from fusewright.ops.array import Array
 from fusewright.ops.casts import *
@@ -50,6 +52,7 @@ from fusewright.ops.elementwise import *
 from fusewright.ops.indexing import *
 from fusewright.ops.nn import *
 from fusewright.ops.reductions import *
+from fusewright.ops.scans import *
 from fusewright.ops.views import *
 from fusewright.plan import Kernel, Plan
 
@@ -59,7 +62,7 @@ e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 newaxis = None
 
 __all__ = [
-    "jit", "check", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
+    "jit", "vjp", "check", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
     "Fusion", "Schedule", "Stage", "Compiled", "tune", "Tuned", "Trial",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
@@ -73,4 +76,11 @@ __all__ += _elementwise.__all__
 __all__ += _indexing.__all__
 __all__ += _nn.__all__
 __all__ += _reductions.__all__
+__all__ += _scans.__all__
 __all__ += _views.__all__
+
+
+def __getattr__(name: str) -> object:
+    if name == "torch":  # loaded on demand, since PyTorch is optional
+        return _importlib.import_module(f"{__name__}.torch")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

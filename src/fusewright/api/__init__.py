@@ -2,6 +2,7 @@
 
 from fusewright.api.checking import CheckReport, check
 from fusewright.api.compiled import Compiled
+from fusewright.api.derivatives import vjp
 from fusewright.api.function import Function
 from fusewright.api.fusion import Fusion
 from fusewright.api.jit import jit
@@ -20,4 +21,5 @@ __all__ = [
     "check",
     "jit",
     "tune",
+    "vjp",
 ]

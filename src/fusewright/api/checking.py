@@ -56,8 +56,7 @@ class Rehearsal:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         wrapper: Any = function if hasattr(type(function), "_unwrapped") else Function(function)
         compiled, args = wrapper._unwrapped(args)
-        key, loans, self.numbers = compiled._scan(args, kwargs)
-        self.binding, self.loans = compiled._find(key, loans, self.numbers, args, kwargs)
+        self.binding, self.loans, self.numbers = compiled._locate(args, kwargs)
         self.plan, self.device = self.binding.variant.plan, self.binding.variant.device
         self.graph, self.layouts = self.plan._graph, [layout_of(loan[0]) for loan in self.loans]
 

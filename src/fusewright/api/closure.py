@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from fusewright.api import trees
 from fusewright.ir import dtypes as dt
-from fusewright.ir.errors import FusewrightError, TracingError
+from fusewright.ir.errors import Deferred, FusewrightError, TracingError
 from fusewright.ops.array import Array
 from fusewright.runtime.adapters import adapter_for
 
@@ -37,6 +37,8 @@ _MISSING = object()
 _CONTENTS = operator.attrgetter("cell_contents")
 
 Getter = Callable[[Any], Any]
+#: From the list of roots: each step is "attribute" or "item", and its name or key.
+Path = tuple[tuple[str, Any], ...]
 
 
 class _Watch(NamedTuple):
@@ -54,8 +56,8 @@ def _is_library(module: str | None) -> bool:
 def _is_array(value: Any) -> bool:
     try:
         return adapter_for(value) is not None and dt.dtype_name(getattr(value, "dtype", dt.bool_)) in dt.DTYPES
-    except FusewrightError:
-        return False
+    except FusewrightError as error:
+        return isinstance(error, Deferred)
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -85,8 +87,22 @@ def _class_attribute(name: str, kind: type) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
 
 
+def _through(path: Sequence[Getter], value: Any) -> Any:
+    return functools.reduce(lambda found, get: get(found), path, value)
+
+
 def _at(*path: Getter) -> Getter:
-    return lambda value: functools.reduce(lambda found, get: get(found), path, value)
+    return functools.partial(_through, path)
+
+
+def _steps(get: Any) -> Path:
+    if isinstance(get, functools.partial):
+        if get.func is _class_attribute:
+            return (("attribute", get.args[0]),)
+        return tuple(step for part in (get.args[0] if get.func is _through else get.args) for step in _steps(part))
+    if get is type:
+        return (("attribute", "__class__"),)
+    return (("item" if isinstance(get, operator.itemgetter) else "attribute", get.__reduce__()[1][0]),)
 
 
 class Closure:
@@ -235,6 +251,17 @@ class Closure:
     def is_empty(self) -> bool:
         return not self._watches
 
+    def paths(self) -> tuple[tuple[Path, ...], tuple[tuple[Path, Any], ...]]:
+        """The way to each array, and to each plain constant with its value, for another tracer to follow."""
+        values = list(self._roots)
+        paths: list[Path] = [(("item", slot),) for slot in range(len(values))]
+        for parent, get, _ in self._watches:
+            values.append(_fetch(get, values[parent]))
+            paths.append(paths[parent] + _steps(get))
+        pairs = list(zip(paths, values, strict=True))[len(self._roots) :]
+        constants = ((path, x) for path, x in pairs if (x is None or type(x) in (bool, int, float, str)) and x == x)
+        return tuple(paths[slot] for slot in self._arrays), tuple(constants)
+
     def arrays(self) -> list[Any] | None:
         """The arrays as they are now; None if something watched has changed."""
         values = list(self._roots)
@@ -247,13 +274,14 @@ class Closure:
 
 
 class Wrapper:
-    """A callable that, inside a trace, only calls `__wrapped__`."""
+    """A callable that, inside a trace, only calls `_inlined`."""
 
     __wrapped__: Callable[..., Any]
+    _inlined: Callable[..., Any]
 
 
 _WRAPPERS: tuple[tuple[type, tuple[str, ...], Callable[..., Any]], ...] = (
-    (Wrapper, ("__wrapped__",), lambda function: function),
+    (Wrapper, ("_inlined",), lambda function: function),
     (property, ("fget", "fset"), property),
     (staticmethod, ("__func__",), staticmethod),
     (classmethod, ("__func__",), classmethod),

@@ -20,6 +20,8 @@ from fusewright.runtime.memory import EMULATOR, Device
 class Compiled(Function):
     """Call it with an array for each input. The schedule is applied again for each new layout of them."""
 
+    _defers = False
+
     def __init__(self, fusion: Declared, scheduler: Scheduler, device: Device) -> None:
         super().__init__(self._untraceable)
         self.__name__ = self.__qualname__ = "fusion"

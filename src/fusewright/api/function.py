@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from fusewright.api import trees
 from fusewright.api.closure import Wrapper
+from fusewright.api.custom import with_backward
 from fusewright.api.tracing import Call, Traced, trace
 from fusewright.api.variants import MISS, Binding, Variant, outline
-from fusewright.ir.errors import ArgumentError
+from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, resuming, standing
 from fusewright.plan import Plan
 from fusewright.plan.byhand import Scheduler
@@ -22,29 +26,60 @@ from fusewright.runtime.adapters import Adapter, Loan
 
 #: How many exact signatures, and how many plans, one function remembers.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
+_IDENTITIES = itertools.count()
+
+
+def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], traces: bool) -> Any:
+    """These modules import PyTorch, and this one."""
+    if traces:
+        from fusewright.api import custom_op
+
+        return custom_op.call(function, args, kwargs)
+    from fusewright.api import autograd
+
+    return autograd.call(function, args, kwargs)
 
 
 class Function(Wrapper):
     """A function compiled by `fw.jit`."""
+
+    #: Whether a framework may record or trace a call.
+    _defers = True
+    _by_identity: ClassVar[weakref.WeakValueDictionary[str, Function]] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
         function: Callable[..., Any],
         static: Iterable[str] = (),
         _by_hand: Scheduler | Mapping[int, Scheduler] | None = None,
+        _backward: Callable[..., Any] | None = None,
     ) -> None:
         if not callable(function):
             raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._static_names, self._by_hand = tuple(static), _by_hand
+        self._static_names, self._by_hand, self._backward = tuple(static), _by_hand, _backward
+        self._identity = str(next(_IDENTITIES))  # Dynamo takes a string for a constant
+        self._by_identity[self._identity] = self
+        self._inlined = function if _backward is None else functools.partial(with_backward, function, _backward)
         self._static = _static_places(function, set(self._static_names))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._variants: list[tuple[tuple[Any, ...], Variant]] = []
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling() and self._defers:
+            return _for_framework(self, args, kwargs, traces=True)
         if ACTIVE.get() is not None:
-            return self.__wrapped__(*args, **kwargs)
+            return self._inlined(*args, **kwargs)
+        try:
+            return self._run(args, kwargs)
+        except Deferred as deferral:
+            if not self._defers:
+                raise
+            traces = deferral.traces
+        return _for_framework(self, args, kwargs, traces)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             key, loans, numbers = self._scan(args, kwargs)
         except ArgumentError:
@@ -64,13 +99,22 @@ class Function(Wrapper):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan that this call would run. Nothing is compiled or run."""
-        return self._find(*self._scan(args, kwargs), args, kwargs)[0].variant.plan
+        return self._locate(args, kwargs)[0].variant.plan
+
+    def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Binding, list[Loan], list[Any]]:
+        """A call's binding, with all its arrays and its numbers. Its tensors may require grad."""
+        with sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext():
+            key, loans, numbers = self._scan(args, kwargs)
+            return *self._find(key, loans, numbers, args, kwargs), numbers
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, as a plain one is. Plans are not copied."""
         name = getattr(self, "__qualname__", "")
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_global else (Function, (self.__wrapped__, self._static_names, self._by_hand))
+        return name if is_global else (Function, (self.__wrapped__, self._static_names, self._by_hand, self._backward))
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._as_method  # noqa: B018 (made now, since Dynamo could not trace that)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self._as_method, instance)
@@ -78,7 +122,7 @@ class Function(Wrapper):
     @functools.cached_property
     def _as_method(self) -> Function:
         """The object that a method is called on is static."""
-        method = Function(self.__wrapped__, (), self._by_hand)
+        method = Function(self.__wrapped__, (), self._by_hand, self._backward)
         method._static = self._static | {0}
         return method
 
@@ -89,8 +133,10 @@ class Function(Wrapper):
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
     ) -> Traced:
-        static = [place for place in (*range(len(args)), *kwargs) if place in self._static]
-        return trace(self.__wrapped__, Call(args, kwargs, static), aliases)
+        return trace(self.__wrapped__, self._call_of(args, kwargs), aliases)
+
+    def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
 
     def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
         key: list[Any] = []
@@ -137,7 +183,13 @@ class _Method(Wrapper):
 
     def __init__(self, function: Function, instance: Any) -> None:
         self.function, self.instance = function, instance
-        self.__wrapped__ = types.MethodType(function, instance)  # so that a closure's search reaches the object
+
+    @property
+    def _inlined(self) -> Callable[..., Any]:  # type: ignore[override]
+        """So that a closure's search reaches the object."""
+        return types.MethodType(self.function, self.instance)
+
+    __wrapped__ = _inlined
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.instance, *args, **kwargs)

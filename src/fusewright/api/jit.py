@@ -8,18 +8,29 @@ from typing import Any, overload
 
 from fusewright.api.function import Function
 from fusewright.api.scheduling import ByHand, schedulers
+from fusewright.ir.errors import ArgumentError
 
 
 @overload
 def jit(
-    function: Callable[..., Any], /, *, static: str | Iterable[str] = (), schedule: ByHand | None = None
+    function: Callable[..., Any],
+    /,
+    *,
+    static: str | Iterable[str] = (),
+    schedule: ByHand | None = None,
+    backward: Callable[..., Any] | None = None,
 ) -> Function: ...
 @overload
 def jit(
-    *, static: str | Iterable[str] = (), schedule: ByHand | None = None
+    *, static: str | Iterable[str] = (), schedule: ByHand | None = None, backward: Callable[..., Any] | None = None
 ) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(
-    function: Callable[..., Any] | None = None, /, *, static: str | Iterable[str] = (), schedule: ByHand | None = None
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    static: str | Iterable[str] = (),
+    schedule: ByHand | None = None,
+    backward: Callable[..., Any] | None = None,
 ) -> Any:
     """Compile a function of arrays into fused kernels.
 
@@ -28,7 +39,13 @@ def jit(
 
     `schedule` replaces the automatic one. It is a function that takes steps on the `fw.Schedule` of the
     whole function, or a dict of such functions for some kernels of the automatic plan, by number.
+
+    `backward(cotangents, *args, **kwargs)` replaces the derived gradient. It returns a gradient or None for
+    each positional argument.
     """
     names = (static,) if isinstance(static, str) else tuple(static)
-    compiled = functools.partial(Function, static=names, _by_hand=None if schedule is None else schedulers(schedule))
+    if backward is not None and not callable(backward):
+        raise ArgumentError(f"backward must be a function, got {type(backward).__name__}.")
+    by_hand = None if schedule is None else schedulers(schedule)
+    compiled = functools.partial(Function, static=names, _by_hand=by_hand, _backward=backward)
     return compiled if function is None else compiled(function)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from fusewright.api import trees
@@ -27,6 +27,34 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     static: Sequence[int | str]  # positions and keywords
 
+    @property
+    def by_place(self) -> dict[Any, Any]:
+        return dict(enumerate(self.args)) | self.kwargs
+
+    @property
+    def leaves(self) -> list[Any]:
+        """Those of the arguments that are not static."""
+        return trees.leaves([value for place, value in self.by_place.items() if place not in self.static])
+
+    def updated(self, changes: Mapping[Any, Any]) -> Call:
+        given = self.by_place | dict(changes)
+        return Call(tuple(given[i] for i in range(len(self.args))), {k: given[k] for k in self.kwargs}, self.static)
+
+    def mapped(self, function: Callable[[Any], Any]) -> Call:
+        return self.updated(
+            {k: trees.map_leaves(function, x) for k, x in self.by_place.items() if k not in self.static}
+        )
+
+
+def invoke(function: Callable[..., Any], call: Call, on_array: Callable[[Any], Array]) -> tuple[Any, Closure]:
+    """Call with traced arguments, and with `on_array` of each array that is read from outside."""
+    closure = Closure([function, *(call.by_place[place] for place in call.static)], on_array)
+    function, *static = closure.replaced
+    args, kwargs, _ = call.updated(dict(zip(call.static, static, strict=True)))
+    returned = function(*args, **kwargs)
+    closure.settle()
+    return returned, closure
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -39,6 +67,10 @@ class Traced:
     captured: tuple[Any, ...]  # arrays that ops met and no path leads to
     result: Any  # the function's result, with a Leaf for each leaf
     used: frozenset[int]  # the inputs that are read or written
+
+    def laid_out(self, orders: Iterable[Sequence[int]]) -> Traced:
+        """With the first outputs' axes in these orders in memory."""
+        return replace(self, graph=replace(self.graph, orders=dict(enumerate(orders))))
 
 
 @dataclass(frozen=True)
@@ -84,6 +116,7 @@ class _Recorder(Trace):
         self.layouts: list[Layout] = []
         self.inputs: list[tuple[Storage, Node]] = []  # with the value that each starts with
         self.captured: dict[int, tuple[Any, Array]] = {}
+        self.standing_in: dict[int, Array] = {}
         self.numbers: list[str] = []
 
     def array(self, real: Any) -> Array:
@@ -107,9 +140,14 @@ class _Recorder(Trace):
         return Array(self.inputs[-1][0])
 
     def capture(self, value: Any) -> Array:
+        if id(value) in self.standing_in:
+            return self.standing_in[id(value)]
         if id(value) not in self.captured:
             self.captured[id(value)] = value, self.array(value)
         return self.captured[id(value)][1]
+
+    def stand_for(self, pairs: Iterable[tuple[Any, Array]]) -> None:
+        self.standing_in |= {id(real): traced for real, traced in pairs}
 
     def argument(self, value: Any) -> Any:
         if trees.is_constant(value):
@@ -158,15 +196,7 @@ def trace(function: Callable[..., Any], call: Call, aliases: Mapping[int, int]) 
         return Leaf("output", list(outputs).index(key))
 
     with recorder.active():
-        given = dict(enumerate(call.args)) | call.kwargs
-        traced = {
-            key: trees.map_leaves(recorder.argument, value) for key, value in given.items() if key not in call.static
-        }
-        closure = Closure([function, *(given[key] for key in call.static)], recorder.array)
-        function, *static = closure.replaced
-        traced |= dict(zip(call.static, static, strict=True))
-        returned = function(*(traced[i] for i in range(len(call.args))), **{key: traced[key] for key in call.kwargs})
-        closure.settle()
+        returned, closure = invoke(function, call.mapped(recorder.argument), recorder.array)
         result = trees.map_leaves(leaf, returned)
         graph = Graph(tuple(recorder.buffers), tuple(outputs.values()), recorder.writes(), recorder.labels)
     used = frozenset(node.attr for node in toposort(graph.results) if node.op == "input").union(graph.writes)

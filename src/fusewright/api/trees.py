@@ -10,7 +10,15 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError
+from fusewright.ops.array import Array
 from fusewright.runtime.adapters import KNOWN, Loan, adapter_for
+
+
+class Slot(enum.Enum):
+    """Stands for a leaf that comes with each call."""
+
+    ARRAY = enum.auto()
+    NUMBER = enum.auto()
 
 
 def items(value: Any) -> list[tuple[Any, Any]] | None:
@@ -35,6 +43,20 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return (
         function(value) if children is None else rebuild(value, [map_leaves(function, child) for _, child in children])
     )
+
+
+def leaves(value: Any) -> list[Any]:
+    children = items(value)
+    return [value] if children is None else [leaf for _, child in children for leaf in leaves(child)]
+
+
+def is_array(value: Any) -> bool:
+    """Traced or real, and whether or not we can use it."""
+    return isinstance(value, Array) or type(value) in KNOWN or hasattr(type(value), "__dlpack__")
+
+
+def outline(value: Any) -> Any:
+    return map_leaves(lambda leaf: Slot.ARRAY if is_array(leaf) else leaf, value)
 
 
 def is_constant(value: Any) -> bool:

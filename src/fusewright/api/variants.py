@@ -66,6 +66,7 @@ class Variant:
     ) -> None:
         """`trace` takes each input that is the same array as an earlier one."""
         self.aliases: dict[int, int] = {}
+        self.flat: Any = None  # its pure form, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
             self.traced = trace(self.aliases)
             outside = _outside_loans(self.traced) or []
@@ -114,7 +115,7 @@ class Binding:
         traced = variant.traced
         self._overlaps, self._outside = overlaps, outside
         self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
-        self._written = _written(traced, variant.aliases)
+        self.written = _written(traced, variant.aliases)
         self._is_single = traced.result == Leaf("output", 0)
 
     @functools.cached_property
@@ -134,7 +135,7 @@ class Binding:
         results = self.caller(self.run, pointers, numbers, loans)
         if results is None:
             return MISS
-        for position in self._written:
+        for position in self.written:
             loans[position][0][0].written(loans[position])
         return results[0] if self._is_single else self._assemble(results, loans)
 

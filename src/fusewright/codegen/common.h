@@ -13,6 +13,22 @@ template <class T> INLINE T fw_integer_power(T base, T exponent) {
   return result;
 }
 
+// One of the four words of Philox4x32-10. Where lanes share a counter, the compiler computes them together.
+INLINE u32 fw_philox(u64 key, u64 counter, u32 word) {
+  u32 a = counter, b = counter >> 32, c = 0, d = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#else
+#pragma GCC unroll 10
+#endif
+  for (u32 round = 0; round < 10; ++round) {
+    const u64 first = (u64)a * 0xd2511f53u, second = (u64)c * 0xcd9e8d57u;
+    a = (u32)(second >> 32) ^ b ^ ((u32)key + round * 0x9e3779b9u), b = second;
+    c = (u32)(first >> 32) ^ d ^ ((u32)(key >> 32) + round * 0xbb67ae85u), d = first;
+  }
+  return word == 0 ? a : word == 1 ? b : word == 2 ? c : d;
+}
+
 // Rounds to nearest even in a format with M bits of mantissa. Magnitudes above `limit` become `limit`.
 template <int M, int BIAS, int BITS> INLINE u32 fw_encode(float x, float limit, u32 nan) {
   const u32 sign = fw_bitcast<u32>(x) >> 31 << (BITS - 1);

@@ -11,6 +11,8 @@ INLINE void fw_atomic_max(i64* to, i64 x) {
   while (seen < x && !__atomic_compare_exchange_n(to, &seen, x, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
 }
 
+INLINE void fw_atomic_add(i64* to, i64 x) { __atomic_fetch_add(to, x, __ATOMIC_RELAXED); }
+
 INLINE u8 fw_check(u8 ok, int* failure, int code) {
   if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
   return ok;

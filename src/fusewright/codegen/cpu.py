@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.codegen.printer import Printer
+from fusewright.codegen.printer import Printer, c_type
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Failure
 from fusewright.lower.loops import For
 from fusewright.schedule.nest import BLOCKS
+
+
+def _is_loose(buffer: Buffer) -> bool:
+    """Whether its elements may start on any byte."""
+    return buffer.dtype.kind != "t" and buffer.alignment < buffer.dtype.itemsize
 
 
 class CpuPrinter(Printer):
@@ -23,9 +29,11 @@ class CpuPrinter(Printer):
             f"  {kind} const {parameter} = fw_bitcast<{kind.removesuffix(' __restrict__')}>(slots[{slot}]);"
             for slot, (kind, parameter) in enumerate(parameters)
         )
+        loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_loose(buffer))
         return "\n".join(
             [
                 "typedef i64 idx; typedef u64 uidx;",
+                *(f"typedef {kind} __attribute__((aligned(1))) loose_{kind};" for kind in loose),
                 f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
                 *(f"  {line}" for line in (*indices, *body)),
                 "}\n",
@@ -39,8 +47,8 @@ class CpuPrinter(Printer):
             ]
         )
 
-    def pointer(self, element: str) -> str:
-        return f"{element}* __restrict__"
+    def pointer(self, qualifier: str, buffer: Buffer) -> str:
+        return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
         return "#pragma omp simd" if loop.binding == "vector" else None

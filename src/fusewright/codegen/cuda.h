@@ -87,6 +87,8 @@ template <int BYTES, class Pointer, class Words> INLINE void fw_store(Pointer to
 
 INLINE void fw_atomic_max(i64* to, i64 x) { atomicMax(to, x); }
 
+INLINE void fw_atomic_add(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
+
 INLINE u8 fw_check(u8 ok, const char* message) {
   if (!ok) __assertfail(message, "fusewright", 0, "kernel", 1);
   return ok;

@@ -45,8 +45,8 @@ class CudaPrinter(Printer):
             ]
         )
 
-    def pointer(self, element: str) -> str:
-        return f"Global<{element}>"
+    def pointer(self, qualifier: str, buffer: Buffer) -> str:
+        return f"Global<{qualifier}{c_type(buffer.dtype)}>"
 
     def pragma(self, loop: For) -> str:
         return "#pragma unroll 1" if loop.binding == "serial" else "#pragma unroll"

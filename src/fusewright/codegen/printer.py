@@ -87,7 +87,7 @@ class Printer(abc.ABC):
         """The whole kernel around its printed body."""
 
     @abc.abstractmethod
-    def pointer(self, element: str) -> str:
+    def pointer(self, qualifier: str, buffer: Buffer) -> str:
         """The type of an array's parameter."""
 
     @abc.abstractmethod
@@ -138,7 +138,7 @@ class Printer(abc.ABC):
     def parameters(self) -> list[tuple[str, str]]:
         """The type and name of each."""
         pointers = [
-            (self.pointer(f"{'' if buffer in self.written else 'const '}{c_type(buffer.dtype)}"), name)
+            (self.pointer("" if buffer in self.written else "const ", buffer), name)
             for buffer, name in self.pointers.items()
         ]
         return pointers + [(kind, name) for name, kind in self.arguments.values()]
@@ -270,12 +270,12 @@ class Printer(abc.ABC):
                         self.block(orelse)
             case Let(values):
                 self.compute(values, self.known)
-            case Store(dest, value, predicate, atomic_max):
+            case Store(dest, value, predicate, atomic):
                 names = dict(self.known)  # not kept: what was read may change with this store
                 self.compute([*dest.args, value, *([predicate] if predicate else [])], names)
                 line = (
-                    f"fw_atomic_max(&{self.place(dest)}, {names[value]});"
-                    if atomic_max
+                    f"fw_atomic_{atomic}(&{self.place(dest)}, {names[value]});"
+                    if atomic
                     else self.assignment(dest, names[value])
                 )
                 self.emit(f"if ({names[predicate]}) {line}" if predicate else line)

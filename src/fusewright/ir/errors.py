@@ -17,6 +17,12 @@ class ArgumentError(FusewrightError, TypeError, ValueError):
     """An argument cannot be used as given: its type, value, device or overlap with another."""
 
 
+class Deferred(ArgumentError):
+    """A framework must see this call: to record its gradient, or, if it `traces`, to put it in a graph."""
+
+    traces = False
+
+
 class TracingError(FusewrightError, TypeError):
     """The traced function did something that a graph cannot express."""
 

@@ -19,10 +19,11 @@
 | pad       | x, other                    | starts           | x[i - starts] inside x, else other[i]       |
 | copy      | x                           | tag              | x[i], kept apart from x by the planner      |
 | gather    | x, a coordinate for each axis |                | x[coordinates[i]]                           |
-| scatter   | x, value, mask, coordinates | "set" or "max"   | x, with value at the coordinates where mask |
+| scatter   | x, value, mask, coordinates | mode             | x, with value at the coordinates where mask |
 | reduce    | x                           | Reduction        | x combined over the axes, which are dropped |
 
-Coordinates are always in range, and those of a "set" scatter are distinct where its mask holds.
+Coordinates are always in range. A scatter's mode is "set", whose coordinates are distinct where its mask
+holds, or for int64 "max" or "add", which combine the value with what is there.
 """
 
 from __future__ import annotations
@@ -153,6 +154,7 @@ class Graph:
     outputs: tuple[Node, ...]
     writes: Mapping[int, Node] = field(default_factory=dict)
     labels: Mapping[Node, str] = field(default_factory=dict)  # the user's op that each node belongs to
+    orders: Mapping[int, Sequence[int]] = field(default_factory=dict)  # some outputs' axes in memory, outermost first
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -167,4 +169,5 @@ class Graph:
             tuple(rebuilt[node] for node in self.outputs),
             {position: rebuilt[node] for position, node in self.writes.items()},
             {new: self.labels[old] for old, new in rebuilt.items() if old in self.labels},
+            self.orders,
         )

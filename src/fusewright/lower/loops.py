@@ -55,7 +55,7 @@ class Store:
     dest: Node  # a read of the element to write
     value: Node
     predicate: Node | None = None
-    atomic_max: bool = False
+    atomic: str = ""  # "max" or "add", to combine with what is there
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,8 @@ def rewrite_scalars(block: Block, rule: Callable[[Node], Node]) -> Block:
         match statement:
             case Let(values):
                 return [Let(tuple(new[value] for value in values))]
-            case Store(dest, value, predicate, atomic_max):
-                return [Store(new[dest], new[value], predicate and new[predicate], atomic_max)]
+            case Store(dest, value, predicate, atomic):
+                return [Store(new[dest], new[value], predicate and new[predicate], atomic)]
             case Move(dest, source, count):
                 return [Move(new[dest], new[source], count)]
         return [statement]

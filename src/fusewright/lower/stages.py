@@ -60,9 +60,8 @@ def _stage(placed: Placed, schedule: Verified) -> Block:
         total = element(placed.running, *placed.dest.attr.at) if placed.running else placed.dest
         store = Store(total, combined(node.attr, total, _converted(placed.value, total.dtype)))
     else:
-        store = Store(
-            placed.dest, placed.value, placed.predicate, atomic_max=node.op == "scatter" and node.attr == "max"
-        )
+        combines = node.op == "scatter" and node.attr != "set" and placed.stage.role == "store"
+        store = Store(placed.dest, placed.value, placed.predicate, node.attr if combines else "")
     hosting = max((depth for depth, _ in placed.guests), default=0)
     own = placed.loops[hosting:]
     hoisted = (Let(values),) if own and (values := _invariants(placed, own)) else ()

@@ -68,7 +68,7 @@ def widen_accesses(program: Program) -> Program:
 
     def rule(statement: Statement) -> Sequence[Statement]:
         match statement:
-            case For(binding="vector", body=(Store(predicate=predicate, atomic_max=False) as store,)) if not predicate:
+            case For(binding="vector", body=(Store(predicate=predicate, atomic="") as store,)) if not predicate:
                 return _widen(statement, store, numbers)
         return [statement]
 

@@ -11,7 +11,7 @@ import numpy as np
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import DivisionError, DTypeError
 from fusewright.ir.graph import Failure
-from fusewright.ops import casts, number
+from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.pointwise import (
     ANY,
@@ -28,7 +28,7 @@ from fusewright.ops.pointwise import (
     declare,
     pointwise,
 )
-from fusewright.ops.trace import operation
+from fusewright.ops.trace import differentiated, operation
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
@@ -133,12 +133,27 @@ def sign(x: Array, /) -> Array:
     return where(x > 0, 1, x if x.dtype.kind == "u" else where(x < 0, -1, abs(x)))
 
 
+def _limited(g: Array, is_outside: Array) -> list[Array]:
+    """At a limit, the whole gradient goes to x."""
+    return [where(is_outside, 0, g), where(is_outside, g, 0)]
+
+
+@composite(ANY, lambda g, y, x, low: _limited(g, x < low))
+def _at_least(x: Array, low: Array, /) -> Array:
+    return maximum(x, low)
+
+
+@composite(ANY, lambda g, y, x, high: _limited(g, x > high))
+def _at_most(x: Array, high: Array, /) -> Array:
+    return minimum(x, high)
+
+
 @operation
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     """Limit to [min, max]. The result has x's dtype, unless a float limits integers."""
     x = as_array(x)
-    result = x if min is None else maximum(x, min)
-    result = result if max is None else minimum(result, max)
+    result = x if min is None else _at_least(x, min)
+    result = result if max is None else _at_most(result, max)
     return casts.convert(result, x.dtype if (x.dtype.kind == "f") == (result.dtype.kind == "f") else result.dtype)
 
 
@@ -175,7 +190,7 @@ def fmod(x1: Array, x2: Array, /) -> Array:
     return _fmod(x1, _divisor(x2, "fmod"))
 
 
-@composite(NUMERIC)
+@composite(NUMERIC, lambda g, y, x1, x2: [g, -g * floor_divide(x1, x2)])
 def remainder(x1: Array, x2: Array, /) -> Array:
     """x1 % x2, with the sign of x2."""
     rest = _fmod(x1, _divisor(x2, "remainder"))
@@ -183,7 +198,7 @@ def remainder(x1: Array, x2: Array, /) -> Array:
     return copysign(rest, x2) if rest.dtype.kind == "f" else rest
 
 
-@composite(NUMERIC)
+@composite(NUMERIC, lambda *_: [None, None])
 def floor_divide(x1: Array, x2: Array, /) -> Array:
     """x1 // x2, as Python rounds it."""
     x2 = _divisor(x2, "floor_divide")
@@ -243,6 +258,7 @@ exp = _library("exp", np.exp, vectorized=True)
 log = _library("log", np.log, vectorized=True)
 tanh = _library("tanh", np.tanh, vectorized=True)
 erf = _library("erf", np.vectorize(math.erf, otypes=[np.float64]), vectorized=True)
+erfc = _library("erfc", np.vectorize(math.erfc, otypes=[np.float64]))
 expm1 = _library("expm1", np.expm1)
 log1p = _library("log1p", np.log1p)
 log2 = _library("log2", np.log2)
@@ -346,7 +362,9 @@ def nextafter(x1: Any, x2: Any, /) -> Array:
     bits = casts.bitcast(x1, dt.unsigned(dtype.bits))
     tiniest = (casts.bitcast(x2, bits.dtype) & (1 << dtype.bits - 1)) | 1
     stepped = where(x1 == 0, tiniest, where((x1 < x2) == (x1 > 0), bits + 1, bits - 1))
-    return where(isnan(x1), x1, where(isnan(x2) | (x1 == x2), x2, casts.bitcast(stepped, dtype)))
+    result = where(isnan(x1), x1, where(isnan(x2) | (x1 == x2), x2, casts.bitcast(stepped, dtype)))
+    differentiated([result], [views.expanded(x1, result.extents)], lambda g: [g])
+    return result
 
 
 # Comparisons and logic

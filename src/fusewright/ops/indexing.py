@@ -26,7 +26,7 @@ __all__ = ["put", "take", "take_along_axis"]
 _PAIRWISE_LIMIT = 1024
 
 
-class _Selection(NamedTuple):
+class Selection(NamedTuple):
     """Elements of an array, chosen by arrays of indices."""
 
     shape: tuple[Index, ...]
@@ -91,7 +91,7 @@ def _parse(key: Any) -> list[Any]:
     return [parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, _Selection | None]:
+def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, Selection | None]:
     """Apply the ints, slices and new axes as a view, and select from that by the arrays."""
     used = sum(item is not None and item is not ... for item in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
@@ -118,23 +118,23 @@ def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, _Se
             "NumPy and PyTorch order the axes differently when a slice separates an int from an array of indices. "
             "Index in two steps, as in x[0][:, indices]."
         )
-    return x, _select(x, indices, first if adjacent else 0, strict)
+    return x, select(x, indices, first if adjacent else 0, strict)
 
 
-def _select(x: Array, indices: dict[int, Array], place: int, strict: bool) -> _Selection:
-    valid, in_range = asarray(True), []
+def select(x: Array, indices: dict[int, Array], place: int, strict: bool = True, wraps: bool = True) -> Selection:
+    valid, safe = asarray(True), []
     for axis, index in indices.items():
-        index, ok = _in_range(index, x.extents[axis], strict)
+        index, ok = in_range(index, x.extents[axis], strict, wraps)
         valid = valid & ok
-        in_range.append(index)
-    valid, *in_range = views.broadcast_together([valid, *in_range], "indexing")
+        safe.append(index)
+    valid, *safe = views.broadcast_together([valid, *safe], "indexing")
     rest = [length for axis, length in enumerate(x.extents) if axis not in indices]
     shape = (*rest[:place], *valid.extents, *rest[place:])
-    return _Selection(shape, place, dict(zip(indices, in_range, strict=True)), valid)
+    return Selection(shape, place, dict(zip(indices, safe, strict=True)), valid)
 
 
-def _in_range(index: Array, length: Index, strict: bool) -> tuple[Array, Array]:
-    """Indices that are safe to use, and where the given ones were."""
+def in_range(index: Array, length: Index, strict: bool = True, wraps: bool = True) -> tuple[Array, Array]:
+    """Indices that are safe to use, and where the given ones were. With `wraps`, negative ones count from the end."""
     if index.dtype is dt.bool_:
         raise TracingError("a bool index would give a shape that depends on values. Use fw.where instead.")
     if index.dtype.kind == "f":
@@ -142,26 +142,27 @@ def _in_range(index: Array, length: Index, strict: bool) -> tuple[Array, Array]:
     if strict and length == 0 and 0 not in index.extents:
         raise OutOfRangeError("every index is out of range for an axis of length 0.")
     size, wide = number.wrap(length), casts.convert(index, dt.int64)
-    if index.dtype.kind == "i":
+    if index.dtype.kind == "i" and wraps:
         wide = where(wide < 0, wide + size, wide)
     ok = (wide >= 0) & (wide < size)
     if strict:
-        ok = checked(ok, Failure(OutOfRangeError, "an index is out of range: it must lie in [-length, length)."))
+        rule = f"[{'-length' if wraps else 0}, length)"
+        ok = checked(ok, Failure(OutOfRangeError, f"an index is out of range: it must lie in {rule}."))
     return where(ok, wide, 0), ok
 
 
-def _gather(x: Array, coordinates: Sequence[Array], shape: Sequence[Index]) -> Array:
+def gather(x: Array, coordinates: Sequence[Array], shape: Sequence[Index]) -> Array:
     if 0 in x.extents or 0 in shape:
         return zeros(shape, dtype=x.dtype)
     return Array(Node("gather", [item.node for item in (x, *coordinates)], shape, x.dtype))
 
 
-def _scatter(x: Array, value: Array, mask: Array, coordinates: Sequence[Array], mode: str = "set") -> Node:
+def scatter(x: Array, value: Array, mask: Array, coordinates: Sequence[Array], mode: str = "set") -> Node:
     operands = [views.expanded(item, value.extents).node for item in (value, mask, *coordinates)]
     return Node("scatter", [x.node, *operands], x.extents, x.dtype, mode)
 
 
-def _last_writers(x: Array, selection: _Selection) -> Array:
+def _last_writers(x: Array, selection: Selection) -> Array:
     """Which indices are valid and not repeated later. So the last one wins, on every run, as in NumPy."""
     count = ix.product(selection.valid.extents)
     if count == 1:
@@ -174,12 +175,23 @@ def _last_writers(x: Array, selection: _Selection) -> Array:
     if guards().at_most(count, _PAIRWISE_LIMIT):
         last = reductions.max(where(valid & (slots[:, None] == slots), order, -1), axis=1)
     else:
-        table = _scatter(full((ix.product(lengths),), -1), order, valid, [slots], "max")
-        last = _gather(Array(table), [slots], [count])
+        table = scatter(full((ix.product(lengths),), -1), order, valid, [slots], "max")
+        last = gather(Array(table), [slots], [count])
     return views.reshaped(last == order, selection.valid.extents)
 
 
-def _assign(target: Array, selection: _Selection | None, value: Any) -> Array:
+def _updates(old: Array, new: Array) -> list[list[Array]]:
+    """The value, mask and coordinates of each scatter, if nothing else has made `new` of `old`."""
+    start, node, found = old.node, new.node, []
+    while node is not start:
+        if node.op != "scatter" or node.attr != "set":
+            return []
+        found.append(list(map(Array, node.args[1:])))
+        node = node.args[0]
+    return found[::-1]
+
+
+def assign(target: Array, selection: Selection | None, value: Any) -> Array:
     if any(view.op == "broadcast" for view in target.views):
         raise TracingError("cannot write through a broadcast, whose elements share memory. Copy it first.")
     target.require_true_view()
@@ -195,17 +207,21 @@ def _assign(target: Array, selection: _Selection | None, value: Any) -> Array:
     coordinates = [Array(target.view_of(iota(base.node.shape, axis).node)) for axis in range(base.ndim)]
     if selection is not None:
         chosen = selection.coordinates(target.ndim)
-        coordinates = [_gather(item, chosen, shape) for item in coordinates]
-        target.storage.node = _scatter(base, value, selection.spread(_last_writers(target, selection)), coordinates)
+        coordinates = [gather(item, chosen, shape) for item in coordinates]
+        target.storage.node = scatter(base, value, selection.spread(_last_writers(target, selection)), coordinates)
+    elif target.views and (updates := _updates(target, value)):  # only what they wrote has changed
+        for new, mask, *chosen in updates:
+            places = [gather(item, chosen, new.extents) for item in coordinates]
+            target.storage.node = scatter(Array(target.storage.node), new, mask, places)
     else:
-        target.storage.node = _scatter(base, value, asarray(True), coordinates) if target.views else value.node
+        target.storage.node = scatter(base, value, asarray(True), coordinates) if target.views else value.node
     return Array(target.storage.node)
 
 
 @operation
 def getitem(x: Array, key: Any) -> Array:
     x, selection = _locate(x, _parse(key))
-    return x if selection is None else _gather(x, selection.coordinates(x.ndim), selection.shape)
+    return x if selection is None else gather(x, selection.coordinates(x.ndim), selection.shape)
 
 
 @operation
@@ -214,14 +230,14 @@ def setitem(x: Array, key: Any, value: Any) -> Array:
     items = _parse(key)
     mask = items[0] if len(items) == 1 else None
     if not (isinstance(mask, Array) and mask.dtype is dt.bool_):
-        return _assign(*_locate(x, items), value)
+        return assign(*_locate(x, items), value)
     value = asarray(value, dtype=x.dtype)
     if not views.same_extents(mask.extents, x.extents[: mask.ndim]) or value.ndim > x.ndim - mask.ndim:
         raise ShapeError(
             f"x[mask] = value got shapes {described(x.extents)}, {described(mask.extents)} and "
             f"{described(value.extents)}: the mask must match x's first axes, and the value fit the others."
         )
-    return _assign(x, None, where(views.reshaped(mask, mask.extents + (1,) * (x.ndim - mask.ndim)), value, x))
+    return assign(x, None, where(views.reshaped(mask, mask.extents + (1,) * (x.ndim - mask.ndim)), value, x))
 
 
 @operation
@@ -233,17 +249,17 @@ def update(x: Array, value: Array) -> Array:
         raise ShapeError(
             f"an in-place operator cannot change shape {described(x.extents)} to {described(value.extents)}."
         )
-    _assign(x, None, value)
+    assign(x, None, value)
     return x
 
 
-def _along(x: Array, indices: Any, axis: int | None, mode: str, lenient: str) -> _Selection:
+def _along(x: Array, indices: Any, axis: int | None, mode: str, lenient: str) -> Selection:
     if mode not in ("raise", lenient):
         raise ArgumentError(f"mode must be 'raise' or {lenient!r}, got {mode!r}.")
     if axis is None and x.ndim != 1:
         raise ShapeError(f"an array of shape {described(x.extents)} has several axes; choose one with axis=.")
     position = normalize_axis(0 if axis is None else axis, x.ndim)
-    return _select(x, {position: asarray(indices)}, position, strict=mode == "raise")
+    return select(x, {position: asarray(indices)}, position, strict=mode == "raise")
 
 
 @operation
@@ -251,7 +267,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None, mode: str = "raise
     """The slices at `indices` along an axis. With mode="fill", those out of range give `fill_value`."""
     x = as_array(x)
     selection = _along(x, indices, axis, mode, "fill")
-    taken = _gather(x, selection.coordinates(x.ndim), selection.shape)
+    taken = gather(x, selection.coordinates(x.ndim), selection.shape)
     return (
         taken
         if mode == "raise"
@@ -263,7 +279,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None, mode: str = "raise
 def put(x: Any, indices: Any, values: Any, /, *, axis: int | None = None, mode: str = "raise") -> Array:
     """Assign to the slices at `indices` along an axis, and return x. mode="drop" skips those out of range."""
     target = as_array(x)
-    _assign(target, _along(target, indices, axis, mode, "drop"), values)
+    assign(target, _along(target, indices, axis, mode, "drop"), values)
     return target
 
 
@@ -274,8 +290,8 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Array:
     position = normalize_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ShapeError(f"take_along_axis needs indices with x's {x.ndim} dimensions, got {indices.ndim}.")
-    chosen, _ = _in_range(indices, x.extents[position], strict=True)
+    chosen, _ = in_range(indices, x.extents[position], strict=True)
     outline = views.with_item(x.extents, position, 1)
     parts = [chosen if axis == position else iota(outline, axis) for axis in range(x.ndim)]
     coordinates = views.broadcast_together(parts, "take_along_axis")
-    return _gather(x, coordinates, coordinates[0].extents)
+    return gather(x, coordinates, coordinates[0].extents)

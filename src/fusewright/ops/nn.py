@@ -11,7 +11,7 @@ from fusewright.ops import casts, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes
 from fusewright.ops.elementwise import erf, exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, tanh, where
 from fusewright.ops.pointwise import FLOATING, NUMERIC, composite
-from fusewright.ops.trace import operation
+from fusewright.ops.trace import differentiated, operation
 
 __all__ = [
     "elu", "gelu", "layer_norm", "leaky_relu", "log_softmax", "mish", "relu", "rms_norm", "sigmoid", "silu",
@@ -22,7 +22,7 @@ __all__ = [
 GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-@composite(NUMERIC)
+@composite(NUMERIC, lambda g, y, x: [where(y <= 0, 0, g)])
 def relu(x: Array, /) -> Array:
     """max(x, 0)."""
     return maximum(x, 0)
@@ -34,13 +34,13 @@ def leaky_relu(x: Array, /, negative_slope: float = 0.01) -> Array:
     return where(x > 0, x, x * negative_slope)
 
 
-@composite(FLOATING)
+@composite(FLOATING, lambda g, y, x, alpha=1.0: [where(x > 0, g, g * exp(x) * alpha)])
 def elu(x: Array, /, alpha: float = 1.0) -> Array:
     """x where it is positive, else alpha * (exp(x) - 1)."""
     return where(x > 0, x, expm1(x) * alpha)
 
 
-@composite(FLOATING)
+@composite(FLOATING, lambda g, y, x: [g * (1 - y) * y])
 def sigmoid(x: Array, /) -> Array:
     """1 / (1 + exp(-x))."""
     result: Array = 1 / (1 + exp(-x))
@@ -53,7 +53,7 @@ def silu(x: Array, /) -> Array:
     return multiply(x, sigmoid(x))
 
 
-@composite(FLOATING)
+@composite(FLOATING, lambda g, y, x: [g * sigmoid(x)])
 def softplus(x: Array, /) -> Array:
     """log(1 + exp(x)) without overflow."""
     result: Array = maximum(x, 0) + log1p(exp(-abs(x)))
@@ -87,7 +87,9 @@ def softmax(x: Any, /, axis: Any = -1) -> Array:
     """exp(x) / sum(exp(x)) along the axes, without overflow."""
     x = reductions.require_floats(x, "softmax")
     weights = exp(_below_maximum(x, axis))
-    return casts.convert(weights * (1 / reductions.sum(weights, axis, keepdims=True)), x.dtype)
+    y = weights * (1 / reductions.sum(weights, axis, keepdims=True))
+    differentiated([y], [casts.widen(x)], lambda g: [y * (g - reductions.sum(g * y, axis, keepdims=True))])
+    return casts.convert(y, x.dtype)
 
 
 @operation
@@ -95,7 +97,9 @@ def log_softmax(x: Any, /, axis: Any = -1) -> Array:
     """The logarithm of softmax, without underflow."""
     x = reductions.require_floats(x, "log_softmax")
     shifted = _below_maximum(x, axis)
-    return casts.convert(shifted - log(reductions.sum(exp(shifted), axis, keepdims=True)), x.dtype)
+    y = shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+    differentiated([y], [casts.widen(x)], lambda g: [g - exp(y) * reductions.sum(g, axis, keepdims=True)])
+    return casts.convert(y, x.dtype)
 
 
 def normalize(

@@ -7,13 +7,14 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fusewright import ops
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError
 from fusewright.ir.graph import Failure, Node, Primitive
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array
-from fusewright.ops.trace import operation
+from fusewright.ops.trace import differentiated, operation
 
 Op = Callable[..., Array]
 Spelling = str | Mapping[str, str]
@@ -83,9 +84,22 @@ def declare(
     return PRIMITIVES[name]
 
 
-def composite(rule: Rule) -> Callable[[Op], Op]:
+def _declare_derivative(result: Array, operands: Sequence[Array], rule: Callable[[Array], Sequence[Any]]) -> None:
+    """The rule gives cotangents of the result's shape."""
+
+    def summed(g: Array) -> list[Any]:
+        pairs = zip(rule(g), operands, strict=True)
+        return [None if part is None else ops.reductions.summed_to(part, x.extents) for part, x in pairs]
+
+    differentiated([result], operands, summed)
+
+
+def composite(rule: Rule, derivative: Callable[..., Sequence[Any]] | None = None) -> Callable[[Op], Op]:
     """Declare an op made of others. Its positional operands arrive promoted and at least float32 if
-    they are floats, and its result is rounded once."""
+    they are floats, and its result is rounded once.
+
+    `derivative` takes the result's cotangent, the result, and the op's arguments. By default it is the body's.
+    """
 
     def define(body: Op) -> Op:
         parameters = inspect.signature(body).parameters.values()
@@ -96,7 +110,12 @@ def composite(rule: Rule) -> Callable[[Op], Op]:
             if len(args) < count:
                 raise ArgumentError(f"{body.__name__} takes {count} positional operands, got {len(args)}.")
             operands, dtype = _promoted(body.__name__, rule, args[:count])
-            return casts.convert(body(*operands, *args[count:], **options), dtype)
+            result = body(*operands, *args[count:], **options)
+            if derivative:
+                _declare_derivative(
+                    result, operands, lambda g: derivative(g, result, *operands, *args[count:], **options)
+                )
+            return casts.convert(result, dtype)
 
         return operation(op)
 

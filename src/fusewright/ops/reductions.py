@@ -18,7 +18,7 @@ from fusewright.ops.array import Array, as_array, described, normalize_axes, nor
 from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import divide, isnan, sqrt, where
 from fusewright.ops.pointwise import PRIMITIVES, apply, declare
-from fusewright.ops.trace import operation
+from fusewright.ops.trace import differentiated, operation
 
 __all__ = [
     "all",
@@ -61,10 +61,14 @@ def require_floats(x: Any, op: str) -> Array:
     return array
 
 
+def total_dtype(x: Array, dtype: Any) -> DType:
+    widest: dict[str, DType] = {"b": dt.int64, "i": dt.int64, "u": dt.uint64, "f": x.dtype}
+    return widest[x.dtype.kind] if dtype is None else dt.as_dtype(dtype)
+
+
 def _accumulate(x: Any, combine: str, identity: int, axis: Any, dtype: Any, keepdims: bool) -> Array:
     x = as_array(x)
-    widest: dict[str, DType] = {"b": dt.int64, "i": dt.int64, "u": dt.uint64, "f": x.dtype}
-    dtype = widest[x.dtype.kind] if dtype is None else dt.as_dtype(dtype)
+    dtype = total_dtype(x, dtype)
     return casts.convert(_reduce(casts.widen(casts.convert(x, dtype)), combine, identity, axis, keepdims), dtype)
 
 
@@ -78,6 +82,13 @@ def sum(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = Fals
 def prod(x: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False) -> Array:
     """The product, with the dtypes of `sum`."""
     return _accumulate(x, "multiply", 1, axis, dtype, keepdims)
+
+
+def summed_to(x: Array, shape: Sequence[ix.Index]) -> Array:
+    """The sum over the axes that broadcasting from `shape` repeats."""
+    lengths = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    axes = [axis for axis, length in enumerate(lengths) if length == 1 != x.extents[axis]]
+    return views.reshaped(sum(x, axes, keepdims=True) if axes else x, shape)
 
 
 def _extreme(x: Any, axis: Any, keepdims: bool, greatest: bool) -> Array:
@@ -196,4 +207,11 @@ def var_mean(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bo
     alone = Array(Node("tuple", [field.node for field in fields], wide.extents, dt.TRIPLES[wide.dtype]))
     moments = _reduce(alone, "welford", (0, 0, 0), axis, keepdims).node
     centre, squares = (Array(Node("field", (moments,), moments.shape, wide.dtype, position)) for position in (1, 2))
+    axes = normalize_axes(axis, x.ndim)
+
+    def derivative(*cotangents: Array) -> list[Array]:
+        at, of_centre, of_squares = (y if keepdims else views.expand_dims(y, axes) for y in (centre, *cotangents))
+        return [of_centre / number.wrap(count(wide, axes)) + of_squares * 2 * (wide - at)]
+
+    differentiated([centre, squares], [wide], derivative)
     return casts.convert(divide(squares, _freedom(x, axis, correction)), x.dtype), casts.convert(centre, x.dtype)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from fusewright.ir.errors import ArgumentError, TracingError
@@ -16,6 +18,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("fusewright trace", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Derivative:
+    """Takes the place of the nodes between `args` and `results` in a backward pass."""
+
+    results: tuple[Node, ...]
+    args: tuple[Node, ...]
+    rule: Callable[..., Sequence[Any]]  # from the results' cotangents, those of the arguments; None for zero
 
 
 class Trace:
@@ -30,11 +41,16 @@ class Trace:
     def __init__(self) -> None:
         self.guards = Guards()
         self.labels: dict[Node, str] = {}
+        self.derivatives: dict[Node, Derivative] = {}
+        self.counter = itertools.count()
         self.inside_op = False
 
     def capture(self, value: Any) -> Any:
         """The traced array for a real one that an op met. Front ends that allow that override this."""
         raise ArgumentError(f"expected an array, got {type(value).__name__}.")
+
+    def stand_for(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        """Have `capture` give each of these real arrays' traced one."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -70,6 +86,13 @@ def current() -> Trace:
 
 def guards() -> Guards:
     return current().guards
+
+
+def differentiated(results: Sequence[Any], args: Sequence[Any], rule: Callable[..., Sequence[Any]]) -> None:
+    """Give traced arrays a derivative that is cheaper, or safer at the edges, than that of their primitives."""
+    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule)
+    if set(derivative.results).isdisjoint(derivative.args):
+        current().derivatives |= dict.fromkeys(derivative.results, derivative)
 
 
 def standing(value: Any) -> Trace | None:

@@ -62,6 +62,13 @@ def expanded(x: Array, shape: Sequence[Index], op: str = "broadcast_to") -> Arra
     return x if x.extents == shape else x.viewed("broadcast", shape)
 
 
+def padded(x: Array, starts: Sequence[Index], around: Array) -> Array:
+    """`around`, with x in it from `starts` on. The caller has made sure that x fits."""
+    if 0 in x.extents:
+        return around
+    return Array(Node("pad", (x.node, around.node), around.extents, x.dtype, tuple(map(guards().offset, starts))))
+
+
 def broadcast_together(arrays: Sequence[Array], op: str) -> list[Array]:
     rank = max((x.ndim for x in arrays), default=0)
     columns = zip(*((1,) * (rank - x.ndim) + x.extents for x in arrays), strict=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -165,12 +165,13 @@ def assign_storage(
     attempt = _ordered(graph, guards, checks_first)
     layouts = Layouts(graph, guards)
 
-    def fresh(name: str, node: Node, fixed: bool = False) -> Buffer:
-        return Buffer(
-            prefix + name, node.dtype, node.shape, dense_strides(node.shape, None if fixed else layouts.order(node))
-        )
+    def fresh(name: str, node: Node, order: Sequence[int] | None = None) -> Buffer:
+        return Buffer(prefix + name, node.dtype, node.shape, dense_strides(node.shape, order or layouts.order(node)))
 
-    outputs = tuple(fresh(f"out{i}", node, row_major) for i, node in enumerate(attempt.outputs))
+    outputs = tuple(
+        fresh(f"out{i}", node, range(len(node.shape)) if row_major else graph.orders.get(i))
+        for i, node in enumerate(attempt.outputs)
+    )
     buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: graph.inputs[position] for store, position in attempt.stores.items()}
     scattered = (link for root in attempt.reads if root.op == "scatter" for link in _chain(root))

@@ -106,10 +106,10 @@ class Interpreter:
 
 def _scatter(mode: str, base: Values, value: Values, mask: Values, *coordinates: Values) -> Values:
     result, places = base.copy()[None], (np.zeros(mask.sum(), int), *(axis[mask] for axis in coordinates))
-    if mode == "max":
-        np.maximum.at(result, places, value[mask])
-    else:
+    if mode == "set":
         result[places] = value[mask]
+    else:
+        (np.maximum if mode == "max" else np.add).at(result, places, value[mask])
     return result[0, ...]
 
 

@@ -37,6 +37,10 @@ class Signature(NamedTuple):
     reported: tuple[str, ...] = ()
 
 
+def builder(device: Device) -> Callable[[KernelCode], bytes]:
+    return {"cuda": nvrtc.build, "cpu": cpu.build, "emulator": emulator.build}[device.kind]
+
+
 def _tuple(items: Sequence[object]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
@@ -111,7 +115,7 @@ class Executable:
     def binaries(self, device: Device) -> dict[str, bytes]:
         """By source, so that repeated kernels are built once."""
         codes = {launch.code.source: launch.code for launch in self.launches}
-        build = {"cuda": nvrtc.build, "cpu": cpu.build, "emulator": emulator.build}[device.kind]
+        build = builder(device)
         if len(codes) < 2:
             return {source: build(code) for source, code in codes.items()}
         with ThreadPoolExecutor(os.cpu_count()) as pool:

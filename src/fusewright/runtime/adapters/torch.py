@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,28 +10,30 @@ from torch.autograd import forward_ad
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.errors import ArgumentError
+from fusewright.ir.errors import ArgumentError, Deferred
+from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
-from fusewright.runtime.memory import Device, Layout
+from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
+_allocate = torch.empty_strided
 
 
 def _has_tangent(tensor: Any) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return not isinstance(tensor, StandIn) and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class Torch(Adapter):
     name = "PyTorch"
 
     def borrow(self, array: Any) -> Loan:
-        if (array.requires_grad and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and _has_tangent(array)
-        ):
-            raise ArgumentError(
-                "a tensor requires grad or has a tangent, and fusewright cannot compute gradients yet. "
+        if array.requires_grad and torch.is_grad_enabled():
+            raise Deferred(
+                "a tensor requires grad, and only a fw.jit function has gradients. "
                 "Call under torch.no_grad(), or pass tensor.detach()."
             )
+        if forward_ad._current_level >= 0 and _has_tangent(array):
+            raise ArgumentError("a tensor has a tangent, and fusewright has no forward mode. Pass its primal.")
         try:
             pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
@@ -54,10 +57,12 @@ class Torch(Adapter):
         if null and 0 not in shape:
             raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
         dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
-        return Layout(dtype, tuple(shape), strides, device, alignment(offset, dtype, device), negated=negated)
+        # Weights that are mapped from a file may start on any byte, which the CPU can bear.
+        known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
+        return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
 
     def caller(self, device: Device, like: Any) -> Caller:
-        place, allocate, number = torch.device(str(device)), torch.empty_strided, device.number
+        place, allocate, number = torch.device(str(device)), _allocate, device.number
 
         def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
             array = allocate(shape, strides, dtype=_DTYPES[dtype], device=place)
@@ -72,12 +77,28 @@ class Torch(Adapter):
         torch.autograd.graph.increment_version(loan[2])
 
 
-_TORCH = Torch()
+class StandIn:
+    """A tensor that can be planned for before it exists. Those of different allocations do not overlap."""
+
+    requires_grad = False
+
+    def __init__(
+        self, allocation: int, dtype: Any, shape: Sequence[int], strides: tuple[int, ...], device: Any, offset: int = 0
+    ) -> None:
+        self.dtype, self.shape, self.device = dtype, tuple(shape), device
+        self.stride, self.is_neg = lambda: strides, lambda: False
+        self.data_ptr = lambda: (allocation + 1 << 44) + offset * dtype.itemsize
+
+
+_TORCH = KNOWN[StandIn] = Torch()
+
+
+class _Traced(Deferred):
+    traces = True
 
 
 def adapter(kind: Any) -> Adapter:
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise ArgumentError(
-            f"{kind.__name__} gives its own meaning to ops, which would be ignored. Pass a plain tensor."
-        )
+        message = f"{kind.__name__} gives its own meaning to ops, which would be ignored. Pass a plain tensor."
+        raise (_Traced if kind.__name__ in ("FakeTensor", "FunctionalTensor") else ArgumentError)(message)
     return _TORCH

@@ -14,6 +14,7 @@ struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 
 static inline void __assertfail(const char* text, const char*, int, const char*, int) { machine->fail(true, "%s", text); }
+static inline void atomicAdd(unsigned long long* to, unsigned long long x) { *to += x; }
 static inline void atomicMax(long long* to, long long x) { *to = *to < x ? x : *to; }
 
 template <class T> T __shfl_xor_sync(unsigned, T x, int lanes) {

@@ -1,0 +1,78 @@
+"""A `fw.jit` function as a node of PyTorch's autograd. Only the arguments are saved; the backward recomputes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusewright.api import trees
+from fusewright.api.flat import Flat, flat_of
+from fusewright.api.function import Function
+from fusewright.api.variants import MISS, Binding
+from fusewright.ir.errors import ArgumentError
+
+
+def remember(context: Any, flat: Flat, arrays: Sequence[Any], numbers: Sequence[Any], form: Any) -> None:
+    """`form` is that of the function's result, with a slot for each array."""
+    context.save_for_backward(*(x if torch.is_tensor(x) else None for x in arrays))
+    context.call = flat, [None if torch.is_tensor(x) else x for x in arrays], numbers, form
+
+
+def gradients(context: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    flat, others, numbers, form = context.call
+    arrays = [other if saved is None else saved for saved, other in zip(context.saved_tensors, others, strict=True)]
+    found = flat.gradients(arrays, numbers, form, cotangents, wanted)
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=True)]
+
+
+class _Fused(torch.autograd.Function):  # type: ignore[misc]
+    """Attaches results that are already computed."""
+
+    @staticmethod
+    def forward(context: Any, call: Any, *arrays: Any) -> Any:
+        flat, numbers, form, made = call
+        remember(context, flat, arrays, numbers, form)
+        context.set_materialize_grads(flat.is_declared)
+        return made
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> Any:
+        return None, *gradients(context, cotangents, context.needs_input_grad[1:])
+
+
+def _run(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Binding, list[Any], Any, Any]:
+    """The binding, its arrays and numbers, and its result; MISS for that if it would write."""
+    key, loans, numbers = function._scan(args, kwargs)
+    binding = function._bindings.get(key)
+    result = MISS if binding is None or binding.written else binding.call(loans, numbers)
+    if binding is None or result is MISS:
+        binding, _ = function._find(key, loans, numbers, args, kwargs)
+        result = MISS if binding.written else binding.call(loans, numbers)
+    traced = binding.variant.traced
+    return binding, [*(loan[2] for loan in loans), *(traced.closure.arrays() or ()), *traced.captured], numbers, result
+
+
+def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules."""
+    with torch.no_grad():
+        binding, arrays, numbers, result = _run(function, args, kwargs)
+        flat, news = flat_of(function, binding.variant, args, kwargs), [None] * len(arrays)
+        if result is MISS:
+            result, news = flat.forward(arrays, numbers)
+    leaves = [x for x in trees.leaves((result, news)) if trees.is_array(x)]
+    if not all(map(torch.is_tensor, leaves)):
+        raise ArgumentError(
+            "a tensor requires grad, but the results are of the first array's kind. Pass a tensor first."
+        )
+    flat.require_gradients([getattr(x, "requires_grad", False) for x in arrays])
+    given = {id(x) for x in arrays}
+    made = tuple(x.detach() if id(x) in given else x for x in leaves)
+    olds = [x if new is None else x.clone() for x, new in zip(arrays, news, strict=True)]
+    attached = iter(_Fused.apply((flat, numbers, trees.outline(result), made), *olds))
+    result, news = trees.map_leaves(lambda x: next(attached) if trees.is_array(x) else x, (result, news))
+    for x, new in zip(arrays, news, strict=True):
+        if new is not None:
+            x.copy_(new)
+    return result

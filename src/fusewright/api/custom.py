@@ -1,0 +1,57 @@
+"""A backward that the user supplies, in place of the derived one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.api import trees
+from fusewright.api.tracing import Call
+from fusewright.ir.errors import ArgumentError
+from fusewright.ir.graph import Node
+from fusewright.ops.array import Array, Storage
+from fusewright.ops.trace import current, differentiated
+
+
+def with_identity(x: Array) -> Array:
+    """The same value as a node of its own, whose gradient is kept apart from that of its other uses."""
+    node = Node("copy", (x.node,), x.extents, x.dtype, ("identity", next(current().counter)))
+    return Array(Storage(node, x.storage.is_row_major and not x.views))
+
+
+def declared_gradients(backward: Callable[..., Any], cotangents: Any, call: Call) -> list[Any]:
+    """What `backward` gives for each array among the arguments; None for those passed by keyword."""
+    found = backward(cotangents, *call.args, **call.kwargs)
+    if len(call.args) == 1 and (trees.items(call.args[0]) is not None or not isinstance(found, tuple | list)):
+        found = (found,)
+    if not isinstance(found, tuple | list) or len(found) != len(call.args):
+        raise ArgumentError(
+            f"backward must return a gradient or None for each of {len(call.args)} positional arguments."
+        )
+    gradients = []
+    for position, (value, gradient) in enumerate(zip(call.args, found, strict=True)):
+        values = [] if position in call.static else trees.leaves(value)
+        parts = [None] * len(values) if gradient is None else trees.leaves(gradient)
+        if values and len(parts) != len(values):
+            raise ArgumentError(f"backward's gradient for argument {position} does not have that argument's form.")
+        for x, part in zip(values, parts, strict=False):
+            if part is not None and tuple(getattr(part, "shape", [None])) != tuple(getattr(x, "shape", ())):
+                raise ArgumentError(f"backward's gradient for argument {position} does not have that argument's shape.")
+            gradients += [part] if trees.is_array(x) else []
+    return gradients
+
+
+def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call inside a trace, and have any derivative of the trace use `backward`."""
+    frozen = Call(args, kwargs, ()).mapped(lambda x: x.copy() if isinstance(x, Array) else x)
+    result = trees.map_leaves(lambda x: with_identity(x) if isinstance(x, Array) else x, function(*args, **kwargs))
+
+    def rule(*cotangents: Array) -> list[Any]:
+        given = iter(cotangents)
+        shaped = trees.map_leaves(lambda x: next(given) if isinstance(x, Array) else None, result)
+        pairs = zip(filter(trees.is_array, frozen.leaves), declared_gradients(backward, shaped, frozen), strict=False)
+        return [gradient for x, gradient in pairs if isinstance(x, Array)]
+
+    made, taken = ([x for x in values if isinstance(x, Array)] for values in (trees.leaves(result), frozen.leaves))
+    differentiated(made, taken, rule)
+    return result

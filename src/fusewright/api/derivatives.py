@@ -1,0 +1,84 @@
+"""`fw.vjp`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.api import trees
+from fusewright.api.custom import with_identity
+from fusewright.api.flat import flat_of
+from fusewright.api.function import Function
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ops.array import Array, as_array
+from fusewright.ops.gradients import pull_back
+from fusewright.ops.trace import ACTIVE
+
+_WRITES = "fw.vjp takes no function that writes into arrays. Return the new values instead."
+_compiled = functools.lru_cache(maxsize=128)(Function)
+
+
+def _is_float(value: Any) -> bool:
+    return trees.is_array(value) and "float" in (dt.dtype_name(value.dtype) or str(value.dtype))
+
+
+def _matched(result: Any, cotangents: Any) -> list[Any]:
+    """A cotangent or None for each array of the result."""
+    if (children := trees.items(result)) is None:
+        if cotangents is None or not _is_float(result):
+            return [None] * trees.is_array(result)
+        if not trees.is_array(cotangents) or tuple(cotangents.shape) != tuple(result.shape):
+            given = getattr(cotangents, "shape", type(cotangents).__name__)
+            raise ShapeError(f"a result of shape {tuple(result.shape)} needs a cotangent of that shape, got {given}.")
+        return [cotangents]
+    given = dict.fromkeys(dict(children)) if cotangents is None else dict(trees.items(cotangents) or ())
+    if given.keys() != dict(children).keys():
+        raise ArgumentError("the cotangents must have the form of the function's result, with None for any left out.")
+    return [found for key, child in children for found in _matched(child, given[key])]
+
+
+def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    own = trees.map_leaves(lambda x: with_identity(as_array(x)) if trees.is_array(x) else x, args)
+    arrays = [x for x in trees.leaves(own) if isinstance(x, Array)]
+    sources = [x.node for x in arrays]
+    result = function(*own, **kwargs)
+    if sources != [x.node for x in arrays]:
+        raise ArgumentError(_WRITES)
+    made = [as_array(x).node for x in trees.leaves(result) if trees.is_array(x)]
+
+    def pullback(cotangents: Any) -> Any:
+        pairs = zip(made, _matched(result, cotangents), strict=True)
+        given = [(node, as_array(g)) for node, g in pairs if g is not None]
+        floats = [node for node in sources if node.dtype.kind == "f"]
+        found = iter(pull_back([node for node, _ in given], [g for _, g in given], floats))
+        return trees.map_leaves(lambda x: next(found) if _is_float(x) else None, own)
+
+    return result, pullback
+
+
+def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """Call the function. Returns its result, and a function from cotangents to gradients.
+
+    The cotangents have the form of the result. The gradients are a tuple with the form of `args`, and None for
+    whatever is no float array. Inside `fw.jit`, both passes fuse with each other and with their neighbours.
+    """
+    if ACTIVE.get() is not None:
+        return _traced(function, args, kwargs)
+    wrapper: Any = function if hasattr(type(function), "_unwrapped") else _compiled(function)
+    compiled, every = wrapper._unwrapped(args)
+    binding, loans, numbers = compiled._locate(every, kwargs)
+    if binding.variant.traced.graph.writes:
+        raise ArgumentError(_WRITES)
+    flat, arrays = flat_of(compiled, binding.variant, every, kwargs), [loan[2] for loan in loans]
+    call, result = compiled._call_of(every, {}), compiled(*every, **kwargs)
+    wanted = [_is_float(x) for x in call.leaves if trees.is_array(x)]
+
+    def pullback(cotangents: Any) -> tuple[Any, ...]:
+        padded = wanted + [False] * (len(arrays) - len(wanted))
+        found = iter(flat.gradients(arrays, numbers, trees.outline(result), _matched(result, cotangents), padded))
+        gradients = call.mapped(lambda x: next(found) if trees.is_array(x) else None).args
+        return tuple(None if at in call.static else x for at, x in enumerate(gradients))[len(every) - len(args) :]
+
+    return result, pullback

@@ -1,0 +1,174 @@
+"""Reverse-mode derivatives, taken from the graph of primitives."""
+
+from __future__ import annotations
+
+import functools
+import graphlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.graph import Node
+from fusewright.ops import casts, indexing, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.accumulation import scatter_add
+from fusewright.ops.array import Array
+from fusewright.ops.creation import zeros, zeros_like
+from fusewright.ops.elementwise import where
+from fusewright.ops.trace import Derivative, current
+
+
+def _share(g: Array, tied: Array, loses: Array) -> Array:
+    return where(tied, g * 0.5, where(loses, 0, g))
+
+
+#: From the result's cotangent g, the result y and the operands, the operands' cotangents. None stands for zero.
+MAPS: dict[str, Callable[..., Sequence[Any]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "subtract": lambda g, y, a, b: (g, -g),
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "divide": lambda g, y, a, b: (g / b, -g * (y / b)),
+    "fma": lambda g, y, a, b, c: (g * b, g * a, g),
+    "negative": lambda g, y, x: (-g,),
+    "abs": lambda g, y, x: (g * el.sign(x),),
+    "maximum": lambda g, y, a, b: (_share(g, a == b, a < b), _share(g, a == b, b < a)),
+    "minimum": lambda g, y, a, b: (_share(g, a == b, a > b), _share(g, a == b, b > a)),
+    "where": lambda g, y, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
+    "fmod": lambda g, y, a, b: (g, -g * el.round((a - y) / b)),
+    "copysign": lambda g, y, a, b: (g * el.sign(a) * el.copysign(1, b), None),
+    "pow": lambda g, y, a, b: (
+        where(b == 0, 0, g * b * a ** (b - 1)),
+        where((a == 0) & (b >= 0), 0, g * y * el.log(a)),
+    ),
+    "exp": lambda g, y, x: (g * y,),
+    "expm1": lambda g, y, x: (g * el.exp(x),),
+    "log": lambda g, y, x: (g / x,),
+    "log1p": lambda g, y, x: (g / (x + 1),),
+    "log2": lambda g, y, x: (g / (x * math.log(2)),),
+    "log10": lambda g, y, x: (g / (x * math.log(10)),),
+    "sqrt": lambda g, y, x: (g / (2 * y),),
+    "rsqrt": lambda g, y, x: (g * -0.5 * y * y * y,),
+    "erf": lambda g, y, x: (g * el.exp(-x * x) * (2 / math.sqrt(math.pi)),),
+    "erfc": lambda g, y, x: (g * el.exp(-x * x) * (-2 / math.sqrt(math.pi)),),
+    "sin": lambda g, y, x: (g * el.cos(x),),
+    "cos": lambda g, y, x: (-g * el.sin(x),),
+    "tan": lambda g, y, x: (g * el.fma(y, y, 1),),
+    "asin": lambda g, y, x: (g * el.rsqrt(el.fma(-x, x, 1)),),
+    "acos": lambda g, y, x: (-g * el.rsqrt(el.fma(-x, x, 1)),),
+    "atan": lambda g, y, x: (g / el.fma(x, x, 1),),
+    "sinh": lambda g, y, x: (g * el.cosh(x),),
+    "cosh": lambda g, y, x: (g * el.sinh(x),),
+    "tanh": lambda g, y, x: (g * el.fma(-y, y, 1),),
+    "asinh": lambda g, y, x: (g * el.rsqrt(el.fma(x, x, 1)),),
+    "acosh": lambda g, y, x: (g * el.rsqrt(el.fma(x, x, -1)),),
+    "atanh": lambda g, y, x: (g / el.fma(-x, x, 1),),
+    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "hypot": lambda g, y, a, b: (g * a / y, g * b / y),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda g, y, x: (None,)),
+}
+
+
+def _reduced(node: Node, g: Array, x: Array) -> Array:
+    """Equal extremes share the cotangent."""
+    name, axes = node.attr.combine.name, node.attr.axes
+    g, y = (views.expand_dims(value, axes) for value in (g, Array(node)))
+    if name == "add":
+        return views.expanded(g, x.extents)
+    if name == "multiply":
+        is_zero = x == 0
+        rest = reductions.prod(where(is_zero, 1, x), axes, keepdims=True)
+        others = reductions.sum(is_zero, axes, keepdims=True) - casts.convert(is_zero, dt.int64)
+        return where(others > 0, 0, g * rest / where(is_zero, 1, x))
+    chosen = (x == y) | el.isnan(x)
+    return where(chosen, g / reductions.sum(chosen, axes, keepdims=True), 0)
+
+
+def _unsliced(node: Node, g: Array, x: Array) -> Array:
+    starts = list(node.attr[0])
+    for axis, step in enumerate(node.attr[1]):
+        length, gap = g.extents[axis], abs(step)
+        if step < 0:
+            g, starts[axis] = views.flip(g, axis=axis), starts[axis] + (length - 1) * step
+        if gap > 1 and length != 1:
+            column = views.expand_dims(g, axis + 1)
+            around = zeros(views.with_item(column.extents, axis + 1, gap), dtype=g.dtype)
+            spaced = views.padded(column, [0] * column.ndim, around)
+            spaced = views.reshaped(spaced, views.with_item(g.extents, axis, length * gap))
+            g = views.sliced(spaced, axis, 0, (length - 1) * gap + 1)
+    return views.padded(g, starts, zeros_like(x))
+
+
+def _pulled(node: Node, g: Array) -> Sequence[Any]:
+    """The cotangents of a node's first arguments."""
+    args = list(map(Array, node.args))
+    x = args[0]
+    match node.op:
+        case "map":
+            return MAPS[node.attr.name](g, Array(node), *args)
+        case "cast" | "copy":
+            return [casts.convert(g, x.dtype)]
+        case "reshape":
+            return [views.reshaped(g, x.extents)]
+        case "permute":
+            return [views.permute_dims(g, [node.attr.index(axis) for axis in range(g.ndim)])]
+        case "broadcast":
+            return [reductions.summed_to(g, x.extents)]
+        case "slice":
+            return [_unsliced(node, g, x)]
+        case "pad":
+            inner = g
+            for axis, (start, length) in enumerate(zip(node.attr, x.extents, strict=True)):
+                inner = views.sliced(inner, axis, start, length)
+            return [inner, views.padded(zeros_like(x), node.attr, g)]
+        case "gather":
+            return [scatter_add(x.extents, g, args[1:])]
+        case "scatter":
+            _, value, mask, *places = args
+            cleared = Array(indexing.scatter(g, zeros_like(value), mask, places))
+            return [cleared, where(mask, indexing.gather(g, places, value.extents), 0)]
+        case "reduce":
+            return [_reduced(node, g, x)]
+    raise AssertionError(f"no derivative for {node.op}")
+
+
+def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Sequence[Node]) -> list[Array]:
+    """The cotangent of each source, given those of the results."""
+    trace, stops = current(), set(sources)
+    below: dict[Node | Derivative, Sequence[Node | Derivative]] = {}
+    waiting: list[Node | Derivative] = list(results)
+    while waiting:
+        item = waiting.pop()
+        if item not in below:
+            is_leaf = isinstance(item, Node) and (item in stops or item.dtype.kind != "f" or item.op == "bitcast")
+            custom = trace.derivatives.get(item) if isinstance(item, Node) else None
+            below[item] = () if is_leaf else [custom] if custom else item.args
+            waiting += below[item]
+    moves: dict[Node | Derivative, None] = {}
+    for item in graphlib.TopologicalSorter(below).static_order():
+        if item in stops or any(other in moves for other in below[item]):
+            moves[item] = None
+    totals: dict[Node, Array] = {}
+
+    def add(nodes: Sequence[Node], parts: Sequence[Any]) -> None:
+        for node, part in zip(nodes, parts, strict=False):
+            if part is not None and node in moves and 0 not in node.shape:
+                part = views.expanded(casts.convert(part, node.dtype), Array(node).extents, "a gradient")
+                totals[node] = totals[node] + part if node in totals else part
+
+    def total(node: Node) -> Array:
+        return totals[node] if node in totals else zeros_like(Array(node))
+
+    def step(item: Node | Derivative) -> tuple[Array, ...]:
+        if isinstance(item, Derivative):
+            if any(node in totals for node in item.results):
+                add(item.args, item.rule(*map(total, item.results)))
+        elif item in totals and item not in stops and item not in trace.derivatives:
+            add(item.args, _pulled(item, totals[item]))
+        return tuple(totals[node] for node in item.args if node in totals)
+
+    add(results, cotangents)
+    for item in reversed(moves):
+        label = trace.labels.get(item.results[0] if isinstance(item, Derivative) else item, "copy")
+        trace.labelled(f"{label}_backward", functools.partial(step, item))
+    return [total(node).copy() for node in sources]

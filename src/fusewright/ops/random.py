@@ -1,0 +1,45 @@
+"""Random bits as a pure function of a seed and an element's place, so that any kernel can make them again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.index import Index
+from fusewright.ops import casts, views
+from fusewright.ops.array import Array
+from fusewright.ops.creation import iota, zeros
+from fusewright.ops.pointwise import apply, declare
+from fusewright.ops.trace import guards
+
+_WORDS = 4  # that one counter gives
+
+
+def _philox(key: Any, counter: Any, word: Any) -> Any:
+    """Philox4x32-10, of Salmon, Moraes, Dror and Shaw (2011)."""
+    low = 0xFFFFFFFF
+    a, b, c, d = counter & low, counter >> 32, np.uint64(0), np.uint64(0)
+    for turn in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        keys = (key + turn * 0x9E3779B9) & low, ((key >> 32) + turn * 0xBB67AE85) & low
+        a, b, c, d = second >> 32 ^ b ^ keys[0], second & low, first >> 32 ^ d ^ keys[1], first & low
+    return np.choose(word.astype(np.intp), [a, b, c, d])
+
+
+_PHILOX = declare(_philox, {"uint64": "fw_philox({0}, {1}, {2})"}, cost=50)
+
+
+def random_bits(seed: Array, shape: Sequence[Index]) -> Array:
+    """Uniform uint32, from a 0-d integer seed. Neighbours in row-major order share a counter."""
+    if 0 in shape:
+        return zeros(shape, dtype=dt.uint32)
+    size = ix.product(shape)
+    guards().assume_multiple(size, _WORDS)
+    counters = guards().extent(ix.ceil_div(guards().resolve(size), _WORDS))
+    operands = [casts.convert(x, dt.uint64) for x in (seed, *(iota((counters, _WORDS), axis) for axis in (0, 1)))]
+    flat = views.reshaped(apply(_PHILOX, operands, dt.uint32), (counters * _WORDS,))
+    return views.reshaped(views.sliced(flat, 0, 0, size), tuple(map(guards().resolve, shape)))

@@ -1,0 +1,7 @@
+"""The back end of `torch.compile(backend="fusewright")`. The names here are public; the modules are not."""
+
+from fusewright.torch.compiler import backend
+from fusewright.torch.explanation import Explanation, explain
+from fusewright.torch.program import Fallback
+
+__all__ = ["Explanation", "Fallback", "backend", "explain"]

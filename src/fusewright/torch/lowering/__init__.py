@@ -1,0 +1,15 @@
+"""ATen's ops in terms of ours. Each follows eager PyTorch's meaning, where that differs from the array API's."""
+
+from fusewright.torch.lowering import (
+    activations,
+    creation,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
+
+__all__ = ["activations", "creation", "indexing", "losses", "norms", "pointwise", "pooling", "reductions", "views"]

@@ -1,0 +1,149 @@
+"""Activations and dropout, each with the op that autograd calls for its gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts, nn, views
+from fusewright.ops.array import Array
+from fusewright.ops.elementwise import clip, erf, exp, expm1, fma, isnan, log1p, minimum, tanh, where
+from fusewright.ops.random import random_bits
+from fusewright.torch.lowering.pointwise import clamp
+from fusewright.torch.lowering.registry import Op, Result, axis_of, elementwise, lowers, operand
+
+lowers("relu")(lambda op, x: clamp(op, x, 0, None))
+lowers("hardtanh")(clamp)
+elementwise("hardtanh_backward")(lambda g, x, low, high: where((x <= low) | (x >= high), 0, g))
+elementwise("leaky_relu")(nn.leaky_relu)
+elementwise("leaky_relu_backward")(lambda g, x, slope, _: where(x > 0, g, g * slope))
+elementwise("_prelu_kernel")(lambda x, slope: where(x > 0, x, x * slope))
+elementwise("_prelu_kernel_backward")(lambda g, x, slope: (where(x > 0, g, g * slope), where(x > 0, 0, g * x)))
+elementwise("sigmoid_backward")(lambda g, y: g * (1 - y) * y)
+elementwise("tanh_backward")(lambda g, y: g * fma(-y, y, 1))
+elementwise("hardsigmoid")(lambda x: clip(x + 3, 0, 6) / 6)
+elementwise("hardsigmoid_backward")(lambda g, x: where((x > -3) & (x < 3), g * (1 / 6), 0))
+elementwise("hardswish")(lambda x: x * clip(x + 3, 0, 6) / 6)
+elementwise("hardswish_backward")(lambda g, x: where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)))
+elementwise("gelu")(nn.gelu)
+elementwise("silu")(nn.silu)
+elementwise("mish")(nn.mish)
+
+
+@lowers("threshold")
+def _threshold(op: Op, x: Array, limit: Any, value: Any) -> Result:
+    x = operand(x, op.dtype)
+    return where(x <= operand(limit, op.dtype if op.on_gpu else x.dtype), operand(value, op.dtype), x)
+
+
+@lowers("threshold_backward")
+def _threshold_backward(op: Op, g: Array, x: Array, limit: Any) -> Result:
+    x = operand(x, op.dtype)
+    return where(x <= operand(limit, op.dtype if op.on_gpu else x.dtype), 0, operand(g, op.dtype))
+
+
+@lowers("hardshrink_backward", "softshrink_backward")
+def _outside(op: Op, g: Array, x: Array, limit: Any) -> Result:
+    return where(abs(x) <= operand(limit, op.dtype), 0, g)
+
+
+lowers("hardshrink")(lambda op, x, limit: _outside(op, x, x, limit))
+
+
+@lowers("softshrink", widens=True)
+def _softshrink(op: Op, x: Array, limit: Any) -> Result:
+    limit = operand(limit, op.dtype if op.on_gpu else x.dtype)
+    return where(x > limit, x - limit, where(x < -limit, x + limit, where(isnan(x), x, 0)))
+
+
+@elementwise("gelu_backward")
+def _gelu_backward(g: Array, x: Array, *, approximate: str) -> Result:
+    if approximate == "none":
+        return g * fma(x, exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), (1 + erf(x * math.sqrt(0.5))) * 0.5)
+    gate = nn.sigmoid(x * fma(x * x, nn.GELU_SCALE * nn.GELU_CUBIC, nn.GELU_SCALE))
+    return g * fma(x * gate * (1 - gate), fma(x * x, 3 * nn.GELU_SCALE * nn.GELU_CUBIC, nn.GELU_SCALE), gate)
+
+
+@elementwise("silu_backward")
+def _silu_backward(g: Array, x: Array) -> Result:
+    gate = nn.sigmoid(x)
+    return g * gate * fma(x, 1 - gate, 1)
+
+
+@elementwise("mish_backward")
+def _mish_backward(g: Array, x: Array) -> Result:
+    gate = tanh(nn.softplus(x))
+    return g * (gate + x * nn.sigmoid(x) * (1 - gate * gate))
+
+
+@elementwise("elu")
+def _elu(x: Array, alpha: Any, scale: Any, input_scale: Any) -> Result:
+    return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
+
+
+elementwise("celu")(lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
+
+
+@elementwise("elu_backward")
+def _elu_backward(g: Array, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Array) -> Result:
+    slope = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
+    return where(x <= 0, g * input_scale * slope, g * scale)
+
+
+@elementwise("softplus")
+def _softplus(x: Array, beta: Any, limit: Any) -> Result:
+    return where(x * beta > limit, x, log1p(exp(x * beta)) / beta)
+
+
+@elementwise("softplus_backward")
+def _softplus_backward(g: Array, x: Array, beta: Any, limit: Any) -> Result:
+    return where(x * beta > limit, g, g * nn.sigmoid(x * beta))
+
+
+@elementwise("logit_backward")
+def _logit_backward(g: Array, x: Array, eps: float | None) -> Result:
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return where((x < low) | (x > 1 - low), outside, g / (x * (1 - x)))
+
+
+def log_sigmoid(x: Array) -> Result:
+    return minimum(x, 0) - log1p(exp(-abs(x)))
+
+
+@lowers("log_sigmoid_forward", widens=True)
+def _log_sigmoid(op: Op, x: Array) -> Result:
+    """The second result is for the CPU's own backward."""
+    return log_sigmoid(x), views.broadcast_to(0.0, 0) if op.on_gpu else exp(-abs(x))
+
+
+elementwise("log_sigmoid_backward")(lambda g, x, _: g * nn.sigmoid(-x))
+
+
+def _halves(x: Array, dim: int) -> tuple[Array, Array]:
+    axis = axis_of(x, dim)
+    half = views.as_extents(x.shape[axis] // 2)[0]
+    return views.sliced(x, axis, 0, half), views.sliced(x, axis, half, half)
+
+
+@elementwise("glu")
+def _glu(x: Array, dim: int) -> Result:
+    value, gate = _halves(x, dim)
+    return value * nn.sigmoid(gate)
+
+
+@elementwise("glu_backward")
+def _glu_backward(g: Array, x: Array, dim: int) -> Result:
+    value, gate = _halves(x, dim)
+    gate = nn.sigmoid(gate)
+    return views.concat([g * gate, (1 - gate) * gate * value * g], axis=dim)
+
+
+@lowers("fusewright::dropout_mask")
+def dropout_mask(_: Op | None, like: Array, seed: Array, p: float) -> Result:
+    return random_bits(seed, like.extents) >= min(round(p * 2**32), 2**32 - 1)
+
+
+@lowers("native_dropout_backward", widens=True)
+def _masked(_: Op, x: Array, mask: Array, scale: float) -> Result:
+    return x * casts.convert(mask, dt.compute_dtype(x.dtype)) * scale

@@ -1,0 +1,145 @@
+"""Reading and writing by index. Only Python-style indexing, `take` and `index_fill` count from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ShapeError
+from fusewright.ir.graph import VIEWS
+from fusewright.ops import indexing, views
+from fusewright.ops.array import Array
+from fusewright.ops.creation import asarray, iota, zeros
+from fusewright.ops.elementwise import where
+from fusewright.ops.trace import guards
+from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers
+from fusewright.torch.lowering.views import along
+
+
+def _vector(x: Array) -> Array:
+    """A copy with at least one axis."""
+    return x.copy() if x.ndim else views.expand_dims(x.copy(), 0)
+
+
+def _slices(x: Array, axis: int, index: Array, wraps: bool = False) -> indexing.Selection:
+    return indexing.select(x, {axis: index}, axis, wraps=wraps)
+
+
+def _taken(x: Array, selection: indexing.Selection) -> Array:
+    return indexing.gather(x, selection.coordinates(x.ndim), selection.shape)
+
+
+lowers("embedding")(lambda _, table, ids, *__: _taken(table, _slices(table, 0, ids)))
+lowers("take")(lambda _, x, index: views.reshape(x, (x.size,))[index])
+
+
+@lowers("index_select")
+def _index_select(_: Op, x: Array, dim: int, index: Array) -> Result:
+    taken = _taken(_vector(x), _slices(_vector(x), axis_of(x, dim), _vector(index)))
+    return taken if x.ndim else views.reshape(taken, ())
+
+
+def _elements(x: Array, axis: int, index: Array) -> list[Array]:
+    """The coordinates in x of each index, which takes the place of its own along one axis."""
+    sides = enumerate(zip(index.extents, x.extents, strict=True))
+    if not all(other == axis or guards().at_most(own, length) for other, (own, length) in sides):
+        raise ShapeError("the index is larger than the tensor.")
+    chosen, _ = indexing.in_range(index, x.extents[axis], wraps=False)
+    return [chosen if other == axis else iota(index.extents, other) for other in range(x.ndim)]
+
+
+@lowers("gather")
+def _gather(_: Op, x: Array, dim: int, index: Array, *, sparse_grad: bool) -> Result:
+    if 0 in index.extents:
+        return zeros(index.extents)
+    places = _elements(_vector(x), axis_of(x, dim), _vector(index))
+    return views.reshaped(indexing.gather(_vector(x), places, places[0].extents), index.extents)
+
+
+@lowers("scatter.src", "scatter.value")
+def _scatter(op: Op, x: Array, dim: int, index: Array, values: Any) -> Result:
+    if 0 in index.extents:
+        return x
+    base, axis, index = _vector(x), axis_of(x, dim), _vector(index)
+    places, values = _elements(base, axis, index), converted(values, op.dtype)
+    if values.ndim and index.extents[axis] != 1:  # only then can different values meet at one place
+        selection = indexing.select(base, dict(enumerate(places)), 0, strict=False, wraps=False)
+        result = indexing.assign(base, selection, values[tuple(map(slice, index.shape))])
+    else:
+        values = values[tuple(map(slice, index.shape))] if values.ndim else views.expanded(values, index.extents)
+        result = Array(indexing.scatter(base, values, asarray(True), places))
+    return views.reshaped(result, x.extents)
+
+
+def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    if any(index is not None and index.dtype in (dt.bool_, dt.uint8) for index in indices):
+        raise Unsupported("the number of elements that a mask selects depends on its values.")
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+lowers("index.Tensor", "_unsafe_index.Tensor")(lambda _, x, indices: x[_key(indices)])
+
+
+@lowers("index_put", "_unsafe_index_put")
+def _index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Result:
+    *skipped, mask = indices
+    if mask is not None and mask.dtype is dt.bool_ and values.ndim == 0 and all(index is None for index in skipped):
+        if not views.same_extents(mask.extents, x.extents[len(skipped) :][: mask.ndim]):
+            raise ShapeError("the mask does not have the tensor's shape.")
+        mask = views.reshaped(mask, mask.extents + (1,) * (x.ndim - len(skipped) - mask.ndim))
+        return where(mask, x + values if accumulate else values, x)
+    if accumulate:
+        raise Unsupported("it adds at indices that may repeat.")
+    return indexing.setitem(x.copy(), _key(indices), values)
+
+
+@lowers("index_copy")
+def _index_copy(_: Op, x: Array, dim: int, index: Array, values: Array) -> Result:
+    base = _vector(x)
+    return views.reshaped(indexing.assign(base, _slices(base, axis_of(x, dim), _vector(index)), values), x.extents)
+
+
+@lowers("index_fill")
+def _index_fill(op: Op, x: Array, dim: int, index: Array, value: Any) -> Result:
+    base = _vector(x)
+    selection = _slices(base, axis_of(x, dim), _vector(index), wraps=True)
+    return views.reshaped(indexing.assign(base, selection, converted(value, op.dtype)), x.extents)
+
+
+def _is_stored(x: Array) -> bool:
+    node = x.node
+    while node.op in VIEWS:
+        node = node.args[0]
+    return node.op in ("input", "scatter")
+
+
+@lowers("slice_scatter")
+def _slice_scatter(_: Op, x: Array, values: Array, dim: int, start: Any, end: Any, step: int) -> Result:
+    """What is in memory gets a scatter, which may then work in place. Anything else fuses as a pad."""
+    base = x.copy()
+    part, values = base[along(x, dim, slice(start, end, step))], converted(values, x.dtype)
+    if not views.same_extents(part.extents, values.extents):
+        raise ShapeError("the values do not have the slice's shape.")
+    if _is_stored(x) or step != 1 or not part.views:
+        return indexing.assign(part, None, values)
+    starts: Any = part.views[-1].attr
+    return views.padded(values, starts[0], x)
+
+
+@lowers("select_scatter")
+def _select_scatter(op: Op, x: Array, values: Array, dim: int, index: int) -> Result:
+    if _is_stored(x):
+        return indexing.setitem(x.copy(), along(x, dim, index), converted(values, x.dtype))
+    start = index + x.shape[dim] if index < 0 else index
+    return _slice_scatter(op, x, views.expand_dims(values, axis_of(x, dim)), dim, start, start + 1, 1)
+
+
+@lowers("slice_backward")
+def _slice_backward(op: Op, g: Array, shape: Sequence[int], *place: Any) -> Result:
+    return _slice_scatter(op, zeros(shape, dtype=g.dtype), g, *place)
+
+
+@lowers("select_backward")
+def _select_backward(op: Op, g: Array, shape: Sequence[int], *place: Any) -> Result:
+    return _select_scatter(op, zeros(shape, dtype=g.dtype), g, *place)

@@ -1,0 +1,100 @@
+"""Losses and their gradients. ATen's `reduction` is 0 for none, 1 for the mean and 2 for the sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ArgumentError
+from fusewright.ir.graph import Failure
+from fusewright.ops import casts, indexing, views
+from fusewright.ops import reductions as reduce
+from fusewright.ops.array import Array
+from fusewright.ops.creation import iota, zeros
+from fusewright.ops.elementwise import copysign, exp, log, log1p, maximum, where
+from fusewright.ops.nn import sigmoid
+from fusewright.ops.pointwise import checked
+from fusewright.torch.lowering.activations import log_sigmoid
+from fusewright.torch.lowering.registry import Op, Result, elementwise, lowers
+
+_NONE, _MEAN = 0, 1
+
+
+def _reduced(loss: Array, reduction: int) -> Array:
+    return loss if reduction == _NONE else reduce.mean(loss) if reduction == _MEAN else reduce.sum(loss)
+
+
+def _spread(g: Array, slope: Array, reduction: int) -> Result:
+    return slope * g / slope.size if reduction == _MEAN else slope * g
+
+
+def _register(name: str, loss: Callable[..., Any], slope: Callable[..., Any]) -> None:
+    """Both functions take the input, the target, and whatever the op takes after `reduction`."""
+    elementwise(name)(lambda x, y, reduction, *rest: _reduced(loss(x, y, *rest), reduction))
+    elementwise(f"{name}_backward")(lambda g, x, y, reduction, *rest: _spread(g, slope(x, y, *rest), reduction))
+
+
+def _huber(x: Array, y: Array, delta: float) -> Result:
+    gap = abs(x - y)
+    return where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+
+
+def _smooth_l1(x: Array, y: Array, beta: float) -> Result:
+    gap = abs(x - y)
+    return where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta)
+
+
+_register("mse_loss", lambda x, y: (x - y) ** 2, lambda x, y: 2 * (x - y))
+_register("huber_loss", _huber, lambda x, y, delta: where(abs(x - y) > delta, copysign(delta, x - y), x - y))
+_register("smooth_l1_loss", _smooth_l1, lambda x, y, beta: where(abs(x - y) > beta, copysign(1, x - y), (x - y) / beta))
+_register("soft_margin_loss", lambda x, y: log1p(exp(-x * y)), lambda x, y: -y * sigmoid(-x * y))
+
+
+@elementwise("binary_cross_entropy")
+def _binary_cross_entropy(x: Array, y: Array, weight: Any, reduction: int) -> Result:
+    failure = Failure(ArgumentError, "the input and the target of binary_cross_entropy must lie in [0, 1].")
+    x = where(checked((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1), failure), x, 0)
+    loss = (y - 1) * maximum(log1p(-x), -100) - y * maximum(log(x), -100)
+    return _reduced(loss if weight is None else loss * weight, reduction)
+
+
+@elementwise("binary_cross_entropy_backward")
+def _binary_cross_entropy_backward(g: Array, x: Array, y: Array, weight: Any, reduction: int) -> Result:
+    slope = (x - y) / maximum((1 - x) * x, 1e-12)
+    return _spread(g, slope if weight is None else slope * weight, reduction)
+
+
+@elementwise("binary_cross_entropy_with_logits")
+def _with_logits(x: Array, y: Array, weight: Any, positive: Any, reduction: int) -> Result:
+    loss = (1 - y) * x - (log_sigmoid(x) if positive is None else log_sigmoid(x) * ((positive - 1) * y + 1))
+    return _reduced(loss if weight is None else loss * weight, reduction)
+
+
+def _classes(x: Array, target: Array, weight: Array | None, ignored: int) -> tuple[Array, Array, Array]:
+    """Each target's class, whether it counts, and its weight; with an axis of length 1 for x's classes."""
+    axis = min(1, x.ndim - 1)
+    target = views.reshape(casts.convert(target, dt.int64), views.with_item(x.extents, axis, 1))
+    counts = target != ignored
+    chosen, _ = indexing.in_range(where(counts, target, 0), x.extents[axis], wraps=False)
+    scale = casts.convert(1, x.dtype) if weight is None else indexing.gather(weight, [chosen], chosen.extents)
+    return chosen, counts, where(counts, scale, 0)
+
+
+@lowers("nll_loss_forward", "nll_loss2d_forward", widens=True)
+def _negative_log_likelihood(op: Op, x: Array, target: Array, weight: Any, reduction: int, ignored: int) -> Result:
+    chosen, counts, scale = _classes(x, target, weight, ignored)
+    axis = min(1, x.ndim - 1)
+    places = [chosen if other == axis else iota(chosen.extents, other) for other in range(x.ndim)]
+    loss, total = where(counts, -indexing.gather(x, places, chosen.extents) * scale, 0), reduce.sum(scale)
+    if reduction == _NONE:
+        return views.squeeze(loss, axis), zeros(()) if x.ndim > 1 else total
+    return reduce.sum(loss) / total if reduction == _MEAN else reduce.sum(loss), total
+
+
+@lowers("nll_loss_backward", "nll_loss2d_backward", widens=True)
+def _negative_log_likelihood_backward(_: Op, g: Array, x: Array, target: Array, *rest: Any) -> Result:
+    weight, reduction, ignored, total = rest
+    chosen, counts, scale = _classes(x, target, weight, ignored)
+    g = views.reshape(g, chosen.extents) if reduction == _NONE else g / total if reduction == _MEAN else g
+    return where(iota(x.extents, min(1, x.ndim - 1)) == chosen, where(counts, -g * scale, 0), 0)

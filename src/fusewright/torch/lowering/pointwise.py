@@ -1,0 +1,234 @@
+"""Arithmetic, comparisons and the maths library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts, number
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array
+from fusewright.ops.elementwise import isnan, where
+from fusewright.ops.nn import sigmoid
+from fusewright.torch.lowering.registry import Op, Result, converted, elementwise, lowers, operand, promoted
+
+
+def _register(function: Callable[..., Any], *names: str, compares: bool = False) -> None:
+    """For an op all of whose arguments, numbers too, are promoted together."""
+
+    @lowers(*names)
+    def lowering(op: Op, *args: Any) -> Result:
+        dtype = promoted(*args) if compares else op.dtype
+        return function(*(operand(x, dtype) for x in args))
+
+
+for _name in (
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_left_shift",
+    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "copysign", "cos", "cosh", "erf", "erfc", "exp",
+    "expm1", "floor", "hypot", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "maximum", "minimum", "reciprocal", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh",
+    "trunc",
+):  # fmt: skip
+    _register(getattr(el, _name), _name)
+for _name, _compare in {
+    "eq": el.equal, "ne": el.not_equal, "lt": el.less, "le": el.less_equal, "gt": el.greater, "ge": el.greater_equal
+}.items():  # fmt: skip
+    _register(_compare, _name, compares=True)
+
+_register(el.negative, "neg")
+_register(el.bitwise_invert, "bitwise_not")
+_register(el.bitwise_left_shift, "__lshift__")
+_register(el.bitwise_right_shift, "__rshift__")
+_register(el.maximum, "max.other")
+_register(el.minimum, "min.other")
+_register(el.round, "round.default")
+_register(sigmoid, "sigmoid")
+_register(lambda x: x, "_conj_physical")
+_register(lambda x: x - el.trunc(x), "frac")
+_register(lambda x: el.pow(2.0, x), "exp2")
+_register(lambda x: x * (math.pi / 180), "deg2rad")
+_register(lambda x: x * (180 / math.pi), "rad2deg")
+_register(lambda x: where(x == 0, 1, el.sin(x * math.pi) / (x * math.pi)), "sinc")
+_register(lambda x: where(x < 0, math.pi, where(isnan(x), x, 0)), "angle")
+_register(lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * el.log(x))), "special_entr")
+_register(lambda x, y: where((x == 0) & ~isnan(y), 0, x * el.log(y)), "xlogy")
+_register(lambda x, y: where((x == 0) & ~isnan(y), 0, x * el.log1p(y)), "special_xlog1py")
+_register(lambda a, b: where(isnan(b) | (a >= b), a, b), "fmax")
+_register(lambda a, b: where(isnan(b) | (a <= b), a, b), "fmin")
+_register(lambda x, at_zero: where(x == 0, at_zero, x > 0), "heaviside")
+
+_register(lambda a, b, c: el.fma(a, b, c) if a.dtype.kind == "f" else a * b + c, "prims::fma")
+
+lowers("isnan")(lambda _, x: isnan(x))
+lowers("isinf")(lambda _, x: el.isinf(x))
+lowers("isposinf")(lambda _, x: x == math.inf)
+lowers("isneginf")(lambda _, x: x == -math.inf)
+lowers("signbit")(lambda _, x: el.signbit(x))
+lowers("nextafter")(lambda op, a, b: el.nextafter(converted(a, op.dtype), converted(b, op.dtype)))
+lowers("where.self")(
+    lambda op, test, a, b: where(converted(test, dt.bool_), converted(a, op.dtype), converted(b, op.dtype))
+)
+lowers("masked_fill")(lambda op, x, mask, value: where(mask, converted(value, op.dtype), x))
+
+
+@elementwise("sign", "sgn")
+def _sign(x: Array) -> Result:
+    """NaN gives 0."""
+    return x if x.dtype.kind == "b" else casts.convert(x > 0, dt.int8) - casts.convert(x < 0, dt.int8)
+
+
+def factor(op: Op, x: Any) -> Array:
+    """A scalar that is not rounded to a narrow result's dtype first. Only the CPU takes a 0-d tensor for one."""
+    is_scalar = not isinstance(x, Array) or (x.ndim == 0 and (not op.on_gpu or _is_from_host(x)))
+    return operand(x, dt.compute_dtype(op.dtype) if is_scalar else op.dtype)
+
+
+def _is_from_host(x: Array) -> bool:
+    node = x.node
+    while node.op == "cast":
+        node = node.args[0]
+    return node.op == "scalar"
+
+
+def _is_one(value: Any) -> bool:
+    return not isinstance(value, number.Number) and value == 1
+
+
+@lowers("add.Tensor", "add.Scalar")
+def _add(op: Op, a: Any, b: Any, alpha: Any = 1) -> Result:
+    a, b = (factor(op, x) if op.on_gpu else operand(x, op.dtype) for x in (a, b))
+    if _is_one(alpha):
+        return a + b
+    alpha = factor(op, alpha) if op.on_gpu else operand(alpha, op.dtype)
+    return el.fma(b, alpha, a) if op.dtype.kind == "f" else a + b * alpha
+
+
+@lowers("sub.Tensor", "sub.Scalar")
+def _subtract(op: Op, a: Any, b: Any, alpha: Any = 1) -> Result:
+    if not _is_one(alpha):
+        return _add(op, a, b, -alpha)
+    return el.subtract(*(factor(op, x) if op.on_gpu else operand(x, op.dtype) for x in (a, b)))
+
+
+lowers("rsub")(lambda op, a, b, alpha: _subtract(op, b, a, alpha))
+
+
+@lowers("mul.Tensor", "mul.Scalar")
+def _multiply(op: Op, a: Any, b: Any) -> Result:
+    return (factor(op, a) if op.on_gpu else operand(a, op.dtype)) * factor(op, b)
+
+
+def _divisor(op: Op, x: Any) -> Array:
+    """On a GPU an integer divided by zero is no error in eager, and its value is undefined."""
+    divisor = operand(x, op.dtype)
+    return where(divisor == 0, 1, divisor) if op.on_gpu and op.dtype.kind != "f" else divisor
+
+
+@lowers("div")
+def _divide(op: Op, a: Any, b: Any, *, rounding_mode: str | None = None) -> Result:
+    a = operand(a, op.dtype)
+    if op.dtype.kind != "f":
+        b = _divisor(op, b)
+        return el.floor_divide(a if rounding_mode == "floor" else a - el.fmod(a, b), b)
+    is_scalar, b = not isinstance(b, Array) or _is_from_host(b), factor(op, b)
+    if rounding_mode == "floor":
+        return el.floor_divide(a, b)
+    quotient = a * (1 / b) if is_scalar and op.on_gpu else a / b
+    if rounding_mode is None:
+        return quotient
+    return el.trunc(quotient if b.ndim == 0 and (is_scalar or not op.on_gpu) else converted(quotient, op.dtype))
+
+
+lowers("floor_divide")(lambda op, a, b: _divide(op, a, b, rounding_mode="floor"))
+lowers("fmod")(lambda op, a, b: el.fmod(operand(a, op.dtype), _divisor(op, b)))
+
+
+@lowers("remainder")
+def _remainder(op: Op, a: Any, b: Any) -> Result:
+    """A zero keeps the sign of the dividend."""
+    divisor = _divisor(op, b)
+    rest = el.fmod(operand(a, op.dtype), divisor)
+    return where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+#: Eager computes these powers of floats in ways of their own, which differ from pow at -0.0 and -inf.
+_POWERS: dict[float, Callable[[Array], Any]] = {
+    0.5: el.sqrt, -0.5: el.rsqrt, -1: el.reciprocal, -2: lambda x: 1 / (x * x)
+}  # fmt: skip
+
+
+@lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+def _power(op: Op, base: Any, exponent: Any) -> Result:
+    base = operand(base, op.dtype)
+    if op.dtype.kind == "b":
+        return base | ~operand(exponent, op.dtype)
+    if not isinstance(exponent, Array):
+        exponent = exponent.fixed() if isinstance(exponent, number.Number) else exponent
+        if exponent in (1, 2, 3):
+            return base if exponent == 1 else el.pow(base, int(exponent))
+        if op.dtype.kind == "f" and exponent in _POWERS:
+            return _POWERS[exponent](base)
+    return el.pow(base, operand(exponent, op.dtype))
+
+
+@lowers("clamp")
+def clamp(op: Op, x: Array, low: Any, high: Any) -> Result:
+    """On the CPU, a zero that equals its limit keeps its own sign."""
+    x = operand(x, op.dtype)
+    for limit, outside, nearer in ((low, el.less, el.maximum), (high, el.greater, el.minimum)):
+        if limit is not None:
+            limit = operand(limit, op.dtype)
+            x = nearer(x, limit) if op.on_gpu else where(outside(x, limit) | isnan(limit), limit, x)
+    return x
+
+
+lowers("clamp_min")(lambda op, x, low: clamp(op, x, low, None))
+lowers("clamp_max")(lambda op, x, high: clamp(op, x, None, high))
+
+
+@elementwise("lerp")
+def _lerp(start: Array, end: Array, weight: Any) -> Result:
+    weight = casts.convert(weight, start.dtype)
+    is_near = abs(weight) < 0.5
+    return el.fma(where(is_near, weight, weight - 1), end - start, where(is_near, start, end))
+
+
+@lowers("addcmul")
+def _add_product(op: Op, x: Array, a: Array, b: Array, *, value: Any) -> Result:
+    return operand(x, op.dtype) + factor(op, value) * operand(a, op.dtype) * operand(b, op.dtype)
+
+
+@elementwise("addcdiv")
+def _add_quotient(x: Array, a: Array, b: Array, *, value: Any) -> Result:
+    return x + a * value / b
+
+
+@elementwise("logaddexp2")
+def _logaddexp2(a: Array, b: Array) -> Result:
+    gap = where(a == b, 0, abs(a - b))
+    return el.maximum(a, b) + el.log1p(el.pow(2.0, -gap)) * math.log2(math.e)
+
+
+@elementwise("logit")
+def _logit(x: Array, eps: float | None) -> Result:
+    if eps is not None and eps >= 0:
+        x = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    return el.log(x / (1 - x))
+
+
+@lowers("nan_to_num")
+def _nan_to_num(op: Op, x: Array, nan: float | None, high: float | None, low: float | None) -> Result:
+    if x.dtype.kind != "f":
+        return x
+    greatest = casts.finfo(op.dtype).max
+    result = where(isnan(x), 0 if nan is None else nan, x)
+    result = where(x == math.inf, greatest if high is None else high, result)
+    return where(x == -math.inf, -greatest if low is None else low, result)
+
+
+@elementwise("round.decimals")
+def _round(x: Array, *, decimals: int) -> Result:
+    scale = 10.0 ** abs(decimals)
+    return el.round(x / scale) * scale if decimals < 0 else el.round(x * scale) / scale

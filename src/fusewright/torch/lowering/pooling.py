@@ -1,0 +1,217 @@
+"""Pooling over the last axes. A result gathers its window, and a gradient gathers the windows that hold it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts, indexing, views
+from fusewright.ops import reductions as reduce
+from fusewright.ops.array import Array
+from fusewright.ops.creation import iota
+from fusewright.ops.elementwise import add, clip, isnan, maximum, minimum, where
+from fusewright.torch.lowering.registry import Result, Unsupported, lowers
+
+#: Up to this many elements, a window is unrolled, and pooling fuses as a pointwise op does.
+_MOST_UNROLLED = 16
+_REDUCTIONS: dict[Any, Callable[..., Array]] = {add: reduce.sum, maximum: reduce.max, minimum: reduce.min}
+
+
+@dataclass(frozen=True)
+class _Sliding:
+    """The windows along one axis of `length` elements. Each has `taps`, and `overlap` of them may hold an element."""
+
+    length: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+    rounds_up: bool
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        steps = (self.length + 2 * self.padding - self.reach + (self.stride - 1) * self.rounds_up) // self.stride
+        return steps if self.rounds_up and steps * self.stride >= self.length + self.padding else steps + 1
+
+    @property
+    def overlap(self) -> int:
+        return -(-self.reach // self.stride)
+
+    def span(self, window: Array) -> tuple[Array, Array]:
+        start = window * self.stride - self.padding
+        return start, minimum(start + self.reach, self.length + self.padding)
+
+    def last_holder(self, place: Array) -> Any:
+        return (place + self.padding) // self.stride
+
+
+@dataclass(frozen=True)
+class _Adaptive:
+    length: int
+    count: int
+    dilation = 1
+
+    @property
+    def taps(self) -> int:
+        return self.length // self.count + 2 * bool(self.length % self.count)
+
+    @property
+    def overlap(self) -> int:
+        return self.count // self.length + 2 if self.length % self.count else 1
+
+    def span(self, window: Array) -> tuple[Array, Array]:
+        return window * self.length // self.count, ((window + 1) * self.length + self.count - 1) // self.count
+
+    def last_holder(self, place: Array) -> Any:
+        return ((place + 1) * self.count - 1) // self.length
+
+
+_Windows = Sequence[_Sliding | _Adaptive]
+
+
+class _Taps(NamedTuple):
+    """Each element of a result visits several others: one by one, or along further axes, which are reduced."""
+
+    shape: tuple[Any, ...]
+    own: list[Array]  # the result's coordinates along the pooled axes
+    offsets: list[Sequence[Any]]
+    spare: tuple[int, ...]
+
+    def read(self, x: Array, places: Sequence[Array]) -> Array:
+        batch = x.ndim - len(places)
+        safe = (
+            views.expanded(clip(place, 0, n - 1), self.shape) for place, n in zip(places, x.shape[batch:], strict=True)
+        )
+        return indexing.gather(x, [*(iota(self.shape, axis) for axis in range(batch)), *safe], self.shape)
+
+    def fold(self, combine: Callable[..., Array], values: Sequence[Array]) -> Array:
+        if not self.spare:
+            return views.expanded(functools.reduce(combine, values), self.shape)
+        return _REDUCTIONS[combine](views.expanded(values[0], self.shape), self.spare, keepdims=True)
+
+    def result(self, x: Array) -> Array:
+        return views.squeeze(x, self.spare)
+
+
+def _taps(x: Array, lengths: Sequence[int], counts: Sequence[int]) -> _Taps:
+    unrolled, batch = math.prod(counts) <= _MOST_UNROLLED, x.ndim - len(lengths)
+    shape = views.as_extents((*x.shape[:batch], *lengths, *(() if unrolled else counts)))
+    places = [iota(views.with_item([1] * len(shape), axis, shape[axis]), axis) for axis in range(batch, len(shape))]
+    offsets: list[Any] = list(itertools.product(*map(range, counts))) if unrolled else [places[len(lengths) :]]
+    return _Taps(shape, places[: len(lengths)], offsets, tuple(range(x.ndim, len(shape))))
+
+
+def _flat(places: Sequence[Array], windows: _Windows) -> Any:
+    """An element's number in its plane, as the indices of a maximum give it."""
+    total: Any = 0
+    for place, axis in zip(places, windows, strict=True):
+        total = total * axis.length + place
+    return total
+
+
+def _members(x: Array, windows: _Windows) -> tuple[_Taps, list[tuple[Array, Array, Array]]]:
+    """For each tap: the element, whether it is in the window, and its number."""
+    taps, found = _taps(x, [axis.count for axis in windows], [axis.taps for axis in windows]), []
+    for offsets in taps.offsets:
+        places, inside = [], casts.convert(True, dt.bool_)
+        for axis, window, offset in zip(windows, taps.own, offsets, strict=True):
+            start, stop = axis.span(window)
+            places.append(start + offset * axis.dilation)
+            inside = inside & ((places[-1] >= 0) & (places[-1] < minimum(stop, axis.length)))
+        found.append((taps.read(x, places), inside, _flat(places, windows)))
+    return taps, found
+
+
+def _holders(g: Array, windows: _Windows, share: Callable[[_Taps, list[Array]], Array]) -> Array:
+    """The sum of an element's shares in the windows that hold it."""
+    taps, found = _taps(g, [axis.length for axis in windows], [axis.overlap for axis in windows]), []
+    for offsets in taps.offsets:
+        chosen, holds = [], casts.convert(True, dt.bool_)
+        for axis, place, offset in zip(windows, taps.own, offsets, strict=True):
+            chosen.append(axis.last_holder(place) - offset)
+            holds = holds & ((chosen[-1] >= 0) & (chosen[-1] < axis.count) & (place < axis.span(chosen[-1])[1]))
+        found.append(where(holds, share(taps, chosen), 0))
+    return taps.result(taps.fold(add, found))
+
+
+def _maximum(x: Array, windows: _Windows) -> Result:
+    """The index is that of the last NaN, or else of the first greatest element."""
+    taps, members = _members(x, windows)
+    least, beyond = dt.limits(x.dtype)[0], math.prod(axis.length for axis in windows)
+    best = taps.fold(maximum, [where(inside, value, least) for value, inside, _ in members])
+    ranks = [
+        where(inside & isnan(value), -1 - place, where(inside & (value == best), place, beyond))
+        for value, inside, place in members
+    ]
+    rank = taps.fold(minimum, ranks)
+    return taps.result(best), taps.result(where(rank < 0, -1 - rank, rank))
+
+
+def _maximum_backward(g: Array, indices: Array, windows: _Windows) -> Array:
+    def share(taps: _Taps, chosen: list[Array]) -> Array:
+        return where(taps.read(indices, chosen) == _flat(taps.own, windows), taps.read(g, chosen), 0)
+
+    return _holders(g, windows, share)
+
+
+def _divisor(windows: _Windows, chosen: Sequence[Array], counts_padding: bool, override: int | None) -> Any:
+    spans = ((axis.length, *axis.span(window)) for axis, window in zip(windows, chosen, strict=True))
+    sizes = (stop - start if counts_padding else minimum(stop, n) - maximum(start, 0) for n, start, stop in spans)
+    return override or math.prod(sizes)
+
+
+def _average(x: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Result:
+    if x.dtype.kind != "f":
+        raise Unsupported("it averages integers.")
+    taps, members = _members(x, windows)
+    total = taps.fold(add, [where(inside, value, 0) for value, inside, _ in members])
+    return taps.result(total / _divisor(windows, taps.own, counts_padding, override))
+
+
+def _average_backward(g: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Array:
+    return _holders(g, windows, lambda taps, at: taps.read(g, at) / _divisor(windows, at, counts_padding, override))
+
+
+def _register(rank: int) -> None:
+    def sliding(x: Array, *settings: Any) -> _Windows:
+        size, stride, padding, dilation, rounds_up = settings
+        options = (views.as_tuple(option) for option in (size, stride or size, padding, dilation))
+        columns = zip(
+            x.shape[-rank:], *(option * rank if len(option) == 1 else option for option in options), strict=True
+        )
+        return [_Sliding(length, taps, step, pad, gap, rounds_up) for length, taps, step, pad, gap in columns]
+
+    def adaptive(x: Array, counts: Sequence[int]) -> _Windows:
+        if 0 in counts or 0 in x.extents[-rank:]:
+            raise Unsupported("it pools from or to an empty axis.")
+        return [_Adaptive(length, count) for length, count in zip(x.shape[-rank:], counts, strict=True)]
+
+    lowerings: dict[str, Callable[..., Result]] = {
+        "max_pool{}d_with_indices": lambda _, x, *options: _maximum(x, sliding(x, *options)),
+        "max_pool{}d_with_indices_backward": lambda _, g, x, *rest: _maximum_backward(
+            g, rest[5], sliding(x, *rest[:5])
+        ),
+        "adaptive_max_pool{}d": lambda _, x, counts: _maximum(x, adaptive(x, counts)),
+        "adaptive_max_pool{}d_backward": lambda _, g, x, at: _maximum_backward(g, at, adaptive(x, g.shape[-rank:])),
+        "avg_pool{}d": lambda _, x, *rest: _average(x, sliding(x, *rest[:3], 1, rest[3]), *rest[4:]),
+        "avg_pool{}d_backward": lambda _, g, x, *rest: _average_backward(
+            g, sliding(x, *rest[:3], 1, rest[3]), *rest[4:]
+        ),
+        "_adaptive_avg_pool{}d": lambda _, x, counts: _average(x, adaptive(x, counts)),
+        "_adaptive_avg_pool{}d_backward": lambda _, g, x: _average_backward(g, adaptive(x, g.shape[-rank:])),
+    }
+    for name, lowering in lowerings.items():
+        lowers(name.format(rank), widens=True)(lowering)
+
+
+_register(2)
+_register(3)

@@ -1,0 +1,133 @@
+"""Reductions, scans and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.ops import nn, scans, views
+from fusewright.ops import reductions as reduce
+from fusewright.ops.array import Array, normalize_axes
+from fusewright.ops.elementwise import exp, isinf, isnan, log, sqrt, where
+from fusewright.torch.lowering.registry import Op, Result, axes_of, lowers, operand
+from fusewright.torch.lowering.views import diagonal
+
+
+def _register(function: Callable[..., Any], *names: str) -> None:
+    """For an op that first converts its operand to the result's dtype."""
+
+    @lowers(*names)
+    def lowering(op: Op, x: Array, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Result:
+        return function(operand(x, op.dtype), axes_of(x, dims), keepdims=keepdim)
+
+
+_register(reduce.sum, "sum")
+_register(reduce.prod, "prod")
+_register(reduce.mean, "mean")
+_register(reduce.max, "amax", "max.default")
+_register(reduce.min, "amin", "min.default")
+_register(lambda x, axes, keepdims: reduce.sum(where(isnan(x), False, x), axes, keepdims=keepdims), "nansum")
+
+
+def _exact_axes(x: Array, dims: Any) -> tuple[int, ...]:
+    """For the ops to which an empty list means no axis."""
+    return normalize_axes(dims if x.ndim else None, x.ndim)
+
+
+lowers("all")(lambda _, x, dims=None, keepdim=False: reduce.all(x, _exact_axes(x, dims), keepdims=keepdim))
+lowers("any")(lambda _, x, dims=None, keepdim=False: reduce.any(x, _exact_axes(x, dims), keepdims=keepdim))
+lowers("count_nonzero")(lambda _, x, dims: reduce.count_nonzero(x, axes_of(x, dims)))
+lowers("trace")(lambda op, x: reduce.sum(operand(diagonal(op, x, 0, 0, 1), op.dtype)))
+lowers("argmax")(lambda _, x, dim, keepdim: reduce.argmax(x, dim if x.ndim else None, keepdims=keepdim))
+lowers("argmin")(lambda _, x, dim, keepdim: reduce.argmin(x, dim if x.ndim else None, keepdims=keepdim))
+
+
+@lowers("max.dim")
+def _greatest(_: Op, x: Array, dim: int, keepdim: bool) -> Result:
+    axis = dim if x.ndim else None
+    return reduce.max(x, axis, keepdims=keepdim), reduce.argmax(x, axis, keepdims=keepdim)
+
+
+@lowers("min.dim")
+def _least(_: Op, x: Array, dim: int, keepdim: bool) -> Result:
+    axis = dim if x.ndim else None
+    return reduce.min(x, axis, keepdims=keepdim), reduce.argmin(x, axis, keepdims=keepdim)
+
+
+@lowers("aminmax")
+def _extremes(_: Op, x: Array, *, dim: int | None = None, keepdim: bool) -> Result:
+    return [extreme(x, axes_of(x, dim), keepdims=keepdim) for extreme in (reduce.min, reduce.max)]
+
+
+@lowers("var_mean.correction", widens=True)
+def _moments(_: Op, x: Array, dims: Any, *, correction: Any = 1, keepdim: bool) -> Result:
+    axes = axes_of(x, dims)
+    return reduce.var(x, axes, correction=correction, keepdims=keepdim), reduce.mean(x, axes, keepdims=keepdim)
+
+
+@lowers("std_mean.correction", widens=True)
+def _deviation_and_mean(op: Op, x: Array, dims: Any, **options: Any) -> Result:
+    variance, mean = _moments(op, x, dims, **options)
+    return sqrt(variance), mean
+
+
+lowers("var.correction", widens=True)(lambda *args, **options: _moments(*args, **options)[0])
+lowers("std.correction", widens=True)(lambda *args, **options: _deviation_and_mean(*args, **options)[0])
+
+
+@lowers("logsumexp")
+def _logsumexp(op: Op, x: Array, dims: Any, keepdim: bool) -> Result:
+    x, axes = operand(x, op.dtype), axes_of(x, dims)
+    if 0 in x.extents:
+        return log(reduce.sum(x, axes, keepdims=keepdim))
+    peak = reduce.max(x, axes, keepdims=True)
+    peak = where(isinf(peak), 0, peak)
+    result = log(reduce.sum(exp(x - peak), axes, keepdims=True)) + peak
+    return result if keepdim else views.squeeze(result, axes)
+
+
+@lowers("linalg_vector_norm")
+def _norm(op: Op, x: Array, order: Any, dims: Any, keepdim: bool, *, dtype: Any = None) -> Result:
+    size, axes = abs(operand(x, op.dtype)), axes_of(x, dims)
+    if order == 0:
+        return reduce.count_nonzero(size, axes, keepdims=keepdim)
+    if abs(order) == math.inf:
+        return (reduce.max if order > 0 else reduce.min)(size, axes, keepdims=keepdim)
+    if order == 1 or reduce.count(size, axes) == 1:
+        return reduce.sum(size, axes, keepdims=keepdim)
+    total = reduce.sum(size**order, axes, keepdims=keepdim)
+    return sqrt(total) if order == 2 else total ** (1 / order)
+
+
+def _scan(function: Callable[..., Array], name: str) -> None:
+    @lowers(name)
+    def lowering(op: Op, x: Array, dim: int, *, dtype: Any = None) -> Result:
+        x = operand(x, op.dtype)
+        return function(x, dim) if x.ndim else x
+
+
+_scan(scans.cumulative_sum, "cumsum")
+_scan(scans.cumulative_prod, "cumprod")
+
+lowers("_softmax", widens=True)(lambda _, x, dim, __: nn.softmax(x, axes_of(x, dim)))
+lowers("_log_softmax", widens=True)(lambda _, x, dim, __: nn.log_softmax(x, axes_of(x, dim)))
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(op: Op, x: Array, dim: int, dtype: Any) -> Result:
+    """A row that is masked throughout gives zeros."""
+    x = operand(x, op.dtype)
+    if 0 in x.extents:
+        return x
+    return where(reduce.max(x, axes_of(x, dim), keepdims=True) == -math.inf, 0, nn.softmax(x, axes_of(x, dim)))
+
+
+@lowers("_softmax_backward_data", widens=True)
+def _softmax_backward(_: Op, g: Array, y: Array, dim: int, dtype: Any) -> Result:
+    return y * (g - reduce.sum(g * y, axes_of(g, dim), keepdims=True))
+
+
+@lowers("_log_softmax_backward_data", widens=True)
+def _log_softmax_backward(_: Op, g: Array, y: Array, dim: int, dtype: Any) -> Result:
+    return g - exp(y) * reduce.sum(g, axes_of(g, dim), keepdims=True)

@@ -1,0 +1,141 @@
+"""How a lowering is declared and called.
+
+It takes an `Op`, then the arguments in the order of ATen's schema, with traced arrays for tensors and with
+defaults filled in. Its results are rounded to eager's dtypes afterwards, so it may return wider ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+
+from fusewright.api.trees import map_leaves
+from fusewright.ir import dtypes as dt
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import FusewrightError
+from fusewright.ops import casts, number
+from fusewright.ops.array import Array, normalize_axes, normalize_axis
+from fusewright.ops.elementwise import where
+
+#: An array, or a sequence of them in which None stands for a result that was not asked for.
+Result: TypeAlias = Any
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: Arguments that only say what the result's facts say too.
+_PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit"})
+
+
+class Unsupported(FusewrightError):
+    """This use of an op is left to PyTorch. The message says why."""
+
+
+class Op(NamedTuple):
+    """What eager gives for one call."""
+
+    dtypes: tuple[DType | None, ...]
+    on_gpu: bool
+
+    @property
+    def dtype(self) -> DType:
+        return next(dtype for dtype in self.dtypes if dtype)
+
+
+#: By an overload's name, as in "aten.add.Tensor", or by the name of all of an op's overloads.
+_LOWERINGS: dict[str, Callable[..., Result]] = {}
+
+
+def lowers(*names: str, widens: bool = False) -> Callable[[F], F]:
+    """With `widens`, narrow floats arrive as float32."""
+
+    def register(function: F) -> F:
+        def widening(op: Op, *args: Any, **kwargs: Any) -> Result:
+            return function(op, *map_leaves(lambda x: casts.widen(x) if isinstance(x, Array) else x, args), **kwargs)
+
+        for name in names:
+            _LOWERINGS[name.replace("::", ".") if "::" in name else f"aten.{name}"] = widening if widens else function
+        return function
+
+    return register
+
+
+def elementwise(*names: str) -> Callable[[F], F]:
+    """For a function with no `Op`, whose tensors all arrive in the dtype that eager computes in."""
+
+    def register(function: F) -> F:
+        @lowers(*names)
+        def promoting(op: Op, *args: Any, **kwargs: Any) -> Result:
+            return function(*(operand(x, op.dtype) if isinstance(x, Array) else x for x in args), **kwargs)
+
+        return function
+
+    return register
+
+
+def find(target: Any) -> Callable[..., Result] | None:
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        return None
+    return _LOWERINGS.get(str(target)) or _LOWERINGS.get(str(target.overloadpacket))
+
+
+def lower(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array | None]:
+    function = find(target)
+    assert function is not None
+    positional, named = [], {}
+    for position, parameter in enumerate(target._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        if not parameter.kwarg_only:
+            positional.append(value)
+        elif parameter.name not in _PLACEMENT and value is not None:
+            named[parameter.name] = value
+    found = function(op, *positional, **named)
+    pairs = zip([found] if isinstance(found, Array) else found, op.dtypes, strict=True)
+    return [None if dtype is None else converted(value, dtype) for value, dtype in pairs]
+
+
+def converted(x: Any, dtype: DType) -> Array:
+    """An array or a Python number, cast as eager casts it."""
+    if number.is_number(x):
+        x = casts.convert(x, dt.int64 if number.is_integer(x) else dt.float64)
+    array: Array = x
+    if array.dtype.kind == "f" and dtype.kind in "iu" and dtype.bits < 32:  # these wrap instead of saturating
+        array = casts.convert(array, dt.int64)
+    result = casts.convert(array, dtype)
+    if array.dtype is dtype or dtype.kind != "f" or dtype.bits != 8:
+        return result
+    # Ours saturates. Whether eager's does depends on the format and on the version, so ask it.
+    wide, info = casts.convert(array, dt.float32), casts.finfo(dtype)
+    beyond = torch.tensor(2 * info.max, dtype=torch.float32, device="cpu").to(getattr(torch, dtype.name))
+    halfway = info.max + info.eps * 2 ** (int(info.max).bit_length() - 2)
+    overflows = abs(wide) > halfway if dtype is dt.float8_e4m3fn else abs(wide) >= halfway  # a tie goes to the even
+    bits = casts.bitcast(result, dt.uint8)
+    return casts.bitcast(where(overflows, bits & 0x80 | int(beyond.view(torch.uint8)), bits), dtype)
+
+
+def operand(x: Any, dtype: DType) -> Array:
+    """A tensor or a Python number, rounded to `dtype` and ready for arithmetic."""
+    if number.is_number(x) and not (dtype.kind in "iu" and dtype.bits < 64) and not dt.is_narrow(dtype):
+        return casts.convert(x, dtype)  # a bare constant, in which ops can see its value
+    return casts.widen(converted(x, dtype))
+
+
+def promoted(a: Any, b: Any) -> DType:
+    """PyTorch's result type, in which a 0-d tensor counts for less than one with axes."""
+
+    def example(x: Any) -> Any:
+        if isinstance(x, Array):
+            return torch.empty([1][: x.ndim], dtype=getattr(torch, x.dtype.name), device="meta")
+        return number.typical(x)
+
+    return dt.as_dtype(torch.result_type(example(a), example(b)))
+
+
+def axis_of(x: Array, dim: int) -> int:
+    """PyTorch lets a 0-d tensor be taken as one element along one axis."""
+    return normalize_axis(dim, max(x.ndim, 1))
+
+
+def axes_of(x: Array, dims: Any) -> tuple[int, ...]:
+    """The axes to reduce; naming none means all."""
+    return normalize_axes(None if not x.ndim or (isinstance(dims, list | tuple) and not dims) else dims, x.ndim)

@@ -1,0 +1,95 @@
+"""Small rewrites of FX graphs."""
+
+from __future__ import annotations
+
+import collections
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusewright.torch import operators
+from fusewright.torch.survey import Role, Survey, packet
+
+aten = torch.ops.aten
+
+
+def keep_unused(graph: fx.Graph) -> list[fx.Node]:
+    """In Dynamo's graph, give each unused result a user that AOTAutograd will not remove. Returns the new nodes."""
+    added = []
+    for node in list(graph.nodes):
+        value = node.meta.get("example_value")
+        if node.op.startswith("call") and not node.users and type(value) is FakeTensor and not value._version:
+            with graph.inserting_after(node):
+                added.append(graph.call_method("detach", (node,)))
+            with graph.inserting_after(added[-1]):
+                added.append(graph.call_function(operators.DISCARD, (added[-1],)))
+    return added
+
+
+def drop_discards(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=operators.DISCARD):
+        graph.erase_node(node)
+
+
+def drop_unused(graph: fx.Graph, survey: Survey) -> None:
+    """Remove what has no user and, as the survey found, cannot fail."""
+    for node in reversed(graph.nodes):
+        checks = node in survey.verdicts and survey.verdicts[node].checks
+        if not node.users and not checks and survey.roles[node] in (Role.KERNEL, Role.EITHER, Role.HOST):
+            graph.erase_node(node)
+
+
+def _seeds(graph: fx.Graph) -> list[fx.Node]:
+    masks = graph.find_nodes(op="call_function", target=operators.DROPOUT_MASK)
+    return list(dict.fromkeys(mask.args[1] for mask in masks if packet(mask.args[1]) is aten.randint))
+
+
+def save_seeds(graph: fx.Graph) -> None:
+    """A checkpointed dropout is recomputed from the seed that it had."""
+    for seed in _seeds(graph):
+        seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def merge_seeds(graph: fx.Graph) -> None:
+    """Draw all of a device's seeds where the first was drawn."""
+    by_device = collections.defaultdict(list)
+    for seed in _seeds(graph):
+        by_device[seed.meta["val"].device].append(seed)
+    for device, seeds in by_device.items():
+        with graph.inserting_before(min(seeds)):
+            drawn = graph.call_function(operators.draw_seeds, (len(seeds), device))
+        for position, seed in enumerate(seeds):
+            seed.target, seed.args, seed.kwargs = operator.getitem, (drawn, position), {}
+
+
+def _formula(expression: Any, symbols: list[Any]) -> Any:
+    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
+    return eval(source, {"math": math, "torch": torch})
+
+
+def sizes_from_inputs(graph: fx.Graph) -> None:
+    """Compute lengths from the graph's inputs, since asking a tensor for one would need it in memory."""
+    given: dict[Any, tuple[fx.Node, int | None]] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        lengths = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for axis, length in lengths:
+            if isinstance(length, torch.SymInt) and (axis is None or length.node.expr not in given):
+                given[length.node.expr] = node, axis
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        if packet(node) not in (aten.sym_size, aten.sym_numel) or node.args[0].op == "placeholder":
+            continue
+        if isinstance(value, torch.SymInt) and given.keys() >= value.node.expr.free_symbols:
+            symbols, args = sorted(value.node.expr.free_symbols, key=str), []
+            for source, axis in map(given.__getitem__, symbols):
+                with graph.inserting_before(node):
+                    args.append(source if axis is None else graph.call_function(aten.sym_size.int, (source, axis)))
+                args[-1].meta["val"] = source.meta["val"] if axis is None else source.meta["val"].shape[axis]
+            node.target, node.args, node.kwargs = _formula(value.node.expr, symbols), tuple(args), {}

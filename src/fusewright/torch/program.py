@@ -1,0 +1,243 @@
+"""An ATen graph as straight-line Python that calls our regions and PyTorch's ops."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fusewright.ir.errors import FusewrightError, ToolchainError
+from fusewright.plan import Plan
+from fusewright.runtime import cpu
+from fusewright.runtime.adapters.torch import StandIn
+from fusewright.runtime.executable import builder
+from fusewright.runtime.memory import Device
+from fusewright.torch import operators, passes
+from fusewright.torch.facts import Facts, leaves, mapped
+from fusewright.torch.placement import is_sourceless, place
+from fusewright.torch.region import Parameter, Recipe, Ref, Region, Step
+from fusewright.torch.survey import Role, Survey, aliases
+
+log = logging.getLogger("fusewright")
+
+
+class Fallback(NamedTuple):
+    """An op that runs in PyTorch, and why."""
+
+    op: str
+    reason: str
+
+
+class _Line(NamedTuple):
+    text: str
+    reads: Sequence[str]
+    sets: Sequence[str]
+
+
+class _Cut(NamedTuple):
+    """A group of nodes with the views that it fuses, and what it takes from outside."""
+
+    steps: list[fx.Node]
+    writes: list[fx.Node]
+    inputs: list[fx.Node]
+    device: Any
+
+
+def _cut(group: Sequence[fx.Node], survey: Survey) -> _Cut:
+    device, inside, inputs, waiting = survey.device(group[0]), set(group), set(), list(group)
+    while waiting:
+        for arg in waiting.pop().all_input_nodes:
+            fuses = survey.roles[arg] is Role.EITHER or is_sourceless(arg, survey)
+            if arg not in inside and fuses and survey.device(arg) == device:
+                inside.add(arg)
+                waiting.append(arg)
+            elif arg not in inside:
+                inputs.add(arg)
+    ordered = sorted(inside)
+    writes = [node for node in ordered if survey.roles[node] is Role.WRITE]
+    by_use = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg in inputs)
+    return _Cut([node for node in ordered if node not in writes], writes, list(by_use), device)
+
+
+def _name(target: Any) -> str:
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+class Program:
+    """Call `run` with a list of the graph's inputs, which it empties, so that each is freed at its last use.
+
+    With `is_inference`, no result is kept for a backward pass, so a written input can stand for its new value.
+    `dtypes` are those that some inputs really have, by name, as the forward program's own `dtypes` gives them.
+    """
+
+    def __init__(self, module: fx.GraphModule, is_inference: bool, dtypes: Mapping[str, Any]) -> None:
+        graph = module.graph
+        for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
+            rewrite(graph)
+        survey = Survey(graph, dtypes)
+        passes.drop_unused(graph, survey)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            writer = _Writer(module, survey, is_inference, pool)
+        for build in writer.builds.values():
+            build.result()
+        results = (node for node in graph.output_node().all_input_nodes if survey.roles[node] is Role.KERNEL)
+        self.dtypes = {node.name: survey.facts(node).dtype for node in results}
+        #: In running order.
+        self.parts: list[Plan | Fallback] = writer.parts
+        source, scope = writer.source(), writer.scope
+        log.debug("host code:\n%s", source)
+        exec(compile(source, "<fusewright graph>", "exec"), scope)
+        self.run: Callable[[list[Any]], Any] = scope["run"]
+        scope["run"]._boxed_call = True  # AOTAutograd's name for taking that list
+
+
+class _Writer:
+    """Constants reach the code through its scope, so no text of the user's does."""
+
+    def __init__(self, module: fx.GraphModule, survey: Survey, is_inference: bool, pool: ThreadPoolExecutor) -> None:
+        self._module, self._survey, self._is_inference, self._pool = module, survey, is_inference, pool
+        self.scope: dict[str, Any] = {}
+        self.parts: list[Plan | Fallback] = []
+        self.builds: dict[str, Future[bytes]] = {}
+        self._lines: list[_Line] = []
+        self._names: dict[fx.Node, str] = {}
+        graph = module.graph
+        given = [self._bind(node) for node in graph.find_nodes(op="placeholder")]
+        self._lines.append(_Line(f"[{', '.join(given)}] = args; args.clear()", (), given))
+        cuts = {gap: [_cut(group, survey) for group in groups] for gap, groups in place(graph, survey).items()}
+        theirs = [node for node in graph.nodes if survey.roles[node] is Role.TORCH]
+        output = graph.output_node()
+        self._stored = self._in_memory(
+            [arg for node in (*theirs, output) for arg in node.all_input_nodes]
+            + [arg for found in cuts.values() for cut in found for arg in cut.inputs]
+        )
+        for gap, node in enumerate([*theirs, None]):
+            for cut in cuts.get(gap, ()):
+                self._region(cut)
+            if node is not None:
+                self._call(node)
+        reads: list[str] = []
+        self._lines.append(_Line(f"return {self._text(output.args[0], reads)}", reads, ()))
+
+    def _in_memory(self, wanted: list[fx.Node]) -> set[fx.Node]:
+        """The nodes, and what the host makes them from."""
+        found = set(wanted)
+        while wanted:
+            node = wanted.pop()
+            if self._survey.roles[node] in (Role.EITHER, Role.HOST):
+                wanted += (arg for arg in node.all_input_nodes if arg not in found)
+                found.update(node.all_input_nodes)
+        return found
+
+    def _bind(self, node: fx.Node) -> str:
+        return self._names.setdefault(node, f"v{len(self._names)}")
+
+    def _constant(self, value: Any) -> str:
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def _text(self, value: Any, reads: list[str]) -> str:
+        if isinstance(value, fx.Node):
+            if value.op == "get_attr":
+                return self._constant(operator.attrgetter(value.target)(self._module))
+            if value not in self._names:
+                assert self._survey.roles[value] in (Role.EITHER, Role.HOST), f"{value} is needed too early"
+                self._call(value)
+            reads.append(self._names[value])
+            return reads[-1]
+        if not leaves(value, fx.Node):
+            return repr(value) if value is None or type(value) in (bool, int) else self._constant(value)
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{self._constant(k)}: {self._text(v, reads)}' for k, v in value.items())}}}"
+        items = "".join(f"{self._text(item, reads)}, " for item in value)
+        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+
+    def _call(self, node: fx.Node) -> None:
+        reads: list[str] = []
+        args = [self._text(arg, reads) for arg in node.args]
+        args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
+        call = f"{self._constant(operators.runnable(node.target))}({', '.join(args)})"
+        self._lines.append(_Line(f"{self._bind(node)} = {call}", reads, [self._names[node]]))
+        if node in self._survey.reasons:
+            self.parts.append(Fallback(_name(node.target), self._survey.reasons[node]))
+        for user in node.users:  # so that a tuple does not keep all its items alive
+            if user.target is operator.getitem and user in self._stored and len(user.all_input_nodes) == 1:
+                self._call(user)
+
+    def _parameter(self, node: fx.Node, device: Any) -> Parameter:
+        facts = self._survey.facts(node)
+        if not isinstance(facts, Facts):
+            return Parameter()
+        lengths = tuple(length if isinstance(length, int) else None for length in node.meta["val"].shape)
+        return Parameter(facts.dtype, lengths, facts.device != device)
+
+    def _region(self, cut: _Cut) -> None:
+        survey = self._survey
+        homes = {}  # of the new values that their users can find in the input that they are written to
+        for dest, value in (write.args[:2] for write in cut.writes):
+            is_returned = any(user.op == "output" for alias in aliases(value) for user in alias.users)
+            if value in cut.steps and survey.roles[value] is Role.KERNEL and (self._is_inference or not is_returned):
+                homes[value] = dest
+        made = (node for node in cut.steps if survey.roles[node] is Role.KERNEL and node not in self._names)
+        outputs = [node for node in made if node in self._stored and node not in homes]
+        checks = any(survey.verdicts[node].checks for node in cut.steps if node in survey.verdicts)
+        if not (outputs or cut.writes or checks):
+            return
+        refs = {node: Ref(position) for position, node in enumerate((*cut.inputs, *cut.steps))}
+        steps = [
+            Step(node.target, survey.verdicts[node].op if node in survey.verdicts else None, *arguments)
+            for node in cut.steps
+            for arguments in [mapped(refs.__getitem__, (node.args, node.kwargs), fx.Node)]
+        ]
+        parameters = [self._parameter(node, cut.device) for node in cut.inputs]
+        recipe = Recipe(
+            cut.device,
+            parameters,
+            steps,
+            [(refs[node], survey.facts(node).order) for node in outputs],
+            [(refs[write.args[0]], refs[write.args[1]]) for write in cut.writes],
+        )
+        reads: list[str] = []
+        args = [self._text(x, reads) + ".item()" * p.from_host for x, p in zip(cut.inputs, parameters, strict=True)]
+        call = f"{self._constant(self._planned(Region.of(recipe), cut))}({', '.join(args)})"
+        sets = list(map(self._bind, outputs))
+        self._lines.append(_Line(f"[{', '.join(sets)}] = {call}[:{len(sets)}]", reads, sets))
+        for node, dest in (*homes.items(), *((write, write.args[0]) for write in cut.writes)):
+            self._names[node] = self._names[dest]
+
+    def _planned(self, region: Region, cut: _Cut) -> Callable[..., Any]:
+        """Plans for the first call, and starts to compile."""
+        examples = [self._survey.facts(node) for node in cut.inputs]
+        for position, (facts, parameter) in enumerate(zip(examples, region.recipe.parameters, strict=True)):
+            if parameter.from_host:
+                examples[position] = 1.0 if facts.dtype.is_floating_point else 1
+            elif parameter.dtype is not None:
+                examples[position] = StandIn(position, *facts)
+        try:
+            plan = region.plan(*examples, *region.marker)
+        except ToolchainError:
+            raise
+        except FusewrightError as refusal:
+            work = (node for node in cut.steps if node in self._survey.verdicts)
+            self.parts += (Fallback(_name(node.target), f"planning failed: {refusal}") for node in work)
+            return region.run_eagerly
+        self.parts.append(plan)
+        device = Device(cut.device.type, cut.device.index or 0)
+        for code in (kernel._code for kernel in plan.kernels if device.kind == "cuda" or cpu.compiler()):
+            if code.source not in self.builds:
+                log.debug("kernel %s:\n%s", code.name, code.source)
+                self.builds[code.source] = self._pool.submit(builder(device), code)
+        return region.run
+
+    def source(self) -> str:
+        last = {name: line for line in self._lines for name in (*line.sets, *line.reads)}
+        body = []
+        for line in self._lines:
+            done = [name for name in dict.fromkeys((*line.reads, *line.sets)) if last[name] is line]
+            body.append(f"{line.text}; del {', '.join(done)}" if done and line is not self._lines[-1] else line.text)
+        return "\n    ".join(["def run(args):", *body])

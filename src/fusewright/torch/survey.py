@@ -1,0 +1,238 @@
+"""Who runs each node of an ATen graph: a kernel of ours, or PyTorch, and then why."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import Node, toposort
+from fusewright.ops.array import Array
+from fusewright.ops.trace import Trace
+from fusewright.torch import operators
+from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped
+from fusewright.torch.lowering import registry
+from fusewright.torch.lowering.creation import ALLOCATIONS
+from fusewright.torch.lowering.registry import Op, Unsupported
+from fusewright.torch.probe import probe, really
+
+aten = torch.ops.aten
+_UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+#: These see a tensor's memory and not only its elements.
+_NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
+
+
+class Role(enum.Enum):
+    GIVEN = enum.auto()  # an input or a constant
+    KERNEL = enum.auto()
+    WRITE = enum.auto()  # a copy into an input
+    EITHER = enum.auto()  # a view or an allocation: part of each kernel that reads it, and a tensor for anyone else
+    HOST = enum.auto()  # Python on numbers and tuples, run when it is needed
+    TORCH = enum.auto()  # run by PyTorch, in the graph's order
+
+
+class _Verdict(NamedTuple):
+    op: Op
+    results: list[Facts | None]
+    checks: bool  # whether some values are errors
+
+
+def packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _shares_memory(target: Any) -> bool:
+    return bool(getattr(target, "is_view", False)) or getattr(target, "overloadpacket", None) in _UNMARKED_VIEWS
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether it shares the memory of its first argument."""
+    return is_view(node.args[0]) if node.target is operator.getitem else _shares_memory(node.target)
+
+
+def aliases(node: fx.Node) -> Iterator[fx.Node]:
+    """The node and its views."""
+    waiting = [node]
+    while waiting:
+        yield (alias := waiting.pop())
+        waiting += (user for user in alias.users if is_view(user) and user.args[0] is alias)
+
+
+def _try_lowering(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[Any]) -> bool:
+    """Raises Unsupported unless it gives the traced shapes. Returns whether it checks values."""
+    count = itertools.count()
+
+    def array(facts: Facts) -> Array:
+        return Array(Node("input", (), facts.shape, dt.as_dtype(facts.dtype), next(count)))
+
+    with Trace().active():
+        try:
+            results = registry.lower(target, op, mapped(array, args, Facts), mapped(array, kwargs, Facts))
+        except Unsupported:
+            raise
+        except (FusewrightError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise Unsupported(f"fusewright does not take these arguments: {error}") from None
+        if [x and x.shape for x in traced] != [None if x is None else x.extents for x in results]:
+            raise Unsupported("fusewright would give another shape than tracing did.")
+        return any(node.op == "check" for node in toposort(x.node for x in results if x is not None))
+
+
+class Survey:
+    def __init__(self, graph: fx.Graph, dtypes: Mapping[str, Any]) -> None:
+        self.roles: dict[fx.Node, Role] = {}
+        self.reasons: dict[fx.Node, str] = {}  # for the nodes that cost PyTorch any work
+        self.verdicts: dict[fx.Node, _Verdict] = {}
+        self._facts: dict[fx.Node, Any] = {}  # eager's, which need not be the traced ones
+        self._known: dict[str, _Verdict | Unsupported] = {}
+        for node in graph.nodes:
+            try:
+                if node.op == "placeholder" and node.name in dtypes:
+                    self._facts[node] = self.facts(node)._replace(dtype=dtypes[node.name])
+                self.roles[node] = self._role(node)
+            except Unsupported as refusal:
+                self.roles[node] = Role.TORCH
+                if not _is_free(node):
+                    self.reasons[node] = str(refusal)
+
+    def facts(self, node: fx.Node) -> Any:
+        """A tensor's facts, a number, or a list of them."""
+        if node not in self._facts:
+            if "val" not in node.meta:
+                raise Unsupported("tracing says nothing of one of its operands.")
+            self._facts[node] = mapped(facts_of, mapped(hint, node.meta["val"], SYMBOLIC), torch.Tensor)
+        return self._facts[node]
+
+    def device(self, node: fx.Node) -> Any:
+        return next((facts.device for facts in leaves(self.facts(node), Facts)), None)
+
+    def _role(self, node: fx.Node) -> Role:
+        if node.op != "call_function":
+            return Role.GIVEN
+        if node.target is operator.getitem:
+            whole, position = node.args
+            if whole not in self.verdicts:
+                return Role.HOST
+            self._facts[node] = self._facts[whole][position]
+            return self.roles[whole]
+        if _is_arithmetic(node):
+            return Role.HOST
+        if node.target is aten.copy_.default and self._can_write(node):
+            return Role.WRITE
+        if registry.find(node.target) is None:
+            raise Unsupported(_why_missing(node))
+        is_either = is_view(node) or packet(node).__name__ in ALLOCATIONS
+        verdict = self._verdict(node, is_either)
+        if not is_either and self._shows_memory(node, verdict):
+            raise Unsupported("its result's memory has gaps or an offset, which its users can see.")
+        self.verdicts[node] = verdict
+        self._facts[node] = verdict.results if isinstance(node.meta["val"], list | tuple) else verdict.results[0]
+        return Role.EITHER if is_either else Role.KERNEL
+
+    def _verdict(self, node: fx.Node, is_either: bool) -> _Verdict:
+        args, kwargs = (mapped(self.facts, part, fx.Node) for part in (node.args, node.kwargs))
+        traced = self.facts(node)
+        if isinstance(traced, list):
+            used = {user.args[1] for user in node.users}
+            traced = [facts if position in used or is_either else None for position, facts in enumerate(traced)]
+        else:
+            traced = [traced]
+        key = repr((node.target, args, kwargs, traced))
+        if key not in self._known:
+            try:
+                self._known[key] = _judge(node.target, args, kwargs, traced, is_either)
+            except Unsupported as refusal:
+                self._known[key] = refusal
+        verdict = self._known[key]
+        if isinstance(verdict, Unsupported):
+            raise verdict
+        return verdict
+
+    def _shows_memory(self, node: fx.Node, verdict: _Verdict) -> bool:
+        if all(facts.is_dense for facts in leaves(verdict.results, Facts)):
+            return False
+        users = (user for alias in aliases(node) for user in alias.users)
+        return any(user.op == "output" or packet(user) in _NEEDS_STRIDES for user in users)
+
+    def _can_write(self, node: fx.Node) -> bool:
+        """Whether a kernel can do the copy, after all that read the old value."""
+        dest, value = node.args[:2]
+        old, new = self.facts(dest), self.facts(value)
+        readers = (user for alias in aliases(dest) for user in alias.users if user in self.verdicts)
+        return (
+            dest.op == "placeholder"
+            and (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
+            and all(stride or length < 2 for length, stride in zip(old.shape, old.strides, strict=True))
+            and all(self.device(reader) == old.device for reader in readers)
+            and all(user.op == "output" or user <= node for alias in aliases(dest) for user in alias.users)
+            and not any(mutates(user) for alias in aliases(dest) for user in alias.users if user is not node)
+        )
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _dtypes(results: Sequence[Facts | None]) -> tuple[dt.DType | None, ...]:
+    return tuple(None if facts is None else dt.as_dtype(facts.dtype) for facts in results)
+
+
+def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_either: bool) -> _Verdict:
+    devices = {facts.device for facts in leaves(traced, Facts)}
+    devices |= {facts.device for facts in leaves((args, kwargs), Facts) if facts.shape or facts.device.type != "cpu"}
+    if len(devices) != 1 or kwargs.get("pin_memory") or not any(traced):
+        raise Unsupported("it moves data between devices, or has no result.")
+    op = Op(_dtypes(traced), devices.pop().type == "cuda")
+    checks = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
+    if _shares_memory(target):
+        results = _viewed(target, args, traced)
+    elif is_either or target.namespace != "aten":  # eager has no such op, and so no opinion
+        results = traced
+    else:
+        results = probe(target, args, kwargs, traced)
+    if [x and x.shape for x in results] != [x and x.shape for x in traced]:
+        raise Unsupported("eager gives another shape than tracing did.")
+    return _Verdict(op._replace(dtypes=_dtypes(results)), results, checks)
+
+
+def _viewed(target: Any, args: Any, traced: list[Facts | None]) -> list[Facts | None]:
+    """A view's strides follow from those that eager gives its base."""
+    base, *rest = args
+    with really(), contextlib.suppress(RuntimeError):
+        memory = torch.empty(0, dtype=base.dtype, device="meta").as_strided(base.shape, base.strides, base.offset)
+        views = leaves(operators.runnable(target)(memory, *rest), torch.Tensor)
+        return [Facts(x.dtype, tuple(x.shape), x.stride(), base.device, x.storage_offset()) for x in views]
+    return [x and x._replace(dtype=base.dtype) for x in traced]
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    values = (x.meta.get("val") for x in (node, *node.all_input_nodes))
+    return not isinstance(node.target, torch._ops.OperatorBase) and all(
+        isinstance(value, (*SYMBOLIC, int, float)) for value in values
+    )
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Whether it launches nothing worth a mention."""
+    asks = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+    asserts = packet(node) in (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+    allocates = getattr(packet(node), "__name__", "") in ALLOCATIONS
+    return asks or asserts or allocates or is_view(node) or node.target in (operators.draw_seeds, operators.DISCARD)
+
+
+def _why_missing(node: fx.Node) -> str:
+    namespace = getattr(node.target, "namespace", "")
+    if "c10d" in namespace or namespace == "_dtensor":
+        return "it is a collective."
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in node.name:
+        return "it draws PyTorch's own random numbers."
+    if isinstance(node.target, torch._ops.OpOverload) and namespace not in ("aten", "prims"):
+        return "it is a custom op."
+    return "fusewright has no kernel for it."
