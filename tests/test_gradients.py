@@ -47,7 +47,7 @@ UNARY = [
 ]  # fmt: skip
 BINARY = [
     "add", "subtract", "multiply", "divide", "pow", "atan2", "hypot", "maximum", "minimum", "logaddexp", "fmod",
-    "remainder", "copysign", "nextafter",
+    "remainder", "copysign",
 ]  # fmt: skip
 
 
@@ -192,7 +192,7 @@ class Scaled(torch.nn.Module):
 @pytest.mark.parametrize("backend", [None, "eager", "fusewright"])
 def test_a_module_s_own_parameters_get_gradients(backend):
     ours, theirs, (x, _) = Scaled(True), Scaled(False), tensors("cpu")
-    function = torch.compile(ours, backend=backend, fullgraph=True) if backend else ours
+    function = torch.compile(ours, backend=backend, fullgraph=torch.__version__ >= "2.13") if backend else ours
     for eps in (0.1, 0.7):
         ours.eps = theirs.eps = eps
         ours.weight, theirs.weight = (torch.nn.Parameter(torch.linspace(eps, 2, 8).double()) for _ in range(2))

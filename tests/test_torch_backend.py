@@ -199,10 +199,11 @@ def test_control_flow_and_an_op_that_writes(randn):
 
 def test_autocast(randn, hardware):
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8)).to(hardware)
+    names = list(model.state_dict())
 
     def function(x, *parameters):
         with torch.autocast(hardware, torch.bfloat16):
-            y = torch.func.functional_call(model, dict(zip(model.state_dict(), parameters, strict=True)), x)
+            y = torch.func.functional_call(model, dict(zip(names, parameters, strict=True)), x)
             return y, F.cross_entropy(y, torch.arange(8, device=hardware))
 
     agrees(function, randn(8, 16), *model.parameters(), theirs={"addmm", "mm"}, tolerance=TOLERANCE[torch.bfloat16])

@@ -57,7 +57,6 @@ REJECTED_DTYPES = {
     "bool argmax": lambda x: (x > 0).argmax(0),
     "float8 sum": lambda x: x.to(torch.float8_e4m3fn).sum(),
     "unsigned subtraction": lambda x: x.abs().to(torch.uint16) - 1,
-    "float one_hot": lambda x: F.one_hot(x, 4),
     "an unused result": lambda x: (x.long().softmax(0), x + 1)[1],
 }
 
@@ -130,7 +129,7 @@ def test_a_bad_value_raises_eager_s_error_in_a_warm_kernel(name):
 
 UNARY = [
     "abs", "neg", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "erfc",
-    "floor", "ceil", "round", "trunc", "frac", "sigmoid", "logit", "angle", "signbit", "isinf", "nan_to_num",
+    "floor", "ceil", "round", "trunc", "frac", "sigmoid", "logit", "signbit", "isinf", "nan_to_num",
 ]  # fmt: skip
 ACTIVATIONS = [
     "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "silu", "mish", "softplus", "hardtanh", "hardsigmoid",

@@ -60,7 +60,7 @@ def assert_alike(got, want, tolerance=None):
         return
     assert got.keys() == want.keys()
     for name in want:
-        assert facts(got[name], got) == facts(want[name], want), name
+        assert facts(got[name], got) == facts(want[name], want), (name, facts(got[name], got), facts(want[name], want))
         mine, theirs = got[name].detach(), want[name].detach()
         relative = TOLERANCE.get(theirs.dtype.to_real(), 0) if tolerance is None else tolerance
         if theirs.is_floating_point() and theirs.numel():

@@ -26,6 +26,7 @@ from fusewright.ir.guards import BUILTINS
 from fusewright.runtime.adapters.torch import StandIn
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_PASSES_OBJECTS = torch.__version__ >= "2.13"
 
 
 @dataclasses.dataclass
@@ -133,8 +134,10 @@ def _literal(value: Any) -> Any:
     """A result's form, packed as arguments are."""
     children = trees.items(value)
     parts = tuple(_literal(child) for _, child in children or ())
-    if value is Slot.ARRAY or isinstance(value, dict):
-        return ("tensor", None, ()) if children is None else ("dict", tuple(value), parts)
+    if value is Slot.ARRAY:
+        return "tensor", None, ()
+    if isinstance(value, dict):
+        return "dict", tuple(value), parts
     held = value if children is None else type(value)
     setattr(_Held, name := f"object{id(held)}", held)
     return "held constant" if children is None else "held sequence", name, parts
@@ -171,9 +174,17 @@ def _fixed(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, _NUMBERS) else value
 
 
+@torch.compiler.disable(reason="Dynamo passes on static objects, such as a method's, from torch 2.13 on.")  # type: ignore[untyped-decorator]
+def _outside_the_graph(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = dict(enumerate(args)) | kwargs
     static = [_fixed(value) for place, value in given.items() if place in function._static]
+    are_plain = all(value is None or isinstance(value, (*_NUMBERS, str, tuple)) for value in static)
+    if not (are_plain or _PASSES_OBJECTS) and torch.compiler.is_dynamo_compiling():
+        return _outside_the_graph(function, args, kwargs)
     tensors: list[Any] = []
     numbers: list[Any] = []
     packed = _packed({place: None if place in function._static else x for place, x in given.items()}, tensors, numbers)

@@ -45,6 +45,7 @@ class Function(Wrapper):
 
     #: Whether a framework may record or trace a call.
     _defers = True
+    _as_method: Function | None = None
     _by_identity: ClassVar[weakref.WeakValueDictionary[str, Function]] = weakref.WeakValueDictionary()
 
     def __init__(
@@ -114,15 +115,14 @@ class Function(Wrapper):
         return name if is_global else (Function, (self.__wrapped__, self._static_names, self._by_hand, self._backward))
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._as_method  # noqa: B018 (made now, since Dynamo could not trace that)
+        self._bound()  # now, since Dynamo could not trace that
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self._as_method, instance)
+        return self if instance is None else _Method(self._as_method or self._bound(), instance)
 
-    @functools.cached_property
-    def _as_method(self) -> Function:
+    def _bound(self) -> Function:
         """The object that a method is called on is static."""
-        method = Function(self.__wrapped__, (), self._by_hand, self._backward)
+        method = self._as_method = Function(self.__wrapped__, (), self._by_hand, self._backward)
         method._static = self._static | {0}
         return method
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from fusewright.ir.errors import ArgumentError
@@ -84,15 +85,19 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     doubts = rehearse(module.graph)
     added = passes.keep_unused(module.graph)
     module.recompile()
+    # Random ops that are recomputed would otherwise get a generator of their own on a GPU.
+    own_generator = {"graphsafe_rng_functionalization": False} if options.eager_random else {}
     try:
-        compiled = aot_autograd(
+        compile_ahead = aot_autograd(
             fw_compiler=functools.partial(compiler, "forward"),
             bw_compiler=functools.partial(compiler, "backward"),
             inference_compiler=functools.partial(compiler, "inference"),
             partition_fn=_partition,
             decompositions=decompositions(options.eager_random),
             keep_inference_input_mutations=True,
-        )(module, inputs)
+        )
+        with functorch_config.patch(own_generator):
+            compiled = compile_ahead(module, inputs)
     except Exception as error:
         if started or isinstance(error, RestartAnalysis):
             raise

@@ -18,7 +18,7 @@ from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.torch import operators
-from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped
+from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped, packed
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.creation import ALLOCATIONS
 from fusewright.torch.lowering.registry import Op, Unsupported
@@ -130,10 +130,13 @@ class Survey:
             raise Unsupported(_why_missing(node))
         is_either = is_view(node) or packet(node).__name__ in ALLOCATIONS
         verdict = self._verdict(node, is_either)
-        if not is_either and self._shows_memory(node, verdict):
+        if not is_either and not all(x.is_dense for x in leaves(verdict.results, Facts)) and _shows_memory(node):
             raise Unsupported("its result's memory has gaps or an offset, which its users can see.")
         self.verdicts[node] = verdict
         self._facts[node] = verdict.results if isinstance(node.meta["val"], list | tuple) else verdict.results[0]
+        if not is_either and _was_in_place(node):
+            old, new = self.facts(node.args[0]), self._facts[node]
+            self._facts[node] = new._replace(strides=packed(new.shape, old.order)) if old.shape == new.shape else new
         return Role.EITHER if is_either else Role.KERNEL
 
     def _verdict(self, node: fx.Node, is_either: bool) -> _Verdict:
@@ -155,12 +158,6 @@ class Survey:
             raise verdict
         return verdict
 
-    def _shows_memory(self, node: fx.Node, verdict: _Verdict) -> bool:
-        if all(facts.is_dense for facts in leaves(verdict.results, Facts)):
-            return False
-        users = (user for alias in aliases(node) for user in alias.users)
-        return any(user.op == "output" or packet(user) in _NEEDS_STRIDES for user in users)
-
     def _can_write(self, node: fx.Node) -> bool:
         """Whether a kernel can do the copy, after all that read the old value."""
         dest, value = node.args[:2]
@@ -178,6 +175,27 @@ class Survey:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _was_in_place(node: fx.Node) -> bool:
+    """Whether AOTAutograd made it of an op that wrote into its first argument, and so kept that one's layout."""
+    _, source = (node.meta.get("source_fn_stack") or [(None, None)])[-1]
+    name = str(getattr(source, "__name__", source)).partition(".")[0]
+    return name == f"{packet(node).__name__}_" and isinstance(node.meta["val"], torch.Tensor)
+
+
+def _shows_memory(node: fx.Node) -> bool:
+    """Whether anyone can see its strides, directly or in a result that keeps them."""
+    waiting, seen = [node], set()
+    while waiting:
+        for user in (user for alias in aliases(waiting.pop()) for user in alias.users if user not in seen):
+            if user.op == "output" or packet(user) in _NEEDS_STRIDES:
+                return True
+            seen.add(user)
+            with contextlib.suppress(Unsupported):
+                results = map(facts_of, leaves(user.meta.get("val"), torch.Tensor))
+                waiting += [user] * (not is_view(user) and not mutates(user) and not all(x.is_dense for x in results))
+    return False
 
 
 def _dtypes(results: Sequence[Facts | None]) -> tuple[dt.DType | None, ...]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, nn, views
 from fusewright.ops.array import Array
@@ -12,6 +14,14 @@ from fusewright.ops.elementwise import clip, erf, exp, expm1, fma, isnan, log1p,
 from fusewright.ops.random import random_bits
 from fusewright.torch.lowering.pointwise import clamp
 from fusewright.torch.lowering.registry import Op, Result, axis_of, elementwise, lowers, operand
+
+#: Eager uses this float32 in float64 too.
+_SIXTH = float(np.float32(1 / 6))
+
+
+def _sixth(op: Op, x: Array) -> Result:
+    return x * _SIXTH if op.on_gpu else x / 6
+
 
 lowers("relu")(lambda op, x: clamp(op, x, 0, None))
 lowers("hardtanh")(clamp)
@@ -22,9 +32,9 @@ elementwise("_prelu_kernel")(lambda x, slope: where(x > 0, x, x * slope))
 elementwise("_prelu_kernel_backward")(lambda g, x, slope: (where(x > 0, g, g * slope), where(x > 0, 0, g * x)))
 elementwise("sigmoid_backward")(lambda g, y: g * (1 - y) * y)
 elementwise("tanh_backward")(lambda g, y: g * fma(-y, y, 1))
-elementwise("hardsigmoid")(lambda x: clip(x + 3, 0, 6) / 6)
-elementwise("hardsigmoid_backward")(lambda g, x: where((x > -3) & (x < 3), g * (1 / 6), 0))
-elementwise("hardswish")(lambda x: x * clip(x + 3, 0, 6) / 6)
+lowers("hardsigmoid", widens=True)(lambda op, x: _sixth(op, clip(x + 3, 0, 6)))
+elementwise("hardsigmoid_backward")(lambda g, x: where((x > -3) & (x < 3), g * _SIXTH, 0))
+lowers("hardswish", widens=True)(lambda op, x: _sixth(op, x * clip(x + 3, 0, 6)))
 elementwise("hardswish_backward")(lambda g, x: where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)))
 elementwise("gelu")(nn.gelu)
 elementwise("silu")(nn.silu)

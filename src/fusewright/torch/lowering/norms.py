@@ -27,7 +27,8 @@ def _last_axes(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @lowers("native_layer_norm", widens=True)
-def _layer_norm(_: Op, x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Result:
+def _layer_norm(op: Op, x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Result:
+    bias = zeros(()) if bias is None and not op.on_gpu else bias  # which leaves no -0.0 there
     y, mean, inverse = nn.normalize(x, _last_axes(x, shape), weight, bias, eps, center=True)
     return y, zeros(inverse.extents) if 0 in x.extents else mean, inverse
 

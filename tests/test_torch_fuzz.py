@@ -1,0 +1,70 @@
+"""Random programs of views, writes and ops, some of them left to PyTorch, against eager."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_support import assert_alike, compiled, observe
+
+pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore::UserWarning")]
+
+# Every value is 4 by 4, so that any may meet any other.
+VIEWS = [
+    "{a}.T",
+    "{a}[:]",
+    "{a}[None].squeeze(0)",
+    "{a}.unsqueeze(1).select(1, 0)",
+    "{a}.detach()",
+    "{a}[1].expand(4, 4)",
+]
+MAKERS = [
+    "{a} + {b}", "{a} * 0.5", "{a}.sin() - {b}[1]", "{a}.clone()", "{a}.contiguous()", "{a}.softmax({d})",
+    "{a} - {b}.mean({d}, True)", "{a}.cumsum({d})", "torch.cat([{a}[:1], {b}[1:]]).flip({d})", "{a}[i]",
+    "{a}.reshape(2, 8).T.reshape(4, 4)", "torch.zeros_like({a})", "torch.where({a} > {b}, {a}, 0.25)",
+    "F.layer_norm({a}, [4], {b}[0], eps=0.1)", "F.pad({a}[1:, ::2], (1, 1, 0, 1))", "{a}.roll(1, {d})",
+    "({a} @ {b}).tanh()", "{a}.mm({b}) / 4", "torch.linalg.matrix_exp({a}.tanh() / 4)", "{a}.float().double()",
+    "{a}.index_select({d}, i)", "{a}.clone().slice_scatter({b}[:2], 0, 1, 3)", "torch.full((4, 4), 2.0, dtype=x0.dtype, device=i.device)",
+]  # fmt: skip
+WRITES = [
+    "{a}.add_({b} * 0.5)", "{a}.mul_(0.75)", "{a}.copy_({b}.clone())", "{a}[1] = {b}[:, 2] + 1", "{a}[i[:2]] = {b}[2:] * 2",
+    "{a}[:, 1:3].zero_()", "{a}[::2].sub_({b}.sum(0))", "{a}.diagonal().fill_(3)", "{a}.index_copy_({d}, i, {b} + 1)",
+    "{a}[2:, i[:1]] = 0.5", "{a}.tanh_()", "{a}.copy_({a}.mm({b}).sin())", "{a}.masked_fill_({b} > 0, -1.0)",
+]  # fmt: skip
+
+
+def program(rng, writes):
+    names, lines, fixed = ["x0", "x1", "x2"], [], set()
+    for _ in range(rng.randint(4, 14)):
+        form = rng.choice(rng.choices([VIEWS, MAKERS, WRITES], [2, 5, 4 * writes])[0])
+        a = rng.choice([name for name in names if name not in fixed] if form in WRITES else names)
+        lines.append(form.format(a=a, b=rng.choice(names), d=rng.randint(0, 1)))
+        if form not in WRITES:
+            names.append(f"x{len(names)}")
+            lines[-1] = f"{names[-1]} = {lines[-1]}"
+            if "expand" in form or (a in fixed and (form in VIEWS or "contiguous" in form)):
+                fixed.add(names[-1])
+    results = ", ".join(dict.fromkeys([names[-1], *rng.sample(names, 2)]))
+    return "\n    ".join(["def function(x0, x1, x2, i):", *lines, f"return {results}"])
+
+
+def test_random_programs(hardware, request, fresh_torch):
+    first = request.config.getoption("--fuzz-seed") * 100_000
+    for seed in range(first, first + request.config.getoption("--examples") // 2):
+        rng, scope = random.Random(seed), {"torch": torch, "F": F}
+        exec(source := program(rng, writes=seed % 4 != 0), scope)
+        torch.manual_seed(seed)
+        x0, x1, x2 = (torch.randn(shape, device=hardware).double() for shape in [(4, 4), (4, 4), (9, 5)])
+        args = [x0.requires_grad_(seed % 4 == 0), x1.T, x2[1::2, :4], torch.randperm(4, device=hardware)]
+        if seed % 4 == 1:  # a gradient flows into what is written
+            exec(source := source.replace("):", ", w):\n    x2 = x2 * w", 1), scope)
+            args.append(torch.randn(4, device=hardware).double().requires_grad_())
+        want, function = observe(scope["function"], args), scope["function"]
+        if isinstance(want, Exception):  # it overwrote what its backward needs
+            continue
+        torch.compiler.reset()
+        try:
+            assert_alike(observe(compiled(function, fullgraph=True, dynamic=seed % 5 == 0)[0], args), want, 1e-6)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}:\n{source}") from error
+    fresh_torch[:] = [warning for warning in fresh_torch if "whole graph" not in warning[0]]  # AOTAutograd's limit
