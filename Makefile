@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test lint fuzz sanitize
+.PHONY: demo test lint fuzz sanitize opinfo pretrained
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
@@ -19,9 +19,17 @@ lint: .venv/ready
 # Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
 fuzz: .venv/ready
-	.venv/bin/pytest -n auto tests/test_fuzz.py -k programs --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_torch_fuzz.py -k programs --examples 1000 --fuzz-seed $(SEED)
 	.venv/bin/python tests/schedules.py emulator cpu --accepted 5000 --seed $(SEED)
 	$(if $(CUDA),.venv/bin/python tests/schedules.py cuda --accepted 1000 --seed $(SEED))
+
+# The torch.compile back end against eager. Stop the first at any time, and it goes on from there.
+DEVICE ?= cpu
+opinfo: .venv/ready
+	.venv/bin/python tests/opinfo.py .opinfo-$(DEVICE).jsonl --device $(DEVICE)
+
+pretrained: .venv/ready
+	.venv/bin/pytest -s tests/test_torch_models.py --pretrained
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: .venv/ready

@@ -140,6 +140,28 @@ def test_a_saved_value_outlives_a_later_write_to_the_input(randn):
     assert_alike(observe(lambda *args: twice(ours, *args), args), observe(lambda *args: twice(function, *args), args))
 
 
+def test_a_later_backward_pass_may_retain_its_graph(randn):
+    ours, x = torch.compile(lambda x: (x @ x).tanh().sum(), backend="fusewright"), randn(4, 4, grad=True)
+    (want,) = torch.autograd.grad(ours(x), x)
+    y = ours(x)
+    for retains in (True, False):
+        assert torch.equal(torch.autograd.grad(y, x, retain_graph=retains)[0], want)
+
+
+def test_an_update_in_place_keeps_its_layout(randn):
+    agrees(lambda x, mask: (x * 2).masked_fill_(mask > 0, 1.0).exp(), randn(5, 6).T, randn(6, 5))
+
+
+def test_a_number_that_eager_rejects_only_in_a_later_call():
+    def function(x, value):
+        return x.masked_fill(x > 1, value)
+
+    ours = compiled(function, dynamic=True)[0]
+    for value in (5, 300, 7):
+        args = [torch.arange(4, dtype=torch.int8), value]
+        assert_alike(observe(ours, args), observe(function, args))
+
+
 def test_results_have_eager_s_strides(randn):
     def function(x, y):
         return x + y, y + x, x.sum(1), x.softmax(1), x.clone(), torch.cat([x, x], 1), x[:, :, ::2] * 2, x.amax(0)
@@ -195,6 +217,18 @@ def test_control_flow_and_an_op_that_writes(randn):
         return before + torch.cond(y.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), [x * 3])
 
     agrees(function, randn(5), randn(3), theirs=None)
+
+
+def test_a_backward_pass_is_outside_autocast(randn, hardware):
+    def function(x):
+        with torch.autocast(hardware, enabled=False):
+            return x @ x
+
+    def inside(function):
+        return torch.autocast(hardware, torch.bfloat16)(function)
+
+    args = [randn(16, 16, grad=True)]
+    assert_alike(observe(inside(compiled(function)[0]), args), observe(inside(function), args))
 
 
 def test_autocast(randn, hardware):

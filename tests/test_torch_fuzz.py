@@ -24,10 +24,12 @@ MAKERS = [
     "{a}.reshape(2, 8).T.reshape(4, 4)", "torch.zeros_like({a})", "torch.where({a} > {b}, {a}, 0.25)",
     "F.layer_norm({a}, [4], {b}[0], eps=0.1)", "F.pad({a}[1:, ::2], (1, 1, 0, 1))", "{a}.roll(1, {d})",
     "({a} @ {b}).tanh()", "{a}.mm({b}) / 4", "torch.linalg.matrix_exp({a}.tanh() / 4)", "{a}.float().double()",
-    "{a}.index_select({d}, i)", "{a}.clone().slice_scatter({b}[:2], 0, 1, 3)", "torch.full((4, 4), 2.0, dtype=x0.dtype, device=i.device)",
+    "{a}.index_select({d}, i)", "{a}.clone().slice_scatter({b}[:2], 0, 1, 3)",
+    "torch.full((4, 4), 2.0, dtype=x0.dtype, device=i.device)",
 ]  # fmt: skip
 WRITES = [
-    "{a}.add_({b} * 0.5)", "{a}.mul_(0.75)", "{a}.copy_({b}.clone())", "{a}[1] = {b}[:, 2] + 1", "{a}[i[:2]] = {b}[2:] * 2",
+    "{a}.add_({b} * 0.5)", "{a}.mul_(0.75)", "{a}.copy_({b}.clone())", "{a}[1] = {b}[:, 2] + 1",
+    "{a}[i[:2]] = {b}[2:] * 2", "{a}.relu_()",
     "{a}[:, 1:3].zero_()", "{a}[::2].sub_({b}.sum(0))", "{a}.diagonal().fill_(3)", "{a}.index_copy_({d}, i, {b} + 1)",
     "{a}[2:, i[:1]] = 0.5", "{a}.tanh_()", "{a}.copy_({a}.mm({b}).sin())", "{a}.masked_fill_({b} > 0, -1.0)",
 ]  # fmt: skip

@@ -68,7 +68,8 @@ class Function(Wrapper):
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling() and self._defers:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling() and self._defers:
             return _for_framework(self, args, kwargs, traces=True)
         if ACTIVE.get() is not None:
             return self._inlined(*args, **kwargs)
@@ -104,7 +105,8 @@ class Function(Wrapper):
 
     def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Binding, list[Loan], list[Any]]:
         """A call's binding, with all its arrays and its numbers. Its tensors may require grad."""
-        with sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext():
+        torch = sys.modules.get("torch")
+        with contextlib.nullcontext() if torch is None else torch.no_grad():
             key, loans, numbers = self._scan(args, kwargs)
             return *self._find(key, loans, numbers, args, kwargs), numbers
 

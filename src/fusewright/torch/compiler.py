@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
@@ -77,16 +78,20 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     def compiler(kind: str, graph: fx.GraphModule, _: Any) -> Any:
         started.append(kind)
         with really():
-            program = Program(fx.GraphModule(graph, _copied(graph.graph)), kind == "inference", saved)
-        saved.update(program.dtypes if kind == "forward" else {})
+            program = Program(_copied(graph), kind == "inference", saved)
+        if kind == "forward":
+            saved.update(program.dtypes)
+            # We overwrite no saved tensor, so any backward pass may retain its graph.
+            TracingContext.get().fw_metadata.bw_donated_idxs = []
         tell(kind, program.parts)
         return program.run
 
     doubts = rehearse(module.graph)
     added = passes.keep_unused(module.graph)
     module.recompile()
-    # Random ops that are recomputed would otherwise get a generator of their own on a GPU.
-    own_generator = {"graphsafe_rng_functionalization": False} if options.eager_random else {}
+    settings: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
+    if options.eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
+        settings["graphsafe_rng_functionalization"] = False
     try:
         compile_ahead = aot_autograd(
             fw_compiler=functools.partial(compiler, "forward"),
@@ -96,7 +101,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
             decompositions=decompositions(options.eager_random),
             keep_inference_input_mutations=True,
         )
-        with functorch_config.patch(own_generator):
+        with functorch_config.patch(settings):
             compiled = compile_ahead(module, inputs)
     except Exception as error:
         if started or isinstance(error, RestartAnalysis):
@@ -104,35 +109,37 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         # Eager either runs what AOTAutograd cannot trace, or rejects it in its own words.
         reason = f"AOTAutograd cannot trace it: {str(error).strip().partition(chr(10))[0]}"
         tell("inference", [Fallback("the whole graph", reason)])
-        return _in_eager(module, reason)
+        compiled = None
     finally:
         for node in reversed(added):
             module.graph.erase_node(node)
         module.recompile()
+    if compiled is None:
+        return _in_eager(module, reason)
     if not doubts:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."
     tell("first call's", [Fallback(name, reason) for name in doubts])
-    return until_accepted(module.forward, compiled)
+    return until_accepted(_copied(module).forward, compiled)
 
 
 def _in_eager(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     """Warns once a call has passed; an error speaks for itself."""
+    forward = _copied(module).forward
     warn = functools.cache(lambda: log.warning("a whole graph runs in PyTorch. %s", reason))
 
     def run(*args: Any) -> Any:
-        result = module.forward(*args)
+        result = forward(*args)
         warn()
         return result
 
     return run
 
 
-def _copied(graph: fx.Graph) -> fx.Graph:
-    """AOTAutograd still needs its own, and ours will be rewritten."""
+def _copied(module: fx.GraphModule) -> fx.GraphModule:
     twin = fx.Graph()
-    twin.output(twin.graph_copy(graph, {}))
-    return twin
+    twin.output(twin.graph_copy(module.graph, {}))
+    return fx.GraphModule(module, twin)
 
 
 def backend(

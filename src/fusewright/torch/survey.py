@@ -247,6 +247,8 @@ def _is_free(node: fx.Node) -> bool:
 
 def _why_missing(node: fx.Node) -> str:
     namespace = getattr(node.target, "namespace", "")
+    if namespace == operators.NAMESPACE:
+        return "it is a fw.jit function, which runs kernels of its own."
     if "c10d" in namespace or namespace == "_dtensor":
         return "it is a collective."
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in node.name:

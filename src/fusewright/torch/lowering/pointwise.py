@@ -12,7 +12,16 @@ from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.nn import sigmoid
-from fusewright.torch.lowering.registry import Op, Result, converted, elementwise, lowers, operand, promoted
+from fusewright.torch.lowering.registry import (
+    Op,
+    Result,
+    Unsupported,
+    converted,
+    elementwise,
+    lowers,
+    operand,
+    promoted,
+)
 
 
 def _register(function: Callable[..., Any], *names: str, compares: bool = False) -> None:
@@ -126,7 +135,7 @@ def _divisor(op: Op, x: Any) -> Array:
     return where(divisor == 0, 1, divisor) if op.on_gpu and op.dtype.kind != "f" else divisor
 
 
-@lowers("div")
+@lowers("div", "true_divide")
 def _divide(op: Op, a: Any, b: Any, *, rounding_mode: str | None = None) -> Result:
     a = operand(a, op.dtype)
     if op.dtype.kind != "f":
@@ -166,6 +175,8 @@ def _power(op: Op, base: Any, exponent: Any) -> Result:
         return base | ~operand(exponent, op.dtype)
     if not isinstance(exponent, Array):
         exponent = exponent.fixed() if isinstance(exponent, number.Number) else exponent
+        if exponent < 0 and op.dtype.kind != "f":
+            raise Unsupported("it raises integers to a negative power.")
         if exponent in (1, 2, 3):
             return base if exponent == 1 else el.pow(base, int(exponent))
         if op.dtype.kind == "f" and exponent in _POWERS:

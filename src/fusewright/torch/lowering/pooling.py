@@ -106,6 +106,8 @@ def _taps(x: Array, lengths: Sequence[int], counts: Sequence[int]) -> _Taps:
     unrolled, batch = math.prod(counts) <= _MOST_UNROLLED, x.ndim - len(lengths)
     shape = views.as_extents((*x.shape[:batch], *lengths, *(() if unrolled else counts)))
     places = [iota(views.with_item([1] * len(shape), axis, shape[axis]), axis) for axis in range(batch, len(shape))]
+    if (math.prod(x.shape[batch:]) + max(counts)) * math.prod(lengths) < 2**30:  # every product of coordinates fits
+        places = [casts.convert(place, dt.int32) for place in places]
     offsets: list[Any] = list(itertools.product(*map(range, counts))) if unrolled else [places[len(lengths) :]]
     return _Taps(shape, places[: len(lengths)], offsets, tuple(range(x.ndim, len(shape))))
 
@@ -118,15 +120,20 @@ def _flat(places: Sequence[Array], windows: _Windows) -> Any:
     return total
 
 
-def _members(x: Array, windows: _Windows) -> tuple[_Taps, list[tuple[Array, Array, Array]]]:
-    """For each tap: the element, whether it is in the window, and its number."""
+def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[_Taps, list[tuple[Array, Array, Array]]]:
+    """For each tap: the element, whether it is in the window, and its number.
+
+    With `may_repeat`, a tap outside takes the window's nearest element instead, which needs no mask.
+    """
     taps, found = _taps(x, [axis.count for axis in windows], [axis.taps for axis in windows]), []
     for offsets in taps.offsets:
         places, inside = [], casts.convert(True, dt.bool_)
         for axis, window, offset in zip(windows, taps.own, offsets, strict=True):
             start, stop = axis.span(window)
-            places.append(start + offset * axis.dilation)
-            inside = inside & ((places[-1] >= 0) & (places[-1] < minimum(stop, axis.length)))
+            place, stop = start + offset * axis.dilation, minimum(stop, axis.length)
+            places.append(clip(place, 0, stop - 1))
+            if not (may_repeat and axis.dilation == 1):
+                inside = inside & ((place >= 0) & (place < stop))
         found.append((taps.read(x, places), inside, _flat(places, windows)))
     return taps, found
 
@@ -145,7 +152,7 @@ def _holders(g: Array, windows: _Windows, share: Callable[[_Taps, list[Array]], 
 
 def _maximum(x: Array, windows: _Windows) -> Result:
     """The index is that of the last NaN, or else of the first greatest element."""
-    taps, members = _members(x, windows)
+    taps, members = _members(x, windows, may_repeat=True)
     least, beyond = dt.limits(x.dtype)[0], math.prod(axis.length for axis in windows)
     best = taps.fold(maximum, [where(inside, value, least) for value, inside, _ in members])
     ranks = [

@@ -6,6 +6,7 @@ defaults filled in. Its results are rounded to eager's dtypes afterwards, so it 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -96,6 +97,10 @@ def lower(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def converted(x: Any, dtype: DType) -> Array:
     """An array or a Python number, cast as eager casts it."""
+    if isinstance(x, number.Number) and dtype.kind != "b":  # eager was asked only about the first call's value
+        info = casts.finfo(dtype) if dtype.kind == "f" else casts.iinfo(dtype)
+        if (x < info.min or x > info.max) and abs(x) != math.inf:
+            raise Unsupported(f"a number does not fit {dtype}.")
     if number.is_number(x):
         x = casts.convert(x, dt.int64 if number.is_integer(x) else dt.float64)
     array: Array = x
