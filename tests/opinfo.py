@@ -128,6 +128,8 @@ def difference(want, got, exact, has_values=True):
 
 def in_float64(function, sample):
     def widened(x):
+        if isinstance(x, torch.dtype):
+            return torch.double if x.is_floating_point else x
         is_float = torch.is_tensor(x) and x.is_floating_point()
         return x.detach().double().requires_grad_(x.requires_grad) if is_float else x
 
@@ -155,6 +157,8 @@ def compare(name, make):
     if not reached and "error" in got:
         return "dynamo", None
     exact = functools.cache(lambda: in_float64(function, make()))
+    if "attention_forward" in name:  # with no dropout, the generator's state among their results is never written
+        want, got = ({key: x for key, x in seen.items() if key not in ("result 2", "result 3")} for seen in (want, got))
     if problem := difference(want, got, exact, has_values="empty" not in name and "resize" not in name):
         torch.compiler.reset()  # what departs even with no compiler was lost before any back end could see it
         bare = observe(torch.compile(function, backend="eager", fullgraph=True, dynamic=False), make())

@@ -81,6 +81,7 @@ PROGRAMS = {
         lambda x, w: (fw.softmax(x * w, 0), fw.log_softmax(x) + x.max(1, keepdims=True)),
         lambda x, w: ((x * w).softmax(0), x.log_softmax(1) + x.amax(1, True)),
     ),
+    "an array for a setting": (lambda x, w: fw.elu(x, w), lambda x, w: torch.where(x > 0, x, x.expm1() * w)),
     "moments": (
         lambda x, w: (*fw.var_mean(x, 0, correction=1), fw.std(x * w), fw.mean(x, 1)),
         lambda x, w: (*torch.var_mean(x, 0), (x * w).std(correction=0), x.mean(1)),
@@ -250,6 +251,31 @@ def test_a_faulty_backward_is_named():
             fw.jit(lambda x, y: x * y, backward=backward)(x, x).sum().backward()
     with pytest.raises(fw.ArgumentError, match="only for positional"):
         fw.jit(lambda v: v * x, backward=lambda g, v: g)(x)
+    scaled = fw.jit(lambda v, *, by: v * by, backward=lambda g, v, by: g * by)
+    with pytest.raises(fw.ArgumentError, match="only for positional"):
+        fw.jit(lambda v, w: scaled(v, by=w))(x, x + 1).sum().backward()
+    got = torch.autograd.grad(fw.jit(lambda v, w: scaled(v, by=w))(x, x.detach() + 1).sum(), x)[0]
+    torch.testing.assert_close(got, x + 1)
+
+
+def test_under_torch_compile_a_written_tensor_is_no_other_argument():
+    def shift(a, b):
+        a += 1
+        b *= a
+
+    shift, x = fw.jit(shift), torch.ones(2, 3)
+    torch.compile(lambda x: shift(x[0], x[1]), backend="aot_eager", fullgraph=True)(x)
+    assert torch.equal(x, torch.full((2, 3), 2.0))
+    with pytest.raises(Exception, match="takes twice"):
+        torch.compile(lambda x: shift(x, x), backend="aot_eager", fullgraph=True)(x)
+
+
+def test_vjp_takes_jax_arrays():
+    jax = pytest.importorskip("jax")
+    x, g = (jax.numpy.asarray(normal(3, 5, seed=seed)) for seed in (0, 1))
+    (got,), (want,) = fw.vjp(fw.softmax, x)[1](g), jax.vjp(jax.nn.softmax, x)[1](g)
+    assert isinstance(got, jax.Array)
+    np.testing.assert_allclose(got, want, atol=1e-6)
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])

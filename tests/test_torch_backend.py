@@ -148,6 +148,28 @@ def test_a_later_backward_pass_may_retain_its_graph(randn):
         assert torch.equal(torch.autograd.grad(y, x, retain_graph=retains)[0], want)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resampling_stays_one_op(mode, randn):
+    x = randn(2, 4, 4, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
+    theirs = {f"upsample_{mode}2d", f"upsample_{mode}2d_backward"}
+    agrees(lambda x: F.interpolate(x * 2, scale_factor=2, mode=mode), x, theirs=theirs)
+
+
+def test_a_variance_far_from_zero(randn, hardware):
+    x = randn(5, 600) * 3 + 3000
+    agrees(lambda x: torch.std_mean(x * 2, 1), x, theirs={"std_mean"} if hardware == "cuda" else ())
+    agrees(lambda x: (x.half().float().var(1), x.double().var(1)), x / 16)
+
+
+def test_inference_mode(randn):
+    def function(x, y):
+        x.exp()
+        return x.mul_(2).softmax(0) + y[:, [299, 5]].sum()
+
+    with torch.inference_mode():
+        agrees(function, randn(4), randn(300, 300))
+
+
 def test_an_update_in_place_keeps_its_layout(randn):
     agrees(lambda x, mask: (x * 2).masked_fill_(mask > 0, 1.0).exp(), randn(5, 6).T, randn(6, 5))
 

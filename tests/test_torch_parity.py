@@ -46,6 +46,7 @@ def test_an_aten_graph_is_compiled(hardware):
 
     args = [torch.randn(3, 8, device=hardware), torch.randn(8, 2, device=hardware)]
     graph = make_fx(function)(*(x.clone() for x in args))
+    args[1].requires_grad_()
     assert_alike(observe(fusewright.torch.backend(graph, args), args), observe(function, args))
 
 

@@ -8,9 +8,14 @@ from typing import Any
 from fusewright.api import trees
 from fusewright.api.tracing import Call
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import current, differentiated
+
+UNDECLARED = (
+    "an array needs a gradient, but the function's backward gives them only for positional arguments. "
+    "Pass it as one, or keep it out of the gradient."
+)
 
 
 def with_identity(x: Array) -> Array:
@@ -20,7 +25,7 @@ def with_identity(x: Array) -> Array:
 
 
 def declared_gradients(backward: Callable[..., Any], cotangents: Any, call: Call) -> list[Any]:
-    """What `backward` gives for each array among the arguments; None for those passed by keyword."""
+    """What `backward` gives for each array among the positional arguments."""
     found = backward(cotangents, *call.args, **call.kwargs)
     if len(call.args) == 1 and (trees.items(call.args[0]) is not None or not isinstance(found, tuple | list)):
         found = (found,)
@@ -49,9 +54,17 @@ def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /,
     def rule(*cotangents: Array) -> list[Any]:
         given = iter(cotangents)
         shaped = trees.map_leaves(lambda x: next(given) if isinstance(x, Array) else None, result)
-        pairs = zip(filter(trees.is_array, frozen.leaves), declared_gradients(backward, shaped, frozen), strict=False)
-        return [gradient for x, gradient in pairs if isinstance(x, Array)]
+        pairs = zip(positional, declared_gradients(backward, shaped, frozen), strict=True)
+        return [
+            *(gradient for x, gradient in pairs if isinstance(x, Array)),
+            *[ArgumentError(UNDECLARED)] * len(others),
+        ]
 
-    made, taken = ([x for x in values if isinstance(x, Array)] for values in (trees.leaves(result), frozen.leaves))
-    differentiated(made, taken, rule)
+    positional = list(filter(trees.is_array, trees.leaves(frozen.args)))
+    made, taken = ([x for x in values if isinstance(x, Array)] for values in (trees.leaves(result), positional))
+    known = {x.node for x in taken}
+    below = toposort((x.node.args[0] for x in made), known)
+    others = [Array(node) for node in below if node.op in ("input", "copy") and node not in known]
+    others = [x for x in others if known.isdisjoint(toposort([x.node]))]
+    differentiated(made, taken + others, rule)
     return result

@@ -23,7 +23,9 @@ from fusewright.api.tracing import Call, trace
 from fusewright.api.trees import Slot
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.guards import BUILTINS
+from fusewright.runtime.adapters import KNOWN, layout_of
 from fusewright.runtime.adapters.torch import StandIn
+from fusewright.runtime.overlap import Overlaps
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _PASSES_OBJECTS = torch.__version__ >= "2.13"
@@ -60,16 +62,28 @@ def _hint(value: Any) -> Any:
     return value
 
 
+def _require_apart(examples: Sequence[StandIn], written: Sequence[int]) -> None:
+    """The op is pure, so it would not see its own write through another argument."""
+    loans = [KNOWN[StandIn].borrow(x) for x in examples]
+    overlaps = Overlaps([layout_of(loan[0]) for loan in loans], written, [f"tensor {i}" for i in range(len(loans))])
+    if overlaps.aliases([loan[1] for loan in loans]):
+        raise ArgumentError("under torch.compile, a fw.jit function cannot write a tensor that it takes twice.")
+
+
 @_op.register_fake  # type: ignore[untyped-decorator]
 def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
     """Our guards are Python, so running them on PyTorch's symbols makes them PyTorch's guards."""
     entry, device = _ENTRIES[name], tensors[0].device if tensors else torch.device("cpu")
     examples, symbols = [], BUILTINS | {f"v{position}": value for position, value in enumerate(numbers)}
+    memories: dict[int, int] = {}
     for position, x in enumerate(tensors):
-        shape = [int(_hint(length)) for length in x.shape]
-        examples.append(StandIn(position, x.dtype, shape, (0,) * x.ndim, x.device))
+        shape, strides, (offset,) = (
+            tuple(int(_hint(n)) for n in part) for part in (x.shape, x.stride(), [x.storage_offset()])
+        )
+        memory = memories.setdefault(x.untyped_storage()._cdata, position)
+        examples.append(StandIn(memory, x.dtype, shape, strides, x.device, offset))
         symbols |= {f"n{position}_{axis}": length for axis, length in enumerate(x.shape)}
-        symbols |= {f"s{position}_{axis}": 0 for axis in range(x.ndim)}
+        symbols |= {f"s{position}_{axis}": stride for axis, stride in enumerate(x.stride())}
     hints = [(int if isinstance(x, int | torch.SymInt) else float)(_hint(x)) for x in numbers]
     traced = trace(entry.flat.row_major.__wrapped__, Call((examples, hints), {}, ()), {})
     for defined, source in traced.guards.steps:
@@ -78,6 +92,7 @@ def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any
     if any(leaf.source == "number" for leaf in trees.leaves(traced.result)):
         raise ArgumentError("under torch.compile, a fw.jit function cannot return a Python number that it computed.")
     entry.form = trees.map_leaves(lambda leaf: Slot.ARRAY if leaf.source == "output" else leaf.which, traced.result)
+    _require_apart(examples, [position for position, new in enumerate(entry.form[1]) if new is not None])
     return [
         torch.empty(eval(repr(node.shape), symbols), dtype=getattr(torch, node.dtype.name), device=device)
         for node in traced.graph.outputs

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusewright.api import trees
 from fusewright.api.closure import Closure
-from fusewright.api.custom import declared_gradients, with_identity
+from fusewright.api.custom import UNDECLARED, declared_gradients, with_identity
 from fusewright.api.function import Function
 from fusewright.api.tracing import Call, Traced, invoke
 from fusewright.api.trees import Slot
@@ -93,10 +93,7 @@ class Flat:
     def require_gradients(self, wanted: Sequence[bool]) -> None:
         positional = sum(leaf is Slot.ARRAY for leaf in self.call._replace(kwargs={}).leaves)
         if self.is_declared and any(wanted[positional:]):
-            raise ArgumentError(
-                "a tensor requires grad, but the function's backward gives gradients only for positional arguments. "
-                "Pass it as one, or detach it."
-            )
+            raise ArgumentError(UNDECLARED)
 
     def gradients(
         self,

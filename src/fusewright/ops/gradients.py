@@ -153,6 +153,8 @@ def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Seq
     def add(nodes: Sequence[Node], parts: Sequence[Any]) -> None:
         for node, part in zip(nodes, parts, strict=False):
             if part is not None and node in moves and 0 not in node.shape:
+                if isinstance(part, Exception):
+                    raise part
                 part = views.expanded(casts.convert(part, node.dtype), Array(node).extents, "a gradient")
                 totals[node] = totals[node] + part if node in totals else part
 

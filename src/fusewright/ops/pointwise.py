@@ -111,7 +111,7 @@ def composite(rule: Rule, derivative: Callable[..., Sequence[Any]] | None = None
                 raise ArgumentError(f"{body.__name__} takes {count} positional operands, got {len(args)}.")
             operands, dtype = _promoted(body.__name__, rule, args[:count])
             result = body(*operands, *args[count:], **options)
-            if derivative:
+            if derivative and not any(isinstance(x, Array) for x in (*args[count:], *options.values())):
                 _declare_derivative(
                     result, operands, lambda g: derivative(g, result, *operands, *args[count:], **options)
                 )

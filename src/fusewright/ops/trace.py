@@ -26,7 +26,8 @@ class Derivative:
 
     results: tuple[Node, ...]
     args: tuple[Node, ...]
-    rule: Callable[..., Sequence[Any]]  # from the results' cotangents, those of the arguments; None for zero
+    #: From the results' cotangents, each argument's: None for zero, or the error to raise if it is needed.
+    rule: Callable[..., Sequence[Any]]
 
 
 class Trace:

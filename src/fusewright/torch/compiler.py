@@ -81,12 +81,13 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
             program = Program(_copied(graph), kind == "inference", saved)
         if kind == "forward":
             saved.update(program.dtypes)
-            # We overwrite no saved tensor, so any backward pass may retain its graph.
-            TracingContext.get().fw_metadata.bw_donated_idxs = []
+            if context := TracingContext.try_get():  # we overwrite no saved tensor, so a graph may be retained
+                context.fw_metadata.bw_donated_idxs = []
         tell(kind, program.parts)
         return program.run
 
     doubts = rehearse(module.graph)
+    passes.keep_resampling_whole(module.graph)
     added = passes.keep_unused(module.graph)
     module.recompile()
     settings: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it

@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
@@ -24,12 +26,28 @@ def keep_unused(graph: fx.Graph) -> list[fx.Node]:
     added = []
     for node in list(graph.nodes):
         value = node.meta.get("example_value")
-        if node.op.startswith("call") and not node.users and type(value) is FakeTensor and not value._version:
+        if node.op.startswith("call") and not node.users and type(value) is FakeTensor:
             with graph.inserting_after(node):
                 added.append(graph.call_method("detach", (node,)))
             with graph.inserting_after(added[-1]):
                 added.append(graph.call_function(operators.DISCARD, (added[-1],)))
     return added
+
+
+def _as_eager_dispatches(function: Callable[..., Any]) -> Callable[..., Any]:
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        with no_python_dispatcher():
+            return function(*args, **kwargs)
+
+    return whole
+
+
+def keep_resampling_whole(graph: fx.Graph) -> None:
+    """Tracing would make it lookups, whose strides differ and whose backward is slow. That needs fixed sizes."""
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.interpolate):
+        values = [x.meta.get("example_value") for x in node.all_input_nodes]
+        if all(type(x) is FakeTensor and all(isinstance(length, int) for length in x.shape) for x in values):
+            node.target = _as_eager_dispatches(node.target)
 
 
 def drop_discards(graph: fx.Graph) -> None:

@@ -7,7 +7,6 @@ values on another device can only raise a doubt, which the first real call settl
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import operator
@@ -61,12 +60,12 @@ def _arguments(node: fx.Node) -> Any:
             raise Unsupported("it is neither a plain tensor nor a number.")
         shape, strides = (tuple(map(hint, part)) for part in (value.shape, value.stride()))
         memory = memories.setdefault(value.untyped_storage()._cdata, len(memories))
-        return _Tensor(Facts(value.dtype, shape, strides, None, hint(value.storage_offset())), memory)
+        return _Tensor(Facts(value.dtype, shape, strides, value.device, hint(value.storage_offset())), memory)
 
     return fx.node.map_arg((node.args, node.kwargs), described)
 
 
-def _run(function: Callable[..., Any], arguments: Any, device: str, integer: int) -> tuple[Any, Any]:
+def _run(function: Callable[..., Any], arguments: Any, device: Any, integer: int) -> tuple[Any, Any]:
     """The arguments, and the result."""
     tensors, memories = leaves(arguments, _Tensor), {}
     for x in tensors:
@@ -102,6 +101,14 @@ def _shapes(node: fx.Node, arguments: Any) -> list[Any] | None:
         return None
 
 
+def _try_on_gpu(node: fx.Node, arguments: Any, integer: int) -> None:
+    """A GPU lacks more ops on integers than the CPU does. Values that passed there cannot trip an assertion."""
+    tensors = [x.facts for x in leaves(arguments, _Tensor)]
+    if all(x.device.type == "cuda" and not x.dtype.is_floating_point for x in tensors):
+        with torch.random.fork_rng(devices=[tensors[0].device]):
+            _run(_function(node), arguments, tensors[0].device, integer)
+
+
 def _verdict(node: fx.Node, arguments: Any) -> bool | None:
     """Whether the call gives back its first argument; None if eager seems to reject it."""
     small = _small(node, arguments)
@@ -111,9 +118,13 @@ def _verdict(node: fx.Node, arguments: Any) -> bool | None:
     if any(math.prod(shape) > 16 * SMALL for shape in shapes or ()) and not _mutates(node):
         return False
     for integer in (0, 1):  # as an index, and as a divisor
-        with contextlib.suppress(Exception):
+        try:
             args, result = _run(_function(node), small, "cpu", integer)
+            _try_on_gpu(node, small, integer)
             return bool(args) and result is args[0]
+        except Exception as error:
+            if isinstance(error, IndexError) and small is not arguments and shapes is not None:
+                return False  # a constant index, which only the shrunk tensor lacks
     return None
 
 

@@ -26,6 +26,7 @@ from fusewright.torch.probe import probe, really
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+_VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
 #: These see a tensor's memory and not only its elements.
 _NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
 
@@ -128,6 +129,8 @@ class Survey:
             return Role.WRITE
         if registry.find(node.target) is None:
             raise Unsupported(_why_missing(node))
+        if packet(node) in _VARIANCES and self._shows_eager_s_rounding(node.args[0]):
+            raise Unsupported("far from zero, eager's float32 variance on a GPU has an error that ours would lack.")
         is_either = is_view(node) or packet(node).__name__ in ALLOCATIONS
         verdict = self._verdict(node, is_either)
         if not is_either and not all(x.is_dense for x in leaves(verdict.results, Facts)) and _shows_memory(node):
@@ -157,6 +160,13 @@ class Survey:
         if isinstance(verdict, Unsupported):
             raise verdict
         return verdict
+
+    def _shows_eager_s_rounding(self, x: fx.Node) -> bool:
+        """Eager rounds each running mean to float32. Numbers that were narrower lie too far apart for that to show."""
+        while is_view(x):
+            x = x.args[0]
+        source = self.facts(x.args[0] if packet(x) is aten._to_copy else x)
+        return bool(self.facts(x).dtype == torch.float32 and source.dtype.itemsize > 2 and source.device.type == "cuda")
 
     def _can_write(self, node: fx.Node) -> bool:
         """Whether a kernel can do the copy, after all that read the old value."""
