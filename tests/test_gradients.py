@@ -70,7 +70,10 @@ def test_activations_at_their_kinks_and_far_out(hardware):
     x = np.array([0.0, -800, 800, -1, 1, 0.3, 15])
     assert_gradients(hardware, ours, theirs, x)
     assert_gradients(
-        hardware, lambda x: (fw.clip(x, -1, 1), fw.softplus(x)), lambda x: (x.clamp(-1, 1), F.softplus(x)), x
+        hardware,
+        lambda x: (fw.clip(x, -1, 1), fw.softplus(x)),
+        lambda x: (x.where(x.abs() <= 1, x.sign()), F.softplus(x)),
+        x,
     )
 
 

@@ -140,6 +140,15 @@ def test_a_saved_value_outlives_a_later_write_to_the_input(randn):
     assert_alike(observe(lambda *args: twice(ours, *args), args), observe(lambda *args: twice(function, *args), args))
 
 
+def test_a_backward_recomputes_from_an_input_s_old_value(randn):
+    def function(state, w):
+        y = ((state.T + 1) * w).sin()
+        state.mul_(2)
+        return y
+
+    agrees(function, randn(3, 3), randn(3, grad=True))
+
+
 def test_a_later_backward_pass_may_retain_its_graph(randn):
     ours, x = torch.compile(lambda x: (x @ x).tanh().sum(), backend="fusewright"), randn(4, 4, grad=True)
     (want,) = torch.autograd.grad(ours(x), x)

@@ -24,6 +24,7 @@ MAKERS = [
     "{a}.reshape(2, 8).T.reshape(4, 4)", "torch.zeros_like({a})", "torch.where({a} > {b}, {a}, 0.25)",
     "F.layer_norm({a}, [4], {b}[0], eps=0.1)", "F.pad({a}[1:, ::2], (1, 1, 0, 1))", "{a}.roll(1, {d})",
     "({a} @ {b}).tanh()", "{a}.mm({b}) / 4", "torch.linalg.matrix_exp({a}.tanh() / 4)", "{a}.float().double()",
+    "(({a} + 1) * w).sin()", "{a}.cos().T * w + {b}",
     "{a}.index_select({d}, i)", "{a}.clone().slice_scatter({b}[:2], 0, 1, 3)",
     "torch.full((4, 4), 2.0, dtype=x0.dtype, device=i.device)",
 ]  # fmt: skip
@@ -46,8 +47,10 @@ def program(rng, writes):
             lines[-1] = f"{names[-1]} = {lines[-1]}"
             if "expand" in form or (a in fixed and (form in VIEWS or "contiguous" in form)):
                 fixed.add(names[-1])
-    results = ", ".join(dict.fromkeys([names[-1], *rng.sample(names, 2)]))
-    return "\n    ".join(["def function(x0, x1, x2, i):", *lines, f"return {results}"])
+    results = ", ".join(
+        dict.fromkeys([names[-1], *rng.sample(names, 2), f"({' + '.join(names[3:] or names)}).sin().sum()"])
+    )
+    return "\n    ".join(["def function(x0, x1, x2, i, w):", *lines, f"return {results}"])
 
 
 def test_random_programs(hardware, request, fresh_torch):
@@ -57,10 +60,8 @@ def test_random_programs(hardware, request, fresh_torch):
         exec(source := program(rng, writes=seed % 4 != 0), scope)
         torch.manual_seed(seed)
         x0, x1, x2 = (torch.randn(shape, device=hardware).double() for shape in [(4, 4), (4, 4), (9, 5)])
-        args = [x0.requires_grad_(seed % 4 == 0), x1.T, x2[1::2, :4], torch.randperm(4, device=hardware)]
-        if seed % 4 == 1:  # a gradient flows into what is written
-            exec(source := source.replace("):", ", w):\n    x2 = x2 * w", 1), scope)
-            args.append(torch.randn(4, device=hardware).double().requires_grad_())
+        w = torch.randn(4, device=hardware).double().requires_grad_(seed % 4 < 3)
+        args = [x0.requires_grad_(seed % 4 == 0), x1.T, x2[1::2, :4], torch.randperm(4, device=hardware), w]
         want, function = observe(scope["function"], args), scope["function"]
         if isinstance(want, Exception):  # it overwrote what its backward needs
             continue

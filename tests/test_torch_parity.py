@@ -87,6 +87,16 @@ def test_a_write_that_eager_rejects(name, rows, hardware):
     assert_alike(observe(torch.compile(function, backend="fusewright"), [x]), observe(function, [x]))
 
 
+def test_an_op_that_conjugates_lazily_is_right_at_its_first_call(hardware):
+    agrees(
+        lambda z: torch.linalg.pinv(z), torch.randn(3, 5, dtype=torch.cfloat, device=hardware), theirs={"linalg_pinv"}
+    )
+
+
+def test_the_two_zeros_are_different_constants_in_training_too(hardware):
+    agrees(lambda x: (x * 0.0 + x * 0.0, x * -0.0 + x * -0.0), torch.rand(3, device=hardware, requires_grad=True))
+
+
 def test_a_doubt_costs_only_the_first_call():
     function, _ = compiled(lambda x: torch.linalg.inv(x * 2 + 1))  # a matrix of ones has no inverse
     x = torch.randn(4, 4)

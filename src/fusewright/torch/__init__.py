@@ -2,6 +2,6 @@
 
 from fusewright.torch.compiler import backend
 from fusewright.torch.explanation import Explanation, explain
-from fusewright.torch.program import Fallback
+from fusewright.torch.report import Fallback
 
 __all__ = ["Explanation", "Fallback", "backend", "explain"]

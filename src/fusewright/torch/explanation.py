@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fusewright.plan import Kernel, Plan
-from fusewright.torch.compiler import compile_graph, describe, parse
-from fusewright.torch.program import Fallback
+from fusewright.torch.compiler import compile_graph, parse
+from fusewright.torch.report import Fallback, describe
 
 
 class Explanation:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,22 +17,34 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.torch import operators
-from fusewright.torch.survey import Role, Survey, packet
+from fusewright.torch.survey import Role, Survey, aliases, packet
 
 aten = torch.ops.aten
 
 
-def keep_unused(graph: fx.Graph) -> list[fx.Node]:
-    """In Dynamo's graph, give each unused result a user that AOTAutograd will not remove. Returns the new nodes."""
-    added = []
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    twin = fx.Graph()
+    twin.output(twin.graph_copy(module.graph, {}))
+    return fx.GraphModule(module, twin)
+
+
+@contextlib.contextmanager
+def keeping_unused(module: fx.GraphModule) -> Iterator[None]:
+    """Meanwhile, each unused result in Dynamo's graph has a user that AOTAutograd will not remove."""
+    graph, added = module.graph, []
     for node in list(graph.nodes):
-        value = node.meta.get("example_value")
-        if node.op.startswith("call") and not node.users and type(value) is FakeTensor:
+        if node.op.startswith("call") and not node.users and type(node.meta.get("example_value")) is FakeTensor:
             with graph.inserting_after(node):
                 added.append(graph.call_method("detach", (node,)))
             with graph.inserting_after(added[-1]):
                 added.append(graph.call_function(operators.DISCARD, (added[-1],)))
-    return added
+    module.recompile()
+    try:
+        yield
+    finally:
+        for node in reversed(added):
+            graph.erase_node(node)
+        module.recompile()
 
 
 def _as_eager_dispatches(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,6 +85,24 @@ def save_seeds(graph: fx.Graph) -> None:
     """A checkpointed dropout is recomputed from the seed that it had."""
     for seed in _seeds(graph):
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _written(graph: fx.Graph) -> list[fx.Node]:
+    return [node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+
+
+def save_old_values(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
+    """The partition may save an input that the forward pass then overwrites. The backward needs its old value."""
+    also_later = {node.name for node in _written(backward)}
+    stale = {alias for node in _written(forward) if node.name not in also_later for alias in aliases(node)}
+    output = forward.output_node()
+    values = list(output.args[0])
+    for position, value in enumerate(values):
+        if position >= results and value in stale:
+            with forward.inserting_before(min(forward.find_nodes(op="call_function", target=aten.copy_.default))):
+                values[position] = forward.call_function(aten.clone.default, (value,))
+            values[position].meta["val"] = value.meta["val"]
+    output.args = (tuple(values),)
 
 
 def merge_seeds(graph: fx.Graph) -> None:

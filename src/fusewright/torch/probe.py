@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.torch.facts import Facts, facts_of, leaves, mapped, packed
 from fusewright.torch.lowering.registry import Unsupported
+from fusewright.torch.report import first_line
 
 #: A call whose tensors are no larger is tried as it is, which settles its shapes too.
 SMALL = 1 << 16
@@ -89,7 +90,7 @@ def probe(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: S
     try:
         return [want and got for want, got in zip(traced, _run(target, args, kwargs), strict=True)]
     except Exception as error:
-        raise Unsupported(f"eager rejects it: {str(error).partition(chr(10))[0]}") from None
+        raise Unsupported(f"eager rejects it: {first_line(error)}") from None
 
 
 def _alike(large: Facts, small: Facts) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -21,16 +20,8 @@ from fusewright.torch import operators, passes
 from fusewright.torch.facts import Facts, leaves, mapped
 from fusewright.torch.placement import is_sourceless, place
 from fusewright.torch.region import Parameter, Recipe, Ref, Region, Step
+from fusewright.torch.report import Fallback, log
 from fusewright.torch.survey import Role, Survey, aliases
-
-log = logging.getLogger("fusewright")
-
-
-class Fallback(NamedTuple):
-    """An op that runs in PyTorch, and why."""
-
-    op: str
-    reason: str
 
 
 class _Line(NamedTuple):
@@ -93,7 +84,6 @@ class Program:
         log.debug("host code:\n%s", source)
         exec(compile(source, "<fusewright graph>", "exec"), scope)
         self.run: Callable[[list[Any]], Any] = scope["run"]
-        scope["run"]._boxed_call = True  # AOTAutograd's name for taking that list
 
 
 class _Writer:

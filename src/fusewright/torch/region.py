@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
@@ -24,8 +23,7 @@ from fusewright.torch import operators
 from fusewright.torch.facts import leaves, mapped
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Op, Unsupported
-
-log = logging.getLogger("fusewright")
+from fusewright.torch.report import log
 
 
 @dataclasses.dataclass(frozen=True)

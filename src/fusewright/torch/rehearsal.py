@@ -161,15 +161,3 @@ def rehearse(graph: fx.Graph) -> list[str]:
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
     return doubts
-
-
-def until_accepted(eager: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs in eager until a call has passed there."""
-    chosen = eager
-
-    def run(*args: Any) -> Any:
-        nonlocal chosen
-        result, chosen = chosen(*args), compiled
-        return result
-
-    return run
