@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch_support import compiled, left
 
 transformers = pytest.importorskip("transformers")
@@ -37,6 +38,13 @@ def text(length, rows=2):
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
 
+def in_float64(model):
+    wide = copy.deepcopy(model).double()
+    if model.config.model_type == "gpt2":  # its own loss is always taken in float32
+        wide.loss_function = lambda logits, labels, **_: F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+    return wide
+
+
 def outcome(runner, model, inputs):
     result = runner(**inputs)
     result.loss.backward()
@@ -50,7 +58,7 @@ def test_outputs_and_gradients(name, load):
     model, is_text = load(name), "resnet" not in name
     model.train(not is_text)  # batch norm with its statistics, and no dropout
     inputs = text(24) if is_text else {"pixel_values": torch.randn(4, 3, 224, 224), "labels": torch.arange(4)}
-    eager, wide = copy.deepcopy(model), copy.deepcopy(model).double()
+    eager, wide = copy.deepcopy(model), in_float64(model)
     ours, explanation = compiled(model)
     got, want = outcome(ours, model, inputs), outcome(eager, eager, inputs)
     truth = outcome(wide, wide, {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()})
