@@ -6,10 +6,11 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 logs=$(mktemp -d)
 for tool in memcheck racecheck; do
-  for file in test_elementwise test_reductions test_indexing test_plans test_fuzz test_schedule test_schedule_faults; do
+  for file in test_elementwise test_reductions test_indexing test_plans test_fuzz test_schedule test_schedule_faults \
+    test_scans test_gradients; do
     (
       compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
-        -k "not whole_range and not drift" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"
+        -k "not whole_range and not drift and not torch_compile" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"
       echo "$tool $file: $(tail -n 2 "$logs/$tool.$file" | tr '\n' ' ')"
     ) &
   done

@@ -117,6 +117,9 @@ class Binding:
         self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
         self.written = _written(traced, variant.aliases)
         self._is_single = traced.result == Leaf("output", 0)
+        self._is_flat = type(traced.result) is tuple and traced.result == tuple(
+            Leaf("output", position) for position in range(len(traced.graph.outputs))
+        )
 
     @functools.cached_property
     def run(self) -> Run:
@@ -137,7 +140,7 @@ class Binding:
             return MISS
         for position in self.written:
             loans[position][0][0].written(loans[position])
-        return results[0] if self._is_single else self._assemble(results, loans)
+        return results[0] if self._is_single else results if self._is_flat else self._assemble(results, loans)
 
     def _assemble(self, results: Sequence[Any], loans: Sequence[Loan]) -> Any:
         traced = self.variant.traced

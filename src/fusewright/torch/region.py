@@ -134,7 +134,7 @@ class Region(Function):
     def run(self, *args: Any) -> Sequence[Any]:
         """Whatever our kernels refuse, such as an index out of range, eager gets to judge."""
         try:
-            results: Sequence[Any] = self(*args, *self.marker)
+            results: Sequence[Any] = self._run(args + self.marker, {})
             return results
         except ToolchainError:
             raise
