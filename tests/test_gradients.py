@@ -1,6 +1,7 @@
 """fw.vjp, and fw.jit functions under PyTorch's autograd and torch.compile. The oracle is PyTorch's autograd."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -295,6 +296,15 @@ def test_inside_torch_compile(backend, dynamic, hardware):
     for rows, columns, gain in [(5, 8, 0.5), (7, 11, 2.0)][: 1 + (backend != "inductor" or dynamic)]:
         args = [*tensors(hardware, rows, columns), gain]
         assert_alike(observe(ours, args), observe(program(eager_gated), args))
+
+
+def test_a_new_import_does_not_recompile(monkeypatch):
+    graphs, args = [], tensors("cpu")
+    ours = torch.compile(lambda x, w: gated(x, w)["y"], backend=lambda graph, _: graphs.append(graph) or graph)
+    ours(*args)
+    monkeypatch.setitem(sys.modules, "a_later_module", math)
+    torch.testing.assert_close(ours(*args), eager_gated(*args)["y"])
+    assert len(graphs) == 1
 
 
 def test_the_custom_op_passes_opcheck(hardware):

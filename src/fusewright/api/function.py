@@ -29,6 +29,20 @@ _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
 _IDENTITIES = itertools.count()
 
 
+def _has_torch() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+# As torch.compiler.assume_constant_result marks it. Tracing it would walk sys.modules while that grows.
+vars(_has_torch)["_dynamo_marked_constant"] = True
+
+
+def _dynamo_traces() -> bool:
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())
+
+
 def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], traces: bool) -> Any:
     """These modules import PyTorch, and this one."""
     if traces:
@@ -68,8 +82,7 @@ class Function(Wrapper):
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling() and self._defers:
+        if _has_torch() and _dynamo_traces() and self._defers:
             return _for_framework(self, args, kwargs, traces=True)
         if ACTIVE.get() is not None:
             return self._inlined(*args, **kwargs)
@@ -105,8 +118,7 @@ class Function(Wrapper):
 
     def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Binding, list[Loan], list[Any]]:
         """A call's binding, with all its arrays and its numbers. Its tensors may require grad."""
-        torch = sys.modules.get("torch")
-        with contextlib.nullcontext() if torch is None else torch.no_grad():
+        with sys.modules["torch"].no_grad() if _has_torch() else contextlib.nullcontext():
             key, loans, numbers = self._scan(args, kwargs)
             return *self._find(key, loans, numbers, args, kwargs), numbers
 
