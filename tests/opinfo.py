@@ -29,6 +29,7 @@ from torch_support import poisoned_tensor
 
 from fusewright.runtime.adapters import torch as torch_adapter
 from fusewright.torch import Explanation
+from fusewright.torch.region import Region
 
 DTYPES = ("float32", "bfloat16", "int64", "bool", "complex64")
 SAMPLES = 3
@@ -151,7 +152,8 @@ def compare(name, make):
     want = observe(function, make())
     torch.compiler.reset()
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
-    got = observe(compiled, make())
+    with mock.patch.object(Region, "run_eagerly", autospec=True, side_effect=Region.run_eagerly) as refused:
+        got = observe(compiled, make())
     if "error" not in got and any("until a call has passed" in reason for _, reason in explanation.fallbacks):
         got = observe(compiled, make())
     if not reached and "error" in got:
@@ -165,6 +167,8 @@ def compare(name, make):
         return "dynamo" if difference(want, bare, exact) == problem else "wrong", problem
     if "error" in want:
         return "rejected", None
+    if refused.called:
+        return "pytorch", "a region refused its real arguments"
     if explanation.fallbacks:
         return "pytorch", "; ".join(dict.fromkeys(f"{op}: {reason}" for op, reason in explanation.fallbacks))
     return "ours" if explanation.kernels else "views", None

@@ -194,8 +194,9 @@ def test_casts_and_integers_wrap_as_eager_s_do(hardware):
 
 
 @pytest.mark.parametrize("place", range(0, 700, 35))
-def test_a_slice_of_pytorch_s_op_database(place, hardware, request):
+def test_a_slice_of_pytorch_s_op_database(place, hardware, request, fresh_torch):
     """`python tests/opinfo.py` runs it all."""
     seed, names = request.config.getoption("--fuzz-seed"), list(opinfo.entries())
     samples = opinfo.run_entry(names[(place + seed + 7) % len(names)], hardware, seed=seed)
     assert not {name: detail for name, (outcome, detail) in samples.items() if outcome == "wrong"}
+    fresh_torch.clear()  # an entry may be left to PyTorch in any way
