@@ -61,7 +61,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         flat, news = flat_of(function, binding.variant, args, kwargs), [None] * len(arrays)
         if result is MISS:
             result, news = flat.forward(arrays, numbers)
-    leaves = [x for x in trees.leaves((result, news)) if trees.is_array(x)]
+    leaves = trees.arrays((result, news))
     if not all(map(torch.is_tensor, leaves)):
         raise ArgumentError(
             "a tensor requires grad, but the results are of the first array's kind. Pass a tensor first."

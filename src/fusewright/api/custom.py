@@ -60,7 +60,7 @@ def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /,
             *[ArgumentError(UNDECLARED)] * len(others),
         ]
 
-    positional = list(filter(trees.is_array, trees.leaves(frozen.args)))
+    positional = trees.arrays(frozen.args)
     made, taken = ([x for x in values if isinstance(x, Array)] for values in (trees.leaves(result), positional))
     known = {x.node for x in taken}
     below = toposort((x.node.args[0] for x in made), known)

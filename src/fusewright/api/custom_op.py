@@ -41,10 +41,6 @@ _ENTRIES: dict[str, _Entry] = {}
 _NAMES: dict[Any, str] = {}
 
 
-def _arrays(value: Any) -> list[Any]:
-    return [x for x in trees.leaves(value) if trees.is_array(x)]
-
-
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
     "fusewright::call", mutates_args=(), schema="(str name, Tensor[] tensors, Scalar[] numbers) -> Tensor[]"
 )
@@ -53,7 +49,7 @@ def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
     with torch.no_grad():
         found = entry.flat.row_major(list(tensors), list(numbers))
     entry.form = trees.outline(found)
-    return _arrays(found)
+    return trees.arrays(found)
 
 
 def _hint(value: Any) -> Any:

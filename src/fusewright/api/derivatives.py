@@ -46,7 +46,7 @@ def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     result = function(*own, **kwargs)
     if sources != [x.node for x in arrays]:
         raise ArgumentError(_WRITES)
-    made = [as_array(x).node for x in trees.leaves(result) if trees.is_array(x)]
+    made = [as_array(x).node for x in trees.arrays(result)]
 
     def pullback(cotangents: Any) -> Any:
         pairs = zip(made, _matched(result, cotangents), strict=True)

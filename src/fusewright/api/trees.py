@@ -55,6 +55,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, Array) or type(value) in KNOWN or hasattr(type(value), "__dlpack__")
 
 
+def arrays(value: Any) -> list[Any]:
+    return [leaf for leaf in leaves(value) if is_array(leaf)]
+
+
 def outline(value: Any) -> Any:
     return map_leaves(lambda leaf: Slot.ARRAY if is_array(leaf) else leaf, value)
 

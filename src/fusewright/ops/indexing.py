@@ -45,6 +45,9 @@ class Selection(NamedTuple):
             self.spread(self.indices[a]) if a in self.indices else iota(self.shape, next(free)) for a in range(rank)
         ]
 
+    def read(self, x: Array) -> Array:
+        return gather(x, self.coordinates(x.ndim), self.shape)
+
 
 def _slice(x: Array, axis: int, key: slice) -> Array:
     length, at_most = x.extents[axis], guards().at_most
@@ -151,6 +154,11 @@ def in_range(index: Array, length: Index, strict: bool = True, wraps: bool = Tru
     return where(ok, wide, 0), ok
 
 
+def along_axis(chosen: Array, axis: int) -> list[Array]:
+    """Coordinates that are `chosen` along one axis, and each element's own along the others."""
+    return [chosen if other == axis else iota(chosen.extents, other) for other in range(chosen.ndim)]
+
+
 def gather(x: Array, coordinates: Sequence[Array], shape: Sequence[Index]) -> Array:
     if 0 in x.extents or 0 in shape:
         return zeros(shape, dtype=x.dtype)
@@ -221,7 +229,7 @@ def assign(target: Array, selection: Selection | None, value: Any) -> Array:
 @operation
 def getitem(x: Array, key: Any) -> Array:
     x, selection = _locate(x, _parse(key))
-    return x if selection is None else gather(x, selection.coordinates(x.ndim), selection.shape)
+    return x if selection is None else selection.read(x)
 
 
 @operation
@@ -267,7 +275,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None, mode: str = "raise
     """The slices at `indices` along an axis. With mode="fill", those out of range give `fill_value`."""
     x = as_array(x)
     selection = _along(x, indices, axis, mode, "fill")
-    taken = gather(x, selection.coordinates(x.ndim), selection.shape)
+    taken = selection.read(x)
     return (
         taken
         if mode == "raise"

@@ -252,7 +252,7 @@ def _is_free(node: fx.Node) -> bool:
     asks = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
     asserts = packet(node) in (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
     allocates = getattr(packet(node), "__name__", "") in ALLOCATIONS
-    return asks or asserts or allocates or is_view(node) or node.target in (operators.draw_seeds, operators.DISCARD)
+    return asks or asserts or allocates or is_view(node) or node.target is operators.draw_seeds
 
 
 def _why_missing(node: fx.Node) -> str:

@@ -10,7 +10,7 @@ from fusewright.ir.errors import ShapeError
 from fusewright.ir.graph import VIEWS
 from fusewright.ops import indexing, views
 from fusewright.ops.array import Array
-from fusewright.ops.creation import asarray, iota, zeros
+from fusewright.ops.creation import asarray, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers
@@ -26,17 +26,13 @@ def _slices(x: Array, axis: int, index: Array, wraps: bool = False) -> indexing.
     return indexing.select(x, {axis: index}, axis, wraps=wraps)
 
 
-def _taken(x: Array, selection: indexing.Selection) -> Array:
-    return indexing.gather(x, selection.coordinates(x.ndim), selection.shape)
-
-
-lowers("embedding")(lambda _, table, ids, *__: _taken(table, _slices(table, 0, ids)))
+lowers("embedding")(lambda _, table, ids, *__: _slices(table, 0, ids).read(table))
 lowers("take")(lambda _, x, index: views.reshape(x, (x.size,))[index])
 
 
 @lowers("index_select")
 def _index_select(_: Op, x: Array, dim: int, index: Array) -> Result:
-    taken = _taken(_vector(x), _slices(_vector(x), axis_of(x, dim), _vector(index)))
+    taken = _slices(_vector(x), axis_of(x, dim), _vector(index)).read(_vector(x))
     return taken if x.ndim else views.reshape(taken, ())
 
 
@@ -46,7 +42,7 @@ def _elements(x: Array, axis: int, index: Array) -> list[Array]:
     if not all(other == axis or guards().at_most(own, length) for other, (own, length) in sides):
         raise ShapeError("the index is larger than the tensor.")
     chosen, _ = indexing.in_range(index, x.extents[axis], wraps=False)
-    return [chosen if other == axis else iota(index.extents, other) for other in range(x.ndim)]
+    return indexing.along_axis(chosen, axis)
 
 
 @lowers("gather")

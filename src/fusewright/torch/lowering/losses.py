@@ -85,7 +85,7 @@ def _classes(x: Array, target: Array, weight: Array | None, ignored: int) -> tup
 def _negative_log_likelihood(op: Op, x: Array, target: Array, weight: Any, reduction: int, ignored: int) -> Result:
     chosen, counts, scale = _classes(x, target, weight, ignored)
     axis = min(1, x.ndim - 1)
-    places = [chosen if other == axis else iota(chosen.extents, other) for other in range(x.ndim)]
+    places = indexing.along_axis(chosen, axis)
     loss, total = where(counts, -indexing.gather(x, places, chosen.extents) * scale, 0), reduce.sum(scale)
     if reduction == _NONE:
         return views.squeeze(loss, axis), zeros(()) if x.ndim > 1 else total

@@ -144,38 +144,37 @@ def _pad(op: Op, x: Array, amounts: Sequence[int], value: Any) -> Result:
     return views.padded(x, list(map(number.as_index, starts)), full(shape, converted(value, op.dtype)))
 
 
-def positions(x: Array, axis: int, length: Any) -> Array:
+def _positions(x: Array, axis: int, length: Any) -> Array:
     """0, 1, 2, ... along one of x's axes, for broadcasting against x."""
     return iota(views.with_item([1] * x.ndim, axis, *views.as_extents(length)), axis)
 
 
-def picked(x: Array, axis: int, places: Array) -> Array:
+def _picked(x: Array, axis: int, places: Array) -> Array:
     """x at places along one axis, which the caller has kept in range."""
     shape = views.with_item(x.extents, axis, places.extents[axis])
-    coordinates = [views.expanded(places, shape) if other == axis else iota(shape, other) for other in range(x.ndim)]
-    return indexing.gather(x, coordinates, shape)
+    return indexing.gather(x, indexing.along_axis(views.expanded(places, shape), axis), shape)
 
 
 def _edge_pad(reflects: bool, *names: str) -> None:
     @lowers(*names)
     def forward(_: Op, x: Array, amounts: Sequence[int]) -> Result:
         for axis, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
-            last, place = x.shape[axis] - 1, positions(x, axis, x.shape[axis] + before + after) - before
-            x = picked(x, axis, clip(last - abs(last - abs(place)) if reflects else place, 0, last))
+            last, place = x.shape[axis] - 1, _positions(x, axis, x.shape[axis] + before + after) - before
+            x = _picked(x, axis, clip(last - abs(last - abs(place)) if reflects else place, 0, last))
         return x
 
     @lowers(*(f"{name}_backward" for name in names), widens=True)
     def backward(_: Op, g: Array, x: Array, amounts: Sequence[int]) -> Result:
         def at(place: Array, counts: Any) -> Array:
             inside = (place >= -before) & (place + before < g.shape[axis])
-            return where(inside & counts, picked(g, axis, where(inside, place + before, 0)), 0)
+            return where(inside & counts, _picked(g, axis, where(inside, place + before, 0)), 0)
 
         for axis, before in zip(reversed(range(x.ndim)), amounts[::2], strict=False):
-            last, own = x.shape[axis] - 1, positions(x, axis, x.shape[axis])
+            last, own = x.shape[axis] - 1, _positions(x, axis, x.shape[axis])
             if reflects:
                 g = at(own, True) + at(-own, own > 0) + at(2 * last - own, own < last)
             else:
-                padded = positions(g, axis, g.shape[axis]) - before
+                padded = _positions(g, axis, g.shape[axis]) - before
                 first, final = (
                     reduce.sum(where(side, g, 0), axis, keepdims=True) for side in (padded < 0, padded > last)
                 )
