@@ -16,7 +16,7 @@ def size(tensors) -> int:
     return sum(t.numel() * t.element_size() for t in tree_leaves(tensors))
 
 
-def gpu_us(fn, input_sets) -> float:
+def gpu_us(fn, input_sets, replays: int = 15) -> float:
     for args in input_sets:
         fn(*args)
     torch.cuda.synchronize()
@@ -26,7 +26,7 @@ def gpu_us(fn, input_sets) -> float:
             held = [fn(*args) for args in input_sets]  # held, so that outputs rotate too
     del held
     samples = []
-    for _ in range(15):
+    for _ in range(replays):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(2_000_000)  # the host submits the graph meanwhile, so its delay is not timed
         start.record()
