@@ -5,6 +5,7 @@ Several processes compile side by side, and whichever uses the device has it alo
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -34,8 +35,8 @@ def accuracy(case: patterns.Case, ours, device: str) -> dict:
         for x, mine, eager in zip(got, errors(got, want), errors(case.fn(*args), want), strict=True):
             # One number's error is luck, so eager's counts as at least half a unit in the last place.
             floor = torch.finfo(x.dtype).eps / 2 if x.numel() < 100 else torch.finfo(torch.float32).eps / 100
-            ratio = mine / max(eager, floor)
-            worst = max(worst, ratio) if ratio == ratio else float("inf")
+            if math.isfinite(eager):  # a sum far from zero may be beyond float16
+                worst = max(worst, mine / max(eager, floor)) if math.isfinite(mine) else math.inf
         bits = [[x.flatten().contiguous().view(torch.uint8) for x in results] for results in (got, again)]
         repeats &= all(map(torch.equal, *bits))
     return {"error_ratio": worst, "repeats": repeats}

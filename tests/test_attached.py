@@ -26,8 +26,9 @@ def test_an_automatic_schedule_prints_as_python_that_makes_the_same_kernel(devic
     function, args = (ONE_KERNEL | SEVERAL_KERNELS)[name], operands(bfloat16)
     automatic = plan(device, function, *args).kernels
     schedules = {number: defined(kernel.schedule) for number, kernel in enumerate(automatic)}
-    assert ("schedule={0: schedule}" if len(automatic) > 1 else "schedule=schedule") in automatic[0].schedule
-    by_hand = fw.jit(function, schedule=schedules if len(automatic) > 1 else schedules[0])
+    is_whole = name != "assignment"
+    assert ("schedule=schedule" if is_whole else "schedule={0: schedule}") in automatic[0].schedule
+    by_hand = fw.jit(function, schedule=schedules[0] if is_whole else schedules)
     again = plan(device, by_hand, *args)
     assert "hand-written" in str(again)
     assert [kernel.source for kernel in again.kernels] == [kernel.source for kernel in automatic]
@@ -36,8 +37,8 @@ def test_an_automatic_schedule_prints_as_python_that_makes_the_same_kernel(devic
 def test_an_edited_schedule_runs(device):
     x = normal(9, 512)
     source = plan("emulator", fw.softmax, x).kernels[0].schedule
-    assert "split(-2, 32)" in source
-    function = fw.jit(fw.softmax, schedule=defined(source.replace("split(-2, 32)", "split(-2, 8)")))
+    assert "split(2, 32)" in source
+    function = fw.jit(fw.softmax, schedule=defined(source.replace("split(2, 32)", "split(2, 8)")))
     assert_close(call(device, function, x), scipy.special.softmax(x.astype(np.float64), -1), ulps=8)
     assert device == "cpu" or "of 8x4 threads" in str(plan(device, function, x))
 

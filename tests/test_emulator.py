@@ -33,6 +33,9 @@ def without_barrier(statement):
 def without_mask(statement):
     field = "until" if isinstance(statement, loops.For) else "conditions"
     masks = getattr(statement, field, ())
+    stores = [inner for inner in loops.statements((statement,)) if isinstance(inner, loops.Store)]
+    if stores and stores[0].value.op == "read" and stores[0].value.attr.source.name.endswith("_shared"):
+        return []  # it only spares threads a total that they do not need
     return [(replace(statement, **{field: tuple(mask for mask in masks if mask is not gone)}),) for gone in masks]
 
 

@@ -78,7 +78,7 @@ def test_a_gather_fuses_with_the_norm_after_it(device):
 
 def test_a_plan_says_what_it_fused_and_why_it_stopped(device):
     x = normal(100, 200)
-    described = plan(device, lambda v: fw.sum(fw.softmax(v * 2), axis=0), x)
+    described = plan(device, lambda v: fw.sum(fw.softmax(v * 2)[::2], axis=1), x)
     first, second = described.kernels
     assert first.ops == ("multiply", "softmax") and second.ops[-1] == "sum"
     assert first.name in first.source
@@ -114,7 +114,7 @@ def test_check_notices_one_wrong_bit_and_an_unwritten_element(monkeypatch):
         fw.check(lambda x: x * 2, normal(64))
 
 
-@pytest.mark.parametrize("length", [2, 9, 8192, 50257])
-def test_automatic_sums_are_short_enough_for_float32(device, length):
-    kernels = plan(device, fw.softmax, normal(3, length)).kernels
+@pytest.mark.parametrize("length", [2, 9, 8192, 50257, 2**21])
+def test_a_gpus_automatic_sums_are_short_enough_for_float32(length):
+    kernels = cuda_plan(fw.softmax, normal(3, length)).kernels
     assert kernels and not any("_running" in kernel.source for kernel in kernels)

@@ -11,14 +11,12 @@ import numpy as np
 
 from fusewright import reference
 from fusewright.api.function import Function
-from fusewright.ir import dtypes as dt
-from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.api.replay import run_privately
 from fusewright.ir.errors import MismatchError
 from fusewright.plan.plan import concrete
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import layout_of
-from fusewright.runtime.executable import Empty
 from fusewright.runtime.stopwatch import Replay
 
 
@@ -72,40 +70,13 @@ class Rehearsal:
         """The outputs, then the written arrays. `afterwards` may run the call again, in the same memory."""
         got: list[Values] = []
 
-        def call(given: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
-            pointers, made = list(given), []
-            copies: list[tuple[int, int, int]] = []
-
-            def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
-                made.append(empty(shape, strides, dtype))
-                memory.poison(made[-1][1], shape, dtype, self.device)
-                return made[-1]
-
-            def reset() -> None:
-                for twin, source, size in copies:
-                    memory.copy(twin, source, size, self.device)
-
-            for position in self.graph.writes:  # a copy with the same strides and alignment
-                first, end = self.layouts[position].span
-                _, start = poisoned((end - first + VECTOR_BYTES,), (1,), dt.uint8)
-                twin = start + (given[position] + first - start) % VECTOR_BYTES
-                copies.append((twin, given[position] + first, end - first))
-                pointers[position] = twin - first
-            reset()
-            self.binding.run(pointers, numbers, poisoned, stream)
-            new = made[len(copies) :]
-            for buffer, (_, pointer) in zip(self.plan._executable.outputs, new, strict=False):
+        def download(replay: Replay, inputs: Sequence[int], new: Sequence[int]) -> None:
+            for buffer, pointer in zip(self.plan._executable.outputs, new, strict=False):
                 got.append(memory.download(pointer, concrete(buffer, self.binding.symbols, self.device)))
-            got.extend(memory.download(pointers[position], self.layouts[position]) for position in self.graph.writes)
+            got.extend(memory.download(inputs[position], self.layouts[position]) for position in self.graph.writes)
+            afterwards(replay)
 
-            def again() -> None:
-                arrays = iter(new)
-                self.binding.run(pointers, numbers, lambda *_: next(arrays), stream)
-
-            afterwards(Replay(again, reset, self.device, stream))
-            return ()
-
-        self.binding.caller(call, [loan[1] for loan in self.loans], self.numbers, self.loans)
+        run_privately(self.binding, self.loans, self.numbers, download)
         return got
 
     def compare(self, got: Sequence[Values], expected: Sequence[reference.Bounds]) -> None:

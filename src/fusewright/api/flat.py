@@ -49,9 +49,9 @@ class Flat:
     ) -> None:
         self._function, self._backward, self.call = function.__wrapped__, function._backward, call
         self.closure, self._captured, self._aliases = closure, captured, aliases
-        self.forward = Function(_Opaque(self._forward))
-        self.row_major = _RowMajor(_Opaque(self._forward))
-        self._derived = Function(_Opaque(self._pulled))
+        self.forward = Function(_Opaque(self._forward), _settings=function._settings)
+        self.row_major = _RowMajor(_Opaque(self._forward), _settings=function._settings)
+        self._derived = Function(_Opaque(self._pulled), _settings=function._settings)
 
     def filled(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Call:
         values = {Slot.ARRAY: iter(arrays), Slot.NUMBER: iter(numbers)}

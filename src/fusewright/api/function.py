@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from fusewright.api import trees
+from fusewright.api.autotune import tuned
 from fusewright.api.closure import Wrapper
 from fusewright.api.custom import with_backward
 from fusewright.api.tracing import Call, Traced, trace
-from fusewright.api.variants import MISS, Binding, Variant, outline
+from fusewright.api.variants import MISS, Binding, Settings, Variant, outline
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, resuming, standing
 from fusewright.plan import Plan
@@ -68,11 +69,13 @@ class Function(Wrapper):
         static: Iterable[str] = (),
         _by_hand: Scheduler | Mapping[int, Scheduler] | None = None,
         _backward: Callable[..., Any] | None = None,
+        _settings: Settings = Settings(),  # noqa: B008
     ) -> None:
         if not callable(function):
             raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
         self._static_names, self._by_hand, self._backward = tuple(static), _by_hand, _backward
+        self._settings = _settings
         self._identity = str(next(_IDENTITIES))  # Dynamo takes a string for a constant
         self._by_identity[self._identity] = self
         self._inlined = function if _backward is None else functools.partial(with_backward, function, _backward)
@@ -104,7 +107,12 @@ class Function(Wrapper):
         binding = self._bindings.get(key)
         result = MISS if binding is None else binding.call(loans, numbers)
         if result is MISS:
-            binding, _ = self._find(key, loans, numbers, args, kwargs)
+            with self._lock:
+                binding, every = self._find(key, loans, numbers, args, kwargs)
+                if binding.variant.awaits_tuning:
+                    old, new = binding.variant, tuned(binding, loans, every, numbers)
+                    self._variants = [(known, new if variant is old else variant) for known, variant in self._variants]
+                    binding, _ = self._find(key, loans, numbers, args, kwargs)
             result = binding.call(loans, numbers)
         if result is MISS:
             raise ArgumentError(
@@ -126,7 +134,8 @@ class Function(Wrapper):
         """A decorated function is pickled by name, as a plain one is. Plans are not copied."""
         name = getattr(self, "__qualname__", "")
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_global else (Function, (self.__wrapped__, self._static_names, self._by_hand, self._backward))
+        parts = (self.__wrapped__, self._static_names, self._by_hand, self._backward, self._settings)
+        return name if is_global else (Function, parts)
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._bound()  # now, since Dynamo could not trace that
@@ -136,7 +145,7 @@ class Function(Wrapper):
 
     def _bound(self) -> Function:
         """The object that a method is called on is static."""
-        method = self._as_method = Function(self.__wrapped__, (), self._by_hand, self._backward)
+        method = self._as_method = Function(self.__wrapped__, (), self._by_hand, self._backward, self._settings)
         method._static = self._static | {0}
         return method
 
@@ -179,7 +188,9 @@ class Function(Wrapper):
             )
             found = next(filter(None, fitting), None)
             if found is None:
-                variant = Variant(functools.partial(self._trace, args, kwargs, loans), loans, self._by_hand)
+                variant = Variant(
+                    functools.partial(self._trace, args, kwargs, loans), loans, self._by_hand, self._settings
+                )
                 self._variants = [*self._variants[1 - _MOST_VARIANTS :], (structure, variant)]
                 found = variant.bind(loans, numbers)
             if found is None:
@@ -188,7 +199,8 @@ class Function(Wrapper):
                 )
             if len(self._bindings) >= _MOST_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            self._bindings[key] = found[0]
+            if not found[0].variant.awaits_tuning:
+                self._bindings[key] = found[0]
             return found
 
 

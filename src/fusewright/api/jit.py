@@ -8,6 +8,7 @@ from typing import Any, overload
 
 from fusewright.api.function import Function
 from fusewright.api.scheduling import ByHand, schedulers
+from fusewright.api.variants import Settings
 from fusewright.ir.errors import ArgumentError
 
 
@@ -19,10 +20,17 @@ def jit(
     static: str | Iterable[str] = (),
     schedule: ByHand | None = None,
     backward: Callable[..., Any] | None = None,
+    tune: bool = False,
+    batch_invariant: bool = False,
 ) -> Function: ...
 @overload
 def jit(
-    *, static: str | Iterable[str] = (), schedule: ByHand | None = None, backward: Callable[..., Any] | None = None
+    *,
+    static: str | Iterable[str] = (),
+    schedule: ByHand | None = None,
+    backward: Callable[..., Any] | None = None,
+    tune: bool = False,
+    batch_invariant: bool = False,
 ) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -31,6 +39,8 @@ def jit(
     static: str | Iterable[str] = (),
     schedule: ByHand | None = None,
     backward: Callable[..., Any] | None = None,
+    tune: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """Compile a function of arrays into fused kernels.
 
@@ -42,10 +52,19 @@ def jit(
 
     `backward(cotangents, *args, **kwargs)` replaces the derived gradient. It returns a gradient or None for
     each positional argument.
+
+    With `tune`, each plan's first call times a few versions of its schedules, and the quickest is remembered.
+    With `batch_invariant`, a row's bits do not depend on the batch around it.
     """
     names = (static,) if isinstance(static, str) else tuple(static)
     if backward is not None and not callable(backward):
         raise ArgumentError(f"backward must be a function, got {type(backward).__name__}.")
+    settings = Settings(tune, batch_invariant)
+    for name, value in settings._asdict().items():
+        if not isinstance(value, bool):
+            raise ArgumentError(f"{name} must be True or False, got {value!r}.")
+        if value and schedule is not None:
+            raise ArgumentError(f"{name} is for the automatic schedules. Leave out either it or `schedule`.")
     by_hand = None if schedule is None else schedulers(schedule)
-    compiled = functools.partial(Function, static=names, _by_hand=by_hand, _backward=backward)
+    compiled = functools.partial(Function, static=names, _by_hand=by_hand, _backward=backward, _settings=settings)
     return compiled if function is None else compiled(function)

@@ -118,6 +118,10 @@ class Stage:
         """Take a consumer's loops, and run inside this one of them. The stages between the two come along."""
         return self._step("compute_at", self._schedule[consumer].name, _int(loop, "a loop"))
 
+    def compute_with(self, other: Stage | Array | str, loop: int) -> Stage:
+        """Run in another stage's loops, up to this one, just before it. Those loops must be alike in both."""
+        return self._step("compute_with", self._schedule[other].name, _int(loop, "a loop"))
+
     def propagate(self, to: Iterable[Stage | Array | str] | None = None) -> Stage:
         """Copy the loops and their bindings to these stages, by default to all, along the axes in common."""
         if to is None:

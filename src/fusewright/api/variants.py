@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.api import trees
 from fusewright.api.tracing import Leaf, Traced, layout_symbols
+from fusewright.autoschedule import Choices
 from fusewright.ir.errors import ArgumentError
+from fusewright.ir.guards import Guards
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.byhand import Scheduler
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
@@ -20,6 +23,13 @@ from fusewright.runtime.overlap import Overlaps
 
 #: What a warm call gives back when its binding turns out not to fit.
 MISS = object()
+
+
+class Settings(NamedTuple):
+    """What a user has asked of a function's automatic schedules."""
+
+    tune: bool = False
+    batch_invariant: bool = False
 
 
 def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
@@ -63,6 +73,7 @@ class Variant:
         trace: Callable[[Mapping[int, int]], Traced],
         loans: Sequence[Loan],
         by_hand: Scheduler | Mapping[int, Scheduler] | None,
+        settings: Settings,
     ) -> None:
         """`trace` takes each input that is the same array as an earlier one."""
         self.aliases: dict[int, int] = {}
@@ -82,8 +93,20 @@ class Variant:
         # Results are of the first array's kind.
         self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.used), None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
-        graph, guards, signature = self.traced.graph, self.traced.guards, self.traced.signature
-        self.plan: Plan = build_plan(graph, guards, self.device.target, signature, self.adapter.row_major_only, by_hand)
+        self.awaits_tuning = settings.tune
+        self._choices = Choices(settings.batch_invariant)
+        self._unplanned = self.traced.guards.fork() if settings.tune else self.traced.guards
+        self.plan = self._plan(self.traced.guards, self._choices, by_hand)
+
+    def _plan(self, guards: Guards, choices: Choices, by_hand: Scheduler | Mapping[int, Scheduler] | None) -> Plan:
+        graph, signature, row_major = self.traced.graph, self.traced.signature, self.adapter.row_major_only
+        return build_plan(graph, guards, self.device.target, signature, row_major, by_hand, choices)
+
+    def replanned(self, factors: Mapping[str, Any]) -> Variant:
+        """A twin whose automatic schedules are scaled by these factors."""
+        twin = copy.copy(self)
+        twin.plan = self._plan(self._unplanned.fork(), self._choices._replace(**factors), None)
+        return twin
 
     def bind(self, loans: Sequence[Loan], numbers: Sequence[Any]) -> tuple[Binding, list[Loan]] | None:
         """The binding for a call and all its loans; None if this variant does not serve it."""

@@ -2,47 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusewright.autoschedule import cpu, gpu
+from fusewright.autoschedule.choices import Choices
 from fusewright.autoschedule.domain import Domain
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion, Schedule, Verified, verify
+from fusewright.schedule.placed import in_order
 
-__all__ = ["Scheduled", "autoschedule"]
+__all__ = ["Choices", "Scheduled", "autoschedule"]
 
 
 class Scheduled(NamedTuple):
     schedule: Schedule  # its guards are a fork, with what it assumes
-    verified: Verified
+    kernels: Sequence[Verified]  # a second one finishes reductions that blocks have shared
     pattern: str
 
 
 def _require_static_registers(kernel: Verified) -> None:
     """An array that is indexed at run time is correct, but lives in slow memory."""
-    for placed in kernel.stages:
+    for placed in in_order(kernel.stages):
         unrolled = {loop.name for loop in placed.loops if loop.binding in ("unroll", "vector")}
         for access in (read.attr for read in placed.reads):
             if access.source.space == "local" and not ix.names(*access.at) <= unrolled:
                 raise ScheduleError(f"the {placed.stage} would index registers at run time.")
 
 
-def autoschedule(fusion: Fusion, guards: Guards, target: Target) -> Scheduled:
-    """Raises ScheduleError, with the reason, if no pattern makes one kernel of the fusion."""
+def autoschedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled:
+    """Raises ScheduleError, with the reason, if no pattern takes the whole fusion."""
 
-    def attempt(caching: bool) -> Scheduled:
-        domain = Domain(Schedule(fusion, guards.fork()), target, caching)
-        family = gpu if target.is_gpu else cpu
-        (family.rows if domain.pattern == "rows" else family.columns)(domain)
-        (verified,) = verify(domain.schedule, target, single=True)
-        if target.is_gpu:
-            _require_static_registers(verified)
-        return Scheduled(domain.schedule, verified, domain.pattern)
+    def attempt(domain: Domain) -> Scheduled:
+        pattern = (gpu if target.is_gpu else cpu).schedule(domain)
+        kernels = verify(domain.schedule, target, single=True)
+        for kernel in kernels if target.is_gpu else ():
+            _require_static_registers(kernel)
+        return Scheduled(domain.schedule, kernels, pattern)
 
+    domain = Domain(Schedule(fusion, guards.fork()), target, choices, caching=True)
     try:
-        return attempt(caching=True)
+        return attempt(domain)
     except ScheduleError:  # a value that its readers want at different places can still be recomputed
-        return attempt(caching=False)
+        if len(domain.digits) == len(domain.bodies):
+            raise
+    return attempt(Domain(Schedule(fusion, guards.fork()), target, choices, caching=False))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fusewright.autoschedule.domain import Domain, labels_of_source
+from fusewright.autoschedule.dims import Dim, size
+from fusewright.autoschedule.domain import Domain
 from fusewright.ir import index as ix
-from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import VIEWS, Node, cost
+from fusewright.ir.graph import VIEWS, Node, cost, toposort
 from fusewright.schedule import Stage
 from fusewright.schedule.inline import Use
 
@@ -23,54 +25,106 @@ class Caches:
     def __init__(self, domain: Domain) -> None:
         self.domain, self.fusion = domain, domain.schedule.fusion
         self.uses: dict[Node, tuple[Stage, Use]] = {}
+        self.whole: set[Node] = set()  # those that span the rows too
         unfit: set[Node] = set()
         for stage, body in domain.bodies.items() if domain.caching else ():
-            outer, inner = domain.axes[stage]
-            spans = {frozenset(names): domain.extent(stage, names) for names in (outer + inner, inner) if names}
+            every, row = frozenset(domain.dims(stage)), frozenset(domain.dims(stage, "middle", "inner"))
+            spans = {
+                dims: domain.guards.resolve(size(dims)) for dims in (every, row) if dims and domain.is_walker(stage)
+            }
             for use in body.uses:
                 named = ix.names(*use.at).difference(domain.guards.typical)
+                dims = frozenset(dim for axis in named for dim in domain.digits[stage].get(axis, ()))
                 first_stage, first = self.uses.setdefault(use.node, (stage, use))
-                size = domain.guards.resolve(ix.product(use.node.shape))
-                fits = domain.fastest(stage) and not use.when and spans.get(named) == size
+                fits = not use.when and named <= stage.axes.keys()
+                fits = fits and spans.get(dims) == domain.guards.resolve(ix.product(use.node.shape))
                 if not fits or (first_stage is stage and first.at != use.at):
                     unfit.add(use.node)
+                elif dims == every:
+                    self.whole.add(use.node)
         self.uses = {node: found for node, found in self.uses.items() if node not in unfit}
 
-    def operands(self) -> list[Operand]:
-        """What is loaded from memory along the fastest axes, as the first op on it sees it."""
+    @functools.cached_property
+    def _loaded(self) -> dict[Operand, list[Dim]]:
+        """What is loaded from memory, as the first op on it sees it, with the dimensions along which it changes."""
         users = [
             node
             for node in self.fusion.nodes
             if node not in self.fusion.reads and (node.op not in VIEWS or node in self.fusion.writes)
         ]
-        found = []
+        found = {}
         for node in dict.fromkeys(
             arg for user in users for arg in user.args if arg in self.uses and self.fusion.operand(arg)
         ):
             stage, buffer = self.uses[node][0], self.fusion.operand(node)
-            names = {
-                name for flat in self.domain.flat[stage] if flat.buffer == buffer for name in ix.names(flat.address)
-            }
-            if self.domain.fastest(stage)[-1] in names:
-                found.append(Operand(node, names.issuperset(self.domain.axes[stage].outer)))
+            flats = [flat for flat in self.domain.flat[stage] if flat.buffer == buffer]
+            named = ix.names(*(flat.address for flat in flats))
+            operand = Operand(node, any(flat.streams for flat in flats))
+            found[operand] = [dim for dim in self.domain.dims(stage) if dim.name in named]
         return found
 
-    def shared(self, least_cost: int) -> list[Node]:
-        """The last values that several stages need, if they take at least that much work."""
+    def operands(self) -> list[Operand]:
+        """Those that change along the fastest dimension."""
+        fastest = {operand: self.domain.fastest(self.uses[operand.node][0])[-1:] for operand in self._loaded}
+        return [operand for operand, dims in self._loaded.items() if any(dim in dims for dim in fastest[operand])]
+
+    def of_rows(self) -> list[Node]:
+        """The operands that have one number for each row."""
+        return [operand.node for operand, dims in self._loaded.items() if {dim.level for dim in dims} == {"outer"}]
+
+    def streams(self) -> list[Node]:
+        return [operand.node for operand in self.operands() if operand.streams]
+
+    def _readers(self, kept: Collection[Node]) -> dict[Node, set[object]]:
+        """The stages that need each node, if these have stages of their own."""
+        readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
+        for node in (node for node in reversed(self.fusion.nodes) if node not in self.fusion.reads):
+            for arg in node.args:
+                readers.setdefault(arg, set()).update({node} if node.op == "reduce" or node in kept else readers[node])
+        return readers
+
+    def shared(self, least_cost: int, early: bool = False) -> list[Node]:
+        """The last values that several stages need, if they take at least that much work.
+
+        With `early`, only those that wait for no reduction.
+        """
         inner = [node for node in self.fusion.nodes if node not in self.fusion.reads]
         work: dict[Node, int] = {}
+        late: set[Node] = set()
         for node in inner:
             own = cost(node) + (node.op == "gather") + sum(work.get(arg, 0) for arg in node.args)
             work[node] = min(own, least_cost) if node.op not in ("reduce", "broadcast") else 0
+            if early and (node.op == "reduce" or not late.isdisjoint(node.args)):
+                late.add(node)
         readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
         found = []
         for node in reversed(inner):
             mine = readers[node]
-            if len(mine) > 1 and node in self.uses and node.op not in VIEWS and work[node] >= least_cost:
+            fits = node in self.uses and node.op not in VIEWS and node not in late
+            if len(mine) > 1 and fits and work[node] >= least_cost:
                 found.append(node)
             for arg in node.args:
                 readers.setdefault(arg, set()).update({node} if node.op == "reduce" or found[-1:] == [node] else mine)
         return found
+
+    def narrowest(self) -> list[Node]:
+        """The fewest bytes that spare the later stages from loading again: operands, or values made of them."""
+
+        def unwidened(node: Node) -> Node:
+            widens = node.op == "cast" and node.args[0].dtype.bits < node.dtype.bits and node.args[0] in self.uses
+            return node.args[0] if widens else node
+
+        def with_operands(values: Sequence[Node]) -> list[Node]:
+            readers = self._readers(values)
+            return list(dict.fromkeys([*(node for node in streams if len(readers[node]) > 1), *values]))
+
+        def loads(node: Node) -> bool:
+            return any(part.op == "gather" or part in streams for part in toposort([node], self.fusion.reads))
+
+        streams = self.streams()
+        values = [unwidened(node) for node in self.shared(1, early=True) if node in self.whole and loads(node)]
+        options = [option for option in (with_operands([]), with_operands(values)) if option]
+        return min(options, key=lambda nodes: sum(node.dtype.itemsize for node in nodes), default=[])
 
     def words(self, kept: list[Node]) -> int:
         """The most 4-byte words that one element of each of these values takes at the same time."""
@@ -84,13 +138,10 @@ class Caches:
         lives = [(0 if self.fusion.operand(n) else place[n], last.get(n, 0), -(-n.dtype.itemsize // 4)) for n in kept]
         return max((sum(size for start, end, size in lives if start <= now < end) for now, _, _ in lives), default=0)
 
-    def keep(self, nodes: list[Node]) -> None:
-        """Give each node a stage, with its axes arranged as its reader's."""
-        for node in nodes:
-            (reader, use), stage = self.uses[node], self.domain.schedule.value(node).cache("registers")
-            axes = self.domain.axes[reader]
-            theirs = {name: (name in axes.inner, (float(place),)) for place, name in enumerate(axes.outer + axes.inner)}
-            labels = labels_of_source(theirs, stage.result_axes, use.at)
-            if any(extent != 1 and name not in labels for name, extent in stage.axes.items()):
-                raise ScheduleError(f"the {stage} mixes rows with their elements.")
-            self.domain.axes[stage] = self.domain.arrange(stage, labels)
+    def keep(self, nodes: Sequence[Node], memory: str = "registers") -> list[Stage]:
+        """Give each node a stage, with its reader's dimensions."""
+        stages = [self.domain.schedule.value(node).cache(memory) for node in nodes]
+        for stage in stages:
+            reader, use = self.uses[stage.node]
+            self.domain.adopt(stage, reader, use.at)
+        return stages

@@ -3,94 +3,192 @@
 from __future__ import annotations
 
 from fusewright.autoschedule.caches import Caches
+from fusewright.autoschedule.dims import size
 from fusewright.autoschedule.domain import Domain
+from fusewright.autoschedule.tiling import (
+    Cut,
+    Groups,
+    Loops,
+    evenly,
+    power_of_two,
+    share,
+    tile_in_parts,
+    tile_stages,
+    with_run,
+)
+from fusewright.autoschedule.transposes import Transpose, find_transpose
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.schedule import Stage
+from fusewright.ir.errors import ScheduleError
 
 #: Several registers' worth, so that a reduction has independent chains to hide its latency.
 _LANES = 32
 #: Computing a value again beats storing and loading it, up to about this many instructions.
 _WORTH_KEEPING = 6
-#: The vectors in the longest row whose kept values still sit in the nearest caches.
-_KEPT_STEPS = 256
-#: In a long row, a lane starts a new total after this many elements, which keeps rounding errors small.
-_RUN = 128
+#: The elements of a block with no reduction, and of the longest row whose column sums sit in the nearest caches.
+_TILE, _SUMMED_ROW = 1024, 32768
+#: So many elements are still in a core's own cache when a second pass comes for them.
+_IN_CACHE = 2**17
+#: Blocks enough for any pool of threads. Their number fixes the order of sums, so it cannot follow the pool's size.
+_BLOCKS = 32
+#: The terms of a total in one piece of a long reduction, and the side of a transposed tile.
+_PIECE, _SIDE = 256, 64
 
 
-def _lanes(domain: Domain, run: tuple[str, ...]) -> int:
-    length, lanes = domain.extent(domain.leader, run), _LANES
-    while lanes > 2 and domain.guards.at_most(length, lanes - 1):
+def schedule(domain: Domain) -> str:
+    """Takes the steps, and names the pattern."""
+    caches = Caches(domain)
+    if domain.pattern == "pointwise":
+        transpose = find_transpose(domain, caches)
+        _transposing(domain, caches, transpose) if transpose else _pointwise(domain, caches)
+        return "transposing" if transpose else "pointwise"
+    if domain.crosswise:
+        _with_column_sums(domain)
+        return "rows and columns"
+    if domain.pattern == "columns" or _has_tiny_rows(domain):
+        _columns(domain)
+        return "columns"
+    _rows(domain, caches)
+    return "rows"
+
+
+def _lanes(domain: Domain, groups: Groups) -> int:
+    run, lanes = size(groups(domain.leader)["run"]), _LANES
+    while lanes > 2 and domain.guards.at_most(run, lanes - 1):
         lanes //= 2
     return lanes
 
 
-def _common_run(domain: Domain) -> dict[Stage, tuple[str, ...]]:
-    """For each stage, the last outer axes, chosen to span the same elements in all of them."""
-    shortest = min((domain.extent(stage, domain.contiguous(stage)) for stage in domain.axes), key=domain.guards.value)
-    runs = {}
-    for stage, (outer, _) in domain.axes.items():
-        matching = (outer[start:] for start in range(len(outer)) if domain.extent(stage, outer[start:]) == shortest)
-        runs[stage] = next(matching, outer)
-    same = len({domain.extent(stage, run) for stage, run in runs.items()}) == 1
-    return runs if same else {stage: axes.outer for stage, axes in domain.axes.items()}
+def _steps(domain: Domain, groups: Groups, most: float) -> list[Cut]:
+    """A tile of about so many elements of the run, with a block for each."""
+    lanes = _lanes(domain, groups)
+    most = max(1, int(most * domain.choices.work) // lanes)
+    steps = evenly(domain.about(ix.ceil_div(size(groups(domain.leader)["run"]), lanes), 4 * most), most)
+    return [Cut("run", "block.x"), Cut("run", "serial", steps), Cut("run", "vector", lanes)]
 
 
-def columns(domain: Domain) -> None:
-    """Lanes run along the outer axes. With nothing to reduce, this is the pointwise pattern.
-
-    for block.x: [for serial (the inner axes):] for serial: for vector
-    """
-    if domain.pattern == "pointwise":
-        caches = Caches(domain)
-        # Two stores that overwrite each other's operands need those loaded first.
-        overwritten = sum(map(domain.schedule.fusion.overwrites, domain.schedule.fusion.writes))
-        caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
-    runs = _common_run(domain)
-    lanes = _lanes(domain, runs[domain.leader])
-    for stage, (outer, inner) in domain.axes.items():
-        run = runs[stage]
-        rest = outer[: len(outer) - len(run)]
-        domain.loops(stage, inner, rest, run)
-        if run:
-            stage.split(-1, lanes).split(-2, 1024 // lanes).parallelize(-1, "vector")
-            (stage.merge(-4) if rest else stage).parallelize(-3, "block.x")
+def _by_lanes(loops: Loops, lanes: Cut) -> list[Loops]:
+    """Each lane of a reduction gets a total of its own, and those are combined in two rounds."""
+    stage = loops.stage
+    if (lanes,) not in loops.keys or stage.nest.loops[loops.position(lanes)].kind != "reduction":
+        return [loops]
+    found = [loops.rfactor({lanes}), loops] if len(stage.nest.leading) < len(loops.keys) - 1 else [loops]
+    stage.parallelize(-1, "serial")
+    if (lanes.extent or 1) > 4:
+        few = Cut("lanes", "vector", 4)
+        found.append(loops.cut([lanes], [Cut("lanes", "serial"), few]).rfactor({few}))
+        found[-1].stage.parallelize(-1, "vector")
+    return found
 
 
-def rows(domain: Domain) -> None:
-    """A block is a row. Each lane has its own accumulator, and they are combined at the end.
+def _pointwise(domain: Domain, caches: Caches) -> None:
+    # Two stores that overwrite each other's operands need those loaded first.
+    overwritten = sum(map(domain.schedule.fusion.overwrites, domain.schedule.fusion.writes))
+    caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
+    groups = with_run(domain, "outer")
+    lanes = _lanes(domain, groups)
+    run = [Cut("run", "block.x"), Cut("run", "serial", _TILE // lanes), Cut("run", "vector", lanes)]
+    is_short = domain.guards.at_most(size(groups(domain.leader)["run"]), _TILE // 8)
+    tile_stages(domain, [Cut("outer", "block.y"), Cut("outer", "serial", 8 if is_short else 1), *run], groups=groups)
 
-    for block.x: [for serial:] for serial: for vector
-    """
-    caches = Caches(domain)
+
+def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
+    """A tile is copied as it lies, so that reading it across stays in the nearest cache."""
+    batch, read, written, _, _ = transpose
+    side = power_of_two(_SIDE * domain.choices.work)
+    blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
+    tall, wide = (power_of_two(domain.about(size(dims), side)) for dims in (read, written))
+    loaders = caches.keep(transpose.nodes(domain, caches))
+    for stage in domain.digits:
+        down = Cut("read", "vector" if stage in loaders else "serial", tall)
+        across = Cut("written", "serial" if stage in loaders else "vector", wide)
+        tile = [*blocks, *([across, down] if stage in loaders else [down, across])]
+        Loops(domain, stage).tile(tile, {"batch": batch, "read": read, "written": written})
+
+
+def _has_tiny_rows(domain: Domain) -> bool:
+    """Lanes are then better spent across the rows, as for a pooling window."""
+    leader, guards = domain.leader, domain.guards
+    if domain.keeps_order or domain.dims(leader, "middle"):
+        return False
+    run = domain.contiguous(leader, domain.dims(leader, "inner"))
+    return guards.at_most(size(run), 7) and not guards.at_most(domain.extent(leader, "outer"), 7)
+
+
+def _drifts(domain: Domain) -> bool:
+    """A long float32 sum is kept in float64, but a float64 one has nothing wider, and must be taken in pieces."""
+    return any(stage.node.dtype in (dt.float64, dt.TRIPLES[dt.float64]) for stage in domain.reductions)
+
+
+def _finishing(lanes: int) -> list[Cut]:
+    return [Cut("results", "block.x"), Cut("parts", "serial"), Cut("results", "vector", lanes)]
+
+
+def _columns(domain: Domain) -> None:
+    """Lanes run along the results. A block walks down a tile that is wide enough for the hardware to prefetch."""
+    groups, length, guards = with_run(domain, "outer"), domain.extent(domain.leader, "inner"), domain.guards
+    rest, walk = Cut("outer", "block.z"), Cut("inner", "serial")
+    if domain.rereads and not domain.folded and not domain.keeps_order:
+        if not guards.at_most(length, _PIECE if _drifts(domain) else _IN_CACHE // _LANES):
+            raise ScheduleError(f"the elements of the {domain.leader} do not stay in the cache until it is finished.")
+        block, *inside = _steps(domain, groups, min(_TILE, _IN_CACHE / domain.about(length, _IN_CACHE)))
+        tile_stages(domain, [rest, block, walk, *inside], groups=groups)
+        return
+    block, *inside = _steps(domain, groups, _TILE)
+    if guards.at_most(length, _PIECE) and not domain.folded:
+        nests = tile_stages(domain, [rest, block, walk, *inside], groups=groups)
+    else:
+        parts, walk = Cut("inner", "block.y"), Cut("inner", "serial", _PIECE)
+        nests = tile_in_parts(domain, [rest, block, parts, walk, *inside], _finishing(_LANES), groups)
+    share([loops for loops in nests if loops.stage not in domain.waiting and loops.length("inner") == length], walk)
+
+
+def _kept_rows(domain: Domain, caches: Caches, groups: Groups, most: int) -> bool:
+    """Keeps the values that are worth it, if the rows are short enough, and says whether it did."""
     shared = caches.shared(_WORTH_KEEPING)
-    whole = all(domain.contiguous(stage) == axes.inner for stage, axes in domain.axes.items())
-    lanes = _lanes(domain, domain.contiguous(domain.leader))
-    kept_row = _KEPT_STEPS * lanes
-    keeps = (
-        shared
-        and whole
-        and all(domain.guards.at_most(domain.extent(s, a.inner), kept_row) for s, a in domain.axes.items())
-    )
-    caches.keep(shared if keeps else [])
-    for stage, (outer, inner) in domain.axes.items():
-        run = domain.contiguous(stage)
-        rest = inner[: len(inner) - len(run)]
-        domain.loops(stage, outer, rest, run)
-        if outer:
-            stage.parallelize(-1 - bool(rest) - bool(run), "block.x")
-        if not run:
-            continue
-        (stage.bound(-1, kept_row) if keeps else stage).split(-1, lanes)
-        steps = domain.extent(stage, rest) * ix.ceil_div(domain.extent(stage, run), lanes)
-        nested = not keeps and not domain.guards.at_most(steps, 2 * _RUN)
-        if nested:
-            (stage.merge(-3) if rest else stage).bound(-2, 1 << (domain.guards.value(steps) - 1).bit_length())
-            stage.split(-2, _RUN)
-        if stage.role != "reduce":
-            stage.parallelize(-1, "vector")
-            continue
-        stage.rfactor([-3, -2] if rest and not nested else [-2]).parallelize(-1, "vector")
-        if nested:
-            stage.rfactor([-2]).parallelize(-1, "vector")
-        if lanes > 8:
-            stage.split(-1, 8).rfactor([-2]).parallelize(-1, "vector")
+    whole = not any(groups(stage)["inner"] or groups(stage)["middle"] for stage in domain.walkers)
+    if shared and whole and all(domain.guards.at_most(domain.extent(s, "inner"), most) for s in domain.walkers):
+        return bool(caches.keep(shared))
+    return False
+
+
+def _rows(domain: Domain, caches: Caches) -> None:
+    """A block is a row, or a piece of one if they are few and long."""
+    groups, guards, leader = with_run(domain, "inner"), domain.guards, domain.leader
+    lanes, rows = Cut("run", "vector", _lanes(domain, groups)), domain.extent(leader, "outer")
+    length, block = domain.extent(leader, "middle", "inner"), Cut("outer", "block.x")
+    drifts = _drifts(domain)
+    is_whole = guards.at_most(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
+    is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.at_most(rows, _BLOCKS // 4)))
+    if is_whole:
+        keeps = _kept_rows(domain, caches, groups, _PIECE * (lanes.extent or 1))
+        pieces = guards.value(domain.extent(leader, "middle"))
+        steps = Cut("run", "serial", _PIECE if keeps else None)
+        tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
+        nests = tile_stages(domain, tile, groups=groups)
+    elif domain.dims(leader, "middle"):
+        raise ScheduleError(f"too few threads would share the work of the {leader}.")
+    else:
+        run, piece = size(groups(leader)["run"]), _PIECE * (lanes.extent or 1)
+        if guards.at_most(run, piece):
+            parts, each = Cut("inner", "block.y"), piece // domain.about(run, piece)
+            tile = [block, parts, Cut("inner", "serial", each), Cut("run", "serial"), lanes]
+        else:
+            parts = Cut("run", "block.y")
+            tile = [block, Cut("inner", "block.z"), parts, Cut("run", "serial", _PIECE), lanes]
+        nests = tile_in_parts(domain, tile, _finishing(1), groups)
+    for loops in nests:
+        _by_lanes(loops, lanes)
+
+
+def _with_column_sums(domain: Domain) -> None:
+    """A block takes its rows in turn, so that each is read from memory once for both kinds of sum."""
+    groups, length = with_run(domain, "inner"), domain.extent(domain.leader, "inner")
+    if groups(domain.leader)["inner"] or not domain.guards.at_most(length, _SUMMED_ROW):
+        raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not stay in the cache.")
+    lanes = Cut("run", "vector", _lanes(domain, groups))
+    steps = Cut("run", "serial", domain.about(ix.ceil_div(length, lanes.extent or 1), _SUMMED_ROW))
+    each = max(8, domain.about(domain.extent(domain.leader, "outer"), _BLOCKS * _PIECE) // _BLOCKS)
+    parts, walk = Cut("outer", "block.x"), Cut("outer", "serial", each)
+    nests = tile_in_parts(domain, [parts, walk, steps, lanes], _finishing(_LANES), groups)
+    share([part for loops in nests for part in _by_lanes(loops, lanes)], walk)

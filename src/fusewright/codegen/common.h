@@ -85,7 +85,15 @@ INLINE float fw_from_float16(u16 x) {
 
 INLINE float fw_from_bfloat16(u16 x) { return fw_bitcast<float>((u32)x << 16); }
 
-INLINE u16 fw_to_bfloat16(float x) { return fw_bitcast<u32>(fw_round_bfloat16(x)) >> 16; }
+INLINE u16 fw_to_bfloat16(float x) {
+#ifdef __CUDA_ARCH__
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  return fw_bitcast<u32>(fw_round_bfloat16(x)) >> 16;
+#endif
+}
 
 INLINE float fw_round_float16(float x) { return fw_from_float16(fw_to_float16(x)); }
 
@@ -166,4 +174,23 @@ template <class T> INLINE T fw_welford(T one, T other) {
   const auto mean = gap - gap == 0 ? a.fields[1] + gap * share : a.fields[1] * (1 - share) + b.fields[1] * share;
   const T both = {{count, mean, a.fields[2] + b.fields[2] + gap * gap * (a.fields[0] * share)}};
   return b.fields[0] == 0 ? a : both;
+}
+
+// Coefficients run from the constant term up. They are weighted least-squares fits at Chebyshev
+// nodes, and their functions have no branches, so that the compiler vectorises them.
+INLINE float fw_polynomial(float, float c) { return c; }
+template <class... Rest> INLINE float fw_polynomial(float x, float c, Rest... rest) {
+  return FMA(fw_polynomial(x, rest...), x, c);
+}
+
+INLINE float fw_exp(float x) {
+  const bool vanishes = x < -104.0f;  // set apart, because arithmetic that underflows is slow
+  const float clamped = x > 89.0f ? 89.0f : vanishes ? 0.0f : x;
+  const float shifted = FMA(clamped, 1.44269504f, 12582912.0f);  // leaves round(x / ln 2) in the low bits
+  const float n = shifted - 12582912.0f;
+  const float r = FMA(n, 1.904654299957768e-9f, FMA(n, -0.6931471824645996f, clamped));
+  const float p = fw_polynomial(r, 1.0f, 1.0f, 0.5f, 0.16666517f, 0.04166627f, 0.008369078f, 0.0013946089f);
+  const i32 power = (i32)(fw_bitcast<u32>(shifted) - 0x4b400000u), half = power >> 1;  // 2^power may not be a float
+  const float scaled = p * fw_bitcast<float>((u32)(half + 127) << 23) * fw_bitcast<float>((u32)(power - half + 127) << 23);
+  return vanishes ? 0.0f : scaled;
 }

@@ -1,4 +1,5 @@
 #define INLINE static inline __attribute__((always_inline))
+#define FMA __builtin_fmaf
 
 template <class To, class From> INLINE To fw_bitcast(From x) {
   To to;
@@ -16,25 +17,6 @@ INLINE void fw_atomic_add(i64* to, i64 x) { __atomic_fetch_add(to, x, __ATOMIC_R
 INLINE u8 fw_check(u8 ok, int* failure, int code) {
   if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
   return ok;
-}
-
-// Coefficients run from the constant term up. Those below are weighted least-squares fits at Chebyshev
-// nodes, and their functions have no branches, so that the compiler vectorises them.
-INLINE float fw_polynomial(float, float c) { return c; }
-template <class... Rest> INLINE float fw_polynomial(float x, float c, Rest... rest) {
-  return __builtin_fmaf(fw_polynomial(x, rest...), x, c);
-}
-
-INLINE float fw_exp(float x) {
-  const bool vanishes = x < -104.0f;  // set apart, because arithmetic that underflows is slow
-  const float clamped = x > 89.0f ? 89.0f : vanishes ? 0.0f : x;
-  const float shifted = __builtin_fmaf(clamped, 1.44269504f, 12582912.0f);  // leaves round(x / ln 2) in the low bits
-  const float n = shifted - 12582912.0f;
-  const float r = __builtin_fmaf(n, 1.904654299957768e-9f, __builtin_fmaf(n, -0.6931471824645996f, clamped));
-  const float p = fw_polynomial(r, 1.0f, 1.0f, 0.5f, 0.16666517f, 0.04166627f, 0.008369078f, 0.0013946089f);
-  const i32 power = (i32)(fw_bitcast<u32>(shifted) - 0x4b400000u), half = power >> 1;  // 2^power may not be a float
-  const float scaled = p * fw_bitcast<float>((u32)(half + 127) << 23) * fw_bitcast<float>((u32)(power - half + 127) << 23);
-  return vanishes ? 0.0f : scaled;
 }
 
 INLINE float fw_log(float x) {

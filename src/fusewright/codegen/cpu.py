@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Failure
 from fusewright.lower.loops import For
 from fusewright.schedule.nest import BLOCKS
 
@@ -19,7 +17,7 @@ def _is_loose(buffer: Buffer) -> bool:
 class CpuPrinter(Printer):
     dialect, maths_prefix = "cpu", "__builtin_"
 
-    def function(self, name: str, body: Sequence[str]) -> str:
+    def source(self, name: str) -> str:
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
         parameters = self.parameters()
         # The body is a function of its own because OpenMP's outlining forgets __restrict__.
@@ -30,12 +28,12 @@ class CpuPrinter(Printer):
             for slot, (kind, parameter) in enumerate(parameters)
         )
         loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_loose(buffer))
-        return "\n".join(
+        text = "\n".join(
             [
                 "typedef i64 idx; typedef u64 uidx;",
                 *(f"typedef {kind} __attribute__((aligned(1))) loose_{kind};" for kind in loose),
                 f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
-                *(f"  {line}" for line in (*indices, *body)),
+                *(f"  {line}" for line in (*indices, *self.lines)),
                 "}\n",
                 f'extern "C" int {name}(const u64* slots, int threaded) {{',
                 *unpacked,
@@ -46,12 +44,10 @@ class CpuPrinter(Printer):
                 "}",
             ]
         )
+        return with_helpers(self.dialect, text)
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
         return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
         return "#pragma omp simd" if loop.binding == "vector" else None
-
-    def check(self, ok: str, failure: Failure) -> str:
-        return f"fw_check({ok}, failure, {self.failures.index(failure) + 1})"

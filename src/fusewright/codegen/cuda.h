@@ -1,8 +1,11 @@
 #define INLINE __device__ __forceinline__
-#ifdef ALL_REGISTERS  // defined when the compiler would otherwise spill, to fit more blocks
-#define BLOCKS , 1
+#define FMA fmaf
+#ifdef FEWER  // defined when the compiler would otherwise spill, to fit more blocks
+#define BLOCKS(n) , (n > FEWER ? n - FEWER : 1)
+#define ANY_BLOCKS , 1
 #else
-#define BLOCKS
+#define BLOCKS(n) , n
+#define ANY_BLOCKS
 #endif
 #ifdef __CUDA_ARCH__  // here and below, the emulator has versions that check each access
 template <class T> using Global = T* __restrict__;
@@ -30,6 +33,16 @@ template <class T> INLINE T* fw_remote(T* own, int block) {
 #ifdef __CUDA_ARCH__
 INLINE void fw_cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 #endif
+
+#ifdef __CUDA_ARCH__
+INLINE void fw_cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+#endif
+
+INLINE void fw_prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
 
 #ifdef __CUDA_ARCH__
 template <class V, class T> INLINE V fw_read(T* from) { return *(const V*)from; }
@@ -85,11 +98,169 @@ template <int BYTES, class Pointer, class Words> INLINE void fw_store(Pointer to
   else fw_write(to, words[i]);
 }
 
+// From global to shared memory, past the registers.
+template <int BYTES, class To, class From> INLINE void fw_copy(To to, From from) {
+#ifdef __CUDA_ARCH__
+  const u32 place = __cvta_generic_to_shared(to);
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(from) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(from), "n"(BYTES) : "memory");
+#else
+  u32 words[4];
+  fw_load<BYTES>(from, words, 0);
+  fw_store<BYTES>(to, words, 0);
+#endif
+}
+
+INLINE void fw_finish_copies() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+INLINE u32 fw_pair_of_bfloat16(float low, float high) {
+#if __CUDA_ARCH__
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return fw_to_bfloat16(low) | (u32)fw_to_bfloat16(high) << 16;
+#endif
+}
+
+INLINE u32 fw_pair_of_float16(float low, float high) {
+#if __CUDA_ARCH__
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return fw_to_float16(low) | (u32)fw_to_float16(high) << 16;
+#endif
+}
+
+INLINE u16 fw_pair_of_float8_e4m3fn(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return fw_to_float8_e4m3fn(low) | (u16)fw_to_float8_e4m3fn(high) << 8;
+#endif
+}
+
+INLINE u16 fw_pair_of_float8_e5m2(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return fw_to_float8_e5m2(low) | (u16)fw_to_float8_e5m2(high) << 8;
+#endif
+}
+
+template <int BYTES, auto PAIR, class Pointer, class Floats> INLINE void fw_store_pairs(Pointer to, Floats& x, int i) {
+  u32 words[BYTES / 4];
+#pragma unroll
+  for (u32& word : words) {
+    word = PAIR(x[i], x[i + 1]), i += 2;
+    if constexpr (sizeof(PAIR(0, 0)) == 2) word |= (u32)PAIR(x[i], x[i + 1]) << 16, i += 2;
+  }
+  fw_store<BYTES>(to, words, 0);
+}
+
+// With a plain "if", the compiler would move the value's whole computation into the branch.
+template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to, T x) {
+#ifdef __CUDA_ARCH__
+#define STORE(bits, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b" #bits " [%1], %2; }" \
+               ::"r"(wanted), "l"(__cvta_generic_to_global(to)), __VA_ARGS__ : "memory")
+  if constexpr (sizeof(T) == 1) STORE(8, "h"((u16)x));
+  else if constexpr (sizeof(T) == 2) STORE(16, "h"((u16)x));
+  else if constexpr (sizeof(T) == 4) STORE(32, "r"(fw_bitcast<u32>(x)));
+  else STORE(64, "l"(fw_bitcast<u64>(x)));
+#else
+  if (wanted) to[0] = x;
+#endif
+}
+
 INLINE void fw_atomic_max(i64* to, i64 x) { atomicMax(to, x); }
 
 INLINE void fw_atomic_add(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
 
-INLINE u8 fw_check(u8 ok, const char* message) {
-  if (!ok) __assertfail(message, "fusewright", 0, "kernel", 1);
+// A failure is reported when the thread ends, since a branch here would hold up the loads after it.
+INLINE u8 fw_check(u8 ok, u32& failure, u32 code) {
+  failure = ok ? failure : code;
   return ok;
+}
+
+INLINE void fw_fail(const char* message) { __assertfail(message, "fusewright", 0, "kernel", 1); }
+
+// To within a unit in the last place, and 0 in place of a subnormal number.
+INLINE float fw_inverse(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+INLINE double fw_inverse(double x) { return 1 / x; }
+
+// Joins two of (count, sum, sum of squared deviations), with the same bits in either order.
+template <class T> INLINE T fw_moments(T a, T b) {
+  const auto count = a.fields[0] + b.fields[0], weight = a.fields[0] * b.fields[0] * fw_inverse(count);
+  const auto one = a.fields[1] * fw_inverse(a.fields[0]), other = b.fields[1] * fw_inverse(b.fields[0]);
+  const auto between = weight > 0 && one != other ? (one - other) * (one - other) * weight : 0;
+  return {{count, a.fields[1] + b.fields[1], a.fields[2] + b.fields[2] + between}};
+}
+
+template <class T> INLINE T fw_moments_sum(T batch, T x) {
+  return {{batch.fields[0] + 1, batch.fields[1] + x.fields[1], 0}};
+}
+
+INLINE float fw_add_square(float total, float x) { return fmaf(x, x, total); }
+INLINE double fw_add_square(double total, double x) { return fma(x, x, total); }
+
+template <class T> INLINE T fw_moments_squares(T batch, T x) {
+  batch.fields[2] = fw_add_square(batch.fields[2], x.fields[1] - batch.fields[1] * fw_inverse(batch.fields[0]));
+  return batch;
+}
+
+// exp of a gap below the greatest element, for a sum that is at least 1: tiny results need not be exact.
+INLINE float fw_weight(float gap) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(gap) : "f"(gap * 1.44269504f));
+  return gap;
+#else
+  return expf(gap);
+#endif
+}
+INLINE double fw_weight(double gap) { return exp(gap); }
+
+// The hardware's exp is a little too small on average, and that would add up over a sum's many joins.
+INLINE float fw_rescale(float gap) { return fw_exp(gap); }
+INLINE double fw_rescale(double gap) { return exp(gap); }
+
+// Joins two of (greatest element, sum of exp(element - greatest), 0), with the same bits in either order.
+template <class T> INLINE T fw_exp_sum(T a, T b) {
+  const auto gap = a.fields[0] - b.fields[0], scale = a.fields[0] == b.fields[0] ? 1 : fw_rescale(gap < 0 ? gap : -gap);
+  const auto leader = gap < 0 ? b.fields[1] : a.fields[1], other = gap < 0 ? a.fields[1] : b.fields[1];
+  return {{fw_max(a.fields[0], b.fields[0]), leader + other * scale, 0}};
+}
+
+template <class T> INLINE T fw_exp_sum_peak(T batch, T x) { return {{fw_max(batch.fields[0], x.fields[0]), 0, 0}}; }
+
+template <class T> INLINE T fw_exp_sum_weights(T batch, T x) {
+  const auto peak = batch.fields[0];
+  batch.fields[1] += fw_weight(x.fields[0] - (peak - peak == 0 ? peak : 0));  // a masked batch must not give NaN
+  return batch;
+}
+
+// Its error grows with x, to a hundredth of a float16's last place. Squaring reaches the subnormal numbers.
+INLINE float fw_rough_exp(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0.72134752f));
+  return x * x;
+#else
+  return expf(x);
+#endif
 }

@@ -3,56 +3,74 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import math
 
+from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Failure, Node
-from fusewright.lower.loops import Barrier, For, Move, Program, Statement, Store, statements
+from fusewright.ir.graph import Node
+from fusewright.ir.target import BUSY_THREADS
+from fusewright.lower.loops import Barrier, For, Move, Prefetch, Program, Statement, Store, statements
 from fusewright.schedule.nest import BLOCKS
 
 
 class CudaPrinter(Printer):
     dialect, maths_prefix = "cuda", ""
+    block_number = "blockIdx.x"
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         every = list(statements(program.body))
-        moved = (side.attr.source for s in every if isinstance(s, Move) for side in (s.dest, s.source))
-        self.packed = {buffer for buffer in moved if buffer.space == "local"}
+        moves = [(s.dest.attr.source, s.source.attr.source) for s in every if isinstance(s, Move)]
+        self.packed = {side for a, b in moves for side in (a, b) if a.dtype is b.dtype and side.space == "local"}
+        self.copies = any("local" not in (a.space, b.space) for a, b in moves)
         self.set_by_lane = {s.dest.attr.source for s in every if isinstance(s, Store)}
 
-    def function(self, name: str, body: Sequence[str]) -> str:
-        bits, cluster = 64 if self.program.wide_index else 32, self.extent("cluster")
+    @property
+    def index_types(self) -> str:
+        bits = 64 if self.program.wide_index else 32
+        return f"typedef i{bits} idx; typedef u{bits} uidx;"
+
+    def together(self) -> int:
+        """How many blocks a processor's registers must have room for; 0 leaves that to the compiler.
+
+        It matters where few are launched, so that none waits for a second turn, and where shared memory allows few.
+        """
+        target, threads = self.program.target, math.prod(self.threads)
+        fitting = target.shared_bytes // max(1, self.shared_bytes)
+        launched = -(-self.blocks // target.processors) if isinstance(self.blocks, int) else fitting
+        wanted = min(fitting, launched + (launched > 1 < self.extent("cluster")))  # clusters do not fill every gap
+        return wanted if wanted > 1 and wanted * threads <= BUSY_THREADS * (2 if wanted != launched else 1) else 0
+
+    def entry(self, name: str) -> str:
+        cluster = self.extent("cluster")
+        blocks = f"BLOCKS({count})" if (count := self.together()) else "ANY_BLOCKS"
+        attributes = f"__launch_bounds__({ix.product(self.threads)} {blocks})"
+        return f'extern "C" __global__ void {attributes}{f" __cluster_dims__({cluster})" * (cluster > 1)} {name}'
+
+    def body(self) -> list[str]:
         # The grid is flat, so that only its whole size has a limit.
         spread = {
             "threadIdx.x": ["thread.x"],
             "threadIdx.y": ["thread.y", "thread.z"],
-            "blockIdx.x": ["cluster", *BLOCKS],
+            self.block_number: ["cluster", *BLOCKS],
         }
         indices = [line for flat, bindings in spread.items() for line in self.unflattened(flat, bindings)]
+        indices += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
+        reports = [f"if (failure == {n}) fw_fail({json.dumps(f.message)});" for n, f in enumerate(self.failures, 1)]
+        return [f"  {line}" for line in (*indices, *["u32 failure = 0;"] * bool(reports), *self.lines, *reports)]
+
+    def source(self, name: str) -> str:
+        body = self.body()  # first, since it may add arguments
         parameters = ", ".join(f"{kind} {parameter}" for kind, parameter in self.parameters())
-        attributes = f"__launch_bounds__({ix.product(self.threads)} BLOCKS)" + f" __cluster_dims__({cluster})" * (
-            cluster > 1
-        )
-        return "\n".join(
-            [
-                f"typedef i{bits} idx; typedef u{bits} uidx;",
-                f'extern "C" __global__ void {attributes} {name}({parameters}) {{',
-                *(f"  {line}" for line in (*indices, *body)),
-                "}",
-            ]
-        )
+        return with_helpers("cuda", "\n".join([self.index_types, f"{self.entry(name)}({parameters}) {{", *body, "}"]))
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
         return f"Global<{qualifier}{c_type(buffer.dtype)}>"
 
     def pragma(self, loop: For) -> str:
         return "#pragma unroll 1" if loop.binding == "serial" else "#pragma unroll"
-
-    def check(self, ok: str, failure: Failure) -> str:
-        return f"fw_check({ok}, {json.dumps(failure.message)})"
 
     def declaration(self, buffer: Buffer) -> str:
         if buffer.space != "local":
@@ -77,18 +95,38 @@ class CudaPrinter(Printer):
             return f"fw_set<{c_type(buffer.dtype)}>({buffer.name}, {self.index(address)}, {value});"
         return super().assignment(dest, value)
 
+    def assignment_if(self, test: str, dest: Node, value: str) -> str:
+        buffer, (address,), _ = dest.attr
+        if buffer.space != "global" or dest.dtype.kind == "t":
+            return super().assignment_if(test, dest, value)
+        return f"fw_write_if<{c_type(dest.dtype)}>({test}, {self.array(buffer)} + ({self.index(address)}), {value});"
+
+    def address(self, read: Node) -> str:
+        self.compute(read.args)
+        return f"{self.array(read.attr.source)} + ({self.index(read.attr.at[0])})"
+
+    def move(self, dest: Node, source: Node, count: int) -> str:
+        loads = dest.attr.source.space == "local"
+        registers, memory = (dest, source) if loads else (source, dest)
+        size, (buffer, (position,), _) = count * memory.dtype.itemsize, registers.attr
+        if buffer.space != "local":
+            return f"fw_copy<{size}>({self.address(dest)}, {self.address(source)});"
+        if source.dtype is not dest.dtype:
+            floats = f"{buffer.name}, {self.index(position)}"
+            return f"fw_store_pairs<{size}, fw_pair_of_{dest.dtype}>({self.address(dest)}, {floats});"
+        words = f"{buffer.name}, {self.index(position * memory.dtype.itemsize // 4)}"
+        line = f"fw_{'load' if loads else 'store'}<{size}>({self.address(memory)}, {words});"
+        return f"if ({self.condition(memory.attr.when)}) {line}" if memory.attr.when else line
+
     def statement(self, statement: Statement) -> None:
         match statement:
-            case Barrier(cluster):
-                self.emit("fw_cluster_barrier();" if cluster else "__syncthreads();")
+            case Barrier(cluster, publishes):
+                if self.copies and publishes:
+                    self.emit("fw_finish_copies();")
+                self.emit(f"fw_cluster_{'barrier' if publishes else 'meet'}();" if cluster else "__syncthreads();")
+            case Prefetch(source):
+                self.emit(f"fw_prefetch(&{self.place(source)});")
             case Move(dest, source, count):
-                loads = dest.attr.source in self.packed
-                registers, memory = (dest, source) if loads else (source, dest)
-                size = memory.dtype.itemsize
-                self.compute(memory.args, self.known)
-                words = f"{registers.attr.source.name}, {self.index(registers.attr.at[0] * size // 4)}"
-                address = f"{self.array(memory.attr.source)} + ({self.index(memory.attr.at[0])})"
-                line = f"fw_{'load' if loads else 'store'}<{count * size}>({address}, {words});"
-                self.emit(f"if ({self.condition(memory.attr.when)}) {line}" if memory.attr.when else line)
+                self.emit(self.move(dest, source, count))
             case _:
                 super().statement(statement)

@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusewright.codegen.helpers import with_helpers
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -18,7 +17,7 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Failure, Node, constant_value, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import Argument, KernelCode
-from fusewright.lower.loops import Block, For, If, Let, Move, Program, Statement, Store, scalars, statements
+from fusewright.lower.loops import Block, For, If, Move, Program, Statement, Store, scalars, statements
 from fusewright.schedule.nest import PARALLEL, THREADS
 
 _PACK_CODES = {dt.float64: "d", dt.int64: "q", dt.uint64: "Q"}
@@ -69,7 +68,6 @@ class Printer(abc.ABC):
         self.program = program
         self.lines: list[str] = []
         self.depth = 0
-        self.known: dict[Node, str] = {}  # what the enclosing Lets have computed
         self.pointers: dict[Buffer, str] = {}
         self.shared_bytes = 0
         self.arguments: dict[Argument, tuple[str, str]] = {}
@@ -83,8 +81,8 @@ class Printer(abc.ABC):
         )
 
     @abc.abstractmethod
-    def function(self, name: str, body: Sequence[str]) -> str:
-        """The whole kernel around its printed body."""
+    def source(self, name: str) -> str:
+        """The whole kernel around its printed lines."""
 
     @abc.abstractmethod
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
@@ -93,17 +91,13 @@ class Printer(abc.ABC):
     @abc.abstractmethod
     def pragma(self, loop: For) -> str | None: ...
 
-    @abc.abstractmethod
-    def check(self, ok: str, failure: Failure) -> str: ...
-
     def kernel(self, name: str) -> KernelCode:
         for buffer in self.on_chip:
             self.emit(self.declaration(buffer))
         self.block(self.program.body)
-        source = with_helpers(self.dialect, self.function(name, self.lines))
         return KernelCode(
             name,
-            source,
+            self.source(name),
             self.program.target,
             tuple(self.pointers),
             tuple(buffer for buffer in self.pointers if buffer in self.written),
@@ -130,9 +124,8 @@ class Printer(abc.ABC):
         """Declares the variables of these bindings, the fastest first, from one number."""
         used, lines = [binding for binding in bindings if binding in self.program.parallel], []
         for binding in used[:-1]:
-            extent = f"(uidx)({self.index(self.program.parallel[binding])})"
-            lines.append(f"const idx {PARALLEL[binding]} = {flat} % {extent};")
-            flat += f" / {extent}"
+            lines.append(f"const idx {PARALLEL[binding]} = {self.divided(flat, '%', self.program.parallel[binding])};")
+            flat = self.divided(flat, "/", self.program.parallel[binding])
         return lines + [f"const idx {PARALLEL[binding]} = {flat};" for binding in used[-1:]]
 
     def parameters(self) -> list[tuple[str, str]]:
@@ -157,13 +150,29 @@ class Printer(abc.ABC):
     def argument(self, source: str, code: str, kind: str) -> str:
         return self.arguments.setdefault(Argument(source, code), (f"s{len(self.arguments)}", kind))[0]
 
+    @property
+    def index_code(self) -> str:
+        return "q" if self.program.wide_index else "i4x"
+
+    def limit(self, bound: Index) -> str:
+        """The right side of a mask."""
+        return self.index(bound)
+
     def atom(self, atom: ix.Atom) -> str:
         if not atom.varies:  # the host computes what is the same for the whole call
-            return self.argument(repr(atom), "q" if self.program.wide_index else "i4x", "idx")
+            return self.argument(repr(atom), self.index_code, "idx")
         if not atom.args:
             return atom.name
-        dividend, divisor = map(self.index, atom.args)
-        return f"(idx)((uidx)({dividend}) {atom.op[0]} (uidx)({divisor}))"
+        return self.divided(self.index(atom.args[0]), atom.op[0], atom.args[1])
+
+    def divided(self, dividend: str, op: str, divisor: Index) -> str:
+        """A 32-bit division by a run-time length multiplies by an inverse that the host works out."""
+        if isinstance(divisor, int) or self.program.wide_index:
+            return f"(idx)((uidx)({dividend}) {op} (uidx)({self.index(divisor)}))"
+        shift = f"31 + ({divisor} - 1).bit_length()"
+        inverse = self.argument(f"-(-(1 << {shift}) // ({divisor}))", "I4x", "u32")
+        quotient = f"(idx)((u64)(u32)({dividend}) * {inverse} >> {self.argument(shift, 'I4x', 'u32')})"
+        return quotient if op == "/" else f"(idx)((uidx)({dividend}) - (uidx){quotient} * ({self.index(divisor)}))"
 
     def index(self, x: Index) -> str:
         return ix.render(x, self.atom)
@@ -171,7 +180,7 @@ class Printer(abc.ABC):
     def condition(self, conditions: Sequence[Index]) -> str:
         def less(x: Index) -> str:
             bound = ix.polynomial((monomial, -scale) for monomial, scale in ix.terms(x) if scale < 0)
-            return f"{self.index(x + bound)} < {self.index(bound)}"
+            return f"{self.index(x + bound)} < {self.limit(bound)}"
 
         return " && ".join(map(less, conditions)) or "true"
 
@@ -187,6 +196,9 @@ class Printer(abc.ABC):
 
     def assignment(self, dest: Node, value: str) -> str:
         return f"{self.place(dest)} = {value};"
+
+    def assignment_if(self, test: str, dest: Node, value: str) -> str:
+        return f"if ({test}) {self.assignment(dest, value)}"
 
     def expression(self, node: Node, args: Sequence[str]) -> str:
         match node.op:
@@ -219,14 +231,13 @@ class Printer(abc.ABC):
             case "check":
                 if node.attr not in self.failures:
                     self.failures.append(node.attr)
-                return self.check(args[0], node.attr)
+                return f"fw_check({args[0]}, failure, {self.failures.index(node.attr) + 1})"
         raise AssertionError(f"no spelling for {node.op}")
 
-    def compute(self, roots: Sequence[Node], names: dict[Node, str]) -> None:
-        """Emit whatever `names` lacks on the way to the roots, and add it."""
-        for node in toposort(roots, names):
-            if node in names:
-                continue
+    def compute(self, roots: Sequence[Node]) -> dict[Node, str]:
+        """Emits each scalar on the way to the roots, and gives its name."""
+        names: dict[Node, str] = {}
+        for node in toposort(roots):
             if node.op == "constant":
                 names[node] = literal(constant_value(node), node.dtype)
             elif node.op == "scalar":
@@ -238,15 +249,17 @@ class Printer(abc.ABC):
                 text = self.expression(node, [names[arg] for arg in node.args])
                 names[node] = f"t{next(self.temporaries)}"
                 self.emit(f"const {c_type(node.dtype)} {names[node]} = {text};")
+        return names
 
     def block(self, block: Block) -> None:
-        outside, self.known = self.known, dict(self.known)
         for statement, following in zip(block, (*block[1:], None), strict=False):
             if isinstance(statement, For):
                 self.loop(statement, resumed=isinstance(following, For) and following.resumes)
+            elif any(node.op == "bind" for node in toposort(scalars(statement))):  # their names are fixed
+                with self.braces(""):
+                    self.statement(statement)
             else:
                 self.statement(statement)
-        self.known = outside
 
     def loop(self, loop: For, resumed: bool) -> None:
         start = "" if loop.resumes or resumed else f"idx {loop.name} = 0"
@@ -268,16 +281,14 @@ class Printer(abc.ABC):
                 if orelse:
                     with self.braces("else"):
                         self.block(orelse)
-            case Let(values):
-                self.compute(values, self.known)
             case Store(dest, value, predicate, atomic):
-                names = dict(self.known)  # not kept: what was read may change with this store
-                self.compute([*dest.args, value, *([predicate] if predicate else [])], names)
-                line = (
-                    f"fw_atomic_{atomic}(&{self.place(dest)}, {names[value]});"
-                    if atomic
-                    else self.assignment(dest, names[value])
-                )
-                self.emit(f"if ({names[predicate]}) {line}" if predicate else line)
+                names = self.compute([*dest.args, value, *([predicate] if predicate else [])])
+                if atomic:
+                    line = f"fw_atomic_{atomic}(&{self.place(dest)}, {names[value]});"
+                    self.emit(f"if ({names[predicate]}) {line}" if predicate else line)
+                elif predicate:
+                    self.emit(self.assignment_if(names[predicate], dest, names[value]))
+                else:
+                    self.emit(self.assignment(dest, names[value]))
             case _:
                 raise AssertionError(f"{self.dialect} has no {type(statement).__name__}")

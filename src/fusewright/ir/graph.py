@@ -50,6 +50,8 @@ class Primitive:
 
     `spellings` maps (target kind, dtype name) to C, with operands as {0}, {1}, ...
     The dtype is that of the last operand.
+
+    A reduction may combine a batch of single elements more cheaply by taking each of `passes` over them in turn.
     """
 
     name: str
@@ -57,6 +59,8 @@ class Primitive:
     spellings: Mapping[tuple[str, str], str]
     ulps: float = 0
     cost: int = 1  # rough count of instructions
+    flushes: bool = False  # whether a subnormal result may be 0
+    passes: tuple[Primitive, ...] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -143,6 +147,14 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, N
     rebuilt: dict[Node, Node] = {}
     for node in toposort(roots):
         rebuilt[node] = rule(node.with_args([rebuilt[arg] for arg in node.args]))
+    return rebuilt
+
+
+def replaced(roots: Sequence[Node], new: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Each of the roots, with these nodes in place of some that it reaches."""
+    rebuilt: dict[Node, Node] = {}
+    for node in toposort(roots, new):
+        rebuilt[node] = new.get(node) or node.with_args([rebuilt[arg] for arg in node.args])
     return rebuilt
 
 

@@ -292,12 +292,12 @@ def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
             if _within(fine, factor):
                 quotient, remainder = divide(coarse, _split(divisor, factor)[0])
                 return whole + quotient, remainder * factor + fine
+    remainder = of_atom(Atom("%", "", (rest, divisor), None, 0))
+    match terms(rest):
+        case [((inner,), 1)] if inner.op == "//" and inner.varies:  # (m // a) // b == m // (a * b)
+            return whole + inner.args[0] // (inner.args[1] * divisor), remainder
     least = 0 if varies(rest) or nonnegative(rest) else None
-    quotient_atom, remainder_atom = (
-        Atom("//", "", (rest, divisor), None, least),
-        Atom("%", "", (rest, divisor), None, 0),
-    )
-    return whole + of_atom(quotient_atom), of_atom(remainder_atom)
+    return whole + of_atom(Atom("//", "", (rest, divisor), None, least)), remainder
 
 
 def recombine(x: Index) -> Index:
@@ -308,9 +308,12 @@ def recombine(x: Index) -> Index:
             continue
         dividend, divisor = atom.args
         quotient = dividend // divisor
-        if present.isdisjoint(atoms(quotient)):
+        higher = next((other for other in present if other.op == "%" and other.args[0] == quotient), None)
+        if present.isdisjoint(atoms(quotient)) and not higher:
             continue
         scale, rest = _split(x, of_atom(atom))
+        if higher:  # the same, where only some more of m's digits are wanted
+            dividend, quotient = dividend % (divisor * higher.args[1]), of_atom(higher)
         merged = rest + scale * (dividend - quotient * divisor)
         if set(atoms(quotient)).isdisjoint(atoms(merged)):
             return recombine(merged)

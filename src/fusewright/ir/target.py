@@ -7,6 +7,10 @@ from typing import Literal
 
 #: What every GPU allows.
 MOST_THREADS, MOST_BLOCKS_IN_CLUSTER = 1024, 8
+#: So many threads on a processor keep its memory busy, and leave each of them 80 registers.
+BUSY_THREADS = 768
+#: A GPU's memory system moves no less at a time.
+SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)

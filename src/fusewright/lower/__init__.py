@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fusewright.lower.banks import spread_over_banks
 from fusewright.lower.barriers import place_barriers
+from fusewright.lower.branches import remove_branches
 from fusewright.lower.loops import Program
+from fusewright.lower.prefetch import prefetch_next_step
 from fusewright.lower.roundings import fuse_roundings
 from fusewright.lower.stages import build_loops
 from fusewright.lower.tails import peel_tails
@@ -16,7 +19,16 @@ __all__ = ["Program", "lower"]
 
 # Barriers go before tails, which must not give threads different paths to one.
 # Tails go before vectors: only a vector loop that has lost its mask can use wide accesses.
-PASSES: tuple[Callable[[Program], Program], ...] = (fuse_roundings, place_barriers, peel_tails, widen_accesses)
+# Banks go last, since conflicts depend on each access's width.
+PASSES: tuple[Callable[[Program], Program], ...] = (
+    fuse_roundings,
+    place_barriers,
+    prefetch_next_step,
+    peel_tails,
+    widen_accesses,
+    remove_branches,
+    spread_over_banks,
+)
 
 
 def lower(schedule: Verified) -> Program:

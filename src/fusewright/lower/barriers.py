@@ -55,4 +55,4 @@ def place_barriers(program: Program) -> Program:
     body, pending = _ordered(program.body, set(), program.contended)
     # A block's shared memory goes when it ends, so none may end while another still reads there.
     lingers = any(memory == "cluster" and name not in program.contended for name, memory, _ in pending)
-    return replace(program, body=(*body, Barrier(cluster=True)) if lingers else body)
+    return replace(program, body=(*body, Barrier(cluster=True, publishes=False)) if lingers else body)

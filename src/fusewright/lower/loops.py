@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, rewrite
+from fusewright.ir.graph import Node, rewrite, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
-from fusewright.schedule.inline import Access
+from fusewright.schedule.inline import Access, map_indices
 
 Block: TypeAlias = "tuple[Statement, ...]"
 
@@ -44,13 +45,6 @@ class If:
 
 
 @dataclass(frozen=True)
-class Let:
-    """Computes scalars here, once, for the rest of the block."""
-
-    values: tuple[Node, ...]
-
-
-@dataclass(frozen=True)
 class Store:
     dest: Node  # a read of the element to write
     value: Node
@@ -60,7 +54,10 @@ class Store:
 
 @dataclass(frozen=True)
 class Move:
-    """One wide access: `count` elements between memory and registers."""
+    """One wide access: `count` elements between memory and registers. A store may round them to a narrow float.
+
+    One from global to shared memory is finished only by the next barrier.
+    """
 
     dest: Node
     source: Node
@@ -68,13 +65,21 @@ class Move:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Starts to bring an element into the cache."""
+
+    source: Node
+
+
+@dataclass(frozen=True)
 class Barrier:
-    """Waits for the block's threads, or the cluster's."""
+    """Waits for the block's threads, or the cluster's. Unless it `publishes`, it need not wait for their stores."""
 
     cluster: bool = False
+    publishes: bool = True
 
 
-Statement: TypeAlias = For | If | Let | Store | Move | Barrier
+Statement: TypeAlias = For | If | Store | Move | Prefetch | Barrier
 
 
 @dataclass(frozen=True)
@@ -102,13 +107,20 @@ def statements(block: Block) -> Iterator[Statement]:
 
 def scalars(statement: Statement) -> tuple[Node, ...]:
     match statement:
-        case Let(values):
-            return values
         case Store(dest, value, predicate):
             return (dest, value) if predicate is None else (dest, value, predicate)
         case Move(dest, source):
             return dest, source
+        case Prefetch(source):
+            return (source,)
     return ()
+
+
+def exchanges(block: Block) -> bool:
+    """Whether threads wait for each other in it."""
+    every = list(statements(block))
+    values = toposort(node for statement in every for node in scalars(statement))
+    return any(isinstance(statement, Barrier) for statement in every) or any(node.op == "shuffle" for node in values)
 
 
 def transform(block: Block, rule: Callable[[Statement], Sequence[Statement]]) -> Block:
@@ -128,12 +140,27 @@ def rewrite_scalars(block: Block, rule: Callable[[Node], Node]) -> Block:
 
     def rebuilt(statement: Statement) -> Sequence[Statement]:
         match statement:
-            case Let(values):
-                return [Let(tuple(new[value] for value in values))]
             case Store(dest, value, predicate, atomic):
                 return [Store(new[dest], new[value], predicate and new[predicate], atomic)]
             case Move(dest, source, count):
                 return [Move(new[dest], new[source], count)]
+            case Prefetch(source):
+                return [Prefetch(new[source])]
         return [statement]
 
     return transform(block, rebuilt)
+
+
+def substituted(block: Block, values: Mapping[str, Index]) -> Block:
+    """With values in place of some of the variables from outside it."""
+
+    def masks(old: Sequence[Index]) -> tuple[Index, ...]:
+        return ix.conditions(ix.substitute(mask, values) for mask in old)
+
+    def rule(statement: Statement) -> Sequence[Statement]:
+        if isinstance(statement, If):
+            left = masks(statement.conditions)
+            return statement.body if statement.conditions and not left else [replace(statement, conditions=left)]
+        return [replace(statement, until=masks(statement.until)) if isinstance(statement, For) else statement]
+
+    return transform(rewrite_scalars(block, lambda node: map_indices(node, lambda x: ix.substitute(x, values))), rule)

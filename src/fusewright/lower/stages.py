@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import ELEMENTWISE, Node, toposort
+from fusewright.ir.graph import ELEMENTWISE, Node, replaced, toposort
 from fusewright.ir.index import Index
 from fusewright.lower.allreduce import all_reduce, combined, each_element
-from fusewright.lower.loops import Block, For, If, Let, Program, Store, element
+from fusewright.lower.loops import Block, For, If, Program, Store, element
+from fusewright.lower.vectors import is_copied_into
 from fusewright.schedule import Verified
 from fusewright.schedule.inline import own_indices
-from fusewright.schedule.nest import Loop
-from fusewright.schedule.placed import Placed
+from fusewright.schedule.nest import BLOCKS, Loop
+from fusewright.schedule.placed import AllReduce, Placed
+
+#: The bytes of a thread's loads that are worth registers of their own.
+_MOST_LOADED = 256
 
 
-def _needs_mask(node: Node) -> bool:
-    if node.op == "read":
-        return node.attr.source.space != "local" or not all(isinstance(x, int) for x in node.attr.at)
-    return node.op in ("check", "bind")
+def _is_private(node: Node) -> bool:
+    return node.op == "read" and node.attr.source.space == "local" and all(isinstance(x, int) for x in node.attr.at)
 
 
-def _invariants(placed: Placed, loops: Sequence[Loop]) -> tuple[Node, ...]:
-    """The largest scalars that are the same in every iteration and safe to compute without a mask."""
+def _invariants(value: Node, loops: Sequence[Loop]) -> list[Node]:
+    """The largest scalars that are the same in every step, and take some work."""
     variables = {loop.name for loop in loops}
     fixed: set[Node] = set()
     found: dict[Node, None] = {}
-    for node in toposort([placed.value]):
-        if not _needs_mask(node) and fixed.issuperset(node.args) and variables.isdisjoint(ix.names(*own_indices(node))):
+    for node in toposort([value]):
+        if fixed.issuperset(node.args) and variables.isdisjoint(ix.names(*own_indices(node))):
             fixed.add(node)
         else:
-            found |= dict.fromkeys(arg for arg in node.args if arg in fixed and arg.op in ELEMENTWISE)
-    return tuple(found)
+            found |= dict.fromkeys(arg.args[0] if arg.op == "bind" else arg for arg in node.args if arg in fixed)
+    return [
+        node for node in found if node.op in ELEMENTWISE or (node.op == "read" and node.attr.source.space != "local")
+    ]
+
+
+def _at_first_step(masks: Sequence[Index], loops: Sequence[Loop]) -> tuple[Index, ...] | None:
+    """The masks in the loops' first step, if no later step can run unless that one does."""
+    slopes = (ix.slope(mask, loop.name) for mask in masks for loop in loops)
+    if not all(slope is not None and ix.nonnegative(slope) for slope in slopes):
+        return None
+    return ix.conditions(ix.substitute(mask, {loop.name: 0 for loop in loops}) for mask in masks)
 
 
 def _nest(loops: Sequence[Loop], masks: Sequence[Index], body: Block) -> Block:
@@ -54,32 +71,128 @@ def _converted(value: Node, dtype: DType) -> Node:
     return Node("tuple", [_converted(Node("field", (value,), (), own, at), field) for at in range(3)], (), dtype)
 
 
-def _stage(placed: Placed, schedule: Verified) -> Block:
-    node = placed.stage.node
-    if placed.reduces:
+def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> list[Node]:
+    """The loads that a tile should issue together, before the first waits for its use. Weights are in the cache."""
+    value, steps, indices = placed.value, {loop.name for loop in tile}, dict[Node, frozenset[str]]()
+    far = {*BLOCKS.values(), *(loop.name for loop in walks)}
+    for node in toposort([value]):
+        indices[node] = ix.names(*own_indices(node)).union(*(indices[arg] for arg in node.args))
+    loads = {node for node in indices if node.op == "read" and node.attr.source.space == "global"}
+    last = (node for node in toposort([value], loads) if node in loads)
+    found = [node for node in last if steps <= indices[node] and (node.args or not far.isdisjoint(indices[node]))]
+    size = math.prod(ix.content(loop.extent) for loop in tile) * sum(node.dtype.itemsize for node in found)
+    dest = placed.dest.attr.source
+    is_copy = is_copied_into(dest) and any(loop.binding == "vector" for loop in tile)
+    is_direct = found == [value] and not placed.reduces and (dest.space == "local" or is_copy)
+    return found if any(loop.binding == "unroll" for loop in tile) and size <= _MOST_LOADED and not is_direct else []
+
+
+def _with(placed: Placed, kept: Mapping[Node, Node]) -> Placed:
+    """The stage, reading these scalars from where they are kept."""
+    if not kept:
+        return placed
+    new = replaced([placed.value, *placed.dest.args, *filter(None, [placed.predicate])], kept)
+    dest = placed.dest.with_args([new[arg] for arg in placed.dest.args])
+    return replace(placed, dest=dest, value=new[placed.value], predicate=placed.predicate and new[placed.predicate])
+
+
+class _Parts(NamedTuple):
+    """A reduction's start and finish, which go outside the `spans` innermost loops around it."""
+
+    before: Block
+    after: Block
+    spans: int
+
+
+class _Builder:
+    def __init__(self, schedule: Verified) -> None:
+        self.target, self.numbers = schedule.target, itertools.count()
+
+    def private(self, name: str, dtype: DType, loops: Sequence[Loop]) -> Node:
+        """A new buffer's element for each step of the loops."""
+        shape = tuple(loop.extent for loop in loops)
+        buffer = Buffer(f"{name}{next(self.numbers)}", dtype, shape, dense_strides(shape), space="local")
+        return element(buffer, buffer.address([loop.counter for loop in loops]))
+
+    def accumulation(self, placed: Placed, value: Node, tile: Sequence[Loop], masks: Sequence[Index]) -> Block:
+        reduction = placed.stage.node.attr
         total = element(placed.running, *placed.dest.attr.at) if placed.running else placed.dest
-        store = Store(total, combined(node.attr, total, _converted(placed.value, total.dtype)))
-    else:
-        combines = node.op == "scatter" and node.attr != "set" and placed.stage.role == "store"
-        store = Store(placed.dest, placed.value, placed.predicate, node.attr if combines else "")
-    hosting = max((depth for depth, _ in placed.guests), default=0)
-    own = placed.loops[hosting:]
-    hoisted = (Let(values),) if own and (values := _invariants(placed, own)) else ()
-    body: Block = (If((), (*hoisted, *_nest(own, placed.masks, (store,)))),)  # a scope for the stage's names
-    for depth in reversed(range(hosting + 1)):
-        body = (*(s for at, guest in placed.guests if at == depth for s in _stage(guest, schedule)), *body)
-        if depth:
-            loop = placed.loops[depth - 1]
-            body = (For(loop.name, loop.extent, loop.binding, body, shared=True),)
-    if not placed.reduces:
-        return body
-    totals, running = placed.dest.attr.source, placed.running
-    start = each_element(running or totals, lambda x, _: (Store(x, _converted(node.attr.identity, x.dtype)),))
-    if running:
-        body += each_element(totals, lambda x, at: (Store(x, _converted(element(running, at), x.dtype)),))
-    return (*start, *body, *all_reduce(node.attr, totals, placed.reduces, schedule))
+
+        def added(term: Node) -> Block:
+            return (Store(total, combined(reduction, total, _converted(term, total.dtype))),)
+
+        apart = [loop for loop in tile if loop.kind != "reduction"]
+        if value.op != "tuple" or not reduction.combine.passes or len(apart) == len(tile):
+            return _nest(tile, masks, added(value))
+        batch = self.private("batch", value.dtype, apart)
+        steps = _nest(apart, (), (Store(batch, reduction.identity),))
+        for primitive in reduction.combine.passes:
+            steps += _nest(tile, masks, (Store(batch, Node("map", (batch, value), (), value.dtype, primitive)),))
+        return steps + _nest(apart, (), added(batch))
+
+    def work(self, placed: Placed, loops: Sequence[Loop]) -> Block:
+        """The stage's own loops. The tile is the innermost ones, which are unrolled."""
+        tile = list(itertools.takewhile(lambda loop: loop.binding != "serial", reversed(loops)))[::-1]
+        walks, first = loops[: len(loops) - len(tile)], _at_first_step(placed.masks, loops)
+        once = {node: self.private("once", node.dtype, ()) for node in _invariants(placed.value, loops) if loops}
+        once = {} if first is None else once
+        placed = _with(placed, once)
+        inner = [mask for mask in placed.masks if any(loop.name in ix.names(mask) for loop in tile)]
+        streamed = _streamed(placed, tile, walks) if self.target.is_gpu else []
+        loaded = {read: self.private("loaded", read.dtype, tile) for read in streamed}
+        steps = tuple(step for read, dest in loaded.items() for step in _nest(tile, inner, (Store(dest, read),)))
+        placed, node = _with(placed, loaded), placed.stage.node
+        if placed.reduces:
+            steps += self.accumulation(placed, placed.value, tile, inner)
+        else:
+            combines = node.op == "scatter" and node.attr != "set" and placed.stage.role == "store"
+            steps += _nest(
+                tile, inner, (Store(placed.dest, placed.value, placed.predicate, node.attr if combines else ""),)
+            )
+        may_fail = any(node.op in ("read", "check") and not _is_private(node) for node in toposort(once))
+        early = (
+            _nest((), (first or ()) if may_fail else (), tuple(Store(dest, node) for node, dest in once.items()))
+            if once
+            else ()
+        )
+        late = _nest(walks, [mask for mask in placed.masks if mask not in inner], steps)
+        return (If((), (*early, *late)),)  # a scope for the stage's names
+
+    def ends(self, placed: Placed, plan: AllReduce) -> tuple[Block, Block]:
+        reduction, totals, running = placed.stage.node.attr, placed.dest.attr.source, placed.running
+        start = each_element(running or totals, lambda x, _: (Store(x, _converted(reduction.identity, x.dtype)),))
+        finish = all_reduce(reduction, totals, plan)
+        if running:
+            finish = each_element(totals, lambda x, at: (Store(x, _converted(element(running, at), x.dtype)),)) + finish
+        return start, finish
+
+    def stage(self, placed: Placed) -> tuple[Block, list[_Parts]]:
+        """Its statements, and the parts that belong outside the loops around it."""
+        hosting = max((depth for depth, _ in placed.guests), default=0)
+        body = self.work(placed, placed.loops[hosting:])
+        waiting: list[_Parts] = []
+        before, after = self.ends(placed, placed.reduces) if placed.reduces else ((), ())
+        if placed.spans and not placed.reduces:  # it copies the results of its guest
+            body, after = (), body
+        for depth in reversed(range(hosting + 1)):
+            guests = [self.stage(guest) for at, guest in placed.guests if at == depth]
+            body = (*(statement for block, _ in guests for statement in block), *body)
+            waiting = [parts for _, outside in guests for parts in outside] + waiting
+            if depth:
+                loop = placed.loops[depth - 1]
+                due = [parts for parts in waiting if parts.spans == 1]
+                waiting = [parts._replace(spans=parts.spans - 1) for parts in waiting if parts.spans > 1]
+                body = (
+                    *(statement for parts in due for statement in parts.before),
+                    For(loop.name, loop.extent, loop.binding, body, shared=True),
+                    *(statement for parts in due for statement in parts.after),
+                )
+        if placed.spans:
+            return body, [*waiting, _Parts(before, after, placed.spans)]
+        return (*before, *body, *after), waiting
 
 
 def build_loops(schedule: Verified) -> Program:
-    body = tuple(statement for placed in schedule.stages for statement in _stage(placed, schedule))
+    builder = _Builder(schedule)
+    body = tuple(statement for placed in schedule.stages for statement in builder.stage(placed)[0])
     return Program(body, schedule.parallel, schedule.target, schedule.wide_index, schedule.contended)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
-from fusewright.lower.loops import Barrier, Block, For, If, Program, Statement, scalars, statements, transform
+from fusewright.lower.loops import Block, For, If, Program, Statement, exchanges, statements, substituted, transform
 
 
 def _grows_with(mask: Index, name: str) -> bool:
@@ -40,42 +40,51 @@ def _without(block: Block, masks: Mapping[Index, object]) -> Block:
     return transform(block, rule)
 
 
-def _exchanges(statement: Statement) -> bool:
-    return isinstance(statement, Barrier) or any(node.op == "shuffle" for node in toposort(scalars(statement)))
+def _is_serial(statement: Statement) -> TypeGuard[For]:
+    return isinstance(statement, For) and statement.binding == "serial"
 
 
 def _peel_loop(statement: Statement) -> Sequence[Statement]:
-    if (
-        not isinstance(statement, For)
-        or statement.binding != "serial"
-        or any(map(_exchanges, statements(statement.body)))
-    ):
+    if not _is_serial(statement) or exchanges(statement.body):
         return [statement]
+    if statement.shared and any(map(_is_serial, statements(statement.body))):
+        return [statement]  # a mask around whole loops costs nothing
     masks = {mask: ends for mask, ends in _masks(statement.body, {}).items() if _grows_with(mask, statement.name)}
     if not masks:
         return [statement]
     some, full = (ix.conditions(ends) for ends in zip(*masks.values(), strict=True))
     fast = replace(statement, body=_without(statement.body, masks), until=full)
+    last = statement.extent - 1
+    if isinstance(last, int) and not ix.conditions(ix.substitute(mask, {statement.name: last - 1}) for mask in full):
+        return [replace(fast, extent=last, until=()), If((), substituted(statement.body, {statement.name: last}))]
     if any(isinstance(inner, For) and inner.shared for inner in statements((statement,))):
         return [fast, replace(statement, resumes=True)]  # one stage's mask does not end the others' work
     return [fast] if some == full else [fast, replace(statement, until=some, resumes=True)]
 
 
-def _splits_vectors(block: Block) -> bool:
-    return any(isinstance(s, For) and s.binding == "vector" and isinstance(s.body[0], If) for s in statements(block))
+def _step_masks(block: Block, *bindings: str) -> set[Index]:
+    lanes = (loop.body[0] for loop in statements(block) if isinstance(loop, For) and loop.binding in bindings)
+    return {mask for first in lanes if isinstance(first, If) for mask in first.conditions}
 
 
-def _forbids_choice(statement: Statement) -> bool:
+def _chosen(block: Block, every: bool) -> Block:
+    """Two versions, if masks split its vectors. The one lacks those masks.
+
+    With `every`, it lacks them all, so that unrolled steps can share their work too.
+    """
+    lanes = _step_masks(block, "vector", *["unroll"] * every)
+    masks = {mask: last for mask, (_, last) in _masks(block, {}).items() if every or mask in lanes} if lanes else {}
+    return (If(ix.conditions(masks.values()), _without(block, masks), block),) if masks else block
+
+
+def _may_choose(block: Block) -> bool:
     """Threads that exchange values must take one path, and serial loops are peeled instead."""
-    return _exchanges(statement) or (isinstance(statement, For) and statement.binding == "serial")
+    return not exchanges(block) and not any(map(_is_serial, statements(block)))
 
 
 def peel_tails(program: Program) -> Program:
-    """A serial loop runs unmasked for as long as it can. A thread with no such loop chooses as a whole."""
-    body = program.body
-    if any(map(_forbids_choice, statements(body))):
-        return replace(program, body=transform(body, _peel_loop))
-    if not _splits_vectors(body) or not (masks := _masks(body, {})):
-        return program
-    full = ix.conditions(last for _, last in masks.values())
-    return replace(program, body=(If(full, _without(body, masks), body),))
+    """A serial loop runs unmasked for as long as it can. Elsewhere a thread chooses, as a whole or for each stage."""
+    if _may_choose(program.body):
+        return replace(program, body=_chosen(program.body, every=True))
+    parts = (_chosen((s,), every=False) if _may_choose((s,)) else transform((s,), _peel_loop) for s in program.body)
+    return replace(program, body=tuple(statement for part in parts for statement in part))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.graph import Node, rewrite, toposort
-from fusewright.lower.loops import For, Move, Program, Statement, Store, element, transform
+from fusewright.lower.loops import For, Move, Program, Statement, Store, element, statements, transform
 from fusewright.schedule.inline import map_indices, own_indices
 
 _WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
+_COPIED_BYTES = 20 * 1024
 
 
 def _width(read: Node, loop: For, per_lane: set[Node]) -> int:
@@ -35,7 +37,21 @@ def _moves(dest: Node, source: Node, loop: For, width: int) -> list[Statement]:
     return [Move(at(dest, lane), at(source, lane), width) for lane in range(0, ix.content(loop.extent), width)]
 
 
-def _widen(loop: For, store: Store, numbers: Iterator[int]) -> list[Statement]:
+def is_copied_into(buffer: Buffer) -> bool:
+    """A few loads are quicker through registers, but many would have to wait there for each other."""
+    return buffer.space in ("shared", "cluster") and buffer.static_bytes >= _COPIED_BYTES
+
+
+def _is_copy(store: Store, written: Container[str]) -> bool:
+    """Whether it can go from global to shared memory directly, and so finish after later stores have begun."""
+    read = store.value
+    if read.op != "read" or read.attr.when or store.predicate or read.dtype.kind in "bt":
+        return False
+    source, dest = read.attr.source, store.dest.attr.source
+    return source.space == "global" and source.name not in written and is_copied_into(dest)
+
+
+def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[str]) -> list[Statement]:
     nodes = toposort([store.value, *store.dest.args])
     per_lane: set[Node] = set()
     for node in nodes:
@@ -45,6 +61,8 @@ def _widen(loop: For, store: Store, numbers: Iterator[int]) -> list[Statement]:
     into_registers = store.dest.attr.source.space == "local" and ix.slope(store.dest.attr.at[0], loop.name) == 1
     if into_registers and widths.get(store.value, 1) > 1:
         return _moves(store.dest, store.value, loop, widths[store.value])
+    if _is_copy(store, written) and (width := min(widths[store.value], _width(store.dest, loop, per_lane))) > 1:
+        return _moves(store.dest, store.value, loop, width)
 
     def registers(like: Node) -> Node:
         buffer = Buffer(f"lanes{next(numbers)}", like.dtype, (loop.extent,), (1,), space="local")
@@ -57,19 +75,23 @@ def _widen(loop: For, store: Store, numbers: Iterator[int]) -> list[Statement]:
     new = rewrite([store.value, store.dest], lambda node: loaded.get(node, node))
     after: list[Statement] = []
     dest = store.dest.with_args([new[arg] for arg in store.dest.args])
+    value = new[store.value]
     if (width := _width(store.dest, loop, per_lane)) > 1:
-        dest = registers(store.dest)
+        rounds = value.op == "cast" and dt.is_narrow(value.dtype)  # one instruction does that for two lanes
+        value = value.args[0] if rounds else value
+        dest = registers(value)
         after = _moves(store.dest, dest, loop, width)
-    return [*before, replace(loop, body=(Store(dest, new[store.value]),)), *after]
+    return [*before, replace(loop, body=(Store(dest, value),)), *after]
 
 
 def widen_accesses(program: Program) -> Program:
     numbers = itertools.count()
+    written = {s.dest.attr.source.name for s in statements(program.body) if isinstance(s, Store)}
 
     def rule(statement: Statement) -> Sequence[Statement]:
         match statement:
             case For(binding="vector", body=(Store(predicate=predicate, atomic="") as store,)) if not predicate:
-                return _widen(statement, store, numbers)
+                return _widen(statement, store, numbers, written)
         return [statement]
 
     return replace(program, body=transform(program.body, rule)) if program.target.is_gpu else program

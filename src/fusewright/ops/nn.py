@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ops import casts, reductions, views
+from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes
-from fusewright.ops.elementwise import erf, exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, tanh, where
+from fusewright.ops.elementwise import exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, tanh, where
 from fusewright.ops.pointwise import FLOATING, NUMERIC, composite
-from fusewright.ops.trace import differentiated, operation
+from fusewright.ops.trace import differentiated, guards, operation
 
 __all__ = [
     "elu", "gelu", "layer_norm", "leaky_relu", "log_softmax", "mish", "relu", "rms_norm", "sigmoid", "silu",
@@ -20,6 +20,8 @@ __all__ = [
 
 #: gelu's tanh form is x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x**3)).
 GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+#: Over more elements than this, a log-softmax is so far from 0 that its own rounding hides a rough sum's error.
+_LONG_ROW = 8192
 
 
 @composite(NUMERIC, lambda g, y, x: [where(y <= 0, 0, g)])
@@ -43,8 +45,7 @@ def elu(x: Array, /, alpha: float = 1.0) -> Array:
 @composite(FLOATING, lambda g, y, x: [g * (1 - y) * y])
 def sigmoid(x: Array, /) -> Array:
     """1 / (1 + exp(-x))."""
-    result: Array = 1 / (1 + exp(-x))
-    return result
+    return quick.reciprocal(1 + quick.exp(-x))
 
 
 @composite(FLOATING)
@@ -70,7 +71,7 @@ def mish(x: Array, /) -> Array:
 def gelu(x: Array, /, *, approximate: str = "none") -> Array:
     """x times the normal distribution function at x; approximate="tanh" gives the usual cheaper form."""
     if approximate == "none":
-        return multiply(x * 0.5, 1 + erf(x * math.sqrt(0.5)))
+        return multiply(x, quick.normal_cdf(x))
     if approximate == "tanh":
         return multiply(x, sigmoid(x * fma(x * x, GELU_SCALE * GELU_CUBIC, GELU_SCALE)))
     raise ArgumentError(f"gelu's approximate must be 'none' or 'tanh', got {approximate!r}.")
@@ -86,7 +87,7 @@ def _below_maximum(x: Array, axis: Any) -> Array:
 def softmax(x: Any, /, axis: Any = -1) -> Array:
     """exp(x) / sum(exp(x)) along the axes, without overflow."""
     x = reductions.require_floats(x, "softmax")
-    weights = exp(_below_maximum(x, axis))
+    weights = quick.exp(_below_maximum(x, axis))
     y = weights * (1 / reductions.sum(weights, axis, keepdims=True))
     differentiated([y], [casts.widen(x)], lambda g: [y * (g - reductions.sum(g * y, axis, keepdims=True))])
     return casts.convert(y, x.dtype)
@@ -97,7 +98,8 @@ def log_softmax(x: Any, /, axis: Any = -1) -> Array:
     """The logarithm of softmax, without underflow."""
     x = reductions.require_floats(x, "log_softmax")
     shifted = _below_maximum(x, axis)
-    y = shifted - log(reductions.sum(exp(shifted), axis, keepdims=True))
+    is_long = not guards().at_most(reductions.count(x, normalize_axes(axis, x.ndim)), _LONG_ROW)
+    y = shifted - log(reductions.sum(quick.exp(shifted, rough=is_long), axis, keepdims=True))
     differentiated([y], [casts.widen(x)], lambda g: [g - exp(y) * reductions.sum(g, axis, keepdims=True)])
     return casts.convert(y, x.dtype)
 

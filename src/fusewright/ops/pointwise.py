@@ -62,8 +62,14 @@ def apply(primitive: Primitive, operands: Sequence[Array], dtype: DType) -> Arra
     return Array(Node("map", [x.node for x in operands], operands[0].extents, dtype, primitive))
 
 
+def mapped(name: str, *args: Node) -> Node:
+    """A primitive on nodes of one shape, for the passes that rewrite a traced graph."""
+    dtype = dt.bool_ if name in ("equal", "less_equal") else args[-1].dtype
+    return Node("map", args, args[0].shape, dtype, PRIMITIVES[name])
+
+
 def declare(
-    reference: Callable[..., Any], c: Spelling, cuda: Spelling = "", cpu: Spelling = "", ulps: float = 0, cost: int = 1
+    reference: Callable[..., Any], c: Spelling, cuda: Spelling = "", cpu: Spelling = "", **details: Any
 ) -> Primitive:
     """Register a primitive.
 
@@ -80,7 +86,7 @@ def declare(
                     if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key)):
                         spellings[target, dtype.name] = text
     name = reference.__name__.lstrip("_")
-    PRIMITIVES[name] = Primitive(name, reference, spellings, ulps, cost)
+    PRIMITIVES[name] = Primitive(name, reference, spellings, **details)
     return PRIMITIVES[name]
 
 

@@ -10,8 +10,9 @@ from fusewright.ir.guards import Guards
 class Layouts:
     """Gives every node typical strides; only their order matters, and 0 means no preference."""
 
-    def __init__(self, graph: Graph, guards: Guards) -> None:
-        self._inputs, self._guards = graph.inputs, guards
+    def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False) -> None:
+        """A reshape that regroups axes is row-major, unless `regrouping` asks how its operand is really walked."""
+        self._inputs, self._guards, self._regrouping = graph.inputs, guards, regrouping
         self._strides: dict[Node, list[int]] = {}
 
     def order(self, node: Node) -> list[int]:
@@ -41,6 +42,14 @@ class Layouts:
         if node.op == "reshape" and [n for n in node.shape if n != 1] == [n for n in node.args[0].shape if n != 1]:
             moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
             return [0 if n == 1 else next(moved) for n in node.shape]
+        if node.op == "reshape" and self._regrouping and 0 not in node.shape:
+            old = [
+                (value(step), stride) for step, stride in zip(dense_strides(node.args[0].shape), source, strict=True)
+            ]
+            steps = map(value, dense_strides(node.shape))
+            return [
+                next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
+            ]
         if node.op in ("reshape", "gather"):
             return list(map(value, dense_strides(node.shape)))
         return source

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import graphlib
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fusewright.autoschedule import Scheduled, autoschedule
+from fusewright.autoschedule import Choices, Scheduled, autoschedule
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
@@ -36,11 +37,38 @@ def fusion_of(storage: Storage, roots: list[Node]) -> Fusion:
 
 
 class Partition:
-    def __init__(self, storage: Storage, guards: Guards, target: Target) -> None:
-        self.storage, self.guards, self.target = storage, guards, target
+    def __init__(self, storage: Storage, guards: Guards, target: Target, choices: Choices) -> None:
+        self.storage, self.guards, self.target, self.choices = storage, guards, target, choices
         self.group_of = {root: Group([root]) for root in storage.reads}
+        whole = {root for roots in self._components() if self._merge_all(roots) for root in roots}
+        self._merge_greedily([root for root in storage.reads if root not in whole])
+
+    def _components(self) -> Iterable[list[Node]]:
+        """The roots that wait for each other or read the same arrays. Sharing a single number ties nothing."""
+        tied = {root: [root] for root in self.storage.reads}
+        for root, reads in self.storage.reads.items():
+            sharing = (self.storage.readers[node][0] for node in reads if node.shape)
+            for other in (*self.storage.after[root], *sharing):
+                if tied[other] is not tied[root]:
+                    small, large = sorted((tied[other], tied[root]), key=len)
+                    large += small
+                    tied |= dict.fromkeys(small, large)
+        return {id(roots): roots for roots in tied.values()}.values()
+
+    def _merge_all(self, roots: list[Node]) -> bool:
+        """A few roots are usually one kernel, which one attempt finds."""
+        if not 2 < len(roots) <= _MOST_STAGES:
+            return False
+        try:
+            self.group_of |= dict.fromkeys(roots, Group(roots, self._schedule(roots)))
+        except ScheduleError:
+            return False
+        return True
+
+    def _merge_greedily(self, roots: Sequence[Node]) -> None:
         seen: dict[Node, list[Node]] = defaultdict(list)
-        for root, reads in storage.reads.items():
+        for root in roots:
+            reads = self.storage.reads[root]
             producers = [node for node in reversed(reads) if node in self.group_of]
             siblings = [other for node in reads for other in seen[node][-_SIBLINGS:]]
             tried = set()
@@ -49,7 +77,7 @@ class Partition:
                 if pair[0] is not pair[1] and pair not in tried:
                     tried.add(pair)
                     self._try_merge(*pair)
-            for node in reads:
+            for node in (node for node in reads if node.shape):
                 seen[node].append(root)
 
     def before(self, group: Group) -> list[Group]:
@@ -57,16 +85,19 @@ class Partition:
         return [other for other in dict.fromkeys(found) if other is not group]
 
     def _schedule_together(self, first: Group, second: Group) -> Scheduled:
-        if any(root in self.storage.alone for root in (*first.roots, *second.roots)):
-            raise ScheduleError("values are checked before anything of the caller's is written.")
         for early, late in ((first, second), (second, first)):
             if reaches((group for group in self.before(late) if group is not early), early, self.before):
                 raise ScheduleError("another kernel must run between them.")
-        fusion = fusion_of(self.storage, first.roots + second.roots)
+        return self._schedule(first.roots + second.roots)
+
+    def _schedule(self, roots: list[Node]) -> Scheduled:
+        if any(root in self.storage.alone for root in roots):
+            raise ScheduleError("values are checked before anything of the caller's is written.")
+        fusion = fusion_of(self.storage, roots)
         stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
         if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
             raise ScheduleError("one kernel would be too large.")
-        return autoschedule(fusion, self.guards, self.target)
+        return autoschedule(fusion, self.guards, self.target, self.choices)
 
     def _try_merge(self, first: Group, second: Group) -> None:
         try:

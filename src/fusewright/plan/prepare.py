@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusewright.autoschedule.limits import piece_length, too_long
-from fusewright.ir import index as ix
-from fusewright.ir.graph import Graph, Node, filled, rewrite, toposort
+from fusewright.ir.dtypes import is_narrow
+from fusewright.ir.graph import VIEWS, Graph, Node, constant, filled, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.target import Target
-from fusewright.plan.layouts import Layouts
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.ops.quick import ROUGH
 
 
 def resolve_extents(graph: Graph, guards: Guards) -> Graph:
@@ -30,43 +29,53 @@ def resolve_extents(graph: Graph, guards: Guards) -> Graph:
     return replace(graph.rewritten(resolved), inputs=inputs)
 
 
-def _permuted(node: Node, axes: Sequence[int]) -> Node:
-    return Node("permute", (node,), [node.shape[axis] for axis in axes], node.dtype, tuple(axes))
+def _repeated(node: Node, axis: int) -> Node | None:
+    """The node with length 1 along an axis, if it is a broadcast along it."""
+    if node.op != "broadcast" or node.args[0].shape[axis] != 1:
+        return None
+    return Node("broadcast", node.args, (*node.shape[:axis], 1, *node.shape[axis + 1 :]), node.dtype)
 
 
-def split_reductions(graph: Graph, guards: Guards, target: Target) -> Graph:
-    """Reduce a long axis in pieces, which blocks share, and then reduce the pieces."""
-    layouts = Layouts(graph, guards)
+def _one_term(total: Node) -> Node:
+    if total.op != "reduce" or total.attr.combine is not PRIMITIVES["add"] or len(total.attr.axes) != 1:
+        return total
+    (term,), (axis,), casts = total.args, total.attr.axes, []
+    while term.op == "cast":
+        casts.append(term.dtype)
+        (term,) = term.args
+    if term.attr is not PRIMITIVES["where"] or term.args[0].attr is not PRIMITIVES["equal"]:
+        return total
+    (steps, chosen), value, other = term.args[0].args, _repeated(term.args[1], axis), term.args[2]
+    while other.op in VIEWS:
+        other = other.args[0]
+    place = _repeated(chosen, axis)
+    if (steps.op, steps.attr, other.op) != ("iota", axis, "constant") or any(other.attr) or not (place and value):
+        return total
+    for dtype in reversed(casts):
+        value = Node("cast", (value,), value.shape, dtype)
+    last = Node("slice", (steps,), place.shape, steps.dtype, (_last_of(steps, axis), (1,) * len(place.shape)))
+    zero, first = (filled(constant(0, x.dtype), x.shape) for x in (value, place))
+    inside = mapped("bitwise_and", mapped("less_equal", first, place), mapped("less_equal", place, last))
+    return Node("reshape", (mapped("where", inside, mapped("add", zero, value), zero),), total.shape, total.dtype)
 
-    def split(node: Node) -> Node:
-        if node.op != "reduce":
-            return node
-        (x,), reduction = node.args, node.attr
-        order = layouts.order(x)
-        kept, reduced = ([axis for axis in order if (axis in reduction.axes) == side] for side in (False, True))
-        along_rows = [axis for axis in order if x.shape[axis] != 1][-1] in reduced
-        rest, length = [x.shape[axis] for axis in kept], ix.product(x.shape[axis] for axis in reduced)
-        if not too_long(length, ix.product(rest), along_rows, guards, target):
-            return node
 
-        def shape(*middle: Index) -> tuple[Index, ...]:
-            return (*rest, *middle) if along_rows else (*middle, *rest)
+def _last_of(node: Node, axis: int) -> tuple[Index, ...]:
+    return tuple(extent - 1 if at == axis else 0 for at, extent in enumerate(node.shape))
 
-        piece = piece_length(target, along_rows)
-        pieces, place = guards.extent(ix.ceil_div(length, piece)), len(rest) if along_rows else 0
-        flat = Node(
-            "reshape", (_permuted(x, kept + reduced if along_rows else reduced + kept),), shape(length), x.dtype
-        )
-        whole = shape(pieces * piece)
-        padded = Node("pad", (flat, filled(reduction.identity, whole)), whole, x.dtype, (0,) * len(whole))
-        cut = Node("reshape", (padded,), shape(pieces, piece), x.dtype)
-        partial = Node("reduce", (cut,), shape(pieces), x.dtype, reduction._replace(axes=(place + 1,)))
-        total = split(Node("reduce", (partial,), rest, x.dtype, reduction._replace(axes=(place,))))
-        return _permuted(total, [kept.index(axis) for axis in sorted(kept)])
 
-    rebuilt = rewrite(graph.results, split)
-    labels = {new: graph.labels[old] for old, new in rebuilt.items() if old in graph.labels}
-    for whole, label in list(labels.items()):  # the pieces belong to the same op
-        for part in toposort(whole.args, labels):
-            labels.setdefault(part, label)
-    return replace(graph.with_nodes(rebuilt), labels=labels)
+def without_one_hot_sums(graph: Graph) -> Graph:
+    """sum(where(iota == i, v, 0)) has one term at most. A cross-entropy's gradient would walk its logits for it."""
+    return graph.rewritten(_one_term)
+
+
+def with_rough_maths(graph: Graph) -> Graph:
+    """Inside a composite, a GPU's quick instructions will do for what is always rounded to a narrow float later."""
+    nodes, shown = toposort(graph.results), set(graph.results)
+    for node in reversed(nodes):
+        if node in shown and not (node.op == "cast" and is_narrow(node.dtype)):
+            shown.update(node.args)
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        primitive = ROUGH.get(node.attr, node.attr) if node.op == "map" and node not in shown else node.attr
+        new[node] = Node(node.op, [new[arg] for arg in node.args], node.shape, node.dtype, primitive)
+    return graph.with_nodes(new)

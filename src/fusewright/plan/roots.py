@@ -12,6 +12,8 @@ from fusewright.ir.guards import Guards
 MOST_NODES, MOST_OPERANDS = 1200, 48
 #: A shared value is computed again only if that takes few instructions, few bytes and few copies.
 _CHEAP_COST, _CHEAP_READS, _MOST_COPIES = 40, 3, 12
+#: What is made of a reduction's results and then repeated so often is finished in its kernel, unless it is cheap.
+_WIDE_BROADCAST, _CHEAP_STATISTIC = 512, 4
 
 
 def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) -> tuple[set[Node], set[Node]]:
@@ -41,6 +43,11 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
             roots.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
             dear.add(node)
+        if node.op == "broadcast" and size(node) > _WIDE_BROADCAST * size(source := node.args[0]):
+            while source.op in VIEWS:
+                source = source.args[0]
+            is_statistic = any(leaf.op == "reduce" for leaf in operands[source])
+            roots |= {source} if is_statistic and work[source] > _CHEAP_STATISTIC else set()
     return roots, dear
 
 

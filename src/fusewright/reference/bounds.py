@@ -96,7 +96,8 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
         return result
     info = np.finfo(node.dtype.numpy)
     size = np.minimum(np.maximum(np.abs(widened(result.low)), np.abs(widened(result.high))), info.max)
-    return _loosened(node, result, node.attr.ulps * (size * float(info.eps) + float(info.smallest_subnormal)))
+    least = float(info.tiny if node.attr.flushes else info.smallest_subnormal)
+    return _loosened(node, result, node.attr.ulps * (size * float(info.eps) + least))
 
 
 def _moments(node: Node, x: Bounds, value: Values) -> Bounds:

@@ -92,6 +92,11 @@ def synchronize(device: int) -> None:
         checked(cu.cuCtxSynchronize())
 
 
+def is_capturing(device: int, stream: int) -> bool:
+    with on_device(device) as cu:
+        return bool(checked(cu.cuStreamIsCapturing(stream)))
+
+
 @functools.cache
 def _module(binary: bytes, device: int) -> Any:
     with on_device(device) as cu:

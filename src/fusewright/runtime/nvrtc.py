@@ -70,8 +70,11 @@ def _compile(code: KernelCode, *extra_options: str) -> Compiled:
 
 
 def compile_source(code: KernelCode) -> Compiled:
+    """A kernel that spills gets the registers of one block more, and then all that there are."""
     compiled = _compile(code)
-    return _compile(code, "-DALL_REGISTERS") if compiled.spills else compiled
+    for fewer in (1, 32):
+        compiled = _compile(code, f"-DFEWER={fewer}") if compiled.spills else compiled
+    return compiled
 
 
 def build(code: KernelCode) -> bytes:

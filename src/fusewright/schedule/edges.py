@@ -16,7 +16,7 @@ _OTHER = {"shared": "thread", "cluster": "block of the cluster", "global": "bloc
 
 
 class Edges:
-    """With `single`, a schedule that needs several kernels is refused."""
+    """With `single`, the only kernel boundary allowed is the one between a reduction and its partial results."""
 
     def __init__(self, schedule: Schedule, single: bool) -> None:
         self.schedule, self._single = schedule, single
@@ -46,7 +46,13 @@ class Edges:
                     self.exported.append(stage)
 
     def _follow(self, maker: Frame, reader: Frame, at: tuple[Index, ...]) -> None:
-        steps, shared = maker.follow(reader, at), len(maker.scope)
+        steps, shared = maker.follow(reader, at), maker.outside
+        if shared < min(maker.common_scope(reader), len(maker.scope)):
+            owner, position = maker.places[shared]
+            raise ScheduleError(
+                f"the {reader.stage} runs in loop {position} of the {owner}, but the {maker.stage} that it needs is "
+                "finished only after that loop. Give it loops of its own."
+            )
         common = min(maker.common_scope(reader), shared)
         strays = next((count - 1 for count in range(1, common + 1) if not maker.in_step(steps, count)), common)
         if strays < shared:
@@ -61,9 +67,9 @@ class Edges:
         self._allow(maker.stage, distances[reader.stage], reader.stage)
 
     def _allow(self, maker: Stage, memory: str, reader: Stage) -> None:
-        if memory == "global" and self._single:
+        if memory == "global" and self._single and reader.partial is not maker:
             way_out = "Give both the same loops, or put them in separate kernels"
-        elif memory == "global" and (maker.memory or self.frames[maker].scope):
+        elif memory == "global" and (maker.memory or self.frames[maker].outside):
             cause = "cache" if maker.memory else "compute_at"
             way_out = f"Blocks cannot wait for each other. Give both the same block loops, or leave out {cause}"
         elif memory != "registers" and maker.memory == "registers":
@@ -108,9 +114,10 @@ class Edges:
         groups: dict[tuple[int, object], list[Stage]] = {}
         for stages in {id(group): group for group in tied.values()}.values():
             groups.setdefault((self._rounds[stages[0]], frozenset(self._grid(stages).items())), []).extend(stages)
-        if self._single and len(groups) > 1:
-            first, second, *_ = (stages[0] for stages in groups.values())
-            raise ScheduleError(f"the {first} and the {second} run over different blocks. Split both alike.")
+        firsts: dict[int, Stage] = {}
+        for (number, _), (stage, *_) in groups.items() if self._single else ():
+            if (first := firsts.setdefault(number, stage)) is not stage:
+                raise ScheduleError(f"the {first} and the {stage} run over different blocks. Split both alike.")
         ordered = sorted(groups.values(), key=lambda group: (self._rounds[group[0]], any(map(self.overwrites, group))))
         return [[frame for stage, frame in self.frames.items() if stage in stages] for stages in ordered]
 

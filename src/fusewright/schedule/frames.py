@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
+from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
 from fusewright.schedule.inline import inline
 from fusewright.schedule.nest import BLOCKS, FOREIGN, PARALLEL, SEQUENTIAL, THREADS, Loop, Nest
@@ -46,6 +47,8 @@ class Frame:
 
     Only sequential loops are shared. Threads, blocks and vector lanes run side by side, so each stage has
     its own. A broadcast owns no loop and no storage, and neither does a loop of one step.
+
+    A reduction may accumulate over the last loops of its scope. Its results are then in the first `outside` only.
     """
 
     def __init__(self, stage: Stage) -> None:
@@ -77,6 +80,13 @@ class Frame:
             self._renamed[loop.name], self._positions[name] = final.counter, position
             self._known[self.resolve(ix.substitute(walked.coordinate, ranged)), extent] = final.counter
         self.loops += [replace(loop, binding="unroll") for loop in lanes[:-1]] + lanes[-1:]
+        kinds = [loop.kind for loop in self.scope]
+        self.outside = [*kinds, "reduction"].index("reduction")
+        if "iteration" in kinds[self.outside :]:
+            raise ScheduleError(
+                f"the {stage} shares a loop that keeps its results apart, inside loop "
+                f"{self.position(self.scope[self.outside])}, which reduces. Reorder them, or share fewer loops."
+            )
         self._relevant = {ix.lone_symbol(self._renamed[name]) for name in used if name in self._renamed}
         self.index = {axis: self._in_loops(value) for axis, value in nest.index.items()}
         self._walked = {axis: self._in_loops(value) for axis, value in walk.index.items()}

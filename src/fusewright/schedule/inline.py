@@ -23,7 +23,7 @@ from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Node, constant, toposort
 from fusewright.ir.index import Index
-from fusewright.ops.pointwise import PRIMITIVES
+from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.schedule import Schedule
 from fusewright.schedule.stage import Stage
 
@@ -59,10 +59,6 @@ class Body(NamedTuple):
     @property
     def accesses(self) -> list[Access]:
         return [node.attr for node in toposort(self.roots) if node.op == "read"]
-
-
-def scalar_map(name: str, *args: Node) -> Node:
-    return Node("map", args, (), args[-1].dtype, PRIMITIVES[name])
 
 
 def map_indices(node: Node, change: Callable[[Index], Index], known: Sequence[Index] = ()) -> Node:
@@ -176,8 +172,8 @@ class _Inliner:
         for arg in node.args:
             args.append((yield Use(arg, index, when)))
         if node.op == "check" and when:
-            wanted = scalar_map("where", self.scalar("holds", dt.bool_, when, when), args[0], constant(True, dt.bool_))
-            return scalar_map("bitwise_and", Node("check", (wanted,), (), dt.bool_, node.attr), args[0])
+            wanted = mapped("where", self.scalar("holds", dt.bool_, when, when), args[0], constant(True, dt.bool_))
+            return mapped("bitwise_and", Node("check", (wanted,), (), dt.bool_, node.attr), args[0])
         return Node(node.op, args, (), node.dtype, node.attr)
 
     def padded(self, use: Use) -> Generator[Use, Node, Node]:
@@ -190,9 +186,7 @@ class _Inliner:
         value = yield Use(inner, index, ix.conditions(use.when + inside))
         if not inside:
             return value
-        return scalar_map(
-            "where", self.scalar("holds", dt.bool_, inside, inside), value, (yield use._replace(node=other))
-        )
+        return mapped("where", self.scalar("holds", dt.bool_, inside, inside), value, (yield use._replace(node=other)))
 
 
 def inline(schedule: Schedule, stage: Stage) -> Body:

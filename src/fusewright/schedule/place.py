@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer, Space, dense_strides
+from fusewright.ir.buffer import Buffer, Space
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node, rewrite
 from fusewright.ir.index import Index
@@ -16,13 +16,13 @@ from fusewright.schedule.edges import Edges
 from fusewright.schedule.frames import Frame
 from fusewright.schedule.inline import Access, map_indices
 from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
-from fusewright.schedule.placed import AllReduce, Placed, plan_all_reduce
+from fusewright.schedule.placed import AllReduce, Placed, in_order, plan_all_reduce
 from fusewright.schedule.stage import Stage
 
 _SPACES: dict[str, Space] = {"registers": "local", "shared": "shared", "cluster": "cluster"}
 #: A float32 total drifts over more terms than this, and in the end stops growing, so it is kept wider.
 _LONGEST_RUN = 512
-_WIDER = {("add", dt.float32): dt.float64, ("welford", dt.TRIPLES[dt.float32]): dt.TRIPLES[dt.float64]}
+_WIDER = {dt.float32: dt.float64, dt.TRIPLES[dt.float32]: dt.TRIPLES[dt.float64]}
 
 
 def _read(buffer: Buffer, *at: Index) -> Node:
@@ -31,6 +31,19 @@ def _read(buffer: Buffer, *at: Index) -> Node:
 
 def _counters(loops: Sequence[Loop]) -> list[Index]:
     return [loop.counter for loop in loops]
+
+
+def _packed_strides(loops: Sequence[Loop], masks: Sequence[Index]) -> tuple[Index, ...]:
+    """Dense, but with no room for the steps past a row's end, so that rows follow one another as they do in memory."""
+    strides: list[Index] = []
+    address: Index = 0
+    size: Index = 1
+    for loop in reversed(loops):
+        strides.insert(0, size)
+        address, size = address + loop.counter * size, size * loop.extent
+        ends = (end for mask in masks if isinstance(end := address - mask, int) and 0 < end < ix.content(size))
+        size = next(ends, size)
+    return tuple(strides)
 
 
 class Placer:
@@ -68,8 +81,8 @@ class Placer:
                     "Bind the loop to blocks, bound it, or share it with a consumer by compute_at."
                 )
         shape, space = tuple(loop.extent for loop in loops), _SPACES[memory] if self.target.is_gpu else "local"
-        name = f"{name}{self._numbers[frame.stage]}"
-        return Buffer(name, frame.stage.node.dtype, shape, dense_strides(shape), space=space)
+        strides = _packed_strides(loops, frame.masks if space != "local" and frame.stage.role == "cache" else ())
+        return Buffer(f"{name}{self._numbers[frame.stage]}", frame.stage.node.dtype, shape, strides, space=space)
 
     def _buffer(self, frame: Frame) -> Buffer:
         """Where a stage's readers find its results."""
@@ -145,11 +158,21 @@ class Placer:
         return tuple(ordered if self.target.is_gpu else map(on_cpu, ordered))
 
     def _running(self, stage: Stage, totals: Buffer, loops: Sequence[Loop]) -> Buffer | None:
-        wider = _WIDER.get((stage.node.attr.combine.name, totals.dtype))
+        sums = stage.node.attr.combine.name == "add" or totals.dtype.kind == "t"
+        wider = _WIDER.get(totals.dtype) if sums else None
         terms = ix.product(loop.extent for loop in loops if loop.kind == "reduction")
         if wider is None or self.edges.schedule.guards.allows(terms, _LONGEST_RUN):
             return None
         return replace(totals, name=f"{totals.name}_running", dtype=wider)
+
+    def _all_reduce(self, frame: Frame, totals: Buffer) -> AllReduce:
+        across = {loop.binding for loop in frame.loops if loop.kind == "reduction" and loop.binding in self.parallel}
+        if not across:
+            return AllReduce()
+        readers = [other for other in self.frames if any(source is frame.stage for source, _, _ in other.body.accesses)]
+        stored = all(other.stage.role == "store" and across.isdisjoint(other.parallel) for other in readers)
+        stored = stored and self.buffers[frame.stage].space in ("local", "global")
+        return plan_all_reduce(totals, across, self.parallel, self.target.warp, stored)
 
     def _stage(self, frame: Frame) -> Placed:
         stage, placed, buffer = frame.stage, self.bodies[frame.stage], self.buffers[frame.stage]
@@ -161,26 +184,27 @@ class Placer:
             return replace(placed, loops=self._own_loops(frame.loops, hosting), masks=masks, guests=tuple(guests))
         # A result for memory is accumulated in registers, one step of the leading loops at a time.
         sequential = [loop for loop in frame.loops if loop.binding in SEQUENTIAL]
-        leading = (
-            0 if buffer.space == "local" else [*(loop.kind for loop in sequential), "reduction"].index("reduction")
-        )
+        spanned = frame.scope[frame.outside :]
+        kinds = [*(loop.kind for loop in (*spanned, *sequential)), "reduction"]
+        leading = 0 if buffer.space == "local" else kinds.index("reduction")
         kept = [loop for loop in self._storage(frame, "registers") if loop not in sequential[:leading]]
         totals = buffer if buffer.space == "local" else self._on_chip(frame, kept, "acc", "registers")
-        across = {loop.binding for loop in frame.loops if loop.kind == "reduction" and loop.binding in self.parallel}
         loops = self._own_loops(frame.loops, max(hosting, leading))[leading:]
         reduction = replace(
             placed,
             loops=loops,
-            running=self._running(stage, totals, loops),
+            running=self._running(stage, totals, (*spanned, *loops)),
+            spans=len(spanned),
             masks=placed.masks + self._threads(frame, totals, finished=False),
             dest=_read(totals, totals.address(_counters(kept))),
-            reduces=plan_all_reduce(totals, across, self.parallel, self.target.warp) if across else AllReduce(),
+            reduces=self._all_reduce(frame, totals),
             guests=tuple((depth - leading, guest) for depth, guest in guests if depth > leading),
         )
         if totals is buffer:
             return reduction
         outside = tuple((depth, guest) for depth, guest in guests if depth <= leading)
-        return replace(self._copy(frame, placed.dest, reduction.dest, leading), guests=(*outside, (leading, reduction)))
+        copy = self._copy(frame, placed.dest, reduction.dest, leading)
+        return replace(copy, guests=(*outside, (leading, reduction)), spans=len(spanned))
 
     def _copy(self, frame: Frame, dest: Node, source: Node, hosting: int = 0) -> Placed:
         """Moves a stage's finished results."""
@@ -188,9 +212,22 @@ class Placer:
         return Placed(frame.stage, loops, frame.bounds + self._threads(frame, dest.attr.source, True), dest, source)
 
     def stages(self) -> tuple[Placed, ...]:
-        placed = []
-        for frame in (frame for frame in self.frames if not frame.scope):
-            placed.append(self._stage(frame))
-            if frame.stage in self.temporaries and self.buffers[frame.stage].space != "global":
-                placed.append(self._copy(frame, self._exported(frame), self.bodies[frame.stage].dest))
+        """In the schedule's order, but each nest after those that any stage in it reads."""
+        nests = {frame.stage: self._stage(frame) for frame in self.frames if not frame.scope}
+        top = {inner.stage: stage for stage, nest in nests.items() for inner in in_order([nest])}
+        members = {stage: [self.edges.frames[inner] for inner in top if top[inner] is stage] for stage in nests}
+        placed: list[Placed] = []
+
+        def add(stage: Stage) -> None:
+            nest = nests.pop(stage)
+            for maker in (top.get(source) for frame in members[stage] for source, _, _ in frame.body.accesses):
+                if maker in nests:
+                    add(maker)
+            placed.append(nest)
+            for frame in members[stage]:
+                if frame.stage in self.temporaries and self.buffers[frame.stage].space != "global":
+                    placed.append(self._copy(frame, self._exported(frame), self.bodies[frame.stage].dest))
+
+        while nests:
+            add(next(iter(nests)))
         return tuple(placed)

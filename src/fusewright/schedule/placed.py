@@ -24,25 +24,39 @@ class Exchange(NamedTuple):
     parts: int
     group: Index  # which of the block's independent reductions it takes part in
     replicas: tuple[Index, ...]  # these are 0 in the one thread that writes each slot
+    users: tuple[Index, ...] = ()  # and these in the threads that need the result
 
 
 class AllReduce(NamedTuple):
-    """Shuffles combine `lanes` neighbouring threads, and each exchange then combines what is left."""
+    """Shuffles combine the threads of a warp whose numbers differ in `bits`, and each exchange what is left."""
 
-    lanes: int = 1
+    bits: tuple[range, ...] = ()
     exchanges: tuple[Exchange, ...] = ()
+    lane: Index | None = None  # a thread's place in its warp, if whole warps take part
 
 
-def plan_all_reduce(totals: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int) -> AllReduce:
+def plan_all_reduce(
+    totals: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int, stored: bool
+) -> AllReduce:
+    """A result that is only `stored` is needed by just the first of the threads that share it."""
     extents = {binding: ix.evaluate(parallel.get(binding, 1), {}) for binding in (*THREADS, "cluster")}
     threads = {binding: ix.variable(name, extents[binding]) for binding, name in THREADS.items()}
-    lanes = math.gcd(extents["thread.x"], warp) if "thread.x" in across else 1
+    lanes: dict[str, int] = {}  # how many neighbours along each binding the shuffles combine
+    bits: list[range] = []
+    lane: Index = 0
+    stride = 1
+    for binding in THREADS:
+        inside = 1 if warp % stride else math.gcd(extents[binding], warp // stride)
+        lanes[binding] = inside if binding in across else 1
+        if lanes[binding] > 1:
+            bits.append(range(stride.bit_length() - 1, (stride * inside).bit_length() - 1))
+            lane += threads[binding] % inside * stride
+        stride *= extents[binding]
     part: Index = 0
     group: Index = 0
     parts = groups = 1
     for binding in reversed(THREADS):
-        step = lanes if binding == "thread.x" else 1
-        position, count = threads[binding] // step, extents[binding] // step
+        position, count = threads[binding] // lanes[binding], extents[binding] // lanes[binding]
         if binding in across:
             part, parts = part * count + position, parts * count
         else:
@@ -52,13 +66,17 @@ def plan_all_reduce(totals: Buffer, across: set[str], parallel: Mapping[str, Ind
         shape = (totals.size, count, groups)
         return Buffer(f"{totals.name}_{space}", totals.dtype, shape, dense_strides(shape), space=space)
 
-    exchanges = []
+    exchanges, together = [], tuple(threads[binding] for binding in THREADS if binding in across)
     if parts > 1:
-        exchanges.append(Exchange(slots(parts, "shared"), part, parts, group, (threads["thread.x"] % lanes,)))
+        exchanges.append(
+            Exchange(
+                slots(parts, "shared"), part, parts, group, (lane,), together if stored or "cluster" in across else ()
+            )
+        )
     if "cluster" in across:
-        together = tuple(threads[binding] for binding in THREADS if binding in across)
-        exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together))
-    return AllReduce(lanes, tuple(exchanges))
+        users = (*together, ix.variable("cx", extents["cluster"])) if stored else ()
+        exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together, users))
+    return AllReduce(tuple(bits), tuple(exchanges), lane if math.prod(lanes.values()) == warp else None)
 
 
 @dataclass(frozen=True)
@@ -67,6 +85,7 @@ class Placed:
 
     `loops` are those that it runs itself: its threads and blocks are the kernel's. Each of `guests` runs
     inside so many of them. With `running`, a reduction accumulates there, and rounds to `dest` at the end.
+    A reduction that `spans` some of the loops that it runs in starts before them, and is finished after them.
     """
 
     stage: Stage
@@ -78,6 +97,7 @@ class Placed:
     reduces: AllReduce | None = None
     guests: tuple[tuple[int, Placed], ...] = ()
     running: Buffer | None = None
+    spans: int = 0
 
     @property
     def reads(self) -> list[Node]:

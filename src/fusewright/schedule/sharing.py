@@ -1,4 +1,4 @@
-"""Nests that pass from one stage to another: compute_at, propagate, and stores that follow their maker."""
+"""Nests that stages have in common: compute_at, compute_with, propagate, and stores that follow their maker."""
 
 from __future__ import annotations
 
@@ -71,6 +71,11 @@ def _attach(stage: Stage, host: Stage, depth: int) -> None:
     # A guest keeps its place among the loops that reduce, since those stay as they are.
     inner = {guest: len(stage.nest.loops) - guest.depth for guest in stage.guests}
     for guest in inner:
+        if guest.is_sibling:
+            raise ScheduleError(
+                f"the {stage} cannot take the loops of the {host} while it shares its own with the {guest}. "
+                "Call compute_at before compute_with."
+            )
         if any(loop.kind != "reduction" for loop in stage.nest.loops[guest.depth :]):
             raise ScheduleError(
                 f"the {stage} cannot take the loops of the {host} while the {guest} is computed at one of its own. "
@@ -78,6 +83,7 @@ def _attach(stage: Stage, host: Stage, depth: int) -> None:
             )
     _imitate(stage, model, same, depth, f"{host.name}{FOREIGN}")
     stage.schedule.place(stage, host, depth)
+    stage.is_sibling = False
     for guest, count in inner.items():
         _attach(guest, stage, max(0, len(stage.nest.loops) - count))
     if stage.partial and stage.partial not in inner:
@@ -106,6 +112,24 @@ def compute_at(stage: Stage, host: Stage, depth: int) -> None:
             if other is stage or common_depth(other, host) < depth:
                 _attach(other, next(reader for reader in placed if other in makers[reader]), depth)
             placed.append(other)
+
+
+def compute_with(stage: Stage, host: Stage, depth: int) -> None:
+    refusal, resolve = f"cannot compute the {stage} with the {host}", stage.schedule.guards.resolve
+    if stage.host or stage is host or host in inside(stage):
+        raise ScheduleError(f"{refusal}: it shares those loops already. Name two stages with loops of their own.")
+    for position, theirs in enumerate(host.nest.loops[:depth]):
+        mine = stage.nest.loops[position : position + 1]
+        outlines = [(resolve(loop.extent), loop.binding, loop.kind == "broadcast") for loop in (theirs, *mine)]
+        if outlines[:1] != outlines[1:]:
+            raise ScheduleError(
+                f"{refusal}: loop {position} is {mine[0] if mine else 'missing'} in the one and {theirs} in the "
+                "other. Split and bind both alike first."
+            )
+    if host.role == "cache":
+        stage.schedule.kept[host.node] = host
+    stage.schedule.place(stage, host, depth)
+    stage.is_sibling = stage.is_scheduled = host.is_scheduled = True
 
 
 def _copy_nest(model: Stage, stage: Stage, found: Mapping[Node, Mapping[int, int]]) -> None:
@@ -151,9 +175,9 @@ def follow_maker(store: Stage) -> None:
     else:
         return
     is_sole = not stage.host and all(stage not in makers[other] for other in makers if other is not store)
-    shared = len(stage.nest.leading) if is_sole else stage.depth
+    shared = len(stage.nest.leading) if is_sole else min(stage.depth, len(stage.nest.leading))
     _imitate(store, stage.nest, same, shared)
-    if stage.host:
+    if stage.host and shared == stage.depth:
         schedule.place(store, stage.host, shared)
     for part in chain(stage) if is_sole else ():
         if part.host is None and _outline(part, shared) == _outline(stage, shared):

@@ -68,6 +68,7 @@ class Stage:
         self.partial: Stage | None = None  # what this stage reduces, after rfactor
         self.host: Stage | None = None  # the consumer whose first `depth` loops are also this stage's
         self.depth = 0
+        self.is_sibling = False  # whether it came to its host by compute_with
         self.memory: str | None = None  # as the schedule demands it; by default the edges decide
         self.is_scheduled = False
 
@@ -160,12 +161,15 @@ class Stage:
         refusal = f"cannot merge loops {position} and {position + 1} of the {self}"
         if position + 1 == len(self.nest.loops):
             raise ScheduleError(f"{refusal}: {position} is the innermost. Name the outer loop of the two.")
-        if {self.nest.loops[place].kind for place in (position, self._own(position + 1))} == {"iteration", "reduction"}:
-            raise ScheduleError(
-                f"{refusal}: only one of them is a reduction. Reorder so that like loops are neighbours."
-            )
-        for guest in sharing.inside(self):
-            if sharing.common_depth(guest, self) == position + 1:
+        self._own(position + 1)
+        for guest in (self, *sharing.inside(self)):
+            depth, both = sharing.common_depth(guest, self), guest.nest.loops[position : position + 2]
+            if depth > position + 1 and {loop.kind for loop in both} == {"iteration", "reduction"}:
+                raise ScheduleError(
+                    f"{refusal}: only one of them is a reduction{'' if guest is self else f' in the {guest}'}. "
+                    "Reorder so that like loops are neighbours."
+                )
+            if depth == position + 1:
                 raise ScheduleError(f"{refusal}: the {guest} is computed between them. Merge before compute_at.")
         return self._change(position, lambda nest: nest.merge(position), gained=-1)
 
@@ -271,6 +275,13 @@ class Stage:
         """Take the consumer's loops, and run inside this one of them."""
         host = self.schedule.find(consumer)
         sharing.compute_at(self, host, host.position(loop) + 1)
+        return self
+
+    @_primitive
+    def compute_with(self, other: str, loop: int) -> Stage:
+        """for i: A; for i: B  ->  for i: A; B. The loops up to this one must be alike, and `other` comes last."""
+        host = self.schedule.find(other)
+        sharing.compute_with(self, host, host.position(loop) + 1)
         return self
 
     @_primitive

@@ -116,24 +116,27 @@ def _needs_wide_index(schedule: Schedule, frames: Sequence[Frame]) -> bool:
     return not all(guards.allows(size, limit) for size, limit in limits.items())
 
 
+def _temporary(frame: Frame, name: str) -> Buffer:
+    """For a stage that a later kernel reads. Its axes lie in the order in which its loops write them."""
+    stage = frame.stage
+    shape = tuple(1 if axis in frame.repeats else frame.resolve(stage.axes[axis]) for axis in stage.result_axes)
+    last = {axis: position for position, loop in enumerate(stage.nest.loops) for axis in stage.nest.axes_of(loop)}
+    order = sorted(range(len(shape)), key=lambda axis: last.get(stage.result_axes[axis], 0))
+    strides = (0 if extent == 1 else stride for extent, stride in zip(shape, dense_strides(shape, order), strict=True))
+    return Buffer(name, stage.node.dtype, shape, tuple(strides))
+
+
 def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Verified, ...]:
     """The kernels, in order. Raises ScheduleError unless they compute the fusion for every call within the guards.
 
-    With `single`, there must be just one.
+    With `single`, there must be just one, and after it those that finish its reductions.
     """
     edges = Edges(schedule, single)
     for frame in edges.frames.values():
         _check_loops(frame, target)
     kernels = edges.kernels()
-    temporaries: dict[Stage, Buffer] = {}
-    for stage in edges.exported:
-        repeats = edges.frames[stage].repeats
-        shape = tuple(1 if axis in repeats else schedule.guards.resolve(stage.axes[axis]) for axis in stage.result_axes)
-        strides = tuple(
-            0 if extent == 1 else stride for extent, stride in zip(shape, dense_strides(shape), strict=True)
-        )
-        name = f"{next(iter(schedule.fusion.writes.values())).name}_via{len(temporaries)}"
-        temporaries[stage] = Buffer(name, stage.node.dtype, shape, strides)
+    prefix = next(iter(schedule.fusion.writes.values())).name
+    temporaries = {stage: _temporary(edges.frames[stage], f"{prefix}_via{n}") for n, stage in enumerate(edges.exported)}
     verified = []
     writers: dict[str, Stage] = {}
     for frames in kernels:

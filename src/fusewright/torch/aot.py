@@ -16,6 +16,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
+from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
 from fusewright.torch import passes
 from fusewright.torch.decompositions import decompositions
@@ -56,14 +57,16 @@ def _unwatched(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return boxed
 
 
-def compile_ahead(module: fx.GraphModule, inputs: Sequence[Any], eager_random: bool, tell: Listener) -> Any:
+def compile_ahead(
+    module: fx.GraphModule, inputs: Sequence[Any], eager_random: bool, settings: Settings, tell: Listener
+) -> Any:
     reached: list[str] = []
     saved_dtypes: dict[str, Any] = {}
 
     def compiler(kind: str, graph: fx.GraphModule, _: Any) -> Any:
         reached.append(kind)
         with really():
-            program = Program(passes.copied(graph), kind == "inference", saved_dtypes)
+            program = Program(passes.copied(graph), kind == "inference", saved_dtypes, settings)
         if kind == "forward":
             saved_dtypes.update(program.dtypes)
             if context := TracingContext.try_get():  # we overwrite no saved tensor, so a graph may be retained
@@ -71,9 +74,9 @@ def compile_ahead(module: fx.GraphModule, inputs: Sequence[Any], eager_random: b
         tell(kind, program.parts)
         return _unwatched(program.run)
 
-    settings: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
+    patches: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
     if eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
-        settings["graphsafe_rng_functionalization"] = False
+        patches["graphsafe_rng_functionalization"] = False
     backend = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
@@ -83,7 +86,7 @@ def compile_ahead(module: fx.GraphModule, inputs: Sequence[Any], eager_random: b
         keep_inference_input_mutations=True,
     )
     try:
-        with config.patch(settings), passes.keeping_unused(module):
+        with config.patch(patches), passes.keeping_unused(module):
             return backend(module, inputs)
     except Exception as error:
         if reached or isinstance(error, RestartAnalysis):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from fusewright.api.variants import Settings
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
 from fusewright.torch import passes
@@ -19,17 +20,23 @@ from fusewright.torch.report import Fallback, Listener, describe, log
 
 class Options(NamedTuple):
     eager_random: bool = False
+    tune: bool = False
+    batch_invariant: bool = False
+
+
+#: Inductor's second name is accepted too: no mode of ours records CUDA graphs.
+_MODES = {"default": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
 
 
 def parse(options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
-    if mode not in (None, "default"):
-        raise ArgumentError(f"the fusewright back end has no mode {mode!r}. Leave the mode out.")
+    if mode is not None and mode not in _MODES:
+        raise ArgumentError(f"the fusewright back end has no mode {mode!r}; it has {', '.join(_MODES)}.")
     for name, value in (options or {}).items():
         if name not in Options._fields:
             raise ArgumentError(f"the fusewright back end has no option {name!r}; it has {', '.join(Options._fields)}.")
         if not isinstance(value, bool):
             raise ArgumentError(f"the option {name} must be True or False, got {value!r}.")
-    return Options(**options or {})
+    return Options(**{"tune": _MODES[mode or "default"], **(options or {})})
 
 
 def _eager_first(module: fx.GraphModule, then: Callable[[Callable[..., Any]], Any]) -> Callable[..., Any]:
@@ -59,7 +66,8 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     doubts = rehearse(module.graph)
     passes.keep_resampling_whole(module.graph)
     try:
-        compiled = compile_ahead(module, inputs, options.eager_random, tell)
+        settings = Settings(options.tune, options.batch_invariant)
+        compiled = compile_ahead(module, inputs, options.eager_random, settings, tell)
     except Untraceable as refusal:  # eager either runs it, or rejects it in its own words
         reason = str(refusal)
         tell("uncompiled", [Fallback("the whole graph", reason)])
@@ -81,5 +89,6 @@ def backend(
     """Compile an FX graph, as Dynamo or `make_fx` gives it. The result takes the graph's inputs.
 
     With `options={"eager_random": True}`, dropout runs in PyTorch and so draws exactly eager's numbers.
+    The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
     """
     return compile_graph(module, example_inputs, parse(options, mode), None)

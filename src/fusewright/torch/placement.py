@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import fx
 
@@ -18,6 +18,8 @@ from fusewright.torch.facts import Facts
 from fusewright.torch.survey import Role, Survey, aliases, mutates
 
 _OURS = (Role.KERNEL, Role.WRITE)
+#: About as many as one launch has room for.
+_MOST_ALIKE = 48
 
 
 def _needs(nodes: Sequence[fx.Node], survey: Survey) -> dict[fx.Node, list[fx.Node]]:
@@ -78,6 +80,19 @@ def is_sourceless(node: fx.Node, survey: Survey) -> bool:
     )
 
 
+def _with_their_like(groups: Iterable[list[fx.Node]], survey: Survey) -> list[list[fx.Node]]:
+    """On a GPU, groups of the same ops become one, so that their kernels can share a launch, as an optimizer's do."""
+    alike: dict[object, list[list[fx.Node]]] = collections.defaultdict(list)
+    for group in groups:
+        device = survey.device(group[0])
+        alike[group[0] if device.type == "cpu" else (device, *(node.target for node in group))].append(group)
+    return [
+        sorted(node for group in found[start : start + _MOST_ALIKE] for node in group)
+        for found in alike.values()
+        for start in range(0, len(found), _MOST_ALIKE)
+    ]
+
+
 def place(graph: fx.Graph, survey: Survey) -> dict[int, list[list[fx.Node]]]:
     """Each gap's groups, in an order that can run. A group's nodes feed each other or read the same tensors."""
     nodes = [node for node in graph.nodes if node.op != "output"]
@@ -106,6 +121,6 @@ def place(graph: fx.Graph, survey: Survey) -> dict[int, list[list[fx.Node]]]:
         groups[gap].setdefault(leader((gap, node)), []).append(node)
     # A GPU's kernel may take a number that the CPU's made, and never the reverse.
     return {
-        gap: sorted(found.values(), key=lambda group: survey.device(group[0]).type != "cpu")
+        gap: sorted(_with_their_like(found.values(), survey), key=lambda group: survey.device(group[0]).type != "cpu")
         for gap, found in groups.items()
     }

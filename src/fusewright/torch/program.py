@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.plan import Plan
 from fusewright.runtime import cpu
@@ -66,14 +67,16 @@ class Program:
     `dtypes` are those that some inputs really have, by name, as the forward program's own `dtypes` gives them.
     """
 
-    def __init__(self, module: fx.GraphModule, is_inference: bool, dtypes: Mapping[str, Any]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, is_inference: bool, dtypes: Mapping[str, Any], settings: Settings
+    ) -> None:
         graph = module.graph
         for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
             rewrite(graph)
         survey = Survey(graph, dtypes)
         passes.drop_unused(graph, survey)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            writer = _Writer(module, survey, is_inference, pool)
+            writer = _Writer(module, survey, is_inference, settings, pool)
         for build in writer.builds.values():
             build.result()
         results = (node for node in graph.output_node().all_input_nodes if survey.roles[node] is Role.KERNEL)
@@ -89,7 +92,10 @@ class Program:
 class _Writer:
     """Constants reach the code through its scope, so no text of the user's does."""
 
-    def __init__(self, module: fx.GraphModule, survey: Survey, is_inference: bool, pool: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, module: fx.GraphModule, survey: Survey, is_inference: bool, settings: Settings, pool: ThreadPoolExecutor
+    ) -> None:
+        self._settings = settings
         self._module, self._survey, self._is_inference, self._pool = module, survey, is_inference, pool
         self.scope: dict[str, Any] = {}
         self.parts: list[Plan | Fallback] = []
@@ -191,6 +197,7 @@ class _Writer:
             steps,
             [(refs[node], survey.facts(node).order) for node in outputs],
             [(refs[write.args[0]], refs[write.args[1]]) for write in cut.writes],
+            self._settings,
         )
         reads: list[str] = []
         args = [self._text(x, reads) + ".item()" * p.from_host for x, p in zip(cut.inputs, parameters, strict=True)]

@@ -12,6 +12,7 @@ import torch
 
 from fusewright.api.function import Function
 from fusewright.api.tracing import Traced
+from fusewright.api.variants import Settings
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.ir.graph import Node, toposort
@@ -54,6 +55,7 @@ class Recipe(NamedTuple):
     steps: Sequence[Step]
     outputs: Sequence[tuple[Ref, tuple[int, ...]]]  # each with the order of its axes in memory
     writes: Sequence[tuple[Ref, Ref]]  # a parameter, and its new value
+    settings: Settings
 
 
 def _skipped_checks(values: Sequence[Node], results: Sequence[Node]) -> list[Node]:
@@ -72,7 +74,7 @@ class _Body:
         self.recipe = recipe
 
     def __call__(self, *args: Any) -> tuple[Array, ...]:
-        _, parameters, steps, outputs, writes = self.recipe
+        _, parameters, steps, outputs, writes, _ = self.recipe
         values: list[Any] = [self._received(*pair) for pair in zip(parameters, args, strict=False)]
         for step in steps:
             values.append(self._lowered(step, *mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)))
@@ -114,7 +116,7 @@ class Region(Function):
     _alive: ClassVar[weakref.WeakValueDictionary[str, Region]] = weakref.WeakValueDictionary()
 
     def __init__(self, recipe: Recipe) -> None:
-        super().__init__(_Body(recipe))
+        super().__init__(_Body(recipe), _settings=recipe.settings)
         self.recipe, self._has_warned = recipe, False
         # A call's device and kind of array are those of its arguments, so there must be one.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in recipe.parameters)
@@ -147,7 +149,7 @@ class Region(Function):
         return results
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
-        _, parameters, steps, outputs, writes = self.recipe
+        _, parameters, steps, outputs, writes, _ = self.recipe
         values = [
             torch.tensor(value, dtype=parameter.dtype, device="cpu") if parameter.from_host else value
             for parameter, value in zip(parameters, args, strict=True)

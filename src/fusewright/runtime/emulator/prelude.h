@@ -1,6 +1,7 @@
 // What CUDA provides to a kernel, for the host. Every array checks its bounds, and starts as poison.
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ static inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
@@ -8,6 +9,8 @@
 #define blockIdx (machine->block)
 #define __syncthreads() machine->barrier(false, __LINE__)
 #define fw_cluster_barrier() machine->barrier(true, __LINE__)
+#define fw_cluster_meet() machine->barrier(true, __LINE__)
+#define __builtin_assume(fact)
 
 static Machine* machine;
 struct uint2 { unsigned x, y; };

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ops import casts, nn, views
+from fusewright.ops import casts, nn, quick, views
 from fusewright.ops.array import Array
-from fusewright.ops.elementwise import clip, erf, exp, expm1, fma, isnan, log1p, minimum, tanh, where
+from fusewright.ops.elementwise import clip, exp, expm1, fma, isnan, log1p, minimum, tanh, where
 from fusewright.ops.random import random_bits
 from fusewright.torch.lowering.pointwise import clamp
 from fusewright.torch.lowering.registry import Op, Result, axis_of, elementwise, lowers, operand
@@ -70,7 +70,7 @@ def _softshrink(op: Op, x: Array, limit: Any) -> Result:
 @elementwise("gelu_backward")
 def _gelu_backward(g: Array, x: Array, *, approximate: str) -> Result:
     if approximate == "none":
-        return g * fma(x, exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), (1 + erf(x * math.sqrt(0.5))) * 0.5)
+        return g * fma(x, quick.normal_density(x), quick.normal_cdf(x))
     gate = nn.sigmoid(x * fma(x * x, nn.GELU_SCALE * nn.GELU_CUBIC, nn.GELU_SCALE))
     return g * fma(x * gate * (1 - gate), fma(x * x, 3 * nn.GELU_SCALE * nn.GELU_CUBIC, nn.GELU_SCALE), gate)
 

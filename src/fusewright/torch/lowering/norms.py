@@ -80,9 +80,16 @@ def _group_norm_backward(_: Op, g: Array, x: Array, mean: Array, inverse: Array,
     cut, g = (_grouped(value, sizes[3]) for value in (x, g))
     mean, inverse = (_spread(value, cut.extents[:2], cut.ndim) for value in (mean, inverse))
     normed, weight = (cut - mean) * inverse, _spread(weight, cut.extents[1:3], cut.ndim - 1)
-    gradient = _input_gradient(g, normed, inverse, weight, tuple(range(2, cut.ndim)))
-    totals = (reduce.sum(value, (0, *range(3, cut.ndim))) for value in (g * normed, g))
-    return views.reshape(gradient, x.extents), *(views.reshape(total, x.extents[1:2]) for total in totals)
+    # Each channel's two sums serve both its group's means and its parameters' gradients.
+    totals = [reduce.sum(value, tuple(range(3, cut.ndim)), keepdims=True) for value in (g * normed, g)]
+    count = casts.convert(number.wrap(reduce.count(cut, range(2, cut.ndim))), cut.dtype)
+    slope, level = (
+        reduce.sum(total if weight is None else total * weight, 2, keepdims=True) / count for total in totals
+    )
+    gradient = ((g if weight is None else g * weight) - normed * slope - level) * inverse
+    return views.reshape(gradient, x.extents), *(
+        views.reshape(reduce.sum(total, 0), x.extents[1:2]) for total in totals
+    )
 
 
 def _by_channel(x: Array, *vectors: Array | None) -> list[Any]:

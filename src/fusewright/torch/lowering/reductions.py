@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.ops import nn, scans, views
+from fusewright.ops import nn, quick, scans, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array, normalize_axes
 from fusewright.ops.elementwise import exp, isinf, isnan, log, sqrt, where
@@ -130,4 +130,4 @@ def _softmax_backward(_: Op, g: Array, y: Array, dim: int, dtype: Any) -> Result
 
 @lowers("_log_softmax_backward_data", widens=True)
 def _log_softmax_backward(_: Op, g: Array, y: Array, dim: int, dtype: Any) -> Result:
-    return g - exp(y) * reduce.sum(g, axes_of(g, dim), keepdims=True)
+    return g - quick.exp(y) * reduce.sum(g, axes_of(g, dim), keepdims=True)

@@ -1,0 +1,79 @@
+"""`tune=True`: time a few versions of the automatic schedules at a plan's first call, and remember the quickest."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fusewright.api.replay import run_privately
+from fusewright.api.variants import Binding, Variant
+from fusewright.ir.errors import ScheduleError
+from fusewright.runtime import cache, cpu, cuda, stopwatch
+from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime.memory import EMULATOR, HOST
+
+_CANDIDATES: tuple[dict[str, float], ...] = (
+    {},
+    *({name: factor} for name in ("work", "threads", "blocks") for factor in (0.5, 2)),
+    {"work": 2, "threads": 0.5},
+    {"work": 0.5, "threads": 2},
+)
+#: A smaller gain over the heuristics' choice is as likely noise.
+_MARGIN = 0.98
+
+
+def _outline(variant: Variant) -> tuple[object, ...]:
+    return tuple((kernel.source, kernel._code.blocks) for kernel in variant.plan.kernels)
+
+
+def _microseconds(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -> float:
+    times: list[float] = []
+    if found := variant.bind(given, numbers):
+        run_privately(*found, numbers, lambda replay, *_: times.append(stopwatch.microseconds(replay)))
+    return min(times, default=math.inf)
+
+
+def _quickest(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -> int:
+    distinct: dict[object, tuple[int, Variant]] = {}
+    for number, factors in enumerate(_CANDIDATES):
+        with contextlib.suppress(ScheduleError):
+            candidate = variant.replanned(factors) if factors else variant
+            distinct.setdefault(_outline(candidate), (number, candidate))
+    candidates = dict(distinct.values())
+    if len(candidates) == 1:
+        return 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda candidate: candidate.plan._executable.binaries(variant.device), candidates.values()))
+    times = {number: _microseconds(candidate, given, numbers) for number, candidate in candidates.items()}
+    return min(times, key=lambda number: times[number] * (1 if number else _MARGIN))
+
+
+def _is_recorded(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> bool:
+    """Whether the call is going into a CUDA graph, where nothing can be timed."""
+    found: list[bool] = []
+
+    def ask(*given: Any) -> tuple[Any, ...]:
+        found.append(cuda.is_capturing(binding.variant.device.number, given[-1]))
+        return ()
+
+    binding.caller(ask, [loan[1] for loan in loans], numbers, list(loans))
+    return found[0]
+
+
+def tuned(binding: Binding, given: Sequence[Loan], loans: Sequence[Loan], numbers: Sequence[Any]) -> Variant:
+    """The variant to use from now on. `given` are the arguments' arrays, and `loans` all that the call has."""
+    variant, device = binding.variant, binding.variant.device
+    if device.kind == "cuda" and _is_recorded(binding, loans, numbers):
+        return variant
+    number = 0
+    if device != EMULATOR and (device != HOST or cpu.compiler()):
+        hardware = (cpu.compiler(), os.cpu_count()) if device == HOST else cuda.device_name(device.number)
+        recipe = repr((hardware, _CANDIDATES, _outline(variant), [layout_of(loan[0]).walk for loan in loans]))
+        (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(variant, given, numbers)]))
+    winner = variant.replanned(_CANDIDATES[number]) if number else variant
+    winner.awaits_tuning = False
+    return winner

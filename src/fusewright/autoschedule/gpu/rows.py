@@ -1,0 +1,238 @@
+"""Reductions along the contiguous axis. Threads and vectors run along it too."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.autoschedule.caches import Caches
+from fusewright.autoschedule.domain import SMALL, Domain
+from fusewright.autoschedule.gpu import parts, sizes
+from fusewright.autoschedule.limits import IN_REGISTERS
+from fusewright.autoschedule.tiling import (
+    Cut,
+    ceil_div,
+    evenly,
+    power_of_two,
+    share,
+    tile_flat,
+    tile_in_parts,
+    tile_stages,
+    with_run,
+)
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.index import Index
+from fusewright.ir.target import SECTOR_BYTES
+
+#: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
+_BLOCK_REGISTERS = 32 * 1024
+#: Weights are loaded along with the row while a thread's values take no more registers than this.
+_ROOMY_REGISTERS = 48
+#: Rows of up to this many bytes are too short for a warp to take one at a time.
+_SHORT_BYTES = 160
+
+
+def schedule(domain: Domain) -> str:
+    guards, caches = domain.guards, Caches(domain)
+    length = max((domain.extent(stage, "inner") for stage in domain.walkers), key=guards.value)
+    if domain.crosswise:
+        _with_column_sums(domain, caches, length)
+        return "rows and columns"
+    if domain.dims(domain.leader, "middle"):
+        _nested(domain, caches, length)
+        return "nested rows"
+    words = caches.words(caches.streams() + caches.shared(least_cost=1))
+    if guards.at_most(length, min(IN_REGISTERS["rows"], _BLOCK_REGISTERS // max(1, words))):
+        width = sizes.vector_width(domain)
+        length = guards.resolve(length)
+        if _is_staged(domain, length, width):
+            _staged(domain, caches, guards.fix(length))
+            return "short rows"
+        _in_registers(domain, caches, ix.ceil_div(length, width), width, words)
+        return "rows"
+    if domain.rereads:
+        _in_shared_memory(domain, caches, length)
+        return "long rows"
+    _streamed(domain, length)
+    return "streamed rows"
+
+
+def _row(steps: int, unroll: int, threads: int, width: int, blocks: int = 1) -> list[Cut]:
+    unroll = evenly(steps, unroll)
+    extents = (ceil_div(steps, unroll), unroll, blocks, threads, width)
+    return [
+        Cut("inner", *cut) for cut in zip(("serial", "unroll", "cluster", "thread.x", "vector"), extents, strict=True)
+    ]
+
+
+def _threads_for(domain: Domain, vectors: Index, each: int, least: int = 1) -> int:
+    """For a row of which each takes about so many vectors: part of a warp, or whole warps."""
+    warp, count = domain.target.warp, domain.guards.value(vectors)
+    if count <= warp * each:
+        return power_of_two(max(domain.about(ix.ceil_div(vectors, each), warp), min(least, count)))
+    threads = ceil_div(count, each * warp) * warp
+    domain.guards.at_most(vectors, (threads - warp) * each)  # a shorter row would leave warps idle
+    return threads
+
+
+def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, words: int) -> None:
+    """A row is spread over part of a warp, or over warps, which keep what several stages read."""
+    count, wanted = domain.guards.value(vectors), sizes.in_flight(domain, width)
+    each = max(wanted, min(sizes.MOST_ELEMENTS // width, ceil_div(count, sizes.block_threads(domain, 256))))
+    each = max(each, ceil_div(count, domain.target.max_threads))
+    threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
+    steps = ceil_div(count, threads)
+    operands = caches.operands()
+    weights = [operand.node for operand in operands if not operand.streams]
+    roomy = steps * width * (words + len(weights)) <= _ROOMY_REGISTERS
+    if len(domain.walkers) > 1:
+        caches.keep(caches.streams() + (weights if roomy else []) + caches.shared(least_cost=1))
+    rows = [
+        Cut("outer", "block.x"),
+        Cut("outer", "unroll", max(1, wanted // steps)),
+        Cut("outer", "thread.y", max(1, sizes.block_threads(domain, 128) // threads)),
+    ]
+    tile_stages(domain, rows + _row(steps, steps, threads, width))
+
+
+def _is_staged(domain: Domain, length: Index, width: int) -> bool:
+    """Whether the rows are many and short, and follow one another, but do not start where a vector can."""
+    size, guards, dims = sizes.element_bytes(domain), domain.guards, domain.dims(domain.leader)
+    streams = [flat for stage in domain.walkers for flat in domain.flat[stage] if flat.streams]
+    return (
+        domain.caching
+        and width * size < VECTOR_BYTES
+        and all(domain.dims(stage) == dims for stage in domain.walkers)
+        and all(domain.contiguous(domain.leader, dims, [flat]) == dims for flat in streams)
+        and all(ix.slope(flat.address, dims[-1].name) == 1 for flat in streams)
+        and dims == sorted(dims, key=lambda dim: dim.level == "inner")
+        and guards.at_most(length, _SHORT_BYTES // size)
+        and not guards.at_most(length, width)
+        and not guards.at_most(domain.extent(domain.leader), SMALL)
+    )
+
+
+def _staged(domain: Domain, caches: Caches, length: int) -> None:
+    """A block moves its rows as one run of whole vectors through shared memory, where a few threads take each."""
+    threads, fusion = power_of_two(length / sizes.MOST_ELEMENTS), domain.schedule.fusion
+    down = sizes.block_threads(domain, 128) // threads
+    repeats = ceil_div(sizes.in_flight(domain, 1) * threads, length)
+    results = [stage for stage in domain.walkers if stage.role == "store" and stage.node in caches.whole]
+    movers = caches.keep(caches.streams(), "shared") + results
+    caches.keep([stage.node for stage in results if not fusion.operand(stage.node)], "shared")
+    rows = [Cut("outer", "block.x"), Cut("outer", "unroll", repeats), Cut("outer", "thread.y", down)]
+    steps = ceil_div(length, threads)
+    tile_stages(
+        domain, rows + _row(steps, steps, threads, 1), (stage for stage in domain.digits if stage not in movers)
+    )
+    for stage in movers:
+        tile_flat(domain, stage, domain.dims(stage), repeats * down * length, threads, down)
+
+
+def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
+    """A block or a cluster keeps the row, and walks it once for each stage."""
+    guards, width, kept = domain.guards, sizes.vector_width(domain, ragged=True), caches.narrowest()
+    count, block, groups = guards.value(length), Cut("outer", "block.x"), with_run(domain, "inner")
+    blocks, threads = sizes.on_chip(domain, kept, count, domain.extent(domain.leader, "outer"))
+    guards.at_most(length, count * 3 // 4)  # a much shorter row deserves less memory
+    caches.keep(kept, "shared")
+    unroll = sizes.on_chip_unroll(domain, width)
+    pieces, run = (domain.value(groups(domain.leader)[name]) for name in ("inner", "run"))
+    if width < 4 and pieces > 1 and (grid := _over_pieces(pieces, ceil_div(run, width), blocks, threads, unroll)):
+        tile_stages(domain, [block, *grid, Cut("run", "vector", width)], groups=groups)
+    else:
+        tile_stages(domain, [block, *_row(ceil_div(count, blocks * threads * width), unroll, threads, width, blocks)])
+
+
+def _over_pieces(pieces: int, run: int, blocks: int, threads: int, unroll: int) -> list[Cut]:
+    """For a row in pieces, whole warps take a piece, so that no element needs a division to be found.
+
+    There is no such tile if it would leave too many of its places empty.
+    """
+
+    def tile(across: int, apart: int) -> list[Cut]:
+        steps, turns = ceil_div(run, across * blocks // apart), ceil_div(pieces, apart * (threads // across))
+        along = evenly(steps, unroll)
+        down = evenly(turns, unroll // along)
+        return [
+            Cut("inner", "serial", ceil_div(turns, down)),
+            Cut("run", "serial", ceil_div(steps, along)),
+            Cut("inner", "unroll", down),
+            Cut("inner", "cluster", apart),
+            Cut("inner", "thread.y", threads // across),
+            Cut("run", "unroll", along),
+            Cut("run", "cluster", blocks // apart),
+            Cut("run", "thread.x", across),
+        ]
+
+    def places(cuts: list[Cut]) -> int:
+        return math.prod(cut.extent or 1 for cut in cuts)
+
+    widths = [threads >> halvings for halvings in range(threads.bit_length() - 5)]
+    best = min((tile(across, apart) for apart in (blocks, 1) for across in widths), key=places)
+    return best if places(best) < 1.15 * pieces * run else []
+
+
+def _streamed(domain: Domain, length: Index) -> None:
+    """Nothing needs the row twice."""
+    width, threads = sizes.vector_width(domain, ragged=True), sizes.block_threads(domain, 256)
+    unroll, rows = sizes.in_flight(domain, width, eager=True), domain.extent(domain.leader, "outer")
+    if with_run(domain, "inner")(domain.leader)["inner"]:  # each load takes a division, and registers for it
+        unroll = min(unroll, 8)
+    count = parts.count_parts(domain, domain.guards.resolve(length), rows, threads, threads, unroll * width)
+    parts.stream(domain, [Cut("outer", "block.x")], count, _row(unroll, unroll, threads, width)[1:])
+
+
+def _nested(domain: Domain, caches: Caches, length: Index) -> None:
+    """Some reductions take a row's pieces one by one, and others the whole row. Threads are a grid over both."""
+    guards, warp, width = domain.guards, domain.target.warp, sizes.vector_width(domain)
+    pieces, vectors = guards.value(domain.extent(domain.leader, "middle")), ceil_div(guards.value(length), width)
+    total = domain.extent(domain.leader, "middle") * guards.resolve(length)
+    if guards.at_most(total, IN_REGISTERS["rows"]):
+        each = max(sizes.in_flight(domain, width), ceil_div(pieces * vectors, sizes.block_threads(domain, 256)))
+        blocks, threads, unroll = 1, ceil_div(pieces * vectors, each), vectors
+        caches.keep(caches.streams() + caches.shared(least_cost=1) if domain.rereads else [])
+    else:
+        kept = caches.narrowest() if domain.rereads else []
+        blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"))
+        unroll = sizes.on_chip_unroll(domain, width)
+        caches.keep(kept, "shared")
+    guards.at_most(total, guards.value(total) // 2)
+    apart, across = (blocks if pieces >= blocks else 1), min(warp, power_of_two(vectors))
+    repeats = ceil_div(pieces, apart * max(1, threads // across))
+    down = ceil_div(pieces, apart * repeats)
+    if repeats * width > 2 * sizes.MOST_ELEMENTS:
+        raise ScheduleError(f"a block would finish too many results of the {domain.leader} for the next reduction.")
+    across = max(
+        across,
+        min(round(threads / down / warp), domain.target.max_threads // down // warp, ceil_div(vectors, warp)) * warp,
+    )
+    rows = max(1, 128 // (across * down)) if blocks == 1 else 1
+    down = ceil_div(down * across, warp) * warp // across if down * across > warp else power_of_two(down)
+    middle = [Cut("middle", *cut) for cut in (("cluster", apart), ("unroll", repeats), ("thread.y", down))]
+    row = _row(ceil_div(vectors, across * blocks // apart), max(1, unroll // repeats), across, width, blocks // apart)
+    tile_stages(domain, [Cut("outer", "block.x"), Cut("outer", "thread.z", rows), *middle, *row])
+
+
+def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
+    """Each block takes rows in turn, and keeps its share of the sums down the columns in registers meanwhile."""
+    guards, width, most = domain.guards, sizes.vector_width(domain), 512
+    if not guards.at_most(length, most * sizes.MOST_ELEMENTS):
+        raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not fit a block's registers.")
+    vectors, rows = ix.ceil_div(guards.resolve(length), width), domain.extent(domain.leader, "outer")
+    each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.value(vectors), most))
+    threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
+    steps, down = ceil_div(guards.value(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
+    busy = domain.target.processors * max(1, int(most * domain.choices.blocks) // (threads * down))
+    turns = ix.ceil_div(rows, down)
+    count = max(1, domain.about(turns, 2 * busy) // 2)
+    while not guards.at_most(turns, count * sizes.LONGEST_RUN):
+        count *= 2
+    roomy = steps * width <= 16
+    each_turn = caches.keep(caches.streams(), "registers" if roomy else "shared") + caches.keep(caches.of_rows())
+    caches.keep([operand.node for operand in caches.operands() if roomy and not operand.streams])
+    walk, spread = Cut("outer", "serial"), Cut("outer", "block.x", count)
+    tile = [walk, spread, Cut("outer", "thread.y", down), *_row(steps, steps, threads, width)]
+    nests = tile_in_parts(domain, tile, parts.finishing(domain, length, count, side_by_side=True))
+    share([loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_turn], walk)

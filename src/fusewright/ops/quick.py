@@ -1,0 +1,57 @@
+"""Cheaper forms for use inside a composite op, whose error is stated in units of its result's dtype."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array
+from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
+
+#: log(2 * normal_cdf(-x)) / x from the constant term up, fitted for the least absolute error of x * normal_cdf(x).
+_LOG_TAIL = (
+    -0.7978858947753906, -0.3182919919490814, -0.0364135317504406, 0.004939974285662174, -0.0001328850194113329,
+    -0.00011179776629433036, 2.338472768315114e-05, -1.6184181959033594e-06,
+)  # fmt: skip
+
+
+def _reciprocal(x: Any) -> Any:
+    return 1 / x
+
+
+_EXP = replace(PRIMITIVES["exp"], ulps=128)
+_RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)
+#: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
+ROUGH = {
+    exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): text})
+    for exact, text in ((_EXP, "fw_rough_exp({0})"), (_RECIPROCAL, "fw_inverse({0})"))
+}
+
+
+def exp(x: Array, rough: bool = False) -> Array:
+    return apply(ROUGH[_EXP] if rough else _EXP, [x], x.dtype)
+
+
+def reciprocal(x: Array) -> Array:
+    """Of numbers that are at least 1."""
+    return apply(_RECIPROCAL, [x], x.dtype)
+
+
+def normal_density(x: Array) -> Array:
+    return el.multiply(exp(x * x * -0.5), 1 / math.sqrt(2 * math.pi))
+
+
+@composite(FLOATING, lambda g, y, x: [g * normal_density(x)])
+def normal_cdf(x: Array, /) -> Array:
+    """In float32, one polynomial and one exp serve the whole range."""
+    if x.dtype is not dt.float32:
+        return el.multiply(1 + el.erf(x * math.sqrt(0.5)), 0.5)
+    size = abs(x)
+    series: Any = _LOG_TAIL[-1]
+    for coefficient in reversed(_LOG_TAIL[:-1]):
+        series = el.fma(series, size, coefficient)
+    tail = exp(series * size) * 0.5
+    return el.where(x > 0, 1 - tail, tail)

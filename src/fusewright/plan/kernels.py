@@ -1,0 +1,114 @@
+"""From scheduled fusions to launches. On a GPU, independent kernels that do the same work share one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fusewright.codegen import generate, generate_bundles
+from fusewright.ir import index as ix
+from fusewright.ir.graph import VIEWS, Node
+from fusewright.ir.guards import Guards
+from fusewright.ir.kernel import KernelCode
+from fusewright.lower import lower
+from fusewright.plan.plan import Kernel
+from fusewright.runtime.executable import Launch
+from fusewright.schedule import Fusion, Schedule, Verified
+from fusewright.schedule.fusion import op_name
+from fusewright.schedule.nest import BLOCKS
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A fusion with its schedule. `depth` is the longest chain of pieces that must run before it."""
+
+    schedule: Schedule
+    kernels: Sequence[Verified]
+    pattern: str
+    depth: int = 0
+
+    def ops(self, kernel: Verified) -> tuple[str, ...]:
+        fusion, stages = self.schedule.fusion, kernel.memories
+        own = (node for stage in stages for node in (*self.schedule.inlined(stage), stage.node))
+        nodes = fusion.nodes if len(self.kernels) == 1 else own
+        inner = [node for node in nodes if node not in fusion.reads and node.args and node.op not in VIEWS]
+        return tuple(dict.fromkeys(fusion.labels[node] for node in inner if node in fusion.labels)) or ("copy",)
+
+
+@dataclass(frozen=True)
+class Built:
+    pieces: Sequence[Piece]
+    kernel: Kernel
+    launch: Launch
+
+
+def _traffic(fusion: Fusion, guards: Guards) -> int:
+    """Each element that the kernel touches, read once or written once."""
+
+    def size(node: Node) -> int:
+        return guards.value(ix.product(node.shape))
+
+    touched = dict.fromkeys(fusion.nodes, 0)
+    for node in reversed(fusion.nodes):
+        touched[node] = size(node) if node in fusion.writes else min(touched[node], size(node))
+        if node in fusion.reads:
+            continue
+        if node.op == "scatter":  # it leaves the rest of its destination alone
+            touched[node] = size(node.args[1])
+        for arg in node.args[1:] if node.op == "scatter" else node.args:
+            touched[arg] += size(arg) if node.op == "reduce" else touched[node]
+    return sum(touched[node] * node.dtype.itemsize for node in (*fusion.reads, *fusion.writes))
+
+
+def _name(ops: Sequence[str]) -> str:
+    return "_".join(["fused", *ops[:4]])
+
+
+def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, pattern: str) -> Built:
+    first = pieces[0]
+    guards = first.schedule.guards
+    if len(first.kernels) == 1:
+        moved = sum(_traffic(piece.schedule.fusion, piece.schedule.guards) for piece in pieces)
+    else:
+        moved = sum(guards.value(buffer.size) * buffer.dtype.itemsize for buffer in code.buffers)
+    work = max((ix.product(stage.axes.values()) for stage in verified.memories), key=guards.value)
+    kernel = Kernel(code.name, code.source, first.ops(verified), moved, pattern, (), code, first.schedule, None)
+    return Built(pieces, kernel, Launch(code, work))
+
+
+def alone(piece: Piece) -> Iterator[Built]:
+    for position, verified in enumerate(piece.kernels):
+        built = _built([piece], verified, generate(lower(verified), _name(piece.ops(verified))), piece.pattern)
+        why = ("apart from the kernel before: it runs over other blocks, or needs what they make.",) * bool(position)
+        yield replace(built, kernel=replace(built.kernel, _boundaries=why))
+
+
+def _likeness(piece: Piece) -> Hashable:
+    """Pieces for which this is equal can share a launch."""
+    (kernel, *later), guards = piece.kernels, piece.schedule.guards
+    if later or not kernel.target.is_gpu or kernel.wide_index or "cluster" in kernel.parallel:
+        return piece
+    blocks = ix.product(extent for binding, extent in kernel.parallel.items() if binding in BLOCKS)
+    shape = frozenset(item for item in kernel.parallel.items() if item[0] not in BLOCKS)
+    work = tuple((op_name(node), node.dtype) for node in piece.schedule.fusion.nodes)
+    # Few enough blocks that those of any bundle fit a grid.
+    return (piece.depth, piece.pattern, work, shape) if guards.at_most(blocks, 2**22) else piece
+
+
+def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
+    """The pieces are in an order that can run, and so are the launches."""
+    alike: dict[Hashable, list[Piece]] = {}
+    for piece in pieces:
+        alike.setdefault(_likeness(piece), []).append(piece)
+    groups = list(alike.values())
+    if len(groups) < len(pieces):
+        groups.sort(key=lambda group: group[0].depth)
+    found: list[Built] = []
+    for first, *others in groups:
+        members, (kernel, *_) = [first, *others], first.kernels
+        programs = [lower(piece.kernels[0]) for piece in members] if others else []
+        for code, chosen in generate_bundles(programs, _name(first.ops(kernel))) if others else ():
+            pattern = f"{len(chosen)}-fold {first.pattern}"
+            found.append(_built([members[at] for at in chosen], kernel, code, pattern))
+        found += () if others else alone(first)
+    return found

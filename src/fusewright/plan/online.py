@@ -1,0 +1,137 @@
+"""A reduction that waits for another of the same elements becomes one with it, where they would be read twice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusewright.autoschedule import Choices
+from fusewright.autoschedule.limits import IN_REGISTERS, cluster_for
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.graph import Graph, Node, Primitive, Reduction, constant, filled, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.target import Target
+from fusewright.ops.online import EXP_SUM, MOMENTS
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.plan.layouts import Layouts
+
+
+def _is(node: Node, name: str) -> bool:
+    return node.op == "map" and node.attr.name == name
+
+
+def _squeezed(node: Node) -> list[object]:
+    return [extent for extent in node.shape if extent != 1]
+
+
+def _unshaped(node: Node) -> Node:
+    """Without the views that only add or drop axes of length 1."""
+    while node.op == "reshape" and _squeezed(node) == _squeezed(node.args[0]):
+        node = node.args[0]
+    return node
+
+
+def _centred(node: Node, total: Node) -> tuple[Node, Node] | None:
+    """x and c, if the node is x - c with one c for each result of the reduction `total`."""
+    if not _is(node, "subtract") or node.args[1].op != "broadcast":
+        return None
+    x, (centre,) = node.args[0], node.args[1].args
+    kept = tuple(1 if axis in total.attr.axes else extent for axis, extent in enumerate(x.shape))
+    return (x, _unshaped(centre)) if centre.shape == kept else None
+
+
+def _reduces(node: Node, name: str, x: Node, total: Node) -> bool:
+    return node.op == "reduce" and node.args == (x,) and node.attr[::2] == (PRIMITIVES[name], total.attr.axes)
+
+
+class _Both:
+    """Builds the one reduction that takes the place of `total` and of the one before it."""
+
+    def __init__(self, total: Node, x: Node) -> None:
+        self.total, self.x = total, x
+
+    def fields(self, combine: Primitive, identity: tuple[float, ...], *parts: Any) -> list[Node]:
+        x, shape, triple = self.x, self.total.shape, dt.TRIPLES[self.x.dtype]
+        alone = [part if isinstance(part, Node) else filled(constant(part, x.dtype), x.shape) for part in parts]
+        reduction = Reduction(combine, constant(identity, triple), self.total.attr.axes)
+        both = Node("reduce", (Node("tuple", alone, x.shape, triple),), shape, triple, reduction)
+        return [Node("field", (both,), shape, x.dtype, position) for position in range(3)]
+
+    def exp_sum(self) -> tuple[Node, Node]:
+        peak, weights, _ = self.fields(EXP_SUM, (-float("inf"), 0, 0), self.x, 1, 0)
+        return peak, mapped("add", weights, mapped("subtract", peak, peak))  # NaN unless the peak is finite
+
+    def moments(self, divisor: Node) -> tuple[Node, Node]:
+        """The squares about any centre are those about the mean, and the count times the square of the gap."""
+        count, total, squares = self.fields(MOMENTS, (0, 0, 0), 1, self.x, mapped("subtract", self.x, self.x))
+        mean, centre = mapped("divide", total, count), mapped("divide", total, divisor)
+        gap, zero = mapped("subtract", mean, centre), filled(constant(0, total.dtype), total.shape)
+        gap = mapped("where", mapped("equal", mean, centre), zero, gap)
+        return total, mapped("add", squares, mapped("multiply", count, mapped("multiply", gap, gap)))
+
+
+def _pair(total: Node) -> tuple[Node, Node | None] | None:
+    """The reduction that a sum waits for, and for a variance what divides that into a mean."""
+    if total.op != "reduce" or total.attr.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
+        return None
+    (term,) = total.args
+    is_square = _is(term, "multiply") and term.args[0] is term.args[1]
+    if not (is_square or _is(term, "exp")) or not (found := _centred(term.args[0], total)):
+        return None
+    x, centre = found
+    if not is_square:
+        return (centre, None) if _reduces(centre, "maximum", x, total) else None
+    if not _is(centre, "divide") or not _reduces(first := _unshaped(centre.args[0]), "add", x, total):
+        return None
+    return (
+        None if any(node.op in ("input", "reduce") for node in toposort(centre.args[1:])) else (first, centre.args[1])
+    )
+
+
+def _spread_again(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The reductions whose results go back to all their elements, as a softmax's do but not a loss's."""
+    whole, spread = set(results), set[Node]()
+    for node in reversed(nodes):
+        if node in whole:
+            whole.update(node.args[1:] if node.op == "gather" else node.args)
+        whole.update(node.args if node.op == "reduce" else ())
+        if (node in spread and node.op != "reduce") or (node in whole and node.op == "broadcast"):
+            spread.update(node.args)
+    return spread
+
+
+def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices) -> Graph:
+    """sum(exp(x - max(x))), and sum((x - sum(x) / n) ** 2). A CPU finds x in its caches the second time."""
+    nodes = toposort(graph.results) if target.is_gpu else []
+    pairs = {pair[0]: (total, pair[1]) for total in nodes if (pair := _pair(total))}
+    layouts, spread = Layouts(graph, guards, regrouping=True), _spread_again(nodes, graph.results) if pairs else set()
+
+    def stays_on_chip(first: Node, total: Node) -> bool:
+        (x,), axes = first.args, first.attr.axes
+        order = range(len(x.shape)) if choices.batch_invariant else [a for a in layouts.order(x) if x.shape[a] != 1]
+        length = ix.product(x.shape[axis] for axis in axes)
+        if guards.at_most(length, IN_REGISTERS["rows" if order[-1] in axes else "columns"]):
+            return True
+        if choices.batch_invariant or order[-1] not in axes or order[-1] != max(order) or total not in spread:
+            return False
+        size = min(node.dtype.itemsize for node in (x, *x.args[: x.op == "cast"])) * guards.value(length)
+        return bool(cluster_for(size, guards.value(ix.product(first.shape)), target, choices.blocks))
+
+    pairs = {first: rest for first, rest in pairs.items() if not stays_on_chip(first, rest[0])}
+    new: dict[Node, Node] = {}
+    labels: dict[Node, str] = {}
+    for node in nodes if pairs else ():
+        if node in pairs:
+            total, divisor = pairs[node]
+            both = _Both(total, new[node.args[0]])
+            flat = divisor and Node("reshape", (divisor,), total.shape, divisor.dtype)
+            new[node], new[total] = both.moments(flat) if flat else both.exp_sum()
+            made = toposort([new[total]], labels) if total in graph.labels else ()
+            labels |= {part: graph.labels[total] for part in made if part not in labels}
+        elif node not in new:
+            new[node] = node.with_args([new[arg] for arg in node.args])
+        if node in graph.labels:
+            labels.setdefault(new[node], graph.labels[node])
+    return replace(graph.with_nodes(new), labels=labels) if pairs else graph
