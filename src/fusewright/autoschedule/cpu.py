@@ -26,13 +26,15 @@ _LANES = 32
 #: Computing a value again beats storing and loading it, up to about this many instructions.
 _WORTH_KEEPING = 6
 #: The elements of a block with no reduction, and of the longest row whose column sums sit in the nearest caches.
-_TILE, _SUMMED_ROW = 1024, 32768
+_TILE, _SUMMED_ROW = 2048, 32768
 #: So many elements are still in a core's own cache when a second pass comes for them.
 _IN_CACHE = 2**17
 #: Blocks enough for any pool of threads. Their number fixes the order of sums, so it cannot follow the pool's size.
 _BLOCKS = 32
-#: The terms of a total in one piece of a long reduction, and the side of a transposed tile.
-_PIECE, _SIDE = 256, 64
+#: The terms of a total in one piece of a long reduction.
+_PIECE = 256
+#: A transposed tile takes a line of the cache from each of its operand's rows.
+_TALL, _WIDE = 16, 128
 
 
 def schedule(domain: Domain) -> str:
@@ -53,7 +55,9 @@ def schedule(domain: Domain) -> str:
 
 
 def _lanes(domain: Domain, groups: Groups) -> int:
-    run, lanes = size(groups(domain.leader)["run"]), _LANES
+    """Narrow elements get twice as many, so that they too fill several registers."""
+    is_narrow = any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
+    run, lanes = size(groups(domain.leader)["run"]), _LANES * (1 + is_narrow)
     while lanes > 2 and domain.guards.at_most(run, lanes - 1):
         lanes //= 2
     return lanes
@@ -95,9 +99,9 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
 def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
     """A tile is copied as it lies, so that reading it across stays in the nearest cache."""
     batch, read, written, _, _ = transpose
-    side = power_of_two(_SIDE * domain.choices.work)
     blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
-    tall, wide = (power_of_two(domain.about(size(dims), side)) for dims in (read, written))
+    most = int(_WIDE * domain.choices.work)
+    tall, wide = (power_of_two(domain.about(size(dims), side)) for dims, side in ((read, _TALL), (written, most)))
     loaders = caches.keep(transpose.nodes(domain, caches))
     for stage in domain.digits:
         down = Cut("read", "vector" if stage in loaders else "serial", tall)

@@ -135,9 +135,8 @@ INLINE float fw_round_float8_e4m3fn(float x) { return fw_from_float8_e4m3fn(fw_t
 
 // NaN wins, and of two zeros the positive one.
 template <class F, class Bits> INLINE F fw_greater(F a, F b) {
-  const F tie = fw_bitcast<F>((Bits)(fw_bitcast<Bits>(a) & fw_bitcast<Bits>(b)));
-  const F ordered = a > b ? a : b;
-  return a != a ? a : a == b ? tie : ordered;
+  const Bits ordered = fw_bitcast<Bits>(a > b ? a : b) & fw_bitcast<Bits>(b > a ? b : a);
+  return fw_bitcast<F>((Bits)(ordered | -(Bits)((a != a) | (b != b))));
 }
 
 INLINE float fw_max(float a, float b) {

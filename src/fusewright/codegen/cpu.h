@@ -14,9 +14,21 @@ INLINE void fw_atomic_max(i64* to, i64 x) {
 
 INLINE void fw_atomic_add(i64* to, i64 x) { __atomic_fetch_add(to, x, __ATOMIC_RELAXED); }
 
+INLINE void fw_prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // to the second level
+
 INLINE u8 fw_check(u8 ok, int* failure, int code) {
   if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
   return ok;
+}
+
+// For x <= 0. The polynomial is too small by 2^64 and the power too great, which reaches the subnormal numbers.
+INLINE float fw_decay(float x) {
+  const float clamped = x < -132.4f ? -132.4f : x, bias = 12582912.0f + 191, low = 0x1p-64f;
+  const float shifted = __builtin_fmaf(clamped, 1.44269504f, bias), n = shifted - bias;
+  const float r = __builtin_fmaf(n, 1.904654299957768e-9f, __builtin_fmaf(n, -0.6931471824645996f, clamped));
+  const float p = fw_polynomial(r, low, low, low / 2, 0.16666517f * low, 0.04166627f * low, 0.008369078f * low,
+                                0.0013946089f * low);
+  return p * fw_bitcast<float>(fw_bitcast<u32>(shifted) << 23);
 }
 
 INLINE float fw_log(float x) {

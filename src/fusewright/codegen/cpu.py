@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir.buffer import Buffer
-from fusewright.lower.loops import For
+from fusewright.lower.loops import For, Statement, statements
 from fusewright.schedule.nest import BLOCKS
 
 
@@ -16,6 +18,12 @@ def _is_loose(buffer: Buffer) -> bool:
 
 class CpuPrinter(Printer):
     dialect, maths_prefix = "cpu", "__builtin_"
+
+    @functools.cached_property
+    def in_lanes(self) -> list[Statement]:
+        """What runs directly inside a vector loop."""
+        lanes = (loop for loop in statements(self.program.body) if isinstance(loop, For) and loop.binding == "vector")
+        return [statement for loop in lanes for statement in loop.body]
 
     def source(self, name: str) -> str:
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
@@ -50,4 +58,5 @@ class CpuPrinter(Printer):
         return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
-        return "#pragma omp simd" if loop.binding == "vector" else None
+        unrolled = f"#pragma GCC unroll {loop.extent}" if loop.binding == "unroll" and loop in self.in_lanes else None
+        return "#pragma omp simd" if loop.binding == "vector" else unrolled

@@ -11,7 +11,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node
 from fusewright.ir.target import BUSY_THREADS
-from fusewright.lower.loops import Barrier, For, Move, Prefetch, Program, Statement, Store, statements
+from fusewright.lower.loops import Barrier, For, Move, Program, Statement, Store, statements
 from fusewright.schedule.nest import BLOCKS
 
 
@@ -124,8 +124,6 @@ class CudaPrinter(Printer):
                 if self.copies and publishes:
                     self.emit("fw_finish_copies();")
                 self.emit(f"fw_cluster_{'barrier' if publishes else 'meet'}();" if cluster else "__syncthreads();")
-            case Prefetch(source):
-                self.emit(f"fw_prefetch(&{self.place(source)});")
             case Move(dest, source, count):
                 self.emit(self.move(dest, source, count))
             case _:

@@ -17,7 +17,7 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Failure, Node, constant_value, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import Argument, KernelCode
-from fusewright.lower.loops import Block, For, If, Move, Program, Statement, Store, scalars, statements
+from fusewright.lower.loops import Block, For, If, Move, Prefetch, Program, Statement, Store, scalars, statements
 from fusewright.schedule.nest import PARALLEL, THREADS
 
 _PACK_CODES = {dt.float64: "d", dt.int64: "q", dt.uint64: "Q"}
@@ -281,6 +281,8 @@ class Printer(abc.ABC):
                 if orelse:
                     with self.braces("else"):
                         self.block(orelse)
+            case Prefetch(source):
+                self.emit(f"fw_prefetch(&{self.place(source)});")
             case Store(dest, value, predicate, atomic):
                 names = self.compute([*dest.args, value, *([predicate] if predicate else [])])
                 if atomic:

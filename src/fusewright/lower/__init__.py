@@ -7,11 +7,13 @@ from collections.abc import Callable
 from fusewright.lower.banks import spread_over_banks
 from fusewright.lower.barriers import place_barriers
 from fusewright.lower.branches import remove_branches
+from fusewright.lower.lookahead import prefetch_next_block
 from fusewright.lower.loops import Program
 from fusewright.lower.prefetch import prefetch_next_step
 from fusewright.lower.roundings import fuse_roundings
 from fusewright.lower.stages import build_loops
 from fusewright.lower.tails import peel_tails
+from fusewright.lower.turns import turn_tiles
 from fusewright.lower.vectors import widen_accesses
 from fusewright.schedule import Verified
 
@@ -24,6 +26,8 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     fuse_roundings,
     place_barriers,
     prefetch_next_step,
+    prefetch_next_block,
+    turn_tiles,
     peel_tails,
     widen_accesses,
     remove_branches,

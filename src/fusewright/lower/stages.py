@@ -76,11 +76,15 @@ def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> li
     value, steps, indices = placed.value, {loop.name for loop in tile}, dict[Node, frozenset[str]]()
     far = {*BLOCKS.values(), *(loop.name for loop in walks)}
     for node in toposort([value]):
-        indices[node] = ix.names(*own_indices(node)).union(*(indices[arg] for arg in node.args))
+        own = node.attr.at if node.op == "read" else own_indices(node)
+        indices[node] = ix.names(*own).union(*(indices[arg] for arg in node.args))
     loads = {node for node in indices if node.op == "read" and node.attr.source.space == "global"}
     last = (node for node in toposort([value], loads) if node in loads)
     found = [node for node in last if steps <= indices[node] and (node.args or not far.isdisjoint(indices[node]))]
-    size = math.prod(ix.content(loop.extent) for loop in tile) * sum(node.dtype.itemsize for node in found)
+    lanes = [loop.name for loop in tile if loop.binding == "vector"]
+    packed = [node for node in found if lanes and ix.slope(node.attr.at[0], lanes[0]) == 1]
+    each = sum(node.dtype.itemsize if node in packed else max(4, node.dtype.itemsize) for node in found)
+    size = each * math.prod(ix.content(loop.extent) for loop in tile)
     dest = placed.dest.attr.source
     is_copy = is_copied_into(dest) and any(loop.binding == "vector" for loop in tile)
     is_direct = found == [value] and not placed.reduces and (dest.space == "local" or is_copy)

@@ -87,7 +87,7 @@ def _below_maximum(x: Array, axis: Any) -> Array:
 def softmax(x: Any, /, axis: Any = -1) -> Array:
     """exp(x) / sum(exp(x)) along the axes, without overflow."""
     x = reductions.require_floats(x, "softmax")
-    weights = quick.exp(_below_maximum(x, axis))
+    weights = quick.decay(_below_maximum(x, axis))
     y = weights * (1 / reductions.sum(weights, axis, keepdims=True))
     differentiated([y], [casts.widen(x)], lambda g: [y * (g - reductions.sum(g * y, axis, keepdims=True))])
     return casts.convert(y, x.dtype)
@@ -99,7 +99,7 @@ def log_softmax(x: Any, /, axis: Any = -1) -> Array:
     x = reductions.require_floats(x, "log_softmax")
     shifted = _below_maximum(x, axis)
     is_long = not guards().at_most(reductions.count(x, normalize_axes(axis, x.ndim)), _LONG_ROW)
-    y = shifted - log(reductions.sum(quick.exp(shifted, rough=is_long), axis, keepdims=True))
+    y = shifted - log(reductions.sum(quick.decay(shifted, rough=is_long), axis, keepdims=True))
     differentiated([y], [casts.widen(x)], lambda g: [g - exp(y) * reductions.sum(g, axis, keepdims=True)])
     return casts.convert(y, x.dtype)
 

@@ -23,16 +23,22 @@ def _reciprocal(x: Any) -> Any:
 
 
 _EXP = replace(PRIMITIVES["exp"], ulps=128)
+_DECAY = replace(_EXP, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0})"})
 _RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)
 #: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
 ROUGH = {
     exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): text})
-    for exact, text in ((_EXP, "fw_rough_exp({0})"), (_RECIPROCAL, "fw_inverse({0})"))
+    for exact, text in ((_EXP, "fw_rough_exp({0})"), (_DECAY, "fw_rough_exp({0})"), (_RECIPROCAL, "fw_inverse({0})"))
 }
 
 
-def exp(x: Array, rough: bool = False) -> Array:
-    return apply(ROUGH[_EXP] if rough else _EXP, [x], x.dtype)
+def exp(x: Array) -> Array:
+    return apply(_EXP, [x], x.dtype)
+
+
+def decay(x: Array, rough: bool = False) -> Array:
+    """exp of numbers that are not positive."""
+    return apply(ROUGH[_DECAY] if rough else _DECAY, [x], x.dtype)
 
 
 def reciprocal(x: Array) -> Array:
@@ -41,7 +47,7 @@ def reciprocal(x: Array) -> Array:
 
 
 def normal_density(x: Array) -> Array:
-    return el.multiply(exp(x * x * -0.5), 1 / math.sqrt(2 * math.pi))
+    return el.multiply(decay(x * x * -0.5), 1 / math.sqrt(2 * math.pi))
 
 
 @composite(FLOATING, lambda g, y, x: [g * normal_density(x)])
@@ -53,5 +59,5 @@ def normal_cdf(x: Array, /) -> Array:
     series: Any = _LOG_TAIL[-1]
     for coefficient in reversed(_LOG_TAIL[:-1]):
         series = el.fma(series, size, coefficient)
-    tail = exp(series * size) * 0.5
+    tail = decay(series * size) * 0.5
     return el.where(x > 0, 1 - tail, tail)

@@ -50,10 +50,11 @@ class Compiler(NamedTuple):
 @functools.cache
 def compiler() -> Compiler | None:
     """$CXX, or else the first usual compiler on the PATH that works."""
-    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
+    is_x86 = platform.machine() in ("x86_64", "AMD64")
+    native = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     chosen = shlex.split(os.environ.get("CXX", ""))
     for program in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        for extra in ([native, "-fopenmp"], [native, "-fopenmp-simd"], []) if shutil.which(program[0]) else ():
+        for extra in ([*native, "-fopenmp"], [*native, "-fopenmp-simd"], []) if shutil.which(program[0]) else ():
             command = (*program, *_FLAGS, *_FLAGS_FOR_FLOATS, *_FLAGS_FOR_SIMD, *extra)
             probe = subprocess.run([*command, "-x", "c++", "-dM", "-E", os.devnull], capture_output=True, text=True)
             if probe.returncode == 0:
