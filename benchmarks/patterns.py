@@ -119,6 +119,7 @@ def norm_backward(d):
 
     def prepare(x, g, w, b):
         variance, mean = torch.var_mean(x.float(), -1, correction=0, keepdim=True)
+        w, b = (w, b) if x.is_cuda else (w.float(), b.float())  # beside float32 statistics, as eager wants them
         return x, g, mean, (variance + (mean * mean if fn is rms else 0) + 1e-5).rsqrt(), w, b
 
     return d.case(f"{fn.__name__}_norm_backward", fn, (m, n), (m, n), (n,), (n,), prepare=prepare)

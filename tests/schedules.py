@@ -157,6 +157,13 @@ class Scheduler:
             if rng.random() < 0.5:
                 consumer = rng.choice([model, *s.outputs, rng.choice(stages + kept)])
                 self.attempt(stage.compute_at, consumer, self.loop(consumer))
+        if rng.random() < 0.35:  # side by side in the loops of the last of them
+            order = [stage.name for stage in s._draft.stages]
+            present = [stage for stage in dict.fromkeys(stages + kept) if stage.name in order]
+            chosen = sorted(rng.sample(present, rng.randint(1, len(present))), key=lambda x: order.index(x.name))
+            loop = rng.choice([0, 1, self.loop(chosen[-1])])
+            for stage in chosen[:-1]:
+                self.attempt(stage.compute_with, chosen[-1], loop)
         if binds_late:
             self.shape(model, binds=True)
             self.attempt(model.propagate)

@@ -354,3 +354,43 @@ def test_a_long_serial_sum_does_not_drift(device, steps, welford):
 def test_welford_counts_past_the_integers_of_float32():
     x = np.repeat(np.float32([0, 1]), 2**24 + 8)
     assert_close(np.array(fw.Schedule(fusion_of(fw.var_mean, (None,))).compile("cpu")(x)), np.array([0.25, 0.5]), 2)
+
+
+def sums_both_ways(rows=4):
+    """Each block takes its rows in turn: their sums, a result made of those, and two sums down the columns."""
+    fusion = fw.Fusion()
+    x = fusion.input((None, 48), fw.int32)
+    across = fw.sum(x, axis=1, keepdims=True, dtype=fw.int32)
+    results = x - across, fw.max(x * across, axis=0), fw.sum(x, axis=0, dtype=fw.int32)
+    for result in results:
+        fusion.output(result)
+    s = fw.Schedule(fusion)
+    s[x].cache()
+    s["out0"].split(0, rows).parallelize(2, "thread.x").propagate([x, *s.reductions])
+    stages = [s[x], s[across], s["out0"], *(stage.rfactor([1]) for stage in s.reductions if stage != s[across])]
+    return s, [stage.parallelize(0, "block.x") for stage in stages]
+
+
+def test_stages_run_side_by_side_in_one_loop(device):
+    s, (*others, last) = sums_both_ways()
+    for stage in others:
+        stage.compute_with(last, 1)
+    assert others[0].storage == ("registers", 1)
+    x, run = integers(23, 48, dtype=np.int32), s.compile(device)
+    across = x.sum(1, keepdims=True, dtype=np.int32)
+    wanted = x - across, (x * across).max(0), x.sum(0, dtype=np.int32)
+    for got, want in zip(run(to_device(x, device)), wanted, strict=True):
+        assert_same(to_host(got), want)
+
+
+def test_compute_with_refuses_what_cannot_share_a_loop():
+    s, (x, across, *_, last) = sums_both_ways()
+    with pytest.raises(fw.ScheduleError, match=r"loop 0 is serial\(48\) in the one"):
+        s["out1"].compute_with(last, 0)
+    x.compute_with(across, 1)
+    with pytest.raises(fw.ScheduleError, match="shares those loops already"):
+        across.compute_with(x, 1)
+    s = fw.Schedule(fusion_of(lambda x: x - fw.sum(x, axis=0), (5, 5)))
+    s["sum"].compute_with("out0", 0)
+    with pytest.raises(fw.ScheduleError, match="finished only after that loop"):
+        s.compile("cpu")

@@ -366,3 +366,25 @@ def test_a_compiled_step_can_be_captured_with_fresh_dropout():
     graph.replay()
     torch.testing.assert_close(y, x.exp() * 2 * (y != 0))
     assert 0.4 < ((y == 0) != (first == 0)).float().mean() < 0.6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cross_entropy_saves_no_copy_of_its_logits(hardware, dtype):
+    def loss(x, target, weight):
+        return F.cross_entropy(x.float().view(-1, x.shape[-1]), target, weight, ignore_index=3)
+
+    x = torch.randn(2, 4, 300, dtype=dtype, device=hardware, requires_grad=True)
+    target, weight, saved = torch.arange(8, device=hardware), torch.rand(300, device=hardware), []
+    agrees(loss, x, target, weight)
+    with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
+        torch.compile(loss, backend="fusewright")(x, target, weight)
+    assert [kept.data_ptr() for kept in saved if kept.numel() >= x.numel()] == [x.data_ptr()]
+
+
+@pytest.mark.gpu
+def test_an_optimizer_s_updates_share_launches():
+    def step(weights, gradients):
+        torch._foreach_add_(weights, torch._foreach_mul(gradients, -0.125))
+
+    weights, gradients = ([torch.randn(n, device="cuda") for n in range(1000, 1600, 30)] for _ in range(2))
+    assert len(agrees(step, weights, gradients).kernels) <= 2

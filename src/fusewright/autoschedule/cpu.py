@@ -167,7 +167,9 @@ def _rows(domain: Domain, caches: Caches) -> None:
     if is_whole:
         keeps = _kept_rows(domain, caches, groups, _PIECE * (lanes.extent or 1))
         pieces = guards.value(domain.extent(leader, "middle"))
-        steps = Cut("run", "serial", _PIECE if keeps else None)
+        longest = max((domain.extent(stage, "inner") for stage in domain.walkers), key=guards.value)
+        bound = keeps and power_of_two(domain.about(ix.ceil_div(longest, lanes.extent or 1), _PIECE))
+        steps = Cut("run", "serial", bound or None)
         tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
         nests = tile_stages(domain, tile, groups=groups)
     elif domain.dims(leader, "middle"):

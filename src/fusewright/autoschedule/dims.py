@@ -83,13 +83,15 @@ class Matcher:
     def _exactly(self, reader: Hashable, x: Index, source: Hashable, axis: str) -> bool:
         """Where the reader's axes run through all of the source's one."""
         names, extents, mine = self._variables(reader, x), self.extents[reader], self.digits[reader]
-        if ix.product(extents[name] for name in names) != self.extents[source][axis]:
+        if self.guards.resolve(ix.product(extents[name] for name in names) - self.extents[source][axis]) != 0:
             return False
         if all(name in mine for name in names):
             return self._give(source, axis, tuple(dim for name in names for dim in mine[name]))
         left, found = self.digits[source].get(axis, ()), False
         for name in names:
-            count = next((n for n in range(1, len(left) + 1) if size(left[:n]) == extents[name]), 0)
+            count = next(
+                (n for n in range(1, len(left) + 1) if self.guards.resolve(size(left[:n]) - extents[name]) == 0), 0
+            )
             found |= count > 0 and self._give(reader, name, left[:count])
             left = left[count:] if count else ()
         return found

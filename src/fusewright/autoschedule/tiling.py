@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from fusewright.autoschedule.dims import LEVELS, Dim, Level, size
 from fusewright.autoschedule.domain import Domain
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
@@ -69,13 +70,15 @@ class Loops:
 
     def _separate(self, members: Sequence[Hashable]) -> None:
         """Split each axis whose dimensions are not neighbours among the members."""
-        neighbours = set(itertools.pairwise(members))
+        guards, neighbours = self.domain.guards, set(itertools.pairwise(members))
         for position in reversed(range(len(self.keys))):
             for at in reversed(range(1, len(self.keys[position]))):
                 key = self.keys[position]
                 if key[at - 1 : at + 1] not in neighbours and not set(members).isdisjoint(key[at - 1 : at + 1]):
                     fast = size(dim for dim in key[at:] if isinstance(dim, Dim))
-                    self.stage.split(position, self.domain.guards.fix(fast))
+                    for name in sorted(ix.names(guards.resolve(fast))):  # each by itself, for the algebra to see
+                        guards.fix(ix.symbol(name))
+                    self.stage.split(position, guards.fix(fast))
                     self.keys[position : position + 1] = [key[:at], key[at:]]
 
     def cut(self, members: Sequence[Hashable], cuts: Sequence[Cut]) -> Loops:

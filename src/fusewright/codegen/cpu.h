@@ -16,6 +16,8 @@ INLINE void fw_atomic_add(i64* to, i64 x) { __atomic_fetch_add(to, x, __ATOMIC_R
 
 INLINE void fw_prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // to the second level
 
+INLINE i64 fw_fewer(i64 a, i64 b) { return a < b ? a : b; }
+
 INLINE u8 fw_check(u8 ok, int* failure, int code) {
   if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
   return ok;

@@ -6,8 +6,9 @@ import functools
 
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.lower.loops import For, Statement, statements
+from fusewright.lower.loops import For, If, Statement, statements
 from fusewright.schedule.nest import BLOCKS
 
 
@@ -53,6 +54,19 @@ class CpuPrinter(Printer):
             ]
         )
         return with_helpers(self.dialect, text)
+
+    def loop(self, loop: For, resumed: bool) -> None:
+        """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""
+        match loop:
+            case For(binding="vector", body=(If((mask,), body, ()),)) if ix.slope(mask, loop.name) == 1:
+                left = self.index(-ix.substitute(mask, {loop.name: 0}))
+                self.emit("#pragma omp simd")
+                with self.braces(
+                    f"for (idx {loop.name} = 0; {loop.name} < fw_fewer({left}, {loop.extent}); ++{loop.name})"
+                ):
+                    self.block(body)
+            case _:
+                super().loop(loop, resumed)
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
         return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"

@@ -77,17 +77,24 @@ def gelu(x: Array, /, *, approximate: str = "none") -> Array:
     raise ArgumentError(f"gelu's approximate must be 'none' or 'tanh', got {approximate!r}.")
 
 
-def _below_maximum(x: Array, axis: Any) -> Array:
+def _maximum(wide: Array, axis: Any) -> Array:
+    """With nothing to reduce, any result of the right shape will do."""
+    return (reductions.sum if 0 in wide.extents else reductions.max)(wide, axis, keepdims=True)
+
+
+def log_softmax_parts(x: Array, axis: Any) -> tuple[Array, Array]:
+    """What log_softmax subtracts, first and second."""
     wide = casts.widen(x)
-    normalize_axes(axis, x.ndim)
-    return wide if 0 in x.extents else wide - reductions.max(wide, axis, keepdims=True)
+    is_long = not guards().at_most(reductions.count(x, normalize_axes(axis, x.ndim)), _LONG_ROW)
+    peak = _maximum(wide, axis)
+    return peak, log(reductions.sum(quick.decay(wide - peak, rough=is_long), axis, keepdims=True))
 
 
 @operation
 def softmax(x: Any, /, axis: Any = -1) -> Array:
     """exp(x) / sum(exp(x)) along the axes, without overflow."""
     x = reductions.require_floats(x, "softmax")
-    weights = quick.decay(_below_maximum(x, axis))
+    weights = quick.decay(casts.widen(x) - _maximum(casts.widen(x), axis))
     y = weights * (1 / reductions.sum(weights, axis, keepdims=True))
     differentiated([y], [casts.widen(x)], lambda g: [y * (g - reductions.sum(g * y, axis, keepdims=True))])
     return casts.convert(y, x.dtype)
@@ -97,9 +104,8 @@ def softmax(x: Any, /, axis: Any = -1) -> Array:
 def log_softmax(x: Any, /, axis: Any = -1) -> Array:
     """The logarithm of softmax, without underflow."""
     x = reductions.require_floats(x, "log_softmax")
-    shifted = _below_maximum(x, axis)
-    is_long = not guards().at_most(reductions.count(x, normalize_axes(axis, x.ndim)), _LONG_ROW)
-    y = shifted - log(reductions.sum(quick.decay(shifted, rough=is_long), axis, keepdims=True))
+    peak, log_total = log_softmax_parts(x, axis)
+    y = casts.widen(x) - peak - log_total
     differentiated([y], [casts.widen(x)], lambda g: [g - exp(y) * reductions.sum(g, axis, keepdims=True)])
     return casts.convert(y, x.dtype)
 

@@ -95,7 +95,7 @@ def _spread_again(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     whole, spread = set(results), set[Node]()
     for node in reversed(nodes):
         if node in whole:
-            whole.update(node.args[1:] if node.op == "gather" else node.args)
+            whole.update(node.args[1:] if node.op in ("gather", "slice") else node.args)
         whole.update(node.args if node.op == "reduce" else ())
         if (node in spread and node.op != "reduce") or (node in whole and node.op == "broadcast"):
             spread.update(node.args)

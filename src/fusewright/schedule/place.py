@@ -21,7 +21,8 @@ from fusewright.schedule.stage import Stage
 
 _SPACES: dict[str, Space] = {"registers": "local", "shared": "shared", "cluster": "cluster"}
 #: A float32 total drifts over more terms than this, and in the end stops growing, so it is kept wider.
-_LONGEST_RUN = 512
+#: On the CPU that costs next to nothing.
+_LONGEST_RUN = {"cuda": 512, "cpu": 32}
 _WIDER = {dt.float32: dt.float64, dt.TRIPLES[dt.float32]: dt.TRIPLES[dt.float64]}
 
 
@@ -161,7 +162,7 @@ class Placer:
         sums = stage.node.attr.combine.name == "add" or totals.dtype.kind == "t"
         wider = _WIDER.get(totals.dtype) if sums else None
         terms = ix.product(loop.extent for loop in loops if loop.kind == "reduction")
-        if wider is None or self.edges.schedule.guards.allows(terms, _LONGEST_RUN):
+        if wider is None or self.edges.schedule.guards.allows(terms, _LONGEST_RUN[self.target.kind]):
             return None
         return replace(totals, name=f"{totals.name}_running", dtype=wider)
 

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
 from fusewright.torch import passes
+from fusewright.torch.cross_entropy import recompute_probabilities
 from fusewright.torch.decompositions import decompositions
 from fusewright.torch.facts import leaves
 from fusewright.torch.probe import really
@@ -32,6 +33,7 @@ class Untraceable(FusewrightError):
 
 def _partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
     passes.save_seeds(joint.graph)
+    recompute_probabilities(joint.graph)
     # Its search for common subexpressions takes -0.0 for 0.0.
     numbers = leaves([(node.args, node.kwargs) for node in joint.graph.nodes], float)
     with config.patch({"cse": False} if "-0.0" in map(repr, numbers) else {}):

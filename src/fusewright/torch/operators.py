@@ -13,10 +13,19 @@ NAMESPACE = "fusewright"
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _library.define("dropout_mask(Tensor like, Tensor seed, float p) -> Tensor")
+_library.define("log_softmax_parts(Tensor x) -> (Tensor, Tensor)")
+_library.define(
+    "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, Tensor target, Tensor? weight, "
+    "int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
+)
 _library.define("discard(Tensor unused) -> ()")
 
 #: Where dropout keeps an element. As a pure function of its seed, it can be recomputed in a backward pass.
 DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
+#: What a log-softmax along axis 1 subtracts, first and second, in float32 or wider.
+LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
+#: The gradients of a negative log-likelihood and of its log-softmax, whose result had the dtype of `grad`.
+CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
 #: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
 DISCARD = torch.ops.fusewright.discard.default
 
@@ -27,6 +36,22 @@ def _empty_mask(like: Any, *_: Any) -> Any:
     return torch.empty_like(like, dtype=torch.bool)
 
 
+def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    peak = x.amax(1, keepdim=True) if x.shape[1] else x.sum(1, keepdim=True)
+    return peak, (x - peak).exp().sum(1, keepdim=True).log()
+
+
+def _cross_entropy_backward(grad: Any, x: Any, peak: Any, log_total: Any, *rest: Any) -> Any:
+    aten, y = torch.ops.aten, (x - peak - log_total).to(grad.dtype).contiguous()
+    slope = (aten.nll_loss_backward if x.ndim == 2 else aten.nll_loss2d_backward)(grad, y, *rest)
+    return aten._log_softmax_backward_data(slope, y, 1, y.dtype)
+
+
+_library.impl(LOG_SOFTMAX_PARTS, _log_softmax_parts, "CompositeExplicitAutograd")
+_library.impl(CROSS_ENTROPY_BACKWARD, _cross_entropy_backward, "CompositeExplicitAutograd")
+torch.library.register_fake(LOG_SOFTMAX_PARTS, _log_softmax_parts, lib=_library)
+torch.library.register_fake(CROSS_ENTROPY_BACKWARD, lambda g, x, *_: x.new_empty(x.shape, dtype=g.dtype), lib=_library)
 _library.impl(DROPOUT_MASK, lambda x, *rest: _empty_mask(x).copy_(_mask(None, x, *rest)), "CompositeExplicitAutograd")
 _library.impl(DISCARD, lambda _: None, "CompositeExplicitAutograd")
 torch.library.register_fake(DROPOUT_MASK, _empty_mask, lib=_library)

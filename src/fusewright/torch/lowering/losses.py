@@ -8,15 +8,15 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import Failure
-from fusewright.ops import casts, indexing, views
+from fusewright.ops import casts, indexing, quick, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota, zeros
 from fusewright.ops.elementwise import copysign, exp, log, log1p, maximum, where
-from fusewright.ops.nn import sigmoid
+from fusewright.ops.nn import log_softmax_parts, sigmoid
 from fusewright.ops.pointwise import checked
 from fusewright.torch.lowering.activations import log_sigmoid
-from fusewright.torch.lowering.registry import Op, Result, elementwise, lowers
+from fusewright.torch.lowering.registry import Op, Result, elementwise, lowers, operand
 
 _NONE, _MEAN = 0, 1
 
@@ -98,3 +98,15 @@ def _negative_log_likelihood_backward(_: Op, g: Array, x: Array, target: Array, 
     chosen, counts, scale = _classes(x, target, weight, ignored)
     g = views.reshape(g, chosen.extents) if reduction == _NONE else g / total if reduction == _MEAN else g
     return where(iota(x.extents, min(1, x.ndim - 1)) == chosen, where(counts, -g * scale, 0), 0)
+
+
+lowers("fusewright::log_softmax_parts", widens=True)(lambda _, x: log_softmax_parts(x, 1))
+
+
+@lowers("fusewright::cross_entropy_backward", widens=True)
+def _cross_entropy_backward(op: Op, g: Array, x: Array, peak: Array, log_total: Array, *rest: Any) -> Result:
+    """Both of the steps between are rounded, as eager's are."""
+    y, slope = (
+        operand(value, op.dtype) for value in (x - peak - log_total, _negative_log_likelihood_backward(op, g, x, *rest))
+    )
+    return slope - quick.decay(y) * reduce.sum(slope, 1, keepdims=True)

@@ -1,0 +1,190 @@
+"""Each automatic pattern, at a size that calls for it, against PyTorch in float64."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import HAS_GPU, HAS_NVRTC, bfloat16, call, cuda_plan, normal, plan
+
+import fusewright as fw
+from fusewright.runtime import nvrtc
+
+f32 = np.float32
+
+
+class Case(NamedTuple):
+    """`function` takes a namespace, ours or `Torch`. `kernels` are the GPU's patterns."""
+
+    function: object
+    shapes: list
+    kernels: list
+    dtype: object = f32
+    axes: tuple | None = None  # the first argument's, in memory
+
+
+class Torch:
+    softmax, log_softmax, sum, mean, rsqrt, reshape, abs = (
+        torch.softmax, torch.log_softmax, torch.sum, torch.mean, torch.rsqrt, torch.reshape, torch.abs,
+    )  # fmt: skip
+    max, silu, gelu, concat, permute_dims = torch.amax, F.silu, F.gelu, torch.concat, torch.permute
+
+    def var(x, axis, keepdims):
+        return torch.var(x, axis, correction=0, keepdim=keepdims)
+
+    def astype(x, _):
+        return x
+
+
+def softmax(axis):
+    return lambda xp, x: xp.softmax(x, axis)
+
+
+def total(axes):
+    return lambda xp, x: xp.sum(x, axes)
+
+
+def norm(axes):
+    def function(xp, x, w):
+        wide = xp.astype(x, fw.float32)
+        y = (wide - xp.mean(wide, axes, keepdims=True)) * xp.rsqrt(xp.var(wide, axes, keepdims=True) + 1e-5) * w
+        return xp.astype(y, x.dtype)
+
+    return function
+
+
+def group_norm(xp, x, w):
+    grouped = norm((2, 3))(xp, xp.reshape(x, (x.shape[0], 4, x.shape[1] // 4, x.shape[2])), 1)
+    return xp.silu(xp.reshape(grouped, x.shape) * w)
+
+
+def norm_backward(xp, x, g, w, scale):
+    x, g = xp.astype(x, fw.float32) * scale, xp.astype(g, fw.float32)
+    weighted = g * w
+    dx = weighted - x * xp.mean(weighted * x, -1, keepdims=True) - xp.mean(weighted, -1, keepdims=True)
+    return dx, xp.sum(g * x, 0), xp.sum(g, 0)
+
+
+def block_scales(xp, x):
+    y = xp.reshape(x * xp.rsqrt(xp.mean(x * x, -1, keepdims=True)), (x.shape[0], -1, 32))
+    scale = xp.max(xp.abs(y), -1, keepdims=True)
+    return xp.reshape(y / scale, x.shape), scale
+
+
+def by_channel_then_group(xp, x):
+    channels = xp.sum(x, -1, keepdims=True)
+    return x - xp.mean(channels, 1, keepdims=True), channels
+
+
+def updates(xp, *arrays):
+    return tuple(w - g * 0.25 for w, g in zip(arrays[::2], arrays[1::2], strict=True))
+
+
+def flipped(axes):
+    return lambda xp, x, y: xp.permute_dims(x, axes) * 2 + y
+
+
+LENGTHS = (5, 64, 1000, 1031, 4096, 3, 8200)
+CASES = {
+    "tiny_rows": Case(softmax(-1), [(700, 2)], ["rows"]),
+    "short_odd_rows": Case(norm(-1), [(4001, 17), (17,)], ["short rows"], bfloat16),
+    "rows_in_shared_memory": Case(softmax(-1), [(2, 12000)], ["long rows"], bfloat16),
+    "odd_rows_in_a_cluster": Case(softmax(-1), [(3, 20011)], ["long rows"]),
+    "odd_norm_in_a_cluster": Case(norm(-1), [(2, 20011), (20011,)], ["long rows"], bfloat16),
+    "online_softmax": Case(softmax(-1), [(150_001,)], ["streamed rows"] * 2 + ["pointwise"]),
+    "online_loss": Case(lambda xp, x: xp.log_softmax(x, -1)[:, 7], [(3, 9001)], ["streamed rows"]),
+    "to_a_scalar": Case(lambda xp, x: (xp.sum(xp.abs(x)), xp.sum(x * x)), [(301, 997)], ["streamed rows"] * 2),
+    "outer_and_inner": Case(total((0, 2)), [(90, 3, 101)], ["streamed rows"]),
+    "columns_in_two_kernels": Case(total(0), [(9001, 24)], ["columns"] * 2),
+    "odd_columns": Case(total(0), [(700, 131)], ["columns"], bfloat16),
+    "narrow_middle": Case(total(1), [(200, 37, 11)], ["columns"]),
+    "middle_softmax": Case(softmax(1), [(3, 61, 45)], ["resident columns"], bfloat16),
+    "long_columns": Case(softmax(0), [(1100, 24)], ["resident columns"]),
+    "batch_norm_nchw": Case(norm((0, 2)), [(24, 2, 361), (2, 1)], ["long rows"], bfloat16),
+    "batch_norm_nhwc": Case(norm((0, 2)), [(50, 8, 400), (8, 1)], ["columns"] * 2 + ["pointwise"], axes=(0, 2, 1)),
+    "group_norm_nchw": Case(group_norm, [(2, 24, 49), (24, 1)], ["rows"]),
+    "group_norm_nhwc": Case(group_norm, [(2, 20, 1700), (20, 1)], ["columns"] * 2 + ["transposing"], axes=(0, 2, 1)),
+    "norm_backward": Case(norm_backward, [(50, 264), (50, 264), (264,), (50, 1)], ["rows and columns"] * 2, bfloat16),
+    "odd_norm_backward": Case(norm_backward, [(13, 8301), (13, 8301), (8301,), (13, 1)], ["rows and columns"] * 2),
+    "block_scales": Case(block_scales, [(5, 672)], ["nested rows"]),
+    "long_nested_rows": Case(by_channel_then_group, [(2, 5, 4001)], ["nested rows"]),
+    "transpose": Case(flipped((1, 0)), [(200, 136), (136, 200)], ["transposing"], bfloat16),
+    "odd_transpose": Case(flipped((0, 2, 1)), [(2, 171, 163), (2, 163, 171)], ["transposing"]),
+    "to_three_channels": Case(flipped((0, 2, 1)), [(3, 3, 901), (3, 901, 3)], ["transposing"], bfloat16),
+    "from_odd_channels": Case(flipped((0, 2, 1)), [(3, 301, 21), (3, 21, 301)], ["transposing"]),
+    "odd_concat": Case(lambda xp, a, b, w: xp.gelu(xp.concat([a, b], axis=1) + w), [(9, 37), (9, 54), (91,)], ["pointwise"]),
+    "odd_planes": Case(lambda xp, x, scale: x * scale, [(5, 6, 201), (5, 6, 1)], ["pointwise"]),
+    "many_updates": Case(updates, [(n,) for n in LENGTHS for _ in range(2)], ["7-fold pointwise"]),
+}  # fmt: skip
+
+
+def arguments(case, mean=0.0):
+    first, *others = (
+        normal(*shape, dtype=case.dtype, seed=at, mean=mean * (at == 0)) for at, shape in enumerate(case.shapes)
+    )
+    return [first if case.axes is None else first.transpose(case.axes).copy().transpose(np.argsort(case.axes)), *others]
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pattern_is_as_accurate_as_its_dtype_allows(device, name):
+    case = CASES[name]
+    function = fw.jit(lambda *args: case.function(fw, *args))
+    for mean in (0.0, 30.0):
+        args = arguments(case, mean)
+        wanted = case.function(Torch, *(torch.from_numpy(x.astype(np.float64)) for x in args))
+        for got, want in zip(as_tuple(call(device, function, *args)), as_tuple(wanted), strict=True):
+            # Far from zero, a float32 mean is uncertain by that many more roundings of a deviation.
+            unit = 2**-7 if got.dtype == bfloat16 else 2**-23 * 8 * (1 + mean)
+            np.testing.assert_allclose(got.astype(np.float64), want, rtol=unit, atol=unit * want.square().mean().sqrt())
+    if device != "cpu":
+        assert re.findall(r"runs a (.*) schedule", str(plan(device, function, *args))) == case.kernels
+
+
+@pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
+@pytest.mark.parametrize("name", CASES)
+def test_a_pattern_compiles_without_spilling(name):
+    """The odd ones are for sm_80, which has no clusters."""
+    case = CASES[name]
+    kernels = cuda_plan(
+        lambda *args: case.function(fw, *args), *arguments(case), arch=80 if "odd" in name else 90
+    ).kernels
+    assert kernels and not any(nvrtc.compile_source(kernel._code).spills for kernel in kernels)
+
+
+def test_one_pass_keeps_what_is_not_finite(device):
+    x = normal(6, 9001)
+    x[0, 5], x[1, 8000], x[2, 77], x[3], x[4, :8990] = np.nan, np.inf, -np.inf, -np.inf, -np.inf
+    x[5] += np.linspace(0, 3, 9001, dtype=f32)  # its greatest element keeps rising
+    losses, spread = call(device, lambda x: (fw.log_softmax(x)[:, -1], fw.var(x * 2, axis=1)), x)
+    wide = torch.from_numpy(x).double()
+    np.testing.assert_allclose(losses, wide.log_softmax(1)[:, -1], rtol=3e-7)
+    np.testing.assert_allclose(spread, (wide * 2).var(1, correction=0), rtol=5e-7)
+
+
+def test_a_sum_of_one_chosen_term_walks_nothing(device):
+    def function(place, value):
+        steps = fw.broadcast_to(fw.arange(5), (4, 5))
+        return fw.sum(fw.where(steps == place, value, 0), axis=1)
+
+    place, value = np.array([[0], [4], [5], [-1]]), f32([[-0.0], [2.5], [np.nan], [1]])
+    got = call(device, function, place, value)
+    assert got.tolist() == [0, 2.5, 0, 0] and not np.signbit(got).any()
+
+
+def test_more_writes_than_one_launch_has_room_for():
+    def step(weights, gradients, rate):
+        for w, g in zip(weights, gradients, strict=True):
+            w -= g * rate
+
+    weights, gradients = ([normal(n, seed=seed) for n in range(2, 122)] for seed in (0, 1))
+    wanted = [w - g * f32(0.5) for w, g in zip(weights, gradients, strict=True)]
+    device, function = "cuda" if HAS_GPU else "emulator", fw.jit(step)
+    call(device, function, weights, gradients, 0.5)
+    assert all(map(np.array_equal, weights, wanted))
+    assert len(function._variants[0][1].plan.kernels) == 2
