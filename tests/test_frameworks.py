@@ -150,6 +150,17 @@ def test_jax(device, dtype):
         assert_same(np.asarray(places), values.argmax(1))
     with pytest.raises(fw.ArgumentError, match="read-only"):
         accumulate(results[0][0], results[1][0])
+
+
+@pytest.mark.gpu
+def test_jax_and_our_kernels_wait_for_each_other():
+    """The arrays are large, so that whichever side started early would still find the other at work."""
+    if jax.default_backend() == "cpu":
+        pytest.skip("this JAX was built without CUDA")
+    x, function = jnp.zeros(2**27), fw.jit(lambda x: x + 1)
+    for _ in range(12):
+        x = function(x)[::-1] + 1
+    assert float(x.min()) == float(x.max()) == 24
     with pytest.raises(fw.ArgumentError, match=r"jax\.jit"):
         jax.jit(fw.exp)(values)
 

@@ -25,13 +25,38 @@ _in_use: collections.deque[tuple[Any, object]] = collections.deque()
 _in_use_lock = threading.Lock()
 
 
+@functools.cache
+def _lent_stream(place: Any) -> int:
+    """JAX lends several in rotation. Operands are made ready on the one where the kernels run, so that is kept."""
+    return int(place.get_stream_for_external_ready_events())
+
+
+class _Written:
+    """An array that our kernels write. Whichever stream JAX imports it on is made to wait for them."""
+
+    def __init__(self, array: Any, device: Device, stream: int) -> None:
+        self._array, self._device, self._stream = array, device, stream
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, stream: int) -> Any:
+        with cuda.on_device(self._device.number) as cu:
+            event = _recorded(cu, self._stream)
+            cuda.checked(cu.cuStreamWaitEvent(stream, event, 0))
+            cu.cuEventDestroy(event)
+        return self._array.__dlpack__(stream=stream)
+
+
+def _recorded(cu: Any, stream: int) -> Any:
+    event = cuda.checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    cuda.checked(cu.cuEventRecord(event, stream))
+    return event
+
+
 def _hold(things: object, device: Device, stream: int) -> None:
     with cuda.on_device(device.number) as cu, _in_use_lock:
         while _in_use and not cu.cuEventQuery(_in_use[0][0])[0]:
             cu.cuEventDestroy(_in_use.popleft()[0])
-        event = cuda.checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        cuda.checked(cu.cuEventRecord(event, stream))
-        _in_use.append((event, things))
+        _in_use.append((_recorded(cu, stream), things))
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,7 +75,7 @@ class Jax(Adapter):
             key, pointer, _, held = numpy.NUMPY.borrow(np.asarray(array))
             layout = numpy.NUMPY.layout(key)
         else:
-            held = array.__dlpack__(stream=place.get_stream_for_external_ready_events())
+            held = array.__dlpack__(stream=_lent_stream(place))
             pointer, layout = dlpack.describe(held)
         return (self, layout._replace(writable=False), place), pointer, array, held
 
@@ -69,7 +94,7 @@ class Jax(Adapter):
         def on_gpu(
             run: Run, pointers: Sequence[int], numbers: Sequence[Any], loans: Sequence[Loan]
         ) -> tuple[Any, ...] | None:
-            stream, held = place.get_stream_for_external_ready_events(), list(loans)
+            stream, held = _lent_stream(place), list(loans)
 
             def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
                 held.append(self.borrow(_maker(shape, dtype, place)()))
@@ -78,8 +103,10 @@ class Jax(Adapter):
             with jax.enable_x64(True):
                 results = run(pointers, numbers, empty, stream)
                 _hold(held, device, stream)
-                # An import is ready only when the lent stream has reached this point.
-                return results and tuple(jax.dlpack.from_dlpack(x) if isinstance(x, jax.Array) else x for x in results)
+                return results and tuple(
+                    jax.dlpack.from_dlpack(_Written(x, device, stream)) if isinstance(x, jax.Array) else x
+                    for x in results
+                )
 
         return on_host if device == HOST else on_gpu
 
