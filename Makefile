@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test lint fuzz sanitize opinfo pretrained
+.PHONY: demo test lint fuzz sanitize opinfo pretrained performance
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
@@ -30,6 +30,10 @@ opinfo: .venv/ready
 
 pretrained: .venv/ready
 	.venv/bin/pytest -s tests/test_torch_models.py --pretrained
+
+# Measures the kernels, and rewrites their tables and chart in docs/.
+performance: .venv/ready
+	.venv/bin/python benchmarks/report.py
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize: .venv/ready

@@ -16,7 +16,8 @@ def size(tensors) -> int:
     return sum(t.numel() * t.element_size() for t in tree_leaves(tensors))
 
 
-def gpu_us(fn, input_sets, replays: int = 15) -> float:
+def gpu_us(fn, input_sets, replays: int = 15, delay: bool = True) -> float:
+    """With `delay`, the host submits the graph while the device is busy, so that its time is not counted."""
     for args in input_sets:
         fn(*args)
     torch.cuda.synchronize()
@@ -28,7 +29,8 @@ def gpu_us(fn, input_sets, replays: int = 15) -> float:
     samples = []
     for _ in range(replays):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(2_000_000)  # the host submits the graph meanwhile, so its delay is not timed
+        if delay:
+            torch.cuda._sleep(2_000_000)
         start.record()
         graph.replay()
         end.record()
@@ -58,11 +60,11 @@ def keep_freed_memory() -> None:
     libc.mallopt(mmap_max, 0)
 
 
-def ceiling(device: str) -> float:
+def ceiling(device: str, timer=None) -> float:
     """Bytes a microsecond. A kernel, because a CUDA graph's memcpy node runs a fifth slower than one."""
     source = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
     target = torch.zeros_like(source)
-    return 2 * size(source) / TIMERS[device](lambda x: torch.neg(x, out=target), [(source,)] * 2)
+    return 2 * size(source) / (timer or TIMERS[device])(lambda x: torch.neg(x, out=target), [(source,)] * 2)
 
 
 def hardware(device: str) -> str:

@@ -157,6 +157,16 @@ class Scheduler:
             if rng.random() < 0.5:
                 consumer = rng.choice([model, *s.outputs, rng.choice(stages + kept)])
                 self.attempt(stage.compute_at, consumer, self.loop(consumer))
+        if rng.random() < 0.25:  # rows that start early
+            loop, factor = rng.choice([-1, -1, self.loop(model)]), rng.choice([2, 4, 8])
+            for stage in (stage for stage in stages + kept if rng.random() < 0.8 and stage.extents):
+                bound = stage._core.nest.loops[loop].binding if loop < len(stage.extents) else "serial"
+                for step in [
+                    (stage.parallelize, loop, "serial"),
+                    (stage.align, loop, factor),
+                    (stage.parallelize, loop, bound),
+                ]:
+                    self.attempt(*step)
         if rng.random() < 0.35:  # side by side in the loops of the last of them
             order = [stage.name for stage in s._draft.stages]
             present = [stage for stage in dict.fromkeys(stages + kept) if stage.name in order]

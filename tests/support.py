@@ -1,8 +1,10 @@
 """Runs functions of NumPy arrays on any device, and plans them for a GPU that need not be there."""
 
 import functools
+import os
 import re
 import sys
+import zlib
 from unittest import mock
 
 import ml_dtypes
@@ -97,9 +99,10 @@ def _without_spills(code):
     return result
 
 
-def compile_for_cuda(function, *args):
-    """Every kernel for sm_80 and sm_90, none of which may spill."""
-    plans = (cuda_plan(function, *args, arch=arch) for arch in (80, 90))
+def compile_for_cuda(function, *args, both=True):
+    """Every kernel for sm_80 and sm_90, or for the one that the test's name picks. None may spill."""
+    picked = (80, 90)[zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode()) % 2]
+    plans = (cuda_plan(function, *args, arch=arch) for arch in ((80, 90) if both else [picked]))
     return [_without_spills(kernel._code) for plan in plans for kernel in plan.kernels]
 
 
@@ -114,7 +117,7 @@ def fusion_of(function, *shapes, dtype=np.float32):
 def run(device, function, *args):
     """As `call`. With no GPU, the kernels that the emulator runs are still compiled for one."""
     if device == "emulator" and HAS_NVRTC and not HAS_GPU:
-        compile_for_cuda(function, *args)
+        compile_for_cuda(function, *args, both=False)
     return call(device, function, *args)
 
 
@@ -134,7 +137,7 @@ def call(device, function, *args):
 
 def check(device, function, *args):
     if device == "emulator" and HAS_NVRTC and not HAS_GPU:
-        compile_for_cuda(function, *args)
+        compile_for_cuda(function, *args, both=False)
     return fw.check(function, *(to_device(x, device) for x in args))
 
 

@@ -195,8 +195,8 @@ def test_the_three_results_come_from_one_launch():
 
 
 def test_uids_addresses_padded_strides_and_a_workspace(handle, device):
-    wide = torch.randn(4, 70_008, device=device)
-    x, w, eps = wide[:, 1:70_001], torch.randn(1, 70_000, device=device), torch.full((1, 1), 1e-5)
+    wide = torch.randn(4, 170_008, device=device)  # too long to stay on chip
+    x, w, eps = wide[:, 1:170_001], torch.randn(1, 170_000, device=device), torch.full((1, 1), 1e-5)
     graph = new_graph(handle)
     X, W, E = graph.tensor(x.shape, x.stride(), uid=2), graph.tensor_like(w), graph.tensor_like(eps)
     Y, mean, inverse = graph.layernorm(cudnn.norm_forward_phase.INFERENCE, X, W, W, E)
@@ -207,7 +207,7 @@ def test_uids_addresses_padded_strides_and_a_workspace(handle, device):
     y, workspace = poisoned(Y, device), torch.empty(graph.get_workspace_size(), dtype=torch.uint8, device=device)
     pack = {2: x.data_ptr(), 1: w, 3: eps.data_ptr(), 4: y, None: None}
     graph.execute(pack, workspace.data_ptr())
-    torch.testing.assert_close(y, F.layer_norm(x.double(), (70_000,), w[0].double(), w[0].double()).float())
+    torch.testing.assert_close(y, F.layer_norm(x.double(), (170_000,), w[0].double(), w[0].double()).float())
     if device == "cuda":
         with pytest.raises(ValueError, match="workspace has 1 bytes"):
             graph.execute(pack, workspace[:1])

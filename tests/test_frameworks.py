@@ -150,6 +150,8 @@ def test_jax(device, dtype):
         assert_same(np.asarray(places), values.argmax(1))
     with pytest.raises(fw.ArgumentError, match="read-only"):
         accumulate(results[0][0], results[1][0])
+    with pytest.raises(fw.ArgumentError, match=r"jax\.jit"):
+        jax.jit(fw.exp)(values)
 
 
 @pytest.mark.gpu
@@ -161,8 +163,6 @@ def test_jax_and_our_kernels_wait_for_each_other():
     for _ in range(12):
         x = function(x)[::-1] + 1
     assert float(x.min()) == float(x.max()) == 24
-    with pytest.raises(fw.ArgumentError, match=r"jax\.jit"):
-        jax.jit(fw.exp)(values)
 
 
 @pytest.mark.gpu

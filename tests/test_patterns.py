@@ -82,6 +82,10 @@ def updates(xp, *arrays):
     return tuple(w - g * 0.25 for w, g in zip(arrays[::2], arrays[1::2], strict=True))
 
 
+def joined(xp, a, b, w):
+    return xp.gelu(xp.concat([a, b], axis=1) + w)
+
+
 def flipped(axes):
     return lambda xp, x, y: xp.permute_dims(x, axes) * 2 + y
 
@@ -114,7 +118,7 @@ CASES = {
     "odd_transpose": Case(flipped((0, 2, 1)), [(2, 171, 163), (2, 163, 171)], ["transposing"]),
     "to_three_channels": Case(flipped((0, 2, 1)), [(3, 3, 901), (3, 901, 3)], ["transposing"], bfloat16),
     "from_odd_channels": Case(flipped((0, 2, 1)), [(3, 301, 21), (3, 21, 301)], ["transposing"]),
-    "odd_concat": Case(lambda xp, a, b, w: xp.gelu(xp.concat([a, b], axis=1) + w), [(9, 37), (9, 54), (91,)], ["pointwise"]),
+    "odd_concat": Case(joined, [(9, 37), (9, 54), (91,)], ["pointwise"]),
     "odd_planes": Case(lambda xp, x, scale: x * scale, [(5, 6, 201), (5, 6, 1)], ["pointwise"]),
     "many_updates": Case(updates, [(n,) for n in LENGTHS for _ in range(2)], ["7-fold pointwise"]),
 }  # fmt: skip
@@ -155,6 +159,16 @@ def test_a_pattern_compiles_without_spilling(name):
         lambda *args: case.function(fw, *args), *arguments(case), arch=80 if "odd" in name else 90
     ).kernels
     assert kernels and not any(nvrtc.compile_source(kernel._code).spills for kernel in kernels)
+
+
+@pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
+@pytest.mark.parametrize(
+    ("name", "access"),
+    [("odd_rows_in_a_cluster", "st.global.v4"), ("online_loss", "ld.global.nc.v4"), ("short_odd_rows", "st.global.v4")],
+)
+def test_odd_rows_move_16_bytes_at_a_time(name, access):
+    (kernel,) = cuda_plan(lambda *args: CASES[name].function(fw, *args), *arguments(CASES[name])).kernels
+    assert access in nvrtc.compile_source(kernel._code).ptx
 
 
 def test_one_pass_keeps_what_is_not_finite(device):

@@ -97,7 +97,8 @@ def test_gpu_source_does_not_depend_on_the_row_count_or_on_small_changes_of_row_
 def test_check_notices_a_wrong_kernel(monkeypatch, name):
     from fusewright.ops.pointwise import PRIMITIVES
 
-    monkeypatch.setitem(PRIMITIVES["add"].spellings, ("cpu", "float32"), "({0} + {1}) * 1.001f")
+    for dtype in ("float32", "float64"):
+        monkeypatch.setitem(PRIMITIVES["add"].spellings, ("cpu", dtype), "({0} + {1}) * 1.001f")
     with pytest.raises(fw.MismatchError, match="differs from the reference"):
         fw.check(ONE_KERNEL[name], *operands(np.float32))
 

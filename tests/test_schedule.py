@@ -6,7 +6,18 @@ import re
 import numpy as np
 import pytest
 import scipy.special
-from support import HAS_NVRTC, assert_close, assert_same, bfloat16, call, fusion_of, integers, normal, to_device
+from support import (
+    HAS_NVRTC,
+    assert_close,
+    assert_same,
+    bfloat16,
+    call,
+    fusion_of,
+    integers,
+    normal,
+    to_device,
+    to_host,
+)
 
 import fusewright as fw
 from fusewright.runtime import nvrtc

@@ -85,6 +85,10 @@ class Stage:
         options = {} if inner else {"inner": False}
         return self._step("split", _int(loop, "a loop"), _int(factor, "a factor"), **options)
 
+    def align(self, loop: int, factor: int) -> Stage:
+        """Start a loop early in each row, so that its steps fall on multiples of `factor` in a row-major array."""
+        return self._step("align", _int(loop, "a loop"), _int(factor, "a factor"))
+
     def merge(self, loop: int) -> Stage:
         """Make a loop and the next inner one a single loop."""
         return self._step("merge", _int(loop, "a loop"))

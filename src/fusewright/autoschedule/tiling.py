@@ -42,6 +42,7 @@ class Cut:
     group: str
     binding: str
     extent: int | None = None
+    aligned: int = 1  # for a group's first cut, the factor that the group's loop is aligned to
 
 
 class Loops:
@@ -92,6 +93,8 @@ class Loops:
         start = len(self.keys) - len(positions)
         for _ in positions[1:]:
             self.stage.merge(start)
+        if cuts[0].aligned > 1:
+            self.stage.align(start, cuts[0].aligned)
         cuts = [cut for cut in cuts if cut.extent != 1] or cuts[:1]
         rest = next((at for at, cut in enumerate(cuts) if cut.extent is None), 0)
         if cuts[rest].extent:

@@ -293,9 +293,11 @@ def divide(x: Index, divisor: Index) -> tuple[Index, Index]:
                 quotient, remainder = divide(coarse, _split(divisor, factor)[0])
                 return whole + quotient, remainder * factor + fine
     remainder = of_atom(Atom("%", "", (rest, divisor), None, 0))
-    match terms(rest):
-        case [((inner,), 1)] if inner.op == "//" and inner.varies:  # (m // a) // b == m // (a * b)
-            return whole + inner.args[0] // (inner.args[1] * divisor), remainder
+    for monomial, coefficient in terms(rest):  # (q + m // a) // b == (q * a + m) // (a * b)
+        if coefficient == len(monomial) == 1 and monomial[0].op == "//":
+            (inner, by), others = monomial[0].args, rest - of_atom(monomial[0])
+            if nonnegative(others) and nonnegative(inner):
+                return whole + (others * by + inner) // (by * divisor), remainder
     least = 0 if varies(rest) or nonnegative(rest) else None
     return whole + of_atom(Atom("//", "", (rest, divisor), None, least)), remainder
 

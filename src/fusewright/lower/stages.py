@@ -45,10 +45,14 @@ def _invariants(value: Node, loops: Sequence[Loop]) -> list[Node]:
     ]
 
 
-def _at_first_step(masks: Sequence[Index], loops: Sequence[Loop]) -> tuple[Index, ...] | None:
+def _at_first_step(placed: Placed, loops: Sequence[Loop]) -> tuple[Index, ...] | None:
     """The masks in the loops' first step, if no later step can run unless that one does."""
-    slopes = (ix.slope(mask, loop.name) for mask in masks for loop in loops)
-    if not all(slope is not None and ix.nonnegative(slope) for slope in slopes):
+
+    def grows(mask: Index) -> bool:
+        return all((slope := ix.slope(mask, loop.name)) is not None and ix.nonnegative(slope) for loop in loops)
+
+    masks = list(filter(grows, placed.masks))
+    if len(masks) < len(placed.masks) - (placed.stage.is_aligned and len(placed.masks) == 2):  # no row is all skew
         return None
     return ix.conditions(ix.substitute(mask, {loop.name: 0 for loop in loops}) for mask in masks)
 
@@ -137,7 +141,7 @@ class _Builder:
     def work(self, placed: Placed, loops: Sequence[Loop]) -> Block:
         """The stage's own loops. The tile is the innermost ones, which are unrolled."""
         tile = list(itertools.takewhile(lambda loop: loop.binding != "serial", reversed(loops)))[::-1]
-        walks, first = loops[: len(loops) - len(tile)], _at_first_step(placed.masks, loops)
+        walks, first = loops[: len(loops) - len(tile)], _at_first_step(placed, loops)
         once = {node: self.private("once", node.dtype, ()) for node in _invariants(placed.value, loops) if loops}
         once = {} if first is None else once
         placed = _with(placed, once)

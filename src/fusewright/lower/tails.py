@@ -44,6 +44,22 @@ def _is_serial(statement: Statement) -> TypeGuard[For]:
     return isinstance(statement, For) and statement.binding == "serial"
 
 
+def _starts_late(loop: Statement) -> bool:
+    """Whether it is a vector loop whose first lanes may be masked, and so in any step of the loops around it."""
+    match loop:
+        case For(name, binding="vector", body=(If(masks, _, ()),)):
+            slopes = [ix.slope(mask, name) for mask in masks]
+            return -1 in slopes and set(slopes) <= {-1, 1}
+    return False
+
+
+def _by_vector(loop: Statement) -> Sequence[Statement]:
+    if not isinstance(loop, For) or not isinstance(lanes := loop.body[0], If) or not _starts_late(loop):
+        return [loop]
+    worst = ({loop.name: 0 if ix.slope(mask, loop.name) == -1 else loop.extent - 1} for mask in lanes.conditions)
+    return [If(ix.conditions(map(ix.substitute, lanes.conditions, worst)), (replace(loop, body=lanes.body),), (loop,))]
+
+
 def _peel_loop(statement: Statement) -> Sequence[Statement]:
     if not _is_serial(statement) or exchanges(statement.body):
         return [statement]
@@ -83,7 +99,12 @@ def _may_choose(block: Block) -> bool:
 
 
 def peel_tails(program: Program) -> Program:
-    """A serial loop runs unmasked for as long as it can. Elsewhere a thread chooses, as a whole or for each stage."""
+    """A serial loop runs unmasked for as long as it can. Elsewhere a thread chooses, as a whole or for each stage.
+
+    Where rows start inside a vector, it chooses for each vector.
+    """
+    if any(map(_starts_late, statements(program.body))):
+        return replace(program, body=transform(program.body, _by_vector))
     if _may_choose(program.body):
         return replace(program, body=_chosen(program.body, every=True))
     parts = (_chosen((s,), every=False) if _may_choose((s,)) else transform((s,), _peel_loop) for s in program.body)

@@ -116,8 +116,9 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
             return True
         if choices.batch_invariant or order[-1] not in axes or order[-1] != max(order) or total not in spread:
             return False
+        is_narrow = guards.value(x.shape[order[-1]]) % 4 > 0
         size = min(node.dtype.itemsize for node in (x, *x.args[: x.op == "cast"])) * guards.value(length)
-        return bool(cluster_for(size, guards.value(ix.product(first.shape)), target, choices.blocks))
+        return bool(cluster_for(size, guards.value(ix.product(first.shape)), target, is_narrow, choices.blocks))
 
     pairs = {first: rest for first, rest in pairs.items() if not stays_on_chip(first, rest[0])}
     new: dict[Node, Node] = {}

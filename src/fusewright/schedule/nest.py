@@ -111,6 +111,21 @@ class Nest:
         masks = () if loop.kind == "broadcast" or loop.masked else (longer.variable - loop.extent,)
         return self._replaced(slice(position, position + 1), (longer,), {loop.name: longer.variable}, *masks)
 
+    def align(self, position: int, factor: int, strides: Mapping[str, Index]) -> Nest:
+        """Start a loop early, by as much as its other axes' place in memory lies past a multiple of `factor`."""
+        loop = self.loops[position]
+        others = {axis: stride for axis, stride in strides.items() if axis not in self.axes_of(loop)}
+        start = ix.dot((self.index[axis] for axis in others), others.values())
+        place = ix.dot(map(ix.open_variable, others), others.values())
+        longer = Loop(
+            f"{loop.name}a", loop.extent + factor - 1, loop.kind, loop.coordinate + place % factor, masked=True
+        )
+        # The quotient shows that addresses divide, and the remainder that masks seldom fail.
+        value, early = longer.variable - start + start // factor * factor, longer.variable - start % factor
+        return self._replaced(
+            slice(position, position + 1), (longer,), {loop.name: value}, -1 - early, early - loop.extent
+        )
+
     def merge(self, position: int) -> Nest:
         both = slice(position, position + 2)
         outer, inner = self.loops[both]

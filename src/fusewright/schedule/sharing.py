@@ -37,6 +37,13 @@ def chain(stage: Stage | None) -> Iterator[Stage]:
         stage = stage.partial
 
 
+def require_unaligned(*stages: Stage) -> None:
+    for stage in (stage for stage in stages if stage.is_aligned):
+        raise ScheduleError(
+            f"the {stage} is aligned, so its loops cannot be divided or copied. Give each stage its loops, then align."
+        )
+
+
 def _reduced(stage: Stage) -> set[str]:
     return stage.axes.keys() - set(stage.result_axes)
 
@@ -60,6 +67,7 @@ def _read_axes(stage: Stage, host: Stage) -> tuple[Nest, dict[str, str]]:
 
 
 def _attach(stage: Stage, host: Stage, depth: int) -> None:
+    require_unaligned(stage, host)
     model, same = _read_axes(stage, host)
     for position, loop in enumerate(model.loops[:depth]):
         if stage.role == "reduce" and loop.kind != "broadcast" and not same.keys() >= (model.axes_of(loop) or {""}):
@@ -133,6 +141,7 @@ def compute_with(stage: Stage, host: Stage, depth: int) -> None:
 
 
 def _copy_nest(model: Stage, stage: Stage, found: Mapping[Node, Mapping[int, int]]) -> None:
+    require_unaligned(model, stage)
     if stage in chain(model) or model in chain(stage):
         nest, same = model.nest, {axis: axis for axis in model.axes}
     else:
@@ -170,7 +179,12 @@ def follow_maker(store: Stage) -> None:
     for stage in sorted(makers[store], key=lambda maker: maker.role != "reduce"):
         same = {stage.result_axes[axis]: f"a{origin}" for axis, origin in found.get(stage.node, {}).items()}
         ranks = {sum(extent != 1 for extent in node.shape) for node in (stage.node, store.source)}
-        if same and ranks == {len(same)} and not any(loop.is_foreign for loop in stage.nest.loops):
+        if (
+            same
+            and ranks == {len(same)}
+            and not stage.is_aligned
+            and not any(loop.is_foreign for loop in stage.nest.loops)
+        ):
             break
     else:
         return

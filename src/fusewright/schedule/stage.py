@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec
 
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
@@ -71,6 +72,7 @@ class Stage:
         self.is_sibling = False  # whether it came to its host by compute_with
         self.memory: str | None = None  # as the schedule demands it; by default the edges decide
         self.is_scheduled = False
+        self.is_aligned = False  # whether one loop's start depends on others, so that the nest cannot be taken apart
 
     @property
     def variables(self) -> tuple[Index, ...]:
@@ -153,6 +155,20 @@ class Stage:
                 f"cannot bound loop {loop} of the {self} by {extent}: it runs to {actual}. Raise the bound."
             )
         return self._change(position, lambda nest: nest.stretch(position, extent))
+
+    @_primitive
+    def align(self, loop: int, factor: int) -> Stage:
+        """for j in n  ->  for k in n + factor - 1: if 0 <= k - skew < n, where the row starts at skew modulo factor."""
+        position = self._own(loop)
+        self._require_size("align", loop, factor)
+        if self.host or self.guests or self.partial or self.base.index:
+            raise ScheduleError(f"cannot align the {self}, which shares its loops or its sum. Align it first.")
+        if self.nest.loops[position].kind == "broadcast":
+            return self
+        strides = zip(self.axes, dense_strides(list(self.axes.values())), strict=True)
+        rows = {axis: stride for axis, stride in strides if axis in self.result_axes and self.axes[axis] != 1}
+        self.is_aligned = True
+        return self._change(position, lambda nest: nest.align(position, factor, rows))
 
     @_primitive
     def merge(self, loop: int) -> Stage:
@@ -247,6 +263,7 @@ class Stage:
         positions, nest = {self._own(loop, unbound=False) for loop in loops}, self.nest
         if self.role != "reduce" or not positions or any(nest.loops[at].kind == "iteration" for at in positions):
             raise ScheduleError(f"cannot rfactor loops {list(loops)} of the {self}: name reduction loops only.")
+        sharing.require_unaligned(self)
         partial, guests = copy.copy(self), self.guests
         base, partial.nest, self.nest = nest.factor(positions, self.result_axes, f"r{len(self.schedule.steps)}_")
         extents = self.axes | {loop.name: loop.extent for loop in base.loops}

@@ -112,7 +112,9 @@ def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
         tile_bytes //= 2
     across = min(domain.target.warp, max(1, tile_bytes // (width * narrowest)))
     across = power_of_two(domain.about(_columns(domain, width), across))
-    blocks, threads = sizes.on_chip(domain, kept, rows * across * width, ix.ceil_div(_columns(domain, width), across))
+    blocks, threads = sizes.on_chip(
+        domain, kept, rows * across * width, ix.ceil_div(_columns(domain, width), across), width
+    )
     if tile_bytes == SECTOR_BYTES and tile_bytes * held > 1.5 * CLUSTER_BYTES:
         raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
     domain.guards.at_most(length, rows * 3 // 4)  # a much shorter column deserves less memory

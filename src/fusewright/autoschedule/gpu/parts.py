@@ -39,6 +39,10 @@ def count_parts(domain: Domain, length: Index, tiles: Index, threads: int, down:
     return parts
 
 
+def is_a_cluster(domain: Domain, parts: int) -> bool:
+    return parts <= MOST_BLOCKS_IN_CLUSTER and domain.target.has_clusters and not domain.choices.batch_invariant
+
+
 def finishing(domain: Domain, results: Index, parts: int, side_by_side: bool) -> list[Cut]:
     """The second kernel's tile. It is short, so its time is that of the loads that follow one another."""
     many = 32 * domain.target.processors
@@ -56,16 +60,21 @@ def finishing(domain: Domain, results: Index, parts: int, side_by_side: bool) ->
 
 
 def stream(
-    domain: Domain, before: Sequence[Cut], parts: int, after: Sequence[Cut], groups: Groups | None = None
+    domain: Domain,
+    before: Sequence[Cut],
+    parts: int,
+    after: Sequence[Cut],
+    groups: Groups | None = None,
+    aligned: int = 1,
 ) -> None:
     """The tile is `before`, a loop that all stages walk together, the parts, and `after`.
 
     A few parts are a cluster. More leave their totals to a second kernel.
     """
-    caches, walk = Caches(domain), Cut("inner", "serial")
+    caches, walk = Caches(domain), Cut("inner", "serial", aligned=aligned)
     if len(domain.walkers) > 1:
         caches.keep(caches.streams() + [node for node in caches.shared(least_cost=8) if node in caches.whole])
-    near = parts <= MOST_BLOCKS_IN_CLUSTER and domain.target.has_clusters and not domain.choices.batch_invariant
+    near = is_a_cluster(domain, parts)
     spread = Cut("inner", "cluster" if near and not domain.folded else "block.y", parts)
     tile = [*before, walk, spread, *after]
     if (near or parts == 1) and not domain.folded:

@@ -36,7 +36,10 @@ def schedule(domain: Domain) -> str:
     across = min(others, key=lambda dim: _changes(flats, [dim]), default=None)
     saved = _changes(flats, run) - _changes(flats, [across]) if across else 0
     if across and (saved > 0 or (saved == 0 and width < 4)):
-        most = min(sizes.in_flight(domain, width, least=4 if saved else 1), max(8, 16 // len(streams or [0])))
+        most = min(
+            sizes.in_flight(domain, width, least=4 if saved and _has_heavy_weights(flats, run) else 1),
+            max(8, 16 // len(streams or [0])),
+        )
         _down_the_rows(domain, across, evenly(domain.about(across.extent, most**2), most), threads, width)
     elif alike and width < 4 and len(run) < len(dims) and domain.guards.value(size(run)) >= 24 * width:
         _along_the_rows(domain, run, unroll, threads, width)
@@ -50,6 +53,12 @@ def _changes(flats: Sequence[Flat], dims: Sequence[Dim]) -> int:
     """How many small operands and conditions differ along the dimensions."""
     indices = [flat.address for flat in flats if not flat.streams] + [x for flat in flats for x in flat.when]
     return sum(any(dim.name in ix.names(x) for dim in dims) for x in indices)
+
+
+def _has_heavy_weights(flats: Sequence[Flat], run: Sequence[Dim]) -> bool:
+    """Whether the weights that an element loads are more bytes than it streams."""
+    along = {flat.buffer: flat.streams for flat in flats if run[-1].name in ix.names(flat.address)}
+    return sum(buffer.dtype.itemsize * (-1 if streams else 1) for buffer, streams in along.items()) > 0
 
 
 def _down_the_rows(domain: Domain, rows: Dim, unroll: int, threads: int, width: int) -> None:
@@ -122,7 +131,7 @@ def _through_shared_memory(domain: Domain, caches: Caches, transpose: Transpose)
     wide = power_of_two(domain.about(size(written), area // tall))
     tall = power_of_two(domain.about(size(read), area // wide))
     load_width, store_width = min(load_width, tall), min(store_width, wide)
-    threads = sizes.block_threads(domain, 128 if sizes.element_bytes(domain) < 4 and not is_narrow else 256)
+    threads = sizes.block_threads(domain, 256)
     blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
     down, across = Cut("read", "serial", tall), Cut("written", "serial", wide)
     loaders = caches.keep(transpose.nodes(domain, caches), "shared")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from fusewright.autoschedule.caches import Caches
 from fusewright.autoschedule.domain import SMALL, Domain
@@ -31,6 +32,8 @@ _BLOCK_REGISTERS = 32 * 1024
 _ROOMY_REGISTERS = 48
 #: Rows of up to this many bytes are too short for a warp to take one at a time.
 _SHORT_BYTES = 160
+#: An aligned row's steps start where a line of the cache does.
+_LINE_VECTORS = 8
 
 
 def schedule(domain: Domain) -> str:
@@ -134,7 +137,9 @@ def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     """A block or a cluster keeps the row, and walks it once for each stage."""
     guards, width, kept = domain.guards, sizes.vector_width(domain, ragged=True), caches.narrowest()
     count, block, groups = guards.value(length), Cut("outer", "block.x"), with_run(domain, "inner")
-    blocks, threads = sizes.on_chip(domain, kept, count, domain.extent(domain.leader, "outer"))
+    wide = sizes.aligned_width(domain, width)
+    width, line = wide or width, _LINE_VECTORS * wide or 1
+    blocks, threads = sizes.on_chip(domain, kept, count, domain.extent(domain.leader, "outer"), width)
     guards.at_most(length, count * 3 // 4)  # a much shorter row deserves less memory
     caches.keep(kept, "shared")
     unroll = sizes.on_chip_unroll(domain, width)
@@ -142,7 +147,8 @@ def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     if width < 4 and pieces > 1 and (grid := _over_pieces(pieces, ceil_div(run, width), blocks, threads, unroll)):
         tile_stages(domain, [block, *grid, Cut("run", "vector", width)], groups=groups)
     else:
-        tile_stages(domain, [block, *_row(ceil_div(count, blocks * threads * width), unroll, threads, width, blocks)])
+        walk, *row = _row(ceil_div(count + line - 1, blocks * threads * width), unroll, threads, width, blocks)
+        tile_stages(domain, [block, replace(walk, aligned=line), *row])
 
 
 def _over_pieces(pieces: int, run: int, blocks: int, threads: int, unroll: int) -> list[Cut]:
@@ -176,12 +182,18 @@ def _over_pieces(pieces: int, run: int, blocks: int, threads: int, unroll: int) 
 
 def _streamed(domain: Domain, length: Index) -> None:
     """Nothing needs the row twice."""
-    width, threads = sizes.vector_width(domain, ragged=True), sizes.block_threads(domain, 256)
-    unroll, rows = sizes.in_flight(domain, width, eager=True), domain.extent(domain.leader, "outer")
-    if with_run(domain, "inner")(domain.leader)["inner"]:  # each load takes a division, and registers for it
-        unroll = min(unroll, 8)
-    count = parts.count_parts(domain, domain.guards.resolve(length), rows, threads, threads, unroll * width)
-    parts.stream(domain, [Cut("outer", "block.x")], count, _row(unroll, unroll, threads, width)[1:])
+    usual, threads = sizes.vector_width(domain, ragged=True), sizes.block_threads(domain, 256)
+    for width in filter(None, (sizes.aligned_width(domain, usual), usual)):
+        unroll, rows = sizes.in_flight(domain, width, eager=True), domain.extent(domain.leader, "outer")
+        if with_run(domain, "inner")(domain.leader)["inner"]:  # each load takes a division, and registers for it
+            unroll = min(unroll, 8)
+        line = 1 if width == usual else _LINE_VECTORS * width
+        count = parts.count_parts(
+            domain, domain.guards.resolve(length) + line - 1, rows, threads, threads, unroll * width
+        )
+        if count == 1 or parts.is_a_cluster(domain, count):  # an aligned sum cannot be left to a second kernel
+            break
+    parts.stream(domain, [Cut("outer", "block.x")], count, _row(unroll, unroll, threads, width)[1:], aligned=line)
 
 
 def _nested(domain: Domain, caches: Caches, length: Index) -> None:
@@ -195,11 +207,12 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
         caches.keep(caches.streams() + caches.shared(least_cost=1) if domain.rereads else [])
     else:
         kept = caches.narrowest() if domain.rereads else []
-        blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"))
+        blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"), width)
         unroll = sizes.on_chip_unroll(domain, width)
         caches.keep(kept, "shared")
     guards.at_most(total, guards.value(total) // 2)
-    apart, across = (blocks if pieces >= blocks else 1), min(warp, power_of_two(vectors))
+    is_even = ceil_div(pieces, blocks) * blocks < 1.15 * pieces or (pieces > blocks and vectors < 8 * warp * blocks)
+    apart, across = blocks if is_even else 1, min(warp, power_of_two(vectors))
     repeats = ceil_div(pieces, apart * max(1, threads // across))
     down = ceil_div(pieces, apart * repeats)
     if repeats * width > 2 * sizes.MOST_ELEMENTS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from fusewright.autoschedule.dims import Dim, size
+from fusewright.autoschedule.dims import Dim, number, size
 from fusewright.autoschedule.domain import Domain, Flat
 from fusewright.autoschedule.limits import BLOCK_BYTES, cluster_for
 from fusewright.autoschedule.tiling import ceil_div
@@ -55,6 +55,23 @@ def vector_width(domain: Domain, ragged: bool = False) -> int:
     return width_along(domain, runs, ragged)
 
 
+def aligned_width(domain: Domain, width: int) -> int:
+    """The lanes that `align` would allow, where rows start anywhere but all arrays are alike and row-major; else 0."""
+    dims, flats = domain.dims(domain.leader), [flat for stage in domain.walkers for flat in domain.flat[stage]]
+    rows = [dim for dim in dims if dim.level == "outer"]
+    widest = max((flat.buffer.dtype.itemsize for flat in flats if flat.streams), default=VECTOR_BYTES)
+    if not domain.caching or width * widest >= VECTOR_BYTES or not rows or dims[: len(rows)] != rows:
+        return 0
+    if any([dim for axis in s.axes for dim in domain.digits[s].get(axis, ())] != dims for s in domain.walkers):
+        return 0
+    place, resolve = domain.guards.resolve(number(dims)), domain.guards.resolve
+    for flat in flats:
+        is_alike = resolve(flat.address) == place and flat.buffer.alignment == VECTOR_BYTES and not flat.when
+        if not is_alike and any(dim.name in ix.names(flat.address) for dim in dims[len(rows) :]):
+            return 0
+    return VECTOR_BYTES // widest
+
+
 def streamed_bytes(domain: Domain) -> tuple[list[int], list[int]]:
     """The size of an element of each array that is streamed in, and of each that is streamed out."""
     written = set(domain.schedule.fusion.writes.values())
@@ -103,10 +120,10 @@ def block_threads(domain: Domain, usual: int) -> int:
     return max(domain.target.warp, min(domain.target.max_threads, int(usual * domain.choices.threads)))
 
 
-def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index) -> tuple[int, int]:
+def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
     """The blocks and the threads of a cluster whose shared memory holds a tile of so many elements."""
     target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
-    blocks = cluster_for(total, domain.about(tiles, 2 * target.processors), target, domain.choices.blocks)
+    blocks = cluster_for(total, domain.about(tiles, 2 * target.processors), target, width < 4, domain.choices.blocks)
     if blocks is None:
         raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
     each = total / blocks

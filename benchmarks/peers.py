@@ -1,0 +1,87 @@
+"""Hand-tuned rivals. Each builder takes a workload's inputs and returns a function of them."""
+
+import functools
+
+import torch
+
+
+def _cudnn_graph():
+    import cudnn
+
+    handle = _handle()
+    fp32 = cudnn.data_type.FLOAT
+    return cudnn, cudnn.pygraph(intermediate_data_type=fp32, compute_data_type=fp32, handle=handle)
+
+
+@functools.cache
+def _handle():
+    import cudnn
+
+    return cudnn.create_handle()
+
+
+def _built(cudnn, graph, inputs, outputs, constants=None):
+    """Builds with the first heuristic choice. `outputs` maps a graph tensor to a tensor like it."""
+    for tensor, like in outputs.items():
+        tensor.set_output(True).set_data_type(like.dtype).set_dim(like.shape).set_stride(like.stride())
+    graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    workspace = torch.empty(graph.get_workspace_size(), device="cuda", dtype=torch.uint8)
+
+    def run(*args):
+        results = {t: torch.empty_like(like) for t, like in outputs.items()}
+        cudnn.set_stream(handle=_handle(), stream=torch.cuda.current_stream().cuda_stream)
+        graph.execute(
+            {**dict(zip(inputs, args, strict=True)), **results, **(constants or {})}, workspace, handle=_handle()
+        )
+        return tuple(results.values())
+
+    return run
+
+
+def _rows(t):
+    return t.view(-1, t.shape[-1], 1, 1)
+
+
+def cudnn_mul_layernorm(x, mask, w, b):
+    """Fused where cuDNN accepts it, else a separate multiply before its layernorm."""
+
+    def build(fused):
+        cudnn, g = _cudnn_graph()
+        X, W, B = (g.tensor_like(_rows(t)) for t in (x, w, b))
+        M = g.tensor_like(_rows(mask)) if fused else None
+        eps = torch.full((1, 1, 1, 1), 1e-3)
+        E = g.tensor_like(eps)
+        Y, _, _ = g.layernorm(cudnn.norm_forward_phase.INFERENCE, g.mul(X, M) if fused else X, W, B, E)
+        return _built(cudnn, g, [X, M, W, B] if fused else [X, W, B], {Y: _rows(x)}, {E: eps})
+
+    try:
+        return build(fused=True)
+    except Exception as refusal:
+        print(f"  (cuDNN refuses the fused graph: {str(refusal)[:120]!r})")
+        norm = build(fused=False)
+        return lambda x, mask, w, b: norm(x * mask, w, b)
+
+
+def cudnn_layernorm_bwd(dy, x, mean, rstd, w, b):
+    cudnn, g = _cudnn_graph()
+    inputs = DY, X, MEAN, RSTD, W = [g.tensor_like(_rows(t)) for t in (dy, x, mean, rstd, w)]
+    DX, DW, DB = g.layernorm_backward(grad=DY, input=X, scale=W, mean=MEAN, inv_variance=RSTD)
+    return _built(cudnn, g, inputs, {DX: _rows(x), DW: _rows(w), DB: _rows(w)})
+
+
+def liger_add_rmsnorm(*_):
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction as Op
+
+    return lambda x, residual, w: Op.apply(x, residual, w, 1e-6)
+
+
+def liger_layernorm_bwd(*_):
+    from liger_kernel.ops.layer_norm import layer_norm_backward
+
+    return lambda dy, x, mean, rstd, w, b: layer_norm_backward(dy, x, w, b, mean.view(-1), rstd.view(-1))
+
+
+def liger_softmax(*_):
+    from liger_kernel.ops.softmax import LigerSoftmaxFunction
+
+    return LigerSoftmaxFunction.apply

@@ -1,0 +1,164 @@
+"""Measures the kernels on this machine's GPU, or else its CPU, and rewrites their tables and chart in docs/."""
+
+import argparse
+import collections
+import html
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean, median
+
+HERE = Path(__file__).parent
+DOCS = HERE.parent / "docs"
+OURS = "fusewright"
+NAMES = {"inductor": "Inductor", "inductor-tuned": "max-autotune", "cudnn": "cuDNN", "liger": "Liger"}
+#: A contender that takes this much longer than another is behind it.
+BEHIND = 1.03
+
+
+def table(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (head, ["---", *["--:"] * (len(head) - 1)], *rows))
+
+
+def us(row: dict, label: str) -> float:
+    return row["results"][label]["us"]
+
+
+def best_peer(row: dict) -> str:
+    return min(row["results"].keys() - {OURS}, key=lambda label: us(row, label))
+
+
+def first_calls(rows: list[dict]) -> str:
+    ours, theirs = (median(row["results"][label]["first_call_s"] for row in rows) for label in (OURS, "inductor"))
+    return f"The median first call takes {ours:.2f} s, and Inductor's {theirs:.2f} s."
+
+
+def gpu_section(run: dict) -> str:
+    rows, labels = run["workloads"], ["eager", "inductor", "inductor-tuned"]
+    lines = []
+    for row in rows:
+        by_hand = ", ".join(f"{NAMES[x]} {us(row, x):.1f}" for x in ("cudnn", "liger") if x in row["results"])
+        share = f"{row['floor_us'] / us(row, OURS):.0%}"
+        lines.append([row["name"], f"{us(row, OURS):.1f}", share, *(f"{us(row, x):.1f}" for x in labels), by_hand])
+    means = [f"{geometric_mean(row['floor_us'] / us(row, x) for row in rows):.1%}" for x in (OURS, *labels)]
+    lines.append(["geometric mean, of the ceiling", "", *means, ""])
+    head = ["workload", OURS, "of the ceiling", *(NAMES.get(x, x) for x in labels), "by hand"]
+    return f"{run['hardware']}, in microseconds. {first_calls(rows)}\n\n{table(head, lines)}"
+
+
+def cpu_section(run: dict) -> str:
+    rows, labels = run["workloads"], [OURS, "eager", "inductor"]
+    gains = [us(row, best_peer(row)) / us(row, OURS) for row in rows]
+    lines = [
+        [r["name"], *(f"{us(r, x):.0f}" for x in labels), f"{gain:.2f}"] for r, gain in zip(rows, gains, strict=True)
+    ]
+    lines.append(["geometric mean", "", "", "", f"{geometric_mean(gains):.2f}"])
+    head = ["workload", *(NAMES.get(x, x) for x in labels), "times the better one's speed"]
+    return f"{run['hardware']}, in microseconds. {first_calls(rows)}\n\n{table(head, lines)}"
+
+
+def sweep_section(run: dict) -> str:
+    cases, kinds = run["cases"], collections.defaultdict(list)
+    if failed := [case["name"] for case in cases if "failure" in case or not case["repeats"]]:
+        sys.exit(f"these failed, or gave other bits the second time: {failed}")
+    for case in cases:
+        kinds[re.sub(r"_of_\d+|_block\d+|_add(?=_relu)", "", case["name"].rsplit(" ", 2)[0])].append(case)
+
+    def line(name: str, found: list[dict]) -> list[str]:
+        shares, gains = [case["share"] for case in found], [case["inductor"] / case[OURS] for case in found]
+        figures = (
+            f"{geometric_mean(shares):.1%}",
+            f"{min(shares):.0%}",
+            f"{geometric_mean(gains):.2f}",
+            f"{min(gains):.2f}",
+        )
+        return [name, str(len(found)), *figures, f"{max(case['error_ratio'] for case in found):.2f}"]
+
+    head = [
+        "pattern",
+        "cases",
+        "of the ceiling",
+        "least",
+        "times Inductor's speed",
+        "least",
+        "error over eager's, most",
+    ]
+    behind = [case["name"] for case in cases if case[OURS] > BEHIND * case["inductor"]]
+    lines = [*(line(name, kinds[name]) for name in sorted(kinds)), line("all", cases)]
+    verdict = f"More than 3% behind Inductor: {'; '.join(behind) or 'none'}."
+    return f"{run['hardware']}. Shares and speeds are geometric means.\n\n{table(head, lines)}\n\n{verdict}"
+
+
+def chart(run: dict) -> str:
+    """A group of bars for each workload, as shares of the ceiling."""
+    series = {OURS: "#0b6e4f", "the best peer": "#e0a030", "Inductor": "#9aa3ad"}
+    left, scale, top, bar, pitch = 250, 460, 62, 7, 28
+    bottom = top + pitch * len(run["workloads"])
+    parts = [
+        f'<text x="12" y="22" font-size="14">Share of the streaming ceiling: {html.escape(run["hardware"])}</text>'
+    ]
+    for place, (name, colour) in enumerate(series.items()):
+        x = left + 130 * place
+        parts.append(
+            f'<rect x="{x}" y="36" width="12" height="12" fill="{colour}"/><text x="{x + 17}" y="46">{name}</text>'
+        )
+    for share in range(0, 101, 25):
+        x = left + scale * share / 100
+        parts.append(f'<path d="M{x} {top - 4}V{bottom}" stroke="#ddd"/>')
+        parts.append(f'<text x="{x}" y="{bottom + 16}" text-anchor="middle">{share}%</text>')
+    for number, row in enumerate(run["workloads"]):
+        y = top + pitch * number
+        parts.append(f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{html.escape(row["name"])}</text>')
+        for place, (label, colour) in enumerate(zip((OURS, best_peer(row), "inductor"), series.values(), strict=True)):
+            width = scale * row["floor_us"] / us(row, label)
+            parts.append(f'<rect x="{left}" y="{y + bar * place}" width="{width:.1f}" height="{bar}" fill="{colour}"/>')
+    size = f'width="{left + scale + 40}" height="{bottom + 26}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#222">'
+    return "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
+
+
+SECTIONS = {"gpu": gpu_section, "sweep": sweep_section, "cpu": cpu_section}
+
+
+def measure(folder: Path) -> None:
+    """Each run starts with empty caches."""
+    import torch
+
+    runs = (
+        {"gpu": ["kernels.py", "--tuned"], "sweep": ["sweep.py"]}
+        if torch.cuda.is_available()
+        else {"cpu": ["kernels.py"]}
+    )
+    for name, (script, *options) in runs.items():
+        caches = {f"{tool}_CACHE_DIR": str(folder / name / tool) for tool in ("FUSEWRIGHT", "TORCHINDUCTOR", "TRITON")}
+        command = [sys.executable, str(HERE / script), *options, "--json", str(folder / f"{name}.json")]
+        subprocess.run(command, check=True, env=os.environ | caches)
+
+
+def rewrite(folder: Path) -> None:
+    runs = {name: json.loads(path.read_text()) for name in SECTIONS if (path := folder / f"{name}.json").exists()}
+    page = (DOCS / "performance.md").read_text()
+    for name, run in runs.items():
+        before, start, rest = page.partition(f"<!-- {name} -->\n")
+        page = f"{before}{start}{SECTIONS[name](run)}\n{rest[rest.index('<!-- end -->') :]}"
+    (DOCS / "performance.md").write_text(page)
+    if "gpu" in runs:
+        (DOCS / "speed.svg").write_text(chart(runs["gpu"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--from", dest="saved", type=Path, help="a folder with gpu.json, sweep.json or cpu.json to use")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.saved:
+            measure(Path(folder))
+        rewrite(options.saved or Path(folder))
+
+
+if __name__ == "__main__":
+    main()
