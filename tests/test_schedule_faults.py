@@ -203,3 +203,12 @@ def test_a_vector_of_welford_totals_goes_through_shared_memory(device, dtype):
     x = normal(50, 8, dtype=dtype)
     for got, oracle in zip(call(device, s.compile(device), x), (np.var, np.mean), strict=True):
         assert_close(got, np.float64(oracle(x.astype(np.longdouble), axis=0)), ulps=16, floor=1)
+
+
+@pytest.mark.parametrize("length", [47, 48])
+@pytest.mark.parametrize("binding", ["serial", "unroll", "vector"])
+def test_a_ragged_last_step_does_not_end_the_loops_around_it(device, length, binding):
+    s = fw.Schedule(fusion_of(lambda x: x * 3, (length,), dtype=np.int32))
+    s["out0"].split(0, 16).split(1, 5).parallelize(2, binding)
+    x = integers(length, dtype=np.int32, high=1000)
+    assert_same(call(device, s.compile(device), x), x * 3)

@@ -72,7 +72,9 @@ def _peel_loop(statement: Statement) -> Sequence[Statement]:
     fast = replace(statement, body=_without(statement.body, masks), until=full)
     last = statement.extent - 1
     if isinstance(last, int) and not ix.conditions(ix.substitute(mask, {statement.name: last - 1}) for mask in full):
-        return [replace(fast, extent=last, until=()), If((), substituted(statement.body, {statement.name: last}))]
+        # The last step stays a loop, or the loops around it would take its masks for those of every step.
+        end = replace(statement, extent=1, body=substituted(statement.body, {statement.name: last}))
+        return [replace(fast, extent=last, until=()), end]
     if any(isinstance(inner, For) and inner.shared for inner in statements((statement,))):
         return [fast, replace(statement, resumes=True)]  # one stage's mask does not end the others' work
     return [fast] if some == full else [fast, replace(statement, until=some, resumes=True)]
