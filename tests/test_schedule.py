@@ -405,3 +405,26 @@ def test_compute_with_refuses_what_cannot_share_a_loop():
     s["sum"].compute_with("out0", 0)
     with pytest.raises(fw.ScheduleError, match="finished only after that loop"):
         s.compile("cpu")
+
+
+def test_aligned_rows_are_whole_at_any_length(device):
+    s = fw.Schedule(fusion_of(lambda x: (x * 3, fw.sum(x, axis=1, dtype=fw.int32)), MATRIX, dtype=np.int32))
+    for stage in (s["out0"], s["sum"]):
+        stage.align(1, 4).split(1, 4).split(1, 32)
+        stage.parallelize(0, "block.x").parallelize(2, "thread.x").parallelize(3, "vector")
+    run = s.compile(device)
+    for length in (2, 127, 128, 1001):
+        x = integers(7, length, dtype=np.int32, high=1000)
+        tripled, total = call(device, run, x)
+        assert_same(tripled, x * 3)
+        assert_same(total, x.sum(1, dtype=np.int32))
+
+
+@pytest.mark.parametrize("step", [lambda out: out.split(1, 2, inner=False), lambda out: out.merge(0)])
+def test_an_aligned_loop_is_bounded_before_others_divide_by_it(device, step):
+    s = fw.Schedule(fusion_of(lambda x: x * 3, MATRIX, dtype=np.int32))
+    with pytest.raises(fw.ScheduleError, match="Bound it first"):
+        step(s["out0"].align(1, 4))
+    step(s["out0"].bound(1, 40))
+    x = integers(5, 33, dtype=np.int32, high=1000)
+    assert_same(call(device, s.compile(device), x), x * 3)

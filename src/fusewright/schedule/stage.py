@@ -137,11 +137,18 @@ class Stage:
         if not 1 <= size <= _LARGEST_FACTOR:
             raise ScheduleError(f"cannot {verb} loop {loop} of the {self} by {size}. Use 1 to {_LARGEST_FACTOR}.")
 
+    def _require_product(self, position: int, refusal: str) -> None:
+        """Indices divide by products alone, and `align` makes a sum of a run-time extent."""
+        if len(ix.terms(self.nest.loops[position].extent)) > 1:
+            raise ScheduleError(f"{refusal}: loop {position} is aligned, and has a run-time extent. Bound it first.")
+
     @_primitive
     def split(self, loop: int, factor: int, *, inner: bool = True) -> Stage:
         """for i in n  ->  for a in ceil(n / factor): for b in factor. Without `inner`, `factor` is a's extent."""
         position = self._own(loop)
         self._require_size("split", loop, factor)
+        if not inner:
+            self._require_product(position, f"cannot split loop {loop} of the {self} into {factor} parts")
         return self._change(position, lambda nest: nest.split(position, factor, inner), gained=1)
 
     @_primitive
@@ -177,7 +184,7 @@ class Stage:
         refusal = f"cannot merge loops {position} and {position + 1} of the {self}"
         if position + 1 == len(self.nest.loops):
             raise ScheduleError(f"{refusal}: {position} is the innermost. Name the outer loop of the two.")
-        self._own(position + 1)
+        self._require_product(self._own(position + 1), refusal)
         for guest in (self, *sharing.inside(self)):
             depth, both = sharing.common_depth(guest, self), guest.nest.loops[position : position + 2]
             if depth > position + 1 and {loop.kind for loop in both} == {"iteration", "reduction"}:
