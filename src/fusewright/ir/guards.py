@@ -165,7 +165,7 @@ class Guards:
             part = ix.polynomial([term])
             fixed = [atom for atom in ix.atoms(self.resolve(part)) if not atom.args and not atom.varies]
             fixed.reverse()  # later names tend to be inner axes, which change least between calls
-            for atom in sorted(fixed, key=lambda atom: atom.name in self.per_call):
+            for atom in sorted(fixed, key=lambda a: (a.name in self.per_call, self.typical[a.name] % factor > 0)):
                 missing = factor // math.gcd(factor, ix.content(self.resolve(part)))
                 if missing > 1 and atom.name not in self._equal:
                     self._factor_out(atom, missing)
