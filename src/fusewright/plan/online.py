@@ -112,9 +112,10 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
         (x,), axes = first.args, first.attr.axes
         order = range(len(x.shape)) if choices.batch_invariant else [a for a in layouts.order(x) if x.shape[a] != 1]
         length = ix.product(x.shape[axis] for axis in axes)
-        if guards.at_most(length, IN_REGISTERS["rows" if order[-1] in axes else "columns"]):
+        along_rows = order[-1] in axes and order[-1] == max(order)
+        if guards.at_most(length, IN_REGISTERS["rows" if along_rows else "columns"]):
             return True
-        if choices.batch_invariant or order[-1] not in axes or order[-1] != max(order) or total not in spread:
+        if choices.batch_invariant or not along_rows or total not in spread:
             return False
         is_narrow = guards.value(x.shape[order[-1]]) % 4 > 0
         size = min(node.dtype.itemsize for node in (x, *x.args[: x.op == "cast"])) * guards.value(length)

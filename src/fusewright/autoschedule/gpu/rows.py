@@ -206,10 +206,10 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
         blocks, threads, unroll = 1, ceil_div(pieces * vectors, each), vectors
         caches.keep(caches.streams() + caches.shared(least_cost=1) if domain.rereads else [])
     else:
-        kept = caches.narrowest() if domain.rereads else []
+        kept = caches.narrowest() if domain.rereads else caches.streams()  # as if, for a stage that may yet join
         blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"), width)
         unroll = sizes.on_chip_unroll(domain, width)
-        caches.keep(kept, "shared")
+        caches.keep(kept if domain.rereads else [], "shared")
     guards.at_most(total, guards.value(total) // 2)
     is_even = ceil_div(pieces, blocks) * blocks < 1.15 * pieces or (pieces > blocks and vectors < 8 * warp * blocks)
     apart, across = blocks if is_even else 1, min(warp, power_of_two(vectors))
@@ -237,6 +237,7 @@ def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
     each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.value(vectors), most))
     threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
     steps, down = ceil_div(guards.value(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
+    down *= 1 + (2 * threads == most)  # one block of two rows leaves half as many totals as two blocks do
     busy = domain.target.processors * max(1, int(most * domain.choices.blocks) // (threads * down))
     turns = ix.ceil_div(rows, down)
     count = max(1, domain.about(turns, 2 * busy) // 2)
