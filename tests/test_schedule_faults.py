@@ -212,3 +212,16 @@ def test_a_ragged_last_step_does_not_end_the_loops_around_it(device, length, bin
     s["out0"].split(0, 16).split(1, 5).parallelize(2, binding)
     x = integers(length, dtype=np.int32, high=1000)
     assert_same(call(device, s.compile(device), x), x * 3)
+
+
+def test_masked_lanes_find_what_was_kept(device):
+    def shifted(x, centre):
+        return x - centre
+
+    s = fw.Schedule(fusion_of(shifted, (8, 24), (8, 1)))
+    s["subtract"].cache()
+    s["out0"].split(1, 320).split(1, 2).parallelize(0, "block.x").parallelize(2, "cluster").propagate()
+    s["subtract"].parallelize(3, "thread.x")
+    s["out0"].align(3, 4).parallelize(3, "thread.x")
+    x, centre = normal(8, 24), normal(8, 1, seed=1)
+    assert_same(call(device, s.compile(device), x, centre), x - centre)

@@ -23,8 +23,9 @@ from fusewright.runtime import cache
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
 _FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 # Only a schedule's vector loops become SIMD loops. Left to itself, g++ 12.2 vectorises across several
-# integer accumulators and gets their sums wrong.
-_FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize")
+# integer accumulators and gets their sums wrong. Its ivopts pass addresses a masked load of a private array
+# from another array's pointer, and then the stores to it are dropped as dead.
+_FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts")
 #: Below this many elements, waking the other threads takes longer than the work.
 _THREADED_WORK = 1 << 15
 
