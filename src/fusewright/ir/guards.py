@@ -120,6 +120,8 @@ class Guards:
         a, b = self.resolve(a), self.resolve(b)
         if isinstance(a - b, int):
             return a == b
+        if _is_extent(a) and _is_extent(b):  # m * n == m * 80 says what n is
+            a, b = (x // ix.common_factor(a, b) for x in (a, b))
         if not self.decide(f"{a} == {b}", self.value(a) == self.value(b) or (needed and self.is_unknown(a - b))):
             return False
         if self.is_unknown(a - b):  # users see these names, so the earlier input's stays
