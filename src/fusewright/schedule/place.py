@@ -173,7 +173,9 @@ class Placer:
         readers = [other for other in self.frames if any(source is frame.stage for source, _, _ in other.body.accesses)]
         stored = all(other.stage.role == "store" and across.isdisjoint(other.parallel) for other in readers)
         stored = stored and self.buffers[frame.stage].space in ("local", "global")
-        return plan_all_reduce(totals, across, self.parallel, self.target.warp, stored)
+        return plan_all_reduce(
+            totals, across, self.parallel, self.target.warp, stored, frame.stage.node.attr.combine.cost
+        )
 
     def _stage(self, frame: Frame) -> Placed:
         stage, placed, buffer = frame.stage, self.bodies[frame.stage], self.buffers[frame.stage]

@@ -15,6 +15,9 @@ from fusewright.ir.target import Target
 from fusewright.schedule.nest import THREADS, Loop
 from fusewright.schedule.stage import Stage
 
+#: Instructions that each thread is spared.
+_WORTH_A_BARRIER = 48
+
 
 class Exchange(NamedTuple):
     """One round of an all-reduce through shared memory. `slots` is [elements, parts, groups] in each block."""
@@ -27,18 +30,32 @@ class Exchange(NamedTuple):
     users: tuple[Index, ...] = ()  # and these in the threads that need the result
 
 
+class Shares(NamedTuple):
+    """Where each thread has several totals, the exchanges of each are left to one of the `threads`."""
+
+    rank: Index
+    threads: int
+    results: Buffer  # [elements, 1, groups]
+    users: tuple[Index, ...]
+
+
 class AllReduce(NamedTuple):
     """Shuffles combine the threads of a warp whose numbers differ in `bits`, and each exchange what is left."""
 
     bits: tuple[range, ...] = ()
     exchanges: tuple[Exchange, ...] = ()
     lane: Index | None = None  # a thread's place in its warp, if whole warps take part
+    shares: Shares | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [exchange.slots for exchange in self.exchanges] + ([self.shares.results] if self.shares else [])
 
 
 def plan_all_reduce(
-    totals: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int, stored: bool
+    totals: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int, stored: bool, cost: int
 ) -> AllReduce:
-    """A result that is only `stored` is needed by just the first of the threads that share it."""
+    """A result that is only `stored` is needed by just the first of the threads that share it. `cost` is a join's."""
     extents = {binding: ix.evaluate(parallel.get(binding, 1), {}) for binding in (*THREADS, "cluster")}
     threads = {binding: ix.variable(name, extents[binding]) for binding, name in THREADS.items()}
     lanes: dict[str, int] = {}  # how many neighbours along each binding the shuffles combine
@@ -62,9 +79,9 @@ def plan_all_reduce(
         else:
             group, groups = group * count + position, groups * count
 
-    def slots(count: int, space: Space) -> Buffer:
+    def slots(count: int, space: Space, name: str = "") -> Buffer:
         shape = (totals.size, count, groups)
-        return Buffer(f"{totals.name}_{space}", totals.dtype, shape, dense_strides(shape), space=space)
+        return Buffer(f"{totals.name}_{name or space}", totals.dtype, shape, dense_strides(shape), space=space)
 
     exchanges, together = [], tuple(threads[binding] for binding in THREADS if binding in across)
     if parts > 1:
@@ -76,7 +93,15 @@ def plan_all_reduce(
     if "cluster" in across:
         users = (*together, ix.variable("cx", extents["cluster"])) if stored else ()
         exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together, users))
-    return AllReduce(tuple(bits), tuple(exchanges), lane if math.prod(lanes.values()) == warp else None)
+    plan = AllReduce(tuple(bits), tuple(exchanges), lane if math.prod(lanes.values()) == warp else None)
+    rank, count = 0 * lane, 1
+    for binding in (binding for binding in THREADS if binding in across):
+        rank, count = rank + threads[binding] * count, count * extents[binding]
+    size = ix.content(totals.size)
+    spared = (size - ix.content(ix.ceil_div(size, count))) * sum(exchange.parts for exchange in exchanges)
+    if plan.lane is not None or spared * cost < _WORTH_A_BARRIER:
+        return plan
+    return plan._replace(shares=Shares(rank, count, slots(1, "shared", "results"), exchanges[-1].users))
 
 
 @dataclass(frozen=True)

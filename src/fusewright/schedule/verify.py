@@ -86,7 +86,7 @@ def _check_launch(placer: Placer) -> None:
 def _check_memory(stages: Sequence[Placed], target: Target) -> None:
     owners: dict[Buffer, Stage] = {}
     for placed in in_order(stages):
-        slots = [exchange.slots for exchange in placed.reduces.exchanges] if placed.reduces else []
+        slots = placed.reduces.buffers if placed.reduces else []
         owners |= dict.fromkeys(filter(None, [placed.dest.attr.source, placed.running, *slots]), placed.stage)
     arrays = {read.attr.source for placed in in_order(stages) for read in (placed.dest, *placed.reads)}
     if (count := sum(buffer.space == "global" for buffer in arrays)) > _MOST_ARRAYS:
