@@ -55,9 +55,14 @@ def norm(axes):
     return function
 
 
-def group_norm(xp, x, w):
-    grouped = norm((2, 3))(xp, xp.reshape(x, (x.shape[0], 4, x.shape[1] // 4, x.shape[2])), 1)
-    return xp.silu(xp.reshape(grouped, x.shape) * w)
+def group_norm(groups):
+    """The result is row-major however x lies, as PyTorch's is on a GPU."""
+
+    def function(xp, x, w):
+        wide = xp.reshape(xp.astype(x, fw.float32), (x.shape[0], groups, x.shape[1] // groups, x.shape[2]))
+        return xp.astype(xp.silu(xp.reshape(norm((2, 3))(xp, wide, 1), x.shape) * w), x.dtype)
+
+    return function
 
 
 def norm_backward(xp, x, g, w, scale):
@@ -108,8 +113,11 @@ CASES = {
     "long_columns": Case(softmax(0), [(1100, 24)], ["resident columns"]),
     "batch_norm_nchw": Case(norm((0, 2)), [(24, 2, 361), (2, 1)], ["long rows"], bfloat16),
     "batch_norm_nhwc": Case(norm((0, 2)), [(50, 8, 400), (8, 1)], ["columns"] * 2 + ["pointwise"], axes=(0, 2, 1)),
-    "group_norm_nchw": Case(group_norm, [(2, 24, 49), (24, 1)], ["rows"]),
-    "group_norm_nhwc": Case(group_norm, [(2, 20, 1700), (20, 1)], ["columns"] * 2 + ["transposing"], axes=(0, 2, 1)),
+    "group_norm_nchw": Case(group_norm(4), [(2, 24, 49), (24, 1)], ["rows"]),
+    "group_norm_nhwc": Case(group_norm(8), [(2, 80, 520), (80, 1)], ["woven rows"], bfloat16, (0, 2, 1)),
+    "odd_group_norm_nhwc": Case(group_norm(3), [(2, 21, 1701), (21, 1)], ["woven rows"], axes=(0, 2, 1)),
+    "groups_stay_last": Case(norm((1, 3)), [(2, 900, 8, 6), (8, 6)], ["woven rows"], bfloat16),
+    "many_tiny_planes": Case(total((0, 2)), [(3000, 6, 5)], ["columns"] * 2),
     "norm_backward": Case(norm_backward, [(50, 264), (50, 264), (264,), (50, 1)], ["rows and columns"] * 2, bfloat16),
     "odd_norm_backward": Case(norm_backward, [(13, 8301), (13, 8301), (8301,), (13, 1)], ["rows and columns"] * 2),
     "block_scales": Case(block_scales, [(5, 672)], ["nested rows"]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,15 @@ class Flat(NamedTuple):
     streams: bool = False
 
 
+class Weave(NamedTuple):
+    """In memory's order: each of the `rows` has a short `piece` in every step `along` it."""
+
+    batch: list[Dim]
+    along: list[Dim]
+    rows: list[Dim]
+    piece: list[Dim]
+
+
 class Domain:
     """The pattern is "pointwise" with no reduction, "rows" if the fastest dimension is inner, and else "columns"."""
 
@@ -43,8 +53,10 @@ class Domain:
         self.leader = max(self.reductions or self.bodies, key=self._claim)
         self.digits: dict[Stage, dict[str, Digits]] = {}
         self._match()
+        self.flat = {stage: self._in_dims(stage) for stage in self.bodies}
+        self.weave = self._find_weave()
         #: Short runs that the reductions take last, so that until then they count as outer.
-        self.folded = self._fold()
+        self.folded = [] if self.weave else self._fold()
         along_rows = any(dim.level == "inner" for dim in self.dims(self.leader)[-1:])
         self.pattern = "pointwise" if not self.reductions else "rows" if along_rows else "columns"
         if choices.batch_invariant and self.reductions:  # a batch of one must not change it
@@ -53,7 +65,6 @@ class Domain:
         self.crosswise = [stage for stage in self.reductions if self._levels(stage, reduced=True) == {"outer"}]
         self.crosswise = [stage for stage in self.crosswise if self._levels(stage, reduced=False) == {"inner"}]
         self._find_middle()
-        self.flat = {stage: self._in_dims(stage) for stage in self.bodies}
         self._require_one_domain()
 
     def value(self, dims: Iterable[Dim]) -> int:
@@ -168,13 +179,39 @@ class Domain:
         for dim in (dim for digits in self._matcher.digits.values() for axis in digits.values() for dim in axis):
             dim.level = level if (dim.root or dim) in dims else dim.level
 
+    def _find_weave(self) -> Weave | None:
+        """For a GPU, where rows are needed twice, and either their pieces are short or a result lies along them."""
+        dims = self.dims(self.leader)
+        runs = [list(run) for _, run in itertools.groupby(dims, lambda dim: dim.level)]
+        runs = [[]] * (runs[:1] != [] and dims[0].level == "inner") + runs
+        if not self.target.is_gpu or not self.caching or self.keeps_order or len(runs) not in (3, 4):
+            return None
+        weave, walkers = Weave(*[*runs, []][:4]), [stage for stage in self.bodies if self.dims(stage, "inner")]
+        if any(self.dims(stage) != dims for stage in walkers) or self.waiting.isdisjoint(walkers):
+            return None
+        if any({*self.reduced(stage)} != {*weave.along, *weave.piece} for stage in self.reductions):
+            return None
+        written = {*self.schedule.fusion.writes.values()}
+        orders = {
+            (flat.buffer in written, self.fastest_in(stage, flat))
+            for stage in walkers
+            for flat in self.flat[stage]
+            if flat.streams
+        }
+        is_turned = (True, weave.along[-1]) in orders
+        if orders - {(True, weave.along[-1]), (True, dims[-1]), (False, dims[-1])} or self._is_small(self.leader):
+            return None
+        return weave if is_turned or (weave.piece and self._folds(weave.piece, weave.along)) else None
+
+    def _folds(self, run: Sequence[Dim], others: Sequence[Dim]) -> bool:
+        at_most = self.guards.at_most
+        return at_most(size(run), _SHORT_RUN - 1) and not at_most(size(others), _MANY_RUNS)
+
     def _fold(self) -> list[Dim]:
         dims = self.dims(self.leader)
         last = max((at for at, dim in enumerate(dims) if dim.level == "outer"), default=-1)
         run, others = dims[last + 1 :], [dim for dim in dims[: last + 1] if dim.level == "inner"]
-        if self.keeps_order or not run or not others or not self.guards.at_most(size(run), _SHORT_RUN - 1):
-            return []
-        if self.guards.at_most(size(others), _MANY_RUNS) or self.guards.at_most(size(dims), SMALL):
+        if self.keeps_order or not run or not others or not self._folds(run, others) or self._is_small(self.leader):
             return []
         self._set_level(run, "outer")
         return run
@@ -203,7 +240,7 @@ class Domain:
                 raise ScheduleError(f"the {stage} would be summed in the order of the {self.leader}.")
             if own != length and not (self.guards.at_most(own, length * 4) or self._is_small(stage)):
                 raise ScheduleError(f"too few threads would share the work of the {stage}.")
-            if main and main[0].streams and self.fastest(stage) and not self.keeps_order:
+            if main and main[0].streams and self.fastest(stage) and not self.keeps_order and not self.weave:
                 across = self.fastest_in(stage, main[0]) not in (None, self.fastest(stage)[-1])
                 if across and not self._is_small(stage):
                     raise ScheduleError(f"the {stage} and the {self.leader} lie differently in memory.")

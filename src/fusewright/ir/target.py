@@ -9,8 +9,8 @@ from typing import Literal
 MOST_THREADS, MOST_BLOCKS_IN_CLUSTER = 1024, 8
 #: So many threads on a processor keep its memory busy, and leave each of them 80 registers.
 BUSY_THREADS = 768
-#: A GPU's memory system moves no less at a time.
-SECTOR_BYTES = 32
+#: A GPU's memory system moves no less than a sector at a time, and is quickest with whole lines of its cache.
+SECTOR_BYTES, LINE_BYTES = 32, 128
 
 
 @dataclass(frozen=True)

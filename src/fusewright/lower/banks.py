@@ -49,7 +49,10 @@ def _gaps(buffer: Buffer, accesses: Collection[tuple[tuple[int, ...], int]]) -> 
     def turns(period: int, gap: int) -> float:
         return sum(_turns([(at + at // period * gap) * size for at in warp], n * size) / n for warp, n in accesses)
 
-    best = min((period // size for period in reversed(_PERIODS)), key=lambda period: turns(period, gap))
+    strides = {warp[1] - warp[0] for warp, _ in accesses}  # a gap after each thread's rows, however long those are
+    periods = {period // size for period in _PERIODS}
+    periods |= {stride for stride in strides if stride > min(periods) and stride % gap == 0}
+    best = min(sorted(periods, reverse=True), key=lambda period: turns(period, gap))
     return (best, gap) if 2 * turns(best, gap) < turns(1, 0) else None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusewright.autoschedule.domain import Domain
-from fusewright.autoschedule.gpu import columns, invariant, pointwise, rows
+from fusewright.autoschedule.gpu import columns, invariant, pointwise, rows, woven
 
 __all__ = ["schedule"]
 
@@ -14,4 +14,7 @@ def schedule(domain: Domain) -> str:
         return pointwise.schedule(domain)
     if domain.choices.batch_invariant:
         return invariant.schedule(domain)
+    if domain.weave:
+        woven.schedule(domain, domain.weave)
+        return "woven rows"
     return rows.schedule(domain) if domain.pattern == "rows" else columns.schedule(domain)

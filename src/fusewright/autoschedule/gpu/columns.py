@@ -12,10 +12,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
-from fusewright.ir.target import BUSY_THREADS, MOST_BLOCKS_IN_CLUSTER, SECTOR_BYTES
-
-#: A tile that is this wide reads whole lines of the cache.
-_LINE_BYTES = 128
+from fusewright.ir.target import BUSY_THREADS, LINE_BYTES, MOST_BLOCKS_IN_CLUSTER, SECTOR_BYTES
 
 
 def schedule(domain: Domain) -> str:
@@ -43,7 +40,7 @@ def _streamed(domain: Domain, length: Index, width: int) -> None:
     threads, unroll = sizes.block_threads(domain, 256), sizes.in_flight(domain, width, eager=True)
     busy = domain.target.processors * BUSY_THREADS
     columns, rows = domain.about(_columns(domain, width), 2 * busy), domain.about(length, threads * unroll)
-    narrowest = min(domain.target.warp, _LINE_BYTES // (width * sizes.element_bytes(domain)))
+    narrowest = min(domain.target.warp, LINE_BYTES // (width * sizes.element_bytes(domain)))
     down = min(power_of_two(2 * busy / columns), power_of_two(rows / unroll), threads // narrowest)
     if columns * down * MOST_BLOCKS_IN_CLUSTER < busy:  # it takes a second kernel, for which wide tiles are as good
         down = min(down, threads // domain.target.warp)
@@ -106,7 +103,7 @@ def _in_registers(domain: Domain, length: Index, width: int) -> None:
 def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
     """A block or a cluster keeps whole columns: as many as fill a line of the cache, or else a sector."""
     caches, rows, narrowest = Caches(domain), domain.guards.value(length), sizes.element_bytes(domain)
-    kept, tile_bytes = caches.narrowest(), _LINE_BYTES
+    kept, tile_bytes = caches.narrowest(), LINE_BYTES
     held = rows * (sum(node.dtype.itemsize for node in kept) or narrowest) / narrowest
     while tile_bytes > SECTOR_BYTES and tile_bytes * held > CLUSTER_BYTES:
         tile_bytes //= 2
