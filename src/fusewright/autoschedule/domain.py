@@ -180,38 +180,30 @@ class Domain:
             dim.level = level if (dim.root or dim) in dims else dim.level
 
     def _find_weave(self) -> Weave | None:
-        """For a GPU, where rows are needed twice, and either their pieces are short or a result lies along them."""
+        """On a GPU, where every operand lies as the leader does, and every result along its rows."""
         dims = self.dims(self.leader)
         runs = [list(run) for _, run in itertools.groupby(dims, lambda dim: dim.level)]
-        runs = [[]] * (runs[:1] != [] and dims[0].level == "inner") + runs
+        runs = [[], *runs] if dims and dims[0].level == "inner" else runs
         if not self.target.is_gpu or not self.caching or self.keeps_order or len(runs) not in (3, 4):
             return None
         weave, walkers = Weave(*[*runs, []][:4]), [stage for stage in self.bodies if self.dims(stage, "inner")]
-        if any(self.dims(stage) != dims for stage in walkers) or self.waiting.isdisjoint(walkers):
+        if any(self.dims(stage) != dims for stage in walkers):
             return None
         if any({*self.reduced(stage)} != {*weave.along, *weave.piece} for stage in self.reductions):
             return None
         written = {*self.schedule.fusion.writes.values()}
-        orders = {
-            (flat.buffer in written, self.fastest_in(stage, flat))
-            for stage in walkers
-            for flat in self.flat[stage]
-            if flat.streams
-        }
-        is_turned = (True, weave.along[-1]) in orders
-        if orders - {(True, weave.along[-1]), (True, dims[-1]), (False, dims[-1])} or self._is_small(self.leader):
-            return None
-        return weave if is_turned or (weave.piece and self._folds(weave.piece, weave.along)) else None
-
-    def _folds(self, run: Sequence[Dim], others: Sequence[Dim]) -> bool:
-        at_most = self.guards.at_most
-        return at_most(size(run), _SHORT_RUN - 1) and not at_most(size(others), _MANY_RUNS)
+        streams = ((stage, flat) for stage in walkers for flat in self.flat[stage] if flat.streams)
+        orders = {(flat.buffer in written, self.fastest_in(stage, flat)) for stage, flat in streams}
+        is_woven = orders == {(False, dims[-1]), (True, weave.along[-1])}
+        return weave if is_woven and not self._is_small(self.leader) else None
 
     def _fold(self) -> list[Dim]:
         dims = self.dims(self.leader)
         last = max((at for at, dim in enumerate(dims) if dim.level == "outer"), default=-1)
         run, others = dims[last + 1 :], [dim for dim in dims[: last + 1] if dim.level == "inner"]
-        if self.keeps_order or not run or not others or not self._folds(run, others) or self._is_small(self.leader):
+        if self.keeps_order or not run or not others or not self.guards.at_most(size(run), _SHORT_RUN - 1):
+            return []
+        if self.guards.at_most(size(others), _MANY_RUNS) or self._is_small(self.leader):
             return []
         self._set_level(run, "outer")
         return run

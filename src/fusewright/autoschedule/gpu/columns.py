@@ -21,10 +21,9 @@ def schedule(domain: Domain) -> str:
     if not domain.rereads or domain.folded:
         (_narrow if _is_narrow(domain, width) else _streamed)(domain, length, width)
         return "columns"
-    if domain.guards.at_most(length, IN_REGISTERS["columns"]):
-        _in_registers(domain, length, min(width, max(1, 4 // sizes.element_bytes(domain))))
-    else:
-        _in_shared_memory(domain, length, width)
+    # Narrow vectors give each thread few totals, and many elements of each.
+    resident = _in_registers if domain.guards.at_most(length, IN_REGISTERS["columns"]) else _in_shared_memory
+    resident(domain, length, min(width, max(1, 4 // sizes.element_bytes(domain))))
     return "resident columns"
 
 
@@ -82,7 +81,6 @@ def _narrow(domain: Domain, length: Index, width: int) -> None:
 
 
 def _in_registers(domain: Domain, length: Index, width: int) -> None:
-    """Narrow vectors give each thread few totals, and many elements of each."""
     caches, warp = Caches(domain), domain.target.warp
     kept = caches.streams() + caches.shared(least_cost=1)
     rows = domain.about(length, IN_REGISTERS["columns"])
@@ -101,19 +99,14 @@ def _in_registers(domain: Domain, length: Index, width: int) -> None:
 
 
 def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
-    """A block or a cluster keeps whole columns: as many as fill a line of the cache, or else a sector."""
-    caches, rows, narrowest = Caches(domain), domain.guards.value(length), sizes.element_bytes(domain)
-    kept, tile_bytes = caches.narrowest(), LINE_BYTES
-    held = rows * (sum(node.dtype.itemsize for node in kept) or narrowest) / narrowest
-    while tile_bytes > SECTOR_BYTES and tile_bytes * held > CLUSTER_BYTES:
-        tile_bytes //= 2
-    across = min(domain.target.warp, max(1, tile_bytes // (width * narrowest)))
-    across = power_of_two(domain.about(_columns(domain, width), across))
-    blocks, threads = sizes.on_chip(
-        domain, kept, rows * across * width, ix.ceil_div(_columns(domain, width), across), width
-    )
-    if tile_bytes == SECTOR_BYTES and tile_bytes * held > 1.5 * CLUSTER_BYTES:
+    """A block or a cluster keeps as many whole columns as fill a line of the cache. Fewer are slower than two reads."""
+    caches, rows = Caches(domain), domain.guards.value(length)
+    kept, line = caches.narrowest(), LINE_BYTES // (width * sizes.element_bytes(domain))
+    across = power_of_two(domain.about(_columns(domain, width), min(domain.target.warp, line)))
+    if rows * across * width * sum(node.dtype.itemsize for node in kept) > CLUSTER_BYTES:
         raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+    tiles = ix.ceil_div(_columns(domain, width), across)
+    blocks, threads = sizes.on_chip(domain, kept, rows * across * width, tiles, VECTOR_BYTES)
     domain.guards.at_most(length, rows * 3 // 4)  # a much shorter column deserves less memory
     caches.keep(kept, "shared")
     down = threads // across

@@ -1,13 +1,12 @@
-"""Rows that lie in short pieces between each other's, as a group norm's do with the channels last.
+"""Rows that are read in short pieces between each other's, and written whole, as a channels-last group norm's are.
 
-A block or a cluster keeps a few neighbouring rows in shared memory. It loads them as they lie, reduces each along its
-length, and stores in whichever of the two orders suits each result.
+A block or a cluster keeps a few neighbouring rows in shared memory. It loads them as they lie, and then walks each
+along its length. With narrow accesses on either side, that would be slower than two reads.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 
 from fusewright.autoschedule.caches import Caches
 from fusewright.autoschedule.dims import size
@@ -25,23 +24,22 @@ from fusewright.schedule.nest import THREADS
 _AT_ONCE = 16
 
 
-def _rows_in_a_tile(domain: Domain, weave: Weave, piece: int, row_bytes: int, width: int) -> int:
-    """Enough for their pieces to fill a line of the cache and whole vectors, if they fit."""
-    guards, piece_bytes = domain.guards, piece * sizes.element_bytes(domain)
-    most = CLUSTER_BYTES * domain.choices.work / row_bytes
-    wanted = max(LINE_BYTES / piece_bytes, BLOCK_BYTES / 4 / row_bytes)
-    if piece == 1:
-        counts = [1 << n for n in range(power_of_two(domain.about(size(weave.rows), 256)).bit_length())]
-    else:
-        rows = guards.fix(size(weave.rows))
-        counts = [n for n in range(1, min(rows, 256) + 1) if rows % n == 0]
-    counts = [n for n in counts if n * piece_bytes >= VECTOR_BYTES] or counts[-1:]
-    fitting = [n for n in counts if n <= most] or counts[:1]
-    return max(fitting, key=lambda n: (math.gcd(n * piece, width), min(n, wanted), -n))
+def _rows_in_a_tile(domain: Domain, weave: Weave, row_bytes: int, wide: int) -> int:
+    """Enough for their pieces to fill whole vectors and, if they fit, a line of the cache."""
+    guards = domain.guards
+    piece, rows = guards.fix(size(weave.piece)), guards.fix(size(weave.rows))
+    piece_bytes, most = piece * sizes.element_bytes(domain), min(rows, 256, CLUSTER_BYTES // row_bytes)
+    least = min(rows, ceil_div(2 * SECTOR_BYTES, piece_bytes))
+    counts = [n for n in range(least, most + 1) if n * piece % wide == 0 and rows % n == 0]
+    if not counts:
+        raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+    wanted = domain.choices.work * max(LINE_BYTES / piece_bytes, BLOCK_BYTES / 4 / row_bytes)
+    return next((n for n in counts if n >= wanted), counts[-1])
 
 
-def _lengthwise(count: int, piece: int, vectors: int, threads: int, x: int, width: int) -> list[Cut]:
-    """At least `x` threads run along a row. The next ones take neighbours in memory, and so other banks."""
+def _lengthwise(count: int, piece: int, vectors: int, threads: int, width: int) -> list[Cut]:
+    """Neighbouring threads store a line of a row. The next ones take its neighbour, and so other banks."""
+    x = min(LINE_BYTES // VECTOR_BYTES, power_of_two(vectors))
     y = evenly(piece, max(1, threads // x))
     z = evenly(count, max(1, threads // (x * y)))
     x = min(x * max(1, threads // (x * y * z)), power_of_two(vectors))
@@ -60,49 +58,39 @@ def _lengthwise(count: int, piece: int, vectors: int, threads: int, x: int, widt
     ]
 
 
-def _crosswise(loops: Loops, along: Cut, across: list[Hashable], pitch: int, lanes: list[Cut], most: int) -> list[Cut]:
-    """The same threads, but running through memory. Each keeps its place among the `pitch` elements across."""
-    places = math.prod(cut.extent or 1 for cut in lanes)
-    down = Cut("along", "serial", max(1, places // pitch))
-    steps, repeats = ceil_div(along.extent or 1, down.extent or 1), ceil_div(pitch, places)
-    unroll = evenly(steps, max(1, most // repeats))
-    walk = [Cut("along", "serial", ceil_div(steps, unroll)), Cut("along", "unroll", unroll)]
-    inside = [Cut("across", "unroll", repeats), *lanes]
-    loops.cut([along], [*walk, down]).cut([down, *across], inside)
-    return walk + inside
-
-
 def schedule(domain: Domain, weave: Weave) -> None:
-    guards, caches, warp = domain.guards, Caches(domain), domain.target.warp
+    guards, caches = domain.guards, Caches(domain)
     stores = {stage: domain.flat[stage][:1] for stage in domain.walkers if stage.role == "store"}
-    turned = [stage for stage, (flat,) in stores.items() if domain.fastest_in(stage, flat) is weave.along[-1]]
-    kept, piece = caches.streams() if turned else caches.narrowest(), guards.fix(size(weave.piece))
-    if not kept:
-        raise ScheduleError(f"the elements of the {domain.leader} cannot be kept on chip.")
-    sides = {stage: ([*weave.rows, *weave.piece], domain.flat[stage]) for stage in domain.walkers}
-    wide, length = sizes.width_along(domain, sides, ragged=False), guards.value(size(weave.along))
-    width = sizes.width_along(domain, {stage: (weave.along, stores[stage]) for stage in turned}, ragged=False)
-    count = _rows_in_a_tile(domain, weave, piece, length * piece * sum(x.dtype.itemsize for x in kept), wide)
+    across = {stage: ([*weave.rows, *weave.piece], domain.flat[stage]) for stage in domain.walkers}
+    wide = sizes.width_along(domain, across, ragged=False)
+    width = sizes.width_along(domain, {stage: (weave.along, flats) for stage, flats in stores.items()}, ragged=False)
+    kept, length = caches.streams(), guards.value(size(weave.along))
+    if min(wide, width) < 4 or not kept:
+        raise ScheduleError(f"the {domain.leader} and its readers lie differently in memory, without whole vectors.")
+    piece = guards.fix(size(weave.piece))
+    count = _rows_in_a_tile(domain, weave, length * piece * sum(node.dtype.itemsize for node in kept), wide)
     tiles, pitch = size(weave.batch) * ix.ceil_div(size(weave.rows), count), count * piece
-    blocks, threads = sizes.on_chip(domain, kept, length * pitch, tiles, VECTOR_BYTES)
+    blocks, threads = sizes.on_chip(domain, kept, length * pitch, tiles, width)
     guards.at_most(size(weave.along), length * 3 // 4)  # a much shorter row deserves less memory
-    threads = min(threads * 3 // 4, max(2 * warp, power_of_two(length * pitch / blocks / sizes.MOST_ELEMENTS)))
-    sector = max(width, SECTOR_BYTES // sizes.element_bytes(domain)) if turned and blocks > 1 else width
-    vectors, wide = ceil_div(length, blocks * sector) * sector // width, math.gcd(wide, pitch)
-    side_by_side = min(warp, LINE_BYTES // (width * sizes.element_bytes(domain))) if turned else warp // 4
-    tile = _lengthwise(count, piece, vectors, threads, min(side_by_side, power_of_two(vectors)), width)
-    lanes = [Cut("across", cut.binding, cut.extent) for cut in tile if cut.binding in THREADS]
-    lanes.append(Cut("across", "vector", wide))
+    threads = min(threads * 3 // 4, max(64, power_of_two(length * pitch / blocks / sizes.MOST_ELEMENTS)))
+    vectors = ceil_div(length, width) if blocks == 1 else 2 * ceil_div(length, 2 * blocks * width)  # whole sectors
+    tile = _lengthwise(count, piece, vectors, threads, width)
+
+    lanes = [Cut("tile", cut.binding, cut.extent) for cut in tile if cut.binding in THREADS]
+    lanes.append(Cut("tile", "vector", wide))
+    places = math.prod(cut.extent or 1 for cut in lanes)
+    down = max(1, places // pitch)  # whole steps along the rows, so that a thread keeps its place across them
+    steps, step = Cut("along", "unroll", ceil_div(vectors * width, down)), Cut("along", "serial", down)
+    inside = [Cut("tile", "unroll", ceil_div(pitch, places)), *lanes]
+
     block, far, near = Cut("tiles", "block.x"), Cut("rows", "serial"), Cut("rows", "serial", count)
     cluster, along = Cut("parts", "cluster", blocks), Cut("along", "serial", vectors * width)
-    for stage in domain.reductions if len(turned) < len(stores) else ():  # a vector's lanes may be of several rows
-        stage.cache("shared")
     loaders = caches.keep(kept, "shared")
     for stage in domain.digits:
         loops = Loops(domain, stage).cut(weave.rows, [far, near]).cut([*weave.batch, far], [block])
         loops.cut(weave.along, [cluster, along])
-        if stage in loaders or (stage in stores and stage not in turned):
-            most = sizes.MOST_ELEMENTS if stage in loaders else _AT_ONCE // wide
-            loops.bind([block, cluster, *_crosswise(loops, along, [near, *weave.piece], pitch, lanes, most)])
+        if stage in loaders:
+            loops.cut([along], [steps, step]).cut([step, near, *weave.piece], inside)
+            loops.bind([block, cluster, steps, *inside])
         else:
             loops.tile([block, cluster, *tile], {"rows": [near], "piece": weave.piece, "along": [along]})
