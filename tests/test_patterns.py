@@ -115,7 +115,7 @@ CASES = {
     "batch_norm_nhwc": Case(norm((0, 2)), [(50, 8, 400), (8, 1)], ["columns"] * 2 + ["pointwise"], axes=(0, 2, 1)),
     "group_norm_nchw": Case(group_norm(4), [(2, 24, 49), (24, 1)], ["rows"]),
     "group_norm_nhwc": Case(group_norm(8), [(2, 80, 520), (80, 1)], ["woven rows"], bfloat16, (0, 2, 1)),
-    "tiny_planes_nhwc": Case(group_norm(12), [(160, 12, 36), (12, 1)], ["woven rows"], axes=(0, 2, 1)),
+    "tiny_planes_nhwc": Case(group_norm(6), [(160, 12, 36), (12, 1)], ["woven rows"], axes=(0, 2, 1)),
     "odd_groups": Case(group_norm(4), [(2, 20, 1701), (20, 1)], ["columns"] * 2 + ["transposing"], axes=(0, 2, 1)),
     "norm_backward": Case(norm_backward, [(50, 264), (50, 264), (264,), (50, 1)], ["rows and columns"] * 2, bfloat16),
     "odd_norm_backward": Case(norm_backward, [(13, 8301), (13, 8301), (8301,), (13, 1)], ["rows and columns"] * 2),

@@ -13,12 +13,17 @@ BLOCK_BYTES = 64 * 1024
 CLUSTER_BYTES = BLOCK_BYTES * MOST_BLOCKS_IN_CLUSTER
 
 
-def cluster_for(total: int, tiles: int, target: Target, is_narrow: bool, spread: float = 1) -> int | None:
+def cluster_for(total: int, tiles: int, target: Target, access: int, spread: float = 1) -> int | None:
     """The blocks whose shared memory should hold each of some tiles of `total` bytes; None to read them twice.
 
     A block that has a processor to itself cannot hide its work behind another's loads. That costs more than a second
-    read if its accesses are narrow, or if the last turn of such blocks leaves most processors idle.
+    read if each `access` is narrow, or if the last turn of such blocks leaves most processors idle.
+    Less than a word takes so many instructions that only small blocks, in small clusters, are worth it.
     """
+    if access < 4:
+        if total > 2 * BLOCK_BYTES:
+            return None
+        spread *= 2
     to_fill = min(math.ceil(2 * target.processors / tiles), 4 * total // BLOCK_BYTES)
     wanted = max(math.ceil(total * spread / BLOCK_BYTES), to_fill)
     blocks = min(wanted, MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1)
@@ -26,5 +31,5 @@ def cluster_for(total: int, tiles: int, target: Target, is_narrow: bool, spread:
     if each <= 1.125 * BLOCK_BYTES:
         return blocks
     turns = tiles * blocks / (0.9 * target.processors * max(1, target.shared_bytes // each))
-    fits = each <= (0.45 if is_narrow else 0.8) * target.shared_bytes
+    fits = each <= (0.45 if access < 8 else 0.8) * target.shared_bytes
     return blocks if fits and (turns > 2 or turns > 0.75 * math.ceil(turns)) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from fusewright.autoschedule import Choices
 from fusewright.autoschedule.limits import IN_REGISTERS, cluster_for
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import Graph, Node, Primitive, Reduction, constant, filled, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
@@ -117,9 +119,10 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
             return True
         if choices.batch_invariant or not along_rows or total not in spread:
             return False
-        is_narrow = guards.value(x.shape[order[-1]]) % 4 > 0
-        size = min(node.dtype.itemsize for node in (x, *x.args[: x.op == "cast"])) * guards.value(length)
-        return bool(cluster_for(size, guards.value(ix.product(first.shape)), target, is_narrow, choices.blocks))
+        size, tiles = min(node.dtype.itemsize for node in (x, *x.args[: x.op == "cast"])), ix.product(first.shape)
+        # Odd rows can be aligned, unless they have weights, as those of a variance mostly do.
+        access = size * math.gcd(guards.value(x.shape[order[-1]]), 8) if pairs[first][1] else VECTOR_BYTES
+        return bool(cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks))
 
     pairs = {first: rest for first, rest in pairs.items() if not stays_on_chip(first, rest[0])}
     new: dict[Node, Node] = {}

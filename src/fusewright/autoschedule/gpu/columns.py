@@ -106,7 +106,7 @@ def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
     if rows * across * width * sum(node.dtype.itemsize for node in kept) > CLUSTER_BYTES:
         raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
     tiles = ix.ceil_div(_columns(domain, width), across)
-    blocks, threads = sizes.on_chip(domain, kept, rows * across * width, tiles, VECTOR_BYTES)
+    blocks, threads = sizes.on_chip(domain, kept, rows * across * width, tiles, width)
     domain.guards.at_most(length, rows * 3 // 4)  # a much shorter column deserves less memory
     caches.keep(kept, "shared")
     down = threads // across

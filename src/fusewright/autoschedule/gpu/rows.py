@@ -205,6 +205,8 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
         each = max(sizes.in_flight(domain, width), ceil_div(pieces * vectors, sizes.block_threads(domain, 256)))
         blocks, threads, unroll = 1, ceil_div(pieces * vectors, each), vectors
         caches.keep(caches.streams() + caches.shared(least_cost=1) if domain.rereads else [])
+    elif not domain.rereads and domain.dims(domain.leader)[0].level == "middle" and domain.dims(domain.leader, "outer"):
+        raise ScheduleError(f"the results of the {domain.leader} would be too far apart for one block to finish them.")
     else:
         kept = caches.narrowest() if domain.rereads else caches.streams()  # as if, for a stage that may yet join
         blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"), width)

@@ -123,7 +123,8 @@ def block_threads(domain: Domain, usual: int) -> int:
 def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
     """The blocks and the threads of a cluster whose shared memory holds a tile of so many elements."""
     target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
-    blocks = cluster_for(total, domain.about(tiles, 2 * target.processors), target, width < 4, domain.choices.blocks)
+    count, access = domain.about(tiles, 2 * target.processors), width * element_bytes(domain)
+    blocks = cluster_for(total, count, target, access, domain.choices.blocks)
     if blocks is None:
         raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
     each = total / blocks

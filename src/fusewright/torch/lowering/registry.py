@@ -114,6 +114,10 @@ def converted(x: Any, dtype: DType) -> Array:
     beyond = torch.tensor(2 * info.max, dtype=torch.float32, device="cpu").to(getattr(torch, dtype.name))
     halfway = info.max + info.eps * 2 ** (int(info.max).bit_length() - 2)
     overflows = abs(wide) > halfway if dtype is dt.float8_e4m3fn else abs(wide) >= halfway  # a tie goes to the even
+    if float(beyond) == info.max:
+        return result
+    if math.isnan(beyond):  # chosen before the cast, which a GPU then does for two lanes at once
+        return casts.convert(where(overflows, math.nan, wide), dtype)
     bits = casts.bitcast(result, dt.uint8)
     return casts.bitcast(where(overflows, bits & 0x80 | int(beyond.view(torch.uint8)), bits), dtype)
 
