@@ -95,7 +95,17 @@ INLINE u16 fw_to_bfloat16(float x) {
 #endif
 }
 
-INLINE float fw_round_float16(float x) { return fw_from_float16(fw_to_float16(x)); }
+INLINE float fw_round_float16(float x) {
+#ifdef __CUDA_ARCH__
+  return fw_from_float16(fw_to_float16(x));
+#else  // adding a power of two that is 13 places greater drops the digits
+  const u32 bits = fw_bitcast<u32>(x), power = bits & 0x7f800000u, least = 113u << 23, most = 143u << 23;
+  const u32 raised = power < least ? least : power;
+  const float anchor = fw_bitcast<float>((raised > most ? most : raised) + (13u << 23));
+  const float size = (__builtin_fabsf(x) + anchor - anchor) * 0x1p112f * 0x1p-112f;  // from 2^16 it overflows
+  return fw_bitcast<float>(fw_bitcast<u32>(size) | bits & 0x80000000u);
+#endif
+}
 
 INLINE float fw_from_float8_e5m2(u8 x) { return fw_from_float16((u16)(x << 8)); }
 

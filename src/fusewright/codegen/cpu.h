@@ -18,6 +18,96 @@ INLINE void fw_prefetch(const void* address) { __builtin_prefetch(address, 0, 2)
 
 INLINE i64 fw_fewer(i64 a, i64 b) { return a < b ? a : b; }
 
+template <int BYTES> struct fw_register {
+  typedef char bytes __attribute__((vector_size(BYTES), aligned(1), may_alias));
+};
+
+// The largest piece of so many bytes that one register takes.
+constexpr int fw_piece(int bytes) {
+#if __AVX512BW__ && __AVX512VL__
+  return bytes % 64 == 0 ? 64 : bytes % 32 == 0 ? 32 : bytes % 16 == 0 ? 16 : 0;
+#else
+  return 0;
+#endif
+}
+
+INLINE u64 fw_first(i64 bits) { return bits >= 64 ? ~0ull : bits <= 0 ? 0 : (1ull << bits) - 1; }
+
+// Lanes past the live ones take whatever follows in memory, or zero where that is another page.
+template <int N, class T> INLINE void fw_load(T* to, const T* from, i64 live) {
+  if (__builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096, true)) {
+    #pragma omp simd
+    for (int n = 0; n < N; ++n) to[n] = from[n];
+  } else {
+    __builtin_memset(to, 0, N * sizeof(T));
+    __builtin_memcpy(to, from, fw_fewer(live, N) * sizeof(T));
+  }
+}
+
+template <int N, class T> INLINE void fw_store(T* to, const T* from, i64 live) {
+  constexpr int size = sizeof(T), piece = fw_piece(N * size);
+  if constexpr (piece > 0) {
+    typedef typename fw_register<piece>::bytes bytes;
+    for (int n = 0; n < N * size / piece; ++n)
+      asm("vmovdqu8 %1, %0%{%2%}" : "+m"(((bytes*)to)[n]) : "v"(((const bytes*)from)[n]), "Yk"(fw_first(live * size - n * piece)));
+  } else {
+    __builtin_memcpy(to, from, fw_fewer(live, N) * size);
+  }
+}
+
+template <int N> INLINE void fw_widen(float* to, const u16* from) {
+#if __F16C__
+  constexpr int each = fw_piece(N * 4) == 64 ? 16 : 8;
+  typedef typename fw_register<each * 4>::bytes wide;
+  typedef typename fw_register<each * 2>::bytes narrow;
+  for (int n = 0; n < N / each; ++n) asm("vcvtph2ps %1, %0" : "=x"(((wide*)to)[n]) : "x"(((const narrow*)from)[n]));
+#else
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) to[n] = fw_from_float16(from[n]);
+#endif
+}
+
+template <int N> INLINE void fw_narrow(u16* to, const float* from) {
+#if __F16C__
+  constexpr int each = fw_piece(N * 4) == 64 ? 16 : 8;
+  typedef typename fw_register<each * 4>::bytes wide;
+  typedef typename fw_register<each * 2>::bytes narrow;
+  for (int n = 0; n < N / each; ++n) asm("vcvtps2ph $0, %1, %0" : "=x"(((narrow*)to)[n]) : "x"(((const wide*)from)[n]));
+#else
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) to[n] = fw_to_float16(from[n]);
+#endif
+}
+
+// Whether a kernel's arrays push its result out of the cache. A small result is never worth a trip to memory.
+INLINE bool fw_streams(const void* to, i64 arrays, i64 result) {
+#ifdef CACHE_BYTES
+  return 4 * arrays >= 3ll * CACHE_BYTES && 8 * result >= CACHE_BYTES && (u64)to % 64 == 0;
+#else
+  return false;
+#endif
+}
+
+template <int N, class T> INLINE void fw_stream(T* to, const T* from, bool streams) {
+#ifdef CACHE_BYTES
+  constexpr int piece = fw_piece(64) ? 64 : 32;
+  typedef typename fw_register<piece>::bytes bytes;
+  if (streams) {
+    for (int n = 0; n < N * sizeof(T) / piece; ++n) asm("vmovntdq %1, %0" : "=m"(((bytes*)to)[n]) : "x"(((const bytes*)from)[n]));
+    return;
+  }
+#endif
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) to[n] = from[n];
+}
+
+// Streamed stores are otherwise not ordered before the thread's end.
+INLINE void fw_publish() {
+#ifdef CACHE_BYTES
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
 INLINE u8 fw_check(u8 ok, int* failure, int code) {
   if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
   return ok;

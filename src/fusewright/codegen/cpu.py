@@ -8,7 +8,8 @@ from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.lower.loops import For, If, Statement, statements
+from fusewright.ir.graph import Node, toposort
+from fusewright.lower.loops import For, If, Prefetch, Statement, Transfer, scalars, statements
 from fusewright.schedule.nest import BLOCKS
 
 
@@ -25,6 +26,22 @@ class CpuPrinter(Printer):
         """What runs directly inside a vector loop."""
         lanes = (loop for loop in statements(self.program.body) if isinstance(loop, For) and loop.binding == "vector")
         return [statement for loop in lanes for statement in loop.body]
+
+    @functools.cached_property
+    def streamed(self) -> set[Buffer]:
+        transfers = (s for s in statements(self.program.body) if isinstance(s, Transfer))
+        return {transfer.dest.attr.source for transfer in transfers if transfer.how == "stream"}
+
+    @functools.cached_property
+    def array_bytes(self) -> ix.Index:
+        nodes = toposort(node for statement in statements(self.program.body) for node in scalars(statement))
+        arrays = {node.attr.source for node in nodes if node.op == "read" and node.attr.source.space == "global"}
+        return sum(buffer.size * buffer.dtype.itemsize for buffer in arrays)
+
+    def streams(self, dest: Node) -> str:
+        """The test of whether a store goes around the cache."""
+        result = dest.attr.source.size * dest.dtype.itemsize
+        return f"fw_streams(&{self.place(dest)}, {self.index(self.array_bytes)}, {self.index(result)})"
 
     def source(self, name: str) -> str:
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
@@ -47,8 +64,12 @@ class CpuPrinter(Printer):
                 f'extern "C" int {name}(const u64* slots, int threaded) {{',
                 *unpacked,
                 "  int failure = 0;",
-                f"  #pragma omp parallel for schedule(static) if (threaded && {blocks} > 1)",
-                f"  for (idx number = 0; number < {blocks}; ++number) block(number, &failure{passed});",
+                f"  #pragma omp parallel if (threaded && {blocks} > 1)",
+                "  {",
+                "    #pragma omp for schedule(static) nowait",
+                f"    for (idx number = 0; number < {blocks}; ++number) block(number, &failure{passed});",
+                *["    fw_publish();"] * bool(self.streamed),
+                "  }",
                 "  return failure;",
                 "}",
             ]
@@ -67,6 +88,19 @@ class CpuPrinter(Printer):
                     self.block(body)
             case _:
                 super().loop(loop, resumed)
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Transfer(dest, source, count, how, live):
+                self.compute([*dest.args, *source.args])
+                arguments = [f"&{self.place(dest)}", f"&{self.place(source)}"]
+                arguments += [self.streams(dest)] if how == "stream" else []
+                arguments += [] if live is None else [self.index(live)]
+                self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
+            case Prefetch(source) if source.attr.source in self.streamed:
+                self.emit(f"if (!{self.streams(source)}) fw_prefetch(&{self.place(source)});")
+            case _:
+                super().statement(statement)
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
         return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"

@@ -12,6 +12,7 @@ from fusewright.lower.loops import Program
 from fusewright.lower.prefetch import prefetch_next_step
 from fusewright.lower.roundings import fuse_roundings
 from fusewright.lower.stages import build_loops
+from fusewright.lower.staging import stage_lanes
 from fusewright.lower.tails import peel_tails
 from fusewright.lower.turns import turn_tiles
 from fusewright.lower.vectors import widen_accesses
@@ -20,7 +21,7 @@ from fusewright.schedule import Verified
 __all__ = ["Program", "lower"]
 
 # Barriers go before tails, which must not give threads different paths to one.
-# Tails go before vectors: only a vector loop that has lost its mask can use wide accesses.
+# Tails go before staging and vectors: only a vector loop that has lost its mask can use wide accesses.
 # Banks go last, since conflicts depend on each access's width.
 PASSES: tuple[Callable[[Program], Program], ...] = (
     fuse_roundings,
@@ -29,6 +30,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     prefetch_next_block,
     turn_tiles,
     peel_tails,
+    stage_lanes,
     widen_accesses,
     remove_branches,
     spread_over_banks,

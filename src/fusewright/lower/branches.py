@@ -9,15 +9,8 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.graph import Node, rewrite, toposort
 from fusewright.ir.index import Index
-from fusewright.lower.loops import Block, For, If, Program, Statement, Store
+from fusewright.lower.loops import Block, For, If, Program, Statement, Store, is_on_chip
 from fusewright.ops.pointwise import mapped
-
-
-def _is_on_chip(read: Node) -> bool:
-    """Whether every step has an element there, masked or not."""
-    buffer, (address, *remote), _ = read.attr
-    inside = ix.nonnegative(address) and ix.nonnegative(buffer.size - 1 - address)
-    return buffer.space != "global" and not remote and not read.args and inside
 
 
 def _masked(store: Store, masks: tuple[Index, ...]) -> Store | None:
@@ -27,12 +20,12 @@ def _masked(store: Store, masks: tuple[Index, ...]) -> Store | None:
         return None
 
     def guarded(node: Node) -> Node:
-        if node.op != "read" or _is_on_chip(node):
+        if node.op != "read" or is_on_chip(node):
             return node
         return Node("read", node.args, (), node.dtype, node.attr._replace(when=ix.conditions(node.attr.when + masks)))
 
     value, holds = rewrite([store.value], guarded)[store.value], Node("holds", (), (), dt.bool_, masks)
-    if not _is_on_chip(store.dest) or buffer.strides != dense_strides(buffer.shape):
+    if not is_on_chip(store.dest) or buffer.strides != dense_strides(buffer.shape):
         return Store(store.dest, value, holds)
     accumulates = store.dest in toposort([store.value])
     return Store(store.dest, mapped("where", holds, value, store.dest) if accumulates else value)

@@ -16,7 +16,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node, rewrite, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
-from fusewright.schedule.inline import Access, map_indices
+from fusewright.schedule.inline import Access, map_indices, own_indices
 
 Block: TypeAlias = "tuple[Statement, ...]"
 
@@ -62,6 +62,14 @@ class Move:
     dest: Node
     source: Node
     count: int
+
+
+@dataclass(frozen=True)
+class Transfer(Move):
+    """A CPU's move, by the helper that `how` names. With `live`, only so many of its first elements exist."""
+
+    how: str
+    live: Index | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +124,22 @@ def scalars(statement: Statement) -> tuple[Node, ...]:
     return ()
 
 
+def is_on_chip(read: Node) -> bool:
+    """Whether every step has an element there, masked or not."""
+    buffer, (address, *remote), _ = read.attr
+    inside = ix.nonnegative(address) and ix.nonnegative(buffer.size - 1 - address)
+    return buffer.space != "global" and not remote and not read.args and inside
+
+
+def varying(roots: Sequence[Node], name: str) -> set[Node]:
+    """The scalars on the way to the roots that depend on a loop's variable."""
+    found: set[Node] = set()
+    for node in toposort(roots):
+        if name in ix.names(*own_indices(node)) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 def exchanges(block: Block) -> bool:
     """Whether threads wait for each other in it."""
     every = list(statements(block))
@@ -142,8 +166,8 @@ def rewrite_scalars(block: Block, rule: Callable[[Node], Node]) -> Block:
         match statement:
             case Store(dest, value, predicate, atomic):
                 return [Store(new[dest], new[value], predicate and new[predicate], atomic)]
-            case Move(dest, source, count):
-                return [Move(new[dest], new[source], count)]
+            case Move(dest, source):
+                return [replace(statement, dest=new[dest], source=new[source])]
             case Prefetch(source):
                 return [Prefetch(new[source])]
         return [statement]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -168,10 +168,17 @@ class _Builder:
 
     def ends(self, placed: Placed, plan: AllReduce) -> tuple[Block, Block]:
         reduction, totals, running = placed.stage.node.attr, placed.dest.attr.source, placed.running
-        start = each_element(running or totals, lambda x, _: (Store(x, _converted(reduction.identity, x.dtype)),))
+
+        def fill(buffer: Buffer, value: Callable[[Index], Node]) -> Block:
+            """On a CPU, elements that were stored one by one would stall the vector that loads them."""
+            block = each_element(buffer, lambda x, at: (Store(x, _converted(value(at), x.dtype)),))
+            is_plain = self.target.is_gpu or buffer.size == 1
+            return block if is_plain else tuple(replace(s, binding="vector") for s in block if isinstance(s, For))
+
+        start = fill(running or totals, lambda _: reduction.identity)
         finish = all_reduce(reduction, totals, plan)
         if running:
-            finish = each_element(totals, lambda x, at: (Store(x, _converted(element(running, at), x.dtype)),)) + finish
+            finish = fill(totals, lambda at: element(running, at)) + finish
         return start, finish
 
     def stage(self, placed: Placed) -> tuple[Block, list[_Parts]]:

@@ -11,8 +11,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.graph import Node, rewrite, toposort
-from fusewright.lower.loops import For, Move, Program, Statement, Store, element, statements, transform
-from fusewright.schedule.inline import map_indices, own_indices
+from fusewright.lower.loops import For, Move, Program, Statement, Store, element, statements, transform, varying
+from fusewright.schedule.inline import map_indices
 
 _WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
 _COPIED_BYTES = 20 * 1024
@@ -53,10 +53,7 @@ def _is_copy(store: Store, written: Container[str]) -> bool:
 
 def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[str]) -> list[Statement]:
     nodes = toposort([store.value, *store.dest.args])
-    per_lane: set[Node] = set()
-    for node in nodes:
-        if loop.name in ix.names(*own_indices(node)) or not per_lane.isdisjoint(node.args):
-            per_lane.add(node)
+    per_lane = varying(nodes, loop.name)
     widths = {node: _width(node, loop, per_lane) for node in nodes if node.op == "read"}
     into_registers = store.dest.attr.source.space == "local" and ix.slope(store.dest.attr.at[0], loop.name) == 1
     if into_registers and widths.get(store.value, 1) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -24,10 +25,12 @@ _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
 _FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 # Only a schedule's vector loops become SIMD loops. Left to itself, g++ 12.2 vectorises across several
 # integer accumulators and gets their sums wrong. Its ivopts pass addresses a masked load of a private array
-# from another array's pointer, and then the stores to it are dropped as dead.
-_FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts")
+# from another array's pointer, and then the stores to it are dropped as dead. With ter, it crashes on a masked
+# maximum or minimum of narrow integers that takes an operand from memory.
+_FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts", "-fno-tree-ter")
 #: Below this many elements, waking the other threads takes longer than the work.
 _THREADED_WORK = 1 << 15
+_LAST_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
 
 _forked = False
 
@@ -61,8 +64,16 @@ def compiler() -> Compiler | None:
             if probe.returncode == 0:
                 macros = sorted(probe.stdout.splitlines())
                 version = next((line.split('"')[1] for line in macros if "__VERSION__" in line), "")
-                return Compiler(command, version, "-fopenmp" in extra, "\n".join(macros))
+                return Compiler((*command, *_streaming(probe.stdout)), version, "-fopenmp" in extra, "\n".join(macros))
     return None
+
+
+def _streaming(macros: str) -> list[str]:
+    """Lets results that overflow the last cache go around it. Only AMD's cores, which have SSE4a, are known to gain."""
+    with contextlib.suppress(OSError, ValueError):
+        if "__SSE4A__" in macros and "__AVX__" in macros:
+            return [f"-DCACHE_BYTES={int(_LAST_CACHE.read_text().strip().removesuffix('K')) * 1024}"]
+    return []
 
 
 def compile_library(source: str, *flags: str) -> bytes:
