@@ -79,10 +79,14 @@ template <int N> INLINE void fw_narrow(u16* to, const float* from) {
 #endif
 }
 
-// Whether a kernel's arrays push its result out of the cache. A small result is never worth a trip to memory.
-INLINE bool fw_streams(const void* to, i64 arrays, i64 result) {
+// Whether a kernel's arrays would push its result out of the cache anyway. A small result is never worth a trip to
+// memory, and neither is one on new pages, which the system clears in the cache.
+extern "C" int mincore(u64 page, u64 bytes, u8* resident);
+INLINE bool fw_streams(const void* result, i64 bytes, i64 arrays) {
 #ifdef CACHE_BYTES
-  return 4 * arrays >= 3ll * CACHE_BYTES && 8 * result >= CACHE_BYTES && (u64)to % 64 == 0;
+  u8 resident;
+  const bool overflows = 4 * arrays >= 3ll * CACHE_BYTES && 8 * bytes >= CACHE_BYTES;
+  return overflows && mincore(((u64)result + bytes / 2) & -4096, 1, &resident) == 0 && resident & 1;
 #else
   return false;
 #endif

@@ -8,8 +8,8 @@ from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, toposort
-from fusewright.lower.loops import For, If, Prefetch, Statement, Transfer, scalars, statements
+from fusewright.ir.graph import Node
+from fusewright.lower.loops import For, If, Prefetch, Statement, Transfer, statements
 from fusewright.schedule.nest import BLOCKS
 
 
@@ -28,27 +28,32 @@ class CpuPrinter(Printer):
         return [statement for loop in lanes for statement in loop.body]
 
     @functools.cached_property
-    def streamed(self) -> set[Buffer]:
-        transfers = (s for s in statements(self.program.body) if isinstance(s, Transfer))
-        return {transfer.dest.attr.source for transfer in transfers if transfer.how == "stream"}
-
-    @functools.cached_property
-    def array_bytes(self) -> ix.Index:
-        nodes = toposort(node for statement in statements(self.program.body) for node in scalars(statement))
-        arrays = {node.attr.source for node in nodes if node.op == "read" and node.attr.source.space == "global"}
-        return sum(buffer.size * buffer.dtype.itemsize for buffer in arrays)
+    def streamed(self) -> dict[Buffer, str]:
+        """The results that may go around the cache, and the flag that says so for each."""
+        transfers = (s for s in statements(self.program.body) if isinstance(s, Transfer) and s.how == "stream")
+        results = dict.fromkeys(transfer.dest.attr.source for transfer in transfers)
+        return {buffer: f"streams{number}" for number, buffer in enumerate(results)}
 
     def streams(self, dest: Node) -> str:
-        """The test of whether a store goes around the cache."""
-        result = dest.attr.source.size * dest.dtype.itemsize
-        return f"fw_streams(&{self.place(dest)}, {self.index(self.array_bytes)}, {self.index(result)})"
+        """Only whole lines of the cache do."""
+        return f"{self.streamed[dest.attr.source]} && (u64)&{self.place(dest)} % 64 == 0"
+
+    def flags(self) -> list[str]:
+        """Each launch settles them once."""
+        every = sum(buffer.size * buffer.dtype.itemsize for buffer in self.pointers)
+        sizes = {buffer: self.index(buffer.size * buffer.dtype.itemsize) for buffer in self.streamed}
+        return [
+            f"  const bool {flag} = fw_streams({self.array(buffer)}, {sizes[buffer]}, {self.index(every)});"
+            for buffer, flag in self.streamed.items()
+        ]
 
     def source(self, name: str) -> str:
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
-        parameters = self.parameters()
+        flags, parameters = self.flags(), self.parameters()
+        given = [*parameters, *(("bool", flag) for flag in self.streamed.values())]
         # The body is a function of its own because OpenMP's outlining forgets __restrict__.
-        declared = "".join(f", {kind} {parameter}" for kind, parameter in parameters)
-        passed = "".join(f", {parameter}" for _, parameter in parameters)
+        declared = "".join(f", {kind} {parameter}" for kind, parameter in given)
+        passed = "".join(f", {parameter}" for _, parameter in given)
         unpacked = (
             f"  {kind} const {parameter} = fw_bitcast<{kind.removesuffix(' __restrict__')}>(slots[{slot}]);"
             for slot, (kind, parameter) in enumerate(parameters)
@@ -63,6 +68,7 @@ class CpuPrinter(Printer):
                 "}\n",
                 f'extern "C" int {name}(const u64* slots, int threaded) {{',
                 *unpacked,
+                *flags,
                 "  int failure = 0;",
                 f"  #pragma omp parallel if (threaded && {blocks} > 1)",
                 "  {",
@@ -98,7 +104,7 @@ class CpuPrinter(Printer):
                 arguments += [] if live is None else [self.index(live)]
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
             case Prefetch(source) if source.attr.source in self.streamed:
-                self.emit(f"if (!{self.streams(source)}) fw_prefetch(&{self.place(source)});")
+                self.emit(f"if (!({self.streams(source)})) fw_prefetch(&{self.place(source)});")
             case _:
                 super().statement(statement)
 
