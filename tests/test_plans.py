@@ -112,7 +112,7 @@ def test_check_notices_one_wrong_bit_and_an_unwritten_element(monkeypatch):
         fw.check(lambda x: -x, np.float32([1, 0, 2]))
     monkeypatch.setattr(Printer, "assignment", lambda self, dest, value: f"if (v0 != 1) {self.place(dest)} = {value};")
     with pytest.raises(fw.MismatchError, match="it is nan"):
-        fw.check(lambda x: x * 2, normal(64))
+        fw.check(lambda x: x * 2, normal(4))  # so few lanes go straight to the result
 
 
 @pytest.mark.parametrize("length", [2, 9, 8192, 50257, 2**21])

@@ -34,7 +34,7 @@ constexpr int fw_piece(int bytes) {
 INLINE u64 fw_first(i64 bits) { return bits >= 64 ? ~0ull : bits <= 0 ? 0 : (1ull << bits) - 1; }
 
 // Lanes past the live ones take whatever follows in memory, or zero where that is another page.
-template <int N, class T> INLINE void fw_load(T* to, const T* from, i64 live) {
+template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 live) {
   if (__builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096, true)) {
     #pragma omp simd
     for (int n = 0; n < N; ++n) to[n] = from[n];
@@ -44,7 +44,7 @@ template <int N, class T> INLINE void fw_load(T* to, const T* from, i64 live) {
   }
 }
 
-template <int N, class T> INLINE void fw_store(T* to, const T* from, i64 live) {
+template <int N, class T> INLINE void fw_store_live(T* to, const T* from, i64 live) {
   constexpr int size = sizeof(T), piece = fw_piece(N * size);
   if constexpr (piece > 0) {
     typedef typename fw_register<piece>::bytes bytes;

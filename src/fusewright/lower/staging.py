@@ -73,11 +73,11 @@ def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
             return [replace(loop, extent=live, body=body)]
         loop = replace(loop, extent=min(ix.content(loop.extent), live + -live % _REGISTER_LANES))
     loaded = {read: lanes(loop, read.dtype) for read in reads if not is_on_chip(read)}
-    before = [_transfer("load", private, read, loop, -first) for read, private in loaded.items()]
+    before = [_transfer("load_live", private, read, loop, -first) for read, private in loaded.items()]
     dest, value, after = store.dest, rewrite([store.value], lambda x: loaded.get(x, x))[store.value], []
     if not is_on_chip(dest):
         dest = lanes(loop, dest.dtype)
-        after = [_transfer("store", store.dest, dest, loop, -first)]
+        after = [_transfer("store_live", store.dest, dest, loop, -first)]
     elif dest in reads:
         value = mapped("where", Node("holds", (), (), dt.bool_, (mask,)), value, dest)
     return [If(ix.conditions([first]), (*before, replace(loop, body=(Store(dest, value),)), *after))]
