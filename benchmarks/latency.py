@@ -11,11 +11,17 @@ import time
 
 import timing
 import torch
-from kernels import PATTERNS, inputs
+import workloads
 
 import fusewright as fw
 
-PATTERN = PATTERNS["mul_layernorm"]
+
+def mul_layernorm(x, mask, w, b):
+    return fw.layer_norm(x * mask, w, b, eps=1e-3)
+
+
+def inputs(rows: int, length: int, device: str) -> tuple:
+    return workloads.randn((rows, length), (rows, length), (length,), (length,))(device)
 
 
 def seconds(fn, args, device: str) -> float:
@@ -28,9 +34,9 @@ def seconds(fn, args, device: str) -> float:
 
 def first_calls(device: str) -> dict:
     """Run in a new process, with `import torch, fusewright` done and the inputs made."""
-    first, second = (inputs(PATTERN, torch.bfloat16, rows, 1600, device) for rows in (32768, 1001))
+    first, second = (inputs(rows, 1600, device) for rows in (32768, 1001))
     seconds(lambda: None, (), device)
-    ours = fw.jit(PATTERN.ours)
+    ours = fw.jit(mul_layernorm)
     times = {"first call": seconds(ours, first, device), "new row count": seconds(ours, second, device)}
     assert ours.plan(*first) is ours.plan(*second)
     return times
@@ -64,8 +70,8 @@ def main() -> None:
         samples = [run[label] * 1e3 for run in runs]
         print(f"{label}: median {statistics.median(samples):.1f} ms of {', '.join(f'{ms:.1f}' for ms in samples)}")
     shape = (8, 1600) if options.device == "cuda" else (2, 32)  # a CPU kernel's own time counts too
-    args = inputs(PATTERN, torch.bfloat16, *shape, options.device)
-    contenders = {"fusewright": fw.jit(PATTERN.ours), "eager": PATTERN.peer}
+    args = inputs(*shape, options.device)
+    contenders = {"fusewright": fw.jit(mul_layernorm), "eager": workloads.mul_layernorm}
     turns = [{label: host_us(fn, args, options.device) for label, fn in contenders.items()} for _ in range(21)]
     print(
         "warm call:", ", ".join(f"{label} {statistics.median(t[label] for t in turns):.1f} us" for label in contenders)

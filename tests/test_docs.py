@@ -1,5 +1,7 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,3 +29,9 @@ def test_the_api_page_lists_every_op():
     wrapper = operation(print).__code__
     ops = {name for name in fw.__all__ if getattr(getattr(fw, name), "__code__", None) is wrapper}
     assert len(ops) > 100 and ops <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+
+
+def test_the_benchmarks_that_the_docs_name_exist_and_import():
+    named = set(re.findall(r"benchmarks/(\w+)\.py", (ROOT / "docs/performance.md").read_text()))
+    assert len(named) > 3
+    subprocess.run([sys.executable, "-c", f"import report, {', '.join(named)}"], cwd=ROOT / "benchmarks", check=True)
