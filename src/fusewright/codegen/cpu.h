@@ -55,12 +55,18 @@ template <int N, class T> INLINE void fw_store_live(T* to, const T* from, i64 li
   }
 }
 
-template <int N> INLINE void fw_widen(float* to, const u16* from) {
-#if __F16C__
-  constexpr int each = fw_piece(N * 4) == 64 ? 16 : 8;
+// The registers that convert N elements between float16 and float32.
+template <int N> struct fw_halves {
+  static constexpr int each = fw_piece(N * 4) == 64 ? 16 : 8, count = N / each;
   typedef typename fw_register<each * 4>::bytes wide;
   typedef typename fw_register<each * 2>::bytes narrow;
-  for (int n = 0; n < N / each; ++n) asm("vcvtph2ps %1, %0" : "=x"(((wide*)to)[n]) : "x"(((const narrow*)from)[n]));
+};
+
+template <int N> INLINE void fw_widen(float* to, const u16* from) {
+#if __F16C__
+  typedef fw_halves<N> halves;
+  for (int n = 0; n < halves::count; ++n)
+    asm("vcvtph2ps %1, %0" : "=x"(((typename halves::wide*)to)[n]) : "x"(((const typename halves::narrow*)from)[n]));
 #else
   #pragma omp simd
   for (int n = 0; n < N; ++n) to[n] = fw_from_float16(from[n]);
@@ -69,10 +75,9 @@ template <int N> INLINE void fw_widen(float* to, const u16* from) {
 
 template <int N> INLINE void fw_narrow(u16* to, const float* from) {
 #if __F16C__
-  constexpr int each = fw_piece(N * 4) == 64 ? 16 : 8;
-  typedef typename fw_register<each * 4>::bytes wide;
-  typedef typename fw_register<each * 2>::bytes narrow;
-  for (int n = 0; n < N / each; ++n) asm("vcvtps2ph $0, %1, %0" : "=x"(((narrow*)to)[n]) : "x"(((const wide*)from)[n]));
+  typedef fw_halves<N> halves;
+  for (int n = 0; n < halves::count; ++n)
+    asm("vcvtps2ph $0, %1, %0" : "=x"(((typename halves::narrow*)to)[n]) : "x"(((const typename halves::wide*)from)[n]));
 #else
   #pragma omp simd
   for (int n = 0; n < N; ++n) to[n] = fw_to_float16(from[n]);

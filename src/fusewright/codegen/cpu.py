@@ -9,6 +9,7 @@ from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node
+from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.lower.loops import For, If, Prefetch, Statement, Transfer, statements
 from fusewright.schedule.nest import BLOCKS
 
@@ -36,7 +37,7 @@ class CpuPrinter(Printer):
 
     def streams(self, dest: Node) -> str:
         """Only whole lines of the cache do."""
-        return f"{self.streamed[dest.attr.source]} && (u64)&{self.place(dest)} % 64 == 0"
+        return f"{self.streamed[dest.attr.source]} && (u64)&{self.place(dest)} % {CPU_LINE_BYTES} == 0"
 
     def flags(self) -> list[str]:
         """Each launch settles them once."""

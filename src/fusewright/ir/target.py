@@ -11,6 +11,7 @@ MOST_THREADS, MOST_BLOCKS_IN_CLUSTER = 1024, 8
 BUSY_THREADS = 768
 #: A GPU's memory system moves no less than a sector at a time, and is quickest with whole lines of its cache.
 SECTOR_BYTES, LINE_BYTES = 32, 128
+CPU_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)

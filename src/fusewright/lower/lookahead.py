@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Node, toposort
+from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.lower.loops import Block, For, If, Prefetch, Program, Statement, element, scalars, statements
 from fusewright.schedule.nest import BLOCKS
 
-_LINE_BYTES = 64
 #: Short rows are over too soon, so along a run the requests go this much further.
 _RUN_BYTES = 4096
 
@@ -36,7 +36,7 @@ def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch
             continue
         is_run = any(ix.slope(address, outer.name) == loop.extent for outer in around[-1:])
         further = _RUN_BYTES // buffer.dtype.itemsize if is_run else 0
-        for lane in range(0, ix.content(loop.extent), max(1, _LINE_BYTES // buffer.dtype.itemsize)):
+        for lane in range(0, ix.content(loop.extent), max(1, CPU_LINE_BYTES // buffer.dtype.itemsize)):
             later = ix.substitute(address, {name: ix.open_variable(name) + 1, loop.name: lane})
             yield Prefetch(element(buffer, later + further))
 

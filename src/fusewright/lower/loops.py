@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Node, rewrite, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
@@ -103,6 +104,16 @@ class Program:
 
 def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Node:
     return Node("read", (), (), buffer.dtype, Access(buffer, (address,), when))
+
+
+def private_lanes(number: int, loop: For, dtype: DType) -> Node:
+    """An element for each lane of a vector loop, in a buffer of their own."""
+    buffer = Buffer(f"lanes{number}", dtype, (loop.extent,), (1,), space="local")
+    return element(buffer, ix.variable(loop.name, loop.extent))
+
+
+def at_lane(read: Node, loop: For, lane: int) -> Node:
+    return map_indices(read, lambda index: ix.substitute(index, {loop.name: lane}))
 
 
 def statements(block: Block) -> Iterator[Statement]:

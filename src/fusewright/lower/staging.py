@@ -14,6 +14,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.lower.loops import (
     For,
     If,
@@ -21,16 +22,16 @@ from fusewright.lower.loops import (
     Statement,
     Store,
     Transfer,
-    element,
+    at_lane,
     is_on_chip,
+    private_lanes,
     statements,
     transform,
     varying,
 )
 from fusewright.ops.pointwise import mapped
-from fusewright.schedule.inline import map_indices
 
-_LINE_BYTES, _REGISTER_LANES, _FEWEST_LANES = 64, 16, 8
+_REGISTER_LANES, _FEWEST_LANES = 16, 8
 
 Lanes = Callable[[For, dt.DType], Node]
 
@@ -44,8 +45,7 @@ def _is_run(read: Node, loop: For) -> bool:
 
 
 def _transfer(how: str, dest: Node, source: Node, loop: For, live: ix.Index | None = None) -> Transfer:
-    dest, source = (map_indices(node, lambda x: ix.substitute(x, {loop.name: 0})) for node in (dest, source))
-    return Transfer(dest, source, ix.content(loop.extent), how, live)
+    return Transfer(at_lane(dest, loop, 0), at_lane(source, loop, 0), ix.content(loop.extent), how, live)
 
 
 def _only_store(block: Sequence[Statement]) -> Store | None:
@@ -88,7 +88,7 @@ def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Stat
     store = _only_store(loop.body)
     if not store or store.dest.attr.source not in unread or not _is_run(store.dest, loop):
         return [loop]
-    if ix.content(loop.extent) * store.dest.dtype.itemsize % _LINE_BYTES:
+    if ix.content(loop.extent) * store.dest.dtype.itemsize % CPU_LINE_BYTES:
         return [loop]
     result = lanes(loop, store.dest.dtype)
     return [replace(loop, body=(Store(result, store.value),)), _transfer("stream", store.dest, result, loop)]
@@ -117,8 +117,7 @@ def stage_lanes(program: Program) -> Program:
     unread = {buffer for store in stores if (buffer := store.dest.attr.source).space == "global"} - read
 
     def lanes(loop: For, dtype: dt.DType) -> Node:
-        buffer = Buffer(f"lanes{next(numbers)}", dtype, (loop.extent,), (1,), space="local")
-        return element(buffer, ix.variable(loop.name, loop.extent))
+        return private_lanes(next(numbers), loop, dtype)
 
     def applied(rule: Callable[[For, Lanes], Sequence[Statement]], loop: Statement) -> Sequence[Statement]:
         if isinstance(loop, For) and loop.binding == "vector" and ix.content(loop.extent) % _FEWEST_LANES == 0:

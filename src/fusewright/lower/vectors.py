@@ -11,8 +11,18 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.graph import Node, rewrite, toposort
-from fusewright.lower.loops import For, Move, Program, Statement, Store, element, statements, transform, varying
-from fusewright.schedule.inline import map_indices
+from fusewright.lower.loops import (
+    For,
+    Move,
+    Program,
+    Statement,
+    Store,
+    at_lane,
+    private_lanes,
+    statements,
+    transform,
+    varying,
+)
 
 _WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
 _COPIED_BYTES = 20 * 1024
@@ -31,10 +41,8 @@ def _width(read: Node, loop: For, per_lane: set[Node]) -> int:
 
 
 def _moves(dest: Node, source: Node, loop: For, width: int) -> list[Statement]:
-    def at(node: Node, lane: int) -> Node:
-        return map_indices(node, lambda index: ix.substitute(index, {loop.name: lane}))
-
-    return [Move(at(dest, lane), at(source, lane), width) for lane in range(0, ix.content(loop.extent), width)]
+    firsts = range(0, ix.content(loop.extent), width)
+    return [Move(at_lane(dest, loop, lane), at_lane(source, loop, lane), width) for lane in firsts]
 
 
 def is_copied_into(buffer: Buffer) -> bool:
@@ -61,12 +69,8 @@ def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[s
     if _is_copy(store, written) and (width := min(widths[store.value], _width(store.dest, loop, per_lane))) > 1:
         return _moves(store.dest, store.value, loop, width)
 
-    def registers(like: Node) -> Node:
-        buffer = Buffer(f"lanes{next(numbers)}", like.dtype, (loop.extent,), (1,), space="local")
-        return element(buffer, ix.variable(loop.name, loop.extent))
-
     before: list[Statement] = []
-    loaded = {read: registers(read) for read, width in widths.items() if width > 1}
+    loaded = {read: private_lanes(next(numbers), loop, read.dtype) for read, width in widths.items() if width > 1}
     for read, lanes in loaded.items():
         before += _moves(lanes, read, loop, widths[read])
     new = rewrite([store.value, store.dest], lambda node: loaded.get(node, node))
@@ -76,7 +80,7 @@ def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[s
     if (width := _width(store.dest, loop, per_lane)) > 1:
         rounds = value.op == "cast" and dt.is_narrow(value.dtype)  # one instruction does that for two lanes
         value = value.args[0] if rounds else value
-        dest = registers(value)
+        dest = private_lanes(next(numbers), loop, value.dtype)
         after = _moves(store.dest, dest, loop, width)
     return [*before, replace(loop, body=(Store(dest, value),)), *after]
 

@@ -10,7 +10,6 @@ from fusewright.autoschedule.limits import CLUSTER_BYTES, IN_REGISTERS
 from fusewright.autoschedule.tiling import Cut, ceil_div, evenly, power_of_two, tile_stages, with_run
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
 from fusewright.ir.target import BUSY_THREADS, LINE_BYTES, MOST_BLOCKS_IN_CLUSTER, SECTOR_BYTES
 
@@ -104,7 +103,7 @@ def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
     kept, line = caches.narrowest(), LINE_BYTES // (width * sizes.element_bytes(domain))
     across = power_of_two(domain.about(_columns(domain, width), min(domain.target.warp, line)))
     if rows * across * width * sum(node.dtype.itemsize for node in kept) > CLUSTER_BYTES:
-        raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+        raise sizes.not_on_chip(domain)
     tiles = ix.ceil_div(_columns(domain, width), across)
     blocks, threads = sizes.on_chip(domain, kept, rows * across * width, tiles, width)
     domain.guards.at_most(length, rows * 3 // 4)  # a much shorter column deserves less memory

@@ -24,7 +24,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
-from fusewright.ir.target import SECTOR_BYTES
+from fusewright.ir.target import LINE_BYTES, SECTOR_BYTES
 
 #: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
 _BLOCK_REGISTERS = 32 * 1024
@@ -33,7 +33,7 @@ _ROOMY_REGISTERS = 48
 #: Rows of up to this many bytes are too short for a warp to take one at a time.
 _SHORT_BYTES = 160
 #: An aligned row's steps start where a line of the cache does.
-_LINE_VECTORS = 8
+_LINE_VECTORS = LINE_BYTES // VECTOR_BYTES
 
 
 def schedule(domain: Domain) -> str:

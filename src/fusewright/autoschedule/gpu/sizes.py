@@ -120,12 +120,16 @@ def block_threads(domain: Domain, usual: int) -> int:
     return max(domain.target.warp, min(domain.target.max_threads, int(usual * domain.choices.threads)))
 
 
+def not_on_chip(domain: Domain) -> ScheduleError:
+    return ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+
+
 def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
     """The blocks and the threads of a cluster whose shared memory holds a tile of so many elements."""
     target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
     count, access = domain.about(tiles, 2 * target.processors), width * element_bytes(domain)
     blocks = cluster_for(total, count, target, access, domain.choices.blocks)
     if blocks is None:
-        raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+        raise not_on_chip(domain)
     each = total / blocks
     return blocks, block_threads(domain, 256 if each <= BLOCK_BYTES / 2.1 else 512)

@@ -32,7 +32,7 @@ def _rows_in_a_tile(domain: Domain, weave: Weave, row_bytes: int, wide: int) -> 
     least = min(rows, ceil_div(2 * SECTOR_BYTES, piece_bytes))
     counts = [n for n in range(least, most + 1) if n * piece % wide == 0 and rows % n == 0]
     if not counts:
-        raise ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+        raise sizes.not_on_chip(domain)
     wanted = domain.choices.work * max(LINE_BYTES / piece_bytes, BLOCK_BYTES / 4 / row_bytes)
     return next((n for n in counts if n >= wanted), counts[-1])
 

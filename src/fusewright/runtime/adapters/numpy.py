@@ -9,17 +9,17 @@ import numpy as np
 
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
+from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.runtime.adapters.base import Adapter, Caller, Loan
 from fusewright.runtime.memory import HOST, Device, Layout
 
-_CACHE_LINE = 64
 _SMALL_BYTES = 4096
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, aligned: bool = False) -> tuple[Any, int]:
     """Large arrays start on a cache line, so that no vector store straddles two."""
     size = math.prod(shape) * dtype.itemsize
-    slack = _CACHE_LINE if aligned or size > _SMALL_BYTES else 0
+    slack = CPU_LINE_BYTES if aligned or size > _SMALL_BYTES else 0
     raw = np.empty(size + slack, np.uint8)
     start = raw.ctypes.data
     offset = -start % slack if slack else 0
