@@ -21,7 +21,7 @@ def instructions(request, monkeypatch):
     if macro != "native" and macro not in found.macros:
         pytest.skip(f"this CPU lacks {macro}")
     streams = "__AVX__" in found.macros and macro != "__AVX__"
-    flags = [*NARROWER[macro].split(), "-UCACHE_BYTES", *["-DCACHE_BYTES=1024"] * streams]
+    flags = [*NARROWER[macro].split(), "-USTREAM_BYTES", *["-DSTREAM_BYTES=768"] * streams]
     asked = []
     monkeypatch.setattr(cpu, "compiler", lambda: asked.append(1) or found._replace(command=(*found.command, *flags)))
     yield

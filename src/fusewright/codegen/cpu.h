@@ -88,9 +88,9 @@ template <int N> INLINE void fw_narrow(u16* to, const float* from) {
 // memory, and neither is one on new pages, which the system clears in the cache.
 extern "C" int mincore(u64 page, u64 bytes, u8* resident);
 INLINE bool fw_streams(const void* result, i64 bytes, i64 arrays) {
-#ifdef CACHE_BYTES
+#ifdef STREAM_BYTES
   u8 resident;
-  const bool overflows = 4 * arrays >= 3ll * CACHE_BYTES && 8 * bytes >= CACHE_BYTES;
+  const bool overflows = arrays >= STREAM_BYTES && 6 * bytes >= STREAM_BYTES;
   return overflows && mincore(((u64)result + bytes / 2) & -4096, 1, &resident) == 0 && resident & 1;
 #else
   return false;
@@ -98,7 +98,7 @@ INLINE bool fw_streams(const void* result, i64 bytes, i64 arrays) {
 }
 
 template <int N, class T> INLINE void fw_stream(T* to, const T* from, bool streams) {
-#ifdef CACHE_BYTES
+#ifdef STREAM_BYTES
   constexpr int piece = fw_piece(64) ? 64 : 32;
   typedef typename fw_register<piece>::bytes bytes;
   if (streams) {
@@ -112,7 +112,7 @@ template <int N, class T> INLINE void fw_stream(T* to, const T* from, bool strea
 
 // Streamed stores are otherwise not ordered before the thread's end.
 INLINE void fw_publish() {
-#ifdef CACHE_BYTES
+#ifdef STREAM_BYTES
   asm volatile("sfence" ::: "memory");
 #endif
 }

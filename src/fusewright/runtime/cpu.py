@@ -31,6 +31,8 @@ _FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts",
 #: Below this many elements, waking the other threads takes longer than the work.
 _THREADED_WORK = 1 << 15
 _LAST_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+#: The share of it that arrays fill before streamed stores gain: on AMD's cores, and on Intel's from Ice Lake.
+_STREAM_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
 
 _forked = False
 
@@ -69,10 +71,11 @@ def compiler() -> Compiler | None:
 
 
 def _streaming(macros: str) -> list[str]:
-    """Lets results that overflow the last cache go around it. Only AMD's cores, which have SSE4a, are known to gain."""
+    """Lets results that overflow the last cache go around it. Other cores are not known to gain."""
+    share = next((share for macro, share in _STREAM_SHARES.items() if macro in macros), None)
     with contextlib.suppress(OSError, ValueError):
-        if "__SSE4A__" in macros and "__AVX__" in macros:
-            return [f"-DCACHE_BYTES={int(_LAST_CACHE.read_text().strip().removesuffix('K')) * 1024}"]
+        if share and "__AVX__" in macros:
+            return [f"-DSTREAM_BYTES={int(int(_LAST_CACHE.read_text().strip().removesuffix('K')) * 1024 * share)}"]
     return []
 
 
