@@ -277,7 +277,7 @@ def test_welford_and_other_reductions_share_a_kernel(device, dtype):
 def test_they_compile_for_the_gpu_with_wide_accesses_where_they_ask(steps):
     steps(s := fw.Schedule(fusion_of(fw.softmax, MATRIX)))
     ptx = "".join(nvrtc.compile_source(kernel._code).ptx for kernel in s.compile("emulator").kernels)
-    assert ("ld.global.nc.v4" in ptx or "cp.async.cg" in ptx) == ("vector" in str(s))
+    assert bool(re.search(r"ld.global(.nc)?.v4|cp.async.cg", ptx)) == ("vector" in str(s))
 
 
 def test_printing_shows_the_maths_and_the_nests():

@@ -282,7 +282,8 @@ class Printer(abc.ABC):
                     with self.braces("else"):
                         self.block(orelse)
             case Prefetch(source):
-                self.emit(f"fw_prefetch(&{self.place(source)});")
+                line = f"fw_prefetch(&{self.place(source)});"
+                self.emit(f"if ({self.condition(source.attr.when)}) {line}" if source.attr.when else line)
             case Store(dest, value, predicate, atomic):
                 names = self.compute([*dest.args, value, *([predicate] if predicate else [])])
                 if atomic:

@@ -161,6 +161,12 @@ def varies(x: Index) -> bool:
     return any(atom.varies for atom in atoms(x))
 
 
+def variables(x: Index) -> set[str]:
+    """The names that are not fixed for a call."""
+    nested = (variables(atom.args[0]) if atom.args else {atom.name} for atom in atoms(x) if atom.varies)
+    return set().union(*nested)
+
+
 def lone_symbol(x: Index) -> str | None:
     """The name of the symbol, if `x` is nothing but one."""
     match terms(x):

@@ -9,7 +9,7 @@ from fusewright.lower.barriers import place_barriers
 from fusewright.lower.branches import remove_branches
 from fusewright.lower.lookahead import prefetch_next_block
 from fusewright.lower.loops import Program
-from fusewright.lower.prefetch import prefetch_next_step
+from fusewright.lower.prefetch import prefetch_while_waiting
 from fusewright.lower.roundings import fuse_roundings
 from fusewright.lower.stages import build_loops
 from fusewright.lower.staging import stage_lanes
@@ -26,7 +26,7 @@ __all__ = ["Program", "lower"]
 PASSES: tuple[Callable[[Program], Program], ...] = (
     fuse_roundings,
     place_barriers,
-    prefetch_next_step,
+    prefetch_while_waiting,
     prefetch_next_block,
     turn_tiles,
     peel_tails,

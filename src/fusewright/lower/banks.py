@@ -22,16 +22,11 @@ def _first_warp(address: Index, program: Program) -> tuple[int, ...]:
     """Each thread's address in the first step of every loop."""
     found = []
     for lane in range(program.target.warp):
-        values = collections.defaultdict[str, int](lambda: 1, dict.fromkeys(_variables(address), 0))
+        values = collections.defaultdict[str, int](lambda: 1, dict.fromkeys(ix.variables(address), 0))
         for binding, name in THREADS.items():
             lane, values[name] = divmod(lane, ix.content(program.parallel.get(binding, 1)))
         found.append(ix.evaluate(address, values))
     return tuple(found)
-
-
-def _variables(x: Index) -> set[str]:
-    nested = (_variables(atom.args[0]) if atom.args else {atom.name} for atom in ix.atoms(x) if atom.varies)
-    return set().union(*nested)
 
 
 def _turns(starts: Collection[int], width: int) -> int:

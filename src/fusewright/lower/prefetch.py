@@ -1,14 +1,20 @@
-"""Threads that wait for each other in every step of a loop have no loads in flight then. So they ask ahead."""
+"""A GPU's threads have no loads in flight while they wait for each other. So they ask for later data first."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
 from fusewright.ir.target import SECTOR_BYTES
 from fusewright.lower.loops import (
+    Barrier,
     Block,
     For,
     If,
@@ -16,59 +22,125 @@ from fusewright.lower.loops import (
     Program,
     Statement,
     Store,
+    element,
     exchanges,
     statements,
-    substituted,
     transform,
 )
-from fusewright.schedule.inline import map_indices
-from fusewright.schedule.nest import THREADS
+from fusewright.schedule.nest import BLOCKS, THREADS
+
+#: A block asks for the data of the one that is this much further on. Twice as much is evicted before its use.
+_AHEAD_BYTES = 5 << 20
+_BLOCK, _THREAD = BLOCKS["block.x"], THREADS["thread.x"]
 
 
-def _thinned(loop: For) -> Block:
-    """Where unrolled steps and threads make one run, a request for each sector of it will do."""
-    every = list(statements(loop.body))
-    reads = [statement.source for statement in every if isinstance(statement, Prefetch)]
-    indices = [read.attr.at[0] for read in reads] + [x for s in every if isinstance(s, If) for x in s.conditions]
-    thread = next((atom for atom in ix.atoms(indices[0]) if atom.name == THREADS["thread.x"]), None)
-    slopes = [(ix.slope(x, loop.name), ix.slope(x, thread.name)) for x in indices] if thread else []
-    if not thread or any(along is None or step != along * (thread.bound or 0) for step, along in slopes):
-        return (loop,)
-    steps, gap = ix.content(loop.extent), slopes[0][1]
-    most = SECTOR_BYTES // (gap * reads[0].dtype.itemsize) if isinstance(gap, int) and gap > 0 else 1
-    fold = max(factor for factor in range(1, steps + 1) if factor == 1 or (factor <= most and steps % factor == 0))
-    wider = {loop.name: ix.variable(loop.name, steps // fold) * fold, thread.name: ix.of_atom(thread) * fold}
-    return (replace(loop, extent=steps // fold, body=substituted(loop.body, wider)),)
+def _count(loops: Sequence[For]) -> int:
+    return math.prod(ix.content(loop.extent) for loop in loops)
 
 
-def _requests(block: Block, loop: For, shift: dict[str, Index]) -> Block:
-    """A prefetch for each load that goes straight to a buffer, under the same loops and masks."""
-    found: list[Statement] = []
+class _Load(NamedTuple):
+    """One that goes straight to a buffer, with the loops and the masks around it."""
+
+    read: Node
+    loops: tuple[For, ...]
+    masks: tuple[Index, ...]
+
+    @property
+    def steps(self) -> list[For]:
+        return [loop for loop in self.loops if loop.binding != "vector"]
+
+    @property
+    def lanes(self) -> int:
+        return _count(self.loops) // _count(self.steps)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.lanes * self.read.dtype.itemsize == VECTOR_BYTES
+
+    def moves_with(self, *names: str) -> bool:
+        return {*names, *(loop.name for loop in self.steps)} <= ix.names(*self.read.attr.at)
+
+
+def _loads(block: Block, loops: tuple[For, ...] = (), masks: tuple[Index, ...] = ()) -> Iterator[_Load]:
     for statement in block:
         match statement:
-            case For(name, binding="vector"):
-                found += _requests(statement.body, loop, shift | {name: 0})
-            case For(binding="unroll") if body := _requests(statement.body, loop, shift):
-                found += _thinned(replace(statement, body=body))
-            case If(conditions) if body := _requests(statement.body, loop, shift):
-                found.append(If(tuple(ix.substitute(mask, shift) for mask in conditions), body))
-            case Store(value=read) if read.op == "read" and read.attr.source.space == "global":
-                if not read.args and not read.attr.when and loop.name in ix.names(*read.attr.at):
-                    found.append(Prefetch(map_indices(read, lambda x: ix.substitute(x, shift))))
-    return tuple(found)
+            case For(extent=int()):
+                yield from _loads(statement.body, (*loops, statement), masks)
+            case If(conditions, body):
+                yield from _loads(body, loops, masks + conditions)
+            case Store(value=read) if read.op == "read" and read.attr.source.space == "global" and not read.args:
+                yield _Load(read, loops, masks + read.attr.when)
 
 
-def _prefetching(loop: Statement) -> Sequence[Statement]:
+def _threads_to_a_sector(read: Node) -> int:
+    (address,) = read.attr.at
+    start = collections.defaultdict[str, int](lambda: SECTOR_BYTES + 1, dict.fromkeys(ix.variables(address), 0))
+    gap = ix.evaluate(address, start | {_THREAD: 1}) - ix.evaluate(address, start)
+    return max(1, SECTOR_BYTES // (gap * read.dtype.itemsize)) if gap > 0 else 1
+
+
+def _request(load: _Load, program: Program, later: Mapping[str, Index], exists: Index) -> Statement:
+    """One for each sector will do. So where neighbouring threads share one, groups of threads take a step each."""
+    threads, steps = ix.content(program.parallel.get("thread.x", 1)), _count(load.steps)
+    groups = math.gcd(threads, _threads_to_a_sector(load.read), 1 << (steps - 1).bit_length())
+    rounds = -(-steps // groups)
+    group, place = ix.divide(ix.variable(_THREAD, threads), threads // groups)
+    step = ix.variable("ahead", rounds) * groups + group
+    masks, values = [exists, step - steps], {loop.name: 0 for loop in load.loops} | {**later, _THREAD: place * groups}
+    for loop in reversed(load.steps):
+        step, values[loop.name] = (0, step) if loop is load.steps[0] else ix.divide(step, loop.extent)
+    masks += (ix.substitute(mask, values) for mask in load.masks)
+    buffer, (address,), _ = load.read.attr
+    request = Prefetch(element(buffer, ix.substitute(address, values), ix.conditions(masks)))
+    return For("ahead", rounds, "unroll", (request,)) if rounds > 1 else request
+
+
+def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
     if not isinstance(loop, For) or loop.binding != "serial" or not exchanges(loop.body):
         return [loop]
-    following = ix.variable(loop.name, loop.extent) + 1
-    requests = [_requests((statement,), loop, {loop.name: following}) for statement in loop.body]
-    if not any(requests):
+    found = [
+        (place, load)
+        for place, statement in enumerate(loop.body, 1)
+        for load in _loads((statement,))
+        if loop.name in ix.names(*load.read.attr.at) and all(step.binding == "unroll" for step in load.steps)
+    ]
+    if not found:
         return [loop]
-    place = 1 + max(at for at, found in enumerate(requests) if found)  # this step's loads go first
-    ahead = If((following - loop.extent,), tuple(request for found in requests for request in found))
-    return [replace(loop, body=(*loop.body[:place], ahead, *loop.body[place:]))]
+    later, place = ix.variable(loop.name, loop.extent) + 1, found[-1][0]  # this step's loads go first
+    requests = (_request(load, program, {loop.name: later}, later - loop.extent) for _, load in found)
+    return [replace(loop, body=(*loop.body[:place], *requests, *loop.body[place:]))]
 
 
-def prefetch_next_step(program: Program) -> Program:
-    return replace(program, body=transform(program.body, _prefetching)) if program.target.is_gpu else program
+def _kept_loads(stage: Statement, program: Program) -> list[_Load]:
+    """Those of a block's own data that stay on chip, where a request is cheap beside them."""
+    every = list(statements((stage,)))
+    if not any(isinstance(s, Store) and s.dest.attr.source.space in ("shared", "cluster") for s in every):
+        is_streamed = any(isinstance(s, For) and s.binding == "serial" for s in every)
+        if is_streamed or 2 * ix.content(program.parallel.get("thread.x", 1)) < program.target.warp:
+            return []
+    loads = (load for load in _loads((stage,)) if load.moves_with(_BLOCK, _THREAD))
+    return [load for load in loads if load.is_wide or ix.slope(load.read.attr.at[0], _THREAD) == load.lanes]
+
+
+def _later_block(program: Program) -> Block:
+    """One wait, as a transpose has, is too short to matter."""
+    body, count = program.body, program.parallel.get("block.x", 1)
+    waits = [place for place, statement in enumerate(body) if exchanges((statement,))]
+    wait = waits[0] if len(waits) > 1 else 0
+    loads = [load for stage in body[:wait] for load in _kept_loads(stage, program)]
+    narrow = [load for load in loads if not load.is_wide and all(step.binding == "unroll" for step in load.steps)]
+    if not loads or len(narrow) > 1:  # several arrays' narrow loads into registers keep the memory busy enough
+        return body
+    each = sum(load.read.dtype.itemsize * _count(load.loops) for load in loads)
+    threads = math.prod(ix.content(n) for binding, n in program.parallel.items() if binding not in BLOCKS)
+    later = ix.variable(_BLOCK, count) + -(-_AHEAD_BYTES // (each * threads))
+    if ix.nonnegative(later - count):
+        return body
+    wait += isinstance(body[wait], Barrier)  # by then, its own data has come
+    return (*body[:wait], *(_request(load, program, {_BLOCK: later}, later - count) for load in loads), *body[wait:])
+
+
+def prefetch_while_waiting(program: Program) -> Program:
+    if not program.target.is_gpu:
+        return program
+    return replace(program, body=transform(_later_block(program), lambda loop: _next_step(loop, program)))
