@@ -12,11 +12,12 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import ELEMENTWISE, Node, replaced, toposort
+from fusewright.ir.graph import ELEMENTWISE, Node, constant, replaced, toposort
 from fusewright.ir.index import Index
 from fusewright.lower.allreduce import all_reduce, combined, each_element
 from fusewright.lower.loops import Block, For, If, Program, Store, element
-from fusewright.lower.vectors import is_copied_into
+from fusewright.lower.vectors import WORD_BYTES, is_copied_into
+from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.schedule import Verified
 from fusewright.schedule.inline import own_indices
 from fusewright.schedule.nest import BLOCKS, Loop
@@ -90,7 +91,7 @@ def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> li
     each = sum(node.dtype.itemsize if node in packed else max(4, node.dtype.itemsize) for node in found)
     size = each * math.prod(ix.content(loop.extent) for loop in tile)
     dest = placed.dest.attr.source
-    is_copy = is_copied_into(dest) and any(loop.binding == "vector" for loop in tile)
+    is_copy = is_copied_into(dest) and (bool(lanes) or value.dtype.itemsize >= WORD_BYTES)
     is_direct = found == [value] and not placed.reduces and (dest.space == "local" or is_copy)
     return found if any(loop.binding == "unroll" for loop in tile) and size <= _MOST_LOADED and not is_direct else []
 
@@ -130,11 +131,16 @@ class _Builder:
             return (Store(total, combined(reduction, total, _converted(term, total.dtype))),)
 
         apart = [loop for loop in tile if loop.kind != "reduction"]
-        if value.op != "tuple" or not reduction.combine.passes or len(apart) == len(tile):
+        passes, start = reduction.combine.passes if value.op == "tuple" else (), reduction.identity
+        is_sum = reduction.combine is PRIMITIVES["add"] and value.dtype is total.dtype and value.dtype.kind == "f"
+        if is_sum and self.target.is_gpu:
+            # A total's error grows with the terms that it takes, so a step's are one term. Adding to -0.0 is free.
+            passes, start = (reduction.combine,), constant(-0.0, value.dtype)
+        if not passes or len(apart) == len(tile):
             return _nest(tile, masks, added(value))
         batch = self.private("batch", value.dtype, apart)
-        steps = _nest(apart, (), (Store(batch, reduction.identity),))
-        for primitive in reduction.combine.passes:
+        steps = _nest(apart, (), (Store(batch, start),))
+        for primitive in passes:
             steps += _nest(tile, masks, (Store(batch, Node("map", (batch, value), (), value.dtype, primitive)),))
         return steps + _nest(apart, (), added(batch))
 

@@ -24,7 +24,7 @@ from fusewright.lower.loops import (
     varying,
 )
 
-_WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
+WORD_BYTES = 4  # registers are packed by the word, so nothing narrower is worth a Move
 _COPIED_BYTES = 20 * 1024
 
 
@@ -37,7 +37,7 @@ def _width(read: Node, loop: For, per_lane: set[Node]) -> int:
         return 1
     aligned = max(1, min(buffer.alignment, VECTOR_BYTES) // read.dtype.itemsize)
     width = math.gcd(ix.content(loop.extent), ix.content(ix.substitute(address, {loop.name: 0})), aligned)
-    return width if width * read.dtype.itemsize >= _WORD_BYTES else 1
+    return width if width * read.dtype.itemsize >= WORD_BYTES else 1
 
 
 def _moves(dest: Node, source: Node, loop: For, width: int) -> list[Statement]:
@@ -55,8 +55,8 @@ def _is_copy(store: Store, written: Container[str]) -> bool:
     read = store.value
     if read.op != "read" or read.attr.when or store.predicate or read.dtype.kind in "bt":
         return False
-    source, dest = read.attr.source, store.dest.attr.source
-    return source.space == "global" and source.name not in written and is_copied_into(dest)
+    source, (dest, (_, *remote), _) = read.attr.source, store.dest.attr
+    return source.space == "global" and source.name not in written and is_copied_into(dest) and not remote
 
 
 def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[str]) -> list[Statement]:
@@ -95,4 +95,9 @@ def widen_accesses(program: Program) -> Program:
                 return _widen(statement, store, numbers, written)
         return [statement]
 
-    return replace(program, body=transform(program.body, rule)) if program.target.is_gpu else program
+    def copied(store: Statement) -> Sequence[Statement]:
+        if isinstance(store, Store) and _is_copy(store, written) and store.value.dtype.itemsize >= WORD_BYTES:
+            return [Move(store.dest, store.value, 1)]
+        return [store]
+
+    return replace(program, body=transform(transform(program.body, rule), copied)) if program.target.is_gpu else program
