@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import HAS_GPU, HAS_NVRTC, bfloat16, call, cuda_plan, normal, plan
+from support import HAS_GPU, HAS_NVRTC, bfloat16, call, cuda_plan, normal, plan, to_device, to_host
 
 import fusewright as fw
+from fusewright.lower import prefetch
 from fusewright.runtime import nvrtc
 
 f32 = np.float32
@@ -114,6 +115,9 @@ CASES = {
     "batch_norm_nchw": Case(norm((0, 2)), [(24, 2, 361), (2, 1)], ["long rows"], bfloat16),
     "batch_norm_nhwc": Case(norm((0, 2)), [(50, 8, 400), (8, 1)], ["columns"] * 2 + ["pointwise"], axes=(0, 2, 1)),
     "group_norm_nchw": Case(group_norm(4), [(2, 24, 49), (24, 1)], ["rows"]),
+    "odd_planes_in_registers": Case(group_norm(2), [(2, 22, 121), (22, 1)], ["rows"], bfloat16),
+    "odd_groups_of_long_rows": Case(group_norm(2), [(2, 10, 14001), (10, 1)], ["streamed rows", "pointwise"], bfloat16),
+    "wide_groups_nhwc": Case(group_norm(2), [(2, 256, 136), (256, 1)], ["woven rows"], bfloat16, (0, 2, 1)),
     "group_norm_nhwc": Case(group_norm(8), [(2, 80, 520), (80, 1)], ["woven rows"], bfloat16, (0, 2, 1)),
     "tiny_planes_nhwc": Case(group_norm(6), [(160, 12, 36), (12, 1)], ["woven rows"], axes=(0, 2, 1)),
     "odd_groups": Case(group_norm(4), [(2, 20, 1701), (20, 1)], ["columns"] * 2 + ["transposing"], axes=(0, 2, 1)),
@@ -176,6 +180,29 @@ def test_a_pattern_compiles_without_spilling(name):
 def test_odd_rows_move_16_bytes_at_a_time(name, access):
     (kernel,) = cuda_plan(lambda *args: CASES[name].function(fw, *args), *arguments(CASES[name])).kernels
     assert access in nvrtc.compile_source(kernel._code).ptx
+
+
+@pytest.mark.parametrize(
+    "name", ["odd_rows_in_a_cluster", "odd_norm_in_a_cluster", "batch_norm_nchw", "group_norm_nhwc", "group_norm_nchw"]
+)
+def test_a_block_asks_only_for_data_that_exists(name, monkeypatch):
+    """The emulator checks the address of each request."""
+    monkeypatch.setattr(prefetch, "_AHEAD_BYTES", 1)
+    case = CASES[name]
+    test_a_pattern_is_as_accurate_as_its_dtype_allows("emulator", name)
+    (kernel,) = plan("emulator", lambda *args: case.function(fw, *args), *arguments(case)).kernels
+    assert "fw_prefetch(&" in kernel.source
+
+
+def test_a_threads_long_sum_is_about_as_accurate_as_a_pairwise_one(device):
+    fusion = fw.Fusion()
+    total = fw.sum(fusion.input((400, 512), fw.float32), 1)
+    fusion.output(total)
+    s = fw.Schedule(fusion)
+    s[total].split(1, 16).parallelize(0, "block.x").parallelize(2, "unroll")
+    x = normal(400, 512)
+    got, want = to_host(s.compile(device)(to_device(x, device))), x.sum(1, dtype=np.float64)
+    assert np.linalg.norm(got - want) < 1.5 * np.linalg.norm(x.sum(1) - want)
 
 
 def test_one_pass_keeps_what_is_not_finite(device):

@@ -18,10 +18,11 @@ def cluster_for(total: int, tiles: int, target: Target, access: int, spread: flo
 
     A block that has a processor to itself cannot hide its work behind another's loads. That costs more than a second
     read if each `access` is narrow, or if the last turn of such blocks leaves most processors idle.
-    Less than a word takes so many instructions that only small blocks, in small clusters, are worth it.
+    Less than a word takes so many instructions that only small blocks are worth it, and large clusters of them only
+    over many turns.
     """
     if access < 4:
-        if total > 2 * BLOCK_BYTES:
+        if total > (6 if tiles >= 3 * target.processors else 2) * BLOCK_BYTES:
             return None
         spread *= 2
     to_fill = min(math.ceil(2 * target.processors / tiles), 4 * total // BLOCK_BYTES)

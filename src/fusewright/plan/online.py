@@ -35,6 +35,15 @@ def _unshaped(node: Node) -> Node:
     return node
 
 
+def _stored_bytes(node: Node) -> int:
+    """The size of an element in the narrowest form that it could be kept in."""
+    size = node.dtype.itemsize
+    while node.op in ("cast", "reshape", "permute"):
+        node = node.args[0]
+        size = min(size, node.dtype.itemsize)
+    return size
+
+
 def _centred(node: Node, total: Node) -> tuple[Node, Node] | None:
     """x and c, if the node is x - c with one c for each result of the reduction `total`."""
     if not _is(node, "subtract") or node.args[1].op != "broadcast":
@@ -119,7 +128,7 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
             return True
         if choices.batch_invariant or not along_rows or total not in spread:
             return False
-        size, tiles = min(node.dtype.itemsize for node in (x, *x.args[: x.op == "cast"])), ix.product(first.shape)
+        size, tiles = _stored_bytes(x), ix.product(first.shape)
         # Odd rows can be aligned, unless they have weights, as those of a variance mostly do.
         access = size * math.gcd(guards.value(x.shape[order[-1]]), 8) if pairs[first][1] else VECTOR_BYTES
         return bool(cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks))

@@ -11,11 +11,14 @@ from fusewright.autoschedule.gpu import sizes
 from fusewright.autoschedule.tiling import Cut, Loops, ceil_div, evenly, power_of_two, tile_flat, tile_stages
 from fusewright.autoschedule.transposes import Transpose, find_transpose
 from fusewright.ir import index as ix
+from fusewright.ir.target import SECTOR_BYTES
 
 #: A tile of a transpose has this many elements, and a side of 64 where both axes are long.
 _TILE, _SIDE = 4096, 64
 #: A tile of whole rows that are longer than this would take too much shared memory.
 _SHORT_ROW = 160
+#: A thread that takes more rows than this spreads the accesses over too many pages of memory.
+_MOST_ROWS = 6
 
 
 def schedule(domain: Domain) -> str:
@@ -27,7 +30,6 @@ def schedule(domain: Domain) -> str:
     dims, width = domain.dims(domain.leader), sizes.vector_width(domain, ragged=True)
     alike = all(domain.dims(stage) == dims for stage in domain.bodies)
     flats = [flat for stage in domain.bodies for flat in domain.flat[stage]]
-    streams = {flat.buffer for flat in flats if flat.streams} - {*domain.schedule.fusion.writes.values()}
     if len(domain.bodies) > 1:
         caches.keep(caches.streams() + caches.shared(least_cost=1))
     run, threads = domain.contiguous(domain.leader, dims, flats), sizes.block_threads(domain, 128)
@@ -36,10 +38,8 @@ def schedule(domain: Domain) -> str:
     across = min(others, key=lambda dim: _changes(flats, [dim]), default=None)
     saved = _changes(flats, run) - _changes(flats, [across]) if across else 0
     if across and (saved > 0 or (saved == 0 and width < 4)):
-        most = min(
-            sizes.in_flight(domain, width, least=4 if saved and _has_heavy_weights(flats, run) else 1),
-            max(8, 16 // len(streams or [0])),
-        )
+        least = 4 if saved and _has_heavy_weights(flats, run) else 1
+        most = min(sizes.in_flight(domain, width, least=least), _MOST_ROWS)
         _down_the_rows(domain, across, evenly(domain.about(across.extent, most**2), most), threads, width)
     elif alike and width < 4 and len(run) < len(dims) and domain.guards.value(size(run)) >= 24 * width:
         _along_the_rows(domain, run, unroll, threads, width)
@@ -101,7 +101,7 @@ def _with_whole_rows(domain: Domain, caches: Caches, transpose: Transpose) -> bo
             break
     else:
         return False
-    length, threads = guards.fix(size(row)), sizes.block_threads(domain, 256)
+    length, threads = guards.fix(size(row)), sizes.block_threads(domain, 512)
     # A store to part of a sector costs more than a load of it, so the side that stores has longer segments.
     count = max(power_of_two(_TILE * domain.choices.work / length), 128 if row is read else 128 // size_of)
     across = min(threads, count)
@@ -126,7 +126,8 @@ def _through_shared_memory(domain: Domain, caches: Caches, transpose: Transpose)
         for side in ((read, crossing), (written, straight))
     )
     is_narrow = min(load_width, store_width) * sizes.element_bytes(domain) < 4
-    area = power_of_two(_TILE * domain.choices.work / (1 + is_narrow))
+    splits_sectors = domain.value(written) * sizes.element_bytes(domain) % SECTOR_BYTES != 0
+    area = power_of_two(_TILE * domain.choices.work / (1 + (is_narrow or splits_sectors)))
     tall = power_of_two(domain.about(size(read), area // _SIDE))
     wide = power_of_two(domain.about(size(written), area // tall))
     tall = power_of_two(domain.about(size(read), area // wide))

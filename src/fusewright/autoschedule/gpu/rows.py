@@ -81,7 +81,7 @@ def _threads_for(domain: Domain, vectors: Index, each: int, least: int = 1) -> i
 
 def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, words: int) -> None:
     """A row is spread over part of a warp, or over warps, which keep what several stages read."""
-    count, wanted = domain.guards.value(vectors), sizes.in_flight(domain, width)
+    count, wanted = domain.guards.value(vectors), sizes.in_flight(domain, width, held=True)
     each = max(wanted, min(sizes.MOST_ELEMENTS // width, ceil_div(count, sizes.block_threads(domain, 256))))
     each = max(each, ceil_div(count, domain.target.max_threads))
     threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
@@ -96,6 +96,11 @@ def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, wo
         Cut("outer", "unroll", max(1, wanted // steps)),
         Cut("outer", "thread.y", max(1, sizes.block_threads(domain, 128) // threads)),
     ]
+    for wider in (1, 2) if threads > domain.target.warp else ():
+        grid = _over_pieces(domain, width, 1, wider * power_of_two(threads), sizes.MOST_ELEMENTS // width)
+        if grid and all(cut.extent == 1 for cut in grid if cut.binding == "serial"):
+            tile_stages(domain, [rows[0], *grid], groups=with_run(domain, "inner"))
+            return
     tile_stages(domain, rows + _row(steps, steps, threads, width))
 
 
@@ -120,7 +125,9 @@ def _staged(domain: Domain, caches: Caches, length: int) -> None:
     """A block moves its rows as one run of whole vectors through shared memory, where a few threads take each."""
     threads, fusion = power_of_two(length / sizes.MOST_ELEMENTS), domain.schedule.fusion
     down = sizes.block_threads(domain, 128) // threads
-    repeats = ceil_div(sizes.in_flight(domain, 1) * threads, length)
+    vectors = length * sizes.element_bytes(domain) / (threads * VECTOR_BYTES)
+    # With one row of a few vectors for each thread, too much of the last vector's step would be empty.
+    repeats = max(ceil_div(sizes.in_flight(domain, 1) * threads, length), 2 if vectors < 3.5 else 1)
     results = [stage for stage in domain.walkers if stage.role == "store" and stage.node in caches.whole]
     movers = caches.keep(caches.streams(), "shared") + results
     caches.keep([stage.node for stage in results if not fusion.operand(stage.node)], "shared")
@@ -136,30 +143,33 @@ def _staged(domain: Domain, caches: Caches, length: int) -> None:
 def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     """A block or a cluster keeps the row, and walks it once for each stage."""
     guards, width, kept = domain.guards, sizes.vector_width(domain, ragged=True), caches.narrowest()
-    count, block, groups = guards.value(length), Cut("outer", "block.x"), with_run(domain, "inner")
+    count, block = guards.value(length), Cut("outer", "block.x")
     wide = sizes.aligned_width(domain, width)
     width, line = wide or width, _LINE_VECTORS * wide or 1
     blocks, threads = sizes.on_chip(domain, kept, count, domain.extent(domain.leader, "outer"), width)
     guards.at_most(length, count * 3 // 4)  # a much shorter row deserves less memory
     caches.keep(kept, "shared")
     unroll = sizes.on_chip_unroll(domain, width)
-    pieces, run = (domain.value(groups(domain.leader)[name]) for name in ("inner", "run"))
-    if width < 4 and pieces > 1 and (grid := _over_pieces(pieces, ceil_div(run, width), blocks, threads, unroll)):
-        tile_stages(domain, [block, *grid, Cut("run", "vector", width)], groups=groups)
+    if grid := _over_pieces(domain, width, blocks, threads, unroll):
+        tile_stages(domain, [block, *grid], groups=with_run(domain, "inner"))
     else:
         walk, *row = _row(ceil_div(count + line - 1, blocks * threads * width), unroll, threads, width, blocks)
         tile_stages(domain, [block, replace(walk, aligned=line), *row])
 
 
-def _over_pieces(pieces: int, run: int, blocks: int, threads: int, unroll: int) -> list[Cut]:
+def _over_pieces(domain: Domain, width: int, blocks: int, threads: int, unroll: int) -> list[Cut]:
     """For a row in pieces, whole warps take a piece, so that no element needs a division to be found.
 
-    There is no such tile if it would leave too many of its places empty.
+    There is no such tile if vectors share their divisions anyway, or if it would leave too many of its places empty.
     """
+    if width >= 4 or threads > domain.target.max_threads:
+        return []
+    groups = with_run(domain, "inner")(domain.leader)
+    pieces, run = domain.value(groups["inner"]), ceil_div(domain.value(groups["run"]), width)
 
     def tile(across: int, apart: int) -> list[Cut]:
         steps, turns = ceil_div(run, across * blocks // apart), ceil_div(pieces, apart * (threads // across))
-        along = evenly(steps, unroll)
+        along = evenly(steps, unroll if blocks == 1 else min(8, unroll))
         down = evenly(turns, unroll // along)
         return [
             Cut("inner", "serial", ceil_div(turns, down)),
@@ -177,7 +187,7 @@ def _over_pieces(pieces: int, run: int, blocks: int, threads: int, unroll: int) 
 
     widths = [threads >> halvings for halvings in range(threads.bit_length() - 5)]
     best = min((tile(across, apart) for apart in (blocks, 1) for across in widths), key=places)
-    return best if places(best) < 1.15 * pieces * run else []
+    return [*best, Cut("run", "vector", width)] if pieces > 1 and places(best) < 1.15 * pieces * run else []
 
 
 def _streamed(domain: Domain, length: Index) -> None:
@@ -210,6 +220,7 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
     else:
         kept = caches.narrowest() if domain.rereads else caches.streams()  # as if, for a stage that may yet join
         blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"), width)
+        threads = sizes.block_threads(domain, 256) if pieces <= warp * blocks else threads
         unroll = sizes.on_chip_unroll(domain, width)
         caches.keep(kept if domain.rereads else [], "shared")
     guards.at_most(total, guards.value(total) // 2)
@@ -219,10 +230,8 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
     down = ceil_div(pieces, apart * repeats)
     if repeats * width > 2 * sizes.MOST_ELEMENTS:
         raise ScheduleError(f"a block would finish too many results of the {domain.leader} for the next reduction.")
-    across = max(
-        across,
-        min(round(threads / down / warp), domain.target.max_threads // down // warp, ceil_div(vectors, warp)) * warp,
-    )
+    warps = min(round(threads / down / warp), domain.target.max_threads // down // warp, ceil_div(vectors, warp))
+    across = warps * warp if warps > 1 else across
     rows = max(1, 128 // (across * down)) if blocks == 1 else 1
     down = ceil_div(down * across, warp) * warp // across if down * across > warp else power_of_two(down)
     middle = [Cut("middle", *cut) for cut in (("cluster", apart), ("unroll", repeats), ("thread.y", down))]

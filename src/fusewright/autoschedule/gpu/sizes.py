@@ -64,6 +64,8 @@ def aligned_width(domain: Domain, width: int) -> int:
         return 0
     if any([dim for axis in s.axes for dim in domain.digits[s].get(axis, ())] != dims for s in domain.walkers):
         return 0
+    if any(len({dim.level for dim in axis}) > 1 for stage in domain.walkers for axis in domain.digits[stage].values()):
+        return 0  # `align` finds a row's start from whole axes
     place, resolve = domain.guards.resolve(number(dims)), domain.guards.resolve
     for flat in flats:
         is_alike = resolve(flat.address) == place and flat.buffer.alignment == VECTOR_BYTES and not flat.when
@@ -88,17 +90,21 @@ def element_bytes(domain: Domain) -> int:
     return min(loaded or stored or [4])
 
 
-def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1) -> int:
-    """How many vectors a thread takes at once. An `eager` one has few other threads beside it."""
+def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, held: bool = False) -> int:
+    """How many vectors a thread takes at once.
+
+    An `eager` one has few other threads beside it. Vectors that are `held` over a reduction fill registers for longer.
+    """
     nodes, (loaded, _) = domain.schedule.fusion.nodes, streamed_bytes(domain)
     accesses = {flat[:2] for stage in domain.walkers for flat in domain.flat[stage] if flat.streams}
-    held = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in accesses)
+    each = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in accesses)
     largest = max(domain.value(domain.dims(stage)) for stage in domain.bodies)
     work = width * sum(cost(node) for node in nodes if 2 * domain.guards.value(ix.product(node.shape)) > largest)
     room = min(
-        (1 + eager) * MOST_ELEMENTS // width, MOST_ELEMENTS, _MOST_BYTES // max(1, held), _MOST_WORK // max(1, work)
+        (1 + eager) * MOST_ELEMENTS // width, MOST_ELEMENTS, _MOST_BYTES // max(1, each), _MOST_WORK // max(1, work)
     )
-    wanted = _BYTES_IN_FLIGHT * domain.choices.work * (2 if eager or max(map(cost, nodes)) >= _SLOW_OP else 1)
+    is_slow = not held and max(map(cost, nodes)) >= _SLOW_OP
+    wanted = _BYTES_IN_FLIGHT * domain.choices.work * (2 if eager or is_slow else 1)
     return max(1, min(room, max(least, ceil_div(wanted, width * sum(loaded)) if loaded else 2)))
 
 
@@ -127,7 +133,7 @@ def not_on_chip(domain: Domain) -> ScheduleError:
 def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
     """The blocks and the threads of a cluster whose shared memory holds a tile of so many elements."""
     target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
-    count, access = domain.about(tiles, 2 * target.processors), width * element_bytes(domain)
+    count, access = domain.about(tiles, 3 * target.processors), width * element_bytes(domain)
     blocks = cluster_for(total, count, target, access, domain.choices.blocks)
     if blocks is None:
         raise not_on_chip(domain)

@@ -37,11 +37,16 @@ def _rows_in_a_tile(domain: Domain, weave: Weave, row_bytes: int, wide: int) -> 
     return next((n for n in counts if n >= wanted), counts[-1])
 
 
+def _halved(count: int, most: int) -> int:
+    """Halved until it fits. A step of the load then takes whole vectors of each row, and no index needs a division."""
+    return ceil_div(count, power_of_two(count / max(1, most)))
+
+
 def _lengthwise(count: int, piece: int, vectors: int, threads: int, width: int) -> list[Cut]:
     """Neighbouring threads store a line of a row. The next ones take its neighbour, and so other banks."""
     x = min(LINE_BYTES // VECTOR_BYTES, power_of_two(vectors))
-    y = evenly(piece, max(1, threads // x))
-    z = evenly(count, max(1, threads // (x * y)))
+    y = _halved(piece, threads // x)
+    z = _halved(count, threads // (x * y))
     x = min(x * max(1, threads // (x * y * z)), power_of_two(vectors))
     steps, repeats = ceil_div(vectors, x), ceil_div(count, z)
     unroll = evenly(steps, max(1, _AT_ONCE // (width * repeats)))
@@ -80,6 +85,7 @@ def schedule(domain: Domain, weave: Weave) -> None:
     lanes.append(Cut("tile", "vector", wide))
     places = math.prod(cut.extent or 1 for cut in lanes)
     down = max(1, places // pitch)  # whole steps along the rows, so that a thread keeps its place across them
+    down -= down % width if down > width else 0
     steps, step = Cut("along", "unroll", ceil_div(vectors * width, down)), Cut("along", "serial", down)
     inside = [Cut("tile", "unroll", ceil_div(pitch, places)), *lanes]
 
