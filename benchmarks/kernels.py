@@ -40,11 +40,12 @@ def measure(work: workloads.Workload, options, rate: float) -> dict:
     for label, build in contenders(work, options.tuned).items():
         start = time.perf_counter()
         try:
-            got = (fn := build(*args))(*args)
+            (fn := build(*args))(*args)
         except ImportError as missing:
             print(f"  {label} is left out: {missing}")
             continue
-        ready[label], results[label] = fn, {"first_call_s": time.perf_counter() - start, "error": error(got, want)}
+        ready[label], results[label] = fn, {"first_call_s": time.perf_counter() - start}
+        results[label]["error"] = error(fn(*args), want)  # a first call may have run in eager
         assert results[label]["error"] < 2e-2, f"{label} is wrong on {work.name}"
     # A shared CPU's speed drifts by the second, so there the contenders take turns.
     turns = range(1 if options.device == "cuda" else 11)
