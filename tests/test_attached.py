@@ -35,7 +35,7 @@ def test_an_automatic_schedule_prints_as_python_that_makes_the_same_kernel(devic
 
 
 def test_an_edited_schedule_runs(device):
-    x = normal(9, 512)
+    x = normal(9, 256)
     source = plan("emulator", fw.softmax, x).kernels[0].schedule
     assert "split(2, 32)" in source
     function = fw.jit(fw.softmax, schedule=defined(source.replace("split(2, 32)", "split(2, 8)")))
