@@ -66,7 +66,8 @@ def cudnn_layernorm_bwd(dy, x, mean, rstd, w, b):
     cudnn, g = _cudnn_graph()
     inputs = DY, X, MEAN, RSTD, W = [g.tensor_like(_rows(t)) for t in (dy, x, mean, rstd, w)]
     DX, DW, DB = g.layernorm_backward(grad=DY, input=X, scale=W, mean=MEAN, inv_variance=RSTD)
-    return _built(cudnn, g, inputs, {DX: _rows(x), DW: _rows(w), DB: _rows(w)})
+    run = _built(cudnn, g, inputs, {DX: _rows(x), DW: _rows(w), DB: _rows(w)})
+    return lambda dy, x, mean, rstd, w, b: run(dy, x, mean, rstd, w)
 
 
 def liger_add_rmsnorm(*_):
