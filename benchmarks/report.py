@@ -125,7 +125,7 @@ SECTIONS = {"gpu": gpu_section, "sweep": sweep_section, "cpu": cpu_section}
 
 
 def measure(folder: Path) -> None:
-    """Each run starts with empty caches."""
+    """Each run starts with empty caches, and its figures are written as soon as it ends."""
     import torch
 
     runs = (
@@ -137,6 +137,7 @@ def measure(folder: Path) -> None:
         caches = {f"{tool}_CACHE_DIR": str(folder / name / tool) for tool in ("FUSEWRIGHT", "TORCHINDUCTOR", "TRITON")}
         command = [sys.executable, str(HERE / script), *options, "--json", str(folder / f"{name}.json")]
         subprocess.run(command, check=True, env=os.environ | caches)
+        rewrite(folder)
 
 
 def rewrite(folder: Path) -> None:
@@ -154,10 +155,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--from", dest="saved", type=Path, help="a folder with gpu.json, sweep.json or cpu.json to use")
     options = parser.parse_args()
+    if options.saved:
+        return rewrite(options.saved)
     with tempfile.TemporaryDirectory() as folder:
-        if not options.saved:
-            measure(Path(folder))
-        rewrite(options.saved or Path(folder))
+        measure(Path(folder))
 
 
 if __name__ == "__main__":
