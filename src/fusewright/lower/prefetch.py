@@ -29,7 +29,7 @@ from fusewright.lower.loops import (
 )
 from fusewright.schedule.nest import BLOCKS, THREADS
 
-#: A block asks for the data of the one that is this much further on. Twice as much is evicted before its use.
+#: A block asks for the data of the one that is this much further on. Several times as much is slower than none.
 _AHEAD_BYTES = 5 << 20
 _BLOCK, _THREAD = BLOCKS["block.x"], THREADS["thread.x"]
 
