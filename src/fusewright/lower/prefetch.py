@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -74,9 +73,9 @@ def _loads(block: Block, loops: tuple[For, ...] = (), masks: tuple[Index, ...] =
 
 def _threads_to_a_sector(read: Node) -> int:
     (address,) = read.attr.at
-    start = collections.defaultdict[str, int](lambda: SECTOR_BYTES + 1, dict.fromkeys(ix.variables(address), 0))
-    gap = ix.evaluate(address, start | {_THREAD: 1}) - ix.evaluate(address, start)
-    return max(1, SECTOR_BYTES // (gap * read.dtype.itemsize)) if gap > 0 else 1
+    start = dict.fromkeys(ix.variables(address), 0)
+    gap = ix.substitute(address, start | {_THREAD: 1}) - ix.substitute(address, start)
+    return max(1, SECTOR_BYTES // (gap * read.dtype.itemsize)) if isinstance(gap, int) and gap > 0 else 1
 
 
 def _request(load: _Load, program: Program, later: Mapping[str, Index], exists: Index) -> Statement:
