@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fusewright.autoschedule.dims import Dim, size
 from fusewright.autoschedule.domain import Domain
 from fusewright.ir import index as ix
-from fusewright.ir.graph import VIEWS, Node, cost, toposort
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort
 from fusewright.schedule import Stage
 from fusewright.schedule.inline import Use
 
@@ -17,6 +17,12 @@ from fusewright.schedule.inline import Use
 class Operand(NamedTuple):
     node: Node
     streams: bool  # every block reads its own part, as opposed to a weight that all share
+
+
+def _viewed(node: Node) -> Node:
+    while node.op in VIEWS and node.args:
+        node = node.args[0]
+    return node
 
 
 class Caches:
@@ -125,6 +131,20 @@ class Caches:
         values = [unwidened(node) for node in self.shared(1, early=True) if node in self.whole and loads(node)]
         options = [option for option in (with_operands([]), with_operands(values)) if option]
         return min(options, key=lambda nodes: sum(node.dtype.itemsize for node in nodes), default=[])
+
+    def keep_statistics(self) -> list[Stage]:
+        """Give a stage to each number that is computed for a row, and then repeated along it."""
+        domain, found = self.domain, dict[Node, tuple[Stage, Use]]()
+        repeated = {_viewed(node) for node in self.fusion.nodes if node.op == "broadcast"} - {*self.fusion.reads}
+        for stage in domain.walkers if domain.caching else ():
+            rows = frozenset(domain.dims(stage, "outer"))
+            for node, at, when in domain.bodies[stage].uses:
+                dims = frozenset(dim for axis in ix.names(*at) for dim in domain.digits[stage].get(axis, ()))
+                is_whole = domain.guards.resolve(ix.product(node.shape) - size(rows)) == 0
+                if node in repeated and node.op in ELEMENTWISE and dims == rows and is_whole and not when:
+                    found.setdefault(node, (stage, Use(node, at)))
+        self.uses |= found
+        return self.keep(list(found))
 
     def words(self, kept: list[Node]) -> int:
         """The most 4-byte words that one element of each of these values takes at the same time."""

@@ -33,6 +33,8 @@ _IN_CACHE = 2**17
 _BLOCKS = 32
 #: The terms of a total in one piece of a long reduction.
 _PIECE = 256
+#: Finishing a row's reductions takes longer than so many elements do, so a block overlaps that for several rows.
+_SHORT_ROW, _SHORT_ROWS = 256, 8
 #: A transposed tile takes a line of the cache from each of its operand's rows.
 _TALL, _WIDE = 16, 128
 
@@ -50,7 +52,11 @@ def schedule(domain: Domain) -> str:
     if domain.pattern == "columns" or _has_tiny_rows(domain):
         _columns(domain)
         return "columns"
-    _rows(domain, caches)
+    is_short = domain.guards.at_most(domain.extent(domain.leader, "inner"), _SHORT_ROW)
+    if is_short and not domain.dims(domain.leader, "middle"):
+        _short_rows(domain, caches)
+    else:
+        _rows(domain, caches)
     return "rows"
 
 
@@ -72,15 +78,14 @@ def _steps(domain: Domain, groups: Groups, most: float) -> list[Cut]:
 
 
 def _by_lanes(loops: Loops, lanes: Cut) -> list[Loops]:
-    """Each lane of a reduction gets a total of its own, and those are combined in two rounds."""
+    """Each lane of a reduction gets a total of its own, and those are combined in rounds of four."""
     stage = loops.stage
     if (lanes,) not in loops.keys or stage.nest.loops[loops.position(lanes)].kind != "reduction":
         return [loops]
     found = [loops.rfactor({lanes}), loops] if len(stage.nest.leading) < len(loops.keys) - 1 else [loops]
     stage.parallelize(-1, "serial")
-    if (lanes.extent or 1) > 4:
-        few = Cut("lanes", "vector", 4)
-        found.append(loops.cut([lanes], [Cut("lanes", "serial"), few]).rfactor({few}))
+    for few in (Cut("lanes", "vector", count) for count in (16, 4) if count < (lanes.extent or 1)):
+        found.append(loops.cut(loops.keys[-1], [Cut("lanes", "serial"), few]).rfactor({few}))
         found[-1].stage.parallelize(-1, "vector")
     return found
 
@@ -147,13 +152,32 @@ def _columns(domain: Domain) -> None:
     share([loops for loops in nests if loops.stage not in domain.waiting and loops.length("inner") == length], walk)
 
 
-def _kept_rows(domain: Domain, caches: Caches, groups: Groups, most: int) -> bool:
-    """Keeps the values that are worth it, if the rows are short enough, and says whether it did."""
-    shared = caches.shared(_WORTH_KEEPING)
+def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> Cut:
+    """The steps along a row. Keeps the values that are worth it, if the rows are short enough to have room."""
+    shared, count = caches.shared(_WORTH_KEEPING), lanes.extent or 1
+    lengths = [domain.extent(stage, "inner") for stage in domain.walkers]
     whole = not any(groups(stage)["inner"] or groups(stage)["middle"] for stage in domain.walkers)
-    if shared and whole and all(domain.guards.at_most(domain.extent(s, "inner"), most) for s in domain.walkers):
-        return bool(caches.keep(shared))
-    return False
+    if not shared or not whole or not all(domain.guards.at_most(length, _PIECE * count) for length in lengths):
+        return Cut("run", "serial")
+    caches.keep(shared)
+    steps = ix.ceil_div(max(lengths, key=domain.guards.value), count)
+    return Cut("run", "serial", power_of_two(domain.about(steps, _PIECE)))
+
+
+def _short_rows(domain: Domain, caches: Caches) -> None:
+    """Each stage takes all of a block's rows in turn. Where little is left of each, the lanes run across them."""
+    groups = with_run(domain, "inner")
+    most = _LANES // 2 if domain.guards.at_most(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
+    rows, lanes = Cut("outer", "serial", _SHORT_ROWS), Cut("run", "vector", min(most, _lanes(domain, groups)))
+    steps = _kept_steps(domain, caches, groups, lanes)
+    caches.keep_statistics()
+    tile = [Cut("outer", "block.x"), rows, Cut("inner", "serial"), steps, lanes]
+    for loops in tile_stages(domain, tile, groups=groups):
+        _by_lanes(loops, lanes)
+        if (rows,) in loops.keys and (last := loops.stage.nest.loops[-1]).binding != "vector":
+            if last.kind == "reduction":
+                loops.stage.parallelize(-1, "unroll")
+            loops.bind([rows]).stage.parallelize(-1, "vector")
 
 
 def _rows(domain: Domain, caches: Caches) -> None:
@@ -165,11 +189,7 @@ def _rows(domain: Domain, caches: Caches) -> None:
     is_whole = guards.at_most(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
     is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.at_most(rows, _BLOCKS // 4)))
     if is_whole:
-        keeps = _kept_rows(domain, caches, groups, _PIECE * (lanes.extent or 1))
-        pieces = guards.value(domain.extent(leader, "middle"))
-        longest = max((domain.extent(stage, "inner") for stage in domain.walkers), key=guards.value)
-        bound = keeps and power_of_two(domain.about(ix.ceil_div(longest, lanes.extent or 1), _PIECE))
-        steps = Cut("run", "serial", bound or None)
+        steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.value(domain.extent(leader, "middle"))
         tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
         nests = tile_stages(domain, tile, groups=groups)
     elif domain.dims(leader, "middle"):
