@@ -194,6 +194,40 @@ def test_a_block_asks_only_for_data_that_exists(name, monkeypatch):
     assert "fw_prefetch(&" in kernel.source
 
 
+@pytest.mark.parametrize("dtype", [f32, bfloat16])
+def test_a_cpus_short_rows_serve_any_count_and_length(dtype):
+    def function(xp, x, w):
+        return norm(-1)(xp, x, w), xp.log_softmax(x, -1), xp.max(x, -1)
+
+    compiled = fw.jit(lambda *args: function(fw, *args))
+    for rows, length in [(24, 32), (21, 32), (3, 17), (1, 63), (45, 64), (9, 197), (14, 256), (14, 257)]:
+        args = normal(rows, length, dtype=dtype), normal(length, dtype=dtype, seed=1)
+        wanted = function(Torch, *(torch.from_numpy(x.astype(np.float64)) for x in args))
+        unit = 2**-7 if dtype == bfloat16 else 2**-20
+        for got, want in zip(call("cpu", compiled, *args), wanted, strict=True):
+            np.testing.assert_allclose(got.astype(np.float64), want, rtol=unit, atol=unit)
+
+
+@pytest.mark.parametrize(("device", "axes"), [("cpu", (0, 2, 1)), ("emulator", None)])
+def test_one_group_norm_serves_other_groups_and_planes(device, axes):
+    function = fw.jit(lambda *args: group_norm(2)(fw, *args))
+    for shape in [(2, 22, 121), (3, 22, 119), (2, 26, 121), (3, 14, 1701), (4, 10, 1803)][: 5 if axes else 3]:
+        args = arguments(Case(None, [shape, (shape[1], 1)], [], axes=axes))
+        want = group_norm(2)(Torch, *(torch.from_numpy(x).double() for x in args))
+        np.testing.assert_allclose(call(device, function, *args), want, rtol=2**-20, atol=2**-20)
+
+
+def test_a_cpus_lanes_do_not_divide_to_find_their_group():
+    def function(x, w):
+        y = norm((1, 3))(fw, fw.reshape(x, (*x.shape[:2], 8, 7)), 1)
+        return fw.reshape(y, x.shape) * w
+
+    x, w = normal(3, 500, 56), normal(56, seed=1)
+    want = F.group_norm(torch.from_numpy(x).double().mT, 8, torch.from_numpy(w).double()).mT
+    np.testing.assert_allclose(call("cpu", function, x, w), want, rtol=2**-20, atol=2**-20)
+    assert not re.search(r"v0\) / ", plan("cpu", function, x, w).kernels[-1].source)
+
+
 def test_a_threads_long_sum_is_about_as_accurate_as_a_pairwise_one(device):
     fusion = fw.Fusion()
     total = fw.sum(fusion.input((400, 512), fw.float32), 1)

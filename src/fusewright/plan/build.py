@@ -15,7 +15,7 @@ from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.online import single_passes
 from fusewright.plan.partition import Group, Partition, fusion_of
 from fusewright.plan.plan import Plan
-from fusewright.plan.prepare import resolve_extents, with_rough_maths, without_one_hot_sums
+from fusewright.plan.prepare import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
 from fusewright.plan.storage import Storage, assign_storage
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.schedule import Fusion, Schedule
@@ -95,6 +95,7 @@ def build_plan(
     checks_first = bool(graph.writes) and not target.is_gpu
     if not callable(by_hand):
         simpler = single_passes(without_one_hot_sums(graph), guards, target, choices)
+        simpler = simpler if target.is_gpu or choices.batch_invariant else with_whole_runs(simpler, guards)
         storage = assign_storage(simpler, guards, row_major, checks_first)
         built = _partitioned(storage, guards, target, choices, by_hand or {})
         if simpler.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:

@@ -91,8 +91,8 @@ class Partition:
         return self._schedule(first.roots + second.roots)
 
     def _schedule(self, roots: list[Node]) -> Scheduled:
-        if any(root in self.storage.alone for root in roots):
-            raise ScheduleError("values are checked before anything of the caller's is written.")
+        if reason := next(filter(None, map(self.storage.alone.get, roots)), None):
+            raise ScheduleError(reason)
         fusion = fusion_of(self.storage, roots)
         stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
         if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:

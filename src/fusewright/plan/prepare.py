@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusewright.autoschedule.domain import SMALL
+from fusewright.ir import index as ix
 from fusewright.ir.dtypes import is_narrow
-from fusewright.ir.graph import VIEWS, Graph, Node, constant, filled, toposort
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Graph, Node, constant, filled, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.ops.quick import ROUGH
+from fusewright.plan.layouts import Layouts
+from fusewright.plan.storage import WRITTEN_OUT
+
+#: Longer runs fill vectors by themselves, and a kernel that keeps them in the cache is then quicker.
+_SHORT_RUN, _FEW_RUNS = 63, 31
 
 
 def resolve_extents(graph: Graph, guards: Guards) -> Graph:
@@ -66,6 +73,33 @@ def _last_of(node: Node, axis: int) -> tuple[Index, ...]:
 def without_one_hot_sums(graph: Graph) -> Graph:
     """sum(where(iota == i, v, 0)) has one term at most. A cross-entropy's gradient would walk its logits for it."""
     return graph.rewritten(_one_term)
+
+
+def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
+    """A value that repeats along a short run of memory is written out along it, if many runs then share it.
+
+    A CPU's lanes can then go on from one run into the next, as across the groups of a channels-last group norm.
+    """
+    layouts, new = Layouts(graph, guards, regrouping=True), dict[Node, Node]()
+
+    def written_out(arg: Node, user: Node) -> Node:
+        if user.op not in ELEMENTWISE or arg.op != "broadcast":
+            return new[arg]
+        source, order = new[arg].args[0], [axis for axis in layouts.order(user) if arg.shape[axis] != 1]
+        if len(order) < 3 or source.shape[order[-1]] != 1 or source.shape[order[-2]] == 1:
+            return new[arg]
+        run, sharing = order[-1], ix.product(arg.shape[axis] for axis in order[:-1] if source.shape[axis] == 1)
+        if guards.at_most(sharing, _FEW_RUNS) or not guards.at_most(arg.shape[run], _SHORT_RUN):
+            return new[arg]
+        if guards.at_most(ix.product(arg.shape), SMALL):
+            return new[arg]
+        shape = (*source.shape[:run], arg.shape[run], *source.shape[run + 1 :])
+        stored = Node("copy", (Node("broadcast", (source,), shape, arg.dtype),), shape, arg.dtype, WRITTEN_OUT)
+        return arg.with_args([stored])
+
+    for node in toposort(graph.results):
+        new[node] = node.with_args([written_out(arg, node) for arg in node.args])
+    return graph.with_nodes(new)
 
 
 def with_rough_maths(graph: Graph) -> Graph:

@@ -20,6 +20,8 @@ from fusewright.plan.layouts import Layouts
 from fusewright.plan.roots import choose_roots
 
 T = TypeVar("T")
+#: The tag of a copy that is made for the sake of its readers' addresses, and so stays in memory.
+WRITTEN_OUT = ("written out",)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Storage:
     buffers: Mapping[Node, Buffer]  # of roots and inputs
     outputs: tuple[Buffer, ...]
     kept: Collection[Node]  # roots that are stored even if all their readers fuse with them
-    alone: Collection[Node]  # roots that must not fuse
+    alone: Mapping[Node, str]  # roots that must not fuse, and why
     labels: Mapping[Node, str]
 
     @functools.cached_property
@@ -110,7 +112,7 @@ class _Attempt:
                 required.append(node)
         nodes = toposort(required)
         required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
-        required += [node for node in nodes if node.op == "copy" and node.attr == ("operand",)]
+        required += [node for node in nodes if node.op == "copy" and node.attr in (("operand",), WRITTEN_OUT)]
         self.checks = [node for node in nodes if node.op == "check"] if checks_first else []
         self.reads = choose_roots(required + self.checks, guards)
         self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
@@ -180,7 +182,10 @@ def assign_storage(
         buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
         if root not in buffers:
             buffers[root] = buffers[root.args[0]] if root.op == "scatter" else fresh(f"tmp{len(buffers)}", root)
-    return Storage(attempt.reads, attempt.after, buffers, outputs, kept, attempt.checks, attempt.graph.labels)
+    written_out = (root for root in attempt.reads if root.op == "copy" and root.attr == WRITTEN_OUT)
+    alone = dict.fromkeys(written_out, "a repeated value is written out first, so that whole vectors can load it.")
+    alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")
+    return Storage(attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels)
 
 
 def _holds_input(node: Node, position: int) -> bool:
