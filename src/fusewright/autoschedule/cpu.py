@@ -95,9 +95,11 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
     overwritten = sum(map(domain.schedule.fusion.overwrites, domain.schedule.fusion.writes))
     caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
     groups = with_run(domain, "outer")
-    lanes = _lanes(domain, groups)
-    run = [Cut("run", "block.x"), Cut("run", "serial", _TILE // lanes), Cut("run", "vector", lanes)]
-    is_short = domain.guards.at_most(size(groups(domain.leader)["run"]), _TILE // 8)
+    lanes, length = _lanes(domain, groups), size(groups(domain.leader)["run"])
+    # Where the last step is known, it takes only the lanes that it needs.
+    steps = ix.ceil_div(min(length, _TILE) if isinstance(length, int) else _TILE, lanes)
+    run = [Cut("run", "block.x"), Cut("run", "serial", ix.content(steps)), Cut("run", "vector", lanes)]
+    is_short = domain.guards.at_most(length, _TILE // 8)
     tile_stages(domain, [Cut("outer", "block.y"), Cut("outer", "serial", 8 if is_short else 1), *run], groups=groups)
 
 
