@@ -1,7 +1,9 @@
-"""Ragged ends, float16 and streamed results on the CPU, with each set of instructions that this one has."""
+"""Ragged ends, joined pieces, float16 and streamed results, with each set of instructions that this CPU has."""
 
 import ctypes
+import itertools
 import mmap
+import re
 
 import numpy as np
 import pytest
@@ -28,14 +30,20 @@ def instructions(request, monkeypatch):
     assert asked
 
 
-def before_a_hole(x):
-    """A copy whose last byte is followed by a page that cannot be touched."""
-    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = pages[size - x.nbytes : size].view(x.dtype).reshape(x.shape)
+def beside_a_hole(x, first):
+    """A copy between pages that cannot be touched. Its first byte borders one, or else its last."""
+    page = mmap.PAGESIZE
+    end = page + -(-x.nbytes // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
+    for hole in (0, end):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + hole), page, 0) == 0
+    copy = pages[page if first else end - x.nbytes :][: x.nbytes].view(x.dtype).reshape(x.shape)
     copy[...] = x
     return copy
+
+
+def before_a_hole(x):
+    return beside_a_hole(x, first=False)
 
 
 def assign(out, value):
@@ -56,6 +64,35 @@ def test_a_ragged_end_touches_nothing_beyond_it(dtype):
         np.testing.assert_array_equal(padded[:, 3:], x * w - x.max(1, keepdims=True))
         np.testing.assert_array_equal(padded[:, :3], dtype(99))
         np.testing.assert_array_equal(sums, x.astype(np.float32).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, bfloat16, np.float32], ids=name_of)
+def test_joined_pieces_touch_nothing_beside_them(dtype):
+    def function(xp, a, b, c):
+        joined = xp.concat([a, -b, xp.roll(c, 5, axis=1)], axis=1)
+        return joined * 2, xp.concat([joined[:2], -joined, joined[1:]], axis=0), xp.max(joined, axis=1)
+
+    compiled = fw.jit(lambda *args: function(fw, *args))
+    for first, widths in itertools.product([True, False], [(70, 3, 130), (11, 131, 62)]):
+        args = [beside_a_hole(integers(7, n, dtype=dtype, seed=n), first) for n in widths]
+        for got, want in zip(compiled(*args), function(np, *args), strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_narrow_pieces_are_loaded_as_whole_vectors():
+    function = fw.jit(lambda a, b, w: fw.concat([a, b], axis=1) * w)
+    a, b, w = (normal(*shape, dtype=bfloat16, seed=shape[-1]) for shape in ((9, 77), (9, 100), (177,)))
+    np.testing.assert_array_equal(function(a, b, w), np.concatenate([a, b], axis=1) * w)
+    assert not re.search(r"\? p\d+\[", function.plan(a, b, w).kernels[0].source)
+
+
+def test_only_a_pieces_own_lanes_are_checked_and_looked_up():
+    table, indices = normal(50, dtype=np.float16), integers(3, 70, dtype=np.int8, low=0)
+    surrounded = np.full((3, 200), 127, np.int8)
+    surrounded[:, 60:130] = indices
+    x = normal(3, 41, dtype=np.float16)
+    got = fw.jit(lambda x, table, at: fw.concat([x, table[at], x], axis=1))(x, table, surrounded[:, 60:130])
+    np.testing.assert_array_equal(got, np.concatenate([x, table[indices], x], axis=1))
 
 
 def test_lanes_past_the_end_neither_divide_by_zero_nor_fail_a_check():

@@ -18,6 +18,8 @@ INLINE void fw_prefetch(const void* address) { __builtin_prefetch(address, 0, 2)
 
 INLINE i64 fw_fewer(i64 a, i64 b) { return a < b ? a : b; }
 
+INLINE i64 fw_more(i64 a, i64 b) { return a > b ? a : b; }
+
 template <int BYTES> struct fw_register {
   typedef char bytes __attribute__((vector_size(BYTES), aligned(1), may_alias));
 };
@@ -33,25 +35,34 @@ constexpr int fw_piece(int bytes) {
 
 INLINE u64 fw_first(i64 bits) { return bits >= 64 ? ~0ull : bits <= 0 ? 0 : (1ull << bits) - 1; }
 
-// Lanes past the live ones take whatever follows in memory, or zero where that is another page.
-template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 live) {
-  if (__builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096, true)) {
+// Lanes beside the live ones take whatever lies there in memory, or zero where that may be another page.
+template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 start, i64 end) {
+  if (start < end && __builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096 || end - start == N, true)) {
     #pragma omp simd
     for (int n = 0; n < N; ++n) to[n] = from[n];
   } else {
-    __builtin_memset(to, 0, N * sizeof(T));
-    __builtin_memcpy(to, from, fw_fewer(live, N) * sizeof(T));
+    #pragma omp simd
+    for (int n = 0; n < N; ++n) to[n] = 0;
+    if (start < end) __builtin_memcpy(to + start, from + start, (end - start) * sizeof(T));
   }
 }
 
-template <int N, class T> INLINE void fw_store_live(T* to, const T* from, i64 live) {
+// Which lanes are live. A compiler would compare their numbers in 64 bits.
+template <int N> INLINE void fw_mark_live(i16* to, const i16*, i64 start, i64 end) {
+  const i16 first = fw_fewer(start, N), last = fw_more(end, 0);
+  #pragma omp simd
+  for (i16 n = 0; n < N; ++n) to[n] = -((first <= n) & (n < last));
+}
+
+// The live lanes start with the first.
+template <int N, class T> INLINE void fw_store_live(T* to, const T* from, i64, i64 live) {
   constexpr int size = sizeof(T), piece = fw_piece(N * size);
   if constexpr (piece > 0) {
     typedef typename fw_register<piece>::bytes bytes;
     for (int n = 0; n < N * size / piece; ++n)
       asm("vmovdqu8 %1, %0%{%2%}" : "+m"(((bytes*)to)[n]) : "v"(((const bytes*)from)[n]), "Yk"(fw_first(live * size - n * piece)));
   } else {
-    __builtin_memcpy(to, from, fw_fewer(live, N) * size);
+    __builtin_memcpy(to, from, live * size);
   }
 }
 

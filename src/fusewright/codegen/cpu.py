@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
@@ -96,13 +97,18 @@ class CpuPrinter(Printer):
             case _:
                 super().loop(loop, resumed)
 
+    def extreme(self, bounds: Sequence[ix.Index], which: str) -> str:
+        return functools.reduce(lambda a, b: f"fw_{which}({a}, {b})", map(self.index, bounds))
+
     def statement(self, statement: Statement) -> None:
         match statement:
             case Transfer(dest, source, count, how, live):
                 self.compute([*dest.args, *source.args])
                 arguments = [f"&{self.place(dest)}", f"&{self.place(source)}"]
                 arguments += [self.streams(dest)] if how == "stream" else []
-                arguments += [] if live is None else [self.index(live)]
+                arguments += (
+                    [] if live is None else [self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")]
+                )
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
             case Prefetch(source) if source.attr.source in self.streamed:
                 self.emit(f"if (!({self.streams(source)})) fw_prefetch(&{self.place(source)});")

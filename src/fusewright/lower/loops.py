@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -65,12 +65,19 @@ class Move:
     count: int
 
 
+class Window(NamedTuple):
+    """The lanes from the greatest of the starts, and before the least of the ends."""
+
+    starts: tuple[Index, ...]
+    ends: tuple[Index, ...]
+
+
 @dataclass(frozen=True)
 class Transfer(Move):
-    """A CPU's move, by the helper that `how` names. With `live`, only so many of its first elements exist."""
+    """A CPU's move, by the helper that `how` names. With `live`, only those of its elements exist."""
 
     how: str
-    live: Index | None = None
+    live: Window | None = None
 
 
 @dataclass(frozen=True)

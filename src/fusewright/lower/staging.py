@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.ir.graph import Node, replaced, rewrite, toposort
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.lower.loops import (
     For,
@@ -22,6 +23,7 @@ from fusewright.lower.loops import (
     Statement,
     Store,
     Transfer,
+    Window,
     at_lane,
     is_on_chip,
     private_lanes,
@@ -29,23 +31,48 @@ from fusewright.lower.loops import (
     transform,
     varying,
 )
-from fusewright.ops.pointwise import mapped
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.schedule.inline import map_indices
 
 _REGISTER_LANES, _FEWEST_LANES = 16, 8
 
 Lanes = Callable[[For, dt.DType], Node]
 
 
-def _is_run(read: Node, loop: For) -> bool:
-    """Whether the lanes take neighbouring elements, all or none of them."""
-    if read.op != "read" or read.attr.when or read.dtype.kind == "t" or varying(read.args, loop.name):
+def _window(conditions: Sequence[ix.Index], loop: For) -> Window | None:
+    """The lanes where the conditions hold, if those are neighbours."""
+    starts: list[ix.Index] = [0]
+    ends = [loop.extent]
+    for condition in conditions:
+        slope, first = ix.slope(condition, loop.name), ix.substitute(condition, {loop.name: 0})
+        if slope == -1:
+            starts.append(first + 1)
+        elif slope in (0, 1):
+            ends.append(-first * (1 if slope else loop.extent))
+        else:
+            return None
+    return Window(tuple(starts), tuple(ends))
+
+
+def _is_unmaskable(read: Node) -> bool:
+    """Few CPUs can mask a load of narrow elements, so a compiler would take its lanes one by one."""
+    is_guarded = read.op == "read" and bool(read.attr.when)
+    return is_guarded and read.attr.source.space == "global" and read.dtype.itemsize < 4
+
+
+def _is_run(read: Node, loop: For, windowed: bool = False) -> bool:
+    """Whether the lanes take neighbouring elements: all of them, or if `windowed` some narrow ones."""
+    if read.op != "read" or read.dtype.kind == "t" or varying(read.args, loop.name):
         return False
-    buffer, (address,), _ = read.attr
+    buffer, (address,), when = read.attr
+    if when and not (windowed and _is_unmaskable(read) and _window(when, loop)):
+        return False
     return ix.slope(address, loop.name) == 1 and buffer.alignment >= buffer.dtype.itemsize
 
 
-def _transfer(how: str, dest: Node, source: Node, loop: For, live: ix.Index | None = None) -> Transfer:
-    return Transfer(at_lane(dest, loop, 0), at_lane(source, loop, 0), ix.content(loop.extent), how, live)
+def _transfer(how: str, dest: Node, source: Node, loop: For, live: Sequence[ix.Index] = ()) -> Transfer:
+    window = _window(live, loop) if live else None
+    return Transfer(at_lane(dest, loop, 0), at_lane(source, loop, 0), ix.content(loop.extent), how, window)
 
 
 def _only_store(block: Sequence[Statement]) -> Store | None:
@@ -53,6 +80,58 @@ def _only_store(block: Sequence[Statement]) -> Store | None:
         case (Store(predicate=None, atomic="") as store,):
             return store
     return None
+
+
+def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
+    """Each piece of a padded or joined value gets a loop of its own, which runs only if some lane is in it.
+
+    A piece that may end inside a vector is left to the compiler, if that can mask the loads.
+    """
+    match loop.body:
+        case (If(masks, body, ()),):
+            pass
+        case body:
+            masks = ()
+    if not (store := _only_store(body)):
+        return [loop]
+    nodes, per_lane = toposort([store.value]), varying([store.value], loop.name)
+    users, masks_loads = Counter(arg for node in nodes for arg in node.args), not any(map(_is_unmaskable, per_lane))
+    staged, steps = dict[Node, Node](), list[Statement]()
+
+    def filled(dest: Node, value: Node, known: Sequence[ix.Index] = ()) -> For:
+        value = replaced([value], staged)[value]
+        step = Store(dest, rewrite([value], lambda x: map_indices(x, lambda at: at, known))[value])
+        return replace(loop, body=(If(masks, (step,)) if masks else step,))
+
+    for node in nodes:
+        if node.attr is not PRIMITIVES["where"] or node not in per_lane or node.dtype.kind == "t":
+            continue
+        holds, piece, rest = node.args
+        if holds.op != "holds" or holds.args or not _window(holds.attr, loop) or (holds in per_lane and masks_loads):
+            continue
+        if rest in staged and users[rest] == 1:
+            result = staged[rest]
+        else:
+            steps.append(filled(result := lanes(loop, node.dtype), rest))
+        likeliest = ({loop.name: loop.extent - 1 if ix.slope(x, loop.name) == -1 else 0} for x in holds.attr)
+        some, before = ix.conditions(map(ix.substitute, holds.attr, likeliest)), list[Statement]()
+        if holds in per_lane:
+            if piece.op != "read":
+                before, piece = [filled(own := lanes(loop, node.dtype), piece, some)], own
+            before.append(_transfer("mark_live", marks := lanes(loop, dt.int16), marks, loop, holds.attr))
+            piece = mapped("where", Node("cast", (marks,), (), dt.bool_), piece, result)
+        steps.append(If(some, (*before, filled(result, piece, some))))
+        staged[node] = result
+    return [*steps, filled(store.dest, store.value)] if staged else [loop]
+
+
+def _loaded(
+    value: Node, reads: Iterable[Node], masks: tuple[ix.Index, ...], loop: For, lanes: Lanes
+) -> tuple[list[Transfer], Node]:
+    """Every lane loads. A guarded one then holds any value, not zero, but its guard also discards what comes of it."""
+    loaded = {read: lanes(loop, read.dtype) for read in reads}
+    before = [_transfer("load_live", private, read, loop, read.attr.when + masks) for read, private in loaded.items()]
+    return before, replaced([value], loaded)[value]
 
 
 def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
@@ -63,7 +142,7 @@ def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
         case _:
             return [loop]
     reads = [node for node in toposort([store.value]) if node.op == "read" and node in per_lane]
-    fits = (_is_run(x, loop) and (x.attr.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
+    fits = (_is_run(x, loop, True) and (x.attr.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
     if any(node.op == "check" for node in per_lane) or not all(fits):
         return [loop]
     first = ix.substitute(mask, {loop.name: 0})
@@ -72,15 +151,23 @@ def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
         if live % _FEWEST_LANES == 0:
             return [replace(loop, extent=live, body=body)]
         loop = replace(loop, extent=min(ix.content(loop.extent), live + -live % _REGISTER_LANES))
-    loaded = {read: lanes(loop, read.dtype) for read in reads if not is_on_chip(read)}
-    before = [_transfer("load_live", private, read, loop, -first) for read, private in loaded.items()]
-    dest, value, after = store.dest, rewrite([store.value], lambda x: loaded.get(x, x))[store.value], []
+    before, value = _loaded(store.value, (read for read in reads if not is_on_chip(read)), (mask,), loop, lanes)
+    dest, after = store.dest, []
     if not is_on_chip(dest):
         dest = lanes(loop, dest.dtype)
-        after = [_transfer("store_live", store.dest, dest, loop, -first)]
+        after = [_transfer("store_live", store.dest, dest, loop, (mask,))]
     elif dest in reads:
         value = mapped("where", Node("holds", (), (), dt.bool_, (mask,)), value, dest)
     return [If(ix.conditions([first]), (*before, replace(loop, body=(Store(dest, value),)), *after))]
+
+
+def _unguard(loop: For, lanes: Lanes) -> Sequence[Statement]:
+    """Narrow elements that only some lanes read are loaded as a whole vector."""
+    if not (store := _only_store(loop.body)):
+        return [loop]
+    reads = (node for node in toposort([store.value]) if _is_unmaskable(node) and _is_run(node, loop, True))
+    before, value = _loaded(store.value, reads, (), loop, lanes)
+    return [*before, replace(loop, body=(Store(store.dest, value),))]
 
 
 def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Statement]:
@@ -124,6 +211,6 @@ def stage_lanes(program: Program) -> Program:
             return rule(loop, lanes)
         return [loop]
 
-    for rule in (_unmask, functools.partial(_stream, unread=unread), _convert):
+    for rule in (_by_pieces, _unmask, _unguard, functools.partial(_stream, unread=unread), _convert):
         body = transform(body, functools.partial(applied, rule))
     return replace(program, body=body)
