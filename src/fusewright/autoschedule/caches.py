@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fusewright.autoschedule.dims import Dim, size
 from fusewright.autoschedule.domain import Domain
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
 from fusewright.schedule import Stage
 from fusewright.schedule.inline import Use
 
@@ -17,12 +17,6 @@ from fusewright.schedule.inline import Use
 class Operand(NamedTuple):
     node: Node
     streams: bool  # every block reads its own part, as opposed to a weight that all share
-
-
-def _viewed(node: Node) -> Node:
-    while node.op in VIEWS and node.args:
-        node = node.args[0]
-    return node
 
 
 class Caches:
@@ -40,7 +34,7 @@ class Caches:
             }
             for use in body.uses:
                 named = ix.names(*use.at).difference(domain.guards.typical)
-                dims = frozenset(dim for axis in named for dim in domain.digits[stage].get(axis, ()))
+                dims = frozenset(domain.along(stage, named))
                 first_stage, first = self.uses.setdefault(use.node, (stage, use))
                 fits = not use.when and named <= stage.axes.keys()
                 fits = fits and spans.get(dims) == domain.guards.resolve(ix.product(use.node.shape))
@@ -135,11 +129,11 @@ class Caches:
     def keep_statistics(self) -> list[Stage]:
         """Give a stage to each number that is computed for a row, and then repeated along it."""
         domain, found = self.domain, dict[Node, tuple[Stage, Use]]()
-        repeated = {_viewed(node) for node in self.fusion.nodes if node.op == "broadcast"} - {*self.fusion.reads}
+        repeated = {viewed(node) for node in self.fusion.nodes if node.op == "broadcast"} - {*self.fusion.reads}
         for stage in domain.walkers if domain.caching else ():
             rows = frozenset(domain.dims(stage, "outer"))
             for node, at, when in domain.bodies[stage].uses:
-                dims = frozenset(dim for axis in ix.names(*at) for dim in domain.digits[stage].get(axis, ()))
+                dims = frozenset(domain.along(stage, ix.names(*at)))
                 is_whole = domain.guards.resolve(ix.product(node.shape) - size(rows)) == 0
                 if node in repeated and node.op in ELEMENTWISE and dims == rows and is_whole and not when:
                     found.setdefault(node, (stage, Use(node, at)))

@@ -84,6 +84,10 @@ class Domain:
         found = (dim for digits in self.digits[stage].values() for dim in digits)
         return sorted((dim for dim in found if not levels or dim.level in levels), key=lambda dim: dim.place)
 
+    def along(self, stage: Stage, axes: Iterable[str]) -> list[Dim]:
+        """The dimensions of these axes, in their order."""
+        return [dim for axis in axes for dim in self.digits[stage].get(axis, ())]
+
     def extent(self, stage: Stage, *levels: Level) -> Index:
         return self.guards.resolve(size(self.dims(stage, *levels)))
 

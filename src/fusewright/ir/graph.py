@@ -121,6 +121,13 @@ def filled(scalar: Node, shape: Sequence[Index]) -> Node:
     return Node("broadcast", (ranked,), shape, scalar.dtype)
 
 
+def viewed(node: Node) -> Node:
+    """What lies under all of the node's views."""
+    while node.op in VIEWS:
+        node = node.args[0]
+    return node
+
+
 def cost(node: Node) -> int:
     """Rough count of the instructions that one element takes."""
     if node.op == "cast" and is_narrow(node.dtype):

@@ -188,7 +188,7 @@ def _convert(loop: For, lanes: Lanes) -> Sequence[Statement]:
     casts = [node for node in toposort([store.value]) if node.op == "cast" and node.args[0].dtype is dt.float16]
     wide = {cast: lanes(loop, cast.dtype) for cast in casts if _is_run(cast.args[0], loop)}
     before = [_transfer("widen", private, cast.args[0], loop) for cast, private in wide.items()]
-    dest, value, after = store.dest, rewrite([store.value], lambda x: wide.get(x, x))[store.value], []
+    dest, value, after = store.dest, replaced([store.value], wide)[store.value], []
     if value.op == "cast" and value.dtype is dt.float16 and _is_run(dest, loop):
         dest, value = lanes(loop, dt.float32), value.args[0]
         after = [_transfer("narrow", store.dest, dest, loop)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusewright.autoschedule.domain import SMALL
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import is_narrow
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Graph, Node, constant, filled, toposort
+from fusewright.ir.graph import ELEMENTWISE, Graph, Node, constant, filled, toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ops.pointwise import PRIMITIVES, mapped
@@ -52,9 +52,7 @@ def _one_term(total: Node) -> Node:
         (term,) = term.args
     if term.attr is not PRIMITIVES["where"] or term.args[0].attr is not PRIMITIVES["equal"]:
         return total
-    (steps, chosen), value, other = term.args[0].args, _repeated(term.args[1], axis), term.args[2]
-    while other.op in VIEWS:
-        other = other.args[0]
+    (steps, chosen), value, other = term.args[0].args, _repeated(term.args[1], axis), viewed(term.args[2])
     place = _repeated(chosen, axis)
     if (steps.op, steps.attr, other.op) != ("iota", axis, "constant") or any(other.attr) or not (place and value):
         return total

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
 from fusewright.ir.guards import Guards
 
 #: These keep one kernel's source and parameter list small.
@@ -43,9 +43,8 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
             roots.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
             dear.add(node)
-        if node.op == "broadcast" and size(node) > _WIDE_BROADCAST * size(source := node.args[0]):
-            while source.op in VIEWS:
-                source = source.args[0]
+        if node.op == "broadcast" and size(node) > _WIDE_BROADCAST * size(node.args[0]):
+            source = viewed(node)
             is_statistic = any(leaf.op == "reduce" for leaf in operands[source])
             roots |= {source} if is_statistic and work[source] > _CHEAP_STATISTIC else set()
     return roots, dear

@@ -62,7 +62,7 @@ def aligned_width(domain: Domain, width: int) -> int:
     widest = max((flat.buffer.dtype.itemsize for flat in flats if flat.streams), default=VECTOR_BYTES)
     if not domain.caching or width * widest >= VECTOR_BYTES or not rows or dims[: len(rows)] != rows:
         return 0
-    if any([dim for axis in s.axes for dim in domain.digits[s].get(axis, ())] != dims for s in domain.walkers):
+    if any(domain.along(s, s.axes) != dims for s in domain.walkers):
         return 0
     if any(len({dim.level for dim in axis}) > 1 for stage in domain.walkers for axis in domain.digits[stage].values()):
         return 0  # `align` finds a row's start from whole axes

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ShapeError
-from fusewright.ir.graph import VIEWS
+from fusewright.ir.graph import viewed
 from fusewright.ops import indexing, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import asarray, zeros
@@ -104,10 +104,7 @@ def _index_fill(op: Op, x: Array, dim: int, index: Array, value: Any) -> Result:
 
 
 def _is_stored(x: Array) -> bool:
-    node = x.node
-    while node.op in VIEWS:
-        node = node.args[0]
-    return node.op in ("input", "scatter")
+    return viewed(x.node).op in ("input", "scatter")
 
 
 @lowers("slice_scatter")
