@@ -73,6 +73,25 @@ def norm_backward(xp, x, g, w, scale):
     return dx, xp.sum(g * x, 0), xp.sum(g, 0)
 
 
+def batch_norm_backward(xp, x, g, inverse):
+    x, g = xp.astype(x, fw.float32) * inverse, xp.astype(g, fw.float32)
+    dw, db = xp.sum(g * x, (0, 2), keepdims=True), xp.sum(g, (0, 2), keepdims=True)
+    return (g - (x * dw + db) / (x.shape[0] * x.shape[2])) * inverse, dw, db
+
+
+def group_norm_backward(xp, x, g, w):
+    """The axes are images, groups, a group's channels, and the plane."""
+    x, g = xp.astype(x, fw.float32), xp.astype(g, fw.float32)
+    products, sums = xp.sum(g * x, -1, keepdims=True), xp.sum(g, -1, keepdims=True)
+    slope, shift = (xp.mean(part * w, 2, keepdims=True) / x.shape[-1] for part in (products, sums))
+    return g * w - x * slope - shift, xp.sum(products, 0), xp.sum(sums, 0)
+
+
+def rope(xp, x, cos, sin):
+    wide, half = xp.astype(x, fw.float32), x.shape[-1] // 2
+    return xp.astype(wide * cos + xp.concat([-wide[..., half:], wide[..., :half]], axis=-1) * sin, x.dtype)
+
+
 def block_scales(xp, x):
     y = xp.reshape(x * xp.rsqrt(xp.mean(x * x, -1, keepdims=True)), (x.shape[0], -1, 32))
     scale = xp.max(xp.abs(y), -1, keepdims=True)
@@ -123,6 +142,13 @@ CASES = {
     "odd_groups": Case(group_norm(4), [(2, 20, 1701), (20, 1)], ["columns"] * 2 + ["transposing"], axes=(0, 2, 1)),
     "norm_backward": Case(norm_backward, [(50, 264), (50, 264), (264,), (50, 1)], ["rows and columns"] * 2, bfloat16),
     "odd_norm_backward": Case(norm_backward, [(13, 8301), (13, 8301), (8301,), (13, 1)], ["rows and columns"] * 2),
+    "instance_norm_nchw": Case(norm(2), [(3, 5, 361), (5, 1)], ["rows"], bfloat16),
+    "instance_norm_nhwc": Case(norm(2), [(3, 24, 361), (24, 1)], ["resident columns"], axes=(0, 2, 1)),
+    "batch_backward_nchw": Case(batch_norm_backward, [(24, 2, 361)] * 2 + [(2, 1)], ["long rows"], bfloat16),
+    "batch_backward_nhwc": Case(batch_norm_backward, [(9001, 24, 1)] * 2 + [(24, 1)], ["columns"] * 2 + ["pointwise"]),
+    "group_backward": Case(group_norm_backward, [(3, 2, 5, 361)] * 2 + [(2, 5, 1)], ["nested rows", "2-fold columns"]),
+    "rope": Case(rope, [(2, 3, 37, 64), (37, 64), (37, 64)], ["pointwise"], bfloat16),
+    "rope_of_odd_halves": Case(rope, [(2, 3, 37, 22), (37, 22), (37, 22)], ["pointwise"], axes=(0, 2, 1, 3)),
     "block_scales": Case(block_scales, [(5, 672)], ["nested rows"]),
     "long_nested_rows": Case(by_channel_then_group, [(2, 5, 4001)], ["nested rows"]),
     "transpose": Case(flipped((1, 0)), [(200, 136), (136, 200)], ["transposing"], bfloat16),
