@@ -66,6 +66,15 @@ def group_norm(groups):
     return function
 
 
+def residual_block(xp, x, w, skip):
+    return xp.silu(norm((0, 2))(xp, x, w) + skip)
+
+
+def softmax_backward(xp, x, g):
+    y = xp.softmax(x, -1)
+    return y * (g - xp.sum(g * y, -1, keepdims=True))
+
+
 def norm_backward(xp, x, g, w, scale):
     x, g = xp.astype(x, fw.float32) * scale, xp.astype(g, fw.float32)
     weighted = g * w
@@ -149,6 +158,9 @@ CASES = {
     "group_backward": Case(group_norm_backward, [(3, 2, 5, 361)] * 2 + [(2, 5, 1)], ["nested rows", "2-fold columns"]),
     "rope": Case(rope, [(2, 3, 37, 64), (37, 64), (37, 64)], ["pointwise"], bfloat16),
     "rope_of_odd_halves": Case(rope, [(2, 3, 37, 22), (37, 22), (37, 22)], ["pointwise"], axes=(0, 2, 1, 3)),
+    "residual_nchw": Case(residual_block, [(24, 2, 361), (2, 1), (24, 2, 361)], ["long rows"]),
+    "residual_nhwc": Case(residual_block, [(9001, 24, 1), (24, 1), (9001, 24, 1)], ["columns"] * 2 + ["pointwise"]),
+    "vocabulary_backward": Case(softmax_backward, [(2, 50257)] * 2, ["long rows"]),
     "block_scales": Case(block_scales, [(5, 672)], ["nested rows"]),
     "long_nested_rows": Case(by_channel_then_group, [(2, 5, 4001)], ["nested rows"]),
     "transpose": Case(flipped((1, 0)), [(200, 136), (136, 200)], ["transposing"], bfloat16),
