@@ -23,7 +23,7 @@ class Case(NamedTuple):
     shapes: list
     kernels: list
     dtype: object = f32
-    axes: tuple | None = None  # the first argument's, in memory
+    axes: tuple | None = None  # in memory, of the arguments with the first one's shape
 
 
 class Torch:
@@ -96,6 +96,12 @@ def group_norm_backward(xp, x, g, w):
     return g * w - x * slope - shift, xp.sum(products, 0), xp.sum(sums, 0)
 
 
+def instance_norm_backward(xp, x, g, inverse):
+    x, g = xp.astype(x, fw.float32) * inverse, xp.astype(g, fw.float32)
+    products, sums = xp.sum(g * x, -1, keepdims=True), xp.sum(g, -1, keepdims=True)
+    return (g - (x * products + sums) / x.shape[-1]) * inverse, xp.sum(products, 0), xp.sum(sums, 0)
+
+
 def rope(xp, x, cos, sin):
     wide, half = xp.astype(x, fw.float32), x.shape[-1] // 2
     return xp.astype(wide * cos + xp.concat([-wide[..., half:], wide[..., :half]], axis=-1) * sin, x.dtype)
@@ -125,13 +131,14 @@ def flipped(axes):
 
 
 LENGTHS = (5, 64, 1000, 1031, 4096, 3, 8200)
+TWO_PASSES = ["streamed rows"] * 2 + ["pointwise"]
 CASES = {
     "tiny_rows": Case(softmax(-1), [(700, 2)], ["rows"]),
     "short_odd_rows": Case(norm(-1), [(4001, 17), (17,)], ["short rows"], bfloat16),
     "rows_in_shared_memory": Case(softmax(-1), [(2, 12000)], ["long rows"], bfloat16),
     "odd_rows_in_a_cluster": Case(softmax(-1), [(3, 20011)], ["long rows"]),
     "odd_norm_in_a_cluster": Case(norm(-1), [(2, 20011), (20011,)], ["long rows"], bfloat16),
-    "online_softmax": Case(softmax(-1), [(150_001,)], ["streamed rows"] * 2 + ["pointwise"]),
+    "online_softmax": Case(softmax(-1), [(150_001,)], TWO_PASSES),
     "online_loss": Case(lambda xp, x: xp.log_softmax(x, -1)[:, 7], [(3, 9001)], ["streamed rows"]),
     "to_a_scalar": Case(lambda xp, x: (xp.sum(xp.abs(x)), xp.sum(x * x)), [(301, 997)], ["streamed rows"] * 2),
     "outer_and_inner": Case(total((0, 2)), [(90, 3, 101)], ["streamed rows"]),
@@ -156,6 +163,13 @@ CASES = {
     "batch_backward_nchw": Case(batch_norm_backward, [(24, 2, 361)] * 2 + [(2, 1)], ["long rows"], bfloat16),
     "batch_backward_nhwc": Case(batch_norm_backward, [(9001, 24, 1)] * 2 + [(24, 1)], ["columns"] * 2 + ["pointwise"]),
     "group_backward": Case(group_norm_backward, [(3, 2, 5, 361)] * 2 + [(2, 5, 1)], ["nested rows", "2-fold columns"]),
+    "group_backward_nhwc": Case(
+        group_norm_backward, [(3, 4, 6, 361)] * 2 + [(4, 6, 1)], ["columns"] * 2 + ["nested rows"], axes=(0, 3, 1, 2)
+    ),
+    "instance_backward": Case(instance_norm_backward, [(3, 5, 361)] * 2 + [(3, 5, 1)], ["nested rows"]),
+    "instance_backward_nhwc": Case(
+        instance_norm_backward, [(3, 8, 361)] * 2 + [(3, 8, 1)], ["resident columns", "2-fold columns"], f32, (0, 2, 1)
+    ),
     "rope": Case(rope, [(2, 3, 37, 64), (37, 64), (37, 64)], ["pointwise"], bfloat16),
     "rope_of_odd_halves": Case(rope, [(2, 3, 37, 22), (37, 22), (37, 22)], ["pointwise"], axes=(0, 2, 1, 3)),
     "residual_nchw": Case(residual_block, [(24, 2, 361), (2, 1), (24, 2, 361)], ["long rows"]),
@@ -171,22 +185,28 @@ CASES = {
     "odd_planes": Case(lambda xp, x, scale: x * scale, [(5, 6, 201), (5, 6, 1)], ["pointwise"]),
     "many_updates": Case(updates, [(n,) for n in LENGTHS for _ in range(2)], ["7-fold pointwise"]),
 }  # fmt: skip
+#: Too slow for the emulator.
+LARGE = {
+    "softmax": Case(softmax(-1), [(3, 2**20)], TWO_PASSES),
+    "odd_softmax": Case(softmax(-1), [(3, 1_000_003)], TWO_PASSES, bfloat16),
+    "norm": Case(norm(-1), [(2, 1_000_003), (1_000_003,)], TWO_PASSES),
+    "sum": Case(total(-1), [(40, 1_000_003)], ["streamed rows"] * 2),
+}
 
 
 def arguments(case, mean=0.0):
-    first, *others = (
-        normal(*shape, dtype=case.dtype, seed=at, mean=mean * (at == 0)) for at, shape in enumerate(case.shapes)
-    )
-    return [first if case.axes is None else first.transpose(case.axes).copy().transpose(np.argsort(case.axes)), *others]
+    arrays = [normal(*shape, dtype=case.dtype, seed=at, mean=mean * (at == 0)) for at, shape in enumerate(case.shapes)]
+    return [
+        x.transpose(case.axes).copy().transpose(np.argsort(case.axes)) if case.axes and x.shape == case.shapes[0] else x
+        for x in arrays
+    ]
 
 
 def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_pattern_is_as_accurate_as_its_dtype_allows(device, name):
-    case = CASES[name]
+def assert_accurate(device, case):
     function = fw.jit(lambda *args: case.function(fw, *args))
     for mean in (0.0, 30.0):
         args = arguments(case, mean)
@@ -197,6 +217,16 @@ def test_a_pattern_is_as_accurate_as_its_dtype_allows(device, name):
             np.testing.assert_allclose(got.astype(np.float64), want, rtol=unit, atol=unit * want.square().mean().sqrt())
     if device != "cpu":
         assert re.findall(r"runs a (.*) schedule", str(plan(device, function, *args))) == case.kernels
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pattern_is_as_accurate_as_its_dtype_allows(device, name):
+    assert_accurate(device, CASES[name])
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_row_of_a_million_is_as_accurate(hardware, name):
+    assert_accurate(hardware, LARGE[name])
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
@@ -227,7 +257,7 @@ def test_a_block_asks_only_for_data_that_exists(name, monkeypatch):
     """The emulator checks the address of each request."""
     monkeypatch.setattr(prefetch, "_AHEAD_BYTES", 1)
     case = CASES[name]
-    test_a_pattern_is_as_accurate_as_its_dtype_allows("emulator", name)
+    assert_accurate("emulator", case)
     (kernel,) = plan("emulator", lambda *args: case.function(fw, *args), *arguments(case)).kernels
     assert "fw_prefetch(&" in kernel.source
 

@@ -368,17 +368,21 @@ def test_a_compiled_step_can_be_captured_with_fresh_dropout():
     assert 0.4 < ((y == 0) != (first == 0)).float().mean() < 0.6
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_cross_entropy_saves_no_copy_of_its_logits(hardware, dtype):
+@pytest.mark.parametrize(("dtype", "classes"), [(torch.float32, 300), (torch.bfloat16, 50257), (torch.float32, 128256)])
+def test_cross_entropy_saves_no_copy_of_its_logits(hardware, dtype, classes):
     def loss(x, target, weight):
         return F.cross_entropy(x.float().view(-1, x.shape[-1]), target, weight, ignore_index=3)
 
-    x = torch.randn(2, 4, 300, dtype=dtype, device=hardware, requires_grad=True)
-    target, weight, saved = torch.arange(8, device=hardware), torch.rand(300, device=hardware), []
+    x = torch.randn(2, 4, classes, dtype=dtype, device=hardware, requires_grad=True)
+    target, weight, saved = torch.arange(8, device=hardware), torch.rand(classes, device=hardware), []
     agrees(loss, x, target, weight)
     with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
-        torch.compile(loss, backend="fusewright")(x, target, weight)
+        torch.compile(loss, backend="fusewright")(x, target, weight).backward()
     assert [kept.data_ptr() for kept in saved if kept.numel() >= x.numel()] == [x.data_ptr()]
+    wide = x.detach().double().requires_grad_()
+    F.cross_entropy(wide.view(-1, classes), target, weight.double(), ignore_index=3).backward()
+    # Most of the gradient is tiny beside a target's, so each element answers for itself.
+    torch.testing.assert_close(x.grad.double(), wide.grad, rtol=TOLERANCE[dtype], atol=0)
 
 
 @pytest.mark.gpu
