@@ -7,8 +7,9 @@ CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
 
+# The workers fill every core, so a thread that spins while it waits takes time from another test.
 test: lint
-	.venv/bin/pytest -n auto
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -16,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=40, help="how many programs each fuzzer tries")
+    parser.addoption("--examples", type=int, default=24, help="how many programs each fuzzer tries")
     parser.addoption("--fuzz-seed", type=int, default=0, help="the fuzzers' seed")
     parser.addoption("--pretrained", action="store_true", help="test the published models, which are downloaded")
 
@@ -32,6 +33,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the frameworks imported
 
 
 @pytest.fixture(

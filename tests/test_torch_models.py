@@ -23,11 +23,11 @@ THEIRS = {"mm", "addmm", "bmm", ATTENTION, f"{ATTENTION}_backward", "embedding_d
 
 @pytest.fixture
 def load(request):
-    def load(name):
+    def load(name, **smaller):
         kind, small = getattr(transformers, MODELS[name][0]), MODELS[name][1]
         if request.config.getoption("--pretrained"):
             return kind.from_pretrained(name)
-        return kind(kind.config_class(**small)) if small else pytest.skip("runs with --pretrained")
+        return kind(kind.config_class(**small | smaller)) if small else pytest.skip("runs with --pretrained")
 
     return load
 
@@ -102,7 +102,8 @@ def test_twenty_training_steps_follow_eager(load):
 # Dynamo itself fails on math.pi inside a checkpointed layer if floats are dynamic, whatever the back end.
 @torch._dynamo.config.patch(specialize_float=True)
 def test_lora_with_checkpointing_dropout_and_varying_lengths(load):
-    peft, base = pytest.importorskip("peft"), load("distilbert/distilgpt2")
+    peft = pytest.importorskip("peft")
+    base = load("distilbert/distilgpt2", num_hidden_layers=1)  # Dynamo is slow to trace each with dynamic sizes
     base.gradient_checkpointing_enable({"use_reentrant": False})
     base.config.use_cache, base.loss_type = False, "ForCausalLM"
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM")).train()

@@ -193,7 +193,7 @@ def test_casts_and_integers_wrap_as_eager_s_do(hardware):
     agrees(function, x, torch.arange(0, 256, 5, device=hardware).to(torch.uint8), tolerance=0)
 
 
-@pytest.mark.parametrize("place", range(0, 700, 35))
+@pytest.mark.parametrize("place", range(0, 700, 70))
 def test_a_slice_of_pytorch_s_op_database(place, hardware, request, fresh_torch):
     """`python tests/opinfo.py` runs it all."""
     seed, names = request.config.getoption("--fuzz-seed"), list(opinfo.entries())
