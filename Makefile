@@ -9,7 +9,7 @@ demo: .venv-demo/ready
 
 # The workers fill every core, so a thread that spins while it waits takes time from another test.
 test: lint
-	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --examples 24
 
 lint: .venv/ready
 	.venv/bin/ruff check

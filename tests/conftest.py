@@ -17,7 +17,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=24, help="how many programs each fuzzer tries")
+    parser.addoption("--examples", type=int, default=40, help="how many programs each fuzzer tries")
     parser.addoption("--fuzz-seed", type=int, default=0, help="the fuzzers' seed")
     parser.addoption("--pretrained", action="store_true", help="test the published models, which are downloaded")
 
