@@ -8,7 +8,8 @@ import torch
 from support import HAS_GPU
 from torch_support import poisoned_tensor
 
-from fusewright.runtime import memory
+from fusewright.ir.target import cuda_target
+from fusewright.runtime import cuda, memory, nvrtc
 from fusewright.runtime.adapters import device as device_adapter
 from fusewright.runtime.adapters import numpy as numpy_adapter
 from fusewright.runtime.adapters import torch as torch_adapter
@@ -19,6 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=40, help="how many programs each fuzzer tries")
     parser.addoption("--fuzz-seed", type=int, default=0, help="the fuzzers' seed")
+    parser.addoption("--thorough", action="store_true", help="run every product's case with no GPU too, not a sample")
     parser.addoption("--pretrained", action="store_true", help="test the published models, which are downloaded")
 
 
@@ -50,6 +52,39 @@ def device(request):
 def hardware(request):
     """The devices that frameworks know."""
     return request.param
+
+
+class Machine(str):
+    """A device's name. The paths can divide a long list of cases by their `share`."""
+
+    def __new__(cls, device, share):
+        machine = super().__new__(cls, device)
+        machine.share = share
+        return machine
+
+
+PATHS = ["cpu", "emulator sm_90", "emulator sm_80", *(["cuda sm_90", "cuda sm_80"] if HAS_GPU else [])]
+
+
+@pytest.fixture(params=[pytest.param(path, marks=[pytest.mark.gpu] * path.startswith("cuda")) for path in PATHS])
+def machine(request, monkeypatch):
+    """A device, with matmuls on one architecture's path. A later GPU runs sm_80's from its PTX."""
+    device, _, arch = request.param.partition(" sm_")
+    if device == "cuda" and cuda.target(0).arch != 90 and arch == "90":
+        pytest.skip("needs Hopper")
+    if arch:
+        # So few processors that a block has several tiles.
+        target = cuda_target(int(arch), 4, {"90": 227, "80": 163 if device == "emulator" else 99}[arch] * 1024)
+        monkeypatch.setattr(memory, "cuda_target", lambda _: target)
+        monkeypatch.setattr(cuda, "target", lambda _: target)
+    if request.param == "cuda sm_80":
+        monkeypatch.setattr(nvrtc, "build", lambda code: nvrtc.compile_source(code).ptx.encode())
+    return Machine(device, PATHS.index(request.param))
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("thorough")
 
 
 @pytest.fixture

@@ -38,19 +38,23 @@ from fusewright.ir.errors import (
     TracingError,
 )
 from fusewright.ops import casts as _casts
+from fusewright.ops import convolution as _convolution
 from fusewright.ops import creation as _creation
 from fusewright.ops import elementwise as _elementwise
 from fusewright.ops import indexing as _indexing
 from fusewright.ops import nn as _nn
+from fusewright.ops import products as _products
 from fusewright.ops import reductions as _reductions
 from fusewright.ops import scans as _scans
 from fusewright.ops import views as _views
 from fusewright.ops.array import Array
 from fusewright.ops.casts import *
+from fusewright.ops.convolution import *
 from fusewright.ops.creation import *
 from fusewright.ops.elementwise import *
 from fusewright.ops.indexing import *
 from fusewright.ops.nn import *
+from fusewright.ops.products import *
 from fusewright.ops.reductions import *
 from fusewright.ops.scans import *
 from fusewright.ops.views import *
@@ -71,10 +75,12 @@ __all__ = [
     "e", "inf", "nan", "pi", "newaxis",
 ]  # fmt: skip
 __all__ += _casts.__all__
+__all__ += _convolution.__all__
 __all__ += _creation.__all__
 __all__ += _elementwise.__all__
 __all__ += _indexing.__all__
 __all__ += _nn.__all__
+__all__ += _products.__all__
 __all__ += _reductions.__all__
 __all__ += _scans.__all__
 __all__ += _views.__all__

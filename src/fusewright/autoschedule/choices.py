@@ -12,3 +12,4 @@ class Choices(NamedTuple):
     work: float = 1  # for each thread at a time; on the CPU, for each tile
     threads: float = 1  # in a block
     blocks: float = 1  # that share a long reduction
+    tile: int = 0  # a matmul's, counted from the one that looks quickest

@@ -82,7 +82,7 @@ class CpuPrinter(Printer):
                 "}",
             ]
         )
-        return with_helpers(self.dialect, text)
+        return with_helpers(self.dialect, text, self.headers)
 
     def loop(self, loop: For, resumed: bool) -> None:
         """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""

@@ -13,10 +13,10 @@ _HELPER = re.compile(r"\bfw_\w+")
 
 
 @functools.cache
-def _definitions(dialect: str) -> tuple[str, dict[str, str]]:
+def _definitions(dialect: str, others: tuple[Path, ...]) -> tuple[str, dict[str, str]]:
     always, named = [], {}
-    for file in ("common", dialect):
-        for block in Path(__file__).with_name(f"{file}.h").read_text().strip().split("\n\n"):
+    for file in (*(Path(__file__).with_name(f"{name}.h") for name in ("common", dialect)), *others):
+        for block in file.read_text().strip().split("\n\n"):
             if found := _HELPER.search(block):
                 named[found[0]] = block
             else:
@@ -24,8 +24,8 @@ def _definitions(dialect: str) -> tuple[str, dict[str, str]]:
     return "\n".join(always), named
 
 
-def with_helpers(dialect: str, kernel: str) -> str:
-    always, named = _definitions(dialect)
+def with_helpers(dialect: str, kernel: str, others: tuple[Path, ...] = ()) -> str:
+    always, named = _definitions(dialect, others)
     started: set[str] = set()
     blocks: list[str] = []
 

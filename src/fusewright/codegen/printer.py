@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from fusewright.ir import dtypes as dt
@@ -63,6 +64,7 @@ class Printer(abc.ABC):
 
     dialect: str
     maths_prefix: str
+    headers: tuple[Path, ...] = ()  # with more helpers
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -140,12 +142,12 @@ class Printer(abc.ABC):
         self.lines.append("  " * self.depth + line)
 
     @contextlib.contextmanager
-    def braces(self, head: str) -> Iterator[None]:
+    def braces(self, head: str, tail: str = "") -> Iterator[None]:
         self.emit(f"{head} {{".lstrip())
         self.depth += 1
         yield
         self.depth -= 1
-        self.emit("}")
+        self.emit("}" + tail)
 
     def argument(self, source: str, code: str, kind: str) -> str:
         return self.arguments.setdefault(Argument(source, code), (f"s{len(self.arguments)}", kind))[0]

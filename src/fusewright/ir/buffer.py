@@ -26,6 +26,7 @@ class Buffer:
     strides: tuple[Index, ...]
     alignment: int = VECTOR_BYTES
     space: Space = "global"
+    spare: Index = 0  # elements in the gaps of a buffer that a plan allocates
 
     @property
     def size(self) -> Index:

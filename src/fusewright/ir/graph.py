@@ -16,14 +16,19 @@
 | permute   | x                           | axes             | as in numpy.transpose                       |
 | reshape   | x                           |                  | in row-major order                          |
 | slice     | x                           | (starts, steps)  | x[starts + i * steps]                       |
+| window    | x, with length 1 at axis + 1 | Window          | x[i[axis] * step + i[axis + 1] * gap, 0]    |
 | pad       | x, other                    | starts           | x[i - starts] inside x, else other[i]       |
 | copy      | x                           | tag              | x[i], kept apart from x by the planner      |
 | gather    | x, a coordinate for each axis |                | x[coordinates[i]]                           |
 | scatter   | x, value, mask, coordinates | mode             | x, with value at the coordinates where mask |
 | reduce    | x                           | Reduction        | x combined over the axes, which are dropped |
+| matmul    | a, b; if grouped, the ends  | Product          | the sum over k of a[m, k] * b[k, n]         |
+| conv      | two of input, weight, output | Convolution     | the third, or its gradient                  |
+| partial   | x, in a matmul's epilogue   | Partial          | x combined over one piece of rows or columns |
 
 Coordinates are always in range. A scatter's mode is "set", whose coordinates are distinct where its mask
-holds, or for int64 "max" or "add", which combine the value with what is there.
+holds, or for int64 "max" or "add", which combine the value with what is there. Only the planner makes
+windows and partials.
 """
 
 from __future__ import annotations
@@ -40,7 +45,9 @@ from fusewright.ir.dtypes import DType, is_narrow
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.index import Index
 
-VIEWS = frozenset({"broadcast", "permute", "reshape", "slice", "copy"})
+VIEWS = frozenset({"broadcast", "permute", "reshape", "slice", "window", "copy"})
+#: These are never computed again where they are used.
+ANCHORS = frozenset({"reduce", "scatter", "matmul", "partial"})
 ELEMENTWISE = frozenset({"map", "cast", "bitcast", "check", "tuple", "field"})
 
 
@@ -70,6 +77,47 @@ class Reduction(NamedTuple):
     combine: Primitive
     identity: Node
     axes: tuple[int, ...]
+
+
+class Window(NamedTuple):
+    axis: int
+    step: int
+    gap: int
+
+
+class Product(NamedTuple):
+    """Groups are runs of a's "rows", each with its own b, or of the "terms", each with its own result.
+
+    With several `parts`, the result has a new first axis, over which it is still to be summed.
+    """
+
+    tf32: bool = False
+    grouped: str = ""
+    parts: int = 1
+
+
+class Convolution(NamedTuple):
+    """It `makes` the "output" of input and weight, or the "input" or "weight" of the output and the other one."""
+
+    makes: str
+    strides: tuple[int, ...]
+    padding: tuple[int, ...]  # before each axis; the shapes settle what comes after
+    dilations: tuple[int, ...]
+    groups: int
+    tf32: bool
+
+
+class Partial(NamedTuple):
+    combine: Primitive
+    identity: Node
+    along: str  # "row" or "column"
+
+
+class InOrder(NamedTuple):
+    """The tag of a copy whose axes lie in memory in this order, outermost first."""
+
+    axes: tuple[int, ...]
+    pitch: Index | None = None  # the room for the innermost axis, if it has more than its length
 
 
 class Failure(NamedTuple):
@@ -174,6 +222,7 @@ class Graph:
     writes: Mapping[int, Node] = field(default_factory=dict)
     labels: Mapping[Node, str] = field(default_factory=dict)  # the user's op that each node belongs to
     orders: Mapping[int, Sequence[int]] = field(default_factory=dict)  # some outputs' axes in memory, outermost first
+    stored: tuple[Node, ...] = ()  # what must not be computed again where it is used
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -189,4 +238,5 @@ class Graph:
             {position: rebuilt[node] for position, node in self.writes.items()},
             {new: self.labels[old] for old, new in rebuilt.items() if old in self.labels},
             self.orders,
+            tuple(rebuilt[node] for node in self.stored if node in rebuilt),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Failure
@@ -18,9 +18,24 @@ class Argument(NamedTuple):
     code: str
 
 
+#: A tensor map in one call: an element's bytes, then the shape, strides, box and tf32.
+MapLayout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, int], bool]
+
+
+class TensorMap(NamedTuple):
+    """A parameter of 128 bytes that describes an array to a GPU's copy engine. Its axes run from the innermost."""
+
+    buffer: Buffer
+    offset: Index
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    box: tuple[int, int]  # what one copy takes of the first two axes
+    tf32: bool  # whether the copy rounds to it
+
+
 @dataclass(frozen=True)
 class KernelCode:
-    """The parameters are the buffers' addresses, then `arguments`."""
+    """The parameters are the buffers' addresses, then `arguments`, then `maps`."""
 
     name: str
     source: str
@@ -33,3 +48,4 @@ class KernelCode:
     threads: tuple[int, int]
     shared_bytes: int
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]
+    maps: tuple[TensorMap, ...] = ()

@@ -32,6 +32,11 @@ class Target:
     def has_clusters(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def has_warpgroups(self) -> bool:
+        """Hopper's tensor-core instructions, which no later GPU has."""
+        return self.arch == 90
+
     def __str__(self) -> str:
         return f"cuda sm_{self.arch}" if self.is_gpu else "cpu"
 

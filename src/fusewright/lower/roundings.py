@@ -9,11 +9,11 @@ from fusewright.ir.graph import Node
 from fusewright.lower.loops import Program, rewrite_scalars
 
 
-def _fused(node: Node) -> Node:
+def fused_rounding(node: Node) -> Node:
     if node.op == "cast" and node.args[0].op == "cast" and dt.is_narrow(node.args[0].dtype):
         return Node("round", node.args[0].args, (), node.dtype, node.args[0].dtype)
     return node
 
 
 def fuse_roundings(program: Program) -> Program:
-    return replace(program, body=rewrite_scalars(program.body, _fused))
+    return replace(program, body=rewrite_scalars(program.body, fused_rounding))

@@ -41,10 +41,10 @@ def _forward(module: str, name: str, swap: bool = False) -> Callable[..., Any]:
     return method
 
 
-def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
+def _operator(name: str, module: str = "elementwise") -> tuple[Callable[..., Any], ...]:
     """The plain, the reflected and the in-place form."""
-    plain = _forward("elementwise", name)
-    return plain, _forward("elementwise", name, swap=True), lambda x, y: ops.indexing.update(x, plain(x, y))
+    plain = _forward(module, name)
+    return plain, _forward(module, name, swap=True), lambda x, y: ops.indexing.update(x, plain(x, y))
 
 
 class Array:
@@ -161,6 +161,7 @@ class Array:
     __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
+    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul", "products")
     __lt__, __le__ = _forward("elementwise", "less"), _forward("elementwise", "less_equal")
     __gt__, __ge__ = _forward("elementwise", "greater"), _forward("elementwise", "greater_equal")
     __eq__, __ne__ = _forward("elementwise", "equal"), _forward("elementwise", "not_equal")
@@ -168,11 +169,6 @@ class Array:
     __abs__, __invert__ = _forward("elementwise", "abs"), _forward("elementwise", "bitwise_invert")
     __getitem__, __setitem__ = _forward("indexing", "getitem"), _forward("indexing", "setitem")
     __hash__ = None  # type: ignore[assignment]
-
-    def __matmul__(self, other: Any) -> NoReturn:
-        raise TracingError("matrix products are not supported yet. Compute them outside the fw.jit function.")
-
-    __rmatmul__ = __matmul__
 
     astype = _forward("casts", "astype")
     sum, prod, mean = (_forward("reductions", name) for name in ("sum", "prod", "mean"))

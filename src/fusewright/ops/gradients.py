@@ -10,11 +10,11 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Node
-from fusewright.ops import casts, indexing, reductions, views
+from fusewright.ops import casts, convolution, indexing, products, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
-from fusewright.ops.creation import zeros, zeros_like
+from fusewright.ops.creation import zeros_like
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import Derivative, current
 
@@ -88,15 +88,9 @@ def _reduced(node: Node, g: Array, x: Array) -> Array:
 def _unsliced(node: Node, g: Array, x: Array) -> Array:
     starts = list(node.attr[0])
     for axis, step in enumerate(node.attr[1]):
-        length, gap = g.extents[axis], abs(step)
         if step < 0:
-            g, starts[axis] = views.flip(g, axis=axis), starts[axis] + (length - 1) * step
-        if gap > 1 and length != 1:
-            column = views.expand_dims(g, axis + 1)
-            around = zeros(views.with_item(column.extents, axis + 1, gap), dtype=g.dtype)
-            spaced = views.padded(column, [0] * column.ndim, around)
-            spaced = views.reshaped(spaced, views.with_item(g.extents, axis, length * gap))
-            g = views.sliced(spaced, axis, 0, (length - 1) * gap + 1)
+            g, starts[axis] = views.flip(g, axis=axis), starts[axis] + (g.extents[axis] - 1) * step
+        g = views.spaced(g, axis, abs(step))
     return views.padded(g, starts, zeros_like(x))
 
 
@@ -130,6 +124,10 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
             return [cleared, where(mask, indexing.gather(g, places, value.extents), 0)]
         case "reduce":
             return [_reduced(node, g, x)]
+        case "matmul":
+            return products.pulled(node.attr, g, *args)
+        case "conv":
+            return convolution.pulled(node.attr, g, *args)
     raise AssertionError(f"no derivative for {node.op}")
 
 

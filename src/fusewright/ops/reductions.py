@@ -12,7 +12,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ir.graph import Node, Reduction, constant, filled
+from fusewright.ir.graph import Node, Primitive, Reduction, constant, filled
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
 from fusewright.ops.creation import iota
@@ -37,16 +37,18 @@ __all__ = [
 ]
 
 
+def reduced(x: Array, combine: Primitive, identity: Node, axes: tuple[int, ...]) -> Array:
+    shape = [length for position, length in enumerate(x.extents) if position not in axes]
+    if 0 in x.extents:
+        return Array(filled(identity, shape))
+    if count(x, axes) == 1:
+        return apply(combine, [Array(identity), views.reshaped(x, shape)], x.dtype)
+    return Array(Node("reduce", (x.node,), shape, x.dtype, Reduction(combine, identity, axes)))
+
+
 def _reduce(x: Array, combine: str, identity: Any, axis: Any, keepdims: bool) -> Array:
     axes = tuple(sorted(normalize_axes(axis, x.ndim)))
-    shape = [length for position, length in enumerate(x.extents) if position not in axes]
-    start, primitive = constant(identity, x.dtype), PRIMITIVES[combine]
-    if 0 in x.extents:
-        result = Array(filled(start, shape))
-    elif count(x, axes) == 1:
-        result = apply(primitive, [Array(start), views.reshaped(x, shape)], x.dtype)
-    else:
-        result = Array(Node("reduce", (x.node,), shape, x.dtype, Reduction(primitive, start, axes)))
+    result = reduced(x, PRIMITIVES[combine], constant(identity, x.dtype), axes)
     return views.expand_dims(result, axes).copy() if keepdims else result
 
 

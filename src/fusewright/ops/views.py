@@ -69,6 +69,26 @@ def padded(x: Array, starts: Sequence[Index], around: Array) -> Array:
     return Array(Node("pad", (x.node, around.node), around.extents, x.dtype, tuple(map(guards().offset, starts))))
 
 
+def framed(x: Array, axis: int, start: int, length: Index) -> Array:
+    """An axis of `length` zeros, with as much of x in it as fits from `start` on. That may be negative."""
+    first, own = max(0, start), x.extents[axis] + min(0, start)
+    kept = own if guards().at_most(first + own, length) else length - first
+    shape = with_item(x.extents, axis, guards().extent(length))
+    around = Array(filled(constant(0, x.dtype), shape))
+    if guards().at_most(kept, 0):
+        return around
+    x = sliced(x, axis, first - start, kept)
+    return x if x.extents == shape and not first else padded(x, with_item([0] * x.ndim, axis, first), around)
+
+
+def spaced(x: Array, axis: int, gap: int) -> Array:
+    """With zeros between the elements, so that they lie `gap` apart."""
+    if gap == 1 or (length := x.extents[axis]) == 1:
+        return x
+    rows = framed(expand_dims(x, axis + 1), axis + 1, 0, gap)
+    return sliced(reshaped(rows, with_item(x.extents, axis, length * gap)), axis, 0, (length - 1) * gap + 1)
+
+
 def broadcast_together(arrays: Sequence[Array], op: str) -> list[Array]:
     rank = max((x.ndim for x in arrays), default=0)
     columns = zip(*((1,) * (rank - x.ndim) + x.extents for x in arrays), strict=True)

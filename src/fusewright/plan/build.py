@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fusewright.autoschedule import Choices, autoschedule
+from fusewright.autoschedule import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
-from fusewright.plan.byhand import Scheduler, verify_by_hand, whole
+from fusewright.plan.byhand import Scheduler, require_no_product, verify_by_hand, whole
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.online import single_passes
-from fusewright.plan.partition import Group, Partition, fusion_of
+from fusewright.plan.partition import Group, Partition, Templated, fusion_of, schedule
 from fusewright.plan.plan import Plan
 from fusewright.plan.prepare import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
+from fusewright.plan.products import prepare_products
 from fusewright.plan.storage import Storage, assign_storage
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.schedule import Fusion, Schedule
@@ -29,6 +30,7 @@ def _boundaries(group: Group, partition: Partition, earlier: Mapping[Group, int]
 
 
 def _by_hand(fusion: Fusion, guards: Guards, target: Target, scheduler: Scheduler) -> Piece:
+    require_no_product(fusion)
     draft = Schedule(fusion, guards.fork())
     scheduler(draft)
     return Piece(*verify_by_hand(draft, target), "hand-written")
@@ -51,10 +53,17 @@ def _partitioned(
     partition = Partition(storage, guards, target, choices)
     groups: dict[Piece, Group] = {}
     depths: dict[Group, int] = {}
+    floor = 0  # nothing moves across a matmul to share a launch, since its temporaries may be large
     for group in partition.groups():
-        depths[group] = max((depths[other] + 1 for other in partition.before(group)), default=0)
-        scheduled = group.scheduled or autoschedule(fusion_of(storage, group.roots), guards, target, choices)
-        groups[Piece(*scheduled, depths[group])] = group
+        depths[group] = max([floor, *(depths[other] + 1 for other in partition.before(group))])
+        found = group.scheduled or schedule(fusion_of(storage, group.roots), guards, target, choices)
+        if isinstance(found, Templated):
+            floor = depths[group] = max(depths.values())
+            stages = Schedule(found.fusion, found.template.problem.guards)
+            groups[Piece(stages, (), found.template.pattern, floor, found.template)] = group
+            floor += 1
+        else:
+            groups[Piece(*found, depths[group])] = group
     launches = build_kernels(list(groups))
     if launches and (missing := schedulers.keys() - range(len(launches))):
         raise ScheduleError(
@@ -96,20 +105,29 @@ def build_plan(
     if not callable(by_hand):
         simpler = single_passes(without_one_hot_sums(graph), guards, target, choices)
         simpler = simpler if target.is_gpu or choices.batch_invariant else with_whole_runs(simpler, guards)
-        storage = assign_storage(simpler, guards, row_major, checks_first)
-        built = _partitioned(storage, guards, target, choices, by_hand or {})
-        if simpler.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
+        for reduces in (True, False):  # a reduction that a matmul's kernel was to begin may not fit it after all
+            prepared = prepare_products(simpler, guards, target, choices, row_major, reduces)
+            storage = assign_storage(prepared, guards, row_major, checks_first)
+            try:
+                built = _partitioned(storage, guards, target, choices, by_hand or {})
+                break
+            except ScheduleError:
+                if not any(root.op == "partial" for root in storage.reads):
+                    raise
+        if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
             built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]
     else:
+        storage, fusion = whole(graph, guards, row_major)
+        require_no_product(fusion)
         checks = tuple(node for node in toposort(graph.results) if node.op == "check" and checks_first)
         early = Graph(graph.inputs, checks, labels=graph.labels)
         built = _partitioned(assign_storage(early, guards, prefix="check"), guards, target, choices, {})
-        storage, fusion = whole(graph, guards, row_major)
         built += alone(_by_hand(fusion, guards, target, by_hand)) if fusion.writes else ()
     for piece in dict.fromkeys(piece for one in built for piece in one.pieces):
         guards.adopt(piece.schedule.guards)
     launches = tuple(one.launch for one in built)
     used = dict.fromkeys(buffer for launch in launches for buffer in launch.code.buffers)
-    temporaries = tuple(buffer for buffer in used if buffer not in (*graph.inputs, *storage.outputs))
+    given_names = {buffer.name for buffer in (*graph.inputs, *storage.outputs)}
+    temporaries = tuple(buffer for buffer in used if buffer.name not in given_names)
     executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, launches)
     return Plan(tuple(one.kernel for one in built), given, target, executable)

@@ -28,6 +28,14 @@ def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storag
     return storage, fusion_of(storage, list(storage.reads))
 
 
+def require_no_product(fusion: Fusion) -> None:
+    if any(node.op in ("matmul", "conv") and node not in fusion.reads for node in fusion.nodes):
+        raise ScheduleError(
+            "a matmul or convolution has a template, and takes no scheduling steps. "
+            "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."
+        )
+
+
 def _indices(frame: Frame) -> Iterator[Index]:
     """The addresses in global memory, and the conditions on them."""
     yield from frame.masks

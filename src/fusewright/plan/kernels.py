@@ -12,10 +12,14 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.kernel import KernelCode
 from fusewright.lower import lower
 from fusewright.plan.plan import Kernel
+from fusewright.products import Template
 from fusewright.runtime.executable import Launch
 from fusewright.schedule import Fusion, Schedule, Verified
 from fusewright.schedule.fusion import op_name
 from fusewright.schedule.nest import BLOCKS
+
+#: A matmul sums about so many terms in the time that another kernel takes for an element.
+_TERMS_AN_ELEMENT = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +30,12 @@ class Piece:
     kernels: Sequence[Verified]
     pattern: str
     depth: int = 0
+    template: Template | None = None  # in place of the schedule's steps and kernels
 
-    def ops(self, kernel: Verified) -> tuple[str, ...]:
-        fusion, stages = self.schedule.fusion, kernel.memories
+    def ops(self, kernel: Verified | None) -> tuple[str, ...]:
+        fusion, stages = self.schedule.fusion, kernel.memories if kernel else {}
         own = (node for stage in stages for node in (*self.schedule.inlined(stage), stage.node))
-        nodes = fusion.nodes if len(self.kernels) == 1 else own
+        nodes = fusion.nodes if len(self.kernels) <= 1 else own
         inner = [node for node in nodes if node not in fusion.reads and node.args and node.op not in VIEWS]
         return tuple(dict.fromkeys(fusion.labels[node] for node in inner if node in fusion.labels)) or ("copy",)
 
@@ -56,7 +61,7 @@ def _traffic(fusion: Fusion, guards: Guards) -> int:
         if node.op == "scatter":  # it leaves the rest of its destination alone
             touched[node] = size(node.args[1])
         for arg in node.args[1:] if node.op == "scatter" else node.args:
-            touched[arg] += size(arg) if node.op == "reduce" else touched[node]
+            touched[arg] += size(arg) if node.op in ("reduce", "matmul", "partial") else touched[node]
     return sum(touched[node] * node.dtype.itemsize for node in (*fusion.reads, *fusion.writes))
 
 
@@ -76,7 +81,18 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
     return Built(pieces, kernel, Launch(code, work))
 
 
+def _templated(piece: Piece, template: Template) -> Built:
+    ops, problem = piece.ops(None), template.problem
+    code, moved = template.code(_name(ops)), _traffic(piece.schedule.fusion, problem.guards)
+    work = ix.product((*problem.batch, problem.rows, problem.columns, ix.ceil_div(problem.terms, _TERMS_AN_ELEMENT)))
+    return Built(
+        [piece], Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None), Launch(code, work)
+    )
+
+
 def alone(piece: Piece) -> Iterator[Built]:
+    if piece.template:
+        yield _templated(piece, piece.template)
     for position, verified in enumerate(piece.kernels):
         built = _built([piece], verified, generate(lower(verified), _name(piece.ops(verified))), piece.pattern)
         why = ("apart from the kernel before: it runs over other blocks, or needs what they make.",) * bool(position)
@@ -85,6 +101,8 @@ def alone(piece: Piece) -> Iterator[Built]:
 
 def _likeness(piece: Piece) -> Hashable:
     """Pieces for which this is equal can share a launch."""
+    if piece.template:
+        return piece
     (kernel, *later), guards = piece.kernels, piece.schedule.guards
     if later or not kernel.target.is_gpu or kernel.wide_index or "cluster" in kernel.parallel:
         return piece
@@ -105,10 +123,10 @@ def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
         groups.sort(key=lambda group: group[0].depth)
     found: list[Built] = []
     for first, *others in groups:
-        members, (kernel, *_) = [first, *others], first.kernels
+        members = [first, *others]
         programs = [lower(piece.kernels[0]) for piece in members] if others else []
-        for code, chosen in generate_bundles(programs, _name(first.ops(kernel))) if others else ():
+        for code, chosen in generate_bundles(programs, _name(first.ops(first.kernels[0]))) if others else ():
             pattern = f"{len(chosen)}-fold {first.pattern}"
-            found.append(_built([members[at] for at in chosen], kernel, code, pattern))
+            found.append(_built([members[at] for at in chosen], first.kernels[0], code, pattern))
         found += () if others else alone(first)
     return found

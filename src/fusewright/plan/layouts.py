@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from fusewright.ir.buffer import dense_strides
-from fusewright.ir.graph import ELEMENTWISE, Graph, Node, toposort
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.graph import ELEMENTWISE, Graph, InOrder, Node, toposort
 from fusewright.ir.guards import Guards
+
+
+def in_order(node: Node, order: InOrder) -> Node:
+    return Node("copy", (node,), node.shape, node.dtype, order)
 
 
 class Layouts:
     """Gives every node typical strides; only their order matters, and 0 means no preference."""
 
-    def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False) -> None:
-        """A reshape that regroups axes is row-major, unless `regrouping` asks how its operand is really walked."""
-        self._inputs, self._guards, self._regrouping = graph.inputs, guards, regrouping
+    def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False, row_major: bool = False) -> None:
+        """A reshape that regroups axes is row-major, unless `regrouping` asks how its operand is really walked.
+
+        With `row_major`, every output is laid out so.
+        """
+        self._graph, self._guards, self._regrouping, self._row_major = graph, guards, regrouping, row_major
         self._strides: dict[Node, list[int]] = {}
 
     def order(self, node: Node) -> list[int]:
@@ -26,10 +34,33 @@ class Layouts:
         ranked = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda axis: -strides[axis]))
         return [next(ranked) if stride else axis for axis, stride in enumerate(strides)]
 
+    def innermost(self, node: Node) -> int | None:
+        return next((axis for axis in reversed(self.order(node)) if node.shape[axis] != 1), None)
+
+    def buffer(self, name: str, node: Node, output: int | None = None) -> Buffer:
+        """New memory for the node, which may be the output of that number."""
+        asked = (
+            None if output is None else range(len(node.shape)) if self._row_major else self._graph.orders.get(output)
+        )
+        order, room = asked or self.order(node), list(node.shape)
+        if isinstance(node.attr, InOrder) and node.attr.pitch and output is None:
+            order, room[node.attr.axes[-1]] = node.attr.axes, node.attr.pitch
+        return Buffer(
+            name, node.dtype, node.shape, dense_strides(room, order), spare=ix.product(room) - ix.product(node.shape)
+        )
+
+    def likely_buffer(self, node: Node) -> Buffer:
+        """Where the node will be if it is stored. Only speed may depend on that."""
+        graph = self._graph
+        written = next((position for position, value in graph.writes.items() if value is node), None)
+        if node.op == "input" or written is not None:
+            return graph.inputs[node.attr if written is None else written]
+        return self.buffer("likely", node, graph.outputs.index(node) if node in graph.outputs else None)
+
     def _derive(self, node: Node) -> list[int]:
         value = self._guards.value
         if node.op == "input":
-            return [abs(value(stride)) for stride in self._inputs[node.attr].strides]
+            return [abs(value(stride)) for stride in self._graph.inputs[node.attr].strides]
         if not node.args:
             return [0] * len(node.shape)
         source = self._strides[node.args[0]]
@@ -50,6 +81,6 @@ class Layouts:
             return [
                 next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
             ]
-        if node.op in ("reshape", "gather"):
-            return list(map(value, dense_strides(node.shape)))
+        if node.op in ("reshape", "gather", "matmul", "partial") or isinstance(node.attr, InOrder):
+            return list(map(value, dense_strides(node.shape, node.attr.axes if node.op == "copy" else None)))
         return source

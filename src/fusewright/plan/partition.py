@@ -6,6 +6,7 @@ import graphlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fusewright.autoschedule import Choices, Scheduled, autoschedule
 from fusewright.ir.errors import ScheduleError
@@ -14,6 +15,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.plan.roots import MOST_NODES, MOST_OPERANDS
 from fusewright.plan.storage import Storage, reaches
+from fusewright.products import Template, has_product, template_for
 from fusewright.schedule import Fusion
 
 #: How many of the latest kernels that read the same array a root tries to join.
@@ -21,10 +23,23 @@ _SIBLINGS = 3
 _MOST_STAGES = 24
 
 
+class Templated(NamedTuple):
+    fusion: Fusion
+    template: Template
+
+
+def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
+    if has_product(fusion):
+        return Templated(fusion, template_for(fusion, guards.fork(), target, choices))
+    if any(node.op == "partial" and node not in fusion.reads for node in fusion.nodes):
+        raise ScheduleError("only a matmul's kernel can begin that reduction.")
+    return autoschedule(fusion, guards, target, choices)
+
+
 @dataclass(eq=False)
 class Group:
     roots: list[Node]
-    scheduled: Scheduled | None = None
+    scheduled: Scheduled | Templated | None = None
     apart: dict[Node, str] = field(default_factory=dict)  # why it did not merge with the group of a root
 
 
@@ -70,6 +85,7 @@ class Partition:
         for root in roots:
             reads = self.storage.reads[root]
             producers = [node for node in reversed(reads) if node in self.group_of]
+            producers.sort(key=self._last_product, reverse=True)  # it has the first claim
             siblings = [other for node in reads for other in seen[node][-_SIBLINGS:]]
             tried = set()
             for other in producers + siblings:
@@ -80,24 +96,31 @@ class Partition:
             for node in (node for node in reads if node.shape):
                 seen[node].append(root)
 
+    def _last_product(self, root: Node) -> int:
+        products = (other for other in self.group_of[root].roots if other.op == "matmul")
+        return max(map(self.storage.positions.__getitem__, products), default=-1)
+
     def before(self, group: Group) -> list[Group]:
         found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])
         return [other for other in dict.fromkeys(found) if other is not group]
 
-    def _schedule_together(self, first: Group, second: Group) -> Scheduled:
+    def _schedule_together(self, first: Group, second: Group) -> Scheduled | Templated:
         for early, late in ((first, second), (second, first)):
             if reaches((group for group in self.before(late) if group is not early), early, self.before):
                 raise ScheduleError("another kernel must run between them.")
         return self._schedule(first.roots + second.roots)
 
-    def _schedule(self, roots: list[Node]) -> Scheduled:
+    def _schedule(self, roots: list[Node]) -> Scheduled | Templated:
         if reason := next(filter(None, map(self.storage.alone.get, roots)), None):
             raise ScheduleError(reason)
+        starts = {root.op == "matmul" for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
+        if False in starts and any(root.op == "matmul" for root in roots):
+            raise ScheduleError("many of a matmul's tiles would each compute it again.")
         fusion = fusion_of(self.storage, roots)
         stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
         if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
             raise ScheduleError("one kernel would be too large.")
-        return autoschedule(fusion, self.guards, self.target, self.choices)
+        return schedule(fusion, self.guards, self.target, self.choices)
 
     def _try_merge(self, first: Group, second: Group) -> None:
         try:
@@ -109,6 +132,13 @@ class Partition:
         self.group_of |= dict.fromkeys(merged.roots, merged)
 
     def groups(self) -> list[Group]:
-        """In running order."""
-        groups = dict.fromkeys(self.group_of.values())
-        return list(graphlib.TopologicalSorter({group: self.before(group) for group in groups}).static_order())
+        """In running order. What a kernel has made ready goes next, so that temporaries are soon freed."""
+        groups = list(dict.fromkeys(self.group_of.values()))
+        sorter = graphlib.TopologicalSorter({group: self.before(group) for group in groups})
+        sorter.prepare()
+        places, ready, found = {group: at for at, group in enumerate(groups)}, list[Group](), list[Group]()
+        while sorter.is_active():
+            ready += sorted(sorter.get_ready(), key=places.__getitem__, reverse=True)
+            found.append(ready.pop())
+            sorter.done(found[-1])
+        return found

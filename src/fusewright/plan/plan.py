@@ -32,12 +32,14 @@ class Kernel:
     _pattern: str = field(repr=False)
     _boundaries: tuple[str, ...] = field(repr=False)
     _code: KernelCode = field(repr=False)
-    _schedule: Schedule = field(repr=False)
+    _schedule: Schedule | None = field(repr=False)  # None for a template
     _number: int | None = field(repr=False)  # in the automatic plan; None if the schedule is the whole function's
 
     @property
     def schedule(self) -> str:
         """Python that defines `schedule(s)`, which takes this kernel's scheduling steps. `fw.jit` accepts it."""
+        if self._schedule is None:
+            return f"# This kernel is the {self._pattern} template, which takes no scheduling steps.\n"
         attached = "schedule" if self._number is None else f"{{{self._number}: schedule}}"
         return text.python(self._schedule, f"Edit this, and pass it as fw.jit(function, schedule={attached}).")
 

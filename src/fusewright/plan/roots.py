@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
+from fusewright.ir.graph import ANCHORS, ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
 from fusewright.ir.guards import Guards
 
 #: These keep one kernel's source and parameter list small.
@@ -39,7 +39,7 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
         own = cost(node) + sum(work[arg] for arg in inlined)
         work[node] = 0 if node.op == "broadcast" else min(own, _CHEAP_COST + 1)
         loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
-        if node.op in ("reduce", "scatter"):
+        if node.op in ANCHORS:
             roots.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
             dear.add(node)

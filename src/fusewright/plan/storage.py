@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.graph import VIEWS, Graph, Node, toposort
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import ANCHORS, VIEWS, Graph, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.plan.layouts import Layouts
 from fusewright.plan.roots import choose_roots
@@ -83,7 +83,7 @@ def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[
             args[0] = args[0] if node in in_place else _copy(args[0], "scatter", position)
             args[1:] = [_copy(new[arg], "operand") if arg in exposed else new[arg] for arg in node.args[1:]]
         new[node] = node.with_args(args)
-        if node in overwritten or (node.op not in ("reduce", "scatter") and not exposed.isdisjoint(node.args)):
+        if node in overwritten or (node.op not in ANCHORS and not exposed.isdisjoint(node.args)):
             exposed.add(node)
     return graph.with_nodes(new), new
 
@@ -96,7 +96,7 @@ class _Attempt:
         updated = {self.new[node].args[0] for node in in_place}
         self.outputs: list[Node] = []
         for position, node in enumerate(self.graph.outputs):
-            owned = node.args and node.op not in VIEWS and _chain(node)[-1].op != "input"
+            owned = node.args and (node.op not in VIEWS or node in self.graph.stored) and _chain(node)[-1].op != "input"
             self.outputs.append(
                 node if owned and node not in (*self.outputs, *updated) else _copy(node, "output", position)
             )
@@ -111,6 +111,7 @@ class _Attempt:
             if node.op != "input":  # an input that ends as it began needs no kernel
                 required.append(node)
         nodes = toposort(required)
+        required += filter(set(nodes).__contains__, self.graph.stored)
         required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
         required += [node for node in nodes if node.op == "copy" and node.attr in (("operand",), WRITTEN_OUT)]
         self.checks = [node for node in nodes if node.op == "check"] if checks_first else []
@@ -165,15 +166,8 @@ def assign_storage(
     With `checks_first`, every check runs before an input is written.
     """
     attempt = _ordered(graph, guards, checks_first)
-    layouts = Layouts(graph, guards)
-
-    def fresh(name: str, node: Node, order: Sequence[int] | None = None) -> Buffer:
-        return Buffer(prefix + name, node.dtype, node.shape, dense_strides(node.shape, order or layouts.order(node)))
-
-    outputs = tuple(
-        fresh(f"out{i}", node, range(len(node.shape)) if row_major else graph.orders.get(i))
-        for i, node in enumerate(attempt.outputs)
-    )
+    layouts = Layouts(graph, guards, row_major=row_major)
+    outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
     buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: graph.inputs[position] for store, position in attempt.stores.items()}
     scattered = (link for root in attempt.reads if root.op == "scatter" for link in _chain(root))
@@ -181,7 +175,8 @@ def assign_storage(
     for root, reads in attempt.reads.items():
         buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
         if root not in buffers:
-            buffers[root] = buffers[root.args[0]] if root.op == "scatter" else fresh(f"tmp{len(buffers)}", root)
+            name = f"{prefix}tmp{len(buffers)}"
+            buffers[root] = buffers[root.args[0]] if root.op == "scatter" else layouts.buffer(name, root)
     written_out = (root for root in attempt.reads if root.op == "copy" and root.attr == WRITTEN_OUT)
     alone = dict.fromkeys(written_out, "a repeated value is written out first, so that whole vectors can load it.")
     alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")

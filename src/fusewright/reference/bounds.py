@@ -16,10 +16,13 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import ELEMENTWISE, Graph, Node
+from fusewright.reference import products
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 
 #: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
 _MOST_ROUNDINGS = 512
+#: Tensor cores cut their totals once for each few terms. TF32 factors, and the sums of float8 products, keep 10 bits.
+_TERMS_A_CUT, _COARSE = 8, 2.0**-10
 
 
 class Bounds(NamedTuple):
@@ -151,6 +154,28 @@ def _reduce(interpreter: Interpreter, node: Node, x: Bounds, value: Values) -> B
     return _anything(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
 
 
+def _product(node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
+    def total(a: Values, b: Values) -> Values:
+        return products.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
+
+    result = _anything(node, Bounds(value, value, value), any((ends.low != ends.high).any() for ends in args[2:]))
+    if node.dtype.kind != "f":
+        return _anything(node, result, any((x.low != x.high).any() for x in args))
+    a, b = (Bounds(*map(widened, x)) for x in args[:2])
+    sizes = [np.abs(x.value) for x in (a, b)]
+    most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
+    count = products.terms(node, *sizes)
+    relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_A_CUT)
+    relative += 2 * _COARSE * (node.attr.tf32 or node.args[0].dtype.bits == 8)
+    slack = most * relative + count * float(info.smallest_subnormal)
+    if not (args[0].exact and args[1].exact):
+        radii = [np.nan_to_num(np.fmax(x.high - x.value, x.value - x.low)) for x in (a, b)]
+        slack += total(sizes[0] + radii[0], radii[1]) + total(radii[0], sizes[1])
+    marks = [_undecided(*x) * 1.0 for x in (a, b)]
+    unsure = total(marks[0], np.ones_like(marks[1])) + total(np.ones_like(marks[0]), marks[1]) > 0
+    return _anything(node, _loosened(node, result, slack), unsure | (np.isfinite(total(*sizes)) & (most > info.max)))
+
+
 def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -> list[Bounds]:
     """The bounds of the graph's outputs, then of each written input's new value."""
     interpreter = Interpreter(inputs, symbols)
@@ -159,6 +184,8 @@ def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -
         value = interpreter.step(node, [arg.value for arg in args])
         if node.op == "reduce":
             return _reduce(interpreter, node, args[0], value)
+        if node.op in ("matmul", "conv"):
+            return _product(node, args, value)
         if node.op in ELEMENTWISE - {"check", "tuple", "field"}:
             return _elementwise(interpreter, node, args, value)
         if node.op == "check" or all(arg.exact for arg in args):

@@ -15,6 +15,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, Node, constant_value, toposort
 from fusewright.ops.casts import finfo
+from fusewright.reference import products
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -101,6 +102,8 @@ class Interpreter:
                 return _scatter(node.attr, *args)
             case "reduce":
                 return fold(node, widened(args[0]))
+            case "matmul" | "conv":
+                return products.multiply(node, list(map(widened, args)), shape)
         raise AssertionError(f"unknown primitive {node.op}")
 
 

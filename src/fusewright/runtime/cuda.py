@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fusewright.ir.errors import ToolchainError
-from fusewright.ir.kernel import KernelCode
+from fusewright.ir.kernel import KernelCode, MapLayout
 from fusewright.ir.target import Target, cuda_target
 from fusewright.runtime.nvrtc import INSTALL
 
 _OLDEST_ARCH = 80
 #: A kernel must ask for more than this.
 _USUAL_SHARED_BYTES = 48 * 1024
+_MAP_BYTES = 128
 
 
 @functools.cache
@@ -103,12 +105,35 @@ def _module(binary: bytes, device: int) -> Any:
         return checked(cu.cuModuleLoadData(binary))
 
 
-class _Parameters(threading.local):
-    """Each thread's slots of 8 bytes, and the table of their addresses that the driver wants."""
+@functools.lru_cache(maxsize=4096)
+def tensor_map(device: int, address: int, layout: MapLayout) -> bytes:
+    """Boxes arrive swizzled, with zeros for what lies outside the array. Allocators soon repeat their addresses."""
+    size, shape, strides, box, tf32 = layout
+    with on_device(device) as cu:
+        kind = "TFLOAT32" if tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[size]
+        made = cu.cuTensorMapEncodeTiled(
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+            len(shape),
+            address,
+            [cu.cuuint64_t(length) for length in shape],
+            [cu.cuuint64_t(stride * size) for stride in strides[1:]],
+            [cu.cuuint32_t(length) for length in (*box, *[1] * (len(shape) - 2))],
+            [cu.cuuint32_t(1)] * len(shape),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(checked(made).getPtr(), _MAP_BYTES)
 
-    def __init__(self, count: int) -> None:
-        self.slots = (ctypes.c_uint64 * count)()
-        self.table = (ctypes.c_void_p * count)(*(ctypes.addressof(self.slots) + 8 * i for i in range(count)))
+
+class _Parameters(threading.local):
+    """Each thread's slots for them, and the table of their addresses that the driver wants."""
+
+    def __init__(self, codes: Sequence[str]) -> None:
+        *starts, size = itertools.accumulate((struct.calcsize("=" + code) for code in codes), initial=0)
+        self.slots = (ctypes.c_uint64 * (size // 8))()
+        self.table = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(self.slots) + start for start in starts))
         self.both = memoryview(self.slots).cast("B"), ctypes.addressof(self.table)
 
 
@@ -118,8 +143,10 @@ def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None
         if code.shared_bytes > _USUAL_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, code.shared_bytes))
-    codes = ["Q"] * len(code.buffers) + [argument.code for argument in code.arguments]
-    pack_into, parameters = struct.Struct("=" + "".join(codes)).pack_into, _Parameters(len(codes))
+    codes = (
+        ["Q"] * len(code.buffers) + [argument.code for argument in code.arguments] + [f"{_MAP_BYTES}s"] * len(code.maps)
+    )
+    pack_into, parameters = struct.Struct("=" + "".join(codes)).pack_into, _Parameters(codes)
     (width, height), shared_bytes, context = code.threads, code.shared_bytes, int(_context(device))
     current, start = cu.cuCtxGetCurrent, cu.cuLaunchKernel
 

@@ -14,7 +14,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.guards import BUILTINS, Guards, Step
 from fusewright.ir.index import Index
-from fusewright.ir.kernel import KernelCode
+from fusewright.ir.kernel import KernelCode, TensorMap
 from fusewright.runtime import cpu, cuda, emulator, nvrtc
 from fusewright.runtime.memory import EMULATOR, HOST, Device
 
@@ -100,16 +100,23 @@ class Executable:
             layout = (value(_tuple(part)) for part in (buffer.shape, buffer.strides))
             return _tuple([buffer.name, *layout]) if device == EMULATOR else buffer.name
 
+        def described(found: TensorMap) -> str:
+            size, (shape, strides) = found.buffer.dtype.itemsize, map(_tuple, (found.shape, found.strides))
+            layout = value(_tuple([size, shape, strides, found.box, found.tf32]))
+            return f"tensor_map({found.buffer.name} + {value(found.offset * size)}, {layout})"
+
         yield from map(allocation, self.outputs)
         # Temporaries are plain bytes, since a framework may lack their dtype.
-        waiting = {b: Buffer(b.name, dt.uint8, (b.size * b.dtype.itemsize,), (1,)) for b in self.temporaries}
+        waiting = {
+            b: Buffer(b.name, dt.uint8, ((b.size + b.spare) * b.dtype.itemsize,), (1,)) for b in self.temporaries
+        }
         last_use = {buffer: launch for launch in self.launches for buffer in launch.code.buffers if buffer in waiting}
         for position, launch in enumerate(self.launches):
             code = launch.code
             yield from (allocation(waiting.pop(buffer)) for buffer in code.buffers if buffer in waiting)
             size = value(code.blocks if code.target.is_gpu else launch.work)
             arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
-            yield f"launch{position}(stream, {size}, {', '.join(arguments)})"
+            yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"
             yield from (f"del {buffer.name}_array" for buffer in code.buffers if last_use.get(buffer) is launch)
 
     def binaries(self, device: Device) -> dict[str, bytes]:
@@ -124,6 +131,9 @@ class Executable:
     def load(self, device: Device) -> Callable[[dict[str, Any]], Run]:
         """Compile, and return a function that binds the symbols from `match`."""
         names: dict[str, Any] = dict(dt.DTYPES)
+        names["tensor_map"] = (
+            emulator.tensor_map if device == EMULATOR else functools.partial(cuda.tensor_map, device.number)
+        )
         on_gpu, binaries = functools.partial(cuda.launcher, device=device.number), self.binaries(device)
         launcher = on_gpu if device.kind == "cuda" else cpu.launcher if device == HOST else emulator.launcher
         for position, (code, _) in enumerate(self.launches):

@@ -40,7 +40,8 @@ def version() -> str:
 
 
 def _options(code: KernelCode) -> list[str]:
-    return [f"-arch=sm_{code.target.arch}", "--std=c++17", "--fmad=false", "-w", "--ptxas-options=-v"]
+    own = "a" * code.target.has_warpgroups  # the instructions that only this architecture has
+    return [f"-arch=sm_{code.target.arch}{own}", "--std=c++17", "--fmad=false", "-w", "--ptxas-options=-v"]
 
 
 def _compile(code: KernelCode, *extra_options: str) -> Compiled:
@@ -72,7 +73,7 @@ def _compile(code: KernelCode, *extra_options: str) -> Compiled:
 def compile_source(code: KernelCode) -> Compiled:
     """A kernel that spills gets the registers of one block more, and then all that there are."""
     compiled = _compile(code)
-    for fewer in (1, 32):
+    for fewer in (1, 32) if re.search(r"__launch_bounds__\(\d+ ", code.source) else ():
         compiled = _compile(code, f"-DFEWER={fewer}") if compiled.spills else compiled
     return compiled
 

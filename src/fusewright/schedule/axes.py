@@ -26,6 +26,8 @@ def _pairs(node: Node, position: int) -> Iterator[tuple[int, int]]:
         for step in (1, -1):  # the axes before those that it regroups, and after them
             ends = zip(mine[::step], theirs[::step], strict=False)
             yield from itertools.takewhile(lambda pair: node.shape[pair[0]] == arg.shape[pair[1]], ends)
+    elif node.op == "window":
+        yield from ((axis, axis) for axis in mine if not 0 <= axis - node.attr.axis <= 1)
     elif node.op == "permute":
         yield from ((axis, node.attr[axis]) for axis in mine)
     elif node.op == "reduce":

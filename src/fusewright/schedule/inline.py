@@ -83,12 +83,15 @@ def own_indices(node: Node) -> tuple[Index, ...]:
     return (node.attr,) if node.op == "index" else node.attr if node.op == "holds" else ()
 
 
-def _source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
+def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     """Where a view's element lies in its argument."""
     if node.op == "permute":
         return tuple(index[node.attr.index(axis)] for axis in range(len(index)))
     if node.op == "slice":
         return tuple(start + i * step for i, start, step in zip(index, *node.attr, strict=True))
+    if node.op == "window":
+        axis, step, gap = node.attr
+        return (*index[:axis], index[axis] * step + index[axis + 1] * gap, 0, *index[axis + 2 :])
     if node.op != "reshape":
         return tuple(index)
     shape = node.args[0].shape
@@ -102,9 +105,10 @@ def _source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(reversed(found))
 
 
-class _Inliner:
-    def __init__(self, schedule: Schedule, stage: Stage) -> None:
-        self.schedule, self.stage = schedule, stage
+class Inliner:
+    def __init__(self, source: Callable[[Node], Any], nodes: int, owner: object) -> None:
+        """`source` gives where a node is read from, or None. The fusion has so many `nodes`."""
+        self.source, self.nodes, self.owner = source, nodes, owner
         self.values: dict[Use, Node] = {}
         self.binds: dict[str, Node] = {}
         self.bound: dict[Node, str] = {}
@@ -141,24 +145,22 @@ class _Inliner:
             result = self.values.get(wanted)
             if result is None:
                 stack.append((wanted, self.steps(wanted)))
-            if len(self.values) > _REPEATS * len(self.schedule.fusion.nodes):
+            if len(self.values) > _REPEATS * self.nodes:
                 raise ScheduleError(
-                    f"the {self.stage} would recompute its operands too often. Store some of them first."
+                    f"the {self.owner} would recompute its operands too often. Store some of them first."
                 )
         return self.values[root]
 
     def steps(self, use: Use) -> Generator[Use, Node, Node]:
         node, index, when = use
-        kept = self.schedule.kept.get(node, self.stage)
-        source = self.schedule.fusion.reads.get(node) if kept is self.stage else kept
-        if source is not None:
+        if (source := self.source(node)) is not None:
             return self.read(source, node.dtype, index, when)
         if node.op in ("constant", "scalar"):
             return node
         if node.op == "iota":
             return self.scalar("index", node.dtype, index[node.attr], [index[node.attr]])
         if node.op == "scatter":
-            raise ScheduleError(f"the {self.stage} reads what a scatter writes, which only a later kernel can do.")
+            raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
         if node.op == "pad":
             return (yield from self.padded(use))
         if node.op == "gather":
@@ -167,7 +169,7 @@ class _Inliner:
                 found.append(self.as_index((yield Use(coordinate, index, when)), extent))
             return (yield Use(node.args[0], tuple(found), when))
         if node.op not in ELEMENTWISE:
-            return (yield Use(node.args[0], _source_index(node, index), when))
+            return (yield Use(node.args[0], source_index(node, index), when))
         args = []
         for arg in node.args:
             args.append((yield Use(arg, index, when)))
@@ -191,7 +193,12 @@ class _Inliner:
 
 def inline(schedule: Schedule, stage: Stage) -> Body:
     """The stage's body, in terms of its axes."""
-    inliner, node, index = _Inliner(schedule, stage), stage.node, stage.variables
+
+    def source(node: Node) -> Any:
+        kept = schedule.kept.get(node, stage)
+        return schedule.fusion.reads.get(node) if kept is stage else kept
+
+    inliner, node, index = Inliner(source, len(schedule.fusion.nodes), stage), stage.node, stage.variables
     dest = predicate = None
     masks: tuple[Index, ...] = ()
     if stage.partial:

@@ -18,7 +18,7 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import MismatchError, ToolchainError
-from fusewright.ir.kernel import KernelCode
+from fusewright.ir.kernel import KernelCode, MapLayout
 from fusewright.runtime import cpu
 from fusewright.runtime.memory import HOST, Layout, view
 
@@ -37,7 +37,8 @@ def _text(name: str) -> str:
 
 @functools.cache
 def _machine() -> Any:
-    run = cpu.library(cpu.compile_library(_text("machine.h") + _text("machine.cpp"), "-O2", "-U_FORTIFY_SOURCE")).run
+    source = "".join(map(_text, ("machine.h", "machine.cpp", "engines.cpp")))
+    run = cpu.library(cpu.compile_library(source, "-O2", "-U_FORTIFY_SOURCE")).run
     run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 7, ctypes.c_char_p)
     return run
 
@@ -46,13 +47,24 @@ def build(code: KernelCode) -> bytes:
     if len(code.source) > _LONGEST_SOURCE:
         raise ToolchainError(f"{code.name} is too long for the emulator's stacks. Emulate smaller fusions.")
     entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
-    return cpu.compile_library("\n".join([_text("machine.h"), _text("prelude.h"), code.source, entry]), *_FLAGS)
+    preludes = ["prelude.h", *["products.h"] * ("fw_product" in code.source)]
+    return cpu.compile_library("\n".join([_text("machine.h"), *map(_text, preludes), code.source, entry]), *_FLAGS)
+
+
+def tensor_map(address: int, layout: MapLayout) -> bytes:
+    """As machine.h has it. What the driver would refuse is a fault."""
+    size, shape, strides, box, _ = layout
+    steps, ones = [stride * size for stride in strides], [1] * (5 - len(shape))
+    if any(x % 16 or x <= 0 for x in (address, *steps[1:])) or strides[0] != 1 or box[0] * size != 128 or box[1] > 256:
+        raise MismatchError(f"no GPU could copy boxes of {layout}. This is a bug in fusewright; please report it.")
+    return struct.pack("=12q32x", address, *shape, *ones, *steps, *ones, box[1])
 
 
 def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
     """Each array comes as (address, shape, strides), so that its accesses can be checked."""
     entry, count = ctypes.cast(cpu.library(binary).entry, ctypes.c_void_p), len(code.buffers)
-    pack = struct.Struct("=" + "Qqq8x" * count + "".join(argument.code for argument in code.arguments)).pack
+    numbers = "".join(argument.code for argument in code.arguments)
+    pack = struct.Struct("=" + "Qqq8x" * count + numbers + "128s" * len(code.maps)).pack
 
     def fault(text: str) -> MismatchError:
         return MismatchError(f"on the emulator, {code.name}: {text}. This is a bug in fusewright; please report it.")

@@ -15,7 +15,7 @@ typedef unsigned long long u64;
 typedef void Entry(Machine*, const u64* slots);
 
 enum { WARP = 32, MOST_BLOCKS = 8, MOST_THREADS = 1024, STACK_BYTES = 1024 * 1024 };
-enum State { READY, SHUFFLE, BLOCK_BARRIER, CLUSTER_BARRIER, DONE };
+enum State { READY, WAITING, SHUFFLE, BLOCK_BARRIER, CLUSTER_BARRIER, DONE };
 
 struct Fiber {
   jmp_buf resume;
@@ -38,14 +38,15 @@ struct Block {
   State state;
 };
 
+extern const Engines engines;
 static Machine machine;
 static Block blocks[MOST_BLOCKS];
 static jmp_buf scheduler, failed;
 static Entry* entry;
 static const u64* slots;
 static char* message;
-static int running, threads, width, first_block, capacity;
-static u64 epochs, cluster_epoch;
+static int running, threads, width, first_block, capacity, allotted;
+static u64 epochs, cluster_epoch, signals;
 static bool backwards;
 
 static Fiber& current() { return blocks[machine.rank].fibers[running]; }
@@ -129,38 +130,56 @@ static State together(int rank, int first, int count, const char* waiting) {
   return fibers[first].state;
 }
 
-static void run_warp(int rank, int first, int count) {
+// Whether some of its threads still wait for a signal. Those that have come to a barrier stay there.
+static bool run_warp(int rank, int first, int count) {
   Fiber* lanes = blocks[rank].fibers + first;
   for (;;) {
-    for (int step = 0; step < count; ++step) advance(rank, first + nth(step, count));
-    if (together(rank, first, count, "shuffle or barrier") != SHUFFLE) return;
+    bool waits = false;
+    for (int step = 0; step < count; ++step) {
+      const int lane = nth(step, count);
+      if (lanes[lane].state <= WAITING) advance(rank, first + lane);
+      waits |= lanes[lane].state == WAITING;
+    }
+    if (waits || together(rank, first, count, "shuffle or barrier") != SHUFFLE) return waits;
     for (int lane = 0; lane < count; ++lane) {
       enter(rank, first + lane);
       if ((lane ^ lanes[lane].lanes) >= count) fail(false, "shuffles with a thread that does not exist");
-      lanes[lane].received = lanes[lane ^ lanes[lane].lanes].offered;
+      lanes[lane].received = lanes[lane ^ lanes[lane].lanes].offered, lanes[lane].state = READY;
     }
   }
 }
 
-static void run_block(int rank) {
+static void release(Block& block) {
+  block.epoch = ++epochs, block.state = READY;
+  for (int thread = 0; thread < threads; ++thread) block.fibers[thread].state = READY;
+}
+
+static bool run_block(int rank) {
   const int warps = (threads + WARP - 1) / WARP;
-  do {
-    blocks[rank].epoch = ++epochs;
+  for (;; release(blocks[rank])) {
+    bool waits = false;
     for (int step = 0; step < warps; ++step) {
       const int first = nth(step, warps) * WARP;
-      run_warp(rank, first, threads - first < WARP ? threads - first : WARP);
+      waits |= run_warp(rank, first, threads - first < WARP ? threads - first : WARP);
     }
-  } while ((blocks[rank].state = together(rank, 0, threads, "barrier")) == BLOCK_BARRIER);
+    if (waits || (blocks[rank].state = together(rank, 0, threads, "barrier")) != BLOCK_BARRIER) return waits;
+  }
 }
 
 static void run_cluster(int size, int shared_bytes) {
   for (int rank = 0; rank < MOST_BLOCKS; ++rank) {
-    blocks[rank].state = rank < size ? READY : DONE;
+    blocks[rank].state = DONE;
     if (rank < size && shared_bytes) memset(blocks[rank].memory, machine.poison, shared_bytes);
   }
   do {
     cluster_epoch = ++epochs;
-    for (int step = 0; step < size; ++step) run_block(nth(step, size));
+    for (int rank = 0; rank < size; ++rank) release(blocks[rank]);
+    for (bool waits = true; waits;) {
+      const u64 before = signals;
+      waits = false;
+      for (int step = 0; step < size; ++step) waits |= run_block(nth(step, size));
+      if (waits && signals == before) fail(false, "is in a cluster that waits for a signal that never comes");
+    }
     for (int rank = 1; rank < size; ++rank)
       if (blocks[rank].state != blocks[0].state) fail(false, "is in a cluster whose blocks take different paths to a barrier");
   } while (blocks[0].state != DONE);
@@ -170,8 +189,8 @@ static void run_cluster(int size, int shared_bytes) {
 extern "C" int run(Entry* kernel, const u64* arguments, int grid, int cluster, int block_width, int block_height,
                    int shared_bytes, int is_backwards, int poison, char* text) {
   entry = kernel, slots = arguments, message = text, backwards = is_backwards;
-  width = block_width, threads = block_width * block_height;
-  machine = {{}, {}, 0, (unsigned char)poison, barrier, shuffle, shared, fail};
+  width = block_width, threads = block_width * block_height, allotted = shared_bytes;
+  machine = {{}, {}, 0, (unsigned char)poison, barrier, shuffle, shared, fail, &engines};
   if (const int status = _setjmp(failed)) {
     for (Block& block : blocks)
       for (Fiber& fiber : block.fibers) fiber.started = false;  // each was left in the middle of the kernel

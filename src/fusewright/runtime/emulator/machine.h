@@ -1,6 +1,22 @@
 // What a kernel sees of the emulated GPU. Each kernel's library gets it from machine.cpp.
 struct Dim { unsigned x, y; };
 
+// An array for the copy engine. Its axes run from the innermost, and its strides count bytes.
+struct Map { const char* start; long long shape[5], strides[5], height, spare[4]; };
+
+// A factor in shared memory, and the first of a thread's rows or columns in it.
+struct Factor { const char* dtype; unsigned start, place; bool turned; };
+
+// The units beside the threads, in engines.cpp. They reach shared memory by its bytes' offsets.
+struct Engines {
+  void* (*reach)(int rank, unsigned offset, unsigned bytes);
+  void (*start)(unsigned barrier, int count);
+  void (*signal)(int rank, unsigned barrier, int arrivals, int bytes);
+  void (*wait)(unsigned barrier, unsigned parity);
+  void (*copy)(int rank, unsigned to, const Map& map, unsigned barrier, const int (&at)[5]);
+  void (*multiply)(void* totals, int columns, Factor left, Factor right);
+};
+
 struct Machine {
   Dim thread, block;     // of the thread that is running
   int rank;              // its block's place in the cluster
@@ -9,4 +25,5 @@ struct Machine {
   unsigned long long (*shuffle)(unsigned long long bits, int lanes);
   void* (*shared)(int rank, int start, int size, int count, bool writes);
   void (*fail)(bool is_assertion, const char* format, ...);  // never returns
+  const Engines* engines;
 };

@@ -1,0 +1,187 @@
+"""Convolution and its two gradients. The three share one description, and each is a derivative of the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ir.graph import Convolution, Node
+from fusewright.ir.index import Index
+from fusewright.ops import number, products, views
+from fusewright.ops.array import Array, described
+from fusewright.ops.creation import zeros
+from fusewright.ops.trace import guards, operation
+
+__all__ = ["conv", "conv_data_gradient", "conv_weight_gradient"]
+
+#: What the primitive takes, by what it makes.
+_TAKES = {"output": ("input", "weight"), "input": ("output", "weight"), "weight": ("output", "input")}
+
+
+def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
+    a, b = (given[name] for name in _TAKES[how.makes])
+    dtype = products.accumulator(a.dtype)
+    if 0 in (*a.extents, *b.extents, *shape):
+        return zeros(shape, dtype=dtype)
+    return Array(Node("conv", (a.node, b.node), shape, dtype, how))
+
+
+def pulled(how: Convolution, g: Array, a: Array, b: Array) -> list[Array]:
+    """The cotangents of the primitive's factors."""
+    given = dict(zip((how.makes, *_TAKES[how.makes]), products.for_gradients(g, a, b), strict=True))
+    return [_convolved(how._replace(makes=name), given, given[name].extents) for name in _TAKES[how.makes]]
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    found = guards().fix(number.as_index(value, name))
+    if found < least:
+        raise ArgumentError(f"a convolution's {name} must be at least {least}, got {found}.")
+    return found
+
+
+def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:
+    items = list(value) if isinstance(value, tuple | list) else [value] * count
+    if len(items) != count:
+        raise ArgumentError(f"{name} has {len(items)} items for {count} spatial axes. Give one for each, or an int.")
+    return items
+
+
+def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], strides: Sequence[int]) -> list[Any]:
+    """Before and after each axis."""
+    if isinstance(padding, str):
+        if padding not in ("valid", "same"):
+            raise ArgumentError(
+                f"padding must be 'valid', 'same', an int, or one or two for each axis; got {padding!r}."
+            )
+        lasts = (guards().fix((n - 1) % stride) for n, stride in zip(lengths, strides, strict=True))
+        totals = (max(0, reach - 1 - last) * (padding == "same") for reach, last in zip(reaches, lasts, strict=True))
+        return [(total // 2, total - total // 2) for total in totals]
+    pairs = [
+        item if isinstance(item, tuple | list) else (item, item)
+        for item in _for_each_axis("padding", padding, len(lengths))
+    ]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ArgumentError("an axis's padding is an int, or a pair of them: before and after.")
+    return [tuple(_whole("padding", side, 0) for side in pair) for pair in pairs]
+
+
+def _described(
+    makes: str, x: Sequence[Index], w: Sequence[Index], options: dict[str, Any], tf32: bool
+) -> tuple[Convolution, tuple[Index, ...]]:
+    """Also gives the output's shape. Channels come second in all of them."""
+    count, groups = len(x) - 2, _whole("groups", options["groups"], 1)
+    strides, dilations = (
+        tuple(_whole(name, item, 1) for item in _for_each_axis(name, options[name], count))
+        for name in ("stride", "dilation")
+    )
+    if not guards().equal(x[1], w[1] * groups) or not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
+        raise ShapeError(
+            f"with groups={groups}, a weight of {guards().shown(w[0])} filters over {guards().shown(w[1])} channels "
+            f"does not suit an input of {guards().shown(x[1])} channels: the groups must share out both evenly."
+        )
+    reaches = [(guards().fix(taps) - 1) * dilation + 1 for taps, dilation in zip(w[2:], dilations, strict=True)]
+    paddings = _paddings(options["padding"], x[2:], reaches, strides)
+    slack = [n + sum(pair) - reach for n, pair, reach in zip(x[2:], paddings, reaches, strict=True)]
+    if 0 in w[2:] or not all(guards().at_most(0, room) for room in slack):
+        raise ShapeError(
+            f"a filter that spans {tuple(reaches)} does not fit an input of {described(x[2:])} with padding "
+            f"{paddings}, or has no elements. Pad more, or use a smaller filter."
+        )
+    places = [
+        guards().extent(guards().resolve(room) // stride + 1) for room, stride in zip(slack, strides, strict=True)
+    ]
+    how = Convolution(makes, strides, tuple(before for before, _ in paddings), dilations, groups, tf32)
+    return how, tuple(map(guards().resolve, (x[0], w[0], *places)))
+
+
+def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Array:
+    given = dict(zip(_TAKES[makes], products.factors("conv", a, b), strict=True))
+    shapes = {name: x.extents for name, x in given.items()} | (
+        {makes: views.as_extents(shape)} if makes != "output" else {}
+    )
+    if {len(lengths) for lengths in shapes.values()} not in ({3}, {4}, {5}):
+        found = ", ".join(f"{name} {described(lengths)}" for name, lengths in shapes.items())
+        raise ShapeError(
+            f"a convolution's arrays all have a batch or filter axis, channels, and 1 to 3 more; got {found}."
+        )
+    if options["channels_last"]:
+        given = {name: views.moveaxis(x, -1, 1) for name, x in given.items()}
+        shapes = {name: (lengths[0], lengths[-1], *lengths[1:-1]) for name, lengths in shapes.items()}
+    factor = given[_TAKES[makes][0]].dtype
+    tf32 = products.uses_tf32("conv", options["tf32"], factor)
+    how, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
+    if not views.same_extents(shapes.setdefault("output", output), output):
+        raise ShapeError(
+            f"the convolution's output has batch, channels and places {described(output)}, but its gradient has "
+            f"{described(shapes['output'])}. Give the forward convolution's shapes and options."
+        )
+    total = _convolved(how, given, tuple(map(guards().resolve, shapes[makes])))
+    return products.rounded(
+        views.moveaxis(total, 1, -1) if options["channels_last"] else total, factor, options["dtype"]
+    )
+
+
+@operation
+def conv(
+    x: Any,
+    weight: Any,
+    /,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    dtype: Any = None,
+    tf32: bool = False,
+) -> Array:
+    """The cross-correlation of x [N, C, ...] with weight [K, C / groups, ...], over 1 to 3 axes.
+
+    `padding` is "valid", "same", an int, or for each axis an int or a pair. With `channels_last`, C is the last
+    axis of every array. Dtypes are those of `matmul`.
+    """
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolution("output", x, weight, None, **geometry, channels_last=channels_last, dtype=dtype, tf32=tf32)
+
+
+@operation
+def conv_data_gradient(
+    gradient: Any,
+    weight: Any,
+    /,
+    shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    dtype: Any = None,
+    tf32: bool = False,
+) -> Array:
+    """From the gradient of `conv`'s result, that of its input of this shape. It is also the transposed convolution."""
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolution(
+        "input", gradient, weight, shape, **geometry, channels_last=channels_last, dtype=dtype, tf32=tf32
+    )
+
+
+@operation
+def conv_weight_gradient(
+    gradient: Any,
+    x: Any,
+    /,
+    shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    dtype: Any = None,
+    tf32: bool = False,
+) -> Array:
+    """From the gradient of `conv`'s result, that of its weight of this shape."""
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolution("weight", gradient, x, shape, **geometry, channels_last=channels_last, dtype=dtype, tf32=tf32)

@@ -1,0 +1,193 @@
+"""A convolution is a matmul of views. Its windows are never stored: the kernel's loads work out their addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.graph import Convolution, Graph, InOrder, Node, Product, Window
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.target import Target
+from fusewright.ops import products, views
+from fusewright.ops.array import Array
+from fusewright.ops.trace import guards
+from fusewright.plan.layouts import Layouts, in_order
+from fusewright.plan.rewriting import retraced
+
+
+@dataclass(frozen=True)
+class _Named:
+    """An array with a name for each axis."""
+
+    array: Array
+    names: tuple[str, ...]
+
+    def length(self, name: str) -> Index:
+        return self.array.extents[self.names.index(name)]
+
+    def arranged(self, names: Sequence[str]) -> Array:
+        return views.permute_dims(self.array, [self.names.index(name) for name in names])
+
+    def split(self, name: str, **parts: Index) -> _Named:
+        at, shape = self.names.index(name), self.array.extents
+        array = views.reshaped(self.array, (*shape[:at], *parts.values(), *shape[at + 1 :]))
+        return _Named(array, (*self.names[:at], *parts, *self.names[at + 1 :]))
+
+    def merged(self, name: str, *parts: str) -> _Named:
+        """The parts go where the first one is."""
+        at = sum(other not in parts for other in self.names[: self.names.index(parts[0])])
+        others = [other for other in self.names if other not in parts]
+        lengths = [*map(self.length, others[:at]), ix.product(map(self.length, parts)), *map(self.length, others[at:])]
+        array = views.reshaped(self.arranged([*others[:at], *parts, *others[at:]]), lengths)
+        return _Named(array, (*others[:at], name, *others[at:]))
+
+    def framed(self, name: str, start: int, length: Index) -> _Named:
+        return _Named(views.framed(self.array, self.names.index(name), start, length), self.names)
+
+    def sliced(self, name: str, start: Index, length: Index, step: int = 1) -> _Named:
+        return _Named(views.sliced(self.array, self.names.index(name), start, length, step), self.names)
+
+    def windows(self, axis: int, before: int, places: Index, taps: int, step: int, gap: int) -> _Named:
+        """The spatial axis becomes the windows' places, and their taps."""
+        name = f"place{axis}"
+        wide = self.framed(name, before, (places - 1) * step + (taps - 1) * gap + 1)
+        wide, at = wide.split(name, **{name: wide.length(name), f"tap{axis}": 1}), self.names.index(name)
+        if taps == 1:
+            return wide.sliced(name, 0, places, step)
+        shape = (*wide.array.extents[:at], places, taps, *wide.array.extents[at + 2 :])
+        return _Named(wide.array.viewed("window", shape, Window(at, step, gap)), wide.names)
+
+    def in_phases(self, axis: int, gap: int, phases: int, count: int) -> _Named:
+        """The taps, `gap` apart among zeros, as `count` steps of so many phases."""
+        name = f"tap{axis}"
+        spaced = _Named(views.spaced(self.array, self.names.index(name), gap), self.names)
+        return spaced.framed(name, 0, count * phases).split(name, **{name: count, f"phase{axis}": phases})
+
+
+def _contracted(a: _Named, b: _Named, terms: Sequence[str], is_direct: bool, tf32: bool) -> _Named:
+    """Sums over `terms`. Any other axes that both have are a batch."""
+    batch = [name for name in a.names if name in b.names and name not in terms]
+    rows, columns = ([name for name in x.names if name not in (*batch, *terms)] for x in (a, b))
+    left, right = a.arranged([*batch, *rows, *terms]), b.arranged([*batch, *terms, *columns])
+    shape = (*map(a.length, (*batch, *rows)), *map(b.length, columns))
+    if is_direct:
+        left = views.reshaped(left, (*left.extents, *[1] * len(columns)))
+        right = views.expand_dims(right, tuple(range(len(batch), len(batch) + len(rows))))
+        total = products.summed_products(
+            left, right, range(left.ndim - len(columns) - len(terms), left.ndim - len(columns))
+        )
+    else:
+        lead, depth = shape[: len(batch)], ix.product(map(a.length, terms))
+        left = views.reshaped(left, (*lead, ix.product(map(a.length, rows)), depth))
+        total = products.product(
+            left, views.reshaped(right, (*lead, depth, ix.product(map(b.length, columns)))), Product(tf32)
+        )
+    return _Named(views.reshaped(total, shape), (*batch, *rows, *columns))
+
+
+class _Expansion:
+    def __init__(self, node: Node, layouts: Layouts, target: Target, stored: list[Node]) -> None:
+        self.how: Convolution = node.attr
+        self.node, self.layouts, self.stored = node, layouts, stored
+        given = iter(node.args)
+        x, w, y = ((node if name == self.how.makes else None) for name in ("input", "weight", "output"))
+        y = y or next(given)
+        x, w = x or next(given), w or next(given)
+        self.nodes, self.axes = {"input": x, "weight": w, "output": y}, range(len(self.how.strides))
+        self.taps = [guards().fix(length) for length in w.shape[2:]]
+        self.channels, self.filters = guards().resolve(w.shape[1]), guards().quotient(w.shape[0], self.how.groups)
+        # With one channel in each group, tensor cores would have nothing to sum.
+        self.is_direct = self.channels == 1 and self.how.groups > 1
+        is_plain = set(self.taps) == set(self.how.strides) == {1}
+        self.needs_vectors = target.is_gpu and not self.is_direct and not is_plain
+
+    def named(self, role: str) -> _Named:
+        spatial = [f"{'tap' if role == 'weight' else 'place'}{axis}" for axis in self.axes]
+        if role == "weight":
+            return _Named(Array(self.nodes[role]), ("all", "channel", *spatial)).split(
+                "all", group=self.how.groups, filter=self.filters
+            )
+        own = {"channel": self.channels} if role == "input" else {"filter": self.filters}
+        return _Named(Array(self.nodes[role]), ("image", "all", *spatial)).split("all", group=self.how.groups, **own)
+
+    def in_vectors(self, role: str, name: str) -> _Named:
+        """A GPU loads windows by whole vectors of channels. If need be, it first copies them so."""
+        x, node = self.named(role), self.nodes[role]
+        if not self.needs_vectors:
+            return x
+        count, whole = x.length(name), VECTOR_BYTES // node.dtype.itemsize
+        whole //= 2 if guards().at_most(count, whole // 2) else 1
+        divides = guards().equal(guards().quotient(count, whole) * whole, count)
+        if divides and self.layouts.innermost(node) == 1:
+            return x
+        x = x if divides else x.framed(name, 0, guards().extent(ix.ceil_div(count, whole)) * whole)
+        self.stored.append(in_order(x.array.node, InOrder((0, *range(3, x.array.ndim), 1, 2))))
+        return _Named(Array(self.stored[-1]), x.names)
+
+    def windows(self) -> _Named:
+        x, how = self.in_vectors("input", "channel"), self.how
+        for axis, places in enumerate(self.nodes["output"].shape[2:]):
+            x = x.windows(axis, how.padding[axis], places, self.taps[axis], how.strides[axis], how.dilations[axis])
+        return x
+
+    def contracted(self, a: _Named, b: _Named, *terms: str) -> _Named:
+        return _contracted(a, b, terms, self.is_direct, self.how.tf32)
+
+    def each(self, name: str) -> list[str]:
+        return [f"{name}{axis}" for axis in self.axes]
+
+    def output(self) -> Array:
+        x = self.windows()
+        w = self.named("weight").framed("channel", 0, x.length("channel"))
+        y = self.contracted(x, w, *self.each("tap"), "channel").merged("all", "group", "filter")
+        return y.arranged(["image", "all", *self.each("place")])
+
+    def weight(self) -> Array:
+        x, columns = self.windows(), ("group", "image", *self.each("place"), *self.each("tap"), "channel")
+        w = self.contracted(self.named("output"), _Named(x.arranged(columns), columns), "image", *self.each("place"))
+        return (
+            w.sliced("channel", 0, self.channels)
+            .merged("all", "group", "filter")
+            .arranged(["all", "channel", *self.each("tap")])
+        )
+
+    def input(self) -> Array:
+        """Under a stride, an input meets only the taps of its phase. So each phase is a matmul of its own."""
+        y, how, lengths = self.in_vectors("output", "filter"), self.how, self.node.shape[2:]
+        w = self.named("weight").framed("filter", 0, y.length("filter"))
+        for axis, (taps, stride, gap, before) in enumerate(
+            zip(self.taps, how.strides, how.dilations, how.padding, strict=True)
+        ):
+            tap, phase, reach = f"tap{axis}", f"phase{axis}", (taps - 1) * gap + 1
+            count, step = (taps, gap) if stride == 1 else (-(-reach // stride), 1)
+            places = guards().extent(ix.ceil_div(guards().resolve(lengths[axis]) + before % stride, stride))
+            y = y.windows(axis, (count - 1) * step - before // stride, places, count, 1, step).sliced(
+                tap, count - 1, count, -1
+            )
+            if stride > 1:  # both factors are zero where a phase has no tap, since infinity times zero is not
+                y = y.split(tap, **{tap: count, phase: 1})
+                y = _Named(
+                    views.expanded(y.array, views.with_item(y.array.extents, y.names.index(phase), stride)), y.names
+                )
+                y = y.merged(tap, tap, phase).sliced(tap, 0, taps, gap)
+                y, w = (factor.in_phases(axis, gap, stride, count) for factor in (y, w))
+        x = self.contracted(y, w, *self.each("tap"), "filter").merged("all", "group", "channel")
+        for axis, (place, stride) in enumerate(zip(self.each("place"), how.strides, strict=True)):
+            x = x.merged(place, place, f"phase{axis}") if stride > 1 else x
+            x = x.sliced(place, how.padding[axis] % stride, lengths[axis])
+        return x.arranged(["image", "all", *self.each("place")])
+
+
+def as_matmuls(graph: Graph, known: Guards, target: Target) -> Graph:
+    layouts = Layouts(graph, known, regrouping=True)
+
+    def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
+        if node.op != "conv":
+            return None
+        made: Array = getattr(_Expansion(node, layouts, target, stored), node.attr.makes)()
+        return Array(in_order(made.node, InOrder(tuple(layouts.order(node)))))
+
+    return retraced(graph, known, rule)

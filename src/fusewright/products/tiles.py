@@ -1,0 +1,172 @@
+"""Which tile a GPU's matmul gets, and in how many parts its terms are summed. A model of its time decides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Product
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.target import LINE_BYTES, Target
+
+#: What multiplies: the tensor cores for a whole warpgroup or for each warp, or each thread's own arithmetic.
+Engine: TypeAlias = Literal["warpgroups", "warps", "threads"]
+
+#: Each consumer warp has this much for its epilogue. The rest is for the barriers.
+PARKING_BYTES, SPARE_BYTES = 4096, 512
+_MOST_STAGES = 16
+#: From here on, a length no longer changes which tile is best.
+_LONG = 16384
+
+
+def engine_for(dtype: DType, tf32: bool, target: Target) -> Engine:
+    if dtype is dt.float32 and not tf32:
+        return "threads"
+    return "warpgroups" if target.has_warpgroups and dtype is not dt.float64 else "warps"
+
+
+def can_turn(dtype: DType, engine: Engine) -> bool:
+    """Tensor cores transpose only 16-bit elements."""
+    return dtype.bits in (16, 64) or engine == "threads"
+
+
+class Tile(NamedTuple):
+    """A consumer warpgroup has `blocks` of 64 rows, and `width` columns over all products. Two of them lie one
+    "below" or "beside" the other, or take "turns". A cluster's blocks lie below each other."""
+
+    blocks: int
+    width: int
+    second: Literal["", "below", "beside", "turns"] = ""
+    cluster: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.second else 1
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.blocks * (2 if self.second == "below" else 1)
+
+    @property
+    def columns(self) -> int:
+        return self.width * (2 if self.second == "beside" else 1)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * LINE_BYTES
+
+    def stages(self, target: Target) -> int:
+        room = target.shared_bytes - 4 * self.consumers * PARKING_BYTES - SPARE_BYTES
+        return min(_MOST_STAGES, room // self.stage_bytes)
+
+
+_LARGE = (
+    Tile(1, 256, "below"),
+    Tile(2, 128, "below"),
+    Tile(1, 192, "below"),
+    Tile(2, 128, "turns"),
+    Tile(1, 256, "turns"),
+)
+_SMALL = (
+    Tile(1, 128, "below"),
+    Tile(2, 64, "turns"),
+    Tile(1, 64, "below"),
+    Tile(1, 128, "turns"),
+    Tile(1, 64, "turns"),
+    Tile(1, 32),
+)
+_PLAIN = (
+    Tile(2, 64, "beside"),
+    Tile(2, 32, "beside"),
+    Tile(1, 64, "below"),
+    Tile(1, 64, "beside"),
+    Tile(1, 32, "beside"),
+    Tile(1, 32),
+)
+
+
+class Work(NamedTuple):
+    """A matmul at its typical sizes. `columns` are one product's."""
+
+    batch: int
+    rows: int
+    columns: int
+    terms: int
+    dtype: DType
+    engine: Engine
+    products: int = 1
+    parts: int = 1
+    right_turned: bool = False
+    can_share: bool = True  # whether a cluster may load the right factor once
+    epilogue: float = 4  # instructions for each element
+    moved: float = 2  # bytes that the epilogue loads and stores for each element
+
+
+def sized(x: Index, guards: Guards) -> int:
+    """The typical length. Calls whose length is of another power of two get their own plan."""
+    low = min(1 << (guards.value(x) - 1).bit_length() >> 1, _LONG)
+    guards.at_most(low + 1, x)
+    guards.at_most(x, 2 * low or 1) if low < _LONG else None
+    return guards.value(x)
+
+
+def work_of(how: Product, dtype: DType, lengths: Sequence[Index], guards: Guards, target: Target) -> Work:
+    """`lengths` are the batch, rows, columns and terms. Groups are taken to be of one length."""
+    batch, rows, columns, terms = (sized(length, guards) for length in lengths)
+    rows, terms = (math.ceil(n / batch) if how.grouped == name else n for name, n in (("rows", rows), ("terms", terms)))
+    engine = engine_for(dtype, how.tf32, target)
+    return Work(batch, rows, columns, terms, dtype, engine, parts=how.parts, can_share=how.grouped != "rows")
+
+
+def candidates(work: Work, target: Target) -> Iterator[Tile]:
+    is_narrow = work.dtype.bits == 8 and work.dtype.kind == "f"  # its totals are held twice
+    tiles = _PLAIN if work.engine != "warpgroups" else _SMALL if is_narrow else _LARGE + _SMALL
+    grain = max(32, LINE_BYTES // work.dtype.itemsize * work.right_turned)
+    for tile in tiles:
+        own = tile.columns // work.products
+        if tile.width // work.products % 32 or own % grain or tile.stages(target) < 2:
+            continue
+        if work.dtype is not dt.float64 or tile.blocks * tile.width <= 64:
+            yield tile
+        if work.engine == "warpgroups" and work.can_share and tile.columns >= 128 and tile.columns // grain % 2 == 0:
+            yield tile._replace(cluster=2)
+
+
+def tile_count(work: Work, tile: Tile) -> int:
+    """Of blocks' tiles."""
+    down = math.ceil(work.rows / (tile.rows * tile.cluster)) * tile.cluster
+    return work.batch * work.parts * down * math.ceil(work.columns * work.products / tile.columns)
+
+
+def microseconds(work: Work, tile: Tile, target: Target) -> float:
+    steps = math.ceil(math.ceil(work.terms * work.dtype.itemsize / LINE_BYTES) / work.parts)
+    tiles, area = tile_count(work, tile), tile.rows * tile.columns
+    rate = {"warpgroups": 32, "warps": 8 if work.dtype is dt.float64 else 20, "threads": 3}[work.engine]
+    loaded = (min(tile.rows, work.rows) + tile.columns / tile.cluster) * LINE_BYTES
+    main = steps * max(area / rate, loaded / 44, 100)
+    end = min(tile.rows, work.rows) * tile.columns / work.products * work.epilogue / 100 + 300
+    waves = math.ceil(tiles / target.processors)
+    cycles = waves * max(main, (main + 2 * end) / 2) + end if tile.second == "turns" else waves * (main + end)
+    memory: float = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
+    memory += work.batch * work.rows * work.columns * (work.moved if work.parts == 1 else 8 * work.parts)
+    return max(cycles / 1700, memory / 2.8e6) + 0.01 * cycles / 1700 + 2.5 * (1 + (work.parts > 1))
+
+
+def ranked(work: Work, target: Target) -> list[Tile]:
+    return sorted(candidates(work, target), key=lambda tile: microseconds(work, tile, target))
+
+
+def least_microseconds(work: Work, target: Target) -> float:
+    return min(microseconds(work, tile, target) for tile in candidates(work, target))
+
+
+def parts_for(work: Work, target: Target) -> int:
+    """Where tiles are too few for the processors, each also has only a part of the terms."""
+    steps = math.ceil(work.terms * work.dtype.itemsize / LINE_BYTES)
+    counts = {target.processors // tile_count(work, tile) for tile in candidates(work, target)}
+    options = sorted({1, *(min(count, steps // 4) for count in counts)} - {0})
+    return min(options, key=lambda parts: least_microseconds(work._replace(parts=parts), target))

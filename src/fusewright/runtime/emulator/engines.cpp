@@ -1,0 +1,94 @@
+// The barriers in shared memory, the copy engine and the tensor cores. Each does its work at once.
+#include <math.h>
+
+static void* reach(int rank, unsigned offset, unsigned bytes) {
+  if (blocks[rank].state == DONE) fail(false, "reaches block %d of its cluster, which has ended or never was", rank);
+  if (offset + bytes > allotted || offset % bytes) fail(false, "accesses %u bytes of shared memory at %u", bytes, offset);
+  return blocks[rank].memory + offset;
+}
+
+static unsigned swizzled(unsigned offset) { return offset ^ (offset >> 7 & 7) << 4; }
+
+struct Barrier { short count, pending; int bytes : 31; unsigned round : 1; };
+
+static void start(unsigned at, int count) { *(Barrier*)reach(machine.rank, at, 8) = {(short)count, (short)count, 0, 0}; }
+
+static void signal(int rank, unsigned at, int arrivals, int bytes) {
+  Barrier& barrier = *(Barrier*)reach(rank, at, 8);
+  barrier.pending -= arrivals, barrier.bytes += bytes, ++signals;
+  if (barrier.pending < 0) fail(false, "arrives at a barrier that waits for no one");
+  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.count, barrier.round ^= 1;
+}
+
+static void wait(unsigned at, unsigned parity) {
+  while (((Barrier*)reach(machine.rank, at, 8))->round == parity) pause(WAITING);
+}
+
+static void copy(int rank, unsigned to, const Map& map, unsigned barrier, const int (&at)[5]) {
+  const int size = map.strides[0];
+  if (to % 1024 || at[0] * size % 16) fail(false, "copies a box that is not aligned");
+  for (int line = 0; line < map.height; ++line)
+    for (int i = 0; i < 128 / size; ++i) {
+      const char* from = map.start;
+      bool inside = true;
+      for (int axis = 0; axis < 5; ++axis) {
+        const long long place = at[axis] + (axis == 0 ? i : axis == 1 ? line : 0);
+        from += place * map.strides[axis], inside &= 0 <= place && place < map.shape[axis];
+      }
+      void* element = reach(rank, swizzled(to + line * 128 + i * size), size);
+      inside ? memcpy(element, from, size) : memset(element, 0, size);
+    }
+  signal(rank, barrier, 0, -128 * map.height);
+}
+
+// A format is that of a float with so many bits of exponent and mantissa, or with no exponent an integer's.
+struct Format { const char* name; int bytes, exponent, mantissa; };
+
+static double decoded(const Format& format, u64 bits) {
+  if (!format.exponent) return format.name[0] == 'u' ? (double)bits : (signed char)bits;
+  const int top = (1 << format.exponent) - 1, power = bits >> format.mantissa & top;
+  const u64 one = 1ull << format.mantissa, digits = bits & (one - 1);
+  double size = ldexp(power ? digits + one : digits, (power ? power : 1) - top / 2 - format.mantissa);
+  if (power == top && (format.exponent != 4 || digits == one - 1)) size = digits ? NAN : INFINITY;
+  return bits >> (8 * format.bytes - 1) ? -size : size;
+}
+
+static const Format formats[] = {{"int8", 1, 0, 0},     {"uint8", 1, 0, 0},    {"float8_e4m3fn", 1, 4, 3}, {"float8_e5m2", 1, 5, 2},
+                                 {"float16", 2, 5, 10}, {"bfloat16", 2, 8, 7}, {"float32", 4, 8, 23},      {"float64", 8, 11, 52}};
+
+// One row's or column's terms, and their number.
+static int terms_of(const Factor& factor, unsigned place, double* terms) {
+  static float known[6][1 << 16];
+  int kind = 0;
+  while (strcmp(formats[kind].name, factor.dtype)) ++kind;
+  const int size = formats[kind].bytes, count = 128 / size;
+  if (size <= 2 && !known[kind][1])
+    for (int bits = 0; bits < 1 << 8 * size; ++bits) known[kind][bits] = decoded(formats[kind], bits);
+  const unsigned first = factor.start + (factor.turned ? place / count * count * 128 + place % count * size : place * 128);
+  const unsigned step = factor.turned ? 128 : size;
+  reach(machine.rank, swizzled(first + (count - 1) * step), size);
+  for (int term = 0; term < count; ++term) {
+    const unsigned char* at = blocks[machine.rank].memory + swizzled(first + term * step);
+    terms[term] = size == 8 ? *(double*)at : size == 4 ? *(float*)at : known[kind][size == 2 ? *(unsigned short*)at : *at];
+  }
+  return count;
+}
+
+// A thread has two neighbours in each 8 columns, of two rows that are 8 apart.
+static void multiply(void* totals, int columns, Factor left, Factor right) {
+  double rows[2][128], column[128];
+  for (int half = 0; half < 2; ++half) terms_of(left, left.place + 8 * half, rows[half]);
+  for (int own = 0; own < columns / 4; ++own) {
+    const int count = terms_of(right, right.place + own / 2 * 8 + own % 2, column);
+    for (int half = 0; half < 2; ++half) {
+      double sum = 0;
+      for (int term = 0; term < count; ++term) sum += rows[half][term] * column[term];
+      const int at = own / 2 * 4 + half * 2 + own % 2;
+      if (strstr(left.dtype, "int")) ((unsigned*)totals)[at] += (int)sum;
+      else if (count == 16) ((double*)totals)[at] += sum;
+      else ((float*)totals)[at] += sum;
+    }
+  }
+}
+
+const Engines engines = {reach, start, signal, wait, copy, multiply};
