@@ -8,9 +8,31 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from types import ModuleType
 
-_DROP_INS = {"cudnn": "fusewright.cudnn"}
+_DROP_INS = {
+    "cudnn": "fusewright.cudnn",
+    "cutlass": "fusewright.cutlass",
+    "cutlass_cppgen": "fusewright.cutlass",
+    "cutlass_library": "fusewright.cutlass.library",
+}
+
+
+class _DropIns(MetaPathFinder, Loader):
+    """Loads each drop-in when the program first imports it."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _DROP_INS else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name, ours = module.__name__, _DROP_INS[module.__name__]
+        package = sys.modules[name] = importlib.import_module(ours)
+        # Or each submodule would be loaded again under its new name.
+        for part in pkgutil.walk_packages(getattr(package, "__path__", ()), f"{ours}."):
+            sys.modules[name + part.name.removeprefix(ours)] = importlib.import_module(part.name)
 
 
 def _exists(program: str, is_module: bool) -> bool:
@@ -22,10 +44,7 @@ def _exists(program: str, is_module: bool) -> bool:
 
 def run_program(program: str, arguments: Sequence[str], is_module: bool) -> str | None:
     """Runs it as `python` would. Returns a message if there is no such program."""
-    for name, ours in _DROP_INS.items():
-        package = sys.modules[name] = importlib.import_module(ours)
-        for part in pkgutil.iter_modules(package.__path__):  # or each would be loaded again under its new name
-            sys.modules[f"{name}.{part.name}"] = importlib.import_module(f"{ours}.{part.name}")
+    sys.meta_path.insert(0, _DropIns())
     sys.argv = [program, *arguments]
     sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(program)))
     if not _exists(program, is_module):

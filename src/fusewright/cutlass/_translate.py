@@ -1,0 +1,110 @@
+"""Each kind of plan as a function of traced arrays. Its checks run while it is traced, so a warm run skips them.
+
+These are objects, not closures, since `fw.jit` would watch a closure's cells at every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.cutlass._elements import Elements, loaded, require, stored
+from fusewright.cutlass.epilogue._visitor import Visitor
+from fusewright.cutlass.library import ConvKind, DataType
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ShapeError
+from fusewright.ir.index import Index
+from fusewright.ops import casts, convolution, products, views
+from fusewright.ops.array import Array, described
+
+_GRADIENTS = {ConvKind.Dgrad: convolution.conv_data_gradient, ConvKind.Wgrad: convolution.conv_weight_gradient}
+
+
+def _product(multiply: Callable[..., Array], elements: Elements, A: Array, B: Array, **options: Any) -> Array:
+    """The unrounded accumulator, which is never narrower than the plan asks."""
+    require("A", A, elements.A)
+    require("B", B, elements.B)
+    dtype = dt.float32 if "f" in (A.dtype.kind, B.dtype.kind) else dt.int32
+    if dtype is dt.float32 and DataType.f64 in (elements.A, elements.B, elements.accumulator):
+        A, B, dtype = casts.convert(A, dt.float64), casts.convert(B, dt.float64), dt.float64
+    try:
+        return multiply(A, B, dtype=dtype, tf32=elements.A is elements.B is DataType.tf32, **options)
+    except ShapeError as error:
+        shapes = f"A has shape {described(A.extents)} and B {described(B.extents)}"
+        raise ShapeError(f"{shapes}, which do not suit the plan: {error}") from None
+
+
+def _matrix_product(elements: Elements, A: Array, B: Array) -> Array:
+    for name, x in (("A", A), ("B", B)):
+        if x.ndim < 2:
+            raise ShapeError(f"{name} has shape {described(x.extents)}. Pass a matrix, or a batch of them.")
+    return _product(products.matmul, elements, A, B)
+
+
+def _convolution(
+    kind: ConvKind, elements: Elements, A: Array, B: Array, shape: Sequence[Any] | None, *geometry: Any
+) -> Array:
+    """`shape` is the result's, which only a gradient needs."""
+    for name, x in (("A", A), ("B", B)):
+        if x.ndim != 4:
+            raise ShapeError(f"{name} has shape {described(x.extents)}. A Conv2d takes arrays of four axes.")
+    options = dict(zip(("stride", "padding", "dilation", "channels_last"), geometry, strict=True))
+    if kind is ConvKind.Fprop:
+        return _product(convolution.conv, elements, A, B, **options)
+    return _product(_GRADIENTS[kind], elements, A, B, shape=shape, **options)
+
+
+def _spreads(own: Sequence[Index], whole: Sequence[Index], fixed: int) -> bool:
+    """Whether one shape broadcasts to the other, with its last `fixed` axes as they are."""
+    return fixed <= len(own) <= len(whole) and all(
+        (axis < -fixed and own[axis] == 1) or views.same_extents([own[axis]], [whole[axis]])
+        for axis in range(-len(own), 0)
+    )
+
+
+@dataclass(frozen=True)
+class Linear:
+    """activation(alpha * product + beta * C), written to D, or returned if D is only a shape or None."""
+
+    kind: ConvKind | None  # None for a matrix product
+    elements: Elements
+    activation: Callable[..., Any]
+
+    def __call__(
+        self, A: Array, B: Array, C: Array | None, D: Any, alpha: Any, beta: Any, slopes: Any, *geometry: Any
+    ) -> Array | None:
+        is_written = isinstance(D, Array)
+        if self.kind is None:
+            total, fixed = _matrix_product(self.elements, A, B), 2
+        else:
+            total, fixed = _convolution(self.kind, self.elements, A, B, D.shape if is_written else D, *geometry), 4
+        whole = D.extents if is_written else total.extents
+        if not _spreads(total.extents, whole, fixed):
+            raise ShapeError(
+                f"D has shape {described(whole)}, but A and B give {described(total.extents)}. Pass a D of that shape."
+            )
+        doubles = total.dtype is dt.float64 or DataType.f64 in self.elements
+        total = loaded(total, doubles) * alpha
+        if C is not None:
+            require("C", C, self.elements.C)
+            if not _spreads(C.extents, whole, fixed):
+                raise ShapeError(f"C has shape {described(C.extents)}. Pass one of the result's, {described(whole)}.")
+            total = total + loaded(C, doubles) * beta
+        total = stored(self.activation(total, *slopes), self.elements.D)
+        if not is_written:
+            return total
+        require("D", D, self.elements.D)
+        D[...] = total
+        return None
+
+
+@dataclass(frozen=True)
+class Visited:
+    """A matrix product with a traced epilogue."""
+
+    elements: Elements
+    visitor: Visitor
+
+    def __call__(self, A: Array, B: Array, *values: Any) -> tuple[Array, ...] | None:
+        return self.visitor._apply(_matrix_product(self.elements, A, B), values)

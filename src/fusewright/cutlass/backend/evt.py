@@ -1,0 +1,1 @@
+"""Only for importing. The tracer is `epilogue.trace`."""

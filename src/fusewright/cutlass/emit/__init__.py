@@ -1,0 +1,5 @@
+"""A plan as a module."""
+
+from fusewright.cutlass.emit.pytorch import pytorch
+
+__all__ = ["pytorch"]

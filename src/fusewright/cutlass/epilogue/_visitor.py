@@ -1,0 +1,233 @@
+"""A traced epilogue: its source, checked against examples, and applied to an accumulator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from fusewright.api.trees import python_number
+from fusewright.cutlass import _arguments
+from fusewright.cutlass._elements import DTYPES, as_element, loaded, require, stored
+from fusewright.cutlass._tensor import Tensor
+from fusewright.cutlass.backend.utils.device import device_cc
+from fusewright.cutlass.epilogue import _errors, _ops
+from fusewright.cutlass.epilogue._source import Call, Expression, Source, is_reduction
+from fusewright.cutlass.library import DataType
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ir.graph import Node
+from fusewright.ops import views
+from fusewright.ops.array import Array, described
+from fusewright.ops.trace import Trace
+
+_HOPPER = 90
+
+
+def _padded(shape: Sequence[Any], rank: int) -> tuple[Any, ...]:
+    return (*[1] * (rank - len(shape)), *shape)
+
+
+def _aligned(a: Sequence[Any], b: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Two shapes at one rank. Leading axes of length 1 count for nothing in an epilogue."""
+    return _padded(a, len(b)), _padded(b, len(a))
+
+
+def _evaluate(expression: Expression, values: Mapping[str, Any], literal: Callable[[Any], Any]) -> Any:
+    if not isinstance(expression, Call):
+        return values[expression] if isinstance(expression, str) else literal(expression)
+    operands = [_evaluate(operand, values, literal) for operand in expression.operands]
+    try:
+        return expression.function(*operands, **expression.options)
+    except ShapeError as error:
+        if expression.options or not all(isinstance(x, Array) for x in operands):
+            raise _errors.RuntimeError(f"in `{expression}`, {error}") from None
+        pairs = ", ".join(
+            f"{name}{described(x.extents)}" for name, x in zip(expression.operands, operands, strict=True)
+        )
+        raise _errors.RuntimeError(f"Dimension mismatch between {pairs}.").noting(str(error)) from None
+
+
+def _reduced_axes(name: str, call: Call, shape: Sequence[int], output: Sequence[int]) -> list[int]:
+    """Counted from the end. `dim` counts (batch, m, n), or a matrix's own axes if only that gives the output."""
+    dim = call.options["dim"]
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    for whole in (_padded(shape, 3), shape):
+        rank = len(whole)
+        if all(isinstance(axis, int) and -rank <= axis < rank for axis in dims):
+            axes = {axis % rank - rank for axis in dims}
+            kept, wanted = _aligned([1 if axis in axes else whole[axis] for axis in range(-rank, 0)], output)
+            if kept == wanted:
+                return sorted(axes)
+    raise _errors.RuntimeError(
+        f"`{call}` of shape {tuple(shape)} does not give {name}'s shape {tuple(output)}. dim counts the axes "
+        "(batch, m, n), and the output has length 1 along those, as in (m, 1) for dim=[0, 2]."
+    )
+
+
+class Visitor:
+    """What `trace` gives. It is called as the function is."""
+
+    #: A hint.
+    epilogue_stages: int | None = None
+
+    def __init__(self, function: Any, source: Source, examples: Mapping[str, Any], element_compute: DataType) -> None:
+        self._function, self._source, self._element_compute = function, source, element_compute
+        self._inputs = [name for name in source.parameters if name != "accum"]
+        self._tensors: dict[str, Tensor] = {}
+        self._numbers: dict[str, float] = {}
+        for name in (*source.parameters, *source.outputs):
+            if name not in examples:
+                raise _errors.RuntimeError(f"Example input for {name} is not provided.").noting("Add one by that name.")
+            if name in self._inputs and (number := python_number(examples[name])) is not None:
+                self._numbers[name] = number
+            else:
+                example = examples[name]
+                self._tensors[name] = Tensor(
+                    example if isinstance(example, Tensor) else _arguments.array(name, example)
+                )
+        if self._tensors["accum"].rank < 2:
+            raise _errors.RuntimeError(f"accum has shape {self._tensors['accum'].shape}. Give it (m, n) or (l, m, n).")
+        self._axes: dict[str, list[int]] = {}  # of each reduction, which the examples settle
+        with Trace().active():
+            fakes = {
+                name: Array(Node("input", (), tensor.shape, DTYPES[tensor.element], position))
+                for position, (name, tensor) in enumerate(self._tensors.items())
+            }
+            values = {**fakes, **self._numbers}
+            self._apply(fakes["accum"], [values[name] for name in (*self._inputs, *source.outputs)])
+
+    def __repr__(self) -> str:
+        examples = {**self._tensors, **{name: type(number)() for name, number in self._numbers.items()}}
+        return f"epilogue.trace({self._source.text!r}, {examples}, cc=80, element_compute={self._element_compute})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if callable(self._function):
+            return self._function(*args, **kwargs)
+        values = bound(self._source.parameters, args, kwargs)
+        for name, expression in self._source.assignments.items():
+            values[name] = _evaluate(expression, values, _ops.identity)
+        results = tuple(values[name] for name in self._source.outputs)
+        return results if len(results) > 1 else results[0]
+
+    def _gather(self, given: Mapping[str, Any], with_outputs: bool) -> list[Any]:
+        """A run's values for `_apply`."""
+        values = []
+        for name in (*self._inputs, *self._source.outputs) if with_outputs else self._inputs:
+            if (value := given.get(name)) is None:
+                raise ArgumentError(f"visitor_args has nothing for {name}. Add it.")
+            if name in self._numbers:
+                number = _arguments.number(name, value)
+                values.append(float(number) if isinstance(self._numbers[name], float) else number)
+            else:
+                values.append(_arguments.array(name, value))
+        return values
+
+    def _apply(self, product: Array, values: Sequence[Any]) -> tuple[Array, ...] | None:
+        """`values` are the inputs, then the arrays for the outputs. Without those, the outputs are returned."""
+        accum = self._as_accum(product)
+        given = dict(zip((*self._inputs, *self._source.outputs), values, strict=False))
+        for name in filter(self._tensors.__contains__, given):
+            self._check(name, given[name], accum)
+        results = self._results({"accum": accum} | {name: given[name] for name in self._inputs})
+        if len(given) == len(self._inputs):
+            return tuple(self._output(name, value, None) for name, value in results.items())
+        # An output may be an input too, so all are computed before any is written.
+        outputs = {name: self._output(name, value, given[name]) for name, value in results.items()}
+        if len({given[name].storage for name in outputs}) < len(outputs):
+            raise ArgumentError(f"two of the outputs {', '.join(outputs)} are the same array. Give each its own.")
+        for name, value in outputs.items():
+            given[name][...] = value
+        return None
+
+    def _as_accum(self, product: Array) -> Array:
+        """At the rank of its example."""
+        example = self._tensors["accum"]
+        shape, _ = _aligned(product.extents, example.shape)
+        merged = len(shape) - example.rank + 1
+        if example.rank == 2 and ix.product(shape[:-2]) != 1:
+            raise ShapeError(f"A and B give shape {described(shape)}. Trace with an example of accum that has a batch.")
+        return views.reshaped(product, (ix.product(shape[:merged]), *shape[merged:]))
+
+    def _check(self, name: str, x: Array, accum: Array) -> None:
+        """Lengths that its example shares with accum's follow the problem. All others are fixed."""
+        example = self._tensors[name]
+        require(name, x, example.element, "its example")
+        pairs = list(zip(self._tensors["accum"].shape, described(accum.extents), strict=True))
+        for length, then in zip(*_aligned(described(x.extents), example.shape), strict=True):
+            if length not in ([now for old, now in pairs if old == then] or [then]) and not length == then == 1:
+                raise ShapeError(
+                    f"{name} has shape {described(x.extents)} where accum has {described(accum.extents)}, but their "
+                    f"examples have {example.shape} and {self._tensors['accum'].shape}. Pass one like its example."
+                )
+
+    def _results(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        dtypes = [DTYPES[self._element_compute], *(x.dtype for x in inputs.values() if isinstance(x, Array))]
+
+        def load(x: Any) -> Array:
+            return loaded(x, dt.float64 in dtypes)
+
+        values = {name: load(x) for name, x in inputs.items()}
+        for name, expression in self._source.assignments.items():
+            if not is_reduction(expression):
+                values[name] = _evaluate(expression, values, load)
+            elif name in self._source.outputs:
+                call = cast(Call, expression)
+                x = _evaluate(call.operands[0], values, load)
+                if name not in self._axes:
+                    self._axes[name] = _reduced_axes(name, call, x.shape, self._tensors[name].shape)
+                axes = [axis for axis in self._axes[name] if axis >= -x.ndim]
+                values[name] = _ops.REDUCTIONS[call.function][0](x, axes, keepdims=True)
+        return {name: values[name] for name in self._source.outputs}
+
+    def _output(self, name: str, value: Array, target: Array | None) -> Array:
+        example = self._tensors[name]
+        shape = (
+            _padded(value.extents, example.rank)[-example.rank or value.ndim :] if target is None else target.extents
+        )
+        if not views.same_extents(*_aligned(value.extents, shape)):
+            raise _errors.RuntimeError(
+                f"{name} has shape {described(shape)}, but the epilogue gives it {described(value.extents)}."
+            )
+        value = views.reshaped(value, shape)
+        if target is not None and name in self._axes:
+            join = _ops.REDUCTIONS[cast(Call, self._source.assignments[name]).function][1]
+            value = join(value, loaded(target, target.dtype is dt.float64))
+        return stored(value, example.element)
+
+
+def bound(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names) or sorted(kwargs) != sorted(names[len(args) :]):
+        raise ArgumentError(f"the epilogue takes {', '.join(names) or 'nothing more'}. Pass each once.")
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def _text(function: Any) -> str:
+    try:
+        return function if isinstance(function, str) else inspect.getsource(function)
+    except (OSError, TypeError):
+        raise ArgumentError(f"the source of {function!r} cannot be found. Pass the text of a function.") from None
+
+
+def trace(
+    fn: Callable[..., Any] | str,
+    example_tensors: Mapping[str, Any],
+    *,
+    cc: int | None = None,
+    element_compute: Any = DataType.f32,
+) -> Visitor:
+    """The epilogue visitor of a function or its source. There is an example for each parameter and each result."""
+    source = Source(_text(fn))
+    if "D" not in source.outputs:
+        raise _errors.SyntaxError(
+            "Sm90 EVT requires the epilogue to have a returned tensor D, "
+            "but the variable 'D' is not found in the return values."
+        ).noting("On any device, one output must be named D.")
+    # The kernels have no such limit, but programs expect the refusal.
+    if "D" in source.reads and (cc or device_cc()) >= _HOPPER:
+        raise _errors.RuntimeError(
+            "On SM90 or higher, D is expected to be a output node with 0 users to enable smem reuse between C and D, "
+            f"but got {source.reads.count('D')}"
+        ).noting("This is CUTLASS's rule. Trace with cc=80, which lifts it and changes nothing else.")
+    return Visitor(fn, source, example_tensors, as_element(element_compute, "element_compute"))

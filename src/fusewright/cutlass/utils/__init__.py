@@ -1,0 +1,5 @@
+"""Conversions of element types, and the profiler."""
+
+from fusewright.cutlass.utils import datatypes, profiler
+
+__all__ = ["datatypes", "profiler"]
