@@ -34,6 +34,13 @@ def _aligned(a: Sequence[Any], b: Sequence[Any]) -> tuple[tuple[Any, ...], tuple
     return _padded(a, len(b)), _padded(b, len(a))
 
 
+def _example(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return Tensor(value)
+    found = _arguments.layout(_arguments.array(f"the example for {name}", value))
+    return Tensor(element=as_element(found.dtype, f"{name}'s element"), shape=found.shape)
+
+
 def _evaluate(expression: Expression, values: Mapping[str, Any], literal: Callable[[Any], Any]) -> Any:
     if not isinstance(expression, Call):
         return values[expression] if isinstance(expression, str) else literal(expression)
@@ -83,10 +90,7 @@ class Visitor:
             if name in self._inputs and (number := python_number(examples[name])) is not None:
                 self._numbers[name] = number
             else:
-                example = examples[name]
-                self._tensors[name] = Tensor(
-                    example if isinstance(example, Tensor) else _arguments.array(name, example)
-                )
+                self._tensors[name] = _example(name, examples[name])
         if self._tensors["accum"].rank < 2:
             raise _errors.RuntimeError(f"accum has shape {self._tensors['accum'].shape}. Give it (m, n) or (l, m, n).")
         self._axes: dict[str, list[int]] = {}  # of each reduction, which the examples settle
