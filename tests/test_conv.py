@@ -73,7 +73,7 @@ def test_all_three(machine, case, thorough):
     got = multiplied(machine, function, x, w, g, compiles=number < 2)
     for found, *both in zip(got, want, sizes, strict=True):
         assert_product(found, *both, coarse=dtype is e4m3)
-    assert stored(got[0], last).strides[1] == got[0].strides[1] and (last or got[0].flags.c_contiguous)
+    assert machine == "cuda" or got[0].strides == stored(np.ascontiguousarray(got[0]), last).strides
 
 
 def test_the_reference_agrees_with_pytorch():

@@ -17,7 +17,8 @@ from fusewright.ir.graph import Node, rewrite
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import CPU
-from fusewright.lower.loops import Program, element
+from fusewright.lower.loops import element
+from fusewright.lower.roundings import fused_rounding
 from fusewright.ops import casts
 from fusewright.ops.products import accumulator
 from fusewright.products import tiles
@@ -76,9 +77,8 @@ class _KernelPrinter(ProductPrinter, CpuPrinter):
     headers = (HERE / "tiles.h", HERE / "panels.h")
 
     def __init__(self, template: CpuTemplate) -> None:
-        super().__init__(Program((), {}, CPU, True, {}))
-        self.template, self.problem = template, template.problem
-        self.written = {output.dest.attr.source for output in self.problem.outputs}
+        super().__init__(template.problem, CPU)
+        self.template = template
         self.total = accumulator(self.problem.left.dtype)
         self.element = dt.float32 if self.total is dt.int32 else self.total
         self.count: Index = 0
@@ -123,7 +123,9 @@ class _KernelPrinter(ProductPrinter, CpuPrinter):
         scalars = [node for output in outputs for node in output.scalars]
         held = rewrite(
             scalars,
-            lambda node: element(totals, at + node.attr * _widest(self.problem)) if node.op == "total" else node,
+            lambda node: (
+                element(totals, at + node.attr * _widest(self.problem)) if node.op == "total" else fused_rounding(node)
+            ),
         )
         head = f"idx row, idx first, idx count, const {c_type(self.total)}* __restrict__ totals"
         with (

@@ -16,9 +16,10 @@ template <int LEFT, class Total, int BLOCKS, int COUNT> INLINE void fw_settle(To
 }
 #endif
 
-// Hopper's tensor cores read both factors from shared memory, and work on while the threads go ahead.
+// Hopper's tensor cores read both factors from shared memory, and work on while the threads go ahead. So they
+// LAG a step behind, and start the totals themselves.
 #ifdef __CUDA_ARCH__
-template <class C> INLINE void fw_by_warpgroups(typename C::Totals& totals, u32 stage, u32 down, u32, u32) {
+template <class C> INLINE void fw_by_warpgroups(typename C::Totals& totals, bool adds, u32 stage, u32 down, u32, u32) {
   const auto described = [](u32 offset, bool turned) {  // the swizzle; the steps to the next 8 lines and next block
     return 1ull << 62 | 64ull << 32 | (turned ? 512u : 1u) << 16 | (in_shared(offset) >> 4 & 0x3fff);
   };
@@ -30,7 +31,7 @@ template <class C> INLINE void fw_by_warpgroups(typename C::Totals& totals, u32 
 #pragma unroll
       for (int block = 0; block < C::BLOCKS; ++block)
         C::instruction(sums[block], left + block * 512 + quarter * (C::LEFT_TURNED ? 128 : 2),
-                       right + quarter * (C::RIGHT_TURNED ? 128 : 2), C::LAG || quarter);
+                       right + quarter * (C::RIGHT_TURNED ? 128 : 2), (C::LAG && adds) || quarter);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     fw_settle<C::LAG>(sums);
@@ -67,7 +68,7 @@ template <class C, bool TURNED> INLINE void fw_fragment(typename C::Piece (&piec
 #endif
 
 #ifdef __CUDA_ARCH__
-template <class C> INLINE void fw_by_warps(typename C::Totals& totals, u32 stage, u32 down, u32 warp, u32 right) {
+template <class C> INLINE void fw_by_warps(typename C::Totals& totals, bool, u32 stage, u32 down, u32 warp, u32 right) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     typename C::Piece a[C::BLOCKS][4], b[4];
@@ -97,7 +98,7 @@ template <class C, bool TURNED, int GAP> INLINE void fw_terms(float (&two)[2][4]
 }
 
 // True float32 has no tensor cores. Each thread has the totals that it would have with them.
-template <class C> INLINE void fw_by_threads(typename C::Totals& totals, u32 stage, u32 down, u32 warp, u32 right) {
+template <class C> INLINE void fw_by_threads(typename C::Totals& totals, bool, u32 stage, u32 down, u32 warp, u32 right) {
   const u32 lane = threadIdx.x % 32;
 #pragma unroll 2
   for (int term = 0; term < C::STEP; term += 4) {

@@ -11,6 +11,7 @@ from fusewright.ir.graph import Node, rewrite
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.lower.loops import varying
+from fusewright.lower.roundings import fused_rounding
 from fusewright.lower.vectors import WORD_BYTES
 from fusewright.products.problem import reads_in
 from fusewright.schedule.inline import map_indices
@@ -34,7 +35,9 @@ def in_vectors(roots: Sequence[Node], name: str, extent: Index, width: int, guar
     for read in reads_in(roots) if width > 1 else ():
         _assume_alignment(read, name, width, guards)
     cut = {name: width * ix.variable("vector", ix.ceil_div(guards.resolve(extent), width)) + ix.variable("lane", width)}
-    return rewrite(roots, lambda node: map_indices(node, lambda x: ix.substitute(guards.resolve(x), cut)))
+    return rewrite(
+        roots, lambda node: fused_rounding(map_indices(node, lambda x: ix.substitute(guards.resolve(x), cut)))
+    )
 
 
 def is_uniform(node: Node) -> bool:

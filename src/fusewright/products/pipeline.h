@@ -26,14 +26,21 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 INLINE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(in_shared(barrier)) : "memory");
 }
-// Zeros take the place of all but the first `live` bytes.
+// Zeros take the place of all but the first `live` bytes, or of all unless they are `wanted`.
+#define COPY(level, rest, ...) \
+  asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %3, 0; cp.async." #level ".shared.global.L2::128B [%0], [%1], %2, " rest "; }" \
+               ::"r"(in_shared(to)), "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(__VA_ARGS__) : "memory")
 template <int BYTES, class Pointer> INLINE void copy_bytes(u32 to, Pointer from, u32 live) {
-  const u64 source = __cvta_generic_to_global(from);
-#define COPY(level) asm volatile("cp.async." #level ".shared.global.L2::128B [%0], [%1], %2, %3;" \
-                                 ::"r"(in_shared(to)), "l"(source), "n"(BYTES), "r"(live) : "memory")
-  if constexpr (BYTES == 16) COPY(cg);
-  else COPY(ca);
+  if constexpr (BYTES == 16) COPY(cg, "%3", live);
+  else COPY(ca, "%3", live);
 }
+template <int BYTES, class Pointer> INLINE void copy_whole(u32 to, Pointer from, u32 wanted) {
+  if constexpr (BYTES == 16) COPY(cg, "skips", wanted);
+  else COPY(ca, "skips", wanted);
+}
+// Keeps the compiler from regrouping a sum, of which it could then compute no part ahead of the loop.
+INLINE i32 as_it_is(i32 x) { asm("" : "+r"(x)); return x; }
+INLINE i64 as_it_is(i64 x) { asm("" : "+l"(x)); return x; }
 #if __CUDA_ARCH__ >= 900
 INLINE void barrier_arrive_at(u32 barrier, u32 block) {
   asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
@@ -79,20 +86,6 @@ template <int STAGES> INLINE void advance(fw_ring& ring) {
   if (++ring.stage == STAGES) ring.stage = 0, ring.round ^= 1;
 }
 
-// A warp leaves 16 rows of its totals in lines of 256 bytes, and takes them up again along the rows. The pieces of a
-// line change places, so that neither meets a bank twice.
-INLINE u32 fw_parked(u32 row, u32 byte) { return row * 256 + (byte ^ (byte >> 3 & 16) ^ (row & 3) << 5 ^ (row & 1) << 4); }
-
-template <int BYTES, class Words> INLINE void fw_take(u32 parking, u32 row, u32 byte, Words& words) {
-  constexpr int PIECE = BYTES < 16 ? BYTES : 16;
-#pragma unroll
-  for (int piece = 0; piece < BYTES / PIECE; ++piece) {
-    const auto found = on_chip<fw_words<PIECE>>(parking + fw_parked(row, byte + piece * PIECE));
-#pragma unroll
-    for (int word = 0; word < PIECE / 4; ++word) words[piece * PIECE / 4 + word] = found.words[word];
-  }
-}
-
 template <int BYTES, class Words> INLINE void fw_put(u32 to, Words& words) {
   if constexpr (BYTES == 1) on_chip<u8>(to) = words[0];
   else if constexpr (BYTES == 2) on_chip<u16>(to) = words[0];
@@ -104,104 +97,154 @@ template <int BYTES, class Words> INLINE void fw_put(u32 to, Words& words) {
   }
 }
 
-// Registers cannot be indexed at run time, so each chunk has its own stores. All that follows them is one loop.
-template <class C, int CHUNK = 0> INLINE void fw_park(const typename C::Totals& totals, int chunk, u32 parking) {
-  typedef typename C::Total Total;
-  struct alignas(2 * sizeof(Total)) Pair { Total left, right; };
-  constexpr int ACROSS = C::WIDTH / C::CHUNK_WIDTH;
-  if (chunk == CHUNK || CHUNK + 1 == C::BLOCKS * ACROSS) {
-    const u32 lane = threadIdx.x % 32;
+// A warp parks a chunk of 16 rows of its totals in shared memory, and takes it up again along the rows. Pieces of 16
+// bytes change places, so that neither meets a bank twice. Rounded totals leave room for several chunks.
+template <class C> INLINE u32 fw_parked(u32 chunk, u32 product, u32 row, u32 column) {
+  if constexpr (C::HELD_BYTES == 2) return (chunk % C::SLOTS * C::PRODUCTS + product) * 1024 + row * 64 + (column * 2 ^ (row & 6) << 3);
+  const u32 byte = (product * C::CHUNK_WIDTH + column) * C::HELD_BYTES;
+  return row * 256 + (byte ^ (byte >> 3 & 16) ^ (row & 3) << 5 ^ (row & 1) << 4);
+}
+
+struct fw_chunk {
+  i32 number, top, left, next_top, next_left;  // the last one's next top is negative
+  u32 parking;
+};
+
+template <class C, int COUNT, class Words> INLINE void fw_take(const fw_chunk& chunk, u32 product, u32 row, u32 column, Words& words) {
+  constexpr int BYTES = COUNT * C::HELD_BYTES, PIECE = BYTES < 16 ? BYTES : 16;
 #pragma unroll
-    for (int column = 0; column < C::PRODUCTS * C::CHUNK_WIDTH; column += 8) {
-      const int own = column / C::CHUNK_WIDTH * C::WIDTH + CHUNK % ACROSS * C::CHUNK_WIDTH + column % C::CHUNK_WIDTH;
-      const Total* four = totals[CHUNK / ACROSS] + own / 2;
-      const u32 to = parking + fw_parked(lane / 4, (column + lane % 4 * 2) * sizeof(Total));
-      on_chip<Pair>(to) = {four[0], four[1]}, on_chip<Pair>(to + 8 * 256) = {four[2], four[3]};
+  for (int piece = 0; piece < BYTES / PIECE; ++piece) {
+    const u32 from = chunk.parking + fw_parked<C>(chunk.number, product, row, column + piece * PIECE / C::HELD_BYTES);
+    if constexpr (PIECE == 2) {
+      words[0] = on_chip<u16>(from);
+    } else {
+      const auto found = on_chip<fw_words<PIECE>>(from);
+#pragma unroll
+      for (int word = 0; word < PIECE / 4; ++word) words[piece * PIECE / 4 + word] = found.words[word];
     }
-  } else if constexpr (CHUNK + 1 < C::BLOCKS * ACROSS) {
-    fw_park<C, CHUNK + 1>(totals, chunk, parking);
   }
 }
 
-// A block is one warpgroup that loads the stages, and one or two that multiply them. Those share each tile, or with
-// TURNS take tiles in turn, so that one's epilogue runs beside the other's sums. A cluster's blocks lie below each
+// Registers cannot be indexed at run time, so each chunk has its own stores. All that follows them is one loop.
+template <class C, int FIRST, int END, class Held> INLINE void fw_park(const Held& held, int chunk, u32 parking) {
+  constexpr int ACROSS = C::WIDTH / C::CHUNK_WIDTH, MIDDLE = (FIRST + END) / 2;
+  if constexpr (END - FIRST > 1) {
+    if (chunk < MIDDLE) fw_park<C, FIRST, MIDDLE>(held, chunk, parking);
+    else fw_park<C, MIDDLE, END>(held, chunk, parking);
+  } else if constexpr (END - FIRST == 1) {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < C::PRODUCTS * C::CHUNK_WIDTH; i += 8) {
+      const int product = i / C::CHUNK_WIDTH, column = i % C::CHUNK_WIDTH;
+      const auto* pairs = held[FIRST / ACROSS] + (product * C::WIDTH + FIRST % ACROSS * C::CHUNK_WIDTH + column) / 4;
+      const u32 to = parking + fw_parked<C>(FIRST, product, lane / 4, column + lane % 4 * 2);
+      on_chip<fw_words<2 * C::HELD_BYTES>>(to) = pairs[0];
+      on_chip<fw_words<2 * C::HELD_BYTES>>(to + 8 * (C::HELD_BYTES == 2 ? 64 : 256)) = pairs[1];
+    }
+  }
+}
+
+// A consumer's tiles. Its totals become `held` pairs, whose epilogue goes chunk by chunk. If that is DEFERRED, a chunk
+// follows each step of the next tile, while the tensor cores are busy. With TURNS, the other consumer keeps them busy.
+template <class C, auto multiply, class Locate, class Gather, class Hold, class Ahead, class Finish>
+INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Locate& locate, const Gather& gather,
+                       const Hold& hold, const Ahead& ahead, const Finish& finish) {
+  constexpr int ACROSS = C::WIDTH / C::CHUNK_WIDTH, CHUNKS = C::BLOCKS * ACROSS, AT_ONCE = C::SLOTS < CHUNKS ? C::SLOTS : CHUNKS;
+  const u32 lane = threadIdx.x % 32, warp = in_all_lanes(threadIdx.x / 32 % 4), seat = C::TURNS ? 0 : consumer;
+  const u32 down = seat / C::ACROSS * C::BLOCKS * 64, right = seat % C::ACROSS * C::WIDTH;
+  const u32 parking = C::PARKING + (consumer * 4 + warp) * 4096;
+  const auto release = [&](u32 stage) {
+    __syncwarp();
+    if (C::CLUSTER == 1 && lane == 0) barrier_arrive(C::EMPTY + 8 * stage);
+    if (C::CLUSTER > 1 && lane < C::CLUSTER) barrier_arrive_at(C::EMPTY + 8 * stage, lane);
+  };
+  fw_ring ring = {0, 0};
+  typename C::Totals totals = {};
+  fw_words<2 * C::HELD_BYTES> held[C::BLOCKS][C::PRODUCTS * C::WIDTH / 4];
+  fw_tile owed;
+  i32 chunk = 0, chunks = 0;
+  const auto pay = [&] {
+    if (chunk >= AT_ONCE) fw_park<C, AT_ONCE, CHUNKS>(held, chunk, parking);
+    __syncwarp();
+    const i32 top = owed.row + down + warp * 16, left = owed.column + right, next = chunk + 1;
+    finish(owed, fw_chunk{chunk, top + chunk / ACROSS * 64, left + chunk % ACROSS * C::CHUNK_WIDTH,
+                          next < chunks ? top + next / ACROSS * 64 : -1, left + next % ACROSS * C::CHUNK_WIDTH, parking});
+    __syncwarp();
+    chunk = next;
+  };
+  for (u32 number = start, count = 0; C::DEFERRED || number < tiles; number += stride, ++count) {
+    const fw_tile tile = locate(fw_least(number, tiles - 1));
+    const i32 steps = number < tiles && tile.last > tile.first ? (tile.last - tile.first + C::STEP - 1) / C::STEP : 0;
+    if (C::TURNS && count % 2 != consumer) {
+      ring = {(ring.stage + steps) % C::STAGES, ring.round ^ ((ring.stage + steps) / C::STAGES & 1)};
+      continue;
+    }
+    const i32 top = tile.row + down + warp * 16, left = tile.column + right;
+    if (!C::DEFERRED) ahead(tile, top, left);
+    if (!C::DEFERRED || !C::LAG || (C::MAY_BE_EMPTY && !steps)) {
+#pragma unroll
+      for (int i = 0; i < C::BLOCKS * C::PRODUCTS * C::WIDTH / 2; ++i) totals[i % C::BLOCKS][i / C::BLOCKS] = 0;
+    }
+    if (C::TURNS) barrier_wait(C::TURN + 8 * consumer, (count / 2 + consumer + 1) & 1);
+    u32 previous = 0;
+#pragma unroll 1
+    for (i32 step = 0; step < steps || (C::DEFERRED && chunk < chunks); ++step) {
+      if (step < steps) {
+        barrier_wait(C::FULL + 8 * ring.stage, ring.round);
+        multiply(totals, step > 0, ring.stage * C::STAGE_BYTES, down, warp, right);
+        if (step >= C::LAG) release(C::LAG ? previous : ring.stage);
+        previous = ring.stage, advance<C::STAGES>(ring);
+      }
+      if (C::DEFERRED && chunk < chunks) pay();
+    }
+    if (C::TURNS && lane == 0) barrier_arrive(C::TURN + 8 * (consumer ^ 1));
+    gather(tile, top, left);
+    if (C::DEFERRED) ahead(tile, top, left);
+    if constexpr (C::LAG) fw_settle<0>(totals);
+    if (C::DEFERRED && number >= tiles) break;
+    if (C::LAG && steps) release(previous);
+    hold(tile, top, left, totals, held);
+#pragma unroll
+    for (int first = 0; first < AT_ONCE; ++first) fw_park<C, 0, AT_ONCE>(held, first, parking);
+    owed = tile, chunk = 0, chunks = top < tile.end ? fw_least(C::BLOCKS, (tile.end - top + 63) / 64) * ACROSS : 0;
+#pragma unroll 1
+    while (!C::DEFERRED && chunk < chunks) pay();
+  }
+}
+
+// A block is one warpgroup that loads the stages, and one or two that consume them. A cluster's blocks lie below each
 // other, and each loads a share of the right factor for all.
 //
-// load(tile, first term, stage, barrier) fills a stage. ahead(tile, top, left) starts the loads of a chunk's epilogue,
-// and finish(tile, top, left, next top, next left, parking) computes it and starts those of the next.
-template <class C, auto multiply, class Locate, class Load, class Ahead, class Finish>
-INLINE void fw_product(u32 tiles, u32 blocks, const Locate& locate, const Load& load, const Ahead& ahead, const Finish& finish) {
-  constexpr u32 PARKING = C::STAGES * C::STAGE_BYTES, FULL = PARKING + C::CONSUMERS * 4 * 4096;
-  constexpr u32 EMPTY = FULL + 8 * C::STAGES, TURN = EMPTY + 8 * C::STAGES;
-  const u32 group = in_all_lanes(threadIdx.x / 128), lane = threadIdx.x % 32;
-  const u32 start = blockIdx.x / C::CLUSTER, stride = blocks / C::CLUSTER;
+// load(tile, first term, stage, barrier) fills a stage. hold(tile, top, left, totals, held) makes the pairs that are
+// held, and finish(tile, chunk) stores a chunk's results. gather and ahead start the loads that those two need.
+template <class C, auto multiply, class Locate, class Load, class... Epilogue>
+INLINE void fw_product(u32 tiles, u32 blocks, const Locate& locate, const Load& load, const Epilogue&... epilogue) {
+  const u32 group = in_all_lanes(threadIdx.x / 128), start = blockIdx.x / C::CLUSTER, stride = blocks / C::CLUSTER;
   if (threadIdx.x < C::STAGES) {
-    barrier_start(FULL + 8 * threadIdx.x, C::ARRIVALS);
-    barrier_start(EMPTY + 8 * threadIdx.x, (C::TURNS ? 1 : C::CONSUMERS) * 4 * C::CLUSTER);
-    if (threadIdx.x < 2) barrier_start(TURN + 8 * threadIdx.x, 4);
+    barrier_start(C::FULL + 8 * threadIdx.x, C::ARRIVALS);
+    barrier_start(C::EMPTY + 8 * threadIdx.x, (C::TURNS ? 1 : C::CONSUMERS) * 4 * C::CLUSTER);
+    if (threadIdx.x < 2) barrier_start(C::TURN + 8 * threadIdx.x, 4);
     publish_barriers();
   }
   if constexpr (C::CLUSTER > 1) fw_cluster_barrier();
   else __syncthreads();
-  fw_ring ring = {0, 0};
-  if (group == 0) {
-    set_registers<C::LOADER_REGISTERS, false>();
-    if (C::ARRIVALS > 1 || threadIdx.x == 0) {
-      for (u32 number = start; number < tiles; number += stride) {
-        const fw_tile tile = locate(number);
-#pragma unroll 1
-        for (i32 first = tile.first; first < tile.last; first += C::STEP, advance<C::STAGES>(ring)) {
-          barrier_wait(EMPTY + 8 * ring.stage, ring.round ^ 1);
-          load(tile, first, ring.stage * C::STAGE_BYTES, FULL + 8 * ring.stage);
-        }
-      }
-      // The block must outlive its copies, and its neighbours' signals to it.
-      for (int stage = 0; stage < C::STAGES * (C::CLUSTER > 1 || C::ARRIVALS > 1); ++stage, advance<C::STAGES>(ring))
-        barrier_wait(EMPTY + 8 * ring.stage, ring.round ^ 1);
-    }
-  } else {
+  if (group > 0) {
     set_registers<C::CONSUMER_REGISTERS, true>();
-    const u32 consumer = group - 1, warp = in_all_lanes(threadIdx.x / 32 % 4), seat = C::TURNS ? 0 : consumer;
-    const u32 down = seat / C::ACROSS * C::BLOCKS * 64, right = seat % C::ACROSS * C::WIDTH;
-    const auto release = [&](u32 stage) {
-      __syncwarp();
-      if (C::CLUSTER == 1 && lane == 0) barrier_arrive(EMPTY + 8 * stage);
-      if (C::CLUSTER > 1 && lane < C::CLUSTER) barrier_arrive_at(EMPTY + 8 * stage, lane);
-    };
-    for (u32 number = start, count = 0; number < tiles; number += stride, ++count) {
+    fw_consume<C, multiply>(group - 1, start, stride, tiles, locate, epilogue...);
+  } else {
+    set_registers<C::LOADER_REGISTERS, false>();
+    if (C::ARRIVALS == 1 && threadIdx.x > 0) return;
+    fw_ring ring = {0, 0};
+    for (u32 number = start; number < tiles; number += stride) {
       const fw_tile tile = locate(number);
-      const u32 steps = tile.last > tile.first ? (tile.last - tile.first + C::STEP - 1) / C::STEP : 0;
-      if (C::TURNS && count % 2 != consumer) {
-        ring = {(ring.stage + steps) % C::STAGES, ring.round ^ ((ring.stage + steps) / C::STAGES & 1)};
-        continue;
-      }
-      const i32 top = tile.row + down + warp * 16, left = tile.column + right;
-      ahead(tile, top, left);
-      typename C::Totals totals = {};
-      if (C::TURNS) barrier_wait(TURN + 8 * consumer, (count / 2 + consumer + 1) & 1);
-      u32 previous = 0;
 #pragma unroll 1
-      for (u32 step = 0; step < steps; ++step, previous = ring.stage, advance<C::STAGES>(ring)) {
-        barrier_wait(FULL + 8 * ring.stage, ring.round);
-        multiply(totals, ring.stage * C::STAGE_BYTES, down, warp, right);
-        if (step >= C::LAG) release(C::LAG ? previous : ring.stage);
-      }
-      if (C::TURNS && lane == 0) barrier_arrive(TURN + 8 * (consumer ^ 1));
-      if constexpr (C::LAG) {
-        fw_settle<0>(totals);
-        if (steps) release(previous);
-      }
-      constexpr int ACROSS = C::WIDTH / C::CHUNK_WIDTH;
-      const u32 parking = PARKING + (consumer * 4 + warp) * 4096;
-#pragma unroll 1
-      for (int chunk = 0; chunk < C::BLOCKS * ACROSS && top + chunk / ACROSS * 64 < tile.end; ++chunk) {
-        const int next = chunk + 1;
-        fw_park<C>(totals, chunk, parking);
-        __syncwarp();
-        finish(tile, top + chunk / ACROSS * 64, left + chunk % ACROSS * C::CHUNK_WIDTH,
-               next < C::BLOCKS * ACROSS ? top + next / ACROSS * 64 : -1, left + next % ACROSS * C::CHUNK_WIDTH, parking);
-        __syncwarp();
+      for (i32 first = tile.first; first < tile.last; first += C::STEP, advance<C::STAGES>(ring)) {
+        barrier_wait(C::EMPTY + 8 * ring.stage, ring.round ^ 1);
+        load(tile, first, ring.stage * C::STAGE_BYTES, C::FULL + 8 * ring.stage);
       }
     }
+    // The block must outlive its copies, and its neighbours' signals to it.
+    for (int stage = 0; stage < C::STAGES * (C::CLUSTER > 1 || C::ARRIVALS > 1); ++stage, advance<C::STAGES>(ring))
+      barrier_wait(C::EMPTY + 8 * ring.stage, ring.round ^ 1);
   }
 }

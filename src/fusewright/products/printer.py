@@ -8,6 +8,8 @@ from pathlib import Path
 from fusewright.codegen.printer import Printer
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
+from fusewright.ir.target import Target
+from fusewright.lower.loops import Program
 from fusewright.products.problem import Problem
 
 HERE = Path(__file__).parent
@@ -15,7 +17,9 @@ _COORDINATES = frozenset({"row", "column", "place", "term", "vector"})
 
 
 class ProductPrinter(Printer, abc.ABC):
-    problem: Problem
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(Program((), {}, target, problem.wide_index or not target.is_gpu, {}))
+        self.problem, self.written = problem, {output.dest.attr.source for output in problem.outputs}
 
     def number(self, x: Index) -> str:
         """An argument even if it is constant, so that matmuls of many sizes share a binary."""

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.dtypes import bool_
+from fusewright.ir.dtypes import DType, bool_
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Node, Partial, Product, constant, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.lower.roundings import fused_rounding
 from fusewright.schedule import Fusion
 from fusewright.schedule.inline import Access, Inliner, Use, map_indices, source_index
 
@@ -87,7 +86,7 @@ class Output(NamedTuple):
 @dataclass(frozen=True)
 class Problem:
     """Reads have flat addresses. The factors' variables are `place`, `term` and the batch's, and the outputs' are
-    `row`, `column`, `part` and the batch's. An output reads product i's total from `totals(i)`."""
+    `row`, `column`, `part` and the batch's. An output reads product i's total from `total(i)`."""
 
     how: Product
     batch: tuple[Index, ...]
@@ -102,8 +101,8 @@ class Problem:
     wide_index: bool
 
 
-def total(number: int, product: Node) -> Node:
-    return Node("total", (), (), product.dtype, number)
+def total(number: int, dtype: DType) -> Node:
+    return Node("total", (), (), dtype, number)
 
 
 class Scalars:
@@ -119,9 +118,9 @@ class Scalars:
             if node.op == "read":
                 source, at, when = node.attr
                 if not isinstance(source, Buffer):
-                    return total(self.products.index(source), source)
+                    return total(self.products.index(source), source.dtype)
                 node = Node("read", node.args, (), node.dtype, Access(source, (source.address(at),), when))
-            return fused_rounding(map_indices(node, self.guards.resolve))
+            return map_indices(node, self.guards.resolve)
 
         return rewrite([node], rule)[node]
 

@@ -12,13 +12,17 @@ from fusewright.ir.graph import Product
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.target import LINE_BYTES, Target
+from fusewright.ops.products import accumulator
 
 #: What multiplies: the tensor cores for a whole warpgroup or for each warp, or each thread's own arithmetic.
 Engine: TypeAlias = Literal["warpgroups", "warps", "threads"]
 
-#: Each consumer warp has this much for its epilogue. The rest is for the barriers.
-PARKING_BYTES, SPARE_BYTES = 4096, 512
+WARPGROUP = 128  # threads
+#: Each consumer warp has this much for its epilogue.
+PARKING_BYTES, BARRIER_BYTES = 4096, 512
 _MOST_STAGES = 16
+#: What an engine and an epilogue need beside the totals and the early loads.
+_WORKING_REGISTERS = {"warpgroups": 44, "warps": 88, "threads": 88}
 #: From here on, a length no longer changes which tile is best.
 _LONG = 16384
 
@@ -60,7 +64,7 @@ class Tile(NamedTuple):
         return (self.rows + self.columns) * LINE_BYTES
 
     def stages(self, target: Target) -> int:
-        room = target.shared_bytes - 4 * self.consumers * PARKING_BYTES - SPARE_BYTES
+        room = target.shared_bytes - 4 * self.consumers * PARKING_BYTES - BARRIER_BYTES
         return min(_MOST_STAGES, room // self.stage_bytes)
 
 
@@ -102,8 +106,15 @@ class Work(NamedTuple):
     parts: int = 1
     right_turned: bool = False
     can_share: bool = True  # whether a cluster may load the right factor once
+    threads_load: bool = False  # rather than the copy engine alone
+    held_bytes: int = 4  # of a total, as its epilogue takes it
     epilogue: float = 4  # instructions for each element
     moved: float = 2  # bytes that the epilogue loads and stores for each element
+
+    @property
+    def is_float8(self) -> bool:
+        """Then a step's sums have registers of their own."""
+        return self.dtype.kind == "f" and self.dtype.bits == 8
 
 
 def sized(x: Index, guards: Guards) -> int:
@@ -123,8 +134,7 @@ def work_of(how: Product, dtype: DType, lengths: Sequence[Index], guards: Guards
 
 
 def candidates(work: Work, target: Target) -> Iterator[Tile]:
-    is_narrow = work.dtype.bits == 8 and work.dtype.kind == "f"  # its totals are held twice
-    tiles = _PLAIN if work.engine != "warpgroups" else _SMALL if is_narrow else _LARGE + _SMALL
+    tiles = _PLAIN if work.engine != "warpgroups" else _SMALL if work.is_float8 else _LARGE + _SMALL
     grain = max(32, LINE_BYTES // work.dtype.itemsize * work.right_turned)
     for tile in tiles:
         own = tile.columns // work.products
@@ -134,6 +144,25 @@ def candidates(work: Work, target: Target) -> Iterator[Tile]:
             yield tile
         if work.engine == "warpgroups" and work.can_share and tile.columns >= 128 and tile.columns // grain % 2 == 0:
             yield tile._replace(cluster=2)
+
+
+def budgets(work: Work, tile: Tile, target: Target) -> tuple[int, int]:
+    """The registers of a loading thread and of a consuming one; zeros where all have the same."""
+    return (0, 0) if not target.has_warpgroups or tile.consumers == 1 else (88, 208) if work.threads_load else (40, 232)
+
+
+def spare_registers(work: Work, tile: Tile, target: Target, deferred: bool) -> int:
+    """What a consumer has left for the epilogue's early loads."""
+    count, size = tile.blocks * tile.width // 2, accumulator(work.dtype).itemsize
+    totals = count * size // 4 * (1 + work.is_float8)
+    held = max(0, count * work.held_bytes - (PARKING_BYTES // 32 if work.held_bytes == 2 else 64)) // 4 * deferred
+    budget = budgets(work, tile, target)[1] or (168 if tile.consumers > 1 else 240)
+    return budget - totals - held - _WORKING_REGISTERS[work.engine]
+
+
+def is_deferred(work: Work, tile: Tile, target: Target) -> bool:
+    """Whether a tile's epilogue runs among the next one's steps. That needs registers to hold it meanwhile."""
+    return work.engine == "warpgroups" and tile.second != "turns" and spare_registers(work, tile, target, True) >= 0
 
 
 def tile_count(work: Work, tile: Tile) -> int:
@@ -151,6 +180,7 @@ def microseconds(work: Work, tile: Tile, target: Target) -> float:
     end = min(tile.rows, work.rows) * tile.columns / work.products * work.epilogue / 100 + 300
     waves = math.ceil(tiles / target.processors)
     cycles = waves * max(main, (main + 2 * end) / 2) + end if tile.second == "turns" else waves * (main + end)
+    cycles = waves * max(main, end) + end if is_deferred(work, tile, target) else cycles
     memory: float = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
     memory += work.batch * work.rows * work.columns * (work.moved if work.parts == 1 else 8 * work.parts)
     return max(cycles / 1700, memory / 2.8e6) + 0.01 * cycles / 1700 + 2.5 * (1 + (work.parts > 1))

@@ -59,10 +59,10 @@ class VectorPrinter(ProductPrinter, CudaPrinter):
         self.emit(self.declaration(buffer))
         return buffer
 
-    def held(self, load: Load) -> Node:
-        """Declares the load's registers, and gives their element for `turn` and `lane`."""
+    def held(self, load: Load, turn: str = "turn") -> Node:
+        """Declares the load's registers, and gives their element for the variables `turn` and "lane"."""
         buffer = self.registers(load.read.dtype, load.lanes * load.turns, packed=load.lanes > 1)
-        return element(buffer, ix.variable("turn", load.turns) * load.lanes + ix.variable("lane", load.lanes))
+        return element(buffer, ix.variable(turn, load.turns) * load.lanes + ix.variable("lane", load.lanes))
 
     def first_lane(self, read: Node) -> str:
         """The address of its element."""
@@ -101,6 +101,13 @@ class VectorPrinter(ProductPrinter, CudaPrinter):
             both = (f"fw_get<{c_type(lanes.dtype)}>({lanes.attr.source.name}, 2 * pair + {i})" for i in range(2))
             self.emit(f"fw_set<{pair}>({rounded.name}, pair, fw_pair_of_{dtype}({', '.join(both)}));")
         return element(rounded, ix.variable("lane", width))
+
+    def computed(self, value: Node, width: int) -> Node:
+        """Registers that hold the value of each lane."""
+        lanes, unrounded = self.lanes_for(value, width)
+        with self.unrolled("lane", width):
+            self.emit(self.assignment(lanes, self.compute([unrounded])[unrounded]))
+        return self.as_words(lanes, value.dtype, width)
 
     def store(self, dest: Node, lanes: Node, width: int, test: str) -> None:
         count, lanes = piece(dest, width), self.as_words(lanes, dest.dtype, width)

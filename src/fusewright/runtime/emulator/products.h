@@ -1,5 +1,6 @@
 // The hardware that a matmul's kernel uses, for the host.
 #define __syncwarp() machine->shuffle(0, 0)
+#define as_it_is(x) (x)
 #define ENGINES (machine->engines)
 
 template <class V> V& on_chip(unsigned offset) { return *(V*)ENGINES->reach(machine->rank, offset, sizeof(V)); }
@@ -24,12 +25,15 @@ template <int BYTES, class Pointer> void copy_bytes(unsigned to, Pointer from, u
   __builtin_memcpy(place, &from[0], live);
 }
 
+template <int BYTES, class Pointer> void copy_whole(unsigned to, Pointer from, bool wanted) { copy_bytes<BYTES>(to, from, wanted * BYTES); }
+
 template <int, int BLOCKS> void copy_box(unsigned to, const Map& map, unsigned barrier, int a, int b, int c = 0, int d = 0, int e = 0) {
   for (int block = 0; block < BLOCKS; ++block) ENGINES->copy(BLOCKS > 1 ? block : machine->rank, to, map, barrier, {a, b, c, d, e});
 }
 
-template <class C> void fw_by_warps(typename C::Totals& totals, unsigned stage, unsigned down, unsigned warp, unsigned right) {
+template <class C> void fw_by_warps(typename C::Totals& totals, bool adds, unsigned stage, unsigned down, unsigned warp, unsigned right) {
   const unsigned lane = threadIdx.x % 32;
+  if (C::LAG && !adds) __builtin_memset(totals, 0, sizeof totals);
   for (unsigned block = 0; block < C::BLOCKS; ++block)
     for (unsigned product = 0; product < C::PRODUCTS; ++product)
       ENGINES->multiply(totals[block] + product * C::WIDTH / 2, C::WIDTH,
