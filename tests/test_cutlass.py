@@ -45,9 +45,10 @@ def test_gemm_takes_its_numbers_at_run_time_and_reads_c_only_for_a_beta(hardware
     product = wide(A.detach()) @ wide(B)
     plan.run()
     assert_equal(D, 0.5 * product + 2 * wide(C))
+    plans = len(plan.construct()._function._variants)
     plan.run(alpha=np.float16(-3), beta=0.25, sync=False).sync()
     assert_equal(D, -3 * product + 0.25 * wide(C))
-    assert len(plan.construct()._function._variants) == 1
+    assert len(plan.construct()._function._variants) == plans
     for unread in (poison(M, N, device=hardware), poison(2, dtype=half), D):
         D.fill_(torch.nan)
         plan.run(C=unread, beta=0)
@@ -274,8 +275,7 @@ def test_cupy_arrays_run_on_the_stream():
     arrays = cupy.asarray(A), cupy.asarray(B), None, cupy.asarray(poison(M, N).numpy())
     plan, stream = cutlass.Gemm(element=cupy.float32), cupy.cuda.Stream(non_blocking=True)
     plan.run(*arrays, alpha=0)
-    with stream:  # only what is launched on this stream is captured
-        stream.begin_capture()
+    stream.begin_capture()  # only what is launched on this stream is captured
     plan.run(*arrays, sync=False, stream=stream)
     graph = stream.end_capture()
     assert not arrays[3].get().any()

@@ -87,7 +87,7 @@ class Operation:
         if len(self._vetted) > _MOST_VETTED:
             self._vetted.clear()
         for position, call in enumerate(calls):
-            key = *(x if x is None else _arguments.identity(x) for x in call[:4]), call[4:]
+            key = tuple(x if x is None else _arguments.identity(x) for x in call[:4])
             if key not in self._vetted:
                 try:
                     self._function.plan(*call)

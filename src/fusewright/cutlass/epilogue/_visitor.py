@@ -103,6 +103,7 @@ class Visitor:
             self._apply(fakes["accum"], [values[name] for name in (*self._inputs, *source.outputs)])
 
     def __repr__(self) -> str:
+        """Python that traces it again, under the `cc` that refuses least."""
         examples = {**self._tensors, **{name: type(number)() for name, number in self._numbers.items()}}
         return f"epilogue.trace({self._source.text!r}, {examples}, cc=80, element_compute={self._element_compute})"
 
