@@ -20,24 +20,24 @@ def error(got, want) -> float:
     return max(float((g.float().reshape(w.shape) - w.float()).norm() / w.float().norm()) for g, w in pairs)
 
 
-def contenders(work: workloads.Workload, tuned: bool) -> dict:
+def contenders(work: workloads.Workload, tuned: bool, ours: dict | None) -> dict:
     def compiled(**settings):
         return lambda *_: torch.compile(work.fn, dynamic=False, **settings)
 
     found = {"eager": lambda *_: work.fn, "inductor": compiled()}
     if tuned:
         found["inductor-tuned"] = compiled(mode="max-autotune-no-cudagraphs")
-    return found | work.peers | {"fusewright": compiled(backend="fusewright")}
+    return found | work.peers | {"fusewright": compiled(backend="fusewright", options=ours)}
 
 
-def measure(work: workloads.Workload, options, rate: float) -> dict:
+def measure(work: workloads.Workload, options, rate: float, ours: dict | None) -> dict:
     args = work.inputs(options.device)
     want = work.fn(*args)
     traffic = timing.size(args) + timing.size(want)
     input_sets = [args] + [work.inputs(options.device) for _ in range(max(1, int(4e8 // traffic)))]
     ready, results = {}, {}
     torch._dynamo.reset()
-    for label, build in contenders(work, options.tuned).items():
+    for label, build in contenders(work, options.tuned, ours).items():
         start = time.perf_counter()
         try:
             (fn := build(*args))(*args)
@@ -57,6 +57,16 @@ def measure(work: workloads.Workload, options, rate: float) -> dict:
     return {"name": work.name, "floor_us": traffic / rate, "results": results}
 
 
+def measure_all(suite: list[workloads.Workload], options, ours: dict | None = None) -> dict:
+    """`ours` are the options of our back end."""
+    torch.set_grad_enabled(False)
+    if options.device == "cpu":
+        timing.keep_freed_memory()
+    hardware, rate = timing.hardware(options.device), timing.ceiling(options.device, TIMERS[options.device])
+    print(f"{hardware}, ceiling {rate / 1e3:.0f} GB/s")
+    return {"hardware": hardware, "workloads": [measure(work, options, rate, ours) for work in suite]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
@@ -64,15 +74,10 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("filters", nargs="*", help="words, one of which a workload's name must have")
     options = parser.parse_args()
-    torch.set_grad_enabled(False)
-    if options.device == "cpu":
-        timing.keep_freed_memory()
-    hardware, rate = timing.hardware(options.device), timing.ceiling(options.device, TIMERS[options.device])
-    print(f"{hardware}, ceiling {rate / 1e3:.0f} GB/s")
     suite = workloads.gpu_workloads() if options.device == "cuda" else workloads.cpu_workloads()
-    rows = [measure(work, options, rate) for work in suite if any(w in work.name for w in options.filters or [""])]
+    found = measure_all([work for work in suite if any(w in work.name for w in options.filters or [""])], options)
     if options.json:
-        options.json.write_text(json.dumps({"hardware": hardware, "workloads": rows}, indent=1))
+        options.json.write_text(json.dumps(found, indent=1))
 
 
 if __name__ == "__main__":

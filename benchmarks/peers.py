@@ -86,3 +86,33 @@ def liger_softmax(*_):
     from liger_kernel.ops.softmax import LigerSoftmaxFunction
 
     return LigerSoftmaxFunction.apply
+
+
+def cudnn_linear_gelu(x, w, b):
+    cudnn, g = _cudnn_graph()
+    inputs = X, W, B = [g.tensor_like(t) for t in (x[None], w.t()[None], b[None, None])]
+    Y = g.gelu_approx_tanh(g.bias(g.matmul(X, W), B))
+    return _built(cudnn, g, inputs, {Y: x.new_empty(1, x.shape[0], w.shape[0])})
+
+
+def cudnn_conv_bias_relu(x, w, b):
+    cudnn, g = _cudnn_graph()
+    inputs = X, W, B = [g.tensor_like(t) for t in (x, w, b.view(1, -1, 1, 1))]
+    Y = g.relu(g.bias(g.conv_fprop(X, W, padding=[1, 1], stride=[1, 1], dilation=[1, 1]), B))
+    return _built(cudnn, g, inputs, {Y: torch.conv2d(x, w, padding=1)})
+
+
+def cublaslt_linear_gelu(*_):
+    return lambda x, w, b: torch._addmm_activation(b, x, w.t(), use_gelu=True)
+
+
+def triton_matmul(*_):
+    from triton_peer import matmul
+
+    return matmul
+
+
+def liger_linear_cross_entropy():
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Op
+
+    return lambda x, w, targets: Op.apply(x, w, targets)[0]

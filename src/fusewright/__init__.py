@@ -1,6 +1,7 @@
 """fusewright fuses array operations into a few GPU or CPU kernels: the right answer or a clear refusal.
 
-This module, `fusewright.cudnn` and `fusewright.torch` are the public interface. Every other module is private.
+This module, `fusewright.cudnn`, `fusewright.cutlass` and `fusewright.torch` are the public interface.
+Every other module is private.
 """
 
 import importlib as _importlib
@@ -42,6 +43,7 @@ from fusewright.ops import convolution as _convolution
 from fusewright.ops import creation as _creation
 from fusewright.ops import elementwise as _elementwise
 from fusewright.ops import indexing as _indexing
+from fusewright.ops import losses as _losses
 from fusewright.ops import nn as _nn
 from fusewright.ops import products as _products
 from fusewright.ops import reductions as _reductions
@@ -53,6 +55,7 @@ from fusewright.ops.convolution import *
 from fusewright.ops.creation import *
 from fusewright.ops.elementwise import *
 from fusewright.ops.indexing import *
+from fusewright.ops.losses import *
 from fusewright.ops.nn import *
 from fusewright.ops.products import *
 from fusewright.ops.reductions import *
@@ -79,6 +82,7 @@ __all__ += _convolution.__all__
 __all__ += _creation.__all__
 __all__ += _elementwise.__all__
 __all__ += _indexing.__all__
+__all__ += _losses.__all__
 __all__ += _nn.__all__
 __all__ += _products.__all__
 __all__ += _reductions.__all__

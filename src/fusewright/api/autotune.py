@@ -16,11 +16,12 @@ from fusewright.runtime import cache, cpu, cuda, stopwatch
 from fusewright.runtime.adapters import Loan, layout_of
 from fusewright.runtime.memory import EMULATOR, HOST
 
-_CANDIDATES: tuple[dict[str, float], ...] = (
+_CANDIDATES: tuple[dict[str, Any], ...] = (
     {},
     *({name: factor} for name in ("work", "threads", "blocks") for factor in (0.5, 2)),
     {"work": 2, "threads": 0.5},
     {"work": 0.5, "threads": 2},
+    *({"tile": rank} for rank in range(1, 6)),
 )
 #: A smaller gain over the heuristics' choice is as likely noise.
 _MARGIN = 0.98

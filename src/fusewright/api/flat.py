@@ -14,6 +14,8 @@ from fusewright.api.tracing import Call, Traced, invoke
 from fusewright.api.trees import Slot
 from fusewright.api.variants import Variant
 from fusewright.ir.errors import ArgumentError, TracingError
+from fusewright.ir.graph import replaced
+from fusewright.ops import views
 from fusewright.ops.array import Array, Storage, as_array
 from fusewright.ops.gradients import pull_back
 from fusewright.ops.trace import current
@@ -41,7 +43,8 @@ class _RowMajor(Function):
 class Flat:
     """The arrays are the arguments', then the closure's, then those `captured`, as in a trace of the call.
 
-    `forward(arrays, numbers)` gives the function's result, and for each array its new value or None.
+    `forward(arrays, numbers)` gives the function's result, and for each array its new value or None. `saving` also
+    gives the residuals.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class Flat:
         self._function, self._backward, self.call = function.__wrapped__, function._backward, call
         self.closure, self._captured, self._aliases = closure, captured, aliases
         self.forward = Function(_Opaque(self._forward), _settings=function._settings)
+        self.saving = Function(_Opaque(self._saving), _settings=function._settings)
         self.row_major = _RowMajor(_Opaque(self._forward), _settings=function._settings)
         self._derived = Function(_Opaque(self._pulled), _settings=function._settings)
 
@@ -76,15 +80,26 @@ class Flat:
         news = [None if x.node is before[i] or i in self._aliases else x.copy() for i, x in enumerate(cells)]
         return trees.map_leaves(lambda x: as_array(x).copy() if trees.is_array(x) else x, result), news
 
+    def _saving(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[Any, list[Array | None], list[Array]]:
+        return *self._forward(arrays, numbers), list(map(Array, current().residuals))
+
     def _pulled(
-        self, arrays: Sequence[Array], numbers: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[bool]
+        self,
+        arrays: Sequence[Array],
+        numbers: Sequence[Any],
+        cotangents: Sequence[Any],
+        wanted: Sequence[bool],
+        saved: Sequence[Array],
     ) -> list[Array | None]:
         arrays = list(map(with_identity, arrays))
         made = [x for x in trees.leaves(self._forward(arrays, numbers)) if isinstance(x, Array)]
         pairs = [(x.node, as_array(g)) for x, g in zip(made, cotangents, strict=False) if g is not None]
         sources = [x.node for x, is_wanted in zip(arrays, wanted, strict=True) if is_wanted]
-        found = iter(pull_back([node for node, _ in pairs], [g for _, g in pairs], sources))
-        return [next(found) if is_wanted else None for is_wanted in wanted]
+        residuals = zip(list(current().residuals), saved, strict=False)
+        known = {node: x.node for node, x in residuals if views.same_extents(Array(node).extents, x.extents)}
+        gradients = [x.node for x in pull_back([node for node, _ in pairs], [g for _, g in pairs], sources)]
+        found = map(replaced(gradients, known).__getitem__, gradients)
+        return [Array(next(found)) if is_wanted else None for is_wanted in wanted]
 
     @property
     def is_declared(self) -> bool:
@@ -102,13 +117,16 @@ class Flat:
         form: Any,
         cotangents: Sequence[Any],
         wanted: Sequence[bool],
+        residuals: Sequence[Any] = (),
     ) -> list[Any]:
         """For each array, its gradient or None.
 
         There is a cotangent or None for each array that `forward` gives. `form` is the result's outline.
         """
         if self._backward is None:
-            gradients: list[Any] = self._derived(list(arrays), list(numbers), list(cotangents), list(wanted))
+            gradients: list[Any] = self._derived(
+                list(arrays), list(numbers), list(cotangents), list(wanted), list(residuals)
+            )
             return gradients
         given = iter(cotangents)
         shaped = trees.map_leaves(lambda leaf: next(given) if leaf is Slot.ARRAY else None, form)

@@ -13,7 +13,7 @@ from fusewright.runtime.adapters import Loan, layout_of
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.stopwatch import Replay
 
-#: Takes a call that has run once, with the addresses of its inputs and of its new arrays, outputs first.
+#: Takes a call that has run once, with the addresses of its inputs and of its outputs.
 Use = Callable[[Replay, Sequence[int], Sequence[int]], object]
 
 
@@ -45,9 +45,13 @@ def run_privately(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any
             copies.append((twin, given[position] + first, end - first))
             pointers[position] = twin - first
         reset()
-        binding.run(pointers, numbers, poisoned, stream)
+        results = binding.run(pointers, numbers, poisoned, stream) or ()
         new = made[len(copies) :]
-        use(Replay(again, reset, device, stream), pointers, [pointer for _, pointer in new])
+        use(
+            Replay(again, reset, device, stream),
+            pointers,
+            [pointer for x in results for array, pointer in new if array is x],
+        )
         return ()
 
     binding.caller(call, [loan[1] for loan in loans], numbers, list(loans))

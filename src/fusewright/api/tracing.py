@@ -67,6 +67,7 @@ class Traced:
     captured: tuple[Any, ...]  # arrays that ops met and no path leads to
     result: Any  # the function's result, with a Leaf for each leaf
     used: frozenset[int]  # the inputs that are read or written
+    has_residuals: bool = False
 
     def laid_out(self, orders: Iterable[Sequence[int]]) -> Traced:
         """With the first outputs' axes in these orders in memory."""
@@ -201,6 +202,5 @@ def trace(function: Callable[..., Any], call: Call, aliases: Mapping[int, int]) 
         graph = Graph(tuple(recorder.buffers), tuple(outputs.values()), recorder.writes(), recorder.labels)
     used = frozenset(node.attr for node in toposort(graph.results) if node.op == "input").union(graph.writes)
     signature = Signature(tuple(recorder.numbers), tuple(reported))
-    return Traced(
-        graph, recorder.guards, signature, closure, tuple(real for real, _ in recorder.captured.values()), result, used
-    )
+    captured = tuple(real for real, _ in recorder.captured.values())
+    return Traced(graph, recorder.guards, signature, closure, captured, result, used, bool(recorder.residuals))

@@ -43,6 +43,7 @@ class Trace:
         self.guards = Guards()
         self.labels: dict[Node, str] = {}
         self.derivatives: dict[Node, Derivative] = {}
+        self.residuals: list[Node] = []  # small values that a gradient needs, and that are dear to compute again
         self.counter = itertools.count()
         self.inside_op = False
 

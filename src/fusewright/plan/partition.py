@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import graphlib
+import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusewright.autoschedule import Choices, Scheduled, autoschedule
+from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
@@ -20,7 +22,7 @@ from fusewright.schedule import Fusion
 
 #: How many of the latest kernels that read the same array a root tries to join.
 _SIBLINGS = 3
-_MOST_STAGES = 24
+_MOST_STAGES, _SMALL_SHARE = 24, 16
 
 
 class Templated(NamedTuple):
@@ -86,7 +88,10 @@ class Partition:
             reads = self.storage.reads[root]
             producers = [node for node in reversed(reads) if node in self.group_of]
             producers.sort(key=self._last_product, reverse=True)  # it has the first claim
-            siblings = [other for node in reads for other in seen[node][-_SIBLINGS:]]
+            # To share a small read, a kernel does not keep several matmuls' results waiting for it.
+            waiting = self._bytes(node for node in producers if self._last_product(node) >= 0)
+            shared = (node for node in reads if self._bytes([node]) * _SMALL_SHARE >= waiting)
+            siblings = [other for node in shared for other in seen[node][-_SIBLINGS:]]
             tried = set()
             for other in producers + siblings:
                 pair = self.group_of[other], self.group_of[root]
@@ -95,6 +100,9 @@ class Partition:
                     self._try_merge(*pair)
             for node in (node for node in reads if node.shape):
                 seen[node].append(root)
+
+    def _bytes(self, nodes: Iterable[Node]) -> int:
+        return sum(self.guards.value(ix.product(node.shape)) * node.dtype.itemsize for node in nodes)
 
     def _last_product(self, root: Node) -> int:
         products = (other for other in self.group_of[root].roots if other.op == "matmul")
@@ -131,14 +139,33 @@ class Partition:
         merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart)
         self.group_of |= dict.fromkeys(merged.roots, merged)
 
+    def _urgency(self, group: Group, done: Container[Group]) -> int:
+        """0 if it frees more than it takes; 2 if no other kernel reads what it makes."""
+        storage, fusion = self.storage, fusion_of(self.storage, group.roots)
+
+        def is_last(node: Node) -> bool:
+            return all(self.group_of[root] is group or self.group_of[root] in done for root in storage.readers[node])
+
+        freed = self._bytes(
+            node for node in fusion.reads if node in self.group_of and node not in storage.kept and is_last(node)
+        )
+        taken = self._bytes(node for node in fusion.writes if node.op != "scatter")
+        return 0 if freed > taken else 2 if all(map(is_last, group.roots)) else 1
+
     def groups(self) -> list[Group]:
-        """In running order. What a kernel has made ready goes next, so that temporaries are soon freed."""
+        """In a running order that keeps few temporaries alive."""
         groups = list(dict.fromkeys(self.group_of.values()))
         sorter = graphlib.TopologicalSorter({group: self.before(group) for group in groups})
         sorter.prepare()
-        places, ready, found = {group: at for at, group in enumerate(groups)}, list[Group](), list[Group]()
+        places, ready, done = (
+            {group: at for at, group in enumerate(groups)},
+            list[tuple[int, int]](),
+            dict[Group, None](),
+        )
         while sorter.is_active():
-            ready += sorted(sorter.get_ready(), key=places.__getitem__, reverse=True)
-            found.append(ready.pop())
-            sorter.done(found[-1])
-        return found
+            for group in sorter.get_ready():
+                heapq.heappush(ready, (self._urgency(group, done), places[group]))
+            group = groups[heapq.heappop(ready)[1]]
+            sorter.done(group)
+            done[group] = None
+        return list(done)

@@ -71,7 +71,7 @@ def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[No
 
 
 def _is_filler(node: Node) -> bool:
-    """A converted constant or Python number, which is free wherever it is used."""
+    """A converted constant, coordinate or Python number, which is free wherever it is used."""
     while node.op == "cast":
         node = node.args[0]
-    return node.op in ("constant", "scalar")
+    return node.op in ("constant", "iota", "scalar")

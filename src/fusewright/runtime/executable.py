@@ -105,12 +105,12 @@ class Executable:
             layout = value(_tuple([size, shape, strides, found.box, found.tf32]))
             return f"tensor_map({found.buffer.name} + {value(found.offset * size)}, {layout})"
 
-        yield from map(allocation, self.outputs)
         # Temporaries are plain bytes, since a framework may lack their dtype.
         waiting = {
             b: Buffer(b.name, dt.uint8, ((b.size + b.spare) * b.dtype.itemsize,), (1,)) for b in self.temporaries
         }
         last_use = {buffer: launch for launch in self.launches for buffer in launch.code.buffers if buffer in waiting}
+        waiting |= {buffer: buffer for buffer in self.outputs}
         for position, launch in enumerate(self.launches):
             code = launch.code
             yield from (allocation(waiting.pop(buffer)) for buffer in code.buffers if buffer in waiting)
@@ -118,6 +118,7 @@ class Executable:
             arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"
             yield from (f"del {buffer.name}_array" for buffer in code.buffers if last_use.get(buffer) is launch)
+        yield from map(allocation, waiting.values())  # the empty outputs
 
     def binaries(self, device: Device) -> dict[str, bytes]:
         """By source, so that repeated kernels are built once."""

@@ -60,7 +60,12 @@ def _unwatched(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 
 def compile_ahead(
-    module: fx.GraphModule, inputs: Sequence[Any], eager_random: bool, settings: Settings, tell: Listener
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    eager_random: bool,
+    library_calls: bool,
+    settings: Settings,
+    tell: Listener,
 ) -> Any:
     reached: list[str] = []
     saved_dtypes: dict[str, Any] = {}
@@ -68,7 +73,7 @@ def compile_ahead(
     def compiler(kind: str, graph: fx.GraphModule, _: Any) -> Any:
         reached.append(kind)
         with really():
-            program = Program(passes.copied(graph), kind == "inference", saved_dtypes, settings)
+            program = Program(passes.copied(graph), kind == "inference", saved_dtypes, settings, library_calls)
         if kind == "forward":
             saved_dtypes.update(program.dtypes)
             if context := TracingContext.try_get():  # we overwrite no saved tensor, so a graph may be retained

@@ -22,6 +22,7 @@ class Options(NamedTuple):
     eager_random: bool = False
     tune: bool = False
     batch_invariant: bool = False
+    library_calls: bool = True
 
 
 #: Inductor's second name is accepted too: no mode of ours records CUDA graphs.
@@ -67,7 +68,8 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     passes.keep_resampling_whole(module.graph)
     try:
         settings = Settings(options.tune, options.batch_invariant)
-        compiled = compile_ahead(module, inputs, options.eager_random, settings, tell)
+        library_calls = options.library_calls and not options.batch_invariant  # no library promises that
+        compiled = compile_ahead(module, inputs, options.eager_random, library_calls, settings, tell)
     except Untraceable as refusal:  # eager either runs it, or rejects it in its own words
         reason = str(refusal)
         tell("uncompiled", [Fallback("the whole graph", reason)])
@@ -90,5 +92,6 @@ def backend(
 
     With `options={"eager_random": True}`, dropout runs in PyTorch and so draws exactly eager's numbers.
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
+    With "library_calls" off, every matmul and convolution is ours, even where PyTorch's would be quicker.
     """
     return compile_graph(module, example_inputs, parse(options, mode), None)

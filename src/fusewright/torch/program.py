@@ -68,12 +68,17 @@ class Program:
     """
 
     def __init__(
-        self, module: fx.GraphModule, is_inference: bool, dtypes: Mapping[str, Any], settings: Settings
+        self,
+        module: fx.GraphModule,
+        is_inference: bool,
+        dtypes: Mapping[str, Any],
+        settings: Settings,
+        library_calls: bool,
     ) -> None:
         graph = module.graph
         for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
             rewrite(graph)
-        survey = Survey(graph, dtypes)
+        survey = Survey(graph, dtypes, library_calls)
         passes.drop_unused(graph, survey)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             writer = _Writer(module, survey, is_inference, settings, pool)

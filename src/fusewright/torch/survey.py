@@ -17,7 +17,7 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
-from fusewright.torch import operators
+from fusewright.torch import library, operators
 from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped, packed
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.creation import ALLOCATIONS
@@ -87,7 +87,8 @@ def _try_lowering(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str,
 
 
 class Survey:
-    def __init__(self, graph: fx.Graph, dtypes: Mapping[str, Any]) -> None:
+    def __init__(self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool) -> None:
+        self._library_calls = library_calls
         self.roles: dict[fx.Node, Role] = {}
         self.reasons: dict[fx.Node, str] = {}  # for the nodes that cost PyTorch any work
         self.verdicts: dict[fx.Node, _Verdict] = {}
@@ -129,6 +130,8 @@ class Survey:
             return Role.WRITE
         if registry.find(node.target) is None:
             raise Unsupported(_why_missing(node))
+        if self._library_calls and (reason := library.why_library(node, self.facts)):
+            raise Unsupported(reason)
         if packet(node) in _VARIANCES and self._shows_eager_s_rounding(node.args[0]):
             raise Unsupported("far from zero, eager's float32 variance on a GPU has an error that ours would lack.")
         is_either = is_view(node) or packet(node).__name__ in ALLOCATIONS
@@ -217,7 +220,8 @@ def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_e
     devices |= {facts.device for facts in leaves((args, kwargs), Facts) if facts.shape or facts.device.type != "cpu"}
     if len(devices) != 1 or kwargs.get("pin_memory") or not any(traced):
         raise Unsupported("it moves data between devices, or has no result.")
-    op = Op(_dtypes(traced), devices.pop().type == "cuda")
+    on_gpu = devices.pop().type == "cuda"
+    op = Op(_dtypes(traced), on_gpu, on_gpu and library.allows_tf32(target))
     checks = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
     if _shares_memory(target):
         results = _viewed(target, args, traced)

@@ -8,8 +8,20 @@ from fusewright.torch.lowering import (
     norms,
     pointwise,
     pooling,
+    products,
     reductions,
     views,
 )
 
-__all__ = ["activations", "creation", "indexing", "losses", "norms", "pointwise", "pooling", "reductions", "views"]
+__all__ = [
+    "activations",
+    "creation",
+    "indexing",
+    "losses",
+    "norms",
+    "pointwise",
+    "pooling",
+    "products",
+    "reductions",
+    "views",
+]

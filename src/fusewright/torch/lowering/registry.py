@@ -37,6 +37,7 @@ class Op(NamedTuple):
 
     dtypes: tuple[DType | None, ...]
     on_gpu: bool
+    tf32: bool = False
 
     @property
     def dtype(self) -> DType:

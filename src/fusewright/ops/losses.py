@@ -1,0 +1,126 @@
+"""A classifier's loss, from logits that exist only a chunk at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
+from fusewright.ops import casts, indexing, number, products, quick, reductions, views
+from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.creation import iota, zeros, zeros_like
+from fusewright.ops.elementwise import where
+from fusewright.ops.nn import log_softmax_parts
+from fusewright.ops.trace import current, differentiated, guards, operation
+
+__all__ = ["linear_cross_entropy"]
+
+#: Smaller chunks of logits would save little, and more would take long to plan.
+_LEAST_ELEMENTS, _MOST_CHUNKS = 1 << 22, 40
+#: The weight's elements for each of a chunk's. Chunks of tokens are gone before the weight's gradient takes its room.
+_SHARES = {"tokens": 2, "classes": 8}
+_TILE = 128
+
+
+@dataclass(frozen=True)
+class _Classifier:
+    x: Array
+    weight: Array
+    bias: Array | None
+    targets: Array  # a column of them, in range
+
+    def chunks(self, name: str) -> Iterator[slice]:
+        tokens, classes = (guards().value(item.extents[0]) for item in (self.x, self.weight))
+        length, across = (self.x.extents[0], classes) if name == "tokens" else (self.weight.extents[0], tokens)
+        share = guards().value(ix.product(self.weight.extents)) // _SHARES[name]
+        size = max(share, tokens * classes // _MOST_CHUNKS, _LEAST_ELEMENTS) // across
+        size = max(_TILE, size // _TILE * _TILE)
+        count = guards().fix(ix.ceil_div(length, size))
+        return (slice(at * size, (at + 1) * size if at + 1 < count else None) for at in range(count))
+
+    def logits(self, tokens: slice, classes: slice) -> Array:
+        """Rounded as a linear layer's would be."""
+        total = products.matmul(self.x[tokens], self.weight[classes].T, dtype=dt.compute_dtype(self.x.dtype))
+        return casts.convert(total if self.bias is None else total + casts.widen(self.bias[classes]), self.x.dtype)
+
+    def slopes(self, logits: Array, tokens: slice, classes: slice, peaks: Array, log_totals: Array) -> Array:
+        """Of each token's loss."""
+        chances = quick.decay(casts.widen(logits) - peaks - log_totals)
+        own = casts.convert(iota(logits.extents, 1), dt.int32) == self.targets[tokens] - (classes.start or 0)
+        return where(own, chances - 1, chances)
+
+    def losses(self, counts: Array) -> Array:
+        everything, parts = slice(None), []
+        for tokens in self.chunks("tokens"):
+            logits = self.logits(tokens, everything)
+            peaks, log_totals = log_softmax_parts(logits, 1)
+            chosen = casts.widen(
+                indexing.gather(
+                    logits, indexing.along_axis(casts.convert(self.targets[tokens], dt.int64), 1), peaks.extents
+                )
+            )
+            slopes = casts.convert(self.slopes(logits, tokens, everything, peaks, log_totals), self.x.dtype)
+            parts.append((log_totals - (chosen - peaks), peaks, log_totals, products.matmul(slopes, self.weight)))
+        losses, *residuals = (views.concat(list(column)) for column in zip(*parts, strict=True))
+        losses = where(counts, losses, 0)
+        current().residuals += (x.node for x in residuals)
+        given = [x for x in (self.x, self.weight, self.bias) if x is not None]
+        differentiated([losses], given, lambda g: self.gradients(g, counts, *residuals)[: len(given)])
+        return losses
+
+    def gradients(self, g: Array, counts: Array, peaks: Array, log_totals: Array, x_slopes: Array) -> list[Array]:
+        everything, of_weight, of_bias = slice(None), zeros_like(self.weight), []
+        for classes in self.chunks("classes"):
+            slopes = self.slopes(self.logits(everything, classes), everything, classes, peaks, log_totals)
+            of_logits = casts.convert(where(counts, slopes * g, 0), self.x.dtype)
+            of_weight[classes] = products.matmul(of_logits.T, self.x)
+            of_bias.append(reductions.sum(casts.widen(of_logits), 0))
+        return [where(counts, casts.widen(x_slopes) * g, 0), of_weight, views.concat(of_bias)]
+
+
+@operation
+def linear_cross_entropy(
+    x: Any, weight: Any, targets: Any, /, bias: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Array:
+    """The cross-entropy of the logits x @ weight.T + bias, in float32 or wider. They are never all in memory.
+
+    x is [..., H], weight [classes, H], and targets [...] integers. Those equal to `ignore_index` have no loss, and
+    do not count in the "mean". The other reductions are "sum" and "none".
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
+    (x, weight), targets = products.factors("linear_cross_entropy", x, weight), as_array(targets)
+    bias = None if bias is None else as_array(bias)
+    if (
+        x.dtype.kind != "f"
+        or x.dtype.bits < 16
+        or targets.dtype.kind not in "iu"
+        or not number.is_integer(ignore_index)
+    ):
+        raise DTypeError(
+            "linear_cross_entropy takes floats of 16 bits or more, and integers for targets and ignore_index; "
+            f"got {x.dtype} and {targets.dtype}. Convert with fw.astype first."
+        )
+    fits = (
+        weight.ndim == 2
+        and weight.extents[0] != 0
+        and views.same_extents(x.extents, (*targets.extents, weight.extents[1]))
+    )
+    if not fits or not (bias is None or views.same_extents(bias.extents, weight.extents[:1])):
+        given = ", ".join(str(described(item.extents)) for item in (x, weight, targets, bias) if item is not None)
+        raise ShapeError(f"linear_cross_entropy takes shapes [..., H], [classes, H], [...] and [classes], got {given}.")
+    tokens = ix.product(targets.extents)
+    column = casts.convert(views.reshaped(targets, (tokens, 1)), dt.int64)
+    counts = column != ignore_index
+    safe, _ = indexing.in_range(where(counts, column, 0), weight.extents[0], wraps=False)
+    classifier = _Classifier(
+        views.reshaped(x, (tokens, weight.extents[1])), weight, bias, casts.convert(safe, dt.int32)
+    )
+    losses = classifier.losses(counts) if tokens != 0 else zeros((0, 1), dtype=dt.compute_dtype(x.dtype))
+    if reduction == "none":
+        return views.reshaped(losses, targets.extents).copy()
+    total: Array = reductions.sum(losses)
+    return total if reduction == "sum" else total / reductions.sum(counts)

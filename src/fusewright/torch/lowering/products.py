@@ -1,0 +1,103 @@
+"""Matrix products and convolutions. library.py says when PyTorch's own are used instead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts, convolution, products, views
+from fusewright.ops import reductions as reduce
+from fusewright.ops.array import Array
+from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
+
+
+def _total(op: Op, a: Array, b: Array) -> Array:
+    return products.matmul(a, b, dtype=products.accumulator(a.dtype), tf32=op.tf32)
+
+
+@lowers("mm", "bmm", "mv", "dot", "_int_mm")
+def _mm(op: Op, a: Array, b: Array, _dtype: Any = None) -> Result:
+    return _total(op, a, b)
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def _addmm(op: Op, start: Array, a: Array, b: Array, _dtype: Any = None, *, beta: Any, alpha: Any) -> Result:
+    """With a beta of 0, even a NaN in `start` is ignored."""
+    if op.dtype.kind != "f" and (alpha, beta) != (1, 1):
+        raise Unsupported("eager has rules of its own for an integer product's scales.")
+    if alpha == 0:
+        raise Unsupported("with an alpha of 0, eager may not read the factors.")
+    total = _total(op, a, b) if alpha == 1 else _total(op, a, b) * alpha
+    return total if beta == 0 else total + (casts.widen(start) if beta == 1 else casts.widen(start) * beta)
+
+
+@lowers("_scaled_mm")
+def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: Any, scale: Any, *_: Any) -> Result:
+    if scale is not None or op.dtype.bits == 8 or dt.float32 is not rows.dtype:
+        raise Unsupported("its result or its blocks have scales.")
+    total = products.matmul(a, b, scale_a=rows, scale_b=columns)
+    return total if bias is None else total + casts.widen(bias)
+
+
+def _options(
+    op: Op, x: Array, stride: Sequence[Any], padding: Sequence[Any], dilation: Sequence[Any], groups: Any
+) -> dict[str, Any]:
+    if x.dtype.kind != "f":
+        raise Unsupported("its tensors are integers.")
+    given = {"stride": stride, "padding": padding, "dilation": dilation}
+    each = {name: tuple(items) if len(items) > 1 else items[0] for name, items in given.items()}
+    return each | {"groups": groups, "tf32": op.tf32}
+
+
+@lowers("convolution")
+def _convolution(
+    op: Op,
+    x: Array,
+    w: Array,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    extra: Any,
+    groups: Any,
+) -> Result:
+    options, count = _options(op, x, stride, padding, dilation, groups), x.ndim - 2
+    options["dtype"] = dt.compute_dtype(x.dtype)
+    if transposed:
+        axes = zip(
+            x.shape[2:],
+            w.shape[2:],
+            *(items * (count // len(items)) for items in (stride, padding, dilation, extra)),
+            strict=True,
+        )
+        lengths = [(n - 1) * step - 2 * side + gap * (taps - 1) + more + 1 for n, taps, step, side, gap, more in axes]
+        total = convolution.conv_data_gradient(x, w, (x.shape[0], w.shape[1] * groups, *lengths), **options)
+    else:
+        total = convolution.conv(x, w, **options)
+    if bias is None:
+        return total
+    total = casts.widen(casts.convert(total, x.dtype)) if op.on_gpu else total  # there eager adds it afterwards
+    return total + views.reshaped(casts.widen(bias), (*bias.extents, *[1] * count))
+
+
+@lowers("convolution_backward")
+def _convolution_backward(
+    op: Op,
+    g: Array,
+    x: Array,
+    w: Array,
+    _bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _extra: Any,
+    groups: Any,
+    _wanted: Any,
+) -> Result:
+    options = _options(op, x, stride, padding, dilation, groups)
+    of_x = convolution.conv(g, w, **options) if transposed else convolution.conv_data_gradient(g, w, x.shape, **options)
+    of_w = convolution.conv_weight_gradient(*((x, g) if transposed else (g, x)), w.shape, **options)
+    return of_x, of_w, reduce.sum(casts.widen(g), (0, *range(2, g.ndim)))

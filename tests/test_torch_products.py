@@ -1,0 +1,98 @@
+"""Matmuls and convolutions under torch.compile: ours against eager, and the choice between them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch_support import agrees
+
+from fusewright.ir.target import cuda_target
+from fusewright.runtime import cuda
+from fusewright.torch import library
+from fusewright.torch.facts import Facts
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+OURS = {"options": {"library_calls": False}}
+
+
+def randn(*shape, device, dtype=torch.float32, grad=True):
+    return torch.randn(shape, device=device, dtype=dtype).requires_grad_(grad)
+
+
+def test_a_layer_trains_in_our_kernels(hardware):
+    args = [randn(*shape, device=hardware) for shape in ((2, 9, 16), (24, 16), (24,))]
+    explanation = agrees(lambda x, w, b: F.gelu(F.linear(x, w, b)), *args, **OURS)
+    assert {"addmm", "gelu"} <= set(explanation.kernels[0].ops)
+
+
+def test_scales_and_batches(hardware):
+    def function(start, a, b):
+        return torch.baddbmm(start, a, b, beta=0, alpha=0.5), torch.addmv(b[0, 0], b[0].T, a[0, 0], beta=2)
+
+    start, a, b = (randn(*shape, device=hardware, grad=False) for shape in ((1, 5), (3, 4, 6), (3, 6, 5)))
+    agrees(function, start * torch.nan, a, b, **OURS)
+
+
+def test_int8(hardware):
+    a, b = (torch.randint(-128, 128, shape, device=hardware, dtype=torch.int8) for shape in ((24, 40), (40, 16)))
+    assert len(agrees(lambda a, b: torch._int_mm(a, b) + 1, a, b, **OURS).kernels) == 1
+
+
+@pytest.mark.parametrize("transposed", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_convolutions_train(hardware, transposed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x = randn(2, 4, 7, 6, device=hardware, grad=False).contiguous(memory_format=torch.channels_last).requires_grad_()
+    w, b = randn(4, 2, 3, 2, device=hardware), randn(4, device=hardware)
+    options = {"stride": 2, "padding": 1, "groups": 2} | ({"output_padding": 1} if transposed else {})
+    agrees(lambda x, w, b: (F.conv_transpose2d if transposed else F.conv2d)(x, w, b, **options).relu(), x, w, b, **OURS)
+
+
+def test_a_transposed_convolution():
+    x, w = randn(2, 4, 5, device="cpu", grad=False), randn(4, 3, 3, device="cpu", grad=False)
+    agrees(lambda x, w: F.conv_transpose1d(x, w, stride=3, padding=1, output_padding=2), x, w, **OURS)
+
+
+@pytest.mark.gpu
+def test_float8():
+    a, b = (randn(rows, 256, device="cuda", grad=False).to(torch.float8_e4m3fn) for rows in (48, 64))
+    scales = torch.rand(48, 1, device="cuda"), torch.rand(1, 64, device="cuda")
+    agrees(
+        lambda a, b, *scales: torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16).relu(), a, b, *scales, **OURS
+    )
+
+
+@pytest.mark.gpu
+def test_tf32_follows_pytorch_s_setting(monkeypatch):
+    a, b = randn(64, 64, device="cuda", grad=False), randn(64, 64, device="cuda", grad=False)
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        (kernel,) = agrees(torch.mm, a, b, tolerance=5e-2 if allowed else None, **OURS).kernels
+        assert (".tf32.tf32" in kernel.source) == allowed
+
+
+def test_explain_says_why_the_library_runs_it():
+    explanation = agrees(lambda a: (a @ a).relu(), randn(8, 8, device="cpu", grad=False), theirs=["mm"])
+    assert "library call" in explanation.fallbacks[0].reason
+
+
+@pytest.mark.parametrize(
+    ("function", "columns", "dtype", "reason"),
+    [
+        (lambda x, w: F.gelu(x @ w), 3072, torch.bfloat16, None),
+        (lambda x, w: x @ w, 3072, torch.bfloat16, "no epilogue"),
+        (lambda x, w: (x @ w).softmax(-1), 3072, torch.bfloat16, "no epilogue"),
+        (lambda x, w: x @ w, 50257, torch.bfloat16, None),
+        (lambda x, w: F.gelu(x @ w), 3072, torch.float32, "would save only"),
+    ],
+)
+def test_the_choice_on_hopper(function, columns, dtype, reason, monkeypatch):
+    monkeypatch.setattr(cuda, "target", lambda _: cuda_target(90))
+    args = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((16384, 768), (768, columns)))
+    (node,) = make_fx(function)(*args).graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+
+    def facts(node):
+        value = node.meta["val"]
+        return Facts(value.dtype, tuple(value.shape), value.stride(), torch.device("cuda"))
+
+    found = library.why_library(node, facts)
+    assert found is None if reason is None else reason in found
