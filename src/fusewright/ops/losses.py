@@ -49,7 +49,7 @@ class _Classifier:
     def slopes(self, logits: Array, tokens: slice, classes: slice, peaks: Array, log_totals: Array) -> Array:
         """Of each token's loss."""
         chances = quick.decay(casts.widen(logits) - peaks - log_totals)
-        own = casts.convert(iota(logits.extents, 1), dt.int32) == self.targets[tokens] - (classes.start or 0)
+        own = casts.convert(iota(self.weight.extents[:1], 0)[classes], dt.int32) == self.targets[tokens]
         return where(own, chances - 1, chances)
 
     def losses(self, counts: Array) -> Array:
