@@ -22,6 +22,7 @@ def _is_loose(buffer: Buffer) -> bool:
 
 class CpuPrinter(Printer):
     dialect, maths_prefix = "cpu", "__builtin_"
+    sharing = "static"  # of the blocks among the threads
 
     @functools.cached_property
     def in_lanes(self) -> list[Statement]:
@@ -74,7 +75,7 @@ class CpuPrinter(Printer):
                 "  int failure = 0;",
                 f"  #pragma omp parallel if (threaded && {blocks} > 1)",
                 "  {",
-                "    #pragma omp for schedule(static) nowait",
+                f"    #pragma omp for schedule({self.sharing}) nowait",
                 f"    for (idx number = 0; number < {blocks}; ++number) block(number, &failure{passed});",
                 *["    fw_publish();"] * bool(self.streamed),
                 "  }",

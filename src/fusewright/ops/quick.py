@@ -24,11 +24,17 @@ def _reciprocal(x: Any) -> Any:
 
 _EXP = replace(PRIMITIVES["exp"], ulps=128)
 _DECAY = replace(_EXP, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0})"})
+#: A CPU takes a hundred times as long over a subnormal number, and a tail that small does not show.
+_TAIL = replace(
+    _EXP, flushes=True, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0} < -83 ? -200 : {0})"}
+)
 _RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)
 #: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
 ROUGH = {
     exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): text})
-    for exact, text in ((_EXP, "fw_rough_exp({0})"), (_DECAY, "fw_rough_exp({0})"), (_RECIPROCAL, "fw_inverse({0})"))
+    for exact, text in (
+        dict.fromkeys((_EXP, _DECAY, _TAIL), "fw_rough_exp({0})") | {_RECIPROCAL: "fw_inverse({0})"}
+    ).items()
 }
 
 
@@ -59,5 +65,5 @@ def normal_cdf(x: Array, /) -> Array:
     series: Any = _LOG_TAIL[-1]
     for coefficient in reversed(_LOG_TAIL[:-1]):
         series = el.fma(series, size, coefficient)
-    tail = decay(series * size) * 0.5
+    tail = apply(_TAIL, [series * size], x.dtype) * 0.5
     return el.where(x > 0, 1 - tail, tail)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Convolution, Graph, InOrder, Node, Product, Window
+from fusewright.ir.graph import Convolution, Graph, InOrder, Node, Product, Window, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
@@ -16,6 +17,20 @@ from fusewright.ops.array import Array
 from fusewright.ops.trace import guards
 from fusewright.plan.layouts import Layouts, in_order
 from fusewright.plan.rewriting import retraced
+
+
+class _Sliding(NamedTuple):
+    """The windows along one axis, which has so many zeros `before` it."""
+
+    before: int
+    places: Index
+    taps: int
+    step: int
+    gap: int
+
+    @property
+    def span(self) -> Index:
+        return (self.places - 1) * self.step + (self.taps - 1) * self.gap + 1
 
 
 @dataclass(frozen=True)
@@ -50,11 +65,10 @@ class _Named:
     def sliced(self, name: str, start: Index, length: Index, step: int = 1) -> _Named:
         return _Named(views.sliced(self.array, self.names.index(name), start, length, step), self.names)
 
-    def windows(self, axis: int, before: int, places: Index, taps: int, step: int, gap: int) -> _Named:
-        """The spatial axis becomes the windows' places, and their taps."""
-        name = f"place{axis}"
-        wide = self.framed(name, before, (places - 1) * step + (taps - 1) * gap + 1)
-        wide, at = wide.split(name, **{name: wide.length(name), f"tap{axis}": 1}), self.names.index(name)
+    def windows(self, axis: int, sliding: _Sliding) -> _Named:
+        """A spatial axis, which is as long as they span, becomes the windows' places and their taps."""
+        name, (_, places, taps, step, gap) = f"place{axis}", sliding
+        wide, at = self.split(name, **{name: self.length(name), f"tap{axis}": 1}), self.names.index(name)
         if taps == 1:
             return wide.sliced(name, 0, places, step)
         shape = (*wide.array.extents[:at], places, taps, *wide.array.extents[at + 2 :])
@@ -91,7 +105,7 @@ def _contracted(a: _Named, b: _Named, terms: Sequence[str], is_direct: bool, tf3
 class _Expansion:
     def __init__(self, node: Node, layouts: Layouts, target: Target, stored: list[Node]) -> None:
         self.how: Convolution = node.attr
-        self.node, self.layouts, self.stored = node, layouts, stored
+        self.node, self.layouts, self.target, self.stored = node, layouts, target, stored
         given = iter(node.args)
         x, w, y = ((node if name == self.how.makes else None) for name in ("input", "weight", "output"))
         y = y or next(given)
@@ -101,8 +115,6 @@ class _Expansion:
         self.channels, self.filters = guards().resolve(w.shape[1]), guards().quotient(w.shape[0], self.how.groups)
         # With one channel in each group, tensor cores would have nothing to sum.
         self.is_direct = self.channels == 1 and self.how.groups > 1
-        is_plain = set(self.taps) == set(self.how.strides) == {1}
-        self.needs_vectors = target.is_gpu and not self.is_direct and not is_plain
 
     def named(self, role: str) -> _Named:
         spatial = [f"{'tap' if role == 'weight' else 'place'}{axis}" for axis in self.axes]
@@ -113,25 +125,46 @@ class _Expansion:
         own = {"channel": self.channels} if role == "input" else {"filter": self.filters}
         return _Named(Array(self.nodes[role]), ("image", "all", *spatial)).split("all", group=self.how.groups, **own)
 
-    def in_vectors(self, role: str, name: str) -> _Named:
-        """A GPU loads windows by whole vectors of channels. If need be, it first copies them so."""
-        x, node = self.named(role), self.nodes[role]
-        if not self.needs_vectors:
-            return x
-        count, whole = x.length(name), VECTOR_BYTES // node.dtype.itemsize
-        whole //= 2 if guards().at_most(count, whole // 2) else 1
-        divides = guards().equal(guards().quotient(count, whole) * whole, count)
-        if divides and self.layouts.innermost(node) == 1:
-            return x
-        x = x if divides else x.framed(name, 0, guards().extent(ix.ceil_div(count, whole)) * whole)
-        self.stored.append(in_order(x.array.node, InOrder((0, *range(3, x.array.ndim), 1, 2))))
+    def kept(self, x: _Named, channels_last: bool) -> _Named:
+        """In memory. Its axes are the images, the groups and channels, then the spatial ones."""
+        spatial = range(3, x.array.ndim)
+        self.stored.append(
+            in_order(x.array.node, InOrder((0, *spatial, 1, 2) if channels_last else (0, 1, 2, *spatial)))
+        )
         return _Named(Array(self.stored[-1]), x.names)
 
-    def windows(self) -> _Named:
-        x, how = self.in_vectors("input", "channel"), self.how
-        for axis, places in enumerate(self.nodes["output"].shape[2:]):
-            x = x.windows(axis, how.padding[axis], places, self.taps[axis], how.strides[axis], how.dilations[axis])
+    def in_vectors(self, x: _Named, channels_last: bool) -> _Named:
+        """A GPU loads windows by whole vectors of channels. If need be, it first copies them so."""
+        name, whole = x.names[2], VECTOR_BYTES // x.array.dtype.itemsize
+        whole //= 2 if guards().at_most(count := x.length(name), whole // 2) else 1
+        if guards().equal(guards().quotient(count, whole) * whole, count):
+            return x if channels_last else self.kept(x, True)
+        return self.kept(x.framed(name, 0, guards().extent(ix.ceil_div(count, whole)) * whole), True)
+
+    def windows(self, role: str, slidings: Sequence[_Sliding]) -> _Named:
+        x, channels_last = self.named(role), self.layouts.innermost(self.nodes[role]) == 1
+        if self.target.is_gpu and not self.is_direct and {*self.taps, *self.how.strides} != {1}:
+            x = self.in_vectors(x, channels_last)
+        bare = x.array.node
+        for axis, sliding in enumerate(slidings):
+            x = x.framed(f"place{axis}", sliding.before, sliding.span)
+        if not self.target.is_gpu and viewed(x.array.node) is not viewed(bare):  # masks would stop its vectors
+            x = self.kept(x, channels_last)
+        for axis, sliding in enumerate(slidings):
+            x = x.windows(axis, sliding)
         return x
+
+    def input_windows(self) -> _Named:
+        how, places = self.how, self.nodes["output"].shape[2:]
+        return self.windows("input", list(map(_Sliding, how.padding, places, self.taps, how.strides, how.dilations)))
+
+    def weights(self, name: str, length: Index) -> _Named:
+        """With an axis as long as the other factor's. A depthwise one's groups lie side by side, if the data's do."""
+        w = self.named("weight")
+        if self.is_direct and self.layouts.innermost(self.node) == 1:
+            self.stored.append(in_order(w.array.node, InOrder((*range(2, w.array.ndim), 0, 1))))
+            w = _Named(Array(self.stored[-1]), w.names)
+        return w.framed(name, 0, length)
 
     def contracted(self, a: _Named, b: _Named, *terms: str) -> _Named:
         return _contracted(a, b, terms, self.is_direct, self.how.tf32)
@@ -140,13 +173,13 @@ class _Expansion:
         return [f"{name}{axis}" for axis in self.axes]
 
     def output(self) -> Array:
-        x = self.windows()
-        w = self.named("weight").framed("channel", 0, x.length("channel"))
+        x = self.input_windows()
+        w = self.weights("channel", x.length("channel"))
         y = self.contracted(x, w, *self.each("tap"), "channel").merged("all", "group", "filter")
         return y.arranged(["image", "all", *self.each("place")])
 
     def weight(self) -> Array:
-        x, columns = self.windows(), ("group", "image", *self.each("place"), *self.each("tap"), "channel")
+        x, columns = self.input_windows(), ("group", "image", *self.each("place"), *self.each("tap"), "channel")
         w = self.contracted(self.named("output"), _Named(x.arranged(columns), columns), "image", *self.each("place"))
         return (
             w.sliced("channel", 0, self.channels)
@@ -156,17 +189,17 @@ class _Expansion:
 
     def input(self) -> Array:
         """Under a stride, an input meets only the taps of its phase. So each phase is a matmul of its own."""
-        y, how, lengths = self.in_vectors("output", "filter"), self.how, self.node.shape[2:]
-        w = self.named("weight").framed("filter", 0, y.length("filter"))
-        for axis, (taps, stride, gap, before) in enumerate(
-            zip(self.taps, how.strides, how.dilations, how.padding, strict=True)
-        ):
-            tap, phase, reach = f"tap{axis}", f"phase{axis}", (taps - 1) * gap + 1
-            count, step = (taps, gap) if stride == 1 else (-(-reach // stride), 1)
-            places = guards().extent(ix.ceil_div(guards().resolve(lengths[axis]) + before % stride, stride))
-            y = y.windows(axis, (count - 1) * step - before // stride, places, count, 1, step).sliced(
-                tap, count - 1, count, -1
-            )
+        how, lengths, slidings = self.how, self.node.shape[2:], []
+        axes = list(zip(self.taps, how.strides, how.dilations, strict=True))
+        for (taps, stride, gap), before, length in zip(axes, how.padding, lengths, strict=True):
+            count, apart = (taps, gap) if stride == 1 else (-(-((taps - 1) * gap + 1) // stride), 1)
+            places = guards().extent(ix.ceil_div(guards().resolve(length) + before % stride, stride))
+            slidings.append(_Sliding((count - 1) * apart - before // stride, places, count, 1, apart))
+        y = self.windows("output", slidings)
+        w = self.weights("filter", y.length("filter"))
+        for axis, (taps, stride, gap) in enumerate(axes):
+            tap, phase, count = f"tap{axis}", f"phase{axis}", slidings[axis].taps
+            y = y.sliced(tap, count - 1, count, -1)
             if stride > 1:  # both factors are zero where a phase has no tap, since infinity times zero is not
                 y = y.split(tap, **{tap: count, phase: 1})
                 y = _Named(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fusewright.autoschedule import Choices, Scheduled, autoschedule
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import InOrder, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.plan.roots import MOST_NODES, MOST_OPERANDS
@@ -124,6 +124,9 @@ class Partition:
         starts = {root.op == "matmul" for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
         if False in starts and any(root.op == "matmul" for root in roots):
             raise ScheduleError("many of a matmul's tiles would each compute it again.")
+        laid_out = (root for root in roots if isinstance(root.attr, InOrder) and root in self.storage.stored)
+        if any(reader in roots for root in laid_out for reader in self.storage.readers[root]):
+            raise ScheduleError("it is copied first, so that it can be loaded by whole vectors.")
         fusion = fusion_of(self.storage, roots)
         stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
         if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:

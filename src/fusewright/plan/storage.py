@@ -33,6 +33,7 @@ class Storage:
     kept: Collection[Node]  # roots that are stored even if all their readers fuse with them
     alone: Mapping[Node, str]  # roots that must not fuse, and why
     labels: Mapping[Node, str]
+    stored: Collection[Node]  # roots that the graph asked for
 
     @functools.cached_property
     def positions(self) -> dict[Node, int]:
@@ -180,7 +181,9 @@ def assign_storage(
     written_out = (root for root in attempt.reads if root.op == "copy" and root.attr == WRITTEN_OUT)
     alone = dict.fromkeys(written_out, "a repeated value is written out first, so that whole vectors can load it.")
     alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")
-    return Storage(attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels)
+    return Storage(
+        attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)
+    )
 
 
 def _holds_input(node: Node, position: int) -> bool:

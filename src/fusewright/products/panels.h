@@ -1,6 +1,6 @@
 // The totals of PANEL_ROWS rows and PANEL_VECTORS vectors of columns stay in registers.
 #if __AVX512F__
-enum { PANEL_BYTES = 64, PANEL_ROWS = 6, PANEL_VECTORS = 4 };
+enum { PANEL_BYTES = 64, PANEL_ROWS = 12, PANEL_VECTORS = 2 };
 #elif __AVX__
 enum { PANEL_BYTES = 32, PANEL_ROWS = 6, PANEL_VECTORS = 2 };
 #else
@@ -12,6 +12,18 @@ template <class T> struct fw_panel {
   typedef T Vector __attribute__((vector_size(PANEL_BYTES), may_alias));
 };
 
+// Lines of memory that will soon be needed. Runs are too short for the processor to find them, and asking for many at
+// once would stall it. So the products ask for one now and then.
+struct fw_wishes {
+  const void* lines[4096];
+  int count, granted, pause;  // one less than a power of two: the terms between two
+  void add(const void* line) { lines[count] = line, count += count < 4095; }
+  void grant_all() {
+    while (granted < count) fw_prefetch(lines[granted++]);
+    count = granted = 0;
+  }
+};
+
 template <class Vector> INLINE void fw_add_product(Vector& total, Vector a, Vector b) {
 #if __FMA__
   if constexpr (sizeof(a[0]) == 4) asm("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
@@ -21,25 +33,31 @@ template <class Vector> INLINE void fw_add_product(Vector& total, Vector a, Vect
 #endif
 }
 
-// Sums `count` terms from zero, and adds them to the totals or, if they are the `first`, starts those. The rows' terms
-// are STEP apart, and so few that sums of bytes' products are exact.
-template <int ROWS, int STEP, class T, class Total>
-static __attribute__((noinline)) void fw_multiply_panel(const T* left, const T* right, i64 count, Total* totals, i64 stride, bool first) {
+// Sums `count` terms from zero, and adds them to the totals or, if they are the `first`, starts those. They are so few
+// that sums of bytes' products are exact. The left factor's rows lie DOWN apart, and its terms ALONG.
+template <int ROWS, int DOWN, int ALONG, class T, class Total>
+static __attribute__((noinline)) void fw_multiply_panel(const T* left, const T* right, i64 count, Total* totals, i64 stride, bool first, fw_wishes& wishes) {
   typedef typename fw_panel<T>::Vector Vector;
   typedef typename fw_panel<Total>::Vector Totals;
   Vector sums[ROWS][PANEL_VECTORS] = {};
+#pragma GCC unroll 24
+  for (int i = 0; i < ROWS * PANEL_VECTORS; ++i) __builtin_prefetch((Totals*)(totals + i / PANEL_VECTORS * stride) + i % PANEL_VECTORS);
+  const void **wish = wishes.lines + wishes.granted, **last_wish = wishes.lines + wishes.count;
+  const i64 pause = wishes.pause;
 #pragma GCC unroll 2
   for (i64 term = 0; term < count; ++term, right += fw_panel<T>::COLUMNS) {
     Vector columns[PANEL_VECTORS];
+    if (!(term & pause) && wish < last_wish) fw_prefetch(*wish++);
 #pragma GCC unroll 4
     for (int i = 0; i < PANEL_VECTORS; ++i) columns[i] = ((const Vector*)right)[i];
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (int row = 0; row < ROWS; ++row) {
-      const Vector spread = left[row * STEP + term] - Vector{};
+      const Vector spread = left[row * DOWN + term * ALONG] - Vector{};
 #pragma GCC unroll 4
       for (int i = 0; i < PANEL_VECTORS; ++i) fw_add_product(sums[row][i], spread, columns[i]);
     }
   }
+  wishes.granted = wish - wishes.lines;
 #pragma GCC unroll 24
   for (int i = 0; i < ROWS * PANEL_VECTORS; ++i) {
     Totals& total = ((Totals*)(totals + i / PANEL_VECTORS * stride))[i % PANEL_VECTORS];
@@ -55,60 +73,87 @@ static __attribute__((noinline)) void fw_multiply_panel(const T* left, const T* 
 }
 
 // Four terms of four columns change places at a time, which any processor's shuffles can do.
-template <int STEP, class T> INLINE void fw_turn_four(T* to, const T* from, i64 count) {
+template <int COUNT, int LINE, class T> INLINE void fw_turn(T* to, const T* from, i64 terms) {
   typedef T Four __attribute__((vector_size(4 * sizeof(T)), may_alias));
-  for (i64 term = 0; term < count; term += 4, from += 4, to += 4 * fw_panel<T>::COLUMNS) {
-    const Four a = *(Four*)from, b = *(Four*)(from + STEP), c = *(Four*)(from + 2 * STEP), d = *(Four*)(from + 3 * STEP);
+  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  for (i64 term = 0; term < terms; term += 4)
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) *(Four*)(to + i * fw_panel<T>::COLUMNS) = Four{a[i], b[i], c[i], d[i]};
-  }
+    for (int column = 0; column < COUNT; column += 4) {
+      const Four* const in = (const Four*)(from + column * LINE + term);
+      Four* const out = (Four*)(to + term * fw_panel<T>::COLUMNS + column);
+      constexpr int IN = LINE / 4, OUT = fw_panel<T>::COLUMNS / 4;
+      const Four a = low(in[0], in[2 * IN]), b = low(in[IN], in[3 * IN]), c = high(in[0], in[2 * IN]), d = high(in[IN], in[3 * IN]);
+      out[0] = low(a, b), out[OUT] = high(a, b), out[2 * OUT] = low(c, d), out[3 * OUT] = high(c, d);
+    }
 }
 
 // One tile. For each run of terms the right factors are packed once, and stay in the second cache while strips of the
 // left one pass by in the first. A strip's epilogue follows its last run at once.
 //
-// left(place, first, count, to) and each right(...) give a run of one row's or column's terms. If a factor is TURNED,
-// they give one term of a run of rows or columns instead. finish(row, first, count, totals, stride) stores a row.
+// left(0, row, first, count, to) and right(product, column, ...) give a run of one row's or column's terms. If a factor
+// is TURNED, they give one term of a run of rows or columns instead. finish(row, first, count, totals) stores a row.
+// Given no memory, each adds to the wishes what it would touch.
 template <class C, class Left, class Right, class Finish>
-INLINE void fw_panels(const fw_tile& tile, i64 height, i64 width, const Left& left, const Right& right, const Finish& finish) {
+INLINE void fw_panels(const fw_tile& tile, i64 height, i64 width, fw_wishes& wishes, const Left& left, const Right& right, const Finish& finish) {
   typedef typename C::Element T;
-  constexpr int COLUMNS = fw_panel<T>::COLUMNS, STEP = C::STEP, WIDTH = C::WIDTH, LINE = STEP + 16, GROUP = 8 * PANEL_ROWS;
-  alignas(64) T strips[GROUP][LINE], four[4][LINE], line[GROUP], panels[C::PRODUCTS][WIDTH / COLUMNS][STEP][COLUMNS];
-  alignas(64) typename C::Total totals[C::HEIGHT][C::PRODUCTS][WIDTH];
+  constexpr int COLUMNS = fw_panel<T>::COLUMNS, STEP = C::STEP, WIDTH = C::WIDTH, TOGETHER = COLUMNS < 16 ? COLUMNS : 16;
+  constexpr int LINE = STEP + 16, GROUP = 48, DOWN = C::LEFT_TURNED ? 1 : LINE, ALONG = C::LEFT_TURNED ? GROUP : 1;
+  alignas(64) T strips[GROUP * LINE], panels[C::PRODUCTS][WIDTH / COLUMNS][STEP][COLUMNS];
+  alignas(64) typename C::Total totals[C::HEIGHT][C::PRODUCTS * WIDTH + 16];
   const i64 rows = fw_fewer(height, tile.end - tile.row);
   i64 first = tile.first;
   if (rows > 0) do {
     const i64 count = fw_more(0, fw_fewer(STEP, tile.last - first));
+    wishes.count = wishes.granted = 0;
     for (int product = 0; product < C::PRODUCTS; ++product) {
       const auto packed = panels[product];
       if (width % COLUMNS) __builtin_memset(packed[width / COLUMNS], 0, count * sizeof packed[0][0]);
       if constexpr (C::RIGHT_TURNED) {
-        for (i64 term = 0; term < count; ++term)
-          for (i64 at = 0; at < width; at += COLUMNS)
-            right(product, first + term, tile.column + at, fw_fewer(COLUMNS, width - at), packed[at / COLUMNS][term]);
+        for (i64 term = 0; term < count; ++term) {
+          if (first == tile.first) right(product, first + term + 8, tile.column, width, nullptr), wishes.grant_all();
+          right(product, first + term, tile.column, width, strips);
+          for (i64 at = 0; at < width / COLUMNS; ++at) __builtin_memcpy(packed[at][term], strips + at * COLUMNS, sizeof packed[0][0]);
+          for (i64 at = 0; at < width % COLUMNS; ++at) packed[width / COLUMNS][term][at] = strips[width - width % COLUMNS + at];
+        }
       } else {
-        for (i64 at = 0; at < width; at += 4) {
-          for (int i = 0; i < 4; ++i) right(product, tile.column + fw_fewer(at + i, width - 1), first, count, four[i]);
-          fw_turn_four<LINE>(&packed[at / COLUMNS][0][at % COLUMNS], four[0], count);
+        for (i64 at = 0; at < width; at += TOGETHER) {
+          for (int i = 0; i < TOGETHER; ++i) {
+            if (first == tile.first) right(product, tile.column + at + i + 8, first, count, nullptr), wishes.grant_all();
+            right(product, tile.column + fw_fewer(at + i, width - 1), first, count, strips + i * LINE);
+          }
+          fw_turn<TOGETHER, LINE>(&packed[at / COLUMNS][0][at % COLUMNS], strips, count);
         }
       }
     }
-    for (i64 top = 0; top < rows; top += PANEL_ROWS) {
-      const i64 strip = fw_fewer(PANEL_ROWS, rows - top), held = C::LEFT_TURNED ? top % GROUP : 0;
-      if constexpr (C::LEFT_TURNED) {
-        for (i64 term = 0; term < count * !held; ++term) {
-          left(0, first + term, tile.row + top, fw_fewer(GROUP, rows - top), line);
-          for (int row = 0; row < fw_fewer(GROUP, rows - top); ++row) strips[row][term] = line[row];
-        }
-      } else {
-        for (i64 row = 0; row < strip; ++row) left(0, tile.row + top + row, first, count, strips[row]);
+    for (i64 top = 0, strip; top < rows; top += strip) {
+      strip = rows - top >= PANEL_ROWS ? PANEL_ROWS : rows - top >= PANEL_ROWS / 3 ? PANEL_ROWS / 3 : 1;
+      const i64 held = C::LEFT_TURNED ? top % GROUP : 0;
+      for (i64 i = 0; i < (C::LEFT_TURNED ? count * !held : strip); ++i) {
+        if constexpr (C::LEFT_TURNED) left(0, first + i, tile.row + top, fw_fewer(GROUP, rows - top), strips + i * GROUP);
+        else left(0, tile.row + top + i, first, count, strips + i * LINE);
       }
+      const i64 later = fw_fewer(STEP, tile.last - first - STEP), runs = C::RIGHT_TURNED ? later : width * (later > 0);
+      wishes.count = wishes.granted = 0;
+      for (i64 i = top; i < top + strip; ++i) {
+        if (later <= 0) finish(tile.row + i, tile.column, width, nullptr);
+        if (!C::LEFT_TURNED) left(0, tile.row + i + strip, first, count, nullptr);
+      }
+      for (i64 i = held * count / GROUP; i < (held + strip) * count / GROUP * C::LEFT_TURNED; ++i)
+        left(0, first + i, tile.row + top - held + GROUP, GROUP, nullptr);
+      for (i64 i = top * runs / rows; i < (top + strip) * runs / rows; ++i)
+        for (int product = 0; product < C::PRODUCTS; ++product)
+          C::RIGHT_TURNED ? right(product, first + STEP + i, tile.column, width, nullptr) : right(product, tile.column + i, first + STEP, later, nullptr);
+      const i64 chances = C::PRODUCTS * width / COLUMNS * count;
+      wishes.pause = 4 * wishes.count <= chances ? 3 : 2 * wishes.count <= chances;
+      const auto multiply = strip == PANEL_ROWS ? fw_multiply_panel<PANEL_ROWS, DOWN, ALONG, T, typename C::Total>
+                            : strip > 1         ? fw_multiply_panel<PANEL_ROWS / 3, DOWN, ALONG, T, typename C::Total>
+                                                : fw_multiply_panel<1, DOWN, ALONG, T, typename C::Total>;
       for (int product = 0; product < C::PRODUCTS; ++product)
         for (i64 at = 0; at < width; at += COLUMNS)
-          for (i64 row = 0; row < strip; row += strip == PANEL_ROWS ? PANEL_ROWS : 1)
-            (strip == PANEL_ROWS ? fw_multiply_panel<PANEL_ROWS, LINE, T, typename C::Total> : fw_multiply_panel<1, LINE, T, typename C::Total>)(
-                strips[held + row], panels[product][at / COLUMNS][0], count, &totals[top + row][product][at], C::PRODUCTS * WIDTH, first == tile.first);
-      for (i64 row = 0; row < strip * (first + STEP >= tile.last); ++row) finish(tile.row + top + row, tile.column, width, totals[top + row][0]);
+          multiply(strips + held, panels[product][at / COLUMNS][0], count, &totals[top][product * WIDTH + at],
+                   C::PRODUCTS * WIDTH + 16, first == tile.first, wishes);
+      for (i64 row = top; row < top + strip && later <= 0; ++row) finish(tile.row + row, tile.column, width, totals[row]);
     }
   } while ((first += STEP) < tile.last);
 }

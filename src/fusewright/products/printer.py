@@ -13,7 +13,7 @@ from fusewright.lower.loops import Program
 from fusewright.products.problem import Problem
 
 HERE = Path(__file__).parent
-_COORDINATES = frozenset({"row", "column", "place", "term", "vector"})
+_COORDINATES = frozenset({"row", "column", "place", "term", "vector", "run"})
 
 
 class ProductPrinter(Printer, abc.ABC):
