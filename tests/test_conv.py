@@ -94,16 +94,21 @@ def test_the_reference_agrees_with_pytorch():
 
 
 def test_epilogues_fuse(machine):
+    """The CPU pads its input first."""
     x, w, bias = (integers(*shape, dtype=half, low=-2, high=3) for shape in ((2, 7, 9, 8), (16, 3, 3, 8), (16,)))
     options = {"stride": 2, "padding": "same", "channels_last": True}
-    y = multiplied(machine, lambda x, w, bias: fw.relu(fw.conv(x, w, **options) + bias), x, w, bias, kernels=1)
+    y = multiplied(
+        machine, lambda x, w, bias: fw.relu(fw.conv(x, w, **options) + bias), x, w, bias, kernels=1 + (machine == "cpu")
+    )
     first = [np.moveaxis(item, -1, 1) for item in (x, w, y)]
     np.testing.assert_array_equal(
         y, np.maximum(np.moveaxis(expected(*first[:2], stride=2, padding=1)[0], 1, -1) + bias, 0)
     )
     masked = lambda g, w, x: fw.where(x > 0, fw.conv_data_gradient(g, w, x.shape, **options), 0)  # noqa: E731
     want = np.moveaxis(expected(*first, stride=2, padding=1)[0], 1, -1).astype(half)
-    np.testing.assert_array_equal(multiplied(machine, masked, y, w, x, kernels=1), np.where(x > 0, want, 0))
+    np.testing.assert_array_equal(
+        multiplied(machine, masked, y, w, x, kernels=1 + (machine == "cpu")), np.where(x > 0, want, 0)
+    )
 
 
 def test_an_infinite_gradient_reaches_only_the_inputs_that_made_its_output(machine):

@@ -85,7 +85,7 @@ class EpiloguePrinter:
         """Copies what all turns use, and starts to load the next chunk's."""
         out, copies = self.out, {load: self.out.held(load) for load in once}
         for load, copy in copies.items():
-            with out.unrolled("word", load.words):
+            with out.unrolled("word", load.words if load.lanes > 1 else 1):
                 out.emit(f"{copy.attr.source.name}[word] = {once[load].attr.source.name}[word];")
         with out.braces("if (chunk.next_top >= 0)"):
             self._vector("chunk.next_left")
