@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test lint fuzz sanitize opinfo pretrained performance
+.PHONY: demo test lint products fuzz sanitize opinfo pretrained performance
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
@@ -17,10 +17,14 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+products: .venv/ready
+	.venv/bin/pytest -n auto --dist worksteal --thorough tests/test_matmul.py tests/test_conv.py
+
 # Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
 fuzz: .venv/ready
 	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_torch_fuzz.py -k programs --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_product_fuzz.py --examples 2400 --fuzz-seed $(SEED)
 	.venv/bin/python tests/schedules.py emulator cpu --accepted 5000 --seed $(SEED)
 	$(if $(CUDA),.venv/bin/python tests/schedules.py cuda --accepted 1000 --seed $(SEED))
 
@@ -47,5 +51,5 @@ sanitize: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[test]'
+	.venv/bin/pip install --quiet --no-compile --editable '.[test]'
 	touch $@

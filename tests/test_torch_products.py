@@ -39,12 +39,14 @@ def test_int8(hardware):
 
 
 @pytest.mark.parametrize("transposed", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_convolutions_train(hardware, transposed, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_convolutions_train(hardware, transposed):
     x = randn(2, 4, 7, 6, device=hardware, grad=False).contiguous(memory_format=torch.channels_last).requires_grad_()
     w, b = randn(4, 2, 3, 2, device=hardware), randn(4, device=hardware)
     options = {"stride": 2, "padding": 1, "groups": 2} | ({"output_padding": 1} if transposed else {})
-    agrees(lambda x, w, b: (F.conv_transpose2d if transposed else F.conv2d)(x, w, b, **options).relu(), x, w, b, **OURS)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        agrees(
+            lambda x, w, b: (F.conv_transpose2d if transposed else F.conv2d)(x, w, b, **options).relu(), x, w, b, **OURS
+        )
 
 
 def test_a_transposed_convolution():

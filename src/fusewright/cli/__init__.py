@@ -39,7 +39,7 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to the program.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
 ) -> None:
-    """Run a Python program with `import cudnn` resolved to fusewright.cudnn."""
+    """Run a Python program with `import cudnn` and `import cutlass` resolved to fusewright's."""
     _programs.append((program, arguments or [], module))
 
 

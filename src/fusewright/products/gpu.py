@@ -118,6 +118,7 @@ class _KernelPrinter(StagePrinter):
             f'static constexpr const char *LEFT = "{dtypes[0]}", *RIGHT = "{dtypes[1]}";',
             f"typedef {c_type(self.epilogue.totals)} Total;",
             "typedef Total Totals[BLOCKS][PRODUCTS * WIDTH / 2];",
+            "typedef fw_words<2 * HELD_BYTES> Held[BLOCKS][PRODUCTS * WIDTH / 4];",
             *("#ifdef __CUDA_ARCH__", *instruction, "#endif"),
         ]
         return ["struct Config {", *(f"  {line}" for line in lines), "};"]

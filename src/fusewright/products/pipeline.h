@@ -126,7 +126,7 @@ template <class C, int COUNT, class Words> INLINE void fw_take(const fw_chunk& c
 }
 
 // Registers cannot be indexed at run time, so each chunk has its own stores. All that follows them is one loop.
-template <class C, int FIRST, int END, class Held> INLINE void fw_park(const Held& held, int chunk, u32 parking) {
+template <class C, int FIRST, int END> INLINE void fw_park(const typename C::Held& held, int chunk, u32 parking) {
   constexpr int ACROSS = C::WIDTH / C::CHUNK_WIDTH, MIDDLE = (FIRST + END) / 2;
   if constexpr (END - FIRST > 1) {
     if (chunk < MIDDLE) fw_park<C, FIRST, MIDDLE>(held, chunk, parking);
@@ -160,7 +160,7 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
   };
   fw_ring ring = {0, 0};
   typename C::Totals totals = {};
-  fw_words<2 * C::HELD_BYTES> held[C::BLOCKS][C::PRODUCTS * C::WIDTH / 4];
+  typename C::Held held;
   fw_tile owed;
   i32 chunk = 0, chunks = 0;
   const auto pay = [&] {

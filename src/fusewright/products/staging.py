@@ -111,7 +111,8 @@ class StagePrinter(VectorPrinter):
 
     def _values(self, loader: Loader, start: int, first: str, count: int, places: Index) -> None:
         width, turns = loader.width, count * self.step // (WARPGROUP * loader.width)
-        together = math.gcd(turns, _IN_FLIGHT)
+        words_a_turn = sum(load.words for load in loads_in([loader.value], width, 1, ""))
+        together = math.gcd(turns, _IN_FLIGHT // (2 if words_a_turn > 4 else 1))
         with self.unrolled("run", turns // together, 1):
             held = {load: self.held(load) for load in loads_in([loader.value], width, together, "")}
             with self.unrolled("turn", together):

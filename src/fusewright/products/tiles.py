@@ -68,29 +68,15 @@ class Tile(NamedTuple):
         return min(_MOST_STAGES, room // self.stage_bytes)
 
 
-_LARGE = (
-    Tile(1, 256, "below"),
-    Tile(2, 128, "below"),
-    Tile(1, 192, "below"),
-    Tile(2, 128, "turns"),
-    Tile(1, 256, "turns"),
-)
-_SMALL = (
-    Tile(1, 128, "below"),
-    Tile(2, 64, "turns"),
-    Tile(1, 64, "below"),
-    Tile(1, 128, "turns"),
-    Tile(1, 64, "turns"),
-    Tile(1, 32),
-)
+_HOPPER = (
+    Tile(1, 256, "below"), Tile(2, 128, "below"), Tile(1, 192, "below"), Tile(2, 96, "below"), Tile(1, 128, "below"),
+    Tile(2, 64, "below"), Tile(1, 96, "below"), Tile(1, 64, "below"), Tile(1, 32, "below"), Tile(1, 256, "turns"),
+    Tile(2, 128, "turns"), Tile(1, 128), Tile(1, 64), Tile(1, 32),
+)  # fmt: skip
 _PLAIN = (
-    Tile(2, 64, "beside"),
-    Tile(2, 32, "beside"),
-    Tile(1, 64, "below"),
-    Tile(1, 64, "beside"),
-    Tile(1, 32, "beside"),
-    Tile(1, 32),
-)
+    Tile(4, 64, "beside"), Tile(2, 128, "below"), Tile(2, 64, "beside"), Tile(4, 32, "beside"), Tile(2, 32, "beside"),
+    Tile(1, 64, "below"), Tile(1, 64, "beside"), Tile(1, 32, "beside"), Tile(1, 32),
+)  # fmt: skip
 
 
 class Work(NamedTuple):
@@ -121,7 +107,8 @@ def sized(x: Index, guards: Guards) -> int:
     """The typical length. Calls whose length is of another power of two get their own plan."""
     low = min(1 << (guards.value(x) - 1).bit_length() >> 1, _LONG)
     guards.at_most(low + 1, x)
-    guards.at_most(x, 2 * low or 1) if low < _LONG else None
+    if low < _LONG:
+        guards.at_most(x, 2 * low or 1)
     return guards.value(x)
 
 
@@ -134,16 +121,18 @@ def work_of(how: Product, dtype: DType, lengths: Sequence[Index], guards: Guards
 
 
 def candidates(work: Work, target: Target) -> Iterator[Tile]:
-    tiles = _PLAIN if work.engine != "warpgroups" else _SMALL if work.is_float8 else _LARGE + _SMALL
     grain = max(32, LINE_BYTES // work.dtype.itemsize * work.right_turned)
-    for tile in tiles:
-        own = tile.columns // work.products
-        if tile.width // work.products % 32 or own % grain or tile.stages(target) < 2:
-            continue
-        if work.dtype is not dt.float64 or tile.blocks * tile.width <= 64:
+    for tile in _HOPPER if work.engine == "warpgroups" else _PLAIN:
+        divides = tile.width % (32 * work.products) == 0 and tile.columns % (grain * work.products) == 0
+        if divides and tile.stages(target) >= 2 and spare_registers(work, tile, target, False) >= 0:
             yield tile
-        if work.engine == "warpgroups" and work.can_share and tile.columns >= 128 and tile.columns // grain % 2 == 0:
-            yield tile._replace(cluster=2)
+            if (
+                work.engine == "warpgroups"
+                and work.can_share
+                and tile.columns >= 128
+                and tile.columns // grain % 2 == 0
+            ):
+                yield tile._replace(cluster=2)
 
 
 def budgets(work: Work, tile: Tile, target: Target) -> tuple[int, int]:
@@ -176,7 +165,11 @@ def microseconds(work: Work, tile: Tile, target: Target) -> float:
     tiles, area = tile_count(work, tile), tile.rows * tile.columns
     rate = {"warpgroups": 32, "warps": 8 if work.dtype is dt.float64 else 20, "threads": 3}[work.engine]
     loaded = (min(tile.rows, work.rows) + tile.columns / tile.cluster) * LINE_BYTES
-    main = steps * max(area / rate, loaded / 44, 100)
+    if work.engine == "warpgroups":
+        multiplying = area / rate + 0.004 * max(0, tile.stage_bytes - 48 * area / rate)
+    else:
+        multiplying = area / rate * max(1, 21 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1.5 - tile.consumers / 4)
+    main = steps * max(multiplying, loaded / 60, 100)
     end = min(tile.rows, work.rows) * tile.columns / work.products * work.epilogue / 100 + 300
     waves = math.ceil(tiles / target.processors)
     cycles = waves * max(main, (main + 2 * end) / 2) + end if tile.second == "turns" else waves * (main + end)
