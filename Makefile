@@ -2,14 +2,14 @@
 PYTHON ?= python3
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test lint products fuzz sanitize opinfo pretrained performance
+.PHONY: demo test lint thorough fuzz sanitize opinfo pretrained performance
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
 
 # The workers fill every core, so a thread that spins while it waits takes time from another test.
 test: lint
-	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --examples 24
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --examples 16
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -17,8 +17,8 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-products: .venv/ready
-	.venv/bin/pytest -n auto --dist worksteal --thorough tests/test_matmul.py tests/test_conv.py
+thorough: lint
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --thorough
 
 # Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
@@ -34,7 +34,7 @@ opinfo: .venv/ready
 	.venv/bin/python tests/opinfo.py .opinfo-$(DEVICE).jsonl --device $(DEVICE)
 
 pretrained: .venv/ready
-	.venv/bin/pytest -s tests/test_torch_models.py --pretrained
+	.venv/bin/pytest -s tests/test_torch_models.py --pretrained --thorough
 
 # Measures the kernels, and rewrites their tables and chart in docs/.
 performance: .venv/ready

@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 OURS = "fusewright"
 NAMES = {"inductor": "Inductor", "inductor-tuned": "max-autotune", "cudnn": "cuDNN", "liger": "Liger"}
+NAMES |= {"cublaslt": "cuBLASLt", "triton": "Triton"}
 #: A contender that takes this much longer than another is behind it.
 BEHIND = 1.03
 
@@ -93,6 +94,38 @@ def sweep_section(run: dict) -> str:
     return f"{run['hardware']}. Shares and speeds are geometric means.\n\n{table(head, lines)}\n\n{verdict}"
 
 
+def products_section(run: dict) -> str:
+    rows, labels, lines = run["workloads"], [OURS, "eager", "inductor", "inductor-tuned"], []
+    for row in rows:
+        by_hand = ", ".join(f"{NAMES[x]} {us(row, x):.1f}" for x in row["results"] if x not in labels)
+        gain, first = us(row, best_peer(row)) / us(row, OURS), row["results"][OURS]["first_call_s"]
+        lines.append([row["name"], *(f"{us(row, x):.1f}" for x in labels), by_hand, f"{gain:.2f}", f"{first:.2f}"])
+    head = ["workload", *(NAMES.get(x, x) for x in labels), "by hand", "times the best one's speed", "first call, s"]
+    tuned = [row["results"]["inductor-tuned"]["first_call_s"] for row in rows]
+    return f"{run['hardware']}, in microseconds. Max-autotune's first calls take {min(tuned):.0f} to {max(tuned):.0f} s.\n\n{table(head, lines)}"
+
+
+def choices_section(run: dict) -> str:
+    rows = run["rows"]
+    gains = [[row["inductor"] / row[x] for x in ("chosen", "forced")] for row in rows]
+    lines = [
+        [row["name"], f"{row['inductor']:.1f}", "library" if row["library"] else "ours", *(f"{x:.2f}" for x in both)]
+        for row, both in zip(rows, gains, strict=True)
+    ]
+    lines.append(["geometric mean", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*gains, strict=True))])
+    head = ["layer, M x N x K", "Inductor, us", "the choice", "times Inductor's speed", "with library calls off"]
+    behind = "; ".join(row["name"] for row in rows if row["chosen"] > BEHIND * row["inductor"])
+    return f"{run['hardware']}.\n\n{table(head, lines)}\n\nMore than 3% behind Inductor: {behind or 'none'}."
+
+
+def loss_section(run: dict) -> str:
+    lines = [
+        [NAMES.get(x, x), f"{row['ms']:.1f}", f"{row['mb']:.1f}", f"{row['first_call_s']:.1f}"]
+        for x, row in run["rows"].items()
+    ]
+    return f"{run['hardware']}.\n\n{table(['', 'ms', 'peak beyond the inputs, MB', 'first call, s'], lines)}"
+
+
 def chart(run: dict) -> str:
     """A group of bars for each workload, as shares of the ceiling."""
     series = {OURS: "#0b6e4f", "the best peer": "#e0a030", "Inductor": "#9aa3ad"}
@@ -122,17 +155,26 @@ def chart(run: dict) -> str:
 
 
 SECTIONS = {"gpu": gpu_section, "sweep": sweep_section, "cpu": cpu_section}
+SECTIONS |= {
+    "products": products_section,
+    "choices": choices_section,
+    "loss": loss_section,
+    "cpu-products": cpu_section,
+}
 
 
 def measure(folder: Path) -> None:
     """Each run starts with empty caches, and its figures are written as soon as it ends."""
     import torch
 
-    runs = (
-        {"gpu": ["kernels.py", "--tuned"], "sweep": ["sweep.py"]}
-        if torch.cuda.is_available()
-        else {"cpu": ["kernels.py"]}
-    )
+    runs = {"cpu": ["kernels.py"], "cpu-products": ["products.py", "kernels"]}
+    if torch.cuda.is_available():
+        runs = {
+            "gpu": ["kernels.py", "--tuned"],
+            "sweep": ["sweep.py"],
+            "products": ["products.py", "kernels", "--tuned"],
+        }
+        runs |= {part: ["products.py", part] for part in ("choices", "loss")}
     for name, (script, *options) in runs.items():
         caches = {f"{tool}_CACHE_DIR": str(folder / name / tool) for tool in ("FUSEWRIGHT", "TORCHINDUCTOR", "TRITON")}
         command = [sys.executable, str(HERE / script), *options, "--json", str(folder / f"{name}.json")]
@@ -153,7 +195,9 @@ def rewrite(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--from", dest="saved", type=Path, help="a folder with gpu.json, sweep.json or cpu.json to use")
+    parser.add_argument(
+        "--from", dest="saved", type=Path, help="a folder with the figures to use, as gpu.json and so on"
+    )
     options = parser.parse_args()
     if options.saved:
         return rewrite(options.saved)

@@ -1,3 +1,4 @@
+import collections
 import gc
 import logging
 import os
@@ -20,7 +21,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=40, help="how many programs each fuzzer tries")
     parser.addoption("--fuzz-seed", type=int, default=0, help="the fuzzers' seed")
-    parser.addoption("--thorough", action="store_true", help="run every product's case with no GPU too, not a sample")
+    parser.addoption("--thorough", action="store_true", help="take every case with no GPU too, not a sample")
     parser.addoption("--pretrained", action="store_true", help="test the published models, which are downloaded")
 
 
@@ -31,7 +32,18 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
-def pytest_collection_modifyitems(items):
+def is_left_out(item, seen):
+    """The CPU and the emulator take the cases of a `shared` test in turn."""
+    if not item.get_closest_marker("shared"):
+        return False
+    turn = seen[item.function, (device := item.callspec.params["device"])] = seen[item.function, device] + 1
+    return (turn + turn // 4) % 2 == (device == "cpu")  # so that neither always has one value of the last parameter
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough") and not HAS_GPU:
+        seen = collections.Counter()
+        items[:] = [item for item in items if not is_left_out(item, seen)]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -107,6 +107,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.shared
 def test_reductions_and_views(name, device):
     assert_gradients(device, *PROGRAMS[name], normal(9, 6, dtype=np.float64), normal(6, dtype=np.float64))
 

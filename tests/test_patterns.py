@@ -220,6 +220,7 @@ def assert_accurate(device, case):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.shared
 def test_a_pattern_is_as_accurate_as_its_dtype_allows(device, name):
     assert_accurate(device, CASES[name])
 

@@ -194,8 +194,10 @@ def test_casts_and_integers_wrap_as_eager_s_do(hardware):
 
 
 @pytest.mark.parametrize("place", range(0, 700, 70))
-def test_a_slice_of_pytorch_s_op_database(place, hardware, request, fresh_torch):
+def test_a_slice_of_pytorch_s_op_database(place, hardware, request, fresh_torch, thorough):
     """`python tests/opinfo.py` runs it all."""
+    if place % 140 and not thorough:
+        pytest.skip("runs with --thorough")
     seed, names = request.config.getoption("--fuzz-seed"), list(opinfo.entries())
     samples = opinfo.run_entry(names[(place + seed + 7) % len(names)], hardware, seed=seed)
     assert not {name: detail for name, (outcome, detail) in samples.items() if outcome == "wrong"}

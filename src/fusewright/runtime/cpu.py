@@ -79,6 +79,12 @@ def _streaming(macros: str) -> list[str]:
     return []
 
 
+def _libraries(found: Compiler) -> list[str]:
+    """Kernels use none of C++'s own, and GNU's linker takes a quarter of a small build to read it."""
+    is_gnu = "__GNUC__" in found.macros and "__linux__" in found.macros and "__clang__" not in found.macros
+    return ["-nodefaultlibs", *["-lgomp"] * found.threads, "-lm", "-lgcc", "-lc"] if is_gnu else []
+
+
 def compile_library(source: str, *flags: str) -> bytes:
     found = compiler()
     if found is None:
@@ -87,7 +93,7 @@ def compile_library(source: str, *flags: str) -> bytes:
     def run() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             built = Path(folder, "kernel.so")
-            command = [*found.command, *flags, "-x", "c++", "-", "-o", str(built)]
+            command = [*found.command, *flags, "-x", "c++", "-", "-o", str(built), *_libraries(found)]
             result = subprocess.run(command, input=source, capture_output=True, text=True)
             if result.returncode:
                 raise ToolchainError(
