@@ -102,7 +102,8 @@ def products_section(run: dict) -> str:
         lines.append([row["name"], *(f"{us(row, x):.1f}" for x in labels), by_hand, f"{gain:.2f}", f"{first:.2f}"])
     head = ["workload", *(NAMES.get(x, x) for x in labels), "by hand", "times the best one's speed", "first call, s"]
     tuned = [row["results"]["inductor-tuned"]["first_call_s"] for row in rows]
-    return f"{run['hardware']}, in microseconds. Max-autotune's first calls take {min(tuned):.0f} to {max(tuned):.0f} s.\n\n{table(head, lines)}"
+    firsts = f"Max-autotune's first calls take {min(tuned):.0f} to {max(tuned):.0f} s."
+    return f"{run['hardware']}, in microseconds. {firsts}\n\n{table(head, lines)}"
 
 
 def choices_section(run: dict) -> str:

@@ -36,7 +36,8 @@ def is_left_out(item, seen):
     """The CPU and the emulator take the cases of a `shared` test in turn."""
     if not item.get_closest_marker("shared"):
         return False
-    turn = seen[item.function, (device := item.callspec.params["device"])] = seen[item.function, device] + 1
+    device = item.callspec.params["device"]
+    turn = seen[item.function, device] = seen[item.function, device] + 1
     return (turn + turn // 4) % 2 == (device == "cpu")  # so that neither always has one value of the last parameter
 
 

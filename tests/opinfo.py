@@ -137,10 +137,10 @@ def in_float64(function, sample):
     return observe(function, sample.transform(widened))
 
 
-def compare(name, make):
+def compare(name, make, library_calls):
     """`make` gives a new copy of the sample. Returns who ran it, with what was wrong or what PyTorch ran."""
     op, explanation, reached = entries()[name].op, Explanation(), []
-    ours = explanation._backend({"eager_random": True})
+    ours = explanation._backend({"eager_random": True, "library_calls": library_calls})
 
     def function(*args, **kwargs):
         return op(*args, **kwargs)
@@ -190,7 +190,7 @@ def makers(generate, choose):
     return {i: map(lambda n, i=i: copy(n)[i], itertools.count()).__next__ for i in choose(range(count))}
 
 
-def run_entry(name, device, dtypes=DTYPES, seed=0):
+def run_entry(name, device, dtypes=DTYPES, seed=0, library_calls=True):
     """Each sample's outcome and its detail, by the sample's name."""
     entry, found = entries()[name], {}
 
@@ -208,7 +208,7 @@ def run_entry(name, device, dtypes=DTYPES, seed=0):
     module = sys.modules["torch.testing._internal.common_methods_invocations"]
     with mock.patch.object(module, "wrapper_set_seed", unseeded), warnings.catch_warnings(action="ignore"):
         for group, samples in groups.items():
-            found |= {f"{group} {number}": compare(name, make) for number, make in samples.items()}
+            found |= {f"{group} {number}": compare(name, make, library_calls) for number, make in samples.items()}
     return found
 
 
@@ -229,7 +229,7 @@ def serve(options):
     logging.disable(logging.CRITICAL)
     torch_adapter._allocate = poisoned_tensor
     for line in sys.stdin:
-        samples = run_entry(line.strip(), options.device, options.dtypes, options.seed)
+        samples = run_entry(line.strip(), options.device, options.dtypes, options.seed, options.library_calls)
         if options.device != "cpu":
             torch.cuda.synchronize()  # ends this process after a device assertion
         print(json.dumps(samples), file=answers, flush=True)
@@ -267,6 +267,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--only", nargs="+", help="the names of some entries")
+    parser.add_argument("--library-calls", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)

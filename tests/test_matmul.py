@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.special
+import torch
 from product_support import assert_matmul, assert_product, laid_out, multiplied, operand, wide
 from support import assert_same, bfloat16, call, check, cuda_plan, e4m3, e5m2, integers, name_of, normal, plan
 
@@ -118,6 +119,20 @@ def test_batches_broadcast(machine):
 def test_vectors_and_empty_arrays(hardware, shapes):
     a, b = (normal(*shape) for shape in shapes)
     assert_matmul(call(hardware, lambda a, b: a @ b, a, b), a, b)
+
+
+def test_factors_that_are_made_of_numbers_or_looked_up(machine):
+    table, rows = normal(50, 264, dtype=half), integers(20, low=0, high=50)
+    got = multiplied(machine, lambda table, rows: table[rows] @ fw.tril(fw.ones((264, 16), dtype=half)), table, rows)
+    assert_matmul(got, table[rows], np.tril(np.ones((264, 16), half)))
+    assert_matmul(multiplied(machine, lambda x: fw.ones((3, 50), dtype=half) @ x, table), np.ones((3, 50), half), table)
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_a_result_beyond_32_bit_indices():
+    a, b = (torch.randint(-9, 9, (rows, 32), device="cuda").half() for rows in (70000, 32008))
+    assert torch.equal(fw.matmul(a, b.T)[-3000:], a[-3000:] @ b.T)
 
 
 def test_wide_integers_wrap(hardware):

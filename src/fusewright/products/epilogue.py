@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
@@ -16,7 +17,7 @@ from fusewright.products.problem import Output, Problem, reads_in, total
 
 _WIDEST = 8
 #: What comes before the rounding is spelled out for each register, while the tensor cores wait.
-_MOST_BEFORE_ROUNDING = 8
+_MOST_BEFORE_ROUNDING, _BEFORE_ROUNDING = 8, {"read", "constant", "scalar", "map", "cast"}
 
 
 class Epilogue(NamedTuple):
@@ -50,16 +51,12 @@ class Epilogue(NamedTuple):
 
 def _rounding(own: Node, scalars: Sequence[Node], problem: Problem) -> Node | None:
     """The cast to 16 bits that every use of a total goes through, if little comes before it."""
-    casts = (
-        node for node in toposort(scalars) if node.op == "cast" and (node.dtype.kind, node.dtype.bits) == ("f", 16)
-    )
+    casts = (node for node in toposort(scalars) if node.op == "cast" and node.dtype in (dt.float16, dt.bfloat16))
     found = next((node for node in casts if own in toposort([node])), None)
     if found is None or own in toposort(scalars, [found]):
         return None
-    before = toposort([found.args[0]])
-    if sum(map(cost, before)) > _MOST_BEFORE_ROUNDING or any(
-        node.op in ("total", "index", "holds", "check", "bind") for node in before if node is not own
-    ):
+    before = [node for node in toposort(found.args) if node is not own]
+    if sum(map(cost, before)) > _MOST_BEFORE_ROUNDING or not {node.op for node in before} <= _BEFORE_ROUNDING:
         return None
     reads = reads_in([in_vectors([found], "column", problem.columns, 2, problem.guards)[found]])
     by_columns = [read for read in reads if not is_uniform(read)]
@@ -72,9 +69,8 @@ def epilogue_of(problem: Problem) -> Epilogue:
     """The vectors are as wide as some store can take whole."""
     guards, columns, totals = problem.guards, problem.columns, accumulator(problem.left.dtype)
     stores = [output.dest for output in problem.outputs if not output.partial]
-    width = guards.assume_multiple(
-        columns, min(_WIDEST, VECTOR_BYTES // min((x.dtype.itemsize for x in stores), default=1))
-    )
+    narrowest = min((dest.dtype.itemsize for dest in stores), default=1)
+    width = guards.assume_multiple(columns, min(_WIDEST, VECTOR_BYTES // narrowest))
     scalars = [node for output in problem.outputs for node in output.scalars]
     found = [_rounding(total(number, totals), scalars, problem) for number in range(len(problem.rights))]
     roundings = [node for node in found if node and all(found)]

@@ -182,7 +182,7 @@ def print_holding(out: VectorPrinter, epilogue: Epilogue, blocks: int, columns: 
             with out.unrolled(name, count):
                 out.emit(line)
                 fill([name])
-    head = "const auto hold = [&](const fw_tile& tile, i32 top, i32 left, const Config::Totals& totals, Config::Held& held)"
+    head = "const auto hold = [&](const fw_tile& tile, i32 top, i32 left, Config::Totals& totals, Config::Held& held)"
     with out.braces(head, ";"), out.unrolled("turn", turns):
         out.batch()
         out.emit(at_turn)

@@ -161,7 +161,7 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
   fw_ring ring = {0, 0};
   typename C::Totals totals = {};
   typename C::Held held;
-  fw_tile owed;
+  fw_tile owed, coming = locate(fw_least(start, tiles - 1));
   i32 chunk = 0, chunks = 0;
   const auto pay = [&] {
     if (chunk >= AT_ONCE) fw_park<C, AT_ONCE, CHUNKS>(held, chunk, parking);
@@ -173,10 +173,12 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
     chunk = next;
   };
   for (u32 number = start, count = 0; C::DEFERRED || number < tiles; number += stride, ++count) {
-    const fw_tile tile = locate(fw_least(number, tiles - 1));
+    const fw_tile tile = coming;
+    const auto look_ahead = [&] { coming = locate(fw_least(number + stride, tiles - 1)); };
     const i32 steps = number < tiles && tile.last > tile.first ? (tile.last - tile.first + C::STEP - 1) / C::STEP : 0;
     if (C::TURNS && count % 2 != consumer) {
       ring = {(ring.stage + steps) % C::STAGES, ring.round ^ ((ring.stage + steps) / C::STAGES & 1)};
+      look_ahead();
       continue;
     }
     const i32 top = tile.row + down + warp * 16, left = tile.column + right;
@@ -198,7 +200,7 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
       if (C::DEFERRED && chunk < chunks) pay();
     }
     if (C::TURNS && lane == 0) barrier_arrive(C::TURN + 8 * (consumer ^ 1));
-    gather(tile, top, left);
+    gather(tile, top, left), look_ahead();  // while the last step is under way
     if (C::DEFERRED) ahead(tile, top, left);
     if constexpr (C::LAG) fw_settle<0>(totals);
     if (C::DEFERRED && number >= tiles) break;

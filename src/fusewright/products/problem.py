@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType, bool_
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Node, Partial, Product, constant, rewrite, toposort
@@ -61,15 +61,21 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
     return None
 
 
+def _batch_of(product: Node) -> tuple[Index, ...]:
+    """Groups count as one."""
+    return product.args[2].shape if product.attr.grouped else product.args[0].shape[:-2]
+
+
+def lengths_of(product: Node) -> tuple[Index, Index, Index, Index]:
+    """The whole batch, the rows, the columns and the terms."""
+    a, b = product.args[:2]
+    return ix.product(_batch_of(product)), a.shape[-2], b.shape[-1], a.shape[-1]
+
+
 def can_pair(first: Node, second: Node) -> bool:
     """Whether two matmuls differ only in their right factors."""
-    same = (first.shape, first.attr, first.args[0], first.args[2:]) == (
-        second.shape,
-        second.attr,
-        second.args[0],
-        second.args[2:],
-    )
-    return same and first.args[1].dtype is second.args[1].dtype and first.dtype.bits == 32
+    alike = [(x.shape, x.attr, x.args[0], x.args[1].dtype, x.args[2:]) for x in (first, second)]
+    return alike[0] == alike[1] and first.dtype.bits == 32
 
 
 class Output(NamedTuple):
@@ -179,14 +185,6 @@ def _require_safe_overwrites(factors: Sequence[Node], outputs: Sequence[Output])
             raise ScheduleError("it would overwrite what other tiles of the matmul still read.")
 
 
-def _needs_wide_index(fusion: Fusion, guards: Guards) -> bool:
-    sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in fusion.nodes)]
-    for buffer in (*fusion.reads.values(), *fusion.writes.values()):
-        steps = [stride if guards.value(stride) >= 0 else -stride for stride in buffer.strides]
-        sizes.append(buffer.size if buffer.strides == dense_strides(buffer.shape) else ix.dot(buffer.shape, steps))
-    return not all(guards.allows(size, LONGEST) for size in dict.fromkeys(sizes))
-
-
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     """Raises ScheduleError, with the reason, unless one kernel can do it."""
     scalars = Scalars(fusion.reads, fusion.writes, guards)
@@ -197,13 +195,12 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     if others and not any(set(products) <= set(toposort([node], fusion.reads)) for node in fusion.writes):
         raise ScheduleError("two matmuls that share no epilogue gain nothing from one kernel.")
     outputs = tuple(scalars.output(node, buffer, placements[node]) for node, buffer in fusion.writes.items())
-    a, b, *groups = first.args
+    a, _, *groups = first.args
     left, rights = scalars.factor(a, 0), tuple(scalars.factor(product.args[1], 1) for product in products)
     ends = scalars.of(groups[0], _batch(groups[0].shape)) if groups else None
     _require_safe_overwrites([left, *rights, *filter(None, [ends])], outputs)
-    batch = groups[0].shape if groups else a.shape[:-2]
-    rows, terms, columns = map(guards.resolve, (*a.shape[-2:], b.shape[-1]))
-    if not all(guards.allows(length, LONGEST) for length in (ix.product(batch), rows, columns, terms)):
+    _, rows, columns, terms = lengths = tuple(map(guards.resolve, lengths_of(first)))
+    if not all(guards.allows(length, LONGEST) for length in lengths):
         raise ScheduleError(f"a matmul's lengths must be at most {LONGEST}. Multiply it in pieces.")
-    wide = _needs_wide_index(fusion, guards)
-    return Problem(first.attr, batch, rows, columns, terms, left, rights, ends, outputs, guards, wide)
+    wide = not all(guards.allows(size, LONGEST) for size in fusion.reaches(guards))
+    return Problem(first.attr, _batch_of(first), rows, columns, terms, left, rights, ends, outputs, guards, wide)

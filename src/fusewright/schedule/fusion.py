@@ -7,8 +7,11 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fusewright.ir.buffer import Buffer
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import VIEWS, Node, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
 from fusewright.schedule.axes import varying_axes
 
 _REDUCTIONS = {
@@ -68,6 +71,14 @@ class Fusion:
     @functools.cached_property
     def varying(self) -> dict[Node, set[int]]:
         return varying_axes(self.nodes, self.reads)
+
+    def reaches(self, guards: Guards) -> list[Index]:
+        """Bounds on its indices: each value's size, and the span of each buffer."""
+        sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in self.nodes)]
+        for buffer in (*self.reads.values(), *self.writes.values()):
+            steps = [stride if guards.value(stride) >= 0 else -stride for stride in buffer.strides]
+            sizes.append(buffer.size if buffer.strides == dense_strides(buffer.shape) else ix.dot(buffer.shape, steps))
+        return sizes
 
     def overwrites(self, node: Node) -> bool:
         """Whether a written node goes to memory that the fusion also reads."""

@@ -107,12 +107,8 @@ def _check_memory(stages: Sequence[Placed], target: Target) -> None:
 
 def _needs_wide_index(schedule: Schedule, frames: Sequence[Frame]) -> bool:
     fusion, guards = schedule.fusion, schedule.guards
-    sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in fusion.nodes)]
-    for buffer in (*fusion.reads.values(), *fusion.writes.values()):
-        steps = [stride if guards.value(stride) >= 0 else -stride for stride in buffer.strides]
-        sizes.append(buffer.size if buffer.strides == dense_strides(buffer.shape) else ix.dot(buffer.shape, steps))
     tiles = (ix.product(loop.extent for loop in (*frame.scope, *frame.loops)) for frame in frames)
-    limits = dict.fromkeys(tiles, _INT_LIMIT) | dict.fromkeys(sizes, _NARROW_INDEX_LIMIT)
+    limits = dict.fromkeys(tiles, _INT_LIMIT) | dict.fromkeys(fusion.reaches(guards), _NARROW_INDEX_LIMIT)
     return not all(guards.allows(size, limit) for size, limit in limits.items())
 
 
