@@ -147,7 +147,7 @@ def _share_of_choices(numbers, compiled, gpu) -> list[dict]:
         for number in numbers:
             work, explanation = model_workloads()[number], Explanation()
             settings = {
-                "inductor": {},
+                "inductor": {"options": {"shape_padding": False}},  # so that it makes eager's library call
                 "chosen": {"backend": explanation._backend(None)},
                 "forced": {"backend": "fusewright", "options": OURS},
             }

@@ -80,6 +80,7 @@ def test_the_logits_are_never_all_held():
         lambda x, w, t: fw.vjp(lambda x, w: fw.linear_cross_entropy(x, w, t), x, w)[1](fw.ones(())), x, weight, targets
     )
     assert peak_bytes(plan) < x.nbytes + 1.2 * weight.nbytes < 4096 * 16384 * 2
+    assert peak_bytes(cuda_plan(fw.linear_cross_entropy, x, weight, targets)) < 0.6 * weight.nbytes
     assert len({kernel.source for kernel in plan.kernels}) < len(plan.kernels) / 2
 
 

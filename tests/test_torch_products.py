@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch_support import agrees
+from torch_support import agrees, compiled
 
 from fusewright.ir.target import cuda_target
 from fusewright.runtime import cuda
@@ -58,9 +58,14 @@ def test_a_transposed_convolution():
 def test_float8():
     a, b = (randn(rows, 256, device="cuda", grad=False).to(torch.float8_e4m3fn) for rows in (48, 64))
     scales = torch.rand(48, 1, device="cuda"), torch.rand(1, 64, device="cuda")
-    agrees(
-        lambda a, b, *scales: torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16).relu(), a, b, *scales, **OURS
-    )
+
+    def function(a, b, *scales):
+        return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16).relu()
+
+    ours, explanation = compiled(function, **OURS)
+    ours(a, b, *scales)  # in eager, since the CPU cannot rehearse it
+    torch.testing.assert_close(ours(a, b, *scales), function(a, b, *scales), rtol=2e-2, atol=2e-2)
+    assert [kernel.ops for kernel in explanation.kernels] == [("scaled_mm", "relu")]
 
 
 @pytest.mark.gpu

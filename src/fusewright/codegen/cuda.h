@@ -264,3 +264,12 @@ INLINE float fw_rough_exp(float x) {
   return expf(x);
 #endif
 }
+
+INLINE float fw_rough_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}

@@ -46,22 +46,20 @@ class _Classifier:
         total = products.matmul(self.x[tokens], self.weight[classes].T, dtype=dt.compute_dtype(self.x.dtype))
         return casts.convert(total if self.bias is None else total + casts.widen(self.bias[classes]), self.x.dtype)
 
+    def is_target(self, tokens: slice, classes: slice) -> Any:
+        return casts.convert(iota(self.weight.extents[:1], 0)[classes], dt.int32) == self.targets[tokens]
+
     def slopes(self, logits: Array, tokens: slice, classes: slice, peaks: Array, log_totals: Array) -> Array:
         """Of each token's loss."""
         chances = quick.decay(casts.widen(logits) - peaks - log_totals)
-        own = casts.convert(iota(self.weight.extents[:1], 0)[classes], dt.int32) == self.targets[tokens]
-        return where(own, chances - 1, chances)
+        return where(self.is_target(tokens, classes), chances - 1, chances)
 
     def losses(self, counts: Array) -> Array:
         everything, parts = slice(None), []
         for tokens in self.chunks("tokens"):
             logits = self.logits(tokens, everything)
             peaks, log_totals = log_softmax_parts(logits, 1)
-            chosen = casts.widen(
-                indexing.gather(
-                    logits, indexing.along_axis(casts.convert(self.targets[tokens], dt.int64), 1), peaks.extents
-                )
-            )
+            chosen = reductions.sum(where(self.is_target(tokens, everything), casts.widen(logits), 0), 1, keepdims=True)
             slopes = casts.convert(self.slopes(logits, tokens, everything, peaks, log_totals), self.x.dtype)
             parts.append((log_totals - (chosen - peaks), peaks, log_totals, products.matmul(slopes, self.weight)))
         losses, *residuals = (views.concat(list(column)) for column in zip(*parts, strict=True))

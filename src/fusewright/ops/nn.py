@@ -45,7 +45,7 @@ def elu(x: Array, /, alpha: float = 1.0) -> Array:
 @composite(FLOATING, lambda g, y, x: [g * (1 - y) * y])
 def sigmoid(x: Array, /) -> Array:
     """1 / (1 + exp(-x))."""
-    return quick.reciprocal(1 + quick.exp(-x))
+    return quick.logistic(x)
 
 
 @composite(FLOATING)
@@ -73,7 +73,8 @@ def gelu(x: Array, /, *, approximate: str = "none") -> Array:
     if approximate == "none":
         return multiply(x, quick.normal_cdf(x))
     if approximate == "tanh":
-        return multiply(x, sigmoid(x * fma(x * x, GELU_SCALE * GELU_CUBIC, GELU_SCALE)))
+        scale = -GELU_SCALE * quick.LOG2_E
+        return multiply(x, quick.falling_logistic(x * fma(x * x, scale * GELU_CUBIC, scale)))
     raise ArgumentError(f"gelu's approximate must be 'none' or 'tanh', got {approximate!r}.")
 
 

@@ -6,11 +6,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import dtypes as dt
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
 
+LOG2_E = math.log2(math.e)
 #: log(2 * normal_cdf(-x)) / x from the constant term up, fitted for the least absolute error of x * normal_cdf(x).
 _LOG_TAIL = (
     -0.7978858947753906, -0.3182919919490814, -0.0364135317504406, 0.004939974285662174, -0.0001328850194113329,
@@ -22,7 +25,13 @@ def _reciprocal(x: Any) -> Any:
     return 1 / x
 
 
+def _exp2(x: Any) -> Any:
+    return np.exp2(x)
+
+
+_EXP2 = declare(_exp2, "@exp2({0})", cpu={"float32": "fw_exp({0} * 0.6931472f)"}, ulps=128, flushes=True, cost=12)
 _EXP = replace(PRIMITIVES["exp"], ulps=128)
+_BESIDE_ONE = replace(_EXP, flushes=True)
 _DECAY = replace(_EXP, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0})"})
 #: A CPU takes a hundred times as long over a subnormal number, and a tail that small does not show.
 _TAIL = replace(
@@ -31,15 +40,29 @@ _TAIL = replace(
 _RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)
 #: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
 ROUGH = {
-    exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): text})
-    for exact, text in (
-        dict.fromkeys((_EXP, _DECAY, _TAIL), "fw_rough_exp({0})") | {_RECIPROCAL: "fw_inverse({0})"}
-    ).items()
+    exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): f"{helper}({{0}})"})
+    for helper, exacts in {
+        "fw_rough_exp": (_EXP, _DECAY, _TAIL),
+        "fw_weight": (_BESIDE_ONE,),
+        "fw_rough_exp2": (_EXP2,),
+        "fw_inverse": (_RECIPROCAL,),
+    }.items()
+    for exact in exacts
 }
 
 
 def exp(x: Array) -> Array:
     return apply(_EXP, [x], x.dtype)
+
+
+def logistic(x: Array) -> Array:
+    return reciprocal(1 + apply(_BESIDE_ONE, [-x], x.dtype))
+
+
+@composite(FLOATING, lambda g, y, x: [g * (1 - y) * y * (-1 / LOG2_E)])
+def falling_logistic(x: Array, /) -> Array:
+    """1 / (1 + 2**x). A caller can fold the change of base into constants of its own."""
+    return reciprocal(1 + apply(_EXP2, [x], x.dtype))
 
 
 def decay(x: Array, rough: bool = False) -> Array:

@@ -208,9 +208,10 @@ class _Expansion:
                 y = y.merged(tap, tap, phase).sliced(tap, 0, taps, gap)
                 y, w = (factor.in_phases(axis, gap, stride, count) for factor in (y, w))
         x = self.contracted(y, w, *self.each("tap"), "filter").merged("all", "group", "channel")
-        for axis, (place, stride) in enumerate(zip(self.each("place"), how.strides, strict=True)):
-            x = x.merged(place, place, f"phase{axis}") if stride > 1 else x
-            x = x.sliced(place, how.padding[axis] % stride, lengths[axis])
+        for axis in (axis for axis in self.axes if how.strides[axis] > 1):
+            x = x.merged(f"place{axis}", f"place{axis}", f"phase{axis}")
+        for place, before, stride, length in zip(self.each("place"), how.padding, how.strides, lengths, strict=True):
+            x = x.sliced(place, before % stride, length)
         return x.arranged(["image", "all", *self.each("place")])
 
 

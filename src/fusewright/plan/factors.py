@@ -32,7 +32,7 @@ class Factors:
         self.product, self.layouts, self.guards, self.target, self.stored = product, layouts, guards, target, stored
         work = self.work = tiles.work_of(product.attr, product.args[0].dtype, lengths_of(product), guards, target)
         waves = math.ceil(work.batch * work.rows * work.columns / (_NARROW**2 * target.processors))
-        self.is_tiny = waves * math.ceil(work.terms * work.dtype.itemsize / LINE_BYTES) <= _FEW_STEPS
+        self.is_tiny = waves * work.steps <= _FEW_STEPS
 
     def _source(self, factor: Node) -> tuple[Node, bool]:
         """What lies under its views and its frames of zeros, and whether a window repeats that."""
@@ -79,7 +79,11 @@ class Factors:
         factor = self.product.args[side]
         (source, repeats), is_narrow = self._source(factor), (self.work.columns, self.work.rows)[side] <= _NARROW
         inputs = self._cheaply_from(source) if is_narrow and not repeats and source.op != "input" else None
-        if inputs is not None and (self.is_tiny or self._loads(side, inputs)[0]):
+        is_computed = inputs is not None and (self.is_tiny or self._loads(side, inputs)[0])
+        if is_computed or repeats:
+            (left, right), kind = self.work.loaders, "values" if is_computed else "copies"
+            self.work = self.work._replace(loaders=(left, kind) if side else (kind, right))
+        if is_computed:
             return factor
         is_quick, turned = self._loads(side, [source])
         if not (is_quick or repeats or self.is_tiny or (is_narrow and not self.target.is_gpu)):

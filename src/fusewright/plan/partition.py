@@ -143,7 +143,7 @@ class Partition:
         self.group_of |= dict.fromkeys(merged.roots, merged)
 
     def _urgency(self, group: Group, done: Container[Group]) -> int:
-        """0 if it frees more than it takes; 2 if no other kernel reads what it makes."""
+        """0 if it frees as much as it takes; 2 if no other kernel reads what it makes."""
         storage, fusion = self.storage, fusion_of(self.storage, group.roots)
 
         def is_last(node: Node) -> bool:
@@ -153,7 +153,7 @@ class Partition:
             node for node in fusion.reads if node in self.group_of and node not in storage.kept and is_last(node)
         )
         taken = self._bytes(node for node in fusion.writes if node.op != "scatter")
-        return 0 if freed > taken else 2 if all(map(is_last, group.roots)) else 1
+        return 0 if freed >= max(taken, 1) else 2 if all(map(is_last, group.roots)) else 1
 
     def groups(self) -> list[Group]:
         """In a running order that keeps few temporaries alive."""

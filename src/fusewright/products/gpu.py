@@ -56,8 +56,7 @@ def template_for(problem: Problem, target: Target, choices: Choices) -> GpuTempl
     work = work._replace(
         products=len(problem.rights),
         right_turned=loaders[1].turned,
-        can_share=work.can_share and all(loader.kind == "boxes" for loader in loaders[1:]),
-        threads_load=any(loader.kind != "boxes" for loader in loaders),
+        loaders=(loaders[0].kind, max(loader.kind for loader in loaders[1:])),  # their names rise with their cost
         held_bytes=epilogue.held[0].itemsize,
         epilogue=epilogue.instructions,
         moved=epilogue.moved,
@@ -75,8 +74,7 @@ class _KernelPrinter(StagePrinter):
         self.is_deferred = tiles.is_deferred(self.work, self.tile, self.target)
         self.width = self.tile.width // self.products  # that a warp has of each product
         room = _PARKED_BYTES // (self.products * self.work.held_bytes)
-        is_short = self.is_deferred or self.work.held_bytes == 2
-        self.chunk = 32 if is_short else math.gcd(self.width, room, 32 * self.epilogue.width)
+        self.chunk = 32 if self.work.held_bytes == 2 else math.gcd(self.width, room, 32 * self.epilogue.width)
         self.stages = self.tile.stages(self.target)
         self.parking = self.stages * self.tile.stage_bytes
         self.barriers = self.parking + 4 * self.tile.consumers * PARKING_BYTES

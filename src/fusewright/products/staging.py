@@ -12,11 +12,11 @@ from fusewright.ir.kernel import TensorMap
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.products.loaders import Loader
 from fusewright.products.problem import Problem
-from fusewright.products.tiles import WARPGROUP, Tile
+from fusewright.products.tiles import WARPGROUP, Tile, left_lines
 from fusewright.products.vectors import VectorPrinter, loads_in
 
 #: A thread loads for so many vectors before it computes on any.
-_IN_FLIGHT = 8
+_IN_FLIGHT, _STEPS_AHEAD = 8, 4
 
 
 class StagePrinter(VectorPrinter):
@@ -35,8 +35,15 @@ class StagePrinter(VectorPrinter):
         """That complete a stage."""
         return sum(1 if kind == "boxes" else WARPGROUP for kind in self.kinds)
 
+    def _boxed_lines(self, loader: Loader, number: int, count: int) -> int:
+        """What lies in the lines that are left alone reaches only rows that are never stored."""
+        rows, guards = self.problem.rows, self.problem.guards
+        lines = left_lines(guards.value(rows), self.tile)
+        return lines if not number and not loader.turned and lines < count and guards.at_most(rows, lines) else count
+
     def _boxes(self, loader: Loader, number: int, start: int, first: str, count: int, places: Index) -> None:
         """The blocks of a cluster take the right factors' boxes in turn."""
+        count = self._boxed_lines(loader, number, count)
         (buffer, (address,), _), sharing = loader.value.attr, self.tile.cluster if number else 1
         height = self.step if loader.turned else count * min(self.products, sharing) // sharing
         extents = {"place": places, "term": self.problem.terms} | {
@@ -119,6 +126,8 @@ class StagePrinter(VectorPrinter):
                 self._coordinates(loader, start, first, places, f"run * {together} + turn")
                 for load, registers in held.items():
                     self.fill(load, registers)
+                    if load.lanes > 1 and not loader.turned:  # the stages cannot hide this loader's waits
+                        self.emit(f"fetch_soon({self.first_lane(load.read)} + {_STEPS_AHEAD * self.step});")
             value = self.from_registers([loader.value], {load.read: x for load, x in held.items()})[loader.value]
             with self.unrolled("turn", together):
                 self._coordinates(loader, start, first, places, f"run * {together} + turn")
@@ -138,8 +147,9 @@ class StagePrinter(VectorPrinter):
         with self.braces("const auto load = [&](const fw_tile& tile, i32 first, u32 stage, u32 barrier)", ";"):
             self.batch()
             if boxed := [(number, loader, side) for number, (loader, side) in every if loader.kind == "boxes"]:
+                lines = sum(self._boxed_lines(loader, number, side[2]) for number, loader, side in boxed)
                 with self.braces("if (threadIdx.x == 0)"):
-                    self.emit(f"barrier_expect(barrier, {sum(side[2] for *_, side in boxed) * LINE_BYTES});")
+                    self.emit(f"barrier_expect(barrier, {lines * LINE_BYTES});")
                     for number, loader, side in boxed:
                         self._boxes(loader, number, *side)
             for kind, write in (("copies", self._copies), ("values", self._values)):

@@ -21,6 +21,8 @@ WARPGROUP = 128  # threads
 #: Each consumer warp has this much for its epilogue.
 PARKING_BYTES, BARRIER_BYTES = 4096, 512
 _MOST_STAGES = 16
+_LINE_CYCLES = {"boxes": 1.1, "copies": 3.1, "values": 14}
+_MEGAHERTZ, _BYTES_A_MICROSECOND = 1700, 3.5e6
 #: What an engine and an epilogue need beside the totals and the early loads.
 _WORKING_REGISTERS = {"warpgroups": 44, "warps": 88, "threads": 88}
 #: From here on, a length no longer changes which tile is best.
@@ -69,7 +71,7 @@ class Tile(NamedTuple):
 
 
 _HOPPER = (
-    Tile(1, 256, "below"), Tile(2, 128, "below"), Tile(1, 192, "below"), Tile(2, 96, "below"), Tile(1, 128, "below"),
+    Tile(1, 256, "below"), Tile(2, 128, "below"), Tile(1, 192, "below"), Tile(1, 128, "below"),
     Tile(2, 64, "below"), Tile(1, 96, "below"), Tile(1, 64, "below"), Tile(1, 32, "below"), Tile(1, 256, "turns"),
     Tile(2, 128, "turns"), Tile(1, 128), Tile(1, 64), Tile(1, 32),
 )  # fmt: skip
@@ -91,11 +93,19 @@ class Work(NamedTuple):
     products: int = 1
     parts: int = 1
     right_turned: bool = False
-    can_share: bool = True  # whether a cluster may load the right factor once
-    threads_load: bool = False  # rather than the copy engine alone
-    held_bytes: int = 4  # of a total, as its epilogue takes it
+    by_rows: bool = False  # whether groups of rows have right factors of their own
+    loaders: tuple[str, str] = ("boxes", "boxes")  # their kinds, on the left and on the right
+    held_bytes: int = 2  # of a total, as its epilogue takes it
     epilogue: float = 4  # instructions for each element
     moved: float = 2  # bytes that the epilogue loads and stores for each element
+
+    @property
+    def threads_load(self) -> bool:
+        return self.loaders != ("boxes", "boxes")
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.terms * self.dtype.itemsize / LINE_BYTES)
 
     @property
     def is_float8(self) -> bool:
@@ -117,21 +127,17 @@ def work_of(how: Product, dtype: DType, lengths: Sequence[Index], guards: Guards
     batch, rows, columns, terms = (sized(length, guards) for length in lengths)
     rows, terms = (math.ceil(n / batch) if how.grouped == name else n for name, n in (("rows", rows), ("terms", terms)))
     engine = engine_for(dtype, how.tf32, target)
-    return Work(batch, rows, columns, terms, dtype, engine, parts=how.parts, can_share=how.grouped != "rows")
+    return Work(batch, rows, columns, terms, dtype, engine, parts=how.parts, by_rows=how.grouped == "rows")
 
 
 def candidates(work: Work, target: Target) -> Iterator[Tile]:
     grain = max(32, LINE_BYTES // work.dtype.itemsize * work.right_turned)
+    can_share = work.engine == "warpgroups" and work.loaders[1] == "boxes" and not work.by_rows
     for tile in _HOPPER if work.engine == "warpgroups" else _PLAIN:
         divides = tile.width % (32 * work.products) == 0 and tile.columns % (grain * work.products) == 0
         if divides and tile.stages(target) >= 2 and spare_registers(work, tile, target, False) >= 0:
             yield tile
-            if (
-                work.engine == "warpgroups"
-                and work.can_share
-                and tile.columns >= 128
-                and tile.columns // grain % 2 == 0
-            ):
+            if can_share and tile.columns >= 128 and tile.columns // grain % 2 == 0:
                 yield tile._replace(cluster=2)
 
 
@@ -144,14 +150,15 @@ def spare_registers(work: Work, tile: Tile, target: Target, deferred: bool) -> i
     """What a consumer has left for the epilogue's early loads."""
     count, size = tile.blocks * tile.width // 2, accumulator(work.dtype).itemsize
     totals = count * size // 4 * (1 + work.is_float8)
-    held = max(0, count * work.held_bytes - (PARKING_BYTES // 32 if work.held_bytes == 2 else 64)) // 4 * deferred
+    held = max(0, count // 2 - PARKING_BYTES // 128) * deferred
     budget = budgets(work, tile, target)[1] or (168 if tile.consumers > 1 else 240)
     return budget - totals - held - _WORKING_REGISTERS[work.engine]
 
 
 def is_deferred(work: Work, tile: Tile, target: Target) -> bool:
-    """Whether a tile's epilogue runs among the next one's steps. That needs registers to hold it meanwhile."""
-    return work.engine == "warpgroups" and tile.second != "turns" and spare_registers(work, tile, target, True) >= 0
+    """Whether a tile's epilogue runs among the next one's steps. Only rounded totals can be held meanwhile."""
+    can_wait = work.engine == "warpgroups" and tile.second != "turns" and work.held_bytes == 2
+    return can_wait and spare_registers(work, tile, target, True) >= 0
 
 
 def tile_count(work: Work, tile: Tile) -> int:
@@ -160,23 +167,45 @@ def tile_count(work: Work, tile: Tile) -> int:
     return work.batch * work.parts * down * math.ceil(work.columns * work.products / tile.columns)
 
 
-def microseconds(work: Work, tile: Tile, target: Target) -> float:
-    steps = math.ceil(math.ceil(work.terms * work.dtype.itemsize / LINE_BYTES) / work.parts)
-    tiles, area = tile_count(work, tile), tile.rows * tile.columns
-    rate = {"warpgroups": 32, "warps": 8 if work.dtype is dt.float64 else 20, "threads": 3}[work.engine]
-    loaded = (min(tile.rows, work.rows) + tile.columns / tile.cluster) * LINE_BYTES
+def left_lines(rows: int, tile: Tile) -> int:
+    """That the copy engine fills of a stage. It is slow to make zeros, so for few rows it leaves most alone."""
+    return min(tile.rows, 1 << (rows - 1).bit_length())
+
+
+def _step_cycles(work: Work, tile: Tile, share: float) -> float:
+    """With that share of the processors busy, which lowers the clock."""
+    area, lines = tile.rows * tile.columns, tile.rows + tile.columns
     if work.engine == "warpgroups":
-        multiplying = area / rate + 0.004 * max(0, tile.stage_bytes - 48 * area / rate)
-    else:
-        multiplying = area / rate * max(1, 21 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1.5 - tile.consumers / 4)
-    main = steps * max(multiplying, loaded / 60, 100)
-    end = min(tile.rows, work.rows) * tile.columns / work.products * work.epilogue / 100 + 300
-    waves = math.ceil(tiles / target.processors)
-    cycles = waves * max(main, (main + 2 * end) / 2) + end if tile.second == "turns" else waves * (main + end)
-    cycles = waves * max(main, end) + end if is_deferred(work, tile, target) else cycles
-    memory: float = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
-    memory += work.batch * work.rows * work.columns * (work.moved if work.parts == 1 else 8 * work.parts)
-    return max(cycles / 1700, memory / 2.8e6) + 0.01 * cycles / 1700 + 2.5 * (1 + (work.parts > 1))
+        multiplying = area / 32 * (0.85 + 0.15 * share) * (1 if tile.second else 1.13) + 0.18 * lines
+    else:  # a warp's own loads of its operands weigh on it
+        rate = 3 if work.engine == "threads" else 8 if work.dtype is dt.float64 else 20
+        multiplying = area / rate * (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.second else 1.25)
+    rows = left_lines(work.rows, tile) if work.loaders[0] == "boxes" else tile.rows
+    outside = max(0, rows * tile.cluster - work.rows) + max(0, tile.columns - work.columns * work.products)
+    left, right = (_LINE_CYCLES[kind] for kind in work.loaders)
+    loading = 126 + left * rows + right * tile.columns / tile.cluster + 3.3 * outside
+    return _either(multiplying, loading)
+
+
+def _either(a: float, b: float) -> float:
+    """The time of two things that nearly overlap."""
+    return math.sqrt(math.hypot(a * a, b * b))
+
+
+def microseconds(work: Work, tile: Tile, target: Target) -> float:
+    """The constants are a fit to every tile's time on two dozen shapes, on a Hopper."""
+    count = tile_count(work, tile)
+    steps, waves = math.ceil(work.steps / work.parts), math.ceil(count / target.processors)
+    main = steps * _step_cycles(work, tile, count / waves / target.processors)
+    each = 0.0046 * work.epilogue + 0.047 * (work.moved - is_deferred(work, tile, target))
+    end = min(tile.rows, work.rows) * tile.columns / work.products * each * (1.6 if tile.second in ("", "turns") else 1)
+    wave = max(main + 0.45 * end, (main + end) / 2) if tile.second == "turns" else main + end
+    # Threads mostly copy windows, which overlap.
+    results = work.batch * work.rows * work.columns * work.parts
+    factors = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
+    memory = (factors / (5 if "copies" in work.loaders else 1) + results * work.moved) / _BYTES_A_MICROSECOND
+    finishing = (work.parts > 1) * (1.8 + 4 * results / _BYTES_A_MICROSECOND)
+    return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 2.2 + 0.3 * tile.cluster + finishing
 
 
 def ranked(work: Work, target: Target) -> list[Tile]:
@@ -189,7 +218,7 @@ def least_microseconds(work: Work, target: Target) -> float:
 
 def parts_for(work: Work, target: Target) -> int:
     """Where tiles are too few for the processors, each also has only a part of the terms."""
-    steps = math.ceil(work.terms * work.dtype.itemsize / LINE_BYTES)
     counts = {target.processors // tile_count(work, tile) for tile in candidates(work, target)}
-    options = sorted({1, *(min(count, steps // 4) for count in counts)} - {0})
-    return min(options, key=lambda parts: least_microseconds(work._replace(parts=parts), target))
+    options = sorted({min(count, work.steps // 4) for count in counts})
+    split = [work._replace(parts=parts, held_bytes=4, moved=4) for parts in options if parts > 1]
+    return min([work, *split], key=lambda option: least_microseconds(option, target)).parts

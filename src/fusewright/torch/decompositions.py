@@ -46,8 +46,17 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
     return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask
 
 
+def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    """On a GPU eager adds the bias in a kernel of its own, which here can fuse with what follows."""
+    if bias is None or x.device.type != "cuda" or options[-1] != 1 or bias.dtype != x.dtype or bias.ndim != 1:
+        return NotImplemented
+    result = aten.convolution.default(x, weight, None, *options)
+    return result + bias.view(-1, *[1] * (result.ndim - 2)) if bias.shape[0] == result.shape[1] else NotImplemented
+
+
 def decompositions(eager_random: bool) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {} if eager_random else {aten.native_dropout.default: _dropout}
+    table[aten.convolution.default] = _convolution
     for name, function in _FOREACH.items():
         forms = getattr(aten, f"_foreach_{name}")
         for form in (getattr(forms, overload) for overload in forms.overloads()):

@@ -24,10 +24,12 @@ MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 #: Views that an epilogue can follow.
 _FOLLOWED = (aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze)
-_BYTES_A_MICROSECOND, _LAUNCH_MICROSECONDS = 3e6, 1.5
-#: The share of our time by which the library may be quicker. docs/performance.md has the measurements.
-_MARGINS = {"large": 0.03, "small": 0.2, "convolution": 0.3, "other": 0.5}
-_LARGE_MICROSECONDS = 30
+_LAUNCH_MICROSECONDS = 1.5
+#: A result up to this size stays in the cache, where another pass takes half the time.
+_CACHED_BYTES, _BYTES_A_MICROSECOND = 25e6, 3e6
+#: The library may be quicker by this much, and by a share of our time. docs/performance.md has the measurements.
+_LEAD_MICROSECONDS, _LEADS = 2.5, {"large": 0.03, "small": 0.12, "convolution": 0.25, "other": 0.5}
+_LARGE_MICROSECONDS, _LARGE_ROWS = 60, 512
 
 
 def allows_tf32(target: Any) -> bool:
@@ -52,8 +54,7 @@ def _passes_saved(node: fx.Node, facts: Callable[[fx.Node], Any]) -> int:
         return is_pointwise and isinstance(facts(user), Facts) and math.prod(facts(user).shape) == size
 
     found = [fuses(user) for user in _readers(node)]
-    has_bias = node.target.overloadpacket is aten.convolution and node.args[2] is not None  # eager adds it apart
-    return 2 * has_bias + (any(found) + all(found) if found else 0)
+    return any(found) + all(found) if found else 0
 
 
 def _is_aligned(x: Facts) -> bool:
@@ -65,16 +66,9 @@ def _work(node: fx.Node, a: Facts, b: Facts, result: Facts, target: Target) -> t
     dtype = dt.as_dtype(a.dtype)
     engine = tiles.engine_for(dtype, allows_tf32(node.target), target)
     if node.target.overloadpacket is aten.convolution:
-        return tiles.Work(1, math.prod(result.shape) // b.shape[0], b.shape[0], math.prod(b.shape[1:]), dtype, engine)
-    return tiles.Work(
-        math.prod(a.shape[:-2]),
-        a.shape[-2],
-        b.shape[-1],
-        a.shape[-1],
-        dtype,
-        engine,
-        held_bytes=result.dtype.itemsize if result.dtype.itemsize == 2 else 4,
-    )
+        lengths = math.prod(result.shape) // b.shape[0], b.shape[0], math.prod(b.shape[1:])
+        return tiles.Work(1, *lengths, dtype, engine, loaders=("copies", "boxes"))
+    return tiles.Work(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1], dtype, engine)
 
 
 def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
@@ -90,15 +84,17 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
     result = facts(node)
     work = _work(node, a, b, result, target)
     ours = tiles.least_microseconds(work._replace(parts=tiles.parts_for(work, target)), target)
-    size = "large" if ours > _LARGE_MICROSECONDS else "small"
-    margin = _MARGINS[
-        "other" if a.dtype.itemsize > 2 or kind is aten._scaled_mm else size if kind in MATMULS else "convolution"
-    ]
-    if size == "large" and a.dtype.itemsize == 2 and kind in MATMULS and not all(map(_is_aligned, (a, b, result))):
+    is_large = ours > _LARGE_MICROSECONDS and min(work.rows, work.columns) >= _LARGE_ROWS
+    is_half = a.dtype.itemsize == 2 and kind in MATMULS
+    if is_large and is_half and not all(map(_is_aligned, (a, b, result))):
         return None  # the library has only slow kernels for rows that are not aligned
     if not (passes := _passes_saved(node, facts)):
         return "its library call is as quick, since it has no epilogue to fuse."
-    saved = passes * math.prod(result.shape) * result.dtype.itemsize / _BYTES_A_MICROSECOND + _LAUNCH_MICROSECONDS
-    if saved > margin * ours:
+    if is_half and work.rows == work.batch == 1 and b.strides[-2] == 1:
+        return None  # a reduction along rows, at the speed of memory
+    size = math.prod(result.shape) * result.dtype.itemsize
+    saved = passes * size / _BYTES_A_MICROSECOND / (2 if size < _CACHED_BYTES else 1) + _LAUNCH_MICROSECONDS
+    sort = ("large" if is_large else "small") if kind in MATMULS else "convolution"
+    if saved > _LEAD_MICROSECONDS + ours * _LEADS["other" if a.dtype.itemsize > 2 or work.is_float8 else sort]:
         return None
     return f"its library call is likely quicker: fusing would save only {saved:.1f} of about {ours:.0f} us."

@@ -91,7 +91,7 @@ template <class V, class Pointer> void fw_write(Pointer to, V x) { __builtin_mem
 
 #define UNARY(name) extern "C" float name##f(float); extern "C" double name(double);
 #define BINARY(name) extern "C" float name##f(float, float); extern "C" double name(double, double);
-UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10) UNARY(erf)
+UNARY(sqrt) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10) UNARY(erf)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)

@@ -1,6 +1,7 @@
 // The hardware that a matmul's kernel uses, for the host.
 #define __syncwarp() machine->shuffle(0, 0)
 #define as_it_is(x) (x)
+#define fetch_soon(address)
 #define ENGINES (machine->engines)
 
 template <class V> V& on_chip(unsigned offset) { return *(V*)ENGINES->reach(machine->rank, offset, sizeof(V)); }
