@@ -354,7 +354,7 @@ def test_a_factor_that_cannot_load_quickly_is_copied_first():
     assert [len(cuda_plan(fw.matmul, a, x).kernels) for x in (b, np.asfortranarray(b))] == [2, 1]
     a, b = np.empty((4096, 1001), half), np.empty((1001, 4096), half)
     copy, product = cuda_plan(fw.matmul, a, b).kernels
-    assert copy.bytes_moved == 2 * a.nbytes and len(product._code.maps) == 2
+    assert copy.bytes_moved == 2 * a.nbytes and len({found.buffer for found in product._code.maps}) == 2
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class TensorMap(NamedTuple):
     offset: Index
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
-    box: tuple[int, int]  # what one copy takes of the first two axes
+    box: tuple[int, Index]  # what one copy takes of the first two axes
     tf32: bool  # whether the copy rounds to it
 
 

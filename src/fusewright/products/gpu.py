@@ -53,10 +53,12 @@ def template_for(problem: Problem, target: Target, choices: Choices) -> GpuTempl
     work = tiles.work_of(
         problem.how, problem.left.dtype, (ix.product(problem.batch), rows, columns, terms), guards, target
     )
+    left, right = loaders[0], max(loaders[1:], key=lambda loader: loader.kind)  # the names rise with their cost
     work = work._replace(
         products=len(problem.rights),
         right_turned=loaders[1].turned,
-        loaders=(loaders[0].kind, max(loader.kind for loader in loaders[1:])),  # their names rise with their cost
+        loaders=(left.kind, right.kind),
+        vectors=(left.copied_bytes, right.copied_bytes),
         held_bytes=epilogue.held[0].itemsize,
         epilogue=epilogue.instructions,
         moved=epilogue.moved,

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from fusewright.autoschedule.dims import step
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.graph import Node, Product
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
@@ -35,8 +35,12 @@ class Loader(NamedTuple):
     strides: dict[str, Index] = {}  # noqa: RUF012 (of boxes, by variable, the consecutive one first)
 
     @property
+    def copied_bytes(self) -> int:
+        return self.width * self.value.dtype.itemsize if self.kind == "copies" else VECTOR_BYTES
+
+    @property
     def is_quick(self) -> bool:
-        return self.kind == "boxes" or (self.kind == "copies" and self.width * self.value.dtype.itemsize >= 8)
+        return self.kind != "values" and self.copied_bytes >= 8
 
 
 def _masked_read(value: Node) -> Node | None:
@@ -73,6 +77,12 @@ def _box_strides(read: Node, extents: dict[str, Index], guards: Guards) -> dict[
     return strides if all(fits) and guards.allows(sum(others) * read.dtype.itemsize, _LONGEST_STRIDE) else None
 
 
+def _ends_whole(buffer: Buffer, width: int, guards: Guards) -> bool:
+    """Then a vector that is only partly a factor's still lies in its buffer."""
+    end = buffer.size + buffer.spare if buffer.spare != 0 else buffer.address([n - 1 for n in buffer.shape]) + 1
+    return ix.content(guards.resolve(end)) % width == 0
+
+
 def _loader(value: Node, places: Index, terms: Index, turned: bool, ragged: str, boxes: bool, guards: Guards) -> Loader:
     """A tile may start anywhere along the `ragged` variable. `boxes` says whether there is a copy engine."""
     extents = {"place": places, "term": terms} if turned else {"term": terms, "place": places}
@@ -82,9 +92,9 @@ def _loader(value: Node, places: Index, terms: Index, turned: bool, ragged: str,
         return Loader("boxes", turned, widest, read, strides)
     for width in (widest >> halvings for halvings in range(widest.bit_length())) if read else ():
         assert read
-        guards.assume_multiple(extent, width)
+        is_inside = guards.assume_multiple(extent, width) == width or _ends_whole(read.attr.source, width, guards)
         cut = in_vectors([read], name, extent, width, guards)[read]
-        if piece(cut, width) == width:
+        if is_inside and piece(cut, width) == width:
             return Loader("copies", turned, width, cut)
     width = 1 if read else guards.assume_multiple(extent, widest)
     return Loader("values", turned, width, in_vectors([value], name, extent, width, guards)[value])

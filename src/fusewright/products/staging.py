@@ -12,7 +12,7 @@ from fusewright.ir.kernel import TensorMap
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.products.loaders import Loader
 from fusewright.products.problem import Problem
-from fusewright.products.tiles import WARPGROUP, Tile, left_lines
+from fusewright.products.tiles import WARPGROUP, Tile
 from fusewright.products.vectors import VectorPrinter, loads_in
 
 #: A thread loads for so many vectors before it computes on any.
@@ -35,15 +35,18 @@ class StagePrinter(VectorPrinter):
         """That complete a stage."""
         return sum(1 if kind == "boxes" else WARPGROUP for kind in self.kinds)
 
-    def _boxed_lines(self, loader: Loader, number: int, count: int) -> int:
-        """What lies in the lines that are left alone reaches only rows that are never stored."""
-        rows, guards = self.problem.rows, self.problem.guards
-        lines = left_lines(guards.value(rows), self.tile)
-        return lines if not number and not loader.turned and lines < count and guards.at_most(rows, lines) else count
+    def _is_trimmed(self, loader: Loader, number: int) -> bool:
+        """The copy engine is slow to make zeros, so a box at the edge is only as high as what is there. The lines
+        that it leaves alone reach only results that are never stored."""
+        return not loader.turned and bool(number or not self.problem.ends)
+
+    def _lines(self, loader: Loader, number: int, first: str, count: int, places: Index) -> str:
+        """That boxes fill."""
+        left = f"{self.number(places)} - {first}"
+        return f"({left} < 0 ? 0 : fw_least({left}, {count}))" if self._is_trimmed(loader, number) else str(count)
 
     def _boxes(self, loader: Loader, number: int, start: int, first: str, count: int, places: Index) -> None:
         """The blocks of a cluster take the right factors' boxes in turn."""
-        count = self._boxed_lines(loader, number, count)
         (buffer, (address,), _), sharing = loader.value.attr, self.tile.cluster if number else 1
         height = self.step if loader.turned else count * min(self.products, sharing) // sharing
         extents = {"place": places, "term": self.problem.terms} | {
@@ -52,12 +55,16 @@ class StagePrinter(VectorPrinter):
         self.array(buffer)
         offset = ix.substitute(address, dict.fromkeys(loader.strides, 0))
         shape, strides = tuple(extents[name] for name in loader.strides), tuple(loader.strides.values())
-        self.maps.append(TensorMap(buffer, offset, shape, strides, (self.step, height), self.problem.how.tf32))
+        whole, edge, is_trimmed = f"map{len(self.maps)}", f"map{len(self.maps) + 1}", self._is_trimmed(loader, number)
+        for lines in [height] + [(places - 1) % height + 1] * is_trimmed:
+            self.maps.append(TensorMap(buffer, offset, shape, strides, (self.step, lines), self.problem.how.tf32))
         for box, at in enumerate(range(0, count, height), (number - 1) * count // height):
-            given = {"place": f"{first} + {at}", "term": "first"}
-            operands = [f"stage + {start + at * LINE_BYTES}", f"map{len(self.maps) - 1}", "barrier"]
+            given, left = {"place": f"{first} + {at}", "term": "first"}, f"{self.number(places)} - {first} - {at}"
+            source = f"{left} > {height} ? {whole} : {edge}" if is_trimmed else whole
+            operands = [f"stage + {start + at * LINE_BYTES}", source, "barrier"]
             operands += (given.get(name, name) for name in loader.strides)
-            guard = f"if (blockIdx.x % {sharing} == {box % sharing}) " * (sharing > 1)
+            tests = [f"blockIdx.x % {sharing} == {box % sharing}"] * (sharing > 1) + [f"{left} > 0"] * is_trimmed
+            guard = f"if ({' && '.join(tests)}) " * bool(tests)
             self.emit(f"{guard}copy_box<{len(shape)}, {sharing}>({', '.join(operands)});")
 
     def _is_whole(self, loader: Loader, places: Index) -> bool:
@@ -147,9 +154,9 @@ class StagePrinter(VectorPrinter):
         with self.braces("const auto load = [&](const fw_tile& tile, i32 first, u32 stage, u32 barrier)", ";"):
             self.batch()
             if boxed := [(number, loader, side) for number, (loader, side) in every if loader.kind == "boxes"]:
-                lines = sum(self._boxed_lines(loader, number, side[2]) for number, loader, side in boxed)
+                lines = " + ".join(self._lines(loader, number, *side[1:]) for number, loader, side in boxed)
                 with self.braces("if (threadIdx.x == 0)"):
-                    self.emit(f"barrier_expect(barrier, {lines * LINE_BYTES});")
+                    self.emit(f"barrier_expect(barrier, ({lines}) * {LINE_BYTES});")
                     for number, loader, side in boxed:
                         self._boxes(loader, number, *side)
             for kind, write in (("copies", self._copies), ("values", self._values)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Product
 from fusewright.ir.guards import Guards
@@ -21,8 +22,10 @@ WARPGROUP = 128  # threads
 #: Each consumer warp has this much for its epilogue.
 PARKING_BYTES, BARRIER_BYTES = 4096, 512
 _MOST_STAGES = 16
-_LINE_CYCLES = {"boxes": 1.1, "copies": 3.1, "values": 14}
-_MEGAHERTZ, _BYTES_A_MICROSECOND = 1700, 3.5e6
+#: A loading thread has registers for the addresses of so many.
+_MOST_COPIES = 16
+_LINE_CYCLES = {"boxes": 0.5, "copies": 2.4, "values": 14}
+_MEGAHERTZ, _BYTES_A_MICROSECOND = 1700, 2.9e6
 #: What an engine and an epilogue need beside the totals and the early loads.
 _WORKING_REGISTERS = {"warpgroups": 44, "warps": 88, "threads": 88}
 #: From here on, a length no longer changes which tile is best.
@@ -95,6 +98,7 @@ class Work(NamedTuple):
     right_turned: bool = False
     by_rows: bool = False  # whether groups of rows have right factors of their own
     loaders: tuple[str, str] = ("boxes", "boxes")  # their kinds, on the left and on the right
+    vectors: tuple[int, int] = (VECTOR_BYTES, VECTOR_BYTES)  # the bytes of their copies
     held_bytes: int = 2  # of a total, as its epilogue takes it
     epilogue: float = 4  # instructions for each element
     moved: float = 2  # bytes that the epilogue loads and stores for each element
@@ -167,24 +171,25 @@ def tile_count(work: Work, tile: Tile) -> int:
     return work.batch * work.parts * down * math.ceil(work.columns * work.products / tile.columns)
 
 
-def left_lines(rows: int, tile: Tile) -> int:
-    """That the copy engine fills of a stage. It is slow to make zeros, so for few rows it leaves most alone."""
-    return min(tile.rows, 1 << (rows - 1).bit_length())
+def _loading_cycles(work: Work, tile: Tile) -> float:
+    rows = min(work.rows, tile.rows) if work.loaders[0] == "boxes" else tile.rows
+    sides = list(zip(work.loaders, (rows, tile.columns / tile.cluster), work.vectors, strict=True))
+    cycles = sum(_LINE_CYCLES[kind] * lines * VECTOR_BYTES / size for kind, lines, size in sides)
+    copies = sum(lines / size for kind, lines, size in sides if kind == "copies")
+    return 196 + cycles * (4 if work.engine == "warpgroups" and copies > _MOST_COPIES else 1)
 
 
 def _step_cycles(work: Work, tile: Tile, share: float) -> float:
     """With that share of the processors busy, which lowers the clock."""
     area, lines = tile.rows * tile.columns, tile.rows + tile.columns
     if work.engine == "warpgroups":
-        multiplying = area / 32 * (0.85 + 0.15 * share) * (1 if tile.second else 1.13) + 0.18 * lines
+        multiplying = area / 32 * (0.75 + 0.25 * share) * (1 if tile.second else 1.08) + 0.26 * lines
     else:  # a warp's own loads of its operands weigh on it
         rate = 3 if work.engine == "threads" else 8 if work.dtype is dt.float64 else 20
         multiplying = area / rate * (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.second else 1.25)
-    rows = left_lines(work.rows, tile) if work.loaders[0] == "boxes" else tile.rows
-    outside = max(0, rows * tile.cluster - work.rows) + max(0, tile.columns - work.columns * work.products)
-    left, right = (_LINE_CYCLES[kind] for kind in work.loaders)
-    loading = 126 + left * rows + right * tile.columns / tile.cluster + 3.3 * outside
-    return _either(multiplying, loading)
+    return _either(multiplying, _loading_cycles(work, tile)) * (
+        1 if tile.cluster == 1 else 1.1 if tile.second in ("", "turns") else 1.01
+    )
 
 
 def _either(a: float, b: float) -> float:
@@ -197,15 +202,15 @@ def microseconds(work: Work, tile: Tile, target: Target) -> float:
     count = tile_count(work, tile)
     steps, waves = math.ceil(work.steps / work.parts), math.ceil(count / target.processors)
     main = steps * _step_cycles(work, tile, count / waves / target.processors)
-    each = 0.0046 * work.epilogue + 0.047 * (work.moved - is_deferred(work, tile, target))
-    end = min(tile.rows, work.rows) * tile.columns / work.products * each * (1.6 if tile.second in ("", "turns") else 1)
-    wave = max(main + 0.45 * end, (main + end) / 2) if tile.second == "turns" else main + end
+    each = 0.0034 * work.epilogue + 0.056 * work.moved
+    end = min(tile.rows, work.rows) * tile.columns / work.products * each * (1.3 if tile.second in ("", "turns") else 1)
+    wave = max(main + 0.32 * end, (main + end) / 2) if tile.second == "turns" else main + end
     # Threads mostly copy windows, which overlap.
     results = work.batch * work.rows * work.columns * work.parts
     factors = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
     memory = (factors / (5 if "copies" in work.loaders else 1) + results * work.moved) / _BYTES_A_MICROSECOND
-    finishing = (work.parts > 1) * (1.8 + 4 * results / _BYTES_A_MICROSECOND)
-    return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 2.2 + 0.3 * tile.cluster + finishing
+    finishing = (work.parts > 1) * (1.1 + results / _BYTES_A_MICROSECOND)
+    return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 3.7 + 0.24 * tile.cluster + finishing
 
 
 def ranked(work: Work, target: Target) -> list[Tile]:

@@ -97,12 +97,13 @@ class Executable:
             return f"{buffer.name}_array, {buffer.name} = empty({shape}, {strides}, {buffer.dtype})"
 
         def address(buffer: Buffer) -> str:
-            layout = (value(_tuple(part)) for part in (buffer.shape, buffer.strides))
+            parts = ([buffer.size + buffer.spare], [1]) if buffer.spare != 0 else (buffer.shape, buffer.strides)
+            layout = (value(_tuple(part)) for part in parts)
             return _tuple([buffer.name, *layout]) if device == EMULATOR else buffer.name
 
         def described(found: TensorMap) -> str:
-            size, (shape, strides) = found.buffer.dtype.itemsize, map(_tuple, (found.shape, found.strides))
-            layout = value(_tuple([size, shape, strides, found.box, found.tf32]))
+            size = found.buffer.dtype.itemsize
+            layout = value(_tuple([size, *map(_tuple, (found.shape, found.strides, found.box)), found.tf32]))
             return f"tensor_map({found.buffer.name} + {value(found.offset * size)}, {layout})"
 
         # Temporaries are plain bytes, since a framework may lack their dtype.

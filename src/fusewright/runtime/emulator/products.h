@@ -21,7 +21,7 @@ template <int, class Totals> void fw_settle(Totals&) {}
 template <int BYTES, class Pointer> void copy_bytes(unsigned to, Pointer from, unsigned live) {
   void* place = __builtin_memset(ENGINES->reach(machine->rank, to, BYTES), 0, BYTES);
   if (!live) return;
-  from[live / sizeof(from[0]) - 1];
+  from[BYTES / sizeof(from[0]) - 1];  // as compute-sanitizer counts it, however few bytes are live
   require_alignment((unsigned long long)&from[0], BYTES);
   __builtin_memcpy(place, &from[0], live);
 }
