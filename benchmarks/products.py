@@ -147,7 +147,8 @@ def _share_of_choices(numbers, compiled, gpu) -> list[dict]:
         for number in numbers:
             work, explanation = model_workloads()[number], Explanation()
             settings = {
-                "inductor": {"options": {"shape_padding": False}},  # so that it makes eager's library call
+                "apart": {"options": {"pattern_matcher": False, "shape_padding": False}},  # keeps eager's library call
+                "inductor": {},
                 "chosen": {"backend": explanation._backend(None)},
                 "forced": {"backend": "fusewright", "options": OURS},
             }

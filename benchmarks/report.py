@@ -95,28 +95,30 @@ def sweep_section(run: dict) -> str:
 
 
 def products_section(run: dict) -> str:
-    rows, labels, lines = run["workloads"], [OURS, "eager", "inductor", "inductor-tuned"], []
+    rows, lines = run["workloads"], []
+    labels = [x for x in (OURS, "eager", "inductor", "inductor-tuned") if x in rows[0]["results"]]
     for row in rows:
         by_hand = ", ".join(f"{NAMES[x]} {us(row, x):.1f}" for x in row["results"] if x not in labels)
         gain, first = us(row, best_peer(row)) / us(row, OURS), row["results"][OURS]["first_call_s"]
         lines.append([row["name"], *(f"{us(row, x):.1f}" for x in labels), by_hand, f"{gain:.2f}", f"{first:.2f}"])
     head = ["workload", *(NAMES.get(x, x) for x in labels), "by hand", "times the best one's speed", "first call, s"]
-    tuned = [row["results"]["inductor-tuned"]["first_call_s"] for row in rows]
-    firsts = f"Max-autotune's first calls take {min(tuned):.0f} to {max(tuned):.0f} s."
-    return f"{run['hardware']}, in microseconds. {firsts}\n\n{table(head, lines)}"
+    return f"{run['hardware']}, in microseconds.\n\n{table(head, lines)}"
 
 
 def choices_section(run: dict) -> str:
     rows = run["rows"]
-    gains = [[row["inductor"] / row[x] for x in ("chosen", "forced")] for row in rows]
+    gains = [[row["apart"] / row[x] for x in ("chosen", "forced", "inductor")] for row in rows]
     lines = [
-        [row["name"], f"{row['inductor']:.1f}", "library" if row["library"] else "ours", *(f"{x:.2f}" for x in both)]
-        for row, both in zip(rows, gains, strict=True)
+        [row["name"], f"{row['apart']:.1f}", "library" if row["library"] else "ours", *(f"{x:.2f}" for x in each)]
+        for row, each in zip(rows, gains, strict=True)
     ]
     lines.append(["geometric mean", "", "", *(f"{geometric_mean(column):.2f}" for column in zip(*gains, strict=True))])
-    head = ["layer, M x N x K", "Inductor, us", "the choice", "times Inductor's speed", "with library calls off"]
-    behind = "; ".join(row["name"] for row in rows if row["chosen"] > BEHIND * row["inductor"])
-    return f"{run['hardware']}.\n\n{table(head, lines)}\n\nMore than 3% behind Inductor: {behind or 'none'}."
+    head = ["layer, M x N x K", "baseline, us", "the choice", "its speed", "with library calls off", "Inductor's"]
+    behind = (
+        f"More than 3% behind {name}: {'; '.join(x['name'] for x in rows if x['chosen'] > BEHIND * x[peer]) or 'none'}."
+        for peer, name in (("apart", "the baseline"), ("inductor", "Inductor"))
+    )
+    return "\n\n".join([f"{run['hardware']}. Speeds are multiples of the baseline's.", table(head, lines), *behind])
 
 
 def loss_section(run: dict) -> str:
@@ -170,11 +172,7 @@ def measure(folder: Path) -> None:
 
     runs = {"cpu": ["kernels.py"], "cpu-products": ["products.py", "kernels"]}
     if torch.cuda.is_available():
-        runs = {
-            "gpu": ["kernels.py", "--tuned"],
-            "sweep": ["sweep.py"],
-            "products": ["products.py", "kernels", "--tuned"],
-        }
+        runs = {"gpu": ["kernels.py", "--tuned"], "sweep": ["sweep.py"], "products": ["products.py", "kernels"]}
         runs |= {part: ["products.py", part] for part in ("choices", "loss")}
     for name, (script, *options) in runs.items():
         caches = {f"{tool}_CACHE_DIR": str(folder / name / tool) for tool in ("FUSEWRIGHT", "TORCHINDUCTOR", "TRITON")}

@@ -82,24 +82,39 @@ def test_explain_says_why_the_library_runs_it():
     assert "library call" in explanation.fallbacks[0].reason
 
 
+def gated(x, gate, up):
+    return F.silu(x[None] @ gate) * (x[None] @ up)
+
+
+LONG, SHORT = [(16384, 768), (768, 3072)], [(100, 768), (768, 3072)]
+
+
 @pytest.mark.parametrize(
-    ("function", "columns", "dtype", "reason"),
+    ("function", "shapes", "dtype", "reason"),
     [
-        (lambda x, w: F.gelu(x @ w), 3072, torch.bfloat16, None),
-        (lambda x, w: x @ w, 3072, torch.bfloat16, "no epilogue"),
-        (lambda x, w: (x @ w).softmax(-1), 3072, torch.bfloat16, "no epilogue"),
-        (lambda x, w: x @ w, 50257, torch.bfloat16, None),
-        (lambda x, w: F.gelu(x @ w), 3072, torch.float32, "would save only"),
+        (lambda x, w: F.gelu(x @ w), LONG, torch.bfloat16, None),
+        (lambda x, w: F.gelu(x @ w), LONG, torch.float32, "would save only"),
+        (lambda x, w: F.gelu(x @ w), SHORT, torch.bfloat16, "would save only"),
+        (lambda x, w: F.gelu(x @ w), [(16, 8192), (8192, 1024)], torch.bfloat16, None),
+        (torch.mm, LONG, torch.bfloat16, "no epilogue"),
+        (lambda x, w: (x @ w).softmax(-1), LONG, torch.bfloat16, "no epilogue"),
+        (torch.mm, [(16384, 768), (768, 50257)], torch.bfloat16, None),
+        (gated, [*SHORT, SHORT[1]], torch.bfloat16, None),
+        (lambda x, q, k: ((x @ q).relu(), (x @ k).relu()), [*SHORT, SHORT[1]], torch.bfloat16, "would save only"),
+        (lambda x, w: F.conv2d(x, w).relu(), [(128, 64, 56, 56), (64, 64, 3, 3)], torch.bfloat16, None),
+        (lambda x, w: F.conv2d(x, w).relu(), [(128, 512, 9, 9), (512, 512, 3, 3)], torch.bfloat16, "would save only"),
     ],
 )
-def test_the_choice_on_hopper(function, columns, dtype, reason, monkeypatch):
+def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
     monkeypatch.setattr(cuda, "target", lambda _: cuda_target(90))
-    args = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((16384, 768), (768, columns)))
-    (node,) = make_fx(function)(*args).graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    graph = make_fx(function)(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)).graph
+    kinds = (*library.MATMULS, *library.CONVOLUTIONS)
+    nodes = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in kinds]
 
     def facts(node):
         value = node.meta["val"]
         return Facts(value.dtype, tuple(value.shape), value.stride(), torch.device("cuda"))
 
-    found = library.why_library(node, facts)
-    assert found is None if reason is None else reason in found
+    found = [library.why_library(node, facts) for node in nodes]
+    assert len(found) == len(shapes) - 1
+    assert all(why is None if reason is None else reason in why for why in found)

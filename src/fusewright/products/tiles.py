@@ -24,7 +24,7 @@ PARKING_BYTES, BARRIER_BYTES = 4096, 512
 _MOST_STAGES = 16
 #: A loading thread has registers for the addresses of so many.
 _MOST_COPIES = 16
-_LINE_CYCLES = {"boxes": 0.5, "copies": 2.4, "values": 14}
+_LINE_CYCLES = {"boxes": 0.77, "copies": 2.7, "values": 14}
 _MEGAHERTZ, _BYTES_A_MICROSECOND = 1700, 2.9e6
 #: What an engine and an epilogue need beside the totals and the early loads.
 _WORKING_REGISTERS = {"warpgroups": 44, "warps": 88, "threads": 88}
@@ -176,20 +176,21 @@ def _loading_cycles(work: Work, tile: Tile) -> float:
     sides = list(zip(work.loaders, (rows, tile.columns / tile.cluster), work.vectors, strict=True))
     cycles = sum(_LINE_CYCLES[kind] * lines * VECTOR_BYTES / size for kind, lines, size in sides)
     copies = sum(lines / size for kind, lines, size in sides if kind == "copies")
-    return 196 + cycles * (4 if work.engine == "warpgroups" and copies > _MOST_COPIES else 1)
+    return 164 * ("values" not in work.loaders) + cycles * (
+        4 if work.engine == "warpgroups" and copies > _MOST_COPIES else 1
+    )
 
 
 def _step_cycles(work: Work, tile: Tile, share: float) -> float:
     """With that share of the processors busy, which lowers the clock."""
     area, lines = tile.rows * tile.columns, tile.rows + tile.columns
     if work.engine == "warpgroups":
-        multiplying = area / 32 * (0.75 + 0.25 * share) * (1 if tile.second else 1.08) + 0.26 * lines
+        multiplying = area / 32 * (0.75 + 0.25 * share) * (1 if tile.second else 1.05) + 0.28 * lines
     else:  # a warp's own loads of its operands weigh on it
         rate = 3 if work.engine == "threads" else 8 if work.dtype is dt.float64 else 20
         multiplying = area / rate * (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.second else 1.25)
-    return _either(multiplying, _loading_cycles(work, tile)) * (
-        1 if tile.cluster == 1 else 1.1 if tile.second in ("", "turns") else 1.01
-    )
+    waiting = 1.07 if tile.cluster > 1 and tile.second != "below" else 1  # for a neighbour to free a stage
+    return _either(multiplying, _loading_cycles(work, tile)) * waiting
 
 
 def _either(a: float, b: float) -> float:
@@ -198,19 +199,20 @@ def _either(a: float, b: float) -> float:
 
 
 def microseconds(work: Work, tile: Tile, target: Target) -> float:
-    """The constants are a fit to every tile's time on two dozen shapes, on a Hopper."""
+    """The constants are a fit to the better tiles' times on 240 shapes, on an H100."""
     count = tile_count(work, tile)
     steps, waves = math.ceil(work.steps / work.parts), math.ceil(count / target.processors)
     main = steps * _step_cycles(work, tile, count / waves / target.processors)
-    each = 0.0034 * work.epilogue + 0.056 * work.moved
-    end = min(tile.rows, work.rows) * tile.columns / work.products * each * (1.3 if tile.second in ("", "turns") else 1)
-    wave = max(main + 0.32 * end, (main + end) / 2) if tile.second == "turns" else main + end
+    elements, is_alone = min(tile.rows, work.rows) * tile.columns / work.products, tile.second in ("", "turns")
+    end = elements * (0.0031 * work.epilogue + 0.066 * work.moved) * (1.4 if is_alone else 1)
+    hidden = 0.03 * elements * is_deferred(work, tile, target)
+    wave = max(main + 0.55 * end, (main + end) / 2) if tile.second == "turns" else main + end - hidden
     # Threads mostly copy windows, which overlap.
     results = work.batch * work.rows * work.columns * work.parts
     factors = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
     memory = (factors / (5 if "copies" in work.loaders else 1) + results * work.moved) / _BYTES_A_MICROSECOND
-    finishing = (work.parts > 1) * (1.1 + results / _BYTES_A_MICROSECOND)
-    return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 3.7 + 0.24 * tile.cluster + finishing
+    finishing = (work.parts > 1) * (1.3 + results / _BYTES_A_MICROSECOND)
+    return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 2.6 + 1.1 * tile.cluster + finishing
 
 
 def ranked(work: Work, target: Target) -> list[Tile]:

@@ -12,6 +12,7 @@ from torch import fx
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.target import Target
+from fusewright.plan.roots import MOST_NODES
 from fusewright.products import tiles
 from fusewright.runtime.memory import Device
 from fusewright.torch.facts import Facts
@@ -27,9 +28,13 @@ _FOLLOWED = (aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute,
 _LAUNCH_MICROSECONDS = 1.5
 #: A result up to this size stays in the cache, where another pass takes half the time.
 _CACHED_BYTES, _BYTES_A_MICROSECOND = 25e6, 3e6
-#: The library may be quicker by this much, and by a share of our time. docs/performance.md has the measurements.
-_LEAD_MICROSECONDS, _LEADS = 2.5, {"large": 0.03, "small": 0.12, "convolution": 0.25, "other": 0.5}
-_LARGE_MICROSECONDS, _LARGE_ROWS = 60, 512
+#: The library may be quicker by some microseconds, and by a share of our time. docs/performance.md has measurements.
+_LEADS = {"large": (2.5, 0.03), "small": (2.5, 0.12), "windows": (0, 0.2), "other dtypes": (2.5, 0.5)}
+_LARGE_MICROSECONDS, _LARGE_ROWS = 60, 1024
+#: From here on, the library's kernels for rows that are not aligned are several times slower than ours.
+_UNALIGNED_MICROSECONDS, _UNALIGNED_ROWS = 20, 64
+#: With so few rows and so many terms both sum in parts, and only our second kernel has the epilogue.
+_SKINNY_ROWS, _SKINNY_TERMS = 256, 3072
 
 
 def allows_tf32(target: Any) -> bool:
@@ -45,16 +50,35 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
         yield from _readers(user) if getattr(user.target, "overloadpacket", None) in _FOLLOWED else [user]
 
 
+def _fuses(user: fx.Node, node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
+    is_pointwise = registry.find(user.target) is not None and torch.Tag.pointwise in user.target.tags
+    is_tensor = is_pointwise and isinstance(facts(user), Facts)
+    return is_tensor and math.prod(facts(user).shape) == math.prod(facts(node).shape)
+
+
 def _passes_saved(node: fx.Node, facts: Callable[[fx.Node], Any]) -> int:
     """An epilogue need not read the product back. If nothing else does, it is not written either."""
-    size = math.prod(facts(node).shape)
-
-    def fuses(user: fx.Node) -> bool:
-        is_pointwise = registry.find(user.target) is not None and torch.Tag.pointwise in user.target.tags
-        return is_pointwise and isinstance(facts(user), Facts) and math.prod(facts(user).shape) == size
-
-    found = [fuses(user) for user in _readers(node)]
+    found = [_fuses(user, node, facts) for user in _readers(node)]
     return any(found) + all(found) if found else 0
+
+
+def _epilogue(node: fx.Node, facts: Callable[[fx.Node], Any]) -> set[fx.Node]:
+    found = [node]
+    for reached in found:
+        found += {user for user in _readers(reached) if user not in found and _fuses(user, node, facts)}
+        if len(found) > MOST_NODES:
+            break
+    return set(found)
+
+
+def _has_twin(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
+    """Whether a matmul of the same shape shares its left factor and its epilogue."""
+    left = node.args[MATMULS[node.target.overloadpacket]]
+    while getattr(left.target, "overloadpacket", None) in _FOLLOWED:
+        left = left.args[0]
+    others = (other for other in _readers(left) if other is not node and other.target is node.target)
+    alike = (other for other in others if facts(other).shape == facts(node).shape)
+    return any(_epilogue(node, facts) & _epilogue(other, facts) for other in alike)
 
 
 def _is_aligned(x: Facts) -> bool:
@@ -83,18 +107,25 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
         return "its library call is the quicker for this kind of product and device."
     result = facts(node)
     work = _work(node, a, b, result, target)
-    ours = tiles.least_microseconds(work._replace(parts=tiles.parts_for(work, target)), target)
-    is_large = ours > _LARGE_MICROSECONDS and min(work.rows, work.columns) >= _LARGE_ROWS
-    is_half = a.dtype.itemsize == 2 and kind in MATMULS
-    if is_large and is_half and not all(map(_is_aligned, (a, b, result))):
-        return None  # the library has only slow kernels for rows that are not aligned
+    work = work._replace(parts=tiles.parts_for(work, target))
+    ours, is_half = tiles.least_microseconds(work, target), a.dtype.itemsize == 2 and kind in MATMULS
+    shorter, is_aligned = min(work.rows, work.columns), all(map(_is_aligned, (a, b, result)))
+    if is_half and not is_aligned and ours > _UNALIGNED_MICROSECONDS and shorter >= _UNALIGNED_ROWS:
+        return None
     if not (passes := _passes_saved(node, facts)):
         return "its library call is as quick, since it has no epilogue to fuse."
-    if is_half and work.rows == work.batch == 1 and b.strides[-2] == 1:
-        return None  # a reduction along rows, at the speed of memory
+    is_reduction = work.rows == work.batch == 1 and b.strides[-2] == 1  # along rows, at the speed of memory
+    is_skinny = work.parts > 1 and work.rows <= _SKINNY_ROWS and work.terms >= _SKINNY_TERMS
+    if is_half and (is_reduction or is_skinny or _has_twin(node, facts)):
+        return None
     size = math.prod(result.shape) * result.dtype.itemsize
     saved = passes * size / _BYTES_A_MICROSECOND / (2 if size < _CACHED_BYTES else 1) + _LAUNCH_MICROSECONDS
-    sort = ("large" if is_large else "small") if kind in MATMULS else "convolution"
-    if saved > _LEAD_MICROSECONDS + ours * _LEADS["other" if a.dtype.itemsize > 2 or work.is_float8 else sort]:
+    if a.dtype.itemsize > 2 or work.is_float8:
+        sort = "other dtypes"
+    elif kind in CONVOLUTIONS and math.prod(b.shape[2:]) > 1:
+        sort = "windows"
+    else:
+        sort = "large" if ours > _LARGE_MICROSECONDS and shorter >= _LARGE_ROWS else "small"
+    if saved > _LEADS[sort][0] + ours * _LEADS[sort][1]:
         return None
     return f"its library call is likely quicker: fusing would save only {saved:.1f} of about {ours:.0f} us."
