@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,8 +13,6 @@ from fusewright.products.epilogue import Epilogue
 from fusewright.products.lanes import piece
 from fusewright.products.problem import PIECES, Output, total
 from fusewright.products.vectors import Load, VectorPrinter, loads_in
-
-_FETCHED_BYTES = 64
 
 
 @dataclass
@@ -160,22 +157,6 @@ class EpiloguePrinter:
             with out.unrolled("lane", 1):
                 self._total(output, running[output], range((PIECES["column"] // width).bit_length() - 1), "live")
         out.emit("failure = live ? failure : earlier;")
-
-
-def print_warming(out: VectorPrinter, epilogue: Epilogue, blocks: int, columns: int) -> None:
-    """Defines `warm`, which brings a warp's part of each full operand into the cache. Two threads share a row."""
-    width = epilogue.width
-    last = ix.ceil_div(out.problem.guards.resolve(out.problem.columns), width) - 1
-    loads = [x for x in loads_in(epilogue.values, width, 2, "row") if x.lanes > 1 < x.turns and not x.read.attr.when]
-    with out.braces("const auto warm = [&](const fw_tile& tile, i32 top, i32 left)", ";"):
-        out.batch()
-        for load in loads:
-            span = max(width, _FETCHED_BYTES // load.read.dtype.itemsize)
-            with out.unrolled("side", blocks, 1), out.unrolled("turn", math.ceil(columns / (2 * span))):
-                column = f"left + (turn * 2 + threadIdx.x % 2) * {span}"
-                out.emit("const idx row = fw_least(top + side * 64 + threadIdx.x % 32 / 2, grid.rows - 1);")
-                out.emit(f"const idx vector = fw_least(({column}) / {width}, {out.number(last)});")
-                out.emit(f"fetch_soon({out.first_lane(load.read)});")
 
 
 def print_holding(out: VectorPrinter, epilogue: Epilogue, blocks: int, columns: int, spare_registers: int) -> None:

@@ -14,7 +14,7 @@ from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import Target
 from fusewright.products import instructions, tiles
 from fusewright.products.epilogue import Epilogue, epilogue_of
-from fusewright.products.finishing import EpiloguePrinter, print_holding, print_warming
+from fusewright.products.finishing import EpiloguePrinter, print_holding
 from fusewright.products.loaders import Loader, loaders_for
 from fusewright.products.printer import HERE
 from fusewright.products.problem import Problem
@@ -132,13 +132,11 @@ class _KernelPrinter(StagePrinter):
                 f"fw_tile tile = located(number); tile.row += blockIdx.x % {tile.cluster} * {tile.rows}; return tile;"
             )
         self.print_load()
-        print_warming(self, self.epilogue, tile.blocks, self.width)
         spare = tiles.spare_registers(self.work, tile, self.target, False)
         print_holding(self, self.epilogue, tile.blocks, self.width, spare)
         spare = tiles.spare_registers(self.work, tile, self.target, self.is_deferred)
         EpiloguePrinter(self, self.epilogue, self.chunk, spare).print()
-        sizes = f"{self.number(count)}, {self.number(self.blocks)}"
-        parts = "locate, load, warm, gather, hold, ahead, finish"
+        sizes, parts = f"{self.number(count)}, {self.number(self.blocks)}", "locate, load, gather, hold, ahead, finish"
         self.lines_of(
             *(f"if (threadIdx.x == {32 + i}) fetch_map(map{i});" for i in range(len(self.maps))),
             f"fw_product<Config, fw_by_{self.work.engine}<Config>>({sizes}, {parts});",

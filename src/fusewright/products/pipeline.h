@@ -147,9 +147,9 @@ template <class C, int FIRST, int END> INLINE void fw_park(const typename C::Hel
 
 // A consumer's tiles. Its totals become `held` pairs, whose epilogue goes chunk by chunk. If that is DEFERRED, a chunk
 // follows each step of the next tile, while the tensor cores are busy. With TURNS, the other consumer keeps them busy.
-template <class C, auto multiply, class Locate, class Warm, class Gather, class Hold, class Ahead, class Finish>
-INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Locate& locate, const Warm& warm,
-                       const Gather& gather, const Hold& hold, const Ahead& ahead, const Finish& finish) {
+template <class C, auto multiply, class Locate, class Gather, class Hold, class Ahead, class Finish>
+INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Locate& locate, const Gather& gather,
+                       const Hold& hold, const Ahead& ahead, const Finish& finish) {
   constexpr int ACROSS = C::WIDTH / C::CHUNK_WIDTH, CHUNKS = C::BLOCKS * ACROSS, AT_ONCE = C::SLOTS < CHUNKS ? C::SLOTS : CHUNKS;
   const u32 lane = threadIdx.x % 32, warp = in_all_lanes(threadIdx.x / 32 % 4), seat = C::TURNS ? 0 : consumer;
   const u32 down = seat / C::ACROSS * C::BLOCKS * 64, right = seat % C::ACROSS * C::WIDTH;
@@ -183,7 +183,6 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
       continue;
     }
     const i32 top = tile.row + down + warp * 16, left = tile.column + right;
-    if (steps) warm(tile, top, left);
     if (!C::DEFERRED) ahead(tile, top, left);
     if (!C::DEFERRED || !C::LAG || (C::MAY_BE_EMPTY && !steps)) {
 #pragma unroll
@@ -220,8 +219,7 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
 // other, and each loads a share of the right factor for all.
 //
 // load(tile, first term, stage, barrier) fills a stage. hold(tile, top, left, totals, held) makes the pairs that are
-// held, and finish(tile, chunk) stores a chunk's results. gather and ahead start the loads that those two need, and
-// warm brings them near beforehand.
+// held, and finish(tile, chunk) stores a chunk's results. gather and ahead start the loads that those two need.
 template <class C, auto multiply, class Locate, class Load, class... Epilogue>
 INLINE void fw_product(u32 tiles, u32 blocks, const Locate& locate, const Load& load, const Epilogue&... epilogue) {
   const u32 group = in_all_lanes(threadIdx.x / 128), start = blockIdx.x / C::CLUSTER, stride = blocks / C::CLUSTER;
