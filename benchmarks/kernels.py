@@ -48,7 +48,7 @@ def measure(work: workloads.Workload, options, rate: float, ours: dict | None) -
         results[label]["error"] = error(fn(*args), want)  # a first call may have run in eager
         assert results[label]["error"] < 2e-2, f"{label} is wrong on {work.name}"
     # A shared CPU's speed drifts by the second, so there the contenders take turns.
-    turns = range(1 if options.device == "cuda" else 11)
+    turns = range(1 if options.device == "cuda" else options.turns)
     times = [{label: TIMERS[options.device](fn, input_sets) for label, fn in ready.items()} for _ in turns]
     for label, row in results.items():
         row["us"] = statistics.median(turn[label] for turn in times)
@@ -71,6 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune")
+    parser.add_argument("--turns", type=int, default=11, help="that the contenders take on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("filters", nargs="*", help="words, one of which a workload's name must have")
     options = parser.parse_args()

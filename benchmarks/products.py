@@ -225,6 +225,7 @@ def main() -> None:
     parser.add_argument("part", choices=["kernels", "choices", "loss"])
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune to the kernels' peers")
     parser.add_argument("--workers", type=int, default=10, help="the processes that compile the choices")
+    parser.add_argument("--turns", type=int, default=101, help="that the contenders take on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
     options.device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -72,19 +72,39 @@ static __attribute__((noinline)) void fw_multiply_panel(const T* left, const T* 
   }
 }
 
-// Four terms of four columns change places at a time, which any processor's shuffles can do.
+template <int... I> struct fw_sequence {};
+
+template <int COUNT, int... I> INLINE auto fw_up_to() {
+  if constexpr (COUNT == 0) return fw_sequence<I...>();
+  else return fw_up_to<COUNT - 1, COUNT - 1, I...>();
+}
+
+template <int FIRST, class Vector, int... I> INLINE Vector fw_interleaved(Vector a, Vector b, fw_sequence<I...>) {
+  return Vector{(I % 2 ? b : a)[FIRST + I / 2]...};
+}
+
+// Terms and columns change places in squares. Only AVX-512 interleaves more than 16 bytes in one instruction.
 template <int COUNT, int LINE, class T> INLINE void fw_turn(T* to, const T* from, i64 terms) {
-  typedef T Four __attribute__((vector_size(4 * sizeof(T)), may_alias));
-  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
-  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
-  for (i64 term = 0; term < terms; term += 4)
+  constexpr int SIDE = (PANEL_BYTES == 64 ? 64 : 16) / sizeof(T);
+  typedef T Vector __attribute__((vector_size(SIDE * sizeof(T)), may_alias));
+  for (i64 term = 0; term < terms; term += SIDE)
 #pragma GCC unroll 4
-    for (int column = 0; column < COUNT; column += 4) {
-      const Four* const in = (const Four*)(from + column * LINE + term);
-      Four* const out = (Four*)(to + term * fw_panel<T>::COLUMNS + column);
-      constexpr int IN = LINE / 4, OUT = fw_panel<T>::COLUMNS / 4;
-      const Four a = low(in[0], in[2 * IN]), b = low(in[IN], in[3 * IN]), c = high(in[0], in[2 * IN]), d = high(in[IN], in[3 * IN]);
-      out[0] = low(a, b), out[OUT] = high(a, b), out[2 * OUT] = low(c, d), out[3 * OUT] = high(c, d);
+    for (int column = 0; column < COUNT; column += SIDE) {
+      Vector now[SIDE], next[SIDE];
+#pragma GCC unroll 16
+      for (int i = 0; i < SIDE; ++i) now[i] = *(const Vector*)(from + (column + i) * LINE + term);
+#pragma GCC unroll 4
+      for (int round = 1; round < SIDE; round *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < SIDE / 2; ++i) {
+          next[2 * i] = fw_interleaved<0>(now[i], now[i + SIDE / 2], fw_up_to<SIDE>());
+          next[2 * i + 1] = fw_interleaved<SIDE / 2>(now[i], now[i + SIDE / 2], fw_up_to<SIDE>());
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < SIDE; ++i) now[i] = next[i];
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < SIDE; ++i) *(Vector*)(to + (term + i) * fw_panel<T>::COLUMNS + column) = now[i];
     }
 }
 

@@ -38,6 +38,7 @@ template <int BYTES, class Pointer> INLINE void copy_whole(u32 to, Pointer from,
   if constexpr (BYTES == 16) COPY(cg, "skips", wanted);
   else COPY(ca, "skips", wanted);
 }
+// The address may lie beyond its array.
 INLINE void fetch_soon(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 // Keeps the compiler from regrouping a sum, of which it could then compute no part ahead of the loop.
 INLINE i32 as_it_is(i32 x) { asm("" : "+r"(x)); return x; }
