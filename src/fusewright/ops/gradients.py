@@ -42,6 +42,7 @@ MAPS: dict[str, Callable[..., Sequence[Any]]] = {
         where((a == 0) & (b >= 0), 0, g * y * el.log(a)),
     ),
     "exp": lambda g, y, x: (g * y,),
+    "exp2": lambda g, y, x: (g * y * math.log(2),),
     "reciprocal": lambda g, y, x: (-g * y * y,),
     "expm1": lambda g, y, x: (g * el.exp(x),),
     "log": lambda g, y, x: (g / x,),

@@ -176,9 +176,8 @@ def _loading_cycles(work: Work, tile: Tile) -> float:
     sides = list(zip(work.loaders, (rows, tile.columns / tile.cluster), work.vectors, strict=True))
     cycles = sum(_LINE_CYCLES[kind] * lines * VECTOR_BYTES / size for kind, lines, size in sides)
     copies = sum(lines / size for kind, lines, size in sides if kind == "copies")
-    return 164 * ("values" not in work.loaders) + cycles * (
-        4 if work.engine == "warpgroups" and copies > _MOST_COPIES else 1
-    )
+    spills = work.engine == "warpgroups" and copies > _MOST_COPIES
+    return 164 * ("values" not in work.loaders) + cycles * (4 if spills else 1)
 
 
 def _step_cycles(work: Work, tile: Tile, share: float) -> float:
@@ -207,9 +206,9 @@ def microseconds(work: Work, tile: Tile, target: Target) -> float:
     end = elements * (0.0031 * work.epilogue + 0.066 * work.moved) * (1.4 if is_alone else 1)
     hidden = 0.03 * elements * is_deferred(work, tile, target)
     wave = max(main + 0.55 * end, (main + end) / 2) if tile.second == "turns" else main + end - hidden
-    # Threads mostly copy windows, which overlap.
     results = work.batch * work.rows * work.columns * work.parts
     factors = work.batch * (work.rows + work.columns * work.products) * work.terms * work.dtype.itemsize
+    # Threads mostly copy windows, which overlap.
     memory = (factors / (5 if "copies" in work.loaders else 1) + results * work.moved) / _BYTES_A_MICROSECOND
     finishing = (work.parts > 1) * (1.3 + results / _BYTES_A_MICROSECOND)
     return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 2.6 + 1.1 * tile.cluster + finishing
