@@ -103,6 +103,7 @@ class _KernelPrinter(StagePrinter):
             "PRODUCTS": self.products, "BLOCKS": tile.blocks, "WIDTH": self.width, "CONSUMERS": tile.consumers,
             "ACROSS": tile.columns // tile.width, "TURNS": tile.second == "turns", "CLUSTER": tile.cluster,
             "LAG": work.engine == "warpgroups" and not work.is_float8, "DEFERRED": self.is_deferred,
+            "SIGNALS": 1 if work.engine == "warpgroups" else 32,
             "HELD_BYTES": work.held_bytes, "CHUNK_WIDTH": self.chunk,
             "SLOTS": PARKING_BYTES // (1024 * self.products) if work.held_bytes == 2 else 1,
             "STAGES": self.stages, "STAGE_BYTES": tile.stage_bytes, "ARRIVALS": self.arrivals, "PARKING": self.parking,

@@ -155,9 +155,11 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
   const u32 lane = threadIdx.x % 32, warp = in_all_lanes(threadIdx.x / 32 % 4), seat = C::TURNS ? 0 : consumer;
   const u32 down = seat / C::ACROSS * C::BLOCKS * 64, right = seat % C::ACROSS * C::WIDTH;
   const u32 parking = C::PARKING + (consumer * 4 + warp) * 4096;
+  // A thread that read a stage signals for itself, since racecheck does not follow a signal on another's behalf.
+  // Where only the tensor cores read, one lane signals for its warp.
   const auto release = [&](u32 stage) {
     __syncwarp();
-    if (C::CLUSTER == 1 && lane == 0) barrier_arrive(C::EMPTY + 8 * stage);
+    if (C::CLUSTER == 1 && lane < C::SIGNALS) barrier_arrive(C::EMPTY + 8 * stage);
     if (C::CLUSTER > 1 && lane < C::CLUSTER) barrier_arrive_at(C::EMPTY + 8 * stage, lane);
   };
   fw_ring ring = {0, 0};
@@ -226,7 +228,7 @@ INLINE void fw_product(u32 tiles, u32 blocks, const Locate& locate, const Load& 
   const u32 group = in_all_lanes(threadIdx.x / 128), start = blockIdx.x / C::CLUSTER, stride = blocks / C::CLUSTER;
   if (threadIdx.x < C::STAGES) {
     barrier_start(C::FULL + 8 * threadIdx.x, C::ARRIVALS);
-    barrier_start(C::EMPTY + 8 * threadIdx.x, (C::TURNS ? 1 : C::CONSUMERS) * 4 * C::CLUSTER);
+    barrier_start(C::EMPTY + 8 * threadIdx.x, (C::TURNS ? 1 : C::CONSUMERS) * 4 * C::SIGNALS * C::CLUSTER);
     if (threadIdx.x < 2) barrier_start(C::TURN + 8 * threadIdx.x, 4);
     publish_barriers();
   }
