@@ -13,7 +13,7 @@ from torch_support import assert_alike, observe
 import fusewright as fw
 from fusewright.ir import dtypes
 from fusewright.ops.gradients import MAPS
-from fusewright.ops.pointwise import PRIMITIVES
+from fusewright.ops.pointwise import PRIMITIVES, apply
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
@@ -63,6 +63,11 @@ def test_pointwise_functions(hardware):
         for m in (fw, torch)
     )
     assert_gradients(hardware, ours, theirs, x, y)
+
+
+def test_exp2_which_only_composite_ops_use(hardware):
+    x = normal(5, 7, dtype=np.float64)
+    assert_gradients(hardware, lambda x: apply(PRIMITIVES["exp2"], [x], x.dtype), torch.exp2, x)
 
 
 def test_activations_at_their_kinks_and_far_out(hardware):
