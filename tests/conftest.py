@@ -16,6 +16,8 @@ from fusewright.runtime.adapters import numpy as numpy_adapter
 from fusewright.runtime.adapters import torch as torch_adapter
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Loading PyTorch's op database does this too, and no test may depend on whether it runs before that or after.
+torch.backends.disable_global_flags()
 
 
 def pytest_addoption(parser):

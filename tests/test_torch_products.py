@@ -19,10 +19,10 @@ def randn(*shape, device, dtype=torch.float32, grad=True):
     return torch.randn(shape, device=device, dtype=dtype).requires_grad_(grad)
 
 
-def test_a_layer_trains_in_our_kernels(hardware, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with AVX2, oneDNN's GELU gives +0 for -0
+def test_a_layer_trains_in_our_kernels(hardware):
     args = [randn(*shape, device=hardware) for shape in ((2, 9, 16), (24, 16), (24,))]
-    explanation = agrees(lambda x, w, b: F.gelu(F.linear(x, w, b)), *args, **OURS)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # with AVX2, oneDNN's GELU gives +0 for -0
+        explanation = agrees(lambda x, w, b: F.gelu(F.linear(x, w, b)), *args, **OURS)
     assert {"addmm", "gelu"} <= set(explanation.kernels[0].ops)
 
 
