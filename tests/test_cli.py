@@ -51,6 +51,31 @@ def test_run_resolves_cudnn_and_passes_everything_on(tmp_path, how):
     )
 
 
+PARENT = """
+import multiprocessing, subprocess, sys
+
+def report():
+    import cudnn, cutlass_cppgen, neighbour
+    print(cudnn.__name__, cutlass_cppgen.__name__, neighbour.__name__, flush=True)
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=report)
+    worker.start()
+    worker.join()
+    subprocess.run([sys.executable, "-c", "import parent; parent.report()"])
+"""
+
+
+def test_run_serves_child_processes_ahead_of_an_installed_library(tmp_path):
+    (tmp_path / "parent.py").write_text(PARENT)
+    (installed := tmp_path / "installed").mkdir()
+    for name in ("cudnn", "cutlass_cppgen", "neighbour"):
+        (installed / f"{name}.py").touch()
+    path = os.pathsep.join([str(installed), *sys.path])
+    done = python("-m", "fusewright", "run", "parent.py", cwd=tmp_path, PYTHONPATH=path)
+    assert done.stdout == 2 * "fusewright.cudnn fusewright.cutlass neighbour\n", done.stderr
+
+
 @pytest.mark.parametrize("how", [["absent.py"], ["-m", "absent.module"]])
 def test_run_names_a_missing_program(how):
     done = python("-m", "fusewright", "run", *how)

@@ -8,31 +8,18 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
 
-_DROP_INS = {
-    "cudnn": "fusewright.cudnn",
-    "cutlass": "fusewright.cutlass",
-    "cutlass_cppgen": "fusewright.cutlass",
-    "cutlass_library": "fusewright.cutlass.library",
-}
+#: Has a module of each name. Being on the path, they serve the processes that the program starts too.
+_DROP_INS = os.path.join(os.path.dirname(__file__), "drop_ins")
 
 
-class _DropIns(MetaPathFinder, Loader):
-    """Loads each drop-in when the program first imports it."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _DROP_INS else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        name, ours = module.__name__, _DROP_INS[module.__name__]
-        package = sys.modules[name] = importlib.import_module(ours)
-        # Or each submodule would be loaded again under its new name.
-        for part in pkgutil.walk_packages(getattr(package, "__path__", ()), f"{ours}."):
-            sys.modules[name + part.name.removeprefix(ours)] = importlib.import_module(part.name)
+def stand_in(name: str, ours: str) -> None:
+    """Replaces the module that is being imported."""
+    package = sys.modules[name] = importlib.import_module(ours)
+    # Or each submodule would be loaded again under its new name.
+    for part in pkgutil.walk_packages(getattr(package, "__path__", ()), f"{ours}."):
+        sys.modules[name + part.name.removeprefix(ours)] = importlib.import_module(part.name)
 
 
 def _exists(program: str, is_module: bool) -> bool:
@@ -44,9 +31,9 @@ def _exists(program: str, is_module: bool) -> bool:
 
 def run_program(program: str, arguments: Sequence[str], is_module: bool) -> str | None:
     """Runs it as `python` would. Returns a message if there is no such program."""
-    sys.meta_path.insert(0, _DropIns())
     sys.argv = [program, *arguments]
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(program)))
+    sys.path[:0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program)), _DROP_INS
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_DROP_INS, os.environ.get("PYTHONPATH")]))
     if not _exists(program, is_module):
         return f"error: there is no {'module' if is_module else 'file'} named {program!r}."
     if is_module:

@@ -1,0 +1,3 @@
+from fusewright.cli.run import stand_in
+
+stand_in(__name__, "fusewright.cutlass.library")
