@@ -38,6 +38,7 @@ from fusewright.ir.errors import (
     ToolchainError,
     TracingError,
 )
+from fusewright.ops import attention as _attention
 from fusewright.ops import casts as _casts
 from fusewright.ops import convolution as _convolution
 from fusewright.ops import creation as _creation
@@ -50,6 +51,7 @@ from fusewright.ops import reductions as _reductions
 from fusewright.ops import scans as _scans
 from fusewright.ops import views as _views
 from fusewright.ops.array import Array
+from fusewright.ops.attention import *
 from fusewright.ops.casts import *
 from fusewright.ops.convolution import *
 from fusewright.ops.creation import *
@@ -77,6 +79,7 @@ __all__ = [
     "ScheduleError", "ShapeError", "ToolchainError", "TracingError",
     "e", "inf", "nan", "pi", "newaxis",
 ]  # fmt: skip
+__all__ += _attention.__all__
 __all__ += _casts.__all__
 __all__ += _convolution.__all__
 __all__ += _creation.__all__

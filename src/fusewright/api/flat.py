@@ -81,7 +81,9 @@ class Flat:
         return trees.map_leaves(lambda x: as_array(x).copy() if trees.is_array(x) else x, result), news
 
     def _saving(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[Any, list[Array | None], list[Array]]:
-        return *self._forward(arrays, numbers), list(map(Array, current().residuals))
+        result, news = self._forward(arrays, numbers)
+        made = {x.node: x for x in trees.leaves(result) if isinstance(x, Array)}  # these need no second buffer
+        return result, news, [made[node] if node in made else Array(node) for node in current().residuals]
 
     def _pulled(
         self,

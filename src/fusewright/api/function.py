@@ -244,8 +244,14 @@ def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | s
 
 
 @functools.cache
-def _compiled_op(op: Callable[..., Any]) -> Function:
-    return Function(op)
+def _compiled_op(op: Callable[..., Any], static: tuple[str, ...]) -> Function:
+    return Function(op, static)
 
 
-Trace.run_alone = lambda op, *args, **kwargs: _compiled_op(op)(*args, **kwargs)
+def _run_alone(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A function among the options, such as a score's, is part of the program."""
+    static = tuple(name for name, value in kwargs.items() if callable(value) and not trees.is_constant(value))
+    return _compiled_op(op, static)(*args, **kwargs)
+
+
+Trace.run_alone = _run_alone

@@ -50,6 +50,10 @@ class CpuPrinter(Printer):
             for buffer, flag in self.streamed.items()
         ]
 
+    def preamble(self) -> list[str]:
+        """What must be declared outside any function."""
+        return []
+
     def source(self, name: str) -> str:
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
         flags, parameters = self.flags(), self.parameters()
@@ -66,6 +70,7 @@ class CpuPrinter(Printer):
             [
                 "typedef i64 idx; typedef u64 uidx;",
                 *(f"typedef {kind} __attribute__((aligned(1))) loose_{kind};" for kind in loose),
+                *self.preamble(),
                 f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
                 *(f"  {line}" for line in (*indices, *self.lines)),
                 "}\n",

@@ -49,6 +49,9 @@ class CudaPrinter(Printer):
         attributes = f"__launch_bounds__({ix.product(self.threads)} {blocks})"
         return f'extern "C" __global__ void {attributes}{f" __cluster_dims__({cluster})" * (cluster > 1)} {name}'
 
+    def reports(self) -> list[str]:
+        return [f"if (failure == {n}) fw_fail({json.dumps(f.message)});" for n, f in enumerate(self.failures, 1)]
+
     def body(self) -> list[str]:
         # The grid is flat, so that only its whole size has a limit.
         spread = {
@@ -58,7 +61,7 @@ class CudaPrinter(Printer):
         }
         indices = [line for flat, bindings in spread.items() for line in self.unflattened(flat, bindings)]
         indices += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
-        reports = [f"if (failure == {n}) fw_fail({json.dumps(f.message)});" for n, f in enumerate(self.failures, 1)]
+        reports = self.reports()
         return [f"  {line}" for line in (*indices, *["u32 failure = 0;"] * bool(reports), *self.lines, *reports)]
 
     def source(self, name: str) -> str:

@@ -1,6 +1,6 @@
 """The C helpers that generated code calls. A kernel's source carries only those that it uses.
 
-In the .h files, blank lines separate the definitions, and each defines the first fw_ name in it.
+In the .h files, a blank line before one that is not indented starts a definition, and each defines the first fw_ name in it.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _HELPER = re.compile(r"\bfw_\w+")
 def _definitions(dialect: str, others: tuple[Path, ...]) -> tuple[str, dict[str, str]]:
     always, named = [], {}
     for file in (*(Path(__file__).with_name(f"{name}.h") for name in ("common", dialect)), *others):
-        for block in file.read_text().strip().split("\n\n"):
+        for block in re.split(r"\n\n(?=\S)", file.read_text().strip()):
             if found := _HELPER.search(block):
                 named[found[0]] = block
             else:

@@ -25,6 +25,7 @@
 | matmul    | a, b; if grouped, the ends  | Product          | the sum over k of a[m, k] * b[k, n]         |
 | conv      | two of input, weight, output | Convolution     | the third, or its gradient                  |
 | partial   | x, in a matmul's epilogue   | Partial          | x combined over one piece of rows or columns |
+| sweep     | q, k, v, and others         | (Sweep, number)  | one result of an attention; see sweep.py    |
 
 Coordinates are always in range. A scatter's mode is "set", whose coordinates are distinct where its mask
 holds, or for int64 "max" or "add", which combine the value with what is there. Only the planner makes
@@ -47,7 +48,7 @@ from fusewright.ir.index import Index
 
 VIEWS = frozenset({"broadcast", "permute", "reshape", "slice", "window", "copy"})
 #: These are never computed again where they are used.
-ANCHORS = frozenset({"reduce", "scatter", "matmul", "partial"})
+ANCHORS = frozenset({"reduce", "scatter", "matmul", "partial", "sweep"})
 ELEMENTWISE = frozenset({"map", "cast", "bitcast", "check", "tuple", "field"})
 
 

@@ -49,3 +49,5 @@ class KernelCode:
     shared_bytes: int
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]
     maps: tuple[TensorMap, ...] = ()
+    scratch: Buffer | None = None  # a few words of its own, which each launch finds at 0
+    reporter: KernelCode | None = None  # runs next, and asserts that the scratch holds no failure

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import Node
 from fusewright.ops import casts, convolution, indexing, products, reductions, views
 from fusewright.ops import elementwise as el
@@ -129,6 +130,11 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
             return products.pulled(node.attr, g, *args)
         case "conv":
             return convolution.pulled(node.attr, g, *args)
+        case "sweep":
+            raise TracingError(
+                "attention has no second derivative, and neither its backward pass nor its float8 form has a first. "
+                "For those, write it out with fw.matmul and fw.softmax."
+            )
     raise AssertionError(f"no derivative for {node.op}")
 
 

@@ -18,7 +18,7 @@ from fusewright.ops.array import Array, as_array, described, normalize_axis
 from fusewright.ops.creation import asarray, full, iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import checked
-from fusewright.ops.trace import guards, operation
+from fusewright.ops.trace import current, guards, operation
 
 __all__ = ["put", "take", "take_along_axis"]
 
@@ -145,6 +145,8 @@ def in_range(index: Array, length: Index, strict: bool = True, wraps: bool = Tru
     if strict and length == 0 and 0 not in index.extents:
         raise OutOfRangeError("every index is out of range for an axis of length 0.")
     size, wide = number.wrap(length), casts.convert(index, dt.int64)
+    if index.node in current().ranges and guards().at_most(current().ranges[index.node], length):
+        return wide, asarray(True)
     if index.dtype.kind == "i" and wraps:
         wide = where(wide < 0, wide + size, wide)
     ok = (wide >= 0) & (wide < size)

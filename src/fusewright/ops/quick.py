@@ -37,6 +37,13 @@ _DECAY = replace(_EXP, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_deca
 _TAIL = replace(
     _EXP, flushes=True, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0} < -83 ? -200 : {0})"}
 )
+_WEIGHT = replace(
+    _EXP2,
+    spellings={
+        ("cuda", "float32"): "fw_rough_exp2({0})",
+        ("cpu", "float32"): "fw_exp({0} < -100 ? -200 : {0} * 0.6931472f)",
+    },
+)
 _RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)
 #: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
 ROUGH = {
@@ -68,6 +75,11 @@ def falling_logistic(x: Array, /) -> Array:
 def decay(x: Array, rough: bool = False) -> Array:
     """exp of numbers that are not positive."""
     return apply(ROUGH[_DECAY] if rough else _DECAY, [x], x.dtype)
+
+
+def weight(x: Array) -> Array:
+    """2**x in float32, as a term of a sum that comes to 1."""
+    return apply(_WEIGHT, [x], x.dtype)
 
 
 def reciprocal(x: Array) -> Array:

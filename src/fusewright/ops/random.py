@@ -33,6 +33,11 @@ def _philox(key: Any, counter: Any, word: Any) -> Any:
 _PHILOX = declare(_philox, {"uint64": "fw_philox({0}, {1}, {2})"}, cost=50)
 
 
+def philox(key: Array, counter: Array, word: Array) -> Array:
+    """One of a counter's four words, each a uniform uint32."""
+    return apply(_PHILOX, [casts.convert(x, dt.uint64) for x in (key, counter, word)], dt.uint32)
+
+
 def random_bits(seed: Array, shape: Sequence[Index]) -> Array:
     """Uniform uint32, from a 0-d integer seed. Neighbours in row-major order share a counter."""
     if 0 in shape:
@@ -40,6 +45,5 @@ def random_bits(seed: Array, shape: Sequence[Index]) -> Array:
     size = ix.product(shape)
     guards().assume_multiple(size, _WORDS)
     counters = guards().extent(ix.ceil_div(guards().resolve(size), _WORDS))
-    operands = [casts.convert(x, dt.uint64) for x in (seed, *(iota((counters, _WORDS), axis) for axis in (0, 1)))]
-    flat = views.reshaped(apply(_PHILOX, operands, dt.uint32), (counters * _WORDS,))
+    flat = views.reshaped(philox(seed, *(iota((counters, _WORDS), axis) for axis in (0, 1))), (counters * _WORDS,))
     return views.reshaped(views.sliced(flat, 0, 0, size), tuple(map(guards().resolve, shape)))

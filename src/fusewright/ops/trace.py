@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from fusewright.ir.errors import ArgumentError, TracingError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,6 +45,7 @@ class Trace:
         self.labels: dict[Node, str] = {}
         self.derivatives: dict[Node, Derivative] = {}
         self.residuals: list[Node] = []  # small values that a gradient needs, and that are dear to compute again
+        self.ranges: dict[Node, Index] = {}  # integers that are known to lie from 0 up to these
         self.counter = itertools.count()
         self.inside_op = False
 

@@ -18,6 +18,7 @@ from fusewright.plan.plan import Plan
 from fusewright.plan.prepare import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
 from fusewright.plan.products import prepare_products
 from fusewright.plan.storage import Storage, assign_storage
+from fusewright.plan.sweeps import prepare_sweeps
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.schedule import Fusion, Schedule
 
@@ -105,14 +106,16 @@ def build_plan(
     if not callable(by_hand):
         simpler = single_passes(without_one_hot_sums(graph), guards, target, choices)
         simpler = simpler if target.is_gpu or choices.batch_invariant else with_whole_runs(simpler, guards)
-        for reduces in (True, False):  # a reduction that a matmul's kernel was to begin may not fit it after all
-            prepared = prepare_products(simpler, guards, target, choices, row_major, reduces)
+        # A reduction that a matmul's kernel was to begin may not fit it after all, or a factor may not lie as expected.
+        for hopes in (True, False):
+            prepared = prepare_sweeps(simpler, guards, target, choices, row_major, hopes)
+            prepared = prepare_products(prepared, guards, target, choices, row_major, hopes)
             storage = assign_storage(prepared, guards, row_major, checks_first)
             try:
                 built = _partitioned(storage, guards, target, choices, by_hand or {})
                 break
             except ScheduleError:
-                if not any(root.op == "partial" for root in storage.reads):
+                if not hopes or not any(root.op in ("partial", "sweep") for root in storage.reads):
                     raise
         if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
             built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]

@@ -29,9 +29,9 @@ def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storag
 
 
 def require_no_product(fusion: Fusion) -> None:
-    if any(node.op in ("matmul", "conv") and node not in fusion.reads for node in fusion.nodes):
+    if any(node.op in ("matmul", "conv", "sweep") and node not in fusion.reads for node in fusion.nodes):
         raise ScheduleError(
-            "a matmul or convolution has a template, and takes no scheduling steps. "
+            "a matmul, a convolution or an attention has a template, and takes no scheduling steps. "
             "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."
         )
 

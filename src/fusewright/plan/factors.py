@@ -25,6 +25,17 @@ def _is_zero(node: Node) -> bool:
     return viewed(node).op == "constant" and not any(viewed(node).attr)
 
 
+def cheaply_from(source: Node, stored: Sequence[Node]) -> list[Node] | None:
+    """The inputs that it is made of, if that takes little work and nothing else that has memory."""
+    nodes, work = [source], 0
+    for node in nodes:
+        work += cost(node)
+        if work > _CHEAP or node.op in ANCHORS or node in stored:
+            return None
+        nodes += (arg for arg in dict.fromkeys(node.args) if arg not in nodes)
+    return [node for node in nodes if node.op == "input"]
+
+
 class Factors:
     """The left factor's side is 0. `stored` gains the nodes that must be in memory."""
 
@@ -40,16 +51,6 @@ class Factors:
         while factor not in self.stored and (factor.op in VIEWS or (factor.op == "pad" and _is_zero(factor.args[1]))):
             factor, repeats = factor.args[0], repeats or factor.op == "window"
         return factor, repeats
-
-    def _cheaply_from(self, source: Node) -> list[Node] | None:
-        """The inputs that it is made of, if that takes little work and nothing else that has memory."""
-        nodes, work = [source], 0
-        for node in nodes:
-            work += cost(node)
-            if work > _CHEAP or node.op in ANCHORS or node in self.stored:
-                return None
-            nodes += (arg for arg in dict.fromkeys(node.args) if arg not in nodes)
-        return [node for node in nodes if node.op == "input"]
 
     def _loads(self, side: int, sources: Sequence[Node]) -> tuple[bool, bool]:
         """Whether it is quick from those, and whether it is turned."""
@@ -78,7 +79,7 @@ class Factors:
     def settled(self, side: int) -> Node:
         factor = self.product.args[side]
         (source, repeats), is_narrow = self._source(factor), (self.work.columns, self.work.rows)[side] <= _NARROW
-        inputs = self._cheaply_from(source) if is_narrow and not repeats and source.op != "input" else None
+        inputs = cheaply_from(source, self.stored) if is_narrow and not repeats and source.op != "input" else None
         is_computed = inputs is not None and (self.is_tiny or self._loads(side, inputs)[0])
         if is_computed or repeats:
             (left, right), kind = self.work.loaders, "values" if is_computed else "copies"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from fusewright import sweeps
 from fusewright.codegen import generate, generate_bundles
 from fusewright.ir import index as ix
 from fusewright.ir.graph import VIEWS, Node
@@ -30,7 +31,7 @@ class Piece:
     kernels: Sequence[Verified]
     pattern: str
     depth: int = 0
-    template: Template | None = None  # in place of the schedule's steps and kernels
+    template: Template | sweeps.Template | None = None  # in place of the schedule's steps and kernels
 
     def ops(self, kernel: Verified | None) -> tuple[str, ...]:
         fusion, stages = self.schedule.fusion, kernel.memories if kernel else {}
@@ -61,7 +62,7 @@ def _traffic(fusion: Fusion, guards: Guards) -> int:
         if node.op == "scatter":  # it leaves the rest of its destination alone
             touched[node] = size(node.args[1])
         for arg in node.args[1:] if node.op == "scatter" else node.args:
-            touched[arg] += size(arg) if node.op in ("reduce", "matmul", "partial") else touched[node]
+            touched[arg] += size(arg) if node.op in ("reduce", "matmul", "partial", "sweep") else touched[node]
     return sum(touched[node] * node.dtype.itemsize for node in (*fusion.reads, *fusion.writes))
 
 
@@ -81,18 +82,19 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
     return Built(pieces, kernel, Launch(code, work))
 
 
-def _templated(piece: Piece, template: Template) -> Built:
+def _templated(piece: Piece, template: Template | sweeps.Template) -> Iterator[Built]:
     ops, problem = piece.ops(None), template.problem
     code, moved = template.code(_name(ops)), _traffic(piece.schedule.fusion, problem.guards)
-    work = ix.product((*problem.batch, problem.rows, problem.columns, ix.ceil_div(problem.terms, _TERMS_AN_ELEMENT)))
-    return Built(
-        [piece], Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None), Launch(code, work)
-    )
+    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None)
+    yield Built([piece], kernel, Launch(code, problem.products // _TERMS_AN_ELEMENT))
+    if after := code.reporter:
+        why = ("apart from the kernel before: an assertion there would hold up its tensor cores.",)
+        yield Built([piece], Kernel(after.name, after.source, ops, 0, "report", why, after, None, None), Launch(after, 1))
 
 
 def alone(piece: Piece) -> Iterator[Built]:
     if piece.template:
-        yield _templated(piece, piece.template)
+        yield from _templated(piece, piece.template)
     for position, verified in enumerate(piece.kernels):
         built = _built([piece], verified, generate(lower(verified), _name(piece.ops(verified))), piece.pattern)
         why = ("apart from the kernel before: it runs over other blocks, or needs what they make.",) * bool(position)

@@ -6,10 +6,19 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import ELEMENTWISE, Graph, InOrder, Node, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.sweep import KEY, QUERY, VALUE
 
 
 def in_order(node: Node, order: InOrder) -> Node:
     return Node("copy", (node,), node.shape, node.dtype, order)
+
+
+def _factor_like(node: Node) -> Node | None:
+    """The factor whose rows a sweep's result has."""
+    sweep, result = node.attr[0], node.attr[0].results[node.attr[1]]
+    if result.kind != "weighted" or sweep.parts > 1 or (sweep.side and sweep.pages):
+        return None
+    return node.args[QUERY if not sweep.side else KEY if result.factor == QUERY else VALUE]
 
 
 class Layouts:
@@ -81,6 +90,9 @@ class Layouts:
             return [
                 next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
             ]
-        if node.op in ("reshape", "gather", "matmul", "partial") or isinstance(node.attr, InOrder):
+        if node.op == "sweep" and (like := _factor_like(node)):  # its last axis is innermost, whatever that one's is
+            outer = sorted(range(3), key=self.order(like).index)
+            return list(map(value, dense_strides(node.shape, [*outer, 3])))
+        if node.op in ("reshape", "gather", "matmul", "partial", "sweep") or isinstance(node.attr, InOrder):
             return list(map(value, dense_strides(node.shape, node.attr.axes if node.op == "copy" else None)))
         return source

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fusewright import sweeps
 from fusewright.autoschedule import Choices, Scheduled, autoschedule
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
@@ -27,10 +28,12 @@ _MOST_STAGES, _SMALL_SHARE = 24, 16
 
 class Templated(NamedTuple):
     fusion: Fusion
-    template: Template
+    template: Template | sweeps.Template
 
 
 def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
+    if any(node.op == "sweep" for node in fusion.writes):
+        return Templated(fusion, sweeps.template_for(fusion, guards.fork(), target, choices))
     if has_product(fusion):
         return Templated(fusion, template_for(fusion, guards.fork(), target, choices))
     if any(node.op == "partial" and node not in fusion.reads for node in fusion.nodes):
@@ -57,6 +60,10 @@ class Partition:
     def __init__(self, storage: Storage, guards: Guards, target: Target, choices: Choices) -> None:
         self.storage, self.guards, self.target, self.choices = storage, guards, target, choices
         self.group_of = {root: Group([root]) for root in storage.reads}
+        siblings = defaultdict[object, Group](lambda: Group([]))
+        for root in (root for root in storage.reads if root.op == "sweep"):
+            self.group_of[root] = siblings[root.args, root.attr[0]]
+            self.group_of[root].roots.append(root)
         whole = {root for roots in self._components() if self._merge_all(roots) for root in roots}
         self._merge_greedily([root for root in storage.reads if root not in whole])
 

@@ -181,6 +181,8 @@ def assign_storage(
     written_out = (root for root in attempt.reads if root.op == "copy" and root.attr == WRITTEN_OUT)
     alone = dict.fromkeys(written_out, "a repeated value is written out first, so that whole vectors can load it.")
     alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")
+    sweeps = (root for root in attempt.reads if root.op == "sweep")
+    alone |= dict.fromkeys(sweeps, "an attention's kernel does only that.")
     return Storage(
         attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)
     )

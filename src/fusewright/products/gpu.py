@@ -141,7 +141,7 @@ class _KernelPrinter(StagePrinter):
         self.lines_of(
             *(f"if (threadIdx.x == {32 + i}) fetch_map(map{i});" for i in range(len(self.maps))),
             f"fw_product<Config, fw_by_{self.work.engine}<Config>>({sizes}, {parts});",
-            *(f"if (failure == {n}) fw_fail({json.dumps(f.message)});" for n, f in enumerate(self.failures, 1)),
+            *self.reports(),
         )
 
     def source(self, name: str) -> str:

@@ -32,6 +32,21 @@ def for_warpgroups(left: DType, right: DType, width: int, turned: tuple[bool, bo
     ]
 
 
+def from_registers(head: str, dtype: DType, width: int) -> list[str]:
+    """A warpgroup's, with the left factor in registers and the right one turned. `head` begins its signature."""
+    count = width // 2
+    _, places, constraints = _totals(dtype, count)
+    name = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{_PTX[dtype]}.{_PTX[dtype]}"
+    left = ", ".join(f"%{count + i}" for i in range(4))
+    text = f"setp.ne.u32 adds, %{count + 5}, 0; {name} {places}, {{{left}}}, %{count + 4}, adds, 1, 1, 1;"
+    return [
+        f"static INLINE void {head}, Total* sums, const u32* a, u64 right, u32 adds) {{",
+        f'  asm volatile("{{ .reg .pred adds; {text} }}"',
+        f'               : {constraints} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(right), "r"(adds));',
+        "}",
+    ]
+
+
 def for_warps(left: DType, right: DType, arch: int) -> list[str]:
     head = "static INLINE void instruction(Total* sums, const Piece* a, Piece b0, Piece b1) {"
     if left is not dt.float64:

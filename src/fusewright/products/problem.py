@@ -106,6 +106,11 @@ class Problem:
     guards: Guards
     wide_index: bool
 
+    @property
+    def products(self) -> Index:
+        """Of two numbers."""
+        return ix.product((*self.batch, self.rows, self.columns, self.terms))
+
 
 def total(number: int, dtype: DType) -> Node:
     return Node("total", (), (), dtype, number)

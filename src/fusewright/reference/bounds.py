@@ -16,7 +16,7 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import ELEMENTWISE, Graph, Node
-from fusewright.reference import products
+from fusewright.reference import products, sweeps
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 
 #: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
@@ -178,9 +178,17 @@ def _product(node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
 
 def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -> list[Bounds]:
     """The bounds of the graph's outputs, then of each written input's new value."""
-    interpreter = Interpreter(inputs, symbols)
+    return _bounds(graph, [Bounds(x, x, x) for x in inputs], symbols)
+
+
+def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) -> list[Bounds]:
+    interpreter = Interpreter([x.value for x in inputs], symbols)
 
     def step(node: Node, args: Sequence[Bounds]) -> Bounds:
+        if node.op == "sweep":
+            return _bounds(sweeps.written_out(node, symbols), args, symbols)[0]
+        if node.op == "input" and not inputs[node.attr].exact:
+            return inputs[int(node.attr)]
         value = interpreter.step(node, [arg.value for arg in args])
         if node.op == "reduce":
             return _reduce(interpreter, node, args[0], value)

@@ -99,6 +99,12 @@ def is_capturing(device: int, stream: int) -> bool:
         return bool(checked(cu.cuStreamIsCapturing(stream)))
 
 
+def clear(device: int, address: int, size: int, stream: int) -> None:
+    """Set so many bytes to 0, in the stream's order."""
+    with on_device(device) as cu:
+        checked(cu.cuMemsetD32Async(address, 0, size // 4, stream))
+
+
 @functools.cache
 def _module(binary: bytes, device: int) -> Any:
     with on_device(device) as cu:

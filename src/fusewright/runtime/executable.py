@@ -115,6 +115,7 @@ class Executable:
         for position, launch in enumerate(self.launches):
             code = launch.code
             yield from (allocation(waiting.pop(buffer)) for buffer in code.buffers if buffer in waiting)
+            yield from [f"clear({code.scratch.name}, {code.scratch.static_bytes}, stream)"] if code.scratch else ()
             size = value(code.blocks if code.target.is_gpu else launch.work)
             arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"
@@ -136,6 +137,7 @@ class Executable:
         names["tensor_map"] = (
             emulator.tensor_map if device == EMULATOR else functools.partial(cuda.tensor_map, device.number)
         )
+        names["clear"] = emulator.clear if device == EMULATOR else functools.partial(cuda.clear, device.number)
         on_gpu, binaries = functools.partial(cuda.launcher, device=device.number), self.binaries(device)
         launcher = on_gpu if device.kind == "cuda" else cpu.launcher if device == HOST else emulator.launcher
         for position, (code, _) in enumerate(self.launches):

@@ -56,33 +56,41 @@ static double decoded(const Format& format, u64 bits) {
 static const Format formats[] = {{"int8", 1, 0, 0},     {"uint8", 1, 0, 0},    {"float8_e4m3fn", 1, 4, 3}, {"float8_e5m2", 1, 5, 2},
                                  {"float16", 2, 5, 10}, {"bfloat16", 2, 8, 7}, {"float32", 4, 8, 23},      {"float64", 8, 11, 52}};
 
-// One row's or column's terms, and their number.
-static int terms_of(const Factor& factor, unsigned place, double* terms) {
-  static float known[6][1 << 16];
+static float known[6][1 << 16];
+
+static int kind_of(const Factor& factor) {
   int kind = 0;
   while (strcmp(formats[kind].name, factor.dtype)) ++kind;
+  if (formats[kind].bytes <= 2 && !known[kind][1])
+    for (int bits = 0; bits < 1 << 8 * formats[kind].bytes; ++bits) known[kind][bits] = decoded(formats[kind], bits);
+  return kind;
+}
+
+static inline double number_at(int kind, const unsigned char* at) {
+  const int size = formats[kind].bytes;
+  return size == 8 ? *(double*)at : size == 4 ? *(float*)at : known[kind][size == 2 ? *(unsigned short*)at : *at];
+}
+
+// One row's or column's terms, and their number.
+static int terms_of(const Factor& factor, int kind, unsigned place, double* terms) {
   const int size = formats[kind].bytes, count = 128 / size;
-  if (size <= 2 && !known[kind][1])
-    for (int bits = 0; bits < 1 << 8 * size; ++bits) known[kind][bits] = decoded(formats[kind], bits);
   const unsigned first = factor.start + (factor.turned ? place / count * count * 128 + place % count * size : place * 128);
   const unsigned step = factor.turned ? 128 : size;
   reach(machine.rank, swizzled(first + (count - 1) * step), size);
-  for (int term = 0; term < count; ++term) {
-    const unsigned char* at = blocks[machine.rank].memory + swizzled(first + term * step);
-    terms[term] = size == 8 ? *(double*)at : size == 4 ? *(float*)at : known[kind][size == 2 ? *(unsigned short*)at : *at];
-  }
+  for (int term = 0; term < count; ++term) terms[term] = number_at(kind, blocks[machine.rank].memory + swizzled(first + term * step));
   return count;
 }
 
 // A thread has two neighbours in each 8 columns, of two rows that are 8 apart.
-static void multiply(void* totals, int columns, Factor left, Factor right) {
+static void multiply(void* totals, int columns, Factor left, Factor right, int most_terms) {
+  const int kinds[2] = {kind_of(left), kind_of(right)};
   double rows[2][128], column[128];
-  for (int half = 0; half < 2; ++half) terms_of(left, left.place + 8 * half, rows[half]);
+  for (int half = 0; half < 2; ++half) terms_of(left, kinds[0], left.place + 8 * half, rows[half]);
   for (int own = 0; own < columns / 4; ++own) {
-    const int count = terms_of(right, right.place + own / 2 * 8 + own % 2, column);
+    const int count = terms_of(right, kinds[1], right.place + own / 2 * 8 + own % 2, column);
     for (int half = 0; half < 2; ++half) {
       double sum = 0;
-      for (int term = 0; term < count; ++term) sum += rows[half][term] * column[term];
+      for (int term = 0; term < count && term < most_terms; ++term) sum += rows[half][term] * column[term];
       const int at = own / 2 * 4 + half * 2 + own % 2;
       if (strstr(left.dtype, "int")) ((unsigned*)totals)[at] += (int)sum;
       else if (count == 16) ((double*)totals)[at] += sum;
@@ -91,4 +99,24 @@ static void multiply(void* totals, int columns, Factor left, Factor right) {
   }
 }
 
-const Engines engines = {reach, start, signal, wait, copy, multiply};
+// The weights are four threads', each in the order of a thread's totals. A line of the factor is one term.
+static void weigh(float* sums, int columns, const void* weights, int terms, Factor right) {
+  const int kind = kind_of(right), size = formats[kind].bytes;
+  double rows[2][256];
+  for (int i = 0; i < 2 * terms; ++i) {
+    const int term = i / 2, own = term / 8 * 4 + i % 2 * 2 + term % 2;
+    rows[i % 2][term] = number_at(kind, (const unsigned char*)weights + (term % 8 / 2 * terms / 2 + own) * size);
+  }
+  for (int own = 0; own < columns / 4; ++own) {
+    const unsigned byte = (right.place + own / 2 * 8 + own % 2) * size, first = right.start + byte / 128 * terms * 128 + byte % 128;
+    reach(machine.rank, swizzled(first + (terms - 1) * 128), size);
+    double both[2] = {};
+    for (int term = 0; term < terms; ++term) {
+      const double x = number_at(kind, blocks[machine.rank].memory + swizzled(first + term * 128));
+      both[0] += rows[0][term] * x, both[1] += rows[1][term] * x;
+    }
+    for (int half = 0; half < 2; ++half) sums[own / 2 * 4 + half * 2 + own % 2] += both[half];
+  }
+}
+
+const Engines engines = {reach, start, signal, wait, copy, multiply, weigh};

@@ -14,7 +14,8 @@ struct Engines {
   void (*signal)(int rank, unsigned barrier, int arrivals, int bytes);
   void (*wait)(unsigned barrier, unsigned parity);
   void (*copy)(int rank, unsigned to, const Map& map, unsigned barrier, const int (&at)[5]);
-  void (*multiply)(void* totals, int columns, Factor left, Factor right);
+  void (*multiply)(void* totals, int columns, Factor left, Factor right, int most_terms);
+  void (*weigh)(float* sums, int columns, const void* weights, int terms, Factor right);
 };
 
 struct Machine {

@@ -39,6 +39,6 @@ template <class C> void fw_by_warps(typename C::Totals& totals, bool adds, unsig
     for (unsigned product = 0; product < C::PRODUCTS; ++product)
       ENGINES->multiply(totals[block] + product * C::WIDTH / 2, C::WIDTH,
                         {C::LEFT, stage, down + block * 64 + warp * 16 + lane / 4, C::LEFT_TURNED},
-                        {C::RIGHT, stage + (C::ROWS + product * C::COLUMNS) * 128, right + lane % 4 * 2, C::RIGHT_TURNED});
+                        {C::RIGHT, stage + (C::ROWS + product * C::COLUMNS) * 128, right + lane % 4 * 2, C::RIGHT_TURNED}, 128);
 }
 #define fw_by_warpgroups fw_by_warps

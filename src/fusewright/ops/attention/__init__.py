@@ -1,0 +1,6 @@
+"""Attention and its gradients, as sweeps."""
+
+from fusewright.ops.attention.float8 import attention_fp8, attention_fp8_backward
+from fusewright.ops.attention.public import attention, attention_backward
+
+__all__ = ["attention", "attention_backward", "attention_fp8", "attention_fp8_backward"]

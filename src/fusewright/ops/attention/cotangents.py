@@ -1,0 +1,105 @@
+"""From the sums that a backward sweep leaves for each row, to the gradients of the arrays that were read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import TracingError
+from fusewright.ir.graph import Node
+from fusewright.ir.sweep import KEPT, KEY, PLACES, B, H, I, J, Result, Sweep, givens_in
+from fusewright.ops import casts, reductions, views
+from fusewright.ops.accumulation import scatter_add
+from fusewright.ops.array import Array
+from fusewright.ops.attention.scalars import ZERO, on_grid
+from fusewright.ops.attention.sweeps import place, row_givens
+from fusewright.ops.creation import asarray, iota, zeros
+from fusewright.ops.elementwise import clip, where
+from fusewright.ops.trace import guards
+
+
+def _own_axis(x: Array) -> int | None:
+    """The axis whose coordinates it holds, if it is nothing else."""
+    return x.node.args[0].attr if x.node.op == "cast" and x.node.args[0].op == "iota" else None
+
+
+def scattered(read: Node, terms: Array, givens: Mapping[Node, Array]) -> Array:
+    """The gradient of an element's array, from a term for each of the places that the givens describe."""
+    x = Array(read.attr)
+    axes = [_own_axis(givens[at]) if at in givens else None for at in read.args if at is not ZERO]
+    if 0 in terms.extents:
+        return zeros(x.extents, dtype=x.dtype)
+    if None not in axes and len(set(axes)) == len(axes):
+        others = [axis for axis in range(terms.ndim) if axis not in axes]
+        total = reductions.summed_to(terms, [1 if axis in others else n for axis, n in enumerate(terms.extents)])
+        total = views.permute_dims(total, [*others, *axes])
+        lengths = iter(total.extents[len(others) :])
+        total = views.reshaped(total, [1 if at is ZERO else next(lengths) for at in read.args])
+        if views.same_extents(total.extents, x.extents):
+            return total
+        return views.padded(total, [0] * x.ndim, zeros(x.extents, dtype=total.dtype))
+    found = (casts.convert(on_grid(at, {**givens, KEPT: asarray(True)}, checks=False), dt.int64) for at in read.args)
+    at = views.broadcast_together([clip(item, 0, n - 1) for item, n in zip(found, x.shape, strict=True)], "attention")
+    return scatter_add(x.extents, reductions.summed_to(casts.widen(terms), at[0].extents), at)
+
+
+class Gathering:
+    """Each element's cotangents are summed by the sweep along whose stream it stays the same.
+
+    That is the sweep of the "queries" or of the "keys"; or, if a group's heads differ, one more for the "heads".
+    """
+
+    def __init__(self, sweep: Sweep, reads: Sequence[Node], values: Sequence[Array]) -> None:
+        self.sweep, self.values = sweep, dict(zip(reads, values, strict=True))
+
+    def _is_whole(self, read: Node) -> bool:
+        return {I, J} <= givens_in(read.args)
+
+    def _home(self, read: Node) -> str:
+        places = givens_in(read.args)
+        if self._is_whole(read):
+            return "" if any(self.sweep.starts) else "queries"
+        return "queries" if J not in places else "heads" if H in places and self.sweep.group > 1 else "keys"
+
+    def _result(self, read: Node) -> Result:
+        value = where(Array(KEPT), self.values[read], 0).node
+        is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.sweep.grid, strict=True))
+        if self._is_whole(read):
+            return Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, value)
+        return Result("sum", dt.float32, value)
+
+    def results(self, home: str) -> list[Result]:
+        return [self._result(read) for read in self.values if self._home(read) == home]
+
+    def gradients(self, **sums: Sequence[Array]) -> list[Any]:
+        """For each read, from the results of each home."""
+        waiting = {home: iter(arrays) for home, arrays in sums.items()}
+        return [self._gradient(read, waiting) for read in self.values]
+
+    def _gradient(self, read: Node, waiting: Mapping[str, Any]) -> Any:
+        if not (home := self._home(read)):
+            return TracingError(
+                "with offsets, an array that attention indexes by both the query and the key has no gradient. "
+                "Pad the sequences, and give their lengths."
+            )
+        if self._is_whole(read):
+            givens = {name: place(self.sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
+        else:
+            givens = row_givens(self.sweep._replace(side=int(home != "queries"), joined=home == "keys"))
+        return scattered(read, next(waiting[home]), givens)
+
+
+def of_factor(sweep: Sweep, which: int, rows: Array, factor: Array) -> Array:
+    """k's or v's gradient, from that of each sequence's keys for each head that the sweep had."""
+    batch, heads, keys, size = rows.extents
+    if not guards().equal(heads, own := factor.extents[1]):
+        rows = reductions.sum(views.reshape(casts.widen(rows), (batch, own, -1, keys, size)), 2)
+    if not sweep.pages:
+        return rows
+    if 0 in rows.extents:
+        return zeros(factor.extents, dtype=rows.dtype)
+    givens = {B: place(batch, 0, 4), J: place(keys, 2, 4)}
+    page = casts.convert(on_grid(sweep.pages[which - KEY], givens, checks=False), dt.int64)
+    at = [page, iota(rows.extents, 1), iota(rows.extents, 2) % factor.shape[2], iota(rows.extents, 3)]
+    return scatter_add(factor.extents, rows, views.broadcast_together(at, "attention"))

@@ -1,0 +1,153 @@
+"""Attention on float8, whose values a wider dtype holds exactly. Each rounding to float8 is explicit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import DTypeError, ShapeError
+from fusewright.ops import casts, indexing, number, reductions, views
+from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.attention.options import options_of
+from fusewright.ops.attention.passes import Attention, Rounding, Units
+from fusewright.ops.attention.scalars import element, on_grid
+from fusewright.ops.creation import asarray, iota
+from fusewright.ops.elementwise import where
+from fusewright.ops.trace import guards, operation
+
+#: The elements that share a scale in the microscaling formats.
+_BLOCK = 32
+
+
+def _numbers(name: str, value: Any) -> Array:
+    """As float32. A uint8 is an E8M0: 2**(value - 127), or NaN."""
+    x = casts.convert(value, dt.float32) if number.is_number(value) else as_array(value)
+    if x.dtype is dt.uint8:
+        bits = where(x == 0, 1 << 22, casts.convert(x, dt.int32) << 23)
+        return where(x == 255, math.nan, casts.bitcast(bits, dt.float32))
+    if x.dtype.kind != "f":
+        raise DTypeError(f"{name} must be floats, or uint8 exponents; got {x.dtype}. Convert with fw.astype first.")
+    return casts.convert(x, dt.float32)
+
+
+def _one(name: str, value: Any) -> Array:
+    x = _numbers(name, value)
+    if ix.product(x.extents) != 1:
+        raise ShapeError(f"{name} must be one number, got shape {described(x.extents)}.")
+    return views.reshaped(x, ())
+
+
+def _widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
+    """In bfloat16, with the scalar that it is still to be multiplied by."""
+    x, name, descale = as_array(x), f"descale_{name}", _numbers(f"descale_{name}", descale)
+    if x.dtype.kind != "f" or x.dtype.bits != 8:
+        raise DTypeError(f"attention_fp8 takes float8 factors, got {x.dtype}. For wider ones there is fw.attention.")
+    if ix.product(descale.extents) == 1:
+        return casts.convert(x, dt.bfloat16), element(views.reshaped(descale, ()))
+    at = []
+    for axis, (length, own) in enumerate(zip(x.extents, descale.extents, strict=False)):
+        if own == 1 or guards().equal(own, length):
+            at.append(iota(x.extents, axis) if own != 1 else views.expanded(asarray(0), x.extents))
+        elif axis >= 2 and guards().equal(own, ix.ceil_div(length, _BLOCK)):
+            at.append(iota(x.extents, axis) >> _BLOCK.bit_length() - 1)
+    if not len(at) == x.ndim == descale.ndim:
+        raise ShapeError(
+            f"{name} has shape {described(descale.extents)} for a factor of {described(x.extents)}. It must be one "
+            f"number, or have along each axis 1, the factor's length, or for the last two one for each {_BLOCK}."
+        )
+    return casts.convert(casts.widen(x) * indexing.gather(descale, at, x.extents), dt.bfloat16), asarray(1.0)
+
+
+def _rounding(name: str, scale: Any, descale: Any, dtype: DType) -> Rounding | None:
+    if scale is None:
+        return None
+    scale = _one(f"scale_{name}", scale)
+    descale = 1 / scale if descale is None else _one(f"descale_{name}", descale)
+    return lambda x: casts.widen(casts.convert(x * element(scale), dtype)), element(descale)
+
+
+def _greatest(x: Array) -> Array:
+    return asarray(0.0) if 0 in x.extents else reductions.max(abs(x))
+
+
+def _float_dtype(dtype: Any, default: DType) -> DType:
+    chosen = default if dtype is None else dt.as_dtype(dtype)
+    if chosen.kind != "f":
+        raise DTypeError(f"attention's dtype must be a float, got {chosen}.")
+    return chosen
+
+
+@operation
+def attention_fp8(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    descale_q: Any = 1.0,
+    descale_k: Any = 1.0,
+    descale_v: Any = 1.0,
+    scale_s: Any = None,
+    descale_s: Any = None,
+    scale_o: Any = 1.0,
+    dtype: Any = None,
+    **options: Any,
+) -> tuple[Array, Array, Array, Array]:
+    """`attention` of float8 arrays times their descales, with its options. Returns (out, lse, amax_s, amax_o).
+
+    A descale is one number, or one for each block of 32 as in MXFP8. With `scale_s`, the weights times that are rounded
+    to q's dtype, and count `descale_s` times. The output is multiplied by `scale_o`, and rounded to `dtype` or q's.
+    The amaxes are the greatest weight and the greatest size in the output, before their scales.
+    """
+    narrow = as_array(q).dtype
+    factors, units = zip(*map(_widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
+    rounding = _rounding("s", scale_s, descale_s, narrow)
+    call = Attention(*factors, options_of("attention_fp8", options), Units(*units, weight=rounding))
+    found = call.forward(dt.float32)
+    out = casts.convert(found.out * _one("scale_o", scale_o), _float_dtype(dtype, narrow))
+    return out, found.lse, _greatest(found.greatest), _greatest(found.out)
+
+
+@operation
+def attention_fp8_backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    cotangent: Any,
+    *,
+    descale_q: Any = 1.0,
+    descale_k: Any = 1.0,
+    descale_v: Any = 1.0,
+    descale_o: Any = 1.0,
+    descale_do: Any = 1.0,
+    scale_s: Any = None,
+    descale_s: Any = None,
+    scale_dp: Any = None,
+    descale_dp: Any = None,
+    scale_dq: Any = 1.0,
+    scale_dk: Any = 1.0,
+    scale_dv: Any = 1.0,
+    dtype: Any = None,
+    **options: Any,
+) -> tuple[Array, ...]:
+    """The backward pass of `attention_fp8`. Returns (dq, dk, dv, amax_dq, amax_dk, amax_dv, amax_dp).
+
+    The cotangent is float8 too. With `scale_dp`, the gradients of the products of q and k are rounded to its dtype, as
+    the weights are to q's. The results are multiplied by their scales, and rounded to `dtype` or the cotangent's.
+    """
+    narrow, out, lse = as_array(cotangent).dtype, as_array(out), as_array(lse)
+    given = (q, k, v, cotangent), (descale_q, descale_k, descale_v, descale_do)
+    (*factors, g), units = zip(*map(_widened, ("q", "k", "v", "do"), *given), strict=True)
+    roundings = _rounding("s", scale_s, descale_s, as_array(q).dtype), _rounding("dp", scale_dp, descale_dp, narrow)
+    call = Attention(*factors, options_of("attention_fp8_backward", options), Units(*units, *roundings))
+    call.require_results(out=out, lse=lse, cotangent=g)
+    found = call.backward(casts.widen(out) * _one("descale_o", descale_o), None, lse, g, None, dt.float32)
+    scales = map(_one, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
+    scaled = (casts.convert(x * scale, _float_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True))
+    return *scaled, *map(_greatest, (*found.of_factors, found.greatest))

@@ -1,0 +1,201 @@
+"""The forward pass and the backward pass, as sweeps."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import DTypeError, ShapeError
+from fusewright.ir.graph import Node, toposort
+from fusewright.ir.sweep import COTANGENT, KEPT, KEY, PEAK, QUERY, SCORE, SLOPE, TOTAL, VALUE, WEIGHT, B, H, I, J, Result
+from fusewright.ops import casts, number, quick, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.attention import cotangents, scores, sequences
+from fusewright.ops.attention.options import Options
+from fusewright.ops.attention.scalars import element, flattened, on_grid
+from fusewright.ops.attention.sweeps import row_givens, rows_shape, swept, with_lenient_checks
+from fusewright.ops.elementwise import fma, where
+from fusewright.ops.gradients import pull_back
+
+FLOATS = (dt.float16, dt.bfloat16, dt.float32)
+#: With wider heads, the sums for k and for v do not fit a thread's registers together.
+_WIDEST_TOGETHER = 256
+#: What rounds a scalar, and the unit that it is then in.
+Rounding: TypeAlias = tuple[Callable[[Array], Array], Array]
+
+
+class Units(NamedTuple):
+    """What quantised factors are multiplied by, as scalars, and how a weight and a score's gradient are rounded."""
+
+    q: Any = 1
+    k: Any = 1
+    v: Any = 1
+    cotangent: Any = 1
+    weight: Rounding | None = None
+    slope: Rounding | None = None
+
+
+class Forward(NamedTuple):
+    """A weight is exp(gain * (logit - peak) - log_total). In two parts, that is exact however large the logits are."""
+
+    out: Array
+    lse: Array
+    peak: Array
+    log_total: Array
+    greatest: Array  # of each row's weights
+
+
+class Backward(NamedTuple):
+    of_factors: list[Array]
+    of_others: list[Any]  # of `Attention.others`, or the error to raise if one is needed
+    greatest: Array  # for each query, of the sizes of its scores' gradients
+
+
+def _times(x: Any, *factors: Any) -> Any:
+    return functools.reduce(lambda a, b: a if type(b) is int and b == 1 else a * b, factors, x)
+
+
+def _float(x: Any) -> Node:
+    return casts.convert(x, dt.float32).node
+
+
+class Attention:
+    """One call's maths, for either pass."""
+
+    def __init__(self, q: Any, k: Any, v: Any, options: Options, units: Units | None = None) -> None:
+        q, k, v = self.given = [as_array(x) for x in (q, k, v)]
+        if q.dtype not in FLOATS or not q.dtype is k.dtype is v.dtype:
+            raise DTypeError(
+                f"attention takes q, k and v that are all float16, bfloat16 or float32; got {q.dtype}, {k.dtype} and "
+                f"{v.dtype}. Convert with fw.astype first. For float8 there is fw.attention_fp8."
+            )
+        group, (k, v) = sequences.shared_heads(q, k, v)
+        self.factors, sweep = [q, k, v], sequences.geometry(q, k, v, group, options)
+        self.sweep = scores.with_mask(sweep, options)
+        self.units = units or Units()
+        scale = 1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale
+        product = _times(Array(SCORE), _times(1, self.units.q, self.units.k))
+        scaled = product * scores.per_head("scale", scale, sweep)
+        self.logit, self.gain = scores.logit_of(scaled, sweep, options), 1
+        # A fixed scale stays outside the gradients' sums. If nothing else happens to a score, it joins exp's own factor.
+        is_fixed = number.is_number(scale) and units is None
+        self.score, self.scale = (scaled, scale) if is_fixed else (product, 1)
+        if is_fixed and self.logit.node is scaled.node and 1e-20 < scale < 1e20:
+            self.logit, self.score, self.gain = product, product, scale
+        self.sink = None if options.sinks is None else scores.per_head("sinks", options.sinks, sweep)
+        self.survives, self.boost = scores.survivors(sweep, options)
+        self._elements = [x for x in toposort([self.logit.node]) if x.op == "element" and x.dtype.kind == "f"]
+        self._sinks = [x for x in toposort([self.sink.node] if self.sink is not None else []) if x.op == "element"]
+
+    @property
+    def others(self) -> list[Array]:
+        """The arrays besides the factors that have gradients. One may be there several times."""
+        return [Array(x.attr) for x in (*self._elements, *self._sinks)]
+
+    def _swept(self, factors: Sequence[Array], results: Sequence[Result], **details: Any) -> list[Array]:
+        return swept(with_lenient_checks(self.sweep._replace(results=tuple(results), **details)), factors)
+
+    def _dropped(self, x: Array) -> Array:
+        return x if self.survives is None else where(self.survives, x, 0)
+
+    def _of_row(self, x: Array) -> Array:
+        """A query's element of an array with one for each."""
+        start = self.sweep.starts[0]
+        return element(x, Array(B), Array(H), Array(I) + Array(start) if start else Array(I))
+
+    def _weight(self, peak: Array | None, log_total: Array) -> Array:
+        log_total = self._of_row(log_total)
+        shift = where(log_total == -math.inf, -math.inf, log_total * -quick.LOG2_E)
+        gap = self.logit if peak is None else self.logit - self._of_row(peak)
+        return quick.weight(fma(gap, self.gain * quick.LOG2_E, shift))
+
+    def _weighed(self, weight: Array) -> tuple[Array, Any]:
+        """What a row of values is multiplied by, and what their sum is."""
+        if self.units.weight is None:
+            return self._dropped(weight), self.boost
+        rounded, unit = self.units.weight
+        return rounded(_times(self._dropped(weight), self.boost)), unit
+
+    def forward(self, dtype: DType, if_empty: float = 0.0) -> Forward:
+        """A row with no keys gives `if_empty` times 0."""
+        total, is_empty = Array(TOTAL), Array(TOTAL) == 0
+        peak = where(is_empty, 0, Array(PEAK))
+        log_total, height = el.log(total), _times(peak, self.gain)
+        if self.sink is not None:
+            log_total, total = el.logaddexp(log_total, self.sink - height), total + el.exp(self.sink - height)
+        share = where(is_empty, if_empty, 1 / total)
+        rows = [where(Array(KEPT), height + log_total, -math.inf), peak, log_total, share]
+        results = [Result("row", dt.float32, finish=x.node) for x in rows]
+        softmax = {"logit": self.logit.node, "gain": _float(self.gain)}
+
+        def weighted(weight: Array, factor: Any) -> Result:
+            value, boost = self._weighed(weight)
+            return Result("weighted", dtype, value.node, _float(_times(factor, boost, self.units.v)), VALUE)
+
+        if self.units.weight is None:
+            return Forward(*self._swept(self.factors, [weighted(Array(WEIGHT), share), *results], **softmax))
+        totals = self._swept(self.factors, results, **softmax)  # a weight is rounded once its row's total is known
+        return Forward(*self._swept(self.factors, [weighted(self._weight(*totals[1:3]), 1.0)]), *totals)
+
+    def require_results(self, **arrays: Array) -> None:
+        """Those of a forward pass, or their cotangents."""
+        for name, x in arrays.items():
+            shape = (*rows_shape(self.sweep), *self.factors[VALUE].extents[3:] * (name != "lse"))
+            if not views.same_extents(x.extents, shape):
+                raise ShapeError(f"attention's {name} must have shape {described(shape)}, got {described(x.extents)}.")
+            if x.dtype.kind != "f":
+                raise DTypeError(f"attention's {name} must be floats, got {x.dtype}. Convert with fw.astype first.")
+
+    def _of_keys(self, factors: Sequence[Array], of_k: Result, of_v: Result, others: Sequence[Result]) -> list[Array]:
+        def sweep(*results: Result) -> list[Array]:
+            return self._swept(factors, results, side=1, joined=True)
+
+        if sum(-(-factors[which].shape[3] // 64) * 64 for which in (KEY, VALUE)) <= _WIDEST_TOGETHER:
+            return sweep(of_k, of_v, *others)
+        first, *rest = sweep(of_k, *others)
+        return [first, *sweep(of_v), *rest]
+
+    def _of_sinks(self, peak: Array | None, log_total: Array, mean: Array) -> list[Array]:
+        if self.sink is None:
+            return []
+        rows = row_givens(self.sweep)
+        gap = on_grid(self.sink.node, rows) - (0 if peak is None else _times(peak, self.gain)) - log_total
+        terms = where(rows[KEPT] & (log_total != -math.inf), -el.exp(gap) * mean, 0)
+        return [cotangents.scattered(read, terms, rows) for read in self._sinks]
+
+    def backward(
+        self, out: Array, peak: Array | None, log_total: Array, g: Array, of_lse: Array | None, dtype: DType
+    ) -> Backward:
+        """With no peak, `log_total` is the whole log-sum-exp."""
+        units, sweep, factors = self.units, self.sweep, [*self.factors, casts.convert(g, self.factors[0].dtype)]
+        mean = reductions.sum(casts.convert(out, dt.float32) * casts.widen(factors[COTANGENT]), 3)  # of a row's slopes
+        mean = mean * on_grid(units.cotangent.node, {}) if isinstance(units.cotangent, Array) else mean
+        mean, log_total = mean if of_lse is None else mean - of_lse, casts.convert(log_total, dt.float32)
+        weight = self._weight(peak, log_total)
+        slope = self._dropped(_times(Array(SLOPE), _times(1, self.boost, units.cotangent, units.v)))
+        sources = [self.score.node, *(_float(Array(read)) for read in self._elements)]
+        found = pull_back([self.logit.node], [weight * (slope - self._of_row(mean))], sources)
+        of_score, *of_elements = (Array(flattened(x.node)) for x in found)
+        greatest = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
+        of_score, scale = (units.slope[0](of_score), units.slope[1]) if units.slope else (of_score, self.scale)
+        value, boost = self._weighed(weight)
+        is_final = not sweep.pages and all(x.extents == self.factors[KEY].extents[:2] + x.extents[2:] for x in self.given[1:])
+        of_q = Result("weighted", dtype, of_score.node, _float(_times(scale, units.k)), KEY)
+        of_k = of_q._replace(dtype=dtype if is_final else dt.float32, finish=_float(_times(scale, units.q)), factor=QUERY)
+        of_v = of_k._replace(value=value.node, finish=_float(_times(boost, units.cotangent)), factor=COTANGENT)
+        gathering = cotangents.Gathering(sweep, self._elements, of_elements)
+        of_queries = self._swept(factors, [of_q, greatest, *gathering.results("queries")])
+        of_keys = self._of_keys(factors, of_k, of_v, gathering.results("keys"))
+        of_heads = self._swept(factors, gathering.results("heads"), side=1)
+        of_factors = (cotangents.of_factor(sweep, at, of_keys[at - KEY], self.given[at]) for at in (KEY, VALUE))
+        return Backward(
+            [of_queries[0], *(casts.convert(x, dtype) for x in of_factors)],
+            gathering.gradients(queries=of_queries[2:], keys=of_keys[2:], heads=of_heads)
+            + self._of_sinks(peak, log_total, mean),
+            of_queries[1],
+        )

@@ -1,0 +1,141 @@
+"""Functions of one score: from a user's traced function to a sweep's scalars, and from those to whole arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, constant, toposort, viewed
+from fusewright.ir.index import Index
+from fusewright.ir.sweep import PLACES
+from fusewright.ops import casts, indexing, number, views
+from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.elementwise import clip
+from fusewright.ops.trace import Derivative, current
+
+ZERO = constant(0, dt.int32)
+
+
+def element(x: Array, *coordinates: Array) -> Array:
+    """The caller has made sure that they are in range wherever a kernel reads it."""
+    return Array(_element(x.node, [item.node for item in coordinates]))
+
+
+def _element(x: Node, coordinates: Sequence[Node]) -> Node:
+    def bare(item: Node) -> Node:
+        return item.args[0] if item.op == "cast" and item.args[0] in PLACES and item.dtype is dt.int64 else item
+
+    if 0 in x.shape:
+        return constant(0, x.dtype)
+    at = [ZERO if length == 1 else bare(item) for item, length in zip(coordinates, x.shape, strict=True)]
+    return Node("element", at, (), x.dtype, x)
+
+
+def _under_view(node: Node, at: Sequence[Node]) -> Sequence[Node] | None:
+    """Where a view's element lies in its argument; None for a reshape that regroups axes."""
+    shape = node.args[0].shape
+    if node.op == "permute":
+        return [at[node.attr.index(axis)] for axis in range(len(at))]
+    if node.op == "slice":
+        runs = zip(at, *node.attr, strict=True)
+        return [
+            item if (start, step) == (0, 1) else (_wide(item) * step + number.wrap(start)).node
+            for item, start, step in runs
+        ]
+    if node.op != "reshape":
+        return at
+    if not views.same_extents(*([n for n in lengths if n != 1] for lengths in (shape, node.shape))):
+        return None
+    moved = (item for item, length in zip(at, node.shape, strict=True) if length != 1)
+    return [ZERO if length == 1 else next(moved) for length in shape]
+
+
+def _wide(node: Node) -> Array:
+    return casts.convert(Array(node), dt.int64)
+
+
+def flattened(root: Node, what: str = "a gradient") -> Node:
+    """The same 0-d value, with an element in place of whatever picks one from an array."""
+    order, inside = toposort([root]), set[Node]()
+    for node in order:
+        is_free = not node.shape and node.op in ELEMENTWISE and inside.issuperset(node.args)
+        if node.op in ("given", "element") or is_free or viewed(node).op in ("constant", "scalar"):
+            inside.add(node)
+    moving = {node for node in order if node.op in ("given", "element")}
+    for node in order:
+        moving |= {node} if not moving.isdisjoint(node.args) else set()
+    known: dict[tuple[Node, tuple[Node, ...]], Node] = {}
+
+    def scalar(node: Node, at: Sequence[Node]) -> Node:
+        key = node, tuple(ZERO if length == 1 else item for item, length in zip(at, node.shape, strict=True))
+        if key not in known:
+            known[key] = made(*key)
+        return known[key]
+
+    def made(node: Node, at: tuple[Node, ...]) -> Node:
+        if node.op in ("given", "element", "constant", "scalar"):
+            return node
+        if node not in moving and node not in inside:
+            return _wide(at[node.attr]).node if node.op == "iota" else _element(node, at)
+        if node.op in ELEMENTWISE:
+            return Node(node.op, [scalar(arg, at) for arg in node.args], (), node.dtype, node.attr)
+        if node.op == "gather":
+            return scalar(node.args[0], [scalar(arg, at) for arg in node.args[1:]])
+        if viewed(node) in inside and not viewed(node).shape:
+            return scalar(viewed(node), ())
+        if node.op in VIEWS and (under := _under_view(node, at)) is not None:
+            return scalar(node.args[0], under)
+        raise TracingError(
+            f"{what} works on one score at a time: it may index arrays and use elementwise ops, and a {node.op} of "
+            "what depends on its arguments is neither. Compute that for all places beforehand, and index the result."
+        )
+
+    derivatives = current().derivatives
+    for node in (node for node in order if node in moving and not node.shape):  # in order, so recursion is shallow
+        new, custom = scalar(node, ()), derivatives.get(node)
+        if custom and new is not node and not any(x.shape for x in (*custom.results, *custom.args)):
+            parts = (tuple(scalar(x, ()) for x in nodes) for nodes in (custom.results, custom.args))
+            derivatives[new] = Derivative(next(parts), next(parts), custom.rule)
+    return scalar(root, ())
+
+
+def traced(what: str, function: Callable[..., Any], grid: Sequence[Index], *first: Array) -> Array:
+    """What a user's function makes of `first` and the four places. Those need no check to index a long enough axis."""
+    if not callable(function):
+        raise ArgumentError(f"{what} must be a function, got {type(function).__name__}.")
+    trace = current()
+    before, trace.ranges = trace.ranges, dict(zip(PLACES, grid, strict=True))
+    try:
+        result = function(*(x.copy() for x in first), *map(Array, PLACES))
+    finally:
+        trace.ranges = before
+    if result is None or isinstance(result, tuple | list):
+        raise ArgumentError(f"{what} must return one value, got {type(result).__name__}.")
+    value = as_array(result)
+    if value.ndim:
+        raise ShapeError(
+            f"{what} must return one value for one score, got shape {described(value.extents)}. "
+            "Index each array down to an element, as in bias[h, i, j]."
+        )
+    return Array(flattened(value.node, what))
+
+
+def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> Array:
+    """The scalar for all of the arrays that stand for its givens. It has length 1 wherever it does not vary."""
+    arrays: dict[Node, Array] = {}
+    for node in toposort([scalar]):
+        args = views.broadcast_together([arrays[arg] for arg in node.args], "attention")
+        if node.op == "given":
+            arrays[node] = givens[node]
+        elif node.op == "element":
+            x = Array(node.attr)
+            at = [clip(casts.convert(item, dt.int64), 0, length - 1) for item, length in zip(args, x.shape, strict=True)]
+            arrays[node] = indexing.gather(x, at, at[0].extents) if at else x
+        elif node.op == "check" and not checks:
+            arrays[node] = args[0]
+        else:
+            shape = args[0].extents if args else ()
+            arrays[node] = Array(Node(node.op, [x.node for x in args], shape, node.dtype, node.attr))
+    return arrays[scalar]

@@ -1,0 +1,150 @@
+"""What happens to one score: its logit, its mask and its dropout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
+from fusewright.ir.graph import constant
+from fusewright.ir.index import Index
+from fusewright.ir.sweep import HOLES, PLACES, SOME, SQUARE, B, H, I, J, Sweep
+from fusewright.ops import casts, indexing, number, random, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.attention.options import Options
+from fusewright.ops.attention.scalars import element, on_grid, traced
+from fusewright.ops.attention.sequences import diagonal_of
+from fusewright.ops.attention.sweeps import place, with_lenient_checks
+from fusewright.ops.elementwise import where
+from fusewright.ops.pointwise import PRIMITIVES
+from fusewright.ops.trace import guards
+
+#: The side of a block mask's squares.
+_BLOCK = 128
+#: Odd, with its bits well mixed, so that the heads' keys lie far apart.
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def picked(name: str, x: Array, shape: Sequence[Index | None], at: Sequence[Array]) -> Array:
+    """An element of an array that broadcasts to the shape. Where that has None, any length will do if it is enough."""
+    extents = (1,) * (len(shape) - x.ndim) + x.extents
+    fits = (own == 1 or wanted is None or guards().equal(own, wanted) for own, wanted in zip(extents, shape, strict=False))
+    if x.ndim > len(shape) or not all(fits):
+        wanted = ", ".join("any" if length is None else str(guards().shown(length)) for length in shape)
+        raise ShapeError(f"attention's {name} has shape {described(x.extents)}, which must broadcast to ({wanted}).")
+    safe = [
+        item if own == 1 or (wanted is not None and item.node in PLACES) else indexing.in_range(item, own, wraps=False)[0]
+        for item, own, wanted in zip(at, extents, shape, strict=True)
+    ]
+    return element(views.reshaped(x, extents), *safe)
+
+
+def _floats(name: str, value: Any) -> Array:
+    x = as_array(value)
+    if x.dtype.kind != "f":
+        advice = "To leave scores out, use mask_mod." if x.dtype is dt.bool_ else "Convert with fw.astype first."
+        raise DTypeError(f"attention's {name} must be floats, got {x.dtype}. {advice}")
+    return x
+
+
+def per_head(name: str, value: Any, sweep: Sweep) -> Array:
+    """From a number, or an array that broadcasts to [batch, heads]."""
+    if not number.is_number(value):
+        value = picked(name, _floats(name, value), sweep.grid[:2], [Array(B), Array(H)])
+    return casts.convert(value, dt.float32)
+
+
+def _extents(sweep: Sweep) -> list[Index | None]:
+    """Sequences that lie end to end have no one length."""
+    return [*sweep.grid[:2], *(None if start else n for start, n in zip(sweep.starts, sweep.grid[2:], strict=True))]
+
+
+def _usual_slope(heads: int) -> Array:
+    """Of Press, Smith and Lewis (2022): a geometric series for a power of two of heads, and the others in its gaps."""
+    h, whole = casts.convert(Array(H), dt.float32), 1 << max(heads.bit_length() - 1, 0)
+    return el.pow(2.0, where(h < whole, h + 1, h - whole + 0.5) * (-8 / whole))
+
+
+def logit_of(score: Array, sweep: Sweep, options: Options) -> Array:
+    """From the scaled score."""
+    if options.bias is not None:
+        bias = picked("bias", _floats("bias", options.bias), _extents(sweep), list(map(Array, PLACES)))
+        score = score + casts.convert(bias, dt.float32)
+    if options.alibi is not None and options.alibi is not False:
+        is_usual = options.alibi is True
+        slope = _usual_slope(guards().fix(sweep.grid[1])) if is_usual else per_head("alibi", options.alibi, sweep)
+        score = score + slope * casts.convert(Array(J) - (Array(I) + diagonal_of(sweep, options)), dt.float32)
+    if options.score_mod is not None:
+        score = traced("score_mod", options.score_mod, sweep.grid, score)
+        if score.dtype is dt.bool_:
+            raise DTypeError("score_mod returned a bool. Return a new score, or pass the function as mask_mod.")
+    return casts.convert(score, dt.float32)
+
+
+def _squares(sweep: Sweep, mask: Array) -> Array:
+    """The mask is evaluated once for all the heads and sequences that share it, and is never stored."""
+    if any(sweep.starts) or 0 in sweep.grid:
+        return casts.convert(SOME | HOLES, dt.int32)
+    givens = {B: place(sweep.grid[0], 0, 6), H: place(sweep.grid[1], 1, 6)}
+    for axis, name in ((2, I), (3, J)):
+        extent = guards().resolve(sweep.grid[axis])
+        corner = place(guards().extent(ix.ceil_div(extent, SQUARE)), axis, 6) * SQUARE
+        givens[name] = corner if extent == 1 else el.minimum(corner + place(SQUARE, axis + 2, 6), number.wrap(extent - 1))
+    lenient = with_lenient_checks(sweep._replace(mask=mask.node)).mask or mask.node
+    codes = casts.convert(where(on_grid(lenient, givens), SOME, HOLES), dt.int32)
+    codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)
+    table = reductions.reduced(codes, PRIMITIVES["bitwise_or"], constant(0, dt.int32), (4, 5))
+    return element(table, Array(B), Array(H), *(Array(name) >> SQUARE.bit_length() - 1 for name in (I, J)))
+
+
+def _block(sweep: Sweep, value: Any) -> Array:
+    """Whether the block mask keeps the square around a score."""
+    x, shift = as_array(value), _BLOCK.bit_length() - 1
+    if x.dtype not in (dt.bool_, dt.uint8):
+        raise DTypeError(f"attention's block_mask must be bool, or uint8 with a bit for each block; got {x.dtype}.")
+    is_packed, (*outer, queries, keys) = x.dtype is dt.uint8, _extents(sweep)
+    sides = (queries, _BLOCK), (keys, _BLOCK * 8 if is_packed else _BLOCK)
+    shape = [*outer, *(None if n is None else ix.ceil_div(n, side) for n, side in sides)]
+    row, column = Array(I) >> shift, Array(J) >> shift
+    found = picked("block_mask", x, shape, [Array(B), Array(H), row, column >> 3 if is_packed else column])
+    kept: Array = casts.convert(found, dt.int32) >> (column & 7) & 1 != 0 if is_packed else found
+    return kept
+
+
+def with_mask(sweep: Sweep, options: Options) -> Sweep:
+    mask = squares = None
+    if options.mask_mod is not None:
+        mask = traced("mask_mod", options.mask_mod, sweep.grid)
+        if mask.dtype is not dt.bool_:
+            raise DTypeError(f"mask_mod must return a bool, got {mask.dtype}. To add to a score, use score_mod.")
+        squares = _squares(sweep, mask)
+    if options.block_mask is not None:
+        block = _block(sweep, options.block_mask)
+        mask = block if mask is None else mask & block
+        squares = casts.convert(where(block, SOME if squares is None else squares, HOLES), dt.int32)
+    return sweep if mask is None or squares is None else sweep._replace(mask=mask.node, squares=squares.node)
+
+
+def survivors(sweep: Sweep, options: Options) -> tuple[Array | None, Any]:
+    """Whether dropout keeps a weight, and the number that it multiplies those by."""
+    chance = options.dropout
+    if not number.is_number(chance) or not 0 <= chance < 1:
+        raise ArgumentError(f"attention's dropout must be a number in [0, 1), got {chance!r}.")
+    if options.dropout_mask is not None:
+        if (mask := as_array(options.dropout_mask)).dtype is not dt.bool_:
+            raise DTypeError(f"attention's dropout_mask must be bool, got {mask.dtype}.")
+        return picked("dropout_mask", mask, _extents(sweep), list(map(Array, PLACES))), 1 / (1 - chance)
+    if chance == 0:
+        return None, 1
+    seed = None if options.seed is None else as_array(options.seed)
+    if seed is None or seed.dtype.kind not in "iu" or seed.ndim:
+        raise ArgumentError("attention's dropout needs a seed: an int, or an integer array with no axes.")
+    b, h, i, j = (casts.convert(casts.convert(Array(name), dt.uint32), dt.uint64) for name in PLACES)
+    key = casts.convert(element(seed), dt.uint64) + (b << 32 | h) * _GOLDEN
+    # Places 8 apart share a counter, since a GPU's thread holds those whichever side it owns.
+    bits = random.philox(key, (i | 8) << 32 | (j | 8), (i >> 2 & 2) | (j >> 3 & 1))
+    return bits >= casts.convert(chance * math.ldexp(1, 32), dt.uint32), 1 / (1 - chance)

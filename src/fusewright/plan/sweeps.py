@@ -1,0 +1,102 @@
+"""Rewrites that get each sweep ready for its template."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fusewright.autoschedule import Choices
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.graph import VIEWS, Graph, InOrder, Node, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.sweep import PEAK, TOTAL, Result, Sweep, factor_count, opened
+from fusewright.ir.target import Target
+from fusewright.ops import quick, reductions
+from fusewright.ops.array import Array
+from fusewright.ops.attention.scalars import on_grid
+from fusewright.ops.attention.sweeps import finished, swept
+from fusewright.ops.elementwise import where
+from fusewright.plan.factors import cheaply_from
+from fusewright.plan.layouts import Layouts, in_order
+from fusewright.plan.rewriting import retraced
+from fusewright.sweeps.gpu import strided
+
+#: So few queries are decoding; and so are somewhat more, if they have so many times as many keys.
+_FEW_QUERIES, _SOME_QUERIES, _LONG_CACHE = 16, 128, 32
+#: Keys are split until each processor has about so many tiles, since their lengths may differ.
+_TILES_EACH, _MOST_PARTS = 3, 64
+
+
+def _source(node: Node, stored: Sequence[Node]) -> Node:
+    while node.op in VIEWS and node not in stored:
+        node = node.args[0]
+    return node
+
+
+def _settled(factor: Node, layouts: Layouts, guards: Guards, target: Target, stored: list[Node], trusts: bool) -> Node:
+    """A GPU needs it in memory with aligned rows. It `trusts` that what is computed will be laid out as seems likely."""
+    source = _source(factor, stored)
+    if not target.is_gpu:
+        stored += [source] * (cheaply_from(source, stored) is None)
+        return factor
+    may_lie_well = source.op == "input" or (trusts and source.args and source.shape)
+    if may_lie_well and strided(factor, {source: layouts.likely_buffer(source)}, guards):
+        stored += [source] * (source.op != "input")
+        return factor
+    whole = VECTOR_BYTES // factor.dtype.itemsize
+    stored.append(in_order(factor, InOrder((0, 1, 2, 3), ix.ceil_div(factor.shape[3], whole) * whole)))
+    return stored[-1]
+
+
+def _is_decoding(sweep: Sweep, guards: Guards) -> bool:
+    batch, _, queries, keys = sweep.grid
+    sequences = batch if sweep.starts[0] else 1
+    if guards.at_most(queries, _FEW_QUERIES * sequences):
+        return True
+    return guards.at_most(queries, _SOME_QUERIES * sequences) and guards.at_most(queries * _LONG_CACHE, keys * sequences)
+
+
+def _parts(sweep: Sweep, guards: Guards, target: Target) -> int:
+    """A power of two, which does not depend on the keys' length."""
+    layers, parts = sweep.grid[0] * sweep.grid[1] // sweep.group, 1
+    while parts < _MOST_PARTS and guards.at_most(layers * parts, _TILES_EACH * target.processors - 1):
+        parts *= 2
+    return parts
+
+
+def _in_parts(sweep: Sweep, factors: Sequence[Array], result: Result) -> Array:
+    """Each part of the keys leaves its sums below its own peak."""
+    assert sweep.gain
+    raw = [Result("row", dt.float32, finish=PEAK), Result("row", dt.float32, finish=TOTAL)]
+    raw += (x._replace(dtype=dt.float32, finish=None) for x in sweep.results if x.kind == "weighted")
+    peaks, totals, *sums = swept(sweep._replace(results=tuple(raw)), factors)
+    peak = reductions.max(peaks, 0)
+    shares = quick.decay((peaks - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {}))
+    whole = reductions.sum(sums[0] * shares[..., None], 0) if result.kind == "weighted" else None
+    return finished(sweep, result, whole, {PEAK: peak, TOTAL: reductions.sum(totals * shares, 0)})
+
+
+def prepare_sweeps(graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, trusts: bool) -> Graph:
+    """For decoding, a group's heads share a tile, and a GPU splits the keys."""
+    if not any(node.op == "sweep" for node in toposort(graph.results)):
+        return graph
+    layouts = Layouts(graph, guards, row_major=row_major)
+
+    def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
+        if node.op != "sweep":
+            return None
+        sweep = opened(node)
+        count, sweep = factor_count(sweep), sweep._replace(grid=tuple(map(guards.resolve, sweep.grid)))  # type: ignore[arg-type]
+        factors = [Array(_settled(arg, layouts, guards, target, stored, trusts)) for arg in node.args[:count]]
+        sources = [_source(arg, stored) for arg in node.args[count:]]
+        stored += [source for source in sources if cheaply_from(source, stored) is None]
+        if sweep.logit and _is_decoding(sweep, guards):
+            splits = target.is_gpu and not choices.batch_invariant
+            sweep = sweep._replace(joined=True, parts=_parts(sweep, guards, target) if splits else 1)
+        if sweep.parts > 1:
+            return _in_parts(sweep, factors, sweep.results[node.attr[1]])
+        return swept(sweep, factors)[node.attr[1]]
+
+    return retraced(graph, guards, rule)

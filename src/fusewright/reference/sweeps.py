@@ -1,0 +1,90 @@
+"""The meaning of a sweep: a graph of the other primitives, which holds every score."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.graph import Graph, Node, Primitive
+from fusewright.ir.sweep import KEPT, KEY, PEAK, PLACES, SCORE, SLOPE, TOTAL, VALUE, WEIGHT, B, H, I, J, Sweep, opened
+from fusewright.ir.sweep import factor_count as count_of
+from fusewright.ops import casts, products, quick, reductions, views
+from fusewright.ops.array import Array
+from fusewright.ops.attention.scalars import element, on_grid
+from fusewright.ops.attention.sweeps import finished, length_of, place, row_givens, rows_shape, within_reach
+from fusewright.ops.elementwise import maximum, where
+from fusewright.ops.pointwise import apply
+from fusewright.ops.trace import Trace
+
+
+def _unsure(x: Array, dtype: dt.DType) -> Array:
+    """The same, but a kernel may round it to the dtype, at any power of two."""
+    info, single = casts.finfo(dtype), casts.finfo(dt.float32)
+    loosened = Primitive("loosened", lambda x: x, {}, ulps=4 + info.eps / single.eps)
+    least = (apply(loosened, [casts.convert(1, dt.float32)], dt.float32) - 1) * info.smallest_normal
+    result: Array = apply(loosened, [x], dt.float32) + least
+    return result
+
+
+def _factor(sweep: Sweep, which: int, x: Array) -> Array:
+    """For each sequence and each head of the queries, with zeros beyond its length."""
+    side = int(which in (KEY, VALUE))
+    at, start, column = (I, J)[side], sweep.starts[side], Node("given", (), (), dt.int32, "column")
+    batch, row = Array(B), Array(at) + Array(start) if start else Array(at)
+    if side and sweep.pages:
+        batch, row = Array(sweep.pages[which - KEY]), row % x.shape[2]
+    read = element(x, batch, Array(H) // sweep.group if side else Array(H), row, Array(column))
+    shape = (*sweep.grid[:2], sweep.grid[2 + side], x.extents[3])
+    givens = {name: place(shape[axis], axis, 4) for axis, name in enumerate((B, H, at, column))}
+    return views.expanded(casts.widen(on_grid(where(Array(at) < length_of(sweep, side), read, 0).node, givens)), shape)
+
+
+def _result(sweep: Sweep, number: int, args: list[Array]) -> Array:
+    result, factors = sweep.results[number], [_factor(sweep, *item) for item in enumerate(args[: count_of(sweep)])]
+    givens = {name: place(sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
+    givens[SCORE] = products.matmul(factors[0], factors[KEY].mT)
+    givens |= {SLOPE: products.matmul(g, factors[VALUE].mT) for g in factors[3:]}
+    kept = within_reach(sweep) & Array(sweep.mask) if sweep.mask else within_reach(sweep)
+    kept = givens[KEPT] = views.expanded(on_grid(kept.node, givens), sweep.grid)
+    rows = row_givens(sweep)
+
+    def in_memory(x: Array) -> Array:
+        """From [batch, heads, own rows, columns]."""
+        if sweep.side and sweep.joined:
+            x = reductions.sum(views.reshape(x, (x.shape[0], -1, sweep.group, *x.shape[2:])), 2)
+        return x[tuple(views.broadcast_together([rows[name] for name in (B, H, sweep.own)], "attention"))]
+
+    totals = {}
+    if sweep.logit and sweep.gain:
+        logit = where(kept, on_grid(sweep.logit, givens), -math.inf)
+        peak = reductions.max(logit, 3, keepdims=True)
+        gap = (logit - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {})
+        givens[WEIGHT] = quick.weight(gap * quick.LOG2_E)
+        totals = {PEAK: in_memory(peak)[..., 0], TOTAL: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))[..., 0]}
+    if result.value is None:
+        return finished(sweep, result, None, totals)
+    value = where(kept, on_grid(result.value, givens), 0)
+    if result.kind == "each":
+        return casts.convert(value, result.dtype)
+    value = value.mT if sweep.side else value
+    if result.kind == "weighted":
+        value = where(kept.mT if sweep.side else kept, _unsure(value, args[0].dtype), 0)
+        return finished(sweep, result, in_memory(products.matmul(value, factors[result.factor])), totals)
+    folded = reductions.sum(value, 3) if result.kind == "sum" else maximum(reductions.max(value, 3), 0)
+    return finished(sweep, result, views.reshaped(in_memory(folded[..., None]), rows_shape(sweep)), totals)
+
+
+def written_out(node: Node, symbols: Mapping[str, Any]) -> Graph:
+    """A function of the node's arguments, at this call's sizes."""
+
+    def sizes(shape: tuple[ix.Index, ...]) -> tuple[int, ...]:
+        return tuple(ix.evaluate(length, symbols) for length in shape)
+
+    inputs = [Node("input", (), sizes(arg.shape), arg.dtype, position) for position, arg in enumerate(node.args)]
+    sweep = opened(node.with_args(inputs))
+    with Trace().active():
+        sweep = sweep._replace(grid=sizes(sweep.grid))  # type: ignore[arg-type]
+        return Graph((), (_result(sweep, node.attr[1], list(map(Array, inputs))).node,))

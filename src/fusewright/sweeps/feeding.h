@@ -1,0 +1,160 @@
+// One warp finds the tiles and their steps, and loads them. Each ring of stages has a barrier that says when one is
+// full, and one that says when it is empty again. With the owned factors comes a record of the tile, and with each
+// step a note and the columns' values. So the warps that compute need to know nothing else.
+enum { OWNED, FIRST_STREAM, SECOND_STREAM };
+enum { IS_CUT = 1, ENDS_TILE = 2, ENDS_ALL = 4, FLAGS = 8 };
+// A record outlives its factors, until the tile's results are stored.
+enum { RECORDS = 4 };
+
+struct alignas(8) fw_note {
+  i32 start, flags;  // and above the flags, the chained head
+};
+
+template <class C> INLINE u32 fw_full(int ring, u32 stage) { return C::BARRIERS + (ring * C::STAGES + stage) * 16; }
+
+template <class C> INLINE u32 fw_empty(int ring, u32 stage) { return fw_full<C>(ring, stage) + 8; }
+
+template <class C, int SLOT> INLINE u32 fw_tile_at(u32 stage) {
+  constexpr int LINES = SLOT < 2 ? C::ROWS : C::STEP, BOTH = C::BLOCKS0 + ((SLOT < 2 ? C::PRODUCTS : C::STREAMS) > 1) * C::BLOCKS1;
+  return (SLOT < 2 ? 0 : C::STREAMED) + (stage * BOTH + SLOT % 2 * C::BLOCKS0) * LINES * 128;
+}
+
+template <class C> INLINE u32 fw_column_at(u32 stage, u32 column) { return C::COLUMNS + (stage * C::STEP + column) * sizeof(typename C::Column); }
+
+template <class C> INLINE u32 fw_record_at(u32 number) { return C::RECORD + number % RECORDS * 64; }
+
+template <class C, int SLOT> INLINE bool fw_locate_row(typename C::Spot& at, const fw_rows& tile, i32 head, i32 start, u32 row) {
+  if (SLOT < 2) return fw_own<C>(at, tile, row) < tile.sequence.length;
+  at.h = tile.h, fw_streamed<C>(at, tile, head, start + row);
+  return start + (i32)row < tile.sequence.other;
+}
+
+// Starts a factor's tile on its way, and gives the bytes that the copy engine will bring. That takes boxes of HEIGHT
+// rows, if it can. Where a sequence ends inside its array, threads copy the rows instead and put zeros after them.
+template <class C, int SLOT, class Maths, class Arrays, class Maps>
+INLINE u32 fw_fetch(const fw_rows& tile, i32 head, i32 start, u32 stage, u32 barrier, const Maths& maths, const Arrays& arrays, const Maps& maps) {
+  constexpr int LINES = SLOT < 2 ? C::ROWS : C::STEP, BLOCKS = SLOT % 2 ? C::BLOCKS1 : C::BLOCKS0, HEIGHT = C::height(SLOT);
+  constexpr int SIZE = (SLOT % 2 ? C::SIZES1 : C::SIZES0) * C::BYTES, DEPTH = (SLOT % 2 ? C::DEPTHS1 : C::DEPTHS0) * C::BYTES;
+  const u32 lane = threadIdx.x % 32, to = fw_tile_at<C, SLOT>(stage);
+  typename C::Spot at;
+  if constexpr (HEIGHT > 0) {
+    if (!C::is_trimmed(SLOT) || fw_locate_row<C, SLOT>(at, tile, head, start, LINES - 1)) {
+      if (lane < LINES / HEIGHT) {
+        fw_locate_row<C, SLOT>(at, tile, head, start, LINES > HEIGHT ? lane * HEIGHT : 0);
+        maths(fw_number<LOCATE + SLOT>(), at), maths(fw_number<ACCESS + SLOT>(), at);
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block)
+          copy_box<4, 1>(to + (block * LINES + (LINES > HEIGHT ? lane * HEIGHT : 0)) * 128, maps(fw_number<SLOT>()), barrier,
+                         block * 128 / C::BYTES, at.line, at.head, at.batch);
+      }
+      return BLOCKS * LINES * 128;
+    }
+  }
+  if constexpr (!HEIGHT || C::is_trimmed(SLOT)) {
+#pragma unroll 1
+    for (u32 top = 0; top < LINES; top += 32) {
+      const bool is_live = top + lane < LINES && fw_locate_row<C, SLOT>(at, tile, head, start, top + lane);
+      const u32 live = lanes_where(is_live);
+      if (SLOT < 2 && !live) break;  // what an owned row beyond the length holds reaches no result
+      at.offsets[0] = 0;
+      if (is_live) maths(fw_number<LOCATE + SLOT>(), at), maths(fw_number<ACCESS + SLOT>(), at);
+#pragma unroll 2
+      for (u32 row = lane / 8; row < (LINES < 32 ? LINES : 32); row += 4) {
+        const auto from = arrays(fw_number<SLOT>()) + (from_lane(at.offsets[0], row) + lane % 8 * 16 / C::BYTES);
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block) {
+          const i32 byte = block * 128 + lane % 8 * 16;
+          if (block * 128 + 128 <= DEPTH || byte < DEPTH)
+            copy_bytes<16>(to + block * LINES * 128 + fw_swizzled((top + row) * 128 + lane % 8 * 16), from + block * 128 / C::BYTES,
+                           live >> row & 1 ? (block * 128 + 128 <= SIZE ? 16 : fw_most(0, fw_least(16, SIZE - byte))) : 0);
+        }
+      }
+    }
+    barrier_await_copies(barrier);
+  }
+  return 0;
+}
+
+INLINE void fw_announce(u32 barrier, u32 bytes) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+  if (threadIdx.x % 32 == 0) return barrier_expect(barrier, bytes);
+#endif
+  barrier_arrive(barrier);
+}
+
+// A tile's steps that the mask does not rule out. Each lane surveys one of 32 at a time.
+struct fw_walk {
+  i32 head, step, base;
+  u32 some, holes;
+};
+
+template <class C, class Maths> INLINE bool fw_walk_on(fw_walk& walk, const fw_rows& tile, const fw_span& span, const Maths& maths) {
+  for (;;) {
+    if (++walk.step >= span.end) {
+      if (span.begin >= span.end || ++walk.head == C::CHAINED) return false;
+      walk.step = span.begin, walk.base = -32;
+    }
+    if (!C::MASKED || !C::SKIPS) return true;
+    if (walk.step - walk.base >= 32) {
+      const i32 own = (walk.base = walk.step) + threadIdx.x % 32;
+      const i32 found = own < span.end ? fw_survey<C>(tile, span, walk.head, own, maths) : 0;
+      walk.some = lanes_where(found & SOME), walk.holes = lanes_where(found & HOLES);
+    }
+    const u32 coming = walk.some >> (walk.step - walk.base);
+    if (coming & 1) return true;
+    if (!coming) walk.step = walk.base + 31;
+  }
+}
+
+// A tile with nothing to do still takes one step, which lies beyond the length. If tiles differ in cost, each block
+// draws its next one from a counter; no result depends on which.
+template <class C, class Counter, class Maths, class... Memory>
+INLINE void fw_feed(const fw_layers& layers, u32 blocks, Counter counter, const Maths& maths, const Memory&... memory) {
+  const u32 lane = threadIdx.x % 32;
+  fw_ring ring = {0, 0}, owned = {0, 0};
+  for (u32 number = blockIdx.x, count = 0; number < layers.tiles; ++count, advance<C::OWNED_STAGES>(owned)) {
+    const fw_rows tile = fw_rows_at<C>(layers, number, maths);
+    const fw_span span = fw_span_of<C>(layers, tile);
+    barrier_wait(fw_empty<C>(OWNED, owned.stage), owned.round ^ 1);
+    u32 full = fw_full<C>(OWNED, owned.stage), bytes = fw_fetch<C, 0>(tile, 0, 0, owned.stage, full, maths, memory...);
+    if constexpr (C::PRODUCTS > 1) bytes += fw_fetch<C, 1>(tile, 0, 0, owned.stage, full, maths, memory...);
+    if (lane == 0) on_chip<fw_record>(fw_record_at<C>(count)).tile = tile;
+    fw_announce(full, bytes);
+    fw_walk walk = {0, span.begin - 1, -32, 0, 0};
+    bool more = fw_walk_on<C>(walk, tile, span, maths);
+    do {
+      const bool has_holes = !C::SKIPS || (C::MASKED && walk.holes >> (walk.step - walk.base & 31) & 1);
+      const i32 start = more ? walk.step * C::STEP : (tile.sequence.other + C::STEP - 1) / C::STEP * C::STEP, head = more ? walk.head : 0;
+      i32 flags = head * FLAGS + (!more || has_holes || fw_is_cut<C>(tile, span, walk.step)) * IS_CUT;
+      more = more && fw_walk_on<C>(walk, tile, span, maths);
+      if constexpr (C::DRAWS) {
+        if (!more && lane == 0) number = next_ticket(&counter[0]);
+      }
+      typename C::Column columns[(C::STEP + 31) / 32] = {};
+#pragma unroll
+      for (u32 turn = 0; turn < (C::STEP + 31) / 32 * C::HAS_COLUMNS; ++turn) {
+        typename C::Spot at;
+        if (fw_locate_row<C, 2>(at, tile, head, start, turn * 32 + lane)) maths(fw_number<COLUMN>(), at), columns[turn] = at.column;
+      }
+      barrier_wait(fw_empty<C>(FIRST_STREAM, ring.stage), ring.round ^ 1);
+      full = fw_full<C>(FIRST_STREAM, ring.stage), bytes = fw_fetch<C, 2>(tile, head, start, ring.stage, full, maths, memory...);
+#pragma unroll
+      for (u32 turn = 0; turn < (C::STEP + 31) / 32 * C::HAS_COLUMNS; ++turn)
+        if (turn * 32 + lane < C::STEP) on_chip<typename C::Column>(fw_column_at<C>(ring.stage, turn * 32 + lane)) = columns[turn];
+      if (!more) number = (C::DRAWS ? from_lane(number, 0) : number) + blocks, flags |= ENDS_TILE | (number >= layers.tiles) * ENDS_ALL;
+      if (lane == 0) on_chip<fw_note>(C::NOTES + 8 * ring.stage) = {start, flags};
+      fw_announce(full, bytes);
+      if constexpr (C::STREAMS > 1) {
+        barrier_wait(fw_empty<C>(SECOND_STREAM, ring.stage), ring.round ^ 1);
+        full = fw_full<C>(SECOND_STREAM, ring.stage);
+        fw_announce(full, fw_fetch<C, 3>(tile, head, start, ring.stage, full, maths, memory...));
+      }
+      advance<C::STAGES>(ring);
+    } while (more);
+  }
+  fw_finish_copies();
+}
+
+struct alignas(64) fw_record {
+  fw_rows tile;
+};

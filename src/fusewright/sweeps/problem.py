@@ -1,0 +1,138 @@
+"""One kernel's share of a sweep: the results that are wanted, and the factors that those need."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import Node, constant, cost, rewrite, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.sweep import COTANGENT, KEY, QUERY, SCORE, SLOPE, VALUE, B, H, Result, Sweep, givens_in, opened
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.products.problem import LONGEST
+from fusewright.schedule import Fusion
+
+#: For each side, the factors in a kernel's order: the owned ones of the score and the slope, then the streamed ones.
+_SLOTS = (QUERY, COTANGENT, KEY, VALUE), (KEY, VALUE, QUERY, COTANGENT)
+#: What takes more instructions is worth keeping, even if it reads no memory.
+_CHEAP = 12
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sweep has only the wanted results, each with its buffer in `outputs`."""
+
+    sweep: Sweep
+    args: tuple[Node, ...]
+    outputs: tuple[Buffer, ...]
+    reads: Mapping[Node, Buffer]
+    guards: Guards
+    wide_index: bool
+
+    @property
+    def dtype(self) -> dt.DType:
+        return self.args[0].dtype
+
+    @property
+    def products(self) -> Index:
+        """Of two numbers, roughly."""
+        return ix.product((*self.sweep.grid, self.size(0)))
+
+    @functools.cached_property
+    def weighted(self) -> dict[int, tuple[Result, Buffer]]:
+        """By the streamed factor that each weighs: 0 for the score's, and 1 for the other."""
+        pairs = zip(self.sweep.results, self.outputs, strict=True)
+        return {_SLOTS[self.sweep.side].index(pair[0].factor) - 2: pair for pair in pairs if pair[0].kind == "weighted"}
+
+    @functools.cached_property
+    def per_score(self) -> list[Node]:
+        """The scalars that are computed for each score."""
+        found = self.sweep.logit, self.sweep.mask, *(result.value for result in self.sweep.results)
+        return [node for node in found if node]
+
+    @functools.cached_property
+    def factors(self) -> dict[int, int]:
+        """Each slot that is used, with its factor."""
+        has_slope = SLOPE in givens_in(self.per_score)
+        used = True, has_slope, True, has_slope or 1 in self.weighted
+        return {slot: factor for slot, factor in enumerate(_SLOTS[self.sweep.side]) if used[slot]}
+
+    def size(self, slot: int) -> int:
+        """Of a head."""
+        return self.guards.value(self.args[VALUE if slot % 2 else QUERY].shape[3])
+
+    @property
+    def packed(self) -> int:
+        """The heads whose rows take turns in a tile."""
+        return self.sweep.group if self.sweep.joined and not self.sweep.side else 1
+
+    @property
+    def chained(self) -> int:
+        """The heads that stream past a tile, one after the other."""
+        return self.sweep.group if self.sweep.joined and self.sweep.side else 1
+
+    @property
+    def skips(self) -> bool:
+        """Whether it may leave out the scores that are not kept."""
+        return all(result.kind != "each" for result in self.sweep.results)
+
+    @functools.cached_property
+    def hoisted(self) -> dict[str, list[Node]]:
+        """What is computed once for the "whole" tile, or for each owned "row", or for each streamed "column"."""
+        sweep, uses, dear = self.sweep, dict[Node, frozenset[Node]](), dict[Node, int]()
+        scopes = {"whole": {B, H} if self.packed == self.chained == 1 else {B}}
+        scopes["row"] = {B, sweep.own, *[H] * (self.chained == 1)}
+        scopes["column"] = {B, sweep.streamed, *[H] * (self.packed == 1)}
+        for node in toposort(self.per_score):
+            uses[node] = frozenset([node] * (node.op == "given")).union(*map(uses.__getitem__, node.args))
+            own = _CHEAP + 1 if node.op in ("element", "check") else cost(node)
+            dear[node] = min(_CHEAP + 1, own + sum(map(dear.__getitem__, node.args)))
+        scope_of = {
+            node: name for name, scope in reversed(scopes.items()) for node in uses if uses[node] <= scope and dear[node] > _CHEAP
+        }
+        outermost = [node for node in toposort(self.per_score, scope_of) if node in scope_of]
+        return {name: [node for node in outermost if scope_of[node] == name] for name in scopes}
+
+    @property
+    def inner(self) -> list[Node]:
+        """All that is left to do for each score."""
+        kept = {node for nodes in self.hoisted.values() for node in nodes}
+        return [node for node in toposort(self.per_score, kept) if node not in kept]
+
+
+def _quickened(sweep: Sweep) -> Sweep:
+    """What depends on a score is inside the composite, so a division may multiply, and a product need not round."""
+    moving = {SCORE, SLOPE}
+
+    def rule(node: Node) -> Node:
+        if moving.isdisjoint(node.args):
+            return node
+        if node.dtype is dt.float32 and node.attr is PRIMITIVES["divide"] and node.args[1] not in moving:
+            node = mapped("multiply", node.args[0], mapped("divide", constant(1, dt.float32), node.args[1]))
+        elif node.dtype is dt.float32 and node.attr is PRIMITIVES["add"]:
+            for product, other in (node.args, node.args[::-1]):
+                node = mapped("fma", *product.args, other) if product.attr is PRIMITIVES["multiply"] else node
+        moving.add(node)
+        return node
+
+    return sweep.mapped(rule)
+
+
+def _reaches(buffers: Sequence[Buffer], guards: Guards) -> list[Index]:
+    return [ix.dot(x.shape, [step if guards.value(step) >= 0 else -step for step in x.strides]) for x in buffers]
+
+
+def problem_of(fusion: Fusion, guards: Guards) -> Problem:
+    first, sweep = next(iter(fusion.writes)), opened(next(iter(fusion.writes)))
+    wanted = sorted(fusion.writes, key=lambda node: node.attr[1])
+    results = tuple(sweep.results[node.attr[1]] for node in wanted)
+    sweep = _quickened(sweep._replace(results=results, grid=tuple(map(guards.resolve, sweep.grid))))  # type: ignore[arg-type]
+    outputs = tuple(fusion.writes[node] for node in wanted)
+    sizes = [*_reaches([*fusion.reads.values(), *outputs], guards), *(ix.product(node.shape) for node in first.args)]
+    wide = not all(guards.allows(size, LONGEST) for size in sizes)
+    return Problem(sweep, first.args, outputs, fusion.reads, guards, wide)
