@@ -116,3 +116,18 @@ def liger_linear_cross_entropy():
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Op
 
     return lambda x, w, targets: Op.apply(x, w, targets)[0]
+
+
+def cudnn_causal(q, k, v):
+    cudnn, g = _cudnn_graph()
+    inputs = [g.tensor_like(t) for t in (q, k, v)]
+    out, stats = g.sdpa(*inputs, generate_stats=True, attn_scale=q.shape[3] ** -0.5, use_causal_mask=True)
+    return _built(cudnn, g, inputs, {out: q, stats: torch.empty((*q.shape[:3], 1), device="cuda")})
+
+
+def cudnn_causal_backward(q, k, v, out, lse, cotangent, deterministic):
+    cudnn, g = _cudnn_graph()
+    inputs = [g.tensor_like(t) for t in (q, k, v, out, cotangent, lse[..., None])]
+    options = {"attn_scale": q.shape[3] ** -0.5, "use_causal_mask": True, "use_deterministic_algorithm": deterministic}
+    run = _built(cudnn, g, inputs, dict(zip(g.sdpa_backward(*inputs, **options), (q, k, v), strict=True)))
+    return lambda q, k, v, out, lse, cotangent: run(q, k, v, out, cotangent, lse)

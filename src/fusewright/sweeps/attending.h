@@ -175,7 +175,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
       const i32 place = fw_own<C>(at, tile, row + 8 * half);
       fw_streamed<C>(at, tile, (u32)note.flags / FLAGS, first + column);
       at.whole = rows[0].whole, at.score = at.weight = scores[i], at.slope = C::PRODUCTS > 1 ? slopes[i] : 0;
-      if constexpr (C::HAS_COLUMNS) at.column = on_chip<typename C::Column>(fw_column_at<C>(ring.stage, lane % 4 * 2 + column));
+      if constexpr (C::HAS_COLUMNS) at.column = fw_column_of<C>(ring.stage, i / 4, i % 2);
       if (tests) {
         maths(fw_number<MASK>(), at);
         const i32 last = place < tile.sequence.length ? fw_least(place + tile.sequence.high, tile.sequence.other - 1) : -1;
@@ -207,14 +207,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
       if constexpr (C::WEIGHS0) values[0][i] = at.values[0];
       if constexpr (C::WEIGHS1) values[1][i] = at.values[1];
     }
-    if (!C::SOFTMAX && note.flags & IS_CUT) {
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i)
-        if (!spot(i, true).kept) values[0][i] = values[1][i] = 0;
-      if constexpr (C::WEIGHS0) pin(values[0]);
-      if constexpr (C::WEIGHS1) pin(values[1]);
-    }
-    if (!C::WEIGHS0 && C::HAS_COLUMNS) release(FIRST_STREAM, ring.stage, true);
+    if (C::SOFTMAX && C::HAS_COLUMNS) release(FIRST_STREAM, ring.stage, true);
 
     if constexpr (C::LAG) {
       if constexpr (C::WEIGHS0) pin(values[0]);
@@ -226,6 +219,17 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
     fade();
     if constexpr (C::WEIGHS0) fw_pack<C>(weights0, values[0]);
     if constexpr (C::WEIGHS1) fw_pack<C>(weights1, values[1]);
+    if (!C::SOFTMAX && note.flags & IS_CUT) {
+#pragma unroll
+      for (int i = 0; i < COUNT; i += 4 / C::BYTES) {
+        const u32 bits = C::BYTES == 4 ? -spot(i, true).kept : (spot(i, true).kept ? 0xffff : 0) | (spot(i + 1, true).kept ? 0xffff0000 : 0);
+        if constexpr (C::WEIGHS0) weights0[i * C::BYTES / 4] &= bits;
+        if constexpr (C::WEIGHS1) weights1[i * C::BYTES / 4] &= bits;
+      }
+      if constexpr (C::WEIGHS0) pin(weights0);
+      if constexpr (C::WEIGHS1) pin(weights1);
+    }
+    if (!C::SOFTMAX && !C::WEIGHS0 && C::HAS_COLUMNS) release(FIRST_STREAM, ring.stage, true);
     if constexpr (!C::LAG) {
       weigh(ring, !begins), settle(ring, true);
       if (note.flags & ENDS_TILE) finish(count - 1, state);

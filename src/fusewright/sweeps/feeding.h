@@ -19,7 +19,21 @@ template <class C, int SLOT> INLINE u32 fw_tile_at(u32 stage) {
   return (SLOT < 2 ? 0 : C::STREAMED) + (stage * BOTH + SLOT % 2 * C::BLOCKS0) * LINES * 128;
 }
 
-template <class C> INLINE u32 fw_column_at(u32 stage, u32 column) { return C::COLUMNS + (stage * C::STEP + column) * sizeof(typename C::Column); }
+// Each word of the columns' values has a line of its own, so that a thread loads those of two neighbours at once.
+template <class C> struct fw_column_words {
+  static constexpr int COUNT = sizeof(typename C::Column) / 4;
+  u32 of[COUNT];
+};
+
+template <class C> INLINE u32 fw_columns_at(u32 stage) { return C::COLUMNS + stage * C::STEP * sizeof(typename C::Column); }
+
+template <class C> INLINE auto fw_column_of(u32 stage, int group, int second) -> typename C::Column {
+  const auto* pairs = &on_chip<fw_words<8>>(fw_columns_at<C>(stage) + threadIdx.x % 4 * 8);
+  fw_column_words<C> found;
+#pragma unroll
+  for (int word = 0; word < found.COUNT; ++word) found.of[word] = fw_words<8>(pairs[word * C::STEP / 2 + group * 4]).words[second];
+  return fw_bitcast<typename C::Column>(found);
+}
 
 template <class C> INLINE u32 fw_record_at(u32 number) { return C::RECORD + number % RECORDS * 64; }
 
@@ -130,17 +144,21 @@ INLINE void fw_feed(const fw_layers& layers, u32 blocks, Counter counter, const 
       if constexpr (C::DRAWS) {
         if (!more && lane == 0) number = next_ticket(&counter[0]);
       }
-      typename C::Column columns[(C::STEP + 31) / 32] = {};
+      fw_column_words<C> columns[(C::STEP + 31) / 32] = {};
 #pragma unroll
       for (u32 turn = 0; turn < (C::STEP + 31) / 32 * C::HAS_COLUMNS; ++turn) {
         typename C::Spot at;
-        if (fw_locate_row<C, 2>(at, tile, head, start, turn * 32 + lane)) maths(fw_number<COLUMN>(), at), columns[turn] = at.column;
+        at.column = {};
+        if (fw_locate_row<C, 2>(at, tile, head, as_it_is(start + (i32)lane), turn * 32)) maths(fw_number<COLUMN>(), at);
+        columns[turn] = fw_bitcast<fw_column_words<C>>(at.column);
       }
       barrier_wait(fw_empty<C>(FIRST_STREAM, ring.stage), ring.round ^ 1);
       full = fw_full<C>(FIRST_STREAM, ring.stage), bytes = fw_fetch<C, 2>(tile, head, start, ring.stage, full, maths, memory...);
 #pragma unroll
       for (u32 turn = 0; turn < (C::STEP + 31) / 32 * C::HAS_COLUMNS; ++turn)
-        if (turn * 32 + lane < C::STEP) on_chip<typename C::Column>(fw_column_at<C>(ring.stage, turn * 32 + lane)) = columns[turn];
+#pragma unroll
+        for (int word = 0; word < fw_column_words<C>::COUNT; ++word)
+          if (turn * 32 + lane < C::STEP) (&on_chip<u32>(fw_columns_at<C>(ring.stage) + lane * 4))[word * C::STEP + turn * 32] = columns[turn].of[word];
       if (!more) number = (C::DRAWS ? from_lane(number, 0) : number) + blocks, flags |= ENDS_TILE | (number >= layers.tiles) * ENDS_ALL;
       if (lane == 0) on_chip<fw_note>(C::NOTES + 8 * ring.stage) = {start, flags};
       fw_announce(full, bytes);

@@ -35,9 +35,9 @@ def field(name: str, dtype: dt.DType) -> Node:
 
 
 def struct_bytes(nodes: Sequence[Node]) -> int:
-    """A power of two, or whole vectors."""
-    size = max(4, sum(node.dtype.itemsize for node in nodes))
-    return 1 << (size - 1).bit_length() if size < 16 else -(-size // 16) * 16
+    """With the widest fields first."""
+    grain = max([4, *(node.dtype.itemsize for node in nodes)])
+    return -(-sum(node.dtype.itemsize for node in nodes) // grain) * grain
 
 
 class SweepPrinter(Printer, abc.ABC):
@@ -242,7 +242,7 @@ class SweepPrinter(Printer, abc.ABC):
         for scope, nodes in problem.hoisted.items():
             ordered = sorted(enumerate(nodes), key=lambda pair: -pair[1].dtype.itemsize)
             fields = " ".join(f"{c_type(node.dtype)} of{number};" for number, node in ordered)
-            lines.append(f"struct alignas({min(16, struct_bytes(nodes))}) {scope.title()} {{ {fields} }};")
+            lines.append(f"struct alignas({max([4, *(node.dtype.itemsize for node in nodes)])}) {scope.title()} {{ {fields} }};")
         sums = sum(1 << number for number, result in enumerate(self.folds) if result.kind == "sum")
         lines += [
             f"typedef fw_spot<Whole, Row, Column, {max(1, len(self.folds))}, idx> Spot;",

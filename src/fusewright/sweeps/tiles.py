@@ -12,7 +12,7 @@ from fusewright.sweeps.printer import struct_bytes
 from fusewright.sweeps.problem import Problem
 
 #: For so many warps that attend: each one's registers, and the feeder's. With fewer, all have the most that there are.
-_REGISTERS = {8: (232, 40), 12: (160, 32)}
+_REGISTERS = {8: (232, 40)}
 _MOST_REGISTERS, _MOST_STAGES = 255, 4
 #: For addresses and the rows' state.
 _SPARE = 28
@@ -56,7 +56,7 @@ def parts_of(problem: Problem, tile: Tile) -> list[int]:
     return [
         tile.owned_stages * tile.rows * owned * LINE_BYTES,
         tile.stages * tile.step * streamed * LINE_BYTES,
-        tile.stages * tile.step * struct_bytes(problem.hoisted["column"]) * bool(problem.hoisted["column"]),
+        tile.stages * tile.step * struct_bytes(problem.hoisted["column"]),
         SMALL_BYTES,
     ]
 
@@ -81,9 +81,9 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
     """The likeliest to be quickest first."""
     is_quick, is_few = by_warpgroups(problem, target), problem.sweep.joined and not problem.sweep.side
     sizes = (8, 4) if target.has_warpgroups and not is_few else (4,)
-    lags = (True, False) if is_quick and problem.sweep.logit and problem.weighted else (False,)
+    lags = (True, False) if is_quick and problem.weighted else (False,)
     steps = (128, 64, 32, 16) if is_quick else (64, 32, 16) if problem.dtype.bits == 16 else (32, 16)
     tiles = itertools.starmap(Tile, itertools.product(sizes if is_quick else (*sizes, 2, 1), steps, lags))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, target))]
     found.sort(key=lambda x: (not _fits_registers(problem, x, target) and 1 + x.step, x.stages == 1, x.step < 32))
-    return [tile._replace(turns=is_quick and tile.warps > 4 and tile.lag) for tile in found]
+    return [tile._replace(turns=is_quick and tile.warps > 4 and not problem.sweep.logit) for tile in found]
