@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+import ml_dtypes
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -241,3 +242,16 @@ def errors(case, device, compiles=False):
         assert np.isfinite(ours[finite]).all(), f"{name} is not finite at {np.argwhere(finite & ~np.isfinite(ours))[0]}"
         found[name] = [np.linalg.norm(x) for x in (ours[finite] - exact[finite], peer[name][finite] - exact[finite], exact[finite])]
     return found
+
+
+def assert_accurate(case, device, compiles=False):
+    """Where PyTorch's error is itself a matter of luck, as in a few sums over all scores, the bound is the dtype's."""
+    found = errors(case, device, compiles)
+    single, own = (float(ml_dtypes.finfo(dtype).eps) for dtype in (np.float32, case.dtype))
+    pull = np.linalg.norm(case.cotangents[0].astype(np.float64))
+    for name, (ours, theirs, size) in found.items():
+        if name == "lse":
+            allowed = 4 * single * (size + math.sqrt(math.prod(case.grid[:3])))
+        else:
+            allowed = 2 * theirs if name in ("out", "q", "k", "v", "bias") else max(2 * theirs, own * max(size, pull))
+        assert ours <= allowed, f"{name} errs by {ours:.3g}, and in PyTorch by {theirs:.3g}, of {size:.3g}: {case}"

@@ -62,7 +62,8 @@ def assert_alike(got, want, tolerance=None):
     for name in want:
         assert facts(got[name], got) == facts(want[name], want), (name, facts(got[name], got), facts(want[name], want))
         mine, theirs = got[name].detach(), want[name].detach()
-        relative = TOLERANCE.get(theirs.dtype.to_real(), 0) if tolerance is None else tolerance
+        relative = TOLERANCE.get(theirs.dtype.to_real(), 0)
+        relative = relative if tolerance is None or not relative else tolerance
         if theirs.is_floating_point() and theirs.numel():
             mine, theirs = mine.double(), theirs.double()
             zeros = (mine == 0) & (theirs == 0)

@@ -83,7 +83,7 @@ class Flat:
     def _saving(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[Any, list[Array | None], list[Array]]:
         result, news = self._forward(arrays, numbers)
         made = {x.node: x for x in trees.leaves(result) if isinstance(x, Array)}  # these need no second buffer
-        return result, news, [made[node] if node in made else Array(node) for node in current().residuals]
+        return result, news, [made.setdefault(node, Array(node)) for node in current().residuals]
 
     def _pulled(
         self,

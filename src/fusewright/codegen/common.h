@@ -29,6 +29,21 @@ INLINE u32 fw_philox(u64 key, u64 counter, u32 word) {
   return word == 0 ? a : word == 1 ? b : word == 2 ? c : d;
 }
 
+// Both words of Philox2x32-10.
+INLINE u64 fw_philox_pair(u32 key, u64 counter) {
+  u32 a = counter, b = counter >> 32;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#else
+#pragma GCC unroll 10
+#endif
+  for (u32 round = 0; round < 10; ++round) {
+    const u64 product = (u64)a * 0xd256d193u;
+    a = (u32)(product >> 32) ^ b ^ (key + round * 0x9e3779b9u), b = product;
+  }
+  return (u64)b << 32 | a;
+}
+
 // Rounds to nearest even in a format with M bits of mantissa. Magnitudes above `limit` become `limit`.
 template <int M, int BIAS, int BITS> INLINE u32 fw_encode(float x, float limit, u32 nan) {
   const u32 sign = fw_bitcast<u32>(x) >> 31 << (BITS - 1);

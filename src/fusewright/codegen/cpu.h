@@ -143,6 +143,15 @@ INLINE float fw_decay(float x) {
   return p * fw_bitcast<float>(fw_bitcast<u32>(shifted) << 23);
 }
 
+// 2^x, but 0 below 2^-100, so that its products are seldom subnormal. Masks of bits leave the compiler no branch to make.
+INLINE float fw_faint(float x) {
+  const float shifted = x + (12582912.0f + 127), r = x - (shifted - (12582912.0f + 127));
+  const float p = fw_polynomial(r, 1.0f, 0.6931472f, 0.24022648f, 0.05550329f, 0.009618374f, 0.0013399848f, 0.00015370705f);
+  const u32 low = x < -100 ? ~0u : 0, high = x > 127 ? ~0u : 0;
+  const u32 bits = fw_bitcast<u32>(p * fw_bitcast<float>(fw_bitcast<u32>(shifted) << 23));
+  return fw_bitcast<float>(bits & ~(low | high) | high & 0x7f800000u);
+}
+
 INLINE float fw_log(float x) {
   const bool tiny = x < 1.17549435e-38f;
   const u32 offset = fw_bitcast<u32>(tiny ? x * 8388608.0f : x) - 0x3f3504f3u;  // the mantissa lands in [sqrt(1/2), sqrt(2))

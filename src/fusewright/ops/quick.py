@@ -41,7 +41,7 @@ _WEIGHT = replace(
     _EXP2,
     spellings={
         ("cuda", "float32"): "fw_rough_exp2({0})",
-        ("cpu", "float32"): "fw_exp({0} < -100 ? -200 : {0} * 0.6931472f)",
+        ("cpu", "float32"): "fw_faint({0})",
     },
 )
 _RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)

@@ -30,12 +30,28 @@ def _philox(key: Any, counter: Any, word: Any) -> Any:
     return np.choose(word.astype(np.intp), [a, b, c, d])
 
 
+def _philox_pair(key: Any, counter: Any) -> Any:
+    """Philox2x32-10, with the key's low half."""
+    low = 0xFFFFFFFF
+    a, b = counter & low, counter >> 32
+    for turn in range(10):
+        product = a * 0xD256D193
+        a, b = product >> 32 ^ b ^ (key + turn * 0x9E3779B9) & low, product & low
+    return b << 32 | a
+
+
+_PHILOX_PAIR = declare(_philox_pair, {"uint64": "fw_philox_pair({0}, {1})"}, cost=20)
 _PHILOX = declare(_philox, {"uint64": "fw_philox({0}, {1}, {2})"}, cost=50)
 
 
 def philox(key: Array, counter: Array, word: Array) -> Array:
     """One of a counter's four words, each a uniform uint32."""
     return apply(_PHILOX, [casts.convert(x, dt.uint64) for x in (key, counter, word)], dt.uint32)
+
+
+def philox_pair(key: Array, counter: Array) -> Array:
+    """A uniform uint64 for half the work, from a key of 32 bits."""
+    return apply(_PHILOX_PAIR, [casts.convert(x, dt.uint64) for x in (key, counter)], dt.uint64)
 
 
 def random_bits(seed: Array, shape: Sequence[Index]) -> Array:

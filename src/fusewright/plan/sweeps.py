@@ -13,7 +13,7 @@ from fusewright.ir.graph import VIEWS, Graph, InOrder, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.sweep import PEAK, TOTAL, Result, Sweep, factor_count, opened
 from fusewright.ir.target import Target
-from fusewright.ops import quick, reductions
+from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.scalars import on_grid
 from fusewright.ops.attention.sweeps import finished, swept
@@ -25,8 +25,10 @@ from fusewright.sweeps.gpu import strided
 
 #: So few queries are decoding; and so are somewhat more, if they have so many times as many keys.
 _FEW_QUERIES, _SOME_QUERIES, _LONG_CACHE = 16, 128, 32
-#: Keys are split until each processor has about so many tiles, since their lengths may differ.
-_TILES_EACH, _MOST_PARTS = 3, 64
+#: Keys are split until each processor has a tile, or up to so many if their lengths differ.
+_UNEVEN_TILES, _MOST_PARTS = 4, 64
+#: With fewer heads of keys in the whole batch, their gradients would not keep the processors busy.
+_ENOUGH_HEADS = 8
 
 
 def _source(node: Node, stored: Sequence[Node]) -> Node:
@@ -61,7 +63,8 @@ def _is_decoding(sweep: Sweep, guards: Guards) -> bool:
 def _parts(sweep: Sweep, guards: Guards, target: Target) -> int:
     """A power of two, which does not depend on the keys' length."""
     layers, parts = sweep.grid[0] * sweep.grid[1] // sweep.group, 1
-    while parts < _MOST_PARTS and guards.at_most(layers * parts, _TILES_EACH * target.processors - 1):
+    most = target.processors * (_UNEVEN_TILES if sweep.lengths[1] and sweep.grid[0] != 1 else 1)
+    while parts < _MOST_PARTS and guards.at_most(layers * parts * 2, most):
         parts *= 2
     return parts
 
@@ -72,10 +75,20 @@ def _in_parts(sweep: Sweep, factors: Sequence[Array], result: Result) -> Array:
     raw = [Result("row", dt.float32, finish=PEAK), Result("row", dt.float32, finish=TOTAL)]
     raw += (x._replace(dtype=dt.float32, finish=None) for x in sweep.results if x.kind == "weighted")
     peaks, totals, *sums = swept(sweep._replace(results=tuple(raw)), factors)
+    if result.kind == "weighted":  # each column works out the shares again, so that one kernel does it all
+        peaks, totals = (views.expanded(x[..., None], sums[0].extents) for x in (peaks, totals))
     peak = reductions.max(peaks, 0)
     shares = quick.decay((peaks - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {}))
-    whole = reductions.sum(sums[0] * shares[..., None], 0) if result.kind == "weighted" else None
+    whole = reductions.sum(sums[0] * shares, 0) if result.kind == "weighted" else None
     return finished(sweep, result, whole, {PEAK: peak, TOTAL: reductions.sum(totals * shares, 0)})
+
+
+def _by_heads(sweep: Sweep, factors: Sequence[Array], number: int) -> Array:
+    """Each of a group's heads leaves its own sums."""
+    wide = tuple(result._replace(dtype=dt.float32) for result in sweep.results)
+    each = swept(sweep._replace(results=wide, joined=False), factors)[number]
+    groups = views.reshaped(each, (each.extents[0], each.extents[1] // sweep.group, sweep.group, *each.extents[2:]))
+    return casts.convert(reductions.sum(groups, 2), sweep.results[number].dtype)
 
 
 def prepare_sweeps(graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, trusts: bool) -> Graph:
@@ -95,6 +108,9 @@ def prepare_sweeps(graph: Graph, guards: Guards, target: Target, choices: Choice
         if sweep.logit and _is_decoding(sweep, guards):
             splits = target.is_gpu and not choices.batch_invariant
             sweep = sweep._replace(joined=True, parts=_parts(sweep, guards, target) if splits else 1)
+        may_part = sweep.side and sweep.joined and sweep.group > 1 and target.is_gpu and not choices.batch_invariant
+        if may_part and guards.at_most(sweep.grid[0] * sweep.grid[1], (_ENOUGH_HEADS - 1) * sweep.group):
+            return _by_heads(sweep, factors, node.attr[1])
         if sweep.parts > 1:
             return _in_parts(sweep, factors, sweep.results[node.attr[1]])
         return swept(sweep, factors)[node.attr[1]]

@@ -63,9 +63,9 @@ def _result(sweep: Sweep, number: int, args: list[Array]) -> Array:
         peak = reductions.max(logit, 3, keepdims=True)
         gap = (logit - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {})
         givens[WEIGHT] = quick.weight(gap * quick.LOG2_E)
-        totals = {PEAK: in_memory(peak)[..., 0], TOTAL: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))[..., 0]}
+        totals = {PEAK: in_memory(peak), TOTAL: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))}
     if result.value is None:
-        return finished(sweep, result, None, totals)
+        return finished(sweep, result, None, {name: x[..., 0] for name, x in totals.items()})
     value = where(kept, on_grid(result.value, givens), 0)
     if result.kind == "each":
         return casts.convert(value, result.dtype)

@@ -172,8 +172,9 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
       const int half = i / 2 % 2, column = i / 4 * 8 + i % 2;
       const i32 first = note.start + lane % 4 * 2;
       typename C::Spot at = rows[half];
-      const i32 place = fw_own<C>(at, tile, row + 8 * half);
-      fw_streamed<C>(at, tile, (u32)note.flags / FLAGS, first + column);
+      // Written so, the compiler sees which places differ in that one bit, and they share their random numbers.
+      const i32 place = fw_own_at<C>(at, tile, (tile.row + row) & ~8 | 8 * half);
+      fw_streamed<C>(at, tile, (u32)note.flags / FLAGS, C::RANDOM ? (first + (column & ~8)) & ~8 | column & 8 : first + column);
       at.whole = rows[0].whole, at.score = at.weight = scores[i], at.slope = C::PRODUCTS > 1 ? slopes[i] : 0;
       if constexpr (C::HAS_COLUMNS) at.column = fw_column_of<C>(ring.stage, i / 4, i % 2);
       if (tests) {

@@ -65,22 +65,32 @@ INLINE u32 fw_fetch(const fw_rows& tile, i32 head, i32 start, u32 stage, u32 bar
     }
   }
   if constexpr (!HEIGHT || C::is_trimmed(SLOT)) {
+    // Where this is the only way, all rows are looked up before any is copied, and many copies start at once.
+    constexpr int AHEAD = HEIGHT || SLOT < 2 ? 1 : (LINES + 31) / 32, TOGETHER = AHEAD > 1 ? 8 : 2;
 #pragma unroll 1
-    for (u32 top = 0; top < LINES; top += 32) {
-      const bool is_live = top + lane < LINES && fw_locate_row<C, SLOT>(at, tile, head, start, top + lane);
-      const u32 live = lanes_where(is_live);
-      if (SLOT < 2 && !live) break;  // what an owned row beyond the length holds reaches no result
-      at.offsets[0] = 0;
-      if (is_live) maths(fw_number<LOCATE + SLOT>(), at), maths(fw_number<ACCESS + SLOT>(), at);
-#pragma unroll 2
-      for (u32 row = lane / 8; row < (LINES < 32 ? LINES : 32); row += 4) {
-        const auto from = arrays(fw_number<SLOT>()) + (from_lane(at.offsets[0], row) + lane % 8 * 16 / C::BYTES);
+    for (u32 first = 0; first < LINES; first += 32 * AHEAD) {
+      typename C::Spot rows[AHEAD];
 #pragma unroll
-        for (int block = 0; block < BLOCKS; ++block) {
-          const i32 byte = block * 128 + lane % 8 * 16;
-          if (block * 128 + 128 <= DEPTH || byte < DEPTH)
-            copy_bytes<16>(to + block * LINES * 128 + fw_swizzled((top + row) * 128 + lane % 8 * 16), from + block * 128 / C::BYTES,
-                           live >> row & 1 ? (block * 128 + 128 <= SIZE ? 16 : fw_most(0, fw_least(16, SIZE - byte))) : 0);
+      for (u32 turn = 0; turn < AHEAD; ++turn) {
+        const u32 row = first + 32 * turn + lane;
+        rows[turn].offsets[0] = 0, rows[turn].kept = row < LINES && fw_locate_row<C, SLOT>(rows[turn], tile, head, start, row);
+        if (rows[turn].kept) maths(fw_number<LOCATE + SLOT>(), rows[turn]), maths(fw_number<ACCESS + SLOT>(), rows[turn]);
+      }
+#pragma unroll
+      for (u32 turn = 0; turn < AHEAD; ++turn) {
+        const u32 live = lanes_where(rows[turn].kept);
+        if (SLOT < 2 && !live) break;  // what an owned row beyond the length holds reaches no result
+#pragma unroll TOGETHER
+        for (u32 four = 0; four < (LINES < 32 ? LINES : 32); four += 4) {
+          const u32 row = four + lane / 8, line = to + fw_swizzled((first + 32 * turn + row) * 128 + lane % 8 * 16);
+          const auto from = arrays(fw_number<SLOT>()) + (from_lane(rows[turn].offsets[0], row) + lane % 8 * 16 / C::BYTES);
+#pragma unroll
+          for (int block = 0; block < BLOCKS; ++block) {
+            const i32 byte = block * 128 + lane % 8 * 16;
+            const auto piece = from + block * 128 / C::BYTES;
+            if (block * 128 + 128 <= SIZE) copy_whole<16>(line + block * LINES * 128, piece, live >> row & 1);
+            else if (byte < DEPTH) copy_bytes<16>(line + block * LINES * 128, piece, (live >> row & 1) * fw_most(0, fw_least(16, SIZE - byte)));
+          }
         }
       }
     }

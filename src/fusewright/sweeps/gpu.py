@@ -21,6 +21,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode, TensorMap
 from fusewright.ir.sweep import KEPT, KEY, VALUE
 from fusewright.ir.target import LINE_BYTES, Target
+from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.products import instructions, printer
 from fusewright.products.problem import Scalars
 from fusewright.sweeps import tiles
@@ -96,7 +97,7 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         self.target, self.tile, self.factors = template.target, template.tile, template.factors
         *self.starts, self.shared_bytes = itertools.accumulate(tiles.parts_of(self.problem, self.tile))
         sweep, self.maps = self.sweep, list[TensorMap]()
-        self.draws = any((*sweep.lengths, *sweep.band, sweep.mask)) and self.problem.skips
+        self.draws = any((*sweep.lengths, *sweep.band, sweep.mask)) and self.problem.skips and sweep.parts == 1
         self.scratch = Buffer(f"{self.problem.outputs[0].name}_scratch", dt.int64, (2,), (1,))  # a ticket and a failure
         self.written.add(self.scratch)
 
@@ -163,7 +164,8 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         facts = {
             "STEP": tile.step, "BYTES": dtype.itemsize, "WARPS": tile.warps, "WARPGROUPS": is_quick, "LAG": tile.lag,
             "TURNS": tile.turns, "STAGES": tile.stages, "OWNED_STAGES": tile.owned_stages, "DRAWS": self.draws,
-            "TESTS": KEPT in problem.inner, "REGISTERS": tile.registers[0], "FEEDER_REGISTERS": tile.registers[1],
+            "RANDOM": any(node.attr is PRIMITIVES["philox_pair"] for node in problem.inner),
+ "TESTS": KEPT in problem.inner, "REGISTERS": tile.registers[0], "FEEDER_REGISTERS": tile.registers[1],
             "STREAMED": streamed, "COLUMNS": columns, "RECORD": record, "NOTES": record + 256, "BARRIERS": record + 320,
         }  # fmt: skip
         for at in (0, 1):

@@ -30,8 +30,6 @@ template <class C, int SLOT, class Maths> INLINE float fw_factor_at(i32 batch, i
   return at.score;
 }
 
-INLINE float fw_fading(float gap) { return fw_decay(gap < -69 ? -200 : gap); }  // a subnormal number would be slow
-
 // Some owned rows, which lie along a vector's lanes in all that they have. So a streamed row is used just as it is,
 // and a softmax needs nothing from another lane.
 template <class C> struct fw_lanes {
@@ -91,11 +89,15 @@ template <class C> INLINE void fw_soften_lanes(fw_lanes<C>& lanes, fw_stream_of<
 #pragma omp simd
   for (i32 lane = 0; lane < COUNT; ++lane) {
     const float base = tops[lane] == -__builtin_inff() ? 0 : tops[lane];
-    fading[lane] = fw_fading((lanes.peak[lane] - base) * gain), lanes.peak[lane] = tops[lane], tops[lane] = base;
+    fading[lane] = fw_faint((lanes.peak[lane] - base) * gain), lanes.peak[lane] = tops[lane], tops[lane] = base;
   }
-  for (i32 column = 0; column < step.count; ++column)
+  for (i32 column = 0; column < step.count; ++column) {
+    float* weights = step.scores[0][column];
 #pragma omp simd
-    for (i32 lane = 0; lane < COUNT; ++lane) sums[lane] += step.scores[0][column][lane] = fw_fading((step.scores[0][column][lane] - tops[lane]) * gain);
+    for (i32 lane = 0; lane < COUNT; ++lane) weights[lane] = fw_faint((weights[lane] - tops[lane]) * gain);
+#pragma omp simd
+    for (i32 lane = 0; lane < COUNT; ++lane) sums[lane] += weights[lane];
+  }
 #pragma omp simd
   for (i32 lane = 0; lane < COUNT; ++lane) lanes.total[lane] = lanes.total[lane] * fading[lane] + sums[lane];
   for (i32 column = 0; column < C::SIZES1 * C::WEIGHS1; ++column)
@@ -123,7 +125,7 @@ INLINE void fw_take_step(fw_lanes<C>& lanes, fw_stream_of<C>& step, const fw_row
   constexpr int FIRST = C::SOFTMAX ? LOGIT : VALUES;
   if (tests || C::TESTS) fw_each_score<C, FIRST, true>(lanes, step, tile, top, maths);
   else fw_each_score<C, FIRST, false>(lanes, step, tile, top, maths);
-  if constexpr (C::SOFTMAX) fw_soften_lanes(lanes, step, gain), fw_each_score<C, VALUES, C::TESTS>(lanes, step, tile, top, maths);
+  if constexpr (C::SOFTMAX) fw_soften_lanes(lanes, step, gain * 1.44269504f), fw_each_score<C, VALUES, C::TESTS>(lanes, step, tile, top, maths);
   if constexpr (C::WEIGHS0) fw_multiply_rows<1, LINE0>(step.first[0], step.scores[1][0], C::SIZES0, step.count, lanes.sums0[0], false, wishes);
   if constexpr (C::WEIGHS1) fw_multiply_rows<1, LINE1>(step.second[0], step.scores[0][0], C::SIZES1, step.count, lanes.sums1[0], false, wishes);
 }

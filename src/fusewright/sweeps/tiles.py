@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from fusewright.ir.graph import cost
-from fusewright.ir.sweep import KEPT
+from fusewright.ir.sweep import SCORE
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.sweeps.printer import struct_bytes
 from fusewright.sweeps.problem import Problem
@@ -66,7 +65,7 @@ def _fits_registers(problem: Problem, tile: Tile, target: Target) -> bool:
     held = sum(depth(problem, stream) // 2 for stream in problem.weighted)
     held += scores * max(1 + (1 in problem.factors), len(problem.weighted)) + tile.lag * len(problem.weighted) * scores // 2
     held += sum(node.op == "element" for node in inner) * scores // 2 + 2 * len(problem.hoisted["row"])
-    held += 16 * (sum(map(cost, inner)) > 24 or KEPT in inner) + 24 * (not by_warpgroups(problem, target))
+    held += 24 * (not by_warpgroups(problem, target))
     return held + _SPARE <= (tile.registers[0] or _MOST_REGISTERS)
 
 
@@ -86,4 +85,5 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
     tiles = itertools.starmap(Tile, itertools.product(sizes if is_quick else (*sizes, 2, 1), steps, lags))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, target))]
     found.sort(key=lambda x: (not _fits_registers(problem, x, target) and 1 + x.step, x.stages == 1, x.step < 32))
-    return [tile._replace(turns=is_quick and tile.warps > 4 and not problem.sweep.logit) for tile in found]
+    is_light = problem.sweep.logit is SCORE and not problem.sweep.mask  # then the warpgroups fall into step by themselves
+    return [tile._replace(turns=is_quick and tile.warps > 4 and not is_light) for tile in found]

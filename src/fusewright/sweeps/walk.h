@@ -68,10 +68,12 @@ template <class C, class Maths> INLINE auto fw_rows_at(const fw_layers& layers, 
 }
 
 // Sets the places of a tile's row, or of the streamed side's for one of the chained heads.
-template <class C> INLINE i32 fw_own(typename C::Spot& at, const fw_rows& tile, u32 row) {
-  at.b = tile.b, at.h = tile.h + (tile.row + row) % C::PACKED;
-  return (C::SIDE ? at.j : at.i) = (tile.row + row) / C::PACKED;
+template <class C> INLINE i32 fw_own_at(typename C::Spot& at, const fw_rows& tile, u32 row) {
+  at.b = tile.b, at.h = tile.h + row % C::PACKED;
+  return (C::SIDE ? at.j : at.i) = row / C::PACKED;
 }
+
+template <class C> INLINE i32 fw_own(typename C::Spot& at, const fw_rows& tile, u32 row) { return fw_own_at<C>(at, tile, tile.row + row); }
 
 template <class C> INLINE void fw_streamed(typename C::Spot& at, const fw_rows& tile, i32 head, i32 place) {
   at.b = tile.b, (C::SIDE ? at.i : at.j) = place;
@@ -98,14 +100,17 @@ template <class C> INLINE auto fw_span_of(const fw_layers& layers, const fw_rows
 template <class C, class Maths> INLINE i32 fw_survey(const fw_rows& tile, const fw_span& span, i32 head, i32 step, const Maths& maths) {
   if (!C::MASKED || !C::SKIPS) return C::SKIPS ? SOME : SOME | HOLES;
   typename C::Spot at;
+  constexpr int DOWN = (C::ROWS / C::PACKED + 63) / 64 + (C::PACKED > 1), ACROSS = (C::STEP + 63) / 64;
   i32 found = 0;
-  for (i32 own = span.top; own <= span.bottom; own = (own | 63) + 1)
-    for (i32 other = step * C::STEP; other < fw_least(step * C::STEP + C::STEP, tile.sequence.other); other = (other | 63) + 1)
-      for (i32 packed = 0; packed < C::PACKED; ++packed) {
-        at.b = tile.b, at.h = tile.h + head + packed, at.i = C::SIDE ? other : own, at.j = C::SIDE ? own : other;
-        maths(fw_number<SQUARE>(), at);
-        found |= at.square;
-      }
+  const i32 last = fw_least(step * C::STEP + C::STEP, tile.sequence.other) - 1;
+#pragma unroll
+  for (i32 i = 0; i < DOWN * ACROSS; ++i)  // some may repeat, so that no load waits for a branch
+    for (i32 packed = 0; packed < C::PACKED; ++packed) {
+      const i32 own = fw_least(span.top + i / ACROSS * 64, span.bottom), other = fw_least(step * C::STEP + i % ACROSS * 64, last);
+      at.b = tile.b, at.h = tile.h + head + packed, at.i = C::SIDE ? other : own, at.j = C::SIDE ? own : other;
+      maths(fw_number<SQUARE>(), at);
+      found |= at.square;
+    }
   return found;
 }
 

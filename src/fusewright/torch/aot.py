@@ -25,13 +25,15 @@ from fusewright.torch.facts import leaves
 from fusewright.torch.probe import really
 from fusewright.torch.program import Program
 from fusewright.torch.report import Listener, first_line
+from fusewright.torch.sdpa import choose_attention
 
 
 class Untraceable(FusewrightError):
     """AOTAutograd failed before any graph reached us."""
 
 
-def _partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
+def _partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
+    choose(joint.graph)
     passes.save_seeds(joint.graph)
     recompute_probabilities(joint.graph)
     # Its search for common subexpressions takes -0.0 for 0.0.
@@ -69,11 +71,15 @@ def compile_ahead(
 ) -> Any:
     reached: list[str] = []
     saved_dtypes: dict[str, Any] = {}
+    choose = functools.partial(choose_attention, library_calls=library_calls, eager_random=eager_random)
 
     def compiler(kind: str, graph: fx.GraphModule, _: Any) -> Any:
         reached.append(kind)
+        graph = passes.copied(graph)
+        if kind == "inference":
+            choose(graph.graph)
         with really():
-            program = Program(passes.copied(graph), kind == "inference", saved_dtypes, settings, library_calls)
+            program = Program(graph, kind == "inference", saved_dtypes, settings, library_calls)
         if kind == "forward":
             saved_dtypes.update(program.dtypes)
             if context := TracingContext.try_get():  # we overwrite no saved tensor, so a graph may be retained
@@ -88,7 +94,7 @@ def compile_ahead(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
-        partition_fn=_partition,
+        partition_fn=functools.partial(_partition, choose),
         decompositions=decompositions(eager_random),
         keep_inference_input_mutations=True,
     )

@@ -16,6 +16,7 @@ from fusewright.torch import passes
 from fusewright.torch.aot import Untraceable, compile_ahead
 from fusewright.torch.rehearsal import rehearse
 from fusewright.torch.report import Fallback, Listener, describe, log
+from fusewright.torch.written_out import fuse_attention
 
 
 class Options(NamedTuple):
@@ -23,6 +24,7 @@ class Options(NamedTuple):
     tune: bool = False
     batch_invariant: bool = False
     library_calls: bool = True
+    fuse_attention: bool = False
 
 
 #: Inductor's second name is accepted too: no mode of ours records CUDA graphs.
@@ -66,6 +68,8 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
 
     doubts = rehearse(module.graph)
     passes.keep_resampling_whole(module.graph)
+    if options.fuse_attention:
+        fuse_attention(module, options.eager_random)
     try:
         settings = Settings(options.tune, options.batch_invariant)
         library_calls = options.library_calls and not options.batch_invariant  # no library promises that
@@ -92,6 +96,7 @@ def backend(
 
     With `options={"eager_random": True}`, dropout runs in PyTorch and so draws exactly eager's numbers.
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
-    With "library_calls" off, every matmul and convolution is ours, even where PyTorch's would be quicker.
+    With "library_calls" off, every matmul, convolution and attention is ours, even where PyTorch's would be quicker.
+    With "fuse_attention", a softmax between two matmuls becomes an attention, which rounds in other places.
     """
     return compile_graph(module, example_inputs, parse(options, mode), None)

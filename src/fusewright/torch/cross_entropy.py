@@ -9,27 +9,12 @@ import torch
 from torch import fx
 
 from fusewright.torch import operators
-from fusewright.torch.facts import mapped
+from fusewright.torch.editing import added, real_users, unaliased
 
 aten = torch.ops.aten
 _LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 _SLOPES = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-_ALIASES = (aten.alias.default, aten.detach.default)
 _ROW_MAJOR = torch.contiguous_format
-
-
-def _unaliased(node: fx.Node) -> fx.Node:
-    while node.target in _ALIASES:
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _added(before: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, options)
-    tags = {name: value for name, value in before.meta.items() if name.startswith("partitioner")}
-    node.meta = tags | {"val": target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)}
-    return node
 
 
 def _narrowest(logits: fx.Node, before: fx.Node) -> fx.Node:
@@ -38,7 +23,7 @@ def _narrowest(logits: fx.Node, before: fx.Node) -> fx.Node:
         whole = logits.all_input_nodes[0]
         source = _narrowest(whole, before)
         is_alike = source is not whole and source.meta["val"].is_contiguous()
-        return _added(before, aten.view.default, source, logits.args[1]) if is_alike else logits
+        return added(before, aten.view.default, source, logits.args[1]) if is_alike else logits
     if logits.target is not aten._to_copy.default:
         return logits
     new, old = logits.meta["val"], logits.all_input_nodes[0].meta["val"]
@@ -46,27 +31,23 @@ def _narrowest(logits: fx.Node, before: fx.Node) -> fx.Node:
     return logits.all_input_nodes[0] if widens else logits
 
 
-def _real_users(node: fx.Node) -> list[fx.Node]:
-    return [real for user in node.users for real in (_real_users(user) if user.target in _ALIASES else [user])]
-
-
 def recompute_probabilities(joint: fx.Graph) -> None:
     """Wherever a log-softmax serves only a negative log-likelihood."""
     for node in joint.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
-        slope, y = node.args[0], _unaliased(node.args[1])
+        slope, y = node.args[0], unaliased(node.args[1])
         if slope.target not in _SLOPES or y.target is not aten._log_softmax.default or len(slope.users) > 1:
             continue
-        value, (x, dim, widens), users = y.meta["val"], y.args, _real_users(y)
+        value, (x, dim, widens), users = y.meta["val"], y.args, real_users(y)
         others = [user.target for user in users if user not in (node, slope)]
         is_loss = slope in users and len(others) == 1 and others[0] in _LOSSES and "recompute" not in y.meta
         if widens or value.ndim < 2 or dim % value.ndim != 1 or not is_loss:
             continue
         logits = _narrowest(x, y)
-        parts = _added(y, operators.LOG_SOFTMAX_PARTS, logits)
-        peak, log_total = (_added(y, operator.getitem, parts, position) for position in range(2))
-        wide = _added(y, aten.sub.Tensor, _added(y, aten.sub.Tensor, logits, peak), log_total)
-        y.replace_all_uses_with(_added(y, aten._to_copy.default, wide, dtype=value.dtype, memory_format=_ROW_MAJOR))
+        parts = added(y, operators.LOG_SOFTMAX_PARTS, logits)
+        peak, log_total = (added(y, operator.getitem, parts, position) for position in range(2))
+        wide = added(y, aten.sub.Tensor, added(y, aten.sub.Tensor, logits, peak), log_total)
+        y.replace_all_uses_with(added(y, aten._to_copy.default, wide, dtype=value.dtype, memory_format=_ROW_MAJOR))
         grad, _, *rest = slope.args
-        node.replace_all_uses_with(_added(node, operators.CROSS_ENTROPY_BACKWARD, grad, logits, peak, log_total, *rest))
+        node.replace_all_uses_with(added(node, operators.CROSS_ENTROPY_BACKWARD, grad, logits, peak, log_total, *rest))
         for old in (node, slope, y):
             joint.erase_node(old)

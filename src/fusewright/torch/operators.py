@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fusewright.api.function import Function
+from fusewright.torch.lowering import attention
 from fusewright.torch.lowering.activations import dropout_mask
 
 NAMESPACE = "fusewright"
+#: In a node's meta, why a pass left it to PyTorch.
+REASON = "fusewright_reason"
+SEEDS = 2**63 - 1
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _library.define("dropout_mask(Tensor like, Tensor seed, float p) -> Tensor")
@@ -18,6 +23,9 @@ _library.define(
     "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, Tensor target, Tensor? weight, "
     "int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
 )
+_ATTENDED = "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
+_library.define(f"attention(float if_empty, {_ATTENDED}) -> (Tensor, Tensor, Tensor)")
+_library.define(f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENDED}) -> Tensor[]")
 _library.define("discard(Tensor unused) -> ()")
 
 #: Where dropout keeps an element. As a pure function of its seed, it can be recomputed in a backward pass.
@@ -26,6 +34,12 @@ DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
 LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
 #: The gradients of a negative log-likelihood and of its log-softmax, whose result had the dtype of `grad`.
 CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
+#: The output, and two numbers for each query that the backward pass needs. A query with no keys gives `if_empty` times
+#: 0. Each of the `steps` takes the next operand: a score gains it ("+"), or is multiplied or divided by it ("*", "/"), or
+#: stays where it holds and else becomes the operand after it ("?"). With a last "m", a score counts only where it holds.
+ATTENTION = torch.ops.fusewright.attention.default
+#: From those three results, the gradients of q, k and v, and then of the `wanted` operands.
+ATTENTION_BACKWARD = torch.ops.fusewright.attention_backward.default
 #: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
 DISCARD = torch.ops.fusewright.discard.default
 
@@ -48,6 +62,44 @@ def _cross_entropy_backward(grad: Any, x: Any, peak: Any, log_total: Any, *rest:
     return aten._log_softmax_backward_data(slope, y, 1, y.dtype)
 
 
+def _eagerly(lowering: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = Function(lambda *args: lowering(None, *args))
+
+    def run(*args: Any) -> Any:
+        with torch.no_grad():
+            return [x.contiguous() for x in compiled(*args)]
+
+    return run
+
+
+def _empty_attention(_: float, q: Any, k: Any, v: Any, *__: Any) -> Any:
+    rows = q.shape[:3]
+    return q.new_empty((*rows, v.shape[3])), *(q.new_empty(rows, dtype=torch.float32) for _ in range(2))
+
+
+def _empty_gradients(_: Any, __: Any, wanted: list[int], q: Any, k: Any, v: Any, operands: Any, *___: Any) -> Any:
+    return [x.new_empty(x.shape) for x in (q, k, v, *(operands[at] for at in wanted))]
+
+
+def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
+    _, q, k, v, operands, *ctx.options, seed, ctx.chance = inputs
+    ctx.save_for_backward(*output, q, k, v, seed, *operands)
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _attention_gradients(ctx: Any, grad: Any, *_: Any) -> Any:
+    out, peak, log_total, q, k, v, seed, *operands = ctx.saved_tensors
+    wanted = [at for at, needs in enumerate(ctx.needs_input_grad[4]) if needs]
+    found = ATTENTION_BACKWARD(grad, [out, peak, log_total], wanted, q, k, v, operands, *ctx.options, seed, ctx.chance)
+    of_operands = dict(zip(wanted, found[3:], strict=True))
+    return None, *found[:3], list(map(of_operands.get, range(len(operands)))), *[None] * 5
+
+
+_library.impl(ATTENTION, _eagerly(attention.attention), "CompositeExplicitAutograd")
+_library.impl(ATTENTION_BACKWARD, _eagerly(attention.attention_backward), "CompositeExplicitAutograd")
+torch.library.register_fake(ATTENTION, _empty_attention, lib=_library)
+torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_library)
+torch.library.register_autograd(ATTENTION, _attention_gradients, setup_context=_save_attention, lib=_library)
 _library.impl(LOG_SOFTMAX_PARTS, _log_softmax_parts, "CompositeExplicitAutograd")
 _library.impl(CROSS_ENTROPY_BACKWARD, _cross_entropy_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(LOG_SOFTMAX_PARTS, _log_softmax_parts, lib=_library)
@@ -62,7 +114,7 @@ torch.fx.node.has_side_effect(DISCARD)
 
 def new_seeds(shape: list[int], device: Any) -> Any:
     """From PyTorch's generator, on the device, so that `torch.manual_seed` and CUDA graphs both work."""
-    return torch.randint(2**63 - 1, shape, dtype=torch.int64, device=device)
+    return torch.randint(SEEDS, shape, dtype=torch.int64, device=device)
 
 
 def draw_seeds(count: int, device: Any) -> Any:

@@ -261,6 +261,8 @@ def _is_free(node: fx.Node) -> bool:
 
 def _why_missing(node: fx.Node) -> str:
     namespace = getattr(node.target, "namespace", "")
+    if operators.REASON in node.meta:
+        return str(node.meta[operators.REASON])
     if namespace == operators.NAMESPACE:
         return "it is a fw.jit function, which runs kernels of its own."
     if "c10d" in namespace or namespace == "_dtensor":

@@ -12,7 +12,7 @@ from fusewright.ir.sweep import KEPT, KEY, PLACES, B, H, I, J, Result, Sweep, gi
 from fusewright.ops import casts, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
-from fusewright.ops.attention.scalars import ZERO, on_grid
+from fusewright.ops.attention.scalars import ZERO, clamped, on_grid
 from fusewright.ops.attention.sweeps import place, row_givens
 from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import clip, where
@@ -39,8 +39,8 @@ def scattered(read: Node, terms: Array, givens: Mapping[Node, Array]) -> Array:
         if views.same_extents(total.extents, x.extents):
             return total
         return views.padded(total, [0] * x.ndim, zeros(x.extents, dtype=total.dtype))
-    found = (casts.convert(on_grid(at, {**givens, KEPT: asarray(True)}, checks=False), dt.int64) for at in read.args)
-    at = views.broadcast_together([clip(item, 0, n - 1) for item, n in zip(found, x.shape, strict=True)], "attention")
+    found = (on_grid(at, {**givens, KEPT: asarray(True)}, checks=False) for at in read.args)
+    at = views.broadcast_together(list(map(clamped, found, x.extents)), "attention")
     return scatter_add(x.extents, reductions.summed_to(casts.widen(terms), at[0].extents), at)
 
 

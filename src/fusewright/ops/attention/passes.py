@@ -109,10 +109,11 @@ class Attention:
         return element(x, Array(B), Array(H), Array(I) + Array(start) if start else Array(I))
 
     def _weight(self, peak: Array | None, log_total: Array) -> Array:
-        log_total = self._of_row(log_total)
-        shift = where(log_total == -math.inf, -math.inf, log_total * -quick.LOG2_E)
-        gap = self.logit if peak is None else self.logit - self._of_row(peak)
-        return quick.weight(fma(gap, self.gain * quick.LOG2_E, shift))
+        log_total, gain = self._of_row(log_total), self.gain * quick.LOG2_E
+        log_total = where(log_total == -math.inf, math.inf, log_total)  # of a row with no keys
+        if peak is None and self.logit.node is not SCORE:  # a bias may be too large to scale
+            return quick.weight((self.logit - log_total) * gain)
+        return quick.weight(fma(self.logit if peak is None else self.logit - self._of_row(peak), gain, log_total * -quick.LOG2_E))
 
     def _weighed(self, weight: Array) -> tuple[Array, Any]:
         """What a row of values is multiplied by, and what their sum is."""

@@ -12,8 +12,8 @@ from fusewright.ir.index import Index
 from fusewright.ir.sweep import PLACES
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
-from fusewright.ops.elementwise import clip
-from fusewright.ops.trace import Derivative, current
+from fusewright.ops.elementwise import minimum
+from fusewright.ops.trace import Derivative, current, guards
 
 ZERO = constant(0, dt.int32)
 
@@ -122,6 +122,12 @@ def traced(what: str, function: Callable[..., Any], grid: Sequence[Index], *firs
     return Array(flattened(value.node, what))
 
 
+def clamped(coordinate: Array, length: Index) -> Array:
+    """Where it was out of range, the value that it leads to is not used."""
+    bits = 32 if coordinate.dtype.bits <= 32 and guards().allows(length, 2**31) else 64
+    return casts.convert(minimum(casts.convert(coordinate, dt.unsigned(bits)), number.wrap(length - 1)), dt.int64)
+
+
 def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> Array:
     """The scalar for all of the arrays that stand for its givens. It has length 1 wherever it does not vary."""
     arrays: dict[Node, Array] = {}
@@ -131,7 +137,7 @@ def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> 
             arrays[node] = givens[node]
         elif node.op == "element":
             x = Array(node.attr)
-            at = [clip(casts.convert(item, dt.int64), 0, length - 1) for item, length in zip(args, x.shape, strict=True)]
+            at = list(map(clamped, args, x.extents))
             arrays[node] = indexing.gather(x, at, at[0].extents) if at else x
         elif node.op == "check" and not checks:
             arrays[node] = args[0]

@@ -21,12 +21,10 @@ from fusewright.ops.attention.sequences import diagonal_of
 from fusewright.ops.attention.sweeps import place, with_lenient_checks
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import PRIMITIVES
-from fusewright.ops.trace import guards
+from fusewright.ops.trace import current, guards
 
 #: The side of a block mask's squares.
 _BLOCK = 128
-#: Odd, with its bits well mixed, so that the heads' keys lie far apart.
-_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def picked(name: str, x: Array, shape: Sequence[Index | None], at: Sequence[Array]) -> Array:
@@ -59,8 +57,9 @@ def per_head(name: str, value: Any, sweep: Sweep) -> Array:
 
 
 def _extents(sweep: Sweep) -> list[Index | None]:
-    """Sequences that lie end to end have no one length."""
-    return [*sweep.grid[:2], *(None if start else n for start, n in zip(sweep.starts, sweep.grid[2:], strict=True))]
+    """Sequences that lie end to end or in pages have no one length."""
+    is_open = sweep.starts[0], sweep.starts[1] or sweep.pages
+    return [*sweep.grid[:2], *(None if free else n for free, n in zip(is_open, sweep.grid[2:], strict=True))]
 
 
 def _usual_slope(heads: int) -> Array:
@@ -95,9 +94,10 @@ def _squares(sweep: Sweep, mask: Array) -> Array:
         corner = place(guards().extent(ix.ceil_div(extent, SQUARE)), axis, 6) * SQUARE
         givens[name] = corner if extent == 1 else el.minimum(corner + place(SQUARE, axis + 2, 6), number.wrap(extent - 1))
     lenient = with_lenient_checks(sweep._replace(mask=mask.node)).mask or mask.node
-    codes = casts.convert(where(on_grid(lenient, givens), SOME, HOLES), dt.int32)
+    codes = where(on_grid(lenient, givens), casts.convert(SOME, dt.int32), HOLES)
     codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)
     table = reductions.reduced(codes, PRIMITIVES["bitwise_or"], constant(0, dt.int32), (4, 5))
+    current().residuals.append(table.node)
     return element(table, Array(B), Array(H), *(Array(name) >> SQUARE.bit_length() - 1 for name in (I, J)))
 
 
@@ -129,6 +129,12 @@ def with_mask(sweep: Sweep, options: Options) -> Sweep:
     return sweep if mask is None or squares is None else sweep._replace(mask=mask.node, squares=squares.node)
 
 
+def _joined(high: Array, low: Array) -> Array:
+    high, low = (casts.convert(casts.convert(x, dt.uint32), dt.uint64) for x in (high, low))
+    both: Array = high << 32 | low
+    return both
+
+
 def survivors(sweep: Sweep, options: Options) -> tuple[Array | None, Any]:
     """Whether dropout keeps a weight, and the number that it multiplies those by."""
     chance = options.dropout
@@ -143,8 +149,10 @@ def survivors(sweep: Sweep, options: Options) -> tuple[Array | None, Any]:
     seed = None if options.seed is None else as_array(options.seed)
     if seed is None or seed.dtype.kind not in "iu" or seed.ndim:
         raise ArgumentError("attention's dropout needs a seed: an int, or an integer array with no axes.")
-    b, h, i, j = (casts.convert(casts.convert(Array(name), dt.uint32), dt.uint64) for name in PLACES)
-    key = casts.convert(element(seed), dt.uint64) + (b << 32 | h) * _GOLDEN
+    i, j = Array(I), Array(J)
+    key = random.philox(element(seed), _joined(Array(B), Array(H)), casts.convert(0, dt.uint64))
     # Places 8 apart share a counter, since a GPU's thread holds those whichever side it owns.
-    bits = random.philox(key, (i | 8) << 32 | (j | 8), (i >> 2 & 2) | (j >> 3 & 1))
-    return bits >= casts.convert(chance * math.ldexp(1, 32), dt.uint32), 1 / (1 - chance)
+    bits = random.philox_pair(key, _joined(i | 8, j | 8))
+    word = casts.convert(where(i & 8 == 0, bits, bits >> 32), dt.uint32)
+    draw = where(j & 8 == 0, word << 16, word)
+    return draw >= el.minimum(casts.convert(chance * 2.0**16 + 0.5, dt.uint32), 0xFFFF) << 16, 1 / (1 - chance)

@@ -72,14 +72,13 @@ def row_givens(sweep: Sweep) -> dict[Node, Array]:
 
 
 def finished(sweep: Sweep, result: Result, sums: Array | None, totals: Mapping[Node, Array]) -> Array:
-    """A result from each row's `sums`, peak and total."""
-    givens, shape = {**row_givens(sweep), **totals}, rows_shape(sweep)
+    """A result from each row's `sums`, peak and total. With weighted sums, those two have an axis of columns too."""
+    rows, is_weighted = row_givens(sweep), result.kind == "weighted"
+    givens = {name: x[..., None] if is_weighted else x for name, x in rows.items()} | dict(totals)
     finish = on_grid(result.finish, givens) if result.finish else asarray(1.0)
     if sums is None:
-        return casts.convert(views.expanded(finish, shape), result.dtype)
-    if result.kind == "weighted":
-        sums = where(givens[KEPT][..., None], sums * finish[..., None], 0)
-    return casts.convert(sums, result.dtype)
+        return casts.convert(views.expanded(finish, rows_shape(sweep)), result.dtype)
+    return casts.convert(where(givens[KEPT], sums * finish, 0) if is_weighted else sums, result.dtype)
 
 
 def swept(sweep: Sweep, factors: Sequence[Array]) -> list[Array]:

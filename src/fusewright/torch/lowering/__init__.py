@@ -2,6 +2,7 @@
 
 from fusewright.torch.lowering import (
     activations,
+    attention,
     creation,
     indexing,
     losses,
@@ -15,6 +16,7 @@ from fusewright.torch.lowering import (
 
 __all__ = [
     "activations",
+    "attention",
     "creation",
     "indexing",
     "losses",

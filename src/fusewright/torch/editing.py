@@ -1,0 +1,31 @@
+"""Following and adding nodes in the ATen graphs that AOTAutograd gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.torch.facts import mapped
+
+_ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+
+
+def unaliased(node: fx.Node) -> fx.Node:
+    while node.target in _ALIASES:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def real_users(node: fx.Node) -> list[fx.Node]:
+    return [real for user in node.users for real in (real_users(user) if user.target in _ALIASES else [user])]
+
+
+def added(before: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
+    """It belongs to the same pass as the node that it comes before."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, options)
+    tags = {name: value for name, value in before.meta.items() if name.startswith("partitioner")}
+    node.meta = tags | {"val": target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)}
+    return node

@@ -1,0 +1,57 @@
+"""The back end's own attention ops, into which it turns PyTorch's. operators.py says what they take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.api.custom import with_identity
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts
+from fusewright.ops.array import Array
+from fusewright.ops.attention.options import Options
+from fusewright.ops.attention.passes import Attention
+from fusewright.ops.attention.scores import picked
+from fusewright.ops.elementwise import where
+from fusewright.ops.gradients import pull_back
+from fusewright.torch.lowering.registry import Op, lowers
+
+
+def _call(
+    q: Array, k: Array, v: Array, operands: Sequence[Array], steps: str, causal: bool, scale: Any, seed: Any, p: float
+) -> Attention:
+    grid = (*q.extents[:3], k.extents[2])
+
+    def score_mod(score: Array, *at: Array) -> Array:
+        values = (picked("mask", x, grid, at) for x in operands)
+        for step in steps.removesuffix("m"):
+            x = next(values)
+            if step == "?":
+                score = where(x, score, casts.convert(next(values), dt.float32))
+            else:
+                x = casts.convert(x, dt.float32)
+                score = score + x if step == "+" else score * x if step == "*" else score / x
+        return score
+
+    def mask_mod(*at: Array) -> Array:
+        return picked("mask", operands[-1], grid, at)
+
+    options = Options(causal, scale, score_mod, mask_mod if steps.endswith("m") else None, dropout=p, seed=seed)
+    return Attention(q, k, v, options)
+
+
+@lowers("fusewright::attention")
+def attention(_: Op | None, if_empty: float, q: Array, *rest: Any) -> list[Array]:
+    found = _call(q, *rest).forward(q.dtype, if_empty)
+    return [found.out, found.peak, found.log_total]
+
+
+@lowers("fusewright::attention_backward")
+def attention_backward(
+    _: Op | None, g: Array, saved: Sequence[Array], wanted: Sequence[int], q: Array, k: Array, v: Array, *rest: Any
+) -> list[Array]:
+    operands = [with_identity(x) if at in wanted else x for at, x in enumerate(rest[0])]
+    call, (out, peak, log_total) = _call(q, k, v, operands, *rest[1:]), saved
+    found = call.backward(out, peak, log_total, g, None, q.dtype)
+    others = pull_back([x.node for x in call.others], found.of_others, [operands[at].node for at in wanted])
+    return [*found.of_factors, *others]
