@@ -118,7 +118,7 @@ def decode():
     return rows
 
 
-#: Batch, heads of queries and of keys, queries, keys, head size, dtype, and "causal", "bias" or neither.
+#: Batch, heads of queries and of keys, queries, keys, head size, dtype, and any of "causal", "bias" and "dropout".
 SHAPES = [
     (8, 12, 12, 1024, 1024, 64, torch.bfloat16, "causal"),
     (2, 32, 8, 2048, 2048, 64, torch.bfloat16, "causal"),
@@ -131,6 +131,8 @@ SHAPES = [
     (8, 20, 20, 1500, 1500, 64, torch.float16, ""),
     (32, 12, 12, 512, 512, 64, torch.bfloat16, "bias"),
     (2, 32, 32, 2048, 2048, 128, torch.bfloat16, "bias"),
+    (8, 12, 12, 1024, 1024, 64, torch.bfloat16, "causal dropout"),
+    (2, 32, 32, 2048, 2048, 128, torch.bfloat16, "causal dropout"),
     (1, 32, 8, 1, 2048, 128, torch.bfloat16, ""),
     (16, 32, 8, 1, 4096, 128, torch.bfloat16, ""),
     (16, 32, 8, 1, 4096, 128, torch.bfloat16, "bias"),
@@ -157,8 +159,9 @@ def _beside_pytorch(shape, device):
     made = functools.partial(randn, device=device, dtype=dtype)
     args = [made(batch, n, count, size).transpose(1, 2) for n, count in ((queries, heads), *[(keys, shared)] * 2)]
     bias = made(batch, 1, queries, keys) if kind == "bias" else None
-    ours = functools.partial(fw.attention, causal=kind == "causal", bias=bias)
-    options = {"attn_mask": bias, "is_causal": kind == "causal", "enable_gqa": heads != shared}
+    is_causal, chance = "causal" in kind, 0.1 * ("dropout" in kind)
+    ours = functools.partial(fw.attention, causal=is_causal, bias=bias, dropout=chance, seed=1)
+    options = {"attn_mask": bias, "is_causal": is_causal, "dropout_p": chance, "enable_gqa": heads != shared}
     contenders = {"fusewright": ours, "pytorch": functools.partial(F.scaled_dot_product_attention, **options)}
     if device == "cuda" and dtype != torch.float32 and bias is None:
         contenders = {"flash": functools.partial(_by_flash, **options)} | contenders
@@ -194,7 +197,9 @@ def memory(device):
     """The most that a forward and a backward pass hold, besides their arguments."""
     rows = []
     for length in (4096, 10240, 20480, 40960):
-        args = [randn(1, 16 if device == "cuda" else 1, length, 64, device=device, dtype=torch.float16) for _ in range(4)]
+        args = [
+            randn(1, 16 if device == "cuda" else 1, length, 64, device=device, dtype=torch.float16) for _ in range(4)
+        ]
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before, _ = torch.cuda.memory_allocated(), _step(*args)

@@ -1,4 +1,4 @@
-"""Random mixes of all of attention's features. The error against float64 is at most twice PyTorch's in the same dtype."""
+"""Random mixes of all of attention's features. The error is at most twice PyTorch's in the same dtype."""
 
 import random
 
@@ -14,7 +14,10 @@ def random_case(seed, longest):
         return pick.choice(choices) if pick.random() < chance else otherwise
 
     def length(most):
-        return min(most, pick.choice([pick.randint(1, most), pick.randint(1, most), 64 * pick.randint(1, 4) + pick.randint(-1, 1)]))
+        return min(
+            most,
+            pick.choice([pick.randint(1, most), pick.randint(1, most), 64 * pick.randint(1, 4) + pick.randint(-1, 1)]),
+        )
 
     batch, shared, group = pick.randint(1, 3), pick.randint(1, 2), pick.choice([1, 1, 2, 3, 4])
     queries, keys = sometimes(0.25, 1, 1, 2, 5, 16) or max(17, length(longest)), max(20, length(2 * longest))
@@ -22,7 +25,9 @@ def random_case(seed, longest):
     ragged, page = sometimes(0.25, "q", "k", "qk", "qk", otherwise=""), sometimes(0.25, 1, 7, 16, 48, 128, otherwise=0)
     ragged = ragged.replace("k", "") if page else ragged
     lengths = [
-        (most, *(sometimes(0.8, length(most), otherwise=0) for _ in range(batch - 1))) if name in ragged or pick.random() < 0.3 else None
+        (most, *(sometimes(0.8, length(most), otherwise=0) for _ in range(batch - 1)))
+        if name in ragged or pick.random() < 0.3
+        else None
         for name, most in (("q", queries), ("k", keys))
     ]
     score_mod, bias = sometimes(0.3, *SCORE_MODS), sometimes(0.3, (0, 1, 2, 3), (2, 3), (1, 2, 3), (0, 3), (0, 2, 3))
@@ -57,7 +62,9 @@ def random_case(seed, longest):
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
-    metafunc.parametrize("number", range(option("fuzz_seed") * 10**6, option("fuzz_seed") * 10**6 + option("examples") // 5))
+    metafunc.parametrize(
+        "number", range(option("fuzz_seed") * 10**6, option("fuzz_seed") * 10**6 + option("examples") // 5)
+    )
 
 
 def test_a_random_attention(machine, number):

@@ -1,6 +1,6 @@
 """The C helpers that generated code calls. A kernel's source carries only those that it uses.
 
-In the .h files, a blank line before one that is not indented starts a definition, and each defines the first fw_ name in it.
+In the .h files, a definition follows a blank line and is not indented. Each defines the first fw_ name in it.
 """
 
 from __future__ import annotations

@@ -49,6 +49,8 @@ class Result(NamedTuple):
     "sum", "max"  of the value, which is 0 where a score is not kept; the maximum starts from 0
     "each"        the value itself, for all of the grid
     "row"         `finish`
+
+    Only "weighted" and "each" may be narrower than float32.
     """
 
     kind: Literal["weighted", "sum", "max", "each", "row"]

@@ -89,7 +89,9 @@ def _templated(piece: Piece, template: Template | sweeps.Template) -> Iterator[B
     yield Built([piece], kernel, Launch(code, problem.products // _TERMS_AN_ELEMENT))
     if after := code.reporter:
         why = ("apart from the kernel before: an assertion there would hold up its tensor cores.",)
-        yield Built([piece], Kernel(after.name, after.source, ops, 0, "report", why, after, None, None), Launch(after, 1))
+        yield Built(
+            [piece], Kernel(after.name, after.source, ops, 0, "report", why, after, None, None), Launch(after, 1)
+        )
 
 
 def alone(piece: Piece) -> Iterator[Built]:

@@ -38,7 +38,7 @@ def _source(node: Node, stored: Sequence[Node]) -> Node:
 
 
 def _settled(factor: Node, layouts: Layouts, guards: Guards, target: Target, stored: list[Node], trusts: bool) -> Node:
-    """A GPU needs it in memory with aligned rows. It `trusts` that what is computed will be laid out as seems likely."""
+    """A GPU needs it in memory with aligned rows. It may trust that what is computed will lie as seems likely."""
     source = _source(factor, stored)
     if not target.is_gpu:
         stored += [source] * (cheaply_from(source, stored) is None)
@@ -57,7 +57,9 @@ def _is_decoding(sweep: Sweep, guards: Guards) -> bool:
     sequences = batch if sweep.starts[0] else 1
     if guards.at_most(queries, _FEW_QUERIES * sequences):
         return True
-    return guards.at_most(queries, _SOME_QUERIES * sequences) and guards.at_most(queries * _LONG_CACHE, keys * sequences)
+    return guards.at_most(queries, _SOME_QUERIES * sequences) and guards.at_most(
+        queries * _LONG_CACHE, keys * sequences
+    )
 
 
 def _parts(sweep: Sweep, guards: Guards, target: Target) -> int:
@@ -91,7 +93,9 @@ def _by_heads(sweep: Sweep, factors: Sequence[Array], number: int) -> Array:
     return casts.convert(reductions.sum(groups, 2), sweep.results[number].dtype)
 
 
-def prepare_sweeps(graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, trusts: bool) -> Graph:
+def prepare_sweeps(
+    graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, trusts: bool
+) -> Graph:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
     if not any(node.op == "sweep" for node in toposort(graph.results)):
         return graph
@@ -113,6 +117,6 @@ def prepare_sweeps(graph: Graph, guards: Guards, target: Target, choices: Choice
             return _by_heads(sweep, factors, node.attr[1])
         if sweep.parts > 1:
             return _in_parts(sweep, factors, sweep.results[node.attr[1]])
-        return swept(sweep, factors)[node.attr[1]]
+        return swept(sweep, factors)[int(node.attr[1])]
 
     return retraced(graph, guards, rule)

@@ -66,6 +66,8 @@ template <int RANK, int BLOCKS> INLINE void copy_box(u32 to, const Map& map, u32
 }
 #else
 INLINE void barrier_arrive_at(u32 barrier, u32) { barrier_arrive(barrier); }
+INLINE void barrier_expect(u32 barrier, u32) { barrier_arrive(barrier); }
+template <int, int, class... Operands> void copy_box(const Operands&...);  // there is no copy engine
 INLINE void publish_to_engines() {}
 INLINE void publish_barriers() {}
 #endif

@@ -9,9 +9,26 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Graph, Node, Primitive
-from fusewright.ir.sweep import KEPT, KEY, PEAK, PLACES, SCORE, SLOPE, TOTAL, VALUE, WEIGHT, B, H, I, J, Sweep, opened
-from fusewright.ir.sweep import factor_count as count_of
-from fusewright.ops import casts, products, quick, reductions, views
+from fusewright.ir.sweep import (
+    COTANGENT,
+    KEPT,
+    KEY,
+    PEAK,
+    PLACES,
+    SCORE,
+    SLOPE,
+    TOTAL,
+    VALUE,
+    WEIGHT,
+    B,
+    H,
+    I,
+    J,
+    Sweep,
+    factor_count,
+    opened,
+)
+from fusewright.ops import casts, indexing, products, quick, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.scalars import element, on_grid
 from fusewright.ops.attention.sweeps import finished, length_of, place, row_givens, rows_shape, within_reach
@@ -43,10 +60,11 @@ def _factor(sweep: Sweep, which: int, x: Array) -> Array:
 
 
 def _result(sweep: Sweep, number: int, args: list[Array]) -> Array:
-    result, factors = sweep.results[number], [_factor(sweep, *item) for item in enumerate(args[: count_of(sweep)])]
+    result, factors = sweep.results[number], [_factor(sweep, *item) for item in enumerate(args[: factor_count(sweep)])]
     givens = {name: place(sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
     givens[SCORE] = products.matmul(factors[0], factors[KEY].mT)
-    givens |= {SLOPE: products.matmul(g, factors[VALUE].mT) for g in factors[3:]}
+    if len(factors) > COTANGENT:
+        givens[SLOPE] = products.matmul(factors[COTANGENT], factors[VALUE].mT)
     kept = within_reach(sweep) & Array(sweep.mask) if sweep.mask else within_reach(sweep)
     kept = givens[KEPT] = views.expanded(on_grid(kept.node, givens), sweep.grid)
     rows = row_givens(sweep)
@@ -55,14 +73,14 @@ def _result(sweep: Sweep, number: int, args: list[Array]) -> Array:
         """From [batch, heads, own rows, columns]."""
         if sweep.side and sweep.joined:
             x = reductions.sum(views.reshape(x, (x.shape[0], -1, sweep.group, *x.shape[2:])), 2)
-        return x[tuple(views.broadcast_together([rows[name] for name in (B, H, sweep.own)], "attention"))]
+        return indexing.getitem(x, tuple(rows[name] for name in (B, H, sweep.own)))
 
     totals = {}
     if sweep.logit and sweep.gain:
         logit = where(kept, on_grid(sweep.logit, givens), -math.inf)
         peak = reductions.max(logit, 3, keepdims=True)
         gap = (logit - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {})
-        givens[WEIGHT] = quick.weight(gap * quick.LOG2_E)
+        givens[WEIGHT] = where(logit == -math.inf, 0, quick.weight(gap * quick.LOG2_E))
         totals = {PEAK: in_memory(peak), TOTAL: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))}
     if result.value is None:
         return finished(sweep, result, None, {name: x[..., 0] for name, x in totals.items()})

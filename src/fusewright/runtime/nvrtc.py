@@ -42,7 +42,14 @@ def version() -> str:
 def _options(code: KernelCode) -> list[str]:
     own = "a" * code.target.has_warpgroups  # the instructions that only this architecture has
     # In version 13.0, a generic lambda counts as the host's unless it is told otherwise.
-    return [f"-arch=sm_{code.target.arch}{own}", "--std=c++17", "-default-device", "--fmad=false", "-w", "--ptxas-options=-v"]
+    return [
+        f"-arch=sm_{code.target.arch}{own}",
+        "--std=c++17",
+        "-default-device",
+        "--fmad=false",
+        "-w",
+        "--ptxas-options=-v",
+    ]
 
 
 def _compile(code: KernelCode, *extra_options: str) -> Compiled:

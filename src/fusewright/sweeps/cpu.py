@@ -10,11 +10,12 @@ from fusewright.ir import index as ix
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode
-from fusewright.ir.sweep import KEPT, SQUARE
+from fusewright.ir.sweep import SQUARE
 from fusewright.ir.target import CPU
 from fusewright.ops import casts
 from fusewright.products import printer
-from fusewright.sweeps.printer import HERE, SweepPrinter
+from fusewright.sweeps.config import config
+from fusewright.sweeps.printer import HERE, IN_MEMORY, SweepPrinter
 from fusewright.sweeps.problem import Problem
 
 
@@ -44,15 +45,17 @@ class _KernelPrinter(SweepPrinter, CpuPrinter):
         return self.tiles
 
     def print_access(self, slot: int, factor: Node) -> None:
-        value = casts.cast(self.factor_element(factor, ix.open_variable("at.at")), dt.float32)
+        at = [x * (n != 1) for x, n in zip((*IN_MEMORY, ix.open_variable("at.term")), factor.shape, strict=True)]
+        value = casts.cast(self.scalars.of(factor, at), dt.float32)
         self.emit(f"at.score = {self.compute([value])[value]};")
 
     def preamble(self) -> list[str]:
-        return ["#define METHOD", *self.config({"STEP": SQUARE, "TESTS": KEPT in self.problem.inner})]
+        return ["#define METHOD", *config(self.problem, {"ROWS": self.rows, "STEP": SQUARE})]
 
     def source(self, name: str) -> str:
         self.print_layers()
         self.print_maths()
-        self.print_choice("arrays", "auto", {4 + at: self.array(pair[1]) for at, pair in self.problem.weighted.items()})
+        arrays = {4 + stream: self.array(self.problem.outputs[at]) for stream, at in self.problem.weighted.items()}
+        self.print_choice("arrays", "auto", arrays)
         self.emit("fw_sweep_tile<C>(layers, number, maths, arrays);")
         return super().source(name)

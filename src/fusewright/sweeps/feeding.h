@@ -100,10 +100,8 @@ INLINE u32 fw_fetch(const fw_rows& tile, i32 head, i32 start, u32 stage, u32 bar
 }
 
 INLINE void fw_announce(u32 barrier, u32 bytes) {
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-  if (threadIdx.x % 32 == 0) return barrier_expect(barrier, bytes);
-#endif
-  barrier_arrive(barrier);
+  if (threadIdx.x % 32 == 0) barrier_expect(barrier, bytes);
+  else barrier_arrive(barrier);
 }
 
 // A tile's steps that the mask does not rule out. Each lane surveys one of 32 at a time.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,12 +18,13 @@ from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode, TensorMap
-from fusewright.ir.sweep import KEPT, KEY, VALUE
+from fusewright.ir.sweep import KEY, VALUE
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.products import instructions, printer
 from fusewright.products.problem import Scalars
 from fusewright.sweeps import tiles
+from fusewright.sweeps.config import config, method
 from fusewright.sweeps.printer import HERE, IN_MEMORY, SweepPrinter
 from fusewright.sweeps.problem import Problem
 from fusewright.sweeps.tiles import Tile
@@ -95,6 +95,7 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
     def __init__(self, template: GpuTemplate) -> None:
         super().__init__(template.problem, template.target, template.tile.rows)
         self.target, self.tile, self.factors = template.target, template.tile, template.factors
+        self.registers = tiles.registers(self.problem, self.tile)
         *self.starts, self.shared_bytes = itertools.accumulate(tiles.parts_of(self.problem, self.tile))
         sweep, self.maps = self.sweep, list[TensorMap]()
         self.draws = any((*sweep.lengths, *sweep.band, sweep.mask)) and self.problem.skips and sweep.parts == 1
@@ -103,12 +104,12 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
 
     @property
     def reports_later(self) -> bool:
-        """With an assertion anywhere in a kernel, each wgmma waits for the one before. Only decoding can afford that."""
+        """With an assertion anywhere in a kernel, each wgmma waits for the last. Only decoding can afford that."""
         return bool(self.failures) and tiles.by_warpgroups(self.problem, self.target) and self.tile.warps > 4
 
     @property
     def threads(self) -> tuple[int, int]:
-        return 32 * (self.tile.warps + (4 if self.tile.registers[0] else 1)), 1
+        return 32 * (self.tile.warps + (4 if self.registers[0] else 1)), 1
 
     @property
     def blocks(self) -> Index:
@@ -144,8 +145,8 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
 
     def print_access(self, slot: int, factor: Node) -> None:
         _, offset, strides = self.factors[slot]
-        terms = [f"{self.argument(f'+({x})', self.index_code, 'idx')}{times}" for x, times in zip((offset, *strides), ("", *(f" * {at}" for at in IN_MEMORY)), strict=True)]
-        self.emit(f"at.offsets[0] = {' + '.join(terms)};")
+        terms = (f"{self.offset(stride)} * {at}" for stride, at in zip(strides, IN_MEMORY, strict=True))
+        self.emit(f"at.offsets[0] = {' + '.join([self.offset(offset), *terms])};")
         for name, stride, length in zip(IN_MEMORY[:2], strides, factor.shape, strict=False):
             if stride == 0 and length != 1:
                 self.emit(f"{name} = 0;")
@@ -153,7 +154,7 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
     def _in_vectors(self, stream: int) -> bool:
         if stream not in self.problem.weighted:
             return False
-        buffer, guards = self.problem.weighted[stream][1], self.problem.guards
+        buffer, guards = self.problem.outputs[self.problem.weighted[stream]], self.problem.guards
         steps = [stride for stride, length in zip(buffer.strides, buffer.shape, strict=True) if length != 1]
         is_whole = self.problem.size(stream) % 8 == 0 and buffer.alignment >= VECTOR_BYTES and steps[-1] == 1
         return is_whole and all(ix.content(guards.resolve(step)) % 8 == 0 for step in steps[:-1])
@@ -162,28 +163,24 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         problem, tile, dtype = self.problem, self.tile, self.problem.dtype
         is_quick, (streamed, columns, record) = tiles.by_warpgroups(problem, self.target), self.starts
         facts = {
-            "STEP": tile.step, "BYTES": dtype.itemsize, "WARPS": tile.warps, "WARPGROUPS": is_quick, "LAG": tile.lag,
-            "TURNS": tile.turns, "STAGES": tile.stages, "OWNED_STAGES": tile.owned_stages, "DRAWS": self.draws,
-            "RANDOM": any(node.attr is PRIMITIVES["philox_pair"] for node in problem.inner),
- "TESTS": KEPT in problem.inner, "REGISTERS": tile.registers[0], "FEEDER_REGISTERS": tile.registers[1],
-            "STREAMED": streamed, "COLUMNS": columns, "RECORD": record, "NOTES": record + 256, "BARRIERS": record + 320,
+            "ROWS": tile.rows, "STEP": tile.step, "BYTES": dtype.itemsize, "WARPS": tile.warps, "WARPGROUPS": is_quick,
+            "LAG": tile.lag, "TURNS": tile.turns, "STAGES": tile.stages, "OWNED_STAGES": tile.owned_stages,
+            "DRAWS": self.draws, "RANDOM": any(node.attr is PRIMITIVES["philox_pair"] for node in problem.inner),
+            "REGISTERS": self.registers[0], "FEEDER_REGISTERS": self.registers[1], "STREAMED": streamed,
+            "COLUMNS": columns, "RECORD": record, "NOTES": record + 256, "BARRIERS": record + 320,
         }  # fmt: skip
         for at in (0, 1):
             facts |= {f"DEPTHS{at}": tiles.depth(problem, at), f"BLOCKS{at}": tiles.blocks(problem, at)}
             facts[f"VECTORS{at}"] = self._in_vectors(at)
-        narrow = {stream: result.dtype for stream, (result, _) in problem.weighted.items()} | {2: dtype}
-        lines = [
-            f'static constexpr const char* DTYPE = "{dtype}";',
-            "typedef float Total;",
-            *(
-                f"static METHOD u32 paired(fw_number<{at}>, float a, float b) {{ return fw_pair_of_{own}(a, b); }}"
-                for at, own in narrow.items()
-                if own.bits == 16
-            ),
-        ]
+        lines = [f'static constexpr const char* DTYPE = "{dtype}";', "typedef float Total;"]
+        stored = {stream: self.sweep.results[at].dtype for stream, at in problem.weighted.items()}
+        for at, own in (stored | {2: dtype}).items():  # the last is for the weights
+            lines += [method(f"u32 paired(fw_number<{at}>, float a, float b)", f"fw_pair_of_{own}(a, b)")] * (
+                own.bits == 16
+            )
         for name, fact in (("height", self._height), ("is_trimmed", self._is_trimmed)):
             cases = "".join(f"slot == {slot} ? {fact(slot):d} : " for slot in self.factors)
-            lines.append(f"static constexpr METHOD int {name}(int slot) {{ return {cases}0; }}")
+            lines.append(method(f"constexpr int {name}(int slot)", f"{cases}0"))
         lines.append("#ifdef __CUDA_ARCH__")
         if is_quick:
             lines += instructions.for_warpgroups(dtype, dtype, tile.step, (False, False))
@@ -191,16 +188,18 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
                 lines += instructions.from_registers(f"weigh(fw_number<{stream}>", dtype, tiles.depth(problem, stream))
         else:
             lines += instructions.for_warps(dtype, dtype, self.target.arch)
-        return self.config(facts, [*lines, "#endif"])
+        return config(problem, facts, [*lines, "#endif"])
 
     def source(self, name: str) -> str:
         self.emit("u32 failure = 0;")
         self.print_layers()
         self.print_maths()
         arrays = {slot: factor.buffer for slot, factor in self.factors.items()}
-        arrays |= {4 + stream: buffer for stream, (_, buffer) in self.problem.weighted.items()}
+        arrays |= {4 + stream: self.problem.outputs[at] for stream, at in self.problem.weighted.items()}
         self.print_choice("arrays", "auto", {slot: self.array(buffer) for slot, buffer in arrays.items()})
-        self.print_choice("maps", "decltype(auto)", {slot: f"({self._map(slot)})" for slot in self.factors if self._height(slot)})
+        self.print_choice(
+            "maps", "decltype(auto)", {slot: f"({self._map(slot)})" for slot in self.factors if self._height(slot)}
+        )
         for number in range(len(self.maps)):
             self.emit(f"if (threadIdx.x == {32 + number}) fetch_map(map{number});")
         counter = self.array(self.scratch) if self.draws else "0"
@@ -212,7 +211,14 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         parameters = [f"{kind} {parameter}" for kind, parameter in self.parameters()]
         parameters += (f"const __grid_constant__ Map map{i}" for i in range(len(self.maps)))
         head = f'extern "C" __global__ void __launch_bounds__({self.threads[0]}, 1) {name}({", ".join(parameters)}) {{'
-        lines = [self.index_types, "#define METHOD __device__", *self._config(), head, *(f"  {x}" for x in self.lines), "}"]
+        lines = [
+            self.index_types,
+            "#define METHOD __device__",
+            *self._config(),
+            head,
+            *(f"  {x}" for x in self.lines),
+            "}",
+        ]
         return with_helpers("cuda", "\n".join(lines), self.headers)
 
     def _reporter(self) -> KernelCode:
@@ -223,4 +229,6 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
     def kernel(self, name: str) -> KernelCode:
         code = super().kernel(name)
         scratch = self.scratch if self.scratch in code.buffers else None
-        return replace(code, maps=tuple(self.maps), scratch=scratch, reporter=self._reporter() if self.reports_later else None)
+        return replace(
+            code, maps=tuple(self.maps), scratch=scratch, reporter=self._reporter() if self.reports_later else None
+        )

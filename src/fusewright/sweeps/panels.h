@@ -25,7 +25,7 @@ template <class C, int SLOT, class Maths> INLINE void fw_widen_row(typename C::S
 
 template <class C, int SLOT, class Maths> INLINE float fw_factor_at(i32 batch, i32 head, i32 line, i32 column, const Maths& maths) {
   typename C::Spot at;
-  at.batch = batch, at.head = head, at.line = line, at.at = column;
+  at.batch = batch, at.head = head, at.line = line, at.term = column;
   maths(fw_number<ACCESS + SLOT>(), at);
   return at.score;
 }

@@ -7,37 +7,29 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fusewright.codegen.printer import Printer, c_type
+from fusewright.codegen.printer import Printer
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node, constant, replaced, rewrite
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import KEY, LONGEST, PLACES, SOME, VALUE, I, J
+from fusewright.ir.sweep import KEY, LONGEST, PLACES, SCORE, SOME, VALUE, I, J
 from fusewright.ir.target import Target
 from fusewright.lower.loops import Program
 from fusewright.lower.roundings import fused_rounding
 from fusewright.ops import casts
-from fusewright.ops.pointwise import mapped
 from fusewright.products.problem import Scalars
 from fusewright.schedule.inline import Use
 from fusewright.sweeps.problem import Problem
 
 HERE = Path(__file__).parent
 #: Where a row lies in a factor or a result.
-BATCH, HEAD, LINE = IN_MEMORY = tuple(map(ix.open_variable, ("at.batch", "at.head", "at.line")))
+IN_MEMORY = tuple(map(ix.open_variable, ("at.batch", "at.head", "at.line")))
 #: The heads whose streamed factors take so many bytes run together, so that those stay in the cache.
 _CACHED_BYTES = 1 << 24
 
 
 def field(name: str, dtype: dt.DType) -> Node:
     return Node("given", (), (), dtype, name)
-
-
-def struct_bytes(nodes: Sequence[Node]) -> int:
-    """With the widest fields first."""
-    grain = max([4, *(node.dtype.itemsize for node in nodes)])
-    return -(-sum(node.dtype.itemsize for node in nodes) // grain) * grain
 
 
 class SweepPrinter(Printer, abc.ABC):
@@ -50,25 +42,27 @@ class SweepPrinter(Printer, abc.ABC):
             for scope, nodes in problem.hoisted.items()
             for number, node in enumerate(nodes)
         }
-        self.folds = [result for result in self.sweep.results if result.kind in ("sum", "max")]
 
     def number(self, x: object) -> str:
         """An argument even if it is constant, so that all lengths share a binary."""
         return self.argument(f"+({x})", "i4x", "i32")
 
+    def offset(self, x: Index) -> str:
+        return self.argument(f"+({x})", self.index_code, "idx")
+
     def index(self, x: Index) -> str:
         """The host works out each variable's whole factor, so that the text does not depend on how that came about."""
         factors: dict[ix.Monomial, Index] = {}
-        for monomial, coefficient in ix.terms(x):
+        for monomial, coefficient in ix.terms(self.problem.guards.resolve(x)):
             fixed = ix.polynomial([(tuple(atom for atom in monomial if not atom.varies), coefficient)])
             varying = tuple(atom for atom in monomial if atom.varies)
             factors[varying] = factors.get(varying, 0) + fixed
-        terms = (
-            [f"(idx){factor}" if isinstance(factor, int) else self.argument(f"+({factor})", self.index_code, "idx")]
-            + list(map(self.atom, varying))
-            for varying, factor in sorted(factors.items())
-        )
-        return " + ".join(" * ".join(term) for term in terms) or "0"
+
+        def term(varying: ix.Monomial, factor: Index) -> str:
+            scale = f"(idx){factor}" if isinstance(factor, int) else self.offset(factor)
+            return " * ".join([scale, *map(self.atom, varying)])
+
+        return " + ".join(term(*item) for item in sorted(factors.items())) or "0"
 
     def expression(self, node: Node, args: Sequence[str]) -> str:
         return f"at.{node.attr}" if node.op == "given" else super().expression(node, args)
@@ -108,9 +102,7 @@ class SweepPrinter(Printer, abc.ABC):
             self.emit(f"at.{name} = {value};")
 
     def _sequence(self) -> None:
-        """In the owned side's terms: the band is of the streamed place less the owned one."""
-        sweep, side = self.sweep, self.sweep.side
-        least, greatest = (x and mapped("negative", x) for x in sweep.band[::-1]) if side else sweep.band
+        sweep, side, (least, greatest) = self.sweep, self.sweep.side, self.problem.band
         fields = {"start": sweep.starts[side] or constant(0, dt.int32)}
         fields |= {"low": least or constant(-LONGEST, dt.int32), "high": greatest or constant(LONGEST, dt.int32)}
         for name, which in (("length", side), ("other", 1 - side)):
@@ -131,61 +123,58 @@ class SweepPrinter(Printer, abc.ABC):
             batch, line = ("0", f"{self.names_of([start])[0]} + {place}") if start else ("at.b", place)
         self.emit(f"at.batch = {batch}, at.head = (u32)at.h / {sweep.group if side else 1}, at.line = {line};")
 
-    def address(self, buffer: Buffer, *last: Index) -> str:  # type: ignore[override]
-        """Of a result's row."""
+    def _row_of(self, which: int, *last: Index) -> str:
+        """The offset of a result's row."""
         at = (*[ix.open_variable("at.part")] * (self.sweep.parts > 1), *IN_MEMORY, *last)
-        return self.index(self.problem.guards.resolve(buffer.address(at)))
+        return self.index(self.problem.outputs[which].address(at))
 
     def _values(self) -> None:
-        results = [(result, buffer) for result, buffer in zip(self.sweep.results, self.problem.outputs, strict=True) if result.value]
-        values = [casts.cast(x.value, x.dtype) if x.kind == "each" else x.value for x, _ in results if x.value]
-        folds = iter(range(len(self.folds)))
-        for (result, buffer), name in zip(results, self.names_of(values, per_score=True), strict=True):
-            if result.kind == "weighted":
-                stream = next(stream for stream, pair in self.problem.weighted.items() if pair[1] is buffer)
-                self.emit(f"at.values[{stream}] = {name};")
-            elif result.kind == "each":
-                address = buffer.address([ix.open_variable(f"at.{place.attr}") for place in PLACES])
-                inside = f"at.i < {self.number(buffer.shape[2])} && at.j < {self.number(buffer.shape[3])}"
-                self.emit(f"if ({inside}) {self.array(buffer)}[{self.index(self.problem.guards.resolve(address))}] = {name};")
-            else:
-                number = next(folds)
-                self.emit(f"at.folds[{number}] = C::fold({number}, at.folds[{number}], {name});")
+        problem, results = self.problem, self.sweep.results
+        values = {
+            at: casts.cast(x.value, x.dtype if x.kind == "each" else dt.float32)
+            for at, x in enumerate(results)
+            if x.value
+        }
+        names = dict(zip(values, self.names_of(list(values.values()), per_score=True), strict=True))
+        for stream, which in problem.weighted.items():
+            self.emit(f"at.values[{stream}] = {names.pop(which)};")
+        for fold, which in enumerate(problem.folds):
+            self.emit(f"at.folds[{fold}] = C::fold({fold}, at.folds[{fold}], {names.pop(which)});")
+        for which, name in names.items():
+            buffer = problem.outputs[which]
+            offset = self.index(buffer.address([ix.open_variable(f"at.{place.attr}") for place in PLACES]))
+            inside = f"at.i < {self.number(buffer.shape[2])} && at.j < {self.number(buffer.shape[3])}"
+            self.emit(f"if ({inside}) {self.array(buffer)}[{offset}] = {name};")
 
     def _finish(self) -> None:
         """Stores a row's single numbers, and says where its weighted sums go."""
-        folds, values = (field(f"folds[{number}]", dt.float32) for number in range(len(self.folds))), []
-        for result in self.sweep.results:
-            value = next(folds) if result in self.folds else result.finish or constant(1, dt.float32)
-            values.append(value if result.kind in ("weighted", "each") else casts.cast(value, result.dtype))
-        for result, buffer, name in zip(self.sweep.results, self.problem.outputs, self.names_of(values), strict=True):
-            if result.kind == "weighted":
-                stream = next(stream for stream, pair in self.problem.weighted.items() if pair[1] is buffer)
-                self.emit(f"at.values[{stream}] = {name}, at.offsets[{stream}] = {self.address(buffer, 0)};")
-                self.emit(f"at.strides[{stream}] = {self.index(self.problem.guards.resolve(buffer.strides[-1]))};")
-            elif result.kind != "each":
-                self.emit(f"if (at.stores) {self.array(buffer)}[{self.address(buffer)}] = {name};")
+        problem, results = self.problem, self.sweep.results
+        values = {which: field(f"folds[{fold}]", dt.float32) for fold, which in enumerate(problem.folds)}
+        values |= {which: constant(1, dt.float32) for which in problem.weighted.values()}
+        values |= {at: result.finish for at, result in enumerate(results) if result.finish}
+        names = dict(zip(values, self.names_of(list(values.values())), strict=True))
+        for stream, which in problem.weighted.items():
+            self.emit(f"at.values[{stream}] = {names.pop(which)}, at.offsets[{stream}] = {self._row_of(which, 0)};")
+            self.emit(f"at.strides[{stream}] = {self.index(problem.outputs[which].strides[-1])};")
+        for which, name in names.items():
+            self.emit(f"if (at.stores) {self.array(problem.outputs[which])}[{self._row_of(which)}] = {name};")
 
     @abc.abstractmethod
     def print_access(self, slot: int, factor: Node) -> None:
         """The routine that reaches a factor's elements, once its row is located."""
 
-    def factor_element(self, factor: Node, column: Index) -> Node:
-        return self.scalars.of(factor, [x * (n != 1) for x, n in zip((*IN_MEMORY, column), factor.shape, strict=True)])
-
     def print_maths(self) -> None:
-        sweep, true = self.sweep, constant(True, dt.bool_)
-        routines = {scope.upper(): {self.kept[node].attr: node for node in nodes} for scope, nodes in self.problem.hoisted.items()}
+        sweep, hoisted = self.sweep, self.problem.hoisted.items()
+        routines = {scope.upper(): {self.kept[node].attr: node for node in nodes} for scope, nodes in hoisted}
         routines["SQUARE"] = {"square": sweep.squares or constant(SOME, dt.int32)}
         routines["GAIN"] = {"gain": sweep.gain or constant(1, dt.float32)}
+        routines["MASK"] = {"kept": sweep.mask or constant(True, dt.bool_)}
+        routines["LOGIT"] = {"score": sweep.logit or SCORE}
         with self.braces("const auto maths = [&](auto what, C::Spot& at) INLINED", ";"):
             self.emit("constexpr int WHAT = decltype(what)::NUMBER;")
             for name, fields in routines.items():
                 with self.routine(name):
-                    self.assign(fields)
-            for name, fields in {"MASK": {"kept": sweep.mask or true}, "LOGIT": {"score": sweep.logit} if sweep.logit else {}}.items():
-                with self.routine(name):
-                    self.assign(fields, per_score=True)
+                    self.assign(fields, per_score=name in ("MASK", "LOGIT"))
             for name, write in {"SEQUENCE": self._sequence, "VALUES": self._values, "FINISH": self._finish}.items():
                 with self.routine(name):
                     write()
@@ -204,8 +193,8 @@ class SweepPrinter(Printer, abc.ABC):
     @property
     def _down(self) -> Index:
         """The tiles of one head. Sequences that lie end to end may each need one more."""
-        rows = self.sweep.grid[2 + self.sweep.side] * self.problem.packed
-        return rows // self.rows + self.sweep.grid[0] if self.sweep.starts[self.sweep.side] else ix.ceil_div(rows, self.rows)
+        sweep, rows = self.sweep, self.sweep.grid[2 + self.sweep.side] * self.problem.packed
+        return rows // self.rows + sweep.grid[0] if sweep.starts[sweep.side] else ix.ceil_div(rows, self.rows)
 
     @property
     def _heads(self) -> Index:
@@ -222,35 +211,8 @@ class SweepPrinter(Printer, abc.ABC):
         sharing = self.sweep.group // (problem.packed * problem.chained) if not side else 1
         layers = f"({self.tiles}) // ({self._down})"
         together = f"min({layers}, ({_CACHED_BYTES} // ({streamed}) or 1) * {sharing * self.sweep.parts})"
-        counts = [f"(u32){self.number(x)}" for x in (self.tiles, layers, together, self._down, self._heads, self.sweep.parts)]
+        counts = [
+            f"(u32){self.number(x)}" for x in (self.tiles, layers, together, self._down, self._heads, self.sweep.parts)
+        ]
         lengths = map(self.number, (batch, extents[side], extents[1 - side]))
         self.emit(f"const fw_layers layers = {{{', '.join([*counts, *lengths])}}};")
-
-    def config(self, facts: Mapping[str, int], more: Sequence[str] = ()) -> list[str]:
-        problem, sweep, side = self.problem, self.sweep, self.sweep.side
-        least, greatest = sweep.band[::-1] if side else sweep.band
-        shared = {
-            "SIDE": side, "ROWS": self.rows, "PACKED": problem.packed, "CHAINED": problem.chained,
-            "RAGGED": bool(sweep.starts[side]), "SPLIT": sweep.parts > 1, "SKIPS": problem.skips,
-            "HAS_LOW": bool(least), "REVERSED": bool(greatest), "MASKED": bool(sweep.mask), "SOFTMAX": bool(sweep.logit),
-            "PRODUCTS": 1 + (1 in problem.factors), "STREAMS": 1 + (3 in problem.factors), "FOLDS": len(self.folds),
-            "HAS_COLUMNS": bool(problem.hoisted["column"]),
-        }  # fmt: skip
-        lists = {"SIZES": [problem.size(0), problem.size(1)], "WEIGHS": [stream in problem.weighted for stream in (0, 1)]}
-        lines = [f"static constexpr int {name} = {value:d};" for name, value in (shared | dict(facts)).items()]
-        lines += (f"static constexpr int {name}0 = {a:d}, {name}1 = {b:d};" for name, (a, b) in lists.items())
-        for scope, nodes in problem.hoisted.items():
-            ordered = sorted(enumerate(nodes), key=lambda pair: -pair[1].dtype.itemsize)
-            fields = " ".join(f"{c_type(node.dtype)} of{number};" for number, node in ordered)
-            lines.append(f"struct alignas({max([4, *(node.dtype.itemsize for node in nodes)])}) {scope.title()} {{ {fields} }};")
-        sums = sum(1 << number for number, result in enumerate(self.folds) if result.kind == "sum")
-        lines += [
-            f"typedef fw_spot<Whole, Row, Column, {max(1, len(self.folds))}, idx> Spot;",
-            f"static METHOD float fold(int number, float a, float b) {{ return {sums}ull >> number & 1 ? a + b : fw_max(a, b); }}",
-            *(
-                f"static METHOD auto rounded(fw_number<{stream}>, float x) {{ return {self.expression(casts.cast(field('x', dt.float32), result.dtype), ['x']) if result.dtype is not dt.float32 else 'x'}; }}"
-                for stream, (result, _) in problem.weighted.items()
-            ),
-            *more,
-        ]
-        return ["struct C {", *(f"  {line}" for line in lines), "};"]

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, constant, cost, rewrite, toposort
+from fusewright.ir.graph import Node, constant, cost, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import COTANGENT, KEY, QUERY, SCORE, SLOPE, VALUE, B, H, Result, Sweep, givens_in, opened
+from fusewright.ir.sweep import COTANGENT, KEY, QUERY, SCORE, SLOPE, VALUE, B, H, Sweep, givens_in, opened
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.products.problem import LONGEST
 from fusewright.schedule import Fusion
@@ -44,10 +44,21 @@ class Problem:
         return ix.product((*self.sweep.grid, self.size(0)))
 
     @functools.cached_property
-    def weighted(self) -> dict[int, tuple[Result, Buffer]]:
-        """By the streamed factor that each weighs: 0 for the score's, and 1 for the other."""
-        pairs = zip(self.sweep.results, self.outputs, strict=True)
-        return {_SLOTS[self.sweep.side].index(pair[0].factor) - 2: pair for pair in pairs if pair[0].kind == "weighted"}
+    def weighted(self) -> dict[int, int]:
+        """For the stream that it weighs, each such result's number. The score's streamed factor is stream 0."""
+        streams = _SLOTS[self.sweep.side][2:]
+        return {streams.index(x.factor): at for at, x in enumerate(self.sweep.results) if x.kind == "weighted"}
+
+    @property
+    def folds(self) -> list[int]:
+        """The numbers of the sums and maxima."""
+        return [at for at, result in enumerate(self.sweep.results) if result.kind in ("sum", "max")]
+
+    @property
+    def band(self) -> tuple[Node | None, ...]:
+        """The least and the greatest of the streamed place less the owned one."""
+        band = self.sweep.band
+        return tuple(x and mapped("negative", x) for x in band[::-1]) if self.sweep.side else band
 
     @functools.cached_property
     def per_score(self) -> list[Node]:
@@ -93,7 +104,10 @@ class Problem:
             own = _CHEAP + 1 if node.op in ("element", "check") else cost(node)
             dear[node] = min(_CHEAP + 1, own + sum(map(dear.__getitem__, node.args)))
         scope_of = {
-            node: name for name, scope in reversed(scopes.items()) for node in uses if uses[node] <= scope and dear[node] > _CHEAP
+            node: name
+            for name, scope in reversed(scopes.items())
+            for node in uses
+            if uses[node] <= scope and dear[node] > _CHEAP
         }
         outermost = [node for node in toposort(self.per_score, scope_of) if node in scope_of]
         return {name: [node for node in outermost if scope_of[node] == name] for name in scopes}

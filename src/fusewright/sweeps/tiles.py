@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from fusewright.ir.graph import cost
 from fusewright.ir.sweep import SCORE
 from fusewright.ir.target import LINE_BYTES, Target
-from fusewright.sweeps.printer import struct_bytes
+from fusewright.sweeps.config import struct_bytes
 from fusewright.sweeps.problem import Problem
 
-#: For so many warps that attend: each one's registers, and the feeder's. With fewer, all have the most that there are.
-_REGISTERS = {8: (232, 40)}
-_MOST_REGISTERS, _MOST_STAGES = 255, 4
+#: What two warpgroups that attend and one that feeds have for a thread of each. With fewer warps, all have the most.
+_ALL_REGISTERS, _LEAST_FOR_FEEDER, _MOST_REGISTERS = 504, 40, 255
+_MOST_STAGES = 4
+#: Instructions for a score, beyond which those warps have no registers to spare.
+_HEAVY = 24
 #: For addresses and the rows' state.
 _SPARE = 28
 #: Records, notes and barriers.
@@ -30,10 +33,6 @@ class Tile(NamedTuple):
     @property
     def rows(self) -> int:
         return 16 * self.warps
-
-    @property
-    def registers(self) -> tuple[int, int]:
-        return _REGISTERS.get(self.warps, (0, 0))
 
 
 def by_warpgroups(problem: Problem, target: Target) -> bool:
@@ -60,13 +59,22 @@ def parts_of(problem: Problem, tile: Tile) -> list[int]:
     ]
 
 
+def registers(problem: Problem, tile: Tile) -> tuple[int, int]:
+    """For a thread that attends, and for the feeder; 0 if none are moved. Lengths and masks keep the feeder busy."""
+    is_heavy = sum(map(cost, problem.inner)) > _HEAVY or any(node.op == "element" for node in problem.inner)
+    more = 0 if is_heavy else 32 if any(problem.sweep.lengths) or problem.sweep.pages else 16 * bool(problem.sweep.mask)
+    return ((_ALL_REGISTERS - _LEAST_FOR_FEEDER - more) // 2, _LEAST_FOR_FEEDER + more) if tile.warps > 4 else (0, 0)
+
+
 def _fits_registers(problem: Problem, tile: Tile, target: Target) -> bool:
     scores, inner = tile.step // 2, problem.inner
     held = sum(depth(problem, stream) // 2 for stream in problem.weighted)
-    held += scores * max(1 + (1 in problem.factors), len(problem.weighted)) + tile.lag * len(problem.weighted) * scores // 2
+    held += (
+        scores * max(1 + (1 in problem.factors), len(problem.weighted)) + tile.lag * len(problem.weighted) * scores // 2
+    )
     held += sum(node.op == "element" for node in inner) * scores // 2 + 2 * len(problem.hoisted["row"])
     held += 24 * (not by_warpgroups(problem, target))
-    return held + _SPARE <= (tile.registers[0] or _MOST_REGISTERS)
+    return held + _SPARE <= ((_ALL_REGISTERS - _LEAST_FOR_FEEDER) // 2 if tile.warps > 4 else _MOST_REGISTERS)
 
 
 def _deepened(problem: Problem, tile: Tile, target: Target) -> Tile | None:
@@ -85,5 +93,7 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
     tiles = itertools.starmap(Tile, itertools.product(sizes if is_quick else (*sizes, 2, 1), steps, lags))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, target))]
     found.sort(key=lambda x: (not _fits_registers(problem, x, target) and 1 + x.step, x.stages == 1, x.step < 32))
-    is_light = problem.sweep.logit is SCORE and not problem.sweep.mask  # then the warpgroups fall into step by themselves
+    is_light = (
+        problem.sweep.logit is SCORE and not problem.sweep.mask
+    )  # then the warpgroups fall into step by themselves
     return [tile._replace(turns=is_quick and tile.warps > 4 and not is_light) for tile in found]

@@ -15,7 +15,7 @@ struct fw_sequence_of {
 
 // What a routine takes, and what it gives. Only the fields that one uses ever reach a register.
 template <class Whole, class Row, class Column, int FOLDS, class Index> struct fw_spot {
-  i32 b, h, i, j, part, batch, head, line, at, square;
+  i32 b, h, i, j, part, batch, head, line, term, square;
   bool kept, stores;
   float score, slope, weight, peak, total, gain, values[2], folds[FOLDS];
   Index offsets[2], strides[2];

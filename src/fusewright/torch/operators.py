@@ -23,7 +23,9 @@ _library.define(
     "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, Tensor target, Tensor? weight, "
     "int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
 )
-_ATTENDED = "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
+_ATTENDED = (
+    "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
+)
 _library.define(f"attention(float if_empty, {_ATTENDED}) -> (Tensor, Tensor, Tensor)")
 _library.define(f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENDED}) -> Tensor[]")
 _library.define("discard(Tensor unused) -> ()")
@@ -34,9 +36,9 @@ DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
 LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
 #: The gradients of a negative log-likelihood and of its log-softmax, whose result had the dtype of `grad`.
 CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
-#: The output, and two numbers for each query that the backward pass needs. A query with no keys gives `if_empty` times
-#: 0. Each of the `steps` takes the next operand: a score gains it ("+"), or is multiplied or divided by it ("*", "/"), or
-#: stays where it holds and else becomes the operand after it ("?"). With a last "m", a score counts only where it holds.
+#: The output, and two numbers for each query that the backward pass needs. A query with no keys gives `if_empty`
+#: times 0. Each of the `steps` takes the next operand: a score gains it ("+"), is multiplied or divided by it ("*",
+#: "/"), or stays where it holds and else becomes the one after it ("?"). A last "m" keeps only where it holds.
 ATTENTION = torch.ops.fusewright.attention.default
 #: From those three results, the gradients of q, k and v, and then of the `wanted` operands.
 ATTENTION_BACKWARD = torch.ops.fusewright.attention_backward.default

@@ -1,10 +1,10 @@
-"""Whether `scaled_dot_product_attention` is quicker in the kernel that PyTorch chose, or in ours; and the change to ours."""
+"""Puts our attention in place of the kernel that PyTorch chose for its own, where ours is quicker."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -39,10 +39,18 @@ class _Call(NamedTuple):
 
 def _call_of(node: fx.Node) -> _Call:
     parameters = node.target._schema.arguments
-    given = {x.name: x.default_value for x in parameters} | dict(zip((x.name for x in parameters), node.args, strict=False))
+    given = {x.name: x.default_value for x in parameters} | dict(
+        zip((x.name for x in parameters), node.args, strict=False)
+    )
     given |= node.kwargs
     bias = given.get("attn_bias", given.get("attn_mask"))
-    return _Call([given[name] for name in ("query", "key", "value")], bias, given["is_causal"], given["scale"], given["dropout_p"])
+    return _Call(
+        [given[name] for name in ("query", "key", "value")],
+        bias,
+        given["is_causal"],
+        given["scale"],
+        given["dropout_p"],
+    )
 
 
 def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
@@ -68,7 +76,9 @@ def _backwards(node: fx.Node) -> list[fx.Node] | None:
     return list(users) if is_plain and all(user.target is getattr(aten, name).default for user in users) else None
 
 
-def _why_not(node: fx.Node, call: _Call, backwards: list[fx.Node] | None, library_calls: bool, eager_random: bool) -> str | None:
+def _why_not(
+    node: fx.Node, call: _Call, backwards: list[fx.Node] | None, library_calls: bool, eager_random: bool
+) -> str | None:
     q, k, v = (facts_of(x.meta["val"]) for x in call.factors)
     if backwards is None:
         return "the graph uses what its kernel keeps for the backward pass."
@@ -76,7 +86,12 @@ def _why_not(node: fx.Node, call: _Call, backwards: list[fx.Node] | None, librar
         return "it draws PyTorch's own random numbers."
     fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= WIDEST
     is_aligned_apart = _KERNELS[node.target] == "flash_attention" and call.causal and not _is_square(call)
-    if not fits or is_aligned_apart or q.dtype not in (torch.float16, torch.bfloat16, torch.float32) or 0 in (*q.shape, *v.shape):
+    if (
+        not fits
+        or is_aligned_apart
+        or q.dtype not in (torch.float16, torch.bfloat16, torch.float32)
+        or 0 in (*q.shape, *v.shape)
+    ):
         return "fusewright's attention does not take these shapes or this dtype."
     if library_calls and not _is_quicker(_KERNELS[node.target], call, q, bool(backwards)):
         return "its library call is the quicker for this kind of attention and device."
@@ -91,7 +106,9 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node]) -> None:
     graph, out, seed = node.graph, _items(node)[0], None
     if call.dropout:
         with out.meta["val"].fake_mode:
-            seed = added(node, aten.randint.default, operators.SEEDS, [], dtype=torch.int64, device=out.meta["val"].device)
+            seed = added(
+                node, aten.randint.default, operators.SEEDS, [], dtype=torch.int64, device=out.meta["val"].device
+            )
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     operands = [call.bias] if call.bias else []
     shared = (*call.factors, operands, "+" * len(operands), call.causal, call.scale, seed, call.dropout)

@@ -15,7 +15,9 @@ from fusewright.torch import operators
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"})
 _ARITHMETIC = {"add": "+", "iadd": "+", "mul": "*", "imul": "*", "div": "/", "truediv": "/", "itruediv": "/"}
-_WRITERS = frozenset({"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"})
+_WRITERS = frozenset(
+    {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
+)
 
 
 class _Step(NamedTuple):
@@ -37,7 +39,9 @@ def _name(node: Any) -> str:
     if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
         return ""
     home = getattr(node.target, "__module__", None) or "torch"
-    return str(getattr(node.target, "__name__", node.target)) if home.partition(".")[0] in ("torch", "_operator") else ""
+    return (
+        str(getattr(node.target, "__name__", node.target)) if home.partition(".")[0] in ("torch", "_operator") else ""
+    )
 
 
 def _value(node: Any) -> Any:

@@ -15,7 +15,7 @@ from fusewright.ops.array import Array
 from fusewright.ops.attention.scalars import ZERO, clamped, on_grid
 from fusewright.ops.attention.sweeps import place, row_givens
 from fusewright.ops.creation import asarray, iota, zeros
-from fusewright.ops.elementwise import clip, where
+from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 
 
@@ -63,7 +63,7 @@ class Gathering:
         return "queries" if J not in places else "heads" if H in places and self.sweep.group > 1 else "keys"
 
     def _result(self, read: Node) -> Result:
-        value = where(Array(KEPT), self.values[read], 0).node
+        value = where(Array(KEPT), casts.convert(self.values[read], dt.float32), 0).node
         is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.sweep.grid, strict=True))
         if self._is_whole(read):
             return Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, value)

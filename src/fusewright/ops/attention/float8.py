@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from fusewright.ir import dtypes as dt
@@ -15,7 +13,7 @@ from fusewright.ops import casts, indexing, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.options import options_of
 from fusewright.ops.attention.passes import Attention, Rounding, Units
-from fusewright.ops.attention.scalars import element, on_grid
+from fusewright.ops.attention.scalars import element
 from fusewright.ops.creation import asarray, iota
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards, operation
@@ -106,7 +104,7 @@ def attention_fp8(
     narrow = as_array(q).dtype
     factors, units = zip(*map(_widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
     rounding = _rounding("s", scale_s, descale_s, narrow)
-    call = Attention(*factors, options_of("attention_fp8", options), Units(*units, weight=rounding))
+    call = Attention(factors, options_of("attention_fp8", options), Units(*units)._replace(weight=rounding))
     found = call.forward(dt.float32)
     out = casts.convert(found.out * _one("scale_o", scale_o), _float_dtype(dtype, narrow))
     return out, found.lse, _greatest(found.greatest), _greatest(found.out)
@@ -145,9 +143,11 @@ def attention_fp8_backward(
     given = (q, k, v, cotangent), (descale_q, descale_k, descale_v, descale_do)
     (*factors, g), units = zip(*map(_widened, ("q", "k", "v", "do"), *given), strict=True)
     roundings = _rounding("s", scale_s, descale_s, as_array(q).dtype), _rounding("dp", scale_dp, descale_dp, narrow)
-    call = Attention(*factors, options_of("attention_fp8_backward", options), Units(*units, *roundings))
+    call = Attention(factors, options_of("attention_fp8_backward", options), Units._make((*units, *roundings)))
     call.require_results(out=out, lse=lse, cotangent=g)
     found = call.backward(casts.widen(out) * _one("descale_o", descale_o), None, lse, g, None, dt.float32)
     scales = map(_one, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
-    scaled = (casts.convert(x * scale, _float_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True))
+    scaled = (
+        casts.convert(x * scale, _float_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True)
+    )
     return *scaled, *map(_greatest, (*found.of_factors, found.greatest))

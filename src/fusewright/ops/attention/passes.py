@@ -11,7 +11,22 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
 from fusewright.ir.graph import Node, toposort
-from fusewright.ir.sweep import COTANGENT, KEPT, KEY, PEAK, QUERY, SCORE, SLOPE, TOTAL, VALUE, WEIGHT, B, H, I, J, Result
+from fusewright.ir.sweep import (
+    COTANGENT,
+    KEPT,
+    KEY,
+    PEAK,
+    QUERY,
+    SCORE,
+    SLOPE,
+    TOTAL,
+    VALUE,
+    WEIGHT,
+    B,
+    H,
+    I,
+    Result,
+)
 from fusewright.ops import casts, number, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
@@ -67,8 +82,8 @@ def _float(x: Any) -> Node:
 class Attention:
     """One call's maths, for either pass."""
 
-    def __init__(self, q: Any, k: Any, v: Any, options: Options, units: Units | None = None) -> None:
-        q, k, v = self.given = [as_array(x) for x in (q, k, v)]
+    def __init__(self, factors: Sequence[Any], options: Options, units: Units | None = None) -> None:
+        q, k, v = self.given = list(map(as_array, factors))
         if q.dtype not in FLOATS or not q.dtype is k.dtype is v.dtype:
             raise DTypeError(
                 f"attention takes q, k and v that are all float16, bfloat16 or float32; got {q.dtype}, {k.dtype} and "
@@ -81,12 +96,14 @@ class Attention:
         scale = 1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale
         product = _times(Array(SCORE), _times(1, self.units.q, self.units.k))
         scaled = product * scores.per_head("scale", scale, sweep)
-        self.logit, self.gain = scores.logit_of(scaled, sweep, options), 1
-        # A fixed scale stays outside the gradients' sums. If nothing else happens to a score, it joins exp's own factor.
+        self.logit = scores.logit_of(scaled, sweep, options)
+        # A fixed scale stays outside the gradients' sums. If a score meets nothing else, it joins exp's own factor.
         is_fixed = number.is_number(scale) and units is None
-        self.score, self.scale = (scaled, scale) if is_fixed else (product, 1)
-        if is_fixed and self.logit.node is scaled.node and 1e-20 < scale < 1e20:
-            self.logit, self.score, self.gain = product, product, scale
+        is_plain = is_fixed and self.logit.node is scaled.node and 1e-20 < scale < 1e20
+        self.score: Array = scaled if is_fixed and not is_plain else product
+        self.scale: Any = scale if is_fixed else 1
+        self.gain: Any = scale if is_plain else 1
+        self.logit = product if is_plain else self.logit
         self.sink = None if options.sinks is None else scores.per_head("sinks", options.sinks, sweep)
         self.survives, self.boost = scores.survivors(sweep, options)
         self._elements = [x for x in toposort([self.logit.node]) if x.op == "element" and x.dtype.kind == "f"]
@@ -113,7 +130,9 @@ class Attention:
         log_total = where(log_total == -math.inf, math.inf, log_total)  # of a row with no keys
         if peak is None and self.logit.node is not SCORE:  # a bias may be too large to scale
             return quick.weight((self.logit - log_total) * gain)
-        return quick.weight(fma(self.logit if peak is None else self.logit - self._of_row(peak), gain, log_total * -quick.LOG2_E))
+        return quick.weight(
+            fma(self.logit if peak is None else self.logit - self._of_row(peak), gain, log_total * -quick.LOG2_E)
+        )
 
     def _weighed(self, weight: Array) -> tuple[Array, Any]:
         """What a row of values is multiplied by, and what their sum is."""
@@ -179,16 +198,17 @@ class Attention:
         mean, log_total = mean if of_lse is None else mean - of_lse, casts.convert(log_total, dt.float32)
         weight = self._weight(peak, log_total)
         slope = self._dropped(_times(Array(SLOPE), _times(1, self.boost, units.cotangent, units.v)))
-        sources = [self.score.node, *(_float(Array(read)) for read in self._elements)]
+        sources = [self.score.node, *(casts.widen(Array(read)).node for read in self._elements)]
         found = pull_back([self.logit.node], [weight * (slope - self._of_row(mean))], sources)
         of_score, *of_elements = (Array(flattened(x.node)) for x in found)
         greatest = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.slope[0](of_score), units.slope[1]) if units.slope else (of_score, self.scale)
         value, boost = self._weighed(weight)
-        is_final = not sweep.pages and all(x.extents == self.factors[KEY].extents[:2] + x.extents[2:] for x in self.given[1:])
+        is_summed = sweep.pages or any(x.node is not own.node for x, own in zip(self.given, self.factors, strict=True))
+        shared = dt.float32 if is_summed else dtype
         of_q = Result("weighted", dtype, of_score.node, _float(_times(scale, units.k)), KEY)
-        of_k = of_q._replace(dtype=dtype if is_final else dt.float32, finish=_float(_times(scale, units.q)), factor=QUERY)
-        of_v = of_k._replace(value=value.node, finish=_float(_times(boost, units.cotangent)), factor=COTANGENT)
+        of_k = Result("weighted", shared, of_score.node, _float(_times(scale, units.q)), QUERY)
+        of_v = Result("weighted", shared, value.node, _float(_times(boost, units.cotangent)), COTANGENT)
         gathering = cotangents.Gathering(sweep, self._elements, of_elements)
         of_queries = self._swept(factors, [of_q, greatest, *gathering.results("queries")])
         of_keys = self._of_keys(factors, of_k, of_v, gathering.results("keys"))

@@ -72,7 +72,7 @@ def attention(
         q_lengths, kv_lengths, q_offsets, kv_offsets, page_table,
     )  # fmt: skip
     require_flag("return_lse", return_lse)
-    call = Attention(q, k, v, options)
+    call = Attention((q, k, v), options)
     dtype = call.factors[0].dtype if dtype is None else dt.as_dtype(dtype)
     if dtype.kind != "f":
         raise DTypeError(f"attention's dtype must be a float, got {dtype}.")
@@ -88,7 +88,7 @@ def attention_backward(
 
     `out` and `lse` may be those over more keys than are given here; the gradients are then these keys' share.
     """
-    call = Attention(q, k, v, options_of("attention_backward", options))
+    call = Attention((q, k, v), options_of("attention_backward", options))
     out, lse, cotangent = map(as_array, (out, lse, cotangent))
     call.require_results(out=out, lse=lse, cotangent=cotangent)
     of_q, of_k, of_v = call.backward(out, None, lse, cotangent, None, call.factors[0].dtype).of_factors

@@ -39,10 +39,10 @@ def _under_view(node: Node, at: Sequence[Node]) -> Sequence[Node] | None:
     if node.op == "permute":
         return [at[node.attr.index(axis)] for axis in range(len(at))]
     if node.op == "slice":
-        runs = zip(at, *node.attr, strict=True)
+        runs = zip(at, *node.attr, node.shape, strict=True)
         return [
-            item if (start, step) == (0, 1) else (_wide(item) * step + number.wrap(start)).node
-            for item, start, step in runs
+            item if (start, step) == (0, 1) else (clamped(Array(item), length) * step + number.wrap(start)).node
+            for item, start, step, length in runs
         ]
     if node.op != "reshape":
         return at

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,12 +29,16 @@ _BLOCK = 128
 def picked(name: str, x: Array, shape: Sequence[Index | None], at: Sequence[Array]) -> Array:
     """An element of an array that broadcasts to the shape. Where that has None, any length will do if it is enough."""
     extents = (1,) * (len(shape) - x.ndim) + x.extents
-    fits = (own == 1 or wanted is None or guards().equal(own, wanted) for own, wanted in zip(extents, shape, strict=False))
+    fits = (
+        own == 1 or wanted is None or guards().equal(own, wanted) for own, wanted in zip(extents, shape, strict=False)
+    )
     if x.ndim > len(shape) or not all(fits):
         wanted = ", ".join("any" if length is None else str(guards().shown(length)) for length in shape)
         raise ShapeError(f"attention's {name} has shape {described(x.extents)}, which must broadcast to ({wanted}).")
     safe = [
-        item if own == 1 or (wanted is not None and item.node in PLACES) else indexing.in_range(item, own, wraps=False)[0]
+        item
+        if own == 1 or (wanted is not None and item.node in PLACES)
+        else indexing.in_range(item, own, wraps=False)[0]
         for item, own, wanted in zip(at, extents, shape, strict=True)
     ]
     return element(views.reshaped(x, extents), *safe)
@@ -92,7 +95,9 @@ def _squares(sweep: Sweep, mask: Array) -> Array:
     for axis, name in ((2, I), (3, J)):
         extent = guards().resolve(sweep.grid[axis])
         corner = place(guards().extent(ix.ceil_div(extent, SQUARE)), axis, 6) * SQUARE
-        givens[name] = corner if extent == 1 else el.minimum(corner + place(SQUARE, axis + 2, 6), number.wrap(extent - 1))
+        givens[name] = (
+            corner if extent == 1 else el.minimum(corner + place(SQUARE, axis + 2, 6), number.wrap(extent - 1))
+        )
     lenient = with_lenient_checks(sweep._replace(mask=mask.node)).mask or mask.node
     codes = where(on_grid(lenient, givens), casts.convert(SOME, dt.int32), HOLES)
     codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)

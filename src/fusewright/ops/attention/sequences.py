@@ -117,7 +117,7 @@ def shared_heads(q: Array, k: Array, v: Array) -> tuple[int, list[Array]]:
     shapes = ", ".join(str(described(x.extents)) for x in (q, k, v))
     if not q.ndim == k.ndim == v.ndim == 4 or not guards().equal(q.extents[3], k.extents[3]):
         raise ShapeError(
-            f"attention takes q, k and v of shape [batch, heads, length, size], with one size for q and k; got {shapes}."
+            f"attention takes shapes [batch, heads, length, size], with one size for q and k; got {shapes}."
         )
     if not all(1 <= guards().fix(x.extents[3]) <= WIDEST for x in (q, v)):
         raise ShapeError(f"attention takes head sizes from 1 to {WIDEST}, got shapes {shapes}.")
@@ -128,7 +128,9 @@ def shared_heads(q: Array, k: Array, v: Array) -> tuple[int, list[Array]]:
         if not guards().equal(q.extents[1], x.extents[1] * groups[-1]):
             raise ShapeError(f"the heads of k and of v must each divide those of q, got shapes {shapes}.")
     group = math.gcd(*groups)
-    return group, [x if own == group else views.repeat(x, own // group, axis=1) for x, own in zip((k, v), groups, strict=True)]
+    return group, [
+        x if own == group else views.repeat(x, own // group, axis=1) for x, own in zip((k, v), groups, strict=True)
+    ]
 
 
 def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> Sweep:

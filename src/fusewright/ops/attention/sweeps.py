@@ -47,7 +47,7 @@ def with_lenient_checks(sweep: Sweep) -> Sweep:
     def excused(wanted: Array, node: Node) -> Node:
         places = givens_in([node]) & {I, J} if node.op == "check" else ()
         if len(places) == 1:
-            wanted = Array(*places) < length_of(sweep, int(J in places))
+            wanted = Array(J if J in places else I) < length_of(sweep, int(J in places))
         return (checked(Array(node.args[0]) | ~wanted, node.attr) & Array(node.args[0])).node if places else node
 
     mask = sweep._replace(logit=None, results=()).mapped(functools.partial(excused, within_reach(sweep))).mask
@@ -88,7 +88,11 @@ def swept(sweep: Sweep, factors: Sequence[Array]) -> list[Array]:
     def shape_of(result: Result) -> tuple[Index, ...]:
         if result.kind == "each":
             return tuple(map(guards().resolve, sweep.grid))
-        return (*[sweep.parts] * (sweep.parts > 1), *rows, *factors[result.factor].extents[3:] * (result.kind == "weighted"))
+        return (
+            *[sweep.parts] * (sweep.parts > 1),
+            *rows,
+            *factors[result.factor].extents[3:] * (result.kind == "weighted"),
+        )
 
     if 0 in sweep.grid:
         nothing = {PEAK: asarray(-math.inf), TOTAL: asarray(0.0)}

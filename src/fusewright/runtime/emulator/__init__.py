@@ -47,7 +47,11 @@ def build(code: KernelCode) -> bytes:
     if len(code.source) > _LONGEST_SOURCE:
         raise ToolchainError(f"{code.name} is too long for the emulator's stacks. Emulate smaller fusions.")
     entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
-    preludes = ["prelude.h", *["products.h"] * ("barrier_wait" in code.source), *["sweeps.h"] * ("fw_sweep" in code.source)]
+    preludes = [
+        "prelude.h",
+        *["products.h"] * ("barrier_wait" in code.source),
+        *["sweeps.h"] * ("fw_sweep" in code.source),
+    ]
     return cpu.compile_library("\n".join([_text("machine.h"), *map(_text, preludes), code.source, entry]), *_FLAGS)
 
 

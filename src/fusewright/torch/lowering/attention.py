@@ -37,7 +37,7 @@ def _call(
         return picked("mask", operands[-1], grid, at)
 
     options = Options(causal, scale, score_mod, mask_mod if steps.endswith("m") else None, dropout=p, seed=seed)
-    return Attention(q, k, v, options)
+    return Attention((q, k, v), options)
 
 
 @lowers("fusewright::attention")
