@@ -4,7 +4,19 @@ import re
 
 import numpy as np
 import pytest
-from support import HAS_NVRTC, bfloat16, check, compile_for_cuda, cuda_plan, integers, name_of, normal, plan
+from support import (
+    HAS_NVRTC,
+    assert_same,
+    bfloat16,
+    call,
+    check,
+    compile_for_cuda,
+    cuda_plan,
+    integers,
+    name_of,
+    normal,
+    plan,
+)
 
 import fusewright as fw
 
@@ -119,3 +131,14 @@ def test_check_notices_one_wrong_bit_and_an_unwritten_element(monkeypatch):
 def test_a_gpus_automatic_sums_are_short_enough_for_float32(length):
     kernels = cuda_plan(fw.softmax, normal(3, length)).kernels
     assert kernels and not any("_running" in kernel.source for kernel in kernels)
+
+
+def test_kernels_that_share_a_launch_may_be_the_last_to_read_one_temporary():
+    def scaled(x, a, b):
+        greatest = x.max()
+        return a * greatest, b * greatest
+
+    x, a, b = normal(300_000), normal(5000), normal(7000)
+    assert "2-fold" in str(plan("emulator", scaled, x, a, b))
+    for got, own in zip(call("emulator", scaled, x, a, b), (a, b), strict=True):
+        assert_same(got, own * x.max())

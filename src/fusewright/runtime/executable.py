@@ -119,7 +119,7 @@ class Executable:
             size = value(code.blocks if code.target.is_gpu else launch.work)
             arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"
-            yield from (f"del {buffer.name}_array" for buffer in code.buffers if last_use.get(buffer) is launch)
+            yield from (f"del {x.name}_array" for x in dict.fromkeys(code.buffers) if last_use.get(x) is launch)
         yield from map(allocation, waiting.values())  # the empty outputs
 
     def binaries(self, device: Device) -> dict[str, bytes]:
