@@ -203,7 +203,8 @@ class Case:
             added = added + slopes * distance
         q, (k, v) = t["q"], (t[name].repeat_interleave(self.heads[0] // t[name].shape[1], 1) for name in "kv")
         scale = self.sizes[0] ** -0.5 if self.scale is None else self.scale
-        scores = (q.to(wide) @ k.to(wide).mT) * scale + added
+        products = q.to(wide) @ k.to(wide).mT * scale
+        scores = products + added
         scores = SCORE_MODS[self.score_mod](torch, t)(scores, b, h, i, j) if self.score_mod else scores
         sink = (
             torch.where(i < of_q, t["sinks"][h] if self.sinks else -math.inf, -math.inf)
@@ -214,12 +215,15 @@ class Case:
         sink = torch.where(is_empty, 0, sink)  # an extra key with a value of zero
         logits = torch.cat([torch.where(kept, scores, -math.inf), sink], 3)
         lse = torch.where(is_empty[..., 0], -math.inf, logits.logsumexp(3))
-        if dtype == torch.float64 or self.score_mod or self.dropout or self.alibi:
+        # A mask in 16 bits would lose most of what a function did to a score, and make PyTorch look worse than it is.
+        is_coarse = dtype.itemsize == 2 and (self.score_mod or self.alibi)
+        if dtype == torch.float64 or self.dropout or is_coarse:
             weights = logits.softmax(3)[..., :-1] * t["survivors"] / (1 - self.dropout)
             out = weights.to(dtype) @ v
         else:
-            mask = torch.cat([torch.where(kept, added, -math.inf), sink], 3).to(dtype)
-            out = F.scaled_dot_product_attention(q, *(F.pad(x, (0, 0, 0, 1)) for x in (k, v)), mask, scale=scale)
+            mask = torch.cat([torch.where(kept, scores - products if self.score_mod else added, -math.inf), sink], 3)
+            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+            out = F.scaled_dot_product_attention(q * math.copysign(1, scale), k, v, mask.to(dtype), scale=abs(scale))
         found = {"out": out, "lse": lse}
         if self.backward:
             pulls = torch.autograd.grad([out, lse], list(floats.values()), list(map(tensor, self.cotangents)))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
-from torch_support import agrees, compiled, left
+from torch_support import agrees, assert_alike, compiled, left, observe
 
 from fusewright.torch import sdpa
 from fusewright.torch.facts import Facts
@@ -66,8 +66,10 @@ def test_the_cpu_keeps_pytorch_s_kernel_and_says_why():
 def test_each_of_pytorch_s_gpu_kernels_can_be_replaced(backend):
     bias = torch.randn(1, 2, 72, 72, device="cuda", dtype=torch.float16, requires_grad=backend == "EFFICIENT_ATTENTION")
     args = *factors("cuda", torch.float16, lengths=(72, 72), size=64), None if backend == "FLASH_ATTENTION" else bias
+    ours, explanation = compiled(F.scaled_dot_product_attention, OURS)
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        explanation = agrees(F.scaled_dot_product_attention, *args, options=OURS, tolerance=1e-2)
+        observe(ours, args)  # a CPU has no such kernel to rehearse with, so this call runs in eager
+        assert_alike(observe(ours, args), observe(F.scaled_dot_product_attention, args), 1e-2)
     assert sweeps(explanation) == 3
 
 

@@ -62,7 +62,9 @@ def parts_of(problem: Problem, tile: Tile) -> list[int]:
 def registers(problem: Problem, tile: Tile) -> tuple[int, int]:
     """For a thread that attends, and for the feeder; 0 if none are moved. Lengths and masks keep the feeder busy."""
     is_heavy = sum(map(cost, problem.inner)) > _HEAVY or any(node.op == "element" for node in problem.inner)
-    more = 0 if is_heavy else 32 if any(problem.sweep.lengths) or problem.sweep.pages else 16 * bool(problem.sweep.mask)
+    sweep = problem.sweep
+    is_trimmed = any(sweep.lengths) or sweep.pages
+    more = 0 if is_heavy else 32 if is_trimmed and sweep.logit else 16 * bool(is_trimmed or sweep.mask)
     return ((_ALL_REGISTERS - _LEAST_FOR_FEEDER - more) // 2, _LEAST_FOR_FEEDER + more) if tile.warps > 4 else (0, 0)
 
 

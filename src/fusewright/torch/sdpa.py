@@ -23,7 +23,7 @@ _KERNELS = {
     getattr(aten, f"_scaled_dot_product_{name}").default: name
     for name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
-#: With no more queries, every kernel waits for memory, and ours takes a second launch.
+#: With no more queries, every kernel waits for memory, and ours gains nothing.
 _FEW_QUERIES = 16
 #: With wider heads, a backward pass that is not deterministic saves more than ours can make up.
 _NARROW = 64
@@ -58,6 +58,8 @@ def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if not Device("cuda", q.device.index or 0).target.has_warpgroups or q.shape[2] <= _FEW_QUERIES:
+        return False
+    if call.dropout and is_trained:  # ours draws its numbers three times
         return False
     if q.dtype == torch.float32:
         return q.shape[3] <= _NARROW
