@@ -120,6 +120,27 @@ def test_nan_reaches_the_rows_that_see_it(device):
     assert spoiled[0, 0, 3].all() and spoiled[0, 1, 20:].all() and spoiled.sum() == 21 * 16
 
 
+@pytest.mark.shared
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_aligned_arrays_of_scores_come_with_each_step(device, dtype):
+    """A bias for each head and a shared mask, with grouped heads and with edges that are no whole tile."""
+    g, q, k, v = factors(150, 208, dtype=bfloat16, heads=16)
+    k, v, bias, mask = k[:, :8], v[:, :8], normal(16, 150, 208, dtype=dtype), normal(160, 224) < 1
+
+    def function(bias, mask, *args):
+        return with_gradients(bias=bias, mask_mod=lambda b, h, i, j: mask[i, j])(*args)
+
+    if device != "cpu":
+        assert all(
+            x.source.count("fw_staged<C,") >= 2 for x in plan(device, function, bias, mask, g, q, k, v).kernels[3:]
+        )
+    exact = tensors(q, k, v)
+    want = F.scaled_dot_product_attention(*exact, *tensors(np.where(mask[:150, :208], bias, -np.inf)), enable_gqa=True)
+    got = call(device, function, bias, mask, g, q, k, v)
+    for mine, theirs in zip(got, (want, *torch.autograd.grad(want, exact, tensors(g)[0])), strict=True):
+        assert_near(mine, theirs, 2**-8)
+
+
 def test_masked_tiles_are_never_read(machine):
     _, q, k, v = factors(128, 512, dtype=np.float16, heads=1)
     want = F.scaled_dot_product_attention(*tensors(q, k[:, :, 256:384], v[:, :, 256:384]))

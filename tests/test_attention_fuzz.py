@@ -21,6 +21,7 @@ def random_case(seed, longest):
 
     batch, shared, group = pick.randint(1, 3), pick.randint(1, 2), pick.choice([1, 1, 2, 3, 4])
     queries, keys = sometimes(0.25, 1, 1, 2, 5, 16) or max(17, length(longest)), max(20, length(2 * longest))
+    keys += -keys % sometimes(0.4, 16, otherwise=1)
     size = pick.choice([8, 16, 20, 32, 40, 64, 64, 72, 96, 128, 128, 160, 192, 256])
     ragged, page = sometimes(0.25, "q", "k", "qk", "qk", otherwise=""), sometimes(0.25, 1, 7, 16, 48, 128, otherwise=0)
     ragged = ragged.replace("k", "") if page else ragged

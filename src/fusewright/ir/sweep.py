@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.ir.graph import Node, constant, rewrite, toposort
 from fusewright.ir.index import Index
 
 #: The sequence, the query's head, and the query's and the key's places in their sequences.
@@ -33,6 +33,8 @@ SCORE, SLOPE, WEIGHT, PEAK, TOTAL = (
 )
 #: Whether the lengths, the band and the mask all keep a score. Of a finished row, whether it lies within its length.
 KEPT = Node("given", (), (), dt.bool_, "kept")
+#: The coordinate along an axis of length 1.
+ZERO = constant(0, dt.int32)
 
 QUERY, KEY, VALUE, COTANGENT = range(4)
 #: Which scores a mask keeps is known in advance for squares of this side: SOME of them, and whether it has HOLES.
@@ -63,7 +65,7 @@ class Result(NamedTuple):
 class Sweep(NamedTuple):
     """Pairs are the queries' and the keys'. Lengths, starts and the band depend on b alone."""
 
-    grid: tuple[Index, Index, Index, Index]
+    grid: tuple[Index, ...]
     group: int  # the heads of queries that share one of keys
     lengths: tuple[Node | None, Node | None]  # None for all of the grid
     starts: tuple[Node | None, Node | None]  # where a sequence begins, if all lie end to end in one
@@ -115,11 +117,11 @@ def factor_count(sweep: Sweep) -> int:
     return 3 + (weighs_it or SLOPE in givens_in(scalars_in(sweep)))
 
 
-def opened(node: Node) -> Sweep:
-    """A node's sweep as it was while it was built."""
+def opened(node: Node, spelled: Callable[[Index], Index]) -> Sweep:
+    """A node's sweep as it was while it was built, with the grid's lengths `spelled` anew."""
 
     def with_array(scalar: Node) -> Node:
         return Node("element", scalar.args, (), scalar.dtype, node.args[scalar.attr])
 
-    sweep: Sweep = node.attr[0]
+    sweep: Sweep = node.attr[0]._replace(grid=tuple(map(spelled, node.attr[0].grid)))
     return sweep.mapped(lambda scalar: with_array(scalar) if scalar.op == "element" else scalar)

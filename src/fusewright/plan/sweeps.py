@@ -21,7 +21,7 @@ from fusewright.ops.elementwise import where
 from fusewright.plan.factors import cheaply_from
 from fusewright.plan.layouts import Layouts, in_order
 from fusewright.plan.rewriting import retraced
-from fusewright.sweeps.gpu import strided
+from fusewright.sweeps.boxes import strided
 
 #: So few queries are decoding; and so are somewhat more, if they have so many times as many keys.
 _FEW_QUERIES, _SOME_QUERIES, _LONG_CACHE = 16, 128, 32
@@ -104,8 +104,8 @@ def prepare_sweeps(
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
         if node.op != "sweep":
             return None
-        sweep = opened(node)
-        count, sweep = factor_count(sweep), sweep._replace(grid=tuple(map(guards.resolve, sweep.grid)))  # type: ignore[arg-type]
+        sweep = opened(node, guards.resolve)
+        count = factor_count(sweep)
         factors = [Array(_settled(arg, layouts, guards, target, stored, trusts)) for arg in node.args[:count]]
         sources = [_source(arg, stored) for arg in node.args[count:]]
         stored += [source for source in sources if cheaply_from(source, stored) is None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -98,11 +99,7 @@ def _result(sweep: Sweep, number: int, args: list[Array]) -> Array:
 def written_out(node: Node, symbols: Mapping[str, Any]) -> Graph:
     """A function of the node's arguments, at this call's sizes."""
 
-    def sizes(shape: tuple[ix.Index, ...]) -> tuple[int, ...]:
-        return tuple(ix.evaluate(length, symbols) for length in shape)
-
-    inputs = [Node("input", (), sizes(arg.shape), arg.dtype, position) for position, arg in enumerate(node.args)]
-    sweep = opened(node.with_args(inputs))
+    size = functools.partial(ix.evaluate, values=symbols)
+    inputs = [Node("input", (), tuple(map(size, arg.shape)), arg.dtype, at) for at, arg in enumerate(node.args)]
     with Trace().active():
-        sweep = sweep._replace(grid=sizes(sweep.grid))  # type: ignore[arg-type]
-        return Graph((), (_result(sweep, node.attr[1], list(map(Array, inputs))).node,))
+        return Graph((), (_result(opened(node.with_args(inputs), size), node.attr[1], list(map(Array, inputs))).node,))

@@ -115,7 +115,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
     await_batches<C, 0>();
     if constexpr (C::WEIGHS0) pin(sums0);
     if constexpr (C::WEIGHS1) pin(sums1);
-    if (C::WEIGHS0 && releases) release(FIRST_STREAM, from.stage, C::HAS_COLUMNS);
+    if (C::WEIGHS0 && releases) release(FIRST_STREAM, from.stage, fw_is_read<C>);
     if (C::WEIGHS1 && releases) release(SECOND_STREAM, from.stage, false);
   };
   const auto fade = [&]() INLINED {
@@ -165,7 +165,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
     pin(scores);
     if constexpr (C::PRODUCTS > 1) pin(slopes);
     if (note.flags & ENDS_TILE) release(OWNED, owned.stage, true), advance<C::OWNED_STAGES>(owned);
-    if (!C::WEIGHS0 && !C::HAS_COLUMNS) release(FIRST_STREAM, ring.stage, false);
+    if (!C::WEIGHS0 && !fw_is_read<C>) release(FIRST_STREAM, ring.stage, false);
     if (!C::WEIGHS1 && C::STREAMS > 1) release(SECOND_STREAM, ring.stage, false);
 
     const auto spot = [&](int i, bool tests) INLINED {
@@ -176,6 +176,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
       const i32 place = fw_own_at<C>(at, tile, (tile.row + row) & ~8 | 8 * half);
       fw_streamed<C>(at, tile, (u32)note.flags / FLAGS, C::RANDOM ? (first + (column & ~8)) & ~8 | column & 8 : first + column);
       at.whole = rows[0].whole, at.score = at.weight = scores[i], at.slope = C::PRODUCTS > 1 ? slopes[i] : 0;
+      at.stage = C::ARRAYS + ring.stage * C::ARRAY_BYTES, at.line = row, at.term = i;
       if constexpr (C::HAS_COLUMNS) at.column = fw_column_of<C>(ring.stage, i / 4, i % 2);
       if (tests) {
         maths(fw_number<MASK>(), at);
@@ -208,7 +209,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
       if constexpr (C::WEIGHS0) values[0][i] = at.values[0];
       if constexpr (C::WEIGHS1) values[1][i] = at.values[1];
     }
-    if (C::SOFTMAX && C::HAS_COLUMNS) release(FIRST_STREAM, ring.stage, true);
+    if (C::SOFTMAX && fw_is_read<C>) release(FIRST_STREAM, ring.stage, true);
 
     if constexpr (C::LAG) {
       if constexpr (C::WEIGHS0) pin(values[0]);
@@ -230,7 +231,7 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
       if constexpr (C::WEIGHS0) pin(weights0);
       if constexpr (C::WEIGHS1) pin(weights1);
     }
-    if (!C::SOFTMAX && !C::WEIGHS0 && C::HAS_COLUMNS) release(FIRST_STREAM, ring.stage, true);
+    if (!C::SOFTMAX && !C::WEIGHS0 && fw_is_read<C>) release(FIRST_STREAM, ring.stage, true);
     if constexpr (!C::LAG) {
       weigh(ring, !begins), settle(ring, true);
       if (note.flags & ENDS_TILE) finish(count - 1, state);
@@ -245,7 +246,7 @@ template <class C, class Counter, class Maths, class Arrays, class Maps>
 INLINE void fw_sweep(const fw_layers& layers, u32 blocks, Counter counter, const Maths& maths, const Arrays& arrays, const Maps& maps) {
   const u32 warp = in_all_lanes(threadIdx.x / 32), ring = threadIdx.x / C::STAGES;
   if (ring <= SECOND_STREAM) {
-    const bool all = !C::WARPGROUPS || ring == OWNED || (ring == FIRST_STREAM && C::HAS_COLUMNS);
+    const bool all = !C::WARPGROUPS || ring == OWNED || (ring == FIRST_STREAM && fw_is_read<C>);
     barrier_start(fw_full<C>(0, threadIdx.x), 32), barrier_start(fw_empty<C>(0, threadIdx.x), C::WARPS * (all ? 32 : 1));
     publish_barriers();
   }

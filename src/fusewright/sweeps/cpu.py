@@ -46,7 +46,7 @@ class _KernelPrinter(SweepPrinter, CpuPrinter):
 
     def print_access(self, slot: int, factor: Node) -> None:
         at = [x * (n != 1) for x, n in zip((*IN_MEMORY, ix.open_variable("at.term")), factor.shape, strict=True)]
-        value = casts.cast(self.scalars.of(factor, at), dt.float32)
+        value = casts.cast(self.problem.scalars.of(factor, at), dt.float32)
         self.emit(f"at.score = {self.compute([value])[value]};")
 
     def preamble(self) -> list[str]:

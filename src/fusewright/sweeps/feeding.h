@@ -35,6 +35,24 @@ template <class C> INLINE auto fw_column_of(u32 stage, int group, int second) ->
   return fw_bitcast<typename C::Column>(found);
 }
 
+// An array with an element for each score has a line for each query. This is the thread's score `number`, whose first
+// row is `row`. Swizzling is linear in an offset's bits, so the thread's part and the number's are worked out apart.
+template <class C, class T> INLINE T fw_staged(u32 start, u32 row, int number) {
+  constexpr bool IN_PAIRS = !C::SIDE && sizeof(T) <= 2;
+  const auto offset = [](u32 own, u32 other) INLINED {
+    const u32 line = C::SIDE ? other : own, byte = (C::SIDE ? own : other) * sizeof(T);
+    return fw_swizzled((byte / 128 * (C::SIDE ? C::STEP : C::ROWS) + line) * 128 + byte % 128);
+  };
+  const u32 fixed = offset(number / 2 % 2 * 8, number / 4 * 8 + !IN_PAIRS * number % 2);
+  const u32 first = start + (offset(row, threadIdx.x % 4 * 2) ^ (fixed & 0x70));
+  if constexpr (!IN_PAIRS) return (&on_chip<T>(first))[(fixed & ~0x70) / sizeof(T)];
+  else if constexpr (sizeof(T) == 1) return (&on_chip<u16>(first))[(fixed & ~0x70) / 2] >> number % 2 * 8;
+  else return (&on_chip<u32>(first))[(fixed & ~0x70) / 4] >> number % 2 * 16;
+}
+
+// Whether the threads that attend read a step's first stage themselves.
+template <class C> constexpr bool fw_is_read = C::HAS_COLUMNS || C::ARRAY_BYTES > 0;
+
 template <class C> INLINE u32 fw_record_at(u32 number) { return C::RECORD + number % RECORDS * 64; }
 
 template <class C, int SLOT> INLINE bool fw_locate_row(typename C::Spot& at, const fw_rows& tile, i32 head, i32 start, u32 row) {
@@ -167,6 +185,12 @@ INLINE void fw_feed(const fw_layers& layers, u32 blocks, Counter counter, const 
 #pragma unroll
         for (int word = 0; word < fw_column_words<C>::COUNT; ++word)
           if (turn * 32 + lane < C::STEP) (&on_chip<u32>(fw_columns_at<C>(ring.stage) + lane * 4))[word * C::STEP + turn * 32] = columns[turn].of[word];
+      if (C::ARRAY_BYTES && lane == 0) {
+        typename C::Spot at;
+        fw_own<C>(at, tile, 0), fw_streamed<C>(at, tile, head, start);
+        at.stage = C::ARRAYS + ring.stage * C::ARRAY_BYTES, at.barrier = full, bytes += C::ARRAY_BYTES;
+        maths(fw_number<STAGE>(), at);
+      }
       if (!more) number = (C::DRAWS ? from_lane(number, 0) : number) + blocks, flags |= ENDS_TILE | (number >= layers.tiles) * ENDS_ALL;
       if (lane == 0) on_chip<fw_note>(C::NOTES + 8 * ring.stage) = {start, flags};
       fw_announce(full, bytes);

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from fusewright.autoschedule import Choices
 from fusewright.codegen.cuda import CudaPrinter
 from fusewright.codegen.helpers import with_helpers
+from fusewright.codegen.printer import c_type
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
-from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode, TensorMap
 from fusewright.ir.sweep import KEY, VALUE
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.products import instructions, printer
-from fusewright.products.problem import Scalars
 from fusewright.sweeps import tiles
+from fusewright.sweeps.boxes import Strided, staged, strided
 from fusewright.sweeps.config import config, method
 from fusewright.sweeps.printer import HERE, IN_MEMORY, SweepPrinter
 from fusewright.sweeps.problem import Problem
@@ -33,37 +33,13 @@ from fusewright.sweeps.tiles import Tile
 _LEAST_BOX = 8
 
 
-class Strided(NamedTuple):
-    """A factor whose rows are consecutive and aligned. A stride is 0 where an axis repeats."""
-
-    buffer: Buffer
-    offset: Index
-    strides: tuple[Index, ...]  # of the batch, the heads and the rows
-
-
-def strided(factor: Node, reads: dict[Node, Buffer], guards: Guards) -> Strided | None:
-    """None unless it can be loaded as it lies."""
-    names, whole = ("batch", "head", "line", "column"), VECTOR_BYTES // factor.dtype.itemsize
-    read = Scalars(reads, [factor], guards).of(factor, list(map(ix.variable, names, factor.shape)))
-    if read.op != "read" or read.args or read.attr.when or read.attr.source.alignment < VECTOR_BYTES:
-        return None
-    buffer, (address,), _ = read.attr
-    *strides, last = (ix.slope(address, name) for name in names)
-    steps = [stride for stride in strides if stride is not None and ix.nonnegative(stride)]
-    offset, size = ix.substitute(address, dict.fromkeys(names, 0)), guards.value(factor.shape[3])
-    is_consecutive = (last == 1 or size == 1) and len(steps) == 3 and (steps[2] != 0 or factor.shape[2] == 1)
-    if not is_consecutive or (size % whole and buffer.spare == 0):  # or its last vector might leave its memory
-        return None
-    is_aligned = all(guards.assume_multiple(x, whole) == whole for x in (*steps, offset))
-    return Strided(buffer, guards.resolve(offset), tuple(map(guards.resolve, steps))) if is_aligned else None
-
-
 @dataclass(frozen=True)
 class GpuTemplate:
     problem: Problem
     target: Target
     tile: Tile
     factors: dict[int, Strided]  # by slot
+    staged: dict[Node, Strided]  # by read
 
     @property
     def pattern(self) -> str:
@@ -77,13 +53,16 @@ class GpuTemplate:
 def template_for(problem: Problem, target: Target, choices: Choices) -> GpuTemplate:
     factors = {}
     for slot, factor in problem.factors.items():
-        found = strided(problem.args[factor], dict(problem.reads), problem.guards)
+        found = strided(problem.args[factor], problem.reads, problem.guards)
         if found is None:
             raise ScheduleError("an attention's factors must be in memory, with their rows aligned.")
         factors[slot] = found
-    if not (ranked := tiles.ranked(problem, target)):
-        raise ScheduleError(f"attention's tiles do not fit {target}'s shared memory. Use smaller heads, or 16 bits.")
-    return GpuTemplate(problem, target, ranked[choices.tile % len(ranked)], factors)
+    arrays = staged(problem) if tiles.by_warpgroups(problem, target) and not problem.is_decoding else {}
+    for chosen in (arrays, {}):
+        problem = replace(problem, staged=tuple(read.dtype for read in chosen))
+        if ranked := tiles.ranked(problem, target):
+            return GpuTemplate(problem, target, ranked[choices.tile % len(ranked)], factors, chosen)
+    raise ScheduleError(f"attention's tiles do not fit {target}'s shared memory. Use smaller heads, or 16 bits.")
 
 
 class _KernelPrinter(SweepPrinter, CudaPrinter):
@@ -95,6 +74,7 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
     def __init__(self, template: GpuTemplate) -> None:
         super().__init__(template.problem, template.target, template.tile.rows)
         self.target, self.tile, self.factors = template.target, template.tile, template.factors
+        self.staged, self.staged_bytes = template.staged, tiles.staged_bytes(self.problem, self.tile)
         self.registers = tiles.registers(self.problem, self.tile)
         *self.starts, self.shared_bytes = itertools.accumulate(tiles.parts_of(self.problem, self.tile))
         sweep, self.maps = self.sweep, list[TensorMap]()
@@ -134,17 +114,30 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         """Whether the rows beyond a length must not be read."""
         return self._is_paged(slot) or (slot >= 2 and bool(self.sweep.lengths[1 - self.sweep.side]))
 
-    def _map(self, slot: int) -> str:
-        (buffer, offset, strides), shape = self.factors[slot], self.problem.args[self.problem.factors[slot]].shape
-        whole = VECTOR_BYTES // buffer.dtype.itemsize
-        lengths = [shape[3], *(1 if stride == 0 else n for n, stride in zip(shape[2::-1], strides[::-1], strict=True))]
-        steps = (1, *(stride or whole for stride in strides[::-1]))
-        box = LINE_BYTES // buffer.dtype.itemsize, self._height(slot)
-        self.maps.append(TensorMap(buffer, offset, tuple(lengths), steps, box, False))
+    def _map(self, array: Strided, height: int) -> str:
+        self.array(array.buffer)
+        self.maps.append(array.tensor_map(height))
         return f"map{len(self.maps) - 1}"
 
+    def expression(self, node: Node, args: Sequence[str]) -> str:
+        if node not in self.staged:
+            return super().expression(node, args)
+        start = sum(self.staged_bytes[: list(self.staged).index(node)])
+        value = f"fw_staged<C, {c_type(node.dtype)}>(at.stage + {start}, at.line, at.term)"
+        return value + " != 0" * (node.dtype is dt.bool_)
+
+    def print_staging(self) -> None:
+        """A line is a query's, and a block has 128 bytes of its keys."""
+        lines = self.tile.step if self.sweep.side else self.tile.rows
+        for number, array in enumerate(self.staged.values()):
+            first, source = sum(self.staged_bytes[:number]), self._map(array, lines)
+            h, b = (name if array.strides[axis] != 0 else "0" for name, axis in (("at.h", 1), ("at.b", 0)))
+            for block, start in enumerate(range(first, first + self.staged_bytes[number], lines * LINE_BYTES)):
+                j = f"at.j + {block * LINE_BYTES // array.buffer.dtype.itemsize}"
+                self.emit(f"copy_box<4, 1>(at.stage + {start}, {source}, at.barrier, {j}, at.i, {h}, {b});")
+
     def print_access(self, slot: int, factor: Node) -> None:
-        _, offset, strides = self.factors[slot]
+        _, offset, _, strides = self.factors[slot]
         terms = (f"{self.offset(stride)} * {at}" for stride, at in zip(strides, IN_MEMORY, strict=True))
         self.emit(f"at.offsets[0] = {' + '.join([self.offset(offset), *terms])};")
         for name, stride, length in zip(IN_MEMORY[:2], strides, factor.shape, strict=False):
@@ -161,13 +154,14 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
 
     def _config(self) -> list[str]:
         problem, tile, dtype = self.problem, self.tile, self.problem.dtype
-        is_quick, (streamed, columns, record) = tiles.by_warpgroups(problem, self.target), self.starts
+        is_quick, (streamed, arrays, columns, record) = tiles.by_warpgroups(problem, self.target), self.starts
         facts = {
             "ROWS": tile.rows, "STEP": tile.step, "BYTES": dtype.itemsize, "WARPS": tile.warps, "WARPGROUPS": is_quick,
             "LAG": tile.lag, "TURNS": tile.turns, "STAGES": tile.stages, "OWNED_STAGES": tile.owned_stages,
             "DRAWS": self.draws, "RANDOM": any(node.attr is PRIMITIVES["philox_pair"] for node in problem.inner),
             "REGISTERS": self.registers[0], "FEEDER_REGISTERS": self.registers[1], "STREAMED": streamed,
             "COLUMNS": columns, "RECORD": record, "NOTES": record + 256, "BARRIERS": record + 320,
+            "ARRAYS": arrays, "ARRAY_BYTES": sum(self.staged_bytes),
         }  # fmt: skip
         for at in (0, 1):
             facts |= {f"DEPTHS{at}": tiles.depth(problem, at), f"BLOCKS{at}": tiles.blocks(problem, at)}
@@ -175,9 +169,8 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         lines = [f'static constexpr const char* DTYPE = "{dtype}";', "typedef float Total;"]
         stored = {stream: self.sweep.results[at].dtype for stream, at in problem.weighted.items()}
         for at, own in (stored | {2: dtype}).items():  # the last is for the weights
-            lines += [method(f"u32 paired(fw_number<{at}>, float a, float b)", f"fw_pair_of_{own}(a, b)")] * (
-                own.bits == 16
-            )
+            if own.bits == 16:
+                lines.append(method(f"u32 paired(fw_number<{at}>, float a, float b)", f"fw_pair_of_{own}(a, b)"))
         for name, fact in (("height", self._height), ("is_trimmed", self._is_trimmed)):
             cases = "".join(f"slot == {slot} ? {fact(slot):d} : " for slot in self.factors)
             lines.append(method(f"constexpr int {name}(int slot)", f"{cases}0"))
@@ -197,9 +190,8 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         arrays = {slot: factor.buffer for slot, factor in self.factors.items()}
         arrays |= {4 + stream: self.problem.outputs[at] for stream, at in self.problem.weighted.items()}
         self.print_choice("arrays", "auto", {slot: self.array(buffer) for slot, buffer in arrays.items()})
-        self.print_choice(
-            "maps", "decltype(auto)", {slot: f"({self._map(slot)})" for slot in self.factors if self._height(slot)}
-        )
+        maps = {slot: self._map(x, self._height(slot)) for slot, x in self.factors.items() if self._height(slot)}
+        self.print_choice("maps", "decltype(auto)", {slot: f"({name})" for slot, name in maps.items()})
         for number in range(len(self.maps)):
             self.emit(f"if (threadIdx.x == {32 + number}) fetch_map(map{number});")
         counter = self.array(self.scratch) if self.draws else "0"

@@ -10,16 +10,13 @@ from pathlib import Path
 from fusewright.codegen.printer import Printer
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Node, constant, replaced, rewrite
+from fusewright.ir.graph import Node, constant
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import KEY, LONGEST, PLACES, SCORE, SOME, VALUE, I, J
+from fusewright.ir.sweep import KEY, LONGEST, PLACES, SCORE, SOME, VALUE
 from fusewright.ir.target import Target
 from fusewright.lower.loops import Program
-from fusewright.lower.roundings import fused_rounding
 from fusewright.ops import casts
-from fusewright.products.problem import Scalars
-from fusewright.schedule.inline import Use
-from fusewright.sweeps.problem import Problem
+from fusewright.sweeps.problem import Problem, field
 
 HERE = Path(__file__).parent
 #: Where a row lies in a factor or a result.
@@ -28,20 +25,10 @@ IN_MEMORY = tuple(map(ix.open_variable, ("at.batch", "at.head", "at.line")))
 _CACHED_BYTES = 1 << 24
 
 
-def field(name: str, dtype: dt.DType) -> Node:
-    return Node("given", (), (), dtype, name)
-
-
 class SweepPrinter(Printer, abc.ABC):
     def __init__(self, problem: Problem, target: Target, rows: int) -> None:
         super().__init__(Program((), {}, target, problem.wide_index or not target.is_gpu, {}))
         self.problem, self.sweep, self.rows, self.written = problem, problem.sweep, rows, set(problem.outputs)
-        self.scalars = Scalars(problem.reads, problem.args, problem.guards)
-        self.kept = {
-            node: field(f"{scope}.of{number}", node.dtype)
-            for scope, nodes in problem.hoisted.items()
-            for number, node in enumerate(nodes)
-        }
 
     def number(self, x: object) -> str:
         """An argument even if it is constant, so that all lengths share a binary."""
@@ -67,29 +54,9 @@ class SweepPrinter(Printer, abc.ABC):
     def expression(self, node: Node, args: Sequence[str]) -> str:
         return f"at.{node.attr}" if node.op == "given" else super().expression(node, args)
 
-    def _inlined(self, roots: Sequence[Node], anywhere: bool) -> list[Node]:
-        """With reads for elements. If it may be `anywhere` in a tile, they test their bounds."""
-        inliner = self.scalars.inliner
-
-        def coordinate(node: Node, extent: Index) -> Index:
-            if node in PLACES:
-                return ix.open_variable(f"at.{node.attr}")
-            return 0 if extent == 1 else inliner.as_index(node, extent)
-
-        def rule(node: Node) -> Node:
-            if node.op != "element":
-                return node
-            at = tuple(map(coordinate, node.args, node.attr.shape))
-            edges = (x - n for x, n, place in zip(at, node.attr.shape, node.args, strict=True) if place in (I, J))
-            return inliner.value(Use(node.attr, at, tuple(edges) * anywhere))
-
-        flat = [self.scalars.flat(node) for node in map(rewrite(roots, rule).__getitem__, roots)]
-        return list(map(rewrite(flat, fused_rounding).__getitem__, flat))
-
     def names_of(self, roots: Sequence[Node], per_score: bool = False) -> list[str]:
         """Emits the scalars, once in a scope."""
-        roots = list(map(replaced(roots, self.kept).__getitem__, roots)) if per_score else roots
-        inlined = self._inlined(roots, per_score)
+        inlined = self.problem.inlined(roots, per_score)
         return list(map(self.compute(inlined).__getitem__, inlined))
 
     @contextlib.contextmanager
@@ -163,9 +130,12 @@ class SweepPrinter(Printer, abc.ABC):
     def print_access(self, slot: int, factor: Node) -> None:
         """The routine that reaches a factor's elements, once its row is located."""
 
+    def print_staging(self) -> None:
+        """The routine that starts a step's other arrays on their way, if it has any."""
+
     def print_maths(self) -> None:
         sweep, hoisted = self.sweep, self.problem.hoisted.items()
-        routines = {scope.upper(): {self.kept[node].attr: node for node in nodes} for scope, nodes in hoisted}
+        routines = {scope.upper(): {self.problem.fields[node].attr: node for node in nodes} for scope, nodes in hoisted}
         routines["SQUARE"] = {"square": sweep.squares or constant(SOME, dt.int32)}
         routines["GAIN"] = {"gain": sweep.gain or constant(1, dt.float32)}
         routines["MASK"] = {"kept": sweep.mask or constant(True, dt.bool_)}
@@ -175,7 +145,8 @@ class SweepPrinter(Printer, abc.ABC):
             for name, fields in routines.items():
                 with self.routine(name):
                     self.assign(fields, per_score=name in ("MASK", "LOGIT"))
-            for name, write in {"SEQUENCE": self._sequence, "VALUES": self._values, "FINISH": self._finish}.items():
+            writers = {"SEQUENCE": self._sequence, "VALUES": self._values, "FINISH": self._finish}
+            for name, write in (writers | {"STAGE": self.print_staging}).items():
                 with self.routine(name):
                     write()
             for slot, factor in self.problem.factors.items():

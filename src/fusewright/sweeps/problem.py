@@ -9,18 +9,42 @@ from dataclasses import dataclass
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, constant, cost, toposort
+from fusewright.ir.graph import Node, constant, cost, replaced, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import COTANGENT, KEY, QUERY, SCORE, SLOPE, VALUE, B, H, Sweep, givens_in, opened
+from fusewright.ir.sweep import (
+    COTANGENT,
+    KEY,
+    PLACES,
+    QUERY,
+    SCORE,
+    SLOPE,
+    VALUE,
+    ZERO,
+    B,
+    H,
+    I,
+    J,
+    Sweep,
+    givens_in,
+    opened,
+)
+from fusewright.lower.loops import varying
+from fusewright.lower.roundings import fused_rounding
 from fusewright.ops.pointwise import PRIMITIVES, mapped
-from fusewright.products.problem import LONGEST
+from fusewright.products.problem import LONGEST, Scalars
 from fusewright.schedule import Fusion
+from fusewright.schedule.inline import Use
 
 #: For each side, the factors in a kernel's order: the owned ones of the score and the slope, then the streamed ones.
 _SLOTS = (QUERY, COTANGENT, KEY, VALUE), (KEY, VALUE, QUERY, COTANGENT)
 #: What takes more instructions is worth keeping, even if it reads no memory.
 _CHEAP = 12
+
+
+def field(name: str, dtype: dt.DType) -> Node:
+    """Of the `Spot` that a routine works on."""
+    return Node("given", (), (), dtype, name)
 
 
 @dataclass(frozen=True)
@@ -33,6 +57,7 @@ class Problem:
     reads: Mapping[Node, Buffer]
     guards: Guards
     wide_index: bool
+    staged: tuple[dt.DType, ...] = ()  # of the arrays with an element for each score that come with each step
 
     @property
     def dtype(self) -> dt.DType:
@@ -78,9 +103,13 @@ class Problem:
         return self.guards.value(self.args[VALUE if slot % 2 else QUERY].shape[3])
 
     @property
+    def is_decoding(self) -> bool:
+        return self.sweep.joined and not self.sweep.side
+
+    @property
     def packed(self) -> int:
         """The heads whose rows take turns in a tile."""
-        return self.sweep.group if self.sweep.joined and not self.sweep.side else 1
+        return self.sweep.group if self.is_decoding else 1
 
     @property
     def chained(self) -> int:
@@ -112,11 +141,55 @@ class Problem:
         outermost = [node for node in toposort(self.per_score, scope_of) if node in scope_of]
         return {name: [node for node in outermost if scope_of[node] == name] for name in scopes}
 
+    @functools.cached_property
+    def fields(self) -> dict[Node, Node]:
+        """Where each hoisted scalar is kept."""
+        places = ((node, f"{scope}.of{at}") for scope, nodes in self.hoisted.items() for at, node in enumerate(nodes))
+        return {node: field(name, node.dtype) for node, name in places}
+
     @property
     def inner(self) -> list[Node]:
         """All that is left to do for each score."""
-        kept = {node for nodes in self.hoisted.values() for node in nodes}
-        return [node for node in toposort(self.per_score, kept) if node not in kept]
+        return [node for node in toposort(self.per_score, self.fields) if node not in self.fields]
+
+    @functools.cached_property
+    def scalars(self) -> Scalars:
+        return Scalars(self.reads, self.args, self.guards)
+
+    def inlined(self, roots: Sequence[Node], per_score: bool) -> list[Node]:
+        """With reads for elements. What is done for each score may be anywhere in a tile, so it tests its bounds."""
+        inliner = self.scalars.inliner
+
+        def coordinate(node: Node, extent: Index) -> Index:
+            if node in PLACES:
+                return ix.open_variable(f"at.{node.attr}")
+            return 0 if node is ZERO else inliner.as_index(node, extent)
+
+        def rule(node: Node) -> Node:
+            if node.op != "element":
+                return node
+            at = tuple(map(coordinate, node.args, node.attr.shape))
+            edges = (x - n for x, n, place in zip(at, node.attr.shape, node.args, strict=True) if place in (I, J))
+            return inliner.value(Use(node.attr, at, tuple(edges) * per_score))
+
+        roots = list(map(replaced(roots, self.fields if per_score else {}).__getitem__, roots))
+        flat = list(map(self.scalars.flat, map(rewrite(roots, rule).__getitem__, roots)))
+        return list(map(rewrite(flat, fused_rounding).__getitem__, flat))
+
+
+def _narrowed(sweep: Sweep, scalars: Scalars) -> Sweep:
+    """An element does not depend on an axis along which its array only repeats, as an expanded mask does."""
+
+    def rule(node: Node) -> Node:
+        if node.op != "element":
+            return node
+        names = [f"axis{axis}" for axis in range(len(node.args))]
+        value = scalars.of(node.attr, list(map(ix.variable, names, node.attr.shape)))
+        return node.with_args(
+            [x if x not in PLACES or varying([value], name) else ZERO for x, name in zip(node.args, names, strict=True)]
+        )
+
+    return sweep.mapped(rule)
 
 
 def _quickened(sweep: Sweep) -> Sweep:
@@ -142,10 +215,10 @@ def _reaches(buffers: Sequence[Buffer], guards: Guards) -> list[Index]:
 
 
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
-    first, sweep = next(iter(fusion.writes)), opened(next(iter(fusion.writes)))
+    first, sweep = next(iter(fusion.writes)), opened(next(iter(fusion.writes)), guards.resolve)
     wanted = sorted(fusion.writes, key=lambda node: node.attr[1])
     results = tuple(sweep.results[node.attr[1]] for node in wanted)
-    sweep = _quickened(sweep._replace(results=results, grid=tuple(map(guards.resolve, sweep.grid))))  # type: ignore[arg-type]
+    sweep = _quickened(_narrowed(sweep._replace(results=results), Scalars(fusion.reads, first.args, guards)))
     outputs = tuple(fusion.writes[node] for node in wanted)
     sizes = [*_reaches([*fusion.reads.values(), *outputs], guards), *(ix.product(node.shape) for node in first.args)]
     wide = not all(guards.allows(size, LONGEST) for size in sizes)

@@ -48,12 +48,19 @@ def blocks(problem: Problem, slot: int) -> int:
     return -(-depth(problem, slot) * problem.dtype.itemsize // LINE_BYTES)
 
 
+def staged_bytes(problem: Problem, tile: Tile) -> list[int]:
+    """Of each array's share of a stage."""
+    queries, keys = (tile.step, tile.rows) if problem.sweep.side else (tile.rows, tile.step)
+    return [queries * max(keys * dtype.itemsize, LINE_BYTES) for dtype in problem.staged]
+
+
 def parts_of(problem: Problem, tile: Tile) -> list[int]:
-    """The bytes of shared memory for the owned factors, the streamed ones, the columns' values, and the rest."""
+    """The bytes of shared memory for the owned factors, the streamed ones, other arrays, the columns, and the rest."""
     owned, streamed = (sum(blocks(problem, slot) for slot in problem.factors if slot // 2 == side) for side in (0, 1))
     return [
         tile.owned_stages * tile.rows * owned * LINE_BYTES,
         tile.stages * tile.step * streamed * LINE_BYTES,
+        tile.stages * sum(staged_bytes(problem, tile)),
         tile.stages * tile.step * struct_bytes(problem.hoisted["column"]),
         SMALL_BYTES,
     ]
@@ -69,12 +76,10 @@ def registers(problem: Problem, tile: Tile) -> tuple[int, int]:
 
 
 def _fits_registers(problem: Problem, tile: Tile, target: Target) -> bool:
-    scores, inner = tile.step // 2, problem.inner
-    held = sum(depth(problem, stream) // 2 for stream in problem.weighted)
-    held += (
-        scores * max(1 + (1 in problem.factors), len(problem.weighted)) + tile.lag * len(problem.weighted) * scores // 2
-    )
-    held += sum(node.op == "element" for node in inner) * scores // 2 + 2 * len(problem.hoisted["row"])
+    scores, weighted = tile.step // 2, len(problem.weighted)
+    held = sum(depth(problem, stream) // 2 for stream in problem.weighted) + 2 * len(problem.hoisted["row"])
+    held += scores * max(1 + (1 in problem.factors), weighted) + tile.lag * weighted * scores // 2
+    held += max(0, sum(node.op == "element" for node in problem.inner) - len(problem.staged)) * scores // 2
     held += 24 * (not by_warpgroups(problem, target))
     return held + _SPARE <= ((_ALL_REGISTERS - _LEAST_FOR_FEEDER) // 2 if tile.warps > 4 else _MOST_REGISTERS)
 
@@ -88,14 +93,13 @@ def _deepened(problem: Problem, tile: Tile, target: Target) -> Tile | None:
 
 def ranked(problem: Problem, target: Target) -> list[Tile]:
     """The likeliest to be quickest first."""
-    is_quick, is_few = by_warpgroups(problem, target), problem.sweep.joined and not problem.sweep.side
-    sizes = (8, 4) if target.has_warpgroups and not is_few else (4,)
+    is_quick = by_warpgroups(problem, target)
+    sizes = (8, 4) if target.has_warpgroups and not problem.is_decoding else (4,)
     lags = (True, False) if is_quick and problem.weighted else (False,)
     steps = (128, 64, 32, 16) if is_quick else (64, 32, 16) if problem.dtype.bits == 16 else (32, 16)
     tiles = itertools.starmap(Tile, itertools.product(sizes if is_quick else (*sizes, 2, 1), steps, lags))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, target))]
     found.sort(key=lambda x: (not _fits_registers(problem, x, target) and 1 + x.step, x.stages == 1, x.step < 32))
-    is_light = (
-        problem.sweep.logit is SCORE and not problem.sweep.mask
-    )  # then the warpgroups fall into step by themselves
+    # With no more to do than a plain softmax, the warpgroups fall into step by themselves.
+    is_light = problem.sweep.logit is SCORE and not problem.sweep.mask
     return [tile._replace(turns=is_quick and tile.warps > 4 and not is_light) for tile in found]

@@ -1,7 +1,7 @@
 #define INLINED __attribute__((always_inline))
 // The routines of a kernel's `maths`. The last two have one for each slot: the owned factors of the score and of the
 // slope, and then the streamed ones.
-enum { SEQUENCE, SQUARE, GAIN, WHOLE, ROW, COLUMN, MASK, LOGIT, VALUES, FINISH, LOCATE, ACCESS = LOCATE + 4 };
+enum { SEQUENCE, SQUARE, GAIN, WHOLE, ROW, COLUMN, MASK, LOGIT, VALUES, FINISH, STAGE, LOCATE, ACCESS = LOCATE + 4 };
 enum { SOME = 1, HOLES = 2 };
 
 template <int N> struct fw_number {
@@ -16,6 +16,7 @@ struct fw_sequence_of {
 // What a routine takes, and what it gives. Only the fields that one uses ever reach a register.
 template <class Whole, class Row, class Column, int FOLDS, class Index> struct fw_spot {
   i32 b, h, i, j, part, batch, head, line, term, square;
+  u32 stage, barrier;
   bool kept, stores;
   float score, slope, weight, peak, total, gain, values[2], folds[FOLDS];
   Index offsets[2], strides[2];

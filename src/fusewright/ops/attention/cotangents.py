@@ -8,11 +8,11 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import Node
-from fusewright.ir.sweep import KEPT, KEY, PLACES, B, H, I, J, Result, Sweep, givens_in
+from fusewright.ir.sweep import KEPT, KEY, PLACES, ZERO, B, H, I, J, Result, Sweep, givens_in
 from fusewright.ops import casts, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
-from fusewright.ops.attention.scalars import ZERO, clamped, on_grid
+from fusewright.ops.attention.scalars import clamped, on_grid
 from fusewright.ops.attention.sweeps import place, row_givens
 from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import where

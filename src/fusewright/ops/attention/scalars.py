@@ -9,13 +9,11 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, constant, toposort, viewed
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import PLACES
+from fusewright.ir.sweep import PLACES, ZERO
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import minimum
 from fusewright.ops.trace import Derivative, current, guards
-
-ZERO = constant(0, dt.int32)
 
 
 def element(x: Array, *coordinates: Array) -> Array:

@@ -157,5 +157,5 @@ def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> Swee
         raise ShapeError(f"attention takes at most {LONGEST} keys, and as many queries for each head of keys.")
     of_q = _side("q", options.q_lengths, options.q_offsets, batch, queries)
     of_k = _side("kv", options.kv_lengths, options.kv_offsets, batch, keys)
-    sweep = Sweep(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))  # type: ignore[arg-type]
+    sweep = Sweep(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))
     return sweep._replace(band=_band(sweep, options))
