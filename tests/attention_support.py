@@ -223,6 +223,7 @@ class Case:
         else:
             mask = torch.cat([torch.where(kept, scores - products if self.score_mod else added, -math.inf), sink], 3)
             k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+            # Its GPU kernels can give NaN gradients for a negative scale.
             out = F.scaled_dot_product_attention(q * math.copysign(1, scale), k, v, mask.to(dtype), scale=abs(scale))
         found = {"out": out, "lse": lse}
         if self.backward:

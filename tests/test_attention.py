@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_support import Case, assert_accurate
+from attention_support import Case, assert_accurate, errors
 from support import HAS_NVRTC, assert_same, bfloat16, call, check, cuda_plan, normal, plan, run, to_device, to_host
 
 import fusewright as fw
@@ -47,6 +47,13 @@ def test_empty_and_uneven_sequences_ignore_the_nan_beyond_them(machine):
     found = case.run(machine)
     assert not found["out"][:2].any() and not found["out"][2, :, 33:].any() and (found["lse"][:2] == -np.inf).all()
     assert not found["q"][:2].any() and not found["k"][:2].any() and not found["v"][2, :, 131:].any()
+
+
+def test_a_slope_s_gradient_does_not_gather_the_output_s_rounding(device):
+    """Each row's error would be multiplied by its distances, which are about 400 here."""
+    case = Case(heads=(2, 2, 2), queries=30, keys=500, alibi="given", sizes=(64, 64))
+    ours, theirs, _ = errors(case, device)["alibi"]
+    assert ours <= 2 * theirs
 
 
 def tensors(*arrays):
@@ -311,6 +318,17 @@ def test_the_usual_kernels_keep_their_registers():
     for kernel in cuda_plan(with_gradients(causal=True), *args).kernels:
         built = nvrtc.compile_source(kernel._code)
         assert not built.spills and "Performance Loss" not in built.log, built.log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 150])
+def test_a_cache_whose_elements_lie_more_than_2_to_the_31_apart(queries):
+    memory = torch.empty(2**31 + 2**20, dtype=torch.float16, device="cuda")
+    k, v = (memory.as_strided((2, 2, 300, 64), (2**31, 300 * 64, 64, 1), start).normal_() for start in (0, 2**19))
+    q = torch.randn(2, 2, queries, 64, device="cuda").half()
+    want = F.scaled_dot_product_attention(q.double(), k[:, :, :290].double(), v[:, :, :290].double())
+    got = fw.attention(q, k, v, kv_lengths=torch.tensor([290, 290], device="cuda"))
+    assert (got - want).norm() < 2**-10 * want.norm()
 
 
 @pytest.mark.gpu

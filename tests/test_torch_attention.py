@@ -1,6 +1,7 @@
 """Attention under torch.compile: the choice of kernel for PyTorch's op, and the fusing of a written-out one."""
 
 import math
+import types
 
 import pytest
 import torch
@@ -90,7 +91,8 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
         ("cudnn_attention", 1024, 64, None, True, True),
         ("cudnn_attention", 1024, 128, None, False, True),
         ("cudnn_attention", 1024, 128, None, True, False),
-        ("cudnn_attention", 1024, 64, "bias", False, False),
+        ("cudnn_attention", 1024, 128, (1024, 1024), True, True),
+        ("cudnn_attention", 1024, 64, (1024, 1023), False, False),
         ("flash_attention", 1024, 128, None, True, True),
         ("flash_attention", 1, 128, None, False, False),
     ],
@@ -98,6 +100,7 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
 def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_trained, want):
     monkeypatch.setattr("fusewright.runtime.cuda.target", lambda _: sdpa.Device("emulator").target)
     q = Facts(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
+    bias = bias and types.SimpleNamespace(meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
     assert sdpa._is_quicker(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.sweep import WIDEST
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators
@@ -53,6 +54,12 @@ def _call_of(node: fx.Node) -> _Call:
     )
 
 
+def _has_aligned_rows(bias: Facts) -> bool:
+    """Then it comes through shared memory."""
+    *outer, last = bias.strides
+    return last == 1 and all(step * bias.dtype.itemsize % VECTOR_BYTES == 0 for step in (*outer, bias.offset))
+
+
 def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
     """docs/performance.md has the measurements."""
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
@@ -61,9 +68,11 @@ def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
         return False
     if call.dropout and is_trained:  # ours draws its numbers three times
         return False
+    if call.bias is not None and not _has_aligned_rows(facts_of(call.bias.meta["val"])):
+        return False
     if q.dtype == torch.float32:
         return q.shape[3] <= _NARROW
-    return kernel != "cudnn_attention" or (call.bias is None and (q.shape[3] <= _NARROW or not is_trained))
+    return kernel != "cudnn_attention" or call.bias is not None or q.shape[3] <= _NARROW or not is_trained
 
 
 def _items(node: fx.Node) -> dict[int, fx.Node]:

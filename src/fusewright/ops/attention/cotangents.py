@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import TracingError
@@ -44,14 +44,28 @@ def scattered(read: Node, terms: Array, givens: Mapping[Node, Array]) -> Array:
     return scatter_add(x.extents, reductions.summed_to(casts.widen(terms), at[0].extents), at)
 
 
+class Repair(NamedTuple):
+    """A row's mean slope comes from the rounded output, and its error is the same for all of the row's scores. In a
+    sum along the row it would add up, as with each distance for a slope of ALiBi. So such a sum is corrected."""
+
+    rough: Array  # that mean
+    term: Array  # of the true one, for a score
+    levers: Sequence[Array]  # for each read, how much its cotangent falls as the mean rises
+
+
+def _kept(value: Array) -> Node:
+    return where(Array(KEPT), casts.convert(value, dt.float32), 0).node
+
+
 class Gathering:
     """Each element's cotangents are summed by the sweep along whose stream it stays the same.
 
     That is the sweep of the "queries" or of the "keys"; or, if a group's heads differ, one more for the "heads".
     """
 
-    def __init__(self, sweep: Sweep, reads: Sequence[Node], values: Sequence[Array]) -> None:
-        self.sweep, self.values = sweep, dict(zip(reads, values, strict=True))
+    def __init__(self, sweep: Sweep, reads: Sequence[Node], values: Sequence[Array], repair: Repair) -> None:
+        self.sweep, self.values, self.repair = sweep, dict(zip(reads, values, strict=True)), repair
+        self.levers = dict(zip(reads, repair.levers, strict=True))
 
     def _is_whole(self, read: Node) -> bool:
         return {I, J} <= givens_in(read.args)
@@ -62,32 +76,37 @@ class Gathering:
             return "" if any(self.sweep.starts) else "queries"
         return "queries" if J not in places else "heads" if H in places and self.sweep.group > 1 else "keys"
 
-    def _result(self, read: Node) -> Result:
-        value = where(Array(KEPT), casts.convert(self.values[read], dt.float32), 0).node
-        is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.sweep.grid, strict=True))
+    def _results(self, read: Node) -> list[Result]:
+        value = self.values[read]
         if self._is_whole(read):
-            return Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, value)
-        return Result("sum", dt.float32, value)
+            is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.sweep.grid, strict=True))
+            return [Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, _kept(value))]
+        terms = [value, self.repair.term, self.levers[read]] if self._home(read) == "queries" else [value]
+        return [Result("sum", dt.float32, _kept(term)) for term in terms]
 
     def results(self, home: str) -> list[Result]:
-        return [self._result(read) for read in self.values if self._home(read) == home]
+        return [result for read in self.values if self._home(read) == home for result in self._results(read)]
 
     def gradients(self, **sums: Sequence[Array]) -> list[Any]:
         """For each read, from the results of each home."""
         waiting = {home: iter(arrays) for home, arrays in sums.items()}
         return [self._gradient(read, waiting) for read in self.values]
 
-    def _gradient(self, read: Node, waiting: Mapping[str, Any]) -> Any:
+    def _gradient(self, read: Node, waiting: Mapping[str, Iterator[Array]]) -> Any:
         if not (home := self._home(read)):
             return TracingError(
                 "with offsets, an array that attention indexes by both the query and the key has no gradient. "
                 "Pad the sequences, and give their lengths."
             )
+        terms = next(waiting[home])
         if self._is_whole(read):
             givens = {name: place(self.sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
-        else:
-            givens = row_givens(self.sweep._replace(side=int(home != "queries"), joined=home == "keys"))
-        return scattered(read, next(waiting[home]), givens)
+            return scattered(read, terms, givens)
+        givens = row_givens(self.sweep._replace(side=int(home != "queries"), joined=home == "keys"))
+        if home == "queries":
+            mean, lever = next(waiting[home]), next(waiting[home])
+            terms = where(givens[KEPT], terms - (mean - self.repair.rough) * lever, 0)
+        return scattered(read, terms, givens)
 
 
 def of_factor(sweep: Sweep, which: int, rows: Array, factor: Array) -> Array:

@@ -188,19 +188,24 @@ class Attention:
         terms = where(rows[KEPT] & (log_total != -math.inf), -el.exp(gap) * mean, 0)
         return [cotangents.scattered(read, terms, rows) for read in self._sinks]
 
+    def _pulled(self, of_logit: Array) -> list[Array]:
+        """The cotangents of the score and of each element."""
+        sources = [self.score.node, *(casts.widen(Array(read)).node for read in self._elements)]
+        return [Array(flattened(x.node)) for x in pull_back([self.logit.node], [of_logit], sources)]
+
     def backward(
         self, out: Array, peak: Array | None, log_total: Array, g: Array, of_lse: Array | None, dtype: DType
     ) -> Backward:
         """With no peak, `log_total` is the whole log-sum-exp."""
         units, sweep, factors = self.units, self.sweep, [*self.factors, casts.convert(g, self.factors[0].dtype)]
-        mean = reductions.sum(casts.convert(out, dt.float32) * casts.widen(factors[COTANGENT]), 3)  # of a row's slopes
-        mean = mean * on_grid(units.cotangent.node, {}) if isinstance(units.cotangent, Array) else mean
-        mean, log_total = mean if of_lse is None else mean - of_lse, casts.convert(log_total, dt.float32)
+        rough = reductions.sum(
+            casts.convert(out, dt.float32) * casts.widen(factors[COTANGENT]), 3
+        )  # a row's mean slope
+        rough = rough * on_grid(units.cotangent.node, {}) if isinstance(units.cotangent, Array) else rough
+        mean, log_total = rough if of_lse is None else rough - of_lse, casts.convert(log_total, dt.float32)
         weight = self._weight(peak, log_total)
         slope = self._dropped(_times(Array(SLOPE), _times(1, self.boost, units.cotangent, units.v)))
-        sources = [self.score.node, *(casts.widen(Array(read)).node for read in self._elements)]
-        found = pull_back([self.logit.node], [weight * (slope - self._of_row(mean))], sources)
-        of_score, *of_elements = (Array(flattened(x.node)) for x in found)
+        of_score, *of_elements = self._pulled(weight * (slope - self._of_row(mean)))
         greatest = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.slope[0](of_score), units.slope[1]) if units.slope else (of_score, self.scale)
         value, boost = self._weighed(weight)
@@ -209,7 +214,8 @@ class Attention:
         of_q = Result("weighted", dtype, of_score.node, _float(_times(scale, units.k)), KEY)
         of_k = Result("weighted", shared, of_score.node, _float(_times(scale, units.q)), QUERY)
         of_v = Result("weighted", shared, value.node, _float(_times(boost, units.cotangent)), COTANGENT)
-        gathering = cotangents.Gathering(sweep, self._elements, of_elements)
+        repair = cotangents.Repair(rough, weight * slope, self._pulled(weight)[1:])
+        gathering = cotangents.Gathering(sweep, self._elements, of_elements, repair)
         of_queries = self._swept(factors, [of_q, greatest, *gathering.results("queries")])
         of_keys = self._of_keys(factors, of_k, of_v, gathering.results("keys"))
         of_heads = self._swept(factors, gathering.results("heads"), side=1)
