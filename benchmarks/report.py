@@ -129,6 +129,42 @@ def loss_section(run: dict) -> str:
     return f"{run['hardware']}.\n\n{table(['', 'ms', 'peak beyond the inputs, MB', 'first call, s'], lines)}"
 
 
+def attention_sections(run: dict) -> dict[str, str]:
+    """By the name of the part that each shows."""
+
+    def timed(rows: list[dict], peers: dict[str, str], mean: bool = False) -> str:
+        lines = []
+        for row in rows:
+            own = row[OURS]["us"]
+            others = (f"{row[x]['us']:.1f} ({row[x]['us'] / own:.2f})" if x in row else "" for x in peers)
+            lines.append(
+                [row["name"], f"{own:.1f}", *others, *[f"{row.get('floor_us', 0) / own:.0%}"] * ("floor_us" in row)]
+            )
+        if mean:
+            lines.append(
+                [
+                    "geometric mean",
+                    "",
+                    *(f"({geometric_mean(r[x]['us'] / r[OURS]['us'] for r in rows):.2f})" for x in peers),
+                ]
+            )
+        head = ["", OURS, *peers.values(), *["our share of the ceiling"] * ("floor_us" in rows[0])]
+        units = "in microseconds, with our speed as a multiple of each peer's"
+        return f"{run['hardware']}, {units}.\n\n{table(head, lines)}"
+
+    peers = {
+        "causal": {"cudnn": "cuDNN", "deterministic": "deterministic cuDNN"},
+        "flex": {"flex": "FlexAttention"},
+        "decode": {"pytorch": "PyTorch"},
+        "shapes": {"pytorch": "PyTorch"} | ({"flash": "flash"} if "causal" in run else {}),
+    }
+    found = {part: timed(run[part], names, part == "flex") for part, names in peers.items() if part in run}
+    if rows := run.get("memory"):
+        sizes = [[run["hardware"], *(f"{row['mb']:.1f} MB" for row in rows)]]
+        found["memory"] = table(["tokens", *(str(row["tokens"]) for row in rows)], sizes)
+    return found
+
+
 def chart(run: dict) -> str:
     """A group of bars for each workload, as shares of the ceiling."""
     series = {OURS: "#0b6e4f", "the best peer": "#e0a030", "Inductor": "#9aa3ad"}
@@ -170,10 +206,10 @@ def measure(folder: Path) -> None:
     """Each run starts with empty caches, and its figures are written as soon as it ends."""
     import torch
 
-    runs = {"cpu": ["kernels.py"], "cpu-products": ["products.py", "kernels"]}
+    runs = {"cpu": ["kernels.py"], "cpu-products": ["products.py", "kernels"], "cpu-attention": ["attention.py"]}
     if torch.cuda.is_available():
         runs = {"gpu": ["kernels.py", "--tuned"], "sweep": ["sweep.py"], "products": ["products.py", "kernels"]}
-        runs |= {part: ["products.py", part] for part in ("choices", "loss")}
+        runs |= {part: ["products.py", part] for part in ("choices", "loss")} | {"attention": ["attention.py"]}
     for name, (script, *options) in runs.items():
         caches = {f"{tool}_CACHE_DIR": str(folder / name / tool) for tool in ("FUSEWRIGHT", "TORCHINDUCTOR", "TRITON")}
         command = [sys.executable, str(HERE / script), *options, "--json", str(folder / f"{name}.json")]
@@ -182,11 +218,14 @@ def measure(folder: Path) -> None:
 
 
 def rewrite(folder: Path) -> None:
-    runs = {name: json.loads(path.read_text()) for name in SECTIONS if (path := folder / f"{name}.json").exists()}
+    runs = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    texts = {name: SECTIONS[name](run) for name, run in runs.items() if name in SECTIONS}
+    for name in runs.keys() & {"attention", "cpu-attention"}:
+        texts |= {f"{name}-{part}": text for part, text in attention_sections(runs[name]).items()}
     page = (DOCS / "performance.md").read_text()
-    for name, run in runs.items():
+    for name, text in texts.items():
         before, start, rest = page.partition(f"<!-- {name} -->\n")
-        page = f"{before}{start}{SECTIONS[name](run)}\n{rest[rest.index('<!-- end -->') :]}"
+        page = f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}"
     (DOCS / "performance.md").write_text(page)
     if "gpu" in runs:
         (DOCS / "speed.svg").write_text(chart(runs["gpu"]))
