@@ -252,6 +252,17 @@ def test_a_score_function_may_index_in_steps_and_use_any_dtype(device):
     assert_near(got[1], torch.autograd.grad(want, learned, tensors(g)[0])[0], 1e-6)
 
 
+def test_a_table_that_is_made_of_one_constant_has_a_gradient():
+    def function(g, q, k, v, table=None):
+        def attend(table):
+            return fw.attention(q, k, v, score_mod=lambda score, b, h, i, j: score + table[j])
+
+        return fw.vjp(attend, fw.zeros(50) if table is None else table)[1](g)[0]
+
+    got, want = (fw.jit(function)(*factors(), *table) for table in ([], [np.zeros(50, np.float32)]))
+    assert np.abs(want).max() > 1 and np.allclose(got, want, atol=1e-5)
+
+
 def test_it_fits_between_other_ops_and_agrees_with_the_reference(device):
     def layer(x, w, cache, lengths):
         q, k, v = (fw.permute_dims(part, (0, 2, 1, 3)) for part in fw.unstack((x @ w).reshape(2, -1, 3, 2, 16), axis=2))
@@ -394,6 +405,19 @@ def test_bad_lengths_offsets_and_pages_are_errors(device, name):
         pytest.skip("a failed assertion ends the use of a GPU")
     with pytest.raises(fw.OutOfRangeError, match=name):
         call(device, lambda q, k, v, x: fw.attention(q, k, v, **{name: x}), *factors()[1:], np.array(BAD_VALUES[name]))
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+def test_on_the_cpu_they_are_errors_before_a_cache_is_written(name):
+    @fw.jit
+    def step(q, k, v, x):
+        k[:, :, -1] = 0
+        return fw.attention(q, k, v, **{name: x})
+
+    _, q, k, v = factors()
+    with pytest.raises(fw.OutOfRangeError, match=name):
+        step(q, k, v, np.array(BAD_VALUES[name]))
+    assert_same(k, factors()[2])
 
 
 @pytest.mark.gpu

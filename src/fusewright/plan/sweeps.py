@@ -11,12 +11,12 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import VIEWS, Graph, InOrder, Node, toposort
 from fusewright.ir.guards import Guards
-from fusewright.ir.sweep import PEAK, TOTAL, Result, Sweep, factor_count, opened
+from fusewright.ir.sweep import PEAK, TOTAL, B, J, Result, Sweep, factor_count, opened, scalars_in
 from fusewright.ir.target import Target
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.scalars import on_grid
-from fusewright.ops.attention.sweeps import finished, swept
+from fusewright.ops.attention.sweeps import finished, place, swept
 from fusewright.ops.elementwise import where
 from fusewright.plan.factors import cheaply_from
 from fusewright.plan.layouts import Layouts, in_order
@@ -57,9 +57,8 @@ def _is_decoding(sweep: Sweep, guards: Guards) -> bool:
     sequences = batch if sweep.starts[0] else 1
     if guards.at_most(queries, _FEW_QUERIES * sequences):
         return True
-    return guards.at_most(queries, _SOME_QUERIES * sequences) and guards.at_most(
-        queries * _LONG_CACHE, keys * sequences
-    )
+    is_short = guards.at_most(queries, _SOME_QUERIES * sequences)
+    return is_short and guards.at_most(queries * _LONG_CACHE, keys * sequences)
 
 
 def _parts(sweep: Sweep, guards: Guards, target: Target) -> int:
@@ -93,6 +92,13 @@ def _by_heads(sweep: Sweep, factors: Sequence[Array], number: int) -> Array:
     return casts.convert(reductions.sum(groups, 2), sweep.results[number].dtype)
 
 
+def _sequence_checks(sweep: Sweep) -> list[Node]:
+    """Those of the lengths, offsets and pages, as nodes of the graph."""
+    givens = {B: place(sweep.grid[0], 0, 2), J: place(sweep.grid[3], 1, 2)}
+    scalars = toposort(scalars_in((sweep.lengths, sweep.starts, sweep.pages)))
+    return [on_grid(node, givens).node for node in scalars if node.op == "check"]
+
+
 def prepare_sweeps(
     graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, trusts: bool
 ) -> Graph:
@@ -117,6 +123,10 @@ def prepare_sweeps(
             return _by_heads(sweep, factors, node.attr[1])
         if sweep.parts > 1:
             return _in_parts(sweep, factors, sweep.results[node.attr[1]])
-        return swept(sweep, factors)[int(node.attr[1])]
+        made = swept(sweep, factors)[node.attr[1]].node
+        # The CPU raises, and can do so before anything of the caller's is written only for checks that are nodes.
+        return Array(
+            made.with_args([*made.args, *(_sequence_checks(sweep) if graph.writes and not target.is_gpu else ())])
+        )
 
     return retraced(graph, guards, rule)

@@ -56,14 +56,15 @@ def _wide(node: Node) -> Array:
 
 def flattened(root: Node, what: str = "a gradient") -> Node:
     """The same 0-d value, with an element in place of whatever picks one from an array."""
-    order, inside = toposort([root]), set[Node]()
+    order, inside, moving = toposort([root]), set[Node](), set[Node]()  # what reads no array; what depends on a score
     for node in order:
-        is_free = not node.shape and node.op in ELEMENTWISE and inside.issuperset(node.args)
-        if node.op in ("given", "element") or is_free or viewed(node).op in ("constant", "scalar"):
+        is_free = node.op in VIEWS - {"copy"} or (
+            node.op in ELEMENTWISE and not node.shape
+        )  # a copy may have a gradient
+        if node.op in ("constant", "scalar") or (is_free and inside.issuperset(node.args)):
             inside.add(node)
-    moving = {node for node in order if node.op in ("given", "element")}
-    for node in order:
-        moving |= {node} if not moving.isdisjoint(node.args) else set()
+        if node.op in ("given", "element") or not moving.isdisjoint(node.args):
+            moving.add(node)
     known: dict[tuple[Node, tuple[Node, ...]], Node] = {}
 
     def scalar(node: Node, at: Sequence[Node]) -> Node:
@@ -81,7 +82,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
             return Node(node.op, [scalar(arg, at) for arg in node.args], (), node.dtype, node.attr)
         if node.op == "gather":
             return scalar(node.args[0], [scalar(arg, at) for arg in node.args[1:]])
-        if viewed(node) in inside and not viewed(node).shape:
+        if node.op in VIEWS and not viewed(node).shape:
             return scalar(viewed(node), ())
         if node.op in VIEWS and (under := _under_view(node, at)) is not None:
             return scalar(node.args[0], under)
