@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the GPU kernel tests under compute-sanitizer, each file and tool side by side.
-# Their arrays are allocations of their own, so an access past an end is caught. Only our kernels are watched,
-# since racecheck finds fault with the cuDNN kernels that some tests compare with.
+# Their arrays are allocations of their own, so that an access past an end can be seen. Only our kernels are watched,
+# since racecheck finds fault with the kernels of cuDNN and PyTorch that some tests compare with.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
