@@ -215,7 +215,8 @@ def _reaches(buffers: Sequence[Buffer], guards: Guards) -> list[Index]:
 
 
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
-    first, sweep = next(iter(fusion.writes)), opened(next(iter(fusion.writes)), guards.resolve)
+    first = next(iter(fusion.writes))
+    sweep = opened(first, guards.resolve)
     wanted = sorted(fusion.writes, key=lambda node: node.attr[1])
     results = tuple(sweep.results[node.attr[1]] for node in wanted)
     sweep = _quickened(_narrowed(sweep._replace(results=results), Scalars(fusion.reads, first.args, guards)))

@@ -40,7 +40,9 @@ CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
 #: times 0. Each of the `steps` takes the next operand: a score gains it ("+"), is multiplied or divided by it ("*",
 #: "/"), or stays where it holds and else becomes the one after it ("?"). A last "m" keeps only where it holds.
 ATTENTION = torch.ops.fusewright.attention.default
-#: From those three results, the gradients of q, k and v, and then of the `wanted` operands.
+#: The dtypes of its factors.
+ATTENTION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+#: From its three results, the gradients of q, k and v, and then of the `wanted` operands.
 ATTENTION_BACKWARD = torch.ops.fusewright.attention_backward.default
 #: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
 DISCARD = torch.ops.fusewright.discard.default

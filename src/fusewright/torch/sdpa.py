@@ -97,12 +97,7 @@ def _why_not(
         return "it draws PyTorch's own random numbers."
     fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= WIDEST
     is_aligned_apart = _KERNELS[node.target] == "flash_attention" and call.causal and not _is_square(call)
-    if (
-        not fits
-        or is_aligned_apart
-        or q.dtype not in (torch.float16, torch.bfloat16, torch.float32)
-        or 0 in (*q.shape, *v.shape)
-    ):
+    if not fits or is_aligned_apart or q.dtype not in operators.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
         return "fusewright's attention does not take these shapes or this dtype."
     if library_calls and not _is_quicker(_KERNELS[node.target], call, q, bool(backwards)):
         return "its library call is the quicker for this kind of attention and device."

@@ -12,7 +12,6 @@ from torch import fx
 from fusewright.ir.sweep import WIDEST
 from fusewright.torch import operators
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"})
 _ARITHMETIC = {"add": "+", "iadd": "+", "mul": "*", "imul": "*", "div": "/", "truediv": "/", "itruediv": "/"}
 _WRITERS = frozenset(
@@ -76,7 +75,7 @@ def _steps_back(node: fx.Node) -> Iterator[tuple[Any, list[_Step]]]:
 def _is_link(node: Any, like: Any) -> bool:
     """Whether it holds scores that nothing else needs."""
     value = _value(node)
-    is_alike = value is not None and value.dtype in _FLOATS and value.device == like.device
+    is_alike = value is not None and value.dtype in operators.ATTENTION_DTYPES and value.device == like.device
     return is_alike and len(node.users) == 1 and tuple(map(str, value.shape)) == tuple(map(str, like.shape))
 
 

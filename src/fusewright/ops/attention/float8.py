@@ -11,7 +11,7 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
 from fusewright.ops import casts, indexing, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
-from fusewright.ops.attention.options import options_of
+from fusewright.ops.attention.options import options_of, result_dtype
 from fusewright.ops.attention.passes import Attention, Rounding, Units
 from fusewright.ops.attention.scalars import element
 from fusewright.ops.creation import asarray, iota
@@ -73,13 +73,6 @@ def _greatest(x: Array) -> Array:
     return asarray(0.0) if 0 in x.extents else reductions.max(abs(x))
 
 
-def _float_dtype(dtype: Any, default: DType) -> DType:
-    chosen = default if dtype is None else dt.as_dtype(dtype)
-    if chosen.kind != "f":
-        raise DTypeError(f"attention's dtype must be a float, got {chosen}.")
-    return chosen
-
-
 @operation
 def attention_fp8(
     q: Any,
@@ -106,7 +99,7 @@ def attention_fp8(
     rounding = _rounding("s", scale_s, descale_s, narrow)
     call = Attention(factors, options_of("attention_fp8", options), Units(*units)._replace(weight=rounding))
     found = call.forward(dt.float32)
-    out = casts.convert(found.out * _one("scale_o", scale_o), _float_dtype(dtype, narrow))
+    out = casts.convert(found.out * _one("scale_o", scale_o), result_dtype(dtype, narrow))
     return out, found.lse, _greatest(found.greatest), _greatest(found.out)
 
 
@@ -148,6 +141,6 @@ def attention_fp8_backward(
     found = call.backward(casts.widen(out) * _one("descale_o", descale_o), None, lse, g, None, dt.float32)
     scales = map(_one, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
     scaled = (
-        casts.convert(x * scale, _float_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True)
+        casts.convert(x * scale, result_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True)
     )
     return *scaled, *map(_greatest, (*found.of_factors, found.greatest))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fusewright.ir.errors import ArgumentError
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ArgumentError, DTypeError
 
 
 class Options(NamedTuple):
@@ -32,6 +33,13 @@ def options_of(op: str, given: dict[str, Any]) -> Options:
     if unknown := sorted(given.keys() - Options._fields):
         raise ArgumentError(f"{op} has no option {unknown[0]!r}. It shares these: {', '.join(Options._fields)}.")
     return Options(**given)
+
+
+def result_dtype(dtype: Any, default: dt.DType) -> dt.DType:
+    chosen = default if dtype is None else dt.as_dtype(dtype)
+    if chosen.kind != "f":
+        raise DTypeError(f"attention's dtype must be a float, got {chosen}.")
+    return chosen
 
 
 def require_flag(name: str, value: Any) -> None:

@@ -198,9 +198,8 @@ class Attention:
     ) -> Backward:
         """With no peak, `log_total` is the whole log-sum-exp."""
         units, sweep, factors = self.units, self.sweep, [*self.factors, casts.convert(g, self.factors[0].dtype)]
-        rough = reductions.sum(
-            casts.convert(out, dt.float32) * casts.widen(factors[COTANGENT]), 3
-        )  # a row's mean slope
+        # Each row's mean slope.
+        rough = reductions.sum(casts.convert(out, dt.float32) * casts.widen(factors[COTANGENT]), 3)
         rough = rough * on_grid(units.cotangent.node, {}) if isinstance(units.cotangent, Array) else rough
         mean, log_total = rough if of_lse is None else rough - of_lse, casts.convert(log_total, dt.float32)
         weight = self._weight(peak, log_total)

@@ -7,17 +7,16 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
-from fusewright.ir.errors import DTypeError
 from fusewright.ops import casts
 from fusewright.ops.array import Array, as_array
-from fusewright.ops.attention.options import Options, options_of, require_flag
+from fusewright.ops.attention.options import Options, options_of, require_flag, result_dtype
 from fusewright.ops.attention.passes import FLOATS, Attention
 from fusewright.ops.trace import current, differentiated, operation
 
 
-def attended(call: Attention, dtype: DType, if_empty: float = 0.0) -> tuple[Array, Array]:
+def _attended(call: Attention, dtype: DType) -> tuple[Array, Array]:
     """The output and the log-sum-exp, with their derivative."""
-    out, lse, peak, log_total, _ = call.forward(dtype, if_empty)
+    out, lse, peak, log_total, _ = call.forward(dtype)
 
     def gradients(g: Array, of_lse: Array) -> list[Any]:
         found = call.backward(out, peak, log_total, g, of_lse, call.factors[0].dtype)
@@ -73,10 +72,8 @@ def attention(
     )  # fmt: skip
     require_flag("return_lse", return_lse)
     call = Attention((q, k, v), options)
-    dtype = call.factors[0].dtype if dtype is None else dt.as_dtype(dtype)
-    if dtype.kind != "f":
-        raise DTypeError(f"attention's dtype must be a float, got {dtype}.")
-    out, lse = attended(call, dtype if dtype in FLOATS else dt.float32)
+    dtype = result_dtype(dtype, call.factors[0].dtype)
+    out, lse = _attended(call, dtype if dtype in FLOATS else dt.float32)
     return (casts.convert(out, dtype), lse) if return_lse else casts.convert(out, dtype)
 
 

@@ -58,9 +58,8 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
     """The same 0-d value, with an element in place of whatever picks one from an array."""
     order, inside, moving = toposort([root]), set[Node](), set[Node]()  # what reads no array; what depends on a score
     for node in order:
-        is_free = node.op in VIEWS - {"copy"} or (
-            node.op in ELEMENTWISE and not node.shape
-        )  # a copy may have a gradient
+        # A copy may have a gradient.
+        is_free = node.op in VIEWS - {"copy"} or (node.op in ELEMENTWISE and not node.shape)
         if node.op in ("constant", "scalar") or (is_free and inside.issuperset(node.args)):
             inside.add(node)
         if node.op in ("given", "element") or not moving.isdisjoint(node.args):
