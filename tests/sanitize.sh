@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the GPU kernel tests under compute-sanitizer, each file and tool side by side.
-# Their arrays are allocations of their own, so that an access past an end can be seen. Only our kernels are watched,
-# since racecheck finds fault with the kernels of cuDNN and PyTorch that some tests compare with.
+# Their arrays are allocations of their own, with gaps between, so that an access past an end can be seen.
+# Only our kernels are watched, since racecheck finds fault with the peers' kernels that some tests compare with.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -10,7 +10,7 @@ for tool in memcheck racecheck; do
   for file in test_elementwise test_reductions test_indexing test_plans test_fuzz test_schedule test_schedule_faults \
     test_scans test_gradients test_patterns test_matmul test_conv test_attention test_attention_fp8 test_attention_fuzz; do
     (
-      compute-sanitizer --tool "$tool" --kernel-name kns=fused_ --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
+      compute-sanitizer --tool "$tool" --padding 65536 --kernel-name kns=fused_ --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
         -k "not whole_range and not drift and not torch_compile and not names_the_failure" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"
       echo "$tool $file: $(tail -n 2 "$logs/$tool.$file" | tr '\n' ' ')"
     ) &

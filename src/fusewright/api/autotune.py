@@ -11,18 +11,12 @@ from typing import Any
 
 from fusewright.api.replay import run_privately
 from fusewright.api.variants import Binding, Variant
+from fusewright.autoschedule.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
 from fusewright.runtime import cache, cpu, cuda, stopwatch
 from fusewright.runtime.adapters import Loan, layout_of
 from fusewright.runtime.memory import EMULATOR, HOST
 
-_CANDIDATES: tuple[dict[str, Any], ...] = (
-    {},
-    *({name: factor} for name in ("work", "threads", "blocks") for factor in (0.5, 2)),
-    {"work": 2, "threads": 0.5},
-    {"work": 0.5, "threads": 2},
-    *({"tile": rank} for rank in range(1, 6)),
-)
 #: A smaller gain over the heuristics' choice is as likely noise.
 _MARGIN = 0.98
 
@@ -40,7 +34,7 @@ def _microseconds(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any
 
 def _quickest(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -> int:
     distinct: dict[object, tuple[int, Variant]] = {}
-    for number, factors in enumerate(_CANDIDATES):
+    for number, factors in enumerate(CANDIDATES):
         with contextlib.suppress(ScheduleError):
             candidate = variant.replanned(factors) if factors else variant
             distinct.setdefault(_outline(candidate), (number, candidate))
@@ -73,8 +67,8 @@ def tuned(binding: Binding, given: Sequence[Loan], loans: Sequence[Loan], number
     number = 0
     if device != EMULATOR and (device != HOST or cpu.compiler()):
         hardware = (cpu.compiler(), os.cpu_count()) if device == HOST else cuda.device_name(device.number)
-        recipe = repr((hardware, _CANDIDATES, _outline(variant), [layout_of(loan[0]).walk for loan in loans]))
+        recipe = repr((hardware, CANDIDATES, _outline(variant), [layout_of(loan[0]).walk for loan in loans]))
         (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(variant, given, numbers)]))
-    winner = variant.replanned(_CANDIDATES[number]) if number else variant
+    winner = variant.replanned(CANDIDATES[number]) if number else variant
     winner.awaits_tuning = False
     return winner

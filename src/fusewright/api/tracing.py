@@ -88,14 +88,21 @@ def layout_symbols(position: int, layout: Layout) -> dict[str, int]:
 
 
 def symbolic_strides(position: int, layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
-    """Each stride as the product of the lengths inside it, where it is that, and else as a symbol of its own."""
+    return packed_strides([f"s{position}_{axis}" for axis in range(len(shape))], layout, shape, guards)
+
+
+def packed_strides(names: Sequence[str], layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
+    """Each stride as the product of the lengths inside it, where it is that, and else as a symbol of its own.
+
+    `names` are Python for a call's strides, of which the layout has the typical ones.
+    """
     strides: list[Index] = [0] * len(shape)
     packed: Index = 1
     steps = [*map(abs, layout.strides), 1]
     for axis in reversed(range(len(shape))):  # an axis of one element has any stride, so it gets a row-major place
         steps[axis] = steps[axis] if layout.shape[axis] != 1 else steps[axis + 1] * (*layout.shape, 1)[axis + 1]
     for axis in sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)):
-        name, stride = f"s{position}_{axis}", layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed)
+        name, stride = names[axis], layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed)
         if shape[axis] == 1 or 0 in shape:
             continue
         sign = -1 if stride < 0 else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Choices(NamedTuple):
@@ -13,3 +13,13 @@ class Choices(NamedTuple):
     threads: float = 1  # in a block
     blocks: float = 1  # that share a long reduction
     tile: int = 0  # a matmul's, counted from the one that looks quickest
+
+
+#: The versions of a plan that are worth timing. The first is the heuristics' own.
+CANDIDATES: tuple[dict[str, Any], ...] = (
+    {},
+    *({name: factor} for name in ("work", "threads", "blocks") for factor in (0.5, 2)),
+    {"work": 2, "threads": 0.5},
+    {"work": 0.5, "threads": 2},
+    *({"tile": rank} for rank in range(1, 6)),
+)

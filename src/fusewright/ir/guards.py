@@ -32,6 +32,7 @@ class Guards:
         self.steps: dict[Step, None] = {}
         self.per_call: set[str] = set()  # symbols that follow Python numbers, not array layouts
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose typical values are made up
+        self.slack = 1  # the factor by which a size may miss those that a product's tiles were chosen for
         self._defined: dict[str, str] = {}
         self._equal: dict[str, Index] = {}
 

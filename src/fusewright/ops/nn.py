@@ -126,6 +126,15 @@ def normalize(
     return y, mean, inverse
 
 
+def normalize_backward(
+    g: Array, normed: Array, inverse: Array, weight: Array | None, axes: Sequence[int], center: bool = True
+) -> Array:
+    """The gradient of `normalize`'s x. `normed` is its result before the weight and the bias."""
+    g = g if weight is None else g * weight
+    rest = g - normed * reductions.mean(g * normed, axes, keepdims=True)
+    return multiply(rest - reductions.mean(g, axes, keepdims=True) if center else rest, inverse)
+
+
 def _last_axes_norm(op: str, x: Any, weight: Any, bias: Any, eps: Any, center: bool) -> Array:
     x = reductions.require_floats(x, op)
     weight, bias = (None if item is None else as_array(item) for item in (weight, bias))

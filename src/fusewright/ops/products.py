@@ -136,6 +136,14 @@ def matmul(
     return rounded(views.squeeze(total, dropped), a.dtype, dtype)
 
 
+def checked_ends(ends: Array, rows: int, rule: str) -> Array:
+    """The ends of a product's groups, as the primitive takes them."""
+    ends = casts.convert(ends, dt.int64)
+    starts = views.concat([zeros(1, dtype=dt.int64), ends])[:-1]
+    ok = checked((starts <= ends) & (ends <= rows), Failure(OutOfRangeError, rule))
+    return casts.convert(where(ok, ends, 0), dt.int32)
+
+
 @operation
 def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf32: bool = False) -> Array:
     """Each run of x's rows times its own matrix: x[ends[g - 1]:ends[g]] @ weights[g]. Later rows give zeros.
@@ -152,8 +160,6 @@ def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf3
             f"grouped_matmul takes factors of floats or 8-bit integers, and integer ends; got {a.dtype} and "
             f"{ends.dtype}. Convert with fw.astype first."
         )
-    ends = casts.convert(ends, dt.int64)
-    starts = views.concat([zeros(1, dtype=dt.int64), ends])[:-1]
-    failure = Failure(OutOfRangeError, "grouped_matmul's ends must not decrease, and must lie in [0, rows].")
-    ends = casts.convert(where(checked((starts <= ends) & (ends <= a.shape[0]), failure), ends, 0), dt.int32)
-    return rounded(product(a, b, Product(uses_tf32("grouped_matmul", tf32, a.dtype), "rows"), ends), a.dtype, dtype)
+    how = Product(uses_tf32("grouped_matmul", tf32, a.dtype), "rows")
+    rule = "grouped_matmul's ends must not decrease, and must lie in [0, rows]."
+    return rounded(product(a, b, how, checked_ends(ends, a.shape[0], rule)), a.dtype, dtype)

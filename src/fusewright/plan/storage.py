@@ -2,7 +2,8 @@
 
 A scatter updates its destination in place unless something must read the old value after it; then it
 updates a copy. Any other new value of an input is computed apart and copied in after every reader of
-the old one. Fusion removes that copy wherever the verifier allows.
+the old one. Fusion removes that copy wherever the verifier allows, and an attention needs none if the old value has
+no readers.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from fusewright.ir.buffer import Buffer
@@ -73,6 +74,16 @@ def _chain(node: Node) -> list[Node]:
     return chain
 
 
+def _with_unit_axes_dropped(node: Node) -> Node:
+    """What it is a view of, if that only adds axes of length 1 at the end."""
+    rank = len(node.args[0].shape) if node.op == "reshape" else 0
+    return node.args[0] if rank and node.shape[:rank] == node.args[0].shape else node
+
+
+def _shaped_like(buffer: Buffer, node: Node) -> Buffer:
+    return replace(buffer, shape=buffer.shape[: len(node.shape)], strides=buffer.strides[: len(node.shape)])
+
+
 def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
     """Make the scatters' copies explicit; also returns each node's replacement."""
     overwritten = {node.args[0] for node in in_place}
@@ -103,8 +114,13 @@ class _Attempt:
             )
         self.stores: dict[Node, int] = {}
         required = [node for node in self.outputs if 0 not in node.shape]
+        read = {node.attr for node in toposort(self.graph.results) if node.op == "input"}
         for position, node in self.graph.writes.items():
-            if not _holds_input(node, position):
+            source = _with_unit_axes_dropped(node)
+            if source.op == "sweep" and not checks_first and position not in read and source not in required:
+                node = source  # its kernel fuses with no copy, but can store anywhere
+                self.stores[node] = position
+            elif not _holds_input(node, position):
                 node = node if node.args and node.op not in (*VIEWS, "scatter") else _copy(node, "value")
                 required.append(node)
                 node = _copy(node, "store", position)
@@ -170,7 +186,7 @@ def assign_storage(
     layouts = Layouts(graph, guards, row_major=row_major)
     outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
     buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
-    buffers |= {store: graph.inputs[position] for store, position in attempt.stores.items()}
+    buffers |= {store: _shaped_like(graph.inputs[position], store) for store, position in attempt.stores.items()}
     scattered = (link for root in attempt.reads if root.op == "scatter" for link in _chain(root))
     kept = {*buffers, *attempt.checks, *scattered}
     for root, reads in attempt.reads.items():

@@ -91,7 +91,7 @@ class _KernelPrinter(StagePrinter):
         work, processors = self.work, self.target.processors // self.tile.cluster * self.tile.cluster
         batch, rows, columns = (1 << (n - 1).bit_length() for n in (work.batch, work.rows, work.columns))
         most = tiles.tile_count(work._replace(batch=batch, rows=rows, columns=columns), self.tile)
-        return processors if self.problem.ends else min(processors, most)
+        return processors if self.problem.ends or self.problem.guards.slack > 1 else min(processors, most)
 
     def _config(self) -> list[str]:
         tile, work, (left, right, *_) = self.tile, self.work, self.loaders

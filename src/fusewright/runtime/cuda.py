@@ -105,6 +105,50 @@ def clear(device: int, address: int, size: int, stream: int) -> None:
         checked(cu.cuMemsetD32Async(address, 0, size // 4, stream))
 
 
+@contextlib.contextmanager
+def scratch(device: int, size: int, stream: int) -> Iterator[int]:
+    """The address of memory that lasts for what is put on the stream meanwhile."""
+    with on_device(device) as cu:
+        address = checked(cu.cuMemAllocAsync(size, stream))
+        try:
+            yield int(address)
+        finally:
+            checked(cu.cuMemFreeAsync(address, stream))
+
+
+def device_of(address: int) -> int | None:
+    """The GPU that has memory at the address, or for which that is mapped. This form of the question cannot fail."""
+    cu = driver()
+    names = (
+        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    )
+    kind, device = checked(cu.cuPointerGetAttributes(len(names), names, address))
+    return int(device) if int(kind) else None
+
+
+@contextlib.contextmanager
+def recording(device: int, graph: int) -> Iterator[int]:
+    """A stream whose work becomes nodes of a CUDA graph."""
+    with on_device(device) as cu:
+        stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            checked(cu.cuStreamBeginCaptureToGraph(stream, cu.CUgraph(graph), None, None, 0, mode))
+            try:
+                yield int(stream)
+            finally:
+                checked(cu.cuStreamEndCapture(stream))
+        finally:
+            cu.cuStreamDestroy(stream)
+
+
+def graph_nodes(graph: int) -> list[Any]:
+    cu = driver()
+    count = checked(cu.cuGraphGetNodes(cu.CUgraph(graph)))
+    return list(cu.cuGraphGetNodes(cu.CUgraph(graph), count)[1]) if count else []
+
+
 @functools.cache
 def _module(binary: bytes, device: int) -> Any:
     with on_device(device) as cu:

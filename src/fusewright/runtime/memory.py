@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import mmap
 import re
 import types
 from collections.abc import Sequence
@@ -18,6 +20,8 @@ from fusewright.ir.target import CPU, Target, cuda_target
 from fusewright.runtime import cuda
 
 _OVERLAP_EFFORT = 100_000
+#: With this, msync does nothing but fail where nothing is mapped.
+_MS_ASYNC = 1
 
 
 class Device(NamedTuple):
@@ -99,6 +103,21 @@ def view(pointer: int, layout: Layout) -> NDArray[Any]:
         "strides": tuple(stride * size for stride in layout.strides),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(layout.dtype.numpy)
+
+
+def is_mapped(first: int, end: int, device: Device) -> bool:
+    """Whether the device can reach these bytes. Of a GPU's, only the two ends are asked about."""
+    if not 0 < first < end < 2**63:
+        return False
+    if device.kind == "cuda":
+        return cuda.device_of(first) == cuda.device_of(end - 1) == device.number
+    start = first - first % mmap.PAGESIZE
+    return not _libc().msync(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MS_ASYNC)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def overlap(a: tuple[int, Layout], b: tuple[int, Layout]) -> bool:

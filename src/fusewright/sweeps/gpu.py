@@ -31,6 +31,8 @@ from fusewright.sweeps.tiles import Tile
 
 #: A box starts where the swizzle does.
 _LEAST_BOX = 8
+#: The elements of a result that one store takes.
+_VECTOR = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def template_for(problem: Problem, target: Target, choices: Choices) -> GpuTempl
         if found is None:
             raise ScheduleError("an attention's factors must be in memory, with their rows aligned.")
         factors[slot] = found
+    for buffer in (buffer for buffer in problem.outputs if len(buffer.shape) == 4 and buffer.strides[3] == 1):
+        for stride in buffer.strides[:3]:  # a caller's array may have gaps
+            problem.guards.assume_multiple(stride, _VECTOR)
     arrays = staged(problem) if tiles.by_warpgroups(problem, target) and not problem.is_decoding else {}
     for chosen in (arrays, {}):
         problem = replace(problem, staged=tuple(read.dtype for read in chosen))
@@ -149,8 +154,8 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
             return False
         buffer, guards = self.problem.outputs[self.problem.weighted[stream]], self.problem.guards
         steps = [stride for stride, length in zip(buffer.strides, buffer.shape, strict=True) if length != 1]
-        is_whole = self.problem.size(stream) % 8 == 0 and buffer.alignment >= VECTOR_BYTES and steps[-1] == 1
-        return is_whole and all(ix.content(guards.resolve(step)) % 8 == 0 for step in steps[:-1])
+        is_whole = self.problem.size(stream) % _VECTOR == 0 and buffer.alignment >= VECTOR_BYTES and steps[-1] == 1
+        return is_whole and all(ix.content(guards.resolve(step)) % _VECTOR == 0 for step in steps[:-1])
 
     def _config(self) -> list[str]:
         problem, tile, dtype = self.problem, self.tile, self.problem.dtype

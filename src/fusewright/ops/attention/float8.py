@@ -2,45 +2,42 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ops import casts, indexing, number, reductions, views
+from fusewright.ops import casts, indexing, microscaling, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.options import options_of, result_dtype
 from fusewright.ops.attention.passes import Attention, Rounding, Units
 from fusewright.ops.attention.scalars import element
 from fusewright.ops.creation import asarray, iota
-from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards, operation
 
 #: The elements that share a scale in the microscaling formats.
-_BLOCK = 32
+BLOCK = 32
 
 
 def _numbers(name: str, value: Any) -> Array:
-    """As float32. A uint8 is an E8M0: 2**(value - 127), or NaN."""
+    """As float32. A uint8 is an E8M0."""
     x = casts.convert(value, dt.float32) if number.is_number(value) else as_array(value)
     if x.dtype is dt.uint8:
-        bits = where(x == 0, 1 << 22, casts.convert(x, dt.int32) << 23)
-        return where(x == 255, math.nan, casts.bitcast(bits, dt.float32))
+        return microscaling.from_exponent(x)
     if x.dtype.kind != "f":
         raise DTypeError(f"{name} must be floats, or uint8 exponents; got {x.dtype}. Convert with fw.astype first.")
     return casts.convert(x, dt.float32)
 
 
-def _one(name: str, value: Any) -> Array:
+def one_number(name: str, value: Any) -> Array:
     x = _numbers(name, value)
     if ix.product(x.extents) != 1:
         raise ShapeError(f"{name} must be one number, got shape {described(x.extents)}.")
     return views.reshaped(x, ())
 
 
-def _widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
+def widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
     """In bfloat16, with the scalar that it is still to be multiplied by."""
     x, name, descale = as_array(x), f"descale_{name}", _numbers(f"descale_{name}", descale)
     if x.dtype.kind != "f" or x.dtype.bits != 8:
@@ -51,25 +48,25 @@ def _widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
     for axis, (length, own) in enumerate(zip(x.extents, descale.extents, strict=False)):
         if own == 1 or guards().equal(own, length):
             at.append(iota(x.extents, axis) if own != 1 else views.expanded(asarray(0), x.extents))
-        elif axis >= 2 and guards().equal(own, ix.ceil_div(length, _BLOCK)):
-            at.append(iota(x.extents, axis) >> _BLOCK.bit_length() - 1)
+        elif axis >= 2 and guards().equal(own, ix.ceil_div(length, BLOCK)):
+            at.append(iota(x.extents, axis) >> BLOCK.bit_length() - 1)
     if not len(at) == x.ndim == descale.ndim:
         raise ShapeError(
             f"{name} has shape {described(descale.extents)} for a factor of {described(x.extents)}. It must be one "
-            f"number, or have along each axis 1, the factor's length, or for the last two one for each {_BLOCK}."
+            f"number, or have along each axis 1, the factor's length, or for the last two one for each {BLOCK}."
         )
     return casts.convert(casts.widen(x) * indexing.gather(descale, at, x.extents), dt.bfloat16), asarray(1.0)
 
 
-def _rounding(name: str, scale: Any, descale: Any, dtype: DType) -> Rounding | None:
+def rounding_of(name: str, scale: Any, descale: Any, dtype: DType) -> Rounding | None:
     if scale is None:
         return None
-    scale = _one(f"scale_{name}", scale)
-    descale = 1 / scale if descale is None else _one(f"descale_{name}", descale)
+    scale = one_number(f"scale_{name}", scale)
+    descale = 1 / scale if descale is None else one_number(f"descale_{name}", descale)
     return lambda x: casts.widen(casts.convert(x * element(scale), dtype)), element(descale)
 
 
-def _greatest(x: Array) -> Array:
+def greatest(x: Array) -> Array:
     return asarray(0.0) if 0 in x.extents else reductions.max(abs(x))
 
 
@@ -95,12 +92,12 @@ def attention_fp8(
     The amaxes are the greatest weight and the greatest size in the output, before their scales.
     """
     narrow = as_array(q).dtype
-    factors, units = zip(*map(_widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
-    rounding = _rounding("s", scale_s, descale_s, narrow)
+    factors, units = zip(*map(widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
+    rounding = rounding_of("s", scale_s, descale_s, narrow)
     call = Attention(factors, options_of("attention_fp8", options), Units(*units)._replace(weight=rounding))
     found = call.forward(dt.float32)
-    out = casts.convert(found.out * _one("scale_o", scale_o), result_dtype(dtype, narrow))
-    return out, found.lse, _greatest(found.greatest), _greatest(found.out)
+    out = casts.convert(found.out * one_number("scale_o", scale_o), result_dtype(dtype, narrow))
+    return out, found.lse, greatest(found.greatest), greatest(found.out)
 
 
 @operation
@@ -134,13 +131,13 @@ def attention_fp8_backward(
     """
     narrow, out, lse = as_array(cotangent).dtype, as_array(out), as_array(lse)
     given = (q, k, v, cotangent), (descale_q, descale_k, descale_v, descale_do)
-    (*factors, g), units = zip(*map(_widened, ("q", "k", "v", "do"), *given), strict=True)
-    roundings = _rounding("s", scale_s, descale_s, as_array(q).dtype), _rounding("dp", scale_dp, descale_dp, narrow)
+    (*factors, g), units = zip(*map(widened, ("q", "k", "v", "do"), *given), strict=True)
+    roundings = rounding_of("s", scale_s, descale_s, as_array(q).dtype), rounding_of("dp", scale_dp, descale_dp, narrow)
     call = Attention(factors, options_of("attention_fp8_backward", options), Units._make((*units, *roundings)))
     call.require_results(out=out, lse=lse, cotangent=g)
-    found = call.backward(casts.widen(out) * _one("descale_o", descale_o), None, lse, g, None, dt.float32)
-    scales = map(_one, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
+    found = call.backward(casts.widen(out) * one_number("descale_o", descale_o), None, lse, g, None, dt.float32)
+    scales = map(one_number, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
     scaled = (
         casts.convert(x * scale, result_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True)
     )
-    return *scaled, *map(_greatest, (*found.of_factors, found.greatest))
+    return *scaled, *map(greatest, (*found.of_factors, found.greatest))

@@ -15,6 +15,7 @@ from fusewright.ir.sweep import (
     COTANGENT,
     KEPT,
     KEY,
+    LONGEST,
     PEAK,
     QUERY,
     SCORE,
@@ -22,6 +23,7 @@ from fusewright.ir.sweep import (
     TOTAL,
     VALUE,
     WEIGHT,
+    WIDEST,
     B,
     H,
     I,
@@ -30,7 +32,7 @@ from fusewright.ir.sweep import (
 from fusewright.ops import casts, number, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
-from fusewright.ops.attention import cotangents, scores, sequences
+from fusewright.ops.attention import cotangents, dense, scores, sequences
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.scalars import element, flattened, on_grid
 from fusewright.ops.attention.sweeps import row_givens, rows_shape, swept, with_lenient_checks
@@ -80,16 +82,18 @@ def _float(x: Any) -> Node:
 
 
 class Attention:
-    """One call's maths, for either pass."""
+    """One call's maths, for either pass. With `any_size`, heads too wide for a sweep have their scores written out."""
 
-    def __init__(self, factors: Sequence[Any], options: Options, units: Units | None = None) -> None:
+    def __init__(
+        self, factors: Sequence[Any], options: Options, units: Units | None = None, any_size: bool = False
+    ) -> None:
         q, k, v = self.given = list(map(as_array, factors))
         if q.dtype not in FLOATS or not q.dtype is k.dtype is v.dtype:
             raise DTypeError(
                 f"attention takes q, k and v that are all float16, bfloat16 or float32; got {q.dtype}, {k.dtype} and "
                 f"{v.dtype}. Convert with fw.astype first. For float8 there is fw.attention_fp8."
             )
-        group, (k, v) = sequences.shared_heads(q, k, v)
+        group, (k, v) = sequences.shared_heads(q, k, v, LONGEST if any_size else WIDEST)
         self.factors, sweep = [q, k, v], sequences.geometry(q, k, v, group, options)
         self.sweep = scores.with_mask(sweep, options)
         self.units = units or Units()
@@ -115,10 +119,16 @@ class Attention:
         return [Array(x.attr) for x in (*self._elements, *self._sinks)]
 
     def _swept(self, factors: Sequence[Array], results: Sequence[Result], **details: Any) -> list[Array]:
-        return swept(with_lenient_checks(self.sweep._replace(results=tuple(results), **details)), factors)
+        sweep = with_lenient_checks(self.sweep._replace(results=tuple(results), **details))
+        if 0 in sweep.grid or all(x.shape[3] <= WIDEST for x in factors):
+            return swept(sweep, factors)
+        return [dense.written_out(sweep, at, factors, casts.convert) for at in range(len(results))]
 
     def _dropped(self, x: Array) -> Array:
-        return x if self.survives is None else where(self.survives, x, 0)
+        """A mask of floats multiplies."""
+        if self.survives is None:
+            return x
+        return where(self.survives, x, 0) if self.survives.dtype is dt.bool_ else el.multiply(x, self.survives)
 
     def _of_row(self, x: Array) -> Array:
         """A query's element of an array with one for each."""

@@ -41,7 +41,7 @@ def picked(name: str, x: Array, shape: Sequence[Index | None], at: Sequence[Arra
         else indexing.in_range(item, own, wraps=False)[0]
         for item, own, wanted in zip(at, extents, shape, strict=True)
     ]
-    return element(views.reshaped(x, extents), *safe)
+    return element(x if x.ndim == len(shape) else views.reshaped(x, extents), *safe)
 
 
 def _floats(name: str, value: Any) -> Array:
@@ -65,7 +65,7 @@ def _extents(sweep: Sweep) -> list[Index | None]:
     return [*sweep.grid[:2], *(None if free else n for free, n in zip(is_open, sweep.grid[2:], strict=True))]
 
 
-def _usual_slope(heads: int) -> Array:
+def usual_slope(heads: int) -> Array:
     """Of Press, Smith and Lewis (2022): a geometric series for a power of two of heads, and the others in its gaps."""
     h, whole = casts.convert(Array(H), dt.float32), 1 << max(heads.bit_length() - 1, 0)
     return el.pow(2.0, where(h < whole, h + 1, h - whole + 0.5) * (-8 / whole))
@@ -78,7 +78,7 @@ def logit_of(score: Array, sweep: Sweep, options: Options) -> Array:
         score = score + casts.convert(bias, dt.float32)
     if options.alibi is not None and options.alibi is not False:
         is_usual = options.alibi is True
-        slope = _usual_slope(guards().fix(sweep.grid[1])) if is_usual else per_head("alibi", options.alibi, sweep)
+        slope = usual_slope(guards().fix(sweep.grid[1])) if is_usual else per_head("alibi", options.alibi, sweep)
         score = score + slope * casts.convert(Array(J) - (Array(I) + diagonal_of(sweep, options)), dt.float32)
     if options.score_mod is not None:
         score = traced("score_mod", options.score_mod, sweep.grid, score)

@@ -9,7 +9,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from fusewright.ir.graph import Failure, Node
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import LONGEST, WIDEST, B, J, Sweep
+from fusewright.ir.sweep import LONGEST, B, J, Sweep
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.options import Options, require_flag
@@ -112,15 +112,15 @@ def diagonal_of(sweep: Sweep, options: Options) -> Array:
     return casts.convert(0 if options.align == "top_left" else length_of(sweep, 1) - length_of(sweep, 0), dt.int32)
 
 
-def shared_heads(q: Array, k: Array, v: Array) -> tuple[int, list[Array]]:
+def shared_heads(q: Array, k: Array, v: Array, widest: int) -> tuple[int, list[Array]]:
     """How many heads of q share one of k and v, and those two with equally many."""
     shapes = ", ".join(str(described(x.extents)) for x in (q, k, v))
     if not q.ndim == k.ndim == v.ndim == 4 or not guards().equal(q.extents[3], k.extents[3]):
         raise ShapeError(
             f"attention takes shapes [batch, heads, length, size], with one size for q and k; got {shapes}."
         )
-    if not all(1 <= guards().fix(x.extents[3]) <= WIDEST for x in (q, v)):
-        raise ShapeError(f"attention takes head sizes from 1 to {WIDEST}, got shapes {shapes}.")
+    if not all(1 <= guards().fix(x.extents[3]) <= widest for x in (q, v)):
+        raise ShapeError(f"attention takes head sizes from 1 to {widest}, got shapes {shapes}.")
     groups = []
     for x in (k, v):
         heads, own = (guards().value(item.extents[1]) for item in (q, x))

@@ -33,6 +33,10 @@ class Adapter(abc.ABC):
         layout: Layout = key[1]
         return layout
 
+    def in_bytes(self, key: tuple[Any, ...]) -> Layout:
+        """The layout of an array whose dtype we lack, as if each element were a byte. By default it is refused."""
+        return self.layout(key)
+
     @abc.abstractmethod
     def caller(self, device: Device, like: Any) -> Caller:
         """New arrays are of the same kind as `like`."""

@@ -43,6 +43,10 @@ class NumPy(Adapter):
             dtype, shape, tuple(stride // dtype.itemsize for stride in strides), HOST, dtype.itemsize, writable
         )
 
+    def in_bytes(self, key: tuple[Any, ...]) -> Layout:
+        _, dtype, shape, strides, writable = key
+        return self.layout((self, np.uint8, shape, [stride // max(dtype.itemsize, 1) for stride in strides], writable))
+
     def caller(self, device: Device, like: Any) -> Caller:
         return lambda run, pointers, numbers, _: run(pointers, numbers, empty, 0)
 

@@ -61,6 +61,9 @@ class Torch(Adapter):
         known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
         return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
 
+    def in_bytes(self, key: tuple[Any, ...]) -> Layout:
+        return self.layout((self, torch.uint8, *key[2:]))
+
     def caller(self, device: Device, like: Any) -> Caller:
         place, allocate, number = torch.device(str(device)), _allocate, device.number
 

@@ -14,14 +14,6 @@ from fusewright.ops.elementwise import fma, rsqrt
 from fusewright.torch.lowering.registry import Op, Result, lowers
 
 
-def _input_gradient(
-    g: Array, normed: Array, inverse: Array, weight: Array | None, axes: Sequence[int], center: bool = True
-) -> Result:
-    g = g if weight is None else g * weight
-    rest = g - normed * reduce.mean(g * normed, axes, keepdims=True)
-    return (rest - reduce.mean(g, axes, keepdims=True) if center else rest) * inverse
-
-
 def _last_axes(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(range(x.ndim - len(shape), x.ndim))
 
@@ -38,7 +30,7 @@ def _layer_norm_backward(
     _: Op, g: Array, x: Array, shape: Sequence[int], mean: Array, inverse: Array, weight: Any, *__: Any
 ) -> Result:
     normed, rows = (x - mean) * inverse, tuple(range(x.ndim - len(shape)))
-    gradient = _input_gradient(g, normed, inverse, weight, _last_axes(x, shape))
+    gradient = nn.normalize_backward(g, normed, inverse, weight, _last_axes(x, shape))
     return gradient, reduce.sum(g * normed, rows), reduce.sum(g, rows)
 
 
@@ -52,7 +44,7 @@ def _rms_norm(_: Op, x: Array, shape: Sequence[int], weight: Any, eps: float | N
 
 @lowers("_fused_rms_norm_backward", widens=True)
 def _rms_norm_backward(_: Op, g: Array, x: Array, shape: Sequence[int], inverse: Array, weight: Any, __: Any) -> Result:
-    gradient = _input_gradient(g, x * inverse, inverse, weight, _last_axes(x, shape), center=False)
+    gradient = nn.normalize_backward(g, x * inverse, inverse, weight, _last_axes(x, shape), center=False)
     return gradient, reduce.sum(g * (x * inverse), tuple(range(x.ndim - len(shape))))
 
 

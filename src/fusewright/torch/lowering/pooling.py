@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusewright.ir import dtypes as dt
-from fusewright.ops import casts, indexing, views
-from fusewright.ops import reductions as reduce
+from fusewright.ops import casts, views
 from fusewright.ops.array import Array
-from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import add, clip, isnan, maximum, minimum, where
+from fusewright.ops.windows import Taps, taps_of
 from fusewright.torch.lowering.registry import Result, Unsupported, lowers
-
-#: Up to this many elements, a window is unrolled, and pooling fuses as a pointwise op does.
-_MOST_UNROLLED = 16
-_REDUCTIONS: dict[Any, Callable[..., Array]] = {add: reduce.sum, maximum: reduce.max, minimum: reduce.min}
 
 
 @dataclass(frozen=True)
@@ -78,40 +71,6 @@ class _Adaptive:
 _Windows = Sequence[_Sliding | _Adaptive]
 
 
-class _Taps(NamedTuple):
-    """Each element of a result visits several others: one by one, or along further axes, which are reduced."""
-
-    shape: tuple[Any, ...]
-    own: list[Array]  # the result's coordinates along the pooled axes
-    offsets: list[Sequence[Any]]
-    spare: tuple[int, ...]
-
-    def read(self, x: Array, places: Sequence[Array]) -> Array:
-        batch = x.ndim - len(places)
-        safe = (
-            views.expanded(clip(place, 0, n - 1), self.shape) for place, n in zip(places, x.shape[batch:], strict=True)
-        )
-        return indexing.gather(x, [*(iota(self.shape, axis) for axis in range(batch)), *safe], self.shape)
-
-    def fold(self, combine: Callable[..., Array], values: Sequence[Array]) -> Array:
-        if not self.spare:
-            return views.expanded(functools.reduce(combine, values), self.shape)
-        return _REDUCTIONS[combine](views.expanded(values[0], self.shape), self.spare, keepdims=True)
-
-    def result(self, x: Array) -> Array:
-        return views.squeeze(x, self.spare)
-
-
-def _taps(x: Array, lengths: Sequence[int], counts: Sequence[int]) -> _Taps:
-    unrolled, batch = math.prod(counts) <= _MOST_UNROLLED, x.ndim - len(lengths)
-    shape = views.as_extents((*x.shape[:batch], *lengths, *(() if unrolled else counts)))
-    places = [iota(views.with_item([1] * len(shape), axis, shape[axis]), axis) for axis in range(batch, len(shape))]
-    if (math.prod(x.shape[batch:]) + max(counts)) * math.prod(lengths) < 2**30:  # every product of coordinates fits
-        places = [casts.convert(place, dt.int32) for place in places]
-    offsets: list[Any] = list(itertools.product(*map(range, counts))) if unrolled else [places[len(lengths) :]]
-    return _Taps(shape, places[: len(lengths)], offsets, tuple(range(x.ndim, len(shape))))
-
-
 def _flat(places: Sequence[Array], windows: _Windows) -> Any:
     """An element's number in its plane, as the indices of a maximum give it."""
     total: Any = 0
@@ -120,12 +79,12 @@ def _flat(places: Sequence[Array], windows: _Windows) -> Any:
     return total
 
 
-def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[_Taps, list[tuple[Array, Array, Array]]]:
+def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[Taps, list[tuple[Array, Array, Array]]]:
     """For each tap: the element, whether it is in the window, and its number.
 
     With `may_repeat`, a tap outside takes the window's nearest element instead, which needs no mask.
     """
-    taps, found = _taps(x, [axis.count for axis in windows], [axis.taps for axis in windows]), []
+    taps, found = taps_of(x, [axis.count for axis in windows], [axis.taps for axis in windows]), []
     for offsets in taps.offsets:
         places, inside = [], casts.convert(True, dt.bool_)
         for axis, window, offset in zip(windows, taps.own, offsets, strict=True):
@@ -138,9 +97,9 @@ def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[_Ta
     return taps, found
 
 
-def _holders(g: Array, windows: _Windows, share: Callable[[_Taps, list[Array]], Array]) -> Array:
+def _holders(g: Array, windows: _Windows, share: Callable[[Taps, list[Array]], Array]) -> Array:
     """The sum of an element's shares in the windows that hold it."""
-    taps, found = _taps(g, [axis.length for axis in windows], [axis.overlap for axis in windows]), []
+    taps, found = taps_of(g, [axis.length for axis in windows], [axis.overlap for axis in windows]), []
     for offsets in taps.offsets:
         chosen, holds = [], casts.convert(True, dt.bool_)
         for axis, place, offset in zip(windows, taps.own, offsets, strict=True):
@@ -164,7 +123,7 @@ def _maximum(x: Array, windows: _Windows) -> Result:
 
 
 def _maximum_backward(g: Array, indices: Array, windows: _Windows) -> Array:
-    def share(taps: _Taps, chosen: list[Array]) -> Array:
+    def share(taps: Taps, chosen: list[Array]) -> Array:
         return where(taps.read(indices, chosen) == _flat(taps.own, windows), taps.read(g, chosen), 0)
 
     return _holders(g, windows, share)
