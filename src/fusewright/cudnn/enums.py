@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
-
-from fusewright.ir import dtypes as dt
-from fusewright.ir.errors import DTypeError
 
 
 class _Enum(enum.Enum):
@@ -61,28 +57,131 @@ class tensor_reordering(_Enum):
     F8_128x4 = 3
 
 
-#: The data types that can be computed with.
-DTYPES = {
-    data_type.FLOAT: dt.float32,
-    data_type.DOUBLE: dt.float64,
-    data_type.HALF: dt.float16,
-    data_type.BFLOAT16: dt.bfloat16,
-    data_type.FP8_E4M3: dt.float8_e4m3fn,
-    data_type.FP8_E5M2: dt.float8_e5m2,
-    data_type.INT8: dt.int8,
-    data_type.UINT8: dt.uint8,
-    data_type.INT32: dt.int32,
-    data_type.INT64: dt.int64,
-    data_type.BOOLEAN: dt.bool_,
-}
+class attention_implementation(_Enum):
+    AUTO = 0
+    COMPOSITE = 1
+    UNIFIED = 2
 
 
-def as_data_type(spec: Any) -> data_type:
-    """Also takes the dtypes of PyTorch and the other frameworks."""
-    if isinstance(spec, data_type):
-        return spec
-    dtype = dt.as_dtype(spec)
-    for member, known in DTYPES.items():
-        if known is dtype:
-            return member
-    raise DTypeError(f"the cuDNN API has no data type for {dtype}. Use one of: {', '.join(map(str, DTYPES.values()))}.")
+class behavior_note(_Enum):
+    RUNTIME_COMPILATION = 1
+    REQUIRES_FILTER_INT8x32_REORDER = 2
+    REQUIRES_BIAS_INT8x32_REORDER = 3
+    SUPPORTS_CUDA_GRAPH_NATIVE_API = 4
+    CUBLASLT_DEPENDENCY = 5
+
+
+class diagonal_alignment(_Enum):
+    TOP_LEFT = 0
+    BOTTOM_RIGHT = 1
+
+
+class knob_type(_Enum):
+    NOT_SET = 0
+    SWIZZLE = 1
+    TILE_SIZE = 2
+    EDGE = 3
+    MULTIPLY = 4
+    SPLIT_K_BUF = 5
+    TILEK = 6
+    STAGES = 7
+    REDUCTION_MODE = 8
+    SPLIT_K_SLC = 9
+    IDX_MODE = 10
+    SPECFILT = 11
+    KERNEL_CFG = 12
+    WORKSPACE = 13
+    TILE_CGA_M = 14
+    TILE_CGA_N = 15
+    BLOCK_SIZE = 16
+    OCCUPANCY = 17
+    ARRAY_SIZE_PER_THREAD = 18
+    SPLIT_COLS = 19
+    TILE_ROWS = 20
+    TILE_COLS = 21
+    LOAD_SIZE = 22
+    CTA_COUNT = 23
+    STREAM_K = 24
+    SPLIT_P_SLC = 25
+    TILE_M = 26
+    TILE_N = 27
+    WARP_SPEC_CFG = 28
+
+
+class moe_grouped_matmul_mode(_Enum):
+    NONE = 1
+    GATHER = 2
+    SCATTER = 3
+
+
+class numerical_note(_Enum):
+    TENSOR_CORE = 1
+    DOWN_CONVERT_INPUTS = 2
+    REDUCED_PRECISION_REDUCTION = 3
+    FFT = 4
+    NONDETERMINISTIC = 5
+    WINOGRAD = 6
+    WINOGRAD_TILE_4x4 = 7
+    WINOGRAD_TILE_6x6 = 8
+    WINOGRAD_TILE_13x13 = 9
+    STRICT_NAN_PROP = 10
+
+
+class reduction_mode(_Enum):
+    NOT_SET = 0
+    ADD = 1
+    MUL = 2
+    MIN = 3
+    MAX = 4
+    AMAX = 5
+    AVG = 6
+    NORM1 = 7
+    NORM2 = 8
+    MUL_NO_ZEROS = 9
+
+
+class reshape_mode(_Enum):
+    VIEW_ONLY = 1
+    LOGICAL = 2
+
+
+class scalar_type(_Enum):
+    RUNTIME_PARAM = 0
+    COMPILE_TIME_CONST = 1
+
+
+# The frontend exports none of the others to Python.
+
+
+class convolution_mode(_Enum):
+    CONVOLUTION = 1
+    CROSS_CORRELATION = 2
+
+
+class comparison_mode(_Enum):
+    CMP_EQ = 1
+    CMP_NEQ = 2
+    CMP_GT = 3
+    CMP_GE = 4
+    CMP_LT = 5
+    CMP_LE = 6
+
+
+class rng_distribution(_Enum):
+    BERNOULLI = 1
+    UNIFORM = 2
+    NORMAL = 3
+
+
+class resample_mode(_Enum):
+    AVGPOOL_EXCLUDE_PADDING = 1
+    AVGPOOL_INCLUDE_PADDING = 2
+    BILINEAR = 3
+    NEAREST = 4
+    MAXPOOL = 5
+
+
+class padding_mode(_Enum):
+    EDGE_VAL_PAD = 1
+    NEG_INF_PAD = 2
+    ZERO_PAD = 3

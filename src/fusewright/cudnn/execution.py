@@ -1,163 +1,231 @@
-"""Running a translated graph on a variant pack, once everything in the pack has been checked."""
+"""Running one plan of a graph on variant packs. Everything in a pack is checked before anything is launched."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fusewright.cudnn.translate import Declared, Translated
+import numpy as np
+
+from fusewright.cudnn import packs
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.instances import Instance, Wanted
+from fusewright.cudnn.packs import ADDRESS, LENDERS, Keys
 from fusewright.ir import dtypes as dt
-from fusewright.ir.errors import ArgumentError
-from fusewright.ir.graph import Node
-from fusewright.plan import Plan, build_plan
-from fusewright.plan.plan import concrete
-from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ArgumentError, FusewrightError
+from fusewright.plan import Plan
+from fusewright.runtime import cuda
+from fusewright.runtime.adapters import Loan
 from fusewright.runtime.adapters.base import alignment
 from fusewright.runtime.adapters.numpy import empty as host_empty
-from fusewright.runtime.executable import Run, Signature
-from fusewright.runtime.memory import HOST, Device, Layout, view
+from fusewright.runtime.executable import Empty, Run
+from fusewright.runtime.memory import HOST, Device, Layout, is_mapped, view
 from fusewright.runtime.overlap import Overlaps
 
 #: Each temporary starts on a multiple of this in the workspace.
 _GRAIN = 256
+#: What is remembered about the packs of one plan is dropped at so many entries.
+_MOST_REMEMBERED = 1024
 
 
-def borrow(value: Any, what: object) -> Loan:
-    """Graphs see only memory, so a tensor that requires grad is welcome."""
-    adapter = adapter_for(value)
-    if adapter is None:
-        raise ArgumentError(f"{what} needs an array, got {type(value).__name__}.")
-    return adapter.borrow(value.detach() if getattr(value, "requires_grad", False) else value)
+def _remember(memo: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(memo) >= _MOST_REMEMBERED:
+        memo.clear()
+    memo[key] = value
+    return value
 
 
-@functools.lru_cache(maxsize=4096)
-def _misfit(key: tuple[Any, ...], want: Layout, device: Device, written: bool) -> str | None:
-    """Only an array's address is used, so it must be the declared view or plain memory that holds it."""
-    got = layout_of(key)
-    first, end = got.span
-    if got.device != device:
-        return f"is on {got.device}, and must be on {device}"
-    if got.dtype is not want.dtype and not (
-        got.dtype.bits == want.dtype.bits == 8 and dt.uint8 in (got.dtype, want.dtype)
-    ):
-        return f"holds {got.dtype}, and was declared {want.dtype}"
-    if got.negated or (written and not got.writable):
-        return "is lazily negated" if got.negated else "is read-only"
-    if got.walk == want.walk or 0 in want.shape:
-        return None
-    dense = first == 0 and end == math.prod(got.shape) * got.dtype.itemsize and not got.overlaps_itself
-    if got.shape == want.shape or not dense:
-        return f"has shape {got.shape} and strides {got.strides}, and was declared {want.shape} and {want.strides}"
-    return None if want.span[0] >= 0 and want.span[1] <= end else f"has {end} bytes, and needs {want.span[1]}"
+def _workspace_size(plan: Plan, symbols: dict[str, Any]) -> int:
+    """CPU plans allocate for themselves."""
+    temporaries = plan._executable.temporaries if plan._target.is_gpu else ()
+    return sum(ix.evaluate(x.size + x.spare, symbols) * x.dtype.itemsize + _GRAIN for x in temporaries)
+
+
+def _reader(layout: Layout) -> Callable[[int], Any]:
+    """Of a number on the host."""
+    if dt.is_narrow(layout.dtype):
+        return lambda address: float(view(address, layout).item())
+    at = np.ctypeslib.as_ctypes_type(layout.dtype.numpy).from_address
+    return lambda address: at(address).value
+
+
+def _carving(free: int) -> Empty:
+    def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
+        nonlocal free
+        start = free + -free % _GRAIN
+        free = start + math.prod(shape) * dtype.itemsize
+        return None, start
+
+    return empty
+
+
+class _Ready(NamedTuple):
+    run: Run
+    workspace_size: int
+
+
+class _Binding:
+    """For the packs whose arrays have the same layouts."""
+
+    def __init__(self, execution: Execution, values: Sequence[Any], loans: Sequence[Loan]) -> None:
+        self.execution, self.instance, count = execution, execution.instance, len(execution.instance.in_memory)
+        self.devices = [execution.device] * count + [HOST] * (len(values) - count)
+        self.bare = [at for at, loan in enumerate(loans) if loan[0][0] == ADDRESS]
+        arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.bare}
+        changes = {
+            execution.slots[at]: packs.adaptation(*self._about(at), got, self._is_written(at))
+            for at, (got, _) in arrays.items()
+        }
+        if any(changes.values()):
+            self.instance = Instance(self.instance.description.changed(changes), self.instance.tf32)
+        for at, found in arrays.items():
+            if problem := packs.misfit(*self._about(at), *found, self.devices[at], self._is_written(at)):
+                raise GraphError(f"the array for {execution.names[at]} {problem}. Change the array or the declaration.")
+        known = [
+            arrays[at][0].alignment if at in arrays else self._alignment(at, loans[at][1]) for at in range(len(values))
+        ]
+        self.alignments = tuple(map(min, known, execution.alignments))
+        # How far a ragged tensor's bare address reaches is not known.
+        unknown = {at for at in self.bare if self._about(at)[0].ragged_offset is not None}
+        self.layouts = [
+            layout._replace(shape=(1,) * len(layout.shape)) if at in unknown else layout
+            for at, layout in enumerate((*self.instance.in_memory, *self.instance.by_value))
+        ]
+        self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
+        self.readers = list(map(_reader, self.instance.by_value))
+        self.copied = [at for at in self.instance.translation.graph.writes if loans[at][3] is not None]
+        self.by_aliases: dict[object, _Ready] = {}
+        self.by_addresses: dict[tuple[int, ...], _Ready] = {}
+
+    def _about(self, at: int) -> tuple[Any, Any, Layout]:
+        instance, tensor = self.instance, self.execution.slots[at]
+        return (
+            instance.description.tensors[tensor],
+            instance.translation.types[tensor],
+            (*instance.in_memory, *instance.by_value)[at],
+        )
+
+    def _is_written(self, at: int) -> bool:
+        return at in self.instance.translation.graph.writes
+
+    def _alignment(self, at: int, address: int) -> int:
+        try:
+            return alignment(address, self._about(at)[2].dtype, self.devices[at])
+        except ArgumentError as error:
+            raise GraphError(f"the address for {self.execution.names[at]} cannot be used: {error}") from None
+
+    def ready(self, addresses: tuple[int, ...]) -> _Ready:
+        execution = self.execution
+        for at in self.bare:
+            first, end = self.layouts[at].span
+            if end and not is_mapped(addresses[at] + first, addresses[at] + end, self.devices[at]):
+                raise GraphError(
+                    f"the address for {execution.names[at]} is {addresses[at]:#x}, where {self.devices[at]} does not "
+                    f"have its {end - first} bytes. Pass the address of its memory."
+                )
+        aliases = self.overlaps.aliases(addresses)
+        if (ready := self.by_aliases.get(key := tuple(aliases.items()))) is None:
+            plan, symbols = self.instance.plan(execution.wanted, self.alignments, aliases)
+            ready = self.by_aliases[key] = _Ready(plan._bind(symbols, execution.device), _workspace_size(plan, symbols))
+        _remember(self.by_addresses, addresses, ready)
+        return ready
 
 
 class Execution:
-    """The plans of one graph on one device: one for each alignment and aliasing of its arrays."""
+    """One plan of a graph on one device. A pack's alignments and aliases may call for a version of its own."""
 
-    def __init__(self, translated: Translated, device: Device) -> None:
-        self.translated, self.device = translated, device
-        self._layouts = [declared.layout for declared in translated.in_memory]
-        names = [str(declared.tensor) for declared in translated.in_memory]
-        self._overlaps = Overlaps(self._layouts, translated.graph.writes, names)
-        self._plans: dict[object, tuple[Plan, Run]] = {}
-        self.plan = self._plan(tuple(alignment(at.alignment, at.dtype, device) for at in self._layouts), {})[0]
-        self.workspace_size = _workspace_size(self.plan)
+    def __init__(self, instance: Instance, keys: Keys, wanted: Wanted, device: Device) -> None:
+        self.instance, self._keys, self.wanted, self.device = instance, keys, wanted, device
+        self.target = target = wanted.target
+        translation = instance.translation
+        self.slots = [slot.tensor for slot in (*translation.in_memory, *translation.by_value)]
+        self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
+        self.plan, self._symbols = instance.plan(wanted, self.alignments, {})
+        self.workspace_size = _workspace_size(self.plan, self._symbols)
+        self._orders: dict[tuple[Any, ...], list[int]] = {}
+        self._bindings: dict[tuple[Any, ...], _Binding] = {}
+        self._workspaces: dict[tuple[Any, ...], int] = {}
 
-    def _plan(self, alignments: tuple[int, ...], aliases: Mapping[int, int]) -> tuple[Plan, Run]:
-        key = alignments, tuple(aliases.items())
-        if key not in self._plans:
-            graph, guards = self.translated.graph, self.translated.guards.fork()
-            if len({aliases.get(position, position) for position in graph.writes}) < len(graph.writes):
-                raise ArgumentError("two outputs are the same array. Give each its own.")
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [str(self._keys.tensors[tensor]) for tensor in self.slots]
 
-            def merged(node: Node) -> Node:
-                twin = node.op == "input" and node.attr in aliases
-                return Node("input", (), node.shape, node.dtype, aliases[node.attr]) if twin else node
+    @functools.cached_property
+    def _own_values(self) -> tuple[Any, ...]:
+        """For each slot, the array of a scalar that has a value, which an entry in the pack overrides."""
+        values = (self.instance.description.tensors[tensor].value for tensor in self.slots)
+        layouts = (*self.instance.in_memory, *self.instance.by_value)
+        return tuple(None if x is None else np.array(x, at.dtype.numpy) for x, at in zip(values, layouts, strict=True))
 
-            graph = graph.rewritten(merged)
-            graph = replace(
-                graph,
-                inputs=tuple(
-                    replace(buffer, alignment=known) for buffer, known in zip(graph.inputs, alignments, strict=True)
-                ),
-                writes={aliases.get(position, position): node for position, node in graph.writes.items()},
-            )
-            numbers = tuple(f"v{i}" for i in range(len(self.translated.by_value)))
-            plan = build_plan(graph, guards, self.device.target, Signature(numbers))
-            self._plans[key] = plan, plan._bind(guards.typical, self.device)
-        return self._plans[key]
+    def build(self) -> None:
+        """Compiles, and loads the kernels if their device is here."""
+        if self.target.is_gpu and self.device == HOST:
+            self.plan._executable.binaries(Device("cuda"))
+        else:
+            self.plan._bind(self._symbols, self.device)
 
-    def _address(
-        self, declared: Declared, pack: Mapping[Any, Any], device: Device, written: bool
-    ) -> tuple[int, Loan | None]:
-        item, layout = declared
-        value = pack.get(item)
-        if value is None and (item._uid is None or (value := pack.get(item._uid)) is None):
-            raise ArgumentError(f"the variant pack has no array for {item}. Add one.")
-        if isinstance(value, int):
-            if value <= 0 and 0 not in layout.shape:
-                raise ArgumentError(f"the address for {item} is {value}. Pass the address of its memory.")
-            return value, None
-        loan = borrow(value, item)
-        if problem := _misfit(loan[0], layout, device, written):
-            raise ArgumentError(f"the array for {item} {problem}. Change the array or the declaration.")
-        return loan[1], loan
+    def _order(self, keys: tuple[Any, ...]) -> list[int]:
+        """Where each slot's array is among the pack's values, which the scalars' own values follow."""
+        wanted = {tensor: len(keys) + at for at, tensor in enumerate(self.slots)}
+        places = wanted | {self._keys.find(key, wanted): place for place, key in enumerate(keys)}
+        order: list[int] = _remember(self._orders, keys, [places[tensor] for tensor in self.slots])
+        return order
 
-    def _workspace(self, workspace: Any) -> tuple[int, int]:
-        """Its address and its end."""
-        if isinstance(workspace, int) and workspace > 0:
-            return workspace, workspace + self.workspace_size
-        if not self.workspace_size or workspace is None or isinstance(workspace, int):
-            return 0, 0
-        key, pointer, *_ = borrow(workspace, "the workspace")
-        layout = layout_of(key)
-        size = math.prod(layout.shape) * layout.dtype.itemsize
-        if layout.device != self.device or layout.span != (0, size) or not layout.writable:
-            raise ArgumentError(f"the workspace must be contiguous, writable memory on {self.device}.")
-        return pointer, pointer + size
+    def _loans(self, values: Sequence[Any]) -> list[Loan]:
+        for value, name in zip(values, self.names, strict=True):
+            if value is None:
+                raise GraphError(f"the variant pack has no array for {name}. Add one.")
+        return list(map(packs.lend, values, self.names))
 
-    def run(self, pack: Mapping[Any, Any], workspace: Any, stream: int) -> None:
-        writes = self.translated.graph.writes
-        found = [
-            self._address(declared, pack, self.device, i in writes)
-            for i, declared in enumerate(self.translated.in_memory)
-        ]
-        numbers = []
-        for declared in self.translated.by_value:
-            pointer, _held = self._address(declared, pack, HOST, written=False)
-            numbers.append(view(pointer, declared.layout).item())
-        pointers = [pointer for pointer, _ in found]
-        alignments = tuple(
-            min(at.alignment, alignment(p, at.dtype, self.device))
-            for p, at in zip(pointers, self._layouts, strict=True)
-        )
-        plan, run = self._plan(alignments, self._overlaps.aliases(pointers))
-        free, end = self._workspace(workspace)
-        needed = _workspace_size(plan)
-        if end - free < needed:
-            raise ArgumentError(
-                f"the workspace has {end - free} bytes, and this pack needs {needed}. Pass a larger one."
-            )
+    def _workspace(self, workspace: Any, promised: int) -> tuple[int, int]:
+        """Its address and its size."""
+        if workspace is None:
+            address = size = 0
+        else:
+            key, address, *_ = packs.lend(workspace, "the workspace")
+            if key[0] == ADDRESS:
+                key = ADDRESS, address, promised
+            if (size := self._workspaces.get(key, -1)) < 0:
+                size = _remember(self._workspaces, key, self._measured(workspace, key, promised))
+        if size < promised:
+            raise GraphError(f"the workspace has {size} bytes, and needs {promised}. Pass get_workspace_size() bytes.")
+        return address, size
 
-        def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
-            nonlocal free
-            if self.device == HOST:
-                return host_empty(shape, strides, dtype)
-            start = free + -free % _GRAIN
-            free = start + math.prod(shape) * dtype.itemsize
-            return None, start
+    def _measured(self, workspace: Any, key: tuple[Any, ...], promised: int) -> int:
+        if key[0] == ADDRESS:
+            return promised * is_mapped(key[1], key[1] + promised, self.device)
+        layout, _ = packs.described(workspace, "the workspace")
+        if layout.device == self.device and layout.writable and packs.is_dense(layout):
+            return layout.span[1]
+        if promised:
+            raise GraphError(f"the workspace must be contiguous, writable memory on {self.device}.")
+        return 0
 
-        run(pointers, numbers, empty, stream)
-        for position in writes:
-            if loan := found[position][1]:
-                loan[0][0].written(loan)
-
-
-def _workspace_size(plan: Plan) -> int:
-    """CPU plans allocate for themselves."""
-    executable = plan._executable
-    temporaries = executable.temporaries if plan._target.is_gpu else ()
-    return sum(concrete(buffer, executable.guards.typical, HOST).span[1] + _GRAIN for buffer in temporaries)
+    def run(self, pack: Mapping[Any, Any], workspace: Any, stream: int, promised: int) -> None:
+        """The workspace must have `promised` bytes. What a pack needs beyond its size is allocated on the stream."""
+        if type(pack) is not dict and not isinstance(pack, Mapping):
+            raise GraphError(f"a variant pack is a dict from tensors to arrays, got {type(pack).__name__}.")
+        keys, given = tuple(pack), (*pack.values(), *self._own_values)
+        values = [given[at] for at in self._orders.get(keys) or self._order(keys)]
+        try:
+            loans = [LENDERS[type(value)](value) for value in values]
+        except (KeyError, FusewrightError):
+            loans = self._loans(values)
+        layouts, addresses, _, _ = zip(*loans, strict=False)
+        binding = self._bindings.get(layouts) or _remember(self._bindings, layouts, _Binding(self, values, loans))
+        run, needed = binding.by_addresses.get(addresses) or binding.ready(addresses)
+        count = len(self.alignments)
+        numbers = [read(address) for read, address in zip(binding.readers, addresses[count:], strict=False)]
+        start, size = self._workspace(workspace, promised) if needed or promised else (0, 0)
+        if needed <= size and self.device != HOST:
+            run(addresses[:count], numbers, _carving(start), stream)
+        elif self.device.kind == "cuda":
+            with cuda.scratch(self.device.number, needed, stream) as start:
+                run(addresses[:count], numbers, _carving(start), stream)
+        else:
+            run(addresses[:count], numbers, host_empty, stream)
+        for at in binding.copied:
+            loans[at][0][0].written(loans[at])

@@ -1,27 +1,48 @@
-"""`pygraph`: its tensors, and its life from validation to execution."""
+"""`pygraph`: a graph's life, from validation to execution."""
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from fusewright.cudnn import enums, handles, tensors
-from fusewright.cudnn.enums import build_plan_policy, heur_mode, tensor_reordering
-from fusewright.cudnn.errors import cudnnGraphNotSupportedError
-from fusewright.cudnn.execution import Execution, borrow
-from fusewright.cudnn.nodes import Nodes
-from fusewright.cudnn.translate import Defaults, Translated, translate
-from fusewright.runtime.adapters import layout_of
-from fusewright.runtime.memory import HOST, Device, find_device
+from fusewright.cudnn import checks, enums, handles, saving, tensors
+from fusewright.cudnn.building import Builder
+from fusewright.cudnn.caches import device_properties
+from fusewright.cudnn.caches import kernel_cache as KernelCache
+from fusewright.cudnn.datatypes import _declared_type
+from fusewright.cudnn.description import Defaults, Description
+from fusewright.cudnn.engines import KNOBS, Config, Engines, knob
+from fusewright.cudnn.enums import behavior_note, build_plan_policy, heur_mode, knob_type, numerical_note
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.execution import Execution
+from fusewright.cudnn.instances import Instance, Wanted
+from fusewright.cudnn.packs import Keys
+from fusewright.cudnn.tensors import integer, integers
+from fusewright.ir.target import Target
+from fusewright.runtime import cuda
+from fusewright.runtime.memory import HOST, Device, find_device, is_mapped
 
+T = TypeVar("T")
 _NOT_SET = enums.data_type.NOT_SET
+#: So many overridden shapes are remembered for one graph.
+_MOST_OVERRIDES = 1024
 
 
-class pygraph(Nodes):
+def _listed(items: Any, kind: type[T]) -> list[T]:
+    if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
+        raise GraphError(f"this takes a list of {kind.__name__}, got {items!r}.")
+    return list(items)
+
+
+class pygraph(Builder):
     """A graph of nodes, run as the fewest kernels that fusewright can make of it.
 
-    The arguments from `sm_count` on tune cuDNN's own engines; they are accepted and change nothing.
+    It is built for the handle's device, or for `device_property`. `sm_count` is the number of a GPU's processors that
+    its plans count on. With dynamic shapes or a kernel cache, a product's plan serves a wider range of sizes. Shapes
+    can always be overridden, and `sm_version` changes nothing.
     """
 
     def __init__(
@@ -33,82 +54,205 @@ class pygraph(Nodes):
         handle: int | None = None,
         sm_count: int | None = None,
         sm_version: int | None = None,
-        kernel_cache: Any = None,
-        device_property: Any = None,
+        kernel_cache: KernelCache | None = None,
+        device_property: device_properties | None = None,
         is_dynamic_shape_enabled: bool = False,
         is_override_shape_enabled: bool = False,
     ) -> None:
-        super().__init__()
-        self._name, self._handle = name, handle
-        self._defaults = Defaults(*map(enums.as_data_type, (io_data_type, intermediate_data_type, compute_data_type)))
-        self._device = find_device() if handle is None else handles.place_of(handle).device
-        self._translated: Translated | None = None
-        self._has_plans = False
-        self._executions: dict[Device, Execution] = {}
+        if not isinstance(kernel_cache, KernelCache | None) or not isinstance(
+            device_property, device_properties | None
+        ):
+            raise GraphError(
+                "make a kernel_cache with create_kernel_cache(), and a device_property with create_device_properties()."
+            )
+        defaults = Defaults(*map(_declared_type, (io_data_type, intermediate_data_type, compute_data_type)))
+        super().__init__(defaults, find_device() if handle is None else handles.place_of(handle).device)
+        self._name, self._handle, self._cache = str(name), handle, kernel_cache
+        self._properties = device_property if handle is None else None
+        self._processors = None if sm_count is None or integer(sm_count, "sm_count") < 1 else int(sm_count)
+        self._is_dynamic = bool(is_dynamic_shape_enabled) or kernel_cache is not None
+        self._instance: Instance | None = None
+        self._forget()
 
-    def tensor(
-        self,
-        dim: Sequence[int],
-        stride: Sequence[int],
-        data_type: Any = _NOT_SET,
-        is_virtual: bool = False,
-        is_pass_by_value: bool = False,
-        ragged_offset: tensors.tensor | None = None,
-        reordering_type: tensor_reordering = tensor_reordering.NONE,
-        name: str = "",
-        uid: int = -1,
-    ) -> tensors.tensor:
-        made = tensors.tensor().set_dim(dim).set_stride(stride).set_data_type(data_type).set_name(name)
-        made.set_is_virtual(is_virtual).set_is_pass_by_value(is_pass_by_value)
-        made.set_ragged_offset(ragged_offset).set_reordering_type(reordering_type)
-        self._tensors[made if uid == -1 else made.set_uid(uid)] = None
-        return made
+    def _forget(self) -> None:
+        self._keys: Keys | None = None
+        self._configs: list[Config] = []
+        self._filters: list[Callable[[Config], bool]] = []
+        self._built: list[int] = []  # the first is the default
+        self._executions: dict[tuple[Any, ...], Execution] = {}
 
-    def tensor_like(self, input: Any, name: str = "") -> tensors.tensor:
-        """A tensor like another, or like an array. One element on the host is passed by value."""
-        if isinstance(input, tensors.tensor):
-            dim, stride = input.get_dim(), input.get_stride()
-            return self.tensor(dim, stride, input._data_type, input._is_virtual, input._is_pass_by_value, name=name)
-        layout = layout_of(borrow(input, "tensor_like")[0])
-        by_value = layout.device == HOST and (self._device != HOST or not layout.walk)
-        return self.tensor(layout.shape, layout.strides, layout.dtype, is_pass_by_value=by_value, name=name)
+    def __repr__(self) -> str:
+        return self._saved(None)
+
+    def key(self) -> int:
+        """Equal for graphs that were described alike. With dynamic shapes, their sizes do not count."""
+        description = self._describe()
+        text = repr(description.without_sizes() if self._is_dynamic else description)
+        return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
 
     def validate(self) -> None:
-        """Check the graph, and fill in each tensor's unset attributes. What passes here will run."""
-        translated = translate(self._nodes, self._defaults)
-        owners: dict[int, tensors.tensor] = {}
-        for item in self._tensors:
-            if item._uid is not None and owners.setdefault(item._uid, item) is not item:
-                raise RuntimeError(f"{owners[item._uid]} and {item} have the same uid. Give each its own.")
-        self._translated, self._has_plans, self._executions = translated, False, {}
+        """Check the graph, and fill in each tensor's unset attributes."""
+        description = self._describe()
+        if self._instance is not None and self._instance.description == description:
+            return
+        instance = Instance(description)
+        checks.require_own_uids(description)
+        for item, position in self._tensors.items():
+            if self._is_own(item):
+                item._found = {name: x for name, x in item._found.items() if name == "uid"} | instance.found(position)
+        self._instance = instance
+        self._forget()
 
     def build_operation_graph(self) -> None:
-        """Give a free uid to each tensor that has none."""
+        """Validate, and give a free uid to each tensor that has none."""
         self.validate()
-        taken = {item._uid for item in self._tensors}
+        assert self._instance
+        facts = self._instance.description.tensors
+        taken = {x.uid for x in facts}
         free = (uid for uid in itertools.count(1) if uid not in taken)
+        facts = tuple(x._replace(uid=next(free)) if x.uid is None else x for x in facts)
+        for item, position in self._tensors.items():
+            if self._is_own(item) and item._given.uid is None:
+                item._found["uid"] = facts[position].uid
+        self._keys = Keys(self._tensors, facts)
+
+    def query_tensor_attributes_of_uid(self, uid: int) -> tensors.tensor:
         for item in self._tensors:
-            if item._uid is None:
-                item.set_uid(next(free))
+            if item._facts.uid == integer(uid, "a uid"):
+                return item
+        raise GraphError(f"the graph has no tensor with uid {uid}.")
+
+    def _target(self, device: Device, is_building: bool) -> Target:
+        target = self._properties._target if self._properties and is_building else device.target
+        return replace(target, processors=min(self._processors, target.processors)) if self._processors else target
+
+    @property
+    def _engines(self) -> Engines:
+        if self._instance is None or self._keys is None:
+            raise GraphError("the graph has no engines yet. Call build_operation_graph() first.")
+        return Engines(self._instance.translation, self._target(self._device, is_building=True))
 
     def create_execution_plans(self, modes: Sequence[heur_mode], /) -> None:
-        """Every heuristic gives the same one plan."""
-        if self._translated is None:
-            raise RuntimeError("call build_operation_graph() before create_execution_plans().")
-        if not [heur_mode(mode) for mode in modes]:
+        """FALLBACK gives each engine's own choice. The others give that, and then the versions that tuning tries."""
+        if not _listed(modes, heur_mode):
             raise cudnnGraphNotSupportedError("no heuristic was given, so there is no plan. Pass [heur_mode.A].")
-        self._has_plans = True
+        found = self._engines.configs(only_first=set(modes) == {heur_mode.FALLBACK})
+        self._configs += [config for config in found if config not in self._configs]
+
+    def get_engine_count(self) -> int:
+        return self._engines.number
+
+    def get_knobs_for_engine(self, engine: int, /) -> list[knob]:
+        self._engines.require(engine)
+        return list(KNOBS)
+
+    def create_execution_plan(self, engine: int, knobs: Mapping[knob_type, int], /) -> None:
+        self._configs.append(self._engines.config(engine, knobs))
 
     def get_execution_plan_count(self) -> int:
-        return int(self._has_plans)
+        return len(self._configs)
+
+    def _config(self, index: int) -> Config:
+        if not 0 <= integer(index, "a plan's index") < len(self._configs):
+            raise GraphError(f"there is no plan {index}: the graph has {len(self._configs)}, counted from 0.")
+        return self._configs[index]
+
+    def get_plan_name_at_index(self, index: int) -> str:
+        return str(self._config(index))
+
+    def get_behavior_notes(self) -> list[behavior_note]:
+        return self.get_behavior_notes_for_plan_at_index(self._default())
+
+    def get_behavior_notes_for_plan_at_index(self, index: int, /) -> list[behavior_note]:
+        self._config(index)
+        return self._engines.behavior()
+
+    def select_behavior_notes(self, notes: Sequence[behavior_note], /) -> None:
+        """Only the plans that have all of these remain."""
+        wanted = set(_listed(notes, behavior_note))
+        self._filters.append(lambda _: wanted.issubset(self._engines.behavior()))
+
+    def deselect_behavior_notes(self, notes: Sequence[behavior_note], /) -> None:
+        unwanted = set(_listed(notes, behavior_note))
+        self._filters.append(lambda _: unwanted.isdisjoint(self._engines.behavior()))
+
+    def select_numeric_notes(self, notes: Sequence[numerical_note], /) -> None:
+        """Only the plans that have all of these remain."""
+        wanted = set(_listed(notes, numerical_note))
+        self._filters.append(lambda config: wanted.issubset(self._engines.numerics(config)))
+
+    def deselect_numeric_notes(self, notes: Sequence[numerical_note], /) -> None:
+        unwanted = set(_listed(notes, numerical_note))
+        self._filters.append(lambda config: unwanted.isdisjoint(self._engines.numerics(config)))
+
+    def deselect_engines(self, names: Sequence[str], /) -> None:
+        """Drops the plans with one of these in their name."""
+        unwanted = _listed(names, str)
+        self._filters.append(lambda config: not any(name in str(config) for name in unwanted))
+
+    def deselect_workspace_greater_than(self, size: int, /) -> None:
+        most = integer(size, "a size")
+        self._filters.append(lambda config: self._execution(config, self._device).workspace_size <= most)
+
+    def _execution(self, config: Config, device: Device, overrides: Any = None, is_building: bool = True) -> Execution:
+        assert self._instance and self._keys
+        key = config, device, overrides, is_building and self._properties is not None
+        if key not in self._executions:
+            instance, changes = self._instance, dict[int, Any]()
+            for uid, dim, stride in overrides or ():
+                if uid not in self._keys.by_uid:
+                    raise GraphError(f"the graph has no tensor with uid {uid} to override.")
+                if self._keys.tensors[self._keys.by_uid[uid]].ragged_offset is not None and len(stride) == 3:
+                    stride = *stride[:2], *stride[::2]  # those of its array, which is [token, head, column]
+                changes[self._keys.by_uid[uid]] = {"dim": dim, "stride": stride}
+            if changes or config.engine:
+                instance = Instance(instance.description.changed(changes), tf32=config.engine == 0)
+            if len(self._executions) >= _MOST_OVERRIDES:
+                self._executions.clear()
+            wanted = Wanted(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
+            self._executions[key] = Execution(instance, self._keys, wanted, device if wanted.target.is_gpu else HOST)
+        return self._executions[key]
+
+    def _supported(self, index: int) -> Execution:
+        config = self._config(index)
+        if not all(allows(config) for allows in self._filters):
+            raise cudnnGraphNotSupportedError(f"plan {index} ({config}) has been deselected.")
+        return self._execution(config, self._device)
+
+    def _each_supported(self) -> Iterable[int]:
+        reasons, count = [], len(self._configs)
+        for index in range(count):
+            try:
+                self._supported(index)
+            except cudnnGraphNotSupportedError as error:
+                reasons.append(str(error))
+            else:
+                yield index
+        if len(reasons) == count:
+            raise cudnnGraphNotSupportedError(
+                f"none of the graph's plans can be used: {reasons[0]}"
+                if count
+                else "the graph has no plans. Call create_execution_plans() first."
+            )
 
     def check_support(self) -> None:
-        if not self._has_plans:
-            raise cudnnGraphNotSupportedError("the graph has no plans. Call create_execution_plans() first.")
-        self._execution(self._device)
+        """What passes here runs."""
+        next(iter(self._each_supported()))
+
+    def build_plan_at_index(self, index: int) -> None:
+        execution = self._supported(index)
+        execution.build()
+        if self._cache is not None:
+            self._cache._note(execution, self._configs[index])
+        self._built += [] if index in self._built else [index]
 
     def build_plans(self, policy: build_plan_policy = build_plan_policy.HEURISTICS_CHOICE) -> None:
-        self.check_support()
+        """The first plan that can be used becomes the default."""
+        (policy,) = _listed([policy], build_plan_policy)
+        chosen = list(itertools.islice(self._each_supported(), None if policy is build_plan_policy.ALL else 1))
+        for index in chosen:
+            self.build_plan_at_index(index)
+        self._built.sort(key=lambda index: index != chosen[0])
 
     def build(self, modes: Sequence[heur_mode] | None = None, /) -> None:
         """With `modes`, every step up to build_plans; without, up to build_operation_graph."""
@@ -117,38 +261,144 @@ class pygraph(Nodes):
             self.create_execution_plans(modes)
             self.build_plans()
 
-    def _execution(self, device: Device) -> Execution:
-        if device not in self._executions and self._translated:
-            self._executions[device] = Execution(self._translated, device)
-        return self._executions[device]
+    def _default(self) -> int:
+        if not self._built:
+            raise GraphError("the graph is not built. Call build_plans() first.")
+        return self._built[0]
 
-    def _built(self, handle: int | None, *overrides: object) -> tuple[Execution, int]:
-        if not self._executions:
-            raise RuntimeError("the graph is not built. Call build_plans() first.")
-        if any(overrides):
-            raise cudnnGraphNotSupportedError("shape overrides are not supported. Build a graph for each shape.")
+    def _ready(
+        self, index: int, handle: int | None, uids: Any, shapes: Any, strides: Any
+    ) -> tuple[Execution, int, int]:
+        """With the stream, and the size of workspace that a caller must have."""
+        if index not in self._built:
+            raise GraphError(f"plan {index} ({self._config(index)}) is not built. Call build_plan_at_index() first.")
         handle = self._handle if handle is None else handle
         place = handles.Place(self._device) if handle is None else handles.place_of(handle)
-        return self._execution(place.device), place.stream
+        config = self._configs[index]
+        usual = self._executions.get((config, place.device, None, False)) or self._execution(
+            config, place.device, None, False
+        )
+        if uids is None and shapes is None and strides is None:
+            return usual, place.stream, usual.workspace_size
+        uids, shapes, strides = (() if given is None else given for given in (uids, shapes, strides))
+        if not all(isinstance(x, list | tuple) and len(x) == len(uids) for x in (uids, shapes, strides)):
+            raise GraphError("override_uids, override_shapes and override_strides must be lists that are equally long.")
+        parts = (
+            integers(uids, "override_uids"),
+            *([integers(x, "an override") for x in items] for items in (shapes, strides)),
+        )
+        execution = self._execution(config, place.device, tuple(zip(*parts, strict=True)) or None, False)
+        return execution, place.stream, min(execution.workspace_size, usual.workspace_size)
 
     def get_workspace_size(
         self,
         handle: int | None = None,
-        override_uids: Any = None,
-        override_shapes: Any = None,
-        override_strides: Any = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Sequence[Sequence[int]] | None = None,
+        override_strides: Sequence[Sequence[int]] | None = None,
     ) -> int:
-        return self._built(handle, override_uids, override_shapes, override_strides)[0].workspace_size
+        return self._ready(self._default(), handle, override_uids, override_shapes, override_strides)[0].workspace_size
+
+    def get_workspace_size_plan_at_index(
+        self,
+        index: int,
+        handle: int | None = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Sequence[Sequence[int]] | None = None,
+        override_strides: Sequence[Sequence[int]] | None = None,
+    ) -> int:
+        return self._ready(index, handle, override_uids, override_shapes, override_strides)[0].workspace_size
 
     def execute(
         self,
         tensor_to_device_buffer: Mapping[Any, Any],
         workspace: Any,
         handle: int | None = None,
-        override_uids: Any = None,
-        override_shapes: Any = None,
-        override_strides: Any = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Sequence[Sequence[int]] | None = None,
+        override_strides: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """Run on the handle's stream. The pack maps tensors or uids to arrays or addresses."""
-        execution, stream = self._built(handle, override_uids, override_shapes, override_strides)
-        execution.run(tensor_to_device_buffer, workspace, stream)
+        """Run on the handle's stream. The pack maps tensors, uids or names to arrays or addresses."""
+        execution, stream, promised = self._ready(
+            self._default(), handle, override_uids, override_shapes, override_strides
+        )
+        execution.run(tensor_to_device_buffer, workspace, stream, promised)
+
+    def execute_plan_at_index(
+        self,
+        tensor_to_device_buffer: Mapping[Any, Any],
+        workspace: Any,
+        index: int,
+        handle: int | None = None,
+        override_uids: Sequence[int] | None = None,
+        override_shapes: Sequence[Sequence[int]] | None = None,
+        override_strides: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        execution, stream, promised = self._ready(index, handle, override_uids, override_shapes, override_strides)
+        execution.run(tensor_to_device_buffer, workspace, stream, promised)
+
+    def _record(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, replaces: bool) -> None:
+        execution, _, promised = self._ready(self._default(), handle, None, None, None)
+        if execution.device.kind != "cuda":
+            raise cudnnGraphNotSupportedError("a CUDA graph needs a handle on a GPU.")
+        if not is_mapped(integer(cuda_graph, "a CUDA graph"), int(cuda_graph) + 1, HOST):
+            raise GraphError(f"{cuda_graph} is no CUDA graph. Pass the address that cudaGraphCreate gave.")
+        old = cuda.graph_nodes(int(cuda_graph))
+        if bool(old) != replaces and execution.plan.kernels:
+            raise GraphError(
+                "populate_cuda_graph takes an empty CUDA graph, and update_cuda_graph one that it has filled."
+            )
+        with cuda.recording(execution.device.number, int(cuda_graph)) as stream:
+            execution.run(pack, workspace, stream, promised)
+        for node in old:
+            cuda.checked(cuda.driver().cuGraphDestroyNode(node))
+
+    def populate_cuda_graph(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, /) -> None:
+        """Fill an empty CUDA graph with what `execute` would launch."""
+        self._record(handle, pack, workspace, cuda_graph, replaces=False)
+
+    def update_cuda_graph(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, /) -> None:
+        """Fill it anew, for another pack."""
+        self._record(handle, pack, workspace, cuda_graph, replaces=True)
+
+    def _saved(self, plan: Config | None) -> str:
+        description = self._describe()
+        if plan is not None and self._instance and self._keys:
+            description = self._instance.description._replace(tensors=tuple(self._keys.tensors))
+        else:
+            uids = {at: {"uid": item._facts.uid} for item, at in self._tensors.items()}
+            description = description.changed(uids)
+        own = {"name": self._name, "is_dynamic": self._is_dynamic, "plan": plan and plan._asdict()}
+        return saving.document("graph", **own, **saving.to_data(description))
+
+    def serialize(self) -> list[int]:
+        """The bytes of a JSON document with the graph and its default plan's name, and no code."""
+        return list(self._saved(self._configs[self._default()]).encode())
+
+    def deserialize(self, handle_: Any = None, pyobj: Any = None) -> None:
+        """Become the graph that `serialize` gave, built for the handle's device if there is one; or that of `repr`."""
+        handle, data = (None, handle_) if pyobj is None else (handle_, pyobj)
+        with saving.reading("graph", data) as content:
+            description, plan = saving.from_data(content), content["plan"] and Config(**content["plan"])
+            name, is_dynamic = str(content["name"]), bool(content["is_dynamic"])
+        before = dict(vars(self))
+        try:
+            self._name, self._is_dynamic = name, is_dynamic
+            self._become(description, plan, self._handle if handle is None else handle)
+        except BaseException:
+            vars(self).update(before)
+            raise
+
+    def _become(self, description: Description, plan: Config | None, handle: int | None) -> None:
+        self._handle, self._instance = handle, None
+        super().__init__(description.defaults, self._device if handle is None else handles.place_of(handle).device)
+        self._forget()
+        made = [self._own(tensors.tensor()) for _ in description.tensors]
+        for item, facts in zip(made, description.tensors, strict=True):
+            item._given = facts._replace(ragged_offset=None)
+            item._ragged_offset = None if facts.ragged_offset is None else made[facts.ragged_offset]
+        self._nodes = list(description.nodes)
+        if plan:
+            self.build_operation_graph()
+            self._configs = [self._engines.restored(plan)]
+            self.build_plans()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 
-from fusewright.ir.errors import ArgumentError
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.tensors import integer
 from fusewright.runtime.memory import Device, find_device
 
 
@@ -20,8 +22,8 @@ _numbers = itertools.count(1)
 
 
 def place_of(handle: int) -> Place:
-    if handle not in _places:
-        raise ArgumentError(f"{handle!r} is not a live handle. Make one with create_handle().")
+    if not isinstance(handle, int) or handle not in _places:
+        raise GraphError(f"{handle!r} is not a live handle. Make one with create_handle().")
     return _places[handle]
 
 
@@ -32,6 +34,12 @@ def create_handle(*, device: str | None = None) -> int:
     return handle
 
 
+@functools.cache
+def own_handle(device: Device) -> int:
+    """One that is kept for calls that bring none."""
+    return create_handle(device=str(device))
+
+
 def destroy_handle(handle: int, /) -> None:
     place_of(handle)
     del _places[handle]
@@ -39,7 +47,7 @@ def destroy_handle(handle: int, /) -> None:
 
 def set_stream(handle: int, stream: int) -> None:
     """Run the handle's graphs on this CUDA stream. On the CPU it has no effect."""
-    place_of(handle).stream = int(stream or 0)
+    place_of(handle).stream = integer(stream or 0, "a stream")
 
 
 def get_stream(handle: int, /) -> int:

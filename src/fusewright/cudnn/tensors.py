@@ -1,4 +1,4 @@
-"""The description of one tensor of a graph."""
+"""One tensor of a graph, as its user describes it."""
 
 from __future__ import annotations
 
@@ -7,93 +7,123 @@ from collections.abc import Iterable
 from typing import Any
 
 from fusewright.cudnn import enums
-from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.cudnn.datatypes import _declared_type
+from fusewright.cudnn.description import Facts
+from fusewright.cudnn.errors import GraphError
+
+_NOT_SET = enums.data_type.NOT_SET
+
+
+def integer(value: Any, what: str) -> int:
+    if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**63:
+        raise GraphError(f"{what} must be an integer of 64 bits, got {value!r}.")
+    return operator.index(value)
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    if not isinstance(values, Iterable):
+        raise GraphError(f"{what} must be a list of integers, got {values!r}.")
+    return tuple(integer(value, f"each item of {what}") for value in values)
 
 
 class tensor:
     """What is left unset here, `validate` fills in. Setters return the tensor, so they chain."""
 
     def __init__(self) -> None:
-        self._name = ""
-        self._uid: int | None = None
-        self._dim: list[int] | None = None
-        self._stride: list[int] | None = None
-        self._data_type = enums.data_type.NOT_SET
-        self._is_virtual = False
-        self._is_pass_by_value = False
-        self._alignment = VECTOR_BYTES
-        self._reordering = enums.tensor_reordering.NONE
+        self._given = Facts()
+        self._found: dict[str, Any] = {}  # kept apart, since it is found again for other shapes
         self._ragged_offset: tensor | None = None
+        self._graph: object = None
 
     def __repr__(self) -> str:
-        return f"tensor {self._name!r}" + ("" if self._uid is None else f" (uid {self._uid})")
+        return str(self._facts)
+
+    @property
+    def _facts(self) -> Facts:
+        return self._given._replace(**self._found) if self._found else self._given
+
+    def _set(self, **facts: Any) -> tensor:
+        self._given = self._given._replace(**facts)
+        for name in facts:
+            self._found.pop(name, None)
+        return self
 
     def get_name(self) -> str:
-        return self._name
+        return self._given.name
 
     def set_name(self, name: str, /) -> tensor:
-        self._name = str(name)
-        return self
+        return self._set(name=str(name))
 
     def get_uid(self) -> int:
-        return self._uid or 0
+        return self._found.get("uid", self._given.uid) or 0
 
     def set_uid(self, uid: int, /) -> tensor:
-        self._uid = operator.index(uid)
-        return self
+        return self._set(uid=integer(uid, "a uid"))
 
     def get_dim(self) -> list[int]:
-        return list(self._dim or ())
+        return list(self._facts.dim or ())
 
     def set_dim(self, dim: Iterable[int], /) -> tensor:
-        self._dim = list(map(operator.index, dim))
-        return self
+        return self._set(dim=integers(dim, "dim"))
 
     def get_stride(self) -> list[int]:
-        return list(self._stride or ())
+        return list(self._facts.stride or ())
 
     def set_stride(self, stride: Iterable[int], /) -> tensor:
-        self._stride = list(map(operator.index, stride))
-        return self
+        return self._set(stride=integers(stride, "stride"))
 
     def get_data_type(self) -> enums.data_type:
-        return self._data_type
+        """NOT_SET for a dtype that the API lacks."""
+        declared = self._facts.data_type
+        return _NOT_SET if isinstance(declared, str) else declared
 
-    def set_data_type(self, data_type: Any = enums.data_type.NOT_SET) -> tensor:
-        self._data_type = enums.as_data_type(data_type)
-        return self
+    def set_data_type(self, data_type: Any = _NOT_SET) -> tensor:
+        return self._set(data_type=_declared_type(data_type))
 
     def get_is_virtual(self) -> bool:
-        return self._is_virtual
+        return self._given.is_virtual
 
     def set_is_virtual(self, is_virtual: bool, /) -> tensor:
-        self._is_virtual = bool(is_virtual)
-        return self
+        return self._set(is_virtual=bool(is_virtual))
 
     def set_output(self, is_output: bool, /) -> tensor:
         return self.set_is_virtual(not is_output)
 
     def get_is_pass_by_value(self) -> bool:
-        return self._is_pass_by_value
+        return self._given.is_pass_by_value
 
     def set_is_pass_by_value(self, is_pass_by_value: bool, /) -> tensor:
-        self._is_pass_by_value = bool(is_pass_by_value)
-        return self
+        return self._set(is_pass_by_value=bool(is_pass_by_value))
+
+    def get_has_compile_time_constant(self) -> bool:
+        return self._given.is_constant
 
     def get_alignment(self) -> int:
-        return self._alignment
+        return self._given.alignment
 
     def set_alignment(self, alignment: int, /) -> tensor:
-        self._alignment = operator.index(alignment)
-        return self
+        return self._set(alignment=integer(alignment, "an alignment"))
 
     def get_reordering_type(self) -> enums.tensor_reordering:
-        return self._reordering
+        return self._given.reordering
 
     def set_reordering_type(self, reordering_type: enums.tensor_reordering, /) -> tensor:
-        self._reordering = enums.tensor_reordering(reordering_type)
-        return self
+        if not isinstance(reordering_type, enums.tensor_reordering):
+            raise GraphError(f"a reordering type must be a cudnn.tensor_reordering, got {reordering_type!r}.")
+        return self._set(reordering=reordering_type)
+
+    def get_vector_count(self) -> int:
+        return self._given.vector_count
+
+    def get_vector_dimension(self) -> int:
+        return self._given.vector_dimension
+
+    def set_vector_count_and_dimension(self, count: int, dimension: int, /) -> tensor:
+        """Each element is then so many values along that axis. Dims and strides count such vectors."""
+        return self._set(vector_count=integer(count, "a vector count"), vector_dimension=integer(dimension, "an axis"))
 
     def set_ragged_offset(self, offset: tensor | None, /) -> tensor:
+        if offset is not None and not isinstance(offset, tensor):
+            raise GraphError(f"a ragged offset must be a tensor, got {offset!r}. Make one with graph.tensor().")
         self._ragged_offset = offset
         return self

@@ -1,159 +1,338 @@
-"""From a cuDNN graph to ours. On the way, each tensor gets the attributes that were left unset."""
+"""From a description to a graph of ours. Every size is a symbol, so that one translation serves many graphs."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from fusewright.cudnn import enums
-from fusewright.cudnn.enums import data_type
-from fusewright.cudnn.errors import cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes import GraphNode
-from fusewright.cudnn.tensors import tensor
+from fusewright.api.tracing import packed_strides
+from fusewright.cudnn import storage, strides
+from fusewright.cudnn.checks import data_type_of
+from fusewright.cudnn.description import Description, Facts, Link, Ref, Scores, Step, leaves, mapped
+from fusewright.cudnn.enums import data_type, tensor_reordering
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.formats import BITS, FORMATS, Format
+from fusewright.cudnn.nodes import KINDS
+from fusewright.cudnn.nodes.call import Call, Made, Scoring
+from fusewright.cudnn.nodes.norms import NORMS
+from fusewright.cudnn.nodes.rearranging import VIEWS
+from fusewright.cudnn.strides import Form
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES, Buffer, dense_strides
-from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.errors import DTypeError, FusewrightError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
 from fusewright.ops import casts, views
-from fusewright.ops.array import Array
+from fusewright.ops.array import Array, described
 from fusewright.ops.trace import Trace
 from fusewright.runtime.memory import HOST, Layout
 
 
-class Defaults(NamedTuple):
-    io: data_type
-    intermediate: data_type
-    compute: data_type
+class Slot(NamedTuple):
+    """A tensor that the pack must hold, as a plain array."""
+
+    tensor: int
+    dtype: dt.DType
+    form: Form
 
 
-class Declared(NamedTuple):
-    """A tensor that the pack must hold, as it was when the graph was validated."""
-
-    tensor: tensor
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class Translated:
-    graph: Graph
+@dataclass
+class Translation:
     guards: Guards
-    in_memory: tuple[Declared, ...]  # the graph's inputs; its outputs are among them, and are written
-    by_value: tuple[Declared, ...]  # the graph's run-time numbers v0, v1, ...
+    graph: Graph = field(init=False)
+    in_memory: list[Slot] = field(default_factory=list)  # the graph's inputs; its outputs are among them
+    by_value: list[Slot] = field(default_factory=list)  # its run-time numbers
+    forms: dict[int, Form] = field(default_factory=dict)  # of the nodes' outputs, as their users see them
+    types: dict[int, data_type] = field(default_factory=dict)
+    factors: set[dt.DType] = field(default_factory=set)  # of its products
 
 
-def _dtype(given: data_type, what: str, default_name: str) -> dt.DType:
-    if given is data_type.NOT_SET:
-        raise ArgumentError(f"{what} has no data type. Set one on it, or give pygraph a {default_name}.")
-    if given not in enums.DTYPES:
-        known = ", ".join(member.name for member in enums.DTYPES)
-        raise cudnnGraphNotSupportedError(f"{what} has data type {given.name}. These are supported: {known}.")
-    return enums.DTYPES[given]
+@contextlib.contextmanager
+def _blaming(what: object) -> Iterator[None]:
+    try:
+        yield
+    except (cudnnGraphNotSupportedError, DTypeError) as error:
+        raise cudnnGraphNotSupportedError(f"{what}: {error}") from None
+    except FusewrightError as error:
+        raise GraphError(f"{what}: {error}") from None
 
 
-class _Translator(Trace):
-    def __init__(self, defaults: Defaults) -> None:
+class _Translator(Trace, Call):
+    def __init__(self, description: Description, tf32: bool) -> None:
         super().__init__()
-        self.defaults = defaults
-        self.values: dict[tensor, Array] = {}
-        self.in_memory: list[Declared] = []
-        self.by_value: list[Declared] = []
-        self.writes: dict[int, Node] = {}
+        self.description, self.tf32, self.scoring = description, tf32, None
+        self.guards.typical |= description.symbols()
+        self.made = Translation(self.guards)
+        self.values: dict[int, Array] = {}
+        self.forms: dict[int, Form] = {}  # of the values, so not in vectors
+        self.buffers: list[Buffer] = []
+        self.results: list[tuple[int, Form, int | None]] = []
+        self.makers = {tensor: step for step in description.nodes for tensor in step.outputs if tensor is not None}
+        self.begun: set[int] = set()
+        self.of_scores = {
+            x.given.index
+            for step in description.nodes
+            for x in leaves(tuple(step.arguments.values()))
+            if isinstance(x, Scores)
+        }
 
-    def dtype(self, item: tensor) -> dt.DType:
-        if item._ragged_offset is not None or item._reordering is not enums.tensor_reordering.NONE:
-            raise cudnnGraphNotSupportedError(
-                f"{item} is ragged or reordered; only plain strided tensors are supported."
+    def facts(self, tensor: int) -> Facts:
+        return self.description.tensors[tensor]
+
+    @property
+    def dtype(self) -> dt.DType:
+        given = (
+            self.description.defaults.compute if self.step.compute_type is data_type.NOT_SET else self.step.compute_type
+        )
+        if given is data_type.NOT_SET:
+            raise GraphError("it has no compute type. Give it or pygraph a compute_data_type.")
+        assert isinstance(given, data_type)
+        return FORMATS[given].dtype
+
+    def _data_type(self, tensor: int) -> data_type:
+        found = self.made.types.get(tensor) or data_type_of(self.description, tensor)
+        if found is data_type.NOT_SET and (maker := self.makers.get(tensor)) and maker.kind in VIEWS:
+            found = self._data_type(maker.arguments["input"].index)
+        assert isinstance(found, data_type)
+        self.made.types[tensor] = found
+        return found
+
+    def format(self, tensor: int) -> Format:
+        if (found := self._data_type(tensor)) is data_type.NOT_SET:
+            default = "intermediate" if self.facts(tensor).is_virtual else "io"
+            raise GraphError(f"{self.facts(tensor)} has no data type. Set one, or give pygraph an {default}_data_type.")
+        return FORMATS[found]
+
+    def vectors(self, tensor: int) -> tuple[int, int] | None:
+        facts, usual = self.facts(tensor), FORMATS.get(self._data_type(tensor), BITS).vector
+        count = facts.vector_count if facts.vector_count != 1 else usual
+        return None if count == 1 else (1 if facts.vector_dimension < 0 else facts.vector_dimension, count)
+
+    def _vector_axis(self, tensor: int, dim: tuple[Index, ...]) -> tuple[int, int] | None:
+        if (vectors := self.vectors(tensor)) and (vectors[0] >= len(dim) or vectors[1] < 1):
+            raise GraphError(
+                f"{self.facts(tensor)} has vectors of {vectors[1]} along axis {vectors[0]}, of {len(dim)}."
             )
-        if item._data_type is data_type.NOT_SET:
-            item._data_type = self.defaults.intermediate if item._is_virtual else self.defaults.io
-        return _dtype(item._data_type, str(item), f"{'intermediate' if item._is_virtual else 'io'}_data_type")
+        return vectors
 
-    def declare(self, item: tensor) -> Declared:
-        dtype, dim, stride = self.dtype(item), item._dim, item._stride
-        if dim is None or stride is None or len(dim) != len(stride) or min(dim, default=0) < 0:
-            raise ShapeError(f"{item} has dim {dim} and stride {stride}; it needs a length and a stride for each axis.")
-        alignment = max(math.gcd(item._alignment, VECTOR_BYTES), dtype.itemsize)
-        return Declared(item, Layout(dtype, tuple(dim), tuple(stride), HOST, alignment))
+    def declared(self, tensor: int) -> tuple[tuple[Index, ...] | None, tuple[Index, ...] | None]:
+        def length(axis: int, typical: int) -> Index:
+            name = f"n{tensor}_{axis}"
+            self.guards.decide(f"{name} == {typical}" if typical <= 1 else f"{name} >= 2", True)
+            return typical if typical <= 1 else self.guards.resolve(ix.symbol(name))
 
-    def read(self, item: tensor) -> Array:
-        if item in self.values:
-            return self.values[item]
-        if item._is_virtual:
-            raise ArgumentError(f"{item} is virtual, but no node computes it. Make it real, with is_virtual=False.")
-        declared = self.declare(item)
-        dtype, shape = declared.layout[:2]
-        if item._is_pass_by_value:
-            if math.prod(shape) != 1:
+        facts = self.facts(tensor)
+        dim = None if facts.dim is None else tuple(length(*item) for item in enumerate(facts.dim))
+        if dim is not None and (vectors := self._vector_axis(tensor, dim)):
+            dim = views.with_item(dim, vectors[0], dim[vectors[0]] * vectors[1])
+        return dim, None if facts.stride is None else tuple(
+            ix.symbol(f"s{tensor}_{axis}") for axis in range(len(facts.stride))
+        )
+
+    def form(self, tensor: int) -> Form:
+        dim, stride = self.forms[tensor]
+        return Form(tuple(map(self.guards.resolve, dim)), stride)
+
+    def uses_tf32(self, dtype: dt.DType) -> bool:
+        self.made.factors.add(dtype)
+        return self.tf32 and dtype is dt.float32
+
+    def _in_vectors(self, tensor: int, dim: tuple[Index, ...]) -> tuple[Index, ...]:
+        if not (vectors := self._vector_axis(tensor, dim)):
+            return dim
+        axis, count = vectors
+        if not self.guards.equal(dim[axis], self.guards.quotient(dim[axis], count) * count):
+            raise GraphError(
+                f"{self.facts(tensor)} has dim {list(described(dim))}, which vectors of {count} do not fill."
+            )
+        return views.with_item(dim, axis, self.guards.resolve(dim[axis]) // count)
+
+    def _note(self, tensor: int, dim: tuple[Index, ...], stride: tuple[Index, ...]) -> Form:
+        """Gives the form that the user sees."""
+        seen = Form(self._in_vectors(tensor, dim), stride)
+        self.forms[tensor] = strides.ordered_like(dim, seen) if self.vectors(tensor) else seen
+        return seen
+
+    def _memory(self, tensor: int, form: Form, along: int | None) -> tuple[storage.Storage, Array]:
+        """Adds an input to the graph."""
+        facts, format, vectors = self.facts(tensor), self.format(tensor), self.vectors(tensor)
+        in_bits = any(step.kind in NORMS for step in self.description.nodes) if facts.in_bits is None else facts.in_bits
+        format = BITS if format.dtype is dt.bool_ and in_bits and facts.ragged_offset is None else format
+        bits, is_tiled = format.code.bits if format.code else 8, facts.reordering is not tensor_reordering.NONE
+        offsets = None if facts.ragged_offset is None else self.read(facts.ragged_offset)
+        with _blaming(facts):
+            if is_tiled + (vectors is not None) + (offsets is not None) + (bits < 8) > 1 or (
+                is_tiled and along is None
+            ):
                 raise cudnnGraphNotSupportedError(
-                    f"{item} is passed by value, so it must have one element, not {list(shape)}."
+                    "only the scales of blocks can be reordered, and a tensor can be only one of reordered, "
+                    "vectorised, ragged and packed into bytes."
                 )
-            name = f"v{len(self.by_value)}"
-            self.guards.typical[name] = 0
-            self.guards.per_call.add(name)
-            self.by_value.append(declared)
-            number = Array(Node("scalar", (), (), dt.float64 if dtype.kind == "f" else dt.int64, name))
-            self.values[item] = views.reshaped(casts.convert(number, dtype), shape)
-        else:
-            self.values[item] = Array(Node("input", (), shape, dtype, len(self.in_memory)))
-            self.in_memory.append(declared)
-        return self.values[item]
+            kept = storage.plain(Form(tuple(map(self.guards.resolve, form.dim)), form.stride), format)
+            kept = storage.in_vectors(kept, *vectors) if vectors else kept
+            kept = storage.in_tiles(kept, along) if is_tiled and along is not None else kept
+            kept = storage.in_bytes(kept, bits) if bits < 8 and 0 not in form.dim else kept
+            if offsets is not None:
+                kept = storage.end_to_end(kept, offsets, ix.symbol(f"t{tensor}") if facts.tokens else None)
+        dim, value = tuple(map(self.guards.resolve, kept.form.dim)), self.guards.value
+        typical = Layout(kept.dtype, tuple(map(value, dim)), tuple(map(value, kept.form.stride)), HOST, 1)
+        stride = packed_strides([f"({step})" for step in kept.form.stride], typical, dim, self.guards)
+        alignment = max(math.gcd(facts.alignment, VECTOR_BYTES), kept.dtype.itemsize)
+        self.buffers.append(Buffer(f"in{len(self.buffers)}", kept.dtype, dim, stride, alignment))
+        self.made.in_memory.append(Slot(tensor, kept.dtype, kept.form))
+        return kept, Array(Node("input", (), dim, kept.dtype, len(self.buffers) - 1))
 
-    def compute(self, node: GraphNode) -> Sequence[Array]:
-        what = f"node {node.name!r} ({node.kind})"
-        given = self.defaults.compute if node.compute_type is data_type.NOT_SET else node.compute_type
-        dtype = _dtype(data_type.FLOAT if given is data_type.FAST_FLOAT_FOR_FP8 else given, what, "compute_data_type")
-        operands = {name: self.read(item) for name, item in node.inputs.items()}
-        # A comparison may be given BOOLEAN for its compute type, and must still see its operands' values.
-        if dtype is not dt.bool_:
-            operands = {name: casts.convert(x, dtype) for name, x in operands.items()}
-        try:
-            return tuple(node.compute(**operands))
-        except ShapeError as error:
-            raise ShapeError(f"{what}: {error}") from None
-        except DTypeError as error:
-            raise cudnnGraphNotSupportedError(f"{what}: {error}") from None
-
-    def finish(self, node: GraphNode, item: tensor, result: Array) -> Array:
-        dim = [ix.evaluate(length, {}) for length in result.extents]
-        if item._dim not in (None, dim) or item._is_pass_by_value:
-            raise ShapeError(
-                f"{item} comes out of node {node.name!r} in memory, with dim {dim}; leave it so, or unset."
+    def _number(self, tensor: int, form: Form) -> Array:
+        facts, format = self.facts(tensor), self.format(tensor)
+        if any(length != 1 for length in form.dim) or format.code or format.vector > 1:
+            raise cudnnGraphNotSupportedError(
+                f"{facts} is passed by value, so it must be one number of a plain data type; it has dim {facts.dim}."
             )
-        item._dim = dim
-        if item._stride is None:
-            # Outputs are dense, with their axes ordered as those of the input that is most like them.
-            model = min(node.inputs.values(), key=lambda other: (other._dim != dim, -math.prod(other.get_dim())))
-            stride = [math.inf] * (len(dim) - len(model.get_stride())) + [abs(step) for step in model.get_stride()]
-            order = sorted(range(len(dim)), key=lambda axis: (-stride[axis], dim[axis] == 1))
-            item._stride = [ix.evaluate(step, {}) for step in dense_strides(dim, order)]
-        value = self.values[item] = casts.convert(result, self.dtype(item))
-        if not item._is_virtual:
-            declared = self.declare(item)
-            if declared.layout.overlaps_itself:
-                raise ShapeError(
-                    f"{item} is an output, but with dim {dim} and stride {item._stride} its elements overlap."
+        wide = dt.float64 if format.dtype.kind == "f" or isinstance(facts.value, float) else dt.int64
+        if facts.is_constant:
+            return views.reshaped(format.rounded(casts.convert(facts.value, wide)), form.dim)
+        self.guards.per_call.add(f"v{tensor}")
+        self.made.by_value.append(Slot(tensor, format.dtype, form))
+        return views.reshaped(format.rounded(Array(Node("scalar", (), (), wide, f"v{tensor}"))), form.dim)
+
+    def read(self, tensor: int, along: int | None = None) -> Array:
+        facts = self.facts(tensor)
+        if tensor not in self.values and tensor in self.makers and tensor not in self.of_scores:
+            self.add(self.makers[tensor])  # a ragged offset may be made after the node that needs it
+        if tensor not in self.values:
+            if facts.is_virtual or tensor in self.makers or tensor in self.begun:
+                raise GraphError(
+                    f"{facts} has no value here. It must be real, or come from a node that does not need it."
                 )
-            if 0 not in dim:
-                self.writes[len(self.in_memory)] = value.node
-            self.in_memory.append(declared)
-        return value
+            dim, stride = self.declared(tensor)
+            if dim is None or stride is None:
+                raise GraphError(f"{facts} is an input, so it needs a dim and a stride.")
+            self.begun.add(tensor)
+            form = self._note(tensor, dim, stride)
+            if facts.is_pass_by_value:
+                self.values[tensor] = self._number(tensor, form)
+            else:
+                kept, memory = self._memory(tensor, form, along)
+                self.values[tensor] = kept.load(memory)
+        self.format(tensor)
+        return self.values[tensor].copy()
 
-    def add(self, node: GraphNode) -> tuple[Array, ...]:
-        return tuple(self.finish(node, *pair) for pair in zip(node.outputs, self.compute(node), strict=False))
+    def scales(self, link: Link, along: int) -> Array:
+        return self.read(link.index, along)
+
+    def write(self, link: Link, value: Array) -> None:
+        if link.index in self.values or link.index in self.makers:
+            raise GraphError(
+                f"it writes {self.facts(link.index)}, which the graph also reads or makes. Give it its own."
+            )
+        self._finish(link.index, value)
+
+    def _finish(self, tensor: int, result: Made | Array) -> None:
+        value, usual, along = result if isinstance(result, Made) else Made(result, strides.dense(result.extents).stride)
+        facts, (dim, stride) = self.facts(tensor), self.declared(tensor)
+        if not facts.is_virtual or self._data_type(tensor) is not data_type.NOT_SET:  # or nothing can use it
+            value = self.format(tensor).rounded(value)
+        self.values[tensor] = value
+        if dim is not None and facts.reordering is not tensor_reordering.NONE and len(dim) == value.ndim:
+            for axis in range(value.ndim)[-2:]:  # it may be declared with its padding
+                if self.guards.at_most(value.extents[axis], dim[axis]):
+                    value = views.framed(value, axis, 0, dim[axis])
+            usual = usual and strides.ordered_like(dim, Form(self.values[tensor].extents, usual)).stride
+            self.values[tensor] = value
+        if (dim is not None and not views.same_extents(dim, value.extents)) or len(
+            stride or value.extents
+        ) != value.ndim:
+            raise GraphError(
+                f"{facts} comes out with dim {list(described(value.extents))}, and was given dim {facts.dim} "
+                f"and stride {facts.stride}."
+            )
+        if stride is None and usual is None:
+            raise GraphError(f"no operand has the dim of {facts}, so it needs strides. Give it some with set_stride().")
+        if stride is None and usual is not None and self.vectors(tensor):
+            usual = strides.ordered_like(self._in_vectors(tensor, value.extents), Form(value.extents, usual)).stride
+        self.made.forms[tensor] = self._note(tensor, value.extents, stride or usual or ())
+        if not facts.is_virtual:
+            self.results.append((tensor, self.made.forms[tensor], along))
+
+    @contextlib.contextmanager
+    def _at(self, step: Step, scoring: Scoring | None) -> Iterator[None]:
+        before = vars(self).get("step"), self.scoring
+        self.step, self.scoring = step, scoring
+        try:
+            with _blaming(step):
+                yield
+        finally:
+            self.step, self.scoring = before[0] or step, before[1]
+
+    def _computed(self, step: Step, value_of: Any) -> list[Any]:
+        given = {
+            key: mapped(lambda x: value_of(x.index) if type(x) is Ref else x, x) for key, x in step.arguments.items()
+        }
+        found = KINDS[step.kind].formula(self, **given)
+        return found if isinstance(found, list) else [found]
+
+    def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
+        known, needed = scoring.known, {function.result.index}
+        known[function.given.index] = score
+
+        def value_of(tensor: int) -> Array:
+            return known[tensor] if tensor in known else scoring.pick(str(self.facts(tensor)), self.read(tensor))
+
+        steps = []
+        for step in reversed(self.description.nodes):
+            if step.outputs[0] in (needed & self.of_scores) - known.keys():
+                steps.append(step)
+                needed.update(ref.index for ref in step.operands)
+        for step in reversed(steps):
+            with self._at(step, scoring):
+                known[self.output()] = self.format(self.output()).rounded(self._computed(step, value_of)[0])
+        return value_of(function.result.index)
+
+    def add(self, step: Step) -> None:
+        outputs = [tensor for tensor in step.outputs if tensor is not None]
+        if outputs[0] in self.begun:
+            return
+        self.begun.update(outputs)
+
+        def computed() -> tuple[Array, ...]:
+            for tensor, result in zip(step.outputs, self._computed(step, self.read), strict=False):
+                if tensor is not None:
+                    self._finish(tensor, result)
+            made = (*outputs, *(ref.index for ref in step.operands))  # links among those may have been written
+            return tuple(self.values[tensor] for tensor in made if tensor in self.values)
+
+        with self._at(step, None):
+            if self.of_scores.isdisjoint(ref.index for ref in step.operands):
+                self.labelled(step.kind, computed)
+            elif KINDS[step.kind].is_pointwise and self.facts(outputs[0]).is_virtual:
+                self.of_scores.update(outputs)
+            else:
+                raise cudnnGraphNotSupportedError(
+                    "it uses an attention's scores, which are never in memory. Only pointwise nodes can, and their "
+                    "outputs must stay virtual."
+                )
+
+    def finished(self) -> Translation:
+        if not self.results:
+            raise GraphError("the graph has no output. Mark one with set_output(True).")
+        writes = {}
+        for tensor, form, along in self.results:
+            kept, memory = self._memory(tensor, form, along)
+            if 0 not in form.dim:
+                writes[memory.node.attr] = self.labelled("store", lambda: kept.store(self.values[tensor], memory)).node  # noqa: B023
+        self.made.graph = Graph(tuple(self.buffers), (), writes, self.labels)
+        return self.made
 
 
-def translate(nodes: Sequence[GraphNode], defaults: Defaults) -> Translated:
-    translator = _Translator(defaults)
+def translate(description: Description, tf32: bool) -> Translation:
+    """The description has passed `checks`. With `tf32`, a GPU may round the factors of float32 products."""
+    translator = _Translator(description, tf32)
     with translator.active():
-        for node in nodes:
-            translator.labelled(node.kind, lambda: translator.add(node))  # noqa: B023 (called at once)
-    if all(item._is_virtual for node in nodes for item in node.outputs):
-        raise ArgumentError("the graph has no output. Mark one with set_output(True).")
-    layouts = [declared.layout for declared in translator.in_memory]
-    buffers = tuple(Buffer(f"in{i}", at.dtype, at.shape, at.strides, at.alignment) for i, at in enumerate(layouts))
-    graph = Graph(buffers, (), translator.writes, translator.labels)
-    return Translated(graph, translator.guards, tuple(translator.in_memory), tuple(translator.by_value))
+        for step in description.nodes:
+            translator.add(step)
+        return translator.finished()

@@ -1,0 +1,20 @@
+"""The gradients of `layernorm`, from the forward pass's statistics."""
+
+import numpy as np
+
+from fusewright import cudnn
+
+rng = np.random.default_rng(0)
+(x, dy), scale = rng.standard_normal((2, 6, 16), np.float32), rng.standard_normal((1, 16), np.float32)
+mean, inverse = x.mean(1, keepdims=True), 1 / x.std(1, keepdims=True)
+
+FLOAT, cpu = cudnn.data_type.FLOAT, cudnn.create_handle(device="cpu")
+with cudnn.Graph(handle=cpu, io_data_type=FLOAT, intermediate_data_type=FLOAT, compute_data_type=FLOAT) as graph:
+    DX, DScale, _ = graph.layernorm_backward(dy, x, scale, mean, inverse)
+    graph.set_io_tuples([dy, x, scale, mean, inverse], [DX.set_output(True), DScale.set_output(True)])
+
+dx, dscale = graph(dy, x, scale, mean, inverse)
+normed, g = (x - mean) * inverse, dy * scale
+want = g - g.mean(1, keepdims=True) - normed * (g * normed).mean(1, keepdims=True)
+np.testing.assert_allclose(dx, want * inverse, atol=1e-4)
+np.testing.assert_allclose(dscale, (dy * normed).sum(0, keepdims=True), atol=1e-4)

@@ -1,0 +1,207 @@
+"""The part of `pygraph` that gathers tensors and nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fusewright.cudnn import enums, packs, tensors
+from fusewright.cudnn.datatypes import _declared_type
+from fusewright.cudnn.description import Declared, Defaults, Description, Link, Scores, Step
+from fusewright.cudnn.enums import tensor_reordering
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.nodes import KINDS
+from fusewright.cudnn.nodes.registry import NOT_SET, Kind
+from fusewright.runtime.memory import HOST, Device
+
+
+class node:
+    """One node of a graph, to read from."""
+
+    def __init__(self, step: Step, default: Declared) -> None:
+        self._step, self._default = step, default
+
+    def __repr__(self) -> str:
+        return str(self._step)
+
+    def get_kind(self) -> str:
+        """The name of the method that added it."""
+        return self._step.kind
+
+    def get_name(self) -> str:
+        return self._step.name
+
+    def get_compute_data_type(self) -> enums.data_type:
+        """Its own, or else the graph's. NOT_SET for a dtype that the API lacks."""
+        declared = self._default if self._step.compute_type is NOT_SET else self._step.compute_type
+        return NOT_SET if isinstance(declared, str) else declared
+
+
+class _Arguments:
+    """Those of one call of a node's method."""
+
+    def __init__(self, graph: Builder, given: Mapping[str, Any]) -> None:
+        self.graph, self.given, self.position = graph, given, graph._position
+
+    def scores(self, function: Any) -> Scores | None:
+        """The function is called at once, and its nodes join the graph."""
+        if not callable(function):
+            return None
+        scores = tensors.tensor().set_name("scores").set_is_virtual(True)
+        q, k = (self.given[name].get_dim() for name in "qk")
+        if len(q) == len(k) == 4:
+            scores._found["dim"] = (*q[:3], self.given.get("paged_attention_max_seq_len_kv") or k[2])
+        given = Link(self.position(scores))
+        if not isinstance(result := function(self.graph, scores), tensors.tensor):
+            raise GraphError(f"a function of the scores must return a tensor, got {result!r}.")
+        return Scores(given, Link(self.position(result)))
+
+
+class Builder:
+    def __init__(self, defaults: Defaults, device: Device) -> None:
+        self._defaults, self._device = defaults, device
+        self._tensors: dict[tensors.tensor, int] = {}
+        self._nodes: list[Step] = []
+        self._token = object()  # marks its own tensors, without keeping it alive
+
+    if TYPE_CHECKING:  # the nodes' methods are added below
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+    def _own(self, item: tensors.tensor) -> tensors.tensor:
+        item._graph = self._token
+        self._tensors[item] = len(self._tensors)
+        return item
+
+    def _position(self, item: tensors.tensor) -> int:
+        """Another graph's tensor becomes an input of this one too."""
+        return self._tensors.setdefault(item, len(self._tensors))
+
+    def _describe(self) -> Description:
+        """Of a tensor that another graph makes, what that has inferred counts as given."""
+        facts: list[Any] = []
+        while len(facts) < len(self._tensors):  # ragged offsets may be new
+            for item in list(self._tensors)[len(facts) :]:
+                own, offset = item._given if self._is_own(item) else item._facts, item._ragged_offset
+                facts.append(own if offset is None else own._replace(ragged_offset=self._position(offset)))
+        return Description(self._defaults, tuple(facts), tuple(self._nodes))
+
+    def _is_own(self, item: tensors.tensor) -> bool:
+        return item._graph in (None, self._token)
+
+    @contextlib.contextmanager
+    def _or_as_it_was(self) -> Iterator[None]:
+        count, nodes = len(self._tensors), len(self._nodes)
+        try:
+            yield
+        except BaseException:
+            del self._nodes[nodes:]
+            while len(self._tensors) > count:
+                self._tensors.popitem()
+            raise
+
+    def _add(self, kind: Kind, given: Mapping[str, Any]) -> Any:
+        if not isinstance(given["name"], str):
+            raise GraphError(f"{kind.name}'s name must be a str, got {given['name']!r}.")
+        with self._or_as_it_was():
+            compute_type, arguments = (
+                _declared_type(given["compute_data_type"]),
+                kind.conformed(given, _Arguments(self, given)),
+            )
+            name = given["name"] or str(len(self._nodes))
+            outputs = [
+                self._own(tensors.tensor()._set(name=name + suffix, is_virtual=True)) if is_present else None
+                for suffix, is_present in zip(kind.suffixes, kind.present(arguments), strict=False)
+            ]
+            positions = tuple(None if item is None else self._tensors[item] for item in outputs)
+            self._nodes.append(Step(kind.name, name, compute_type, arguments, positions))
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def get_nodes(self) -> list[node]:
+        """In the order in which they were added."""
+        return [node(step, self._defaults.compute) for step in self._nodes]
+
+    def tensor(
+        self,
+        dim: Sequence[int],
+        stride: Sequence[int],
+        data_type: Any = NOT_SET,
+        is_virtual: bool = False,
+        is_pass_by_value: bool = False,
+        ragged_offset: tensors.tensor | None = None,
+        reordering_type: tensor_reordering = tensor_reordering.NONE,
+        name: str = "",
+        uid: int = -1,
+    ) -> tensors.tensor:
+        made = tensors.tensor().set_dim(dim).set_stride(stride).set_data_type(data_type).set_name(name)
+        made.set_is_virtual(is_virtual).set_is_pass_by_value(is_pass_by_value)
+        made.set_ragged_offset(ragged_offset).set_reordering_type(reordering_type)
+        return self._own(made if uid == -1 else made.set_uid(uid))
+
+    def tensor_like(self, input: Any, name: str = "") -> tensors.tensor:
+        """A tensor like another, or like an array. One element on the host is passed by value."""
+        made = tensors.tensor()
+        if isinstance(input, tensors.tensor):
+            made._given, made._ragged_offset = input._facts._replace(name=str(name), uid=None), input._ragged_offset
+            return self._own(made)
+        layout, declared = packs.described(input, "tensor_like")
+        dim, stride = list(layout.shape), list(layout.strides)
+        if declared is enums.data_type.FP4_E2M1 and 1 in stride:  # each of the array's elements is a pair
+            inner = max((axis for axis, step in enumerate(stride) if step == 1), key=lambda axis: (dim[axis], axis))
+            dim[inner], stride = (
+                dim[inner] * 2,
+                [step * (1 if axis == inner else 2) for axis, step in enumerate(stride)],
+            )
+        by_value = layout.device == HOST and (self._device != HOST or all(length == 1 for length in dim))
+        return self._own(
+            made.set_name(name).set_dim(dim).set_stride(stride)._set(data_type=declared, is_pass_by_value=by_value)
+        )
+
+    def tensor_scalar(self, value: float, scalar_type: enums.scalar_type) -> tensors.tensor:
+        """A FLOAT, INT32 or INT64 that needs no entry in the pack. RUNTIME_PARAM compiles nothing for a new value."""
+        if not isinstance(value, numbers.Real) or not isinstance(scalar_type, enums.scalar_type):
+            raise GraphError(
+                f"tensor_scalar takes a number and a cudnn.scalar_type, got {value!r} and {scalar_type!r}."
+            )
+        types = enums.data_type
+        number = tensors.integer(value, "a whole scalar") if isinstance(value, numbers.Integral) else float(value)
+        declared = (
+            types.FLOAT if isinstance(number, float) else types.INT32 if -(2**31) <= number < 2**31 else types.INT64
+        )
+        made = self.tensor([1], [1], declared, is_pass_by_value=True)
+        return made._set(value=number, is_constant=scalar_type is enums.scalar_type.COMPILE_TIME_CONST)
+
+
+def _method(kind: Kind) -> Callable[..., Any]:
+    def method(self: Builder, /, *args: Any, **kwargs: Any) -> Any:
+        """Tries each overload. The complaint is about the first that the arguments at least fill."""
+        unbound, refused = list[GraphError](), list[GraphError]()
+        for signature in kind.signatures:
+            errors = unbound
+            try:
+                given, errors = kind.bound(signature, args, kwargs), refused
+                return self._add(kind, given)
+            except GraphError as error:
+                errors.append(error)
+        raise (refused or unbound)[0]
+
+    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = [this, *kind.signatures[0].parameters.values()]
+    method.__signature__ = _Signature(parameters, __validate_parameters__=False)  # type: ignore[attr-defined]
+    method.__name__, method.__qualname__, method.__doc__ = kind.name, f"pygraph.{kind.name}", kind.formula.__doc__
+    return method
+
+
+class _Signature(inspect.Signature):
+    """As in cuDNN, a parameter with no default may follow one that has one."""
+
+    def replace(self, *, parameters: Any = None, return_annotation: Any = None) -> _Signature:
+        kept = self.parameters.values() if parameters is None else parameters
+        return _Signature(list(kept), __validate_parameters__=False)
+
+
+for _kind in KINDS.values():
+    setattr(Builder, _kind.name, _method(_kind))

@@ -1,0 +1,61 @@
+"""`graph`, `jit` and `graph_cache`: short ways to make and keep graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from fusewright.cudnn.enums import data_type, heur_mode
+from fusewright.cudnn.graphs import pygraph
+
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def graph(
+    handle: int | None,
+    name: str = "cudnn_graph",
+    io_data_type: data_type = data_type.HALF,
+    intermediate_data_type: data_type = data_type.FLOAT,
+    compute_data_type: data_type = data_type.FLOAT,
+) -> Iterator[tuple[pygraph, list[Any]]]:
+    """Gives a new graph, and an empty list."""
+    yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle), []
+
+
+def jit(heur_modes: heur_mode | Sequence[heur_mode] = heur_mode.A, **kwargs: Any) -> _Decorator:
+    """For a function that returns a graph and some tensors. The new one builds it, and returns it with their uids."""
+    modes = [heur_modes] if isinstance(heur_modes, heur_mode) else heur_modes
+
+    def decorate(describe: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(describe)
+        def built(*args: Any, **options: Any) -> tuple[pygraph, list[int]]:
+            made, tensors = describe(*args, **options)
+            if not made.get_execution_plan_count():
+                made.build(modes)
+            return made, [item.get_uid() for item in tensors]
+
+        return built
+
+    return decorate
+
+
+def graph_cache(key_fn: Callable[..., Hashable], maxsize: int = 256) -> _Decorator:
+    """Keeps a function's results by `key_fn` of its arguments. Beyond `maxsize`, the oldest goes."""
+
+    def decorate(make: Callable[..., Any]) -> Callable[..., Any]:
+        kept: dict[Hashable, Any] = {}
+
+        @functools.wraps(make)
+        def cached(*args: Any, **kwargs: Any) -> Any:
+            key = key_fn(*args, **kwargs)
+            result = kept[key] if key in kept else kept.setdefault(key, make(*args, **kwargs))
+            while len(kept) > max(maxsize, 0):
+                del kept[next(iter(kept))]
+            return result
+
+        return cached
+
+    return decorate

@@ -1,0 +1,133 @@
+"""A graph as plain data. It is what gets translated, cached and saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusewright.cudnn import enums
+from fusewright.cudnn.enums import data_type, tensor_reordering
+from fusewright.ir.buffer import VECTOR_BYTES
+
+#: A str is the name of a dtype that the API lacks.
+Declared = data_type | str
+
+
+class Facts(NamedTuple):
+    """What is known of one tensor. None and NOT_SET are left to `validate`."""
+
+    name: str = ""
+    uid: int | None = None
+    dim: tuple[int, ...] | None = None
+    stride: tuple[int, ...] | None = None
+    data_type: Declared = enums.data_type.NOT_SET
+    is_virtual: bool = False
+    is_pass_by_value: bool = False
+    value: float | int | None = None  # of a scalar that needs no entry in the pack
+    is_constant: bool = False  # whether that value is compiled in
+    alignment: int = VECTOR_BYTES
+    reordering: tensor_reordering = tensor_reordering.NONE
+    vector_count: int = 1
+    vector_dimension: int = -1
+    ragged_offset: int | None = None  # a position among the graph's tensors
+    # What only a pack's array can tell:
+    in_bits: bool | None = None  # whether a BOOLEAN takes a bit and not a byte
+    tokens: int | None = None  # the rows that a ragged tensor has room for
+
+    def __str__(self) -> str:
+        return f"tensor {self.name!r}" + ("" if self.uid is None else f" (uid {self.uid})")
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor among a node's arguments, by its position in the graph. The node's formula gets its value."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Link(Ref):
+    """The formula gets the link itself, to write the tensor or to read it in a way of its own."""
+
+
+class Scores(NamedTuple):
+    """A function of attention's scores: the tensor that it was called with, and the one that it returned."""
+
+    given: Link
+    result: Link
+
+
+class Span(NamedTuple):
+    start: int | None
+    stop: int | None
+    step: int | None
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if type(value) is tuple:
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    return tuple(mapped(function, item) for item in value) if type(value) is tuple else function(value)
+
+
+class Step(NamedTuple):
+    """One node. Lists among its arguments are tuples, and an output that was not asked for is None."""
+
+    kind: str
+    name: str
+    compute_type: Declared
+    arguments: Mapping[str, Any]
+    outputs: tuple[int | None, ...]
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.kind})"
+
+    @property
+    def operands(self) -> list[Ref]:
+        return [x for x in leaves(tuple(self.arguments.values())) if isinstance(x, Ref)]
+
+
+class Defaults(NamedTuple):
+    io: Declared
+    intermediate: Declared
+    compute: Declared
+
+
+class Description(NamedTuple):
+    defaults: Defaults
+    tensors: tuple[Facts, ...]
+    nodes: tuple[Step, ...]
+
+    def changed(self, changes: Mapping[int, Mapping[str, Any]]) -> Description:
+        """With other facts for the tensors at some positions."""
+        return self._replace(tensors=tuple(x._replace(**changes.get(i, {})) for i, x in enumerate(self.tensors)))
+
+    def without_sizes(self) -> Description:
+        """Only the ranks remain, and whether a scalar has a value."""
+
+        def blank(facts: Facts) -> Facts:
+            dim, stride = (None if x is None else (0,) * len(x) for x in (facts.dim, facts.stride))
+            value = facts.value if facts.is_constant or facts.value is None else 0
+            return facts._replace(dim=dim, stride=stride, value=value, tokens=facts.tokens and 1)
+
+        return self._replace(tensors=tuple(map(blank, self.tensors)))
+
+    def structure(self) -> str:
+        """Graphs that have the same one differ in nothing but names and what `symbols` gives."""
+        tensors = [tuple(facts[2:]) for facts in self.without_sizes().tensors]
+        return repr((self.defaults, tensors, [(step.kind, *step[2:]) for step in self.nodes]))
+
+    def symbols(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for index, facts in enumerate(self.tensors):
+            found |= {f"n{index}_{axis}": length for axis, length in enumerate(facts.dim or ())}
+            found |= {f"s{index}_{axis}": stride for axis, stride in enumerate(facts.stride or ())}
+            found |= {f"t{index}": facts.tokens} if facts.tokens else {}
+            found |= {f"v{index}": 0} if facts.is_pass_by_value else {}
+        return found

@@ -1,0 +1,83 @@
+"""Engines, knobs and notes, over the versions of a plan that `tune=True` chooses from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fusewright.autoschedule.choices import CANDIDATES
+from fusewright.cudnn.enums import behavior_note, knob_type, numerical_note
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.tensors import integer
+from fusewright.cudnn.translate import Translation
+from fusewright.ir import dtypes as dt
+from fusewright.ir.target import Target
+
+
+@dataclass(frozen=True)
+class knob:
+    type: knob_type
+    min_value: int
+    max_value: int
+    stride: int = 1
+
+
+KNOBS = (knob(knob_type.KERNEL_CFG, 0, len(CANDIDATES) - 1),)
+
+
+class Config(NamedTuple):
+    """Engine 0 is the quickest. Engine 1 differs only where that rounds float32 factors to TF32."""
+
+    engine: int
+    kernel_cfg: int
+
+    def __str__(self) -> str:
+        return f"eng{self.engine}_k{knob_type.KERNEL_CFG.value}={self.kernel_cfg}"
+
+
+class Engines(NamedTuple):
+    translation: Translation
+    target: Target
+
+    @property
+    def number(self) -> int:
+        return 1 + (self.target.is_gpu and dt.float32 in self.translation.factors)
+
+    def configs(self, only_first: bool) -> list[Config]:
+        """The heuristics' choice comes first. Tiles matter only to a GPU's products, and blocks only to a GPU."""
+        idle = set() if self.target.is_gpu else {"threads", "blocks", "tile"}
+        idle |= set() if self.translation.factors else {"tile"}
+        numbers = [number for number, factors in enumerate(CANDIDATES) if idle.isdisjoint(factors)]
+        return [
+            Config(engine, number) for number in numbers[: 1 if only_first else None] for engine in range(self.number)
+        ]
+
+    def require(self, engine: Any) -> int:
+        if not 0 <= integer(engine, "an engine") < self.number:
+            raise GraphError(f"there is no engine {engine}: the graph has {self.number}, counted from 0.")
+        return int(engine)
+
+    def config(self, engine: Any, knobs: Mapping[knob_type, int]) -> Config:
+        (only,) = KNOBS
+        if not isinstance(knobs, Mapping) or knobs.keys() - {only.type}:
+            raise GraphError(f"the knobs must be a dict with no key but knob_type.{only.type.name}, got {knobs!r}.")
+        if not only.min_value <= (number := integer(knobs.get(only.type, 0), "a knob's value")) <= only.max_value:
+            raise GraphError(f"{only.type.name} must lie in [{only.min_value}, {only.max_value}], got {number}.")
+        return Config(self.require(engine), number)
+
+    def restored(self, config: Config) -> Config:
+        """One that was saved, perhaps for a device with more engines."""
+        self.config(0, {knob_type.KERNEL_CFG: config.kernel_cfg})
+        if config.engine not in (0, 1):
+            raise GraphError(f"there is no engine {config.engine!r}.")
+        return config
+
+    def behavior(self) -> list[behavior_note]:
+        return [behavior_note.RUNTIME_COMPILATION, *[behavior_note.SUPPORTS_CUDA_GRAPH_NATIVE_API] * self.target.is_gpu]
+
+    def numerics(self, config: Config) -> list[numerical_note]:
+        rounds = self.number > 1 and config.engine == 0
+        has_narrow = self.target.is_gpu and any(dtype.bits < 32 for dtype in self.translation.factors)
+        notes = [numerical_note.STRICT_NAN_PROP, *[numerical_note.DOWN_CONVERT_INPUTS] * rounds]
+        return notes + [numerical_note.TENSOR_CORE] * (rounds or has_narrow)

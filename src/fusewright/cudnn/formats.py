@@ -1,0 +1,79 @@
+"""The data types: what each one's values are held in, how they are rounded, and their codes in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusewright.cudnn.enums import data_type
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts, microscaling
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array
+
+
+def converted(x: Array, dtype: dt.DType) -> Array:
+    """As cuDNN converts: an integer is the nearest one, and saturates."""
+    if dtype.kind in "iu" and x.dtype.kind == "f":
+        x = el.round(casts.widen(x))
+    elif dtype.kind in "iu" and x.dtype.kind in "iu":
+        (least, greatest), (low, high) = dt.limits(dtype), dt.limits(x.dtype)
+        x = el.clip(x, least if least > low else None, greatest if greatest < high else None)
+    return casts.convert(x, dtype)
+
+
+class Code(NamedTuple):
+    """For a format that no dtype has: its values to and from uint8."""
+
+    bits: int
+    greatest: float
+    encode: Callable[[Array], Array]
+    decode: Callable[[Array], Array]
+
+
+class Format(NamedTuple):
+    dtype: dt.DType
+    code: Code | None = None
+    vector: int = 1
+
+    @property
+    def greatest(self) -> float:
+        if self.code or self.dtype is dt.bool_:
+            return self.code.greatest if self.code else 1
+        return (casts.finfo if self.dtype.kind == "f" else casts.iinfo)(self.dtype).max
+
+    def decoded(self, codes: Array) -> Array:
+        return casts.convert(self.code.decode(codes), self.dtype) if self.code else codes
+
+    def rounded(self, x: Array) -> Array:
+        return self.decoded(self.code.encode(x)) if self.code else converted(x, self.dtype)
+
+
+def _to_int4(x: Array) -> Array:
+    return casts.convert(el.clip(converted(x, dt.int8), -8, 7) & 15, dt.uint8)
+
+
+FORMATS = {
+    data_type.FLOAT: Format(dt.float32),
+    data_type.FAST_FLOAT_FOR_FP8: Format(dt.float32),
+    data_type.DOUBLE: Format(dt.float64),
+    data_type.HALF: Format(dt.float16),
+    data_type.BFLOAT16: Format(dt.bfloat16),
+    data_type.FP8_E4M3: Format(dt.float8_e4m3fn),
+    data_type.FP8_E5M2: Format(dt.float8_e5m2),
+    data_type.FP8_E8M0: Format(dt.float32, Code(8, 2.0**127, microscaling.to_exponent, microscaling.from_exponent)),
+    data_type.FP4_E2M1: Format(dt.bfloat16, Code(4, 6, microscaling.to_e2m1, microscaling.from_e2m1)),
+    data_type.INT4: Format(dt.int8, Code(4, 7, _to_int4, lambda code: casts.convert(code ^ 8, dt.int8) - 8)),
+    data_type.INT8: Format(dt.int8),
+    data_type.INT8x4: Format(dt.int8, vector=4),
+    data_type.INT8x32: Format(dt.int8, vector=32),
+    data_type.UINT8: Format(dt.uint8),
+    data_type.UINT8x4: Format(dt.uint8, vector=4),
+    data_type.INT32: Format(dt.int32),
+    data_type.INT64: Format(dt.int64),
+    data_type.BOOLEAN: Format(dt.bool_),
+}
+#: BOOLEAN, where it takes a bit.
+BITS = Format(
+    dt.bool_, Code(1, 1, lambda x: casts.convert(casts.convert(x, dt.bool_), dt.uint8), lambda code: code != 0)
+)

@@ -1,0 +1,141 @@
+"""Translations and plans are shared by all graphs of one structure, for as long as their guards hold."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fusewright.autoschedule import Choices
+from fusewright.autoschedule.choices import CANDIDATES
+from fusewright.cudnn import checks
+from fusewright.cudnn.description import Description
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.strides import Form
+from fusewright.cudnn.translate import Slot, Translation, translate
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import Node
+from fusewright.ir.target import Target
+from fusewright.plan import Plan, build_plan
+from fusewright.runtime.executable import Executable, Signature
+from fusewright.runtime.memory import HOST, Layout
+
+#: How many structures are remembered, and how many translations of one, and plans of one of those.
+_MOST_STRUCTURES, _MOST_VERSIONS = 512, 128
+#: With dynamic shapes, a product keeps its tiles until a size is so many times larger or smaller.
+_DYNAMIC_SLACK = 16
+_lock = threading.RLock()
+
+
+class Wanted(NamedTuple):
+    """Which of a graph's plans."""
+
+    target: Target
+    candidate: int
+    is_dynamic: bool
+
+
+class _Shared:
+    def __init__(self, translation: Translation) -> None:
+        self.translation = translation
+        self.signature = Signature(tuple(f"v{slot.tensor}" for slot in translation.by_value))
+        self.match = Executable(translation.guards, self.signature, (), (), (), ()).match
+        self.plans: list[tuple[object, Plan]] = []
+
+
+@functools.lru_cache(_MOST_STRUCTURES)
+def _known(structure: str, tf32: bool) -> list[_Shared]:
+    return []
+
+
+def _remember(items: list[Any], item: Any) -> None:
+    items[:] = item, *items[: _MOST_VERSIONS - 1]
+
+
+class Instance:
+    """A description that has passed every check, with its translation."""
+
+    def __init__(self, description: Description, tf32: bool = True) -> None:
+        checks.check(description)
+        self.description, self.tf32, self._given = description, tf32, description.symbols()
+        with _lock:
+            known = _known(description.structure(), tf32)
+            shared = next((shared for shared in known if shared.match(self._given)), None)
+            if shared is None:
+                _remember(known, shared := _Shared(translate(description, tf32)))
+        self._shared, self.translation = shared, shared.translation
+        self._symbols = shared.match(self._given) or {}
+        self.in_memory, self.by_value = (
+            list(map(self._layout, slots)) for slots in (self.translation.in_memory, self.translation.by_value)
+        )
+        for position, (slot, layout) in enumerate(zip(self.translation.in_memory, self.in_memory, strict=True)):
+            facts = description.tensors[slot.tensor]
+            checks.require_bounded(facts, layout.shape, layout.strides)
+            if position in self.translation.graph.writes and layout.overlaps_itself:
+                raise GraphError(f"{facts} is an output, but with strides {layout.strides} its elements overlap.")
+
+    def _concrete(self, form: Form) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        dim, stride = (tuple(ix.evaluate(x, self._symbols) for x in part) for part in form)
+        return dim, stride
+
+    def _layout(self, slot: Slot) -> Layout:
+        declared = self.description.tensors[slot.tensor].alignment
+        return Layout(slot.dtype, *self._concrete(slot.form), HOST, max(math.gcd(declared, 16), slot.dtype.itemsize))
+
+    def found(self, tensor: int) -> dict[str, Any]:
+        """The facts that were left unset."""
+        found: dict[str, Any] = (
+            {"data_type": self.translation.types[tensor]} if tensor in self.translation.types else {}
+        )
+        if tensor in self.translation.forms:
+            found["dim"], found["stride"] = self._concrete(self.translation.forms[tensor])
+        return found
+
+    def plan(
+        self, wanted: Wanted, alignments: tuple[int, ...], aliases: Mapping[int, int]
+    ) -> tuple[Plan, dict[str, Any]]:
+        """With the values of its symbols. `aliases` maps an array to an earlier one that is the very same."""
+        key = wanted, alignments, tuple(aliases.items())
+        with _lock:
+            for known, plan in self._shared.plans:
+                if known == key and (symbols := plan._executable.match(self._given)):
+                    return plan, symbols
+            _remember(self._shared.plans, (key, plan := self._planned(wanted, alignments, aliases)))
+        return plan, plan._executable.match(self._given) or {}
+
+    def _planned(self, wanted: Wanted, alignments: tuple[int, ...], aliases: Mapping[int, int]) -> Plan:
+        target, choices = wanted.target, Choices()._replace(**CANDIDATES[wanted.candidate])
+        graph = self.translation.graph
+        writes = {aliases.get(position, position): position for position in graph.writes}
+        if len(writes) < len(graph.writes):
+            twins = (
+                self.translation.in_memory[at].tensor for at in graph.writes if at in (*aliases, *aliases.values())
+            )
+            names = ", ".join(str(self.description.tensors[tensor]) for tensor in twins)
+            raise GraphError(f"some of the outputs {names} have the same array. Give each its own.")
+        guards, _ = self.translation.guards.given(self._given)
+        guards.slack = _DYNAMIC_SLACK if wanted.is_dynamic else 1
+        for twin, first in aliases.items():
+            for a, b in zip(graph.inputs[twin].shape, graph.inputs[first].shape, strict=True):
+                guards.equal(a, b)
+
+        def merged(node: Node) -> Node:
+            is_twin = node.op == "input" and node.attr in aliases
+            return Node("input", (), node.shape, node.dtype, aliases[node.attr]) if is_twin else node
+
+        graph = graph.rewritten(merged)
+        graph = replace(
+            graph,
+            inputs=tuple(
+                replace(buffer, alignment=known) for buffer, known in zip(graph.inputs, alignments, strict=True)
+            ),
+            writes={first: graph.writes[position] for first, position in writes.items()},
+        )
+        try:
+            return build_plan(graph, guards, target, self._shared.signature, choices=choices)
+        except ScheduleError as error:
+            raise cudnnGraphNotSupportedError(f"the graph has no plan for {target}: {error}") from None

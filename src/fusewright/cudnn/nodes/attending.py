@@ -1,0 +1,190 @@
+"""From the options of cuDNN's sdpa nodes to our attention."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusewright.cudnn.enums import diagonal_alignment
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.nodes.call import Call, Scoring, integers_of, one_number, require_dim, require_rank
+from fusewright.cudnn.nodes.sampling import stream_of
+from fusewright.cudnn.nodes.scores import table_of, unpaged
+from fusewright.ir import dtypes as dt
+from fusewright.ir.dtypes import DType
+from fusewright.ir.sweep import PLACES
+from fusewright.ops import casts, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array
+from fusewright.ops.attention import scores
+from fusewright.ops.attention.options import Options
+from fusewright.ops.attention.passes import Attention, Backward, Forward, Units
+from fusewright.ops.attention.scalars import element, on_grid
+from fusewright.ops.attention.sweeps import place
+from fusewright.ops.creation import full, zeros
+from fusewright.ops.elementwise import where
+from fusewright.ops.trace import differentiated, guards
+
+
+def has_stats(given: Mapping[str, Any]) -> bool:
+    stats, inference = given["generate_stats"], given.get("is_inference")
+    if (stats is None) == (inference is None):
+        raise GraphError("give exactly one of generate_stats and is_inference.")
+    return bool(stats or inference is False)
+
+
+def _one_of(given: Mapping[str, Any], *names: str) -> Any:
+    found = [name for name in names if given.get(name) is not None and given[name] is not False]
+    if len(found) > 1:
+        raise GraphError(f"{' and '.join(found)} say the same thing. Give one of them.")
+    return given[found[0]] if found else None
+
+
+def band_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Our `window` and `align`."""
+    left = _one_of(given, "sliding_window_length", "sliding_window", "diagonal_band_left_bound", "left_bound")
+    right = _one_of(
+        given, "use_causal_mask", "use_causal_mask_bottom_right", "diagonal_band_right_bound", "right_bound"
+    )
+    is_turned = given["diagonal_alignment"] is diagonal_alignment.BOTTOM_RIGHT and not given["use_causal_mask"]
+    return {
+        "window": (None if left is None else left - 1, 0 if right is True else right),
+        "align": "bottom_right" if is_turned or given["use_causal_mask_bottom_right"] else "top_left",
+    }
+
+
+def _four_axes(name: str, x: Array | None) -> Array | None:
+    if x is not None and (x.ndim > 4 or x.dtype.kind != "f"):
+        raise GraphError(f"{name} must be floats with at most 4 dimensions, got {x.dtype} with {x.ndim}.")
+    return None if x is None else views.reshaped(x, (1,) * (4 - x.ndim) + x.extents)
+
+
+class Attending:
+    """`given` has a node's arguments and its call. An option that the node lacks is None."""
+
+    def __init__(self, given: Mapping[str, Any], factors: Sequence[Array], units: Units | None = None) -> None:
+        self.given = given = collections.defaultdict(lambda: None, given)
+        self.call: Call = given["call"]
+        require_rank(4, **dict(zip("qkv", factors, strict=True)))
+        band = band_of(given)
+        if any(side is not None and side < 0 for side in band["window"]):
+            raise GraphError("a left bound must be 1 or more, and a right bound 0 or more.")
+        self.bias, sink = (_four_axes(name, given[name]) for name in ("bias", "sink_token"))
+        if sink is not None and sink.extents[2:] != (1, 1):
+            raise GraphError("sink_token must have dim [1, H, 1, 1].")
+        self.sinks = None if sink is None else views.reshaped(sink, sink.extents[:2])
+        (q, k, v), sequences = self._sequences(factors)
+        self.shape = [*q.extents[:3], None if "page_table" in sequences else k.extents[2]]
+        scale, dropout = given["attn_scale"], list[Any](given["dropout"] or (0.0, 0, 0))
+        is_drawn, self.modify = isinstance(dropout[0], float), _one_of(given, "score_mod", "fn")
+        is_modified = self.modify or given["score_mod_bprop"] or given["use_alibi_mask"] or self.bias is not None
+        options = Options(
+            scale=one_number("attn_scale", scale) if isinstance(scale, Array) else 1.0 if scale is None else scale,
+            score_mod=self._logit if is_modified else None,
+            block_mask=given["block_mask"],
+            sinks=self.sinks,
+            dropout=dropout[0] if is_drawn else 0.0,
+            seed=stream_of(*dropout[1:]) if is_drawn else None,
+            **band,
+            **sequences,
+        )
+        self.attention = self._attention((q, k, v), options, units)
+        self.call.uses_tf32(dt.bfloat16)
+        if not is_drawn:
+            self.attention.survives = casts.convert(self._picked("the dropout mask", dropout[0]), dt.float32)
+            self.attention.boost = casts.convert(element(one_number("the dropout scale", dropout[1])), dt.float32)
+        if given["rng_dump"]:
+            self._dump(given["rng_dump"])
+
+    @staticmethod
+    def _attention(factors: Sequence[Array], options: Options, units: Units | None) -> Attention:
+        """Factors that differ meet in the widest of their dtypes."""
+        factors = [casts.convert(x, dt.bfloat16) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in factors]
+        dtype = functools.reduce(casts.promote, (x.dtype for x in factors))
+        return Attention([casts.convert(x, dtype) for x in factors], options, units, any_size=True)
+
+    def _sequences(self, factors: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
+        """The factors, with our options for lengths and pages."""
+        given, (q, *others), found = self.given, factors, dict[str, Any]()
+        for side in ("q", "kv"):
+            length = given[f"seq_len_{side}"]
+            is_ragged = any(self.call.facts(self.call.operand(name)).ragged_offset is not None for name in side)
+            if length is None and (given["use_padding_mask"] or is_ragged):
+                raise GraphError(f"a padding mask and ragged tensors need seq_len_{side}.")
+            found[f"{side}_lengths"] = None if length is None else integers_of(f"seq_len_{side}", length)
+        names = "paged_attention_k_table", "paged_attention_v_table"
+        tables = [None if given[name] is None else table_of(name, given[name]) for name in names]
+        if len(both := [table for table in tables if table is not None]) == 2:
+            found["page_table"] = tuple(both)
+            if found["kv_lengths"] is None and (longest := given["paged_attention_max_seq_len_kv"]) is not None:
+                if not all(0 <= longest <= table.shape[1] * x.shape[2] for table, x in zip(both, others, strict=True)):
+                    raise GraphError(f"the page tables do not hold paged_attention_max_seq_len_kv, {longest}.")
+                found["kv_lengths"] = full(q.shape[0], longest)
+            return [q, *others], found
+        for at, table in enumerate(tables):
+            if table is not None:  # alone, so it is copied out of its pages
+                others[at] = unpaged(others[at], table, found["kv_lengths"], others[1 - at].extents[2])
+        return [q, *others], found
+
+    def _picked(self, name: str, x: Array) -> Array:
+        return scores.picked(name, x, self.shape, list(map(Array, PLACES)))
+
+    def _logit(self, score: Array, *places: Array) -> Array:
+        """cuDNN adds the bias after the user's function, and counts ALiBi's distances from the top left."""
+        scoring, backward = Scoring(places, self._picked, {}), self.given["score_mod_bprop"]
+        logit = casts.convert(self.call.scored(self.modify, score, scoring), dt.float32) if self.modify else score
+        if backward:
+            logit = logit * 1.0  # a node of its own, to have the derivative
+            differentiated([logit], [score], lambda g: [self.call.scored(backward, g, scoring)])
+        if self.bias is not None:
+            logit = logit + casts.convert(self._picked("bias", self.bias), dt.float32)
+        if self.given["use_alibi_mask"]:
+            slope = scores.usual_slope(guards().fix(self.given["q"].extents[1]))
+            logit = logit + slope * casts.convert(places[3] - places[2], dt.float32)
+        return logit
+
+    def _dump(self, link: Any) -> None:
+        grid, survives = self.attention.sweep.grid, self.attention.survives
+        declared = self.call.declared(link.index)[0] or grid
+        grid = (*grid[:3], declared[-1]) if self.shape[3] is None else grid
+        givens = {name: place(grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
+        self.call.write(
+            link, full(grid, 1.0) if survives is None else views.expanded(on_grid(survives.node, givens), grid)
+        )
+
+    def forward(self, dtype: DType) -> Forward:
+        found = self.attention.forward(dtype)
+        height = found.peak * self.attention.gain
+        peak = where(found.greatest == 0, -math.inf, height)
+        peak = peak if self.sinks is None else el.maximum(peak, casts.convert(self.sinks, dt.float32)[..., None])
+        is_empty = found.lse == -math.inf
+        rows = {"score_max": (-math.inf, peak), "score_sum_exp": (0, el.exp(found.log_total + (height - peak)))}
+        for name, (if_empty, value) in rows.items():
+            if self.given[name]:
+                self.call.write(self.given[name], where(is_empty, if_empty, value)[..., None])
+        return found
+
+    def backward(self, out: Array, stats: Array, g: Array, dtype: DType) -> Backward:
+        attention = self.attention
+        require_dim((*attention.factors[0].extents[:3], 1), {"stats": stats})
+        lse = views.squeeze(stats, 3)
+        attention.require_results(out=out, lse=lse, cotangent=g)
+        found = attention.backward(out, None, lse, g, None, dtype)
+        for name, source, x in (("dBias", "bias", self.bias), ("dSink_token", "sink_token", self.sinks)):
+            if link := self.given[name]:
+                if x is None:
+                    raise GraphError(f"it has a {name}, and no {source}.")
+                parts = [
+                    part for read, part in zip(attention.others, found.of_others, strict=True) if read.node is x.node
+                ]
+                total = zeros(x.extents) if 0 in x.extents else functools.reduce(el.add, parts)
+                total, dim = views.reshaped(total, self.given[source].extents), self.call.declared(link.index)[0]
+                if dim and len(dim) == total.ndim:
+                    total = reductions.summed_to(
+                        total, [1 if n == 1 else own for n, own in zip(dim, total.extents, strict=True)]
+                    )
+                self.call.write(link, total)
+        return found

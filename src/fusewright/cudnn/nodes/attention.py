@@ -1,0 +1,302 @@
+"""The sdpa nodes. Their many options share names, so each hands all of its arguments to one class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusewright.cudnn import enums
+from fusewright.cudnn.description import Link, Scores
+from fusewright.cudnn.enums import attention_implementation, data_type
+from fusewright.cudnn.nodes.attending import Attending, band_of, has_stats
+from fusewright.cudnn.nodes.call import Call, Made
+from fusewright.cudnn.nodes.registry import NOT_SET, node
+from fusewright.cudnn.nodes.scaling import block_scales
+from fusewright.ir import dtypes as dt
+from fusewright.ops import casts, views
+from fusewright.ops.array import Array
+from fusewright.ops.attention import float8
+from fusewright.ops.attention.passes import FLOATS, Units
+
+_TOP_LEFT = enums.diagonal_alignment.TOP_LEFT
+#: A chance with a seed and an offset, or a mask and a scale that multiply the weights; then that scale's inverse.
+_Dropout = tuple[float, Array, Array] | tuple[Array, Array] | tuple[Array, Array, Link] | None
+_GRADIENTS, _AMAXES = ("::dQ", "::dK", "::dV"), ("::Amax_dQ", "::Amax_dK", "::Amax_dV")
+
+
+def _forward_outputs(given: Mapping[str, Any]) -> Sequence[bool]:
+    band_of(given)
+    return True, has_stats(given), True, True
+
+
+def _backward_outputs(given: Mapping[str, Any]) -> Sequence[bool]:
+    band_of(given)
+    return [True] * 7
+
+
+def _summed_in(call: Call, *outputs: int) -> dt.DType:
+    """A kernel rounds to the outputs' dtype itself if it can."""
+    dtype, *others = {call.format(call.output(position)) for position in outputs}
+    return dtype.dtype if dtype.dtype in FLOATS and not dtype.code and not others else dt.float32
+
+
+def _amax(x: Array) -> Array:
+    return views.reshaped(float8.greatest(x), (1, 1, 1, 1))
+
+
+@node("::O", "::Stats", names=["sdpa", "scaled_dot_product_flash_attention"], wanted=_forward_outputs)
+def sdpa(
+    call: Call,
+    q: Array,
+    k: Array,
+    v: Array,
+    is_inference: bool | None = None,
+    attn_scale: Array | float | None = None,
+    bias: Array | None = None,
+    block_mask: Array | None = None,
+    use_alibi_mask: bool = False,
+    use_padding_mask: bool = False,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    sliding_window_length: int | None = None,
+    diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
+    diagonal_band_left_bound: int | None = None,
+    diagonal_band_right_bound: int | None = None,
+    dropout: _Dropout = None,
+    rng_dump: Link | None = None,
+    paged_attention_k_table: Array | None = None,
+    paged_attention_v_table: Array | None = None,
+    paged_attention_max_seq_len_kv: int | None = None,
+    compute_data_type: data_type = NOT_SET,
+    name: str = "",
+    score_mod: Scores | None = None,
+    generate_stats: bool | None = None,
+    implementation: attention_implementation = attention_implementation.AUTO,
+    score_max: Link | None = None,
+    score_sum_exp: Link | None = None,
+    sink_token: Array | None = None,
+    unfuse_fma: bool = False,
+) -> list[Made | Array]:
+    """Attention on [B, H, S, D], and each query's log-sum-exp. `score_mod(graph, scores)` adds pointwise nodes."""
+    found = Attending(locals(), (q, k, v)).forward(_summed_in(call, 0))
+    return [call.ordered(found.out, "q"), found.lse[..., None]]
+
+
+@node(*_GRADIENTS, names=["sdpa_backward", "scaled_dot_product_flash_attention_backward"], wanted=_backward_outputs)
+def sdpa_backward(
+    call: Call,
+    q: Array,
+    k: Array,
+    v: Array,
+    o: Array,
+    dO: Array,
+    stats: Array,
+    attn_scale: Array | float | None = None,
+    bias: Array | None = None,
+    dBias: Link | None = None,
+    use_alibi_mask: bool = False,
+    use_padding_mask: bool = False,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    sliding_window_length: int | None = None,
+    diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
+    diagonal_band_left_bound: int | None = None,
+    diagonal_band_right_bound: int | None = None,
+    dropout: _Dropout = None,
+    rng_dump: Link | None = None,
+    use_deterministic_algorithm: bool = False,
+    compute_data_type: data_type = NOT_SET,
+    name: str = "",
+    score_mod: Scores | None = None,
+    score_mod_bprop: Scores | None = None,
+    sink_token: Array | None = None,
+    dSink_token: Link | None = None,
+) -> list[Made]:
+    """Always deterministic. Without `score_mod_bprop`, the derivative of `score_mod` is derived."""
+    found = Attending(locals(), (q, k, v)).backward(o, stats, dO, _summed_in(call, 0, 1, 2))
+    return list(map(call.ordered, found.of_factors, "qkv"))
+
+
+@node("::O", "::Stats", "::Amax_S", "::Amax_O", wanted=_forward_outputs)
+def sdpa_fp8(
+    call: Call,
+    q: Array,
+    k: Array,
+    v: Array,
+    descale_q: Array,
+    descale_k: Array,
+    descale_v: Array,
+    descale_s: Array,
+    scale_s: Array,
+    scale_o: Array,
+    is_inference: bool | None = None,
+    attn_scale: Array | float | None = None,
+    bias: Array | None = None,
+    use_alibi_mask: bool = False,
+    use_padding_mask: bool = False,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    sliding_window: int | None = None,
+    diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
+    left_bound: int | None = None,
+    right_bound: int | None = None,
+    dropout: _Dropout = None,
+    rng_dump: Link | None = None,
+    paged_attention_k_table: Array | None = None,
+    paged_attention_v_table: Array | None = None,
+    paged_attention_max_seq_len_kv: int | None = None,
+    compute_data_type: data_type = NOT_SET,
+    name: str = "",
+    fn: Scores | None = None,
+    generate_stats: bool | None = None,
+    score_max: Link | None = None,
+    score_sum_exp: Link | None = None,
+    sink_token: Array | None = None,
+) -> list[Made | Array]:
+    """The weights times scale_s are rounded to q's data type. Both amaxes come before their scales."""
+    given = dict(locals())
+    factors, units = zip(*map(float8.widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
+    rounding = float8.rounding_of("s", scale_s, descale_s, q.dtype)
+    found = Attending(given, factors, Units(*units)._replace(weight=rounding)).forward(dt.float32)
+    out = found.out * float8.one_number("scale_o", scale_o)
+    return [call.ordered(out, "q"), found.lse[..., None], _amax(found.greatest), _amax(found.out)]
+
+
+@node(*_GRADIENTS, *_AMAXES, "::Amax_dP", wanted=_backward_outputs)
+def sdpa_fp8_backward(
+    call: Call,
+    q: Array,
+    k: Array,
+    v: Array,
+    o: Array,
+    dO: Array,
+    stats: Array,
+    descale_q: Array,
+    descale_k: Array,
+    descale_v: Array,
+    descale_o: Array,
+    descale_dO: Array,
+    descale_s: Array,
+    descale_dP: Array,
+    scale_s: Array,
+    scale_dQ: Array,
+    scale_dK: Array,
+    scale_dV: Array,
+    scale_dP: Array,
+    attn_scale: Array | float | None = None,
+    use_padding_mask: bool = False,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
+    left_bound: int | None = None,
+    right_bound: int | None = None,
+    use_deterministic_algorithm: bool = False,
+    dropout: _Dropout = None,
+    compute_data_type: data_type = NOT_SET,
+    name: str = "",
+    sink_token: Array | None = None,
+    dSink_token: Link | None = None,
+) -> list[Made | Array]:
+    """The scores' gradients times scale_dP are rounded to dO's data type."""
+    given, descales = dict(locals()), (descale_q, descale_k, descale_v, descale_dO)
+    (*factors, g), units = zip(*map(float8.widened, ("q", "k", "v", "dO"), (q, k, v, dO), descales), strict=True)
+    roundings = map(float8.rounding_of, ("s", "dP"), (scale_s, scale_dP), (descale_s, descale_dP), (q.dtype, dO.dtype))
+    out = casts.widen(o) * float8.one_number("descale_o", descale_o)
+    found = Attending(given, factors, Units._make((*units, *roundings))).backward(out, stats, g, dt.float32)
+    scales = map(float8.one_number, ("scale_dQ", "scale_dK", "scale_dV"), (scale_dQ, scale_dK, scale_dV))
+    scaled = (x * scale for x, scale in zip(found.of_factors, scales, strict=True))
+    return [*map(call.ordered, scaled, "qkv"), *map(_amax, (*found.of_factors, found.greatest))]
+
+
+def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[int, int]) -> Array:
+    value, unit = float8.widened(name, x, block_scales(call, f"descale_{name}", descale, x, sizes))
+    if unit.node.op == "element":  # there is only one block
+        return casts.convert(casts.widen(value) * Array(unit.node.attr), value.dtype)
+    return value
+
+
+#: The blocks of a factor's rows, and of its columns.
+_ALONG, _DOWN = (1, float8.BLOCK), (float8.BLOCK, 1)
+
+
+@node("::O", "::Stats", "::Amax_O", wanted=_forward_outputs)
+def sdpa_mxfp8(
+    call: Call,
+    q: Array,
+    k: Array,
+    v: Array,
+    descale_q: Link,
+    descale_k: Link,
+    descale_v: Link,
+    attn_scale: Array | float | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
+    diagonal_band_left_bound: int | None = None,
+    diagonal_band_right_bound: int | None = None,
+    compute_data_type: data_type = NOT_SET,
+    name: str = "",
+    *,
+    generate_stats: bool | None,
+    sink_token: Array | None = None,
+    unfuse_fma: bool = False,
+) -> list[Made | Array]:
+    """q and k have a descale for each 32 values of a row, and v for each 32 of a column."""
+    given = dict(locals())
+    parts = ("q", q, descale_q, _ALONG), ("k", k, descale_k, _ALONG), ("v", v, descale_v, _DOWN)
+    found = Attending(given, [_microscaled(call, *part) for part in parts]).forward(dt.float32)
+    return [call.ordered(found.out, "q"), found.lse[..., None], _amax(found.out)]
+
+
+@node(*_GRADIENTS, *_AMAXES, wanted=_backward_outputs)
+def sdpa_mxfp8_backward(
+    call: Call,
+    q: Array,
+    q_T: Link,
+    k: Array,
+    k_T: Link,
+    v: Array,
+    o_f16: Array,
+    dO_f16: Link,
+    dO: Array,
+    dO_T: Link,
+    stats: Array,
+    descale_q: Link,
+    descale_q_T: Link,
+    descale_k: Link,
+    descale_k_T: Link,
+    descale_v: Link,
+    descale_dO: Link,
+    descale_dO_T: Link,
+    attn_scale: Array | float | None = None,
+    use_padding_mask: bool = False,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    use_causal_mask: bool = False,
+    use_causal_mask_bottom_right: bool = False,
+    diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
+    left_bound: int | None = None,
+    right_bound: int | None = None,
+    use_deterministic_algorithm: bool = False,
+    dropout: _Dropout = None,
+    compute_data_type: data_type = NOT_SET,
+    name: str = "",
+    sink_token: Array | None = None,
+    dSink_token: Link | None = None,
+) -> list[Made | Array]:
+    """q, k, v and dO have a descale for each 32 values of a row. Their second copies, such as q_T, are not read."""
+    given = dict(locals())
+    parts = ("q", q, descale_q), ("k", k, descale_k), ("v", v, descale_v), ("dO", dO, descale_dO)
+    *factors, g = (_microscaled(call, *part, _ALONG) for part in parts)
+    found = Attending(given, factors).backward(o_f16, stats, g, dt.float32)
+    return [*map(call.ordered, found.of_factors, "qkv"), *map(_amax, found.of_factors)]

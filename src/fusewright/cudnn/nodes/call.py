@@ -1,0 +1,148 @@
+"""What a node's formula can ask about its surroundings, and what it gives back."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from fusewright.cudnn import strides
+from fusewright.cudnn.description import Facts, Link, Scores, Step
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.formats import Format, converted
+from fusewright.cudnn.strides import Form
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.index import Index
+from fusewright.ops import views
+from fusewright.ops.array import Array, described
+from fusewright.ops.creation import iota
+
+
+class Made(NamedTuple):
+    """An output, with the strides that it has unless the user has set others. A bare array is row-major."""
+
+    value: Array
+    stride: tuple[Index, ...] | None
+    blocks_along: int | None = None  # if it holds the scales of blocks
+
+
+class Scoring(NamedTuple):
+    """While a function of the scores is traced, each tensor stands for its element at one score."""
+
+    places: Sequence[Array]
+    pick: Callable[[str, Array], Array]
+    known: dict[int, Array]
+
+
+class Call(abc.ABC):
+    """One node, while it is translated."""
+
+    step: Step
+    scoring: Scoring | None
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> dt.DType:
+        """The compute type."""
+
+    @abc.abstractmethod
+    def format(self, tensor: int) -> Format: ...
+
+    @abc.abstractmethod
+    def form(self, tensor: int) -> Form:
+        """Of an operand."""
+
+    @abc.abstractmethod
+    def declared(self, tensor: int) -> tuple[tuple[Index, ...] | None, tuple[Index, ...] | None]:
+        """The dim and the stride that the user has set."""
+
+    @abc.abstractmethod
+    def facts(self, tensor: int) -> Facts:
+        """Its sizes are only typical ones."""
+
+    @abc.abstractmethod
+    def vectors(self, tensor: int) -> tuple[int, int] | None:
+        """The axis along which its elements are vectors, and their length."""
+
+    @abc.abstractmethod
+    def uses_tf32(self, dtype: dt.DType) -> bool:
+        """Whether a product of such factors may round them. Asking tells the plans that the graph has a product."""
+
+    @abc.abstractmethod
+    def scales(self, link: Link, along: int) -> Array:
+        """Reads the scales of blocks, which may be reordered."""
+
+    @abc.abstractmethod
+    def write(self, link: Link, value: Array) -> None:
+        """Fills an output that the user has made and passed in."""
+
+    @abc.abstractmethod
+    def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
+        """What a user's function makes of one score."""
+
+    def output(self, position: int = 0) -> int:
+        tensor = self.step.outputs[position]
+        assert tensor is not None
+        return tensor
+
+    def target(self, position: int = 0) -> tuple[Index, ...]:
+        """The dim of an output that cannot be inferred."""
+        dim, _ = self.declared(self.output(position))
+        if dim is None:
+            raise GraphError("its output has no dim, and that cannot be inferred. Give it one with set_dim().")
+        return dim
+
+    def operand(self, name: str) -> int:
+        given = self.step.arguments[name]
+        return int((given[0] if type(given) is tuple else given).index)
+
+    def wide(self, x: Array) -> Array:
+        """For a composite, whose maths is float32 or wider."""
+        return converted(x, dt.float64 if self.dtype is dt.float64 else dt.float32)
+
+    def place(self, x: Array, axis: int) -> Array:
+        """Each element's coordinate along an axis."""
+        rank = len(self.scoring.places) if self.scoring else x.ndim
+        if not 0 <= axis < rank:
+            raise GraphError(f"axis {axis} is out of range for {rank} dimensions.")
+        return self.scoring.places[axis] if self.scoring else iota(x.extents, axis)
+
+    def ordered(self, x: Array, model: str) -> Made:
+        """Dense, with its axes in the order of an operand's."""
+        return Made(x, strides.ordered_like(x.extents, self.form(self.operand(model))).stride)
+
+    def like(self, x: Array, model: str | int) -> Made:
+        """With an operand's very strides where they suit, gaps included, and else dense in their order."""
+        form = self.form(self.operand(model) if isinstance(model, str) else model)
+        fits = views.same_extents(x.extents, form.dim) and form.is_writable
+        return Made(x, form.stride if fits else strides.ordered_like(x.extents, form).stride)
+
+
+def channels_last(x: Array) -> Made:
+    return Made(x, strides.channels_last(x.extents).stride)
+
+
+def one_number(name: str, x: Array) -> Array:
+    if ix.product(x.extents) != 1:
+        raise GraphError(f"{name} must have one element, got dim {list(described(x.extents))}.")
+    return views.reshaped(x, ())
+
+
+def require_rank(rank: int, **operands: Array | None) -> None:
+    for name, x in operands.items():
+        if x is not None and x.ndim != rank:
+            raise GraphError(f"{name} must have {rank} dimensions, got dim {list(described(x.extents))}.")
+
+
+def require_dim(dim: Sequence[Index], operands: Mapping[str, Array | None]) -> None:
+    for name, x in operands.items():
+        if x is not None and not views.same_extents(x.extents, dim):
+            raise GraphError(f"{name} must have dim {list(described(dim))}, got {list(described(x.extents))}.")
+
+
+def integers_of(name: str, x: Array) -> Array:
+    """As one axis."""
+    if x.dtype.kind not in "iu" or sum(length != 1 for length in x.extents) > 1:
+        raise GraphError(f"{name} must be integers along one axis, got {x.dtype}{list(described(x.extents))}.")
+    return views.reshaped(x, [ix.product(x.extents)])

@@ -1,0 +1,318 @@
+"""The norms, their gradients, and the pieces of a batch norm. Variances are biased, except for the running one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusewright.cudnn import enums
+from fusewright.cudnn.description import Link
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number, require_dim, require_rank
+from fusewright.cudnn.nodes.registry import node
+from fusewright.ir.index import Index
+from fusewright.ops import casts, nn, number, reductions
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array, described
+from fusewright.ops.trace import guards
+
+_FORWARD, _BACKWARD = ("::Y", "::MEAN", "::INV_VARIANCE"), ("::DX", "::DSCALE", "::DBIAS")
+_RUNNING = "::NEXT_RUNNING_MEAN", "::NEXT_RUNNING_VAR"
+#: With one of these in its graph, cuDNN packs a BOOLEAN tensor into bits.
+NORMS = frozenset(
+    f"{name}norm{way}" for name in ("layer", "adalayer", "rms", "instance", "batch") for way in ("", "_backward")
+)
+
+
+def _by_phase(given: Mapping[str, Any]) -> int:
+    phases = enums.norm_forward_phase
+    if given["norm_forward_phase"] is phases.NOT_SET:
+        raise GraphError("a norm's phase must be INFERENCE or TRAINING, got NOT_SET.")
+    return 3 if given["norm_forward_phase"] is phases.TRAINING else 1
+
+
+def _with_running(*names: str, others: int) -> Any:
+    def wanted(given: Mapping[str, Any]) -> int:
+        count = sum(given[name] is not None for name in names)
+        if count and (count < len(names) or given["momentum"] is None):
+            raise GraphError(f"give {', '.join(names)} and momentum, or None for the running statistics.")
+        return others + count
+
+    return wanted
+
+
+def _kept(x: Array, axes: Sequence[int]) -> list[Index]:
+    return [1 if axis in axes else length for axis, length in enumerate(x.extents)]
+
+
+def _require_parameters(x: Array, **parameters: Array | None) -> None:
+    require_rank(x.ndim, **parameters)
+    for name, parameter in parameters.items():
+        lengths = () if parameter is None else zip(parameter.extents, x.extents, strict=True)
+        if parameter is not None and not all(own == 1 or guards().equal(own, whole) for own, whole in lengths):
+            raise GraphError(
+                f"{name} has dim {list(described(parameter.extents))}, which must broadcast to the input's "
+                f"{list(described(x.extents))}."
+            )
+
+
+def _scaled_axes(x: Array, scale: Array, first: int = 0) -> list[int]:
+    _require_parameters(x, scale=scale)
+    return [axis for axis in range(first, x.ndim) if scale.extents[axis] != 1]
+
+
+def _other_axes(x: Array, *kept: int) -> list[int]:
+    """For a norm of images, whose channels come second."""
+    if x.ndim < 2:
+        raise GraphError(f"the input must have a batch and channels, got dim {list(described(x.extents))}.")
+    return [axis for axis in range(x.ndim) if axis not in kept]
+
+
+def _require_channels(x: Array, **vectors: Array | None) -> None:
+    require_dim(_kept(x, _other_axes(x, 1)), vectors)
+
+
+def _forward(
+    call: Call, x: Array, axes: Sequence[int], scale: Array, bias: Array | None, epsilon: Array, center: bool = True
+) -> list[Made]:
+    _require_parameters(x, scale=scale, bias=bias)
+    shift, small = None if bias is None else call.wide(bias), call.wide(one_number("epsilon", epsilon))
+    results = nn.normalize(call.wide(x), axes, call.wide(scale), shift, small, center)
+    return [call.like(result, "input") for result in results if result is not None]
+
+
+@node(*_FORWARD, wanted=_by_phase)
+def layernorm(
+    call: Call,
+    norm_forward_phase: enums.norm_forward_phase,
+    input: Array,
+    scale: Array,
+    bias: Array | None,
+    epsilon: Array,
+) -> list[Made]:
+    """Over the axes where scale's length is not 1. INFERENCE gives None for the statistics."""
+    return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon)
+
+
+@node(*_FORWARD, wanted=_by_phase)
+def adalayernorm(
+    call: Call,
+    norm_forward_phase: enums.norm_forward_phase,
+    input: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    epsilon: Array,
+) -> list[Made]:
+    """A layer norm whose scale and bias may differ along axis 0."""
+    return _forward(call, input, _scaled_axes(input, scale, 1), scale, bias, epsilon)
+
+
+@node("::Y", "::INV_VARIANCE", wanted=_by_phase)
+def rmsnorm(
+    call: Call,
+    norm_forward_phase: enums.norm_forward_phase,
+    input: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    epsilon: Array,
+) -> list[Made]:
+    """A layer norm that subtracts no mean."""
+    return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon, center=False)
+
+
+@node(*_FORWARD, wanted=_by_phase)
+def instancenorm(
+    call: Call, norm_forward_phase: enums.norm_forward_phase, input: Array, scale: Array, bias: Array, epsilon: Array
+) -> list[Made]:
+    """Over the axes from 2 on."""
+    _require_channels(input, scale=scale, bias=bias)
+    return _forward(call, input, _other_axes(input, 0, 1), scale, bias, epsilon)
+
+
+def _require_alone(peer_stats: Sequence[Link]) -> None:
+    if peer_stats:
+        raise cudnnGraphNotSupportedError(
+            "peer_stats share a batch among several GPUs, which is not supported. Sum genstats' results over the GPUs, "
+            "and give those to bn_finalize."
+        )
+
+
+def _running(
+    call: Call, old: Sequence[Array | None], new: Sequence[Array], count: Any, momentum: Array | None
+) -> list[Array]:
+    """The next mean and variance, from the batch's."""
+    if momentum is None or old[0] is None or old[1] is None:
+        return []
+    share, unbiased = call.wide(one_number("momentum", momentum)), new[1] * (count / el.maximum(count - 1, 1))
+    return [call.wide(before) * (1 - share) + now * share for before, now in ((old[0], new[0]), (old[1], unbiased))]
+
+
+@node(*_FORWARD, *_RUNNING, wanted=_with_running("in_running_mean", "in_running_var", others=3))
+def batchnorm(
+    call: Call,
+    input: Array,
+    scale: Array,
+    bias: Array,
+    in_running_mean: Array | None,
+    in_running_var: Array | None,
+    epsilon: Array,
+    momentum: Array | None,
+    peer_stats: list[Link] = [],  # noqa: B006
+) -> list[Made]:
+    """Over all axes but 1. The next running statistics may be written over the old ones."""
+    _require_alone(peer_stats)
+    _require_channels(input, scale=scale, bias=bias, in_running_mean=in_running_mean, in_running_var=in_running_var)
+    x, axes = call.wide(input), _other_axes(input, 1)
+    mean, variance = reductions.mean(x, axes, keepdims=True), reductions.var(x, axes, keepdims=True)
+    inverse = el.rsqrt(variance + call.wide(one_number("epsilon", epsilon)))
+    count = casts.convert(number.wrap(reductions.count(x, axes)), x.dtype)
+    running = _running(call, (in_running_mean, in_running_var), (mean, variance), count, momentum)
+    y = el.fma(x - mean, inverse * call.wide(scale), call.wide(bias))
+    return [call.like(y, "input"), *map(channels_last, (mean, inverse, *running))]
+
+
+@node("::Y")
+def batchnorm_inference(call: Call, input: Array, mean: Array, inv_variance: Array, scale: Array, bias: Array) -> Made:
+    _require_channels(input, mean=mean, inv_variance=inv_variance, scale=scale, bias=bias)
+    x, mean, inverse, scale, bias = map(call.wide, (input, mean, inv_variance, scale, bias))
+    return call.like(el.fma(x - mean, inverse * scale, bias), "input")
+
+
+@node("_sum_output", "_sq_sum_output")
+def genstats(call: Call, input: Array) -> list[Made]:
+    """Each channel's sum, and sum of squares."""
+    x = call.wide(input)
+    return [channels_last(reductions.sum(terms, _other_axes(x, 1), keepdims=True)) for terms in (x, x * x)]
+
+
+@node(
+    "::EQ_SCALE", "::EQ_BIAS", "::MEAN", "::INV_VARIANCE", *_RUNNING,
+    wanted=_with_running("in_running_mean", "in_running_var", others=4),
+)  # fmt: skip
+def bn_finalize(
+    call: Call,
+    sum: Array,
+    sq_sum: Array,
+    scale: Array,
+    bias: Array,
+    epsilon: Array,
+    accum_count: Array,
+    in_running_mean: Array | None = None,
+    in_running_var: Array | None = None,
+    momentum: Array | None = None,
+) -> list[Made]:
+    """From `genstats` of so many elements, the batch norm as x * eq_scale + eq_bias, and its statistics."""
+    old = in_running_mean, in_running_var
+    require_dim(
+        sum.extents,
+        {"sq_sum": sq_sum, "scale": scale, "bias": bias, "in_running_mean": old[0], "in_running_var": old[1]},
+    )
+    count = call.wide(one_number("accum_count", accum_count))
+    mean = call.wide(sum) / count
+    variance = el.maximum(call.wide(sq_sum) / count - mean * mean, 0)
+    inverse = el.rsqrt(variance + call.wide(one_number("epsilon", epsilon)))
+    slope, running = call.wide(scale) * inverse, _running(call, old, (mean, variance), count, momentum)
+    return [channels_last(x) for x in (slope, call.wide(bias) - mean * slope, mean, inverse, *running)]
+
+
+def _along_rows(
+    call: Call, grad: Array, x: Array, scale: Array, mean: Array | None, inverse: Array, axes: Sequence[int], usual: Any
+) -> list[Array]:
+    """The three gradients. Those of the parameters are summed to their own dim, which is `usual` if it is not set."""
+    require_dim(x.extents, {"grad": grad})
+    require_dim(_kept(x, axes), {"mean": mean, "inv_variance": inverse})
+    g, x, inverse = map(call.wide, (grad, x, inverse))
+    normed = (x if mean is None else x - call.wide(mean)) * inverse
+    found = [nn.normalize_backward(g, normed, inverse, call.wide(scale), axes, center=mean is not None)]
+    for terms, output in zip((g * normed, g), call.step.outputs[1:], strict=True):
+        dim = usual if output is None else call.declared(output)[0] or usual
+        if len(dim) != x.ndim or not all(
+            n == 1 or guards().equal(n, own) for n, own in zip(dim, x.extents, strict=True)
+        ):
+            raise GraphError(f"a parameter's gradient has dim {list(described(dim))}. Give it the scale's.")
+        found.append(reductions.summed_to(terms, [1 if n == 1 else own for n, own in zip(dim, x.extents, strict=True)]))
+    return found
+
+
+@node(*_BACKWARD)
+def layernorm_backward(
+    call: Call, grad: Array, input: Array, scale: Array, mean: Array, inv_variance: Array
+) -> list[Made]:
+    """As in cuDNN, DSCALE and DBIAS have dim [1, *input's others] unless they are given the scale's."""
+    found = _along_rows(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale), _kept(input, [0]))
+    return list(map(channels_last, found))
+
+
+@node(*_BACKWARD)
+def adalayernorm_backward(
+    call: Call, grad: Array, input: Array, scale: Array, mean: Array, inv_variance: Array
+) -> list[Array]:
+    return _along_rows(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale, 1), scale.extents)
+
+
+@node("::DX", "::Dscale", "::Dbias", wanted=lambda given: 2 + given["has_dbias"])
+def rmsnorm_backward(
+    call: Call, grad: Array, input: Array, scale: Array, inv_variance: Array, has_dbias: bool
+) -> list[Made]:
+    """As `layernorm_backward`."""
+    found = _along_rows(call, grad, input, scale, None, inv_variance, _scaled_axes(input, scale), _kept(input, [0]))
+    return list(map(channels_last, found))
+
+
+class _ByChannel:
+    """The backward pass of a norm whose scale is the same all along its axes, so that two sums serve everything."""
+
+    def __init__(
+        self, call: Call, grad: Array, x: Array, scale: Array, mean: Array, inverse: Array, *kept: int
+    ) -> None:
+        axes = _other_axes(x, *kept)
+        _require_channels(x, scale=scale)
+        require_dim(x.extents, {"grad": grad})
+        require_dim(_kept(x, axes), {"mean": mean, "inv_variance": inverse})
+        self.g, x, scale, self.mean, inverse = map(call.wide, (grad, x, scale, mean, inverse))
+        self.centred = x - self.mean
+        total, moment = (reductions.sum(terms, axes, keepdims=True) for terms in (self.g, self.g * self.centred))
+        share = 1 / casts.convert(number.wrap(reductions.count(x, axes)), x.dtype)
+        self.gain, self.level, self.slope = scale * inverse, total * share, moment * share * inverse * inverse
+        self.of_parameters = [reductions.summed_to(terms, scale.extents) for terms in (moment * inverse, total)]
+
+    def gradients(self) -> list[Made]:
+        return [
+            channels_last(x)
+            for x in ((self.g - self.level - self.centred * self.slope) * self.gain, *self.of_parameters)
+        ]
+
+
+@node(*_BACKWARD)
+def instancenorm_backward(
+    call: Call, grad: Array, input: Array, scale: Array, mean: Array | None = None, inv_variance: Array | None = None
+) -> list[Made]:
+    if mean is None or inv_variance is None:
+        raise GraphError(
+            "it has no epsilon to find the statistics with. Pass the forward node's mean and inv_variance."
+        )
+    return _ByChannel(call, grad, input, scale, mean, inv_variance, 0, 1).gradients()
+
+
+@node(*_BACKWARD)
+def batchnorm_backward(
+    call: Call,
+    grad: Array,
+    input: Array,
+    scale: Array,
+    mean: Array,
+    inv_variance: Array,
+    peer_stats: list[Link] = [],  # noqa: B006
+) -> list[Made]:
+    _require_alone(peer_stats)
+    return _ByChannel(call, grad, input, scale, mean, inv_variance, 1).gradients()
+
+
+@node("::DSCALE", "::DBIAS", "::EQ_SCALE_DY", "::EQ_SCALE_X", "::EQ_BIAS")
+def dbn_weight(call: Call, dy: Array, x: Array, mean: Array, inv_variance: Array, scale: Array) -> list[Made]:
+    """The gradients of a batch norm's parameters, and that of x as dy * eq_scale_dy + x * eq_scale_x + eq_bias."""
+    sums = _ByChannel(call, dy, x, scale, mean, inv_variance, 1)
+    affine = sums.gain, -sums.slope * sums.gain, (sums.mean * sums.slope - sums.level) * sums.gain
+    return [channels_last(x) for x in (*sums.of_parameters, *affine)]

@@ -1,0 +1,150 @@
+"""Views, joins, reductions and rotations."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.cudnn import enums, strides
+from fusewright.cudnn.description import Span
+from fusewright.cudnn.enums import reduction_mode
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.formats import converted
+from fusewright.cudnn.nodes.call import Call, Made, channels_last, require_rank
+from fusewright.cudnn.nodes.registry import node
+from fusewright.cudnn.strides import Form, holds
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ops import casts, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array, described
+from fusewright.ops.trace import guards
+
+#: Where neither it nor the graph gives their output a data type, it has the input's.
+VIEWS = frozenset({"reshape", "slice", "transpose"})
+
+
+def _require_same_type(call: Call) -> None:
+    if call.format(call.output()) != call.format(call.operand("input")):
+        raise GraphError("its output must have the input's data type. Set that on it, or convert with identity.")
+
+
+def _viewed(call: Call, x: Array, stride: tuple[Any, ...]) -> Made:
+    """A view's strides would not do for an output if the input repeats or runs backward."""
+    _require_same_type(call)
+    form = Form(x.extents, stride)
+    return Made(x, stride if form.is_writable else strides.ordered_like(x.extents, form).stride)
+
+
+@node("::Y", names=["slice"])
+def sliced(call: Call, input: Array, slices: list[Span] = []) -> Made:  # noqa: B006
+    """A Python slice for each of the first axes. Steps are positive."""
+    steps = [1 if span.step is None else span.step for span in slices] + [1] * (input.ndim - len(slices))
+    if len(slices) > input.ndim or builtins.min(steps, default=1) < 1:
+        raise GraphError(f"it takes at most {input.ndim} slices, with positive steps; got {len(slices)}, with {steps}.")
+    stride = (old * step for old, step in zip(call.form(call.operand("input")).stride, steps, strict=True))
+    return _viewed(call, input[tuple(slice(*span) for span in slices)], tuple(stride))
+
+
+@node("::Y")
+def transpose(call: Call, input: Array, permutation: list[int]) -> Made:
+    if sorted(permutation) != list(range(input.ndim)):
+        raise GraphError(f"permutation {list(permutation)} must name each of the {input.ndim} axes once.")
+    stride = call.form(call.operand("input")).stride
+    return _viewed(call, views.permute_dims(input, permutation), tuple(stride[axis] for axis in permutation))
+
+
+@node("::Y", computes=False)
+def reshape(
+    call: Call, input: Array, name: str = "", reshape_mode: enums.reshape_mode = enums.reshape_mode.VIEW_ONLY
+) -> Made:
+    """To the output's dim. VIEW_ONLY reads the input's memory with the output's strides, and LOGICAL is row-major."""
+    dim, stride = call.target(), call.declared(call.output())[1]
+    if not guards().equal(ix.product(dim), ix.product(input.extents)):
+        raise GraphError(f"dims {list(described(input.extents))} and {list(described(dim))} differ in their elements.")
+    if reshape_mode is enums.reshape_mode.LOGICAL or 0 in dim:
+        _require_same_type(call)
+        return channels_last(views.reshape(input, dim))
+    old, new = call.form(call.operand("input")), Form(dim, stride) if stride else strides.channels_last(dim)
+    runs = old.runs, new.runs
+    same = len(runs[0]) == len(runs[1]) and all(holds(f"{a} == {b}") for a, b in zip(*runs, strict=True))
+    if not same or not old.is_writable or any(map(call.vectors, (call.operand("input"), call.output()))):
+        raise cudnnGraphNotSupportedError(
+            "with VIEW_ONLY, the output's strides must reach the same memory as the input's, each element once, "
+            "and not as vectors. Set strides that do, or use reshape_mode.LOGICAL."
+        )
+    walked = views.reshape(views.permute_dims(input, old.order), [dim[axis] for axis in new.order])
+    return Made(views.permute_dims(walked, strides.inverse(new.order)), new.stride)
+
+
+@node("::Y", computes=False)
+def concatenate(call: Call, inputs: list[Array], axis: int, in_place_index: int | None = None) -> Made:
+    """Every input is copied, so `in_place_index` changes nothing."""
+    if not inputs or not 0 <= axis < inputs[0].ndim or not 0 <= (in_place_index or 0) < len(inputs):
+        raise GraphError(
+            "it needs some inputs, one of their axes and one of their places; "
+            f"got {len(inputs)}, {axis} and {in_place_index}."
+        )
+    return call.ordered(views.concat([call.format(call.output()).rounded(x) for x in inputs], axis=axis), "inputs")
+
+
+_REDUCTIONS: dict[reduction_mode, Callable[..., Array]] = {
+    reduction_mode.ADD: reductions.sum,
+    reduction_mode.MUL: reductions.prod,
+    reduction_mode.MIN: reductions.min,
+    reduction_mode.MAX: reductions.max,
+    reduction_mode.AMAX: lambda x, axes: reductions.max(abs(x), axes),
+    reduction_mode.AVG: lambda x, axes: reductions.mean(_floats(x), axes),
+    reduction_mode.NORM1: lambda x, axes: reductions.sum(abs(x), axes),
+    reduction_mode.NORM2: lambda x, axes: el.sqrt(reductions.sum(el.square(_floats(x)), axes)),
+    reduction_mode.MUL_NO_ZEROS: lambda x, axes: reductions.prod(el.where(x == 0, 1, x), axes),
+}
+
+
+def _floats(x: Array) -> Array:
+    return x if x.dtype.kind == "f" else casts.convert(x, dt.float64)
+
+
+@node("::Y")
+def reduction(call: Call, input: Array, mode: reduction_mode) -> Made:
+    """Over the axes that have length 1 in the output's dim."""
+    dim = call.target()
+    pairs = list(zip(dim, input.extents, strict=False))
+    if len(dim) != input.ndim or not all(new == 1 or guards().equal(new, old) for new, old in pairs):
+        raise GraphError(
+            f"the output has dim {list(described(dim))}, which must be the input's {list(described(input.extents))} "
+            "with 1 for the reduced axes."
+        )
+    if mode not in _REDUCTIONS:
+        raise GraphError("its mode is NOT_SET. Choose one.")
+    axes = [axis for axis, length in enumerate(dim) if length == 1]
+    return channels_last(views.expand_dims(_REDUCTIONS[mode](casts.widen(converted(input, call.dtype)), axes), axes))
+
+
+def _rotated(call: Call, x: Array, freqs: Array, scale: float, size: int, sign: int) -> Array:
+    require_rank(4, input=x, freqs=freqs)
+    whole = guards().fix(x.extents[3])
+    size = size or whole
+    half, start = size // 2, whole - size
+    if size % 2 or not 0 < size <= whole:
+        raise GraphError(f"rope_dim is {size}, and must be even, and within the head's {whole}.")
+    if freqs.extents[1:3] != (1, 1) or freqs.shape[0] < x.shape[2] or freqs.shape[3] not in (half, size):
+        raise GraphError(
+            f"freqs must have dim [{described(x.extents)[2]}, 1, 1, {size}], got {list(described(freqs.extents))}."
+        )
+    x, angles = call.wide(x), call.wide(views.sliced(freqs, 0, 0, x.extents[2])[:, 0, 0, :half])
+    cos, sin = el.cos(angles) * scale, el.sin(angles) * (scale * sign)
+    low, high = x[..., start : start + half], x[..., start + half :]
+    return views.concat([x[..., :start] * scale, low * cos - high * sin, high * cos + low * sin], axis=3)
+
+
+@node("::OUTPUT")
+def rope(call: Call, input: Array, freqs: Array, output_scale: float = 1.0, rope_dim: int = 0) -> Made:
+    """Turns the two halves of each head's last `rope_dim` values, or of all, by the first half of freqs."""
+    return call.like(_rotated(call, input, freqs, output_scale, rope_dim, 1), "input")
+
+
+@node("::DX")
+def rope_backward(call: Call, dY: Array, freqs: Array, output_scale: float = 1.0, rope_dim: int = 0) -> Made:
+    return call.like(_rotated(call, dY, freqs, output_scale, rope_dim, -1), "dY")

@@ -1,0 +1,162 @@
+"""A node is a formula: a function of `ops` arrays, with the parameters of its method and a `Call` before them.
+
+The annotations say what each argument may be. `Array` is a tensor, whose value the formula gets. `Link` is a tensor
+that it reads or writes through the call. `Scores` is a user's function. A parameter without one is an `Array`.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import numbers
+import operator
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Protocol, TypeVar
+
+from fusewright.cudnn.description import Link, Ref, Scores, Span
+from fusewright.cudnn.enums import data_type
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.tensors import tensor
+from fusewright.ops.array import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+NOT_SET = data_type.NOT_SET
+#: These belong to the node. A formula lists them only where they do not come last.
+OWN = {"compute_data_type": NOT_SET, "name": ""}
+#: From a node's arguments, which of its outputs it has, or how many of the first. It may refuse them.
+Wanted = Callable[[Mapping[str, Any]], Sequence[bool] | int]
+KINDS: dict[str, Kind] = {}
+
+
+class Owner(Protocol):
+    """Finds what a node's arguments stand for in its graph."""
+
+    def position(self, item: tensor) -> int: ...
+
+    def scores(self, function: Any) -> Scores | None: ...
+
+
+class _Misfit(Exception):
+    pass
+
+
+def _words(hint: Any) -> str:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(_words, parts))
+    if origin:
+        return f"a list of ({_words(parts[0])})" if origin is list else f"({', '.join(map(_words, parts))})"
+    names = {Array: "a tensor", Link: "a tensor", Scores: "a function", Span: "slice", type(None): "None"}
+    return names.get(hint) or str(hint.__name__)
+
+
+def _conformed(value: Any, hint: Any, owner: Owner) -> Any:
+    """As a description holds it."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        for part in parts:
+            try:
+                return _conformed(value, part, owner)
+            except _Misfit:
+                pass
+    elif origin and isinstance(value, Iterable) and not isinstance(value, str):
+        items = list(value)
+        if origin is list or len(items) == len(parts):
+            return tuple(_conformed(item, parts[i % len(parts)], owner) for i, item in enumerate(items))
+    elif hint in (Array, Link) and isinstance(value, tensor):
+        return (Ref if hint is Array else Link)(owner.position(value))
+    elif hint is Scores and (scores := owner.scores(value)):
+        return scores
+    elif hint is Span and isinstance(value, slice):
+        return Span(*(_conformed(x, int | None, owner) for x in (value.start, value.stop, value.step)))
+    elif hint is bool and (value is None or isinstance(value, numbers.Integral) or type(value).__name__ == "bool"):
+        return bool(value)
+    elif hint is int and isinstance(value, numbers.Integral) and abs(operator.index(value)) < 2**63:
+        return operator.index(value)
+    elif hint is float and isinstance(value, numbers.Real) and not (isinstance(value, int) and abs(value) > 1e308):
+        return float(value)
+    elif (hint in (type(None), Fraction) or isinstance(hint, enum.EnumType)) and isinstance(value, hint):
+        return value
+    raise _Misfit
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    formula: Callable[..., Any]
+    suffixes: tuple[str, ...]  # of its outputs' names
+    wanted: Wanted | None
+    computes: bool  # whether it has a compute type
+    is_pointwise: bool  # whether it can be part of a function of the scores
+    shorthand: tuple[str, tuple[str, ...]] | None  # in another overload, one parameter stands for these
+
+    @functools.cached_property
+    def hints(self) -> dict[str, Any]:
+        hints = typing.get_type_hints(inspect.unwrap(self.formula))
+        return {name: hints.get(name, Array) for name in self.signatures[-1].parameters if name not in OWN}
+
+    @functools.cached_property
+    def signatures(self) -> tuple[inspect.Signature, ...]:
+        """As in cuDNN, a parameter with no default may follow one that has one."""
+        own = inspect.signature(self.formula).parameters
+        defaults = {name: parameter.default for name, parameter in own.items() if name != "call"}
+        defaults |= {name: OWN[name] for name in OWN if name not in own and (self.computes or name == "name")}
+        forms = [defaults]
+        if self.shorthand:
+            short, (first, *others) = self.shorthand
+            forms.insert(0, {short if name == first else name: x for name, x in defaults.items() if name not in others})
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return tuple(
+            inspect.Signature(
+                [inspect.Parameter(name, kind, default=x) for name, x in form.items()], __validate_parameters__=False
+            )
+            for form in forms
+        )
+
+    def conformed(self, given: Mapping[str, Any], owner: Owner) -> dict[str, Any]:
+        found = {}
+        for name, hint in self.hints.items():
+            try:
+                # A flag takes None for False, so where None is a value of its own it must not get that far.
+                is_none = given[name] is None and type(None) in typing.get_args(hint)
+                found[name] = None if is_none else _conformed(given[name], hint, owner)
+            except _Misfit:
+                raise GraphError(f"{self.name}'s {name} must be {_words(hint)}, got {given[name]!r}.") from None
+        return found
+
+    def present(self, arguments: Mapping[str, Any]) -> Sequence[bool]:
+        wanted = self.wanted(arguments) if self.wanted else len(self.suffixes)
+        return [at < wanted for at in range(len(self.suffixes))] if isinstance(wanted, int) else wanted
+
+    def bound(self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise GraphError(f"{self.name}{signature}: {error}.") from None
+        given = OWN | {name: parameter.default for name, parameter in signature.parameters.items()} | given
+        if self.shorthand and self.shorthand[0] in given:
+            given |= dict.fromkeys(self.shorthand[1], given[self.shorthand[0]])
+        return given
+
+
+def node(
+    *suffixes: str,
+    names: Sequence[str] = (),
+    wanted: Wanted | None = None,
+    computes: bool = True,
+    is_pointwise: bool = False,
+    shorthand: tuple[str, tuple[str, ...]] | None = None,
+) -> Callable[[F], F]:
+    """Makes the formula a method of `pygraph`, under its own name or under these."""
+
+    def register(formula: F) -> F:
+        for name in names or [formula.__name__]:
+            KINDS[name] = Kind(name, formula, suffixes, wanted, computes, is_pointwise, shorthand)
+        return formula
+
+    return register

@@ -1,0 +1,104 @@
+"""Quantisation with a scale for each block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.cudnn import strides
+from fusewright.cudnn.description import Link
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.formats import Format
+from fusewright.cudnn.nodes.call import Call, Made
+from fusewright.cudnn.nodes.registry import node
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ops import casts, reductions, views
+from fusewright.ops.array import Array, described, normalize_axis
+from fusewright.ops.elementwise import where
+from fusewright.ops.trace import guards
+
+
+def _rounded_up(x: Array, format: Format) -> Array:
+    """Of a float that is not negative, the next one has the next bits."""
+    if format.dtype.kind != "f" or (format.code and format.code.bits < 8):
+        raise GraphError("the scale's data type must be a float of 8 bits or more.")
+    near = format.rounded(x)
+    if format.code:
+        return near
+    back = casts.convert(near, x.dtype)
+    step = casts.convert((back < x) & (back < format.greatest), dt.unsigned(near.dtype.bits))
+    return casts.bitcast(casts.bitcast(near, step.dtype) + step, near.dtype)
+
+
+@node("::Y", "::scale")
+def block_scale_quantize(
+    call: Call, input: Array, block_size: int, axis: int | None = None, transpose: bool = False
+) -> list[Made]:
+    """scale is a block's greatest size over the greatest that Y can hold, rounded up; and Y is input / scale.
+
+    Blocks lie along `axis`, or the last one. With `transpose`, that is the innermost axis of both outputs.
+    """
+    axis = normalize_axis(-1 if axis is None else axis, input.ndim)
+    if block_size < 1 or guards().assume_multiple(input.extents[axis], block_size) != block_size:
+        raise GraphError(
+            f"block_size {block_size} must divide the length {described(input.extents)[axis]} of axis {axis}."
+        )
+    dim = input.extents
+    blocks = views.reshaped(call.wide(input), (*dim[:axis], dim[axis] // block_size, block_size, *dim[axis + 1 :]))
+    peak = reductions.max(abs(blocks), axis + 1, keepdims=True)
+    scale = _rounded_up(peak / call.format(call.output()).greatest, call.format(call.output(1)))
+    y = views.reshaped(where(call.wide(scale) == 0, 0, blocks / call.wide(scale)), dim)
+    scale, order = views.squeeze(scale, axis + 1), call.form(call.operand("input")).order
+    turn = order.index(axis) + 1 if transpose else 0
+    order = order[turn:] + order[:turn]
+    return [
+        Made(y, strides.dense(dim, order).stride) if transpose else call.like(y, "input"),
+        Made(scale, strides.dense(scale.extents, order).stride, axis),
+    ]
+
+
+def block_scales(call: Call, name: str, link: Link, x: Array, sizes: Sequence[int]) -> Array:
+    """One for each block of x, whose last axes have blocks of these sizes. The tensor may be padded."""
+    sizes = [1] * (x.ndim - len(sizes)) + list(sizes)
+    if len(sizes) != x.ndim or min(sizes, default=0) < 1:
+        raise GraphError(f"block sizes {sizes} must be positive, with at most one for each of {x.ndim} axes.")
+    scales = call.scales(link, max(reversed(range(x.ndim)), key=lambda axis: sizes[axis]))
+    wanted = [ix.ceil_div(guards().resolve(length), size) for length, size in zip(x.extents, sizes, strict=True)]
+    fits = scales.ndim == x.ndim and all(
+        own == 1 or (guards().equal(own, count) if axis < x.ndim - 2 else guards().at_most(count, own))
+        for axis, (own, count) in enumerate(zip(scales.extents, wanted, strict=True))
+    )
+    if not fits:
+        raise GraphError(
+            f"{name} has dim {list(described(scales.extents))}, and blocks of {sizes} in "
+            f"{list(described(x.extents))} need {list(described(wanted))}."
+        )
+    for axis, count in enumerate(wanted):
+        scales = scales if scales.extents[axis] == 1 else views.sliced(scales, axis, 0, count)
+    return scales
+
+
+@node("::Y")
+def block_scale_dequantize(
+    call: Call, input: Array, descale: Link, block_size: list[int] | int, is_negative_scale: bool = False
+) -> Made:
+    """input times its blocks' descales, which may be negative in any case. The output must be virtual.
+
+    `block_size` is for the last axes. A single one is for the last axis along which descale is shorter.
+    """
+    if not call.facts(call.output()).is_virtual:
+        raise GraphError("its output must be virtual. Pass it through identity to store it.")
+    sizes = [block_size] if isinstance(block_size, int) else list(block_size)
+    if len(sizes) == 1:
+        own = call.declared(descale.index)[0] or call.form(descale.index).dim
+        pairs = enumerate(zip(reversed(own), reversed(input.extents), strict=False))
+        sizes += [1] * next((back for back, (few, all) in pairs if not guards().at_most(all, few)), 0)
+    if not sizes:
+        raise GraphError("block_size is empty. Give one for each of the last axes.")
+    for axis, size in zip(reversed(range(input.ndim)), reversed(sizes), strict=False):
+        guards().assume_multiple(input.extents[axis], max(size, 1))
+    scales = call.wide(block_scales(call, "descale", descale, input, sizes))
+    for axis, size in enumerate(sizes, input.ndim - len(sizes)):
+        if size > 1 and scales.extents[axis] != 1:
+            scales = views.sliced(views.repeat(scales, size, axis=axis), axis, 0, input.extents[axis])
+    return call.like(call.wide(input) * scales, "input")

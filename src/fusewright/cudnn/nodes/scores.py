@@ -1,0 +1,112 @@
+"""The pieces of an attention that is written out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from fusewright.cudnn import enums
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.nodes.call import Call, Made, integers_of, require_rank
+from fusewright.cudnn.nodes.pointwise import COMPARISONS
+from fusewright.cudnn.nodes.registry import node
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import OutOfRangeError
+from fusewright.ir.graph import Failure
+from fusewright.ir.index import Index
+from fusewright.ops import casts, indexing, number, quick, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array, described
+from fusewright.ops.creation import iota
+from fusewright.ops.elementwise import where
+from fusewright.ops.pointwise import checked
+from fusewright.ops.trace import guards
+
+
+@node("::S", "::Stats", "::Max", "::Sum_exp")
+def softmax(call: Call, input: Array, sink: Array | None = None) -> list[Made | Array]:
+    """Along the last axis, with each row's log-sum-exp, maximum, and sum below that. A row of -inf gives zeros.
+
+    A sink is one more logit for each row, which joins only those three.
+    """
+    x = call.wide(input)
+    peak = reductions.max(x, -1, keepdims=True)
+    extra = None if sink is None else views.expanded(call.wide(sink), peak.extents, "sink")
+    peak = peak if extra is None else el.maximum(peak, extra)
+    level = where(peak == -math.inf, 0, peak)
+    weights = quick.decay(x - level)
+    total = reductions.sum(weights, -1, keepdims=True)
+    total = total if extra is None else total + el.exp(extra - level)
+    return [call.like(weights * where(total == 0, 0, 1 / total), "input"), level + el.log(total), peak, total]
+
+
+@node("::Y", is_pointwise=True)
+def diagonal_band_mask(
+    call: Call,
+    input: Array,
+    fill: Array | float,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    left_bound: Array | int | None = None,
+    shift_right_bound: Array | int | None = None,
+    comparison_mode: enums.comparison_mode = enums.comparison_mode.CMP_GT,
+) -> Made | Array:
+    """Keeps scores [B, H, i, j] where compare(j + left_bound - d, i), or else compare(i + d + shift_right_bound, j).
+
+    d is seq_len_kv - seq_len_q, or 0 without them. The other scores become `fill`.
+    """
+    if (seq_len_q is None) != (seq_len_kv is None) or not (left_bound is None or shift_right_bound is None):
+        raise GraphError("it takes both lengths or neither, and one of left_bound and shift_right_bound at most.")
+    given = {"seq_len_q": seq_len_q, "seq_len_kv": seq_len_kv, "left_bound": left_bound, "shift": shift_right_bound}
+    if any(isinstance(x, Array) and x.dtype.kind not in "iu" for x in given.values()):
+        raise GraphError("its lengths and bounds must be integers.")
+    require_rank(0 if call.scoring else 4, input=input, seq_len_q=seq_len_q, seq_len_kv=seq_len_kv)
+    queries, keys, left, shift = (casts.convert(0 if x is None else x, dt.int64) for x in given.values())
+    i, j, compare = call.place(input, 2) + keys - queries, call.place(input, 3), COMPARISONS[comparison_mode]
+    kept = compare(i + shift, j) if left_bound is None else compare(j + left, i)
+    y = where(kept, call.wide(input), casts.convert(fill, call.wide(input).dtype))
+    views.expanded(y, input.extents, "diagonal_band_mask")  # nothing may be larger than the scores
+    return y if call.scoring else call.like(y, "input")
+
+
+def table_of(name: str, table: Array) -> Array:
+    if table.ndim != 4 or table.extents[1] != 1 or table.extents[3] != 1 or table.dtype.kind not in "iu":
+        raise GraphError(
+            f"{name} must be integers [B, 1, pages, 1], got {table.dtype}{list(described(table.extents))}."
+        )
+    return views.squeeze(table, (1, 3))
+
+
+def unpaged(container: Array, table: Array, lengths: Array | None, room: Index | None) -> Array:
+    """[B, H, room, D], with zeros beyond each length. There the table may hold anything."""
+    require_rank(4, container=container)
+    pages, heads, _, size = container.extents
+    block = guards().fix(container.extents[2])
+    room = table.extents[1] * block if room is None else room
+    if 0 in container.extents or not guards().at_most(room, table.extents[1] * block):
+        raise GraphError(f"the page table's pages of {block} do not hold {guards().value(room)} tokens.")
+    dim, rows = (table.extents[0], heads, room, size), (table.extents[0], 1, room, 1)
+    inside: Any = True
+    if lengths is not None:
+        lengths = views.reshaped(views.expanded(lengths, rows[:1], "a length for each batch"), (rows[0], 1, 1, 1))
+        ok = (lengths >= 0) & (lengths <= number.wrap(room))
+        inside = iota(rows, 2) < where(checked(ok, Failure(OutOfRangeError, "a length exceeds its pages.")), lengths, 0)
+    page = where(inside, indexing.gather(table, [iota(rows, 0), iota(rows, 2) // block], rows), 0)
+    page = views.expanded(indexing.in_range(page, pages, wraps=False)[0], dim)
+    return where(
+        inside, indexing.gather(container, [page, iota(dim, 1), iota(dim, 2) % block, iota(dim, 3)], dim), False
+    )
+
+
+@node("::yOut")
+def paged_cache_load(call: Call, container: Array, seq_len: Array, page_table: Array) -> Array:
+    """From pages [blocks, H, block, D] to [B, H, S, D], with zeros beyond each length.
+
+    S is all that the table can hold, unless the output has a dim. One of [B, H, D, S] gives the transpose, as for keys.
+    """
+    require_rank(4, container=container)
+    dim, size = call.declared(call.output())[0], container.extents[3]
+    is_turned = dim is not None and len(dim) == 4 and not guards().equal(dim[3], size)
+    room = dim[2 + is_turned] if dim is not None and len(dim) == 4 else None
+    found = unpaged(container, table_of("page_table", page_table), integers_of("seq_len", seq_len), room)
+    return found.mT if is_turned else found

@@ -1,0 +1,161 @@
+"""A description as JSON, and back. What is read is only data, and passes the same checks as a method's arguments.
+
+A document names its `format` and its `version`. A reader must open every earlier version.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import json
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any
+
+from fusewright.cudnn import enums, tensors
+from fusewright.cudnn.description import Declared, Defaults, Description, Facts, Link, Ref, Scores, Span, Step
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.nodes import KINDS
+
+VERSION = 1
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return {"enum": f"{type(value).__name__}.{value.name}"}
+    if isinstance(value, Ref):
+        return {"tensor": value.index}
+    if isinstance(value, Scores):
+        return {"scores": [link.index for link in value]}
+    if isinstance(value, Span):
+        return {"slice": list(value)}
+    if isinstance(value, Fraction):
+        return {"fraction": [value.numerator, value.denominator]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _type_name(declared: Declared) -> str:
+    return declared if isinstance(declared, str) else declared.name
+
+
+def to_data(description: Description) -> dict[str, Any]:
+    def of_tensor(facts: Facts) -> dict[str, Any]:
+        given = {name: x for (name, x), usual in zip(facts._asdict().items(), Facts(), strict=True) if x != usual}
+        return {name: x.name if isinstance(x, enum.Enum) else _plain(x) for name, x in given.items()}
+
+    def of_node(step: Step) -> dict[str, Any]:
+        arguments = {name: _plain(value) for name, value in step.arguments.items()}
+        own = {"kind": step.kind, "name": step.name, "compute_data_type": _type_name(step.compute_type)}
+        return own | {"arguments": arguments, "outputs": list(step.outputs)}
+
+    return {
+        "data_types": {name: _type_name(declared) for name, declared in description.defaults._asdict().items()},
+        "tensors": list(map(of_tensor, description.tensors)),
+        "nodes": list(map(of_node, description.nodes)),
+    }
+
+
+def document(format: str, **content: Any) -> str:
+    return json.dumps({"format": f"fusewright.cudnn.{format}", "version": VERSION, **content})
+
+
+@contextlib.contextmanager
+def reading(format: str, data: Any) -> Iterator[dict[str, Any]]:
+    """Gives a document's content. Whatever is wrong with that, while it is used, is one kind of error."""
+    try:
+        if not isinstance(data, str | bytes | bytearray | list | tuple):
+            raise TypeError(f"it is a {type(data).__name__}")
+        content = json.loads(data if isinstance(data, str) else bytes(data))
+        if content["format"] != f"fusewright.cudnn.{format}":
+            raise ValueError(f"it is a {content['format']}")
+        if content["version"] != VERSION:
+            raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
+        yield content
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise GraphError(
+            f"this is no {format} that fusewright can read ({type(error).__name__}: {error}). Pass what serialize() "
+            "gave here. NVIDIA's library has a format of its own."
+        ) from None
+
+
+def _declared(name: Any) -> Declared:
+    return enums.data_type.__members__.get(_typed(name, str), name)
+
+
+def _typed(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"{value!r} is no {kinds[0].__name__}")
+    return value
+
+
+class _Reader:
+    def __init__(self, count: int) -> None:
+        self.stand_ins = [tensors.tensor() for _ in range(count)]
+        self.position = {item: at for at, item in enumerate(self.stand_ins)}.__getitem__
+
+    def scores(self, function: Any) -> Scores | None:
+        return function if isinstance(function, Scores) else None
+
+    def index(self, value: Any) -> int:
+        if not 0 <= _typed(value, int) < len(self.stand_ins):
+            raise ValueError(f"there is no tensor {value}")
+        return int(value)
+
+    def value(self, plain: Any) -> Any:
+        if not isinstance(plain, dict):
+            return list(map(self.value, plain)) if isinstance(plain, list) else plain
+        ((tag, inside),) = plain.items()
+        makers = {
+            "enum": lambda: vars(enums)[inside.partition(".")[0]].__members__[inside.partition(".")[2]],
+            "tensor": lambda: self.stand_ins[self.index(inside)],
+            "scores": lambda: Scores(*(Link(self.index(at)) for at in inside)),
+            "slice": lambda: slice(*inside),
+            "fraction": lambda: Fraction(*(tensors.integer(x, "a fraction's part") for x in inside)),
+            "float": lambda: float(inside),
+        }
+        return makers[tag]()  # type: ignore[no-untyped-call]
+
+    def tensor(self, plain: Mapping[str, Any]) -> Facts:
+        readers: dict[str, Any] = {
+            "name": lambda x: _typed(x, str),
+            "data_type": _declared,
+            "reordering": lambda x: enums.tensor_reordering[x],
+            "ragged_offset": self.index,
+            "value": lambda x: x if isinstance(x := self.value(x), float) else tensors.integer(x, "a value"),
+            **dict.fromkeys(("dim", "stride"), lambda x: tensors.integers(x, "a dim or a stride")),
+            **dict.fromkeys(("is_virtual", "is_pass_by_value", "is_constant"), lambda x: _typed(x, bool)),
+            **dict.fromkeys(
+                ("uid", "alignment", "vector_count", "vector_dimension"), lambda x: tensors.integer(x, "it")
+            ),
+        }
+        facts = Facts(**{name: readers[name](value) for name, value in plain.items()})
+        if facts.is_constant and facts.value is None:
+            raise ValueError(f"{facts} is a constant with no value")
+        return facts
+
+    def node(self, plain: Mapping[str, Any]) -> Step:
+        kind = KINDS[plain["kind"]]
+        given = kind.bound(kind.signatures[-1], (), {name: self.value(x) for name, x in plain["arguments"].items()})
+        arguments = kind.conformed(given, self)
+        outputs = tuple(None if at is None else self.index(at) for at in plain["outputs"])
+        if [at is not None for at in outputs] != list(kind.present(arguments))[: len(kind.suffixes)]:
+            raise ValueError(f"a {kind.name} has other outputs")
+        return Step(kind.name, _typed(plain["name"], str), _declared(plain["compute_data_type"]), arguments, outputs)
+
+
+def from_data(content: Mapping[str, Any]) -> Description:
+    """Call it while `reading`."""
+    reader = _Reader(len(content["tensors"]))
+    defaults = Defaults(**{name: _declared(declared) for name, declared in content["data_types"].items()})
+    nodes = tuple(map(reader.node, content["nodes"]))
+    later = [at for step in nodes for at in step.outputs if at is not None]
+    if len(waiting := set(later)) < len(later):
+        raise ValueError("two nodes have one output")
+    for step in nodes:
+        if any(ref.index in waiting for ref in step.operands):
+            raise ValueError(f"{step} comes before one of its operands")
+        waiting.difference_update(step.outputs)
+    return Description(defaults, tuple(map(reader.tensor, content["tensors"])), nodes)

@@ -1,0 +1,159 @@
+"""How a tensor's values lie in memory: as vectors, in tiles, end to end, or several to a byte."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusewright.cudnn import strides
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.formats import Format
+from fusewright.cudnn.strides import Form, holds
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.errors import OutOfRangeError
+from fusewright.ir.graph import Failure
+from fusewright.ir.index import Index
+from fusewright.ops import casts, indexing, number, reductions, views
+from fusewright.ops import elementwise as el
+from fusewright.ops.array import Array, described
+from fusewright.ops.creation import iota
+from fusewright.ops.pointwise import checked
+from fusewright.ops.trace import guards
+from fusewright.ops.views import with_item
+
+#: A tile of F8_128x4 has so many rows, in four groups, and so many scales for each.
+_TILE_ROWS, _GROUPS, _TILE_SCALES = 128, 4, 4
+
+
+class Storage(NamedTuple):
+    """A plain strided array, and the way between it and a tensor's values. `store` also takes what it held."""
+
+    form: Form
+    dtype: dt.DType
+    load: Callable[[Array], Array]
+    store: Callable[[Array, Array], Array]
+
+    def within(self, form: Form, load: Callable[[Array], Array], store: Callable[[Array], Array]) -> Storage:
+        """With this array kept in another."""
+        return Storage(form, self.dtype, lambda x: self.load(load(x)), lambda x, old: store(self.store(x, old)))
+
+
+def plain(form: Form, format: Format) -> Storage:
+    code = format.code
+    return Storage(form, dt.uint8 if code else format.dtype, format.decoded, lambda x, _: code.encode(x) if code else x)
+
+
+def _split(dim: tuple[Index, ...], axis: int, count: int) -> tuple[Index, ...]:
+    return (*dim[: axis + 1], count, *dim[axis + 1 :])
+
+
+def in_vectors(storage: Storage, axis: int, count: int) -> Storage:
+    """The form counts vectors, and the values have `count` times its length along the axis."""
+    dim, stride = storage.form
+    form = Form(_split(dim, axis, count), _split(tuple(step * count for step in stride), axis, 1))
+    whole = with_item(dim, axis, dim[axis] * count)
+    return storage.within(form, lambda x: views.reshaped(x, whole), lambda x: views.reshaped(x, form.dim))
+
+
+def _rounded_up(length: Index, unit: int) -> Index:
+    """In such units."""
+    guards().assume_multiple(length, unit)
+    return guards().extent(ix.ceil_div(guards().resolve(length), unit))
+
+
+def in_tiles(storage: Storage, along: int) -> Storage:
+    """F8_128x4. A row's scales lie `along` one of the last two axes, and each matrix is padded to whole tiles."""
+    dim = storage.form.dim
+    if along < len(dim) - 2 or len(dim) < 2 or storage.dtype.bits != 8:
+        raise cudnnGraphNotSupportedError("F8_128x4 is for scales of 8 bits, with blocks along one of two last axes.")
+    *batch, rows, scales = (*dim[:along], *dim[along + 1 :], dim[along])
+    down, across, first = _rounded_up(rows, _TILE_ROWS), _rounded_up(scales, _TILE_SCALES), len(batch)
+    padded, cut = (*batch, down * _TILE_ROWS, across * _TILE_SCALES), (down, _GROUPS, _TILE_ROWS // _GROUPS, across)
+
+    def swapped(x: Array) -> Array:
+        return views.permute_dims(x, [*range(first), *(first + axis for axis in (0, 3, 2, 1, 4))])
+
+    def load(x: Array) -> Array:
+        x = views.sliced(views.sliced(views.reshaped(swapped(x), padded), first, 0, rows), first + 1, 0, scales)
+        return views.moveaxis(x, -1, along)
+
+    def store(x: Array) -> Array:
+        x = views.moveaxis(x, along, -1)
+        for axis in (first, first + 1):
+            x = views.framed(x, axis, 0, padded[axis])
+        return swapped(views.reshaped(x, (*batch, *cut, _TILE_SCALES)))
+
+    return storage.within(strides.dense((*batch, down, across, cut[2], _GROUPS, _TILE_SCALES)), load, store)
+
+
+def _flat(storage: Storage, unit: int) -> Storage:
+    """One axis, padded to a multiple of the unit."""
+    form, size = storage.form, ix.product(storage.form.dim)
+    if len(runs := form.runs) > 1 or (runs and not holds(f"{runs[0][1]} == 1")):
+        raise cudnnGraphNotSupportedError(
+            f"it has {unit} values in a byte, so it must be dense, or have rows that start and end on whole bytes."
+        )
+    order, room = form.order, _rounded_up(size, unit) * unit
+
+    def load(x: Array) -> Array:
+        x = views.reshaped(views.sliced(x, 0, 0, size), [form.dim[axis] for axis in order])
+        return views.permute_dims(x, strides.inverse(order))
+
+    def store(x: Array) -> Array:
+        return views.framed(views.reshaped(views.permute_dims(x, order), [size]), 0, 0, room)
+
+    return storage.within(strides.dense([room]), load, store)
+
+
+def in_bytes(storage: Storage, bits: int) -> Storage:
+    """Codes of fewer than 8 bits. The first in memory has a byte's lowest."""
+    (dim, stride), count = storage.form, 8 // bits
+    *outer, axis = storage.form.walked or [0]
+    has_rows = bool(dim) and holds(f"{stride[axis]} == 1") and guards().assume_multiple(dim[axis], count) == count
+    if not has_rows or not all(holds(f"({stride[other]}) % {count} == 0") for other in outer):
+        return in_bytes(_flat(storage, count), bits)
+    dim = tuple(map(guards().resolve, dim))
+    form = Form(with_item(dim, axis, dim[axis] // count), with_item([step // count for step in stride], axis, 1))
+    cut = _split(form.dim, axis, count)
+
+    def shifts() -> Array:
+        return casts.convert(iota(cut, axis + 1) * bits, dt.uint8)
+
+    def load(x: Array) -> Array:
+        return views.reshaped(views.expand_dims(x, axis + 1) >> shifts() & (1 << bits) - 1, dim)
+
+    def store(x: Array) -> Array:
+        return casts.convert(reductions.sum(views.reshaped(x, cut) << shifts(), axis + 1, dtype=dt.int32), dt.uint8)
+
+    return storage.within(form, load, store)
+
+
+def end_to_end(storage: Storage, offsets: Array, tokens: Index | None) -> Storage:
+    """A ragged tensor, as rows [token, head, column]. It reads as 0, and is not written, beyond a batch's end."""
+    dim, stride = storage.form
+    if len(dim) != 4 or offsets.dtype.kind not in "iu" or not guards().equal(ix.product(offsets.extents), dim[0] + 1):
+        raise GraphError(
+            f"it has dim {described(dim)}, and ragged offsets of {offsets.dtype}{list(described(offsets.extents))}. "
+            "A ragged tensor is [B, H, S, D], and its offsets are B + 1 integers."
+        )
+    row = Form((dim[1], dim[3]), (stride[1], stride[3]))
+    # With one token in a batch, its stride is as arbitrary as that of any such axis.
+    pitch = stride[2] if dim[2] != 1 else next((row.dim[axis] * row.stride[axis] for axis in row.walked), 1)
+    if not holds(f"{pitch} > 0"):
+        raise GraphError("it is ragged, so its stride from one token to the next must be positive.")
+    tokens, step = tokens or dim[0] * dim[2], number.wrap(pitch)
+    offsets = views.reshaped(casts.convert(offsets, dt.int64), (guards().extent(dim[0] + 1), 1, 1, 1))
+    first, end = (views.sliced(offsets, 0, at, dim[0]) for at in (0, 1))
+    start, count = first // step, el.minimum((end - first + step - 1) // step, number.wrap(dim[2]))
+    ok = (first >= 0) & (first <= end) & (start * step == first) & (start + count <= number.wrap(tokens))
+    rule = "ragged offsets must not decrease, must be whole tokens, and must stay within their tensor's array."
+    place = iota((1, 1, dim[2], 1), 2)
+    inside = place < el.where(checked(ok, Failure(OutOfRangeError, rule)), count, 0)
+    at = [views.expanded(el.where(inside, start + place, 0), dim), iota(dim, 1), iota(dim, 3)]
+    return Storage(
+        Form((tokens, *row.dim), (pitch, *row.stride)),
+        storage.dtype,
+        lambda x: storage.load(el.where(inside, indexing.gather(x, at, dim), False)),
+        lambda x, old: Array(indexing.scatter(old, storage.store(x, old), inside, at)),
+    )

@@ -1,0 +1,221 @@
+"""`Graph`: a graph whose nodes take arrays, that builds itself, and that is called like a function."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusewright.cudnn import handles
+from fusewright.cudnn.datatypes import _cudnn_to_torch_data_type, is_torch_available
+from fusewright.cudnn.enums import data_type, heur_mode
+from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.formats import FORMATS
+from fusewright.cudnn.graphs import pygraph
+from fusewright.cudnn.nodes import KINDS
+from fusewright.cudnn.tensors import tensor
+from fusewright.runtime.adapters import adapter_for, numpy
+from fusewright.runtime.memory import HOST, Device, Layout, find_device
+
+__all__ = ["Graph", "data_type", "get_default_handle", "heur_mode"]
+
+_MAKERS = "tensor", "tensor_like", "tensor_scalar"
+_OPEN = (
+    "get_nodes",
+    "get_workspace_size",
+    "get_workspace_size_plan_at_index",
+    "serialize",
+    "deserialize",
+    "query_tensor_attributes_of_uid",
+)
+
+
+def get_default_handle(stream: Any = None) -> int:
+    """One handle for the current device, on this stream or on PyTorch's current one."""
+    device, torch = find_device(), sys.modules.get("torch")
+    if stream is None and device != HOST and torch is not None:
+        stream = torch.cuda.current_stream()
+    handles.set_stream(handles.own_handle(device), getattr(stream, "cuda_stream", stream))
+    return handles.own_handle(device)
+
+
+def _empty(dim: Sequence[int], stride: Sequence[int], declared: data_type, device: Device, like: Any) -> Any:
+    """A PyTorch tensor, unless the arrays are of another kind and are on the CPU or PyTorch is missing."""
+    kind = adapter_for(like)
+    if (kind is None or kind.name == "PyTorch" or device != HOST) and is_torch_available():
+        if (dtype := _cudnn_to_torch_data_type(declared)) is not None and declared is not data_type.FP4_E2M1:
+            return importlib.import_module("torch").empty_strided(dim, stride, dtype=dtype, device=str(device))
+    elif not FORMATS[declared].code and FORMATS[declared].vector == 1:
+        own = FORMATS[declared].dtype
+        if Layout(own, tuple(dim), tuple(stride), device, 1).span[1] == math.prod(dim) * own.itemsize:
+            call = (kind or numpy.NUMPY).caller(device, like)
+            return call(lambda _, __, empty, ___: empty(tuple(dim), tuple(stride), own), (), (), ())[0]  # type: ignore[index]
+    raise GraphError(
+        f"an output of {declared.name} with strides {stride} cannot be allocated here. Pass one, in a dict."
+    )
+
+
+class Graph:
+    """Use it in a `with` block, whose end builds it. Other keyword arguments are `pygraph`'s.
+
+    A node's operand is called `node::parameter`, or `node::position`. A node with no name is `method.N`. With
+    `handle="auto"`, or with none at all, it runs on PyTorch's current stream.
+    """
+
+    def __init__(
+        self,
+        *,
+        handle: int | str | None = None,
+        inputs: Sequence[Any] | None = None,
+        outputs: Sequence[Any] | None = None,
+        heuristics: Sequence[heur_mode] | None = None,
+        workspace_alloc: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        for name, given in (("inputs", inputs), ("outputs", outputs), ("heuristics", heuristics)):
+            if not isinstance(given, list | tuple | None):
+                raise GraphError(f"{name} must be a list or a tuple, got {type(given).__name__}.")
+        self._graph: pygraph | None = None
+        self._handle, self._options, self._allocates = None if handle == "auto" else handle, kwargs, workspace_alloc
+        self._heuristics = heuristics or [heur_mode.A, heur_mode.FALLBACK]
+        self._asked = (inputs or (), outputs or ()) if inputs or outputs else None
+        self._order: tuple[list[tensor], list[tensor]] | None = None
+        self._arrays: dict[int, tuple[Any, tensor]] = {}  # each array is kept, so that its id stays its own
+        self._named: dict[str, tensor] = {}
+        self._counts = collections.Counter[str]()
+        self._workspace: Any = None
+
+    def __enter__(self) -> Graph:
+        if self._graph is not None:
+            raise GraphError("this Graph has been entered before. Make another.")
+        self._graph = pygraph(handle=self._handle, **self._options)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self._graph = None
+            return
+        self._inner.build(self._heuristics)
+        if self._asked:
+            self.set_io_tuples(*self._asked)
+
+    @property
+    def _inner(self) -> pygraph:
+        if self._graph is None:
+            raise GraphError("there is no graph. Describe one inside `with Graph() as graph:`.")
+        return self._graph
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_") or not hasattr(pygraph, name):
+            raise AttributeError(f"Graph has no attribute {name!r}")
+        if name in KINDS:
+            return functools.partial(self._add, name)
+        if name not in (*_MAKERS, *_OPEN):
+            raise GraphError(f"a Graph builds and runs itself, so it has no {name}. Use pygraph for that.")
+        method: Callable[..., Any] = getattr(self._inner, name)
+        return method
+
+    def _operand(self, name: str, value: Any, found: dict[str, tensor]) -> Any:
+        if isinstance(value, tuple | list):
+            return type(value)([self._operand(f"{name}::{at}", item, found) for at, item in enumerate(value)])
+        if hasattr(value, "__dlpack__"):
+            if id(value) not in self._arrays:
+                self._arrays[id(value)] = value, self._inner.tensor_like(value)
+            value = self._arrays[id(value)][1]
+        if isinstance(value, tensor):
+            found[name] = value
+        return value
+
+    def _add(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
+        name, found = kwargs.setdefault("name", f"{kind}.{self._counts[kind]}"), dict[str, tensor]()
+        if any(node.get_name() == name for node in self._inner.get_nodes()):
+            raise GraphError(f"the graph has a node named {name!r}. Choose another name.")
+        placed = [self._operand(f"{name}::{at}", x, found) for at, x in enumerate(args)]
+        named = {key: self._operand(f"{name}::{key}", x, found) for key, x in kwargs.items()}
+        result = getattr(self._inner, kind)(*placed, **named)
+        self._counts[kind] += 1
+        outputs = filter(None, result if isinstance(result, list) else [result])
+        self._named |= found | {item.get_name(): item for item in outputs}
+        return result
+
+    @functools.cached_property
+    def _real(self) -> tuple[list[tensor], list[tensor]]:
+        """The tensors that a pack must hold: those that are read, and those that are written."""
+        graph = self._inner
+        assert graph._instance
+        translation, items = graph._instance.translation, list(graph._tensors)
+        slots = [items[slot.tensor] for slot in (*translation.in_memory, *translation.by_value)]
+        written = [items[slot.tensor] for slot in translation.in_memory if slot.tensor in translation.forms]
+        return [item for item in slots if item not in written and item._given.value is None], written
+
+    def _find(self, key: Any) -> tensor | None:
+        if isinstance(key, tensor):
+            return key
+        if isinstance(key, str) and key in self._named:
+            return self._named[key]
+        if isinstance(key, str | int):
+            items = (*self._real[0], *self._real[1], *self._inner._tensors)
+            return next((item for item in items if key in (item.get_name(), item.get_uid())), None)
+        return self._arrays.get(id(key), (None, None))[1]
+
+    def _name_of(self, item: tensor) -> str:
+        return next((name for name, known in self._named.items() if known is item), item.get_name())
+
+    def set_io_tuples(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """The order of a call's arguments and results. Each is a name, a tensor, or the array that a node was given."""
+        if not isinstance(inputs, list | tuple) or not isinstance(outputs, list | tuple):
+            raise GraphError("inputs and outputs must be lists or tuples.")
+        if not self._inner.get_execution_plan_count():
+            self._asked = inputs, outputs
+            return
+        order: tuple[list[tensor], list[tensor]] = [], []
+        for role, keys, found in zip(("input", "output"), (inputs, outputs), order, strict=True):
+            for at, key in enumerate(keys):
+                item = self._find(key)
+                if item is None or item.get_is_virtual() or item in found:
+                    raise GraphError(f"{role} {at} is not in the graph, is virtual, or is there twice.")
+                found.append(item)
+        for item in (*self._real[0], *self._real[1]):
+            if item not in (*order[0], *order[1]):
+                raise GraphError(
+                    f"{self._name_of(item)!r} is not virtual, so it must be among the inputs or the outputs."
+                )
+        self._order = order
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """With a dict, which gains the outputs that it lacks; or with the inputs in the order of `set_io_tuples`.
+
+        Keyword arguments are those of `pygraph.execute`.
+        """
+        if not self._inner.get_execution_plan_count():
+            raise GraphError("the graph is built at the end of its `with` block. Call it after that.")
+        handle = kwargs.pop("handle", self._handle)
+        handle = get_default_handle() if handle in (None, "auto") else handle
+        device, is_dict = handles.place_of(handle).device, len(args) == 1 and isinstance(args[0], dict)
+        if is_dict:
+            pack = {self._find(key): array for key, array in args[0].items()}
+            outputs = [item for item in self._real[1] if item not in pack]
+        elif self._order is None or len(args) != len(self._order[0]):
+            wanted = "set_io_tuples first" if self._order is None else f"it with {len(self._order[0])} arrays"
+            raise GraphError(f"the graph got {len(args)} arguments. Call {wanted}, or pass a dict.")
+        else:
+            pack, outputs = dict(zip(self._order[0], args, strict=True)), self._order[1]
+        like = next((pack.get(item) for item in self._real[0] if not item.get_is_pass_by_value()), None)
+        made = [_empty(item.get_dim(), item.get_stride(), item.get_data_type(), device, like) for item in outputs]
+        workspace = kwargs.pop("workspace") if "workspace" in kwargs else self._own_workspace(handle, device, like)
+        self._inner.execute(pack | dict(zip(outputs, made, strict=True)), workspace, handle, **kwargs)
+        if is_dict:
+            args[0].update(zip(map(self._name_of, outputs), made, strict=True))
+        return args[0] if is_dict else made[0] if len(made) == 1 else made
+
+    def _own_workspace(self, handle: int, device: Device, like: Any) -> Any:
+        if not self._allocates:
+            raise GraphError("with workspace_alloc=False, each call needs a workspace.")
+        size = self._inner.get_workspace_size(handle)
+        if size and (self._workspace is None or self._workspace[0] != device):
+            self._workspace = device, _empty([size], [1], data_type.UINT8, device, like)
+        return self._workspace[1] if size else None
