@@ -24,7 +24,7 @@ def causal_conv1d(x: Any, weight: Any, bias: Any = None, activation: str = "iden
     ):
         shapes = ", ".join(str(described(item.extents)) for item in (x, weight, bias) if item is not None)
         raise GraphError(f"causal_conv1d takes shapes [B, D, L], [D, K] and [D], got {shapes}.")
-    padding, wide = [(weight.shape[1] - 1, 0)], casts.widen(x).dtype
-    y = convolution.conv(x, weight[:, None], padding=padding, groups=x.shape[1], dtype=wide)
+    filters = casts.widen(weight)[:, None]  # widened, so that no gradient is rounded on its way
+    y = convolution.conv(casts.widen(x), filters, padding=[(weight.shape[1] - 1, 0)], groups=x.shape[1])
     y = y if bias is None else y + casts.widen(bias)[:, None]
     return casts.convert(nn.silu(y) if activation == "silu" else y, x.dtype)
