@@ -153,7 +153,7 @@ def execute_us(cudnn, describe, arrays, fresh):
     workspace, handle = torch.empty(graph.get_workspace_size(), dtype=torch.uint8, device="cuda"), handle_of(cudnn)
     cudnn.set_stream(handle, 0)
     packs = [
-        dict(zip(inputs, arrays, strict=True)) | {item: torch.empty_like(like) for item, like in outputs}
+        {item: x.clone() for item, x in (*zip(inputs, arrays, strict=True), *outputs)}
         for _ in range(3000 if fresh else 1)
     ]
     samples = []

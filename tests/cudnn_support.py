@@ -51,14 +51,17 @@ def moved(x, device):
     """With its whole storage, so that gaps and offsets stay."""
     if device != "cuda":
         return Emulated(x) if device == "emulator" else x
-    whole = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).cuda()
-    return torch.empty(0, dtype=x.dtype, device="cuda").set_(
-        whole.untyped_storage(), x.storage_offset(), x.shape, x.stride()
-    )
+    return _copied(x, "cuda")
+
+
+def _copied(x, device):
+    whole = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).to(device)
+    empty = torch.empty(0, dtype=x.dtype, device=device)
+    return empty.set_(whole.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def back(x):
-    return x.array if isinstance(x, Emulated) else x.cpu()
+    return x.array if isinstance(x, Emulated) else _copied(x, "cpu") if x.is_cuda else x
 
 
 def poison(count, dtype):

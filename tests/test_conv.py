@@ -130,6 +130,14 @@ def test_second_derivatives():
     assert check("cpu", function, x, w, g).error < 1e-6
 
 
+def test_tf32_windows_are_rounded_and_not_cut_short(machine):
+    x, w = stored(np.abs(normal(2, 32, 9, 9)), True), stored(np.abs(normal(8, 32, 3, 3)), True)
+    x[0, 0, 0, 0] = np.uint32(0x7F800001).view(np.float32)  # a NaN whose upper bits are infinity's
+    got, (want,) = multiplied(machine, lambda x, w: fw.conv(x, w, tf32=True), x, w), expected(x[1:], w)
+    assert abs(np.mean(got[1:] / want) - 1) < 5e-5  # cutting them short gives 3.5e-4
+    assert not np.isfinite(got[0, :, 0, 0]).any()
+
+
 def test_windows_are_never_stored():
     x, w = np.empty((32, 64, 56, 56), np.float32), np.empty((64, 64, 3, 3), np.float32)
     for plan in (fw.jit(fw.conv).plan(x, w), cuda_plan(fw.conv, x, w)):

@@ -442,7 +442,9 @@ def test_a_bad_pack_is_named_before_anything_is_written(hardware):
     other = graph.neg(a, name="total").set_output(True)
     graph.build(A)
     memory, good = torch.zeros(16, 8, device=hardware), torch.ones(4, 8, device=hardware)
-    pack = {a: good, b: good, total: memory[:4], other: memory[4:8]}
+    pack = {a: good, b: good + 1, total: memory[:4], other: memory[4:8]}
+    graph.execute(pack, 0)  # a pack with these keys now takes a shorter way
+    memory.zero_()
     for change, words in [
         ({b: None}, "no array for tensor 'b'"),
         ({b: good.half()}, "'b'.* holds float16"),
@@ -450,6 +452,7 @@ def test_a_bad_pack_is_named_before_anything_is_written(hardware):
         ({b: good[:2]}, "'b'.* has 64 bytes"),
         ({b: good.T.contiguous().T}, "'b'.* strides"),
         ({b: memory[8::2]}, "'b'.* strides"),
+        ({b: good._neg_view()}, "'b'.* negated"),
         ({b: good.to("meta")}, "'b'.* cannot be used"),
         ({b: good.cpu() if hardware == "cuda" else Emulated(good)}, "'b'.* is on"),
         ({b: memory[1:5]}, "'b'.* overlap"),
@@ -464,6 +467,17 @@ def test_a_bad_pack_is_named_before_anything_is_written(hardware):
         with pytest.raises(ValueError, match="pack"):
             graph.execute(bad, 0)
     assert not memory.any()
+
+
+def test_later_packs_may_move_change_their_numbers_and_lose_their_alignment(hardware):
+    graph = new_graph(hardware)
+    x, number = graph.tensor([4, 64], [64, 1]), graph.tensor([1, 1], [1, 1], is_pass_by_value=True)
+    y = graph.mul(x, number).set_output(True)
+    graph.build(A)
+    for step, offset in enumerate((0, 0, 1, 4, 0), 2):
+        a, b = (memory[offset:][:256].view(4, 64) for memory in moved(randn(2, 260), hardware))
+        graph.execute({y: b, number: torch.full((1, 1), float(step)), x: a}, None)
+        assert torch.equal(b, a * step)
 
 
 def test_another_graph_s_output_is_an_input_here(hardware):

@@ -165,7 +165,7 @@ def test_padded_strides_are_honoured_and_their_gaps_left_alone(device):
     y, z = run(device, describe, x, w, into={1: whole[..., :24]})
     assert y.stride() == x.stride()
     close([y, z], [x.relu(), x.double() @ w.double()])
-    assert (whole[..., 24:] == 7).all()
+    assert (z.as_strided(whole.shape, whole.stride())[..., 24:] == 7).all()
 
 
 @pytest.mark.parametrize(("kind", "count"), [(T.INT8x4, 4), (T.INT8x32, 32)])

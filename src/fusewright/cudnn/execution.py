@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from fusewright.ir.errors import ArgumentError, FusewrightError
 from fusewright.plan import Plan
 from fusewright.runtime import cuda
 from fusewright.runtime.adapters import Loan
-from fusewright.runtime.adapters.base import alignment
+from fusewright.runtime.adapters.base import Recogniser, alignment, recognise_none
 from fusewright.runtime.adapters.numpy import empty as host_empty
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import HOST, Device, Layout, is_mapped, view
@@ -95,7 +96,7 @@ class _Binding:
             for at, layout in enumerate((*self.instance.in_memory, *self.instance.by_value))
         ]
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
-        self.readers = list(map(_reader, self.instance.by_value))
+        self.readers = list(enumerate(map(_reader, self.instance.by_value), count))
         self.copied = [at for at in self.instance.translation.graph.writes if loans[at][3] is not None]
         self.by_aliases: dict[object, _Ready] = {}
         self.by_addresses: dict[tuple[int, ...], _Ready] = {}
@@ -134,6 +135,14 @@ class _Binding:
         return ready
 
 
+class _Familiar(NamedTuple):
+    """The latest pack with certain keys. Later ones most often differ from it only in their addresses."""
+
+    recognise: Recogniser
+    order: list[int]
+    binding: _Binding
+
+
 class Execution:
     """One plan of a graph on one device. A pack's alignments and aliases may call for a version of its own."""
 
@@ -145,9 +154,10 @@ class Execution:
         self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
         self.plan, self._symbols = instance.plan(wanted, self.alignments, {})
         self.workspace_size = _workspace_size(self.plan, self._symbols)
-        self._orders: dict[tuple[Any, ...], list[int]] = {}
+        self._familiar: dict[tuple[Any, ...], _Familiar] = {}
         self._bindings: dict[tuple[Any, ...], _Binding] = {}
-        self._workspaces: dict[tuple[Any, ...], int] = {}
+        self._workspaces: dict[tuple[Any, ...], tuple[Recogniser, int]] = {}
+        self._latest_workspace: tuple[Recogniser, int] = recognise_none, 0
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -160,9 +170,13 @@ class Execution:
         layouts = (*self.instance.in_memory, *self.instance.by_value)
         return tuple(None if x is None else np.array(x, at.dtype.numpy) for x, at in zip(values, layouts, strict=True))
 
+    @functools.cached_property
+    def _own_addresses(self) -> tuple[int, ...]:
+        return tuple(0 if x is None else x.ctypes.data for x in self._own_values)
+
     def build(self) -> None:
         """Compiles, and loads the kernels if their device is here."""
-        if self.target.is_gpu and self.device == HOST:
+        if self.target.is_gpu and replace(self.device.target, processors=self.target.processors) != self.target:
             self.plan._executable.binaries(Device("cuda"))
         else:
             self.plan._bind(self._symbols, self.device)
@@ -171,8 +185,7 @@ class Execution:
         """Where each slot's array is among the pack's values, which the scalars' own values follow."""
         wanted = {tensor: len(keys) + at for at, tensor in enumerate(self.slots)}
         places = wanted | {self._keys.find(key, wanted): place for place, key in enumerate(keys)}
-        order: list[int] = _remember(self._orders, keys, [places[tensor] for tensor in self.slots])
-        return order
+        return [places[tensor] for tensor in self.slots]
 
     def _loans(self, values: Sequence[Any]) -> list[Loan]:
         for value, name in zip(values, self.names, strict=True):
@@ -180,16 +193,34 @@ class Execution:
                 raise GraphError(f"the variant pack has no array for {name}. Add one.")
         return list(map(packs.lend, values, self.names))
 
+    def _examine(self, keys: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[_Binding, Sequence[Loan]]:
+        familiar, given = self._familiar.get(keys), arrays + self._own_values
+        order = familiar.order if familiar else self._order(keys)
+        values = [given[at] for at in order]
+        try:
+            loans = [LENDERS[type(value)](value) for value in values]
+        except (KeyError, FusewrightError):
+            loans = self._loans(values)
+        layouts = tuple([loan[0] for loan in loans])
+        binding = self._bindings.get(layouts) or _remember(self._bindings, layouts, _Binding(self, values, loans))
+        if not familiar or familiar.binding is not binding:
+            _remember(self._familiar, keys, _Familiar(packs.recogniser(arrays), order, binding))
+        return binding, loans
+
     def _workspace(self, workspace: Any, promised: int) -> tuple[int, int]:
         """Its address and its size."""
+        recognise, size = self._latest_workspace
         if workspace is None:
             address = size = 0
+        elif found := recognise((workspace,)):
+            (address,) = found
         else:
             key, address, *_ = packs.lend(workspace, "the workspace")
             if key[0] == ADDRESS:
                 key = ADDRESS, address, promised
-            if (size := self._workspaces.get(key, -1)) < 0:
-                size = _remember(self._workspaces, key, self._measured(workspace, key, promised))
+            _, size = self._latest_workspace = self._workspaces.get(key) or _remember(
+                self._workspaces, key, (packs.recogniser([workspace]), self._measured(workspace, key, promised))
+            )
         if size < promised:
             raise GraphError(f"the workspace has {size} bytes, and needs {promised}. Pass get_workspace_size() bytes.")
         return address, size
@@ -208,17 +239,17 @@ class Execution:
         """The workspace must have `promised` bytes. What a pack needs beyond its size is allocated on the stream."""
         if type(pack) is not dict and not isinstance(pack, Mapping):
             raise GraphError(f"a variant pack is a dict from tensors to arrays, got {type(pack).__name__}.")
-        keys, given = tuple(pack), (*pack.values(), *self._own_values)
-        values = [given[at] for at in self._orders.get(keys) or self._order(keys)]
-        try:
-            loans = [LENDERS[type(value)](value) for value in values]
-        except (KeyError, FusewrightError):
-            loans = self._loans(values)
-        layouts, addresses, _, _ = zip(*loans, strict=False)
-        binding = self._bindings.get(layouts) or _remember(self._bindings, layouts, _Binding(self, values, loans))
+        keys, arrays = tuple(pack), tuple(pack.values())
+        loans: Sequence[Loan] = ()
+        if (familiar := self._familiar.get(keys)) and (found := familiar.recognise(arrays)):
+            binding, found = familiar.binding, found + self._own_addresses
+            addresses = tuple([found[at] for at in familiar.order])
+        else:
+            binding, loans = self._examine(keys, arrays)
+            addresses = tuple([loan[1] for loan in loans])
         run, needed = binding.by_addresses.get(addresses) or binding.ready(addresses)
         count = len(self.alignments)
-        numbers = [read(address) for read, address in zip(binding.readers, addresses[count:], strict=False)]
+        numbers = [read(addresses[at]) for at, read in binding.readers]
         start, size = self._workspace(workspace, promised) if needed or promised else (0, 0)
         if needed <= size and self.device != HOST:
             run(addresses[:count], numbers, _carving(start), stream)

@@ -19,6 +19,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.runtime.adapters.base import Recogniser, recognise_none
 from fusewright.runtime.memory import Device, Layout
 
 #: The first part of the key of a bare address.
@@ -49,6 +50,11 @@ def lend(value: Any, what: object) -> Loan:
     except FusewrightError as error:
         raise GraphError(f"the array for {what} cannot be used: {error}") from None
     raise GraphError(f"{what} needs an array or an address, got {kind.__name__}.")
+
+
+def recogniser(values: Sequence[Any]) -> Recogniser:
+    adapter = adapter_for(values[0]) if values and all(type(value) in LENDERS for value in values) else None
+    return adapter.recogniser(values) if adapter else recognise_none
 
 
 def described(value: Any, what: object) -> tuple[Layout, data_type | str]:

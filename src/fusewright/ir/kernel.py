@@ -51,3 +51,4 @@ class KernelCode:
     maps: tuple[TensorMap, ...] = ()
     scratch: Buffer | None = None  # a few words of its own, which each launch finds at 0
     reporter: KernelCode | None = None  # runs next, and asserts that the scratch holds no failure
+    waits: bool = False  # it may start while the kernel before it ends, since it waits for that one itself

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import Convolution, Graph, InOrder, Node, Product, Window, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
-from fusewright.ops import products, views
+from fusewright.ops import casts, products, views
 from fusewright.ops.array import Array
+from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.trace import guards
 from fusewright.plan.layouts import Layouts, in_order
 from fusewright.plan.rewriting import retraced
@@ -102,6 +105,12 @@ def _contracted(a: _Named, b: _Named, terms: Sequence[str], is_direct: bool, tf3
     return _Named(views.reshaped(total, shape), (*batch, *rows, *columns))
 
 
+def _in_tf32(x: Array) -> Array:
+    """To the nearest with 10 bits, and ties to even."""
+    bits = casts.bitcast(x, dt.uint32)
+    return where(isnan(x), math.nan, casts.bitcast((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000, dt.float32))
+
+
 class _Expansion:
     def __init__(self, node: Node, layouts: Layouts, target: Target, stored: list[Node]) -> None:
         self.how: Convolution = node.attr
@@ -144,7 +153,10 @@ class _Expansion:
     def windows(self, role: str, slidings: Sequence[_Sliding]) -> _Named:
         x, channels_last = self.named(role), self.layouts.innermost(self.nodes[role]) == 1
         if self.target.is_gpu and not self.is_direct and {*self.taps, *self.how.strides} != {1}:
-            x = self.in_vectors(x, channels_last)
+            # Only the copy engine rounds to TF32. What threads copy would be cut short, and every sum would shrink.
+            is_cut = self.how.tf32 and self.target.has_warpgroups and x.array.dtype is dt.float32
+            x = _Named(_in_tf32(x.array), x.names) if is_cut else x
+            x = self.in_vectors(x, channels_last and not is_cut)
         bare = x.array.node
         for axis, sliding in enumerate(slidings):
             x = x.framed(f"place{axis}", sliding.before, sliding.span)

@@ -20,6 +20,11 @@ _OLDEST_ARCH = 80
 #: A kernel must ask for more than this.
 _USUAL_SHARED_BYTES = 48 * 1024
 _MAP_BYTES = 128
+_MapRoom = ctypes.c_char * (2 * _MAP_BYTES)  # a map must be aligned
+#: A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes with their count.
+_CONFIGURATION = "7I4xQQI4x"
+#: The CUlaunchAttribute that lets a kernel start while the one before it ends.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 
 
 @functools.cache
@@ -99,10 +104,30 @@ def is_capturing(device: int, stream: int) -> bool:
         return bool(checked(cu.cuStreamIsCapturing(stream)))
 
 
+@functools.cache
+def _library() -> Any:
+    """For the calls that each launch makes. The bindings take a microsecond more to convert their arguments."""
+    driver()
+    library, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
+    library.cuMemsetD32Async.argtypes = pointer, ctypes.c_uint, ctypes.c_size_t, pointer
+    return library
+
+
+def _require(status: int) -> None:
+    if status:
+        checked((driver().CUresult(status),))
+
+
+def _is_current(device: int) -> bool:
+    return int(driver().cuCtxGetCurrent()[1]) == int(_context(device))
+
+
 def clear(device: int, address: int, size: int, stream: int) -> None:
     """Set so many bytes to 0, in the stream's order."""
-    with on_device(device) as cu:
-        checked(cu.cuMemsetD32Async(address, 0, size // 4, stream))
+    if not _is_current(device):
+        with on_device(device):
+            return clear(device, address, size, stream)
+    _require(_library().cuMemsetD32Async(address, 0, size // 4, stream))
 
 
 @contextlib.contextmanager
@@ -156,35 +181,47 @@ def _module(binary: bytes, device: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
+def _map_arguments(layout: MapLayout) -> tuple[Any, ...]:
+    """Boxes arrive swizzled, with zeros for what lies outside the array."""
+    (size, shape, strides, box, tf32), cu = layout, driver()
+    kind = "TFLOAT32" if tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[size]
+    rank = len(shape)
+    return (
+        int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
+        rank,
+        (ctypes.c_uint64 * rank)(*shape),
+        (ctypes.c_uint64 * rank)(*(stride * size for stride in strides[1:])),
+        (ctypes.c_uint32 * rank)(*box, *[1] * (rank - 2)),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
 def tensor_map(device: int, address: int, layout: MapLayout) -> bytes:
-    """Boxes arrive swizzled, with zeros for what lies outside the array. Allocators soon repeat their addresses."""
-    size, shape, strides, box, tf32 = layout
-    with on_device(device) as cu:
-        kind = "TFLOAT32" if tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[size]
-        made = cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-            len(shape),
-            address,
-            [cu.cuuint64_t(length) for length in shape],
-            [cu.cuuint64_t(stride * size) for stride in strides[1:]],
-            [cu.cuuint32_t(length) for length in (*box, *[1] * (len(shape) - 2))],
-            [cu.cuuint32_t(1)] * len(shape),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    return ctypes.string_at(checked(made).getPtr(), _MAP_BYTES)
+    """Allocators soon repeat their addresses."""
+    if not _is_current(device):
+        with on_device(device):
+            return tensor_map(device, address, layout)
+    (kind, rank, *others), room = _map_arguments(layout), _MapRoom()
+    start = -ctypes.addressof(room) % _MAP_BYTES
+    _require(
+        _library().cuTensorMapEncodeTiled(ctypes.byref(room, start), kind, rank, ctypes.c_void_p(address), *others)
+    )
+    return room.raw[start : start + _MAP_BYTES]
 
 
 class _Parameters(threading.local):
-    """Each thread's slots for them, and the table of their addresses that the driver wants."""
+    """Each thread's memory for a launch's configuration and parameters, and the table of the parameters' addresses."""
 
     def __init__(self, codes: Sequence[str]) -> None:
-        *starts, size = itertools.accumulate((struct.calcsize("=" + code) for code in codes), initial=0)
-        self.slots = (ctypes.c_uint64 * (size // 8))()
-        self.table = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(self.slots) + start for start in starts))
-        self.both = memoryview(self.slots).cast("B"), ctypes.addressof(self.table)
+        *starts, size = itertools.accumulate(struct.calcsize("=" + code) for code in (_CONFIGURATION, *codes))
+        slots, context = (ctypes.c_uint64 * (size // 8))(), (ctypes.c_uint64 * 1)()
+        table = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(slots) + start for start in starts))
+        self.all = slots, table, context
 
 
 def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None]:
@@ -196,18 +233,18 @@ def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None
     codes = (
         ["Q"] * len(code.buffers) + [argument.code for argument in code.arguments] + [f"{_MAP_BYTES}s"] * len(code.maps)
     )
-    pack_into, parameters = struct.Struct("=" + "".join(codes)).pack_into, _Parameters(codes)
+    pack_into, parameters = struct.Struct("".join(["=", _CONFIGURATION, *codes])).pack_into, _Parameters(codes)
     (width, height), shared_bytes, context = code.threads, code.shared_bytes, int(_context(device))
-    current, start = cu.cuCtxGetCurrent, cu.cuLaunchKernel
+    attributes, count, kernel = ctypes.addressof(_EARLY_START), int(code.waits), ctypes.c_void_p(int(function))
+    find_context, start = _library().cuCtxGetCurrent, _library().cuLaunchKernelEx
 
     def launch(stream: int, blocks: int, *arguments: Any) -> None:
-        if int(current()[1]) != context:
+        slots, table, current = parameters.all
+        if find_context(current) or current[0] != context:
             with on_device(device):
                 return launch(stream, blocks, *arguments)
-        slots, table = parameters.both
-        pack_into(slots, 0, *arguments)
-        result = start(function, blocks, 1, 1, width, height, 1, shared_bytes, stream, table, 0)
-        if result[0]:
-            checked(result)
+        pack_into(slots, 0, blocks, 1, 1, width, height, 1, shared_bytes, stream, attributes, count, *arguments)
+        if status := start(slots, kernel, table, None):
+            _require(status)
 
     return launch

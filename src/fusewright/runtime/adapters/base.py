@@ -18,6 +18,12 @@ from fusewright.runtime.memory import HOST, Device, Layout
 Loan: TypeAlias = tuple[tuple[Any, ...], int, Any, Any]
 #: Calls a plan with a framework's allocator and current stream: (run, addresses, numbers, loans).
 Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[Loan]], "tuple[Any, ...] | None"]
+#: Gives the addresses of arrays that it knows to be like some earlier ones, or None.
+Recogniser: TypeAlias = Callable[[Sequence[Any]], "tuple[int, ...] | None"]
+
+
+def recognise_none(_: Sequence[Any]) -> None:
+    return None
 
 
 class Adapter(abc.ABC):
@@ -27,6 +33,10 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def borrow(self, array: Any) -> Loan:
         """Runs on every call."""
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
+        """A quicker way than `borrow` to tell that arrays have the same keys as these, if the framework has one."""
+        return recognise_none
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
         """Runs once for each key, and refuses what cannot be used. By default the key holds it, second."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.runtime.adapters import KNOWN
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.adapters.base import Adapter, Caller, Loan, Recogniser, alignment, recognise_none
 from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
 _allocate = torch.empty_strided
+#: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, in a tenth of our time.
+_Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 def _has_tangent(tensor: Any) -> bool:
@@ -49,6 +52,24 @@ class Torch(Adapter):
             not pointer,
         )
         return key, pointer, array, None
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
+        if _Guards is None or not all(isinstance(x, torch.Tensor) and x.layout is torch.strided for x in arrays):
+            return recognise_none
+        check = _Guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        address = torch.Tensor.data_ptr
+
+        def recognise(others: Sequence[Any]) -> tuple[int, ...] | None:
+            if check(*others) and forward_ad._current_level < 0:
+                found = tuple(map(address, others))
+                if math.gcd(VECTOR_BYTES, *found) == VECTOR_BYTES and all(found):
+                    return found
+            return None
+
+        try:
+            return recognise if recognise(arrays) else recognise_none
+        except RuntimeError:  # one has no memory
+            return recognise_none
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
         _, torch_dtype, shape, strides, place, negated, offset, null = key
