@@ -407,6 +407,16 @@ def test_a_graph_is_built_for_a_device_that_is_not_here(hardware):
     assert torch.equal(b, -a)
 
 
+def test_one_wave_of_blocks_is_promised_its_registers_though_sizes_are_symbolic():
+    hopper = cudnn.caches.device_properties(cuda_target(90))
+    graph = cudnn.pygraph("test", T.HALF, T.FLOAT, T.FLOAT, device_property=hopper)
+    for item in graph.genstats(graph.tensor([128, 64, 56, 56], [200704, 1, 3584, 64])):
+        item.set_output(True)
+    graph.build_operation_graph()
+    graph.create_execution_plans(A)
+    assert "__launch_bounds__(256 BLOCKS(3))" in graph._supported(0).plan.kernels[0].source
+
+
 def test_addresses_misalignment_and_a_workspace(hardware):
     graph = new_graph(hardware)
     wide = moved(randn(4, 170_008), hardware)  # too long to stay on chip

@@ -1,6 +1,9 @@
 """What fuses, what a plan says of itself, and what the generated code looks like."""
 
 import re
+import shutil
+import subprocess
+import sysconfig
 
 import numpy as np
 import pytest
@@ -19,6 +22,11 @@ from support import (
 )
 
 import fusewright as fw
+from fusewright.runtime import nvrtc
+
+DISASSEMBLER = shutil.which("nvdisasm", path=f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin") or shutil.which(
+    "nvdisasm"
+)
 
 
 def add_and_norm(x, y, w):
@@ -72,6 +80,16 @@ def test_cuda_kernels_move_16_bytes_at_a_time(name, dtype):
         narrow = [access for access in accesses if not re.search(r"\.v4\.[buf]32|\.v2\.[buf]64", access)]
         assert len(narrow) == (2 if name == "statistics_too" else 0) < len(accesses)  # one number for each row
         assert " 0 bytes stack frame" in kernel.log
+
+
+@pytest.mark.skipif(not HAS_NVRTC or not DISASSEMBLER, reason="needs NVRTC and nvdisasm")
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(name, tmp_path):
+    (kernel,) = cuda_plan(ONE_KERNEL[name], *operands(bfloat16)).kernels
+    (binary := tmp_path / "kernel.cubin").write_bytes(nvrtc.build(kernel._code))
+    listing = subprocess.run([DISASSEMBLER, "-c", binary], capture_output=True, text=True, check=True).stdout
+    order = re.findall(r"\b(ACQBULK|SR_CLOCKLO|EXIT|LDG|LDGSTS|STG|LD|ST|ATOMG|REDG?)\b", listing)
+    assert kernel._code.waits and order[:3] == ["ACQBULK", "SR_CLOCKLO", "EXIT"] and "LDG" in order
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")

@@ -38,6 +38,16 @@ INLINE void fw_cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier
 INLINE void fw_cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 #endif
 
+// Until the stream's earlier kernels have ended, and their stores can be seen. It always gives true. The compilers
+// would move loads of restricted arrays above the wait, but not above a branch on the time after it.
+INLINE bool fw_wait_for_earlier() {
+  u64 time = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; mov.u64 %0, %%clock64;" : "=l"(time)::"memory");
+#endif
+  return time != ~0ull;
+}
+
 INLINE void fw_prefetch(const void* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

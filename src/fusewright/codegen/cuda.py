@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
 
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node
+from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import BUSY_THREADS
 from fusewright.lower.loops import Barrier, For, Move, Program, Statement, Store, statements
 from fusewright.schedule.nest import BLOCKS
@@ -25,6 +27,7 @@ class CudaPrinter(Printer):
         moves = [(s.dest.attr.source, s.source.attr.source) for s in every if isinstance(s, Move)]
         self.packed = {side for a, b in moves for side in (a, b) if a.dtype is b.dtype and side.space == "local"}
         self.copies = any("local" not in (a.space, b.space) for a, b in moves)
+        self.waits = False
         self.set_by_lane = {s.dest.attr.source for s in every if isinstance(s, Store)}
 
     @property
@@ -39,7 +42,7 @@ class CudaPrinter(Printer):
         """
         target, threads = self.program.target, math.prod(self.threads)
         fitting = target.shared_bytes // max(1, self.shared_bytes)
-        launched = -(-self.blocks // target.processors) if isinstance(self.blocks, int) else fitting
+        launched = -(-self.program.usual_blocks // target.processors)
         wanted = min(fitting, launched + (launched > 1 < self.extent("cluster")))  # clusters do not fill every gap
         return wanted if wanted > 1 and wanted * threads <= BUSY_THREADS * (2 if wanted != launched else 1) else 0
 
@@ -61,8 +64,12 @@ class CudaPrinter(Printer):
         }
         indices = [line for flat, bindings in spread.items() for line in self.unflattened(flat, bindings)]
         indices += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
-        reports = self.reports()
-        return [f"  {line}" for line in (*indices, *["u32 failure = 0;"] * bool(reports), *self.lines, *reports)]
+        reports, self.waits = self.reports(), self.program.target.starts_early
+        head = *["if (!fw_wait_for_earlier()) return;"] * self.waits, *indices, *["u32 failure = 0;"] * bool(reports)
+        return [f"  {line}" for line in (*head, *self.lines, *reports)]
+
+    def kernel(self, name: str) -> KernelCode:
+        return replace(super().kernel(name), waits=self.waits)
 
     def source(self, name: str) -> str:
         body = self.body()  # first, since it may add arguments

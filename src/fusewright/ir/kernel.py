@@ -50,5 +50,6 @@ class KernelCode:
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]
     maps: tuple[TensorMap, ...] = ()
     scratch: Buffer | None = None  # a few words of its own, which each launch finds at 0
+    uses_scratch: str = "True"  # Python for whether a call does
     reporter: KernelCode | None = None  # runs next, and asserts that the scratch holds no failure
     waits: bool = False  # it may start while the kernel before it ends, since it waits for that one itself

@@ -33,6 +33,11 @@ class Target:
         return self.arch >= 90
 
     @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can be launched while the one before it ends."""
+        return self.arch >= 90
+
+    @property
     def has_warpgroups(self) -> bool:
         """Hopper's tensor-core instructions, which no later GPU has."""
         return self.arch == 90

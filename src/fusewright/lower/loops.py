@@ -107,6 +107,7 @@ class Program:
     target: Target
     wide_index: bool
     contended: Mapping[str, str]
+    usual_blocks: int = 1
 
 
 def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Node:

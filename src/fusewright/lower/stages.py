@@ -216,4 +216,6 @@ class _Builder:
 def build_loops(schedule: Verified) -> Program:
     builder = _Builder(schedule)
     body = tuple(statement for placed in schedule.stages for statement in builder.stage(placed)[0])
-    return Program(body, schedule.parallel, schedule.target, schedule.wide_index, schedule.contended)
+    return Program(
+        body, schedule.parallel, schedule.target, schedule.wide_index, schedule.contended, schedule.usual_blocks
+    )

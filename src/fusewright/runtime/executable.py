@@ -115,7 +115,8 @@ class Executable:
         for position, launch in enumerate(self.launches):
             code = launch.code
             yield from (allocation(waiting.pop(buffer)) for buffer in code.buffers if buffer in waiting)
-            yield from [f"clear({code.scratch.name}, {code.scratch.static_bytes}, stream)"] if code.scratch else ()
+            if code.scratch:
+                yield f"if {value(code.uses_scratch)}: clear({code.scratch.name}, {code.scratch.static_bytes}, stream)"
             size = value(code.blocks if code.target.is_gpu else launch.work)
             arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"

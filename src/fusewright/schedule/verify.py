@@ -144,5 +144,6 @@ def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Ve
         _check_memory(stages, target)
         memories = {stage: (edges.memory[stage], buffer.size) for stage, buffer in placer.buffers.items()}
         wide_index = not target.is_gpu or _needs_wide_index(schedule, frames)
-        verified.append(Verified(stages, placer.parallel, target, wide_index, memories, contended))
+        blocks = schedule.guards.value(ix.product(n for name, n in placer.parallel.items() if name not in THREADS))
+        verified.append(Verified(stages, placer.parallel, target, wide_index, memories, contended, blocks))
     return tuple(verified)

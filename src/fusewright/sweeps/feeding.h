@@ -168,7 +168,7 @@ INLINE void fw_feed(const fw_layers& layers, u32 blocks, Counter counter, const 
       i32 flags = head * FLAGS + (!more || has_holes || fw_is_cut<C>(tile, span, walk.step)) * IS_CUT;
       more = more && fw_walk_on<C>(walk, tile, span, maths);
       if constexpr (C::DRAWS) {
-        if (!more && lane == 0) number = next_ticket(&counter[0]);
+        if (!more && lane == 0) number = layers.tiles > blocks ? next_ticket(&counter[0]) : 0;
       }
       fw_column_words<C> columns[(C::STEP + 31) / 32] = {};
 #pragma unroll

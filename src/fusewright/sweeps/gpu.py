@@ -226,6 +226,6 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
     def kernel(self, name: str) -> KernelCode:
         code = super().kernel(name)
         scratch = self.scratch if self.scratch in code.buffers else None
-        return replace(
-            code, maps=tuple(self.maps), scratch=scratch, reporter=self._reporter() if self.reports_later else None
-        )
+        reporter = self._reporter() if self.reports_later else None
+        if_used = "True" if reporter else f"{self.tiles} > {self.blocks}"
+        return replace(code, maps=tuple(self.maps), scratch=scratch, uses_scratch=if_used, reporter=reporter)
