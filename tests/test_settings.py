@@ -59,7 +59,7 @@ def timings(monkeypatch, tmp_path):
 
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(stopwatch, "microseconds", microseconds)
-    monkeypatch.setattr(autotune, "_CANDIDATES", ({}, {"work": 0.25, "threads": 2}))
+    monkeypatch.setattr(autotune, "CANDIDATES", ({}, {"work": 0.25, "threads": 2}))
     return seen
 
 

@@ -42,7 +42,8 @@ class CudaPrinter(Printer):
         """
         target, threads = self.program.target, math.prod(self.threads)
         fitting = target.shared_bytes // max(1, self.shared_bytes)
-        launched = -(-self.program.usual_blocks // target.processors)
+        blocks = self.blocks if isinstance(self.blocks, int) else self.program.usual_blocks
+        launched = -(-blocks // target.processors) if blocks else fitting
         wanted = min(fitting, launched + (launched > 1 < self.extent("cluster")))  # clusters do not fill every gap
         return wanted if wanted > 1 and wanted * threads <= BUSY_THREADS * (2 if wanted != launched else 1) else 0
 

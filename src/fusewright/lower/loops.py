@@ -107,7 +107,7 @@ class Program:
     target: Target
     wide_index: bool
     contended: Mapping[str, str]
-    usual_blocks: int = 1
+    usual_blocks: int | None = None
 
 
 def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Node:

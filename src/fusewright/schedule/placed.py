@@ -147,4 +147,4 @@ class Verified:
     wide_index: bool
     memories: Mapping[Stage, tuple[str, Index]]  # where each stage's results are, and how many elements
     contended: Mapping[str, str]  # arrays that one thread reads and another overwrites: the memory between them
-    usual_blocks: int  # at the typical sizes
+    usual_blocks: int | None  # at the typical sizes, if the schedule chose one of the grid's lengths

@@ -144,6 +144,8 @@ def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Ve
         _check_memory(stages, target)
         memories = {stage: (edges.memory[stage], buffer.size) for stage, buffer in placer.buffers.items()}
         wide_index = not target.is_gpu or _needs_wide_index(schedule, frames)
-        blocks = schedule.guards.value(ix.product(n for name, n in placer.parallel.items() if name not in THREADS))
+        grid = {name: n for name, n in placer.parallel.items() if name not in THREADS}
+        is_chosen = any(isinstance(n, int) and n > 1 for name, n in grid.items() if name in BLOCKS)
+        blocks = schedule.guards.value(ix.product(grid.values())) if is_chosen else None
         verified.append(Verified(stages, placer.parallel, target, wide_index, memories, contended, blocks))
     return tuple(verified)
