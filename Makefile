@@ -26,6 +26,7 @@ fuzz: .venv/ready
 	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_torch_fuzz.py -k programs --examples 1000 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/test_product_fuzz.py --examples 2400 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/test_attention_fuzz.py --examples 1500 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_cudnn_fuzz.py --examples 240 --fuzz-seed $(SEED)
 	.venv/bin/python tests/schedules.py emulator cpu --accepted 5000 --seed $(SEED)
 	$(if $(CUDA),.venv/bin/python tests/schedules.py cuda --accepted 1000 --seed $(SEED))
 

@@ -8,7 +8,8 @@ python=${PYTHON:-python3}
 logs=$(mktemp -d)
 for tool in memcheck racecheck; do
   for file in test_elementwise test_reductions test_indexing test_plans test_fuzz test_schedule test_schedule_faults \
-    test_scans test_gradients test_patterns test_matmul test_conv test_attention test_attention_fp8 test_attention_fuzz; do
+    test_scans test_gradients test_patterns test_matmul test_conv test_attention test_attention_fp8 test_attention_fuzz \
+    test_cudnn_nodes test_cudnn_attention; do
     (
       compute-sanitizer --tool "$tool" --padding 65536 --kernel-name kns=fused_ --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
         -k "not whole_range and not drift and not torch_compile and not names_the_failure" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"

@@ -18,7 +18,7 @@ from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
 _allocate = torch.empty_strided
-#: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, in a tenth of our time.
+#: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, several times as fast as `borrow`.
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
@@ -54,7 +54,8 @@ class Torch(Adapter):
         return key, pointer, array, None
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
-        if _Guards is None or not all(isinstance(x, torch.Tensor) and x.layout is torch.strided for x in arrays):
+        plain = (isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested for x in arrays)
+        if _Guards is None or not all(plain):
             return recognise_none
         check = _Guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         address = torch.Tensor.data_ptr
