@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusewright.cudnn import enums, packs, tensors
 from fusewright.cudnn.datatypes import _declared_type
-from fusewright.cudnn.description import Declared, Defaults, Description, Link, Scores, Step
+from fusewright.cudnn.description import Defaults, Description, Link, Scores, Step
 from fusewright.cudnn.enums import tensor_reordering
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes import KINDS
@@ -21,8 +21,8 @@ from fusewright.runtime.memory import HOST, Device
 class node:
     """One node of a graph, to read from."""
 
-    def __init__(self, step: Step, default: Declared) -> None:
-        self._step, self._default = step, default
+    def __init__(self, step: Step, defaults: Defaults) -> None:
+        self._step, self._defaults = step, defaults
 
     def __repr__(self) -> str:
         return str(self._step)
@@ -36,7 +36,7 @@ class node:
 
     def get_compute_data_type(self) -> enums.data_type:
         """Its own, or else the graph's. NOT_SET for a dtype that the API lacks."""
-        declared = self._default if self._step.compute_type is NOT_SET else self._step.compute_type
+        declared = self._step.computes_in(self._defaults)
         return NOT_SET if isinstance(declared, str) else declared
 
 
@@ -122,7 +122,7 @@ class Builder:
 
     def get_nodes(self) -> list[node]:
         """In the order in which they were added."""
-        return [node(step, self._defaults.compute) for step in self._nodes]
+        return [node(step, self._defaults) for step in self._nodes]
 
     def tensor(
         self,

@@ -15,8 +15,6 @@ from fusewright.ir.target import CPU, Target, cuda_target
 from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, find_device
 
-_OLDEST_ARCH = 80
-
 
 class kernel_cache:
     """The graphs that were built with it, one for each plan.
@@ -78,7 +76,7 @@ class device_properties:
             arch, processors, shared_bytes = (
                 integer(content[name], name) for name in ("arch", "processors", "shared_bytes")
             )
-            if arch and (arch < _OLDEST_ARCH or processors < 1 or shared_bytes < 1):
+            if arch and (arch < cuda.OLDEST_ARCH or processors < 1 or shared_bytes < 1):
                 raise ValueError("no such GPU is supported")
         self._target = cuda_target(arch, processors, shared_bytes) if arch else CPU
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fusewright.cudnn.description import Declared, Description, Facts, Ref
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
@@ -28,7 +30,7 @@ def _unsupported(description: Description, tensor: int, takes_scales: bool) -> s
 
 def _refuse_unsupported(description: Description) -> None:
     for step in description.nodes:
-        compute = description.defaults.compute if step.compute_type is data_type.NOT_SET else step.compute_type
+        compute = step.computes_in(description.defaults)
         reasons = [f"its compute type {compute} is no cudnn.data_type. Choose one."] if isinstance(compute, str) else []
         used = [(ref.index, type(ref) is not Ref) for ref in step.operands]
         used += ((tensor, step.kind == "block_scale_quantize") for tensor in step.outputs if tensor is not None)
@@ -49,9 +51,7 @@ def _require_sane(facts: Facts) -> None:
 
 
 def require_bounded(facts: Facts, dim: tuple[int, ...], stride: tuple[int, ...]) -> None:
-    size = 1
-    for length in dim:
-        size *= max(length, 1)
+    size = math.prod(max(length, 1) for length in dim)
     reach = sum(abs(step) * (length - 1) for length, step in zip(dim, stride, strict=False))
     if max(len(dim), len(stride)) > _MOST_AXES or max(size, reach) > _MOST_ELEMENTS:
         raise cudnnGraphNotSupportedError(f"{facts} exceeds {_MOST_AXES} dimensions, or {_MOST_ELEMENTS} elements.")

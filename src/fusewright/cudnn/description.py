@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,6 +35,10 @@ class Facts(NamedTuple):
     # What only a pack's array can tell:
     in_bits: bool | None = None  # whether a BOOLEAN takes a bit and not a byte
     tokens: int | None = None  # the rows that a ragged tensor has room for
+
+    def alignment_for(self, itemsize: int) -> int:
+        """What a plan may assume of its address."""
+        return max(math.gcd(self.alignment, VECTOR_BYTES), itemsize)
 
     def __str__(self) -> str:
         return f"tensor {self.name!r}" + ("" if self.uid is None else f" (uid {self.uid})")
@@ -87,6 +92,9 @@ class Step(NamedTuple):
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.kind})"
+
+    def computes_in(self, defaults: Defaults) -> Declared:
+        return defaults.compute if self.compute_type is data_type.NOT_SET else self.compute_type
 
     @property
     def operands(self) -> list[Ref]:

@@ -362,12 +362,10 @@ class pygraph(Builder):
         self._record(handle, pack, workspace, cuda_graph, replaces=True)
 
     def _saved(self, plan: Config | None) -> str:
-        description = self._describe()
         if plan is not None and self._instance and self._keys:
             description = self._instance.description._replace(tensors=tuple(self._keys.tensors))
         else:
-            uids = {at: {"uid": item._facts.uid} for item, at in self._tensors.items()}
-            description = description.changed(uids)
+            description = self._describe().changed({at: {"uid": item._facts.uid} for item, at in self._tensors.items()})
         own = {"name": self._name, "is_dynamic": self._is_dynamic, "plan": plan and plan._asdict()}
         return saving.document("graph", **own, **saving.to_data(description))
 

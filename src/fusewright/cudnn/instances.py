@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -83,8 +82,8 @@ class Instance:
         return dim, stride
 
     def _layout(self, slot: Slot) -> Layout:
-        declared = self.description.tensors[slot.tensor].alignment
-        return Layout(slot.dtype, *self._concrete(slot.form), HOST, max(math.gcd(declared, 16), slot.dtype.itemsize))
+        alignment = self.description.tensors[slot.tensor].alignment_for(slot.dtype.itemsize)
+        return Layout(slot.dtype, *self._concrete(slot.form), HOST, alignment)
 
     def found(self, tensor: int) -> dict[str, Any]:
         """The facts that were left unset."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from fusewright.cudnn.nodes.rearranging import VIEWS
 from fusewright.cudnn.strides import Form
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import DTypeError, FusewrightError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.guards import Guards
@@ -86,9 +85,7 @@ class _Translator(Trace, Call):
 
     @property
     def dtype(self) -> dt.DType:
-        given = (
-            self.description.defaults.compute if self.step.compute_type is data_type.NOT_SET else self.step.compute_type
-        )
+        given = self.step.computes_in(self.description.defaults)
         if given is data_type.NOT_SET:
             raise GraphError("it has no compute type. Give it or pygraph a compute_data_type.")
         assert isinstance(given, data_type)
@@ -182,7 +179,7 @@ class _Translator(Trace, Call):
         dim, value = tuple(map(self.guards.resolve, kept.form.dim)), self.guards.value
         typical = Layout(kept.dtype, tuple(map(value, dim)), tuple(map(value, kept.form.stride)), HOST, 1)
         stride = packed_strides([f"({step})" for step in kept.form.stride], typical, dim, self.guards)
-        alignment = max(math.gcd(facts.alignment, VECTOR_BYTES), kept.dtype.itemsize)
+        alignment = facts.alignment_for(kept.dtype.itemsize)
         self.buffers.append(Buffer(f"in{len(self.buffers)}", kept.dtype, dim, stride, alignment))
         self.made.in_memory.append(Slot(tensor, kept.dtype, kept.form))
         return kept, Array(Node("input", (), dim, kept.dtype, len(self.buffers) - 1))

@@ -16,7 +16,7 @@ from fusewright.ir.kernel import KernelCode, MapLayout
 from fusewright.ir.target import Target, cuda_target
 from fusewright.runtime.nvrtc import INSTALL
 
-_OLDEST_ARCH = 80
+OLDEST_ARCH = 80
 #: A kernel must ask for more than this.
 _USUAL_SHARED_BYTES = 48 * 1024
 _MAP_BYTES = 128
@@ -73,9 +73,9 @@ def target(device: int) -> Target:
         )
         for name in (*names, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     )
-    if 10 * major + minor < _OLDEST_ARCH:
+    if 10 * major + minor < OLDEST_ARCH:
         raise ToolchainError(
-            f"{device_name(device)} is sm_{major}{minor}, and fusewright needs sm_{_OLDEST_ARCH} or later."
+            f"{device_name(device)} is sm_{major}{minor}, and fusewright needs sm_{OLDEST_ARCH} or later."
         )
     return cuda_target(10 * major + minor, processors, shared_bytes)
 

@@ -177,7 +177,7 @@ def _rows(**operands: Array) -> list[Array]:
 
 
 def _groups(first_token_offset: Array, rows: Array) -> tuple[Array, Array]:
-    """Each one's end, and the rows with zeros for those before the first."""
+    """Each one's end, and whether each row is in any: those before the first are not."""
     starts = casts.convert(integers_of("first_token_offset", first_token_offset), dt.int64)
     ends = views.concat([starts, full(1, rows.shape[0], dtype=dt.int64)])
     rule = "first_token_offset must not decrease, and must lie in [0, tokens]."
