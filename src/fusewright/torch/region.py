@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -25,6 +25,9 @@ from fusewright.torch.facts import leaves, mapped
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.report import log
+
+#: Each is told of a region's arguments before it runs. It is no ContextVar, since a GPU's backward pass has a thread.
+observers: list[Callable[[Region, tuple[Any, ...]], None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +138,8 @@ class Region(Function):
 
     def run(self, *args: Any) -> Sequence[Any]:
         """Whatever our kernels refuse, such as an index out of range, eager gets to judge."""
+        for observe in observers:
+            observe(self, args + self.marker)
         try:
             results: Sequence[Any] = self._run(args + self.marker, {})
             return results
