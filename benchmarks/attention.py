@@ -9,7 +9,7 @@ import time
 import tracemalloc
 from pathlib import Path
 
-import kernels
+import chains
 import numpy as np
 import peers
 import timing
@@ -42,7 +42,7 @@ def compared(name, contenders, args, timer=timing.gpu_us):
         start = time.perf_counter()
         got = function(*args)
         first = time.perf_counter() - start
-        error = kernels.error(*(x if isinstance(x, tuple) else (x,) for x in (got, want)))
+        error = chains.error(*(x if isinstance(x, tuple) else (x,) for x in (got, want)))
         row[label] = {"us": timer(function, [args]), "error": error, "first_call_s": first}
     print(name, *(f"{x}: {row[x]['us']:.1f} us, error {row[x]['error']:.0e};" for x in contenders), flush=True)
     return row

@@ -8,7 +8,7 @@ import statistics
 import time
 from pathlib import Path
 
-import kernels
+import chains
 import peers
 import timing
 import torch
@@ -154,7 +154,7 @@ def _share_of_choices(numbers, compiled, gpu) -> list[dict]:
             }
             functions = {label: torch.compile(work.fn, dynamic=False, **given) for label, given in settings.items()}
             args = work.inputs("cuda")
-            assert all(kernels.error(function(*args), work.fn(*args)) < 2e-2 for function in functions.values()), (
+            assert all(chains.error(function(*args), work.fn(*args)) < 2e-2 for function in functions.values()), (
                 work.name
             )
             ready.append(
@@ -214,7 +214,7 @@ def loss(tokens: int = 8192, width: int = 2048, classes: int = 128256) -> dict:
             "ms": statistics.median(seconds[1:]) * 1e3,
             "mb": peak / 1e6,
             "first_call_s": seconds[0],
-            "error": kernels.error(got, want),
+            "error": chains.error(got, want),
         }
         print(label, rows[label], flush=True)
     return rows
@@ -230,7 +230,7 @@ def main() -> None:
     options = parser.parse_args()
     options.device = "cuda" if torch.cuda.is_available() else "cpu"
     if options.part == "kernels":
-        found = kernels.measure_all(gpu_workloads() if options.device == "cuda" else cpu_workloads(), options, OURS)
+        found = chains.measure_all(gpu_workloads() if options.device == "cuda" else cpu_workloads(), options, OURS)
     else:
         found = {
             "hardware": timing.hardware("cuda"),

@@ -206,9 +206,9 @@ def measure(folder: Path) -> None:
     """Each run starts with empty caches, and its figures are written as soon as it ends."""
     import torch
 
-    runs = {"cpu": ["kernels.py"], "cpu-products": ["products.py", "kernels"], "cpu-attention": ["attention.py"]}
+    runs = {"cpu": ["chains.py"], "cpu-products": ["products.py", "kernels"], "cpu-attention": ["attention.py"]}
     if torch.cuda.is_available():
-        runs = {"gpu": ["kernels.py", "--tuned"], "sweep": ["sweep.py"], "products": ["products.py", "kernels"]}
+        runs = {"gpu": ["chains.py", "--tuned"], "sweep": ["sweep.py"], "products": ["products.py", "kernels"]}
         runs |= {part: ["products.py", part] for part in ("choices", "loss")} | {"attention": ["attention.py"]}
     for name, (script, *options) in runs.items():
         caches = {f"{tool}_CACHE_DIR": str(folder / name / tool) for tool in ("FUSEWRIGHT", "TORCHINDUCTOR", "TRITON")}
