@@ -7,7 +7,21 @@ Every other module is private.
 import importlib as _importlib
 import math as _math
 
-from fusewright.api import CheckReport, Compiled, Function, Fusion, Schedule, Stage, Trial, Tuned, check, jit, tune, vjp
+from fusewright.api import (
+    CheckReport,
+    Compiled,
+    Function,
+    Fusion,
+    Schedule,
+    Stage,
+    Trial,
+    Tuned,
+    check,
+    jit,
+    profile,
+    tune,
+    vjp,
+)
 from fusewright.ir.dtypes import (
     DType,
     bfloat16,
@@ -71,7 +85,7 @@ e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 newaxis = None
 
 __all__ = [
-    "jit", "vjp", "check", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
+    "jit", "vjp", "check", "profile", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
     "Fusion", "Schedule", "Stage", "Compiled", "tune", "Tuned", "Trial",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",

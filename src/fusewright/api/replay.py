@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fusewright.api.variants import Binding
@@ -11,10 +11,32 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import Loan, layout_of
 from fusewright.runtime.executable import Empty
+from fusewright.runtime.memory import Device
 from fusewright.runtime.stopwatch import Replay
 
 #: Takes a call that has run once, with the addresses of its inputs and of its outputs.
 Use = Callable[[Replay, Sequence[int], Sequence[int]], object]
+
+
+class Twins:
+    """A call's `pointers`, where those at `positions` are of copies with the same strides and alignment."""
+
+    def __init__(
+        self, given: Sequence[int], loans: Sequence[Loan], positions: Iterable[int], empty: Empty, device: Device
+    ) -> None:
+        self.pointers, self._device = list(given), device
+        self._copies: list[tuple[Any, int, int, int]] = []
+        for position in positions:
+            first, end = layout_of(loans[position][0]).span
+            array, start = empty((end - first + VECTOR_BYTES,), (1,), dt.uint8)
+            twin = start + (given[position] + first - start) % VECTOR_BYTES
+            self._copies.append((array, twin, given[position] + first, end - first))
+            self.pointers[position] = twin - first
+        self.reset()
+
+    def reset(self) -> None:
+        for _, twin, source, size in self._copies:
+            memory.copy(twin, source, size, self._device)
 
 
 def run_privately(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any], use: Use) -> None:
@@ -22,34 +44,24 @@ def run_privately(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any
     device = binding.variant.device
 
     def call(given: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
-        pointers, made = list(given), []
-        copies: list[tuple[int, int, int]] = []
+        made = []
 
         def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
             made.append(empty(shape, strides, dtype))
             memory.poison(made[-1][1], shape, dtype, device)
             return made[-1]
 
-        def reset() -> None:
-            for twin, source, size in copies:
-                memory.copy(twin, source, size, device)
-
         def again() -> None:
             arrays = iter(new)
-            binding.run(pointers, numbers, lambda *_: next(arrays), stream)
+            binding.run(twins.pointers, numbers, lambda *_: next(arrays), stream)
 
-        for position in binding.variant.plan._graph.writes:  # a copy with the same strides and alignment
-            first, end = layout_of(loans[position][0]).span
-            _, start = poisoned((end - first + VECTOR_BYTES,), (1,), dt.uint8)
-            twin = start + (given[position] + first - start) % VECTOR_BYTES
-            copies.append((twin, given[position] + first, end - first))
-            pointers[position] = twin - first
-        reset()
-        results = binding.run(pointers, numbers, poisoned, stream) or ()
-        new = made[len(copies) :]
+        twins = Twins(given, loans, binding.variant.plan._graph.writes, poisoned, device)
+        copies = len(made)
+        results = binding.run(twins.pointers, numbers, poisoned, stream) or ()
+        new = made[copies:]
         use(
-            Replay(again, reset, device, stream),
-            pointers,
+            Replay(again, twins.reset, device, stream),
+            twins.pointers,
             [pointer for x in results for array, pointer in new if array is x],
         )
         return ()

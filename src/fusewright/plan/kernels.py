@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from fusewright import sweeps
 from fusewright.codegen import generate, generate_bundles
 from fusewright.ir import index as ix
-from fusewright.ir.graph import VIEWS, Node
-from fusewright.ir.guards import Guards
+from fusewright.ir.graph import VIEWS
 from fusewright.ir.kernel import KernelCode
 from fusewright.lower import lower
-from fusewright.plan.plan import Kernel
+from fusewright.plan import cost
+from fusewright.plan.plan import Computed, Kernel
 from fusewright.products import Template
 from fusewright.runtime.executable import Launch
-from fusewright.schedule import Fusion, Schedule, Verified
+from fusewright.schedule import Schedule, Verified
 from fusewright.schedule.fusion import op_name
 from fusewright.schedule.nest import BLOCKS
 
@@ -33,10 +33,16 @@ class Piece:
     depth: int = 0
     template: Template | sweeps.Template | None = None  # in place of the schedule's steps and kernels
 
-    def ops(self, kernel: Verified | None) -> tuple[str, ...]:
+    def computed(self, kernel: Verified | None) -> Computed:
         fusion, stages = self.schedule.fusion, kernel.memories if kernel else {}
-        own = (node for stage in stages for node in (*self.schedule.inlined(stage), stage.node))
-        nodes = fusion.nodes if len(self.kernels) <= 1 else own
+        if len(self.kernels) <= 1:
+            return Computed(fusion, fusion.nodes)
+        # A stage that finishes partial totals computes none of what went into them.
+        own = ((*(() if stage.partial else self.schedule.inlined(stage)), stage.node) for stage in stages)
+        return Computed(fusion, [node for nodes in own for node in nodes])
+
+    def ops(self, kernel: Verified | None) -> tuple[str, ...]:
+        fusion, nodes = self.computed(kernel)
         inner = [node for node in nodes if node not in fusion.reads and node.args and node.op not in VIEWS]
         return tuple(dict.fromkeys(fusion.labels[node] for node in inner if node in fusion.labels)) or ("copy",)
 
@@ -48,24 +54,6 @@ class Built:
     launch: Launch
 
 
-def _traffic(fusion: Fusion, guards: Guards) -> int:
-    """Each element that the kernel touches, read once or written once."""
-
-    def size(node: Node) -> int:
-        return guards.value(ix.product(node.shape))
-
-    touched = dict.fromkeys(fusion.nodes, 0)
-    for node in reversed(fusion.nodes):
-        touched[node] = size(node) if node in fusion.writes else min(touched[node], size(node))
-        if node in fusion.reads:
-            continue
-        if node.op == "scatter":  # it leaves the rest of its destination alone
-            touched[node] = size(node.args[1])
-        for arg in node.args[1:] if node.op == "scatter" else node.args:
-            touched[arg] += size(arg) if node.op in ("reduce", "matmul", "partial", "sweep") else touched[node]
-    return sum(touched[node] * node.dtype.itemsize for node in (*fusion.reads, *fusion.writes))
-
-
 def _name(ops: Sequence[str]) -> str:
     return "_".join(["fused", *ops[:4]])
 
@@ -74,18 +62,20 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
     first = pieces[0]
     guards = first.schedule.guards
     if len(first.kernels) == 1:
-        moved = sum(_traffic(piece.schedule.fusion, piece.schedule.guards) for piece in pieces)
+        spent = cost.of_fusions((piece.schedule.fusion, piece.schedule.guards) for piece in pieces)
     else:
-        moved = sum(guards.value(buffer.size) * buffer.dtype.itemsize for buffer in code.buffers)
+        spent = cost.of_buffers(code.buffers)
+    moved, computed = spent.bytes_moved(guards.value), tuple(piece.computed(verified) for piece in pieces)
     work = max((ix.product(stage.axes.values()) for stage in verified.memories), key=guards.value)
     kernel = Kernel(code.name, code.source, first.ops(verified), moved, pattern, (), code, first.schedule, None)
-    return Built(pieces, kernel, Launch(code, work))
+    return Built(pieces, replace(kernel, _cost=spent, _computed=computed), Launch(code, work))
 
 
 def _templated(piece: Piece, template: Template | sweeps.Template) -> Iterator[Built]:
     ops, problem = piece.ops(None), template.problem
-    code, moved = template.code(_name(ops)), _traffic(piece.schedule.fusion, problem.guards)
-    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None)
+    code, spent = template.code(_name(ops)), cost.of_template(piece.schedule.fusion, template)
+    moved, computed = spent.bytes_moved(problem.guards.value), (piece.computed(None),)
+    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None, spent, computed)
     yield Built([piece], kernel, Launch(code, problem.products // _TERMS_AN_ELEMENT))
     if after := code.reporter:
         why = ("apart from the kernel before: an assertion there would hold up its tensor cores.",)

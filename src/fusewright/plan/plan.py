@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import os
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Graph
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import Target
+from fusewright.plan import units
+from fusewright.plan.cost import Cost
 from fusewright.reference import interpret
 from fusewright.runtime import cpu
 from fusewright.runtime.executable import Empty, Executable, Run
 from fusewright.runtime.memory import HOST, Device, Layout, view
-from fusewright.schedule import Schedule, text
+from fusewright.schedule import Fusion, Schedule, text
+
+
+class Computed(NamedTuple):
+    """The nodes of a fusion that one launch computes."""
+
+    fusion: Fusion
+    nodes: Sequence[Node]
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. `ops` are what it fused; `bytes_moved` is its least traffic, at the sizes it was planned for."""
+    """One launch. `ops` are what it fused; `bytes_moved` is its least traffic, at the sizes it was planned for.
+
+    From a profile, the sizes are the call's, and it has `microseconds` and `share_of_ceiling`.
+    """
 
     name: str
     source: str = field(repr=False)
@@ -34,6 +49,10 @@ class Kernel:
     _code: KernelCode = field(repr=False)
     _schedule: Schedule | None = field(repr=False)  # None for a template
     _number: int | None = field(repr=False)  # in the automatic plan; None if the schedule is the whole function's
+    _cost: Cost = field(default=Cost(), repr=False)
+    _computed: tuple[Computed, ...] = field(default=(), repr=False)  # without it, a page draws the kernel as one box
+    microseconds: float | None = field(default=None, repr=False)
+    share_of_ceiling: float | None = field(default=None, repr=False)
 
     @property
     def schedule(self) -> str:
@@ -44,12 +63,16 @@ class Kernel:
         return text.python(self._schedule, f"Edit this, and pass it as fw.jit(function, schedule={attached}).")
 
 
-def _bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.4g} {unit}"
-        count /= 1000
-    return f"{count:.4g} GB"
+def totals(kernels: Sequence[Kernel]) -> str:
+    moved, time = sum(kernel.bytes_moved for kernel in kernels), total_time(kernels)
+    summary = f"{units.counted(len(kernels), 'kernel')}, {units.size(moved)} moved"
+    return f"{summary} in {units.duration(time)}" if time else summary
+
+
+def total_time(kernels: Sequence[Kernel]) -> float:
+    """0 unless all were timed."""
+    times = [kernel.microseconds or 0.0 for kernel in kernels]
+    return sum(times) if all(times) else 0.0
 
 
 def concrete(buffer: Buffer, symbols: dict[str, Any], device: Device) -> Layout:
@@ -70,31 +93,72 @@ def _warn_no_compiler() -> None:
 class Plan:
     """The kernels that a call runs, in order. Print it to see what each fused, and why they are apart."""
 
+    # Only a profile's plan has these.
+    _symbols: dict[str, Any] | None = None
+    _ceiling: float | None = None  # bytes a microsecond
+    _title: str | None = None
+
     def __init__(self, kernels: tuple[Kernel, ...], graph: Graph, target: Target, executable: Executable) -> None:
         self.kernels = kernels
         self._graph, self._target, self._executable = graph, target, executable
         self._loaded: dict[Device, Callable[[dict[str, Any]], Run]] = {}
 
     def __repr__(self) -> str:
-        count, total = len(self.kernels), sum(kernel.bytes_moved for kernel in self.kernels)
-        return f"Plan for {self._target}: {count} kernel{'s' * (count != 1)}, {_bytes(total)} moved"
+        return f"Plan for {self._target}: {totals(self.kernels)}"
 
     def __str__(self) -> str:
-        guards, lines = self._executable.guards, [repr(self)]
-        for role, buffers in (("planned for", self._graph.inputs), ("returns", self._executable.outputs)):
+        executable, lines = self._executable, [repr(self)]
+        given = "planned for" if self._symbols is None else "timed for"
+        for role, buffers in ((given, executable.inputs), ("returns", executable.outputs)):
             if buffers:
-                lines.append(f"  {role} {', '.join(f'{b.dtype}{list(map(guards.value, b.shape))}' for b in buffers)}")
+                lines.append(f"  {role} {', '.join(map(self._type_of, buffers))}")
+        if self._ceiling:
+            lines.append(f"  the ceiling is {units.rate(self._ceiling, 'B')}")
         for position, kernel in enumerate(self.kernels):
-            code = kernel._code
-            threads = f" of {code.threads[0]}x{code.threads[1]} threads" if self._target.is_gpu else ""
             lines += [
                 f"  kernel {position}: {kernel.name}",
                 f"    fuses {', '.join(kernel.ops)}",
-                f"    moves {_bytes(kernel.bytes_moved)}",
-                f"    runs a {kernel._pattern} schedule in {guards.value(code.blocks)} blocks{threads}",
+                f"    moves {units.size(kernel.bytes_moved)}",
+                *([f"    takes {self._speed(kernel)}"] if kernel.microseconds else []),
+                f"    runs {self._launch(kernel)}",
                 *(textwrap.indent(reason, "    ") for reason in kernel._boundaries),
             ]
         return "\n".join(lines)
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write a self-contained page: the graph coloured by kernel, why each boundary exists, and the source."""
+        from fusewright.plan import page  # which imports this module
+
+        page.write(path, page.of_plan(self))
+
+    def _value(self, x: Index) -> int:
+        return self._executable.guards.value(x) if self._symbols is None else ix.evaluate(x, self._symbols)
+
+    def _type_of(self, buffer: Buffer) -> str:
+        return f"{buffer.dtype}{list(map(self._value, buffer.shape))}"
+
+    def _launch(self, kernel: Kernel) -> str:
+        code = kernel._code
+        threads = f" of {code.threads[0]}x{code.threads[1]} threads" if self._target.is_gpu else ""
+        return f"a {kernel._pattern} schedule in {self._value(code.blocks)} blocks{threads}"
+
+    def _arithmetic(self, kernel: Kernel) -> str:
+        """The rate of a timed matmul or attention, which memory seldom bounds; else nothing."""
+        products = self._value(kernel._cost.products)
+        return units.rate(2 * products / kernel.microseconds, "FLOP") if products and kernel.microseconds else ""
+
+    def _speed(self, kernel: Kernel) -> str:
+        if kernel.microseconds is None or kernel.share_of_ceiling is None:
+            return ""
+        speed = f"{units.duration(kernel.microseconds)}, at {units.share(kernel.share_of_ceiling)} of the ceiling"
+        if rate := self._arithmetic(kernel):
+            speed += f" and {rate}" + " if masked scores count" * kernel._cost.counts_masked
+        return speed
+
+    def _timed(self, kernels: tuple[Kernel, ...], symbols: dict[str, Any], ceiling: float | None) -> Plan:
+        twin = copy.copy(self)
+        twin.kernels, twin._symbols, twin._ceiling = kernels, symbols, ceiling
+        return twin
 
     def _bind(self, symbols: dict[str, Any], device: Device) -> Run:
         """The plan as a function of addresses, for calls with these layouts. Compiles on first use."""

@@ -17,7 +17,7 @@ _SECONDS, _FEWEST, _MOST = 0.1, 5, 50
 
 
 class Replay(NamedTuple):
-    run: Callable[[], None]
+    run: Callable[[], object]
     reset: Callable[[], None]  # undoes a run's writes
     device: Device
     stream: int

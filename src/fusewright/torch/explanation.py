@@ -1,15 +1,18 @@
-"""`fusewright.torch.explain`."""
+"""`fusewright.torch.explain` and `profile`."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from fusewright.plan import Kernel, Plan
+from fusewright.api.profiling import name_of
+from fusewright.plan import Kernel, Plan, page, units
 from fusewright.torch.compiler import compile_graph, parse
 from fusewright.torch.report import Fallback, describe
+from fusewright.torch.timing import TimedGraph
 
 
 class Explanation:
@@ -17,6 +20,7 @@ class Explanation:
 
     def __init__(self) -> None:
         self._graphs: list[tuple[str, Sequence[Plan | Fallback]]] = []
+        self._title = "Explanation"
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -30,19 +34,39 @@ class Explanation:
         return tuple(part for _, parts in self._graphs for part in parts if isinstance(part, Fallback))
 
     def __str__(self) -> str:
-        return "\n".join(describe(*graph) for graph in self._graphs) or "Dynamo found no graph to compile."
+        plans = (part for _, parts in self._graphs for part in parts if isinstance(part, Plan))
+        ceilings = {plan._target: units.rate(plan._ceiling, "B") for plan in plans if plan._ceiling}
+        lines = [describe(*graph) for graph in self._graphs]
+        lines += (f"the ceiling for {target} is {rate}" for target, rate in ceilings.items())
+        return "\n".join(lines) or "Dynamo found no graph to compile."
 
     __repr__ = __str__
 
-    def _backend(self, options: Mapping[str, Any] | None) -> Callable[..., Any]:
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write a self-contained page: the running order, each distinct plan's graph, and the kernels' source."""
+        page.write(path, page.of_graphs(self._title, self._graphs))
+
+    def _backend(self, options: Mapping[str, Any] | None, timed: bool = False) -> Callable[..., Any]:
         """A back end that reports here, and compiles a backward pass without waiting for it to run."""
         parsed = parse(options)
 
         def backend(module: Any, inputs: Sequence[Any]) -> Any:
+            first = len(self._graphs)
             with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-                return compile_graph(module, inputs, parsed, lambda *graph: self._graphs.append(graph))
+                compiled = compile_graph(module, inputs, parsed, lambda *graph: self._graphs.append(graph))
+            return TimedGraph(compiled, self._graphs, range(first, len(self._graphs))).run if timed else compiled
 
         return backend
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, **settings: Any) -> Explanation:
+        function = getattr(function, "_orig_mod", function)
+        self._title, compiled = name_of(function), torch.compile(function, **settings)
+        torch.compiler.reset()
+        try:
+            compiled(*args, **kwargs)
+        finally:
+            torch.compiler.reset()
+        return self
 
 
 def explain(
@@ -58,12 +82,20 @@ def explain(
     `options` and `dynamic` are those of `torch.compile`. Dynamo's caches are cleared before and after.
     """
     explanation = Explanation()
-    compiled = torch.compile(
-        getattr(function, "_orig_mod", function), backend=explanation._backend(options), dynamic=dynamic
-    )
-    torch.compiler.reset()
-    try:
-        compiled(*args, **kwargs)
-    finally:
-        torch.compiler.reset()
-    return explanation
+    return explanation._call(function, args, kwargs, backend=explanation._backend(options), dynamic=dynamic)
+
+
+def profile(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    options: Mapping[str, Any] | None = None,
+    dynamic: bool | None = None,
+    **kwargs: Any,
+) -> Explanation:
+    """As `explain`, with each kernel's measured time and share of the device's streaming ceiling.
+
+    Backward passes are timed too, and leave no gradients. Tensors and random state end as after one call.
+    """
+    explanation = Explanation()
+    return explanation._call(function, args, kwargs, backend=explanation._backend(options, timed=True), dynamic=dynamic)

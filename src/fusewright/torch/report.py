@@ -6,7 +6,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fusewright.plan import Plan
+from fusewright.plan import Plan, units
+from fusewright.plan.plan import total_time
 
 log = logging.getLogger("fusewright")
 
@@ -31,9 +32,12 @@ def describe(kind: str, parts: Sequence[Plan | Fallback]) -> str:
     for part in parts:
         if isinstance(part, Fallback):
             lines.append(f"  PyTorch {part.op}: {part.reason}")
-        else:
-            lines += (f"  kernel  {kernel.name}: {', '.join(kernel.ops)}" for kernel in part.kernels)
-    left = sum(isinstance(part, Fallback) for part in parts)
-    ours = len(lines) - left
-    head = f"{kind} graph: {ours} kernel{'s' * (ours != 1)}, {left} op{'s' * (left != 1)} left to PyTorch"
+            continue
+        for kernel in part.kernels:
+            speed = f"; {part._speed(kernel)}" if kernel.microseconds else ""
+            lines.append(f"  kernel  {kernel.name}: {', '.join(kernel.ops)}{speed}")
+    ours = [kernel for part in parts if isinstance(part, Plan) for kernel in part.kernels]
+    time = f" in {units.duration(total)}" if (total := total_time(ours)) else ""
+    left = units.counted(len(lines) - len(ours), "op")
+    head = f"{kind} graph: {units.counted(len(ours), 'kernel')}{time}, {left} left to PyTorch"
     return "\n".join([head, *lines])

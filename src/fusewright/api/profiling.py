@@ -1,0 +1,60 @@
+"""`fw.profile`: a call's plan, with the time that each kernel takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fusewright.api.autotune import tuned
+from fusewright.api.function import Function
+from fusewright.api.replay import Twins
+from fusewright.api.variants import Binding
+from fusewright.ir.errors import ArgumentError
+from fusewright.plan import Plan
+from fusewright.plan.timing import Bench, timed
+from fusewright.runtime import cuda
+from fusewright.runtime.adapters import Loan
+from fusewright.runtime.executable import Empty
+from fusewright.runtime.memory import EMULATOR
+
+
+def measure(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> Plan:
+    """Times the plan that the call would run. Its writes go to private copies."""
+    variant, device = binding.variant, binding.variant.device
+    if device == EMULATOR:
+        raise ArgumentError("the emulator's times say nothing about a GPU's. Profile on the CPU or on a GPU.")
+    if variant.awaits_tuning:
+        given = loans[: len(loans) - len(variant.outside)]
+        binding, _ = tuned(binding, given, loans, numbers).bind(given, numbers) or (binding, loans)
+    plan, found = binding.variant.plan, []
+    written = {buffer.name for kernel in plan.kernels for buffer in kernel._code.written}
+    positions = [position for position, buffer in enumerate(plan._executable.inputs) if buffer.name in written]
+
+    def call(pointers: Sequence[int], _: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
+        if device.kind == "cuda" and cuda.is_capturing(device.number, stream):
+            raise ArgumentError("a call that a CUDA graph captures cannot be timed. Profile it outside the capture.")
+        twins = Twins(pointers, loans, positions, empty, device)
+        found.append(timed(plan, binding.symbols, twins.pointers, Bench(device, empty, stream)))
+        return ()
+
+    binding.caller(call, [loan[1] for loan in loans], numbers, list(loans))
+    return found[0]
+
+
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """The plan of this call, with each kernel's measured time and share of the device's streaming ceiling.
+
+    Each kernel runs several times, on these arguments. The caller's arrays are written once, as by one call.
+    """
+    wrapper: Any = function if hasattr(type(function), "_unwrapped") else Function(function)
+    compiled, every = wrapper._unwrapped(args)
+    binding, loans, numbers = compiled._locate(every, kwargs)
+    plan = measure(binding, loans, numbers)
+    plan._title = name_of(compiled)
+    if binding.written:
+        wrapper(*args, **kwargs)
+    return plan

@@ -1,0 +1,100 @@
+"""Times each launch of a plan by itself, and the plain streaming kernel that they are compared with."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.guards import Guards
+from fusewright.ops.pointwise import mapped
+from fusewright.plan.build import build_plan
+from fusewright.plan.plan import Plan, concrete
+from fusewright.runtime import memory, stopwatch
+from fusewright.runtime.executable import Empty, Signature
+from fusewright.runtime.memory import Device
+
+#: Of float32, in each of two arrays, which together are ten times an H100's cache.
+_STREAMED = 1 << 26
+_ceilings: dict[Device, float] = {}
+
+
+class Bench(NamedTuple):
+    """Where a call runs, and its framework's allocator."""
+
+    device: Device
+    empty: Empty
+    stream: int
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        return self.empty((size,), (1,), dt.uint8)
+
+
+def ceiling(bench: Bench) -> float:
+    """Bytes a microsecond, measured once for each device."""
+    device, empty, stream = bench
+    if device not in _ceilings:
+        negated = mapped("negative", Node("input", (), (_STREAMED,), dt.float32, 0))
+        graph = Graph((Buffer("in0", dt.float32, (_STREAMED,), (1,)),), (negated,))
+        plan = build_plan(graph, Guards(), device.target, Signature())
+        run = plan._executable.load(device)(plan._executable.match({}) or {})
+        source, dest = (empty((_STREAMED,), (1,), dt.float32) for _ in range(2))
+
+        def forwards() -> None:
+            run([source[1]], (), lambda *_: dest, stream)
+
+        # Both are written first: pages that never were are all one page of zeros, which stays in the cache.
+        run([dest[1]], (), lambda *_: source, stream)
+        time = stopwatch.microseconds(stopwatch.Replay(forwards, lambda: None, device, stream))
+        _ceilings[device] = plan.kernels[0].bytes_moved / time
+    return _ceilings[device]
+
+
+def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: Bench) -> Iterator[float]:
+    """The launches run in order, so that each finds the values that it would in a call."""
+    executable, (device, empty, stream) = plan._executable, bench
+    executable.binaries(device)  # in parallel
+    numbers = [symbols[name] for name in executable.signature.numbers]
+    places = {buffer.name: (None, pointer) for buffer, pointer in zip(executable.inputs, pointers, strict=True)}
+    whole = {buffer.name: buffer for buffer in (*executable.inputs, *executable.outputs, *executable.temporaries)}
+    last_use = {buffer.name: launch for launch in executable.launches for buffer in launch.code.buffers}
+    for launch in executable.launches:
+        buffers = {buffer.name: buffer for buffer in launch.code.buffers}
+        # A kernel that updates an array would otherwise start each run from the result of the last.
+        saved = []
+        for name in places.keys() & {buffer.name for buffer in launch.code.written}:
+            first, end = concrete(whole[name], symbols, device).span
+            saved.append((places[name][1] + first, bench.allocate(end - first), end - first))
+        for start, (_, copy), size in saved:
+            memory.copy(copy, start, size, device)
+        for buffer in (whole[name] for name in buffers if name not in places):
+            places[buffer.name] = bench.allocate(
+                ix.evaluate(buffer.size + buffer.spare, symbols) * buffer.dtype.itemsize
+            )
+
+        def reset(saved: Sequence[Any] = saved) -> None:
+            for start, (_, copy), size in saved:
+                memory.copy(start, copy, size, device)
+
+        alone = replace(executable, inputs=tuple(buffers.values()), outputs=(), temporaries=(), launches=(launch,))
+        addresses = [places[name][1] for name in buffers]
+        run = functools.partial(alone.load(device)(symbols), addresses, numbers, empty, stream)
+        yield stopwatch.microseconds(stopwatch.Replay(run, reset, device, stream))
+        places = {name: place for name, place in places.items() if last_use.get(name, launch) is not launch}
+
+
+def timed(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: Bench) -> Plan:
+    """A copy with one call's sizes and times. The inputs at `pointers` are written as by that call."""
+    value = functools.partial(ix.evaluate, values=symbols)
+    if not plan.kernels:
+        return plan._timed((), symbols, None)
+    rate, kernels = ceiling(bench), []
+    for kernel, time in zip(plan.kernels, _times(plan, symbols, pointers, bench), strict=True):
+        moved = kernel._cost.bytes_moved(value)
+        kernels.append(replace(kernel, bytes_moved=moved, microseconds=time, share_of_ceiling=moved / time / rate))
+    return plan._timed(tuple(kernels), symbols, rate)
