@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 from support import HAS_GPU
-from torch_support import poisoned_tensor
+from torch_support import POISONED
 
 from fusewright.ir.target import cuda_target
 from fusewright.runtime import cuda, memory, nvrtc
@@ -108,7 +108,7 @@ def fresh_torch(monkeypatch):
     torch.compiler.reset()
     torch.manual_seed(0)
     warnings = []
-    monkeypatch.setattr(torch_adapter, "_allocate", poisoned_tensor)
+    monkeypatch.setattr(torch_adapter, "_ALLOCATORS", POISONED)
     monkeypatch.setattr(logging.getLogger("fusewright"), "warning", lambda *message: warnings.append(message))
     yield warnings
     assert not warnings

@@ -25,7 +25,7 @@ from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
-from torch_support import poisoned_tensor
+from torch_support import POISONED
 
 from fusewright.runtime.adapters import torch as torch_adapter
 from fusewright.torch import Explanation
@@ -227,7 +227,7 @@ def serve(options):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     logging.disable(logging.CRITICAL)
-    torch_adapter._allocate = poisoned_tensor
+    torch_adapter._ALLOCATORS = POISONED
     for line in sys.stdin:
         samples = run_entry(line.strip(), options.device, options.dtypes, options.seed, options.library_calls)
         if options.device != "cpu":

@@ -100,7 +100,7 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
 def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_trained, want):
     monkeypatch.setattr("fusewright.runtime.cuda.target", lambda _: sdpa.Device("emulator").target)
     q = Facts(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
-    bias = bias and types.SimpleNamespace(meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
+    bias = bias and types.SimpleNamespace(target=None, meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
     assert sdpa._is_quicker(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want
 
 
@@ -158,3 +158,20 @@ def writes_between(q, k, v):
 )
 def test_what_is_left_written_out(function, options):
     assert not sweeps(agrees(function, *factors("cpu", trained=False), options=options, theirs=None, tolerance=1e-4))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_boolean_mask_skips_tiles(hardware, trained):
+    """On a GPU cuDNN's fill is finite, so there a query with no keys has them all."""
+    dtype, places = torch.float16 if hardware == "cuda" else torch.float32, torch.arange(300, device=hardware)
+    mask = (places[:, None] >= places) & (places >= torch.tensor([0, 140], device=hardware).view(2, 1, 1, 1))
+    args = *factors(hardware, dtype, lengths=(300, 300), size=64, trained=trained), mask
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION if hardware == "cuda" else SDPBackend.FLASH_ATTENTION]):
+        ours, explanation = compiled(F.scaled_dot_product_attention, OURS)
+        observe(ours, args)
+        got, want = observe(ours, args), observe(F.scaled_dot_product_attention, args)
+    for name in want:
+        mine, theirs = got[name].double(), want[name].double()
+        assert (mine - theirs).norm() <= 5e-3 * theirs.norm(), name
+    sweeping = (kernel for kernel in explanation.kernels if "attention" in kernel._pattern)
+    assert all(any(buffer.dtype.name == "bool" for buffer in kernel._code.buffers) for kernel in sweeping)

@@ -1,6 +1,7 @@
 """Runs a function in eager and compiled, on copies of its arguments, and compares all that a caller can see."""
 
 import copy
+import functools
 
 import torch
 from torch.utils import _pytree as pytree
@@ -11,10 +12,13 @@ from fusewright.torch import Explanation
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
-def poisoned_tensor(*args, **options):
-    tensor = torch.empty_strided(*args, **options)
+def poisoned_tensor(device, shape, strides, dtype):
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     tensor.untyped_storage().fill_(255)
     return tensor
+
+
+POISONED = {device: functools.partial(poisoned_tensor, device) for device in ("cpu", "cuda")}
 
 
 def compiled(function, options=None, **settings):

@@ -60,6 +60,8 @@ class Function(Wrapper):
 
     #: Whether a framework may record or trace a call.
     _defers = True
+    #: Whether a call with new sizes expects more of them, and so gets a plan that serves a wide range.
+    _loosens = False
     _as_method: Function | None = None
     _by_identity: ClassVar[weakref.WeakValueDictionary[str, Function]] = weakref.WeakValueDictionary()
 
@@ -108,7 +110,7 @@ class Function(Wrapper):
         result = MISS if binding is None else binding.call(loans, numbers)
         if result is MISS:
             with self._lock:
-                binding, every = self._find(key, loans, numbers, args, kwargs)
+                binding, every = self._find(key, loans, numbers, args, kwargs, self._loosens)
                 if binding.variant.awaits_tuning:
                     old, new = binding.variant, tuned(binding, loans, every, numbers)
                     self._variants = [(known, new if variant is old else variant) for known, variant in self._variants]
@@ -177,20 +179,23 @@ class Function(Wrapper):
         return tuple(key), loans, numbers
 
     def _find(
-        self, key: tuple[Any, ...], loans: list[Loan], numbers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        key: tuple[Any, ...],
+        loans: list[Loan],
+        numbers: list[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        loosens: bool = False,
     ) -> tuple[Binding, list[Loan]]:
         structure = tuple(
             outline(part) if isinstance(part, tuple) and isinstance(part[0], Adapter) else part for part in key
         )
         with self._lock:
-            fitting = (
-                variant.bind(loans, numbers) for known, variant in reversed(self._variants) if known == structure
-            )
-            found = next(filter(None, fitting), None)
+            alike = [variant for known, variant in self._variants if known == structure]
+            found = next(filter(None, (variant.bind(loans, numbers) for variant in reversed(alike))), None)
             if found is None:
-                variant = Variant(
-                    functools.partial(self._trace, args, kwargs, loans), loans, self._by_hand, self._settings
-                )
+                trace = functools.partial(self._trace, args, kwargs, loans)
+                variant = Variant(trace, loans, self._by_hand, self._settings, alike if loosens else ())
                 self._variants = [*self._variants[1 - _MOST_VARIANTS :], (structure, variant)]
                 found = variant.bind(loans, numbers)
             if found is None:

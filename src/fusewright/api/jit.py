@@ -60,7 +60,7 @@ def jit(
     if backward is not None and not callable(backward):
         raise ArgumentError(f"backward must be a function, got {type(backward).__name__}.")
     settings = Settings(tune, batch_invariant)
-    for name, value in settings._asdict().items():
+    for name, value in (("tune", tune), ("batch_invariant", batch_invariant)):
         if not isinstance(value, bool):
             raise ArgumentError(f"{name} must be True or False, got {value!r}.")
         if value and schedule is not None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.api import trees
 from fusewright.api.tracing import Leaf, Traced, layout_symbols
@@ -14,8 +15,10 @@ from fusewright.ir.errors import ArgumentError
 from fusewright.ir.guards import Guards
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.byhand import Scheduler
+from fusewright.plan.remembering import remembered
+from fusewright.runtime import progress
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
-from fusewright.runtime.adapters.base import Caller
+from fusewright.runtime.adapters.base import Caller, recognise_none
 from fusewright.runtime.adapters.numpy import NUMPY
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
@@ -23,13 +26,16 @@ from fusewright.runtime.overlap import Overlaps
 
 #: What a warm call gives back when its binding turns out not to fit.
 MISS = object()
+#: (arrays, numbers) -> the results; or None, with nothing done, for a call that it does not know.
+Shortcut: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], "tuple[Any, ...] | None"]
 
 
 class Settings(NamedTuple):
-    """What a user has asked of a function's automatic schedules."""
+    """What a user has asked of a function's automatic schedules. With a name, its plans outlast the process."""
 
     tune: bool = False
     batch_invariant: bool = False
+    name: str | None = None  # must fix all that the function does
 
 
 def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
@@ -74,8 +80,12 @@ class Variant:
         loans: Sequence[Loan],
         by_hand: Scheduler | Mapping[int, Scheduler] | None,
         settings: Settings,
+        earlier: Sequence[Variant] = (),
     ) -> None:
-        """`trace` takes each input that is the same array as an earlier one."""
+        """`trace` takes each input that is the same array as an earlier one.
+
+        Sizes that differ from those of the nearest `earlier` variant are expected to go on changing.
+        """
         self.aliases: dict[int, int] = {}
         self.flat: Any = None  # its pure form, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
@@ -93,14 +103,30 @@ class Variant:
         # Results are of the first array's kind.
         self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.used), None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
-        self.awaits_tuning = settings.tune
+        self.awaits_tuning, self._name = settings.tune, settings.name
         self._choices = Choices(settings.batch_invariant)
+        self._sizes = {name: x for name, x in self.traced.guards.typical.items() if type(x) is int and name[0] in "nsv"}
+        self._varying: dict[str, int] = min(
+            (other._changes(self._sizes) for other in reversed(earlier)), key=len, default={}
+        )
+        if self._varying:
+            self.traced.guards.loosen(self._varying)
         self._unplanned = self.traced.guards.fork() if settings.tune else self.traced.guards
         self.plan = self._plan(self.traced.guards, self._choices, by_hand)
 
+    def _changes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Those of the sizes that are not always as here, each with the factor that its values share."""
+        changed = (name for name, x in sizes.items() if name in self._varying or self._sizes.get(name, x) != x)
+        return {name: math.gcd(sizes[name], self._varying.get(name, self._sizes[name])) for name in changed}
+
     def _plan(self, guards: Guards, choices: Choices, by_hand: Scheduler | Mapping[int, Scheduler] | None) -> Plan:
         graph, signature, row_major = self.traced.graph, self.traced.signature, self.adapter.row_major_only
-        return build_plan(graph, guards, self.device.target, signature, row_major, by_hand, choices)
+        target = self.device.target
+        build = functools.partial(build_plan, graph, guards, target, signature, row_major, by_hand, choices)
+        with progress.working():
+            if self._name is None:
+                return build()
+            return remembered(repr((self._name, self.aliases, row_major, choices)), graph, guards, target, build)
 
     def replanned(self, factors: Mapping[str, Any]) -> Variant:
         """A twin whose automatic schedules are scaled by these factors."""
@@ -164,6 +190,30 @@ class Binding:
         for position in self.written:
             loans[position][0][0].written(loans[position])
         return results[0] if self._is_single else results if self._is_flat else self._assemble(results, loans)
+
+    def shortcut(self, arrays: Sequence[Any]) -> Shortcut | None:
+        """A quicker call, for arguments that are laid out as these are, if the framework can tell that quickly."""
+        adapter, aliases, overlaps, caller = self.variant.adapter, self.variant.aliases, self._overlaps, self.caller
+        recognise, run, written = adapter.recogniser(arrays), self.run, sorted(self.written)
+        if recognise is recognise_none or self._looks_outside or not self._is_flat:
+            return None
+        apart = None  # the last addresses that passed
+
+        def call(arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...] | None:
+            nonlocal apart
+            if (pointers := recognise(arrays)) is None:
+                return None
+            if overlaps is None:
+                return caller(run, pointers, numbers, ())
+            if pointers != apart and overlaps.aliases(pointers) != aliases:
+                return None
+            apart = pointers
+            if (results := caller(run, pointers, numbers, ())) is not None:
+                for position in written:
+                    adapter.written(((), pointers[position], arrays[position], None))
+            return results
+
+        return call
 
     def _assemble(self, results: Sequence[Any], loans: Sequence[Loan]) -> Any:
         traced = self.variant.traced

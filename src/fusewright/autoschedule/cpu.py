@@ -52,7 +52,7 @@ def schedule(domain: Domain) -> str:
     if domain.pattern == "columns" or _has_tiny_rows(domain):
         _columns(domain)
         return "columns"
-    is_short = domain.guards.at_most(domain.extent(domain.leader, "inner"), _SHORT_ROW)
+    is_short = domain.guards.prefers(domain.extent(domain.leader, "inner"), _SHORT_ROW)
     if is_short and not domain.dims(domain.leader, "middle"):
         _short_rows(domain, caches)
     else:
@@ -64,7 +64,7 @@ def _lanes(domain: Domain, groups: Groups) -> int:
     """Narrow elements get twice as many, so that they too fill several registers."""
     is_narrow = any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
     run, lanes = size(groups(domain.leader)["run"]), _LANES * (1 + is_narrow)
-    while lanes > 2 and domain.guards.at_most(run, lanes - 1):
+    while lanes > 2 and domain.guards.prefers(run, lanes - 1):
         lanes //= 2
     return lanes
 
@@ -99,7 +99,7 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
     # Where the last step is known, it takes only the lanes that it needs.
     steps = ix.ceil_div(min(length, _TILE) if isinstance(length, int) else _TILE, lanes)
     run = [Cut("run", "block.x"), Cut("run", "serial", ix.content(steps)), Cut("run", "vector", lanes)]
-    is_short = domain.guards.at_most(length, _TILE // 8)
+    is_short = domain.guards.prefers(length, _TILE // 8)
     tile_stages(domain, [Cut("outer", "block.y"), Cut("outer", "serial", 8 if is_short else 1), *run], groups=groups)
 
 
@@ -123,7 +123,7 @@ def _has_tiny_rows(domain: Domain) -> bool:
     if domain.keeps_order or domain.dims(leader, "middle"):
         return False
     run = domain.contiguous(leader, domain.dims(leader, "inner"))
-    return guards.at_most(size(run), 7) and not guards.at_most(domain.extent(leader, "outer"), 7)
+    return guards.prefers(size(run), 7) and not guards.prefers(domain.extent(leader, "outer"), 7)
 
 
 def _drifts(domain: Domain) -> bool:
@@ -140,13 +140,13 @@ def _columns(domain: Domain) -> None:
     groups, length, guards = with_run(domain, "outer"), domain.extent(domain.leader, "inner"), domain.guards
     rest, walk = Cut("outer", "block.z"), Cut("inner", "serial")
     if domain.rereads and not domain.folded and not domain.keeps_order:
-        if not guards.at_most(length, _PIECE if _drifts(domain) else _IN_CACHE // _LANES):
+        if not guards.prefers(length, _PIECE if _drifts(domain) else _IN_CACHE // _LANES):
             raise ScheduleError(f"the elements of the {domain.leader} do not stay in the cache until it is finished.")
         block, *inside = _steps(domain, groups, min(_TILE, _IN_CACHE / domain.about(length, _IN_CACHE)))
         tile_stages(domain, [rest, block, walk, *inside], groups=groups)
         return
     block, *inside = _steps(domain, groups, _TILE)
-    if guards.at_most(length, _PIECE) and not domain.folded:
+    if guards.prefers(length, _PIECE) and not domain.folded:
         nests = tile_stages(domain, [rest, block, walk, *inside], groups=groups)
     else:
         parts, walk = Cut("inner", "block.y"), Cut("inner", "serial", _PIECE)
@@ -159,7 +159,7 @@ def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> C
     shared, count = caches.shared(_WORTH_KEEPING), lanes.extent or 1
     lengths = [domain.extent(stage, "inner") for stage in domain.walkers]
     whole = not any(groups(stage)["inner"] or groups(stage)["middle"] for stage in domain.walkers)
-    if not shared or not whole or not all(domain.guards.at_most(length, _PIECE * count) for length in lengths):
+    if not shared or not whole or not all(domain.guards.prefers(length, _PIECE * count) for length in lengths):
         return Cut("run", "serial")
     caches.keep(shared)
     steps = ix.ceil_div(max(lengths, key=domain.guards.value), count)
@@ -169,7 +169,7 @@ def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> C
 def _short_rows(domain: Domain, caches: Caches) -> None:
     """Each stage takes all of a block's rows in turn. Where little is left of each, the lanes run across them."""
     groups = with_run(domain, "inner")
-    most = _LANES // 2 if domain.guards.at_most(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
+    most = _LANES // 2 if domain.guards.prefers(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
     rows, lanes = Cut("outer", "serial", _SHORT_ROWS), Cut("run", "vector", min(most, _lanes(domain, groups)))
     steps = _kept_steps(domain, caches, groups, lanes)
     caches.keep_statistics()
@@ -188,8 +188,8 @@ def _rows(domain: Domain, caches: Caches) -> None:
     lanes, rows = Cut("run", "vector", _lanes(domain, groups)), domain.extent(leader, "outer")
     length, block = domain.extent(leader, "middle", "inner"), Cut("outer", "block.x")
     drifts = _drifts(domain)
-    is_whole = guards.at_most(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
-    is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.at_most(rows, _BLOCKS // 4)))
+    is_whole = guards.prefers(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
+    is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.prefers(rows, _BLOCKS // 4)))
     if is_whole:
         steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.value(domain.extent(leader, "middle"))
         tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
@@ -198,7 +198,7 @@ def _rows(domain: Domain, caches: Caches) -> None:
         raise ScheduleError(f"too few threads would share the work of the {leader}.")
     else:
         run, piece = size(groups(leader)["run"]), _PIECE * (lanes.extent or 1)
-        if guards.at_most(run, piece):
+        if guards.prefers(run, piece):
             parts, each = Cut("inner", "block.y"), piece // domain.about(run, piece)
             tile = [block, parts, Cut("inner", "serial", each), Cut("run", "serial"), lanes]
         else:
@@ -212,7 +212,7 @@ def _rows(domain: Domain, caches: Caches) -> None:
 def _with_column_sums(domain: Domain) -> None:
     """A block takes its rows in turn, so that each is read from memory once for both kinds of sum."""
     groups, length = with_run(domain, "inner"), domain.extent(domain.leader, "inner")
-    if groups(domain.leader)["inner"] or not domain.guards.at_most(length, _SUMMED_ROW):
+    if groups(domain.leader)["inner"] or not domain.guards.prefers(length, _SUMMED_ROW):
         raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not stay in the cache.")
     lanes = Cut("run", "vector", _lanes(domain, groups))
     steps = Cut("run", "serial", domain.about(ix.ceil_div(length, lanes.extent or 1), _SUMMED_ROW))

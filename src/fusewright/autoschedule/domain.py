@@ -72,11 +72,11 @@ class Domain:
 
     def about(self, x: Index, most: int) -> int:
         """The typical length, up to `most`. A call beyond the powers of two on either side of it plans again."""
-        found = min(most, self.guards.value(x))
+        found = min(most, self.guards.room(x))
         above = 1 << (found - 1).bit_length()
-        self.guards.at_most(x, above // 2)
+        self.guards.prefers(x, above // 2)
         if found < most:
-            self.guards.at_most(x, above)
+            self.guards.prefers(x, above)
         return found
 
     def dims(self, stage: Stage, *levels: Level) -> list[Dim]:
@@ -205,9 +205,9 @@ class Domain:
         dims = self.dims(self.leader)
         last = max((at for at, dim in enumerate(dims) if dim.level == "outer"), default=-1)
         run, others = dims[last + 1 :], [dim for dim in dims[: last + 1] if dim.level == "inner"]
-        if self.keeps_order or not run or not others or not self.guards.at_most(size(run), _SHORT_RUN - 1):
+        if self.keeps_order or not run or not others or not self.guards.prefers(size(run), _SHORT_RUN - 1):
             return []
-        if self.guards.at_most(size(others), _MANY_RUNS) or self._is_small(self.leader):
+        if self.guards.prefers(size(others), _MANY_RUNS) or self._is_small(self.leader):
             return []
         self._set_level(run, "outer")
         return run
@@ -234,7 +234,7 @@ class Domain:
             own, main = self.extent(stage, "inner"), self.flat[stage][:1]
             if own != length and stage.role == "reduce" and self.keeps_order:
                 raise ScheduleError(f"the {stage} would be summed in the order of the {self.leader}.")
-            if own != length and not (self.guards.at_most(own, length * 4) or self._is_small(stage)):
+            if own != length and not (self.guards.prefers(own, length * 4) or self._is_small(stage)):
                 raise ScheduleError(f"too few threads would share the work of the {stage}.")
             if main and main[0].streams and self.fastest(stage) and not self.keeps_order and not self.weave:
                 across = self.fastest_in(stage, main[0]) not in (None, self.fastest(stage)[-1])
@@ -242,7 +242,7 @@ class Domain:
                     raise ScheduleError(f"the {stage} and the {self.leader} lie differently in memory.")
 
     def _is_small(self, stage: Stage) -> bool:
-        return self.guards.at_most(self.extent(stage), SMALL)
+        return self.guards.prefers(self.extent(stage), SMALL)
 
     def is_walker(self, stage: Stage) -> bool:
         """Whether it runs over the elements, and not only over the reductions' results."""

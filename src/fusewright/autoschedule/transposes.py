@@ -42,7 +42,7 @@ def find_transpose(domain: Domain, caches: Caches) -> Transpose | None:
     kept = {domain.schedule.fusion.operand(node) for node in caches.streams()}
     fastest = {flat: domain.fastest_in(leader, flat) for flat in flats if flat.streams and flat.buffer in kept}
     other = next((dim for dim in fastest.values() if dim is not dims[-1]), None)
-    if other is None or domain.guards.at_most(domain.extent(leader), _LEAST):
+    if other is None or domain.guards.prefers(domain.extent(leader), _LEAST):
         return None
     crossing, end = [flat for flat, dim in fastest.items() if dim is other], dims.index(other) + 1
     read = domain.contiguous(leader, dims[:end], crossing)

@@ -32,7 +32,8 @@ class DType:
     __hash__ = object.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)  # there is one object for each dtype
+        """There is one object for each dtype."""
+        return (_triple, (self._field,)) if self._field else (as_dtype, (self.name,))
 
     @property
     def itemsize(self) -> int:
@@ -65,6 +66,10 @@ DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(
 #: Three floats as one element, for a reduction that carries several numbers. No user's array has such a dtype.
 TRIPLES = {dtype: DType(f"{dtype}x3", "t", 3 * dtype.bits, dtype) for dtype in (float32, float64)}
 _PYTHON_TYPES: dict[Any, DType] = {bool: bool_, int: int64, float: float64}
+
+
+def _triple(field: DType) -> DType:
+    return TRIPLES[field]
 
 
 def dtype_name(spec: Any) -> str | None:

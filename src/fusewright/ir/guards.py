@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fusewright.ir import index as ix
@@ -12,6 +13,8 @@ from fusewright.ir.errors import TracingError
 from fusewright.ir.index import Index
 
 _NAME = re.compile(r"[a-z_]\w*")
+#: The slack of a plan for sizes that vary.
+_LOOSE = 3
 
 #: The names that a step's source may use besides symbols.
 BUILTINS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
@@ -32,7 +35,8 @@ class Guards:
         self.steps: dict[Step, None] = {}
         self.per_call: set[str] = set()  # symbols that follow Python numbers, not array layouts
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose typical values are made up
-        self.slack = 1  # the factor by which a size may miss those that a product's tiles were chosen for
+        self.slack = 1  # the factor by which a size may miss those that tiles were chosen for
+        self.varying: dict[str, int] = {}  # symbols that differ from call to call, with the factor that all share
         self._defined: dict[str, str] = {}
         self._equal: dict[str, Index] = {}
 
@@ -71,6 +75,16 @@ class Guards:
     def is_unknown(self, x: object) -> bool:
         return bool(self.unknown) and not self.unknown.isdisjoint(_NAME.findall(str(x)))
 
+    def is_varying(self, x: object) -> bool:
+        return bool(self.varying) and not self.varying.keys().isdisjoint(_NAME.findall(str(x)))
+
+    def loosen(self, varying: Mapping[str, int]) -> None:
+        """From here on, choices serve a wide range of these symbols' values, at some cost in speed for each."""
+        self.varying, self.slack = dict(varying), _LOOSE
+        for name, source in self.steps:
+            if name and self.is_varying(source):
+                self.varying[name] = 1
+
     def require_known(self, x: object) -> None:
         if self.is_unknown(x):
             raise TracingError(
@@ -87,6 +101,8 @@ class Guards:
                 self.per_call.add(name)
             if self.is_unknown(source):
                 self.unknown.add(name)
+            if self.is_varying(source):
+                self.varying[name] = 1
         return self._defined[source]
 
     def decide(self, source: str, outcome: bool) -> bool:
@@ -111,6 +127,23 @@ class Guards:
         if ix.nonnegative(a - b - 1):
             return False
         return self.decide(f"{a} <= {b}", self.value(a) <= self.value(b))
+
+    def prefers(self, a: Index, b: Index) -> bool:
+        """As `at_most`, for a choice that only speed depends on.
+
+        Sizes that vary may grow past the line by the slack. They may shrink further, as little time is then at stake.
+        """
+        a, b = self.resolve(a), self.resolve(b)
+        if not self.is_varying((a, b)):
+            return self.at_most(a, b)
+        outcome = self.value(a) <= self.value(b)
+        self.at_most(*((a, b * self.slack) if outcome else (a * self.slack**2, b)))
+        return outcome
+
+    def room(self, x: Index) -> int:
+        """The typical value, for the size of a tile that must hold it. For one that varies, the next power of two."""
+        value = self.value(x)
+        return 1 << (value - 1).bit_length() if self.is_varying(self.resolve(x)) else value
 
     def allows(self, x: Index, limit: int) -> bool:
         """As `at_most`, but what is still unknown is given the benefit of the doubt."""
@@ -176,12 +209,14 @@ class Guards:
 
     def _factor_out(self, atom: ix.Atom, wanted: int) -> None:
         name, value = atom.name, self.typical[atom.name]
-        factor = math.gcd(value, wanted)
-        if factor < wanted:  # a call that divides further deserves its own plan
+        factor = math.gcd(value, wanted, self.varying.get(name, 0))
+        if factor < wanted and name not in self.varying:  # a call that divides further deserves its own plan
             self.decide(f"{name} % {wanted} == 0", False)
         if factor > 1:
             self.decide(f"{name} % {factor} == 0", True)
             part = self.define(f"{name} // {factor}", value // factor, f"{name}_by{factor}")
+            if name in self.varying:
+                self.varying[part] = self.varying[name] // factor
             self._replace(name, ix.symbol(part, atom.least) * factor)
 
     def quotient(self, x: Index, divisor: Index) -> Index:

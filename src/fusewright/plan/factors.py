@@ -16,7 +16,7 @@ from fusewright.products.problem import Scalars, lengths_of, reads_in
 
 #: A factor is computed as it is loaded if that takes so few instructions, and if the other is so narrow that few
 #: tiles need it.
-_CHEAP, _NARROW = 24, 128
+_CHEAP, NARROW = 24, 128
 #: Loading one element at a time for so many steps costs less than the launch of a copy.
 _FEW_STEPS = 3
 
@@ -42,7 +42,7 @@ class Factors:
     def __init__(self, product: Node, layouts: Layouts, guards: Guards, target: Target, stored: list[Node]) -> None:
         self.product, self.layouts, self.guards, self.target, self.stored = product, layouts, guards, target, stored
         work = self.work = tiles.work_of(product.attr, product.args[0].dtype, lengths_of(product), guards, target)
-        waves = math.ceil(work.batch * work.rows * work.columns / (_NARROW**2 * target.processors))
+        waves = math.ceil(work.batch * work.rows * work.columns / (NARROW**2 * target.processors))
         self.is_tiny = waves * work.steps <= _FEW_STEPS
 
     def _source(self, factor: Node) -> tuple[Node, bool]:
@@ -78,7 +78,7 @@ class Factors:
 
     def settled(self, side: int) -> Node:
         factor = self.product.args[side]
-        (source, repeats), is_narrow = self._source(factor), (self.work.columns, self.work.rows)[side] <= _NARROW
+        (source, repeats), is_narrow = self._source(factor), (self.work.columns, self.work.rows)[side] <= NARROW
         inputs = cheaply_from(source, self.stored) if is_narrow and not repeats and source.op != "input" else None
         is_computed = inputs is not None and (self.is_tiny or self._loads(side, inputs)[0])
         if is_computed or repeats:

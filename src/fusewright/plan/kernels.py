@@ -21,6 +21,11 @@ from fusewright.schedule.nest import BLOCKS
 
 #: A matmul sums about so many terms in the time that another kernel takes for an element.
 _TERMS_AN_ELEMENT = 16
+_OPS_IN_A_NAME = 5
+_ARITHMETIC = frozenset(
+    {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "neg", "negative", "pow", "where"}
+)
+_PLUMBING = frozenset({"astype", "to_copy", "clone", "copy", "scalar_tensor", "full", "zeros", "ones", "new_ones"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +60,9 @@ class Built:
 
 
 def _name(ops: Sequence[str]) -> str:
-    return "_".join(["fused", *ops[:4]])
+    """After the ops that say most about it, in their order."""
+    telling = sorted(ops, key=lambda op: (op in _PLUMBING, op in _ARITHMETIC))[:_OPS_IN_A_NAME]
+    return "_".join(["fused", *(op for op in ops if op in telling)])
 
 
 def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, pattern: str) -> Built:

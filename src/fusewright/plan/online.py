@@ -124,7 +124,7 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
         order = range(len(x.shape)) if choices.batch_invariant else [a for a in layouts.order(x) if x.shape[a] != 1]
         length = ix.product(x.shape[axis] for axis in axes)
         along_rows = order[-1] in axes and order[-1] == max(order)
-        if guards.at_most(length, IN_REGISTERS["rows" if along_rows else "columns"]):
+        if guards.prefers(length, IN_REGISTERS["rows" if along_rows else "columns"]):
             return True
         if choices.batch_invariant or not along_rows or total not in spread:
             return False

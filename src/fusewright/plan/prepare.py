@@ -87,9 +87,9 @@ def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
         if len(order) < 3 or source.shape[order[-1]] != 1 or source.shape[order[-2]] == 1:
             return new[arg]
         run, sharing = order[-1], ix.product(arg.shape[axis] for axis in order[:-1] if source.shape[axis] == 1)
-        if guards.at_most(sharing, _FEW_RUNS) or not guards.at_most(arg.shape[run], _SHORT_RUN):
+        if guards.prefers(sharing, _FEW_RUNS) or not guards.prefers(arg.shape[run], _SHORT_RUN):
             return new[arg]
-        if guards.at_most(ix.product(arg.shape), SMALL):
+        if guards.prefers(ix.product(arg.shape), SMALL):
             return new[arg]
         shape = (*source.shape[:run], arg.shape[run], *source.shape[run + 1 :])
         stored = Node("copy", (Node("broadcast", (source,), shape, arg.dtype),), shape, arg.dtype, WRITTEN_OUT)

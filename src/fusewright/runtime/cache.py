@@ -1,4 +1,4 @@
-"""Compiled binaries and tuned choices on disk. The cache is disposable: a missing or damaged entry is built again."""
+"""Binaries, plans and tuned choices on disk. The cache is disposable: a missing or damaged entry is built again."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def directory() -> Path:
 
 
 def entries() -> list[Path]:
-    return [path for suffix in ("cubin", "so", "choice") for path in directory().glob(f"*.{suffix}")]
+    return [path for suffix in ("cubin", "so", "choice", "plan") for path in directory().glob(f"*.{suffix}")]
 
 
 def fetch(recipe: str, suffix: str, build: Callable[[], bytes]) -> bytes:

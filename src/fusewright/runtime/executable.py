@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +13,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.guards import BUILTINS, Guards, Step
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode, TensorMap
-from fusewright.runtime import cpu, cuda, emulator, nvrtc
+from fusewright.runtime import building, cpu, cuda, emulator
 from fusewright.runtime.memory import EMULATOR, HOST, Device
 
 #: (shape, strides, dtype) -> (a new array, its address)
@@ -35,10 +33,6 @@ class Signature(NamedTuple):
 
     numbers: tuple[str, ...] = ()
     reported: tuple[str, ...] = ()
-
-
-def builder(device: Device) -> Callable[[KernelCode], bytes]:
-    return {"cuda": nvrtc.build, "cpu": cpu.build, "emulator": emulator.build}[device.kind]
 
 
 def _tuple(items: Sequence[object]) -> str:
@@ -124,13 +118,8 @@ class Executable:
         yield from map(allocation, waiting.values())  # the empty outputs
 
     def binaries(self, device: Device) -> dict[str, bytes]:
-        """By source, so that repeated kernels are built once."""
-        codes = {launch.code.source: launch.code for launch in self.launches}
-        build = builder(device)
-        if len(codes) < 2:
-            return {source: build(code) for source, code in codes.items()}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return dict(zip(codes, pool.map(build, codes.values()), strict=True))
+        """By source."""
+        return building.binaries((launch.code for launch in self.launches), device)
 
     def load(self, device: Device) -> Callable[[dict[str, Any]], Run]:
         """Compile, and return a function that binds the symbols from `match`."""

@@ -6,25 +6,27 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
-from torch._C import _len_torch_dispatch_stack
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config
-from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInputOutputMode
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
-from fusewright.torch import passes
+from fusewright.runtime import progress
+from fusewright.torch import collector, passes, wrappers
 from fusewright.torch.cross_entropy import recompute_probabilities
 from fusewright.torch.decompositions import decompositions
-from fusewright.torch.facts import leaves
+from fusewright.torch.options import Options
 from fusewright.torch.probe import really
 from fusewright.torch.program import Program
-from fusewright.torch.report import Listener, first_line
+from fusewright.torch.recording import Run
+from fusewright.torch.repeats import merge_repeats
+from fusewright.torch.replaying import Replayer, why_unrecordable
+from fusewright.torch.report import Listener, first_line, log
 from fusewright.torch.sdpa import choose_attention
 
 
@@ -33,12 +35,11 @@ class Untraceable(FusewrightError):
 
 
 def _partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
+    merge_repeats(joint.graph)
     choose(joint.graph)
     passes.save_seeds(joint.graph)
     recompute_probabilities(joint.graph)
-    # Its search for common subexpressions takes -0.0 for 0.0.
-    numbers = leaves([(node.args, node.kwargs) for node in joint.graph.nodes], float)
-    with config.patch({"cse": False} if "-0.0" in map(repr, numbers) else {}):
+    with config.patch(cse=False):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **details)
     passes.drop_discards(backward.graph)
     backward.graph.eliminate_dead_code()
@@ -48,60 +49,64 @@ def _partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs
     return forward, backward
 
 
-def _unwatched(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """AOTAutograd watches a first call through a dispatch mode, under which some ops ignore lazy conjugates."""
-
-    def boxed(args: list[Any]) -> Any:
-        if _len_torch_dispatch_stack() and isinstance(_get_current_dispatch_mode(), _AnalyzeCustomOpInputOutputMode):
-            with _pop_mode_temporarily():
-                return run(args)
-        return run(args)
-
-    vars(boxed)["_boxed_call"] = True  # AOTAutograd's name for taking a list
-    return boxed
+def _replayed(kind: str, graph: fx.Graph, run: Run, results: int | None) -> Run:
+    if reason := why_unrecordable(graph):
+        log.info("the %s graph runs without CUDA graphs: %s", kind, reason)
+        return run
+    return Replayer(graph, run, results, is_backward=kind == "backward")
 
 
 def compile_ahead(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    eager_random: bool,
-    library_calls: bool,
-    settings: Settings,
-    tell: Listener,
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, settings: Settings, tell: Listener
 ) -> Any:
     reached: list[str] = []
+    bare: list[Callable[..., Any]] = []
     saved_dtypes: dict[str, Any] = {}
-    choose = functools.partial(choose_attention, library_calls=library_calls, eager_random=eager_random)
+    results: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
+    library_calls = options.library_calls and not options.batch_invariant  # no library promises that
+    choose = functools.partial(choose_attention, library_calls=library_calls, eager_random=options.eager_random)
 
+    def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
+        results["forward"] = details["num_fwd_outputs"]
+        return _partition(choose, joint, inputs, **details)
+
+    @progress.working()
+    @collector.paused()
     def compiler(kind: str, graph: fx.GraphModule, _: Any) -> Any:
         reached.append(kind)
-        graph = passes.copied(graph)
+        twin = passes.copied(graph.graph)
         if kind == "inference":
-            choose(graph.graph)
+            merge_repeats(twin)
+            choose(twin)
         with really():
-            program = Program(graph, kind == "inference", saved_dtypes, settings, library_calls)
+            program = Program(graph, twin, kind == "inference", saved_dtypes, settings, library_calls)
+        context = TracingContext.try_get()
         if kind == "forward":
             saved_dtypes.update(program.dtypes)
-            if context := TracingContext.try_get():  # we overwrite no saved tensor, so a graph may be retained
+            if context:  # we overwrite no saved tensor, so a graph may be retained
                 context.fw_metadata.bw_donated_idxs = []
         tell(kind, program.parts)
-        return _unwatched(program.run)
+        run = _replayed(kind, twin, program.run, results.get(kind)) if options.cuda_graphs else program.run
+        if kind == "inference" and context and wrappers.needs_none(module, inputs, twin, context.fw_metadata):
+            bare.append(torch._dynamo.disable(wrappers.bare(run)))
+        return wrappers.unwatched(run)
 
     patches: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
-    if eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
+    if options.eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
         patches["graphsafe_rng_functionalization"] = False
     backend = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
-        partition_fn=functools.partial(_partition, choose),
-        decompositions=decompositions(eager_random),
+        partition_fn=partition,
+        decompositions=decompositions(options.eager_random),
         keep_inference_input_mutations=True,
     )
     try:
         with config.patch(patches), passes.keeping_unused(module):
-            return backend(module, inputs)
+            wrapped = backend(module, inputs)
     except Exception as error:
         if reached or isinstance(error, RestartAnalysis):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
+    return bare[0] if bare else wrapped

@@ -1,50 +1,29 @@
-"""The back end's entry: its options, and the choice between compiling a graph and leaving it to eager."""
+"""The back end's entry: the choice between compiling a graph and leaving it to eager."""
 
 from __future__ import annotations
 
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import fx
 
 from fusewright.api.variants import Settings
-from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
-from fusewright.torch import passes
+from fusewright.runtime import progress
+from fusewright.torch import collector, passes
 from fusewright.torch.aot import Untraceable, compile_ahead
+from fusewright.torch.options import Options, parse
 from fusewright.torch.rehearsal import rehearse
 from fusewright.torch.report import Fallback, Listener, describe, log
 from fusewright.torch.written_out import fuse_attention
 
 
-class Options(NamedTuple):
-    eager_random: bool = False
-    tune: bool = False
-    batch_invariant: bool = False
-    library_calls: bool = True
-    fuse_attention: bool = False
-
-
-#: Inductor's second name is accepted too: no mode of ours records CUDA graphs.
-_MODES = {"default": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
-
-
-def parse(options: Mapping[str, Any] | None, mode: str | None = None) -> Options:
-    if mode is not None and mode not in _MODES:
-        raise ArgumentError(f"the fusewright back end has no mode {mode!r}; it has {', '.join(_MODES)}.")
-    for name, value in (options or {}).items():
-        if name not in Options._fields:
-            raise ArgumentError(f"the fusewright back end has no option {name!r}; it has {', '.join(Options._fields)}.")
-        if not isinstance(value, bool):
-            raise ArgumentError(f"the option {name} must be True or False, got {value!r}.")
-    return Options(**{"tune": _MODES[mode or "default"], **(options or {})})
-
-
 def _eager_first(module: fx.GraphModule, then: Callable[[Callable[..., Any]], Any]) -> Callable[..., Any]:
     """Runs the graph in eager until a call has passed, and from there on what `then` makes of that function."""
-    chosen = eager = passes.copied(module).forward
+    chosen = eager = fx.GraphModule(module, passes.copied(module.graph)).forward
     following = functools.cache(lambda: then(eager))
 
     def run(*args: Any) -> Any:
@@ -55,6 +34,8 @@ def _eager_first(module: fx.GraphModule, then: Callable[[Callable[..., Any]], An
     return run
 
 
+@progress.working()
+@collector.paused()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
     def tell(kind: str, parts: Sequence[Plan | Fallback]) -> None:
         if log.isEnabledFor(logging.INFO):
@@ -70,10 +51,10 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     passes.keep_resampling_whole(module.graph)
     if options.fuse_attention:
         fuse_attention(module, options.eager_random)
+    # A listener may ask a plan for more than the cache keeps.
+    settings = Settings(options.tune, options.batch_invariant, None if listener else f"torch {torch.__version__}")
     try:
-        settings = Settings(options.tune, options.batch_invariant)
-        library_calls = options.library_calls and not options.batch_invariant  # no library promises that
-        compiled = compile_ahead(module, inputs, options.eager_random, library_calls, settings, tell)
+        compiled = compile_ahead(module, inputs, options, settings, tell)
     except Untraceable as refusal:  # eager either runs it, or rejects it in its own words
         reason = str(refusal)
         tell("uncompiled", [Fallback("the whole graph", reason)])
@@ -98,5 +79,6 @@ def backend(
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
     With "library_calls" off, every matmul, convolution and attention is ours, even where PyTorch's would be quicker.
     With "fuse_attention", a softmax between two matmuls becomes an attention, which rounds in other places.
+    With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs.
     """
     return compile_graph(module, example_inputs, parse(options, mode), None)

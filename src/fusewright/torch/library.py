@@ -12,10 +12,12 @@ from torch import fx
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.target import Target
+from fusewright.plan.factors import NARROW
 from fusewright.plan.roots import MOST_NODES
 from fusewright.products import tiles
 from fusewright.runtime.memory import Device
-from fusewright.torch.facts import Facts
+from fusewright.torch import operators
+from fusewright.torch.facts import Facts, leaves
 from fusewright.torch.lowering import registry
 
 aten = torch.ops.aten
@@ -23,6 +25,7 @@ aten = torch.ops.aten
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.dot: 0, aten._int_mm: 0, aten._scaled_mm: 0}
 MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
+_ATTENTIONS = (operators.ATTENTION, operators.ATTENTION_BACKWARD)
 #: Views that an epilogue can follow.
 _FOLLOWED = (aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze)
 _LAUNCH_MICROSECONDS = 1.5
@@ -51,7 +54,8 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _fuses(user: fx.Node, node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
-    is_pointwise = registry.find(user.target) is not None and torch.Tag.pointwise in user.target.tags
+    is_cast = user.target is aten._to_copy.default and facts(user).device == facts(node).device
+    is_pointwise = is_cast or (registry.find(user.target) is not None and torch.Tag.pointwise in user.target.tags)
     is_tensor = is_pointwise and isinstance(facts(user), Facts)
     return is_tensor and math.prod(facts(user).shape) == math.prod(facts(node).shape)
 
@@ -71,12 +75,32 @@ def _epilogue(node: fx.Node, facts: Callable[[fx.Node], Any]) -> set[fx.Node]:
     return set(found)
 
 
-def _has_twin(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
-    """Whether a matmul of the same shape shares its left factor and its epilogue."""
-    left = node.args[MATMULS[node.target.overloadpacket]]
+def is_product(node: fx.Node) -> bool:
+    kind = getattr(node.target, "overloadpacket", None)
+    return kind in MATMULS or kind in CONVOLUTIONS or node.target in _ATTENTIONS
+
+
+def left_source(product: fx.Node) -> fx.Node:
+    """What its first factor is a view of."""
+    left = leaves(product.args[MATMULS.get(product.target.overloadpacket, 0) :], fx.Node)[0]
     while getattr(left.target, "overloadpacket", None) in _FOLLOWED:
         left = left.args[0]
-    others = (other for other in _readers(left) if other is not node and other.target is node.target)
+    return left
+
+
+def stands_alone(product: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
+    """Whether its kernel takes its factors from memory as they are, so that no earlier op could help it."""
+    kind = product.target.overloadpacket
+    factors = [x for x in leaves([facts(arg) for arg in product.all_input_nodes], Facts) if len(x.shape) > 1]
+    if kind in CONVOLUTIONS:
+        return all(x.strides[1] == 1 and _is_aligned(x) for x in factors)
+    is_narrow = kind in MATMULS and min((0, *facts(product).shape)[-2:]) <= NARROW
+    return not is_narrow and all(map(_is_aligned, factors[:3]))
+
+
+def _has_twin(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
+    """Whether a matmul of the same shape shares its left factor and its epilogue."""
+    others = (other for other in _readers(left_source(node)) if other is not node and other.target is node.target)
     alike = (other for other in others if facts(other).shape == facts(node).shape)
     return any(_epilogue(node, facts) & _epilogue(other, facts) for other in alike)
 

@@ -11,6 +11,7 @@ from fusewright.api.function import Function
 from fusewright.torch.lowering import attention
 from fusewright.torch.lowering.activations import dropout_mask
 
+aten = torch.ops.aten
 NAMESPACE = "fusewright"
 #: In a node's meta, why a pass left it to PyTorch.
 REASON = "fusewright_reason"
@@ -61,7 +62,7 @@ def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
 
 
 def _cross_entropy_backward(grad: Any, x: Any, peak: Any, log_total: Any, *rest: Any) -> Any:
-    aten, y = torch.ops.aten, (x - peak - log_total).to(grad.dtype).contiguous()
+    y = (x - peak - log_total).to(grad.dtype).contiguous()
     slope = (aten.nll_loss_backward if x.ndim == 2 else aten.nll_loss2d_backward)(grad, y, *rest)
     return aten._log_softmax_backward_data(slope, y, 1, y.dtype)
 
@@ -128,5 +129,19 @@ def draw_seeds(count: int, device: Any) -> Any:
 
 def runnable(target: Any) -> Any:
     """A view was legal for the traced strides, but need not be for the real ones."""
-    aten = torch.ops.aten
     return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
+
+
+#: Python's bindings of the commonest ops, which parse their arguments in half the time.
+_BINDINGS = {getattr(aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "convolution")}
+_BINDINGS |= {
+    getattr(aten, name).default: getattr(torch.Tensor, name)
+    for name in ("reshape", "t", "permute", "unsqueeze", "detach")
+}
+_BINDINGS[aten.transpose.int] = torch.Tensor.transpose
+
+
+def quickest(target: Any) -> Any:
+    """What to call on real tensors."""
+    target = runnable(target)
+    return _BINDINGS.get(target, target._op) if type(target) is torch._ops.OpOverload else target

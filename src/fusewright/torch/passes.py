@@ -22,10 +22,10 @@ from fusewright.torch.survey import Role, Survey, aliases, packet
 aten = torch.ops.aten
 
 
-def copied(module: fx.GraphModule) -> fx.GraphModule:
+def copied(graph: fx.Graph) -> fx.Graph:
     twin = fx.Graph()
-    twin.output(twin.graph_copy(module.graph, {}))
-    return fx.GraphModule(module, twin)
+    twin.output(twin.graph_copy(graph, {}))
+    return twin
 
 
 @contextlib.contextmanager

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -13,9 +11,8 @@ from torch import fx
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.plan import Plan
-from fusewright.runtime import cpu
+from fusewright.runtime import building, cpu
 from fusewright.runtime.adapters.torch import StandIn
-from fusewright.runtime.executable import builder
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators, passes
 from fusewright.torch.facts import Facts, leaves, mapped
@@ -53,7 +50,8 @@ def _cut(group: Sequence[fx.Node], survey: Survey) -> _Cut:
     ordered = sorted(inside)
     writes = [node for node in ordered if survey.roles[node] is Role.WRITE]
     by_use = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg in inputs)
-    return _Cut([node for node in ordered if node not in writes], writes, list(by_use), device)
+    tensors_first = sorted(by_use, key=lambda x: survey.device(x) != device)
+    return _Cut([node for node in ordered if node not in writes], writes, tensors_first, device)
 
 
 def _name(target: Any) -> str:
@@ -63,27 +61,25 @@ def _name(target: Any) -> str:
 class Program:
     """Call `run` with a list of the graph's inputs, which it empties, so that each is freed at its last use.
 
-    With `is_inference`, no result is kept for a backward pass, so a written input can stand for its new value.
-    `dtypes` are those that some inputs really have, by name, as the forward program's own `dtypes` gives them.
+    The module has the graph's constants. With `is_inference`, no result is kept for a backward pass, so a written input
+    can stand for its new value. `dtypes` are those that some inputs really have, by name, as
+    the forward program's own `dtypes` gives them.
     """
 
     def __init__(
         self,
         module: fx.GraphModule,
+        graph: fx.Graph,
         is_inference: bool,
         dtypes: Mapping[str, Any],
         settings: Settings,
         library_calls: bool,
     ) -> None:
-        graph = module.graph
         for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
             rewrite(graph)
         survey = Survey(graph, dtypes, library_calls)
         passes.drop_unused(graph, survey)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            writer = _Writer(module, survey, is_inference, settings, pool)
-        for build in writer.builds.values():
-            build.result()
+        writer = _Writer(module, graph, survey, is_inference, settings)
         results = (node for node in graph.output_node().all_input_nodes if survey.roles[node] is Role.KERNEL)
         self.dtypes = {node.name: survey.facts(node).dtype for node in results}
         #: In running order.
@@ -98,30 +94,26 @@ class _Writer:
     """Constants reach the code through its scope, so no text of the user's does."""
 
     def __init__(
-        self, module: fx.GraphModule, survey: Survey, is_inference: bool, settings: Settings, pool: ThreadPoolExecutor
+        self, module: fx.GraphModule, graph: fx.Graph, survey: Survey, is_inference: bool, settings: Settings
     ) -> None:
-        self._settings = settings
-        self._module, self._survey, self._is_inference, self._pool = module, survey, is_inference, pool
+        self._module, self._survey, self._is_inference, self._settings = module, survey, is_inference, settings
         self.scope: dict[str, Any] = {}
         self.parts: list[Plan | Fallback] = []
-        self.builds: dict[str, Future[bytes]] = {}
+        self._begun: set[Plan] = set()
         self._lines: list[_Line] = []
         self._names: dict[fx.Node, str] = {}
-        graph = module.graph
         given = [self._bind(node) for node in graph.find_nodes(op="placeholder")]
         self._lines.append(_Line(f"[{', '.join(given)}] = args; args.clear()", (), given))
-        cuts = {gap: [_cut(group, survey) for group in groups] for gap, groups in place(graph, survey).items()}
-        theirs = [node for node in graph.nodes if survey.roles[node] is Role.TORCH]
+        steps = [step if isinstance(step, fx.Node) else _cut(step, survey) for step in place(graph, survey)]
         output = graph.output_node()
         self._stored = self._in_memory(
-            [arg for node in (*theirs, output) for arg in node.all_input_nodes]
-            + [arg for found in cuts.values() for cut in found for arg in cut.inputs]
+            [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Cut) else x.all_input_nodes)]
         )
-        for gap, node in enumerate([*theirs, None]):
-            for cut in cuts.get(gap, ()):
-                self._region(cut)
-            if node is not None:
-                self._call(node)
+        for step in steps:
+            if isinstance(step, _Cut):
+                self._region(step)
+            else:
+                self._call(step)
         reads: list[str] = []
         self._lines.append(_Line(f"return {self._text(output.args[0], reads)}", reads, ()))
 
@@ -162,7 +154,7 @@ class _Writer:
         reads: list[str] = []
         args = [self._text(arg, reads) for arg in node.args]
         args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
-        call = f"{self._constant(operators.runnable(node.target))}({', '.join(args)})"
+        call = f"{self._constant(operators.quickest(node.target))}({', '.join(args)})"
         self._lines.append(_Line(f"{self._bind(node)} = {call}", reads, [self._names[node]]))
         if node in self._survey.reasons:
             self.parts.append(Fallback(_name(node.target), self._survey.reasons[node]))
@@ -206,14 +198,16 @@ class _Writer:
         )
         reads: list[str] = []
         args = [self._text(x, reads) + ".item()" * p.from_host for x, p in zip(cut.inputs, parameters, strict=True)]
-        call = f"{self._constant(self._planned(Region.of(recipe), cut))}({', '.join(args)})"
+        count = sum(bool(p.dtype) and not p.from_host for p in parameters)
+        tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
+        call = f"{self._constant(self._planned(Region.of(recipe), cut))}(({tensors}), ({numbers}))"
         sets = list(map(self._bind, outputs))
         self._lines.append(_Line(f"[{', '.join(sets)}] = {call}[:{len(sets)}]", reads, sets))
         for node, dest in (*homes.items(), *((write, write.args[0]) for write in cut.writes)):
             self._names[node] = self._names[dest]
 
     def _planned(self, region: Region, cut: _Cut) -> Callable[..., Any]:
-        """Plans for the first call, and starts to compile."""
+        """Plans for the first call, and starts to compile. That call waits for kernels as it reaches them."""
         examples = [self._survey.facts(node) for node in cut.inputs]
         for position, (facts, parameter) in enumerate(zip(examples, region.recipe.parameters, strict=True)):
             if parameter.from_host:
@@ -227,14 +221,16 @@ class _Writer:
         except FusewrightError as refusal:
             work = (node for node in cut.steps if node in self._survey.verdicts)
             self.parts += (Fallback(_name(node.target), f"planning failed: {refusal}") for node in work)
-            return region.run_eagerly
+            return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
         self.parts.append(plan)
         device = Device(cut.device.type, cut.device.index or 0)
-        for code in (kernel._code for kernel in plan.kernels if device.kind == "cuda" or cpu.compiler()):
-            if code.source not in self.builds:
-                log.debug("kernel %s:\n%s", code.name, code.source)
-                self.builds[code.source] = self._pool.submit(builder(device), code)
-        return region.run
+        if plan not in self._begun and (device.kind == "cuda" or cpu.compiler()):
+            self._begun.add(plan)
+            for kernel in plan.kernels:
+                log.debug("kernel %s:\n%s", kernel.name, kernel.source)
+            if device not in plan._loaded:
+                building.begin((kernel._code for kernel in plan.kernels), device)
+        return region.site()
 
     def source(self) -> str:
         last = {name: line for line in self._lines for name in (*line.sets, *line.reads)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 import weakref
@@ -12,7 +13,7 @@ import torch
 
 from fusewright.api.function import Function
 from fusewright.api.tracing import Traced
-from fusewright.api.variants import Settings
+from fusewright.api.variants import Binding, Settings, Shortcut
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.ir.graph import Node, toposort
@@ -118,17 +119,18 @@ class Region(Function):
     _defers = False
     _alive: ClassVar[weakref.WeakValueDictionary[str, Region]] = weakref.WeakValueDictionary()
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(_Body(recipe), _settings=recipe.settings)
+    def __init__(self, recipe: Recipe, key: str) -> None:
+        super().__init__(_Body(recipe), _settings=recipe.settings._replace(name=recipe.settings.name and key))
         self.recipe, self._has_warned = recipe, False
+        self._loosens = not (recipe.settings.tune or recipe.settings.batch_invariant)
         # A call's device and kind of array are those of its arguments, so there must be one.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in recipe.parameters)
-        self.marker = () if has_tensor else (torch.empty(0, device=recipe.device),)
+        self.marker = () if has_tensor else (torch.empty(1, device=recipe.device),)
 
     @classmethod
     def of(cls, recipe: Recipe) -> Region:
         key = repr((recipe, torch.get_default_dtype()))
-        region = cls._alive[key] = cls._alive.get(key) or cls(recipe)
+        region = cls._alive[key] = cls._alive.get(key) or cls(recipe, key)
         return region
 
     def _trace(
@@ -152,6 +154,33 @@ class Region(Function):
             self._has_warned = True
             log.warning("some fused ops ran in PyTorch instead: %s", refusal)
         return results
+
+    def site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+        """`run` for one place in a program, where layouts seldom change. It takes the tensors, then the numbers."""
+        quick: tuple[Shortcut | None, tuple[type, ...]] = None, ()
+        seen: Binding | None = None  # the last call's
+        known: Binding | None = None  # the shortcut's
+        marker = self.marker
+
+        def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
+            nonlocal quick, seen, known
+            shortcut, kinds = quick
+            if shortcut and not observers and (not numbers or kinds == tuple(map(type, numbers))):
+                try:
+                    if (found := shortcut(tensors or marker, numbers)) is not None:
+                        return found
+                except FusewrightError:  # nothing of the caller's is written yet, and `run` deals with it
+                    pass
+            results = self.run(*tensors, *numbers)
+            with contextlib.suppress(FusewrightError):
+                key, _, scanned = self._scan((*tensors, *numbers, *marker), {})
+                binding = self._bindings.get(key) if len(scanned) == len(numbers) else None
+                if binding and binding is not known and seen in (None, binding):
+                    known, quick = binding, (binding.shortcut(tensors or marker), tuple(map(type, numbers)))
+                seen = binding
+            return results
+
+        return call
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
         _, parameters, steps, outputs, writes, _ = self.recipe

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _KERNELS = {
 _FEW_QUERIES = 16
 #: With wider heads, a backward pass that is not deterministic saves more than ours can make up.
 _NARROW = 64
+#: What PyTorch adds to the scores that a boolean mask leaves out. The finite one is for cuDNN.
+_FILLS = (-math.inf, -65504.0)
 
 
 class _Call(NamedTuple):
@@ -60,6 +63,16 @@ def _has_aligned_rows(bias: Facts) -> bool:
     return last == 1 and all(step * bias.dtype.itemsize % VECTOR_BYTES == 0 for step in (*outer, bias.offset))
 
 
+def _unfilled(bias: fx.Node) -> tuple[fx.Node, float] | None:
+    """The boolean mask of which PyTorch made this bias, if it did, and the fill. With a mask, tiles are skipped."""
+    while bias.target is aten.expand.default:
+        bias = bias.args[0]
+    if bias.target is not aten.where.self:
+        return None
+    kept, fill = (x.args[0] if x.target is aten.scalar_tensor.default else None for x in bias.args[1:])
+    return (bias.args[0], fill) if kept == 0 and fill in _FILLS else None
+
+
 def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
     """docs/performance.md has the measurements."""
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
@@ -68,7 +81,7 @@ def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
         return False
     if call.dropout and is_trained:  # ours draws its numbers three times
         return False
-    if call.bias is not None and not _has_aligned_rows(facts_of(call.bias.meta["val"])):
+    if call.bias is not None and not _unfilled(call.bias) and not _has_aligned_rows(facts_of(call.bias.meta["val"])):
         return False
     if q.dtype == torch.float32:
         return q.shape[3] <= _NARROW
@@ -108,7 +121,17 @@ def _is_square(call: _Call) -> bool:
     return bool(call.factors[0].meta["val"].shape[2] == call.factors[1].meta["val"].shape[2])
 
 
-def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node]) -> None:
+def _kept(mask: fx.Node, fill: float, before: fx.Node) -> fx.Node:
+    """Where the fill is finite, a query with no keys has them all."""
+    if fill == -math.inf:
+        return mask
+    is_empty = added(before, aten.logical_not.default, added(before, aten.any.dim, mask, -1, True))
+    kept = added(before, aten.logical_or.default, mask, is_empty)
+    kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return kept
+
+
+def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[object, fx.Node]) -> None:
     graph, out, seed = node.graph, _items(node)[0], None
     if call.dropout:
         with out.meta["val"].fake_mode:
@@ -116,8 +139,11 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node]) -> None:
                 node, aten.randint.default, operators.SEEDS, [], dtype=torch.int64, device=out.meta["val"].device
             )
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    operands = [call.bias] if call.bias else []
-    shared = (*call.factors, operands, "+" * len(operands), call.causal, call.scale, seed, call.dropout)
+    operands, steps = [call.bias] if call.bias else [], "+" if call.bias else ""
+    if call.bias and (found := _unfilled(call.bias)):
+        masks[found] = masks.get(found) or _kept(*found, node)
+        operands, steps = [masks[found]], "m"
+    shared = (*call.factors, operands, steps, call.causal, call.scale, seed, call.dropout)
     forward = added(node, operators.ATTENTION, 0.0, *shared)
     saved = [out, *(added(node, operator.getitem, forward, at) for at in (1, 2))]
     for new in (forward, *saved[1:]):
@@ -140,6 +166,7 @@ def _erase(graph: fx.Graph, node: fx.Node) -> None:
 
 def choose_attention(graph: fx.Graph, library_calls: bool, eager_random: bool) -> None:
     """A forward op and its backward op change together, since they share what is saved."""
+    masks: dict[object, fx.Node] = {}
     for node in [node for node in graph.nodes if node.target in _KERNELS]:
         call, backwards = _call_of(node), _backwards(node)
         with contextlib.suppress(Unsupported):
@@ -147,4 +174,4 @@ def choose_attention(graph: fx.Graph, library_calls: bool, eager_random: bool) -
                 for one in (node, *(backwards or ())):
                     one.meta[operators.REASON] = reason
             else:
-                _replace(node, call, backwards or [])
+                _replace(node, call, backwards or [], masks)

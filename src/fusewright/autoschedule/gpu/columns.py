@@ -21,7 +21,7 @@ def schedule(domain: Domain) -> str:
         (_narrow if _is_narrow(domain, width) else _streamed)(domain, length, width)
         return "columns"
     # Narrow vectors give each thread few totals, and many elements of each.
-    resident = _in_registers if domain.guards.at_most(length, IN_REGISTERS["columns"]) else _in_shared_memory
+    resident = _in_registers if domain.guards.prefers(length, IN_REGISTERS["columns"]) else _in_shared_memory
     resident(domain, length, min(width, max(1, 4 // sizes.element_bytes(domain))))
     return "resident columns"
 
@@ -58,16 +58,16 @@ def _is_narrow(domain: Domain, width: int) -> bool:
     if not others or domain.folded or width * sizes.element_bytes(domain) == VECTOR_BYTES:
         return False
     guards = domain.guards
-    is_short = guards.at_most(
+    is_short = guards.prefers(
         size(run), min(2 * SECTOR_BYTES // sizes.element_bytes(domain), domain.target.warp * width)
     )
-    return is_short and not guards.at_most(domain.extent(domain.leader), SMALL)
+    return is_short and not guards.prefers(domain.extent(domain.leader), SMALL)
 
 
 def _narrow(domain: Domain, length: Index, width: int) -> None:
     """Threads cover several whole rows of a set at once, which follow one another in memory."""
     groups = with_run(domain, "outer")
-    across = ceil_div(domain.value(groups(domain.leader)["run"]), width)
+    across = ceil_div(domain.guards.room(size(groups(domain.leader)["run"])), width)
     unroll = sizes.in_flight(domain, width, eager=True)
     rows = domain.about(length, unroll * domain.target.warp)
     down = max(1, min(2 * domain.target.warp // across, rows // 8))
@@ -99,14 +99,14 @@ def _in_registers(domain: Domain, length: Index, width: int) -> None:
 
 def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
     """A block or a cluster keeps as many whole columns as fill a line of the cache. Fewer are slower than two reads."""
-    caches, rows = Caches(domain), domain.guards.value(length)
+    caches, rows = Caches(domain), domain.guards.room(length)
     kept, line = caches.narrowest(), LINE_BYTES // (width * sizes.element_bytes(domain))
     across = power_of_two(domain.about(_columns(domain, width), min(domain.target.warp, line)))
     if rows * across * width * sum(node.dtype.itemsize for node in kept) > CLUSTER_BYTES:
         raise sizes.not_on_chip(domain)
     tiles = ix.ceil_div(_columns(domain, width), across)
     blocks, threads = sizes.on_chip(domain, kept, rows * across * width, tiles, width)
-    domain.guards.at_most(length, rows * 3 // 4)  # a much shorter column deserves less memory
+    domain.guards.prefers(length, rows * 3 // 4)  # a much shorter column deserves less memory
     caches.keep(kept, "shared")
     down = threads // across
     steps = ceil_div(rows, blocks * down)

@@ -30,11 +30,11 @@ def count_parts(domain: Domain, length: Index, tiles: Index, threads: int, down:
     """How many blocks share a reduction. Each has `threads`, and takes `down` totals of `unroll` elements a step."""
     busy = int(domain.target.processors * BUSY_THREADS * domain.choices.blocks) // threads
     steps = ix.ceil_div(length, down * unroll)
-    if domain.guards.at_most(steps, _FEW_STEPS):
+    if domain.guards.prefers(steps, _FEW_STEPS):
         return 1
     parts = max(1, busy // domain.about(tiles, busy))
     parts = min(parts, domain.about(steps, 2 * parts) // 2) or 1
-    while not domain.guards.at_most(steps, parts * (sizes.LONGEST_RUN // unroll)):
+    while not domain.guards.prefers(steps, parts * (sizes.LONGEST_RUN // unroll)):
         parts *= 2
     return parts
 

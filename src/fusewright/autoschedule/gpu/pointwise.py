@@ -96,7 +96,8 @@ def _with_whole_rows(domain: Domain, caches: Caches, transpose: Transpose) -> bo
         streams, dims = [flat for flat in flats if flat.streams], [*others, *row]
         is_run = all(ix.slope(flat.address, row[-1].name) == 1 for flat in streams)
         is_run = is_run and domain.contiguous(domain.leader, dims, streams) == dims
-        is_short = is_run and guards.at_most(size(row), _SHORT_ROW) and guards.at_most(size(row), size(others))
+        is_run = is_run and not guards.is_varying(size(row))
+        is_short = is_run and guards.prefers(size(row), _SHORT_ROW) and guards.prefers(size(row), size(others))
         if is_short and guards.assume_multiple(guards.resolve(size(row)), 4) < 4:
             break
     else:

@@ -46,7 +46,7 @@ def schedule(domain: Domain) -> str:
         _nested(domain, caches, length)
         return "nested rows"
     words = caches.words(caches.streams() + caches.shared(least_cost=1))
-    if guards.at_most(length, min(IN_REGISTERS["rows"], _BLOCK_REGISTERS // max(1, words))):
+    if guards.prefers(length, min(IN_REGISTERS["rows"], _BLOCK_REGISTERS // max(1, words))):
         width = sizes.vector_width(domain)
         length = guards.resolve(length)
         if _is_staged(domain, length, width):
@@ -71,17 +71,17 @@ def _row(steps: int, unroll: int, threads: int, width: int, blocks: int = 1) -> 
 
 def _threads_for(domain: Domain, vectors: Index, each: int, least: int = 1) -> int:
     """For a row of which each takes about so many vectors: part of a warp, or whole warps."""
-    warp, count = domain.target.warp, domain.guards.value(vectors)
+    warp, count = domain.target.warp, domain.guards.room(vectors)
     if count <= warp * each:
         return power_of_two(max(domain.about(ix.ceil_div(vectors, each), warp), min(least, count)))
     threads = ceil_div(count, each * warp) * warp
-    domain.guards.at_most(vectors, (threads - warp) * each)  # a shorter row would leave warps idle
+    domain.guards.prefers(vectors, (threads - warp) * each)  # a shorter row would leave warps idle
     return threads
 
 
 def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, words: int) -> None:
     """A row is spread over part of a warp, or over warps, which keep what several stages read."""
-    count, wanted = domain.guards.value(vectors), sizes.in_flight(domain, width, held=True)
+    count, wanted = domain.guards.room(vectors), sizes.in_flight(domain, width, held=True)
     each = max(wanted, min(sizes.MOST_ELEMENTS // width, ceil_div(count, sizes.block_threads(domain, 256))))
     each = max(each, ceil_div(count, domain.target.max_threads))
     threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
@@ -110,14 +110,15 @@ def _is_staged(domain: Domain, length: Index, width: int) -> bool:
     streams = [flat for stage in domain.walkers for flat in domain.flat[stage] if flat.streams]
     return (
         domain.caching
+        and not guards.is_varying(length)
         and width * size < VECTOR_BYTES
         and all(domain.dims(stage) == dims for stage in domain.walkers)
         and all(domain.contiguous(domain.leader, dims, [flat]) == dims for flat in streams)
         and all(ix.slope(flat.address, dims[-1].name) == 1 for flat in streams)
         and dims == sorted(dims, key=lambda dim: dim.level == "inner")
-        and guards.at_most(length, _SHORT_BYTES // size)
-        and not guards.at_most(length, width)
-        and not guards.at_most(domain.extent(domain.leader), SMALL)
+        and guards.prefers(length, _SHORT_BYTES // size)
+        and not guards.prefers(length, width)
+        and not guards.prefers(domain.extent(domain.leader), SMALL)
     )
 
 
@@ -143,11 +144,11 @@ def _staged(domain: Domain, caches: Caches, length: int) -> None:
 def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     """A block or a cluster keeps the row, and walks it once for each stage."""
     guards, width, kept = domain.guards, sizes.vector_width(domain, ragged=True), caches.narrowest()
-    count, block = guards.value(length), Cut("outer", "block.x")
+    count, block = guards.room(length), Cut("outer", "block.x")
     wide = sizes.aligned_width(domain, width)
     width, line = wide or width, _LINE_VECTORS * wide or 1
     blocks, threads = sizes.on_chip(domain, kept, count, domain.extent(domain.leader, "outer"), width)
-    guards.at_most(length, count * 3 // 4)  # a much shorter row deserves less memory
+    guards.prefers(length, count * 3 // 4)  # a much shorter row deserves less memory
     caches.keep(kept, "shared")
     unroll = sizes.on_chip_unroll(domain, width)
     if grid := _over_pieces(domain, width, blocks, threads, unroll):
@@ -162,7 +163,7 @@ def _over_pieces(domain: Domain, width: int, blocks: int, threads: int, unroll: 
 
     There is no such tile if vectors share their divisions anyway, or if it would leave too many of its places empty.
     """
-    if width >= 4 or threads > domain.target.max_threads:
+    if width >= 4 or threads > domain.target.max_threads or domain.guards.varying:
         return []
     groups = with_run(domain, "inner")(domain.leader)
     pieces, run = domain.value(groups["inner"]), ceil_div(domain.value(groups["run"]), width)
@@ -209,9 +210,9 @@ def _streamed(domain: Domain, length: Index) -> None:
 def _nested(domain: Domain, caches: Caches, length: Index) -> None:
     """Some reductions take a row's pieces one by one, and others the whole row. Threads are a grid over both."""
     guards, warp, width = domain.guards, domain.target.warp, sizes.vector_width(domain)
-    pieces, vectors = guards.value(domain.extent(domain.leader, "middle")), ceil_div(guards.value(length), width)
+    pieces, vectors = guards.room(domain.extent(domain.leader, "middle")), ceil_div(guards.room(length), width)
     total = domain.extent(domain.leader, "middle") * guards.resolve(length)
-    if guards.at_most(total, IN_REGISTERS["rows"]):
+    if guards.prefers(total, IN_REGISTERS["rows"]):
         each = max(sizes.in_flight(domain, width), ceil_div(pieces * vectors, sizes.block_threads(domain, 256)))
         blocks, threads, unroll = 1, ceil_div(pieces * vectors, each), vectors
         caches.keep(caches.streams() + caches.shared(least_cost=1) if domain.rereads else [])
@@ -223,7 +224,7 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
         threads = sizes.block_threads(domain, 256) if pieces <= warp * blocks else threads
         unroll = sizes.on_chip_unroll(domain, width)
         caches.keep(kept if domain.rereads else [], "shared")
-    guards.at_most(total, guards.value(total) // 2)
+    guards.prefers(total, guards.value(total) // 2)
     is_even = ceil_div(pieces, blocks) * blocks < 1.15 * pieces or (pieces > blocks and vectors < 8 * warp * blocks)
     apart, across = blocks if is_even else 1, min(warp, power_of_two(vectors))
     repeats = ceil_div(pieces, apart * max(1, threads // across))
@@ -242,17 +243,17 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
 def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
     """Each block takes rows in turn, and keeps its share of the sums down the columns in registers meanwhile."""
     guards, width, most = domain.guards, sizes.vector_width(domain), 512
-    if not guards.at_most(length, most * sizes.MOST_ELEMENTS):
+    if not guards.prefers(length, most * sizes.MOST_ELEMENTS):
         raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not fit a block's registers.")
     vectors, rows = ix.ceil_div(guards.resolve(length), width), domain.extent(domain.leader, "outer")
-    each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.value(vectors), most))
+    each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.room(vectors), most))
     threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
-    steps, down = ceil_div(guards.value(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
+    steps, down = ceil_div(guards.room(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
     down *= 1 + (2 * threads == most)  # one block of two rows leaves half as many totals as two blocks do
     busy = domain.target.processors * max(1, int(most * domain.choices.blocks) // (threads * down))
     turns = ix.ceil_div(rows, down)
     count = max(1, domain.about(turns, 2 * busy) // 2)
-    while not guards.at_most(turns, count * sizes.LONGEST_RUN):
+    while not guards.prefers(turns, count * sizes.LONGEST_RUN):
         count *= 2
     roomy = steps * width <= 16
     each_turn = caches.keep(caches.streams(), "registers" if roomy else "shared") + caches.keep(caches.of_rows())

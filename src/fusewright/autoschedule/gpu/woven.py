@@ -76,7 +76,7 @@ def schedule(domain: Domain, weave: Weave) -> None:
     count = _rows_in_a_tile(domain, weave, length * piece * sum(node.dtype.itemsize for node in kept), wide)
     tiles, pitch = size(weave.batch) * ix.ceil_div(size(weave.rows), count), count * piece
     blocks, threads = sizes.on_chip(domain, kept, length * pitch, tiles, width)
-    guards.at_most(size(weave.along), length * 3 // 4)  # a much shorter row deserves less memory
+    guards.prefers(size(weave.along), length * 3 // 4)  # a much shorter row deserves less memory
     threads = min(threads * 3 // 4, max(64, power_of_two(length * pitch / blocks / sizes.MOST_ELEMENTS)))
     vectors = ceil_div(length, width) if blocks == 1 else 2 * ceil_div(length, 2 * blocks * width)  # whole sectors
     tile = _lengthwise(count, piece, vectors, threads, width)

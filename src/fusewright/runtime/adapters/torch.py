@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,16 +14,26 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import Adapter, Caller, Loan, Recogniser, alignment, recognise_none
+from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
-_allocate = torch.empty_strided
+#: These skip the dispatcher, and so take a third of the time. A GPU's allocates on the current one.
+_ALLOCATORS = {kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}
 #: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, several times as fast as `borrow`.
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 def _has_tangent(tensor: Any) -> bool:
     return not isinstance(tensor, StandIn) and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _emptier(allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]) -> Empty:
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
+        array = allocate(shape, strides, _DTYPES[dtype])
+        return array, array.data_ptr()
+
+    return empty
 
 
 class Torch(Adapter):
@@ -87,19 +97,18 @@ class Torch(Adapter):
         return self.layout((self, torch.uint8, *key[2:]))
 
     def caller(self, device: Device, like: Any) -> Caller:
-        place, allocate, number = torch.device(str(device)), _allocate, device.number
-
-        def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
-            array = allocate(shape, strides, dtype=_DTYPES[dtype], device=place)
-            return array, array.data_ptr()
-
+        place, number = torch.device(str(device)), device.number
+        empty = _emptier(lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=place))
+        quickly = _emptier(_ALLOCATORS[device.kind])
         if device.kind == "cpu":
-            return lambda run, pointers, numbers, _: run(pointers, numbers, empty, 0)
-        stream = torch._C._cuda_getCurrentRawStream  # a tenth of the public call's time
-        return lambda run, pointers, numbers, _: run(pointers, numbers, empty, stream(number))
+            return lambda run, pointers, numbers, _: run(pointers, numbers, quickly, 0)
+        stream, current = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice  # a tenth of the public calls
+        return lambda run, pointers, numbers, _: run(
+            pointers, numbers, quickly if current() == number else empty, stream(number)
+        )
 
     def written(self, loan: Loan) -> None:
-        torch.autograd.graph.increment_version(loan[2])
+        torch._C._increment_version((loan[2],))
 
 
 class StandIn:

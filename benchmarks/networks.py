@@ -1,0 +1,105 @@
+"""Whole models with random weights. Each function gives the model, and what makes a loss of it."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def tokens(vocabulary, batch, length):
+    return torch.randint(vocabulary, (batch, length), device="cuda")
+
+
+def language_model(config, batch, length):
+    import transformers
+
+    model, words = transformers.AutoModelForCausalLM.from_config(config), tokens(config.vocab_size, batch, length)
+    return model, lambda m: m(input_ids=words, labels=words, use_cache=False).loss
+
+
+def gpt2():
+    import transformers
+
+    return language_model(transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0), 16, 1024)
+
+
+def llama_config(layers=8):
+    import transformers
+
+    return transformers.LlamaConfig(
+        vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=layers,
+        num_attention_heads=32, num_key_value_heads=8,
+    )  # fmt: skip
+
+
+def image_model(name, batch=128):
+    import timm
+
+    model = timm.create_model(name).to(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
+    return model, lambda m: m(images).float().square().mean()
+
+
+def bert():
+    import transformers
+
+    model, words = transformers.BertForMaskedLM(transformers.BertConfig()), tokens(30522, 32, 512)
+    return model, lambda m: m(input_ids=words, labels=words).loss
+
+
+def t5():
+    import transformers
+
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
+    source, target = tokens(32128, 32, 512), tokens(32128, 32, 128)
+    return model, lambda m: m(input_ids=source, labels=target, use_cache=False).loss
+
+
+class DiffusionBlock(nn.Module):
+    """One level of a latent diffusion U-Net: a residual block that sees the time, then attention to itself and text."""
+
+    def __init__(self, width=640, heads=10, text=1024, time=1280):
+        super().__init__()
+        self.heads = heads
+        self.groups = nn.ModuleList(nn.GroupNorm(32, width) for _ in range(3))
+        self.convs = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.queries = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(2))
+        self.others = nn.ModuleList(nn.Linear(source, 2 * width, bias=False) for source in (width, text))
+        self.outs = nn.ModuleList(nn.Linear(width, width) for _ in range(4))
+        self.time, self.up, self.down = nn.Linear(time, width), nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+
+    def attend(self, which, x, source):
+        factors = (self.queries[which](x), *self.others[which](source).chunk(2, -1))
+        q, k, v = (factor.unflatten(-1, (self.heads, -1)).transpose(1, 2) for factor in factors)
+        return self.outs[which](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def forward(self, x, time, text):
+        h = self.convs[0](F.silu(self.groups[0](x))) + self.time(F.silu(time))[..., None, None]
+        x = x + self.convs[1](F.silu(self.groups[1](h)))
+        h = self.outs[2](self.groups[2](x).flatten(2).transpose(1, 2))
+        h = h + self.attend(0, normed := self.norms[0](h), normed)
+        h = h + self.attend(1, self.norms[1](h), text)
+        value, gate = self.up(self.norms[2](h)).chunk(2, -1)
+        h = h + self.down(value * F.gelu(gate))
+        return x + self.outs[3](h).transpose(1, 2).reshape(x.shape)
+
+
+def diffusion():
+    x, time, text = (torch.randn(shape, device="cuda") for shape in [(16, 640, 48, 48), (16, 1280), (16, 77, 1024)])
+    return DiffusionBlock(), lambda m: m(x, time, text).float().square().mean()
+
+
+#: The models whose profiles shaped the back end.
+TUNED_ON = {
+    "gpt2 train": gpt2,
+    "llama train": lambda: language_model(llama_config(), 4, 2048),
+    "resnet50 train": lambda: image_model("resnet50"),
+    "vit-base infer": lambda: image_model("vit_base_patch16_224"),
+}
+OTHERS = {
+    "bert train": bert,
+    "t5-small train": t5,
+    "convnext-tiny train": lambda: image_model("convnext_tiny"),
+    "diffusion train": diffusion,
+}
+MODELS = TUNED_ON | OTHERS

@@ -1,0 +1,64 @@
+"""What stands between a call and its program. AOTAutograd's wrappers cost more than a small program does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C import _len_torch_dispatch_stack
+from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInputOutputMode
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from fusewright.torch.facts import leaves
+from fusewright.torch.recording import Run
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def unwatched(run: Run) -> Run:
+    """AOTAutograd watches a first call through a dispatch mode, under which some ops ignore lazy conjugates."""
+
+    def boxed(args: list[Any]) -> Any:
+        if _len_torch_dispatch_stack() and isinstance(_get_current_dispatch_mode(), _AnalyzeCustomOpInputOutputMode):
+            with _pop_mode_temporarily():
+                return run(args)
+        return run(args)
+
+    vars(boxed)["_boxed_call"] = True  # AOTAutograd's name for taking a list
+    return boxed
+
+
+def needs_none(module: fx.GraphModule, inputs: Sequence[Any], traced: fx.Graph, metadata: Any) -> bool:
+    """Whether an inference graph is a pure function from the module's own tensors to new ones, of fixed sizes."""
+    examples = leaves([node.meta.get("example_value") for node in module.graph.nodes], torch.Tensor)
+    results = module.graph.output_node().args[0]
+    return (
+        all(type(x) in _PLAIN for x in (*inputs, *examples))
+        and len(traced.find_nodes(op="placeholder")) == len(inputs) == len(metadata.input_info)
+        and not any(True for _ in (*module.parameters(), *module.buffers()))
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and isinstance(results, tuple | list)
+        and len(traced.output_node().args[0]) == len(results) == len(metadata.output_info)
+        and all(x.output_type is OutputType.non_alias and not x.dynamic_dims for x in metadata.output_info)
+        and metadata.grad_enabled_mutation is None
+        and not torch._C._is_any_autocast_enabled()
+    )
+
+
+def bare(run: Run) -> Callable[..., Any]:
+    is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+    def call(*args: Any) -> Any:
+        if not is_enabled():
+            return run(list(args))
+        enable(False)
+        try:
+            return run(list(args))
+        finally:
+            enable(True)
+
+    return call
