@@ -85,8 +85,8 @@ def call(_: str) -> dict:
     return {f"{name}_us": statistics.median(turn[name] for turn in turns) for name in functions}
 
 
-def lengths(backend: str, batch: int = 16) -> dict:
-    """A GPT-2 of six layers, on lengths from 64 to 1024."""
+def lengths(backend: str, batch: int = 32) -> dict:
+    """A GPT-2 of six layers, on lengths from 128 to 1024."""
     import transformers
 
     torch.manual_seed(0)
@@ -94,7 +94,7 @@ def lengths(backend: str, batch: int = 16) -> dict:
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     compiled, losses = torch.compile(model, backend=backend, dynamic=True), []
-    inputs = [networks.tokens(config.vocab_size, batch, n) for n in random.Random(0).sample(range(64, 1025), 70)]
+    inputs = [networks.tokens(config.vocab_size, batch, n) for n in random.Random(0).sample(range(128, 1025), 60)]
 
     def step(words, model=compiled) -> None:
         model.zero_grad()

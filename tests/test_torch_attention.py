@@ -175,3 +175,22 @@ def test_a_boolean_mask_skips_tiles(hardware, trained):
         assert (mine - theirs).norm() <= 5e-3 * theirs.norm(), name
     sweeping = (kernel for kernel in explanation.kernels if "attention" in kernel._pattern)
     assert all(any(buffer.dtype.name == "bool" for buffer in kernel._code.buffers) for kernel in sweeping)
+
+
+@pytest.mark.parametrize("kind", ["learned bias", "repeated mask"])
+def test_what_pytorch_would_write_out_is_one_kernel(hardware, kind):
+    """Its own kernels need the keys of a mask side by side. On the CPU they take no bias that is learned."""
+    if hardware == "cpu" and kind == "repeated mask":
+        pytest.skip("the CPU's kernel takes that")
+    dtype = torch.float16 if hardware == "cuda" else torch.float32
+    table = torch.randn(40, 56, 2, device=hardware, dtype=dtype, requires_grad=kind == "learned bias")
+
+    def block(q, k, v, table):
+        mask = table.permute(2, 0, 1)[None] if table.requires_grad else (table[:, :1, 0] > -1).expand(2, 1, 40, 56)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.2)
+
+    args = *factors(hardware, dtype, lengths=(40, 56)), table
+    explanation = agrees(block, *args, options=OURS, tolerance=1e-2 if hardware == "cuda" else 1e-4)
+    assert sweeps(explanation) == 3
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not sweeps(agrees(block, *args, options=OURS, tolerance=1e-2))

@@ -26,6 +26,7 @@ from fusewright.runtime.overlap import Overlaps
 
 #: What a warm call gives back when its binding turns out not to fit.
 MISS = object()
+_KNOWN_ADDRESSES = 256
 #: (arrays, numbers) -> the results; or None, with nothing done, for a call that it does not know.
 Shortcut: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], "tuple[Any, ...] | None"]
 
@@ -197,17 +198,15 @@ class Binding:
         recognise, run, written = adapter.recogniser(arrays), self.run, sorted(self.written)
         if recognise is recognise_none or self._looks_outside or not self._is_flat:
             return None
-        apart = None  # the last addresses that passed
+        passes = functools.lru_cache(_KNOWN_ADDRESSES)(lambda at: overlaps.aliases(at) == aliases) if overlaps else None
 
         def call(arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...] | None:
-            nonlocal apart
             if (pointers := recognise(arrays)) is None:
                 return None
-            if overlaps is None:
+            if passes is None:
                 return caller(run, pointers, numbers, ())
-            if pointers != apart and overlaps.aliases(pointers) != aliases:
+            if not passes(pointers):
                 return None
-            apart = pointers
             if (results := caller(run, pointers, numbers, ())) is not None:
                 for position in written:
                     adapter.written(((), pointers[position], arrays[position], None))

@@ -73,8 +73,13 @@ class Factors:
         *batch, outer, inner = range(len(factor.shape))
         outer, inner = (outer, inner) if side == turned else (inner, outer)
         pitch = self.guards.extent(ix.ceil_div(alone.shape[inner], whole)) * whole
-        self.stored.append(in_order(alone, InOrder((*batch, outer, inner), pitch)))
-        return factor.with_args(self.stored[-1:]) if is_repeated else self.stored[-1]
+        axes = (*batch, outer, inner)
+        if alone.op == "permute":  # so that a matrix and its transpose share a copy
+            self.stored.append(in_order(alone.args[0], InOrder(tuple(alone.attr[axis] for axis in axes), pitch)))
+            copied = alone.with_args(self.stored[-1:])
+        else:
+            self.stored.append(copied := in_order(alone, InOrder(axes, pitch)))
+        return factor.with_args([copied]) if is_repeated else copied
 
     def settled(self, side: int) -> Node:
         factor = self.product.args[side]

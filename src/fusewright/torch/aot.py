@@ -11,14 +11,12 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime import progress
-from fusewright.torch import collector, passes, wrappers
-from fusewright.torch.cross_entropy import recompute_probabilities
+from fusewright.torch import collector, passes, saving, wrappers
 from fusewright.torch.decompositions import decompositions
 from fusewright.torch.options import Options
 from fusewright.torch.probe import really
@@ -32,21 +30,6 @@ from fusewright.torch.sdpa import choose_attention
 
 class Untraceable(FusewrightError):
     """AOTAutograd failed before any graph reached us."""
-
-
-def _partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
-    merge_repeats(joint.graph)
-    choose(joint.graph)
-    passes.save_seeds(joint.graph)
-    recompute_probabilities(joint.graph)
-    with config.patch(cse=False):
-        forward, backward = min_cut_rematerialization_partition(joint, inputs, **details)
-    passes.drop_discards(backward.graph)
-    backward.graph.eliminate_dead_code()
-    passes.save_old_values(forward.graph, backward.graph, details["num_fwd_outputs"])
-    forward.recompile()
-    backward.recompile()
-    return forward, backward
 
 
 def _replayed(kind: str, graph: fx.Graph, run: Run, results: int | None) -> Run:
@@ -63,12 +46,12 @@ def compile_ahead(
     bare: list[Callable[..., Any]] = []
     saved_dtypes: dict[str, Any] = {}
     results: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
-    library_calls = options.library_calls and not options.batch_invariant  # no library promises that
+    library_calls = options.calls_libraries
     choose = functools.partial(choose_attention, library_calls=library_calls, eager_random=options.eager_random)
 
     def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         results["forward"] = details["num_fwd_outputs"]
-        return _partition(choose, joint, inputs, **details)
+        return saving.partition(choose, joint, inputs, **details)
 
     @progress.working()
     @collector.paused()

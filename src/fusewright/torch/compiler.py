@@ -18,6 +18,7 @@ from fusewright.torch.aot import Untraceable, compile_ahead
 from fusewright.torch.options import Options, parse
 from fusewright.torch.rehearsal import rehearse
 from fusewright.torch.report import Fallback, Listener, describe, log
+from fusewright.torch.unfused import claim_unfused
 from fusewright.torch.written_out import fuse_attention
 
 
@@ -49,6 +50,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
 
     doubts = rehearse(module.graph)
     passes.keep_resampling_whole(module.graph)
+    claim_unfused(module, options.calls_libraries, options.eager_random)
     if options.fuse_attention:
         fuse_attention(module, options.eager_random)
     # A listener may ask a plan for more than the cache keeps.

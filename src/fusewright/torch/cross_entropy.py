@@ -30,16 +30,25 @@ def _narrowest(logits: fx.Node, before: fx.Node) -> fx.Node:
     return logits.all_input_nodes[0] if widens else logits
 
 
+def _uncast(node: fx.Node) -> fx.Node:
+    """Under autocast, a narrow log-softmax is widened for its loss, whose gradient is narrowed again."""
+    is_cast = node.target is aten._to_copy.default and node.meta["val"].device == node.args[0].meta["val"].device
+    return node.args[0] if is_cast else node
+
+
 def recompute_probabilities(joint: fx.Graph) -> None:
     """Wherever a log-softmax serves only a negative log-likelihood."""
     for node in joint.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
-        slope, y = node.args[0], unaliased(node.args[1])
-        if slope.target not in _SLOPES or y.target is not aten._log_softmax.default or len(slope.users) > 1:
+        slope, y = _uncast(node.args[0]), unaliased(node.args[1])
+        between = list(dict.fromkeys([node.args[0], slope]))
+        if slope.target not in _SLOPES or y.target is not aten._log_softmax.default:
             continue
-        value, (x, dim, widens), users = y.meta["val"], y.args, real_users(y)
-        others = [user.target for user in users if user not in (node, slope)]
-        is_loss = slope in users and len(others) == 1 and others[0] in _LOSSES and "recompute" not in y.meta
-        if widens or value.ndim < 2 or dim % value.ndim != 1 or not is_loss:
+        value, (x, dim, widens), given = y.meta["val"], y.args, unaliased(slope.args[1])
+        users = {*real_users(y), *real_users(given)}
+        others = [user.target for user in users if user not in (node, slope, given)]
+        is_loss = y in (given, _uncast(given)) and len(others) == 1 and others[0] in _LOSSES
+        is_alone = all(len(step.users) == 1 for step in between) and "recompute" not in y.meta
+        if widens or value.ndim < 2 or dim % value.ndim != 1 or not (is_loss and is_alone):
             continue
         logits = _narrowest(x, y)
         parts = added(y, operators.LOG_SOFTMAX_PARTS, logits)
@@ -47,6 +56,7 @@ def recompute_probabilities(joint: fx.Graph) -> None:
         wide = added(y, aten.sub.Tensor, added(y, aten.sub.Tensor, logits, peak), log_total)
         y.replace_all_uses_with(added(y, aten._to_copy.default, wide, dtype=value.dtype, memory_format=_ROW_MAJOR))
         grad, _, *rest = slope.args
-        node.replace_all_uses_with(added(node, operators.CROSS_ENTROPY_BACKWARD, grad, logits, peak, log_total, *rest))
-        for old in (node, slope, y):
+        backward = added(node, operators.CROSS_ENTROPY_BACKWARD, grad, logits, peak, log_total, value.dtype, *rest)
+        node.replace_all_uses_with(backward)
+        for old in (node, *between, y):
             joint.erase_node(old)

@@ -54,9 +54,19 @@ def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     return result + bias.view(-1, *[1] * (result.ndim - 2)) if bias.shape[0] == result.shape[1] else NotImplemented
 
 
+def _convolution_backward(grad: Any, x: Any, weight: Any, sizes: Any, *rest: Any) -> Any:
+    """Likewise the bias's gradient is a sum of its own there, which here can share a read with its neighbours."""
+    *options, wanted = rest
+    if not wanted[2] or not any(wanted[:2]) or x.device.type != "cuda":
+        return NotImplemented
+    of_x, of_weight, _ = aten.convolution_backward.default(grad, x, weight, sizes, *options, [*wanted[:2], False])
+    return of_x, of_weight, grad.sum([0, *range(2, grad.ndim)])
+
+
 def decompositions(eager_random: bool) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {} if eager_random else {aten.native_dropout.default: _dropout}
     table[aten.convolution.default] = _convolution
+    table[aten.convolution_backward.default] = _convolution_backward
     for name, function in _FOREACH.items():
         forms = getattr(aten, f"_foreach_{name}")
         for form in (getattr(forms, overload) for overload in forms.overloads()):

@@ -17,7 +17,7 @@ from fusewright.plan.roots import MOST_NODES
 from fusewright.products import tiles
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators
-from fusewright.torch.facts import Facts, leaves
+from fusewright.torch.facts import Facts
 from fusewright.torch.lowering import registry
 
 aten = torch.ops.aten
@@ -28,6 +28,10 @@ CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _ATTENTIONS = (operators.ATTENTION, operators.ATTENTION_BACKWARD)
 #: Views that an epilogue can follow.
 _FOLLOWED = (aten.view, aten._unsafe_view, aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze)
+#: These need whole rows. So does a reduction whose result, within so many ops, meets the rows again.
+_BY_ROWS = {aten._softmax, aten._safe_softmax, aten._log_softmax, aten.native_layer_norm, aten._fused_rms_norm}
+_BY_ROWS |= {aten._softmax_backward_data, aten.native_layer_norm_backward, aten._fused_rms_norm_backward}
+_REDUCTIONS, _STEPS_TO_A_SCALE = (aten.sum, aten.mean, aten.amax, aten.var, aten.var_mean), 8
 _LAUNCH_MICROSECONDS = 1.5
 #: A result up to this size stays in the cache, where another pass takes half the time.
 _CACHED_BYTES, _BYTES_A_MICROSECOND = 25e6, 3e6
@@ -36,6 +40,8 @@ _LEADS = {"large": (2.5, 0.03), "small": (2.5, 0.12), "windows": (0, 0.2), "othe
 _LARGE_MICROSECONDS, _LARGE_ROWS = 60, 1024
 #: From here on, the library's kernels for rows that are not aligned are several times slower than ours.
 _UNALIGNED_MICROSECONDS, _UNALIGNED_ROWS = 20, 64
+#: The same holds for a convolution of an image's colours.
+_FEW_CHANNELS = 4
 #: With so few rows and so many terms both sum in parts, and only our second kernel has the epilogue.
 _SKINNY_ROWS, _SKINNY_TERMS = 256, 3072
 
@@ -60,12 +66,6 @@ def _fuses(user: fx.Node, node: fx.Node, facts: Callable[[fx.Node], Any]) -> boo
     return is_tensor and math.prod(facts(user).shape) == math.prod(facts(node).shape)
 
 
-def _passes_saved(node: fx.Node, facts: Callable[[fx.Node], Any]) -> int:
-    """An epilogue need not read the product back. If nothing else does, it is not written either."""
-    found = [_fuses(user, node, facts) for user in _readers(node)]
-    return any(found) + all(found) if found else 0
-
-
 def _epilogue(node: fx.Node, facts: Callable[[fx.Node], Any]) -> set[fx.Node]:
     found = [node]
     for reached in found:
@@ -75,14 +75,40 @@ def _epilogue(node: fx.Node, facts: Callable[[fx.Node], Any]) -> set[fx.Node]:
     return set(found)
 
 
+def _passes_saved(node: fx.Node, facts: Callable[[fx.Node], Any]) -> int:
+    """An epilogue need not read the product back. If nothing else does, it is not written either."""
+    found = [_fuses(user, node, facts) for user in _readers(node)]
+    return any(found) + all(found) if found else 0
+
+
+def _is_normalised(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
+    """Whether a kernel takes the epilogue's values row by row anyway, as a norm's does, written out or not."""
+    epilogue = _epilogue(node, facts)
+    others = {user for member in epilogue for user in _readers(member) if user not in epilogue}
+    reached = {user for user in others if getattr(user.target, "overloadpacket", None) in _REDUCTIONS}
+    for _ in range(_STEPS_TO_A_SCALE):
+        reached = {user for x in reached for user in x.users if not is_product(user)}
+        if not reached.isdisjoint(epilogue):
+            return True
+    return any(getattr(user.target, "overloadpacket", None) in _BY_ROWS for user in others)
+
+
 def is_product(node: fx.Node) -> bool:
     kind = getattr(node.target, "overloadpacket", None)
     return kind in MATMULS or kind in CONVOLUTIONS or node.target in _ATTENTIONS
 
 
+def factors(product: fx.Node) -> list[fx.Node]:
+    """The operands that its template loads by tiles."""
+    kind = product.target.overloadpacket
+    if product.target in _ATTENTIONS:
+        return [x for x in product.args[:6] if isinstance(x, fx.Node)]
+    return list(product.args[MATMULS.get(kind, 0) :][: 3 if kind is aten.convolution_backward else 2])
+
+
 def left_source(product: fx.Node) -> fx.Node:
     """What its first factor is a view of."""
-    left = leaves(product.args[MATMULS.get(product.target.overloadpacket, 0) :], fx.Node)[0]
+    left = factors(product)[0]
     while getattr(left.target, "overloadpacket", None) in _FOLLOWED:
         left = left.args[0]
     return left
@@ -91,11 +117,10 @@ def left_source(product: fx.Node) -> fx.Node:
 def stands_alone(product: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
     """Whether its kernel takes its factors from memory as they are, so that no earlier op could help it."""
     kind = product.target.overloadpacket
-    factors = [x for x in leaves([facts(arg) for arg in product.all_input_nodes], Facts) if len(x.shape) > 1]
     if kind in CONVOLUTIONS:
-        return all(x.strides[1] == 1 and _is_aligned(x) for x in factors)
+        return all(x.strides[1] == 1 and _is_aligned(x) for x in map(facts, factors(product)))
     is_narrow = kind in MATMULS and min((0, *facts(product).shape)[-2:]) <= NARROW
-    return not is_narrow and all(map(_is_aligned, factors[:3]))
+    return not is_narrow and all(_is_aligned(facts(x)) for x in factors(product))
 
 
 def _has_twin(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
@@ -124,7 +149,7 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
     kind = node.target.overloadpacket
     if kind not in MATMULS and kind not in CONVOLUTIONS:
         return None
-    a, b = map(facts, node.args[MATMULS.get(kind, 0) :][:2])
+    a, b = map(facts, factors(node)[:2])
     target = Device(a.device.type, a.device.index or 0).target
     is_plain = kind in MATMULS or (kind is aten.convolution and not node.args[6] and node.args[8] == 1)
     if not target.has_warpgroups or not is_plain or len(b.shape) < 2 or 0 in (*a.shape, *b.shape):
@@ -136,12 +161,21 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
     shorter, is_aligned = min(work.rows, work.columns), all(map(_is_aligned, (a, b, result)))
     if is_half and not is_aligned and ours > _UNALIGNED_MICROSECONDS and shorter >= _UNALIGNED_ROWS:
         return None
+    if (
+        kind in CONVOLUTIONS
+        and a.dtype.itemsize == 2
+        and b.shape[1] <= _FEW_CHANNELS
+        and ours > _UNALIGNED_MICROSECONDS
+    ):
+        return None
     if not (passes := _passes_saved(node, facts)):
         return "its library call is as quick, since it has no epilogue to fuse."
     is_reduction = work.rows == work.batch == 1 and b.strides[-2] == 1  # along rows, at the speed of memory
     is_skinny = work.parts > 1 and work.rows <= _SKINNY_ROWS and work.terms >= _SKINNY_TERMS
     if is_half and (is_reduction or is_skinny or _has_twin(node, facts)):
         return None
+    if _is_normalised(node, facts):
+        return "its library call is as quick, since the kernel that takes its rows does the epilogue's work too."
     size = math.prod(result.shape) * result.dtype.itemsize
     saved = passes * size / _BYTES_A_MICROSECOND / (2 if size < _CACHED_BYTES else 1) + _LAUNCH_MICROSECONDS
     if a.dtype.itemsize > 2 or work.is_float8:

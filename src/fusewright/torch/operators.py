@@ -21,8 +21,8 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _library.define("dropout_mask(Tensor like, Tensor seed, float p) -> Tensor")
 _library.define("log_softmax_parts(Tensor x) -> (Tensor, Tensor)")
 _library.define(
-    "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, Tensor target, Tensor? weight, "
-    "int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
+    "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, ScalarType dtype, Tensor target, "
+    "Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
 )
 _ATTENDED = (
     "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
@@ -35,7 +35,7 @@ _library.define("discard(Tensor unused) -> ()")
 DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
 #: What a log-softmax along axis 1 subtracts, first and second, in float32 or wider.
 LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
-#: The gradients of a negative log-likelihood and of its log-softmax, whose result had the dtype of `grad`.
+#: The gradients of a negative log-likelihood and of its log-softmax, whose result had that dtype.
 CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
 #: The output, and two numbers for each query that the backward pass needs. A query with no keys gives `if_empty`
 #: times 0. Each of the `steps` takes the next operand: a score gains it ("+"), is multiplied or divided by it ("*",
@@ -61,10 +61,10 @@ def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
     return peak, (x - peak).exp().sum(1, keepdim=True).log()
 
 
-def _cross_entropy_backward(grad: Any, x: Any, peak: Any, log_total: Any, *rest: Any) -> Any:
-    y = (x - peak - log_total).to(grad.dtype).contiguous()
-    slope = (aten.nll_loss_backward if x.ndim == 2 else aten.nll_loss2d_backward)(grad, y, *rest)
-    return aten._log_softmax_backward_data(slope, y, 1, y.dtype)
+def _cross_entropy_backward(grad: Any, x: Any, peak: Any, log_total: Any, dtype: Any, *rest: Any) -> Any:
+    y = (x - peak - log_total).to(dtype).contiguous()
+    slope = (aten.nll_loss_backward if x.ndim == 2 else aten.nll_loss2d_backward)(grad, y.to(grad.dtype), *rest)
+    return aten._log_softmax_backward_data(slope.to(dtype), y, 1, y.dtype)
 
 
 def _eagerly(lowering: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,7 +108,9 @@ torch.library.register_autograd(ATTENTION, _attention_gradients, setup_context=_
 _library.impl(LOG_SOFTMAX_PARTS, _log_softmax_parts, "CompositeExplicitAutograd")
 _library.impl(CROSS_ENTROPY_BACKWARD, _cross_entropy_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(LOG_SOFTMAX_PARTS, _log_softmax_parts, lib=_library)
-torch.library.register_fake(CROSS_ENTROPY_BACKWARD, lambda g, x, *_: x.new_empty(x.shape, dtype=g.dtype), lib=_library)
+torch.library.register_fake(
+    CROSS_ENTROPY_BACKWARD, lambda _, x, *rest: x.new_empty(x.shape, dtype=rest[2]), lib=_library
+)
 _library.impl(DROPOUT_MASK, lambda x, *rest: _empty_mask(x).copy_(_mask(None, x, *rest)), "CompositeExplicitAutograd")
 _library.impl(DISCARD, lambda _: None, "CompositeExplicitAutograd")
 torch.library.register_fake(DROPOUT_MASK, _empty_mask, lib=_library)

@@ -16,6 +16,10 @@ class Options(NamedTuple):
     fuse_attention: bool = False
     cuda_graphs: bool = False
 
+    @property
+    def calls_libraries(self) -> bool:
+        return self.library_calls and not self.batch_invariant  # no library promises that
+
 
 #: The options that each mode sets, under Inductor's names.
 _MODES = {

@@ -78,7 +78,9 @@ def drop_unused(graph: fx.Graph, survey: Survey) -> None:
 
 def _seeds(graph: fx.Graph) -> list[fx.Node]:
     masks = graph.find_nodes(op="call_function", target=operators.DROPOUT_MASK)
-    return list(dict.fromkeys(mask.args[1] for mask in masks if packet(mask.args[1]) is aten.randint))
+    attentions = graph.find_nodes(op="call_function", target=operators.ATTENTION)
+    seeds = [*(mask.args[1] for mask in masks), *(attention.args[-2] for attention in attentions)]
+    return list(dict.fromkeys(seed for seed in seeds if seed is not None and packet(seed) is aten.randint))
 
 
 def save_seeds(graph: fx.Graph) -> None:

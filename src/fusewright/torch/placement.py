@@ -38,23 +38,21 @@ def _needs(nodes: Sequence[fx.Node], survey: Survey) -> _Needs:
     return needs
 
 
-def _fixed_gaps(nodes: Sequence[fx.Node], survey: Survey) -> dict[fx.Node, int]:
-    """Each product's gap, and the one before each of PyTorch's nodes."""
-    fixed, gap, products = {}, 0, list[fx.Node]()
+def _fixed_gaps(nodes: Sequence[fx.Node], survey: Survey) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
+    """Each product's gap, and the one before each of PyTorch's nodes; and the gaps by which factors must be made."""
+    fixed, made_by, gap, products = {}, dict[fx.Node, int](), 0, list[fx.Node]()
     for node in nodes:
         if survey.roles[node] is Role.TORCH:
             fixed[node], gap, products = gap, gap + 1, []
         elif survey.roles[node] is Role.KERNEL and library.is_product(node):
             is_twin = bool(products) and library.left_source(products[-1]) is library.left_source(node)
-            if (
-                products
-                and not is_twin
-                and (len(products) >= _MOST_PRODUCTS or library.stands_alone(node, survey.facts))
-            ):
+            if not is_twin and (len(products) >= _MOST_PRODUCTS or library.stands_alone(node, survey.facts)):
+                for factor in _sources(library.factors(node), survey):
+                    made_by.setdefault(factor, gap)
                 gap, products = gap + 1, []
             fixed[node] = gap
             products.append(node)
-    return fixed
+    return fixed, made_by
 
 
 def _latest(nodes: Sequence[fx.Node], needs: _Needs, limits: Mapping[fx.Node, float]) -> dict[fx.Node, float]:
@@ -108,9 +106,15 @@ def _followers(
     return {node: ready[node] for node in near if node not in fixed and gains(node)}
 
 
-def _gaps(nodes: Sequence[fx.Node], needs: _Needs, survey: Survey, fixed: Mapping[fx.Node, int]) -> dict[fx.Node, int]:
+def _gaps(
+    nodes: Sequence[fx.Node],
+    needs: _Needs,
+    survey: Survey,
+    fixed: Mapping[fx.Node, int],
+    made_by: Mapping[fx.Node, int],
+) -> dict[fx.Node, int]:
     roles = survey.roles
-    latest = _latest(nodes, needs, {**_followers(nodes, needs, survey, fixed), **fixed})
+    latest = _latest(nodes, needs, {**made_by, **_followers(nodes, needs, survey, fixed), **fixed})
     awaited = {node: gap for node, gap in latest.items() if roles[node] in _OURS and gap < math.inf}
     ready = _earliest(nodes, needs, survey, {**awaited, **fixed})
     ceiling = math.inf
@@ -160,8 +164,8 @@ def place(graph: fx.Graph, survey: Survey) -> list[fx.Node | list[fx.Node]]:
     """PyTorch's nodes and groups of ours, in running order. A group's nodes feed each other, or read one tensor."""
     nodes = [node for node in graph.nodes if node.op != "output"]
     needs = _needs(nodes, survey)
-    fixed = _fixed_gaps(nodes, survey)
-    gaps = _gaps(nodes, needs, survey, fixed)
+    fixed, made_by = _fixed_gaps(nodes, survey)
+    gaps = _gaps(nodes, needs, survey, fixed, made_by)
     leaders: dict[object, object] = {}
 
     def leader(item: object) -> object:

@@ -7,6 +7,8 @@ graph's memory, and the graph must not be replayed while any of that is in use.
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -65,7 +67,29 @@ def _by_dtype(tensors: Sequence[Any]) -> list[list[int]]:
 
 def _copy(dests: Sequence[Any], sources: Sequence[Any], batches: Sequence[Sequence[int]]) -> None:
     for batch in batches:
-        torch._foreach_copy_([dests[at] for at in batch], [sources[at] for at in batch])
+        if len(batch) == 1:  # the batched kernel gives a small tensor too few blocks
+            dests[batch[0]].copy_(sources[batch[0]])
+        else:
+            torch._foreach_copy_([dests[at] for at in batch], [sources[at] for at in batch])
+
+
+def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        outputs = work()
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError:  # PyTorch's allocator and generator are left thinking that it goes on
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            harmless = torch.cuda.CUDAGraph()
+            harmless.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device="cuda")
+            harmless.capture_end()
+            raise
+    return graph, outputs
 
 
 class Recording:
@@ -80,15 +104,11 @@ class Recording:
             fixed[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
         self._moving = [(at, _spanned(args[at]) is args[at]) for at in moving]
         self._entries = [_spanned(fixed[at]) for at in moving]
-        self._graph = torch.cuda.CUDAGraph()
         # Another graph's temporaries would overwrite what this one lends.
         neighbour = next(iter(lane.sharing), None) if results is None else None
+        pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
         with torch.cuda.stream(lane.capturing), collector.paused():  # freeing another graph would end the capture
-            self._graph.capture_begin(neighbour and neighbour.pool(), capture_error_mode="thread_local")
-            try:
-                outputs = run(list(fixed))
-            finally:
-                self._graph.capture_end()
+            self._graph, outputs = _captured(functools.partial(run, list(fixed)), pool)
         if results is None:
             lane.sharing.add(self._graph)
         self._exits: list[Any] = []

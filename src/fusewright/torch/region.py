@@ -13,7 +13,7 @@ import torch
 
 from fusewright.api.function import Function
 from fusewright.api.tracing import Traced
-from fusewright.api.variants import Binding, Settings, Shortcut
+from fusewright.api.variants import Settings, Shortcut
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.ir.graph import Node, toposort
@@ -27,6 +27,7 @@ from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.report import log
 
+_SHORTCUTS = 4
 #: Each is told of a region's arguments before it runs. It is no ContextVar, since a GPU's backward pass has a thread.
 observers: list[Callable[[Region, tuple[Any, ...]], None]] = []
 
@@ -122,6 +123,7 @@ class Region(Function):
     def __init__(self, recipe: Recipe, key: str) -> None:
         super().__init__(_Body(recipe), _settings=recipe.settings._replace(name=recipe.settings.name and key))
         self.recipe, self._has_warned = recipe, False
+        self._shortcuts: list[tuple[Shortcut, tuple[type, ...]]] = []  # the latest, with their numbers' types
         self._loosens = not (recipe.settings.tune or recipe.settings.batch_invariant)
         # A call's device and kind of array are those of its arguments, so there must be one.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in recipe.parameters)
@@ -157,27 +159,28 @@ class Region(Function):
 
     def site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
         """`run` for one place in a program, where layouts seldom change. It takes the tensors, then the numbers."""
-        quick: tuple[Shortcut | None, tuple[type, ...]] = None, ()
-        seen: Binding | None = None  # the last call's
-        known: Binding | None = None  # the shortcut's
-        marker = self.marker
+        own: tuple[Shortcut, tuple[type, ...]] | None = None
 
         def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
-            nonlocal quick, seen, known
-            shortcut, kinds = quick
-            if shortcut and not observers and (not numbers or kinds == tuple(map(type, numbers))):
+            nonlocal own
+            arrays, kinds = tensors or self.marker, numbers and tuple(map(type, numbers))
+            if not observers:
                 try:
-                    if (found := shortcut(tensors or marker, numbers)) is not None:
+                    if own and own[1] == kinds and (found := own[0](arrays, numbers)) is not None:
                         return found
+                    for other in self._shortcuts:
+                        if other[1] == kinds and (found := other[0](arrays, numbers)) is not None:
+                            own = other
+                            return found
                 except FusewrightError:  # nothing of the caller's is written yet, and `run` deals with it
                     pass
             results = self.run(*tensors, *numbers)
             with contextlib.suppress(FusewrightError):
-                key, _, scanned = self._scan((*tensors, *numbers, *marker), {})
+                key, _, scanned = self._scan((*tensors, *numbers, *self.marker), {})
                 binding = self._bindings.get(key) if len(scanned) == len(numbers) else None
-                if binding and binding is not known and seen in (None, binding):
-                    known, quick = binding, (binding.shortcut(tensors or marker), tuple(map(type, numbers)))
-                seen = binding
+                if shortcut := binding and binding.shortcut(arrays):
+                    own = shortcut, kinds
+                    self._shortcuts = [own, *self._shortcuts[: _SHORTCUTS - 1]]
             return results
 
         return call

@@ -138,7 +138,6 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[o
             seed = added(
                 node, aten.randint.default, operators.SEEDS, [], dtype=torch.int64, device=out.meta["val"].device
             )
-        seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     operands, steps = [call.bias] if call.bias else [], "+" if call.bias else ""
     if call.bias and (found := _unfilled(call.bias)):
         masks[found] = masks.get(found) or _kept(*found, node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,6 +35,19 @@ def _emptier(allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]) -
         return array, array.data_ptr()
 
     return empty
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(key: tuple[Any, ...]) -> Layout:
+    _, torch_dtype, shape, strides, place, negated, offset, null = key
+    if place.type not in ("cpu", "cuda") or (place.type == "cuda" and torch.version.hip):
+        raise ArgumentError(f"a tensor is on {place}; only the CPU and NVIDIA GPUs are supported. Move it to one.")
+    if null and 0 not in shape:
+        raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
+    dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
+    # Weights that are mapped from a file may start on any byte, which the CPU can bear.
+    known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
+    return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
 
 
 class Torch(Adapter):
@@ -83,15 +97,7 @@ class Torch(Adapter):
             return recognise_none
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
-        _, torch_dtype, shape, strides, place, negated, offset, null = key
-        if place.type not in ("cpu", "cuda") or (place.type == "cuda" and torch.version.hip):
-            raise ArgumentError(f"a tensor is on {place}; only the CPU and NVIDIA GPUs are supported. Move it to one.")
-        if null and 0 not in shape:
-            raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
-        dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
-        # Weights that are mapped from a file may start on any byte, which the CPU can bear.
-        known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
-        return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
+        return _layout(key)
 
     def in_bytes(self, key: tuple[Any, ...]) -> Layout:
         return self.layout((self, torch.uint8, *key[2:]))

@@ -104,7 +104,7 @@ lowers("fusewright::log_softmax_parts", widens=True)(lambda _, x: log_softmax_pa
 
 
 @lowers("fusewright::cross_entropy_backward", widens=True)
-def _cross_entropy_backward(op: Op, g: Array, x: Array, peak: Array, log_total: Array, *rest: Any) -> Result:
+def _cross_entropy_backward(op: Op, g: Array, x: Array, peak: Array, log_total: Array, _: Any, *rest: Any) -> Result:
     """Both of the steps between are rounded, as eager's are."""
     y, slope = (
         operand(value, op.dtype) for value in (x - peak - log_total, _negative_log_likelihood_backward(op, g, x, *rest))

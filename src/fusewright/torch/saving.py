@@ -1,0 +1,46 @@
+"""What a forward pass saves, and what its backward pass computes again: PyTorch's minimum cut, told what we fuse."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._functorch import config, partitioners
+
+from fusewright.torch import passes
+from fusewright.torch.cross_entropy import recompute_probabilities
+from fusewright.torch.lowering import registry
+from fusewright.torch.repeats import merge_repeats
+
+aten = torch.ops.aten
+_VIEWS = (aten.detach, aten.transpose)
+
+
+def _kinds(graph: fx.Graph) -> Any:
+    """PyTorch's lists are for decomposed graphs, and lack most derivatives of activations."""
+    ours = {node.target for node in graph.nodes if registry.find(node.target) is not None}
+    cheap = [*_VIEWS, *(target.overloadpacket for target in ours if torch.Tag.pointwise in target.tags)]
+    usual = partitioners.get_default_op_list()
+    more = {"fusible_ops": cheap, "recomputable_ops": cheap, "view_ops": _VIEWS}
+    return dataclasses.replace(usual, **{name: {*getattr(usual, name), *ops} for name, ops in more.items()})
+
+
+def partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
+    """The forward and the backward module. `choose` first settles whose attention runs."""
+    merge_repeats(joint.graph)
+    choose(joint.graph)
+    passes.save_seeds(joint.graph)
+    recompute_probabilities(joint.graph)
+    kinds = _kinds(joint.graph)
+    with config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **details)
+    passes.drop_discards(backward.graph)
+    backward.graph.eliminate_dead_code()
+    passes.save_old_values(forward.graph, backward.graph, details["num_fwd_outputs"])
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
