@@ -8,8 +8,9 @@ demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
 
 # The workers fill every core, so a thread that spins while it waits takes time from another test.
+# Several tests start Python, which must not compile PyTorch's source each time.
 test: lint
-	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --examples 16
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --examples 16
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -1,14 +1,17 @@
 """torch.compile(backend="fusewright") as its users meet it."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch_support import TOLERANCE, agrees, assert_alike, compiled, left, observe
 
@@ -392,3 +395,57 @@ def test_an_optimizer_s_updates_share_launches():
 
     weights, gradients = ([torch.randn(n, device="cuda") for n in range(1000, 1600, 30)] for _ in range(2))
     assert len(agrees(step, weights, gradients).kernels) <= 2
+
+
+def test_the_first_call_s_tensors_are_not_kept(randn):
+    x = randn(64, 64, grad=True)
+    y, ours = x * 2, torch.compile(lambda y: y.softmax(1), backend="fusewright")
+    watched = weakref.ref(y.untyped_storage())
+    ours(y).sum().backward()
+    del y
+    gc.collect()
+    assert watched() is None
+
+
+def test_a_warm_call_notices_other_layouts(randn):
+    def function(x, y, scale):
+        x.add_(y * scale)
+        return (x.sum(0),)
+
+    graph = make_fx(function, tracing_mode="fake")(randn(6, 8), randn(6, 8), torch.ones((), device=randn(1).device))
+    ours, scale = fw.torch.backend(graph, [randn(6, 8), randn(6, 8), randn()]), randn()
+    for x, y in [(randn(6, 8), randn(6, 8))] * 3 + [(randn(8, 6).t(), randn(6, 9)[:, 1:]), (randn(6, 8), randn(6, 8))]:
+        twin = x.clone()
+        torch.testing.assert_close((ours(x, y, scale), x), (function(twin, y, scale), twin))
+
+
+def test_an_autocast_loss_saves_only_its_logits(hardware):
+    def loss(x, target):
+        return F.nll_loss(x.log_softmax(1).float(), target, ignore_index=3)
+
+    x, target = torch.randn(9, 500, device=hardware).bfloat16().requires_grad_(), torch.arange(9, device=hardware)
+    explanation = agrees(loss, x, target, tolerance=TOLERANCE[torch.bfloat16])
+    assert any("cross_entropy_backward" in kernel.ops for kernel in explanation.kernels)
+
+
+def test_an_activation_is_computed_again_rather_than_saved(randn):
+    def function(x, w):
+        h = x @ w
+        return (0.5 * h * (1 + torch.tanh(0.8 * (h + 0.04 * h.float() ** 3)))).to(x.dtype) @ w.t()
+
+    saved, args = [], (randn(32, 8, grad=True, dtype=torch.bfloat16), randn(8, 64, grad=True, dtype=torch.bfloat16))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(function)[0](*args)
+    assert [x.dtype for x in saved if x.numel() == 32 * 64] == [torch.bfloat16] * 2
+
+
+def test_repeated_work_is_done_once_but_results_and_zeros_stay_apart(randn):
+    def function(x):
+        return x.sort()[0] * 0.0 + x.sort()[0].sin(), x.abs() * 0.0, x.abs() * -0.0, x.cos(), x.cos()
+
+    assert len(agrees(function, randn(9), theirs=["sort"]).fallbacks) == 1
+
+
+def test_kernels_are_named_after_the_ops_that_tell_most(randn):
+    (kernel,) = agrees(lambda x: F.gelu(((x.double() + 1) * 2 - x).neg().float() / 3).softmax(0), randn(9)).kernels
+    assert kernel.name.startswith("fused_") and kernel.name.endswith("gelu_softmax") and "copy" not in kernel.name

@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from fusewright.api import trees
 from fusewright.api.tracing import Leaf, Traced, layout_symbols
@@ -18,7 +18,7 @@ from fusewright.plan.byhand import Scheduler
 from fusewright.plan.remembering import remembered
 from fusewright.runtime import progress
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
-from fusewright.runtime.adapters.base import Caller, recognise_none
+from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
@@ -26,9 +26,6 @@ from fusewright.runtime.overlap import Overlaps
 
 #: What a warm call gives back when its binding turns out not to fit.
 MISS = object()
-_KNOWN_ADDRESSES = 256
-#: (arrays, numbers) -> the results; or None, with nothing done, for a call that it does not know.
-Shortcut: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], "tuple[Any, ...] | None"]
 
 
 class Settings(NamedTuple):
@@ -115,6 +112,12 @@ class Variant:
         self._unplanned = self.traced.guards.fork() if settings.tune else self.traced.guards
         self.plan = self._plan(self.traced.guards, self._choices, by_hand)
 
+    @functools.cached_property
+    def symbol_names(self) -> list[str]:
+        """Of each array's lengths and then its strides, and last of the numbers."""
+        blank = (Layout(x.dtype, (0,) * len(x.shape), (0,) * len(x.shape), HOST, 1) for x in self.traced.graph.inputs)
+        return [*(name for at, x in enumerate(blank) for name in layout_symbols(at, x)), *self.traced.signature.numbers]
+
     def _changes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """Those of the sizes that are not always as here, each with the factor that its values share."""
         changed = (name for name, x in sizes.items() if name in self._varying or self._sizes.get(name, x) != x)
@@ -163,13 +166,18 @@ class Binding:
     ) -> None:
         self.variant, self.symbols, self.caller = variant, symbols, caller
         traced = variant.traced
-        self._overlaps, self._outside = overlaps, outside
+        self.overlaps, self._outside = overlaps, outside
         self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
         self.written = _written(traced, variant.aliases)
         self._is_single = traced.result == Leaf("output", 0)
         self._is_flat = type(traced.result) is tuple and traced.result == tuple(
             Leaf("output", position) for position in range(len(traced.graph.outputs))
         )
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a call reads only its arguments, and gives just its plan's outputs."""
+        return self._is_flat and not self._looks_outside
 
     @functools.cached_property
     def run(self) -> Run:
@@ -183,7 +191,7 @@ class Binding:
                 return MISS
             loans = loans + outside
         pointers = [loan[1] for loan in loans]
-        if self._overlaps and self._overlaps.aliases(pointers) != self.variant.aliases:
+        if self.overlaps and self.overlaps.aliases(pointers) != self.variant.aliases:
             return MISS
         results = self.caller(self.run, pointers, numbers, loans)
         if results is None:
@@ -191,28 +199,6 @@ class Binding:
         for position in self.written:
             loans[position][0][0].written(loans[position])
         return results[0] if self._is_single else results if self._is_flat else self._assemble(results, loans)
-
-    def shortcut(self, arrays: Sequence[Any]) -> Shortcut | None:
-        """A quicker call, for arguments that are laid out as these are, if the framework can tell that quickly."""
-        adapter, aliases, overlaps, caller = self.variant.adapter, self.variant.aliases, self._overlaps, self.caller
-        recognise, run, written = adapter.recogniser(arrays), self.run, sorted(self.written)
-        if recognise is recognise_none or self._looks_outside or not self._is_flat:
-            return None
-        passes = functools.lru_cache(_KNOWN_ADDRESSES)(lambda at: overlaps.aliases(at) == aliases) if overlaps else None
-
-        def call(arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...] | None:
-            if (pointers := recognise(arrays)) is None:
-                return None
-            if passes is None:
-                return caller(run, pointers, numbers, ())
-            if not passes(pointers):
-                return None
-            if (results := caller(run, pointers, numbers, ())) is not None:
-                for position in written:
-                    adapter.written(((), pointers[position], arrays[position], None))
-            return results
-
-        return call
 
     def _assemble(self, results: Sequence[Any], loans: Sequence[Loan]) -> Any:
         traced = self.variant.traced

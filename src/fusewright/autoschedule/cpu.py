@@ -191,7 +191,7 @@ def _rows(domain: Domain, caches: Caches) -> None:
     is_whole = guards.prefers(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
     is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.prefers(rows, _BLOCKS // 4)))
     if is_whole:
-        steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.value(domain.extent(leader, "middle"))
+        steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.room(domain.extent(leader, "middle"))
         tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
         nests = tile_stages(domain, tile, groups=groups)
     elif domain.dims(leader, "middle"):

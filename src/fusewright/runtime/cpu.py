@@ -70,6 +70,10 @@ def compiler() -> Compiler | None:
     return None
 
 
+def is_amd() -> bool:
+    return "__SSE4A__" in getattr(compiler(), "macros", "")
+
+
 def _streaming(macros: str) -> list[str]:
     """Lets results that overflow the last cache go around it. Other cores are not known to gain."""
     share = next((share for macro, share in _STREAM_SHARES.items() if macro in macros), None)

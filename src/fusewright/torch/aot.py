@@ -43,6 +43,7 @@ def compile_ahead(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options, settings: Settings, tell: Listener
 ) -> Any:
     reached: list[str] = []
+    kinds = list(map(type, inputs))  # the compilers outlive this call, and must not keep its tensors
     bare: list[Callable[..., Any]] = []
     saved_dtypes: dict[str, Any] = {}
     results: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
@@ -70,7 +71,7 @@ def compile_ahead(
                 context.fw_metadata.bw_donated_idxs = []
         tell(kind, program.parts)
         run = _replayed(kind, twin, program.run, results.get(kind)) if options.cuda_graphs else program.run
-        if kind == "inference" and context and wrappers.needs_none(module, inputs, twin, context.fw_metadata):
+        if kind == "inference" and context and wrappers.needs_none(module, kinds, twin, context.fw_metadata):
             bare.append(torch._dynamo.disable(wrappers.bare(run)))
         return wrappers.unwatched(run)
 

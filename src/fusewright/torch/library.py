@@ -15,6 +15,7 @@ from fusewright.ir.target import Target
 from fusewright.plan.factors import NARROW
 from fusewright.plan.roots import MOST_NODES
 from fusewright.products import tiles
+from fusewright.runtime import cpu
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators
 from fusewright.torch.facts import Facts
@@ -44,6 +45,8 @@ _UNALIGNED_MICROSECONDS, _UNALIGNED_ROWS = 20, 64
 _FEW_CHANNELS = 4
 #: With so few rows and so many terms both sum in parts, and only our second kernel has the epilogue.
 _SKINNY_ROWS, _SKINNY_TERMS = 256, 3072
+#: On the CPU, the library is the quicker if any side is shorter, or the columns are not so many times the terms.
+_PANEL_LENGTH, _WIDE = 96, 4
 
 
 def allows_tf32(target: Any) -> bool:
@@ -144,6 +147,16 @@ def _work(node: fx.Node, a: Facts, b: Facts, result: Facts, target: Target) -> t
     return tiles.Work(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1], dtype, engine)
 
 
+def _suits_our_panels(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
+    """For a wide result, MKL is as quick on Intel's cores but for an epilogue, and slower on AMD's."""
+    a, b = map(facts, factors(node)[:2])
+    is_large = len(a.shape) == len(b.shape) == 2 and min(*a.shape, b.shape[1]) >= _PANEL_LENGTH
+    is_wide = is_large and b.shape[1] >= _WIDE * b.shape[0]
+    if not is_wide or a.dtype != torch.float32 or not torch.backends.mkl.is_available() or not cpu.compiler():
+        return False
+    return cpu.is_amd() or _passes_saved(node, facts) == 2
+
+
 def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
     """The reason to leave a node to the library; None for ours, and for all that is no product."""
     kind = node.target.overloadpacket
@@ -151,6 +164,8 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
         return None
     a, b = map(facts, factors(node)[:2])
     target = Device(a.device.type, a.device.index or 0).target
+    if not target.is_gpu and _suits_our_panels(node, facts):
+        return None
     is_plain = kind in MATMULS or (kind is aten.convolution and not node.args[6] and node.args[8] == 1)
     if not target.has_warpgroups or not is_plain or len(b.shape) < 2 or 0 in (*a.shape, *b.shape):
         return "its library call is the quicker for this kind of product and device."

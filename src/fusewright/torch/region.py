@@ -6,14 +6,15 @@ import contextlib
 import dataclasses
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from fusewright.api.function import Function
+from fusewright.api.shortcuts import Shortcut
 from fusewright.api.tracing import Traced
-from fusewright.api.variants import Settings, Shortcut
+from fusewright.api.variants import Settings
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.ir.graph import Node, toposort
@@ -123,7 +124,7 @@ class Region(Function):
     def __init__(self, recipe: Recipe, key: str) -> None:
         super().__init__(_Body(recipe), _settings=recipe.settings._replace(name=recipe.settings.name and key))
         self.recipe, self._has_warned = recipe, False
-        self._shortcuts: list[tuple[Shortcut, tuple[type, ...]]] = []  # the latest, with their numbers' types
+        self._shortcuts: list[Shortcut] = []  # the latest
         self._loosens = not (recipe.settings.tune or recipe.settings.batch_invariant)
         # A call's device and kind of array are those of its arguments, so there must be one.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in recipe.parameters)
@@ -159,17 +160,17 @@ class Region(Function):
 
     def site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
         """`run` for one place in a program, where layouts seldom change. It takes the tensors, then the numbers."""
-        own: tuple[Shortcut, tuple[type, ...]] | None = None
+        own: Shortcut | None = None
 
         def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
             nonlocal own
-            arrays, kinds = tensors or self.marker, numbers and tuple(map(type, numbers))
+            arrays = tensors or self.marker
             if not observers:
                 try:
-                    if own and own[1] == kinds and (found := own[0](arrays, numbers)) is not None:
+                    if own and (found := own.call(arrays, numbers)) is not None:
                         return found
-                    for other in self._shortcuts:
-                        if other[1] == kinds and (found := other[0](arrays, numbers)) is not None:
+                    for other in self._candidates(arrays, numbers):
+                        if (found := other.call(arrays, numbers)) is not None:
                             own = other
                             return found
                 except FusewrightError:  # nothing of the caller's is written yet, and `run` deals with it
@@ -177,13 +178,20 @@ class Region(Function):
             results = self.run(*tensors, *numbers)
             with contextlib.suppress(FusewrightError):
                 key, _, scanned = self._scan((*tensors, *numbers, *self.marker), {})
-                binding = self._bindings.get(key) if len(scanned) == len(numbers) else None
-                if shortcut := binding and binding.shortcut(arrays):
-                    own = shortcut, kinds
-                    self._shortcuts = [own, *self._shortcuts[: _SHORTCUTS - 1]]
+                if len(scanned) == len(numbers) and (binding := self._bindings.get(key)):
+                    own = self._kept(Shortcut.of(binding, arrays, numbers))
             return results
 
         return call
+
+    def _kept(self, shortcut: Shortcut | None) -> Shortcut | None:
+        self._shortcuts = [shortcut, *self._shortcuts[: _SHORTCUTS - 1]] if shortcut else self._shortcuts
+        return shortcut
+
+    def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[Shortcut]:
+        """Another layer has usually met the same sizes just before."""
+        yield from self._shortcuts
+        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in self._shortcuts))
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
         _, parameters, steps, outputs, writes, _ = self.recipe

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from fusewright.torch.facts import leaves
 from fusewright.torch.recording import Run
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}
 
 
 def unwatched(run: Run) -> Run:
@@ -32,12 +32,12 @@ def unwatched(run: Run) -> Run:
     return boxed
 
 
-def needs_none(module: fx.GraphModule, inputs: Sequence[Any], traced: fx.Graph, metadata: Any) -> bool:
+def needs_none(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph, metadata: Any) -> bool:
     """Whether an inference graph is a pure function from the module's own tensors to new ones, of fixed sizes."""
     examples = leaves([node.meta.get("example_value") for node in module.graph.nodes], torch.Tensor)
     results = module.graph.output_node().args[0]
     return (
-        all(type(x) in _PLAIN for x in (*inputs, *examples))
+        _PLAIN.issuperset([*inputs, *map(type, examples)])
         and len(traced.find_nodes(op="placeholder")) == len(inputs) == len(metadata.input_info)
         and not any(True for _ in (*module.parameters(), *module.buffers()))
         and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)

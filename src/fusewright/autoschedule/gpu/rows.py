@@ -220,7 +220,7 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
         raise ScheduleError(f"the results of the {domain.leader} would be too far apart for one block to finish them.")
     else:
         kept = caches.narrowest() if domain.rereads else caches.streams()  # as if, for a stage that may yet join
-        blocks, threads = sizes.on_chip(domain, kept, guards.value(total), domain.extent(domain.leader, "outer"), width)
+        blocks, threads = sizes.on_chip(domain, kept, guards.room(total), domain.extent(domain.leader, "outer"), width)
         threads = sizes.block_threads(domain, 256) if pieces <= warp * blocks else threads
         unroll = sizes.on_chip_unroll(domain, width)
         caches.keep(kept if domain.rereads else [], "shared")

@@ -69,7 +69,7 @@ def schedule(domain: Domain, weave: Weave) -> None:
     across = {stage: ([*weave.rows, *weave.piece], domain.flat[stage]) for stage in domain.walkers}
     wide = sizes.width_along(domain, across, ragged=False)
     width = sizes.width_along(domain, {stage: (weave.along, flats) for stage, flats in stores.items()}, ragged=False)
-    kept, length = caches.streams(), guards.value(size(weave.along))
+    kept, length = caches.streams(), guards.room(size(weave.along))
     if min(wide, width) < 4 or not kept:
         raise ScheduleError(f"the {domain.leader} and its readers lie differently in memory, without whole vectors.")
     piece = guards.fix(size(weave.piece))

@@ -34,9 +34,17 @@ class Adapter(abc.ABC):
     def borrow(self, array: Any) -> Loan:
         """Runs on every call."""
 
-    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
-        """A quicker way than `borrow` to tell that arrays have the same keys as these, if the framework has one."""
+    def recogniser(self, arrays: Sequence[Any], any_size: bool = False) -> Recogniser:
+        """A quicker way than `borrow` to tell that arrays have the same keys as these, if the framework has one.
+
+        With `any_size`, their lengths and strides may differ.
+        """
         return recognise_none
+
+    def walk(self, array: Any) -> tuple[Sequence[int], Sequence[int]]:
+        """The lengths and the strides."""
+        layout = layout_of(self.borrow(array)[0])
+        return layout.shape, layout.strides
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
         """Runs once for each key, and refuses what cannot be used. By default the key holds it, second."""

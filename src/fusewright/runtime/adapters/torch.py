@@ -77,11 +77,12 @@ class Torch(Adapter):
         )
         return key, pointer, array, None
 
-    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
+    def recogniser(self, arrays: Sequence[Any], any_size: bool = False) -> Recogniser:
         plain = (isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested for x in arrays)
         if _Guards is None or not all(plain):
             return recognise_none
-        check = _Guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        sizes = [[None] * x.ndim for x in arrays] if any_size else None
+        check = _Guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=sizes).check
         address = torch.Tensor.data_ptr
 
         def recognise(others: Sequence[Any]) -> tuple[int, ...] | None:
@@ -95,6 +96,9 @@ class Torch(Adapter):
             return recognise if recognise(arrays) else recognise_none
         except RuntimeError:  # one has no memory
             return recognise_none
+
+    def walk(self, array: Any) -> tuple[Sequence[int], Sequence[int]]:
+        return array.shape, array.stride()
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
         return _layout(key)
