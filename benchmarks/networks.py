@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+#: As costly as any other chance, but so small that results can be compared with eager's.
+DROPOUT = 1e-9
+
 
 def tokens(vocabulary, batch, length):
     return torch.randint(vocabulary, (batch, length), device="cuda")
@@ -31,10 +34,10 @@ def llama_config(layers=8):
     )  # fmt: skip
 
 
-def image_model(name, batch=128):
+def image_model(name, batch=128, **options):
     import timm
 
-    model = timm.create_model(name).to(memory_format=torch.channels_last)
+    model = timm.create_model(name, **options).to(memory_format=torch.channels_last)
     images = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
     return model, lambda m: m(images).float().square().mean()
 
@@ -42,14 +45,21 @@ def image_model(name, batch=128):
 def bert():
     import transformers
 
-    model, words = transformers.BertForMaskedLM(transformers.BertConfig()), tokens(30522, 32, 512)
+    model, words = (
+        transformers.BertForMaskedLM(
+            transformers.BertConfig(hidden_dropout_prob=DROPOUT, attention_probs_dropout_prob=DROPOUT)
+        ),
+        tokens(30522, 32, 512),
+    )
     return model, lambda m: m(input_ids=words, labels=words).loss
 
 
 def t5():
     import transformers
 
-    model = transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0))
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(decoder_start_token_id=0, dropout_rate=DROPOUT)
+    )
     source, target = tokens(32128, 32, 512), tokens(32128, 32, 128)
     return model, lambda m: m(input_ids=source, labels=target, use_cache=False).loss
 
@@ -89,8 +99,26 @@ def diffusion():
     return DiffusionBlock(), lambda m: m(x, time, text).float().square().mean()
 
 
-#: The models whose profiles shaped the back end.
-TUNED_ON = {
+def qwen2():
+    import transformers
+
+    config = transformers.Qwen2Config(
+        vocab_size=151936, hidden_size=896, intermediate_size=4864, num_hidden_layers=8,
+        num_attention_heads=14, num_key_value_heads=2, tie_word_embeddings=True,
+    )  # fmt: skip
+    return language_model(config, 8, 1024)
+
+
+def whisper():
+    import transformers
+
+    sizes = {"d_model": 768, "encoder_layers": 12, "encoder_attention_heads": 12, "encoder_ffn_dim": 3072}
+    model = transformers.WhisperModel(transformers.WhisperConfig(**sizes)).encoder
+    sound = torch.randn(16, 80, 3000, device="cuda")
+    return model, lambda m: m(sound).last_hidden_state.float().abs().mean()
+
+
+MAIN = {
     "gpt2 train": gpt2,
     "llama train": lambda: language_model(llama_config(), 4, 2048),
     "resnet50 train": lambda: image_model("resnet50"),
@@ -101,5 +129,9 @@ OTHERS = {
     "t5-small train": t5,
     "convnext-tiny train": lambda: image_model("convnext_tiny"),
     "diffusion train": diffusion,
+    "swin-tiny train": lambda: image_model("swin_tiny_patch4_window7_224", 64, drop_path_rate=0),
+    "mobilenetv2 train": lambda: image_model("mobilenetv2_100"),
+    "qwen2 train": qwen2,
+    "whisper-encoder infer": whisper,
 }
-MODELS = TUNED_ON | OTHERS
+MODELS = MAIN | OTHERS

@@ -18,7 +18,7 @@ from pathlib import Path
 import networks
 import timing
 import torch
-from models import OURS, in_new_process
+from models import OURS, answer, started
 
 BOTH = ("inductor", OURS)
 
@@ -207,8 +207,8 @@ def main() -> None:
     rows = {}
     for name in options.parts or (parts if torch.cuda.is_available() else ["depth", "cpu"]):
         for contender in PARTS[parts[name]]:
-            with tempfile.TemporaryDirectory() as cache:
-                rows.setdefault(name, {})[contender] = in_new_process(__file__, [name, contender], Path(cache))
+            with tempfile.TemporaryDirectory() as cache, started(__file__, [name, contender], Path(cache)) as process:
+                rows.setdefault(name, {})[contender] = answer(process, (name, contender))
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
 

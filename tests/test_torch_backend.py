@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import TOLERANCE, agrees, assert_alike, compiled, left, observe
 
 import fusewright as fw
+from fusewright.torch import casts
 
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -449,3 +450,26 @@ def test_repeated_work_is_done_once_but_results_and_zeros_stay_apart(randn):
 def test_kernels_are_named_after_the_ops_that_tell_most(randn):
     (kernel,) = agrees(lambda x: F.gelu(((x.double() + 1) * 2 - x).neg().float() / 3).softmax(0), randn(9)).kernels
     assert kernel.name.startswith("fused_") and kernel.name.endswith("gelu_softmax") and "copy" not in kernel.name
+
+
+def test_autocast_s_small_casts_share_a_call(hardware, monkeypatch):
+    monkeypatch.setattr(casts, "_DEVICE", hardware)
+    model = nn.Sequential(*(layer for n in range(4) for layer in (nn.Linear(8 + n, 9 + n), nn.Tanh()))).to(hardware)
+
+    def function(model, x):
+        with torch.autocast(hardware, torch.bfloat16):
+            loss = model(x).float().square().sum()
+        return loss
+
+    (ours, explanation), x = compiled(function), torch.randn(6, 8, device=hardware)
+    got, want = (torch.autograd.grad(run(model, x), list(model.parameters())) for run in (ours, function))
+    torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2, check_stride=True)
+    assert [fallback.op for fallback in explanation.fallbacks].count("foreach_copy") == 2
+
+
+def test_a_write_to_a_saved_view_s_base_is_noticed(randn):
+    x, w = randn(4, 6, grad=True), randn(5, 6, grad=True)
+    y = compiled(lambda x, w: x @ w.t())[0](x, w)
+    w.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()

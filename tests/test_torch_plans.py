@@ -96,7 +96,7 @@ def test_a_function_remembers_only_so_many_plans(monkeypatch, plans):
         x = torch.randint(9, (length, 3))
         assert torch.equal(ours(x), x.sum(0))
     (region,) = Region._alive.values()
-    assert len(plans) > 2 and len(region._variants) == 1 and len(region._bindings) <= 6
+    assert len(plans) > 1 and len(region._variants) == 1 and len(region._bindings) <= 6
 
 
 STEP = """

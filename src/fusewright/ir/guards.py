@@ -38,7 +38,7 @@ class Guards:
         self.slack = 1  # the factor by which a size may miss those that tiles were chosen for
         self.varying: dict[str, int] = {}  # symbols that differ from call to call, with the factor that all share
         self._defined: dict[str, str] = {}
-        self._equal: dict[str, Index] = {}
+        self._equal: dict[str, Index] = {}  # a value may mention symbols that were replaced later
 
     def fork(self) -> Guards:
         """A copy for a trial whose guards count only if it is adopted."""
@@ -118,7 +118,9 @@ class Guards:
         return self.resolve(x) if self.is_unknown(self.resolve(x)) else self.value(self.resolve(x))
 
     def resolve(self, x: Index) -> Index:
-        return ix.substitute(x, self._equal)
+        while (simpler := ix.substitute(x, self._equal)) is not x:
+            x = simpler
+        return x
 
     def at_most(self, a: Index, b: Index) -> bool:
         a, b = self.resolve(a), self.resolve(b)
@@ -163,7 +165,7 @@ class Guards:
         for old, new in sorted([(b, a), (a, b)], key=lambda pair: not self.is_per_call(str(pair[0]))):
             name = ix.lone_symbol(old)
             if name and name not in ix.names(new) and (isinstance(new, int) or _is_extent(new)):
-                self._replace(name, new)
+                self._equal[name] = new
                 break
         return True
 
@@ -173,9 +175,6 @@ class Guards:
         value = self.value(self.resolve(x))
         self.equal(x, value)
         return value
-
-    def _replace(self, name: str, new: Index) -> None:
-        self._equal = {key: ix.substitute(old, {name: new}) for key, old in self._equal.items()} | {name: new}
 
     def extent(self, x: Index) -> Index:
         """`x` as the length of an axis: a constant, or a product of positive symbols."""
@@ -217,7 +216,7 @@ class Guards:
             part = self.define(f"{name} // {factor}", value // factor, f"{name}_by{factor}")
             if name in self.varying:
                 self.varying[part] = self.varying[name] // factor
-            self._replace(name, ix.symbol(part, atom.least) * factor)
+            self._equal[name] = ix.symbol(part, atom.least) * factor
 
     def quotient(self, x: Index, divisor: Index) -> Index:
         """x // divisor for a positive divisor, exact in the algebra where the typical values divide."""

@@ -20,11 +20,11 @@ _PERIODS = (128, 256, 512, 1024, 2048)
 
 def _first_warp(address: Index, program: Program) -> tuple[int, ...]:
     """Each thread's address in the first step of every loop."""
-    found = []
+    found, values = [], collections.defaultdict[str, int](lambda: 1, dict.fromkeys(ix.variables(address), 0))
+    extents = {name: ix.content(program.parallel.get(binding, 1)) for binding, name in THREADS.items()}
     for lane in range(program.target.warp):
-        values = collections.defaultdict[str, int](lambda: 1, dict.fromkeys(ix.variables(address), 0))
-        for binding, name in THREADS.items():
-            lane, values[name] = divmod(lane, ix.content(program.parallel.get(binding, 1)))
+        for name, extent in extents.items():
+            lane, values[name] = divmod(lane, extent)
         found.append(ix.evaluate(address, values))
     return tuple(found)
 

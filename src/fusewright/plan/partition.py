@@ -64,8 +64,18 @@ class Partition:
         for root in (root for root in storage.reads if root.op == "sweep"):
             self.group_of[root] = siblings[root.args, root.attr[0]]
             self.group_of[root].roots.append(root)
+        #: For each position among the roots, whether a group or a wait for a later root ties it to an earlier one.
+        self._tied = bytearray(len(storage.reads))
+        for root, others in storage.after.items():
+            self._tie([root, *(other for other in others if storage.positions[other] > storage.positions[root])])
+        for group in siblings.values():
+            self._tie(group.roots)
         whole = {root for roots in self._components() if self._merge_all(roots) for root in roots}
         self._merge_greedily([root for root in storage.reads if root not in whole])
+
+    def _tie(self, roots: Sequence[Node]) -> None:
+        first, last = (pick(map(self.storage.positions.__getitem__, roots)) for pick in (min, max))
+        self._tied[first + 1 : last + 1] = b"\1" * (last - first)
 
     def _components(self) -> Iterable[list[Node]]:
         """The roots that wait for each other or read the same arrays. Sharing a single number ties nothing."""
@@ -87,6 +97,7 @@ class Partition:
             self.group_of |= dict.fromkeys(roots, Group(roots, self._schedule(roots)))
         except ScheduleError:
             return False
+        self._tie(roots)
         return True
 
     def _merge_greedily(self, roots: Sequence[Node]) -> None:
@@ -120,8 +131,15 @@ class Partition:
         return [other for other in dict.fromkeys(found) if other is not group]
 
     def _schedule_together(self, first: Group, second: Group) -> Scheduled | Templated:
+        positions = self.storage.positions
+        start = self._tied.rfind(0, 0, min(map(positions.__getitem__, first.roots + second.roots)) + 1)
+
+        def before(group: Group) -> list[Group]:
+            """Nothing ahead of the start waits for either of the two, so a deep graph is not walked each time."""
+            return [other for other in self.before(group) if positions[other.roots[0]] >= start]
+
         for early, late in ((first, second), (second, first)):
-            if reaches((group for group in self.before(late) if group is not early), early, self.before):
+            if reaches((group for group in before(late) if group is not early), early, before):
                 raise ScheduleError("another kernel must run between them.")
         return self._schedule(first.roots + second.roots)
 
@@ -148,6 +166,7 @@ class Partition:
             return
         merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart)
         self.group_of |= dict.fromkeys(merged.roots, merged)
+        self._tie(merged.roots)
 
     def _urgency(self, group: Group, done: Container[Group]) -> int:
         """0 if it frees as much as it takes; 2 if no other kernel reads what it makes."""

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config
 from torch._guards import TracingContext
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
@@ -76,6 +77,8 @@ def compile_ahead(
         return wrappers.unwatched(run)
 
     patches: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
+    if any(torch.is_tensor(x) and x.is_cuda for x in inputs):  # then its kernels build while the forward pass runs
+        patches["force_non_lazy_backward_lowering"] = True
     if options.eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
         patches["graphsafe_rng_functionalization"] = False
     backend = aot_autograd(
@@ -87,7 +90,7 @@ def compile_ahead(
         keep_inference_input_mutations=True,
     )
     try:
-        with config.patch(patches), passes.keeping_unused(module):
+        with config.patch(patches), _use_lazy_graph_module(True), passes.keeping_unused(module):
             wrapped = backend(module, inputs)
     except Exception as error:
         if reached or isinstance(error, RestartAnalysis):

@@ -10,7 +10,8 @@ import torch
 
 from fusewright.api.profiling import name_of
 from fusewright.plan import Kernel, Plan, page, units
-from fusewright.torch.compiler import compile_graph, parse
+from fusewright.torch.compiler import compile_graph
+from fusewright.torch.options import parse
 from fusewright.torch.report import Fallback, describe
 from fusewright.torch.timing import TimedGraph
 

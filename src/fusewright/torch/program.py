@@ -15,11 +15,13 @@ from fusewright.runtime import building, cpu
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators, passes
+from fusewright.torch.casts import batch_casts
 from fusewright.torch.facts import Facts, leaves, mapped
 from fusewright.torch.placement import is_sourceless, place
 from fusewright.torch.region import Parameter, Recipe, Ref, Region, Step
 from fusewright.torch.report import Fallback, log
 from fusewright.torch.survey import Role, Survey, aliases
+from fusewright.torch.viewing import shortened
 
 
 class _Line(NamedTuple):
@@ -79,6 +81,8 @@ class Program:
             rewrite(graph)
         survey = Survey(graph, dtypes, library_calls)
         passes.drop_unused(graph, survey)
+        if library_calls:
+            batch_casts(graph, survey)
         writer = _Writer(module, graph, survey, is_inference, settings)
         results = (node for node in graph.output_node().all_input_nodes if survey.roles[node] is Role.KERNEL)
         self.dtypes = {node.name: survey.facts(node).dtype for node in results}
@@ -152,9 +156,12 @@ class _Writer:
 
     def _call(self, node: fx.Node) -> None:
         reads: list[str] = []
-        args = [self._text(arg, reads) for arg in node.args]
-        args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
-        call = f"{self._constant(operators.quickest(node.target))}({', '.join(args)})"
+        if short := shortened(node, self._survey):
+            function, args = short[1], [self._text(short[0], reads)]
+        else:
+            function, args = operators.quickest(node.target), [self._text(arg, reads) for arg in node.args]
+            args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
+        call = f"{self._constant(function)}({', '.join(args)})"
         self._lines.append(_Line(f"{self._bind(node)} = {call}", reads, [self._names[node]]))
         if node in self._survey.reasons:
             self.parts.append(Fallback(_name(node.target), self._survey.reasons[node]))
