@@ -473,3 +473,20 @@ def test_a_write_to_a_saved_view_s_base_is_noticed(randn):
     w.detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("kind", ["batch", "group"])
+def test_a_norm_before_an_activation_saves_only_its_narrow_input(randn, kind, affine):
+    def function(x, weight, bias, means, variances):
+        weights = (weight, bias) if affine else (None, None)
+        if kind == "group":
+            return F.silu(F.group_norm(x.float(), 3, *weights))
+        return F.silu(F.batch_norm(x.float(), means, variances, *weights, training=True), inplace=True)
+
+    x, saved = randn(4, 6, 5, 7, grad=True, dtype=torch.float16), []
+    args = x, randn(6, grad=True), randn(6, grad=True), randn(6), randn(6).abs()
+    agrees(function, *args)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(function)[0](*args)
+    assert [y.dtype for y in saved if y.numel() == x.numel()] == [torch.float16]

@@ -90,13 +90,13 @@ def test_a_gpu_s_plans_for_sizes_that_vary_are_right_at_each(plans, axis):
 
 def test_a_function_remembers_only_so_many_plans(monkeypatch, plans):
     monkeypatch.setattr(function, "_MOST_BINDINGS", 6)
-    monkeypatch.setattr(function, "_MOST_VARIANTS", 1)
+    monkeypatch.setattr(function, "_MOST_VARIANTS", 2)
     ours = compiled(lambda x: x.sum(0), dynamic=True)[0]
-    for length in [*range(2, 30), 5000, 90000, 2]:
-        x = torch.randint(9, (length, 3))
+    for length, width in [*((n, 3) for n in range(2, 30)), (5000, 3), (2, 900), (70, 70), (2, 3)]:
+        x = torch.randint(9, (length, width))
         assert torch.equal(ours(x), x.sum(0))
     (region,) = Region._alive.values()
-    assert len(plans) > 1 and len(region._variants) == 1 and len(region._bindings) <= 6
+    assert len(plans) > 2 and len(region._variants) == 2 and len(region._bindings) <= 6
 
 
 STEP = """

@@ -14,6 +14,7 @@ from torch._functorch import config, partitioners
 from fusewright.torch import passes
 from fusewright.torch.cross_entropy import recompute_probabilities
 from fusewright.torch.lowering import registry
+from fusewright.torch.recomputing import offer_copies
 from fusewright.torch.repeats import merge_repeats
 
 aten = torch.ops.aten
@@ -35,6 +36,7 @@ def partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs:
     choose(joint.graph)
     passes.save_seeds(joint.graph)
     recompute_probabilities(joint.graph)
+    offer_copies(joint.graph)
     kinds = _kinds(joint.graph)
     with config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **details)
