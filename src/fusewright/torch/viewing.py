@@ -35,7 +35,7 @@ def _may_be_untracked(node: fx.Node) -> bool:
 
 def shortened(node: fx.Node, survey: Survey) -> tuple[fx.Node, Callable[[Any], Any]] | None:
     """A tensor that the node is a view of, and what makes the view from it."""
-    chain, base = [], node
+    chain, base = list[fx.Node](), node
     while _is_step(base, survey):
         chain.insert(0, base)
         base = base.args[0]
