@@ -105,7 +105,9 @@ def lengths(backend: str, batch: int = 32) -> dict:
     seen = [seconds(step, words) for words in inputs[:50]]
     unseen = [[seconds(step, words) for _ in range(4)] for words in inputs[50:]]
     extra = [first / statistics.median(others) - 1 for first, *others in unseen]
+    ours = [p.grad for p in model.parameters()]
     step(inputs[-1], model)
+    theirs, norm = [p.grad for p in model.parameters()], torch.nn.utils.get_total_norm
     return {
         "fifty_s": sum(seen),
         "first_s": seen[0],
@@ -113,6 +115,7 @@ def lengths(backend: str, batch: int = 32) -> dict:
         "unseen_median_extra": statistics.median(extra),
         "unseen_worst_extra": max(extra),
         "loss_error": abs(losses[-2].item() / losses[-1].item() - 1),
+        "gradient_error": float(norm(torch._foreach_sub(ours, theirs)) / norm(theirs)),
         "seen": seen,
         "unseen": unseen,
     }

@@ -63,8 +63,10 @@ def _has_aligned_rows(bias: Facts) -> bool:
     return last == 1 and all(step * bias.dtype.itemsize % VECTOR_BYTES == 0 for step in (*outer, bias.offset))
 
 
-def _unfilled(bias: fx.Node) -> tuple[fx.Node, float] | None:
+def _unfilled(call: _Call) -> tuple[fx.Node, float] | None:
     """The boolean mask of which PyTorch made this bias, if it did, and the fill. With a mask, tiles are skipped."""
+    if (bias := call.bias) is None or call.causal:
+        return None
     while bias.target is aten.expand.default:
         bias = bias.args[0]
     if bias.target is not aten.where.self:
@@ -81,7 +83,7 @@ def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
         return False
     if call.dropout and is_trained:  # ours draws its numbers three times
         return False
-    if call.bias is not None and not _unfilled(call.bias) and not _has_aligned_rows(facts_of(call.bias.meta["val"])):
+    if call.bias is not None and not _unfilled(call) and not _has_aligned_rows(facts_of(call.bias.meta["val"])):
         return False
     if q.dtype == torch.float32:
         return q.shape[3] <= _NARROW
@@ -139,7 +141,7 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[o
                 node, aten.randint.default, operators.SEEDS, [], dtype=torch.int64, device=out.meta["val"].device
             )
     operands, steps = [call.bias] if call.bias else [], "+" if call.bias else ""
-    if call.bias and (found := _unfilled(call.bias)):
+    if found := _unfilled(call):
         masks[found] = masks.get(found) or _kept(*found, node)
         operands, steps = [masks[found]], "m"
     shared = (*call.factors, operands, steps, call.causal, call.scale, seed, call.dropout)

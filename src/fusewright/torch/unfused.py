@@ -9,6 +9,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.backends import cuda
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fusewright.ir.sweep import WIDEST
 from fusewright.runtime.memory import Device
@@ -43,7 +44,7 @@ def _is_ours(
 ) -> bool:
     if not q.is_cuda:
         is_unfused = dropout > 0 or (mask is not None and mask.requires_grad)
-        return q.device.type == "cpu" and not library_calls and is_unfused and cuda.flash_sdp_enabled()
+        return q.device.type == "cpu" and is_unfused and cuda.flash_sdp_enabled()
     if library_calls and not (q.itemsize == 2 and Device("cuda", q.device.index).target.has_warpgroups):
         return False
     call = cuda.SDPAParams(q, k, v, mask, dropout, causal, grouped)
@@ -73,6 +74,7 @@ def _attend(
 ) -> Any:
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
     is_traced = all(type(x) in (FakeTensor, FunctionalTensor) and not x.is_nested for x in tensors)
+    is_traced = is_traced and (query.is_cuda or not library_calls) and not has_free_unbacked_symbols(tensors)
     if is_traced and isinstance(dropout_p, int | float) and not (dropout_p and eager_random):
         q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
         call = q, k, v, mask, float(dropout_p), bool(is_causal), bool(enable_gqa)
