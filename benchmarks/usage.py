@@ -158,8 +158,8 @@ def depth(_: str) -> dict:
 
     aot.Program = timed_program
     torch_seconds(1, 256), jit_seconds(1, 256)  # for the imports
-    parts = {"torch": torch_seconds, "jit": jit_seconds}
-    return {f"{name}_{n}_s": part(n, width) for name, part in parts.items() for n, width in ((4, 512), (40, 768))}
+    runs = [(torch_seconds, 4, 512), (torch_seconds, 40, 768), (jit_seconds, 10, 512), (jit_seconds, 100, 768)]
+    return {f"{part.__name__} {layers}": part(layers, width) for part, layers, width in runs}
 
 
 def cpu(_: str) -> dict:
