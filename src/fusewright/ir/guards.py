@@ -118,8 +118,12 @@ class Guards:
         return self.resolve(x) if self.is_unknown(self.resolve(x)) else self.value(self.resolve(x))
 
     def resolve(self, x: Index) -> Index:
+        path = []
         while (simpler := ix.substitute(x, self._equal)) is not x:
+            path.append(x)
             x = simpler
+        for name in filter(None, map(ix.lone_symbol, path[:-1])):  # a deep graph makes long chains of them
+            self._equal[name] = x
         return x
 
     def at_most(self, a: Index, b: Index) -> bool:
