@@ -158,8 +158,9 @@ def depth(_: str) -> dict:
 
     aot.Program = timed_program
     torch_seconds(1, 256), jit_seconds(1, 256)  # for the imports
-    runs = [(torch_seconds, 4, 512), (torch_seconds, 40, 768), (jit_seconds, 10, 512), (jit_seconds, 100, 768)]
-    return {f"{part.__name__} {layers}": part(layers, width) for part, layers, width in runs}
+    found = {f"torch {layers}": torch_seconds(layers, width) for layers, width in ((4, 512), (40, 768))}
+    turns = [{f"jit {layers}": jit_seconds(layers, 768) for layers in (10, 100)} for _ in range(5)]
+    return found | {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
 
 
 def cpu(_: str) -> dict:

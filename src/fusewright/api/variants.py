@@ -16,7 +16,7 @@ from fusewright.ir.guards import Guards
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.byhand import Scheduler
 from fusewright.plan.remembering import remembered
-from fusewright.runtime import collector, progress
+from fusewright.runtime import progress
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
 from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY
@@ -127,7 +127,7 @@ class Variant:
         graph, signature, row_major = self.traced.graph, self.traced.signature, self.adapter.row_major_only
         target = self.device.target
         build = functools.partial(build_plan, graph, guards, target, signature, row_major, by_hand, choices)
-        with progress.working(), collector.paused():
+        with progress.working():
             if self._name is None:
                 return build()
             return remembered(repr((self._name, self.aliases, row_major, choices)), graph, guards, target, build)

@@ -19,7 +19,7 @@ __all__ = ["Choices", "Scheduled", "autoschedule"]
 
 
 class Scheduled(NamedTuple):
-    schedule: Schedule  # its guards are a fork, with what it assumes
+    schedule: Schedule  # its guards are a trial, with what it assumes
     kernels: Sequence[Verified]  # a second one finishes reductions that blocks have shared
     pattern: str
 
@@ -43,10 +43,10 @@ def autoschedule(fusion: Fusion, guards: Guards, target: Target, choices: Choice
             _require_static_registers(kernel)
         return Scheduled(domain.schedule, kernels, pattern)
 
-    domain = Domain(Schedule(fusion, guards.fork()), target, choices, caching=True)
+    domain = Domain(Schedule(fusion, guards.trial()), target, choices, caching=True)
     try:
         return attempt(domain)
     except ScheduleError:  # a value that its readers want at different places can still be recomputed
         if len(domain.digits) == len(domain.bodies):
             raise
-    return attempt(Domain(Schedule(fusion, guards.fork()), target, choices, caching=False))
+    return attempt(Domain(Schedule(fusion, guards.trial()), target, choices, caching=False))

@@ -41,9 +41,14 @@ class Guards:
         self._equal: dict[str, Index] = {}  # a value may mention symbols that were replaced later
 
     def fork(self) -> Guards:
-        """A copy for a trial whose guards count only if it is adopted."""
+        twin = self.trial()
+        twin.steps = dict(self.steps)
+        return twin
+
+    def trial(self) -> Guards:
+        """A copy whose guards count only if it is adopted. It has only its own steps, since a deep graph has many."""
         twin = Guards()
-        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items() if name != "steps"})
         return twin
 
     def adopt(self, fork: Guards) -> None:

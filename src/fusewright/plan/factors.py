@@ -54,7 +54,7 @@ class Factors:
 
     def _loads(self, side: int, sources: Sequence[Node]) -> tuple[bool, bool]:
         """Whether it is quick from those, and whether it is turned."""
-        factor, trial = self.product.args[side], self.guards.fork()
+        factor, trial = self.product.args[side], self.guards.trial()
         scalars = Scalars({node: self.layouts.likely_buffer(node) for node in sources}, [factor], trial)
         value = scalars.factor(factor, side)
         if not self.target.is_gpu:

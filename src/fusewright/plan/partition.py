@@ -33,9 +33,9 @@ class Templated(NamedTuple):
 
 def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
     if any(node.op == "sweep" for node in fusion.writes):
-        return Templated(fusion, sweeps.template_for(fusion, guards.fork(), target, choices))
+        return Templated(fusion, sweeps.template_for(fusion, guards.trial(), target, choices))
     if has_product(fusion):
-        return Templated(fusion, template_for(fusion, guards.fork(), target, choices))
+        return Templated(fusion, template_for(fusion, guards.trial(), target, choices))
     if any(node.op == "partial" and node not in fusion.reads for node in fusion.nodes):
         raise ScheduleError("only a matmul's kernel can begin that reduction.")
     return autoschedule(fusion, guards, target, choices)

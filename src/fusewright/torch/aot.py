@@ -16,8 +16,8 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime import collector, progress
-from fusewright.torch import passes, saving, wrappers
+from fusewright.runtime import progress
+from fusewright.torch import collector, passes, saving, wrappers
 from fusewright.torch.decompositions import decompositions
 from fusewright.torch.options import Options
 from fusewright.torch.probe import really

@@ -12,8 +12,8 @@ from torch import fx
 
 from fusewright.api.variants import Settings
 from fusewright.plan import Plan
-from fusewright.runtime import collector, progress
-from fusewright.torch import passes
+from fusewright.runtime import progress
+from fusewright.torch import collector, passes
 from fusewright.torch.aot import Untraceable, compile_ahead
 from fusewright.torch.options import Options, parse
 from fusewright.torch.rehearsal import rehearse

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fusewright.runtime import collector
+from fusewright.torch import collector
 
 Run: TypeAlias = Callable[[list[Any]], Any]
 #: Makes one output from a call's arguments and from the copies of the results' memory.
