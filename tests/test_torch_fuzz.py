@@ -66,8 +66,9 @@ def test_random_programs(hardware, request, fresh_torch):
         if isinstance(want, Exception):  # it overwrote what its backward needs
             continue
         torch.compiler.reset()
+        ours, _ = compiled(function, {"library_calls": seed % 3 != 0}, fullgraph=True, dynamic=seed % 5 == 0)
         try:
-            assert_alike(observe(compiled(function, fullgraph=True, dynamic=seed % 5 == 0)[0], args), want, 1e-6)
+            assert_alike(observe(ours, args), want, 1e-6)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}:\n{source}") from error
     fresh_torch[:] = [warning for warning in fresh_torch if "whole graph" not in warning[0]]  # AOTAutograd's limit

@@ -1,143 +1,18 @@
-"""Which of our nodes run together, and between which of PyTorch's.
-
-PyTorch's nodes keep their order, so collectives, random numbers and effects do too. So do our products. A gap is the
-time between two of PyTorch's nodes, or from one product to the next, so that repeated layers make the same groups.
-What narrows a product's result runs in its gap. Any other node of ours waits for the gap where it is needed, so that
-it fuses with its users. One that nothing waits for runs as soon as it can, which frees what it reads.
-"""
+"""Which of our nodes run together, in each gap between PyTorch's."""
 
 from __future__ import annotations
 
 import collections
-import math
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable
 
 from torch import fx
 
-from fusewright.torch import library
-from fusewright.torch.facts import Facts, leaves
-from fusewright.torch.survey import Role, Survey, aliases, mutates
+from fusewright.torch.facts import Facts
+from fusewright.torch.gaps import fixed_gaps, gaps_of, needs_of, sources_of
+from fusewright.torch.survey import Role, Survey
 
-_OURS = (Role.KERNEL, Role.WRITE)
 #: About as many as one launch has room for.
 _MOST_ALIKE = 48
-#: So many products share a gap if their factors may be computed or copied for them.
-_MOST_PRODUCTS = 4
-
-_Needs: TypeAlias = dict[fx.Node, list[fx.Node]]
-
-
-def _needs(nodes: Sequence[fx.Node], survey: Survey) -> _Needs:
-    """A write also comes after every reader of what it overwrites."""
-    needs = {node: list(node.all_input_nodes) for node in nodes}
-    for node in nodes:
-        if survey.roles[node] is Role.WRITE:
-            needs[node] += (user for alias in aliases(node.args[0]) for user in alias.users if user < node)
-    return needs
-
-
-def _fixed_gaps(nodes: Sequence[fx.Node], survey: Survey) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
-    """Each product's gap, and the one before each of PyTorch's nodes; and the gaps by which factors must be made."""
-    fixed, made_by, gap, products = {}, dict[fx.Node, int](), 0, list[fx.Node]()
-    for node in nodes:
-        if survey.roles[node] is Role.TORCH:
-            fixed[node], gap, products = gap, gap + 1, []
-        elif survey.roles[node] is Role.KERNEL and library.is_product(node):
-            is_twin = bool(products) and library.left_source(products[-1]) is library.left_source(node)
-            if not is_twin and (len(products) >= _MOST_PRODUCTS or library.stands_alone(node, survey.facts)):
-                for factor in _sources(library.factors(node), survey):
-                    made_by.setdefault(factor, gap)
-                gap, products = gap + 1, []
-            fixed[node] = gap
-            products.append(node)
-    return fixed, made_by
-
-
-def _latest(nodes: Sequence[fx.Node], needs: _Needs, limits: Mapping[fx.Node, float]) -> dict[fx.Node, float]:
-    latest = dict.fromkeys(nodes, math.inf) | dict(limits)
-    for node in reversed(nodes):
-        for need in needs[node]:
-            latest[need] = min(latest[need], latest[node])
-    return latest
-
-
-def _earliest(
-    nodes: Sequence[fx.Node], needs: _Needs, survey: Survey, given: Mapping[fx.Node, float]
-) -> dict[fx.Node, float]:
-    """The first gap that can have each result. Nothing moves across one of PyTorch's writes."""
-    ready: dict[fx.Node, float] = {}
-    floor = 0.0
-    for node in nodes:
-        if survey.roles[node] is Role.TORCH:
-            ready[node] = given[node] + 1
-            floor = ready[node] if mutates(node) else floor
-        else:
-            ready[node] = given[node] if node in given else max([floor, *(ready[need] for need in needs[node])])
-    return ready
-
-
-def _followers(
-    nodes: Sequence[fx.Node], needs: _Needs, survey: Survey, fixed: Mapping[fx.Node, int]
-) -> dict[fx.Node, float]:
-    """The nodes that run in a product's gap, since fewer bytes then pass through memory."""
-    ready = _earliest(nodes, needs, survey, fixed)
-    near: _Needs = {node: [] for node in fixed if survey.roles[node] is Role.KERNEL}  # each with what it reads
-    for node in nodes:
-        if node not in fixed and survey.roles[node] is Role.KERNEL:
-            sources = list(dict.fromkeys(_sources(needs[node], survey)))
-            if any(source in near and ready[source] == ready[node] for source in sources):
-                near[node] = sources
-
-    def size(node: fx.Node) -> int:
-        tensors = leaves(survey.facts(node), Facts)
-        return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in tensors)
-
-    def writing(node: fx.Node) -> int:
-        """The bytes that a later reader adds by making it go to memory."""
-        users = (user for alias in aliases(node) for user in alias.users)
-        return 0 if node not in near or any(user in fixed or user.op == "output" for user in users) else size(node)
-
-    def gains(node: fx.Node) -> bool:
-        read = sum(map(size, near[node]))
-        return size(node) <= 2 * read and 2 * writing(node) < read + sum(map(writing, near[node]))
-
-    return {node: ready[node] for node in near if node not in fixed and gains(node)}
-
-
-def _gaps(
-    nodes: Sequence[fx.Node],
-    needs: _Needs,
-    survey: Survey,
-    fixed: Mapping[fx.Node, int],
-    made_by: Mapping[fx.Node, int],
-) -> dict[fx.Node, int]:
-    roles = survey.roles
-    latest = _latest(nodes, needs, {**made_by, **_followers(nodes, needs, survey, fixed), **fixed})
-    awaited = {node: gap for node, gap in latest.items() if roles[node] in _OURS and gap < math.inf}
-    ready = _earliest(nodes, needs, survey, {**awaited, **fixed})
-    ceiling = math.inf
-    for node in reversed(nodes):
-        if roles[node] in _OURS:
-            latest[node] = min(ready[node] if latest[node] == math.inf else latest[node], ceiling)
-        elif roles[node] is Role.TORCH and mutates(node):
-            ceiling = fixed[node]
-        for need in needs[node]:
-            latest[need] = min(latest[need], latest[node])
-    wholes = {node: node.args[0] if node.target is operator.getitem else node for node in nodes if roles[node] in _OURS}
-    return {node: int(latest[whole]) for node, whole in wholes.items()}
-
-
-def _sources(nodes: Sequence[fx.Node], survey: Survey) -> Iterator[fx.Node]:
-    """The nodes, or what they are views of."""
-    waiting = list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if survey.roles[node] is Role.EITHER:
-            waiting += node.all_input_nodes
-        else:
-            yield node
 
 
 def is_sourceless(node: fx.Node, survey: Survey) -> bool:
@@ -163,9 +38,9 @@ def _with_their_like(groups: Iterable[list[fx.Node]], survey: Survey) -> list[li
 def place(graph: fx.Graph, survey: Survey) -> list[fx.Node | list[fx.Node]]:
     """PyTorch's nodes and groups of ours, in running order. A group's nodes feed each other, or read one tensor."""
     nodes = [node for node in graph.nodes if node.op != "output"]
-    needs = _needs(nodes, survey)
-    fixed, made_by = _fixed_gaps(nodes, survey)
-    gaps = _gaps(nodes, needs, survey, fixed, made_by)
+    needs = needs_of(nodes, survey)
+    fixed, made_by = fixed_gaps(nodes, survey)
+    gaps = gaps_of(nodes, needs, survey, fixed, made_by)
     leaders: dict[object, object] = {}
 
     def leader(item: object) -> object:
@@ -175,7 +50,7 @@ def place(graph: fx.Graph, survey: Survey) -> list[fx.Node | list[fx.Node]]:
         return item
 
     for node, gap in gaps.items():
-        for source in _sources(needs[node], survey):
+        for source in sources_of(needs[node], survey):
             if gaps.get(source) == gap:
                 joins = survey.device(source) == survey.device(node)
             else:  # sharing a read is worth it, unless that is a single number or no read at all
