@@ -275,7 +275,8 @@ def test_autocast(randn, hardware):
             y = torch.func.functional_call(model, dict(zip(names, parameters, strict=True)), x)
             return y, F.cross_entropy(y, torch.arange(8, device=hardware))
 
-    agrees(function, randn(8, 16), *model.parameters(), theirs={"addmm", "mm"}, tolerance=TOLERANCE[torch.bfloat16])
+    theirs = {"addmm", "mm", *["foreach_copy"] * (hardware == casts._DEVICE)}
+    agrees(function, randn(8, 16), *model.parameters(), theirs=theirs, tolerance=TOLERANCE[torch.bfloat16])
 
 
 OPTIMIZERS = {
