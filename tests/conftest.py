@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("thorough"):
+        os.environ["TESTS_ARE_THOROUGH"] = "1"
     if "FUSEWRIGHT_CACHE_DIR" not in os.environ:  # workers inherit it
         folder = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
         os.environ["FUSEWRIGHT_CACHE_DIR"] = folder.name

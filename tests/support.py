@@ -114,9 +114,15 @@ def fusion_of(function, *shapes, dtype=np.float32):
     return fusion
 
 
+def _also_compiles(device):
+    """For one test in three, unless the run is thorough."""
+    is_picked = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode()) % 3 == 0
+    return device == "emulator" and HAS_NVRTC and not HAS_GPU and (is_picked or "TESTS_ARE_THOROUGH" in os.environ)
+
+
 def run(device, function, *args):
-    """As `call`. With no GPU, the kernels that the emulator runs are still compiled for one."""
-    if device == "emulator" and HAS_NVRTC and not HAS_GPU:
+    """As `call`. With no GPU, kernels that the emulator runs may still be compiled for one."""
+    if _also_compiles(device):
         compile_for_cuda(function, *args, both=False)
     return call(device, function, *args)
 
@@ -136,7 +142,7 @@ def call(device, function, *args):
 
 
 def check(device, function, *args):
-    if device == "emulator" and HAS_NVRTC and not HAS_GPU:
+    if _also_compiles(device):
         compile_for_cuda(function, *args, both=False)
     return fw.check(function, *(to_device(x, device) for x in args))
 

@@ -125,8 +125,9 @@ def test_masked_layer_norm(device, columns, dtype):
 
 @pytest.mark.parametrize("columns", ROW_LENGTHS)
 @pytest.mark.shared
-def test_softmax_survives_large_logits(device, columns):
-    x = normal(300 if columns == 40000 else 5, columns, mean=100, scale=3)  # exp overflows float32 near 89
+def test_softmax_survives_large_logits(device, columns, thorough):
+    rows = 300 if columns == 40000 and (thorough or device != "emulator") else 5
+    x = normal(rows, columns, mean=100, scale=3)  # exp overflows float32 near 89
     x[1, 1:] = -np.inf
     soft, logarithm = run(device, lambda v: (fw.softmax(v), fw.log_softmax(v)), x)
     assert_close(soft, scipy.special.softmax(x.astype(np.float64), -1), 16)

@@ -102,6 +102,8 @@ def test_twenty_training_steps_follow_eager(load):
 # Dynamo itself fails on math.pi inside a checkpointed layer if floats are dynamic, whatever the back end.
 @torch._dynamo.config.patch(specialize_float=True)
 def test_lora_with_checkpointing_dropout_and_varying_lengths(load, thorough):
+    if not thorough:
+        pytest.skip("runs with --thorough")
     peft = pytest.importorskip("peft")
     base = load("distilbert/distilgpt2", num_hidden_layers=1)  # Dynamo is slow to trace each with dynamic sizes
     base.gradient_checkpointing_enable({"use_reentrant": False})
@@ -111,8 +113,6 @@ def test_lora_with_checkpointing_dropout_and_varying_lengths(load, thorough):
     want, explanation = follows(model, batches, 1e-3, dynamic=True, options={"eager_random": True})
     assert left(explanation) <= THEIRS | {"native_dropout", "run_and_save_rng_state", "run_with_rng_state"}
     assert explanation.kernels and len(explanation._graphs) < len(batches)
-    if not thorough:
-        return
 
     # With our own dropout, the masks differ, and so the losses do by a little.
     torch.compiler.reset()
