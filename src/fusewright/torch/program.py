@@ -64,8 +64,8 @@ class Program:
     """Call `run` with a list of the graph's inputs, which it empties, so that each is freed at its last use.
 
     The module has the graph's constants. With `is_inference`, no result is kept for a backward pass, so a written input
-    can stand for its new value. `dtypes` are those that some inputs really have, by name, as
-    the forward program's own `dtypes` gives them.
+    can stand for its new value. `dtypes` are those that some inputs really have, by name, as the forward program's own
+    `dtypes` gives them.
     """
 
     def __init__(
