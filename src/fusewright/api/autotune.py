@@ -6,14 +6,13 @@ import contextlib
 import math
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fusewright.api.replay import run_privately
 from fusewright.api.variants import Binding, Variant
 from fusewright.autoschedule.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
-from fusewright.runtime import cache, cpu, cuda, stopwatch
+from fusewright.runtime import building, cache, cpu, cuda, stopwatch
 from fusewright.runtime.adapters import Loan, layout_of
 from fusewright.runtime.memory import EMULATOR, HOST
 
@@ -41,8 +40,7 @@ def _quickest(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -
     candidates = dict(distinct.values())
     if len(candidates) == 1:
         return 0
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda candidate: candidate.plan._executable.binaries(variant.device), candidates.values()))
+    building.binaries((kernel._code for one in candidates.values() for kernel in one.plan.kernels), variant.device)
     times = {number: _microseconds(candidate, given, numbers) for number, candidate in candidates.items()}
     return min(times, key=lambda number: times[number] * (1 if number else _MARGIN))
 

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fusewright.torch import library
-from fusewright.torch.survey import Role, Survey, aliases, is_view, mutates
+from fusewright.torch.survey import Role, Survey, aliases, base_of, mutates
 
 aten = torch.ops.aten
 #: In elements: a cast that takes a GPU about as long as its launch does, and what a batch may hold.
@@ -34,14 +34,12 @@ def _kind(node: fx.Node, survey: Survey) -> str | None:
     """A "weight" can be cast early, and a "gradient" late."""
     if survey.roles[node] is not Role.KERNEL:
         return None
-    source, old, new = node.args[0], survey.facts(node.args[0]), survey.facts(node)
+    source, old, new = base_of(node.args[0]), survey.facts(node.args[0]), survey.facts(node)
     is_plain = old.dtype in _DTYPES and new.dtype in _DTYPES and old._replace(dtype=new.dtype) == new and new.is_dense
     if not is_plain or new.device.type != _DEVICE or not 0 < math.prod(new.shape) <= _SMALL:
         return None
     views = set(aliases(node))
     users = [(view, user) for view in views for user in view.users if user not in views and user.op != "output"]
-    while is_view(source):
-        source = source.args[0]
     if not users:
         whole = source.args[0] if source.target is operator.getitem else source
         return "gradient" if survey.roles[whole] is Role.TORCH else None

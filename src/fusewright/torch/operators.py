@@ -134,7 +134,7 @@ def runnable(target: Any) -> Any:
     return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
 
 
-#: Python's bindings of the commonest ops, which parse their arguments in half the time.
+#: Python's bindings of the commonest ops, which parse their arguments more quickly.
 _BINDINGS = {getattr(aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "convolution")}
 _BINDINGS |= {
     getattr(aten, name).default: getattr(torch.Tensor, name)

@@ -59,6 +59,13 @@ def is_view(node: fx.Node) -> bool:
     return is_view(node.args[0]) if node.target is operator.getitem else _shares_memory(node.target)
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """What it is a view of, or itself."""
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
 def aliases(node: fx.Node) -> Iterator[fx.Node]:
     """The node and its views."""
     waiting = [node]
@@ -166,8 +173,7 @@ class Survey:
 
     def _shows_eager_s_rounding(self, x: fx.Node) -> bool:
         """Eager rounds each running mean to float32. Numbers that were narrower lie too far apart for that to show."""
-        while is_view(x):
-            x = x.args[0]
+        x = base_of(x)
         source = self.facts(x.args[0] if packet(x) is aten._to_copy else x)
         return bool(self.facts(x).dtype == torch.float32 and source.dtype.itemsize > 2 and source.device.type == "cuda")
 

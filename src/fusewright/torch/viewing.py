@@ -1,4 +1,4 @@
-"""A chain of views as one step for the host, which takes a fifth of the time of each."""
+"""A chain of views as one step for the host, which skips the dispatcher."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from fusewright.torch import operators
-from fusewright.torch.survey import Role, Survey, aliases, is_view, mutates
+from fusewright.torch.survey import Role, Survey, aliases, base_of, is_view, mutates
 
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 
@@ -20,9 +20,7 @@ def _is_step(node: fx.Node, survey: Survey) -> bool:
 
 def _may_be_untracked(node: fx.Node) -> bool:
     """Such a view has a version counter of its own, so no write to its memory may have to be noticed through it."""
-    root = node
-    while is_view(root):
-        root = root.args[0]
+    root = base_of(node)
 
     def returned(x: fx.Node) -> int:
         return sum(user.op == "output" for alias in aliases(x) for user in alias.users)

@@ -19,7 +19,7 @@ from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
-#: These skip the dispatcher, and so take a third of the time. A GPU's allocates on the current one.
+#: These skip the dispatcher. A GPU's allocates on the current one.
 _ALLOCATORS = {kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}
 #: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, several times as fast as `borrow`.
 _Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
