@@ -126,3 +126,12 @@ def test_a_second_process_plans_only_what_is_new_and_a_terminal_sees_progress(tm
     command, environment = [sys.executable, "-c", STEP.replace("GAINS", "[2.0, 3.0]")], os.environ | {"TERM": "xterm"}
     second = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=terminal, text=True, check=True)
     assert second.stdout.split() == ["0", "2"] and b"fusewright is compiling" in os.read(screen, 1 << 16)
+
+
+@pytest.mark.parametrize(("setting", "is_shown"), [("1", True), ("0", False)])
+def test_the_progress_line_can_be_turned_off(monkeypatch, setting, is_shown):
+    monkeypatch.setenv("FUSEWRIGHT_PROGRESS", setting)
+    monkeypatch.setattr(progress, "_is_terminal", lambda: True)
+    spell = progress._Spell()
+    spell.end()
+    assert (spell._thread is not None) == is_shown

@@ -123,3 +123,26 @@ def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
     found = [library.why_library(node, facts) for node in nodes]
     assert len(found) == len(shapes) - 1
     assert all(why is None if reason is None else reason in why for why in found)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "is_amd", "is_ours"),
+    [
+        (torch.mm, LONG, True, True),
+        (torch.mm, LONG, False, False),
+        (lambda x, w: F.gelu(x @ w), LONG, False, True),
+        (lambda x, w: F.gelu(x @ w), [(16, 768), (768, 3072)], True, False),
+        (lambda x, w: F.gelu(x @ w), [(1024, 3072), (3072, 768)], True, False),
+    ],
+)
+def test_the_choice_on_the_cpu(function, shapes, is_amd, is_ours, monkeypatch):
+    monkeypatch.setattr(library.cpu, "is_amd", lambda: is_amd)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    graph = make_fx(function)(*(torch.empty(shape, device="meta") for shape in shapes)).graph
+    (node,) = filter(library.is_product, graph.nodes)
+
+    def facts(node):
+        value = node.meta["val"]
+        return Facts(value.dtype, tuple(value.shape), value.stride(), torch.device("cpu"))
+
+    assert (library.why_library(node, facts) is None) == is_ours
