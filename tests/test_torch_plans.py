@@ -1,10 +1,12 @@
 """How much the back end plans and compiles: for repeated layers, for new sizes, and in a second process."""
 
+import gc
 import os
 import pty
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ from torch_support import assert_alike, compiled, observe
 
 import fusewright as fw
 from fusewright.api import function, variants
-from fusewright.runtime import progress
+from fusewright.runtime import building, progress
+from fusewright.runtime.memory import HOST
 from fusewright.torch.region import Region
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -97,6 +100,23 @@ def test_a_function_remembers_only_so_many_plans(monkeypatch, plans):
         assert torch.equal(ours(x), x.sum(0))
     (region,) = Region._alive.values()
     assert len(plans) > 2 and len(region._variants) == 2 and len(region._bindings) <= 6
+
+
+@pytest.mark.parametrize("is_run", [False, True])
+def test_a_build_begun_early_is_kept_until_its_plan_runs_or_is_dropped(monkeypatch, is_run):
+    monkeypatch.setattr(building, "_begun", type(building._begun)())
+    monkeypatch.setattr(building, "_pool", ThreadPoolExecutor(1))
+    x, ours = torch.randn(40), fw.jit(lambda x: x * 3)
+    ours.plan(x)._begin(HOST)
+    building._pool.shutdown()
+    gc.collect()
+    assert len(building._begun) == 1
+    if is_run:
+        torch.testing.assert_close(ours(x), x * 3)
+    else:
+        del ours
+    gc.collect()
+    assert not building._begun
 
 
 STEP = """

@@ -20,7 +20,7 @@ from fusewright.ir.target import Target
 from fusewright.plan import units
 from fusewright.plan.cost import Cost
 from fusewright.reference import interpret
-from fusewright.runtime import cpu
+from fusewright.runtime import building, cpu
 from fusewright.runtime.executable import Empty, Executable, Run
 from fusewright.runtime.memory import HOST, Device, Layout, view
 from fusewright.schedule import Fusion, Schedule, text
@@ -102,6 +102,7 @@ class Plan:
         self.kernels = kernels
         self._graph, self._target, self._executable = graph, target, executable
         self._loaded: dict[Device, Callable[[dict[str, Any]], Run]] = {}
+        self._builds: dict[Device, object] = {}
 
     def __repr__(self) -> str:
         return f"Plan for {self._target}: {totals(self.kernels)}"
@@ -160,6 +161,11 @@ class Plan:
         twin.kernels, twin._symbols, twin._ceiling = kernels, symbols, ceiling
         return twin
 
+    def _begin(self, device: Device) -> None:
+        """Starts to compile. The binaries last as long as the plan, if it never runs."""
+        if device not in self._loaded:
+            self._builds[device] = building.begin((kernel._code for kernel in self.kernels), device)
+
     def _bind(self, symbols: dict[str, Any], device: Device) -> Run:
         """The plan as a function of addresses, for calls with these layouts. Compiles on first use."""
         if device == HOST and self.kernels and cpu.compiler() is None:
@@ -167,6 +173,7 @@ class Plan:
             return functools.partial(self._interpret, symbols)
         if device not in self._loaded:
             self._loaded[device] = self._executable.load(device)
+            self._builds.pop(device, None)
         return self._loaded[device](symbols)
 
     def _interpret(

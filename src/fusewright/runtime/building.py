@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -12,8 +13,8 @@ from fusewright.ir.target import Target
 from fusewright.runtime import cpu, emulator, nvrtc, progress
 from fusewright.runtime.memory import Device
 
-#: Builds that were begun, by the device's kind, the target and the source, until someone takes the binary.
-_begun: dict[tuple[str, Target, str], Future[bytes]] = {}
+#: Builds, by the device's kind, the target and the source, until someone takes the binary or no one holds them.
+_begun: weakref.WeakValueDictionary[tuple[str, Target, str], Future[bytes]] = weakref.WeakValueDictionary()
 _pool = ThreadPoolExecutor(os.cpu_count(), "fusewright")
 
 
@@ -45,7 +46,7 @@ def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
 
 
 def begin(codes: Iterable[KernelCode], device: Device) -> dict[tuple[str, Target, str], Future[bytes]]:
-    """Repeated kernels are built once."""
+    """Repeated kernels are built once. Keep the result until the binaries are wanted."""
     found = {}
     for code in codes:
         key = device.kind, code.target, code.source

@@ -11,7 +11,7 @@ from torch import fx
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError, ToolchainError
 from fusewright.plan import Plan
-from fusewright.runtime import building, cpu
+from fusewright.runtime import cpu
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators, passes
@@ -235,8 +235,7 @@ class _Writer:
             self._begun.add(plan)
             for kernel in plan.kernels:
                 log.debug("kernel %s:\n%s", kernel.name, kernel.source)
-            if device not in plan._loaded:
-                building.begin((kernel._code for kernel in plan.kernels), device)
+            plan._begin(device)
         return region.site()
 
     def source(self) -> str:
