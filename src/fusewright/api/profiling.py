@@ -27,7 +27,7 @@ def measure(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> 
         given = loans[: len(loans) - len(variant.outside)]
         binding, _ = tuned(binding, given, loans, numbers).bind(given, numbers) or (binding, loans)
     plan, found = binding.variant.plan, []
-    written = {buffer.name for kernel in plan.kernels for buffer in kernel._code.written}
+    written = plan._written_names()
     positions = [position for position, buffer in enumerate(plan._executable.inputs) if buffer.name in written]
 
     def call(pointers: Sequence[int], _: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:

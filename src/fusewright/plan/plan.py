@@ -132,6 +132,9 @@ class Plan:
 
         page.write(path, page.of_plan(self))
 
+    def _written_names(self) -> set[str]:
+        return {buffer.name for kernel in self.kernels for buffer in kernel._code.written}
+
     def _value(self, x: Index) -> int:
         return self._executable.guards.value(x) if self._symbols is None else ix.evaluate(x, self._symbols)
 

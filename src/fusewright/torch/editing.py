@@ -12,6 +12,10 @@ from fusewright.torch.facts import mapped
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
+def packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
 def unaliased(node: fx.Node) -> fx.Node:
     while node.target in _ALIASES:
         node = node.all_input_nodes[0]

@@ -18,6 +18,7 @@ from fusewright.products import tiles
 from fusewright.runtime import cpu
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators
+from fusewright.torch.editing import packet
 from fusewright.torch.facts import Facts
 from fusewright.torch.lowering import registry
 
@@ -59,7 +60,7 @@ def allows_tf32(target: Any) -> bool:
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
     for user in node.users:
-        yield from _readers(user) if getattr(user.target, "overloadpacket", None) in _FOLLOWED else [user]
+        yield from _readers(user) if packet(user) in _FOLLOWED else [user]
 
 
 def _fuses(user: fx.Node, node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
@@ -88,16 +89,16 @@ def _is_normalised(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
     """Whether a kernel takes the epilogue's values row by row anyway, as a norm's does, written out or not."""
     epilogue = _epilogue(node, facts)
     others = {user for member in epilogue for user in _readers(member) if user not in epilogue}
-    reached = {user for user in others if getattr(user.target, "overloadpacket", None) in _REDUCTIONS}
+    reached = {user for user in others if packet(user) in _REDUCTIONS}
     for _ in range(_STEPS_TO_A_SCALE):
         reached = {user for x in reached for user in x.users if not is_product(user)}
         if not reached.isdisjoint(epilogue):
             return True
-    return any(getattr(user.target, "overloadpacket", None) in _BY_ROWS for user in others)
+    return any(packet(user) in _BY_ROWS for user in others)
 
 
 def is_product(node: fx.Node) -> bool:
-    kind = getattr(node.target, "overloadpacket", None)
+    kind = packet(node)
     return kind in MATMULS or kind in CONVOLUTIONS or node.target in _ATTENTIONS
 
 
@@ -112,7 +113,7 @@ def factors(product: fx.Node) -> list[fx.Node]:
 def left_source(product: fx.Node) -> fx.Node:
     """What its first factor is a view of."""
     left = factors(product)[0]
-    while getattr(left.target, "overloadpacket", None) in _FOLLOWED:
+    while packet(left) in _FOLLOWED:
         left = left.args[0]
     return left
 

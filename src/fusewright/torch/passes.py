@@ -17,7 +17,8 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.torch import operators
-from fusewright.torch.survey import Role, Survey, aliases, packet
+from fusewright.torch.editing import packet
+from fusewright.torch.survey import Role, Survey, aliases
 
 aten = torch.ops.aten
 

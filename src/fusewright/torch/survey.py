@@ -18,6 +18,7 @@ from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.torch import library, operators
+from fusewright.torch.editing import packet
 from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped, packed
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.creation import ALLOCATIONS
@@ -44,10 +45,6 @@ class _Verdict(NamedTuple):
     op: Op
     results: list[Facts | None]
     checks: bool  # whether some values are errors
-
-
-def packet(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
 
 
 def _shares_memory(target: Any) -> bool:

@@ -138,7 +138,7 @@ def boxes_of(plan: Plan) -> list[Box]:
     builder = _Builder(plan)
     for number, kernel in enumerate(plan.kernels):
         builder.kernel(number, kernel)
-    written = {buffer.name for kernel in plan.kernels for buffer in kernel._code.written}
+    written = plan._written_names()
     for buffer in (*plan._executable.outputs, *plan._executable.inputs):
         if buffer.name in written:
             label = f"{buffer.name}, updated" if buffer.name in builder.inputs else buffer.name
