@@ -12,8 +12,7 @@ from torch_support import assert_alike, observe
 
 import fusewright as fw
 from fusewright.ir import dtypes
-from fusewright.ops.gradients import MAPS
-from fusewright.ops.pointwise import PRIMITIVES, apply
+from fusewright.ops.pointwise import DERIVATIVES, PRIMITIVES, apply
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
@@ -38,7 +37,7 @@ def assert_gradients(device, ours, theirs, *args):
 def test_every_primitive_on_floats_has_a_derivative():
     on_floats = {name for name, primitive in PRIMITIVES.items() if ("cpu", dtypes.float32.name) in primitive.spellings}
     others = {"equal", "not_equal", "less", "less_equal", "truncated_quotient"}
-    assert {name for name in on_floats - others if not name.startswith("bitwise")} == MAPS.keys()
+    assert {name for name in on_floats - others if not name.startswith("bitwise")} == DERIVATIVES.keys()
 
 
 UNARY = [

@@ -1,75 +1,22 @@
-"""Reverse-mode derivatives, taken from the graph of primitives."""
+"""Reverse-mode derivatives, taken from the graph of primitives. An elementwise one declares its own."""
 
 from __future__ import annotations
 
 import functools
 import graphlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import Node
 from fusewright.ops import casts, convolution, indexing, products, reductions, views
-from fusewright.ops import elementwise as el
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros_like
-from fusewright.ops.elementwise import where
+from fusewright.ops.elementwise import isnan, where
+from fusewright.ops.pointwise import DERIVATIVES
 from fusewright.ops.trace import Derivative, current
-
-
-def _share(g: Array, tied: Array, loses: Array) -> Array:
-    return where(tied, g * 0.5, where(loses, 0, g))
-
-
-#: From the result's cotangent g, the result y and the operands, the operands' cotangents. None stands for zero.
-MAPS: dict[str, Callable[..., Sequence[Any]]] = {
-    "add": lambda g, y, a, b: (g, g),
-    "subtract": lambda g, y, a, b: (g, -g),
-    "multiply": lambda g, y, a, b: (g * b, g * a),
-    "divide": lambda g, y, a, b: (g / b, -g * (y / b)),
-    "fma": lambda g, y, a, b, c: (g * b, g * a, g),
-    "negative": lambda g, y, x: (-g,),
-    "abs": lambda g, y, x: (g * el.sign(x),),
-    "maximum": lambda g, y, a, b: (_share(g, a == b, a < b), _share(g, a == b, b < a)),
-    "minimum": lambda g, y, a, b: (_share(g, a == b, a > b), _share(g, a == b, b > a)),
-    "where": lambda g, y, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
-    "fmod": lambda g, y, a, b: (g, -g * el.round((a - y) / b)),
-    "copysign": lambda g, y, a, b: (g * el.sign(a) * el.copysign(1, b), None),
-    "pow": lambda g, y, a, b: (
-        where(b == 0, 0, g * b * a ** (b - 1)),
-        where((a == 0) & (b >= 0), 0, g * y * el.log(a)),
-    ),
-    "exp": lambda g, y, x: (g * y,),
-    "exp2": lambda g, y, x: (g * y * math.log(2),),
-    "reciprocal": lambda g, y, x: (-g * y * y,),
-    "expm1": lambda g, y, x: (g * el.exp(x),),
-    "log": lambda g, y, x: (g / x,),
-    "log1p": lambda g, y, x: (g / (x + 1),),
-    "log2": lambda g, y, x: (g / (x * math.log(2)),),
-    "log10": lambda g, y, x: (g / (x * math.log(10)),),
-    "sqrt": lambda g, y, x: (g / (2 * y),),
-    "rsqrt": lambda g, y, x: (g * -0.5 * y * y * y,),
-    "erf": lambda g, y, x: (g * el.exp(-x * x) * (2 / math.sqrt(math.pi)),),
-    "erfc": lambda g, y, x: (g * el.exp(-x * x) * (-2 / math.sqrt(math.pi)),),
-    "sin": lambda g, y, x: (g * el.cos(x),),
-    "cos": lambda g, y, x: (-g * el.sin(x),),
-    "tan": lambda g, y, x: (g * el.fma(y, y, 1),),
-    "asin": lambda g, y, x: (g * el.rsqrt(el.fma(-x, x, 1)),),
-    "acos": lambda g, y, x: (-g * el.rsqrt(el.fma(-x, x, 1)),),
-    "atan": lambda g, y, x: (g / el.fma(x, x, 1),),
-    "sinh": lambda g, y, x: (g * el.cosh(x),),
-    "cosh": lambda g, y, x: (g * el.sinh(x),),
-    "tanh": lambda g, y, x: (g * el.fma(-y, y, 1),),
-    "asinh": lambda g, y, x: (g * el.rsqrt(el.fma(x, x, 1)),),
-    "acosh": lambda g, y, x: (g * el.rsqrt(el.fma(x, x, -1)),),
-    "atanh": lambda g, y, x: (g / el.fma(-x, x, 1),),
-    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
-    "hypot": lambda g, y, a, b: (g * a / y, g * b / y),
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda g, y, x: (None,)),
-}
 
 
 def _reduced(node: Node, g: Array, x: Array) -> Array:
@@ -83,7 +30,7 @@ def _reduced(node: Node, g: Array, x: Array) -> Array:
         rest = reductions.prod(where(is_zero, 1, x), axes, keepdims=True)
         others = reductions.sum(is_zero, axes, keepdims=True) - casts.convert(is_zero, dt.int64)
         return where(others > 0, 0, g * rest / where(is_zero, 1, x))
-    chosen = (x == y) | el.isnan(x)
+    chosen = (x == y) | isnan(x)
     return where(chosen, g / reductions.sum(chosen, axes, keepdims=True), 0)
 
 
@@ -102,7 +49,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
     x = args[0]
     match node.op:
         case "map":
-            return MAPS[node.attr.name](g, Array(node), *args)
+            return DERIVATIVES[node.attr.name](g, Array(node), *args)
         case "cast" | "copy":
             return [casts.convert(g, x.dtype)]
         case "reshape":

@@ -18,9 +18,16 @@ from fusewright.ops.trace import differentiated, operation
 
 Op = Callable[..., Array]
 Spelling = str | Mapping[str, str]
+#: From the result's cotangent g, the result y and the operands, each operand's cotangent. None stands for zero.
+Cotangents = Callable[..., Sequence[Any]]
 
 #: Every primitive by name, for reductions and for passes that build nodes.
 PRIMITIVES: dict[str, Primitive] = {}
+#: Of the primitives on floats, by name. So the cheaper forms in quick.py share those of the exact ones.
+DERIVATIVES: dict[str, Cotangents] = {}
+
+#: The error that glibc, CUDA's maths library and our own CPU functions all stay within.
+LIBRARY_ULPS = 4
 
 _KINDS = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
 
@@ -69,14 +76,22 @@ def mapped(name: str, *args: Node) -> Node:
 
 
 def declare(
-    reference: Callable[..., Any], c: Spelling, cuda: Spelling = "", cpu: Spelling = "", **details: Any
+    reference: Callable[..., Any],
+    c: Spelling,
+    cuda: Spelling = "",
+    cpu: Spelling = "",
+    derivative: Cotangents | None = None,
+    **details: Any,
 ) -> Primitive:
-    """Register a primitive.
+    """Register a primitive under its reference's name. `details` are the other fields of `Primitive`.
 
     A spelling is C for every dtype, or a mapping from dtype names or strings of kinds to C. `cuda` and
     `cpu` override `c`. In it, $T is the operands' type, $U an unsigned type in which they wrap, and
     @name is the C maths function for them.
     """
+    name = reference.__name__.lstrip("_")
+    if name in PRIMITIVES:
+        raise ArgumentError(f"there is already a primitive named {name!r}, and names must be unique. Choose another.")
     spellings = {}
     for target, override in (("cuda", cuda), ("cpu", cpu)):
         for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values()):
@@ -85,7 +100,8 @@ def declare(
                 for key, text in options.items():
                     if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key)):
                         spellings[target, dtype.name] = text
-    name = reference.__name__.lstrip("_")
+    if derivative:
+        DERIVATIVES[name] = derivative
     PRIMITIVES[name] = Primitive(name, reference, spellings, **details)
     return PRIMITIVES[name]
 
@@ -100,7 +116,7 @@ def _declare_derivative(result: Array, operands: Sequence[Array], rule: Callable
     differentiated([result], operands, summed)
 
 
-def composite(rule: Rule, derivative: Callable[..., Sequence[Any]] | None = None) -> Callable[[Op], Op]:
+def composite(rule: Rule, derivative: Cotangents | None = None) -> Callable[[Op], Op]:
     """Declare an op made of others. Its positional operands arrive promoted and at least float32 if
     they are floats, and its result is rounded once.
 
@@ -128,11 +144,18 @@ def composite(rule: Rule, derivative: Callable[..., Sequence[Any]] | None = None
     return define
 
 
-def pointwise(rule: Rule, c: Spelling, **details: Any) -> Callable[[Callable[..., Any]], Op]:
+def pointwise(
+    rule: Rule, c: Spelling, *, derivative: Cotangents | None = None, **details: Any
+) -> Callable[[Callable[..., Any]], Op]:
     """Declare a primitive op. The decorated body is its NumPy reference; see `declare` for the rest."""
 
     def define(reference: Callable[..., Any]) -> Op:
-        primitive = declare(reference, c, **details)
+        if "f" in rule.kinds and not rule.predicate and derivative is None:
+            raise ArgumentError(
+                f"{reference.__name__} gives floats, so it needs a derivative. "
+                "Pass derivative=lambda g, y, x: [...], with a cotangent or None for each operand."
+            )
+        primitive = declare(reference, c, derivative=derivative, **details)
 
         @functools.wraps(reference)
         def body(*operands: Array) -> Array:

@@ -29,7 +29,15 @@ def _exp2(x: Any) -> Any:
     return np.exp2(x)
 
 
-_EXP2 = declare(_exp2, "@exp2({0})", cpu={"float32": "fw_exp({0} * 0.6931472f)"}, ulps=128, flushes=True, cost=12)
+_EXP2 = declare(
+    _exp2,
+    "@exp2({0})",
+    cpu={"float32": "fw_exp({0} * 0.6931472f)"},
+    ulps=128,
+    flushes=True,
+    cost=12,
+    derivative=lambda g, y, x: [g * y * math.log(2)],
+)
 _EXP = replace(PRIMITIVES["exp"], ulps=128)
 _BESIDE_ONE = replace(_EXP, flushes=True)
 _DECAY = replace(_EXP, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0})"})
@@ -44,7 +52,7 @@ _WEIGHT = replace(
         ("cpu", "float32"): "fw_faint({0})",
     },
 )
-_RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8)
+_RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8, derivative=lambda g, y, x: [-g * y * y])
 #: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
 ROUGH = {
     exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): f"{helper}({{0}})"})

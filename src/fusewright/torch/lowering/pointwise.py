@@ -12,6 +12,7 @@ from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.nn import sigmoid
+from fusewright.ops.pointwise import PRIMITIVES, apply
 from fusewright.torch.lowering.registry import (
     Op,
     Result,
@@ -35,7 +36,7 @@ def _register(function: Callable[..., Any], *names: str, compares: bool = False)
 
 for _name in (
     "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_left_shift",
-    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "copysign", "cos", "cosh", "erf", "erfc", "exp",
+    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "copysign", "cos", "cosh", "erf", "exp",
     "expm1", "floor", "hypot", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
     "logical_or", "logical_xor", "maximum", "minimum", "reciprocal", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh",
     "trunc",
@@ -54,6 +55,7 @@ _register(el.maximum, "max.other")
 _register(el.minimum, "min.other")
 _register(el.round, "round.default")
 _register(sigmoid, "sigmoid")
+_register(lambda x: apply(PRIMITIVES["erfc"], [x], x.dtype), "erfc")
 _register(lambda x: x, "_conj_physical")
 _register(lambda x: x - el.trunc(x), "frac")
 _register(lambda x: el.pow(2.0, x), "exp2")
