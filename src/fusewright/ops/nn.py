@@ -1,15 +1,18 @@
-"""Activations, softmax and norms. Each computes in float32 or wider and rounds once."""
+"""Activations, softmax and norms. Each computes in float32 or wider and rounds once.
+
+Beside them are the gradients that front ends have as ops of their own. Those take the result's cotangent g first.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes
-from fusewright.ops.elementwise import exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, tanh, where
+from fusewright.ops.elementwise import exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, subtract, tanh, where
 from fusewright.ops.pointwise import FLOATING, NUMERIC, composite
 from fusewright.ops.trace import differentiated, guards, operation
 
@@ -18,8 +21,8 @@ __all__ = [
     "softmax", "softplus",
 ]  # fmt: skip
 
-#: gelu's tanh form is x * sigmoid(GELU_SCALE * (x + GELU_CUBIC * x**3)).
-GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+#: gelu's tanh form is x * sigmoid(_GELU_SCALE * (x + _GELU_CUBIC * x**3)).
+_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 #: Over more elements than this, a log-softmax is so far from 0 that its own rounding hides a rough sum's error.
 _LONG_ROW = 8192
 
@@ -36,13 +39,22 @@ def leaky_relu(x: Array, /, negative_slope: float = 0.01) -> Array:
     return where(x > 0, x, x * negative_slope)
 
 
+def leaky_relu_backward(g: Array, x: Array, negative_slope: Any) -> Array:
+    return where(x > 0, g, g * negative_slope)
+
+
 @composite(FLOATING, lambda g, y, x, alpha=1.0: [where(x > 0, g, g * exp(x) * alpha)])
 def elu(x: Array, /, alpha: float = 1.0) -> Array:
     """x where it is positive, else alpha * (exp(x) - 1)."""
     return where(x > 0, x, expm1(x) * alpha)
 
 
-@composite(FLOATING, lambda g, y, x: [g * (1 - y) * y])
+def sigmoid_backward(g: Array, y: Array) -> Array:
+    """From the result."""
+    return multiply(g * (1 - y), y)
+
+
+@composite(FLOATING, lambda g, y, x: [sigmoid_backward(g, y)])
 def sigmoid(x: Array, /) -> Array:
     """1 / (1 + exp(-x))."""
     return quick.logistic(x)
@@ -52,6 +64,12 @@ def sigmoid(x: Array, /) -> Array:
 def silu(x: Array, /) -> Array:
     """x * sigmoid(x)."""
     return multiply(x, sigmoid(x))
+
+
+@composite(FLOATING)
+def silu_backward(g: Array, x: Array, /) -> Array:
+    gate = sigmoid(x)
+    return multiply(g * gate, fma(x, 1 - gate, 1))
 
 
 @composite(FLOATING, lambda g, y, x: [g * sigmoid(x)])
@@ -73,9 +91,17 @@ def gelu(x: Array, /, *, approximate: str = "none") -> Array:
     if approximate == "none":
         return multiply(x, quick.normal_cdf(x))
     if approximate == "tanh":
-        scale = -GELU_SCALE * quick.LOG2_E
-        return multiply(x, quick.falling_logistic(x * fma(x * x, scale * GELU_CUBIC, scale)))
+        scale = -_GELU_SCALE * quick.LOG2_E
+        return multiply(x, quick.falling_logistic(x * fma(x * x, scale * _GELU_CUBIC, scale)))
     raise ArgumentError(f"gelu's approximate must be 'none' or 'tanh', got {approximate!r}.")
+
+
+@composite(FLOATING)
+def gelu_backward(g: Array, x: Array, /, *, approximate: str = "none") -> Array:
+    if approximate == "none":
+        return multiply(g, fma(x, quick.normal_density(x), quick.normal_cdf(x)))
+    gate = sigmoid(x * fma(x * x, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE))
+    return multiply(g, fma(x * gate * (1 - gate), fma(x * x, 3 * _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE), gate))
 
 
 def _maximum(wide: Array, axis: Any) -> Array:
@@ -97,8 +123,13 @@ def softmax(x: Any, /, axis: Any = -1) -> Array:
     x = reductions.require_floats(x, "softmax")
     weights = quick.decay(casts.widen(x) - _maximum(casts.widen(x), axis))
     y = weights * (1 / reductions.sum(weights, axis, keepdims=True))
-    differentiated([y], [casts.widen(x)], lambda g: [y * (g - reductions.sum(g * y, axis, keepdims=True))])
+    differentiated([y], [casts.widen(x)], lambda g: [softmax_backward(g, y, axis)])
     return casts.convert(y, x.dtype)
+
+
+def softmax_backward(g: Array, y: Array, axis: Any) -> Array:
+    """From the result."""
+    return multiply(y, g - reductions.sum(g * y, axis, keepdims=True))
 
 
 @operation
@@ -107,8 +138,13 @@ def log_softmax(x: Any, /, axis: Any = -1) -> Array:
     x = reductions.require_floats(x, "log_softmax")
     peak, log_total = log_softmax_parts(x, axis)
     y = casts.widen(x) - peak - log_total
-    differentiated([y], [casts.widen(x)], lambda g: [g - exp(y) * reductions.sum(g, axis, keepdims=True)])
+    differentiated([y], [casts.widen(x)], lambda g: [log_softmax_backward(g, exp(y), axis)])
     return casts.convert(y, x.dtype)
+
+
+def log_softmax_backward(g: Array, chances: Array, axis: Any) -> Array:
+    """`chances` are the exp of the result, as exact as the caller needs them."""
+    return subtract(g, chances * reductions.sum(g, axis, keepdims=True))
 
 
 def normalize(
@@ -133,6 +169,25 @@ def normalize_backward(
     g = g if weight is None else g * weight
     rest = g - normed * reductions.mean(g * normed, axes, keepdims=True)
     return multiply(rest - reductions.mean(g, axes, keepdims=True) if center else rest, inverse)
+
+
+class ChannelSums(NamedTuple):
+    """The backward pass of a norm whose weight is the same all along its axes, as a batch norm's is.
+
+    The gradient of x is (g - level - (x - mean) * slope) * inverse * weight.
+    """
+
+    of_weight: Array
+    of_bias: Array
+    level: Array
+    slope: Array
+
+
+def channel_sums(g: Array, centred: Array, inverse: Array, axes: Sequence[int], keepdims: bool) -> ChannelSums:
+    """`centred` is x less its mean. `inverse` has the shape of the sums."""
+    total, moment = (reductions.sum(terms, axes, keepdims=keepdims) for terms in (g, g * centred))
+    share = 1 / reductions.count_as_scalar(centred, axes)
+    return ChannelSums(moment * inverse, total, total * share, moment * share * inverse * inverse)
 
 
 def _last_axes_norm(op: str, x: Any, weight: Any, bias: Any, eps: Any, center: bool) -> Array:

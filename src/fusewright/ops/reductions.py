@@ -21,20 +21,8 @@ from fusewright.ops.pointwise import PRIMITIVES, apply, declare
 from fusewright.ops.trace import differentiated, operation
 
 __all__ = [
-    "all",
-    "any",
-    "argmax",
-    "argmin",
-    "count_nonzero",
-    "max",
-    "mean",
-    "min",
-    "prod",
-    "std",
-    "sum",
-    "var",
-    "var_mean",
-]
+    "all", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "std", "sum", "var", "var_mean",
+]  # fmt: skip
 
 
 def reduced(x: Array, combine: Primitive, identity: Node, axes: tuple[int, ...]) -> Array:
@@ -54,6 +42,11 @@ def _reduce(x: Array, combine: str, identity: Any, axis: Any, keepdims: bool) ->
 
 def count(x: Array, axes: Sequence[int]) -> ix.Index:
     return ix.product(x.extents[axis] for axis in axes)
+
+
+def count_as_scalar(x: Array, axes: Sequence[int]) -> Array:
+    """In x's dtype, so that arithmetic on it is the kernel's and not Python's."""
+    return casts.convert(number.wrap(count(x, axes)), x.dtype)
 
 
 def require_floats(x: Any, op: str) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -94,7 +93,7 @@ def relu_backward(
 
 @_pointwise
 def leaky_relu_backward(loss: Array, input: Array, negative_slope: float) -> Any:
-    return el.where(input > 0, loss, loss * negative_slope)
+    return nn.leaky_relu_backward(loss, input, negative_slope)
 
 
 @_pointwise
@@ -107,23 +106,7 @@ def swish(input: Array, swish_beta: float | None = None) -> Any:
 def swish_backward(
     loss: Array, input: Array, compute_data_type: data_type = NOT_SET, swish_beta: float | None = None
 ) -> Any:
-    beta = 1.0 if swish_beta is None else swish_beta
-    return loss * _gated_slope(input, input * beta, beta)
-
-
-def _gated_slope(x: Array, gate: Any, gate_slope: Any) -> Any:
-    """The derivative of x * sigmoid(gate)."""
-    opened = nn.sigmoid(gate)
-    return opened + x * gate_slope * opened * (1 - opened)
-
-
-def _gelu_slope(x: Array) -> Any:
-    return 0.5 * (1 + el.erf(x * math.sqrt(0.5))) + x * el.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
-
-
-def _gelu_tanh_slope(x: Array) -> Any:
-    cubic = nn.GELU_CUBIC * x * x
-    return _gated_slope(x, nn.GELU_SCALE * x * (1 + cubic), nn.GELU_SCALE * (1 + 3 * cubic))
+    return nn.silu_backward(loss, input if swish_beta is None else input * swish_beta)
 
 
 def _unary(op: Callable[[Array], Any]) -> Callable[..., Any]:
@@ -157,8 +140,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "logical_or": lambda a, b: el.logical_or(a, b),
     "binary_select": lambda input0, input1, mask: el.where(casts.convert(mask, dt.bool_), input0, input1),
     "elu_backward": lambda loss, input: el.where(input > 0, loss, loss * el.exp(input)),
-    "gelu_backward": lambda loss, input: loss * _gelu_slope(input),
-    "gelu_approx_tanh_backward": lambda loss, input: loss * _gelu_tanh_slope(input),
+    "gelu_backward": lambda loss, input: nn.gelu_backward(loss, input),
+    "gelu_approx_tanh_backward": lambda loss, input: nn.gelu_backward(loss, input, approximate="tanh"),
     "sigmoid_backward": lambda loss, input: loss * nn.sigmoid(input) * nn.sigmoid(-input),
     "softplus_backward": lambda loss, input: loss * nn.sigmoid(input),
     "tanh_backward": lambda loss, input: loss * (1 - el.square(el.tanh(input))),

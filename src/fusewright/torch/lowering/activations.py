@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ops import casts, nn, quick, views
+from fusewright.ops import casts, nn, views
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import clip, exp, expm1, fma, isnan, log1p, minimum, tanh, where
 from fusewright.ops.random import random_bits
@@ -27,17 +27,19 @@ lowers("relu")(lambda op, x: clamp(op, x, 0, None))
 lowers("hardtanh")(clamp)
 elementwise("hardtanh_backward")(lambda g, x, low, high: where((x <= low) | (x >= high), 0, g))
 elementwise("leaky_relu")(nn.leaky_relu)
-elementwise("leaky_relu_backward")(lambda g, x, slope, _: where(x > 0, g, g * slope))
+elementwise("leaky_relu_backward")(lambda g, x, slope, _: nn.leaky_relu_backward(g, x, slope))
 elementwise("_prelu_kernel")(lambda x, slope: where(x > 0, x, x * slope))
-elementwise("_prelu_kernel_backward")(lambda g, x, slope: (where(x > 0, g, g * slope), where(x > 0, 0, g * x)))
-elementwise("sigmoid_backward")(lambda g, y: g * (1 - y) * y)
+elementwise("_prelu_kernel_backward")(lambda g, x, slope: (nn.leaky_relu_backward(g, x, slope), where(x > 0, 0, g * x)))
+elementwise("sigmoid_backward")(nn.sigmoid_backward)
 elementwise("tanh_backward")(lambda g, y: g * fma(-y, y, 1))
 lowers("hardsigmoid", widens=True)(lambda op, x: _sixth(op, clip(x + 3, 0, 6)))
 elementwise("hardsigmoid_backward")(lambda g, x: where((x > -3) & (x < 3), g * _SIXTH, 0))
 lowers("hardswish", widens=True)(lambda op, x: _sixth(op, x * clip(x + 3, 0, 6)))
 elementwise("hardswish_backward")(lambda g, x: where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)))
 elementwise("gelu")(nn.gelu)
+elementwise("gelu_backward")(nn.gelu_backward)
 elementwise("silu")(nn.silu)
+elementwise("silu_backward")(nn.silu_backward)
 elementwise("mish")(nn.mish)
 
 
@@ -65,20 +67,6 @@ lowers("hardshrink")(lambda op, x, limit: _outside(op, x, x, limit))
 def _softshrink(op: Op, x: Array, limit: Any) -> Result:
     limit = operand(limit, op.dtype if op.on_gpu else x.dtype)
     return where(x > limit, x - limit, where(x < -limit, x + limit, where(isnan(x), x, 0)))
-
-
-@elementwise("gelu_backward")
-def _gelu_backward(g: Array, x: Array, *, approximate: str) -> Result:
-    if approximate == "none":
-        return g * fma(x, quick.normal_density(x), quick.normal_cdf(x))
-    gate = nn.sigmoid(x * fma(x * x, nn.GELU_SCALE * nn.GELU_CUBIC, nn.GELU_SCALE))
-    return g * fma(x * gate * (1 - gate), fma(x * x, 3 * nn.GELU_SCALE * nn.GELU_CUBIC, nn.GELU_SCALE), gate)
-
-
-@elementwise("silu_backward")
-def _silu_backward(g: Array, x: Array) -> Result:
-    gate = nn.sigmoid(x)
-    return g * gate * fma(x, 1 - gate, 1)
 
 
 @elementwise("mish_backward")

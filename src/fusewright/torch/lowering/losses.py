@@ -13,7 +13,7 @@ from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota, zeros
 from fusewright.ops.elementwise import copysign, exp, log, log1p, maximum, where
-from fusewright.ops.nn import log_softmax_parts, sigmoid
+from fusewright.ops.nn import log_softmax_backward, log_softmax_parts, sigmoid
 from fusewright.ops.pointwise import checked
 from fusewright.torch.lowering.activations import log_sigmoid
 from fusewright.torch.lowering.registry import Op, Result, elementwise, lowers, operand
@@ -109,4 +109,4 @@ def _cross_entropy_backward(op: Op, g: Array, x: Array, peak: Array, log_total: 
     y, slope = (
         operand(value, op.dtype) for value in (x - peak - log_total, _negative_log_likelihood_backward(op, g, x, *rest))
     )
-    return slope - quick.decay(y) * reduce.sum(slope, 1, keepdims=True)
+    return log_softmax_backward(slope, quick.decay(y), 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir.index import Index
-from fusewright.ops import casts, nn, number, views
+from fusewright.ops import casts, nn, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros
@@ -74,7 +74,7 @@ def _group_norm_backward(_: Op, g: Array, x: Array, mean: Array, inverse: Array,
     normed, weight = (cut - mean) * inverse, _spread(weight, cut.extents[1:3], cut.ndim - 1)
     # Each channel's two sums serve both its group's means and its parameters' gradients.
     totals = [reduce.sum(value, tuple(range(3, cut.ndim)), keepdims=True) for value in (g * normed, g)]
-    count = casts.convert(number.wrap(reduce.count(cut, range(2, cut.ndim))), cut.dtype)
+    count = reduce.count_as_scalar(cut, range(2, cut.ndim))
     slope, level = (
         reduce.sum(total if weight is None else total * weight, 2, keepdims=True) / count for total in totals
     )
@@ -99,7 +99,7 @@ def _batch_norm(
     centre, scale, shift = _by_channel(x, mean, inverse if weight is None else inverse * weight, bias)
     y = (x - centre) * scale if bias is None else fma(x - centre, scale, shift)
     if training and means is not None:
-        count = casts.convert(number.wrap(reduce.count(x, axes)), x.dtype)
+        count = reduce.count_as_scalar(x, axes)
         means = mean * momentum + means * (1 - momentum)
         variances = variance * (count / (count - 1)) * momentum + variances * (1 - momentum)
     saved = (mean, inverse) if training or op.on_gpu else (zeros(0), zeros(0))
@@ -121,8 +121,6 @@ def _batch_norm_backward(_: Op, g: Array, x: Array, weight: Any, *rest: Any) -> 
     means, variances, mean, inverse, training, eps, __ = rest
     mean, inverse = (mean, inverse) if training else (means, rsqrt(variances + eps))
     axes, centred = (0, *range(2, x.ndim)), x - _by_channel(x, mean)[0]
-    total, moment = reduce.sum(g, axes), reduce.sum(g * centred, axes)
-    share = 1 / casts.convert(number.wrap(reduce.count(x, axes)), x.dtype)
-    scale = inverse if weight is None else inverse * weight
-    scale, average, slope = _by_channel(x, scale, total * share, moment * share * inverse * inverse)
-    return (g - average - centred * slope if training else g) * scale, moment * inverse, total
+    sums = nn.channel_sums(g, centred, inverse, axes, keepdims=False)
+    scale, level, slope = _by_channel(x, inverse if weight is None else inverse * weight, sums.level, sums.slope)
+    return (g - level - centred * slope if training else g) * scale, sums.of_weight, sums.of_bias

@@ -125,9 +125,9 @@ def _safe_softmax(op: Op, x: Array, dim: int, dtype: Any) -> Result:
 
 @lowers("_softmax_backward_data", widens=True)
 def _softmax_backward(_: Op, g: Array, y: Array, dim: int, dtype: Any) -> Result:
-    return y * (g - reduce.sum(g * y, axes_of(g, dim), keepdims=True))
+    return nn.softmax_backward(g, y, axes_of(g, dim))
 
 
 @lowers("_log_softmax_backward_data", widens=True)
 def _log_softmax_backward(_: Op, g: Array, y: Array, dim: int, dtype: Any) -> Result:
-    return g - quick.exp(y) * reduce.sum(g, axes_of(g, dim), keepdims=True)
+    return nn.log_softmax_backward(g, quick.exp(y), axes_of(g, dim))
