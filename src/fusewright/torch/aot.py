@@ -25,7 +25,7 @@ from fusewright.torch.program import Program
 from fusewright.torch.recording import Run
 from fusewright.torch.repeats import merge_repeats
 from fusewright.torch.replaying import Replayer, why_unrecordable
-from fusewright.torch.report import Listener, first_line, log
+from fusewright.torch.report import FAILURES, Listener, first_line, log
 from fusewright.torch.sdpa import choose_attention
 
 
@@ -93,7 +93,7 @@ def compile_ahead(
         with config.patch(patches), _use_lazy_graph_module(True), passes.keeping_unused(module):
             wrapped = backend(module, inputs)
     except Exception as error:
-        if reached or isinstance(error, RestartAnalysis):
+        if reached or isinstance(error, (RestartAnalysis, *FAILURES)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
     return bare[0] if bare else wrapped

@@ -18,11 +18,24 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.torch.facts import Facts, facts_of, leaves, mapped, packed
 from fusewright.torch.lowering.registry import Unsupported
-from fusewright.torch.report import first_line
+from fusewright.torch.report import FAILURES, first_line
 
 #: A call whose tensors are no larger is tried as it is, which settles its shapes too.
 SMALL = 1 << 16
 _SHAPE_PARAMETERS = frozenset({"size", "normalized_shape", "input_sizes"})
+_IGNORE_ALL = ("ignore", None, Warning, None, 0)
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Threads that overlap in `warnings.catch_warnings` restore each other's filters, and so silence the process."""
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_ALL)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # someone has reset them
+            filters.remove(_IGNORE_ALL)
 
 
 @contextlib.contextmanager
@@ -35,7 +48,7 @@ def really() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
-        warnings.catch_warnings(action="ignore"),
+        _without_warnings(),
     ):
         yield
 
@@ -81,14 +94,20 @@ def probe(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: S
     """
     tensors = leaves((args, kwargs, traced), Facts)
     if any(max(math.prod(facts.shape), facts.span) > SMALL for facts in tensors):
-        with contextlib.suppress(Exception):
+        try:
             found = _run(target, _small_arguments(target, args, shrinking(tensors)), kwargs)
             return [
                 want and got and got._replace(shape=want.shape, strides=_alike(want, got))
                 for want, got in zip(traced, found, strict=True)
             ]
+        except FAILURES:
+            raise
+        except Exception:
+            pass
     try:
         return [want and got for want, got in zip(traced, _run(target, args, kwargs), strict=True)]
+    except FAILURES:
+        raise
     except Exception as error:
         raise Unsupported(f"eager rejects it: {first_line(error)}") from None
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fusewright.api.variants import Settings
-from fusewright.ir.errors import FusewrightError, ToolchainError
+from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.runtime import cpu
 from fusewright.runtime.adapters.torch import StandIn
@@ -19,7 +19,7 @@ from fusewright.torch.casts import batch_casts
 from fusewright.torch.facts import Facts, leaves, mapped
 from fusewright.torch.placement import is_sourceless, place
 from fusewright.torch.region import Parameter, Recipe, Ref, Region, Step
-from fusewright.torch.report import Fallback, log
+from fusewright.torch.report import FAILURES, Fallback, log
 from fusewright.torch.survey import Role, Survey, aliases
 from fusewright.torch.viewing import shortened
 
@@ -223,7 +223,7 @@ class _Writer:
                 examples[position] = StandIn(position, *facts)
         try:
             plan = region.plan(*examples, *region.marker)
-        except ToolchainError:
+        except FAILURES:
             raise
         except FusewrightError as refusal:
             work = (node for node in cut.steps if node in self._survey.verdicts)

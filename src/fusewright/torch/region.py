@@ -16,7 +16,7 @@ from fusewright.api.shortcuts import Shortcut
 from fusewright.api.tracing import Traced
 from fusewright.api.variants import Settings
 from fusewright.ir import dtypes as dt
-from fusewright.ir.errors import FusewrightError, ToolchainError
+from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
@@ -26,7 +26,7 @@ from fusewright.torch import operators
 from fusewright.torch.facts import leaves, mapped
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Op, Unsupported
-from fusewright.torch.report import log
+from fusewright.torch.report import FAILURES, log
 
 _SHORTCUTS = 4
 #: Each is told of a region's arguments before it runs. It is no ContextVar, since a GPU's backward pass has a thread.
@@ -148,7 +148,7 @@ class Region(Function):
         try:
             results: Sequence[Any] = self._run(args + self.marker, {})
             return results
-        except ToolchainError:
+        except FAILURES:
             raise
         except FusewrightError as error:
             refusal = str(error)
@@ -173,6 +173,8 @@ class Region(Function):
                         if (found := other.call(arrays, numbers)) is not None:
                             own = other
                             return found
+                except FAILURES:
+                    raise
                 except FusewrightError:  # nothing of the caller's is written yet, and `run` deals with it
                     pass
             results = self.run(*tensors, *numbers)

@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from fusewright.torch.facts import SYMBOLIC, Facts, hint, leaves
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.probe import SMALL, really, shrinking, shrunk
+from fusewright.torch.report import FAILURES
 
 _MODULES = ("torch", "torch.nn.functional", "torch.functional", "torch._C._nn", "torch._ops.aten", "_operator")
 _IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
@@ -97,6 +98,8 @@ def _shapes(node: fx.Node, arguments: Any) -> list[Any] | None:
     """Those of the results, or None if tensors without values do not give any."""
     try:
         return [x.shape for x in leaves(_run(_function(node), arguments, "meta", 0)[1], torch.Tensor)]
+    except FAILURES:
+        raise
     except Exception:
         return None
 
@@ -122,6 +125,8 @@ def _verdict(node: fx.Node, arguments: Any) -> bool | None:
             args, result = _run(_function(node), small, "cpu", integer)
             _try_on_gpu(node, small, integer)
             return bool(args) and result is args[0]
+        except FAILURES:
+            raise
         except Exception as error:
             if isinstance(error, IndexError) and small is not arguments and shapes is not None:
                 return False  # a constant index, which only the shrunk tensor lacks

@@ -13,13 +13,15 @@ from torch import fx
 from fusewright.torch import region
 from fusewright.torch.facts import SYMBOLIC, leaves
 from fusewright.torch.recording import Lane, Recording, Run
-from fusewright.torch.report import first_line, log
+from fusewright.torch.report import FAILURES, first_line, log
 from fusewright.torch.survey import aliases, mutates
 
 #: A program remembers so many sets of sizes, and for each of those, so many sets of addresses.
 _MOST_SIZES, _MOST_PLACES = 64, 256
 #: So many forward passes on the same addresses can wait for their backward passes. Any more run as usual.
 _MOST_WAITING = 2
+#: A stream that is forgotten gets a new lane, and so new recordings.
+_MOST_STREAMS = 256
 _NEED_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 
@@ -41,7 +43,7 @@ def why_unrecordable(graph: fx.Graph) -> str | None:
     return None if len(devices) == 1 and devices.pop().type == "cuda" else "its tensors are not all on one GPU."
 
 
-@functools.cache
+@functools.lru_cache(_MOST_STREAMS)
 def _lane(device: int, _stream: int) -> Lane:
     return Lane(device)
 
@@ -125,6 +127,8 @@ class Replayer:
             try:
                 found = Recording(self._run, args, [self._tensors[at] for at in sizes.moving], self._results, lane)
                 recordings.append(found)
+            except FAILURES:
+                raise
             except Exception as error:  # nothing ran, and if the call itself is at fault, it fails again
                 sizes.is_recordable = False
                 log.warning("a graph runs without CUDA graphs, since recording it failed: %s", first_line(error))

@@ -1,4 +1,4 @@
-"""What a graph runs, for `explain` and the log."""
+"""What the user is told: what a graph runs, for `explain` and the log, and the errors that are never hidden."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fusewright.ir.errors import MismatchError, ToolchainError
 from fusewright.plan import Plan, units
 from fusewright.plan.plan import total_time
 
 log = logging.getLogger("fusewright")
+#: These are no verdict on a call, so they reach the user wherever another error would leave the work to PyTorch.
+FAILURES = (ToolchainError, MismatchError, MemoryError)
 
 
 class Fallback(NamedTuple):

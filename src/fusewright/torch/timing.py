@@ -10,11 +10,11 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from fusewright.api.profiling import measure
-from fusewright.ir.errors import FusewrightError, ToolchainError
+from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.torch.facts import leaves
 from fusewright.torch.region import Region, observers
-from fusewright.torch.report import Fallback, first_line, log
+from fusewright.torch.report import FAILURES, Fallback, first_line, log
 
 
 class _Enough(Exception):
@@ -45,7 +45,7 @@ def _run_backward(results: Any, earlier: Collection[Any]) -> None:
     try:
         with node.register_hook(_stop), contextlib.suppress(_Enough):
             torch.autograd.grad(list(nodes), edges, list(map(torch.ones_like, nodes)), retain_graph=True)
-    except ToolchainError:
+    except FAILURES:
         raise
     except RuntimeError as error:  # the user asked for no backward pass, and it need not be able to run
         log.warning("a backward pass could not be timed: %s", first_line(error))
@@ -97,7 +97,7 @@ class TimedGraph:
             key = (region, *(loan[0] for loan in loans), *(number for number in numbers if isinstance(number, int)))
             if key not in self._known:
                 self._known[key] = measure(binding, loans, numbers)
-        except ToolchainError:
+        except FAILURES:
             raise
         except FusewrightError:
             return None
