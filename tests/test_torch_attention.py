@@ -146,6 +146,19 @@ def writes_between(q, k, v):
     return scores.softmax(-1) @ v
 
 
+def activates_between(q, k, v):
+    scores = q @ k.mT
+    F.leaky_relu(q, 0.1, True)  # as nn.LeakyReLU(inplace=True) calls it
+    return scores.softmax(-1) @ v
+
+
+def shifts_between(q, k, v):
+    bias = torch.arange(k.shape[-2]) % 4
+    scores = q @ k.mT + bias
+    bias <<= 1
+    return scores.softmax(-1) @ v
+
+
 @pytest.mark.parametrize(
     ("function", "options"),
     [
@@ -153,8 +166,10 @@ def writes_between(q, k, v):
         (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, FUSED),
         (returns_weights, FUSED),
         (writes_between, FUSED),
+        (activates_between, FUSED),
+        (shifts_between, FUSED),
     ],
-    ids=["not asked", "other axis", "weights wanted", "factor written"],
+    ids=["not asked", "other axis", "weights wanted", "factor written", "factor activated", "bias shifted"],
 )
 def test_what_is_left_written_out(function, options):
     assert not sweeps(agrees(function, *factors("cpu", trained=False), options=options, theirs=None, tolerance=1e-4))

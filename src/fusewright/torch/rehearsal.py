@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +16,13 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
+from fusewright.torch.calls import call_name, writes
 from fusewright.torch.facts import SYMBOLIC, Facts, hint, leaves
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.probe import SMALL, really, shrinking, shrunk
 from fusewright.torch.report import FAILURES
 
 _MODULES = ("torch", "torch.nn.functional", "torch.functional", "torch._C._nn", "torch._ops.aten", "_operator")
-_IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-_UPDATES = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
 #: A written tensor that shares memory keeps its size up to this, since shrinking would part it from the others.
 _LARGEST = 1 << 26
 
@@ -40,14 +38,6 @@ def _function(node: fx.Node) -> Any:
     if node.op == "call_method":
         return getattr(torch.Tensor, node.target, None)
     return node.target if node.op == "call_function" and getattr(node.target, "__module__", "") in _MODULES else None
-
-
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def _mutates(node: fx.Node) -> bool:
-    return "out" in node.kwargs or node.target in _UPDATES or _name(node).endswith("_")
 
 
 def _arguments(node: fx.Node) -> Any:
@@ -85,7 +75,7 @@ def _run(function: Callable[..., Any], arguments: Any, device: Any, integer: int
 
 def _small(node: fx.Node, arguments: Any) -> Any:
     tensors = leaves(arguments, _Tensor)
-    overlaps = _mutates(node) and len({x.memory for x in tensors}) < len(tensors)
+    overlaps = writes(node) and len({x.memory for x in tensors}) < len(tensors)
     if max(x.facts.span for x in tensors) <= (_LARGEST if overlaps else SMALL):
         return arguments
     lengths, memories = shrinking([x.facts for x in tensors]), iter(range(len(tensors)))
@@ -118,7 +108,7 @@ def _verdict(node: fx.Node, arguments: Any) -> bool | None:
     shapes = _shapes(node, small)
     if shapes is None and small is not arguments and _shapes(node, arguments) is not None:
         return False  # it was the shrinking that failed
-    if any(math.prod(shape) > 16 * SMALL for shape in shapes or ()) and not _mutates(node):
+    if any(math.prod(shape) > 16 * SMALL for shape in shapes or ()) and not writes(node):
         return False
     for integer in (0, 1):  # as an index, and as a divisor
         try:
@@ -140,7 +130,9 @@ def _is_traced_as_copy(node: fx.Node) -> bool:
 
 
 def _uses_autocast(graph: fx.Graph) -> bool:
-    return bool(torch._C._is_any_autocast_enabled()) or any(_name(node) == "_enter_autocast" for node in graph.nodes)
+    return bool(torch._C._is_any_autocast_enabled()) or any(
+        call_name(node) == "_enter_autocast" for node in graph.nodes
+    )
 
 
 def rehearse(graph: fx.Graph) -> list[str]:
@@ -149,7 +141,7 @@ def rehearse(graph: fx.Graph) -> list[str]:
     doubts, may_cast = [], _uses_autocast(graph)
     with really(), torch.random.fork_rng(devices=[]):
         for node in (
-            node for node in list(graph.nodes) if _function(node) and _name(node) not in ("cuda", "pin_memory")
+            node for node in list(graph.nodes) if _function(node) and call_name(node) not in ("cuda", "pin_memory")
         ):
             try:
                 arguments = _arguments(node)
@@ -161,8 +153,8 @@ def rehearse(graph: fx.Graph) -> list[str]:
                 continue
             if (key := repr((node.target, arguments))) not in known:
                 known[key] = _verdict(node, arguments)
-                doubts += [_name(node)] * (known[key] is None)
-            if known[key] and "dropout" in _name(node) and _is_traced_as_copy(node):
+                doubts += [call_name(node)] * (known[key] is None)
+            if known[key] and "dropout" in call_name(node) and _is_traced_as_copy(node):
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
     return doubts

@@ -11,12 +11,10 @@ from torch import fx
 
 from fusewright.ir.sweep import WIDEST
 from fusewright.torch import operators
+from fusewright.torch.calls import writes
 
 _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"})
 _ARITHMETIC = {"add": "+", "iadd": "+", "mul": "*", "imul": "*", "div": "/", "truediv": "/", "itruediv": "/"}
-_WRITERS = frozenset(
-    {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor"}
-)
 
 
 class _Step(NamedTuple):
@@ -128,9 +126,8 @@ def _fits(chain: list[fx.Node]) -> bool:
 
 def _may_write(node: fx.Node) -> bool:
     """Or change a mode, as a call with no result does."""
-    name = _name(node)
-    is_known = bool(name) and "example_value" in node.meta and not node.kwargs.keys() & {"out", "inplace"}
-    return node.op.startswith("call") and (not is_known or name in _WRITERS or (name[-1] == "_" != name[-2]))
+    is_known = bool(_name(node)) and "example_value" in node.meta
+    return node.op.startswith("call") and (not is_known or writes(node))
 
 
 def _attend(dtype: Any, steps: str, scale: float, p: float, q: Any, k: Any, v: Any, *given: Any) -> Any:
