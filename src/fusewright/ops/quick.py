@@ -1,4 +1,7 @@
-"""Cheaper forms for use inside a composite op, whose error is stated in units of its result's dtype."""
+"""Cheaper forms for use inside a composite op, whose error is stated in units of its result's dtype.
+
+The variants that `replace` makes keep their original's name, and so its derivative. They are not in `PRIMITIVES`.
+"""
 
 from __future__ import annotations
 

@@ -15,7 +15,8 @@ import torch
 from torch import fx
 
 from fusewright.torch import library
-from fusewright.torch.survey import Role, Survey, aliases, base_of, mutates
+from fusewright.torch.aliasing import aliases, base_of, mutates
+from fusewright.torch.survey import Role, Survey
 
 aten = torch.ops.aten
 #: In elements: a cast that takes a GPU about as long as its launch does, and what a batch may hold.

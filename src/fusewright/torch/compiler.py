@@ -35,6 +35,11 @@ def _eager_first(module: fx.GraphModule, then: Callable[[Callable[..., Any]], An
     return run
 
 
+def _with_warning(reason: str, eager: Callable[..., Any]) -> Callable[..., Any]:
+    log.warning("a whole graph runs in PyTorch. %s", reason)
+    return eager
+
+
 @progress.working()
 @collector.paused()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
@@ -43,10 +48,6 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
             log.info("%s", describe(kind, parts))
         if listener:
             listener(kind, parts)
-
-    def with_warning(eager: Callable[..., Any]) -> Callable[..., Any]:
-        log.warning("a whole graph runs in PyTorch. %s", reason)
-        return eager
 
     doubts = rehearse(module.graph)
     passes.keep_resampling_whole(module.graph)
@@ -60,7 +61,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     except Untraceable as refusal:  # eager either runs it, or rejects it in its own words
         reason = str(refusal)
         tell("uncompiled", [Fallback("the whole graph", reason)])
-        return _eager_first(module, with_warning)
+        return _eager_first(module, functools.partial(_with_warning, reason))
     if not doubts:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."

@@ -16,8 +16,9 @@ from typing import TypeAlias
 from torch import fx
 
 from fusewright.torch import library
+from fusewright.torch.aliasing import aliases, mutates
 from fusewright.torch.facts import Facts, leaves
-from fusewright.torch.survey import Role, Survey, aliases, mutates
+from fusewright.torch.survey import Role, Survey
 
 _OURS = (Role.KERNEL, Role.WRITE)
 #: So many products share a gap if their factors may be computed or copied for them.

@@ -17,8 +17,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.torch import operators
+from fusewright.torch.aliasing import aliases
 from fusewright.torch.editing import packet
-from fusewright.torch.survey import Role, Survey, aliases
+from fusewright.torch.survey import Role, Survey
 
 aten = torch.ops.aten
 

@@ -15,12 +15,13 @@ from fusewright.runtime import cpu
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators, passes
+from fusewright.torch.aliasing import aliases
 from fusewright.torch.casts import batch_casts
 from fusewright.torch.facts import Facts, leaves, mapped
 from fusewright.torch.placement import is_sourceless, place
 from fusewright.torch.region import Parameter, Recipe, Ref, Region, Step
 from fusewright.torch.report import FAILURES, Fallback, log
-from fusewright.torch.survey import Role, Survey, aliases
+from fusewright.torch.survey import Role, Survey
 from fusewright.torch.viewing import shortened
 
 

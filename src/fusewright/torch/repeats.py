@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.torch.aliasing import is_view, mutates
 from fusewright.torch.lowering.creation import ALLOCATIONS
-from fusewright.torch.survey import is_view, mutates
 
 
 def _is_pure(node: fx.Node) -> bool:

@@ -11,10 +11,10 @@ import torch
 from torch import fx
 
 from fusewright.torch import region
+from fusewright.torch.aliasing import aliases, mutates
 from fusewright.torch.facts import SYMBOLIC, leaves
 from fusewright.torch.recording import Lane, Recording, Run
 from fusewright.torch.report import FAILURES, first_line, log
-from fusewright.torch.survey import aliases, mutates
 
 #: A program remembers so many sets of sizes, and for each of those, so many sets of addresses.
 _MOST_SIZES, _MOST_PLACES = 64, 256

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.torch import library, operators
+from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
 from fusewright.torch.editing import packet
 from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped, packed
 from fusewright.torch.lowering import registry
@@ -26,7 +27,6 @@ from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.probe import probe, really
 
 aten = torch.ops.aten
-_UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
 #: These see a tensor's memory and not only its elements.
 _NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
@@ -45,30 +45,6 @@ class _Verdict(NamedTuple):
     op: Op
     results: list[Facts | None]
     checks: bool  # whether some values are errors
-
-
-def _shares_memory(target: Any) -> bool:
-    return bool(getattr(target, "is_view", False)) or getattr(target, "overloadpacket", None) in _UNMARKED_VIEWS
-
-
-def is_view(node: fx.Node) -> bool:
-    """Whether it shares the memory of its first argument."""
-    return is_view(node.args[0]) if node.target is operator.getitem else _shares_memory(node.target)
-
-
-def base_of(node: fx.Node) -> fx.Node:
-    """What it is a view of, or itself."""
-    while is_view(node):
-        node = node.args[0]
-    return node
-
-
-def aliases(node: fx.Node) -> Iterator[fx.Node]:
-    """The node and its views."""
-    waiting = [node]
-    while waiting:
-        yield (alias := waiting.pop())
-        waiting += (user for user in alias.users if is_view(user) and user.args[0] is alias)
 
 
 def _try_lowering(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[Any]) -> bool:
@@ -189,10 +165,6 @@ class Survey:
         )
 
 
-def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
 def _was_in_place(node: fx.Node) -> bool:
     """Whether AOTAutograd made it of an op that wrote into its first argument, and so kept that one's layout."""
     _, source = (node.meta.get("source_fn_stack") or [(None, None)])[-1]
@@ -226,7 +198,7 @@ def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_e
     on_gpu = devices.pop().type == "cuda"
     op = Op(_dtypes(traced), on_gpu, on_gpu and library.allows_tf32(target))
     checks = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
-    if _shares_memory(target):
+    if shares_memory(target):
         results = _viewed(target, args, traced)
     elif is_either or target.namespace != "aten":  # eager has no such op, and so no opinion
         results = traced

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from fusewright.torch import operators
-from fusewright.torch.survey import Role, Survey, aliases, base_of, is_view, mutates
+from fusewright.torch.aliasing import aliases, base_of, is_view, mutates
+from fusewright.torch.survey import Role, Survey
 
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 

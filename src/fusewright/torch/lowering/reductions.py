@@ -43,16 +43,14 @@ lowers("argmax")(lambda _, x, dim, keepdim: reduce.argmax(x, dim if x.ndim else 
 lowers("argmin")(lambda _, x, dim, keepdim: reduce.argmin(x, dim if x.ndim else None, keepdims=keepdim))
 
 
-@lowers("max.dim")
-def _greatest(_: Op, x: Array, dim: int, keepdim: bool) -> Result:
-    axis = dim if x.ndim else None
-    return reduce.max(x, axis, keepdims=keepdim), reduce.argmax(x, axis, keepdims=keepdim)
+def _with_place(name: str, extreme: Callable[..., Array], place: Callable[..., Array]) -> None:
+    @lowers(name)
+    def lowering(_: Op, x: Array, dim: int, keepdim: bool) -> Result:
+        return [function(x, dim if x.ndim else None, keepdims=keepdim) for function in (extreme, place)]
 
 
-@lowers("min.dim")
-def _least(_: Op, x: Array, dim: int, keepdim: bool) -> Result:
-    axis = dim if x.ndim else None
-    return reduce.min(x, axis, keepdims=keepdim), reduce.argmin(x, axis, keepdims=keepdim)
+_with_place("max.dim", reduce.max, reduce.argmax)
+_with_place("min.dim", reduce.min, reduce.argmin)
 
 
 @lowers("aminmax")
