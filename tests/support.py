@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import subprocess
 import sys
 import zlib
 from unittest import mock
@@ -172,3 +173,21 @@ def assert_close(got, want, ulps, floor=0.0, note=""):
         near = np.isfinite(want) & (np.abs(got - want) <= allowed)
     fine = (got == rounded) | (np.isnan(got) & np.isnan(want)) | near
     assert fine.all(), f"{note}: {(~fine).sum()} of {fine.size} differ; got {got[~fine][:4]}, want {want[~fine][:4]}"
+
+
+def python(*args, cwd=None, **environment):
+    """A process of its own, which can import the tests' helpers."""
+    environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | environment
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=300)
+
+
+def output_of(*args, **options):
+    done = python(*args, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def without(*modules):
+    """Python that makes these modules look uninstalled."""
+    return f"import sys; sys.modules.update(dict.fromkeys({modules}))\n"

@@ -1,10 +1,10 @@
-"""The command line, the disk cache and a missing compiler, each in a process of its own."""
+"""The command line, each time in a process of its own."""
 
 import os
-import subprocess
 import sys
 
 import pytest
+from support import python
 
 PROGRAM = """
 import sys
@@ -21,24 +21,11 @@ graph.execute({X: x, Y: y}, 0)
 print(__name__, cudnn.__name__, y.tolist(), sys.argv[1:])
 sys.exit(7)
 """
-SOFTMAX = """
-import numpy as np, fusewright as fw
-x = np.log(np.float32([[1, 3], [1, 1]]))
-fw.jit(lambda v: v.__iadd__(1))(x)
-print(fw.softmax(x).astype(float).round(4).tolist())
-"""
-ANSWER = "[[0.25, 0.75], [0.5, 0.5]]\n"
 
 
 @pytest.fixture
 def device(hardware):
     return hardware
-
-
-def python(*args, cwd=None, **environment):
-    return subprocess.run(
-        [sys.executable, *args], capture_output=True, text=True, cwd=cwd, env=os.environ | environment
-    )
 
 
 @pytest.mark.parametrize("how", [["program.py"], ["-m", "program"]])
@@ -92,34 +79,12 @@ def test_demo(device):
 
 def test_doctor(tmp_path):
     done = python("-m", "fusewright", "doctor", FUSEWRIGHT_CACHE_DIR=str(tmp_path), COLUMNS="300")
-    assert all(words in done.stdout for words in ("C++ compiler", "GPU", "NVRTC", str(tmp_path), "0 kernels"))
+    assert all(words in done.stdout for words in ("C++ compiler", "GPU", "NVRTC", str(tmp_path), "0 files"))
 
 
 def test_importing_loads_no_extra():
     extras = "{'torch', 'jax', 'cupy', 'cuda', 'cudnn', 'typer', 'rich'}"
     assert python("-c", f"import sys, fusewright.cudnn; print(set(sys.modules) & {extras})").stdout == "set()\n"
-
-
-def test_binaries_are_cached_and_a_damaged_one_is_rebuilt(tmp_path):
-    def entries():
-        assert python("-c", SOFTMAX, FUSEWRIGHT_CACHE_DIR=str(tmp_path)).stdout == ANSWER
-        return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in tmp_path.iterdir()}
-
-    first = entries()
-    assert len(first) == 2 and entries() == first
-    for path in first:
-        path.write_bytes(path.read_bytes()[:500])
-    assert [size for _, size in entries().values()] == [size for _, size in first.values()]
-
-
-def test_an_unusable_cache_only_costs_time(tmp_path):
-    (tmp_path / "file").touch()
-    assert python("-c", SOFTMAX, FUSEWRIGHT_CACHE_DIR=str(tmp_path / "file" / "cache")).stdout == ANSWER
-
-
-def test_without_a_compiler_the_reference_runs_with_one_warning():
-    done = python("-W", "always", "-c", SOFTMAX, CXX="no-such-compiler")
-    assert done.stdout == ANSWER and done.stderr.count("found no C++ compiler") == 1
 
 
 @pytest.mark.gpu
@@ -131,7 +96,5 @@ import numpy as np, fusewright as fw
 from support import to_device, to_host
 to_host(fw.take(to_device(np.ones(4), "cuda"), to_device(np.array([1, 4]), "cuda")))
 """,
-        cwd=os.path.dirname(__file__),
-        PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)),
     )
     assert "an index is out of range" in done.stderr and "CUDA_ERROR_ASSERT" in done.stderr

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fusewright.cli import cache
 from fusewright.cli.demo import run_demo
 from fusewright.cli.doctor import report
 from fusewright.cli.run import run_program
@@ -15,16 +16,13 @@ from fusewright.ir.errors import FusewrightError
 app = typer.Typer(
     help="A tensor fusion compiler.", add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
+app.add_typer(cache.app, name="cache")
 
 
 @app.command()
 def demo(device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; the best by default.")] = None) -> None:
     """Fuse a multiply into a layer norm, check it, and time it beside the unfused ops."""
-    try:
-        run_demo(device)
-    except FusewrightError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+    run_demo(device)
 
 
 @app.command()
@@ -50,6 +48,8 @@ _programs: list[tuple[str, list[str], bool]] = []
 def main() -> None:
     try:
         app()
+    except FusewrightError as error:
+        sys.exit(f"error: {error}")
     except SystemExit as finished:
         if finished.code or not _programs:
             raise

@@ -11,21 +11,22 @@ from rich.console import Console
 from rich.table import Table
 
 import fusewright
-from fusewright.ir.errors import ToolchainError
-from fusewright.runtime import cache, cpu, cuda, nvrtc
+from fusewright.cli.cache import summary
+from fusewright.ir.errors import FusewrightError
+from fusewright.runtime import cpu, cuda, nvrtc, processors
 
 
 def _or_reason(describe: Callable[[], str]) -> str:
     try:
         return describe()
-    except ToolchainError as error:
+    except FusewrightError as error:
         return f"none: {error}"
 
 
 def _compiler() -> str:
     found = cpu.compiler()
     if found is None:
-        return "none: CPU arrays run on the slow reference. Install g++ or clang++, or name one in $CXX."
+        return f"none: CPU arrays run on the slow reference. {cpu.INSTALL}"
     return f"{found.command[0]} {found.version}, " + ("with OpenMP" if found.threads else "without OpenMP (one thread)")
 
 
@@ -43,23 +44,15 @@ def _frameworks() -> Iterator[str]:
         yield from (f"{name} {found.version}" for found in list(metadata.distributions(name=name))[:1])
 
 
-def _cache() -> str:
-    folder, entries = cache.directory(), cache.entries()
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    usable = nearest.is_dir() and os.access(nearest, os.W_OK)
-    state = "" if usable else "; not writable, so kernels are compiled in every process. Set FUSEWRIGHT_CACHE_DIR."
-    return f"{folder}\n{len(entries)} kernels, {sum(path.stat().st_size for path in entries) / 1e6:.1f} MB{state}"
-
-
 def report() -> None:
     table = Table(show_header=False, box=None)
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     table.add_row("fusewright", f"{fusewright.__version__} on Python {platform.python_version()}")
-    table.add_row("CPU", f"{platform.machine()}, {os.cpu_count()} cores")
+    table.add_row("CPU", f"{processors.own_level()}, {os.cpu_count()} cores")
     table.add_row("C++ compiler", _compiler())
     table.add_row("GPU", _or_reason(_gpus))
     table.add_row("NVRTC", _or_reason(nvrtc.version))
     table.add_row("Arrays", ", ".join(_frameworks()))
-    table.add_row("Cache", _cache())
+    table.add_row("Cache", _or_reason(summary))
     Console(markup=False, highlight=False).print(table)

@@ -6,11 +6,11 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import Target
-from fusewright.runtime import cpu, emulator, nvrtc, progress
+from fusewright.runtime import cpu, emulator, forks, nvrtc, progress
 from fusewright.runtime.memory import Device
 
 #: Builds, by the device's kind, the target and the source, until someone takes the binary or no one holds them.
@@ -18,15 +18,15 @@ _begun: weakref.WeakValueDictionary[tuple[str, Target, str], Future[bytes]] = we
 _pool = ThreadPoolExecutor(os.cpu_count(), "fusewright")
 
 
+@forks.in_child
 def _forget() -> None:
-    """The threads did not come along."""
     global _pool
     _pool = ThreadPoolExecutor(os.cpu_count(), "fusewright")
     _begun.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+def has_compiler(device: Device) -> bool:
+    return nvrtc.is_present() if device.kind == "cuda" else cpu.compiler() is not None
 
 
 def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
@@ -38,11 +38,17 @@ def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
             return {"cuda": nvrtc.build, "cpu": cpu.build, "emulator": emulator.build}[device.kind](code)
 
     try:
-        return _pool.submit(build)
+        future = _pool.submit(build)
     except RuntimeError:  # the interpreter is ending, and starts no thread
-        done = Future[bytes]()
-        done.set_result(build())
-        return done
+        future = Future[bytes]()
+        future.set_result(build())
+    future.add_done_callback(lambda _: shown.close())  # if it is cancelled
+    return future
+
+
+def _may_succeed(build: Future[bytes]) -> bool:
+    """A failure may have been that of the moment, as when Ctrl-C reached the compiler."""
+    return not build.done() or not (build.cancelled() or build.exception())
 
 
 def begin(codes: Iterable[KernelCode], device: Device) -> dict[tuple[str, Target, str], Future[bytes]]:
@@ -50,15 +56,24 @@ def begin(codes: Iterable[KernelCode], device: Device) -> dict[tuple[str, Target
     found = {}
     for code in codes:
         key = device.kind, code.target, code.source
-        found[key] = _begun[key] = _begun.get(key) or _submitted(code, device)
+        build = _begun.get(key)
+        found[key] = _begun[key] = build if build and _may_succeed(build) else _submitted(code, device)
     return found
 
 
 def binaries(codes: Iterable[KernelCode], device: Device) -> dict[str, bytes]:
     """By source."""
-    builds = begin(codes, device)
+    codes, builds = list(codes), {}
     try:
-        return {source: build.result() for (*_, source), build in builds.items()}
+        while True:
+            builds = begin(codes, device)
+            with contextlib.suppress(CancelledError):  # by another thread's interrupt
+                return {source: build.result() for (*_, source), build in builds.items()}
+    except KeyboardInterrupt:  # or Python would not exit until all that is queued was built
+        for reference in _begun.valuerefs():
+            if queued := reference():
+                queued.cancel()
+        raise
     finally:
         for key in builds:
             _begun.pop(key, None)

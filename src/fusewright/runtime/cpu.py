@@ -7,18 +7,19 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusewright.ir.errors import ToolchainError
 from fusewright.ir.kernel import KernelCode
-from fusewright.runtime import cache
+from fusewright.runtime import cache, forks, processors
 
 # Never fast-math. Without errno and traps the compiler may vectorise more, and no value changes.
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
@@ -34,16 +35,16 @@ _LAST_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
 #: The share of it that arrays fill before streamed stores gain: on AMD's cores, and on Intel's from Ice Lake.
 _STREAM_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
 
+INSTALL = "Install g++ or clang++, or name one in $CXX."
+_NATIVE = ("-march=native", "-mcpu=native")
+
 _forked = False
 
 
+@forks.in_child
 def _after_fork() -> None:
     global _forked
     _forked = True  # OpenMP's threads did not come along, and it would wait for them forever
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Compiler(NamedTuple):
@@ -89,42 +90,84 @@ def _libraries(found: Compiler) -> list[str]:
     return ["-nodefaultlibs", *["-lgomp"] * found.threads, "-lm", "-lgcc", "-lc"] if is_gnu else []
 
 
-def compile_library(source: str, *flags: str) -> bytes:
+def _portable(command: Sequence[str], level: str) -> list[str]:
+    """Only this machine's own level keeps its tuning."""
+    is_own = level == processors.own_level()
+    kept = (x for x in command if x not in _NATIVE and (is_own or not x.startswith("-DSTREAM_BYTES")))
+    is_tuned = is_own and not set(_NATIVE).isdisjoint(command)
+    return [*kept, *[f"-march={level}"] * (level in processors.X86_LEVELS), *["-mtune=native"] * is_tuned]
+
+
+def _failure(program: str, result: subprocess.CompletedProcess[str], source: str) -> ToolchainError:
+    if result.returncode < 0 or re.search("No space left|quota exceeded|signal|out of memory", result.stderr):
+        return ToolchainError(
+            f"{program} was stopped, or ran out of memory or of room in {tempfile.gettempdir()}. "
+            f"Free some, or set TMPDIR to another folder, and call again.\n{result.stderr}"
+        )
+    return ToolchainError(
+        f"{program} failed on generated code. Unless its installation is broken, this is a "
+        f"bug in fusewright; please report it.\n{result.stderr}\n{source}"
+    )
+
+
+def compile_library(source: str, *flags: str, level: str | None = None) -> bytes:
+    """For this very CPU, or for every one of a `level`."""
     found = compiler()
     if found is None:
-        raise ToolchainError("no C++ compiler was found. Install g++ or clang++, or name one in $CXX.")
+        raise ToolchainError(f"no C++ compiler was found. {INSTALL}")
+    command = [*(_portable(found.command, level) if level else found.command), *flags]
 
     def run() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            built = Path(folder, "kernel.so")
-            command = [*found.command, *flags, "-x", "c++", "-", "-o", str(built), *_libraries(found)]
-            result = subprocess.run(command, input=source, capture_output=True, text=True)
-            if result.returncode:
-                raise ToolchainError(
-                    f"{found.command[0]} failed on generated code. Unless its installation is broken, this is a "
-                    f"bug in fusewright; please report it.\n{result.stderr}\n{source}"
-                )
-            return built.read_bytes()
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                built = Path(folder, "kernel.so")
+                whole = [*command, "-x", "c++", "-", "-o", str(built), *_libraries(found)]
+                result = subprocess.run(whole, input=source, capture_output=True, text=True, errors="replace")
+                if result.returncode:
+                    raise _failure(command[0], result, source)
+                return built.read_bytes()
+        except OSError as error:
+            raise ToolchainError(f"cannot run {command[0]}: {error}. It needs a writable folder in TMPDIR.") from error
 
-    return cache.fetch("\n".join([*found.command, *flags, found.macros, source]), "so", run)
+    return cache.fetch("\n".join([*command, found.macros, *platform.libc_ver(), source]), "so", run)
 
 
 def build(code: KernelCode) -> bytes:
     return compile_library(code.source)
 
 
+def _from_folder(parent: Path | None, binary: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        Path(folder, "kernel.so").write_bytes(binary)
+        return ctypes.CDLL(str(Path(folder, "kernel.so")))
+
+
+def _from_memory(binary: bytes) -> ctypes.CDLL:
+    """The file stays open, since the loader would take a later one of the same number for it."""
+    with contextlib.ExitStack() as unless_loaded:
+        file = unless_loaded.enter_context(open(os.memfd_create("kernel.so"), "wb"))  # type: ignore[attr-defined, unused-ignore]
+        file.write(binary)
+        file.flush()
+        loaded = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
+        vars(loaded)["file"] = unless_loaded.pop_all()
+    return loaded
+
+
 @functools.cache
 def library(binary: bytes) -> ctypes.CDLL:
     """Loads from a private file, which no one can change once it is checked."""
     failure: OSError | None = None
-    for parent in (None, cache.directory()):  # either may be mounted noexec
+    # A folder may be full, read-only or mounted noexec.
+    ways: list[Callable[[bytes], ctypes.CDLL]] = [
+        functools.partial(_from_folder, parent) for parent in (None, cache.directory())
+    ]
+    for load in (*ways, *[_from_memory] * hasattr(os, "memfd_create")):
         try:
-            with tempfile.TemporaryDirectory(dir=parent) as folder:
-                Path(folder, "kernel.so").write_bytes(binary)
-                return ctypes.CDLL(str(Path(folder, "kernel.so")))
+            return load(binary)
         except OSError as error:
             failure = failure or error
-    raise ToolchainError(f"cannot load a compiled kernel: {failure}. Set TMPDIR to a folder that allows execution.")
+    way_out = "Install libgomp." if "libgomp" in str(failure) else "Set TMPDIR to a folder that allows execution."
+    raise ToolchainError(f"cannot load a compiled kernel: {failure}. {way_out}")
 
 
 def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:

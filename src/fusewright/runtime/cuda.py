@@ -25,6 +25,10 @@ _MapRoom = ctypes.c_char * (2 * _MAP_BYTES)  # a map must be aligned
 _CONFIGURATION = "7I4xQQI4x"
 #: The CUlaunchAttribute that lets a kernel start while the one before it ends.
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+_ADVICE = {
+    "CUDA_ERROR_NOT_INITIALIZED": ' A GPU cannot be used after a fork. Start processes with the "spawn" method.',
+    "CUDA_ERROR_INVALID_IMAGE": " The driver may be too old for CUDA 13. Install version 580 or later.",
+}
 
 
 @functools.cache
@@ -36,7 +40,10 @@ def driver() -> Any:
     try:
         checked(bindings.cuInit(0))
     except Exception as error:  # the bindings raise several kinds when the library is missing
-        raise ToolchainError(f"no usable NVIDIA driver and GPU were found ({error}).") from error
+        raise ToolchainError(
+            f"no usable NVIDIA driver and GPU were found ({str(error).rstrip('.')}). "
+            "Install NVIDIA's driver, version 580 or later, or use arrays on the CPU."
+        ) from error
     return bindings
 
 
@@ -44,7 +51,7 @@ def checked(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned, if it succeeded."""
     if result[0]:
         error = MemoryError if "OUT_OF_MEMORY" in result[0].name else ToolchainError
-        raise error(f"the CUDA driver reported {result[0].name}.")
+        raise error(f"the CUDA driver reported {result[0].name}.{_ADVICE.get(result[0].name, '')}")
     return result[-1]
 
 

@@ -10,7 +10,7 @@ from fusewright.ir.errors import ToolchainError
 from fusewright.ir.kernel import KernelCode
 from fusewright.runtime import cache
 
-INSTALL = 'Install fusewright with its "cuda" extra.'
+INSTALL = """Install fusewright's "cuda" extra: pip install "cuda-bindings>=13,<14" "nvidia-cuda-nvrtc>=13,<14\""""
 
 
 class Compiled(NamedTuple):
@@ -32,6 +32,14 @@ def _nvrtc() -> Any:
     except Exception as error:  # the bindings raise several kinds when the library is missing
         raise ToolchainError(f"NVRTC is not available ({error}). {INSTALL}") from error
     return nvrtc
+
+
+@functools.cache
+def is_present() -> bool:
+    try:
+        return bool(_nvrtc())
+    except ToolchainError:
+        return False
 
 
 def version() -> str:

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from fusewright.runtime import forks
+
 #: Anything quicker is not worth a display.
 _PATIENCE_SECONDS = 2.0
 
@@ -55,13 +57,10 @@ def _is_terminal() -> bool:
 _lock, _spells = threading.Lock(), list[_Spell]()
 
 
+@forks.in_child
 def _forget() -> None:
     global _lock, _spells
     _lock, _spells = threading.Lock(), []
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
 
 
 @contextlib.contextmanager

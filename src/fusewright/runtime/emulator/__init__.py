@@ -19,7 +19,7 @@ import numpy as np
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import MismatchError, ToolchainError
 from fusewright.ir.kernel import KernelCode, MapLayout
-from fusewright.runtime import cpu
+from fusewright.runtime import cpu, forks
 from fusewright.runtime.memory import HOST, Layout, view
 
 #: NaN in every float format; then a number, since NaN in and NaN out would agree.
@@ -28,6 +28,12 @@ _POISONS = (0xFF, 0x5A)
 _LONGEST_SOURCE = 900_000
 _FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
 _ONE_AT_A_TIME = threading.Lock()
+
+
+@forks.in_child
+def _unlock() -> None:
+    global _ONE_AT_A_TIME
+    _ONE_AT_A_TIME = threading.Lock()
 
 
 @functools.cache

@@ -94,6 +94,7 @@ template <class V, class Pointer> void fw_write(Pointer to, V x) { __builtin_mem
 UNARY(sqrt) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10) UNARY(erf)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
+UNARY(cbrt) UNARY(erfc) UNARY(lgamma) UNARY(tgamma)
 UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)
 BINARY(pow) BINARY(fmod) BINARY(copysign) BINARY(atan2) BINARY(hypot)
 extern "C" float fmaf(float, float, float);
