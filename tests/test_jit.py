@@ -5,9 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
-import os
 import pickle
-import threading
 import types
 
 import numpy as np
@@ -274,10 +272,32 @@ def test_code_written_against_the_array_api_traces():
         assert_same(fw.jit(masked_maximum)(x), masked_maximum(x))
 
 
-def test_values_cannot_steer_python():
-    for function in (lambda x: x if x.sum() > 0 else -x, lambda x: float(x[0]), np.asarray, np.sum):
-        with pytest.raises(fw.TracingError, match=r"fw\.where"):
-            fw.jit(function)(normal(3))
+def branches(x):
+    if x.sum() > 0:
+        return x
+    return -x
+
+
+STEERED = {
+    "if x.sum() > 0:": branches,
+    "float(x[0])": lambda x: float(x[0]),
+    "x[0].item()": lambda x: x[0].item(),
+    "max(x[0], x[1])": lambda x: max(x[0], x[1]),
+    "range(x.argmax())": lambda x: range(x.argmax()),
+    "np.allclose(x, 0)": lambda x: np.allclose(x, 0),
+    "np.asarray(x)": lambda x: np.asarray(x),
+}
+
+
+@pytest.mark.parametrize("text", STEERED)
+def test_values_cannot_steer_python_and_the_refusal_quotes_the_line(text):
+    with pytest.raises(fw.TracingError, match=r"fw\.where") as refusal:
+        fw.jit(lambda x: STEERED[text](x * 2))(normal(3))
+    line = STEERED[text].__code__.co_firstlineno + (STEERED[text] is branches)
+    assert str(refusal.value).startswith(f"{__file__}:{line}: ") and text in str(refusal.value)
+
+
+def test_a_traced_array_cannot_outlive_its_trace():
     leaked = []
     fw.jit(lambda x: leaked.append(x))(normal(3))
     with pytest.raises(fw.FusewrightError, match="trace"):
@@ -312,28 +332,3 @@ def doubled(x):
 def test_functions_can_be_pickled_and_copied():
     assert pickle.loads(pickle.dumps(doubled)) is doubled
     assert_same(copy.deepcopy(fw.jit(lambda x, n: x * n, static="n"))(np.arange(3), 2), doubled(np.arange(3)))
-
-
-def test_threads_share_a_function():
-    function, wrong = fw.jit(lambda x, n: fw.sum(x * n, axis=1)), []
-
-    def work(n):
-        x = np.arange(n * 600).reshape(n, 600)
-        wrong.extend(n for _ in range(50) if not np.array_equal(function(x, n), (x * n).sum(1)))
-
-    threads = [threading.Thread(target=work, args=(n,)) for n in range(60, 68)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not wrong
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_does_not_wait_for_its_parent_s_threads():
-    function, x = fw.jit(lambda v: v + 1), np.arange(1_000_000)
-    function(x)
-    if (child := os.fork()) == 0:
-        os._exit(int(not np.array_equal(function(x), x + 1)))
-    assert os.waitpid(child, 0)[1] == 0

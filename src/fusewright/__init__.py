@@ -18,6 +18,7 @@ from fusewright.api import (
     Tuned,
     check,
     jit,
+    load,
     profile,
     tune,
     vjp,
@@ -85,7 +86,7 @@ e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 newaxis = None
 
 __all__ = [
-    "jit", "vjp", "check", "profile", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
+    "jit", "load", "vjp", "check", "profile", "Function", "CheckReport", "Plan", "Kernel", "Array", "DType",
     "Fusion", "Schedule", "Stage", "Compiled", "tune", "Tuned", "Trial",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",

@@ -6,6 +6,7 @@ from fusewright.api.derivatives import vjp
 from fusewright.api.function import Function
 from fusewright.api.fusion import Fusion
 from fusewright.api.jit import jit
+from fusewright.api.loading import load
 from fusewright.api.profiling import profile
 from fusewright.api.scheduling import Schedule, Stage
 from fusewright.api.tuning import Trial, Tuned, tune
@@ -21,6 +22,7 @@ __all__ = [
     "Tuned",
     "check",
     "jit",
+    "load",
     "profile",
     "tune",
     "vjp",

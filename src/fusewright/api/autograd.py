@@ -66,7 +66,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules."""
     with torch.no_grad():
         binding, arrays, numbers, result = _run(function, args, kwargs)
-        flat, news, residuals = flat_of(function, binding.variant, args, kwargs), [None] * len(arrays), []
+        flat, news, residuals = flat_of(function, binding.variant), [None] * len(arrays), []
         if result is MISS:
             result, news, residuals = flat.saving(arrays, numbers)
     leaves = trees.arrays((result, news))

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from fusewright import reference
-from fusewright.api.function import Function
+from fusewright.api.function import reached
 from fusewright.api.replay import run_privately
-from fusewright.ir.errors import MismatchError
-from fusewright.plan.plan import concrete
+from fusewright.plan.checking import compare
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import layout_of
@@ -25,17 +24,6 @@ class CheckReport:
     """`error` is the worst result's relative distance, in the 2-norm, from the same maths in float64 throughout."""
 
     error: float
-
-
-def _compare(name: str, got: Values, want: reference.Bounds) -> None:
-    wrong = ~want.admits(got)
-    if wrong.any():
-        place = tuple(int(i) for i in np.argwhere(wrong)[0])
-        allowed = "" if want.exact else f" (rounding allows {want.low[place]} to {want.high[place]})"
-        raise MismatchError(
-            f"{name} differs from the reference in {wrong.sum()} of {wrong.size} elements: at {place} it is "
-            f"{got[place]}, not {want.value[place]}{allowed}. This is a bug in fusewright; please report it."
-        )
 
 
 def _distance(got: Values, want: Values) -> float:
@@ -52,8 +40,7 @@ class Rehearsal:
     """A call whose writes go to private copies, and whose new arrays start as poison."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        wrapper: Any = function if hasattr(type(function), "_unwrapped") else Function(function)
-        compiled, args = wrapper._unwrapped(args)
+        compiled, args = reached(function, args)
         self.binding, self.loans, self.numbers = compiled._locate(args, kwargs)
         self.plan, self.device = self.binding.variant.plan, self.binding.variant.device
         self.graph, self.layouts = self.plan._graph, [layout_of(loan[0]) for loan in self.loans]
@@ -72,18 +59,12 @@ class Rehearsal:
 
         def download(replay: Replay, inputs: Sequence[int], new: Sequence[int]) -> None:
             for buffer, pointer in zip(self.plan._executable.outputs, new, strict=False):
-                got.append(memory.download(pointer, concrete(buffer, self.binding.symbols, self.device)))
+                got.append(memory.download(pointer, memory.concrete(buffer, self.binding.symbols, self.device)))
             got.extend(memory.download(inputs[position], self.layouts[position]) for position in self.graph.writes)
             afterwards(replay)
 
         run_privately(self.binding, self.loans, self.numbers, download)
         return got
-
-    def compare(self, got: Sequence[Values], expected: Sequence[reference.Bounds]) -> None:
-        graph = self.graph
-        names = [*(f"result {i}" for i in range(len(graph.outputs))), *(f"written array {i}" for i in graph.writes)]
-        for name, value, want in zip(names, got, expected, strict=True):
-            _compare(name, value, want)
 
 
 def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport:
@@ -95,7 +76,7 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckRe
     rehearsal = Rehearsal(function, args, kwargs)
     expected = rehearsal.expected()
     got = rehearsal.run()
-    rehearsal.compare(got, expected)
+    compare(rehearsal.graph, got, expected)
     try:
         unrounded = reference.interpret(rehearsal.graph, rehearsal.inputs, rehearsal.binding.symbols, rounds=False)
     except (IndexError, ZeroDivisionError):  # without rounding, a computed index or divisor came out otherwise

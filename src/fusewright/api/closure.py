@@ -12,7 +12,6 @@ import copy
 import dis
 import functools
 import operator
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,17 +20,9 @@ from fusewright.api import trees
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import Deferred, FusewrightError, TracingError
 from fusewright.ops.array import Array
+from fusewright.ops.trace import is_library
 from fusewright.runtime.adapters import adapter_for
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__", "test"} | {
-    "fusewright",
-    "numpy",
-    "ml_dtypes",
-    "scipy",
-    "torch",
-    "cupy",
-    "jax",
-}
 _DEEPEST, _LONGEST = 32, 1024
 _MISSING = object()
 _CONTENTS = operator.attrgetter("cell_contents")
@@ -47,10 +38,6 @@ class _Watch(NamedTuple):
     parent: int
     get: Getter
     test: Callable[[Any, list[Any]], bool]
-
-
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def _is_array(value: Any) -> bool:
@@ -127,7 +114,7 @@ class Closure:
         if (
             value is _MISSING
             or depth > _DEEPEST
-            or (isinstance(value, types.ModuleType) and _is_library(value.__name__))
+            or (isinstance(value, types.ModuleType) and is_library(value.__name__))
         ):
             return value
         slot, kind, self._count = self._count, type(value), self._count + 1
@@ -168,7 +155,7 @@ class Closure:
     def _inside(self, value: Any, slot: int, depth: int) -> Any:
         """The value itself, or a copy if it leads to arrays."""
         if isinstance(value, types.FunctionType):
-            foreign = depth and _is_library(value.__globals__.get("__name__"))
+            foreign = depth and is_library(value.__globals__.get("__name__"))
             return value if foreign else self._function(value, slot, depth)
         if (children := trees.items(value)) is not None:
             getters = {key: operator.itemgetter(key) for key, _ in children if len(children) <= _LONGEST}
@@ -210,7 +197,7 @@ class Closure:
 
     def _class(self, kind: type, slot: int, depth: int) -> type:
         """Methods and properties are followed as functions, and never called here."""
-        owners = [base for base in kind.__mro__ if not _is_library(base.__module__)]
+        owners = [base for base in kind.__mro__ if not is_library(base.__module__)]
         names = [name for name in sorted(self._attributes) if any(name in vars(base) for base in owners)]
         getters = {name: functools.partial(_class_attribute, name) for name in names}
         changes = self._changes(slot, kind, getters, depth)
@@ -219,7 +206,7 @@ class Closure:
         return self._plant(type(kind)(kind.__name__, (kind,), changes | {"__slots__": ()}), getters, changes)  # type: ignore[no-any-return]
 
     def _object(self, value: Any, slot: int, depth: int) -> Any:
-        getters: dict[str, Getter] = {"__class__": type} if not _is_library(type(value).__module__) else {}
+        getters: dict[str, Getter] = {"__class__": type} if not is_library(type(value).__module__) else {}
         for name in sorted(self._attributes.intersection(dir(value))):
             on_class = _class_attribute(name, type(value))
             stored = on_class is _MISSING or isinstance(on_class, types.MemberDescriptorType)

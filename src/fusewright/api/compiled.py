@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusewright.api.function import Function
-from fusewright.api.fusion import Declared
+from fusewright.api.declared import Declared
+from fusewright.api.function import Standalone
 from fusewright.api.tracing import Traced
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Kernel, Plan, build_plan
@@ -17,20 +17,14 @@ from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import EMULATOR, Device
 
 
-class Compiled(Function):
+class Compiled(Standalone):
     """Call it with an array for each input. The schedule is applied again for each new layout of them."""
 
-    _defers = False
-
     def __init__(self, fusion: Declared, scheduler: Scheduler, device: Device) -> None:
-        super().__init__(self._untraceable)
+        super().__init__("compiled schedule")
         self.__name__ = self.__qualname__ = "fusion"
         self._fusion, self._by_hand, self._device = fusion, scheduler, device
         self._first = build_plan(fusion.graph, fusion.guards.fork(), device.target, Signature(), by_hand=scheduler)
-
-    @staticmethod
-    def _untraceable(*_: Any, **__: Any) -> None:
-        raise ArgumentError("a compiled schedule takes real arrays, and cannot be fused further. Call it by itself.")
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -43,12 +37,6 @@ class Compiled(Function):
 
     def __repr__(self) -> str:
         return f"Compiled for {self._device}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
-
-    def __reduce__(self) -> Any:
-        raise ArgumentError("a compiled schedule cannot be pickled or copied. Compile it again where it is needed.")
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self
 
     def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
         if kwargs or not all(map(adapter_for, args)):
@@ -68,6 +56,4 @@ class Compiled(Function):
                     f"input {position} is on {layout.device}, but the schedule was compiled for {self._device}. "
                     "Move the array, or compile for its device."
                 )
-        for position, first in aliases.items():
-            raise ArgumentError(f"inputs {first} and {position} are one array, and it is overwritten. Pass a copy.")
-        return self._fusion.traced(layouts)
+        return self._fusion.traced(layouts, (), aliases)

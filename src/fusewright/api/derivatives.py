@@ -9,7 +9,7 @@ from typing import Any
 from fusewright.api import trees
 from fusewright.api.custom import with_identity
 from fusewright.api.flat import flat_of
-from fusewright.api.function import Function
+from fusewright.api.function import Function, reached
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ops.array import Array, as_array
@@ -66,12 +66,11 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     """
     if ACTIVE.get() is not None:
         return _traced(function, args, kwargs)
-    wrapper: Any = function if hasattr(type(function), "_unwrapped") else _compiled(function)
-    compiled, every = wrapper._unwrapped(args)
+    compiled, every = reached(function, args, _compiled)
     binding, loans, numbers = compiled._locate(every, kwargs)
     if binding.variant.traced.graph.writes:
         raise ArgumentError(_WRITES)
-    flat, arrays = flat_of(compiled, binding.variant, every, kwargs), [loan[2] for loan in loans]
+    flat, arrays = flat_of(compiled, binding.variant), [loan[2] for loan in loans]
     call, result = compiled._call_of(every, {}), compiled(*every, **kwargs)
     wanted = [_is_float(x) for x in call.leaves if trees.is_array(x)]
 

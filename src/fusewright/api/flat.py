@@ -136,12 +136,9 @@ class Flat:
         return [*found, *[None] * (len(arrays) - len(found))]
 
 
-def flat_of(function: Function, variant: Variant, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
-    def slot(leaf: Any) -> Any:
-        return leaf if trees.is_constant(leaf) else Slot.ARRAY if trees.is_array(leaf) else Slot.NUMBER
-
+def flat_of(function: Function, variant: Variant) -> Flat:
     if variant.flat is None:
-        call, traced = function._call_of(args, kwargs).mapped(slot), variant.traced
-        variant.flat = Flat(function, call, traced.closure, traced.captured, variant.aliases)
+        traced = variant.traced
+        variant.flat = Flat(function, variant.call, traced.closure, traced.captured, variant.aliases)
     flat: Flat = variant.flat
     return flat

@@ -18,11 +18,12 @@ from fusewright.api.autotune import tuned
 from fusewright.api.closure import Wrapper
 from fusewright.api.custom import with_backward
 from fusewright.api.tracing import Call, Traced, trace
-from fusewright.api.variants import MISS, Binding, Settings, Variant, outline
+from fusewright.api.variants import MISS, Binding, Form, Settings, Variant, outline
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, resuming, standing
 from fusewright.plan import Plan
 from fusewright.plan.byhand import Scheduler
+from fusewright.runtime import forks
 from fusewright.runtime.adapters import Adapter, Loan
 
 #: How many exact signatures, and how many plans, one function remembers.
@@ -63,6 +64,7 @@ class Function(Wrapper):
     #: Whether a call with new sizes expects more of them, and so gets a plan that serves a wide range.
     _loosens = False
     _as_method: Function | None = None
+    _bound_arguments = 0
     _by_identity: ClassVar[weakref.WeakValueDictionary[str, Function]] = weakref.WeakValueDictionary()
 
     def __init__(
@@ -102,6 +104,8 @@ class Function(Wrapper):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             key, loans, numbers = self._scan(args, kwargs)
+        except RecursionError:
+            raise ArgumentError("an argument is nested too deeply, or holds itself. Pass a flatter one.") from None
         except ArgumentError:
             if standing((args, kwargs)) is None:
                 raise
@@ -148,7 +152,7 @@ class Function(Wrapper):
     def _bound(self) -> Function:
         """The object that a method is called on is static."""
         method = self._as_method = Function(self.__wrapped__, (), self._by_hand, self._backward, self._settings)
-        method._static = self._static | {0}
+        method._static, method._bound_arguments = self._static | {0}, 1
         return method
 
     def _unwrapped(self, args: tuple[Any, ...]) -> tuple[Function, tuple[Any, ...]]:
@@ -162,6 +166,10 @@ class Function(Wrapper):
 
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
+
+    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
+        call = self._call_of(args, kwargs).mapped(trees.slot)
+        return Form(self._identity, name_of(self), self.__wrapped__, call, self._bound_arguments)
 
     def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
         key: list[Any] = []
@@ -195,7 +203,8 @@ class Function(Wrapper):
             found = next(filter(None, (variant.bind(loans, numbers) for variant in reversed(alike))), None)
             if found is None:
                 trace = functools.partial(self._trace, args, kwargs, loans)
-                variant = Variant(trace, loans, self._by_hand, self._settings, alike if loosens else ())
+                form = self._form(args, kwargs)
+                variant = Variant(trace, form, loans, self._by_hand, self._settings, alike if loosens else ())
                 self._variants = [*self._variants[1 - _MOST_VARIANTS :], (structure, variant)]
                 found = variant.bind(loans, numbers)
             if found is None:
@@ -230,6 +239,42 @@ class _Method(Wrapper):
 
     def _unwrapped(self, args: tuple[Any, ...]) -> tuple[Function, tuple[Any, ...]]:
         return self.function, (self.instance, *args)
+
+
+class Standalone(Function):
+    """One whose graph was settled elsewhere, so that no trace or framework can take it in."""
+
+    _defers = False
+
+    def __init__(self, what: str, settings: Settings = Settings()) -> None:  # noqa: B008
+        def untraceable(*_: Any, **__: Any) -> None:
+            raise ArgumentError(f"a {what} takes real arrays, and cannot be fused further. Call it by itself.")
+
+        super().__init__(untraceable, _settings=settings)
+        self._what = what
+
+    def __reduce__(self) -> Any:
+        raise ArgumentError(f"a {self._what} cannot be pickled or copied. Make it again where it is needed.")
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self
+
+
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+def reached(
+    function: Any, args: tuple[Any, ...], compiled: Callable[[Any], Function] = Function
+) -> tuple[Function, tuple[Any, ...]]:
+    """The compiled function that a call of any function comes to, with its arguments there."""
+    return (function if hasattr(type(function), "_unwrapped") else compiled(function))._unwrapped(args)
+
+
+@forks.in_child
+def _unlock() -> None:
+    for function in list(Function._by_identity.values()):
+        function._lock = threading.RLock()
 
 
 def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | str]:

@@ -4,87 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import re
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from fusewright.api.closure import Closure
-from fusewright.api.tracing import Leaf, Traced, layout_symbols, symbolic_strides
+from fusewright.api.declared import Declared
+from fusewright.api.tracing import Leaf
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
-from fusewright.ir.graph import Graph, Node, constant, filled
-from fusewright.ir.guards import Guards
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.limits import require_rank
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
 from fusewright.plan.byhand import whole
 from fusewright.plan.prepare import resolve_extents
-from fusewright.runtime.executable import Signature
-from fusewright.runtime.memory import Layout
 from fusewright.schedule import text
 
 #: Stands for a length until a call gives it. Ops take the branch for an axis that is long and divides well.
 _NOMINAL_LENGTH = 2**10 * 3**2 * 5 * 7
-
-
-class Declared(NamedTuple):
-    """A fusion as it was at one moment, with contiguous inputs."""
-
-    graph: Graph
-    guards: Guards
-    result: Any  # a Leaf for each output
-
-    def traced(self, layouts: Sequence[Layout]) -> Traced:
-        """The fusion for a call's arrays. It keeps its run-time lengths, whatever they are this time."""
-        inputs = self.graph.inputs
-        if len(layouts) != len(inputs):
-            raise ArgumentError(f"the fusion has {len(inputs)} inputs, but got {len(layouts)} arrays.")
-        given: dict[str, int] = {}
-        for position, (buffer, layout) in enumerate(zip(inputs, layouts, strict=True)):
-            declared = f"input {position} is declared as {buffer.dtype}{list(buffer.shape)}"
-            if layout.dtype is not buffer.dtype:
-                raise DTypeError(f"{declared}, but got {layout.dtype}. Convert it first.")
-            if len(layout.shape) != len(buffer.shape):
-                raise ShapeError(f"{declared}, but got shape {layout.shape}. Reshape it first.")
-            if layout.negated:
-                raise ArgumentError(f"input {position} has PyTorch's lazy negative bit. Pass tensor.resolve_neg().")
-            given |= layout_symbols(position, layout)
-        guards, broken = self.guards.given(given)
-        if broken and (empty := self._with_nothing_to_do(layouts, guards, broken)):
-            return empty
-        if broken:
-            needed = re.sub(r"\bn(\d+)_(\d+)\b", r"in\1.shape[\2]", broken[0])
-            raise ShapeError(
-                f"the fusion needs {needed}, but got shapes {', '.join(str(layout.shape) for layout in layouts)}. "
-                "A length that is None is never broadcast, and is 0 only if all results are empty. "
-                "Declare it as an int, or use fw.jit."
-            )
-        buffers = tuple(
-            replace(buffer, strides=symbolic_strides(i, layout, buffer.shape, guards), alignment=layout.alignment)
-            for i, (buffer, layout) in enumerate(zip(inputs, layouts, strict=True))
-        )
-        return self._traced(replace(self.graph, inputs=buffers), guards)
-
-    def _traced(self, graph: Graph, guards: Guards) -> Traced:
-        every = frozenset(range(len(graph.inputs)))
-        return Traced(graph, guards, Signature(), Closure([], lambda array: array), (), self.result, every)
-
-    def _with_nothing_to_do(self, layouts: Sequence[Layout], values: Guards, broken: Sequence[str]) -> Traced | None:
-        """For a call, such as an empty batch, that only fails to have lengths of at least 1."""
-        if not all(re.fullmatch(r"n\d+_\d+ >= 1", condition) for condition in broken):
-            return None
-        shapes = {node: tuple(map(values.value, node.shape)) for node in self.graph.results}
-        if not all(0 in shape for shape in shapes.values()):
-            return None
-        guards, inputs = Guards(), []
-        for position, layout in enumerate(layouts):
-            inputs.append(Buffer(f"in{position}", layout.dtype, layout.shape, layout.strides))
-            for axis, length in enumerate(layout.shape):
-                guards.decide(f"n{position}_{axis} == {length}", True)
-        outputs = tuple(filled(constant(0, node.dtype), shapes[node]) for node in self.graph.outputs)
-        return self._traced(Graph(tuple(inputs), outputs), guards)
+_WAY_OUT = (
+    "A length that is None is never broadcast, and is 0 only if all results are empty. "
+    "Declare it as an int, or use fw.jit."
+)
 
 
 class _Builder(Trace):
@@ -126,6 +68,7 @@ class Fusion:
             raise ArgumentError(f"a shape is a tuple of ints and Nones, got {shape!r}.") from None
         if any(length is not None and length < 0 for length in lengths):
             raise ShapeError(f"shape {tuple(lengths)} has a negative length. Use None for one given at run time.")
+        require_rank(len(lengths))
         extents: list[ix.Index] = []
         for axis, length in enumerate(lengths):
             name = f"n{position}_{axis}"
@@ -191,9 +134,9 @@ class Fusion:
         inputs, guards = tuple(buffer for buffer, *_ in self._inputs), self._trace.guards.fork()
         graph = Graph(inputs, tuple(self._outputs), writes | self._writes, dict(self._trace.labels))
         result = self._results[0] if len(self._results) == 1 else tuple(self._results) or Leaf("constant", None)
-        return Declared(resolve_extents(graph, guards), guards, result)
+        return Declared(resolve_extents(graph, guards), guards, result, "the fusion", _WAY_OUT)
 
     def __repr__(self) -> str:
-        graph, guards, _ = self._declared()
+        graph, guards, *_ = self._declared()
         inputs = [f"{buffer.name}: {buffer.dtype}{list(buffer.shape)}" for buffer in graph.inputs]
         return text.maths(whole(graph, guards)[1], guards) or "\n".join([*inputs, "(no outputs yet)"])

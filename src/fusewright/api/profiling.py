@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.api.autotune import tuned
-from fusewright.api.function import Function
+from fusewright.api.function import name_of, reached
 from fusewright.api.replay import Twins
 from fusewright.api.variants import Binding
 from fusewright.ir.errors import ArgumentError
@@ -41,20 +41,15 @@ def measure(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> 
     return found[0]
 
 
-def name_of(function: object) -> str:
-    return str(getattr(function, "__name__", None) or type(function).__name__)
-
-
 def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """The plan of this call, with each kernel's measured time and share of the device's streaming ceiling.
 
     Each kernel runs several times, on these arguments. The caller's arrays are written once, as by one call.
     """
-    wrapper: Any = function if hasattr(type(function), "_unwrapped") else Function(function)
-    compiled, every = wrapper._unwrapped(args)
+    compiled, every = reached(function, args)
     binding, loans, numbers = compiled._locate(every, kwargs)
     plan = measure(binding, loans, numbers)
     plan._title = name_of(compiled)
     if binding.written:
-        wrapper(*args, **kwargs)
+        compiled(*every, **kwargs)
     return plan

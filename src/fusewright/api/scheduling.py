@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from fusewright import schedule as core
 from fusewright.api.compiled import Compiled
-from fusewright.api.fusion import Declared, Fusion
+from fusewright.api.declared import Declared
+from fusewright.api.fusion import Fusion
 from fusewright.ir.errors import ArgumentError, ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Graph, Node
 from fusewright.ir.target import CPU
@@ -182,7 +183,7 @@ class Schedule:
             raise ScheduleError(
                 f"this {type(tensor).__name__} is not of this schedule's fusion. Use one of its tensors, or a name."
             )
-        fusion, (graph, guards, _) = self._fusion
+        fusion, (graph, guards, *_) = self._fusion
         (node,) = resolve_extents(Graph((), (fusion._node(tensor),)), guards).outputs
         if reduction := self._reduction_in(node):
             return Stage(self, reduction.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from fusewright.api import trees
@@ -11,12 +11,14 @@ from fusewright.api.closure import Closure
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, TracingError
-from fusewright.ir.graph import Graph, Node, toposort
+from fusewright.ir.graph import Graph, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.limits import require_rank
 from fusewright.ops import elementwise, number
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
+from fusewright.plan import Plan
 from fusewright.runtime.adapters import adapter_for, layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
@@ -66,8 +68,9 @@ class Traced:
     closure: Closure
     captured: tuple[Any, ...]  # arrays that ops met and no path leads to
     result: Any  # the function's result, with a Leaf for each leaf
-    used: frozenset[int]  # the inputs that are read or written
     has_residuals: bool = False
+    plan: Plan | None = None  # if a file had one for the call
+    binaries: Mapping[str, bytes] = field(default_factory=dict)  # that the file had, by source
 
     def laid_out(self, orders: Iterable[Sequence[int]]) -> Traced:
         """With the first outputs' axes in these orders in memory."""
@@ -85,6 +88,13 @@ class Leaf:
 def layout_symbols(position: int, layout: Layout) -> dict[str, int]:
     lengths = {f"n{position}_{axis}": length for axis, length in enumerate(layout.shape)}
     return lengths | {f"s{position}_{axis}": stride for axis, stride in enumerate(layout.strides)}
+
+
+def call_symbols(signature: Signature, layouts: Sequence[Layout], numbers: Sequence[Any]) -> dict[str, Any]:
+    given = dict(zip(signature.numbers, numbers, strict=True))
+    for position, layout in enumerate(layouts):
+        given |= layout_symbols(position, layout)
+    return given
 
 
 def symbolic_strides(position: int, layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
@@ -132,6 +142,7 @@ class _Recorder(Trace):
         if adapter is None:
             raise ArgumentError(f"expected an array, got {type(real).__name__}. Convert lists with fw.asarray.")
         position, layout, guards = len(self.buffers), layout_of(adapter.borrow(real)[0]), self.guards
+        require_rank(len(layout.shape))
         guards.typical |= layout_symbols(position, layout)
         shape = []
         for axis, length in enumerate(layout.shape):
@@ -207,7 +218,6 @@ def trace(function: Callable[..., Any], call: Call, aliases: Mapping[int, int]) 
         returned, closure = invoke(function, call.mapped(recorder.argument), recorder.array)
         result = trees.map_leaves(leaf, returned)
         graph = Graph(tuple(recorder.buffers), tuple(outputs.values()), recorder.writes(), recorder.labels)
-    used = frozenset(node.attr for node in toposort(graph.results) if node.op == "input").union(graph.writes)
     signature = Signature(tuple(recorder.numbers), tuple(reported))
     captured = tuple(real for real, _ in recorder.captured.values())
-    return Traced(graph, recorder.guards, signature, closure, captured, result, used, bool(recorder.residuals))
+    return Traced(graph, recorder.guards, signature, closure, captured, result, bool(recorder.residuals))

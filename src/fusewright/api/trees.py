@@ -63,6 +63,11 @@ def outline(value: Any) -> Any:
     return map_leaves(lambda leaf: Slot.ARRAY if is_array(leaf) else leaf, value)
 
 
+def slot(leaf: Any) -> Any:
+    """An argument's leaf as a plan knows it."""
+    return leaf if is_constant(leaf) else Slot.ARRAY if is_array(leaf) else Slot.NUMBER
+
+
 def is_constant(value: Any) -> bool:
     """Whether an argument is always part of the plan's key."""
     return (

@@ -16,6 +16,7 @@ from fusewright.api.fusion import Fusion
 from fusewright.api.jit import jit
 from fusewright.api.scheduling import Schedule
 from fusewright.ir.errors import ArgumentError, MismatchError, ScheduleError
+from fusewright.plan.checking import compare
 from fusewright.runtime import stopwatch
 from fusewright.runtime.adapters import adapter_for, layout_of
 
@@ -93,7 +94,8 @@ def tune(
             function = _variant(target, functools.partial(schedule, **parameters), args)
             rehearsal, times = Rehearsal(function, args, {}), []
             expected = expected or rehearsal.expected()
-            rehearsal.compare(rehearsal.run(lambda replay: times.append(stopwatch.microseconds(replay))), expected)  # noqa: B023
+            got = rehearsal.run(lambda replay: times.append(stopwatch.microseconds(replay)))  # noqa: B023 (called at once)
+            compare(rehearsal.graph, got, expected)
             timed.append((times[0], Trial(parameters, times[0]), function))
         except (ScheduleError, MismatchError) as error:
             failed.append(Trial(parameters, problem=str(error)))

@@ -5,21 +5,21 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.api import trees
-from fusewright.api.tracing import Leaf, Traced, layout_symbols
+from fusewright.api.tracing import Call, Leaf, Traced, call_symbols, layout_symbols
 from fusewright.autoschedule import Choices
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.guards import Guards
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.byhand import Scheduler
 from fusewright.plan.remembering import remembered
 from fusewright.runtime import progress
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
 from fusewright.runtime.adapters.base import Caller
-from fusewright.runtime.adapters.numpy import NUMPY
+from fusewright.runtime.adapters.numpy import NUMPY, require_copies_apart
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
 from fusewright.runtime.overlap import Overlaps
@@ -42,7 +42,7 @@ def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
     return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
 
 
-def _outside_loans(traced: Traced) -> list[Loan] | None:
+def outside_loans(traced: Traced) -> list[Loan] | None:
     arrays = traced.closure.arrays()
     return None if arrays is None else [adapter_for(x).borrow(x) for x in (*arrays, *traced.captured)]  # type: ignore[union-attr]
 
@@ -59,22 +59,54 @@ def _overlaps(traced: Traced, layouts: Sequence[Layout], aliases: Mapping[int, i
 
 def _device(traced: Traced, loans: Sequence[Loan], given: int) -> Device:
     """The arguments' device. Of the arrays from outside, only those in use must be on it."""
-    relevant = [loan for position, loan in enumerate(loans) if position < given or position in traced.used]
+    relevant = [loan for position, loan in enumerate(loans) if position < given or position in traced.graph.used]
     places = dict.fromkeys(layout_of(loan[0]).device for loan in relevant)
     if len(places) > 1:
         raise ArgumentError(
             f"arrays are on {' and '.join(map(str, places))}; all must be on one device. Move them first."
         )
-    device, kinds = next(iter(places), HOST), dict.fromkeys(loan[0][0].name for loan in relevant)
+    device, kinds = (
+        next(iter(places), HOST),
+        dict.fromkeys(loan[0][0].name for loan in relevant if loan[0][0].has_stream),
+    )
     if device.kind == "cuda" and len(kinds) > 1:
         raise ArgumentError(f"{' and '.join(kinds)} arrays have streams of their own. Pass one kind, through DLPack.")
     return device
+
+
+class Form(NamedTuple):
+    """Which function was called, and how."""
+
+    identity: str
+    name: str
+    function: Callable[..., Any]
+    call: Call  # with slots for its leaves
+    bound: int  # how many of the first arguments are a method's object
+    parameters: Any = None  # as a file had them, in place of the call
+
+
+class Origin(NamedTuple):
+    """What a plan needs to be saved. It does not lead back to the plan, which is thus freed at once."""
+
+    form: Form
+    traced: Traced
+    outside: list[tuple[object, ...]]
+    row_major: bool
+    by_hand: Scheduler | Mapping[int, Scheduler] | None
+    choices: Choices
+    is_unusual: bool  # for aliases, or lazily negated tensors
+
+    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
+        from fusewright.api import saving  # which imports this module
+
+        saving.save(plans, path, target)
 
 
 class Variant:
     def __init__(
         self,
         trace: Callable[[Mapping[int, int]], Traced],
+        form: Form,
         loans: Sequence[Loan],
         by_hand: Scheduler | Mapping[int, Scheduler] | None,
         settings: Settings,
@@ -84,11 +116,11 @@ class Variant:
 
         Sizes that differ from those of the nearest `earlier` variant are expected to go on changing.
         """
-        self.aliases: dict[int, int] = {}
+        self.call, self.aliases = form.call, dict[int, int]()
         self.flat: Any = None  # its pure form, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
             self.traced = trace(self.aliases)
-            outside = _outside_loans(self.traced) or []
+            outside = outside_loans(self.traced) or []
             every = [*loans, *outside]
             found = _overlaps(self.traced, [layout_of(loan[0]) for loan in every], self.aliases).aliases(
                 [loan[1] for loan in every]
@@ -99,7 +131,7 @@ class Variant:
         self.outside = [outline(loan[0]) for loan in outside]
         self.device = _device(self.traced, every, len(loans))
         # Results are of the first array's kind.
-        self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.used), None)
+        self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.graph.used), None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
         self.awaits_tuning, self._name = settings.tune, settings.name
         self._choices = Choices(settings.batch_invariant)
@@ -109,8 +141,10 @@ class Variant:
         )
         if self._varying:
             self.traced.guards.loosen(self._varying)
-        self._unplanned = self.traced.guards.fork() if settings.tune else self.traced.guards
-        self.plan = self._plan(self.traced.guards, self._choices, by_hand)
+        self.plan = self.traced.plan or self._plan(self._choices, by_hand)
+        is_unusual = bool(self.aliases) or any(layout_of(loan[0]).negated for loan in every)
+        row_major, self.plan._binaries = self.adapter.row_major_only, self.traced.binaries
+        self.plan._origin = Origin(form, self.traced, self.outside, row_major, by_hand, self._choices, is_unusual)
 
     @functools.cached_property
     def symbol_names(self) -> list[str]:
@@ -123,9 +157,9 @@ class Variant:
         changed = (name for name, x in sizes.items() if name in self._varying or self._sizes.get(name, x) != x)
         return {name: math.gcd(sizes[name], self._varying.get(name, self._sizes[name])) for name in changed}
 
-    def _plan(self, guards: Guards, choices: Choices, by_hand: Scheduler | Mapping[int, Scheduler] | None) -> Plan:
+    def _plan(self, choices: Choices, by_hand: Scheduler | Mapping[int, Scheduler] | None) -> Plan:
         graph, signature, row_major = self.traced.graph, self.traced.signature, self.adapter.row_major_only
-        target = self.device.target
+        target, guards = self.device.target, self.traced.guards.fork()
         build = functools.partial(build_plan, graph, guards, target, signature, row_major, by_hand, choices)
         with progress.working():
             if self._name is None:
@@ -135,22 +169,18 @@ class Variant:
     def replanned(self, factors: Mapping[str, Any]) -> Variant:
         """A twin whose automatic schedules are scaled by these factors."""
         twin = copy.copy(self)
-        twin.plan = self._plan(self._unplanned.fork(), self._choices._replace(**factors), None)
+        twin.plan = self._plan(self._choices._replace(**factors), None)
+        twin.plan._origin = self.plan._origin
         return twin
 
     def bind(self, loans: Sequence[Loan], numbers: Sequence[Any]) -> tuple[Binding, list[Loan]] | None:
         """The binding for a call and all its loans; None if this variant does not serve it."""
-        outside = _outside_loans(self.traced)
+        outside = outside_loans(self.traced)
         if outside is None or [outline(loan[0]) for loan in outside] != self.outside:
             return None
         every = [*loans, *outside]
-        layouts, given = (
-            [layout_of(loan[0]) for loan in every],
-            dict(zip(self.traced.signature.numbers, numbers, strict=True)),
-        )
-        for position, layout in enumerate(layouts):
-            given |= layout_symbols(position, layout)
-        symbols = self.plan._executable.match(given)
+        layouts = [layout_of(loan[0]) for loan in every]
+        symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
         if symbols is None:
             return None
         overlaps = _overlaps(self.traced, layouts, self.aliases) if _written(self.traced, self.aliases) else None
@@ -169,6 +199,7 @@ class Binding:
         self.overlaps, self._outside = overlaps, outside
         self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
         self.written = _written(traced, variant.aliases)
+        self._run: Run | None = None
         self._is_single = traced.result == Leaf("output", 0)
         self._is_flat = type(traced.result) is tuple and traced.result == tuple(
             Leaf("output", position) for position in range(len(traced.graph.outputs))
@@ -179,21 +210,26 @@ class Binding:
         """Whether a call reads only its arguments, and gives just its plan's outputs."""
         return self._is_flat and not self._looks_outside
 
-    @functools.cached_property
+    @property
     def run(self) -> Run:
-        return self.variant.plan._bind(self.symbols, self.variant.device)
+        """No cached property, whose lock in Python 3.11 would make all threads wait for one's compiler."""
+        self._run = self._run or self.variant.plan._bind(self.symbols, self.variant.device)
+        return self._run
 
     def call(self, loans: list[Loan], numbers: Sequence[Any]) -> Any:
         """The warm call. It checks what the layouts do not settle, and gives MISS before writing anything."""
         if self._looks_outside:
-            outside = _outside_loans(self.variant.traced)
+            outside = outside_loans(self.variant.traced)
             if outside is None or [loan[0] for loan in outside] != self._outside:
                 return MISS
             loans = loans + outside
         pointers = [loan[1] for loan in loans]
-        if self.overlaps and self.overlaps.aliases(pointers) != self.variant.aliases:
-            return MISS
-        results = self.caller(self.run, pointers, numbers, loans)
+        if self.overlaps:
+            if self.overlaps.aliases(pointers) != self.variant.aliases:
+                return MISS
+            if self.variant.device.kind != "cuda":
+                require_copies_apart(loans, self.written)
+        results = self.caller(self._run or self.run, pointers, numbers, loans)
         if results is None:
             return MISS
         for position in self.written:

@@ -34,6 +34,7 @@ windows and partials.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -228,6 +229,11 @@ class Graph:
     @property
     def results(self) -> tuple[Node, ...]:
         return (*self.outputs, *self.writes.values())
+
+    @functools.cached_property
+    def used(self) -> frozenset[int]:
+        """The inputs that are read or written."""
+        return frozenset(node.attr for node in toposort(self.results) if node.op == "input").union(self.writes)
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
         return self.with_nodes(rewrite(self.results, rule))

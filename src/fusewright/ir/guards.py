@@ -27,18 +27,41 @@ class Step(NamedTuple):
     source: str
 
 
+class Assumptions(NamedTuple):
+    """Guards as plain data. Each step is a name or None, a source, and whether results depend on it."""
+
+    steps: tuple[tuple[str | None, str, bool], ...]
+    typical: dict[str, Any]
+    per_call: tuple[str, ...]
+    equal: dict[str, Index]
+
+
 class Guards:
     """Typical values, the steps that check a call, and the equalities that those steps establish."""
 
     def __init__(self) -> None:
         self.typical: dict[str, Any] = {}
-        self.steps: dict[Step, None] = {}
+        self.steps: dict[Step, bool] = {}  # False for a condition that only speed depends on
         self.per_call: set[str] = set()  # symbols that follow Python numbers, not array layouts
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose typical values are made up
         self.slack = 1  # the factor by which a size may miss those that tiles were chosen for
         self.varying: dict[str, int] = {}  # symbols that differ from call to call, with the factor that all share
         self._defined: dict[str, str] = {}
         self._equal: dict[str, Index] = {}  # a value may mention symbols that were replaced later
+
+    @property
+    def assumptions(self) -> Assumptions:
+        steps = tuple((*step, is_needed) for step, is_needed in self.steps.items())
+        return Assumptions(steps, self.typical, tuple(sorted(self.per_call)), self._equal)
+
+    @classmethod
+    def assuming(cls, assumptions: Assumptions) -> Guards:
+        guards = cls()
+        guards.steps = {Step(name, source): is_needed for name, source, is_needed in assumptions.steps}
+        guards.typical, guards.per_call = dict(assumptions.typical), set(assumptions.per_call)
+        guards._defined = {source: name for name, source in guards.steps if name}
+        guards._equal = dict(assumptions.equal)
+        return guards
 
     def fork(self) -> Guards:
         twin = self.trial()
@@ -53,8 +76,18 @@ class Guards:
 
     def adopt(self, fork: Guards) -> None:
         self.typical |= fork.typical
-        self.steps |= fork.steps
+        self.steps |= {step: is_needed or self.steps.get(step, False) for step, is_needed in fork.steps.items()}
         self.per_call |= fork.per_call
+
+    def relaxed(self, forgotten: str = "$^") -> Guards:
+        """A fork without the conditions that only speed depends on, nor any step in which the pattern is found."""
+        twin, is_forgotten = self.trial(), re.compile(forgotten).search
+        twin.steps = {
+            step: True for step, is_needed in self.steps.items() if is_needed and not is_forgotten(step.source)
+        }
+        # The names stay taken.
+        twin._defined = {f"#{name}" if is_forgotten(source) else source: name for source, name in self._defined.items()}
+        return twin
 
     def given(self, symbols: dict[str, Any]) -> tuple[Guards, list[str]]:
         """A fork whose typical values are a real call's, and the conditions that the call fails."""
@@ -101,7 +134,7 @@ class Guards:
         if source not in self._defined:
             name = self._defined[source] = name or f"d{len(self._defined)}"
             self.typical[name] = value
-            self.steps[Step(name, source)] = None
+            self.steps[Step(name, source)] = True
             if self.is_per_call(source):
                 self.per_call.add(name)
             if self.is_unknown(source):
@@ -110,8 +143,9 @@ class Guards:
                 self.varying[name] = 1
         return self._defined[source]
 
-    def decide(self, source: str, outcome: bool) -> bool:
-        self.steps[Step(None, source if outcome else f"not ({source})")] = None
+    def decide(self, source: str, outcome: bool, for_speed: bool = False) -> bool:
+        step = Step(None, source if outcome else f"not ({source})")
+        self.steps[step] = not for_speed or self.steps.get(step, False)
         return outcome
 
     def value(self, x: Index) -> int:
@@ -131,24 +165,25 @@ class Guards:
             self._equal[name] = x
         return x
 
-    def at_most(self, a: Index, b: Index) -> bool:
+    def at_most(self, a: Index, b: Index, for_speed: bool = False) -> bool:
         a, b = self.resolve(a), self.resolve(b)
         if ix.nonnegative(b - a):
             return True
         if ix.nonnegative(a - b - 1):
             return False
-        return self.decide(f"{a} <= {b}", self.value(a) <= self.value(b))
+        return self.decide(f"{a} <= {b}", self.value(a) <= self.value(b), for_speed)
 
     def prefers(self, a: Index, b: Index) -> bool:
         """As `at_most`, for a choice that only speed depends on.
 
         Sizes that vary may grow past the line by the slack. They may shrink further, as little time is then at stake.
+        The limit on growth is never relaxed, since far past it a serial sum would lose accuracy.
         """
         a, b = self.resolve(a), self.resolve(b)
-        if not self.is_varying((a, b)):
-            return self.at_most(a, b)
         outcome = self.value(a) <= self.value(b)
-        self.at_most(*((a, b * self.slack) if outcome else (a * self.slack**2, b)))
+        if not self.is_varying((a, b)):
+            return self.at_most(a, b, for_speed=not outcome)
+        self.at_most(*((a, b * self.slack) if outcome else (a * self.slack**2, b)), for_speed=not outcome)
         return outcome
 
     def room(self, x: Index) -> int:
@@ -219,7 +254,7 @@ class Guards:
         name, value = atom.name, self.typical[atom.name]
         factor = math.gcd(value, wanted, self.varying.get(name, 0))
         if factor < wanted and name not in self.varying:  # a call that divides further deserves its own plan
-            self.decide(f"{name} % {wanted} == 0", False)
+            self.decide(f"{name} % {wanted} == 0", False, for_speed=True)
         if factor > 1:
             self.decide(f"{name} % {factor} == 0", True)
             part = self.define(f"{name} // {factor}", value // factor, f"{name}_by{factor}")

@@ -52,3 +52,12 @@ CPU = Target("cpu")
 def cuda_target(arch: int, processors: int = 132, shared_bytes: int = 227 * 1024) -> Target:
     """The defaults are an H100's."""
     return Target("cuda", arch, processors, 32, MOST_THREADS, shared_bytes, local_bytes=1024)
+
+
+#: What a plan can be saved for with no GPU at hand: an A100, an A40, an L40, an H100, a B200 and an RTX 5090.
+NAMED_GPUS = {
+    f"sm_{arch}": cuda_target(arch, processors, kilobytes * 1024)
+    for arch, processors, kilobytes in (
+        (80, 108, 163), (86, 84, 99), (89, 142, 99), (90, 132, 227), (100, 148, 227), (120, 170, 99),
+    )
+}  # fmt: skip

@@ -14,7 +14,7 @@ from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
 from fusewright.ops import number
-from fusewright.ops.trace import current, guards, resuming
+from fusewright.ops.trace import current, guards, resuming, users_line
 
 
 class View(NamedTuple):
@@ -143,11 +143,12 @@ class Array:
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TracingError(
-            "an array's values are not known while a function or fusion is traced, so Python and other libraries "
-            "cannot branch on them or read them. Use fw.where and the other fw functions instead."
+            f"{users_line()}an array's values are not known while a function or fusion is traced, so Python and "
+            "other libraries cannot branch on them or read them. Use fw.where and the other fw functions, or return "
+            "the value and branch outside."
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = __array_function__ = _no_value
+    __bool__ = __int__ = __float__ = __index__ = __array__ = __array_function__ = item = tolist = _no_value
 
     __add__, __radd__, __iadd__ = _operator("add")
     __sub__, __rsub__, __isub__ = _operator("subtract")

@@ -67,6 +67,9 @@ ROUGH = {
     }.items()
     for exact in exacts
 }
+#: As saved plans name them.
+VARIANTS = {"quick exp": _EXP, "exp beside one": _BESIDE_ONE, "decay": _DECAY, "tail": _TAIL, "exp2 weight": _WEIGHT}
+VARIANTS |= {f"rough {name}": ROUGH[x] for name, x in (PRIMITIVES | VARIANTS).items() if x in ROUGH}
 
 
 def exp(x: Array) -> Array:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import linecache
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,11 +17,14 @@ from fusewright.ir.errors import ArgumentError, TracingError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.limits import MOST_OPS, require_rank
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("fusewright trace", default=None)
+_LIBRARIES = {*sys.stdlib_module_names, "fusewright", "numpy", "ml_dtypes", "scipy", "torch", "cupy", "jax"}
+_LIBRARIES -= {"__main__", "test"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +54,7 @@ class Trace:
         self.ranges: dict[Node, Index] = {}  # integers that are known to lie from 0 up to these
         self.counter = itertools.count()
         self.inside_op = False
+        self._ops = 0
 
     def capture(self, value: Any) -> Any:
         """The traced array for a real one that an op met. Front ends that allow that override this."""
@@ -68,15 +75,36 @@ class Trace:
         """Call `build`, and credit the new nodes to `label` unless an outer op will claim them."""
         if self.inside_op:
             return build()
+        self._ops += 1
+        if self._ops > MOST_OPS:
+            raise TracingError(
+                f"{users_line()}the function has more than {MOST_OPS} ops, which is the limit. Python's loops are "
+                "unrolled: compile the loop's body instead, or work on whole arrays."
+            )
         self.inside_op = True
         try:
             result = build()
         finally:
             self.inside_op = False
         parts = result if isinstance(result, tuple) else (result,)
-        for node in toposort([part.node for part in parts if hasattr(part, "node")], self.labels):
+        nodes = [part.node for part in parts if hasattr(part, "node")]
+        require_rank(max((len(node.shape) for node in nodes), default=0))
+        for node in toposort(nodes, self.labels):
             self.labels.setdefault(node, label)
         return result
+
+
+def users_line() -> str:
+    """The start of a message: the innermost line that is running outside the libraries, with its text."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if not is_library(frame.f_globals.get("__name__")):
+            text = linecache.getline(frame.f_code.co_filename, number, frame.f_globals).strip()
+            return f"{frame.f_code.co_filename}:{number}: " + (f"in `{text}`, " if text else "")
+    return ""
+
+
+def is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def current() -> Trace:

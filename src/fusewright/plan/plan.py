@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 import textwrap
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.index import Index
 from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import Target
 from fusewright.plan import units
+from fusewright.plan.checking import checked_at_first
 from fusewright.plan.cost import Cost
-from fusewright.reference import interpret
+from fusewright.plan.interpreted import interpreted
 from fusewright.runtime import building, cpu
-from fusewright.runtime.executable import Empty, Executable, Run
-from fusewright.runtime.memory import HOST, Device, Layout, view
+from fusewright.runtime.executable import Executable, Run
+from fusewright.runtime.memory import HOST, Device
 from fusewright.schedule import Fusion, Schedule, text
 
 
@@ -57,6 +58,8 @@ class Kernel:
     @property
     def schedule(self) -> str:
         """Python that defines `schedule(s)`, which takes this kernel's scheduling steps. `fw.jit` accepts it."""
+        if self._schedule is None and not self._computed and self._pattern != "report":
+            return "# This kernel came from a file, which does not hold its scheduling steps.\n"
         if self._schedule is None:
             return f"# This kernel is the {self._pattern} template, which takes no scheduling steps.\n"
         attached = "schedule" if self._number is None else f"{{{self._number}: schedule}}"
@@ -75,19 +78,10 @@ def total_time(kernels: Sequence[Kernel]) -> float:
     return sum(times) if all(times) else 0.0
 
 
-def concrete(buffer: Buffer, symbols: dict[str, Any], device: Device) -> Layout:
-    shape, strides = (tuple(ix.evaluate(x, symbols) for x in part) for part in (buffer.shape, buffer.strides))
-    return Layout(buffer.dtype, shape, strides, device, buffer.alignment)
+class Origin(Protocol):
+    """The call that a plan was made for, which its front end knows."""
 
-
-@functools.cache
-def _warn_no_compiler() -> None:
-    warnings.warn(
-        "fusewright found no C++ compiler, so CPU arrays run on its slow NumPy reference. "
-        "Install g++ or clang++, or name one in $CXX.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None: ...
 
 
 class Plan:
@@ -98,11 +92,15 @@ class Plan:
     _ceiling: float | None = None  # bytes a microsecond
     _title: str | None = None
 
+    _origin: Origin | None = None
+    _binaries: Mapping[str, bytes] = MappingProxyType({})  # that came in a file, by source
+
     def __init__(self, kernels: tuple[Kernel, ...], graph: Graph, target: Target, executable: Executable) -> None:
         self.kernels = kernels
         self._graph, self._target, self._executable = graph, target, executable
         self._loaded: dict[Device, Callable[[dict[str, Any]], Run]] = {}
         self._builds: dict[Device, object] = {}
+        self._checked: set[Device] = set()
 
     def __repr__(self) -> str:
         return f"Plan for {self._target}: {totals(self.kernels)}"
@@ -131,6 +129,22 @@ class Plan:
         from fusewright.plan import page  # which imports this module
 
         page.write(path, page.of_plan(self))
+
+    def save(
+        self, path: str | os.PathLike[str], *, target: str | Iterable[str] | None = None, also: Iterable[Plan] = ()
+    ) -> None:
+        """Write one file with the graph and the binaries, from which `fw.load` makes the function again.
+
+        `target` names one or several kinds of device, such as "sm_90", "cpu" or "x86-64-v3". None need be present. By
+        default it is the plan's own. `also` takes the same function's plans for other dtypes, sizes or arguments.
+
+        The file holds native code, so whoever loads it must trust it.
+        """
+        if self._origin is None:
+            raise ArgumentError(
+                "only a plan from fw.jit, fw.load or a compiled schedule can be saved. Use its .plan()."
+            )
+        self._origin.save([self, *([also] if isinstance(also, Plan) else also)], path, target)
 
     def _written_names(self) -> set[str]:
         return {buffer.name for kernel in self.kernels for buffer in kernel._code.written}
@@ -171,31 +185,13 @@ class Plan:
 
     def _bind(self, symbols: dict[str, Any], device: Device) -> Run:
         """The plan as a function of addresses, for calls with these layouts. Compiles on first use."""
-        if device == HOST and self.kernels and cpu.compiler() is None:
-            _warn_no_compiler()
-            return functools.partial(self._interpret, symbols)
         if device not in self._loaded:
-            self._loaded[device] = self._executable.load(device)
+            is_built = all(kernel.source in self._binaries for kernel in self.kernels)
+            if device == HOST and not is_built and cpu.compiler() is None:
+                return interpreted(self._graph, self._executable, symbols)
+            self._loaded[device] = self._executable.load(device, self._binaries)
             self._builds.pop(device, None)
-        return self._loaded[device](symbols)
-
-    def _interpret(
-        self, bound: dict[str, Any], pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, _: int
-    ) -> tuple[Any, ...] | None:
-        executable, graph = self._executable, self._graph
-        symbols = executable.match(bound | dict(zip(executable.signature.numbers, numbers, strict=True)))
-        if symbols is None:
-            return None
-        inputs = [
-            view(pointer, concrete(buffer, symbols, HOST))
-            for pointer, buffer in zip(pointers, graph.inputs, strict=True)
-        ]
-        results = [value.copy() for value in interpret(graph, inputs, symbols)]
-        outputs, places = [], []
-        for layout in (concrete(buffer, symbols, HOST) for buffer in executable.outputs):
-            array, pointer = empty(layout.shape, layout.strides, layout.dtype)
-            outputs.append(array)
-            places.append(view(pointer, layout))
-        for place, value in zip(places + [inputs[position] for position in graph.writes], results, strict=True):
-            place[...] = value
-        return (*outputs, *(eval(source, symbols) for source in executable.signature.reported))
+        run = self._loaded[device](symbols)
+        if os.environ.get("FUSEWRIGHT_CHECK", "0") not in ("", "0") and device not in self._checked:
+            return checked_at_first(self, symbols, device, run)
+        return run

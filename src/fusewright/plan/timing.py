@@ -14,10 +14,10 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ir.guards import Guards
 from fusewright.ops.pointwise import mapped
 from fusewright.plan.build import build_plan
-from fusewright.plan.plan import Plan, concrete
+from fusewright.plan.plan import Plan
 from fusewright.runtime import memory, stopwatch
 from fusewright.runtime.executable import Empty, Signature
-from fusewright.runtime.memory import Device
+from fusewright.runtime.memory import Device, concrete
 
 #: Of float32, in each of two arrays, which together are ten times an H100's cache.
 _STREAMED = 1 << 26
@@ -58,7 +58,7 @@ def ceiling(bench: Bench) -> float:
 def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: Bench) -> Iterator[float]:
     """The launches run in order, so that each finds the values that it would in a call."""
     executable, (device, empty, stream) = plan._executable, bench
-    executable.binaries(device)  # in parallel
+    binaries = executable.binaries(device, plan._binaries)  # in parallel
     numbers = [symbols[name] for name in executable.signature.numbers]
     places = {buffer.name: (None, pointer) for buffer, pointer in zip(executable.inputs, pointers, strict=True)}
     whole = {buffer.name: buffer for buffer in (*executable.inputs, *executable.outputs, *executable.temporaries)}
@@ -83,7 +83,7 @@ def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: 
 
         alone = replace(executable, inputs=tuple(buffers.values()), outputs=(), temporaries=(), launches=(launch,))
         addresses = [places[name][1] for name in buffers]
-        run = functools.partial(alone.load(device)(symbols), addresses, numbers, empty, stream)
+        run = functools.partial(alone.load(device, binaries)(symbols), addresses, numbers, empty, stream)
         yield stopwatch.microseconds(stopwatch.Replay(run, reset, device, stream))
         places = {name: place for name, place in places.items() if last_use.get(name, launch) is not launch}
 

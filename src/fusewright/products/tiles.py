@@ -120,9 +120,9 @@ class Work(NamedTuple):
 def sized(x: Index, guards: Guards) -> int:
     """The typical length. Calls whose length is of another power of two, beyond the slack, get their own plan."""
     low = min(1 << (guards.value(x) - 1).bit_length() >> 1, _LONG)
-    guards.at_most(low // guards.slack ** (1 + guards.is_varying(x)) + 1, x)
+    guards.at_most(low // guards.slack ** (1 + guards.is_varying(x)) + 1, x, for_speed=True)
     if low < _LONG:
-        guards.at_most(x, (2 * low or 1) * guards.slack)
+        guards.at_most(x, (2 * low or 1) * guards.slack, for_speed=True)
     return guards.value(x)
 
 

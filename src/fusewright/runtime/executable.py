@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
@@ -21,6 +22,7 @@ Empty: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], dt.DType], tuple[
 #: (input addresses, the call's Python numbers, empty, stream) -> the outputs, then the reported numbers.
 #: It gives None, having done nothing, if the numbers fail a guard.
 Run: TypeAlias = Callable[[Sequence[int], Sequence[Any], Empty, int], "tuple[Any, ...] | None"]
+_NONE: Mapping[str, bytes] = MappingProxyType({})
 
 
 class Launch(NamedTuple):
@@ -37,6 +39,10 @@ class Signature(NamedTuple):
 
 def _tuple(items: Sequence[object]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def _bytes(temporary: Buffer) -> Index:
+    return (temporary.size + temporary.spare) * temporary.dtype.itemsize
 
 
 def _statement(step: Step, failure: str) -> str:
@@ -65,6 +71,10 @@ class Executable:
         except LookupError:
             return None
         return symbols
+
+    def with_numbers(self, bound: dict[str, Any], numbers: Sequence[Any]) -> dict[str, Any] | None:
+        """As `match`, for a call with the layouts that gave these symbols."""
+        return self.match(bound | dict(zip(self.signature.numbers, numbers, strict=True)))
 
     def source(self, device: Device) -> str:
         fixed: dict[str, str] = {}
@@ -101,34 +111,66 @@ class Executable:
             return f"tensor_map({found.buffer.name} + {value(found.offset * size)}, {layout})"
 
         # Temporaries are plain bytes, since a framework may lack their dtype.
-        waiting = {
-            b: Buffer(b.name, dt.uint8, ((b.size + b.spare) * b.dtype.itemsize,), (1,)) for b in self.temporaries
-        }
-        last_use = {buffer: launch for launch in self.launches for buffer in launch.code.buffers if buffer in waiting}
+        waiting = {b: Buffer(b.name, dt.uint8, (_bytes(b),), (1,)) for b in self.temporaries}
         waiting |= {buffer: buffer for buffer in self.outputs}
         for position, launch in enumerate(self.launches):
             code = launch.code
+            if position == self._first_write:  # running out of memory must not leave the caller's arrays half written
+                heirs = self._heirs(waiting)
+                yield from (allocation(waiting.pop(buffer)) for buffer in list(waiting) if buffer not in heirs)
+                yield from (f"{buffer.name} = {heirs[buffer].name}" for buffer in heirs if waiting.pop(buffer))
             yield from (allocation(waiting.pop(buffer)) for buffer in code.buffers if buffer in waiting)
             if code.scratch:
                 yield f"if {value(code.uses_scratch)}: clear({code.scratch.name}, {code.scratch.static_bytes}, stream)"
             size = value(code.blocks if code.target.is_gpu else launch.work)
             arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"
-            yield from (f"del {x.name}_array" for x in dict.fromkeys(code.buffers) if last_use.get(x) is launch)
+            if position < self._first_write:
+                yield from (f"del {buffer.name}_array" for buffer in self._ending[position])
         yield from map(allocation, waiting.values())  # the empty outputs
 
-    def binaries(self, device: Device) -> dict[str, bytes]:
-        """By source."""
-        return building.binaries((launch.code for launch in self.launches), device)
+    @functools.cached_property
+    def _first_write(self) -> int:
+        """The first launch that writes an input."""
+        inputs = {buffer.name for buffer in self.inputs}
+        writes = (any(buffer.name in inputs for buffer in launch.code.written) for launch in self.launches)
+        return next((position for position, does in enumerate(writes) if does), len(self.launches))
 
-    def load(self, device: Device) -> Callable[[dict[str, Any]], Run]:
+    @functools.cached_property
+    def _ending(self) -> list[list[Buffer]]:
+        """For each launch, the temporaries that it is the last to use."""
+        last = {buffer: position for position, launch in enumerate(self.launches) for buffer in launch.code.buffers}
+        found: list[list[Buffer]] = [[] for _ in self.launches]
+        for buffer in self.temporaries:
+            found[last[buffer]].append(buffer)
+        return found
+
+    def _heirs(self, waiting: Iterable[Buffer]) -> dict[Buffer, Buffer]:
+        """From the first write on, the temporaries that can take over a finished one's memory, each with that one."""
+        homeless, heirs = set(waiting).intersection(self.temporaries), {}
+        finished: dict[Index, list[Buffer]] = collections.defaultdict(list)
+        for position in range(self._first_write, len(self.launches)):
+            for buffer in self.launches[position].code.buffers:
+                if buffer in homeless and finished[_bytes(buffer)]:
+                    heirs[buffer] = finished[_bytes(buffer)].pop()
+                homeless.discard(buffer)
+            for buffer in self._ending[position]:
+                finished[_bytes(buffer)].append(buffer)
+        return heirs
+
+    def binaries(self, device: Device, known: Mapping[str, bytes] = _NONE) -> Mapping[str, bytes]:
+        """By source. Those that are `known` are not built."""
+        missing = (launch.code for launch in self.launches if launch.code.source not in known)
+        return {**known, **building.binaries(missing, device)}
+
+    def load(self, device: Device, known: Mapping[str, bytes] = _NONE) -> Callable[[dict[str, Any]], Run]:
         """Compile, and return a function that binds the symbols from `match`."""
         names: dict[str, Any] = dict(dt.DTYPES)
         names["tensor_map"] = (
             emulator.tensor_map if device == EMULATOR else functools.partial(cuda.tensor_map, device.number)
         )
         names["clear"] = emulator.clear if device == EMULATOR else functools.partial(cuda.clear, device.number)
-        on_gpu, binaries = functools.partial(cuda.launcher, device=device.number), self.binaries(device)
+        on_gpu, binaries = functools.partial(cuda.launcher, device=device.number), self.binaries(device, known)
         launcher = on_gpu if device.kind == "cuda" else cpu.launcher if device == HOST else emulator.launcher
         for position, (code, _) in enumerate(self.launches):
             names[f"launch{position}"] = launcher(code, binaries[code.source])

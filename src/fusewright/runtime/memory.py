@@ -8,12 +8,14 @@ import math
 import mmap
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.target import CPU, Target, cuda_target
@@ -90,6 +92,11 @@ class Layout(NamedTuple):
         return False
 
 
+def concrete(buffer: Buffer, symbols: Mapping[str, Any], device: Device) -> Layout:
+    shape, strides = (tuple(ix.evaluate(x, symbols) for x in part) for part in (buffer.shape, buffer.strides))
+    return Layout(buffer.dtype, shape, strides, device, buffer.alignment)
+
+
 def view(pointer: int, layout: Layout) -> NDArray[Any]:
     """A NumPy array over memory that the caller keeps alive. Only the host's may be read through it."""
     if 0 in layout.shape:
@@ -147,9 +154,32 @@ def copy(dest: int, source: int, size: int, device: Device) -> None:
     cuda.synchronize(device.number)
 
 
-def download(pointer: int, layout: Layout) -> NDArray[Any]:
-    """A copy on the host of what memory holds."""
+def _spanned(pointer: int, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A copy on the host of all the bytes that an array spans, and the array in them."""
     first, end = layout.span
     raw = np.empty(end - first, np.uint8)
     copy(raw.ctypes.data, pointer + first, raw.size, layout.device)
-    return view(raw.ctypes.data - first, layout).copy()
+    return raw, view(raw.ctypes.data - first, layout)
+
+
+def download(pointer: int, layout: Layout) -> NDArray[Any]:
+    """A copy on the host of what memory holds."""
+    _raw, array = _spanned(pointer, layout)
+    return array.copy()
+
+
+def overwrite(pointer: int, layout: Layout, values: NDArray[Any]) -> None:
+    if layout.device.kind != "cuda":
+        view(pointer, layout)[...] = values
+        return
+    raw, array = _spanned(pointer, layout)
+    array[...] = values
+    copy(pointer + layout.span[0], raw.ctypes.data, raw.size, layout.device)
+
+
+def image(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
+    """The bytes that an array of these values spans, with zeros in its gaps."""
+    first, end = layout.span
+    raw = np.zeros(end - first, np.uint8)
+    view(raw.ctypes.data - first, layout)[...] = values
+    return raw

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusewright.api.profiling import name_of
+from fusewright.api.function import name_of
 from fusewright.plan import Kernel, Plan, page, units
 from fusewright.torch.compiler import compile_graph
 from fusewright.torch.options import parse

@@ -29,6 +29,7 @@ def recognise_none(_: Sequence[Any]) -> None:
 class Adapter(abc.ABC):
     name: str
     row_major_only = False  # whether new arrays can have no other layout
+    has_stream = True  # whether a GPU's arrays may have work queued on them, of which other kinds know nothing
 
     @abc.abstractmethod
     def borrow(self, array: Any) -> Loan:

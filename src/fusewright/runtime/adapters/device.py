@@ -1,8 +1,9 @@
-"""Arrays straight from the CUDA driver, so that the demo runs on a GPU with no framework installed."""
+"""Arrays straight from the CUDA driver, for the demo and for saved weights, which need no framework."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import weakref
 from typing import Any
@@ -12,38 +13,71 @@ from numpy.typing import NDArray
 
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType, as_dtype
+from fusewright.ir.errors import ToolchainError
 from fusewright.runtime import cuda, memory
 from fusewright.runtime.adapters import KNOWN
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan
-from fusewright.runtime.memory import Device, Layout
+from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.adapters.emulated import Emulated
+from fusewright.runtime.memory import EMULATOR, Device, Layout
 
 #: Dropped blocks by device and size. All work is on the default stream, so they can be reused at once.
 _free: dict[tuple[Device, int], list[int]] = collections.defaultdict(list)
 
 
+def _allocate(size: int, device: Device) -> int:
+    with cuda.on_device(device.number) as cu:
+        return int(cuda.checked(cu.cuMemAlloc(max(1, size))))
+
+
+def _release(address: int, device: Device) -> None:
+    """The driver first waits for whatever may still read it."""
+    with contextlib.suppress(ToolchainError), cuda.on_device(device.number) as cu:
+        cu.cuMemFree(address)
+
+
 class DeviceArray:
+    layout: Layout
+    pointer: int
+
     def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: Device) -> None:
         self.layout = Layout(dtype, shape, strides, device, VECTOR_BYTES)
-        size = max(1, math.prod(shape) * dtype.itemsize)
+        size = math.prod(shape) * dtype.itemsize
         pool = _free[device, size]
-        if not pool:
-            with cuda.on_device(device.number) as cu:
-                pool.append(int(cuda.checked(cu.cuMemAlloc(size))))
-        self.pointer = pool.pop()
+        self.pointer = pool.pop() if pool else _allocate(size, device)
         weakref.finalize(self, pool.append, self.pointer)
 
 
-def upload(array: NDArray[Any], device: Device) -> DeviceArray:
-    array = np.ascontiguousarray(array)
-    twin = DeviceArray(
-        array.shape, tuple(step // array.itemsize for step in array.strides), as_dtype(array.dtype), device
-    )
-    memory.copy(twin.pointer, array.ctypes.data, array.nbytes, device)
+def placed(image: bytes | NDArray[Any] | None, layout: Layout) -> Any:
+    """An array on the layout's device, from the bytes that it spans. Its address has just the layout's alignment."""
+    (first, end), device = layout.span, layout.device
+    if image is not None and len(image) != end - first:
+        raise ValueError(f"an array that spans {end - first} bytes has {len(image)}")
+    size, source = end - first + VECTOR_BYTES, np.frombuffer(b"" if image is None else image, np.uint8)
+    if device.kind != "cuda":
+        raw = np.zeros(size, np.uint8)
+        lead = (layout.alignment + first - raw.ctypes.data) % VECTOR_BYTES
+        raw[lead : lead + source.size] = source
+        strides = [stride * layout.dtype.itemsize for stride in layout.strides]
+        array = np.ndarray(layout.shape, layout.dtype.numpy, raw, lead - first, strides)
+        return Emulated(array) if device == EMULATOR else array
+    twin, start = DeviceArray.__new__(DeviceArray), _allocate(size, device)
+    weakref.finalize(twin, _release, start, device).atexit = False
+    twin.pointer = start + (layout.alignment + first) % VECTOR_BYTES - first
+    twin.layout = layout._replace(alignment=alignment(twin.pointer, layout.dtype, device))
+    memory.copy(twin.pointer + first, source.ctypes.data, source.size, device)
     return twin
 
 
+def upload(array: NDArray[Any], device: Device) -> Any:
+    array = np.ascontiguousarray(array)
+    strides = tuple(step // array.itemsize for step in array.strides)
+    return placed(
+        array.reshape(-1).view(np.uint8), Layout(as_dtype(array.dtype), array.shape, strides, device, VECTOR_BYTES)
+    )
+
+
 class _Driver(Adapter):
-    name = "driver"
+    name, has_stream = "driver", False
 
     def borrow(self, array: DeviceArray) -> Loan:
         return (self, array.layout), array.pointer, array, None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from fusewright.ir.dtypes import DType, as_dtype
+from fusewright.ir.dtypes import DType, as_dtype, uint8
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.runtime.adapters.base import Adapter, Caller, Loan
@@ -59,7 +60,24 @@ class NumPy(Adapter):
 NUMPY = NumPy()
 
 
-def adapter(kind: type) -> Adapter:
+def require_copies_apart(loans: Sequence[Loan], written: Collection[int]) -> None:
+    """The address of a copy does not tell what its original overlaps."""
+    arrays = {at: loan[2] for at, loan in enumerate(loans) if isinstance(loan[2], np.ndarray)}
+    for at in (at for at, x in arrays.items() if not (x.flags.aligned and x.dtype.isnative)):
+        x, others = arrays[at], arrays.keys() - {at} if at in written else arrays.keys() & written
+        repeats = at in written and Layout(uint8, x.shape, x.strides, HOST, 1).overlaps_itself
+        if repeats or any(np.shares_memory(x, arrays[other]) for other in others):
+            raise ArgumentError(
+                f"array {at} is byte-swapped or misaligned, and shares memory with elements that are written. "
+                "Pass a copy."
+            )
+
+
+def adapter(kind: Any) -> Adapter:
     if hasattr(kind, "mask"):
         raise ArgumentError(f"{kind.__name__} is not supported, since its mask would be ignored. Pass .filled(value).")
+    if any(getattr(kind, name) is not getattr(np.ndarray, name) for name in ("__array_ufunc__", "__mul__")):
+        raise ArgumentError(
+            f"{kind.__name__} gives its own meaning to ops, which would be ignored. Pass np.asarray(array)."
+        )
     return NUMPY

@@ -1,0 +1,81 @@
+"""A graph that was settled before any call, as a fusion's or a saved one is, fitted to each call's arrays."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fusewright.api.closure import Closure
+from fusewright.api.tracing import Traced, call_symbols, symbolic_strides
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
+from fusewright.ir.graph import Graph, constant, filled
+from fusewright.ir.guards import Guards
+from fusewright.runtime.executable import Signature
+from fusewright.runtime.memory import Layout
+
+
+class Declared(NamedTuple):
+    """The guards say nothing of strides. The name and the way out are for refusals."""
+
+    graph: Graph
+    guards: Guards
+    result: Any  # with a Leaf for each leaf
+    name: str
+    way_out: str
+    signature: Signature = Signature()
+
+    def traced(self, layouts: Sequence[Layout], numbers: Sequence[Any], aliases: Mapping[int, int]) -> Traced:
+        """It keeps its run-time lengths, whatever they are this time."""
+        self._require_kinds(layouts)
+        for position, first in aliases.items():
+            raise ArgumentError(f"inputs {first} and {position} are one array, and it is overwritten. Pass a copy.")
+        guards, broken = self.guards.given(call_symbols(self.signature, layouts, numbers))
+        if broken and (empty := self._with_nothing_to_do(layouts, guards, broken)):
+            return empty
+        if broken:
+            needed = re.sub(r"\bn(\d+)_(\d+)\b", r"in\1.shape[\2]", re.sub(r"\bv(\d+)\b", r"numbers[\1]", broken[0]))
+            given = ", ".join(str(layout.shape) for layout in layouts) + f" and numbers {list(numbers)}" * bool(numbers)
+            raise ShapeError(f"{self.name} needs {needed}, but got shapes {given}. {self.way_out}")
+        buffers = tuple(
+            replace(buffer, strides=symbolic_strides(i, layout, buffer.shape, guards), alignment=layout.alignment)
+            for i, (buffer, layout) in enumerate(zip(self.graph.inputs, layouts, strict=True))
+        )
+        return self._traced(replace(self.graph, inputs=buffers), guards)
+
+    def _require_kinds(self, layouts: Sequence[Layout]) -> None:
+        inputs = self.graph.inputs
+        if len(layouts) != len(inputs):
+            raise ArgumentError(f"{self.name} has {len(inputs)} inputs, but got {len(layouts)} arrays.")
+        for position, (buffer, layout) in enumerate(zip(inputs, layouts, strict=True)):
+            declared = f"input {position} is declared as {buffer.dtype}{list(buffer.shape)}"
+            if layout.dtype is not buffer.dtype:
+                raise DTypeError(f"{declared}, but got {layout.dtype}. Convert it first.")
+            if len(layout.shape) != len(buffer.shape):
+                raise ShapeError(f"{declared}, but got shape {layout.shape}. Reshape it first.")
+            if layout.negated:
+                raise ArgumentError(f"input {position} has PyTorch's lazy negative bit. Pass tensor.resolve_neg().")
+
+    def _traced(self, graph: Graph, guards: Guards) -> Traced:
+        return Traced(graph, guards, self.signature, Closure([], lambda x: x), (), self.result)
+
+    def _with_nothing_to_do(self, layouts: Sequence[Layout], values: Guards, broken: Sequence[str]) -> Traced | None:
+        """For a call, such as an empty batch, that only fails to have lengths of at least 1."""
+        if self.signature.reported or not all(re.fullmatch(r"n\d+_\d+ >= 1", condition) for condition in broken):
+            return None
+        shapes = {node: tuple(map(values.value, node.shape)) for node in self.graph.results}
+        if not all(0 in shape for shape in shapes.values()):
+            return None
+        guards, inputs = Guards(), []
+        for position, layout in enumerate(layouts):
+            inputs.append(Buffer(f"in{position}", layout.dtype, layout.shape, layout.strides))
+            for axis, length in enumerate(layout.shape):
+                guards.decide(f"n{position}_{axis} == {length}", True)
+        for name in self.signature.numbers:  # which may have decided the results' shapes
+            guards.per_call.add(name)
+            guards.typical[name] = values.typical[name]
+            guards.decide(f"repr({name}) == {repr(values.typical[name])!r}", True)
+        outputs = tuple(filled(constant(0, node.dtype), shapes[node]) for node in self.graph.outputs)
+        return self._traced(Graph(tuple(inputs), outputs), guards)

@@ -1,0 +1,178 @@
+"""`fw.load`: a function from a saved plan. Where the file has no kernels for a call, they are made from its graph."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fusewright.api import forms, trees
+from fusewright.api.declared import Declared
+from fusewright.api.function import Function, Standalone
+from fusewright.api.tracing import Call, Traced, call_symbols
+from fusewright.api.variants import Form, Settings
+from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
+from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError, ToolchainError
+from fusewright.ir.target import Target
+from fusewright.plan import Kernel, Plan
+from fusewright.runtime import building, cpu, processors
+from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime.adapters.device import placed
+from fusewright.runtime.executable import Executable
+from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
+
+_STRIDES = r"\bs\d+_\d+\b"
+_WAY_OUT = "Save a plan for such a call too, with plan.save(path, also=[other_plan])."
+
+
+class _Build(NamedTuple):
+    """`name` is a GPU's architecture, or a CPU's level."""
+
+    name: str
+    target: Target
+    kernels: tuple[Kernel, ...]
+    executable: Executable
+    binaries: Mapping[str, bytes]
+
+    def runs_on(self, device: Device) -> bool:
+        if device != HOST:
+            return self.target.arch == device.target.arch and self.target.shared_bytes <= device.target.shared_bytes
+        if self.name not in processors.levels():
+            return False
+        try:
+            return all(map(cpu.library, self.binaries.values()))
+        except ToolchainError as error:
+            warnings.warn(f"fusewright cannot use the saved kernels here: {error}", RuntimeWarning, stacklevel=2)
+            return False
+
+
+def _serves(executable: Executable, fit: _Fit, row_major: bool) -> bool:
+    symbols = executable.match(fit.given)
+    if symbols is None or any(
+        fit.layouts[at].alignment < executable.inputs[at].alignment for at in fit.traced.graph.used
+    ):
+        return False
+    made = (concrete(buffer, symbols, HOST) for buffer in executable.outputs if row_major)
+    return all(x.walk == x._replace(strides=dense_strides(x.shape)).walk for x in made)  # type: ignore[arg-type]
+
+
+class _SavedCall:
+    """One trace of the function, with its kernels for each target."""
+
+    def __init__(self, name: str, saved: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+        self.parameters: tuple[forms.Parameter, ...] = saved["parameters"]
+        guards, result = saved["guards"].relaxed(_STRIDES), forms.rebuilt_result(saved["result"])
+        self.declared = Declared(saved["graph"], guards, result, f"the saved {name}", _WAY_OUT, saved["signature"])
+        self.weights = [
+            (Layout(dtype, shape, strides, HOST, VECTOR_BYTES), member and members[member])
+            for dtype, shape, strides, member in saved["weights"]
+        ]
+        self.builds = [
+            _Build(**build | {"binaries": {source: members[member] for source, member in build["binaries"].items()}})
+            for build in saved["builds"]
+        ]
+        self.builds.sort(key=lambda build: build.name, reverse=True)  # the highest level first
+
+
+class _Fit(NamedTuple):
+    """A saved call whose graph holds for the present one."""
+
+    traced: Traced
+    layouts: list[Layout]
+    given: dict[str, Any]
+    builds: list[_Build]
+
+
+class Loaded(Standalone):
+    def __init__(self, content: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+        super().__init__("loaded plan", Settings(batch_invariant=content["batch_invariant"]))
+        self.__name__ = self.__qualname__ = content["name"]
+        self._calls = [_SavedCall(self.__name__, saved, members) for saved in content["calls"]]
+        self._forms = list(dict.fromkeys(call.parameters for call in self._calls))
+        self._placed: dict[tuple[Layout, bytes | None], Any] = {}
+
+    def _weight(self, layout: Layout, image: bytes | None, device: Device) -> Any:
+        """One that is never read stays on the host, in pages that are never touched."""
+        key = layout if image is None else layout._replace(device=device), image
+        if key not in self._placed:
+            self._placed[key] = placed(image, key[0])
+        return self._placed[key]
+
+    def __repr__(self) -> str:
+        targets = dict.fromkeys(build.name for call in self._calls for build in call.builds)
+        return f"{self._described()}, saved for {', '.join(targets)}"
+
+    def _described(self) -> str:
+        return " or ".join(self.__name__ + forms.described(form) for form in self._forms)
+
+    def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:
+        for number, form in enumerate(self._forms):
+            if (leaves := forms.flattened(form, args, kwargs)) is not None:
+                return number, leaves
+        raise ArgumentError(f"the plan was saved as {self._described()}, and this call differs. {_WAY_OUT}")
+
+    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
+        number, leaves = self._flattened(args, kwargs)
+        key, loans, numbers = super()._scan(tuple(leaves), {})
+        return (number, *key), loans, numbers
+
+    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
+        parameters = self._forms[self._flattened(args, kwargs)[0]]
+        return Form(self._identity, self.__name__, self.__wrapped__, Call((), {}, ()), 0, parameters)
+
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+    ) -> Traced:
+        form, numbers = self._form(args, kwargs).parameters, self._scan(args, kwargs)[2]
+        arrays = [layout_of(loan[0]) for loan in loans]
+        device, row_major = (arrays[0].device, loans[0][0][0].row_major_only) if loans else (HOST, False)
+        fits, refusals = list[_Fit](), list[FusewrightError]()
+        for call in (call for call in self._calls if call.parameters == form):
+            weights, held = tuple(self._weight(*weight, device) for weight in call.weights), list[Loan]()
+            trees.scan(weights, [], held, [])
+            layouts = arrays + [layout_of(loan[0]) for loan in held]
+            try:
+                traced = replace(call.declared.traced(layouts, numbers, aliases), captured=weights)
+            except FusewrightError as refusal:
+                refusals.append(refusal)
+                continue
+            builds = [build for build in call.builds if build.runs_on(device)]
+            fits.append(_Fit(traced, layouts, call_symbols(traced.signature, layouts, numbers), builds))
+        if not fits:
+            raise min(refusals, key=lambda refusal: isinstance(refusal, DTypeError))
+        return _with_kernels(fits, device, row_major)
+
+
+def _with_kernels(fits: Sequence[_Fit], device: Device, row_major: bool) -> Traced:
+    """Kernels that were planned for such a call on such a device; else, with no compiler, any that are right for it."""
+    choices = [(fit, build) for fit in fits for build in fit.builds]
+    binaries = {} if device == EMULATOR else {k: v for _, build in reversed(choices) for k, v in build.binaries.items()}
+    for is_relaxed in (False, True):
+        if is_relaxed and building.has_compiler(device):
+            break
+        for fit, build in choices:
+            executable = build.executable
+            if is_relaxed:
+                guards = executable.guards.relaxed()
+                for name in fit.given.keys() - guards.per_call if len(choices) > 1 else ():
+                    guards.decide(f"{name} == {fit.given[name]}", True)  # other sizes may have better kernels
+                executable = replace(executable, guards=guards)
+            if (is_relaxed or build.target == device.target) and _serves(executable, fit, row_major):
+                plan = Plan(
+                    build.kernels, replace(fit.traced.graph, inputs=executable.inputs), build.target, executable
+                )
+                return replace(fit.traced, plan=plan, binaries=binaries)
+    return replace(fits[0].traced, binaries=binaries)
+
+
+def load(path: str | os.PathLike[str]) -> Function:
+    """The function whose plan was saved in this file. It takes the same arguments, in any sizes that its graph allows.
+
+    The file holds native code and Python, which this runs. Load only what you would trust as a program.
+    """
+    from fusewright.plan.saved import archive  # zipfile would slow every import
+
+    with archive.reading(path, "plan") as (content, members):
+        return Loaded(content, members)
