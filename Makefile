@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test lint thorough fuzz sanitize opinfo pretrained performance
+.PHONY: demo test lint thorough fuzz sanitize opinfo pretrained performance installs oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
@@ -38,6 +38,16 @@ opinfo: .venv/ready
 
 pretrained: .venv/ready
 	.venv/bin/pytest -s tests/test_torch_models.py --pretrained --thorough
+
+# Clean installs of the last commit, from a wheel and from git, with and without the extras.
+installs:
+	$(PYTHON) tests/installs.py
+
+# The tests, with each dependency at the least version that pyproject.toml allows.
+oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable '.[test-unpinned]' $$($(PYTHON) tests/installs.py --floors)
+	OMP_WAIT_POLICY=passive .venv-oldest/bin/pytest -n auto --dist worksteal --examples 8
 
 # Measures the kernels, and rewrites their tables and chart in docs/.
 performance: .venv/ready

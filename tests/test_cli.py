@@ -83,7 +83,7 @@ def test_doctor(tmp_path):
 
 
 def test_importing_loads_no_extra():
-    extras = "{'torch', 'jax', 'cupy', 'cuda', 'cudnn', 'typer', 'rich'}"
+    extras = "{'torch', 'jax', 'cupy', 'cuda', 'cudnn', 'typer', 'rich', 'ml_dtypes'}"
     assert python("-c", f"import sys, fusewright.cudnn; print(set(sys.modules) & {extras})").stdout == "set()\n"
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fusewright.ir.errors import DTypeError
@@ -43,7 +43,12 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         if self._field:
             return np.dtype([("", self._field.numpy)] * 3)
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        return np.dtype(getattr(self._home, self.name))
+
+    @property
+    def _home(self) -> Any:
+        """ml_dtypes takes longer to import than all of fusewright, so it waits until one of its own is needed."""
+        return importlib.import_module("ml_dtypes") if self.name.startswith(("bfloat", "float8")) else np
 
 
 bool_ = DType("bool", "b", 8)
@@ -116,6 +121,10 @@ def field_of(dtype: DType) -> DType | None:
 
 def unsigned(bits: int) -> DType:
     return DTYPES[f"uint{bits}"]
+
+
+def finfo(dtype: DType) -> Any:
+    return dtype._home.finfo(dtype.numpy)
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:

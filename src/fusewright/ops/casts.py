@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-import ml_dtypes
-
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError
@@ -80,7 +78,7 @@ def finfo(type: Any, /) -> FloatInfo:
     dtype = result_type(type)
     if dtype.kind != "f":
         raise DTypeError(f"finfo takes a floating dtype, got {dtype}. Use iinfo for integers.")
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    info = dt.finfo(dtype)
     return FloatInfo(dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
 
 

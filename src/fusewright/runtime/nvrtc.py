@@ -10,7 +10,9 @@ from fusewright.ir.errors import ToolchainError
 from fusewright.ir.kernel import KernelCode
 from fusewright.runtime import cache
 
-INSTALL = """Install fusewright's "cuda" extra: pip install "cuda-bindings>=13,<14" "nvidia-cuda-nvrtc>=13,<14\""""
+INSTALL = (
+    """Install fusewright's "cuda" extra: pip install "cuda-bindings>=13.0.3,<14" "nvidia-cuda-nvrtc>=13.0.88,<14\""""
+)
 
 
 class Compiled(NamedTuple):
