@@ -235,14 +235,12 @@ def test_running_out_of_memory_at_any_allocation_leaves_the_arrays_alone(monkeyp
 
 
 def test_a_result_larger_than_memory(hardware):
-    function = fw.jit(
-        lambda state, x: (state.__iadd__(1), state[:, None] * fw.sum(x[:, None] * x, axis=1)[:, None, None] + x)[1]
-    )
+    function = fw.jit(lambda state, x: state.__iadd__(1)[:, None] * x[:, None, None] + x)
     state = torch.zeros(2**14, device=hardware)
     with pytest.raises((RuntimeError, MemoryError), match="alloc"):
-        function(state, torch.ones(2**15, device=hardware))  # 64 TiB
+        function(state, torch.ones(2**12 if hardware == "cuda" else 2**17, device=hardware))  # a TiB, or a PiB
     assert not state.any()
-    assert (function(state, torch.ones(3, device=hardware)) == 4).all() and (state == 1).all()
+    assert (function(state, torch.ones(3, device=hardware)) == 2).all() and (state == 1).all()
 
 
 def test_without_a_compiler_the_reference_runs_with_one_warning():
