@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright.cudnn import enums, packs, tensors
+from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.datatypes import _declared_type
 from fusewright.cudnn.description import Defaults, Description, Link, Scores, Step
 from fusewright.cudnn.enums import tensor_reordering
@@ -167,7 +168,7 @@ class Builder:
                 f"tensor_scalar takes a number and a cudnn.scalar_type, got {value!r} and {scalar_type!r}."
             )
         types = enums.data_type
-        number = tensors.integer(value, "a whole scalar") if isinstance(value, numbers.Integral) else float(value)
+        number = integer(value, "a whole scalar") if isinstance(value, numbers.Integral) else float(value)
         declared = (
             types.FLOAT if isinstance(number, float) else types.INT32 if -(2**31) <= number < 2**31 else types.INT64
         )

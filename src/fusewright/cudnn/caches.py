@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.cudnn import saving
+from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.engines import Config, Engines
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.execution import Execution
 from fusewright.cudnn.instances import Instance, Wanted
 from fusewright.cudnn.packs import Keys
-from fusewright.cudnn.tensors import integer
 from fusewright.ir.target import CPU, Target, cuda_target
 from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, find_device

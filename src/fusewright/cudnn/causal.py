@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.cudnn import handles
+from fusewright.cudnn.arguments import integers
 from fusewright.cudnn.enums import data_type, reduction_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.graphs import pygraph
-from fusewright.cudnn.tensors import integers
 from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, Device
 
@@ -63,7 +63,8 @@ def _run(stream: int, addresses: Sequence[int], sizes: Sequence[int], types: Seq
     number = cuda.device_of(addresses[0]) if cuda.device_count() and addresses[0] > 0 else None
     device = HOST if number is None else Device("cuda", number)
     g, tensors = _graph(device, integers(sizes, "the sizes"), integers(types, "the data types"), activation)
-    g._ready(0, None, None, None, None)[0].run(dict(zip(tensors, addresses, strict=True)), None, stream, promised=0)
+    execution, _, _ = g._ready(0)
+    execution.run(dict(zip(tensors, addresses, strict=True)), None, stream, promised=0)
 
 
 def causal_conv1d_forward(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusewright.autoschedule.choices import CANDIDATES
+from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.enums import behavior_note, knob_type, numerical_note
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.tensors import integer
 from fusewright.cudnn.translate import Translation
 from fusewright.ir import dtypes as dt
 from fusewright.ir.target import Target

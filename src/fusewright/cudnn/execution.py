@@ -13,6 +13,7 @@ import numpy as np
 from fusewright.cudnn import packs
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.instances import Instance, Wanted
+from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.packs import ADDRESS, LENDERS, Keys
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -28,15 +29,6 @@ from fusewright.runtime.overlap import Overlaps
 
 #: Each temporary starts on a multiple of this in the workspace.
 _GRAIN = 256
-#: What is remembered about the packs of one plan is dropped at so many entries.
-_MOST_REMEMBERED = 1024
-
-
-def _remember(memo: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(memo) >= _MOST_REMEMBERED:
-        memo.clear()
-    memo[key] = value
-    return value
 
 
 def _workspace_size(plan: Plan, symbols: dict[str, Any]) -> int:
@@ -98,8 +90,8 @@ class _Binding:
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
         self.readers = list(enumerate(map(_reader, self.instance.by_value), count))
         self.copied = [at for at in self.instance.translation.graph.writes if loans[at][3] is not None]
-        self.by_aliases: dict[object, _Ready] = {}
-        self.by_addresses: dict[tuple[int, ...], _Ready] = {}
+        self.by_aliases = Memo[object, _Ready]()
+        self.by_addresses = Memo[tuple[int, ...], _Ready]()
 
     def _about(self, at: int) -> tuple[Any, Any, Layout]:
         instance, tensor = self.instance, self.execution.slots[at]
@@ -130,9 +122,9 @@ class _Binding:
         aliases = self.overlaps.aliases(addresses)
         if (ready := self.by_aliases.get(key := tuple(aliases.items()))) is None:
             plan, symbols = self.instance.plan(execution.wanted, self.alignments, aliases)
-            ready = self.by_aliases[key] = _Ready(plan._bind(symbols, execution.device), _workspace_size(plan, symbols))
-        _remember(self.by_addresses, addresses, ready)
-        return ready
+            ready = _Ready(plan._bind(symbols, execution.device), _workspace_size(plan, symbols))
+            self.by_aliases.remember(key, ready)
+        return self.by_addresses.remember(addresses, ready)
 
 
 class _Familiar(NamedTuple):
@@ -154,9 +146,9 @@ class Execution:
         self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
         self.plan, self._symbols = instance.plan(wanted, self.alignments, {})
         self.workspace_size = _workspace_size(self.plan, self._symbols)
-        self._familiar: dict[tuple[Any, ...], _Familiar] = {}
-        self._bindings: dict[tuple[Any, ...], _Binding] = {}
-        self._workspaces: dict[tuple[Any, ...], tuple[Recogniser, int]] = {}
+        self._familiar = Memo[tuple[Any, ...], _Familiar]()
+        self._bindings = Memo[tuple[Any, ...], _Binding]()
+        self._workspaces = Memo[tuple[Any, ...], tuple[Recogniser, int]]()
         self._latest_workspace: tuple[Recogniser, int] = recognise_none, 0
 
     @functools.cached_property
@@ -202,9 +194,9 @@ class Execution:
         except (KeyError, FusewrightError):
             loans = self._loans(values)
         layouts = tuple([loan[0] for loan in loans])
-        binding = self._bindings.get(layouts) or _remember(self._bindings, layouts, _Binding(self, values, loans))
+        binding = self._bindings.get(layouts) or self._bindings.remember(layouts, _Binding(self, values, loans))
         if not familiar or familiar.binding is not binding:
-            _remember(self._familiar, keys, _Familiar(packs.recogniser(arrays), order, binding))
+            self._familiar.remember(keys, _Familiar(packs.recogniser(arrays), order, binding))
         return binding, loans
 
     def _workspace(self, workspace: Any, promised: int) -> tuple[int, int]:
@@ -218,8 +210,8 @@ class Execution:
             key, address, *_ = packs.lend(workspace, "the workspace")
             if key[0] == ADDRESS:
                 key = ADDRESS, address, promised
-            _, size = self._latest_workspace = self._workspaces.get(key) or _remember(
-                self._workspaces, key, (packs.recogniser([workspace]), self._measured(workspace, key, promised))
+            _, size = self._latest_workspace = self._workspaces.get(key) or self._workspaces.remember(
+                key, (packs.recogniser([workspace]), self._measured(workspace, key, promised))
             )
         if size < promised:
             raise GraphError(f"the workspace has {size} bytes, and needs {promised}. Pass get_workspace_size() bytes.")

@@ -6,9 +6,10 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from fusewright.cudnn import checks, enums, handles, saving, tensors
+from fusewright.cudnn.arguments import integer, integers, list_of
 from fusewright.cudnn.building import Builder
 from fusewright.cudnn.caches import device_properties
 from fusewright.cudnn.caches import kernel_cache as KernelCache
@@ -19,22 +20,25 @@ from fusewright.cudnn.enums import behavior_note, build_plan_policy, heur_mode, 
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.execution import Execution
 from fusewright.cudnn.instances import Instance, Wanted
+from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.packs import Keys
-from fusewright.cudnn.tensors import integer, integers
 from fusewright.ir.target import Target
 from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, Device, find_device, is_mapped
 
-T = TypeVar("T")
 _NOT_SET = enums.data_type.NOT_SET
-#: So many overridden shapes are remembered for one graph.
-_MOST_OVERRIDES = 1024
 
 
-def _listed(items: Any, kind: type[T]) -> list[T]:
-    if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
-        raise GraphError(f"this takes a list of {kind.__name__}, got {items!r}.")
-    return list(items)
+#: Some tensors' uids, each with another dim and stride.
+_Overrides = tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
+
+
+def _overrides(*lists: Any) -> _Overrides:
+    uids, shapes, strides = (() if given is None else given for given in lists)
+    if not all(isinstance(x, list | tuple) and len(x) == len(uids) for x in (uids, shapes, strides)):
+        raise GraphError("override_uids, override_shapes and override_strides must be lists that are equally long.")
+    forms = ([integers(x, "an override", are_axes=True) for x in items] for items in (shapes, strides))
+    return tuple(zip(integers(uids, "override_uids"), *forms, strict=True))
 
 
 class pygraph(Builder):
@@ -79,7 +83,7 @@ class pygraph(Builder):
         self._configs: list[Config] = []
         self._filters: list[Callable[[Config], bool]] = []
         self._built: list[int] = []  # the first is the default
-        self._executions: dict[tuple[Any, ...], Execution] = {}
+        self._executions = Memo[tuple[Any, ...], Execution]()
 
     def __repr__(self) -> str:
         return self._saved(None)
@@ -134,7 +138,7 @@ class pygraph(Builder):
 
     def create_execution_plans(self, modes: Sequence[heur_mode], /) -> None:
         """FALLBACK gives each engine's own choice. The others give that, and then the versions that tuning tries."""
-        if not _listed(modes, heur_mode):
+        if not list_of(heur_mode, modes):
             raise cudnnGraphNotSupportedError("no heuristic was given, so there is no plan. Pass [heur_mode.A].")
         found = self._engines.configs(only_first=set(modes) == {heur_mode.FALLBACK})
         self._configs += [config for config in found if config not in self._configs]
@@ -169,49 +173,51 @@ class pygraph(Builder):
 
     def select_behavior_notes(self, notes: Sequence[behavior_note], /) -> None:
         """Only the plans that have all of these remain."""
-        wanted = set(_listed(notes, behavior_note))
+        wanted = set(list_of(behavior_note, notes))
         self._filters.append(lambda _: wanted.issubset(self._engines.behavior()))
 
     def deselect_behavior_notes(self, notes: Sequence[behavior_note], /) -> None:
-        unwanted = set(_listed(notes, behavior_note))
+        unwanted = set(list_of(behavior_note, notes))
         self._filters.append(lambda _: unwanted.isdisjoint(self._engines.behavior()))
 
     def select_numeric_notes(self, notes: Sequence[numerical_note], /) -> None:
         """Only the plans that have all of these remain."""
-        wanted = set(_listed(notes, numerical_note))
+        wanted = set(list_of(numerical_note, notes))
         self._filters.append(lambda config: wanted.issubset(self._engines.numerics(config)))
 
     def deselect_numeric_notes(self, notes: Sequence[numerical_note], /) -> None:
-        unwanted = set(_listed(notes, numerical_note))
+        unwanted = set(list_of(numerical_note, notes))
         self._filters.append(lambda config: unwanted.isdisjoint(self._engines.numerics(config)))
 
     def deselect_engines(self, names: Sequence[str], /) -> None:
         """Drops the plans with one of these in their name."""
-        unwanted = _listed(names, str)
+        unwanted = list_of(str, names)
         self._filters.append(lambda config: not any(name in str(config) for name in unwanted))
 
     def deselect_workspace_greater_than(self, size: int, /) -> None:
         most = integer(size, "a size")
         self._filters.append(lambda config: self._execution(config, self._device).workspace_size <= most)
 
-    def _execution(self, config: Config, device: Device, overrides: Any = None, is_building: bool = True) -> Execution:
-        assert self._instance and self._keys
+    def _execution(
+        self, config: Config, device: Device, overrides: _Overrides = (), is_building: bool = True
+    ) -> Execution:
+        """Only building heeds `device_property`. A run needs a plan for the device that is here."""
         key = config, device, overrides, is_building and self._properties is not None
-        if key not in self._executions:
-            instance, changes = self._instance, dict[int, Any]()
-            for uid, dim, stride in overrides or ():
-                if uid not in self._keys.by_uid:
-                    raise GraphError(f"the graph has no tensor with uid {uid} to override.")
-                if self._keys.tensors[self._keys.by_uid[uid]].ragged_offset is not None and len(stride) == 3:
-                    stride = *stride[:2], *stride[::2]  # those of its array, which is [token, head, column]
-                changes[self._keys.by_uid[uid]] = {"dim": dim, "stride": stride}
-            if changes or config.engine:
-                instance = Instance(instance.description.changed(changes), tf32=config.engine == 0)
-            if len(self._executions) >= _MOST_OVERRIDES:
-                self._executions.clear()
-            wanted = Wanted(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
-            self._executions[key] = Execution(instance, self._keys, wanted, device if wanted.target.is_gpu else HOST)
-        return self._executions[key]
+        if known := self._executions.get(key):
+            return known
+        assert self._instance and self._keys
+        instance, changes = self._instance, dict[int, Any]()
+        for uid, dim, stride in overrides:
+            if (position := self._keys.by_uid.get(uid)) is None:
+                raise GraphError(f"the graph has no tensor with uid {uid} to override.")
+            if self._keys.tensors[position].ragged_offset is not None and len(stride) == 3:
+                stride = *stride[:2], *stride[::2]  # those of its array, which is [token, head, column]
+            changes[position] = {"dim": dim, "stride": stride}
+        if changes or config.engine:
+            instance = Instance(instance.description.changed(changes), tf32=config.engine == 0)
+        wanted = Wanted(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
+        execution = Execution(instance, self._keys, wanted, device if wanted.target.is_gpu else HOST)
+        return self._executions.remember(key, execution)
 
     def _supported(self, index: int) -> Execution:
         config = self._config(index)
@@ -248,7 +254,7 @@ class pygraph(Builder):
 
     def build_plans(self, policy: build_plan_policy = build_plan_policy.HEURISTICS_CHOICE) -> None:
         """The first plan that can be used becomes the default."""
-        (policy,) = _listed([policy], build_plan_policy)
+        list_of(build_plan_policy, [policy])
         chosen = list(itertools.islice(self._each_supported(), None if policy is build_plan_policy.ALL else 1))
         for index in chosen:
             self.build_plan_at_index(index)
@@ -267,7 +273,7 @@ class pygraph(Builder):
         return self._built[0]
 
     def _ready(
-        self, index: int, handle: int | None, uids: Any, shapes: Any, strides: Any
+        self, index: int, handle: int | None = None, uids: Any = None, shapes: Any = None, strides: Any = None
     ) -> tuple[Execution, int, int]:
         """With the stream, and the size of workspace that a caller must have."""
         if index not in self._built:
@@ -275,19 +281,10 @@ class pygraph(Builder):
         handle = self._handle if handle is None else handle
         place = handles.Place(self._device) if handle is None else handles.place_of(handle)
         config = self._configs[index]
-        usual = self._executions.get((config, place.device, None, False)) or self._execution(
-            config, place.device, None, False
-        )
+        usual = self._execution(config, place.device, is_building=False)
         if uids is None and shapes is None and strides is None:
             return usual, place.stream, usual.workspace_size
-        uids, shapes, strides = (() if given is None else given for given in (uids, shapes, strides))
-        if not all(isinstance(x, list | tuple) and len(x) == len(uids) for x in (uids, shapes, strides)):
-            raise GraphError("override_uids, override_shapes and override_strides must be lists that are equally long.")
-        parts = (
-            integers(uids, "override_uids"),
-            *([integers(x, "an override") for x in items] for items in (shapes, strides)),
-        )
-        execution = self._execution(config, place.device, tuple(zip(*parts, strict=True)) or None, False)
+        execution = self._execution(config, place.device, _overrides(uids, shapes, strides), is_building=False)
         return execution, place.stream, min(execution.workspace_size, usual.workspace_size)
 
     def get_workspace_size(
@@ -338,7 +335,7 @@ class pygraph(Builder):
         execution.run(tensor_to_device_buffer, workspace, stream, promised)
 
     def _record(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, replaces: bool) -> None:
-        execution, _, promised = self._ready(self._default(), handle, None, None, None)
+        execution, _, promised = self._ready(self._default(), handle)
         if execution.device.kind != "cuda":
             raise cudnnGraphNotSupportedError("a CUDA graph needs a handle on a GPU.")
         if not is_mapped(integer(cuda_graph, "a CUDA graph"), int(cuda_graph) + 1, HOST):

@@ -6,8 +6,8 @@ import functools
 import itertools
 from dataclasses import dataclass
 
+from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.tensors import integer
 from fusewright.runtime.memory import Device, find_device
 
 

@@ -14,6 +14,7 @@ from fusewright.cudnn.description import Facts
 from fusewright.cudnn.enums import data_type
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.formats import FORMATS
+from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.tensors import tensor
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
@@ -25,7 +26,7 @@ from fusewright.runtime.memory import Device, Layout
 #: The first part of the key of a bare address.
 ADDRESS = "address"
 #: By exact type, for the types seen so far.
-LENDERS: dict[type, Callable[[Any], Loan]] = {}
+LENDERS = Memo[type, Callable[[Any], Loan]]()
 #: The frameworks' dtypes that the API has and our arrays lack. They are bytes to us.
 _CODED = data_type.FP8_E8M0, data_type.FP4_E2M1
 
@@ -35,21 +36,22 @@ def _address(value: Any) -> Loan:
     return (ADDRESS, address % VECTOR_BYTES), address, value, None
 
 
-def lend(value: Any, what: object) -> Loan:
+def _lender(value: Any, what: object) -> Callable[[Any], Loan]:
     """Graphs see only memory, so a tensor that requires grad is welcome."""
-    kind = type(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return _address
+    if (adapter := adapter_for(value)) is None:
+        raise GraphError(f"{what} needs an array or an address, got {type(value).__name__}.")
+    borrow = adapter.borrow
+    return (lambda x: borrow(x.detach() if x.requires_grad else x)) if hasattr(value, "requires_grad") else borrow
+
+
+def lend(value: Any, what: object) -> Loan:
+    lender = LENDERS.get(type(value)) or LENDERS.remember(type(value), _lender(value, what))
     try:
-        if kind not in LENDERS and isinstance(value, numbers.Integral) and kind is not bool:
-            LENDERS[kind] = _address
-        elif kind not in LENDERS and (adapter := adapter_for(value)):
-            borrow = adapter.borrow
-            has_grad = hasattr(value, "requires_grad")
-            LENDERS[kind] = (lambda x: borrow(x.detach() if x.requires_grad else x)) if has_grad else borrow
-        if kind in LENDERS:
-            return LENDERS[kind](value)
+        return lender(value)
     except FusewrightError as error:
         raise GraphError(f"the array for {what} cannot be used: {error}") from None
-    raise GraphError(f"{what} needs an array or an address, got {kind.__name__}.")
 
 
 def recogniser(values: Sequence[Any]) -> Recogniser:

@@ -14,6 +14,7 @@ from fractions import Fraction
 from typing import Any
 
 from fusewright.cudnn import enums, tensors
+from fusewright.cudnn.arguments import integer, integers
 from fusewright.cudnn.description import Declared, Defaults, Description, Facts, Link, Ref, Scores, Span, Step
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes import KINDS
@@ -113,7 +114,7 @@ class _Reader:
             "tensor": lambda: self.stand_ins[self.index(inside)],
             "scores": lambda: Scores(*(Link(self.index(at)) for at in inside)),
             "slice": lambda: slice(*inside),
-            "fraction": lambda: Fraction(*(tensors.integer(x, "a fraction's part") for x in inside)),
+            "fraction": lambda: Fraction(*(integer(x, "a fraction's part") for x in inside)),
             "float": lambda: float(inside),
         }
         return makers[tag]()  # type: ignore[no-untyped-call]
@@ -124,12 +125,10 @@ class _Reader:
             "data_type": _declared,
             "reordering": lambda x: enums.tensor_reordering[x],
             "ragged_offset": self.index,
-            "value": lambda x: x if isinstance(x := self.value(x), float) else tensors.integer(x, "a value"),
-            **dict.fromkeys(("dim", "stride"), lambda x: tensors.integers(x, "a dim or a stride")),
+            "value": lambda x: x if isinstance(x := self.value(x), float) else integer(x, "a value"),
+            **dict.fromkeys(("dim", "stride"), lambda x: integers(x, "a dim or a stride", are_axes=True)),
             **dict.fromkeys(("is_virtual", "is_pass_by_value", "is_constant"), lambda x: _typed(x, bool)),
-            **dict.fromkeys(
-                ("uid", "alignment", "vector_count", "vector_dimension"), lambda x: tensors.integer(x, "it")
-            ),
+            **dict.fromkeys(("uid", "alignment", "vector_count", "vector_dimension"), lambda x: integer(x, "it")),
         }
         facts = Facts(**{name: readers[name](value) for name, value in plain.items()})
         if facts.is_constant and facts.value is None:

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 from fusewright.cudnn import enums
+from fusewright.cudnn.arguments import integer, integers
 from fusewright.cudnn.datatypes import _declared_type
 from fusewright.cudnn.description import Facts
 from fusewright.cudnn.errors import GraphError
 
 _NOT_SET = enums.data_type.NOT_SET
-
-
-def integer(value: Any, what: str) -> int:
-    if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**63:
-        raise GraphError(f"{what} must be an integer of 64 bits, got {value!r}.")
-    return operator.index(value)
-
-
-def integers(values: Any, what: str) -> tuple[int, ...]:
-    if not isinstance(values, Iterable):
-        raise GraphError(f"{what} must be a list of integers, got {values!r}.")
-    return tuple(integer(value, f"each item of {what}") for value in values)
 
 
 class tensor:
@@ -64,13 +52,13 @@ class tensor:
         return list(self._facts.dim or ())
 
     def set_dim(self, dim: Iterable[int], /) -> tensor:
-        return self._set(dim=integers(dim, "dim"))
+        return self._set(dim=integers(dim, "dim", are_axes=True))
 
     def get_stride(self) -> list[int]:
         return list(self._facts.stride or ())
 
     def set_stride(self, stride: Iterable[int], /) -> tensor:
-        return self._set(stride=integers(stride, "stride"))
+        return self._set(stride=integers(stride, "stride", are_axes=True))
 
     def get_data_type(self) -> enums.data_type:
         """NOT_SET for a dtype that the API lacks."""

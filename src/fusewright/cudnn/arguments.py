@@ -1,0 +1,55 @@
+"""Checks of the plain values that callers and saved documents give."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.ir.limits import MOST_AXES, MOST_OPS
+
+T = TypeVar("T")
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 2, 120, 120
+
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print the longest ones."""
+        return repr(x) if x.bit_length() <= 128 else f"a number of {x.bit_length()} bits"
+
+
+#: A value's repr for a message, which stays short whatever the value's size or depth.
+shown = _Brief().repr
+
+
+def integer(value: Any, what: str) -> int:
+    if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**63:
+        raise GraphError(f"{what} must be an integer of 64 bits, got {shown(value)}.")
+    return operator.index(value)
+
+
+def items_of(values: Iterable[T], what: str, are_axes: bool = False) -> list[T]:
+    """Reads no further than the limit, so an endless iterable is refused too."""
+    most, way_out = (MOST_AXES, "Merge some axes") if are_axes else (MOST_OPS, "Split it among several graphs")
+    items = list(itertools.islice(values, most + 1))
+    if len(items) > most:
+        raise cudnnGraphNotSupportedError(f"{what} is {shown(values)}, which exceeds {most} items. {way_out}.")
+    return items
+
+
+def integers(values: Any, what: str, are_axes: bool = False) -> tuple[int, ...]:
+    if not isinstance(values, Iterable):
+        raise GraphError(f"{what} must be a list of integers, got {shown(values)}.")
+    return tuple(integer(value, f"each item of {what}") for value in items_of(values, what, are_axes))
+
+
+def list_of(kind: type[T], items: Any) -> list[T]:
+    if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
+        raise GraphError(f"this takes a list of {kind.__name__}, got {shown(items)}.")
+    return list(items)
