@@ -8,8 +8,8 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fusewright.cudnn import enums, packs, tensors
-from fusewright.cudnn.arguments import integer
+from fusewright.cudnn import checks, enums, packs, tensors
+from fusewright.cudnn.arguments import integer, shown
 from fusewright.cudnn.datatypes import _declared_type
 from fusewright.cudnn.description import Defaults, Description, Link, Scores, Step
 from fusewright.cudnn.enums import tensor_reordering
@@ -73,21 +73,23 @@ class Builder:
         def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
     def _own(self, item: tensors.tensor) -> tensors.tensor:
+        self._position(item)
         item._graph = self._token
-        self._tensors[item] = len(self._tensors)
         return item
 
     def _position(self, item: tensors.tensor) -> int:
         """Another graph's tensor becomes an input of this one too."""
+        checks.require_counts(tensors=len(self._tensors) + (item not in self._tensors))
         return self._tensors.setdefault(item, len(self._tensors))
 
     def _describe(self) -> Description:
         """Of a tensor that another graph makes, what that has inferred counts as given."""
-        facts: list[Any] = []
-        while len(facts) < len(self._tensors):  # ragged offsets may be new
-            for item in list(self._tensors)[len(facts) :]:
-                own, offset = item._given if self._is_own(item) else item._facts, item._ragged_offset
-                facts.append(own if offset is None else own._replace(ragged_offset=self._position(offset)))
+        facts, items = [], list(self._tensors)
+        for item in items:
+            own, offset = item._given if self._is_own(item) else item._facts, item._ragged_offset
+            if offset is not None and offset not in self._tensors:
+                items.append(offset)
+            facts.append(own if offset is None else own._replace(ragged_offset=self._position(offset)))
         return Description(self._defaults, tuple(facts), tuple(self._nodes))
 
     def _is_own(self, item: tensors.tensor) -> bool:
@@ -106,12 +108,11 @@ class Builder:
 
     def _add(self, kind: Kind, given: Mapping[str, Any]) -> Any:
         if not isinstance(given["name"], str):
-            raise GraphError(f"{kind.name}'s name must be a str, got {given['name']!r}.")
+            raise GraphError(f"{kind.name}'s name must be a str, got {shown(given['name'])}.")
         with self._or_as_it_was():
-            compute_type, arguments = (
-                _declared_type(given["compute_data_type"]),
-                kind.conformed(given, _Arguments(self, given)),
-            )
+            compute_type = _declared_type(given["compute_data_type"])
+            arguments = kind.conformed(given, _Arguments(self, given))
+            checks.require_counts(nodes=len(self._nodes) + 1)
             name = given["name"] or str(len(self._nodes))
             outputs = [
                 self._own(tensors.tensor()._set(name=name + suffix, is_virtual=True)) if is_present else None
@@ -152,10 +153,8 @@ class Builder:
         dim, stride = list(layout.shape), list(layout.strides)
         if declared is enums.data_type.FP4_E2M1 and 1 in stride:  # each of the array's elements is a pair
             inner = max((axis for axis, step in enumerate(stride) if step == 1), key=lambda axis: (dim[axis], axis))
-            dim[inner], stride = (
-                dim[inner] * 2,
-                [step * (1 if axis == inner else 2) for axis, step in enumerate(stride)],
-            )
+            dim[inner] *= 2
+            stride = [step * (1 if axis == inner else 2) for axis, step in enumerate(stride)]
         by_value = layout.device == HOST and (self._device != HOST or all(length == 1 for length in dim))
         return self._own(
             made.set_name(name).set_dim(dim).set_stride(stride)._set(data_type=declared, is_pass_by_value=by_value)
@@ -181,12 +180,15 @@ def _method(kind: Kind) -> Callable[..., Any]:
         """Tries each overload. The complaint is about the first that the arguments at least fill."""
         unbound, refused = list[GraphError](), list[GraphError]()
         for signature in kind.signatures:
-            errors = unbound
             try:
-                given, errors = kind.bound(signature, args, kwargs), refused
+                given = kind.bound(signature, args, kwargs)
+            except GraphError as error:
+                unbound.append(error)
+                continue
+            try:
                 return self._add(kind, given)
             except GraphError as error:
-                errors.append(error)
+                refused.append(error)
         raise (refused or unbound)[0]
 
     this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)

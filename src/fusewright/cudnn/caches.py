@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 from fusewright.cudnn import saving
 from fusewright.cudnn.arguments import integer
-from fusewright.cudnn.engines import Config, Engines
+from fusewright.cudnn.description import Description
+from fusewright.cudnn.engines import Config
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.execution import Execution
 from fusewright.cudnn.instances import Instance, Wanted
 from fusewright.cudnn.packs import Keys
 from fusewright.ir.target import CPU, Target, cuda_target
+from fusewright.plan import Plan
 from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, find_device
+
+#: Far above any GPU's: a compute capability such as 90, a count of processors, and a block's shared memory.
+_MOST_ARCH, _MOST_PROCESSORS, _MOST_SHARED_BYTES = 999, 2**12, 2**22
+#: Every GPU lets a block have this much.
+_LEAST_SHARED_BYTES = 48 * 1024
+
+
+class _Entry(NamedTuple):
+    description: Description
+    config: Config
+    on_gpu: bool
 
 
 class kernel_cache:
@@ -23,42 +36,40 @@ class kernel_cache:
     """
 
     def __init__(self) -> None:
-        self._built: dict[object, tuple[Execution, Config]] = {}
-        self._loaded: list[Any] | None = None
+        self._built: dict[Plan, _Entry] = {}
+        self._idle: list[_Entry] | None = None  # once it has been read, the entries that wait for a machine with a GPU
 
     def _note(self, execution: Execution, config: Config) -> None:
-        self._built.setdefault(execution.plan, (execution, config))
+        self._built.setdefault(execution.plan, _Entry(execution.instance.description, config, execution.target.is_gpu))
 
     def serialize(self) -> str:
-        entries = [
-            saving.to_data(execution.instance.description)
-            | {"plan": config._asdict(), "on_gpu": execution.target.is_gpu}
-            for execution, config in self._built.values()
+        graphs = [
+            saving.to_data(entry.description) | {"plan": entry.config._asdict(), "on_gpu": entry.on_gpu}
+            for entry in (*self._built.values(), *(self._idle or ()))
         ]
-        return saving.document("kernel_cache", graphs=entries + (self._loaded or []))
+        return saving.bounded("kernel_cache", saving.document("kernel_cache", graphs=graphs))
 
     def deserialize(self, text: str, /) -> None:
-        if self._built or self._loaded is not None:
+        if self._built or self._idle is not None:
             raise GraphError("this kernel cache is in use. Deserialize into a new one.")
         with saving.reading("kernel_cache", text) as content:
             entries = [
-                (entry, saving.from_data(entry), Config(**entry["plan"]), entry["on_gpu"])
-                for entry in content["graphs"]
+                _Entry(saving.from_data(x), Config.restored(**x["plan"]), saving.typed(x["on_gpu"], bool))
+                for x in saving.typed(content["graphs"], list)
             ]
-        idle = []
-        for entry, description, config, on_gpu in entries:
+        built, idle = {}, []
+        for entry in entries:
+            description, config, on_gpu = entry
             device = find_device() if on_gpu else HOST
             if device.target.is_gpu == on_gpu:
                 instance = Instance(description, tf32=config.engine == 0)
-                config = Engines(instance.translation, device.target).restored(config)
-                execution = Execution(
-                    instance, Keys({}, description.tensors), Wanted(device.target, config.kernel_cfg, True), device
-                )
+                wanted = Wanted(device.target, config.kernel_cfg, is_dynamic=True)
+                execution = Execution(instance, Keys({}, description.tensors), wanted, device)
                 execution.build()
-                self._note(execution, config)
+                built[execution.plan] = entry
             else:
-                idle.append(entry)  # kept for a machine that has a GPU
-        self._loaded = idle
+                idle.append(entry)
+        self._built, self._idle = built, idle
 
 
 class device_properties:
@@ -76,8 +87,13 @@ class device_properties:
             arch, processors, shared_bytes = (
                 integer(content[name], name) for name in ("arch", "processors", "shared_bytes")
             )
-            if arch and (arch < cuda.OLDEST_ARCH or processors < 1 or shared_bytes < 1):
-                raise ValueError("no such GPU is supported")
+            is_gpu = (
+                cuda.OLDEST_ARCH <= arch <= _MOST_ARCH
+                and 1 <= processors <= _MOST_PROCESSORS
+                and _LEAST_SHARED_BYTES <= shared_bytes <= _MOST_SHARED_BYTES
+            )
+            if arch and not is_gpu:
+                raise ValueError(f"no GPU of sm_{arch}, {processors} processors and {shared_bytes} bytes is supported")
         self._target = cuda_target(arch, processors, shared_bytes) if arch else CPU
 
 

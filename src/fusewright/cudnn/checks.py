@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+from fusewright.cudnn.arguments import shown
 from fusewright.cudnn.description import Declared, Description, Facts, Ref
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.ir.limits import MOST_AXES, MOST_OPS
 
 #: Far above real use, and low enough that no address overflows.
-_MOST_AXES, _MOST_ELEMENTS = 32, 2**48
+_MOST_ELEMENTS = 2**48
+_MOST_TENSORS = 4 * MOST_OPS
 
 
 def data_type_of(description: Description, tensor: int) -> Declared:
@@ -23,6 +27,8 @@ def _unsupported(description: Description, tensor: int, takes_scales: bool) -> s
     facts = description.tensors[tensor]
     if isinstance(declared := data_type_of(description, tensor), str):
         return f"{facts} has dtype {declared}, which is no cudnn.data_type. Convert it to one."
+    if facts.ragged_offset is not None and description.tensors[facts.ragged_offset].ragged_offset is not None:
+        return f"{facts} has ragged offsets that are ragged themselves. Give it plain ones."
     if facts.reordering not in (tensor_reordering.NONE, *[tensor_reordering.F8_128x4] * takes_scales):
         return f"{facts} has reordering {facts.reordering.name}. Only F8_128x4 is known, for the scales of blocks."
     return None
@@ -50,11 +56,24 @@ def _require_sane(facts: Facts) -> None:
     require_bounded(facts, dim, stride)
 
 
-def require_bounded(facts: Facts, dim: tuple[int, ...], stride: tuple[int, ...]) -> None:
+def require_bounded(facts: Facts, dim: Sequence[int], stride: Sequence[int]) -> None:
+    if (rank := max(len(dim), len(stride))) > MOST_AXES:
+        raise cudnnGraphNotSupportedError(f"{facts} needs {rank} axes, which exceeds {MOST_AXES}. Merge some.")
     size = math.prod(max(length, 1) for length in dim)
-    reach = sum(abs(step) * (length - 1) for length, step in zip(dim, stride, strict=False))
-    if max(len(dim), len(stride)) > _MOST_AXES or max(size, reach) > _MOST_ELEMENTS:
-        raise cudnnGraphNotSupportedError(f"{facts} exceeds {_MOST_AXES} dimensions, or {_MOST_ELEMENTS} elements.")
+    reach = sum(abs(step) * max(length - 1, 1) for length, step in zip(dim, stride, strict=False))
+    if max(size, reach) > _MOST_ELEMENTS:
+        raise cudnnGraphNotSupportedError(
+            f"{facts} has dim {shown(list(dim))} and stride {shown(list(stride))}, which exceeds {_MOST_ELEMENTS} "
+            "elements. Work on it in parts."
+        )
+
+
+def require_counts(nodes: int = 0, tensors: int = 0) -> None:
+    for count, most, what in ((nodes, MOST_OPS, "nodes"), (tensors, _MOST_TENSORS, "tensors")):
+        if count > most:
+            raise cudnnGraphNotSupportedError(
+                f"the graph would have {count} {what}, which exceeds {most}. Split it into several graphs."
+            )
 
 
 def check(description: Description) -> None:

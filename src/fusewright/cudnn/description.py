@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -115,6 +115,15 @@ class Description(NamedTuple):
     def changed(self, changes: Mapping[int, Mapping[str, Any]]) -> Description:
         """With other facts for the tensors at some positions."""
         return self._replace(tensors=tuple(x._replace(**changes.get(i, {})) for i, x in enumerate(self.tensors)))
+
+    def leading_to(self, tensors: Iterable[int]) -> list[Step]:
+        """The nodes that these tensors depend on, in order."""
+        needed, found = set(tensors), []
+        for step in reversed(self.nodes):
+            if not needed.isdisjoint(step.outputs):
+                found.append(step)
+                needed.update(ref.index for ref in step.operands)
+        return found[::-1]
 
     def without_sizes(self) -> Description:
         """Only the ranks remain, and whether a scalar has a value."""

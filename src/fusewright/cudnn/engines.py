@@ -26,6 +26,13 @@ class knob:
 KNOBS = (knob(knob_type.KERNEL_CFG, 0, len(CANDIDATES) - 1),)
 
 
+def _kernel_cfg(value: Any) -> int:
+    (only,) = KNOBS
+    if not only.min_value <= (number := integer(value, "a knob's value")) <= only.max_value:
+        raise GraphError(f"{only.type.name} must lie in [{only.min_value}, {only.max_value}], got {number}.")
+    return number
+
+
 class Config(NamedTuple):
     """Engine 0 is the quickest. Engine 1 differs only where that rounds float32 factors to TF32."""
 
@@ -34,6 +41,13 @@ class Config(NamedTuple):
 
     def __str__(self) -> str:
         return f"eng{self.engine}_k{knob_type.KERNEL_CFG.value}={self.kernel_cfg}"
+
+    @staticmethod
+    def restored(engine: Any, kernel_cfg: Any) -> Config:
+        """One that was saved, perhaps for a device with more engines."""
+        if integer(engine, "an engine") not in (0, 1):
+            raise GraphError(f"there is no engine {engine}.")
+        return Config(int(engine), _kernel_cfg(kernel_cfg))
 
 
 class Engines(NamedTuple):
@@ -62,16 +76,7 @@ class Engines(NamedTuple):
         (only,) = KNOBS
         if not isinstance(knobs, Mapping) or knobs.keys() - {only.type}:
             raise GraphError(f"the knobs must be a dict with no key but knob_type.{only.type.name}, got {knobs!r}.")
-        if not only.min_value <= (number := integer(knobs.get(only.type, 0), "a knob's value")) <= only.max_value:
-            raise GraphError(f"{only.type.name} must lie in [{only.min_value}, {only.max_value}], got {number}.")
-        return Config(self.require(engine), number)
-
-    def restored(self, config: Config) -> Config:
-        """One that was saved, perhaps for a device with more engines."""
-        self.config(0, {knob_type.KERNEL_CFG: config.kernel_cfg})
-        if config.engine not in (0, 1):
-            raise GraphError(f"there is no engine {config.engine!r}.")
-        return config
+        return Config(self.require(engine), _kernel_cfg(knobs.get(only.type, 0)))
 
     def behavior(self) -> list[behavior_note]:
         return [behavior_note.RUNTIME_COMPILATION, *[behavior_note.SUPPORTS_CUDA_GRAPH_NATIVE_API] * self.target.is_gpu]

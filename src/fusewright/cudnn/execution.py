@@ -18,6 +18,7 @@ from fusewright.cudnn.packs import ADDRESS, LENDERS, Keys
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, FusewrightError
+from fusewright.ops import casts
 from fusewright.plan import Plan
 from fusewright.runtime import cuda
 from fusewright.runtime.adapters import Loan
@@ -45,7 +46,22 @@ def _reader(layout: Layout) -> Callable[[int], Any]:
     return lambda address: at(address).value
 
 
+def _held(value: float | None, dtype: dt.DType) -> Any:
+    """A scalar's own value in its dtype, converted as a node's result is."""
+    if value is None:
+        return None
+    if dtype.kind in "iu":
+        least, greatest = dt.limits(dtype)
+        value = 0 if math.isnan(value) else round(min(max(value, least), greatest))
+    elif dtype.kind == "f" and dtype.bits == 8:
+        value = np.clip(float(value), -casts.finfo(dtype).max, casts.finfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype.numpy)
+
+
 def _carving(free: int) -> Empty:
+    """Takes temporaries from a workspace at this address."""
+
     def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
         nonlocal free
         start = free + -free % _GRAIN
@@ -146,6 +162,12 @@ class Execution:
         self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
         self.plan, self._symbols = instance.plan(wanted, self.alignments, {})
         self.workspace_size = _workspace_size(self.plan, self._symbols)
+        # For each slot, the array of a scalar that has a value, which an entry in the pack overrides.
+        self._own_values = tuple(
+            _held(instance.description.tensors[tensor].value, layout.dtype)
+            for tensor, layout in zip(self.slots, (*instance.in_memory, *instance.by_value), strict=True)
+        )
+        self._own_addresses = tuple(0 if x is None else x.ctypes.data for x in self._own_values)
         self._familiar = Memo[tuple[Any, ...], _Familiar]()
         self._bindings = Memo[tuple[Any, ...], _Binding]()
         self._workspaces = Memo[tuple[Any, ...], tuple[Recogniser, int]]()
@@ -154,17 +176,6 @@ class Execution:
     @functools.cached_property
     def names(self) -> list[str]:
         return [str(self._keys.tensors[tensor]) for tensor in self.slots]
-
-    @functools.cached_property
-    def _own_values(self) -> tuple[Any, ...]:
-        """For each slot, the array of a scalar that has a value, which an entry in the pack overrides."""
-        values = (self.instance.description.tensors[tensor].value for tensor in self.slots)
-        layouts = (*self.instance.in_memory, *self.instance.by_value)
-        return tuple(None if x is None else np.array(x, at.dtype.numpy) for x, at in zip(values, layouts, strict=True))
-
-    @functools.cached_property
-    def _own_addresses(self) -> tuple[int, ...]:
-        return tuple(0 if x is None else x.ctypes.data for x in self._own_values)
 
     def build(self) -> None:
         """Compiles, and loads the kernels if their device is here."""
@@ -251,4 +262,5 @@ class Execution:
         else:
             run(addresses[:count], numbers, host_empty, stream)
         for at in binding.copied:
-            loans[at][0][0].written(loans[at])
+            adapter = loans[at][0][0]
+            adapter.written(loans[at])

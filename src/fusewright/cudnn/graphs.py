@@ -27,8 +27,6 @@ from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, Device, find_device, is_mapped
 
 _NOT_SET = enums.data_type.NOT_SET
-
-
 #: Some tensors' uids, each with another dim and stride.
 _Overrides = tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
 
@@ -368,14 +366,15 @@ class pygraph(Builder):
 
     def serialize(self) -> list[int]:
         """The bytes of a JSON document with the graph and its default plan's name, and no code."""
-        return list(self._saved(self._configs[self._default()]).encode())
+        return list(saving.bounded("graph", self._saved(self._configs[self._default()])).encode())
 
     def deserialize(self, handle_: Any = None, pyobj: Any = None) -> None:
         """Become the graph that `serialize` gave, built for the handle's device if there is one; or that of `repr`."""
         handle, data = (None, handle_) if pyobj is None else (handle_, pyobj)
         with saving.reading("graph", data) as content:
-            description, plan = saving.from_data(content), content["plan"] and Config(**content["plan"])
-            name, is_dynamic = str(content["name"]), bool(content["is_dynamic"])
+            description = saving.from_data(content)
+            plan = None if content["plan"] is None else Config.restored(**content["plan"])
+            name, is_dynamic = saving.typed(content["name"], str), saving.typed(content["is_dynamic"], bool)
         before = dict(vars(self))
         try:
             self._name, self._is_dynamic = name, is_dynamic
@@ -395,5 +394,5 @@ class pygraph(Builder):
         self._nodes = list(description.nodes)
         if plan:
             self.build_operation_graph()
-            self._configs = [self._engines.restored(plan)]
+            self._configs = [plan]
             self.build_plans()

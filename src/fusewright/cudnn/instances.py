@@ -39,6 +39,8 @@ class Wanted(NamedTuple):
 
 
 class _Shared:
+    """One translation, with its plans so far, the latest first."""
+
     def __init__(self, translation: Translation) -> None:
         self.translation = translation
         self.signature = Signature(tuple(f"v{slot.tensor}" for slot in translation.by_value))
@@ -48,6 +50,7 @@ class _Shared:
 
 @functools.lru_cache(_MOST_STRUCTURES)
 def _known(structure: str, tf32: bool) -> list[_Shared]:
+    """The translations of one structure, to add to while holding the lock."""
     return []
 
 
@@ -71,6 +74,9 @@ class Instance:
         self.in_memory, self.by_value = (
             list(map(self._layout, slots)) for slots in (self.translation.in_memory, self.translation.by_value)
         )
+        self._forms = {tensor: self._concrete(form) for tensor, form in self.translation.forms.items()}
+        for tensor, form in self._forms.items():
+            checks.require_bounded(description.tensors[tensor], *form)
         for position, (slot, layout) in enumerate(zip(self.translation.in_memory, self.in_memory, strict=True)):
             facts = description.tensors[slot.tensor]
             checks.require_bounded(facts, layout.shape, layout.strides)
@@ -87,11 +93,11 @@ class Instance:
 
     def found(self, tensor: int) -> dict[str, Any]:
         """The facts that were left unset."""
-        found: dict[str, Any] = (
-            {"data_type": self.translation.types[tensor]} if tensor in self.translation.types else {}
-        )
-        if tensor in self.translation.forms:
-            found["dim"], found["stride"] = self._concrete(self.translation.forms[tensor])
+        found: dict[str, Any] = {}
+        if tensor in self.translation.types:
+            found["data_type"] = self.translation.types[tensor]
+        if tensor in self._forms:
+            found["dim"], found["stride"] = self._forms[tensor]
         return found
 
     def plan(

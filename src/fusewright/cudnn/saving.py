@@ -9,17 +9,20 @@ import contextlib
 import enum
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from fusewright.cudnn import enums, tensors
-from fusewright.cudnn.arguments import integer, integers
+from fusewright.cudnn import checks, enums, tensors
+from fusewright.cudnn.arguments import integer, integers, shown
 from fusewright.cudnn.description import Declared, Defaults, Description, Facts, Link, Ref, Scores, Span, Step
-from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes import KINDS
+from fusewright.ir.limits import MOST_GRAPH_BYTES, MOST_OPS
 
 VERSION = 1
+#: Three bytes of JSON can take a hundred once they are parsed, so its values have a limit too. A node has about 20.
+_MOST_VALUES = 40 * MOST_OPS
 
 
 def _plain(value: Any) -> Any:
@@ -63,36 +66,62 @@ def document(format: str, **content: Any) -> str:
     return json.dumps({"format": f"fusewright.cudnn.{format}", "version": VERSION, **content})
 
 
+def _require_within(format: str, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise cudnnGraphNotSupportedError(
+            f"the saved {format} has {count} {what}, which exceeds {most}. Split it into several smaller ones."
+        )
+
+
+def bounded(format: str, data: str | bytes | bytearray | Sequence[int]) -> str:
+    """A document's text, if that is small enough to read."""
+    _require_within(format, len(data), MOST_GRAPH_BYTES, "bytes")
+    text = data if isinstance(data, str) else bytes(data).decode("utf-8-sig")
+    _require_within(format, sum(map(text.count, ",[{")), _MOST_VALUES, "values")
+    return text
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"it has a key twice among {shown([key for key, _ in pairs])}")
+    return found
+
+
 @contextlib.contextmanager
 def reading(format: str, data: Any) -> Iterator[dict[str, Any]]:
     """Gives a document's content. Whatever is wrong with that, while it is used, is one kind of error."""
     try:
         if not isinstance(data, str | bytes | bytearray | list | tuple):
             raise TypeError(f"it is a {type(data).__name__}")
-        content = json.loads(data if isinstance(data, str) else bytes(data))
+        content = typed(json.loads(bounded(format, data), object_pairs_hook=_object), dict)
         if content["format"] != f"fusewright.cudnn.{format}":
-            raise ValueError(f"it is a {content['format']}")
-        if content["version"] != VERSION:
-            raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
+            raise ValueError(f"it is a {shown(content['format'])}")
+        if typed(content["version"], int) != VERSION:
+            raise ValueError(f"it has version {shown(content['version'])}, and this release reads {VERSION}")
         yield content
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else reason[-500:].rstrip(".")
         raise GraphError(
-            f"this is no {format} that fusewright can read ({type(error).__name__}: {error}). Pass what serialize() "
-            "gave here. NVIDIA's library has a format of its own."
+            f"this is no {format} that fusewright can read: {reason}. Pass what serialize() gave here. "
+            "NVIDIA's library has a format of its own."
         ) from None
 
 
-def _declared(name: Any) -> Declared:
-    return enums.data_type.__members__.get(_typed(name, str), name)
-
-
-def _typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(f"{value!r} is no {kinds[0].__name__}")
+def typed(value: Any, kind: type) -> Any:
+    """Call it while `reading`."""
+    if type(value) is not kind:
+        raise TypeError(f"{shown(value)} is no {kind.__name__}")
     return value
 
 
+def _declared(name: Any) -> Declared:
+    return enums.data_type.__members__.get(typed(name, str), name)
+
+
 class _Reader:
+    """Its stand-ins take the place of tensors, so that a node's arguments are checked as those of its method are."""
+
     def __init__(self, count: int) -> None:
         self.stand_ins = [tensors.tensor() for _ in range(count)]
         self.position = {item: at for at, item in enumerate(self.stand_ins)}.__getitem__
@@ -101,8 +130,8 @@ class _Reader:
         return function if isinstance(function, Scores) else None
 
     def index(self, value: Any) -> int:
-        if not 0 <= _typed(value, int) < len(self.stand_ins):
-            raise ValueError(f"there is no tensor {value}")
+        if not 0 <= typed(value, int) < len(self.stand_ins):
+            raise ValueError(f"there is no tensor {shown(value)}")
         return int(value)
 
     def value(self, plain: Any) -> Any:
@@ -121,13 +150,13 @@ class _Reader:
 
     def tensor(self, plain: Mapping[str, Any]) -> Facts:
         readers: dict[str, Any] = {
-            "name": lambda x: _typed(x, str),
+            "name": lambda x: typed(x, str),
             "data_type": _declared,
             "reordering": lambda x: enums.tensor_reordering[x],
             "ragged_offset": self.index,
             "value": lambda x: x if isinstance(x := self.value(x), float) else integer(x, "a value"),
             **dict.fromkeys(("dim", "stride"), lambda x: integers(x, "a dim or a stride", are_axes=True)),
-            **dict.fromkeys(("is_virtual", "is_pass_by_value", "is_constant"), lambda x: _typed(x, bool)),
+            **dict.fromkeys(("is_virtual", "is_pass_by_value", "is_constant"), lambda x: typed(x, bool)),
             **dict.fromkeys(("uid", "alignment", "vector_count", "vector_dimension"), lambda x: integer(x, "it")),
         }
         facts = Facts(**{name: readers[name](value) for name, value in plain.items()})
@@ -142,11 +171,12 @@ class _Reader:
         outputs = tuple(None if at is None else self.index(at) for at in plain["outputs"])
         if [at is not None for at in outputs] != list(kind.present(arguments))[: len(kind.suffixes)]:
             raise ValueError(f"a {kind.name} has other outputs")
-        return Step(kind.name, _typed(plain["name"], str), _declared(plain["compute_data_type"]), arguments, outputs)
+        return Step(kind.name, typed(plain["name"], str), _declared(plain["compute_data_type"]), arguments, outputs)
 
 
 def from_data(content: Mapping[str, Any]) -> Description:
     """Call it while `reading`."""
+    checks.require_counts(*(len(typed(content[part], list)) for part in ("nodes", "tensors")))
     reader = _Reader(len(content["tensors"]))
     defaults = Defaults(**{name: _declared(declared) for name, declared in content["data_types"].items()})
     nodes = tuple(map(reader.node, content["nodes"]))

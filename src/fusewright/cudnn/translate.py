@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fusewright.api.tracing import packed_strides
 from fusewright.cudnn import storage, strides
-from fusewright.cudnn.checks import data_type_of
+from fusewright.cudnn.checks import data_type_of, require_bounded
 from fusewright.cudnn.description import Description, Facts, Link, Ref, Scores, Step, leaves, mapped
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
@@ -72,7 +72,8 @@ class _Translator(Trace, Call):
         self.buffers: list[Buffer] = []
         self.results: list[tuple[int, Form, int | None]] = []
         self.makers = {tensor: step for step in description.nodes for tensor in step.outputs if tensor is not None}
-        self.begun: set[int] = set()
+        self.has_norm = any(step.kind in NORMS for step in description.nodes)
+        # The scores that attention's functions are given, and in time all that is computed from them.
         self.of_scores = {
             x.given.index
             for step in description.nodes
@@ -127,9 +128,8 @@ class _Translator(Trace, Call):
         dim = None if facts.dim is None else tuple(length(*item) for item in enumerate(facts.dim))
         if dim is not None and (vectors := self._vector_axis(tensor, dim)):
             dim = views.with_item(dim, vectors[0], dim[vectors[0]] * vectors[1])
-        return dim, None if facts.stride is None else tuple(
-            ix.symbol(f"s{tensor}_{axis}") for axis in range(len(facts.stride))
-        )
+        stride = tuple(ix.symbol(f"s{tensor}_{axis}") for axis in range(len(facts.stride or ())))
+        return dim, None if facts.stride is None else stride
 
     def form(self, tensor: int) -> Form:
         dim, stride = self.forms[tensor]
@@ -158,14 +158,13 @@ class _Translator(Trace, Call):
     def _memory(self, tensor: int, form: Form, along: int | None) -> tuple[storage.Storage, Array]:
         """Adds an input to the graph."""
         facts, format, vectors = self.facts(tensor), self.format(tensor), self.vectors(tensor)
-        in_bits = any(step.kind in NORMS for step in self.description.nodes) if facts.in_bits is None else facts.in_bits
+        in_bits = self.has_norm if facts.in_bits is None else facts.in_bits
         format = BITS if format.dtype is dt.bool_ and in_bits and facts.ragged_offset is None else format
         bits, is_tiled = format.code.bits if format.code else 8, facts.reordering is not tensor_reordering.NONE
         offsets = None if facts.ragged_offset is None else self.read(facts.ragged_offset)
         with _blaming(facts):
-            if is_tiled + (vectors is not None) + (offsets is not None) + (bits < 8) > 1 or (
-                is_tiled and along is None
-            ):
+            ways = is_tiled, vectors is not None, offsets is not None, bits < 8
+            if sum(ways) > 1 or (is_tiled and along is None):
                 raise cudnnGraphNotSupportedError(
                     "only the scales of blocks can be reordered, and a tensor can be only one of reordered, "
                     "vectorised, ragged and packed into bytes."
@@ -199,17 +198,14 @@ class _Translator(Trace, Call):
 
     def read(self, tensor: int, along: int | None = None) -> Array:
         facts = self.facts(tensor)
-        if tensor not in self.values and tensor in self.makers and tensor not in self.of_scores:
-            self.add(self.makers[tensor])  # a ragged offset may be made after the node that needs it
         if tensor not in self.values:
-            if facts.is_virtual or tensor in self.makers or tensor in self.begun:
+            if facts.is_virtual or tensor in self.makers:
                 raise GraphError(
                     f"{facts} has no value here. It must be real, or come from a node that does not need it."
                 )
             dim, stride = self.declared(tensor)
             if dim is None or stride is None:
                 raise GraphError(f"{facts} is an input, so it needs a dim and a stride.")
-            self.begun.add(tensor)
             form = self._note(tensor, dim, stride)
             if facts.is_pass_by_value:
                 self.values[tensor] = self._number(tensor, form)
@@ -241,9 +237,8 @@ class _Translator(Trace, Call):
                     value = views.framed(value, axis, 0, dim[axis])
             usual = usual and strides.ordered_like(dim, Form(self.values[tensor].extents, usual)).stride
             self.values[tensor] = value
-        if (dim is not None and not views.same_extents(dim, value.extents)) or len(
-            stride or value.extents
-        ) != value.ndim:
+        fits = dim is None or views.same_extents(dim, value.extents)
+        if not fits or len(stride or value.extents) != value.ndim:
             raise GraphError(
                 f"{facts} comes out with dim {list(described(value.extents))}, and was given dim {facts.dim} "
                 f"and stride {facts.stride}."
@@ -252,7 +247,8 @@ class _Translator(Trace, Call):
             raise GraphError(f"no operand has the dim of {facts}, so it needs strides. Give it some with set_stride().")
         if stride is None and usual is not None and self.vectors(tensor):
             usual = strides.ordered_like(self._in_vectors(tensor, value.extents), Form(value.extents, usual)).stride
-        self.made.forms[tensor] = self._note(tensor, value.extents, stride or usual or ())
+        self.made.forms[tensor] = form = self._note(tensor, value.extents, stride or usual or ())
+        require_bounded(facts, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
         if not facts.is_virtual:
             self.results.append((tensor, self.made.forms[tensor], along))
 
@@ -274,27 +270,20 @@ class _Translator(Trace, Call):
         return found if isinstance(found, list) else [found]
 
     def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
-        known, needed = scoring.known, {function.result.index}
+        known = scoring.known
         known[function.given.index] = score
 
         def value_of(tensor: int) -> Array:
             return known[tensor] if tensor in known else scoring.pick(str(self.facts(tensor)), self.read(tensor))
 
-        steps = []
-        for step in reversed(self.description.nodes):
-            if step.outputs[0] in (needed & self.of_scores) - known.keys():
-                steps.append(step)
-                needed.update(ref.index for ref in step.operands)
-        for step in reversed(steps):
-            with self._at(step, scoring):
-                known[self.output()] = self.format(self.output()).rounded(self._computed(step, value_of)[0])
+        for step in self.description.leading_to([function.result.index]):
+            if step.outputs[0] in self.of_scores and step.outputs[0] not in known:
+                with self._at(step, scoring):
+                    known[self.output()] = self.format(self.output()).rounded(self._computed(step, value_of)[0])
         return value_of(function.result.index)
 
     def add(self, step: Step) -> None:
         outputs = [tensor for tensor in step.outputs if tensor is not None]
-        if outputs[0] in self.begun:
-            return
-        self.begun.update(outputs)
 
         def computed() -> tuple[Array, ...]:
             for tensor, result in zip(step.outputs, self._computed(step, self.read), strict=False):
@@ -329,7 +318,9 @@ class _Translator(Trace, Call):
 def translate(description: Description, tf32: bool) -> Translation:
     """The description has passed `checks`. With `tf32`, a GPU may round the factors of float32 products."""
     translator = _Translator(description, tf32)
+    # A ragged offset may be made after the node that needs it.
+    first = description.leading_to(x.ragged_offset for x in description.tensors if x.ragged_offset is not None)
     with translator.active():
-        for step in description.nodes:
+        for step in {step.outputs: step for step in (*first, *description.nodes)}.values():
             translator.add(step)
         return translator.finished()

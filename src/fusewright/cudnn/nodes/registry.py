@@ -18,9 +18,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Protocol, TypeVar
 
+from fusewright.cudnn.arguments import items_of, shown
 from fusewright.cudnn.description import Link, Ref, Scores, Span
 from fusewright.cudnn.enums import data_type
-from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.tensors import tensor
 from fusewright.ops.array import Array
 
@@ -65,7 +66,8 @@ def _conformed(value: Any, hint: Any, owner: Owner) -> Any:
             except _Misfit:
                 pass
     elif origin and isinstance(value, Iterable) and not isinstance(value, str):
-        items = list(value)
+        # A list of anything but tensors has an item for each axis.
+        items = items_of(value, "the list", are_axes=origin is list and parts[0] not in (Array, Link))
         if origin is list or len(items) == len(parts):
             return tuple(_conformed(item, parts[i % len(parts)], owner) for i, item in enumerate(items))
     elif hint in (Array, Link) and isinstance(value, tensor):
@@ -125,8 +127,10 @@ class Kind:
                 # A flag takes None for False, so where None is a value of its own it must not get that far.
                 is_none = given[name] is None and type(None) in typing.get_args(hint)
                 found[name] = None if is_none else _conformed(given[name], hint, owner)
+            except cudnnGraphNotSupportedError as error:
+                raise cudnnGraphNotSupportedError(f"in {self.name}'s {name}, {error}") from None
             except _Misfit:
-                raise GraphError(f"{self.name}'s {name} must be {_words(hint)}, got {given[name]!r}.") from None
+                raise GraphError(f"{self.name}'s {name} must be {_words(hint)}, got {shown(given[name])}.") from None
         return found
 
     def present(self, arguments: Mapping[str, Any]) -> Sequence[bool]:
