@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -28,13 +29,16 @@ def graph(
 def jit(heur_modes: heur_mode | Sequence[heur_mode] = heur_mode.A, **kwargs: Any) -> _Decorator:
     """For a function that returns a graph and some tensors. The new one builds it, and returns it with their uids."""
     modes = [heur_modes] if isinstance(heur_modes, heur_mode) else heur_modes
+    lock = threading.Lock()  # under `graph_cache`, several threads get one graph
 
     def decorate(describe: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(describe)
         def built(*args: Any, **options: Any) -> tuple[pygraph, list[int]]:
             made, tensors = describe(*args, **options)
-            if not made.get_execution_plan_count():
-                made.build(modes)
+            if not made._built:
+                with lock:
+                    if not made.get_execution_plan_count():
+                        made.build(modes)
             return made, [item.get_uid() for item in tensors]
 
         return built
@@ -47,14 +51,19 @@ def graph_cache(key_fn: Callable[..., Hashable], maxsize: int = 256) -> _Decorat
 
     def decorate(make: Callable[..., Any]) -> Callable[..., Any]:
         kept: dict[Hashable, Any] = {}
+        lock = threading.Lock()
 
         @functools.wraps(make)
         def cached(*args: Any, **kwargs: Any) -> Any:
             key = key_fn(*args, **kwargs)
-            result = kept[key] if key in kept else kept.setdefault(key, make(*args, **kwargs))
-            while len(kept) > max(maxsize, 0):
-                del kept[next(iter(kept))]
-            return result
+            with contextlib.suppress(KeyError):
+                return kept[key]
+            made = make(*args, **kwargs)
+            with lock:
+                made = kept.setdefault(key, made)
+                while len(kept) > max(maxsize, 0):
+                    del kept[next(iter(kept))]
+            return made
 
         return cached
 

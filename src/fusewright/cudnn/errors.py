@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import threading
+
 from fusewright.ir.errors import ArgumentError, FusewrightError
+
+_latest = threading.local()
 
 
 class _Remembered(FusewrightError):
-    last = ""
-
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        _Remembered.last = str(self)
+        _latest.message = str(self)
 
 
 class cudnnGraphNotSupportedError(_Remembered):
@@ -22,5 +24,5 @@ class GraphError(_Remembered, ArgumentError, RuntimeError):
 
 
 def get_last_error_string() -> str:
-    """The message of the latest error that this package raised."""
-    return _Remembered.last
+    """The message of the latest error that this package raised in this thread."""
+    return str(getattr(_latest, "message", ""))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 from dataclasses import dataclass
 
 from fusewright.cudnn.arguments import integer
@@ -15,6 +16,10 @@ from fusewright.runtime.memory import Device, find_device
 class Place:
     device: Device
     stream: int = 0
+
+
+class _ThreadsPlace(Place, threading.local):
+    """Each thread has a stream of its own."""
 
 
 _places: dict[int, Place] = {}
@@ -36,8 +41,10 @@ def create_handle(*, device: str | None = None) -> int:
 
 @functools.cache
 def own_handle(device: Device) -> int:
-    """One that is kept for calls that bring none."""
-    return create_handle(device=str(device))
+    """One that is kept for calls that bring none. Threads share it, so each sets only its own stream."""
+    handle = next(_numbers)
+    _places[handle] = _ThreadsPlace(device)
+    return handle
 
 
 def destroy_handle(handle: int, /) -> None:

@@ -7,6 +7,7 @@ import functools
 import importlib
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,7 +88,8 @@ class Graph:
         self._arrays: dict[int, tuple[Any, tensor]] = {}  # each array is kept, so that its id stays its own
         self._named: dict[str, tensor] = {}
         self._counts = collections.Counter[str]()
-        self._workspace: Any = None
+        self._node_names: set[str] = set()
+        self._of_thread = threading.local()  # calls that overlap cannot share a workspace
 
     def __enter__(self) -> Graph:
         if self._graph is not None:
@@ -132,12 +134,13 @@ class Graph:
 
     def _add(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
         name, found = kwargs.setdefault("name", f"{kind}.{self._counts[kind]}"), dict[str, tensor]()
-        if any(node.get_name() == name for node in self._inner.get_nodes()):
+        if isinstance(name, str) and name in self._node_names:
             raise GraphError(f"the graph has a node named {name!r}. Choose another name.")
         placed = [self._operand(f"{name}::{at}", x, found) for at, x in enumerate(args)]
         named = {key: self._operand(f"{name}::{key}", x, found) for key, x in kwargs.items()}
         result = getattr(self._inner, kind)(*placed, **named)
         self._counts[kind] += 1
+        self._node_names.add(self._inner._nodes[-1].name)
         outputs = filter(None, result if isinstance(result, list) else [result])
         self._named |= found | {item.get_name(): item for item in outputs}
         return result
@@ -149,8 +152,8 @@ class Graph:
         assert graph._instance
         translation, items = graph._instance.translation, list(graph._tensors)
         slots = [items[slot.tensor] for slot in (*translation.in_memory, *translation.by_value)]
-        written = [items[slot.tensor] for slot in translation.in_memory if slot.tensor in translation.forms]
-        return [item for item in slots if item not in written and item._given.value is None], written
+        written = {items[slot.tensor]: None for slot in translation.in_memory if slot.tensor in translation.forms}
+        return [item for item in slots if item not in written and item._given.value is None], list(written)
 
     def _find(self, key: Any) -> tensor | None:
         if isinstance(key, tensor):
@@ -216,6 +219,7 @@ class Graph:
         if not self._allocates:
             raise GraphError("with workspace_alloc=False, each call needs a workspace.")
         size = self._inner.get_workspace_size(handle)
-        if size and (self._workspace is None or self._workspace[0] != device):
-            self._workspace = device, _empty([size], [1], data_type.UINT8, device, like)
-        return self._workspace[1] if size else None
+        workspaces = vars(self._of_thread).setdefault("workspaces", {})
+        if size and device not in workspaces:
+            workspaces[device] = _empty([size], [1], data_type.UINT8, device, like)
+        return workspaces.get(device)
