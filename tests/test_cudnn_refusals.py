@@ -65,6 +65,7 @@ TWINS = [
     twin(lambda g, x: g.neg(g(4, 8).set_stride(x)), [8, 1], [1], "a stride for each axis"),
     twin(lambda g, x: g.neg(g(4, 8).set_dim([x, 8])), 0, -1, "a length and a stride"),
     twin(lambda g, x: g.neg(g(4, 8).set_dim([x, 8])), 2**20, 2**60, "exceeds", NotSupported),
+    twin(lambda g, x: g.neg(g(1, 8).set_stride([x, 1])), 2**20, 2**62, "and stride .* exceeds", NotSupported),
     twin(lambda g, x: g.neg(g(4, 8)).set_stride(x), [1, 4], [0, 1], "overlap"),
     twin(lambda g, x: g.neg(g(4, 8)).set_dim(x), [4, 8], [8, 4], "comes out with dim"),
     twin(lambda g, x: g.neg(g(4).set_is_virtual(x)), False, True, "has no value"),
@@ -92,6 +93,9 @@ TWINS = [
     twin(lambda g, x: g.matmul_fp8(g(4, 4), g(4, 4), g(1), g(1), g(1), g.ints(x, 1)), 1, 4, "m_override"),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, 4, 3, 3), x, [1, 1], [1, 1]), [0, 0], [], "pre_padding is \\[\\]"),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, 4, 3, 3), [1, 1], [x, 1], [1, 1]), 2, 0, "stride must be at least"),
+    twin(
+        lambda g, x: g.conv_fprop(g(*IMAGE), g(8, 4, 3, 3), [1, 1], [x, 1], [1, 1]), 99, 2**62, "exceed", NotSupported
+    ),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, x, 3, 3), *CONV), 2, 3, "groups must share"),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, 4, x, 3), *CONV), 8, 9, "does not fit"),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(*x), *CONV), (8, 4, 3, 3), (8, 4, 3), "3, 4 or 5 dimensions"),
@@ -124,6 +128,7 @@ TWINS = [
         0,
         "top_k",
     ),
+    twin(lambda g, x: g.moe_grouped_matmul_bwd(g(1, 9, 4), g(1, 9, 8), g.ints(x)), 2, 0, "is empty"),
     twin(lambda g, x: g.moe_grouped_matmul_bwd(g(1, 9, 4), g(1, x, 8), g.ints(2)), 9, 8, "equally many tokens"),
     # Norms
     twin(
@@ -200,6 +205,14 @@ TWINS = [
     twin(lambda g, x: g.resample(g(*IMAGE), POOL.MAXPOOL, [x, 2], [1, 1]), 6, 7, "must fit"),
     twin(
         lambda g, x: g.resample(g(*IMAGE), x, [2, 2], [Fraction(1, 2), 1]), POOL.NEAREST, POOL.MAXPOOL, "no fractions"
+    ),
+    twin(lambda g, x: g.resample(g(*IMAGE), POOL.MAXPOOL, [2, 2], [x, 1]), 99, 2**31, "no item may", NotSupported),
+    twin(
+        lambda g, x: g.resample(g(*IMAGE), POOL.NEAREST, [1, 1], [1, 1 + Fraction(1, x)]),
+        1000,
+        2**60,
+        "denominator",
+        NotSupported,
     ),
     twin(lambda g, x: g.resample(g(*IMAGE), POOL.MAXPOOL, [2, 2], [1] * x), 2, 1, "an item of each list"),
     twin(
@@ -357,3 +370,9 @@ def test_bad_ragged_offsets_raise_before_anything_is_written(offsets):
     with pytest.raises(fw.OutOfRangeError, match="ragged offsets"):
         run("cpu", describe, rows, ints(*offsets), into={0: y})
     assert not y.any()
+
+
+@pytest.mark.parametrize("starts", [(-1, 4), (5, 4), (0, 10)])
+def test_bad_first_token_offsets_raise_in_the_gradient(starts):
+    with pytest.raises(fw.OutOfRangeError, match="first_token_offset"):
+        run("cpu", lambda g, *x: g.moe_grouped_matmul_bwd(*x), randn(1, 9, 4), randn(1, 9, 8), ints(*starts))

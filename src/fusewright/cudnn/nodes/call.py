@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from fusewright.cudnn import strides
 from fusewright.cudnn.description import Facts, Link, Scores, Step
-from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format, converted
 from fusewright.cudnn.strides import Form
 from fusewright.ir import dtypes as dt
@@ -17,6 +18,9 @@ from fusewright.ir.index import Index
 from fusewright.ops import views
 from fusewright.ops.array import Array, described
 from fusewright.ops.creation import iota
+
+#: Far above real use, and low enough that no coordinate in a padded image overflows.
+_LONGEST_STEP = 2**24
 
 
 class Made(NamedTuple):
@@ -139,6 +143,15 @@ def require_dim(dim: Sequence[Index], operands: Mapping[str, Array | None]) -> N
     for name, x in operands.items():
         if x is not None and not views.same_extents(x.extents, dim):
             raise GraphError(f"{name} must have dim {list(described(dim))}, got {list(described(x.extents))}.")
+
+
+def require_moderate(**geometry: Sequence[int | Fraction]) -> None:
+    """For the windows, strides and paddings of an image."""
+    for name, items in geometry.items():
+        if any(abs(item) > _LONGEST_STEP for item in items):
+            raise cudnnGraphNotSupportedError(
+                f"{name} is {list(items)}, and no item may exceed {_LONGEST_STEP}. Work on the image in parts."
+            )
 
 
 def integers_of(name: str, x: Array) -> Array:

@@ -8,7 +8,15 @@ from typing import Any
 from fusewright.cudnn import enums, strides
 from fusewright.cudnn.enums import data_type, moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import Call, Made, channels_last, integers_of, one_number, require_rank
+from fusewright.cudnn.nodes.call import (
+    Call,
+    Made,
+    channels_last,
+    integers_of,
+    one_number,
+    require_moderate,
+    require_rank,
+)
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Product
@@ -100,6 +108,7 @@ def _convolved(
             raise GraphError(
                 f"{name} is {list(given[name])}, and must have an item for each of {a.ndim - 2} spatial axes."
             )
+        require_moderate(**{name: given[name]})
     a, b, options = _factors(call, a, b)
     groups = max(1, guards().value(channels[0]) // max(1, guards().value(channels[1])))
     padding = list(zip(given["pre_padding"], given["post_padding"], strict=True))
@@ -176,13 +185,14 @@ def _rows(**operands: Array) -> list[Array]:
     return [x[0] for x in operands.values()]
 
 
-def _groups(first_token_offset: Array, rows: Array) -> tuple[Array, Array]:
-    """Each one's end, and whether each row is in any: those before the first are not."""
+def _group_ends(first_token_offset: Array, rows: Array) -> tuple[Array, Array]:
+    """Where the first group starts; and checked ends, of the rows before that and then of each group."""
     starts = casts.convert(integers_of("first_token_offset", first_token_offset), dt.int64)
+    if starts.extents[0] == 0:
+        raise GraphError("first_token_offset is empty. Give it an offset for each group.")
     ends = views.concat([starts, full(1, rows.shape[0], dtype=dt.int64)])
     rule = "first_token_offset must not decrease, and must lie in [0, tokens]."
-    ends = products.checked_ends(ends, rows.shape[0], rule)
-    return ends[1:], iota((rows.extents[0], 1), 0) >= starts[0]
+    return starts[0], products.checked_ends(ends, rows.shape[0], rule)
 
 
 def routed(
@@ -202,11 +212,12 @@ def routed(
         raise GraphError(f"mode {mode.name} needs token_index.")
     places = None if token_index is None else casts.convert(integers_of("token_index", token_index), dt.int64)
     rows = indexing.take(rows, places, axis=0) if mode is modes.GATHER else rows
-    ends, is_routed = _groups(first_token_offset, rows)
+    first, ends = _group_ends(first_token_offset, rows)
+    ends = ends[1:]
     if not guards().equal(ends.extents[0], weight.extents[0]):  # each batch has a group for each expert
         weight = views.tile(weight, (ends.shape[0] // max(weight.shape[0], 1), 1, 1))
     total = products.grouped_matmul(rows, weight, ends, dtype=products.accumulator(rows.dtype), tf32=tf32)
-    total = where(is_routed, total, 0)
+    total = where(iota((rows.extents[0], 1), 0) >= first, total, 0)
     if mode is modes.SCATTER:
         if token_ks is None or places is None or top_k < 1:
             raise GraphError("mode SCATTER needs token_ks, and a top_k of 1 or more.")
@@ -243,12 +254,8 @@ def moe_grouped_matmul_bwd(
     g, rows, options = _factors(call, *_rows(doutput=doutput, token=token))
     if not guards().equal(g.extents[0], rows.extents[0]) or g.dtype.kind != "f":
         raise GraphError("doutput and token must be floats, with equally many tokens.")
-    ends, _ = _groups(first_token_offset, rows)
     # The rows before the first group are one more, which is then dropped.
-    first = casts.convert(integers_of("first_token_offset", first_token_offset)[:1], dt.int64)
-    ends = products.checked_ends(
-        views.concat([first, ends]), rows.shape[0], "first_token_offset must lie in [0, tokens]."
-    )
+    _, ends = _group_ends(first_token_offset, rows)
     found = products.product(rows.mT, g, Product(options["tf32"], "terms"), ends)[1:]
     if (dim := call.declared(call.output())[0]) and len(dim) == 3 and not guards().equal(dim[0], found.extents[0]):
         found = reductions.sum(views.reshape(found, (-1, *dim)), 0)  # each batch has a group for each expert

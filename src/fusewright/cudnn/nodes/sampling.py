@@ -11,8 +11,8 @@ from typing import Any
 
 from fusewright.cudnn import enums
 from fusewright.cudnn.enums import resample_mode, rng_distribution
-from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number, require_moderate
 from fusewright.cudnn.nodes.registry import node
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, number, random, views
@@ -25,6 +25,8 @@ from fusewright.ops.windows import Taps, taps_of
 #: 2**64 over the golden ratio, whose multiples lie far apart.
 _SPREAD = 0x9E3779B97F4A7C15
 _INTERPOLATING = resample_mode.BILINEAR, resample_mode.NEAREST
+#: Places are counted in the least common unit of an axis's fractions, and must fit int64.
+_FINEST = 2**24
 _Rationals = list[int | Fraction]
 
 
@@ -151,9 +153,14 @@ def resample(
         raise GraphError(f"it takes 1 to 3 spatial axes, and an item of each list for each; it has {count}.")
     if min([*window, *stride]) <= 0 or min([*given[2], *given[3]]) < 0:
         raise GraphError("windows and strides must be positive, and paddings must not be negative.")
+    require_moderate(window=window, stride=stride, pre_padding=pre_padding, post_padding=post_padding)
     axes, lengths = [[Fraction(item) for item in axis] for axis in zip(*given, strict=True)], []
     for extent, (size, step, before, after) in zip(input.extents[2:], axes, strict=True):
         unit = math.lcm(size.denominator, step.denominator, before.denominator, after.denominator)
+        if unit > _FINEST:
+            raise cudnnGraphNotSupportedError(
+                f"an axis's fractions need the denominator {unit}, which exceeds {_FINEST}. Use limit_denominator()."
+            )
         slack = extent * unit + int((before + after - size) * unit)
         if extent == 0 or not guards().at_most(0, slack) or (unit > 1 and mode not in _INTERPOLATING):
             raise GraphError("each window must fit the padded image, and pooling takes no fractions.")
