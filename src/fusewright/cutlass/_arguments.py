@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,8 @@ def number(name: str, value: Any) -> int | float:
     found = python_number(value)
     if found is None:
         raise ArgumentError(f"{name} must be a number, got {type(value).__name__}.")
+    if isinstance(found, int) and abs(found) > sys.float_info.max:
+        raise ArgumentError(f"{name} has {found.bit_length()} bits, too many even for a float. Pass a smaller number.")
     return found
 
 

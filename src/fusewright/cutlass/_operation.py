@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from fusewright.ir.errors import ArgumentError, FusewrightError
 #: The arguments of one call of the compiled function. The first is A.
 Call = tuple[Any, ...]
 
+#: So many of a grouped product's problems are remembered as sound.
 _MOST_VETTED = 4096
 
 
@@ -50,7 +52,8 @@ class Operation:
         if self._visitor is not None:
             lines.append(f"plan.epilogue_visitor = {self._visitor!r}")
         elif self._activation is not identity:
-            lines.append(f"plan.activation = {(self._activation.__name__, *self._slopes)}")
+            slopes = "".join(f" {x!r}" if math.isfinite(x) else f" float('{x}')" for x in self._slopes)
+            lines.append(f"plan.activation = ({self._activation.__name__!r},{slopes})")
         return "\n".join(lines) + "\n"
 
     @functools.cached_property

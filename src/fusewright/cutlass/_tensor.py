@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,21 @@ from fusewright.cutlass import _arguments
 from fusewright.cutlass._elements import as_element
 from fusewright.cutlass.library import DataType, LayoutType
 from fusewright.ir.errors import ArgumentError
+from fusewright.ir.limits import MOST_AXES
+
+
+def _lengths(shape: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, itertools.islice(shape, MOST_AXES + 1)))
+    except TypeError as error:
+        raise ArgumentError(f"a Tensor's shape must be a tuple of integers: {error}.") from None
+    if len(lengths) > MOST_AXES:
+        raise ArgumentError(f"a Tensor's shape has {len(lengths)} axes or more, which exceeds {MOST_AXES}. Merge some.")
+    if not all(length.bit_length() < 64 for length in lengths):
+        raise ArgumentError("a Tensor's lengths must be below 2**63. Give it the shape of an array.")
+    if any(length < 0 for length in lengths):
+        raise ArgumentError(f"a Tensor's lengths cannot be negative, got {lengths}.")
+    return lengths
 
 
 class Tensor:
@@ -33,9 +49,7 @@ class Tensor:
         elif tensor is not None:
             element, shape, *_ = _arguments.layout(_arguments.array("an example tensor", tensor))
         self.element = as_element(element, "a Tensor's element")
-        self.shape = tuple(map(operator.index, shape or ()))
-        if any(length < 0 for length in self.shape):
-            raise ArgumentError(f"a Tensor's lengths cannot be negative, got {self.shape}.")
+        self.shape = _lengths(shape)
 
     @property
     def rank(self) -> int:

@@ -18,6 +18,9 @@ from fusewright.ir.errors import ArgumentError
 
 __all__ = ["pytorch"]
 
+#: File systems allow 255 bytes, and the cached bytecode's name has a suffix.
+_LONGEST_NAME = 200
+
 
 def _product(op: Operation) -> Callable[..., Any]:
     def run(A: Any, B: Any, C: Any = None, alpha: float = 1.0, beta: float = 0.0) -> Any:
@@ -66,6 +69,8 @@ def pytorch(
     if not (isinstance(name, str) and name.isidentifier()):
         raise ArgumentError(f"a module's name must be an identifier, got {name!r}.")
     if not jit:
+        if (size := len(name.encode())) > _LONGEST_NAME:
+            raise ArgumentError(f"a file's name has at most {_LONGEST_NAME} bytes, got {size}. Choose a shorter one.")
         Path(sourcedir).mkdir(parents=True, exist_ok=True)
         source = f"{op.emit()}run = emit.pytorch(plan.construct(), {name!r}, jit=True).run\n"
         Path(sourcedir, f"{name}.py").write_text(source, encoding="utf-8")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.ops import elementwise, nn, reductions, views
 from fusewright.ops.array import Array
@@ -11,6 +11,11 @@ from fusewright.ops.pointwise import FLOATING, composite
 
 exp, maximum, minimum, tanh = elementwise.exp, elementwise.maximum, elementwise.minimum, elementwise.tanh
 gelu, relu, sigmoid, silu = nn.gelu, nn.relu, nn.sigmoid, nn.silu
+
+
+class Reduction(NamedTuple):
+    reduce: Callable[..., Array]  # the op, which can keep its axes
+    join: Callable[..., Array]  # of its result and what the output held
 
 
 def identity(x: Any) -> Any:
@@ -53,10 +58,9 @@ def get_activations() -> list[Callable[..., Any]]:
 
 _OTHERS: list[Callable[..., Any]] = [exp, maximum, minimum, multiply_add, permute, reshape, sum, max]
 BY_NAME = {function.__name__: function for function in get_activations() + _OTHERS}
-#: Each reduction's op that can keep its axes, and how its result joins what the output held.
-REDUCTIONS: dict[Callable[..., Any], tuple[Callable[..., Array], Callable[..., Array]]] = {
-    sum: (reductions.sum, elementwise.add),
-    max: (reductions.max, elementwise.maximum),
+REDUCTIONS: dict[Callable[..., Any], Reduction] = {
+    sum: Reduction(reductions.sum, elementwise.add),
+    max: Reduction(reductions.max, elementwise.maximum),
 }
 #: The parameters that take literals, not values.
 OPTIONS = ("indices", "new_shape", "dim")

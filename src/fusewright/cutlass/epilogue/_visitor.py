@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from fusewright.api.trees import python_number
 from fusewright.cutlass import _arguments
@@ -12,13 +12,13 @@ from fusewright.cutlass._elements import DTYPES, as_element, loaded, require, st
 from fusewright.cutlass._tensor import Tensor
 from fusewright.cutlass.backend.utils.device import device_cc
 from fusewright.cutlass.epilogue import _errors, _ops
-from fusewright.cutlass.epilogue._source import Call, Expression, Source, is_reduction
+from fusewright.cutlass.epilogue._source import Key, Source, Step
 from fusewright.cutlass.library import DataType
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.graph import Node
-from fusewright.ops import views
+from fusewright.ops import casts, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import Trace
 
@@ -41,36 +41,27 @@ def _example(name: str, value: Any) -> Tensor:
     return Tensor(element=as_element(found.dtype, f"{name}'s element"), shape=found.shape)
 
 
-def _evaluate(expression: Expression, values: Mapping[str, Any], literal: Callable[[Any], Any]) -> Any:
-    if not isinstance(expression, Call):
-        return values[expression] if isinstance(expression, str) else literal(expression)
-    operands = [_evaluate(operand, values, literal) for operand in expression.operands]
+def _evaluate(source: Source, step: Step, operands: Sequence[Any]) -> Any:
     try:
-        return expression.function(*operands, **expression.options)
+        return step.function(*operands, **step.options)
     except ShapeError as error:
-        if expression.options or not all(isinstance(x, Array) for x in operands):
-            raise _errors.RuntimeError(f"in `{expression}`, {error}") from None
-        pairs = ", ".join(
-            f"{name}{described(x.extents)}" for name, x in zip(expression.operands, operands, strict=True)
-        )
-        raise _errors.RuntimeError(f"Dimension mismatch between {pairs}.").noting(str(error)) from None
+        if step.options or not all(isinstance(x, Array) for x in operands):
+            raise _errors.RuntimeError(f"in `{source.quoted(step.node)}`, {error}") from None
+        pairs = zip(map(source.quoted, step.operands), operands, strict=True)
+        shapes = ", ".join(f"{text}{described(x.extents)}" for text, x in pairs)
+        raise _errors.RuntimeError(f"Dimension mismatch between {shapes}.").noting(str(error)) from None
 
 
-def _reduced_axes(name: str, call: Call, shape: Sequence[int], output: Sequence[int]) -> list[int]:
-    """Counted from the end. `dim` counts (batch, m, n), or a matrix's own axes if only that gives the output."""
-    dim = call.options["dim"]
-    dims = dim if isinstance(dim, list | tuple) else [dim]
+def _reduced_axes(dims: Sequence[int], shape: Sequence[int], output: Sequence[int]) -> list[int] | None:
+    """Counted from the end. `dims` count (batch, m, n), or a matrix's own axes if only that gives the output."""
     for whole in (_padded(shape, 3), shape):
         rank = len(whole)
-        if all(isinstance(axis, int) and -rank <= axis < rank for axis in dims):
+        if all(-rank <= axis < rank for axis in dims):
             axes = {axis % rank - rank for axis in dims}
             kept, wanted = _aligned([1 if axis in axes else whole[axis] for axis in range(-rank, 0)], output)
             if kept == wanted:
                 return sorted(axes)
-    raise _errors.RuntimeError(
-        f"`{call}` of shape {tuple(shape)} does not give {name}'s shape {tuple(output)}. dim counts the axes "
-        "(batch, m, n), and the output has length 1 along those, as in (m, 1) for dim=[0, 2]."
-    )
+    return None
 
 
 class Visitor:
@@ -84,11 +75,12 @@ class Visitor:
         self._inputs = [name for name in source.parameters if name != "accum"]
         self._tensors: dict[str, Tensor] = {}
         self._numbers: dict[str, float] = {}
+        inputs = set(self._inputs)
         for name in (*source.parameters, *source.outputs):
             if name not in examples:
                 raise _errors.RuntimeError(f"Example input for {name} is not provided.").noting("Add one by that name.")
-            if name in self._inputs and (number := python_number(examples[name])) is not None:
-                self._numbers[name] = number
+            if name in inputs and (number := python_number(examples[name])) is not None:
+                self._numbers[name] = type(number)()  # only its type counts
             else:
                 self._tensors[name] = _example(name, examples[name])
         if self._tensors["accum"].rank < 2:
@@ -104,15 +96,16 @@ class Visitor:
 
     def __repr__(self) -> str:
         """Python that traces it again, under the `cc` that refuses least."""
-        examples = {**self._tensors, **{name: type(number)() for name, number in self._numbers.items()}}
+        examples = {**self._tensors, **self._numbers}
         return f"epilogue.trace({self._source.text!r}, {examples}, cc=80, element_compute={self._element_compute})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if callable(self._function):
             return self._function(*args, **kwargs)
-        values = bound(self._source.parameters, args, kwargs)
-        for name, expression in self._source.assignments.items():
-            values[name] = _evaluate(expression, values, _ops.identity)
+        values: dict[Key, Any] = dict(self._source.numbers)
+        values.update(bound(self._source.parameters, args, kwargs).items())
+        for key, step in self._source.steps.items():
+            values[key] = _evaluate(self._source, step, [values[operand] for operand in step.operands])
         results = tuple(values[name] for name in self._source.outputs)
         return results if len(results) > 1 else results[0]
 
@@ -168,36 +161,58 @@ class Visitor:
                 )
 
     def _results(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        dtypes = [DTYPES[self._element_compute], *(x.dtype for x in inputs.values() if isinstance(x, Array))]
+        source, dtypes = self._source, {x.dtype for x in inputs.values() if isinstance(x, Array)}
+        doubles = dt.float64 in {*dtypes, DTYPES[self._element_compute]}
+        has_integers, outputs = any(dtype.kind != "f" for dtype in dtypes), set(source.outputs)
 
         def load(x: Any) -> Array:
-            return loaded(x, dt.float64 in dtypes)
+            """Where all the arrays are floats, so is a whole number."""
+            return loaded(x, doubles) if has_integers or doubles else casts.convert(x, dt.float32)
 
-        values = {name: load(x) for name, x in inputs.items()}
-        for name, expression in self._source.assignments.items():
-            if not is_reduction(expression):
-                values[name] = _evaluate(expression, values, load)
-            elif name in self._source.outputs:
-                call = cast(Call, expression)
-                x = _evaluate(call.operands[0], values, load)
-                if name not in self._axes:
-                    self._axes[name] = _reduced_axes(name, call, x.shape, self._tensors[name].shape)
-                axes = [axis for axis in self._axes[name] if axis >= -x.ndim]
-                values[name] = _ops.REDUCTIONS[call.function][0](x, axes, keepdims=True)
-        return {name: values[name] for name in self._source.outputs}
+        values: dict[Key, Array] = {name: load(x) for name, x in inputs.items()}
+
+        def value_of(key: Key) -> Array:
+            if key in values:
+                return values[key]
+            number, (least, greatest) = source.numbers[key], dt.limits(dt.int32)
+            if has_integers and not doubles and isinstance(number, int) and not least <= number <= greatest:
+                raise _errors.RuntimeError(
+                    f"`{source.quoted(key)}` does not fit the int32 that integers are computed in. Write it as a float."
+                )
+            return load(number)
+
+        for key, step in source.steps.items():
+            operands = list(map(value_of, step.operands))
+            if not step.is_reduction:
+                values[key] = _evaluate(source, step, operands)
+            elif isinstance(key, str) and key in outputs:
+                values[key] = self._reduced(key, step, *operands)
+        return {name: value_of(name) for name in source.outputs}
+
+    def _reduced(self, name: str, step: Step, x: Array) -> Array:
+        if name not in self._axes:
+            shape = self._tensors[name].shape
+            if (axes := _reduced_axes(step.options["dim"], x.shape, shape)) is None:
+                raise _errors.RuntimeError(
+                    f"`{self._source.quoted(step.node)}` of shape {x.shape} does not give {name}'s shape {shape}. "
+                    "dim counts the axes (batch, m, n), and the output has length 1 along those, as in (m, 1) for "
+                    "dim=[0, 2]."
+                )
+            self._axes[name] = axes
+        axes = [axis for axis in self._axes[name] if axis >= -x.ndim]
+        return _ops.REDUCTIONS[step.function].reduce(x, axes, keepdims=True)
 
     def _output(self, name: str, value: Array, target: Array | None) -> Array:
         example = self._tensors[name]
-        shape = (
-            _padded(value.extents, example.rank)[-example.rank or value.ndim :] if target is None else target.extents
-        )
+        own = value.extents[-example.rank :] if example.rank else ()
+        shape = _padded(own, example.rank) if target is None else target.extents
         if not views.same_extents(*_aligned(value.extents, shape)):
             raise _errors.RuntimeError(
                 f"{name} has shape {described(shape)}, but the epilogue gives it {described(value.extents)}."
             )
         value = views.reshaped(value, shape)
         if target is not None and name in self._axes:
-            join = _ops.REDUCTIONS[cast(Call, self._source.assignments[name]).function][1]
+            join = _ops.REDUCTIONS[self._source.steps[name].function].join
             value = join(value, loaded(target, target.dtype is dt.float64))
         return stored(value, example.element)
 
@@ -224,15 +239,17 @@ def trace(
 ) -> Visitor:
     """The epilogue visitor of a function or its source. There is an example for each parameter and each result."""
     source = Source(_text(fn))
+    if not isinstance(example_tensors, Mapping):
+        raise ArgumentError(f"example_tensors must be a dict by name, got {type(example_tensors).__name__}.")
     if "D" not in source.outputs:
         raise _errors.SyntaxError(
             "Sm90 EVT requires the epilogue to have a returned tensor D, "
             "but the variable 'D' is not found in the return values."
         ).noting("On any device, one output must be named D.")
     # The kernels have no such limit, but programs expect the refusal.
-    if "D" in source.reads and (cc or device_cc()) >= _HOPPER:
+    if source.reads["D"] and (cc or device_cc()) >= _HOPPER:
         raise _errors.RuntimeError(
             "On SM90 or higher, D is expected to be a output node with 0 users to enable smem reuse between C and D, "
-            f"but got {source.reads.count('D')}"
+            f"but got {source.reads['D']}"
         ).noting("This is CUTLASS's rule. Trace with cc=80, which lifts it and changes nothing else.")
     return Visitor(fn, source, example_tensors, as_element(element_compute, "element_compute"))
