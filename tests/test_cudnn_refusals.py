@@ -354,6 +354,9 @@ def test_a_call_that_raises_leaves_the_graph_as_it_was():
         (lambda: g.sdpa(x, x, x, True, score_mod=failing), KeyError),
         (lambda: g.tensor([1.5], [1]), TypeError),
         (lambda: g.tensor_like([1, 2]), TypeError),
+        (lambda: g.tensor([np.ones(2)], [1]), fw.ArgumentError),
+        (lambda: g.relu(x, Fraction(10**5000, 3)), fw.ArgumentError),
+        (lambda: g.tensor_scalar(10**5000, cudnn.scalar_type.RUNTIME_PARAM), fw.ArgumentError),
     ]:
         with pytest.raises(error):
             call()

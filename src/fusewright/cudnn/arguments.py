@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 import operator
 import reprlib
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -29,9 +31,19 @@ shown = _Brief().repr
 
 
 def integer(value: Any, what: str) -> int:
-    if not hasattr(value, "__index__") or not -(2**63) <= operator.index(value) < 2**63:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not -(2**63) <= number < 2**63:
         raise GraphError(f"{what} must be an integer of 64 bits, got {shown(value)}.")
-    return operator.index(value)
+    return number
+
+
+def fits_float(value: Any) -> bool:
+    if isinstance(value, numbers.Rational):
+        return abs(int(value.numerator)) <= int(sys.float_info.max) * int(value.denominator)
+    return isinstance(value, numbers.Real)
 
 
 def items_of(values: Iterable[T], what: str, are_axes: bool = False) -> list[T]:

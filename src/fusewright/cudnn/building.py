@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright.cudnn import checks, enums, packs, tensors
-from fusewright.cudnn.arguments import integer, shown
+from fusewright.cudnn.arguments import fits_float, integer, shown
 from fusewright.cudnn.datatypes import _declared_type
 from fusewright.cudnn.description import Defaults, Description, Link, Scores, Step
 from fusewright.cudnn.enums import tensor_reordering
@@ -162,9 +162,9 @@ class Builder:
 
     def tensor_scalar(self, value: float, scalar_type: enums.scalar_type) -> tensors.tensor:
         """A FLOAT, INT32 or INT64 that needs no entry in the pack. RUNTIME_PARAM compiles nothing for a new value."""
-        if not isinstance(value, numbers.Real) or not isinstance(scalar_type, enums.scalar_type):
+        if not fits_float(value) or not isinstance(scalar_type, enums.scalar_type):
             raise GraphError(
-                f"tensor_scalar takes a number and a cudnn.scalar_type, got {value!r} and {scalar_type!r}."
+                f"tensor_scalar takes a number and a cudnn.scalar_type, got {shown(value)} and {scalar_type!r}."
             )
         types = enums.data_type
         number = integer(value, "a whole scalar") if isinstance(value, numbers.Integral) else float(value)

@@ -148,7 +148,7 @@ def require_dim(dim: Sequence[Index], operands: Mapping[str, Array | None]) -> N
 def require_moderate(**geometry: Sequence[int | Fraction]) -> None:
     """For the windows, strides and paddings of an image."""
     for name, items in geometry.items():
-        if any(abs(item) > _LONGEST_STEP for item in items):
+        if not all(-_LONGEST_STEP <= item <= _LONGEST_STEP for item in items):
             raise cudnnGraphNotSupportedError(
                 f"{name} is {list(items)}, and no item may exceed {_LONGEST_STEP}. Work on the image in parts."
             )

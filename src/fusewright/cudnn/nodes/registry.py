@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Protocol, TypeVar
 
-from fusewright.cudnn.arguments import items_of, shown
+from fusewright.cudnn.arguments import fits_float, items_of, shown
 from fusewright.cudnn.description import Link, Ref, Scores, Span
 from fusewright.cudnn.enums import data_type
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
@@ -80,7 +80,7 @@ def _conformed(value: Any, hint: Any, owner: Owner) -> Any:
         return bool(value)
     elif hint is int and isinstance(value, numbers.Integral) and abs(operator.index(value)) < 2**63:
         return operator.index(value)
-    elif hint is float and isinstance(value, numbers.Real) and not (isinstance(value, int) and abs(value) > 1e308):
+    elif hint is float and fits_float(value):
         return float(value)
     elif (hint in (type(None), Fraction) or isinstance(hint, enum.EnumType)) and isinstance(value, hint):
         return value
