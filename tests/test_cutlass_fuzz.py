@@ -1,7 +1,6 @@
 """Random epilogues against NumPy in float64, and random Python against the tracer's checks."""
 
 import ast
-import contextlib
 import random
 import re
 
@@ -95,10 +94,11 @@ class Epilogue:
 
     def expected(self, source, held):
         """`held` is what the outputs start with."""
-        scope, (function,) = dict(FUNCTIONS), ast.parse(source).body
-        exec(source, scope)
+        scope, (function,) = {}, ast.parse(source).body
+        exec(source, dict(FUNCTIONS), scope)
         given = {name: np.float64(x) for name, x in self.inputs.items()} | {"accum": np.float64(self.A) @ self.B}
-        found = scope[function.name](*(given[x.arg] for x in function.args.args))
+        placed = [given[x.arg] for x in (*function.args.posonlyargs, *function.args.args)]
+        found = scope[function.name](*placed, **{x.arg: given[x.arg] for x in function.args.kwonlyargs})
         names = re.findall(r"\w+", ast.unparse(function.body[-1].value))
         want = dict(zip(names, found if isinstance(found, tuple) else [found], strict=True))
         for name, kind in re.findall(r"(\w+) = (sum|max)\(", ast.unparse(function)):
@@ -172,7 +172,9 @@ def test_garbled_epilogues_are_refused_or_mean_what_they_do_in_python(request):
             assert len(str(error)) < 2000, source
             refused += 1
             continue
-        # Python cannot divide a number by 0, and looks up what the tracer ignores, such as a default.
-        with contextlib.suppress(ZeroDivisionError, NameError, UnboundLocalError):
-            epilogue.assert_gives(epilogue.expected(source, held), source)
+        try:
+            want = epilogue.expected(source, held)
+        except (ZeroDivisionError, NameError, TypeError):
+            continue  # Python cannot divide a number by 0, evaluates defaults, and lets a variable hide a function
+        epilogue.assert_gives(want, source)
     assert refused

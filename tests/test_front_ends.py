@@ -72,9 +72,9 @@ TOO_LARGE = {
     "load('tensors', json.dumps({'dim': [1] * 10**5}), 0)": MOST_AXES,
     "cutlass.Tensor(element=fw.float32, shape=itertools.count())": MOST_AXES,
     "trace(f' D = reshape(accum, {[1] * (MOST_AXES + 1)})')": MOST_AXES,
-    "trace(' D = ' + '-' * (MOST_OPS + 1) + 'accum')": MOST_OPS,
-    "trace(' D = ' + 'x,' * 10**7)": 8 * MOST_OPS,
-    "trace(' ' * MOST_GRAPH_BYTES)": MOST_GRAPH_BYTES,
+    "trace(' \"#\"; D = ' + '-' * (MOST_OPS + 1) + 'accum')": MOST_OPS,
+    "trace(' D = ' + 'x,' * 10**6)": 8 * MOST_OPS,
+    "trace(' ' * MOST_GRAPH_BYTES)": 64 * MOST_OPS,
 }
 
 
@@ -86,6 +86,11 @@ def test_what_is_beyond_the_limits_is_refused_in_little_memory():
     assert not done.returncode, done.stderr
     for (case, limit), message in zip(TOO_LARGE.items(), done.stdout.splitlines(), strict=True):
         assert f"exceeds {limit}" in message and len(message) < 500, case
+
+
+def test_a_refusal_quotes_from_a_very_long_line():
+    with pytest.raises(SyntaxError, match=r"cannot have `accum \*\* 2`"):
+        cutlass.epilogue.trace(f"def f(accum):\n é = accum ** 2  # {'x' * 10**6}\n return D", {})
 
 
 def test_a_graph_that_could_not_be_read_back_is_not_saved(monkeypatch):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.cutlass.epilogue import _errors, _ops
-from fusewright.ir.limits import MOST_AXES, MOST_GRAPH_BYTES, MOST_OPS
+from fusewright.ir.limits import MOST_AXES, MOST_OPS
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -26,9 +26,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 #: These take Python's own numbers too.
 _ARITHMETIC = {*_OPERATORS.values(), _ops.identity, _ops.multiply_add}
-#: A rough reading of the text, for its size. Parsing takes hundreds of bytes for each token.
-_TOKEN = re.compile(r"#.*|(?P<op>[-+*/]|\w++\()|\w+|\S")
-_MOST_TOKENS = 8 * MOST_OPS
+#: A rough reading of the text, comments and all, for its size. Parsing takes hundreds of bytes for each token.
+_TOKEN = re.compile(r"(?P<op>[-+*/]|\w++\()|\w+|\S")
+_MOST_TOKENS, _MOST_CHARACTERS = 8 * MOST_OPS, 64 * MOST_OPS
 _LONGEST_QUOTE = 200
 
 #: A variable by its name, or else a part of an expression.
@@ -53,7 +53,7 @@ def _require_small(text: str) -> None:
                 f"the epilogue's source has {count} {what} or more, which exceeds {most}. Compute part of it later."
             )
 
-    require(len(text), MOST_GRAPH_BYTES, "characters")
+    require(len(text), _MOST_CHARACTERS, "characters")
     kinds = collections.Counter(found.lastgroup for found in itertools.islice(_TOKEN.finditer(text), _MOST_TOKENS + 1))
     require(kinds["op"] - 1, MOST_OPS, "ops")  # the `def` looks like a call
     require(kinds.total(), _MOST_TOKENS, "words and signs")
@@ -95,12 +95,16 @@ class Source:
         if "accum" not in self.parameters:
             raise _errors.SyntaxError("Cannot find 'accum' in the argument list.").noting("It stands for A @ B.")
 
-    def quoted(self, part: str | ast.AST) -> str:
-        """Its text, on one short line."""
-        text = part if isinstance(part, str) else " ".join((ast.get_source_segment(self.text, part) or "").split())
-        return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]} ..."
+    def quoted(self, part: str | ast.expr | ast.stmt | ast.arg) -> str:
+        """Its text, on one short line. `ast.unparse` recurses, and `ast.get_source_segment` crawls on a long line."""
+        if not isinstance(part, str):
+            lines = self.text.encode().splitlines()[part.lineno - 1 : part.end_lineno]  # the offsets count bytes
+            lines[-1] = lines[-1][: part.end_col_offset]
+            lines[0] = lines[0][part.col_offset :]
+            part = b" ".join(map(bytes.strip, lines)).decode()
+        return part if len(part) <= _LONGEST_QUOTE else f"{part[:_LONGEST_QUOTE]} ..."
 
-    def _unsupported(self, node: ast.AST, rule: str) -> Exception:
+    def _unsupported(self, node: ast.expr | ast.stmt | ast.arg, rule: str) -> Exception:
         return _errors.SyntaxError(f"an epilogue cannot have `{self.quoted(node)}`: {rule}.")
 
     def _parameters(self, arguments: ast.arguments) -> list[str]:
