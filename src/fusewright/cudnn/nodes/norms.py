@@ -11,7 +11,7 @@ from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number, require_dim, require_rank
 from fusewright.cudnn.nodes.registry import node
 from fusewright.ir.index import Index
-from fusewright.ops import casts, nn, number, reductions
+from fusewright.ops import nn, reductions
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
@@ -167,7 +167,7 @@ def batchnorm(
     x, axes = call.wide(input), _other_axes(input, 1)
     mean, variance = reductions.mean(x, axes, keepdims=True), reductions.var(x, axes, keepdims=True)
     inverse = el.rsqrt(variance + call.wide(one_number("epsilon", epsilon)))
-    count = casts.convert(number.wrap(reductions.count(x, axes)), x.dtype)
+    count = reductions.count_as_scalar(x, axes)
     running = _running(call, (in_running_mean, in_running_var), (mean, variance), count, momentum)
     y = el.fma(x - mean, inverse * call.wide(scale), call.wide(bias))
     return [call.like(y, "input"), *map(channels_last, (mean, inverse, *running))]
@@ -273,10 +273,9 @@ class _ByChannel:
         require_dim(_kept(x, axes), {"mean": mean, "inv_variance": inverse})
         self.g, x, scale, self.mean, inverse = map(call.wide, (grad, x, scale, mean, inverse))
         self.centred = x - self.mean
-        total, moment = (reductions.sum(terms, axes, keepdims=True) for terms in (self.g, self.g * self.centred))
-        share = 1 / casts.convert(number.wrap(reductions.count(x, axes)), x.dtype)
-        self.gain, self.level, self.slope = scale * inverse, total * share, moment * share * inverse * inverse
-        self.of_parameters = [reductions.summed_to(terms, scale.extents) for terms in (moment * inverse, total)]
+        sums = nn.channel_sums(self.g, self.centred, inverse, axes, keepdims=True)
+        self.gain, self.level, self.slope = scale * inverse, sums.level, sums.slope
+        self.of_parameters = [reductions.summed_to(terms, scale.extents) for terms in (sums.of_weight, sums.of_bias)]
 
     def gradients(self) -> list[Made]:
         return [
