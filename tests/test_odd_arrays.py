@@ -69,6 +69,12 @@ def test_read_and_written(kind, device):
     assert_same(np.array(odd, np.int32), old)
 
 
+def test_an_axis_of_one_element_may_have_any_stride():
+    x, y = torch.tensor(integers(40)).as_strided((1, 40), (2**62, 1)), torch.tensor(integers(1, 40, seed=1))
+    fw.check(update, x, y)
+    assert torch.equal(((x + y) * y).sum(1), update(x, y))
+
+
 def test_a_file_mapped_into_memory(tmp_path):
     x, y = mapped(integers(9, 40), tmp_path / "x.npy"), integers(9, 40, seed=1)
     update(x, y)

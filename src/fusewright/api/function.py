@@ -7,7 +7,6 @@ import functools
 import inspect
 import itertools
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -86,7 +85,7 @@ class Function(Wrapper):
         self._static = _static_places(function, set(self._static_names))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._variants: list[tuple[tuple[Any, ...], Variant]] = []
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_torch() and _dynamo_traces() and self._defers:
@@ -269,12 +268,6 @@ def reached(
 ) -> tuple[Function, tuple[Any, ...]]:
     """The compiled function that a call of any function comes to, with its arguments there."""
     return (function if hasattr(type(function), "_unwrapped") else compiled(function))._unwrapped(args)
-
-
-@forks.in_child
-def _unlock() -> None:
-    for function in list(Function._by_identity.values()):
-        function._lock = threading.RLock()
 
 
 def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | str]:

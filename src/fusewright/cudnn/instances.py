@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.target import Target
 from fusewright.plan import Plan, build_plan
+from fusewright.runtime import forks
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.runtime.memory import HOST, Layout
 
@@ -27,7 +27,7 @@ from fusewright.runtime.memory import HOST, Layout
 _MOST_STRUCTURES, _MOST_VERSIONS = 512, 128
 #: With dynamic shapes, a product keeps its tiles until a size is so many times larger or smaller.
 _DYNAMIC_SLACK = 16
-_lock = threading.RLock()
+_lock = forks.lock()
 
 
 class Wanted(NamedTuple):

@@ -43,7 +43,8 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         if self._field:
             return np.dtype([("", self._field.numpy)] * 3)
-        return np.dtype(getattr(self._home, self.name))
+        found: np.dtype[Any] = np.dtype(getattr(self._home, self.name))
+        return found
 
     @property
     def _home(self) -> Any:

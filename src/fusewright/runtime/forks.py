@@ -6,7 +6,11 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def in_child(reset: Callable[[], None]) -> Callable[[], None]:
@@ -15,14 +19,24 @@ def in_child(reset: Callable[[], None]) -> Callable[[], None]:
     return reset
 
 
-def _unlock_properties() -> None:
-    """Before Python 3.12, each cached property has a lock."""
+def lock() -> threading.RLock:
+    """One that a child finds free, unless the thread that forked holds it."""
+    _locks.add(made := threading.RLock())
+    return made
+
+
+def _property_locks() -> Iterator[Any]:
+    """Before Python 3.12, each cached property has one."""
     ours = [module for name, module in sys.modules.items() if name.startswith("fusewright.") and module]
-    for kind in {value for module in ours for value in vars(module).values() if issubclass(type(value), type)}:
-        for member in vars(kind).values():
-            if isinstance(member, functools.cached_property):
-                vars(member)["lock"] = threading.RLock()
+    kinds = {value for module in ours for value in vars(module).values() if issubclass(type(value), type)}
+    members = (member for kind in kinds for member in vars(kind).values())
+    return (vars(member)["lock"] for member in members if isinstance(member, functools.cached_property))
 
 
-if sys.version_info < (3, 12):
-    in_child(_unlock_properties)
+@in_child
+def _unlock() -> None:
+    for one in (*_locks, *(_property_locks() if sys.version_info < (3, 12) else ())):
+        if one.acquire(blocking=False):
+            one.release()
+        else:
+            one._at_fork_reinit()

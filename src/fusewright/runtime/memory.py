@@ -107,7 +107,7 @@ def view(pointer: int, layout: Layout) -> NDArray[Any]:
         "data": (pointer, False),
         "typestr": np.dtype(f"u{size}").str,
         "shape": layout.shape,
-        "strides": tuple(stride * size for stride in layout.strides),
+        "strides": tuple(stride * size * (n != 1) for n, stride in zip(layout.shape, layout.strides, strict=True)),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(layout.dtype.numpy)
 

@@ -11,8 +11,8 @@ from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number, require_dim, require_rank
 from fusewright.cudnn.nodes.registry import node
 from fusewright.ir.index import Index
-from fusewright.ops import nn, reductions
 from fusewright.ops import elementwise as el
+from fusewright.ops import nn, reductions
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
 

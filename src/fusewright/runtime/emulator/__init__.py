@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,13 +26,7 @@ _POISONS = (0xFF, 0x5A)
 #: Unoptimised code takes less than a byte of stack for each character, and a fiber has a megabyte.
 _LONGEST_SOURCE = 900_000
 _FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
-_ONE_AT_A_TIME = threading.Lock()
-
-
-@forks.in_child
-def _unlock() -> None:
-    global _ONE_AT_A_TIME
-    _ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = forks.lock()
 
 
 @functools.cache
