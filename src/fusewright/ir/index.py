@@ -62,12 +62,10 @@ class Expr:
         return render(self, repr)
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else polynomial((*self.terms, *terms(other)))
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Index) -> Index:
-        if other == 1:
-            return self
-        return polynomial((tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in terms(other))
+        return self if other == 1 else _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -91,6 +89,16 @@ class Expr:
 
     def __rmod__(self, other: Index) -> Index:
         return divide(other, self)[1]
+
+
+@functools.lru_cache(maxsize=8192, typed=True)
+def _sum(a: Expr, b: Index) -> Index:
+    return polynomial((*a.terms, *terms(b)))
+
+
+@functools.lru_cache(maxsize=8192, typed=True)
+def _product(a: Expr, b: Index) -> Index:
+    return polynomial((tuple(sorted(m + n)), c * d) for m, c in a.terms for n, d in terms(b))
 
 
 def _key(x: Index | None) -> str:
@@ -153,6 +161,7 @@ def atoms(x: Index) -> Iterator[Atom]:
     return (atom for monomial, _ in terms(x) for atom in monomial)
 
 
+@functools.lru_cache(maxsize=8192)
 def names(*xs: Index) -> frozenset[str]:
     return frozenset().union(*(atom.names for x in xs for atom in atoms(x)))
 
@@ -165,6 +174,12 @@ def variables(x: Index) -> set[str]:
     """The names that are not fixed for a call."""
     nested = (variables(atom.args[0]) if atom.args else {atom.name} for atom in atoms(x) if atom.varies)
     return set().union(*nested)
+
+
+@functools.lru_cache(maxsize=8192)
+def length(x: Index) -> int:
+    """How many symbols, quotients and remainders it is written with."""
+    return sum(1 + sum(map(length, atom.args)) for atom in atoms(x))
 
 
 def lone_symbol(x: Index) -> str | None:
@@ -375,6 +390,7 @@ def conditions(xs: Iterable[Index]) -> tuple[Index, ...]:
     return tuple(dict.fromkeys(_coarsen(x) for x in xs if not nonnegative(-1 - x)))
 
 
+@functools.lru_cache(maxsize=8192, typed=True)
 def _coarsen(x: Index) -> Index:
     # With 0 <= r < g: g * q + r < 0 exactly when q < 0.
     for factor in sorted({abs(c) for m, c in terms(x) if m and abs(c) > 1}, reverse=True):
