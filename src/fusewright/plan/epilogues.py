@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -35,29 +36,31 @@ def transposed(product: Node) -> Node:
 
 def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
     """They share either factor, and the later one does not wait for the earlier."""
-    if len(first.products) + len(second.products) > 2 or any(below[node] & first.bits for node in second.nodes):
-        return False
     both = (*first.products, *second.products)
-    return can_pair(*both) or (both[0].attr.grouped != "rows" and can_pair(*map(transposed, both)))
+    if len(both) > 2 or not (can_pair(*both) or (both[0].attr.grouped != "rows" and can_pair(*map(transposed, both)))):
+        return False
+    return not any(below[node] & first.bits for node in reversed(second.nodes))
 
 
 def claims(graph: Graph) -> list[Claim]:
     """A node can belong only to the last matmul that it depends on, so that the kernels have an order."""
     below: dict[Node, int] = {}
     owners: dict[Node, Claim] = {}
+    numbers = itertools.count()
     for node in toposort(graph.results):
         below[node] = 0
         for arg in node.args:
             below[node] |= below[arg]
         if node.op == "matmul":
-            owners[node] = Claim([node], 1 << len(below), {node: origin(node)})
+            owners[node] = Claim([node], 1 << next(numbers), {node: origin(node)})
             below[node] |= owners[node].bits
             continue
         found = sorted({owners[arg] for arg in node.args if arg in owners}, key=lambda claim: claim.bits)
         if not found or node.op == "scatter":
             continue
         claim = found[-1]
-        if len(found) == 2 and follow(node, found[0].nodes | claim.nodes) and _are_a_pair(found[0], claim, below):
+        both = ChainMap(claim.nodes, found[0].nodes)
+        if len(found) == 2 and follow(node, both) and _are_a_pair(found[0], claim, below):
             claim.products, claim.bits = found[0].products + claim.products, found[0].bits | claim.bits
             claim.nodes = found[0].nodes | claim.nodes
             owners |= dict.fromkeys(claim.nodes, claim)
@@ -87,16 +90,20 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
     order = [node for node in claim.nodes if node in needed and node not in claim.products]
     last_use = {arg: at for at, node in enumerate(order) if node not in free for arg in node.args}
     last_use |= dict.fromkeys(wanted, len(order))
-    live = {product for product in claim.products if product in needed}
-    cuts = [live]
-    for at, node in enumerate(order):
-        cuts.append({other for other in (*cuts[-1], node) if last_use.get(other, -1) > at})
 
-    def size(cut: set[Node]) -> int:
-        return sum(guards.value(ix.product(node.shape)) * node.dtype.itemsize for node in cut if node not in free)
+    def size(node: Node) -> int:
+        return 0 if node in free else guards.value(ix.product(node.shape)) * node.dtype.itemsize
 
-    best = min(reversed(cuts), key=size)
-    return [node for node in claim.nodes if node in best or (node in free and node in needed)]
+    # Cut number k comes after the first k nodes of the order, and has those that were made and are still needed.
+    spans = {product: range(max(1, last_use.get(product, 0) + 1)) for product in claim.products if product in needed}
+    spans |= {node: range(at + 1, max(at, last_use.get(node, at)) + 1) for at, node in enumerate(order)}
+    changes = [0] * (len(order) + 2)
+    for node, span in spans.items():
+        changes[span.start] += size(node)
+        changes[span.stop] -= size(node)
+    sizes = list(itertools.accumulate(changes))
+    best = min(reversed(range(len(order) + 1)), key=sizes.__getitem__)
+    return [node for node in claim.nodes if best in spans.get(node, ()) or (node in free and node in needed)]
 
 
 def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:

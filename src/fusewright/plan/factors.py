@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from fusewright.ir import index as ix
+from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import ANCHORS, VIEWS, InOrder, Node, cost, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import LINE_BYTES, Target
@@ -19,6 +20,8 @@ from fusewright.products.problem import Scalars, lengths_of, reads_in
 _CHEAP, NARROW = 24, 128
 #: Loading one element at a time for so many steps costs less than the launch of a copy.
 _FEW_STEPS = 3
+#: Views and pads count as no work, so their number has a limit of its own.
+_MOST_NODES = 256
 
 
 def _is_zero(node: Node) -> bool:
@@ -30,7 +33,7 @@ def cheaply_from(source: Node, stored: Sequence[Node]) -> list[Node] | None:
     nodes, work = [source], 0
     for node in nodes:
         work += cost(node)
-        if work > _CHEAP or node.op in ANCHORS or node in stored:
+        if work > _CHEAP or len(nodes) > _MOST_NODES or node.op in ANCHORS or node in stored:
             return None
         nodes += (arg for arg in dict.fromkeys(node.args) if arg not in nodes)
     return [node for node in nodes if node.op == "input"]
@@ -56,7 +59,10 @@ class Factors:
         """Whether it is quick from those, and whether it is turned."""
         factor, trial = self.product.args[side], self.guards.trial()
         scalars = Scalars({node: self.layouts.likely_buffer(node) for node in sources}, [factor], trial)
-        value = scalars.factor(factor, side)
+        try:
+            value = scalars.factor(factor, side)
+        except ScheduleError:  # it has too many views to inline, and some of them will be stored
+            return False, False
         if not self.target.is_gpu:
             addresses = (read.attr.at[0] for read in reads_in([value]))
             return any(ix.slope(address, name) == 1 for address in addresses for name in ("place", "term")), False

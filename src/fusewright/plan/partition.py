@@ -5,7 +5,7 @@ from __future__ import annotations
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,14 +16,18 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import InOrder, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
-from fusewright.plan.roots import MOST_NODES, MOST_OPERANDS
-from fusewright.plan.storage import Storage, reaches
+from fusewright.plan.inlining import require_modest
+from fusewright.plan.ordering import Spans, reaches
+from fusewright.plan.roots import MOST_NODES, MOST_OPERANDS, bulk
+from fusewright.plan.storage import Storage
 from fusewright.products import Template, has_product, template_for
 from fusewright.schedule import Fusion
 
 #: How many of the latest kernels that read the same array a root tries to join.
 _SIBLINGS = 3
 _MOST_STAGES, _SMALL_SHARE = 24, 16
+#: A group of more roots than this is slow to schedule again for each one that joins it, up to the most.
+_FEW_ROOTS, _MOST_ROOTS = 4, 64
 
 
 class Templated(NamedTuple):
@@ -56,26 +60,38 @@ def fusion_of(storage: Storage, roots: list[Node]) -> Fusion:
     return Fusion(reads, {root: storage.buffers[root] for root in stored}, storage.labels)
 
 
+def _outline(fusion: Fusion) -> Hashable:
+    """All but its constants, offsets and names, which seldom decide whether it has a schedule."""
+    numbers = {node: number for number, node in enumerate(fusion.nodes)}
+    names: dict[str, int] = {}
+
+    def outlined(node: Node) -> Hashable:
+        buffer = fusion.reads.get(node) or fusion.writes.get(node)
+        memory = buffer and (names.setdefault(buffer.name, len(names)), buffer.strides, buffer.alignment)
+        attr = node.attr if node.op in ("map", "reduce", "permute", "matmul") else None
+        work = None if node in fusion.reads else (node.op, attr, *map(numbers.__getitem__, node.args))
+        return node.shape, node.dtype, memory, work
+
+    return tuple(map(outlined, fusion.nodes))
+
+
 class Partition:
-    def __init__(self, storage: Storage, guards: Guards, target: Target, choices: Choices) -> None:
+    def __init__(self, storage: Storage, guards: Guards, target: Target, choices: Choices, trusts: bool) -> None:
+        """One that `trusts` merges a large group with no schedule yet, if a group of its outline had one."""
+        self._trusts, self._outlines = trusts, set[Hashable]()
         self.storage, self.guards, self.target, self.choices = storage, guards, target, choices
         self.group_of = {root: Group([root]) for root in storage.reads}
         siblings = defaultdict[object, Group](lambda: Group([]))
         for root in (root for root in storage.reads if root.op == "sweep"):
             self.group_of[root] = siblings[root.args, root.attr[0]]
             self.group_of[root].roots.append(root)
-        #: For each position among the roots, whether a group or a wait for a later root ties it to an earlier one.
-        self._tied = bytearray(len(storage.reads))
+        self._spans = Spans(storage.positions)
         for root, others in storage.after.items():
-            self._tie([root, *(other for other in others if storage.positions[other] > storage.positions[root])])
+            self._spans.tie([root, *(other for other in others if storage.positions[other] > storage.positions[root])])
         for group in siblings.values():
-            self._tie(group.roots)
+            self._spans.tie(group.roots)
         whole = {root for roots in self._components() if self._merge_all(roots) for root in roots}
         self._merge_greedily([root for root in storage.reads if root not in whole])
-
-    def _tie(self, roots: Sequence[Node]) -> None:
-        first, last = (pick(map(self.storage.positions.__getitem__, roots)) for pick in (min, max))
-        self._tied[first + 1 : last + 1] = b"\1" * (last - first)
 
     def _components(self) -> Iterable[list[Node]]:
         """The roots that wait for each other or read the same arrays. Sharing a single number ties nothing."""
@@ -97,7 +113,7 @@ class Partition:
             self.group_of |= dict.fromkeys(roots, Group(roots, self._schedule(roots)))
         except ScheduleError:
             return False
-        self._tie(roots)
+        self._spans.tie(roots)
         return True
 
     def _merge_greedily(self, roots: Sequence[Node]) -> None:
@@ -130,9 +146,8 @@ class Partition:
         found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])
         return [other for other in dict.fromkeys(found) if other is not group]
 
-    def _schedule_together(self, first: Group, second: Group) -> Scheduled | Templated:
-        positions = self.storage.positions
-        start = self._tied.rfind(0, 0, min(map(positions.__getitem__, first.roots + second.roots)) + 1)
+    def _schedule_together(self, first: Group, second: Group) -> Scheduled | Templated | None:
+        positions, start = self.storage.positions, self._spans.start(first.roots + second.roots)
 
         def before(group: Group) -> list[Group]:
             """Nothing ahead of the start waits for either of the two, so a deep graph is not walked each time."""
@@ -143,7 +158,7 @@ class Partition:
                 raise ScheduleError("another kernel must run between them.")
         return self._schedule(first.roots + second.roots)
 
-    def _schedule(self, roots: list[Node]) -> Scheduled | Templated:
+    def _schedule(self, roots: list[Node]) -> Scheduled | Templated | None:
         if reason := next(filter(None, map(self.storage.alone.get, roots)), None):
             raise ScheduleError(reason)
         starts = {root.op == "matmul" for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
@@ -154,9 +169,17 @@ class Partition:
             raise ScheduleError("it is copied first, so that it can be loaded by whole vectors.")
         fusion = fusion_of(self.storage, roots)
         stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
-        if len(fusion.nodes) > MOST_NODES or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
+        size = len(fusion.reads) + sum(bulk(node) for node in fusion.nodes if node not in fusion.reads)
+        is_long = size > MOST_NODES or len(roots) > _MOST_ROOTS
+        if is_long or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
             raise ScheduleError("one kernel would be too large.")
-        return schedule(fusion, self.guards, self.target, self.choices)
+        require_modest(fusion, self.storage.reads)
+        outline = _outline(fusion) if self._trusts and len(roots) > _FEW_ROOTS else None
+        if outline and outline in self._outlines:
+            return None
+        scheduled = schedule(fusion, self.guards, self.target, self.choices)
+        self._outlines.add(outline)
+        return scheduled
 
     def _try_merge(self, first: Group, second: Group) -> None:
         try:
@@ -166,7 +189,7 @@ class Partition:
             return
         merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart)
         self.group_of |= dict.fromkeys(merged.roots, merged)
-        self._tie(merged.roots)
+        self._spans.tie(merged.roots)
 
     def _urgency(self, group: Group, done: Container[Group]) -> int:
         """0 if it frees as much as it takes; 2 if no other kernel reads what it makes."""
@@ -186,11 +209,9 @@ class Partition:
         groups = list(dict.fromkeys(self.group_of.values()))
         sorter = graphlib.TopologicalSorter({group: self.before(group) for group in groups})
         sorter.prepare()
-        places, ready, done = (
-            {group: at for at, group in enumerate(groups)},
-            list[tuple[int, int]](),
-            dict[Group, None](),
-        )
+        places = {group: at for at, group in enumerate(groups)}
+        ready: list[tuple[int, int]] = []
+        done: dict[Group, None] = {}
         while sorter.is_active():
             for group in sorter.get_ready():
                 heapq.heappush(ready, (self._urgency(group, done), places[group]))
@@ -198,3 +219,15 @@ class Partition:
             sorter.done(group)
             done[group] = None
         return list(done)
+
+
+def partitioned(storage: Storage, guards: Guards, target: Target, choices: Choices) -> Partition:
+    """If a group that was trusted turns out to have no schedule, every merge is tried in earnest."""
+    partition = Partition(storage, guards, target, choices, trusts=True)
+    try:
+        for group in dict.fromkeys(partition.group_of.values()):
+            if not group.scheduled and len(group.roots) > _FEW_ROOTS and group.roots[0].op != "sweep":
+                group.scheduled = schedule(fusion_of(storage, group.roots), guards, target, choices)
+    except ScheduleError:
+        return Partition(storage, guards, target, choices, trusts=False)
+    return partition

@@ -47,14 +47,14 @@ def _without_thin_ones(graph: Graph, guards: Guards, choices: Choices) -> Graph:
 
 def _oriented(graph: Graph, guards: Guards, row_major: bool) -> Graph:
     """A pair's shared factor goes on the left. Otherwise, the result's columns lie side by side in memory."""
-    layouts = Layouts(graph, guards, row_major=row_major)
+    layouts, stored = Layouts(graph, guards, row_major=row_major), {*graph.results, *graph.stored}
 
     def is_better_transposed(claim: Claim) -> bool:
         first, *others = claim.products
         if others or first.attr.grouped == "rows":
             return not all(can_pair(first, other) for other in others)
         nodes = list(reversed(claim.nodes))
-        last = next((node for node in nodes if node in (*graph.results, *graph.stored)), nodes[0])
+        last = next((node for node in nodes if node in stored), nodes[0])
         address = layouts.likely_buffer(last).address(claim.nodes[last].at)
         return step(address, "row", guards) == 1 != step(address, "column", guards)
 

@@ -2,40 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 
 from fusewright.ir import index as ix
 from fusewright.ir.graph import ANCHORS, ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
 from fusewright.ir.guards import Guards
+from fusewright.plan.inlining import Places
 
-#: These keep one kernel's source and parameter list small.
+#: These keep one kernel's source and parameter list small, since compilers are slower than linear in both.
 MOST_NODES, MOST_OPERANDS = 1200, 48
+_PAD_BULK = 16
 #: A shared value is computed again only if that takes few instructions, few bytes and few copies.
 _CHEAP_COST, _CHEAP_READS, _MOST_COPIES = 40, 3, 12
 #: What is made of a reduction's results and then repeated so often is finished in its kernel, unless it is cheap.
 _WIDE_BROADCAST, _CHEAP_STATISTIC = 512, 4
+#: So many views of views are cheap at any number of places.
+_MOST_VIEWS = 12
+_PAGE_BITS = 1024
+
+
+def bulk(node: Node) -> int:
+    """Its share of a compiler's time, beside an addition's. A pad's conditions and loops make it the slowest."""
+    return _PAD_BULK if node.op == "pad" else max(1, cost(node) // 2) if node.op == "map" else 1
+
+
+class _Bits:
+    """A set of nodes, with a bit for each unit of bulk. It has only the pages in use, so a large graph's are small."""
+
+    __slots__ = ("count", "pages")
+
+    def __init__(self, start: int, count: int, others: Iterable[_Bits]) -> None:
+        pages = {start // _PAGE_BITS: (1 << count) - 1 << start % _PAGE_BITS}
+        for other in others:
+            for page, bits in other.pages.items():
+                pages[page] = pages.get(page, 0) | bits
+        self.pages: dict[int, int] = pages
+        self.count: int = sum(map(int.bit_count, pages.values()))
 
 
 def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) -> tuple[set[Node], set[Node]]:
     """The roots that ops and size limits demand, and the nodes that would be dear to compute twice."""
     roots, dear = set(required), set()
-    below: dict[Node, int] = {}  # a bit for each node inlined here
+    below: dict[Node, _Bits] = {}  # the nodes that are inlined here
     operands: dict[Node, frozenset[Node]] = {}
     work: dict[Node, int] = {}
 
+    @functools.cache
     def size(node: Node) -> int:
         return guards.value(ix.product(node.shape)) * node.dtype.itemsize
 
-    for position, node in enumerate(order):
+    for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
         while True:
             inlined = [arg for arg in dict.fromkeys(node.args) if arg not in roots and arg.op != "input"]
             operands[node] = frozenset(node.args).difference(inlined).union(*(operands[arg] for arg in inlined))
-            below[node] = 1 << position
-            for arg in inlined:
-                below[node] |= below[arg]
-            if (len(operands[node]) <= MOST_OPERANDS and below[node].bit_count() <= MOST_NODES) or not inlined:
+            below[node] = _Bits(start, bulk(node), (below[arg] for arg in inlined))
+            if (len(operands[node]) <= MOST_OPERANDS and below[node].count <= MOST_NODES) or not inlined:
                 break
-            roots.add(max(inlined, key=lambda arg: below[arg].bit_count()))
+            roots.add(max(inlined, key=lambda arg: below[arg].count))
         own = cost(node) + sum(work[arg] for arg in inlined)
         work[node] = 0 if node.op == "broadcast" else min(own, _CHEAP_COST + 1)
         loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
@@ -50,24 +75,46 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
     return roots, dear
 
 
-def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
-    """Each root, in an order that can run, with the roots and inputs that it reads."""
-    order = toposort(required)
-    roots, dear = _anchors(order, required, guards)
+def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Collection[Node]) -> set[Node]:
+    """The roots, with the nodes that would otherwise be computed too often, or at too long an index."""
+    roots, places = set(anchors), Places()
+    views: dict[Node, int] = {}  # how many lie under each other from here down
+    for node in order:
+        views[node] = views[node.args[0]] + 1 if node.op in VIEWS and node not in roots else 0
     # A node is computed once for each root and each chain of views that leads to it.
     routes: dict[Node, set[object]] = {node: set() for node in order}
     for node in reversed(order):
-        copies = len(routes[node])
-        computes = node.op not in VIEWS and bool(node.args) and 0 not in node.shape
-        if computes and ((copies > _MOST_COPIES and not _is_filler(node)) or (copies > 1 and node in dear)):
+        mine = routes.pop(node)
+        if node.op in VIEWS:
+            is_repeated = (
+                len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and node.op in ("reshape", "slice", "permute")
+            )
+        else:
+            is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in dear)
+        if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):
             roots.add(node)
-        mine: set[object] = {node} if node in roots else routes[node]
+        if node in roots:
+            mine = {node}
+            places.forget(node)
+        places.visit(node, starts=node in roots)
         if node.op not in ELEMENTWISE:
             mine = {hash((route, node.op, node.shape, node.attr, node.op == "gather" and node)) for route in mine}
         for arg in node.args:
             routes[arg] |= mine
-    leaves = roots | {node for node in order if node.op == "input"}
-    return {root: [n for n in toposort(root.args, leaves) if n in leaves] for root in order if root in roots}
+    return roots
+
+
+def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
+    """Each root, in an order that can run, with the roots and inputs that it reads."""
+    order, roots = toposort(required), set(required)
+    inputs = {node for node in order if node.op == "input"}
+    while True:
+        earlier, roots = roots, _with_repeated(order, *_anchors(order, roots, guards))
+        leaves = roots | inputs
+        reads = {root: [n for n in toposort(root.args, leaves) if n in leaves] for root in order if root in roots}
+        # Each repeated value is one more operand of its readers, which may then have to be cut again.
+        if roots == earlier or all(len(operands) <= 2 * MOST_OPERANDS for operands in reads.values()):
+            return reads
 
 
 def _is_filler(node: Node) -> bool:

@@ -9,20 +9,22 @@ no readers.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import ANCHORS, VIEWS, Graph, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.plan.layouts import Layouts
+from fusewright.plan.ordering import Spans, reached, reaches
 from fusewright.plan.roots import choose_roots
 
-T = TypeVar("T")
 #: The tag of a copy that is made for the sake of its readers' addresses, and so stays in memory.
 WRITTEN_OUT = ("written out",)
+#: One scatter's copy may spare the next one its own, so the first few are given theirs one at a time.
+_SINGLE_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -42,36 +44,34 @@ class Storage:
 
     @functools.cached_property
     def readers(self) -> dict[Node, list[Node]]:
-        found = defaultdict(list)
-        for root, reads in self.reads.items():
-            for node in reads:
-                found[node].append(root)
-        return found
+        return _inverted(self.reads)
 
 
-def reaches(starts: Iterable[T], goal: T, edges: Callable[[T], Iterable[T]]) -> bool:
-    stack = list(starts)
-    seen = set(stack)
-    while stack:
-        item = stack.pop()
-        if item is goal:
-            return True
-        fresh = [other for other in edges(item) if other not in seen]
-        seen.update(fresh)
-        stack += fresh
-    return False
+def _inverted(edges: Mapping[Node, list[Node]]) -> dict[Node, list[Node]]:
+    found = defaultdict(list)
+    for node, others in edges.items():
+        for other in others:
+            found[other].append(node)
+    return found
 
 
 def _copy(node: Node, *tag: object) -> Node:
     return Node("copy", (node,), node.shape, node.dtype, tag)
 
 
-def _chain(node: Node) -> list[Node]:
-    """The values that share one buffer: the node, and what each scatter among them updated."""
-    chain = [node]
-    while chain[-1].op == "scatter":
-        chain.append(chain[-1].args[0])
-    return chain
+def _bases(graph: Graph) -> dict[Node, Node]:
+    """For each scatter, the first of the values that share its buffer."""
+    found: dict[Node, Node] = {}
+    for node in toposort(graph.results):
+        if node.op == "scatter":
+            found[node] = found.get(node.args[0], node.args[0])
+    return found
+
+
+def _input_under(node: Node, bases: Mapping[Node, Node]) -> int | None:
+    """The position of the input whose buffer holds the node, if one does."""
+    base = bases.get(node, node)
+    return base.attr if base.op == "input" else None
 
 
 def _with_unit_axes_dropped(node: Node) -> Node:
@@ -105,13 +105,13 @@ class _Attempt:
 
     def __init__(self, original: Graph, in_place: Collection[Node], guards: Guards, checks_first: bool) -> None:
         self.graph, self.new = _with_copies(original, in_place)
-        updated = {self.new[node].args[0] for node in in_place}
+        self.bases = _bases(self.graph)
+        taken, stored = {self.new[node].args[0] for node in in_place}, set(self.graph.stored)
         self.outputs: list[Node] = []
         for position, node in enumerate(self.graph.outputs):
-            owned = node.args and (node.op not in VIEWS or node in self.graph.stored) and _chain(node)[-1].op != "input"
-            self.outputs.append(
-                node if owned and node not in (*self.outputs, *updated) else _copy(node, "output", position)
-            )
+            owned = node.args and (node.op not in VIEWS or node in stored) and _input_under(node, self.bases) is None
+            self.outputs.append(node if owned and node not in taken else _copy(node, "output", position))
+            taken.add(node)
         self.stores: dict[Node, int] = {}
         required = [node for node in self.outputs if 0 not in node.shape]
         read = {node.attr for node in toposort(self.graph.results) if node.op == "input"}
@@ -120,7 +120,7 @@ class _Attempt:
             if source.op == "sweep" and not checks_first and position not in read and source not in required:
                 node = source  # its kernel fuses with no copy, but can store anywhere
                 self.stores[node] = position
-            elif not _holds_input(node, position):
+            elif _input_under(node, self.bases) != position:
                 node = node if node.args and node.op not in (*VIEWS, "scatter") else _copy(node, "value")
                 required.append(node)
                 node = _copy(node, "store", position)
@@ -134,45 +134,67 @@ class _Attempt:
         self.checks = [node for node in nodes if node.op == "check"] if checks_first else []
         self.reads = choose_roots(required + self.checks, guards)
         self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
-
-    def precede(self, roots: Iterable[Node], later: Node) -> bool:
-        """Order the roots before `later`, unless one of them needs it first."""
-        roots = [root for root in roots if root is not later]
-        if reaches(roots, later, self.after.__getitem__):
-            return False
-        self.after[later] += roots
-        return True
+        self._readers = _inverted(self.reads)
+        self._positions = {root: position for position, root in enumerate(self.reads)}
+        self._spans = Spans(self._positions)
 
     def order_scatter(self, original: Node) -> bool:
-        """Put a scatter after every reader of what it overwrites, if that can be done."""
+        """Put a scatter after every reader of what it overwrites, unless one of them needs it first."""
         scatter = self.new[original]
-        readers = (root for root, reads in self.reads.items() if scatter.args[0] in reads)
-        return scatter not in self.reads or self.precede(readers, scatter)
+        if scatter not in self.reads:
+            return True
+        readers = [root for root in self._readers[scatter.args[0]] if root is not scatter]
+        start, positions = self._spans.start([scatter]), self._positions
+        if reaches(readers, scatter, lambda root: self.after[root] if positions[root] >= start else ()):
+            return False
+        self.after[scatter] += readers
+        self._spans.tie([scatter, *(root for root in readers if positions[root] > positions[scatter])])
+        return True
 
-    def order_writes(self) -> None:
-        for store, position in self.stores.items():  # nothing depends on a store, so this cannot fail
-            self.precede(
-                (root for root, reads in self.reads.items() if any(_holds_input(n, position) for n in reads)), store
-            )
+    def order_stores(self) -> None:
+        """Put each after every reader of the input's old values. Nothing waits for a store, so that makes no cycle."""
+        readers = defaultdict[int | None, dict[Node, None]](dict)
+        for root, reads in self.reads.items():
+            for node in reads:
+                readers[_input_under(node, self.bases)][root] = None
+        for store, position in self.stores.items():
+            self.after[store] += (root for root in readers[position] if root is not store)
+
+    def order_checks(self) -> None:
+        """Put each check before each write to an input, unless it needs what is written."""
+        waiting = _inverted(self.after)
+        later: dict[Node, list[Node]] = {}  # the checks that a write could not wait for
         for root in self.reads:
-            if root in self.stores or (root.op == "scatter" and _chain(root)[-1].op == "input"):
-                for check in self.checks:
-                    self.precede([check], root)
+            if root in self.stores or (root.op == "scatter" and _input_under(root, self.bases) is not None):
+                checks = later.get(root.args[0], self.checks)  # the write before has waited for the others
+                needing = reached([root], waiting.__getitem__) if checks else set()
+                later[root] = [check for check in checks if check in needing]
+                for check in (check for check in checks if check not in needing):
+                    self.after[root].append(check)
+                    waiting[check].append(root)
 
 
 def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
     """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
-    into_inputs = {link for i, node in graph.writes.items() for link in _chain(node) if _holds_input(node, i)}
-    scatters = [node for node in toposort(graph.results) if node.op == "scatter"]
-    private = set(scatters) - into_inputs
-    in_place = [node for node in scatters if node in into_inputs or node.args[0] in private]
+    bases, into_inputs = _bases(graph), set[Node]()
+    for position, node in graph.writes.items():
+        while node.op == "scatter" and _input_under(node, bases) == position:
+            into_inputs.add(node)
+            node = node.args[0]
+    private = bases.keys() - into_inputs
+    in_place = dict.fromkeys(node for node in bases if node in into_inputs or node.args[0] in private)
+    copied = 0
     while True:
         attempt = _Attempt(graph, in_place, guards, checks_first)
-        conflict = next((node for node in in_place if not attempt.order_scatter(node)), None)
-        if conflict is None:
-            attempt.order_writes()
+        failing = (node for node in in_place if not attempt.order_scatter(node))
+        conflicts = list(itertools.islice(failing, 1 if copied < _SINGLE_COPIES else None))
+        if not conflicts:
+            attempt.order_stores()
+            attempt.order_checks()
             return attempt
-        in_place.remove(conflict)
+        copied += len(conflicts)
+        for node in conflicts:
+            del in_place[node]
 
 
 def assign_storage(
@@ -185,9 +207,9 @@ def assign_storage(
     attempt = _ordered(graph, guards, checks_first)
     layouts = Layouts(graph, guards, row_major=row_major)
     outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
-    buffers = {_chain(node)[-1]: buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
+    buffers = {attempt.bases.get(node, node): buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: _shaped_like(graph.inputs[position], store) for store, position in attempt.stores.items()}
-    scattered = (link for root in attempt.reads if root.op == "scatter" for link in _chain(root))
+    scattered = (link for root in attempt.reads if root.op == "scatter" for link in (root, root.args[0]))
     kept = {*buffers, *attempt.checks, *scattered}
     for root, reads in attempt.reads.items():
         buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
@@ -202,8 +224,3 @@ def assign_storage(
     return Storage(
         attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)
     )
-
-
-def _holds_input(node: Node, position: int) -> bool:
-    base = _chain(node)[-1]
-    return base.op == "input" and base.attr == position

@@ -14,7 +14,7 @@ from fusewright.ir.graph import ELEMENTWISE, Node, Partial, Product, constant, r
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.schedule import Fusion
-from fusewright.schedule.inline import Access, Inliner, Use, map_indices, source_index
+from fusewright.schedule.inline import Access, Inliner, Use, inside, is_tangled, map_indices, source_index
 
 #: A partial combines so many of the matmul's rows, or of its columns.
 PIECES = {"row": 16, "column": 32}
@@ -49,15 +49,12 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
         return Placement(at, when)
     if node.op == "permute":
         return Placement(tuple(at[axis] for axis in node.attr), when)
-    if node.op == "reshape":
+    if node.op == "reshape" and not is_tangled(node, at):
         return Placement(source_index(Node("reshape", (node,), node.args[0].shape, node.dtype), at), when)
     if node.op == "slice" and set(node.attr[1]) == {1}:
         at = tuple(i - start for i, start in zip(at, node.attr[0], strict=True))
-        runs = zip(at, node.shape, node.args[0].shape, strict=True)
-        edges = (edge for i, length, whole in runs if length != whole for edge in (-1 - i, i - length))
-        return Placement(
-            tuple(i * (n != 1) for i, n in zip(at, node.shape, strict=True)), ix.conditions((*when, *edges))
-        )
+        when = ix.conditions(when + inside(at, node.shape, node.args[0].shape))
+        return Placement(tuple(i * (n != 1) for i, n in zip(at, node.shape, strict=True)), when)
     return None
 
 

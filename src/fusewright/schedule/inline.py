@@ -29,6 +29,9 @@ from fusewright.schedule.stage import Stage
 
 #: Views can make inlining exponential, so a body may evaluate each node only this often on average.
 _REPEATS = 24
+#: Each reshape can multiply an index's length. The planner stores a value whose index is longer than this, and a
+#: body with one several times longer still is refused. The gradient of a strided 3-D convolution comes to 1,800.
+_LONGEST_INDEX, _SLACK = 2500, 8
 
 
 class Access(NamedTuple):
@@ -83,6 +86,28 @@ def own_indices(node: Node) -> tuple[Index, ...]:
     return (node.attr,) if node.op == "index" else node.attr if node.op == "holds" else ()
 
 
+def _regroups(reshape: Node) -> bool:
+    """Whether it does more than add or drop axes of length 1."""
+    return [n for n in reshape.shape if n != 1] != [n for n in reshape.args[0].shape if n != 1]
+
+
+def is_tangled(node: Node, at: Sequence[Index], slack: int = 1) -> bool:
+    """Whether the node would lengthen an index that is too long already."""
+    return node.op == "reshape" and _regroups(node) and sum(map(ix.length, at)) > slack * _LONGEST_INDEX
+
+
+def padded_index(pad: Node, at: Sequence[Index]) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
+    """Where a pad's element lies in the inner value, and the conditions under which it does."""
+    index = tuple(i - start for i, start in zip(at, pad.attr, strict=True))
+    return index, inside(index, pad.args[0].shape, pad.shape)
+
+
+def inside(index: Sequence[Index], part: Sequence[Index], whole: Sequence[Index]) -> tuple[Index, ...]:
+    """The conditions for an index to lie in a part of some whole shape."""
+    axes = zip(index, part, whole, strict=True)
+    return ix.conditions(edge for i, n, outer in axes if n != outer for edge in (-1 - i, i - n))
+
+
 def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     """Where a view's element lies in its argument."""
     if node.op == "permute":
@@ -95,7 +120,7 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     if node.op != "reshape":
         return tuple(index)
     shape = node.args[0].shape
-    if [n for n in shape if n != 1] == [n for n in node.shape if n != 1]:
+    if not _regroups(node):
         moved = iter(i for i, n in zip(index, node.shape, strict=True) if n != 1)
         return tuple(0 if n == 1 else next(moved) for n in shape)
     rest, found = ix.dot(index, dense_strides(node.shape)), []
@@ -161,6 +186,8 @@ class Inliner:
             return self.scalar("index", node.dtype, index[node.attr], [index[node.attr]])
         if node.op == "scatter":
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
+        if is_tangled(node, index, _SLACK):
+            raise ScheduleError(f"the {self.owner} reads through too many reshapes. Store some of them first.")
         if node.op == "pad":
             return (yield from self.padded(use))
         if node.op == "gather":
@@ -180,15 +207,13 @@ class Inliner:
 
     def padded(self, use: Use) -> Generator[Use, Node, Node]:
         inner, other = use.node.args
-        index = tuple(i - start for i, start in zip(use.at, use.node.attr, strict=True))
-        edges = zip(index, inner.shape, use.node.shape, strict=True)
-        inside = ix.conditions(edge for i, n, whole in edges if n != whole for edge in (-1 - i, i - n))
-        if any(map(ix.nonnegative, inside)):
+        index, within = padded_index(use.node, use.at)
+        if any(map(ix.nonnegative, within)):
             return (yield use._replace(node=other))
-        value = yield Use(inner, index, ix.conditions(use.when + inside))
-        if not inside:
+        value = yield Use(inner, index, ix.conditions(use.when + within))
+        if not within:
             return value
-        return mapped("where", self.scalar("holds", dt.bool_, inside, inside), value, (yield use._replace(node=other)))
+        return mapped("where", self.scalar("holds", dt.bool_, within, within), value, (yield use._replace(node=other)))
 
 
 def inline(schedule: Schedule, stage: Stage) -> Body:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
@@ -51,7 +52,10 @@ def _strided(read: Node, names: Sequence[str], shape: Sequence[Index], guards: G
 
 def strided(factor: Node, reads: Mapping[Node, Buffer], guards: Guards) -> Strided | None:
     """A factor whose last vector is not whole must have room after it, since threads may copy that."""
-    read = Scalars(reads, [factor], guards).of(factor, list(map(ix.variable, _PLACES, factor.shape)))
+    try:
+        read = Scalars(reads, [factor], guards).of(factor, list(map(ix.variable, _PLACES, factor.shape)))
+    except ScheduleError:  # it has too many views to inline
+        return None
     if read.op != "read" or read.attr.when:
         return None
     is_whole = guards.value(factor.shape[3]) * factor.dtype.itemsize % VECTOR_BYTES == 0

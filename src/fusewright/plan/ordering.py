@@ -1,0 +1,46 @@
+"""Whether one root waits for another, without walking the whole of a deep graph each time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from fusewright.ir.graph import Node
+
+T = TypeVar("T")
+
+
+def _walk(starts: Iterable[T], edges: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    waiting = deque(starts)
+    seen = set(waiting)
+    while waiting:
+        yield (item := waiting.popleft())
+        fresh = [other for other in edges(item) if other not in seen]
+        seen.update(fresh)
+        waiting += fresh
+
+
+def reached(starts: Iterable[T], edges: Callable[[T], Iterable[T]]) -> set[T]:
+    return set(_walk(starts, edges))
+
+
+def reaches(starts: Iterable[T], goal: T, edges: Callable[[T], Iterable[T]]) -> bool:
+    return any(item is goal for item in _walk(starts, edges))
+
+
+class Spans:
+    """Roots mostly wait for earlier ones. Those that break this rule, or run together, tie all between them."""
+
+    def __init__(self, positions: Mapping[Node, int]) -> None:
+        self._positions = positions
+        self._tied = bytearray(len(positions))  # for each position, whether it is tied to the one before
+
+    def tie(self, roots: Iterable[Node]) -> None:
+        positions = [self._positions[root] for root in roots]
+        first, last = min(positions), max(positions)
+        self._tied[first + 1 : last + 1] = b"\1" * (last - first)
+
+    def start(self, roots: Iterable[Node]) -> int:
+        """No root before this position waits for any of these."""
+        return self._tied.rfind(0, 0, min(self._positions[root] for root in roots) + 1)
