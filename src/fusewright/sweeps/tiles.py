@@ -16,6 +16,8 @@ _ALL_REGISTERS, _LEAST_FOR_FEEDER, _MOST_REGISTERS = 504, 40, 255
 _MOST_STAGES = 4
 #: Instructions for a score, beyond which those warps have no registers to spare.
 _HEAVY = 24
+#: A score's maths is unrolled along a step. Past so many instructions times steps, compiling it takes minutes.
+_MOST_UNROLLED = 400 * 128
 #: For addresses and the rows' state.
 _SPARE = 28
 #: Records, notes and barriers.
@@ -100,6 +102,8 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
     tiles = itertools.starmap(Tile, itertools.product(sizes if is_quick else (*sizes, 2, 1), steps, lags))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, target))]
     found.sort(key=lambda x: (not _fits_registers(problem, x, target) and 1 + x.step, x.stages == 1, x.step < 32))
+    work = sum(map(cost, problem.inner))
+    found.sort(key=lambda x: max(work * x.step, _MOST_UNROLLED))
     # With no more to do than a plain softmax, the warpgroups fall into step by themselves.
     is_light = problem.sweep.logit is SCORE and not problem.sweep.mask
     return [tile._replace(turns=is_quick and tile.warps > 4 and not is_light) for tile in found]
