@@ -17,8 +17,8 @@ from fusewright.ir.graph import Node, Reduction
 from fusewright.ir.index import Index
 from fusewright.lower.loops import Block, For, If, Store, element
 from fusewright.ops.pointwise import mapped
+from fusewright.schedule.allreduce import AllReduce, Exchange, Shares
 from fusewright.schedule.inline import Access
-from fusewright.schedule.placed import AllReduce, Exchange, Shares
 
 #: Up to this many partial results, reading them all is quicker than a second round of shuffles.
 _FEW_WARPS = 8

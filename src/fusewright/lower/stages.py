@@ -19,9 +19,10 @@ from fusewright.lower.loops import Block, For, If, Program, Store, element
 from fusewright.lower.vectors import WORD_BYTES, is_copied_into
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.schedule import Verified
+from fusewright.schedule.allreduce import AllReduce
 from fusewright.schedule.inline import own_indices
 from fusewright.schedule.nest import BLOCKS, Loop
-from fusewright.schedule.placed import AllReduce, Placed
+from fusewright.schedule.placed import Placed
 
 #: The bytes of a thread's loads that are worth registers of their own.
 _MOST_LOADED = 256

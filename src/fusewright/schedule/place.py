@@ -12,11 +12,12 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node, rewrite
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
+from fusewright.schedule.allreduce import AllReduce, plan_all_reduce
 from fusewright.schedule.edges import Edges
 from fusewright.schedule.frames import Frame
 from fusewright.schedule.inline import Access, map_indices
 from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
-from fusewright.schedule.placed import AllReduce, Placed, in_order, plan_all_reduce
+from fusewright.schedule.placed import Placed, in_order
 from fusewright.schedule.stage import Stage
 
 _SPACES: dict[str, Space] = {"registers": "local", "shared": "shared", "cluster": "cluster"}

@@ -1,0 +1,100 @@
+"""How the threads that share a reduction combine their totals. `lower.allreduce` has the statements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer, Space, dense_strides
+from fusewright.ir.index import Index
+from fusewright.schedule.nest import THREADS
+
+#: Instructions that each thread is spared.
+_WORTH_A_BARRIER = 48
+
+
+class Exchange(NamedTuple):
+    """One round of an all-reduce through shared memory. `slots` is [elements, parts, groups] in each block."""
+
+    slots: Buffer
+    part: Index  # which of its reduction's partial results a thread holds
+    parts: int
+    group: Index  # which of the block's independent reductions it takes part in
+    replicas: tuple[Index, ...]  # these are 0 in the one thread that writes each slot
+    users: tuple[Index, ...] = ()  # and these in the threads that need the result
+
+
+class Shares(NamedTuple):
+    """Where each thread has several totals, the exchanges of each are left to one of the `threads`."""
+
+    rank: Index
+    threads: int
+    results: Buffer  # [elements, 1, groups]
+    users: tuple[Index, ...]
+
+
+class AllReduce(NamedTuple):
+    """Shuffles combine the threads of a warp whose numbers differ in `bits`, and each exchange what is left."""
+
+    bits: tuple[range, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()
+    lane: Index | None = None  # a thread's place in its warp, if whole warps take part
+    shares: Shares | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [exchange.slots for exchange in self.exchanges] + ([self.shares.results] if self.shares else [])
+
+
+def plan_all_reduce(
+    totals: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int, stored: bool, cost: int
+) -> AllReduce:
+    """A result that is only `stored` is needed by just the first of the threads that share it. `cost` is a join's."""
+    extents = {binding: ix.evaluate(parallel.get(binding, 1), {}) for binding in (*THREADS, "cluster")}
+    threads = {binding: ix.variable(name, extents[binding]) for binding, name in THREADS.items()}
+    lanes: dict[str, int] = {}  # how many neighbours along each binding the shuffles combine
+    bits: list[range] = []
+    lane: Index = 0
+    stride = 1
+    for binding in THREADS:
+        inside = 1 if warp % stride else math.gcd(extents[binding], warp // stride)
+        lanes[binding] = inside if binding in across else 1
+        if lanes[binding] > 1:
+            bits.append(range(stride.bit_length() - 1, (stride * inside).bit_length() - 1))
+            lane += threads[binding] % inside * stride
+        stride *= extents[binding]
+    part: Index = 0
+    group: Index = 0
+    parts = groups = 1
+    for binding in reversed(THREADS):
+        position, count = threads[binding] // lanes[binding], extents[binding] // lanes[binding]
+        if binding in across:
+            part, parts = part * count + position, parts * count
+        else:
+            group, groups = group * count + position, groups * count
+
+    def slots(count: int, space: Space, name: str = "") -> Buffer:
+        shape = (totals.size, count, groups)
+        return Buffer(f"{totals.name}_{name or space}", totals.dtype, shape, dense_strides(shape), space=space)
+
+    exchanges, together = [], tuple(threads[binding] for binding in THREADS if binding in across)
+    if parts > 1:
+        exchanges.append(
+            Exchange(
+                slots(parts, "shared"), part, parts, group, (lane,), together if stored or "cluster" in across else ()
+            )
+        )
+    if "cluster" in across:
+        users = (*together, ix.variable("cx", extents["cluster"])) if stored else ()
+        exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together, users))
+    plan = AllReduce(tuple(bits), tuple(exchanges), lane if math.prod(lanes.values()) == warp else None)
+    rank, count = 0 * lane, 1
+    for binding in (binding for binding in THREADS if binding in across):
+        rank, count = rank + threads[binding] * count, count * extents[binding]
+    size = ix.content(totals.size)
+    spared = (size - ix.content(ix.ceil_div(size, count))) * sum(exchange.parts for exchange in exchanges)
+    if plan.lane is not None or spared * cost < _WORTH_A_BARRIER:
+        return plan
+    return plan._replace(shares=Shares(rank, count, slots(1, "shared", "results"), exchanges[-1].users))
