@@ -27,7 +27,7 @@ class _PartPrinter(CudaPrinter):
         return 0
 
     def limit(self, bound: Index) -> str:
-        return self.index(bound) if ix.varies(bound) else self.argument(f"+({bound})", self.index_code, "idx")
+        return self.index(bound) if ix.varies(bound) else self.offset(bound)
 
     def source(self, name: str) -> str:
         body = self.body()

@@ -156,6 +156,10 @@ class Printer(abc.ABC):
     def index_code(self) -> str:
         return "q" if self.program.wide_index else "i4x"
 
+    def offset(self, x: Index) -> str:
+        """An index that the host computes, even if it is constant."""
+        return self.argument(f"+({x})", self.index_code, "idx")
+
     def limit(self, bound: Index) -> str:
         """The right side of a mask."""
         return self.index(bound)

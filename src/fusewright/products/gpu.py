@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, replace
 
 from fusewright.autoschedule import Choices
-from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import c_type
+from fusewright.codegen.templates import constants
 from fusewright.ir import index as ix
 from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import Target
@@ -71,7 +71,7 @@ class _KernelPrinter(StagePrinter):
 
     def __init__(self, template: GpuTemplate) -> None:
         super().__init__(template.problem, template.target, template.tile, template.loaders)
-        self.work, self.target, self.epilogue = template.work, template.target, template.epilogue
+        self.work, self.epilogue = template.work, template.epilogue
         self.is_deferred = tiles.is_deferred(self.work, self.tile, self.target)
         self.width = self.tile.width // self.products  # that a warp has of each product
         room = _PARKED_BYTES // (self.products * self.work.held_bytes)
@@ -114,7 +114,7 @@ class _KernelPrinter(StagePrinter):
         else:
             instruction = instructions.for_warps(*dtypes, self.target.arch) if work.engine == "warps" else []
         lines = [
-            *(f"static constexpr int {name} = {value:d};" for name, value in facts.items()),
+            *constants(facts),
             f'static constexpr const char *LEFT = "{dtypes[0]}", *RIGHT = "{dtypes[1]}";',
             f"typedef {c_type(self.epilogue.totals)} Total;",
             "typedef Total Totals[BLOCKS][PRODUCTS * WIDTH / 2];",
@@ -137,20 +137,13 @@ class _KernelPrinter(StagePrinter):
         spare = tiles.spare_registers(self.work, tile, self.target, self.is_deferred)
         EpiloguePrinter(self, self.epilogue, self.chunk, spare).print()
         sizes, parts = f"{self.number(count)}, {self.number(self.blocks)}", "locate, load, gather, hold, ahead, finish"
-        self.lines_of(
-            *(f"if (threadIdx.x == {32 + i}) fetch_map(map{i});" for i in range(len(self.maps))),
-            f"fw_product<Config, fw_by_{self.work.engine}<Config>>({sizes}, {parts});",
-            *self.reports(),
-        )
+        self.fetch_maps()
+        self.emit(f"fw_product<Config, fw_by_{self.work.engine}<Config>>({sizes}, {parts});")
+        self.lines_of(*self.reports())
 
     def source(self, name: str) -> str:
         self._print_body()
-        parameters = [f"{kind} {parameter}" for kind, parameter in self.parameters()]
-        parameters += (f"const __grid_constant__ Map map{i}" for i in range(len(self.maps)))
-        cluster = f" __cluster_dims__({self.tile.cluster})" * (self.tile.cluster > 1)
-        head = f'extern "C" __global__ void __launch_bounds__({self.threads[0]}, 1){cluster} {name}'
-        body = [f"{head}({', '.join(parameters)}) {{", *(f"  {line}" for line in self.lines), "}"]
-        return with_helpers("cuda", "\n".join([self.index_types, *self._config(), *body]), self.headers)
+        return self.with_headers([*self._config(), *self.function(name, self.tile.cluster)])
 
     def kernel(self, name: str) -> KernelCode:
-        return replace(super().kernel(name), cluster=self.tile.cluster, maps=tuple(self.maps))
+        return replace(super().kernel(name), cluster=self.tile.cluster)

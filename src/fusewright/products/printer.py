@@ -5,32 +5,27 @@ from __future__ import annotations
 import abc
 from pathlib import Path
 
-from fusewright.codegen.printer import Printer
+from fusewright.codegen.templates import TemplatePrinter
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target
-from fusewright.lower.loops import Program
 from fusewright.products.problem import Problem
 
 HERE = Path(__file__).parent
 _COORDINATES = frozenset({"row", "column", "place", "term", "vector", "run"})
 
 
-class ProductPrinter(Printer, abc.ABC):
+class ProductPrinter(TemplatePrinter, abc.ABC):
     def __init__(self, problem: Problem, target: Target) -> None:
-        super().__init__(Program((), {}, target, problem.wide_index or not target.is_gpu, {}))
-        self.problem, self.written = problem, {output.dest.attr.source for output in problem.outputs}
-
-    def number(self, x: Index) -> str:
-        """An argument even if it is constant, so that matmuls of many sizes share a binary."""
-        return self.argument(f"+({x})", "i4x", "i32")
+        super().__init__(target, problem.wide_index, (output.dest.attr.source for output in problem.outputs))
+        self.problem = problem
 
     def index(self, x: Index) -> str:
         """The host adds up an offset too, so that the pieces of one array share a binary."""
         fixed = ix.polynomial(term for term in ix.terms(x) if not any(atom.varies for atom in term[0]))
         if fixed == 0 or _COORDINATES.isdisjoint(ix.variables(x)):
             return super().index(x)
-        return f"{super().index(x - fixed)} + {self.argument(f'+({fixed})', self.index_code, 'idx')}"
+        return f"{super().index(x - fixed)} + {self.offset(fixed)}"
 
     def grid(self, height: Index, width: Index, step: int, band: int) -> Index:
         """Defines `grid` and `located(number)`, and gives the number of tiles."""
@@ -41,7 +36,7 @@ class ProductPrinter(Printer, abc.ABC):
         counts = [f"(u32){self.number(x)}" for x in (down, across)] + [str(band)]
         counts += [f"(u32){self.number(x)}" for x in (parts, steps)] if parts > 1 else ["1", "0"]
         lengths = ", ".join(map(self.number, (problem.rows, problem.terms)))
-        sizes = ", ".join(str(x) if self.program.target.is_gpu else f"(u32){self.number(x)}" for x in (height, width))
+        sizes = ", ".join(str(x) if self.target.is_gpu else f"(u32){self.number(x)}" for x in (height, width))
         self.emit(f"const fw_grid grid = {{{sizes}, {step}, {', '.join(counts)}, {lengths}}};")
         tile = "fw_locate(grid, number)"
         if problem.ends:
@@ -59,7 +54,3 @@ class ProductPrinter(Printer, abc.ABC):
             rest = self.divided(rest, "/", extent)
         self.lines_of(*[f"const idx batch{axis} = {rest};" for axis, _ in axes[:1]])
         self.lines_of(*["const idx part = tile.part;"] * (self.problem.how.parts > 1))
-
-    def lines_of(self, *lines: str) -> None:
-        for line in lines:
-            self.emit(line)

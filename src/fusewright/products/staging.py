@@ -28,7 +28,6 @@ class StagePrinter(VectorPrinter):
         self.tile, self.loaders, self.kinds = tile, loaders, {loader.kind for loader in loaders}
         self.dtype, self.products = problem.left.dtype, len(problem.rights)
         self.step, self.columns = LINE_BYTES // self.dtype.itemsize, tile.columns // self.products
-        self.maps: list[TensorMap] = []
 
     @property
     def arrivals(self) -> int:
@@ -161,6 +160,7 @@ class StagePrinter(VectorPrinter):
                         self._boxes(loader, number, *side)
             for kind, write in (("copies", self._copies), ("values", self._values)):
                 for _, (loader, side) in every:
-                    write(loader, *side) if loader.kind == kind else None
+                    if loader.kind == kind:
+                        write(loader, *side)
             self.lines_of(*["barrier_arrive_after_copies(barrier);"] * ("copies" in self.kinds))
             self.lines_of(*["publish_to_engines();", "barrier_arrive(barrier);"] * ("values" in self.kinds))

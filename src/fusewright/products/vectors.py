@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fusewright.codegen.cuda import CudaPrinter
 from fusewright.codegen.printer import c_type
+from fusewright.codegen.templates import CudaTemplatePrinter
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
@@ -44,7 +44,7 @@ def loads_in(roots: Sequence[Node], width: int, turns: int, turning: str) -> lis
     return found
 
 
-class VectorPrinter(ProductPrinter, CudaPrinter):
+class VectorPrinter(ProductPrinter, CudaTemplatePrinter):
     @contextlib.contextmanager
     def unrolled(self, name: str, count: int, together: int | None = None) -> Iterator[None]:
         self.emit(f"#pragma unroll {together or count}")

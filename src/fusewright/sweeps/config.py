@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fusewright.codegen.printer import c_type
+from fusewright.codegen.templates import constants
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Node
 from fusewright.ir.sweep import KEPT
@@ -43,7 +44,7 @@ def config(problem: Problem, own: Mapping[str, int], more: Sequence[str] = ()) -
     }  # fmt: skip
     maxima = (f"number == {at}" for at, which in enumerate(problem.folds) if sweep.results[which].kind == "max")
     lines = [
-        *(f"static constexpr int {name} = {value:d};" for name, value in facts.items()),
+        *constants(facts),
         *(_struct(scope.title(), fields) for scope, fields in problem.hoisted.items()),
         f"typedef fw_spot<Whole, Row, Column, {max(1, len(problem.folds))}, idx> Spot;",
         method("float fold(int number, float a, float b)", f"{' || '.join(maxima) or 'false'} ? fw_max(a, b) : a + b"),

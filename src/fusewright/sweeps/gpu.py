@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.autoschedule import Choices
-from fusewright.codegen.cuda import CudaPrinter
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import c_type
+from fusewright.codegen.templates import CudaTemplatePrinter
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
-from fusewright.ir.kernel import KernelCode, TensorMap
+from fusewright.ir.kernel import KernelCode
 from fusewright.ir.sweep import KEY, VALUE
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.ops.pointwise import PRIMITIVES
@@ -70,7 +70,7 @@ def template_for(problem: Problem, target: Target, choices: Choices) -> GpuTempl
     raise ScheduleError(f"attention's tiles do not fit {target}'s shared memory. Use smaller heads, or 16 bits.")
 
 
-class _KernelPrinter(SweepPrinter, CudaPrinter):
+class _KernelPrinter(SweepPrinter, CudaTemplatePrinter):
     headers = (
         *(printer.HERE / name for name in ("tiles.h", "pipeline.h", "engines.h")),
         *(HERE / name for name in ("walk.h", "engines.h", "feeding.h", "attending.h")),
@@ -78,11 +78,11 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
 
     def __init__(self, template: GpuTemplate) -> None:
         super().__init__(template.problem, template.target, template.tile.rows)
-        self.target, self.tile, self.factors = template.target, template.tile, template.factors
+        self.tile, self.factors = template.tile, template.factors
         self.staged, self.staged_bytes = template.staged, tiles.staged_bytes(self.problem, self.tile)
         self.registers = tiles.registers(self.problem, self.tile)
         *self.starts, self.shared_bytes = itertools.accumulate(tiles.parts_of(self.problem, self.tile))
-        sweep, self.maps = self.sweep, list[TensorMap]()
+        sweep = self.sweep
         self.draws = any((*sweep.lengths, *sweep.band, sweep.mask)) and self.problem.skips and sweep.parts == 1
         self.scratch = Buffer(f"{self.problem.outputs[0].name}_scratch", dt.int64, (2,), (1,))  # a ticket and a failure
         self.written.add(self.scratch)
@@ -197,26 +197,14 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         self.print_choice("arrays", "auto", {slot: self.array(buffer) for slot, buffer in arrays.items()})
         maps = {slot: self._map(x, self._height(slot)) for slot, x in self.factors.items() if self._height(slot)}
         self.print_choice("maps", "decltype(auto)", {slot: f"({name})" for slot, name in maps.items()})
-        for number in range(len(self.maps)):
-            self.emit(f"if (threadIdx.x == {32 + number}) fetch_map(map{number});")
+        self.fetch_maps()
         counter = self.array(self.scratch) if self.draws else "0"
         self.emit(f"fw_sweep<C>(layers, {self.number(self.blocks)}, {counter}, maths, arrays, maps);")
         if self.reports_later:
             self.emit(f"if (failure) fw_atomic_max(&{self.array(self.scratch)}[1], failure);")
         else:
             self.lines += self.reports()
-        parameters = [f"{kind} {parameter}" for kind, parameter in self.parameters()]
-        parameters += (f"const __grid_constant__ Map map{i}" for i in range(len(self.maps)))
-        head = f'extern "C" __global__ void __launch_bounds__({self.threads[0]}, 1) {name}({", ".join(parameters)}) {{'
-        lines = [
-            self.index_types,
-            "#define METHOD __device__",
-            *self._config(),
-            head,
-            *(f"  {x}" for x in self.lines),
-            "}",
-        ]
-        return with_helpers("cuda", "\n".join(lines), self.headers)
+        return self.with_headers(["#define METHOD __device__", *self._config(), *self.function(name)])
 
     def _reporter(self) -> KernelCode:
         head = 'extern "C" __global__ void report(Global<const i64> scratch) {'
@@ -228,4 +216,4 @@ class _KernelPrinter(SweepPrinter, CudaPrinter):
         scratch = self.scratch if self.scratch in code.buffers else None
         reporter = self._reporter() if self.reports_later else None
         if_used = "True" if reporter else f"{self.tiles} > {self.blocks}"
-        return replace(code, maps=tuple(self.maps), scratch=scratch, uses_scratch=if_used, reporter=reporter)
+        return replace(code, scratch=scratch, uses_scratch=if_used, reporter=reporter)

@@ -7,14 +7,13 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fusewright.codegen.printer import Printer
+from fusewright.codegen.templates import TemplatePrinter
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Node, constant
 from fusewright.ir.index import Index
 from fusewright.ir.sweep import KEY, LONGEST, PLACES, SCORE, SOME, VALUE
 from fusewright.ir.target import Target
-from fusewright.lower.loops import Program
 from fusewright.ops import casts
 from fusewright.sweeps.problem import Problem, field
 
@@ -25,17 +24,10 @@ IN_MEMORY = tuple(map(ix.open_variable, ("at.batch", "at.head", "at.line")))
 _CACHED_BYTES = 1 << 24
 
 
-class SweepPrinter(Printer, abc.ABC):
+class SweepPrinter(TemplatePrinter, abc.ABC):
     def __init__(self, problem: Problem, target: Target, rows: int) -> None:
-        super().__init__(Program((), {}, target, problem.wide_index or not target.is_gpu, {}))
-        self.problem, self.sweep, self.rows, self.written = problem, problem.sweep, rows, set(problem.outputs)
-
-    def number(self, x: object) -> str:
-        """An argument even if it is constant, so that all lengths share a binary."""
-        return self.argument(f"+({x})", "i4x", "i32")
-
-    def offset(self, x: Index) -> str:
-        return self.argument(f"+({x})", self.index_code, "idx")
+        super().__init__(target, problem.wide_index, problem.outputs)
+        self.problem, self.sweep, self.rows = problem, problem.sweep, rows
 
     def index(self, x: Index) -> str:
         """The host works out each variable's whole factor, so that the text does not depend on how that came about."""
