@@ -43,9 +43,11 @@ def schedule(domain: Domain) -> str:
     """Takes the steps, and names the pattern."""
     caches = Caches(domain)
     if domain.pattern == "pointwise":
-        transpose = find_transpose(domain, caches)
-        _transposing(domain, caches, transpose) if transpose else _pointwise(domain, caches)
-        return "transposing" if transpose else "pointwise"
+        if transpose := find_transpose(domain, caches):
+            _transposing(domain, caches, transpose)
+            return "transposing"
+        _pointwise(domain, caches)
+        return "pointwise"
     if domain.crosswise:
         _with_column_sums(domain)
         return "rows and columns"

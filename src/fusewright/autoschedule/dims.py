@@ -115,12 +115,12 @@ class Matcher:
         """Follow the links, both ways, and settle for a resemblance only where nothing exact is left."""
         while True:
             self._links = [link for link in self._links if self._is_open(*link)]
-            if not sum(self._exactly(*link) for link in self._links) and not any(
-                self._loosely(*link) for link in self._links
-            ):
+            exact = [self._exactly(*link) for link in self._links]
+            if not any(exact) and not any(self._loosely(*link) for link in self._links):
                 return
 
     def _is_open(self, reader: Hashable, x: Index, source: Hashable, axis: str) -> bool:
-        return axis not in self.digits[source] or not self.digits[reader].keys() >= ix.names(x) & {
-            *self.extents[reader]
-        }
+        """Whether an axis at either end of the link has no dimensions yet."""
+        return axis not in self.digits[source] or any(
+            name in self.extents[reader] and name not in self.digits[reader] for name in ix.names(x)
+        )

@@ -44,14 +44,14 @@ def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch
 def prefetch_next_block(program: Program) -> Program:
     """Vector loops that run alike share out their requests, so that the memory is busy during each of them."""
     block = next((name for binding, name in BLOCKS.items() if binding in program.parallel), None)
+    if block is None or program.target.is_gpu:
+        return program
     alike: dict[object, list[For]] = {}
     wanted: dict[object, dict[Prefetch, None]] = {}
     streaming = 0
-    for loop, around in _vector_loops(program.body) if block and not program.target.is_gpu else ():
-        key, requests = (
-            tuple((each.name, each.extent) for each in (*around, loop)),
-            [*_requests(loop, around, block or "")],
-        )
+    for loop, around in _vector_loops(program.body):
+        key = tuple((each.name, each.extent) for each in (*around, loop))
+        requests = list(_requests(loop, around, block))
         alike.setdefault(key, []).append(loop)
         wanted.setdefault(key, {}).update(dict.fromkeys(requests))
         streaming += bool(requests)

@@ -150,7 +150,8 @@ class _Builder:
         tile = list(itertools.takewhile(lambda loop: loop.binding != "serial", reversed(loops)))[::-1]
         walks, first = loops[: len(loops) - len(tile)], _at_first_step(placed, loops)
         once = {node: self.private("once", node.dtype, ()) for node in _invariants(placed.value, loops) if loops}
-        once = {} if first is None else once
+        if first is None:  # nothing says whether any step runs, so nothing may go before the loops
+            once = {}
         placed = _with(placed, once)
         inner = [mask for mask in placed.masks if any(loop.name in ix.names(mask) for loop in tile)]
         streamed = _streamed(placed, tile, walks) if self.target.is_gpu else []
@@ -165,11 +166,8 @@ class _Builder:
                 tile, inner, (Store(placed.dest, placed.value, placed.predicate, node.attr if combines else ""),)
             )
         may_fail = any(node.op in ("read", "check") and not _is_private(node) for node in toposort(once))
-        early = (
-            _nest((), (first or ()) if may_fail else (), tuple(Store(dest, node) for node, dest in once.items()))
-            if once
-            else ()
-        )
+        hoisted = tuple(Store(dest, node) for node, dest in once.items())
+        early = _nest((), first, hoisted) if first and may_fail else hoisted
         late = _nest(walks, [mask for mask in placed.masks if mask not in inner], steps)
         return (If((), (*early, *late)),)  # a scope for the stage's names
 

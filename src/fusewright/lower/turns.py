@@ -28,10 +28,8 @@ def _turned(rows: Statement) -> Sequence[Statement]:
     if not isinstance(rows, For) or rows.binding != "serial" or rows.extent not in _GROUPS:
         return [rows]
     inner = list(statements(rows.body))
-    loops, written = (
-        [s for s in inner if isinstance(s, For)],
-        {s.dest.attr.source for s in inner if isinstance(s, Store)},
-    )
+    loops = [s for s in inner if isinstance(s, For)]
+    written = {s.dest.attr.source for s in inner if isinstance(s, Store)}
     if len(loops) != 1 or loops[0].binding != "vector":
         return [rows]
     (lanes,) = loops

@@ -13,7 +13,7 @@ from fusewright.ir.target import Target
 from fusewright.plan.byhand import Scheduler, require_no_product, verify_by_hand, whole
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.online import single_passes
-from fusewright.plan.partition import Group, Partition, Templated, fusion_of, partitioned, schedule
+from fusewright.plan.partition import Group, Partition, Templated, partitioned
 from fusewright.plan.plan import Plan
 from fusewright.plan.prepare import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
 from fusewright.plan.products import prepare_products
@@ -48,24 +48,30 @@ def _explained(launches: Sequence[Built], groups: Mapping[Piece, Group], partiti
     return found
 
 
-def _partitioned(
-    storage: Storage, guards: Guards, target: Target, choices: Choices, schedulers: Mapping[int, Scheduler]
-) -> list[Built]:
-    partition = partitioned(storage, guards, target, choices)
-    groups: dict[Piece, Group] = {}
+def _pieces(partition: Partition) -> dict[Piece, Group]:
+    """In running order."""
+    pieces: dict[Piece, Group] = {}
     depths: dict[Group, int] = {}
     floor = deepest = 0  # nothing moves across a matmul to share a launch, since its temporaries may be large
     for group in partition.groups():
         depths[group] = max([floor, *(depths[other] + 1 for other in partition.before(group))])
         deepest = max(deepest, depths[group])
-        found = group.scheduled or schedule(fusion_of(storage, group.roots), guards, target, choices)
+        found = partition.scheduled(group)
         if isinstance(found, Templated):
-            floor = depths[group] = deepest
+            depths[group], floor = deepest, deepest + 1
             stages = Schedule(found.fusion, found.template.problem.guards)
-            groups[Piece(stages, (), found.template.pattern, floor, found.template)] = group
-            floor += 1
+            pieces[Piece(stages, (), found.template.pattern, deepest, found.template)] = group
         else:
-            groups[Piece(*found, depths[group])] = group
+            pieces[Piece(*found, depths[group])] = group
+    return pieces
+
+
+def _partitioned(
+    storage: Storage, guards: Guards, target: Target, choices: Choices, schedulers: Mapping[int, Scheduler]
+) -> list[Built]:
+    """The automatic plan's launches, with `schedulers` in place of those that they number."""
+    partition = partitioned(storage, guards, target, choices)
+    groups = _pieces(partition)
     launches = build_kernels(list(groups))
     if launches and (missing := schedulers.keys() - range(len(launches))):
         raise ScheduleError(

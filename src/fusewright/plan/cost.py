@@ -36,6 +36,10 @@ def _size(node: Node) -> Index:
     return ix.product(node.shape)
 
 
+def typical_bytes(node: Node, guards: Guards) -> int:
+    return guards.value(_size(node)) * node.dtype.itemsize
+
+
 def _transfers(fusion: Fusion, guards: Guards) -> Iterator[Transfer]:
     """Each element that the kernel touches, read once or written once."""
     touched: dict[Node, Index] = dict.fromkeys(fusion.nodes, 0)

@@ -12,6 +12,7 @@ from fusewright.ir.graph import Graph, Node, Partial, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
+from fusewright.plan.cost import typical_bytes
 from fusewright.plan.rewriting import retraced
 from fusewright.products.problem import PIECES, Placement, can_pair, follow, origin
 
@@ -92,7 +93,7 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
     last_use |= dict.fromkeys(wanted, len(order))
 
     def size(node: Node) -> int:
-        return 0 if node in free else guards.value(ix.product(node.shape)) * node.dtype.itemsize
+        return 0 if node in free else typical_bytes(node, guards)
 
     # Cut number k comes after the first k nodes of the order, and has those that were made and are still needed.
     spans = {product: range(max(1, last_use.get(product, 0) + 1)) for product in claim.products if product in needed}

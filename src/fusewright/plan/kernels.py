@@ -123,11 +123,13 @@ def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
     if len(groups) < len(pieces):
         groups.sort(key=lambda group: group[0].depth)
     found: list[Built] = []
-    for first, *others in groups:
-        members = [first, *others]
-        programs = [lower(piece.kernels[0]) for piece in members] if others else []
-        for code, chosen in generate_bundles(programs, _name(first.ops(first.kernels[0]))) if others else ():
+    for members in groups:
+        first = members[0]
+        if len(members) == 1:
+            found += alone(first)
+            continue
+        programs = [lower(piece.kernels[0]) for piece in members]
+        for code, chosen in generate_bundles(programs, _name(first.ops(first.kernels[0]))):
             pattern = f"{len(chosen)}-fold {first.pattern}"
             found.append(_built([members[at] for at in chosen], first.kernels[0], code, pattern))
-        found += () if others else alone(first)
     return found

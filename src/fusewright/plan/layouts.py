@@ -7,6 +7,7 @@ from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import ELEMENTWISE, Graph, InOrder, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.sweep import KEY, QUERY, VALUE
+from fusewright.schedule.inline import regroups
 
 
 def in_order(node: Node, order: InOrder) -> Node:
@@ -79,7 +80,7 @@ class Layouts:
             return [source[axis] for axis in node.attr]
         if node.op == "reduce":
             return [stride for axis, stride in enumerate(source) if axis not in node.attr.axes]
-        if node.op == "reshape" and [n for n in node.shape if n != 1] == [n for n in node.args[0].shape if n != 1]:
+        if node.op == "reshape" and not regroups(node):
             moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
             return [0 if n == 1 else next(moved) for n in node.shape]
         if node.op == "reshape" and self._regrouping and 0 not in node.shape:

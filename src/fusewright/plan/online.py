@@ -18,19 +18,16 @@ from fusewright.ir.target import Target
 from fusewright.ops.online import EXP_SUM, MOMENTS
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.plan.layouts import Layouts
+from fusewright.schedule.inline import regroups
 
 
 def _is(node: Node, name: str) -> bool:
     return node.op == "map" and node.attr.name == name
 
 
-def _squeezed(node: Node) -> list[object]:
-    return [extent for extent in node.shape if extent != 1]
-
-
 def _unshaped(node: Node) -> Node:
     """Without the views that only add or drop axes of length 1."""
-    while node.op == "reshape" and _squeezed(node) == _squeezed(node.args[0]):
+    while node.op == "reshape" and not regroups(node):
         node = node.args[0]
     return node
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from fusewright import sweeps
 from fusewright.autoschedule import Choices, Scheduled, autoschedule
-from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import InOrder, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
+from fusewright.plan.cost import typical_bytes
 from fusewright.plan.inlining import require_modest
 from fusewright.plan.ordering import Spans, reaches
 from fusewright.plan.roots import MOST_NODES, MOST_OPERANDS, bulk
@@ -50,6 +50,7 @@ class Group:
     roots: list[Node]
     scheduled: Scheduled | Templated | None = None
     apart: dict[Node, str] = field(default_factory=dict)  # why it did not merge with the group of a root
+    is_trusted: bool = False  # whether it was merged with no attempt to schedule it
 
 
 def fusion_of(storage: Storage, roots: list[Node]) -> Fusion:
@@ -110,9 +111,10 @@ class Partition:
         if not 2 < len(roots) <= _MOST_STAGES:
             return False
         try:
-            self.group_of |= dict.fromkeys(roots, Group(roots, self._schedule(roots)))
+            scheduled = self._schedule(roots)
         except ScheduleError:
             return False
+        self.group_of |= dict.fromkeys(roots, Group(roots, scheduled, is_trusted=scheduled is None))
         self._spans.tie(roots)
         return True
 
@@ -136,11 +138,17 @@ class Partition:
                 seen[node].append(root)
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
-        return sum(self.guards.value(ix.product(node.shape)) * node.dtype.itemsize for node in nodes)
+        return sum(typical_bytes(node, self.guards) for node in nodes)
 
     def _last_product(self, root: Node) -> int:
         products = (other for other in self.group_of[root].roots if other.op == "matmul")
         return max(map(self.storage.positions.__getitem__, products), default=-1)
+
+    def scheduled(self, group: Group) -> Scheduled | Templated:
+        """A lone root, an attention's results and a group that was trusted get their schedule only here."""
+        if group.scheduled is None:
+            group.scheduled = schedule(fusion_of(self.storage, group.roots), self.guards, self.target, self.choices)
+        return group.scheduled
 
     def before(self, group: Group) -> list[Group]:
         found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])
@@ -159,6 +167,7 @@ class Partition:
         return self._schedule(first.roots + second.roots)
 
     def _schedule(self, roots: list[Node]) -> Scheduled | Templated | None:
+        """Raises ScheduleError, with the reason, unless they can be one kernel. None is for a group that is trusted."""
         if reason := next(filter(None, map(self.storage.alone.get, roots)), None):
             raise ScheduleError(reason)
         starts = {root.op == "matmul" for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
@@ -187,7 +196,7 @@ class Partition:
         except ScheduleError as refusal:
             first.apart[second.roots[0]] = second.apart[first.roots[0]] = str(refusal)
             return
-        merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart)
+        merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart, scheduled is None)
         self.group_of |= dict.fromkeys(merged.roots, merged)
         self._spans.tie(merged.roots)
 
@@ -226,8 +235,8 @@ def partitioned(storage: Storage, guards: Guards, target: Target, choices: Choic
     partition = Partition(storage, guards, target, choices, trusts=True)
     try:
         for group in dict.fromkeys(partition.group_of.values()):
-            if not group.scheduled and len(group.roots) > _FEW_ROOTS and group.roots[0].op != "sweep":
-                group.scheduled = schedule(fusion_of(storage, group.roots), guards, target, choices)
+            if group.is_trusted:
+                partition.scheduled(group)
     except ScheduleError:
         return Partition(storage, guards, target, choices, trusts=False)
     return partition

@@ -6,9 +6,9 @@ import functools
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 
-from fusewright.ir import index as ix
 from fusewright.ir.graph import ANCHORS, ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
 from fusewright.ir.guards import Guards
+from fusewright.plan.cost import typical_bytes
 from fusewright.plan.inlining import Places
 
 #: These keep one kernel's source and parameter list small, since compilers are slower than linear in both.
@@ -51,7 +51,7 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
 
     @functools.cache
     def size(node: Node) -> int:
-        return guards.value(ix.product(node.shape)) * node.dtype.itemsize
+        return typical_bytes(node, guards)
 
     for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
         while True:
@@ -86,9 +86,8 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
     for node in reversed(order):
         mine = routes.pop(node)
         if node.op in VIEWS:
-            is_repeated = (
-                len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and node.op in ("reshape", "slice", "permute")
-            )
+            is_larger = node.op in ("broadcast", "window")  # than its argument, and so never worth memory
+            is_repeated = len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and not is_larger
         else:
             is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in dear)
         if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):

@@ -86,14 +86,14 @@ def own_indices(node: Node) -> tuple[Index, ...]:
     return (node.attr,) if node.op == "index" else node.attr if node.op == "holds" else ()
 
 
-def _regroups(reshape: Node) -> bool:
+def regroups(reshape: Node) -> bool:
     """Whether it does more than add or drop axes of length 1."""
     return [n for n in reshape.shape if n != 1] != [n for n in reshape.args[0].shape if n != 1]
 
 
 def is_tangled(node: Node, at: Sequence[Index], slack: int = 1) -> bool:
     """Whether the node would lengthen an index that is too long already."""
-    return node.op == "reshape" and _regroups(node) and sum(map(ix.length, at)) > slack * _LONGEST_INDEX
+    return node.op == "reshape" and regroups(node) and sum(map(ix.length, at)) > slack * _LONGEST_INDEX
 
 
 def padded_index(pad: Node, at: Sequence[Index]) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
@@ -120,7 +120,7 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     if node.op != "reshape":
         return tuple(index)
     shape = node.args[0].shape
-    if not _regroups(node):
+    if not regroups(node):
         moved = iter(i for i, n in zip(index, node.shape, strict=True) if n != 1)
         return tuple(0 if n == 1 else next(moved) for n in shape)
     rest, found = ix.dot(index, dense_strides(node.shape)), []
