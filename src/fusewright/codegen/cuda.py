@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import replace
 
@@ -15,6 +14,12 @@ from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import BUSY_THREADS
 from fusewright.lower.loops import Barrier, For, Move, Program, Statement, Store, statements
 from fusewright.schedule.nest import BLOCKS
+
+
+def _string(text: str) -> str:
+    """A literal in C. Each byte that could end or change it is an octal escape."""
+    data = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data) + '"'
 
 
 class CudaPrinter(Printer):
@@ -54,7 +59,7 @@ class CudaPrinter(Printer):
         return f'extern "C" __global__ void {attributes}{f" __cluster_dims__({cluster})" * (cluster > 1)} {name}'
 
     def reports(self) -> list[str]:
-        return [f"if (failure == {n}) fw_fail({json.dumps(f.message)});" for n, f in enumerate(self.failures, 1)]
+        return [f"if (failure == {n}) fw_fail({_string(f.message)});" for n, f in enumerate(self.failures, 1)]
 
     def body(self) -> list[str]:
         # The grid is flat, so that only its whole size has a limit.

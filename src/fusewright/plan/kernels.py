@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -60,9 +61,9 @@ class Built:
 
 
 def _name(ops: Sequence[str]) -> str:
-    """After the ops that say most about it, in their order."""
+    """After the ops that say most about it, in their order. Whatever their labels hold, it is an identifier in C."""
     telling = sorted(ops, key=lambda op: (op in _PLUMBING, op in _ARITHMETIC))[:_OPS_IN_A_NAME]
-    return "_".join(["fused", *(op for op in ops if op in telling)])
+    return re.sub(r"[^A-Za-z0-9_]", "_", "_".join(["fused", *(op for op in ops if op in telling)]))
 
 
 def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, pattern: str) -> Built:
