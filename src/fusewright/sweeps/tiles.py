@@ -16,8 +16,9 @@ _ALL_REGISTERS, _LEAST_FOR_FEEDER, _MOST_REGISTERS = 504, 40, 255
 _MOST_STAGES = 4
 #: Instructions for a score, beyond which those warps have no registers to spare.
 _HEAVY = 24
-#: A score's maths is unrolled along a step. Past so many instructions times steps, compiling it takes minutes.
-_MOST_UNROLLED = 400 * 128
+#: A score's maths is unrolled along a step. Compiling is slow past so many instructions times the step.
+#: The gradient with a bias, ALiBi, a soft cap, a mask and dropout together has about 110 instructions.
+_MOST_UNROLLED = 200 * 128
 #: For addresses and the rows' state.
 _SPARE = 28
 #: Records, notes and barriers.
