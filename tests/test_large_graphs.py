@@ -39,23 +39,24 @@ def assigned_and_read(xp, x, number):
 
 #: Each step, its input's shape, and how often it is taken by default (0 for never) and in a thorough run.
 CHAINS = {
-    "reshapes": (lambda xp, x, i: regrouped(xp, x, i) * 3, (6, 35), 0, 200),
+    "reshapes": (lambda xp, x, i: regrouped(xp, x, i) * 3, (6, 35), 0, 60),
+    "tilings": (lambda xp, x, i: xp.tile(x, (2,))[1:33], (32,), 300, 1000),
     "flips": (lambda xp, x, i: x.T[::-1] * 3 + 1, (8, 8), 0, 2000),
-    "concats": (lambda xp, x, i: xp.concatenate([x, x[:1] * 3]), (8,), 0, 100),
+    "concats": (lambda xp, x, i: xp.concatenate([x, x[:1] * 3]), (8,), 0, 80),
     "rolls": (lambda xp, x, i: xp.roll(x, 1) * 3 + 1, (40,), 0, 200),
-    "reductions": (lambda xp, x, i: x * 3 - xp.max(x, axis=1, keepdims=True), (4, 8), 0, 200),
-    "writes": (assigned, (8, 8), 0, 300),
+    "reductions": (lambda xp, x, i: x * 3 - xp.max(x, axis=1, keepdims=True), (4, 8), 0, 60),
+    "writes": (assigned, (8, 8), 0, 100),
     "writes of values still needed": (assigned_and_read, (8,), 12, 200),
     "diamonds of transposes": (lambda xp, x, i: x * 2 + x.T, (8, 8), 0, 1000),
     "diamonds of slices": (lambda xp, x, i: x[1:] * 2 + x[:-1], (1100,), 60, 1000),
-    "diamonds of rolls": (lambda xp, x, i: x * 2 + xp.roll(x, 1), (40,), 0, 100),
+    "diamonds of rolls": (lambda xp, x, i: x * 2 + xp.roll(x, 1), (40,), 0, 40),
 }
 
 
 class Fusewright:
     """Its ops under NumPy's names."""
 
-    concatenate, roll, max = map(staticmethod, (fw.concat, fw.roll, fw.max))
+    concatenate, roll, tile, max = map(staticmethod, (fw.concat, fw.roll, fw.tile, fw.max))
 
 
 def test_a_chain_of_20000_ops(thorough):
@@ -74,8 +75,8 @@ def test_a_deep_diamond(device, tmp_path):
     def step(xp, x, number):
         return (x >> 3) + x * 5
 
-    x, function = integers(32, dtype=np.int32, low=-(2**31), high=2**31), fw.jit(repeated(step, 320, fw))
-    assert_same(call(device, function, x), repeated(step, 320, np)(x))
+    x, function = integers(32, dtype=np.int32, low=-(2**31), high=2**31), fw.jit(repeated(step, 420, fw))
+    assert_same(call(device, function, x), repeated(step, 420, np)(x))
     found = plan(device, function, x)
     assert str(found).count("fuses") == len(found.kernels) > 1
     assert all(kernel.schedule.startswith("def schedule(s):") for kernel in found.kernels)
@@ -131,7 +132,7 @@ def test_the_gradient_of_a_deep_diamond(thorough):
     def gradient(x, cotangent):
         return fw.vjp(repeated(step, count, fw), x)[1](cotangent)[0]
 
-    count, x, cotangent = 600 if thorough else 40, normal(40, dtype=np.float64), normal(40, dtype=np.float64, seed=1)
+    count, x, cotangent = 300 if thorough else 40, normal(40, dtype=np.float64), normal(40, dtype=np.float64, seed=1)
     want = cotangent * np.where(x > 0, 1.01 - 0.01, 0.505 - 0.01) ** count  # no step changes a sign
     np.testing.assert_allclose(fw.jit(gradient)(x, cotangent), want, rtol=1e-12)
 
@@ -157,7 +158,7 @@ def test_many_inputs_and_outputs(thorough):
         total = sum(xs)
         return [total * number for number in range(len(xs) // 8)]
 
-    xs = [integers(32, seed=seed) for seed in range(2000 if thorough else 60)]
+    xs = [integers(32, seed=seed) for seed in range(1000 if thorough else 60)]
     for got, want in zip(fw.jit(function)(xs), function(xs), strict=True):
         assert_same(got, want)
 

@@ -182,6 +182,12 @@ def length(x: Index) -> int:
     return sum(1 + sum(map(length, atom.args)) for atom in atoms(x))
 
 
+@functools.lru_cache(maxsize=8192)
+def depth(x: Index) -> int:
+    """How many quotients and remainders lie inside each other. The algebra recurses so deep."""
+    return max((1 + depth(atom.args[0]) for atom in atoms(x) if atom.args), default=0)
+
+
 def lone_symbol(x: Index) -> str | None:
     """The name of the symbol, if `x` is nothing but one."""
     match terms(x):

@@ -29,9 +29,9 @@ from fusewright.schedule.stage import Stage
 
 #: Views can make inlining exponential, so a body may evaluate each node only this often on average.
 _REPEATS = 24
-#: Each reshape can multiply an index's length. The planner stores a value whose index is longer than this, and a
-#: body with one several times longer still is refused. The gradient of a strided 3-D convolution comes to 1,800.
-_LONGEST_INDEX, _SLACK = 2500, 8
+#: Each reshape can deepen an index, and multiply its length. The planner stores a value whose index is past these,
+#: and a body is refused at several times as much. A strided 3-D convolution's gradient comes to 1,800 and 9.
+_LONGEST_INDEX, _DEEPEST_INDEX, _SLACK = 2500, 16, 4
 
 
 class Access(NamedTuple):
@@ -93,7 +93,9 @@ def regroups(reshape: Node) -> bool:
 
 def is_tangled(node: Node, at: Sequence[Index], slack: int = 1) -> bool:
     """Whether the node would lengthen an index that is too long already."""
-    return node.op == "reshape" and regroups(node) and sum(map(ix.length, at)) > slack * _LONGEST_INDEX
+    if node.op != "reshape" or not regroups(node):
+        return False
+    return sum(map(ix.length, at)) > slack * _LONGEST_INDEX or any(ix.depth(i) > slack * _DEEPEST_INDEX for i in at)
 
 
 def padded_index(pad: Node, at: Sequence[Index]) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
