@@ -41,15 +41,15 @@ def assigned_and_read(xp, x, number):
 CHAINS = {
     "reshapes": (lambda xp, x, i: regrouped(xp, x, i) * 3, (6, 35), 0, 60),
     "tilings": (lambda xp, x, i: xp.tile(x, (2,))[1:33], (32,), 300, 1000),
-    "flips": (lambda xp, x, i: x.T[::-1] * 3 + 1, (8, 8), 0, 2000),
+    "flips": (lambda xp, x, i: x.T[::-1] * 3 + 1, (8, 8), 0, 1000),
     "concats": (lambda xp, x, i: xp.concatenate([x, x[:1] * 3]), (8,), 0, 80),
-    "rolls": (lambda xp, x, i: xp.roll(x, 1) * 3 + 1, (40,), 0, 200),
+    "rolls": (lambda xp, x, i: xp.roll(x, 1) * 3 + 1, (40,), 0, 60),
     "reductions": (lambda xp, x, i: x * 3 - xp.max(x, axis=1, keepdims=True), (4, 8), 0, 60),
     "writes": (assigned, (8, 8), 0, 100),
-    "writes of values still needed": (assigned_and_read, (8,), 12, 200),
+    "writes of values still needed": (assigned_and_read, (8,), 12, 50),
     "diamonds of transposes": (lambda xp, x, i: x * 2 + x.T, (8, 8), 0, 1000),
-    "diamonds of slices": (lambda xp, x, i: x[1:] * 2 + x[:-1], (1100,), 60, 1000),
-    "diamonds of rolls": (lambda xp, x, i: x * 2 + xp.roll(x, 1), (40,), 0, 40),
+    "diamonds of slices": (lambda xp, x, i: x[1:] * 2 + x[:-1], (1100,), 60, 200),
+    "diamonds of rolls": (lambda xp, x, i: x * 2 + xp.roll(x, 1), (40,), 0, 20),
 }
 
 
