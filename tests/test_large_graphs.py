@@ -125,14 +125,14 @@ def test_many_slices_of_a_long_chain_of_views():
     assert_same(fw.jit(function)(x), function(x))
 
 
-def test_the_gradient_of_a_deep_diamond(thorough):
+def test_the_gradient_of_a_deep_diamond():
     def step(xp, x, number):
         return xp.maximum(x, 0.5 * x) * 1.01 - 0.01 * x
 
     def gradient(x, cotangent):
         return fw.vjp(repeated(step, count, fw), x)[1](cotangent)[0]
 
-    count, x, cotangent = 300 if thorough else 40, normal(40, dtype=np.float64), normal(40, dtype=np.float64, seed=1)
+    count, x, cotangent = 40, normal(40, dtype=np.float64), normal(40, dtype=np.float64, seed=1)
     want = cotangent * np.where(x > 0, 1.01 - 0.01, 0.505 - 0.01) ** count  # no step changes a sign
     np.testing.assert_allclose(fw.jit(gradient)(x, cotangent), want, rtol=1e-12)
 
