@@ -82,6 +82,15 @@ def test_doctor(tmp_path):
     assert all(words in done.stdout for words in ("C++ compiler", "GPU", "NVRTC", str(tmp_path), "0 files"))
 
 
+def test_importing_leaves_the_planner_for_later_and_still_shows_every_name():
+    program = """
+import sys, fusewright as fw
+print([name for name in ("schedule", "lower", "products") if f"fusewright.{name}" in sys.modules])
+print(set(fw.__all__) - set(dir(fw)), all(hasattr(fw, name) for name in fw.__all__))
+"""
+    assert python("-c", program).stdout == "[]\nset() True\n"
+
+
 def test_importing_loads_no_extra():
     extras = "{'torch', 'jax', 'cupy', 'cuda', 'cudnn', 'typer', 'rich', 'ml_dtypes'}"
     assert python("-c", f"import sys, fusewright.cudnn; print(set(sys.modules) & {extras})").stdout == "set()\n"

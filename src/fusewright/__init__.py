@@ -6,23 +6,12 @@ Every other module is private.
 
 import importlib as _importlib
 import math as _math
+import typing as _typing
 
-from fusewright.api import (
-    CheckReport,
-    Compiled,
-    Function,
-    Fusion,
-    Schedule,
-    Stage,
-    Trial,
-    Tuned,
-    check,
-    jit,
-    load,
-    profile,
-    tune,
-    vjp,
-)
+from fusewright.api.checking import CheckReport, check
+from fusewright.api.derivatives import vjp
+from fusewright.api.function import Function
+from fusewright.api.jit import jit
 from fusewright.ir.dtypes import (
     DType,
     bfloat16,
@@ -80,6 +69,19 @@ from fusewright.ops.scans import *
 from fusewright.ops.views import *
 from fusewright.plan import Kernel, Plan
 
+#: These wait for their first use, to keep the import short. Each is in that module of `api`.
+_LATE = {
+    "Fusion": "fusion", "Schedule": "scheduling", "Stage": "scheduling", "Compiled": "compiled",
+    "tune": "tuning", "Tuned": "tuning", "Trial": "tuning", "profile": "profiling", "load": "loading",
+}  # fmt: skip
+if _typing.TYPE_CHECKING:
+    from fusewright.api.compiled import Compiled
+    from fusewright.api.fusion import Fusion
+    from fusewright.api.loading import load
+    from fusewright.api.profiling import profile
+    from fusewright.api.scheduling import Schedule, Stage
+    from fusewright.api.tuning import Trial, Tuned, tune
+
 __version__ = "0.1.0"
 
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
@@ -111,4 +113,11 @@ __all__ += _views.__all__
 def __getattr__(name: str) -> object:
     if name == "torch":  # loaded on demand, since PyTorch is optional
         return _importlib.import_module(f"{__name__}.torch")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"{__name__}.api.{_LATE[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATE})

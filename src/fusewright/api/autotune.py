@@ -10,7 +10,7 @@ from typing import Any
 
 from fusewright.api.replay import run_privately
 from fusewright.api.variants import Binding, Variant
-from fusewright.autoschedule.choices import CANDIDATES
+from fusewright.ir.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
 from fusewright.runtime import building, cache, cpu, cuda, stopwatch
 from fusewright.runtime.adapters import Loan, layout_of

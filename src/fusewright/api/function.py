@@ -10,7 +10,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fusewright.api import trees
 from fusewright.api.autotune import tuned
@@ -21,9 +21,11 @@ from fusewright.api.variants import MISS, Binding, Form, Settings, Variant, outl
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, resuming, standing
 from fusewright.plan import Plan
-from fusewright.plan.byhand import Scheduler
 from fusewright.runtime import forks
 from fusewright.runtime.adapters import Adapter, Loan
+
+if TYPE_CHECKING:
+    from fusewright.plan.byhand import Scheduler
 
 #: How many exact signatures, and how many plans, one function remembers.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from fusewright.api.function import Function
-from fusewright.api.scheduling import ByHand, schedulers
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from fusewright.api.scheduling import ByHand
 
 
 @overload
@@ -65,6 +67,10 @@ def jit(
             raise ArgumentError(f"{name} must be True or False, got {value!r}.")
         if value and schedule is not None:
             raise ArgumentError(f"{name} is for the automatic schedules. Leave out either it or `schedule`.")
-    by_hand = None if schedule is None else schedulers(schedule)
+    by_hand = None
+    if schedule is not None:
+        from fusewright.api.scheduling import schedulers  # which loads the planner
+
+        by_hand = schedulers(schedule)
     compiled = functools.partial(Function, static=names, _by_hand=by_hand, _backward=backward, _settings=settings)
     return compiled if function is None else compiled(function)

@@ -17,6 +17,7 @@ from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError, ToolchainError
 from fusewright.ir.target import Target
 from fusewright.plan import Kernel, Plan
+from fusewright.plan.saved import archive
 from fusewright.runtime import building, cpu, processors
 from fusewright.runtime.adapters import Loan, layout_of
 from fusewright.runtime.adapters.device import placed
@@ -172,7 +173,5 @@ def load(path: str | os.PathLike[str]) -> Function:
 
     The file holds native code and Python, which this runs. Load only what you would trust as a program.
     """
-    from fusewright.plan.saved import archive  # zipfile would slow every import
-
     with archive.reading(path, "plan") as (content, members):
         return Loaded(content, members)

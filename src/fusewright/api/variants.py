@@ -7,14 +7,13 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.api import trees
 from fusewright.api.tracing import Call, Leaf, Traced, call_symbols, layout_symbols
-from fusewright.autoschedule import Choices
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan, build_plan
-from fusewright.plan.byhand import Scheduler
 from fusewright.plan.remembering import remembered
 from fusewright.runtime import progress
 from fusewright.runtime.adapters import Loan, adapter_for, layout_of
@@ -23,6 +22,9 @@ from fusewright.runtime.adapters.numpy import NUMPY, require_copies_apart
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
 from fusewright.runtime.overlap import Overlaps
+
+if TYPE_CHECKING:
+    from fusewright.plan.byhand import Scheduler
 
 #: What a warm call gives back when its binding turns out not to fit.
 MISS = object()

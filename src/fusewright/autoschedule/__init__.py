@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusewright.autoschedule import cpu, gpu
-from fusewright.autoschedule.choices import Choices
 from fusewright.autoschedule.domain import Domain
 from fusewright.ir import index as ix
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target

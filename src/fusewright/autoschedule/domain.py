@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fusewright.autoschedule.choices import Choices
 from fusewright.autoschedule.dims import Digits, Dim, Level, Matcher, number, size, step
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
 from fusewright.ir.target import Target

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.api import check, jit
+from fusewright.api.checking import check
+from fusewright.api.jit import jit
 from fusewright.ops import elementwise, nn
 from fusewright.runtime import cuda
 from fusewright.runtime.adapters.device import upload

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fusewright.autoschedule.choices import CANDIDATES
 from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.enums import behavior_note, knob_type, numerical_note
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.translate import Translation
 from fusewright.ir import dtypes as dt
+from fusewright.ir.choices import CANDIDATES
 from fusewright.ir.target import Target
 
 

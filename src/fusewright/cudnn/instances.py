@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusewright.autoschedule import Choices
-from fusewright.autoschedule.choices import CANDIDATES
 from fusewright.cudnn import checks
 from fusewright.cudnn.description import Description
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.strides import Form
 from fusewright.cudnn.translate import Slot, Translation, translate
 from fusewright.ir import index as ix
+from fusewright.ir.choices import CANDIDATES, Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.target import Target

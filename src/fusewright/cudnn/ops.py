@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.api import jit
+from fusewright.api.jit import jit
 from fusewright.cudnn.errors import GraphError
 from fusewright.ops import casts, convolution, nn
 from fusewright.ops.array import described

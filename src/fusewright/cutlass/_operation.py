@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusewright.api import Function
+from fusewright.api.function import Function
 from fusewright.cutlass import _arguments
 from fusewright.cutlass._elements import DTYPES, Elements
 from fusewright.cutlass._translate import Linear, Visited

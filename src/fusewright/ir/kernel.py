@@ -1,7 +1,8 @@
-"""Generated code, and how to call it."""
+"""Generated code, how to call it, and what it costs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -53,3 +54,20 @@ class KernelCode:
     uses_scratch: str = "True"  # Python for whether a call does
     reporter: KernelCode | None = None  # runs next, and asserts that the scratch holds no failure
     waits: bool = False  # it may start while the kernel before it ends, since it waits for that one itself
+
+
+class Transfer(NamedTuple):
+    """So many elements of an array are `wanted`, but none needs to be moved twice."""
+
+    wanted: Index
+    size: Index
+    itemsize: int
+
+
+class Cost(NamedTuple):
+    transfers: tuple[Transfer, ...] = ()
+    products: Index = 0  # of two numbers, in a template
+    counts_masked: bool = False  # whether `products` has those of scores that the kernel may skip
+
+    def bytes_moved(self, value: Callable[[Index], int]) -> int:
+        return sum(min(value(wanted), value(size)) * itemsize for wanted, size, itemsize in self.transfers)

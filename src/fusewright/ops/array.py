@@ -57,6 +57,7 @@ class Array:
         self.views = views
         self._trace = current()
         self._first_value = self.storage.node
+        self._first_view: Node | None = None  # of that value; a long chain of views is not applied again and again
 
     @property
     def node(self) -> Node:
@@ -66,7 +67,9 @@ class Array:
             )
         if self.storage.node is not self._first_value:
             self.require_true_view()
-        return self.view_of(self.storage.node)
+            return self.view_of(self.storage.node)
+        self._first_view = self._first_view or self.view_of(self._first_value)
+        return self._first_view
 
     def view_of(self, node: Node) -> Node:
         for view in self.views:
@@ -74,8 +77,9 @@ class Array:
         return node
 
     def viewed(self, op: str, shape: Sequence[Index], attr: Hashable = None) -> Array:
-        self.node  # noqa: B018 (raises if this array can no longer be read)
-        return Array(self.storage, (*self.views, View(op, tuple(shape), attr)))
+        view = Array(self.storage, (*self.views, View(op, tuple(shape), attr)))
+        view._first_view = Node(op, (self.node,), shape, self.dtype, attr)
+        return view
 
     def require_true_view(self) -> None:
         """NumPy and PyTorch let a reshape copy, so only some reshapes are sure to share writes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fusewright.autoschedule import Choices
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards

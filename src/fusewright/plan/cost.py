@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 from fusewright import sweeps
 from fusewright.ir import index as ix
@@ -11,25 +10,9 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.kernel import Cost, Transfer
 from fusewright.products import Template
 from fusewright.schedule import Fusion
-
-
-class Transfer(NamedTuple):
-    """So many elements of an array are `wanted`, but none needs to be moved twice."""
-
-    wanted: Index
-    size: Index
-    itemsize: int
-
-
-class Cost(NamedTuple):
-    transfers: tuple[Transfer, ...] = ()
-    products: Index = 0  # of two numbers, in a template
-    counts_masked: bool = False  # whether `products` has those of scores that the kernel may skip
-
-    def bytes_moved(self, value: Callable[[Index], int]) -> int:
-        return sum(min(value(wanted), value(size)) * itemsize for wanted, size, itemsize in self.transfers)
 
 
 def _size(node: Node) -> Index:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusewright.autoschedule import Choices
 from fusewright.autoschedule.limits import IN_REGISTERS, cluster_for
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.choices import Choices
 from fusewright.ir.graph import Graph, Node, Primitive, Reduction, constant, filled, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target

@@ -8,23 +8,24 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.index import Index
-from fusewright.ir.kernel import KernelCode
+from fusewright.ir.kernel import Cost, KernelCode
 from fusewright.ir.target import Target
 from fusewright.plan import units
 from fusewright.plan.checking import checked_at_first
-from fusewright.plan.cost import Cost
 from fusewright.plan.interpreted import interpreted
 from fusewright.runtime import building, cpu
 from fusewright.runtime.executable import Executable, Run
 from fusewright.runtime.memory import HOST, Device
-from fusewright.schedule import Fusion, Schedule, text
+
+if TYPE_CHECKING:
+    from fusewright.schedule import Fusion, Schedule
 
 
 class Computed(NamedTuple):
@@ -62,6 +63,8 @@ class Kernel:
             return "# This kernel came from a file, which does not hold its scheduling steps.\n"
         if self._schedule is None:
             return f"# This kernel is the {self._pattern} template, which takes no scheduling steps.\n"
+        from fusewright.schedule import text  # which is part of the planner
+
         attached = "schedule" if self._number is None else f"{{{self._number}: schedule}}"
         return text.python(self._schedule, f"Edit this, and pass it as fw.jit(function, schedule={attached}).")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fusewright.autoschedule import Choices
 from fusewright.autoschedule.dims import step
 from fusewright.ir import dtypes as dt
+from fusewright.ir.choices import Choices
 from fusewright.ir.graph import Graph, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fusewright.autoschedule import Choices
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.choices import Choices
 from fusewright.ir.graph import VIEWS, Graph, InOrder, Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.sweep import PEAK, TOTAL, B, J, Result, Sweep, factor_count, opened, scalars_in

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from fusewright.autoschedule import Choices
 from fusewright.codegen.printer import c_type
 from fusewright.codegen.templates import constants
 from fusewright.ir import index as ix
+from fusewright.ir.choices import Choices
 from fusewright.ir.kernel import KernelCode
 from fusewright.ir.target import Target
 from fusewright.products import instructions, tiles

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from fusewright.autoschedule import Choices
+from fusewright.ir.choices import Choices
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion

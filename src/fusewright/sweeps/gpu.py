@@ -7,13 +7,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fusewright.autoschedule import Choices
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import c_type
 from fusewright.codegen.templates import CudaTemplatePrinter
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index

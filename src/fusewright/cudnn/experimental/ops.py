@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.api import jit
+from fusewright.api.jit import jit
 from fusewright.cudnn.enums import moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes.call import integers_of

@@ -17,10 +17,10 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Graph, Node, Primitive, toposort
 from fusewright.ir.guards import Assumptions, Guards
+from fusewright.ir.kernel import Cost, Transfer
 from fusewright.ir.target import Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
-from fusewright.plan.cost import Cost, Transfer
 from fusewright.plan.plan import Kernel
 from fusewright.runtime.executable import Executable, Launch, Signature
 
