@@ -24,12 +24,12 @@ thorough: lint
 # Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
 fuzz: .venv/ready
-	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_torch_fuzz.py -k programs --examples 1000 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_product_fuzz.py --examples 2400 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_attention_fuzz.py --examples 1500 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_cudnn_fuzz.py --examples 240 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_torch_fuzz.py -k programs --thorough --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_product_fuzz.py --thorough --examples 2400 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_attention_fuzz.py --thorough --examples 1500 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_cudnn_fuzz.py --thorough --examples 240 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/test_cudnn_saved.py tests/test_cutlass_fuzz.py --thorough --examples 1000 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_saving.py tests/test_faults.py -k "damaged or smaller or interrupt" --examples 400 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_saving.py tests/test_faults.py -k "damaged or smaller or interrupt" --thorough --examples 400 --fuzz-seed $(SEED)
 	.venv/bin/python tests/schedules.py emulator cpu --accepted 5000 --seed $(SEED)
 	$(if $(CUDA),.venv/bin/python tests/schedules.py cuda --accepted 1000 --seed $(SEED))
 

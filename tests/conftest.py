@@ -36,19 +36,32 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
-def is_left_out(item, seen):
+def is_shared_out(item, turn):
     """The CPU and the emulator take the cases of a `shared` test in turn."""
-    if not item.get_closest_marker("shared"):
-        return False
-    device = item.callspec.params["device"]
-    turn = seen[item.function, device] = seen[item.function, device] + 1
-    return (turn + turn // 4) % 2 == (device == "cpu")  # so that neither always has one value of the last parameter
+    is_cpu = item.get_closest_marker("shared") and item.callspec.params["device"] == "cpu"
+    # The quotient keeps either from always having one value of the last parameter.
+    return item.get_closest_marker("shared") and (turn + turn // 4) % 2 == is_cpu
+
+
+def sample(items, seed):
+    """What runs with no GPU, unless the run is thorough."""
+    turns = collections.Counter()
+    for item in items:
+        device = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        turns[item.function, device] += 1
+        if is_shared_out(item, turns[item.function, device]):
+            continue
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            (every,), turn = marker.args, turns[item.function]
+            turns[item.function] += 1
+            if not every or (turn + turn // every + seed) % every:
+                continue
+        yield item
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough") and not HAS_GPU:
-        seen = collections.Counter()
-        items[:] = [item for item in items if not is_left_out(item, seen)]
+        items[:] = sample(items, config.getoption("fuzz_seed"))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -30,6 +30,7 @@ def error(got, want):
     return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
 
 
+@pytest.mark.sampled(2)
 def test_scales_descales_and_amaxes(device):
     """A float32 sum may fall on the other side of a rounding to float8, but seldom does."""
     arrays = [normal(*shape, seed=at, scale=30, dtype=e5m2 if at == 3 else e4m3) for at, shape in enumerate(SHAPES)]

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 from attention_support import MASK_MODS, SCORE_MODS, Case, assert_accurate
 from support import bfloat16
 
@@ -68,5 +69,6 @@ def pytest_generate_tests(metafunc):
     )
 
 
+@pytest.mark.sampled(3)
 def test_a_random_attention(machine, number):
     assert_accurate(random_case(10 * number + machine.share, 600 if machine == "cuda" else 150), machine)

@@ -51,6 +51,7 @@ def assign(out, value):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, bfloat16, np.float32, np.float64], ids=name_of)
+@pytest.mark.sampled(3)
 def test_a_ragged_end_touches_nothing_beyond_it(dtype):
     @fw.jit
     def function(x, w, out):
@@ -67,6 +68,7 @@ def test_a_ragged_end_touches_nothing_beyond_it(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, bfloat16, np.float32], ids=name_of)
+@pytest.mark.sampled(3)
 def test_joined_pieces_touch_nothing_beside_them(dtype):
     def function(xp, a, b, c):
         joined = xp.concat([a, -b, xp.roll(c, 5, axis=1)], axis=1)

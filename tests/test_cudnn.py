@@ -140,6 +140,7 @@ def test_each_class_has_an_example():
 
 
 @pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.sampled(3)
 def test_an_example_checks_its_result_and_its_graph_survives_saving(name):
     path = HERE.parent / "examples/cudnn" / f"{name.lower()}.py"
     assert "assert" in path.read_text()

@@ -68,6 +68,7 @@ def like_output(q, v):
         ),
     ],
 )
+@pytest.mark.sampled(2)
 def test_bands(device, options, keeps):
     q, k, v = factors(heads=(4, 2, 1))
     grad = like_output(q, v)
@@ -154,6 +155,7 @@ def test_a_dropout_mask_multiplies(device):
 
 
 @pytest.mark.parametrize("derivative", [None, "right", "halved"])
+@pytest.mark.sampled(2)
 def test_functions_of_the_scores(device, derivative):
     q, k, v = factors()
     grad, bias, documents = (
@@ -212,6 +214,7 @@ def end_to_end(x, lengths, starts, tokens):
 
 
 @pytest.mark.parametrize("same_starts", [True, False])
+@pytest.mark.sampled(2)
 def test_ragged_tensors_with_gaps_and_no_spare_room(device, same_starts):
     q, k, v = factors(b=3)
     grad, bias = like_output(q, v), randn(1, 4, 37, 50, dtype=HALF)
@@ -254,6 +257,7 @@ def test_ragged_tensors_with_gaps_and_no_spare_room(device, same_starts):
 
 
 @pytest.mark.parametrize("paged", ["kv", "v", "packed"])
+@pytest.mark.sampled(2)
 def test_pages(device, paged):
     q, k, v = factors(queries=3, keys=48)
     order, lengths = torch.randperm(12), (48, 13)

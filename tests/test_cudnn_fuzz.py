@@ -150,6 +150,7 @@ def run_chain(device, seed):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sampled(3)
 def test_random_chains(device, part, request):
     first, count = request.config.getoption("fuzz_seed") * 10**6, request.config.getoption("examples")
     for seed in range(first + part + 10**5 * (device == "cpu"), first + 10**5 * (device == "cpu") + count, 4):
@@ -176,6 +177,7 @@ CHECKED = [name for name, kind in cudnn.nodes.KINDS.items() if kind.suffixes != 
 
 
 @pytest.mark.parametrize("name", [*CHECKED, "relu", "pow", "gen_index", "swish_backward", "binary_select"])
+@pytest.mark.sampled(3)
 def test_nonsense_is_planned_or_refused(name, request):
     """Any other exception would be a crash."""
     kind, accepted = cudnn.nodes.KINDS[name], 0

@@ -47,6 +47,7 @@ def test_exact_float_ops_match_numpy_to_the_bit(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64], ids=name_of)
+@pytest.mark.sampled(2)
 def test_ops_on_signs_and_neighbours(device, dtype):
     x = floats(dtype)
     signed = x[~np.isnan(x)]
@@ -83,6 +84,7 @@ def test_float32_functions_over_the_whole_range(device):
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=name_of)
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_integer_ops_wrap_as_numpy_does(device, dtype):
     x = whole_numbers(dtype)
     bitwise = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
@@ -136,6 +138,7 @@ def test_narrow_floats_convert_exactly_and_round_to_even(device, dtype):
 
 @pytest.mark.parametrize("source", [bool, *INTEGERS, *FLOATS], ids=name_of)
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_every_cast(device, source):
     x, targets = np.array([0, 1, 2, 5.5, 24, 112] * 6).astype(source), [bool, *INTEGERS, *FLOATS]
     for got, target in zip(run(device, lambda v: [fw.astype(v, t) for t in targets], x), targets, strict=True):

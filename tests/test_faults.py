@@ -193,12 +193,15 @@ def test_an_interrupt_at_any_point_of_a_first_call_leaves_the_function_sound(req
     total = min(calls_made(fw.jit(two_kernels)) for _ in range(3))
     random = np.random.default_rng(request.config.getoption("fuzz_seed"))
     count = request.config.getoption("examples")
+    interrupts = 0
     for point in {*random.integers(1, total * 0.9, count // 2), *(total - random.integers(0, 400, count // 2))}:
         function = fw.jit(two_kernels)
         try:
-            assert calls_made(function, point) < point  # what the algebra remembers can shorten a call
+            calls_made(function, point)  # what the algebra remembers can shorten a call, and a finaliser swallows it
         except KeyboardInterrupt:
-            assert_same(function(x, 2), oracle(x, 2))
+            interrupts += 1
+        assert_same(function(x, 2), oracle(x, 2))
+    assert interrupts > count // 4
 
 
 def writes_early(state, x):
@@ -271,15 +274,18 @@ def test_a_missing_driver_is_named():
 
 
 LEAKS = """
-import gc, os, sys, numpy as np, fusewright as fw
-from fusewright.api import function as module
+import ctypes, gc, os, sys, numpy as np, fusewright as fw
+class Heap(ctypes.Structure):
+    _fields_ = [("sizes", ctypes.c_size_t * 10)]
+(heap := ctypes.CDLL(None).mallinfo2).restype = Heap
 on_gpu = sys.argv[1] == "cuda"
 if on_gpu:
     import torch
 def in_use():
     gc.collect()
-    with open("/proc/self/statm") as sizes, open("/proc/self/maps") as maps:
-        host = [int(sizes.read().split()[1]) * 4096, sys.getallocatedblocks(), len(maps.readlines())]
+    sizes = heap().sizes
+    with open("/proc/self/maps") as maps:
+        host = [sizes[4] + sizes[7], sys.getallocatedblocks(), len(maps.readlines())]  # the bytes mapped and allocated
     return np.array([*host, len(os.listdir("/proc/self/fd")), torch.cuda.memory_allocated() if on_gpu else 0])
 function = fw.jit(lambda x, n: fw.sum(x * fw.sum(x * n, axis=0), axis=1))
 whole = np.random.default_rng(0).integers(-9, 9, (4000, 8))
@@ -299,9 +305,9 @@ print(*in_use() - before)
 
 
 def test_100000_calls_and_1000_shapes_leak_nothing(hardware):
-    resident, objects, mappings, files, on_device = map(int, output_of("-c", LEAKS, hardware).split())
+    allocated, objects, mappings, files, on_device = map(int, output_of("-c", LEAKS, hardware).split())
     # One object for each shape would be a thousand, and a word for each call 800 kB.
-    assert resident < 600_000 and objects < 500 and mappings < 20 and files == on_device == 0
+    assert allocated < 100_000 and objects < 500 and mappings < 20 and files == on_device == 0
 
 
 def test_a_dropped_function_frees_its_plans():

@@ -29,6 +29,7 @@ def fuzz(request):
     return decorate
 
 
+@pytest.mark.sampled(3)
 def test_integer_programs_with_views_and_writes_match_numpy(device, fuzz):
     @fuzz
     @given(programs.programs(programs.EXACT_STEPS), programs.shapes(), programs.INTEGER_DTYPES, programs.LAYOUTS)
@@ -43,6 +44,7 @@ def test_integer_programs_with_views_and_writes_match_numpy(device, fuzz):
     property_holds()
 
 
+@pytest.mark.sampled(3)
 def test_float_programs_match_the_reference(device, fuzz):
     @fuzz
     @given(programs.programs(programs.FLOAT_STEPS), programs.shapes(), programs.FLOAT_DTYPES, programs.LAYOUTS)
@@ -55,6 +57,7 @@ def test_float_programs_match_the_reference(device, fuzz):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.sampled(3)
 def test_random_schedules_are_right_or_refused(device, shard, request):
     count = request.config.getoption("--examples") // 2
     first = (request.config.getoption("--fuzz-seed") * SHARDS + shard) * count

@@ -112,6 +112,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.shared
+@pytest.mark.sampled(2)
 def test_reductions_and_views(name, device):
     assert_gradients(device, *PROGRAMS[name], normal(9, 6, dtype=np.float64), normal(6, dtype=np.float64))
 
@@ -289,6 +290,7 @@ def test_vjp_takes_jax_arrays():
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor", "fusewright"])
+@pytest.mark.sampled(3)
 def test_inside_torch_compile(backend, dynamic, hardware):
     def program(function):
         def outer(x, w, gain):

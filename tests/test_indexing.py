@@ -137,6 +137,7 @@ def as_list(result):
 
 @pytest.mark.parametrize("name", READS)
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_reads(device, name):
     x, indices, program = normal(5, 6, 16), integers(2, 3, low=-5, high=5, dtype=np.int32), READS[name]
     got = run(device, lambda *args: program(fw, *args), x, indices)
@@ -147,6 +148,7 @@ def test_reads(device, name):
 @pytest.mark.parametrize("program", WRITES)
 @pytest.mark.parametrize("size", [6, 520])
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_writes(device, program, size):
     ours, theirs = ([integers(size, size), integers(size, size, seed=1), np.array([3, -1, 3, 0, 3])] for _ in range(2))
     got, want = run(device, lambda *args: program(fw, *args), *ours), program(np, *theirs)

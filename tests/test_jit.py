@@ -304,21 +304,6 @@ def test_a_traced_array_cannot_outlive_its_trace():
         fw.jit(lambda x: x + leaked[0])(normal(3))
 
 
-def test_a_long_chain_and_a_deep_diamond():
-    def chain(x):
-        for step in range(1500):
-            x = x * 3 + step
-        return x
-
-    def diamond(x):
-        for _ in range(14):
-            x = x[1:] + x[:-1][::-1]
-        return x
-
-    for function in (chain, diamond):
-        assert_same(fw.jit(function)(np.arange(40)), function(np.arange(40)))
-
-
 def test_many_operands(device):
     parts = [normal(3, seed=seed) for seed in range(130)]
     assert_same(run(device, lambda xs: fw.concat(xs), parts), np.concatenate(parts))

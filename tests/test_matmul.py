@@ -41,6 +41,7 @@ def combinations():
 
 
 @pytest.mark.parametrize("dtypes", DTYPES, ids=lambda dtypes: "-".join(map(name_of, dtypes[:2])))
+@pytest.mark.sampled(3)
 def test_every_dtype_and_layout(machine, dtypes, thorough):
     a, b = operand(77, 275, dtype=dtypes[0]), operand(275, 43, dtype=dtypes[1])
     every, number = combinations(), DTYPES.index(dtypes)
@@ -52,6 +53,7 @@ def test_every_dtype_and_layout(machine, dtypes, thorough):
 
 
 @pytest.mark.parametrize("dtype", [half, np.int8, np.float32, np.float64, e4m3], ids=name_of)
+@pytest.mark.sampled(3)
 def test_every_tile(machine, dtype, thorough, monkeypatch):
     if machine == "cpu":
         return test_cpu_tiles(dtype)

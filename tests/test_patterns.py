@@ -221,17 +221,20 @@ def assert_accurate(device, case):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_a_pattern_is_as_accurate_as_its_dtype_allows(device, name):
     assert_accurate(device, CASES[name])
 
 
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.sampled(2)
 def test_a_row_of_a_million_is_as_accurate(hardware, name):
     assert_accurate(hardware, LARGE[name])
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
 def test_a_pattern_compiles_without_spilling(name):
     """The odd ones are for sm_80, which has no clusters."""
     case = CASES[name]

@@ -63,6 +63,7 @@ def operands(dtype):
 
 
 @pytest.mark.parametrize("name", ONE_KERNEL)
+@pytest.mark.sampled(3)
 def test_these_are_one_kernel(device, name):
     args = operands(bfloat16)
     assert len(plan(device, ONE_KERNEL[name], *args).kernels) == 1
@@ -72,6 +73,7 @@ def test_these_are_one_kernel(device, name):
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
 @pytest.mark.parametrize("dtype", [bfloat16, np.float32], ids=name_of)
 @pytest.mark.parametrize("name", ONE_KERNEL)
+@pytest.mark.sampled(3)
 def test_cuda_kernels_move_16_bytes_at_a_time(name, dtype):
     kernels = compile_for_cuda(ONE_KERNEL[name], *operands(dtype))
     assert len(kernels) == 2
@@ -84,6 +86,7 @@ def test_cuda_kernels_move_16_bytes_at_a_time(name, dtype):
 
 @pytest.mark.skipif(not HAS_NVRTC or not DISASSEMBLER, reason="needs NVRTC and nvdisasm")
 @pytest.mark.parametrize("name", ONE_KERNEL)
+@pytest.mark.sampled(3)
 def test_a_kernel_that_starts_early_touches_no_memory_before_its_wait(name, tmp_path):
     (kernel,) = cuda_plan(ONE_KERNEL[name], *operands(bfloat16)).kernels
     (binary := tmp_path / "kernel.cubin").write_bytes(nvrtc.build(kernel._code))

@@ -20,6 +20,7 @@ def as_torch(x):
 @pytest.mark.parametrize("axis", [None, 0, 1, -1, (0, 1), (0, 2), (1, 2), ()], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_integer_reductions_over_any_axes(device, axis, transposed):
     x = integers(37, 6, 70, dtype=np.int16)
     x = x.transpose(2, 0, 1) if transposed else x
@@ -33,6 +34,7 @@ def test_integer_reductions_over_any_axes(device, axis, transposed):
     "shape", [(3_000_001,), (3, 400_000), (70_001, 24), (600, 3), (40, 2), (5, 513, 40), (40, 700, 3)], ids=str
 )
 @pytest.mark.shared
+@pytest.mark.sampled(2)
 def test_long_reductions(device, shape):
     x, axis = integers(*shape, dtype=np.int32), int(np.argmax(shape))
     total, greatest, place = run(device, lambda v: (v.sum(axis), v.max(axis), v.argmin(axis)), x)
@@ -44,6 +46,7 @@ def test_long_reductions(device, shape):
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.float32, np.float64], ids=name_of)
 @pytest.mark.parametrize("axis", [0, 1, None])
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_statistics_far_from_zero(device, dtype, axis):
     x = normal(900, 333, dtype=dtype, mean=100, scale=3)
     wide, ulps = x.astype(np.float64).astype(np.longdouble), 1 if x.itemsize == 2 else 8
@@ -110,6 +113,7 @@ def test_empty_and_single_axes(device):
     [*zip(ROW_LENGTHS, itertools.cycle([np.float32, bfloat16, np.float64])), (1600, bfloat16), (1024, np.float16)],
 )
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_masked_layer_norm(device, columns, dtype):
     x, w, b = (
         normal(11, columns, dtype=dtype, mean=2),
@@ -125,6 +129,7 @@ def test_masked_layer_norm(device, columns, dtype):
 
 @pytest.mark.parametrize("columns", ROW_LENGTHS)
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_softmax_survives_large_logits(device, columns, thorough):
     rows = 300 if columns == 40000 and (thorough or device != "emulator") else 5
     x = normal(rows, columns, mean=100, scale=3)  # exp overflows float32 near 89
@@ -194,6 +199,7 @@ def test_activations_match_torch(device, dtype):
         assert_close(result, want.numpy(), ulps, floor, note=position)
 
 
+@pytest.mark.sampled(2)
 def test_results_repeat_bit_for_bit(device):
     x, function = normal(700, 5000), fw.jit(lambda v: (v.sum(), v.sum(0), fw.softmax(v)))
     for first, second in zip(run(device, function, x), run(device, function, x), strict=True):
@@ -218,6 +224,7 @@ def test_refusals(function, error, words):
 @pytest.mark.parametrize("dtype", [bfloat16, np.float32, np.float64], ids=name_of)
 @pytest.mark.parametrize(("shape", "axis"), [((7, 1000), 1), ((600, 33), 0), ((3, 30_000), None), ((5, 1), 1)])
 @pytest.mark.shared
+@pytest.mark.sampled(3)
 def test_var_mean_is_accurate_far_from_zero(device, dtype, shape, axis):
     x = normal(*shape, dtype=dtype, mean=50)
     variance, mean = run(device, lambda v: fw.var_mean(v, axis), x)

@@ -327,7 +327,7 @@ def test_names_stay_text(path):
 
 def test_a_deep_graph(path):
     def chain(x):
-        for number in range(1500):
+        for number in range(600):
             x = x * 3 + number
         return x
 

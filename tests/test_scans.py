@@ -12,6 +12,7 @@ from fusewright.ops.random import random_bits
     ("shape", "axis"), [((1,), 0), ((8,), 0), ((3, 9), 1), ((257, 5), 0), ((2, 1000), -1), ((8200,), 0), ((0, 3), 0)]
 )
 @pytest.mark.shared
+@pytest.mark.sampled(2)
 def test_sums_along_any_axis(shape, axis, device):
     x, whole = normal(*shape), integers(*shape, dtype=np.int8, low=-128, high=128)
 

@@ -173,6 +173,7 @@ SOFTMAXES = [
 
 
 @pytest.mark.parametrize("steps", SOFTMAXES)
+@pytest.mark.sampled(3)
 def test_many_schedules_give_one_softmax(device, steps):
     steps(s := fw.Schedule(fusion_of(fw.softmax, MATRIX)))
     run = s.compile(device)
@@ -350,6 +351,7 @@ LONG_RUNS = {
 
 @pytest.mark.parametrize("steps", LONG_RUNS.values(), ids=LONG_RUNS)
 @pytest.mark.parametrize("welford", [False, True])
+@pytest.mark.sampled(3)
 def test_a_long_serial_sum_does_not_drift(device, steps, welford):
     steps(s := fw.Schedule(fusion_of(lambda x: fw.var_mean(x, 1) if welford else (fw.sum(x, 1),) * 2, (2, None))))
     run = s.compile(device)

@@ -91,6 +91,7 @@ OURS = {
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", OURS)
+@pytest.mark.sampled(3)
 def test_an_op_and_its_backward_are_our_kernels(name, dynamic, randn):
     function, *shapes = OURS[name]
     agrees(function, *(randn(*shape, grad=True, dtype=torch.double) for shape in shapes), dynamic=dynamic)
@@ -288,6 +289,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(2)
 def test_a_compiled_optimizer(name, randn):
     mine = [nn.Parameter(randn(*shape)) for shape in [(7, 5), (5,), (7, 5)]]
     theirs = copy.deepcopy(mine)
@@ -478,6 +480,7 @@ def test_a_write_to_a_saved_view_s_base_is_noticed(randn):
 
 @pytest.mark.parametrize("affine", [True, False])
 @pytest.mark.parametrize("kind", ["batch", "group"])
+@pytest.mark.sampled(2)
 def test_a_norm_before_an_activation_saves_only_its_narrow_input(randn, kind, affine):
     def function(x, weight, bias, means, variances):
         weights = (weight, bias) if affine else (None, None)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -84,6 +85,7 @@ def main(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.sampled(0)
 def test_ddp_fsdp_and_dtensor_match_eager(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     logs = [tmp_path / f"rank{rank}.log" for rank in range(2)]

@@ -53,6 +53,7 @@ def outcome(runner, model, inputs):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(2)
 def test_outputs_and_gradients(name, load):
     """Eager in float64 is the truth. We may be as far from it as eager in float32 is, within a small factor."""
     model, is_text = load(name), "resnet" not in name
@@ -94,6 +95,7 @@ def follows(model, batches, rate, **settings):
     return got, explanation
 
 
+@pytest.mark.sampled(0)
 def test_twenty_training_steps_follow_eager(load):
     got, explanation = follows(load("distilbert/distilgpt2").eval(), [text(24), text(24)] * 10, 1e-4)
     assert got[-2] < got[0] and left(explanation) <= THEIRS

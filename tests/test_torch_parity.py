@@ -153,6 +153,7 @@ BINARY = [
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.sampled(2)
 def test_zeros_infinities_and_nans(dtype, hardware):
     x = torch.tensor(EDGES * 8, dtype=dtype, device=hardware)  # whole vectors, as eager's tails may differ
     for module, names in ((torch, UNARY), (F, ACTIVATIONS)):
@@ -194,10 +195,9 @@ def test_casts_and_integers_wrap_as_eager_s_do(hardware):
 
 
 @pytest.mark.parametrize("place", range(0, 700, 70))
-def test_a_slice_of_pytorch_s_op_database(place, hardware, request, fresh_torch, thorough):
+@pytest.mark.sampled(4)
+def test_a_slice_of_pytorch_s_op_database(place, hardware, request, fresh_torch):
     """`python tests/opinfo.py` runs it all."""
-    if place % 140 and not thorough:
-        pytest.skip("runs with --thorough")
     seed, names = request.config.getoption("--fuzz-seed"), list(opinfo.entries())
     samples = opinfo.run_entry(names[(place + seed + 7) % len(names)], hardware, seed=seed)
     assert not {name: detail for name, (outcome, detail) in samples.items() if outcome == "wrong"}
