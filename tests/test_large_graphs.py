@@ -3,10 +3,22 @@
 import numpy as np
 import pytest
 import scipy.special
-from support import HAS_NVRTC, assert_same, call, compile_for_cuda, cuda_plan, fusion_of, integers, normal, plan
+import torch
+from support import (
+    HAS_NVRTC,
+    assert_same,
+    call,
+    compile_for_cuda,
+    cuda_plan,
+    fusion_of,
+    integers,
+    normal,
+    plan,
+)
 
 import fusewright as fw
 from fusewright.plan import partition
+from fusewright.runtime import nvrtc
 
 SHAPES = [(6, 35), (10, 21), (14, 15)]
 
@@ -150,7 +162,23 @@ def test_a_deep_diamond_in_a_score_function(thorough):
 
     for device in ("cpu", "emulator")[: 1 + thorough]:
         np.testing.assert_allclose(call(device, function, q, k, v), want, atol=1e-4)  # 900 roundings of each score
-    assert "STEP = 16;" in cuda_plan(function, *(x.astype(np.float16) for x in (q, k, v))).kernels[0].source
+
+
+@pytest.mark.sampled(2)
+def test_the_gradient_of_a_deep_diamond_in_a_score_function(machine):
+    """Unrolled, it would take NVRTC years."""
+    mod = repeated(lambda xp, x, number: abs(x) * 0.001 + x * 0.999, 50, None)
+    q, k, v, g = (normal(1, 2, 150, 32, dtype=np.float16, seed=seed) for seed in range(4))
+
+    def function(q, k, v, g):
+        return fw.vjp(lambda *qkv: fw.attention(*qkv, score_mod=lambda score, *_: mod(score)), q, k, v)[1](g)
+
+    leaves = [torch.tensor(x).double().requires_grad_() for x in (q, k, v)]
+    (mod(leaves[0] @ leaves[1].mT / 32**0.5).softmax(3) @ leaves[2]).backward(torch.tensor(g).double())
+    for got, leaf in zip(call(machine, function, q, k, v, g), leaves, strict=True):
+        np.testing.assert_allclose(got, leaf.grad, atol=2e-3)  # two units of float16, at 1
+    if HAS_NVRTC and machine == "cpu":
+        assert all(nvrtc.build(kernel._code) for kernel in cuda_plan(function, q, k, v, g).kernels)
 
 
 def test_many_inputs_and_outputs(thorough):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.codegen.helpers import with_helpers
@@ -205,6 +206,13 @@ class _KernelPrinter(SweepPrinter, CudaTemplatePrinter):
         else:
             self.lines += self.reports()
         return self.with_headers(["#define METHOD __device__", *self._config(), *self.function(name)])
+
+    @contextlib.contextmanager
+    def routine(self, name: str, slot: int | None = None) -> Iterator[None]:
+        is_called = name in ("MASK", "LOGIT", "VALUES") and tiles.is_called(self.problem)
+        apart = self.braces("[&]() __attribute__((noinline))", "();") if is_called else contextlib.nullcontext()
+        with super().routine(name, slot), apart:
+            yield
 
     def _reporter(self) -> KernelCode:
         head = 'extern "C" __global__ void report(Global<const i64> scratch) {'

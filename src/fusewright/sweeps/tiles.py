@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from fusewright.ir.graph import cost
-from fusewright.ir.sweep import SCORE
+from fusewright.ir.sweep import SCORE, SLOPE, WEIGHT
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.sweeps.config import struct_bytes
 from fusewright.sweeps.problem import Problem
@@ -16,9 +16,10 @@ _ALL_REGISTERS, _LEAST_FOR_FEEDER, _MOST_REGISTERS = 504, 40, 255
 _MOST_STAGES = 4
 #: Instructions for a score, beyond which those warps have no registers to spare.
 _HEAVY = 24
-#: A score's maths is unrolled along a step. Compiling is slow past so many instructions times the step.
-#: The gradient with a bias, ALiBi, a soft cap, a mask and dropout together has about 110 instructions.
-_MOST_UNROLLED = 200 * 128
+#: A score's maths is unrolled along a step, unless it has more instructions or paths than these. NVRTC takes about a
+#: microsecond for each path that leads on from a product, and each diamond doubles them. The gradient with a bias,
+#: ALiBi, a soft cap, a mask and dropout together has about 110 instructions.
+_MOST_UNROLLED, _MOST_PATHS = 400, 2**20
 #: For addresses and the rows' state.
 _SPARE = 28
 #: Records, notes and barriers.
@@ -78,6 +79,14 @@ def registers(problem: Problem, tile: Tile) -> tuple[int, int]:
     return ((_ALL_REGISTERS - _LEAST_FOR_FEEDER - more) // 2, _LEAST_FOR_FEEDER + more) if tile.warps > 4 else (0, 0)
 
 
+def is_called(problem: Problem) -> bool:
+    """Whether a score's maths is a function that each score calls, which is slower to run."""
+    paths = dict.fromkeys((SCORE, SLOPE, WEIGHT), 1)
+    for node in problem.inner:
+        paths.setdefault(node, sum(paths.get(arg, 0) for arg in node.args))
+    return sum(map(cost, problem.inner)) > _MOST_UNROLLED or max(paths.values()) > _MOST_PATHS
+
+
 def _fits_registers(problem: Problem, tile: Tile, target: Target) -> bool:
     scores, weighted = tile.step // 2, len(problem.weighted)
     held = sum(depth(problem, stream) // 2 for stream in problem.weighted) + 2 * len(problem.hoisted["row"])
@@ -103,8 +112,6 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
     tiles = itertools.starmap(Tile, itertools.product(sizes if is_quick else (*sizes, 2, 1), steps, lags))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, target))]
     found.sort(key=lambda x: (not _fits_registers(problem, x, target) and 1 + x.step, x.stages == 1, x.step < 32))
-    work = sum(map(cost, problem.inner))
-    found.sort(key=lambda x: max(work * x.step, _MOST_UNROLLED))
     # With no more to do than a plain softmax, the warpgroups fall into step by themselves.
     is_light = problem.sweep.logit is SCORE and not problem.sweep.mask
     return [tile._replace(turns=is_quick and tile.warps > 4 and not is_light) for tile in found]
