@@ -45,7 +45,7 @@ def test_the_documented_ops_need_one_file(tmp_path):
     package = shutil.copytree(Path(fw.__file__).parent, tmp_path / "fusewright")
     with (package / "ops/elementwise/functions.py").open("a") as file:
         file.write(f"\n\n{definitions}")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     subprocess.run([sys.executable, "-c", USER, str(package)], env=environment, cwd=tmp_path, check=True)
 
 

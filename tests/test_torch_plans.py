@@ -6,6 +6,7 @@ import pty
 import random
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -140,7 +141,8 @@ for gain in GAINS:
 def test_a_second_process_plans_only_what_is_new_and_a_terminal_sees_progress(tmp_path, monkeypatch, capfd, plans):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", progress._PATIENCE_SECONDS)  # which the program changes
-    exec(STEP.replace("GAINS", "[2.0]"), {"__name__": "first"})
+    monkeypatch.setitem(sys.modules, "first", types.ModuleType("first"))  # Dynamo may import it
+    exec(STEP.replace("GAINS", "[2.0]"), vars(sys.modules["first"]))
     assert capfd.readouterr() == ("2\n", "") and len(plans) == 2
     screen, terminal = pty.openpty()
     command, environment = [sys.executable, "-c", STEP.replace("GAINS", "[2.0, 3.0]")], os.environ | {"TERM": "xterm"}

@@ -200,7 +200,9 @@ extern "C" int run(Entry* kernel, const u64* arguments, int grid, int cluster, i
     capacity = 0;
     for (Block& block : blocks) {
       free(block.memory), free(block.writes);
-      block.memory = (unsigned char*)malloc(shared_bytes), block.writes = (Write*)calloc(shared_bytes, sizeof(Write));
+      // As aligned as a GPU's, since the host's compiler may copy a struct there by aligned vectors.
+      block.memory = (unsigned char*)aligned_alloc(1024, (shared_bytes + 1023) / 1024 * 1024);
+      block.writes = (Write*)calloc(shared_bytes, sizeof(Write));
       if (!block.memory || !block.writes) fail(false, "got no shared memory");
     }
     capacity = shared_bytes;
