@@ -96,7 +96,8 @@ class Epilogue:
         """`held` is what the outputs start with."""
         scope, (function,) = {}, ast.parse(source).body
         exec(source, dict(FUNCTIONS), scope)
-        given = {name: np.float64(x) for name, x in self.inputs.items()} | {"accum": np.float64(self.A) @ self.B}
+        given = {name: np.array(x, np.float64)[()] for name, x in self.inputs.items()}
+        given["accum"] = self.A.astype(np.float64) @ self.B
         placed = [given[x.arg] for x in (*function.args.posonlyargs, *function.args.args)]
         found = scope[function.name](*placed, **{x.arg: given[x.arg] for x in function.args.kwonlyargs})
         names = re.findall(r"\w+", ast.unparse(function.body[-1].value))
@@ -107,7 +108,7 @@ class Epilogue:
         return want
 
     def assert_gives(self, want, source):
-        want = {name: np.float32(x).reshape(self.outputs[name].shape) for name, x in want.items()}
+        want = {name: np.array(x, np.float32).reshape(self.outputs[name].shape) for name, x in want.items()}
         scale = max(abs(x[np.isfinite(x)]).max(initial=1) for x in want.values())
         for name, x in want.items():
             np.testing.assert_allclose(self.outputs[name], x, rtol=0, atol=2e-5 * scale, err_msg=source)

@@ -91,7 +91,8 @@ def test_eight_threads_share_a_compiled_function():
             torch.testing.assert_close(got, want)
             torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
 
-    with ThreadPoolExecutor(8) as pool:
+    # In torch 2.11, calls under dynamic=True set this for the whole process, and restore each other's values.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
 
 
