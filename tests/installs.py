@@ -36,13 +36,15 @@ def try_install(source, extras):
         venv.create(folder, with_pip=True)
         pip, python, fusewright = (f"{folder}/bin/{name}" for name in ("pip", "python", "fusewright"))
         pinned = [x for x in PROJECT["optional-dependencies"]["test"] if x.startswith("torch") and extras]
-        output(pip, "install", "--quiet", f"fusewright{extras} @ {source}", *pinned, folder=folder)
+        # Older pips refuse "name @ git+file:///...", so the extras are asked for apart.
+        output(pip, "install", "--quiet", source, f"fusewright{extras}", *pinned, folder=folder)
         assert "agree with the float64 reference" in output(fusewright, "demo", folder=folder)
         assert "C++ compiler" in output(fusewright, "doctor", folder=folder)
         if extras:
             output(python, "-c", WITH_EXTRAS, folder=folder)
         seconds = statistics.median(float(output(python, "-c", TIMED_IMPORT, folder=folder)) for _ in range(9))
-        print(f"{source.partition(':')[0]}{extras}: the demo ran; the import adds {seconds:.3f} s to NumPy's")
+        kind = "git" if source.startswith("git") else "wheel"
+        print(f"{kind}{extras}: the demo ran; the import adds {seconds:.3f} s to NumPy's")
 
 
 def main():
