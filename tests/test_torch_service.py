@@ -78,8 +78,11 @@ def gated(x, w):
 
 def test_eight_threads_share_a_compiled_function():
     """They start together, so they race to compile the backward pass and to plan each new length."""
-    ours, start = torch.compile(gated, backend="fusewright", dynamic=True, fullgraph=True), threading.Barrier(8)
-    ours(torch.randn(64, 16, requires_grad=True), torch.randn(16))  # or Dynamo traces it once for each thread
+    # In torch 2.11, threads would leave `dynamic` and `fullgraph` set for the whole process, and so for later tests.
+    ours, start = torch.compile(gated, backend="fusewright"), threading.Barrier(8)
+    first, before = torch.randn(64, 16, requires_grad=True), set(region.Region._alive)
+    torch._dynamo.mark_dynamic(first, 0)
+    ours(first, torch.randn(16))  # or Dynamo traces it once for each thread
 
     def work(seed):
         random = torch.Generator().manual_seed(seed)
@@ -91,9 +94,9 @@ def test_eight_threads_share_a_compiled_function():
             torch.testing.assert_close(got, want)
             torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
 
-    # In torch 2.11, calls under dynamic=True set this for the whole process, and restore each other's values.
-    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(8) as pool:
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+    assert len(set(region.Region._alive) - before) >= 2  # forward and backward
 
 
 def test_compiles_that_overlap_leave_warnings_on():
