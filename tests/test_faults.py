@@ -13,9 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from cudnn_support import new_graph
 from support import HAS_GPU, assert_same, call, integers, output_of, python, to_device, to_host, without
 
 import fusewright as fw
+from fusewright import cudnn
 from fusewright.ir import limits
 from fusewright.runtime import cpu
 from fusewright.runtime.adapters import numpy as numpy_adapter
@@ -124,6 +126,35 @@ def test_a_fork_while_another_thread_compiles(during, monkeypatch):
         is_fine = in_child(lambda: assert_same(function(x), x * 3))
         forked.set()
         assert_same(result.result(), x * 3)
+    assert is_fine
+
+
+def test_a_fork_while_another_thread_builds_a_cudnn_graph(monkeypatch):
+    parent, reached, forked, build = os.getpid(), threading.Event(), threading.Event(), cudnn.pygraph.build
+
+    def paused(*args):
+        if os.getpid() == parent:
+            reached.set()
+            forked.wait()
+        build(*args)
+
+    @cudnn.jit()
+    def described():
+        graph = new_graph()
+        x = graph.tensor([5, 8], [8, 1]).set_uid(1)
+        return graph, [x, graph.relu(x).set_output(True).set_uid(2)]
+
+    def work():
+        (graph, uids), x, y = described(), np.float32(integers(5, 8)), np.full((5, 8), np.nan, np.float32)
+        graph.execute(dict(zip(uids, (x, y), strict=True)), None)
+        assert_same(y, np.maximum(x, 0))
+
+    monkeypatch.setattr(cudnn.pygraph, "build", paused)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work)
+        is_fine = reached.wait(60) and in_child(work)
+        forked.set()
+        result.result()
     assert is_fine
 
 

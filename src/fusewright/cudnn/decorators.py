@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from fusewright.cudnn.enums import data_type, heur_mode
 from fusewright.cudnn.graphs import pygraph
+from fusewright.runtime import forks
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -29,7 +29,7 @@ def graph(
 def jit(heur_modes: heur_mode | Sequence[heur_mode] = heur_mode.A, **kwargs: Any) -> _Decorator:
     """For a function that returns a graph and some tensors. The new one builds it, and returns it with their uids."""
     modes = [heur_modes] if isinstance(heur_modes, heur_mode) else heur_modes
-    lock = threading.Lock()  # under `graph_cache`, several threads get one graph
+    lock = forks.lock()  # under `graph_cache`, several threads get one graph
 
     def decorate(describe: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(describe)
@@ -51,7 +51,7 @@ def graph_cache(key_fn: Callable[..., Hashable], maxsize: int = 256) -> _Decorat
 
     def decorate(make: Callable[..., Any]) -> Callable[..., Any]:
         kept: dict[Hashable, Any] = {}
-        lock = threading.Lock()
+        lock = forks.lock()
 
         @functools.wraps(make)
         def cached(*args: Any, **kwargs: Any) -> Any:
