@@ -128,11 +128,11 @@ def meaning(content, inputs):
         elif kind == "matmul" and operands[0].ndim == 2:
             values[output] = operands[0] @ operands[1]
         elif kind == "transpose":
-            values[output] = operands[0].transpose(given["permutation"])
+            values[output] = operands[0].transpose([int(axis) for axis in given["permutation"]])  # false is 0
         elif kind == "slice":
             values[output] = operands[0][tuple(slice(*span["slice"]) for span in given.get("slices", []))]
         elif kind == "concatenate":
-            values[output] = np.concatenate(operands, given["axis"])
+            values[output] = np.concatenate(operands, int(given["axis"]))
         elif mode in REDUCTIONS:
             axes = tuple(axis for axis, length in enumerate(content["tensors"][output]["dim"]) if length == 1)
             values[output] = REDUCTIONS[mode](operands[0], axes, keepdims=True)
@@ -237,6 +237,17 @@ def test_damaged_graphs_of_every_kind_are_refused_or_write_only_their_outputs(re
         text = version_1 if rng.random() < 0.1 else document_of(rng.randrange(len(TWINS)))
         with naming(seed, data := damaged(rng, text)):
             load_and_execute(data, seed)
+
+
+def test_block_scales_that_have_lost_their_dim_are_refused():
+    graph = new_graph()
+    x, scales = graph.tensor([4, 64], [64, 1]), graph.tensor([4, 4], [4, 1])
+    graph.neg(graph.block_scale_dequantize(x, scales, [16])).set_output(True)
+    graph.build(A)
+    content = json.loads(bytes(graph.serialize()))
+    del content["tensors"][1]["dim"]
+    with pytest.raises(fw.ArgumentError, match="needs a dim and a stride"):
+        new_graph().deserialize(json.dumps(content))
 
 
 def test_a_damaged_kernel_cache_is_refused_and_stays_empty_or_can_be_saved_again(request):

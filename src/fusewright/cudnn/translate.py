@@ -132,6 +132,8 @@ class _Translator(Trace, Call):
         return dim, None if facts.stride is None else stride
 
     def form(self, tensor: int) -> Form:
+        if tensor not in self.forms:  # a link is not read beforehand, and may have no form to give
+            self.read(tensor)
         dim, stride = self.forms[tensor]
         return Form(tuple(map(self.guards.resolve, dim)), stride)
 
