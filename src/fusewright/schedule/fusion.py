@@ -72,6 +72,15 @@ class Fusion:
     def varying(self) -> dict[Node, set[int]]:
         return varying_axes(self.nodes, self.reads)
 
+    @functools.cached_property
+    def checked(self) -> set[Node]:
+        """The checks that it runs, and the nodes that depend on one."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            if node not in self.reads and (node.op == "check" or not found.isdisjoint(node.args)):
+                found.add(node)
+        return found
+
     def reaches(self, guards: Guards) -> list[Index]:
         """Bounds on its indices: each value's size, and the span of each buffer."""
         sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in self.nodes)]

@@ -14,7 +14,7 @@ The arguments of read, index and holds are the binds that they mention.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
@@ -133,12 +133,18 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
 
 
 class Inliner:
-    def __init__(self, source: Callable[[Node], Any], nodes: int, owner: object) -> None:
-        """`source` gives where a node is read from, or None. The fusion has so many `nodes`."""
-        self.source, self.nodes, self.owner = source, nodes, owner
+    def __init__(self, source: Callable[[Node], Any], nodes: int, owner: object, checked: Container[Node] = ()) -> None:
+        """`source` gives where a node is read from, or None. The fusion has so many `nodes`.
+
+        The stage of a node in `checked` runs a check.
+        """
+        self.source, self.nodes, self.owner, self.checked = source, nodes, owner, checked
         self.values: dict[Use, Node] = {}
         self.binds: dict[str, Node] = {}
         self.bound: dict[Node, str] = {}
+        self._checks: set[Node] = set()  # the checks so far, and the reads of stages that run one
+        self._coordinates: dict[Node, None] = {}  # of the gathers since the last result
+        self._emitted: set[Node] = set()  # the scalars that the results so far depend on
 
     def scalar(self, op: str, dtype: dt.DType, attr: Any, indices: Sequence[Index]) -> Node:
         return Node(op, [self.binds[name] for name in sorted(ix.names(*indices) & self.binds.keys())], (), dtype, attr)
@@ -152,9 +158,36 @@ class Inliner:
             return index
         name = self.bound.setdefault(value, f"g{len(self.bound)}")
         self.binds[name] = Node("bind", (value,), (), value.dtype, name)
-        return ix.variable(name, extent)
+        # The algebra replaces an index into an axis of length 1 by 0, so a scatter would lose the index's check.
+        is_checked = extent == 1 and not self._checks.isdisjoint(toposort([value]))
+        return ix.variable(name, 2 if is_checked else extent)
+
+    def _has_dead_check(self, value: Node) -> bool:
+        return not self._checks.isdisjoint(set(toposort([value])) - self._emitted)
 
     def value(self, root: Use) -> Node:
+        return self.together([root])[0]
+
+    def together(self, roots: Sequence[Use]) -> list[Node]:
+        """The scalars for one statement's operands.
+
+        A gathered element need not depend on its index: the axis may have length 1, or be a broadcast.
+        Only what a stored value depends on is printed, so the first scalar is made to depend on such an index's check.
+        """
+        first, *others = map(self._inlined, roots)
+        if self._checks:
+            self._emitted.update(toposort([first, *others]))
+            for coordinate in filter(self._has_dead_check, self._coordinates):
+                first = mapped("where", mapped("equal", coordinate, coordinate), first, first)
+                self._emitted.update(toposort([coordinate]))
+        self._coordinates.clear()
+        return [first, *others]
+
+    def _check(self, scalar: Node) -> Node:
+        self._checks.add(scalar)
+        return scalar
+
+    def _inlined(self, root: Use) -> Node:
         """Runs `steps` on its own stack, since graphs are deeper than Python's."""
         stack = [(root, self.steps(root))]
         result: Any = None
@@ -181,7 +214,8 @@ class Inliner:
     def steps(self, use: Use) -> Generator[Use, Node, Node]:
         node, index, when = use
         if (source := self.source(node)) is not None:
-            return self.read(source, node.dtype, index, when)
+            read = self.read(source, node.dtype, index, when)
+            return self._check(read) if node in self.checked else read
         if node.op in ("constant", "scalar"):
             return node
         if node.op == "iota":
@@ -195,7 +229,9 @@ class Inliner:
         if node.op == "gather":
             found = []
             for coordinate, extent in zip(node.args[1:], node.args[0].shape, strict=True):
-                found.append(self.as_index((yield Use(coordinate, index, when)), extent))
+                scalar = yield Use(coordinate, index, when)
+                self._coordinates[scalar] = None
+                found.append(self.as_index(scalar, extent))
             return (yield Use(node.args[0], tuple(found), when))
         if node.op not in ELEMENTWISE:
             return (yield Use(node.args[0], source_index(node, index), when))
@@ -204,8 +240,9 @@ class Inliner:
             args.append((yield Use(arg, index, when)))
         if node.op == "check" and when:
             wanted = mapped("where", self.scalar("holds", dt.bool_, when, when), args[0], constant(True, dt.bool_))
-            return mapped("bitwise_and", Node("check", (wanted,), (), dt.bool_, node.attr), args[0])
-        return Node(node.op, args, (), node.dtype, node.attr)
+            return mapped("bitwise_and", self._check(Node("check", (wanted,), (), dt.bool_, node.attr)), args[0])
+        scalar = Node(node.op, args, (), node.dtype, node.attr)
+        return self._check(scalar) if node.op == "check" else scalar
 
     def padded(self, use: Use) -> Generator[Use, Node, Node]:
         inner, other = use.node.args
@@ -225,7 +262,8 @@ def inline(schedule: Schedule, stage: Stage) -> Body:
         kept = schedule.kept.get(node, stage)
         return schedule.fusion.reads.get(node) if kept is stage else kept
 
-    inliner, node, index = Inliner(source, len(schedule.fusion.nodes), stage), stage.node, stage.variables
+    inliner = Inliner(source, len(schedule.fusion.nodes), stage, schedule.fusion.checked)
+    node, index = stage.node, stage.variables
     dest = predicate = None
     masks: tuple[Index, ...] = ()
     if stage.partial:
@@ -236,7 +274,7 @@ def inline(schedule: Schedule, stage: Stage) -> Body:
         if pads and value.args[2] is node.attr.identity:  # padding with the identity is only a mask
             masks, value = value.args[0].attr, value.args[1]
     elif node.op == "scatter" and stage.role == "store":
-        value, predicate, *coordinates = (inliner.value(Use(arg, index)) for arg in node.args[1:])
+        value, predicate, *coordinates = inliner.together([Use(arg, index) for arg in node.args[1:]])
         predicate = None if predicate is constant(True, dt.bool_) else predicate
         index = tuple(map(inliner.as_index, coordinates, node.shape))
     else:
