@@ -102,6 +102,7 @@ class _KernelPrinter(StagePrinter):
             "PRODUCTS": self.products, "BLOCKS": tile.blocks, "WIDTH": self.width, "CONSUMERS": tile.consumers,
             "ACROSS": tile.columns // tile.width, "TURNS": tile.second == "turns", "CLUSTER": tile.cluster,
             "LAG": work.engine == "warpgroups" and not work.is_float8, "DEFERRED": self.is_deferred,
+            "WARPGROUPS": work.engine == "warpgroups", "TMA": "boxes" in self.kinds, "CP_ASYNC": "copies" in self.kinds,
             "SIGNALS": 1 if work.engine == "warpgroups" else 32,
             "HELD_BYTES": work.held_bytes, "CHUNK_WIDTH": self.chunk,
             "SLOTS": PARKING_BYTES // (1024 * self.products) if work.held_bytes == 2 else 1,

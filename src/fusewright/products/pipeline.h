@@ -51,7 +51,8 @@ INLINE void barrier_arrive_at(u32 barrier, u32 block) {
 INLINE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(in_shared(barrier)), "r"(bytes) : "memory");
 }
-INLINE void publish_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders earlier accesses to shared memory by threads or cp.async before later ones by TMA or wgmma. Barriers do not.
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 INLINE void fetch_map(const Map& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 // One box of a tensor, to the same place in each of the cluster's first BLOCKS; with one, to this block.
@@ -68,7 +69,7 @@ template <int RANK, int BLOCKS> INLINE void copy_box(u32 to, const Map& map, u32
 INLINE void barrier_arrive_at(u32 barrier, u32) { barrier_arrive(barrier); }
 INLINE void barrier_expect(u32 barrier, u32) { barrier_arrive(barrier); }
 template <int, int, class... Operands> void copy_box(const Operands&...);  // there is no copy engine
-INLINE void publish_to_engines() {}
+INLINE void fence_proxy_async() {}
 INLINE void publish_barriers() {}
 #endif
 template <int COUNT, bool MORE> INLINE void set_registers() {
@@ -160,6 +161,7 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
   // A thread that read a stage signals for itself, since racecheck does not follow a signal on another's behalf.
   // Where only the tensor cores read, one lane signals for its warp.
   const auto release = [&](u32 stage) {
+    if constexpr (C::TMA && !C::WARPGROUPS) fence_proxy_async();  // TMA overwrites what this thread read
     __syncwarp();
     if (C::CLUSTER == 1 && lane < C::SIGNALS) barrier_arrive(C::EMPTY + 8 * stage);
     if (C::CLUSTER > 1 && lane < C::CLUSTER) barrier_arrive_at(C::EMPTY + 8 * stage, lane);
@@ -199,6 +201,7 @@ INLINE void fw_consume(u32 consumer, u32 start, u32 stride, u32 tiles, const Loc
     for (i32 step = 0; step < steps || (C::DEFERRED && chunk < chunks); ++step) {
       if (step < steps) {
         barrier_wait(C::FULL + 8 * ring.stage, ring.round);
+        if constexpr (C::CP_ASYNC && C::WARPGROUPS) fence_proxy_async();  // wgmma reads what cp.async wrote
         multiply(totals, step > 0, ring.stage * C::STAGE_BYTES, down, warp, right);
         if (step >= C::LAG) release(C::LAG ? previous : ring.stage);
         previous = ring.stage, advance<C::STAGES>(ring);

@@ -163,4 +163,7 @@ class StagePrinter(VectorPrinter):
                     if loader.kind == kind:
                         write(loader, *side)
             self.lines_of(*["barrier_arrive_after_copies(barrier);"] * ("copies" in self.kinds))
-            self.lines_of(*["publish_to_engines();", "barrier_arrive(barrier);"] * ("values" in self.kinds))
+            if "values" in self.kinds:
+                # wgmma reads what this thread stored. With cp.async, the consumers' own fence covers that too.
+                self.emit("if constexpr (Config::WARPGROUPS && !Config::CP_ASYNC) fence_proxy_async();")
+                self.emit("barrier_arrive(barrier);")

@@ -86,6 +86,9 @@ template <class C, int WORDS> INLINE void fw_pack(u32 (&weights)[WORDS], const f
 // arithmetic, even if that is of another tile. With TURNS, the warpgroups start their products one after the other.
 template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, const Maths& maths, const Arrays& arrays) {
   constexpr int COUNT = C::STEP / 2, GROUPS = C::WARPS / 4;
+  // The scores do not need V, so a step waits for it only before P V. But if wgmma reads what cp.async wrote, a fence
+  // must follow each wait. With LAG, the last step's V is then awaited with this step's K, and one fence serves both.
+  constexpr bool AWAITS_V = C::WEIGHS1 && C::PRODUCTS == 1, FENCES = C::WARPGROUPS && C::CP_ASYNC_STREAMS;
   const u32 lane = threadIdx.x % 32, row = warp * 16 + lane / 4, group = warp / 4;
   float scores[COUNT], slopes[COUNT], values[2][COUNT], fading[2];
   float sums0[C::WEIGHS0 ? C::DEPTHS0 / 2 : 1] = {}, sums1[C::WEIGHS1 ? C::DEPTHS1 / 2 : 1] = {};
@@ -100,10 +103,14 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
 
   // A thread that read a stage signals for itself, since racecheck does not follow a signal on another's behalf.
   const auto release = [&](int which, u32 stage, bool all) INLINED {
+    if (fw_reads_tma<C>(which)) fence_proxy_async();  // TMA overwrites what this thread read
     if (all || !C::WARPGROUPS || lane == 0) barrier_arrive(fw_empty<C>(which, stage));
   };
+  const auto await_v = [&](const fw_ring& from) INLINED {
+    if constexpr (AWAITS_V) barrier_wait(fw_full<C>(SECOND_STREAM, from.stage), from.round);
+    if constexpr (AWAITS_V && FENCES) fence_proxy_async();
+  };
   const auto weigh = [&](const fw_ring& from, bool adds) INLINED {
-    if constexpr (C::WEIGHS1 && C::PRODUCTS == 1) barrier_wait(fw_full<C>(SECOND_STREAM, from.stage), from.round);
     if constexpr (C::WEIGHS0) pin(sums0), pin(weights0);
     if constexpr (C::WEIGHS1) pin(sums1), pin(weights1);
     open_batch<C>();
@@ -142,11 +149,14 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
     if (begins) barrier_wait(fw_full<C>(OWNED, owned.stage), owned.round);
     barrier_wait(fw_full<C>(FIRST_STREAM, ring.stage), ring.round);
     if (C::PRODUCTS > 1) barrier_wait(fw_full<C>(SECOND_STREAM, ring.stage), ring.round);
+    if constexpr (AWAITS_V && FENCES && C::LAG) await_v(behind);
+    else if (FENCES || (C::WARPGROUPS && C::CP_ASYNC_OWNED && begins)) fence_proxy_async();
     if (C::TURNS) wait_for_turn(group);
     open_batch<C>();
     fw_score<C, C::DEPTHS0>(scores, fw_tile_at<C, 0>(owned.stage), fw_tile_at<C, 2>(ring.stage), warp);
     if constexpr (C::PRODUCTS > 1) fw_score<C, C::DEPTHS1>(slopes, fw_tile_at<C, 1>(owned.stage), fw_tile_at<C, 3>(ring.stage), warp);
     close_batch<C>();
+    if constexpr (C::LAG && !FENCES) await_v(behind);
     if constexpr (C::LAG) weigh(behind, !began);  // the very first has no weights, and its sums are dropped
     if (C::TURNS) give_turn((group + 1) % GROUPS);
     if (lane == 0) note = on_chip<fw_note>(C::NOTES + 8 * ring.stage);
@@ -233,12 +243,12 @@ template <class C, class Maths, class Arrays> INLINE void fw_attend(u32 warp, co
     }
     if (!C::SOFTMAX && !C::WEIGHS0 && fw_is_read<C>) release(FIRST_STREAM, ring.stage, true);
     if constexpr (!C::LAG) {
-      weigh(ring, !begins), settle(ring, true);
+      await_v(ring), weigh(ring, !begins), settle(ring, true);
       if (note.flags & ENDS_TILE) finish(count - 1, state);
     }
     began = begins, begins = note.flags & ENDS_TILE;
   }
-  if constexpr (C::LAG) weigh(behind, !began), settle(behind, false), finish(count - 1, state);
+  if constexpr (C::LAG) await_v(behind), weigh(behind, !began), settle(behind, false), finish(count - 1, state);
 }
 
 // A block is the warps that attend, and one that feeds them. On Hopper, the rest of its warpgroup gives up registers.

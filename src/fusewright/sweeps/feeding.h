@@ -53,6 +53,12 @@ template <class C, class T> INLINE T fw_staged(u32 start, u32 row, int number) {
 // Whether the threads that attend read a step's first stage themselves.
 template <class C> constexpr bool fw_is_read = C::HAS_COLUMNS || C::ARRAY_BYTES > 0;
 
+// Whether those threads read, with ordinary loads, a part of this ring's stages that TMA fills.
+template <class C> INLINE bool fw_reads_tma(int ring) {
+  if (C::WARPGROUPS) return ring == FIRST_STREAM && C::ARRAY_BYTES > 0;
+  return ring == OWNED ? C::height(0) || C::height(1) : C::height(ring == FIRST_STREAM ? 2 : 3);
+}
+
 template <class C> INLINE u32 fw_record_at(u32 number) { return C::RECORD + number % RECORDS * 64; }
 
 template <class C, int SLOT> INLINE bool fw_locate_row(typename C::Spot& at, const fw_rows& tile, i32 head, i32 start, u32 row) {

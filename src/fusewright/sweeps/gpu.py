@@ -169,6 +169,8 @@ class _KernelPrinter(SweepPrinter, CudaTemplatePrinter):
             "COLUMNS": columns, "RECORD": record, "NOTES": record + 256, "BARRIERS": record + 320,
             "ARRAYS": arrays, "ARRAY_BYTES": sum(self.staged_bytes),
         }  # fmt: skip
+        copied = {slot for slot in self.factors if not self._height(slot) or self._is_trimmed(slot)}
+        facts |= {"CP_ASYNC_OWNED": bool(copied & {0, 1}), "CP_ASYNC_STREAMS": bool(copied & {2, 3})}
         for at in (0, 1):
             facts |= {f"DEPTHS{at}": tiles.depth(problem, at), f"BLOCKS{at}": tiles.blocks(problem, at)}
             facts[f"VECTORS{at}"] = self._in_vectors(at)

@@ -36,7 +36,7 @@ def _text(name: str) -> str:
 
 @functools.cache
 def _machine() -> Any:
-    source = "".join(map(_text, ("machine.h", "machine.cpp", "engines.cpp")))
+    source = "".join(map(_text, ("machine.h", "machine.cpp", "proxies.cpp", "engines.cpp")))
     run = cpu.library(cpu.compile_library(source, "-O2", "-U_FORTIFY_SOURCE")).run
     run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 7, ctypes.c_char_p)
     return run

@@ -7,21 +7,34 @@ static void* reach(int rank, unsigned offset, unsigned bytes) {
   return blocks[rank].memory + offset;
 }
 
+static void* access(unsigned offset, unsigned bytes, Accessor by) {
+  void* place = reach(machine.rank, offset, bytes);
+  note_access(machine.rank, offset, by);
+  return place;
+}
+
 static unsigned swizzled(unsigned offset) { return offset ^ (offset >> 7 & 7) << 4; }
 
-struct Barrier { short count, pending; int bytes : 31; unsigned round : 1; };
+struct Barrier { short count, pending; int bytes : 24; unsigned clock : 7, round : 1; };
 
-static void start(unsigned at, int count) { *(Barrier*)reach(machine.rank, at, 8) = {(short)count, (short)count, 0, 0}; }
+static void start(unsigned at, int count) { *(Barrier*)reach(machine.rank, at, 8) = {(short)count, (short)count, 0, new_mbarrier_clock(), 0}; }
 
 static void signal(int rank, unsigned at, int arrivals, int bytes) {
   Barrier& barrier = *(Barrier*)reach(rank, at, 8);
   barrier.pending -= arrivals, barrier.bytes += bytes, ++signals;
   if (barrier.pending < 0) fail(false, "arrives at a barrier that waits for no one");
-  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.count, barrier.round ^= 1;
+  if (arrivals && rank == machine.rank) note_arrival(barrier.clock);
+  if (barrier.pending || barrier.bytes) return;
+  barrier.pending = barrier.count, barrier.round ^= 1;
+  note_phase(rank, barrier.clock);
 }
 
+static void track_copies(unsigned at) { note_cp_async_arrival(((Barrier*)reach(machine.rank, at, 8))->clock); }
+
 static void wait(unsigned at, unsigned parity) {
-  while (((Barrier*)reach(machine.rank, at, 8))->round == parity) pause(WAITING);
+  const Barrier& barrier = *(Barrier*)reach(machine.rank, at, 8);
+  while (barrier.round == parity) pause(WAITING);
+  note_wait(barrier.clock);
 }
 
 static void copy(int rank, unsigned to, const Map& map, unsigned barrier, const int (&at)[5]) {
@@ -36,6 +49,7 @@ static void copy(int rank, unsigned to, const Map& map, unsigned barrier, const 
         from += place * map.strides[axis], inside &= 0 <= place && place < map.shape[axis];
       }
       void* element = reach(rank, swizzled(to + line * 128 + i * size), size);
+      note_access(rank, swizzled(to + line * 128 + i * size), TMA);
       inside ? memcpy(element, from, size) : memset(element, 0, size);
     }
   signal(rank, barrier, 0, -128 * map.height);
@@ -77,6 +91,8 @@ static int terms_of(const Factor& factor, int kind, unsigned place, double* term
   const unsigned first = factor.start + (factor.turned ? place / count * count * 128 + place % count * size : place * 128);
   const unsigned step = factor.turned ? 128 : size;
   reach(machine.rank, swizzled(first + (count - 1) * step), size);
+  for (int term = 0; term < count; term += factor.turned ? 1 : PIECE_BYTES / size)
+    note_access(machine.rank, swizzled(first + term * step), factor.reader);
   for (int term = 0; term < count; ++term) terms[term] = number_at(kind, blocks[machine.rank].memory + swizzled(first + term * step));
   return count;
 }
@@ -113,10 +129,11 @@ static void weigh(float* sums, int columns, const void* weights, int terms, Fact
     double both[2] = {};
     for (int term = 0; term < terms; ++term) {
       const double x = number_at(kind, blocks[machine.rank].memory + swizzled(first + term * 128));
+      note_access(machine.rank, swizzled(first + term * 128), right.reader);
       both[0] += rows[0][term] * x, both[1] += rows[1][term] * x;
     }
     for (int half = 0; half < 2; ++half) sums[own / 2 * 4 + half * 2 + own % 2] += both[half];
   }
 }
 
-const Engines engines = {reach, start, signal, wait, copy, multiply, weigh};
+const Engines engines = {access, fence_proxy_async, start, signal, track_copies, wait, copy, multiply, weigh};

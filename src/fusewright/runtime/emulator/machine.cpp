@@ -39,6 +39,7 @@ struct Block {
 };
 
 extern const Engines engines;
+static void forget_accesses(int rank);
 static Machine machine;
 static Block blocks[MOST_BLOCKS];
 static jmp_buf scheduler, failed;
@@ -169,6 +170,7 @@ static bool run_block(int rank) {
 static void run_cluster(int size, int shared_bytes) {
   for (int rank = 0; rank < MOST_BLOCKS; ++rank) {
     blocks[rank].state = DONE;
+    forget_accesses(rank);
     if (rank < size && shared_bytes) memset(blocks[rank].memory, machine.poison, shared_bytes);
   }
   do {

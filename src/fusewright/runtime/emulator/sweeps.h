@@ -6,7 +6,7 @@ static unsigned lanes_where(bool holds) {
   return lanes;
 }
 static unsigned next_ticket(long long* counter) { return (*counter)++; }
-static void barrier_await_copies(unsigned) {}
+static void barrier_await_copies(unsigned barrier) { ENGINES->track_copies(barrier); }
 static void wait_for_turn(unsigned) {}
 static void give_turn(unsigned) {}
 template <class C> void open_batch() {}
@@ -16,10 +16,11 @@ template <class Values> void pin(Values&) {}
 
 template <class C, int DEPTH> void fw_score(float (&scores)[C::STEP / 2], unsigned own, unsigned streamed, unsigned warp) {
   const unsigned lane = threadIdx.x % 32, line = 128 / C::BYTES;
+  const Accessor reader = C::WARPGROUPS ? WGMMA : THREAD;
   __builtin_memset(scores, 0, sizeof scores);
   for (unsigned first = 0; first < DEPTH; first += line)
-    ENGINES->multiply(scores, C::STEP, {C::DTYPE, own + first / line * C::ROWS * 128, warp * 16 + lane / 4, false},
-                      {C::DTYPE, streamed + first / line * C::STEP * 128, lane % 4 * 2, false}, DEPTH - first);
+    ENGINES->multiply(scores, C::STEP, {C::DTYPE, own + first / line * C::ROWS * 128, warp * 16 + lane / 4, false, reader},
+                      {C::DTYPE, streamed + first / line * C::STEP * 128, lane % 4 * 2, false, reader}, DEPTH - first);
 }
 
 template <class C, int, int COUNT, int WORDS> void fw_weigh(float (&sums)[COUNT], unsigned (&weights)[WORDS], unsigned streamed, bool adds) {
@@ -30,5 +31,5 @@ template <class C, int, int COUNT, int WORDS> void fw_weigh(float (&sums)[COUNT]
       *(unsigned long long*)(all[threadIdx.x % 4 ^ other] + word) = other ? __shfl_xor_sync(0, two, other) : two;
     }
   if (!adds) __builtin_memset(sums, 0, sizeof sums);
-  ENGINES->weigh(sums, 2 * COUNT, all, C::STEP, {C::DTYPE, streamed, threadIdx.x % 4 * 2, true});
+  ENGINES->weigh(sums, 2 * COUNT, all, C::STEP, {C::DTYPE, streamed, threadIdx.x % 4 * 2, true, C::WARPGROUPS ? WGMMA : THREAD});
 }

@@ -1,0 +1,71 @@
+// Threads and cp.async access shared memory through the generic proxy, and TMA and wgmma through the async proxy.
+// PTX orders a generic access before an async one only if a fence.proxy.async lies on a path of synchronisation
+// from one to the other. Vector clocks follow those paths through a block's mbarriers.
+//
+// The other direction needs no fence, since waiting for TMA or wgmma implies one.
+
+// An agent is a thread, or a thread's cp.async operations, which the thread's own fences and arrivals do not order.
+enum { PIPELINE_THREADS = 384, AGENTS = 2 * PIPELINE_THREADS, MOST_MBARRIERS = 64, PIECE_BYTES = 16, PIECES = 16384 };
+
+// For each agent, its accesses before `ordered` happen before this point. Those before `fenced` do so through a fence.
+struct Clock { unsigned ordered[AGENTS], fenced[AGENTS]; };
+
+// The time is 0 if there was none.
+struct GenericAccess { unsigned time, agent; };
+
+struct Proxies {
+  Clock threads[PIPELINE_THREADS], arriving[MOST_MBARRIERS], completed[MOST_MBARRIERS];
+  GenericAccess last[PIECES];
+  unsigned now, mbarriers;
+};
+
+static Proxies proxies[MOST_BLOCKS];
+
+static void forget_accesses(int rank) {
+  if (proxies[rank].now || proxies[rank].mbarriers) memset(&proxies[rank], 0, sizeof(Proxies));
+}
+
+static void join(Clock& __restrict into, const Clock& __restrict other) {
+  for (int agent = 0; agent < AGENTS; ++agent) {
+    into.ordered[agent] = into.ordered[agent] > other.ordered[agent] ? into.ordered[agent] : other.ordered[agent];
+    into.fenced[agent] = into.fenced[agent] > other.fenced[agent] ? into.fenced[agent] : other.fenced[agent];
+  }
+}
+
+static unsigned new_mbarrier_clock() {
+  Proxies& block = proxies[machine.rank];
+  if (threads > PIPELINE_THREADS || block.mbarriers == MOST_MBARRIERS) fail(false, "has more threads or mbarriers than the emulator follows");
+  return block.mbarriers++;
+}
+
+static void note_arrival(unsigned mbarrier) {
+  Proxies& block = proxies[machine.rank];
+  block.threads[running].ordered[running] = ++block.now + 1;
+  join(block.arriving[mbarrier], block.threads[running]);
+}
+
+static void note_cp_async_arrival(unsigned mbarrier) {
+  Proxies& block = proxies[machine.rank];
+  block.arriving[mbarrier].ordered[PIPELINE_THREADS + running] = ++block.now + 1;
+}
+
+static void note_phase(int rank, unsigned mbarrier) { proxies[rank].completed[mbarrier] = proxies[rank].arriving[mbarrier]; }
+
+static void note_wait(unsigned mbarrier) { join(proxies[machine.rank].threads[running], proxies[machine.rank].completed[mbarrier]); }
+
+static void fence_proxy_async() {
+  Proxies& block = proxies[machine.rank];
+  Clock& clock = block.threads[running];
+  clock.ordered[running] = ++block.now + 1;
+  memcpy(clock.fenced, clock.ordered, sizeof clock.fenced);
+}
+
+static inline void note_access(int rank, unsigned offset, Accessor by) {
+  GenericAccess& last = proxies[rank].last[offset / PIECE_BYTES];
+  if (by == THREAD || by == CP_ASYNC) {
+    last = {proxies[rank].now + 1, unsigned(running + (by == CP_ASYNC ? PIPELINE_THREADS : 0))};
+  } else if (last.time && (rank != machine.rank || last.time >= proxies[rank].threads[running].fenced[last.agent])) {
+    fail(false, "has %s shared memory at %u after %sthread %u accessed it, with no fence.proxy.async between",
+         by == TMA ? "TMA write" : "wgmma read", offset, last.agent >= PIPELINE_THREADS ? "a cp.async of " : "", last.agent % PIPELINE_THREADS);
+  }
+}
