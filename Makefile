@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-CUDA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
+# Drivers before 580 run only CUDA 12.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
+CUDA := $(if $(DRIVER),$(shell test $(DRIVER) -ge 580 && echo cuda || echo cuda12))
 
 .PHONY: demo test lint thorough fuzz sanitize opinfo pretrained performance installs oldest
 
@@ -61,7 +63,7 @@ sanitize: .venv/ready
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --editable '.$(CUDA)'
+	.venv-demo/bin/pip install --quiet --editable '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
 .venv/ready: pyproject.toml

@@ -286,7 +286,9 @@ def test_without_a_compiler_the_reference_runs_with_one_warning():
 def test_a_missing_extra_is_named():
     program = """
 import numpy as np, fusewright as fw
+from fusewright.runtime import libnvrtc
 from fusewright.runtime.memory import find_device
+libnvrtc._candidates = lambda major: ()
 plan = fw.jit(fw.exp).plan(np.ones(3))
 for work in (lambda: fw.torch, lambda: find_device("cuda"), lambda: plan.save("never written", target="sm_90")):
     try:
@@ -294,7 +296,7 @@ for work in (lambda: fw.torch, lambda: find_device("cuda"), lambda: plan.save("n
     except (fw.ToolchainError, ImportError) as error:
         print(str(error).partition("pip install ")[2])
 """
-    lines = output_of("-c", without("torch", "cuda") + program, FUSEWRIGHT_CACHE_SIZE="0").splitlines()
+    lines = output_of("-c", without("torch", "cuda") + program, FUSEWRIGHT_NVRTC="").splitlines()
     assert [line.split(">")[0] for line in lines] == ['"torch', '"cuda-bindings', '"cuda-bindings']
 
 

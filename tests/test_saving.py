@@ -41,7 +41,7 @@ def lose_compilers(monkeypatch):
 
     def lose():
         monkeypatch.setattr(cpu, "compiler", lambda: None)
-        monkeypatch.setattr(nvrtc, "is_present", lambda: False)
+        monkeypatch.setattr(nvrtc, "is_usable", lambda: False)
         monkeypatch.setattr(building, "_submitted", fail)
         monkeypatch.setattr("fusewright.plan.plan.interpreted", fail)
 
@@ -115,8 +115,8 @@ import numpy as np, fusewright as fw
 from support import call
 np.save("y.npy", call({hardware!r}, fw.load({path.name!r}), np.load("x.npy"), 0.25))
 """
-    missing = without("torch", "triton", "jax", "cuda.bindings.nvrtc")
-    output_of("-W", "error", "-c", missing + program, cwd=tmp_path, CXX="absent", PATH="", FUSEWRIGHT_CACHE_SIZE="0")
+    bare = {"CXX": "absent", "FUSEWRIGHT_NVRTC": "absent", "PATH": "", "FUSEWRIGHT_CACHE_SIZE": "0"}
+    output_of("-W", "error", "-c", without("torch", "triton", "jax") + program, cwd=tmp_path, **bare)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), layer_oracle(x, 0.25), rtol=2e-4)
 
 

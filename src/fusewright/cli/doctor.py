@@ -13,7 +13,7 @@ from rich.table import Table
 import fusewright
 from fusewright.cli.cache import summary
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime import cpu, cuda, nvrtc, processors
+from fusewright.runtime import cpu, cuda, libnvrtc, nvrtc, processors, toolkit
 
 
 def _or_reason(describe: Callable[[], str]) -> str:
@@ -31,16 +31,23 @@ def _compiler() -> str:
 
 
 def _gpus() -> str:
-    version = cuda.checked(cuda.driver().cuDriverGetVersion())
+    cuda.driver()  # says what is missing
     lines = [
         f"cuda:{n} {cuda.device_name(n)}, " + _or_reason(lambda: f"sm_{cuda.target(n).arch}")  # noqa: B023 (called at once)
         for n in range(cuda.device_count())
     ]
-    return "\n".join([*lines, f"driver for CUDA {version // 1000}.{version % 1000 // 10}"])
+    return "\n".join([*lines, f"driver for CUDA {toolkit.driver_version()}"])
 
 
-def _frameworks() -> Iterator[str]:
-    for name in ("numpy", "torch", "jax", "cupy", "cupy-cuda12x", "cupy-cuda13x"):
+def _nvrtc() -> str:
+    nvrtc.require_usable()
+    found = libnvrtc.chosen()
+    libnvrtc.load(found)
+    return f"{found.version}, {found.path}"
+
+
+def _installed(*names: str) -> Iterator[str]:
+    for name in names:
         yield from (f"{name} {found.version}" for found in list(metadata.distributions(name=name))[:1])
 
 
@@ -52,7 +59,8 @@ def report() -> None:
     table.add_row("CPU", f"{processors.own_level()}, {os.cpu_count()} cores")
     table.add_row("C++ compiler", _compiler())
     table.add_row("GPU", _or_reason(_gpus))
-    table.add_row("NVRTC", _or_reason(nvrtc.version))
-    table.add_row("Arrays", ", ".join(_frameworks()))
+    table.add_row("NVRTC", _or_reason(_nvrtc))
+    table.add_row("CUDA bindings", ", ".join(_installed("cuda-bindings", "cuda-python")) or "none")
+    table.add_row("Arrays", ", ".join(_installed("numpy", "torch", "jax", "cupy", "cupy-cuda12x", "cupy-cuda13x")))
     table.add_row("Cache", _or_reason(summary))
     Console(markup=False, highlight=False).print(table)

@@ -26,7 +26,7 @@ def _forget() -> None:
 
 
 def has_compiler(device: Device) -> bool:
-    return nvrtc.is_present() if device.kind == "cuda" else cpu.compiler() is not None
+    return nvrtc.is_usable() if device.kind == "cuda" else cpu.compiler() is not None
 
 
 def _submitted(code: KernelCode, device: Device) -> Future[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import itertools
 import struct
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 from fusewright.ir.errors import ToolchainError
 from fusewright.ir.kernel import KernelCode, MapLayout
 from fusewright.ir.target import Target, cuda_target
-from fusewright.runtime.nvrtc import INSTALL
+from fusewright.runtime import nvrtc, toolkit
 
 OLDEST_ARCH = 80
 #: A kernel must ask for more than this.
@@ -27,23 +28,30 @@ _CONFIGURATION = "7I4xQQI4x"
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 _ADVICE = {
     "CUDA_ERROR_NOT_INITIALIZED": ' A GPU cannot be used after a fork. Start processes with the "spawn" method.',
-    "CUDA_ERROR_INVALID_IMAGE": " The driver may be too old for CUDA 13. Install version 580 or later.",
+    "CUDA_ERROR_INVALID_IMAGE": " The driver may be too old for the NVRTC that built the kernel. Upgrade it.",
 }
+
+
+def _bindings() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError as error:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module("cuda.cuda")  # its name in cuda-python, up to 12.6.0
+        raise ToolchainError(f"the cuda-bindings package is missing. {toolkit.how_to_install()}") from error
 
 
 @functools.cache
 def driver() -> Any:
-    try:
-        from cuda.bindings import driver as bindings
-    except ImportError as error:
-        raise ToolchainError(f"the cuda-bindings package is missing. {INSTALL}") from error
+    bindings, version = _bindings(), toolkit.driver_version()
+    way_out = f"Install NVIDIA's driver, version {toolkit.DRIVERS[12]} or later, or use arrays on the CPU."
+    if version and version < toolkit.OLDEST:
+        raise ToolchainError(f"the driver is for CUDA {version}, and fusewright needs {toolkit.OLDEST}. {way_out}")
     try:
         checked(bindings.cuInit(0))
     except Exception as error:  # the bindings raise several kinds when the library is missing
-        raise ToolchainError(
-            f"no usable NVIDIA driver and GPU were found ({str(error).rstrip('.')}). "
-            "Install NVIDIA's driver, version 580 or later, or use arrays on the CPU."
-        ) from error
+        reason = str(error).rstrip(".")
+        raise ToolchainError(f"no usable NVIDIA driver and GPU were found ({reason}). {way_out}") from error
     return bindings
 
 
@@ -125,6 +133,13 @@ def _require(status: int) -> None:
         checked((driver().CUresult(status),))
 
 
+def milliseconds_between(start: Any, end: Any) -> float:
+    """Of two events. CUDA 13's bindings would call a later form of this, which drivers before 570 lack."""
+    elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
+    _require(_library().cuEventElapsedTime(ctypes.byref(elapsed), *events))
+    return elapsed.value
+
+
 def _is_current(device: int) -> bool:
     return int(driver().cuCtxGetCurrent()[1]) == int(_context(device))
 
@@ -155,7 +170,7 @@ def device_of(address: int) -> int | None:
         cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
     )
-    kind, device = checked(cu.cuPointerGetAttributes(len(names), names, address))
+    kind, device = checked(cu.cuPointerGetAttributes(len(names), list(names), address))
     return int(device) if int(kind) else None
 
 
@@ -232,6 +247,7 @@ class _Parameters(threading.local):
 
 
 def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None]:
+    binary = nvrtc.for_this_driver(code, binary)
     with on_device(device) as cu:
         function = checked(cu.cuModuleGetFunction(_module(binary, device), code.name.encode()))
         if code.shared_bytes > _USUAL_SHARED_BYTES:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import ctypes
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusewright.ir.errors import ToolchainError
 from fusewright.ir.kernel import KernelCode
-from fusewright.runtime import cache
-
-INSTALL = (
-    """Install fusewright's "cuda" extra: pip install "cuda-bindings>=13.0.3,<14" "nvidia-cuda-nvrtc>=13.0.88,<14\""""
-)
+from fusewright.runtime import cache, libnvrtc, toolkit
 
 
 class Compiled(NamedTuple):
@@ -25,28 +21,22 @@ class Compiled(NamedTuple):
         return any(int(count) for count in re.findall(r"(\d+) bytes spill", self.log))
 
 
-@functools.cache
-def _nvrtc() -> Any:
+def is_usable() -> bool:
+    """Whether there is an NVRTC whose kernels this machine's driver runs."""
     try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except Exception as error:  # the bindings raise several kinds when the library is missing
-        raise ToolchainError(f"NVRTC is not available ({error}). {INSTALL}") from error
-    return nvrtc
-
-
-@functools.cache
-def is_present() -> bool:
-    try:
-        return bool(_nvrtc())
+        return toolkit.driver_runs(libnvrtc.chosen().version)
     except ToolchainError:
         return False
 
 
-def version() -> str:
-    _, major, minor = _nvrtc().nvrtcVersion()
-    return f"{major}.{minor}"
+def require_usable() -> None:
+    found, driver = libnvrtc.chosen(), toolkit.driver_version()
+    if not toolkit.driver_runs(found.version):
+        newer = toolkit.DRIVERS.get(found.version.major, "for that CUDA")
+        raise ToolchainError(
+            f"NVRTC {found.version} ({found.path}) makes kernels that this driver, for CUDA {driver}, cannot run. "
+            f"Upgrade to driver {newer} or later, or use NVRTC {driver and driver.major}. {toolkit.how_to_install()}"
+        )
 
 
 def _options(code: KernelCode) -> list[str]:
@@ -62,30 +52,46 @@ def _options(code: KernelCode) -> list[str]:
     ]
 
 
+def _require_arch(found: libnvrtc.Nvrtc, arch: int) -> None:
+    nvrtc, count = libnvrtc.load(found), ctypes.c_int()
+    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    known = (ctypes.c_int * count.value)()
+    nvrtc.nvrtcGetSupportedArchs(known)
+    if arch not in known:
+        raise ToolchainError(
+            f"NVRTC {found.version} ({found.path}) is too old to compile for sm_{arch}. "
+            "Upgrade nvidia-cuda-nvrtc-cu12 for CUDA 12, or nvidia-cuda-nvrtc for CUDA 13."
+        )
+
+
 def _compile(code: KernelCode, *extra_options: str) -> Compiled:
-    nvrtc = _nvrtc()
-    if nvrtc.nvrtcVersion()[1:] >= (12, 9):  # from then on it has a cache, which repeats ours and hides spills
+    found = libnvrtc.chosen()
+    _require_arch(found, code.target.arch)
+    if found.version >= (12, 9):  # from then on it has a cache, which repeats ours and hides spills
         extra_options += ("--no-cache",)
     options = [option.encode() for option in (*_options(code), *extra_options)]
-    _, program = nvrtc.nvrtcCreateProgram(code.source.encode(), b"kernel.cu", 0, [], [])
+    nvrtc, program = libnvrtc.load(found), ctypes.c_void_p()
+    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.source.encode(), b"kernel.cu", 0, None, None):
+        raise MemoryError("NVRTC could not create a program.")
 
     def product(kind: str) -> bytes:
-        _, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
-        data = bytearray(size)
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        data = ctypes.create_string_buffer(size.value)
         getattr(nvrtc, f"nvrtcGet{kind}")(program, data)
-        return bytes(data)
+        return data.raw
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
         log = product("ProgramLog").decode(errors="replace")
         if status:
             raise ToolchainError(
-                f"NVRTC {version()} failed on generated code for sm_{code.target.arch}. Unless it is too old for "
-                f"this GPU, this is a bug in fusewright; please report it.\n{log}\n{code.source}"
+                f"NVRTC {found.version} failed on generated code for sm_{code.target.arch}. Unless its installation "
+                f"is broken, this is a bug in fusewright; please report it.\n{log}\n{code.source}"
             )
         return Compiled(product("CUBIN"), product("PTX").decode(), log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def compile_source(code: KernelCode) -> Compiled:
@@ -97,5 +103,22 @@ def compile_source(code: KernelCode) -> Compiled:
 
 
 def build(code: KernelCode) -> bytes:
-    """NVRTC's version is left out of the recipe, so that a cached kernel runs without loading NVRTC."""
-    return cache.fetch("\n".join([*_options(code), code.source]), "cubin", lambda: compile_source(code).cubin)
+    found = libnvrtc.chosen()
+    recipe = [f"NVRTC {found.version}, {found.size} bytes", *_options(code), code.source]
+    return cache.fetch("\n".join(recipe), "cubin", lambda: compile_source(code).cubin)
+
+
+def for_this_driver(code: KernelCode, binary: bytes) -> bytes:
+    """A saved kernel that a later CUDA built is built again from its source."""
+    made_by = toolkit.built_with(binary)
+    if made_by is None or toolkit.driver_runs(made_by):
+        return binary
+    try:
+        libnvrtc.chosen()
+    except ToolchainError as error:
+        raise ToolchainError(
+            f"a kernel that was saved with CUDA {made_by} does not run on this driver, for CUDA "
+            f"{toolkit.driver_version()}. Save the plan with CUDA 12's NVRTC, or let it be built again here: {error}"
+        ) from None
+    require_usable()
+    return build(code)

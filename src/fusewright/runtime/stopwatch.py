@@ -38,7 +38,7 @@ def _on_gpu(replay: Replay) -> Iterator[Callable[[], float]]:
             replay.run()
             cuda.checked(cu.cuEventRecord(end, replay.stream))
             cuda.checked(cu.cuEventSynchronize(end))
-            return float(cuda.checked(cu.cuEventElapsedTime(start, end))) * 1e3
+            return cuda.milliseconds_between(start, end) * 1e3
 
         yield once
 
