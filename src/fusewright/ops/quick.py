@@ -6,12 +6,14 @@ The variants that `replace` makes keep their original's name, and so its derivat
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.graph import Node, toposort
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
@@ -67,9 +69,31 @@ ROUGH = {
     }.items()
     for exact in exacts
 }
+#: The exact forms again, under identities that the planner leaves alone.
+_EXACT = {exact: replace(exact) for exact in ROUGH}
 #: As saved plans name them.
 VARIANTS = {"quick exp": _EXP, "exp beside one": _BESIDE_ONE, "decay": _DECAY, "tail": _TAIL, "exp2 weight": _WEIGHT}
-VARIANTS |= {f"rough {name}": ROUGH[x] for name, x in (PRIMITIVES | VARIANTS).items() if x in ROUGH}
+VARIANTS |= {
+    f"{kind} {name}": forms[x]
+    for kind, forms in (("rough", ROUGH), ("exact", _EXACT))
+    for name, x in (PRIMITIVES | VARIANTS).items()
+    if x in forms
+}
+
+
+def pinned(result: Array, operands: Container[Node]) -> Array:
+    """An op's result with the same bits in every plan: rough if its own dtype is narrow, and otherwise exact.
+
+    The planner's own choice depends on who uses the result.
+    """
+    forms, new = ROUGH if dt.is_narrow(result.dtype) else _EXACT, dict[Node, Node]()
+    for node in toposort([result.node], operands):
+        if node in operands:
+            new[node] = node
+        else:
+            attr = forms.get(node.attr, node.attr) if node.op == "map" else node.attr
+            new[node] = Node(node.op, [new[arg] for arg in node.args], node.shape, node.dtype, attr)
+    return result if new[result.node] is result.node else Array(new[result.node])
 
 
 def exp(x: Array) -> Array:

@@ -139,7 +139,7 @@ def _is_aligned(x: Facts) -> bool:
     return all(step * x.dtype.itemsize % VECTOR_BYTES == 0 for step in (*steps, x.offset))
 
 
-def _work(node: fx.Node, a: Facts, b: Facts, result: Facts, target: Target) -> tiles.Work:
+def work_of(node: fx.Node, a: Facts, b: Facts, result: Facts, target: Target) -> tiles.Work:
     dtype = dt.as_dtype(a.dtype)
     engine = tiles.engine_for(dtype, allows_tf32(node.target), target)
     if node.target.overloadpacket is aten.convolution:
@@ -171,7 +171,7 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
     if not target.has_warpgroups or not is_plain or len(b.shape) < 2 or 0 in (*a.shape, *b.shape):
         return "its library call is the quicker for this kind of product and device."
     result = facts(node)
-    work = _work(node, a, b, result, target)
+    work = work_of(node, a, b, result, target)
     work = work._replace(parts=tiles.parts_for(work, target))
     ours, is_half = tiles.least_microseconds(work, target), a.dtype.itemsize == 2 and kind in MATMULS
     shorter, is_aligned = min(work.rows, work.columns), all(map(_is_aligned, (a, b, result)))

@@ -19,6 +19,7 @@ SEEDS = 2**63 - 1
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _library.define("dropout_mask(Tensor like, Tensor seed, float p) -> Tensor")
+_library.define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", tags=torch.Tag.pointwise)
 _library.define("log_softmax_parts(Tensor x) -> (Tensor, Tensor)")
 _library.define(
     "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, ScalarType dtype, Tensor target, "
@@ -33,6 +34,8 @@ _library.define("discard(Tensor unused) -> ()")
 
 #: Where dropout keeps an element. As a pure function of its seed, it can be recomputed in a backward pass.
 DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
+#: a * b + c, rounded once.
+FMA = torch.ops.fusewright.fma.default
 #: What a log-softmax along axis 1 subtracts, first and second, in float32 or wider.
 LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
 #: The gradients of a negative log-likelihood and of its log-softmax, whose result had that dtype.
@@ -53,6 +56,10 @@ _mask = Function(dropout_mask, static=["p"])
 
 def _empty_mask(like: Any, *_: Any) -> Any:
     return torch.empty_like(like, dtype=torch.bool)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return a * b + c
 
 
 def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
@@ -105,6 +112,8 @@ _library.impl(ATTENTION_BACKWARD, _eagerly(attention.attention_backward), "Compo
 torch.library.register_fake(ATTENTION, _empty_attention, lib=_library)
 torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_library)
 torch.library.register_autograd(ATTENTION, _attention_gradients, setup_context=_save_attention, lib=_library)
+_library.impl(FMA, _fma, "CompositeExplicitAutograd")
+torch.library.register_fake(FMA, _fma, lib=_library)
 _library.impl(LOG_SOFTMAX_PARTS, _log_softmax_parts, "CompositeExplicitAutograd")
 _library.impl(CROSS_ENTROPY_BACKWARD, _cross_entropy_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(LOG_SOFTMAX_PARTS, _log_softmax_parts, lib=_library)

@@ -80,12 +80,12 @@ class Program:
     ) -> None:
         for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
             rewrite(graph)
-        survey = Survey(graph, dtypes, library_calls)
+        survey = Survey(graph, dtypes, library_calls, settings.batch_invariant)
         passes.drop_unused(graph, survey)
         if library_calls:
             batch_casts(graph, survey)
         writer = _Writer(module, graph, survey, is_inference, settings)
-        results = (node for node in graph.output_node().all_input_nodes if survey.roles[node] is Role.KERNEL)
+        results = (node for node in graph.output_node().all_input_nodes if node in survey.probed)
         self.dtypes = {node.name: survey.facts(node).dtype for node in results}
         #: In running order.
         self.parts: list[Plan | Fallback] = writer.parts

@@ -11,10 +11,10 @@ import torch
 from torch import fx
 from torch._functorch import config, partitioners
 
-from fusewright.torch import passes
+from fusewright.torch import passes, recomputed
 from fusewright.torch.cross_entropy import recompute_probabilities
 from fusewright.torch.lowering import registry
-from fusewright.torch.recomputing import offer_copies
+from fusewright.torch.recomputing import offer_copies, save_sums
 from fusewright.torch.repeats import merge_repeats
 
 aten = torch.ops.aten
@@ -36,12 +36,15 @@ def partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs:
     choose(joint.graph)
     passes.save_seeds(joint.graph)
     recompute_probabilities(joint.graph)
+    save_sums(joint.graph)
     offer_copies(joint.graph)
+    recomputed.track(joint.graph)
     kinds = _kinds(joint.graph)
     with config.patch(cse=False), mock.patch.object(partitioners, "get_default_op_list", lambda: kinds):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **details)
     passes.drop_discards(backward.graph)
     backward.graph.eliminate_dead_code()
+    recomputed.mark(forward.graph, backward.graph)
     passes.save_old_values(forward.graph, backward.graph, details["num_fwd_outputs"])
     forward.recompile()
     backward.recompile()

@@ -17,7 +17,7 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
-from fusewright.torch import library, operators
+from fusewright.torch import library, operators, recomputed
 from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
 from fusewright.torch.editing import packet
 from fusewright.torch.facts import SYMBOLIC, Facts, facts_of, hint, leaves, mapped, packed
@@ -45,10 +45,13 @@ class _Verdict(NamedTuple):
     op: Op
     results: list[Facts | None]
     checks: bool  # whether some values are errors
+    sums: bool  # whether it has a reduction whose result depends on the order of its terms
 
 
-def _try_lowering(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[Any]) -> bool:
-    """Raises Unsupported unless it gives the traced shapes. Returns whether it checks values."""
+def _try_lowering(
+    target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[Any]
+) -> list[Node]:
+    """Its primitives. Raises Unsupported unless it gives the traced shapes."""
     count = itertools.count()
 
     def array(facts: Facts) -> Array:
@@ -63,15 +66,18 @@ def _try_lowering(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str,
             raise Unsupported(f"fusewright does not take these arguments: {error}") from None
         if [x and x.shape for x in traced] != [None if x is None else x.extents for x in results]:
             raise Unsupported("fusewright would give another shape than tracing did.")
-        return any(node.op == "check" for node in toposort(x.node for x in results if x is not None))
+        return toposort(x.node for x in results if x is not None)
 
 
 class Survey:
-    def __init__(self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool) -> None:
-        self._library_calls = library_calls
+    def __init__(
+        self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool, batch_invariant: bool = False
+    ) -> None:
+        self._library_calls, self._batch_invariant = library_calls, batch_invariant
         self.roles: dict[fx.Node, Role] = {}
         self.reasons: dict[fx.Node, str] = {}  # for the nodes that cost PyTorch any work
         self.verdicts: dict[fx.Node, _Verdict] = {}
+        self.probed: set[fx.Node] = set()  # the nodes whose facts are known to be eager's
         self._facts: dict[fx.Node, Any] = {}  # eager's, which need not be the traced ones
         self._known: dict[str, _Verdict | Unsupported] = {}
         for node in graph.nodes:
@@ -100,17 +106,17 @@ class Survey:
             return Role.GIVEN
         if node.target is operator.getitem:
             whole, position = node.args
-            if whole not in self.verdicts:
-                return Role.HOST
-            self._facts[node] = self._facts[whole][position]
-            return self.roles[whole]
+            if whole in self.probed:
+                self.probed.add(node)
+                self._facts[node] = self._facts[whole][position]
+            return self.roles[whole] if whole in self.verdicts else Role.HOST
         if _is_arithmetic(node):
             return Role.HOST
         if node.target is aten.copy_.default and self._can_write(node):
             return Role.WRITE
         if registry.find(node.target) is None:
             raise Unsupported(_why_missing(node))
-        if self._library_calls and (reason := library.why_library(node, self.facts)):
+        if self._library_calls and (reason := recomputed.why_library(node, self.facts)):
             raise Unsupported(reason)
         if packet(node) in _VARIANCES and self._shows_eager_s_rounding(node.args[0]):
             raise Unsupported("far from zero, eager's float32 variance on a GPU has an error that ours would lack.")
@@ -118,11 +124,13 @@ class Survey:
         verdict = self._verdict(node, is_either)
         if not is_either and not all(x.is_dense for x in leaves(verdict.results, Facts)) and _shows_memory(node):
             raise Unsupported("its result's memory has gaps or an offset, which its users can see.")
-        self.verdicts[node] = verdict
+        self.probed.add(node)
         self._facts[node] = verdict.results if isinstance(node.meta["val"], list | tuple) else verdict.results[0]
         if not is_either and _was_in_place(node):
             old, new = self.facts(node.args[0]), self._facts[node]
             self._facts[node] = new._replace(strides=packed(new.shape, old.order)) if old.shape == new.shape else new
+        is_recomputed = not is_either and recomputed.is_recomputed(node)
+        self.verdicts[node] = self._in_both_passes(node, verdict) if is_recomputed else verdict
         return Role.EITHER if is_either else Role.KERNEL
 
     def _verdict(self, node: fx.Node, is_either: bool) -> _Verdict:
@@ -143,6 +151,14 @@ class Survey:
         if isinstance(verdict, Unsupported):
             raise verdict
         return verdict
+
+    def _in_both_passes(self, node: fx.Node, verdict: _Verdict) -> _Verdict:
+        """Raises Unsupported unless our kernels will run it in both, and give it the same bits."""
+        if verdict.sums or (not self._batch_invariant and recomputed.has_varying_order(node, self.facts)):
+            raise Unsupported("the backward pass recomputes it, and our two kernels might sum in different orders.")
+        if not all(x.is_dense for x in leaves(verdict.results, Facts)):
+            raise Unsupported("the backward pass recomputes it, and either pass might see the gaps in its memory.")
+        return verdict._replace(op=verdict.op._replace(is_recomputed=True))
 
     def _shows_eager_s_rounding(self, x: fx.Node) -> bool:
         """Eager rounds each running mean to float32. Numbers that were narrower lie too far apart for that to show."""
@@ -197,7 +213,7 @@ def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_e
         raise Unsupported("it moves data between devices, or has no result.")
     on_gpu = devices.pop().type == "cuda"
     op = Op(_dtypes(traced), on_gpu, on_gpu and library.allows_tf32(target))
-    checks = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
+    nodes = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
     if shares_memory(target):
         results = _viewed(target, args, traced)
     elif is_either or target.namespace != "aten":  # eager has no such op, and so no opinion
@@ -206,7 +222,8 @@ def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_e
         results = probe(target, args, kwargs, traced)
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
-    return _Verdict(op._replace(dtypes=_dtypes(results)), results, checks)
+    checks = any(node.op == "check" for node in nodes)
+    return _Verdict(op._replace(dtypes=_dtypes(results)), results, checks, recomputed.has_float_sum(nodes))
 
 
 def _viewed(target: Any, args: Any, traced: list[Facts | None]) -> list[Facts | None]:

@@ -70,7 +70,7 @@ _register(lambda a, b: where(isnan(b) | (a >= b), a, b), "fmax")
 _register(lambda a, b: where(isnan(b) | (a <= b), a, b), "fmin")
 _register(lambda x, at_zero: where(x == 0, at_zero, x > 0), "heaviside")
 
-_register(lambda a, b, c: el.fma(a, b, c) if a.dtype.kind == "f" else a * b + c, "prims::fma")
+_register(lambda a, b, c: el.fma(a, b, c) if a.dtype.kind == "f" else a * b + c, "prims::fma", "fusewright::fma")
 
 lowers("isnan")(lambda _, x: isnan(x))
 lowers("isinf")(lambda _, x: el.isinf(x))

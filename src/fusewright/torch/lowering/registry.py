@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from fusewright.api.trees import map_leaves
+from fusewright.api.trees import leaves, map_leaves
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import FusewrightError
-from fusewright.ops import casts, number
+from fusewright.ops import casts, number, quick
 from fusewright.ops.array import Array, normalize_axes, normalize_axis
 from fusewright.ops.elementwise import where
 
@@ -38,6 +38,7 @@ class Op(NamedTuple):
     dtypes: tuple[DType | None, ...]
     on_gpu: bool
     tf32: bool = False
+    is_recomputed: bool = False  # whether the forward and the backward pass both run it
 
     @property
     def dtype(self) -> DType:
@@ -93,7 +94,11 @@ def lower(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             named[parameter.name] = value
     found = function(op, *positional, **named)
     pairs = zip([found] if isinstance(found, Array) else found, op.dtypes, strict=True)
-    return [None if dtype is None else converted(value, dtype) for value, dtype in pairs]
+    results = [None if dtype is None else converted(value, dtype) for value, dtype in pairs]
+    if not (op.is_recomputed and op.on_gpu):
+        return results
+    operands = {x.node for x in leaves((positional, named)) if isinstance(x, Array)}
+    return [None if x is None else quick.pinned(x, operands) for x in results]
 
 
 def converted(x: Any, dtype: DType) -> Array:
