@@ -86,7 +86,13 @@ def test_integers_are_exact_whatever_layout_is_declared(hardware, declared, is_c
 
 @pytest.mark.parametrize(
     ("output", "alpha", "beta"),
-    [(single, 0.125, 0), (torch.int8, 2**-7, 0), (torch.int8, 1, 0), (torch.int32, 3.0, 1.0)],
+    [
+        (single, 0.125, 0),
+        (torch.int8, 2**-7, 0),
+        (torch.int8, 1, 0),
+        (torch.int32, 3.0, 1.0),
+        (torch.int32, 100000, -5),
+    ],
 )
 def test_an_integer_product_keeps_fractions_and_is_rounded_to_the_nearest(hardware, output, alpha, beta):
     A, B = (whole(*shape, dtype=torch.int8, device=hardware, size=128) for shape in ((M, K), (K, N)))
@@ -419,3 +425,46 @@ def test_run_resolves_every_name_of_cutlass_and_loads_nothing_else(tmp_path):
     )
     cc = "{}{}".format(*torch.cuda.get_device_capability()) if HAS_GPU else 80
     assert done.stdout == f"fusewright.cutlass numpy {cc}\n", done.stderr
+
+
+def growing(accum, C, n):
+    D = accum * accum + C
+    cubes = multiply_add(accum * accum, accum, 0.5) * n
+    huge = -C * C * C * n
+    clamped = C * 3 - accum
+    totals = sum(accum * C, dim=[1])
+    return D, cubes, huge, clamped, totals
+
+
+@pytest.mark.parametrize("element_compute", [DataType.f32, DataType.s32])
+def test_an_epilogue_s_integers_wrap_only_if_it_computes_in_integers(hardware, element_compute):
+    A, B = (whole(*shape, dtype=torch.int8, device=hardware, size=128) for shape in ((M, K), (K, N)))
+    C = whole(M, N, dtype=torch.int32, device=hardware, size=2**31)
+    outputs = {name: poison(M, N, device=hardware) for name in ("D", "cubes", "huge")}
+    outputs |= {"clamped": poison(M, N, dtype=torch.int32, device=hardware), "totals": torch.zeros(N, device=hardware)}
+    arguments = {"C": C, "n": 70000, **outputs}
+    plan = cutlass.Gemm(element=torch.int8, element_C=torch.int32, element_D=single)
+    plan.epilogue_visitor = trace(growing, {"accum": C, **arguments}, element_compute=element_compute)
+    plan.run(A, B, visitor_args=arguments)
+    x, c = wide(A) @ wide(B), wide(C)
+    if element_compute is DataType.s32:
+        assert_equal(outputs["D"], x.int() * x.int() + c.int())
+        return
+    assert_equal(outputs["clamped"], (c * 3 - x).clamp(-(2**31), 2**31 - 1))
+    want = {"D": x * x + c, "cubes": (x**3 + 0.5) * 70000, "huge": -(c**3) * 70000, "totals": (x * c).sum(0)}
+    for name, right in want.items():
+        torch.testing.assert_close(wide(outputs[name]), right, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "length", "least"), [(torch.int32, 9, 2**20), (torch.uint8, 40000, 240)])
+def test_integers_do_not_wrap_in_an_accumulator_of_floats(hardware, dtype, length, least):
+    A, B = ((whole(*shape, device=hardware) + least).to(dtype) for shape in ((3, length), (length, 5)))
+    D = poison(3, 5, device=hardware)
+    cutlass.Gemm(element=dtype, element_C=single, element_D=single).run(A, B, None, D)
+    assert_equal(D, wide(A) @ wide(B))
+    plan, D = (
+        cutlass.Conv2dWgrad(element=dtype, element_C=single, element_D=single),
+        poison(3, 5, 1, 1, device=hardware),
+    )
+    plan.run(A.T[:, :, None, None], B[:, :, None, None], None, D)
+    assert_equal(D[:, :, 0, 0], wide(A) @ wide(B))

@@ -49,6 +49,11 @@ def require(name: str, x: Array, element: DataType, owner: str = "the plan") -> 
         raise DTypeError(f"{name} holds {x.dtype}, but {owner} says {DTYPES[element]}. Convert it, or change {owner}.")
 
 
+def magnitude(dtype: dt.DType) -> int:
+    """The greatest absolute value of an integer dtype."""
+    return max(abs(int(limit)) for limit in dt.limits(dtype))
+
+
 def loaded(x: Any, doubles: bool) -> Array:
     """An array or a number as an epilogue computes with it. Integers stay so until they meet a float."""
     is_float = casts.result_type(x).kind == "f"

@@ -69,8 +69,9 @@ class Operation:
     def _linear(self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, *geometry: Any) -> Call:
         """D is passed on as it is. With beta 0, C is not looked at."""
         alpha, beta = float(_arguments.number("alpha", alpha)), float(_arguments.number("beta", beta))
-        if self._is_integral and alpha.is_integer() and beta.is_integer():
+        if self._is_integral and all(x.is_integer() and abs(x) < 2**31 for x in (alpha, beta)):
             alpha, beta = int(alpha), int(beta)  # so that sums beyond float32's 24 bits stay exact
+            alpha = None if (alpha, beta) == (1, 0) else alpha
         if beta and self._elements.C is DataType.void:
             raise ArgumentError(f"beta is {beta}, but the plan's C is void. Pass beta=0, or give C an element type.")
         A, B, C = _arguments.array("A", A), _arguments.array("B", B), _arguments.array("C", C) if beta else None

@@ -9,24 +9,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusewright.cutlass._elements import Elements, loaded, require, stored
+from fusewright.cutlass._elements import DTYPES, Elements, loaded, magnitude, require, stored
 from fusewright.cutlass.epilogue._visitor import Visitor
 from fusewright.cutlass.library import ConvKind, DataType
 from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
 from fusewright.ir.errors import ShapeError
 from fusewright.ir.index import Index
-from fusewright.ops import casts, convolution, products, views
+from fusewright.ops import casts, convolution, number, products, views
 from fusewright.ops.array import Array, described
+from fusewright.ops.trace import guards
 
 _GRADIENTS = {ConvKind.Dgrad: convolution.conv_data_gradient, ConvKind.Wgrad: convolution.conv_weight_gradient}
 
 
-def _product(multiply: Callable[..., Array], elements: Elements, A: Array, B: Array, **options: Any) -> Array:
+def _may_overflow(A: Array, B: Array, reduction_size: Index) -> bool:
+    """Whether an int32 accumulator could, for operands of these integer dtypes."""
+    longest = dt.limits(dt.int32)[1] // (magnitude(A.dtype) * magnitude(B.dtype))
+    return not guards().at_most(reduction_size, longest)
+
+
+def _product(
+    multiply: Callable[..., Array], elements: Elements, A: Array, B: Array, reduction_size: Index, **options: Any
+) -> Array:
     """The unrounded accumulator, which is never narrower than the plan asks."""
     require("A", A, elements.A)
     require("B", B, elements.B)
     dtype = dt.float32 if "f" in (A.dtype.kind, B.dtype.kind) else dt.int32
-    if dtype is dt.float32 and DataType.f64 in (elements.A, elements.B, elements.accumulator):
+    if dtype is dt.float32:
+        needs_doubles = DataType.f64 in (elements.A, elements.B, elements.accumulator)
+    else:
+        needs_doubles = DTYPES[elements.accumulator].kind == "f" and _may_overflow(A, B, reduction_size)
+    if needs_doubles:
         A, B, dtype = casts.convert(A, dt.float64), casts.convert(B, dt.float64), dt.float64
     try:
         return multiply(A, B, dtype=dtype, tf32=elements.A is elements.B is DataType.tf32, **options)
@@ -39,7 +53,7 @@ def _matrix_product(elements: Elements, A: Array, B: Array) -> Array:
     for name, x in (("A", A), ("B", B)):
         if x.ndim < 2:
             raise ShapeError(f"{name} has shape {described(x.extents)}. Pass a matrix, or a batch of them.")
-    return _product(products.matmul, elements, A, B)
+    return _product(products.matmul, elements, A, B, A.extents[-1])
 
 
 def _convolution(
@@ -51,8 +65,11 @@ def _convolution(
             raise ShapeError(f"{name} has shape {described(x.extents)}. A Conv2d takes arrays of four axes.")
     options = dict(zip(("stride", "padding", "dilation", "channels_last"), geometry, strict=True))
     if kind is ConvKind.Fprop:
-        return _product(convolution.conv, elements, A, B, **options)
-    return _product(_GRADIENTS[kind], elements, A, B, shape=shape, **options)
+        return _product(convolution.conv, elements, A, B, ix.product(B.extents[1:]), **options)
+    # A gradient sums over all axes but the channels: those of the filters, or those of the output's gradient.
+    summed = B if kind is ConvKind.Dgrad else A
+    size = ix.product(views.with_item(summed.extents, 3 if options["channels_last"] else 1, 1))
+    return _product(_GRADIENTS[kind], elements, A, B, size, shape=shape, **options)
 
 
 def _spreads(own: Sequence[Index], whole: Sequence[Index], fixed: int) -> bool:
@@ -65,7 +82,10 @@ def _spreads(own: Sequence[Index], whole: Sequence[Index], fixed: int) -> bool:
 
 @dataclass(frozen=True)
 class Linear:
-    """activation(alpha * product + beta * C), written to D, or returned if D is only a shape or None."""
+    """activation(alpha * product + beta * C), written to D, or returned if D is only a shape or None.
+
+    An alpha of None leaves the product as it is.
+    """
 
     kind: ConvKind | None  # None for a matrix product
     elements: Elements
@@ -85,12 +105,21 @@ class Linear:
                 f"D has shape {described(whole)}, but A and B give {described(total.extents)}. Pass a D of that shape."
             )
         doubles = total.dtype is dt.float64 or DataType.f64 in self.elements
-        total = loaded(total, doubles) * alpha
+
+        def scaled(x: Array, factor: Any) -> Array:
+            x = loaded(x, doubles)
+            if factor is None:
+                return x
+            is_whole = x.dtype.kind != "f" and number.is_integer(factor)
+            result: Array = (casts.convert(x, dt.int64) if is_whole else x) * factor  # int32 could wrap
+            return result
+
+        total = scaled(total, alpha)
         if C is not None:
             require("C", C, self.elements.C)
             if not _spreads(C.extents, whole, fixed):
                 raise ShapeError(f"C has shape {described(C.extents)}. Pass one of the result's, {described(whole)}.")
-            total = total + loaded(C, doubles) * beta
+            total = total + scaled(C, beta)
         total = stored(self.activation(total, *slopes), self.elements.D)
         if not is_written:
             return total

@@ -12,6 +12,7 @@ from fusewright.cutlass._elements import DTYPES, as_element, loaded, require, st
 from fusewright.cutlass._tensor import Tensor
 from fusewright.cutlass.backend.utils.device import device_cc
 from fusewright.cutlass.epilogue import _errors, _ops
+from fusewright.cutlass.epilogue._ranges import IntegerRanges
 from fusewright.cutlass.epilogue._source import Key, Source, Step
 from fusewright.cutlass.library import DataType
 from fusewright.ir import dtypes as dt
@@ -181,8 +182,11 @@ class Visitor:
                 )
             return load(number)
 
+        ranges = IntegerRanges(inputs, source.numbers)
+        wraps = DTYPES[self._element_compute].kind != "f"
         for key, step in source.steps.items():
             operands = list(map(value_of, step.operands))
+            operands = operands if wraps else ranges.widened(key, step, operands)
             if not step.is_reduction:
                 values[key] = _evaluate(source, step, operands)
             elif isinstance(key, str) and key in outputs:
