@@ -92,8 +92,11 @@ def declare(graph, x):
     return graph.tensor(x.shape, x.stride(), x.dtype)
 
 
-def run(device, describe, *arrays, into=None, launches=None, **options):
-    """`describe(graph, *tensors)` gives the outputs. `into` has memory for some of them, by position."""
+def run(device, describe, *arrays, into=None, launches=None, reopened=False, **options):
+    """`describe(graph, *tensors)` gives the outputs. `into` has memory for some of them, by position.
+
+    With `reopened`, what runs is the graph that its saved form gives.
+    """
     graph = new_graph(device, **options)
     tensors = [declare(graph, x) for x in arrays]
     found = describe(graph, *tensors)
@@ -108,6 +111,9 @@ def run(device, describe, *arrays, into=None, launches=None, **options):
         for item, x in zip(tensors, arrays, strict=True)
     }
     pack |= {item: moved(into[at] if at in (into or ()) else poisoned(item), device) for at, item in enumerate(outputs)}
+    if reopened:
+        saved, graph = graph.serialize(), new_graph(device)
+        graph.deserialize(saved)
     graph.execute(pack, workspace(graph, device))
     results = [back(pack[item]) for item in outputs]
     return results if isinstance(found, list | tuple) else results[0]

@@ -64,6 +64,32 @@ def spelled(signature):
     return [one(*item) for item in enumerate(p for p in signature.parameters.values() if p.name != "self")]
 
 
+#: What later frontends add for a backend of our version. Parameters follow those of the declared version.
+_TOTALS, _SUMS = ["max_total_seq_len_q", "max_total_seq_len_kv"], ["cu_seq_len_q", "cu_seq_len_kv"]
+_PAGES = ["paged_attention_k_table", "paged_attention_v_table", "paged_attention_max_seq_len_kv"]
+LATER_PARAMETERS = {
+    "tensor": ["ragged_offset_multiplier"],
+    "reduction": ["group_offset"],
+    "sdpa": [*_TOTALS, *_SUMS, "stats_use_log2"],
+    "scaled_dot_product_flash_attention": [*_TOTALS, *_SUMS, "stats_use_log2"],
+    "sdpa_fp8": ["unfuse_fma", "implementation", *_TOTALS, *_SUMS, "stats_use_log2"],
+    "sdpa_fp8_backward": _TOTALS,
+    "sdpa_mxfp8": ["implementation", "use_padding_mask", "seq_len_q", "seq_len_kv", *_TOTALS, *_SUMS, *_PAGES],
+    "sdpa_mxfp8_backward": _TOTALS,
+}
+LATER_MEMBERS = {
+    "data_type": {"BYTE_BOOLEAN": 19},
+    "knob_type": {"SWAP_AB": 29, "INPUT_TMA_ENABLE": 30, "OUTPUT_TMA_ENABLE": 31},
+}
+
+
+def of_the_declared_version(name, signature):
+    parameters, later = spelled(signature), LATER_PARAMETERS.get(name, [])
+    count = len(parameters) - len(later)
+    assert [p["name"] for p in parameters[count:] if "default" in p] == later
+    return parameters[:count]
+
+
 #: One signature of ours serves all of the frontend's overloads of these.
 JOINED = {"build", "deserialize", "get_workspace_size", "get_workspace_size_plan_at_index", "tensor_like"}
 
@@ -73,16 +99,21 @@ def test_the_surface_is_that_of_the_declared_version():
     assert set(cudnn.__all__) - set(SURFACE["module"]) == {
         *("comparison_mode", "convolution_mode", "padding_mode", "resample_mode", "rng_distribution"),
         *("experimental", "node", "ops"),
+        *("causal_conv1d_nwh_forward", "causal_conv1d_nwh_backward"),
+        *("b2b_causal_conv1d_forward", "b2b_causal_conv1d_backward"),
     }
     assert all(hasattr(cudnn, name) for name in {*SURFACE["module"], *cudnn.__all__})
     for name, members in SURFACE["enums"].items():
         assert {x.name: int(x) for x in getattr(cudnn, name)} == dict(
             zip(members, SURFACE["enum_values"][name], strict=True)
-        )
+        ) | LATER_MEMBERS.get(name, {})
     assert [x.name for x in cudnn.convolution_mode] == SURFACE["unexported_enums"]["convolution_mode"]
     assert sorted(inspect.signature(cudnn.knob).parameters) == SURFACE["knob"]
     public = [{name for name in dir(owner) if name[0] != "_"} for owner in (cudnn.pygraph, cudnn.tensor)]
-    assert public == [{*SURFACE["pygraph"], *ADDED.values(), "get_nodes"}, set(SURFACE["tensor"])]
+    assert public == [
+        {*SURFACE["pygraph"], *ADDED.values(), "get_nodes", "get_engine_and_knobs_at_index"},
+        {*SURFACE["tensor"], "get_ragged_offset_multiplier", "set_ragged_offset_multiplier"},
+    ]
     assert (len(SURFACE["pygraph"]), len(SURFACE["nodes"]), len(CLASSES)) == (122, 89, 39)
     assert {name for name, methods in CLASSES.items() if not methods} == set(ADDED)
 
@@ -94,8 +125,8 @@ def test_names_order_and_defaults_are_the_frontend_s():
         for name, overloads in surface.items():
             signature, theirs = inspect.signature(getattr(owner, name)), [x["params"] for x in overloads]
             if owner is graph and name in SURFACE["nodes"]:
-                assert [spelled(x) for x in cudnn.nodes.KINDS[name].signatures] == theirs, name
-                assert spelled(signature) == theirs[0]
+                assert [of_the_declared_version(name, x) for x in cudnn.nodes.KINDS[name].signatures] == theirs, name
+                assert of_the_declared_version(name, signature) == theirs[0]
             elif owner is graph and name in JOINED:
                 longest = max(theirs, key=len)
                 assert [p["name"] for p in spelled(signature)] == [p["name"] for p in longest]
@@ -103,9 +134,8 @@ def test_names_order_and_defaults_are_the_frontend_s():
                     signature.bind(*params)
                     signature.bind(*(p for p in params if "default" not in p))
             else:
-                assert [p for p in spelled(signature) if (name, p["name"]) != ("create_handle", "device")] in theirs, (
-                    name
-                )
+                ours = of_the_declared_version(name, signature)
+                assert [p for p in ours if (name, p["name"]) != ("create_handle", "device")] in theirs, name
 
 
 def test_outputs_are_named_and_counted_as_the_frontend_s():

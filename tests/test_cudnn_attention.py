@@ -348,32 +348,66 @@ def test_fp8(device):
 
 
 def microscaled(x, axis):
-    """float8, its descales in tiles, and the values that they stand for. Blocks of 32 lie along the axis."""
-    x = x.movedim(axis, 3)
-    exponents = torch.randint(-3, 1, (*x.shape[:3], x.shape[3] // 32))
-    exact = x.double() * 2.0 ** exponents.repeat_interleave(32, 3)
-    dim = [*x.shape[:2], 128, 4] if axis == 3 else [*x.shape[:2], 4, 128]
+    """float8, its descales in tiles, and the values that they stand for. Blocks of 32 lie along axis 2 or 3.
+
+    As TransformerEngine does, it quantises one matrix [B * H * S, D] in which S and D are padded to multiples of 128.
+    """
+    s, d = x.shape[2:]
+    padded = torch.nn.functional.pad(x.double(), (0, -d % 128, 0, -s % 128))
+    matrix = padded.flatten(0, 2).movedim(axis - 2, 1)
+    exponents = (matrix.unflatten(1, (-1, 32)).abs().amax(2) / 448).log2().ceil().clamp(min=-100)
+    descales = (2**exponents).repeat_interleave(32, 1).movedim(1, axis - 2).reshape(padded.shape)[:, :, :s, :d]
+    dim = [n // 32 if at == axis else n for at, n in enumerate(padded.shape)]
     options = {"dim": dim, "stride": torch.empty(dim).stride(), "data_type": T.FP8_E8M0}
     tiles = Raw(
         swizzled((exponents + 127).to(torch.uint8)), options | {"reordering_type": cudnn.tensor_reordering.F8_128x4}
     )
-    return x.movedim(3, axis), tiles, exact.movedim(3, axis)
+    codes = (x / descales).to(E4M3)
+    return codes, tiles, codes.double() * descales
 
 
-def test_mxfp8(device):
-    arrays = factors(b=1, queries=32, keys=64, sizes=(64, 32), dtype=E4M3)
-    q, k, v, grad = (microscaled(x, 3) for x in (*arrays, like_output(arrays[0], arrays[2])))
-    down, (i, j) = microscaled(arrays[2], 2), places(*arrays[:2])
+def uneven(x):
+    """With rows and columns of unlike sizes, so that blocks have unlike descales."""
+    rows, columns = (2.0 ** torch.randint(-2, 1, shape) for shape in ((*x.shape[:3], 1), (*x.shape[:2], 1, x.shape[3])))
+    return x * rows * columns
+
+
+@pytest.mark.parametrize(("size", "cumulative"), [(32, False), (192, True)])
+def test_mxfp8(device, size, cumulative):
+    q, k, v = map(microscaled, map(uneven, factors(queries=32, keys=64, sizes=(64, size))), (3, 3, 2))
+    (i, j), of_q, of_k = places(q[0], k[0]), ints(32, 7), ints(50, 64)
+    out, lse = attended(q[2], k[2], v[2], kept=(i < of_q) & (j < of_k) & (j <= i + of_k - of_q))
+    lengths = {"seq_len_q": of_q, "seq_len_kv": of_k}
+    if cumulative:
+        lengths = {"cu_seq_len_q": ints(0, 32, 39), "cu_seq_len_kv": ints(0, 50, 114)}
+    options = {"attn_scale": 0.25, "use_causal_mask_bottom_right": True, "use_padding_mask": True}
+
+    def describe(g, *x):
+        return g.sdpa_mxfp8(*x[:6], generate_stats=True, **options, **dict(zip(lengths, x[6:], strict=True)))
+
+    close(run(device, describe, q[0], k[0], v[0], q[1], k[1], v[1], *lengths.values()), [out, lse, amax(out)], 1e-2)
+
+
+def test_mxfp8_backward_keeps_columns_that_underflow_in_their_rows(device):
+    q, k, v = map(uneven, factors(b=1, queries=32, keys=64, sizes=(160, 32), dtype=torch.float32))
+    grad, (i, j), tiny = like_output(q, v), places(q, k), 2.0**-24
+    for x, column in ((q, 1), (k, 2), (grad, 3)):
+        x[..., column] *= tiny
+    (q, q_t), (k, k_t), (g, g_t) = ((microscaled(x, 3), microscaled(x, 2)) for x in (q, k, grad))
+    v, kept = microscaled(v, 3), j <= i + 32
+    out, lse = attended(q[2], k[2], v[2], kept=kept)
+    # As the frontend expands the node.
+    keys, keys_t, values = (x[2].repeat_interleave(2, 1) for x in (k, k_t, v))
+    weights = (q[2] @ keys.mT / 4 - lse).exp() * kept
+    of_scores = weights * (g[2] @ values.mT - (out.bfloat16().double() * grad.bfloat16()).sum(3, keepdim=True)) / 4
+    pulled = [
+        of_scores @ keys_t,
+        *(x.unflatten(1, (2, 2)).sum(2) for x in (of_scores.mT @ q_t[2], weights.mT @ g_t[2])),
+    ]
+    arrays = q[0], q_t[0], k[0], k_t[0], v[0], out.bfloat16(), grad.bfloat16(), g[0], g_t[0], lse.float()
+    arrays += q[1], q_t[1], k[1], k_t[1], v[1], g[1], g_t[1]
     options = {"attn_scale": 0.25, "use_causal_mask_bottom_right": True}
-    out, lse = attended(q[2], k[2], down[2], kept=j <= i + 32)
-    got = run(
-        device, lambda g, *x: g.sdpa_mxfp8(*x, generate_stats=True, **options), q[0], k[0], down[0], q[1], k[1], down[1]
-    )
-    close(got, [out, lse, amax(out)], 1e-2)
-
-    out, lse, *pulled = wanted(grad[2], q[2], k[2], v[2], kept=j <= i + 32)
-    arrays = q[0], q[0], k[0], k[0], v[0], out.half(), grad[2].half(), grad[0], grad[0], lse.float()
-    arrays += q[1], q[1], k[1], k[1], v[1], grad[1], grad[1]
     got = run(device, lambda g, *x: g.sdpa_mxfp8_backward(*x, **options), *arrays)
-    assert (len(arrays), len(got)) == (17, 6)
     close(got, [*pulled, *map(amax, pulled)], 1e-2)
+    for found, right, column in zip(got, pulled, (2, 1, 3), strict=False):
+        close(found[..., column], right[..., column], 1e-2)

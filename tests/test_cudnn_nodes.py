@@ -71,12 +71,12 @@ POINTWISE = [
         for name in ("eq", "neq", "gt", "ge", "lt", "le")
     ),
     *((name, 2, {}, oracle) for name, oracle in (("bias", torch.add), ("scale", torch.mul), ("mod", torch.fmod))),
-    ("max", 2, {}, torch.maximum),
-    ("min", 2, {}, torch.minimum),
+    ("max", 2, {}, torch.fmax),
+    ("min", 2, {}, torch.fmin),
     ("add_square", 2, {}, lambda a, b: a + b * b),
     ("identity", 1, {}, torch.clone),
     ("logical_not", 1, {}, torch.logical_not),
-    ("binary_select", 3, {}, lambda a, b, mask: torch.where(mask != 0, a, b)),
+    ("binary_select", 3, {}, lambda a, b, mask: torch.where(mask.trunc() != 0, a, b)),
     ("gen_index", 1, {"axis": 1}, lambda x: torch.arange(x.shape[1])[:, None].expand(x.shape)),
     ("leaky_relu", 1, {"negative_slope": 0.2}, leaky),
     ("leaky_relu_backward", 2, {"negative_slope": 0.2}, backward(leaky)),
@@ -591,3 +591,10 @@ def test_an_attention_that_is_written_out(device):
         s.logsumexp(3, keepdim=True),
     )
     close(run(device, describe, q, *pools, table, ints(5, 5), kv, sink), wanted)
+
+
+def test_max_min_and_binary_select_treat_nan_and_fractions_as_cudnn_does(device):
+    values = torch.tensor([math.nan, -math.inf, -1.5, -0.5, 0, 0.5, 1, math.inf])
+    a, b = (x.contiguous() for x in torch.meshgrid(values, values, indexing="ij"))
+    got = run(device, lambda g, a, b: [g.max(a, b), g.min(a, b), g.binary_select(a, g.neg(a), b)], a, b)
+    close(got, [a.fmax(b), a.fmin(b), a.where(b.nan_to_num(0).trunc() != 0, -a)])

@@ -8,7 +8,14 @@ import sys as _sys
 from fusewright.cudnn import datatypes, experimental, ops, wrapper
 from fusewright.cudnn.building import node
 from fusewright.cudnn.caches import create_device_properties, create_kernel_cache
-from fusewright.cudnn.causal import causal_conv1d_backward, causal_conv1d_forward
+from fusewright.cudnn.causal import (
+    b2b_causal_conv1d_backward,
+    b2b_causal_conv1d_forward,
+    causal_conv1d_backward,
+    causal_conv1d_forward,
+    causal_conv1d_nwh_backward,
+    causal_conv1d_nwh_forward,
+)
 from fusewright.cudnn.decorators import graph, graph_cache, jit
 from fusewright.cudnn.engines import knob
 from fusewright.cudnn.enums import (
@@ -46,12 +53,16 @@ _BACKEND = 9, 24, 0
 __all__ = [
     "Graph",
     "attention_implementation",
+    "b2b_causal_conv1d_backward",
+    "b2b_causal_conv1d_forward",
     "backend_version",
     "backend_version_string",
     "behavior_note",
     "build_plan_policy",
     "causal_conv1d_backward",
     "causal_conv1d_forward",
+    "causal_conv1d_nwh_backward",
+    "causal_conv1d_nwh_forward",
     "comparison_mode",
     "convolution_mode",
     "create_device_properties",

@@ -137,10 +137,12 @@ class Builder:
         reordering_type: tensor_reordering = tensor_reordering.NONE,
         name: str = "",
         uid: int = -1,
+        ragged_offset_multiplier: int = 1,
     ) -> tensors.tensor:
         made = tensors.tensor().set_dim(dim).set_stride(stride).set_data_type(data_type).set_name(name)
         made.set_is_virtual(is_virtual).set_is_pass_by_value(is_pass_by_value)
-        made.set_ragged_offset(ragged_offset).set_reordering_type(reordering_type)
+        made.set_ragged_offset(ragged_offset).set_ragged_offset_multiplier(ragged_offset_multiplier)
+        made.set_reordering_type(reordering_type)
         return self._own(made if uid == -1 else made.set_uid(uid))
 
     def tensor_like(self, input: Any, name: str = "") -> tensors.tensor:

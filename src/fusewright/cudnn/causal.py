@@ -1,68 +1,133 @@
-"""The depthwise causal convolution, on the addresses of row-major x [B, D, L], weight [D, K] and bias [D]."""
+"""Depthwise causal convolutions on the addresses of row-major arrays. `ops` gives their shapes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.cudnn import handles
 from fusewright.cudnn.arguments import integers
-from fusewright.cudnn.enums import data_type, reduction_mode
+from fusewright.cudnn.enums import data_type, reduction_mode, reshape_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.graphs import pygraph
+from fusewright.cudnn.tensors import tensor
 from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, Device
 
 #: By their numbers in cuDNN's C interface.
-_DATA_TYPES = {0: data_type.FLOAT, 2: data_type.HALF, 9: data_type.BFLOAT16}
+_DATA_TYPES = {0: data_type.FLOAT, 1: data_type.DOUBLE, 2: data_type.HALF, 9: data_type.BFLOAT16}
 _IDENTITY, _SILU = 0, 1
+#: A tensor's dim and stride.
+_Form = tuple[list[int], list[int]]
+#: From a graph, the sizes, the activation, and in a backward pass the data type of the parameters' gradients, it adds
+#: the nodes and gives the tensors in the order of their addresses.
+_Describe = Callable[[pygraph, tuple[int, ...], int, data_type | None], list[tensor]]
+
+
+def _row_major(a: int, b: int, c: int) -> _Form:
+    return [a, b, c], [b * c, c, 1]
+
+
+def _causal(taps: int) -> dict[str, Any]:
+    return {"pre_padding": [taps - 1], "post_padding": [0], "stride": [1], "dilation": [1]}
+
+
+def _output(item: tensor, form: _Form, declared: data_type = data_type.NOT_SET) -> tensor:
+    return item.set_output(True).set_dim(form[0]).set_stride(form[1]).set_data_type(declared)
+
+
+def _single(g: pygraph, image: _Form, filters: _Form, activation: int, of_parameters: data_type | None) -> list[tensor]:
+    vector, causal = _row_major(1, image[0][1], 1), _causal(filters[0][2])
+    x, weight, bias = g.tensor(*image, name="x"), g.tensor(*filters, name="weight"), g.tensor(*vector, name="bias")
+    y = g.bias(g.conv_fprop(x, weight, **causal), bias)
+    if of_parameters is None:
+        return [x, weight, bias, _output(g.swish(y) if activation else y, image)]
+    dy = g.tensor(*image, name="dy")
+    dconv = g.swish_backward(dy, y) if activation else dy
+    dx = _output(g.conv_dgrad(dconv, weight, **causal), image)
+    dweight = _output(g.conv_wgrad(x, dconv, **causal), filters, of_parameters)
+    dbias = _output(g.reduction(dconv, reduction_mode.ADD), vector, of_parameters)
+    return [x, weight, bias, dy, dx, dweight, dbias]
+
+
+def _channels_first(
+    g: pygraph, sizes: tuple[int, ...], activation: int, of_parameters: data_type | None
+) -> list[tensor]:
+    batch, dim, length, taps = sizes
+    return _single(g, _row_major(batch, dim, length), _row_major(dim, 1, taps), activation, of_parameters)
+
+
+def _channels_last(
+    g: pygraph, sizes: tuple[int, ...], activation: int, of_parameters: data_type | None
+) -> list[tensor]:
+    batch, dim, length, taps = sizes
+    image, filters = ([batch, dim, length], [length * dim, 1, dim]), ([dim, 1, taps], [1, 1, dim])
+    return _single(g, image, filters, activation, of_parameters)
+
+
+def _interleaved(g: pygraph, parts: Sequence[tensor], batch: int, dim: int, length: int) -> tensor:
+    """Images [B, D, L] as one, in which their channels alternate."""
+    split = [g.reshape(part, reshape_mode=reshape_mode.LOGICAL).set_dim([batch, dim, 1, length]) for part in parts]
+    joined: tensor = g.reshape(g.concatenate(split, 2), reshape_mode=reshape_mode.LOGICAL)
+    return joined.set_dim([batch, len(parts) * dim, length])
+
+
+def _back_to_back(g: pygraph, sizes: tuple[int, ...], _: int, of_parameters: data_type | None) -> list[tensor]:
+    batch, dim, length, proj_taps, mixer_taps = sizes
+    wide, image, vector = _row_major(batch, 3 * dim, length), _row_major(batch, dim, length), _row_major(1, dim, 1)
+    proj_form, mixer_form = _row_major(3 * dim, 1, proj_taps), _row_major(dim, 1, mixer_taps)
+    forms = {"x": wide, "weights_proj": proj_form, "weights_mixer": mixer_form, "skip_bias": vector}
+    x, proj, mixer, skip = inputs = [g.tensor(*form, name=name) for name, form in forms.items()]
+    projected = g.conv_fprop(x, proj, **_causal(proj_taps))
+    v, q, k = (g.slice(projected, [slice(None), slice(at, None, 3)]) for at in range(3))
+    gated = g.mul(q, k)
+    if of_parameters is None:
+        mixed = g.add(g.conv_fprop(gated, mixer, **_causal(mixer_taps)), g.mul(gated, skip))
+        return [*inputs, _output(g.identity(mixed), image), _output(g.mul(mixed, v), image)]
+    y, dy = (g.tensor(*image, name=name) for name in ("y", "dy"))
+    dmixed = g.mul(dy, v)
+    dgated = g.add(g.conv_dgrad(dmixed, mixer, **_causal(mixer_taps)).set_dim(image[0]), g.mul(dmixed, skip))
+    dprojected = _interleaved(g, [g.mul(dy, y), g.mul(dgated, k), g.mul(dgated, q)], batch, dim, length)
+    dx = _output(g.conv_dgrad(dprojected, proj, **_causal(proj_taps)), wide)
+    dproj = _output(g.conv_wgrad(x, dprojected, **_causal(proj_taps)), proj_form, of_parameters)
+    dmixer = _output(g.conv_wgrad(gated, dmixed, **_causal(mixer_taps)), mixer_form, of_parameters)
+    dskip = _output(g.reduction(g.mul(dmixed, gated), reduction_mode.ADD), vector, of_parameters)
+    return [*inputs, y, dy, dx, dproj, dmixer, dskip]
 
 
 @functools.lru_cache(256)
 def _graph(
-    device: Device, sizes: tuple[int, ...], types: tuple[int, ...], activation: int
-) -> tuple[pygraph, list[Any]]:
+    describe: _Describe, device: Device, sizes: tuple[int, ...], types: tuple[int, ...], activation: int
+) -> tuple[pygraph, list[tensor]]:
     """With a second data type, which is that of the parameters' gradients, it is the backward pass."""
     if min(sizes) < 1 or not _DATA_TYPES.keys() >= set(types) or activation not in (_IDENTITY, _SILU):
         raise GraphError(
             f"causal_conv1d takes positive sizes, data types among {list(_DATA_TYPES)}, and activation 0 or 1; "
             f"got {list(sizes)}, {list(types)} and {activation}."
         )
-    batch, dim, length, taps = sizes
-    g = pygraph("causal_conv1d", _DATA_TYPES[types[0]], data_type.FLOAT, data_type.FLOAT, handles.own_handle(device))
-    image, filters, vector = (
-        (shape, [shape[1] * shape[2], shape[2], 1]) for shape in ([batch, dim, length], [dim, 1, taps], [1, dim, 1])
-    )
-    x, weight, bias = g.tensor(*image, name="x"), g.tensor(*filters, name="weight"), g.tensor(*vector, name="bias")
-    causal = {"pre_padding": [taps - 1], "post_padding": [0], "stride": [1], "dilation": [1]}
-    y = g.bias(g.conv_fprop(x, weight, **causal), bias)
-    if len(types) == 1:
-        tensors, outputs = [x, weight, bias], [(g.swish(y) if activation else y, image, types[0])]
-    else:
-        dy = g.tensor(*image, name="dy")
-        slope = g.swish_backward(dy, y) if activation else dy
-        tensors, outputs = (
-            [x, weight, bias, dy],
-            [
-                (g.conv_dgrad(slope, weight, **causal), image, types[0]),
-                (g.conv_wgrad(x, slope, **causal), filters, types[1]),
-                (g.reduction(slope, reduction_mode.ADD), vector, types[1]),
-            ],
-        )
-    for item, form, number in outputs:
-        tensors.append(item.set_output(True).set_dim(form[0]).set_stride(form[1]).set_data_type(_DATA_TYPES[number]))
+    io = _DATA_TYPES[types[0]]
+    compute = io if io is data_type.DOUBLE else data_type.FLOAT
+    g = pygraph("causal_conv1d", io, compute, compute, handles.own_handle(device))
+    tensors = describe(g, sizes, activation, _DATA_TYPES[types[1]] if len(types) > 1 else None)
     g.build_operation_graph()
     g.create_execution_plan(g.get_engine_count() - 1, {})  # the one that rounds no float32
     g.build_plans()
     return g, tensors
 
 
-def _run(stream: int, addresses: Sequence[int], sizes: Sequence[int], types: Sequence[int], activation: int) -> None:
+def _run(
+    describe: _Describe,
+    stream: int,
+    addresses: Sequence[int],
+    sizes: Sequence[int],
+    types: Sequence[int],
+    activation: int = _IDENTITY,
+) -> None:
     stream, activation, *addresses = integers([stream, activation, *addresses], "causal_conv1d's arguments")
     number = cuda.device_of(addresses[0]) if cuda.device_count() and addresses[0] > 0 else None
     device = HOST if number is None else Device("cuda", number)
-    g, tensors = _graph(device, integers(sizes, "the sizes"), integers(types, "the data types"), activation)
+    g, tensors = _graph(describe, device, integers(sizes, "the sizes"), integers(types, "the data types"), activation)
     execution, _, _ = g._ready(0)
     execution.run(dict(zip(tensors, addresses, strict=True)), None, stream, promised=0)
 
@@ -81,8 +146,8 @@ def causal_conv1d_forward(
     activation: int,
     /,
 ) -> None:
-    """dtype is 0 for float32, 2 for float16 or 9 for bfloat16. activation is 0 for none or 1 for SiLU."""
-    _run(stream, (x, weight, bias, y), (batch, dim, length, taps), [dtype], activation)
+    """dtype is 0 for float32, 1 for float64, 2 for float16 or 9 for bfloat16. activation is 0, or 1 for SiLU."""
+    _run(_channels_first, stream, (x, weight, bias, y), (batch, dim, length, taps), [dtype], activation)
 
 
 def causal_conv1d_backward(
@@ -105,9 +170,114 @@ def causal_conv1d_backward(
 ) -> None:
     """Overwrites the three gradients."""
     _run(
+        _channels_first,
         stream,
         (x, weight, bias, dy, dx, dweight, dbias),
         (batch, dim, length, taps),
-        (dtype, parameter_dtype),
+        [dtype, parameter_dtype],
         activation,
+    )
+
+
+def causal_conv1d_nwh_forward(
+    stream: int,
+    x: int,
+    weight: int,
+    bias: int,
+    y: int,
+    batch: int,
+    dim: int,
+    length: int,
+    taps: int,
+    dtype: int,
+    activation: int,
+    /,
+) -> None:
+    """As `causal_conv1d_forward`, with x [B, L, D] and weight [K, D]."""
+    _run(_channels_last, stream, (x, weight, bias, y), (batch, dim, length, taps), [dtype], activation)
+
+
+def causal_conv1d_nwh_backward(
+    stream: int,
+    x: int,
+    weight: int,
+    bias: int,
+    dy: int,
+    dx: int,
+    dweight: int,
+    dbias: int,
+    batch: int,
+    dim: int,
+    length: int,
+    taps: int,
+    dtype: int,
+    parameter_dtype: int,
+    activation: int,
+    /,
+) -> None:
+    """Overwrites the three gradients."""
+    _run(
+        _channels_last,
+        stream,
+        (x, weight, bias, dy, dx, dweight, dbias),
+        (batch, dim, length, taps),
+        [dtype, parameter_dtype],
+        activation,
+    )
+
+
+def b2b_causal_conv1d_forward(
+    stream: int,
+    x: int,
+    weights_proj: int,
+    weights_mixer: int,
+    skip_bias: int,
+    y: int,
+    y_gated: int,
+    batch: int,
+    dim: int,
+    length: int,
+    proj_taps: int,
+    mixer_taps: int,
+    dtype: int,
+    /,
+) -> None:
+    """y_gated is what `ops.b2b_causal_conv1d` gives, and y is that before the last gate."""
+    _run(
+        _back_to_back,
+        stream,
+        (x, weights_proj, weights_mixer, skip_bias, y, y_gated),
+        (batch, dim, length, proj_taps, mixer_taps),
+        [dtype],
+    )
+
+
+def b2b_causal_conv1d_backward(
+    stream: int,
+    x: int,
+    weights_proj: int,
+    weights_mixer: int,
+    skip_bias: int,
+    y: int,
+    dy: int,
+    dx: int,
+    dweights_proj: int,
+    dweights_mixer: int,
+    dskip_bias: int,
+    batch: int,
+    dim: int,
+    length: int,
+    proj_taps: int,
+    mixer_taps: int,
+    dtype: int,
+    parameter_dtype: int,
+    /,
+) -> None:
+    """Overwrites the four gradients. y is the forward pass's, and dy is the gradient of y_gated."""
+    _run(
+        _back_to_back,
+        stream,
+        (x, weights_proj, weights_mixer, skip_bias, y, dy, dx, dweights_proj, dweights_mixer, dskip_bias),
+        (batch, dim, length, proj_taps, mixer_taps),
+        [dtype, parameter_dtype],
     )

@@ -53,6 +53,13 @@ def _require_sane(facts: Facts) -> None:
         )
     if facts.is_virtual and facts.is_pass_by_value:
         raise GraphError(f"{facts} is both virtual and passed by value. Choose one.")
+    multiplier = facts.ragged_offset_multiplier
+    if not 1 <= multiplier <= _MOST_ELEMENTS:
+        raise GraphError(f"{facts} has ragged offset multiplier {multiplier}. Give it one in [1, {_MOST_ELEMENTS}].")
+    if multiplier != 1 and facts.ragged_offset is None:
+        raise GraphError(
+            f"{facts} has ragged offset multiplier {multiplier}, and no offsets. Call set_ragged_offset()."
+        )
     require_bounded(facts, dim, stride)
 
 

@@ -39,7 +39,8 @@ def _torch_to_cudnn_data_type(torch_data_type: Any) -> data_type | None:
 
 
 def _cudnn_to_torch_data_type(cudnn_data_type: data_type) -> Any:
-    name = next((name for name, member in _BY_NAME.items() if member is cudnn_data_type), None)
+    wanted = data_type.BOOLEAN if cudnn_data_type is data_type.BYTE_BOOLEAN else cudnn_data_type
+    name = next((name for name, member in _BY_NAME.items() if member is wanted), None)
     return getattr(importlib.import_module("torch"), name, None) if name and is_torch_available() else None
 
 

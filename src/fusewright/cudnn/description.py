@@ -32,9 +32,18 @@ class Facts(NamedTuple):
     vector_count: int = 1
     vector_dimension: int = -1
     ragged_offset: int | None = None  # a position among the graph's tensors
+    ragged_offset_multiplier: int = 1  # the elements in one unit of those offsets
     # What only a pack's array can tell:
     in_bits: bool | None = None  # whether a BOOLEAN takes a bit and not a byte
     tokens: int | None = None  # the rows that a ragged tensor has room for
+
+    @property
+    def tokens_per_head(self) -> int:
+        """If it is ragged and head-major, the tokens that can be written before one head runs into the next."""
+        if self.stride is None or len(self.stride) != 4:
+            return 1
+        per_head = max(1, self.stride[1] // max(1, self.stride[2]))
+        return min(per_head, self.tokens or per_head)
 
     def alignment_for(self, itemsize: int) -> int:
         """What a plan may assume of its address."""
@@ -146,5 +155,6 @@ class Description(NamedTuple):
             found |= {f"n{index}_{axis}": length for axis, length in enumerate(facts.dim or ())}
             found |= {f"s{index}_{axis}": stride for axis, stride in enumerate(facts.stride or ())}
             found |= {f"t{index}": facts.tokens} if facts.tokens else {}
+            found |= {f"h{index}": facts.tokens_per_head} if facts.ragged_offset is not None else {}
             found |= {f"v{index}": 0} if facts.is_pass_by_value else {}
         return found

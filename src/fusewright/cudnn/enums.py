@@ -30,6 +30,7 @@ class data_type(_Enum):
     FP8_E8M0 = 16
     FP4_E2M1 = 17
     INT4 = 18
+    BYTE_BOOLEAN = 19
 
 
 class heur_mode(_Enum):
@@ -106,6 +107,9 @@ class knob_type(_Enum):
     TILE_M = 26
     TILE_N = 27
     WARP_SPEC_CFG = 28
+    SWAP_AB = 29
+    INPUT_TMA_ENABLE = 30
+    OUTPUT_TMA_ENABLE = 31
 
 
 class moe_grouped_matmul_mode(_Enum):

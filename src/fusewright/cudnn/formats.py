@@ -72,6 +72,7 @@ FORMATS = {
     data_type.INT32: Format(dt.int32),
     data_type.INT64: Format(dt.int64),
     data_type.BOOLEAN: Format(dt.bool_),
+    data_type.BYTE_BOOLEAN: Format(dt.bool_),
 }
 #: BOOLEAN, where it takes a bit.
 BITS = Format(

@@ -162,6 +162,11 @@ class pygraph(Builder):
     def get_plan_name_at_index(self, index: int) -> str:
         return str(self._config(index))
 
+    def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[knob_type, int]]:
+        """What `create_execution_plan` takes to make that plan again."""
+        config = self._config(index)
+        return config.engine, {knob_type.KERNEL_CFG: config.kernel_cfg}
+
     def get_behavior_notes(self) -> list[behavior_note]:
         return self.get_behavior_notes_for_plan_at_index(self._default())
 

@@ -1,6 +1,7 @@
 """A description as JSON, and back. What is read is only data, and passes the same checks as a method's arguments.
 
-A document names its `format` and its `version`. A reader must open every earlier version.
+A document names its `format` and its `version`. A reader must open every earlier version. A tensor's fact or a
+node's argument that a document lacks has its default, so one with a default can be added within a version.
 """
 
 from __future__ import annotations
@@ -157,6 +158,7 @@ class _Reader:
             "value": lambda x: x if isinstance(x := self.value(x), float) else integer(x, "a value"),
             **dict.fromkeys(("dim", "stride"), lambda x: integers(x, "a dim or a stride", are_axes=True)),
             **dict.fromkeys(("is_virtual", "is_pass_by_value", "is_constant"), lambda x: typed(x, bool)),
+            "ragged_offset_multiplier": lambda x: integer(x, "a ragged offset multiplier"),
             **dict.fromkeys(("uid", "alignment", "vector_count", "vector_dimension"), lambda x: integer(x, "it")),
         }
         facts = Facts(**{name: readers[name](value) for name, value in plain.items()})

@@ -23,7 +23,7 @@ from fusewright.ops.trace import guards
 from fusewright.ops.views import with_item
 
 #: A tile of F8_128x4 has so many rows, in four groups, and so many scales for each.
-_TILE_ROWS, _GROUPS, _TILE_SCALES = 128, 4, 4
+TILE_ROWS, _GROUPS, _TILE_SCALES = 128, 4, 4
 
 
 class Storage(NamedTuple):
@@ -62,14 +62,21 @@ def _rounded_up(length: Index, unit: int) -> Index:
     return guards().extent(ix.ceil_div(guards().resolve(length), unit))
 
 
-def in_tiles(storage: Storage, along: int) -> Storage:
-    """F8_128x4. A row's scales lie `along` one of the last two axes, and each matrix is padded to whole tiles."""
-    dim = storage.form.dim
+class Blocks(NamedTuple):
+    """What a node knows about a tensor of block scales, which its layout in F8_128x4 depends on."""
+
+    along: int  # the axis along which a row's scales lie
+    joins_batch: bool = False  # whether the batch's matrices are tiled as one, side by side
+
+
+def in_tiles(storage: Storage, blocks: Blocks) -> Storage:
+    """F8_128x4. A row's scales lie along one of the last two axes, and each matrix is padded to whole tiles."""
+    dim, along = storage.form.dim, blocks.along
     if along < len(dim) - 2 or len(dim) < 2 or storage.dtype.bits != 8:
         raise cudnnGraphNotSupportedError("F8_128x4 is for scales of 8 bits, with blocks along one of two last axes.")
     *batch, rows, scales = (*dim[:along], *dim[along + 1 :], dim[along])
-    down, across, first = _rounded_up(rows, _TILE_ROWS), _rounded_up(scales, _TILE_SCALES), len(batch)
-    padded, cut = (*batch, down * _TILE_ROWS, across * _TILE_SCALES), (down, _GROUPS, _TILE_ROWS // _GROUPS, across)
+    down, across, first = _rounded_up(rows, TILE_ROWS), _rounded_up(scales, _TILE_SCALES), len(batch)
+    padded, cut = (*batch, down * TILE_ROWS, across * _TILE_SCALES), (down, _GROUPS, TILE_ROWS // _GROUPS, across)
 
     def swapped(x: Array) -> Array:
         return views.permute_dims(x, [*range(first), *(first + axis for axis in (0, 3, 2, 1, 4))])
@@ -84,7 +91,11 @@ def in_tiles(storage: Storage, along: int) -> Storage:
             x = views.framed(x, axis, 0, padded[axis])
         return swapped(views.reshaped(x, (*batch, *cut, _TILE_SCALES)))
 
-    return storage.within(strides.dense((*batch, down, across, cut[2], _GROUPS, _TILE_SCALES)), load, store)
+    tiled = (*batch, down, across, cut[2], _GROUPS, _TILE_SCALES)
+    order = list(range(len(tiled)))
+    if blocks.joins_batch:
+        order.insert(0, order.pop(first))
+    return storage.within(strides.dense(tiled, order), load, store)
 
 
 def _flat(storage: Storage, unit: int) -> Storage:
@@ -129,7 +140,21 @@ def in_bytes(storage: Storage, bits: int) -> Storage:
     return storage.within(form, load, store)
 
 
-def end_to_end(storage: Storage, offsets: Array, tokens: Index | None) -> Storage:
+def is_head_major(form: Form) -> bool:
+    """Whether a ragged tensor has all of one head's tokens before the next head's."""
+    if len(form.dim) != 4 or form.dim[1] == 1:
+        return False
+    _, per_head, per_token, per_column = form.stride
+    return holds(f"({form.dim[3] - 1}) * abs({per_column}) < {per_token} < {per_head}")
+
+
+def _in_elements(offsets: Array, multiplier: int) -> Array:
+    """In int64. An offset that is out of range stays so, since the product cannot wrap."""
+    offsets = casts.convert(offsets, dt.int64)
+    return offsets if multiplier == 1 else el.clip(offsets, -1, 2**62 // multiplier) * multiplier
+
+
+def end_to_end(storage: Storage, offsets: Array, multiplier: int, tokens: Index | None) -> Storage:
     """A ragged tensor, as rows [token, head, column]. It reads as 0, and is not written, beyond a batch's end."""
     dim, stride = storage.form
     if len(dim) != 4 or offsets.dtype.kind not in "iu" or not guards().equal(ix.product(offsets.extents), dim[0] + 1):
@@ -138,12 +163,14 @@ def end_to_end(storage: Storage, offsets: Array, tokens: Index | None) -> Storag
             "A ragged tensor is [B, H, S, D], and its offsets are B + 1 integers."
         )
     row = Form((dim[1], dim[3]), (stride[1], stride[3]))
-    # With one token in a batch, its stride is as arbitrary as that of any such axis.
-    pitch = stride[2] if dim[2] != 1 else next((row.dim[axis] * row.stride[axis] for axis in row.walked), 1)
+    pitch = stride[2]
+    if dim[2] == 1 and not is_head_major(storage.form):  # the stride of an axis of length 1 may be arbitrary
+        pitch = next((row.dim[axis] * row.stride[axis] for axis in row.walked), 1)
     if not holds(f"{pitch} > 0"):
         raise GraphError("it is ragged, so its stride from one token to the next must be positive.")
     tokens, step = tokens or dim[0] * dim[2], number.wrap(pitch)
-    offsets = views.reshaped(casts.convert(offsets, dt.int64), (guards().extent(dim[0] + 1), 1, 1, 1))
+    offsets = _in_elements(offsets, multiplier)
+    offsets = views.reshaped(offsets, (guards().extent(dim[0] + 1), 1, 1, 1))
     first, end = (views.sliced(offsets, 0, at, dim[0]) for at in (0, 1))
     start, count = first // step, el.minimum((end - first + step - 1) // step, number.wrap(dim[2]))
     ok = (first >= 0) & (first <= end) & (start * step == first) & (start + count <= number.wrap(tokens))

@@ -110,6 +110,13 @@ class tensor:
         """Each element is then so many values along that axis. Dims and strides count such vectors."""
         return self._set(vector_count=integer(count, "a vector count"), vector_dimension=integer(dimension, "an axis"))
 
+    def get_ragged_offset_multiplier(self) -> int:
+        return self._given.ragged_offset_multiplier
+
+    def set_ragged_offset_multiplier(self, multiplier: int, /) -> tensor:
+        """Its ragged offsets then count in units of so many elements. With the token stride, they count tokens."""
+        return self._set(ragged_offset_multiplier=integer(multiplier, "a ragged offset multiplier"))
+
     def set_ragged_offset(self, offset: tensor | None, /) -> tensor:
         if offset is not None and not isinstance(offset, tensor):
             raise GraphError(f"a ragged offset must be a tensor, got {offset!r}. Make one with graph.tensor().")

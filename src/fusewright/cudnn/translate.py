@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from fusewright.cudnn.nodes import KINDS
 from fusewright.cudnn.nodes.call import Call, Made, Scoring
 from fusewright.cudnn.nodes.norms import NORMS
 from fusewright.cudnn.nodes.rearranging import VIEWS
+from fusewright.cudnn.storage import Blocks
 from fusewright.cudnn.strides import Form
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -70,8 +72,12 @@ class _Translator(Trace, Call):
         self.values: dict[int, Array] = {}
         self.forms: dict[int, Form] = {}  # of the values, so not in vectors
         self.buffers: list[Buffer] = []
-        self.results: list[tuple[int, Form, int | None]] = []
+        self.results: list[tuple[int, Form, Blocks | None]] = []
         self.makers = {tensor: step for step in description.nodes for tensor in step.outputs if tensor is not None}
+        self._consumers = collections.defaultdict[int, list[Step]](list)
+        for step in description.nodes:
+            for ref in step.operands:
+                self._consumers[ref.index].append(step)
         self.has_norm = any(step.kind in NORMS for step in description.nodes)
         # The scores that attention's functions are given, and in time all that is computed from them.
         self.of_scores = {
@@ -157,26 +163,32 @@ class _Translator(Trace, Call):
         self.forms[tensor] = strides.ordered_like(dim, seen) if self.vectors(tensor) else seen
         return seen
 
-    def _memory(self, tensor: int, form: Form, along: int | None) -> tuple[storage.Storage, Array]:
+    def _memory(
+        self, tensor: int, form: Form, blocks: Blocks | None, is_output: bool = False
+    ) -> tuple[storage.Storage, Array]:
         """Adds an input to the graph."""
         facts, format, vectors = self.facts(tensor), self.format(tensor), self.vectors(tensor)
         in_bits = self.has_norm if facts.in_bits is None else facts.in_bits
-        format = BITS if format.dtype is dt.bool_ and in_bits and facts.ragged_offset is None else format
+        if self._data_type(tensor) is data_type.BOOLEAN and in_bits and facts.ragged_offset is None:
+            format = BITS
         bits, is_tiled = format.code.bits if format.code else 8, facts.reordering is not tensor_reordering.NONE
         offsets = None if facts.ragged_offset is None else self.read(facts.ragged_offset)
         with _blaming(facts):
             ways = is_tiled, vectors is not None, offsets is not None, bits < 8
-            if sum(ways) > 1 or (is_tiled and along is None):
+            if sum(ways) > 1 or (is_tiled and blocks is None):
                 raise cudnnGraphNotSupportedError(
                     "only the scales of blocks can be reordered, and a tensor can be only one of reordered, "
                     "vectorised, ragged and packed into bytes."
                 )
             kept = storage.plain(Form(tuple(map(self.guards.resolve, form.dim)), form.stride), format)
             kept = storage.in_vectors(kept, *vectors) if vectors else kept
-            kept = storage.in_tiles(kept, along) if is_tiled and along is not None else kept
+            kept = storage.in_tiles(kept, blocks) if is_tiled and blocks else kept
             kept = storage.in_bytes(kept, bits) if bits < 8 and 0 not in form.dim else kept
             if offsets is not None:
-                kept = storage.end_to_end(kept, offsets, ix.symbol(f"t{tensor}") if facts.tokens else None)
+                tokens = ix.symbol(f"t{tensor}") if facts.tokens else None
+                if is_output and facts.stride and storage.is_head_major(kept.form):
+                    tokens = ix.symbol(f"h{tensor}")
+                kept = storage.end_to_end(kept, offsets, facts.ragged_offset_multiplier, tokens)
         dim, value = tuple(map(self.guards.resolve, kept.form.dim)), self.guards.value
         typical = Layout(kept.dtype, tuple(map(value, dim)), tuple(map(value, kept.form.stride)), HOST, 1)
         stride = packed_strides([f"({step})" for step in kept.form.stride], typical, dim, self.guards)
@@ -198,7 +210,7 @@ class _Translator(Trace, Call):
         self.made.by_value.append(Slot(tensor, format.dtype, form))
         return views.reshaped(format.rounded(Array(Node("scalar", (), (), wide, f"v{tensor}"))), form.dim)
 
-    def read(self, tensor: int, along: int | None = None) -> Array:
+    def read(self, tensor: int, blocks: Blocks | None = None) -> Array:
         facts = self.facts(tensor)
         if tensor not in self.values:
             if facts.is_virtual or tensor in self.makers:
@@ -212,13 +224,13 @@ class _Translator(Trace, Call):
             if facts.is_pass_by_value:
                 self.values[tensor] = self._number(tensor, form)
             else:
-                kept, memory = self._memory(tensor, form, along)
+                kept, memory = self._memory(tensor, form, blocks)
                 self.values[tensor] = kept.load(memory)
         self.format(tensor)
         return self.values[tensor].copy()
 
-    def scales(self, link: Link, along: int) -> Array:
-        return self.read(link.index, along)
+    def consumers(self, tensor: int) -> list[Step]:
+        return self._consumers[tensor]
 
     def write(self, link: Link, value: Array) -> None:
         if link.index in self.values or link.index in self.makers:
@@ -228,7 +240,9 @@ class _Translator(Trace, Call):
         self._finish(link.index, value)
 
     def _finish(self, tensor: int, result: Made | Array) -> None:
-        value, usual, along = result if isinstance(result, Made) else Made(result, strides.dense(result.extents).stride)
+        value, usual, blocks = (
+            result if isinstance(result, Made) else Made(result, strides.dense(result.extents).stride)
+        )
         facts, (dim, stride) = self.facts(tensor), self.declared(tensor)
         if not facts.is_virtual or self._data_type(tensor) is not data_type.NOT_SET:  # or nothing can use it
             value = self.format(tensor).rounded(value)
@@ -252,7 +266,7 @@ class _Translator(Trace, Call):
         self.made.forms[tensor] = form = self._note(tensor, value.extents, stride or usual or ())
         require_bounded(facts, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
         if not facts.is_virtual:
-            self.results.append((tensor, self.made.forms[tensor], along))
+            self.results.append((tensor, self.made.forms[tensor], blocks))
 
     @contextlib.contextmanager
     def _at(self, step: Step, scoring: Scoring | None) -> Iterator[None]:
@@ -309,8 +323,8 @@ class _Translator(Trace, Call):
         if not self.results:
             raise GraphError("the graph has no output. Mark one with set_output(True).")
         writes = {}
-        for tensor, form, along in self.results:
-            kept, memory = self._memory(tensor, form, along)
+        for tensor, form, blocks in self.results:
+            kept, memory = self._memory(tensor, form, blocks, is_output=True)
             if 0 not in form.dim:
                 writes[memory.node.attr] = self.labelled("store", lambda: kept.store(self.values[tensor], memory)).node  # noqa: B023
         self.made.graph = Graph(tuple(self.buffers), (), writes, self.labels)

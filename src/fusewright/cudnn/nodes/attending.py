@@ -5,20 +5,21 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fusewright.cudnn.enums import diagonal_alignment
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import Call, Scoring, integers_of, one_number, require_dim, require_rank
+from fusewright.cudnn.nodes.call import Call, Scoring, integers_of, lengths_from, one_number, require_dim, require_rank
 from fusewright.cudnn.nodes.sampling import stream_of
 from fusewright.cudnn.nodes.scores import table_of, unpaged
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
+from fusewright.ir.index import Index
 from fusewright.ir.sweep import PLACES
-from fusewright.ops import casts, reductions, views
+from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops import elementwise as el
-from fusewright.ops.array import Array
+from fusewright.ops.array import Array, described
 from fusewright.ops.attention import scores
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.passes import Attention, Backward, Forward, Units
@@ -54,6 +55,10 @@ def band_of(given: Mapping[str, Any]) -> dict[str, Any]:
         "window": (None if left is None else left - 1, 0 if right is True else right),
         "align": "bottom_right" if is_turned or given["use_causal_mask_bottom_right"] else "top_left",
     }
+
+
+def is_ragged(call: Call, operands: Iterable[str]) -> bool:
+    return any(call.facts(call.operand(name)).ragged_offset is not None for name in operands)
 
 
 def _four_axes(name: str, x: Array | None) -> Array | None:
@@ -106,15 +111,29 @@ class Attending:
         dtype = functools.reduce(casts.promote, (x.dtype for x in factors))
         return Attention([casts.convert(x, dtype) for x in factors], options, units, any_size=True)
 
+    def _lengths(self, side: str, batch: Index) -> Array | None:
+        """The sequence lengths of side "q" or "kv", from either of their two forms."""
+        plain, cumulative = f"seq_len_{side}", f"cu_seq_len_{side}"
+        given = _one_of(self.given, plain, cumulative)
+        if given is None:
+            if self.given["use_padding_mask"] or is_ragged(self.call, side):
+                raise GraphError(f"a padding mask and ragged tensors need {plain}, or in a forward node {cumulative}.")
+            return None
+        if self.given[cumulative] is None:
+            return integers_of(plain, given)
+        lengths = lengths_from(cumulative, given)
+        if not guards().equal(lengths.extents[0], batch):
+            raise GraphError(
+                f"{cumulative} has dim {list(described(given.extents))}. For a batch of {guards().shown(batch)}, "
+                "it must hold one more prefix sum than that."
+            )
+        return lengths
+
     def _sequences(self, factors: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
         """The factors, with our options for lengths and pages."""
         given, (q, *others), found = self.given, factors, dict[str, Any]()
         for side in ("q", "kv"):
-            length = given[f"seq_len_{side}"]
-            is_ragged = any(self.call.facts(self.call.operand(name)).ragged_offset is not None for name in side)
-            if length is None and (given["use_padding_mask"] or is_ragged):
-                raise GraphError(f"a padding mask and ragged tensors need seq_len_{side}.")
-            found[f"{side}_lengths"] = None if length is None else integers_of(f"seq_len_{side}", length)
+            found[f"{side}_lengths"] = self._lengths(side, q.extents[0])
         names = "paged_attention_k_table", "paged_attention_v_table"
         tables = [None if given[name] is None else table_of(name, given[name]) for name in names]
         if len(both := [table for table in tables if table is not None]) == 2:
@@ -167,12 +186,21 @@ class Attending:
                 self.call.write(self.given[name], where(is_empty, if_empty, value)[..., None])
         return found
 
-    def backward(self, out: Array, stats: Array, g: Array, dtype: DType) -> Backward:
+    def stats(self, found: Forward) -> Array:
+        lse = found.lse * quick.LOG2_E if self.given["stats_use_log2"] else found.lse
+        return views.expand_dims(lse, 3)
+
+    def backward(self, out: Array, stats: Array, g: Array, dtype: DType, unrounded_g: Array | None = None) -> Backward:
+        """With `unrounded_g`, that stands for `g` in each row's sum of out * g."""
         attention = self.attention
         require_dim((*attention.factors[0].extents[:3], 1), {"stats": stats})
         lse = views.squeeze(stats, 3)
         attention.require_results(out=out, lse=lse, cotangent=g)
-        found = attention.backward(out, None, lse, g, None, dtype)
+        excess = None
+        if unrounded_g is not None:
+            attention.require_results(dO_f16=unrounded_g)
+            excess = reductions.sum(casts.widen(out) * (casts.widen(g) - casts.widen(unrounded_g)), 3)
+        found = attention.backward(out, None, lse, g, excess, dtype)
         for name, source, x in (("dBias", "bias", self.bias), ("dSink_token", "sink_token", self.sinks)):
             if link := self.given[name]:
                 if x is None:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.cudnn import enums
 from fusewright.cudnn.description import Link, Scores
 from fusewright.cudnn.enums import attention_implementation, data_type
-from fusewright.cudnn.nodes.attending import Attending, band_of, has_stats
-from fusewright.cudnn.nodes.call import Call, Made
+from fusewright.cudnn.errors import cudnnGraphNotSupportedError
+from fusewright.cudnn.nodes.attending import Attending, band_of, has_stats, is_ragged
+from fusewright.cudnn.nodes.call import Call, Made, require_dim, require_rank
 from fusewright.cudnn.nodes.registry import NOT_SET, node
-from fusewright.cudnn.nodes.scaling import block_scales
+from fusewright.cudnn.nodes.scaling import block_scales, for_each_element
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention import float8
 from fusewright.ops.attention.passes import FLOATS, Units
+from fusewright.ops.elementwise import where
 
 _TOP_LEFT = enums.diagonal_alignment.TOP_LEFT
 #: A chance with a seed and an offset, or a mask and a scale that multiply the weights; then that scale's inverse.
@@ -78,10 +80,20 @@ def sdpa(
     score_sum_exp: Link | None = None,
     sink_token: Array | None = None,
     unfuse_fma: bool = False,
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
+    cu_seq_len_q: Array | None = None,
+    cu_seq_len_kv: Array | None = None,
+    stats_use_log2: bool = False,
 ) -> list[Made | Array]:
-    """Attention on [B, H, S, D], and each query's log-sum-exp. `score_mod(graph, scores)` adds pointwise nodes."""
-    found = Attending(locals(), (q, k, v)).forward(_summed_in(call, 0))
-    return [call.ordered(found.out, "q"), found.lse[..., None]]
+    """Attention on [B, H, S, D], and each query's log-sum-exp. `score_mod(graph, scores)` adds pointwise nodes.
+
+    A side's lengths are B numbers in `seq_len_*`, or their B + 1 prefix sums in `cu_seq_len_*`. Neither says where a
+    sequence lies, which is up to the tensors' strides and ragged offsets.
+    """
+    attending = Attending(locals(), (q, k, v))
+    found = attending.forward(_summed_in(call, 0))
+    return [call.ordered(found.out, "q"), attending.stats(found)]
 
 
 @node(*_GRADIENTS, names=["sdpa_backward", "scaled_dot_product_flash_attention_backward"], wanted=_backward_outputs)
@@ -160,14 +172,22 @@ def sdpa_fp8(
     score_max: Link | None = None,
     score_sum_exp: Link | None = None,
     sink_token: Array | None = None,
+    unfuse_fma: bool = False,
+    implementation: attention_implementation = attention_implementation.AUTO,
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
+    cu_seq_len_q: Array | None = None,
+    cu_seq_len_kv: Array | None = None,
+    stats_use_log2: bool = False,
 ) -> list[Made | Array]:
     """The weights times scale_s are rounded to q's data type. Both amaxes come before their scales."""
     given = dict(locals())
     factors, units = zip(*map(float8.widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
     rounding = float8.rounding_of("s", scale_s, descale_s, q.dtype)
-    found = Attending(given, factors, Units(*units)._replace(weight=rounding)).forward(dt.float32)
+    attending = Attending(given, factors, Units(*units)._replace(weight=rounding))
+    found = attending.forward(dt.float32)
     out = found.out * float8.one_number("scale_o", scale_o)
-    return [call.ordered(out, "q"), found.lse[..., None], _amax(found.greatest), _amax(found.out)]
+    return [call.ordered(out, "q"), attending.stats(found), _amax(found.greatest), _amax(found.out)]
 
 
 @node(*_GRADIENTS, *_AMAXES, "::Amax_dP", wanted=_backward_outputs)
@@ -206,6 +226,8 @@ def sdpa_fp8_backward(
     name: str = "",
     sink_token: Array | None = None,
     dSink_token: Link | None = None,
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
 ) -> list[Made | Array]:
     """The scores' gradients times scale_dP are rounded to dO's data type."""
     given, descales = dict(locals()), (descale_q, descale_k, descale_v, descale_dO)
@@ -218,15 +240,43 @@ def sdpa_fp8_backward(
     return [*map(call.ordered, scaled, "qkv"), *map(_amax, (*found.of_factors, found.greatest))]
 
 
-def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[int, int]) -> Array:
-    value, unit = float8.widened(name, x, block_scales(call, f"descale_{name}", descale, x, sizes))
-    if unit.node.op == "element":  # there is only one block
-        return casts.convert(casts.widen(value) * Array(unit.node.attr), value.dtype)
-    return value
-
-
 #: The blocks of a factor's rows, and of its columns.
 _ALONG, _DOWN = (1, float8.BLOCK), (float8.BLOCK, 1)
+
+
+class _Dequantised(NamedTuple):
+    values: Array
+    descales: Array  # broadcasts to the values
+
+
+def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[int, int]) -> _Dequantised:
+    """cuDNN tiles the columns' descales as one matrix [D, B * H * S / 32], and the rows' head by head."""
+    if is_ragged(call, [name]):
+        raise cudnnGraphNotSupportedError(f"{name} is ragged, and MXFP8 attention takes padded tensors. Use sdpa_fp8.")
+    require_rank(4, **{name: x})
+    scales = block_scales(call, f"descale_{name}", descale, x, sizes, joins_batch=sizes == _DOWN)
+    value, unit = float8.widened(name, x, scales)
+    if unit.node.op == "element":  # there is only one block
+        value = casts.convert(casts.widen(value) * Array(unit.node.attr), value.dtype)
+    return _Dequantised(value, for_each_element(scales, x, sizes))
+
+
+def _from_both_copies(call: Call, name: str, given: Mapping[str, Any]) -> Array:
+    """An operand that is quantised both by rows and by columns, in bfloat16.
+
+    Descales are powers of two, so the copies round alike but for underflow. Where the rows' copy has underflowed, the
+    columns' is taken if its descale is smaller.
+    """
+    codes = given[name]
+    require_dim(codes.extents, {f"{name}_T": given[f"{name}_T"]})
+    rows, columns = (
+        _microscaled(call, key, given[key], given[f"descale_{key}"], sizes)
+        for key, sizes in ((name, _ALONG), (f"{name}_T", _DOWN))
+    )
+    has_underflowed = abs(casts.widen(codes)) < casts.finfo(codes.dtype).smallest_normal
+    is_finer = casts.widen(columns.descales) < casts.widen(rows.descales)
+    chosen: Array = where(has_underflowed & is_finer, columns.values, rows.values)
+    return chosen
 
 
 @node("::O", "::Stats", "::Amax_O", wanted=_forward_outputs)
@@ -250,11 +300,24 @@ def sdpa_mxfp8(
     generate_stats: bool | None,
     sink_token: Array | None = None,
     unfuse_fma: bool = False,
+    implementation: attention_implementation = attention_implementation.AUTO,
+    use_padding_mask: bool = False,
+    seq_len_q: Array | None = None,
+    seq_len_kv: Array | None = None,
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
+    cu_seq_len_q: Array | None = None,
+    cu_seq_len_kv: Array | None = None,
+    paged_attention_k_table: Array | None = None,
+    paged_attention_v_table: Array | None = None,
+    paged_attention_max_seq_len_kv: int | None = None,
 ) -> list[Made | Array]:
     """q and k have a descale for each 32 values of a row, and v for each 32 of a column."""
     given = dict(locals())
+    if paged_attention_k_table is not None or paged_attention_v_table is not None:
+        raise cudnnGraphNotSupportedError("MXFP8 attention takes no page tables. Use sdpa_fp8, or padded k and v.")
     parts = ("q", q, descale_q, _ALONG), ("k", k, descale_k, _ALONG), ("v", v, descale_v, _DOWN)
-    found = Attending(given, [_microscaled(call, *part) for part in parts]).forward(dt.float32)
+    found = Attending(given, [_microscaled(call, *part).values for part in parts]).forward(dt.float32)
     return [call.ordered(found.out, "q"), found.lse[..., None], _amax(found.out)]
 
 
@@ -262,14 +325,14 @@ def sdpa_mxfp8(
 def sdpa_mxfp8_backward(
     call: Call,
     q: Array,
-    q_T: Link,
+    q_T: Array,
     k: Array,
-    k_T: Link,
+    k_T: Array,
     v: Array,
     o_f16: Array,
-    dO_f16: Link,
+    dO_f16: Array,
     dO: Array,
-    dO_T: Link,
+    dO_T: Array,
     stats: Array,
     descale_q: Link,
     descale_q_T: Link,
@@ -293,10 +356,16 @@ def sdpa_mxfp8_backward(
     name: str = "",
     sink_token: Array | None = None,
     dSink_token: Link | None = None,
+    max_total_seq_len_q: int | None = None,
+    max_total_seq_len_kv: int | None = None,
 ) -> list[Made | Array]:
-    """q, k, v and dO have a descale for each 32 values of a row. Their second copies, such as q_T, are not read."""
+    """q, k, v and dO have a descale for each 32 values of a row, and q_T, k_T and dO_T for each 32 of a column.
+
+    The two copies are quantised from one tensor. Each row's sum of O * dO is taken from o_f16 and dO_f16.
+    """
     given = dict(locals())
-    parts = ("q", q, descale_q), ("k", k, descale_k), ("v", v, descale_v), ("dO", dO, descale_dO)
-    *factors, g = (_microscaled(call, *part, _ALONG) for part in parts)
-    found = Attending(given, factors).backward(o_f16, stats, g, dt.float32)
+    factors = [_from_both_copies(call, name, given) for name in "qk"]
+    factors.append(_microscaled(call, "v", v, descale_v, _ALONG).values)
+    g = _from_both_copies(call, "dO", given)
+    found = Attending(given, factors).backward(o_f16, stats, g, dt.float32, dO_f16)
     return [*map(call.ordered, found.of_factors, "qkv"), *map(_amax, found.of_factors)]

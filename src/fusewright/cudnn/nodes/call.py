@@ -11,13 +11,15 @@ from fusewright.cudnn import strides
 from fusewright.cudnn.description import Facts, Link, Scores, Step
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format, converted
+from fusewright.cudnn.storage import Blocks
 from fusewright.cudnn.strides import Form
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
-from fusewright.ops import views
+from fusewright.ops import casts, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.creation import iota
+from fusewright.ops.trace import guards
 
 #: Far above real use, and low enough that no coordinate in a padded image overflows.
 _LONGEST_STEP = 2**24
@@ -28,7 +30,7 @@ class Made(NamedTuple):
 
     value: Array
     stride: tuple[Index, ...] | None
-    blocks_along: int | None = None  # if it holds the scales of blocks
+    blocks: Blocks | None = None  # if it holds the scales of blocks
 
 
 class Scoring(NamedTuple):
@@ -74,8 +76,12 @@ class Call(abc.ABC):
         """Whether a product of such factors may round them. Asking tells the plans that the graph has a product."""
 
     @abc.abstractmethod
-    def scales(self, link: Link, along: int) -> Array:
-        """Reads the scales of blocks, which may be reordered."""
+    def read(self, tensor: int, blocks: Blocks | None = None) -> Array:
+        """The value of a link's tensor. With `blocks`, it holds block scales, which may be reordered."""
+
+    @abc.abstractmethod
+    def consumers(self, tensor: int) -> list[Step]:
+        """The nodes that have it among their arguments."""
 
     @abc.abstractmethod
     def write(self, link: Link, value: Array) -> None:
@@ -159,3 +165,13 @@ def integers_of(name: str, x: Array) -> Array:
     if x.dtype.kind not in "iu" or sum(length != 1 for length in x.extents) > 1:
         raise GraphError(f"{name} must be integers along one axis, got {x.dtype}{list(described(x.extents))}.")
     return views.reshaped(x, [ix.product(x.extents)])
+
+
+def lengths_from(name: str, cumulative: Array) -> Array:
+    """The B lengths whose B + 1 prefix sums are given."""
+    sums = casts.convert(integers_of(name, cumulative), dt.int64)
+    if not guards().at_most(1, sums.extents[0]):
+        raise GraphError(f"{name} is empty. Give it B + 1 prefix sums of the lengths.")
+    batch = guards().extent(sums.extents[0] - 1)
+    lengths: Array = views.sliced(sums, 0, 1, batch) - views.sliced(sums, 0, 0, batch)
+    return lengths

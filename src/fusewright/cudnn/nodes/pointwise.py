@@ -117,6 +117,20 @@ def _comparing(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda input, comparison: op(input, comparison)
 
 
+def _ignoring_nan(extreme: Callable[[Array, Array], Any], a: Array, b: Array) -> Any:
+    """As C's fmax and fmin, it gives the other operand where one is NaN."""
+    if a.dtype.kind == "f":
+        a = el.where(el.isnan(a), b, a)
+    if b.dtype.kind == "f":
+        b = el.where(el.isnan(b), a, b)
+    return extreme(a, b)
+
+
+def _is_set(mask: Array) -> Any:
+    """cuDNN truncates a mask of floats to integers."""
+    return abs(mask) >= 1 if mask.dtype.kind == "f" else casts.convert(mask, dt.bool_)
+
+
 _LIKE_OPS = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "logical_not", "reciprocal", "rsqrt", "sin", "sqrt")
 #: A backward node's input is the forward node's.
 _FORMULAS: dict[str, Callable[..., Any]] = {
@@ -132,13 +146,13 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "mul": lambda a, b: a * b,
     "bias": lambda input, bias: input + bias,
     "scale": lambda input, scale: input * scale,
-    "max": lambda input0, input1: el.maximum(input0, input1),
-    "min": lambda input0, input1: el.minimum(input0, input1),
+    "max": lambda input0, input1: _ignoring_nan(el.maximum, input0, input1),
+    "min": lambda input0, input1: _ignoring_nan(el.minimum, input0, input1),
     "mod": lambda input0, input1: el.fmod(input0, input1),
     "pow": lambda input0, input1: input0**input1,
     "logical_and": lambda a, b: el.logical_and(a, b),
     "logical_or": lambda a, b: el.logical_or(a, b),
-    "binary_select": lambda input0, input1, mask: el.where(casts.convert(mask, dt.bool_), input0, input1),
+    "binary_select": lambda input0, input1, mask: el.where(_is_set(mask), input0, input1),
     "elu_backward": lambda loss, input: el.where(input > 0, loss, loss * el.exp(input)),
     "gelu_backward": lambda loss, input: nn.gelu_backward(loss, input),
     "gelu_approx_tanh_backward": lambda loss, input: nn.gelu_backward(loss, input, approximate="tanh"),

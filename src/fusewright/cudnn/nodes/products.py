@@ -17,6 +17,7 @@ from fusewright.cudnn.nodes.call import (
     require_moderate,
     require_rank,
 )
+from fusewright.cudnn.nodes.groups import Groups
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Product
@@ -24,7 +25,7 @@ from fusewright.ir.index import Index
 from fusewright.ops import casts, convolution, indexing, products, reductions, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.attention.float8 import greatest
-from fusewright.ops.creation import full, iota, zeros
+from fusewright.ops.creation import iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 
@@ -185,16 +186,6 @@ def _rows(**operands: Array) -> list[Array]:
     return [x[0] for x in operands.values()]
 
 
-def _group_ends(first_token_offset: Array, rows: Array) -> tuple[Array, Array]:
-    """Where the first group starts; and checked ends, of the rows before that and then of each group."""
-    starts = casts.convert(integers_of("first_token_offset", first_token_offset), dt.int64)
-    if starts.extents[0] == 0:
-        raise GraphError("first_token_offset is empty. Give it an offset for each group.")
-    ends = views.concat([starts, full(1, rows.shape[0], dtype=dt.int64)])
-    rule = "first_token_offset must not decrease, and must lie in [0, tokens]."
-    return starts[0], products.checked_ends(ends, rows.shape[0], rule)
-
-
 def routed(
     token: Array,
     weight: Array,
@@ -212,12 +203,12 @@ def routed(
         raise GraphError(f"mode {mode.name} needs token_index.")
     places = None if token_index is None else casts.convert(integers_of("token_index", token_index), dt.int64)
     rows = indexing.take(rows, places, axis=0) if mode is modes.GATHER else rows
-    first, ends = _group_ends(first_token_offset, rows)
-    ends = ends[1:]
+    groups = Groups("first_token_offset", first_token_offset, rows.extents[0])
+    ends = groups.bounds[1:]
     if not guards().equal(ends.extents[0], weight.extents[0]):  # each batch has a group for each expert
         weight = views.tile(weight, (ends.shape[0] // max(weight.shape[0], 1), 1, 1))
     total = products.grouped_matmul(rows, weight, ends, dtype=products.accumulator(rows.dtype), tf32=tf32)
-    total = where(iota((rows.extents[0], 1), 0) >= first, total, 0)
+    total = where(iota((rows.extents[0], 1), 0) >= groups.first, total, 0)
     if mode is modes.SCATTER:
         if token_ks is None or places is None or top_k < 1:
             raise GraphError("mode SCATTER needs token_ks, and a top_k of 1 or more.")
@@ -255,7 +246,7 @@ def moe_grouped_matmul_bwd(
     if not guards().equal(g.extents[0], rows.extents[0]) or g.dtype.kind != "f":
         raise GraphError("doutput and token must be floats, with equally many tokens.")
     # The rows before the first group are one more, which is then dropped.
-    _, ends = _group_ends(first_token_offset, rows)
+    ends = Groups("first_token_offset", first_token_offset, rows.extents[0]).bounds
     found = products.product(rows.mT, g, Product(options["tf32"], "terms"), ends)[1:]
     if (dim := call.declared(call.output())[0]) and len(dim) == 3 and not guards().equal(dim[0], found.extents[0]):
         found = reductions.sum(views.reshape(found, (-1, *dim)), 0)  # each batch has a group for each expert

@@ -1,23 +1,19 @@
-"""Views, joins, reductions and rotations."""
+"""Views, joins and rotations."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
 from typing import Any
 
 from fusewright.cudnn import enums, strides
 from fusewright.cudnn.description import Span
-from fusewright.cudnn.enums import reduction_mode
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.formats import converted
 from fusewright.cudnn.nodes.call import Call, Made, channels_last, require_rank
 from fusewright.cudnn.nodes.registry import node
 from fusewright.cudnn.strides import Form, holds
-from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ops import casts, reductions, views
 from fusewright.ops import elementwise as el
+from fusewright.ops import views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
 
@@ -87,39 +83,6 @@ def concatenate(call: Call, inputs: list[Array], axis: int, in_place_index: int 
             f"got {len(inputs)}, {axis} and {in_place_index}."
         )
     return call.ordered(views.concat([call.format(call.output()).rounded(x) for x in inputs], axis=axis), "inputs")
-
-
-_REDUCTIONS: dict[reduction_mode, Callable[..., Array]] = {
-    reduction_mode.ADD: reductions.sum,
-    reduction_mode.MUL: reductions.prod,
-    reduction_mode.MIN: reductions.min,
-    reduction_mode.MAX: reductions.max,
-    reduction_mode.AMAX: lambda x, axes: reductions.max(abs(x), axes),
-    reduction_mode.AVG: lambda x, axes: reductions.mean(_floats(x), axes),
-    reduction_mode.NORM1: lambda x, axes: reductions.sum(abs(x), axes),
-    reduction_mode.NORM2: lambda x, axes: el.sqrt(reductions.sum(el.square(_floats(x)), axes)),
-    reduction_mode.MUL_NO_ZEROS: lambda x, axes: reductions.prod(el.where(x == 0, 1, x), axes),
-}
-
-
-def _floats(x: Array) -> Array:
-    return x if x.dtype.kind == "f" else casts.convert(x, dt.float64)
-
-
-@node("::Y")
-def reduction(call: Call, input: Array, mode: reduction_mode) -> Made:
-    """Over the axes that have length 1 in the output's dim."""
-    dim = call.target()
-    pairs = list(zip(dim, input.extents, strict=False))
-    if len(dim) != input.ndim or not all(new == 1 or guards().equal(new, old) for new, old in pairs):
-        raise GraphError(
-            f"the output has dim {list(described(dim))}, which must be the input's {list(described(input.extents))} "
-            "with 1 for the reduced axes."
-        )
-    if mode not in _REDUCTIONS:
-        raise GraphError("its mode is NOT_SET. Choose one.")
-    axes = [axis for axis, length in enumerate(dim) if length == 1]
-    return channels_last(views.expand_dims(_REDUCTIONS[mode](casts.widen(converted(input, call.dtype)), axes), axes))
 
 
 def _rotated(call: Call, x: Array, freqs: Array, scale: float, size: int, sign: int) -> Array:

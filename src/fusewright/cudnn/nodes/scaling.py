@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from fusewright.cudnn import strides
 from fusewright.cudnn.description import Link
-from fusewright.cudnn.errors import GraphError
+from fusewright.cudnn.enums import moe_grouped_matmul_mode, tensor_reordering
+from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format
 from fusewright.cudnn.nodes.call import Call, Made
+from fusewright.cudnn.nodes.groups import Groups
 from fusewright.cudnn.nodes.registry import node
+from fusewright.cudnn.storage import TILE_ROWS, Blocks
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ops import casts, reductions, views
+from fusewright.ir.errors import OutOfRangeError
+from fusewright.ir.graph import Failure
+from fusewright.ops import casts, indexing, reductions, views
 from fusewright.ops.array import Array, described, normalize_axis
 from fusewright.ops.elementwise import where
+from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards
 
 
@@ -53,16 +60,28 @@ def block_scale_quantize(
     order = order[turn:] + order[:turn]
     return [
         Made(y, strides.dense(dim, order).stride) if transpose else call.like(y, "input"),
-        Made(scale, strides.dense(scale.extents, order).stride, axis),
+        Made(scale, strides.dense(scale.extents, order).stride, Blocks(axis)),
     ]
 
 
-def block_scales(call: Call, name: str, link: Link, x: Array, sizes: Sequence[int]) -> Array:
-    """One for each block of x, whose last axes have blocks of these sizes. The tensor may be padded."""
+def block_scales(
+    call: Call,
+    name: str,
+    link: Link,
+    x: Array,
+    sizes: Sequence[int],
+    joins_batch: bool = False,
+    rows: Array | None = None,
+) -> Array:
+    """One for each block of x, whose last axes have blocks of these sizes. The tensor may be padded.
+
+    `rows` says which of the tensor's rows belongs to each of x's, if that is not the one in the same place.
+    """
     sizes = [1] * (x.ndim - len(sizes)) + list(sizes)
     if len(sizes) != x.ndim or min(sizes, default=0) < 1:
         raise GraphError(f"block sizes {sizes} must be positive, with at most one for each of {x.ndim} axes.")
-    scales = call.scales(link, max(reversed(range(x.ndim)), key=lambda axis: sizes[axis]))
+    along = max(reversed(range(x.ndim)), key=lambda axis: sizes[axis])
+    scales = call.read(link.index, Blocks(along, joins_batch))
     wanted = [ix.ceil_div(guards().resolve(length), size) for length, size in zip(x.extents, sizes, strict=True)]
     fits = scales.ndim == x.ndim and all(
         own == 1 or (guards().equal(own, count) if axis < x.ndim - 2 else guards().at_most(count, own))
@@ -73,9 +92,43 @@ def block_scales(call: Call, name: str, link: Link, x: Array, sizes: Sequence[in
             f"{name} has dim {list(described(scales.extents))}, and blocks of {sizes} in "
             f"{list(described(x.extents))} need {list(described(wanted))}."
         )
+    if rows is not None:
+        rule = f"{name} has too few rows. In F8_128x4, each group of tokens starts on a new tile of {TILE_ROWS} rows."
+        is_there = checked(rows < scales.shape[-2], Failure(OutOfRangeError, rule))
+        scales = indexing.take(scales, where(is_there, rows, 0), axis=-2)
     for axis, count in enumerate(wanted):
         scales = scales if scales.extents[axis] == 1 else views.sliced(scales, axis, 0, count)
     return scales
+
+
+def for_each_element(scales: Array, x: Array, sizes: Sequence[int]) -> Array:
+    """Repeats the scales of x's blocks, so that they broadcast to x."""
+    for axis, size in enumerate(sizes, x.ndim - len(sizes)):
+        if size > 1 and scales.extents[axis] != 1:
+            scales = views.sliced(views.repeat(scales, size, axis=axis), axis, 0, x.extents[axis])
+    return scales
+
+
+def _rows_of_grouped_tokens(call: Call, x: Array, descale: Link, sizes: Sequence[int]) -> Array | None:
+    """If x holds a grouped matmul's tokens and its scales are tiled, the row of the scales for each token."""
+    is_tiled = call.facts(descale.index).reordering is tensor_reordering.F8_128x4
+    if not is_tiled or x.ndim != 3 or math.prod(sizes[:-1]) != 1:
+        return None
+    offsets = {
+        step.arguments["first_token_offset"].index
+        for step in call.consumers(call.output())
+        if step.kind == "moe_grouped_matmul"
+        and step.arguments["token"].index == call.output()
+        and step.arguments["mode"] is not moe_grouped_matmul_mode.GATHER
+    }
+    if len(offsets) > 1:
+        raise cudnnGraphNotSupportedError(
+            "the layout of its descale depends on the groups of tokens, and its output is grouped in several ways. "
+            "Give each moe_grouped_matmul the same first_token_offset."
+        )
+    if not offsets:
+        return None
+    return Groups("first_token_offset", call.read(offsets.pop()), x.extents[1]).padded_rows(TILE_ROWS)
 
 
 @node("::Y")
@@ -85,6 +138,7 @@ def block_scale_dequantize(
     """input times its blocks' descales, which may be negative in any case. The output must be virtual.
 
     `block_size` is for the last axes. A single one is for the last axis along which descale is shorter.
+    Where the output is the tokens of a `moe_grouped_matmul`, each group's descales in F8_128x4 start on a new tile.
     """
     if not call.facts(call.output()).is_virtual:
         raise GraphError("its output must be virtual. Pass it through identity to store it.")
@@ -97,8 +151,6 @@ def block_scale_dequantize(
         raise GraphError("block_size is empty. Give one for each of the last axes.")
     for axis, size in zip(reversed(range(input.ndim)), reversed(sizes), strict=False):
         guards().assume_multiple(input.extents[axis], max(size, 1))
-    scales = call.wide(block_scales(call, "descale", descale, input, sizes))
-    for axis, size in enumerate(sizes, input.ndim - len(sizes)):
-        if size > 1 and scales.extents[axis] != 1:
-            scales = views.sliced(views.repeat(scales, size, axis=axis), axis, 0, input.extents[axis])
-    return call.like(call.wide(input) * scales, "input")
+    rows = _rows_of_grouped_tokens(call, input, descale, sizes)
+    scales = call.wide(block_scales(call, "descale", descale, input, sizes, rows=rows))
+    return call.like(call.wide(input) * for_each_element(scales, input, sizes), "input")

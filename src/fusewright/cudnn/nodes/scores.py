@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from fusewright.cudnn import enums
+from fusewright.cudnn.description import Link
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import Call, Made, integers_of, require_rank
+from fusewright.cudnn.nodes.call import Call, Made, integers_of, lengths_from, require_rank
 from fusewright.cudnn.nodes.pointwise import COMPARISONS
-from fusewright.cudnn.nodes.registry import node
+from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import OutOfRangeError
 from fusewright.ir.graph import Failure
@@ -40,6 +41,17 @@ def softmax(call: Call, input: Array, sink: Array | None = None) -> list[Made | 
     return [call.like(weights * where(total == 0, 0, 1 / total), "input"), level + el.log(total), peak, total]
 
 
+def _lengths(call: Call, side: str, plain: Array | None, cumulative: Link | None) -> Array | None:
+    """A side's lengths in either form, as an operand of a pointwise node."""
+    if cumulative is None:
+        return plain
+    name = f"cu_seq_len_{side}"
+    if plain is not None:
+        raise GraphError(f"seq_len_{side} and {name} say the same thing. Give one of them.")
+    lengths = lengths_from(name, call.read(cumulative.index))[:, None, None, None]
+    return call.scoring.pick(name, lengths) if call.scoring else lengths
+
+
 @node("::Y", is_pointwise=True)
 def diagonal_band_mask(
     call: Call,
@@ -50,11 +62,18 @@ def diagonal_band_mask(
     left_bound: Array | int | None = None,
     shift_right_bound: Array | int | None = None,
     comparison_mode: enums.comparison_mode = enums.comparison_mode.CMP_GT,
+    compute_data_type: enums.data_type = NOT_SET,
+    name: str = "",
+    cu_seq_len_q: Link | None = None,
+    cu_seq_len_kv: Link | None = None,
 ) -> Made | Array:
     """Keeps scores [B, H, i, j] where compare(j + left_bound - d, i), or else compare(i + d + shift_right_bound, j).
 
-    d is seq_len_kv - seq_len_q, or 0 without them. The other scores become `fill`.
+    d is seq_len_kv - seq_len_q, or 0 without them. The other scores become `fill`. Either length may be given as
+    B + 1 prefix sums instead.
     """
+    seq_len_q = _lengths(call, "q", seq_len_q, cu_seq_len_q)
+    seq_len_kv = _lengths(call, "kv", seq_len_kv, cu_seq_len_kv)
     if (seq_len_q is None) != (seq_len_kv is None) or not (left_bound is None or shift_right_bound is None):
         raise GraphError("it takes both lengths or neither, and one of left_bound and shift_right_bound at most.")
     given = {"seq_len_q": seq_len_q, "seq_len_kv": seq_len_kv, "left_bound": left_bound, "shift": shift_right_bound}
