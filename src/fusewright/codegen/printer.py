@@ -22,6 +22,8 @@ from fusewright.lower.loops import Block, For, If, Move, Prefetch, Program, Stat
 from fusewright.schedule.nest import PARALLEL, THREADS
 
 _PACK_CODES = {dt.float64: "d", dt.int64: "q", dt.uint64: "Q"}
+#: A quotient or remainder of more characters gets a name. Nested ones repeat each other, so their text would multiply.
+_LONGEST_ATOM = 320
 
 
 def c_type(dtype: DType) -> str:
@@ -75,6 +77,7 @@ class Printer(abc.ABC):
         self.arguments: dict[Argument, tuple[str, str]] = {}
         self.failures: list[Failure] = []
         self.temporaries = itertools.count()
+        self.atom_names: dict[ix.Atom, str] | None = None  # None where no line may be emitted to name one
         every = list(statements(program.body))
         self.written = {s.dest.attr.source for s in every if isinstance(s, Store | Move)}
         reads = (node for node in toposort(n for s in every for n in scalars(s)) if node.op == "read")
@@ -169,7 +172,22 @@ class Printer(abc.ABC):
             return self.argument(repr(atom), self.index_code, "idx")
         if not atom.args:
             return atom.name
-        return self.divided(self.index(atom.args[0]), atom.op[0], atom.args[1])
+        if self.atom_names and atom in self.atom_names:
+            return self.atom_names[atom]
+        text = self.divided(self.index(atom.args[0]), atom.op[0], atom.args[1])
+        if self.atom_names is None or len(text) <= _LONGEST_ATOM:
+            return text
+        name = self.atom_names[atom] = f"t{next(self.temporaries)}"
+        self.emit(f"const idx {name} = {text};")
+        return name
+
+    @contextlib.contextmanager
+    def naming_atoms(self) -> Iterator[None]:
+        """Long quotients and remainders are declared once. The lines that are emitted inside must share a scope."""
+        outer = self.atom_names
+        self.atom_names = {} if outer is None else outer
+        yield
+        self.atom_names = outer
 
     def divided(self, dividend: str, op: str, divisor: Index) -> str:
         """A 32-bit division by a run-time length multiplies by an inverse that the host works out."""
@@ -243,29 +261,33 @@ class Printer(abc.ABC):
     def compute(self, roots: Sequence[Node]) -> dict[Node, str]:
         """Emits each scalar on the way to the roots, and gives its name."""
         names: dict[Node, str] = {}
-        for node in toposort(roots):
-            if node.op == "constant":
-                names[node] = literal(constant_value(node), node.dtype)
-            elif node.op == "scalar":
-                names[node] = self.argument(node.attr, _PACK_CODES[node.dtype], c_type(node.dtype))
-            elif node.op == "bind":
-                names[node] = node.attr
-                self.emit(f"const idx {node.attr} = {names[node.args[0]]};")
-            else:
-                text = self.expression(node, [names[arg] for arg in node.args])
-                names[node] = f"t{next(self.temporaries)}"
-                self.emit(f"const {c_type(node.dtype)} {names[node]} = {text};")
+        with self.naming_atoms():
+            for node in toposort(roots):
+                if node.op == "constant":
+                    names[node] = literal(constant_value(node), node.dtype)
+                elif node.op == "scalar":
+                    names[node] = self.argument(node.attr, _PACK_CODES[node.dtype], c_type(node.dtype))
+                elif node.op == "bind":
+                    names[node] = node.attr
+                    self.emit(f"const idx {node.attr} = {names[node.args[0]]};")
+                else:
+                    text = self.expression(node, [names[arg] for arg in node.args])
+                    names[node] = f"t{next(self.temporaries)}"
+                    self.emit(f"const {c_type(node.dtype)} {names[node]} = {text};")
         return names
 
     def block(self, block: Block) -> None:
         for statement, following in zip(block, (*block[1:], None), strict=False):
             if isinstance(statement, For):
                 self.loop(statement, resumed=isinstance(following, For) and following.resumes)
+            elif isinstance(statement, If):
+                self.statement(statement)
             elif any(node.op == "bind" for node in toposort(scalars(statement))):  # their names are fixed
-                with self.braces(""):
+                with self.braces(""), self.naming_atoms():
                     self.statement(statement)
             else:
-                self.statement(statement)
+                with self.naming_atoms():
+                    self.statement(statement)
 
     def loop(self, loop: For, resumed: bool) -> None:
         start = "" if loop.resumes or resumed else f"idx {loop.name} = 0"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import TypeAlias
@@ -18,10 +19,14 @@ Place: TypeAlias = tuple[tuple[Index, ...], tuple[Index, ...]]
 
 #: Along a chain of stencils each root is computed at more places than the one after it. A kernel takes so many such.
 _MOST_WIDENINGS = 4
+#: A condition takes about as much source and compile time as this many arithmetic instructions.
+_CONDITION_SIZE = 8
+#: A merged kernel's size may be this many times that of its roots as separate kernels, plus a fixed allowance.
+_MOST_GROWTH, _FREE_GROWTH = 2, 600
 
 
-def _anywhere(shape: Sequence[Index]) -> tuple[Index, ...]:
-    return tuple(ix.variable(f"a{axis}", extent) for axis, extent in enumerate(shape))
+def _anywhere(shape: Sequence[Index], prefix: str = "a") -> tuple[Index, ...]:
+    return tuple(ix.variable(f"{prefix}{axis}", extent) for axis, extent in enumerate(shape))
 
 
 class Places:
@@ -29,6 +34,12 @@ class Places:
 
     def __init__(self) -> None:
         self.of: dict[Node, set[Place]] = defaultdict(set)
+        self.size = 0  # of the code for the nodes so far, in instructions
+        self._gathered: dict[tuple[tuple[Node, ...], Place], str] = {}  # names for the coordinates of gathers
+
+    def conditions(self, node: Node) -> int:
+        """How many conditions guard the node, at all of its places together."""
+        return sum(len(when) for _, when in self.of[node])
 
     def are_tangled(self, node: Node) -> bool:
         return node.op == "reshape" and any(is_tangled(node, at) for at, _ in self.of[node])
@@ -40,6 +51,8 @@ class Places:
             return
         if starts:
             places.add((_anywhere(node.shape), ()))
+        if node.op not in VIEWS:
+            self.size += len(places)
         if node.op in ELEMENTWISE:
             for arg in node.args:
                 self.of[arg] |= places
@@ -49,38 +62,61 @@ class Places:
         elif node.op == "pad":
             for at, when in places:
                 index, inside = padded_index(node, at)
-                self._add(node.args[0], index, ix.conditions(when + inside))
-            self.of[node.args[1]] |= places
+                is_outside = any(map(ix.nonnegative, inside))
+                if not is_outside:
+                    self._add(node.args[0], index, ix.conditions(when + inside))
+                    self.size += _CONDITION_SIZE * len(inside)
+                if inside:
+                    self._add(node.args[1], at, when)
         elif node.op == "gather":
-            for _, when in places:
-                self._add(node.args[0], _anywhere(node.args[0].shape), when)
+            for place in places:
+                prefix = self._gathered.setdefault((node.args[1:], place), f"g{len(self._gathered)}_")
+                self._add(node.args[0], _anywhere(node.args[0].shape, prefix), place[1])
             for arg in node.args[1:]:
                 self.of[arg] |= places
         else:
             for arg in node.args:
                 self._add(arg, _anywhere(arg.shape), ())
 
-    def forget(self, node: Node) -> None:
+    def load(self, node: Node) -> None:
         """Its readers find it in memory."""
-        self.of.pop(node, None)
+        self.size += len(self.of[node]) + _CONDITION_SIZE * self.conditions(node)
+        del self.of[node]
 
     def _add(self, node: Node, at: Sequence[Index], when: tuple[Index, ...]) -> None:
         self.of[node].add((tuple(0 if n == 1 else i for i, n in zip(at, node.shape, strict=True)), when))
 
 
+def _size_apart(fusion: Fusion, roots: Container[Node]) -> int:
+    """The size of the fusion's code if each root were stored."""
+    places = Places()
+    for node in reversed(fusion.nodes):
+        if node in roots or node in fusion.reads:
+            places.load(node)
+        if node not in fusion.reads:
+            places.visit(node, starts=node in roots)
+    return places.size
+
+
 def require_modest(fusion: Fusion, roots: Container[Node]) -> None:
     """Raises ScheduleError if joining these roots would bring back the growth that they were chosen to stop."""
     places = Places()
+    size_apart = functools.cache(lambda: _size_apart(fusion, roots))
     # On the way from the results to each node: how often a root had more places than all before, and the most places.
     growth = defaultdict[Node, tuple[int, int]](lambda: (0, 1))
-    for node in (node for node in reversed(fusion.nodes) if node not in fusion.reads):
-        widenings, widest = (0, 1) if node.op in ANCHORS else growth[node]
-        if node in roots and len(places.of[node]) > widest:
-            widenings, widest = widenings + 1, len(places.of[node])
-        if widenings > _MOST_WIDENINGS:
-            raise ScheduleError("one kernel would compute its values too often.")
-        if places.are_tangled(node):
-            raise ScheduleError("one kernel's indices would be too long.")
-        places.visit(node, starts=node in fusion.writes)
-        for arg in node.args:
-            growth[arg] = max(growth[arg], (widenings, widest))
+    for node in reversed(fusion.nodes):
+        if node in fusion.reads:
+            places.load(node)
+        else:
+            widenings, widest = (0, 1) if node.op in ANCHORS else growth[node]
+            if node in roots and len(places.of[node]) > widest:
+                widenings, widest = widenings + 1, len(places.of[node])
+            if widenings > _MOST_WIDENINGS:
+                raise ScheduleError("one kernel would compute its values too often.")
+            if places.are_tangled(node):
+                raise ScheduleError("one kernel's indices would be too long.")
+            places.visit(node, starts=node in fusion.writes)
+            for arg in node.args:
+                growth[arg] = max(growth[arg], (widenings, widest))
+        if places.size > _FREE_GROWTH and places.size > _FREE_GROWTH + _MOST_GROWTH * size_apart():
+            raise ScheduleError("one kernel would repeat too much code, for the many elements that each result needs.")

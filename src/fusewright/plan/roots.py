@@ -20,6 +20,9 @@ _CHEAP_COST, _CHEAP_READS, _MOST_COPIES = 40, 3, 12
 _WIDE_BROADCAST, _CHEAP_STATISTIC = 512, 4
 #: So many views of views are cheap at any number of places.
 _MOST_VIEWS = 12
+#: Each copy of a value repeats the pads under it, and each condition around it guards all of their loads.
+#: A value is stored where the product of the two passes the limit. No more pads are counted than the next few.
+_MOST_REPEATED_PADS, _NEXT_PADS = 48, 8
 _PAGE_BITS = 1024
 
 
@@ -75,9 +78,19 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
     return roots, dear
 
 
+def _pads_under(order: Sequence[Node], roots: Collection[Node]) -> dict[Node, int]:
+    """How many pads would be inlined with each node. Those under a broadcast are left to its smaller argument."""
+    found: dict[Node, frozenset[Node]] = {}
+    for node in order:
+        inlined = () if node.op in ("broadcast", "window") else (arg for arg in node.args if arg not in roots)
+        pads = frozenset([node] if node.op == "pad" else ()).union(*(found[arg] for arg in inlined))
+        found[node] = frozenset(itertools.islice(pads, _NEXT_PADS))
+    return {node: len(pads) for node, pads in found.items()}
+
+
 def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Collection[Node]) -> set[Node]:
     """The roots, with the nodes that would otherwise be computed too often, or at too long an index."""
-    roots, places = set(anchors), Places()
+    roots, places, pads = set(anchors), Places(), _pads_under(order, anchors)
     views: dict[Node, int] = {}  # how many lie under each other from here down
     for node in order:
         views[node] = views[node.args[0]] + 1 if node.op in VIEWS and node not in roots else 0
@@ -90,11 +103,13 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
             is_repeated = len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and not is_larger
         else:
             is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in dear)
+            repeats = max(len(mine), len(places.of[node])) - 1 + places.conditions(node)
+            is_repeated = is_repeated or repeats * pads[node] > _MOST_REPEATED_PADS
         if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):
             roots.add(node)
         if node in roots:
             mine = {node}
-            places.forget(node)
+            places.load(node)
         places.visit(node, starts=node in roots)
         if node.op not in ELEMENTWISE:
             mine = {hash((route, node.op, node.shape, node.attr, node.op == "gather" and node)) for route in mine}
