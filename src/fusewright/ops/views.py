@@ -11,7 +11,7 @@ from fusewright.ir.graph import Node, constant, filled
 from fusewright.ir.index import Index
 from fusewright.ops import casts, number
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
-from fusewright.ops.trace import guards, operation
+from fusewright.ops.trace import differentiated, guards, operation
 
 __all__ = [
     "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "matrix_transpose", "moveaxis",
@@ -206,13 +206,18 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
     shape = with_item(parts[0].extents, position, guards().extent(sum(_length(x, parts[0], position) for x in parts)))
     result = filled(constant(0, dtype), shape)
     start: Index = 0
+    pieces: list[Array] = []
+    spans: list[tuple[Index, Index]] = []
     for part in parts:
         if 0 not in part.extents:
-            starts = with_item([0] * len(shape), position, start)
-            result = Node("pad", (casts.cast(part.node, dtype), result), shape, dtype, starts)
+            pieces.append(Array(casts.cast(part.node, dtype)))
+            spans.append((start, part.extents[position]))
+            result = Node("pad", (pieces[-1].node, result), shape, dtype, with_item([0] * len(shape), position, start))
         start = start + part.extents[position]
         if len(ix.terms(start)) > 2:  # long sums are slow to reason about
             start = guards().extent(start)
+    if pieces:  # the pads' own derivative would take each piece's cotangent through the pads of all later pieces
+        differentiated([Array(result)], pieces, lambda g: [sliced(g, position, *span) for span in spans])
     return Array(result)
 
 
