@@ -1,15 +1,16 @@
 """Which buffer each root lives in, and the order that makes overwriting safe.
 
-A scatter updates its destination in place unless something must read the old value after it; then it
-updates a copy. Any other new value of an input is computed apart and copied in after every reader of
-the old one. Fusion removes that copy wherever the verifier allows, and an attention needs none if the old value has
-no readers.
+A scatter updates its destination in place unless something must read the old value after it. Then what is read is
+stored first if it is small, and otherwise the scatter updates a copy. Any other new value of an input is computed
+apart and copied in after every reader of the old one. Fusion removes that copy wherever the verifier allows, and an
+attention needs none if the old value has no readers.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from dataclasses import dataclass, replace
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import ANCHORS, VIEWS, Graph, Node, toposort
 from fusewright.ir.guards import Guards
+from fusewright.plan.cost import typical_bytes
 from fusewright.plan.layouts import Layouts
 from fusewright.plan.ordering import Spans, reached, reaches
 from fusewright.plan.roots import choose_roots
@@ -84,8 +86,8 @@ def _shaped_like(buffer: Buffer, node: Node) -> Buffer:
     return replace(buffer, shape=buffer.shape[: len(node.shape)], strides=buffer.strides[: len(node.shape)])
 
 
-def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
-    """Make the scatters' copies explicit; also returns each node's replacement."""
+def _with_copies(graph: Graph, in_place: Collection[Node], early: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """Make the scatters' copies explicit, and those of the `early` reads; also returns each node's replacement."""
     overwritten = {node.args[0] for node in in_place}
     exposed: set[Node] = set()  # what may be recomputed from a value that gets overwritten
     new: dict[Node, Node] = {}
@@ -95,7 +97,9 @@ def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[
             args[0] = args[0] if node in in_place else _copy(args[0], "scatter", position)
             args[1:] = [_copy(new[arg], "operand") if arg in exposed else new[arg] for arg in node.args[1:]]
         new[node] = node.with_args(args)
-        if node in overwritten or (node.op not in ANCHORS and not exposed.isdisjoint(node.args)):
+        if node in early:
+            new[node] = _copy(new[node], "operand")
+        elif node in overwritten or (node.op not in ANCHORS and not exposed.isdisjoint(node.args)):
             exposed.add(node)
     return graph.with_nodes(new), new
 
@@ -103,8 +107,10 @@ def _with_copies(graph: Graph, in_place: Collection[Node]) -> tuple[Graph, dict[
 class _Attempt:
     """The roots and their order for one choice of in-place scatters."""
 
-    def __init__(self, original: Graph, in_place: Collection[Node], guards: Guards, checks_first: bool) -> None:
-        self.graph, self.new = _with_copies(original, in_place)
+    def __init__(
+        self, original: Graph, in_place: Collection[Node], early: Collection[Node], guards: Guards, checks_first: bool
+    ) -> None:
+        self.graph, self.new = _with_copies(original, in_place, early)
         self.bases = _bases(self.graph)
         taken, stored = {self.new[node].args[0] for node in in_place}, set(self.graph.stored)
         self.outputs: list[Node] = []
@@ -174,6 +180,35 @@ class _Attempt:
                     waiting[check].append(root)
 
 
+class _OldReads:
+    """Finds what is read from a scatter's destination and then meets the scatter's result, as in `old[i] + new[j]`."""
+
+    def __init__(self, graph: Graph, guards: Guards) -> None:
+        nodes = toposort(graph.results)
+        self._guards, self._users = guards, _inverted({node: list(node.args) for node in nodes})
+        self._bits = {node: 1 << bit for bit, node in enumerate(node for node in nodes if node.op == "scatter")}
+        self._below: dict[Node, int] = {}  # the scatters that each node depends on
+        for node in nodes:
+            self._below[node] = functools.reduce(
+                operator.or_, map(self._below.__getitem__, node.args), self._bits.get(node, 0)
+            )
+
+    def worth_storing(self, scatter: Node) -> set[Node]:
+        """All of them if they are much smaller than a copy of the destination, and otherwise none."""
+
+        def is_later(node: Node) -> bool:
+            return bool(self._below[node] & self._bits[scatter])
+
+        def inlining(node: Node) -> list[Node]:
+            return [user for user in self._users[node] if user.op not in ANCHORS and not is_later(user)]
+
+        reads = reached(scatter.args[:1], inlining)
+        met = (node for node in reads if any(is_later(user) and user is not scatter for user in self._users[node]))
+        found = {node.args[0] if node.op == "broadcast" else node for node in met}
+        size = sum(typical_bytes(node, self._guards) for node in found)
+        return found if 2 * size <= typical_bytes(scatter, self._guards) else set()
+
+
 def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
     """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
     bases, into_inputs = _bases(graph), set[Node]()
@@ -183,9 +218,9 @@ def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
             node = node.args[0]
     private = bases.keys() - into_inputs
     in_place = dict.fromkeys(node for node in bases if node in into_inputs or node.args[0] in private)
-    copied = 0
+    copied, early, old_reads = 0, set[Node](), functools.cache(lambda: _OldReads(graph, guards))
     while True:
-        attempt = _Attempt(graph, in_place, guards, checks_first)
+        attempt = _Attempt(graph, in_place, early, guards, checks_first)
         failing = (node for node in in_place if not attempt.order_scatter(node))
         conflicts = list(itertools.islice(failing, 1 if copied < _SINGLE_COPIES else None))
         if not conflicts:
@@ -194,7 +229,10 @@ def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
             return attempt
         copied += len(conflicts)
         for node in conflicts:
-            del in_place[node]
+            reads = old_reads().worth_storing(node) if node in into_inputs else set()
+            if reads <= early:
+                del in_place[node]
+            early |= reads
 
 
 def assign_storage(

@@ -39,3 +39,18 @@ def aliases(node: fx.Node) -> Iterator[fx.Node]:
 
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The arguments that it writes to."""
+    found: list[fx.Node] = []
+    for position, parameter in enumerate(node.target._schema.arguments if mutates(node) else ()):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
+            fx.map_arg(given, found.append)
+    return found
+
+
+def is_written(node: fx.Node) -> bool:
+    """Whether an op writes to it, or to a view of it."""
+    return any(alias in written(user) for alias in aliases(node) for user in alias.users)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 
 from fusewright.torch.facts import mapped
 
@@ -33,3 +36,14 @@ def added(before: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
     tags = {name: value for name, value in before.meta.items() if name.startswith("partitioner")}
     node.meta = tags | {"val": target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)}
     return node
+
+
+@contextlib.contextmanager
+def without_new_guards(value: Any) -> Iterator[None]:
+    """For views of a fake tensor that tracing has taken already, and so has left the guards for."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(enable_python_dispatcher())
+        if (shapes := value.fake_mode.shape_env) is not None:
+            stack.enter_context(shapes.suppress_guards())
+            stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
+        yield

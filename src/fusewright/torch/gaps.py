@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from torch import fx
 
-from fusewright.torch import library
+from fusewright.torch import library, operators
 from fusewright.torch.aliasing import aliases, mutates
 from fusewright.torch.facts import Facts, leaves
 from fusewright.torch.survey import Role, Survey
@@ -76,6 +76,11 @@ def _earliest(
     return ready
 
 
+def _updates_in_place(node: fx.Node) -> bool:
+    """Whether it makes a view's new value from its old one. It then runs with the write, and needs no memory."""
+    return any(user.target is operators.WRITE and user.args[1:] == (*node.args[:1], node) for user in node.users)
+
+
 def _followers(
     nodes: Sequence[fx.Node], needs: _Needs, survey: Survey, fixed: Mapping[fx.Node, int]
 ) -> dict[fx.Node, float]:
@@ -85,6 +90,8 @@ def _followers(
     for node in nodes:
         if node not in fixed and survey.roles[node] is Role.KERNEL:
             sources = list(dict.fromkeys(sources_of(needs[node], survey)))
+            if _updates_in_place(node):
+                continue
             if any(source in near and ready[source] == ready[node] for source in sources):
                 near[node] = sources
 

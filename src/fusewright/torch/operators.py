@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusewright.api.function import Function
+from fusewright.ir.errors import ArgumentError
 from fusewright.torch.lowering import attention
 from fusewright.torch.lowering.activations import dropout_mask
 
@@ -30,6 +31,7 @@ _ATTENDED = (
 )
 _library.define(f"attention(float if_empty, {_ATTENDED}) -> (Tensor, Tensor, Tensor)")
 _library.define(f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENDED}) -> Tensor[]")
+_library.define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)")
 _library.define("discard(Tensor unused) -> ()")
 
 #: Where dropout keeps an element. As a pure function of its seed, it can be recomputed in a backward pass.
@@ -48,6 +50,8 @@ ATTENTION = torch.ops.fusewright.attention.default
 ATTENTION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 #: From its three results, the gradients of q, k and v, and then of the `wanted` operands.
 ATTENTION_BACKWARD = torch.ops.fusewright.attention_backward.default
+#: Copies a new value into a view of an input, and returns that input.
+WRITE = torch.ops.fusewright.write.default
 #: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
 DISCARD = torch.ops.fusewright.discard.default
 
@@ -60,6 +64,16 @@ def _empty_mask(like: Any, *_: Any) -> Any:
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
     return a * b + c
+
+
+def _write(base: Any, view: Any, new: Any) -> Any:
+    if view.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+        raise ArgumentError(
+            f"a graph writes through a view that a tensor with strides {base.stride()} does not have. "
+            "Pass it with the strides that the graph was traced with."
+        )
+    view.copy_(new)
+    return base
 
 
 def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
@@ -121,6 +135,7 @@ torch.library.register_fake(
     CROSS_ENTROPY_BACKWARD, lambda _, x, *rest: x.new_empty(x.shape, dtype=rest[2]), lib=_library
 )
 _library.impl(DROPOUT_MASK, lambda x, *rest: _empty_mask(x).copy_(_mask(None, x, *rest)), "CompositeExplicitAutograd")
+_library.impl(WRITE, _write, "CompositeExplicitAutograd")
 _library.impl(DISCARD, lambda _: None, "CompositeExplicitAutograd")
 torch.library.register_fake(DROPOUT_MASK, _empty_mask, lib=_library)
 torch.library.register_fake(DISCARD, lambda _: None, lib=_library)

@@ -126,23 +126,47 @@ def _formula(expression: Any, symbols: list[Any]) -> Any:
     return eval(source, {"math": math, "torch": torch})
 
 
+class InputSizes:
+    """Writes symbolic integers as formulas of a graph's inputs."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._given: dict[Any, tuple[fx.Node, int | None]] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            value = node.meta.get("val")
+            lengths = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+            for axis, length in lengths:
+                if isinstance(length, torch.SymInt) and (axis is None or length.node.expr not in self._given):
+                    self._given[length.node.expr] = node, axis
+
+    def knows(self, value: Any) -> bool:
+        return isinstance(value, torch.SymInt) and self._given.keys() >= value.node.expr.free_symbols
+
+    def formula(self, value: Any, before: fx.Node) -> tuple[Any, tuple[fx.Node, ...]]:
+        """A function, and the nodes that it takes."""
+        symbols, args = sorted(value.node.expr.free_symbols, key=str), []
+        for source, axis in map(self._given.__getitem__, symbols):
+            with self._graph.inserting_before(before):
+                args.append(source if axis is None else self._graph.call_function(aten.sym_size.int, (source, axis)))
+            args[-1].meta["val"] = source.meta["val"] if axis is None else source.meta["val"].shape[axis]
+        return _formula(value.node.expr, symbols), tuple(args)
+
+    def computed(self, value: Any, before: fx.Node) -> Any:
+        """A node with that value, or the value itself if it is a plain integer."""
+        if isinstance(value, int):
+            return value
+        function, args = self.formula(value, before)
+        with self._graph.inserting_before(before):
+            node = self._graph.call_function(function, args)
+        node.meta["val"] = value
+        return node
+
+
 def sizes_from_inputs(graph: fx.Graph) -> None:
     """Compute lengths from the graph's inputs, since asking a tensor for one would need it in memory."""
-    given: dict[Any, tuple[fx.Node, int | None]] = {}
-    for node in graph.find_nodes(op="placeholder"):
-        value = node.meta.get("val")
-        lengths = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
-        for axis, length in lengths:
-            if isinstance(length, torch.SymInt) and (axis is None or length.node.expr not in given):
-                given[length.node.expr] = node, axis
+    sizes = InputSizes(graph)
     for node in graph.nodes:
-        value = node.meta.get("val")
-        if packet(node) not in (aten.sym_size, aten.sym_numel) or node.args[0].op == "placeholder":
-            continue
-        if isinstance(value, torch.SymInt) and given.keys() >= value.node.expr.free_symbols:
-            symbols, args = sorted(value.node.expr.free_symbols, key=str), []
-            for source, axis in map(given.__getitem__, symbols):
-                with graph.inserting_before(node):
-                    args.append(source if axis is None else graph.call_function(aten.sym_size.int, (source, axis)))
-                args[-1].meta["val"] = source.meta["val"] if axis is None else source.meta["val"].shape[axis]
-            node.target, node.args, node.kwargs = _formula(value.node.expr, symbols), tuple(args), {}
+        is_query = packet(node) in (aten.sym_size, aten.sym_numel) and node.args[0].op != "placeholder"
+        if is_query and sizes.knows(node.meta.get("val")):
+            node.target, node.args = sizes.formula(node.meta["val"], node)
+            node.kwargs = {}

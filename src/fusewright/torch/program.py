@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from fusewright.api.variants import Settings
@@ -15,14 +16,17 @@ from fusewright.runtime import cpu
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators, passes
-from fusewright.torch.aliasing import aliases
+from fusewright.torch.aliasing import aliases, is_written
 from fusewright.torch.casts import batch_casts
 from fusewright.torch.facts import Facts, leaves, mapped
 from fusewright.torch.placement import is_sourceless, place
 from fusewright.torch.region import Parameter, Recipe, Ref, Region, Step
+from fusewright.torch.reinplacing import leave_writes_to_pytorch, reinplace
 from fusewright.torch.report import FAILURES, Fallback, log
 from fusewright.torch.survey import Role, Survey
 from fusewright.torch.viewing import shortened
+
+aten = torch.ops.aten
 
 
 class _Line(NamedTuple):
@@ -51,7 +55,7 @@ def _cut(group: Sequence[fx.Node], survey: Survey) -> _Cut:
             elif arg not in inside:
                 inputs.add(arg)
     ordered = sorted(inside)
-    writes = [node for node in ordered if survey.roles[node] is Role.WRITE]
+    writes = [node for node in ordered if node.target is aten.copy_.default]
     by_use = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg in inputs)
     tensors_first = sorted(by_use, key=lambda x: survey.device(x) != device)
     return _Cut([node for node in ordered if node not in writes], writes, tensors_first, device)
@@ -80,7 +84,9 @@ class Program:
     ) -> None:
         for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
             rewrite(graph)
+        reinplace(graph, may_return=is_inference)
         survey = Survey(graph, dtypes, library_calls, settings.batch_invariant)
+        leave_writes_to_pytorch(graph, survey)
         passes.drop_unused(graph, survey)
         if library_calls:
             batch_casts(graph, survey)
@@ -160,7 +166,10 @@ class _Writer:
         if short := shortened(node, self._survey):
             function, args = short[1], [self._text(short[0], reads)]
         else:
-            function, args = operators.quickest(node.target), [self._text(arg, reads) for arg in node.args]
+            function = operators.quickest(node.target)
+            if operators.runnable(node.target) is not node.target and is_written(node):
+                function = node.target  # a reshape might copy, and the write would be lost
+            args = [self._text(arg, reads) for arg in node.args]
             args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
         call = f"{self._constant(function)}({', '.join(args)})"
         self._lines.append(_Line(f"{self._bind(node)} = {call}", reads, [self._names[node]]))
@@ -187,7 +196,11 @@ class _Writer:
         made = (node for node in cut.steps if survey.roles[node] is Role.KERNEL and node not in self._names)
         outputs = [node for node in made if node in self._stored and node not in homes]
         checks = any(survey.verdicts[node].checks for node in cut.steps if node in survey.verdicts)
-        if not (outputs or cut.writes or checks):
+        inputs_under: dict[fx.Node, fx.Node] = {}  # for each write into a view
+        for node in (node for node in cut.steps if node.target is operators.WRITE):
+            inputs_under[node] = inputs_under.get(node.args[0], node.args[0])
+        news = {dest: node for node, dest in inputs_under.items()} | dict(write.args[:2] for write in cut.writes)
+        if not (outputs or news or checks):
             return
         refs = {node: Ref(position) for position, node in enumerate((*cut.inputs, *cut.steps))}
         steps = [
@@ -201,7 +214,7 @@ class _Writer:
             parameters,
             steps,
             [(refs[node], survey.facts(node).order) for node in outputs],
-            [(refs[write.args[0]], refs[write.args[1]]) for write in cut.writes],
+            [(refs[dest], refs[new]) for dest, new in news.items()],
             self._settings,
         )
         reads: list[str] = []
@@ -211,7 +224,7 @@ class _Writer:
         call = f"{self._constant(self._planned(Region.of(recipe), cut))}(({tensors}), ({numbers}))"
         sets = list(map(self._bind, outputs))
         self._lines.append(_Line(f"[{', '.join(sets)}] = {call}[:{len(sets)}]", reads, sets))
-        for node, dest in (*homes.items(), *((write, write.args[0]) for write in cut.writes)):
+        for node, dest in (*homes.items(), *inputs_under.items(), *((write, write.args[0]) for write in cut.writes)):
             self._names[node] = self._names[dest]
 
     def _planned(self, region: Region, cut: _Cut) -> Callable[..., Any]:

@@ -25,6 +25,7 @@ from fusewright.runtime.adapters import Loan
 from fusewright.torch import operators
 from fusewright.torch.facts import leaves, mapped
 from fusewright.torch.lowering import registry
+from fusewright.torch.lowering.indexing import write
 from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.report import FAILURES, log
 
@@ -50,7 +51,7 @@ class Parameter(NamedTuple):
 
 class Step(NamedTuple):
     target: Any
-    op: Op | None  # None for an item of another step's results
+    op: Op | None  # None for an item of another step's results, and for a write into a view
     args: Any
     kwargs: Any
 
@@ -107,6 +108,8 @@ class _Body:
     @staticmethod
     def _lowered(step: Step, args: Any, kwargs: Any) -> Any:
         op = step.op
+        if step.target is operators.WRITE:
+            return current().labelled("copy", lambda: write(*args))
         if op is None:
             return operator.getitem(*args)
         name = step.target.overloadpacket.__name__.strip("_").removeprefix("native_")
@@ -204,6 +207,7 @@ class Region(Function):
         for step in steps:
             positional, named = mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)
             values.append(operators.runnable(step.target)(*positional, **named))
-        for dest, new in [(args[dest.position], values[new.position].clone()) for dest, new in writes]:
+        pairs = [(args[dest.position], values[new.position]) for dest, new in writes]
+        for dest, new in [(dest, new.clone()) for dest, new in pairs if new is not dest]:
             dest.copy_(new)
         return [values[ref.position] for ref, _ in outputs]

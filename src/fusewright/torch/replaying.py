@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fusewright.torch import region
-from fusewright.torch.aliasing import aliases, mutates
+from fusewright.torch.aliasing import is_written
 from fusewright.torch.facts import SYMBOLIC, leaves
 from fusewright.torch.recording import Lane, Recording, Run
 from fusewright.torch.report import FAILURES, first_line, log
@@ -100,8 +100,7 @@ class Replayer:
         self._device = next(x.device.index for x in values if x.is_cuda)
 
         def is_pinned(node: fx.Node) -> bool:
-            is_written = any(mutates(user) and user.args[:1] == (x,) for x in aliases(node) for user in x.users)
-            return is_written or (is_backward and not node.name.startswith("tangents"))
+            return is_written(node) or (is_backward and not node.name.startswith("tangents"))
 
         #: These are never copied. Other addresses for them get a graph of their own.
         self._pinned = {at for at, place in enumerate(self._tensors) if is_pinned(inputs[place])}

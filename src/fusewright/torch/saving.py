@@ -15,6 +15,7 @@ from fusewright.torch import passes, recomputed
 from fusewright.torch.cross_entropy import recompute_probabilities
 from fusewright.torch.lowering import registry
 from fusewright.torch.recomputing import offer_copies, save_sums
+from fusewright.torch.reinplacing import save_copies_of_views
 from fusewright.torch.repeats import merge_repeats
 
 aten = torch.ops.aten
@@ -45,6 +46,7 @@ def partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs:
     passes.drop_discards(backward.graph)
     backward.graph.eliminate_dead_code()
     recomputed.mark(forward.graph, backward.graph)
+    save_copies_of_views(forward.graph, backward.graph, details["num_fwd_outputs"])
     passes.save_old_values(forward.graph, backward.graph, details["num_fwd_outputs"])
     forward.recompile()
     backward.recompile()

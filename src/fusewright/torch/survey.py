@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
@@ -29,13 +30,13 @@ from fusewright.torch.probe import probe, really
 aten = torch.ops.aten
 _VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
 #: These see a tensor's memory and not only its elements.
-_NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
+NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
 
 
 class Role(enum.Enum):
     GIVEN = enum.auto()  # an input or a constant
     KERNEL = enum.auto()
-    WRITE = enum.auto()  # a copy into an input
+    WRITE = enum.auto()  # a copy into an input, or into a view of one
     EITHER = enum.auto()  # a view or an allocation: part of each kernel that reads it, and a tensor for anyone else
     HOST = enum.auto()  # Python on numbers and tuples, run when it is needed
     TORCH = enum.auto()  # run by PyTorch, in the graph's order
@@ -45,6 +46,7 @@ class _Verdict(NamedTuple):
     op: Op
     results: list[Facts | None]
     checks: bool  # whether some values are errors
+    has_large_table: bool  # whether it finds repeated indices with a table that is larger than what it writes
     sums: bool  # whether it has a reduction whose result depends on the order of its terms
 
 
@@ -114,6 +116,10 @@ class Survey:
             return Role.HOST
         if node.target is aten.copy_.default and self._can_write(node):
             return Role.WRITE
+        if node.target is operators.WRITE:
+            if not self._can_write_view(node):
+                raise Unsupported("it writes through a view that our kernels cannot follow.")
+            return Role.WRITE
         if registry.find(node.target) is None:
             raise Unsupported(_why_missing(node))
         if self._library_calls and (reason := recomputed.why_library(node, self.facts)):
@@ -166,6 +172,18 @@ class Survey:
         source = self.facts(x.args[0] if packet(x) is aten._to_copy else x)
         return bool(self.facts(x).dtype == torch.float32 and source.dtype.itemsize > 2 and source.device.type == "cuda")
 
+    def _can_write_view(self, node: fx.Node) -> bool:
+        """Whether a kernel can do the write, in a region that has no other tensor in the input's memory."""
+        base, view, value = node.args
+        old, new, views = self.facts(view), self.facts(value), list(aliases(base))[1:]
+        readers = (user for alias in (base, *views) for user in alias.users if user in self.verdicts)
+        return (
+            (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
+            and all(map(_has_distinct_elements, (old, self.facts(base))))
+            and all(self.roles.get(alias) is Role.EITHER for alias in views)
+            and all(self.device(reader) == old.device for reader in readers)
+        )
+
     def _can_write(self, node: fx.Node) -> bool:
         """Whether a kernel can do the copy, after all that read the old value."""
         dest, value = node.args[:2]
@@ -181,6 +199,16 @@ class Survey:
         )
 
 
+def _has_distinct_elements(x: Facts) -> bool:
+    """Whether no two of them share memory."""
+    reach = 0
+    for axis in (axis for axis in reversed(x.order) if x.shape[axis] > 1):
+        if x.strides[axis] <= reach:
+            return False
+        reach += x.strides[axis] * (x.shape[axis] - 1)
+    return True
+
+
 def _was_in_place(node: fx.Node) -> bool:
     """Whether AOTAutograd made it of an op that wrote into its first argument, and so kept that one's layout."""
     _, source = (node.meta.get("source_fn_stack") or [(None, None)])[-1]
@@ -193,7 +221,7 @@ def _shows_memory(node: fx.Node) -> bool:
     waiting, seen = [node], set()
     while waiting:
         for user in (user for alias in aliases(waiting.pop()) for user in alias.users if user not in seen):
-            if user.op == "output" or packet(user) in _NEEDS_STRIDES:
+            if user.op == "output" or packet(user) in NEEDS_STRIDES:
                 return True
             seen.add(user)
             with contextlib.suppress(Unsupported):
@@ -204,6 +232,15 @@ def _shows_memory(node: fx.Node) -> bool:
 
 def _dtypes(results: Sequence[Facts | None]) -> tuple[dt.DType | None, ...]:
     return tuple(None if facts is None else dt.as_dtype(facts.dtype) for facts in results)
+
+
+def _has_large_table(primitives: Sequence[Node]) -> bool:
+    def size(node: Node) -> int:
+        return ix.evaluate(ix.product(node.shape), {}) * node.dtype.itemsize
+
+    scatters = [node for node in primitives if node.op == "scatter"]
+    written = sum(size(node.args[1]) for node in scatters if node.attr == "set")
+    return any(size(node) > written for node in scatters if node.attr != "set")
 
 
 def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_either: bool) -> _Verdict:
@@ -223,7 +260,9 @@ def _judge(target: Any, args: Any, kwargs: Any, traced: list[Facts | None], is_e
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
     checks = any(node.op == "check" for node in nodes)
-    return _Verdict(op._replace(dtypes=_dtypes(results)), results, checks, recomputed.has_float_sum(nodes))
+    return _Verdict(
+        op._replace(dtypes=_dtypes(results)), results, checks, _has_large_table(nodes), recomputed.has_float_sum(nodes)
+    )
 
 
 def _viewed(target: Any, args: Any, traced: list[Facts | None]) -> list[Facts | None]:

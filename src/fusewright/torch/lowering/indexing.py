@@ -7,10 +7,10 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ShapeError
-from fusewright.ir.graph import viewed
+from fusewright.ir.graph import Node, viewed
 from fusewright.ops import indexing, views
 from fusewright.ops.array import Array
-from fusewright.ops.creation import asarray, zeros
+from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers
@@ -136,3 +136,35 @@ def _slice_backward(op: Op, g: Array, shape: Sequence[int], *place: Any) -> Resu
 @lowers("select_backward")
 def _select_backward(op: Op, g: Array, shape: Sequence[int], *place: Any) -> Result:
     return _select_scatter(op, zeros(shape, dtype=g.dtype), g, *place)
+
+
+def _coordinates(view: Node, base: Node, axis: int) -> Array:
+    """For each element of a view, its index along one axis of the base. A diagonal is lowered as a gather."""
+    chain = []
+    while view is not base:
+        chain.append(view)
+        view = view.args[0]
+    node = iota(base.shape, axis).node
+    for step in reversed(chain):
+        node = Node(step.op, (node, *step.args[1:]), step.shape, node.dtype, step.attr)
+    return Array(node)
+
+
+def write(base: Array, view: Array, new: Array) -> Array:
+    """The base, with a new value in one of its views. If scatters made that of the old one, they go to the base."""
+    if 0 in view.extents or new.node is view.node:
+        return base
+    if view.node is base.node:
+        return new
+    places = [_coordinates(view.node, base.node, axis) for axis in range(base.ndim)]
+    scatters, node = [], new.node
+    while node is not view.node and node.op == "scatter" and node.attr == "set":
+        scatters.append(node)
+        node = node.args[0]
+    if node is not view.node:
+        return Array(indexing.scatter(base, new, asarray(True), places))
+    for scatter in reversed(scatters):
+        values, mask, *chosen = map(Array, scatter.args[1:])
+        moved = [indexing.gather(place, chosen, values.extents) for place in places]
+        base = Array(indexing.scatter(base, values, mask, moved))
+    return base
