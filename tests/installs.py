@@ -24,7 +24,7 @@ fw.jit(lambda x: fw.attention(x, x, x) @ x.mT).plan(np.ones((1, 1, 64, 64), np.f
 def floors():
     extras = PROJECT["optional-dependencies"]
     needed = (*PROJECT["dependencies"], *extras["cuda"], *extras["torch"])
-    return ["==".join(re.match(r"([\w\[\]-]+)>=([\d.]+)", requirement).groups()) for requirement in needed]
+    return ["==".join(re.match(r"([\w-]+)>=([\d.]+)", requirement).groups()) for requirement in needed]
 
 
 def output(*command, folder):

@@ -154,14 +154,15 @@ def test_driver_550_gets_only_cuda_12_s_kernels(driver_550, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "pins",
+    ("extra", "pins"),
     [
-        {"cuda-bindings": "12.9.4", "cuda-toolkit": "12.6.3"},
-        {"cuda-bindings": "12.9.4", "cuda-toolkit": "12.8.1"},
-        {"cuda-bindings": "13.0.3", "cuda-toolkit": "13.0.3"},
+        ("cuda", {"cuda-bindings": "13.0.3", "nvidia-cuda-nvrtc": "13.0.88"}),
+        ("cuda", {"cuda-bindings": "12.9.4", "nvidia-cuda-nvrtc-cu12": "12.8.93"}),
+        ("cuda12", {"cuda-bindings": "12.9.4", "nvidia-cuda-nvrtc-cu12": "12.6.85"}),
     ],
-    ids=["cu126", "cu128", "cu130"],
+    ids=["cu130", "cu128", "cu126"],
 )
-def test_the_cuda_extra_admits_what_each_pytorch_requires(pins):
-    assert all(pins[needed.name] in needed.specifier for needed in map(Requirement, EXTRAS["cuda"]))
-    assert all(f'"{requirement}"' in toolkit._EXTRAS[13][1] for requirement in EXTRAS["cuda"])
+def test_the_extras_admit_what_each_pytorch_requires(extra, pins):
+    needed = [Requirement(text) for text in EXTRAS[extra]]
+    assert all(pins[one.name] in one.specifier for one in needed if one.name in pins)
+    assert dict(toolkit._EXTRAS.values())[extra] == " ".join(f'"{text}"' for text in EXTRAS[extra])

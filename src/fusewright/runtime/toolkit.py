@@ -21,7 +21,7 @@ OLDEST = Version(12, 4)
 DRIVERS = {12: 550, 13: 580}
 _EXTRAS = {
     12: ("cuda12", '"cuda-bindings>=12.8,<13" "nvidia-cuda-nvrtc-cu12>=12.4.127"'),
-    13: ("cuda", '"cuda-bindings>=12.8,<14" "cuda-toolkit[nvrtc]>=12.4.1,<14"'),
+    13: ("cuda", '"cuda-bindings>=12.8,<14" "nvidia-cuda-nvrtc>=13.0.88,<14"'),
 }
 #: Up to this version of its ELF ABI, a cubin's e_version is the toolkit's. Later ones name the toolkit in a note.
 _LAST_NUMBERED_ABI = 7
