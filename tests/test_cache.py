@@ -3,6 +3,7 @@
 import errno
 import os
 import platform
+import shutil
 import signal
 import stat
 import subprocess
@@ -30,9 +31,10 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def builds(monkeypatch):
+def builds(folder, monkeypatch):
     """Calls a new function, and says how often the compiler ran."""
     cpu.compiler()
+    shutil.rmtree(folder, ignore_errors=True)  # with the compiler's probe in it
     commands, run = [], subprocess.run
     monkeypatch.setattr(
         subprocess, "run", lambda command, **options: commands.append(command) or run(command, **options)
@@ -58,7 +60,8 @@ def test_eight_processes_compile_the_same_kernel(folder):
     together = "import os, fusewright, numpy\nfor _ in range(3): os.fork()\n"  # eight, which start at one moment
     waits = "while True:\n try: assert os.wait()[1] == 0\n except ChildProcessError: break\nos.write(1, b'.')"
     assert output_of("-c", together + PROGRAM + waits) == "." * 8
-    (entry,) = folder.iterdir()
+    assert sorted(path.suffix for path in folder.iterdir()) == [".probe", ".so"]
+    (entry,) = folder.glob("*.so")
     written = entry.stat().st_mtime_ns
     output_of("-c", PROGRAM)
     assert entry.stat().st_mtime_ns == written
@@ -67,7 +70,8 @@ def test_eight_processes_compile_the_same_kernel(folder):
 def test_a_kill_in_the_middle_of_a_write(folder):
     limit = """
 import resource, signal
-from fusewright.runtime import cache
+from fusewright.runtime import cache, cpu
+cpu.compiler(), cache.trim(0)
 write = cache._write
 def cut_short(*args):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0)), resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))
@@ -81,7 +85,7 @@ signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     output_of("-c", PROGRAM)
     assert not cache.trim(10**9)  # its writer may be alive
     os.utime(draft, (0, 0))
-    assert [entry.path for entry in cache.trim(10**9)] == [draft] and len(list(folder.iterdir())) == 1
+    assert [entry.path for entry in cache.trim(10**9)] == [draft] and len(list(folder.glob("*.so*"))) == 1
 
 
 def test_a_damaged_binary_is_built_again(builds, folder):

@@ -79,7 +79,7 @@ def test_demo(device):
 
 def test_doctor(tmp_path):
     done = python("-m", "fusewright", "doctor", FUSEWRIGHT_CACHE_DIR=str(tmp_path), COLUMNS="300")
-    assert all(words in done.stdout for words in ("C++ compiler", "GPU", "NVRTC", str(tmp_path), "0 files"))
+    assert all(words in done.stdout for words in ("C++ compiler", "GPU", "NVRTC", str(tmp_path), "of at most 1 GB"))
 
 
 def test_importing_leaves_the_planner_for_later_and_still_shows_every_name():

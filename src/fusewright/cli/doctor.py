@@ -57,7 +57,7 @@ def report() -> None:
     table.add_column(overflow="fold")
     table.add_row("fusewright", f"{fusewright.__version__} on Python {platform.python_version()}")
     table.add_row("CPU", f"{processors.own_level()}, {os.cpu_count()} cores")
-    table.add_row("C++ compiler", _compiler())
+    table.add_row("C++ compiler", _or_reason(_compiler))
     table.add_row("GPU", _or_reason(_gpus))
     table.add_row("NVRTC", _or_reason(_nvrtc))
     table.add_row("CUDA bindings", ", ".join(_installed("cuda-bindings", "cuda-python")) or "none")

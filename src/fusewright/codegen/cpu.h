@@ -128,6 +128,37 @@ INLINE void fw_publish() {
 #endif
 }
 
+// Calls work(thread, threads) on each thread of a team. This is what g++ makes of `omp parallel`. Written out, it lets
+// clang++ use libgomp too, so that kernels share PyTorch's threads and obey torch.set_num_threads.
+#ifdef THREADS
+extern "C" void GOMP_parallel(void (*)(void*), void* data, unsigned threads, unsigned flags);
+extern "C" int omp_get_thread_num(), omp_get_num_threads();
+#endif
+template <class Work> INLINE void fw_parallel(bool threaded, Work work) {
+#ifdef THREADS
+  if (threaded) return GOMP_parallel([](void* given) { (*(Work*)given)(omp_get_thread_num(), omp_get_num_threads()); }, &work, 0, 0);
+#endif
+  work(0, 1);
+}
+
+// Each thread takes an equal run of the blocks.
+template <bool STREAMS, class Block> INLINE void fw_share_static(bool threaded, i64 blocks, Block block) {
+  fw_parallel(threaded && blocks > 1, [=](i64 thread, i64 threads) {
+    const i64 each = blocks / threads, extra = blocks % threads, first = thread * each + fw_fewer(thread, extra);
+    for (i64 number = first; number < first + each + (thread < extra); ++number) block(number);
+    if (STREAMS) fw_publish();
+  });
+}
+
+// Each thread takes the next block whenever it is free.
+template <bool STREAMS, class Block> INLINE void fw_share_dynamic(bool threaded, i64 blocks, Block block) {
+  struct alignas(64) { i64 count; } taken = {0};
+  fw_parallel(threaded && blocks > 1, [=, &taken](i64, i64) {
+    for (i64 number; (number = __atomic_fetch_add(&taken.count, 1, __ATOMIC_RELAXED)) < blocks;) block(number);
+    if (STREAMS) fw_publish();
+  });
+}
+
 INLINE u8 fw_check(u8 ok, int* failure, int code) {
   if (!ok) __atomic_store_n(failure, code, __ATOMIC_RELAXED);
   return ok;

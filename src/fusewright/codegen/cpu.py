@@ -58,7 +58,7 @@ class CpuPrinter(Printer):
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
         flags, parameters = self.flags(), self.parameters()
         given = [*parameters, *(("bool", flag) for flag in self.streamed.values())]
-        # The body is a function of its own because OpenMP's outlining forgets __restrict__.
+        # The body is a function of its own because a lambda's captures lose __restrict__.
         declared = "".join(f", {kind} {parameter}" for kind, parameter in given)
         passed = "".join(f", {parameter}" for _, parameter in given)
         unpacked = (
@@ -78,12 +78,8 @@ class CpuPrinter(Printer):
                 *unpacked,
                 *flags,
                 "  int failure = 0;",
-                f"  #pragma omp parallel if (threaded && {blocks} > 1)",
-                "  {",
-                f"    #pragma omp for schedule({self.sharing}) nowait",
-                f"    for (idx number = 0; number < {blocks}; ++number) block(number, &failure{passed});",
-                *["    fw_publish();"] * bool(self.streamed),
-                "  }",
+                f"  const auto run = [=, &failure](idx number) {{ block(number, &failure{passed}); }};",
+                f"  fw_share_{self.sharing}<{bool(self.streamed):d}>(threaded, {blocks}, run);",
                 "  return failure;",
                 "}",
             ]

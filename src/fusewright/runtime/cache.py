@@ -22,7 +22,7 @@ from fusewright.runtime.files import replacing
 
 _DIGEST_BYTES = 32
 #: An entry, or with a further ending a draft of one. Nothing else in the folder is ours.
-_NAME = re.compile(r"[0-9a-f]{40}\.(?:cubin|so|choice|plan)(\.\w+\.draft)?")
+_NAME = re.compile(r"[0-9a-f]{40}\.(?:cubin|so|choice|plan|probe)(\.\w+\.draft)?")
 _USUAL_LIMIT = "1GB"
 #: A trim leaves so much of the limit. One is due about each time that a sixty-fourth of it has been written.
 _TRIMMED, _TRIMS_A_LIMIT = 0.8, 64

@@ -13,13 +13,13 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusewright.ir.errors import ToolchainError
 from fusewright.ir.kernel import KernelCode
-from fusewright.runtime import cache, forks, processors
+from fusewright.runtime import cache, openmp, processors
 
 # Never fast-math. Without errno and traps the compiler may vectorise more, and no value changes.
 _FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
@@ -37,38 +37,68 @@ _STREAM_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
 
 INSTALL = "Install g++ or clang++, or name one in $CXX."
 _NATIVE = ("-march=native", "-mcpu=native")
-
-_forked = False
-
-
-@forks.in_child
-def _after_fork() -> None:
-    global _forked
-    _forked = True  # OpenMP's threads did not come along, and it would wait for them forever
+#: The flags and the libraries that give kernels threads, best first. PyTorch's runtime is GNU's.
+_THREADING = (
+    (("-fopenmp-simd", "-DTHREADS"), ("-l:libgomp.so.1",)),
+    (("-fopenmp", "-DTHREADS"), ()),
+    (("-fopenmp-simd",), ()),
+)
 
 
 class Compiler(NamedTuple):
     command: tuple[str, ...]
     version: str
-    threads: bool
     macros: str  # the compiler's version and this CPU's features, as generated code sees them
+    libraries: tuple[str, ...]
+
+    @property
+    def threads(self) -> bool:
+        return "-DTHREADS" in self.command
 
 
-@functools.cache
-def compiler() -> Compiler | None:
-    """$CXX, or else the first usual compiler on the PATH that works."""
+def _preprocessing() -> Iterator[Compiler]:
+    """Each way to call $CXX, or else the usual compilers on the PATH, whose flags are accepted. The best is first."""
     is_x86 = platform.machine() in ("x86_64", "AMD64")
     native = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     chosen = shlex.split(os.environ.get("CXX", ""))
+    ways = [*(([*native, *flags], libraries) for flags, libraries in _THREADING), ([], ())]
     for program in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        for extra in ([*native, "-fopenmp"], [*native, "-fopenmp-simd"], []) if shutil.which(program[0]) else ():
+        for extra, libraries in ways if shutil.which(program[0]) else ():
             command = (*program, *_FLAGS, *_FLAGS_FOR_FLOATS, *_FLAGS_FOR_SIMD, *extra)
             probe = subprocess.run([*command, "-x", "c++", "-dM", "-E", os.devnull], capture_output=True, text=True)
             if probe.returncode == 0:
                 macros = sorted(probe.stdout.splitlines())
                 version = next((line.split('"')[1] for line in macros if "__VERSION__" in line), "")
-                return Compiler((*command, *_streaming(probe.stdout)), version, "-fopenmp" in extra, "\n".join(macros))
-    return None
+                linked = (*libraries, *_standard_libraries(probe.stdout, extra))
+                yield Compiler((*command, *_streaming(probe.stdout)), version, "\n".join(macros), linked)
+
+
+def _links(found: Compiler) -> bool:
+    """A compiler accepts OpenMP's flags even where the runtime is not installed. Only a success is cached."""
+
+    def link() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*found.command, "-x", "c++", os.devnull, "-o", f"{folder}/probe.so", *found.libraries]
+            return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stdout.encode()
+
+    try:
+        cache.fetch(repr(found), "probe", link)
+    except subprocess.CalledProcessError as failed:
+        return _was_stopped(failed.returncode, failed.stderr)
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def compiler() -> Compiler | None:
+    """The first that builds a library. If none does, the first that runs, whose builds then say what is wrong."""
+    first = None
+    for found in _preprocessing():
+        if _links(found):
+            return found
+        first = first or found
+    return first
 
 
 def is_amd() -> bool:
@@ -84,10 +114,10 @@ def _streaming(macros: str) -> list[str]:
     return []
 
 
-def _libraries(found: Compiler) -> list[str]:
+def _standard_libraries(macros: str, flags: Sequence[str]) -> list[str]:
     """Kernels use none of C++'s own, and GNU's linker takes a quarter of a small build to read it."""
-    is_gnu = "__GNUC__" in found.macros and "__linux__" in found.macros and "__clang__" not in found.macros
-    return ["-nodefaultlibs", *["-lgomp"] * found.threads, "-lm", "-lgcc", "-lc"] if is_gnu else []
+    is_gnu = "__GNUC__" in macros and "__linux__" in macros and "__clang__" not in macros
+    return ["-nodefaultlibs", "-lm", "-lgcc", "-lc"] if is_gnu and "-fopenmp" not in flags else []
 
 
 def _portable(command: Sequence[str], level: str) -> list[str]:
@@ -98,8 +128,13 @@ def _portable(command: Sequence[str], level: str) -> list[str]:
     return [*kept, *[f"-march={level}"] * (level in processors.X86_LEVELS), *["-mtune=native"] * is_tuned]
 
 
+def _was_stopped(status: int, log: str) -> bool:
+    """Whether a build failed for a reason of the moment."""
+    return status < 0 or bool(re.search("No space left|quota exceeded|signal|out of memory", log))
+
+
 def _failure(program: str, result: subprocess.CompletedProcess[str], source: str) -> ToolchainError:
-    if result.returncode < 0 or re.search("No space left|quota exceeded|signal|out of memory", result.stderr):
+    if _was_stopped(result.returncode, result.stderr):
         return ToolchainError(
             f"{program} was stopped, or ran out of memory or of room in {tempfile.gettempdir()}. "
             f"Free some, or set TMPDIR to another folder, and call again.\n{result.stderr}"
@@ -121,7 +156,7 @@ def compile_library(source: str, *flags: str, level: str | None = None) -> bytes
         try:
             with tempfile.TemporaryDirectory() as folder:
                 built = Path(folder, "kernel.so")
-                whole = [*command, "-x", "c++", "-", "-o", str(built), *_libraries(found)]
+                whole = [*command, "-x", "c++", "-", "-o", str(built), *found.libraries]
                 result = subprocess.run(whole, input=source, capture_output=True, text=True, errors="replace")
                 if result.returncode:
                     raise _failure(command[0], result, source)
@@ -129,7 +164,7 @@ def compile_library(source: str, *flags: str, level: str | None = None) -> bytes
         except OSError as error:
             raise ToolchainError(f"cannot run {command[0]}: {error}. It needs a writable folder in TMPDIR.") from error
 
-    return cache.fetch("\n".join([*command, found.macros, *platform.libc_ver(), source]), "so", run)
+    return cache.fetch("\n".join([*command, *found.libraries, found.macros, *platform.libc_ver(), source]), "so", run)
 
 
 def build(code: KernelCode) -> bytes:
@@ -176,7 +211,7 @@ def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
     pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
 
     def launch(_stream: int, work: int, *arguments: Any) -> None:
-        if failed := function(pack(*arguments), work >= _THREADED_WORK and not _forked):
+        if failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
             error, message = code.failures[failed - 1]
             raise error(message)
 
