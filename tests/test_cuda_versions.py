@@ -116,8 +116,7 @@ with cuda.scratch(0, 8, 0) as address, cuda.recording(0, 1) as stream:
 for node in cuda.graph_nodes(1):
     cuda.checked(cuda.driver().cuGraphDestroyNode(node))
 jax._hold(None, gpu, 0), jax._hold(None, gpu, 0)
-with cuda.on_device(0) as cu:
-    cuda.checked(cu.cuStreamWaitEvent(1, jax._recorded(cu, 0), cuda.current_device()))
+cuda.wait_for(0, 1, 2)
 print(stopwatch.microseconds(stopwatch.Replay(int, int, gpu, 0)))
 """
 
@@ -126,6 +125,24 @@ def test_the_runtime_asks_driver_550_for_nothing_that_it_lacks(driver_550):
     """CUDA 13's bindings take some calls to mean their later forms."""
     lines = output_of("-c", EVERY_CALL, **driver_550).splitlines()
     assert lines == ["Stand-in cuda sm_90 [0 1 2 3 4] 0", "False 128", "250.0"]
+
+
+MANAGED = """
+import ctypes, numpy as np, fusewright as fw
+from dlpack_support import Array, Library
+from fusewright.runtime import nvrtc
+nvrtc.build = lambda code: bytes(64)  # the stand-in runs nothing
+class OnItsOwnStream(Library):
+    def from_dlpack(self, array):
+        array.__dlpack__(stream=77, max_version=(1, 0))
+x = Array(np.ones(64, np.float32), OnItsOwnStream(device_type=13))
+print(fw.jit(fw.exp).plan(x)._target, fw.exp(x).inner.shape)
+print(ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "last_waiting_stream").value)
+"""
+
+
+def test_managed_memory_is_a_gpu_s_and_its_library_s_stream_waits_for_our_kernels(driver_550):
+    assert output_of("-c", MANAGED, **driver_550).splitlines() == ["cuda sm_90 (64,)", "77"]
 
 
 LAUNCHES = """

@@ -8,6 +8,7 @@ static void* context;
 static int succeed() { return 0; }
 
 extern "C" {
+size_t last_waiting_stream;
 int cuDriverGetVersion(int* version) { return *version = VERSION, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Stand-in"), 0; }
@@ -21,6 +22,7 @@ int cuMemcpy(void* to, const void* from, size_t size) { return memcpy(to, from, 
 int cuEventElapsedTime(float* milliseconds, void*, void*) { return *milliseconds = 0.25, 0; }
 int cuStreamIsCapturing(void*, int* status) { return *status = 0, 0; }
 int cuCtxGetDevice(int* device) { return *device = 0, 0; }
+int cuStreamWaitEvent(size_t stream, void*, unsigned) { return last_waiting_stream = stream, 0; }
 int cuGraphGetNodes(void*, void** nodes, size_t* count) { return *count = 1, 0; }
 int cuPointerGetAttributes(unsigned count, int* which, void** values, void*) {
   for (unsigned at = 0; at < count; ++at) *(int*)values[at] = which[at] == 2 ? 2 : 0;

@@ -114,6 +114,22 @@ def synchronize(device: int) -> None:
         checked(cu.cuCtxSynchronize())
 
 
+def recorded_event(stream: int) -> Any:
+    """The stream's device must be current."""
+    cu = driver()
+    event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    checked(cu.cuEventRecord(event, stream))
+    return event
+
+
+def wait_for(device: int, stream: int, waiting: int) -> None:
+    """Later work on the `waiting` stream follows what is on `stream` now."""
+    with on_device(device) as cu:
+        event = recorded_event(stream)
+        checked(cu.cuStreamWaitEvent(waiting, event, 0))
+        cu.cuEventDestroy(event)
+
+
 def is_capturing(device: int, stream: int) -> bool:
     with on_device(device) as cu:
         return bool(checked(cu.cuStreamIsCapturing(stream)))

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
+from fusewright.runtime import cuda
 from fusewright.runtime.adapters import numpy
 from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
 
-_LEGACY_STREAM = 1
-_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu"}  # 3 is pinned host memory
+#: Another major version has another layout, of which only the version may be read.
+_MAJOR_VERSION = 1
+_LEGACY_STREAM, _NO_STREAM = 1, -1
+_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+_DEVICES = {_CPU: "cpu", _CUDA: "cuda", _PINNED: "cpu", _MANAGED: "cuda"}
 _TYPES = {
     0: "int{}",
     1: "uint{}",
@@ -58,23 +64,55 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def _opened(capsule: Any) -> tuple[_Tensor, int]:
+    """The tensor and its flags."""
+    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), _READ_ONLY  # the old protocol cannot promise more
+    if name != b"dltensor_versioned":
+        raise ArgumentError(
+            f"__dlpack__ gave {capsule!r}, and must give a new DLPack capsule. Convert the array first."
+        )
+    versioned = _Versioned.from_address(_capsule_pointer(capsule, name))
+    major, minor = versioned.version
+    if major != _MAJOR_VERSION:
+        raise ArgumentError(
+            f"an array came in DLPack {major}.{minor}, and fusewright reads only major version {_MAJOR_VERSION}. "
+            "Convert it to a NumPy, PyTorch, CuPy or JAX array first."
+        )
+    return versioned.tensor, versioned.flags
+
+
 def describe(capsule: Any) -> tuple[int, Layout]:
     """The capsule is not consumed, so the memory lives as long as it does."""
-    name = _capsule_name(capsule)
-    address = _capsule_pointer(capsule, name)
-    if name == b"dltensor":
-        tensor, flags = _Tensor.from_address(address), _READ_ONLY  # the old protocol cannot promise more
-    else:
-        tensor, flags = _Versioned.from_address(address).tensor, _Versioned.from_address(address).flags
+    tensor, flags = _opened(capsule)
     if tensor.device_type not in _DEVICES or tensor.lanes != 1:
         raise ArgumentError("a DLPack array must hold scalars, on the CPU or an NVIDIA GPU. Convert it first.")
     dtype = as_dtype(_TYPES.get(tensor.code, f"of DLPack code {tensor.code}").format(tensor.bits))
-    device = HOST if _DEVICES[tensor.device_type] == "cpu" else Device("cuda", tensor.device_id)
+    if tensor.bits != 8 * dtype.itemsize:
+        raise ArgumentError(f"a DLPack array has {dtype} in {tensor.bits} bits, not whole bytes. Convert it first.")
+    # DLPack numbers all managed memory 0, so the driver is asked which GPU it was allocated for.
+    number = (tensor.device_type == _MANAGED and cuda.device_of(tensor.data)) or tensor.device_id
+    device = HOST if _DEVICES[tensor.device_type] == "cpu" else Device("cuda", number)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides: Any = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     pointer = tensor.data + tensor.byte_offset
     writable = not flags & (_READ_ONLY | _COPIED)
     return pointer, Layout(dtype, shape, strides, device, alignment(pointer % VECTOR_BYTES, dtype, device), writable)
+
+
+class Pending:
+    """An array that our kernels on `stream` use. Whichever stream a library imports it on is made to wait for them."""
+
+    def __init__(self, array: Any, device: Device, stream: int) -> None:
+        self._array, self._device, self._stream = array, device, stream
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, stream: int | None = None, **options: Any) -> Any:
+        waiting = _LEGACY_STREAM if stream is None else stream
+        if waiting not in (self._stream, _NO_STREAM):
+            cuda.wait_for(self._device.number, self._stream, waiting)
+        return self._array.__dlpack__(stream=stream, **options)
 
 
 class DLPack(Adapter):
@@ -83,14 +121,35 @@ class DLPack(Adapter):
     def __init__(self, kind: type) -> None:
         self.name = kind.__name__
 
-    def borrow(self, array: Any) -> Loan:
+    def _exported(self, array: Any) -> Any:
         stream = _LEGACY_STREAM if _DEVICES.get(array.__dlpack_device__()[0]) == "cuda" else None
         try:
-            capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-        except TypeError:
-            capsule = array.__dlpack__(stream=stream)
+            try:
+                return array.__dlpack__(stream=stream, max_version=(_MAJOR_VERSION, 0))
+            except TypeError:
+                return array.__dlpack__(stream=stream)
+        except BufferError as error:
+            raise ArgumentError(
+                f"{self.name} cannot lend this array through DLPack ({error}). Copy it first."
+            ) from error
+
+    def borrow(self, array: Any) -> Loan:
+        capsule = self._exported(array)
         pointer, layout = describe(capsule)
         return (self, layout), pointer, array, capsule
+
+    def _address_of_result(self, array: Any, wanted: Layout) -> int:
+        """Kernels take a new array to be dense and aligned, and must write its own memory."""
+        capsule = self._exported(array)
+        pointer, found = describe(capsule)
+        is_alike = (found.dtype, found.device, found.walk) == (wanted.dtype, wanted.device, wanted.walk)
+        is_aligned = wanted.device == HOST or found.alignment == VECTOR_BYTES
+        if 0 not in wanted.shape and (_opened(capsule)[1] & _COPIED or not is_alike or not is_aligned):
+            raise ArgumentError(
+                f"{self.name} cannot hold results: its empty() must give a row-major, aligned {wanted.dtype} array "
+                f"on {wanted.device}, which DLPack lends with no copy. Pass NumPy, PyTorch, CuPy or JAX arrays."
+            )
+        return pointer
 
     def caller(self, device: Device, like: Any) -> Caller:
         if not hasattr(like, "__array_namespace__"):
@@ -100,14 +159,24 @@ class DLPack(Adapter):
                 )
             return numpy.NUMPY.caller(device, like)
         namespace, place = like.__array_namespace__(), like.device
+        token = None if device == HOST else namespace.empty((1,), dtype=like.dtype, device=place)
 
-        def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
             if not hasattr(namespace, dtype.name):
                 raise ArgumentError(f"{self.name} has no dtype {dtype} for a result. Convert it with fw.astype.")
             array = namespace.empty(shape, dtype=getattr(namespace, dtype.name), device=place)
-            return array, self.borrow(array)[1]
+            return array, self._address_of_result(array, Layout(dtype, shape, strides, device, VECTOR_BYTES))
 
-        return lambda run, pointers, numbers, _: run(pointers, numbers, empty, _LEGACY_STREAM)
+        def call(
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[Loan]
+        ) -> tuple[Any, ...] | None:
+            results = run(pointers, numbers, empty, _LEGACY_STREAM)
+            if token is not None:
+                # A non-blocking stream does not wait for the legacy one. A library names its own only in an import.
+                namespace.from_dlpack(Pending(token, device, _LEGACY_STREAM))
+            return results
+
+        return call
 
 
 adapter = DLPack

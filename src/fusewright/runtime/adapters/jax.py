@@ -31,32 +31,11 @@ def _lent_stream(place: Any) -> int:
     return int(place.get_stream_for_external_ready_events())
 
 
-class _Written:
-    """An array that our kernels write. Whichever stream JAX imports it on is made to wait for them."""
-
-    def __init__(self, array: Any, device: Device, stream: int) -> None:
-        self._array, self._device, self._stream = array, device, stream
-        self.__dlpack_device__ = array.__dlpack_device__
-
-    def __dlpack__(self, stream: int) -> Any:
-        with cuda.on_device(self._device.number) as cu:
-            event = _recorded(cu, self._stream)
-            cuda.checked(cu.cuStreamWaitEvent(stream, event, 0))
-            cu.cuEventDestroy(event)
-        return self._array.__dlpack__(stream=stream)
-
-
-def _recorded(cu: Any, stream: int) -> Any:
-    event = cuda.checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    cuda.checked(cu.cuEventRecord(event, stream))
-    return event
-
-
 def _hold(things: object, device: Device, stream: int) -> None:
     with cuda.on_device(device.number) as cu, _in_use_lock:
         while _in_use and not cu.cuEventQuery(_in_use[0][0])[0]:
             cu.cuEventDestroy(_in_use.popleft()[0])
-        _in_use.append((_recorded(cu, stream), things))
+        _in_use.append((cuda.recorded_event(stream), things))
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +83,7 @@ class Jax(Adapter):
                 results = run(pointers, numbers, empty, stream)
                 _hold(held, device, stream)
                 return results and tuple(
-                    jax.dlpack.from_dlpack(_Written(x, device, stream)) if isinstance(x, jax.Array) else x
+                    jax.dlpack.from_dlpack(dlpack.Pending(x, device, stream)) if isinstance(x, jax.Array) else x
                     for x in results
                 )
 
