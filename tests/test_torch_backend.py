@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
-from torch_support import TOLERANCE, agrees, assert_alike, compiled, left, observe
+from torch_support import TOLERANCE, agrees, assert_alike, compiled, left, observe, trained
 
 import fusewright as fw
 from fusewright.torch import casts
@@ -269,7 +269,7 @@ def test_a_backward_pass_is_outside_autocast(randn, hardware):
 
 def test_autocast(randn, hardware):
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8)).to(hardware)
-    names = list(model.state_dict())
+    names = list(trained(model).state_dict())
 
     def function(x, *parameters):
         with torch.autocast(hardware, torch.bfloat16):

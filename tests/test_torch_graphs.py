@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch_support import trained
 
 from fusewright.torch import recording, replaying
 
@@ -31,7 +32,7 @@ def randn(*shape, grad=False):
 
 
 def network():
-    return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64), nn.Tanh()).cuda()
+    return trained(nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64), nn.Tanh())).cuda()
 
 
 def test_on_the_cpu_the_mode_changes_nothing():
@@ -127,7 +128,7 @@ def test_dropout_is_fresh_in_each_replay_and_follows_the_seed(replays):
 
 @gpu
 def test_training_follows_eager(replays):
-    model = nn.Sequential(network(), nn.BatchNorm1d(64).cuda())
+    model = nn.Sequential(network(), trained(nn.BatchNorm1d(64)).cuda())
     twin = copy.deepcopy(model)
     runs = [(m, torch.optim.SGD(m.parameters(), 0.1)) for m in (graphed(model), twin)]
     for step, (x, y) in enumerate(randn(10, 2, 32, 64)):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_support import compiled, left
+from torch_support import compiled, left, trained
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore")]
@@ -27,7 +27,7 @@ def load(request):
         kind, small = getattr(transformers, MODELS[name][0]), MODELS[name][1]
         if request.config.getoption("--pretrained"):
             return kind.from_pretrained(name)
-        return kind(kind.config_class(**small | smaller)) if small else pytest.skip("runs with --pretrained")
+        return trained(kind(kind.config_class(**small | smaller))) if small else pytest.skip("runs with --pretrained")
 
     return load
 

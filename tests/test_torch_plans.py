@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from support import to_device, to_host
 from torch import nn
-from torch_support import assert_alike, compiled, observe
+from torch_support import assert_alike, compiled, observe, trained
 
 import fusewright as fw
 from fusewright.api import function, variants
@@ -38,6 +38,7 @@ def plans(monkeypatch):
 class Layer(nn.Sequential):
     def __init__(self, width):
         super().__init__(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+        trained(self)
 
     def forward(self, x):
         return x + super().forward(x)

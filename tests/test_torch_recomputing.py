@@ -6,9 +6,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from support import to_device, to_host
 from torch.utils.checkpoint import checkpoint
 from torch_support import agrees, compiled
 
+import fusewright as fw
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Graph, Node, toposort
 from fusewright.ops.array import Array
@@ -136,3 +138,25 @@ def test_a_gpu_s_choice_of_exp_does_not_depend_on_who_uses_a_recomputed_result(d
 
     assert spellings(False, True) != spellings(False, False)
     assert spellings(True, True) == spellings(True, False)
+
+
+MAKERS = {
+    "layer_norm": (lambda x, w, b: fw.layer_norm(x, w[0], b), lambda x, w, b: F.layer_norm(x, b.shape, w[0], b)),
+    "softmax": (lambda x, w, b: fw.softmax(x * b, axis=0), lambda x, w, b: (x * b).softmax(0)),
+    "matmul": (lambda x, w, b: fw.silu(x @ w + b), lambda x, w, b: F.silu(x @ w + b)),
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_derived_backward_pass_finds_the_maximum_that_it_recomputes(name, device):
+    ours, theirs = MAKERS[name]
+
+    @fw.jit
+    def gradients(g, *args):
+        return fw.vjp(lambda *args: fw.max(ours(*args), axis=-1), *args)[1](g)
+
+    g, *args = (torch.randn(shape) for shape in [(70,), (70, 136), (136, 136), (136,)])
+    got = gradients(*(to_device(x.numpy(), device) for x in (g, *args)))
+    wide = [x.double().requires_grad_() for x in args]
+    want = torch.autograd.grad(theirs(*wide).amax(-1), wide, g.double(), materialize_grads=True)
+    torch.testing.assert_close([torch.from_numpy(to_host(x)).double() for x in got], want, rtol=1e-4, atol=1e-4)

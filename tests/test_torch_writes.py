@@ -144,7 +144,7 @@ class Decoder(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(3))
+        self.layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(3))
         self.register_buffer("cache", torch.randn(3, 2, 256, 16, 64))
         self.register_buffer("counts", torch.rand(100_000))
 

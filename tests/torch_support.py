@@ -21,6 +21,18 @@ def poisoned_tensor(device, shape, strides, dtype):
 POISONED = {device: functools.partial(poisoned_tensor, device) for device in ("cpu", "cuda")}
 
 
+@torch.no_grad()
+def trained(module):
+    """The module, with random numbers added to each parameter and buffer that starts as one number throughout.
+
+    A fresh norm has weight 1, bias 0, mean 0 and variance 1, which hide any fault in how they are applied.
+    """
+    for x in (*module.parameters(), *module.buffers()):
+        if x.is_floating_point() and x.ndim and x.numel() and (x == x.flatten()[0]).all():
+            x += torch.rand_like(x) * 0.6 - 0.3
+    return module
+
+
 def compiled(function, options=None, **settings):
     """The compiled function, and the record of what its graphs run."""
     explanation = Explanation()
