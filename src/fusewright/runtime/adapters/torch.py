@@ -1,9 +1,10 @@
-"""PyTorch tensors."""
+"""PyTorch tensors. PyTorch's private names are quicker than its public ones, and are used only where they exist."""
 
 from __future__ import annotations
 
 import functools
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,10 +20,24 @@ from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
+
+
+def _private(path: str, default: Any = None) -> Any:
+    """A name under `torch._C`."""
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch._C)
+    return default if found is None else found
+
+
 #: These skip the dispatcher. A GPU's allocates on the current one.
-_ALLOCATORS = {kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}
+_ALLOCATORS = {kind: _private(f"_dynamo.guards._empty_strided_{kind}") for kind in ("cpu", "cuda")}
 #: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, several times as fast as `borrow`.
-_Guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_Guards = _private("_dynamo.guards.TensorGuards")
+#: These take a tenth of the time of the public calls.
+_current_stream = _private("_cuda_getCurrentRawStream", lambda number: torch.cuda.current_stream(number).cuda_stream)
+_current_device = _private("_cuda_getDevice", torch.cuda.current_device)
+_increment_versions = _private("_increment_version", torch.autograd.graph.increment_version)
+#: The level is negative outside forward mode. Without it, every tensor is asked for its tangent.
+_forward_mode = forward_ad if hasattr(forward_ad, "_current_level") else types.SimpleNamespace(_current_level=0)
 
 
 def _has_tangent(tensor: Any) -> bool:
@@ -59,7 +74,7 @@ class Torch(Adapter):
                 "a tensor requires grad, and only a fw.jit function has gradients. "
                 "Call under torch.no_grad(), or pass tensor.detach()."
             )
-        if forward_ad._current_level >= 0 and _has_tangent(array):
+        if _forward_mode._current_level >= 0 and _has_tangent(array):
             raise ArgumentError("a tensor has a tangent, and fusewright has no forward mode. Pass its primal.")
         try:
             pointer, strides = array.data_ptr(), array.stride()
@@ -86,7 +101,7 @@ class Torch(Adapter):
         address = torch.Tensor.data_ptr
 
         def recognise(others: Sequence[Any]) -> tuple[int, ...] | None:
-            if check(*others) and forward_ad._current_level < 0:
+            if check(*others) and _forward_mode._current_level < 0:
                 found = tuple(map(address, others))
                 if math.gcd(VECTOR_BYTES, *found) == VECTOR_BYTES and all(found):
                     return found
@@ -109,16 +124,16 @@ class Torch(Adapter):
     def caller(self, device: Device, like: Any) -> Caller:
         place, number = torch.device(str(device)), device.number
         empty = _emptier(lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=place))
-        quickly = _emptier(_ALLOCATORS[device.kind])
+        allocate = _ALLOCATORS[device.kind]
+        quickly = empty if allocate is None else _emptier(allocate)
         if device.kind == "cpu":
             return lambda run, pointers, numbers, _: run(pointers, numbers, quickly, 0)
-        stream, current = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice  # a tenth of the public calls
         return lambda run, pointers, numbers, _: run(
-            pointers, numbers, quickly if current() == number else empty, stream(number)
+            pointers, numbers, quickly if _current_device() == number else empty, _current_stream(number)
         )
 
     def written(self, loan: Loan) -> None:
-        torch._C._increment_version((loan[2],))
+        _increment_versions((loan[2],))
 
 
 class StandIn:
