@@ -82,6 +82,7 @@ def main(rank, store):
         assert not any("graph" in op or "until" in reason for op, reason in explanation.fallbacks), explanation
         print(parallel.__name__, "matches eager")
     collectives_keep_their_order(rank)
+    dist.barrier()  # neither rank closes its sockets while the other is in a collective
     dist.destroy_process_group()
 
 
@@ -105,3 +106,7 @@ def test_ddp_fsdp_and_dtensor_match_eager(tmp_path):
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), sys.argv[2])
+    # PyTorch's caches still hold the process group, so gloo's threads outlive it. One that releases a collective's
+    # tensors needs the GIL, and asking for that while Python finalizes aborts the process. So Python does not finalize.
+    sys.stdout.flush()
+    os._exit(0)
