@@ -16,6 +16,11 @@ def _total(op: Op, a: Array, b: Array) -> Array:
     return products.matmul(a, b, dtype=products.accumulator(a.dtype), tf32=op.tf32)
 
 
+def _require_terms(a: Array) -> None:
+    if 0 in a.extents[-1:]:
+        raise Unsupported("with K = 0, eager ignores the product and its scales.")
+
+
 @lowers("mm", "bmm", "mv", "dot", "_int_mm")
 def _mm(op: Op, a: Array, b: Array, _dtype: Any = None) -> Result:
     return _total(op, a, b)
@@ -28,6 +33,7 @@ def _addmm(op: Op, start: Array, a: Array, b: Array, _dtype: Any = None, *, beta
         raise Unsupported("eager has rules of its own for an integer product's scales.")
     if alpha == 0:
         raise Unsupported("with an alpha of 0, eager may not read the factors.")
+    _require_terms(a)
     total = _total(op, a, b) if alpha == 1 else _total(op, a, b) * alpha
     return total if beta == 0 else total + (casts.widen(start) if beta == 1 else casts.widen(start) * beta)
 
@@ -36,6 +42,7 @@ def _addmm(op: Op, start: Array, a: Array, b: Array, _dtype: Any = None, *, beta
 def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: Any, scale: Any, *_: Any) -> Result:
     if scale is not None or op.dtype.bits == 8 or dt.float32 is not rows.dtype:
         raise Unsupported("its result or its blocks have scales.")
+    _require_terms(a)
     total = products.matmul(a, b, scale_a=rows, scale_b=columns)
     return total if bias is None else total + casts.widen(bias)
 
