@@ -7,8 +7,11 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError('fusewright.torch needs PyTorch: pip install "torch>=2.11"', name="torch") from None
 
-from fusewright.torch.compiler import backend
-from fusewright.torch.explanation import Explanation, explain, profile
-from fusewright.torch.report import Fallback
+from fusewright.torch import internals
+
+with internals.required():
+    from fusewright.torch.compiler import backend
+    from fusewright.torch.explanation import Explanation, explain, profile
+    from fusewright.torch.report import Fallback
 
 __all__ = ["Explanation", "Fallback", "backend", "explain", "profile"]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config
 from torch._guards import TracingContext
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
@@ -17,16 +20,18 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from fusewright.api.variants import Settings
 from fusewright.ir.errors import FusewrightError
 from fusewright.runtime import progress
-from fusewright.torch import collector, passes, saving, wrappers
+from fusewright.torch import collector, internals, passes, randomness, resampling, saving, wrappers
 from fusewright.torch.decompositions import decompositions
 from fusewright.torch.options import Options
+from fusewright.torch.overlaps import Inputs
 from fusewright.torch.probe import really
 from fusewright.torch.program import Program
 from fusewright.torch.recording import Run
 from fusewright.torch.repeats import merge_repeats
 from fusewright.torch.replaying import Replayer, why_unrecordable
-from fusewright.torch.report import FAILURES, Listener, first_line, log
+from fusewright.torch.report import FAILURES, Listener, describe, first_line, log
 from fusewright.torch.sdpa import choose_attention
+from fusewright.torch.tangents import Tangents
 
 
 class Untraceable(FusewrightError):
@@ -40,60 +45,147 @@ def _replayed(kind: str, graph: fx.Graph, run: Run, results: int | None) -> Run:
     return Replayer(graph, run, results, is_backward=kind == "backward")
 
 
-def compile_ahead(
-    module: fx.GraphModule, inputs: Sequence[Any], options: Options, settings: Settings, tell: Listener
-) -> Any:
-    reached: list[str] = []
-    kinds = list(map(type, inputs))  # the compilers outlive this call, and must not keep its tensors
-    bare: list[Callable[..., Any]] = []
-    saved_dtypes: dict[str, Any] = {}
-    results: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
-    library_calls = options.calls_libraries
-    choose = functools.partial(choose_attention, library_calls=library_calls, eager_random=options.eager_random)
+class _Traced(NamedTuple):
+    """What AOTAutograd found, before it merged any inputs. The module's own tensors are the first inputs."""
 
-    def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
-        results["forward"] = details["num_fwd_outputs"]
-        return saving.partition(choose, joint, inputs, **details)
+    inputs: list[Any]  # fake tensors and symbolic numbers
+    written: set[int]
+    outputs: list[Any]
+    state: Any
 
+
+@contextlib.contextmanager
+def _observed() -> Iterator[list[_Traced]]:
+    """A compiler is shown only the graph that remains once inputs are merged and subclasses are unwrapped."""
+    create, found = aot_module.create_aot_state, []
+
+    def observing(*args: Any, **kwargs: Any) -> Any:
+        state = create(*args, **kwargs)
+        written = {at for at, x in enumerate(state.fw_metadata.input_info) if x.mutates_data}
+        found.append(_Traced(list(state.flat_args), written, list(state.fw_metadata.output_info), state))
+        return state
+
+    with mock.patch.object(aot_module, "create_aot_state", observing):
+        yield found
+
+
+class _Compilers:
+    """What AOTAutograd calls. It outlives the first call, and so must not keep that call's tensors."""
+
+    def __init__(
+        self, module: fx.GraphModule, kinds: Sequence[type], options: Options, settings: Settings, tell: Listener
+    ) -> None:
+        self._module, self._kinds, self._options, self._settings, self._tell = module, kinds, options, settings, tell
+        self._choose = functools.partial(
+            choose_attention, library_calls=options.calls_libraries, eager_random=options.eager_random
+        )
+        self._saved_dtypes: dict[str, Any] = {}
+        self._results: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
+        self._told: set[str] = set()
+        self.is_reached = False
+        self.tangents: Tangents | None = None
+        #: The inference program, if it can do without AOTAutograd's wrappers.
+        self.bare: Callable[..., Any] | None = None
+
+    def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
+        self._results["forward"] = details["num_fwd_outputs"]
+        self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
+        with randomness.saving_draws():
+            return saving.partition(self._choose, joint, inputs, **details)
+
+    @internals.required()
     @progress.working()
     @collector.paused()
-    def compiler(kind: str, graph: fx.GraphModule, _: Any) -> Any:
-        reached.append(kind)
-        twin = passes.copied(graph.graph)
-        if kind == "inference":
-            merge_repeats(twin)
-            choose(twin)
+    def _build(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
+        graph, options = passes.copied(graph), self._options
         with really():
-            program = Program(graph, twin, kind == "inference", saved_dtypes, settings, library_calls)
-        context = TracingContext.try_get()
+            program = Program(
+                module, graph, kind == "inference", self._saved_dtypes, self._settings, options.calls_libraries
+            )
         if kind == "forward":
-            saved_dtypes.update(program.dtypes)
-            if context:  # we overwrite no saved tensor, so a graph may be retained
-                context.fw_metadata.bw_donated_idxs = []
-        tell(kind, program.parts)
-        run = _replayed(kind, twin, program.run, results.get(kind)) if options.cuda_graphs else program.run
-        if kind == "inference" and context and wrappers.needs_none(module, kinds, twin, context.fw_metadata):
-            bare.append(torch._dynamo.disable(wrappers.bare(run)))
+            self._saved_dtypes.update(program.dtypes)
+        if kind in self._told:
+            log.info("compiled again, %s", describe(kind, program.parts))
+        else:
+            self._told.add(kind)
+            self._tell(kind, program.parts)
+        return _replayed(kind, graph, program.run, self._results.get(kind)) if options.cuda_graphs else program.run
+
+    def _run_of(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
+        return wrappers.following_tf32(graph, kind == "backward", functools.partial(self._build, kind, module, graph))
+
+    def compile(self, kind: str, module: fx.GraphModule, _: Any) -> Any:
+        self.is_reached = True
+        graph, context = module.graph, TracingContext.try_get()
+        if kind == "inference":
+            graph = passes.copied(graph)
+            merge_repeats(graph)
+            self._choose(graph)
+        run = self._run_of(kind, module, graph)
+        if kind == "backward":
+            if self.tangents:
+                run = self.tangents.backward(graph, run, functools.partial(self._run_of, kind, module))
+            run = wrappers.once_differentiable(wrappers.outside_autocast(run))
+        elif kind == "forward" and context:  # we overwrite no saved tensor, so a graph may be retained
+            context.fw_metadata.bw_donated_idxs = []
+        elif context and wrappers.needs_none(self._module, self._kinds, graph, context.fw_metadata):
+            self.bare = torch._dynamo.disable(wrappers.bare(run))
         return wrappers.unwatched(run)
 
+
+def _patches(inputs: Sequence[Any], options: Options) -> dict[str, Any]:
     patches: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
     if any(torch.is_tensor(x) and x.is_cuda for x in inputs):  # then its kernels build while the forward pass runs
         patches["force_non_lazy_backward_lowering"] = True
     if options.eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
         patches["graphsafe_rng_functionalization"] = False
+    return patches
+
+
+def compile_ahead(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    settings: Settings,
+    tell: Listener,
+    eager: Callable[..., Any],
+    overlapping: Callable[..., Any],
+) -> Any:
+    """The last two take the calls that the compiled graph must not, as `overlaps.Inputs.checked` says."""
+    compilers = _Compilers(module, list(map(type, inputs)), options, settings, tell)
     backend = aot_autograd(
-        fw_compiler=functools.partial(compiler, "forward"),
-        bw_compiler=functools.partial(compiler, "backward"),
-        inference_compiler=functools.partial(compiler, "inference"),
-        partition_fn=partition,
+        fw_compiler=functools.partial(compilers.compile, "forward"),
+        bw_compiler=functools.partial(compilers.compile, "backward"),
+        inference_compiler=functools.partial(compilers.compile, "inference"),
+        partition_fn=compilers.partition,
         decompositions=decompositions(options.eager_random),
         keep_inference_input_mutations=True,
     )
     try:
-        with config.patch(patches), _use_lazy_graph_module(True), passes.keeping_unused(module):
-            wrapped = backend(module, inputs)
+        with (
+            internals.required(),
+            config.patch(_patches(inputs, options)),
+            _use_lazy_graph_module(True),
+            passes.keeping_unused(module),
+            resampling.kept_whole(),
+            _observed() as found,
+        ):
+            compiled = backend(module, inputs)
     except Exception as error:
-        if reached or isinstance(error, (RestartAnalysis, *FAILURES)):
+        if compilers.is_reached or isinstance(error, (RestartAnalysis, *FAILURES)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
-    return bare[0] if bare else wrapped
+    if compilers.bare:
+        return compilers.bare
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd's, which must be freed as it runs
+        return compiled
+    traced = found[0]
+    if compilers.tangents:
+        compiled = compilers.tangents.watched(compiled, traced.outputs)
+    if not traced.written:
+        return compiled
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    are_merged = len(traced.state.fw_metadata.input_info) != len(traced.inputs)
+    are_guarded = TracingContext.try_get() is not None
+    checks = Inputs(traced.inputs, traced.written, are_guarded, are_merged)
+    return checks.checked(compiled, eager, overlapping, tuple(x for _, x in named))

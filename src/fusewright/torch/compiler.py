@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.exc import SkipFrame
 
 from fusewright.api.variants import Settings
+from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
 from fusewright.runtime import progress
-from fusewright.torch import collector, passes
+from fusewright.torch import collector, foreach, internals, passes, rewrites, structures, zeros
 from fusewright.torch.aot import Untraceable, compile_ahead
 from fusewright.torch.options import Options, parse
 from fusewright.torch.rehearsal import rehearse
@@ -21,10 +23,34 @@ from fusewright.torch.report import Fallback, Listener, describe, log
 from fusewright.torch.unfused import claim_unfused
 from fusewright.torch.written_out import fuse_attention
 
+_LERP_OVERLAPS = (
+    "the tensors that torch._foreach_lerp_ writes overlap other inputs, and Dynamo has rewritten it into ops that "
+    "would read their old values. Pass separate tensors, or call it outside the compiled function."
+)
 
-def _eager_first(module: fx.GraphModule, then: Callable[[Callable[..., Any]], Any]) -> Callable[..., Any]:
+
+def _in_eager(module: fx.GraphModule) -> Callable[..., Any]:
+    """Its code is generated when it is first called."""
+    forward = functools.cache(lambda: fx.GraphModule(module, passes.copied(module.graph)).forward)
+    return lambda *args: forward()(*args)
+
+
+def _for_overlaps(eager: Callable[..., Any], has_lerps: bool) -> Callable[..., Any]:
+    """What runs a call whose inputs share memory in another way than the graph was compiled for."""
+    reason = "An input that it writes shares memory with others in another way than it was compiled for."
+    warned = functools.cache(lambda: _with_warning(reason, eager))
+
+    def run(*args: Any) -> Any:
+        if has_lerps:
+            raise ArgumentError(_LERP_OVERLAPS)
+        return warned()(*args)
+
+    return run
+
+
+def _eager_first(eager: Callable[..., Any], then: Callable[[Callable[..., Any]], Any]) -> Callable[..., Any]:
     """Runs the graph in eager until a call has passed, and from there on what `then` makes of that function."""
-    chosen = eager = fx.GraphModule(module, passes.copied(module.graph)).forward
+    chosen = eager
     following = functools.cache(lambda: then(eager))
 
     def run(*args: Any) -> Any:
@@ -40,6 +66,7 @@ def _with_warning(reason: str, eager: Callable[..., Any]) -> Callable[..., Any]:
     return eager
 
 
+@internals.required()
 @progress.working()
 @collector.paused()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
@@ -49,24 +76,36 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         if listener:
             listener(kind, parts)
 
+    zeros.guard_signs()
+    lerps = foreach.rewritten_lerps(module.graph)
+    if any(map(foreach.lerp_overlaps, lerps)):
+        log.warning("a function runs in PyTorch, since %s", _LERP_OVERLAPS)
+        raise SkipFrame(_LERP_OVERLAPS)
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # as for checkpointed regions
+    for part in parts:
+        rewrites.restore_calls(part.graph)
     doubts = rehearse(module.graph)
-    passes.keep_resampling_whole(module.graph)
+    for part in parts:
+        foreach.order_updates(part.graph)
+    for part in parts[1:]:
+        part.recompile()
     claim_unfused(module, options.calls_libraries, options.eager_random)
     if options.fuse_attention:
         fuse_attention(module, options.eager_random)
     # A listener may ask a plan for more than the cache keeps.
     settings = Settings(options.tune, options.batch_invariant, None if listener else f"torch {torch.__version__}")
+    eager = _in_eager(module)
     try:
-        compiled = compile_ahead(module, inputs, options, settings, tell)
+        compiled = compile_ahead(module, inputs, options, settings, tell, eager, _for_overlaps(eager, bool(lerps)))
     except Untraceable as refusal:  # eager either runs it, or rejects it in its own words
         reason = str(refusal)
         tell("uncompiled", [Fallback("the whole graph", reason)])
-        return _eager_first(module, functools.partial(_with_warning, reason))
+        return _eager_first(eager, functools.partial(_with_warning, reason))
     if not doubts:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."
     tell("rehearsed", [Fallback(name, reason) for name in doubts])
-    return _eager_first(module, lambda _: compiled)
+    return _eager_first(eager, lambda _: compiled)
 
 
 def backend(
@@ -76,7 +115,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """Compile an FX graph, as Dynamo or `make_fx` gives it. The result takes the graph's inputs.
+    """Compile an FX graph, as Dynamo or `make_fx` gives it. The result takes and returns what the graph does.
 
     With `options={"eager_random": True}`, dropout runs in PyTorch and so draws exactly eager's numbers.
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
@@ -84,4 +123,7 @@ def backend(
     With "fuse_attention", a softmax between two matmuls becomes an attention, which rounds in other places.
     With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs.
     """
-    return compile_graph(module, example_inputs, parse(options, mode), None)
+    compile_flat = functools.partial(compile_graph, options=parse(options, mode), listener=None)
+    if structures.is_flat(module.graph):
+        return compile_flat(module, example_inputs)
+    return structures.through_flat(module, example_inputs, compile_flat)

@@ -13,6 +13,8 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
+from fusewright.torch import library
+from fusewright.torch.editing import packet
 from fusewright.torch.facts import leaves
 from fusewright.torch.recording import Run
 
@@ -30,6 +32,67 @@ def unwatched(run: Run) -> Run:
 
     vars(boxed)["_boxed_call"] = True  # AOTAutograd's name for taking a list
     return boxed
+
+
+def following_tf32(graph: fx.Graph, is_backward: bool, build: Callable[[], Run]) -> Run:
+    """Builds the program again when PyTorch's TF32 settings change.
+
+    Dynamo guards the setting for matmuls, but not that for convolutions, and neither during a backward pass.
+    """
+    settings = {}
+    for node in graph.nodes:
+        is_convolution = packet(node) in library.CONVOLUTIONS
+        if is_convolution or (is_backward and packet(node) in library.MATMULS):
+            factor = library.factors(node)[0].meta["val"]
+            if factor.is_cuda and factor.dtype == torch.float32:
+                settings[is_convolution] = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul
+    if not settings:
+        return build()
+    watched = list(settings.values())
+    programs = {tuple(x.fp32_precision for x in watched): build()}
+
+    def run(args: list[Any]) -> Any:
+        precisions = tuple([x.fp32_precision for x in watched])
+        if precisions not in programs:
+            programs[precisions] = build()
+        return programs[precisions](args)
+
+    return run
+
+
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    """A backward pass whose results cannot be differentiated."""
+
+    @staticmethod
+    def forward(_context: Any, _anchor: Any, run: Run, args: list[Any]) -> Any:
+        return tuple(run(args))
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError("torch.compile with aot_autograd does not currently support double backward")
+
+
+def outside_autocast(run: Run) -> Run:
+    """A backward graph's dtypes are settled. AOTAutograd turns autocast off only if it was on while compiling."""
+
+    def backward(args: list[Any]) -> Any:
+        if not torch._C._is_any_autocast_enabled():
+            return run(args)
+        with torch._C._DisableAutocast():
+            return run(args)
+
+    return backward
+
+
+def once_differentiable(run: Run) -> Run:
+    """Where no saved tensor requires grad, torch 2.11 would take a gradient for a constant and not raise that error."""
+
+    def backward(args: list[Any]) -> Any:
+        if torch.is_grad_enabled():
+            return _Final.apply(torch.empty(0, requires_grad=True), run, args)
+        return run(args)
+
+    return backward
 
 
 def needs_none(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph, metadata: Any) -> bool:
