@@ -1,5 +1,6 @@
 """CUDA 12.4 and later: which NVRTC is used, and what a driver that is older than the packages gets."""
 
+import os
 import sys
 import tomllib
 from pathlib import Path
@@ -25,7 +26,7 @@ def driver_550(tmp_path):
         (HERE / "data/old_driver.cpp").read_text(), "-DVERSION=12040", "-Wl,-soname,libcuda.so.1"
     )
     (tmp_path / "libcuda.so.1").write_bytes(binary)
-    return {"LD_LIBRARY_PATH": str(tmp_path)}
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))}
 
 
 @pytest.fixture
