@@ -194,7 +194,8 @@ def test_a_lerp_that_dynamo_rewrote_is_right_or_refused(fresh_torch):
     args = torch.randn(4), torch.randn(4)
     assert_alike(observe(compiled(twice)[0], args), observe(twice, args))
     fresh_torch.clear()
-    ours, _ = compiled(lambda x, y, z: torch._foreach_lerp_([x, y], [z, z], 0.3))
+    weight = torch.tensor(0.3)  # torch 2.14 rewrites the call only for a tensor
+    ours, _ = compiled(lambda x, y, z: torch._foreach_lerp_([x, y], [z, z], weight))
     ours(*torch.randn(3, 4))
     x = torch.zeros(6)
     with pytest.raises(fw.ArgumentError, match="_foreach_lerp_"):
