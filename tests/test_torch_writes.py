@@ -112,7 +112,9 @@ def test_pytorch_s_ops_write_in_place(name, hardware):
     assert_moves_little(step_of(THEIRS[name]), hardware)
 
 
-@pytest.mark.parametrize("name", ["view", "slice", "index_add", "custom op on a pair", "custom op on a slice"])
+@pytest.mark.parametrize(
+    "name", ["view", "slice", "chunk", "a long scatter", "index_add", "custom op on a pair", "custom op on a slice"]
+)
 @pytest.mark.sampled(2)
 def test_sizes_may_vary(name, hardware):
     explanation = assert_moves_little(step_of((OURS | THEIRS)[name]), hardware, (256, 300), dynamic=True)

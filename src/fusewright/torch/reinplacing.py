@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
 from fusewright.torch import functionalized, operators
 from fusewright.torch.aliasing import base_of, is_view, mutates
@@ -35,6 +35,7 @@ _UPDATES = (
     aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce, aten.scatter,
     aten.scatter_add, aten.scatter_reduce, aten.put, aten.masked_scatter, aten.copy,
 )  # fmt: skip
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 
 
@@ -63,18 +64,22 @@ def _is_update(node: fx.Node) -> bool:
     return packet(node) in _UPDATES
 
 
-def _is_same_view(a: Any, b: Any) -> bool:
-    """Of two fake views of one tensor."""
+def _is_same_view(a: Any, b: Any, may_guard: bool = False) -> bool:
+    """Of two fake views of one tensor. With `may_guard`, what holds for this call's sizes becomes a guard."""
     if not (torch.is_tensor(a) and torch.is_tensor(b)):
         return False
     if (a.dtype, a.ndim, a.is_conj(), a.is_neg()) != (b.dtype, b.ndim, b.is_conj(), b.is_neg()):
         return False
     axes = [axis for axis, length in enumerate(a.shape) if not statically_known_true(length == 1)]
     layouts = ((*x.shape, x.storage_offset(), *(x.stride(axis) for axis in axes)) for x in (a, b))
-    return bool(statically_known_true(sym_eq(*layouts)))
+    shapes = a.fake_mode.shape_env
+    decide = guard_or_false if may_guard and shapes is not None and not shapes.frozen else statically_known_true
+    return bool(decide(sym_eq(*layouts)))
 
 
 def _keeps_every_element(view: fx.Node) -> bool:
+    if view.target in (*_RESHAPES, aten.view.dtype):  # their symbolic sizes may not show it
+        return True
     values = [x.meta.get("val") for x in (view, view.args[0])]
     return all(map(torch.is_tensor, values)) and statically_known_true(
         sym_eq(*(x.numel() * x.itemsize for x in values))
@@ -119,6 +124,8 @@ class _History:
         return place.views[-1].value if place.views else self.input.meta["val"]
 
     def _viewed(self, place: _Place, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Place:
+        while target in _RESHAPES and place.views and place.views[-1].target in _RESHAPES:
+            place = place._replace(views=place.views[:-1])
         positional, named = mapped(lambda arg: arg.meta["val"], (args, dict(kwargs)), fx.Node)
         try:
             with without_new_guards(self.input.meta["val"]):
@@ -132,9 +139,11 @@ class _History:
         return place._replace(views=(*place.views, _View(target, args, kwargs, value)))
 
     def _holds(self, place: _Place, node: Any) -> bool:
-        """Whether the node is what lies in that view now."""
+        """Whether the node is what lies in that view now. After a write, the answer is worth a guard."""
         own = self.places.get(node)
-        return bool(own and own.version == self._version and _is_same_view(self._value(own), self._value(place)))
+        if own is None or own.version != self._version:
+            return False
+        return _is_same_view(self._value(own), self._value(place), may_guard=place.version != self._version)
 
     def _replaces_all(self, update: fx.Node) -> bool:
         """Such a copy has nothing to gain, and fuses better as it is."""
