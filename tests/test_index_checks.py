@@ -115,6 +115,37 @@ def test_a_target_beyond_the_only_class_is_checked(device):
         call(device, function, x, weight, np.array([0, 0, 1, 0, 0]))
 
 
+#: Each takes a table of one number and an index for each of two heads, and gives attention's options.
+SCORE_FUNCTIONS = {
+    "by head": lambda table, ids: {"score_mod": lambda score, b, h, i, j: score * table[ids[h]]},
+    "by key": lambda table, ids: {"score_mod": lambda score, b, h, i, j: score * table[ids[j % 2]]},
+    "in a mask": lambda table, ids: {"scale": table[0] / 4, "mask_mod": lambda b, h, i, j: table[ids[h]] > 0},
+}
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", SCORE_FUNCTIONS)
+def test_an_index_in_a_score_function_is_checked(device, name):
+    def attend(q, table, ids):
+        return fw.attention(q, q, q, **SCORE_FUNCTIONS[name](table, ids))
+
+    @fw.jit
+    def function(q, table, ids):
+        out, pullback = fw.vjp(lambda table: attend(q, table, ids), table)
+        return out, pullback(fw.ones_like(out))[0]
+
+    q, table = normal(1, 2, 20, 16), np.array([0.7], np.float32)
+    wide, leaf = torch.tensor(q).double(), torch.tensor(table, requires_grad=True)
+    want = (wide @ wide.mT / 4 * leaf).softmax(3) @ wide
+    want.sum().backward()
+    out, gradient = call(device, function, q, table, np.array([0, -1]))
+    np.testing.assert_allclose(out, want.detach(), atol=1e-5)
+    np.testing.assert_allclose(gradient, leaf.grad, atol=1e-3)  # a float32 sum of 800 terms
+    if device != "cuda":
+        with pytest.raises(fw.OutOfRangeError):
+            call(device, function, q, table, np.array([0, 1]))
+
+
 #: Each takes x, of shape (1, 4), and four indices into its one row.
 TORCH_PROGRAMS = {
     "embedding": lambda x, i: F.embedding(i, x) + 1,

@@ -13,6 +13,7 @@ from fusewright.ir.sweep import PLACES, ZERO
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import minimum
+from fusewright.ops.pointwise import mapped
 from fusewright.ops.trace import Derivative, current, guards
 
 
@@ -54,10 +55,21 @@ def _wide(node: Node) -> Array:
     return casts.convert(Array(node), dt.int64)
 
 
+def _depending_on(value: Node, coordinates: Sequence[Node]) -> Node:
+    """An element does not depend on an index into an axis of length 1, but that index must still be checked."""
+    for coordinate in coordinates:
+        if coordinate not in toposort([value]):
+            value = mapped("where", mapped("equal", coordinate, coordinate), value, value)
+    return value
+
+
 def flattened(root: Node, what: str = "a gradient") -> Node:
     """The same 0-d value, with an element in place of whatever picks one from an array."""
     order, inside, moving = toposort([root]), set[Node](), set[Node]()  # what reads no array; what depends on a score
+    checked: set[Node] = set()  # what depends on a check
     for node in order:
+        if node.op == "check" or not checked.isdisjoint(node.args):
+            checked.add(node)
         # A copy may have a gradient.
         is_free = node.op in VIEWS - {"copy"} or (node.op in ELEMENTWISE and not node.shape)
         if node.op in ("constant", "scalar") or (is_free and inside.issuperset(node.args)):
@@ -80,7 +92,9 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         if node.op in ELEMENTWISE:
             return Node(node.op, [scalar(arg, at) for arg in node.args], (), node.dtype, node.attr)
         if node.op == "gather":
-            return scalar(node.args[0], [scalar(arg, at) for arg in node.args[1:]])
+            coordinates = {arg: scalar(arg, at) for arg in node.args[1:]}
+            value = scalar(node.args[0], [coordinates[arg] for arg in node.args[1:]])
+            return _depending_on(value, [item for arg, item in coordinates.items() if arg in checked])
         if node.op in VIEWS and not viewed(node).shape:
             return scalar(viewed(node), ())
         if node.op in VIEWS and (under := _under_view(node, at)) is not None:
