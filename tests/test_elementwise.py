@@ -188,11 +188,11 @@ def test_promotion_matches_torch():
     assert fw.result_type(fw.uint32, fw.int8) is fw.int64
 
 
-def test_integers_give_float32_in_float_ops(device):
+def test_numpy_s_integers_give_float64_in_float_ops(device):
     x = np.arange(1, 9, dtype=np.int32)
     quotient, root, clipped = run(device, lambda v: (v / 3, fw.sqrt(v), fw.clip(v, 2, 5)), x)
-    assert_same(quotient, x.astype(np.float32) / 3)
-    assert_same(root, np.sqrt(x.astype(np.float32)))
+    assert_same(quotient, x / 3)
+    assert_same(root, np.sqrt(x))
     assert_same(clipped, np.clip(x, 2, 5))
 
 

@@ -149,7 +149,7 @@ def test_jax(device, dtype):
         assert_same(np.asarray(squares + 0), (values * values * dtype(step * step)).T)
         assert_same(np.asarray(places), values.argmax(1))
     with pytest.raises(fw.ArgumentError, match="read-only"):
-        accumulate(results[0][0], results[1][0])
+        fw.put(results[0][0], 0, 1.0, axis=0)
     with pytest.raises(fw.ArgumentError, match=r"jax\.jit"):
         jax.jit(fw.exp)(values)
 

@@ -66,7 +66,7 @@ def test_pointwise_functions(hardware):
 
 def test_exp2_which_only_composite_ops_use(hardware):
     x = normal(5, 7, dtype=np.float64)
-    assert_gradients(hardware, lambda x: apply(PRIMITIVES["exp2"], [x], x.dtype), torch.exp2, x)
+    assert_gradients(hardware, lambda x: apply(PRIMITIVES["exp2"], [x], fw.float64), torch.exp2, x)
 
 
 def test_activations_at_their_kinks_and_far_out(hardware):
@@ -211,12 +211,13 @@ def test_a_module_s_own_parameters_get_gradients(backend):
         torch.testing.assert_close(ours.weight.grad, theirs.weight.grad)
 
 
-def test_a_changed_closure_is_not_differentiated():
-    module = Scaled(True)
-    y = module(tensors("cpu")[0])
-    module.eps = 5.0
-    with pytest.raises(fw.TracingError, match="changed since its forward"):
-        y.sum().backward()
+def test_a_gradient_is_that_of_the_forward_pass_whatever_has_changed_since():
+    (x, _), gradients = tensors("cpu"), []
+    for module in (Scaled(True), Scaled(False)):
+        y = module(x)
+        module.eps = 5.0
+        gradients.append(torch.autograd.grad(y.sum(), [x, module.weight]))
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

@@ -231,7 +231,7 @@ def test_a_bad_index_raises_before_anything_is_written():
         (lambda x: fw.concat([x, x[0]]), fw.ShapeError, "cannot join"),
         (lambda x: x[:1].__iadd__(x), fw.ShapeError, "in-place operator cannot change shape"),
         (lambda x: x.__setitem__(..., x.mT), fw.ShapeError, "assignment cannot broadcast"),
-        (lambda x: x.astype(fw.int32).__imul__(0.5), fw.DTypeError, "cannot put float32 into int32"),
+        (lambda x: x.astype(fw.int32).__imul__(0.5), fw.DTypeError, "cannot put float64 into int32"),
         (lambda x: fw.broadcast_to(x, (2, *x.shape)).__iadd__(1), fw.TracingError, "through a broadcast"),
         (lambda x: fw.reshape(x.mT, (-1,)).__iadd__(1), fw.TracingError, "view or a copy"),
     ],

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import pickle
+import queue
 import types
 
 import numpy as np
@@ -85,8 +86,8 @@ def test_numbers_are_run_time_values(device):
         return x * (1 - rate**count) / x.shape[-1] ** 0.5 + count
 
     x, plans = normal(40, dtype=np.float64), set()
-    for rate, count in [(0.9, 1), (0.5, -3), (2.0, 0), (np.float32(0.25), np.int64(2))]:
-        assert_same(run(device, step, x, rate, count), x * (1 - float(rate) ** int(count)) / 40**0.5 + count)
+    for rate, count in [(0.9, 1), (0.5, -3), (2.0, 0), (0.25, 2)]:
+        assert_same(run(device, step, x, rate, count), x * (1 - rate**count) / 40**0.5 + count)
         plans.add(plan(device, step, x, rate, count))
     assert len(plans) == 1
 
@@ -119,9 +120,9 @@ def test_static_values_and_constants_are_part_of_the_key():
 
     x = np.arange(1, 4)
     assert_same(function(x, 2), x * 2)
-    assert_same(function(x, 2.0), np.float32(x * 2))
-    assert_same(function(x, factor=0.0), np.float32([0.0] * 3))
-    assert_same(function(x, factor=-0.0), np.float32([-0.0] * 3))
+    assert_same(function(x, 2.0), x * 2.0)
+    assert_same(function(x, factor=0.0), np.float64([0.0] * 3))
+    assert_same(function(x, factor=-0.0), np.float64([-0.0] * 3))
     assert_same(function(x, 3, fw.square, True, np.int8), np.int8(-9 * x * x))
     assert function.plan(x, 2) is function.plan(x, 2) is not function.plan(x, 3)
     with pytest.raises(fw.ArgumentError, match="static names"):
@@ -131,16 +132,16 @@ def test_static_values_and_constants_are_part_of_the_key():
 
 
 def test_closure_arrays_are_read_at_each_call(monkeypatch):
-    weight, scale, table, traces = np.ones(4, np.float32), 2.0, {"rows": [np.zeros(4, np.float32)]}, []
+    weight, scale, table = np.ones(4, np.float32), 2.0, {"rows": [np.zeros(4, np.float32)]}
 
     def helper(x):
         return x + table["rows"][0] + OFFSET
 
     def function(x):
-        traces.append(1)
         return helper(x * (weight * scale)[::-1])  # on its own, NumPy would compute this once
 
     compiled, x = fw.jit(function), normal(4)
+    first = compiled.plan(x)
 
     def agrees():
         return np.array_equal(compiled(x), helper(x * (weight * scale)[::-1]))
@@ -150,7 +151,7 @@ def test_closure_arrays_are_read_at_each_call(monkeypatch):
     assert agrees()
     weight, table = normal(4, seed=1), {"rows": [normal(4, seed=2)]}
     monkeypatch.setitem(globals(), "OFFSET", normal(4, seed=3))
-    assert agrees() and len(traces) == 1
+    assert agrees() and compiled.plan(x) is first and len(compiled._variants) == 1
     scale = 3.0
     assert agrees()
     weight = np.ones(1)
@@ -193,7 +194,7 @@ def test_a_module_s_parameters_are_read_at_each_call():
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), module.weight) for f in (function, module)))
 
 
-def test_closure_arrays_can_be_written_but_not_rebound():
+def test_closure_arrays_can_be_written_and_rebound():
     state = types.SimpleNamespace(cache=np.zeros((4, 2)), steps=np.zeros((), int))
 
     @fw.jit
@@ -209,8 +210,9 @@ def test_closure_arrays_can_be_written_but_not_rebound():
     def rebind(k):
         state.cache = state.cache + k
 
-    with pytest.raises(fw.TracingError, match="assigned a new array"):
-        rebind(np.ones(2))
+    old = state.cache
+    rebind(np.ones(2))
+    assert state.cache[:, 0].tolist() == [1, 2, 1, 3] and old[:, 0].tolist() == [0, 1, 0, 2]
 
 
 def test_arrays_made_inside_the_function_are_constants():
@@ -298,10 +300,12 @@ def test_values_cannot_steer_python_and_the_refusal_quotes_the_line(text):
 
 
 def test_a_traced_array_cannot_outlive_its_trace():
-    leaked = []
-    fw.jit(lambda x: leaked.append(x))(normal(3))
-    with pytest.raises(fw.FusewrightError, match="trace"):
-        fw.jit(lambda x: x + leaked[0])(normal(3))
+    hidden = queue.SimpleQueue()  # in which no traced value can be found and made real
+    fw.jit(lambda x: hidden.put(x * 2))(normal(3))
+    leaked = hidden.get()
+    for use in (fw.jit(lambda x: x + leaked), lambda x: x + leaked, lambda _: np.asarray(leaked)):
+        with pytest.raises(fw.FusewrightError, match="trace"):
+            use(normal(3))
 
 
 def test_many_operands(device):

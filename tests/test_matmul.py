@@ -186,9 +186,7 @@ def test_an_epilogue_takes_every_kind_of_operand(machine):
 
     def function(a, b, row, column, full, turned, scale):
         inner = (a @ b) * scale + row - column
-        return inner > 0, np.maximum(inner, full) + turned.T if isinstance(a, np.ndarray) else fw.maximum(
-            inner, full
-        ) + turned.T
+        return inner > 0, np.maximum(inner, full) + turned.T
 
     got = multiplied(machine, function, a, b, *others, 0.5, kernels=1, compiles=True)
     for found, want in zip(got, function(a, b, *others, 0.5), strict=True):

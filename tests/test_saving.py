@@ -215,6 +215,18 @@ def test_arguments_results_and_writes_keep_their_form(device, path):
     assert got["rest"][0] is (moved if device != "emulator" else state)
 
 
+def test_the_order_of_a_dict_counts_if_the_function_saw_it(path):
+    a, b = integers(9), integers(9, seed=1)
+    fw.jit(lambda d, **named: fw.subtract(*d.values()) * fw.subtract(*named.values())).plan(
+        {"a": a, "b": b}, a=a, b=b
+    ).save(path)
+    loaded = fw.load(path)
+    assert_same(loaded({"a": b, "b": a}, a=a, b=b), (b - a) * (a - b))
+    for d, named in [({"b": b, "a": a}, {"a": a, "b": b}), ({"a": a, "b": b}, {"b": b, "a": a})]:
+        with pytest.raises(fw.ArgumentError, match="saved as"):
+            loaded(d, **named)
+
+
 def test_another_call_is_refused_with_nothing_written(path):
     state, arrays = integers(9, 40), {"a": integers(9, 40, seed=1), "b": [integers(9, 40, seed=2)]}
     step.plan(state, arrays, Config(3), shift=1).save(path)

@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from fusewright.api import trees
+from fusewright.api import snapshots, trees
 from fusewright.api.flat import Flat, flat_of
 from fusewright.api.function import Function
-from fusewright.api.variants import MISS, Binding
+from fusewright.api.variants import MISS, Bound
 from fusewright.ir.errors import ArgumentError
 
 
 def remember(
-    context: Any, flat: Flat, arrays: Sequence[Any], numbers: Sequence[Any], form: Any, residuals: Sequence[Any] = ()
+    context: Any, flat: Flat, arrays: Sequence[Any], numbers: Sequence[Any], residuals: Sequence[Any] = ()
 ) -> None:
-    """`form` is that of the function's result, with a slot for each array."""
+    """Autograd notices a write to a saved tensor. Other arrays are copied."""
     context.save_for_backward(*(x if torch.is_tensor(x) else None for x in arrays), *residuals)
-    context.call = flat, [None if torch.is_tensor(x) else x for x in arrays], numbers, form
+    context.call = flat, [None if torch.is_tensor(x) else snapshots.snapshot(x) for x in arrays], numbers
 
 
 def gradients(context: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    flat, others, numbers, form = context.call
+    flat, others, numbers = context.call
     saved = context.saved_tensors
     arrays = [other if x is None else x for x, other in zip(saved, others, strict=False)]
     residuals = () if torch.is_grad_enabled() else saved[len(others) :]  # a second derivative needs their history
-    found = flat.gradients(arrays, numbers, form, cotangents, wanted, residuals)
+    found = flat.gradients(arrays, numbers, cotangents, wanted, residuals)
     return [gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=True)]
+
+
+def mark_constants(context: Any, flat: Flat, wanted: tuple[bool, ...], made: Sequence[Any]) -> None:
+    """A result that no gradient leads through, such as a running mean, must not keep autograd's graph alive."""
+    moving = flat.differentiable(wanted)
+    context.mark_non_differentiable(*(x for x, moves in zip(made, moving, strict=True) if not moves))
+
+
+def write(arrays: Sequence[Any], news: Sequence[Any], unrecorded: Collection[int]) -> None:
+    for position, (array, new) in enumerate(zip(arrays, news, strict=True)):
+        if new is not None and position in unrecorded:
+            with torch.no_grad():
+                array.copy_(new)
+        elif new is not None:
+            array.copy_(new)
 
 
 class _Fused(torch.autograd.Function):  # type: ignore[misc]
@@ -36,9 +51,10 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(context: Any, call: Any, *arrays: Any) -> Any:
-        flat, numbers, form, made, residuals = call
-        remember(context, flat, arrays, numbers, form, residuals)
+        flat, numbers, made, residuals = call
+        remember(context, flat, arrays, numbers, residuals)
         context.set_materialize_grads(flat.is_declared)
+        mark_constants(context, flat, tuple(context.needs_input_grad[1:]), made)
         return made
 
     @staticmethod
@@ -46,30 +62,34 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients(context, cotangents, context.needs_input_grad[1:])
 
 
-def _run(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Binding, list[Any], Any, Any]:
-    """The binding, its arrays and numbers, and its result; MISS for that if it would write, or has residuals."""
-
-    def result_of(binding: Binding) -> Any:
-        return MISS if binding.written or binding.variant.traced.has_residuals else binding.call(loans, numbers)
-
-    key, loans, numbers = function._scan(args, kwargs)
-    binding = function._bindings.get(key)
-    result = MISS if binding is None else result_of(binding)
-    if binding is None or result is MISS:
-        binding, _ = function._find(key, loans, numbers, args, kwargs)
-        result = result_of(binding)
-    traced = binding.variant.traced
-    return binding, [*(loan[2] for loan in loans), *(traced.closure.arrays() or ()), *traced.captured], numbers, result
+def _launched(call: Bound) -> Any:
+    """MISS if the plan would write, or if the backward pass needs residuals."""
+    recording = call.binding.variant.traced.recording
+    return MISS if call.binding.written or (recording and recording.trace.residuals) else call.run()
 
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules."""
     with torch.no_grad():
-        binding, arrays, numbers, result = _run(function, args, kwargs)
-        flat, news, residuals = flat_of(function, binding.variant), [None] * len(arrays), []
-        if result is MISS:
-            result, news, residuals = flat.saving(arrays, numbers)
-    leaves = trees.arrays((result, news))
+        key, loans, numbers = function._scan(args, kwargs)
+        binding = function._bindings.get(key)
+        warm = binding and binding.bound(loans, numbers, function._statics(args, kwargs))
+        result = _launched(warm) if warm else MISS
+    if not warm or result is MISS:
+        return function._with_call(args, kwargs, function._execute)
+    return _attached(flat_of(function, warm.binding.variant), warm, result, [None] * len(warm.loans), [])
+
+
+def run(function: Function, call: Bound) -> Any:
+    """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules."""
+    flat = flat_of(function, call.binding.variant)
+    with torch.no_grad():
+        result = _launched(call)
+        saved = flat.saving(call.arrays, call.numbers) if result is MISS else None
+    return _attached(flat, call, *saved) if saved else _attached(flat, call, result, [None] * len(call.loans), [])
+
+
+def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residuals: Sequence[Any]) -> Any:
+    arrays, leaves = call.arrays, trees.arrays((result, news))
     if not all(map(torch.is_tensor, leaves)):
         raise ArgumentError(
             "a tensor requires grad, but the results are of the first array's kind. Pass a tensor first."
@@ -77,10 +97,10 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     flat.require_gradients([getattr(x, "requires_grad", False) for x in arrays])
     given = {id(x) for x in arrays}
     made = tuple(x.detach() if id(x) in given else x for x in leaves)
-    olds = [x if new is None else x.clone() for x, new in zip(arrays, news, strict=True)]
-    attached = iter(_Fused.apply((flat, numbers, trees.outline(result), made, residuals), *olds))
+    changing = {*call.binding.variant.aliases, *(position for position, new in enumerate(news) if new is not None)}
+    olds = [x.clone() if position in changing else x for position, x in enumerate(arrays)]
+    attached = iter(_Fused.apply((flat, call.numbers, made, residuals), *olds))
     result, news = trees.map_leaves(lambda x: next(attached) if trees.is_array(x) else x, (result, news))
-    for x, new in zip(arrays, news, strict=True):
-        if new is not None:
-            x.copy_(new)
-    return result
+    write(arrays, news, flat.recording.unrecorded)
+    returned = iter(trees.leaves(call.binding.variant.traced.result))  # a result that is an input is that very tensor
+    return trees.map_leaves(lambda x: arrays[leaf.which] if (leaf := next(returned)).source == "input" else x, result)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.api.replay import run_privately
-from fusewright.api.variants import Binding, Variant
+from fusewright.api.variants import Binding, Bound, Variant
 from fusewright.ir.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
 from fusewright.runtime import building, cache, cpu, cuda, stopwatch
@@ -24,14 +24,14 @@ def _outline(variant: Variant) -> tuple[object, ...]:
     return tuple((kernel.source, kernel._code.blocks) for kernel in variant.plan.kernels)
 
 
-def _microseconds(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -> float:
+def _microseconds(variant: Variant, call: Bound) -> float:
     times: list[float] = []
-    if found := variant.bind(given, numbers):
-        run_privately(*found, numbers, lambda replay, *_: times.append(stopwatch.microseconds(replay)))
+    if found := variant.fit(call.loans, call.numbers):
+        run_privately(*found, lambda replay, *_: times.append(stopwatch.microseconds(replay)))
     return min(times, default=math.inf)
 
 
-def _quickest(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -> int:
+def _quickest(variant: Variant, call: Bound) -> int:
     distinct: dict[object, tuple[int, Variant]] = {}
     for number, factors in enumerate(CANDIDATES):
         with contextlib.suppress(ScheduleError):
@@ -41,7 +41,7 @@ def _quickest(variant: Variant, given: Sequence[Loan], numbers: Sequence[Any]) -
     if len(candidates) == 1:
         return 0
     building.binaries((kernel._code for one in candidates.values() for kernel in one.plan.kernels), variant.device)
-    times = {number: _microseconds(candidate, given, numbers) for number, candidate in candidates.items()}
+    times = {number: _microseconds(candidate, call) for number, candidate in candidates.items()}
     return min(times, key=lambda number: times[number] * (1 if number else _MARGIN))
 
 
@@ -57,16 +57,18 @@ def _is_recorded(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]
     return found[0]
 
 
-def tuned(binding: Binding, given: Sequence[Loan], loans: Sequence[Loan], numbers: Sequence[Any]) -> Variant:
-    """The variant to use from now on. `given` are the arguments' arrays, and `loans` all that the call has."""
+def tuned(call: Bound) -> Bound:
+    """The call with the variant to use from now on."""
+    binding, loans, numbers = call
     variant, device = binding.variant, binding.variant.device
     if device.kind == "cuda" and _is_recorded(binding, loans, numbers):
-        return variant
+        return call
     number = 0
     if device != EMULATOR and (device != HOST or cpu.compiler()):
         hardware = (cpu.compiler(), os.cpu_count()) if device == HOST else cuda.device_name(device.number)
         recipe = repr((hardware, CANDIDATES, _outline(variant), [layout_of(loan[0]).walk for loan in loans]))
-        (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(variant, given, numbers)]))
+        (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(variant, call)]))
     winner = variant.replanned(CANDIDATES[number]) if number else variant
     winner.awaits_tuning = False
-    return winner
+    winner.adopt_plan()._is_tuned = True
+    return winner.fit(loans, numbers) or call

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusewright import reference
+from fusewright.api import plain
 from fusewright.api.function import reached
 from fusewright.api.replay import run_privately
 from fusewright.plan.checking import compare
@@ -21,9 +22,13 @@ from fusewright.runtime.stopwatch import Replay
 
 @dataclass(frozen=True)
 class CheckReport:
-    """`error` is the worst result's relative distance, in the 2-norm, from the same maths in float64 throughout."""
+    """`error` is the worst result's relative distance, in the 2-norm, from the same maths in float64 throughout.
+
+    `ran_plain` says whether the results were compared with the plain function's too.
+    """
 
     error: float
+    ran_plain: bool = False
 
 
 def _distance(got: Values, want: Values) -> float:
@@ -41,7 +46,9 @@ class Rehearsal:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         compiled, args = reached(function, args)
-        self.binding, self.loans, self.numbers = compiled._locate(args, kwargs)
+        self.function, self.call = compiled, compiled._call_of(args, kwargs)
+        self.bound = compiled._locate(args, kwargs)
+        self.binding, self.loans, self.numbers = self.bound
         self.plan, self.device = self.binding.variant.plan, self.binding.variant.device
         self.graph, self.layouts = self.plan._graph, [layout_of(loan[0]) for loan in self.loans]
 
@@ -68,7 +75,7 @@ class Rehearsal:
 
 
 def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport:
-    """Run the call, and raise MismatchError unless it agrees with the float64 reference.
+    """Run the call, and raise MismatchError unless it agrees with the float64 reference and the plain function.
 
     Exact ops must match to the bit, and the others within their documented error. The call's writes go to
     private copies, so the caller's arrays stay as they were.
@@ -77,8 +84,9 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckRe
     expected = rehearsal.expected()
     got = rehearsal.run()
     compare(rehearsal.graph, got, expected)
+    ran_plain = plain.compare(rehearsal.function, rehearsal.call, rehearsal.bound, got, expected)
     try:
         unrounded = reference.interpret(rehearsal.graph, rehearsal.inputs, rehearsal.binding.symbols, rounds=False)
     except (IndexError, ZeroDivisionError):  # without rounding, a computed index or divisor came out otherwise
         unrounded = [want.value for want in expected]
-    return CheckReport(max(map(_distance, got, unrounded), default=0.0))
+    return CheckReport(max(map(_distance, got, unrounded), default=0.0), ran_plain)

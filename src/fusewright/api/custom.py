@@ -6,22 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from fusewright.api import trees
+from fusewright.api.outside.proxies import SANDBOX
 from fusewright.api.tracing import Call
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.graph import Node, toposort
-from fusewright.ops.array import Array, Storage
-from fusewright.ops.trace import current, differentiated
+from fusewright.ir.graph import toposort
+from fusewright.ops.array import Array, with_identity
+from fusewright.ops.trace import active_library, current, differentiated
 
 UNDECLARED = (
     "an array needs a gradient, but the function's backward gives them only for positional arguments. "
     "Pass it as one, or keep it out of the gradient."
 )
-
-
-def with_identity(x: Array) -> Array:
-    """The same value as a node of its own, whose gradient is kept apart from that of its other uses."""
-    node = Node("copy", (x.node,), x.extents, x.dtype, ("identity", next(current().counter)))
-    return Array(Storage(node, x.storage.is_row_major and not x.views))
 
 
 def declared_gradients(backward: Callable[..., Any], cotangents: Any, call: Call) -> list[Any]:
@@ -48,13 +43,19 @@ def declared_gradients(backward: Callable[..., Any], cotangents: Any, call: Call
 
 def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call inside a trace, and have any derivative of the trace use `backward`."""
+    library, is_users = active_library(), current().is_users_code
+    if library and not library.records_gradients():
+        return function(*args, **kwargs)
     frozen = Call(args, kwargs, ()).mapped(lambda x: x.copy() if isinstance(x, Array) else x)
     result = trees.map_leaves(lambda x: with_identity(x) if isinstance(x, Array) else x, function(*args, **kwargs))
 
     def rule(*cotangents: Array) -> list[Any]:
         given = iter(cotangents)
         shaped = trees.map_leaves(lambda x: next(given) if isinstance(x, Array) else None, result)
-        pairs = zip(positional, declared_gradients(backward, shaped, frozen), strict=True)
+        sandbox = SANDBOX.get()  # that of the backward pass, which may be a later trace
+        callee = backward if sandbox is None else sandbox.proxy_of(backward)
+        with current().in_users_code(is_users):
+            pairs = zip(positional, declared_gradients(callee, shaped, frozen), strict=True)
         return [
             *(gradient for x, gradient in pairs if isinstance(x, Array)),
             *[ArgumentError(UNDECLARED)] * len(others),

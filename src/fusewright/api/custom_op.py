@@ -1,28 +1,32 @@
 """A `fw.jit` function as a custom op of PyTorch's, so that any compiler of PyTorch programs can hold it in a graph.
 
-One op serves every function. Its first argument is the name of a `Flat`, which is random, so that a graph that
-another process cached is never taken for ours. Dynamo traces `call` itself, so what that does is kept simple.
+One op serves every function. The function is traced once, while PyTorch traces the caller, and the op's first argument
+names that recording. The name is random, so that a graph that another process cached is never taken for ours. Dynamo
+traces `call` itself, so what that does is kept simple.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from fusewright.api import autograd, trees
-from fusewright.api.closure import Closure
+from fusewright.api import autograd, invoking, trees
 from fusewright.api.flat import Flat
 from fusewright.api.function import Function
-from fusewright.api.tracing import Call, trace
-from fusewright.api.trees import Slot
+from fusewright.api.outside.reads import Path, Reads
+from fusewright.api.outside.sandbox import Unguardable
+from fusewright.api.recorder import Recorder
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.guards import BUILTINS
+from fusewright.ir.graph import Node
+from fusewright.ir.guards import BUILTINS, STRIDES
+from fusewright.ops.number import Number
 from fusewright.runtime.adapters import KNOWN, layout_of
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.overlap import Overlaps
@@ -34,11 +38,13 @@ _PASSES_OBJECTS = torch.__version__ >= "2.13"
 @dataclasses.dataclass
 class _Entry:
     flat: Flat
-    form: Any = None  # of the result and the new values, as the latest fake call found it
+    reads: Reads
+    statics: Sequence[Any]
 
 
 _ENTRIES: dict[str, _Entry] = {}
-_NAMES: dict[Any, str] = {}
+#: The fake tensors and numbers of the call that is being traced, on their way to `_register`.
+_examples = threading.local()
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
@@ -46,10 +52,13 @@ _NAMES: dict[Any, str] = {}
 )
 def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
     entry = _ENTRIES[name]
+    if entry.reads.check(entry.statics) is None:
+        raise ArgumentError(
+            "a value that a fw.jit function reads from outside has changed, and torch.compile did not notice. "
+            "Call torch.compiler.reset(), or pass that value as an argument."
+        )
     with torch.no_grad():
-        found = entry.flat.row_major(list(tensors), list(numbers))
-    entry.form = trees.outline(found)
-    return trees.arrays(found)
+        return trees.arrays(entry.flat.row_major(list(tensors), list(numbers)))
 
 
 def _hint(value: Any) -> Any:
@@ -66,41 +75,48 @@ def _require_apart(examples: Sequence[StandIn], written: Sequence[int]) -> None:
         raise ArgumentError("under torch.compile, a fw.jit function cannot write a tensor that it takes twice.")
 
 
+class _Examples:
+    """Makes plain examples of fake tensors and of symbolic numbers, without guarding on their sizes."""
+
+    def __init__(self) -> None:
+        self._memories: dict[int, int] = {}
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, _NUMBERS):
+            return (int if isinstance(x, int | torch.SymInt) else float)(_hint(x))
+        if not isinstance(x, torch.Tensor):
+            return x
+        shape, strides = (tuple(int(_hint(n)) for n in part) for part in (x.shape, x.stride()))
+        memory = self._memories.setdefault(x.untyped_storage()._cdata, len(self._memories))
+        return StandIn(memory, x.dtype, shape, strides, x.device, int(_hint(x.storage_offset())))
+
+
 @_op.register_fake  # type: ignore[untyped-decorator]
 def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
     """Our guards are Python, so running them on PyTorch's symbols makes them PyTorch's guards."""
-    entry, device = _ENTRIES[name], tensors[0].device if tensors else torch.device("cpu")
-    examples, symbols = [], BUILTINS | {f"v{position}": value for position, value in enumerate(numbers)}
-    memories: dict[int, int] = {}
+    flat, device = _ENTRIES[name].flat, tensors[0].device if tensors else torch.device("cpu")
+    symbols = BUILTINS | {f"v{position}": value for position, value in enumerate(numbers)}
     for position, x in enumerate(tensors):
-        shape, strides, (offset,) = (
-            tuple(int(_hint(n)) for n in part) for part in (x.shape, x.stride(), [x.storage_offset()])
-        )
-        memory = memories.setdefault(x.untyped_storage()._cdata, position)
-        examples.append(StandIn(memory, x.dtype, shape, strides, x.device, offset))
         symbols |= {f"n{position}_{axis}": length for axis, length in enumerate(x.shape)}
         symbols |= {f"s{position}_{axis}": stride for axis, stride in enumerate(x.stride())}
-    hints = [(int if isinstance(x, int | torch.SymInt) else float)(_hint(x)) for x in numbers]
-    traced = trace(entry.flat.row_major.__wrapped__, Call((examples, hints), {}, ()), {})
-    for defined, source in traced.guards.steps:
+    guards = flat.recording.trace.guards
+    for defined, source in guards.relaxed(STRIDES).steps:
         symbols[defined or "holds"] = eval(source, symbols)
         assert defined or symbols["holds"], source
-    if any(leaf.source == "number" for leaf in trees.leaves(traced.result)):
-        raise ArgumentError("under torch.compile, a fw.jit function cannot return a Python number that it computed.")
-    entry.form = trees.map_leaves(lambda leaf: Slot.ARRAY if leaf.source == "output" else leaf.which, traced.result)
-    _require_apart(examples, [position for position, new in enumerate(entry.form[1]) if new is not None])
-    return [
-        torch.empty(eval(repr(node.shape), symbols), dtype=getattr(torch, node.dtype.name), device=device)
-        for node in traced.graph.outputs
-    ]
+    written = [position for position, new in enumerate(flat.recording.lasts) if new is not None]
+    _require_apart(list(map(_Examples(), tensors)), written)
+    shapes = (eval(repr(tuple(map(guards.resolve, node.shape))), symbols) for node in flat.made)
+    pairs = zip(shapes, flat.made, strict=True)
+    return [torch.empty(shape, dtype=getattr(torch, node.dtype.name), device=device) for shape, node in pairs]
 
 
 def _set_up(ctx: Any, inputs: Any, output: Any) -> None:
     name, tensors, numbers = inputs
-    entry = _ENTRIES[name]
-    entry.flat.require_gradients([x.requires_grad for x in tensors])
-    olds = [x if new is None else x.clone() for x, new in zip(tensors, entry.form[1], strict=True)]
-    autograd.remember(ctx, entry.flat, olds, numbers, entry.form[0])
+    flat, wanted = _ENTRIES[name].flat, tuple(x.requires_grad for x in tensors)
+    flat.require_gradients(wanted)
+    olds = [x if new is None else x.clone() for x, new in zip(tensors, flat.recording.lasts, strict=True)]
+    autograd.remember(ctx, flat, olds, numbers)
+    autograd.mark_constants(ctx, flat, wanted, output)
 
 
 def _backward(context: Any, cotangents: Sequence[Any]) -> Any:
@@ -141,43 +157,79 @@ class _Held:
     """Only literals can be results of a function that Dynamo takes for constant. It finds other objects here."""
 
 
+def _hold(value: Any) -> str:
+    setattr(_Held, name := f"object{id(value)}", value)
+    return name
+
+
 def _literal(value: Any) -> Any:
-    """A result's form, packed as arguments are."""
+    """A recorded result, packed as arguments are."""
     children = trees.items(value)
     parts = tuple(_literal(child) for _, child in children or ())
-    if value is Slot.ARRAY:
+    if isinstance(value, Node):
         return "tensor", None, ()
+    if isinstance(value, Number):
+        raise Unguardable("it returns a Python number that it computed")
     if isinstance(value, dict):
         return "dict", tuple(value), parts
-    held = value if children is None else type(value)
-    setattr(_Held, name := f"object{id(held)}", held)
-    return "held constant" if children is None else "held sequence", name, parts
+    return ("held constant", _hold(value), parts) if children is None else ("held sequence", _hold(type(value)), parts)
+
+
+def _with_root(path: Path, reads: Reads) -> Path:
+    """The first step says where Dynamo finds the root: among the static arguments, or in `_Held`."""
+    (_, position), *steps = path
+    return ("static", position) if position < reads.statics else ("held", _hold(reads.roots[position])), *steps
+
+
+def _array_paths(reads: Reads) -> tuple[Path, ...]:
+    paths: list[Path] = []
+    for position, source in enumerate(reads.arrays):
+        if reads.held(position) is not None:
+            paths.append((("held", _hold(torch.as_tensor(reads.held(position)))),))
+        elif source.path:
+            paths.append(_with_root(source.path, reads))
+        else:
+            raise Unguardable(f"Dynamo cannot follow the way to `{source.text}`")
+    return tuple(paths)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _register(identity: str, packed: Any, *static: Any) -> Any:
-    """The call's name, the paths to its closure's tensors, and those to its constants with their values."""
-    function, key = Function._by_identity[identity], (identity, packed, *map(trees.static_key, static))
-    name = _NAMES.get(key)
-    if name is None or _ENTRIES[name].flat.closure.arrays() is None:
-        given, values = _unpacked(packed, itertools.repeat(Slot.ARRAY), itertools.repeat(Slot.NUMBER)), iter(static)
-        given = {place: next(values) if place in function._static else value for place, value in given.items()}
-        args = tuple(value for place, value in given.items() if isinstance(place, int))
-        call = function._call_of(args, {place: value for place, value in given.items() if isinstance(place, str)})
-        closure = Closure([function.__wrapped__, *static], lambda array: array)
-        name = _NAMES[key] = f"{getattr(function, '__name__', 'function')}-{uuid.uuid4().hex}"
-        _ENTRIES[name] = _Entry(Flat(function, call, closure, (), {}))
-    return name, *_ENTRIES[name].flat.closure.paths()
+    """Traces the function. It gives why the call cannot be in a graph, or else what `call` needs to put it there."""
+    function, example = Function._by_identity[identity], _Examples()
+    tensors, numbers = (map(example, values) for values in vars(_examples).pop("values"))
+    given, statics = _unpacked(packed, tensors, numbers), iter(static)
+    given = {place: next(statics) if place in function._static else value for place, value in given.items()}
+    args = tuple(value for place, value in given.items() if isinstance(place, int))
+    kwargs = {place: value for place, value in given.items() if isinstance(place, str)}
+    call = function._call_of(args, kwargs)
+
+    def recorder() -> Recorder:
+        made = function._recorder(args, kwargs, {}, lifts=False)
+        made.example_of = example
+        return made
+
+    try:
+        traced = invoking.in_sandbox(function.__wrapped__, call, recorder)
+        reads, flat = traced.reads, Flat(function, call.mapped(trees.slot), traced)
+        form, arrays = _literal((flat.recording.result, flat.recording.lasts)), _array_paths(reads)
+    except Unguardable as failure:
+        return failure.reason
+    name = f"{getattr(function, '__name__', 'function')}-{uuid.uuid4().hex}"
+    _ENTRIES[name] = _Entry(flat, reads, static)
+    values = tuple((_with_root(path, reads), _hold(x) if callable(x) else x, callable(x)) for path, x in reads.values)
+    return name, form, arrays, values, tuple(flat.recording.unrecorded)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _form(name: str) -> Any:
-    return _literal(_ENTRIES[name].form)
+def _offer_fakes(context: Any) -> None:
+    proxies = (context.get_local(name).as_proxy() for name in ("tensors", "numbers"))
+    _examples.values = [[x.node.meta["example_value"] if hasattr(x, "node") else x for x in xs] for xs in proxies]
 
 
-def _followed(value: Any, path: Any) -> Any:
-    for kind, key in path:
-        value = getattr(value, key) if kind == "attribute" else value[key]
+def _followed(statics: Any, path: Any) -> Any:
+    value = statics[path[0][1]] if path[0][0] == "static" else getattr(_Held, path[0][1])
+    for kind, key in path[1:]:
+        value = getattr(value, key) if kind == "attribute" else len(value) if kind == "len" else value[key]
     return value
 
 
@@ -185,29 +237,38 @@ def _fixed(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, _NUMBERS) else value
 
 
-@torch.compiler.disable(reason="Dynamo passes on static objects, such as a method's, from torch 2.13 on.")  # type: ignore[untyped-decorator]
+@torch.compiler.disable(  # type: ignore[untyped-decorator]
+    reason="This fw.jit function must run its Python on every call, as print(function.plan(...)) explains; or it has "
+    "a static object, such as a method's, which Dynamo passes on from torch 2.13."
+)
 def _outside_the_graph(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = dict(enumerate(args)) | kwargs
+    given, is_dynamo = dict(enumerate(args)) | kwargs, torch.compiler.is_dynamo_compiling()
     static = [_fixed(value) for place, value in given.items() if place in function._static]
     are_plain = all(value is None or isinstance(value, (*_NUMBERS, str, tuple)) for value in static)
-    if not (are_plain or _PASSES_OBJECTS) and torch.compiler.is_dynamo_compiling():
+    if not (are_plain or _PASSES_OBJECTS) and is_dynamo:
         return _outside_the_graph(function, args, kwargs)
     tensors: list[Any] = []
     numbers: list[Any] = []
     packed = _packed({place: None if place in function._static else x for place, x in given.items()}, tensors, numbers)
-    name, outside, constants = _register(function._identity, packed, *static)
-    roots = [function.__wrapped__, *static]
-    tensors += [_followed(roots, path) for path in outside]
-    for path, value in constants:  # reading them makes Dynamo guard them
-        if _fixed(_followed(roots, path)) != value:
+    if is_dynamo:
+        comptime(_offer_fakes)
+    else:
+        _examples.values = tensors, numbers
+    registered = _register(function._identity, packed, *static)
+    if isinstance(registered, str):
+        if is_dynamo:
+            return _outside_the_graph(function, args, kwargs)
+        raise ArgumentError(f"this fw.jit function cannot be put in a PyTorch graph: {registered}.")
+    name, form, outside, values, unrecorded = registered
+    tensors += [torch.as_tensor(_followed(static, path)) for path in outside]
+    for path, value, is_held in values:  # reading them makes Dynamo guard them
+        found = _followed(static, path)
+        if found is not getattr(_Held, value) if is_held else _fixed(found) != value:
             raise ArgumentError("a value that a fw.jit function reads from outside was changed under torch.compile.")
-    made = torch.ops.fusewright.call(name, tensors, numbers)
-    result, news = _unpacked(_form(name), iter(made), None)
-    for old, new in zip(tensors, news, strict=True):
-        if new is not None:
-            old.copy_(new)
+    result, news = _unpacked(form, iter(torch.ops.fusewright.call(name, tensors, numbers)), None)
+    autograd.write(tensors, news, unrecorded)
     return result

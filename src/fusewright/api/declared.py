@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusewright.api.closure import Closure
+from fusewright.api.outside.reads import Reads
 from fusewright.api.tracing import Traced, call_symbols, symbolic_strides
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -59,7 +59,7 @@ class Declared(NamedTuple):
                 raise ArgumentError(f"input {position} has PyTorch's lazy negative bit. Pass tensor.resolve_neg().")
 
     def _traced(self, graph: Graph, guards: Guards) -> Traced:
-        return Traced(graph, guards, self.signature, Closure([], lambda x: x), (), self.result)
+        return Traced(graph, guards, self.signature, Reads(), self.result)
 
     def _with_nothing_to_do(self, layouts: Sequence[Layout], values: Guards, broken: Sequence[str]) -> Traced | None:
         """For a call, such as an empty batch, that only fails to have lengths of at least 1."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.api import trees
-from fusewright.api.custom import with_identity
-from fusewright.api.flat import flat_of
+from fusewright.api import snapshots, trees
+from fusewright.api.flat import Flat, flat_of
 from fusewright.api.function import Function, reached
+from fusewright.api.pytorch import is_grad_enabled, with_gradients, without_gradients
+from fusewright.api.variants import Bound
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ops.array import Array, as_array
+from fusewright.ops.array import Array, as_array, with_identity
 from fusewright.ops.gradients import pull_back
-from fusewright.ops.trace import ACTIVE
+from fusewright.ops.trace import ACTIVE, active_library, current
 
 _WRITES = "fw.vjp takes no function that writes into arrays. Return the new values instead."
 _compiled = functools.lru_cache(maxsize=128)(Function)
@@ -40,22 +42,26 @@ def _matched(result: Any, cotangents: Any) -> list[Any]:
 
 
 def _traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    library = active_library()
     own = trees.map_leaves(lambda x: with_identity(as_array(x)) if trees.is_array(x) else x, args)
     arrays = [x for x in trees.leaves(own) if isinstance(x, Array)]
     sources = [x.node for x in arrays]
-    result = function(*own, **kwargs)
+    with library.recording_gradients() if library else contextlib.nullcontext():
+        result = function(*own, **kwargs)
     if sources != [x.node for x in arrays]:
         raise ArgumentError(_WRITES)
     made = [as_array(x).node for x in trees.arrays(result)]
 
     def pullback(cotangents: Any) -> Any:
-        pairs = zip(made, _matched(result, cotangents), strict=True)
-        given = [(node, as_array(g)) for node, g in pairs if g is not None]
-        floats = [node for node in sources if node.dtype.kind == "f"]
-        found = iter(pull_back([node for node, _ in given], [g for _, g in given], floats))
-        return trees.map_leaves(lambda x: next(found) if _is_float(x) else None, own)
+        with current().in_users_code(False):
+            pairs = zip(made, _matched(result, cotangents), strict=True)
+            given = [(node, as_array(g)) for node, g in pairs if g is not None]
+            floats = [node for node in sources if node.dtype.kind == "f"]
+            found = iter(pull_back([node for node, _ in given], [g for _, g in given], floats))
+        return trees.map_leaves(lambda x: next(found).copy() if _is_float(x) else None, own)
 
-    return result, pullback
+    # Under `torch.no_grad()`, a copy is detached.
+    return trees.map_leaves(lambda x: x.copy() if isinstance(x, Array) else x, result), pullback
 
 
 def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -67,17 +73,30 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     if ACTIVE.get() is not None:
         return _traced(function, args, kwargs)
     compiled, every = reached(function, args, _compiled)
-    binding, loans, numbers = compiled._locate(every, kwargs)
-    if binding.variant.traced.graph.writes:
-        raise ArgumentError(_WRITES)
-    flat, arrays = flat_of(compiled, binding.variant), [loan[2] for loan in loans]
-    call, result = compiled._call_of(every, {}), compiled(*every, **kwargs)
-    wanted = [_is_float(x) for x in call.leaves if trees.is_array(x)]
+    # The pullback reads the arrays again, so it gets copies that nobody else can change.
+    call = compiled._call_of(every, kwargs).mapped(lambda x: snapshots.snapshot(x) if trees.is_array(x) else x)
+    executed: list[tuple[Flat, list[Any], list[Any]]] = []
+
+    def execute(bound: Bound) -> Any:
+        if bound.binding.variant.traced.graph.writes:
+            raise ArgumentError(_WRITES)
+        given = len(trees.arrays(call.leaves))
+        with mode():
+            arrays = bound.arrays[:given] + [snapshots.snapshot(x) for x in bound.arrays[given:]]
+            executed.append((flat_of(compiled, bound.binding.variant), arrays, bound.numbers))
+            return compiled._execute(bound)
+
+    mode = contextlib.nullcontext if is_grad_enabled() else without_gradients
+    with with_gradients():  # so that only a `torch.no_grad()` inside the function stops a gradient
+        result = compiled._with_call(call.args, call.kwargs, execute)
+    ((flat, arrays, numbers),) = executed
+    positional = call._replace(kwargs={})
+    wanted = [_is_float(x) for x in trees.arrays(positional.leaves)]
 
     def pullback(cotangents: Any) -> tuple[Any, ...]:
         padded = wanted + [False] * (len(arrays) - len(wanted))
-        found = iter(flat.gradients(arrays, numbers, trees.outline(result), _matched(result, cotangents), padded))
-        gradients = call.mapped(lambda x: next(found) if trees.is_array(x) else None).args
+        found = iter(flat.gradients(arrays, numbers, _matched(result, cotangents), padded, fills=True))
+        gradients = positional.mapped(lambda x: next(found) if trees.is_array(x) else None).args
         return tuple(None if at in call.static else x for at, x in enumerate(gradients))[len(every) - len(args) :]
 
     return result, pullback

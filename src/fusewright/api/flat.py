@@ -1,111 +1,166 @@
-"""A call as a pure function of lists, which is the form that derivatives and PyTorch's custom ops need."""
+"""A traced call as a pure function of lists, which is the form that derivatives and PyTorch's custom ops need.
+
+These functions continue the call's recording. So the user's Python does not run again, and a gradient is that of
+what the forward pass computed, whatever has changed outside since.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.api import trees
-from fusewright.api.closure import Closure
-from fusewright.api.custom import UNDECLARED, declared_gradients, with_identity
+from fusewright.api.custom import UNDECLARED, declared_gradients
 from fusewright.api.function import Function
-from fusewright.api.tracing import Call, Traced, invoke
+from fusewright.api.recorder import Recorder
+from fusewright.api.tracing import Call, Recording, Traced, layout_symbols
 from fusewright.api.trees import Slot
 from fusewright.api.variants import Variant
-from fusewright.ir.errors import ArgumentError, TracingError
-from fusewright.ir.graph import replaced
+from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ir.graph import Node, replaced
+from fusewright.ir.guards import STRIDES
+from fusewright.ir.index import Index
 from fusewright.ops import views
-from fusewright.ops.array import Array, Storage, as_array
-from fusewright.ops.gradients import pull_back
+from fusewright.ops.array import Array, as_array
+from fusewright.ops.gradients import between, pull_back
 from fusewright.ops.trace import current
-from fusewright.runtime.adapters import Loan
+from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime.memory import Layout
 
 
-class _Opaque:
-    """Keeps `fw.jit` from searching a function for arrays, when all of them are its arguments."""
+class _Continuation(Recorder):
+    """Its first inputs and its numbers are the recording's, in any strides. So the recorded nodes hold here too."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, recording: Recording, arrays: Sequence[Any], numbers: Sequence[Any], lifts: bool) -> None:
+        super().__init__({}, lifts, is_users=False)
+        self._recorded, earlier = recording.inputs, recording.trace
+        symbols: dict[str, Any] = {f"v{position}": value for position, value in enumerate(numbers)}
+        for position, array in enumerate(arrays):
+            symbols |= layout_symbols(position, layout_of(self.borrow(array)[0]))
+        self.guards, broken = earlier.guards.relaxed(STRIDES).given(symbols)
+        if broken:
+            raise ShapeError(f"this call differs from the one that was traced, which had {broken[0]}.")
+        self.labels, self.derivatives, self.residuals = (
+            dict(earlier.labels),
+            dict(earlier.derivatives),
+            [*earlier.residuals],
+        )
+        self.library, self.ancestors = earlier.library, (earlier, *earlier.ancestors)
+        self.counter = itertools.count(len(self.ancestors) << 32)  # past the earlier traces' tags
 
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+    def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
+        return self._recorded[position].shape if position < len(self._recorded) else super().shape_of(position, layout)
 
 
-class _RowMajor(Function):
+class _Continued(Function):
+    """Its first two arguments are the recording's arrays and numbers."""
+
+    def __init__(self, body: Callable[..., Any], flat: Flat, is_row_major: bool = False) -> None:
+        super().__init__(body, _settings=flat.function._settings)
+        self._recording, self._is_row_major = flat.recording, is_row_major
+        self._plans = flat.function._plans  # a function that is traced on every call has a new Flat each time
+
+    def _recorder(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
+    ) -> Recorder:
+        return _Continuation(self._recording, args[0], args[1], lifts)
+
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
     ) -> Traced:
         traced = super()._trace(args, kwargs, loans, aliases)
-        return traced.laid_out(range(len(node.shape)) for node in traced.graph.outputs)
+        return traced.laid_out(range(len(x.shape)) for x in traced.graph.outputs) if self._is_row_major else traced
+
+    def _inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentError("a pullback from outside fw.jit cannot be called inside it. Call fw.vjp inside it too.")
 
 
 class Flat:
-    """The arrays are the arguments', then the closure's, then those `captured`, as in a trace of the call.
+    """The arrays and numbers are the arguments', then those from outside, as in the trace of the call.
 
-    `forward(arrays, numbers)` gives the function's result, and for each array its new value or None. `saving` also
+    `row_major(arrays, numbers)` gives the function's result, and for each array its new value or None. `saving` also
     gives the residuals.
     """
 
-    def __init__(
-        self, function: Function, call: Call, closure: Closure, captured: Sequence[Any], aliases: Mapping[int, int]
-    ) -> None:
-        self._function, self._backward, self.call = function.__wrapped__, function._backward, call
-        self.closure, self._captured, self._aliases = closure, captured, aliases
-        self.forward = Function(_Opaque(self._forward), _settings=function._settings)
-        self.saving = Function(_Opaque(self._saving), _settings=function._settings)
-        self.row_major = _RowMajor(_Opaque(self._forward), _settings=function._settings)
-        self._derived = Function(_Opaque(self._pulled), _settings=function._settings)
+    def __init__(self, function: Function, call: Call, traced: Traced) -> None:
+        """`call` has slots for its leaves."""
+        assert traced.recording
+        self.function, self.call, self.recording = function, call, traced.recording
+        self._stores = traced.retraced is not None  # then the result is a pair, with the arrays stored outside
+        self._moving: dict[tuple[bool, ...], list[bool]] = {}
+
+    @functools.cached_property
+    def row_major(self) -> Function:
+        return _Continued(self._forward, self, is_row_major=True)
+
+    @functools.cached_property
+    def saving(self) -> Function:
+        return _Continued(self._saving, self)
+
+    @functools.cached_property
+    def _derived(self) -> Function:
+        return _Continued(self._pulled, self)
 
     def filled(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Call:
         values = {Slot.ARRAY: iter(arrays), Slot.NUMBER: iter(numbers)}
         return self.call.mapped(lambda leaf: next(values[leaf]) if isinstance(leaf, Slot) else leaf)
 
     @functools.cached_property
-    def given(self) -> int:
-        """How many of the arrays are arguments."""
-        return sum(leaf is Slot.ARRAY for leaf in self.call.leaves)
+    def made(self) -> list[Node]:
+        """The result's arrays, then the new values."""
+        return [x for x in trees.leaves((self.recording.result, self.recording.lasts)) if isinstance(x, Node)]
 
-    def _forward(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[Any, list[Array | None]]:
-        if self.closure.arrays() is None:
-            raise TracingError(
-                "a value that the function reads from outside has changed since its forward pass, so its gradient "
-                "is unknown. Pass that value as an argument."
-            )
-        cells = [Array(Storage(x.node, x.storage.is_row_major)) for x in arrays]
-        cells = [cells[self._aliases.get(position, position)] for position in range(len(cells))]
-        current().stand_for(zip(self._captured, cells[len(cells) - len(self._captured) :], strict=True))
-        outside, before = iter(cells[self.given :]), [cell.node for cell in cells]
-        result, _ = invoke(self._function, self.filled(cells, numbers), lambda _: next(outside))
-        news = [None if x.node is before[i] or i in self._aliases else x.copy() for i, x in enumerate(cells)]
-        return trees.map_leaves(lambda x: as_array(x).copy() if trees.is_array(x) else x, result), news
+    def _arrays(self, nodes: Any, arrays: Sequence[Array]) -> Any:
+        """A tree of recorded nodes as arrays. A copy of a lazily negated tensor is not negated, and so needs a fix."""
+        fixes = {}
+        for first, was_negated, x in zip(self.recording.firsts, self.recording.negated, arrays, strict=True):
+            if was_negated != (x.node.op != "input"):
+                fixes[first] = x.node
+        new = replaced([x for x in trees.leaves(nodes) if isinstance(x, Node)], fixes) if fixes else {}
+        return trees.map_leaves(lambda x: Array(new.get(x, x)) if isinstance(x, Node) else x, nodes)
+
+    def _forward(self, arrays: Sequence[Array], _: Sequence[Any]) -> Any:
+        return self._arrays((self.recording.result, self.recording.lasts), arrays)
 
     def _saving(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[Any, list[Array | None], list[Array]]:
         result, news = self._forward(arrays, numbers)
         made = {x.node: x for x in trees.leaves(result) if isinstance(x, Array)}  # these need no second buffer
-        return result, news, [made.setdefault(node, Array(node)) for node in current().residuals]
+        return result, news, [made.setdefault(x.node, x) for x in self._arrays(current().residuals, arrays)]
 
     def _pulled(
         self,
         arrays: Sequence[Array],
-        numbers: Sequence[Any],
+        _: Sequence[Any],
         cotangents: Sequence[Any],
         wanted: Sequence[bool],
         saved: Sequence[Array],
-    ) -> list[Array | None]:
-        arrays = list(map(with_identity, arrays))
-        made = [x for x in trees.leaves(self._forward(arrays, numbers)) if isinstance(x, Array)]
-        pairs = [(x.node, as_array(g)) for x, g in zip(made, cotangents, strict=False) if g is not None]
-        sources = [x.node for x, is_wanted in zip(arrays, wanted, strict=True) if is_wanted]
+        fills: bool,
+    ) -> Any:
+        """An array that no cotangent reaches gets None, or with `fills` zeros."""
+        pairs = [(node, as_array(g)) for node, g in zip(self.made, cotangents, strict=False) if g is not None]
+        results, firsts = [node for node, _ in pairs], self.recording.firsts
+        sources = {node: at for at, node in reversed(list(enumerate(firsts))) if wanted[at]}  # an alias gets none
+        reached = between(current(), results, list(sources))
+        sources = {node: at for node, at in sources.items() if fills or node in reached}
         residuals = zip(list(current().residuals), saved, strict=False)
         known = {node: x.node for node, x in residuals if views.same_extents(Array(node).extents, x.extents)}
-        gradients = [x.node for x in pull_back([node for node, _ in pairs], [g for _, g in pairs], sources)]
-        found = map(replaced(gradients, known).__getitem__, gradients)
-        return [Array(next(found)) if is_wanted else None for is_wanted in wanted]
+        gradients = [x.node for x in pull_back(results, [g for _, g in pairs], list(sources))]
+        found = dict(zip(sources.values(), map(replaced(gradients, known).__getitem__, gradients), strict=True))
+        return self._arrays([found.get(position) for position in range(len(firsts))], arrays)
+
+    def differentiable(self, wanted: tuple[bool, ...]) -> list[bool]:
+        """For each array that the call makes, whether a gradient leads from it to one of the wanted inputs."""
+        if wanted not in self._moving:
+            sources = list(itertools.compress(self.recording.firsts, wanted))
+            reached = between(self.recording.trace, self.made, sources)
+            self._moving[wanted] = [self.is_declared or node in reached for node in self.made]
+        return self._moving[wanted]
 
     @property
     def is_declared(self) -> bool:
-        return self._backward is not None
+        return self.function._backward is not None
 
     def require_gradients(self, wanted: Sequence[bool]) -> None:
         positional = sum(leaf is Slot.ARRAY for leaf in self.call._replace(kwargs={}).leaves)
@@ -116,29 +171,27 @@ class Flat:
         self,
         arrays: Sequence[Any],
         numbers: Sequence[Any],
-        form: Any,
         cotangents: Sequence[Any],
         wanted: Sequence[bool],
         residuals: Sequence[Any] = (),
+        fills: bool = False,
     ) -> list[Any]:
-        """For each array, its gradient or None.
-
-        There is a cotangent or None for each array that `forward` gives. `form` is the result's outline.
-        """
-        if self._backward is None:
-            gradients: list[Any] = self._derived(
-                list(arrays), list(numbers), list(cotangents), list(wanted), list(residuals)
-            )
+        """For each array, its gradient or None. There is a cotangent or None for each array that the call makes."""
+        backward = self.function._backward
+        if backward is None:
+            given = (arrays, numbers, cotangents, wanted, residuals)
+            gradients: list[Any] = self._derived(*map(list, given), fills)
             return gradients
-        given = iter(cotangents)
-        shaped = trees.map_leaves(lambda leaf: next(given) if leaf is Slot.ARRAY else None, form)
-        found = declared_gradients(self._backward, shaped, self.filled(arrays, numbers))
+        result, rest = self.recording.result[0] if self._stores else self.recording.result, iter(cotangents)
+        shaped = trees.map_leaves(lambda leaf: next(rest) if isinstance(leaf, Node) else None, result)
+        found = declared_gradients(backward, shaped, self.filled(arrays, numbers))
         return [*found, *[None] * (len(arrays) - len(found))]
 
 
 def flat_of(function: Function, variant: Variant) -> Flat:
     if variant.flat is None:
-        traced = variant.traced
-        variant.flat = Flat(function, variant.call, traced.closure, traced.captured, variant.aliases)
+        if variant.traced.recording is None:
+            function.__wrapped__()  # a loaded plan or a compiled schedule, which says that it has no gradient
+        variant.flat = Flat(function, variant.call, variant.traced)
     flat: Flat = variant.flat
     return flat

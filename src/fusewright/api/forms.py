@@ -1,7 +1,7 @@
 """A call's arguments and its result as plain data, which a file can hold without the user's classes.
 
 A form is (kind, detail): an "array", an "int" or a "float"; a "value", with its spelling; a "sequence" of forms; or a
-"dict" of keys' spellings with forms.
+"dict" of keys' spellings with forms. That is an "ordered dict" if the function saw the order of its items.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ Form: TypeAlias = tuple[str, Any]
 #: The position and the name by which an argument may come, and its form.
 Parameter: TypeAlias = tuple[int | None, str | None, Form]
 _ABSENT = object()
+#: The position of an argument that goes into **kwargs, where the function may see their order.
+_COLLECTED = -1
 
 
 def _spelling(value: Any) -> str | None:
@@ -55,17 +57,20 @@ def _spelled(value: Any) -> str:
     return spelling
 
 
-def _form(value: Any, numbers: Iterator[Any]) -> Form:
+def _form(value: Any, numbers: Iterator[Any], dicts: str) -> Form:
     if isinstance(value, Slot):
         return ("array" if value is Slot.ARRAY else type(next(numbers)).__name__), None
     if isinstance(value, dict):
-        return "dict", tuple((_spelled(key), _form(x, numbers)) for key, x in value.items())
+        kind = dicts if type(value) is dict else "ordered dict"
+        return kind, tuple((_spelled(key), _form(x, numbers, dicts)) for key, x in value.items())
     if isinstance(value, tuple | list):
-        return "sequence", tuple(_form(x, numbers) for x in value)
+        return "sequence", tuple(_form(x, numbers, dicts) for x in value)
     return "value", _spelled(value)
 
 
-def parameters(function: Callable[..., Any], call: Call, numbers: Sequence[Any], skipped: int) -> tuple[Parameter, ...]:
+def parameters(
+    function: Callable[..., Any], call: Call, numbers: Sequence[Any], skipped: int, is_order_read: bool
+) -> tuple[Parameter, ...]:
     """`call` has slots for its leaves. The first `skipped` arguments, such as a method's object, are left out."""
     try:
         declared = list(inspect.signature(function).parameters.values())
@@ -73,10 +78,12 @@ def parameters(function: Callable[..., Any], call: Call, numbers: Sequence[Any],
         declared = []
     names = {at: x.name for at, x in enumerate(declared) if x.kind is x.POSITIONAL_OR_KEYWORD}
     positions, given, found = {name: at for at, name in names.items()}, iter(numbers), []
+    dicts = "ordered dict" if is_order_read else "dict"
     for place, value in list(call.by_place.items())[skipped:]:
         position, name = (place, names.get(place)) if isinstance(place, int) else (positions.get(place), place)
-        form = ("value", _spelled(value)) if place in call.static else _form(value, given)
-        found.append((None if position is None else position - skipped, name, form))
+        form = ("value", _spelled(value)) if place in call.static else _form(value, given, dicts)
+        is_collected = position is None and all(x.name != name for x in declared)
+        found.append((_COLLECTED if is_collected else None if position is None else position - skipped, name, form))
     return tuple(found)
 
 
@@ -87,9 +94,10 @@ def _collect(form: Form, value: Any, leaves: list[Any]) -> bool:
     if kind == "sequence":
         fits = isinstance(value, tuple | list) and len(value) == len(detail)
         return fits and all(_collect(part, x, leaves) for part, x in zip(detail, value, strict=True))
-    if kind == "dict":
+    if kind in ("dict", "ordered dict"):
         given = {_spelling(key): x for key, x in value.items()} if isinstance(value, dict) else None
         fits = given is not None and len(value) == len(detail)
+        fits = fits and (kind == "dict" or list(given or ()) == [key for key, _ in detail])
         return fits and all(_collect(part, (given or {}).get(key, _ABSENT), leaves) for key, part in detail)
     leaves.append(value)
     if kind == "array":
@@ -99,9 +107,12 @@ def _collect(form: Form, value: Any, leaves: list[Any]) -> bool:
 
 def flattened(expected: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
     """The arrays and numbers, in the order that they had when saved. None if the call has another form."""
+    collected = [name for position, name, _ in expected if position == _COLLECTED]
+    if collected != [name for name in kwargs if name in collected]:
+        return None
     leaves: list[Any] = []
     for position, name, form in expected:
-        is_positional = position is not None and position < len(args)
+        is_positional = position is not None and 0 <= position < len(args)
         if not _collect(form, args[position or 0] if is_positional else kwargs.get(name or "", _ABSENT), leaves):
             return None
     return leaves if len(args) + len(kwargs) == len(expected) else None
@@ -110,7 +121,7 @@ def flattened(expected: Sequence[Parameter], args: Sequence[Any], kwargs: Mappin
 def described(expected: Sequence[Parameter]) -> str:
     def text(form: Form) -> str:
         kind, detail = form
-        if kind == "dict":
+        if kind in ("dict", "ordered dict"):
             return f"{{{', '.join(f'{key}: {text(part)}' for key, part in detail)}}}"
         return f"[{', '.join(map(text, detail))}]" if kind == "sequence" else detail or f"<{kind}>"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -10,16 +10,22 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from fusewright.api import trees
+from fusewright.api import invoking, trees
 from fusewright.api.autotune import tuned
-from fusewright.api.closure import Wrapper
 from fusewright.api.custom import with_backward
-from fusewright.api.tracing import Call, Traced, trace
-from fusewright.api.variants import MISS, Binding, Form, Settings, Variant, outline
+from fusewright.api.outside import state
+from fusewright.api.outside.sandbox import Unguardable
+from fusewright.api.outside.wrappers import Wrapper
+from fusewright.api.plans import PlanCache
+from fusewright.api.pytorch import has_torch, needs_gradients, without_gradients
+from fusewright.api.recorder import Recorder
+from fusewright.api.tracing import Call, Traced
+from fusewright.api.variants import CHANGED_MEANWHILE, MISS, Binding, Bound, Form, Settings, Variant, outline
 from fusewright.ir.errors import ArgumentError, Deferred
-from fusewright.ops.trace import ACTIVE, Trace, resuming, standing
+from fusewright.ops.trace import ACTIVE, Trace, current, resuming, standing
 from fusewright.plan import Plan
 from fusewright.runtime import forks
 from fusewright.runtime.adapters import Adapter, Loan
@@ -29,15 +35,11 @@ if TYPE_CHECKING:
 
 #: How many exact signatures, and how many plans, one function remembers.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
+#: So many of the latest plans are asked whether a number outside the function has changed since.
+_RECENT = 4
 _IDENTITIES = itertools.count()
-
-
-def _has_torch() -> bool:
-    return sys.modules.get("torch") is not None
-
-
-# As torch.compiler.assume_constant_result marks it. Tracing it would walk sys.modules while that grows.
-vars(_has_torch)["_dynamo_marked_constant"] = True
+#: While `fw.check` runs the plain function, compiled functions are plain too, and this runs each op.
+PLAIN: ContextVar[Callable[..., Any] | None] = ContextVar("fusewright plain", default=None)
 
 
 def _dynamo_traces() -> bool:
@@ -60,12 +62,14 @@ def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, 
 class Function(Wrapper):
     """A function compiled by `fw.jit`."""
 
+    __wrapped__: Callable[..., Any]
     #: Whether a framework may record or trace a call.
     _defers = True
     #: Whether a call with new sizes expects more of them, and so gets a plan that serves a wide range.
     _loosens = False
     _as_method: Function | None = None
     _bound_arguments = 0
+    _parts = ("__wrapped__",)
     _by_identity: ClassVar[weakref.WeakValueDictionary[str, Function]] = weakref.WeakValueDictionary()
 
     def __init__(
@@ -83,17 +87,20 @@ class Function(Wrapper):
         self._settings = _settings
         self._identity = str(next(_IDENTITIES))  # Dynamo takes a string for a constant
         self._by_identity[self._identity] = self
-        self._inlined = function if _backward is None else functools.partial(with_backward, function, _backward)
         self._static = _static_places(function, set(self._static_names))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._variants: list[tuple[tuple[Any, ...], Variant]] = []
+        self._plans = PlanCache()
         self._lock = forks.lock()
+        self._last_failure: tuple[str, bool] | None = None  # while calls change outside values, they skip the sandbox
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _has_torch() and _dynamo_traces() and self._defers:
+        if has_torch() and _dynamo_traces() and self._defers:
             return _for_framework(self, args, kwargs, traces=True)
         if ACTIVE.get() is not None:
-            return self._inlined(*args, **kwargs)
+            return self._inline(self.__wrapped__, *args, **kwargs)
+        if PLAIN.get() is not None:
+            return self.__wrapped__(*args, **kwargs)
         try:
             return self._run(args, kwargs)
         except Deferred as deferral:
@@ -101,6 +108,17 @@ class Function(Wrapper):
                 raise
             traces = deferral.traces
         return _for_framework(self, args, kwargs, traces)
+
+    def _inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A call inside a trace. `function` is the wrapped one, or its proxy."""
+        trace = current()
+        with trace.in_users_code(trace.is_users_code and invoking.is_users(self.__wrapped__)):
+            if self._backward is None:
+                return function(*args, **kwargs)
+            return with_backward(function, self._backward, *args, **kwargs)
+
+    def _around(self, *parts: Any) -> Callable[..., Any]:
+        return functools.partial(self._inline, *parts)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -112,30 +130,52 @@ class Function(Wrapper):
                 raise
             return resuming(self.__wrapped__)(*args, **kwargs)  # the arguments are a fw.Fusion's tensors
         binding = self._bindings.get(key)
-        result = MISS if binding is None else binding.call(loans, numbers)
+        if binding is not None:
+            result = binding.call(loans, numbers, self._statics(args, kwargs) if self._static else ())
+            if result is not MISS:
+                return result
+        return self._with_call(args, kwargs, self._execute)
+
+    def _execute(self, call: Bound) -> Any:
+        if self._defers and needs_gradients(call.arrays):
+            from fusewright.api import autograd  # which imports PyTorch, and this module
+
+            return autograd.run(self, call)
+        result = call.run()
         if result is MISS:
-            with self._lock:
-                binding, every = self._find(key, loans, numbers, args, kwargs, self._loosens)
-                if binding.variant.awaits_tuning:
-                    old, new = binding.variant, tuned(binding, loans, every, numbers)
-                    self._variants = [(known, new if variant is old else variant) for known, variant in self._variants]
-                    binding, _ = self._find(key, loans, numbers, args, kwargs)
-            result = binding.call(loans, numbers)
-        if result is MISS:
-            raise ArgumentError(
-                "what the function reads from outside changed while it was being called. Call it again."
-            )
+            raise ArgumentError(CHANGED_MEANWHILE)
         return result
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """The plan that this call would run. Nothing is compiled or run."""
-        return self._locate(args, kwargs)[0].variant.plan
+        """The plan that this call would run. Nothing is compiled or run, and changes to outside values are undone."""
+        return self._locate(args, kwargs).binding.variant.plan
 
-    def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Binding, list[Loan], list[Any]]:
-        """A call's binding, with all its arrays and its numbers. Its tensors may require grad."""
-        with sys.modules["torch"].no_grad() if _has_torch() else contextlib.nullcontext():
+    def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+        """A call that is ready to run. Its tensors may require grad."""
+        call: Bound = self._with_call(args, kwargs, None)
+        call.binding.variant.adopt_plan()
+        return call
+
+    def _with_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], execute: Callable[[Bound], Any] | None) -> Any:
+        """Finds or builds the plan, and gives what `execute` makes of it. With none, it gives the call itself."""
+        with without_gradients():
             key, loans, numbers = self._scan(args, kwargs)
-            return *self._find(key, loans, numbers, args, kwargs), numbers
+        try:
+            with self._lock, without_gradients():
+                call = self._find(key, loans, numbers, args, kwargs, is_run=execute is not None)
+        except Unguardable as failure:
+            unguardable = failure.with_traceback(None)
+        else:
+            return execute(call) if execute else call
+        recorder = self._recorder(args, kwargs, {}, lifts=True)
+        with state.LOCK, invoking.OnRealState(self.__wrapped__, self._call_of(args, kwargs), recorder) as invocation:
+            invocation.trace(unguardable)
+            self._last_failure = (unguardable.reason, unguardable.is_repeatable) if invocation.changed_state else None
+            with without_gradients():
+                variant = self._variant(invocation.once, key, loans, numbers, args, kwargs)
+                call = _fitted(variant.bind(loans, numbers, ()))
+                call = tuned(call) if execute and variant.awaits_tuning else call
+            return invocation.completed(execute(call)) if execute else call
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, as a plain one is. Plans are not copied."""
@@ -163,7 +203,19 @@ class Function(Wrapper):
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
     ) -> Traced:
-        return trace(self.__wrapped__, self._call_of(args, kwargs), aliases)
+        call = self._call_of(args, kwargs)
+        alike = self._alike(self._scan(args, kwargs)[0]) if self._variants and self._defers else []
+        lifts = any(variant.traced.reads.only_numbers_changed(call.statics) for variant in alike[-_RECENT:])
+        traced = invoking.in_sandbox(self.__wrapped__, call, lambda: self._recorder(args, kwargs, aliases, lifts))
+        return traced if self._defers else dataclasses.replace(traced, recording=None)
+
+    def _recorder(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
+    ) -> Recorder:
+        return Recorder(aliases, lifts, invoking.is_users(self.__wrapped__))
+
+    def _statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [value for place, value in (*enumerate(args), *kwargs.items()) if place in self._static]
 
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
@@ -187,6 +239,23 @@ class Function(Wrapper):
                 trees.scan((value,), key, loans, numbers)
         return tuple(key), loans, numbers
 
+    def _alike(self, key: tuple[Any, ...]) -> list[Variant]:
+        structure = _structure(key)
+        return [variant for known, variant in self._variants if known == structure]
+
+    def _variant(
+        self,
+        trace: Callable[[Mapping[int, int]], Traced],
+        key: tuple[Any, ...],
+        loans: list[Loan],
+        numbers: list[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        earlier: Sequence[Variant] = (),
+    ) -> Variant:
+        shelf = functools.partial(self._plans.of, _structure(key)) if self._defers else None
+        return Variant(trace, self._form(args, kwargs), loans, numbers, self._by_hand, self._settings, shelf, earlier)
+
     def _find(
         self,
         key: tuple[Any, ...],
@@ -194,43 +263,53 @@ class Function(Wrapper):
         numbers: list[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        loosens: bool = False,
-    ) -> tuple[Binding, list[Loan]]:
-        structure = tuple(
-            outline(part) if isinstance(part, tuple) and isinstance(part[0], Adapter) else part for part in key
-        )
-        with self._lock:
-            alike = [variant for known, variant in self._variants if known == structure]
-            found = next(filter(None, (variant.bind(loans, numbers) for variant in reversed(alike))), None)
-            if found is None:
-                trace = functools.partial(self._trace, args, kwargs, loans)
-                form = self._form(args, kwargs)
-                variant = Variant(trace, form, loans, self._by_hand, self._settings, alike if loosens else ())
-                self._variants = [*self._variants[1 - _MOST_VARIANTS :], (structure, variant)]
-                found = variant.bind(loans, numbers)
-            if found is None:
-                raise ArgumentError(
-                    "the function changes the arrays that it reads from outside. Pass them as arguments."
-                )
-            if len(self._bindings) >= _MOST_BINDINGS:
-                del self._bindings[next(iter(self._bindings))]
-            if not found[0].variant.awaits_tuning:
-                self._bindings[key] = found[0]
-            return found
+        is_run: bool,
+    ) -> Bound:
+        """Raises Unguardable for a call that must be traced every time."""
+        alike, statics = self._alike(key), self._statics(args, kwargs)
+        call = next(filter(None, (variant.bind(loans, numbers, statics) for variant in reversed(alike))), None)
+        if call is None and self._last_failure and is_run:
+            raise Unguardable(*self._last_failure)
+        if call is None:
+            trace = functools.partial(self._trace, args, kwargs, loans)
+            variant = self._variant(trace, key, loans, numbers, args, kwargs, alike if self._loosens and is_run else ())
+            self._variants = [*self._variants[1 - _MOST_VARIANTS :], (_structure(key), variant)]
+            call = _fitted(variant.bind(loans, numbers, statics))
+        if is_run and call.binding.variant.awaits_tuning:
+            old, call = call.binding.variant, tuned(call)
+            self._variants = [(known, call.binding.variant if x is old else x) for known, x in self._variants]
+        if len(self._bindings) >= _MOST_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        if not call.binding.variant.awaits_tuning:
+            self._bindings[key] = call.binding
+        return call
+
+
+def _structure(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A call's key without its arrays' lengths and strides."""
+    return tuple(outline(part) if isinstance(part, tuple) and isinstance(part[0], Adapter) else part for part in key)
+
+
+def _fitted(call: Bound | None) -> Bound:
+    if call is None:
+        raise ArgumentError(CHANGED_MEANWHILE)
+    return call
 
 
 class _Method(Wrapper):
     """A compiled method, bound to its object."""
 
+    _parts = ("function", "instance")
+
     def __init__(self, function: Function, instance: Any) -> None:
         self.function, self.instance = function, instance
 
     @property
-    def _inlined(self) -> Callable[..., Any]:  # type: ignore[override]
-        """So that a closure's search reaches the object."""
-        return types.MethodType(self.function, self.instance)
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._around(self.function, self.instance)
 
-    __wrapped__ = _inlined
+    def _around(self, *parts: Any) -> Callable[..., Any]:
+        return types.MethodType(*parts)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.instance, *args, **kwargs)
@@ -295,6 +374,8 @@ def _compiled_op(op: Callable[..., Any], static: tuple[str, ...]) -> Function:
 
 def _run_alone(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A function among the options, such as a score's, is part of the program."""
+    if interpret := PLAIN.get():
+        return interpret(op, *args, **kwargs)
     static = tuple(name for name, value in kwargs.items() if callable(value) and not trees.is_constant(value))
     return _compiled_op(op, static)(*args, **kwargs)
 

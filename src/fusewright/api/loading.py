@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from fusewright.api import forms, trees
 from fusewright.api.declared import Declared
 from fusewright.api.function import Function, Standalone
+from fusewright.api.outside.reads import Reads
 from fusewright.api.tracing import Call, Traced, call_symbols
 from fusewright.api.variants import Form, Settings
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError, ToolchainError
+from fusewright.ir.guards import STRIDES
 from fusewright.ir.target import Target
 from fusewright.plan import Kernel, Plan
 from fusewright.plan.saved import archive
@@ -24,7 +26,6 @@ from fusewright.runtime.adapters.device import placed
 from fusewright.runtime.executable import Executable
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
 
-_STRIDES = r"\bs\d+_\d+\b"
 _WAY_OUT = "Save a plan for such a call too, with plan.save(path, also=[other_plan])."
 
 
@@ -64,7 +65,7 @@ class _SavedCall:
 
     def __init__(self, name: str, saved: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
         self.parameters: tuple[forms.Parameter, ...] = saved["parameters"]
-        guards, result = saved["guards"].relaxed(_STRIDES), forms.rebuilt_result(saved["result"])
+        guards, result = saved["guards"].relaxed(STRIDES), forms.rebuilt_result(saved["result"])
         self.declared = Declared(saved["graph"], guards, result, f"the saved {name}", _WAY_OUT, saved["signature"])
         self.weights = [
             (Layout(dtype, shape, strides, HOST, VECTOR_BYTES), member and members[member])
@@ -135,7 +136,7 @@ class Loaded(Standalone):
             trees.scan(weights, [], held, [])
             layouts = arrays + [layout_of(loan[0]) for loan in held]
             try:
-                traced = replace(call.declared.traced(layouts, numbers, aliases), captured=weights)
+                traced = replace(call.declared.traced(layouts, numbers, aliases), reads=Reads.holding(weights))
             except FusewrightError as refusal:
                 refusals.append(refusal)
                 continue

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.api.autotune import tuned
 from fusewright.api.function import name_of, reached
 from fusewright.api.replay import Twins
-from fusewright.api.variants import Binding
+from fusewright.api.variants import Binding, Bound
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
 from fusewright.plan.timing import Bench, timed
@@ -24,8 +24,7 @@ def measure(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> 
     if device == EMULATOR:
         raise ArgumentError("the emulator's times say nothing about a GPU's. Profile on the CPU or on a GPU.")
     if variant.awaits_tuning:
-        given = loans[: len(loans) - len(variant.outside)]
-        binding, _ = tuned(binding, given, loans, numbers).bind(given, numbers) or (binding, loans)
+        binding = tuned(Bound(binding, list(loans), list(numbers))).binding
     plan, found = binding.variant.plan, []
     written = plan._written_names()
     positions = [position for position, buffer in enumerate(plan._executable.inputs) if buffer.name in written]
@@ -50,6 +49,6 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     binding, loans, numbers = compiled._locate(every, kwargs)
     plan = measure(binding, loans, numbers)
     plan._title = name_of(compiled)
-    if binding.written:
+    if binding.written or binding.variant.traced.retraced:
         compiled(*every, **kwargs)
     return plan

@@ -10,15 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 from fusewright.api import forms, trees
-from fusewright.api.variants import Origin, outline, outside_loans
+from fusewright.api.tracing import Traced
+from fusewright.api.variants import Origin, borrowed, outline
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError
+from fusewright.ir.guards import Guards
 from fusewright.ir.target import CPU, NAMED_GPUS, Target
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.prepare import resolve_extents
 from fusewright.plan.saved.archive import Writer
 from fusewright.runtime import building, cpu, memory, processors
 from fusewright.runtime.adapters import layout_of
+from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Device
 
 
@@ -55,8 +58,9 @@ def _binaries(plan: Plan, name: str) -> Mapping[str, bytes]:
 
 def _weights(origin: Origin, writer: Writer) -> list[Any]:
     """The arrays that the function reads from outside, as they are now. One that it does not use has no bytes."""
-    traced, loans = origin.traced, outside_loans(origin.traced)
-    if loans is None or [outline(loan[0]) for loan in loans] != origin.outside:
+    traced, arrays = origin.traced, origin.traced.reads.check(origin.form.call.statics)
+    loans = borrowed(arrays or ())
+    if arrays is None or [outline(loan[0]) for loan in loans] != origin.outside:
         raise ArgumentError("what the function reads from outside has changed since this plan. Take its plan again.")
     returned = {leaf.which for leaf in trees.leaves(traced.result) if leaf.source == "input"}
     found = []
@@ -73,6 +77,15 @@ def _weights(origin: Origin, writer: Writer) -> list[Any]:
     return found
 
 
+def _with_numbers_fixed(traced: Traced, guards: Guards) -> tuple[Guards, Signature]:
+    """The numbers that came from outside are saved as they are now, like the arrays."""
+    names = traced.signature.numbers
+    given = len(names) - len(traced.lifted)
+    fixed = tuple((name, repr(value), True) for name, value in zip(names[given:], traced.lifted, strict=True))
+    assumptions = guards.assumptions._replace(steps=fixed + guards.assumptions.steps)
+    return Guards.assuming(assumptions), traced.signature._replace(numbers=names[:given])
+
+
 def _call(plan: Plan, origin: Origin, targets: Mapping[str, Target], writer: Writer) -> dict[str, Any]:
     form, traced, builds = origin.form, origin.traced, []
     if origin.is_unusual:
@@ -80,24 +93,31 @@ def _call(plan: Plan, origin: Origin, targets: Mapping[str, Target], writer: Wri
             "a plan cannot be saved for a written array that is passed twice, or for a tensor with PyTorch's lazy "
             "negative bit. Take the plan of a call with plain, separate arrays."
         )
-    numbers = [traced.guards.typical[name] for name in traced.signature.numbers]
+    guards, signature = _with_numbers_fixed(traced, traced.guards)
+    numbers = [guards.typical[name] for name in signature.numbers]
     call = {
-        "parameters": form.parameters or forms.parameters(form.function, form.call, numbers, form.bound),
+        "parameters": form.parameters
+        or forms.parameters(form.function, form.call, numbers, form.bound, traced.is_order_read),
         "result": forms.plain_result(traced.result),
         "graph": resolve_extents(traced.graph, traced.guards),
-        "guards": traced.guards,
-        "signature": traced.signature,
+        "guards": guards,
+        "signature": signature,
         "weights": _weights(origin, writer),
     }
     for name, target in targets.items():
         built = _planned_for(target, plan, origin)
         binaries = {source: writer.add("binaries", binary) for source, binary in _binaries(built, name).items()}
-        parts = {"kernels": built.kernels, "executable": built._executable, "binaries": binaries}
+        planned, _ = _with_numbers_fixed(traced, built._executable.guards)
+        executable = replace(built._executable, guards=planned, signature=signature)
+        parts = {"kernels": built.kernels, "executable": executable, "binaries": binaries}
         builds.append({"name": name, "target": target, **parts})
     return call | {"builds": builds}
 
 
 def save(plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
+    for plan in plans:
+        if getattr(plan, "_retraced", None):
+            plan.save(path)  # which says why it cannot
     origins = [origin for plan in plans if isinstance(origin := getattr(plan, "_origin", None), Origin)]
     first, writer = origins[0], Writer()
     if len(origins) < len(plans) or any(origin.form.identity != first.form.identity for origin in origins):

@@ -1,4 +1,4 @@
-"""Running the user's function once on traced arrays, to get a graph."""
+"""A call as it is traced, and what a trace gives."""
 
 from __future__ import annotations
 
@@ -7,19 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from fusewright.api import trees
-from fusewright.api.closure import Closure
+from fusewright.api.outside.reads import Reads
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.errors import ArgumentError, TracingError
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.limits import require_rank
-from fusewright.ops import elementwise, number
-from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
 from fusewright.plan import Plan
-from fusewright.runtime.adapters import adapter_for, layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
 
@@ -38,6 +33,10 @@ class Call(NamedTuple):
         """Those of the arguments that are not static."""
         return trees.leaves([value for place, value in self.by_place.items() if place not in self.static])
 
+    @property
+    def statics(self) -> list[Any]:
+        return [self.by_place[place] for place in self.static]
+
     def updated(self, changes: Mapping[Any, Any]) -> Call:
         given = self.by_place | dict(changes)
         return Call(tuple(given[i] for i in range(len(self.args))), {k: given[k] for k in self.kwargs}, self.static)
@@ -48,27 +47,33 @@ class Call(NamedTuple):
         )
 
 
-def invoke(function: Callable[..., Any], call: Call, on_array: Callable[[Any], Array]) -> tuple[Any, Closure]:
-    """Call with traced arguments, and with `on_array` of each array that is read from outside."""
-    closure = Closure([function, *(call.by_place[place] for place in call.static)], on_array)
-    function, *static = closure.replaced
-    args, kwargs, _ = call.updated(dict(zip(call.static, static, strict=True)))
-    returned = function(*args, **kwargs)
-    closure.settle()
-    return returned, closure
+class Recording(NamedTuple):
+    """A finished trace that another one can continue, as a backward pass does, without running the function again."""
+
+    trace: Trace
+    inputs: Sequence[Buffer]
+    negated: Sequence[bool]  # for each input, whether its memory holds the negatives of its values
+    firsts: Sequence[Node]  # each input's value before the call
+    lasts: Sequence[Node | None]  # and after it, if it was written
+    result: Any  # with a Node for each array
+    unrecorded: frozenset[int]  # the inputs that were written only under `torch.no_grad()`
 
 
 @dataclass(frozen=True)
 class Traced:
-    """The inputs are the arguments' arrays, then the closure's, then `captured`."""
+    """The inputs are the arguments' arrays, then those of `reads`. The numbers are the arguments', then `lifted`."""
 
     graph: Graph
     guards: Guards
     signature: Signature
-    closure: Closure
-    captured: tuple[Any, ...]  # arrays that ops met and no path leads to
+    reads: Reads
     result: Any  # the function's result, with a Leaf for each leaf
-    has_residuals: bool = False
+    aliases: Mapping[int, int] = field(default_factory=dict)  # each input that was traced as an earlier one
+    lifted: tuple[int | float, ...] = ()  # numbers that the function computed, and that are run-time inputs
+    recording: Recording | None = None
+    is_order_read: bool = False  # whether the graph depends on the order of a dict among the arguments
+    retraced: str | None = None  # why the function is traced on every call, if it is
+    is_repeatable: bool = True  # whether all that it does outside can be undone
     plan: Plan | None = None  # if a file had one for the call
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # that the file had, by source
 
@@ -83,6 +88,7 @@ class Leaf:
 
     source: Literal["output", "number", "input", "constant"]
     which: Any
+    scalar_type: type | None = None  # of a number that is a NumPy scalar
 
 
 def layout_symbols(position: int, layout: Layout) -> dict[str, int]:
@@ -124,100 +130,3 @@ def packed_strides(names: Sequence[str], layout: Layout, shape: Sequence[Index],
             strides[axis] = ix.symbol(guards.define(f"{name} * {sign}", abs(stride))) * sign
         packed = strides[axis] * sign * shape[axis] if stride else packed
     return tuple(strides)
-
-
-class _Recorder(Trace):
-    def __init__(self, aliases: Mapping[int, int]) -> None:
-        super().__init__()
-        self.aliases = aliases
-        self.buffers: list[Buffer] = []
-        self.layouts: list[Layout] = []
-        self.inputs: list[tuple[Storage, Node]] = []  # with the value that each starts with
-        self.captured: dict[int, tuple[Any, Array]] = {}
-        self.standing_in: dict[int, Array] = {}
-        self.numbers: list[str] = []
-
-    def array(self, real: Any) -> Array:
-        adapter = adapter_for(real)
-        if adapter is None:
-            raise ArgumentError(f"expected an array, got {type(real).__name__}. Convert lists with fw.asarray.")
-        position, layout, guards = len(self.buffers), layout_of(adapter.borrow(real)[0]), self.guards
-        require_rank(len(layout.shape))
-        guards.typical |= layout_symbols(position, layout)
-        shape = []
-        for axis, length in enumerate(layout.shape):
-            name = f"n{position}_{axis}"
-            guards.decide(f"{name} == {length}" if length <= 1 else f"{name} >= 1", True)
-            shape.append(length if length <= 1 else ix.symbol(name))
-        strides = symbolic_strides(position, layout, shape, guards)
-        dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
-        self.buffers.append(Buffer(f"in{position}", layout.dtype, tuple(shape), strides, layout.alignment))
-        self.layouts.append(layout)
-        value = Array(Node("input", (), shape, layout.dtype, position))
-        storage = Storage((elementwise.negative(value) if layout.negated else value).node, dense)
-        self.inputs.append(self.inputs[self.aliases[position]] if position in self.aliases else (storage, storage.node))
-        return Array(self.inputs[-1][0])
-
-    def capture(self, value: Any) -> Array:
-        if id(value) in self.standing_in:
-            return self.standing_in[id(value)]
-        if id(value) not in self.captured:
-            self.captured[id(value)] = value, self.array(value)
-        return self.captured[id(value)][1]
-
-    def stand_for(self, pairs: Iterable[tuple[Any, Array]]) -> None:
-        self.standing_in |= {id(real): traced for real, traced in pairs}
-
-    def argument(self, value: Any) -> Any:
-        if trees.is_constant(value):
-            return value
-        if (given := trees.python_number(value)) is None:
-            return self.array(value)
-        name = f"v{len(self.numbers)}"
-        self.numbers.append(name)
-        self.guards.typical[name] = given
-        self.guards.per_call.add(name)
-        return number.named(name)
-
-    def writes(self) -> dict[int, Node]:
-        found = {}
-        for position, (storage, first) in enumerate(self.inputs):
-            if storage.node is not first and position not in self.aliases:
-                value = Array(storage.node)
-                found[position] = (elementwise.negative(value) if self.layouts[position].negated else value).node
-        return found
-
-
-def trace(function: Callable[..., Any], call: Call, aliases: Mapping[int, int]) -> Traced:
-    """`aliases` maps an input to an earlier one that is the same view of the same memory."""
-    recorder = _Recorder(aliases)
-    outputs: dict[object, Node] = {}
-    reported: list[str] = []
-
-    def leaf(value: Any) -> Leaf:
-        if isinstance(value, number.Number):
-            reported.append(number.source(value))
-            return Leaf("number", len(reported) - 1)
-        if not isinstance(value, Array) and adapter_for(value):
-            value = recorder.capture(value).copy()  # made while tracing, so each call gets its own
-        if not isinstance(value, Array):
-            if not trees.is_constant(value) and trees.python_number(value) is None:
-                raise TracingError(
-                    f"the function returned a {type(value).__name__}; results are arrays, numbers, strings, dtypes, "
-                    "None, and tuples, lists and dicts of them."
-                )
-            return Leaf("constant", value)
-        own = (i for i, (storage, _) in enumerate(recorder.inputs) if storage is value.storage and not value.views)
-        if (position := next(own, None)) is not None:
-            return Leaf("input", position)
-        key = value.storage, value.views
-        outputs[key] = value.node
-        return Leaf("output", list(outputs).index(key))
-
-    with recorder.active():
-        returned, closure = invoke(function, call.mapped(recorder.argument), recorder.array)
-        result = trees.map_leaves(leaf, returned)
-        graph = Graph(tuple(recorder.buffers), tuple(outputs.values()), recorder.writes(), recorder.labels)
-    signature = Signature(tuple(recorder.numbers), tuple(reported))
-    captured = tuple(real for real, _ in recorder.captured.values())
-    return Traced(graph, recorder.guards, signature, closure, captured, result, bool(recorder.residuals))

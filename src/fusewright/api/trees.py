@@ -115,9 +115,15 @@ def scan(values: Any, key: list[Any], loans: list[Loan], numbers: list[Any]) -> 
                 key.append((kind, value))
                 continue
             if (number := python_number(value)) is not None:
-                scan((number,), key, loans, numbers)
+                key.append(kind)  # a NumPy scalar keeps its dtype
+                numbers.append(number)
                 continue
             adapter = adapter_for(value)
+            if isinstance(value, Array):
+                raise ArgumentError(
+                    "got a traced array that is left over from a fw.jit function, and has no values. Return it from "
+                    "that function, or store it in a list, a dict or an attribute."
+                )
             if adapter is None:
                 raise ArgumentError(
                     f"cannot pass a {kind.__name__}: arguments are arrays, numbers, strings, dtypes, None, and tuples, "

@@ -14,6 +14,7 @@ from fusewright.api.compiled import Compiled
 from fusewright.api.function import Function
 from fusewright.api.fusion import Fusion
 from fusewright.api.jit import jit
+from fusewright.api.outside.wrappers import Wrapper
 from fusewright.api.scheduling import Schedule
 from fusewright.ir.errors import ArgumentError, MismatchError, ScheduleError
 from fusewright.plan.checking import compare
@@ -35,12 +36,17 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Tuned:
+class Tuned(Wrapper):
     """Call it as the function or the compiled fusion that it holds. Print it to see every trial."""
 
     function: Function
     parameters: Mapping[str, Any]
     trials: tuple[Trial, ...]  # from the fastest
+
+    _parts = ("function",)
+
+    def _around(self, *parts: Any) -> Any:
+        return parts[0]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

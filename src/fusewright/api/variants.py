@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 #: What a warm call gives back when its binding turns out not to fit.
 MISS = object()
+CHANGED_MEANWHILE = "what the function reads from outside changed while it was being called. Call it again."
+_MOST_PLANS_OF_A_GRAPH = 64
+#: Gives the list of the plans that were made for graphs like a trace's, on a device, with row-major results or not.
+Shelf = Callable[[Traced, Device, bool], list[Plan]]
 
 
 class Settings(NamedTuple):
@@ -44,9 +48,8 @@ def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
     return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
 
 
-def outside_loans(traced: Traced) -> list[Loan] | None:
-    arrays = traced.closure.arrays()
-    return None if arrays is None else [adapter_for(x).borrow(x) for x in (*arrays, *traced.captured)]  # type: ignore[union-attr]
+def borrowed(arrays: Sequence[Any]) -> list[Loan]:
+    return [adapter_for(x).borrow(x) for x in arrays]  # type: ignore[union-attr]
 
 
 def _written(traced: Traced, aliases: Mapping[int, int]) -> set[int]:
@@ -104,14 +107,28 @@ class Origin(NamedTuple):
         saving.save(plans, path, target)
 
 
+class _Retraced(NamedTuple):
+    """The origin of a plan that cannot be saved."""
+
+    reason: str
+
+    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
+        raise ArgumentError(
+            f"this function runs its Python on every call, which a file cannot do: {self.reason}. "
+            "Do that outside the function, and pass what changes as an argument."
+        )
+
+
 class Variant:
     def __init__(
         self,
         trace: Callable[[Mapping[int, int]], Traced],
         form: Form,
         loans: Sequence[Loan],
+        numbers: Sequence[Any],
         by_hand: Scheduler | Mapping[int, Scheduler] | None,
         settings: Settings,
+        shelf: Shelf | None,
         earlier: Sequence[Variant] = (),
     ) -> None:
         """`trace` takes each input that is the same array as an earlier one.
@@ -122,31 +139,46 @@ class Variant:
         self.flat: Any = None  # its pure form, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
             self.traced = trace(self.aliases)
-            outside = outside_loans(self.traced) or []
-            every = [*loans, *outside]
-            found = _overlaps(self.traced, [layout_of(loan[0]) for loan in every], self.aliases).aliases(
-                [loan[1] for loan in every]
-            )
+            self.aliases = dict(self.traced.aliases)
+            arrays = self.traced.reads.check(form.call.statics)
+            if arrays is None:
+                raise ArgumentError(CHANGED_MEANWHILE)
+            every = [*loans, *borrowed(arrays)]
+            layouts = [layout_of(loan[0]) for loan in every]
+            found = _overlaps(self.traced, layouts, self.aliases).aliases([loan[1] for loan in every])
             if found.keys() <= self.aliases.keys():
                 break
             self.aliases |= found
-        self.outside = [outline(loan[0]) for loan in outside]
+        self.outside = [outline(loan[0]) for loan in every[len(loans) :]]
         self.device = _device(self.traced, every, len(loans))
         # Results are of the first array's kind.
         self.model = next((i for i in range(len(every)) if i < len(loans) or i in self.traced.graph.used), None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
-        self.awaits_tuning, self._name = settings.tune, settings.name
-        self._choices = Choices(settings.batch_invariant)
+        self._name, self._choices = settings.name, Choices(settings.batch_invariant)
         self._sizes = {name: x for name, x in self.traced.guards.typical.items() if type(x) is int and name[0] in "nsv"}
         self._varying: dict[str, int] = min(
             (other._changes(self._sizes) for other in reversed(earlier)), key=len, default={}
         )
         if self._varying:
             self.traced.guards.loosen(self._varying)
-        self.plan = self.traced.plan or self._plan(self._choices, by_hand)
-        is_unusual = bool(self.aliases) or any(layout_of(loan[0]).negated for loan in every)
-        row_major, self.plan._binaries = self.adapter.row_major_only, self.traced.binaries
-        self.plan._origin = Origin(form, self.traced, self.outside, row_major, by_hand, self._choices, is_unusual)
+        row_major = self.adapter.row_major_only
+        self.plans = shelf(self.traced, self.device, row_major) if shelf else []
+        symbols = call_symbols(self.traced.signature, layouts, [*numbers, *self.traced.lifted])
+        known = (plan for plan in self.plans if plan._executable.match(symbols) is not None)
+        self.plan = self.traced.plan or next(known, None) or self._plan(self._choices, by_hand)
+        self.plan._binaries = self.traced.binaries
+        self.awaits_tuning = settings.tune and not self.plan._is_tuned
+        is_unusual = bool(self.aliases) or any(layout.negated for layout in layouts)
+        origin = Origin(form, self.traced, self.outside, row_major, by_hand, self._choices, is_unusual)
+        self._origin = _Retraced(self.traced.retraced) if self.traced.retraced else origin
+        self.adopt_plan()
+
+    def adopt_plan(self) -> Plan:
+        """Variants whose graphs are alike share a plan, which describes and saves the last one to call this."""
+        self.plan._origin, self.plan._retraced = self._origin, self.traced.retraced
+        if self.plan not in self.plans:
+            self.plans[:] = [self.plan, *self.plans[: _MOST_PLANS_OF_A_GRAPH - 1]]
+        return self.plan
 
     @functools.cached_property
     def symbol_names(self) -> list[str]:
@@ -172,15 +204,19 @@ class Variant:
         """A twin whose automatic schedules are scaled by these factors."""
         twin = copy.copy(self)
         twin.plan = self._plan(self._choices._replace(**factors), None)
-        twin.plan._origin = self.plan._origin
         return twin
 
-    def bind(self, loans: Sequence[Loan], numbers: Sequence[Any]) -> tuple[Binding, list[Loan]] | None:
-        """The binding for a call and all its loans; None if this variant does not serve it."""
-        outside = outside_loans(self.traced)
-        if outside is None or [outline(loan[0]) for loan in outside] != self.outside:
+    def bind(self, loans: Sequence[Loan], numbers: Sequence[Any], statics: Sequence[Any]) -> Bound | None:
+        """From a call's arguments; None if this variant does not serve it."""
+        if (arrays := self.traced.reads.check(statics)) is None:
             return None
-        every = [*loans, *outside]
+        outside = borrowed(arrays)
+        if [outline(loan[0]) for loan in outside] != self.outside:
+            return None
+        return self.fit([*loans, *outside], [*numbers, *self.traced.lifted])
+
+    def fit(self, every: list[Loan], numbers: list[Any]) -> Bound | None:
+        """From all of a call's arrays and numbers."""
         layouts = [layout_of(loan[0]) for loan in every]
         symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
         if symbols is None:
@@ -189,7 +225,23 @@ class Variant:
         if overlaps and overlaps.aliases([loan[1] for loan in every]) != self.aliases:
             return None
         caller = self.adapter.caller(self.device, None if self.model is None else every[self.model][2])
-        return Binding(self, symbols, overlaps, [loan[0] for loan in outside], caller), every
+        outside = [loan[0] for loan in every[len(every) - len(self.outside) :]]
+        return Bound(Binding(self, symbols, overlaps, outside, caller), every, numbers)
+
+
+class Bound(NamedTuple):
+    """A call that is ready to run, with the arrays and numbers from outside after the arguments'."""
+
+    binding: Binding
+    loans: list[Loan]
+    numbers: list[Any]
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [loan[2] for loan in self.loans]
+
+    def run(self) -> Any:
+        return self.binding.launch(self.loans, self.numbers)
 
 
 class Binding:
@@ -199,7 +251,8 @@ class Binding:
         self.variant, self.symbols, self.caller = variant, symbols, caller
         traced = variant.traced
         self.overlaps, self._outside = overlaps, outside
-        self._looks_outside = bool(traced.captured) or not traced.closure.is_empty
+        self._check = None if traced.reads.is_empty and not traced.lifted else traced.reads.check
+        self._lifted = list(traced.lifted)
         self.written = _written(traced, variant.aliases)
         self._run: Run | None = None
         self._is_single = traced.result == Leaf("output", 0)
@@ -210,7 +263,7 @@ class Binding:
     @property
     def is_flat(self) -> bool:
         """Whether a call reads only its arguments, and gives just its plan's outputs."""
-        return self._is_flat and not self._looks_outside
+        return self._is_flat and self._check is None
 
     @property
     def run(self) -> Run:
@@ -218,13 +271,32 @@ class Binding:
         self._run = self._run or self.variant.plan._bind(self.symbols, self.variant.device)
         return self._run
 
-    def call(self, loans: list[Loan], numbers: Sequence[Any]) -> Any:
-        """The warm call. It checks what the layouts do not settle, and gives MISS before writing anything."""
-        if self._looks_outside:
-            outside = outside_loans(self.variant.traced)
-            if outside is None or [loan[0] for loan in outside] != self._outside:
+    def bound(self, loans: list[Loan], numbers: list[Any], statics: Sequence[Any]) -> Bound | None:
+        """Adds what a call with this binding's key reads from outside; None if a guard on that fails."""
+        arrays = self._check(statics) if self._check else []
+        if arrays is None:
+            return None
+        outside = borrowed(arrays)
+        fits = [loan[0] for loan in outside] == self._outside
+        return Bound(self, loans + outside, numbers + self._lifted) if fits else None
+
+    def call(self, loans: list[Loan], numbers: list[Any], statics: Sequence[Any]) -> Any:
+        """The warm call. It is `bound` and `launch`, without the steps that a plain function does not need."""
+        if self._check is not None:
+            arrays = self._check(statics)
+            if arrays is None:
                 return MISS
-            loans = loans + outside
+            if arrays:
+                outside = borrowed(arrays)
+                if [loan[0] for loan in outside] != self._outside:
+                    return MISS
+                loans = loans + outside
+            if self._lifted:
+                numbers = numbers + self._lifted
+        return self.launch(loans, numbers)
+
+    def launch(self, loans: list[Loan], numbers: Sequence[Any]) -> Any:
+        """It checks what the layouts do not settle, and gives MISS before writing anything."""
         pointers = [loan[1] for loan in loans]
         if self.overlaps:
             if self.overlaps.aliases(pointers) != self.variant.aliases:
@@ -242,8 +314,11 @@ class Binding:
         traced = self.variant.traced
 
         def value(leaf: Leaf) -> Any:
-            if leaf.source in ("output", "number"):
-                return results[leaf.which + (len(traced.graph.outputs) if leaf.source == "number" else 0)]
+            if leaf.source == "output":
+                return results[leaf.which]
+            if leaf.source == "number":
+                number = results[len(traced.graph.outputs) + leaf.which]
+                return leaf.scalar_type(number) if leaf.scalar_type else number
             return loans[leaf.which][2] if leaf.source == "input" else leaf.which
 
         return trees.map_leaves(value, traced.result)

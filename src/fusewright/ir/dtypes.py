@@ -26,8 +26,10 @@ class DType:
         return self.name
 
     def __eq__(self, other: object) -> bool:
-        """Also equal to the same dtype of any framework, so that `x.dtype == np.float32` means what it says."""
-        return self is other or (not isinstance(other, DType) and dtype_name(other) == self.name)
+        """Also equal to its name, and to the same dtype of any framework, such as `np.float32` or `xp.float32`."""
+        if isinstance(other, DType):
+            return self is other
+        return (dtype_name(other) or str(other).rpartition(".")[2]) == self.name
 
     __hash__ = object.__hash__
 

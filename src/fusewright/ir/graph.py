@@ -50,6 +50,8 @@ from fusewright.ir.index import Index
 VIEWS = frozenset({"broadcast", "permute", "reshape", "slice", "window", "copy"})
 #: These are never computed again where they are used.
 ANCHORS = frozenset({"reduce", "scatter", "matmul", "partial", "sweep"})
+#: The tag of a copy through which no gradient flows.
+DETACHED = ("detached",)
 ELEMENTWISE = frozenset({"map", "cast", "bitcast", "check", "tuple", "field"})
 
 

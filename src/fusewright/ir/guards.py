@@ -8,16 +8,27 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusewright.ir import index as ix
+from fusewright.ir.dtypes import DTYPES
 from fusewright.ir.errors import TracingError
 from fusewright.ir.index import Index
 
 _NAME = re.compile(r"[a-z_]\w*")
+#: Finds the symbols of the inputs' strides.
+STRIDES = r"\bs\d+_\d+\b"
 #: The slack of a plan for sizes that vary.
 _LOOSE = 3
 
+
+def _rounded(value: float, dtype: str) -> float:
+    with np.errstate(over="ignore"):
+        return float(DTYPES[dtype].numpy.type(value))
+
+
 #: The names that a step's source may use besides symbols.
-BUILTINS: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
+BUILTINS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "rounded": _rounded}
 
 
 class Step(NamedTuple):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from fusewright import ops
 from fusewright.ir import index as ix
@@ -14,13 +16,25 @@ from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
 from fusewright.ops import number
-from fusewright.ops.trace import current, guards, resuming, users_line
+from fusewright.ops.trace import active_library, current, guards, refused, resuming, users_line
+
+#: NumPy's names for ops, where they are not the array API standard's. Its `arcsin` and the like are `asin`.
+_UFUNC_NAMES = {
+    "absolute": "abs",
+    "power": "pow",
+    "rint": "round",
+    "reciprocal": "",  # which keeps integers, unlike ours
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+}
 
 
 class View(NamedTuple):
     op: str
     shape: tuple[Index, ...]
-    attr: Hashable = None
+    attr: Any = None
+    coordinates: tuple[Node, ...] = ()  # of a gather
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,13 +58,29 @@ def _forward(module: str, name: str, swap: bool = False) -> Callable[..., Any]:
 def _operator(name: str, module: str = "elementwise") -> tuple[Callable[..., Any], ...]:
     """The plain, the reflected and the in-place form."""
     plain = _forward(module, name)
-    return plain, _forward(module, name, swap=True), lambda x, y: ops.indexing.update(x, plain(x, y))
+
+    def in_place(x: Array, y: Any) -> Any:
+        library = active_library()
+        return plain(x, y) if library and library.is_immutable(x) else ops.indexing.update(x, plain(x, y))
+
+    return plain, _forward(module, name, swap=True), in_place
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    """A method whose arguments and defaults are those of the caller's library."""
+
+    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+        library = active_library()
+        own = library.methods.get(name) if library else None
+        return (own or getattr(ops.reductions, name))(self, *args, **kwargs)
+
+    return method
 
 
 class Array:
     """An array inside a `fw.jit` function or a `fw.Fusion`. It has a shape and a dtype, but no values yet."""
 
-    __array_ufunc__ = None  # makes `real_array * traced` reach our reflected operators
+    is_scalar = False  # whether NumPy would give a scalar for it, and not a 0-d array
 
     def __init__(self, value: Node | Storage, views: tuple[View, ...] = ()) -> None:
         self.storage = value if isinstance(value, Storage) else Storage(value)
@@ -61,7 +91,8 @@ class Array:
 
     @property
     def node(self) -> Node:
-        if self._trace is not current():
+        trace = current()
+        if self._trace is not trace and self._trace not in trace.ancestors:
             raise TracingError(
                 "an array left over from an earlier trace, or of another fusion, was used. Pass it as an argument."
             )
@@ -73,12 +104,12 @@ class Array:
 
     def view_of(self, node: Node) -> Node:
         for view in self.views:
-            node = Node(view.op, (node,), view.shape, node.dtype, view.attr)
+            node = Node(view.op, (node, *view.coordinates), view.shape, node.dtype, view.attr)
         return node
 
-    def viewed(self, op: str, shape: Sequence[Index], attr: Hashable = None) -> Array:
-        view = Array(self.storage, (*self.views, View(op, tuple(shape), attr)))
-        view._first_view = Node(op, (self.node,), shape, self.dtype, attr)
+    def viewed(self, op: str, shape: Sequence[Index], attr: Hashable = None, coordinates: Sequence[Node] = ()) -> Array:
+        view = Array(self.storage, (*self.views, View(op, tuple(shape), attr, tuple(coordinates))))
+        view._first_view = Node(op, (self.node, *coordinates), shape, self.storage.node.dtype, attr)
         return view
 
     def require_true_view(self) -> None:
@@ -106,7 +137,15 @@ class Array:
 
     @property
     def dtype(self) -> DType:
-        return self.storage.node.dtype
+        """In a `fw.jit` function it is the caller's library's own object, as it would be in the plain function."""
+        dtype, library = self.storage.node.dtype, active_library()
+        return dtype if library is None else library.dtype(dtype)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(x, np.ndarray)` takes the same branch in a trace as outside one."""
+        library = active_library()
+        return library.class_of(self) if library and library.may_reveal_class(sys._getframe(1)) else Array
 
     @property
     def ndim(self) -> int:
@@ -115,8 +154,8 @@ class Array:
     @property
     @resuming
     def size(self) -> int:
-        size: int = number.wrap(ix.product(self.extents))
-        return size
+        size, library = number.wrap(ix.product(self.extents)), active_library()
+        return size if library is None else library.size(self, size)  # type: ignore[no-any-return]
 
     @property
     @resuming
@@ -146,13 +185,52 @@ class Array:
         return iter([self[i] for i in range(len(self))])
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
-        raise TracingError(
-            f"{users_line()}an array's values are not known while a function or fusion is traced, so Python and "
+        raise refused(
+            "an array's values are not known while a function or fusion is traced, so Python and "
             "other libraries cannot branch on them or read them. Use fw.where and the other fw functions, or return "
             "the value and branch outside."
         )
 
     __bool__ = __int__ = __float__ = __index__ = __array__ = __array_function__ = item = tolist = _no_value
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """NumPy's operators come here too, as in `real_array * traced`."""
+        name = _UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__.replace("arc", "a"))
+        op = getattr(ops.products if name == "matmul" else ops.elementwise, name, None)
+        if op is None or method != "__call__" or options:
+            given = f"np.{ufunc.__name__}" if method == "__call__" else f"np.{ufunc.__name__}.{method}"
+            raise refused(
+                f"{given}{f' with {min(options)}=' if options else ''} cannot take a traced array. Use the fw "
+                "functions, and make an array that is to be written, as by +=, with fw.zeros or its like."
+            )
+        return op(*(x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        """PyTorch's operators take this TypeError for NotImplemented, and so reach our reflected ones."""
+        name = getattr(function, "__name__", str(function))
+        if name.endswith("_") and not name.endswith("__"):  # or `real += traced` would silently become `real + traced`
+            raise refused(
+                "a traced array cannot be written into a tensor that was made while tracing, or that could not be "
+                "traced. Make that tensor with fw.zeros or its like, or pass it as an argument."
+            )
+        raise TracingError(f"{users_line()}PyTorch's {name} cannot take a traced array. Use the fw functions instead.")
+
+    def __hash__(self) -> int:
+        """A tensor is hashed by its identity, as optimizers' dicts of parameters need."""
+        library = self._trace.library
+        if library is None or not library.hashes_arrays:
+            raise TypeError("unhashable type: 'Array'")
+        real = self._trace.original(self)
+        return id(self if real is None else real)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            library = active_library()
+            if library is None or hasattr(Array, name):
+                raise AttributeError(f"'Array' object has no attribute {name!r}")
+            return library.attribute(self, name)
 
     __add__, __radd__, __iadd__ = _operator("add")
     __sub__, __rsub__, __isub__ = _operator("subtract")
@@ -173,19 +251,26 @@ class Array:
     __neg__, __pos__ = _forward("elementwise", "negative"), _forward("elementwise", "positive")
     __abs__, __invert__ = _forward("elementwise", "abs"), _forward("elementwise", "bitwise_invert")
     __getitem__, __setitem__ = _forward("indexing", "getitem"), _forward("indexing", "setitem")
-    __hash__ = None  # type: ignore[assignment]
 
     astype = _forward("casts", "astype")
-    sum, prod, mean = (_forward("reductions", name) for name in ("sum", "prod", "mean"))
-    var, std, max, min = (_forward("reductions", name) for name in ("var", "std", "max", "min"))
-    all, any, argmax, argmin = (_forward("reductions", name) for name in ("all", "any", "argmax", "argmin"))
+    sum, prod, mean = map(_reduction, ("sum", "prod", "mean"))
+    var, std, max, min = map(_reduction, ("var", "std", "max", "min"))
+    all, any, argmax, argmin = map(_reduction, ("all", "any", "argmax", "argmin"))
 
     def reshape(self, *shape: Any) -> Array:
         return ops.views.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     @resuming
     def copy(self) -> Array:
-        return Array(self.node)
+        return ops.casts.astype(self, self.dtype) if active_library() else Array(self.node)
+
+    def __copy__(self) -> Array:
+        library = active_library()
+        own = library.methods.get("__copy__") if library else None
+        return own(self) if own else self.copy()
+
+    def __deepcopy__(self, _: object) -> Array:
+        return self.copy()
 
 
 def as_array(value: Any) -> Array:
@@ -195,6 +280,14 @@ def as_array(value: Any) -> Array:
         return ops.casts.convert(value, ops.casts.result_type(value))
     captured: Array = current().capture(value)
     return captured
+
+
+def with_identity(x: Array) -> Array:
+    """The same value as a node of its own, whose gradient is kept apart from that of its other uses."""
+    node = Node("copy", (x.node,), x.extents, x.node.dtype, ("identity", next(current().counter)))
+    twin = Array(Storage(node, x.storage.is_row_major and not x.views))
+    twin.is_scalar = x.is_scalar
+    return twin
 
 
 def described(shape: Sequence[Index]) -> tuple[Index, ...]:

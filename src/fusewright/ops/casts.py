@@ -11,11 +11,12 @@ from fusewright.ir.errors import ArgumentError, DTypeError
 from fusewright.ir.graph import Node, constant
 from fusewright.ops import number
 from fusewright.ops.array import Array, as_array
-from fusewright.ops.trace import guards, operation
+from fusewright.ops.trace import active_library, guards, operation
 
 __all__ = ["astype", "finfo", "iinfo", "result_type"]
 
-_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+#: Bool, integer and float mix to the later kind.
+KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -23,8 +24,8 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if any(dtype.kind == "f" and dtype.bits == 8 for dtype in (a, b)):
         raise DTypeError(f"{a} and {b} have no common dtype: float8 never promotes. Convert with fw.astype first.")
-    if _RANK[a.kind] != _RANK[b.kind]:
-        return a if _RANK[a.kind] > _RANK[b.kind] else b
+    if KIND_ORDER[a.kind] != KIND_ORDER[b.kind]:
+        return a if KIND_ORDER[a.kind] > KIND_ORDER[b.kind] else b
     if a.kind == b.kind:
         return dt.float32 if a.bits == b.bits else a if a.bits > b.bits else b  # float16 with bfloat16
     signed, unsigned = (a, b) if a.kind == "i" else (b, a)
@@ -35,6 +36,8 @@ def promote(a: DType, b: DType) -> DType:
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that arithmetic on these arrays, dtypes and Python numbers gives."""
+    if library := active_library():
+        return library.result_type(arrays_and_dtypes)
     sized: list[DType] = []
     zero_dimensional: list[DType] = []
     weak = dt.bool_
@@ -54,7 +57,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not sized + zero_dimensional:
         return weak
     strong = functools.reduce(promote, sized + zero_dimensional)
-    return weak if _RANK[weak.kind] > _RANK[strong.kind] else strong
+    return weak if KIND_ORDER[weak.kind] > KIND_ORDER[strong.kind] else strong
 
 
 class FloatInfo(NamedTuple):

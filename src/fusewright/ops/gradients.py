@@ -9,14 +9,14 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import TracingError
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import DETACHED, Node
 from fusewright.ops import casts, convolution, indexing, products, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros_like
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.pointwise import DERIVATIVES
-from fusewright.ops.trace import Derivative, current
+from fusewright.ops.trace import Derivative, Trace, current
 
 
 def _reduced(node: Node, g: Array, x: Array) -> Array:
@@ -85,15 +85,19 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
     raise AssertionError(f"no derivative for {node.op}")
 
 
-def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Sequence[Node]) -> list[Array]:
-    """The cotangent of each source, given those of the results."""
-    trace, stops = current(), set(sources)
+def _stops_gradients(node: Node) -> bool:
+    return node.dtype.kind != "f" or node.op == "bitcast" or (node.op == "copy" and node.attr == DETACHED)
+
+
+def between(trace: Trace, results: Sequence[Node], sources: Sequence[Node]) -> dict[Node | Derivative, None]:
+    """All that a gradient passes through on its way from the results to the sources, sources first."""
+    stops = set(sources)
     below: dict[Node | Derivative, Sequence[Node | Derivative]] = {}
     waiting: list[Node | Derivative] = list(results)
     while waiting:
         item = waiting.pop()
         if item not in below:
-            is_leaf = isinstance(item, Node) and (item in stops or item.dtype.kind != "f" or item.op == "bitcast")
+            is_leaf = isinstance(item, Node) and (item in stops or _stops_gradients(item))
             custom = trace.derivatives.get(item) if isinstance(item, Node) else None
             below[item] = () if is_leaf else [custom] if custom else item.args
             waiting += below[item]
@@ -101,6 +105,13 @@ def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Seq
     for item in graphlib.TopologicalSorter(below).static_order():
         if item in stops or any(other in moves for other in below[item]):
             moves[item] = None
+    return moves
+
+
+def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Sequence[Node]) -> list[Array]:
+    """The cotangent of each source, given those of the results."""
+    trace, stops = current(), set(sources)
+    moves = between(trace, results, sources)
     totals: dict[Node, Array] = {}
 
     def add(nodes: Sequence[Node], parts: Sequence[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,13 @@ class Selection(NamedTuple):
         return gather(x, self.coordinates(x.ndim), self.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class ScalarIndex:
+    """A 0-d index that gives a view, as an int does. NumPy's scalars and PyTorch's 0-d tensors are such."""
+
+    index: Array
+
+
 def _slice(x: Array, axis: int, key: slice) -> Array:
     length, at_most = x.extents[axis], guards().at_most
     step = 1 if key.step is None else guards().fix(number.as_index(key.step))
@@ -83,13 +91,22 @@ def _element(x: Array, axis: int, key: Any) -> Array:
     return views.squeeze(views.sliced(x, axis, start, 1), axis)
 
 
+def _traced_element(x: Array, axis: int, index: Array) -> Array:
+    safe, _ = in_range(index, x.extents[axis])
+    shape = (*x.extents[:axis], *x.extents[axis + 1 :])
+    if 0 in shape:
+        return zeros(shape, dtype=x.dtype)
+    coordinates = [iota(shape, other).node for other in range(len(shape))]
+    coordinates.insert(axis, views.expanded(safe, shape).node)
+    return x.viewed("gather", shape, coordinates=coordinates)
+
+
 def _parse(key: Any) -> list[Any]:
     def parsed(item: Any) -> Any:
         if isinstance(item, bool | np.bool_ | float | str) or (number.is_number(item) and not number.is_integer(item)):
             raise ArgumentError(f"cannot index with {number.typical(item)!r}; use ints, slices, None, ... or arrays.")
-        return (
-            item if item is None or item is ... or isinstance(item, slice) or number.is_integer(item) else asarray(item)
-        )
+        is_basic = item is None or item is ... or isinstance(item, slice | ScalarIndex) or number.is_integer(item)
+        return item if is_basic else asarray(item)
 
     return [parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
 
@@ -109,13 +126,17 @@ def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, Sel
             indices[axis], axis, used = item, axis + 1, used - 1
         elif isinstance(item, slice):
             x, axis, used = _slice(x, axis, item), axis + 1, used - 1
+        elif isinstance(item, ScalarIndex):
+            x, used = _traced_element(x, axis, item.index), used - 1
         else:
             x, used = _element(x, axis, item), used - 1
     if not indices:
         return x, None
     first = min(indices)
     adjacent = max(indices) - first == len(indices) - 1
-    picks = [place for place, item in enumerate(items) if isinstance(item, Array) or number.is_integer(item)]
+    picks = [
+        place for place, item in enumerate(items) if isinstance(item, Array | ScalarIndex) or number.is_integer(item)
+    ]
     if adjacent and first and picks[-1] - picks[0] >= len(picks) and any(i.ndim for i in indices.values()):
         raise ArgumentError(
             "NumPy and PyTorch order the axes differently when a slice separates an int from an array of indices. "
@@ -205,6 +226,7 @@ def assign(target: Array, selection: Selection | None, value: Any) -> Array:
     if any(view.op == "broadcast" for view in target.views):
         raise TracingError("cannot write through a broadcast, whose elements share memory. Copy it first.")
     target.require_true_view()
+    current().require_writable(target)
     shape = target.extents if selection is None else selection.shape
     value = asarray(value, dtype=target.dtype)
     while value.ndim > len(shape) and value.extents[0] == 1:

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
+from fusewright.ir.guards import BUILTINS
 from fusewright.ir.index import Index
-from fusewright.ops.trace import current, guards, resuming
+from fusewright.ops.trace import active_library, current, guards, resuming
 
 _POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _ARITHMETIC = _POLYNOMIAL | {"/": operator.truediv, "//": operator.floordiv, "%": operator.mod, "**": operator.pow}
@@ -21,10 +24,11 @@ _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": ope
 def _method(apply: Callable[[str, Any, Any], Any], sign: str, swap: bool = False) -> Callable[..., Any]:
     @resuming
     def method(self: Number, other: Any) -> Any:
-        other = plain(other)
-        if not isinstance(other, int | float | Number):
-            return NotImplemented
-        return apply(sign, other, self) if swap else apply(sign, self, other)
+        with current().in_users_code(False):
+            if not is_number(other):
+                return NotImplemented
+            a, b = (other, self) if swap else (self, other)
+            return _as_numpy_does(apply, sign, a, b) if dtype_of(a) or dtype_of(b) else apply(sign, a, b)
 
     return method
 
@@ -56,6 +60,31 @@ def _compare(sign: str, a: Any, b: Any) -> bool:
     return guards().decide(f"{source(a)} {sign} {source(b)}", _COMPARISONS[sign](typical(a), typical(b)))
 
 
+def _as_numpy_does(apply: Callable[[str, Any, Any], Any], sign: str, a: Any, b: Any) -> Any:
+    """Arithmetic or a comparison in which a NumPy scalar takes part. NumPy itself says what the dtypes are."""
+    samples = [(dtype.numpy.type if (dtype := dtype_of(x)) else type(typical(x)))(1) for x in (a, b)]
+    common = dt.as_dtype((samples[0] + samples[1]).dtype)
+    operands = [plain(x) if dtype_of(x) or common.kind != "f" else _rounded(x, common) for x in (a, b)]
+    value = apply(sign, *operands)
+    if sign in _COMPARISONS:
+        return np.bool_(value)
+    dtype = dt.as_dtype(_ARITHMETIC[sign](*samples).dtype)
+    if dtype.kind == "f":
+        return typed(_rounded(value, dtype), dtype)
+    if not is_integer(value):
+        raise ArgumentError(f"a NumPy {dtype} cannot be raised to a negative integer power. Convert it to a float.")
+    least, greatest = dt.limits(dtype)
+    return typed(value if least <= value <= greatest else (value - least) % 2**dtype.bits + least, dtype)
+
+
+def _rounded(value: Any, dtype: DType) -> Any:
+    if not isinstance(value, Number):
+        return BUILTINS["rounded"](value, dtype.name)
+    if dtype is dt.float64:
+        return value * 1.0 if is_integer(value) else value
+    return defined(f"rounded({source(value)}, {dtype.name!r})", _rounded(typical(value), dtype))
+
+
 class Number:
     """An int or float that the host computes for each call.
 
@@ -73,7 +102,8 @@ class Number:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(n, int)` takes the same branch in a trace as outside one."""
-        return int if isinstance(self.term, ix.Expr) else float
+        dtype = dtype_of(self) if active_library() else None
+        return dtype.numpy.type if dtype else int if isinstance(self.term, ix.Expr) else float
 
     @resuming
     def fixed(self) -> Any:
@@ -110,7 +140,7 @@ class Number:
 
     @resuming
     def __bool__(self) -> bool:
-        return not _compare("==", self, 0)
+        return not _compare("==", plain(self), 0)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -122,16 +152,53 @@ class Number:
         return (0 - self) if self <= 0 else self
 
     def __repr__(self) -> str:
-        return str(self.term if self._trace.guards.is_unknown(self.term) else self.fixed())
+        if self._trace.guards.is_unknown(self.term):
+            return str(self.term)
+        with self._trace.active():  # which may be over, if an exception holds the number
+            return str(self.fixed())
+
+
+class Scalar(Number):
+    """A NumPy scalar that the host computes for each call. It keeps its dtype, and rounds and wraps to it."""
+
+    __slots__ = ("_dtype",)
+    shape, ndim, size = (), 0, 1
+
+    def __init__(self, term: ix.Expr | str, dtype: DType) -> None:
+        super().__init__(term)
+        self._dtype = dtype
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype.numpy
+
+    def fixed(self) -> Any:
+        return self.dtype.type(super().fixed())
+
+    def item(self) -> Number:
+        return Number(self.term)
+
+
+def typed(value: Any, dtype: DType) -> Any:
+    """A number that the dtype holds exactly, as a NumPy scalar."""
+    return Scalar(value.term, dtype) if isinstance(value, Number) else dtype.numpy.type(value)
+
+
+def dtype_of(value: Any) -> DType | None:
+    """That of a NumPy scalar, real or traced; None for anything else."""
+    if issubclass(type(value), np.generic):
+        return dt.DTYPES.get(value.dtype.name)
+    return value._dtype if type(value) is Scalar else None
 
 
 def plain(value: Any) -> Any:
     """A NumPy scalar as the Python number it holds; anything else as it is."""
-    return value.item() if isinstance(value, np.generic) and not isinstance(value, np.void) else value
+    kind = type(value)
+    return value.item() if issubclass(kind, np.generic | Scalar) and not issubclass(kind, np.void) else value
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(plain(value), int | float | Number)
+    return issubclass(type(plain(value)), int | float | Number)
 
 
 def is_integer(value: Any) -> bool:

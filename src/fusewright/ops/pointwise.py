@@ -139,6 +139,7 @@ def composite(rule: Rule, derivative: Cotangents | None = None) -> Callable[[Op]
                 )
             return casts.convert(result, dtype)
 
+        vars(op).update(rule=rule, operand_count=count)  # for a library that promotes by rules of its own
         return operation(op)
 
     return define

@@ -8,16 +8,19 @@ import itertools
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from fusewright.ir.errors import ArgumentError, TracingError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.limits import MOST_OPS, require_rank
+
+if TYPE_CHECKING:
+    from fusewright.ops.libraries import Library
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,14 +57,37 @@ class Trace:
         self.ranges: dict[Node, Index] = {}  # integers that are known to lie from 0 up to these
         self.counter = itertools.count()
         self.inside_op = False
+        self.library: Library | None = None  # the caller's, if the function is a user's
+        self.is_users_code = False  # only then do the library's rules hold, so ops' bodies never meet them
+        self.ancestors: tuple[Trace, ...] = ()  # finished traces that this one continues, whose arrays it may use
+        self.refusal: TracingError | None = None  # ends the trace even if the user's code catches it
         self._ops = 0
 
     def capture(self, value: Any) -> Any:
         """The traced array for a real one that an op met. Front ends that allow that override this."""
         raise ArgumentError(f"expected an array, got {type(value).__name__}.")
 
-    def stand_for(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        """Have `capture` give each of these real arrays' traced one."""
+    def original(self, traced: Any) -> Any:
+        """The real array that a traced one stands for, if it is a whole input; else None."""
+
+    def lifted(self, value: Any) -> Any:
+        """What an op gets for a Python number from the user's code: a run-time number, if it is likely to change."""
+        return value
+
+    def depends_on(self, setting: Callable[[], Any]) -> Any:
+        """Reads a library's global setting, and guards the plan on it."""
+        return setting()
+
+    def require_writable(self, traced: Any) -> None:
+        """Refuses a write that the real array behind a traced one would not see."""
+
+    @contextlib.contextmanager
+    def in_users_code(self, is_users_code: bool) -> Iterator[None]:
+        before, self.is_users_code = self.is_users_code, is_users_code
+        try:
+            yield
+        finally:
+            self.is_users_code = before
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -116,6 +142,19 @@ def current() -> Trace:
     return trace
 
 
+def active_library() -> Library | None:
+    trace = ACTIVE.get()
+    return trace.library if trace is not None and trace.is_users_code else None
+
+
+def refused(message: str) -> TracingError:
+    """An error at the user's line that no `except` can hide, since the plain function would not have raised it."""
+    error, trace = TracingError(users_line() + message), ACTIVE.get()
+    if trace is not None:
+        trace.refusal = trace.refusal or TracingError(*error.args)
+    return error
+
+
 def guards() -> Guards:
     return current().guards
 
@@ -160,6 +199,10 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
         if trace is None:
             result: R = Trace.run_alone(op, *args, **kwargs)
             return result
+        if trace.is_users_code and trace.library:
+            result = trace.library.call(op, args, kwargs)
+            return result
         return trace.labelled(function.__name__, lambda: function(*args, **kwargs))
 
+    vars(op)["is_operation"] = True
     return op

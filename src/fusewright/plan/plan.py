@@ -96,6 +96,8 @@ class Plan:
     _title: str | None = None
 
     _origin: Origin | None = None
+    _retraced: str | None = None  # why its function is traced on every call, if it is
+    _is_tuned = False
     _binaries: Mapping[str, bytes] = MappingProxyType({})  # that came in a file, by source
 
     def __init__(self, kernels: tuple[Kernel, ...], graph: Graph, target: Target, executable: Executable) -> None:
@@ -114,6 +116,8 @@ class Plan:
         for role, buffers in ((given, executable.inputs), ("returns", executable.outputs)):
             if buffers:
                 lines.append(f"  {role} {', '.join(map(self._type_of, buffers))}")
+        if self._retraced:
+            lines.append(f"  traced again on every call: {self._retraced}")
         if self._ceiling:
             lines.append(f"  the ceiling is {units.rate(self._ceiling, 'B')}")
         for position, kernel in enumerate(self.kernels):

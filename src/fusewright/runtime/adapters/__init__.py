@@ -25,6 +25,8 @@ def adapter_for(value: Any) -> Adapter | None:
     """None for what is not an array."""
     kind = type(value)
     if kind not in KNOWN:
+        if any("__class__" in vars(base) for base in kind.__mro__[:-1]):  # it only poses as an array
+            return None
         owners = (
             name for name, base in _ARRAY_TYPES.items() if isinstance(value, getattr(sys.modules.get(name), base, ()))
         )

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright.api.custom import with_identity
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts
-from fusewright.ops.array import Array
+from fusewright.ops.array import Array, with_identity
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.passes import Attention
 from fusewright.ops.attention.scores import picked

@@ -1,0 +1,206 @@
+"""The two ways to run a function on traced arrays: in the sandbox, and on the real objects around it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from types import TracebackType
+from typing import Any
+
+from fusewright.api import snapshots, trees
+from fusewright.api.escapes import Escapes
+from fusewright.api.outside import purity
+from fusewright.api.outside.proxies import SANDBOX
+from fusewright.api.outside.sandbox import Sandbox, Unguardable
+from fusewright.api.outside.state import State
+from fusewright.api.outside.wrappers import Wrapper
+from fusewright.api.pytorch import with_gradients
+from fusewright.api.recorder import Recorder
+from fusewright.api.tracing import Call, Traced
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import ArgumentError, Deferred, FusewrightError, TracingError
+from fusewright.ops.array import Array, Storage
+from fusewright.ops.trace import current
+from fusewright.runtime.adapters import layout_of
+
+
+def is_users(function: Callable[..., Any]) -> bool:
+    """Whether the caller's library sets its meaning. That holds for the public ops too, but not for our front ends."""
+    return isinstance(function, Wrapper) or hasattr(function, "is_operation") or not purity.is_ours(function)
+
+
+def _parameter_names(function: Callable[..., Any], call: Call) -> dict[int | str, str]:
+    code = getattr(function, "__code__", None) if inspect.isfunction(function) else None
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return {at: at if isinstance(at, str) else names[at] if at < len(names) else f"args[{at}]" for at in call.by_place}
+
+
+def _root_name(function: Callable[..., Any]) -> str:
+    return function.__name__ if inspect.isfunction(function) else "self"
+
+
+def in_sandbox(function: Callable[..., Any], call: Call, new_recorder: Callable[[], Recorder]) -> Traced:
+    """A trace that holds for every call that passes its guards. Raises Unguardable if there can be none."""
+    with with_gradients():  # so that a `torch.no_grad()` in the function shows
+        recorder = new_recorder()
+        traced = _in_sandbox(function, call, recorder, has_float64=False)
+        if recorder.library and recorder.library.assumed_wrongly:
+            traced = _in_sandbox(function, call, new_recorder(), has_float64=True)
+    return traced
+
+
+def _in_sandbox(function: Callable[..., Any], call: Call, recorder: Recorder, has_float64: bool) -> Traced:
+    sandbox, names = Sandbox(len(call.static), recorder.array), _parameter_names(function, call)
+    recorder.reads = reads = sandbox.reads
+    try:
+        with recorder.active(), sandbox.active():
+            recorder.begin(has_float64)
+            traced = call.mapped(recorder.argument)
+            given = (place for place in call.by_place if place not in call.static)
+            traced = traced.updated({place: sandbox.argument(traced.by_place[place], names[place]) for place in given})
+            statics = {
+                place: sandbox.proxy(call.by_place[place], reads.static(position, names[place]))
+                for position, place in enumerate(call.static)
+            }
+            callee = sandbox.proxy_of(function, _root_name(function)) if is_users(function) else function
+            args, kwargs, _ = traced.updated(statics)
+            with recorder.in_users_code(is_users(function)):
+                returned = callee(*args, **kwargs)
+            return dataclasses.replace(recorder.finish(returned), is_order_read=sandbox.is_order_read)
+    except Exception as error:
+        if reads.is_empty or isinstance(error, Deferred):
+            raise
+        # A proxy may be the cause. If none is, the same error comes again from the real objects.
+        raise Unguardable(f"what it reads from outside cannot be guarded ({type(error).__name__}: {error})") from error
+    finally:
+        recorder.forget_call()
+
+
+class _StandIn(Array):
+    """Takes the place of a real outside array, and becomes an input only if the function uses it."""
+
+    def __init__(self, real: Any, register: Callable[[Any], Storage]) -> None:
+        self._real, self._register = real, register
+        self._storage: Storage | None = None
+        self.views, self._trace, self._first_view = (), current(), None
+        self._first_value = None  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+    @property
+    def storage(self) -> Storage:  # type: ignore[override]
+        if self._storage is None:
+            if current() is not self._trace:
+                raise TracingError("another thread is tracing a function that uses this array. Wait for its call.")
+            self._storage = self._register(self._real)
+        return self._storage
+
+
+class OnRealState:
+    """One call of a function that is traced every time. Unless it is `completed`, its changes are undone at the end."""
+
+    def __init__(self, function: Callable[..., Any], call: Call, recorder: Recorder) -> None:
+        self._function, self._call, self._recorder = function, call, recorder
+        self._state, self._escapes = State(), Escapes()
+        self._traced: Traced | None = None
+        self._arguments: dict[int, Array] = {}  # by the real array's id
+        self._views: dict[object, int] = {}  # the first input that is each view of memory
+        self._fingerprints: list[tuple[Any, object]] = []
+        self._is_completed = False
+
+    def __enter__(self) -> OnRealState:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        """The user's own exception leaves what the plain function would have left, as far as that is real."""
+        self._recorder.forget_call()
+        if not self._is_completed:
+            self._state.undo(only_traced=error is not None and not isinstance(error, FusewrightError))
+
+    @property
+    def changed_state(self) -> bool:
+        return self._state.changed is not None
+
+    def _input(self, real: Any) -> Array:
+        """The function cannot be traced twice, so arrays are aliases from the start, even if none is written."""
+        recorder, position = self._recorder, len(self._recorder.inputs)
+        key, pointer, *_ = recorder.borrow(real)
+        layout = layout_of(key)
+        gradient = id(real) if getattr(real, "requires_grad", False) else None
+        view = pointer, layout.dtype, layout.shape, tuple(layout.walk), layout.device, layout.negated, gradient
+        if 0 not in layout.shape and self._views.setdefault(view, position) != position:
+            recorder.aliases[position] = self._views[view]
+        self._fingerprints.append((real, snapshots.fingerprint(real)))
+        return recorder.array(real)
+
+    def _outside_input(self, real: Any) -> Storage:
+        self._recorder.reads.hold(real)
+        return self._input(real).storage
+
+    def _stand_in(self, real: Any) -> Array:
+        if id(real) in self._arguments:
+            return self._arguments[id(real)]
+        self._recorder.expect(real)
+        return _StandIn(real, self._outside_input)
+
+    def trace(self, failure: Unguardable) -> None:
+        """The result is the function's own, and the arrays that it stored outside."""
+        recorder, call, token = self._recorder, self._call, SANDBOX.set(None)
+        try:
+            with recorder.active():
+                recorder.begin(has_float64=False)
+                for leaf in call.leaves:  # the function gets Python's own numbers, which its ops lift
+                    if trees.is_array(leaf):
+                        self._arguments.setdefault(id(leaf), self._input(leaf))
+                    else:
+                        recorder.argument(leaf)
+                returned = self._run()
+                self._state.replace_traced(self._escapes.add)
+                traced = recorder.finish((returned, self._escapes.bases))
+        finally:
+            SANDBOX.reset(token)
+        self._require_faithful()
+        aliases = {position: first for position, first in traced.aliases.items() if first in traced.graph.writes}
+        self._traced = dataclasses.replace(
+            traced, aliases=aliases, retraced=failure.reason, is_repeatable=failure.is_repeatable
+        )
+
+    def _run(self) -> Any:
+        call, names = self._call, _parameter_names(self._function, self._call)
+        roots = [(_root_name(self._function), self._function), *((names[at], x) for at, x in call.by_place.items())]
+        with self._state.substituted(roots, self._stand_in) as (function, *values):
+            args, kwargs, _ = call.updated(dict(zip(call.by_place, values, strict=True)))
+            with self._recorder.in_users_code(is_users(self._function)):
+                returned = function(*args, **kwargs)
+            return trees.map_leaves(lambda leaf: leaf, returned)  # a copy, since real containers get their arrays back
+
+    def _require_faithful(self) -> None:
+        library = self._recorder.library
+        if library and library.assumed_wrongly:
+            raise TracingError(
+                f"the function made an array of {dt.float32} with no dtype given, and later computed in {dt.float64}. "
+                "It cannot be traced a second time to widen that array, so pass dtype= where you make it."
+            )
+        if any(snapshots.fingerprint(real) != before for real, before in self._fingerprints):
+            raise TracingError(
+                "code that cannot be traced wrote into an array that the function also uses, so kernels would see "
+                "its values out of order. Make that write before or after the call."
+            )
+
+    def once(self, aliases: Mapping[int, int]) -> Traced:
+        assert self._traced
+        if aliases:
+            raise ArgumentError(
+                f"tensors {min(aliases.values())} and {min(aliases)} are the same memory, which is written, but only "
+                "one object can get its gradient. Pass the same tensor for both, or a copy."
+            )
+        return self._traced
+
+    def completed(self, results: Any) -> Any:
+        """Stores the real arrays where the function left traced ones, and gives its result."""
+        result, bases = results
+        self._state.replace_traced(lambda traced: self._escapes.real(traced, bases))
+        self._is_completed = True
+        return result

@@ -1,0 +1,259 @@
+"""The trace of one call: it turns real arrays and numbers into inputs, and the function's result into a graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.api import snapshots, trees
+from fusewright.api.outside.proxies import SANDBOX
+from fusewright.api.outside.reads import Reads
+from fusewright.api.pytorch import is_grad_enabled, without_gradients
+from fusewright.api.tracing import Leaf, Recording, Traced, layout_symbols, symbolic_strides
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.errors import ArgumentError, TracingError
+from fusewright.ir.graph import Graph, Node
+from fusewright.ir.index import Index
+from fusewright.ir.limits import require_rank
+from fusewright.ops import elementwise, number
+from fusewright.ops.array import Array, Storage
+from fusewright.ops.libraries import library_for
+from fusewright.ops.trace import Trace, refused
+from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.runtime.executable import Signature
+from fusewright.runtime.memory import Layout, overlap
+
+
+class Input(NamedTuple):
+    real: Any
+    pointer: int
+    layout: Layout
+    buffer: Buffer
+    storage: Storage
+    first: Node  # the value that it starts with
+
+    @property
+    def is_written(self) -> bool:
+        return self.storage.node is not self.first
+
+
+class _Captured(NamedTuple):
+    """A real array that an op met. The input is a snapshot, since Python may change the array before kernels run."""
+
+    traced: Array
+    original: weakref.ref[Any]
+    owner: weakref.ref[Any]  # of its memory
+    fingerprint: object
+
+
+class Recorder(Trace):
+    def __init__(self, aliases: Mapping[int, int], lifts: bool, is_users: bool) -> None:
+        """`aliases` maps an input to an earlier one that is the same view of the same memory.
+
+        With `lifts`, each number that the user's code gives to an op becomes a run-time input.
+        """
+        super().__init__()
+        self.aliases, self._lifts, self._is_users = dict(aliases), lifts, is_users
+        self.inputs: list[Input] = []
+        self.reads = Reads()
+        self.example_of: Callable[[Any], Any] = lambda real: real  # gives a fake tensor a layout
+        self._numbers: list[str] = []
+        self._lifted: list[int | float] = []
+        self._captured: dict[int, _Captured] = {}  # by the original's id
+        self._snapshots: dict[Storage, _Captured] = {}
+        self._originals: dict[Storage, Any] = {}
+        self._had_grad = self._has_float64 = False
+        self._library_key: object = None
+
+    def begin(self, has_float64: bool) -> None:
+        """`has_float64` says that an earlier trace found such values in the program."""
+        self._had_grad, self._has_float64 = is_grad_enabled(), has_float64
+        self._choose_library("", Array)
+
+    def _choose_library(self, name: str, array_type: type) -> None:
+        if self._is_users and (name, array_type) != self._library_key:
+            self._library_key = name, array_type
+            self.library = library_for(name, array_type, self._had_grad)
+            self.library.observe(dt.float64 if self._has_float64 else None)
+
+    def expect(self, real: Any) -> None:
+        """Until there is an input, the library is that of this array."""
+        if not self.inputs:
+            key, _, array, _ = self.borrow(real)
+            self._choose_library(key[0].name, type(array))
+
+    # Inputs
+
+    def borrow(self, real: Any) -> Loan:
+        real = self.example_of(real)
+        adapter = adapter_for(real)
+        if adapter is None:
+            raise ArgumentError(f"expected an array, got {type(real).__name__}. Convert lists with fw.asarray.")
+        with without_gradients():
+            return adapter.borrow(real)
+
+    def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
+        self.guards.typical |= layout_symbols(position, layout)
+        shape: list[Index] = []
+        for axis, length in enumerate(layout.shape):
+            name = f"n{position}_{axis}"
+            self.guards.decide(f"{name} == {length}" if length <= 1 else f"{name} >= 1", True)
+            shape.append(length if length <= 1 else ix.symbol(name))
+        return tuple(shape)
+
+    def array(self, real: Any) -> Array:
+        """The next input."""
+        loan, position = self.borrow(real), len(self.inputs)
+        layout = layout_of(loan[0])
+        require_rank(len(layout.shape))
+        self.expect(real)
+        if self.library:
+            self.library.observe(layout.dtype)
+        shape = self.shape_of(position, layout)
+        strides = symbolic_strides(position, layout, shape, self.guards)
+        is_dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
+        with self.in_users_code(False):
+            value = Array(Node("input", (), shape, layout.dtype, position))
+            first = (elementwise.negative(value) if layout.negated else value).node
+        storage = Storage(first, is_dense)
+        if position in self.aliases:
+            *_, storage, first = self.inputs[self.aliases[position]]
+        buffer = Buffer(f"in{position}", layout.dtype, shape, strides, layout.alignment)
+        self.inputs.append(Input(real, loan[1], layout, buffer, storage, first))
+        self._originals.setdefault(storage, real)
+        return Array(storage)
+
+    def _number(self, value: int | float) -> number.Number:
+        name = f"v{len(self._numbers)}"
+        self._numbers.append(name)
+        self.guards.typical[name] = value
+        self.guards.per_call.add(name)
+        return number.named(name)
+
+    def argument(self, value: Any) -> Any:
+        if trees.is_constant(value):
+            return value
+        if (given := trees.python_number(value)) is None:
+            return self.array(value)
+        dtype = number.dtype_of(value) if self._is_users else None
+        if dtype and not self.inputs:
+            self._choose_library("NumPy", np.ndarray)
+        return number.typed(self._number(given), dtype) if dtype else self._number(given)
+
+    # What ops ask of a trace
+
+    def capture(self, value: Any) -> Array:
+        loan, known = self.borrow(value), self._captured.get(id(value))
+        fingerprint = snapshots.fingerprint(value)
+        if known and known.original() is value and fingerprint is not None and fingerprint == known.fingerprint:
+            return known.traced
+        place = loan[1], layout_of(loan[0])
+        written = (x for x in self.inputs if x.is_written and x.layout.device == place[1].device)
+        if any(overlap((x.pointer, x.layout), place) for x in written):
+            raise refused(
+                "this array shares memory with one that the function has written, but it came by a way that "
+                "cannot be traced, so it would have the old values. Pass it as an argument."
+            )
+        copy = snapshots.snapshot(value)
+        self.reads.hold(copy)
+        traced = self.array(copy)
+        made = _Captured(traced, weakref.ref(value), weakref.ref(snapshots.owner(value)), fingerprint)
+        self._captured[id(value)] = self._snapshots[traced.storage] = made
+        del self._originals[traced.storage]
+        return traced
+
+    def require_writable(self, traced: Array) -> None:
+        if traced.storage in self._snapshots and self._snapshots[traced.storage].owner() is not None:
+            raise refused(
+                "this writes into a real array that is not traced, and Python would go on seeing its old values. "
+                "Make it with fw.zeros or its like, or pass it as an argument."
+            )
+
+    def original(self, traced: Array) -> Any:
+        real, sandbox = None if traced.views else self._originals.get(traced.storage), SANDBOX.get()
+        if sandbox and any(x.real is real for x in self.inputs[: len(self.inputs) - len(self.reads.arrays)]):
+            sandbox.fail("it uses an argument's identity")
+        return real
+
+    def lifted(self, value: int | float) -> Any:
+        if not self._lifts:
+            return value
+        self._lifted.append(value)
+        return self._number(value)
+
+    def depends_on(self, setting: Callable[[], Any]) -> Any:
+        sandbox = SANDBOX.get()
+        return setting() if sandbox is None else sandbox.depend_on(setting)
+
+    # The result
+
+    def finish(self, returned: Any) -> Traced:
+        if self.refusal:
+            raise self.refusal
+        outputs: dict[object, tuple[int, Node]] = {}
+        reported: list[str] = []
+        returned = trees.map_leaves(self._as_result, returned)
+        own = {x.storage: at for at, x in reversed(list(enumerate(self.inputs))) if x.storage not in self._snapshots}
+
+        def leaf(value: Any) -> Leaf:
+            if isinstance(value, number.Number):
+                reported.append(number.source(value))
+                dtype = number.dtype_of(value)
+                return Leaf("number", len(reported) - 1, dtype.numpy.type if dtype else None)
+            if not isinstance(value, Array):
+                return Leaf("constant", value)
+            if value.storage in own and not value.views:
+                return Leaf("input", own[value.storage])
+            return Leaf("output", outputs.setdefault((value.storage, value.views), (len(outputs), value.node))[0])
+
+        result = trees.map_leaves(leaf, returned)
+        lasts = [
+            x.storage.node if x.is_written and own.get(x.storage) == at else None for at, x in enumerate(self.inputs)
+        ]
+        writes = {
+            at: elementwise.negative(Array(node)).node if self.inputs[at].layout.negated else node
+            for at, node in enumerate(lasts)
+            if node is not None
+        }
+        graph = Graph(
+            tuple(x.buffer for x in self.inputs), tuple(node for _, node in outputs.values()), writes, self.labels
+        )
+        signature = Signature(tuple(self._numbers), tuple(reported))
+        recording = self._recording(returned, graph, lasts)
+        return Traced(graph, self.guards, signature, self.reads, result, self.aliases, tuple(self._lifted), recording)
+
+    def _as_result(self, value: Any) -> Any:
+        if isinstance(value, Array):
+            _ = value.node  # an outside array becomes an input at its first use
+        if isinstance(value, Array | number.Number):
+            return value
+        if adapter_for(value):
+            return self.capture(value)
+        if not trees.is_constant(value) and trees.python_number(value) is None:
+            raise TracingError(
+                f"the function returned a {value.__class__.__name__}; results are arrays, numbers, strings, dtypes, "
+                "None, and tuples, lists and dicts of them."
+            )
+        return value
+
+    def _recording(self, returned: Any, graph: Graph, lasts: list[Node | None]) -> Recording:
+        recorded = self.library.recorded_writes if self.library else None
+        unrecorded = (at for at in graph.writes if recorded is not None and self.inputs[at].storage not in recorded)
+        return Recording(
+            self,
+            graph.inputs,
+            [x.layout.negated for x in self.inputs],
+            [x.first for x in self.inputs],
+            lasts,
+            trees.map_leaves(lambda x: x.node if isinstance(x, Array) else x, returned),
+            frozenset(unrecorded),
+        )
+
+    def forget_call(self) -> None:
+        """A recording outlives its call, and must not keep that call's arrays alive."""
+        self.inputs, self._originals, self._captured, self._snapshots, self.reads = [], {}, {}, {}, Reads()
