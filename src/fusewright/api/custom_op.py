@@ -14,8 +14,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from fusewright.api import autograd, invoking, trees
 from fusewright.api.flat import Flat
@@ -30,6 +28,12 @@ from fusewright.ops.number import Number
 from fusewright.runtime.adapters import KNOWN, layout_of
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.overlap import Overlaps
+
+try:
+    from torch._dynamo.comptime import comptime
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+except ImportError:  # these are private to PyTorch; without them a call breaks the graph
+    comptime = guard_scalar = None
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _PASSES_OBJECTS = torch.__version__ >= "2.13"
@@ -234,7 +238,7 @@ def _followed(statics: Any, path: Any) -> Any:
 
 
 def _fixed(value: Any) -> Any:
-    return guard_scalar(value) if isinstance(value, _NUMBERS) else value
+    return guard_scalar(value) if guard_scalar and isinstance(value, _NUMBERS) else value
 
 
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
@@ -247,6 +251,8 @@ def _outside_the_graph(function: Function, args: tuple[Any, ...], kwargs: dict[s
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given, is_dynamo = dict(enumerate(args)) | kwargs, torch.compiler.is_dynamo_compiling()
+    if comptime is None and is_dynamo:
+        return _outside_the_graph(function, args, kwargs)
     static = [_fixed(value) for place, value in given.items() if place in function._static]
     are_plain = all(value is None or isinstance(value, (*_NUMBERS, str, tuple)) for value in static)
     if not (are_plain or _PASSES_OBJECTS) and is_dynamo:

@@ -11,7 +11,7 @@ import numpy as np
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError
 from fusewright.ops.array import Array
-from fusewright.runtime.adapters import KNOWN, Loan, adapter_for
+from fusewright.runtime.adapters import KNOWN, Loan, adapter_for, has_dlpack
 
 
 class Slot(enum.Enum):
@@ -52,7 +52,7 @@ def leaves(value: Any) -> list[Any]:
 
 def is_array(value: Any) -> bool:
     """Traced or real, and whether or not we can use it."""
-    return isinstance(value, Array) or type(value) in KNOWN or hasattr(type(value), "__dlpack__")
+    return isinstance(value, Array) or type(value) in KNOWN or has_dlpack(type(value))
 
 
 def arrays(value: Any) -> list[Any]:

@@ -160,7 +160,7 @@ class Library:
 
     def _index(self, key: Any) -> Any:
         def item(index: Any) -> Any:
-            index = as_array(index) if hasattr(type(index), "__dlpack__") else index
+            index = _traced(index) if hasattr(type(index), "__dlpack__") else index
             is_single = isinstance(index, Array) and not index.ndim and index.dtype.kind in "iu"
             return ScalarIndex(index) if is_single and self.gives_view(index) else index
 

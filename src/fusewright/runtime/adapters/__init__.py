@@ -11,14 +11,21 @@ import importlib
 import sys
 from typing import Any
 
+import numpy as np
+
 from fusewright.runtime.adapters.base import Adapter, Loan, layout_of
 
-__all__ = ["KNOWN", "Adapter", "Loan", "adapter_for", "layout_of"]
+__all__ = ["KNOWN", "Adapter", "Loan", "adapter_for", "has_dlpack", "layout_of"]
 
 #: By exact type, for the types seen so far.
 KNOWN: dict[type, Adapter] = {}
 
 _ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
+
+
+def has_dlpack(kind: type) -> bool:
+    """NumPy's scalars have it too in recent releases, but they are numbers here."""
+    return hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
 
 
 def adapter_for(value: Any) -> Adapter | None:
@@ -30,7 +37,7 @@ def adapter_for(value: Any) -> Adapter | None:
         owners = (
             name for name, base in _ARRAY_TYPES.items() if isinstance(value, getattr(sys.modules.get(name), base, ()))
         )
-        name = next(owners, "dlpack" if hasattr(kind, "__dlpack__") else None)
+        name = next(owners, "dlpack" if has_dlpack(kind) else None)
         if name is None:
             return None
         KNOWN[kind] = importlib.import_module(f"{__name__}.{name}").adapter(kind)
