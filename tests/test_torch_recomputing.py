@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import to_device, to_host
 from torch.utils.checkpoint import checkpoint
-from torch_support import agrees, compiled
+from torch_support import agrees, assert_alike, compiled, observe
 
 import fusewright as fw
 from fusewright.ir import dtypes as dt
@@ -30,6 +30,7 @@ SUMS = [
     "F.layer_norm(x, u.shape, u, v)", "F.layer_norm(x, x.shape[2:])", "F.rms_norm(x, u.shape, u)",
     "x.softmax(-1) * 9", "x.softmax(1)", "x.log_softmax(2)", "x - x.mean(-1, True)", "x * x.sum(2, True)",
     "x / (x.std(0, keepdim=True) + 1)", "x - x.logsumexp(1, True)", "F.normalize(x, dim=-1)", "x.cumsum(-1)",
+    "x * torch.var_mean(x, 1, keepdim=True)[0]",
     "x @ m", "F.linear(x, m, v)", "x + (x @ u)[..., None]", "F.conv2d(x, k, b, padding=1)", "F.avg_pool2d(x, 7, 1, 3)",
 ]  # fmt: skip
 POINTWISE = [
@@ -111,6 +112,21 @@ def test_a_checkpoint_keeps_only_statistics_and_stays_in_our_kernels(hardware, s
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         compiled(function)[0](*args)
     assert [x.data_ptr() for x in saved if x.numel() > args[0].numel() / 8] == [args[0].data_ptr()]
+
+
+@pytest.mark.parametrize("where", ["process", "region"])
+def test_a_memory_budget(hardware, where):
+    inner = block(["torch.lerp(x, u, 0.3)", SUMS[8], "x.softmax(-1)", "x.amax(-1)"])
+    if where == "region" and not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
+        pytest.skip("this PyTorch has no budgets for regions")
+
+    def function(*args):
+        with torch.autograd.graph.region_activation_memory_budget(0.1):
+            return inner(*args)
+
+    ours, args = compiled(inner if where == "process" else function)[0], arguments(hardware, torch.float64)
+    with torch._functorch.config.patch(activation_memory_budget=0.1 if where == "process" else 1.0):
+        assert_alike(observe(ours, args), observe(inner, args))
 
 
 def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monkeypatch):

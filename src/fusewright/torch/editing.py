@@ -30,10 +30,10 @@ def real_users(node: fx.Node) -> list[fx.Node]:
 
 
 def added(before: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
-    """It belongs to the same pass as the node that it comes before."""
+    """It belongs to the same pass as the node that it comes before, and has that node's annotations."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, options)
-    tags = {name: value for name, value in before.meta.items() if name.startswith("partitioner")}
+    tags = {name: value for name, value in before.meta.items() if name.startswith("partitioner") or name == "custom"}
     node.meta = tags | {"val": target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)}
     return node
 

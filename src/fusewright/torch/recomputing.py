@@ -53,14 +53,18 @@ def _is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def _has_budget() -> bool:
-    """Whether the partition may recompute any op."""
-    return bool(config.activation_memory_budget < 1 or config.aggressive_recomputation)
+def _has_budget(node: fx.Node) -> bool:
+    """Whether the partition may recompute it, whatever op it is. A region's own budget is in its nodes' meta."""
+    is_annotated = any("memory_budget" in str(key) for key in (*node.meta, *node.meta.get("custom", ())))
+    return bool(is_annotated or config.activation_memory_budget < 1 or config.aggressive_recomputation)
 
 
 def _save(node: fx.Node) -> fx.Node:
-    for part in (node, *(user for user in node.users if user.target is operator.getitem)):
-        part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if torch.is_tensor(node.meta["val"]):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    else:  # under a budget, that tag would have the tuple itself saved; with none, the partition saves its items
+        for part in (node, *node.users):
+            part.meta.pop("recompute", None)
     return node
 
 
@@ -199,7 +203,7 @@ def save_sums(joint: fx.Graph) -> None:
     for node in list(filter(_is_forward, joint.nodes)):
         kind, is_checkpointed = packet(node), _is_checkpointed(node)
         if kind in (*_NORMS, *_SOFTMAXES):
-            if is_checkpointed or (_has_budget() and "recompute" not in node.meta):
+            if is_checkpointed or (_has_budget(node) and "recompute" not in node.meta):
                 _split(node)
         elif kind in _SUMS:
             if not is_checkpointed or _shrinks(node):
@@ -226,7 +230,7 @@ def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
     norm, position = y.args
     if position or packet(norm) not in (_BATCH_NORM, _GROUP_NORM):
         return None
-    if _has_budget() or not _has_wide_statistics(norm):  # a norm that is itself recomputed is PyTorch's
+    if _has_budget(norm) or not _has_wide_statistics(norm):  # a norm that is itself recomputed is PyTorch's
         return None
     return add(aten._to_copy.default, _normalised(norm, add), dtype=y.meta["val"].dtype)
 

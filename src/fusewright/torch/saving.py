@@ -28,7 +28,9 @@ def _kinds(graph: fx.Graph) -> Any:
     cheap = [*_VIEWS, *(target.overloadpacket for target in ours if torch.Tag.pointwise in target.tags)]
     usual = partitioners.get_default_op_list()
     more = {"fusible_ops": cheap, "recomputable_ops": cheap, "view_ops": _VIEWS}
-    return dataclasses.replace(usual, **{name: {*getattr(usual, name), *ops} for name, ops in more.items()})
+    kinds = {name: {*getattr(usual, name), *ops} for name, ops in more.items()}
+    kinds["recomputable_ops"].discard(aten.var_mean)  # `save_sums` cannot tag an op that has several results
+    return dataclasses.replace(usual, **kinds)
 
 
 def partition(choose: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
