@@ -19,7 +19,7 @@ from fusewright.cudnn.formats import FORMATS
 from fusewright.cudnn.graphs import pygraph
 from fusewright.cudnn.nodes import KINDS
 from fusewright.cudnn.tensors import tensor
-from fusewright.runtime.adapters import adapter_for, numpy
+from fusewright.runtime.adapters import adapter_for, has_dlpack, numpy
 from fusewright.runtime.memory import HOST, Device, Layout, find_device
 
 __all__ = ["Graph", "data_type", "get_default_handle", "heur_mode"]
@@ -124,7 +124,7 @@ class Graph:
     def _operand(self, name: str, value: Any, found: dict[str, tensor]) -> Any:
         if isinstance(value, tuple | list):
             return type(value)([self._operand(f"{name}::{at}", item, found) for at, item in enumerate(value)])
-        if hasattr(value, "__dlpack__"):
+        if has_dlpack(type(value)):
             if id(value) not in self._arrays:
                 self._arrays[id(value)] = value, self._inner.tensor_like(value)
             value = self._arrays[id(value)][1]

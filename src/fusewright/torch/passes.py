@@ -6,12 +6,11 @@ import collections
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.checkpoint import CheckpointPolicy
@@ -47,22 +46,6 @@ def keeping_unused(module: fx.GraphModule) -> Iterator[None]:
         for node in reversed(added):
             graph.erase_node(node)
         module.recompile()
-
-
-def _as_eager_dispatches(function: Callable[..., Any]) -> Callable[..., Any]:
-    def whole(*args: Any, **kwargs: Any) -> Any:
-        with no_python_dispatcher():
-            return function(*args, **kwargs)
-
-    return whole
-
-
-def keep_resampling_whole(graph: fx.Graph) -> None:
-    """Tracing would make it lookups, whose strides differ and whose backward is slow. That needs fixed sizes."""
-    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.interpolate):
-        values = [x.meta.get("example_value") for x in node.all_input_nodes]
-        if all(type(x) is FakeTensor and all(isinstance(length, int) for length in x.shape) for x in values):
-            node.target = _as_eager_dispatches(node.target)
 
 
 def drop_discards(graph: fx.Graph) -> None:
