@@ -26,7 +26,7 @@ thorough: lint
 # Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
 fuzz: .venv/ready
-	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_numpy_programs.py tests/test_torch_fuzz.py tests/test_torch_recomputing.py -k programs --thorough --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_numpy_programs.py tests/test_torch_fuzz.py tests/test_torch_recomputing.py tests/test_residuals.py -k programs --thorough --examples 1000 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/test_product_fuzz.py --thorough --examples 2400 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/test_attention_fuzz.py --thorough --examples 1500 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/test_cudnn_fuzz.py --thorough --examples 240 --fuzz-seed $(SEED)

@@ -324,4 +324,4 @@ def test_the_custom_op_passes_opcheck(hardware):
 
     torch.compile(lambda x, w: gated(x, w, 3), backend=backend, fullgraph=True)(*args)
     (node,) = calls
-    assert set(torch.library.opcheck(node.target, (node.args[0], args, [3])).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(node.target, (node.args[0], args, [3], [True, True])).values()) == {"SUCCESS"}

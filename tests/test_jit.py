@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from support import assert_close, assert_same, bfloat16, normal, plan, run
+from torch_support import trained
 
 import fusewright as fw
 
@@ -185,7 +186,7 @@ def test_arrays_on_objects_are_read_at_each_call():
 
 
 def test_a_module_s_parameters_are_read_at_each_call():
-    module, x = torch.nn.LayerNorm(8), torch.randn(3, 8)
+    module, x = trained(torch.nn.LayerNorm(8)), torch.randn(3, 8)
     function = fw.jit(lambda v: fw.layer_norm(v, module.weight, module.bias, module.eps))
     with torch.no_grad():
         for _ in range(2):

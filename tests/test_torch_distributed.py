@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch_support import compiled
+from torch_support import compiled, trained
 
 
 class Chain(nn.Sequential):
@@ -71,7 +71,7 @@ def main(rank, store):
     for parallel in (with_ddp, with_fsdp, with_tensor_parallelism):
         torch.compiler.reset()
         torch.manual_seed(0)
-        model = Chain(block(), block(), block())
+        model = trained(Chain(block(), block(), block()))
         torch.manual_seed(0 if parallel is with_tensor_parallelism else rank)
         batches = [torch.randn(8, 16)] * 6
         want = losses(parallel(copy.deepcopy(model), mesh), batches)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,9 +15,7 @@ from fusewright.api.variants import MISS, Bound
 from fusewright.ir.errors import ArgumentError
 
 
-def remember(
-    context: Any, flat: Flat, arrays: Sequence[Any], numbers: Sequence[Any], residuals: Sequence[Any] = ()
-) -> None:
+def remember(context: Any, flat: Flat, arrays: Sequence[Any], numbers: Sequence[Any], residuals: Sequence[Any]) -> None:
     """Autograd notices a write to a saved tensor. Other arrays are copied."""
     context.save_for_backward(*(x if torch.is_tensor(x) else None for x in arrays), *residuals)
     context.call = flat, [None if torch.is_tensor(x) else snapshots.snapshot(x) for x in arrays], numbers
@@ -26,15 +25,15 @@ def gradients(context: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -
     flat, others, numbers = context.call
     saved = context.saved_tensors
     arrays = [other if x is None else x for x, other in zip(saved, others, strict=False)]
-    residuals = () if torch.is_grad_enabled() else saved[len(others) :]  # a second derivative needs their history
-    found = flat.gradients(arrays, numbers, cotangents, wanted, residuals)
+    residuals = [x.detach() if x.requires_grad else x for x in saved[len(others) :]]
+    found = flat.gradients(arrays, numbers, cotangents[: len(flat.made)], wanted, residuals)
     return [gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=True)]
 
 
 def mark_constants(context: Any, flat: Flat, wanted: tuple[bool, ...], made: Sequence[Any]) -> None:
     """A result that no gradient leads through, such as a running mean, must not keep autograd's graph alive."""
-    moving = flat.differentiable(wanted)
-    context.mark_non_differentiable(*(x for x, moves in zip(made, moving, strict=True) if not moves))
+    pairs = itertools.zip_longest(made, flat.differentiable(wanted))  # no gradient leads through a residual either
+    context.mark_non_differentiable(*(x for x, moves in pairs if not moves))
 
 
 def write(arrays: Sequence[Any], news: Sequence[Any], unrecorded: Collection[int]) -> None:
@@ -62,10 +61,8 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients(context, cotangents, context.needs_input_grad[1:])
 
 
-def _launched(call: Bound) -> Any:
-    """MISS if the plan would write, or if the backward pass needs residuals."""
-    recording = call.binding.variant.traced.recording
-    return MISS if call.binding.written or (recording and recording.trace.residuals) else call.run()
+def _wanted(call: Bound) -> tuple[bool, ...]:
+    return tuple(getattr(x, "requires_grad", False) for x in call.arrays)
 
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,18 +70,22 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         key, loans, numbers = function._scan(args, kwargs)
         binding = function._bindings.get(key)
         warm = binding and binding.bound(loans, numbers, function._statics(args, kwargs))
-        result = _launched(warm) if warm else MISS
-    if not warm or result is MISS:
-        return function._with_call(args, kwargs, function._execute)
-    return _attached(flat_of(function, warm.binding.variant), warm, result, [None] * len(warm.loans), [])
+    result = run(function, warm, is_checked=False) if warm else MISS
+    return function._with_call(args, kwargs, function._execute) if result is MISS else result
 
 
-def run(function: Function, call: Bound) -> Any:
-    """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules."""
-    flat = flat_of(function, call.binding.variant)
+def run(function: Function, call: Bound, is_checked: bool = True) -> Any:
+    """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules.
+
+    Unless the call's aliases and Python numbers were checked, this gives MISS where they might not fit the recording.
+    """
+    flat, wanted = flat_of(function, call.binding.variant), _wanted(call)
+    flat.require_gradients(wanted)
     with torch.no_grad():
-        result = _launched(call)
-        saved = flat.saving(call.arrays, call.numbers) if result is MISS else None
+        result = MISS if call.binding.written or flat.residuals(wanted) else call.run()
+        if result is MISS and not is_checked and (call.binding.written or flat.depends_on_numbers):
+            return MISS
+        saved = flat.saving(call.arrays, call.numbers, wanted, True) if result is MISS else None
     return _attached(flat, call, *saved) if saved else _attached(flat, call, result, [None] * len(call.loans), [])
 
 
@@ -94,7 +95,6 @@ def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residua
         raise ArgumentError(
             "a tensor requires grad, but the results are of the first array's kind. Pass a tensor first."
         )
-    flat.require_gradients([getattr(x, "requires_grad", False) for x in arrays])
     given = {id(x) for x in arrays}
     made = tuple(x.detach() if id(x) in given else x for x in leaves)
     changing = {*call.binding.variant.aliases, *(position for position, new in enumerate(news) if new is not None)}

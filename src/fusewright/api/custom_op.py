@@ -52,9 +52,12 @@ _examples = threading.local()
 
 
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
-    "fusewright::call", mutates_args=(), schema="(str name, Tensor[] tensors, Scalar[] numbers) -> Tensor[]"
+    "fusewright::call",
+    mutates_args=(),
+    schema="(str name, Tensor[] tensors, Scalar[] numbers, bool[] wanted) -> Tensor[]",
 )
-def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    """The arrays that the call makes, then the residuals for the gradients of the wanted tensors."""
     entry = _ENTRIES[name]
     if entry.reads.check(entry.statics) is None:
         raise ArgumentError(
@@ -62,7 +65,7 @@ def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
             "Call torch.compiler.reset(), or pass that value as an argument."
         )
     with torch.no_grad():
-        return trees.arrays(entry.flat.row_major(list(tensors), list(numbers)))
+        return trees.arrays(entry.flat.row_major(list(tensors), list(numbers), tuple(wanted), False))
 
 
 def _hint(value: Any) -> Any:
@@ -96,7 +99,7 @@ class _Examples:
 
 
 @_op.register_fake  # type: ignore[untyped-decorator]
-def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """Our guards are Python, so running them on PyTorch's symbols makes them PyTorch's guards."""
     flat, device = _ENTRIES[name].flat, tensors[0].device if tensors else torch.device("cpu")
     symbols = BUILTINS | {f"v{position}": value for position, value in enumerate(numbers)}
@@ -109,23 +112,24 @@ def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any
         assert defined or symbols["holds"], source
     written = [position for position, new in enumerate(flat.recording.lasts) if new is not None]
     _require_apart(list(map(_Examples(), tensors)), written)
-    shapes = (eval(repr(tuple(map(guards.resolve, node.shape))), symbols) for node in flat.made)
-    pairs = zip(shapes, flat.made, strict=True)
+    nodes = [*flat.made, *flat.residuals(tuple(wanted))]
+    shapes = (eval(repr(tuple(map(guards.resolve, node.shape))), symbols) for node in nodes)
+    pairs = zip(shapes, nodes, strict=True)
     return [torch.empty(shape, dtype=getattr(torch, node.dtype.name), device=device) for shape, node in pairs]
 
 
 def _set_up(ctx: Any, inputs: Any, output: Any) -> None:
-    name, tensors, numbers = inputs
+    name, tensors, numbers, expected = inputs
     flat, wanted = _ENTRIES[name].flat, tuple(x.requires_grad for x in tensors)
     flat.require_gradients(wanted)
     olds = [x if new is None else x.clone() for x, new in zip(tensors, flat.recording.lasts, strict=True)]
-    autograd.remember(ctx, flat, olds, numbers)
+    autograd.remember(ctx, flat, olds, numbers, output[len(flat.made) :] if tuple(expected) == wanted else ())
     autograd.mark_constants(ctx, flat, wanted, output)
 
 
 def _backward(context: Any, cotangents: Sequence[Any]) -> Any:
-    _, wanted, numbers = context.needs_input_grad  # PyTorch takes an empty list for one of tensors
-    return None, autograd.gradients(context, cotangents, wanted), [] if numbers == [] else None
+    _, wanted, *others = context.needs_input_grad  # PyTorch takes an empty list for one of tensors
+    return None, autograd.gradients(context, cotangents, wanted), *([] if other == [] else None for other in others)
 
 
 _op.register_autograd(_backward, setup_context=_set_up)
@@ -275,6 +279,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         found = _followed(static, path)
         if found is not getattr(_Held, value) if is_held else _fixed(found) != value:
             raise ArgumentError("a value that a fw.jit function reads from outside was changed under torch.compile.")
-    result, news = _unpacked(form, iter(torch.ops.fusewright.call(name, tensors, numbers)), None)
+    wanted = [torch.is_grad_enabled() and x.requires_grad for x in tensors]
+    result, news = _unpacked(form, iter(torch.ops.fusewright.call(name, tensors, numbers, wanted)), None)
     autograd.write(tensors, news, unrecorded)
     return result

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusewright.api import snapshots, trees
-from fusewright.api.flat import Flat, flat_of
+from fusewright.api.flat import flat_of
 from fusewright.api.function import Function, reached
 from fusewright.api.pytorch import is_grad_enabled, with_gradients, without_gradients
 from fusewright.api.variants import Bound
@@ -75,27 +75,30 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     compiled, every = reached(function, args, _compiled)
     # The pullback reads the arrays again, so it gets copies that nobody else can change.
     call = compiled._call_of(every, kwargs).mapped(lambda x: snapshots.snapshot(x) if trees.is_array(x) else x)
-    executed: list[tuple[Flat, list[Any], list[Any]]] = []
+    positional = call._replace(kwargs={})
+    floats = [_is_float(x) for x in trees.arrays(positional.leaves)]
+    gradients_of: list[Callable[..., list[Any]]] = []
 
     def execute(bound: Bound) -> Any:
         if bound.binding.variant.traced.graph.writes:
             raise ArgumentError(_WRITES)
-        given = len(trees.arrays(call.leaves))
+        given, flat = len(trees.arrays(call.leaves)), flat_of(compiled, bound.binding.variant)
+        wanted = (*floats, *[False] * (len(bound.arrays) - len(floats)))
         with mode():
             arrays = bound.arrays[:given] + [snapshots.snapshot(x) for x in bound.arrays[given:]]
-            executed.append((flat_of(compiled, bound.binding.variant), arrays, bound.numbers))
-            return compiled._execute(bound)
+            if flat.residuals(wanted):
+                result, _, saved = flat.saving(bound.arrays, bound.numbers, wanted, False)
+            else:
+                result, saved = compiled._execute(bound), []
+        gradients_of.append(functools.partial(flat.gradients, arrays, bound.numbers, wanted=wanted, residuals=saved))
+        return result
 
     mode = contextlib.nullcontext if is_grad_enabled() else without_gradients
     with with_gradients():  # so that only a `torch.no_grad()` inside the function stops a gradient
         result = compiled._with_call(call.args, call.kwargs, execute)
-    ((flat, arrays, numbers),) = executed
-    positional = call._replace(kwargs={})
-    wanted = [_is_float(x) for x in trees.arrays(positional.leaves)]
 
     def pullback(cotangents: Any) -> tuple[Any, ...]:
-        padded = wanted + [False] * (len(arrays) - len(wanted))
-        found = iter(flat.gradients(arrays, numbers, _matched(result, cotangents), padded, fills=True))
+        found = iter(gradients_of[0](_matched(result, cotangents), fills=True))
         gradients = positional.mapped(lambda x: next(found) if trees.is_array(x) else None).args
         return tuple(None if at in call.static else x for at, x in enumerate(gradients))[len(every) - len(args) :]
 

@@ -15,6 +15,7 @@ from fusewright.api import trees
 from fusewright.api.custom import UNDECLARED, declared_gradients
 from fusewright.api.function import Function
 from fusewright.api.recorder import Recorder
+from fusewright.api.residuals import to_save, with_forward_bits
 from fusewright.api.tracing import Call, Recording, Traced, layout_symbols
 from fusewright.api.trees import Slot
 from fusewright.api.variants import Variant
@@ -42,13 +43,7 @@ class _Continuation(Recorder):
         self.guards, broken = earlier.guards.relaxed(STRIDES).given(symbols)
         if broken:
             raise ShapeError(f"this call differs from the one that was traced, which had {broken[0]}.")
-        self.labels, self.derivatives, self.residuals = (
-            dict(earlier.labels),
-            dict(earlier.derivatives),
-            [*earlier.residuals],
-        )
-        self.library, self.ancestors = earlier.library, (earlier, *earlier.ancestors)
-        self.counter = itertools.count(len(self.ancestors) << 32)  # past the earlier traces' tags
+        self.continue_from(earlier)
 
     def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
         return self._recorded[position].shape if position < len(self._recorded) else super().shape_of(position, layout)
@@ -80,8 +75,9 @@ class _Continued(Function):
 class Flat:
     """The arrays and numbers are the arguments', then those from outside, as in the trace of the call.
 
-    `row_major(arrays, numbers)` gives the function's result, and for each array its new value or None. `saving` also
-    gives the residuals.
+    `saving(arrays, numbers, wanted, shares)` gives the function's result, for each array its new value or None, and
+    the residuals that the `wanted` arrays' gradients need. With `shares`, a result that an op asks to have saved, such
+    as attention's, is also that residual. `row_major` is the same with row-major results.
     """
 
     def __init__(self, function: Function, call: Call, traced: Traced) -> None:
@@ -90,10 +86,11 @@ class Flat:
         self.function, self.call, self.recording = function, call, traced.recording
         self._stores = traced.retraced is not None  # then the result is a pair, with the arrays stored outside
         self._moving: dict[tuple[bool, ...], list[bool]] = {}
+        self._residuals: dict[tuple[bool, ...], list[Node]] = {}
 
     @functools.cached_property
     def row_major(self) -> Function:
-        return _Continued(self._forward, self, is_row_major=True)
+        return _Continued(self._saving, self, is_row_major=True)
 
     @functools.cached_property
     def saving(self) -> Function:
@@ -121,13 +118,24 @@ class Flat:
         new = replaced([x for x in trees.leaves(nodes) if isinstance(x, Node)], fixes) if fixes else {}
         return trees.map_leaves(lambda x: Array(new.get(x, x)) if isinstance(x, Node) else x, nodes)
 
-    def _forward(self, arrays: Sequence[Array], _: Sequence[Any]) -> Any:
-        return self._arrays((self.recording.result, self.recording.lasts), arrays)
+    def residuals(self, wanted: tuple[bool, ...]) -> list[Node]:
+        """A schedule by hand is for the function's own results, so with one the backward pass recomputes its sums."""
+        if wanted not in self._residuals:
+            trace, sources = self.recording.trace, list(itertools.compress(self.recording.firsts, wanted))
+            nodes = [] if self.is_declared else to_save(trace, self.made, sources)
+            self._residuals[wanted] = [x for x in nodes if not self.function._by_hand or x in trace.residuals]
+        return self._residuals[wanted]
 
-    def _saving(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> tuple[Any, list[Array | None], list[Array]]:
-        result, news = self._forward(arrays, numbers)
-        made = {x.node: x for x in trees.leaves(result) if isinstance(x, Array)}  # these need no second buffer
-        return result, news, [made.setdefault(x.node, x) for x in self._arrays(current().residuals, arrays)]
+    def _saving(self, arrays: Sequence[Array], _: Sequence[Any], wanted: tuple[bool, ...], shares: bool) -> Any:
+        saved = self.residuals(tuple(wanted))
+        nodes = [*self.made, *saved]
+        new = dict(zip(nodes, with_forward_bits(self.made, nodes, {}) if saved else nodes, strict=True))
+        recorded = self.recording.result, self.recording.lasts, saved
+        renewed = trees.map_leaves(lambda x: new[x] if isinstance(x, Node) else x, recorded)
+        result, news, residuals = self._arrays(renewed, arrays)
+        asked = {new[node] for node in saved if shares and node in self.recording.trace.residuals}
+        made = {x.node: x for x in trees.leaves(result) if isinstance(x, Array) and x.node in asked}
+        return result, news, [made.get(x.node, x) for x in residuals]
 
     def _pulled(
         self,
@@ -144,10 +152,10 @@ class Flat:
         sources = {node: at for at, node in reversed(list(enumerate(firsts))) if wanted[at]}  # an alias gets none
         reached = between(current(), results, list(sources))
         sources = {node: at for node, at in sources.items() if fills or node in reached}
-        residuals = zip(list(current().residuals), saved, strict=False)
+        residuals = zip(self.residuals(tuple(wanted)) if saved else (), saved, strict=True)
         known = {node: x.node for node, x in residuals if views.same_extents(Array(node).extents, x.extents)}
         gradients = [x.node for x in pull_back(results, [g for _, g in pairs], list(sources))]
-        found = dict(zip(sources.values(), map(replaced(gradients, known).__getitem__, gradients), strict=True))
+        found = dict(zip(sources.values(), with_forward_bits(self.made, gradients, known), strict=True))
         return self._arrays([found.get(position) for position in range(len(firsts))], arrays)
 
     def differentiable(self, wanted: tuple[bool, ...]) -> list[bool]:
@@ -157,6 +165,12 @@ class Flat:
             reached = between(self.recording.trace, self.made, sources)
             self._moving[wanted] = [self.is_declared or node in reached for node in self.made]
         return self._moving[wanted]
+
+    @functools.cached_property
+    def depends_on_numbers(self) -> bool:
+        """Whether the recording holds only for some values of the call's Python numbers."""
+        guards = self.recording.trace.guards
+        return any(guards.is_per_call(step.source) for step in guards.steps)
 
     @property
     def is_declared(self) -> bool:
@@ -173,7 +187,7 @@ class Flat:
         numbers: Sequence[Any],
         cotangents: Sequence[Any],
         wanted: Sequence[bool],
-        residuals: Sequence[Any] = (),
+        residuals: Sequence[Any],
         fills: bool = False,
     ) -> list[Any]:
         """For each array, its gradient or None. There is a cotangent or None for each array that the call makes."""

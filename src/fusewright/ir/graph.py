@@ -180,6 +180,13 @@ def viewed(node: Node) -> Node:
     return node
 
 
+def depends_on_order(node: Node) -> bool:
+    """Whether it combines floats in an order that the schedule chooses, so that its bits may differ between kernels."""
+    if node.op == "reduce":
+        return node.dtype.kind in "ft" and node.attr.combine.name not in ("maximum", "minimum")
+    return node.op in ("matmul", "conv", "sweep") and node.dtype.kind == "f"
+
+
 def cost(node: Node) -> int:
     """Rough count of the instructions that one element takes."""
     if node.op == "cast" and is_narrow(node.dtype):

@@ -6,14 +6,14 @@ The variants that `replace` makes keep their original's name, and so its derivat
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import Node, Primitive, toposort
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
@@ -79,6 +79,21 @@ VARIANTS |= {
     for name, x in (PRIMITIVES | VARIANTS).items()
     if x in forms
 }
+
+
+def unrounded(results: Sequence[Node]) -> set[Node]:
+    """The nodes that reach a result without being rounded to a narrow float. The others may be rough."""
+    shown = set(results)
+    for node in reversed(toposort(results)):
+        if node in shown and not (node.op == "cast" and dt.is_narrow(node.dtype)):
+            shown.update(node.args)
+    return shown
+
+
+def forms_for(results: Sequence[Node]) -> dict[Node, Primitive]:
+    """Where the planner has a choice, the form that it takes for these results. It leaves each of those alone."""
+    shown, maps = unrounded(results), (node for node in toposort(results) if node.op == "map" and node.attr in ROUGH)
+    return {node: (_EXACT if node in shown else ROUGH)[node.attr] for node in maps}
 
 
 def pinned(result: Array, operands: Container[Node]) -> Array:

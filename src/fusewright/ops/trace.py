@@ -38,6 +38,7 @@ class Derivative:
     args: tuple[Node, ...]
     #: From the results' cotangents, each argument's: None for zero, or the error to raise if it is needed.
     rule: Callable[..., Sequence[Any]]
+    is_users: bool = False
 
 
 class Trace:
@@ -53,7 +54,7 @@ class Trace:
         self.guards = Guards()
         self.labels: dict[Node, str] = {}
         self.derivatives: dict[Node, Derivative] = {}
-        self.residuals: list[Node] = []  # small values that a gradient needs, and that are dear to compute again
+        self.residuals: list[Node] = []  # values that an op asks to have saved for its backward pass
         self.ranges: dict[Node, Index] = {}  # integers that are known to lie from 0 up to these
         self.counter = itertools.count()
         self.inside_op = False
@@ -62,6 +63,12 @@ class Trace:
         self.ancestors: tuple[Trace, ...] = ()  # finished traces that this one continues, whose arrays it may use
         self.refusal: TracingError | None = None  # ends the trace even if the user's code catches it
         self._ops = 0
+
+    def continue_from(self, earlier: Trace) -> None:
+        """Takes over all but the guards of a finished trace, so that its nodes and arrays hold here too."""
+        self.labels, self.derivatives = dict(earlier.labels), dict(earlier.derivatives)
+        self.library, self.ancestors = earlier.library, (earlier, *earlier.ancestors)
+        self.counter = itertools.count(len(self.ancestors) << 32)  # past the earlier traces' tags
 
     def capture(self, value: Any) -> Any:
         """The traced array for a real one that an op met. Front ends that allow that override this."""
@@ -159,9 +166,11 @@ def guards() -> Guards:
     return current().guards
 
 
-def differentiated(results: Sequence[Any], args: Sequence[Any], rule: Callable[..., Sequence[Any]]) -> None:
+def differentiated(
+    results: Sequence[Any], args: Sequence[Any], rule: Callable[..., Sequence[Any]], is_users: bool = False
+) -> None:
     """Give traced arrays a derivative that is cheaper, or safer at the edges, than that of their primitives."""
-    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule)
+    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule, is_users)
     if set(derivative.results).isdisjoint(derivative.args):
         current().derivatives |= dict.fromkeys(derivative.results, derivative)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, depends_on_order
 from fusewright.products import tiles
 from fusewright.runtime.memory import Device
 from fusewright.torch import library
@@ -56,8 +56,7 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
 
 def has_float_sum(primitives: Sequence[Node]) -> bool:
     """Whether there is a reduction whose result depends on the order of its terms."""
-    reductions = (node for node in primitives if node.op == "reduce" and node.dtype.kind in "ft")
-    return any(node.attr.combine.name not in ("maximum", "minimum") for node in reductions)
+    return any(node.op == "reduce" and depends_on_order(node) for node in primitives)
 
 
 def has_varying_order(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:

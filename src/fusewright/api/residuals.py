@@ -1,0 +1,86 @@
+"""What a forward pass saves, so that its backward pass sees the same bits.
+
+Two kernels may add a sum's terms in different orders. So the backward pass computes no sum again, and it computes the
+pointwise ops after them with the instructions that the forward pass used.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import ELEMENTWISE, Node, depends_on_order, toposort
+from fusewright.ir.guards import STRIDES
+from fusewright.ops import quick
+from fusewright.ops.array import Array
+from fusewright.ops.gradients import pull_back
+from fusewright.ops.trace import Derivative, Trace, current, differentiated
+
+
+def _unknown(like: Node, reads: Sequence[Node] = ()) -> Array:
+    """A gradient of which we know only what it reads."""
+    return Array(Node("gradient", reads, like.shape, like.dtype))
+
+
+def _without_users_code(derivative: Derivative) -> Derivative:
+    """A user's backward function runs only in the backward pass. It may read all of its arguments."""
+
+    def rule(*cotangents: Array) -> list[Array]:
+        return [_unknown(arg, [*derivative.args, *(g.node for g in cotangents)]) for arg in derivative.args]
+
+    return dataclasses.replace(derivative, rule=rule) if derivative.is_users else derivative
+
+
+def _gradients(forward: Trace, results: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
+    """The backward pass's graph, in a trace that is then thrown away with its guards."""
+    trace = Trace()
+    trace.continue_from(forward)
+    trace.guards = forward.guards.relaxed(STRIDES)
+    rules = {derivative: _without_users_code(derivative) for derivative in forward.derivatives.values()}
+    trace.derivatives = {node: rules[derivative] for node, derivative in forward.derivatives.items()}
+    with trace.active():
+        return [x.node for x in pull_back(results, [_unknown(node) for node in results], sources)]
+
+
+def _narrowest(node: Node, users: Mapping[Node, set[Node]], forward: set[Node]) -> Node:
+    """A later value will do, if it is the node's only use. So a 16-bit matmul is saved after its bias and rounding."""
+    best = node
+    while len(users[node]) == 1 and (node := next(iter(users[node]))) in forward and node.op in ELEMENTWISE:
+        if node.dtype.kind == "f" and (best.dtype.kind != "f" or node.dtype.bits < best.dtype.bits):
+            best = node
+    return best
+
+
+def to_save(trace: Trace, results: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
+    """The values that the gradients of the sources need from the forward pass."""
+    forward = toposort([*results, *trace.residuals])
+    candidates = {*filter(depends_on_order, forward), *trace.residuals}
+    if not candidates or not sources:
+        return []
+    try:
+        backward = toposort(_gradients(trace, results, sources), candidates)
+    except FusewrightError:  # some result has no derivative, which matters only if it gets a cotangent
+        return [node for node in forward if node in candidates and node.dtype.kind != "t"]
+    users: dict[Node, set[Node]] = {node: set() for node in backward}
+    for node in backward:
+        for arg in () if node in candidates else node.args:
+            users[arg].add(node)
+    saved, computed = dict[Node, None](), set(forward)
+    for node in filter(candidates.__contains__, backward):
+        parts = [user for user in backward if user in users[node]] if node.dtype.kind == "t" else [node]
+        saved |= {part if part in trace.residuals else _narrowest(part, users, computed): None for part in parts}
+    return list(saved)
+
+
+def with_forward_bits(results: Sequence[Node], nodes: Sequence[Node], saved: Mapping[Node, Node]) -> list[Node]:
+    """The nodes, reading the saved values and using the instructions that a plan of the results alone would."""
+    forms, labels, new = quick.forms_for(results), current().labels, dict(saved)
+    for node in toposort(nodes, saved):
+        if node not in saved:
+            new[node] = Node(node.op, [new[x] for x in node.args], node.shape, node.dtype, forms.get(node, node.attr))
+            if node in labels:
+                labels.setdefault(new[node], labels[node])
+    for node in nodes:  # a higher derivative follows the original nodes, since saved values have no history
+        differentiated([Array(new[node])], [Array(node)], lambda g: [g])
+    return [new[node] for node in nodes]
