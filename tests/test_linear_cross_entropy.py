@@ -52,7 +52,7 @@ def test_bfloat16_at_a_vocabulary_s_size():
         assert np.linalg.norm(found.astype(np.float64) - np.asarray(want)) < 1e-2 * np.linalg.norm(want)
 
 
-def test_autograd_saves_what_is_dear_to_compute_again(hardware):
+def test_autograd_saves_what_is_expensive_to_compute_again(hardware):
     *floats, targets = (torch.tensor(item, device=hardware) for item in arguments())
     x, weight, bias = (item.requires_grad_() for item in floats)
     loss = fw.linear_cross_entropy(x, weight, targets.clamp(min=5), bias, ignore_index=5)

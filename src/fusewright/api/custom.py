@@ -67,5 +67,5 @@ def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /,
     below = toposort((x.node.args[0] for x in made), known)
     others = [Array(node) for node in below if node.op in ("input", "copy") and node not in known]
     others = [x for x in others if known.isdisjoint(toposort([x.node]))]
-    differentiated(made, taken + others, rule, is_users=True)
+    differentiated(made, taken + others, rule, reads=())  # so the user's function runs only in the backward pass
     return result

@@ -23,13 +23,16 @@ def _unknown(like: Node, reads: Sequence[Node] = ()) -> Array:
     return Array(Node("gradient", reads, like.shape, like.dtype))
 
 
-def _without_users_code(derivative: Derivative) -> Derivative:
-    """A user's backward function runs only in the backward pass. It may read all of its arguments."""
+def _as_declared(derivative: Derivative) -> Derivative:
+    """A rule that declares what it reads is not run here. Whatever else it needs, it computes again."""
+    if derivative.reads is None:
+        return derivative
+    reads = (*derivative.args, *derivative.reads)
 
     def rule(*cotangents: Array) -> list[Array]:
-        return [_unknown(arg, [*derivative.args, *(g.node for g in cotangents)]) for arg in derivative.args]
+        return [_unknown(arg, [*reads, *(g.node for g in cotangents)]) for arg in derivative.args]
 
-    return dataclasses.replace(derivative, rule=rule) if derivative.is_users else derivative
+    return dataclasses.replace(derivative, rule=rule)
 
 
 def _gradients(forward: Trace, results: Sequence[Node], sources: Sequence[Node]) -> list[Node]:
@@ -37,7 +40,7 @@ def _gradients(forward: Trace, results: Sequence[Node], sources: Sequence[Node])
     trace = Trace()
     trace.continue_from(forward)
     trace.guards = forward.guards.relaxed(STRIDES)
-    rules = {derivative: _without_users_code(derivative) for derivative in forward.derivatives.values()}
+    rules = {derivative: _as_declared(derivative) for derivative in forward.derivatives.values()}
     trace.derivatives = {node: rules[derivative] for node, derivative in forward.derivatives.items()}
     with trace.active():
         return [x.node for x in pull_back(results, [_unknown(node) for node in results], sources)]

@@ -66,7 +66,8 @@ class _Classifier:
         losses = where(counts, losses, 0)
         current().residuals += (x.node for x in residuals)
         given = [x for x in (self.x, self.weight, self.bias) if x is not None]
-        differentiated([losses], given, lambda g: self.gradients(g, counts, *residuals)[: len(given)])
+        reads = [self.targets, counts, *residuals]
+        differentiated([losses], given, lambda g: self.gradients(g, counts, *residuals)[: len(given)], reads)
         return losses
 
     def gradients(self, g: Array, counts: Array, peaks: Array, log_totals: Array, x_slopes: Array) -> list[Array]:

@@ -38,7 +38,8 @@ class Derivative:
     args: tuple[Node, ...]
     #: From the results' cotangents, each argument's: None for zero, or the error to raise if it is needed.
     rule: Callable[..., Sequence[Any]]
-    is_users: bool = False
+    #: If given, all that the rule takes from the forward pass beside its arguments.
+    reads: tuple[Node, ...] | None = None
 
 
 class Trace:
@@ -167,10 +168,11 @@ def guards() -> Guards:
 
 
 def differentiated(
-    results: Sequence[Any], args: Sequence[Any], rule: Callable[..., Sequence[Any]], is_users: bool = False
+    results: Sequence[Any], args: Sequence[Any], rule: Callable[..., Sequence[Any]], reads: Sequence[Any] | None = None
 ) -> None:
     """Give traced arrays a derivative that is cheaper, or safer at the edges, than that of their primitives."""
-    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule, is_users)
+    declared = None if reads is None else tuple(x.node for x in reads)
+    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule, declared)
     if set(derivative.results).isdisjoint(derivative.args):
         current().derivatives |= dict.fromkeys(derivative.results, derivative)
 
