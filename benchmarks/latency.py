@@ -15,9 +15,17 @@ import workloads
 
 import fusewright as fw
 
+CALLS = {"count": 0}
+
 
 def mul_layernorm(x, mask, w, b):
     return fw.layer_norm(x * mask, w, b, eps=1e-3)
+
+
+def counted(*args):
+    """Its side effect has it traced on every call."""
+    CALLS["count"] += 1
+    return mul_layernorm(*args)
 
 
 def inputs(rows: int, length: int, device: str) -> tuple:
@@ -71,7 +79,7 @@ def main() -> None:
         print(f"{label}: median {statistics.median(samples):.1f} ms of {', '.join(f'{ms:.1f}' for ms in samples)}")
     shape = (8, 1600) if options.device == "cuda" else (2, 32)  # a CPU kernel's own time counts too
     args = inputs(*shape, options.device)
-    contenders = {"fusewright": fw.jit(mul_layernorm), "eager": workloads.mul_layernorm}
+    contenders = {"fusewright": fw.jit(mul_layernorm), "retraced": fw.jit(counted), "eager": workloads.mul_layernorm}
     turns = [{label: host_us(fn, args, options.device) for label, fn in contenders.items()} for _ in range(21)]
     print(
         "warm call:", ", ".join(f"{label} {statistics.median(t[label] for t in turns):.1f} us" for label in contenders)
