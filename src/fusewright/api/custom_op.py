@@ -59,7 +59,7 @@ _examples = threading.local()
 def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """The arrays that the call makes, then the residuals for the gradients of the wanted tensors."""
     entry = _ENTRIES[name]
-    if entry.reads.check(entry.statics) is None:
+    if entry.reads.check(entry.statics, settings=False) is None:  # Dynamo guards those itself
         raise ArgumentError(
             "a value that a fw.jit function reads from outside has changed, and torch.compile did not notice. "
             "Call torch.compiler.reset(), or pass that value as an argument."
@@ -226,7 +226,7 @@ def _register(identity: str, packed: Any, *static: Any) -> Any:
     name = f"{getattr(function, '__name__', 'function')}-{uuid.uuid4().hex}"
     _ENTRIES[name] = _Entry(flat, reads, static)
     values = tuple((_with_root(path, reads), _hold(x) if callable(x) else x, callable(x)) for path, x in reads.values)
-    return name, form, arrays, values, tuple(flat.recording.unrecorded)
+    return name, form, arrays, values, tuple(flat.recording.unrecorded), traced.absent
 
 
 def _offer_fakes(context: Any) -> None:
@@ -269,12 +269,16 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     else:
         _examples.values = tensors, numbers
     registered = _register(function._identity, packed, *static)
+    if not isinstance(registered, str):
+        name, form, outside, values, unrecorded, absent = registered
+        tensors += [torch.as_tensor(_followed(static, path)) for path in outside]
+        for position, attribute in absent:  # fake tensors have none of the user's attributes
+            if hasattr(tensors[position], attribute):
+                registered = f"it reads an array's own attribute `{attribute}`"
     if isinstance(registered, str):
         if is_dynamo:
             return _outside_the_graph(function, args, kwargs)
         raise ArgumentError(f"this fw.jit function cannot be put in a PyTorch graph: {registered}.")
-    name, form, outside, values, unrecorded = registered
-    tensors += [torch.as_tensor(_followed(static, path)) for path in outside]
     for path, value, is_held in values:  # reading them makes Dynamo guard them
         found = _followed(static, path)
         if found is not getattr(_Held, value) if is_held else _fixed(found) != value:

@@ -169,7 +169,7 @@ class Function(Wrapper):
             return execute(call) if execute else call
         recorder = self._recorder(args, kwargs, {}, lifts=True)
         with state.LOCK, invoking.OnRealState(self.__wrapped__, self._call_of(args, kwargs), recorder) as invocation:
-            invocation.trace(unguardable)
+            invocation.trace(unguardable, keeps_errors=execute == self._execute)
             self._last_failure = (unguardable.reason, unguardable.is_repeatable) if invocation.changed_state else None
             with without_gradients():
                 variant = self._variant(invocation.once, key, loans, numbers, args, kwargs)

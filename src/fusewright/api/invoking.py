@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
@@ -21,7 +22,7 @@ from fusewright.api.tracing import Call, Traced
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, Deferred, FusewrightError, TracingError
 from fusewright.ops.array import Array, Storage
-from fusewright.ops.trace import current
+from fusewright.ops.trace import current, is_library
 from fusewright.runtime.adapters import layout_of
 
 
@@ -38,6 +39,17 @@ def _parameter_names(function: Callable[..., Any], call: Call) -> dict[int | str
 
 def _root_name(function: Callable[..., Any]) -> str:
     return function.__name__ if inspect.isfunction(function) else "self"
+
+
+def _refuse_for_library(error: Exception) -> None:
+    """A library's function that fails on a traced array is a refusal, since the plain function would have gone on."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    is_foreign = is_library(modules[-1]) and not modules[-1].startswith("fusewright")
+    values = trees.leaves(list(frames[-1].f_locals.values())) if is_foreign else []
+    if isinstance(error, TypeError | AttributeError) and any(issubclass(type(value), Array) for value in values):
+        name = f"{modules[-1]}.{frames[-1].f_code.co_qualname}"
+        raise TracingError(f"{name} cannot take a traced array. Use the fw functions instead.") from error
 
 
 def in_sandbox(function: Callable[..., Any], call: Call, new_recorder: Callable[[], Recorder]) -> Traced:
@@ -69,7 +81,9 @@ def _in_sandbox(function: Callable[..., Any], call: Call, recorder: Recorder, ha
                 returned = callee(*args, **kwargs)
             return dataclasses.replace(recorder.finish(returned), is_order_read=sandbox.is_order_read)
     except Exception as error:
-        if reads.is_empty or isinstance(error, Deferred):
+        has_written = any(x.is_written for x in recorder.inputs) and not isinstance(error, FusewrightError)
+        if (reads.is_empty and not has_written) or isinstance(error, Deferred):
+            _refuse_for_library(error)
             raise
         # A proxy may be the cause. If none is, the same error comes again from the real objects.
         raise Unguardable(f"what it reads from outside cannot be guarded ({type(error).__name__}: {error})") from error
@@ -80,9 +94,12 @@ def _in_sandbox(function: Callable[..., Any], call: Call, recorder: Recorder, ha
 class _StandIn(Array):
     """Takes the place of a real outside array, and becomes an input only if the function uses it."""
 
+    _real: Any
+    _register: Callable[[Any], Storage]
+    _storage: Storage | None
+
     def __init__(self, real: Any, register: Callable[[Any], Storage]) -> None:
-        self._real, self._register = real, register
-        self._storage: Storage | None = None
+        vars(self).update(_real=real, _register=register, _storage=None)
         self.views, self._trace, self._first_view = (), current(), None
         self._first_value = None  # type: ignore[assignment]
 
@@ -94,7 +111,8 @@ class _StandIn(Array):
         if self._storage is None:
             if current() is not self._trace:
                 raise TracingError("another thread is tracing a function that uses this array. Wait for its call.")
-            self._storage = self._register(self._real)
+            vars(self)["_storage"] = self._register(self._real)
+        assert self._storage
         return self._storage
 
 
@@ -108,13 +126,14 @@ class OnRealState:
         self._arguments: dict[int, Array] = {}  # by the real array's id
         self._views: dict[object, int] = {}  # the first input that is each view of memory
         self._fingerprints: list[tuple[Any, object]] = []
+        self._error: Exception | None = None  # the function's own
         self._is_completed = False
 
     def __enter__(self) -> OnRealState:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
-        """The user's own exception leaves what the plain function would have left, as far as that is real."""
+        """The function's own error, or an interrupt, leaves those of its changes that are real."""
         self._recorder.forget_call()
         if not self._is_completed:
             self._state.undo(only_traced=error is not None and not isinstance(error, FusewrightError))
@@ -145,11 +164,15 @@ class OnRealState:
         self._recorder.expect(real)
         return _StandIn(real, self._outside_input)
 
-    def trace(self, failure: Unguardable) -> None:
-        """The result is the function's own, and the arrays that it stored outside."""
+    def trace(self, failure: Unguardable, keeps_errors: bool) -> None:
+        """The result is the function's own, and the arrays that it stored outside.
+
+        With `keeps_errors`, an error of the function's own waits until the writes that came before it have been run.
+        """
         recorder, call, token = self._recorder, self._call, SANDBOX.set(None)
         try:
             with recorder.active():
+                recorder.is_for_one_call = True
                 recorder.begin(has_float64=False)
                 for leaf in call.leaves:  # the function gets Python's own numbers, which its ops lift
                     if trees.is_array(leaf):
@@ -158,6 +181,9 @@ class OnRealState:
                         recorder.argument(leaf)
                 returned = self._run()
                 self._state.replace_traced(self._escapes.add)
+                has_work = self._escapes.bases or any(x.is_written for x in recorder.inputs)
+                if self._error and not (keeps_errors and has_work):
+                    raise self._error
                 traced = recorder.finish((returned, self._escapes.bases))
         finally:
             SANDBOX.reset(token)
@@ -172,8 +198,14 @@ class OnRealState:
         roots = [(_root_name(self._function), self._function), *((names[at], x) for at, x in call.by_place.items())]
         with self._state.substituted(roots, self._stand_in) as (function, *values):
             args, kwargs, _ = call.updated(dict(zip(call.by_place, values, strict=True)))
-            with self._recorder.in_users_code(is_users(self._function)):
-                returned = function(*args, **kwargs)
+            try:
+                with self._recorder.in_users_code(is_users(self._function)):
+                    returned = function(*args, **kwargs)
+            except (FusewrightError, Deferred):
+                raise
+            except Exception as error:
+                _refuse_for_library(error)
+                self._error, returned = error, None
             return trees.map_leaves(lambda leaf: leaf, returned)  # a copy, since real containers get their arrays back
 
     def _require_faithful(self) -> None:
@@ -203,4 +235,6 @@ class OnRealState:
         result, bases = results
         self._state.replace_traced(lambda traced: self._escapes.real(traced, bases))
         self._is_completed = True
+        if self._error:
+            raise self._error
         return result

@@ -84,8 +84,10 @@ def _interpret(library: Library | None, model: Any, op: Callable[..., Any], /, *
 class _Copies:
     """One copy for each view of memory, so that aliases stay aliases."""
 
-    def __init__(self) -> None:
+    def __init__(self, widens: bool) -> None:
+        """With `widens`, NumPy's float16 arrays become float32."""
         self._copies: dict[object, Any] = {}
+        self._widens = widens
 
     def of(self, loan: Loan) -> Any:
         layout, array = layout_of(loan[0]), loan[2]
@@ -93,6 +95,8 @@ class _Copies:
         if key not in self._copies:
             with without_gradients():
                 self._copies[key] = snapshots.snapshot(array) if hasattr(array, "shape") else _values(array)
+            if self._widens and isinstance(array, np.ndarray) and array.dtype == np.float16:
+                self._copies[key] = array.astype(np.float32)
         return self._copies[key]
 
     def __call__(self, array: Any) -> Any:
@@ -150,30 +154,31 @@ def _differences(
         at = written.get(traced.aliases.get(position, position))
         if at is not None and not layout_of(loan[0]).negated:
             yield f"written array {position}", _difference(got[at], _values(copies.of(loan)), expected[at])
-        elif at is None and _values(copies.of(loan)).tobytes() != _values(loan[2]).tobytes():
-            yield f"array {position}", "is not written, but the plain function writes it"
+        elif at is None:
+            before, after = _values(loan[2]), _values(copies.of(loan))
+            if after.astype(before.dtype).tobytes() != before.tobytes():
+                yield f"array {position}", "is not written, but the plain function writes it"
 
 
 def compare(
     function: Function, call: Call, bound: Bound, got: Sequence[Values], expected: Sequence[reference.Bounds]
 ) -> bool:
     """Raises MismatchError on a difference. It gives False if the plain function cannot run, or cannot be repeated."""
-    wrapped, copies = function.__wrapped__, _Copies()
-    if (
-        not invoking.is_users(wrapped)
-        or hasattr(wrapped, "is_operation")
-        or not bound.binding.variant.traced.is_repeatable
-    ):
+    wrapped, is_repeatable = function.__wrapped__, bound.binding.variant.traced.is_repeatable
+    if not invoking.is_users(wrapped) or hasattr(wrapped, "is_operation") or not is_repeatable:
         return False
-    with np.errstate(all="ignore", invalid="warn"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "invalid value encountered in cast")  # NumPy leaves that result undefined
-        try:
-            result = _run(function, call, bound, copies)
-        except Exception:  # it uses what only traced arrays have, such as .astype on tensors
-            return False
-    with np.errstate(all="ignore"):
-        for name, difference in _differences(bound, result, copies, got, expected):
-            if difference:
-                raise MismatchError(f"{name} {difference}. The trace does not mean what the function does.")
-    return True
+    messages = []
+    for copies in (_Copies(widens=False), _Copies(widens=True)):  # NumPy's sums of float16 can be far off
+        with np.errstate(all="ignore", invalid="warn"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("error", "invalid value encountered in cast")  # NumPy leaves that result undefined
+            try:
+                result = _run(function, call, bound, copies)
+            except Exception:  # it uses what only traced arrays have, such as .astype on tensors
+                return False
+        with np.errstate(all="ignore"):
+            found = [f"{name} {text}" for name, text in _differences(bound, result, copies, got, expected) if text]
+        if not found:
+            return True
+        messages += found
+    raise MismatchError(f"{messages[0]}. The trace does not mean what the function does.")

@@ -67,6 +67,7 @@ class Recorder(Trace):
         self._captured: dict[int, _Captured] = {}  # by the original's id
         self._snapshots: dict[Storage, _Captured] = {}
         self._originals: dict[Storage, Any] = {}
+        self._absent: set[tuple[int, str]] = set()
         self._had_grad = self._has_float64 = False
         self._library_key: object = None
 
@@ -86,6 +87,8 @@ class Recorder(Trace):
         if not self.inputs:
             key, _, array, _ = self.borrow(real)
             self._choose_library(key[0].name, type(array))
+            if self.library and getattr(array, "is_cuda", False):
+                self.library.device = "cuda"
 
     # Inputs
 
@@ -180,6 +183,16 @@ class Recorder(Trace):
             sandbox.fail("it uses an argument's identity")
         return real
 
+    def original_with(self, traced: Array, name: str) -> Any:
+        storage = traced.storage
+        positions = [at for at, x in enumerate(self.inputs) if x.storage is storage and not traced.views]
+        real = next((self.inputs[at].real for at in positions if hasattr(self.inputs[at].real, name)), None)
+        if real is None:
+            self._absent.update((at, name) for at in positions)
+        elif sandbox := SANDBOX.get():
+            sandbox.fail(f"it reads an array's own attribute `{name}`")
+        return real
+
     def lifted(self, value: int | float) -> Any:
         if not self._lifts:
             return value
@@ -225,7 +238,8 @@ class Recorder(Trace):
         )
         signature = Signature(tuple(self._numbers), tuple(reported))
         recording = self._recording(returned, graph, lasts)
-        return Traced(graph, self.guards, signature, self.reads, result, self.aliases, tuple(self._lifted), recording)
+        lifted, absent = tuple(self._lifted), tuple(sorted(self._absent))
+        return Traced(graph, self.guards, signature, self.reads, result, self.aliases, lifted, recording, absent)
 
     def _as_result(self, value: Any) -> Any:
         if isinstance(value, Array):

@@ -58,7 +58,7 @@ def _binaries(plan: Plan, name: str) -> Mapping[str, bytes]:
 
 def _weights(origin: Origin, writer: Writer) -> list[Any]:
     """The arrays that the function reads from outside, as they are now. One that it does not use has no bytes."""
-    traced, arrays = origin.traced, origin.traced.reads.check(origin.form.call.statics)
+    traced, arrays = origin.traced, origin.traced.reads.check(origin.form.call.statics, settings=False)
     loans = borrowed(arrays or ())
     if arrays is None or [outline(loan[0]) for loan in loans] != origin.outside:
         raise ArgumentError("what the function reads from outside has changed since this plan. Take its plan again.")

@@ -15,6 +15,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ops.trace import Trace
 from fusewright.plan import Plan
+from fusewright.runtime.adapters import Loan
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
 
@@ -71,11 +72,15 @@ class Traced:
     aliases: Mapping[int, int] = field(default_factory=dict)  # each input that was traced as an earlier one
     lifted: tuple[int | float, ...] = ()  # numbers that the function computed, and that are run-time inputs
     recording: Recording | None = None
+    absent: tuple[tuple[int, str], ...] = ()  # the attributes that the function looked for in vain, with their inputs
     is_order_read: bool = False  # whether the graph depends on the order of a dict among the arguments
     retraced: str | None = None  # why the function is traced on every call, if it is
     is_repeatable: bool = True  # whether all that it does outside can be undone
     plan: Plan | None = None  # if a file had one for the call
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # that the file had, by source
+
+    def finds_attribute(self, loans: Sequence[Loan]) -> bool:
+        return any(hasattr(loans[position][2], name) for position, name in self.absent)
 
     def laid_out(self, orders: Iterable[Sequence[int]]) -> Traced:
         """With the first outputs' axes in these orders in memory."""

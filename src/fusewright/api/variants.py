@@ -219,7 +219,7 @@ class Variant:
         """From all of a call's arrays and numbers."""
         layouts = [layout_of(loan[0]) for loan in every]
         symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
-        if symbols is None:
+        if symbols is None or self.traced.finds_attribute(every):
             return None
         overlaps = _overlaps(self.traced, layouts, self.aliases) if _written(self.traced, self.aliases) else None
         if overlaps and overlaps.aliases([loan[1] for loan in every]) != self.aliases:
@@ -251,7 +251,8 @@ class Binding:
         self.variant, self.symbols, self.caller = variant, symbols, caller
         traced = variant.traced
         self.overlaps, self._outside = overlaps, outside
-        self._check = None if traced.reads.is_empty and not traced.lifted else traced.reads.check
+        self._check = None if traced.reads.is_empty and not traced.lifted and not traced.absent else traced.reads.check
+        self._finds_attribute = traced.finds_attribute if traced.absent else None
         self._lifted = list(traced.lifted)
         self.written = _written(traced, variant.aliases)
         self._run: Run | None = None
@@ -277,7 +278,8 @@ class Binding:
         if arrays is None:
             return None
         outside = borrowed(arrays)
-        fits = [loan[0] for loan in outside] == self._outside
+        is_found = self._finds_attribute and self._finds_attribute(loans + outside)
+        fits = [loan[0] for loan in outside] == self._outside and not is_found
         return Bound(self, loans + outside, numbers + self._lifted) if fits else None
 
     def call(self, loans: list[Loan], numbers: list[Any], statics: Sequence[Any]) -> Any:
@@ -291,6 +293,8 @@ class Binding:
                 if [loan[0] for loan in outside] != self._outside:
                     return MISS
                 loans = loans + outside
+            if self._finds_attribute and self._finds_attribute(loans):
+                return MISS
             if self._lifted:
                 numbers = numbers + self._lifted
         return self.launch(loans, numbers)

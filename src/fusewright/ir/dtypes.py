@@ -95,11 +95,19 @@ def dtype_name(spec: Any) -> str | None:
     return None
 
 
+#: NumPy's short names, such as "f4".
+_TYPE_CODES = {
+    f"{x.kind}{x.itemsize}": x for x in DTYPES.values() if x.kind in "iu" or x in (float16, float32, float64)
+}
+
+
 def as_dtype(spec: Any) -> DType:
     """Our dtype for a name or for a NumPy, PyTorch, CuPy or JAX dtype."""
     name = spec if isinstance(spec, str) else dtype_name(spec) or repr(spec)
     if name in DTYPES:
         return DTYPES[name]
+    if isinstance(spec, str) and spec in _TYPE_CODES:
+        return _TYPE_CODES[spec]
     if "complex" in name:
         raise DTypeError(
             f"{name} is not supported: fusewright has no complex dtypes. "

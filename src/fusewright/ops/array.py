@@ -28,6 +28,8 @@ _UFUNC_NAMES = {
     "left_shift": "bitwise_left_shift",
     "right_shift": "bitwise_right_shift",
 }
+#: An array's own attributes. The real array would not get any other that the user's code sets.
+_FIELDS = {"storage", "views", "is_scalar", "_trace", "_first_value", "_first_view"}
 
 
 class View(NamedTuple):
@@ -45,25 +47,28 @@ class Storage:
     is_row_major: bool = False  # known only of arguments
 
 
-def _forward(module: str, name: str, swap: bool = False) -> Callable[..., Any]:
+def _forward(module: str, name: str) -> Callable[..., Any]:
     """A method that calls an op. The op is looked up late, since every op imports this module."""
 
     def method(self: Array, *args: Any, **kwargs: Any) -> Any:
-        op = getattr(getattr(ops, module), name)
-        return op(*args, self) if swap else op(self, *args, **kwargs)
+        return getattr(getattr(ops, module), name)(self, *args, **kwargs)
 
     return method
 
 
 def _operator(name: str, module: str = "elementwise") -> tuple[Callable[..., Any], ...]:
     """The plain, the reflected and the in-place form."""
-    plain = _forward(module, name)
+    op = _forward(module, name)
+
+    def plain(x: Any, y: Any) -> Any:
+        library = active_library()
+        return op(*library.autocast(name, (x, y))) if library else op(x, y)
 
     def in_place(x: Array, y: Any) -> Any:
         library = active_library()
-        return plain(x, y) if library and library.is_immutable(x) else ops.indexing.update(x, plain(x, y))
+        return op(x, y) if library and library.is_immutable(x) else ops.indexing.update(x, op(x, y))
 
-    return plain, _forward(module, name, swap=True), in_place
+    return plain, lambda x, y: plain(y, x), in_place
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -75,6 +80,12 @@ def _reduction(name: str) -> Callable[..., Any]:
         return (own or getattr(ops.reductions, name))(self, *args, **kwargs)
 
     return method
+
+
+def _length(extent: Index) -> Any:
+    """Code that runs on the real outside objects gets plain ints, which it may store anywhere."""
+    trace = current()
+    return trace.guards.value(extent) if trace.is_for_one_call and trace.is_users_code else number.wrap(extent)
 
 
 class Array:
@@ -133,7 +144,7 @@ class Array:
     @resuming
     def shape(self) -> tuple[int, ...]:
         """The lengths of the axes. Each behaves as an int, but may stand for every call's length."""
-        return tuple(map(number.wrap, self.extents))
+        return tuple(map(_length, self.extents))
 
     @property
     def dtype(self) -> DType:
@@ -154,7 +165,7 @@ class Array:
     @property
     @resuming
     def size(self) -> int:
-        size, library = number.wrap(ix.product(self.extents)), active_library()
+        size, library = _length(ix.product(self.extents)), active_library()
         return size if library is None else library.size(self, size)  # type: ignore[no-any-return]
 
     @property
@@ -171,6 +182,17 @@ class Array:
     def __repr__(self) -> str:
         return f"Array({self.dtype}{list(self.views[-1].shape if self.views else self.storage.node.shape)})"
 
+    def __str__(self) -> str:
+        if active_library():
+            raise refused(
+                "an array's values are not known while a function is traced, so they cannot be turned into text. "
+                "Return the array and format it outside; repr() gives its dtype and shape."
+            )
+        return repr(self)
+
+    def __format__(self, _: str) -> str:
+        return str(self)
+
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         """The fusewright module, so that code written against the array API standard can be traced."""
         return sys.modules[__name__.partition(".")[0]]
@@ -179,7 +201,7 @@ class Array:
     def __len__(self) -> int:
         if not self.ndim:
             raise ArgumentError("a 0-d array has no length.")
-        return guards().fix(self.extents[0])
+        return int(_length(self.extents[0]))
 
     def __iter__(self) -> Iterator[Array]:
         return iter([self[i] for i in range(len(self))])
@@ -191,7 +213,13 @@ class Array:
             "the value and branch outside."
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = __array_function__ = item = tolist = _no_value
+    __bool__ = __int__ = __float__ = __index__ = __round__ = __trunc__ = __array__ = item = tolist = _no_value
+
+    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+        raise refused(
+            f"np.{function.__name__} cannot take a traced array, whose values are not known yet. Use the fw functions "
+            "instead, and fw.where in place of a branch on values."
+        )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         """NumPy's operators come here too, as in `real_array * traced`."""
@@ -232,6 +260,11 @@ class Array:
                 raise AttributeError(f"'Array' object has no attribute {name!r}")
             return library.attribute(self, name)
 
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name not in _FIELDS and active_library():
+                raise refused(f"a traced array's .{name} cannot be set. Set it outside the compiled function.")
+            object.__setattr__(self, name, value)
+
     __add__, __radd__, __iadd__ = _operator("add")
     __sub__, __rsub__, __isub__ = _operator("subtract")
     __mul__, __rmul__, __imul__ = _operator("multiply")
@@ -256,6 +289,12 @@ class Array:
     sum, prod, mean = map(_reduction, ("sum", "prod", "mean"))
     var, std, max, min = map(_reduction, ("var", "std", "max", "min"))
     all, any, argmax, argmin = map(_reduction, ("all", "any", "argmax", "argmin"))
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Array, Array]:
+        return other // self, other % self
 
     def reshape(self, *shape: Any) -> Array:
         return ops.views.reshape(self, shape[0] if len(shape) == 1 else shape)

@@ -14,7 +14,7 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.guards import BUILTINS
 from fusewright.ir.index import Index
-from fusewright.ops.trace import active_library, current, guards, resuming
+from fusewright.ops.trace import ACTIVE, active_library, current, guards, refused, resuming
 
 _POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _ARITHMETIC = _POLYNOMIAL | {"/": operator.truediv, "//": operator.floordiv, "%": operator.mod, "**": operator.pow}
@@ -92,18 +92,25 @@ class Number:
     actual value (`range(n)`, `math.sqrt(x)`) guards the plan on that value.
     """
 
-    __slots__ = ("_trace", "term")
+    __slots__ = ("_term", "_trace")
     __array_priority__ = 100
 
     def __init__(self, term: ix.Expr | str) -> None:
-        self.term = term  # a polynomial for an int, a symbol's name for a float
-        self._trace = current()
+        self._term, self._trace = term, current()
+
+    @property
+    def term(self) -> ix.Expr | str:
+        """A polynomial for an int, a symbol's name for a float. In another trace it would mean something else."""
+        trace = ACTIVE.get()
+        if trace is not self._trace and trace is not None and self._trace not in trace.ancestors:
+            raise refused("a number left over from an earlier trace, or of another fusion, was used. Store int(n).")
+        return self._term
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(n, int)` takes the same branch in a trace as outside one."""
         dtype = dtype_of(self) if active_library() else None
-        return dtype.numpy.type if dtype else int if isinstance(self.term, ix.Expr) else float
+        return dtype.numpy.type if dtype else int if isinstance(self._term, ix.Expr) else float
 
     @resuming
     def fixed(self) -> Any:
@@ -152,8 +159,8 @@ class Number:
         return (0 - self) if self <= 0 else self
 
     def __repr__(self) -> str:
-        if self._trace.guards.is_unknown(self.term):
-            return str(self.term)
+        if self._trace.guards.is_unknown(self._term):
+            return str(self._term)
         with self._trace.active():  # which may be over, if an exception holds the number
             return str(self.fixed())
 

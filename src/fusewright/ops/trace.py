@@ -50,6 +50,8 @@ class Trace:
 
     #: Whether ops on its values add to it even while it is not active.
     stands = False
+    #: Whether the function is traced again on every call, so that its code needs no symbolic numbers.
+    is_for_one_call = False
 
     def __init__(self) -> None:
         self.guards = Guards()
@@ -77,6 +79,9 @@ class Trace:
 
     def original(self, traced: Any) -> Any:
         """The real array that a traced one stands for, if it is a whole input; else None."""
+
+    def original_with(self, traced: Any, name: str) -> Any:
+        """The same, if the user gave it this attribute. If not, the plan is guarded on that."""
 
     def lifted(self, value: Any) -> Any:
         """What an op gets for a Python number from the user's code: a run-time number, if it is likely to change."""

@@ -1,11 +1,11 @@
-"""`type`, `hasattr` and `id` as the user's code gets them while it is traced. They answer for the real value."""
+"""The builtins that the user's code gets while it is traced. `type`, `hasattr` and `id` answer for the real value."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from fusewright.ops.array import Array
-from fusewright.ops.trace import ACTIVE, active_library
+from fusewright.ops.trace import ACTIVE, active_library, current
 
 
 class _TypeMeta(type):
@@ -32,7 +32,9 @@ class _Type(metaclass=_TypeMeta):
 
 def _hasattr(value: Any, name: str) -> bool:
     library = active_library()
-    return hasattr(library.class_of(value) if library and issubclass(type(value), Array) else value, name)
+    if library and issubclass(type(value), Array):
+        return hasattr(library.class_of(value), name) or current().original_with(value, name) is not None
+    return hasattr(value, name)
 
 
 def _id(value: Any) -> int:
@@ -41,7 +43,12 @@ def _id(value: Any) -> int:
     return id(value if real is None else real)
 
 
-BUILTINS: dict[str, Any] = {"type": _Type, "hasattr": _hasattr, "id": _id}
+def _print(*values: Any, **options: Any) -> None:
+    """A traced array has no values to make text of, so this shows its dtype and shape."""
+    print(*(repr(value) if issubclass(type(value), Array) else value for value in values), **options)
+
+
+BUILTINS: dict[str, Any] = {"type": _Type, "hasattr": _hasattr, "id": _id, "print": _print}
 
 
 def original(value: Any) -> Any:

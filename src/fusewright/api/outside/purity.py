@@ -40,12 +40,15 @@ _PURE_PACKAGES = {
     *("numpy", "ml_dtypes", "scipy", "cupy", "cupyx", "jax", "jaxlib", "array_api_strict"),
 }
 _IMPURE_MODULES = {"random", "io", "stats", "datasets", "cuda", "debug", "debugging", "config", "profiler", "callback"}
+_IMPURE_MODULES |= {"datasource", "npyio_impl", "ctypeslib"}
 _IMPURE_NAMES = {
     *("breakpoint", "compile", "dir", "eval", "exec", "globals", "id", "input", "open", "print", "__import__"),
     *("chdir", "redirect_stdout", "redirect_stderr", "total_ordering", "namedtuple"),
-    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "datetime64"),
-    *("save", "savez", "savez_compressed", "savetxt", "seterr", "geterr", "set_printoptions", "get_printoptions"),
+    *("genfromtxt", "fromfile", "fromregex", "memmap", "datetime64", "seterr", "geterr", "setbufsize", "getbufsize"),
 }
+_IMPURE_PREFIXES = ("load", "save", "open_", "read_", "write_", "set_", "get_")
+#: The classes of libraries' functions. Their other callable objects, such as polynomials, have state.
+_FUNCTION_CLASSES = {"_ArrayFunctionDispatcher", "ufunc", "PjitFunction", "custom_jvp"}
 _PURE_TORCH = {"Size", "Tensor", "TensorBase", "device", "dtype", "finfo", "iinfo", "is_tensor", "no_grad"}
 _PURE_TORCH |= {"inference_mode", "_get_tracing_state", "_log_api_usage_once"}  # nn.Module calls the last two
 #: The methods of real arrays that draw random numbers or write files. No proxy sees an array that the function made.
@@ -120,13 +123,23 @@ def is_pure(value: Any) -> bool:
     if kind is types.FunctionType and value.__closure__:
         return False
     is_function = kind in (types.FunctionType, types.BuiltinFunctionType) or issubclass(kind, type)
-    if not is_function and not (callable(value) and kind.__module__.startswith(("numpy", "cupy", "jax"))):
+    if not is_function and not (kind.__name__ in _FUNCTION_CLASSES and is_library(kind.__module__)):
         return False
-    package, *inner = (part.strip("_") for part in module_of(value).split("."))
+    package = _module_parts(value)[0]
     if package == "torch":
         return _is_pure_in_torch(value)
-    is_pure_module = package in _PURE_PACKAGES and _IMPURE_MODULES.isdisjoint(inner)
-    return (is_pure_module and getattr(value, "__name__", "") not in _IMPURE_NAMES) or is_inert(value)
+    return (package in _PURE_PACKAGES and not is_impure(value)) or is_inert(value)
+
+
+def _module_parts(value: Any) -> list[str]:
+    return [part.strip("_") for part in module_of(value).split(".")]
+
+
+def is_impure(value: Any) -> bool:
+    """Whether it is an exception in a pure package. It is not traced through, since its helpers would pass for pure."""
+    (package, *inner), name = _module_parts(value), str(getattr(value, "__name__", ""))
+    is_listed = name in _IMPURE_NAMES or name.startswith(_IMPURE_PREFIXES) or not _IMPURE_MODULES.isdisjoint(inner)
+    return package in _PURE_PACKAGES and is_listed
 
 
 def is_torch_operator(value: Any) -> bool:

@@ -117,6 +117,9 @@ class Reads:
         if source.path and (value is None or type(value) in (bool, int, float, str)) and value == value:
             self.values.append((source.path, value))
 
+    def require_setting(self, setting: Callable[[], Any], value: Any) -> None:
+        self._require(f"not settings or {self._constant(setting)}() == {self._constant(value)}")
+
     def require_type(self, source: Source, kind: type) -> None:
         self._require(f"type({source.variable}) is {self._constant(kind)}")
 
@@ -147,14 +150,17 @@ class Reads:
 
     @functools.cached_property
     def check(self) -> Callable[..., list[Any] | None]:
-        """From a call's static arguments, the outside arrays as they are now; None if a guard fails."""
+        """From a call's static arguments, the outside arrays as they are now; None if a guard fails.
+
+        With `settings=False` it leaves out libraries' global settings, such as autocast.
+        """
         if not self._lines:
             held = list(self._held.values())
-            return lambda *_: held
+            return lambda *_, **__: held
         body = [*self._lines, f"return [{', '.join(source.variable for source in self.arrays)}]"]
         source = "\n".join(
             [
-                "def check(statics, is_same=is_same):",
+                "def check(statics, is_same=is_same, settings=True):",
                 "    try:",
                 *(f"        {line}" for line in body),
                 "    except (LookupError, TypeError, ValueError):",

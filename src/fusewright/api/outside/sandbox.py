@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import contextlib
+import contextvars
 import enum
 import functools
 import operator
@@ -18,6 +19,7 @@ from fusewright.api.outside import proxies, purity, wrappers
 from fusewright.api.outside.proxies import SANDBOX, Target, target_of
 from fusewright.api.outside.reads import MISSING, Reads, Source
 from fusewright.ops.array import Array
+from fusewright.ops.number import Number
 from fusewright.ops.trace import is_library, users_line
 
 #: A container is copied and guarded item by item, so a longer one is not. A call checks no more guards than the second.
@@ -73,6 +75,11 @@ def contents(container: Any) -> list[Any]:
 
 def is_unchanged(now: Sequence[Any], before: Sequence[Any]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _call_cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    sandbox = SANDBOX.get()
+    return function(*args, **kwargs) if sandbox is None else sandbox.call_cached(function, args, kwargs)
 
 
 class Sandbox:
@@ -155,6 +162,9 @@ class Sandbox:
             return value
         if kind is types.FunctionType:
             return self._function(value, source)
+        if kind is functools._lru_cache_wrapper and value.cache_parameters()["maxsize"] != 0:
+            reads.require_identity(source._replace(path=None), value)
+            return self._remember(value, source, functools.partial(_call_cached, value))
         if kind in _CONTAINERS or (issubclass(kind, tuple) and purity.is_inert(kind)):
             if len(value) <= MOST_ITEMS:
                 return self._container(value, source)
@@ -164,8 +174,17 @@ class Sandbox:
     def depend_on(self, setting: Callable[[], Any]) -> Any:
         if (id(setting), "") not in self._attributes:
             self._attributes[id(setting), ""] = value = setting()
-            self.reads.require_value(self.reads.applied(setting, text="a setting"), value)
+            self.reads.require_setting(setting, value)
         return self._attributes[id(setting), ""]
+
+    def call_cached(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A call of a `functools.cache` is a read, which the guards repeat. It runs outside the trace."""
+        args, kwargs = trees.map_leaves(lambda x: x.fixed() if isinstance(x, Number) else x, (args, kwargs))
+        text = f"{getattr(function, '__name__', 'function')}(...)"
+        if not all(map(purity.is_constant, trees.leaves((args, kwargs)))):
+            self.fail(f"it calls the cached `{text}` with an argument that is no constant")
+        read = functools.partial(function, *args, **kwargs)
+        return self.proxy(contextvars.Context().run(read), self.reads.applied(read, text=text))
 
     def _remember(self, value: Any, source: Source, proxy: Any) -> Any:
         self._seen[id(value)] = _Seen(value, source, proxy)
@@ -216,6 +235,8 @@ class Sandbox:
     def _function(self, function: Any, source: Source) -> Any:
         code, reads = function.__code__, self.reads
         impure = purity.IMPURE_METHODS.intersection(name for inner in purity.codes(code) for name in inner.co_names)
+        if purity.is_impure(function):
+            return self._opaque(function, source, f"it uses `{source.text}`, whose behaviour cannot be guarded")
         if is_library(purity.module_of(function)):
             source = source._replace(path=None)
         elif impure:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType, MethodType
+from types import FrameType, MethodType, NoneType
 from typing import Any, ClassVar
 
 from fusewright.ir import dtypes as dt
@@ -74,6 +74,7 @@ class Library:
     def __init__(self, array_type: type, had_grad: bool) -> None:
         """`had_grad` is PyTorch's grad mode at the start of the trace."""
         self.array_type, self._had_grad = array_type, had_grad
+        self.device = "cpu"  # of the first array
         self.recorded_writes: set[Storage] | None = None  # those that autograd sees, if that is not all
 
     # What the user's code sees of a traced array
@@ -91,7 +92,11 @@ class Library:
         """One that only the real array has is refused, or `getattr` with a default would hide that it is missing."""
         if name in self.methods:
             return MethodType(self.methods[name], x)
-        if not name.startswith("_") and hasattr(self.class_of(x), name):
+        is_librarys = hasattr(self.class_of(x), name)
+        owner = None if is_librarys or name.endswith("__") else current().original_with(x, name)
+        if owner is not None and type(getattr(owner, name)) in (NoneType, bool, int, float, str):
+            return getattr(owner, name)
+        if owner is not None or (is_librarys and not name.startswith("_")):
             raise refused(
                 f"a traced array has no .{name}. Use the fw function for it, or read it outside the compiled function "
                 "and pass the result in."
@@ -104,6 +109,10 @@ class Library:
     def is_immutable(self, x: Array) -> bool:
         """Whether an in-place operator only rebinds the name."""
         return False
+
+    def autocast(self, op: str, operands: Sequence[Any]) -> Sequence[Any]:
+        """An operator's or a method's operands, as the library converts them in its present mode."""
+        return operands
 
     # Dtypes. These run with no library active, and get traced arrays, dtypes and numbers.
 

@@ -17,7 +17,7 @@ from fusewright.ir.graph import DETACHED, Node
 from fusewright.ops import casts, creation, elementwise, indexing, number, reductions, views
 from fusewright.ops.array import Array, Storage, with_identity
 from fusewright.ops.libraries.base import WRITES, Library, Op, leaves, mapped
-from fusewright.ops.trace import current, differentiated, refused
+from fusewright.ops.trace import active_library, current, differentiated, refused
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -38,6 +38,8 @@ def _axes(dim: Any) -> Any:
 def _accumulation(op: Op, x: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if dtype is None and x.node.dtype.kind != "f":
         dtype = dt.int64
+    if dtype is None and (library := active_library()):
+        (x,) = library.autocast(op.__name__, [x])
     return op(x, _axes(dim), dtype=dtype, keepdims=keepdim)
 
 
@@ -72,6 +74,10 @@ def _to_index(g: Array, x: Array, indices: Array, dim: Any) -> Array:
     return elementwise.where(creation.iota(x.extents, int(dim) % x.ndim) == indices, g, 0)
 
 
+def _extreme_values(op: Op, x: Array, dim: Any = (), keepdim: bool = False) -> Any:
+    return op(x, _axes(dim), keepdims=keepdim)
+
+
 def _truth(op: Op, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
     result = op(x, dim, keepdims=keepdim)
     return casts.astype(result, dt.uint8) if x.node.dtype is dt.uint8 else result
@@ -91,6 +97,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **{op.__name__: functools.partial(_truth, op) for op in (reductions.all, reductions.any)},
     **{op.__name__: functools.partial(_place, op) for op in (reductions.argmax, reductions.argmin)},
     **{name: functools.partial(_extreme, name) for name in ("max", "min")},
+    **{f"a{op.__name__}": functools.partial(_extreme_values, op) for op in (reductions.max, reductions.min)},
     "mean": _mean,
     "detach": _detach,
     "__copy__": _detach,  # a shallow copy of a tensor shares its memory
@@ -130,8 +137,13 @@ def _type_tests(code: CodeType) -> frozenset[int]:
     )
 
 
-def _is_autocasting() -> bool:
-    return bool(torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"))
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+_AUTOCAST_DTYPES = {device: functools.partial(_autocast_dtype, device) for device in ("cpu", "cuda")}
+#: The operators and methods that autocast runs in float32. "reciprocal" is a Python number divided by a tensor.
+_AUTOCAST_WIDENS = {"cpu": {"prod"}, "cuda": {"prod", "sum", "pow", "reciprocal"}}
 
 
 class PyTorch(Library):
@@ -142,7 +154,6 @@ class PyTorch(Library):
 
     def __init__(self, array_type: type, had_grad: bool) -> None:
         super().__init__(torch.Tensor, had_grad)
-        self._had_autocast = _is_autocasting()
         self.recorded_writes: set[Storage] = set()
 
     def dtype(self, dtype: DType) -> Any:
@@ -161,6 +172,19 @@ class PyTorch(Library):
         size = _SymbolicSize(count.term) if isinstance(count, number.Number) else _FixedSize(count)
         size.lengths = x.shape
         return size
+
+    def autocast(self, op: str, operands: Sequence[Any]) -> Sequence[Any]:
+        op = "reciprocal" if op == "divide" and number.is_number(operands[0]) else op
+        if op != "matmul" and op not in _AUTOCAST_WIDENS[self.device]:
+            return operands
+        sizes = (2, 4) if op == "matmul" else (2,)  # in bytes, of the floats that it may convert
+        dtypes: list[Any] = [x.dtype if isinstance(x, Array | torch.Tensor) else torch.bool for x in operands]
+        is_converted = [dtype.is_floating_point and dtype.itemsize in sizes for dtype in dtypes]
+        narrow = current().depends_on(_AUTOCAST_DTYPES[self.device]) if any(is_converted) else None
+        if narrow is None:
+            return operands
+        dtype = narrow if op == "matmul" else torch.float32
+        return [casts.astype(x, dtype) if is_one else x for x, is_one in zip(operands, is_converted, strict=True)]
 
     def default_float(self) -> DType:
         return dt.as_dtype(current().depends_on(torch.get_default_dtype))
@@ -197,8 +221,6 @@ class PyTorch(Library):
         name = op.__name__
         if torch.is_grad_enabled() and not self._had_grad:
             raise refused("gradients are turned on inside a call that has them off. Turn them on around the call.")
-        if name == "matmul" and _is_autocasting() and not self._had_autocast:
-            raise refused("torch.autocast does not act on traced arrays. Convert the operands with fw.astype.")
         if name in ("getitem", "setitem"):
             _require_plain_index(args[1])
         is_recorded = self.records_gradients()
