@@ -107,7 +107,8 @@ class Reads:
     # Guards
 
     def require_identity(self, source: Source, value: Any) -> None:
-        self._require(f"{source.variable} is {self._constant(value)}")
+        if self._constants.get(source.variable, self) is not value:
+            self._require(f"{source.variable} is {self._constant(value)}")
         if source.path and callable(value):
             self.values.append((source.path, value))
 
@@ -116,6 +117,9 @@ class Reads:
         self._require(f"{source.variable} is {constant} or is_same({source.variable}, {constant})")
         if source.path and (value is None or type(value) in (bool, int, float, str)) and value == value:
             self.values.append((source.path, value))
+
+    def require_code(self, function: Source, code: object) -> None:
+        self._require(f"{function.variable}.__code__ is {self._constant(code)}")
 
     def require_setting(self, setting: Callable[[], Any], value: Any) -> None:
         self._require(f"not settings or {self._constant(setting)}() == {self._constant(value)}")

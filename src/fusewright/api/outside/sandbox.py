@@ -242,7 +242,7 @@ class Sandbox:
         elif impure:
             return self._opaque(function, source, f"`{function.__name__}` may call `.{min(impure)}()`")
         reads.require_identity(source if "." not in function.__qualname__ else source._replace(path=None), function)
-        reads.require_identity(reads.attribute(source, "__code__")._replace(path=None), code)
+        reads.require_code(source, code)
         cells = [
             self._seen[id(cell)].proxy if id(cell) in self._seen else cell if name == "__class__" else types.CellType()
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)

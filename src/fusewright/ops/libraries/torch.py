@@ -137,11 +137,13 @@ def _type_tests(code: CodeType) -> frozenset[int]:
     )
 
 
-def _autocast_dtype(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+def _autocast_dtype(device: str) -> Callable[[], torch.dtype | None]:
+    """Warm calls ask this. PyTorch's private test is several times as quick as its public one."""
+    may_be_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+    return lambda: torch.get_autocast_dtype(device) if may_be_on() and torch.is_autocast_enabled(device) else None
 
 
-_AUTOCAST_DTYPES = {device: functools.partial(_autocast_dtype, device) for device in ("cpu", "cuda")}
+_AUTOCAST_DTYPES = {device: _autocast_dtype(device) for device in ("cpu", "cuda")}
 #: The operators and methods that autocast runs in float32. "reciprocal" is a Python number divided by a tensor.
 _AUTOCAST_WIDENS = {"cpu": {"prod"}, "cuda": {"prod", "sum", "pow", "reciprocal"}}
 
