@@ -1,6 +1,8 @@
 """A compiled function calls caches and libraries, and fails, as the plain function does. That is the oracle."""
 
+import contextlib
 import functools
+import itertools
 import json
 
 import numpy as np
@@ -202,3 +204,45 @@ def test_check_does_not_hold_numpy_s_float16_sums_against_us():
     x = np.random.default_rng(0).random((5000, 3)).astype(np.float16)
     assert abs(float(x.sum(0)[0]) - x.sum(0, np.float64)[0]) > 100
     assert fw.check(fw.jit(lambda x: x.sum(0)), x).ran_plain
+
+
+def test_what_cannot_be_made_right_is_refused():
+    x, hidden = normal(3), []
+
+    def refill():
+        while True:
+            yield x.fill(7)
+
+    def writes_a_real_array(x):
+        real = np.zeros(3, np.float32)
+        fw.asarray(real)[0] = x[0]
+        return real
+
+    def adds_to_a_real_tensor(x):
+        total = torch.zeros(2, 3)
+        row = total[0]
+        row += x
+        return total
+
+    def hides_the_refusal(x):
+        with contextlib.suppress(TypeError):
+            return x * float(x[0])
+        return x
+
+    def reads_a_stale_alias(v):
+        hidden.append(1)
+        v += 1
+        return v * next(aliases)
+
+    refills, aliases = refill(), itertools.repeat(x[::-1])
+    cases = [
+        (writes_a_real_array, x, "real array that is not traced"),
+        (adds_to_a_real_tensor, torch.ones(3), "cannot be written into a tensor"),
+        (hides_the_refusal, x, "values are not known"),
+        (reads_a_stale_alias, x, "old values"),
+        (lambda v: (v * 2, next(refills)), x, "out of order"),
+    ]
+    for function, argument, message in cases:
+        with pytest.raises(fw.TracingError, match=message):
+            fw.jit(function)(argument)
+    assert not hidden

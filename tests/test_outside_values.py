@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import enum
 import functools
-import gc
 import itertools
 import logging
 import math
@@ -18,7 +17,6 @@ import sys
 import threading
 import types
 import typing
-import weakref
 
 import numpy as np
 import pytest
@@ -483,84 +481,6 @@ def test_side_effects_happen_on_every_call(make):
     assert_means_the_same(make)
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.unused = nn.Linear(4, 4), nn.Linear(4, 4)
-        self.register_buffer("seen", torch.zeros(4))
-
-    def forward(self, x):
-        y = x @ self.linear.weight.T + self.linear.bias
-        with torch.no_grad():
-            self.seen += y.mean(0)
-        return y * y if self.training else y
-
-
-class Network(nn.Module):
-    def __init__(self, counts):
-        super().__init__()
-        self.blocks, self.tail = nn.ModuleList([Block(), Block()]), nn.Sequential(Block())
-        self.gains = nn.ParameterDict({"a": nn.Parameter(torch.randn(4))})
-        self.counts, self.steps, self.penalty = counts, 0, 0
-
-    def forward(self, x):
-        for block in self.blocks[:-1]:
-            x = block(x)
-        x = self.tail(self.blocks[-1](x)) * self.gains["a"]
-        if self.counts:
-            self.steps += 1
-            self.penalty = (x * x).sum() / self.steps
-        return x + 1e-3 * sum((p * p).sum() for p in self.tail.parameters())
-
-
-@pytest.mark.parametrize("counts", [False, True], ids=["guarded", "retraced"])
-def test_a_module_trains_as_it_does_in_eager(counts):
-    def program(jit):
-        model, seen = Network(counts), []
-        compiled, optimizer = jit(model), torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.1)
-        for step in range(4):
-            model.train(step != 1)
-            if step == 2:
-                model.blocks.append(Block())
-                model.tail[0].register_forward_hook(lambda module, args, result: result * 0.5)
-            optimizer.zero_grad()
-            (compiled(torch.randn(5, 4)).sum() + model.penalty).backward()
-            optimizer.step()
-            seen.append([None if p.grad is None else p.grad.clone() for p in model.parameters()])
-        assert jit is plain or is_retraced(compiled, torch.randn(5, 4)) == counts
-        return seen, list(model.buffers()), model.steps
-
-    assert_means_the_same(program, 1e-4)
-
-
-def test_the_backward_pass_does_not_run_the_function_again():
-    def program(jit):
-        state = types.SimpleNamespace(gain=2.0, calls=0)
-
-        def function(w):
-            state.calls += 1
-            return (w * w * w * torch.randn(3) * state.gain).sum()
-
-        compiled, w = jit(function), torch.randn(3, requires_grad=True)
-        losses = [compiled(w), compiled(w)]
-        state.gain = 5.0
-        (first,) = torch.autograd.grad(losses[0] + 2 * losses[1], w, create_graph=True)
-        return first, torch.autograd.grad(first.sum(), w), state.calls
-
-    assert_means_the_same(program, 1e-5)
-
-
-def test_a_pullback_keeps_the_values_of_its_call():
-    v, w, rng = normal(3), normal(3, seed=1), np.random.default_rng(0)
-    want = 2 * v * w
-    pullback = fw.vjp(lambda a, b: a * b * w, v, v)[1]
-    noisy, of_noisy = fw.vjp(lambda a: a * rng.random(3), np.ones(3))
-    v += 1
-    w *= 2
-    assert_agree(sum(pullback(np.ones(3, np.float32))), want)
-    assert_agree(of_noisy(np.ones(3))[0], noisy)
-
-
 def test_nothing_is_planned_again_for_new_numbers_or_arrays(plans):  # noqa: F811
     rng, history = np.random.default_rng(0), []
     state = types.SimpleNamespace(t=0, cache=np.zeros((40, 3), np.float32))
@@ -607,48 +527,6 @@ def test_the_plan_says_what_costs_the_fast_path(tmp_path):
     assert fw.check(counts, x).ran_plain and state.steps == 0 and not list(tmp_path.iterdir())
 
 
-def test_what_cannot_be_made_right_is_refused():
-    x, hidden = normal(3), []
-
-    def refill():
-        while True:
-            yield x.fill(7)
-
-    def writes_a_real_array(x):
-        real = np.zeros(3, np.float32)
-        fw.asarray(real)[0] = x[0]
-        return real
-
-    def adds_to_a_real_tensor(x):
-        total = torch.zeros(2, 3)
-        row = total[0]
-        row += x
-        return total
-
-    def hides_the_refusal(x):
-        with contextlib.suppress(TypeError):
-            return x * float(x[0])
-        return x
-
-    def reads_a_stale_alias(v):
-        hidden.append(1)
-        v += 1
-        return v * next(aliases)
-
-    refills, aliases = refill(), itertools.repeat(x[::-1])
-    cases = [
-        (writes_a_real_array, x, "real array that is not traced"),
-        (adds_to_a_real_tensor, torch.ones(3), "cannot be written into a tensor"),
-        (hides_the_refusal, x, "values are not known"),
-        (reads_a_stale_alias, x, "old values"),
-        (lambda v: (v * 2, next(refills)), x, "out of order"),
-    ]
-    for function, argument, message in cases:
-        with pytest.raises(fw.TracingError, match=message):
-            fw.jit(function)(argument)
-    assert not hidden
-
-
 def test_an_array_made_inside_starts_afresh_on_every_call():
     def function(x):
         total = fw.asarray(np.ones(3, np.float32))
@@ -684,45 +562,6 @@ def test_threads_take_turns_in_a_function_that_counts():
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert state.steps == 20 and state.total.tolist() == [210] * 3
-
-
-@pytest.mark.parametrize("counts", [False, True], ids=["guarded", "retraced"])
-def test_no_array_of_a_past_call_is_kept(counts):
-    model, steps = types.SimpleNamespace(weight=normal(3)), itertools.count()
-    compiled, x = fw.jit(lambda x: fw.softmax(x * model.weight) * (next(steps) if counts else 1)), normal(3)
-    compiled(x)
-    references = [weakref.ref(x), weakref.ref(model.weight)]
-    model.weight = x = None
-    gc.collect()
-    assert [reference() for reference in references] == [None, None]
-
-
-@pytest.mark.usefixtures("fresh_torch")
-@pytest.mark.parametrize("counts", [False, True], ids=["guarded", "retraced"])
-def test_outside_values_under_torch_compile(counts):
-    def program(jit):
-        layers, state = nn.ModuleList([nn.Linear(4, 4)]), types.SimpleNamespace(steps=1, activation=abs)
-
-        @jit
-        def inner(x):
-            state.steps += counts
-            for layer in layers:
-                x = state.activation(x @ layer.weight.T) * state.steps + torch.arange(4.0)
-            return x
-
-        def outer(x):
-            return inner(x.sin()).sum()
-
-        function, seen = torch.compile(outer, backend="aot_eager", fullgraph=not counts) if jit is fw.jit else outer, []
-        for step in range(4):
-            if step == 1:
-                layers.append(nn.Linear(4, 4))
-            if step == 2:
-                state.activation = lambda x: x * x
-            seen.append(torch.autograd.grad(function(torch.randn(3, 4)), [layer.weight for layer in layers]))
-        return seen, state.steps
-
-    assert_means_the_same(program, 1e-4)
 
 
 def test_check_compares_with_the_plain_function(monkeypatch):

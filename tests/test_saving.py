@@ -138,10 +138,10 @@ def test_every_named_target_builds(path):
 
 @needs_nvrtc
 def test_other_hardware_rebuilds_from_the_graph(device, path):
-    fw.jit(layer).plan(normal(70, 64), 0.5).save(path, target="sm_120")
+    fw.jit(layer).plan(normal(70, 64), 0.5).save(path, target="sm_89")
     loaded = fw.load(path)
     assert_layer(loaded, normal(70, 64), device)
-    assert "sm_120" not in repr(plan(device, loaded, normal(70, 64), 0.25))
+    assert "sm_89" not in repr(plan(device, loaded, normal(70, 64), 0.25))
 
 
 def test_a_lesser_cpu_never_gets_a_greater_one_s_kernels(path, monkeypatch):

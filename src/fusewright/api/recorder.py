@@ -87,7 +87,7 @@ class Recorder(Trace):
         if not self.inputs:
             key, _, array, _ = self.borrow(real)
             self._choose_library(key[0].name, type(array))
-            if self.library and getattr(array, "is_cuda", False):
+            if self.library and layout_of(key).device.kind == "cuda":
                 self.library.device = "cuda"
 
     # Inputs

@@ -235,6 +235,8 @@ class Sandbox:
     def _function(self, function: Any, source: Source) -> Any:
         code, reads = function.__code__, self.reads
         impure = purity.IMPURE_METHODS.intersection(name for inner in purity.codes(code) for name in inner.co_names)
+        if (purity.module_of(function), function.__name__) == ("torch._dynamo.mutation_guard", "tag"):
+            return lambda *_: None  # Dynamo has every new nn.Module tagged, but it never sees one that is made here
         if purity.is_impure(function):
             return self._opaque(function, source, f"it uses `{source.text}`, whose behaviour cannot be guarded")
         if is_library(purity.module_of(function)):
