@@ -43,12 +43,12 @@ def _root_name(function: Callable[..., Any]) -> str:
 
 def _refuse_for_library(error: Exception) -> None:
     """A library's function that fails on a traced array is a refusal, since the plain function would have gone on."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
-    is_foreign = is_library(modules[-1]) and not modules[-1].startswith("fusewright")
-    values = trees.leaves(list(frames[-1].f_locals.values())) if is_foreign else []
-    if isinstance(error, TypeError | AttributeError) and any(issubclass(type(value), Array) for value in values):
-        name = f"{modules[-1]}.{frames[-1].f_code.co_qualname}"
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = str(frame.f_globals.get("__name__"))
+    if not isinstance(error, TypeError | AttributeError) or not is_library(module) or module.startswith("fusewright"):
+        return
+    if any(issubclass(type(value), Array) for value in trees.leaves(list(frame.f_locals.values()))):
+        name = f"{module}.{frame.f_code.co_qualname}"
         raise TracingError(f"{name} cannot take a traced array. Use the fw functions instead.") from error
 
 

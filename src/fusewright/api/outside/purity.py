@@ -123,7 +123,7 @@ def is_pure(value: Any) -> bool:
     if kind is types.FunctionType and value.__closure__:
         return False
     is_function = kind in (types.FunctionType, types.BuiltinFunctionType) or issubclass(kind, type)
-    if not is_function and not (kind.__name__ in _FUNCTION_CLASSES and is_library(kind.__module__)):
+    if not is_function and not (kind.__name__ in _FUNCTION_CLASSES and _module_parts(kind)[0] in _PURE_PACKAGES):
         return False
     package = _module_parts(value)[0]
     if package == "torch":

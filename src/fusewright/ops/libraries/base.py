@@ -92,11 +92,11 @@ class Library:
         """One that only the real array has is refused, or `getattr` with a default would hide that it is missing."""
         if name in self.methods:
             return MethodType(self.methods[name], x)
-        is_librarys = hasattr(self.class_of(x), name)
-        owner = None if is_librarys or name.endswith("__") else current().original_with(x, name)
+        is_of_class = hasattr(self.class_of(x), name)
+        owner = None if is_of_class or name.endswith("__") else current().original_with(x, name)
         if owner is not None and type(getattr(owner, name)) in (NoneType, bool, int, float, str):
             return getattr(owner, name)
-        if owner is not None or (is_librarys and not name.startswith("_")):
+        if owner is not None or (is_of_class and not name.startswith("_")):
             raise refused(
                 f"a traced array has no .{name}. Use the fw function for it, or read it outside the compiled function "
                 "and pass the result in."
