@@ -83,6 +83,11 @@ class PretendAdapter(NumPy):
 KNOWN[Pretend] = PretendAdapter()
 
 
+def fuzz_seeds(request, count):
+    first = request.config.getoption("fuzz_seed") * 100_000
+    return range(first, first + count)
+
+
 def compiled(function):
     return function if isinstance(function, fw.Function) else fw.jit(function)
 

@@ -9,6 +9,7 @@ import re
 import numpy as np
 import pytest
 from jit_support import no_compiler  # noqa: F401
+from support import fuzz_seeds
 
 import fusewright as fw
 
@@ -152,17 +153,12 @@ def compare(seed):
     return True
 
 
-def seeds(request, count):
-    first = request.config.getoption("fuzz_seed") * 100_000
-    return range(first, first + count)
-
-
 @pytest.mark.usefixtures("no_compiler")
 def test_random_programs_mean_what_numpy_says(request):
-    compared = list(map(compare, seeds(request, request.config.getoption("examples") * 3)))
+    compared = list(map(compare, fuzz_seeds(request, request.config.getoption("examples") * 3)))
     assert sum(compared) > 0.8 * len(compared)
 
 
 def test_random_programs_mean_the_same_in_kernels(request):
     count = max(2, request.config.getoption("examples") // 5)
-    assert sum(compare(seed + 50_000) for seed in seeds(request, count))
+    assert sum(compare(seed + 50_000) for seed in fuzz_seeds(request, count))

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support import normal
+from support import fuzz_seeds, normal
 
 import fusewright as fw
 from fusewright.api.residuals import with_forward_bits
@@ -42,8 +42,7 @@ def arguments(device, shape, dtype, seed=0):
 
 
 def test_random_programs(hardware, request):
-    first = request.config.getoption("--fuzz-seed") * 100_000
-    for seed in range(first, first + request.config.getoption("--examples") // 4):
+    for seed in fuzz_seeds(request, request.config.getoption("--examples") // 4):
         rng = random.Random(seed)
         steps = [rng.choice(kind) for kind in (POINTWISE, SUMS, POINTWISE + SUMS)]
         dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16])

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from support import fuzz_seeds
 from torch_support import assert_alike, compiled, observe
 
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -54,8 +55,7 @@ def program(rng, writes):
 
 
 def test_random_programs(hardware, request, fresh_torch):
-    first = request.config.getoption("--fuzz-seed") * 100_000
-    for seed in range(first, first + request.config.getoption("--examples") // 2):
+    for seed in fuzz_seeds(request, request.config.getoption("--examples") // 2):
         rng, scope = random.Random(seed), {"torch": torch, "F": F}
         exec(source := program(rng, writes=seed % 4 != 0), scope)
         torch.manual_seed(seed)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import to_device, to_host
+from support import fuzz_seeds, to_device, to_host
 from torch.utils.checkpoint import checkpoint
 from torch_support import agrees, assert_alike, compiled, observe
 
@@ -77,8 +77,7 @@ def assert_same_bits(function, args, how, **settings):
 
 
 def test_random_programs(hardware, request):
-    first = request.config.getoption("--fuzz-seed") * 100_000
-    for seed in range(first, first + request.config.getoption("--examples") // 8):
+    for seed in fuzz_seeds(request, request.config.getoption("--examples") // 8):
         rng = random.Random(seed)
         steps = [rng.choice(kind) for kind in (POINTWISE, SUMS, POINTWISE + SUMS)]
         dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16])

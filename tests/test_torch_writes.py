@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from support import fuzz_seeds
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch_support import agrees, assert_alike, compiled, left, observe
@@ -214,14 +215,13 @@ def test_a_bad_slot_raises_as_in_eager():
 
 
 def test_random_sequences_of_writes(hardware, request):
-    first = request.config.getoption("--fuzz-seed") * 100_000
     reads = [
         "new = new + cache[0, slots, 1]",
         "new = cache[1, :8, 3].cos()",
         "new = new.sort()[0]",
         "slots = slots + 1",
     ]
-    for seed in range(first, first + request.config.getoption("--examples") // 20):
+    for seed in fuzz_seeds(request, request.config.getoption("--examples") // 20):
         rng = random.Random(seed)
         lines = [rng.choice(rng.choice([[*OURS.values()], [*THEIRS.values()], reads])) for _ in range(5)]
         try:

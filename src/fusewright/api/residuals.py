@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import ELEMENTWISE, Node, depends_on_order, toposort
+from fusewright.ir.graph import ELEMENTWISE, Node, depends_on_order, replaced, toposort
 from fusewright.ir.guards import STRIDES
 from fusewright.ops import quick
 from fusewright.ops.array import Array
@@ -47,7 +47,7 @@ def _gradients(forward: Trace, results: Sequence[Node], sources: Sequence[Node])
 
 
 def _narrowest(node: Node, users: Mapping[Node, set[Node]], forward: set[Node]) -> Node:
-    """A later value will do, if it is the node's only use. So a 16-bit matmul is saved after its bias and rounding."""
+    """The narrowest float on the node's chain of sole users. So a 16-bit matmul is saved after its rounding."""
     best = node
     while len(users[node]) == 1 and (node := next(iter(users[node]))) in forward and node.op in ELEMENTWISE:
         if node.dtype.kind == "f" and (best.dtype.kind != "f" or node.dtype.bits < best.dtype.bits):
@@ -78,12 +78,10 @@ def to_save(trace: Trace, results: Sequence[Node], sources: Sequence[Node]) -> l
 
 def with_forward_bits(results: Sequence[Node], nodes: Sequence[Node], saved: Mapping[Node, Node]) -> list[Node]:
     """The nodes, reading the saved values and using the instructions that a plan of the results alone would."""
-    forms, labels, new = quick.forms_for(results), current().labels, dict(saved)
-    for node in toposort(nodes, saved):
-        if node not in saved:
-            new[node] = Node(node.op, [new[x] for x in node.args], node.shape, node.dtype, forms.get(node, node.attr))
-            if node in labels:
-                labels.setdefault(new[node], labels[node])
+    new, labels = replaced(nodes, saved, quick.forms_for(results)), current().labels
+    for node in new:
+        if node in labels and node not in saved:
+            labels.setdefault(new[node], labels[node])
     for node in nodes:  # a higher derivative follows the original nodes, since saved values have no history
         differentiated([Array(new[node])], [Array(node)], lambda g: [g])
     return [new[node] for node in nodes]

@@ -216,11 +216,18 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, N
     return rebuilt
 
 
-def replaced(roots: Sequence[Node], new: Mapping[Node, Node]) -> dict[Node, Node]:
-    """Each of the roots, with these nodes in place of some that it reaches."""
+def replaced(
+    roots: Sequence[Node], new: Mapping[Node, Node], primitives: Mapping[Node, Primitive] | None = None
+) -> dict[Node, Node]:
+    """Each of the roots, with these nodes in place of some that it reaches, and these primitives in some others."""
     rebuilt: dict[Node, Node] = {}
     for node in toposort(roots, new):
-        rebuilt[node] = new.get(node) or node.with_args([rebuilt[arg] for arg in node.args])
+        if node in new:
+            rebuilt[node] = new[node]
+        elif primitives and node in primitives:
+            rebuilt[node] = Node(node.op, [rebuilt[arg] for arg in node.args], node.shape, node.dtype, primitives[node])
+        else:
+            rebuilt[node] = node.with_args([rebuilt[arg] for arg in node.args])
     return rebuilt
 
 

@@ -75,6 +75,11 @@ def mapped(name: str, *args: Node) -> Node:
     return Node("map", args, args[0].shape, dtype, PRIMITIVES[name])
 
 
+def depending_on(value: Node, other: Node) -> Node:
+    """The same value, as a node that uses an integer too, so that its checks are not dropped as dead code."""
+    return mapped("where", mapped("equal", other, other), value, value)
+
+
 def declare(
     reference: Callable[..., Any],
     c: Spelling,

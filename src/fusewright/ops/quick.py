@@ -6,14 +6,14 @@ The variants that `replace` makes keep their original's name, and so its derivat
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Node, Primitive, toposort
+from fusewright.ir.graph import Node, Primitive, replaced, toposort
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
@@ -90,24 +90,25 @@ def unrounded(results: Sequence[Node]) -> set[Node]:
     return shown
 
 
+def with_rough_forms(results: Sequence[Node], leaves: Container[Node] = ()) -> list[Node]:
+    """The nodes whose primitives have a rough form as well as their exact one."""
+    return [node for node in toposort(results, leaves) if node.op == "map" and node.attr in ROUGH]
+
+
 def forms_for(results: Sequence[Node]) -> dict[Node, Primitive]:
-    """Where the planner has a choice, the form that it takes for these results. It leaves each of those alone."""
-    shown, maps = unrounded(results), (node for node in toposort(results) if node.op == "map" and node.attr in ROUGH)
-    return {node: (_EXACT if node in shown else ROUGH)[node.attr] for node in maps}
+    """The form, rough or exact, that the planner would give each such node. It never changes one of these forms."""
+    shown = unrounded(results)
+    return {node: (_EXACT if node in shown else ROUGH)[node.attr] for node in with_rough_forms(results)}
 
 
-def pinned(result: Array, operands: Container[Node]) -> Array:
+def pinned(result: Array, operands: Collection[Node]) -> Array:
     """An op's result with the same bits in every plan: rough if its own dtype is narrow, and otherwise exact.
 
     The planner's own choice depends on who uses the result.
     """
-    forms, new = ROUGH if dt.is_narrow(result.dtype) else _EXACT, dict[Node, Node]()
-    for node in toposort([result.node], operands):
-        if node in operands:
-            new[node] = node
-        else:
-            attr = forms.get(node.attr, node.attr) if node.op == "map" else node.attr
-            new[node] = Node(node.op, [new[arg] for arg in node.args], node.shape, node.dtype, attr)
+    forms = ROUGH if dt.is_narrow(result.dtype) else _EXACT
+    primitives = {node: forms[node.attr] for node in with_rough_forms([result.node], operands)}
+    new = replaced([result.node], {node: node for node in operands}, primitives)
     return result if new[result.node] is result.node else Array(new[result.node])
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from fusewright.autoschedule.domain import SMALL
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, Graph, Node, constant, filled, toposort, viewed
+from fusewright.ir.graph import ELEMENTWISE, Graph, Node, constant, filled, replaced, toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ops.pointwise import PRIMITIVES, mapped
-from fusewright.ops.quick import ROUGH, unrounded
+from fusewright.ops.quick import ROUGH, unrounded, with_rough_forms
 from fusewright.plan.layouts import Layouts
 from fusewright.plan.storage import WRITTEN_OUT
 
@@ -101,8 +101,7 @@ def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
 
 def with_rough_maths(graph: Graph) -> Graph:
     """Inside a composite, a GPU's quick instructions will do for what is always rounded to a narrow float later."""
-    shown, new = unrounded(graph.results), dict[Node, Node]()
-    for node in toposort(graph.results):
-        primitive = ROUGH.get(node.attr, node.attr) if node.op == "map" and node not in shown else node.attr
-        new[node] = Node(node.op, [new[arg] for arg in node.args], node.shape, node.dtype, primitive)
+    shown = unrounded(graph.results)
+    rough = {node: ROUGH[node.attr] for node in with_rough_forms(graph.results) if node not in shown}
+    new = replaced(graph.results, {}, rough)
     return graph.with_nodes(new)

@@ -23,7 +23,7 @@ from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Node, constant, toposort
 from fusewright.ir.index import Index
-from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.ops.pointwise import PRIMITIVES, depending_on, mapped
 from fusewright.schedule.schedule import Schedule
 from fusewright.schedule.stage import Stage
 
@@ -178,7 +178,7 @@ class Inliner:
         if self._checks:
             self._emitted.update(toposort([first, *others]))
             for coordinate in filter(self._has_dead_check, self._coordinates):
-                first = mapped("where", mapped("equal", coordinate, coordinate), first, first)
+                first = depending_on(first, coordinate)
                 self._emitted.update(toposort([coordinate]))
         self._coordinates.clear()
         return [first, *others]

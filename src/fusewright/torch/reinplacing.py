@@ -9,13 +9,14 @@ Otherwise the graph stays as it is, and the new value is computed apart.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
+from fusewright.plan.ordering import reached
 from fusewright.torch import functionalized, operators
 from fusewright.torch.aliasing import base_of, is_view, mutates
 from fusewright.torch.editing import packet, without_new_guards
@@ -88,19 +89,16 @@ def _keeps_every_element(view: fx.Node) -> bool:
 
 def _makers(final: fx.Node) -> set[fx.Node]:
     """The nodes that an input's last value is rebuilt from. Only an op among them was in place in the program."""
-    found, waiting = set(), [final]
-    while waiting:
-        node = waiting.pop()
-        if node in found:
-            continue
-        found.add(node)
+
+    def sources(node: fx.Node) -> Sequence[Any]:
         if node.target in _VIEW_OF:
-            waiting += node.args[:2]
-        elif _is_update(node) or (is_view(node) and _keeps_every_element(node)):
-            waiting.append(node.args[0])
-        elif (result := functionalized.result_of(node)) is not None:
-            waiting.append(result.operand)
-    return found
+            return list(node.args[:2])
+        if _is_update(node) or (is_view(node) and _keeps_every_element(node)):
+            return [node.args[0]]
+        result = functionalized.result_of(node)
+        return [] if result is None else [result.operand]
+
+    return reached([final], sources)
 
 
 class _History:

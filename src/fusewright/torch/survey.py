@@ -18,6 +18,7 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
+from fusewright.runtime.memory import HOST, Layout
 from fusewright.torch import library, operators, recomputed
 from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
 from fusewright.torch.editing import packet
@@ -179,7 +180,7 @@ class Survey:
         readers = (user for alias in (base, *views) for user in alias.users if user in self.verdicts)
         return (
             (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
-            and all(map(_has_distinct_elements, (old, self.facts(base))))
+            and not any(map(_overlaps_itself, (old, self.facts(base))))
             and all(self.roles.get(alias) is Role.EITHER for alias in views)
             and all(self.device(reader) == old.device for reader in readers)
         )
@@ -199,14 +200,8 @@ class Survey:
         )
 
 
-def _has_distinct_elements(x: Facts) -> bool:
-    """Whether no two of them share memory."""
-    reach = 0
-    for axis in (axis for axis in reversed(x.order) if x.shape[axis] > 1):
-        if x.strides[axis] <= reach:
-            return False
-        reach += x.strides[axis] * (x.shape[axis] - 1)
-    return True
+def _overlaps_itself(x: Facts) -> bool:
+    return Layout(dt.uint8, x.shape, x.strides, HOST, 1).overlaps_itself
 
 
 def _was_in_place(node: fx.Node) -> bool:

@@ -22,6 +22,7 @@ from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.autograd.function import BackwardCFunction
 
+from fusewright.plan.ordering import reached
 from fusewright.torch import passes
 from fusewright.torch.aliasing import is_view
 from fusewright.torch.editing import added
@@ -47,15 +48,12 @@ def _autograd_node(node: fx.Node) -> Any:
 
 def _reached(starts: Iterable[fx.Node], companions: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
     """The tensors computed from these, and the companions of each."""
-    found = set(starts)
-    waiting = list(found)
-    while waiting:
-        node = waiting.pop()
-        for other in (*node.users, *companions(node)):
-            if other not in found and other.op != "output" and leaves(other.meta.get("val"), torch.Tensor):
-                found.add(other)
-                waiting.append(other)
-    return found
+
+    def following(node: fx.Node) -> Iterable[fx.Node]:
+        others = (*node.users, *companions(node))
+        return (other for other in others if other.op != "output" and leaves(other.meta.get("val"), torch.Tensor))
+
+    return reached(starts, following)
 
 
 def _skipped(tangents: Sequence[fx.Node], absent: Collection[str]) -> set[fx.Node]:

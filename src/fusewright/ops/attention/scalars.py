@@ -13,7 +13,7 @@ from fusewright.ir.sweep import PLACES, ZERO
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import minimum
-from fusewright.ops.pointwise import mapped
+from fusewright.ops.pointwise import depending_on
 from fusewright.ops.trace import Derivative, current, guards
 
 
@@ -55,11 +55,11 @@ def _wide(node: Node) -> Array:
     return casts.convert(Array(node), dt.int64)
 
 
-def _depending_on(value: Node, coordinates: Sequence[Node]) -> Node:
+def _with_index_checks(value: Node, coordinates: Sequence[Node]) -> Node:
     """An element does not depend on an index into an axis of length 1, but that index must still be checked."""
     for coordinate in coordinates:
         if coordinate not in toposort([value]):
-            value = mapped("where", mapped("equal", coordinate, coordinate), value, value)
+            value = depending_on(value, coordinate)
     return value
 
 
@@ -94,7 +94,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         if node.op == "gather":
             coordinates = {arg: scalar(arg, at) for arg in node.args[1:]}
             value = scalar(node.args[0], [coordinates[arg] for arg in node.args[1:]])
-            return _depending_on(value, [item for arg, item in coordinates.items() if arg in checked])
+            return _with_index_checks(value, [item for arg, item in coordinates.items() if arg in checked])
         if node.op in VIEWS and not viewed(node).shape:
             return scalar(viewed(node), ())
         if node.op in VIEWS and (under := _under_view(node, at)) is not None:
