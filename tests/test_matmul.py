@@ -184,9 +184,9 @@ def test_an_epilogue_takes_every_kind_of_operand(machine):
         integers(104, 72, dtype=np.int8),
     )
 
-    def function(a, b, row, column, full, turned, scale):
+    def function(a, b, row, column, full, transposed, scale):
         inner = (a @ b) * scale + row - column
-        return inner > 0, np.maximum(inner, full) + turned.T
+        return inner > 0, np.maximum(inner, full) + transposed.T
 
     got = multiplied(machine, function, a, b, *others, 0.5, kernels=1, compiles=True)
     for found, want in zip(got, function(a, b, *others, 0.5), strict=True):

@@ -77,7 +77,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def run(function: Function, call: Bound, is_checked: bool = True) -> Any:
     """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules.
 
-    Unless the call's aliases and Python numbers were checked, this gives MISS where they might not fit the recording.
+    With `is_checked=False`, nobody has checked the call's aliases and Python numbers. If they matter, this gives MISS.
     """
     flat, wanted = flat_of(function, call.binding.variant), _wanted(call)
     flat.require_gradients(wanted)

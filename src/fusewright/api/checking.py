@@ -41,7 +41,7 @@ def _distance(got: Values, want: Values) -> float:
         )
 
 
-class Rehearsal:
+class PrivateCall:
     """A call whose writes go to private copies, and whose new arrays start as poison."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -80,13 +80,13 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckRe
     Exact ops must match to the bit, and the others within their documented error. The call's writes go to
     private copies, so the caller's arrays stay as they were.
     """
-    rehearsal = Rehearsal(function, args, kwargs)
-    expected = rehearsal.expected()
-    got = rehearsal.run()
-    compare(rehearsal.graph, got, expected)
-    ran_plain = plain.compare(rehearsal.function, rehearsal.call, rehearsal.bound, got, expected)
+    private = PrivateCall(function, args, kwargs)
+    expected = private.expected()
+    got = private.run()
+    compare(private.graph, got, expected)
+    ran_plain = plain.compare(private.function, private.call, private.bound, got, expected)
     try:
-        unrounded = reference.interpret(rehearsal.graph, rehearsal.inputs, rehearsal.binding.symbols, rounds=False)
+        unrounded = reference.interpret(private.graph, private.inputs, private.binding.symbols, rounds=False)
     except (IndexError, ZeroDivisionError):  # without rounding, a computed index or divisor came out otherwise
         unrounded = [want.value for want in expected]
     return CheckReport(max(map(_distance, got, unrounded), default=0.0), ran_plain)

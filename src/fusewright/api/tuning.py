@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright import reference
-from fusewright.api.checking import Rehearsal
+from fusewright.api.checking import PrivateCall
 from fusewright.api.compiled import Compiled
 from fusewright.api.function import Function
 from fusewright.api.fusion import Fusion
@@ -98,10 +98,10 @@ def tune(
     for parameters in track(choices, "Tuning", console=Console(stderr=True), disable=not progress):
         try:
             function = _variant(target, functools.partial(schedule, **parameters), args)
-            rehearsal, times = Rehearsal(function, args, {}), []
-            expected = expected or rehearsal.expected()
-            got = rehearsal.run(lambda replay: times.append(stopwatch.microseconds(replay)))  # noqa: B023 (called at once)
-            compare(rehearsal.graph, got, expected)
+            private, times = PrivateCall(function, args, {}), []
+            expected = expected or private.expected()
+            got = private.run(lambda replay: times.append(stopwatch.microseconds(replay)))  # noqa: B023 (called at once)
+            compare(private.graph, got, expected)
             timed.append((times[0], Trial(parameters, times[0]), function))
         except (ScheduleError, MismatchError) as error:
             failed.append(Trial(parameters, problem=str(error)))

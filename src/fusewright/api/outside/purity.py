@@ -136,7 +136,10 @@ def _module_parts(value: Any) -> list[str]:
 
 
 def is_impure(value: Any) -> bool:
-    """Whether it is an exception in a pure package. It is not traced through, since its helpers would pass for pure."""
+    """Whether it is an impure function, such as `np.loadtxt`, in a package that is otherwise pure.
+
+    The sandbox must not trace into it, since the helpers that it calls would be taken for pure.
+    """
     (package, *inner), name = _module_parts(value), str(getattr(value, "__name__", ""))
     is_listed = name in _IMPURE_NAMES or name.startswith(_IMPURE_PREFIXES) or not _IMPURE_MODULES.isdisjoint(inner)
     return package in _PURE_PACKAGES and is_listed

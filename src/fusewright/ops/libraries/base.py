@@ -68,7 +68,7 @@ class Library:
     hashes_arrays = False
     #: Whether `clip` gives the common dtype of x and its limits, and not x's.
     clip_promotes = False
-    #: Whether something was made in float32 before the program turned out to have float64 values.
+    #: Whether something was made in float32 before the trace met a float64 value.
     assumed_wrongly = False
 
     def __init__(self, array_type: type, had_grad: bool) -> None:

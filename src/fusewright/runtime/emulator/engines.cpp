@@ -88,10 +88,10 @@ static inline double number_at(int kind, const unsigned char* at) {
 // One row's or column's terms, and their number.
 static int terms_of(const Factor& factor, int kind, unsigned place, double* terms) {
   const int size = formats[kind].bytes, count = 128 / size;
-  const unsigned first = factor.start + (factor.turned ? place / count * count * 128 + place % count * size : place * 128);
-  const unsigned step = factor.turned ? 128 : size;
+  const unsigned first = factor.start + (factor.transposed ? place / count * count * 128 + place % count * size : place * 128);
+  const unsigned step = factor.transposed ? 128 : size;
   reach(machine.rank, swizzled(first + (count - 1) * step), size);
-  for (int term = 0; term < count; term += factor.turned ? 1 : PIECE_BYTES / size)
+  for (int term = 0; term < count; term += factor.transposed ? 1 : PIECE_BYTES / size)
     note_access(machine.rank, swizzled(first + term * step), factor.reader);
   for (int term = 0; term < count; ++term) terms[term] = number_at(kind, blocks[machine.rank].memory + swizzled(first + term * step));
   return count;

@@ -8,7 +8,7 @@ struct Map { const char* start; long long shape[5], strides[5], height, spare[4]
 enum Accessor { THREAD, CP_ASYNC, TMA, WGMMA };
 
 // A factor in shared memory, and the first of a thread's rows or columns in it.
-struct Factor { const char* dtype; unsigned start, place; bool turned; Accessor reader; };
+struct Factor { const char* dtype; unsigned start, place; bool transposed; Accessor reader; };
 
 // The units beside the threads, in engines.cpp. They reach shared memory by its bytes' offsets.
 struct Engines {
