@@ -63,6 +63,18 @@ def causal():
     return rows
 
 
+def modifications(name, tanh, slopes, documents):
+    score_mod = {
+        "soft-capping": lambda score, b, h, i, j: 30 * tanh(score / 30),
+        "ALiBi": lambda score, b, h, i, j: score + slopes[h] * (j - i),
+    }.get(name)
+    mask_mod = {
+        "sliding window": lambda b, h, i, j: (j <= i) & (i - j < 1024),
+        "documents": lambda b, h, i, j: (j <= i) & (documents[b, i] == documents[b, j]),
+    }.get(name, lambda b, h, i, j: j <= i)
+    return {"score_mod": score_mod, "mask_mod": mask_mod}
+
+
 def variant(name):
     """The same two functions go to both. Only FlexAttention's block mask is made ahead of the timing."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -71,20 +83,8 @@ def variant(name):
     slopes = torch.exp2(torch.arange(1, HEADS + 1, device="cuda") * (-8 / HEADS))
     documents = (torch.rand(BATCH, LENGTH, device="cuda") < 1 / 1024).cumsum(1, dtype=torch.int32)
 
-    def functions(tanh):
-        score_mod = {
-            "soft-capping": lambda score, b, h, i, j: 30 * tanh(score / 30),
-            "ALiBi": lambda score, b, h, i, j: score + slopes[h] * (j - i),
-        }.get(name)
-        mask_mod = {
-            "sliding window": lambda b, h, i, j: (j <= i) & (i - j < 1024),
-            "documents": lambda b, h, i, j: (j <= i) & (documents[b, i] == documents[b, j]),
-        }.get(name, lambda b, h, i, j: j <= i)
-        return score_mod, mask_mod
-
-    score_mod, mask_mod = functions(fw.tanh)
-    ours = functools.partial(fw.attention, score_mod=score_mod, mask_mod=mask_mod)
-    score_mod, mask_mod = functions(torch.tanh)
+    ours = functools.partial(fw.attention, **modifications(name, fw.tanh, slopes, documents))
+    score_mod, mask_mod = modifications(name, torch.tanh, slopes, documents).values()
     blocks = create_block_mask(mask_mod, BATCH if name == "documents" else None, None, LENGTH, LENGTH)
     flex = functools.partial(torch.compile(flex_attention, dynamic=False), score_mod=score_mod, block_mask=blocks)
     args = [randn(BATCH, HEADS, LENGTH, 128).requires_grad_(at < 3) for at in range(4)]
