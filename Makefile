@@ -26,22 +26,22 @@ thorough: lint
 # Long sweeps of random programs and of random schedules; choose others with SEED=n.
 SEED ?= 1
 fuzz: .venv/ready
-	.venv/bin/pytest -n auto tests/test_fuzz.py tests/test_numpy_programs.py tests/test_torch_fuzz.py tests/test_torch_recomputing.py tests/test_residuals.py -k programs --thorough --examples 1000 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_product_fuzz.py --thorough --examples 2400 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_attention_fuzz.py --thorough --examples 1500 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_cudnn_fuzz.py --thorough --examples 240 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_cudnn_saved.py tests/test_cutlass_fuzz.py --thorough --examples 1000 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/test_saving.py tests/test_faults.py -k "damaged or smaller or interrupt" --thorough --examples 400 --fuzz-seed $(SEED)
-	.venv/bin/python tests/schedules.py emulator cpu --accepted 5000 --seed $(SEED)
-	$(if $(CUDA),.venv/bin/python tests/schedules.py cuda --accepted 1000 --seed $(SEED))
+	.venv/bin/pytest -n auto tests/fusion/test_fuzz.py tests/api/test_numpy_programs.py tests/torch/test_fuzz.py tests/torch/test_recomputing.py tests/api/test_residuals.py -k programs --thorough --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/templates/test_matmul_fuzz.py --thorough --examples 2400 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/templates/test_attention_fuzz.py --thorough --examples 1500 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/cudnn/test_fuzz.py --thorough --examples 240 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/cudnn/test_saved.py tests/cutlass/test_fuzz.py --thorough --examples 1000 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/plan/test_saving.py tests/system/test_faults.py -k "damaged or smaller or interrupt" --thorough --examples 400 --fuzz-seed $(SEED)
+	.venv/bin/python -m tests.schedule.random_schedules emulator cpu --accepted 5000 --seed $(SEED)
+	$(if $(CUDA),.venv/bin/python -m tests.schedule.random_schedules cuda --accepted 1000 --seed $(SEED))
 
 # The torch.compile back end against eager. Stop the first at any time, and it goes on from there.
 DEVICE ?= cpu
 opinfo: .venv/ready
-	.venv/bin/python tests/opinfo.py .opinfo-$(DEVICE).jsonl --device $(DEVICE)
+	.venv/bin/python -m tests.torch.opinfo .opinfo-$(DEVICE).jsonl --device $(DEVICE)
 
 pretrained: .venv/ready
-	.venv/bin/pytest -s tests/test_torch_models.py --pretrained --thorough
+	.venv/bin/pytest -s tests/torch/test_models.py --pretrained --thorough
 
 # Clean installs of the last commit, from a wheel and from git, with and without the extras.
 installs:

@@ -27,9 +27,11 @@ import torch
 import workloads
 
 import fusewright as fw
-from fusewright.ir.target import CPU, NAMED_GPUS
+from fusewright.backends.cpu import compiler
+from fusewright.backends.cuda import nvrtc
+from fusewright.backends.cuda.targets import NAMED_GPUS
+from fusewright.ir.target import CPU
 from fusewright.plan import build
-from fusewright.runtime import cpu, nvrtc
 
 TARGETS = NAMED_GPUS | {"cpu": CPU}
 
@@ -57,7 +59,10 @@ def unfilled(tensors):
 def workload_trace(work):
     torch._dynamo.reset()
     compiled = torch.compile(work.fn, dynamic=False, backend="fusewright", options=products.OURS)
-    return trace_of(compiled, *unfilled(work.inputs("meta")))
+    tensors = work.inputs("meta")
+    if work.fn is workloads.layernorm_bwd:  # on the CPU, where it is traced, PyTorch takes no float32 statistics
+        tensors = [x.to(tensors[0].dtype) for x in tensors]
+    return trace_of(compiled, *unfilled(tensors))
 
 
 def attention_trace(options, tensors, backward):
@@ -143,7 +148,7 @@ def compiled_record(code):
     if code.target.is_gpu:
         binary, _, log = nvrtc.compile_source(code)
     else:
-        binary, log = cpu.build(code), ""
+        binary, log = compiler.build(code), ""
     seconds = time.process_time() + os.times().children_user - start
     lines = disassembled(binary, code.target.is_gpu)
     record = {"machine code": digest("\n".join(lines)), "instructions": len(lines), "compile s": seconds}

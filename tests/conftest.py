@@ -6,14 +6,15 @@ import tempfile
 
 import pytest
 import torch
-from support import HAS_GPU
-from torch_support import POISONED
 
-from fusewright.ir.target import cuda_target
-from fusewright.runtime import cuda, memory, nvrtc
+from fusewright.backends.cuda import driver, nvrtc
+from fusewright.backends.cuda.targets import cuda_target
+from fusewright.runtime import memory
 from fusewright.runtime.adapters import device as device_adapter
 from fusewright.runtime.adapters import numpy as numpy_adapter
 from fusewright.runtime.adapters import torch as torch_adapter
+from tests.support import HAS_GPU
+from tests.torch.support import POISONED
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Loading PyTorch's op database does this too, and no test may depend on whether it runs before that or after.
@@ -100,13 +101,13 @@ PATHS = ["cpu", "emulator sm_90", "emulator sm_80", *(["cuda sm_90", "cuda sm_80
 def machine(request, monkeypatch):
     """A device, with matmuls on one architecture's path. A later GPU runs sm_80's from its PTX."""
     device, _, arch = request.param.partition(" sm_")
-    if device == "cuda" and cuda.target(0).arch != 90 and arch == "90":
+    if device == "cuda" and driver.target(0).arch != 90 and arch == "90":
         pytest.skip("needs Hopper")
     if arch:
         # So few processors that a block has several tiles.
         target = cuda_target(int(arch), 4, {"90": 227, "80": 163 if device == "emulator" else 99}[arch] * 1024)
         monkeypatch.setattr(memory, "cuda_target", lambda _: target)
-        monkeypatch.setattr(cuda, "target", lambda _: target)
+        monkeypatch.setattr(driver, "target", lambda _: target)
     if request.param == "cuda sm_80":
         monkeypatch.setattr(nvrtc, "build", lambda code: nvrtc.compile_source(code).ptx.encode())
     return Machine(device, PATHS.index(request.param))

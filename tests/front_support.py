@@ -2,7 +2,7 @@
 
 import pytest
 
-from fusewright.runtime import cpu
+from fusewright.backends.cpu import compiler
 
 
 def seeds(request, each):
@@ -15,4 +15,4 @@ def seeds(request, each):
 def compiled_if_thorough(monkeypatch, thorough):
     """Otherwise everything is planned, and then interpreted, which spares a second for each new kernel."""
     if not thorough:
-        monkeypatch.setattr(cpu, "compiler", lambda: None)
+        monkeypatch.setattr(compiler, "compiler", lambda: None)

@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 from hypothesis import strategies as st
-from support import bfloat16
+
+from tests.support import bfloat16
 
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 12, 16, 31, 32, 33, 40, 64, 100, 130, 256, 600, 1031, 2048, 40000]
 _MOST_ELEMENTS = 300_000

@@ -7,13 +7,13 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 logs=$(mktemp -d)
 for tool in memcheck racecheck; do
-  for file in test_elementwise test_reductions test_indexing test_plans test_fuzz test_schedule test_schedule_faults \
-    test_scans test_gradients test_patterns test_matmul test_conv test_attention test_attention_fp8 test_attention_fuzz \
-    test_cudnn_nodes test_cudnn_attention; do
+  for file in ops/test_elementwise ops/test_reductions ops/test_indexing plan/test_plans fusion/test_fuzz schedule/test_schedule schedule/test_schedule_faults \
+    ops/test_scans ops/test_gradients schedule/test_patterns templates/test_matmul templates/test_conv templates/test_attention templates/test_attention_fp8 templates/test_attention_fuzz \
+    cudnn/test_nodes cudnn/test_attention; do
     (
       compute-sanitizer --tool "$tool" --padding 65536 --kernel-name kns=fused_ --error-exitcode 1 "$python" -m pytest -m gpu -p no:cacheprovider "tests/$file.py" \
-        -k "not whole_range and not drift and not torch_compile and not names_the_failure" >"$logs/$tool.$file" 2>&1 || touch "$logs/failed"
-      echo "$tool $file: $(tail -n 2 "$logs/$tool.$file" | tr '\n' ' ')"
+        -k "not whole_range and not drift and not torch_compile and not names_the_failure" >"$logs/$tool.${file/\//.}" 2>&1 || touch "$logs/failed"
+      echo "$tool $file: $(tail -n 2 "$logs/$tool.${file/\//.}" | tr '\n' ' ')"
     ) &
   done
 done

@@ -13,16 +13,17 @@ import numpy as np
 
 import fusewright as fw
 from fusewright.api.trees import map_leaves
+from fusewright.backends.cuda import driver, nvrtc
+from fusewright.backends.cuda.targets import cuda_target
 from fusewright.ir.dtypes import as_dtype
-from fusewright.ir.target import cuda_target
-from fusewright.runtime import cuda, memory, nvrtc
+from fusewright.runtime import memory
 from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import alignment
 from fusewright.runtime.adapters.device import DeviceArray
 from fusewright.runtime.adapters.emulated import Emulated
 from fusewright.runtime.adapters.numpy import NUMPY, NumPy
 
-HAS_GPU = cuda.device_count() > 0
+HAS_GPU = driver.device_count() > 0
 HAS_NVRTC = sys.platform == "linux"
 GPU = memory.Device("cuda")
 
@@ -94,7 +95,7 @@ def compiled(function):
 
 def cuda_plan(function, *args, arch=90):
     args = map_leaves(lambda x: x.view(Pretend) if isinstance(x, np.ndarray) else x, args)
-    with mock.patch.object(cuda, "target", lambda _: cuda_target(arch)):
+    with mock.patch.object(driver, "target", lambda _: cuda_target(arch)):
         return fw.jit(compiled(function).__wrapped__).plan(*args)
 
 

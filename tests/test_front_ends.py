@@ -10,14 +10,13 @@ import threading
 
 import numpy as np
 import pytest
-from cudnn_support import A, NotSupported, T, kernels, new_graph, new_handle
-from front_support import compiled_if_thorough  # noqa: F401
-from support import integers, normal
 
 import fusewright as fw
 from fusewright import cudnn, cutlass
 from fusewright.cudnn import instances, memo, packs, saving
 from fusewright.ir.limits import MOST_AXES, MOST_GRAPH_BYTES, MOST_OPS
+from tests.cudnn.support import A, NotSupported, T, kernels, new_graph, new_handle
+from tests.support import integers, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*compiler")
 

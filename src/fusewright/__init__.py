@@ -48,9 +48,9 @@ from fusewright.ops import convolution as _convolution
 from fusewright.ops import creation as _creation
 from fusewright.ops import elementwise as _elementwise
 from fusewright.ops import indexing as _indexing
+from fusewright.ops import linalg as _products
 from fusewright.ops import losses as _losses
 from fusewright.ops import nn as _nn
-from fusewright.ops import products as _products
 from fusewright.ops import reductions as _reductions
 from fusewright.ops import scans as _scans
 from fusewright.ops import views as _views
@@ -61,9 +61,9 @@ from fusewright.ops.convolution import *
 from fusewright.ops.creation import *
 from fusewright.ops.elementwise import *
 from fusewright.ops.indexing import *
+from fusewright.ops.linalg import *
 from fusewright.ops.losses import *
 from fusewright.ops.nn import *
-from fusewright.ops.products import *
 from fusewright.ops.reductions import *
 from fusewright.ops.scans import *
 from fusewright.ops.views import *

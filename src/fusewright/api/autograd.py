@@ -11,7 +11,7 @@ import torch
 from fusewright.api import snapshots, trees
 from fusewright.api.flat import Flat, flat_of
 from fusewright.api.function import Function
-from fusewright.api.variants import MISS, Bound
+from fusewright.api.specializations import MISS, Bound
 from fusewright.ir.errors import ArgumentError
 
 
@@ -67,9 +67,9 @@ def _wanted(call: Bound) -> tuple[bool, ...]:
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with torch.no_grad():
-        key, loans, numbers = function._scan(args, kwargs)
+        key, tensor_views, numbers = function._scan(args, kwargs)
         binding = function._bindings.get(key)
-        warm = binding and binding.bound(loans, numbers, function._statics(args, kwargs))
+        warm = binding and binding.bound(tensor_views, numbers, function._statics(args, kwargs))
     result = run(function, warm, is_checked=False) if warm else MISS
     return function._with_call(args, kwargs, function._execute) if result is MISS else result
 
@@ -79,14 +79,16 @@ def run(function: Function, call: Bound, is_checked: bool = True) -> Any:
 
     With `is_checked=False`, nobody has checked the call's aliases and Python numbers. If they matter, this gives MISS.
     """
-    flat, wanted = flat_of(function, call.binding.variant), _wanted(call)
+    flat, wanted = flat_of(function, call.binding.specialization), _wanted(call)
     flat.require_gradients(wanted)
     with torch.no_grad():
         result = MISS if call.binding.written or flat.residuals(wanted) else call.run()
         if result is MISS and not is_checked and (call.binding.written or flat.depends_on_numbers):
             return MISS
         saved = flat.saving(call.arrays, call.numbers, wanted, True) if result is MISS else None
-    return _attached(flat, call, *saved) if saved else _attached(flat, call, result, [None] * len(call.loans), [])
+    return (
+        _attached(flat, call, *saved) if saved else _attached(flat, call, result, [None] * len(call.tensor_views), [])
+    )
 
 
 def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residuals: Sequence[Any]) -> Any:
@@ -97,10 +99,15 @@ def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residua
         )
     given = {id(x) for x in arrays}
     made = tuple(x.detach() if id(x) in given else x for x in leaves)
-    changing = {*call.binding.variant.aliases, *(position for position, new in enumerate(news) if new is not None)}
+    changing = {
+        *call.binding.specialization.aliases,
+        *(position for position, new in enumerate(news) if new is not None),
+    }
     olds = [x.clone() if position in changing else x for position, x in enumerate(arrays)]
     attached = iter(_Fused.apply((flat, call.numbers, made, residuals), *olds))
     result, news = trees.map_leaves(lambda x: next(attached) if trees.is_array(x) else x, (result, news))
     write(arrays, news, flat.recording.unrecorded)
-    returned = iter(trees.leaves(call.binding.variant.traced.result))  # a result that is an input is that very tensor
+    returned = iter(
+        trees.leaves(call.binding.specialization.traced.result)
+    )  # a result that is an input is that very tensor
     return trees.map_leaves(lambda x: arrays[leaf.which] if (leaf := next(returned)).source == "input" else x, result)

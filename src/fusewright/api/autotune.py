@@ -9,66 +9,78 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.api.replay import run_privately
-from fusewright.api.variants import Binding, Bound, Variant
+from fusewright.api.specializations import Binding, Bound, Specialization
+from fusewright.backends.cpu import compiler
+from fusewright.backends.cuda import driver
 from fusewright.ir.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
-from fusewright.runtime import building, cache, cpu, cuda, stopwatch
-from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime import building, stopwatch
+from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.memory import EMULATOR, HOST
+from fusewright.system import cache
 
 #: A smaller gain over the heuristics' choice is as likely noise.
 _MARGIN = 0.98
 
 
-def _outline(variant: Variant) -> tuple[object, ...]:
-    return tuple((kernel.source, kernel._code.blocks) for kernel in variant.plan.kernels)
+def _outline(specialization: Specialization) -> tuple[object, ...]:
+    return tuple((kernel.source, kernel._code.blocks) for kernel in specialization.plan.kernels)
 
 
-def _microseconds(variant: Variant, call: Bound) -> float:
+def _microseconds(specialization: Specialization, call: Bound) -> float:
     times: list[float] = []
-    if found := variant.fit(call.loans, call.numbers):
+    if found := specialization.fit(call.tensor_views, call.numbers):
         run_privately(*found, lambda replay, *_: times.append(stopwatch.microseconds(replay)))
     return min(times, default=math.inf)
 
 
-def _quickest(variant: Variant, call: Bound) -> int:
-    distinct: dict[object, tuple[int, Variant]] = {}
+def _quickest(specialization: Specialization, call: Bound) -> int:
+    distinct: dict[object, tuple[int, Specialization]] = {}
     for number, factors in enumerate(CANDIDATES):
         with contextlib.suppress(ScheduleError):
-            candidate = variant.replanned(factors) if factors else variant
+            candidate = specialization.replanned(factors) if factors else specialization
             distinct.setdefault(_outline(candidate), (number, candidate))
     candidates = dict(distinct.values())
     if len(candidates) == 1:
         return 0
-    building.binaries((kernel._code for one in candidates.values() for kernel in one.plan.kernels), variant.device)
+    building.binaries(
+        (kernel._code for one in candidates.values() for kernel in one.plan.kernels), specialization.device
+    )
     times = {number: _microseconds(candidate, call) for number, candidate in candidates.items()}
     return min(times, key=lambda number: times[number] * (1 if number else _MARGIN))
 
 
-def _is_recorded(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> bool:
+def _is_recorded(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any]) -> bool:
     """Whether the call is going into a CUDA graph, where nothing can be timed."""
     found: list[bool] = []
 
     def ask(*given: Any) -> tuple[Any, ...]:
-        found.append(cuda.is_capturing(binding.variant.device.number, given[-1]))
+        found.append(driver.is_capturing(binding.specialization.device.number, given[-1]))
         return ()
 
-    binding.caller(ask, [loan[1] for loan in loans], numbers, list(loans))
+    binding.caller(ask, [tensor_view[1] for tensor_view in tensor_views], numbers, list(tensor_views))
     return found[0]
 
 
 def tuned(call: Bound) -> Bound:
-    """The call with the variant to use from now on."""
-    binding, loans, numbers = call
-    variant, device = binding.variant, binding.variant.device
-    if device.kind == "cuda" and _is_recorded(binding, loans, numbers):
+    """The call with the specialization to use from now on."""
+    binding, tensor_views, numbers = call
+    specialization, device = binding.specialization, binding.specialization.device
+    if device.kind == "cuda" and _is_recorded(binding, tensor_views, numbers):
         return call
     number = 0
-    if device != EMULATOR and (device != HOST or cpu.compiler()):
-        hardware = (cpu.compiler(), os.cpu_count()) if device == HOST else cuda.device_name(device.number)
-        recipe = repr((hardware, CANDIDATES, _outline(variant), [layout_of(loan[0]).walk for loan in loans]))
-        (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(variant, call)]))
-    winner = variant.replanned(CANDIDATES[number]) if number else variant
+    if device != EMULATOR and (device != HOST or compiler.compiler()):
+        hardware = (compiler.compiler(), os.cpu_count()) if device == HOST else driver.device_name(device.number)
+        recipe = repr(
+            (
+                hardware,
+                CANDIDATES,
+                _outline(specialization),
+                [layout_of(tensor_view[0]).walk for tensor_view in tensor_views],
+            )
+        )
+        (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(specialization, call)]))
+    winner = specialization.replanned(CANDIDATES[number]) if number else specialization
     winner.awaits_tuning = False
     winner.adopt_plan()._is_tuned = True
-    return winner.fit(loans, numbers) or call
+    return winner.fit(tensor_views, numbers) or call

@@ -48,13 +48,16 @@ class PrivateCall:
         compiled, args = reached(function, args)
         self.function, self.call = compiled, compiled._call_of(args, kwargs)
         self.bound = compiled._locate(args, kwargs)
-        self.binding, self.loans, self.numbers = self.bound
-        self.plan, self.device = self.binding.variant.plan, self.binding.variant.device
-        self.graph, self.layouts = self.plan._graph, [layout_of(loan[0]) for loan in self.loans]
+        self.binding, self.tensor_views, self.numbers = self.bound
+        self.plan, self.device = self.binding.specialization.plan, self.binding.specialization.device
+        self.graph, self.layouts = self.plan._graph, [layout_of(tensor_view[0]) for tensor_view in self.tensor_views]
 
     @functools.cached_property
     def inputs(self) -> list[Values]:
-        return [memory.download(loan[1], layout) for loan, layout in zip(self.loans, self.layouts, strict=True)]
+        return [
+            memory.download(tensor_view[1], layout)
+            for tensor_view, layout in zip(self.tensor_views, self.layouts, strict=True)
+        ]
 
     def expected(self) -> list[reference.Bounds]:
         """Ask before running, so that a bad index raises instead of asserting on the GPU."""
@@ -70,7 +73,7 @@ class PrivateCall:
             got.extend(memory.download(inputs[position], self.layouts[position]) for position in self.graph.writes)
             afterwards(replay)
 
-        run_privately(self.binding, self.loans, self.numbers, download)
+        run_privately(self.binding, self.tensor_views, self.numbers, download)
         return got
 
 

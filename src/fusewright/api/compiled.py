@@ -8,10 +8,10 @@ from typing import Any
 from fusewright.api.declared import Declared
 from fusewright.api.function import Standalone
 from fusewright.api.tracing import Traced
+from fusewright.fusion.by_hand import Scheduler
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Kernel, Plan, build_plan
-from fusewright.plan.byhand import Scheduler
-from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
 from fusewright.runtime.adapters.emulated import Emulated
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import EMULATOR, Device
@@ -33,12 +33,14 @@ class Compiled(Standalone):
 
     @property
     def _latest(self) -> Plan:
-        return self._variants[-1][1].plan if self._variants else self._first
+        return self._specializations[-1][1].plan if self._specializations else self._first
 
     def __repr__(self) -> str:
         return f"Compiled for {self._device}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
 
-    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
+    def _scan(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], list[TensorView], list[Any]]:
         if kwargs or not all(map(adapter_for, args)):
             kinds = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))
             raise ArgumentError(f"a compiled schedule takes an array for each input, by position, but got ({kinds}).")
@@ -47,9 +49,13 @@ class Compiled(Standalone):
         return super()._scan(args, kwargs)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
     ) -> Traced:
-        layouts = [layout_of(loan[0]) for loan in loans]
+        layouts = [layout_of(tensor_view[0]) for tensor_view in tensor_views]
         for position, layout in enumerate(layouts):
             if layout.device != self._device:
                 raise ArgumentError(

@@ -76,9 +76,13 @@ def _hint(value: Any) -> Any:
 
 def _require_apart(examples: Sequence[StandIn], written: Sequence[int]) -> None:
     """The op is pure, so it would not see its own write through another argument."""
-    loans = [KNOWN[StandIn].borrow(x) for x in examples]
-    overlaps = Overlaps([layout_of(loan[0]) for loan in loans], written, [f"tensor {i}" for i in range(len(loans))])
-    if overlaps.aliases([loan[1] for loan in loans]):
+    tensor_views = [KNOWN[StandIn].borrow(x) for x in examples]
+    overlaps = Overlaps(
+        [layout_of(tensor_view[0]) for tensor_view in tensor_views],
+        written,
+        [f"tensor {i}" for i in range(len(tensor_views))],
+    )
+    if overlaps.aliases([tensor_view[1] for tensor_view in tensor_views]):
         raise ArgumentError("under torch.compile, a fw.jit function cannot write a tensor that it takes twice.")
 
 

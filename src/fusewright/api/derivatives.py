@@ -11,7 +11,7 @@ from fusewright.api import snapshots, trees
 from fusewright.api.flat import flat_of
 from fusewright.api.function import Function, reached
 from fusewright.api.pytorch import is_grad_enabled, with_gradients, without_gradients
-from fusewright.api.variants import Bound
+from fusewright.api.specializations import Bound
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ops.array import Array, as_array, with_identity
@@ -80,9 +80,9 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     gradients_of: list[Callable[..., list[Any]]] = []
 
     def execute(bound: Bound) -> Any:
-        if bound.binding.variant.traced.graph.writes:
+        if bound.binding.specialization.traced.graph.writes:
             raise ArgumentError(_WRITES)
-        given, flat = len(trees.arrays(call.leaves)), flat_of(compiled, bound.binding.variant)
+        given, flat = len(trees.arrays(call.leaves)), flat_of(compiled, bound.binding.specialization)
         wanted = (*floats, *[False] * (len(bound.arrays) - len(floats)))
         with mode():
             arrays = bound.arrays[:given] + [snapshots.snapshot(x) for x in bound.arrays[given:]]

@@ -16,9 +16,9 @@ from fusewright.api.custom import UNDECLARED, declared_gradients
 from fusewright.api.function import Function
 from fusewright.api.recorder import Recorder
 from fusewright.api.residuals import to_save, with_forward_bits
+from fusewright.api.specializations import Specialization
 from fusewright.api.tracing import Call, Recording, Traced, layout_symbols
 from fusewright.api.trees import Slot
-from fusewright.api.variants import Variant
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.graph import Node, replaced
 from fusewright.ir.guards import STRIDES
@@ -27,7 +27,7 @@ from fusewright.ops import views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.gradients import between, pull_back
 from fusewright.ops.trace import current
-from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.memory import Layout
 
 
@@ -63,9 +63,13 @@ class _Continued(Function):
         return _Continuation(self._recording, args[0], args[1], lifts)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
     ) -> Traced:
-        traced = super()._trace(args, kwargs, loans, aliases)
+        traced = super()._trace(args, kwargs, tensor_views, aliases)
         return traced.laid_out(range(len(x.shape)) for x in traced.graph.outputs) if self._is_row_major else traced
 
     def _inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -202,10 +206,10 @@ class Flat:
         return [*found, *[None] * (len(arrays) - len(found))]
 
 
-def flat_of(function: Function, variant: Variant) -> Flat:
-    if variant.flat is None:
-        if variant.traced.recording is None:
+def flat_of(function: Function, specialization: Specialization) -> Flat:
+    if specialization.flat is None:
+        if specialization.traced.recording is None:
             function.__wrapped__()  # a loaded plan or a compiled schedule, which says that it has no gradient
-        variant.flat = Flat(function, variant.call, variant.traced)
-    flat: Flat = variant.flat
+        specialization.flat = Flat(function, specialization.call, specialization.traced)
+    flat: Flat = specialization.flat
     return flat

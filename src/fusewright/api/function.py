@@ -22,16 +22,25 @@ from fusewright.api.outside.wrappers import Wrapper
 from fusewright.api.plans import PlanCache
 from fusewright.api.pytorch import has_torch, needs_gradients, without_gradients
 from fusewright.api.recorder import Recorder
+from fusewright.api.specializations import (
+    CHANGED_MEANWHILE,
+    MISS,
+    Binding,
+    Bound,
+    Form,
+    Settings,
+    Specialization,
+    outline,
+)
 from fusewright.api.tracing import Call, Traced
-from fusewright.api.variants import CHANGED_MEANWHILE, MISS, Binding, Bound, Form, Settings, Variant, outline
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, current, resuming, standing
 from fusewright.plan import Plan
-from fusewright.runtime import forks
-from fusewright.runtime.adapters import Adapter, Loan
+from fusewright.runtime.adapters import Adapter, TensorView
+from fusewright.system import forks
 
 if TYPE_CHECKING:
-    from fusewright.plan.byhand import Scheduler
+    from fusewright.fusion.by_hand import Scheduler
 
 #: How many exact signatures, and how many plans, one function remembers.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
@@ -89,7 +98,7 @@ class Function(Wrapper):
         self._by_identity[self._identity] = self
         self._static = _static_places(function, set(self._static_names))
         self._bindings: dict[tuple[Any, ...], Binding] = {}
-        self._variants: list[tuple[tuple[Any, ...], Variant]] = []
+        self._specializations: list[tuple[tuple[Any, ...], Specialization]] = []
         self._plans = PlanCache()
         self._lock = forks.lock()
         self._last_failure: tuple[str, bool] | None = None  # while calls change outside values, they skip the sandbox
@@ -122,7 +131,7 @@ class Function(Wrapper):
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            key, loans, numbers = self._scan(args, kwargs)
+            key, tensor_views, numbers = self._scan(args, kwargs)
         except RecursionError:
             raise ArgumentError("an argument is nested too deeply, or holds itself. Pass a flatter one.") from None
         except ArgumentError:
@@ -131,7 +140,7 @@ class Function(Wrapper):
             return resuming(self.__wrapped__)(*args, **kwargs)  # the arguments are a fw.Fusion's tensors
         binding = self._bindings.get(key)
         if binding is not None:
-            result = binding.call(loans, numbers, self._statics(args, kwargs) if self._static else ())
+            result = binding.call(tensor_views, numbers, self._statics(args, kwargs) if self._static else ())
             if result is not MISS:
                 return result
         return self._with_call(args, kwargs, self._execute)
@@ -148,21 +157,21 @@ class Function(Wrapper):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan that this call would run. Nothing is compiled or run, and changes to outside values are undone."""
-        return self._locate(args, kwargs).binding.variant.plan
+        return self._locate(args, kwargs).binding.specialization.plan
 
     def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """A call that is ready to run. Its tensors may require grad."""
         call: Bound = self._with_call(args, kwargs, None)
-        call.binding.variant.adopt_plan()
+        call.binding.specialization.adopt_plan()
         return call
 
     def _with_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], execute: Callable[[Bound], Any] | None) -> Any:
         """Finds or builds the plan, and gives what `execute` makes of it. With none, it gives the call itself."""
         with without_gradients():
-            key, loans, numbers = self._scan(args, kwargs)
+            key, tensor_views, numbers = self._scan(args, kwargs)
         try:
             with self._lock, without_gradients():
-                call = self._find(key, loans, numbers, args, kwargs, is_run=execute is not None)
+                call = self._find(key, tensor_views, numbers, args, kwargs, is_run=execute is not None)
         except Unguardable as failure:
             unguardable = failure.with_traceback(None)
         else:
@@ -172,9 +181,9 @@ class Function(Wrapper):
             invocation.trace(unguardable, keeps_errors=execute == self._execute)
             self._last_failure = (unguardable.reason, unguardable.is_repeatable) if invocation.changed_state else None
             with without_gradients():
-                variant = self._variant(invocation.once, key, loans, numbers, args, kwargs)
-                call = _fitted(variant.bind(loans, numbers, ()))
-                call = tuned(call) if execute and variant.awaits_tuning else call
+                specialization = self._specialization(invocation.once, key, tensor_views, numbers, args, kwargs)
+                call = _fitted(specialization.bind(tensor_views, numbers, ()))
+                call = tuned(call) if execute and specialization.awaits_tuning else call
             return invocation.completed(execute(call)) if execute else call
 
     def __reduce__(self) -> Any:
@@ -201,11 +210,17 @@ class Function(Wrapper):
         return self, args
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
     ) -> Traced:
         call = self._call_of(args, kwargs)
-        alike = self._alike(self._scan(args, kwargs)[0]) if self._variants and self._defers else []
-        lifts = any(variant.traced.reads.only_numbers_changed(call.statics) for variant in alike[-_RECENT:])
+        alike = self._alike(self._scan(args, kwargs)[0]) if self._specializations and self._defers else []
+        lifts = any(
+            specialization.traced.reads.only_numbers_changed(call.statics) for specialization in alike[-_RECENT:]
+        )
         traced = invoking.in_sandbox(self.__wrapped__, call, lambda: self._recorder(args, kwargs, aliases, lifts))
         return traced if self._defers else dataclasses.replace(traced, recording=None)
 
@@ -224,42 +239,46 @@ class Function(Wrapper):
         call = self._call_of(args, kwargs).mapped(trees.slot)
         return Form(self._identity, name_of(self), self.__wrapped__, call, self._bound_arguments)
 
-    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
+    def _scan(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], list[TensorView], list[Any]]:
         key: list[Any] = []
-        loans: list[Loan] = []
+        tensor_views: list[TensorView] = []
         numbers: list[Any] = []
         if not kwargs and not self._static:
-            trees.scan(args, key, loans, numbers)
-            return tuple(key), loans, numbers
+            trees.scan(args, key, tensor_views, numbers)
+            return tuple(key), tensor_views, numbers
         for place, value in (*enumerate(args), *kwargs.items()):
             key.append(place)
             if place in self._static:
                 key.append(trees.static_key(value))
             else:
-                trees.scan((value,), key, loans, numbers)
-        return tuple(key), loans, numbers
+                trees.scan((value,), key, tensor_views, numbers)
+        return tuple(key), tensor_views, numbers
 
-    def _alike(self, key: tuple[Any, ...]) -> list[Variant]:
+    def _alike(self, key: tuple[Any, ...]) -> list[Specialization]:
         structure = _structure(key)
-        return [variant for known, variant in self._variants if known == structure]
+        return [specialization for known, specialization in self._specializations if known == structure]
 
-    def _variant(
+    def _specialization(
         self,
         trace: Callable[[Mapping[int, int]], Traced],
         key: tuple[Any, ...],
-        loans: list[Loan],
+        tensor_views: list[TensorView],
         numbers: list[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        earlier: Sequence[Variant] = (),
-    ) -> Variant:
+        earlier: Sequence[Specialization] = (),
+    ) -> Specialization:
         shelf = functools.partial(self._plans.of, _structure(key)) if self._defers else None
-        return Variant(trace, self._form(args, kwargs), loans, numbers, self._by_hand, self._settings, shelf, earlier)
+        return Specialization(
+            trace, self._form(args, kwargs), tensor_views, numbers, self._by_hand, self._settings, shelf, earlier
+        )
 
     def _find(
         self,
         key: tuple[Any, ...],
-        loans: list[Loan],
+        tensor_views: list[TensorView],
         numbers: list[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -267,20 +286,27 @@ class Function(Wrapper):
     ) -> Bound:
         """Raises Unguardable for a call that must be traced every time."""
         alike, statics = self._alike(key), self._statics(args, kwargs)
-        call = next(filter(None, (variant.bind(loans, numbers, statics) for variant in reversed(alike))), None)
+        call = next(
+            filter(None, (specialization.bind(tensor_views, numbers, statics) for specialization in reversed(alike))),
+            None,
+        )
         if call is None and self._last_failure and is_run:
             raise Unguardable(*self._last_failure)
         if call is None:
-            trace = functools.partial(self._trace, args, kwargs, loans)
-            variant = self._variant(trace, key, loans, numbers, args, kwargs, alike if self._loosens and is_run else ())
-            self._variants = [*self._variants[1 - _MOST_VARIANTS :], (_structure(key), variant)]
-            call = _fitted(variant.bind(loans, numbers, statics))
-        if is_run and call.binding.variant.awaits_tuning:
-            old, call = call.binding.variant, tuned(call)
-            self._variants = [(known, call.binding.variant if x is old else x) for known, x in self._variants]
+            trace = functools.partial(self._trace, args, kwargs, tensor_views)
+            specialization = self._specialization(
+                trace, key, tensor_views, numbers, args, kwargs, alike if self._loosens and is_run else ()
+            )
+            self._specializations = [*self._specializations[1 - _MOST_VARIANTS :], (_structure(key), specialization)]
+            call = _fitted(specialization.bind(tensor_views, numbers, statics))
+        if is_run and call.binding.specialization.awaits_tuning:
+            old, call = call.binding.specialization, tuned(call)
+            self._specializations = [
+                (known, call.binding.specialization if x is old else x) for known, x in self._specializations
+            ]
         if len(self._bindings) >= _MOST_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
-        if not call.binding.variant.awaits_tuning:
+        if not call.binding.specialization.awaits_tuning:
             self._bindings[key] = call.binding
         return call
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fusewright.api.declared import Declared
 from fusewright.api.tracing import Leaf
+from fusewright.fusion.by_hand import whole
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
@@ -17,8 +18,7 @@ from fusewright.ir.graph import Graph, Node
 from fusewright.ir.limits import require_rank
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
-from fusewright.plan.byhand import whole
-from fusewright.plan.prepare import resolve_extents
+from fusewright.passes.simplify import resolve_extents
 from fusewright.schedule import text
 
 #: Stands for a length until a call gives it. Ops take the branch for an axis that is long and divides well.

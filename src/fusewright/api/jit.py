@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
 from fusewright.api.function import Function
-from fusewright.api.variants import Settings
+from fusewright.api.specializations import Settings
 from fusewright.ir.errors import ArgumentError
 
 if TYPE_CHECKING:

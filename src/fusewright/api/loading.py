@@ -12,16 +12,17 @@ from fusewright.api import forms, trees
 from fusewright.api.declared import Declared
 from fusewright.api.function import Function, Standalone
 from fusewright.api.outside.reads import Reads
+from fusewright.api.specializations import Form, Settings
 from fusewright.api.tracing import Call, Traced, call_symbols
-from fusewright.api.variants import Form, Settings
+from fusewright.backends.cpu import compiler, levels
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError, ToolchainError
 from fusewright.ir.guards import STRIDES
 from fusewright.ir.target import Target
 from fusewright.plan import Kernel, Plan
 from fusewright.plan.saved import archive
-from fusewright.runtime import building, cpu, processors
-from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime import building
+from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.adapters.device import placed
 from fusewright.runtime.executable import Executable
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
@@ -41,10 +42,10 @@ class _Build(NamedTuple):
     def runs_on(self, device: Device) -> bool:
         if device != HOST:
             return self.target.arch == device.target.arch and self.target.shared_bytes <= device.target.shared_bytes
-        if self.name not in processors.levels():
+        if self.name not in levels.levels():
             return False
         try:
-            return all(map(cpu.library, self.binaries.values()))
+            return all(map(compiler.library, self.binaries.values()))
         except ToolchainError as error:
             warnings.warn(f"fusewright cannot use the saved kernels here: {error}", RuntimeWarning, stacklevel=2)
             return False
@@ -115,26 +116,32 @@ class Loaded(Standalone):
                 return number, leaves
         raise ArgumentError(f"the plan was saved as {self._described()}, and this call differs. {_WAY_OUT}")
 
-    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Loan], list[Any]]:
+    def _scan(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], list[TensorView], list[Any]]:
         number, leaves = self._flattened(args, kwargs)
-        key, loans, numbers = super()._scan(tuple(leaves), {})
-        return (number, *key), loans, numbers
+        key, tensor_views, numbers = super()._scan(tuple(leaves), {})
+        return (number, *key), tensor_views, numbers
 
     def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
         parameters = self._forms[self._flattened(args, kwargs)[0]]
         return Form(self._identity, self.__name__, self.__wrapped__, Call((), {}, ()), 0, parameters)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
     ) -> Traced:
         form, numbers = self._form(args, kwargs).parameters, self._scan(args, kwargs)[2]
-        arrays = [layout_of(loan[0]) for loan in loans]
-        device, row_major = (arrays[0].device, loans[0][0][0].row_major_only) if loans else (HOST, False)
+        arrays = [layout_of(tensor_view[0]) for tensor_view in tensor_views]
+        device, row_major = (arrays[0].device, tensor_views[0][0][0].row_major_only) if tensor_views else (HOST, False)
         fits, refusals = list[_Fit](), list[FusewrightError]()
         for call in (call for call in self._calls if call.parameters == form):
-            weights, held = tuple(self._weight(*weight, device) for weight in call.weights), list[Loan]()
+            weights, held = tuple(self._weight(*weight, device) for weight in call.weights), list[TensorView]()
             trees.scan(weights, [], held, [])
-            layouts = arrays + [layout_of(loan[0]) for loan in held]
+            layouts = arrays + [layout_of(tensor_view[0]) for tensor_view in held]
             try:
                 traced = replace(call.declared.traced(layouts, numbers, aliases), reads=Reads.holding(weights))
             except FusewrightError as refusal:

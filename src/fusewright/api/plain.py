@@ -20,15 +20,15 @@ from fusewright.api.function import PLAIN, Function
 from fusewright.api.outside import state
 from fusewright.api.pytorch import with_gradients, without_gradients
 from fusewright.api.recorder import Recorder
+from fusewright.api.specializations import Bound, borrowed
 from fusewright.api.tracing import Call
-from fusewright.api.variants import Bound, borrowed
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import MismatchError
 from fusewright.ops.array import Array
 from fusewright.ops.libraries import Library
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
-from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime.adapters import TensorView, layout_of
 
 #: The plain function has rounding errors of its own. They may be so many times as wide as those allowed to a kernel.
 _WIDER = 4
@@ -38,9 +38,9 @@ def _values(array: Any) -> Values:
     if isinstance(array, np.generic | int | float):
         return np.asarray(array)
     with without_gradients():
-        (loan,) = borrowed([array])
-    layout = layout_of(loan[0])
-    values = memory.download(loan[1], layout)
+        (tensor_view,) = borrowed([array])
+    layout = layout_of(tensor_view[0])
+    values = memory.download(tensor_view[1], layout)
     return -values if layout.negated else values
 
 
@@ -89,9 +89,9 @@ class _Copies:
         self._copies: dict[object, Any] = {}
         self._widens = widens
 
-    def of(self, loan: Loan) -> Any:
-        layout, array = layout_of(loan[0]), loan[2]
-        key = loan[1], layout.dtype, layout.shape, tuple(layout.walk), layout.negated
+    def of(self, tensor_view: TensorView) -> Any:
+        layout, array = layout_of(tensor_view[0]), tensor_view[2]
+        key = tensor_view[1], layout.dtype, layout.shape, tuple(layout.walk), layout.negated
         if key not in self._copies:
             with without_gradients():
                 self._copies[key] = snapshots.snapshot(array) if hasattr(array, "shape") else _values(array)
@@ -105,9 +105,9 @@ class _Copies:
 
 
 def _run(function: Function, call: Call, bound: Bound, copies: _Copies) -> Any:
-    variant, outside = bound.binding.variant, state.State()
-    model = None if variant.model is None else copies.of(bound.loans[variant.model])
-    library = variant.traced.recording and variant.traced.recording.trace.library
+    specialization, outside = bound.binding.specialization, state.State()
+    model = None if specialization.model is None else copies.of(bound.tensor_views[specialization.model])
+    library = specialization.traced.recording and specialization.traced.recording.trace.library
     roots = [("self", function.__wrapped__), *((str(place), value) for place, value in call.by_place.items())]
     token = PLAIN.set(functools.partial(_interpret, library, model))
     try:
@@ -142,7 +142,7 @@ def _difference(got: Values, plain: Values, allowed: reference.Bounds) -> str | 
 def _differences(
     bound: Bound, result: Any, copies: _Copies, got: Sequence[Values], expected: Sequence[reference.Bounds]
 ) -> Iterator[tuple[str, str | None]]:
-    traced = bound.binding.variant.traced
+    traced = bound.binding.specialization.traced
     leaves, plain = trees.leaves(traced.result[0] if traced.retraced else traced.result), trees.leaves(result)
     if len(leaves) != len(plain):
         yield "the result", f"has {len(leaves)} values, but the plain function's has {len(plain)}"
@@ -150,12 +150,12 @@ def _differences(
         if leaf.source == "output" and (trees.is_array(value) or isinstance(value, np.generic)):
             yield f"result {position}", _difference(got[leaf.which], _values(value), expected[leaf.which])
     written = {position: at for at, position in enumerate(traced.graph.writes, len(traced.graph.outputs))}
-    for position, loan in enumerate(bound.loans):
+    for position, tensor_view in enumerate(bound.tensor_views):
         at = written.get(traced.aliases.get(position, position))
-        if at is not None and not layout_of(loan[0]).negated:
-            yield f"written array {position}", _difference(got[at], _values(copies.of(loan)), expected[at])
+        if at is not None and not layout_of(tensor_view[0]).negated:
+            yield f"written array {position}", _difference(got[at], _values(copies.of(tensor_view)), expected[at])
         elif at is None:
-            before, after = _values(loan[2]), _values(copies.of(loan))
+            before, after = _values(tensor_view[2]), _values(copies.of(tensor_view))
             if after.astype(before.dtype).tobytes() != before.tobytes():
                 yield f"array {position}", "is not written, but the plain function writes it"
 
@@ -164,7 +164,7 @@ def compare(
     function: Function, call: Call, bound: Bound, got: Sequence[Values], expected: Sequence[reference.Bounds]
 ) -> bool:
     """Raises MismatchError on a difference. It gives False if the plain function cannot run, or cannot be repeated."""
-    wrapped, is_repeatable = function.__wrapped__, bound.binding.variant.traced.is_repeatable
+    wrapped, is_repeatable = function.__wrapped__, bound.binding.specialization.traced.is_repeatable
     if not invoking.is_users(wrapped) or hasattr(wrapped, "is_operation") or not is_repeatable:
         return False
     messages = []

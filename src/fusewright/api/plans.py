@@ -7,8 +7,8 @@ from typing import Any
 
 from fusewright.api.tracing import Traced
 from fusewright.plan import Plan
-from fusewright.runtime import forks
 from fusewright.runtime.memory import Device
+from fusewright.system import forks
 
 _MOST_GRAPHS = 256
 

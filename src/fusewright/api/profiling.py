@@ -8,35 +8,35 @@ from typing import Any
 from fusewright.api.autotune import tuned
 from fusewright.api.function import name_of, reached
 from fusewright.api.replay import Twins
-from fusewright.api.variants import Binding, Bound
+from fusewright.api.specializations import Binding, Bound
+from fusewright.backends.cuda import driver
+from fusewright.explain.timing import Bench, timed
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
-from fusewright.plan.timing import Bench, timed
-from fusewright.runtime import cuda
-from fusewright.runtime.adapters import Loan
+from fusewright.runtime.adapters import TensorView
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import EMULATOR
 
 
-def measure(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any]) -> Plan:
+def measure(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any]) -> Plan:
     """Times the plan that the call would run. Its writes go to private copies."""
-    variant, device = binding.variant, binding.variant.device
+    specialization, device = binding.specialization, binding.specialization.device
     if device == EMULATOR:
         raise ArgumentError("the emulator's times say nothing about a GPU's. Profile on the CPU or on a GPU.")
-    if variant.awaits_tuning:
-        binding = tuned(Bound(binding, list(loans), list(numbers))).binding
-    plan, found = binding.variant.plan, []
+    if specialization.awaits_tuning:
+        binding = tuned(Bound(binding, list(tensor_views), list(numbers))).binding
+    plan, found = binding.specialization.plan, []
     written = plan._written_names()
     positions = [position for position, buffer in enumerate(plan._executable.inputs) if buffer.name in written]
 
     def call(pointers: Sequence[int], _: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
-        if device.kind == "cuda" and cuda.is_capturing(device.number, stream):
+        if device.kind == "cuda" and driver.is_capturing(device.number, stream):
             raise ArgumentError("a call that a CUDA graph captures cannot be timed. Profile it outside the capture.")
-        twins = Twins(pointers, loans, positions, empty, device)
+        twins = Twins(pointers, tensor_views, positions, empty, device)
         found.append(timed(plan, binding.symbols, twins.pointers, Bench(device, empty, stream)))
         return ()
 
-    binding.caller(call, [loan[1] for loan in loans], numbers, list(loans))
+    binding.caller(call, [tensor_view[1] for tensor_view in tensor_views], numbers, list(tensor_views))
     return found[0]
 
 
@@ -46,9 +46,9 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     Each kernel runs several times, on these arguments. The caller's arrays are written once, as by one call.
     """
     compiled, every = reached(function, args)
-    binding, loans, numbers = compiled._locate(every, kwargs)
-    plan = measure(binding, loans, numbers)
+    binding, tensor_views, numbers = compiled._locate(every, kwargs)
+    plan = measure(binding, tensor_views, numbers)
     plan._title = name_of(compiled)
-    if binding.written or binding.variant.traced.retraced:
+    if binding.written or binding.specialization.traced.retraced:
         compiled(*every, **kwargs)
     return plan

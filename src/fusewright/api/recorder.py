@@ -24,7 +24,7 @@ from fusewright.ops import elementwise, number
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.libraries import library_for
 from fusewright.ops.trace import Trace, refused
-from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout, overlap
 
@@ -92,7 +92,7 @@ class Recorder(Trace):
 
     # Inputs
 
-    def borrow(self, real: Any) -> Loan:
+    def borrow(self, real: Any) -> TensorView:
         real = self.example_of(real)
         adapter = adapter_for(real)
         if adapter is None:
@@ -111,8 +111,8 @@ class Recorder(Trace):
 
     def array(self, real: Any) -> Array:
         """The next input."""
-        loan, position = self.borrow(real), len(self.inputs)
-        layout = layout_of(loan[0])
+        tensor_view, position = self.borrow(real), len(self.inputs)
+        layout = layout_of(tensor_view[0])
         require_rank(len(layout.shape))
         self.expect(real)
         if self.library:
@@ -127,7 +127,7 @@ class Recorder(Trace):
         if position in self.aliases:
             *_, storage, first = self.inputs[self.aliases[position]]
         buffer = Buffer(f"in{position}", layout.dtype, shape, strides, layout.alignment)
-        self.inputs.append(Input(real, loan[1], layout, buffer, storage, first))
+        self.inputs.append(Input(real, tensor_view[1], layout, buffer, storage, first))
         self._originals.setdefault(storage, real)
         return Array(storage)
 
@@ -151,11 +151,11 @@ class Recorder(Trace):
     # What ops ask of a trace
 
     def capture(self, value: Any) -> Array:
-        loan, known = self.borrow(value), self._captured.get(id(value))
+        tensor_view, known = self.borrow(value), self._captured.get(id(value))
         fingerprint = snapshots.fingerprint(value)
         if known and known.original() is value and fingerprint is not None and fingerprint == known.fingerprint:
             return known.traced
-        place = loan[1], layout_of(loan[0])
+        place = tensor_view[1], layout_of(tensor_view[0])
         written = (x for x in self.inputs if x.is_written and x.layout.device == place[1].device)
         if any(overlap((x.pointer, x.layout), place) for x in written):
             raise refused(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fusewright.api.variants import Binding
+from fusewright.api.specializations import Binding
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.runtime import memory
-from fusewright.runtime.adapters import Loan, layout_of
+from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import Device
 from fusewright.runtime.stopwatch import Replay
@@ -22,12 +22,17 @@ class Twins:
     """A call's `pointers`, where those at `positions` are of copies with the same strides and alignment."""
 
     def __init__(
-        self, given: Sequence[int], loans: Sequence[Loan], positions: Iterable[int], empty: Empty, device: Device
+        self,
+        given: Sequence[int],
+        tensor_views: Sequence[TensorView],
+        positions: Iterable[int],
+        empty: Empty,
+        device: Device,
     ) -> None:
         self.pointers, self._device = list(given), device
         self._copies: list[tuple[Any, int, int, int]] = []
         for position in positions:
-            first, end = layout_of(loans[position][0]).span
+            first, end = layout_of(tensor_views[position][0]).span
             array, start = empty((end - first + VECTOR_BYTES,), (1,), dt.uint8)
             twin = start + (given[position] + first - start) % VECTOR_BYTES
             self._copies.append((array, twin, given[position] + first, end - first))
@@ -39,9 +44,9 @@ class Twins:
             memory.copy(twin, source, size, self._device)
 
 
-def run_privately(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any], use: Use) -> None:
+def run_privately(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any], use: Use) -> None:
     """The memory is gone when `use` has returned."""
-    device = binding.variant.device
+    device = binding.specialization.device
 
     def call(given: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
         made = []
@@ -55,7 +60,7 @@ def run_privately(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any
             arrays = iter(new)
             binding.run(twins.pointers, numbers, lambda *_: next(arrays), stream)
 
-        twins = Twins(given, loans, binding.variant.plan._graph.writes, poisoned, device)
+        twins = Twins(given, tensor_views, binding.specialization.plan._graph.writes, poisoned, device)
         copies = len(made)
         results = binding.run(twins.pointers, numbers, poisoned, stream) or ()
         new = made[copies:]
@@ -66,4 +71,4 @@ def run_privately(binding: Binding, loans: Sequence[Loan], numbers: Sequence[Any
         )
         return ()
 
-    binding.caller(call, [loan[1] for loan in loans], numbers, list(loans))
+    binding.caller(call, [tensor_view[1] for tensor_view in tensor_views], numbers, list(tensor_views))

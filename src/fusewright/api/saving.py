@@ -10,16 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 from fusewright.api import forms, trees
+from fusewright.api.specializations import Origin, borrowed, outline
 from fusewright.api.tracing import Traced
-from fusewright.api.variants import Origin, borrowed, outline
+from fusewright.backends.cpu import compiler, levels
+from fusewright.backends.cuda.targets import NAMED_GPUS
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.guards import Guards
-from fusewright.ir.target import CPU, NAMED_GPUS, Target
+from fusewright.ir.target import CPU, Target
+from fusewright.passes.simplify import resolve_extents
 from fusewright.plan import Plan, build_plan
-from fusewright.plan.prepare import resolve_extents
 from fusewright.plan.saved.archive import Writer
-from fusewright.runtime import building, cpu, memory, processors
+from fusewright.runtime import building, memory
 from fusewright.runtime.adapters import layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Device
@@ -27,11 +29,11 @@ from fusewright.runtime.memory import Device
 
 def _targets(given: str | Iterable[str] | None, own: Target) -> dict[str, Target]:
     """By name. The plan's own GPU stands for its architecture."""
-    known = dict.fromkeys(processors.buildable(), CPU) | NAMED_GPUS | ({f"sm_{own.arch}": own} if own.is_gpu else {})
+    known = dict.fromkeys(levels.buildable(), CPU) | NAMED_GPUS | ({f"sm_{own.arch}": own} if own.is_gpu else {})
     if given is None:
         given = f"sm_{own.arch}" if own.is_gpu else "cpu"
     names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    names = [processors.own_level() if name == "cpu" else name for name in names]
+    names = [levels.own_level() if name == "cpu" else name for name in names]
     if not names or not all(isinstance(name, str) and name in known for name in names):
         raise ArgumentError(f"cannot save for {given!r}. The targets are cpu, {', '.join(known)}.")
     return {name: known[name] for name in names}
@@ -53,26 +55,28 @@ def _binaries(plan: Plan, name: str) -> Mapping[str, bytes]:
         return building.binaries((kernel._code for kernel in plan.kernels), Device("cuda"))
     sources = list(dict.fromkeys(kernel.source for kernel in plan.kernels))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(sources, pool.map(functools.partial(cpu.compile_library, level=name), sources), strict=True))
+        return dict(
+            zip(sources, pool.map(functools.partial(compiler.compile_library, level=name), sources), strict=True)
+        )
 
 
 def _weights(origin: Origin, writer: Writer) -> list[Any]:
     """The arrays that the function reads from outside, as they are now. One that it does not use has no bytes."""
     traced, arrays = origin.traced, origin.traced.reads.check(origin.form.call.statics, settings=False)
-    loans = borrowed(arrays or ())
-    if arrays is None or [outline(loan[0]) for loan in loans] != origin.outside:
+    tensor_views = borrowed(arrays or ())
+    if arrays is None or [outline(tensor_view[0]) for tensor_view in tensor_views] != origin.outside:
         raise ArgumentError("what the function reads from outside has changed since this plan. Take its plan again.")
     returned = {leaf.which for leaf in trees.leaves(traced.result) if leaf.source == "input"}
     found = []
-    for position, loan in enumerate(loans, len(traced.graph.inputs) - len(loans)):
+    for position, tensor_view in enumerate(tensor_views, len(traced.graph.inputs) - len(tensor_views)):
         if position in traced.graph.writes or position in returned:
             raise ArgumentError(
                 "the function writes or returns an array from outside it, of which a file would only hold a copy. "
                 "Pass that array as an argument."
             )
-        layout, name = layout_of(loan[0]), None
+        layout, name = layout_of(tensor_view[0]), None
         if position in traced.graph.used:
-            name = writer.add("arrays", memory.image(layout, memory.download(loan[1], layout)))
+            name = writer.add("arrays", memory.image(layout, memory.download(tensor_view[1], layout)))
         found.append((layout.dtype, layout.shape, layout.strides, name))
     return found
 

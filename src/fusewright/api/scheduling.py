@@ -12,12 +12,12 @@ from fusewright import schedule as core
 from fusewright.api.compiled import Compiled
 from fusewright.api.declared import Declared
 from fusewright.api.fusion import Fusion
+from fusewright.fusion.by_hand import Scheduler, verify_by_hand, whole
 from fusewright.ir.errors import ArgumentError, ScheduleError
 from fusewright.ir.graph import ELEMENTWISE, Graph, Node
 from fusewright.ir.target import CPU
 from fusewright.ops.array import Array
-from fusewright.plan.byhand import Scheduler, verify_by_hand, whole
-from fusewright.plan.prepare import resolve_extents
+from fusewright.passes.simplify import resolve_extents
 from fusewright.runtime.memory import EMULATOR, find_device
 from fusewright.schedule import text
 

@@ -15,7 +15,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ops.trace import Trace
 from fusewright.plan import Plan
-from fusewright.runtime.adapters import Loan
+from fusewright.runtime.adapters import TensorView
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
 
@@ -79,8 +79,8 @@ class Traced:
     plan: Plan | None = None  # if a file had one for the call
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # that the file had, by source
 
-    def finds_attribute(self, loans: Sequence[Loan]) -> bool:
-        return any(hasattr(loans[position][2], name) for position, name in self.absent)
+    def finds_attribute(self, tensor_views: Sequence[TensorView]) -> bool:
+        return any(hasattr(tensor_views[position][2], name) for position, name in self.absent)
 
     def laid_out(self, orders: Iterable[Sequence[int]]) -> Traced:
         """With the first outputs' axes in these orders in memory."""

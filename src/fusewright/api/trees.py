@@ -11,7 +11,7 @@ import numpy as np
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError
 from fusewright.ops.array import Array
-from fusewright.runtime.adapters import KNOWN, Loan, adapter_for, has_dlpack
+from fusewright.runtime.adapters import KNOWN, TensorView, adapter_for, has_dlpack
 
 
 class Slot(enum.Enum):
@@ -97,7 +97,7 @@ def static_key(value: Any) -> Any:
     return type(value), value
 
 
-def scan(values: Any, key: list[Any], loans: list[Loan], numbers: list[Any]) -> None:
+def scan(values: Any, key: list[Any], tensor_views: list[TensorView], numbers: list[Any]) -> None:
     """Add to `key` what decides the plan. This is the hot path of a warm call."""
     for value in values:
         kind = type(value)
@@ -109,7 +109,7 @@ def scan(values: Any, key: list[Any], loans: list[Loan], numbers: list[Any]) -> 
                 continue
             if isinstance(value, tuple | list | dict):
                 key.append((kind, static_key(list(value)) if isinstance(value, dict) else len(value)))
-                scan(value.values() if isinstance(value, dict) else value, key, loans, numbers)
+                scan(value.values() if isinstance(value, dict) else value, key, tensor_views, numbers)
                 continue
             if is_constant(value):
                 key.append((kind, value))
@@ -129,6 +129,6 @@ def scan(values: Any, key: list[Any], loans: list[Loan], numbers: list[Any]) -> 
                     f"cannot pass a {kind.__name__}: arguments are arrays, numbers, strings, dtypes, None, and tuples, "
                     "lists and dicts of them. Name any other in fw.jit(static=...)."
                 )
-        loan = adapter.borrow(value)
-        key.append(loan[0])
-        loans.append(loan)
+        tensor_view = adapter.borrow(value)
+        key.append(tensor_view[0])
+        tensor_views.append(tensor_view)

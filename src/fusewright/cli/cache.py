@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from fusewright.plan import units
-from fusewright.runtime import cache
+from fusewright.explain import units
+from fusewright.system import cache
 
 app = typer.Typer(help="Show, trim or clear the cache of kernels. It is safe while programs run.")
 

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.table import Table
 
 import fusewright
+from fusewright.backends.cpu import compiler, levels
+from fusewright.backends.cuda import driver, libnvrtc, nvrtc, toolkit
 from fusewright.cli.cache import summary
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime import cpu, cuda, libnvrtc, nvrtc, processors, toolkit
 
 
 def _or_reason(describe: Callable[[], str]) -> str:
@@ -24,17 +25,17 @@ def _or_reason(describe: Callable[[], str]) -> str:
 
 
 def _compiler() -> str:
-    found = cpu.compiler()
+    found = compiler.compiler()
     if found is None:
-        return f"none: CPU arrays run on the slow reference. {cpu.INSTALL}"
+        return f"none: CPU arrays run on the slow reference. {compiler.INSTALL}"
     return f"{found.command[0]} {found.version}, " + ("with OpenMP" if found.threads else "without OpenMP (one thread)")
 
 
 def _gpus() -> str:
-    cuda.driver()  # says what is missing
+    driver.driver()  # says what is missing
     lines = [
-        f"cuda:{n} {cuda.device_name(n)}, " + _or_reason(lambda: f"sm_{cuda.target(n).arch}")  # noqa: B023 (called at once)
-        for n in range(cuda.device_count())
+        f"cuda:{n} {driver.device_name(n)}, " + _or_reason(lambda: f"sm_{driver.target(n).arch}")  # noqa: B023 (called at once)
+        for n in range(driver.device_count())
     ]
     return "\n".join([*lines, f"driver for CUDA {toolkit.driver_version()}"])
 
@@ -56,7 +57,7 @@ def report() -> None:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     table.add_row("fusewright", f"{fusewright.__version__} on Python {platform.python_version()}")
-    table.add_row("CPU", f"{processors.own_level()}, {os.cpu_count()} cores")
+    table.add_row("CPU", f"{levels.own_level()}, {os.cpu_count()} cores")
     table.add_row("C++ compiler", _or_reason(_compiler))
     table.add_row("GPU", _or_reason(_gpus))
     table.add_row("NVRTC", _or_reason(_nvrtc))

@@ -9,13 +9,14 @@ import functools
 import re
 from pathlib import Path
 
+_HERE = Path(__file__).parent
 _HELPER = re.compile(r"\bfw_\w+")
 
 
 @functools.cache
 def _definitions(dialect: str, others: tuple[Path, ...]) -> tuple[str, dict[str, str]]:
     always, named = [], {}
-    for file in (*(Path(__file__).with_name(f"{name}.h") for name in ("common", dialect)), *others):
+    for file in (_HERE / "common.h", _HERE.parent / "backends" / dialect / "intrinsics.h", *others):
         for block in re.split(r"\n\n(?=\S)", file.read_text().strip()):
             if found := _HELPER.search(block):
                 named[found[0]] = block

@@ -14,11 +14,11 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import Argument, KernelCode
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Failure, Node, constant_value, toposort
 from fusewright.ir.index import Index
-from fusewright.ir.kernel import Argument, KernelCode
-from fusewright.lower.loops import Block, For, If, Move, Prefetch, Program, Statement, Store, scalars, statements
+from fusewright.kernel.ir import Block, For, If, Move, Prefetch, Program, Statement, Store, scalars, statements
 from fusewright.schedule.nest import PARALLEL, THREADS
 
 _PACK_CODES = {dt.float64: "d", dt.int64: "q", dt.uint64: "Q"}

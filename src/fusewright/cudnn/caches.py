@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusewright.backends.cuda import driver
+from fusewright.backends.cuda.targets import cuda_target
 from fusewright.cudnn import saving
 from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.description import Description
@@ -12,9 +14,8 @@ from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.execution import Execution
 from fusewright.cudnn.instances import Instance, Wanted
 from fusewright.cudnn.packs import Keys
-from fusewright.ir.target import CPU, Target, cuda_target
+from fusewright.ir.target import CPU, Target
 from fusewright.plan import Plan
-from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, find_device
 
 #: Far above any GPU's: a compute capability such as 90, a count of processors, and a block's shared memory.
@@ -79,7 +80,7 @@ class device_properties:
         self._target = target
 
     def serialize(self) -> str:
-        arch, processors, shared_bytes = self._target.arch, self._target.processors, self._target.shared_bytes
+        arch, processors, shared_bytes = self._target.arch, self._target.sm_count, self._target.shared_bytes
         return saving.document("device_properties", arch=arch, processors=processors, shared_bytes=shared_bytes)
 
     def deserialize(self, text: str, /) -> None:
@@ -88,7 +89,7 @@ class device_properties:
                 integer(content[name], name) for name in ("arch", "processors", "shared_bytes")
             )
             is_gpu = (
-                cuda.OLDEST_ARCH <= arch <= _MOST_ARCH
+                driver.OLDEST_ARCH <= arch <= _MOST_ARCH
                 and 1 <= processors <= _MOST_PROCESSORS
                 and _LEAST_SHARED_BYTES <= shared_bytes <= _MOST_SHARED_BYTES
             )
@@ -106,6 +107,6 @@ def create_device_properties(device: int | str, /) -> device_properties:
     made = device_properties(CPU)
     if isinstance(device, str):
         made.deserialize(device)
-    elif integer(device, "a device") or cuda.device_count():
+    elif integer(device, "a device") or driver.device_count():
         made._target = find_device(f"cuda:{device}").target
     return made

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusewright.backends.cuda import driver
 from fusewright.cudnn import handles
 from fusewright.cudnn.arguments import integers
 from fusewright.cudnn.enums import data_type, reduction_mode, reshape_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.graphs import pygraph
 from fusewright.cudnn.tensors import tensor
-from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, Device
 
 #: By their numbers in cuDNN's C interface.
@@ -125,7 +125,7 @@ def _run(
     activation: int = _IDENTITY,
 ) -> None:
     stream, activation, *addresses = integers([stream, activation, *addresses], "causal_conv1d's arguments")
-    number = cuda.device_of(addresses[0]) if cuda.device_count() and addresses[0] > 0 else None
+    number = driver.device_of(addresses[0]) if driver.device_count() and addresses[0] > 0 else None
     device = HOST if number is None else Device("cuda", number)
     g, tensors = _graph(describe, device, integers(sizes, "the sizes"), integers(types, "the data types"), activation)
     execution, _, _ = g._ready(0)

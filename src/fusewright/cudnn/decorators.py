@@ -9,7 +9,7 @@ from typing import Any
 
 from fusewright.cudnn.enums import data_type, heur_mode
 from fusewright.cudnn.graphs import pygraph
-from fusewright.runtime import forks
+from fusewright.system import forks
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

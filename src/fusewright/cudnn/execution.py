@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fusewright.backends.cuda import driver
 from fusewright.cudnn import packs
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.instances import Instance, Wanted
@@ -20,8 +21,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, FusewrightError
 from fusewright.ops import casts
 from fusewright.plan import Plan
-from fusewright.runtime import cuda
-from fusewright.runtime.adapters import Loan
+from fusewright.runtime.adapters import TensorView
 from fusewright.runtime.adapters.base import Recogniser, alignment, recognise_none
 from fusewright.runtime.adapters.numpy import empty as host_empty
 from fusewright.runtime.executable import Empty, Run
@@ -79,10 +79,10 @@ class _Ready(NamedTuple):
 class _Binding:
     """For the packs whose arrays have the same layouts."""
 
-    def __init__(self, execution: Execution, values: Sequence[Any], loans: Sequence[Loan]) -> None:
+    def __init__(self, execution: Execution, values: Sequence[Any], tensor_views: Sequence[TensorView]) -> None:
         self.execution, self.instance, count = execution, execution.instance, len(execution.instance.in_memory)
         self.devices = [execution.device] * count + [HOST] * (len(values) - count)
-        self.bare = [at for at, loan in enumerate(loans) if loan[0][0] == ADDRESS]
+        self.bare = [at for at, tensor_view in enumerate(tensor_views) if tensor_view[0][0] == ADDRESS]
         arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.bare}
         changes = {
             execution.slots[at]: packs.adaptation(*self._about(at), got, self._is_written(at))
@@ -94,7 +94,8 @@ class _Binding:
             if problem := packs.misfit(*self._about(at), *found, self.devices[at], self._is_written(at)):
                 raise GraphError(f"the array for {execution.names[at]} {problem}. Change the array or the declaration.")
         known = [
-            arrays[at][0].alignment if at in arrays else self._alignment(at, loans[at][1]) for at in range(len(values))
+            arrays[at][0].alignment if at in arrays else self._alignment(at, tensor_views[at][1])
+            for at in range(len(values))
         ]
         self.alignments = tuple(map(min, known, execution.alignments))
         # How far a ragged tensor's bare address reaches is not known.
@@ -105,7 +106,7 @@ class _Binding:
         ]
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
         self.readers = list(enumerate(map(_reader, self.instance.by_value), count))
-        self.copied = [at for at in self.instance.translation.graph.writes if loans[at][3] is not None]
+        self.copied = [at for at in self.instance.translation.graph.writes if tensor_views[at][3] is not None]
         self.by_aliases = Memo[object, _Ready]()
         self.by_addresses = Memo[tuple[int, ...], _Ready]()
 
@@ -179,7 +180,7 @@ class Execution:
 
     def build(self) -> None:
         """Compiles, and loads the kernels if their device is here."""
-        if self.target.is_gpu and replace(self.device.target, processors=self.target.processors) != self.target:
+        if self.target.is_gpu and replace(self.device.target, sm_count=self.target.sm_count) != self.target:
             self.plan._executable.binaries(Device("cuda"))
         else:
             self.plan._bind(self._symbols, self.device)
@@ -190,25 +191,25 @@ class Execution:
         places = wanted | {self._keys.find(key, wanted): place for place, key in enumerate(keys)}
         return [places[tensor] for tensor in self.slots]
 
-    def _loans(self, values: Sequence[Any]) -> list[Loan]:
+    def _loans(self, values: Sequence[Any]) -> list[TensorView]:
         for value, name in zip(values, self.names, strict=True):
             if value is None:
                 raise GraphError(f"the variant pack has no array for {name}. Add one.")
         return list(map(packs.lend, values, self.names))
 
-    def _examine(self, keys: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[_Binding, Sequence[Loan]]:
+    def _examine(self, keys: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[_Binding, Sequence[TensorView]]:
         familiar, given = self._familiar.get(keys), arrays + self._own_values
         order = familiar.order if familiar else self._order(keys)
         values = [given[at] for at in order]
         try:
-            loans = [LENDERS[type(value)](value) for value in values]
+            tensor_views = [LENDERS[type(value)](value) for value in values]
         except (KeyError, FusewrightError):
-            loans = self._loans(values)
-        layouts = tuple([loan[0] for loan in loans])
-        binding = self._bindings.get(layouts) or self._bindings.remember(layouts, _Binding(self, values, loans))
+            tensor_views = self._loans(values)
+        layouts = tuple([tensor_view[0] for tensor_view in tensor_views])
+        binding = self._bindings.get(layouts) or self._bindings.remember(layouts, _Binding(self, values, tensor_views))
         if not familiar or familiar.binding is not binding:
             self._familiar.remember(keys, _Familiar(packs.recogniser(arrays), order, binding))
-        return binding, loans
+        return binding, tensor_views
 
     def _workspace(self, workspace: Any, promised: int) -> tuple[int, int]:
         """Its address and its size."""
@@ -243,13 +244,13 @@ class Execution:
         if type(pack) is not dict and not isinstance(pack, Mapping):
             raise GraphError(f"a variant pack is a dict from tensors to arrays, got {type(pack).__name__}.")
         keys, arrays = tuple(pack), tuple(pack.values())
-        loans: Sequence[Loan] = ()
+        tensor_views: Sequence[TensorView] = ()
         if (familiar := self._familiar.get(keys)) and (found := familiar.recognise(arrays)):
             binding, found = familiar.binding, found + self._own_addresses
             addresses = tuple([found[at] for at in familiar.order])
         else:
-            binding, loans = self._examine(keys, arrays)
-            addresses = tuple([loan[1] for loan in loans])
+            binding, tensor_views = self._examine(keys, arrays)
+            addresses = tuple([tensor_view[1] for tensor_view in tensor_views])
         run, needed = binding.by_addresses.get(addresses) or binding.ready(addresses)
         count = len(self.alignments)
         numbers = [read(addresses[at]) for at, read in binding.readers]
@@ -257,10 +258,10 @@ class Execution:
         if needed <= size and self.device != HOST:
             run(addresses[:count], numbers, _carving(start), stream)
         elif self.device.kind == "cuda":
-            with cuda.scratch(self.device.number, needed, stream) as start:
+            with driver.scratch(self.device.number, needed, stream) as start:
                 run(addresses[:count], numbers, _carving(start), stream)
         else:
             run(addresses[:count], numbers, host_empty, stream)
         for at in binding.copied:
-            adapter = loans[at][0][0]
-            adapter.written(loans[at])
+            adapter = tensor_views[at][0][0]
+            adapter.written(tensor_views[at])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fusewright.backends.cuda import driver
 from fusewright.cudnn import checks, enums, handles, saving, tensors
 from fusewright.cudnn.arguments import integer, integers, list_of
 from fusewright.cudnn.building import Builder
@@ -23,7 +24,6 @@ from fusewright.cudnn.instances import Instance, Wanted
 from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.packs import Keys
 from fusewright.ir.target import Target
-from fusewright.runtime import cuda
 from fusewright.runtime.memory import HOST, Device, find_device, is_mapped
 
 _NOT_SET = enums.data_type.NOT_SET
@@ -126,7 +126,7 @@ class pygraph(Builder):
 
     def _target(self, device: Device, is_building: bool) -> Target:
         target = self._properties._target if self._properties and is_building else device.target
-        return replace(target, processors=min(self._processors, target.processors)) if self._processors else target
+        return replace(target, sm_count=min(self._processors, target.sm_count)) if self._processors else target
 
     @property
     def _engines(self) -> Engines:
@@ -343,15 +343,15 @@ class pygraph(Builder):
             raise cudnnGraphNotSupportedError("a CUDA graph needs a handle on a GPU.")
         if not is_mapped(integer(cuda_graph, "a CUDA graph"), int(cuda_graph) + 1, HOST):
             raise GraphError(f"{cuda_graph} is no CUDA graph. Pass the address that cudaGraphCreate gave.")
-        old = cuda.graph_nodes(int(cuda_graph))
+        old = driver.graph_nodes(int(cuda_graph))
         if bool(old) != replaces and execution.plan.kernels:
             raise GraphError(
                 "populate_cuda_graph takes an empty CUDA graph, and update_cuda_graph one that it has filled."
             )
-        with cuda.recording(execution.device.number, int(cuda_graph)) as stream:
+        with driver.recording(execution.device.number, int(cuda_graph)) as stream:
             execution.run(pack, workspace, stream, promised)
         for node in old:
-            cuda.checked(cuda.driver().cuGraphDestroyNode(node))
+            driver.checked(driver.driver().cuGraphDestroyNode(node))
 
     def populate_cuda_graph(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, /) -> None:
         """Fill an empty CUDA graph with what `execute` would launch."""

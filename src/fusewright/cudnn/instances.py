@@ -18,9 +18,9 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Node
 from fusewright.ir.target import Target
 from fusewright.plan import Plan, build_plan
-from fusewright.runtime import forks
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.runtime.memory import HOST, Layout
+from fusewright.system import forks
 
 #: How many structures are remembered, and how many translations of one, and plans of one of those.
 _MOST_STRUCTURES, _MOST_VERSIONS = 512, 128

@@ -1,4 +1,4 @@
-"""Variant packs: finding each tensor's array, and whether that is memory which the tensor can have."""
+"""Specialization packs: finding each tensor's array, and whether that is memory which the tensor can have."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ from fusewright.cudnn.tensors import tensor
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime.adapters import Loan, adapter_for, layout_of
+from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
 from fusewright.runtime.adapters.base import Recogniser, recognise_none
 from fusewright.runtime.memory import Device, Layout
 
 #: The first part of the key of a bare address.
 ADDRESS = "address"
 #: By exact type, for the types seen so far.
-LENDERS = Memo[type, Callable[[Any], Loan]]()
+LENDERS = Memo[type, Callable[[Any], TensorView]]()
 #: The frameworks' dtypes that the API has and our arrays lack. They are bytes to us.
 _CODED = data_type.FP8_E8M0, data_type.FP4_E2M1
 
 
-def _address(value: Any) -> Loan:
+def _address(value: Any) -> TensorView:
     address = operator.index(value)
     return (ADDRESS, address % VECTOR_BYTES), address, value, None
 
 
-def _lender(value: Any, what: object) -> Callable[[Any], Loan]:
+def _lender(value: Any, what: object) -> Callable[[Any], TensorView]:
     """Graphs see only memory, so a tensor that requires grad is welcome."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return _address
@@ -46,7 +46,7 @@ def _lender(value: Any, what: object) -> Callable[[Any], Loan]:
     return (lambda x: borrow(x.detach() if x.requires_grad else x)) if hasattr(value, "requires_grad") else borrow
 
 
-def lend(value: Any, what: object) -> Loan:
+def lend(value: Any, what: object) -> TensorView:
     lender = LENDERS.get(type(value)) or LENDERS.remember(type(value), _lender(value, what))
     try:
         return lender(value)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusewright.api.trees import python_number
+from fusewright.backends.cuda import driver
 from fusewright.ir.errors import ArgumentError
-from fusewright.runtime import cuda
 from fusewright.runtime.adapters import adapter_for, layout_of
 from fusewright.runtime.memory import Layout
 
@@ -86,4 +86,4 @@ class Arguments:
         """Waits until the results are written."""
         for device in {layout(x).device for x in self._arrays}:
             if device.kind == "cuda":
-                cuda.synchronize(device.number)
+                driver.synchronize(device.number)

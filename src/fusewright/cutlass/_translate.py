@@ -16,7 +16,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ShapeError
 from fusewright.ir.index import Index
-from fusewright.ops import casts, convolution, number, products, views
+from fusewright.ops import casts, convolution, linalg, number, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
 
@@ -53,7 +53,7 @@ def _matrix_product(elements: Elements, A: Array, B: Array) -> Array:
     for name, x in (("A", A), ("B", B)):
         if x.ndim < 2:
             raise ShapeError(f"{name} has shape {described(x.extents)}. Pass a matrix, or a batch of them.")
-    return _product(products.matmul, elements, A, B, A.extents[-1])
+    return _product(linalg.matmul, elements, A, B, A.extents[-1])
 
 
 def _convolution(

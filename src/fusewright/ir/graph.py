@@ -22,10 +22,10 @@
 | gather    | x, a coordinate for each axis |                | x[coordinates[i]]                           |
 | scatter   | x, value, mask, coordinates | mode             | x, with value at the coordinates where mask |
 | reduce    | x                           | Reduction        | x combined over the axes, which are dropped |
-| matmul    | a, b; if grouped, the ends  | Product          | the sum over k of a[m, k] * b[k, n]         |
+| matmul    | a, b; if grouped, the ends  | MatmulSpec          | the sum over k of a[m, k] * b[k, n]         |
 | conv      | two of input, weight, output | Convolution     | the third, or its gradient                  |
 | partial   | x, in a matmul's epilogue   | Partial          | x combined over one piece of rows or columns |
-| sweep     | q, k, v, and others         | (Sweep, number)  | one result of an attention; see sweep.py    |
+| sweep     | q, k, v, and others         | (AttentionSpec, number)  | one result of an attention; see sweep.py    |
 
 Coordinates are always in range. A scatter's mode is "set", whose coordinates are distinct where its mask
 holds, or for int64 "max" or "add", which combine the value with what is there. Only the planner makes
@@ -89,7 +89,7 @@ class Window(NamedTuple):
     gap: int
 
 
-class Product(NamedTuple):
+class MatmulSpec(NamedTuple):
     """Groups are runs of a's "rows", each with its own b, or of the "terms", each with its own result.
 
     With several `parts`, the result has a new first axis, over which it is still to be summed.
@@ -97,7 +97,7 @@ class Product(NamedTuple):
 
     tf32: bool = False
     grouped: str = ""
-    parts: int = 1
+    split_k: int = 1
 
 
 class Convolution(NamedTuple):

@@ -224,7 +224,7 @@ class Array:
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         """NumPy's operators come here too, as in `real_array * traced`."""
         name = _UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__.replace("arc", "a"))
-        op = getattr(ops.products if name == "matmul" else ops.elementwise, name, None)
+        op = getattr(ops.linalg if name == "matmul" else ops.elementwise, name, None)
         if op is None or method != "__call__" or options:
             given = f"np.{ufunc.__name__}" if method == "__call__" else f"np.{ufunc.__name__}.{method}"
             raise refused(

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.graph import Convolution, Node
 from fusewright.ir.index import Index
-from fusewright.ops import number, products, views
+from fusewright.ops import linalg, number, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.creation import zeros
 from fusewright.ops.trace import guards, operation
@@ -21,7 +21,7 @@ _TAKES = {"output": ("input", "weight"), "input": ("output", "weight"), "weight"
 
 def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
     a, b = (given[name] for name in _TAKES[how.makes])
-    dtype = products.accumulator(a.dtype)
+    dtype = linalg.accumulator(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
     return Array(Node("conv", (a.node, b.node), shape, dtype, how))
@@ -29,7 +29,7 @@ def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]
 
 def pulled(how: Convolution, g: Array, a: Array, b: Array) -> list[Array]:
     """The cotangents of the primitive's factors."""
-    given = dict(zip((how.makes, *_TAKES[how.makes]), products.for_gradients(g, a, b), strict=True))
+    given = dict(zip((how.makes, *_TAKES[how.makes]), linalg.for_gradients(g, a, b), strict=True))
     return [_convolved(how._replace(makes=name), given, given[name].extents) for name in _TAKES[how.makes]]
 
 
@@ -96,7 +96,7 @@ def _described(
 
 
 def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Array:
-    given = dict(zip(_TAKES[makes], products.factors("conv", a, b), strict=True))
+    given = dict(zip(_TAKES[makes], linalg.factors("conv", a, b), strict=True))
     shapes = {name: x.extents for name, x in given.items()} | (
         {makes: views.as_extents(shape)} if makes != "output" else {}
     )
@@ -109,7 +109,7 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
         given = {name: views.moveaxis(x, -1, 1) for name, x in given.items()}
         shapes = {name: (lengths[0], lengths[-1], *lengths[1:-1]) for name, lengths in shapes.items()}
     factor = given[_TAKES[makes][0]].dtype
-    tf32 = products.uses_tf32("conv", options["tf32"], factor)
+    tf32 = linalg.uses_tf32("conv", options["tf32"], factor)
     how, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
     if not views.same_extents(shapes.setdefault("output", output), output):
         raise ShapeError(
@@ -117,9 +117,7 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
             f"{described(shapes['output'])}. Give the forward convolution's shapes and options."
         )
     total = _convolved(how, given, tuple(map(guards().resolve, shapes[makes])))
-    return products.rounded(
-        views.moveaxis(total, 1, -1) if options["channels_last"] else total, factor, options["dtype"]
-    )
+    return linalg.rounded(views.moveaxis(total, 1, -1) if options["channels_last"] else total, factor, options["dtype"])
 
 
 @operation

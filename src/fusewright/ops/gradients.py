@@ -10,7 +10,7 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import DETACHED, Node
-from fusewright.ops import casts, convolution, indexing, products, reductions, views
+from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros_like
@@ -74,7 +74,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
         case "reduce":
             return [_reduced(node, g, x)]
         case "matmul":
-            return products.pulled(node.attr, g, *args)
+            return linalg.pulled(node.attr, g, *args)
         case "conv":
             return convolution.pulled(node.attr, g, *args)
         case "sweep":

@@ -9,7 +9,7 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
-from fusewright.ops import casts, indexing, number, products, quick, reductions, views
+from fusewright.ops import casts, indexing, linalg, number, quick, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.creation import iota, zeros, zeros_like
 from fusewright.ops.elementwise import where
@@ -43,7 +43,7 @@ class _Classifier:
 
     def logits(self, tokens: slice, classes: slice) -> Array:
         """Rounded as a linear layer's would be."""
-        total = products.matmul(self.x[tokens], self.weight[classes].T, dtype=dt.compute_dtype(self.x.dtype))
+        total = linalg.matmul(self.x[tokens], self.weight[classes].T, dtype=dt.compute_dtype(self.x.dtype))
         return casts.convert(total if self.bias is None else total + casts.widen(self.bias[classes]), self.x.dtype)
 
     def is_target(self, tokens: slice, classes: slice) -> Any:
@@ -61,7 +61,7 @@ class _Classifier:
             peaks, log_totals = log_softmax_parts(logits, 1)
             chosen = reductions.sum(where(self.is_target(tokens, everything), casts.widen(logits), 0), 1, keepdims=True)
             slopes = casts.convert(self.slopes(logits, tokens, everything, peaks, log_totals), self.x.dtype)
-            parts.append((log_totals - (chosen - peaks), peaks, log_totals, products.matmul(slopes, self.weight)))
+            parts.append((log_totals - (chosen - peaks), peaks, log_totals, linalg.matmul(slopes, self.weight)))
         losses, *residuals = (views.concat(list(column)) for column in zip(*parts, strict=True))
         losses = where(counts, losses, 0)
         current().residuals += (x.node for x in residuals)
@@ -75,7 +75,7 @@ class _Classifier:
         for classes in self.chunks("classes"):
             slopes = self.slopes(self.logits(everything, classes), everything, classes, peaks, log_totals)
             of_logits = casts.convert(where(counts, slopes * g, 0), self.x.dtype)
-            of_weight[classes] = products.matmul(of_logits.T, self.x)
+            of_weight[classes] = linalg.matmul(of_logits.T, self.x)
             of_bias.append(reductions.sum(casts.widen(of_logits), 0))
         return [where(counts, casts.widen(x_slopes) * g, 0), of_weight, views.concat(of_bias)]
 
@@ -91,7 +91,7 @@ def linear_cross_entropy(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
-    (x, weight), targets = products.factors("linear_cross_entropy", x, weight), as_array(targets)
+    (x, weight), targets = linalg.factors("linear_cross_entropy", x, weight), as_array(targets)
     bias = None if bias is None else as_array(bias)
     if (
         x.dtype.kind != "f"

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fusewright.fusion.by_hand import Scheduler, require_no_product, verify_by_hand, whole
+from fusewright.fusion.partition import Group, Partition, Templated, partitioned
+from fusewright.fusion.storage import Storage, assign_storage
 from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
-from fusewright.plan.byhand import Scheduler, require_no_product, verify_by_hand, whole
+from fusewright.passes.attention import prepare_sweeps
+from fusewright.passes.matmul import prepare_products
+from fusewright.passes.online import single_passes
+from fusewright.passes.simplify import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
-from fusewright.plan.online import single_passes
-from fusewright.plan.partition import Group, Partition, Templated, partitioned
 from fusewright.plan.plan import Plan
-from fusewright.plan.prepare import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
-from fusewright.plan.products import prepare_products
-from fusewright.plan.storage import Storage, assign_storage
-from fusewright.plan.sweeps import prepare_sweeps
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.schedule import Fusion, Schedule
 

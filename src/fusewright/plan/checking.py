@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusewright import reference
+from fusewright.backends.cuda import driver
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import FusewrightError, MismatchError
 from fusewright.ir.graph import Graph, toposort
 from fusewright.reference.interpreter import Values
-from fusewright.runtime import cuda, memory
+from fusewright.runtime import memory
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import Device, concrete
 
@@ -98,7 +99,7 @@ def checked_at_first(plan: Plan, bound: dict[str, Any], device: Device, run: Run
     """Until one has passed, each run of the plan is checked. One that a CUDA graph captures cannot be."""
 
     def checked(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...] | None:
-        if device in plan._checked or (device.kind == "cuda" and cuda.is_capturing(device.number, stream)):
+        if device in plan._checked or (device.kind == "cuda" and driver.is_capturing(device.number, stream)):
             return run(pointers, numbers, empty, stream)
         if (symbols := plan._executable.with_numbers(bound, numbers)) is None:
             return None

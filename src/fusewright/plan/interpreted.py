@@ -7,16 +7,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from fusewright.backends.cpu import compiler
 from fusewright.ir.graph import Graph
 from fusewright.reference import interpret
-from fusewright.runtime import cpu
 from fusewright.runtime.executable import Empty, Executable, Run
 from fusewright.runtime.memory import HOST, concrete, view
 
 
 @functools.cache
 def _warn() -> None:
-    message = f"fusewright found no C++ compiler, so CPU arrays run on its slow NumPy reference. {cpu.INSTALL}"
+    message = f"fusewright found no C++ compiler, so CPU arrays run on its slow NumPy reference. {compiler.INSTALL}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

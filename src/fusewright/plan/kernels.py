@@ -6,19 +6,19 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fusewright import sweeps
-from fusewright.codegen import generate, generate_bundles
+from fusewright.backends.generate import code_generator
+from fusewright.fusion import cost
 from fusewright.ir import index as ix
+from fusewright.ir.code import KernelCode
 from fusewright.ir.graph import VIEWS
-from fusewright.ir.kernel import KernelCode
-from fusewright.lower import lower
-from fusewright.plan import cost
+from fusewright.kernel.stages import build_loops
 from fusewright.plan.plan import Computed, Kernel
-from fusewright.products import Template
 from fusewright.runtime.executable import Launch
 from fusewright.schedule import Schedule, Verified
 from fusewright.schedule.fusion import op_name
 from fusewright.schedule.nest import BLOCKS
+from fusewright.templates import attention
+from fusewright.templates.matmul import Template
 
 #: A matmul sums about so many terms in the time that another kernel takes for an element.
 _TERMS_AN_ELEMENT = 16
@@ -37,7 +37,7 @@ class Piece:
     kernels: Sequence[Verified]
     pattern: str
     depth: int = 0
-    template: Template | sweeps.Template | None = None  # in place of the schedule's steps and kernels
+    template: Template | attention.Template | None = None  # in place of the schedule's steps and kernels
 
     def computed(self, kernel: Verified | None) -> Computed:
         fusion, stages = self.schedule.fusion, kernel.memories if kernel else {}
@@ -79,7 +79,7 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
     return Built(pieces, replace(kernel, _cost=spent, _computed=computed), Launch(code, work))
 
 
-def _templated(piece: Piece, template: Template | sweeps.Template) -> Iterator[Built]:
+def _templated(piece: Piece, template: Template | attention.Template) -> Iterator[Built]:
     ops, problem = piece.ops(None), template.problem
     code, spent = template.code(_name(ops)), cost.of_template(piece.schedule.fusion, template)
     moved, computed = spent.bytes_moved(problem.guards.value), (piece.computed(None),)
@@ -96,7 +96,8 @@ def alone(piece: Piece) -> Iterator[Built]:
     if piece.template:
         yield from _templated(piece, piece.template)
     for position, verified in enumerate(piece.kernels):
-        built = _built([piece], verified, generate(lower(verified), _name(piece.ops(verified))), piece.pattern)
+        code = code_generator(verified.target).generate(build_loops(verified), _name(piece.ops(verified)))
+        built = _built([piece], verified, code, piece.pattern)
         why = ("apart from the kernel before: it runs over other blocks, or needs what they make.",) * bool(position)
         yield replace(built, kernel=replace(built.kernel, _boundaries=why))
 
@@ -129,8 +130,10 @@ def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
         if len(members) == 1:
             found += alone(first)
             continue
-        programs = [lower(piece.kernels[0]) for piece in members]
-        for code, chosen in generate_bundles(programs, _name(first.ops(first.kernels[0]))):
+        programs = [build_loops(piece.kernels[0]) for piece in members]
+        for code, chosen in code_generator(programs[0].target).generate_fused(
+            programs, _name(first.ops(first.kernels[0]))
+        ):
             pattern = f"{len(chosen)}-fold {first.pattern}"
             found.append(_built([members[at] for at in chosen], first.kernels[0], code, pattern))
     return found

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from fusewright.backends.cpu import compiler
+from fusewright.explain import units
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import Cost, KernelCode
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.index import Index
-from fusewright.ir.kernel import Cost, KernelCode
 from fusewright.ir.target import Target
-from fusewright.plan import units
 from fusewright.plan.checking import checked_at_first
 from fusewright.plan.interpreted import interpreted
-from fusewright.runtime import building, cpu
+from fusewright.runtime import building
 from fusewright.runtime.executable import Executable, Run
 from fusewright.runtime.memory import HOST, Device
 
@@ -133,7 +134,7 @@ class Plan:
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained page: the graph coloured by kernel, why each boundary exists, and the source."""
-        from fusewright.plan import page  # which imports this module
+        from fusewright.explain import page
 
         page.write(path, page.of_plan(self))
 
@@ -194,7 +195,7 @@ class Plan:
         """The plan as a function of addresses, for calls with these layouts. Compiles on first use."""
         if device not in self._loaded:
             is_built = all(kernel.source in self._binaries for kernel in self.kernels)
-            if device == HOST and not is_built and cpu.compiler() is None:
+            if device == HOST and not is_built and compiler.compiler() is None:
                 return interpreted(self._graph, self._executable, symbols)
             self._loaded[device] = self._executable.load(device, self._binaries)
             self._builds.pop(device, None)

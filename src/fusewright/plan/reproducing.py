@@ -15,7 +15,7 @@ from fusewright.plan.checking import Witness
 from fusewright.plan.plan import Plan
 from fusewright.plan.saved import archive
 from fusewright.runtime import memory
-from fusewright.runtime.adapters import Loan, adapter_for
+from fusewright.runtime.adapters import TensorView, adapter_for
 from fusewright.runtime.adapters.device import placed
 from fusewright.runtime.memory import Device, Layout, concrete, find_device
 
@@ -51,12 +51,12 @@ def replay(path: str | os.PathLike[str]) -> None:
         plan, images = Plan(*parts), {at: members[name] for at, name in names.items()}
     print(plan)
     device = find_device("cuda") if kind == "cuda" else Device(kind)
-    loans: list[Loan] = []  # which keep the memory
+    tensor_views: list[TensorView] = []  # which keep the memory
 
     def address(image: bytes, layout: Layout) -> int:
         array = placed(image, layout)
-        loans.append(adapter_for(array).borrow(array))  # type: ignore[union-attr]
-        return loans[-1][1]
+        tensor_views.append(adapter_for(array).borrow(array))  # type: ignore[union-attr]
+        return tensor_views[-1][1]
 
     def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
         size = math.prod(shape) * dtype.itemsize

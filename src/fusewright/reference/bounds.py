@@ -16,7 +16,7 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import ELEMENTWISE, Graph, Node
-from fusewright.reference import products, sweeps
+from fusewright.reference import attention, matmul
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 
 #: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
@@ -156,7 +156,7 @@ def _reduce(interpreter: Interpreter, node: Node, x: Bounds, value: Values) -> B
 
 def _product(node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
     def total(a: Values, b: Values) -> Values:
-        return products.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
+        return matmul.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
 
     result = _anything(node, Bounds(value, value, value), any((ends.low != ends.high).any() for ends in args[2:]))
     if node.dtype.kind != "f":
@@ -164,7 +164,7 @@ def _product(node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
     a, b = (Bounds(*map(widened, x)) for x in args[:2])
     sizes = [np.abs(x.value) for x in (a, b)]
     most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
-    count = products.terms(node, *sizes)
+    count = matmul.terms(node, *sizes)
     relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_A_CUT)
     relative += 2 * _COARSE * (node.attr.tf32 or node.args[0].dtype.bits == 8)
     slack = most * relative + count * float(info.smallest_subnormal)
@@ -186,7 +186,7 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
 
     def step(node: Node, args: Sequence[Bounds]) -> Bounds:
         if node.op == "sweep":
-            return _bounds(sweeps.written_out(node, symbols), args, symbols)[0]
+            return _bounds(attention.written_out(node, symbols), args, symbols)[0]
         if node.op == "input" and not inputs[node.attr].exact:
             return inputs[int(node.attr)]
         value = interpreter.step(node, [arg.value for arg in args])

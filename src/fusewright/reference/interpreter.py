@@ -15,7 +15,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, Node, constant_value, toposort
 from fusewright.ops.casts import finfo
-from fusewright.reference import products, sweeps
+from fusewright.reference import attention, matmul
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -103,9 +103,9 @@ class Interpreter:
             case "reduce":
                 return fold(node, widened(args[0]))
             case "matmul" | "conv":
-                return products.multiply(node, list(map(widened, args)), shape)
+                return matmul.multiply(node, list(map(widened, args)), shape)
             case "sweep":
-                return interpret(sweeps.written_out(node, self.symbols), args, self.symbols, self.rounds)[0]
+                return interpret(attention.written_out(node, self.symbols), args, self.symbols, self.rounds)[0]
         raise AssertionError(f"unknown primitive {node.op}")
 
 

@@ -8,10 +8,13 @@ import weakref
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
-from fusewright.ir.kernel import KernelCode
+from fusewright.backends import emulator
+from fusewright.backends.cpu import compiler
+from fusewright.backends.cuda import nvrtc
+from fusewright.ir.code import KernelCode
 from fusewright.ir.target import Target
-from fusewright.runtime import cpu, emulator, forks, nvrtc, progress
 from fusewright.runtime.memory import Device
+from fusewright.system import forks, progress
 
 #: Builds, by the device's kind, the target and the source, until someone takes the binary or no one holds them.
 _begun: weakref.WeakValueDictionary[tuple[str, Target, str], Future[bytes]] = weakref.WeakValueDictionary()
@@ -26,7 +29,7 @@ def _forget() -> None:
 
 
 def has_compiler(device: Device) -> bool:
-    return nvrtc.is_usable() if device.kind == "cuda" else cpu.compiler() is not None
+    return nvrtc.is_usable() if device.kind == "cuda" else compiler.compiler() is not None
 
 
 def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
@@ -35,7 +38,7 @@ def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
 
     def build() -> bytes:
         with shown:
-            return {"cuda": nvrtc.build, "cpu": cpu.build, "emulator": emulator.build}[device.kind](code)
+            return {"cuda": nvrtc.build, "cpu": compiler.build, "emulator": emulator.build}[device.kind](code)
 
     try:
         future = _pool.submit(build)

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from fusewright.backends import emulator
+from fusewright.backends.cpu import compiler
+from fusewright.backends.cuda import driver
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import KernelCode, TensorMap
 from fusewright.ir.guards import BUILTINS, Guards, Step
 from fusewright.ir.index import Index
-from fusewright.ir.kernel import KernelCode, TensorMap
-from fusewright.runtime import building, cpu, cuda, emulator
+from fusewright.runtime import building
 from fusewright.runtime.memory import EMULATOR, HOST, Device
 
 #: (shape, strides, dtype) -> (a new array, its address)
@@ -167,11 +170,11 @@ class Executable:
         """Compile, and return a function that binds the symbols from `match`."""
         names: dict[str, Any] = dict(dt.DTYPES)
         names["tensor_map"] = (
-            emulator.tensor_map if device == EMULATOR else functools.partial(cuda.tensor_map, device.number)
+            emulator.tensor_map if device == EMULATOR else functools.partial(driver.tensor_map, device.number)
         )
-        names["clear"] = emulator.clear if device == EMULATOR else functools.partial(cuda.clear, device.number)
-        on_gpu, binaries = functools.partial(cuda.launcher, device=device.number), self.binaries(device, known)
-        launcher = on_gpu if device.kind == "cuda" else cpu.launcher if device == HOST else emulator.launcher
+        names["clear"] = emulator.clear if device == EMULATOR else functools.partial(driver.clear, device.number)
+        on_gpu, binaries = functools.partial(driver.launcher, device=device.number), self.binaries(device, known)
+        launcher = on_gpu if device.kind == "cuda" else compiler.launcher if device == HOST else emulator.launcher
         for position, (code, _) in enumerate(self.launches):
             names[f"launch{position}"] = launcher(code, binaries[code.source])
         host = compile(self.source(device), "<fusewright plan>", "exec")

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fusewright.backends.cuda import driver
+from fusewright.backends.cuda.targets import cuda_target
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.target import CPU, Target, cuda_target
-from fusewright.runtime import cuda
+from fusewright.ir.target import CPU, Target
 
 _OVERLAP_EFFORT = 100_000
 #: With this, msync does nothing but fail where nothing is mapped.
@@ -35,7 +36,7 @@ class Device(NamedTuple):
 
     @property
     def target(self) -> Target:
-        return cuda.target(self.number) if self.kind == "cuda" else CPU if self == HOST else cuda_target(90)
+        return driver.target(self.number) if self.kind == "cuda" else CPU if self == HOST else cuda_target(90)
 
 
 HOST, EMULATOR = Device("cpu"), Device("emulator")
@@ -43,15 +44,15 @@ HOST, EMULATOR = Device("cpu"), Device("emulator")
 
 def find_device(name: str | None = None) -> Device:
     """The device "cpu", "cuda" or "cuda:N"; by default the current GPU if there is one, else the CPU."""
-    if name == "cpu" or (name is None and not cuda.device_count()):
+    if name == "cpu" or (name is None and not driver.device_count()):
         return HOST
     found = re.fullmatch(r"cuda(?::(\d+))?", str(name or "cuda"))
     if found is None:
         raise ArgumentError(f"unknown device {name!r}; use 'cpu', 'cuda' or 'cuda:N'.")
-    cuda.driver()  # says what is missing, if there is no GPU
-    number = int(found[1]) if found[1] else cuda.current_device()
-    if number >= cuda.device_count():
-        raise ArgumentError(f"there is no {name}: this machine has {cuda.device_count()} GPUs, counted from 0.")
+    driver.driver()  # says what is missing, if there is no GPU
+    number = int(found[1]) if found[1] else driver.current_device()
+    if number >= driver.device_count():
+        raise ArgumentError(f"there is no {name}: this machine has {driver.device_count()} GPUs, counted from 0.")
     return Device("cuda", number)
 
 
@@ -117,7 +118,7 @@ def is_mapped(first: int, end: int, device: Device) -> bool:
     if not 0 < first < end < 2**63:
         return False
     if device.kind == "cuda":
-        return cuda.device_of(first) == cuda.device_of(end - 1) == device.number
+        return driver.device_of(first) == driver.device_of(end - 1) == device.number
     start = first - first % mmap.PAGESIZE
     return not _libc().msync(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MS_ASYNC)
 
@@ -148,10 +149,10 @@ def copy(dest: int, source: int, size: int, device: Device) -> None:
     if device.kind != "cuda":
         ctypes.memmove(dest, source, size)
         return
-    cuda.synchronize(device.number)
-    with cuda.on_device(device.number) as cu:
-        cuda.checked(cu.cuMemcpy(dest, source, size))
-    cuda.synchronize(device.number)
+    driver.synchronize(device.number)
+    with driver.on_device(device.number) as cu:
+        driver.checked(cu.cuMemcpy(dest, source, size))
+    driver.synchronize(device.number)
 
 
 def _spanned(pointer: int, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:

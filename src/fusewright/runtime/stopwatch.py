@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from fusewright.runtime import cuda
+from fusewright.backends.cuda import driver
 from fusewright.runtime.memory import Device
 
 #: More than any GPU's L2 cache. Filling it also takes longer than the host needs to queue a call behind it.
@@ -25,20 +25,20 @@ class Replay(NamedTuple):
 
 @contextlib.contextmanager
 def _on_gpu(replay: Replay) -> Iterator[Callable[[], float]]:
-    with cuda.on_device(replay.device.number) as cu, contextlib.ExitStack() as held:
-        flush = cuda.checked(cu.cuMemAlloc(_FLUSH_BYTES))
+    with driver.on_device(replay.device.number) as cu, contextlib.ExitStack() as held:
+        flush = driver.checked(cu.cuMemAlloc(_FLUSH_BYTES))
         held.callback(cu.cuMemFree, flush)
-        start, end = events = [cuda.checked(cu.cuEventCreate(0)) for _ in range(2)]
+        start, end = events = [driver.checked(cu.cuEventCreate(0)) for _ in range(2)]
         for event in events:
             held.callback(cu.cuEventDestroy, event)
 
         def once() -> float:
-            cuda.checked(cu.cuMemsetD8Async(flush, 0, _FLUSH_BYTES, replay.stream))
-            cuda.checked(cu.cuEventRecord(start, replay.stream))
+            driver.checked(cu.cuMemsetD8Async(flush, 0, _FLUSH_BYTES, replay.stream))
+            driver.checked(cu.cuEventRecord(start, replay.stream))
             replay.run()
-            cuda.checked(cu.cuEventRecord(end, replay.stream))
-            cuda.checked(cu.cuEventSynchronize(end))
-            return cuda.milliseconds_between(start, end) * 1e3
+            driver.checked(cu.cuEventRecord(end, replay.stream))
+            driver.checked(cu.cuEventSynchronize(end))
+            return driver.milliseconds_between(start, end) * 1e3
 
         yield once
 

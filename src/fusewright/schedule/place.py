@@ -175,7 +175,7 @@ class Placer:
         stored = all(other.stage.role == "store" and across.isdisjoint(other.parallel) for other in readers)
         stored = stored and self.buffers[frame.stage].space in ("local", "global")
         return plan_all_reduce(
-            totals, across, self.parallel, self.target.warp, stored, frame.stage.node.attr.combine.cost
+            totals, across, self.parallel, self.target.warp_size, stored, frame.stage.node.attr.combine.cost
         )
 
     def _stage(self, frame: Frame) -> Placed:

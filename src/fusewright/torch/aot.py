@@ -17,9 +17,9 @@ from torch._functorch import config
 from torch._guards import TracingContext
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
-from fusewright.api.variants import Settings
+from fusewright.api.specializations import Settings
 from fusewright.ir.errors import FusewrightError
-from fusewright.runtime import progress
+from fusewright.system import progress
 from fusewright.torch import collector, internals, passes, randomness, resampling, saving, wrappers
 from fusewright.torch.decompositions import decompositions
 from fusewright.torch.options import Options

@@ -11,10 +11,10 @@ import torch
 from torch import fx
 from torch._dynamo.exc import SkipFrame
 
-from fusewright.api.variants import Settings
+from fusewright.api.specializations import Settings
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
-from fusewright.runtime import progress
+from fusewright.system import progress
 from fusewright.torch import collector, foreach, internals, passes, rewrites, structures, zeros
 from fusewright.torch.aot import Untraceable, compile_ahead
 from fusewright.torch.options import Options, parse

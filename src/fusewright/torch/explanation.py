@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from fusewright.api.function import name_of
-from fusewright.plan import Kernel, Plan, page, units
+from fusewright.explain import page, units
+from fusewright.plan import Kernel, Plan
 from fusewright.torch.compiler import compile_graph
 from fusewright.torch.options import parse
 from fusewright.torch.report import Fallback, describe

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.backends.cpu import compiler
+from fusewright.fusion.materialize import MOST_NODES
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.target import Target
-from fusewright.plan.factors import NARROW
-from fusewright.plan.roots import MOST_NODES
-from fusewright.products import tiles
-from fusewright.runtime import cpu
+from fusewright.passes.operands import NARROW
 from fusewright.runtime.memory import Device
+from fusewright.templates.matmul import tiles
 from fusewright.torch import operators
 from fusewright.torch.editing import packet
 from fusewright.torch.facts import Facts
@@ -153,9 +153,9 @@ def _suits_our_panels(node: fx.Node, facts: Callable[[fx.Node], Any]) -> bool:
     a, b = map(facts, factors(node)[:2])
     is_large = len(a.shape) == len(b.shape) == 2 and min(*a.shape, b.shape[1]) >= _PANEL_LENGTH
     is_wide = is_large and b.shape[1] >= _WIDE * b.shape[0]
-    if not is_wide or a.dtype != torch.float32 or not torch.backends.mkl.is_available() or not cpu.compiler():
+    if not is_wide or a.dtype != torch.float32 or not torch.backends.mkl.is_available() or not compiler.compiler():
         return False
-    return cpu.is_amd() or _passes_saved(node, facts) == 2
+    return compiler.is_amd() or _passes_saved(node, facts) == 2
 
 
 def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
@@ -168,7 +168,7 @@ def why_library(node: fx.Node, facts: Callable[[fx.Node], Any]) -> str | None:
     if not target.is_gpu and _suits_our_panels(node, facts):
         return None
     is_plain = kind in MATMULS or (kind is aten.convolution and not node.args[6] and node.args[8] == 1)
-    if not target.has_warpgroups or not is_plain or len(b.shape) < 2 or 0 in (*a.shape, *b.shape):
+    if not target.has_async_mma or not is_plain or len(b.shape) < 2 or 0 in (*a.shape, *b.shape):
         return "its library call is the quicker for this kind of product and device."
     result = facts(node)
     work = work_of(node, a, b, result, target)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusewright.api.variants import Settings
+from fusewright.api.specializations import Settings
+from fusewright.backends.cpu import compiler
 from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
-from fusewright.runtime import cpu
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators, passes
@@ -245,7 +245,7 @@ class _Writer:
             return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
         self.parts.append(plan)
         device = Device(cut.device.type, cut.device.index or 0)
-        if plan not in self._begun and (device.kind == "cuda" or cpu.compiler()):
+        if plan not in self._begun and (device.kind == "cuda" or compiler.compiler()):
             self._begun.add(plan)
             for kernel in plan.kernels:
                 log.debug("kernel %s:\n%s", kernel.name, kernel.source)

@@ -10,8 +10,8 @@ from typing import Any
 from torch import fx
 
 from fusewright.ir.graph import Node, depends_on_order
-from fusewright.products import tiles
 from fusewright.runtime.memory import Device
+from fusewright.templates.matmul import tiles
 from fusewright.torch import library
 from fusewright.torch.editing import packet
 

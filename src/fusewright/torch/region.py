@@ -11,17 +11,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from fusewright.api.fast_path import FastPath
 from fusewright.api.function import Function
-from fusewright.api.shortcuts import Shortcut
+from fusewright.api.specializations import Settings
 from fusewright.api.tracing import Traced
-from fusewright.api.variants import Settings
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import Node, toposort
 from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
 from fusewright.ops.trace import current, guards
-from fusewright.runtime.adapters import Loan
+from fusewright.runtime.adapters import TensorView
 from fusewright.torch import operators
 from fusewright.torch.facts import leaves, mapped
 from fusewright.torch.lowering import registry
@@ -127,7 +127,7 @@ class Region(Function):
     def __init__(self, recipe: Recipe, key: str) -> None:
         super().__init__(_Body(recipe), _settings=recipe.settings._replace(name=recipe.settings.name and key))
         self.recipe, self._has_warned = recipe, False
-        self._shortcuts: list[Shortcut] = []  # the latest
+        self._fast_paths: list[FastPath] = []  # the latest
         self._loosens = not (recipe.settings.tune or recipe.settings.batch_invariant)
         # A call's device and kind of array are those of its arguments, so there must be one.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in recipe.parameters)
@@ -140,9 +140,13 @@ class Region(Function):
         return region
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], loans: Sequence[Loan], aliases: Mapping[int, int]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
     ) -> Traced:
-        return super()._trace(args, kwargs, loans, aliases).laid_out(order for _, order in self.recipe.outputs)
+        return super()._trace(args, kwargs, tensor_views, aliases).laid_out(order for _, order in self.recipe.outputs)
 
     def run(self, *args: Any) -> Sequence[Any]:
         """Whatever our kernels refuse, such as an index out of range, eager gets to judge."""
@@ -163,7 +167,7 @@ class Region(Function):
 
     def site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
         """`run` for one place in a program, where layouts seldom change. It takes the tensors, then the numbers."""
-        own: Shortcut | None = None
+        own: FastPath | None = None
 
         def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
             nonlocal own
@@ -184,19 +188,19 @@ class Region(Function):
             with contextlib.suppress(FusewrightError):
                 key, _, scanned = self._scan((*tensors, *numbers, *self.marker), {})
                 if len(scanned) == len(numbers) and (binding := self._bindings.get(key)):
-                    own = self._kept(Shortcut.of(binding, arrays, numbers))
+                    own = self._kept(FastPath.of(binding, arrays, numbers))
             return results
 
         return call
 
-    def _kept(self, shortcut: Shortcut | None) -> Shortcut | None:
-        self._shortcuts = [shortcut, *self._shortcuts[: _SHORTCUTS - 1]] if shortcut else self._shortcuts
-        return shortcut
+    def _kept(self, fast_path: FastPath | None) -> FastPath | None:
+        self._fast_paths = [fast_path, *self._fast_paths[: _SHORTCUTS - 1]] if fast_path else self._fast_paths
+        return fast_path
 
-    def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[Shortcut]:
+    def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[FastPath]:
         """Another layer has usually met the same sizes just before."""
-        yield from self._shortcuts
-        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in self._shortcuts))
+        yield from self._fast_paths
+        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in self._fast_paths))
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
         _, parameters, steps, outputs, writes, _ = self.recipe

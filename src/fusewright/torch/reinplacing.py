@@ -16,7 +16,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
-from fusewright.plan.ordering import reached
+from fusewright.fusion.ordering import reached
 from fusewright.torch import functionalized, operators
 from fusewright.torch.aliasing import base_of, is_view, mutates
 from fusewright.torch.editing import packet, without_new_guards

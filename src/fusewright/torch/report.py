@@ -6,8 +6,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fusewright.explain import units
 from fusewright.ir.errors import MismatchError, ToolchainError
-from fusewright.plan import Plan, units
+from fusewright.plan import Plan
 from fusewright.plan.plan import total_time
 
 log = logging.getLogger("fusewright")

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusewright.ir.attention import WIDEST
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.sweep import WIDEST
 from fusewright.runtime.memory import Device
 from fusewright.torch import operators
 from fusewright.torch.editing import added, real_users
@@ -79,7 +79,7 @@ def _is_quicker(kernel: str, call: _Call, q: Facts, is_trained: bool) -> bool:
     """docs/performance.md has the measurements."""
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if not Device("cuda", q.device.index or 0).target.has_warpgroups or q.shape[2] <= _FEW_QUERIES:
+    if not Device("cuda", q.device.index or 0).target.has_async_mma or q.shape[2] <= _FEW_QUERIES:
         return False
     if call.dropout and is_trained:  # ours draws its numbers three times
         return False

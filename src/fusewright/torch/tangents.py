@@ -22,7 +22,7 @@ from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.autograd.function import BackwardCFunction
 
-from fusewright.plan.ordering import reached
+from fusewright.fusion.ordering import reached
 from fusewright.torch import passes
 from fusewright.torch.aliasing import is_view
 from fusewright.torch.editing import added

@@ -93,10 +93,14 @@ class TimedGraph:
     def _measured(self, region: Region, args: tuple[Any, ...]) -> Plan | None:
         """Layers that are alike are timed once. None if the region refuses the call, and so leaves it to eager."""
         try:
-            binding, loans, numbers = region._locate(args, {})
-            key = (region, *(loan[0] for loan in loans), *(number for number in numbers if isinstance(number, int)))
+            binding, tensor_views, numbers = region._locate(args, {})
+            key = (
+                region,
+                *(tensor_view[0] for tensor_view in tensor_views),
+                *(number for number in numbers if isinstance(number, int)),
+            )
             if key not in self._known:
-                self._known[key] = measure(binding, loans, numbers)
+                self._known[key] = measure(binding, tensor_views, numbers)
         except FAILURES:
             raise
         except FusewrightError:

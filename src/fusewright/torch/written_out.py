@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusewright.ir.sweep import WIDEST
+from fusewright.ir.attention import WIDEST
 from fusewright.torch import operators
 from fusewright.torch.calls import writes
 

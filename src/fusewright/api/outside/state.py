@@ -20,7 +20,7 @@ from fusewright.api.outside.sandbox import MOST_ITEMS, is_unchanged
 from fusewright.ops.array import Array
 from fusewright.ops.number import Number
 from fusewright.ops.trace import is_library
-from fusewright.runtime import forks
+from fusewright.system import forks
 
 #: Held from the trace until the results are stored, so that no two calls have stand-ins in the same objects.
 LOCK = forks.lock()

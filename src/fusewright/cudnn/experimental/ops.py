@@ -9,7 +9,7 @@ from fusewright.cudnn.enums import moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes.call import integers_of
 from fusewright.cudnn.nodes.products import routed
-from fusewright.ops import casts, products, views
+from fusewright.ops import casts, linalg, views
 from fusewright.ops.attention import attention
 
 __all__ = ["moe_grouped_matmul", "scaled_dot_product_attention"]
@@ -28,7 +28,7 @@ def moe_grouped_matmul(
     """The node of that name. mode is "none", "gather" or "scatter"."""
     if mode not in ("none", "gather", "scatter"):
         raise GraphError(f"mode must be 'none', 'gather' or 'scatter', got {mode!r}.")
-    rows, weight = products.factors("moe_grouped_matmul", token, weight)
+    rows, weight = linalg.factors("moe_grouped_matmul", token, weight)
     found = routed(
         rows, weight, first_token_offset, token_index, token_ks, moe_grouped_matmul_mode[mode.upper()], top_k
     )

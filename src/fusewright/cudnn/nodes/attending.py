@@ -14,17 +14,17 @@ from fusewright.cudnn.nodes.call import Call, Scoring, integers_of, lengths_from
 from fusewright.cudnn.nodes.sampling import stream_of
 from fusewright.cudnn.nodes.scores import table_of, unpaged
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import PLACES
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import PLACES
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, described
 from fusewright.ops.attention import scores
+from fusewright.ops.attention.nodes import place
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.passes import Attention, Backward, Forward, Units
 from fusewright.ops.attention.scalars import element, on_grid
-from fusewright.ops.attention.sweeps import place
 from fusewright.ops.creation import full, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import differentiated, guards

@@ -6,7 +6,7 @@ from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes.call import integers_of
 from fusewright.ir import dtypes as dt
 from fusewright.ir.index import Index
-from fusewright.ops import casts, number, products, reductions, views
+from fusewright.ops import casts, linalg, number, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import full, iota
 from fusewright.ops.elementwise import where
@@ -23,7 +23,7 @@ class Groups:
         bounds = views.concat([starts, full(1, number.wrap(rows), dtype=dt.int64)])
         rule = f"{name} must not decrease, and must lie in [0, tokens]."
         #: The checked start of each group, and then the end of the last.
-        self.bounds = products.checked_ends(bounds, number.wrap(rows), rule)
+        self.bounds = linalg.checked_ends(bounds, number.wrap(rows), rule)
 
     def _limits(self) -> tuple[Array, Array]:
         """The starts and the ends, as columns."""

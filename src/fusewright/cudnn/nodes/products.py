@@ -20,9 +20,9 @@ from fusewright.cudnn.nodes.call import (
 from fusewright.cudnn.nodes.groups import Groups
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Product
+from fusewright.ir.graph import MatmulSpec
 from fusewright.ir.index import Index
-from fusewright.ops import casts, convolution, indexing, products, reductions, views
+from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.attention.float8 import greatest
 from fusewright.ops.creation import iota, zeros
@@ -40,8 +40,8 @@ def _factors(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, An
     elif not (a.dtype.bits == b.dtype.bits == 8 and (a.dtype.kind == "f") == (b.dtype.kind == "f")):
         narrow = dt.float16 if dt.float16 in (a.dtype, b.dtype) else dt.bfloat16
         a, b = (casts.convert(x, narrow) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in (a, b))
-    a, b = products.factors(call.step.kind, a, b)
-    return a, b, {"dtype": products.accumulator(a.dtype), "tf32": call.uses_tf32(a.dtype)}
+    a, b = linalg.factors(call.step.kind, a, b)
+    return a, b, {"dtype": linalg.accumulator(a.dtype), "tf32": call.uses_tf32(a.dtype)}
 
 
 def _matmul(call: Call, a: Array, b: Array) -> Array:
@@ -54,7 +54,7 @@ def _matmul(call: Call, a: Array, b: Array) -> Array:
             more = views.repeat(few, many.shape[axis] // few.shape[axis], axis=axis)
             a, b = (more, b) if few is a else (a, more)
     a, b, options = _factors(call, a, b)
-    return products.matmul(a, b, **options)
+    return linalg.matmul(a, b, **options)
 
 
 @node("::C")
@@ -207,7 +207,7 @@ def routed(
     ends = groups.bounds[1:]
     if not guards().equal(ends.extents[0], weight.extents[0]):  # each batch has a group for each expert
         weight = views.tile(weight, (ends.shape[0] // max(weight.shape[0], 1), 1, 1))
-    total = products.grouped_matmul(rows, weight, ends, dtype=products.accumulator(rows.dtype), tf32=tf32)
+    total = linalg.grouped_matmul(rows, weight, ends, dtype=linalg.accumulator(rows.dtype), tf32=tf32)
     total = where(iota((rows.extents[0], 1), 0) >= groups.first, total, 0)
     if mode is modes.SCATTER:
         if token_ks is None or places is None or top_k < 1:
@@ -247,7 +247,7 @@ def moe_grouped_matmul_bwd(
         raise GraphError("doutput and token must be floats, with equally many tokens.")
     # The rows before the first group are one more, which is then dropped.
     ends = Groups("first_token_offset", first_token_offset, rows.extents[0]).bounds
-    found = products.product(rows.mT, g, Product(options["tf32"], "terms"), ends)[1:]
+    found = linalg.product(rows.mT, g, MatmulSpec(options["tf32"], "terms"), ends)[1:]
     if (dim := call.declared(call.output())[0]) and len(dim) == 3 and not guards().equal(dim[0], found.extents[0]):
         found = reductions.sum(views.reshape(found, (-1, *dim)), 0)  # each batch has a group for each expert
     return Made(found, strides.dense(found.extents, [0, 2, 1]).stride)

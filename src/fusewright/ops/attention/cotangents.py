@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import KEPT, KEY, PLACES, ZERO, AttentionSpec, B, H, I, J, Result, givens_in
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import Node
-from fusewright.ir.sweep import KEPT, KEY, PLACES, ZERO, B, H, I, J, Result, Sweep, givens_in
 from fusewright.ops import casts, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
+from fusewright.ops.attention.nodes import place, row_givens
 from fusewright.ops.attention.scalars import clamped, on_grid
-from fusewright.ops.attention.sweeps import place, row_givens
 from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
@@ -63,7 +63,7 @@ class Gathering:
     That is the sweep of the "queries" or of the "keys"; or, if a group's heads differ, one more for the "heads".
     """
 
-    def __init__(self, sweep: Sweep, reads: Sequence[Node], values: Sequence[Array], repair: Repair) -> None:
+    def __init__(self, sweep: AttentionSpec, reads: Sequence[Node], values: Sequence[Array], repair: Repair) -> None:
         self.sweep, self.values, self.repair = sweep, dict(zip(reads, values, strict=True)), repair
         self.levers = dict(zip(reads, repair.levers, strict=True))
 
@@ -109,7 +109,7 @@ class Gathering:
         return scattered(read, terms, givens)
 
 
-def of_factor(sweep: Sweep, which: int, rows: Array, factor: Array) -> Array:
+def of_factor(sweep: AttentionSpec, which: int, rows: Array, factor: Array) -> Array:
     """k's or v's gradient, from that of each sequence's keys for each head that the sweep had."""
     batch, heads, keys, size = rows.extents
     if not guards().equal(heads, own := factor.extents[1]):

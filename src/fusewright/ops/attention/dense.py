@@ -6,34 +6,34 @@ import math
 from collections.abc import Callable, Sequence
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Node
-from fusewright.ir.sweep import (
+from fusewright.ir.attention import (
     COTANGENT,
+    DP,
     KEPT,
     KEY,
-    PEAK,
     PLACES,
+    ROW_MAX,
+    ROW_SUM,
     SCORE,
-    SLOPE,
-    TOTAL,
     VALUE,
     WEIGHT,
+    AttentionSpec,
     B,
     H,
     I,
     J,
-    Sweep,
     factor_count,
 )
-from fusewright.ops import casts, indexing, products, quick, reductions, views
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Node
+from fusewright.ops import casts, indexing, linalg, quick, reductions, views
 from fusewright.ops.array import Array
+from fusewright.ops.attention.nodes import finished, length_of, place, row_givens, rows_shape, within_reach
 from fusewright.ops.attention.scalars import element, on_grid
-from fusewright.ops.attention.sweeps import finished, length_of, place, row_givens, rows_shape, within_reach
 from fusewright.ops.elementwise import maximum, where
 
 
-def _factor(sweep: Sweep, which: int, x: Array) -> Array:
+def _factor(sweep: AttentionSpec, which: int, x: Array) -> Array:
     """For each sequence and each head of the queries, with zeros beyond its length."""
     side = int(which in (KEY, VALUE))
     at, start, column = (I, J)[side], sweep.starts[side], Node("given", (), (), dt.int32, "column")
@@ -46,13 +46,15 @@ def _factor(sweep: Sweep, which: int, x: Array) -> Array:
     return views.expanded(on_grid(where(Array(at) < length_of(sweep, side), read, 0).node, givens), shape)
 
 
-def written_out(sweep: Sweep, number: int, args: Sequence[Array], rounded: Callable[[Array, DType], Array]) -> Array:
+def written_out(
+    sweep: AttentionSpec, number: int, args: Sequence[Array], rounded: Callable[[Array, DType], Array]
+) -> Array:
     """One of the results. `rounded` takes the weights of a sum of rows, and the factors' dtype."""
     result, factors = sweep.results[number], [_factor(sweep, *item) for item in enumerate(args[: factor_count(sweep)])]
     givens = {name: place(sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
-    givens[SCORE] = products.matmul(factors[0], factors[KEY].mT, dtype=dt.float32)
+    givens[SCORE] = linalg.matmul(factors[0], factors[KEY].mT, dtype=dt.float32)
     if len(factors) > COTANGENT:
-        givens[SLOPE] = products.matmul(factors[COTANGENT], factors[VALUE].mT, dtype=dt.float32)
+        givens[DP] = linalg.matmul(factors[COTANGENT], factors[VALUE].mT, dtype=dt.float32)
     kept = within_reach(sweep) & Array(sweep.mask) if sweep.mask else within_reach(sweep)
     kept = givens[KEPT] = views.expanded(on_grid(kept.node, givens), sweep.grid)
     rows = row_givens(sweep)
@@ -69,7 +71,7 @@ def written_out(sweep: Sweep, number: int, args: Sequence[Array], rounded: Calla
         peak = reductions.max(logit, 3, keepdims=True)
         gap = (logit - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {})
         givens[WEIGHT] = where(logit == -math.inf, 0, quick.weight(gap * quick.LOG2_E))
-        totals = {PEAK: in_memory(peak), TOTAL: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))}
+        totals = {ROW_MAX: in_memory(peak), ROW_SUM: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))}
     if result.value is None:
         return finished(sweep, result, None, {name: x[..., 0] for name, x in totals.items()})
     value = where(kept, on_grid(result.value, givens), 0)
@@ -78,7 +80,7 @@ def written_out(sweep: Sweep, number: int, args: Sequence[Array], rounded: Calla
     value = value.mT if sweep.side else value
     if result.kind == "weighted":
         value = where(kept.mT if sweep.side else kept, rounded(value, args[0].dtype), 0)
-        sums = products.matmul(value, factors[result.factor], dtype=dt.float32)
+        sums = linalg.matmul(value, factors[result.factor], dtype=dt.float32)
         return finished(sweep, result, in_memory(sums), totals)
     folded = reductions.sum(value, 3) if result.kind == "sum" else maximum(reductions.max(value, 3), 0)
     return finished(sweep, result, views.reshaped(in_memory(folded[..., None]), rows_shape(sweep)), totals)

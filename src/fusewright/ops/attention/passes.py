@@ -8,19 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.dtypes import DType
-from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ir.graph import Node, toposort
-from fusewright.ir.sweep import (
+from fusewright.ir.attention import (
     COTANGENT,
+    DP,
     KEPT,
     KEY,
     LONGEST,
-    PEAK,
     QUERY,
+    ROW_MAX,
+    ROW_SUM,
     SCORE,
-    SLOPE,
-    TOTAL,
     VALUE,
     WEIGHT,
     WIDEST,
@@ -29,13 +26,16 @@ from fusewright.ir.sweep import (
     I,
     Result,
 )
+from fusewright.ir.dtypes import DType
+from fusewright.ir.errors import DTypeError, ShapeError
+from fusewright.ir.graph import Node, toposort
 from fusewright.ops import casts, number, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention import cotangents, dense, scores, sequences
+from fusewright.ops.attention.nodes import row_givens, rows_shape, swept, with_lenient_checks
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.scalars import element, flattened, on_grid
-from fusewright.ops.attention.sweeps import row_givens, rows_shape, swept, with_lenient_checks
 from fusewright.ops.elementwise import fma, where
 from fusewright.ops.gradients import pull_back
 
@@ -153,8 +153,8 @@ class Attention:
 
     def forward(self, dtype: DType, if_empty: float = 0.0) -> Forward:
         """A row with no keys gives `if_empty` times 0."""
-        total, is_empty = Array(TOTAL), Array(TOTAL) == 0
-        peak = where(is_empty, 0, Array(PEAK))
+        total, is_empty = Array(ROW_SUM), Array(ROW_SUM) == 0
+        peak = where(is_empty, 0, Array(ROW_MAX))
         log_total, height = el.log(total), _times(peak, self.gain)
         if self.sink is not None:
             log_total, total = el.logaddexp(log_total, self.sink - height), total + el.exp(self.sink - height)
@@ -213,7 +213,7 @@ class Attention:
         rough = rough * on_grid(units.cotangent.node, {}) if isinstance(units.cotangent, Array) else rough
         mean, log_total = rough if of_lse is None else rough - of_lse, casts.convert(log_total, dt.float32)
         weight = self._weight(peak, log_total)
-        slope = self._dropped(_times(Array(SLOPE), _times(1, self.boost, units.cotangent, units.v)))
+        slope = self._dropped(_times(Array(DP), _times(1, self.boost, units.cotangent, units.v)))
         of_score, *of_elements = self._pulled(weight * (slope - self._of_row(mean)))
         greatest = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.slope[0](of_score), units.slope[1]) if units.slope else (of_score, self.scale)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import PLACES, ZERO
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, constant, toposort, viewed
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import PLACES, ZERO
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import minimum

@@ -7,17 +7,17 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.attention import ANY_KEPT, MASK_BLOCK, PARTIAL, PLACES, AttentionSpec, B, H, I, J
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import HOLES, PLACES, SOME, SQUARE, B, H, I, J, Sweep
 from fusewright.ops import casts, indexing, number, random, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.attention.nodes import place, with_lenient_checks
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.scalars import element, on_grid, traced
 from fusewright.ops.attention.sequences import diagonal_of
-from fusewright.ops.attention.sweeps import place, with_lenient_checks
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.trace import current, guards
@@ -52,14 +52,14 @@ def _floats(name: str, value: Any) -> Array:
     return x
 
 
-def per_head(name: str, value: Any, sweep: Sweep) -> Array:
+def per_head(name: str, value: Any, sweep: AttentionSpec) -> Array:
     """From a number, or an array that broadcasts to [batch, heads]."""
     if not number.is_number(value):
         value = picked(name, _floats(name, value), sweep.grid[:2], [Array(B), Array(H)])
     return casts.convert(value, dt.float32)
 
 
-def _extents(sweep: Sweep) -> list[Index | None]:
+def _extents(sweep: AttentionSpec) -> list[Index | None]:
     """Sequences that lie end to end or in pages have no one length."""
     is_open = sweep.starts[0], sweep.starts[1] or sweep.pages
     return [*sweep.grid[:2], *(None if free else n for free, n in zip(is_open, sweep.grid[2:], strict=True))]
@@ -71,7 +71,7 @@ def usual_slope(heads: int) -> Array:
     return el.pow(2.0, where(h < whole, h + 1, h - whole + 0.5) * (-8 / whole))
 
 
-def logit_of(score: Array, sweep: Sweep, options: Options) -> Array:
+def logit_of(score: Array, sweep: AttentionSpec, options: Options) -> Array:
     """From the scaled score."""
     if options.bias is not None:
         bias = picked("bias", _floats("bias", options.bias), _extents(sweep), list(map(Array, PLACES)))
@@ -87,26 +87,26 @@ def logit_of(score: Array, sweep: Sweep, options: Options) -> Array:
     return casts.convert(score, dt.float32)
 
 
-def _squares(sweep: Sweep, mask: Array) -> Array:
+def _squares(sweep: AttentionSpec, mask: Array) -> Array:
     """The mask is evaluated once for all the heads and sequences that share it, and is never stored."""
     if any(sweep.starts) or 0 in sweep.grid:
-        return casts.convert(SOME | HOLES, dt.int32)
+        return casts.convert(ANY_KEPT | PARTIAL, dt.int32)
     givens = {B: place(sweep.grid[0], 0, 6), H: place(sweep.grid[1], 1, 6)}
     for axis, name in ((2, I), (3, J)):
         extent = guards().resolve(sweep.grid[axis])
-        corner = place(guards().extent(ix.ceil_div(extent, SQUARE)), axis, 6) * SQUARE
+        corner = place(guards().extent(ix.ceil_div(extent, MASK_BLOCK)), axis, 6) * MASK_BLOCK
         givens[name] = (
-            corner if extent == 1 else el.minimum(corner + place(SQUARE, axis + 2, 6), number.wrap(extent - 1))
+            corner if extent == 1 else el.minimum(corner + place(MASK_BLOCK, axis + 2, 6), number.wrap(extent - 1))
         )
     lenient = with_lenient_checks(sweep._replace(mask=mask.node)).mask or mask.node
-    codes = where(on_grid(lenient, givens), casts.convert(SOME, dt.int32), HOLES)
+    codes = where(on_grid(lenient, givens), casts.convert(ANY_KEPT, dt.int32), PARTIAL)
     codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)
     table = reductions.reduced(codes, PRIMITIVES["bitwise_or"], constant(0, dt.int32), (4, 5))
     current().residuals.append(table.node)
-    return element(table, Array(B), Array(H), *(Array(name) >> SQUARE.bit_length() - 1 for name in (I, J)))
+    return element(table, Array(B), Array(H), *(Array(name) >> MASK_BLOCK.bit_length() - 1 for name in (I, J)))
 
 
-def _block(sweep: Sweep, value: Any) -> Array:
+def _block(sweep: AttentionSpec, value: Any) -> Array:
     """Whether the block mask keeps the square around a score."""
     x, shift = as_array(value), _BLOCK.bit_length() - 1
     if x.dtype not in (dt.bool_, dt.uint8):
@@ -120,7 +120,7 @@ def _block(sweep: Sweep, value: Any) -> Array:
     return kept
 
 
-def with_mask(sweep: Sweep, options: Options) -> Sweep:
+def with_mask(sweep: AttentionSpec, options: Options) -> AttentionSpec:
     mask = squares = None
     if options.mask_mod is not None:
         mask = traced("mask_mod", options.mask_mod, sweep.grid)
@@ -130,8 +130,8 @@ def with_mask(sweep: Sweep, options: Options) -> Sweep:
     if options.block_mask is not None:
         block = _block(sweep, options.block_mask)
         mask = block if mask is None else mask & block
-        squares = casts.convert(where(block, SOME if squares is None else squares, HOLES), dt.int32)
-    return sweep if mask is None or squares is None else sweep._replace(mask=mask.node, squares=squares.node)
+        squares = casts.convert(where(block, ANY_KEPT if squares is None else squares, PARTIAL), dt.int32)
+    return sweep if mask is None or squares is None else sweep._replace(mask=mask.node, block_mask=squares.node)
 
 
 def _joined(high: Array, low: Array) -> Array:
@@ -140,7 +140,7 @@ def _joined(high: Array, low: Array) -> Array:
     return both
 
 
-def survivors(sweep: Sweep, options: Options) -> tuple[Array | None, Any]:
+def survivors(sweep: AttentionSpec, options: Options) -> tuple[Array | None, Any]:
     """Whether dropout keeps a weight, and the number that it multiplies those by."""
     chance = options.dropout
     if not number.is_number(chance) or not 0 <= chance < 1:

@@ -6,15 +6,15 @@ import math
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import LONGEST, AttentionSpec, B, J
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from fusewright.ir.graph import Failure, Node
 from fusewright.ir.index import Index
-from fusewright.ir.sweep import LONGEST, B, J, Sweep
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described
+from fusewright.ops.attention.nodes import length_of
 from fusewright.ops.attention.options import Options, require_flag
 from fusewright.ops.attention.scalars import element
-from fusewright.ops.attention.sweeps import length_of
 from fusewright.ops.elementwise import clip, minimum, where
 from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards
@@ -83,7 +83,7 @@ def _pages(tables: Any, batch: Index, k: Array, v: Array) -> tuple[Index, tuple[
     return rooms[not guards().at_most(*rooms)], tuple(pages)
 
 
-def _band(sweep: Sweep, options: Options) -> tuple[Node | None, Node | None]:
+def _band(sweep: AttentionSpec, options: Options) -> tuple[Node | None, Node | None]:
     require_flag("causal", options.causal)
     window = options.window
     if number.is_integer(window) and not isinstance(window, bool) and window >= 1:
@@ -105,7 +105,7 @@ def _band(sweep: Sweep, options: Options) -> tuple[Node | None, Node | None]:
     return least, greatest
 
 
-def diagonal_of(sweep: Sweep, options: Options) -> Array:
+def diagonal_of(sweep: AttentionSpec, options: Options) -> Array:
     """j - i, where a query meets its own key."""
     if options.align not in ("top_left", "bottom_right"):
         raise ArgumentError(f"attention's align must be 'top_left' or 'bottom_right', got {options.align!r}.")
@@ -133,7 +133,7 @@ def shared_heads(q: Array, k: Array, v: Array, widest: int) -> tuple[int, list[A
     ]
 
 
-def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> Sweep:
+def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> AttentionSpec:
     """A sweep that has no maths yet."""
     batch, heads, queries, _ = q.extents
     if options.q_offsets is not None:
@@ -157,5 +157,5 @@ def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> Swee
         raise ShapeError(f"attention takes at most {LONGEST} keys, and as many queries for each head of keys.")
     of_q = _side("q", options.q_lengths, options.q_offsets, batch, queries)
     of_k = _side("kv", options.kv_lengths, options.kv_offsets, batch, keys)
-    sweep = Sweep(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))
-    return sweep._replace(band=_band(sweep, options))
+    sweep = AttentionSpec(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))
+    return sweep._replace(window=_band(sweep, options))

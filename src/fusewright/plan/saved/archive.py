@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fusewright.explain import units
 from fusewright.ir.errors import ArgumentError, FusewrightError
 from fusewright.ir.limits import MOST_FILE_BYTES, MOST_PLAN_BYTES
-from fusewright.plan import units
 from fusewright.plan.saved.encoding import Decoder, Encoder
-from fusewright.runtime.files import replacing
+from fusewright.system.files import replacing
 
 #: Raise it with any change to what is written, keep a file of the old one in the tests, and go on reading that.
 VERSION = 1

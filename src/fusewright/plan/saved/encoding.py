@@ -11,27 +11,32 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusewright.backends.cuda.targets import cuda_target
+from fusewright.ir import attention, code, errors, graph
 from fusewright.ir import dtypes as dt
-from fusewright.ir import errors, graph, kernel, sweep
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import Cost, Transfer
 from fusewright.ir.graph import Graph, Node, Primitive, toposort
 from fusewright.ir.guards import Assumptions, Guards
-from fusewright.ir.kernel import Cost, Transfer
 from fusewright.ir.target import Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
 from fusewright.plan.plan import Kernel
 from fusewright.runtime.executable import Executable, Launch, Signature
 
+#: Each record's tag in a file. A class can be renamed, and its tag cannot.
 RECORDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(Graph, Buffer, Assumptions, Signature),
-        *(graph.Reduction, graph.Product, graph.Convolution, graph.Failure, graph.InOrder, sweep.Sweep, sweep.Result),
-        *(Executable, Launch, kernel.KernelCode, kernel.Argument, kernel.TensorMap, Target, Kernel, Cost, Transfer),
-    )
-}
+    "Graph": Graph, "Buffer": Buffer, "Assumptions": Assumptions, "Signature": Signature, "Reduction": graph.Reduction,
+    "Product": graph.MatmulSpec, "Convolution": graph.Convolution, "Failure": graph.Failure, "InOrder": graph.InOrder,
+    "Sweep": attention.AttentionSpec, "Result": attention.Result, "Executable": Executable, "Launch": Launch,
+    "KernelCode": code.KernelCode, "Argument": code.Argument, "TensorMap": code.TensorMap, "Target": Target,
+    "Kernel": Kernel, "Cost": Cost, "Transfer": Transfer,
+}  # fmt: skip
+_TAGS = {kind: tag for tag, kind in RECORDS.items()}
+#: The fields whose keys in a file differ from their names.
+_KEYS = {"split_k": "parts", "split_kv": "parts", "window": "band", "block_mask": "squares"}
+_KEYS |= {"sm_count": "processors", "warp_size": "warp"}
 #: A kernel is saved without its schedule, its part of the graph, and its times.
 _UNSAVED = dict.fromkeys(("_schedule", "_number", "microseconds", "share_of_ceiling")) | {"_computed": ()}
 _DTYPES = {dtype.name: dtype for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values())}
@@ -43,7 +48,8 @@ _LONG_TEXT = 64
 def fields(kind: Any) -> dict[str, str]:
     """A record's attributes, by their names in a file."""
     names = kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
-    return {name.lstrip("_"): name for name in names if kind is not Kernel or name not in _UNSAVED}
+    saved = (x for x in names if (kind is not Kernel or x not in _UNSAVED) and not x.startswith("has_"))
+    return {_KEYS.get(name, name.lstrip("_")): name for name in saved}
 
 
 class Encoder:
@@ -55,7 +61,7 @@ class Encoder:
         if isinstance(value, Node) and value not in self._rows:
             for node in toposort([value], self._rows):
                 self._shared(node)
-        if isinstance(value, Node | ix.Expr | Buffer | kernel.KernelCode | Target):
+        if isinstance(value, Node | ix.Expr | Buffer | code.KernelCode | Target):
             return self._shared(value)
         return self._shared(value) if isinstance(value, str) and len(value) > _LONG_TEXT else self._spelled(value)
 
@@ -94,11 +100,11 @@ class Encoder:
         kind = type(value)
         if kind in (tuple, list, range):
             return list(map(self, value))
-        if RECORDS.get(kind.__name__) is not kind:
+        if kind not in _TAGS:
             raise AssertionError(f"a {kind.__name__} has no form in a file")
         if kind is Graph:  # whose labels include those of dead nodes
             value = value.rewritten(lambda node: node)
-        return {kind.__name__: {key: self(getattr(value, name)) for key, name in fields(kind).items()}}
+        return {_TAGS[kind]: {key: self(getattr(value, name)) for key, name in fields(kind).items()}}
 
 
 def _primitive(name: str) -> Primitive:
@@ -137,4 +143,6 @@ class Decoder:
             return _READERS[tag](self(content))
         kind = RECORDS[tag]
         given = {name: self(content[key]) for key, name in fields(kind).items()}
+        if kind is Target and given["kind"] == "cuda":
+            return cuda_target(given["arch"], given["sm_count"], given["shared_bytes"])
         return kind(**given, **(_UNSAVED if kind is Kernel else {}))

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.runtime.adapters.base import Adapter, Loan, layout_of
+from fusewright.runtime.adapters.base import Adapter, TensorView, layout_of
 
-__all__ = ["KNOWN", "Adapter", "Loan", "adapter_for", "has_dlpack", "layout_of"]
+__all__ = ["KNOWN", "Adapter", "TensorView", "adapter_for", "has_dlpack", "layout_of"]
 
 #: By exact type, for the types seen so far.
 KNOWN: dict[type, Adapter] = {}

@@ -15,9 +15,9 @@ from fusewright.runtime.memory import HOST, Device, Layout
 
 #: (key, address, the array, what must stay alive while the address is used). The key starts with the
 #: adapter, and arrays with equal keys have equal layouts. Plain tuples keep a warm call quick.
-Loan: TypeAlias = tuple[tuple[Any, ...], int, Any, Any]
-#: Calls a plan with a framework's allocator and current stream: (run, addresses, numbers, loans).
-Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[Loan]], "tuple[Any, ...] | None"]
+TensorView: TypeAlias = tuple[tuple[Any, ...], int, Any, Any]
+#: Calls a plan with a framework's allocator and current stream: (run, addresses, numbers, tensor_views).
+Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[TensorView]], "tuple[Any, ...] | None"]
 #: Gives the addresses of arrays that it knows to be like some earlier ones, or None.
 Recogniser: TypeAlias = Callable[[Sequence[Any]], "tuple[int, ...] | None"]
 
@@ -32,7 +32,7 @@ class Adapter(abc.ABC):
     has_stream = True  # whether a GPU's arrays may have work queued on them, of which other kinds know nothing
 
     @abc.abstractmethod
-    def borrow(self, array: Any) -> Loan:
+    def borrow(self, array: Any) -> TensorView:
         """Runs on every call."""
 
     def recogniser(self, arrays: Sequence[Any], any_size: bool = False) -> Recogniser:
@@ -60,7 +60,7 @@ class Adapter(abc.ABC):
     def caller(self, device: Device, like: Any) -> Caller:
         """New arrays are of the same kind as `like`."""
 
-    def written(self, loan: Loan) -> None:  # noqa: B027 (most frameworks need not be told)
+    def written(self, tensor_view: TensorView) -> None:  # noqa: B027 (most frameworks need not be told)
         """A kernel has written into the array."""
 
 

@@ -11,7 +11,7 @@ import cupy
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import Device, Layout
 
@@ -24,7 +24,7 @@ def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tu
 class CuPy(Adapter):
     name = "CuPy"
 
-    def borrow(self, array: Any) -> Loan:
+    def borrow(self, array: Any) -> TensorView:
         pointer = array.data.ptr
         key = (self, array.dtype, array.shape, array.strides, array.data.device_id, pointer % VECTOR_BYTES)
         return key, pointer, array, None
@@ -46,7 +46,7 @@ class CuPy(Adapter):
 
     def caller(self, device: Device, like: Any) -> Caller:
         def call(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[Loan]
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
         ) -> tuple[Any, ...] | None:
             with cupy.cuda.Device(device.number):
                 return run(pointers, numbers, _empty, cupy.cuda.get_current_stream().ptr)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusewright.backends.cuda import driver
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ToolchainError
-from fusewright.runtime import cuda, memory
+from fusewright.runtime import memory
 from fusewright.runtime.adapters import KNOWN
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment
 from fusewright.runtime.adapters.emulated import Emulated
 from fusewright.runtime.memory import EMULATOR, Device, Layout
 
@@ -25,13 +26,13 @@ _free: dict[tuple[Device, int], list[int]] = collections.defaultdict(list)
 
 
 def _allocate(size: int, device: Device) -> int:
-    with cuda.on_device(device.number) as cu:
-        return int(cuda.checked(cu.cuMemAlloc(max(1, size))))
+    with driver.on_device(device.number) as cu:
+        return int(driver.checked(cu.cuMemAlloc(max(1, size))))
 
 
 def _release(address: int, device: Device) -> None:
     """The driver first waits for whatever may still read it."""
-    with contextlib.suppress(ToolchainError), cuda.on_device(device.number) as cu:
+    with contextlib.suppress(ToolchainError), driver.on_device(device.number) as cu:
         cu.cuMemFree(address)
 
 
@@ -79,7 +80,7 @@ def upload(array: NDArray[Any], device: Device) -> Any:
 class _Driver(Adapter):
     name, has_stream = "driver", False
 
-    def borrow(self, array: DeviceArray) -> Loan:
+    def borrow(self, array: DeviceArray) -> TensorView:
         return (self, array.layout), array.pointer, array, None
 
     def caller(self, device: Device, like: Any) -> Caller:

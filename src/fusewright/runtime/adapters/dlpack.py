@@ -6,12 +6,12 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+from fusewright.backends.cuda import driver
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
-from fusewright.runtime import cuda
 from fusewright.runtime.adapters import numpy
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment
+from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
 
@@ -92,7 +92,7 @@ def describe(capsule: Any) -> tuple[int, Layout]:
     if tensor.bits != 8 * dtype.itemsize:
         raise ArgumentError(f"a DLPack array has {dtype} in {tensor.bits} bits, not whole bytes. Convert it first.")
     # DLPack numbers all managed memory 0, so the driver is asked which GPU it was allocated for.
-    number = (tensor.device_type == _MANAGED and cuda.device_of(tensor.data)) or tensor.device_id
+    number = (tensor.device_type == _MANAGED and driver.device_of(tensor.data)) or tensor.device_id
     device = HOST if _DEVICES[tensor.device_type] == "cpu" else Device("cuda", number)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides: Any = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
@@ -111,7 +111,7 @@ class Pending:
     def __dlpack__(self, stream: int | None = None, **options: Any) -> Any:
         waiting = _LEGACY_STREAM if stream is None else stream
         if waiting not in (self._stream, _NO_STREAM):
-            cuda.wait_for(self._device.number, self._stream, waiting)
+            driver.wait_for(self._device.number, self._stream, waiting)
         return self._array.__dlpack__(stream=stream, **options)
 
 
@@ -133,7 +133,7 @@ class DLPack(Adapter):
                 f"{self.name} cannot lend this array through DLPack ({error}). Copy it first."
             ) from error
 
-    def borrow(self, array: Any) -> Loan:
+    def borrow(self, array: Any) -> TensorView:
         capsule = self._exported(array)
         pointer, layout = describe(capsule)
         return (self, layout), pointer, array, capsule
@@ -168,7 +168,7 @@ class DLPack(Adapter):
             return array, self._address_of_result(array, Layout(dtype, shape, strides, device, VECTOR_BYTES))
 
         def call(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[Loan]
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
         ) -> tuple[Any, ...] | None:
             results = run(pointers, numbers, empty, _LEGACY_STREAM)
             if token is not None:

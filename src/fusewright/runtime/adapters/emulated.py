@@ -10,7 +10,7 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import KNOWN, adapter_for
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan, alignment, layout_of
+from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment, layout_of
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, poison
 
@@ -21,14 +21,14 @@ class Emulated:
 
 
 class _Emulated(Adapter):
-    """There is one for each framework's adapter. Its loans hold the framework's own."""
+    """There is one for each framework's adapter. Its tensor_views hold the framework's own."""
 
     def __init__(self, inner: Adapter) -> None:
         self.inner, self.name, self.row_major_only = inner, inner.name, inner.row_major_only
 
-    def borrow(self, array: Emulated) -> Loan:
-        loan = self.inner.borrow(array.array)
-        return (self, loan[0], loan[1] % VECTOR_BYTES), loan[1], array.array, loan
+    def borrow(self, array: Emulated) -> TensorView:
+        tensor_view = self.inner.borrow(array.array)
+        return (self, tensor_view[0], tensor_view[1] % VECTOR_BYTES), tensor_view[1], array.array, tensor_view
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
         layout = layout_of(key[1])
@@ -39,7 +39,9 @@ class _Emulated(Adapter):
     def caller(self, device: Device, like: Any) -> Caller:
         call = self.inner.caller(HOST, like)
 
-        def caller(run: Run, pointers: Sequence[int], numbers: Sequence[Any], loans: Sequence[Loan]) -> Any:
+        def caller(
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], tensor_views: Sequence[TensorView]
+        ) -> Any:
             def over_poison(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> Any:
                 def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
                     array, pointer = empty(shape, strides, dtype)
@@ -48,12 +50,12 @@ class _Emulated(Adapter):
 
                 return run(pointers, numbers, poisoned, stream)
 
-            return call(over_poison, pointers, numbers, [loan[3] for loan in loans])
+            return call(over_poison, pointers, numbers, [tensor_view[3] for tensor_view in tensor_views])
 
         return caller
 
-    def written(self, loan: Loan) -> None:
-        self.inner.written(loan[3])
+    def written(self, tensor_view: TensorView) -> None:
+        self.inner.written(tensor_view[3])
 
 
 class _Dispatch(Adapter):
@@ -62,7 +64,7 @@ class _Dispatch(Adapter):
     def __init__(self) -> None:
         self._by_inner: dict[Adapter, Adapter] = {}
 
-    def borrow(self, array: Emulated) -> Loan:
+    def borrow(self, array: Emulated) -> TensorView:
         inner = adapter_for(array.array)
         if inner is None:
             raise ArgumentError(f"expected an array, got {type(array.array).__name__}.")

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fusewright.backends.cuda import driver
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
-from fusewright.runtime import cuda
 from fusewright.runtime.adapters import dlpack, numpy
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan
+from fusewright.runtime.adapters.base import Adapter, Caller, TensorView
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device
 
@@ -32,10 +32,10 @@ def _lent_stream(place: Any) -> int:
 
 
 def _hold(things: object, device: Device, stream: int) -> None:
-    with cuda.on_device(device.number) as cu, _in_use_lock:
+    with driver.on_device(device.number) as cu, _in_use_lock:
         while _in_use and not cu.cuEventQuery(_in_use[0][0])[0]:
             cu.cuEventDestroy(_in_use.popleft()[0])
-        _in_use.append((cuda.recorded_event(stream), things))
+        _in_use.append((driver.recorded_event(stream), things))
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,7 +46,7 @@ def _maker(shape: tuple[int, ...], dtype: DType, place: Any) -> Any:
 class Jax(Adapter):
     name, row_major_only = "JAX", True
 
-    def borrow(self, array: Any) -> Loan:
+    def borrow(self, array: Any) -> TensorView:
         place, *others = array.devices()
         if others or place.platform not in ("cpu", "gpu"):
             raise ArgumentError("a JAX array must be whole on one CPU or NVIDIA GPU. Move it with jax.device_put.")
@@ -62,7 +62,7 @@ class Jax(Adapter):
         (place,) = like.devices()
 
         def on_host(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[Loan]
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
         ) -> tuple[Any, ...] | None:
             results = run(pointers, numbers, functools.partial(numpy.empty, aligned=True), 0)
             with jax.enable_x64(True):  # or 64-bit results would be narrowed
@@ -71,9 +71,9 @@ class Jax(Adapter):
                 )
 
         def on_gpu(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], loans: Sequence[Loan]
+            run: Run, pointers: Sequence[int], numbers: Sequence[Any], tensor_views: Sequence[TensorView]
         ) -> tuple[Any, ...] | None:
-            stream, held = _lent_stream(place), list(loans)
+            stream, held = _lent_stream(place), list(tensor_views)
 
             def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
                 held.append(self.borrow(_maker(shape, dtype, place)()))

@@ -11,7 +11,7 @@ import numpy as np
 from fusewright.ir.dtypes import DType, as_dtype, uint8
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.target import CPU_LINE_BYTES
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan
+from fusewright.runtime.adapters.base import Adapter, Caller, TensorView
 from fusewright.runtime.memory import HOST, Device, Layout
 
 _SMALL_BYTES = 4096
@@ -30,7 +30,7 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, aligne
 class NumPy(Adapter):
     name = "NumPy"
 
-    def borrow(self, array: Any) -> Loan:
+    def borrow(self, array: Any) -> TensorView:
         flags, dtype = array.flags, array.dtype
         # Kernels load whole native elements, so the rare array that has none goes through a copy.
         held = array if flags.aligned and dtype.isnative else np.array(array, dtype.newbyteorder("="))
@@ -51,8 +51,8 @@ class NumPy(Adapter):
     def caller(self, device: Device, like: Any) -> Caller:
         return lambda run, pointers, numbers, _: run(pointers, numbers, empty, 0)
 
-    def written(self, loan: Loan) -> None:
-        _, _, array, held = loan
+    def written(self, tensor_view: TensorView) -> None:
+        _, _, array, held = tensor_view
         if held is not array:
             array[...] = held
 
@@ -60,9 +60,11 @@ class NumPy(Adapter):
 NUMPY = NumPy()
 
 
-def require_copies_apart(loans: Sequence[Loan], written: Collection[int]) -> None:
+def require_copies_apart(tensor_views: Sequence[TensorView], written: Collection[int]) -> None:
     """The address of a copy does not tell what its original overlaps."""
-    arrays = {at: loan[2] for at, loan in enumerate(loans) if isinstance(loan[2], np.ndarray)}
+    arrays = {
+        at: tensor_view[2] for at, tensor_view in enumerate(tensor_views) if isinstance(tensor_view[2], np.ndarray)
+    }
     for at in (at for at, x in arrays.items() if not (x.flags.aligned and x.dtype.isnative)):
         x, others = arrays[at], arrays.keys() - {at} if at in written else arrays.keys() & written
         repeats = at in written and Layout(uint8, x.shape, x.strides, HOST, 1).overlaps_itself

@@ -15,7 +15,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.runtime.adapters import KNOWN
-from fusewright.runtime.adapters.base import Adapter, Caller, Loan, Recogniser, alignment, recognise_none
+from fusewright.runtime.adapters.base import Adapter, Caller, Recogniser, TensorView, alignment, recognise_none
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import HOST, Device, Layout
 
@@ -68,7 +68,7 @@ def _layout(key: tuple[Any, ...]) -> Layout:
 class Torch(Adapter):
     name = "PyTorch"
 
-    def borrow(self, array: Any) -> Loan:
+    def borrow(self, array: Any) -> TensorView:
         if array.requires_grad and torch.is_grad_enabled():
             raise Deferred(
                 "a tensor requires grad, and only a fw.jit function has gradients. "
@@ -132,8 +132,8 @@ class Torch(Adapter):
             pointers, numbers, quickly if _current_device() == number else empty, _current_stream(number)
         )
 
-    def written(self, loan: Loan) -> None:
-        _increment_versions((loan[2],))
+    def written(self, tensor_view: TensorView) -> None:
+        _increment_versions((tensor_view[2],))
 
 
 class StandIn:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
-from fusewright.ops import casts, convolution, products, views
+from fusewright.ops import casts, convolution, linalg, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 
 
 def _total(op: Op, a: Array, b: Array) -> Array:
-    return products.matmul(a, b, dtype=products.accumulator(a.dtype), tf32=op.tf32)
+    return linalg.matmul(a, b, dtype=linalg.accumulator(a.dtype), tf32=op.tf32)
 
 
 def _require_terms(a: Array) -> None:
@@ -43,7 +43,7 @@ def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: An
     if scale is not None or op.dtype.bits == 8 or dt.float32 is not rows.dtype:
         raise Unsupported("its result or its blocks have scales.")
     _require_terms(a)
-    total = products.matmul(a, b, scale_a=rows, scale_b=columns)
+    total = linalg.matmul(a, b, scale_a=rows, scale_b=columns)
     return total if bias is None else total + casts.widen(bias)
 
 

@@ -1,0 +1,337 @@
+"""A specialization is one trace of a function with its plan; a binding is a specialization fixed to exact layouts."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fusewright.api import trees
+from fusewright.api.tracing import Call, Leaf, Traced, call_symbols, layout_symbols
+from fusewright.ir.choices import Choices
+from fusewright.ir.errors import ArgumentError
+from fusewright.plan import Plan, build_plan
+from fusewright.plan.cache import remembered
+from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
+from fusewright.runtime.adapters.base import Caller
+from fusewright.runtime.adapters.numpy import NUMPY, require_copies_apart
+from fusewright.runtime.executable import Run
+from fusewright.runtime.memory import HOST, Device, Layout
+from fusewright.runtime.overlap import Overlaps
+from fusewright.system import progress
+
+if TYPE_CHECKING:
+    from fusewright.fusion.by_hand import Scheduler
+
+#: What a warm call gives back when its binding turns out not to fit.
+MISS = object()
+CHANGED_MEANWHILE = "what the function reads from outside changed while it was being called. Call it again."
+_MOST_PLANS_OF_A_GRAPH = 64
+#: Gives the list of the plans that were made for graphs like a trace's, on a device, with row-major results or not.
+Shelf = Callable[[Traced, Device, bool], list[Plan]]
+
+
+class Settings(NamedTuple):
+    """What a user has asked of a function's automatic schedules. With a name, its plans outlast the process."""
+
+    tune: bool = False
+    batch_invariant: bool = False
+    name: str | None = None  # must fix all that the function does
+
+
+def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
+    """What is fixed of an array in a specialization; its lengths and strides are left to the guards."""
+    layout = layout_of(key)
+    return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
+
+
+def borrowed(arrays: Sequence[Any]) -> list[TensorView]:
+    return [adapter_for(x).borrow(x) for x in arrays]  # type: ignore[union-attr]
+
+
+def _written(traced: Traced, aliases: Mapping[int, int]) -> set[int]:
+    """Aliases count even where they made a write idle, as in a[...] = b: the plan holds only for them."""
+    return {*traced.graph.writes, *aliases, *aliases.values()}
+
+
+def _overlaps(traced: Traced, layouts: Sequence[Layout], aliases: Mapping[int, int]) -> Overlaps:
+    names = [f"array {position} ({layout.dtype}{list(layout.shape)})" for position, layout in enumerate(layouts)]
+    return Overlaps(layouts, _written(traced, aliases), names)
+
+
+def _device(traced: Traced, tensor_views: Sequence[TensorView], given: int) -> Device:
+    """The arguments' device. Of the arrays from outside, only those in use must be on it."""
+    relevant = [
+        tensor_view
+        for position, tensor_view in enumerate(tensor_views)
+        if position < given or position in traced.graph.used
+    ]
+    places = dict.fromkeys(layout_of(tensor_view[0]).device for tensor_view in relevant)
+    if len(places) > 1:
+        raise ArgumentError(
+            f"arrays are on {' and '.join(map(str, places))}; all must be on one device. Move them first."
+        )
+    device, kinds = (
+        next(iter(places), HOST),
+        dict.fromkeys(tensor_view[0][0].name for tensor_view in relevant if tensor_view[0][0].has_stream),
+    )
+    if device.kind == "cuda" and len(kinds) > 1:
+        raise ArgumentError(f"{' and '.join(kinds)} arrays have streams of their own. Pass one kind, through DLPack.")
+    return device
+
+
+class Form(NamedTuple):
+    """Which function was called, and how."""
+
+    identity: str
+    name: str
+    function: Callable[..., Any]
+    call: Call  # with slots for its leaves
+    bound: int  # how many of the first arguments are a method's object
+    parameters: Any = None  # as a file had them, in place of the call
+
+
+class Origin(NamedTuple):
+    """What a plan needs to be saved. It does not lead back to the plan, which is thus freed at once."""
+
+    form: Form
+    traced: Traced
+    outside: list[tuple[object, ...]]
+    row_major: bool
+    by_hand: Scheduler | Mapping[int, Scheduler] | None
+    choices: Choices
+    is_unusual: bool  # for aliases, or lazily negated tensors
+
+    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
+        from fusewright.api import saving  # which imports this module
+
+        saving.save(plans, path, target)
+
+
+class _Retraced(NamedTuple):
+    """The origin of a plan that cannot be saved."""
+
+    reason: str
+
+    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
+        raise ArgumentError(
+            f"this function runs its Python on every call, which a file cannot do: {self.reason}. "
+            "Do that outside the function, and pass what changes as an argument."
+        )
+
+
+class Specialization:
+    def __init__(
+        self,
+        trace: Callable[[Mapping[int, int]], Traced],
+        form: Form,
+        tensor_views: Sequence[TensorView],
+        numbers: Sequence[Any],
+        by_hand: Scheduler | Mapping[int, Scheduler] | None,
+        settings: Settings,
+        shelf: Shelf | None,
+        earlier: Sequence[Specialization] = (),
+    ) -> None:
+        """`trace` takes each input that is the same array as an earlier one.
+
+        Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing.
+        """
+        self.call, self.aliases = form.call, dict[int, int]()
+        self.flat: Any = None  # its pure form, once a gradient has needed that
+        while True:  # which arrays are written is known only after tracing, and decides which aliases matter
+            self.traced = trace(self.aliases)
+            self.aliases = dict(self.traced.aliases)
+            arrays = self.traced.reads.check(form.call.statics)
+            if arrays is None:
+                raise ArgumentError(CHANGED_MEANWHILE)
+            every = [*tensor_views, *borrowed(arrays)]
+            layouts = [layout_of(tensor_view[0]) for tensor_view in every]
+            found = _overlaps(self.traced, layouts, self.aliases).aliases([tensor_view[1] for tensor_view in every])
+            if found.keys() <= self.aliases.keys():
+                break
+            self.aliases |= found
+        self.outside = [outline(tensor_view[0]) for tensor_view in every[len(tensor_views) :]]
+        self.device = _device(self.traced, every, len(tensor_views))
+        # Results are of the first array's kind.
+        self.model = next((i for i in range(len(every)) if i < len(tensor_views) or i in self.traced.graph.used), None)
+        self.adapter = NUMPY if self.model is None else every[self.model][0][0]
+        self._name, self._choices = settings.name, Choices(settings.batch_invariant)
+        self._sizes = {name: x for name, x in self.traced.guards.typical.items() if type(x) is int and name[0] in "nsv"}
+        self._varying: dict[str, int] = min(
+            (other._changes(self._sizes) for other in reversed(earlier)), key=len, default={}
+        )
+        if self._varying:
+            self.traced.guards.loosen(self._varying)
+        row_major = self.adapter.row_major_only
+        self.plans = shelf(self.traced, self.device, row_major) if shelf else []
+        symbols = call_symbols(self.traced.signature, layouts, [*numbers, *self.traced.lifted])
+        known = (plan for plan in self.plans if plan._executable.match(symbols) is not None)
+        self.plan = self.traced.plan or next(known, None) or self._plan(self._choices, by_hand)
+        self.plan._binaries = self.traced.binaries
+        self.awaits_tuning = settings.tune and not self.plan._is_tuned
+        is_unusual = bool(self.aliases) or any(layout.negated for layout in layouts)
+        origin = Origin(form, self.traced, self.outside, row_major, by_hand, self._choices, is_unusual)
+        self._origin = _Retraced(self.traced.retraced) if self.traced.retraced else origin
+        self.adopt_plan()
+
+    def adopt_plan(self) -> Plan:
+        """Variants whose graphs are alike share a plan, which describes and saves the last one to call this."""
+        self.plan._origin, self.plan._retraced = self._origin, self.traced.retraced
+        if self.plan not in self.plans:
+            self.plans[:] = [self.plan, *self.plans[: _MOST_PLANS_OF_A_GRAPH - 1]]
+        return self.plan
+
+    @functools.cached_property
+    def symbol_names(self) -> list[str]:
+        """Of each array's lengths and then its strides, and last of the numbers."""
+        blank = (Layout(x.dtype, (0,) * len(x.shape), (0,) * len(x.shape), HOST, 1) for x in self.traced.graph.inputs)
+        return [*(name for at, x in enumerate(blank) for name in layout_symbols(at, x)), *self.traced.signature.numbers]
+
+    def _changes(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Those of the sizes that are not always as here, each with the factor that its values share."""
+        changed = (name for name, x in sizes.items() if name in self._varying or self._sizes.get(name, x) != x)
+        return {name: math.gcd(sizes[name], self._varying.get(name, self._sizes[name])) for name in changed}
+
+    def _plan(self, choices: Choices, by_hand: Scheduler | Mapping[int, Scheduler] | None) -> Plan:
+        graph, signature, row_major = self.traced.graph, self.traced.signature, self.adapter.row_major_only
+        target, guards = self.device.target, self.traced.guards.fork()
+        build = functools.partial(build_plan, graph, guards, target, signature, row_major, by_hand, choices)
+        with progress.working():
+            if self._name is None:
+                return build()
+            return remembered(repr((self._name, self.aliases, row_major, choices)), graph, guards, target, build)
+
+    def replanned(self, factors: Mapping[str, Any]) -> Specialization:
+        """A twin whose automatic schedules are scaled by these factors."""
+        twin = copy.copy(self)
+        twin.plan = self._plan(self._choices._replace(**factors), None)
+        return twin
+
+    def bind(self, tensor_views: Sequence[TensorView], numbers: Sequence[Any], statics: Sequence[Any]) -> Bound | None:
+        """From a call's arguments; None if this specialization does not serve it."""
+        if (arrays := self.traced.reads.check(statics)) is None:
+            return None
+        outside = borrowed(arrays)
+        if [outline(tensor_view[0]) for tensor_view in outside] != self.outside:
+            return None
+        return self.fit([*tensor_views, *outside], [*numbers, *self.traced.lifted])
+
+    def fit(self, every: list[TensorView], numbers: list[Any]) -> Bound | None:
+        """From all of a call's arrays and numbers."""
+        layouts = [layout_of(tensor_view[0]) for tensor_view in every]
+        symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
+        if symbols is None or self.traced.finds_attribute(every):
+            return None
+        overlaps = _overlaps(self.traced, layouts, self.aliases) if _written(self.traced, self.aliases) else None
+        if overlaps and overlaps.aliases([tensor_view[1] for tensor_view in every]) != self.aliases:
+            return None
+        caller = self.adapter.caller(self.device, None if self.model is None else every[self.model][2])
+        outside = [tensor_view[0] for tensor_view in every[len(every) - len(self.outside) :]]
+        return Bound(Binding(self, symbols, overlaps, outside, caller), every, numbers)
+
+
+class Bound(NamedTuple):
+    """A call that is ready to run, with the arrays and numbers from outside after the arguments'."""
+
+    binding: Binding
+    tensor_views: list[TensorView]
+    numbers: list[Any]
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [tensor_view[2] for tensor_view in self.tensor_views]
+
+    def run(self) -> Any:
+        return self.binding.launch(self.tensor_views, self.numbers)
+
+
+class Binding:
+    def __init__(
+        self,
+        specialization: Specialization,
+        symbols: dict[str, Any],
+        overlaps: Overlaps | None,
+        outside: list[Any],
+        caller: Caller,
+    ) -> None:
+        self.specialization, self.symbols, self.caller = specialization, symbols, caller
+        traced = specialization.traced
+        self.overlaps, self._outside = overlaps, outside
+        self._check = None if traced.reads.is_empty and not traced.lifted and not traced.absent else traced.reads.check
+        self._finds_attribute = traced.finds_attribute if traced.absent else None
+        self._lifted = list(traced.lifted)
+        self.written = _written(traced, specialization.aliases)
+        self._run: Run | None = None
+        self._is_single = traced.result == Leaf("output", 0)
+        self._is_flat = type(traced.result) is tuple and traced.result == tuple(
+            Leaf("output", position) for position in range(len(traced.graph.outputs))
+        )
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a call reads only its arguments, and gives just its plan's outputs."""
+        return self._is_flat and self._check is None
+
+    @property
+    def run(self) -> Run:
+        """No cached property, whose lock in Python 3.11 would make all threads wait for one's compiler."""
+        self._run = self._run or self.specialization.plan._bind(self.symbols, self.specialization.device)
+        return self._run
+
+    def bound(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Bound | None:
+        """Adds what a call with this binding's key reads from outside; None if a guard on that fails."""
+        arrays = self._check(statics) if self._check else []
+        if arrays is None:
+            return None
+        outside = borrowed(arrays)
+        is_found = self._finds_attribute and self._finds_attribute(tensor_views + outside)
+        fits = [tensor_view[0] for tensor_view in outside] == self._outside and not is_found
+        return Bound(self, tensor_views + outside, numbers + self._lifted) if fits else None
+
+    def call(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Any:
+        """The warm call. It is `bound` and `launch`, without the steps that a plain function does not need."""
+        if self._check is not None:
+            arrays = self._check(statics)
+            if arrays is None:
+                return MISS
+            if arrays:
+                outside = borrowed(arrays)
+                if [tensor_view[0] for tensor_view in outside] != self._outside:
+                    return MISS
+                tensor_views = tensor_views + outside
+            if self._finds_attribute and self._finds_attribute(tensor_views):
+                return MISS
+            if self._lifted:
+                numbers = numbers + self._lifted
+        return self.launch(tensor_views, numbers)
+
+    def launch(self, tensor_views: list[TensorView], numbers: Sequence[Any]) -> Any:
+        """It checks what the layouts do not settle, and gives MISS before writing anything."""
+        pointers = [tensor_view[1] for tensor_view in tensor_views]
+        if self.overlaps:
+            if self.overlaps.aliases(pointers) != self.specialization.aliases:
+                return MISS
+            if self.specialization.device.kind != "cuda":
+                require_copies_apart(tensor_views, self.written)
+        results = self.caller(self._run or self.run, pointers, numbers, tensor_views)
+        if results is None:
+            return MISS
+        for position in self.written:
+            tensor_views[position][0][0].written(tensor_views[position])
+        return results[0] if self._is_single else results if self._is_flat else self._assemble(results, tensor_views)
+
+    def _assemble(self, results: Sequence[Any], tensor_views: Sequence[TensorView]) -> Any:
+        traced = self.specialization.traced
+
+        def value(leaf: Leaf) -> Any:
+            if leaf.source == "output":
+                return results[leaf.which]
+            if leaf.source == "number":
+                number = results[len(traced.graph.outputs) + leaf.which]
+                return leaf.scalar_type(number) if leaf.scalar_type else number
+            return tensor_views[leaf.which][2] if leaf.source == "input" else leaf.which
+
+        return trees.map_leaves(value, traced.result)

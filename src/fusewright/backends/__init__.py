@@ -1,0 +1,1 @@
+"""The back ends. Each owns its targets, lowering passes, intrinsics, compiler and driver."""

@@ -1,0 +1,219 @@
+"""Building and calling CPU kernels with the system's C++ compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusewright.backends.cpu import levels, openmp
+from fusewright.ir.code import KernelCode
+from fusewright.ir.errors import ToolchainError
+from fusewright.system import cache
+
+# Never fast-math. Without errno and traps the compiler may vectorise more, and no value changes.
+_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-w", "-fno-exceptions")
+_FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+# Only a schedule's vector loops become SIMD loops. Left to itself, g++ 12.2 vectorises across several
+# integer accumulators and gets their sums wrong. Its ivopts pass addresses a masked load of a private array
+# from another array's pointer, and then the stores to it are dropped as dead. With ter, it crashes on a masked
+# maximum or minimum of narrow integers that takes an operand from memory.
+_FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts", "-fno-tree-ter")
+#: Below this many elements, waking the other threads takes longer than the work.
+_THREADED_WORK = 1 << 15
+_LAST_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+#: The share of it that arrays fill before streamed stores gain: on AMD's cores, and on Intel's from Ice Lake.
+_STREAM_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
+
+INSTALL = "Install g++ or clang++, or name one in $CXX."
+_NATIVE = ("-march=native", "-mcpu=native")
+#: The flags and the libraries that give kernels threads, best first. PyTorch's runtime is GNU's.
+_THREADING = (
+    (("-fopenmp-simd", "-DTHREADS"), ("-l:libgomp.so.1",)),
+    (("-fopenmp", "-DTHREADS"), ()),
+    (("-fopenmp-simd",), ()),
+)
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    version: str
+    macros: str  # the compiler's version and this CPU's features, as generated code sees them
+    libraries: tuple[str, ...]
+
+    @property
+    def threads(self) -> bool:
+        return "-DTHREADS" in self.command
+
+
+def _preprocessing() -> Iterator[Compiler]:
+    """Each way to call $CXX, or else the usual compilers on the PATH, whose flags are accepted. The best is first."""
+    is_x86 = platform.machine() in ("x86_64", "AMD64")
+    native = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    ways = [*(([*native, *flags], libraries) for flags, libraries in _THREADING), ([], ())]
+    for program in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        for extra, libraries in ways if shutil.which(program[0]) else ():
+            command = (*program, *_FLAGS, *_FLAGS_FOR_FLOATS, *_FLAGS_FOR_SIMD, *extra)
+            probe = subprocess.run([*command, "-x", "c++", "-dM", "-E", os.devnull], capture_output=True, text=True)
+            if probe.returncode == 0:
+                macros = sorted(probe.stdout.splitlines())
+                version = next((line.split('"')[1] for line in macros if "__VERSION__" in line), "")
+                linked = (*libraries, *_standard_libraries(probe.stdout, extra))
+                yield Compiler((*command, *_streaming(probe.stdout)), version, "\n".join(macros), linked)
+
+
+def _links(found: Compiler) -> bool:
+    """A compiler accepts OpenMP's flags even where the runtime is not installed. Only a success is cached."""
+
+    def link() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*found.command, "-x", "c++", os.devnull, "-o", f"{folder}/probe.so", *found.libraries]
+            return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stdout.encode()
+
+    try:
+        cache.fetch(repr(found), "probe", link)
+    except subprocess.CalledProcessError as failed:
+        return _was_stopped(failed.returncode, failed.stderr)
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def compiler() -> Compiler | None:
+    """The first that builds a library. If none does, the first that runs, whose builds then say what is wrong."""
+    first = None
+    for found in _preprocessing():
+        if _links(found):
+            return found
+        first = first or found
+    return first
+
+
+def is_amd() -> bool:
+    return "__SSE4A__" in getattr(compiler(), "macros", "")
+
+
+def _streaming(macros: str) -> list[str]:
+    """Lets results that overflow the last cache go around it. Other cores are not known to gain."""
+    share = next((share for macro, share in _STREAM_SHARES.items() if macro in macros), None)
+    with contextlib.suppress(OSError, ValueError):
+        if share and "__AVX__" in macros:
+            return [f"-DSTREAM_BYTES={int(int(_LAST_CACHE.read_text().strip().removesuffix('K')) * 1024 * share)}"]
+    return []
+
+
+def _standard_libraries(macros: str, flags: Sequence[str]) -> list[str]:
+    """Kernels use none of C++'s own, and GNU's linker takes a quarter of a small build to read it."""
+    is_gnu = "__GNUC__" in macros and "__linux__" in macros and "__clang__" not in macros
+    return ["-nodefaultlibs", "-lm", "-lgcc", "-lc"] if is_gnu and "-fopenmp" not in flags else []
+
+
+def _portable(command: Sequence[str], level: str) -> list[str]:
+    """Only this machine's own level keeps its tuning."""
+    is_own = level == levels.own_level()
+    kept = (x for x in command if x not in _NATIVE and (is_own or not x.startswith("-DSTREAM_BYTES")))
+    is_tuned = is_own and not set(_NATIVE).isdisjoint(command)
+    return [*kept, *[f"-march={level}"] * (level in levels.X86_LEVELS), *["-mtune=native"] * is_tuned]
+
+
+def _was_stopped(status: int, log: str) -> bool:
+    """Whether a build failed for a reason of the moment."""
+    return status < 0 or bool(re.search("No space left|quota exceeded|signal|out of memory", log))
+
+
+def _failure(program: str, result: subprocess.CompletedProcess[str], source: str) -> ToolchainError:
+    if _was_stopped(result.returncode, result.stderr):
+        return ToolchainError(
+            f"{program} was stopped, or ran out of memory or of room in {tempfile.gettempdir()}. "
+            f"Free some, or set TMPDIR to another folder, and call again.\n{result.stderr}"
+        )
+    return ToolchainError(
+        f"{program} failed on generated code. Unless its installation is broken, this is a "
+        f"bug in fusewright; please report it.\n{result.stderr}\n{source}"
+    )
+
+
+def compile_library(source: str, *flags: str, level: str | None = None) -> bytes:
+    """For this very CPU, or for every one of a `level`."""
+    found = compiler()
+    if found is None:
+        raise ToolchainError(f"no C++ compiler was found. {INSTALL}")
+    command = [*(_portable(found.command, level) if level else found.command), *flags]
+
+    def run() -> bytes:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                built = Path(folder, "kernel.so")
+                whole = [*command, "-x", "c++", "-", "-o", str(built), *found.libraries]
+                result = subprocess.run(whole, input=source, capture_output=True, text=True, errors="replace")
+                if result.returncode:
+                    raise _failure(command[0], result, source)
+                return built.read_bytes()
+        except OSError as error:
+            raise ToolchainError(f"cannot run {command[0]}: {error}. It needs a writable folder in TMPDIR.") from error
+
+    return cache.fetch("\n".join([*command, *found.libraries, found.macros, *platform.libc_ver(), source]), "so", run)
+
+
+def build(code: KernelCode) -> bytes:
+    return compile_library(code.source)
+
+
+def _from_folder(parent: Path | None, binary: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        Path(folder, "kernel.so").write_bytes(binary)
+        return ctypes.CDLL(str(Path(folder, "kernel.so")))
+
+
+def _from_memory(binary: bytes) -> ctypes.CDLL:
+    """The file stays open, since the loader would take a later one of the same number for it."""
+    with contextlib.ExitStack() as unless_loaded:
+        file = unless_loaded.enter_context(open(os.memfd_create("kernel.so"), "wb"))  # type: ignore[attr-defined, unused-ignore]
+        file.write(binary)
+        file.flush()
+        loaded = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
+        vars(loaded)["file"] = unless_loaded.pop_all()
+    return loaded
+
+
+@functools.cache
+def library(binary: bytes) -> ctypes.CDLL:
+    """Loads from a private file, which no one can change once it is checked."""
+    failure: OSError | None = None
+    # A folder may be full, read-only or mounted noexec.
+    ways: list[Callable[[bytes], ctypes.CDLL]] = [
+        functools.partial(_from_folder, parent) for parent in (None, cache.directory())
+    ]
+    for load in (*ways, *[_from_memory] * hasattr(os, "memfd_create")):
+        try:
+            return load(binary)
+        except OSError as error:
+            failure = failure or error
+    way_out = "Install libgomp." if "libgomp" in str(failure) else "Set TMPDIR to a folder that allows execution."
+    raise ToolchainError(f"cannot load a compiled kernel: {failure}. {way_out}")
+
+
+def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
+    function = getattr(library(binary), code.name)
+    function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.c_int
+    pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
+
+    def launch(_stream: int, work: int, *arguments: Any) -> None:
+        if failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
+            error, message = code.failures[failed - 1]
+            raise error(message)
+
+    return launch

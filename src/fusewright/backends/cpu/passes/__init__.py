@@ -1,0 +1,1 @@
+"""The lowering passes that only a CPU runs."""

@@ -1,0 +1,216 @@
+"""On a CPU, some elements pass through a private vector, to move in ways that a compiler would not choose.
+
+Each rule leaves a plain vector loop, with transfers before and after it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import replace
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import Node, replaced, rewrite, toposort
+from fusewright.ir.target import CPU_LINE_BYTES
+from fusewright.kernel.ir import (
+    For,
+    If,
+    Program,
+    Statement,
+    Store,
+    Transfer,
+    Window,
+    at_lane,
+    is_on_chip,
+    private_lanes,
+    statements,
+    transform,
+    varying,
+)
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.schedule.inline import map_indices
+
+_REGISTER_LANES, _FEWEST_LANES = 16, 8
+
+Lanes = Callable[[For, dt.DType], Node]
+
+
+def _window(conditions: Sequence[ix.Index], loop: For) -> Window | None:
+    """The lanes where the conditions hold, if those are neighbours."""
+    starts: list[ix.Index] = [0]
+    ends = [loop.extent]
+    for condition in conditions:
+        slope, first = ix.slope(condition, loop.name), ix.substitute(condition, {loop.name: 0})
+        if slope == -1:
+            starts.append(first + 1)
+        elif slope in (0, 1):
+            ends.append(-first * (1 if slope else loop.extent))
+        else:
+            return None
+    return Window(tuple(starts), tuple(ends))
+
+
+def _is_unmaskable(read: Node) -> bool:
+    """Few CPUs can mask a load of narrow elements, so a compiler would take its lanes one by one."""
+    is_guarded = read.op == "read" and bool(read.attr.when)
+    return is_guarded and read.attr.source.space == "global" and read.dtype.itemsize < 4
+
+
+def _is_run(read: Node, loop: For, windowed: bool = False) -> bool:
+    """Whether the lanes take neighbouring elements: all of them, or if `windowed` some narrow ones."""
+    if read.op != "read" or read.dtype.kind == "t" or varying(read.args, loop.name):
+        return False
+    buffer, (address,), when = read.attr
+    if when and not (windowed and _is_unmaskable(read) and _window(when, loop)):
+        return False
+    return ix.slope(address, loop.name) == 1 and buffer.alignment >= buffer.dtype.itemsize
+
+
+def _transfer(how: str, dest: Node, source: Node, loop: For, live: Sequence[ix.Index] = ()) -> Transfer:
+    window = _window(live, loop) if live else None
+    return Transfer(at_lane(dest, loop, 0), at_lane(source, loop, 0), ix.content(loop.extent), how, window)
+
+
+def _only_store(block: Sequence[Statement]) -> Store | None:
+    match block:
+        case (Store(predicate=None, atomic="") as store,):
+            return store
+    return None
+
+
+def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
+    """Each piece of a padded or joined value gets a loop of its own, which runs only if some lane is in it.
+
+    A piece that may end inside a vector is left to the compiler, if that can mask the loads.
+    """
+    match loop.body:
+        case (If(masks, body, ()),):
+            pass
+        case body:
+            masks = ()
+    if not (store := _only_store(body)):
+        return [loop]
+    nodes, per_lane = toposort([store.value]), varying([store.value], loop.name)
+    users, masks_loads = Counter(arg for node in nodes for arg in node.args), not any(map(_is_unmaskable, per_lane))
+    staged, steps = dict[Node, Node](), list[Statement]()
+
+    def filled(dest: Node, value: Node, known: Sequence[ix.Index] = ()) -> For:
+        value = replaced([value], staged)[value]
+        step = Store(dest, rewrite([value], lambda x: map_indices(x, lambda at: at, known))[value])
+        return replace(loop, body=(If(masks, (step,)) if masks else step,))
+
+    for node in nodes:
+        if node.attr is not PRIMITIVES["where"] or node not in per_lane or node.dtype.kind == "t":
+            continue
+        holds, piece, rest = node.args
+        if holds.op != "holds" or holds.args or not _window(holds.attr, loop) or (holds in per_lane and masks_loads):
+            continue
+        if rest in staged and users[rest] == 1:
+            result = staged[rest]
+        else:
+            steps.append(filled(result := lanes(loop, node.dtype), rest))
+        likeliest = ({loop.name: loop.extent - 1 if ix.slope(x, loop.name) == -1 else 0} for x in holds.attr)
+        some, before = ix.conditions(map(ix.substitute, holds.attr, likeliest)), list[Statement]()
+        if holds in per_lane:
+            if piece.op != "read":
+                before, piece = [filled(own := lanes(loop, node.dtype), piece, some)], own
+            before.append(_transfer("mark_live", marks := lanes(loop, dt.int16), marks, loop, holds.attr))
+            piece = mapped("where", Node("cast", (marks,), (), dt.bool_), piece, result)
+        steps.append(If(some, (*before, filled(result, piece, some))))
+        staged[node] = result
+    return [*steps, filled(store.dest, store.value)] if staged else [loop]
+
+
+def _loaded(
+    value: Node, reads: Iterable[Node], masks: tuple[ix.Index, ...], loop: For, lanes: Lanes
+) -> tuple[list[Transfer], Node]:
+    """Every lane loads. A guarded one then holds any value, not zero, but its guard also discards what comes of it."""
+    loaded = {read: lanes(loop, read.dtype) for read in reads}
+    before = [_transfer("load_live", private, read, loop, read.attr.when + masks) for read, private in loaded.items()]
+    return before, replaced([value], loaded)[value]
+
+
+def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
+    """A ragged end computes all of its lanes, and stores the live ones. A compiler would take them one by one."""
+    match loop.body:
+        case (If((mask,), body, ()),) if ix.slope(mask, loop.name) == 1 and (store := _only_store(body)):
+            per_lane = varying([store.value, store.dest], loop.name)
+        case _:
+            return [loop]
+    reads = [node for node in toposort([store.value]) if node.op == "read" and node in per_lane]
+    fits = (_is_run(x, loop, True) and (x.attr.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
+    if any(node.op == "check" for node in per_lane) or not all(fits):
+        return [loop]
+    first = ix.substitute(mask, {loop.name: 0})
+    if isinstance(first, int) and first < 0:
+        live = min(-first, ix.content(loop.extent))
+        if live % _FEWEST_LANES == 0:
+            return [replace(loop, extent=live, body=body)]
+        loop = replace(loop, extent=min(ix.content(loop.extent), live + -live % _REGISTER_LANES))
+    before, value = _loaded(store.value, (read for read in reads if not is_on_chip(read)), (mask,), loop, lanes)
+    dest, after = store.dest, []
+    if not is_on_chip(dest):
+        dest = lanes(loop, dest.dtype)
+        after = [_transfer("store_live", store.dest, dest, loop, (mask,))]
+    elif dest in reads:
+        value = mapped("where", Node("holds", (), (), dt.bool_, (mask,)), value, dest)
+    return [If(ix.conditions([first]), (*before, replace(loop, body=(Store(dest, value),)), *after))]
+
+
+def _unguard(loop: For, lanes: Lanes) -> Sequence[Statement]:
+    """Narrow elements that only some lanes read are loaded as a whole vector."""
+    if not (store := _only_store(loop.body)):
+        return [loop]
+    reads = (node for node in toposort([store.value]) if _is_unmaskable(node) and _is_run(node, loop, True))
+    before, value = _loaded(store.value, reads, (), loop, lanes)
+    return [*before, replace(loop, body=(Store(store.dest, value),))]
+
+
+def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Statement]:
+    """Whole lines of a result may go around the cache, which then need not read them first."""
+    store = _only_store(loop.body)
+    if not store or store.dest.attr.source not in unread or not _is_run(store.dest, loop):
+        return [loop]
+    if ix.content(loop.extent) * store.dest.dtype.itemsize % CPU_LINE_BYTES:
+        return [loop]
+    result = lanes(loop, store.dest.dtype)
+    return [replace(loop, body=(Store(result, store.value),)), _transfer("stream", store.dest, result, loop)]
+
+
+def _convert(loop: For, lanes: Lanes) -> Sequence[Statement]:
+    """Compilers do not vectorise with the instructions that convert float16."""
+    if not (store := _only_store(loop.body)):
+        return [loop]
+    casts = [node for node in toposort([store.value]) if node.op == "cast" and node.args[0].dtype is dt.float16]
+    wide = {cast: lanes(loop, cast.dtype) for cast in casts if _is_run(cast.args[0], loop)}
+    before = [_transfer("widen", private, cast.args[0], loop) for cast, private in wide.items()]
+    dest, value, after = store.dest, replaced([store.value], wide)[store.value], []
+    if value.op == "cast" and value.dtype is dt.float16 and _is_run(dest, loop):
+        dest, value = lanes(loop, dt.float32), value.args[0]
+        after = [_transfer("narrow", store.dest, dest, loop)]
+    return [*before, replace(loop, body=(Store(dest, value),)), *after]
+
+
+def stage_lanes(program: Program) -> Program:
+    if program.target.is_gpu:
+        return program
+    numbers, body = itertools.count(), program.body
+    stores = [statement for statement in statements(body) if isinstance(statement, Store)]
+    read = {node.attr.source for node in toposort(store.value for store in stores) if node.op == "read"}
+    unread = {buffer for store in stores if (buffer := store.dest.attr.source).space == "global"} - read
+
+    def lanes(loop: For, dtype: dt.DType) -> Node:
+        return private_lanes(next(numbers), loop, dtype)
+
+    def applied(rule: Callable[[For, Lanes], Sequence[Statement]], loop: Statement) -> Sequence[Statement]:
+        if isinstance(loop, For) and loop.binding == "vector" and ix.content(loop.extent) % _FEWEST_LANES == 0:
+            return rule(loop, lanes)
+        return [loop]
+
+    for rule in (_by_pieces, _unmask, _unguard, functools.partial(_stream, unread=unread), _convert):
+        body = transform(body, functools.partial(applied, rule))
+    return replace(program, body=body)

@@ -1,0 +1,50 @@
+"""On the CPU, lanes that read across a private tile would be loaded one by one. So the tile is turned first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusewright.ir import index as ix
+from fusewright.ir.graph import Node, toposort
+from fusewright.kernel.ir import (
+    Block,
+    For,
+    Program,
+    Statement,
+    Store,
+    element,
+    rewrite_scalars,
+    scalars,
+    statements,
+    transform,
+)
+
+#: Compilers turn a loop that loads so many neighbours in each lane into whole loads and shuffles.
+_GROUPS = (2, 4, 8, 16)
+
+
+def _turned(rows: Statement) -> Sequence[Statement]:
+    if not isinstance(rows, For) or rows.binding != "serial" or rows.extent not in _GROUPS:
+        return [rows]
+    inner = list(statements(rows.body))
+    loops = [s for s in inner if isinstance(s, For)]
+    written = {s.dest.attr.source for s in inner if isinstance(s, Store)}
+    if len(loops) != 1 or loops[0].binding != "vector":
+        return [rows]
+    (lanes,) = loops
+    row, lane = (ix.variable(loop.name, loop.extent) for loop in (rows, lanes))
+    before: Block = ()
+    turned: dict[Node, Node] = {}
+    for read in (node for node in toposort(x for s in inner for x in scalars(s)) if node.op == "read"):
+        tile, (address,), _ = read.attr
+        is_whole = tile.space == "local" and tile.size == rows.extent * lanes.extent and tile not in written
+        if is_whole and address == lane * rows.extent + row and not read.attr.when:
+            turned[read] = element(replace(tile, name=f"{tile.name}_turned"), row * lanes.extent + lane)
+            copy = For(rows.name, rows.extent, "unroll", (Store(turned[read], read),))
+            before += (replace(lanes, body=(copy,)),)
+    return [*before, *rewrite_scalars((rows,), lambda node: turned.get(node, node))] if turned else [rows]
+
+
+def turn_tiles(program: Program) -> Program:
+    return program if program.target.is_gpu else replace(program, body=transform(program.body, _turned))

@@ -1,0 +1,125 @@
+"""The CPU dialect: header-free C++, with OpenMP threads over the blocks and SIMD over vector loops."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from fusewright.codegen.helpers import with_helpers
+from fusewright.codegen.printer import Printer, c_type
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import Node
+from fusewright.ir.target import CPU_LINE_BYTES
+from fusewright.kernel.ir import For, If, Prefetch, Statement, Transfer, statements
+from fusewright.schedule.nest import BLOCKS
+
+
+def _is_loose(buffer: Buffer) -> bool:
+    """Whether its elements may start on any byte."""
+    return buffer.dtype.kind != "t" and buffer.alignment < buffer.dtype.itemsize
+
+
+class CpuPrinter(Printer):
+    dialect, maths_prefix = "cpu", "__builtin_"
+    sharing = "static"  # of the blocks among the threads
+
+    @functools.cached_property
+    def in_lanes(self) -> list[Statement]:
+        """What runs directly inside a vector loop."""
+        lanes = (loop for loop in statements(self.program.body) if isinstance(loop, For) and loop.binding == "vector")
+        return [statement for loop in lanes for statement in loop.body]
+
+    @functools.cached_property
+    def streamed(self) -> dict[Buffer, str]:
+        """The results that may go around the cache, and the flag that says so for each."""
+        transfers = (s for s in statements(self.program.body) if isinstance(s, Transfer) and s.how == "stream")
+        results = dict.fromkeys(transfer.dest.attr.source for transfer in transfers)
+        return {buffer: f"streams{number}" for number, buffer in enumerate(results)}
+
+    def streams(self, dest: Node) -> str:
+        """Only whole lines of the cache do."""
+        return f"{self.streamed[dest.attr.source]} && (u64)&{self.place(dest)} % {CPU_LINE_BYTES} == 0"
+
+    def flags(self) -> list[str]:
+        """Each launch settles them once."""
+        every = sum(buffer.size * buffer.dtype.itemsize for buffer in self.pointers)
+        sizes = {buffer: self.index(buffer.size * buffer.dtype.itemsize) for buffer in self.streamed}
+        return [
+            f"  const bool {flag} = fw_streams({self.array(buffer)}, {sizes[buffer]}, {self.index(every)});"
+            for buffer, flag in self.streamed.items()
+        ]
+
+    def preamble(self) -> list[str]:
+        """What must be declared outside any function."""
+        return []
+
+    def source(self, name: str) -> str:
+        blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
+        flags, parameters = self.flags(), self.parameters()
+        given = [*parameters, *(("bool", flag) for flag in self.streamed.values())]
+        # The body is a function of its own because a lambda's captures lose __restrict__.
+        declared = "".join(f", {kind} {parameter}" for kind, parameter in given)
+        passed = "".join(f", {parameter}" for _, parameter in given)
+        unpacked = (
+            f"  {kind} const {parameter} = fw_bitcast<{kind.removesuffix(' __restrict__')}>(slots[{slot}]);"
+            for slot, (kind, parameter) in enumerate(parameters)
+        )
+        loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_loose(buffer))
+        text = "\n".join(
+            [
+                "typedef i64 idx; typedef u64 uidx;",
+                *(f"typedef {kind} __attribute__((aligned(1))) loose_{kind};" for kind in loose),
+                *self.preamble(),
+                f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
+                *(f"  {line}" for line in (*indices, *self.lines)),
+                "}\n",
+                f'extern "C" int {name}(const u64* slots, int threaded) {{',
+                *unpacked,
+                *flags,
+                "  int failure = 0;",
+                f"  const auto run = [=, &failure](idx number) {{ block(number, &failure{passed}); }};",
+                f"  fw_share_{self.sharing}<{bool(self.streamed):d}>(threaded, {blocks}, run);",
+                "  return failure;",
+                "}",
+            ]
+        )
+        return with_helpers(self.dialect, text, self.headers)
+
+    def loop(self, loop: For, resumed: bool) -> None:
+        """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""
+        match loop:
+            case For(binding="vector", body=(If((mask,), body, ()),)) if ix.slope(mask, loop.name) == 1:
+                left = self.index(-ix.substitute(mask, {loop.name: 0}))
+                self.emit("#pragma omp simd")
+                with self.braces(
+                    f"for (idx {loop.name} = 0; {loop.name} < fw_fewer({left}, {loop.extent}); ++{loop.name})"
+                ):
+                    self.block(body)
+            case _:
+                super().loop(loop, resumed)
+
+    def extreme(self, bounds: Sequence[ix.Index], which: str) -> str:
+        return functools.reduce(lambda a, b: f"fw_{which}({a}, {b})", map(self.index, bounds))
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Transfer(dest, source, count, how, live):
+                self.compute([*dest.args, *source.args])
+                arguments = [f"&{self.place(dest)}", f"&{self.place(source)}"]
+                arguments += [self.streams(dest)] if how == "stream" else []
+                arguments += (
+                    [] if live is None else [self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")]
+                )
+                self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
+            case Prefetch(source) if source.attr.source in self.streamed:
+                self.emit(f"if (!({self.streams(source)})) fw_prefetch(&{self.place(source)});")
+            case _:
+                super().statement(statement)
+
+    def pointer(self, qualifier: str, buffer: Buffer) -> str:
+        return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"
+
+    def pragma(self, loop: For) -> str | None:
+        unrolled = f"#pragma GCC unroll {loop.extent}" if loop.binding == "unroll" and loop in self.in_lanes else None
+        return "#pragma omp simd" if loop.binding == "vector" else unrolled

@@ -1,0 +1,102 @@
+"""Many independent CUDA kernels as one launch. Each block looks up whose it is, and that kernel's arguments."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusewright.backends.cuda.printer import CudaPrinter
+from fusewright.codegen.helpers import with_helpers
+from fusewright.ir import index as ix
+from fusewright.ir.code import Argument, KernelCode
+from fusewright.ir.index import Index
+from fusewright.kernel.ir import Program
+
+#: A kernel's parameters must fit 4 kB. And each kind of body takes its time to compile.
+_MOST_SLOTS, _MOST_BODIES = 500, 8
+
+
+class _PartPrinter(CudaPrinter):
+    """Prints a function's parameters and body. Lengths are arguments, so that arrays of any size share it."""
+
+    block_number = "block"
+
+    def together(self) -> int:
+        return 0
+
+    def limit(self, bound: Index) -> str:
+        return self.index(bound) if ix.varies(bound) else self.offset(bound)
+
+    def source(self, name: str) -> str:
+        body = self.body()
+        parameters = "".join(f", {kind} {parameter}" for kind, parameter in self.parameters())
+        return "\n".join([f"(const u32 block{parameters}) {{", *body, "}"])
+
+
+class _Part(NamedTuple):
+    code: KernelCode
+    printer: _PartPrinter
+
+    @property
+    def slots(self) -> int:
+        return len(self.code.buffers) + len(self.code.arguments) + 1
+
+
+def _calls(kinds: Sequence[Sequence[_Part]], ends: int) -> Iterator[str]:
+    """The table has every kernel's arrays. Its numbers are where each one's blocks end, then their arguments."""
+    first, arrays, numbers = 0, 0, ends
+    for kind, parts in enumerate(kinds):
+        (code, printer), count = parts[0], len(parts)
+        wide, long = len(code.buffers), len(code.arguments)
+        places = [f"arrays[{arrays + at} + (part - {first}) * {wide}]" for at in range(wide)]
+        places += [f"numbers[{numbers + at} + (part - {first}) * {long}]" for at in range(long)]
+        typed = zip(printer.parameters(), places, strict=True)
+        passed = "".join(f", fw_bitcast<{type_}>(table.{place})" for (type_, _), place in typed)
+        yield f"  if (part < {first + count}) return body{kind}(block{passed});"
+        first, arrays, numbers = first + count, arrays + count * wide, numbers + count * long
+
+
+def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
+    kinds = [list(alike) for _, alike in itertools.groupby(parts, key=lambda part: part.code.source)]
+    codes, printer = [part.code for part in parts], parts[0].printer
+    ends = list(itertools.accumulate((code.blocks for code in codes), lambda a, b: a + b))
+    buffers = tuple(buffer for code in codes for buffer in code.buffers)
+    arguments = (*(Argument(str(end), "Q") for end in ends), *(x for code in codes for x in code.arguments))
+    lines = [
+        printer.index_types,
+        *(f"INLINE void body{kind}{alike[0].code.source}" for kind, alike in enumerate(kinds)),
+        f"struct Table {{ Global<u8> arrays[{len(buffers)}]; u64 numbers[{len(arguments)}]; }};",
+        f"{printer.entry(name)}(const __grid_constant__ Table table) {{",
+        "  u32 part = 0;",
+        f"  for (u32 step = {1 << len(parts).bit_length() - 1}; step; step /= 2)",
+        f"    if (part + step < {len(parts)} && (u32)table.numbers[part + step - 1] <= blockIdx.x) part += step;",
+        "  const u32 block = blockIdx.x - (part ? (u32)table.numbers[part - 1] : 0);",
+        *_calls(kinds, len(parts)),
+        "}",
+    ]
+    return replace(
+        codes[0],
+        name=name,
+        source=with_helpers("cuda", "\n".join(lines)),
+        buffers=buffers,
+        written=tuple(buffer for code in codes for buffer in code.written),
+        arguments=arguments,
+        blocks=ends[-1],
+        shared_bytes=max(code.shared_bytes for code in codes),
+        failures=tuple(dict.fromkeys(failure for code in codes for failure in code.failures)),
+    )
+
+
+def generate_bundles(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
+    """As few launches as fit, each with the positions of its programs. All must have the same shape of block."""
+    parts = [_Part(printer.kernel(name), printer) for printer in map(_PartPrinter, programs)]
+    bodies = list(dict.fromkeys(part.code.source for part in parts))
+    chunks: list[list[int]] = [[]]
+    for position in sorted(range(len(parts)), key=lambda at: bodies.index(parts[at].code.source)):
+        grown = [parts[at] for at in (*chunks[-1], position)]
+        is_full = sum(part.slots for part in grown) > _MOST_SLOTS or len({p.code.source for p in grown}) > _MOST_BODIES
+        chunks += [[]] * (is_full and bool(chunks[-1]))
+        chunks[-1].append(position)
+    return ((_joined([parts[at] for at in chunk], name), chunk) for chunk in chunks)

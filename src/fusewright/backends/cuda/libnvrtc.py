@@ -1,0 +1,97 @@
+"""Finding and loading NVRTC. The bindings would load only their own major version, which the driver may not run."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fusewright.backends.cuda import toolkit
+from fusewright.backends.cuda.toolkit import Version
+from fusewright.ir.errors import ToolchainError
+
+#: Where NVIDIA's wheels put each major version.
+_WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
+
+
+class Nvrtc(NamedTuple):
+    path: Path
+    version: Version
+    size: int  # of the file, which tells the updates of one version apart
+
+
+class _SymbolInfo(ctypes.Structure):
+    """What dladdr fills in."""
+
+    _fields_ = (("file", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
+
+
+def _builtins(path: Path, version: str) -> list[Path]:
+    return list(path.parent.glob(f"libnvrtc-builtins.so.{version}"))
+
+
+@functools.cache
+def load(found: Nvrtc) -> ctypes.CDLL:
+    try:
+        for builtins in _builtins(found.path, str(found.version)):
+            ctypes.CDLL(str(builtins))  # NVRTC 13.0 asks for it by name, and does not look in its own folder
+        return ctypes.CDLL(str(found.path))
+    except OSError as error:
+        raise ToolchainError(f"cannot load NVRTC: {error}. {toolkit.how_to_install()}") from error
+
+
+def _by_loading(name: str) -> Nvrtc | None:
+    with contextlib.suppress(OSError, AttributeError):
+        ask, major, minor, info = ctypes.CDLL(name).nvrtcVersion, ctypes.c_int(), ctypes.c_int(), _SymbolInfo()
+        ask(ctypes.byref(major), ctypes.byref(minor))
+        path = Path(name)
+        if ctypes.CDLL("libdl.so.2").dladdr(ask, ctypes.byref(info)):
+            path = Path(os.fsdecode(info.file))
+        return Nvrtc(path.absolute(), Version(major.value, minor.value), path.stat().st_size)
+    return None
+
+
+def _in_folder(folder: Path, major: int) -> Nvrtc | None:
+    """The name of its builtins gives the version, so a process whose kernels are all cached never loads it."""
+    path = folder.absolute() / f"libnvrtc.so.{major}"
+    if not os.path.isfile(path):
+        return None
+    minors = {builtins.name.split(".")[3] for builtins in _builtins(path, f"{major}.*")}
+    if len(minors) == 1 and (minor := minors.pop()).isdigit():
+        return Nvrtc(path, Version(major, int(minor)), path.stat().st_size)
+    return _by_loading(str(path))
+
+
+def _candidates(major: int) -> Iterator[Nvrtc | None]:
+    """In wheels, in a conda environment, where the system's loader looks, and in a CUDA toolkit."""
+    for entry in sys.path:
+        yield _in_folder(Path(entry, _WHEEL_FOLDERS[major]), major)
+    for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
+        yield _in_folder(Path(prefix, "lib"), major)
+    yield _by_loading(f"libnvrtc.so.{major}")
+    for home in filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")):
+        yield _in_folder(Path(home, "lib64"), major)
+        yield _in_folder(Path(home, "lib"), major)
+
+
+@functools.cache
+def chosen() -> Nvrtc:
+    """$FUSEWRIGHT_NVRTC, or else the latest major version that the driver runs. Another can still build for saving."""
+    if name := os.environ.get("FUSEWRIGHT_NVRTC"):
+        named = _by_loading(name)
+        if named is None or named.version < toolkit.OLDEST:
+            raise ToolchainError(
+                f"FUSEWRIGHT_NVRTC is {name!r}, which does not load as NVRTC {toolkit.OLDEST} or later. "
+                "Set it to the path of a libnvrtc.so, or unset it."
+            )
+        return named
+    for major in sorted(_WHEEL_FOLDERS, key=lambda major: (not toolkit.driver_runs(Version(major, 0)), -major)):
+        for found in _candidates(major):
+            if found and found.version >= toolkit.OLDEST:
+                return found
+    raise ToolchainError(f"NVRTC {toolkit.OLDEST} or later was not found. {toolkit.how_to_install()}")

@@ -1,0 +1,25 @@
+"""The code generator of a target's back end. It is imported by the first plan, so a saved plan never loads it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Sequence
+from typing import Protocol, cast
+
+from fusewright.ir.code import KernelCode
+from fusewright.ir.target import Target
+from fusewright.kernel.ir import Program
+
+
+class CodeGenerator(Protocol):
+    """What the module `codegen` of each back end provides."""
+
+    def generate(self, program: Program, name: str) -> KernelCode:
+        """Runs the back end's passes over a kernel, and prints it."""
+
+    def generate_fused(self, programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
+        """Horizontal fusion, on a GPU: as few launches as fit, each with the positions of its programs."""
+
+
+def code_generator(target: Target) -> CodeGenerator:
+    return cast(CodeGenerator, importlib.import_module(f"fusewright.backends.{target.kind}.codegen"))

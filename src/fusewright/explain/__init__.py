@@ -1,0 +1,1 @@
+"""Plans as text, as an HTML page, and as a profile."""

@@ -1,0 +1,276 @@
+"""The page's sections."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import functools
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from fusewright.explain import units
+from fusewright.explain.page.drawing import drawing
+from fusewright.explain.page.markup import Content, Markup, opening, tag
+from fusewright.explain.page.repeats import folded
+from fusewright.plan.plan import Kernel, Plan, total_time
+
+#: A plan, or an op that PyTorch runs and the reason.
+Part: TypeAlias = Plan | tuple[str, str]
+#: Its kind, such as "forward", and its parts in running order.
+Graph: TypeAlias = tuple[str, Sequence[Part]]
+
+#: In degrees. However many kernels there are, those that run close together differ in hue.
+_FIRST_HUE, _GOLDEN_ANGLE = 255, 137.5
+_SLOWEST = 8
+
+
+class _Entry(NamedTuple):
+    """A kernel on the page."""
+
+    plan: Plan
+    number: int
+    plan_number: int | None  # None if the page is of one plan
+    runs: int
+    hue: int
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.plan.kernels[self.number]
+
+    @property
+    def id(self) -> str:
+        return f"kernel-{self.plan_number or 0}-{self.number}"
+
+    @property
+    def place(self) -> str:
+        return f"Plan {self.plan_number}, kernel {self.number}" if self.plan_number else f"Kernel {self.number}"
+
+    @property
+    def control(self) -> dict[str, object]:
+        """The attributes of whatever shows its details."""
+        return {"aria_controls": self.id, "style": f"--hue:{self.hue}"}
+
+    @property
+    def time(self) -> float:
+        return (self.kernel.microseconds or 0) * self.runs
+
+
+def _entries(runs: Mapping[Plan, int], numbered: bool) -> dict[Plan, list[_Entry]]:
+    hues = (round(_FIRST_HUE + _GOLDEN_ANGLE * step) % 360 for step in itertools.count())
+    return {
+        plan: [_Entry(plan, at, number if numbered else None, count, next(hues)) for at in range(len(plan.kernels))]
+        for number, (plan, count) in enumerate(runs.items(), 1)
+    }
+
+
+def _row(entry: _Entry, before: Content, *after: Content) -> Markup:
+    name = tag("span", ", ".join(entry.kernel.ops), class_="ops")
+    return tag("button", before, name, tag("span", after, class_="figures"), class_="row", **entry.control)
+
+
+def _bar(fraction: float, text: str) -> Markup:
+    return tag("span", text, class_="bar", style=f"--fill:{min(fraction, 1):.0%}")
+
+
+def _speed(entry: _Entry) -> Content:
+    kernel = entry.kernel
+    if kernel.microseconds is None or kernel.share_of_ceiling is None:
+        return tag("span", units.size(kernel.bytes_moved))
+    time, share = tag("span", units.duration(kernel.microseconds)), kernel.share_of_ceiling
+    if rate := entry.plan._arithmetic(kernel):
+        return time, tag("span", "≤ " * kernel._cost.counts_masked + rate, class_="rate")
+    return time, _bar(share, f"{units.share(share)} of ceiling")
+
+
+@functools.cache
+def _header_lines() -> set[str]:
+    return {line for path in Path(__file__).parents[2].rglob("*.h") for line in path.read_text("utf-8").splitlines()}
+
+
+def _source(kernel: Kernel) -> Content:
+    """What comes from our headers, and is the same in any kernel, is folded away."""
+    blocks = re.split(r"\n\n(?=\S)", kernel.source.strip())
+    count = next((at for at, block in enumerate(blocks) if not _header_lines().issuperset(block.splitlines())), 0)
+    helpers, own = "\n\n".join(blocks[:count]), "\n\n".join(blocks[count:])
+    summary = tag("summary", f"Helpers ({units.counted(len(helpers.splitlines()), 'line')})")
+    return tag("details", summary, tag("pre", helpers, tabindex=0)) if helpers else None, tag("pre", own, tabindex=0)
+
+
+def _interruptions(graphs: Sequence[Graph]) -> dict[Plan, list[str]]:
+    """Why each plan's first kernel is apart from what runs before it."""
+    found: dict[Plan, dict[str, None]] = collections.defaultdict(dict)
+    for before, part in (pair for _, parts in graphs for pair in itertools.pairwise(parts)):
+        if isinstance(part, Plan) and not isinstance(before, Plan):
+            found[part][f"it follows {before[0]}, which is left to PyTorch: {before[1]}"] = None
+    return {plan: list(reasons) for plan, reasons in found.items()}
+
+
+def _details(entry: _Entry, interruptions: Sequence[str] = ()) -> Markup:
+    plan, kernel = entry.plan, entry.kernel
+    facts = {
+        "Fuses": ", ".join(kernel.ops),
+        "Moves": units.size(kernel.bytes_moved),
+        "Takes": plan._speed(kernel),
+        "Runs": plan._launch(kernel) + f", {entry.runs} times" * (entry.runs > 1),
+    }
+    reasons = [tag("li", why[:1].upper() + why[1:]) for why in (kernel._boundaries if entry.number else interruptions)]
+    return tag(
+        "section",
+        tag("p", entry.place, class_="place"),
+        tag("h2", kernel.name),
+        tag("dl", ((tag("dt", name), tag("dd", fact)) for name, fact in facts.items() if fact)),
+        (tag("h3", "Why it is apart"), tag("ul", reasons)) if reasons else None,
+        tag("h3", "Source"),
+        _source(kernel),
+        id=entry.id,
+        class_="details",
+        style=f"--hue:{entry.hue}",
+        tabindex=-1,
+        hidden="",
+    )
+
+
+def _card(plan: Plan, entries: Sequence[_Entry]) -> Markup:
+    number, runs = entries[0].plan_number, entries[0].runs
+    count = tag("span", f"runs {runs} times", class_="count") if runs > 1 else None
+    return tag(
+        "article",
+        tag("h3", f"Plan {number}", count) if number else None,
+        drawing(plan, [entry.control for entry in entries]),
+        (_row(entry, tag("span", str(entry.number), class_="chip"), _speed(entry)) for entry in entries),
+        id=f"plan-{number or 0}",
+        class_="card plan",
+    )
+
+
+def _plans(entries: Mapping[Plan, Sequence[_Entry]], heading: str) -> Content:
+    key = (
+        "Ops of one colour and number are one kernel. Dashed arrows go through memory. "
+        "Views, casts and what depends on no array are not drawn."
+    )
+    cards = tag("div", itertools.starmap(_card, entries.items()), class_="cards")
+    return (tag("h2", heading), tag("p", key, class_="aside"), cards) if entries else tag("p", "No kernel runs.")
+
+
+def _plan_chip(entry: _Entry) -> Markup:
+    return tag("span", f"{entry.plan_number}.{entry.number}", class_="chip")
+
+
+def _times(count: int) -> str:
+    return f"{count} \N{MULTIPLICATION SIGN} " * (count > 1)
+
+
+def _slowest(entries: Sequence[_Entry]) -> Content:
+    total, rows = sum(entry.time for entry in entries), []
+    for entry in sorted((entry for entry in entries if entry.time), key=lambda entry: -entry.time)[:_SLOWEST]:
+        time = _times(entry.runs) + units.duration(entry.time / entry.runs)
+        share = _bar(entry.time / total, f"{units.share(entry.time / total)} of time")
+        rows.append(_row(entry, _plan_chip(entry), tag("span", time), share))
+    return (
+        (tag("h2", "Where our kernels' time goes"), tag("div", rows, class_="card slowest")) if len(rows) > 1 else None
+    )
+
+
+def _steps(part: Part, count: int, entries: Mapping[Plan, Sequence[_Entry]]) -> Iterator[Markup]:
+    if isinstance(part, Plan):
+        for entry in entries.get(part, ()):
+            link = tag("a", "graph", href=f"#plan-{entry.plan_number}", aria_label=f"Graph of plan {entry.plan_number}")
+            yield tag("li", _row(entry, _plan_chip(entry), _speed(entry)), link)
+    else:
+        op, reason = part
+        text = tag("span", tag("code", _times(count), op), ": ", tag("span", reason, class_="aside"))
+        yield tag("li", tag("span", "PyTorch", class_="chip"), text, class_="fallback")
+
+
+def _items(parts: Sequence[Part], entries: Mapping[Plan, Sequence[_Entry]]) -> Iterator[Markup]:
+    for stretch, count in folded(parts):
+        if len(stretch) == 1 and (count == 1 or not isinstance(stretch[0], Plan)):
+            yield from _steps(stretch[0], count, entries)
+        else:
+            inner = tag("ol", _items(stretch, entries))
+            yield tag("li", tag("span", f"{count} times", class_="count"), inner, class_="repeat")
+
+
+def _order(kind: str, parts: Sequence[Part], entries: Mapping[Plan, Sequence[_Entry]]) -> Markup:
+    figures = ", ".join(f"{figure} {name}" for name, figure in _figures(parts).items())
+    summary = tag("summary", tag("strong", f"{kind.capitalize()} graph"), " ", tag("span", figures, class_="aside"))
+    return tag("details", summary, tag("ol", _items(parts, entries)), class_="card order", open="")
+
+
+def _figures(parts: Sequence[Part]) -> dict[str, str]:
+    kernels = [kernel for part in parts if isinstance(part, Plan) for kernel in part.kernels]
+    left, time = sum(not isinstance(part, Plan) for part in parts), total_time(kernels)
+    figures = {
+        "launch" if len(kernels) == 1 else "launches": str(len(kernels)),
+        "moved": units.size(sum(kernel.bytes_moved for kernel in kernels)),
+        "in kernels": units.duration(time) if time else "",
+        "left to PyTorch": units.counted(left, "op") if left else "",
+    }
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def _header(title: str, parts: Sequence[Part]) -> Markup:
+    plans = [part for part in parts if isinstance(part, Plan)]
+    ceilings = {f"ceiling for {x._target}": units.rate(x._ceiling, "B") for x in plans if x._ceiling}
+    tiles = (tag("div", tag("dt", name), tag("dd", figure)) for name, figure in (_figures(parts) | ceilings).items())
+    note = (
+        "Each kernel was timed by itself. The ceiling is the rate of a plain streaming kernel; "
+        "a kernel that mostly reads, or whose arrays stay in a CPU's cache, can pass it."
+    )
+    return tag(
+        "header",
+        tag("p", " · ".join(["fusewright", *dict.fromkeys(str(plan._target) for plan in plans)]), class_="place"),
+        tag("h1", title),
+        tag("dl", tiles),
+        tag("p", note, class_="aside") if ceilings else None,
+    )
+
+
+def _document(title: str, parts: Sequence[Part], details: Content, *sections: Content) -> str:
+    style, script = (Markup(Path(__file__).with_name(name).read_text("utf-8")) for name in ("page.css", "page.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    head = tag(
+        "head",
+        opening("meta", charset="utf-8"),
+        opening("meta", http_equiv="Content-Security-Policy", content=policy),
+        opening("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        opening("link", rel="icon", href="data:,"),  # or a browser would ask for one
+        tag("title", f"{title} · fusewright"),
+        tag("style", style),
+    )
+    panel = tag(
+        "aside",
+        tag("button", "Close", id="close"),
+        tag("p", "Choose a kernel to see its ops, why it is apart, and its source.", id="hint", class_="aside"),
+        details,
+        aria_label="The chosen kernel",
+    )
+    body = tag("body", tag("main", _header(title, parts), sections), panel, tag("script", script))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def of_plan(plan: Plan) -> str:
+    entries = _entries({plan: 1} if plan.kernels else {}, numbered=False)
+    return _document(plan._title or "Plan", [plan], map(_details, entries.get(plan, ())), _plans(entries, "Graph"))
+
+
+def of_graphs(title: str, graphs: Sequence[Graph]) -> str:
+    parts = [part for _, own in graphs for part in own]
+    runs = collections.Counter(part for part in parts if isinstance(part, Plan) and part.kernels)
+    entries = _entries(runs, numbered=True)
+    every = [entry for own in entries.values() for entry in own]
+    order = (tag("h2", "Running order"), [_order(kind, own, entries) for kind, own in graphs]) if graphs else None
+    interruptions = _interruptions(graphs)
+    details = (_details(entry, interruptions.get(entry.plan, ())) for entry in every)
+    return _document(title, parts, details, _slowest(every), order, _plans(entries, "Distinct plans"))
+
+
+def write(path: str | os.PathLike[str], document: str) -> None:
+    # A name that came from a file system may hold a lone surrogate.
+    Path(path).write_text(document, "utf-8", errors="backslashreplace")

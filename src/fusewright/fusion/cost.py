@@ -1,0 +1,61 @@
+"""What a kernel must move and multiply. It is in symbols, since one plan serves calls of many sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import Cost, Transfer
+from fusewright.ir.graph import Node
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.schedule import Fusion
+from fusewright.templates import attention
+from fusewright.templates.matmul import Template
+
+
+def _size(node: Node) -> Index:
+    return ix.product(node.shape)
+
+
+def typical_bytes(node: Node, guards: Guards) -> int:
+    return guards.value(_size(node)) * node.dtype.itemsize
+
+
+def _transfers(fusion: Fusion, guards: Guards) -> Iterator[Transfer]:
+    """Each element that the kernel touches, read once or written once."""
+    touched: dict[Node, Index] = dict.fromkeys(fusion.nodes, 0)
+    for node in reversed(fusion.nodes):
+        if node in fusion.reads:
+            continue
+        size = _size(node)
+        if node.op == "scatter":  # it leaves the rest of its destination alone
+            touched[node] = _size(node.args[1])
+        elif node in fusion.writes or (touched[node] != size and guards.value(touched[node]) > guards.value(size)):
+            touched[node] = size
+        for arg in node.args[1:] if node.op == "scatter" else node.args:
+            touched[arg] += _size(arg) if node.op in ("reduce", "matmul", "partial", "sweep") else touched[node]
+    for node in (*fusion.reads, *fusion.writes):
+        is_scattered = node.op == "scatter" and node not in fusion.reads
+        yield Transfer(touched[node], touched[node] if is_scattered else _size(node), node.dtype.itemsize)
+
+
+def of_fusions(fusions: Iterable[tuple[Fusion, Guards]]) -> Cost:
+    return Cost(tuple(transfer for pair in fusions for transfer in _transfers(*pair)))
+
+
+def of_buffers(buffers: Iterable[Buffer]) -> Cost:
+    return Cost(tuple(Transfer(buffer.size, buffer.size, buffer.dtype.itemsize) for buffer in buffers))
+
+
+def of_template(fusion: Fusion, template: Template | attention.Template) -> Cost:
+    transfers = tuple(_transfers(fusion, template.problem.guards))
+    if not isinstance(template, attention.Template):
+        matmuls = (node for node in fusion.nodes if node.op == "matmul" and node not in fusion.reads)
+        return Cost(transfers, sum(_size(node.args[0]) * node.shape[-1] for node in matmuls))
+    problem, sweep = template.problem, template.problem.sweep
+    # A matmul gives the scores, one their slopes if those are needed, and one each weighted sum.
+    slots = [slot for slot in problem.factors if slot < 2] + list(problem.weighted)
+    leaves_some_out = any((sweep.mask, *sweep.window, *sweep.lengths))
+    return Cost(transfers, ix.product((*sweep.grid, sum(map(problem.size, slots)))), leaves_some_out)

@@ -1,0 +1,99 @@
+"""The order of axes in memory. A result follows its operands, so channels-last stays channels-last."""
+
+from __future__ import annotations
+
+from fusewright.ir import index as ix
+from fusewright.ir.attention import KEY, QUERY, VALUE
+from fusewright.ir.buffer import Buffer, dense_strides
+from fusewright.ir.graph import ELEMENTWISE, Graph, InOrder, Node, toposort
+from fusewright.ir.guards import Guards
+from fusewright.schedule.inline import regroups
+
+
+def in_order(node: Node, order: InOrder) -> Node:
+    return Node("copy", (node,), node.shape, node.dtype, order)
+
+
+def _factor_like(node: Node) -> Node | None:
+    """The factor whose rows a sweep's result has."""
+    sweep, result = node.attr[0], node.attr[0].results[node.attr[1]]
+    if result.kind != "weighted" or sweep.split_kv > 1 or (sweep.side and sweep.pages):
+        return None
+    return node.args[QUERY if not sweep.side else KEY if result.factor == QUERY else VALUE]
+
+
+class Layouts:
+    """Gives every node typical strides; only their order matters, and 0 means no preference."""
+
+    def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False, row_major: bool = False) -> None:
+        """A reshape that regroups axes is row-major, unless `regrouping` asks how its operand is really walked.
+
+        With `row_major`, every output is laid out so.
+        """
+        self._graph, self._guards, self._regrouping, self._row_major = graph, guards, regrouping, row_major
+        self._strides: dict[Node, list[int]] = {}
+
+    def order(self, node: Node) -> list[int]:
+        """The axes from outermost to innermost."""
+        for new in toposort([node], self._strides):
+            if new not in self._strides:
+                self._strides[new] = [
+                    0 if n == 1 else stride for stride, n in zip(self._derive(new), new.shape, strict=True)
+                ]
+        strides = self._strides[node]
+        ranked = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda axis: -strides[axis]))
+        return [next(ranked) if stride else axis for axis, stride in enumerate(strides)]
+
+    def innermost(self, node: Node) -> int | None:
+        return next((axis for axis in reversed(self.order(node)) if node.shape[axis] != 1), None)
+
+    def buffer(self, name: str, node: Node, output: int | None = None) -> Buffer:
+        """New memory for the node, which may be the output of that number."""
+        asked = (
+            None if output is None else range(len(node.shape)) if self._row_major else self._graph.orders.get(output)
+        )
+        order, room = asked or self.order(node), list(node.shape)
+        if isinstance(node.attr, InOrder) and node.attr.pitch and output is None:
+            order, room[node.attr.axes[-1]] = node.attr.axes, node.attr.pitch
+        return Buffer(
+            name, node.dtype, node.shape, dense_strides(room, order), spare=ix.product(room) - ix.product(node.shape)
+        )
+
+    def likely_buffer(self, node: Node) -> Buffer:
+        """Where the node will be if it is stored. Only speed may depend on that."""
+        graph = self._graph
+        written = next((position for position, value in graph.writes.items() if value is node), None)
+        if node.op == "input" or written is not None:
+            return graph.inputs[node.attr if written is None else written]
+        return self.buffer("likely", node, graph.outputs.index(node) if node in graph.outputs else None)
+
+    def _derive(self, node: Node) -> list[int]:
+        value = self._guards.value
+        if node.op == "input":
+            return [abs(value(stride)) for stride in self._graph.inputs[node.attr].strides]
+        if not node.args:
+            return [0] * len(node.shape)
+        source = self._strides[node.args[0]]
+        if node.op in ELEMENTWISE or node.op == "pad":
+            return max((self._strides[arg] for arg in node.args), key=lambda strides: sum(map(bool, strides)))
+        if node.op == "permute":
+            return [source[axis] for axis in node.attr]
+        if node.op == "reduce":
+            return [stride for axis, stride in enumerate(source) if axis not in node.attr.axes]
+        if node.op == "reshape" and not regroups(node):
+            moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
+            return [0 if n == 1 else next(moved) for n in node.shape]
+        if node.op == "reshape" and self._regrouping and 0 not in node.shape:
+            old = [
+                (value(step), stride) for step, stride in zip(dense_strides(node.args[0].shape), source, strict=True)
+            ]
+            steps = map(value, dense_strides(node.shape))
+            return [
+                next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
+            ]
+        if node.op == "sweep" and (like := _factor_like(node)):  # its last axis is innermost, whatever that one's is
+            outer = sorted(range(3), key=self.order(like).index)
+            return list(map(value, dense_strides(node.shape, [*outer, 3])))
+        if node.op in ("reshape", "gather", "matmul", "partial", "sweep") or isinstance(node.attr, InOrder):
+            return list(map(value, dense_strides(node.shape, node.attr.axes if node.op == "copy" else None)))
+        return source

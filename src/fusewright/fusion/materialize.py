@@ -1,0 +1,138 @@
+"""Roots: the nodes that get memory unless they fuse. Everything else is recomputed by each root that needs it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from fusewright.fusion.cost import typical_bytes
+from fusewright.fusion.inlining import Places
+from fusewright.ir.graph import ANCHORS, ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
+from fusewright.ir.guards import Guards
+
+#: These keep one kernel's source and parameter list small, since compilers are slower than linear in both.
+MOST_NODES, MOST_OPERANDS = 1200, 48
+_PAD_BULK = 16
+#: A shared value is computed again only if that takes few instructions, few bytes and few copies.
+_CHEAP_COST, _CHEAP_READS, _MOST_COPIES = 40, 3, 12
+#: What is made of a reduction's results and then repeated so often is finished in its kernel, unless it is cheap.
+_WIDE_BROADCAST, _CHEAP_STATISTIC = 512, 4
+#: So many views of views are cheap at any number of places.
+_MOST_VIEWS = 12
+#: Each copy of a value repeats the pads under it, and each condition around it guards all of their loads.
+#: A value is stored where the product of the two passes the limit. No more pads are counted than the next few.
+_MOST_REPEATED_PADS, _NEXT_PADS = 48, 8
+_PAGE_BITS = 1024
+
+
+def bulk(node: Node) -> int:
+    """Its share of a compiler's time, beside an addition's. A pad's conditions and loops make it the slowest."""
+    return _PAD_BULK if node.op == "pad" else max(1, cost(node) // 2) if node.op == "map" else 1
+
+
+class _Bits:
+    """A set of nodes, with a bit for each unit of bulk. It has only the pages in use, so a large graph's are small."""
+
+    __slots__ = ("count", "pages")
+
+    def __init__(self, start: int, count: int, others: Iterable[_Bits]) -> None:
+        pages = {start // _PAGE_BITS: (1 << count) - 1 << start % _PAGE_BITS}
+        for other in others:
+            for page, bits in other.pages.items():
+                pages[page] = pages.get(page, 0) | bits
+        self.pages: dict[int, int] = pages
+        self.count: int = sum(map(int.bit_count, pages.values()))
+
+
+def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) -> tuple[set[Node], set[Node]]:
+    """The roots that ops and size limits demand, and the nodes that would be dear to compute twice."""
+    roots, dear = set(required), set()
+    below: dict[Node, _Bits] = {}  # the nodes that are inlined here
+    operands: dict[Node, frozenset[Node]] = {}
+    work: dict[Node, int] = {}
+
+    @functools.cache
+    def size(node: Node) -> int:
+        return typical_bytes(node, guards)
+
+    for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
+        while True:
+            inlined = [arg for arg in dict.fromkeys(node.args) if arg not in roots and arg.op != "input"]
+            operands[node] = frozenset(node.args).difference(inlined).union(*(operands[arg] for arg in inlined))
+            below[node] = _Bits(start, bulk(node), (below[arg] for arg in inlined))
+            if (len(operands[node]) <= MOST_OPERANDS and below[node].count <= MOST_NODES) or not inlined:
+                break
+            roots.add(max(inlined, key=lambda arg: below[arg].count))
+        own = cost(node) + sum(work[arg] for arg in inlined)
+        work[node] = 0 if node.op == "broadcast" else min(own, _CHEAP_COST + 1)
+        loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
+        if node.op in ANCHORS:
+            roots.add(node)
+        elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
+            dear.add(node)
+        if node.op == "broadcast" and size(node) > _WIDE_BROADCAST * size(node.args[0]):
+            source = viewed(node)
+            is_statistic = any(leaf.op == "reduce" for leaf in operands[source])
+            roots |= {source} if is_statistic and work[source] > _CHEAP_STATISTIC else set()
+    return roots, dear
+
+
+def _pads_under(order: Sequence[Node], roots: Collection[Node]) -> dict[Node, int]:
+    """How many pads would be inlined with each node. Those under a broadcast are left to its smaller argument."""
+    found: dict[Node, frozenset[Node]] = {}
+    for node in order:
+        inlined = () if node.op in ("broadcast", "window") else (arg for arg in node.args if arg not in roots)
+        pads = frozenset([node] if node.op == "pad" else ()).union(*(found[arg] for arg in inlined))
+        found[node] = frozenset(itertools.islice(pads, _NEXT_PADS))
+    return {node: len(pads) for node, pads in found.items()}
+
+
+def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Collection[Node]) -> set[Node]:
+    """The roots, with the nodes that would otherwise be computed too often, or at too long an index."""
+    roots, places, pads = set(anchors), Places(), _pads_under(order, anchors)
+    views: dict[Node, int] = {}  # how many lie under each other from here down
+    for node in order:
+        views[node] = views[node.args[0]] + 1 if node.op in VIEWS and node not in roots else 0
+    # A node is computed once for each root and each chain of views that leads to it.
+    routes: dict[Node, set[object]] = {node: set() for node in order}
+    for node in reversed(order):
+        mine = routes.pop(node)
+        if node.op in VIEWS:
+            is_larger = node.op in ("broadcast", "window")  # than its argument, and so never worth memory
+            is_repeated = len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and not is_larger
+        else:
+            is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in dear)
+            repeats = max(len(mine), len(places.of[node])) - 1 + places.conditions(node)
+            is_repeated = is_repeated or repeats * pads[node] > _MOST_REPEATED_PADS
+        if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):
+            roots.add(node)
+        if node in roots:
+            mine = {node}
+            places.load(node)
+        places.visit(node, starts=node in roots)
+        if node.op not in ELEMENTWISE:
+            mine = {hash((route, node.op, node.shape, node.attr, node.op == "gather" and node)) for route in mine}
+        for arg in node.args:
+            routes[arg] |= mine
+    return roots
+
+
+def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
+    """Each root, in an order that can run, with the roots and inputs that it reads."""
+    order, roots = toposort(required), set(required)
+    inputs = {node for node in order if node.op == "input"}
+    while True:
+        earlier, roots = roots, _with_repeated(order, *_anchors(order, roots, guards))
+        leaves = roots | inputs
+        reads = {root: [n for n in toposort(root.args, leaves) if n in leaves] for root in order if root in roots}
+        # Each repeated value is one more operand of its readers, which may then have to be cut again.
+        if roots == earlier or all(len(operands) <= 2 * MOST_OPERANDS for operands in reads.values()):
+            return reads
+
+
+def _is_filler(node: Node) -> bool:
+    """A converted constant, coordinate or Python number, which is free wherever it is used."""
+    while node.op == "cast":
+        node = node.args[0]
+    return node.op in ("constant", "iota", "scalar")

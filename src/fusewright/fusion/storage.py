@@ -1,0 +1,264 @@
+"""Which buffer each root lives in, and the order that makes overwriting safe.
+
+A scatter updates its destination in place unless something must read the old value after it. Then what is read is
+stored first if it is small, and otherwise the scatter updates a copy. Any other new value of an input is computed
+apart and copied in after every reader of the old one. Fusion removes that copy wherever the verifier allows, and an
+attention needs none if the old value has no readers.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from fusewright.fusion.cost import typical_bytes
+from fusewright.fusion.layouts import Layouts
+from fusewright.fusion.materialize import choose_roots
+from fusewright.fusion.ordering import Spans, reached, reaches
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import ANCHORS, VIEWS, Graph, Node, toposort
+from fusewright.ir.guards import Guards
+
+#: The tag of a copy that is made for the sake of its readers' addresses, and so stays in memory.
+WRITTEN_OUT = ("written out",)
+#: One scatter's copy may spare the next one its own, so the first few are given theirs one at a time.
+_SINGLE_COPIES = 8
+
+
+@dataclass(frozen=True)
+class Storage:
+    reads: Mapping[Node, list[Node]]  # the roots and inputs that each root reads
+    after: Mapping[Node, list[Node]]  # the roots that must have run before each root
+    buffers: Mapping[Node, Buffer]  # of roots and inputs
+    outputs: tuple[Buffer, ...]
+    kept: Collection[Node]  # roots that are stored even if all their readers fuse with them
+    alone: Mapping[Node, str]  # roots that must not fuse, and why
+    labels: Mapping[Node, str]
+    stored: Collection[Node]  # roots that the graph asked for
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {root: position for position, root in enumerate(self.reads)}
+
+    @functools.cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        return _inverted(self.reads)
+
+
+def _inverted(edges: Mapping[Node, list[Node]]) -> dict[Node, list[Node]]:
+    found = defaultdict(list)
+    for node, others in edges.items():
+        for other in others:
+            found[other].append(node)
+    return found
+
+
+def _copy(node: Node, *tag: object) -> Node:
+    return Node("copy", (node,), node.shape, node.dtype, tag)
+
+
+def _bases(graph: Graph) -> dict[Node, Node]:
+    """For each scatter, the first of the values that share its buffer."""
+    found: dict[Node, Node] = {}
+    for node in toposort(graph.results):
+        if node.op == "scatter":
+            found[node] = found.get(node.args[0], node.args[0])
+    return found
+
+
+def _input_under(node: Node, bases: Mapping[Node, Node]) -> int | None:
+    """The position of the input whose buffer holds the node, if one does."""
+    base = bases.get(node, node)
+    return base.attr if base.op == "input" else None
+
+
+def _with_unit_axes_dropped(node: Node) -> Node:
+    """What it is a view of, if that only adds axes of length 1 at the end."""
+    rank = len(node.args[0].shape) if node.op == "reshape" else 0
+    return node.args[0] if rank and node.shape[:rank] == node.args[0].shape else node
+
+
+def _shaped_like(buffer: Buffer, node: Node) -> Buffer:
+    return replace(buffer, shape=buffer.shape[: len(node.shape)], strides=buffer.strides[: len(node.shape)])
+
+
+def _with_copies(graph: Graph, in_place: Collection[Node], early: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """Make the scatters' copies explicit, and those of the `early` reads; also returns each node's replacement."""
+    overwritten = {node.args[0] for node in in_place}
+    exposed: set[Node] = set()  # what may be recomputed from a value that gets overwritten
+    new: dict[Node, Node] = {}
+    for position, node in enumerate(toposort(graph.results)):
+        args = [new[arg] for arg in node.args]
+        if node.op == "scatter":
+            args[0] = args[0] if node in in_place else _copy(args[0], "scatter", position)
+            args[1:] = [_copy(new[arg], "operand") if arg in exposed else new[arg] for arg in node.args[1:]]
+        new[node] = node.with_args(args)
+        if node in early:
+            new[node] = _copy(new[node], "operand")
+        elif node in overwritten or (node.op not in ANCHORS and not exposed.isdisjoint(node.args)):
+            exposed.add(node)
+    return graph.with_nodes(new), new
+
+
+class _Attempt:
+    """The roots and their order for one choice of in-place scatters."""
+
+    def __init__(
+        self, original: Graph, in_place: Collection[Node], early: Collection[Node], guards: Guards, checks_first: bool
+    ) -> None:
+        self.graph, self.new = _with_copies(original, in_place, early)
+        self.bases = _bases(self.graph)
+        taken, stored = {self.new[node].args[0] for node in in_place}, set(self.graph.stored)
+        self.outputs: list[Node] = []
+        for position, node in enumerate(self.graph.outputs):
+            owned = node.args and (node.op not in VIEWS or node in stored) and _input_under(node, self.bases) is None
+            self.outputs.append(node if owned and node not in taken else _copy(node, "output", position))
+            taken.add(node)
+        self.stores: dict[Node, int] = {}
+        required = [node for node in self.outputs if 0 not in node.shape]
+        read = {node.attr for node in toposort(self.graph.results) if node.op == "input"}
+        for position, node in self.graph.writes.items():
+            source = _with_unit_axes_dropped(node)
+            if source.op == "sweep" and not checks_first and position not in read and source not in required:
+                node = source  # its kernel fuses with no copy, but can store anywhere
+                self.stores[node] = position
+            elif _input_under(node, self.bases) != position:
+                node = node if node.args and node.op not in (*VIEWS, "scatter") else _copy(node, "value")
+                required.append(node)
+                node = _copy(node, "store", position)
+                self.stores[node] = position
+            if node.op != "input":  # an input that ends as it began needs no kernel
+                required.append(node)
+        nodes = toposort(required)
+        required += filter(set(nodes).__contains__, self.graph.stored)
+        required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
+        required += [node for node in nodes if node.op == "copy" and node.attr in (("operand",), WRITTEN_OUT)]
+        self.checks = [node for node in nodes if node.op == "check"] if checks_first else []
+        self.reads = choose_roots(required + self.checks, guards)
+        self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
+        self._readers = _inverted(self.reads)
+        self._positions = {root: position for position, root in enumerate(self.reads)}
+        self._spans = Spans(self._positions)
+
+    def order_scatter(self, original: Node) -> bool:
+        """Put a scatter after every reader of what it overwrites, unless one of them needs it first."""
+        scatter = self.new[original]
+        if scatter not in self.reads:
+            return True
+        readers = [root for root in self._readers[scatter.args[0]] if root is not scatter]
+        start, positions = self._spans.start([scatter]), self._positions
+        if reaches(readers, scatter, lambda root: self.after[root] if positions[root] >= start else ()):
+            return False
+        self.after[scatter] += readers
+        self._spans.tie([scatter, *(root for root in readers if positions[root] > positions[scatter])])
+        return True
+
+    def order_stores(self) -> None:
+        """Put each after every reader of the input's old values. Nothing waits for a store, so that makes no cycle."""
+        readers = defaultdict[int | None, dict[Node, None]](dict)
+        for root, reads in self.reads.items():
+            for node in reads:
+                readers[_input_under(node, self.bases)][root] = None
+        for store, position in self.stores.items():
+            self.after[store] += (root for root in readers[position] if root is not store)
+
+    def order_checks(self) -> None:
+        """Put each check before each write to an input, unless it needs what is written."""
+        waiting = _inverted(self.after)
+        later: dict[Node, list[Node]] = {}  # the checks that a write could not wait for
+        for root in self.reads:
+            if root in self.stores or (root.op == "scatter" and _input_under(root, self.bases) is not None):
+                checks = later.get(root.args[0], self.checks)  # the write before has waited for the others
+                needing = reached([root], waiting.__getitem__) if checks else set()
+                later[root] = [check for check in checks if check in needing]
+                for check in (check for check in checks if check not in needing):
+                    self.after[root].append(check)
+                    waiting[check].append(root)
+
+
+class _OldReads:
+    """Finds what is read from a scatter's destination and then meets the scatter's result, as in `old[i] + new[j]`."""
+
+    def __init__(self, graph: Graph, guards: Guards) -> None:
+        nodes = toposort(graph.results)
+        self._guards, self._users = guards, _inverted({node: list(node.args) for node in nodes})
+        self._bits = {node: 1 << bit for bit, node in enumerate(node for node in nodes if node.op == "scatter")}
+        self._below: dict[Node, int] = {}  # the scatters that each node depends on
+        for node in nodes:
+            self._below[node] = functools.reduce(
+                operator.or_, map(self._below.__getitem__, node.args), self._bits.get(node, 0)
+            )
+
+    def worth_storing(self, scatter: Node) -> set[Node]:
+        """All of them if they are much smaller than a copy of the destination, and otherwise none."""
+
+        def is_later(node: Node) -> bool:
+            return bool(self._below[node] & self._bits[scatter])
+
+        def inlining(node: Node) -> list[Node]:
+            return [user for user in self._users[node] if user.op not in ANCHORS and not is_later(user)]
+
+        reads = reached(scatter.args[:1], inlining)
+        met = (node for node in reads if any(is_later(user) and user is not scatter for user in self._users[node]))
+        found = {node.args[0] if node.op == "broadcast" else node for node in met}
+        size = sum(typical_bytes(node, self._guards) for node in found)
+        return found if 2 * size <= typical_bytes(scatter, self._guards) else set()
+
+
+def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
+    """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
+    bases, into_inputs = _bases(graph), set[Node]()
+    for position, node in graph.writes.items():
+        while node.op == "scatter" and _input_under(node, bases) == position:
+            into_inputs.add(node)
+            node = node.args[0]
+    private = bases.keys() - into_inputs
+    in_place = dict.fromkeys(node for node in bases if node in into_inputs or node.args[0] in private)
+    copied, early, old_reads = 0, set[Node](), functools.cache(lambda: _OldReads(graph, guards))
+    while True:
+        attempt = _Attempt(graph, in_place, early, guards, checks_first)
+        failing = (node for node in in_place if not attempt.order_scatter(node))
+        conflicts = list(itertools.islice(failing, 1 if copied < _SINGLE_COPIES else None))
+        if not conflicts:
+            attempt.order_stores()
+            attempt.order_checks()
+            return attempt
+        copied += len(conflicts)
+        for node in conflicts:
+            reads = old_reads().worth_storing(node) if node in into_inputs else set()
+            if reads <= early:
+                del in_place[node]
+            early |= reads
+
+
+def assign_storage(
+    graph: Graph, guards: Guards, row_major: bool = False, checks_first: bool = False, prefix: str = ""
+) -> Storage:
+    """With `row_major`, outputs are laid out so whatever their operands are. `prefix` starts new buffers' names.
+
+    With `checks_first`, every check runs before an input is written.
+    """
+    attempt = _ordered(graph, guards, checks_first)
+    layouts = Layouts(graph, guards, row_major=row_major)
+    outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
+    buffers = {attempt.bases.get(node, node): buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
+    buffers |= {store: _shaped_like(graph.inputs[position], store) for store, position in attempt.stores.items()}
+    scattered = (link for root in attempt.reads if root.op == "scatter" for link in (root, root.args[0]))
+    kept = {*buffers, *attempt.checks, *scattered}
+    for root, reads in attempt.reads.items():
+        buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
+        if root not in buffers:
+            name = f"{prefix}tmp{len(buffers)}"
+            buffers[root] = buffers[root.args[0]] if root.op == "scatter" else layouts.buffer(name, root)
+    written_out = (root for root in attempt.reads if root.op == "copy" and root.attr == WRITTEN_OUT)
+    alone = dict.fromkeys(written_out, "a repeated value is written out first, so that whole vectors can load it.")
+    alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")
+    sweeps = (root for root in attempt.reads if root.op == "sweep")
+    alone |= dict.fromkeys(sweeps, "an attention's kernel does only that.")
+    return Storage(
+        attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)
+    )

@@ -1,0 +1,1 @@
+"""The kernel IR, its builder, and the lowering of schedules to it."""

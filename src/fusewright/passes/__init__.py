@@ -1,0 +1,1 @@
+"""Graph rewrites that run before fusion."""

@@ -1,0 +1,139 @@
+"""Each matmul claims what can be made from its totals one at a time, and stores it where it is narrowest."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from fusewright.fusion.cost import typical_bytes
+from fusewright.ir import index as ix
+from fusewright.ir.graph import Graph, Node, Partial, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ops import reductions
+from fusewright.ops.array import Array
+from fusewright.passes.rewriting import retraced
+from fusewright.templates.matmul.problem import PIECES, Placement, can_pair, follow, origin
+
+
+@dataclass(eq=False)
+class Claim:
+    products: list[Node]
+    bits: int  # one for each of the products
+    nodes: dict[Node, Placement] = field(default_factory=dict)  # in an order that can run
+
+
+def transposed(product: Node) -> Node:
+    """The matmul whose result is this one's transpose."""
+
+    def flipped(x: Node) -> Node:
+        axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
+        return Node("permute", (x,), [x.shape[axis] for axis in axes], x.dtype, axes)
+
+    a, b, *ends = product.args
+    return Node("matmul", (flipped(b), flipped(a), *ends), flipped(product).shape, product.dtype, product.attr)
+
+
+def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
+    """They share either factor, and the later one does not wait for the earlier."""
+    both = (*first.products, *second.products)
+    if len(both) > 2 or not (can_pair(*both) or (both[0].attr.grouped != "rows" and can_pair(*map(transposed, both)))):
+        return False
+    return not any(below[node] & first.bits for node in reversed(second.nodes))
+
+
+def claims(graph: Graph) -> list[Claim]:
+    """A node can belong only to the last matmul that it depends on, so that the kernels have an order."""
+    below: dict[Node, int] = {}
+    owners: dict[Node, Claim] = {}
+    numbers = itertools.count()
+    for node in toposort(graph.results):
+        below[node] = 0
+        for arg in node.args:
+            below[node] |= below[arg]
+        if node.op == "matmul":
+            owners[node] = Claim([node], 1 << next(numbers), {node: origin(node)})
+            below[node] |= owners[node].bits
+            continue
+        found = sorted({owners[arg] for arg in node.args if arg in owners}, key=lambda claim: claim.bits)
+        if not found or node.op == "scatter":
+            continue
+        claim = found[-1]
+        both = ChainMap(claim.nodes, found[0].nodes)
+        if len(found) == 2 and follow(node, both) and _are_a_pair(found[0], claim, below):
+            claim.products, claim.bits = found[0].products + claim.products, found[0].bits | claim.bits
+            claim.nodes = found[0].nodes | claim.nodes
+            owners |= dict.fromkeys(claim.nodes, claim)
+        is_last = below[node].bit_length() == claim.bits.bit_length()
+        waits = any(below[arg] & claim.bits for arg in node.args if arg not in claim.nodes)
+        if is_last and not waits and (placement := follow(node, claim.nodes)):
+            owners[node], claim.nodes[node] = claim, placement
+    return list(dict.fromkeys(owners.values()))
+
+
+def _direction(reduction: Node, placement: Placement) -> str | None:
+    """The matmul's axis that a reduction takes all of, if any."""
+    if reduction.op != "reduce" or placement.when or reduction.dtype.kind == "t":
+        return None
+    for name in ("column", "row"):
+        moving = {axis: ix.variables(i) for axis, i in enumerate(placement.at) if name in ix.variables(i)}
+        if moving and all(axis in reduction.attr.axes and names == {name} for axis, names in moving.items()):
+            return name
+    return None
+
+
+def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], guards: Guards) -> list[Node]:
+    """The fewest bytes from which other kernels can make what they want; of equal choices, the latest."""
+    needed = set(wanted)
+    for node in reversed(claim.nodes):
+        needed.update(node.args if node in needed and node not in free else ())
+    order = [node for node in claim.nodes if node in needed and node not in claim.products]
+    last_use = {arg: at for at, node in enumerate(order) if node not in free for arg in node.args}
+    last_use |= dict.fromkeys(wanted, len(order))
+
+    def size(node: Node) -> int:
+        return 0 if node in free else typical_bytes(node, guards)
+
+    # Cut number k comes after the first k nodes of the order, and has those that were made and are still needed.
+    spans = {product: range(max(1, last_use.get(product, 0) + 1)) for product in claim.products if product in needed}
+    spans |= {node: range(at + 1, max(at, last_use.get(node, at)) + 1) for at, node in enumerate(order)}
+    changes = [0] * (len(order) + 2)
+    for node, span in spans.items():
+        changes[span.start] += size(node)
+        changes[span.stop] -= size(node)
+    sizes = list(itertools.accumulate(changes))
+    best = min(reversed(range(len(order) + 1)), key=sizes.__getitem__)
+    return [node for node in claim.nodes if best in spans.get(node, ()) or (node in free and node in needed)]
+
+
+def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
+    """With `reduces`, a kernel also begins the reductions of its totals, unless another must read those anyway."""
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in toposort(graph.results):
+        for arg in node.args:
+            users[arg].append(node)
+    free, stored = {*graph.results, *graph.stored}, list(graph.stored)
+    begun: dict[Node, tuple[str, Claim]] = {}
+    for claim in (claim for claim in claims(graph) if claim.products[0].attr.split_k == 1):
+        outside = [(node, user) for node in claim.nodes for user in users[node] if user not in claim.nodes]
+        found = {user: (along, claim) for node, user in outside if (along := _direction(user, claim.nodes[node]))}
+        fits = (
+            reduces
+            and not claim.products[0].attr.grouped
+            and all(user in found or node in free for node, user in outside)
+        )
+        begun |= found if fits else {}
+        stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)
+
+    def rule(old: Node, node: Node, _: list[Node]) -> Array | None:
+        if old not in begun:
+            return None
+        (along, claim), (combine, identity, axes), (x,) = begun[old], node.attr, node.args
+        pieces = guards.extent(ix.ceil_div(claim.products[0].shape[-2 if along == "row" else -1], PIECES[along]))
+        places: Sequence[ix.Index] = claim.nodes[old.args[0]].at
+        shape = [1 if along in ix.variables(i) else length for i, length in zip(places, x.shape, strict=True)]
+        partial = Node("partial", (x,), (pieces, *shape), x.dtype, Partial(combine, identity, along))
+        return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
+
+    return retraced(replace(graph, stored=tuple(stored)), guards, rule)

@@ -1,0 +1,148 @@
+"""A reduction that waits for another of the same elements becomes one with it, where they would be read twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusewright.fusion.layouts import Layouts
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.choices import Choices
+from fusewright.ir.graph import Graph, Node, Primitive, Reduction, constant, filled, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.target import Target
+from fusewright.ops.online import EXP_SUM, MOMENTS
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.schedule.auto.limits import IN_REGISTERS, cluster_for
+from fusewright.schedule.inline import regroups
+
+
+def _is(node: Node, name: str) -> bool:
+    return node.op == "map" and node.attr.name == name
+
+
+def _unshaped(node: Node) -> Node:
+    """Without the views that only add or drop axes of length 1."""
+    while node.op == "reshape" and not regroups(node):
+        node = node.args[0]
+    return node
+
+
+def _stored_bytes(node: Node) -> int:
+    """The size of an element in the narrowest form that it could be kept in."""
+    size = node.dtype.itemsize
+    while node.op in ("cast", "reshape", "permute"):
+        node = node.args[0]
+        size = min(size, node.dtype.itemsize)
+    return size
+
+
+def _centred(node: Node, total: Node) -> tuple[Node, Node] | None:
+    """x and c, if the node is x - c with one c for each result of the reduction `total`."""
+    if not _is(node, "subtract") or node.args[1].op != "broadcast":
+        return None
+    x, (centre,) = node.args[0], node.args[1].args
+    kept = tuple(1 if axis in total.attr.axes else extent for axis, extent in enumerate(x.shape))
+    return (x, _unshaped(centre)) if centre.shape == kept else None
+
+
+def _reduces(node: Node, name: str, x: Node, total: Node) -> bool:
+    return node.op == "reduce" and node.args == (x,) and node.attr[::2] == (PRIMITIVES[name], total.attr.axes)
+
+
+class _Both:
+    """Builds the one reduction that takes the place of `total` and of the one before it."""
+
+    def __init__(self, total: Node, x: Node) -> None:
+        self.total, self.x = total, x
+
+    def fields(self, combine: Primitive, identity: tuple[float, ...], *parts: Any) -> list[Node]:
+        x, shape, triple = self.x, self.total.shape, dt.TRIPLES[self.x.dtype]
+        alone = [part if isinstance(part, Node) else filled(constant(part, x.dtype), x.shape) for part in parts]
+        reduction = Reduction(combine, constant(identity, triple), self.total.attr.axes)
+        both = Node("reduce", (Node("tuple", alone, x.shape, triple),), shape, triple, reduction)
+        return [Node("field", (both,), shape, x.dtype, position) for position in range(3)]
+
+    def exp_sum(self) -> tuple[Node, Node]:
+        peak, weights, _ = self.fields(EXP_SUM, (-float("inf"), 0, 0), self.x, 1, 0)
+        return peak, mapped("add", weights, mapped("subtract", peak, peak))  # NaN unless the peak is finite
+
+    def moments(self, divisor: Node) -> tuple[Node, Node]:
+        """The squares about any centre are those about the mean, and the count times the square of the gap."""
+        count, total, squares = self.fields(MOMENTS, (0, 0, 0), 1, self.x, mapped("subtract", self.x, self.x))
+        mean, centre = mapped("divide", total, count), mapped("divide", total, divisor)
+        gap, zero = mapped("subtract", mean, centre), filled(constant(0, total.dtype), total.shape)
+        gap = mapped("where", mapped("equal", mean, centre), zero, gap)
+        return total, mapped("add", squares, mapped("multiply", count, mapped("multiply", gap, gap)))
+
+
+def _pair(total: Node) -> tuple[Node, Node | None] | None:
+    """The reduction that a sum waits for, and for a variance what divides that into a mean."""
+    if total.op != "reduce" or total.attr.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
+        return None
+    (term,) = total.args
+    is_square = _is(term, "multiply") and term.args[0] is term.args[1]
+    if not (is_square or _is(term, "exp")) or not (found := _centred(term.args[0], total)):
+        return None
+    x, centre = found
+    if not is_square:
+        return (centre, None) if _reduces(centre, "maximum", x, total) else None
+    if not _is(centre, "divide") or not _reduces(first := _unshaped(centre.args[0]), "add", x, total):
+        return None
+    return (
+        None if any(node.op in ("input", "reduce") for node in toposort(centre.args[1:])) else (first, centre.args[1])
+    )
+
+
+def _spread_again(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The reductions whose results go back to all their elements, as a softmax's do but not a loss's."""
+    whole, spread = set(results), set[Node]()
+    for node in reversed(nodes):
+        if node in whole:
+            whole.update(node.args[1:] if node.op in ("gather", "slice") else node.args)
+        whole.update(node.args if node.op == "reduce" else ())
+        if (node in spread and node.op != "reduce") or (node in whole and node.op == "broadcast"):
+            spread.update(node.args)
+    return spread
+
+
+def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices) -> Graph:
+    """sum(exp(x - max(x))), and sum((x - sum(x) / n) ** 2). A CPU finds x in its caches the second time."""
+    nodes = toposort(graph.results) if target.is_gpu else []
+    pairs = {pair[0]: (total, pair[1]) for total in nodes if (pair := _pair(total))}
+    layouts, spread = Layouts(graph, guards, regrouping=True), _spread_again(nodes, graph.results) if pairs else set()
+
+    def stays_on_chip(first: Node, total: Node) -> bool:
+        (x,), axes = first.args, first.attr.axes
+        order = range(len(x.shape)) if choices.batch_invariant else [a for a in layouts.order(x) if x.shape[a] != 1]
+        length = ix.product(x.shape[axis] for axis in axes)
+        along_rows = order[-1] in axes and order[-1] == max(order)
+        if guards.prefers(length, IN_REGISTERS["rows" if along_rows else "columns"]):
+            return True
+        if choices.batch_invariant or not along_rows or total not in spread:
+            return False
+        size, tiles = _stored_bytes(x), ix.product(first.shape)
+        # Odd rows can be aligned, unless they have weights, as those of a variance mostly do.
+        access = size * math.gcd(guards.value(x.shape[order[-1]]), 8) if pairs[first][1] else VECTOR_BYTES
+        return bool(cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks))
+
+    pairs = {first: rest for first, rest in pairs.items() if not stays_on_chip(first, rest[0])}
+    new: dict[Node, Node] = {}
+    labels: dict[Node, str] = {}
+    for node in nodes if pairs else ():
+        if node in pairs:
+            total, divisor = pairs[node]
+            both = _Both(total, new[node.args[0]])
+            flat = divisor and Node("reshape", (divisor,), total.shape, divisor.dtype)
+            new[node], new[total] = both.moments(flat) if flat else both.exp_sum()
+            made = toposort([new[total]], labels) if total in graph.labels else ()
+            labels |= {part: graph.labels[total] for part in made if part not in labels}
+        elif node not in new:
+            new[node] = node.with_args([new[arg] for arg in node.args])
+        if node in graph.labels:
+            labels.setdefault(new[node], graph.labels[node])
+    return replace(graph.with_nodes(new), labels=labels) if pairs else graph

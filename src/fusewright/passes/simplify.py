@@ -1,0 +1,107 @@
+"""Rewrites of the whole graph that come before partitioning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusewright.fusion.layouts import Layouts
+from fusewright.fusion.storage import WRITTEN_OUT
+from fusewright.ir import index as ix
+from fusewright.ir.graph import ELEMENTWISE, Graph, Node, constant, filled, replaced, toposort, viewed
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.ops.quick import ROUGH, unrounded, with_rough_forms
+from fusewright.schedule.auto.domain import SMALL
+
+#: Longer runs fill vectors by themselves, and a kernel that keeps them in the cache is then quicker.
+_SHORT_RUN, _FEW_RUNS = 63, 31
+
+
+def resolve_extents(graph: Graph, guards: Guards) -> Graph:
+    """Spell alike the extents that tracing found equal."""
+
+    def every(items: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(map(guards.resolve, items))
+
+    def resolved(node: Node) -> Node:
+        attr = node.attr
+        if node.op in ("slice", "pad"):
+            attr = every(attr) if node.op == "pad" else (every(attr[0]), attr[1])
+        return Node(node.op, node.args, every(node.shape), node.dtype, attr)
+
+    inputs = tuple(replace(buffer, shape=every(buffer.shape), strides=every(buffer.strides)) for buffer in graph.inputs)
+    return replace(graph.rewritten(resolved), inputs=inputs)
+
+
+def _repeated(node: Node, axis: int) -> Node | None:
+    """The node with length 1 along an axis, if it is a broadcast along it."""
+    if node.op != "broadcast" or node.args[0].shape[axis] != 1:
+        return None
+    return Node("broadcast", node.args, (*node.shape[:axis], 1, *node.shape[axis + 1 :]), node.dtype)
+
+
+def _one_term(total: Node) -> Node:
+    if total.op != "reduce" or total.attr.combine is not PRIMITIVES["add"] or len(total.attr.axes) != 1:
+        return total
+    (term,), (axis,), casts = total.args, total.attr.axes, []
+    while term.op == "cast":
+        casts.append(term.dtype)
+        (term,) = term.args
+    if term.attr is not PRIMITIVES["where"] or term.args[0].attr is not PRIMITIVES["equal"]:
+        return total
+    (steps, chosen), value, other = term.args[0].args, _repeated(term.args[1], axis), viewed(term.args[2])
+    place = _repeated(chosen, axis)
+    if (steps.op, steps.attr, other.op) != ("iota", axis, "constant") or any(other.attr) or not (place and value):
+        return total
+    for dtype in reversed(casts):
+        value = Node("cast", (value,), value.shape, dtype)
+    last = Node("slice", (steps,), place.shape, steps.dtype, (_last_of(steps, axis), (1,) * len(place.shape)))
+    zero, first = (filled(constant(0, x.dtype), x.shape) for x in (value, place))
+    inside = mapped("bitwise_and", mapped("less_equal", first, place), mapped("less_equal", place, last))
+    return Node("reshape", (mapped("where", inside, mapped("add", zero, value), zero),), total.shape, total.dtype)
+
+
+def _last_of(node: Node, axis: int) -> tuple[Index, ...]:
+    return tuple(extent - 1 if at == axis else 0 for at, extent in enumerate(node.shape))
+
+
+def without_one_hot_sums(graph: Graph) -> Graph:
+    """sum(where(iota == i, v, 0)) has one term at most. A cross-entropy's gradient would walk its logits for it."""
+    return graph.rewritten(_one_term)
+
+
+def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
+    """A value that repeats along a short run of memory is written out along it, if many runs then share it.
+
+    A CPU's lanes can then go on from one run into the next, as across the groups of a channels-last group norm.
+    """
+    layouts, new = Layouts(graph, guards, regrouping=True), dict[Node, Node]()
+
+    def written_out(arg: Node, user: Node) -> Node:
+        if user.op not in ELEMENTWISE or arg.op != "broadcast":
+            return new[arg]
+        source, order = new[arg].args[0], [axis for axis in layouts.order(user) if arg.shape[axis] != 1]
+        if len(order) < 3 or source.shape[order[-1]] != 1 or source.shape[order[-2]] == 1:
+            return new[arg]
+        run, sharing = order[-1], ix.product(arg.shape[axis] for axis in order[:-1] if source.shape[axis] == 1)
+        if guards.prefers(sharing, _FEW_RUNS) or not guards.prefers(arg.shape[run], _SHORT_RUN):
+            return new[arg]
+        if guards.prefers(ix.product(arg.shape), SMALL):
+            return new[arg]
+        shape = (*source.shape[:run], arg.shape[run], *source.shape[run + 1 :])
+        stored = Node("copy", (Node("broadcast", (source,), shape, arg.dtype),), shape, arg.dtype, WRITTEN_OUT)
+        return arg.with_args([stored])
+
+    for node in toposort(graph.results):
+        new[node] = node.with_args([written_out(arg, node) for arg in node.args])
+    return graph.with_nodes(new)
+
+
+def with_rough_maths(graph: Graph) -> Graph:
+    """Inside a composite, a GPU's quick instructions will do for what is always rounded to a narrow float later."""
+    shown = unrounded(graph.results)
+    rough = {node: ROUGH[node.attr] for node in with_rough_forms(graph.results) if node not in shown}
+    new = replaced(graph.results, {}, rough)
+    return graph.with_nodes(new)

@@ -1,5 +1,0 @@
-"""Plans as one HTML file, which needs nothing else to be read."""
-
-from fusewright.plan.page.document import of_graphs, of_plan, write
-
-__all__ = ["of_graphs", "of_plan", "write"]

@@ -1,0 +1,35 @@
+"""A sweep for the reference: written out, with room for a kernel's roundings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.attention import opened
+from fusewright.ir.graph import Graph, Node, Primitive
+from fusewright.ops import casts
+from fusewright.ops.array import Array
+from fusewright.ops.attention import dense
+from fusewright.ops.pointwise import apply
+from fusewright.ops.trace import Trace
+
+
+def _unsure(x: Array, dtype: dt.DType) -> Array:
+    """The same, but a kernel may round it to the dtype, at any power of two."""
+    info, single = casts.finfo(dtype), casts.finfo(dt.float32)
+    loosened = Primitive("loosened", lambda x: x, {}, ulps=4 + info.eps / single.eps)
+    least = (apply(loosened, [casts.convert(1, dt.float32)], dt.float32) - 1) * info.smallest_normal
+    result: Array = apply(loosened, [x], dt.float32) + least
+    return result
+
+
+def written_out(node: Node, symbols: Mapping[str, Any]) -> Graph:
+    """A function of the node's arguments, at this call's sizes."""
+    size = functools.partial(ix.evaluate, values=symbols)
+    inputs = [Node("input", (), tuple(map(size, arg.shape)), arg.dtype, at) for at, arg in enumerate(node.args)]
+    with Trace().active():
+        sweep = opened(node.with_args(inputs), size)
+        return Graph((), (dense.written_out(sweep, node.attr[1], list(map(Array, inputs)), _unsure).node,))

@@ -1,0 +1,161 @@
+"""Which values a kernel keeps on chip instead of loading or computing them again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
+from fusewright.schedule import Stage
+from fusewright.schedule.auto.dims import Dim, size
+from fusewright.schedule.auto.domain import Domain
+from fusewright.schedule.inline import Use
+
+
+class Operand(NamedTuple):
+    node: Node
+    streams: bool  # every block reads its own part, as opposed to a weight that all share
+
+
+class Caches:
+    """A candidate has one element for each point of its reader's domain, or of one row of it."""
+
+    def __init__(self, domain: Domain) -> None:
+        self.domain, self.fusion = domain, domain.schedule.fusion
+        self.uses: dict[Node, tuple[Stage, Use]] = {}
+        self.whole: set[Node] = set()  # those that span the rows too
+        unfit: set[Node] = set()
+        for stage, body in domain.bodies.items() if domain.caching else ():
+            every, row = frozenset(domain.dims(stage)), frozenset(domain.dims(stage, "middle", "inner"))
+            spans = {
+                dims: domain.guards.resolve(size(dims)) for dims in (every, row) if dims and domain.is_walker(stage)
+            }
+            for use in body.uses:
+                named = ix.names(*use.at).difference(domain.guards.typical)
+                dims = frozenset(domain.along(stage, named))
+                first_stage, first = self.uses.setdefault(use.node, (stage, use))
+                fits = not use.when and named <= stage.axes.keys()
+                fits = fits and spans.get(dims) == domain.guards.resolve(ix.product(use.node.shape))
+                if not fits or (first_stage is stage and first.at != use.at):
+                    unfit.add(use.node)
+                elif dims == every:
+                    self.whole.add(use.node)
+        self.uses = {node: found for node, found in self.uses.items() if node not in unfit}
+
+    @functools.cached_property
+    def _loaded(self) -> dict[Operand, list[Dim]]:
+        """What is loaded from memory, as the first op on it sees it, with the dimensions along which it changes."""
+        users = [
+            node
+            for node in self.fusion.nodes
+            if node not in self.fusion.reads and (node.op not in VIEWS or node in self.fusion.writes)
+        ]
+        found = {}
+        for node in dict.fromkeys(
+            arg for user in users for arg in user.args if arg in self.uses and self.fusion.operand(arg)
+        ):
+            stage, buffer = self.uses[node][0], self.fusion.operand(node)
+            flats = [flat for flat in self.domain.flat[stage] if flat.buffer == buffer]
+            named = ix.names(*(flat.address for flat in flats))
+            operand = Operand(node, any(flat.streams for flat in flats))
+            found[operand] = [dim for dim in self.domain.dims(stage) if dim.name in named]
+        return found
+
+    def operands(self) -> list[Operand]:
+        """Those that change along the fastest dimension."""
+        fastest = {operand: self.domain.fastest(self.uses[operand.node][0])[-1:] for operand in self._loaded}
+        return [operand for operand, dims in self._loaded.items() if any(dim in dims for dim in fastest[operand])]
+
+    def of_rows(self) -> list[Node]:
+        """The operands that have one number for each row."""
+        return [operand.node for operand, dims in self._loaded.items() if {dim.level for dim in dims} == {"outer"}]
+
+    def streams(self) -> list[Node]:
+        return [operand.node for operand in self.operands() if operand.streams]
+
+    def _readers(self, kept: Collection[Node]) -> dict[Node, set[object]]:
+        """The stages that need each node, if these have stages of their own."""
+        readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
+        for node in (node for node in reversed(self.fusion.nodes) if node not in self.fusion.reads):
+            for arg in node.args:
+                readers.setdefault(arg, set()).update({node} if node.op == "reduce" or node in kept else readers[node])
+        return readers
+
+    def shared(self, least_cost: int, early: bool = False) -> list[Node]:
+        """The last values that several stages need, if they take at least that much work.
+
+        With `early`, only those that wait for no reduction.
+        """
+        inner = [node for node in self.fusion.nodes if node not in self.fusion.reads]
+        work: dict[Node, int] = {}
+        late: set[Node] = set()
+        for node in inner:
+            own = cost(node) + (node.op == "gather") + sum(work.get(arg, 0) for arg in node.args)
+            work[node] = min(own, least_cost) if node.op not in ("reduce", "broadcast") else 0
+            if early and (node.op == "reduce" or not late.isdisjoint(node.args)):
+                late.add(node)
+        readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
+        found = []
+        for node in reversed(inner):
+            mine = readers[node]
+            fits = node in self.uses and node.op not in VIEWS and node not in late
+            if len(mine) > 1 and fits and work[node] >= least_cost:
+                found.append(node)
+            for arg in node.args:
+                readers.setdefault(arg, set()).update({node} if node.op == "reduce" or found[-1:] == [node] else mine)
+        return found
+
+    def narrowest(self) -> list[Node]:
+        """The fewest bytes that spare the later stages from loading again: operands, or values made of them."""
+
+        def unwidened(node: Node) -> Node:
+            widens = node.op == "cast" and node.args[0].dtype.bits < node.dtype.bits and node.args[0] in self.uses
+            return node.args[0] if widens else node
+
+        def with_operands(values: Sequence[Node]) -> list[Node]:
+            readers = self._readers(values)
+            return list(dict.fromkeys([*(node for node in streams if len(readers[node]) > 1), *values]))
+
+        def loads(node: Node) -> bool:
+            return any(part.op == "gather" or part in streams for part in toposort([node], self.fusion.reads))
+
+        streams = self.streams()
+        values = [unwidened(node) for node in self.shared(1, early=True) if node in self.whole and loads(node)]
+        options = [option for option in (with_operands([]), with_operands(values)) if option]
+        return min(options, key=lambda nodes: sum(node.dtype.itemsize for node in nodes), default=[])
+
+    def keep_statistics(self) -> list[Stage]:
+        """Give a stage to each number that is computed for a row, and then repeated along it."""
+        domain, found = self.domain, dict[Node, tuple[Stage, Use]]()
+        repeated = {viewed(node) for node in self.fusion.nodes if node.op == "broadcast"} - {*self.fusion.reads}
+        for stage in domain.walkers if domain.caching else ():
+            rows = frozenset(domain.dims(stage, "outer"))
+            for node, at, when in domain.bodies[stage].uses:
+                dims = frozenset(domain.along(stage, ix.names(*at)))
+                is_whole = domain.guards.resolve(ix.product(node.shape) - size(rows)) == 0
+                if node in repeated and node.op in ELEMENTWISE and dims == rows and is_whole and not when:
+                    found.setdefault(node, (stage, Use(node, at)))
+        self.uses |= found
+        return self.keep(list(found))
+
+    def words(self, kept: list[Node]) -> int:
+        """The most 4-byte words that one element of each of these values takes at the same time."""
+        place = {node: position for position, node in enumerate(self.fusion.nodes)}
+        last: dict[Node, int] = {}
+        for node in reversed(self.fusion.nodes):
+            staged = node in kept or node.op == "reduce"
+            needed = place[node] if staged or node not in last else last[node]
+            for arg in node.args:
+                last[arg] = max(last.get(arg, 0), needed)
+        lives = [(0 if self.fusion.operand(n) else place[n], last.get(n, 0), -(-n.dtype.itemsize // 4)) for n in kept]
+        return max((sum(size for start, end, size in lives if start <= now < end) for now, _, _ in lives), default=0)
+
+    def keep(self, nodes: Sequence[Node], memory: str = "registers") -> list[Stage]:
+        """Give each node a stage, with its reader's dimensions."""
+        stages = [self.domain.schedule.value(node).cache(memory) for node in nodes]
+        for stage in stages:
+            reader, use = self.uses[stage.node]
+            self.domain.adopt(stage, reader, use.at)
+        return stages

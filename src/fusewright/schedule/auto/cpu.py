@@ -1,0 +1,224 @@
+"""The CPU patterns. Threads share the blocks, and SIMD lanes run along a contiguous axis."""
+
+from __future__ import annotations
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.errors import ScheduleError
+from fusewright.schedule.auto.caches import Caches
+from fusewright.schedule.auto.dims import size
+from fusewright.schedule.auto.domain import Domain
+from fusewright.schedule.auto.tiling import (
+    Cut,
+    Groups,
+    Loops,
+    evenly,
+    power_of_two,
+    share,
+    tile_in_parts,
+    tile_stages,
+    with_run,
+)
+from fusewright.schedule.auto.transposes import Transpose, find_transpose
+
+#: Several registers' worth, so that a reduction has independent chains to hide its latency.
+_LANES = 32
+#: Computing a value again beats storing and loading it, up to about this many instructions.
+_WORTH_KEEPING = 6
+#: The elements of a block with no reduction, and of the longest row whose column sums sit in the nearest caches.
+_TILE, _SUMMED_ROW = 2048, 32768
+#: So many elements are still in a core's own cache when a second pass comes for them.
+_IN_CACHE = 2**17
+#: Blocks enough for any pool of threads. Their number fixes the order of sums, so it cannot follow the pool's size.
+_BLOCKS = 32
+#: The terms of a total in one piece of a long reduction.
+_PIECE = 256
+#: Finishing a row's reductions takes longer than so many elements do, so a block overlaps that for several rows.
+_SHORT_ROW, _SHORT_ROWS = 256, 8
+#: A transposed tile takes a line of the cache from each of its operand's rows.
+_TALL, _WIDE = 16, 128
+
+
+def schedule(domain: Domain) -> str:
+    """Takes the steps, and names the pattern."""
+    caches = Caches(domain)
+    if domain.pattern == "pointwise":
+        if transpose := find_transpose(domain, caches):
+            _transposing(domain, caches, transpose)
+            return "transposing"
+        _pointwise(domain, caches)
+        return "pointwise"
+    if domain.crosswise:
+        _with_column_sums(domain)
+        return "rows and columns"
+    if domain.pattern == "columns" or _has_tiny_rows(domain):
+        _columns(domain)
+        return "columns"
+    is_short = domain.guards.prefers(domain.extent(domain.leader, "inner"), _SHORT_ROW)
+    if is_short and not domain.dims(domain.leader, "middle"):
+        _short_rows(domain, caches)
+    else:
+        _rows(domain, caches)
+    return "rows"
+
+
+def _lanes(domain: Domain, groups: Groups) -> int:
+    """Narrow elements get twice as many, so that they too fill several registers."""
+    is_narrow = any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
+    run, lanes = size(groups(domain.leader)["run"]), _LANES * (1 + is_narrow)
+    while lanes > 2 and domain.guards.prefers(run, lanes - 1):
+        lanes //= 2
+    return lanes
+
+
+def _steps(domain: Domain, groups: Groups, most: float) -> list[Cut]:
+    """A tile of about so many elements of the run, with a block for each."""
+    lanes = _lanes(domain, groups)
+    most = max(1, int(most * domain.choices.work) // lanes)
+    steps = evenly(domain.about(ix.ceil_div(size(groups(domain.leader)["run"]), lanes), 4 * most), most)
+    return [Cut("run", "block.x"), Cut("run", "serial", steps), Cut("run", "vector", lanes)]
+
+
+def _by_lanes(loops: Loops, lanes: Cut) -> list[Loops]:
+    """Each lane of a reduction gets a total of its own, and those are combined in rounds of four."""
+    stage = loops.stage
+    if (lanes,) not in loops.keys or stage.nest.loops[loops.position(lanes)].kind != "reduction":
+        return [loops]
+    found = [loops.rfactor({lanes}), loops] if len(stage.nest.leading) < len(loops.keys) - 1 else [loops]
+    stage.parallelize(-1, "serial")
+    for few in (Cut("lanes", "vector", count) for count in (16, 4) if count < (lanes.extent or 1)):
+        found.append(loops.cut(loops.keys[-1], [Cut("lanes", "serial"), few]).rfactor({few}))
+        found[-1].stage.parallelize(-1, "vector")
+    return found
+
+
+def _pointwise(domain: Domain, caches: Caches) -> None:
+    # Two stores that overwrite each other's operands need those loaded first.
+    overwritten = sum(map(domain.schedule.fusion.overwrites, domain.schedule.fusion.writes))
+    caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
+    groups = with_run(domain, "outer")
+    lanes, length = _lanes(domain, groups), size(groups(domain.leader)["run"])
+    # Where the last step is known, it takes only the lanes that it needs.
+    steps = ix.ceil_div(min(length, _TILE) if isinstance(length, int) else _TILE, lanes)
+    run = [Cut("run", "block.x"), Cut("run", "serial", ix.content(steps)), Cut("run", "vector", lanes)]
+    is_short = domain.guards.prefers(length, _TILE // 8)
+    tile_stages(domain, [Cut("outer", "block.y"), Cut("outer", "serial", 8 if is_short else 1), *run], groups=groups)
+
+
+def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
+    """A tile is copied as it lies, so that reading it across stays in the nearest cache."""
+    batch, read, written, _, _ = transpose
+    blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
+    most = int(_WIDE * domain.choices.work)
+    tall, wide = (power_of_two(domain.about(size(dims), side)) for dims, side in ((read, _TALL), (written, most)))
+    loaders = caches.keep(transpose.nodes(domain, caches))
+    for stage in domain.digits:
+        down = Cut("read", "vector" if stage in loaders else "serial", tall)
+        across = Cut("written", "serial" if stage in loaders else "vector", wide)
+        tile = [*blocks, *([across, down] if stage in loaders else [down, across])]
+        Loops(domain, stage).tile(tile, {"batch": batch, "read": read, "written": written})
+
+
+def _has_tiny_rows(domain: Domain) -> bool:
+    """Lanes are then better spent across the rows, as for a pooling window."""
+    leader, guards = domain.leader, domain.guards
+    if domain.keeps_order or domain.dims(leader, "middle"):
+        return False
+    run = domain.contiguous(leader, domain.dims(leader, "inner"))
+    return guards.prefers(size(run), 7) and not guards.prefers(domain.extent(leader, "outer"), 7)
+
+
+def _drifts(domain: Domain) -> bool:
+    """A long float32 sum is kept in float64, but a float64 one has nothing wider, and must be taken in pieces."""
+    return any(stage.node.dtype in (dt.float64, dt.TRIPLES[dt.float64]) for stage in domain.reductions)
+
+
+def _finishing(lanes: int) -> list[Cut]:
+    return [Cut("results", "block.x"), Cut("parts", "serial"), Cut("results", "vector", lanes)]
+
+
+def _columns(domain: Domain) -> None:
+    """Lanes run along the results. A block walks down a tile that is wide enough for the hardware to prefetch."""
+    groups, length, guards = with_run(domain, "outer"), domain.extent(domain.leader, "inner"), domain.guards
+    rest, walk = Cut("outer", "block.z"), Cut("inner", "serial")
+    if domain.rereads and not domain.folded and not domain.keeps_order:
+        if not guards.prefers(length, _PIECE if _drifts(domain) else _IN_CACHE // _LANES):
+            raise ScheduleError(f"the elements of the {domain.leader} do not stay in the cache until it is finished.")
+        block, *inside = _steps(domain, groups, min(_TILE, _IN_CACHE / domain.about(length, _IN_CACHE)))
+        tile_stages(domain, [rest, block, walk, *inside], groups=groups)
+        return
+    block, *inside = _steps(domain, groups, _TILE)
+    if guards.prefers(length, _PIECE) and not domain.folded:
+        nests = tile_stages(domain, [rest, block, walk, *inside], groups=groups)
+    else:
+        parts, walk = Cut("inner", "block.y"), Cut("inner", "serial", _PIECE)
+        nests = tile_in_parts(domain, [rest, block, parts, walk, *inside], _finishing(_LANES), groups)
+    share([loops for loops in nests if loops.stage not in domain.waiting and loops.length("inner") == length], walk)
+
+
+def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> Cut:
+    """The steps along a row. Keeps the values that are worth it, if the rows are short enough to have room."""
+    shared, count = caches.shared(_WORTH_KEEPING), lanes.extent or 1
+    lengths = [domain.extent(stage, "inner") for stage in domain.walkers]
+    whole = not any(groups(stage)["inner"] or groups(stage)["middle"] for stage in domain.walkers)
+    if not shared or not whole or not all(domain.guards.prefers(length, _PIECE * count) for length in lengths):
+        return Cut("run", "serial")
+    caches.keep(shared)
+    steps = ix.ceil_div(max(lengths, key=domain.guards.value), count)
+    return Cut("run", "serial", power_of_two(domain.about(steps, _PIECE)))
+
+
+def _short_rows(domain: Domain, caches: Caches) -> None:
+    """Each stage takes all of a block's rows in turn. Where little is left of each, the lanes run across them."""
+    groups = with_run(domain, "inner")
+    most = _LANES // 2 if domain.guards.prefers(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
+    rows, lanes = Cut("outer", "serial", _SHORT_ROWS), Cut("run", "vector", min(most, _lanes(domain, groups)))
+    steps = _kept_steps(domain, caches, groups, lanes)
+    caches.keep_statistics()
+    tile = [Cut("outer", "block.x"), rows, Cut("inner", "serial"), steps, lanes]
+    for loops in tile_stages(domain, tile, groups=groups):
+        _by_lanes(loops, lanes)
+        if (rows,) in loops.keys and (last := loops.stage.nest.loops[-1]).binding != "vector":
+            if last.kind == "reduction":
+                loops.stage.parallelize(-1, "unroll")
+            loops.bind([rows]).stage.parallelize(-1, "vector")
+
+
+def _rows(domain: Domain, caches: Caches) -> None:
+    """A block is a row, or a piece of one if they are few and long."""
+    groups, guards, leader = with_run(domain, "inner"), domain.guards, domain.leader
+    lanes, rows = Cut("run", "vector", _lanes(domain, groups)), domain.extent(leader, "outer")
+    length, block = domain.extent(leader, "middle", "inner"), Cut("outer", "block.x")
+    drifts = _drifts(domain)
+    is_whole = guards.prefers(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
+    is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.prefers(rows, _BLOCKS // 4)))
+    if is_whole:
+        steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.room(domain.extent(leader, "middle"))
+        tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
+        nests = tile_stages(domain, tile, groups=groups)
+    elif domain.dims(leader, "middle"):
+        raise ScheduleError(f"too few threads would share the work of the {leader}.")
+    else:
+        run, piece = size(groups(leader)["run"]), _PIECE * (lanes.extent or 1)
+        if guards.prefers(run, piece):
+            parts, each = Cut("inner", "block.y"), piece // domain.about(run, piece)
+            tile = [block, parts, Cut("inner", "serial", each), Cut("run", "serial"), lanes]
+        else:
+            parts = Cut("run", "block.y")
+            tile = [block, Cut("inner", "block.z"), parts, Cut("run", "serial", _PIECE), lanes]
+        nests = tile_in_parts(domain, tile, _finishing(1), groups)
+    for loops in nests:
+        _by_lanes(loops, lanes)
+
+
+def _with_column_sums(domain: Domain) -> None:
+    """A block takes its rows in turn, so that each is read from memory once for both kinds of sum."""
+    groups, length = with_run(domain, "inner"), domain.extent(domain.leader, "inner")
+    if groups(domain.leader)["inner"] or not domain.guards.prefers(length, _SUMMED_ROW):
+        raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not stay in the cache.")
+    lanes = Cut("run", "vector", _lanes(domain, groups))
+    steps = Cut("run", "serial", domain.about(ix.ceil_div(length, lanes.extent or 1), _SUMMED_ROW))
+    each = max(8, domain.about(domain.extent(domain.leader, "outer"), _BLOCKS * _PIECE) // _BLOCKS)
+    parts, walk = Cut("outer", "block.x"), Cut("outer", "serial", each)
+    nests = tile_in_parts(domain, [parts, walk, steps, lanes], _finishing(_LANES), groups)
+    share([part for loops in nests for part in _by_lanes(loops, lanes)], walk)

@@ -1,0 +1,290 @@
+"""What the patterns need to know of a fusion: its dimensions, what reduces them, and their strides."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.choices import Choices
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.index import Index
+from fusewright.ir.target import Target
+from fusewright.schedule import Schedule, Stage
+from fusewright.schedule.auto.dims import Digits, Dim, Level, Matcher, number, size, step
+from fusewright.schedule.inline import Body, inline
+
+#: Up to this many elements, another launch costs more than a poor order of accesses does.
+SMALL = 2**16
+#: Runs of fewer elements than this waste most of each access, if a reduction has many of them far apart.
+_SHORT_RUN, _MANY_RUNS = 32, 128
+
+
+class Flat(NamedTuple):
+    """An access to memory. One that `streams` has an element for each of its stage's, unlike a weight."""
+
+    buffer: Buffer
+    address: Index
+    when: tuple[Index, ...]
+    streams: bool = False
+
+
+class Weave(NamedTuple):
+    """In memory's order: each of the `rows` has a short `piece` in every step `along` it."""
+
+    batch: list[Dim]
+    along: list[Dim]
+    rows: list[Dim]
+    piece: list[Dim]
+
+
+class Domain:
+    """The pattern is "pointwise" with no reduction, "rows" if the fastest dimension is inner, and else "columns"."""
+
+    def __init__(self, schedule: Schedule, target: Target, choices: Choices, caching: bool) -> None:
+        self.schedule, self.target, self.choices, self.caching = schedule, target, choices, caching
+        self.guards, self._matcher = schedule.guards, Matcher(schedule.guards)
+        self.bodies: dict[Stage, Body] = {stage: inline(schedule, stage) for stage in schedule.stages}
+        self._accesses = {stage: self._in_memory(stage, body) for stage, body in self.bodies.items()}
+        self.reductions = [stage for stage in self.bodies if stage.role == "reduce"]
+        self.leader = max(self.reductions or self.bodies, key=self._claim)
+        self.digits: dict[Stage, dict[str, Digits]] = {}
+        self._match()
+        self.flat = {stage: self._in_dims(stage) for stage in self.bodies}
+        self.weave = self._find_weave()
+        #: Short runs that the reductions take last, so that until then they count as outer.
+        self.folded = [] if self.weave else self._fold()
+        along_rows = any(dim.level == "inner" for dim in self.dims(self.leader)[-1:])
+        self.pattern = "pointwise" if not self.reductions else "rows" if along_rows else "columns"
+        if choices.batch_invariant and self.reductions:  # a batch of one must not change it
+            self.pattern = "columns" if list(self.leader.axes)[-1] in self.leader.result_axes else "rows"
+        #: The reductions that keep the rows' elements apart and combine the rows, as a weight's gradient does.
+        self.crosswise = [stage for stage in self.reductions if self._levels(stage, reduced=True) == {"outer"}]
+        self.crosswise = [stage for stage in self.crosswise if self._levels(stage, reduced=False) == {"inner"}]
+        self._find_middle()
+        self._require_one_domain()
+
+    def value(self, dims: Iterable[Dim]) -> int:
+        return self.guards.value(size(dims))
+
+    def about(self, x: Index, most: int) -> int:
+        """The typical length, up to `most`. A call beyond the powers of two on either side of it plans again."""
+        found = min(most, self.guards.room(x))
+        above = 1 << (found - 1).bit_length()
+        self.guards.prefers(x, above // 2)
+        if found < most:
+            self.guards.prefers(x, above)
+        return found
+
+    def dims(self, stage: Stage, *levels: Level) -> list[Dim]:
+        """From the slowest to the fastest in the leader's memory; by default of every level."""
+        found = (dim for digits in self.digits[stage].values() for dim in digits)
+        return sorted((dim for dim in found if not levels or dim.level in levels), key=lambda dim: dim.place)
+
+    def along(self, stage: Stage, axes: Iterable[str]) -> list[Dim]:
+        """The dimensions of these axes, in their order."""
+        return [dim for axis in axes for dim in self.digits[stage].get(axis, ())]
+
+    def extent(self, stage: Stage, *levels: Level) -> Index:
+        return self.guards.resolve(size(self.dims(stage, *levels)))
+
+    def reduced(self, stage: Stage) -> list[Dim]:
+        return [dim for axis, digits in self.digits[stage].items() if axis not in stage.result_axes for dim in digits]
+
+    def _levels(self, stage: Stage, reduced: bool) -> set[Level]:
+        return {dim.level for dim in self.dims(stage) if (dim in self.reduced(stage)) == reduced}
+
+    def _in_memory(self, stage: Stage, body: Body) -> list[Flat]:
+        """The accesses, led by the one that moves the most bytes; of equals, by the store."""
+        found = [
+            Flat(a.source, a.source.address(a.at), a.when + body.masks)
+            for a in body.accesses
+            if isinstance(a.source, Buffer)
+        ]
+        dest = body.dest.attr.source if body.dest else None
+        return sorted(
+            found, key=lambda f: (-len(ix.names(f.address) & stage.axes.keys()), f.buffer != dest, -f.buffer.dtype.bits)
+        )
+
+    def _in_dims(self, stage: Stage) -> list[Flat]:
+        values = {axis: number(digits) for axis, digits in self.digits[stage].items()}
+        dims, found = {dim.name for dim in self.dims(stage)}, []
+        for buffer, address, when, _ in self._accesses[stage]:
+            address, *conditions = (ix.substitute(self.guards.resolve(x), values) for x in (address, *when))
+            named = ix.names(address).difference(self.guards.typical)
+            gathers = bool(named - dims) and bool(named & dims)
+            found.append(Flat(buffer, address, tuple(conditions), gathers or named >= dims))
+        return found
+
+    def _memory_order(self, stage: Stage) -> list[tuple[str, Index]]:
+        """The axes with their lengths. One that is two in memory, slow and fast, comes twice."""
+        address = self._accesses[stage][0].address if self._accesses[stage] and not self.keeps_order else 0
+        parts: list[tuple[str, Index, int]] = []
+        for axis, extent in self._matcher.extents.get(stage, {}).items():
+            cuts = [a.args[1] for a in ix.atoms(address) if a.op == "%" and ix.lone_symbol(a.args[0]) == axis]
+            if cuts and (count := ix.exact_quotient(extent, cuts[0])):
+                slow = ix.substitute(address, {axis: ix.open_variable(axis) * cuts[0]})
+                parts.append((axis, count, step(slow, axis, self.guards)))
+                extent = cuts[0]
+            parts.append((axis, extent, step(address, axis, self.guards)))
+        steps = [distance for *_, distance in parts]
+        for position in reversed(range(len(parts))):  # an axis that moves nothing keeps its place
+            steps[position] = steps[position] or max(steps[position + 1 :], default=0)
+        for position in range(1, len(parts)):  # and an axis's fast part stays the later one
+            if parts[position][0] == parts[position - 1][0]:
+                steps[position] = min(steps[position - 1 : position + 1])
+        return [parts[at][:2] for at in sorted(range(len(parts)), key=lambda at: -steps[at])]
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the order of a sum must not depend on strides, or on anything outside its row."""
+        return self.choices.batch_invariant and bool(self.reductions)
+
+    def _claim(self, stage: Stage) -> tuple[int, bool, int]:
+        """The largest stage leads; of equals, the reduction of the shortest runs that lie together in memory."""
+        self._matcher.add(stage, stage.axes)
+        is_along = any(axis not in stage.result_axes for axis, _ in self._memory_order(stage)[-1:])
+        kept, whole = (ix.product(stage.axes[axis] for axis in axes) for axes in (stage.result_axes, stage.axes))
+        return self.guards.value(whole), is_along, self.guards.value(kept)
+
+    def _match(self) -> None:
+        matcher = self._matcher
+        for stage in self.bodies:
+            matcher.add(stage, stage.axes)
+        reads = [(stage, access) for stage, body in self.bodies.items() for access in body.accesses]
+        for reader, (source, index, _) in sorted(reads, key=lambda read: isinstance(read[1].source, Buffer)):
+            names = source.result_axes if isinstance(source, Stage) else [f"a{axis}" for axis in range(len(index))]
+            if isinstance(source, Buffer):
+                matcher.add(source, dict(zip(names, source.shape, strict=True)))
+            matcher.link(reader, source, dict(zip(names, index, strict=True)))
+        for seed in (self.leader, *self.bodies):
+            known = self.digits[seed] = matcher.digits[seed]
+            if missing := matcher.extents[seed].keys() - known.keys():
+                kept = seed.result_axes if seed.role == "reduce" or not self.reductions else ()
+                for place, (axis, extent) in enumerate(self._memory_order(seed)):
+                    if axis in missing:
+                        dim = matcher.dim(extent, (place,), "outer" if axis in kept else "inner")
+                        known[axis] = (*known.get(axis, ()), dim)
+                matcher.spread()
+
+    def adopt(self, stage: Stage, reader: Stage, at: Sequence[Index]) -> None:
+        """Give a new stage the dimensions by which its reader indexes it."""
+        self._matcher.add(stage, stage.axes)
+        self._matcher.link(reader, stage, dict(zip(stage.result_axes, at, strict=True)))
+        self._matcher.spread()
+        self.digits[stage] = self._matcher.digits[stage]
+        if self.digits[stage].keys() != self._matcher.extents[stage].keys():
+            raise ScheduleError(f"the {stage} mixes rows with their elements.")
+
+    def _set_level(self, dims: Sequence[Dim], level: Level) -> None:
+        for dim in (dim for digits in self._matcher.digits.values() for axis in digits.values() for dim in axis):
+            dim.level = level if (dim.root or dim) in dims else dim.level
+
+    def _find_weave(self) -> Weave | None:
+        """On a GPU, where every operand lies as the leader does, and every result along its rows."""
+        dims = self.dims(self.leader)
+        runs = [list(run) for _, run in itertools.groupby(dims, lambda dim: dim.level)]
+        runs = [[], *runs] if dims and dims[0].level == "inner" else runs
+        if not self.target.is_gpu or not self.caching or self.keeps_order or len(runs) not in (3, 4):
+            return None
+        weave, walkers = Weave(*[*runs, []][:4]), [stage for stage in self.bodies if self.dims(stage, "inner")]
+        if any(self.dims(stage) != dims for stage in walkers):
+            return None
+        if any({*self.reduced(stage)} != {*weave.along, *weave.piece} for stage in self.reductions):
+            return None
+        written = {*self.schedule.fusion.writes.values()}
+        streams = ((stage, flat) for stage in walkers for flat in self.flat[stage] if flat.streams)
+        orders = {(flat.buffer in written, self.fastest_in(stage, flat)) for stage, flat in streams}
+        is_woven = orders == {(False, dims[-1]), (True, weave.along[-1])}
+        return weave if is_woven and not self._is_small(self.leader) else None
+
+    def _fold(self) -> list[Dim]:
+        dims = self.dims(self.leader)
+        last = max((at for at, dim in enumerate(dims) if dim.level == "outer"), default=-1)
+        run, others = dims[last + 1 :], [dim for dim in dims[: last + 1] if dim.level == "inner"]
+        if self.keeps_order or not run or not others or not self.guards.prefers(size(run), _SHORT_RUN - 1):
+            return []
+        if self.guards.prefers(size(others), _MANY_RUNS) or self._is_small(self.leader):
+            return []
+        self._set_level(run, "outer")
+        return run
+
+    def _find_middle(self) -> None:
+        coarser = (stage for stage in self.reductions if stage not in self.crosswise)
+        middle = [dim for s in coarser for dim in self.reduced(s) if dim.level == "outer" and dim not in self.folded]
+        self._set_level([dim.root or dim for dim in middle], "middle")
+        if (middle or self.crosswise) and (self.pattern != "rows" or self.keeps_order or (middle and self.crosswise)):
+            other = next(s for s in self.reductions if s in self.crosswise or {*middle} & {*self.reduced(s)})
+            raise ScheduleError(f"the {other} and the {self.leader} do not run over the same rows.")
+
+    def _require_one_domain(self) -> None:
+        rows, length = self.extent(self.leader, "outer"), self.extent(self.leader, "inner")
+        for stage in self.bodies:
+            own = self.extent(stage, "outer")
+            is_finished = not self.is_walker(stage) and (
+                own * size(self.folded) == rows or (self.crosswise and own == 1)
+            )
+            if own != rows and not is_finished:
+                raise ScheduleError(f"the {stage} and the {self.leader} do not run over the same rows.")
+            if stage is self.leader or not self.is_walker(stage):
+                continue
+            own, main = self.extent(stage, "inner"), self.flat[stage][:1]
+            if own != length and stage.role == "reduce" and self.keeps_order:
+                raise ScheduleError(f"the {stage} would be summed in the order of the {self.leader}.")
+            if own != length and not (self.guards.prefers(own, length * 4) or self._is_small(stage)):
+                raise ScheduleError(f"too few threads would share the work of the {stage}.")
+            if main and main[0].streams and self.fastest(stage) and not self.keeps_order and not self.weave:
+                across = self.fastest_in(stage, main[0]) not in (None, self.fastest(stage)[-1])
+                if across and not self._is_small(stage):
+                    raise ScheduleError(f"the {stage} and the {self.leader} lie differently in memory.")
+
+    def _is_small(self, stage: Stage) -> bool:
+        return self.guards.prefers(self.extent(stage), SMALL)
+
+    def is_walker(self, stage: Stage) -> bool:
+        """Whether it runs over the elements, and not only over the reductions' results."""
+        has_rows = not self.crosswise or bool(self.dims(stage, "outer"))
+        return has_rows and (self.pattern == "pointwise" or bool(self.dims(stage, "inner")))
+
+    @property
+    def walkers(self) -> list[Stage]:
+        return [stage for stage in self.bodies if self.is_walker(stage)]
+
+    @functools.cached_property
+    def waiting(self) -> set[Stage]:
+        """The stages that need a reduction's result."""
+        found: set[Stage] = set()
+        for stage, body in self.bodies.items():
+            if any(source in found or source in self.reductions for source, _, _ in body.accesses):
+                found.add(stage)
+        return found
+
+    @property
+    def rereads(self) -> bool:
+        """Whether the elements are walked again after a reduction."""
+        return any(map(self.is_walker, self.waiting))
+
+    def fastest(self, stage: Stage) -> list[Dim]:
+        """The dimensions that vectors run along."""
+        return self.dims(stage, "inner" if self.pattern == "rows" else "outer")
+
+    def fastest_in(self, stage: Stage, flat: Flat) -> Dim | None:
+        """The dimension along which an access moves least."""
+        steps = {dim: step(flat.address, dim.name, self.guards) for dim in reversed(self.dims(stage))}
+        return min((dim for dim in steps if steps[dim]), key=steps.__getitem__, default=None)
+
+    def contiguous(self, stage: Stage, dims: Sequence[Dim], flats: Sequence[Flat] | None = None) -> list[Dim]:
+        """The last of the dimensions, as many as every access walks with one stride."""
+        indices = [
+            x for flat in (self.flat.get(stage, ()) if flats is None else flats) for x in (flat.address, *flat.when)
+        ]
+        for position in reversed(range(1, len(dims))):
+            outer, inner = dims[position - 1 : position + 1]
+            for x in indices:
+                slow, fast = ix.slope(x, outer.name), ix.slope(x, inner.name)
+                if fast is None or slow != fast * inner.extent:
+                    return list(dims[position:])
+        return list(dims)

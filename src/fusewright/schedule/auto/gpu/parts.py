@@ -1,0 +1,89 @@
+"""A reduction that streams its elements once, in as many blocks as it takes to keep the device busy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.ir import index as ix
+from fusewright.ir.index import Index
+from fusewright.ir.target import BUSY_THREADS, MOST_BLOCKS_IN_CLUSTER
+from fusewright.schedule.auto.caches import Caches
+from fusewright.schedule.auto.dims import size
+from fusewright.schedule.auto.domain import Domain
+from fusewright.schedule.auto.gpu import sizes
+from fusewright.schedule.auto.tiling import (
+    Cut,
+    Groups,
+    ceil_div,
+    evenly,
+    power_of_two,
+    share,
+    tile_in_parts,
+    tile_stages,
+)
+
+#: A reduction of up to this many steps is over before a second kernel could start.
+_FEW_STEPS = 4
+
+
+def count_parts(domain: Domain, length: Index, tiles: Index, threads: int, down: int, unroll: int) -> int:
+    """How many blocks share a reduction. Each has `threads`, and takes `down` totals of `unroll` elements a step."""
+    busy = int(domain.target.sm_count * BUSY_THREADS * domain.choices.blocks) // threads
+    steps = ix.ceil_div(length, down * unroll)
+    if domain.guards.prefers(steps, _FEW_STEPS):
+        return 1
+    parts = max(1, busy // domain.about(tiles, busy))
+    parts = min(parts, domain.about(steps, 2 * parts) // 2) or 1
+    while not domain.guards.prefers(steps, parts * (sizes.LONGEST_RUN // unroll)):
+        parts *= 2
+    return parts
+
+
+def is_a_cluster(domain: Domain, parts: int) -> bool:
+    return parts <= MOST_BLOCKS_IN_CLUSTER and domain.target.has_clusters and not domain.choices.batch_invariant
+
+
+def finishing(domain: Domain, results: Index, parts: int, side_by_side: bool) -> list[Cut]:
+    """The second kernel's tile. It is short, so its time is that of the loads that follow one another."""
+    many = 32 * domain.target.sm_count
+    count = domain.about(results, many)
+    across = min(power_of_two(count), 32 if count == many else 8) if side_by_side else 1
+    down = min(power_of_two(parts / 8), 512 // across)
+    return [
+        Cut("results", "block.x"),
+        Cut("results", "thread.z", max(1, min(128 // (across * down), power_of_two(count / across)))),
+        Cut("results", "thread.x", across),
+        Cut("parts", "serial"),
+        Cut("parts", "unroll", evenly(ceil_div(parts, down), 16)),
+        Cut("parts", "thread.y", down),
+    ]
+
+
+def stream(
+    domain: Domain,
+    before: Sequence[Cut],
+    parts: int,
+    after: Sequence[Cut],
+    groups: Groups | None = None,
+    aligned: int = 1,
+) -> None:
+    """The tile is `before`, a loop that all stages walk together, the parts, and `after`.
+
+    A few parts are a cluster. More leave their totals to a second kernel.
+    """
+    caches, walk = Caches(domain), Cut("inner", "serial", aligned=aligned)
+    if len(domain.walkers) > 1:
+        caches.keep(caches.streams() + [node for node in caches.shared(least_cost=8) if node in caches.whole])
+    near = is_a_cluster(domain, parts)
+    spread = Cut("inner", "cluster" if near and not domain.folded else "block.y", parts)
+    tile = [*before, walk, spread, *after]
+    if (near or parts == 1) and not domain.folded:
+        nests = tile_stages(domain, tile, groups=groups)
+    else:
+        results = size(dim for dim in domain.dims(domain.leader, "outer") if dim not in domain.folded)
+        count, side_by_side = parts * domain.value(domain.folded), domain.pattern == "columns"
+        side_by_side &= not domain.choices.batch_invariant
+        nests = tile_in_parts(domain, tile, finishing(domain, results, count, side_by_side), groups)
+    length = domain.extent(domain.leader, "inner")
+    early = (loops for loops in nests if loops.stage not in domain.waiting)
+    share([loops for loops in early if loops.length("inner") == length], walk)

@@ -1,0 +1,141 @@
+"""How wide, and how many: the numbers that the GPU patterns share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import Node, cost
+from fusewright.ir.index import Index
+from fusewright.schedule import Stage
+from fusewright.schedule.auto.dims import Dim, number, size
+from fusewright.schedule.auto.domain import Domain, Flat
+from fusewright.schedule.auto.limits import BLOCK_BYTES, cluster_for
+from fusewright.schedule.auto.tiling import ceil_div
+
+#: Loads of this many bytes from each thread, in flight together, keep the memory busy. It takes twice as
+#: many where an op as slow as exp keeps the threads computing for longer.
+_BYTES_IN_FLIGHT, _SLOW_OP = 32, 15
+#: A thread that takes more elements, bytes or instructions than this at once only runs out of registers.
+MOST_ELEMENTS, _MOST_BYTES, _MOST_WORK = 32, 256, 2048
+#: The verifier keeps a float32 total of more terms than this in float64, which is slow.
+LONGEST_RUN = 512
+
+
+def width_along(domain: Domain, runs: Mapping[Stage, tuple[Sequence[Dim], Sequence[Flat]]], ragged: bool) -> int:
+    """The lanes of a vector along these dimensions. With `ragged`, the last of one contiguous run may be partial.
+
+    It is as wide as the lengths and addresses allow. Where they allow nothing, neighbouring threads take neighbouring
+    elements, which is faster than wide accesses that must be shifted into place.
+    """
+    guards = domain.guards
+    walks = [(s, f) for s, (dims, flats) in runs.items() for f in flats if ix.slope(f.address, dims[-1].name) == 1]
+    if not (large := [flat for _, flat in walks if flat.streams]):
+        return 1
+    width = max(1, VECTOR_BYTES // max(flat.buffer.dtype.itemsize for flat in large))
+    contiguous = {stage: domain.contiguous(stage, dims, flats) for stage, (dims, flats) in runs.items()}
+    for stage, run in contiguous.items():
+        may_be_partial = ragged and len(run) == len(runs[stage][0])
+        if not may_be_partial or domain.reductions:
+            whole = guards.assume_multiple(guards.resolve(size(run)), width)
+            width = width if may_be_partial else whole
+    for stage, flat in sorted(walks, key=lambda walk: not walk[1].streams):
+        at_start = {dim.name: 0 for dim in contiguous[stage]}
+        for x in (flat.address, *(mask + (ix.slope(mask, contiguous[stage][-1].name) == -1) for mask in flat.when)):
+            aligned = guards.assume_multiple(ix.substitute(x, at_start), width)
+            width = aligned if flat.streams else width
+        width = min(width, max(1, flat.buffer.alignment // flat.buffer.dtype.itemsize)) if flat.streams else width
+    return width
+
+
+def vector_width(domain: Domain, ragged: bool = False) -> int:
+    runs = {s: (domain.fastest(s), domain.flat[s]) for s in domain.bodies if domain.is_walker(s) and domain.fastest(s)}
+    return width_along(domain, runs, ragged)
+
+
+def aligned_width(domain: Domain, width: int) -> int:
+    """The lanes that `align` would allow, where rows start anywhere but all arrays are alike and row-major; else 0."""
+    dims, flats = domain.dims(domain.leader), [flat for stage in domain.walkers for flat in domain.flat[stage]]
+    rows = [dim for dim in dims if dim.level == "outer"]
+    widest = max((flat.buffer.dtype.itemsize for flat in flats if flat.streams), default=VECTOR_BYTES)
+    if not domain.caching or width * widest >= VECTOR_BYTES or not rows or dims[: len(rows)] != rows:
+        return 0
+    if any(domain.along(s, s.axes) != dims for s in domain.walkers):
+        return 0
+    if any(len({dim.level for dim in axis}) > 1 for stage in domain.walkers for axis in domain.digits[stage].values()):
+        return 0  # `align` finds a row's start from whole axes
+    place, resolve = domain.guards.resolve(number(dims)), domain.guards.resolve
+    for flat in flats:
+        is_alike = resolve(flat.address) == place and flat.buffer.alignment == VECTOR_BYTES and not flat.when
+        if not is_alike and any(dim.name in ix.names(flat.address) for dim in dims[len(rows) :]):
+            return 0
+    return VECTOR_BYTES // widest
+
+
+def streamed_bytes(domain: Domain) -> tuple[list[int], list[int]]:
+    """The size of an element of each array that is streamed in, and of each that is streamed out."""
+    written = set(domain.schedule.fusion.writes.values())
+    flats = (flat for stage, flats in domain.flat.items() if domain.is_walker(stage) for flat in flats if flat.streams)
+    arrays = {flat.buffer: bool(flat.when) for flat in flats}
+    read = [buffer for buffer in arrays if buffer in domain.schedule.fusion.reads.values()]
+    pieces = [buffer for buffer in read if arrays[buffer]]  # of a concatenation, which count as one
+    loaded = [buffer.dtype.itemsize for buffer in read if buffer not in pieces[1:]]
+    return loaded, [buffer.dtype.itemsize for buffer in arrays if buffer in written]
+
+
+def element_bytes(domain: Domain) -> int:
+    loaded, stored = streamed_bytes(domain)
+    return min(loaded or stored or [4])
+
+
+def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, held: bool = False) -> int:
+    """How many vectors a thread takes at once.
+
+    An `eager` one has few other threads beside it. Vectors that are `held` over a reduction fill registers for longer.
+    """
+    nodes, (loaded, _) = domain.schedule.fusion.nodes, streamed_bytes(domain)
+    accesses = {flat[:2] for stage in domain.walkers for flat in domain.flat[stage] if flat.streams}
+    each = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in accesses)
+    largest = max(domain.value(domain.dims(stage)) for stage in domain.bodies)
+    work = width * sum(cost(node) for node in nodes if 2 * domain.guards.value(ix.product(node.shape)) > largest)
+    room = min(
+        (1 + eager) * MOST_ELEMENTS // width, MOST_ELEMENTS, _MOST_BYTES // max(1, each), _MOST_WORK // max(1, work)
+    )
+    is_slow = not held and max(map(cost, nodes)) >= _SLOW_OP
+    wanted = _BYTES_IN_FLIGHT * domain.choices.work * (2 if eager or is_slow else 1)
+    return max(1, min(room, max(least, ceil_div(wanted, width * sum(loaded)) if loaded else 2)))
+
+
+def on_chip_unroll(domain: Domain, width: int) -> int:
+    """The vectors that a thread takes at once from shared memory. Many threads share a processor's registers."""
+    flats = ((flat, domain.fastest(stage)) for stage in domain.waiting for flat in domain.flat[stage])
+    weights = sum(
+        max(4, width * flat.buffer.dtype.itemsize)
+        for flat, dims in flats
+        if not flat.streams and any(dim.name in ix.names(flat.address) for dim in dims[-1:])
+    )
+    elements = int(16 * domain.choices.work)
+    return max(
+        1, min(in_flight(domain, width, eager=True, least=16), elements // width, 4 * elements // max(1, weights))
+    )
+
+
+def block_threads(domain: Domain, usual: int) -> int:
+    return max(domain.target.warp_size, min(domain.target.max_threads, int(usual * domain.choices.threads)))
+
+
+def not_on_chip(domain: Domain) -> ScheduleError:
+    return ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+
+
+def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
+    """The blocks and the threads of a cluster whose shared memory holds a tile of so many elements."""
+    target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
+    count, access = domain.about(tiles, 3 * target.sm_count), width * element_bytes(domain)
+    blocks = cluster_for(total, count, target, access, domain.choices.blocks)
+    if blocks is None:
+        raise not_on_chip(domain)
+    each = total / blocks
+    return blocks, block_threads(domain, 256 if each <= BLOCK_BYTES / 2.1 else 512)

@@ -1,0 +1,36 @@
+"""How much of a reduction's data a GPU keeps on chip, so that a second pass over it is cheap."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, Target
+
+#: The longest reductions that a block's registers hold.
+IN_REGISTERS = {"rows": 8192, "columns": 512}
+#: Three blocks that keep this much share a processor, so that one loads while the others compute.
+BLOCK_BYTES = 64 * 1024
+CLUSTER_BYTES = BLOCK_BYTES * MOST_BLOCKS_IN_CLUSTER
+
+
+def cluster_for(total: int, tiles: int, target: Target, access: int, spread: float = 1) -> int | None:
+    """The blocks whose shared memory should hold each of some tiles of `total` bytes; None to read them twice.
+
+    A block that has a processor to itself cannot hide its work behind another's loads. That costs more than a second
+    read if each `access` is narrow, or if the last turn of such blocks leaves most processors idle.
+    Less than a word takes so many instructions that only small blocks are worth it, and large clusters of them only
+    over many turns.
+    """
+    if access < 4:
+        if total > (6 if tiles >= 3 * target.sm_count else 2) * BLOCK_BYTES:
+            return None
+        spread *= 2
+    to_fill = min(math.ceil(2 * target.sm_count / tiles), 4 * total // BLOCK_BYTES)
+    wanted = max(math.ceil(total * spread / BLOCK_BYTES), to_fill)
+    blocks = min(wanted, MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1)
+    each = total / blocks
+    if each <= 1.125 * BLOCK_BYTES:
+        return blocks
+    turns = tiles * blocks / (0.9 * target.sm_count * max(1, target.shared_bytes // each))
+    fits = each <= (0.45 if access < 8 else 0.8) * target.shared_bytes
+    return blocks if fits and (turns > 2 or turns > 0.75 * math.ceil(turns)) else None

@@ -1,0 +1,115 @@
+"""Binaries, plans and tuned choices on disk. The cache is disposable: a missing or damaged entry is built again.
+
+Entries hold code, so one counts only if this user alone could have written it, and its digest fits its name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from fusewright.ir.errors import ArgumentError
+from fusewright.system.files import replacing
+
+_DIGEST_BYTES = 32
+#: An entry, or with a further ending a draft of one. Nothing else in the folder is ours.
+_NAME = re.compile(r"[0-9a-f]{40}\.(?:cubin|so|choice|plan|probe)(\.\w+\.draft)?")
+_USUAL_LIMIT = "1GB"
+#: A trim leaves so much of the limit. One is due about each time that a sixty-fourth of it has been written.
+_TRIMMED, _TRIMS_A_LIMIT = 0.8, 64
+#: A use is noted on disk no more often than this, and a draft so old has lost its writer.
+_HOUR = 3600
+
+
+class Entry(NamedTuple):
+    used: float
+    size: int
+    path: Path
+    is_draft: bool
+
+
+def directory() -> Path:
+    return Path(os.environ.get("FUSEWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("fusewright")).expanduser()
+
+
+def parse_size(text: str, what: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if found is None:
+        raise ArgumentError(f"{what} is {text!r}, which is no size. Write it as in 500MB or 2GB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def limit() -> int:
+    return parse_size(os.environ.get("FUSEWRIGHT_CACHE_SIZE") or _USUAL_LIMIT, "FUSEWRIGHT_CACHE_SIZE")
+
+
+def entries() -> list[Entry]:
+    """This user's, from the one that was used last."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in directory().iterdir():
+            with contextlib.suppress(OSError):  # another process may be trimming
+                if (name := _NAME.fullmatch(path.name)) and (facts := path.lstat()).st_uid == os.geteuid():
+                    found.append(Entry(facts.st_mtime, facts.st_size, path, bool(name[1])))
+    return sorted(found, reverse=True)
+
+
+def trim(size: int) -> list[Entry]:
+    """Removes what has gone unused longest, until the rest fits. Gives what was removed."""
+    removed, total = [], 0
+    for entry in entries():
+        total += 0 if entry.is_draft else entry.size
+        if not size or (entry.used < time.time() - _HOUR if entry.is_draft else total > size):
+            with contextlib.suppress(OSError):
+                entry.path.unlink()
+                removed.append(entry)
+    return removed
+
+
+def _digest(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _read(path: Path, most: int) -> bytes | None:
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        facts = os.fstat(file.fileno())
+        if not stat.S_ISREG(facts.st_mode) or facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
+            return None
+        stored = file.read(min(facts.st_size, most))
+        if _digest(path, content := stored[:-_DIGEST_BYTES]) == stored[-_DIGEST_BYTES:]:
+            if facts.st_mtime < time.time() - _HOUR:
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno())
+            return content
+    return None
+
+
+def _write(path: Path, content: bytes, most: int) -> None:
+    digest = _digest(path, content)
+    # Listing a full cache takes longer than a small build. The digest draws lots, so processes need share no count.
+    if int.from_bytes(digest[:4]) * most < 2**32 * _TRIMS_A_LIMIT * (len(content) + _DIGEST_BYTES):
+        trim(max(1, int(most * _TRIMMED) - len(content)))
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path, 0o600) as file:
+        file.write(content + digest)
+
+
+def fetch(recipe: str, suffix: str, build: Callable[[], bytes]) -> bytes:
+    """The binary for `recipe`, which must hold everything that the binary depends on."""
+    name = hashlib.sha256(f"{os.geteuid()}\n{recipe}".encode()).hexdigest()[:40]
+    path, most = directory() / f"{name}.{suffix}", limit()
+    if (content := _read(path, most)) is None:
+        content = build()
+        if len(content) + _DIGEST_BYTES <= most:
+            with contextlib.suppress(OSError):  # a full or read-only disk only costs time
+                _write(path, content, most)
+    return content

@@ -1,0 +1,1 @@
+"""Kernels that no schedule describes: matmul and attention."""

@@ -1,0 +1,139 @@
+"""Ragged ends, joined pieces, float16 and streamed results, with each set of instructions that this CPU has."""
+
+import ctypes
+import itertools
+import mmap
+import re
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from fusewright.backends.cpu import compiler
+from tests.support import bfloat16, integers, name_of, normal
+
+#: Each takes away the instructions that its macro stands for, and all later ones.
+NARROWER = {"native": "", "__AVX512F__": "-mno-avx512f", "__AVX__": "-mno-avx"}
+
+
+@pytest.fixture(params=NARROWER, autouse=True)
+def instructions(request, monkeypatch):
+    """Where results can be streamed, even small ones are."""
+    found, macro = compiler.compiler(), request.param
+    if macro != "native" and macro not in found.macros:
+        pytest.skip(f"this CPU lacks {macro}")
+    streams = "__AVX__" in found.macros and macro != "__AVX__"
+    flags = [*NARROWER[macro].split(), "-USTREAM_BYTES", *["-DSTREAM_BYTES=768"] * streams]
+    asked = []
+    monkeypatch.setattr(
+        compiler, "compiler", lambda: asked.append(1) or found._replace(command=(*found.command, *flags))
+    )
+    yield
+    assert asked
+
+
+def beside_a_hole(x, first):
+    """A copy between pages that cannot be touched. Its first byte borders one, or else its last."""
+    page = mmap.PAGESIZE
+    end = page + -(-x.nbytes // page) * page
+    pages = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
+    for hole in (0, end):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + hole), page, 0) == 0
+    copy = pages[page if first else end - x.nbytes :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def before_a_hole(x):
+    return beside_a_hole(x, first=False)
+
+
+def assign(out, value):
+    out[...] = value
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, bfloat16, np.float32, np.float64], ids=name_of)
+@pytest.mark.sampled(3)
+def test_a_ragged_end_touches_nothing_beyond_it(dtype):
+    @fw.jit
+    def function(x, w, out):
+        out[...] = x * w - fw.max(x, axis=1, keepdims=True)
+        return fw.sum(fw.astype(x, np.float32), axis=1)
+
+    for length in (19, 65, 96, 127, 203):
+        x, w = (before_a_hole(integers(*shape, length, dtype=dtype)) for shape in ((5,), ()))
+        padded = before_a_hole(np.full((5, length + 3), 99, dtype))
+        sums = function(x, w, padded[:, 3:])
+        np.testing.assert_array_equal(padded[:, 3:], x * w - x.max(1, keepdims=True))
+        np.testing.assert_array_equal(padded[:, :3], dtype(99))
+        np.testing.assert_array_equal(sums, x.astype(np.float32).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, bfloat16, np.float32], ids=name_of)
+@pytest.mark.sampled(3)
+def test_joined_pieces_touch_nothing_beside_them(dtype):
+    def function(xp, a, b, c):
+        joined = xp.concat([a, -b, xp.roll(c, 5, axis=1)], axis=1)
+        return joined * 2, xp.concat([joined[:2], -joined, joined[1:]], axis=0), xp.max(joined, axis=1)
+
+    compiled = fw.jit(lambda *args: function(fw, *args))
+    for first, widths in itertools.product([True, False], [(70, 3, 130), (11, 131, 62)]):
+        args = [beside_a_hole(integers(7, n, dtype=dtype, seed=n), first) for n in widths]
+        for got, want in zip(compiled(*args), function(np, *args), strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_narrow_pieces_are_loaded_as_whole_vectors():
+    function = fw.jit(lambda a, b, w: fw.concat([a, b], axis=1) * w)
+    a, b, w = (normal(*shape, dtype=bfloat16, seed=shape[-1]) for shape in ((9, 77), (9, 100), (177,)))
+    np.testing.assert_array_equal(function(a, b, w), np.concatenate([a, b], axis=1) * w)
+    assert not re.search(r"\? p\d+\[", function.plan(a, b, w).kernels[0].source)
+
+
+def test_only_a_pieces_own_lanes_are_checked_and_looked_up():
+    table, indices = normal(50, dtype=np.float16), integers(3, 70, dtype=np.int8, low=0)
+    surrounded = np.full((3, 200), 127, np.int8)
+    surrounded[:, 60:130] = indices
+    x = normal(3, 41, dtype=np.float16)
+    got = fw.jit(lambda x, table, at: fw.concat([x, table[at], x], axis=1))(x, table, surrounded[:, 60:130])
+    np.testing.assert_array_equal(got, np.concatenate([x, table[indices], x], axis=1))
+
+
+def test_lanes_past_the_end_neither_divide_by_zero_nor_fail_a_check():
+    a, b = (before_a_hole(integers(77, dtype=np.int32, seed=seed, low=1)) for seed in (1, 2))
+    np.testing.assert_array_equal(fw.jit(lambda a, b: a // b + a % b)(a, b), a // b + a % b)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_float16_converts_exactly_and_rounds_to_even():
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    exact = every.astype(np.float32)
+    np.testing.assert_array_equal(fw.jit(lambda x: fw.astype(x, np.float32))(every[:-3]), exact[:-3])
+    ties = exact[:-1] + np.where(np.isinf(exact[1:]), np.copysign(16, exact[1:]), np.diff(exact) / 2)
+    ties = ties.astype(np.float32)
+    x = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), 1e30 * exact, 1e-30 * exact])
+    want = x.astype(np.float16)
+    narrowed = fw.jit(lambda x: fw.astype(x, np.float16))(x)
+    rounded = fw.jit(lambda x: fw.astype(fw.astype(x, np.float16), np.float32))(x)
+    for got in (narrowed, rounded):
+        np.testing.assert_array_equal(got, want)
+        np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32], ids=name_of)
+def test_a_streamed_result_is_whole_at_any_alignment(dtype):
+    function = fw.jit(lambda x, w, out: assign(out, x + w))
+    for length in (512, 520, 333):
+        x, w = normal(96, length, dtype=dtype), normal(length, dtype=dtype)
+        out = before_a_hole(np.full_like(x, np.nan))
+        assert "fw_stream<" in function.plan(x, w, out).kernels[0].source
+        function(x, w, out)
+        np.testing.assert_array_equal(out, x + w)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16], ids=name_of)
+def test_extremes_of_narrow_integers_under_a_mask(dtype):
+    a, b = (integers(10, 99, dtype=dtype, seed=seed, low=0) for seed in (1, 2))
+    got = fw.jit(lambda a, b: (fw.where(a % 3 == 0, fw.minimum(a, b), b), fw.max(a, axis=1), fw.min(b, axis=0)))(a, b)
+    for mine, want in zip(got, (np.where(a % 3 == 0, np.minimum(a, b), b), a.max(1), b.min(0)), strict=True):
+        np.testing.assert_array_equal(mine, want)

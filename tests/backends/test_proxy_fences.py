@@ -1,0 +1,105 @@
+"""On Hopper, a fence lies wherever shared memory passes from the generic proxy to the async proxy."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from fusewright.backends import emulator
+from fusewright.backends.cuda import nvrtc
+from fusewright.backends.cuda.targets import cuda_target
+from fusewright.runtime import memory
+from tests.support import HAS_NVRTC, bfloat16, call, cuda_plan
+from tests.templates.attention_support import Case, assert_accurate
+from tests.templates.matmul_support import assert_matmul, operand
+
+FENCE = "fence_proxy_async();"
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    """K is long enough to lap the deepest pipeline, which has 16 stages."""
+
+    dtype: type
+    padding: int = 0  # elements after each row of the left operand; TMA needs rows of whole 16 bytes
+    rectified: bool = False  # whether threads compute the left operand
+
+    @property
+    def arguments(self):
+        terms = 17 * 128 // np.dtype(self.dtype).itemsize
+        a, b = operand(24, terms, dtype=self.dtype), operand(terms, 32, dtype=self.dtype, seed=1)
+        return np.pad(a, ((0, 0), (0, self.padding)))[:, :terms], b
+
+    def function(self, a, b):
+        return (fw.relu(a) if self.rectified else a) @ b
+
+    def run(self, device):
+        a, b = self.arguments
+        got = call(device, lambda a, b: self.function(a, b), a, b)
+        assert_matmul(got, np.maximum(a, 0) if self.rectified else a, b)
+
+
+def attention(**options):
+    return Case(**{"queries": 70, "keys": 700, "backward": False} | options)
+
+
+TMA, WGMMA = "TMA write .* after thread", "wgmma read .* after a cp.async"
+#: A program; for each fence that it runs, a part of that line of its source; and what the emulator says without it.
+HAND_OVERS = {
+    "float32 matmul": (Matmul(np.float32), "C::TMA &&", TMA),
+    "float64 matmul": (Matmul(np.float64), "C::TMA &&", TMA),
+    "an operand by cp.async": (Matmul(bfloat16, padding=4), "C::CP_ASYNC &&", WGMMA),
+    "an operand by stores": (Matmul(bfloat16, rectified=True), "!Config::CP_ASYNC", "wgmma read .* after thread"),
+    "float32 attention": (attention(dtype=np.float32, keys=170), "fw_reads_tma", TMA),
+    "a staged bias": (attention(bias=(2, 3), keys=704), "fw_reads_tma", TMA),
+    "a sequence that ends inside a tile": (attention(keys=100, kv_lengths=(70,)), "AWAITS_V && FENCES", WGMMA),
+    "grouped heads in decoding": (attention(heads=(4, 1, 1), queries=1, keys=64), "CP_ASYNC_OWNED", WGMMA),
+}
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """One SM, so that no kernel splits its loop, and every stage is used again."""
+    monkeypatch.setattr(memory, "cuda_target", lambda _: cuda_target(90, 1, 227 * 1024))
+
+
+def template_of(program, arch=90):
+    plan = cuda_plan(lambda *args: program.function(*args), *program.arguments, arch=arch)
+    return next(kernel._code for kernel in plan.kernels if "mbarrier" in kernel._code.source)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("name", HAND_OVERS)
+def test_each_missing_fence_is_caught(name, monkeypatch):
+    program, place, complaint = HAND_OVERS[name]
+    assert_accurate(program, "emulator") if isinstance(program, Case) else program.run("emulator")
+    build = emulator.build
+
+    def without_fence(code):
+        lines = [line.replace(FENCE, ";") if place in line else line for line in code.source.splitlines()]
+        return build(dataclasses.replace(code, source="\n".join(lines)))
+
+    monkeypatch.setattr(emulator, "build", without_fence)
+    with pytest.raises(fw.MismatchError, match=f"{complaint}.* no fence.proxy.async between"):
+        program.run("emulator")
+
+
+def test_that_takes_out_every_fence():
+    sources = (template_of(HAND_OVERS[name][0]).source for name in ("an operand by stores", "a staged bias"))
+    fences = {line for source in sources for line in source.splitlines() if FENCE in line}
+    places = {place for _, place, _ in HAND_OVERS.values()}
+    assert sorted([place for place in places if place in line] for line in fences) == sorted([x] for x in places)
+
+
+@pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
+@pytest.mark.parametrize(
+    ("program", "is_fenced"),
+    [(Matmul(bfloat16), False), (attention(causal=True), False), (Matmul(np.float64), True)],
+    ids=["bfloat16 matmul", "bfloat16 attention", "float64 matmul"],
+)
+def test_tma_hands_over_to_wgmma_with_no_fence(program, is_fenced):
+    ptx = nvrtc.compile_source(template_of(program)).ptx
+    assert "cp.async.bulk.tensor" in ptx
+    assert bool(re.search(r"fence\.proxy\.async", ptx)) == is_fenced
