@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
-from fusewright.ir.graph import Failure
+from fusewright.ir.nodes import Failure
 from fusewright.ops import indexing
 from fusewright.ops.trace import current
 from tests.support import HAS_NVRTC, assert_same, call, compile_for_cuda, cuda_plan, fusion_of, integers

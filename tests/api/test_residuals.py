@@ -9,7 +9,8 @@ import torch
 import fusewright as fw
 from fusewright.api.residuals import with_forward_bits
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Graph, Node, toposort
+from fusewright.ir.graph import Graph, toposort
+from fusewright.ir.nodes import Cast, Input, Map
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.passes.simplify import with_rough_maths
@@ -112,13 +113,13 @@ def test_a_supplied_backward_does_not_run_in_the_forward_pass():
 @pytest.mark.parametrize("dtype", [dt.float32, dt.bfloat16])
 def test_a_gpu_uses_the_forward_pass_s_instructions_whatever_reads_the_value(dtype):
     with Trace().active():
-        y = fw.sigmoid(Array(Node("input", (), (8,), dtype, 0))).node
+        y = fw.sigmoid(Array(Input((), (8,), dtype, 0))).node
         inner = next(node for node in reversed(toposort([y])) if node.dtype is dt.float32)
-        reader = Node("cast", (inner,), y.shape, dt.float16 if dtype is dt.float32 else dt.float64)
+        reader = Cast((inner,), y.shape, dt.float16 if dtype is dt.float32 else dt.float64)
         (again,) = with_forward_bits([y], [reader], {})
 
     def spellings(node):
         planned = toposort(with_rough_maths(Graph((), (node,))).outputs)
-        return [node.attr.spellings["cuda", "float32"] for node in planned if node.op == "map"]
+        return [node.attr.spellings["cuda", "float32"] for node in planned if isinstance(node, Map)]
 
     assert spellings(again) == spellings(y) != spellings(reader)

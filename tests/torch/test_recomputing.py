@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Graph, Node, toposort
+from fusewright.ir.graph import Graph, toposort
+from fusewright.ir.nodes import Input, Map
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.passes.simplify import with_rough_maths
@@ -143,13 +144,13 @@ def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monk
 def test_a_gpu_s_choice_of_exp_does_not_depend_on_who_uses_a_recomputed_result(dtype):
     def spellings(is_recomputed, only_narrowed):
         with Trace().active():
-            x = Array(Node("input", (), (8,), dtype, 0))
+            x = Array(Input((), (8,), dtype, 0))
             ops = [registry.Op((one,), on_gpu=True, is_recomputed=is_recomputed) for one in (dtype, dt.float32)]
             (y,) = registry.lower(torch.ops.aten.silu.default, ops[0], [x], {})
             (wide,) = registry.lower(torch.ops.aten.sigmoid.default, ops[1], [x], {})
             results = [y.astype(dt.bfloat16).node] + ([] if only_narrowed else [wide.node])
         planned = with_rough_maths(Graph((), tuple(results))).outputs[0]
-        return [node.attr.spellings for node in toposort([planned]) if node.op == "map"]
+        return [node.attr.spellings for node in toposort([planned]) if isinstance(node, Map)]
 
     assert spellings(False, True) != spellings(False, False)
     assert spellings(True, True) == spellings(True, False)

@@ -10,6 +10,7 @@ from fusewright.api.outside.proxies import SANDBOX
 from fusewright.api.tracing import Call
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Copy, Input
 from fusewright.ops.array import Array, with_identity
 from fusewright.ops.trace import active_library, current, differentiated
 
@@ -65,7 +66,7 @@ def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /,
     made, taken = ([x for x in values if isinstance(x, Array)] for values in (trees.leaves(result), positional))
     known = {x.node for x in taken}
     below = toposort((x.node.args[0] for x in made), known)
-    others = [Array(node) for node in below if node.op in ("input", "copy") and node not in known]
+    others = [Array(node) for node in below if isinstance(node, Input | Copy) and node not in known]
     others = [x for x in others if known.isdisjoint(toposort([x.node]))]
     differentiated(made, taken + others, rule, reads=())  # so the user's function runs only in the backward pass
     return result

@@ -22,8 +22,8 @@ from fusewright.api.outside.reads import Path, Reads
 from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.recorder import Recorder
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.graph import Node
 from fusewright.ir.guards import BUILTINS, STRIDES
+from fusewright.ir.nodes import Node
 from fusewright.ops.number import Number
 from fusewright.runtime.adapters import KNOWN, layout_of
 from fusewright.runtime.adapters.torch import StandIn

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir.errors import TracingError
+from fusewright.ir.nodes import Broadcast, Copy, Permute, Reshape, Slice
 from fusewright.ops import number
 from fusewright.ops.array import Array, Storage, View
 from fusewright.ops.trace import current, guards
@@ -16,20 +17,20 @@ from fusewright.ops.trace import current, guards
 def _on_real_arrays(view: View) -> Callable[[Any], Any]:
     """The same view by the array's own library, at this call's sizes."""
     shape = tuple(map(guards().value, view.shape))
-    if view.op == "slice":
+    if isinstance(view, Slice):
         starts = map(guards().value, view.attr[0])
         runs = [
             range(start, start + n * step, step) for start, step, n in zip(starts, view.attr[1], shape, strict=True)
         ]
         key = tuple(slice(run.start, run.stop if run.stop >= 0 else None, run.step) for run in runs)
         return lambda x: x[key]
-    if view.op == "permute":
+    if isinstance(view, Permute):
         return lambda x: x.permute(view.attr) if hasattr(x, "permute") else x.transpose(view.attr)
-    if view.op == "broadcast":
+    if isinstance(view, Broadcast):
         return lambda x: x.expand(shape) if hasattr(x, "expand") else np.broadcast_to(x, shape)
-    if view.op == "reshape":
+    if isinstance(view, Reshape):
         return lambda x: x.reshape(shape)
-    if view.op == "copy":
+    if isinstance(view, Copy):
         return lambda x: x.detach()
     raise TracingError(
         "the function stored a view whose place depends on an array's value, and only the kernels know that. "

@@ -20,9 +20,10 @@ from fusewright.api.specializations import Specialization
 from fusewright.api.tracing import Call, Recording, Traced, layout_symbols
 from fusewright.api.trees import Slot
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ir.graph import Node, replaced
+from fusewright.ir.graph import replaced
 from fusewright.ir.guards import STRIDES
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Input, Node
 from fusewright.ops import views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.gradients import between, pull_back
@@ -117,7 +118,7 @@ class Flat:
         """A tree of recorded nodes as arrays. A copy of a lazily negated tensor is not negated, and so needs a fix."""
         fixes = {}
         for first, was_negated, x in zip(self.recording.firsts, self.recording.negated, arrays, strict=True):
-            if was_negated != (x.node.op != "input"):
+            if was_negated != (not isinstance(x.node, Input)):
                 fixes[first] = x.node
         new = replaced([x for x in trees.leaves(nodes) if isinstance(x, Node)], fixes) if fixes else {}
         return trees.map_leaves(lambda x: Array(new.get(x, x)) if isinstance(x, Node) else x, nodes)

@@ -14,8 +14,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph
 from fusewright.ir.limits import require_rank
+from fusewright.ir.nodes import Input, Node
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
 from fusewright.passes.simplify import resolve_extents
@@ -76,7 +77,7 @@ class Fusion:
             guards.decide(f"{name} >= 1" if length is None else f"{name} == {length}", True)
             guards.unknown.update([name] if length is None else [])
             extents.append(ix.symbol(name) if length is None else length)
-        node = Node("input", (), extents, dtype, position)
+        node = Input((), tuple(extents), dtype, position)
         storage = Storage(node)
         self._inputs.append((Buffer(f"in{position}", dtype, node.shape, dense_strides(node.shape)), storage, node))
         with self._trace.active():
@@ -90,7 +91,7 @@ class Fusion:
             self._outputs.append(node)
             return
         target = self._node(into)
-        if target.op != "input" or into.storage is not self._inputs[target.attr][1]:
+        if not isinstance(target, Input) or into.storage is not self._inputs[target.attr][1]:
             raise ArgumentError("`into` must be one of the fusion's inputs, whole and not yet assigned to.")
         if target.attr in self._writes:
             raise ArgumentError(f"two outputs cannot both overwrite input {target.attr}. Drop `into` from one.")

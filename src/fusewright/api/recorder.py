@@ -17,9 +17,10 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, TracingError
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph
 from fusewright.ir.index import Index
 from fusewright.ir.limits import require_rank
+from fusewright.ir.nodes import Node, untyped_node
 from fusewright.ops import elementwise, number
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.libraries import library_for
@@ -121,7 +122,7 @@ class Recorder(Trace):
         strides = symbolic_strides(position, layout, shape, self.guards)
         is_dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
         with self.in_users_code(False):
-            value = Array(Node("input", (), shape, layout.dtype, position))
+            value = Array(untyped_node("input", (), shape, layout.dtype, position))
             first = (elementwise.negative(value) if layout.negated else value).node
         storage = Storage(first, is_dense)
         if position in self.aliases:

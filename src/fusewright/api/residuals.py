@@ -10,17 +10,22 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import ELEMENTWISE, Node, depends_on_order, replaced, toposort
+from fusewright.ir.graph import depends_on_order, replaced, toposort
 from fusewright.ir.guards import STRIDES
+from fusewright.ir.nodes import Elementwise, Node
 from fusewright.ops import quick
 from fusewright.ops.array import Array
 from fusewright.ops.gradients import pull_back
 from fusewright.ops.trace import Derivative, Trace, current, differentiated
 
 
+class _Gradient(Node, op="gradient"):
+    """Stands for a gradient that reads its arguments. It is never computed."""
+
+
 def _unknown(like: Node, reads: Sequence[Node] = ()) -> Array:
     """A gradient of which we know only what it reads."""
-    return Array(Node("gradient", reads, like.shape, like.dtype))
+    return Array(_Gradient(tuple(reads), like.shape, like.dtype))
 
 
 def _as_declared(derivative: Derivative) -> Derivative:
@@ -49,7 +54,7 @@ def _gradients(forward: Trace, results: Sequence[Node], sources: Sequence[Node])
 def _narrowest(node: Node, users: Mapping[Node, set[Node]], forward: set[Node]) -> Node:
     """The narrowest float on the node's chain of sole users. So a 16-bit matmul is saved after its rounding."""
     best = node
-    while len(users[node]) == 1 and (node := next(iter(users[node]))) in forward and node.op in ELEMENTWISE:
+    while len(users[node]) == 1 and (node := next(iter(users[node]))) in forward and isinstance(node, Elementwise):
         if node.dtype.kind == "f" and (best.dtype.kind != "f" or node.dtype.bits < best.dtype.bits):
             best = node
     return best

@@ -14,7 +14,8 @@ from fusewright.api.declared import Declared
 from fusewright.api.fusion import Fusion
 from fusewright.fusion.by_hand import Scheduler, verify_by_hand, whole
 from fusewright.ir.errors import ArgumentError, ScheduleError
-from fusewright.ir.graph import ELEMENTWISE, Graph, Node
+from fusewright.ir.graph import Graph
+from fusewright.ir.nodes import Elementwise, Node, Reduce, Reshape
 from fusewright.ir.target import CPU
 from fusewright.ops.array import Array
 from fusewright.passes.simplify import resolve_extents
@@ -198,9 +199,9 @@ class Schedule:
     def _reduction_in(self, node: Node) -> core.Stage | None:
         """The reduction that an op only scaled, rounded or reshaped to make this node."""
         labels, label = self._draft.fusion.labels, self._draft.fusion.labels.get(node)
-        while node.op in (*ELEMENTWISE, "reshape") and labels.get(node) == label:
+        while isinstance(node, Elementwise | Reshape) and labels.get(node) == label:
             node = node.args[0]
-        return self._draft.kept.get(node) if node.op == "reduce" and labels.get(node) == label else None
+        return self._draft.kept.get(node) if isinstance(node, Reduce) and labels.get(node) == label else None
 
     def _stages(self, nodes: Iterable[Node]) -> tuple[Stage, ...]:
         return tuple(Stage(self, self._draft.value(node).name) for node in nodes)

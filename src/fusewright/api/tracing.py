@@ -10,9 +10,10 @@ from fusewright.api import trees
 from fusewright.api.outside.reads import Reads
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ops.trace import Trace
 from fusewright.plan import Plan
 from fusewright.runtime.adapters import TensorView

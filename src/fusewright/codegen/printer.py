@@ -16,8 +16,10 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Argument, KernelCode
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Failure, Node, constant_value, toposort
+from fusewright.ir.graph import constant_value, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Constant, Failure, Node, Scalar
+from fusewright.ir.scalars import Bind, Read
 from fusewright.kernel.ir import Block, For, If, Move, Prefetch, Program, Statement, Store, scalars, statements
 from fusewright.schedule.nest import PARALLEL, THREADS
 
@@ -80,7 +82,7 @@ class Printer(abc.ABC):
         self.atom_names: dict[ix.Atom, str] | None = None  # None where no line may be emitted to name one
         every = list(statements(program.body))
         self.written = {s.dest.attr.source for s in every if isinstance(s, Store | Move)}
-        reads = (node for node in toposort(n for s in every for n in scalars(s)) if node.op == "read")
+        reads = (node for node in toposort(n for s in every for n in scalars(s)) if isinstance(node, Read))
         self.on_chip: list[Buffer] = list(
             dict.fromkeys(n.attr.source for n in reads if n.attr.source.space != "global")
         )
@@ -263,11 +265,11 @@ class Printer(abc.ABC):
         names: dict[Node, str] = {}
         with self.naming_atoms():
             for node in toposort(roots):
-                if node.op == "constant":
+                if isinstance(node, Constant):
                     names[node] = literal(constant_value(node), node.dtype)
-                elif node.op == "scalar":
+                elif isinstance(node, Scalar):
                     names[node] = self.argument(node.attr, _PACK_CODES[node.dtype], c_type(node.dtype))
-                elif node.op == "bind":
+                elif isinstance(node, Bind):
                     names[node] = node.attr
                     self.emit(f"const idx {node.attr} = {names[node.args[0]]};")
                 else:
@@ -282,7 +284,7 @@ class Printer(abc.ABC):
                 self.loop(statement, resumed=isinstance(following, For) and following.resumes)
             elif isinstance(statement, If):
                 self.statement(statement)
-            elif any(node.op == "bind" for node in toposort(scalars(statement))):  # their names are fixed
+            elif any(isinstance(node, Bind) for node in toposort(scalars(statement))):  # their names are fixed
                 with self.braces(""), self.naming_atoms():
                     self.statement(statement)
             else:

@@ -15,7 +15,7 @@ from fusewright.cudnn.translate import Slot, Translation, translate
 from fusewright.ir import index as ix
 from fusewright.ir.choices import CANDIDATES, Choices
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Input, Node
 from fusewright.ir.target import Target
 from fusewright.plan import Plan, build_plan
 from fusewright.runtime.executable import Executable, Signature
@@ -128,8 +128,8 @@ class Instance:
                 guards.equal(a, b)
 
         def merged(node: Node) -> Node:
-            is_twin = node.op == "input" and node.attr in aliases
-            return Node("input", (), node.shape, node.dtype, aliases[node.attr]) if is_twin else node
+            is_twin = isinstance(node, Input) and node.attr in aliases
+            return Input((), node.shape, node.dtype, aliases[node.attr]) if is_twin else node
 
         graph = graph.rewritten(merged)
         graph = replace(

@@ -12,8 +12,8 @@ from fusewright.cudnn.strides import Form, holds
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import OutOfRangeError
-from fusewright.ir.graph import Failure
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Failure
 from fusewright.ops import casts, indexing, number, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, described

@@ -25,9 +25,10 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import DTypeError, FusewrightError
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Input, Scalar
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import Trace
@@ -195,7 +196,7 @@ class _Translator(Trace, Call):
         alignment = facts.alignment_for(kept.dtype.itemsize)
         self.buffers.append(Buffer(f"in{len(self.buffers)}", kept.dtype, dim, stride, alignment))
         self.made.in_memory.append(Slot(tensor, kept.dtype, kept.form))
-        return kept, Array(Node("input", (), dim, kept.dtype, len(self.buffers) - 1))
+        return kept, Array(Input((), dim, kept.dtype, len(self.buffers) - 1))
 
     def _number(self, tensor: int, form: Form) -> Array:
         facts, format = self.facts(tensor), self.format(tensor)
@@ -208,7 +209,7 @@ class _Translator(Trace, Call):
             return views.reshaped(format.rounded(casts.convert(facts.value, wide)), form.dim)
         self.guards.per_call.add(f"v{tensor}")
         self.made.by_value.append(Slot(tensor, format.dtype, form))
-        return views.reshaped(format.rounded(Array(Node("scalar", (), (), wide, f"v{tensor}"))), form.dim)
+        return views.reshaped(format.rounded(Array(Scalar((), (), wide, f"v{tensor}"))), form.dim)
 
     def read(self, tensor: int, blocks: Blocks | None = None) -> Array:
         facts = self.facts(tensor)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Input
 from fusewright.ops.pointwise import mapped
 from fusewright.plan.build import build_plan
 from fusewright.plan.plan import Plan
@@ -39,7 +40,7 @@ def ceiling(bench: Bench) -> float:
     """Bytes a microsecond, measured once for each device."""
     device, empty, stream = bench
     if device not in _ceilings:
-        negated = mapped("negative", Node("input", (), (_STREAMED,), dt.float32, 0))
+        negated = mapped("negative", Input((), (_STREAMED,), dt.float32, 0))
         graph = Graph((Buffer("in0", dt.float32, (_STREAMED,), (1,)),), (negated,))
         plan = build_plan(graph, Guards(), device.target, Signature())
         run = plan._executable.load(device)(plan._executable.match({}) or {})

@@ -9,11 +9,13 @@ from typing import TypeAlias
 from fusewright.fusion.partition import fusion_of
 from fusewright.fusion.storage import Storage, assign_storage
 from fusewright.ir import index as ix
+from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Conv, Matmul
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion, Schedule, Verified, verify
 from fusewright.schedule.frames import Frame
@@ -29,7 +31,7 @@ def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storag
 
 
 def require_no_product(fusion: Fusion) -> None:
-    if any(node.op in ("matmul", "conv", "sweep") and node not in fusion.reads for node in fusion.nodes):
+    if any(isinstance(node, Matmul | Conv | Attention) and node not in fusion.reads for node in fusion.nodes):
         raise ScheduleError(
             "a matmul, a convolution or an attention has a template, and takes no scheduling steps. "
             "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."

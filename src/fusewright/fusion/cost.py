@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from fusewright.ir import index as ix
+from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, Transfer
-from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Matmul, Node, PartialReduce, Reduce, Scatter
 from fusewright.schedule import Fusion
 from fusewright.templates import attention
 from fusewright.templates.matmul import Template
@@ -30,14 +31,16 @@ def _transfers(fusion: Fusion, guards: Guards) -> Iterator[Transfer]:
         if node in fusion.reads:
             continue
         size = _size(node)
-        if node.op == "scatter":  # it leaves the rest of its destination alone
+        if isinstance(node, Scatter):  # it leaves the rest of its destination alone
             touched[node] = _size(node.args[1])
         elif node in fusion.writes or (touched[node] != size and guards.value(touched[node]) > guards.value(size)):
             touched[node] = size
-        for arg in node.args[1:] if node.op == "scatter" else node.args:
-            touched[arg] += _size(arg) if node.op in ("reduce", "matmul", "partial", "sweep") else touched[node]
+        for arg in node.args[1:] if isinstance(node, Scatter) else node.args:
+            touched[arg] += (
+                _size(arg) if isinstance(node, Reduce | Matmul | PartialReduce | Attention) else touched[node]
+            )
     for node in (*fusion.reads, *fusion.writes):
-        is_scattered = node.op == "scatter" and node not in fusion.reads
+        is_scattered = isinstance(node, Scatter) and node not in fusion.reads
         yield Transfer(touched[node], touched[node] if is_scattered else _size(node), node.dtype.itemsize)
 
 
@@ -52,7 +55,7 @@ def of_buffers(buffers: Iterable[Buffer]) -> Cost:
 def of_template(fusion: Fusion, template: Template | attention.Template) -> Cost:
     transfers = tuple(_transfers(fusion, template.problem.guards))
     if not isinstance(template, attention.Template):
-        matmuls = (node for node in fusion.nodes if node.op == "matmul" and node not in fusion.reads)
+        matmuls = (node for node in fusion.nodes if isinstance(node, Matmul) and node not in fusion.reads)
         return Cost(transfers, sum(_size(node.args[0]) * node.shape[-1] for node in matmuls))
     problem, sweep = template.problem, template.problem.sweep
     # A matmul gives the scores, one their slopes if those are needed, and one each weighted sum.

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import ANCHORS, ELEMENTWISE, VIEWS, Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Anchor, Elementwise, Gather, Node, Pad, Reshape, View
 from fusewright.schedule import Fusion
 from fusewright.schedule.inline import is_tangled, padded_index, source_index
 
@@ -42,7 +42,7 @@ class Places:
         return sum(len(when) for _, when in self.of[node])
 
     def are_tangled(self, node: Node) -> bool:
-        return node.op == "reshape" and any(is_tangled(node, at) for at, _ in self.of[node])
+        return isinstance(node, Reshape) and any(is_tangled(node, at) for at, _ in self.of[node])
 
     def visit(self, node: Node, starts: bool) -> None:
         """Hand the node's places on to its arguments. One that `starts` a loop nest is computed at each element."""
@@ -51,15 +51,15 @@ class Places:
             return
         if starts:
             places.add((_anywhere(node.shape), ()))
-        if node.op not in VIEWS:
+        if not isinstance(node, View):
             self.size += len(places)
-        if node.op in ELEMENTWISE:
+        if isinstance(node, Elementwise):
             for arg in node.args:
                 self.of[arg] |= places
-        elif node.op in VIEWS:
+        elif isinstance(node, View):
             for at, when in places:
                 self._add(node.args[0], source_index(node, at), when)
-        elif node.op == "pad":
+        elif isinstance(node, Pad):
             for at, when in places:
                 index, inside = padded_index(node, at)
                 is_outside = any(map(ix.nonnegative, inside))
@@ -68,7 +68,7 @@ class Places:
                     self.size += _CONDITION_SIZE * len(inside)
                 if inside:
                     self._add(node.args[1], at, when)
-        elif node.op == "gather":
+        elif isinstance(node, Gather):
             for place in places:
                 prefix = self._gathered.setdefault((node.args[1:], place), f"g{len(self._gathered)}_")
                 self._add(node.args[0], _anywhere(node.args[0].shape, prefix), place[1])
@@ -108,7 +108,7 @@ def require_modest(fusion: Fusion, roots: Container[Node]) -> None:
         if node in fusion.reads:
             places.load(node)
         else:
-            widenings, widest = (0, 1) if node.op in ANCHORS else growth[node]
+            widenings, widest = (0, 1) if isinstance(node, Anchor) else growth[node]
             if node in roots and len(places.of[node]) > widest:
                 widenings, widest = widenings + 1, len(places.of[node])
             if widenings > _MOST_WIDENINGS:

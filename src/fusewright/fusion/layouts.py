@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 from fusewright.ir import index as ix
-from fusewright.ir.attention import KEY, QUERY, VALUE
+from fusewright.ir.attention import KEY, QUERY, VALUE, Attention
 from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.graph import ELEMENTWISE, Graph, InOrder, Node, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import (
+    Copy,
+    Elementwise,
+    Gather,
+    InOrder,
+    Input,
+    Matmul,
+    Node,
+    Pad,
+    PartialReduce,
+    Permute,
+    Reduce,
+    Reshape,
+)
 from fusewright.schedule.inline import regroups
 
 
 def in_order(node: Node, order: InOrder) -> Node:
-    return Node("copy", (node,), node.shape, node.dtype, order)
+    return Copy((node,), node.shape, node.dtype, order)
 
 
 def _factor_like(node: Node) -> Node | None:
@@ -63,27 +77,27 @@ class Layouts:
         """Where the node will be if it is stored. Only speed may depend on that."""
         graph = self._graph
         written = next((position for position, value in graph.writes.items() if value is node), None)
-        if node.op == "input" or written is not None:
+        if isinstance(node, Input) or written is not None:
             return graph.inputs[node.attr if written is None else written]
         return self.buffer("likely", node, graph.outputs.index(node) if node in graph.outputs else None)
 
     def _derive(self, node: Node) -> list[int]:
         value = self._guards.value
-        if node.op == "input":
+        if isinstance(node, Input):
             return [abs(value(stride)) for stride in self._graph.inputs[node.attr].strides]
         if not node.args:
             return [0] * len(node.shape)
         source = self._strides[node.args[0]]
-        if node.op in ELEMENTWISE or node.op == "pad":
+        if isinstance(node, (Elementwise, Pad)):
             return max((self._strides[arg] for arg in node.args), key=lambda strides: sum(map(bool, strides)))
-        if node.op == "permute":
+        if isinstance(node, Permute):
             return [source[axis] for axis in node.attr]
-        if node.op == "reduce":
+        if isinstance(node, Reduce):
             return [stride for axis, stride in enumerate(source) if axis not in node.attr.axes]
-        if node.op == "reshape" and not regroups(node):
+        if isinstance(node, Reshape) and not regroups(node):
             moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
             return [0 if n == 1 else next(moved) for n in node.shape]
-        if node.op == "reshape" and self._regrouping and 0 not in node.shape:
+        if isinstance(node, Reshape) and self._regrouping and 0 not in node.shape:
             old = [
                 (value(step), stride) for step, stride in zip(dense_strides(node.args[0].shape), source, strict=True)
             ]
@@ -91,9 +105,11 @@ class Layouts:
             return [
                 next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
             ]
-        if node.op == "sweep" and (like := _factor_like(node)):  # its last axis is innermost, whatever that one's is
+        if isinstance(node, Attention) and (
+            like := _factor_like(node)
+        ):  # its last axis is innermost, whatever that one's is
             outer = sorted(range(3), key=self.order(like).index)
             return list(map(value, dense_strides(node.shape, [*outer, 3])))
-        if node.op in ("reshape", "gather", "matmul", "partial", "sweep") or isinstance(node.attr, InOrder):
-            return list(map(value, dense_strides(node.shape, node.attr.axes if node.op == "copy" else None)))
+        if isinstance(node, Reshape | Gather | Matmul | PartialReduce | Attention) or isinstance(node.attr, InOrder):
+            return list(map(value, dense_strides(node.shape, node.attr.axes if isinstance(node, Copy) else None)))
         return source

@@ -8,8 +8,25 @@ from collections.abc import Collection, Iterable, Sequence
 
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.inlining import Places
-from fusewright.ir.graph import ANCHORS, ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
+from fusewright.ir.graph import cost, toposort, viewed
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import (
+    Anchor,
+    Broadcast,
+    Cast,
+    Constant,
+    Elementwise,
+    Gather,
+    Input,
+    Iota,
+    Map,
+    Node,
+    Pad,
+    Reduce,
+    Scalar,
+    View,
+    Window,
+)
 
 #: These keep one kernel's source and parameter list small, since compilers are slower than linear in both.
 MOST_NODES, MOST_OPERANDS = 1200, 48
@@ -28,7 +45,7 @@ _PAGE_BITS = 1024
 
 def bulk(node: Node) -> int:
     """Its share of a compiler's time, beside an addition's. A pad's conditions and loops make it the slowest."""
-    return _PAD_BULK if node.op == "pad" else max(1, cost(node) // 2) if node.op == "map" else 1
+    return _PAD_BULK if isinstance(node, Pad) else max(1, cost(node) // 2) if isinstance(node, Map) else 1
 
 
 class _Bits:
@@ -58,22 +75,22 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
 
     for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
         while True:
-            inlined = [arg for arg in dict.fromkeys(node.args) if arg not in roots and arg.op != "input"]
+            inlined = [arg for arg in dict.fromkeys(node.args) if arg not in roots and not isinstance(arg, Input)]
             operands[node] = frozenset(node.args).difference(inlined).union(*(operands[arg] for arg in inlined))
             below[node] = _Bits(start, bulk(node), (below[arg] for arg in inlined))
             if (len(operands[node]) <= MOST_OPERANDS and below[node].count <= MOST_NODES) or not inlined:
                 break
             roots.add(max(inlined, key=lambda arg: below[arg].count))
         own = cost(node) + sum(work[arg] for arg in inlined)
-        work[node] = 0 if node.op == "broadcast" else min(own, _CHEAP_COST + 1)
+        work[node] = 0 if isinstance(node, Broadcast) else min(own, _CHEAP_COST + 1)
         loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
-        if node.op in ANCHORS:
+        if isinstance(node, Anchor):
             roots.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
             dear.add(node)
-        if node.op == "broadcast" and size(node) > _WIDE_BROADCAST * size(node.args[0]):
+        if isinstance(node, Broadcast) and size(node) > _WIDE_BROADCAST * size(node.args[0]):
             source = viewed(node)
-            is_statistic = any(leaf.op == "reduce" for leaf in operands[source])
+            is_statistic = any(isinstance(leaf, Reduce) for leaf in operands[source])
             roots |= {source} if is_statistic and work[source] > _CHEAP_STATISTIC else set()
     return roots, dear
 
@@ -82,8 +99,8 @@ def _pads_under(order: Sequence[Node], roots: Collection[Node]) -> dict[Node, in
     """How many pads would be inlined with each node. Those under a broadcast are left to its smaller argument."""
     found: dict[Node, frozenset[Node]] = {}
     for node in order:
-        inlined = () if node.op in ("broadcast", "window") else (arg for arg in node.args if arg not in roots)
-        pads = frozenset([node] if node.op == "pad" else ()).union(*(found[arg] for arg in inlined))
+        inlined = () if isinstance(node, Broadcast | Window) else (arg for arg in node.args if arg not in roots)
+        pads = frozenset([node] if isinstance(node, Pad) else ()).union(*(found[arg] for arg in inlined))
         found[node] = frozenset(itertools.islice(pads, _NEXT_PADS))
     return {node: len(pads) for node, pads in found.items()}
 
@@ -93,13 +110,13 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
     roots, places, pads = set(anchors), Places(), _pads_under(order, anchors)
     views: dict[Node, int] = {}  # how many lie under each other from here down
     for node in order:
-        views[node] = views[node.args[0]] + 1 if node.op in VIEWS and node not in roots else 0
+        views[node] = views[node.args[0]] + 1 if isinstance(node, View) and node not in roots else 0
     # A node is computed once for each root and each chain of views that leads to it.
     routes: dict[Node, set[object]] = {node: set() for node in order}
     for node in reversed(order):
         mine = routes.pop(node)
-        if node.op in VIEWS:
-            is_larger = node.op in ("broadcast", "window")  # than its argument, and so never worth memory
+        if isinstance(node, View):
+            is_larger = isinstance(node, Broadcast | Window)  # than its argument, and so never worth memory
             is_repeated = len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and not is_larger
         else:
             is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in dear)
@@ -111,8 +128,8 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
             mine = {node}
             places.load(node)
         places.visit(node, starts=node in roots)
-        if node.op not in ELEMENTWISE:
-            mine = {hash((route, node.op, node.shape, node.attr, node.op == "gather" and node)) for route in mine}
+        if not isinstance(node, Elementwise):
+            mine = {hash((route, node.op, node.shape, node.attr, isinstance(node, Gather) and node)) for route in mine}
         for arg in node.args:
             routes[arg] |= mine
     return roots
@@ -121,7 +138,7 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
 def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
     """Each root, in an order that can run, with the roots and inputs that it reads."""
     order, roots = toposort(required), set(required)
-    inputs = {node for node in order if node.op == "input"}
+    inputs = {node for node in order if isinstance(node, Input)}
     while True:
         earlier, roots = roots, _with_repeated(order, *_anchors(order, roots, guards))
         leaves = roots | inputs
@@ -133,6 +150,6 @@ def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[No
 
 def _is_filler(node: Node) -> bool:
     """A converted constant, coordinate or Python number, which is free wherever it is used."""
-    while node.op == "cast":
+    while isinstance(node, Cast):
         node = node.args[0]
-    return node.op in ("constant", "iota", "scalar")
+    return isinstance(node, Constant | Iota | Scalar)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Node
 
 T = TypeVar("T")
 

@@ -14,9 +14,10 @@ from fusewright.fusion.inlining import require_modest
 from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
 from fusewright.fusion.ordering import Spans, reaches
 from fusewright.fusion.storage import Storage
+from fusewright.ir.attention import Attention
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import InOrder, Node
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.schedule.auto import Choices, Scheduled, autoschedule
@@ -36,11 +37,11 @@ class Templated(NamedTuple):
 
 
 def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
-    if any(node.op == "sweep" for node in fusion.writes):
+    if any(isinstance(node, Attention) for node in fusion.writes):
         return Templated(fusion, attention.template_for(fusion, guards.trial(), target, choices))
     if has_product(fusion):
         return Templated(fusion, template_for(fusion, guards.trial(), target, choices))
-    if any(node.op == "partial" and node not in fusion.reads for node in fusion.nodes):
+    if any(isinstance(node, PartialReduce) and node not in fusion.reads for node in fusion.nodes):
         raise ScheduleError("only a matmul's kernel can begin that reduction.")
     return autoschedule(fusion, guards, target, choices)
 
@@ -69,7 +70,7 @@ def _outline(fusion: Fusion) -> Hashable:
     def outlined(node: Node) -> Hashable:
         buffer = fusion.reads.get(node) or fusion.writes.get(node)
         memory = buffer and (names.setdefault(buffer.name, len(names)), buffer.strides, buffer.alignment)
-        attr = node.attr if node.op in ("map", "reduce", "permute", "matmul") else None
+        attr = node.attr if isinstance(node, Map | Reduce | Permute | Matmul) else None
         work = None if node in fusion.reads else (node.op, attr, *map(numbers.__getitem__, node.args))
         return node.shape, node.dtype, memory, work
 
@@ -83,9 +84,9 @@ class Partition:
         self.storage, self.guards, self.target, self.choices = storage, guards, target, choices
         self.group_of = {root: Group([root]) for root in storage.reads}
         siblings = defaultdict[object, Group](lambda: Group([]))
-        for root in (root for root in storage.reads if root.op == "sweep"):
-            self.group_of[root] = siblings[root.args, root.attr[0]]
-            self.group_of[root].roots.append(root)
+        for result in (root for root in storage.reads if isinstance(root, Attention)):
+            self.group_of[result] = siblings[result.args, result.spec]
+            self.group_of[result].roots.append(result)
         self._spans = Spans(storage.positions)
         for root, others in storage.after.items():
             self._spans.tie([root, *(other for other in others if storage.positions[other] > storage.positions[root])])
@@ -141,7 +142,7 @@ class Partition:
         return sum(typical_bytes(node, self.guards) for node in nodes)
 
     def _last_product(self, root: Node) -> int:
-        products = (other for other in self.group_of[root].roots if other.op == "matmul")
+        products = (other for other in self.group_of[root].roots if isinstance(other, Matmul))
         return max(map(self.storage.positions.__getitem__, products), default=-1)
 
     def scheduled(self, group: Group) -> Scheduled | Templated:
@@ -170,14 +171,16 @@ class Partition:
         """Raises ScheduleError, with the reason, unless they can be one kernel. None is for a group that is trusted."""
         if reason := next(filter(None, map(self.storage.alone.get, roots)), None):
             raise ScheduleError(reason)
-        starts = {root.op == "matmul" for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
-        if False in starts and any(root.op == "matmul" for root in roots):
+        starts = {isinstance(root, Matmul) for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
+        if False in starts and any(isinstance(root, Matmul) for root in roots):
             raise ScheduleError("many of a matmul's tiles would each compute it again.")
         laid_out = (root for root in roots if isinstance(root.attr, InOrder) and root in self.storage.stored)
         if any(reader in roots for root in laid_out for reader in self.storage.readers[root]):
             raise ScheduleError("it is copied first, so that it can be loaded by whole vectors.")
         fusion = fusion_of(self.storage, roots)
-        stages = len(fusion.writes) + sum(node.op == "reduce" and node not in fusion.reads for node in fusion.nodes)
+        stages = len(fusion.writes) + sum(
+            isinstance(node, Reduce) and node not in fusion.reads for node in fusion.nodes
+        )
         size = len(fusion.reads) + sum(bulk(node) for node in fusion.nodes if node not in fusion.reads)
         is_long = size > MOST_NODES or len(roots) > _MOST_ROOTS
         if is_long or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
@@ -210,7 +213,7 @@ class Partition:
         freed = self._bytes(
             node for node in fusion.reads if node in self.group_of and node not in storage.kept and is_last(node)
         )
-        taken = self._bytes(node for node in fusion.writes if node.op != "scatter")
+        taken = self._bytes(node for node in fusion.writes if not isinstance(node, Scatter))
         return 0 if freed >= max(taken, 1) else 2 if all(map(is_last, group.roots)) else 1
 
     def groups(self) -> list[Group]:

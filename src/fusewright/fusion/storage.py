@@ -19,9 +19,11 @@ from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.layouts import Layouts
 from fusewright.fusion.materialize import choose_roots
 from fusewright.fusion.ordering import Spans, reached, reaches
+from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import ANCHORS, VIEWS, Graph, Node, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Anchor, Broadcast, Check, Copy, Input, Node, Reshape, Scatter, View
 
 #: The tag of a copy that is made for the sake of its readers' addresses, and so stays in memory.
 WRITTEN_OUT = ("written out",)
@@ -58,14 +60,14 @@ def _inverted(edges: Mapping[Node, list[Node]]) -> dict[Node, list[Node]]:
 
 
 def _copy(node: Node, *tag: object) -> Node:
-    return Node("copy", (node,), node.shape, node.dtype, tag)
+    return Copy((node,), node.shape, node.dtype, tag)
 
 
 def _bases(graph: Graph) -> dict[Node, Node]:
     """For each scatter, the first of the values that share its buffer."""
     found: dict[Node, Node] = {}
     for node in toposort(graph.results):
-        if node.op == "scatter":
+        if isinstance(node, Scatter):
             found[node] = found.get(node.args[0], node.args[0])
     return found
 
@@ -73,12 +75,12 @@ def _bases(graph: Graph) -> dict[Node, Node]:
 def _input_under(node: Node, bases: Mapping[Node, Node]) -> int | None:
     """The position of the input whose buffer holds the node, if one does."""
     base = bases.get(node, node)
-    return base.attr if base.op == "input" else None
+    return base.attr if isinstance(base, Input) else None
 
 
 def _with_unit_axes_dropped(node: Node) -> Node:
     """What it is a view of, if that only adds axes of length 1 at the end."""
-    rank = len(node.args[0].shape) if node.op == "reshape" else 0
+    rank = len(node.args[0].shape) if isinstance(node, Reshape) else 0
     return node.args[0] if rank and node.shape[:rank] == node.args[0].shape else node
 
 
@@ -93,13 +95,13 @@ def _with_copies(graph: Graph, in_place: Collection[Node], early: Collection[Nod
     new: dict[Node, Node] = {}
     for position, node in enumerate(toposort(graph.results)):
         args = [new[arg] for arg in node.args]
-        if node.op == "scatter":
+        if isinstance(node, Scatter):
             args[0] = args[0] if node in in_place else _copy(args[0], "scatter", position)
             args[1:] = [_copy(new[arg], "operand") if arg in exposed else new[arg] for arg in node.args[1:]]
         new[node] = node.with_args(args)
         if node in early:
             new[node] = _copy(new[node], "operand")
-        elif node in overwritten or (node.op not in ANCHORS and not exposed.isdisjoint(node.args)):
+        elif node in overwritten or (not isinstance(node, Anchor) and not exposed.isdisjoint(node.args)):
             exposed.add(node)
     return graph.with_nodes(new), new
 
@@ -115,29 +117,31 @@ class _Attempt:
         taken, stored = {self.new[node].args[0] for node in in_place}, set(self.graph.stored)
         self.outputs: list[Node] = []
         for position, node in enumerate(self.graph.outputs):
-            owned = node.args and (node.op not in VIEWS or node in stored) and _input_under(node, self.bases) is None
+            owned = (
+                node.args and (not isinstance(node, View) or node in stored) and _input_under(node, self.bases) is None
+            )
             self.outputs.append(node if owned and node not in taken else _copy(node, "output", position))
             taken.add(node)
         self.stores: dict[Node, int] = {}
         required = [node for node in self.outputs if 0 not in node.shape]
-        read = {node.attr for node in toposort(self.graph.results) if node.op == "input"}
+        read = {node.attr for node in toposort(self.graph.results) if isinstance(node, Input)}
         for position, node in self.graph.writes.items():
             source = _with_unit_axes_dropped(node)
-            if source.op == "sweep" and not checks_first and position not in read and source not in required:
+            if isinstance(source, Attention) and not checks_first and position not in read and source not in required:
                 node = source  # its kernel fuses with no copy, but can store anywhere
                 self.stores[node] = position
             elif _input_under(node, self.bases) != position:
-                node = node if node.args and node.op not in (*VIEWS, "scatter") else _copy(node, "value")
+                node = node if node.args and not isinstance(node, View | Scatter) else _copy(node, "value")
                 required.append(node)
                 node = _copy(node, "store", position)
                 self.stores[node] = position
-            if node.op != "input":  # an input that ends as it began needs no kernel
+            if not isinstance(node, Input):  # an input that ends as it began needs no kernel
                 required.append(node)
         nodes = toposort(required)
         required += filter(set(nodes).__contains__, self.graph.stored)
-        required += [node.args[0] for node in nodes if node.op == "scatter" and node.args[0].op == "copy"]
-        required += [node for node in nodes if node.op == "copy" and node.attr in (("operand",), WRITTEN_OUT)]
-        self.checks = [node for node in nodes if node.op == "check"] if checks_first else []
+        required += [node.args[0] for node in nodes if isinstance(node, Scatter) and isinstance(node.args[0], Copy)]
+        required += [node for node in nodes if isinstance(node, Copy) and node.attr in (("operand",), WRITTEN_OUT)]
+        self.checks = [node for node in nodes if isinstance(node, Check)] if checks_first else []
         self.reads = choose_roots(required + self.checks, guards)
         self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
         self._readers = _inverted(self.reads)
@@ -171,7 +175,7 @@ class _Attempt:
         waiting = _inverted(self.after)
         later: dict[Node, list[Node]] = {}  # the checks that a write could not wait for
         for root in self.reads:
-            if root in self.stores or (root.op == "scatter" and _input_under(root, self.bases) is not None):
+            if root in self.stores or (isinstance(root, Scatter) and _input_under(root, self.bases) is not None):
                 checks = later.get(root.args[0], self.checks)  # the write before has waited for the others
                 needing = reached([root], waiting.__getitem__) if checks else set()
                 later[root] = [check for check in checks if check in needing]
@@ -186,7 +190,9 @@ class _OldReads:
     def __init__(self, graph: Graph, guards: Guards) -> None:
         nodes = toposort(graph.results)
         self._guards, self._users = guards, _inverted({node: list(node.args) for node in nodes})
-        self._bits = {node: 1 << bit for bit, node in enumerate(node for node in nodes if node.op == "scatter")}
+        self._bits: dict[Node, int] = {
+            node: 1 << bit for bit, node in enumerate(node for node in nodes if isinstance(node, Scatter))
+        }
         self._below: dict[Node, int] = {}  # the scatters that each node depends on
         for node in nodes:
             self._below[node] = functools.reduce(
@@ -200,11 +206,11 @@ class _OldReads:
             return bool(self._below[node] & self._bits[scatter])
 
         def inlining(node: Node) -> list[Node]:
-            return [user for user in self._users[node] if user.op not in ANCHORS and not is_later(user)]
+            return [user for user in self._users[node] if not isinstance(user, Anchor) and not is_later(user)]
 
         reads = reached(scatter.args[:1], inlining)
         met = (node for node in reads if any(is_later(user) and user is not scatter for user in self._users[node]))
-        found = {node.args[0] if node.op == "broadcast" else node for node in met}
+        found = {node.args[0] if isinstance(node, Broadcast) else node for node in met}
         size = sum(typical_bytes(node, self._guards) for node in found)
         return found if 2 * size <= typical_bytes(scatter, self._guards) else set()
 
@@ -213,7 +219,7 @@ def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
     """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
     bases, into_inputs = _bases(graph), set[Node]()
     for position, node in graph.writes.items():
-        while node.op == "scatter" and _input_under(node, bases) == position:
+        while isinstance(node, Scatter) and _input_under(node, bases) == position:
             into_inputs.add(node)
             node = node.args[0]
     private = bases.keys() - into_inputs
@@ -247,17 +253,19 @@ def assign_storage(
     outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
     buffers = {attempt.bases.get(node, node): buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: _shaped_like(graph.inputs[position], store) for store, position in attempt.stores.items()}
-    scattered = (link for root in attempt.reads if root.op == "scatter" for link in (root, root.args[0]))
+    scattered = (link for root in attempt.reads if isinstance(root, Scatter) for link in (root, root.args[0]))
     kept = {*buffers, *attempt.checks, *scattered}
     for root, reads in attempt.reads.items():
-        buffers |= {node: graph.inputs[node.attr] for node in reads if node.op == "input"}
+        buffers |= {node: graph.inputs[node.attr] for node in reads if isinstance(node, Input)}
         if root not in buffers:
             name = f"{prefix}tmp{len(buffers)}"
-            buffers[root] = buffers[root.args[0]] if root.op == "scatter" else layouts.buffer(name, root)
-    written_out = (root for root in attempt.reads if root.op == "copy" and root.attr == WRITTEN_OUT)
-    alone = dict.fromkeys(written_out, "a repeated value is written out first, so that whole vectors can load it.")
+            buffers[root] = buffers[root.args[0]] if isinstance(root, Scatter) else layouts.buffer(name, root)
+    written_out = (root for root in attempt.reads if isinstance(root, Copy) and root.attr == WRITTEN_OUT)
+    alone: dict[Node, str] = dict.fromkeys(
+        written_out, "a repeated value is written out first, so that whole vectors can load it."
+    )
     alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")
-    sweeps = (root for root in attempt.reads if root.op == "sweep")
+    sweeps = (root for root in attempt.reads if isinstance(root, Attention))
     alone |= dict.fromkeys(sweeps, "an attention's kernel does only that.")
     return Storage(
         attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)

@@ -22,18 +22,43 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Node, constant, rewrite, toposort
+from fusewright.ir.graph import constant, rewrite, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Anchor, Node
+
+
+class Given(Node, op="given"):
+    """A scalar that the attention kernel provides, such as the score."""
+
+    name: str
+
+
+class Element(Node, op="element"):
+    """An element of one of the attention's arrays, at the coordinates that are its arguments."""
+
+    array: Any  # the position of the array among the attention's arguments; while that is built, the array's node
+
+
+class Attention(Anchor, op="sweep"):
+    """One result of an attention kernel. The arguments are q, k, v, perhaps dO, and then other arrays."""
+
+    spec: AttentionSpec
+    result: int
+
+
+def given(name: str, dtype: dt.DType) -> Node:
+    return Given((), (), dtype, name)
+
 
 #: The sequence, the query's head, and the query's and the key's places in their sequences.
-B, H, I, J = PLACES = tuple(Node("given", (), (), dt.int32, name) for name in "bhij")  # noqa: E741
+B, H, I, J = PLACES = tuple(given(name, dt.int32) for name in "bhij")  # noqa: E741
 #: q[i] . k[j]; the cotangent[i] . v[j]; exp(gain * (logit - peak)); and a finished row's greatest logit and its sum
 #: of weights. A row with no keys has a peak of -inf.
 SCORE, DP, WEIGHT, ROW_MAX, ROW_SUM = (
-    Node("given", (), (), dt.float32, name) for name in ("score", "slope", "weight", "peak", "total")
+    given(name, dt.float32) for name in ("score", "slope", "weight", "peak", "total")
 )
 #: Whether the lengths, the band and the mask all keep a score. Of a finished row, whether it lies within its length.
-KEPT = Node("given", (), (), dt.bool_, "kept")
+KEPT = given("kept", dt.bool_)
 #: The coordinate along an axis of length 1.
 ZERO = constant(0, dt.int32)
 
@@ -109,7 +134,7 @@ def scalars_in(item: Any) -> list[Node]:
 
 
 def givens_in(scalars: Iterable[Node]) -> set[Node]:
-    return {node for node in toposort(scalars) if node.op == "given"}
+    return {node for node in toposort(scalars) if isinstance(node, Given)}
 
 
 def factor_count(sweep: AttentionSpec) -> int:
@@ -122,7 +147,7 @@ def opened(node: Node, spelled: Callable[[Index], Index]) -> AttentionSpec:
     """A node's sweep as it was while it was built, with the grid's lengths `spelled` anew."""
 
     def with_array(scalar: Node) -> Node:
-        return Node("element", scalar.args, (), scalar.dtype, node.args[scalar.attr])
+        return Element(scalar.args, (), scalar.dtype, node.args[scalar.attr])
 
     sweep: AttentionSpec = node.attr[0]._replace(grid=tuple(map(spelled, node.attr[0].grid)))
-    return sweep.mapped(lambda scalar: with_array(scalar) if scalar.op == "element" else scalar)
+    return sweep.mapped(lambda scalar: with_array(scalar) if isinstance(scalar, Element) else scalar)

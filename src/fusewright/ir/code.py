@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Failure
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Failure
 from fusewright.ir.target import Target
 
 

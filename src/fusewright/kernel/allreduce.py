@@ -13,12 +13,12 @@ from typing import TypeAlias
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, Reduction
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Map, Node, Reduction
+from fusewright.ir.scalars import Holds, Read, Shuffle
 from fusewright.kernel.ir import Block, For, If, Store, element
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule.allreduce import AllReduce, Exchange, Shares
-from fusewright.schedule.inline import Access
 
 #: Up to this many partial results, reading them all is quicker than a second round of shuffles.
 _FEW_WARPS = 8
@@ -30,7 +30,7 @@ Each: TypeAlias = Callable[[Callable[[Node, Index], Block]], Block]
 
 
 def combined(reduction: Reduction, a: Node, b: Node) -> Node:
-    return Node("map", (a, b), (), a.dtype, reduction.combine)
+    return Map((a, b), (), a.dtype, reduction.combine)
 
 
 def _loop(name: str, extent: Index, body: Block, work: int = 1) -> Block:
@@ -44,7 +44,7 @@ def each_element(buffer: Buffer, body: Callable[[Node, Index], Block]) -> Block:
 
 
 def _butterfly(reduction: Reduction, total: Node, bits: range) -> Block:
-    other = Node("shuffle", (total,), (), total.dtype, ix.variable("k", len(bits)) + bits.start)
+    other = Shuffle((total,), (), total.dtype, ix.variable("k", len(bits)) + bits.start)
     return _loop("k", len(bits), (Store(total, combined(reduction, total, other)),))
 
 
@@ -52,7 +52,7 @@ def _slot(exchange: Exchange, position: Index, which: Index, when: tuple[Index, 
     slots, group = exchange.slots, exchange.group
     is_remote = slots.space == "cluster"
     at = (slots.address((position, 0, group)), which) if is_remote else (slots.address((position, which, group)),)
-    return Node("read", (), (), slots.dtype, Access(slots, at, when))
+    return Read((), (), slots.dtype, slots, at, when)
 
 
 def _where_zero(numbers: Sequence[Index], body: Block) -> If:
@@ -77,7 +77,7 @@ def _exchange(reduction: Reduction, totals: Buffer, exchange: Exchange, lane: In
         bits = (exchange.parts - 1).bit_length()
         which = lane % (1 << bits)
         present = ix.conditions([which - exchange.parts])
-        is_present = Node("holds", (), (), dt.bool_, present)
+        is_present = Holds((), (), dt.bool_, present)
         mine = mapped("where", is_present, _slot(exchange, position, which, present), reduction.identity)
         return (Store(total, mine), *_butterfly(reduction, total, range(bits)))
 

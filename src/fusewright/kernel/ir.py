@@ -14,10 +14,12 @@ from typing import NamedTuple, TypeAlias
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.ir.graph import rewrite, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read, Shuffle
 from fusewright.ir.target import Target
-from fusewright.schedule.inline import Access, map_indices, own_indices
+from fusewright.schedule.inline import map_indices, own_indices
 
 Block: TypeAlias = "tuple[Statement, ...]"
 
@@ -111,7 +113,7 @@ class Program:
 
 
 def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Node:
-    return Node("read", (), (), buffer.dtype, Access(buffer, (address,), when))
+    return Read((), (), buffer.dtype, buffer, (address,), when)
 
 
 def private_lanes(number: int, loop: For, dtype: DType) -> Node:
@@ -163,7 +165,9 @@ def exchanges(block: Block) -> bool:
     """Whether threads wait for each other in it."""
     every = list(statements(block))
     values = toposort(node for statement in every for node in scalars(statement))
-    return any(isinstance(statement, Barrier) for statement in every) or any(node.op == "shuffle" for node in values)
+    return any(isinstance(statement, Barrier) for statement in every) or any(
+        isinstance(node, Shuffle) for node in values
+    )
 
 
 def transform(block: Block, rule: Callable[[Statement], Sequence[Statement]]) -> Block:

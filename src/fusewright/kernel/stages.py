@@ -12,8 +12,10 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import ELEMENTWISE, Node, constant, replaced, toposort
+from fusewright.ir.graph import constant, replaced, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Check, Elementwise, Field, Map, Node, Pack, Scatter
+from fusewright.ir.scalars import Bind, Read
 from fusewright.kernel.allreduce import all_reduce, combined, each_element
 from fusewright.kernel.ir import Block, For, If, Program, Store, element
 from fusewright.kernel.passes.vectorize import WORD_BYTES, is_copied_into
@@ -29,7 +31,9 @@ _MOST_LOADED = 256
 
 
 def _is_private(node: Node) -> bool:
-    return node.op == "read" and node.attr.source.space == "local" and all(isinstance(x, int) for x in node.attr.at)
+    return (
+        isinstance(node, Read) and node.attr.source.space == "local" and all(isinstance(x, int) for x in node.attr.at)
+    )
 
 
 def _invariants(value: Node, loops: Sequence[Loop]) -> list[Node]:
@@ -41,9 +45,11 @@ def _invariants(value: Node, loops: Sequence[Loop]) -> list[Node]:
         if fixed.issuperset(node.args) and variables.isdisjoint(ix.names(*own_indices(node))):
             fixed.add(node)
         else:
-            found |= dict.fromkeys(arg.args[0] if arg.op == "bind" else arg for arg in node.args if arg in fixed)
+            found |= dict.fromkeys(arg.args[0] if isinstance(arg, Bind) else arg for arg in node.args if arg in fixed)
     return [
-        node for node in found if node.op in ELEMENTWISE or (node.op == "read" and node.attr.source.space != "local")
+        node
+        for node in found
+        if isinstance(node, Elementwise) or (isinstance(node, Read) and node.attr.source.space != "local")
     ]
 
 
@@ -73,8 +79,8 @@ def _converted(value: Node, dtype: DType) -> Node:
         return value
     field, own = dt.field_of(dtype), dt.field_of(value.dtype)
     if not (field and own):
-        return Node("cast", (value,), (), dtype)
-    return Node("tuple", [_converted(Node("field", (value,), (), own, at), field) for at in range(3)], (), dtype)
+        return Cast((value,), (), dtype)
+    return Pack(tuple(_converted(Field((value,), (), own, at), field) for at in range(3)), (), dtype)
 
 
 def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> list[Node]:
@@ -82,11 +88,13 @@ def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> li
     value, steps, indices = placed.value, {loop.name for loop in tile}, dict[Node, frozenset[str]]()
     far = {*BLOCKS.values(), *(loop.name for loop in walks)}
     for node in toposort([value]):
-        own = node.attr.at if node.op == "read" else own_indices(node)
+        own = node.attr.at if isinstance(node, Read) else own_indices(node)
         indices[node] = ix.names(*own).union(*(indices[arg] for arg in node.args))
-    loads = {node for node in indices if node.op == "read" and node.attr.source.space == "global"}
+    loads = {node for node in indices if isinstance(node, Read) and node.attr.source.space == "global"}
     last = (node for node in toposort([value], loads) if node in loads)
-    found = [node for node in last if steps <= indices[node] and (node.args or not far.isdisjoint(indices[node]))]
+    found: list[Node] = [
+        node for node in last if steps <= indices[node] and (node.args or not far.isdisjoint(indices[node]))
+    ]
     lanes = [loop.name for loop in tile if loop.binding == "vector"]
     packed = [node for node in found if lanes and ix.slope(node.attr.at[0], lanes[0]) == 1]
     each = sum(node.dtype.itemsize if node in packed else max(4, node.dtype.itemsize) for node in found)
@@ -132,7 +140,7 @@ class _Builder:
             return (Store(total, combined(reduction, total, _converted(term, total.dtype))),)
 
         apart = [loop for loop in tile if loop.kind != "reduction"]
-        passes, start = reduction.combine.passes if value.op == "tuple" else (), reduction.identity
+        passes, start = reduction.combine.passes if isinstance(value, Pack) else (), reduction.identity
         is_sum = reduction.combine is PRIMITIVES["add"] and value.dtype is total.dtype and value.dtype.kind == "f"
         if is_sum and self.target.is_gpu:
             # A total's error grows with the terms that it takes, so a step's are one term. Adding to -0.0 is free.
@@ -142,7 +150,7 @@ class _Builder:
         batch = self.private("batch", value.dtype, apart)
         steps = _nest(apart, (), (Store(batch, start),))
         for primitive in passes:
-            steps += _nest(tile, masks, (Store(batch, Node("map", (batch, value), (), value.dtype, primitive)),))
+            steps += _nest(tile, masks, (Store(batch, Map((batch, value), (), value.dtype, primitive)),))
         return steps + _nest(apart, (), added(batch))
 
     def work(self, placed: Placed, loops: Sequence[Loop]) -> Block:
@@ -161,11 +169,11 @@ class _Builder:
         if placed.reduces:
             steps += self.accumulation(placed, placed.value, tile, inner)
         else:
-            combines = node.op == "scatter" and node.attr != "set" and placed.stage.role == "store"
+            combines = isinstance(node, Scatter) and node.attr != "set" and placed.stage.role == "store"
             steps += _nest(
                 tile, inner, (Store(placed.dest, placed.value, placed.predicate, node.attr if combines else ""),)
             )
-        may_fail = any(node.op in ("read", "check") and not _is_private(node) for node in toposort(once))
+        may_fail = any(isinstance(node, Read | Check) and not _is_private(node) for node in toposort(once))
         hoisted = tuple(Store(dest, node) for node, dest in once.items())
         early = _nest((), first, hoisted) if first and may_fail else hoisted
         late = _nest(walks, [mask for mask in placed.masks if mask not in inner], steps)

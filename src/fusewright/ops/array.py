@@ -13,8 +13,8 @@ from fusewright import ops
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
-from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Copy, Node, Reshape, untyped_node
 from fusewright.ops import number
 from fusewright.ops.trace import active_library, current, guards, refused, resuming, users_line
 
@@ -115,12 +115,12 @@ class Array:
 
     def view_of(self, node: Node) -> Node:
         for view in self.views:
-            node = Node(view.op, (node, *view.coordinates), view.shape, node.dtype, view.attr)
+            node = untyped_node(view.op, (node, *view.coordinates), view.shape, node.dtype, view.attr)
         return node
 
     def viewed(self, op: str, shape: Sequence[Index], attr: Hashable = None, coordinates: Sequence[Node] = ()) -> Array:
         view = Array(self.storage, (*self.views, View(op, tuple(shape), attr, tuple(coordinates))))
-        view._first_view = Node(op, (self.node, *coordinates), shape, self.storage.node.dtype, attr)
+        view._first_view = untyped_node(op, (self.node, *coordinates), shape, self.storage.node.dtype, attr)
         return view
 
     def require_true_view(self) -> None:
@@ -128,12 +128,12 @@ class Array:
         shape, dense = self.storage.node.shape, True
         for view in self.views:
             before, after = ([guards().resolve(n) for n in lengths if n != 1] for lengths in (shape, view.shape))
-            if view.op == "reshape" and before != after and not (dense and self.storage.is_row_major):
+            if isinstance(view, Reshape) and before != after and not (dense and self.storage.is_row_major):
                 raise TracingError(
                     "an array was written while a reshape of it was in use. That reshape may be a view or a "
                     "copy, depending on the memory layout. Write first and reshape afterwards, or copy it."
                 )
-            shape, dense = view.shape, dense and view.op == "reshape"
+            shape, dense = view.shape, dense and isinstance(view, Reshape)
 
     @property
     @resuming
@@ -277,7 +277,7 @@ class Array:
     __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
-    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul", "products")
+    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul", "linalg")
     __lt__, __le__ = _forward("elementwise", "less"), _forward("elementwise", "less_equal")
     __gt__, __ge__ = _forward("elementwise", "greater"), _forward("elementwise", "greater_equal")
     __eq__, __ne__ = _forward("elementwise", "equal"), _forward("elementwise", "not_equal")
@@ -323,7 +323,7 @@ def as_array(value: Any) -> Array:
 
 def with_identity(x: Array) -> Array:
     """The same value as a node of its own, whose gradient is kept apart from that of its other uses."""
-    node = Node("copy", (x.node,), x.extents, x.node.dtype, ("identity", next(current().counter)))
+    node = Copy((x.node,), x.extents, x.node.dtype, ("identity", next(current().counter)))
     twin = Array(Storage(node, x.storage.is_row_major and not x.views))
     twin.is_scalar = x.is_scalar
     return twin

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError
-from fusewright.ir.graph import Node, constant
+from fusewright.ir.graph import constant
+from fusewright.ir.nodes import Bitcast, Cast, Node, Scalar
 from fusewright.ops import number
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.trace import active_library, guards, operation
@@ -99,7 +100,7 @@ def cast(node: Node, dtype: DType) -> Node:
         return node
     if dt.float32 not in (node.dtype, dtype) and (dt.is_narrow(node.dtype) or dt.is_narrow(dtype)):
         node = cast(node, dt.float32)
-    return Node("cast", (node,), node.shape, dtype)
+    return Cast((node,), node.shape, dtype)
 
 
 def _scalar(value: Any, dtype: DType) -> Node:
@@ -107,9 +108,7 @@ def _scalar(value: Any, dtype: DType) -> Node:
     if dtype.kind == "f":
         if not symbolic:
             return cast(constant(float(value), dt.compute_dtype(dtype)), dtype)
-        return cast(
-            Node("scalar", (), (), dt.float64, (value * 1.0 if number.is_integer(value) else value).term), dtype
-        )
+        return cast(Scalar((), (), dt.float64, (value * 1.0 if number.is_integer(value) else value).term), dtype)
     if dtype.kind == "b":
         return constant(bool(value), dtype)
     if not number.is_integer(value):
@@ -125,7 +124,7 @@ def _scalar(value: Any, dtype: DType) -> Node:
     if not symbolic:
         return constant(value, dtype)
     name = guards().define(f"+({number.source(value)})", number.typical(value))
-    return cast(Node("scalar", (), (), dt.uint64 if dtype is dt.uint64 else dt.int64, name), dtype)
+    return cast(Scalar((), (), dt.uint64 if dtype is dt.uint64 else dt.int64, name), dtype)
 
 
 def convert(value: Any, dtype: DType) -> Array:
@@ -140,7 +139,7 @@ def widen(x: Array) -> Array:
 
 
 def bitcast(x: Array, dtype: DType) -> Array:
-    return Array(Node("bitcast", (x.node,), x.node.shape, dtype))
+    return Array(Bitcast((x.node,), x.node.shape, dtype))
 
 
 @operation

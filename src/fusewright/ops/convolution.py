@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ir.graph import Convolution, Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Conv, Convolution
 from fusewright.ops import linalg, number, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.creation import zeros
@@ -24,7 +24,7 @@ def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]
     dtype = linalg.accumulator(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
-    return Array(Node("conv", (a.node, b.node), shape, dtype, how))
+    return Array(Conv((a.node, b.node), tuple(shape), dtype, how))
 
 
 def pulled(how: Convolution, g: Array, a: Array, b: Array) -> list[Array]:

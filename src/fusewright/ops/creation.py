@@ -8,8 +8,8 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Iota
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.elementwise import where
@@ -20,7 +20,7 @@ __all__ = ["arange", "asarray", "full", "full_like", "ones", "ones_like", "tril"
 
 def iota(shape: Sequence[Index], axis: int) -> Array:
     """Each element's coordinate along an axis."""
-    return Array(Node("iota", (), shape, dt.int64, axis))
+    return Array(Iota((), tuple(shape), dt.int64, axis))
 
 
 @operation

@@ -9,7 +9,8 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import TracingError
-from fusewright.ir.graph import DETACHED, Node
+from fusewright.ir.graph import DETACHED
+from fusewright.ir.nodes import Bitcast, Copy, Node
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
@@ -86,7 +87,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
 
 
 def _stops_gradients(node: Node) -> bool:
-    return node.dtype.kind != "f" or node.op == "bitcast" or (node.op == "copy" and node.attr == DETACHED)
+    return node.dtype.kind != "f" or isinstance(node, Bitcast) or (isinstance(node, Copy) and node.attr == DETACHED)
 
 
 def between(trace: Trace, results: Sequence[Node], sources: Sequence[Node]) -> dict[Node | Derivative, None]:

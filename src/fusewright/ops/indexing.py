@@ -12,8 +12,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TracingError
-from fusewright.ir.graph import Failure, Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Broadcast, Failure, Gather, Node, Scatter
 from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
 from fusewright.ops.creation import asarray, full, iota, zeros
@@ -185,12 +185,12 @@ def along_axis(chosen: Array, axis: int) -> list[Array]:
 def gather(x: Array, coordinates: Sequence[Array], shape: Sequence[Index]) -> Array:
     if 0 in x.extents or 0 in shape:
         return zeros(shape, dtype=x.dtype)
-    return Array(Node("gather", [item.node for item in (x, *coordinates)], shape, x.dtype))
+    return Array(Gather(tuple(item.node for item in (x, *coordinates)), tuple(shape), x.dtype))
 
 
 def scatter(x: Array, value: Array, mask: Array, coordinates: Sequence[Array], mode: str = "set") -> Node:
     operands = [views.expanded(item, value.extents).node for item in (value, mask, *coordinates)]
-    return Node("scatter", [x.node, *operands], x.extents, x.dtype, mode)
+    return Scatter((x.node, *operands), x.extents, x.dtype, mode)
 
 
 def _last_writers(x: Array, selection: Selection) -> Array:
@@ -215,7 +215,7 @@ def _updates(old: Array, new: Array) -> list[list[Array]]:
     """The value, mask and coordinates of each scatter, if nothing else has made `new` of `old`."""
     start, node, found = old.node, new.node, []
     while node is not start:
-        if node.op != "scatter" or node.attr != "set":
+        if not isinstance(node, Scatter) or node.attr != "set":
             return []
         found.append(list(map(Array, node.args[1:])))
         node = node.args[0]
@@ -223,7 +223,7 @@ def _updates(old: Array, new: Array) -> list[list[Array]]:
 
 
 def assign(target: Array, selection: Selection | None, value: Any) -> Array:
-    if any(view.op == "broadcast" for view in target.views):
+    if any(isinstance(view, Broadcast) for view in target.views):
         raise TracingError("cannot write through a broadcast, whose elements share memory. Copy it first.")
     target.require_true_view()
     current().require_writable(target)

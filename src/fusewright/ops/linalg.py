@@ -10,7 +10,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from fusewright.ir.graph import Failure, MatmulSpec, Node
+from fusewright.ir.nodes import Cast, Failure, Matmul, MatmulSpec
 from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.creation import zeros
@@ -55,7 +55,7 @@ def product(a: Array, b: Array, how: MatmulSpec, ends: Array | None = None) -> A
     shape, dtype = (*batch, a.extents[-2], b.extents[-1]), accumulator(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
-    return Array(Node("matmul", [x.node for x in (a, b, ends) if x is not None], shape, dtype, how))
+    return Array(Matmul(tuple(x.node for x in (a, b, ends) if x is not None), shape, dtype, how))
 
 
 def summed_products(a: Array, b: Array, axes: Sequence[int]) -> Array:
@@ -75,7 +75,7 @@ def summed_products(a: Array, b: Array, axes: Sequence[int]) -> Array:
 def for_gradients(g: Array, *others: Array) -> list[Array]:
     """A cotangent and its product's factors in one dtype: theirs, or bfloat16 in place of float8."""
     dtype = dt.bfloat16 if others[0].dtype.bits == 8 else others[0].dtype
-    was_widened = g.node.op == "cast" and g.node.args[0].dtype is dtype
+    was_widened = isinstance(g.node, Cast) and g.node.args[0].dtype is dtype
     return [casts.convert(x, dtype) for x in (Array(g.node.args[0]) if was_widened else g, *others)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.ir.graph import Primitive
+from fusewright.ir.nodes import Primitive
 from fusewright.ops.pointwise import declare
 
 

@@ -11,7 +11,7 @@ from fusewright import ops
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError
-from fusewright.ir.graph import Failure, Node, Primitive
+from fusewright.ir.nodes import Check, Failure, Map, Node, Primitive
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array
 from fusewright.ops.trace import differentiated, operation
@@ -66,13 +66,13 @@ def _promoted(name: str, rule: Rule, operands: Sequence[Any]) -> tuple[list[Arra
 
 def apply(primitive: Primitive, operands: Sequence[Array], dtype: DType) -> Array:
     operands = views.broadcast_together(operands, primitive.name)
-    return Array(Node("map", [x.node for x in operands], operands[0].extents, dtype, primitive))
+    return Array(Map(tuple(x.node for x in operands), operands[0].extents, dtype, primitive))
 
 
 def mapped(name: str, *args: Node) -> Node:
     """A primitive on nodes of one shape, for the passes that rewrite a traced graph."""
     dtype = dt.bool_ if name in ("equal", "less_equal") else args[-1].dtype
-    return Node("map", args, args[0].shape, dtype, PRIMITIVES[name])
+    return Map(args, args[0].shape, dtype, PRIMITIVES[name])
 
 
 def depending_on(value: Node, other: Node) -> Node:
@@ -178,4 +178,4 @@ def pointwise(
 
 def checked(ok: Array, failure: Failure) -> Array:
     """`ok` itself; a call that needs an element where it is false fails."""
-    return Array(Node("check", (ok.node,), ok.node.shape, dt.bool_, failure))
+    return Array(Check((ok.node,), ok.node.shape, dt.bool_, failure))

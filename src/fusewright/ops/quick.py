@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Node, Primitive, replaced, toposort
+from fusewright.ir.graph import replaced, toposort
+from fusewright.ir.nodes import Cast, Map, Node, Primitive
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
@@ -85,14 +86,14 @@ def unrounded(results: Sequence[Node]) -> set[Node]:
     """The nodes that reach a result without being rounded to a narrow float. The others may be rough."""
     shown = set(results)
     for node in reversed(toposort(results)):
-        if node in shown and not (node.op == "cast" and dt.is_narrow(node.dtype)):
+        if node in shown and not (isinstance(node, Cast) and dt.is_narrow(node.dtype)):
             shown.update(node.args)
     return shown
 
 
 def with_rough_forms(results: Sequence[Node], leaves: Container[Node] = ()) -> list[Node]:
     """The nodes whose primitives have a rough form as well as their exact one."""
-    return [node for node in toposort(results, leaves) if node.op == "map" and node.attr in ROUGH]
+    return [node for node in toposort(results, leaves) if isinstance(node, Map) and node.attr in ROUGH]
 
 
 def forms_for(results: Sequence[Node]) -> dict[Node, Primitive]:

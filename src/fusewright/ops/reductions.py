@@ -12,7 +12,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ir.graph import Node, Primitive, Reduction, constant, filled
+from fusewright.ir.graph import constant, filled
+from fusewright.ir.nodes import Field, Node, Pack, Primitive, Reduce, Reduction
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
 from fusewright.ops.creation import iota
@@ -31,7 +32,7 @@ def reduced(x: Array, combine: Primitive, identity: Node, axes: tuple[int, ...])
         return Array(filled(identity, shape))
     if count(x, axes) == 1:
         return apply(combine, [Array(identity), views.reshaped(x, shape)], x.dtype)
-    return Array(Node("reduce", (x.node,), shape, x.dtype, Reduction(combine, identity, axes)))
+    return Array(Reduce((x.node,), tuple(shape), x.dtype, Reduction(combine, identity, axes)))
 
 
 def _reduce(x: Array, combine: str, identity: Any, axis: Any, keepdims: bool) -> Array:
@@ -199,9 +200,9 @@ def var_mean(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bo
         return var(x, axis, correction=correction, keepdims=keepdims), mean(x, axis, keepdims=keepdims)
     wide = casts.widen(x)
     fields = views.broadcast_together([casts.convert(1, wide.dtype), wide, wide - wide], "var_mean")  # NaN if infinite
-    alone = Array(Node("tuple", [field.node for field in fields], wide.extents, dt.TRIPLES[wide.dtype]))
+    alone = Array(Pack(tuple(field.node for field in fields), wide.extents, dt.TRIPLES[wide.dtype]))
     moments = _reduce(alone, "welford", (0, 0, 0), axis, keepdims).node
-    centre, squares = (Array(Node("field", (moments,), moments.shape, wide.dtype, position)) for position in (1, 2))
+    centre, squares = (Array(Field((moments,), moments.shape, wide.dtype, position)) for position in (1, 2))
     axes = normalize_axes(axis, x.ndim)
 
     def derivative(*cotangents: Array) -> list[Array]:

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from fusewright.ir.errors import ArgumentError, TracingError
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.limits import MOST_OPS, require_rank
+from fusewright.ir.nodes import Node
 
 if TYPE_CHECKING:
     from fusewright.ops.libraries import Library

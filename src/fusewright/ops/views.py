@@ -7,8 +7,9 @@ from typing import Any
 
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ir.graph import Node, constant, filled
+from fusewright.ir.graph import constant, filled
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Pad
 from fusewright.ops import casts, number
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
 from fusewright.ops.trace import differentiated, guards, operation
@@ -66,7 +67,7 @@ def padded(x: Array, starts: Sequence[Index], around: Array) -> Array:
     """`around`, with x in it from `starts` on. The caller has made sure that x fits."""
     if 0 in x.extents:
         return around
-    return Array(Node("pad", (x.node, around.node), around.extents, x.dtype, tuple(map(guards().offset, starts))))
+    return Array(Pad((x.node, around.node), around.extents, x.dtype, tuple(map(guards().offset, starts))))
 
 
 def framed(x: Array, axis: int, start: int, length: Index) -> Array:
@@ -212,7 +213,7 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
         if 0 not in part.extents:
             pieces.append(Array(casts.cast(part.node, dtype)))
             spans.append((start, part.extents[position]))
-            result = Node("pad", (pieces[-1].node, result), shape, dtype, with_item([0] * len(shape), position, start))
+            result = Pad((pieces[-1].node, result), shape, dtype, with_item([0] * len(shape), position, start))
         start = start + part.extents[position]
         if len(ix.terms(start)) > 2:  # long sums are slow to reason about
             start = guards().extent(start)

@@ -8,11 +8,23 @@ from collections.abc import Sequence
 from fusewright.fusion.layouts import Layouts, in_order
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import ROW_MAX, ROW_SUM, AttentionSpec, B, J, Result, factor_count, opened, scalars_in
+from fusewright.ir.attention import (
+    ROW_MAX,
+    ROW_SUM,
+    Attention,
+    AttentionSpec,
+    B,
+    J,
+    Result,
+    factor_count,
+    opened,
+    scalars_in,
+)
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.choices import Choices
-from fusewright.ir.graph import VIEWS, Graph, InOrder, Node, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Check, InOrder, Input, Node, View
 from fusewright.ir.target import Target
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array
@@ -32,7 +44,7 @@ _ENOUGH_HEADS = 8
 
 
 def _source(node: Node, stored: Sequence[Node]) -> Node:
-    while node.op in VIEWS and node not in stored:
+    while isinstance(node, View) and node not in stored:
         node = node.args[0]
     return node
 
@@ -43,9 +55,9 @@ def _settled(factor: Node, layouts: Layouts, guards: Guards, target: Target, sto
     if not target.is_gpu:
         stored += [source] * (cheaply_from(source, stored) is None)
         return factor
-    may_lie_well = source.op == "input" or (trusts and source.args and source.shape)
+    may_lie_well = isinstance(source, Input) or (trusts and source.args and source.shape)
     if may_lie_well and strided(factor, {source: layouts.likely_buffer(source)}, guards):
-        stored += [source] * (source.op != "input")
+        stored += [source] * (not isinstance(source, Input))
         return factor
     whole = VECTOR_BYTES // factor.dtype.itemsize
     stored.append(in_order(factor, InOrder((0, 1, 2, 3), ix.ceil_div(factor.shape[3], whole) * whole)))
@@ -96,19 +108,19 @@ def _sequence_checks(sweep: AttentionSpec) -> list[Node]:
     """Those of the lengths, offsets and pages, as nodes of the graph."""
     givens = {B: place(sweep.grid[0], 0, 2), J: place(sweep.grid[3], 1, 2)}
     scalars = toposort(scalars_in((sweep.lengths, sweep.starts, sweep.pages)))
-    return [on_grid(node, givens).node for node in scalars if node.op == "check"]
+    return [on_grid(node, givens).node for node in scalars if isinstance(node, Check)]
 
 
 def prepare_sweeps(
     graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, trusts: bool
 ) -> Graph:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
-    if not any(node.op == "sweep" for node in toposort(graph.results)):
+    if not any(isinstance(node, Attention) for node in toposort(graph.results)):
         return graph
     layouts = Layouts(graph, guards, row_major=row_major)
 
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
-        if node.op != "sweep":
+        if not isinstance(node, Attention):
             return None
         sweep = opened(node, guards.resolve)
         count = factor_count(sweep)

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from fusewright.fusion.cost import typical_bytes
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Graph, Node, Partial, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Matmul, Node, PartialReduce, PartialSpec, Permute, Reduce, Scatter
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
 from fusewright.passes.rewriting import retraced
@@ -29,10 +30,10 @@ def transposed(product: Node) -> Node:
 
     def flipped(x: Node) -> Node:
         axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
-        return Node("permute", (x,), [x.shape[axis] for axis in axes], x.dtype, axes)
+        return Permute((x,), tuple(x.shape[axis] for axis in axes), x.dtype, axes)
 
     a, b, *ends = product.args
-    return Node("matmul", (flipped(b), flipped(a), *ends), flipped(product).shape, product.dtype, product.attr)
+    return Matmul((flipped(b), flipped(a), *ends), flipped(product).shape, product.dtype, product.attr)
 
 
 def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
@@ -52,12 +53,12 @@ def claims(graph: Graph) -> list[Claim]:
         below[node] = 0
         for arg in node.args:
             below[node] |= below[arg]
-        if node.op == "matmul":
+        if isinstance(node, Matmul):
             owners[node] = Claim([node], 1 << next(numbers), {node: origin(node)})
             below[node] |= owners[node].bits
             continue
         found = sorted({owners[arg] for arg in node.args if arg in owners}, key=lambda claim: claim.bits)
-        if not found or node.op == "scatter":
+        if not found or isinstance(node, Scatter):
             continue
         claim = found[-1]
         both = ChainMap(claim.nodes, found[0].nodes)
@@ -74,7 +75,7 @@ def claims(graph: Graph) -> list[Claim]:
 
 def _direction(reduction: Node, placement: Placement) -> str | None:
     """The matmul's axis that a reduction takes all of, if any."""
-    if reduction.op != "reduce" or placement.when or reduction.dtype.kind == "t":
+    if not isinstance(reduction, Reduce) or placement.when or reduction.dtype.kind == "t":
         return None
     for name in ("column", "row"):
         moving = {axis: ix.variables(i) for axis, i in enumerate(placement.at) if name in ix.variables(i)}
@@ -133,7 +134,7 @@ def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
         pieces = guards.extent(ix.ceil_div(claim.products[0].shape[-2 if along == "row" else -1], PIECES[along]))
         places: Sequence[ix.Index] = claim.nodes[old.args[0]].at
         shape = [1 if along in ix.variables(i) else length for i, length in zip(places, x.shape, strict=True)]
-        partial = Node("partial", (x,), (pieces, *shape), x.dtype, Partial(combine, identity, along))
+        partial = PartialReduce((x,), (pieces, *shape), x.dtype, PartialSpec(combine, identity, along))
         return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
 
     return retraced(replace(graph, stored=tuple(stored)), guards, rule)

@@ -11,9 +11,10 @@ from fusewright.fusion.layouts import Layouts, in_order
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Convolution, Graph, InOrder, MatmulSpec, Node, Window, viewed
+from fusewright.ir.graph import Graph, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Conv, Convolution, InOrder, MatmulSpec, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, linalg, views
 from fusewright.ops.array import Array
@@ -75,7 +76,7 @@ class _Named:
         if taps == 1:
             return wide.sliced(name, 0, places, step)
         shape = (*wide.array.extents[:at], places, taps, *wide.array.extents[at + 2 :])
-        return _Named(wide.array.viewed("window", shape, Window(at, step, gap)), wide.names)
+        return _Named(wide.array.viewed("window", shape, (at, step, gap)), wide.names)
 
     def in_phases(self, axis: int, gap: int, phases: int, count: int) -> _Named:
         """The taps, `gap` apart among zeros, as `count` steps of so many phases."""
@@ -231,7 +232,7 @@ def as_matmuls(graph: Graph, known: Guards, target: Target) -> Graph:
     layouts = Layouts(graph, known, regrouping=True)
 
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
-        if node.op != "conv":
+        if not isinstance(node, Conv):
             return None
         made: Array = getattr(_Expansion(node, layouts, target, stored), node.attr.makes)()
         return Array(in_order(made.node, InOrder(tuple(layouts.order(node)))))

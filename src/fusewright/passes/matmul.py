@@ -5,8 +5,9 @@ from __future__ import annotations
 from fusewright.fusion.layouts import Layouts
 from fusewright.ir import dtypes as dt
 from fusewright.ir.choices import Choices
-from fusewright.ir.graph import Graph, Node, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Conv, Matmul, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
@@ -23,7 +24,7 @@ def _widened(graph: Graph, guards: Guards) -> Graph:
     """Where the tensor cores have no float8, float16 holds each exactly."""
 
     def rule(_: Node, node: Node, __: list[Node]) -> Array | None:
-        if node.op not in ("matmul", "conv") or node.args[0].dtype not in (dt.float8_e4m3fn, dt.float8_e5m2):
+        if not isinstance(node, Matmul | Conv) or node.args[0].dtype not in (dt.float8_e4m3fn, dt.float8_e5m2):
             return None
         return Array(node.with_args([*(casts.cast(arg, dt.float16) for arg in node.args[:2]), *node.args[2:]]))
 
@@ -34,7 +35,7 @@ def _without_thin_ones(graph: Graph, guards: Guards, choices: Choices) -> Graph:
     """A product with a vector is an ordinary reduction, and so is one of integers that no template takes."""
 
     def rule(_: Node, node: Node, __: list[Node]) -> Array | None:
-        if node.op != "matmul" or node.attr.grouped:
+        if not isinstance(node, Matmul) or node.attr.grouped:
             return None
         a, b = map(Array, node.args)
         is_thin = 1 in (*node.shape[-2:], a.extents[-1]) and not choices.batch_invariant
@@ -66,7 +67,7 @@ def _fed(graph: Graph, guards: Guards, target: Target, choices: Choices, row_maj
     layouts = Layouts(graph, guards, row_major=row_major)
 
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
-        if node.op != "matmul":
+        if not isinstance(node, Matmul):
             return None
         factors = Factors(node, layouts, guards, target, stored)
         args = [factors.settled(0), factors.settled(1), *node.args[2:]]
@@ -74,7 +75,7 @@ def _fed(graph: Graph, guards: Guards, target: Target, choices: Choices, row_maj
         may_split = target.is_gpu and not choices.batch_invariant and not node.attr.grouped
         if (parts := tiles.parts_for(factors.work, target) if may_split else 1) == 1:
             return Array(node.with_args(args))
-        split = Node("matmul", args, (parts, *node.shape), node.dtype, node.attr._replace(split_k=parts))
+        split = Matmul(tuple(args), (parts, *node.shape), node.dtype, node.attr._replace(split_k=parts))
         return reductions.sum(Array(split), 0, dtype=node.dtype)
 
     return retraced(graph, guards, rule)
@@ -85,7 +86,7 @@ def prepare_products(
 ) -> Graph:
     """Thin ones go before the claims, which they would cut short. A transpose changes how the factors are loaded,
     and their copies may join the epilogues before them."""
-    if not any(node.op in ("matmul", "conv") for node in toposort(graph.results)):
+    if not any(isinstance(node, Matmul | Conv) for node in toposort(graph.results)):
         return graph
     graph = _widened(graph, guards) if target.is_gpu and not target.has_fp8_mma else graph
     graph = _without_thin_ones(as_matmuls(graph, guards, target), guards, choices)

@@ -12,8 +12,24 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.choices import Choices
-from fusewright.ir.graph import Graph, Node, Primitive, Reduction, constant, filled, toposort
+from fusewright.ir.graph import Graph, constant, filled, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import (
+    Broadcast,
+    Cast,
+    Field,
+    Gather,
+    Input,
+    Map,
+    Node,
+    Pack,
+    Permute,
+    Primitive,
+    Reduce,
+    Reduction,
+    Reshape,
+    Slice,
+)
 from fusewright.ir.target import Target
 from fusewright.ops.online import EXP_SUM, MOMENTS
 from fusewright.ops.pointwise import PRIMITIVES, mapped
@@ -22,12 +38,12 @@ from fusewright.schedule.inline import regroups
 
 
 def _is(node: Node, name: str) -> bool:
-    return node.op == "map" and node.attr.name == name
+    return isinstance(node, Map) and node.attr.name == name
 
 
 def _unshaped(node: Node) -> Node:
     """Without the views that only add or drop axes of length 1."""
-    while node.op == "reshape" and not regroups(node):
+    while isinstance(node, Reshape) and not regroups(node):
         node = node.args[0]
     return node
 
@@ -35,7 +51,7 @@ def _unshaped(node: Node) -> Node:
 def _stored_bytes(node: Node) -> int:
     """The size of an element in the narrowest form that it could be kept in."""
     size = node.dtype.itemsize
-    while node.op in ("cast", "reshape", "permute"):
+    while isinstance(node, Cast | Reshape | Permute):
         node = node.args[0]
         size = min(size, node.dtype.itemsize)
     return size
@@ -43,7 +59,7 @@ def _stored_bytes(node: Node) -> int:
 
 def _centred(node: Node, total: Node) -> tuple[Node, Node] | None:
     """x and c, if the node is x - c with one c for each result of the reduction `total`."""
-    if not _is(node, "subtract") or node.args[1].op != "broadcast":
+    if not _is(node, "subtract") or not isinstance(node.args[1], Broadcast):
         return None
     x, (centre,) = node.args[0], node.args[1].args
     kept = tuple(1 if axis in total.attr.axes else extent for axis, extent in enumerate(x.shape))
@@ -51,7 +67,7 @@ def _centred(node: Node, total: Node) -> tuple[Node, Node] | None:
 
 
 def _reduces(node: Node, name: str, x: Node, total: Node) -> bool:
-    return node.op == "reduce" and node.args == (x,) and node.attr[::2] == (PRIMITIVES[name], total.attr.axes)
+    return isinstance(node, Reduce) and node.args == (x,) and node.attr[::2] == (PRIMITIVES[name], total.attr.axes)
 
 
 class _Both:
@@ -64,8 +80,8 @@ class _Both:
         x, shape, triple = self.x, self.total.shape, dt.TRIPLES[self.x.dtype]
         alone = [part if isinstance(part, Node) else filled(constant(part, x.dtype), x.shape) for part in parts]
         reduction = Reduction(combine, constant(identity, triple), self.total.attr.axes)
-        both = Node("reduce", (Node("tuple", alone, x.shape, triple),), shape, triple, reduction)
-        return [Node("field", (both,), shape, x.dtype, position) for position in range(3)]
+        both = Reduce((Pack(tuple(alone), x.shape, triple),), shape, triple, reduction)
+        return [Field((both,), shape, x.dtype, position) for position in range(3)]
 
     def exp_sum(self) -> tuple[Node, Node]:
         peak, weights, _ = self.fields(EXP_SUM, (-float("inf"), 0, 0), self.x, 1, 0)
@@ -82,7 +98,7 @@ class _Both:
 
 def _pair(total: Node) -> tuple[Node, Node | None] | None:
     """The reduction that a sum waits for, and for a variance what divides that into a mean."""
-    if total.op != "reduce" or total.attr.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
+    if not isinstance(total, Reduce) or total.attr.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
         return None
     (term,) = total.args
     is_square = _is(term, "multiply") and term.args[0] is term.args[1]
@@ -94,7 +110,7 @@ def _pair(total: Node) -> tuple[Node, Node | None] | None:
     if not _is(centre, "divide") or not _reduces(first := _unshaped(centre.args[0]), "add", x, total):
         return None
     return (
-        None if any(node.op in ("input", "reduce") for node in toposort(centre.args[1:])) else (first, centre.args[1])
+        None if any(isinstance(node, Input | Reduce) for node in toposort(centre.args[1:])) else (first, centre.args[1])
     )
 
 
@@ -103,9 +119,9 @@ def _spread_again(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     whole, spread = set(results), set[Node]()
     for node in reversed(nodes):
         if node in whole:
-            whole.update(node.args[1:] if node.op in ("gather", "slice") else node.args)
-        whole.update(node.args if node.op == "reduce" else ())
-        if (node in spread and node.op != "reduce") or (node in whole and node.op == "broadcast"):
+            whole.update(node.args[1:] if isinstance(node, Gather | Slice) else node.args)
+        whole.update(node.args if isinstance(node, Reduce) else ())
+        if (node in spread and not isinstance(node, Reduce)) or (node in whole and isinstance(node, Broadcast)):
             spread.update(node.args)
     return spread
 
@@ -137,7 +153,7 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
         if node in pairs:
             total, divisor = pairs[node]
             both = _Both(total, new[node.args[0]])
-            flat = divisor and Node("reshape", (divisor,), total.shape, divisor.dtype)
+            flat = divisor and Reshape((divisor,), total.shape, divisor.dtype)
             new[node], new[total] = both.moments(flat) if flat else both.exp_sum()
             made = toposort([new[total]], labels) if total in graph.labels else ()
             labels |= {part: graph.labels[total] for part in made if part not in labels}

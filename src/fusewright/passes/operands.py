@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from fusewright.fusion.layouts import Layouts, in_order
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import ANCHORS, VIEWS, InOrder, Node, cost, viewed
+from fusewright.ir.graph import cost, viewed
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Anchor, Broadcast, Constant, InOrder, Input, Node, Pad, Permute, View, Window
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.templates.matmul import loaders, tiles
 from fusewright.templates.matmul.lanes import piece
@@ -25,7 +26,7 @@ _MOST_NODES = 256
 
 
 def _is_zero(node: Node) -> bool:
-    return viewed(node).op == "constant" and not any(viewed(node).attr)
+    return isinstance(viewed(node), Constant) and not any(viewed(node).attr)
 
 
 def cheaply_from(source: Node, stored: Sequence[Node]) -> list[Node] | None:
@@ -33,10 +34,10 @@ def cheaply_from(source: Node, stored: Sequence[Node]) -> list[Node] | None:
     nodes, work = [source], 0
     for node in nodes:
         work += cost(node)
-        if work > _CHEAP or len(nodes) > _MOST_NODES or node.op in ANCHORS or node in stored:
+        if work > _CHEAP or len(nodes) > _MOST_NODES or isinstance(node, Anchor) or node in stored:
             return None
         nodes += (arg for arg in dict.fromkeys(node.args) if arg not in nodes)
-    return [node for node in nodes if node.op == "input"]
+    return [node for node in nodes if isinstance(node, Input)]
 
 
 class Factors:
@@ -51,8 +52,10 @@ class Factors:
     def _source(self, factor: Node) -> tuple[Node, bool]:
         """What lies under its views and its frames of zeros, and whether a window repeats that."""
         repeats = False
-        while factor not in self.stored and (factor.op in VIEWS or (factor.op == "pad" and _is_zero(factor.args[1]))):
-            factor, repeats = factor.args[0], repeats or factor.op == "window"
+        while factor not in self.stored and (
+            isinstance(factor, View) or (isinstance(factor, Pad) and _is_zero(factor.args[1]))
+        ):
+            factor, repeats = factor.args[0], repeats or isinstance(factor, Window)
         return factor, repeats
 
     def _loads(self, side: int, sources: Sequence[Node]) -> tuple[bool, bool]:
@@ -74,15 +77,15 @@ class Factors:
     def _copied(self, side: int, turned: bool) -> Node:
         """With aligned rows, and once for a whole batch that repeats it."""
         factor = self.product.args[side]
-        is_repeated = factor.op == "broadcast" and factor.args[0].shape[-2:] == factor.shape[-2:]
+        is_repeated = isinstance(factor, Broadcast) and factor.args[0].shape[-2:] == factor.shape[-2:]
         alone, whole = factor.args[0] if is_repeated else factor, LINE_BYTES // 2 // factor.dtype.itemsize
         *batch, outer, inner = range(len(factor.shape))
         outer, inner = (outer, inner) if side == turned else (inner, outer)
         pitch = self.guards.extent(ix.ceil_div(alone.shape[inner], whole)) * whole
         axes = (*batch, outer, inner)
-        if alone.op == "permute":  # so that a matrix and its transpose share a copy
+        if isinstance(alone, Permute):  # so that a matrix and its transpose share a copy
             self.stored.append(in_order(alone.args[0], InOrder(tuple(alone.attr[axis] for axis in axes), pitch)))
-            copied = alone.with_args(self.stored[-1:])
+            copied: Node = alone.with_args(self.stored[-1:])
         else:
             self.stored.append(copied := in_order(alone, InOrder(axes, pitch)))
         return factor.with_args([copied]) if is_repeated else copied
@@ -90,7 +93,9 @@ class Factors:
     def settled(self, side: int) -> Node:
         factor = self.product.args[side]
         (source, repeats), is_narrow = self._source(factor), (self.work.columns, self.work.rows)[side] <= NARROW
-        inputs = cheaply_from(source, self.stored) if is_narrow and not repeats and source.op != "input" else None
+        inputs = (
+            cheaply_from(source, self.stored) if is_narrow and not repeats and not isinstance(source, Input) else None
+        )
         is_computed = inputs is not None and (self.is_tiny or self._loads(side, inputs)[0])
         if is_computed or repeats:
             (left, right), kind = self.work.loaders, "values" if is_computed else "copies"
@@ -100,5 +105,5 @@ class Factors:
         is_quick, turned = self._loads(side, [source])
         if not (is_quick or repeats or self.is_tiny or (is_narrow and not self.target.is_gpu)):
             return self._copied(side, turned)
-        self.stored += [source] * (source.op != "input")
+        self.stored += [source] * (not isinstance(source, Input))
         return factor

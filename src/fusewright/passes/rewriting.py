@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from fusewright.ir.graph import Graph, Node, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Node
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.passes.simplify import resolve_extents

@@ -8,9 +8,10 @@ from dataclasses import replace
 from fusewright.fusion.layouts import Layouts
 from fusewright.fusion.storage import WRITTEN_OUT
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, Graph, Node, constant, filled, replaced, toposort, viewed
+from fusewright.ir.graph import Graph, constant, filled, replaced, toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Broadcast, Cast, Copy, Elementwise, Node, Pad, Reduce, Reshape, Slice, untyped_node
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.ops.quick import ROUGH, unrounded, with_rough_forms
 from fusewright.schedule.auto.domain import SMALL
@@ -27,9 +28,9 @@ def resolve_extents(graph: Graph, guards: Guards) -> Graph:
 
     def resolved(node: Node) -> Node:
         attr = node.attr
-        if node.op in ("slice", "pad"):
-            attr = every(attr) if node.op == "pad" else (every(attr[0]), attr[1])
-        return Node(node.op, node.args, every(node.shape), node.dtype, attr)
+        if isinstance(node, Slice | Pad):
+            attr = every(attr) if isinstance(node, Pad) else (every(attr[0]), attr[1])
+        return untyped_node(node.op, node.args, every(node.shape), node.dtype, attr)
 
     inputs = tuple(replace(buffer, shape=every(buffer.shape), strides=every(buffer.strides)) for buffer in graph.inputs)
     return replace(graph.rewritten(resolved), inputs=inputs)
@@ -37,16 +38,16 @@ def resolve_extents(graph: Graph, guards: Guards) -> Graph:
 
 def _repeated(node: Node, axis: int) -> Node | None:
     """The node with length 1 along an axis, if it is a broadcast along it."""
-    if node.op != "broadcast" or node.args[0].shape[axis] != 1:
+    if not isinstance(node, Broadcast) or node.args[0].shape[axis] != 1:
         return None
-    return Node("broadcast", node.args, (*node.shape[:axis], 1, *node.shape[axis + 1 :]), node.dtype)
+    return Broadcast(node.args, (*node.shape[:axis], 1, *node.shape[axis + 1 :]), node.dtype)
 
 
 def _one_term(total: Node) -> Node:
-    if total.op != "reduce" or total.attr.combine is not PRIMITIVES["add"] or len(total.attr.axes) != 1:
+    if not isinstance(total, Reduce) or total.attr.combine is not PRIMITIVES["add"] or len(total.attr.axes) != 1:
         return total
     (term,), (axis,), casts = total.args, total.attr.axes, []
-    while term.op == "cast":
+    while isinstance(term, Cast):
         casts.append(term.dtype)
         (term,) = term.args
     if term.attr is not PRIMITIVES["where"] or term.args[0].attr is not PRIMITIVES["equal"]:
@@ -56,11 +57,11 @@ def _one_term(total: Node) -> Node:
     if (steps.op, steps.attr, other.op) != ("iota", axis, "constant") or any(other.attr) or not (place and value):
         return total
     for dtype in reversed(casts):
-        value = Node("cast", (value,), value.shape, dtype)
-    last = Node("slice", (steps,), place.shape, steps.dtype, (_last_of(steps, axis), (1,) * len(place.shape)))
+        value = Cast((value,), value.shape, dtype)
+    last = Slice((steps,), place.shape, steps.dtype, _last_of(steps, axis), (1,) * len(place.shape))
     zero, first = (filled(constant(0, x.dtype), x.shape) for x in (value, place))
     inside = mapped("bitwise_and", mapped("less_equal", first, place), mapped("less_equal", place, last))
-    return Node("reshape", (mapped("where", inside, mapped("add", zero, value), zero),), total.shape, total.dtype)
+    return Reshape((mapped("where", inside, mapped("add", zero, value), zero),), total.shape, total.dtype)
 
 
 def _last_of(node: Node, axis: int) -> tuple[Index, ...]:
@@ -80,7 +81,7 @@ def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
     layouts, new = Layouts(graph, guards, regrouping=True), dict[Node, Node]()
 
     def written_out(arg: Node, user: Node) -> Node:
-        if user.op not in ELEMENTWISE or arg.op != "broadcast":
+        if not isinstance(user, Elementwise) or not isinstance(arg, Broadcast):
             return new[arg]
         source, order = new[arg].args[0], [axis for axis in layouts.order(user) if arg.shape[axis] != 1]
         if len(order) < 3 or source.shape[order[-1]] != 1 or source.shape[order[-2]] == 1:
@@ -91,7 +92,7 @@ def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
         if guards.prefers(ix.product(arg.shape), SMALL):
             return new[arg]
         shape = (*source.shape[:run], arg.shape[run], *source.shape[run + 1 :])
-        stored = Node("copy", (Node("broadcast", (source,), shape, arg.dtype),), shape, arg.dtype, WRITTEN_OUT)
+        stored = Copy((Broadcast((source,), shape, arg.dtype),), shape, arg.dtype, WRITTEN_OUT)
         return arg.with_args([stored])
 
     for node in toposort(graph.results):

@@ -8,10 +8,12 @@ from dataclasses import replace
 from fusewright.fusion.by_hand import Scheduler, require_no_product, verify_by_hand, whole
 from fusewright.fusion.partition import Group, Partition, Templated, partitioned
 from fusewright.fusion.storage import Storage, assign_storage
+from fusewright.ir.attention import Attention
 from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Check, PartialReduce
 from fusewright.ir.target import Target
 from fusewright.passes.attention import prepare_sweeps
 from fusewright.passes.matmul import prepare_products
@@ -122,14 +124,14 @@ def build_plan(
                 built = _partitioned(storage, guards, target, choices, by_hand or {})
                 break
             except ScheduleError:
-                if not hopes or not any(root.op in ("partial", "sweep") for root in storage.reads):
+                if not hopes or not any(isinstance(root, PartialReduce | Attention) for root in storage.reads):
                     raise
         if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
             built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]
     else:
         storage, fusion = whole(graph, guards, row_major)
         require_no_product(fusion)
-        checks = tuple(node for node in toposort(graph.results) if node.op == "check" and checks_first)
+        checks = tuple(node for node in toposort(graph.results) if isinstance(node, Check) and checks_first)
         early = Graph(graph.inputs, checks, labels=graph.labels)
         built = _partitioned(assign_storage(early, guards, prefix="check"), guards, target, choices, {})
         built += alone(_by_hand(fusion, guards, target, by_hand)) if fusion.writes else ()

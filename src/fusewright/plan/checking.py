@@ -13,6 +13,7 @@ from fusewright import reference
 from fusewright.backends.cuda import driver
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.attention import Attention
 from fusewright.ir.errors import FusewrightError, MismatchError
 from fusewright.ir.graph import Graph, toposort
 from fusewright.reference.interpreter import Values
@@ -50,7 +51,7 @@ class Witness:
         self.inputs: dict[int, Values] = {}
 
     def obstacle(self) -> str | None:
-        shapes = (x.attr[0].grid if x.op == "sweep" else x.shape for x in toposort(self.plan._graph.results))
+        shapes = (x.attr[0].grid if isinstance(x, Attention) else x.shape for x in toposort(self.plan._graph.results))
         largest = max((math.prod(ix.evaluate(x, self.symbols) for x in shape) for shape in shapes), default=0)
         if largest > MOST_CHECKED:
             return f"a value has {largest} elements, and the reference takes {MOST_CHECKED}. Use smaller arrays"

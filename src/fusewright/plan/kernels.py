@@ -10,7 +10,7 @@ from fusewright.backends.generate import code_generator
 from fusewright.fusion import cost
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import VIEWS
+from fusewright.ir.nodes import View
 from fusewright.kernel.stages import build_loops
 from fusewright.plan.plan import Computed, Kernel
 from fusewright.runtime.executable import Launch
@@ -49,7 +49,7 @@ class Piece:
 
     def ops(self, kernel: Verified | None) -> tuple[str, ...]:
         fusion, nodes = self.computed(kernel)
-        inner = [node for node in nodes if node not in fusion.reads and node.args and node.op not in VIEWS]
+        inner = [node for node in nodes if node not in fusion.reads and node.args and not isinstance(node, View)]
         return tuple(dict.fromkeys(fusion.labels[node] for node in inner if node in fusion.labels)) or ("copy",)
 
 

@@ -16,8 +16,9 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, KernelCode
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.graph import Graph, Node
+from fusewright.ir.graph import Graph
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
 from fusewright.plan.checking import checked_at_first
 from fusewright.plan.interpreted import interpreted

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import ELEMENTWISE, Graph, Node
+from fusewright.ir.attention import Attention
+from fusewright.ir.graph import Graph
+from fusewright.ir.nodes import Check, Conv, Gather, Input, Map, Matmul, Node, Reduce
 from fusewright.reference import attention, matmul
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 
@@ -95,7 +97,7 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
             overlap = (a_low <= b_high) & (b_low <= a_high) & ((a_low < a_high) | (b_low < b_high))
             unknown = unknown | (overlap & (node.args[0].dtype is not dt.bool_))
         result = _anything(node, result, unknown)
-    if node.op != "map" or not node.attr.ulps or node.dtype.kind != "f":
+    if not isinstance(node, Map) or not node.attr.ulps or node.dtype.kind != "f":
         return result
     info = np.finfo(node.dtype.numpy)
     size = np.minimum(np.maximum(np.abs(widened(result.low)), np.abs(widened(result.high))), info.max)
@@ -185,24 +187,24 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
     interpreter = Interpreter([x.value for x in inputs], symbols)
 
     def step(node: Node, args: Sequence[Bounds]) -> Bounds:
-        if node.op == "sweep":
+        if isinstance(node, Attention):
             return _bounds(attention.written_out(node, symbols), args, symbols)[0]
-        if node.op == "input" and not inputs[node.attr].exact:
+        if isinstance(node, Input) and not inputs[node.attr].exact:
             return inputs[int(node.attr)]
         value = interpreter.step(node, [arg.value for arg in args])
-        if node.op == "reduce":
+        if isinstance(node, Reduce):
             return _reduce(interpreter, node, args[0], value)
-        if node.op in ("matmul", "conv"):
+        if isinstance(node, Matmul | Conv):
             return _product(node, args, value)
-        if node.op in ELEMENTWISE - {"check", "tuple", "field"}:
+        if node.op in ("map", "cast", "bitcast"):
             return _elementwise(interpreter, node, args, value)
-        if node.op == "check" or all(arg.exact for arg in args):
+        if isinstance(node, Check) or all(arg.exact for arg in args):
             return Bounds(value, value, value)
         # What is left only moves elements. Its first arguments are data, and any others say where to.
         data = {"gather": 1, "scatter": 2}.get(node.op, len(args))
         places = [arg.value for arg in args[data:]]
         low, high = (interpreter.step(node, [arg[side] for arg in args[:data]] + places) for side in (1, 2))
         unsure = functools.reduce(np.logical_or, (arg.low != arg.high for arg in args[data:]), np.False_)
-        return _anything(node, Bounds(value, low, high), unsure if node.op == "gather" else unsure.any())
+        return _anything(node, Bounds(value, low, high), unsure if isinstance(node, Gather) else unsure.any())
 
     return walk(graph, step)

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Graph, Node, constant_value, toposort
+from fusewright.ir.graph import Graph, constant_value, toposort
+from fusewright.ir.nodes import Node
 from fusewright.ops.casts import finfo
 from fusewright.reference import attention, matmul
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusewright.ir.graph import Convolution, Node
+from fusewright.ir.nodes import Conv, Convolution, Matmul, Node
 
 Values = NDArray[Any]
 
@@ -59,7 +59,7 @@ def multiply(node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Valu
     """Floats must be float64. Bytes go through it too, which is exact and far quicker than NumPy's integer loops."""
     are_bytes = args[0].dtype.itemsize == 1
     a, b = (np.ascontiguousarray(x, np.float64 if are_bytes else None) for x in args[:2])
-    if node.op == "conv":
+    if isinstance(node, Conv):
         result = _convolved(node.attr, a, b, shape)
     else:
         result = _grouped(node.attr.grouped, a, b, args[2], shape) if node.attr.grouped else a @ b
@@ -68,7 +68,7 @@ def multiply(node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Valu
 
 def terms(node: Node, a: Values, b: Values) -> int:
     """How many products one element sums, at most."""
-    if node.op == "matmul":
+    if isinstance(node, Matmul):
         return int(a.shape[-1])
     if node.attr.makes == "weight":
         return int(a.size // a.shape[1])

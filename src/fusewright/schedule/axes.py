@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Broadcast, Elementwise, Node, Permute, Reduce, Reshape, Scatter, Slice, View, Window
 from fusewright.schedule.nest import SEQUENTIAL, Nest
 
 
@@ -22,19 +22,19 @@ def _pairs(node: Node, position: int) -> Iterator[tuple[int, int]]:
     """The axes of a node and of one of its arguments that have the same index."""
     arg = node.args[position]
     mine, theirs = ([axis for axis, extent in enumerate(x.shape) if extent != 1] for x in (node, arg))
-    if node.op == "reshape":
+    if isinstance(node, Reshape):
         for step in (1, -1):  # the axes before those that it regroups, and after them
             ends = zip(mine[::step], theirs[::step], strict=False)
             yield from itertools.takewhile(lambda pair: node.shape[pair[0]] == arg.shape[pair[1]], ends)
-    elif node.op == "window":
+    elif isinstance(node, Window):
         yield from ((axis, axis) for axis in mine if not 0 <= axis - node.attr.axis <= 1)
-    elif node.op == "permute":
+    elif isinstance(node, Permute):
         yield from ((axis, node.attr[axis]) for axis in mine)
-    elif node.op == "reduce":
+    elif isinstance(node, Reduce):
         yield from zip(mine, (axis for axis in theirs if axis not in node.attr.axes), strict=True)
-    elif node.op != "scatter" and (node.op, position) != ("gather", 0):
+    elif not isinstance(node, Scatter) and (node.op, position) != ("gather", 0):
         same = (axis for axis in mine if node.shape[axis] == arg.shape[axis])
-        yield from ((axis, axis) for axis in same if node.op != "slice" or node.attr[1][axis] == 1)
+        yield from ((axis, axis) for axis in same if not isinstance(node, Slice) or node.attr[1][axis] == 1)
 
 
 def varying_axes(nodes: Sequence[Node], reads: Collection[Node]) -> dict[Node, set[int]]:
@@ -42,9 +42,9 @@ def varying_axes(nodes: Sequence[Node], reads: Collection[Node]) -> dict[Node, s
     found: dict[Node, set[int]] = {}
     for node in nodes:
         found[node] = {axis for axis, extent in enumerate(node.shape) if extent != 1}
-        if node.op in (*ELEMENTWISE, *VIEWS) and node not in reads:
+        if isinstance(node, Elementwise | View) and node not in reads:
             sources = [(dict(_pairs(node, position)), arg) for position, arg in enumerate(node.args)]
-            is_repeated = node.op == "broadcast"  # an axis with no match
+            is_repeated = isinstance(node, Broadcast)  # an axis with no match
             for axis in list(found[node]):
                 if all(pairs[axis] not in found[arg] if axis in pairs else is_repeated for pairs, arg in sources):
                     found[node].remove(axis)

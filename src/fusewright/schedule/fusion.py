@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.graph import VIEWS, Node, toposort
+from fusewright.ir.graph import toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Check, Map, Node, Reduce, View
 from fusewright.schedule.axes import varying_axes
 
 _REDUCTIONS = {
@@ -25,9 +26,9 @@ _REDUCTIONS = {
 
 
 def op_name(node: Node) -> str:
-    if node.op == "reduce":
+    if isinstance(node, Reduce):
         return str(_REDUCTIONS.get(node.attr.combine.name, node.attr.combine.name))
-    return str(node.attr.name) if node.op == "map" else node.op
+    return str(node.attr.name) if isinstance(node, Map) else node.op
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Fusion:
         names: dict[Node, str] = {}
         viewed: dict[Node, str] = {}
         for node in self.nodes:
-            is_view = node.op in VIEWS and node not in self.reads
+            is_view = isinstance(node, View) and node not in self.reads
             own = self.reads[node].name if node in self.reads else op_name(node)
             name = f"{viewed[node.args[0]]}.{own}" if is_view else own
             seen[name] += 1
@@ -77,7 +78,7 @@ class Fusion:
         """The checks that it runs, and the nodes that depend on one."""
         found: set[Node] = set()
         for node in self.nodes:
-            if node not in self.reads and (node.op == "check" or not found.isdisjoint(node.args)):
+            if node not in self.reads and (isinstance(node, Check) or not found.isdisjoint(node.args)):
                 found.add(node)
         return found
 
@@ -95,6 +96,6 @@ class Fusion:
 
     def operand(self, node: Node) -> Buffer | None:
         """The memory that holds the node already, or that it is only a view of."""
-        while node not in self.reads and node.op in VIEWS:
+        while node not in self.reads and isinstance(node, View):
             node = node.args[0]
         return self.reads.get(node)

@@ -21,8 +21,25 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import ELEMENTWISE, Node, constant, toposort
+from fusewright.ir.graph import constant, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import (
+    Check,
+    Constant,
+    Elementwise,
+    Gather,
+    Iota,
+    Node,
+    Pad,
+    Permute,
+    Reshape,
+    Scalar,
+    Scatter,
+    Slice,
+    Window,
+    untyped_node,
+)
+from fusewright.ir.scalars import Access, Bind, Holds, IndexValue, Read
 from fusewright.ops.pointwise import PRIMITIVES, depending_on, mapped
 from fusewright.schedule.schedule import Schedule
 from fusewright.schedule.stage import Stage
@@ -32,12 +49,6 @@ _REPEATS = 24
 #: Each reshape can deepen an index, and multiply its length. The planner stores a value whose index is past these,
 #: and a body is refused at several times as much. A strided 3-D convolution's gradient comes to 1,800 and 9.
 _LONGEST_INDEX, _DEEPEST_INDEX, _SLACK = 2500, 16, 4
-
-
-class Access(NamedTuple):
-    source: Any  # a Buffer or a Stage
-    at: tuple[Index, ...]
-    when: tuple[Index, ...] = ()
 
 
 class Use(NamedTuple):
@@ -61,7 +72,7 @@ class Body(NamedTuple):
 
     @property
     def accesses(self) -> list[Access]:
-        return [node.attr for node in toposort(self.roots) if node.op == "read"]
+        return [node.attr for node in toposort(self.roots) if isinstance(node, Read)]
 
 
 def map_indices(node: Node, change: Callable[[Index], Index], known: Sequence[Index] = ()) -> Node:
@@ -71,19 +82,19 @@ def map_indices(node: Node, change: Callable[[Index], Index], known: Sequence[In
         return tuple(condition for condition in ix.conditions(map(change, old)) if condition not in known)
 
     attr: Any
-    if node.op == "read":
+    if isinstance(node, Read):
         attr = Access(node.attr.source, tuple(map(change, node.attr.at)), conditions(node.attr.when))
-    elif node.op in ("index", "holds"):
-        attr = change(node.attr) if node.op == "index" else conditions(node.attr)
+    elif isinstance(node, IndexValue | Holds):
+        attr = change(node.attr) if isinstance(node, IndexValue) else conditions(node.attr)
     else:
         return node
-    return Node(node.op, node.args, (), node.dtype, attr)
+    return untyped_node(node.op, node.args, (), node.dtype, attr)
 
 
 def own_indices(node: Node) -> tuple[Index, ...]:
-    if node.op == "read":
+    if isinstance(node, Read):
         return (*node.attr.at, *node.attr.when)
-    return (node.attr,) if node.op == "index" else node.attr if node.op == "holds" else ()
+    return (node.attr,) if isinstance(node, IndexValue) else node.attr if isinstance(node, Holds) else ()
 
 
 def regroups(reshape: Node) -> bool:
@@ -93,7 +104,7 @@ def regroups(reshape: Node) -> bool:
 
 def is_tangled(node: Node, at: Sequence[Index], slack: int = 1) -> bool:
     """Whether the node would lengthen an index that is too long already."""
-    if node.op != "reshape" or not regroups(node):
+    if not isinstance(node, Reshape) or not regroups(node):
         return False
     return sum(map(ix.length, at)) > slack * _LONGEST_INDEX or any(ix.depth(i) > slack * _DEEPEST_INDEX for i in at)
 
@@ -112,14 +123,14 @@ def inside(index: Sequence[Index], part: Sequence[Index], whole: Sequence[Index]
 
 def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     """Where a view's element lies in its argument."""
-    if node.op == "permute":
+    if isinstance(node, Permute):
         return tuple(index[node.attr.index(axis)] for axis in range(len(index)))
-    if node.op == "slice":
+    if isinstance(node, Slice):
         return tuple(start + i * step for i, start, step in zip(index, *node.attr, strict=True))
-    if node.op == "window":
+    if isinstance(node, Window):
         axis, step, gap = node.attr
         return (*index[:axis], index[axis] * step + index[axis + 1] * gap, 0, *index[axis + 2 :])
-    if node.op != "reshape":
+    if not isinstance(node, Reshape):
         return tuple(index)
     shape = node.args[0].shape
     if not regroups(node):
@@ -147,17 +158,19 @@ class Inliner:
         self._emitted: set[Node] = set()  # the scalars that the results so far depend on
 
     def scalar(self, op: str, dtype: dt.DType, attr: Any, indices: Sequence[Index]) -> Node:
-        return Node(op, [self.binds[name] for name in sorted(ix.names(*indices) & self.binds.keys())], (), dtype, attr)
+        return untyped_node(
+            op, [self.binds[name] for name in sorted(ix.names(*indices) & self.binds.keys())], (), dtype, attr
+        )
 
     def read(self, source: Any, dtype: dt.DType, index: Sequence[Index], when: tuple[Index, ...] = ()) -> Node:
         return self.scalar("read", dtype, Access(source, tuple(index), when), (*index, *when))
 
     def as_index(self, value: Node, extent: Index) -> Index:
-        if value.op == "index":
+        if isinstance(value, IndexValue):
             index: Index = value.attr
             return index
         name = self.bound.setdefault(value, f"g{len(self.bound)}")
-        self.binds[name] = Node("bind", (value,), (), value.dtype, name)
+        self.binds[name] = Bind((value,), (), value.dtype, name)
         # The algebra replaces an index into an axis of length 1 by 0, so a scatter would lose the index's check.
         is_checked = extent == 1 and not self._checks.isdisjoint(toposort([value]))
         return ix.variable(name, 2 if is_checked else extent)
@@ -216,33 +229,33 @@ class Inliner:
         if (source := self.source(node)) is not None:
             read = self.read(source, node.dtype, index, when)
             return self._check(read) if node in self.checked else read
-        if node.op in ("constant", "scalar"):
+        if isinstance(node, Constant | Scalar):
             return node
-        if node.op == "iota":
+        if isinstance(node, Iota):
             return self.scalar("index", node.dtype, index[node.attr], [index[node.attr]])
-        if node.op == "scatter":
+        if isinstance(node, Scatter):
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
         if is_tangled(node, index, _SLACK):
             raise ScheduleError(f"the {self.owner} reads through too many reshapes. Store some of them first.")
-        if node.op == "pad":
+        if isinstance(node, Pad):
             return (yield from self.padded(use))
-        if node.op == "gather":
+        if isinstance(node, Gather):
             found = []
             for coordinate, extent in zip(node.args[1:], node.args[0].shape, strict=True):
                 scalar = yield Use(coordinate, index, when)
                 self._coordinates[scalar] = None
                 found.append(self.as_index(scalar, extent))
             return (yield Use(node.args[0], tuple(found), when))
-        if node.op not in ELEMENTWISE:
+        if not isinstance(node, Elementwise):
             return (yield Use(node.args[0], source_index(node, index), when))
         args = []
         for arg in node.args:
             args.append((yield Use(arg, index, when)))
-        if node.op == "check" and when:
+        if isinstance(node, Check) and when:
             wanted = mapped("where", self.scalar("holds", dt.bool_, when, when), args[0], constant(True, dt.bool_))
-            return mapped("bitwise_and", self._check(Node("check", (wanted,), (), dt.bool_, node.attr)), args[0])
-        scalar = Node(node.op, args, (), node.dtype, node.attr)
-        return self._check(scalar) if node.op == "check" else scalar
+            return mapped("bitwise_and", self._check(Check((wanted,), (), dt.bool_, node.attr)), args[0])
+        scalar = untyped_node(node.op, args, (), node.dtype, node.attr)
+        return self._check(scalar) if isinstance(node, Check) else scalar
 
     def padded(self, use: Use) -> Generator[Use, Node, Node]:
         inner, other = use.node.args
@@ -270,10 +283,10 @@ def inline(schedule: Schedule, stage: Stage) -> Body:
         value = inliner.read(stage.partial, node.dtype, index)
     elif stage.role == "reduce":
         value = inliner.value(Use(node.args[0], index))
-        pads = value.attr is PRIMITIVES["where"] and value.args[0].op == "holds" and not value.args[0].args
+        pads = value.attr is PRIMITIVES["where"] and isinstance(value.args[0], Holds) and not value.args[0].args
         if pads and value.args[2] is node.attr.identity:  # padding with the identity is only a mask
             masks, value = value.args[0].attr, value.args[1]
-    elif node.op == "scatter" and stage.role == "store":
+    elif isinstance(node, Scatter) and stage.role == "store":
         value, predicate, *coordinates = inliner.together([Use(arg, index) for arg in node.args[1:]])
         predicate = None if predicate is constant(True, dt.bool_) else predicate
         index = tuple(map(inliner.as_index, coordinates, node.shape))

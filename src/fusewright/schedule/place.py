@@ -9,13 +9,15 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, Space
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node, rewrite
+from fusewright.ir.graph import rewrite
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Access, Read
 from fusewright.ir.target import Target
 from fusewright.schedule.allreduce import AllReduce, plan_all_reduce
 from fusewright.schedule.edges import Edges
 from fusewright.schedule.frames import Frame
-from fusewright.schedule.inline import Access, map_indices
+from fusewright.schedule.inline import map_indices
 from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
 from fusewright.schedule.placed import Placed, in_order
 from fusewright.schedule.stage import Stage
@@ -28,7 +30,7 @@ _WIDER = {dt.float32: dt.float64, dt.TRIPLES[dt.float32]: dt.TRIPLES[dt.float64]
 
 
 def _read(buffer: Buffer, *at: Index) -> Node:
-    return Node("read", (), (), buffer.dtype, Access(buffer, at))
+    return Read((), (), buffer.dtype, *Access(buffer, at))
 
 
 def _counters(loops: Sequence[Loop]) -> list[Index]:
@@ -119,11 +121,9 @@ class Placer:
 
         def placed(node: Node) -> Node:
             moved = map_indices(node, frame.from_axes, frame.masks)
-            if node.op != "read":
+            if not isinstance(node, Read):
                 return moved
-            return Node(
-                "read", node.args, (), node.dtype, self._locate(frame, node.attr._replace(when=moved.attr.when))
-            )
+            return Read(node.args, (), node.dtype, *self._locate(frame, node.attr._replace(when=moved.attr.when)))
 
         new, buffer = rewrite(body.roots, placed), self.buffers[stage]
         if body.dest is not None:

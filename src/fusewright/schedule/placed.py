@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import Target
 from fusewright.schedule.allreduce import AllReduce
 from fusewright.schedule.nest import Loop
@@ -37,7 +39,7 @@ class Placed:
     @property
     def reads(self) -> list[Node]:
         roots = [self.value, *self.dest.args, *([self.predicate] if self.predicate else [])]
-        return [node for node in toposort(roots) if node.op == "read"]
+        return [node for node in toposort(roots) if isinstance(node, Read)]
 
 
 def in_order(stages: Sequence[Placed]) -> Iterator[Placed]:

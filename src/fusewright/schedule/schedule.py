@@ -6,8 +6,9 @@ import difflib
 from collections.abc import Iterable
 
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Node, Reduce, Scatter
 from fusewright.schedule.fusion import Fusion
 from fusewright.schedule.nest import BLOCKS, SEQUENTIAL, THREADS
 from fusewright.schedule.sharing import chain, follow_maker
@@ -29,7 +30,7 @@ class Schedule:
         self.stores = {node: Stage(self, node, "store", name) for node, name in fusion.store_names.items()}
         self._named = {stage.name: stage for stage in self.stores.values()}
         inner = (node for node in fusion.nodes if node not in fusion.reads)
-        self.kept = {node: self.value(node) for node in inner if node.op == "reduce"}
+        self.kept: dict[Node, Stage] = {node: self.value(node) for node in inner if isinstance(node, Reduce)}
         for step in steps:
             self.apply(step)
 
@@ -37,9 +38,9 @@ class Schedule:
         """The stage that a node has, or will have once a primitive is called on it."""
         name, computed = self.fusion.names[node], node not in self.fusion.reads
         if name not in self._named:
-            if node.op == "scatter" and computed:
+            if isinstance(node, Scatter) and computed:
                 raise ScheduleError(f'"{name}" assigns to a part of an array, so it can only be stored.')
-            self._named[name] = Stage(self, node, "reduce" if node.op == "reduce" and computed else "cache", name)
+            self._named[name] = Stage(self, node, "reduce" if isinstance(node, Reduce) and computed else "cache", name)
         return self._named[name]
 
     def find(self, name: str) -> Stage:
@@ -92,7 +93,7 @@ class Schedule:
         leaves = (self.kept.keys() - {stage.node} if stage.role == "cache" else self.kept.keys()) | set(
             self.fusion.reads
         )
-        scatters = stage.role == "store" and stage.node.op == "scatter"
+        scatters = stage.role == "store" and isinstance(stage.node, Scatter)
         return toposort(stage.node.args[1:] if scatters else [stage.source], leaves)
 
     def inlined(self, stage: Stage) -> list[Node]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Node
 from fusewright.schedule.axes import imitation, matches, separable
 from fusewright.schedule.nest import FOREIGN, Nest
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSp
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node, Scatter
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, MOST_THREADS
 from fusewright.schedule import sharing
 from fusewright.schedule.nest import BINDINGS, BLOCKS, PARALLEL, THREADS, Nest
@@ -60,7 +60,7 @@ class Stage:
 
     def __init__(self, schedule: Schedule, node: Node, role: Role, name: str) -> None:
         self.schedule, self.node, self.role, self.name = schedule, node, role, name
-        scatters = role == "store" and node.op == "scatter"
+        scatters = role == "store" and isinstance(node, Scatter)
         self.source = node.args[0] if role == "reduce" else node.args[1] if scatters else node
         self.axes: dict[str, Index] = {f"a{axis}": extent for axis, extent in enumerate(self.source.shape)}
         reduced = [f"a{axis}" for axis in node.attr.axes] if role == "reduce" else []

@@ -6,9 +6,10 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from fusewright.ir.graph import VIEWS, Node, constant_value
+from fusewright.ir.graph import constant_value
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Constant, Node, Reduce, Scalar, Slice, View
 from fusewright.schedule.fusion import Fusion, op_name
 from fusewright.schedule.placed import Verified
 from fusewright.schedule.schedule import Schedule
@@ -23,18 +24,18 @@ def _type(node: Node, guards: Guards) -> str:
 
 def _number(node: Node) -> str | None:
     """The constant or Python number that fills a node, if one does."""
-    while node.op in (*VIEWS, "cast"):
+    while isinstance(node, View | Cast):
         node = node.args[0]
-    return str(constant_value(node)) if node.op == "constant" else "number" if node.op == "scalar" else None
+    return str(constant_value(node)) if isinstance(node, Constant) else "number" if isinstance(node, Scalar) else None
 
 
 def _formula(node: Node, names: Mapping[Node, str]) -> str:
     operands = [_number(arg) or names[arg] for arg in node.args]
     details = {"reduce": "axes", "permute": "axes", "iota": "axis", "field": "position", "pad": "starts"}
-    if node.op == "slice":
+    if isinstance(node, Slice):
         operands += [f"starts={node.attr[0]}", f"steps={node.attr[1]}"]
     elif node.op in details:
-        operands.append(f"{details[node.op]}={node.attr.axes if node.op == 'reduce' else node.attr}")
+        operands.append(f"{details[node.op]}={node.attr.axes if isinstance(node, Reduce) else node.attr}")
     return f"{op_name(node)}({', '.join(operands)})"
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from fusewright.ir.graph import Node, depends_on_order
+from fusewright.ir.graph import depends_on_order
+from fusewright.ir.nodes import Node
 from fusewright.runtime.memory import Device
 from fusewright.templates.matmul import tiles
 from fusewright.torch import library

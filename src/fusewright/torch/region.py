@@ -17,7 +17,8 @@ from fusewright.api.specializations import Settings
 from fusewright.api.tracing import Traced
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Node
 from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
 from fusewright.ops.trace import current, guards

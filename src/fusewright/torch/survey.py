@@ -15,7 +15,8 @@ from torch import fx
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Input, Node
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.runtime.memory import HOST, Layout
@@ -58,7 +59,7 @@ def _try_lowering(
     count = itertools.count()
 
     def array(facts: Facts) -> Array:
-        return Array(Node("input", (), facts.shape, dt.as_dtype(facts.dtype), next(count)))
+        return Array(Input((), facts.shape, dt.as_dtype(facts.dtype), next(count)))
 
     with Trace().active():
         try:

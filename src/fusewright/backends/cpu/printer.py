@@ -9,7 +9,7 @@ from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import For, If, Prefetch, Statement, Transfer, statements
 from fusewright.schedule.nest import BLOCKS

@@ -10,7 +10,7 @@ from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import BUSY_THREADS
 from fusewright.kernel.ir import Barrier, For, Move, Program, Statement, Store, statements
 from fusewright.schedule.nest import BLOCKS

@@ -14,6 +14,7 @@ from fusewright.cudnn.nodes.call import Call, Made, require_dim, require_rank
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.cudnn.nodes.scaling import block_scales, for_each_element
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import Element
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention import float8
@@ -256,7 +257,7 @@ def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[in
     require_rank(4, **{name: x})
     scales = block_scales(call, f"descale_{name}", descale, x, sizes, joins_batch=sizes == _DOWN)
     value, unit = float8.widened(name, x, scales)
-    if unit.node.op == "element":  # there is only one block
+    if isinstance(unit.node, Element):  # there is only one block
         value = casts.convert(casts.widen(value) * Array(unit.node.attr), value.dtype)
     return _Dequantised(value, for_each_element(scales, x, sizes))
 

@@ -20,8 +20,8 @@ from fusewright.cudnn.nodes.call import (
 from fusewright.cudnn.nodes.groups import Groups
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import MatmulSpec
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import MatmulSpec
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.attention.float8 import greatest

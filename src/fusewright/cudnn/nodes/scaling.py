@@ -17,7 +17,7 @@ from fusewright.cudnn.storage import TILE_ROWS, Blocks
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import OutOfRangeError
-from fusewright.ir.graph import Failure
+from fusewright.ir.nodes import Failure
 from fusewright.ops import casts, indexing, reductions, views
 from fusewright.ops.array import Array, described, normalize_axis
 from fusewright.ops.elementwise import where

@@ -13,8 +13,8 @@ from fusewright.cudnn.nodes.pointwise import COMPARISONS
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import OutOfRangeError
-from fusewright.ir.graph import Failure
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Failure
 from fusewright.ops import casts, indexing, number, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, described

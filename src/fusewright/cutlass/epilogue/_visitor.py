@@ -18,7 +18,7 @@ from fusewright.cutlass.library import DataType
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Input
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import Trace
@@ -89,7 +89,7 @@ class Visitor:
         self._axes: dict[str, list[int]] = {}  # of each reduction, which the examples settle
         with Trace().active():
             fakes = {
-                name: Array(Node("input", (), tensor.shape, DTYPES[tensor.element], position))
+                name: Array(Input((), tensor.shape, DTYPES[tensor.element], position))
                 for position, (name, tensor) in enumerate(self._tensors.items())
             }
             values = {**fakes, **self._numbers}

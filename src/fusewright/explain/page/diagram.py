@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import VIEWS, Node
+from fusewright.ir.nodes import Node, Reduce
 from fusewright.plan.plan import Computed, Kernel, Plan
 
-_PLUMBING = VIEWS | {"cast", "tuple", "field"}
+_PLUMBING = frozenset({"broadcast", "permute", "reshape", "slice", "window", "copy", "cast", "tuple", "field"})
 #: More arrays than this, with the same neighbours, are one box.
 _MOST_ALIKE = 4
 
@@ -40,7 +40,7 @@ def _shown(computed: Computed) -> tuple[dict[Node, list[Node]], dict[Node, list[
             stands_for[node] = [node] * (node in fusion.reads)
             continue
         stands_for[node] = list(dict.fromkeys(source for arg in node.args for source in stands_for[arg]))
-        is_work = node.op == "reduce" or (node.op not in _PLUMBING and stands_for[node])
+        is_work = isinstance(node, Reduce) or (node.op not in _PLUMBING and stands_for[node])
         if (is_work and node in fusion.labels) or (node in fusion.writes and set(stands_for[node]).isdisjoint(feeds)):
             feeds[node], stands_for[node] = stands_for[node], [node]
     return feeds, {node: [x for x in stands_for[node] if x in feeds] for node in fusion.writes}

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import Move, Program, rewrite_scalars, scalars, statements
 from fusewright.schedule.nest import THREADS
 
@@ -55,7 +57,7 @@ def spread_over_banks(program: Program) -> Program:
     counts: dict[Buffer, dict[Index, int]] = collections.defaultdict(dict)
     for statement in statements(program.body) if program.target.is_gpu else ():
         for read in toposort(scalars(statement)):
-            if read.op == "read" and read.attr.source.space in ("shared", "cluster"):
+            if isinstance(read, Read) and read.attr.source.space in ("shared", "cluster"):
                 count = statement.count if isinstance(statement, Move) else 1
                 known = counts[read.attr.source]
                 known[read.attr.at[0]] = max(count, known.get(read.attr.at[0], 1))
@@ -68,10 +70,10 @@ def spread_over_banks(program: Program) -> Program:
                 spread[buffer] = (wider, *gaps)
 
     def moved(node: Node) -> Node:
-        if node.op != "read" or node.attr.source not in spread:
+        if not isinstance(node, Read) or node.attr.source not in spread:
             return node
         (wider, period, gap), (address, *block) = spread[node.attr.source], node.attr.at
         access = node.attr._replace(source=wider, at=(address + address // period * gap, *block))
-        return Node("read", node.args, (), node.dtype, access)
+        return Read(node.args, (), node.dtype, *access)
 
     return replace(program, body=rewrite_scalars(program.body, moved)) if spread else program

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fusewright.ir.graph import toposort
+from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import Barrier, Block, For, Program, Statement, Store, scalars, statements
 
 #: A buffer's name, the memory that its users have in common, and whether it is written.
@@ -17,7 +18,7 @@ def _touches(statement: Statement, contended: Mapping[str, str]) -> set[Touch]:
     for inner in statements((statement,)):
         dest = inner.dest if isinstance(inner, Store) else None
         sources = [*dest.args, *scalars(inner)[1:]] if dest else scalars(inner)
-        reads = [(node, False) for node in toposort(sources) if node.op == "read"]
+        reads = [(node, False) for node in toposort(sources) if isinstance(node, Read)]
         for node, writes in [*reads, (dest, True)] if dest else reads:
             buffer = node.attr.source
             if buffer.space in ("shared", "cluster") or buffer.name in contended:

@@ -7,8 +7,10 @@ from dataclasses import replace
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
-from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.ir.graph import rewrite, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Check, Node
+from fusewright.ir.scalars import Holds, Read
 from fusewright.kernel.ir import Block, For, If, Program, Statement, Store, is_on_chip
 from fusewright.ops.pointwise import mapped
 
@@ -16,15 +18,15 @@ from fusewright.ops.pointwise import mapped
 def _masked(store: Store, masks: tuple[Index, ...]) -> Store | None:
     """The store with masks on just its accesses to memory, and on what it adds to a total."""
     nodes, buffer = toposort([store.value, store.dest]), store.dest.attr.source
-    if store.predicate or store.atomic or store.dest.args or any(node.op == "check" for node in nodes):
+    if store.predicate or store.atomic or store.dest.args or any(isinstance(node, Check) for node in nodes):
         return None
 
     def guarded(node: Node) -> Node:
-        if node.op != "read" or is_on_chip(node):
+        if not isinstance(node, Read) or is_on_chip(node):
             return node
-        return Node("read", node.args, (), node.dtype, node.attr._replace(when=ix.conditions(node.attr.when + masks)))
+        return Read(node.args, (), node.dtype, *node.attr._replace(when=ix.conditions(node.attr.when + masks)))
 
-    value, holds = rewrite([store.value], guarded)[store.value], Node("holds", (), (), dt.bool_, masks)
+    value, holds = rewrite([store.value], guarded)[store.value], Holds((), (), dt.bool_, masks)
     if not is_on_chip(store.dest) or buffer.strides != dense_strides(buffer.shape):
         return Store(store.dest, value, holds)
     accumulates = store.dest in toposort([store.value])

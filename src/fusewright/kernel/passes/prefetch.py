@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import SECTOR_BYTES
 from fusewright.kernel.ir import (
     Barrier,
@@ -67,7 +68,7 @@ def _loads(block: Block, loops: tuple[For, ...] = (), masks: tuple[Index, ...] =
                 yield from _loads(statement.body, (*loops, statement), masks)
             case If(conditions, body):
                 yield from _loads(body, loops, masks + conditions)
-            case Store(value=read) if read.op == "read" and read.attr.source.space == "global" and not read.args:
+            case Store(value=read) if isinstance(read, Read) and read.attr.source.space == "global" and not read.args:
                 yield _Load(read, loops, masks + read.attr.when)
 
 

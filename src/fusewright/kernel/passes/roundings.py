@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Cast, Node
+from fusewright.ir.scalars import Round
 from fusewright.kernel.ir import Program, rewrite_scalars
 
 
 def fused_rounding(node: Node) -> Node:
-    if node.op == "cast" and node.args[0].op == "cast" and dt.is_narrow(node.args[0].dtype):
-        return Node("round", node.args[0].args, (), node.dtype, node.args[0].dtype)
+    if isinstance(node, Cast) and isinstance(node.args[0], Cast) and dt.is_narrow(node.args[0].dtype):
+        return Round(node.args[0].args, (), node.dtype, node.args[0].dtype)
     return node
 
 

@@ -10,7 +10,9 @@ from dataclasses import replace
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
-from fusewright.ir.graph import Node, rewrite, toposort
+from fusewright.ir.graph import rewrite, toposort
+from fusewright.ir.nodes import Cast, Node
+from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import (
     For,
     Move,
@@ -53,7 +55,7 @@ def is_copied_into(buffer: Buffer) -> bool:
 def _is_copy(store: Store, written: Container[str]) -> bool:
     """Whether it can go from global to shared memory directly, and so finish after later stores have begun."""
     read = store.value
-    if read.op != "read" or read.attr.when or store.predicate or read.dtype.kind in "bt":
+    if not isinstance(read, Read) or read.attr.when or store.predicate or read.dtype.kind in "bt":
         return False
     source, (dest, (_, *remote), _) = read.attr.source, store.dest.attr
     return source.space == "global" and source.name not in written and is_copied_into(dest) and not remote
@@ -62,7 +64,7 @@ def _is_copy(store: Store, written: Container[str]) -> bool:
 def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[str]) -> list[Statement]:
     nodes = toposort([store.value, *store.dest.args])
     per_lane = varying(nodes, loop.name)
-    widths = {node: _width(node, loop, per_lane) for node in nodes if node.op == "read"}
+    widths: dict[Node, int] = {node: _width(node, loop, per_lane) for node in nodes if isinstance(node, Read)}
     into_registers = store.dest.attr.source.space == "local" and ix.slope(store.dest.attr.at[0], loop.name) == 1
     if into_registers and widths.get(store.value, 1) > 1:
         return _moves(store.dest, store.value, loop, widths[store.value])
@@ -78,7 +80,7 @@ def _widen(loop: For, store: Store, numbers: Iterator[int], written: Container[s
     dest = store.dest.with_args([new[arg] for arg in store.dest.args])
     value = new[store.value]
     if (width := _width(store.dest, loop, per_lane)) > 1:
-        rounds = value.op == "cast" and dt.is_narrow(value.dtype)  # one instruction does that for two lanes
+        rounds = isinstance(value, Cast) and dt.is_narrow(value.dtype)  # one instruction does that for two lanes
         value = value.args[0] if rounds else value
         dest = private_lanes(next(numbers), loop, value.dtype)
         after = _moves(store.dest, dest, loop, width)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import KEPT, KEY, PLACES, ZERO, AttentionSpec, B, H, I, J, Result, givens_in
 from fusewright.ir.errors import TracingError
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Cast, Iota, Node
 from fusewright.ops import casts, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
@@ -21,7 +21,7 @@ from fusewright.ops.trace import guards
 
 def _own_axis(x: Array) -> int | None:
     """The axis whose coordinates it holds, if it is nothing else."""
-    return x.node.args[0].attr if x.node.op == "cast" and x.node.args[0].op == "iota" else None
+    return x.node.args[0].attr if isinstance(x.node, Cast) and isinstance(x.node.args[0], Iota) else None
 
 
 def scattered(read: Node, terms: Array, givens: Mapping[Node, Array]) -> Array:

@@ -19,13 +19,13 @@ from fusewright.ir.attention import (
     WEIGHT,
     AttentionSpec,
     B,
+    Given,
     H,
     I,
     J,
     factor_count,
 )
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Node
 from fusewright.ops import casts, indexing, linalg, quick, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.nodes import finished, length_of, place, row_givens, rows_shape, within_reach
@@ -36,7 +36,7 @@ from fusewright.ops.elementwise import maximum, where
 def _factor(sweep: AttentionSpec, which: int, x: Array) -> Array:
     """For each sequence and each head of the queries, with zeros beyond its length."""
     side = int(which in (KEY, VALUE))
-    at, start, column = (I, J)[side], sweep.starts[side], Node("given", (), (), dt.int32, "column")
+    at, start, column = (I, J)[side], sweep.starts[side], Given((), (), dt.int32, "column")
     batch, row = Array(B), Array(at) + Array(start) if start else Array(at)
     if side and sweep.pages:
         batch, row = Array(sweep.pages[which - KEY]), row % x.shape[2]

@@ -13,8 +13,10 @@ from fusewright.ir.attention import (
     KEPT,
     ROW_MAX,
     ROW_SUM,
+    Attention,
     AttentionSpec,
     B,
+    Element,
     H,
     I,
     J,
@@ -23,8 +25,9 @@ from fusewright.ir.attention import (
     givens_in,
     scalars_in,
 )
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Check, Node
 from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.scalars import on_grid
@@ -58,7 +61,7 @@ def with_lenient_checks(sweep: AttentionSpec) -> AttentionSpec:
     """A bad index is no error where its score does not count. The mask itself counts within reach."""
 
     def excused(wanted: Array, node: Node) -> Node:
-        places = givens_in([node]) & {I, J} if node.op == "check" else ()
+        places = givens_in([node]) & {I, J} if isinstance(node, Check) else ()
         if len(places) == 1:
             wanted = Array(J if J in places else I) < length_of(sweep, int(J in places))
         return (checked(Array(node.args[0]) | ~wanted, node.attr) & Array(node.args[0])).node if places else node
@@ -115,10 +118,10 @@ def swept(sweep: AttentionSpec, factors: Sequence[Array]) -> list[Array]:
             else zeros(shape_of(result), dtype=result.dtype)
             for result in sweep.results
         ]
-    arrays = dict.fromkeys(node.attr for node in toposort(scalars_in(sweep)) if node.op == "element")
+    arrays = dict.fromkeys(node.attr for node in toposort(scalars_in(sweep)) if isinstance(node, Element))
     positions = {array: position for position, array in enumerate(arrays, len(args))}
-    closed = sweep.mapped(lambda x: Node("element", x.args, (), x.dtype, positions[x.attr]) if x.op == "element" else x)
+    closed = sweep.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.attr]) if isinstance(x, Element) else x)
     return [
-        Array(Node("sweep", [*args, *arrays], shape_of(result), result.dtype, (closed, at)))
+        Array(Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
         for at, result in enumerate(sweep.results)
     ]

@@ -22,13 +22,15 @@ from fusewright.ir.attention import (
     WEIGHT,
     WIDEST,
     B,
+    Element,
     H,
     I,
     Result,
 )
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Node
 from fusewright.ops import casts, number, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
@@ -110,8 +112,8 @@ class Attention:
         self.logit = product if is_plain else self.logit
         self.sink = None if options.sinks is None else scores.per_head("sinks", options.sinks, sweep)
         self.survives, self.boost = scores.survivors(sweep, options)
-        self._elements = [x for x in toposort([self.logit.node]) if x.op == "element" and x.dtype.kind == "f"]
-        self._sinks = [x for x in toposort([self.sink.node] if self.sink is not None else []) if x.op == "element"]
+        self._elements = [x for x in toposort([self.logit.node]) if isinstance(x, Element) and x.dtype.kind == "f"]
+        self._sinks = [x for x in toposort([self.sink.node] if self.sink is not None else []) if isinstance(x, Element)]
 
     @property
     def others(self) -> list[Array]:

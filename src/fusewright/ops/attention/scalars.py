@@ -6,10 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.attention import PLACES, ZERO
+from fusewright.ir.attention import PLACES, ZERO, Element, Given
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, constant, toposort, viewed
+from fusewright.ir.graph import constant, toposort, viewed
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import (
+    Cast,
+    Check,
+    Constant,
+    Copy,
+    Elementwise,
+    Gather,
+    Iota,
+    Node,
+    Permute,
+    Reshape,
+    Scalar,
+    Slice,
+    View,
+    untyped_node,
+)
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import minimum
@@ -24,26 +40,26 @@ def element(x: Array, *coordinates: Array) -> Array:
 
 def _element(x: Node, coordinates: Sequence[Node]) -> Node:
     def bare(item: Node) -> Node:
-        return item.args[0] if item.op == "cast" and item.args[0] in PLACES and item.dtype is dt.int64 else item
+        return item.args[0] if isinstance(item, Cast) and item.args[0] in PLACES and item.dtype is dt.int64 else item
 
     if 0 in x.shape:
         return constant(0, x.dtype)
     at = [ZERO if length == 1 else bare(item) for item, length in zip(coordinates, x.shape, strict=True)]
-    return Node("element", at, (), x.dtype, x)
+    return Element(tuple(at), (), x.dtype, x)
 
 
 def _under_view(node: Node, at: Sequence[Node]) -> Sequence[Node] | None:
     """Where a view's element lies in its argument; None for a reshape that regroups axes."""
     shape = node.args[0].shape
-    if node.op == "permute":
+    if isinstance(node, Permute):
         return [at[node.attr.index(axis)] for axis in range(len(at))]
-    if node.op == "slice":
+    if isinstance(node, Slice):
         runs = zip(at, *node.attr, node.shape, strict=True)
         return [
             item if (start, step) == (0, 1) else (clamped(Array(item), length) * step + number.wrap(start)).node
             for item, start, step, length in runs
         ]
-    if node.op != "reshape":
+    if not isinstance(node, Reshape):
         return at
     if not views.same_extents(*([n for n in lengths if n != 1] for lengths in (shape, node.shape))):
         return None
@@ -68,13 +84,15 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
     order, inside, moving = toposort([root]), set[Node](), set[Node]()  # what reads no array; what depends on a score
     checked: set[Node] = set()  # what depends on a check
     for node in order:
-        if node.op == "check" or not checked.isdisjoint(node.args):
+        if isinstance(node, Check) or not checked.isdisjoint(node.args):
             checked.add(node)
         # A copy may have a gradient.
-        is_free = node.op in VIEWS - {"copy"} or (node.op in ELEMENTWISE and not node.shape)
-        if node.op in ("constant", "scalar") or (is_free and inside.issuperset(node.args)):
+        is_free = (isinstance(node, View) and not isinstance(node, Copy)) or (
+            isinstance(node, Elementwise) and not node.shape
+        )
+        if isinstance(node, Constant | Scalar) or (is_free and inside.issuperset(node.args)):
             inside.add(node)
-        if node.op in ("given", "element") or not moving.isdisjoint(node.args):
+        if isinstance(node, Given | Element) or not moving.isdisjoint(node.args):
             moving.add(node)
     known: dict[tuple[Node, tuple[Node, ...]], Node] = {}
 
@@ -85,19 +103,19 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         return known[key]
 
     def made(node: Node, at: tuple[Node, ...]) -> Node:
-        if node.op in ("given", "element", "constant", "scalar"):
+        if isinstance(node, Given | Element | Constant | Scalar):
             return node
         if node not in moving and node not in inside:
-            return _wide(at[node.attr]).node if node.op == "iota" else _element(node, at)
-        if node.op in ELEMENTWISE:
-            return Node(node.op, [scalar(arg, at) for arg in node.args], (), node.dtype, node.attr)
-        if node.op == "gather":
+            return _wide(at[node.attr]).node if isinstance(node, Iota) else _element(node, at)
+        if isinstance(node, Elementwise):
+            return untyped_node(node.op, [scalar(arg, at) for arg in node.args], (), node.dtype, node.attr)
+        if isinstance(node, Gather):
             coordinates = {arg: scalar(arg, at) for arg in node.args[1:]}
             value = scalar(node.args[0], [coordinates[arg] for arg in node.args[1:]])
             return _with_index_checks(value, [item for arg, item in coordinates.items() if arg in checked])
-        if node.op in VIEWS and not viewed(node).shape:
+        if isinstance(node, View) and not viewed(node).shape:
             return scalar(viewed(node), ())
-        if node.op in VIEWS and (under := _under_view(node, at)) is not None:
+        if isinstance(node, View) and (under := _under_view(node, at)) is not None:
             return scalar(node.args[0], under)
         raise TracingError(
             f"{what} works on one score at a time: it may index arrays and use elementwise ops, and a {node.op} of "
@@ -145,15 +163,15 @@ def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> 
     arrays: dict[Node, Array] = {}
     for node in toposort([scalar]):
         args = views.broadcast_together([arrays[arg] for arg in node.args], "attention")
-        if node.op == "given":
+        if isinstance(node, Given):
             arrays[node] = givens[node]
-        elif node.op == "element":
+        elif isinstance(node, Element):
             x = Array(node.attr)
             at = list(map(clamped, args, x.extents))
             arrays[node] = indexing.gather(x, at, at[0].extents) if at else x
-        elif node.op == "check" and not checks:
+        elif isinstance(node, Check) and not checks:
             arrays[node] = args[0]
         else:
             shape = args[0].extents if args else ()
-            arrays[node] = Array(Node(node.op, [x.node for x in args], shape, node.dtype, node.attr))
+            arrays[node] = Array(untyped_node(node.op, [x.node for x in args], shape, node.dtype, node.attr))
     return arrays[scalar]

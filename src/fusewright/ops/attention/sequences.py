@@ -8,8 +8,8 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import LONGEST, AttentionSpec, B, J
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from fusewright.ir.graph import Failure, Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Failure, Node
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.nodes import length_of

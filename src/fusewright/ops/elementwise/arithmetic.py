@@ -9,7 +9,7 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import DivisionError
-from fusewright.ir.graph import Failure
+from fusewright.ir.nodes import Constant, Failure
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.elementwise.logic import equal, less, logical_and, not_equal, where
@@ -171,7 +171,7 @@ def _truncated_quotient(x1: Any, x2: Any, /) -> Any:
 
 
 def _divisor(x: Array, op: str) -> Array:
-    if x.dtype.kind == "f" or (x.node.op == "constant" and any(x.node.attr)):
+    if x.dtype.kind == "f" or (isinstance(x.node, Constant) and any(x.node.attr)):
         return x
     failure = Failure(DivisionError, f"{op} divided an integer by zero. Replace zero divisors with fw.where first.")
     return where(checked(x != 0, failure), x, 1)

@@ -13,7 +13,8 @@ import torch
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import DETACHED, Node
+from fusewright.ir.graph import DETACHED
+from fusewright.ir.nodes import Node
 from fusewright.ops import casts, creation, elementwise, indexing, number, reductions, views
 from fusewright.ops.array import Array, Storage, with_identity
 from fusewright.ops.libraries.base import WRITES, Library, Op, leaves, mapped

@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.backends.cuda.targets import cuda_target
-from fusewright.ir import attention, code, errors, graph
+from fusewright.ir import attention, code, errors, nodes
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, Transfer
-from fusewright.ir.graph import Graph, Node, Primitive, toposort
+from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Assumptions, Guards
+from fusewright.ir.nodes import Node, Primitive, untyped_node
 from fusewright.ir.target import Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
@@ -27,8 +28,8 @@ from fusewright.runtime.executable import Executable, Launch, Signature
 
 #: Each record's tag in a file. A class can be renamed, and its tag cannot.
 RECORDS: dict[str, Any] = {
-    "Graph": Graph, "Buffer": Buffer, "Assumptions": Assumptions, "Signature": Signature, "Reduction": graph.Reduction,
-    "Product": graph.MatmulSpec, "Convolution": graph.Convolution, "Failure": graph.Failure, "InOrder": graph.InOrder,
+    "Graph": Graph, "Buffer": Buffer, "Assumptions": Assumptions, "Signature": Signature, "Reduction": nodes.Reduction,
+    "Product": nodes.MatmulSpec, "Convolution": nodes.Convolution, "Failure": nodes.Failure, "InOrder": nodes.InOrder,
     "Sweep": attention.AttentionSpec, "Result": attention.Result, "Executable": Executable, "Launch": Launch,
     "KernelCode": code.KernelCode, "Argument": code.Argument, "TensorMap": code.TensorMap, "Target": Target,
     "Kernel": Kernel, "Cost": Cost, "Transfer": Transfer,
@@ -119,7 +120,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "dtype": _DTYPES.__getitem__,
     "primitive": _primitive,
     "error": _ERRORS.__getitem__,
-    "node": lambda parts: Node(*parts),
+    "node": lambda parts: untyped_node(*parts),
     "polynomial": ix.Expr,
     "atom": lambda parts: ix.Atom(*parts),
     "guards": Guards.assuming,

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import ELEMENTWISE, VIEWS, Node, cost, toposort, viewed
+from fusewright.ir.graph import cost, toposort, viewed
+from fusewright.ir.nodes import Broadcast, Cast, Elementwise, Gather, Node, Reduce, View
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, size
 from fusewright.schedule.auto.domain import Domain
@@ -50,7 +51,7 @@ class Caches:
         users = [
             node
             for node in self.fusion.nodes
-            if node not in self.fusion.reads and (node.op not in VIEWS or node in self.fusion.writes)
+            if node not in self.fusion.reads and (not isinstance(node, View) or node in self.fusion.writes)
         ]
         found = {}
         for node in dict.fromkeys(
@@ -80,7 +81,9 @@ class Caches:
         readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
         for node in (node for node in reversed(self.fusion.nodes) if node not in self.fusion.reads):
             for arg in node.args:
-                readers.setdefault(arg, set()).update({node} if node.op == "reduce" or node in kept else readers[node])
+                readers.setdefault(arg, set()).update(
+                    {node} if isinstance(node, Reduce) or node in kept else readers[node]
+                )
         return readers
 
     def shared(self, least_cost: int, early: bool = False) -> list[Node]:
@@ -92,26 +95,28 @@ class Caches:
         work: dict[Node, int] = {}
         late: set[Node] = set()
         for node in inner:
-            own = cost(node) + (node.op == "gather") + sum(work.get(arg, 0) for arg in node.args)
-            work[node] = min(own, least_cost) if node.op not in ("reduce", "broadcast") else 0
-            if early and (node.op == "reduce" or not late.isdisjoint(node.args)):
+            own = cost(node) + (isinstance(node, Gather)) + sum(work.get(arg, 0) for arg in node.args)
+            work[node] = min(own, least_cost) if not isinstance(node, Reduce | Broadcast) else 0
+            if early and (isinstance(node, Reduce) or not late.isdisjoint(node.args)):
                 late.add(node)
         readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
         found = []
         for node in reversed(inner):
             mine = readers[node]
-            fits = node in self.uses and node.op not in VIEWS and node not in late
+            fits = node in self.uses and not isinstance(node, View) and node not in late
             if len(mine) > 1 and fits and work[node] >= least_cost:
                 found.append(node)
             for arg in node.args:
-                readers.setdefault(arg, set()).update({node} if node.op == "reduce" or found[-1:] == [node] else mine)
+                readers.setdefault(arg, set()).update(
+                    {node} if isinstance(node, Reduce) or found[-1:] == [node] else mine
+                )
         return found
 
     def narrowest(self) -> list[Node]:
         """The fewest bytes that spare the later stages from loading again: operands, or values made of them."""
 
         def unwidened(node: Node) -> Node:
-            widens = node.op == "cast" and node.args[0].dtype.bits < node.dtype.bits and node.args[0] in self.uses
+            widens = isinstance(node, Cast) and node.args[0].dtype.bits < node.dtype.bits and node.args[0] in self.uses
             return node.args[0] if widens else node
 
         def with_operands(values: Sequence[Node]) -> list[Node]:
@@ -119,7 +124,7 @@ class Caches:
             return list(dict.fromkeys([*(node for node in streams if len(readers[node]) > 1), *values]))
 
         def loads(node: Node) -> bool:
-            return any(part.op == "gather" or part in streams for part in toposort([node], self.fusion.reads))
+            return any(isinstance(part, Gather) or part in streams for part in toposort([node], self.fusion.reads))
 
         streams = self.streams()
         values = [unwidened(node) for node in self.shared(1, early=True) if node in self.whole and loads(node)]
@@ -129,13 +134,13 @@ class Caches:
     def keep_statistics(self) -> list[Stage]:
         """Give a stage to each number that is computed for a row, and then repeated along it."""
         domain, found = self.domain, dict[Node, tuple[Stage, Use]]()
-        repeated = {viewed(node) for node in self.fusion.nodes if node.op == "broadcast"} - {*self.fusion.reads}
+        repeated = {viewed(node) for node in self.fusion.nodes if isinstance(node, Broadcast)} - {*self.fusion.reads}
         for stage in domain.walkers if domain.caching else ():
             rows = frozenset(domain.dims(stage, "outer"))
             for node, at, when in domain.bodies[stage].uses:
                 dims = frozenset(domain.along(stage, ix.names(*at)))
                 is_whole = domain.guards.resolve(ix.product(node.shape) - size(rows)) == 0
-                if node in repeated and node.op in ELEMENTWISE and dims == rows and is_whole and not when:
+                if node in repeated and isinstance(node, Elementwise) and dims == rows and is_whole and not when:
                     found.setdefault(node, (stage, Use(node, at)))
         self.uses |= found
         return self.keep(list(found))
@@ -145,7 +150,7 @@ class Caches:
         place = {node: position for position, node in enumerate(self.fusion.nodes)}
         last: dict[Node, int] = {}
         for node in reversed(self.fusion.nodes):
-            staged = node in kept or node.op == "reduce"
+            staged = node in kept or isinstance(node, Reduce)
             needed = place[node] if staged or node not in last else last[node]
             for arg in node.args:
                 last[arg] = max(last.get(arg, 0), needed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Node
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import Dim
 from fusewright.schedule.auto.domain import Domain, Flat

@@ -9,9 +9,10 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.code import TensorMap
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import LINE_BYTES
 from fusewright.templates.attention.problem import Problem
 from fusewright.templates.matmul.problem import Scalars, reads_in
@@ -56,7 +57,7 @@ def strided(factor: Node, reads: Mapping[Node, Buffer], guards: Guards) -> Strid
         read = Scalars(reads, [factor], guards).of(factor, list(map(ix.variable, _PLACES, factor.shape)))
     except ScheduleError:  # it has too many views to inline
         return None
-    if read.op != "read" or read.attr.when:
+    if not isinstance(read, Read) or read.attr.when:
         return None
     is_whole = guards.value(factor.shape[3]) * factor.dtype.itemsize % VECTOR_BYTES == 0
     return _strided(read, _PLACES, factor.shape, guards) if is_whole or read.attr.source.spare != 0 else None

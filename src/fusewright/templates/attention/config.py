@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from fusewright.codegen.printer import c_type
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import KEPT
-from fusewright.ir.graph import Node
+from fusewright.ir.nodes import Node
 from fusewright.templates.attention.problem import Problem
 from fusewright.templates.printer import constants
 

@@ -9,8 +9,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import MASK_BLOCK
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import CPU
 from fusewright.ops import casts
 from fusewright.templates.attention.config import config

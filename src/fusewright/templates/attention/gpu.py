@@ -17,8 +17,8 @@ from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.choices import Choices
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.templates.attention import tiles

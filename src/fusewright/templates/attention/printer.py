@@ -9,9 +9,10 @@ from pathlib import Path
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import ANY_KEPT, KEY, LONGEST, PLACES, SCORE, VALUE
-from fusewright.ir.graph import Node, constant
+from fusewright.ir.attention import ANY_KEPT, KEY, LONGEST, PLACES, SCORE, VALUE, Given
+from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts
 from fusewright.templates.attention.problem import Problem, field
@@ -44,7 +45,7 @@ class SweepPrinter(TemplatePrinter, abc.ABC):
         return " + ".join(term(*item) for item in sorted(factors.items())) or "0"
 
     def expression(self, node: Node, args: Sequence[str]) -> str:
-        return f"at.{node.attr}" if node.op == "given" else super().expression(node, args)
+        return f"at.{node.attr}" if isinstance(node, Given) else super().expression(node, args)
 
     def names_of(self, roots: Sequence[Node], per_score: bool = False) -> list[str]:
         """Emits the scalars, once in a scope."""

@@ -19,6 +19,8 @@ from fusewright.ir.attention import (
     ZERO,
     AttentionSpec,
     B,
+    Element,
+    Given,
     H,
     I,
     J,
@@ -26,9 +28,10 @@ from fusewright.ir.attention import (
     opened,
 )
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, constant, cost, replaced, rewrite, toposort
+from fusewright.ir.graph import constant, cost, replaced, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Check, Node
 from fusewright.kernel.ir import varying
 from fusewright.kernel.passes.roundings import fused_rounding
 from fusewright.ops.pointwise import PRIMITIVES, mapped
@@ -44,7 +47,7 @@ _CHEAP = 12
 
 def field(name: str, dtype: dt.DType) -> Node:
     """Of the `Spot` that a routine works on."""
-    return Node("given", (), (), dtype, name)
+    return Given((), (), dtype, name)
 
 
 @dataclass(frozen=True)
@@ -129,8 +132,8 @@ class Problem:
         scopes["row"] = {B, sweep.own, *[H] * (self.chained == 1)}
         scopes["column"] = {B, sweep.streamed, *[H] * (self.packed == 1)}
         for node in toposort(self.per_score):
-            uses[node] = frozenset([node] * (node.op == "given")).union(*map(uses.__getitem__, node.args))
-            own = _CHEAP + 1 if node.op in ("element", "check") else cost(node)
+            uses[node] = frozenset([node] * (isinstance(node, Given))).union(*map(uses.__getitem__, node.args))
+            own = _CHEAP + 1 if isinstance(node, Element | Check) else cost(node)
             dear[node] = min(_CHEAP + 1, own + sum(map(dear.__getitem__, node.args)))
         scope_of = {
             node: name
@@ -166,7 +169,7 @@ class Problem:
             return 0 if node is ZERO else inliner.as_index(node, extent)
 
         def rule(node: Node) -> Node:
-            if node.op != "element":
+            if not isinstance(node, Element):
                 return node
             at = tuple(map(coordinate, node.args, node.attr.shape))
             edges = (x - n for x, n, place in zip(at, node.attr.shape, node.args, strict=True) if place in (I, J))
@@ -181,7 +184,7 @@ def _narrowed(sweep: AttentionSpec, scalars: Scalars) -> AttentionSpec:
     """An element does not depend on an axis along which its array only repeats, as an expanded mask does."""
 
     def rule(node: Node) -> Node:
-        if node.op != "element":
+        if not isinstance(node, Element):
             return node
         names = [f"axis{axis}" for axis in range(len(node.args))]
         value = scalars.of(node.attr, list(map(ix.variable, names, node.attr.shape)))

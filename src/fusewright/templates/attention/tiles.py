@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from fusewright.ir.attention import DP, SCORE, WEIGHT
+from fusewright.ir.attention import DP, SCORE, WEIGHT, Element
 from fusewright.ir.graph import cost
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.templates.attention.config import struct_bytes
@@ -72,7 +72,7 @@ def parts_of(problem: Problem, tile: Tile) -> list[int]:
 
 def registers(problem: Problem, tile: Tile) -> tuple[int, int]:
     """For a thread that attends, and for the feeder; 0 if none are moved. Lengths and masks keep the feeder busy."""
-    is_heavy = sum(map(cost, problem.inner)) > _HEAVY or any(node.op == "element" for node in problem.inner)
+    is_heavy = sum(map(cost, problem.inner)) > _HEAVY or any(isinstance(node, Element) for node in problem.inner)
     sweep = problem.sweep
     is_trimmed = any(sweep.lengths) or sweep.pages
     more = 0 if is_heavy else 32 if is_trimmed and sweep.logit else 16 * bool(is_trimmed or sweep.mask)
@@ -91,7 +91,7 @@ def _fits_registers(problem: Problem, tile: Tile, target: Target) -> bool:
     scores, weighted = tile.step // 2, len(problem.weighted)
     held = sum(depth(problem, stream) // 2 for stream in problem.weighted) + 2 * len(problem.hoisted["row"])
     held += scores * max(1 + (1 in problem.factors), weighted) + tile.lag * weighted * scores // 2
-    held += max(0, sum(node.op == "element" for node in problem.inner) - len(problem.staged)) * scores // 2
+    held += max(0, sum(isinstance(node, Element) for node in problem.inner) - len(problem.staged)) * scores // 2
     held += 24 * (not by_warpgroups(problem, target))
     return held + _SPARE <= ((_ALL_REGISTERS - _LEAST_FOR_FEEDER) // 2 if tile.warps > 4 else _MOST_REGISTERS)
 

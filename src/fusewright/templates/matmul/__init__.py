@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from fusewright.ir.choices import Choices
 from fusewright.ir.guards import Guards
+from fusewright.ir.nodes import Matmul
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.templates.matmul import cpu, gpu
@@ -17,7 +18,7 @@ Template: TypeAlias = cpu.CpuTemplate | gpu.GpuTemplate
 
 
 def has_product(fusion: Fusion) -> bool:
-    return any(node.op == "matmul" and node not in fusion.reads for node in fusion.nodes)
+    return any(isinstance(node, Matmul) and node not in fusion.reads for node in fusion.nodes)
 
 
 def template_for(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Template:

@@ -14,9 +14,11 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import Node, rewrite
+from fusewright.ir.graph import rewrite
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Accumulator
 from fusewright.ir.target import CPU, CPU_LINE_BYTES
 from fusewright.kernel.ir import element, varying
 from fusewright.kernel.passes.roundings import fused_rounding
@@ -134,7 +136,7 @@ class _KernelPrinter(ProductPrinter, CpuPrinter):
         problem, totals = self.problem, Buffer("totals", self.total, (1,), (1,), space="local")
 
         def in_memory(node: Node) -> Node:
-            at = ix.open_variable("at") + node.attr * _widest(problem) if node.op == "total" else None
+            at = ix.open_variable("at") + node.attr * _widest(problem) if isinstance(node, Accumulator) else None
             return fused_rounding(node) if at is None else element(totals, at)
 
         held = rewrite([node for output in problem.outputs for node in output.scalars], in_memory)

@@ -9,7 +9,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Node, cost, replaced, toposort
+from fusewright.ir.graph import cost, replaced, toposort
+from fusewright.ir.nodes import Cast, Node
+from fusewright.ir.scalars import Round
 from fusewright.kernel.ir import varying
 from fusewright.ops.linalg import accumulator
 from fusewright.templates.matmul.lanes import in_vectors, is_uniform, piece
@@ -39,7 +41,7 @@ class Epilogue(NamedTuple):
     @property
     def instructions(self) -> float:
         """For each element, roughly."""
-        work = sum(1 if node.op == "round" else cost(node) for node in toposort(self.values))
+        work = sum(1 if isinstance(node, Round) else cost(node) for node in toposort(self.values))
         return work / 2 + 2 + 6 * len(self.outputs) / self.width
 
     @property
@@ -51,7 +53,7 @@ class Epilogue(NamedTuple):
 
 def _rounding(own: Node, scalars: Sequence[Node], problem: Problem) -> Node | None:
     """The cast to 16 bits that every use of a total goes through, if little comes before it."""
-    casts = (node for node in toposort(scalars) if node.op == "cast" and node.dtype in (dt.float16, dt.bfloat16))
+    casts = (node for node in toposort(scalars) if isinstance(node, Cast) and node.dtype in (dt.float16, dt.bfloat16))
     found = next((node for node in casts if own in toposort([node])), None)
     if found is None or own in toposort(scalars, [found]):
         return None

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from fusewright.codegen.printer import c_type, literal
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Node, constant_value
+from fusewright.ir.graph import constant_value
+from fusewright.ir.nodes import Map, Node
 from fusewright.kernel.ir import element, varying
 from fusewright.templates.matmul.epilogue import Epilogue
 from fusewright.templates.matmul.lanes import piece
@@ -107,7 +108,7 @@ class EpiloguePrinter:
     def _combine(self, output: Output, running: Node, other: str) -> None:
         assert output.partial
         out, dtype = self.out, running.dtype
-        combined = Node("map", (running, running), (), dtype, output.partial.combine)
+        combined = Map((running, running), (), dtype, output.partial.combine)
         with out.braces(""):
             out.emit(f"const {c_type(dtype)} so_far = {out.place(running)}, other = {other};")
             out.emit(out.assignment(running, out.expression(combined, ["so_far", "other"])))

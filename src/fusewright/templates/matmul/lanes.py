@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Node, rewrite
+from fusewright.ir.graph import rewrite
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.kernel.ir import varying
 from fusewright.kernel.passes.roundings import fused_rounding
 from fusewright.kernel.passes.vectorize import WORD_BYTES

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
-from fusewright.ir.graph import MatmulSpec, Node
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Constant, MatmulSpec, Node
+from fusewright.ir.scalars import Holds, Read
 from fusewright.ir.target import Target
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.schedule.auto.dims import step
@@ -46,12 +47,12 @@ class Loader(NamedTuple):
 def _masked_read(value: Node) -> Node | None:
     """The one read that the value is, if it is zero wherever that read is skipped."""
     conditions: list[Index] = []
-    while value.attr is PRIMITIVES["where"] and value.args[0].op == "holds":
+    while value.attr is PRIMITIVES["where"] and isinstance(value.args[0], Holds):
         test, value, other = value.args
-        if other.op != "constant" or any(other.attr):
+        if not isinstance(other, Constant) or any(other.attr):
             return None
         conditions += test.attr
-    return value if value.op == "read" and set(conditions) <= set(value.attr.when) else None
+    return value if isinstance(value, Read) and set(conditions) <= set(value.attr.when) else None
 
 
 def lies_along_places(value: Node, guards: Guards) -> bool:

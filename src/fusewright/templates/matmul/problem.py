@@ -10,11 +10,26 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType, bool_
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import ELEMENTWISE, MatmulSpec, Node, Partial, constant, rewrite, toposort
+from fusewright.ir.graph import constant, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import (
+    Copy,
+    Elementwise,
+    Matmul,
+    MatmulSpec,
+    Node,
+    PartialReduce,
+    PartialSpec,
+    Permute,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+)
+from fusewright.ir.scalars import Accumulator, Read
 from fusewright.schedule import Fusion
-from fusewright.schedule.inline import Access, Inliner, Use, inside, is_tangled, map_indices, source_index
+from fusewright.schedule.inline import Inliner, Use, inside, is_tangled, map_indices, source_index
 
 #: A partial combines so many of the matmul's rows, or of its columns.
 PIECES = {"row": 16, "column": 32}
@@ -45,13 +60,13 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
     if len(found) != 1:
         return None
     ((at, when),) = found
-    if node.op in (*ELEMENTWISE, "copy", "scatter"):
+    if isinstance(node, Elementwise | Copy | Scatter):
         return Placement(at, when)
-    if node.op == "permute":
+    if isinstance(node, Permute):
         return Placement(tuple(at[axis] for axis in node.attr), when)
-    if node.op == "reshape" and not is_tangled(node, at):
-        return Placement(source_index(Node("reshape", (node,), node.args[0].shape, node.dtype), at), when)
-    if node.op == "slice" and set(node.attr[1]) == {1}:
+    if isinstance(node, Reshape) and not is_tangled(node, at):
+        return Placement(source_index(Reshape((node,), node.args[0].shape, node.dtype), at), when)
+    if isinstance(node, Slice) and set(node.attr[1]) == {1}:
         at = tuple(i - start for i, start in zip(at, node.attr[0], strict=True))
         when = ix.conditions(when + inside(at, node.shape, node.args[0].shape))
         return Placement(tuple(i * (n != 1) for i, n in zip(at, node.shape, strict=True)), when)
@@ -79,7 +94,7 @@ class Output(NamedTuple):
     dest: Node  # a read of the element to write, under the conditions for writing it
     value: Node
     predicate: Node | None = None
-    partial: Partial | None = None
+    partial: PartialSpec | None = None
 
     @property
     def scalars(self) -> list[Node]:
@@ -110,7 +125,7 @@ class Problem:
 
 
 def total(number: int, dtype: DType) -> Node:
-    return Node("total", (), (), dtype, number)
+    return Accumulator((), (), dtype, number)
 
 
 class Scalars:
@@ -118,16 +133,16 @@ class Scalars:
 
     def __init__(self, reads: Mapping[Node, Buffer], roots: Iterable[Node], guards: Guards) -> None:
         self.guards, nodes = guards, toposort(roots, reads)
-        self.products = [node for node in nodes if node.op == "matmul" and node not in reads]
+        self.products: list[Node] = [node for node in nodes if isinstance(node, Matmul) and node not in reads]
         self.inliner = Inliner({**reads, **{node: node for node in self.products}}.get, len(nodes), "matmul's kernel")
 
     def flat(self, node: Node) -> Node:
         def rule(node: Node) -> Node:
-            if node.op == "read":
+            if isinstance(node, Read):
                 source, at, when = node.attr
                 if not isinstance(source, Buffer):
                     return total(self.products.index(source), source.dtype)
-                node = Node("read", node.args, (), node.dtype, Access(source, (source.address(at),), when))
+                node = Read(node.args, (), node.dtype, source, (source.address(at),), when)
             return map_indices(node, self.guards.resolve)
 
         return rewrite([node], rule)[node]
@@ -142,11 +157,11 @@ class Scalars:
 
     def output(self, node: Node, buffer: Buffer, placement: Placement) -> Output:
         (at, when), predicate, partial = placement, None, None
-        if node.op == "scatter":
+        if isinstance(node, Scatter):
             value, predicate, *places = (self.inliner.value(Use(arg, at, when)) for arg in node.args[1:])
             at = tuple(map(self.inliner.as_index, places, node.shape))
             value, predicate = self.flat(value), None if predicate is constant(True, bool_) else self.flat(predicate)
-        elif node.op == "partial":
+        elif isinstance(node, PartialReduce):
             value, partial = self.of(node.args[0], at), node.attr
             piece = origin(self.products[0]).at[-2 if partial.along == "row" else -1] // PIECES[partial.along]
             at = tuple(i * (length != 1) for i, length in zip((piece, *at), node.shape, strict=True))
@@ -160,20 +175,22 @@ def _placements(fusion: Fusion, products: Sequence[Node]) -> dict[Node, Placemen
     for node in fusion.nodes:
         if node in fusion.reads or found.keys().isdisjoint(node.args):
             continue
-        if any(arg.op in ("scatter", "partial") for arg in node.args if arg in found):
+        if any(isinstance(arg, Scatter | PartialReduce) for arg in node.args if arg in found):
             raise ScheduleError("it needs all that a matmul's kernel stores.")
-        placement = found[node.args[0]] if node.op == "partial" else follow(node, found)
-        if placement is None or (node.op == "scatter" and (node.attr != "set" or node.args[0] not in fusion.reads)):
+        placement = found[node.args[0]] if isinstance(node, PartialReduce) else follow(node, found)
+        if placement is None or (
+            isinstance(node, Scatter) and (node.attr != "set" or node.args[0] not in fusion.reads)
+        ):
             raise ScheduleError(f"a matmul's epilogue works on one total at a time, and a {node.op} does not.")
         found[node] = placement
     others = (node for node in fusion.nodes if node not in found and node not in fusion.reads)
-    if any(node in fusion.writes or node.op in ("reduce", "scatter", "partial") for node in others):
+    if any(node in fusion.writes or isinstance(node, Reduce | Scatter | PartialReduce) for node in others):
         raise ScheduleError("a matmul's kernel stores only what it makes of its totals.")
     return found
 
 
 def reads_in(roots: Sequence[Node]) -> list[Node]:
-    return [node for node in toposort(roots) if node.op == "read"]
+    return [node for node in toposort(roots) if isinstance(node, Read)]
 
 
 def _require_safe_overwrites(factors: Sequence[Node], outputs: Sequence[Output]) -> None:

@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple, TypeAlias
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import MatmulSpec
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import MatmulSpec
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.ops.linalg import accumulator
 

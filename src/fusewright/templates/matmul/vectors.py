@@ -10,8 +10,9 @@ from fusewright.codegen.printer import c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Node, rewrite
+from fusewright.ir.graph import rewrite
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Node
 from fusewright.kernel.ir import element, varying
 from fusewright.templates.matmul.lanes import is_uniform, piece
 from fusewright.templates.matmul.printer import ProductPrinter
@@ -87,7 +88,7 @@ class VectorPrinter(ProductPrinter, CudaTemplatePrinter):
 
     def lanes_for(self, value: Node, width: int) -> tuple[Node, Node]:
         """Registers for a vector that will be stored whole, and what goes into them. Two floats are rounded at once."""
-        rounds = value.op == "cast" and value.dtype.kind == "f" and value.dtype.bits < 32
+        rounds = isinstance(value, Cast) and value.dtype.kind == "f" and value.dtype.bits < 32
         value = value.args[0] if rounds and width * value.dtype.itemsize >= 4 else value
         buffer = self.registers(value.dtype, width, packed=True)
         return element(buffer, ix.variable("lane", width)), value

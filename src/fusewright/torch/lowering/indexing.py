@@ -7,7 +7,8 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ShapeError
-from fusewright.ir.graph import Node, viewed
+from fusewright.ir.graph import viewed
+from fusewright.ir.nodes import Node, untyped_node
 from fusewright.ops import indexing, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import asarray, iota, zeros
@@ -146,7 +147,7 @@ def _coordinates(view: Node, base: Node, axis: int) -> Array:
         view = view.args[0]
     node = iota(base.shape, axis).node
     for step in reversed(chain):
-        node = Node(step.op, (node, *step.args[1:]), step.shape, node.dtype, step.attr)
+        node = untyped_node(step.op, (node, *step.args[1:]), step.shape, node.dtype, step.attr)
     return Array(node)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.graph import Failure
+from fusewright.ir.nodes import Failure
 from fusewright.ops import casts, indexing, quick, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array

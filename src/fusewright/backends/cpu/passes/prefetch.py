@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import Block, For, If, Prefetch, Program, Statement, element, scalars, statements
 from fusewright.schedule.nest import BLOCKS
@@ -30,7 +32,7 @@ def _nodes(loop: For) -> list[Node]:
 def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch]:
     """One for each line of the cache that the vector will touch, one block or one shared step from now."""
     name = next((outer.name for outer in around[:-1] if outer.shared), block)
-    for read in (node for node in _nodes(loop) if node.op == "read" and not node.args):
+    for read in (node for node in _nodes(loop) if isinstance(node, Read) and not node.args):
         buffer, (address,), _ = read.attr
         if buffer.space != "global" or ix.slope(address, loop.name) != 1 or name not in ix.names(address):
             continue

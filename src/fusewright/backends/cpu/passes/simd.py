@@ -14,7 +14,9 @@ from dataclasses import replace
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Node, replaced, rewrite, toposort
+from fusewright.ir.graph import replaced, rewrite, toposort
+from fusewright.ir.nodes import Cast, Check, Node
+from fusewright.ir.scalars import Holds, Read
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import (
     For,
@@ -56,13 +58,13 @@ def _window(conditions: Sequence[ix.Index], loop: For) -> Window | None:
 
 def _is_unmaskable(read: Node) -> bool:
     """Few CPUs can mask a load of narrow elements, so a compiler would take its lanes one by one."""
-    is_guarded = read.op == "read" and bool(read.attr.when)
+    is_guarded = isinstance(read, Read) and bool(read.attr.when)
     return is_guarded and read.attr.source.space == "global" and read.dtype.itemsize < 4
 
 
 def _is_run(read: Node, loop: For, windowed: bool = False) -> bool:
     """Whether the lanes take neighbouring elements: all of them, or if `windowed` some narrow ones."""
-    if read.op != "read" or read.dtype.kind == "t" or varying(read.args, loop.name):
+    if not isinstance(read, Read) or read.dtype.kind == "t" or varying(read.args, loop.name):
         return False
     buffer, (address,), when = read.attr
     if when and not (windowed and _is_unmaskable(read) and _window(when, loop)):
@@ -107,7 +109,12 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
         if node.attr is not PRIMITIVES["where"] or node not in per_lane or node.dtype.kind == "t":
             continue
         holds, piece, rest = node.args
-        if holds.op != "holds" or holds.args or not _window(holds.attr, loop) or (holds in per_lane and masks_loads):
+        if (
+            not isinstance(holds, Holds)
+            or holds.args
+            or not _window(holds.attr, loop)
+            or (holds in per_lane and masks_loads)
+        ):
             continue
         if rest in staged and users[rest] == 1:
             result = staged[rest]
@@ -116,10 +123,10 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
         likeliest = ({loop.name: loop.extent - 1 if ix.slope(x, loop.name) == -1 else 0} for x in holds.attr)
         some, before = ix.conditions(map(ix.substitute, holds.attr, likeliest)), list[Statement]()
         if holds in per_lane:
-            if piece.op != "read":
+            if not isinstance(piece, Read):
                 before, piece = [filled(own := lanes(loop, node.dtype), piece, some)], own
             before.append(_transfer("mark_live", marks := lanes(loop, dt.int16), marks, loop, holds.attr))
-            piece = mapped("where", Node("cast", (marks,), (), dt.bool_), piece, result)
+            piece = mapped("where", Cast((marks,), (), dt.bool_), piece, result)
         steps.append(If(some, (*before, filled(result, piece, some))))
         staged[node] = result
     return [*steps, filled(store.dest, store.value)] if staged else [loop]
@@ -141,9 +148,9 @@ def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
             per_lane = varying([store.value, store.dest], loop.name)
         case _:
             return [loop]
-    reads = [node for node in toposort([store.value]) if node.op == "read" and node in per_lane]
+    reads = [node for node in toposort([store.value]) if isinstance(node, Read) and node in per_lane]
     fits = (_is_run(x, loop, True) and (x.attr.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
-    if any(node.op == "check" for node in per_lane) or not all(fits):
+    if any(isinstance(node, Check) for node in per_lane) or not all(fits):
         return [loop]
     first = ix.substitute(mask, {loop.name: 0})
     if isinstance(first, int) and first < 0:
@@ -157,7 +164,7 @@ def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
         dest = lanes(loop, dest.dtype)
         after = [_transfer("store_live", store.dest, dest, loop, (mask,))]
     elif dest in reads:
-        value = mapped("where", Node("holds", (), (), dt.bool_, (mask,)), value, dest)
+        value = mapped("where", Holds((), (), dt.bool_, (mask,)), value, dest)
     return [If(ix.conditions([first]), (*before, replace(loop, body=(Store(dest, value),)), *after))]
 
 
@@ -185,11 +192,11 @@ def _convert(loop: For, lanes: Lanes) -> Sequence[Statement]:
     """Compilers do not vectorise with the instructions that convert float16."""
     if not (store := _only_store(loop.body)):
         return [loop]
-    casts = [node for node in toposort([store.value]) if node.op == "cast" and node.args[0].dtype is dt.float16]
-    wide = {cast: lanes(loop, cast.dtype) for cast in casts if _is_run(cast.args[0], loop)}
+    casts = [node for node in toposort([store.value]) if isinstance(node, Cast) and node.args[0].dtype is dt.float16]
+    wide: dict[Node, Node] = {cast: lanes(loop, cast.dtype) for cast in casts if _is_run(cast.args[0], loop)}
     before = [_transfer("widen", private, cast.args[0], loop) for cast, private in wide.items()]
     dest, value, after = store.dest, replaced([store.value], wide)[store.value], []
-    if value.op == "cast" and value.dtype is dt.float16 and _is_run(dest, loop):
+    if isinstance(value, Cast) and value.dtype is dt.float16 and _is_run(dest, loop):
         dest, value = lanes(loop, dt.float32), value.args[0]
         after = [_transfer("narrow", store.dest, dest, loop)]
     return [*before, replace(loop, body=(Store(dest, value),)), *after]
@@ -200,7 +207,7 @@ def stage_lanes(program: Program) -> Program:
         return program
     numbers, body = itertools.count(), program.body
     stores = [statement for statement in statements(body) if isinstance(statement, Store)]
-    read = {node.attr.source for node in toposort(store.value for store in stores) if node.op == "read"}
+    read = {node.attr.source for node in toposort(store.value for store in stores) if isinstance(node, Read)}
     unread = {buffer for store in stores if (buffer := store.dest.attr.source).space == "global"} - read
 
     def lanes(loop: For, dtype: dt.DType) -> Node:

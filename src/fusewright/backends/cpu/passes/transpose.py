@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Node, toposort
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import (
     Block,
     For,
@@ -36,7 +38,7 @@ def _turned(rows: Statement) -> Sequence[Statement]:
     row, lane = (ix.variable(loop.name, loop.extent) for loop in (rows, lanes))
     before: Block = ()
     turned: dict[Node, Node] = {}
-    for read in (node for node in toposort(x for s in inner for x in scalars(s)) if node.op == "read"):
+    for read in (node for node in toposort(x for s in inner for x in scalars(s)) if isinstance(node, Read)):
         tile, (address,), _ = read.attr
         is_whole = tile.space == "local" and tile.size == rows.extent * lanes.extent and tile not in written
         if is_whole and address == lane * rows.extent + row and not read.attr.when:

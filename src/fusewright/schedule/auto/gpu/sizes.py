@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import Node, cost
+from fusewright.ir.graph import cost
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, number, size
 from fusewright.schedule.auto.domain import Domain, Flat
