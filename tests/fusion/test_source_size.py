@@ -6,6 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusewright as fw
+from fusewright.ir.nodes import Pad
 from tests.fusion import movements
 from tests.fusion.movements import SHAPE, Fusewright, NumPy, Torch, count_ops, program, random_steps
 from tests.support import assert_same, call, cuda_plan, integers
@@ -114,6 +115,6 @@ def test_the_gradient_of_a_join_is_a_slice_for_each_piece():
     cotangent = integers(sum(map(len, pieces)), dtype=np.float32)
     gradient = fw.jit(lambda pieces, cotangent: fw.vjp(lambda *xs: fw.concat(xs), *pieces)[1](cotangent))
     for kernel in gradient.plan(pieces, cotangent).kernels:
-        assert not any(node.op == "pad" for computed in kernel._computed for node in computed.nodes)
+        assert not any(isinstance(node, Pad) for computed in kernel._computed for node in computed.nodes)
     for got, want in zip(gradient(pieces, cotangent), np.split(cotangent, np.cumsum(range(2, 13))), strict=True):
         assert_same(got, want)

@@ -41,8 +41,10 @@ def require_no_product(fusion: Fusion) -> None:
 def _indices(frame: Frame) -> Iterator[Index]:
     """The addresses in global memory, and the conditions on them."""
     yield from frame.masks
-    for source, at, when in frame.body.accesses:
-        yield from map(frame.from_axes, (source.address(at), *when) if isinstance(source, Buffer) else when)
+    for read in frame.body.reads:
+        if isinstance(read.source, Buffer):
+            yield frame.from_axes(read.source.address(read.at))
+        yield from map(frame.from_axes, read.when)
 
 
 def _assume_whole_vectors(schedule: Schedule) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.ir import index as ix
 from fusewright.ir.attention import KEY, QUERY, VALUE, Attention
 from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.graph import Graph, toposort
+from fusewright.ir.graph import Graph, tag_of, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import (
     Copy,
@@ -28,9 +28,9 @@ def in_order(node: Node, order: InOrder) -> Node:
     return Copy((node,), node.shape, node.dtype, order)
 
 
-def _factor_like(node: Node) -> Node | None:
+def _factor_like(node: Attention) -> Node | None:
     """The factor whose rows a sweep's result has."""
-    sweep, result = node.attr[0], node.attr[0].results[node.attr[1]]
+    sweep, result = node.spec, node.spec.results[node.result]
     if result.kind != "weighted" or sweep.split_kv > 1 or (sweep.side and sweep.pages):
         return None
     return node.args[QUERY if not sweep.side else KEY if result.factor == QUERY else VALUE]
@@ -67,8 +67,9 @@ class Layouts:
             None if output is None else range(len(node.shape)) if self._row_major else self._graph.orders.get(output)
         )
         order, room = asked or self.order(node), list(node.shape)
-        if isinstance(node.attr, InOrder) and node.attr.pitch and output is None:
-            order, room[node.attr.axes[-1]] = node.attr.axes, node.attr.pitch
+        tag = tag_of(node)
+        if isinstance(tag, InOrder) and tag.pitch and output is None:
+            order, room[tag.axes[-1]] = tag.axes, tag.pitch
         return Buffer(
             name, node.dtype, node.shape, dense_strides(room, order), spare=ix.product(room) - ix.product(node.shape)
         )
@@ -77,23 +78,25 @@ class Layouts:
         """Where the node will be if it is stored. Only speed may depend on that."""
         graph = self._graph
         written = next((position for position, value in graph.writes.items() if value is node), None)
-        if isinstance(node, Input) or written is not None:
-            return graph.inputs[node.attr if written is None else written]
+        if written is not None:
+            return graph.inputs[written]
+        if isinstance(node, Input):
+            return graph.inputs[node.position]
         return self.buffer("likely", node, graph.outputs.index(node) if node in graph.outputs else None)
 
     def _derive(self, node: Node) -> list[int]:
         value = self._guards.value
         if isinstance(node, Input):
-            return [abs(value(stride)) for stride in self._graph.inputs[node.attr].strides]
+            return [abs(value(stride)) for stride in self._graph.inputs[node.position].strides]
         if not node.args:
             return [0] * len(node.shape)
         source = self._strides[node.args[0]]
         if isinstance(node, (Elementwise, Pad)):
             return max((self._strides[arg] for arg in node.args), key=lambda strides: sum(map(bool, strides)))
         if isinstance(node, Permute):
-            return [source[axis] for axis in node.attr]
+            return [source[axis] for axis in node.axes]
         if isinstance(node, Reduce):
-            return [stride for axis, stride in enumerate(source) if axis not in node.attr.axes]
+            return [stride for axis, stride in enumerate(source) if axis not in node.reduction.axes]
         if isinstance(node, Reshape) and not regroups(node):
             moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
             return [0 if n == 1 else next(moved) for n in node.shape]
@@ -110,6 +113,8 @@ class Layouts:
         ):  # its last axis is innermost, whatever that one's is
             outer = sorted(range(3), key=self.order(like).index)
             return list(map(value, dense_strides(node.shape, [*outer, 3])))
-        if isinstance(node, Reshape | Gather | Matmul | PartialReduce | Attention) or isinstance(node.attr, InOrder):
-            return list(map(value, dense_strides(node.shape, node.attr.axes if isinstance(node, Copy) else None)))
+        if isinstance(node, Reshape | Gather | Matmul | PartialReduce | Attention):
+            return list(map(value, dense_strides(node.shape)))
+        if isinstance(node, Copy) and isinstance(node.tag, InOrder):
+            return list(map(value, dense_strides(node.shape, node.tag.axes)))
         return source

@@ -129,7 +129,8 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
             places.load(node)
         places.visit(node, starts=node in roots)
         if not isinstance(node, Elementwise):
-            mine = {hash((route, node.op, node.shape, node.attr, isinstance(node, Gather) and node)) for route in mine}
+            view = (type(node), node.shape, node.parameters, isinstance(node, Gather) and node)
+            mine = {hash((route, view)) for route in mine}
         for arg in node.args:
             routes[arg] |= mine
     return roots

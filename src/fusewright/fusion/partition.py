@@ -16,6 +16,7 @@ from fusewright.fusion.ordering import Spans, reaches
 from fusewright.fusion.storage import Storage
 from fusewright.ir.attention import Attention
 from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import tag_of
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter
 from fusewright.ir.target import Target
@@ -67,11 +68,11 @@ def _outline(fusion: Fusion) -> Hashable:
     numbers = {node: number for number, node in enumerate(fusion.nodes)}
     names: dict[str, int] = {}
 
-    def outlined(node: Node) -> Hashable:
+    def outlined(node: Node) -> tuple[object, ...]:
         buffer = fusion.reads.get(node) or fusion.writes.get(node)
         memory = buffer and (names.setdefault(buffer.name, len(names)), buffer.strides, buffer.alignment)
-        attr = node.attr if isinstance(node, Map | Reduce | Permute | Matmul) else None
-        work = None if node in fusion.reads else (node.op, attr, *map(numbers.__getitem__, node.args))
+        parameters = node.parameters if isinstance(node, Map | Reduce | Permute | Matmul) else None
+        work = None if node in fusion.reads else (type(node), parameters, *map(numbers.__getitem__, node.args))
         return node.shape, node.dtype, memory, work
 
     return tuple(map(outlined, fusion.nodes))
@@ -174,7 +175,7 @@ class Partition:
         starts = {isinstance(root, Matmul) for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
         if False in starts and any(isinstance(root, Matmul) for root in roots):
             raise ScheduleError("many of a matmul's tiles would each compute it again.")
-        laid_out = (root for root in roots if isinstance(root.attr, InOrder) and root in self.storage.stored)
+        laid_out = (root for root in roots if isinstance(tag_of(root), InOrder) and root in self.storage.stored)
         if any(reader in roots for root in laid_out for reader in self.storage.readers[root]):
             raise ScheduleError("it is copied first, so that it can be loaded by whole vectors.")
         fusion = fusion_of(self.storage, roots)

@@ -21,7 +21,7 @@ from fusewright.fusion.materialize import choose_roots
 from fusewright.fusion.ordering import Spans, reached, reaches
 from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import Graph, toposort
+from fusewright.ir.graph import Graph, tag_of, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Anchor, Broadcast, Check, Copy, Input, Node, Reshape, Scatter, View
 
@@ -75,7 +75,7 @@ def _bases(graph: Graph) -> dict[Node, Node]:
 def _input_under(node: Node, bases: Mapping[Node, Node]) -> int | None:
     """The position of the input whose buffer holds the node, if one does."""
     base = bases.get(node, node)
-    return base.attr if isinstance(base, Input) else None
+    return base.position if isinstance(base, Input) else None
 
 
 def _with_unit_axes_dropped(node: Node) -> Node:
@@ -124,7 +124,7 @@ class _Attempt:
             taken.add(node)
         self.stores: dict[Node, int] = {}
         required = [node for node in self.outputs if 0 not in node.shape]
-        read = {node.attr for node in toposort(self.graph.results) if isinstance(node, Input)}
+        read = {node.position for node in toposort(self.graph.results) if isinstance(node, Input)}
         for position, node in self.graph.writes.items():
             source = _with_unit_axes_dropped(node)
             if isinstance(source, Attention) and not checks_first and position not in read and source not in required:
@@ -140,7 +140,7 @@ class _Attempt:
         nodes = toposort(required)
         required += filter(set(nodes).__contains__, self.graph.stored)
         required += [node.args[0] for node in nodes if isinstance(node, Scatter) and isinstance(node.args[0], Copy)]
-        required += [node for node in nodes if isinstance(node, Copy) and node.attr in (("operand",), WRITTEN_OUT)]
+        required += [node for node in nodes if tag_of(node) in (("operand",), WRITTEN_OUT)]
         self.checks = [node for node in nodes if isinstance(node, Check)] if checks_first else []
         self.reads = choose_roots(required + self.checks, guards)
         self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
@@ -256,11 +256,11 @@ def assign_storage(
     scattered = (link for root in attempt.reads if isinstance(root, Scatter) for link in (root, root.args[0]))
     kept = {*buffers, *attempt.checks, *scattered}
     for root, reads in attempt.reads.items():
-        buffers |= {node: graph.inputs[node.attr] for node in reads if isinstance(node, Input)}
+        buffers |= {node: graph.inputs[node.position] for node in reads if isinstance(node, Input)}
         if root not in buffers:
             name = f"{prefix}tmp{len(buffers)}"
             buffers[root] = buffers[root.args[0]] if isinstance(root, Scatter) else layouts.buffer(name, root)
-    written_out = (root for root in attempt.reads if isinstance(root, Copy) and root.attr == WRITTEN_OUT)
+    written_out = (root for root in attempt.reads if tag_of(root) == WRITTEN_OUT)
     alone: dict[Node, str] = dict.fromkeys(
         written_out, "a repeated value is written out first, so that whole vectors can load it."
     )

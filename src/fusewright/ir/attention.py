@@ -36,7 +36,18 @@ class Given(Node, op="given"):
 class Element(Node, op="element"):
     """An element of one of the attention's arrays, at the coordinates that are its arguments."""
 
-    array: Any  # the position of the array among the attention's arguments; while that is built, the array's node
+    #: The position of the array among the attention's arguments, or the array itself while the spec is being built.
+    array: int | Node
+
+    @property
+    def position(self) -> int:
+        assert isinstance(self.array, int)
+        return self.array
+
+    @property
+    def source(self) -> Node:
+        assert isinstance(self.array, Node)
+        return self.array
 
 
 class Attention(Anchor, op="sweep"):
@@ -143,11 +154,12 @@ def factor_count(sweep: AttentionSpec) -> int:
     return 3 + (weighs_it or DP in givens_in(scalars_in(sweep)))
 
 
-def opened(node: Node, spelled: Callable[[Index], Index]) -> AttentionSpec:
-    """A node's sweep as it was while it was built, with the grid's lengths `spelled` anew."""
+def opened(node: Attention, spelled: Callable[[Index], Index]) -> AttentionSpec:
+    """The node's spec with arrays in its elements, as while it was built, and `spelled` applied to its grid."""
 
     def with_array(scalar: Node) -> Node:
-        return Element(scalar.args, (), scalar.dtype, node.args[scalar.attr])
+        if not isinstance(scalar, Element):
+            return scalar
+        return Element(scalar.args, (), scalar.dtype, node.args[scalar.position])
 
-    sweep: AttentionSpec = node.attr[0]._replace(grid=tuple(map(spelled, node.attr[0].grid)))
-    return sweep.mapped(lambda scalar: with_array(scalar) if isinstance(scalar, Element) else scalar)
+    return node.spec._replace(grid=tuple(map(spelled, node.spec.grid))).mapped(with_array)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fusewright.ir.nodes import (
     Cast,
     Constant,
     Conv,
+    Copy,
     Elementwise,
     Input,
     Map,
@@ -28,20 +29,35 @@ from fusewright.ir.nodes import (
     Reshape,
     Scatter,
     View,
-    untyped_node,
 )
 
 #: The tag of a copy through which no gradient flows.
 DETACHED = ("detached",)
 
 
-def constant(value: Any, dtype: DType) -> Node:
+def constant(value: Any, dtype: DType) -> Constant:
     with np.errstate(over="ignore"):
         return Constant((), (), dtype, np.array(value, dtype.numpy).tobytes())
 
 
-def constant_value(node: Node) -> Any:
-    return np.frombuffer(node.attr, node.dtype.numpy)[0]
+def constant_value(node: Constant) -> Any:
+    return np.frombuffer(node.data, node.dtype.numpy)[0]
+
+
+def is_zero(node: Node) -> bool:
+    """Whether the node is a constant whose bits are all zero, or a view of one."""
+    source = viewed(node)
+    return isinstance(source, Constant) and not any(source.data)
+
+
+def is_map(node: Node, name: str) -> TypeGuard[Map]:
+    """Whether the node applies the primitive of this name. The approximate variants of a primitive share its name."""
+    return isinstance(node, Map) and node.primitive.name == name
+
+
+def tag_of(node: Node) -> Hashable:
+    """The tag of a copy, or None for any other node."""
+    return node.tag if isinstance(node, Copy) else None
 
 
 def filled(scalar: Node, shape: Sequence[Index]) -> Node:
@@ -59,7 +75,7 @@ def viewed(node: Node) -> Node:
 def depends_on_order(node: Node) -> bool:
     """Whether it combines floats in an order that the schedule chooses, so that its bits may differ between kernels."""
     if isinstance(node, Reduce):
-        return node.dtype.kind in "ft" and node.attr.combine.name not in ("maximum", "minimum")
+        return node.dtype.kind in "ft" and node.reduction.combine.name not in ("maximum", "minimum")
     return isinstance(node, Anchor | Conv) and not isinstance(node, Scatter | PartialReduce) and node.dtype.kind == "f"
 
 
@@ -67,7 +83,7 @@ def cost(node: Node) -> int:
     """Rough count of the instructions that one element takes."""
     if isinstance(node, Cast) and is_narrow(node.dtype):
         return 4  # rounding, where no one instruction does it
-    return node.attr.cost if isinstance(node, Map) else int(isinstance(node, Elementwise))
+    return node.primitive.cost if isinstance(node, Map) else int(isinstance(node, Elementwise))
 
 
 def toposort(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
@@ -101,9 +117,7 @@ def replaced(
         if node in new:
             rebuilt[node] = new[node]
         elif primitives and node in primitives:
-            rebuilt[node] = untyped_node(
-                node.op, [rebuilt[arg] for arg in node.args], node.shape, node.dtype, primitives[node]
-            )
+            rebuilt[node] = Map(tuple(rebuilt[arg] for arg in node.args), node.shape, node.dtype, primitives[node])
         else:
             rebuilt[node] = node.with_args([rebuilt[arg] for arg in node.args])
     return rebuilt
@@ -127,7 +141,7 @@ class Graph:
     @functools.cached_property
     def used(self) -> frozenset[int]:
         """The inputs that are read or written."""
-        return frozenset(node.attr for node in toposort(self.results) if isinstance(node, Input)).union(self.writes)
+        return frozenset(node.position for node in toposort(self.results) if isinstance(node, Input)).union(self.writes)
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
         return self.with_nodes(rewrite(self.results, rule))

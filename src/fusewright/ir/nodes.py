@@ -59,9 +59,9 @@ class Node(_Interned):
     def with_args(self, args: Sequence[Node]) -> Self:
         return self if tuple(args) == self.args else self.rebuilt(args, self.shape)
 
-    def rebuilt(self, args: Sequence[Node], shape: Sequence[Index]) -> Self:
-        """The same primitive on other arguments, with another shape."""
-        return type(self)(tuple(args), tuple(shape), self.dtype, *self.parameters)
+    def rebuilt(self, args: Sequence[Node], shape: Sequence[Index], dtype: DType | None = None) -> Self:
+        """The same primitive on other arguments, with another shape, and perhaps another dtype."""
+        return type(self)(tuple(args), tuple(shape), dtype or self.dtype, *self.parameters)
 
     def __repr__(self) -> str:
         return f"{self.primitive if isinstance(self, Map) else self.op} {self.dtype}{list(self.shape)}"
@@ -234,7 +234,7 @@ class Scatter(Anchor, op="scatter"):
 
 class Reduction(NamedTuple):
     combine: Primitive
-    identity: Node
+    identity: Constant
     axes: tuple[int, ...]
 
 
@@ -263,7 +263,7 @@ class Matmul(Anchor, op="matmul"):
 
 class PartialSpec(NamedTuple):
     combine: Primitive
-    identity: Node
+    identity: Constant
     along: str  # "row" or "column"
 
 
@@ -271,6 +271,10 @@ class PartialReduce(Anchor, op="partial"):
     """x combined over one run of a matmul's rows or columns, in its epilogue. Only the planner makes it."""
 
     spec: PartialSpec
+
+
+#: The two arguments of a `Conv`, by what it makes.
+CONV_ARGUMENTS = {"output": ("input", "weight"), "input": ("output", "weight"), "weight": ("output", "input")}
 
 
 class Convolution(NamedTuple):

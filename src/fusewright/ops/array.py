@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from fusewright import ops
 from fusewright.ir import index as ix
-from fusewright.ir.dtypes import DType
+from fusewright.ir.dtypes import DType, bool_
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Copy, Node, Reshape, untyped_node
+from fusewright.ir.nodes import Copy, Input, Node, Reshape
 from fusewright.ops import number
 from fusewright.ops.trace import active_library, current, guards, refused, resuming, users_line
 
@@ -32,11 +32,9 @@ _UFUNC_NAMES = {
 _FIELDS = {"storage", "views", "is_scalar", "_trace", "_first_value", "_first_view"}
 
 
-class View(NamedTuple):
-    op: str
-    shape: tuple[Index, ...]
-    attr: Any = None
-    coordinates: tuple[Node, ...] = ()  # of a gather
+#: One step from an array's storage to the array: a view or a gather, whose first argument is `_ANY_BASE`.
+View: TypeAlias = Node
+_ANY_BASE = Input((), (), bool_, -1)
 
 
 @dataclasses.dataclass(eq=False)
@@ -115,12 +113,13 @@ class Array:
 
     def view_of(self, node: Node) -> Node:
         for view in self.views:
-            node = untyped_node(view.op, (node, *view.coordinates), view.shape, node.dtype, view.attr)
+            node = view.rebuilt((node, *view.args[1:]), view.shape, node.dtype)
         return node
 
-    def viewed(self, op: str, shape: Sequence[Index], attr: Hashable = None, coordinates: Sequence[Node] = ()) -> Array:
-        view = Array(self.storage, (*self.views, View(op, tuple(shape), attr, tuple(coordinates))))
-        view._first_view = untyped_node(op, (self.node, *coordinates), shape, self.storage.node.dtype, attr)
+    def viewed(self, node: Node) -> Array:
+        """An array that shares this one's storage. `node` is a view of its present value, or a gather from it."""
+        view = Array(self.storage, (*self.views, node.with_args((_ANY_BASE, *node.args[1:]))))
+        view._first_view = node
         return view
 
     def require_true_view(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Conv, Convolution
+from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, Convolution
 from fusewright.ops import linalg, number, views
 from fusewright.ops.array import Array, described
 from fusewright.ops.creation import zeros
@@ -15,12 +15,9 @@ from fusewright.ops.trace import guards, operation
 
 __all__ = ["conv", "conv_data_gradient", "conv_weight_gradient"]
 
-#: What the primitive takes, by what it makes.
-_TAKES = {"output": ("input", "weight"), "input": ("output", "weight"), "weight": ("output", "input")}
-
 
 def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
-    a, b = (given[name] for name in _TAKES[how.makes])
+    a, b = (given[name] for name in CONV_ARGUMENTS[how.makes])
     dtype = linalg.accumulator(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
@@ -29,8 +26,8 @@ def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]
 
 def pulled(how: Convolution, g: Array, a: Array, b: Array) -> list[Array]:
     """The cotangents of the primitive's factors."""
-    given = dict(zip((how.makes, *_TAKES[how.makes]), linalg.for_gradients(g, a, b), strict=True))
-    return [_convolved(how._replace(makes=name), given, given[name].extents) for name in _TAKES[how.makes]]
+    given = dict(zip((how.makes, *CONV_ARGUMENTS[how.makes]), linalg.for_gradients(g, a, b), strict=True))
+    return [_convolved(how._replace(makes=name), given, given[name].extents) for name in CONV_ARGUMENTS[how.makes]]
 
 
 def _whole(name: str, value: Any, least: int) -> int:
@@ -96,7 +93,7 @@ def _described(
 
 
 def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Array:
-    given = dict(zip(_TAKES[makes], linalg.factors("conv", a, b), strict=True))
+    given = dict(zip(CONV_ARGUMENTS[makes], linalg.factors("conv", a, b), strict=True))
     shapes = {name: x.extents for name, x in given.items()} | (
         {makes: views.as_extents(shape)} if makes != "output" else {}
     )
@@ -108,7 +105,7 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
     if options["channels_last"]:
         given = {name: views.moveaxis(x, -1, 1) for name, x in given.items()}
         shapes = {name: (lengths[0], lengths[-1], *lengths[1:-1]) for name, lengths in shapes.items()}
-    factor = given[_TAKES[makes][0]].dtype
+    factor = given[CONV_ARGUMENTS[makes][0]].dtype
     tf32 = linalg.uses_tf32("conv", options["tf32"], factor)
     how, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
     if not views.same_extents(shapes.setdefault("output", output), output):

@@ -8,9 +8,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import Attention
 from fusewright.ir.errors import TracingError
-from fusewright.ir.graph import DETACHED
-from fusewright.ir.nodes import Bitcast, Copy, Node
+from fusewright.ir.graph import DETACHED, tag_of
+from fusewright.ir.nodes import (
+    Bitcast,
+    Broadcast,
+    Cast,
+    Conv,
+    Copy,
+    Gather,
+    Map,
+    Matmul,
+    Node,
+    Pad,
+    Permute,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+)
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
@@ -20,9 +37,9 @@ from fusewright.ops.pointwise import DERIVATIVES
 from fusewright.ops.trace import Derivative, Trace, current
 
 
-def _reduced(node: Node, g: Array, x: Array) -> Array:
+def _reduced(node: Reduce, g: Array, x: Array) -> Array:
     """Equal extremes share the cotangent."""
-    name, axes = node.attr.combine.name, node.attr.axes
+    name, axes = node.reduction.combine.name, node.reduction.axes
     g, y = (views.expand_dims(value, axes) for value in (g, Array(node)))
     if name == "add":
         return views.expanded(g, x.extents)
@@ -35,9 +52,9 @@ def _reduced(node: Node, g: Array, x: Array) -> Array:
     return where(chosen, g / reductions.sum(chosen, axes, keepdims=True), 0)
 
 
-def _unsliced(node: Node, g: Array, x: Array) -> Array:
-    starts = list(node.attr[0])
-    for axis, step in enumerate(node.attr[1]):
+def _unsliced(node: Slice, g: Array, x: Array) -> Array:
+    starts = list(node.starts)
+    for axis, step in enumerate(node.steps):
         if step < 0:
             g, starts[axis] = views.flip(g, axis=axis), starts[axis] + (g.extents[axis] - 1) * step
         g = views.spaced(g, axis, abs(step))
@@ -48,37 +65,37 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
     """The cotangents of a node's first arguments."""
     args = list(map(Array, node.args))
     x = args[0]
-    match node.op:
-        case "map":
-            return DERIVATIVES[node.attr.name](g, Array(node), *args)
-        case "cast" | "copy":
+    match node:
+        case Map():
+            return DERIVATIVES[node.primitive.name](g, Array(node), *args)
+        case Cast() | Copy():
             return [casts.convert(g, x.dtype)]
-        case "reshape":
+        case Reshape():
             return [views.reshaped(g, x.extents)]
-        case "permute":
-            return [views.permute_dims(g, [node.attr.index(axis) for axis in range(g.ndim)])]
-        case "broadcast":
+        case Permute():
+            return [views.permute_dims(g, [node.axes.index(axis) for axis in range(g.ndim)])]
+        case Broadcast():
             return [reductions.summed_to(g, x.extents)]
-        case "slice":
+        case Slice():
             return [_unsliced(node, g, x)]
-        case "pad":
+        case Pad():
             inner = g
-            for axis, (start, length) in enumerate(zip(node.attr, x.extents, strict=True)):
+            for axis, (start, length) in enumerate(zip(node.starts, x.extents, strict=True)):
                 inner = views.sliced(inner, axis, start, length)
-            return [inner, views.padded(zeros_like(x), node.attr, g)]
-        case "gather":
+            return [inner, views.padded(zeros_like(x), node.starts, g)]
+        case Gather():
             return [scatter_add(x.extents, g, args[1:])]
-        case "scatter":
+        case Scatter():
             _, value, mask, *places = args
             cleared = Array(indexing.scatter(g, zeros_like(value), mask, places))
             return [cleared, where(mask, indexing.gather(g, places, value.extents), 0)]
-        case "reduce":
+        case Reduce():
             return [_reduced(node, g, x)]
-        case "matmul":
-            return linalg.pulled(node.attr, g, *args)
-        case "conv":
-            return convolution.pulled(node.attr, g, *args)
-        case "sweep":
+        case Matmul():
+            return linalg.pulled(node.spec, g, *args)
+        case Conv():
+            return convolution.pulled(node.spec, g, *args)
+        case Attention():
             raise TracingError(
                 "attention has no second derivative, and neither its backward pass nor its float8 form has a first. "
                 "For those, write it out with fw.matmul and fw.softmax."
@@ -87,7 +104,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
 
 
 def _stops_gradients(node: Node) -> bool:
-    return node.dtype.kind != "f" or isinstance(node, Bitcast) or (isinstance(node, Copy) and node.attr == DETACHED)
+    return node.dtype.kind != "f" or isinstance(node, Bitcast) or (tag_of(node) == DETACHED)
 
 
 def between(trace: Trace, results: Sequence[Node], sources: Sequence[Node]) -> dict[Node | Derivative, None]:

@@ -98,7 +98,7 @@ def _traced_element(x: Array, axis: int, index: Array) -> Array:
         return zeros(shape, dtype=x.dtype)
     coordinates = [iota(shape, other).node for other in range(len(shape))]
     coordinates.insert(axis, views.expanded(safe, shape).node)
-    return x.viewed("gather", shape, coordinates=coordinates)
+    return x.viewed(Gather((x.node, *coordinates), shape, x.dtype))
 
 
 def _parse(key: Any) -> list[Any]:
@@ -215,7 +215,7 @@ def _updates(old: Array, new: Array) -> list[list[Array]]:
     """The value, mask and coordinates of each scatter, if nothing else has made `new` of `old`."""
     start, node, found = old.node, new.node, []
     while node is not start:
-        if not isinstance(node, Scatter) or node.attr != "set":
+        if not isinstance(node, Scatter) or node.mode != "set":
             return []
         found.append(list(map(Array, node.args[1:])))
         node = node.args[0]

@@ -91,15 +91,15 @@ def unrounded(results: Sequence[Node]) -> set[Node]:
     return shown
 
 
-def with_rough_forms(results: Sequence[Node], leaves: Container[Node] = ()) -> list[Node]:
+def with_rough_forms(results: Sequence[Node], leaves: Container[Node] = ()) -> list[Map]:
     """The nodes whose primitives have a rough form as well as their exact one."""
-    return [node for node in toposort(results, leaves) if isinstance(node, Map) and node.attr in ROUGH]
+    return [node for node in toposort(results, leaves) if isinstance(node, Map) and node.primitive in ROUGH]
 
 
 def forms_for(results: Sequence[Node]) -> dict[Node, Primitive]:
     """The form, rough or exact, that the planner would give each such node. It never changes one of these forms."""
     shown = unrounded(results)
-    return {node: (_EXACT if node in shown else ROUGH)[node.attr] for node in with_rough_forms(results)}
+    return {node: (_EXACT if node in shown else ROUGH)[node.primitive] for node in with_rough_forms(results)}
 
 
 def pinned(result: Array, operands: Collection[Node]) -> Array:
@@ -108,7 +108,9 @@ def pinned(result: Array, operands: Collection[Node]) -> Array:
     The planner's own choice depends on who uses the result.
     """
     forms = ROUGH if dt.is_narrow(result.dtype) else _EXACT
-    primitives = {node: forms[node.attr] for node in with_rough_forms([result.node], operands)}
+    primitives: dict[Node, Primitive] = {
+        node: forms[node.primitive] for node in with_rough_forms([result.node], operands)
+    }
     new = replaced([result.node], {node: node for node in operands}, primitives)
     return result if new[result.node] is result.node else Array(new[result.node])
 

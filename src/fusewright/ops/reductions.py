@@ -13,7 +13,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
 from fusewright.ir.graph import constant, filled
-from fusewright.ir.nodes import Field, Node, Pack, Primitive, Reduce, Reduction
+from fusewright.ir.nodes import Constant, Field, Pack, Primitive, Reduce, Reduction
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
 from fusewright.ops.creation import iota
@@ -26,7 +26,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def reduced(x: Array, combine: Primitive, identity: Node, axes: tuple[int, ...]) -> Array:
+def reduced(x: Array, combine: Primitive, identity: Constant, axes: tuple[int, ...]) -> Array:
     shape = [length for position, length in enumerate(x.extents) if position not in axes]
     if 0 in x.extents:
         return Array(filled(identity, shape))

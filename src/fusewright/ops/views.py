@@ -9,7 +9,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.graph import constant, filled
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Pad
+from fusewright.ir.nodes import Broadcast, Pad, Permute, Reshape, Slice
 from fusewright.ops import casts, number
 from fusewright.ops.array import Array, as_array, described, normalize_axes, normalize_axis
 from fusewright.ops.trace import differentiated, guards, operation
@@ -40,7 +40,7 @@ def with_item(items: Sequence[Index], position: int, item: Index) -> tuple[Index
 
 
 def reshaped(x: Array, shape: Sequence[Index]) -> Array:
-    return x if tuple(shape) == x.extents else x.viewed("reshape", shape)
+    return x if tuple(shape) == x.extents else x.viewed(Reshape((x.node,), tuple(shape), x.node.dtype))
 
 
 def sliced(x: Array, axis: int, start: Index, length: Index, step: int = 1) -> Array:
@@ -48,8 +48,9 @@ def sliced(x: Array, axis: int, start: Index, length: Index, step: int = 1) -> A
     length = guards().extent(length)
     if step == 1 and length == x.extents[axis]:
         return x
-    starts, steps = with_item([0] * x.ndim, axis, guards().offset(start)), with_item([1] * x.ndim, axis, step)
-    return x.viewed("slice", with_item(x.extents, axis, length), (starts, steps))
+    starts = with_item([0] * x.ndim, axis, guards().offset(start))
+    steps = tuple(step if other == axis else 1 for other in range(x.ndim))
+    return x.viewed(Slice((x.node,), with_item(x.extents, axis, length), x.node.dtype, starts, steps))
 
 
 def expanded(x: Array, shape: Sequence[Index], op: str = "broadcast_to") -> Array:
@@ -60,7 +61,7 @@ def expanded(x: Array, shape: Sequence[Index], op: str = "broadcast_to") -> Arra
             "counting from the last axis, each length must match or be 1."
         )
     x, shape = reshaped(x, tuple(map(guards().resolve, own))), tuple(map(guards().resolve, shape))
-    return x if x.extents == shape else x.viewed("broadcast", shape)
+    return x if x.extents == shape else x.viewed(Broadcast((x.node,), shape, x.node.dtype))
 
 
 def padded(x: Array, starts: Sequence[Index], around: Array) -> Array:
@@ -138,7 +139,9 @@ def permute_dims(x: Any, /, axes: Any) -> Array:
     order, extents = normalize_axes(as_tuple(axes), array.ndim), array.extents
     if len(order) != array.ndim:
         raise ShapeError(f"permute_dims got axes {order} for {array.ndim} dimensions; name each axis once.")
-    return array if order == tuple(sorted(order)) else array.viewed("permute", [extents[a] for a in order], order)
+    if order == tuple(sorted(order)):
+        return array
+    return array.viewed(Permute((array.node,), tuple(extents[axis] for axis in order), array.node.dtype, order))
 
 
 @operation

@@ -14,7 +14,7 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import Graph, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Conv, Convolution, InOrder, MatmulSpec, Node
+from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, InOrder, MatmulSpec, Node, Window
 from fusewright.ir.target import Target
 from fusewright.ops import casts, linalg, views
 from fusewright.ops.array import Array
@@ -76,7 +76,7 @@ class _Named:
         if taps == 1:
             return wide.sliced(name, 0, places, step)
         shape = (*wide.array.extents[:at], places, taps, *wide.array.extents[at + 2 :])
-        return _Named(wide.array.viewed("window", shape, (at, step, gap)), wide.names)
+        return _Named(wide.array.viewed(Window((wide.array.node,), shape, wide.array.dtype, at, step, gap)), wide.names)
 
     def in_phases(self, axis: int, gap: int, phases: int, count: int) -> _Named:
         """The taps, `gap` apart among zeros, as `count` steps of so many phases."""
@@ -113,14 +113,12 @@ def _in_tf32(x: Array) -> Array:
 
 
 class _Expansion:
-    def __init__(self, node: Node, layouts: Layouts, target: Target, stored: list[Node]) -> None:
-        self.how: Convolution = node.attr
+    def __init__(self, node: Conv, layouts: Layouts, target: Target, stored: list[Node]) -> None:
+        self.how = node.spec
         self.node, self.layouts, self.target, self.stored = node, layouts, target, stored
-        given = iter(node.args)
-        x, w, y = ((node if name == self.how.makes else None) for name in ("input", "weight", "output"))
-        y = y or next(given)
-        x, w = x or next(given), w or next(given)
-        self.nodes, self.axes = {"input": x, "weight": w, "output": y}, range(len(self.how.strides))
+        self.nodes: dict[str, Node] = dict(zip(CONV_ARGUMENTS[self.how.makes], node.args, strict=True))
+        self.nodes[self.how.makes] = node
+        self.axes, w = range(len(self.how.strides)), self.nodes["weight"]
         self.taps = [guards().fix(length) for length in w.shape[2:]]
         self.channels, self.filters = guards().resolve(w.shape[1]), guards().quotient(w.shape[0], self.how.groups)
         # With one channel in each group, tensor cores would have nothing to sum.
@@ -234,7 +232,7 @@ def as_matmuls(graph: Graph, known: Guards, target: Target) -> Graph:
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
         if not isinstance(node, Conv):
             return None
-        made: Array = getattr(_Expansion(node, layouts, target, stored), node.attr.makes)()
+        made: Array = getattr(_Expansion(node, layouts, target, stored), node.spec.makes)()
         return Array(in_order(made.node, InOrder(tuple(layouts.order(node)))))
 
     return retraced(graph, known, rule)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from fusewright.fusion.layouts import Layouts
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.choices import Choices
-from fusewright.ir.graph import Graph, constant, filled, toposort
+from fusewright.ir.graph import Graph, constant, filled, is_map, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import (
     Broadcast,
@@ -20,7 +20,6 @@ from fusewright.ir.nodes import (
     Field,
     Gather,
     Input,
-    Map,
     Node,
     Pack,
     Permute,
@@ -35,10 +34,6 @@ from fusewright.ops.online import EXP_SUM, MOMENTS
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.auto.limits import IN_REGISTERS, cluster_for
 from fusewright.schedule.inline import regroups
-
-
-def _is(node: Node, name: str) -> bool:
-    return isinstance(node, Map) and node.attr.name == name
 
 
 def _unshaped(node: Node) -> Node:
@@ -57,29 +52,31 @@ def _stored_bytes(node: Node) -> int:
     return size
 
 
-def _centred(node: Node, total: Node) -> tuple[Node, Node] | None:
+def _centred(node: Node, total: Reduce) -> tuple[Node, Node] | None:
     """x and c, if the node is x - c with one c for each result of the reduction `total`."""
-    if not _is(node, "subtract") or not isinstance(node.args[1], Broadcast):
+    if not is_map(node, "subtract") or not isinstance(node.args[1], Broadcast):
         return None
     x, (centre,) = node.args[0], node.args[1].args
-    kept = tuple(1 if axis in total.attr.axes else extent for axis, extent in enumerate(x.shape))
+    kept = tuple(1 if axis in total.reduction.axes else extent for axis, extent in enumerate(x.shape))
     return (x, _unshaped(centre)) if centre.shape == kept else None
 
 
-def _reduces(node: Node, name: str, x: Node, total: Node) -> bool:
-    return isinstance(node, Reduce) and node.args == (x,) and node.attr[::2] == (PRIMITIVES[name], total.attr.axes)
+def _reduces(node: Node, name: str, x: Node, total: Reduce) -> TypeGuard[Reduce]:
+    if not isinstance(node, Reduce) or node.args != (x,):
+        return False
+    return node.reduction.combine is PRIMITIVES[name] and node.reduction.axes == total.reduction.axes
 
 
 class _Both:
     """Builds the one reduction that takes the place of `total` and of the one before it."""
 
-    def __init__(self, total: Node, x: Node) -> None:
+    def __init__(self, total: Reduce, x: Node) -> None:
         self.total, self.x = total, x
 
     def fields(self, combine: Primitive, identity: tuple[float, ...], *parts: Any) -> list[Node]:
         x, shape, triple = self.x, self.total.shape, dt.TRIPLES[self.x.dtype]
         alone = [part if isinstance(part, Node) else filled(constant(part, x.dtype), x.shape) for part in parts]
-        reduction = Reduction(combine, constant(identity, triple), self.total.attr.axes)
+        reduction = Reduction(combine, constant(identity, triple), self.total.reduction.axes)
         both = Reduce((Pack(tuple(alone), x.shape, triple),), shape, triple, reduction)
         return [Field((both,), shape, x.dtype, position) for position in range(3)]
 
@@ -96,18 +93,18 @@ class _Both:
         return total, mapped("add", squares, mapped("multiply", count, mapped("multiply", gap, gap)))
 
 
-def _pair(total: Node) -> tuple[Node, Node | None] | None:
+def _pair(total: Reduce) -> tuple[Reduce, Node | None] | None:
     """The reduction that a sum waits for, and for a variance what divides that into a mean."""
-    if not isinstance(total, Reduce) or total.attr.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
+    if total.reduction.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
         return None
     (term,) = total.args
-    is_square = _is(term, "multiply") and term.args[0] is term.args[1]
-    if not (is_square or _is(term, "exp")) or not (found := _centred(term.args[0], total)):
+    is_square = is_map(term, "multiply") and term.args[0] is term.args[1]
+    if not (is_square or is_map(term, "exp")) or not (found := _centred(term.args[0], total)):
         return None
     x, centre = found
     if not is_square:
         return (centre, None) if _reduces(centre, "maximum", x, total) else None
-    if not _is(centre, "divide") or not _reduces(first := _unshaped(centre.args[0]), "add", x, total):
+    if not is_map(centre, "divide") or not _reduces(first := _unshaped(centre.args[0]), "add", x, total):
         return None
     return (
         None if any(isinstance(node, Input | Reduce) for node in toposort(centre.args[1:])) else (first, centre.args[1])
@@ -129,11 +126,11 @@ def _spread_again(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
 def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices) -> Graph:
     """sum(exp(x - max(x))), and sum((x - sum(x) / n) ** 2). A CPU finds x in its caches the second time."""
     nodes = toposort(graph.results) if target.is_gpu else []
-    pairs = {pair[0]: (total, pair[1]) for total in nodes if (pair := _pair(total))}
+    pairs = {pair[0]: (total, pair[1]) for total in nodes if isinstance(total, Reduce) and (pair := _pair(total))}
     layouts, spread = Layouts(graph, guards, regrouping=True), _spread_again(nodes, graph.results) if pairs else set()
 
-    def stays_on_chip(first: Node, total: Node) -> bool:
-        (x,), axes = first.args, first.attr.axes
+    def stays_on_chip(first: Reduce, total: Reduce) -> bool:
+        (x,), axes = first.args, first.reduction.axes
         order = range(len(x.shape)) if choices.batch_invariant else [a for a in layouts.order(x) if x.shape[a] != 1]
         length = ix.product(x.shape[axis] for axis in axes)
         along_rows = order[-1] in axes and order[-1] == max(order)
@@ -150,7 +147,7 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
     new: dict[Node, Node] = {}
     labels: dict[Node, str] = {}
     for node in nodes if pairs else ():
-        if node in pairs:
+        if isinstance(node, Reduce) and node in pairs:
             total, divisor = pairs[node]
             both = _Both(total, new[node.args[0]])
             flat = divisor and Reshape((divisor,), total.shape, divisor.dtype)

@@ -8,10 +8,22 @@ from dataclasses import replace
 from fusewright.fusion.layouts import Layouts
 from fusewright.fusion.storage import WRITTEN_OUT
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Graph, constant, filled, replaced, toposort, viewed
+from fusewright.ir.graph import Graph, constant, filled, is_map, is_zero, replaced, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Broadcast, Cast, Copy, Elementwise, Node, Pad, Reduce, Reshape, Slice, untyped_node
+from fusewright.ir.nodes import (
+    Broadcast,
+    Cast,
+    Copy,
+    Elementwise,
+    Iota,
+    Node,
+    Pad,
+    Primitive,
+    Reduce,
+    Reshape,
+    Slice,
+)
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.ops.quick import ROUGH, unrounded, with_rough_forms
 from fusewright.schedule.auto.domain import SMALL
@@ -27,10 +39,12 @@ def resolve_extents(graph: Graph, guards: Guards) -> Graph:
         return tuple(map(guards.resolve, items))
 
     def resolved(node: Node) -> Node:
-        attr = node.attr
-        if isinstance(node, Slice | Pad):
-            attr = every(attr) if isinstance(node, Pad) else (every(attr[0]), attr[1])
-        return untyped_node(node.op, node.args, every(node.shape), node.dtype, attr)
+        match node:
+            case Slice():
+                return Slice(node.args, every(node.shape), node.dtype, every(node.starts), node.steps)
+            case Pad():
+                return Pad(node.args, every(node.shape), node.dtype, every(node.starts))
+        return node.rebuilt(node.args, every(node.shape))
 
     inputs = tuple(replace(buffer, shape=every(buffer.shape), strides=every(buffer.strides)) for buffer in graph.inputs)
     return replace(graph.rewritten(resolved), inputs=inputs)
@@ -44,17 +58,21 @@ def _repeated(node: Node, axis: int) -> Node | None:
 
 
 def _one_term(total: Node) -> Node:
-    if not isinstance(total, Reduce) or total.attr.combine is not PRIMITIVES["add"] or len(total.attr.axes) != 1:
+    if (
+        not isinstance(total, Reduce)
+        or total.reduction.combine is not PRIMITIVES["add"]
+        or len(total.reduction.axes) != 1
+    ):
         return total
-    (term,), (axis,), casts = total.args, total.attr.axes, []
+    (term,), (axis,), casts = total.args, total.reduction.axes, []
     while isinstance(term, Cast):
         casts.append(term.dtype)
         (term,) = term.args
-    if term.attr is not PRIMITIVES["where"] or term.args[0].attr is not PRIMITIVES["equal"]:
+    if not is_map(term, "where") or not is_map(term.args[0], "equal"):
         return total
-    (steps, chosen), value, other = term.args[0].args, _repeated(term.args[1], axis), viewed(term.args[2])
+    (steps, chosen), value, other = term.args[0].args, _repeated(term.args[1], axis), term.args[2]
     place = _repeated(chosen, axis)
-    if (steps.op, steps.attr, other.op) != ("iota", axis, "constant") or any(other.attr) or not (place and value):
+    if not isinstance(steps, Iota) or steps.axis != axis or not is_zero(other) or not (place and value):
         return total
     for dtype in reversed(casts):
         value = Cast((value,), value.shape, dtype)
@@ -103,6 +121,8 @@ def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
 def with_rough_maths(graph: Graph) -> Graph:
     """Inside a composite, a GPU's quick instructions will do for what is always rounded to a narrow float later."""
     shown = unrounded(graph.results)
-    rough = {node: ROUGH[node.attr] for node in with_rough_forms(graph.results) if node not in shown}
+    rough: dict[Node, Primitive] = {
+        node: ROUGH[node.primitive] for node in with_rough_forms(graph.results) if node not in shown
+    }
     new = replaced(graph.results, {}, rough)
     return graph.with_nodes(new)

@@ -8,9 +8,9 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import opened
+from fusewright.ir.attention import Attention, opened
 from fusewright.ir.graph import Graph
-from fusewright.ir.nodes import Input, Node, Primitive
+from fusewright.ir.nodes import Input, Primitive
 from fusewright.ops import casts
 from fusewright.ops.array import Array
 from fusewright.ops.attention import dense
@@ -27,10 +27,10 @@ def _unsure(x: Array, dtype: dt.DType) -> Array:
     return result
 
 
-def written_out(node: Node, symbols: Mapping[str, Any]) -> Graph:
+def written_out(node: Attention, symbols: Mapping[str, Any]) -> Graph:
     """A function of the node's arguments, at this call's sizes."""
     size = functools.partial(ix.evaluate, values=symbols)
     inputs = [Input((), tuple(map(size, arg.shape)), arg.dtype, at) for at, arg in enumerate(node.args)]
     with Trace().active():
         sweep = opened(node.with_args(inputs), size)
-        return Graph((), (dense.written_out(sweep, node.attr[1], list(map(Array, inputs)), _unsure).node,))
+        return Graph((), (dense.written_out(sweep, node.result, list(map(Array, inputs)), _unsure).node,))

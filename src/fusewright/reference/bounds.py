@@ -17,7 +17,7 @@ import numpy as np
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import Attention
 from fusewright.ir.graph import Graph
-from fusewright.ir.nodes import Check, Conv, Gather, Input, Map, Matmul, Node, Reduce
+from fusewright.ir.nodes import Bitcast, Cast, Check, Conv, Gather, Input, Map, Matmul, Node, Reduce, Scatter
 from fusewright.reference import attention, matmul
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 
@@ -97,17 +97,17 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
             overlap = (a_low <= b_high) & (b_low <= a_high) & ((a_low < a_high) | (b_low < b_high))
             unknown = unknown | (overlap & (node.args[0].dtype is not dt.bool_))
         result = _anything(node, result, unknown)
-    if not isinstance(node, Map) or not node.attr.ulps or node.dtype.kind != "f":
+    if not isinstance(node, Map) or not node.primitive.ulps or node.dtype.kind != "f":
         return result
     info = np.finfo(node.dtype.numpy)
     size = np.minimum(np.maximum(np.abs(widened(result.low)), np.abs(widened(result.high))), info.max)
-    least = float(info.tiny if node.attr.flushes else info.smallest_subnormal)
-    return _loosened(node, result, node.attr.ulps * (size * float(info.eps) + least))
+    least = float(info.tiny if node.primitive.flushes else info.smallest_subnormal)
+    return _loosened(node, result, node.primitive.ulps * (size * float(info.eps) + least))
 
 
-def _moments(node: Node, x: Bounds, value: Values) -> Bounds:
+def _moments(node: Reduce, x: Bounds, value: Values) -> Bounds:
     """Welford's mean errs by roundings of the greatest element; that moves each deviation by as much."""
-    axes, info = node.attr.axes, np.finfo(value["f1"].dtype)
+    axes, info = node.reduction.axes, np.finfo(value["f1"].dtype)
     middle, low, high = (widened(side["f1"]) for side in x)
     count, mean, squares = (widened(value[field]) for field in ("f0", "f1", "f2"))
     radius = np.nan_to_num(np.maximum(high - middle, middle - low), nan=0, posinf=np.inf)
@@ -127,8 +127,8 @@ def _moments(node: Node, x: Bounds, value: Values) -> Bounds:
     return Bounds(value, *ends)
 
 
-def _reduce(interpreter: Interpreter, node: Node, x: Bounds, value: Values) -> Bounds:
-    name, axes = node.attr.combine.name, node.attr.axes
+def _reduce(interpreter: Interpreter, node: Reduce, x: Bounds, value: Values) -> Bounds:
+    name, axes = node.reduction.combine.name, node.reduction.axes
     result = Bounds(value, value, value)
     if name == "welford":
         return _moments(node, x, value)
@@ -156,7 +156,7 @@ def _reduce(interpreter: Interpreter, node: Node, x: Bounds, value: Values) -> B
     return _anything(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
 
 
-def _product(node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
+def _product(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bounds:
     def total(a: Values, b: Values) -> Values:
         return matmul.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
 
@@ -168,7 +168,7 @@ def _product(node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
     most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
     count = matmul.terms(node, *sizes)
     relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_A_CUT)
-    relative += 2 * _COARSE * (node.attr.tf32 or node.args[0].dtype.bits == 8)
+    relative += 2 * _COARSE * (node.spec.tf32 or node.args[0].dtype.bits == 8)
     slack = most * relative + count * float(info.smallest_subnormal)
     if not (args[0].exact and args[1].exact):
         radii = [np.nan_to_num(np.fmax(x.high - x.value, x.value - x.low)) for x in (a, b)]
@@ -189,19 +189,19 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
     def step(node: Node, args: Sequence[Bounds]) -> Bounds:
         if isinstance(node, Attention):
             return _bounds(attention.written_out(node, symbols), args, symbols)[0]
-        if isinstance(node, Input) and not inputs[node.attr].exact:
-            return inputs[int(node.attr)]
+        if isinstance(node, Input) and not inputs[node.position].exact:
+            return inputs[node.position]
         value = interpreter.step(node, [arg.value for arg in args])
         if isinstance(node, Reduce):
             return _reduce(interpreter, node, args[0], value)
         if isinstance(node, Matmul | Conv):
             return _product(node, args, value)
-        if node.op in ("map", "cast", "bitcast"):
+        if isinstance(node, Map | Cast | Bitcast):
             return _elementwise(interpreter, node, args, value)
         if isinstance(node, Check) or all(arg.exact for arg in args):
             return Bounds(value, value, value)
         # What is left only moves elements. Its first arguments are data, and any others say where to.
-        data = {"gather": 1, "scatter": 2}.get(node.op, len(args))
+        data = 1 if isinstance(node, Gather) else 2 if isinstance(node, Scatter) else len(args)
         places = [arg.value for arg in args[data:]]
         low, high = (interpreter.step(node, [arg[side] for arg in args[:data]] + places) for side in (1, 2))
         unsure = functools.reduce(np.logical_or, (arg.low != arg.high for arg in args[data:]), np.False_)

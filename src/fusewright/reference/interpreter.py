@@ -12,9 +12,33 @@ from numpy.typing import NDArray
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.attention import Attention
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, constant_value, toposort
-from fusewright.ir.nodes import Node
+from fusewright.ir.nodes import (
+    Bitcast,
+    Broadcast,
+    Cast,
+    Check,
+    Constant,
+    Conv,
+    Copy,
+    Field,
+    Gather,
+    Input,
+    Iota,
+    Map,
+    Matmul,
+    Node,
+    Pack,
+    Pad,
+    Permute,
+    Reduce,
+    Reshape,
+    Scalar,
+    Scatter,
+    Slice,
+)
 from fusewright.ops.casts import finfo
 from fusewright.reference import attention, matmul
 
@@ -57,55 +81,55 @@ class Interpreter:
         return result.astype((node.dtype if self.rounds else wide).numpy, copy=False)
 
     def _compute(self, node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Any:
-        match node.op:
-            case "input":
-                return self.inputs[node.attr]
-            case "scalar":
-                return np.array(self.symbols[node.attr], node.dtype.numpy)
-            case "constant":
+        match node:
+            case Input():
+                return self.inputs[node.position]
+            case Scalar():
+                return np.array(self.symbols[node.symbol], node.dtype.numpy)
+            case Constant():
                 return constant_value(node)
-            case "iota":
-                return np.broadcast_to(np.indices(shape, sparse=True)[node.attr], shape)
-            case "map":
-                return node.attr.reference(*map(widened, args))
-            case "cast":
+            case Iota():
+                return np.broadcast_to(np.indices(shape, sparse=True)[node.axis], shape)
+            case Map():
+                return node.primitive.reference(*map(widened, args))
+            case Cast():
                 return args[0] if node.dtype.kind == "f" and not self.rounds else convert(args[0], node.dtype)
-            case "bitcast":
+            case Bitcast():
                 return args[0].astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
-            case "check":
+            case Check():
                 if not args[0].all():
-                    raise node.attr.error(node.attr.message)
+                    raise node.failure.error(node.failure.message)
                 return args[0]
-            case "tuple":
+            case Pack():
                 return np.rec.fromarrays(list(args)).view(np.ndarray)
-            case "field":
-                return args[0][f"f{node.attr}"]
-            case "copy":
+            case Field():
+                return args[0][f"f{node.position}"]
+            case Copy():
                 return args[0]
-            case "broadcast":
+            case Broadcast():
                 return np.broadcast_to(args[0], shape)
-            case "permute":
-                return args[0].transpose(node.attr)
-            case "reshape":
+            case Permute():
+                return args[0].transpose(node.axes)
+            case Reshape():
                 return args[0].reshape(shape)
-            case "slice":
-                runs = zip(*node.attr, shape, strict=True)
+            case Slice():
+                runs = zip(node.starts, node.steps, shape, strict=True)
                 return args[0][
                     np.ix_(*(ix.evaluate(start, self.symbols) + step * np.arange(n) for start, step, n in runs))
                 ]
-            case "pad":
-                result, starts = args[1].copy(), [ix.evaluate(start, self.symbols) for start in node.attr]
+            case Pad():
+                result, starts = args[1].copy(), [ix.evaluate(start, self.symbols) for start in node.starts]
                 result[tuple(slice(start, start + n) for start, n in zip(starts, args[0].shape, strict=True))] = args[0]
                 return result
-            case "gather":
+            case Gather():
                 return args[0][tuple(args[1:])]
-            case "scatter":
-                return _scatter(node.attr, *args)
-            case "reduce":
+            case Scatter():
+                return _scatter(node.mode, *args)
+            case Reduce():
                 return fold(node, widened(args[0]))
-            case "matmul" | "conv":
+            case Matmul() | Conv():
                 return matmul.multiply(node, list(map(widened, args)), shape)
-            case "sweep":
+            case Attention():
                 return interpret(attention.written_out(node, self.symbols), args, self.symbols, self.rounds)[0]
         raise AssertionError(f"unknown primitive {node.op}")
 
@@ -119,9 +143,9 @@ def _scatter(mode: str, base: Values, value: Values, mask: Values, *coordinates:
     return result[0, ...]
 
 
-def fold(node: Node, x: Values) -> Values:
+def fold(node: Reduce, x: Values) -> Values:
     """Reduce by halving, with the same function that the elementwise op uses."""
-    combine, identity, axes = node.attr
+    combine, identity, axes = node.reduction
     x = np.moveaxis(x, axes, range(-len(axes), 0))
     x = x.reshape(*x.shape[: -len(axes)], -1)
     while x.shape[-1] > 1:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusewright.ir.nodes import Conv, Convolution, Matmul, Node
+from fusewright.ir.nodes import Conv, Convolution, Matmul
 
 Values = NDArray[Any]
 
@@ -55,21 +55,21 @@ def _convolved(how: Convolution, a: Values, b: Values, shape: tuple[int, ...]) -
     return made.reshape(shape)
 
 
-def multiply(node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Values:
+def multiply(node: Matmul | Conv, args: Sequence[Values], shape: tuple[int, ...]) -> Values:
     """Floats must be float64. Bytes go through it too, which is exact and far quicker than NumPy's integer loops."""
     are_bytes = args[0].dtype.itemsize == 1
     a, b = (np.ascontiguousarray(x, np.float64 if are_bytes else None) for x in args[:2])
     if isinstance(node, Conv):
-        result = _convolved(node.attr, a, b, shape)
+        result = _convolved(node.spec, a, b, shape)
     else:
-        result = _grouped(node.attr.grouped, a, b, args[2], shape) if node.attr.grouped else a @ b
+        result = _grouped(node.spec.grouped, a, b, args[2], shape) if node.spec.grouped else a @ b
     return result.astype(np.int64) if are_bytes else result
 
 
-def terms(node: Node, a: Values, b: Values) -> int:
+def terms(node: Matmul | Conv, a: Values, b: Values) -> int:
     """How many products one element sums, at most."""
     if isinstance(node, Matmul):
         return int(a.shape[-1])
-    if node.attr.makes == "weight":
+    if node.spec.makes == "weight":
         return int(a.size // a.shape[1])
-    return int(math.prod(b.shape[2:]) * a.shape[1] // node.attr.groups)
+    return int(math.prod(b.shape[2:]) * a.shape[1] // node.spec.groups)

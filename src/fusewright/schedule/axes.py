@@ -14,7 +14,19 @@ from dataclasses import replace
 
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Broadcast, Elementwise, Node, Permute, Reduce, Reshape, Scatter, Slice, View, Window
+from fusewright.ir.nodes import (
+    Broadcast,
+    Elementwise,
+    Gather,
+    Node,
+    Permute,
+    Reduce,
+    Reshape,
+    Scatter,
+    Slice,
+    View,
+    Window,
+)
 from fusewright.schedule.nest import SEQUENTIAL, Nest
 
 
@@ -27,14 +39,14 @@ def _pairs(node: Node, position: int) -> Iterator[tuple[int, int]]:
             ends = zip(mine[::step], theirs[::step], strict=False)
             yield from itertools.takewhile(lambda pair: node.shape[pair[0]] == arg.shape[pair[1]], ends)
     elif isinstance(node, Window):
-        yield from ((axis, axis) for axis in mine if not 0 <= axis - node.attr.axis <= 1)
+        yield from ((axis, axis) for axis in mine if not 0 <= axis - node.axis <= 1)
     elif isinstance(node, Permute):
-        yield from ((axis, node.attr[axis]) for axis in mine)
+        yield from ((axis, node.axes[axis]) for axis in mine)
     elif isinstance(node, Reduce):
-        yield from zip(mine, (axis for axis in theirs if axis not in node.attr.axes), strict=True)
-    elif not isinstance(node, Scatter) and (node.op, position) != ("gather", 0):
+        yield from zip(mine, (axis for axis in theirs if axis not in node.reduction.axes), strict=True)
+    elif not isinstance(node, Scatter) and not (isinstance(node, Gather) and position == 0):
         same = (axis for axis in mine if node.shape[axis] == arg.shape[axis])
-        yield from ((axis, axis) for axis in same if not isinstance(node, Slice) or node.attr[1][axis] == 1)
+        yield from ((axis, axis) for axis in same if not isinstance(node, Slice) or node.steps[axis] == 1)
 
 
 def varying_axes(nodes: Sequence[Node], reads: Collection[Node]) -> dict[Node, set[int]]:

@@ -25,14 +25,13 @@ class Edges:
         for stage in reversed(self._readers):
             if stage.role == "store" or self._readers[stage]:  # padding can hide a value from all its readers
                 frames[stage] = Frame(stage)
-                for maker in (access.source for access in frames[stage].body.accesses):
-                    if isinstance(maker, Stage):
-                        self._readers[maker][stage] = "registers"
+                for maker in frames[stage].body.producers:
+                    self._readers[maker][stage] = "registers"
         self.frames = dict(reversed(frames.items()))
         for frame in self.frames.values():
-            for source, at, _ in frame.body.accesses:
-                if isinstance(source, Stage):
-                    self._follow(self.frames[source], frame, at)
+            for read in frame.body.reads:
+                if isinstance(read.source, Stage):
+                    self._follow(self.frames[read.source], frame, read.at)
         self._rounds = self._count_rounds()
         #: Where the readers in a stage's own kernel find its results, and the stages that later kernels read.
         self.memory: dict[Stage, str] = {}

@@ -27,8 +27,8 @@ _REDUCTIONS = {
 
 def op_name(node: Node) -> str:
     if isinstance(node, Reduce):
-        return str(_REDUCTIONS.get(node.attr.combine.name, node.attr.combine.name))
-    return str(node.attr.name) if isinstance(node, Map) else node.op
+        return _REDUCTIONS.get(node.reduction.combine.name, node.reduction.combine.name)
+    return node.primitive.name if isinstance(node, Map) else node.op
 
 
 @dataclass(frozen=True)

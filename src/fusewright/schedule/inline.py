@@ -1,15 +1,6 @@
-"""A stage's body: the graph under it, reduced to the scalar work for one element.
+"""A stage's body: the graph under the stage, reduced to the scalar work for one element.
 
-Scalars are nodes of shape (). Besides constants, run-time scalars and the elementwise primitives:
-
-| op    | attr       | value                                                      |
-|-------|------------|------------------------------------------------------------|
-| read  | Access     | an element of a buffer or stage; 0 unless `when` holds     |
-| index | Index      | that integer                                               |
-| holds | conditions | whether each is below 0                                    |
-| bind  | a name     | its argument, which indices may then use under that name   |
-
-The arguments of read, index and holds are the binds that they mention.
+The scalars are nodes of shape (): constants, run-time scalars, the elementwise primitives, and those of ir/scalars.py.
 """
 
 from __future__ import annotations
@@ -19,9 +10,9 @@ from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import dense_strides
+from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import constant, toposort
+from fusewright.ir.graph import constant, is_map, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import (
     Check,
@@ -37,10 +28,9 @@ from fusewright.ir.nodes import (
     Scatter,
     Slice,
     Window,
-    untyped_node,
 )
-from fusewright.ir.scalars import Access, Bind, Holds, IndexValue, Read
-from fusewright.ops.pointwise import PRIMITIVES, depending_on, mapped
+from fusewright.ir.scalars import Bind, Holds, IndexValue, Read, Source
+from fusewright.ops.pointwise import depending_on, mapped
 from fusewright.schedule.schedule import Schedule
 from fusewright.schedule.stage import Stage
 
@@ -61,7 +51,7 @@ class Use(NamedTuple):
 
 class Body(NamedTuple):
     value: Node
-    dest: Node | None  # a read of the element that a store overwrites
+    dest: Read[Buffer] | None  # a read of the element that a store overwrites
     predicate: Node | None  # whether a scatter stores
     masks: tuple[Index, ...]  # where a reduction has anything to accumulate
     uses: Sequence[Use]
@@ -71,30 +61,39 @@ class Body(NamedTuple):
         return [node for node in (self.dest, self.value, self.predicate) if node is not None]
 
     @property
-    def accesses(self) -> list[Access]:
-        return [node.attr for node in toposort(self.roots) if isinstance(node, Read)]
+    def reads(self) -> list[Read[Buffer | Stage]]:
+        return [node for node in toposort(self.roots) if isinstance(node, Read)]
+
+    @property
+    def producers(self) -> list[Stage]:
+        """The stages whose results the body reads."""
+        return [read.source for read in self.reads if isinstance(read.source, Stage)]
+
+
+def map_conditions(
+    conditions: Sequence[Index], change: Callable[[Index], Index], known: Sequence[Index] = ()
+) -> tuple[Index, ...]:
+    """Applies `change` to each condition, and drops those that always hold or are among the `known` ones."""
+    return tuple(condition for condition in ix.conditions(map(change, conditions)) if condition not in known)
 
 
 def map_indices(node: Node, change: Callable[[Index], Index], known: Sequence[Index] = ()) -> Node:
-    """The scalar with each of its own indices changed, less the conditions that are `known` to hold."""
-
-    def conditions(old: Sequence[Index]) -> tuple[Index, ...]:
-        return tuple(condition for condition in ix.conditions(map(change, old)) if condition not in known)
-
-    attr: Any
-    if isinstance(node, Read):
-        attr = Access(node.attr.source, tuple(map(change, node.attr.at)), conditions(node.attr.when))
-    elif isinstance(node, IndexValue | Holds):
-        attr = change(node.attr) if isinstance(node, IndexValue) else conditions(node.attr)
-    else:
-        return node
-    return untyped_node(node.op, node.args, (), node.dtype, attr)
+    """The scalar with `change` applied to its own indices, and without the conditions that are `known` to hold."""
+    match node:
+        case Read():
+            when = map_conditions(node.when, change, known)
+            return Read(node.args, (), node.dtype, node.source, tuple(map(change, node.at)), when)
+        case IndexValue():
+            return IndexValue(node.args, (), node.dtype, change(node.index))
+        case Holds():
+            return Holds(node.args, (), node.dtype, map_conditions(node.conditions, change, known))
+    return node
 
 
 def own_indices(node: Node) -> tuple[Index, ...]:
     if isinstance(node, Read):
-        return (*node.attr.at, *node.attr.when)
-    return (node.attr,) if isinstance(node, IndexValue) else node.attr if isinstance(node, Holds) else ()
+        return (*node.at, *node.when)
+    return (node.index,) if isinstance(node, IndexValue) else node.conditions if isinstance(node, Holds) else ()
 
 
 def regroups(reshape: Node) -> bool:
@@ -109,9 +108,9 @@ def is_tangled(node: Node, at: Sequence[Index], slack: int = 1) -> bool:
     return sum(map(ix.length, at)) > slack * _LONGEST_INDEX or any(ix.depth(i) > slack * _DEEPEST_INDEX for i in at)
 
 
-def padded_index(pad: Node, at: Sequence[Index]) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
+def padded_index(pad: Pad, at: Sequence[Index]) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
     """Where a pad's element lies in the inner value, and the conditions under which it does."""
-    index = tuple(i - start for i, start in zip(at, pad.attr, strict=True))
+    index = tuple(i - start for i, start in zip(at, pad.starts, strict=True))
     return index, inside(index, pad.args[0].shape, pad.shape)
 
 
@@ -124,11 +123,11 @@ def inside(index: Sequence[Index], part: Sequence[Index], whole: Sequence[Index]
 def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     """Where a view's element lies in its argument."""
     if isinstance(node, Permute):
-        return tuple(index[node.attr.index(axis)] for axis in range(len(index)))
+        return tuple(index[node.axes.index(axis)] for axis in range(len(index)))
     if isinstance(node, Slice):
-        return tuple(start + i * step for i, start, step in zip(index, *node.attr, strict=True))
+        return tuple(start + i * step for i, start, step in zip(index, node.starts, node.steps, strict=True))
     if isinstance(node, Window):
-        axis, step, gap = node.attr
+        axis, step, gap = node.axis, node.step, node.dilation
         return (*index[:axis], index[axis] * step + index[axis + 1] * gap, 0, *index[axis + 2 :])
     if not isinstance(node, Reshape):
         return tuple(index)
@@ -144,7 +143,9 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
 
 
 class Inliner:
-    def __init__(self, source: Callable[[Node], Any], nodes: int, owner: object, checked: Container[Node] = ()) -> None:
+    def __init__(
+        self, source: Callable[[Node], object], nodes: int, owner: object, checked: Container[Node] = ()
+    ) -> None:
         """`source` gives where a node is read from, or None. The fusion has so many `nodes`.
 
         The stage of a node in `checked` runs a check.
@@ -157,18 +158,18 @@ class Inliner:
         self._coordinates: dict[Node, None] = {}  # of the gathers since the last result
         self._emitted: set[Node] = set()  # the scalars that the results so far depend on
 
-    def scalar(self, op: str, dtype: dt.DType, attr: Any, indices: Sequence[Index]) -> Node:
-        return untyped_node(
-            op, [self.binds[name] for name in sorted(ix.names(*indices) & self.binds.keys())], (), dtype, attr
-        )
+    def _binds_in(self, *indices: Index) -> tuple[Node, ...]:
+        return tuple(self.binds[name] for name in sorted(ix.names(*indices) & self.binds.keys()))
 
-    def read(self, source: Any, dtype: dt.DType, index: Sequence[Index], when: tuple[Index, ...] = ()) -> Node:
-        return self.scalar("read", dtype, Access(source, tuple(index), when), (*index, *when))
+    def read(self, source: Source, dtype: dt.DType, at: Sequence[Index], when: tuple[Index, ...] = ()) -> Read[Source]:
+        return Read(self._binds_in(*at, *when), (), dtype, source, tuple(at), when)
+
+    def holds(self, conditions: tuple[Index, ...]) -> Holds:
+        return Holds(self._binds_in(*conditions), (), dt.bool_, conditions)
 
     def as_index(self, value: Node, extent: Index) -> Index:
         if isinstance(value, IndexValue):
-            index: Index = value.attr
-            return index
+            return value.index
         name = self.bound.setdefault(value, f"g{len(self.bound)}")
         self.binds[name] = Bind((value,), (), value.dtype, name)
         # The algebra replaces an index into an axis of length 1 by 0, so a scatter would lose the index's check.
@@ -232,13 +233,13 @@ class Inliner:
         if isinstance(node, Constant | Scalar):
             return node
         if isinstance(node, Iota):
-            return self.scalar("index", node.dtype, index[node.attr], [index[node.attr]])
+            return IndexValue(self._binds_in(index[node.axis]), (), node.dtype, index[node.axis])
         if isinstance(node, Scatter):
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
         if is_tangled(node, index, _SLACK):
             raise ScheduleError(f"the {self.owner} reads through too many reshapes. Store some of them first.")
         if isinstance(node, Pad):
-            return (yield from self.padded(use))
+            return (yield from self.padded(node, index, when))
         if isinstance(node, Gather):
             found = []
             for coordinate, extent in zip(node.args[1:], node.args[0].shape, strict=True):
@@ -252,26 +253,26 @@ class Inliner:
         for arg in node.args:
             args.append((yield Use(arg, index, when)))
         if isinstance(node, Check) and when:
-            wanted = mapped("where", self.scalar("holds", dt.bool_, when, when), args[0], constant(True, dt.bool_))
-            return mapped("bitwise_and", self._check(Check((wanted,), (), dt.bool_, node.attr)), args[0])
-        scalar = untyped_node(node.op, args, (), node.dtype, node.attr)
+            wanted = mapped("where", self.holds(when), args[0], constant(True, dt.bool_))
+            return mapped("bitwise_and", self._check(Check((wanted,), (), dt.bool_, node.failure)), args[0])
+        scalar = node.rebuilt(args, ())
         return self._check(scalar) if isinstance(node, Check) else scalar
 
-    def padded(self, use: Use) -> Generator[Use, Node, Node]:
-        inner, other = use.node.args
-        index, within = padded_index(use.node, use.at)
+    def padded(self, pad: Pad, at: tuple[Index, ...], when: tuple[Index, ...]) -> Generator[Use, Node, Node]:
+        inner, other = pad.args
+        index, within = padded_index(pad, at)
         if any(map(ix.nonnegative, within)):
-            return (yield use._replace(node=other))
-        value = yield Use(inner, index, ix.conditions(use.when + within))
+            return (yield Use(other, at, when))
+        value = yield Use(inner, index, ix.conditions(when + within))
         if not within:
             return value
-        return mapped("where", self.scalar("holds", dt.bool_, within, within), value, (yield use._replace(node=other)))
+        return mapped("where", self.holds(within), value, (yield Use(other, at, when)))
 
 
 def inline(schedule: Schedule, stage: Stage) -> Body:
     """The stage's body, in terms of its axes."""
 
-    def source(node: Node) -> Any:
+    def source(node: Node) -> Buffer | Stage | None:
         kept = schedule.kept.get(node, stage)
         return schedule.fusion.reads.get(node) if kept is stage else kept
 
@@ -279,13 +280,15 @@ def inline(schedule: Schedule, stage: Stage) -> Body:
     node, index = stage.node, stage.variables
     dest = predicate = None
     masks: tuple[Index, ...] = ()
+    value: Node
     if stage.partial:
         value = inliner.read(stage.partial, node.dtype, index)
     elif stage.role == "reduce":
         value = inliner.value(Use(node.args[0], index))
-        pads = value.attr is PRIMITIVES["where"] and isinstance(value.args[0], Holds) and not value.args[0].args
-        if pads and value.args[2] is node.attr.identity:  # padding with the identity is only a mask
-            masks, value = value.args[0].attr, value.args[1]
+        if is_map(value, "where") and value.args[2] is stage.reduction.identity:
+            test, inner, _ = value.args
+            if isinstance(test, Holds) and not test.args:  # padding with the identity is only a mask
+                masks, value = test.conditions, inner
     elif isinstance(node, Scatter) and stage.role == "store":
         value, predicate, *coordinates = inliner.together([Use(arg, index) for arg in node.args[1:]])
         predicate = None if predicate is constant(True, dt.bool_) else predicate

@@ -23,9 +23,9 @@ def _refusal(reader: Stage, writer: Stage) -> ScheduleError:
 def _alike(placer: Placer, reader: Frame, writer: Frame) -> bool:
     """Whether each thread reads just what it will itself write, at the same step of the same loops."""
     theirs, ours = placer.bodies[reader.stage], placer.bodies[writer.stage]
-    name = ours.dest.attr.source.name
-    places = {(read.attr.at, read.args) for read in theirs.reads if read.attr.source.name == name}
-    if places != {(ours.dest.attr.at, ours.dest.args)}:
+    name = ours.dest.source.name
+    places = {(read.at, read.args) for read in theirs.reads if read.source.name == name}
+    if places != {(ours.dest.at, ours.dest.args)}:
         return False
     outlines = [([(loop.name, loop.extent) for loop in (*f.scope, *f.loops)], f.masks) for f in (reader, writer)]
     covers = placer.parallel.keys() <= writer.parallel.keys() and ours.predicate is None
@@ -40,9 +40,9 @@ def _separation(placer: Placer, reader: Frame, writer: Frame) -> str:
         return "global"
     name = placer.buffers[writer.stage].name
     found = [memory_across(binding) for binding in placer.parallel if binding not in writer.parallel]
-    for access in reader.body.accesses:
-        if isinstance(access.source, Buffer) and access.source.name == name:
-            steps = writer.follow(reader, access.at)
+    for read in reader.body.reads:
+        if isinstance(read.source, Buffer) and read.source.name == name:
+            steps = writer.follow(reader, read.at)
             found.append(
                 writer.distance(reader, steps) if writer.in_step(steps, writer.common_scope(reader)) else "global"
             )
@@ -60,7 +60,7 @@ def check_overwrites(placer: Placer, stages: Sequence[Placed], writers: dict[str
             )
     contended: dict[str, str] = {}
     for reader in placer.frames:
-        for name in dict.fromkeys(read.attr.source.name for read in placer.bodies[reader.stage].reads):
+        for name in dict.fromkeys(read.source.name for read in placer.bodies[reader.stage].reads):
             if (writer := writers.get(name)) is None:
                 continue
             in_time = writer in order[order.index(reader.stage) :]

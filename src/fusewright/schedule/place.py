@@ -12,12 +12,12 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import rewrite
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.ir.scalars import Access, Read
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import Target
 from fusewright.schedule.allreduce import AllReduce, plan_all_reduce
 from fusewright.schedule.edges import Edges
 from fusewright.schedule.frames import Frame
-from fusewright.schedule.inline import map_indices
+from fusewright.schedule.inline import map_conditions, map_indices
 from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
 from fusewright.schedule.placed import Placed, in_order
 from fusewright.schedule.stage import Stage
@@ -29,8 +29,8 @@ _LONGEST_RUN = {"cuda": 512, "cpu": 32}
 _WIDER = {dt.float32: dt.float64, dt.TRIPLES[dt.float32]: dt.TRIPLES[dt.float64]}
 
 
-def _read(buffer: Buffer, *at: Index) -> Node:
-    return Read((), (), buffer.dtype, *Access(buffer, at))
+def _read(buffer: Buffer, *at: Index) -> Read[Buffer]:
+    return Read((), (), buffer.dtype, buffer, at, ())
 
 
 def _counters(loops: Sequence[Loop]) -> list[Index]:
@@ -99,19 +99,18 @@ class Placer:
         accumulates = stage.role == "reduce" and not (self.target.is_gpu and memory != "registers")
         return self._on_chip(frame, self._storage(frame, memory), "acc" if accumulates else "kept", memory)
 
-    def _locate(self, reader: Frame, access: Access) -> Access:
-        """The flat address of a read whose index is in the reader's axes."""
-        source, index, when = access
-        buffer = source if source in self.buffers else self.temporaries.get(source, source)
-        if isinstance(buffer, Buffer):
-            return Access(buffer, (reader.from_axes(buffer.address(index)),), when)
+    def _locate(self, reader: Frame, source: Buffer | Stage, at: Sequence[Index]) -> tuple[Buffer, tuple[Index, ...]]:
+        """The buffer and the flat address for a read whose index is in the reader's axes."""
+        if isinstance(source, Buffer) or source not in self.buffers:
+            buffer = source if isinstance(source, Buffer) else self.temporaries[source]
+            return buffer, (reader.from_axes(buffer.address(at)),)
         maker, buffer = self.edges.frames[source], self.buffers[source]
-        steps = {name: step or 0 for name, step in maker.follow(reader, index).items()}
+        steps = {name: step or 0 for name, step in maker.follow(reader, at).items()}
         address = buffer.address([steps[loop.name] for loop in self._storage(maker, self.edges.memory[source])])
         is_remote = buffer.space == "cluster" and maker.distance(reader, steps) == "cluster"
-        return Access(buffer, (address, steps[PARALLEL["cluster"]]) if is_remote else (address,), when)
+        return buffer, (address, steps[PARALLEL["cluster"]]) if is_remote else (address,)
 
-    def _exported(self, frame: Frame) -> Node:
+    def _exported(self, frame: Frame) -> Read[Buffer]:
         buffer = self.temporaries[frame.stage]
         return _read(buffer, buffer.address([frame.index[axis] for axis in frame.stage.result_axes]))
 
@@ -120,14 +119,15 @@ class Placer:
         stage, body = frame.stage, frame.body
 
         def placed(node: Node) -> Node:
-            moved = map_indices(node, frame.from_axes, frame.masks)
             if not isinstance(node, Read):
-                return moved
-            return Read(node.args, (), node.dtype, *self._locate(frame, node.attr._replace(when=moved.attr.when)))
+                return map_indices(node, frame.from_axes, frame.masks)
+            when = map_conditions(node.when, frame.from_axes, frame.masks)
+            return Read(node.args, (), node.dtype, *self._locate(frame, node.source, node.at), when)
 
         new, buffer = rewrite(body.roots, placed), self.buffers[stage]
         if body.dest is not None:
             dest = new[body.dest]
+            assert isinstance(dest, Read)
         elif buffer.space == "global":
             dest = self._exported(frame)
         else:
@@ -160,7 +160,7 @@ class Placer:
         return tuple(ordered if self.target.is_gpu else map(on_cpu, ordered))
 
     def _running(self, stage: Stage, totals: Buffer, loops: Sequence[Loop]) -> Buffer | None:
-        sums = stage.node.attr.combine.name == "add" or totals.dtype.kind == "t"
+        sums = stage.reduction.combine.name == "add" or totals.dtype.kind == "t"
         wider = _WIDER.get(totals.dtype) if sums else None
         terms = ix.product(loop.extent for loop in loops if loop.kind == "reduction")
         if wider is None or self.edges.schedule.guards.allows(terms, _LONGEST_RUN[self.target.kind]):
@@ -171,11 +171,11 @@ class Placer:
         across = {loop.binding for loop in frame.loops if loop.kind == "reduction" and loop.binding in self.parallel}
         if not across:
             return AllReduce()
-        readers = [other for other in self.frames if any(source is frame.stage for source, _, _ in other.body.accesses)]
+        readers = [other for other in self.frames if frame.stage in other.body.producers]
         stored = all(other.stage.role == "store" and across.isdisjoint(other.parallel) for other in readers)
         stored = stored and self.buffers[frame.stage].space in ("local", "global")
         return plan_all_reduce(
-            totals, across, self.parallel, self.target.warp_size, stored, frame.stage.node.attr.combine.cost
+            totals, across, self.parallel, self.target.warp_size, stored, frame.stage.reduction.combine.cost
         )
 
     def _stage(self, frame: Frame) -> Placed:
@@ -210,10 +210,10 @@ class Placer:
         copy = self._copy(frame, placed.dest, reduction.dest, leading)
         return replace(copy, guests=(*outside, (leading, reduction)), spans=len(spanned))
 
-    def _copy(self, frame: Frame, dest: Node, source: Node, hosting: int = 0) -> Placed:
+    def _copy(self, frame: Frame, dest: Read[Buffer], source: Node, hosting: int = 0) -> Placed:
         """Moves a stage's finished results."""
         loops = self._own_loops([loop for loop in frame.loops if loop.kind == "iteration"], hosting)
-        return Placed(frame.stage, loops, frame.bounds + self._threads(frame, dest.attr.source, True), dest, source)
+        return Placed(frame.stage, loops, frame.bounds + self._threads(frame, dest.source, True), dest, source)
 
     def stages(self) -> tuple[Placed, ...]:
         """In the schedule's order, but each nest after those that any stage in it reads."""
@@ -224,7 +224,7 @@ class Placer:
 
         def add(stage: Stage) -> None:
             nest = nests.pop(stage)
-            for maker in (top.get(source) for frame in members[stage] for source, _, _ in frame.body.accesses):
+            for maker in (top.get(source) for frame in members[stage] for source in frame.body.producers):
                 if maker in nests:
                     add(maker)
             placed.append(nest)

@@ -28,7 +28,7 @@ class Placed:
     stage: Stage
     loops: tuple[Loop, ...]
     masks: tuple[Index, ...]
-    dest: Node
+    dest: Read[Buffer]
     value: Node
     predicate: Node | None = None
     reduces: AllReduce | None = None
@@ -37,7 +37,7 @@ class Placed:
     spans: int = 0
 
     @property
-    def reads(self) -> list[Node]:
+    def reads(self) -> list[Read[Buffer]]:
         roots = [self.value, *self.dest.args, *([self.predicate] if self.predicate else [])]
         return [node for node in toposort(roots) if isinstance(node, Read)]
 

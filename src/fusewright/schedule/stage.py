@@ -13,7 +13,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Node, Scatter
+from fusewright.ir.nodes import Node, Reduce, Reduction, Scatter
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, MOST_THREADS
 from fusewright.schedule import sharing
 from fusewright.schedule.nest import BINDINGS, BLOCKS, PARALLEL, THREADS, Nest
@@ -63,7 +63,7 @@ class Stage:
         scatters = role == "store" and isinstance(node, Scatter)
         self.source = node.args[0] if role == "reduce" else node.args[1] if scatters else node
         self.axes: dict[str, Index] = {f"a{axis}": extent for axis, extent in enumerate(self.source.shape)}
-        reduced = [f"a{axis}" for axis in node.attr.axes] if role == "reduce" else []
+        reduced = [f"a{axis}" for axis in self.reduction.axes] if role == "reduce" else []
         self.result_axes = [name for name in self.axes if name not in reduced]  # what a reader's index means
         self.nest, self.walked, self.base = Nest.over(self.axes, reduced), self.axes, Nest((), {})
         self.partial: Stage | None = None  # what this stage reduces, after rfactor
@@ -73,6 +73,12 @@ class Stage:
         self.memory: str | None = None  # as the schedule demands it; by default the edges decide
         self.is_scheduled = False
         self.is_aligned = False  # whether one loop's start depends on others, so that the nest cannot be taken apart
+
+    @property
+    def reduction(self) -> Reduction:
+        """What a stage whose role is "reduce" computes."""
+        assert isinstance(self.node, Reduce)
+        return self.node.reduction
 
     @property
     def variables(self) -> tuple[Index, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fusewright.ir.graph import constant_value
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Cast, Constant, Node, Reduce, Scalar, Slice, View
+from fusewright.ir.nodes import Cast, Constant, Field, Iota, Node, Pad, Permute, Reduce, Reduction, Scalar, Slice, View
 from fusewright.schedule.fusion import Fusion, op_name
 from fusewright.schedule.placed import Verified
 from fusewright.schedule.schedule import Schedule
@@ -31,11 +31,17 @@ def _number(node: Node) -> str | None:
 
 def _formula(node: Node, names: Mapping[Node, str]) -> str:
     operands = [_number(arg) or names[arg] for arg in node.args]
-    details = {"reduce": "axes", "permute": "axes", "iota": "axis", "field": "position", "pad": "starts"}
-    if isinstance(node, Slice):
-        operands += [f"starts={node.attr[0]}", f"steps={node.attr[1]}"]
-    elif node.op in details:
-        operands.append(f"{details[node.op]}={node.attr.axes if isinstance(node, Reduce) else node.attr}")
+    match node:
+        case Slice():
+            operands += [f"starts={node.starts}", f"steps={node.steps}"]
+        case Reduce(reduction=Reduction(axes=axes)) | Permute(axes=axes):
+            operands.append(f"axes={axes}")
+        case Iota():
+            operands.append(f"axis={node.axis}")
+        case Field():
+            operands.append(f"position={node.position}")
+        case Pad():
+            operands.append(f"starts={node.starts}")
     return f"{op_name(node)}({', '.join(operands)})"
 
 

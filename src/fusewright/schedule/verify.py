@@ -57,7 +57,7 @@ def _check_order(placer: Placer, stages: Sequence[Placed]) -> None:
     """A stage that runs inside another's loop cannot read what is finished only after that loop."""
     finished: set[Stage] = set()
     for reader in (placed.stage for placed in in_order(stages)):
-        for maker, _, _ in placer.edges.frames[reader].body.accesses:
+        for maker in placer.edges.frames[reader].body.producers:
             if maker in placer.buffers and maker not in finished:
                 raise ScheduleError(
                     f"the {reader} runs in the loops of the {reader.host}, before the {maker} that it needs is "
@@ -87,8 +87,8 @@ def _check_memory(stages: Sequence[Placed], target: Target) -> None:
     owners: dict[Buffer, Stage] = {}
     for placed in in_order(stages):
         slots = placed.reduces.buffers if placed.reduces else []
-        owners |= dict.fromkeys(filter(None, [placed.dest.attr.source, placed.running, *slots]), placed.stage)
-    arrays = {read.attr.source for placed in in_order(stages) for read in (placed.dest, *placed.reads)}
+        owners |= dict.fromkeys(filter(None, [placed.dest.source, placed.running, *slots]), placed.stage)
+    arrays = {read.source for placed in in_order(stages) for read in (placed.dest, *placed.reads)}
     if (count := sum(buffer.space == "global" for buffer in arrays)) > _MOST_ARRAYS:
         raise ScheduleError(f"one kernel would take {count} arrays, and {_MOST_ARRAYS} is the most. Make two fusions.")
     for kind, spaces, limit in (

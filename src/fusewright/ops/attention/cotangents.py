@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.attention import KEPT, KEY, PLACES, ZERO, AttentionSpec, B, H, I, J, Result, givens_in
+from fusewright.ir.attention import KEPT, KEY, PLACES, ZERO, AttentionSpec, B, Element, H, I, J, Result, givens_in
 from fusewright.ir.errors import TracingError
 from fusewright.ir.nodes import Cast, Iota, Node
 from fusewright.ops import casts, reductions, views
@@ -21,12 +21,13 @@ from fusewright.ops.trace import guards
 
 def _own_axis(x: Array) -> int | None:
     """The axis whose coordinates it holds, if it is nothing else."""
-    return x.node.args[0].attr if isinstance(x.node, Cast) and isinstance(x.node.args[0], Iota) else None
+    source = x.node.args[0] if isinstance(x.node, Cast) else None
+    return source.axis if isinstance(source, Iota) else None
 
 
-def scattered(read: Node, terms: Array, givens: Mapping[Node, Array]) -> Array:
+def scattered(read: Element, terms: Array, givens: Mapping[Node, Array]) -> Array:
     """The gradient of an element's array, from a term for each of the places that the givens describe."""
-    x = Array(read.attr)
+    x = Array(read.source)
     axes = [_own_axis(givens[at]) if at in givens else None for at in read.args if at is not ZERO]
     if 0 in terms.extents:
         return zeros(x.extents, dtype=x.dtype)
@@ -63,20 +64,20 @@ class Gathering:
     That is the sweep of the "queries" or of the "keys"; or, if a group's heads differ, one more for the "heads".
     """
 
-    def __init__(self, sweep: AttentionSpec, reads: Sequence[Node], values: Sequence[Array], repair: Repair) -> None:
+    def __init__(self, sweep: AttentionSpec, reads: Sequence[Element], values: Sequence[Array], repair: Repair) -> None:
         self.sweep, self.values, self.repair = sweep, dict(zip(reads, values, strict=True)), repair
         self.levers = dict(zip(reads, repair.levers, strict=True))
 
-    def _is_whole(self, read: Node) -> bool:
+    def _is_whole(self, read: Element) -> bool:
         return {I, J} <= givens_in(read.args)
 
-    def _home(self, read: Node) -> str:
+    def _home(self, read: Element) -> str:
         places = givens_in(read.args)
         if self._is_whole(read):
             return "" if any(self.sweep.starts) else "queries"
         return "queries" if J not in places else "heads" if H in places and self.sweep.group > 1 else "keys"
 
-    def _results(self, read: Node) -> list[Result]:
+    def _results(self, read: Element) -> list[Result]:
         value = self.values[read]
         if self._is_whole(read):
             is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.sweep.grid, strict=True))
@@ -92,7 +93,7 @@ class Gathering:
         waiting = {home: iter(arrays) for home, arrays in sums.items()}
         return [self._gradient(read, waiting) for read in self.values]
 
-    def _gradient(self, read: Node, waiting: Mapping[str, Iterator[Array]]) -> Any:
+    def _gradient(self, read: Element, waiting: Mapping[str, Iterator[Array]]) -> Any:
         if not (home := self._home(read)):
             return TracingError(
                 "with offsets, an array that attention indexes by both the query and the key has no gradient. "

@@ -32,7 +32,7 @@ from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.scalars import on_grid
 from fusewright.ops.creation import asarray, iota, zeros
-from fusewright.ops.elementwise import where
+from fusewright.ops.elementwise import bitwise_and, where
 from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards
 
@@ -62,9 +62,12 @@ def with_lenient_checks(sweep: AttentionSpec) -> AttentionSpec:
 
     def excused(wanted: Array, node: Node) -> Node:
         places = givens_in([node]) & {I, J} if isinstance(node, Check) else ()
+        if not isinstance(node, Check) or not places:
+            return node
         if len(places) == 1:
             wanted = Array(J if J in places else I) < length_of(sweep, int(J in places))
-        return (checked(Array(node.args[0]) | ~wanted, node.attr) & Array(node.args[0])).node if places else node
+        ok = Array(node.args[0])
+        return bitwise_and(checked(ok | ~wanted, node.failure), ok).node
 
     mask = sweep._replace(logit=None, results=()).mapped(functools.partial(excused, within_reach(sweep))).mask
     lenient = sweep.mapped(functools.partial(excused, Array(KEPT)))
@@ -118,9 +121,9 @@ def swept(sweep: AttentionSpec, factors: Sequence[Array]) -> list[Array]:
             else zeros(shape_of(result), dtype=result.dtype)
             for result in sweep.results
         ]
-    arrays = dict.fromkeys(node.attr for node in toposort(scalars_in(sweep)) if isinstance(node, Element))
+    arrays = dict.fromkeys(node.source for node in toposort(scalars_in(sweep)) if isinstance(node, Element))
     positions = {array: position for position, array in enumerate(arrays, len(args))}
-    closed = sweep.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.attr]) if isinstance(x, Element) else x)
+    closed = sweep.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.source]) if isinstance(x, Element) else x)
     return [
         Array(Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
         for at, result in enumerate(sweep.results)

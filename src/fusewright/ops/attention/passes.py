@@ -118,7 +118,7 @@ class Attention:
     @property
     def others(self) -> list[Array]:
         """The arrays besides the factors that have gradients. One may be there several times."""
-        return [Array(x.attr) for x in (*self._elements, *self._sinks)]
+        return [Array(x.source) for x in (*self._elements, *self._sinks)]
 
     def _swept(self, factors: Sequence[Array], results: Sequence[Result], **details: Any) -> list[Array]:
         sweep = with_lenient_checks(self.sweep._replace(results=tuple(results), **details))

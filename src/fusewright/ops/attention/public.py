@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fusewright.ir import attention as ir_attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ops import casts
@@ -22,7 +23,7 @@ def _attended(call: Attention, dtype: DType) -> tuple[Array, Array]:
         found = call.backward(out, peak, log_total, g, of_lse, call.factors[0].dtype)
         return [*found.of_factors, *found.of_others]
 
-    if out.node.op == "sweep":
+    if isinstance(out.node, ir_attention.Attention):
         current().residuals += (x.node for x in (out, peak, log_total))
     differentiated([out, lse], [*call.given, *call.others], gradients)
     return out.copy(), lse.copy()

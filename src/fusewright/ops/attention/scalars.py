@@ -24,7 +24,6 @@ from fusewright.ir.nodes import (
     Scalar,
     Slice,
     View,
-    untyped_node,
 )
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
@@ -52,9 +51,9 @@ def _under_view(node: Node, at: Sequence[Node]) -> Sequence[Node] | None:
     """Where a view's element lies in its argument; None for a reshape that regroups axes."""
     shape = node.args[0].shape
     if isinstance(node, Permute):
-        return [at[node.attr.index(axis)] for axis in range(len(at))]
+        return [at[node.axes.index(axis)] for axis in range(len(at))]
     if isinstance(node, Slice):
-        runs = zip(at, *node.attr, node.shape, strict=True)
+        runs = zip(at, node.starts, node.steps, node.shape, strict=True)
         return [
             item if (start, step) == (0, 1) else (clamped(Array(item), length) * step + number.wrap(start)).node
             for item, start, step, length in runs
@@ -106,9 +105,9 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         if isinstance(node, Given | Element | Constant | Scalar):
             return node
         if node not in moving and node not in inside:
-            return _wide(at[node.attr]).node if isinstance(node, Iota) else _element(node, at)
+            return _wide(at[node.axis]).node if isinstance(node, Iota) else _element(node, at)
         if isinstance(node, Elementwise):
-            return untyped_node(node.op, [scalar(arg, at) for arg in node.args], (), node.dtype, node.attr)
+            return node.rebuilt([scalar(arg, at) for arg in node.args], ())
         if isinstance(node, Gather):
             coordinates = {arg: scalar(arg, at) for arg in node.args[1:]}
             value = scalar(node.args[0], [coordinates[arg] for arg in node.args[1:]])
@@ -166,12 +165,12 @@ def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> 
         if isinstance(node, Given):
             arrays[node] = givens[node]
         elif isinstance(node, Element):
-            x = Array(node.attr)
+            x = Array(node.source)
             at = list(map(clamped, args, x.extents))
             arrays[node] = indexing.gather(x, at, at[0].extents) if at else x
         elif isinstance(node, Check) and not checks:
             arrays[node] = args[0]
         else:
             shape = args[0].extents if args else ()
-            arrays[node] = Array(untyped_node(node.op, [x.node for x in args], shape, node.dtype, node.attr))
+            arrays[node] = Array(node.rebuilt([x.node for x in args], shape))
     return arrays[scalar]

@@ -171,7 +171,7 @@ def _truncated_quotient(x1: Any, x2: Any, /) -> Any:
 
 
 def _divisor(x: Array, op: str) -> Array:
-    if x.dtype.kind == "f" or (isinstance(x.node, Constant) and any(x.node.attr)):
+    if x.dtype.kind == "f" or (isinstance(x.node, Constant) and any(x.node.data)):
         return x
     failure = Failure(DivisionError, f"{op} divided an integer by zero. Replace zero divisors with fw.where first.")
     return where(checked(x != 0, failure), x, 1)

@@ -13,8 +13,8 @@ import torch
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import DETACHED
-from fusewright.ir.nodes import Node
+from fusewright.ir.graph import DETACHED, tag_of
+from fusewright.ir.nodes import Copy, Node
 from fusewright.ops import casts, creation, elementwise, indexing, number, reductions, views
 from fusewright.ops.array import Array, Storage, with_identity
 from fusewright.ops.libraries.base import WRITES, Library, Op, leaves, mapped
@@ -89,7 +89,7 @@ def _place(op: Op, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
 
 
 def _detach(x: Array) -> Array:
-    return x.viewed("copy", x.extents, DETACHED)
+    return x.viewed(Copy((x.node,), x.extents, x.node.dtype, DETACHED))
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -236,7 +236,7 @@ class PyTorch(Library):
         return mapped(lambda x: _detach(x) if x.storage in given else _detach(x).copy(), result)
 
     def _write(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if any(view.attr == DETACHED for view in args[0].views):
+        if any(tag_of(view) == DETACHED for view in args[0].views):
             raise refused("a detached view is written while gradients are on. Write it under torch.no_grad().")
         self.recorded_writes.add(args[0].storage)
         return op(*args, **kwargs)

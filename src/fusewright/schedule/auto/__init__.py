@@ -28,8 +28,8 @@ def _require_static_registers(kernel: Verified) -> None:
     """An array that is indexed at run time is correct, but lives in slow memory."""
     for placed in in_order(kernel.stages):
         unrolled = {loop.name for loop in placed.loops if loop.binding in ("unroll", "vector")}
-        for access in (read.attr for read in placed.reads):
-            if access.source.space == "local" and not ix.names(*access.at) <= unrolled:
+        for read in placed.reads:
+            if read.source.space == "local" and not ix.names(*read.at) <= unrolled:
                 raise ScheduleError(f"the {placed.stage} would index registers at run time.")
 
 

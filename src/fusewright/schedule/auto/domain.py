@@ -100,11 +100,11 @@ class Domain:
     def _in_memory(self, stage: Stage, body: Body) -> list[Flat]:
         """The accesses, led by the one that moves the most bytes; of equals, by the store."""
         found = [
-            Flat(a.source, a.source.address(a.at), a.when + body.masks)
-            for a in body.accesses
-            if isinstance(a.source, Buffer)
+            Flat(read.source, read.source.address(read.at), read.when + body.masks)
+            for read in body.reads
+            if isinstance(read.source, Buffer)
         ]
-        dest = body.dest.attr.source if body.dest else None
+        dest = body.dest.source if body.dest else None
         return sorted(
             found, key=lambda f: (-len(ix.names(f.address) & stage.axes.keys()), f.buffer != dest, -f.buffer.dtype.bits)
         )
@@ -154,8 +154,9 @@ class Domain:
         matcher = self._matcher
         for stage in self.bodies:
             matcher.add(stage, stage.axes)
-        reads = [(stage, access) for stage, body in self.bodies.items() for access in body.accesses]
-        for reader, (source, index, _) in sorted(reads, key=lambda read: isinstance(read[1].source, Buffer)):
+        reads = [(stage, read) for stage, body in self.bodies.items() for read in body.reads]
+        for reader, read in sorted(reads, key=lambda pair: isinstance(pair[1].source, Buffer)):
+            source, index = read.source, read.at
             names = source.result_axes if isinstance(source, Stage) else [f"a{axis}" for axis in range(len(index))]
             if isinstance(source, Buffer):
                 matcher.add(source, dict(zip(names, source.shape, strict=True)))
@@ -258,7 +259,7 @@ class Domain:
         """The stages that need a reduction's result."""
         found: set[Stage] = set()
         for stage, body in self.bodies.items():
-            if any(source in found or source in self.reductions for source, _, _ in body.accesses):
+            if any(producer in found or producer in self.reductions for producer in body.producers):
                 found.add(stage)
         return found
 

@@ -181,7 +181,7 @@ def tile_in_parts(
     cut_up = domain.crosswise or domain.reductions
     later = set(cut_up)
     for stage, body in domain.bodies.items():
-        if any(source in later for source, _, _ in body.accesses):
+        if not later.isdisjoint(body.producers):
             if domain.is_walker(stage):
                 raise ScheduleError(f"the {stage} needs a reduction that is too long to be finished in its kernel.")
             later.add(stage)
