@@ -4,11 +4,15 @@ import logging
 import os
 import tempfile
 
+# Set before fusewright is imported. It runs the IR verifiers after each pass, in the tests' subprocesses too.
+os.environ["FUSEWRIGHT_VERIFY"] = "1"
+
 import pytest
 import torch
 
 from fusewright.backends.cuda import driver, nvrtc
 from fusewright.backends.cuda.targets import cuda_target
+from fusewright.backends.interface import backend
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import device as device_adapter
 from fusewright.runtime.adapters import numpy as numpy_adapter
@@ -104,9 +108,9 @@ def machine(request, monkeypatch):
     if device == "cuda" and driver.target(0).arch != 90 and arch == "90":
         pytest.skip("needs Hopper")
     if arch:
-        # So few processors that a block has several tiles.
+        # So few SMs that a block has several tiles.
         target = cuda_target(int(arch), 4, {"90": 227, "80": 163 if device == "emulator" else 99}[arch] * 1024)
-        monkeypatch.setattr(memory, "cuda_target", lambda _: target)
+        monkeypatch.setattr(backend("emulator"), "emulated", target)
         monkeypatch.setattr(driver, "target", lambda _: target)
     if request.param == "cuda sm_80":
         monkeypatch.setattr(nvrtc, "build", lambda code: nvrtc.compile_source(code).ptx.encode())

@@ -15,6 +15,7 @@ import fusewright as fw
 from fusewright.api.trees import map_leaves
 from fusewright.backends.cuda import driver, nvrtc
 from fusewright.backends.cuda.targets import cuda_target
+from fusewright.backends.interface import backend, default_backend
 from fusewright.ir.dtypes import as_dtype
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import KNOWN
@@ -23,7 +24,7 @@ from fusewright.runtime.adapters.device import DeviceArray
 from fusewright.runtime.adapters.emulated import Emulated
 from fusewright.runtime.adapters.numpy import NUMPY, NumPy
 
-HAS_GPU = driver.device_count() > 0
+HAS_GPU = default_backend() == "cuda"
 HAS_NVRTC = sys.platform == "linux"
 GPU = memory.Device("cuda")
 
@@ -91,6 +92,11 @@ def fuzz_seeds(request, count):
 
 def compiled(function):
     return function if isinstance(function, fw.Function) else fw.jit(function)
+
+
+def emulating(target):
+    """A context in which the emulator is this GPU. Functions that were compiled before it keep their plans."""
+    return mock.patch.object(backend("emulator"), "emulated", target)
 
 
 def cuda_plan(function, *args, arch=90):

@@ -108,32 +108,31 @@ def test_a_gpu_that_nvrtc_does_not_know_is_refused():
 
 EVERY_CALL = """
 import numpy as np
-from fusewright.runtime import cuda, memory, stopwatch
-from fusewright.runtime.adapters import device, jax
-gpu = memory.find_device("cuda")
-array = device.upload(np.arange(5), gpu)
-print(cuda.device_name(0), gpu.target, memory.download(array.pointer, array.layout), cuda.device_of(array.pointer))
-print(cuda.is_capturing(0, 0), len(cuda.tensor_map(0, 256, (2, (64, 64), (1, 64), (64, 64), False))))
-with cuda.scratch(0, 8, 0) as address, cuda.recording(0, 1) as stream:
+from fusewright.runtime import memory, stopwatch
+from fusewright.runtime.adapters.device import upload
+device = memory.find_device("cuda")
+cuda, gpu, array = device.backend, device.gpu, upload(np.arange(5), device)
+print(cuda.device_name(0), device.target, memory.download(array.pointer, array.layout), cuda.device_of(array.pointer))
+print(gpu.is_capturing(0), len(cuda.tensor_map(0, 256, (2, (64, 64), (1, 64), (64, 64), False))), gpu.has_nodes(1))
+with gpu.scratch(8, 0) as address, gpu.capture(1) as stream:
     cuda.clear(0, address, 8, stream)
-for node in cuda.graph_nodes(1):
-    cuda.checked(cuda.driver().cuGraphDestroyNode(node))
-jax._hold(None, gpu, 0), jax._hold(None, gpu, 0)
-cuda.wait_for(0, 1, 2)
-print(stopwatch.microseconds(stopwatch.Replay(int, int, gpu, 0)))
+gpu.keep_alive(None, 0), gpu.keep_alive(None, 0)
+gpu.wait_for(1, 2)
+gpu.free(gpu.allocate(8))
+print(stopwatch.microseconds(stopwatch.Replay(int, int, device, 0)))
 """
 
 
 def test_the_runtime_asks_driver_550_for_nothing_that_it_lacks(driver_550):
     """CUDA 13's bindings take some calls to mean their later forms."""
     lines = output_of("-c", EVERY_CALL, **driver_550).splitlines()
-    assert lines == ["Stand-in cuda sm_90 [0 1 2 3 4] 0", "False 128", "250.0"]
+    assert lines == ["Stand-in cuda sm_90 [0 1 2 3 4] 0", "False 128 True", "250.0"]
 
 
 MANAGED = """
 import ctypes, numpy as np, fusewright as fw
-from dlpack_support import Array, Library
-from fusewright.runtime import nvrtc
+from tests.runtime.dlpack_support import Array, Library
+from fusewright.backends.cuda import nvrtc
 nvrtc.build = lambda code: bytes(64)  # the stand-in runs nothing
 class OnItsOwnStream(Library):
     def from_dlpack(self, array):

@@ -286,7 +286,7 @@ def test_without_a_compiler_the_reference_runs_with_one_warning():
 def test_a_missing_extra_is_named():
     program = """
 import numpy as np, fusewright as fw
-from fusewright.runtime import libnvrtc
+from fusewright.backends.cuda import libnvrtc
 from fusewright.runtime.memory import find_device
 libnvrtc._candidates = lambda major: ()
 plan = fw.jit(fw.exp).plan(np.ones(3))

@@ -11,7 +11,6 @@ import numpy as np
 
 from fusewright.api.checking import check
 from fusewright.api.jit import jit
-from fusewright.backends.cuda import driver
 from fusewright.ops import elementwise, nn
 from fusewright.runtime.adapters.device import upload
 from fusewright.runtime.memory import HOST, Device, find_device
@@ -33,8 +32,7 @@ def _microseconds(function: Callable[..., Any], args: list[Any], device: Device)
     calls, start = 10 if device == HOST else 50, time.perf_counter()
     for _ in range(calls):
         function(*args)
-    if device != HOST:
-        driver.synchronize(device.number)
+    device.synchronize()
     return (time.perf_counter() - start) / calls * 1e6
 
 
@@ -48,7 +46,7 @@ def run_demo(name: str | None) -> None:
         return [a if device == HOST else upload(a, device) for a in (x[:count], mask[:count], w, b)]
 
     args = arguments(rows)
-    print(f"layer_norm(x * mask, w, b) on {'the CPU' if device == HOST else driver.device_name(device.number)}\n")
+    print(f"layer_norm(x * mask, w, b) on {device.backend.device_name(device.number)}\n")
     plan = masked_norm.plan(*args)
     print(plan, end="\n\n")
     error = check(masked_norm, *arguments(_CHECKED_ROWS)).error

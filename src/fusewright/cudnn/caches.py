@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusewright.backends.cuda import driver
-from fusewright.backends.cuda.targets import cuda_target
+from fusewright.backends.interface import backend, default_backend
 from fusewright.cudnn import saving
 from fusewright.cudnn.arguments import integer
 from fusewright.cudnn.description import Description
@@ -17,11 +16,6 @@ from fusewright.cudnn.packs import Keys
 from fusewright.ir.target import CPU, Target
 from fusewright.plan import Plan
 from fusewright.runtime.memory import HOST, find_device
-
-#: Far above any GPU's: a compute capability such as 90, a count of processors, and a block's shared memory.
-_MOST_ARCH, _MOST_PROCESSORS, _MOST_SHARED_BYTES = 999, 2**12, 2**22
-#: Every GPU lets a block have this much.
-_LEAST_SHARED_BYTES = 48 * 1024
 
 
 class _Entry(NamedTuple):
@@ -80,22 +74,15 @@ class device_properties:
         self._target = target
 
     def serialize(self) -> str:
-        arch, processors, shared_bytes = self._target.arch, self._target.sm_count, self._target.shared_bytes
-        return saving.document("device_properties", arch=arch, processors=processors, shared_bytes=shared_bytes)
+        target = self._target
+        return saving.document(
+            "device_properties", arch=target.arch, processors=target.sm_count, shared_bytes=target.shared_bytes
+        )
 
     def deserialize(self, text: str, /) -> None:
         with saving.reading("device_properties", text) as content:
-            arch, processors, shared_bytes = (
-                integer(content[name], name) for name in ("arch", "processors", "shared_bytes")
-            )
-            is_gpu = (
-                driver.OLDEST_ARCH <= arch <= _MOST_ARCH
-                and 1 <= processors <= _MOST_PROCESSORS
-                and _LEAST_SHARED_BYTES <= shared_bytes <= _MOST_SHARED_BYTES
-            )
-            if arch and not is_gpu:
-                raise ValueError(f"no GPU of sm_{arch}, {processors} processors and {shared_bytes} bytes is supported")
-        self._target = cuda_target(arch, processors, shared_bytes) if arch else CPU
+            arch, *sizes = (integer(content[name], name) for name in ("arch", "processors", "shared_bytes"))
+            self._target = backend("cuda" if arch else "cpu").make_target(arch, *sizes)
 
 
 def create_kernel_cache() -> kernel_cache:
@@ -107,6 +94,6 @@ def create_device_properties(device: int | str, /) -> device_properties:
     made = device_properties(CPU)
     if isinstance(device, str):
         made.deserialize(device)
-    elif integer(device, "a device") or driver.device_count():
+    elif integer(device, "a device") or default_backend() != "cpu":
         made._target = find_device(f"cuda:{device}").target
     return made

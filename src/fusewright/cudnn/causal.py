@@ -6,14 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusewright.backends.cuda import driver
 from fusewright.cudnn import handles
 from fusewright.cudnn.arguments import integers
 from fusewright.cudnn.enums import data_type, reduction_mode, reshape_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.graphs import pygraph
 from fusewright.cudnn.tensors import tensor
-from fusewright.runtime.memory import HOST, Device
+from fusewright.runtime.memory import Device, device_of
 
 #: By their numbers in cuDNN's C interface.
 _DATA_TYPES = {0: data_type.FLOAT, 1: data_type.DOUBLE, 2: data_type.HALF, 9: data_type.BFLOAT16}
@@ -125,8 +124,7 @@ def _run(
     activation: int = _IDENTITY,
 ) -> None:
     stream, activation, *addresses = integers([stream, activation, *addresses], "causal_conv1d's arguments")
-    number = driver.device_of(addresses[0]) if driver.device_count() and addresses[0] > 0 else None
-    device = HOST if number is None else Device("cuda", number)
+    device = device_of(addresses[0])
     g, tensors = _graph(describe, device, integers(sizes, "the sizes"), integers(types, "the data types"), activation)
     execution, _, _ = g._ready(0)
     execution.run(dict(zip(tensors, addresses, strict=True)), None, stream, promised=0)

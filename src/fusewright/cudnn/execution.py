@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusewright.backends.cuda import driver
 from fusewright.cudnn import packs
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.instances import Instance, Wanted
@@ -181,7 +180,7 @@ class Execution:
     def build(self) -> None:
         """Compiles, and loads the kernels if their device is here."""
         if self.target.is_gpu and replace(self.device.target, sm_count=self.target.sm_count) != self.target:
-            self.plan._executable.binaries(Device("cuda"))
+            self.plan._executable.binaries(Device(self.target.kind))
         else:
             self.plan._bind(self._symbols, self.device)
 
@@ -257,8 +256,8 @@ class Execution:
         start, size = self._workspace(workspace, promised) if needed or promised else (0, 0)
         if needed <= size and self.device != HOST:
             run(addresses[:count], numbers, _carving(start), stream)
-        elif self.device.kind == "cuda":
-            with driver.scratch(self.device.number, needed, stream) as start:
+        elif gpu := self.device.gpu:
+            with gpu.scratch(needed, stream) as start:
                 run(addresses[:count], numbers, _carving(start), stream)
         else:
             run(addresses[:count], numbers, host_empty, stream)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusewright.backends.cuda import driver
 from fusewright.cudnn import checks, enums, handles, saving, tensors
 from fusewright.cudnn.arguments import integer, integers, list_of
 from fusewright.cudnn.building import Builder
@@ -339,19 +338,17 @@ class pygraph(Builder):
 
     def _record(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, replaces: bool) -> None:
         execution, _, promised = self._ready(self._default(), handle)
-        if execution.device.kind != "cuda":
+        gpu = execution.device.gpu
+        if gpu is None:
             raise cudnnGraphNotSupportedError("a CUDA graph needs a handle on a GPU.")
         if not is_mapped(integer(cuda_graph, "a CUDA graph"), int(cuda_graph) + 1, HOST):
             raise GraphError(f"{cuda_graph} is no CUDA graph. Pass the address that cudaGraphCreate gave.")
-        old = driver.graph_nodes(int(cuda_graph))
-        if bool(old) != replaces and execution.plan.kernels:
+        if gpu.has_nodes(int(cuda_graph)) != replaces and execution.plan.kernels:
             raise GraphError(
                 "populate_cuda_graph takes an empty CUDA graph, and update_cuda_graph one that it has filled."
             )
-        with driver.recording(execution.device.number, int(cuda_graph)) as stream:
+        with gpu.capture(int(cuda_graph)) as stream:
             execution.run(pack, workspace, stream, promised)
-        for node in old:
-            driver.checked(driver.driver().cuGraphDestroyNode(node))
 
     def populate_cuda_graph(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, /) -> None:
         """Fill an empty CUDA graph with what `execute` would launch."""

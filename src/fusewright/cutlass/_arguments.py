@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusewright.api.trees import python_number
-from fusewright.backends.cuda import driver
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import adapter_for, layout_of
 from fusewright.runtime.memory import Layout
@@ -57,7 +56,7 @@ def _handle(stream: Any) -> int:
 def on_stream(stream: Any, like: Any) -> Iterator[None]:
     """Makes it the current one of the array's framework, so that temporaries also belong to it."""
     handle, device = _handle(stream), layout(like).device
-    if device.kind != "cuda":
+    if device.gpu is None:
         yield
     elif framework(like) == "PyTorch":
         import torch
@@ -85,5 +84,4 @@ class Arguments:
     def sync(self) -> None:
         """Waits until the results are written."""
         for device in {layout(x).device for x in self._arrays}:
-            if device.kind == "cuda":
-                driver.synchronize(device.number)
+            device.synchronize()

@@ -7,17 +7,17 @@ import os
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import TypeAlias
 
-from fusewright.backends import emulator
-from fusewright.backends.cpu import compiler
-from fusewright.backends.cuda import nvrtc
 from fusewright.ir.code import KernelCode
 from fusewright.ir.target import Target
 from fusewright.runtime.memory import Device
 from fusewright.system import forks, progress
 
-#: Builds, by the device's kind, the target and the source, until someone takes the binary or no one holds them.
-_begun: weakref.WeakValueDictionary[tuple[str, Target, str], Future[bytes]] = weakref.WeakValueDictionary()
+#: The back end, the named target if the binary is for saving, the target, and the source.
+_Key: TypeAlias = tuple[str, str | None, Target, str]
+#: The builds that have begun. One is dropped when its binary is taken, or when nothing else refers to it.
+_begun: weakref.WeakValueDictionary[_Key, Future[bytes]] = weakref.WeakValueDictionary()
 _pool = ThreadPoolExecutor(os.cpu_count(), "fusewright")
 
 
@@ -29,16 +29,16 @@ def _forget() -> None:
 
 
 def has_compiler(device: Device) -> bool:
-    return nvrtc.is_usable() if device.kind == "cuda" else compiler.compiler() is not None
+    return device.backend.has_compiler()
 
 
-def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
-    shown = contextlib.ExitStack()
+def _submitted(code: KernelCode, device: Device, name: str | None) -> Future[bytes]:
+    backend, shown = device.backend, contextlib.ExitStack()
     shown.enter_context(progress.working(kernels=1))
 
     def build() -> bytes:
         with shown:
-            return {"cuda": nvrtc.build, "cpu": compiler.build, "emulator": emulator.build}[device.kind](code)
+            return backend.build(code, name)
 
     try:
         future = _pool.submit(build)
@@ -50,26 +50,26 @@ def _submitted(code: KernelCode, device: Device) -> Future[bytes]:
 
 
 def _may_succeed(build: Future[bytes]) -> bool:
-    """A failure may have been that of the moment, as when Ctrl-C reached the compiler."""
+    """A failed build is tried again, since the cause may have passed, as when Ctrl-C reached the compiler."""
     return not build.done() or not (build.cancelled() or build.exception())
 
 
-def begin(codes: Iterable[KernelCode], device: Device) -> dict[tuple[str, Target, str], Future[bytes]]:
-    """Repeated kernels are built once. Keep the result until the binaries are wanted."""
+def begin(codes: Iterable[KernelCode], device: Device, name: str | None = None) -> dict[_Key, Future[bytes]]:
+    """Starts to build each distinct kernel. Keep the result until `binaries` is called, or the work may be lost."""
     found = {}
     for code in codes:
-        key = device.kind, code.target, code.source
+        key = device.kind, name, code.target, code.source
         build = _begun.get(key)
-        found[key] = _begun[key] = build if build and _may_succeed(build) else _submitted(code, device)
+        found[key] = _begun[key] = build if build and _may_succeed(build) else _submitted(code, device, name)
     return found
 
 
-def binaries(codes: Iterable[KernelCode], device: Device) -> dict[str, bytes]:
-    """By source."""
+def binaries(codes: Iterable[KernelCode], device: Device, name: str | None = None) -> dict[str, bytes]:
+    """The kernels' binaries by source: for this machine, or for the target of this name in the device's back end."""
     codes, builds = list(codes), {}
     try:
         while True:
-            builds = begin(codes, device)
+            builds = begin(codes, device, name)
             with contextlib.suppress(CancelledError):  # by another thread's interrupt
                 return {source: build.result() for (*_, source), build in builds.items()}
     except KeyboardInterrupt:  # or Python would not exit until all that is queued was built

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
-import mmap
 import re
 import types
 from collections.abc import Mapping, Sequence
@@ -14,46 +12,73 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fusewright.backends.cuda import driver
-from fusewright.backends.cuda.targets import cuda_target
+from fusewright.backends.interface import GPU_BACKENDS, Backend, Gpu, backend, default_backend
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.target import CPU, Target
+from fusewright.ir.target import Target
+from fusewright.system import addresses
 
 _OVERLAP_EFFORT = 100_000
-#: With this, msync does nothing but fail where nothing is mapped.
-_MS_ASYNC = 1
 
 
 class Device(NamedTuple):
+    """`kind` is the name of the device's back end."""
+
     kind: str
     number: int = 0
 
     def __str__(self) -> str:
-        return f"cuda:{self.number}" if self.kind == "cuda" else self.kind
+        return f"{self.kind}:{self.number}" if self.kind in GPU_BACKENDS else self.kind
+
+    @property
+    def backend(self) -> Backend:
+        return backend(self.kind)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """Its memory and streams. None for the CPU and the emulator, which use host memory and have no streams."""
+        return self.backend.gpu(self.number)
 
     @property
     def target(self) -> Target:
-        return driver.target(self.number) if self.kind == "cuda" else CPU if self == HOST else cuda_target(90)
+        return self.backend.target(self.number)
+
+    def synchronize(self) -> None:
+        if gpu := self.gpu:
+            gpu.synchronize()
+
+    def is_capturing(self, stream: int) -> bool:
+        gpu = self.gpu
+        return gpu is not None and gpu.is_capturing(stream)
 
 
 HOST, EMULATOR = Device("cpu"), Device("emulator")
 
 
 def find_device(name: str | None = None) -> Device:
-    """The device "cpu", "cuda" or "cuda:N"; by default the current GPU if there is one, else the CPU."""
-    if name == "cpu" or (name is None and not driver.device_count()):
+    """The CPU, or a GPU by its back end's name and an optional ":N". By default, the current GPU or else the CPU."""
+    name = default_backend() if name is None else name
+    if name == "cpu":
         return HOST
-    found = re.fullmatch(r"cuda(?::(\d+))?", str(name or "cuda"))
-    if found is None:
-        raise ArgumentError(f"unknown device {name!r}; use 'cpu', 'cuda' or 'cuda:N'.")
-    driver.driver()  # says what is missing, if there is no GPU
-    number = int(found[1]) if found[1] else driver.current_device()
-    if number >= driver.device_count():
-        raise ArgumentError(f"there is no {name}: this machine has {driver.device_count()} GPUs, counted from 0.")
-    return Device("cuda", number)
+    found = re.fullmatch(r"(\w+)(?::(\d+))?", str(name or GPU_BACKENDS[0]))
+    if found is None or found[1] not in GPU_BACKENDS:
+        gpus = ", ".join(f"'{kind}' or '{kind}:N'" for kind in GPU_BACKENDS)
+        raise ArgumentError(f"unknown device {name!r}; use 'cpu', {gpus}.")
+    owner = backend(found[1])
+    count = owner.device_count()
+    number = int(found[2]) if found[2] else owner.current_device()
+    if number >= count:
+        raise ArgumentError(f"there is no {name}: this machine has {count} GPUs, counted from 0.")
+    return Device(found[1], number)
+
+
+def device_of(address: int) -> Device:
+    """The GPU that has memory at an address, or else the CPU."""
+    kind = default_backend()
+    number = backend(kind).device_of(address) if address > 0 else None
+    return HOST if number is None else Device(kind, number)
 
 
 class Layout(NamedTuple):
@@ -69,13 +94,7 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The first byte and the one after the last, counted from the first element."""
-        if 0 in self.shape:
-            return 0, 0
-        reach = [
-            (length - 1) * stride * self.dtype.itemsize for length, stride in zip(self.shape, self.strides, strict=True)
-        ]
-        return sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach) + self.dtype.itemsize
+        return addresses.span(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def walk(self) -> list[tuple[int, int]]:
@@ -114,18 +133,12 @@ def view(pointer: int, layout: Layout) -> NDArray[Any]:
 
 
 def is_mapped(first: int, end: int, device: Device) -> bool:
-    """Whether the device can reach these bytes. Of a GPU's, only the two ends are asked about."""
+    """Whether the device can reach these bytes. On a GPU, only the first and the last are checked."""
     if not 0 < first < end < 2**63:
         return False
-    if device.kind == "cuda":
-        return driver.device_of(first) == driver.device_of(end - 1) == device.number
-    start = first - first % mmap.PAGESIZE
-    return not _libc().msync(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MS_ASYNC)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    if device.gpu:
+        return device.backend.device_of(first) == device.backend.device_of(end - 1) == device.number
+    return addresses.is_mapped(first, end)
 
 
 def overlap(a: tuple[int, Layout], b: tuple[int, Layout]) -> bool:
@@ -146,13 +159,10 @@ def copy(dest: int, source: int, size: int, device: Device) -> None:
     """Copy bytes within a device or to and from it, once all its work is done, and wait for the copy."""
     if not size:
         return
-    if device.kind != "cuda":
+    if gpu := device.gpu:
+        gpu.copy(dest, source, size)
+    else:
         ctypes.memmove(dest, source, size)
-        return
-    driver.synchronize(device.number)
-    with driver.on_device(device.number) as cu:
-        driver.checked(cu.cuMemcpy(dest, source, size))
-    driver.synchronize(device.number)
 
 
 def _spanned(pointer: int, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -170,7 +180,7 @@ def download(pointer: int, layout: Layout) -> NDArray[Any]:
 
 
 def overwrite(pointer: int, layout: Layout, values: NDArray[Any]) -> None:
-    if layout.device.kind != "cuda":
+    if layout.device.gpu is None:
         view(pointer, layout)[...] = values
         return
     raw, array = _spanned(pointer, layout)

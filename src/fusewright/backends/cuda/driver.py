@@ -19,14 +19,14 @@ from fusewright.ir.errors import ToolchainError
 from fusewright.ir.target import Target
 
 OLDEST_ARCH = 80
-#: A kernel must ask for more than this.
-_USUAL_SHARED_BYTES = 48 * 1024
+#: Every GPU gives a block this much shared memory. A kernel that needs more must opt in.
+DEFAULT_SHARED_BYTES = 48 * 1024
 _MAP_BYTES = 128
-_MapRoom = ctypes.c_char * (2 * _MAP_BYTES)  # a map must be aligned
+_MapBuffer = ctypes.c_char * (2 * _MAP_BYTES)  # twice the size, so that an aligned map fits
 #: A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes with their count.
 _CONFIGURATION = "7I4xQQI4x"
-#: The CUlaunchAttribute that lets a kernel start while the one before it ends.
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+#: The CUlaunchAttribute for programmatic dependent launch (PDL).
+_PDL_ATTRIBUTE = (ctypes.c_uint64 * 9)(6, 1)
 _ADVICE = {
     "CUDA_ERROR_NOT_INITIALIZED": ' A GPU cannot be used after a fork. Start processes with the "spawn" method.',
     "CUDA_ERROR_INVALID_IMAGE": " The driver may be too old for the NVRTC that built the kernel. Upgrade it.",
@@ -65,14 +65,11 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def device_count() -> int:
-    try:
-        return int(checked(driver().cuDeviceGetCount()))
-    except ToolchainError:
-        return 0
+    return int(checked(driver().cuDeviceGetCount()))
 
 
 def current_device() -> int:
-    """Asking for it with no context is an API error, which compute-sanitizer would report."""
+    """Checks for a context first: cuCtxGetDevice without one is an API error, which compute-sanitizer reports."""
     return int(checked(driver().cuCtxGetDevice())) if int(checked(driver().cuCtxGetCurrent())) else 0
 
 
@@ -83,7 +80,7 @@ def device_name(device: int) -> str:
 @functools.cache
 def target(device: int) -> Target:
     names = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    major, minor, processors, shared_bytes = (
+    major, minor, sm_count, shared_bytes = (
         checked(
             driver().cuDeviceGetAttribute(getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
         )
@@ -93,7 +90,7 @@ def target(device: int) -> Target:
         raise ToolchainError(
             f"{device_name(device)} is sm_{major}{minor}, and fusewright needs sm_{OLDEST_ARCH} or later."
         )
-    return cuda_target(10 * major + minor, processors, shared_bytes)
+    return cuda_target(10 * major + minor, sm_count, shared_bytes)
 
 
 @functools.cache
@@ -110,27 +107,6 @@ def on_device(device: int) -> Iterator[Any]:
         driver().cuCtxPopCurrent()
 
 
-def synchronize(device: int) -> None:
-    with on_device(device) as cu:
-        checked(cu.cuCtxSynchronize())
-
-
-def recorded_event(stream: int) -> Any:
-    """The stream's device must be current."""
-    cu = driver()
-    event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    checked(cu.cuEventRecord(event, stream))
-    return event
-
-
-def wait_for(device: int, stream: int, waiting: int) -> None:
-    """Later work on the `waiting` stream follows what is on `stream` now."""
-    with on_device(device) as cu:
-        event = recorded_event(stream)
-        checked(cu.cuStreamWaitEvent(waiting, event, 0))
-        cu.cuEventDestroy(event)
-
-
 def is_capturing(device: int, stream: int) -> bool:
     with on_device(device) as cu:
         return bool(checked(cu.cuStreamIsCapturing(stream)))
@@ -138,7 +114,7 @@ def is_capturing(device: int, stream: int) -> bool:
 
 @functools.cache
 def _library() -> Any:
-    """For the calls that each launch makes. The bindings take a microsecond more to convert their arguments."""
+    """libcuda through ctypes, for the calls of each launch. The bindings take a microsecond longer for each."""
     driver()
     library, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
     library.cuMemsetD32Async.argtypes = pointer, ctypes.c_uint, ctypes.c_size_t, pointer
@@ -151,7 +127,7 @@ def _require(status: int) -> None:
 
 
 def milliseconds_between(start: Any, end: Any) -> float:
-    """Of two events. CUDA 13's bindings would call a later form of this, which drivers before 570 lack."""
+    """The time between two events. CUDA 13's bindings would call a newer entry point, which drivers before 570 lack."""
     elapsed, events = ctypes.c_float(), (ctypes.c_void_p(int(event)) for event in (start, end))
     _require(_library().cuEventElapsedTime(ctypes.byref(elapsed), *events))
     return elapsed.value
@@ -162,26 +138,14 @@ def _is_current(device: int) -> bool:
 
 
 def clear(device: int, address: int, size: int, stream: int) -> None:
-    """Set so many bytes to 0, in the stream's order."""
     if not _is_current(device):
         with on_device(device):
             return clear(device, address, size, stream)
     _require(_library().cuMemsetD32Async(address, 0, size // 4, stream))
 
 
-@contextlib.contextmanager
-def scratch(device: int, size: int, stream: int) -> Iterator[int]:
-    """The address of memory that lasts for what is put on the stream meanwhile."""
-    with on_device(device) as cu:
-        address = checked(cu.cuMemAllocAsync(size, stream))
-        try:
-            yield int(address)
-        finally:
-            checked(cu.cuMemFreeAsync(address, stream))
-
-
 def device_of(address: int) -> int | None:
-    """The GPU that has memory at the address, or for which that is mapped. This form of the question cannot fail."""
+    """Uses cuPointerGetAttributes, since cuPointerGetAttribute fails on an address that the driver does not know."""
     cu = driver()
     names = (
         cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -189,28 +153,6 @@ def device_of(address: int) -> int | None:
     )
     kind, device = checked(cu.cuPointerGetAttributes(len(names), list(names), address))
     return int(device) if int(kind) else None
-
-
-@contextlib.contextmanager
-def recording(device: int, graph: int) -> Iterator[int]:
-    """A stream whose work becomes nodes of a CUDA graph."""
-    with on_device(device) as cu:
-        stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        try:
-            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            checked(cu.cuStreamBeginCaptureToGraph(stream, cu.CUgraph(graph), None, None, 0, mode))
-            try:
-                yield int(stream)
-            finally:
-                checked(cu.cuStreamEndCapture(stream))
-        finally:
-            cu.cuStreamDestroy(stream)
-
-
-def graph_nodes(graph: int) -> list[Any]:
-    cu = driver()
-    count = checked(cu.cuGraphGetNodes(cu.CUgraph(graph)))
-    return list(cu.cuGraphGetNodes(cu.CUgraph(graph), count)[1]) if count else []
 
 
 @functools.cache
@@ -221,7 +163,7 @@ def _module(binary: bytes, device: int) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _map_arguments(layout: MapLayout) -> tuple[Any, ...]:
-    """Boxes arrive swizzled, with zeros for what lies outside the array."""
+    """TMA writes each box with the 128-byte swizzle, and fills what lies outside the array with zeros."""
     (size, shape, strides, box, tf32), cu = layout, driver()
     kind = "TFLOAT32" if tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[size]
     rank = len(shape)
@@ -241,16 +183,16 @@ def _map_arguments(layout: MapLayout) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def tensor_map(device: int, address: int, layout: MapLayout) -> bytes:
-    """Allocators soon repeat their addresses."""
+    """Cached by address, since caching allocators soon hand out the same addresses again."""
     if not _is_current(device):
         with on_device(device):
             return tensor_map(device, address, layout)
-    (kind, rank, *others), room = _map_arguments(layout), _MapRoom()
-    start = -ctypes.addressof(room) % _MAP_BYTES
+    (kind, rank, *others), buffer = _map_arguments(layout), _MapBuffer()
+    start = -ctypes.addressof(buffer) % _MAP_BYTES
     _require(
-        _library().cuTensorMapEncodeTiled(ctypes.byref(room, start), kind, rank, ctypes.c_void_p(address), *others)
+        _library().cuTensorMapEncodeTiled(ctypes.byref(buffer, start), kind, rank, ctypes.c_void_p(address), *others)
     )
-    return room.raw[start : start + _MAP_BYTES]
+    return buffer.raw[start : start + _MAP_BYTES]
 
 
 class _Parameters(threading.local):
@@ -267,7 +209,7 @@ def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None
     binary = nvrtc.for_this_driver(code, binary)
     with on_device(device) as cu:
         function = checked(cu.cuModuleGetFunction(_module(binary, device), code.name.encode()))
-        if code.shared_bytes > _USUAL_SHARED_BYTES:
+        if code.shared_bytes > DEFAULT_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, code.shared_bytes))
     codes = (
@@ -275,7 +217,7 @@ def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None
     )
     pack_into, parameters = struct.Struct("".join(["=", _CONFIGURATION, *codes])).pack_into, _Parameters(codes)
     (width, height), shared_bytes, context = code.threads, code.shared_bytes, int(_context(device))
-    attributes, count, kernel = ctypes.addressof(_EARLY_START), int(code.waits), ctypes.c_void_p(int(function))
+    attributes, count, kernel = ctypes.addressof(_PDL_ATTRIBUTE), int(code.waits), ctypes.c_void_p(int(function))
     find_context, start = _library().cuCtxGetCurrent, _library().cuLaunchKernelEx
 
     def launch(stream: int, blocks: int, *arguments: Any) -> None:

@@ -1,9 +1,8 @@
-"""Arrays straight from the CUDA driver, for the demo and for saved weights, which need no framework."""
+"""Arrays allocated by a GPU's driver, for the demo and for saved weights, which need no framework."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import weakref
 from typing import Any
@@ -11,10 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusewright.backends.cuda import driver
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType, as_dtype
-from fusewright.ir.errors import ToolchainError
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment
@@ -25,17 +22,6 @@ from fusewright.runtime.memory import EMULATOR, Device, Layout
 _free: dict[tuple[Device, int], list[int]] = collections.defaultdict(list)
 
 
-def _allocate(size: int, device: Device) -> int:
-    with driver.on_device(device.number) as cu:
-        return int(driver.checked(cu.cuMemAlloc(max(1, size))))
-
-
-def _release(address: int, device: Device) -> None:
-    """The driver first waits for whatever may still read it."""
-    with contextlib.suppress(ToolchainError), driver.on_device(device.number) as cu:
-        cu.cuMemFree(address)
-
-
 class DeviceArray:
     layout: Layout
     pointer: int
@@ -43,8 +29,9 @@ class DeviceArray:
     def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: Device) -> None:
         self.layout = Layout(dtype, shape, strides, device, VECTOR_BYTES)
         size = math.prod(shape) * dtype.itemsize
-        pool = _free[device, size]
-        self.pointer = pool.pop() if pool else _allocate(size, device)
+        gpu, pool = device.gpu, _free[device, size]
+        assert gpu is not None
+        self.pointer = pool.pop() if pool else gpu.allocate(size)
         weakref.finalize(self, pool.append, self.pointer)
 
 
@@ -54,15 +41,16 @@ def placed(image: bytes | NDArray[Any] | None, layout: Layout) -> Any:
     if image is not None and len(image) != end - first:
         raise ValueError(f"an array that spans {end - first} bytes has {len(image)}")
     size, source = end - first + VECTOR_BYTES, np.frombuffer(b"" if image is None else image, np.uint8)
-    if device.kind != "cuda":
+    gpu = device.gpu
+    if gpu is None:
         raw = np.zeros(size, np.uint8)
         lead = (layout.alignment + first - raw.ctypes.data) % VECTOR_BYTES
         raw[lead : lead + source.size] = source
         strides = [stride * layout.dtype.itemsize for stride in layout.strides]
         array = np.ndarray(layout.shape, layout.dtype.numpy, raw, lead - first, strides)
         return Emulated(array) if device == EMULATOR else array
-    twin, start = DeviceArray.__new__(DeviceArray), _allocate(size, device)
-    weakref.finalize(twin, _release, start, device).atexit = False
+    twin, start = DeviceArray.__new__(DeviceArray), gpu.allocate(size)
+    weakref.finalize(twin, gpu.free, start).atexit = False
     twin.pointer = start + (layout.alignment + first) % VECTOR_BYTES - first
     twin.layout = layout._replace(alignment=alignment(twin.pointer, layout.dtype, device))
     memory.copy(twin.pointer + first, source.ctypes.data, source.size, device)

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright.backends.cuda import driver
+from fusewright.backends.interface import backend
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
@@ -19,6 +19,7 @@ from fusewright.runtime.memory import HOST, Device, Layout
 _MAJOR_VERSION = 1
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+#: The back end for each of DLPack's device types.
 _DEVICES = {_CPU: "cpu", _CUDA: "cuda", _PINNED: "cpu", _MANAGED: "cuda"}
 _TYPES = {
     0: "int{}",
@@ -92,8 +93,9 @@ def describe(capsule: Any) -> tuple[int, Layout]:
     if tensor.bits != 8 * dtype.itemsize:
         raise ArgumentError(f"a DLPack array has {dtype} in {tensor.bits} bits, not whole bytes. Convert it first.")
     # DLPack numbers all managed memory 0, so the driver is asked which GPU it was allocated for.
-    number = (tensor.device_type == _MANAGED and driver.device_of(tensor.data)) or tensor.device_id
-    device = HOST if _DEVICES[tensor.device_type] == "cpu" else Device("cuda", number)
+    kind = _DEVICES[tensor.device_type]
+    number = (tensor.device_type == _MANAGED and backend(kind).device_of(tensor.data)) or tensor.device_id
+    device = HOST if kind == "cpu" else Device(kind, number)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides: Any = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     pointer = tensor.data + tensor.byte_offset
@@ -105,13 +107,13 @@ class Pending:
     """An array that our kernels on `stream` use. Whichever stream a library imports it on is made to wait for them."""
 
     def __init__(self, array: Any, device: Device, stream: int) -> None:
-        self._array, self._device, self._stream = array, device, stream
+        self._array, self._gpu, self._stream = array, device.gpu, stream
         self.__dlpack_device__ = array.__dlpack_device__
 
     def __dlpack__(self, stream: int | None = None, **options: Any) -> Any:
         waiting = _LEGACY_STREAM if stream is None else stream
-        if waiting not in (self._stream, _NO_STREAM):
-            driver.wait_for(self._device.number, self._stream, waiting)
+        if self._gpu and waiting not in (self._stream, _NO_STREAM):
+            self._gpu.wait_for(self._stream, waiting)
         return self._array.__dlpack__(stream=stream, **options)
 
 
@@ -122,7 +124,7 @@ class DLPack(Adapter):
         self.name = kind.__name__
 
     def _exported(self, array: Any) -> Any:
-        stream = _LEGACY_STREAM if _DEVICES.get(array.__dlpack_device__()[0]) == "cuda" else None
+        stream = None if _DEVICES.get(array.__dlpack_device__()[0], "cpu") == "cpu" else _LEGACY_STREAM
         try:
             try:
                 return array.__dlpack__(stream=stream, max_version=(_MAJOR_VERSION, 0))

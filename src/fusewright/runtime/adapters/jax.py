@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from fusewright.backends.cuda import driver
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import dlpack, numpy
 from fusewright.runtime.adapters.base import Adapter, Caller, TensorView
 from fusewright.runtime.executable import Run
-from fusewright.runtime.memory import HOST, Device
-
-#: Memory that kernels may still be using, each with the event that says when they are done. JAX's
-#: allocator knows nothing of the lent stream, and would hand a dropped array out again at once.
-_in_use: collections.deque[tuple[Any, object]] = collections.deque()
-_in_use_lock = threading.Lock()
+from fusewright.runtime.memory import Device
 
 
 @functools.cache
 def _lent_stream(place: Any) -> int:
     """JAX lends several in rotation. Operands are made ready on the one where the kernels run, so that is kept."""
     return int(place.get_stream_for_external_ready_events())
-
-
-def _hold(things: object, device: Device, stream: int) -> None:
-    with driver.on_device(device.number) as cu, _in_use_lock:
-        while _in_use and not cu.cuEventQuery(_in_use[0][0])[0]:
-            cu.cuEventDestroy(_in_use.popleft()[0])
-        _in_use.append((driver.recorded_event(stream), things))
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,7 +44,7 @@ class Jax(Adapter):
         return (self, layout._replace(writable=False), place), pointer, array, held
 
     def caller(self, device: Device, like: Any) -> Caller:
-        (place,) = like.devices()
+        (place,), gpu = like.devices(), device.gpu
 
         def on_host(
             run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
@@ -69,6 +54,9 @@ class Jax(Adapter):
                 return results and tuple(
                     jax.device_put(x, place, may_alias=True) if isinstance(x, np.ndarray) else x for x in results
                 )
+
+        if gpu is None:
+            return on_host
 
         def on_gpu(
             run: Run, pointers: Sequence[int], numbers: Sequence[Any], tensor_views: Sequence[TensorView]
@@ -81,13 +69,14 @@ class Jax(Adapter):
 
             with jax.enable_x64(True):
                 results = run(pointers, numbers, empty, stream)
-                _hold(held, device, stream)
+                # JAX's allocator knows nothing of the lent stream, and would reuse a dropped array's memory at once.
+                gpu.keep_alive(held, stream)
                 return results and tuple(
                     jax.dlpack.from_dlpack(dlpack.Pending(x, device, stream)) if isinstance(x, jax.Array) else x
                     for x in results
                 )
 
-        return on_host if device == HOST else on_gpu
+        return on_gpu
 
 
 _JAX = Jax()
