@@ -18,7 +18,7 @@ from fusewright.explain import timing, units
 from fusewright.explain.page import diagram, layout
 from fusewright.explain.page.repeats import folded
 from fusewright.runtime import stopwatch
-from fusewright.torch import region
+from fusewright.torch.runtime import region
 from tests.explain.browser import PROGRAM, Browser
 from tests.support import GPU, cuda_plan, normal, to_device, to_host
 

@@ -14,7 +14,7 @@ from fusewright.cutlass import _operation
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.plan import cache as remembering
 from fusewright.plan import checking
-from fusewright.torch.region import Region
+from fusewright.torch.runtime.region import Region
 from tests.support import assert_same, call, integers, normal, python
 
 

@@ -28,7 +28,7 @@ from torch.utils import _pytree as pytree
 
 from fusewright.runtime.adapters import torch as torch_adapter
 from fusewright.torch import Explanation
-from fusewright.torch.region import Region
+from fusewright.torch.runtime.region import Region
 from tests.torch.support import POISONED
 
 DTYPES = ("float32", "bfloat16", "int64", "bool", "complex64")

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from fusewright.torch import sdpa
-from fusewright.torch.facts import Facts
+from fusewright.torch.metadata import TensorMetadata
+from fusewright.torch.partition import sdpa
 from tests.torch.support import agrees, assert_alike, compiled, left, observe
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -99,7 +99,7 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
 )
 def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_trained, want):
     monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: sdpa.Device("emulator").target)
-    q = Facts(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
+    q = TensorMetadata(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
     bias = bias and types.SimpleNamespace(target=None, meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
     assert sdpa._is_quicker(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want
 

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
-from fusewright.torch import casts
+from fusewright.torch.partition import cast_batching
 from tests.torch.support import TOLERANCE, agrees, assert_alike, compiled, left, observe, trained
 
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -276,7 +276,7 @@ def test_autocast(randn, hardware):
             y = torch.func.functional_call(model, dict(zip(names, parameters, strict=True)), x)
             return y, F.cross_entropy(y, torch.arange(8, device=hardware))
 
-    theirs = {"addmm", "mm", *["foreach_copy"] * (hardware == casts._DEVICE)}
+    theirs = {"addmm", "mm", *["foreach_copy"] * (hardware == cast_batching._DEVICE)}
     agrees(function, randn(8, 16), *model.parameters(), theirs=theirs, tolerance=TOLERANCE[torch.bfloat16])
 
 
@@ -456,7 +456,7 @@ def test_kernels_are_named_after_the_ops_that_tell_most(randn):
 
 
 def test_autocast_s_small_casts_share_a_call(hardware, monkeypatch):
-    monkeypatch.setattr(casts, "_DEVICE", hardware)
+    monkeypatch.setattr(cast_batching, "_DEVICE", hardware)
     model = nn.Sequential(*(layer for n in range(4) for layer in (nn.Linear(8 + n, 9 + n), nn.Tanh()))).to(hardware)
 
     def function(model, x):

@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusewright.backends.cuda import driver
 from fusewright.backends.cuda.targets import cuda_target
-from fusewright.torch import library
-from fusewright.torch.facts import Facts
+from fusewright.torch.metadata import TensorMetadata
+from fusewright.torch.partition import library
 from tests.torch.support import agrees, compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -118,7 +118,7 @@ def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
 
     def facts(node):
         value = node.meta["val"]
-        return Facts(value.dtype, tuple(value.shape), value.stride(), torch.device("cuda"))
+        return TensorMetadata(value.dtype, tuple(value.shape), value.stride(), torch.device("cuda"))
 
     found = [library.why_library(node, facts) for node in nodes]
     assert len(found) == len(shapes) - 1
@@ -136,13 +136,13 @@ def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
     ],
 )
 def test_the_choice_on_the_cpu(function, shapes, is_amd, is_ours, monkeypatch):
-    monkeypatch.setattr(library.cpu, "is_amd", lambda: is_amd)
+    monkeypatch.setattr(library.compiler, "is_amd", lambda: is_amd)
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     graph = make_fx(function)(*(torch.empty(shape, device="meta") for shape in shapes)).graph
-    (node,) = filter(library.is_product, graph.nodes)
+    (node,) = filter(library.uses_template, graph.nodes)
 
     def facts(node):
         value = node.meta["val"]
-        return Facts(value.dtype, tuple(value.shape), value.stride(), torch.device("cpu"))
+        return TensorMetadata(value.dtype, tuple(value.shape), value.stride(), torch.device("cpu"))
 
     assert (library.why_library(node, facts) is None) == is_ours

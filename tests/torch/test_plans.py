@@ -19,7 +19,7 @@ from fusewright.api import function, specializations
 from fusewright.runtime import building
 from fusewright.runtime.memory import HOST
 from fusewright.system import progress
-from fusewright.torch.region import Region
+from fusewright.torch.runtime.region import Region
 from tests.support import to_device, to_host
 from tests.torch.support import assert_alike, compiled, observe, trained
 

@@ -15,8 +15,8 @@ from fusewright.ir.nodes import Input, Map
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.passes.simplify import with_rough_maths
-from fusewright.torch import library
 from fusewright.torch.lowering import registry
+from fusewright.torch.partition import library
 from tests.support import fuzz_seeds, to_device, to_host
 from tests.torch.support import agrees, assert_alike, compiled, observe
 
@@ -133,7 +133,7 @@ def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monk
     choices = iter([None])  # the forward pass's product is ours, and the library wins every later choice
 
     def why_library(node, _):
-        return next(choices, "it is quicker.") if library.is_product(node) else None
+        return next(choices, "it is quicker.") if library.uses_template(node) else None
 
     monkeypatch.setattr(library, "why_library", why_library)
     explanation = assert_same_bits(block(["x @ m"]), arguments(hardware, shape=(2, 6, 9, 100)), "checkpoint")

@@ -15,7 +15,9 @@ from torch import nn
 
 import fusewright as fw
 from fusewright.plan import Plan
-from fusewright.torch import probe, region, rehearsal, replaying
+from fusewright.torch import eager_validation
+from fusewright.torch.capture import call_validation
+from fusewright.torch.runtime import cuda_graph_cache, region
 from tests.torch.support import compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -103,12 +105,12 @@ def test_compiles_that_overlap_leave_warnings_on():
     before, entered, left = list(warnings.filters), threading.Event(), threading.Event()
 
     def later():
-        with probe.really():
+        with eager_validation.real_execution():
             entered.set()
             left.wait()
 
     with ThreadPoolExecutor(1) as pool:
-        with probe.really():
+        with eager_validation.real_execution():
             pool.submit(later)
             entered.wait(60)
         left.set()
@@ -129,12 +131,12 @@ def test_regions_and_plans_go_with_their_graphs():
 
 
 def test_only_so_many_streams_are_remembered(monkeypatch):
-    class Lane:
+    class StreamState:
         def __init__(self, device):
             pass
 
-    monkeypatch.setattr(replaying, "Lane", Lane)
-    lanes = weakref.WeakSet(replaying._lane(-1, stream) for stream in range(5000))
+    monkeypatch.setattr(cuda_graph_cache, "StreamState", StreamState)
+    lanes = weakref.WeakSet(cuda_graph_cache._stream_state(-1, stream) for stream in range(5000))
     assert 0 < len(lanes) < 5000
 
 
@@ -165,7 +167,7 @@ def test_an_error_inside_a_run_reaches_the_caller(monkeypatch):
         torch.testing.assert_close(ours(x), x.cos() * 3)
 
 
-@pytest.mark.parametrize("module", [probe, rehearsal])
+@pytest.mark.parametrize("module", [eager_validation, call_validation])
 def test_running_out_of_memory_is_not_taken_for_eager_s_refusal(module, monkeypatch):
     def failing(*_):
         raise MemoryError("as arranged")

@@ -20,18 +20,21 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from fusewright.api.specializations import Settings
 from fusewright.ir.errors import FusewrightError
 from fusewright.system import progress
-from fusewright.torch import collector, internals, passes, randomness, resampling, saving, wrappers
-from fusewright.torch.decompositions import decompositions
+from fusewright.torch import gc_pause, internals
+from fusewright.torch.capture import interpolate
+from fusewright.torch.capture.decompositions import decompositions
+from fusewright.torch.capture.input_overlap import Inputs
+from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.options import Options
-from fusewright.torch.overlaps import Inputs
-from fusewright.torch.probe import really
-from fusewright.torch.program import Program
-from fusewright.torch.recording import Run
-from fusewright.torch.repeats import merge_repeats
-from fusewright.torch.replaying import Replayer, why_unrecordable
-from fusewright.torch.report import FAILURES, Listener, describe, first_line, log
-from fusewright.torch.sdpa import choose_attention
-from fusewright.torch.tangents import Tangents
+from fusewright.torch.partition import min_cut, passes, randomness
+from fusewright.torch.partition.cse import eliminate_common_subexpressions
+from fusewright.torch.partition.sdpa import choose_attention
+from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
+from fusewright.torch.runtime import wrappers
+from fusewright.torch.runtime.cuda_graph import Run
+from fusewright.torch.runtime.cuda_graph_cache import CudaGraphCache, why_not_capturable
+from fusewright.torch.runtime.program import Program
+from fusewright.torch.runtime.tangents import Tangents
 
 
 class Untraceable(FusewrightError):
@@ -39,10 +42,10 @@ class Untraceable(FusewrightError):
 
 
 def _replayed(kind: str, graph: fx.Graph, run: Run, results: int | None) -> Run:
-    if reason := why_unrecordable(graph):
+    if reason := why_not_capturable(graph):
         log.info("the %s graph runs without CUDA graphs: %s", kind, reason)
         return run
-    return Replayer(graph, run, results, is_backward=kind == "backward")
+    return CudaGraphCache(graph, run, results, is_backward=kind == "backward")
 
 
 class _Traced(NamedTuple):
@@ -91,14 +94,14 @@ class _Compilers:
         self._results["forward"] = details["num_fwd_outputs"]
         self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
         with randomness.saving_draws():
-            return saving.partition(self._choose, joint, inputs, **details)
+            return min_cut.partition(self._choose, joint, inputs, **details)
 
     @internals.required()
     @progress.working()
-    @collector.paused()
+    @gc_pause.paused()
     def _build(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
         graph, options = passes.copied(graph), self._options
-        with really():
+        with real_execution():
             program = Program(
                 module, graph, kind == "inference", self._saved_dtypes, self._settings, options.calls_libraries
             )
@@ -119,7 +122,7 @@ class _Compilers:
         graph, context = module.graph, TracingContext.try_get()
         if kind == "inference":
             graph = passes.copied(graph)
-            merge_repeats(graph)
+            eliminate_common_subexpressions(graph)
             self._choose(graph)
         run = self._run_of(kind, module, graph)
         if kind == "backward":
@@ -167,12 +170,12 @@ def compile_ahead(
             config.patch(_patches(inputs, options)),
             _use_lazy_graph_module(True),
             passes.keeping_unused(module),
-            resampling.kept_whole(),
+            interpolate.kept_whole(),
             _observed() as found,
         ):
             compiled = backend(module, inputs)
     except Exception as error:
-        if compilers.is_reached or isinstance(error, (RestartAnalysis, *FAILURES)):
+        if compilers.is_reached or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
     if compilers.bare:

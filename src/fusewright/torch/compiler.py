@@ -15,13 +15,15 @@ from fusewright.api.specializations import Settings
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
 from fusewright.system import progress
-from fusewright.torch import collector, foreach, internals, passes, rewrites, structures, zeros
+from fusewright.torch import gc_pause, internals
 from fusewright.torch.aot import Untraceable, compile_ahead
+from fusewright.torch.capture import foreach, pytrees, signed_zeros, split_calls
+from fusewright.torch.capture.attention_pattern import fuse_attention
+from fusewright.torch.capture.call_validation import validate_calls
+from fusewright.torch.capture.sdpa_math import claim_unfused
 from fusewright.torch.options import Options, parse
-from fusewright.torch.rehearsal import rehearse
+from fusewright.torch.partition import passes
 from fusewright.torch.report import Fallback, Listener, describe, log
-from fusewright.torch.unfused import claim_unfused
-from fusewright.torch.written_out import fuse_attention
 
 _LERP_OVERLAPS = (
     "the tensors that torch._foreach_lerp_ writes overlap other inputs, and Dynamo has rewritten it into ops that "
@@ -68,7 +70,7 @@ def _with_warning(reason: str, eager: Callable[..., Any]) -> Callable[..., Any]:
 
 @internals.required()
 @progress.working()
-@collector.paused()
+@gc_pause.paused()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
     def tell(kind: str, parts: Sequence[Plan | Fallback]) -> None:
         if log.isEnabledFor(logging.INFO):
@@ -76,15 +78,15 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         if listener:
             listener(kind, parts)
 
-    zeros.guard_signs()
+    signed_zeros.guard_signs()
     lerps = foreach.rewritten_lerps(module.graph)
     if any(map(foreach.lerp_overlaps, lerps)):
         log.warning("a function runs in PyTorch, since %s", _LERP_OVERLAPS)
         raise SkipFrame(_LERP_OVERLAPS)
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # as for checkpointed regions
     for part in parts:
-        rewrites.restore_calls(part.graph)
-    doubts = rehearse(module.graph)
+        split_calls.restore_calls(part.graph)
+    suspects = validate_calls(module.graph)
     for part in parts:
         foreach.order_updates(part.graph)
     for part in parts[1:]:
@@ -101,10 +103,10 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         reason = str(refusal)
         tell("uncompiled", [Fallback("the whole graph", reason)])
         return _eager_first(eager, functools.partial(_with_warning, reason))
-    if not doubts:
+    if not suspects:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."
-    tell("rehearsed", [Fallback(name, reason) for name in doubts])
+    tell("rehearsed", [Fallback(name, reason) for name in suspects])
     return _eager_first(eager, lambda _: compiled)
 
 
@@ -124,6 +126,6 @@ def backend(
     With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs.
     """
     compile_flat = functools.partial(compile_graph, options=parse(options, mode), listener=None)
-    if structures.is_flat(module.graph):
+    if pytrees.is_flat(module.graph):
         return compile_flat(module, example_inputs)
-    return structures.through_flat(module, example_inputs, compile_flat)
+    return pytrees.through_flat(module, example_inputs, compile_flat)

@@ -14,7 +14,7 @@ from fusewright.plan import Kernel, Plan
 from fusewright.torch.compiler import compile_graph
 from fusewright.torch.options import parse
 from fusewright.torch.report import Fallback, describe
-from fusewright.torch.timing import TimedGraph
+from fusewright.torch.runtime.profiling import TimedGraph
 
 
 class Explanation:

@@ -13,7 +13,7 @@ from fusewright.plan.plan import total_time
 
 log = logging.getLogger("fusewright")
 #: These are no verdict on a call, so they reach the user wherever another error would leave the work to PyTorch.
-FAILURES = (ToolchainError, MismatchError, MemoryError)
+FATAL_ERRORS = (ToolchainError, MismatchError, MemoryError)
 
 
 class Fallback(NamedTuple):

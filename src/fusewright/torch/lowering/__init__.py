@@ -6,10 +6,10 @@ from fusewright.torch.lowering import (
     creation,
     indexing,
     losses,
+    matmul,
     norms,
     pointwise,
     pooling,
-    products,
     reductions,
     views,
 )
@@ -20,10 +20,10 @@ __all__ = [
     "creation",
     "indexing",
     "losses",
+    "matmul",
     "norms",
     "pointwise",
     "pooling",
-    "products",
     "reductions",
     "views",
 ]

@@ -1,0 +1,1 @@
+"""Works on Dynamo's graph and on AOTAutograd's tracing, so that the ATen graph keeps eager's meaning."""

@@ -1,0 +1,166 @@
+"""Finds softmax(q @ k.mT, scaled and masked) @ v in Dynamo's graph, and makes it one attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fusewright.ir.attention import WIDEST
+from fusewright.torch import custom_ops
+from fusewright.torch.capture.calls import writes
+
+_CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"})
+_ARITHMETIC = {"add": "+", "iadd": "+", "mul": "*", "imul": "*", "div": "/", "truediv": "/", "itruediv": "/"}
+
+
+class _Step(NamedTuple):
+    """As operators.ATTENTION names it. With "?", a score stays where the first operand is `keeps`."""
+
+    kind: str
+    operands: tuple[Any, ...]
+    keeps: bool = True
+
+
+class _Match(NamedTuple):
+    chain: list[fx.Node]  # from the last product back to the first
+    steps: list[_Step]
+    dropout: float
+
+
+def _name(node: Any) -> str:
+    """Of a method, or of a function of PyTorch's or Python's own."""
+    if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
+        return ""
+    home = getattr(node.target, "__module__", None) or "torch"
+    return (
+        str(getattr(node.target, "__name__", node.target)) if home.partition(".")[0] in ("torch", "_operator") else ""
+    )
+
+
+def _value(node: Any) -> Any:
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _option(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def _is_product(node: Any) -> bool:
+    return _name(node) in ("matmul", "bmm") and len(node.args) == 2 and not node.kwargs
+
+
+def _steps_back(node: fx.Node) -> Iterator[tuple[Any, list[_Step]]]:
+    """Each argument that may be the scores, with what the node does to them."""
+    name, args = _name(node).removesuffix("_"), node.args
+    if name in _CASTS and args:
+        yield args[0], []
+    elif name in _ARITHMETIC and len(args) == 2 and not node.kwargs:
+        yield args[0], [_Step(_ARITHMETIC[name], args[1:])]
+        if name in ("add", "mul") and name == _name(node):
+            yield args[1], [_Step(_ARITHMETIC[name], args[:1])]
+    elif name == "masked_fill" and len(args) == 3:
+        yield args[0], [_Step("?", args[1:], keeps=False)]
+    elif name == "where" and len(args) == 3 and node.op == "call_function":
+        yield args[1], [_Step("?", (args[0], args[2]))]
+        yield args[2], [_Step("?", (args[0], args[1]), keeps=False)]
+
+
+def _is_link(node: Any, like: Any) -> bool:
+    """Whether it holds scores that nothing else needs."""
+    value = _value(node)
+    is_alike = value is not None and value.dtype in custom_ops.ATTENTION_DTYPES and value.device == like.device
+    return is_alike and len(node.users) == 1 and tuple(map(str, value.shape)) == tuple(map(str, like.shape))
+
+
+def _is_operand(x: Any, like: Any) -> bool:
+    value = _value(x)
+    return isinstance(x, int | float) or (value is not None and value.device == like.device and not value.is_complex())
+
+
+def _scores(node: Any, like: Any) -> _Match | None:
+    if not _is_link(node, like):
+        return None
+    if _is_product(node):
+        return _Match([node], [], 0.0)
+    for source, steps in _steps_back(node):
+        if all(_is_operand(x, like) for step in steps for x in step.operands) and (found := _scores(source, like)):
+            return _Match([node, *found.chain], found.steps + steps, 0.0)
+    return None
+
+
+def _matched(last: fx.Node, eager_random: bool) -> _Match | None:
+    chain, node, dropout = [last], last.args[0], 0.0
+    like = _value(node)
+    while like is not None and _is_link(node, like) and node.args and _name(node) in (*_CASTS, "dropout"):
+        if _name(node) == "dropout" and _option(node, 2, "training", node.kwargs.get("train", True)) is not False:
+            chance = _option(node, 1, "p", 0.5)
+            if not isinstance(chance, int | float) or dropout or not 0 <= chance < 1 or (chance and eager_random):
+                return None
+            dropout = float(chance)
+        chain, node = [*chain, node], node.args[0]
+    if like is None or _name(node) != "softmax" or not node.args or _option(node, 1, "dim") not in (-1, like.ndim - 1):
+        return None
+    found = _is_link(node, like) and _scores(node.args[0], like)
+    return _Match([*chain, node, *found.chain], found.steps, dropout) if found else None
+
+
+def _fits(chain: list[fx.Node]) -> bool:
+    """Whether the factors suit an attention, and nothing changes them before the last product."""
+    last, first = chain[0], chain[-1]
+    q, k, v = values = [_value(x) for x in (*first.args, last.args[1])]
+    if any(x is None or x.ndim != _value(last).ndim for x in values) or q.ndim not in (3, 4):
+        return False
+    between = (node for node in first.graph.nodes if first < node < last and node not in chain)
+    return (
+        _value(first).dtype == _value(last).dtype
+        and len({tuple(map(str, x.shape[:-2])) for x in values}) == 1
+        and all(1 <= size <= WIDEST for size in (k.shape[-2], v.shape[-1]))
+        and not any(_may_write(node) for node in between)
+    )
+
+
+def _may_write(node: fx.Node) -> bool:
+    """Or change a mode, as a call with no result does."""
+    is_known = bool(_name(node)) and "example_value" in node.meta
+    return node.op.startswith("call") and (not is_known or writes(node))
+
+
+def _attend(dtype: Any, steps: str, scale: float, p: float, q: Any, k: Any, v: Any, *given: Any) -> Any:
+    """`given` are the steps' operands; "!" is a "?" whose mask says where a score does not stay."""
+    rank, operands, waiting = q.ndim, [], iter(given)
+    for step in steps:
+        for at in range(2 if step in "?!" else 1):
+            x = next(waiting)
+            x = x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=q.device)
+            operands.append(~x if step in "!M" and not at else x)
+    factors = (x.to(dtype) if rank == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
+    seed = custom_ops.new_seeds([], q.device) if p else None
+    out = custom_ops.ATTENTION(math.nan, *factors, operands, steps.replace("!", "?").lower(), False, scale, seed, p)[0]
+    return out if rank == 4 else out[0]
+
+
+def _replace(found: _Match) -> None:
+    (last, *_, first), steps, scale = found.chain, list(found.steps), 1.0
+    while steps and steps[0].kind in "*/" and isinstance(number := steps[0].operands[0], int | float) and number:
+        scale = scale * number if steps.pop(0).kind == "*" else scale / number
+    names = [step.kind if step.keeps else "!" for step in steps]
+    operands = [x for step in steps for x in step.operands]
+    if names and names[-1] in "?!" and operands[-1] == -math.inf:  # then whole tiles can be skipped
+        names[-1] = "m" if steps[-1].keeps else "M"
+        operands.pop()
+    last.op, last.target = "call_function", _attend
+    last.args = (_value(last).dtype, "".join(names), scale, found.dropout, *first.args, last.args[1], *operands)
+    for node in found.chain[1:]:
+        node.graph.erase_node(node)
+
+
+def fuse_attention(module: fx.GraphModule, eager_random: bool) -> None:
+    for node in list(module.graph.nodes):
+        if _is_product(node) and (found := _matched(node, eager_random)) and _fits(found.chain):
+            _replace(found)
+    module.recompile()

@@ -1,0 +1,164 @@
+"""Eager's verdict on the calls in Dynamo's graph, before AOTAutograd takes them apart.
+
+Some of eager's refusals do not survive that: of a write that overlaps an operand, of an `out=` of another dtype,
+and those in ops that tracing decomposes in its own way. Each distinct call runs once on small CPU tensors. Made-up
+values on another device can only raise a doubt, which the first real call settles by running in eager.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fusewright.torch.capture.calls import call_name, writes
+from fusewright.torch.eager_validation import SMALL, real_execution, shrinking, shrunk
+from fusewright.torch.lowering.registry import Unsupported
+from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves
+from fusewright.torch.report import FATAL_ERRORS
+
+_MODULES = ("torch", "torch.nn.functional", "torch.functional", "torch._C._nn", "torch._ops.aten", "_operator")
+#: A written tensor that shares memory keeps its size up to this, since shrinking would part it from the others.
+_LARGEST = 1 << 26
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tensor:
+    metadata: TensorMetadata
+    memory: int  # equal for those of one call that share it
+
+
+def _function(node: fx.Node) -> Any:
+    """Only PyTorch's own functions, which have no effects but on their tensors."""
+    if node.op == "call_method":
+        return getattr(torch.Tensor, node.target, None)
+    return node.target if node.op == "call_function" and getattr(node.target, "__module__", "") in _MODULES else None
+
+
+def _arguments(node: fx.Node) -> Any:
+    memories: dict[int, int] = {}
+
+    def described(arg: fx.Node) -> Any:
+        value = arg.meta.get("example_value")
+        if isinstance(value, (*SYMBOLIC, int, float)):
+            return hint(value)
+        if type(value) is not FakeTensor or value.layout != torch.strided or value.is_nested:
+            raise Unsupported("it is neither a plain tensor nor a number.")
+        shape, strides = (tuple(map(hint, part)) for part in (value.shape, value.stride()))
+        memory = memories.setdefault(value.untyped_storage()._cdata, len(memories))
+        return _Tensor(TensorMetadata(value.dtype, shape, strides, value.device, hint(value.storage_offset())), memory)
+
+    return fx.node.map_arg((node.args, node.kwargs), described)
+
+
+def _run(function: Callable[..., Any], arguments: Any, device: Any, integer: int) -> tuple[Any, Any]:
+    """The arguments, and the result."""
+    tensors, memories = leaves(arguments, _Tensor), {}
+    for x in tensors:
+        if (key := (x.memory, x.metadata.dtype)) not in memories:
+            size = max(other.metadata.span for other in tensors if other.memory == x.memory)
+            memories[key] = torch.full(
+                (size,), x.metadata.dtype.is_floating_point or integer, dtype=key[1], device=device
+            )
+
+    def real(x: Any) -> Any:
+        if isinstance(x, _Tensor):
+            return memories[x.memory, x.metadata.dtype].as_strided(
+                x.metadata.shape, x.metadata.strides, x.metadata.offset
+            )
+        return torch.device(device) if isinstance(x, torch.device) or (isinstance(x, str) and "cuda" in x) else x
+
+    args, kwargs = fx.node.map_aggregate(arguments, real)
+    return args, function(*args, **kwargs)
+
+
+def _small(node: fx.Node, arguments: Any) -> Any:
+    tensors = leaves(arguments, _Tensor)
+    overlaps = writes(node) and len({x.memory for x in tensors}) < len(tensors)
+    if max(x.metadata.span for x in tensors) <= (_LARGEST if overlaps else SMALL):
+        return arguments
+    lengths, memories = shrinking([x.metadata for x in tensors]), iter(range(len(tensors)))
+    return fx.node.map_aggregate(
+        arguments, lambda x: _Tensor(shrunk(x.metadata, lengths), next(memories)) if isinstance(x, _Tensor) else x
+    )
+
+
+def _shapes(node: fx.Node, arguments: Any) -> list[Any] | None:
+    """Those of the results, or None if tensors without values do not give any."""
+    try:
+        return [x.shape for x in leaves(_run(_function(node), arguments, "meta", 0)[1], torch.Tensor)]
+    except FATAL_ERRORS:
+        raise
+    except Exception:
+        return None
+
+
+def _try_on_gpu(node: fx.Node, arguments: Any, integer: int) -> None:
+    """A GPU lacks more ops on integers than the CPU does. Values that passed there cannot trip an assertion."""
+    tensors = [x.metadata for x in leaves(arguments, _Tensor)]
+    if all(x.device.type == "cuda" and not x.dtype.is_floating_point for x in tensors):
+        with torch.random.fork_rng(devices=[tensors[0].device]):
+            _run(_function(node), arguments, tensors[0].device, integer)
+
+
+def _verdict(node: fx.Node, arguments: Any) -> bool | None:
+    """Whether the call gives back its first argument; None if eager seems to reject it."""
+    small = _small(node, arguments)
+    shapes = _shapes(node, small)
+    if shapes is None and small is not arguments and _shapes(node, arguments) is not None:
+        return False  # it was the shrinking that failed
+    if any(math.prod(shape) > 16 * SMALL for shape in shapes or ()) and not writes(node):
+        return False
+    for integer in (0, 1):  # as an index, and as a divisor
+        try:
+            args, result = _run(_function(node), small, "cpu", integer)
+            _try_on_gpu(node, small, integer)
+            return bool(args) and result is args[0]
+        except FATAL_ERRORS:
+            raise
+        except Exception as error:
+            if isinstance(error, IndexError) and small is not arguments and shapes is not None:
+                return False  # a constant index, which only the shrunk tensor lacks
+    return None
+
+
+def _is_traced_as_copy(node: fx.Node) -> bool:
+    """Of one tensor of fixed settings, so that what holds for this call holds for all."""
+    x, result = node.args[0].meta["example_value"], node.meta["example_value"]
+    return len(node.all_input_nodes) == 1 and x.untyped_storage()._cdata != result.untyped_storage()._cdata
+
+
+def _uses_autocast(graph: fx.Graph) -> bool:
+    return bool(torch._C._is_any_autocast_enabled()) or any(
+        call_name(node) == "_enter_autocast" for node in graph.nodes
+    )
+
+
+def validate_calls(graph: fx.Graph) -> list[str]:
+    """The names of the calls that eager seems to reject. A dropout that is off becomes its input, as it is in eager."""
+    known: dict[str, bool | None] = {}
+    suspects, may_cast = [], _uses_autocast(graph)
+    with real_execution(), torch.random.fork_rng(devices=[]):
+        for node in (
+            node for node in list(graph.nodes) if _function(node) and call_name(node) not in ("cuda", "pin_memory")
+        ):
+            try:
+                arguments = _arguments(node)
+            except (Unsupported, RuntimeError):  # a tensor inside a transform has no memory
+                continue
+            dtypes = {x.metadata.dtype for x in leaves(arguments, _Tensor)}
+            is_mixed = may_cast and sum(dtype.is_floating_point for dtype in dtypes) > 1
+            if not dtypes or is_mixed or leaves(arguments, torch.Generator):
+                continue
+            if (key := repr((node.target, arguments))) not in known:
+                known[key] = _verdict(node, arguments)
+                suspects += [call_name(node)] * (known[key] is None)
+            if known[key] and "dropout" in call_name(node) and _is_traced_as_copy(node):
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+    return suspects

@@ -1,0 +1,65 @@
+"""A graph of the user's own may take and return any structure. AOTAutograd takes only flat ones, as Dynamo's are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import TracingContext, detect_fake_mode
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.utils import _pytree as pytree
+
+from fusewright.ir.errors import ArgumentError
+from fusewright.torch.metadata import SYMBOLIC
+from fusewright.torch.partition import passes
+
+_LEAVES = (torch.Tensor, *SYMBOLIC, int, float, complex, str, type(None), torch.dtype, torch.device)
+
+
+def is_flat(graph: fx.Graph) -> bool:
+    """Whether it is known to take plain arguments and to return a sequence with no structure inside."""
+    (results,) = graph.output_node().args
+    takes_trees = hasattr(graph._codegen, "pytree_info")  # as the graphs of `make_fx` and `torch.export` may
+    if takes_trees or not isinstance(results, tuple | list) or not all(map(pytree.tree_is_leaf, results)):
+        return False
+    values = (node.meta.get("val") for node in graph.output_node().all_input_nodes)
+    return TracingContext.try_get() is not None or all(map(torch.is_tensor, values))
+
+
+def _thawed(value: Any) -> Any:
+    """FX keeps lists and dicts in immutable classes of its own."""
+    if type(value) is immutable_dict:
+        return {key: _thawed(item) for key, item in value.items()}
+    if type(value) is immutable_list:
+        return list(map(_thawed, value))
+    return tuple(map(_thawed, value)) if type(value) is tuple else value
+
+
+def through_flat(
+    module: fx.GraphModule, inputs: Sequence[Any], compile_flat: Callable[[fx.GraphModule, Sequence[Any]], Any]
+) -> Callable[..., Any]:
+    """Compiles a flat copy of the graph, and gives a function with the module's own arguments and results."""
+    graph, flat = module.graph, passes.copied(module.graph)
+    structure = None
+
+    def flatten(results: Any) -> tuple[Any, ...]:
+        """It runs with the graph, since one node may give several tensors."""
+        nonlocal structure
+        found, structure = pytree.tree_flatten(_thawed(results))
+        others = [type(x).__name__ for x in found if not isinstance(x, _LEAVES)]
+        if others and detect_fake_mode():  # it may hold tensors, which would stay fake; so eager runs the graph
+            raise ArgumentError(f"it returns a {others[0]}, which is not registered as a pytree node.")
+        return tuple(found)
+
+    output = flat.output_node()
+    with flat.inserting_before(output):
+        output.args = (flat.call_function(flatten, output.args),)
+    compiled = compile_flat(fx.GraphModule(module, flat), list(graph.process_inputs(*inputs)))
+
+    def run(*args: Any) -> Any:
+        found = compiled(*graph.process_inputs(*args))
+        return graph.process_outputs(pytree.tree_unflatten(found, structure))
+
+    return run

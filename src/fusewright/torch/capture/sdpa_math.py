@@ -1,0 +1,98 @@
+"""An attention that none of PyTorch's kernels takes becomes ours, before tracing makes it float32 matmuls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.backends import cuda
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from fusewright.ir.attention import WIDEST
+from fusewright.runtime.memory import Device
+from fusewright.torch import custom_ops
+
+_SDPA = torch.nn.functional.scaled_dot_product_attention
+
+
+def _autocast(x: Any) -> Any:
+    is_cast = x is not None and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast and torch.is_autocast_enabled(x.device.type) else x
+
+
+def _suits(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool) -> bool:
+    """Anything that eager might refuse does not."""
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and q.device == k.device == v.device):
+        return False
+    if q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *k.shape, *v.shape) or not 0 <= dropout < 1:
+        return False
+    if mask is not None:
+        grid = reversed((*q.shape[:3], k.shape[2]))
+        fits = 2 <= mask.ndim <= 4 and all(own in (1, n) for own, n in zip(reversed(mask.shape), grid, strict=False))
+        if causal or not fits or mask.dtype not in (torch.bool, q.dtype) or mask.device != q.device:
+            return False
+    heads_fit = q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1]
+    sizes_fit = q.shape[3] == k.shape[3] and max(q.shape[3], v.shape[3]) <= WIDEST
+    return bool(heads_fit and sizes_fit and q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3])
+
+
+def _is_ours(
+    library_calls: bool, q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool
+) -> bool:
+    if not q.is_cuda:
+        is_unfused = dropout > 0 or (mask is not None and mask.requires_grad)
+        return q.device.type == "cpu" and is_unfused and cuda.flash_sdp_enabled()
+    if library_calls and not (q.itemsize == 2 and Device("cuda", q.device.index).target.has_async_mma):
+        return False
+    call = cuda.SDPAParams(q, k, v, mask, dropout, causal, grouped)
+    kernels = (cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention)
+    is_asked_for = not (cuda.cudnn_sdp_enabled() or cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled())
+    return cuda.math_sdp_enabled() and not is_asked_for and not any(takes(call) for takes in kernels)
+
+
+def _compact(mask: Any) -> Any:
+    """Without its repeats, and with the keys side by side."""
+    if not mask.requires_grad:
+        mask = mask[tuple(slice(None) if stride != 0 else slice(1) for stride in mask.stride())]
+    return mask.contiguous()
+
+
+def _attend(
+    library_calls: bool,
+    eager_random: bool,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> Any:
+    tensors = [x for x in (query, key, value, attn_mask) if x is not None]
+    is_traced = all(type(x) in (FakeTensor, FunctionalTensor) and not x.is_nested for x in tensors)
+    is_traced = is_traced and (query.is_cuda or not library_calls) and not has_free_unbacked_symbols(tensors)
+    if is_traced and isinstance(dropout_p, int | float) and not (dropout_p and eager_random):
+        q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
+        call = q, k, v, mask, float(dropout_p), bool(is_causal), bool(enable_gqa)
+        if _suits(*call) and _is_ours(library_calls, *call):
+            operands, steps = ([], "") if mask is None else ([_compact(mask)], "m" if mask.dtype == torch.bool else "+")
+            seed = custom_ops.new_seeds([], q.device) if dropout_p else None
+            return custom_ops.ATTENTION(0.0, q, k, v, operands, steps, is_causal, scale, seed, dropout_p)[0]
+    return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def claim_unfused(module: fx.GraphModule, library_calls: bool, eager_random: bool) -> None:
+    """Whether a call is ours is known only as it is traced, with the settings of that moment."""
+
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        return _attend(library_calls, eager_random, *args, **kwargs)
+
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        if calls := part.graph.find_nodes(op="call_function", target=_SDPA):
+            for node in calls:
+                node.target = attend
+            part.recompile()

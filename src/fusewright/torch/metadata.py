@@ -1,0 +1,83 @@
+"""What is known of a graph's values before it runs, with symbolic sizes at those of the first call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import dense_strides
+from fusewright.torch.lowering.registry import Unsupported
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class TensorMetadata(NamedTuple):
+    """Of a tensor."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: Any
+    offset: int = 0
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from outermost to innermost."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: (-self.strides[axis], self.shape[axis] == 1)))
+
+    @property
+    def span(self) -> int:
+        """The elements of memory that it needs."""
+        steps = ((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else self.offset + 1 + sum(steps)
+
+    @property
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, packed_strides(self.shape, self.order), strict=True)
+        return not self.offset and (0 in self.shape or all(length == 1 or own == dense for length, own, dense in axes))
+
+
+def packed_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(ix.evaluate(stride, {}) for stride in dense_strides(shape, order))
+
+
+def hint(value: Any) -> Any:
+    """A symbolic number's value in the first call. Asking leaves no guard."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    if value.node.hint is None:
+        raise Unsupported("a size or number that it needs depends on a tensor's values.")
+    return (int if isinstance(value, torch.SymInt) else float if isinstance(value, torch.SymFloat) else bool)(
+        value.node.hint
+    )
+
+
+def metadata_of(tensor: Any) -> TensorMetadata:
+    """Raises Unsupported for a tensor that no kernel of ours can take."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_neg():
+        raise Unsupported("a tensor is not plain strided memory.")
+    if dt.dtype_name(tensor.dtype) not in dt.DTYPES:
+        raise Unsupported(f"fusewright has no {dt.dtype_name(tensor.dtype)}.")
+    if tensor.device.type not in ("cpu", "cuda") or (tensor.device.type == "cuda" and torch.version.hip):
+        raise Unsupported(f"a tensor is on {tensor.device}.")
+    shape, strides = (tuple(map(hint, part)) for part in (tensor.shape, tensor.stride()))
+    return TensorMetadata(tensor.dtype, shape, strides, tensor.device, hint(tensor.storage_offset()))
+
+
+def mapped(function: Any, value: Any, kind: Any) -> Any:
+    """Arguments with `function` applied to each of a kind."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: mapped(function, item, kind) for key, item in value.items()}
+    return [mapped(function, item, kind) for item in value] if isinstance(value, list | tuple) else value
+
+
+def leaves(value: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, value, kind)
+    return found

@@ -1,0 +1,87 @@
+"""Autocast's many small casts, of weights and of their gradients, cost the host more than the GPU.
+
+Those that fuse with nothing share a call of PyTorch's batched copy, which needs no plan for each set of shapes.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusewright.torch.aliasing import aliases, base_of, mutates
+from fusewright.torch.partition import library
+from fusewright.torch.partition.operator_support import OperatorSupport, Role
+
+aten = torch.ops.aten
+#: In elements: a cast that takes a GPU about as long as its launch does, and what a batch may hold.
+_SMALL, _BATCH = 1 << 22, 1 << 24
+_FEWEST, _DEVICE = 4, "cuda"
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def foreach_copy(tensors: Sequence[Any], dtype: Any) -> list[Any]:
+    copies = [torch.empty_like(x, dtype=dtype) for x in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
+
+
+def _kind(node: fx.Node, support: OperatorSupport) -> str | None:
+    """A "weight" can be cast early, and a "gradient" late."""
+    if support.roles[node] is not Role.KERNEL:
+        return None
+    source, old, new = base_of(node.args[0]), support.metadata(node.args[0]), support.metadata(node)
+    is_plain = old.dtype in _DTYPES and new.dtype in _DTYPES and old._replace(dtype=new.dtype) == new and new.is_dense
+    if not is_plain or new.device.type != _DEVICE or not 0 < math.prod(new.shape) <= _SMALL:
+        return None
+    views = set(aliases(node))
+    users = [(view, user) for view in views for user in view.users if user not in views and user.op != "output"]
+    if not users:
+        whole = source.args[0] if source.target is operator.getitem else source
+        return "gradient" if support.roles[whole] is Role.FALLBACK else None
+
+    def needs_memory(view: fx.Node, user: fx.Node) -> bool:
+        if support.roles[user] is Role.FALLBACK:
+            return True
+        return (
+            library.uses_template(user)
+            and view in library.factors(user)
+            and library.stands_alone(user, support.metadata)
+        )
+
+    is_weight = source is node.args[0] and source.op == "placeholder" and not any(map(mutates, source.users))
+    return "weight" if is_weight and all(needs_memory(*use) for use in users) else None
+
+
+def _batches(graph: fx.Graph, support: OperatorSupport) -> Iterator[tuple[str, list[fx.Node]]]:
+    """None reaches across one of PyTorch's writes."""
+    waiting: dict[tuple[Any, ...], list[fx.Node]] = collections.defaultdict(list)
+    sizes: collections.Counter[tuple[Any, ...]] = collections.Counter()
+    writes = 0
+    for node in graph.nodes:
+        writes += mutates(node) and support.roles[node] is Role.FALLBACK
+        if node.target is aten._to_copy.default and (kind := _kind(node, support)):
+            new = support.metadata(node)
+            key = kind, support.metadata(node.args[0]).dtype, new.dtype, new.device, writes
+            waiting[*key, sizes[key] // _BATCH].append(node)
+            sizes[key] += math.prod(new.shape)
+    return ((key[0], nodes) for key, nodes in waiting.items() if len(nodes) >= _FEWEST)
+
+
+def batch_casts(graph: fx.Graph, support: OperatorSupport) -> None:
+    for kind, nodes in list(_batches(graph, support)):
+        with graph.inserting_before(nodes[0 if kind == "weight" else -1]):
+            batch = graph.call_function(foreach_copy, ([x.args[0] for x in nodes], support.metadata(nodes[0]).dtype))
+        support.roles[batch] = Role.FALLBACK
+        support.reasons[batch] = f"the casts of {len(nodes)} small tensors share its launch."
+        for position, node in enumerate(nodes):
+            node.target, node.args, node.kwargs = operator.getitem, (batch, position), {}
+            support.roles[node] = Role.HOST
+            del support.lowerings[node]
+            for moved in sorted((alias for alias in aliases(node) if alias < batch), reverse=True):
+                batch.append(moved)

@@ -1,0 +1,61 @@
+"""Queries to the cost model of the GPU matmul template, for an ATen matmul or convolution."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.target import Target
+from fusewright.passes.operands import NARROW
+from fusewright.templates.matmul import tiles
+from fusewright.torch.metadata import TensorMetadata
+
+
+class Estimate(NamedTuple):
+    """A matmul's sizes, the split-K factor that the planner would pick, and the time of the fastest tile."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    split_k: int
+    microseconds: float
+
+
+def _matmul(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> tiles.Work:
+    dtype = dt.as_dtype(a.dtype)
+    sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
+    return tiles.Work(*sizes, dtype, tiles.engine_for(dtype, tf32, target))
+
+
+def _estimate(work: tiles.Work, target: Target) -> Estimate:
+    work = work._replace(parts=tiles.parts_for(work, target))
+    return Estimate(work.batch, work.rows, work.columns, work.terms, work.parts, tiles.least_microseconds(work, target))
+
+
+def of_matmul(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> Estimate:
+    return _estimate(_matmul(a, b, tf32, target), target)
+
+
+def of_convolution(weight: TensorMetadata, result: TensorMetadata, tf32: bool, target: Target) -> Estimate:
+    """As an implicit GEMM, in which threads copy the input's windows and TMA loads the weight."""
+    dtype, (channels, *window) = dt.as_dtype(weight.dtype), weight.shape
+    sizes = 1, math.prod(result.shape) // channels, channels, math.prod(window)
+    engine = tiles.engine_for(dtype, tf32, target)
+    return _estimate(tiles.Work(*sizes, dtype, engine, loaders=("copies", "boxes")), target)
+
+
+def split_k_may_vary(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> bool:
+    """Whether the split-K factor depends on if the planner transposes the matmul, or fuses an operand's producer."""
+    work = _matmul(a, b, tf32, target)
+    sides = itertools.permutations((work.rows, work.columns))
+    variants = itertools.product(sides, itertools.product(("boxes", "values"), repeat=2))
+    works = (work._replace(rows=m, columns=n, loaders=(left, right)) for (m, n), (left, right) in variants)
+    return len({tiles.parts_for(variant, target) for variant in works}) > 1
+
+
+def may_have_prologue(result: TensorMetadata) -> bool:
+    """Whether M or N is so small that the planner may compute an operand while the matmul loads it."""
+    return min((0, *result.shape)[-2:]) <= NARROW

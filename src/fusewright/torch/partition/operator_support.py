@@ -1,0 +1,316 @@
+"""Who runs each node of an ATen graph: a kernel of ours, or PyTorch, and then why."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Input, Node
+from fusewright.ops.array import Array
+from fusewright.ops.trace import Trace
+from fusewright.runtime.memory import HOST, Layout
+from fusewright.torch import custom_ops
+from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
+from fusewright.torch.eager_validation import real_execution, validate_op
+from fusewright.torch.fx_utils import packet
+from fusewright.torch.lowering import registry
+from fusewright.torch.lowering.creation import ALLOCATIONS
+from fusewright.torch.lowering.registry import Op, Unsupported
+from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves, mapped, metadata_of, packed_strides
+from fusewright.torch.partition import library, recomputed
+
+aten = torch.ops.aten
+_VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
+#: These see a tensor's memory and not only its elements.
+NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()  # an input or a constant
+    KERNEL = enum.auto()
+    WRITE = enum.auto()  # a copy into an input, or into a view of one
+    INLINE = enum.auto()  # a view or an allocation: part of each kernel that reads it, and a tensor for anyone else
+    HOST = enum.auto()  # Python on numbers and tuples, run when it is needed
+    FALLBACK = enum.auto()  # run by PyTorch, in the graph's order
+
+
+class _Lowering(NamedTuple):
+    op: Op
+    results: list[TensorMetadata | None]
+    checks: bool  # whether some values are errors
+    has_large_table: bool  # whether it finds repeated indices with a table that is larger than what it writes
+    sums: bool  # whether it has a reduction whose result depends on the order of its terms
+
+
+def _try_lowering(
+    target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[Any]
+) -> list[Node]:
+    """Its primitives. Raises Unsupported unless it gives the traced shapes."""
+    count = itertools.count()
+
+    def array(metadata: TensorMetadata) -> Array:
+        return Array(Input((), metadata.shape, dt.as_dtype(metadata.dtype), next(count)))
+
+    with Trace().active():
+        try:
+            results = registry.lower(
+                target, op, mapped(array, args, TensorMetadata), mapped(array, kwargs, TensorMetadata)
+            )
+        except Unsupported:
+            raise
+        except (FusewrightError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise Unsupported(f"fusewright does not take these arguments: {error}") from None
+        if [x and x.shape for x in traced] != [None if x is None else x.extents for x in results]:
+            raise Unsupported("fusewright would give another shape than tracing did.")
+        return toposort(x.node for x in results if x is not None)
+
+
+class OperatorSupport:
+    def __init__(
+        self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool, batch_invariant: bool = False
+    ) -> None:
+        self._library_calls, self._batch_invariant = library_calls, batch_invariant
+        self.roles: dict[fx.Node, Role] = {}
+        self.reasons: dict[fx.Node, str] = {}  # for the nodes that cost PyTorch any work
+        self.lowerings: dict[fx.Node, _Lowering] = {}
+        self.validated: set[fx.Node] = set()  # the nodes whose facts are known to be eager's
+        self._metadata: dict[fx.Node, Any] = {}  # eager's, which need not be the traced ones
+        self._known: dict[str, _Lowering | Unsupported] = {}
+        for node in graph.nodes:
+            try:
+                if node.op == "placeholder" and node.name in dtypes:
+                    self._metadata[node] = self.metadata(node)._replace(dtype=dtypes[node.name])
+                self.roles[node] = self._role(node)
+            except Unsupported as refusal:
+                self.roles[node] = Role.FALLBACK
+                if not _is_free(node):
+                    self.reasons[node] = str(refusal)
+
+    def metadata(self, node: fx.Node) -> Any:
+        """A tensor's facts, a number, or a list of them."""
+        if node not in self._metadata:
+            if "val" not in node.meta:
+                raise Unsupported("tracing says nothing of one of its operands.")
+            self._metadata[node] = mapped(metadata_of, mapped(hint, node.meta["val"], SYMBOLIC), torch.Tensor)
+        return self._metadata[node]
+
+    def device(self, node: fx.Node) -> Any:
+        return next((metadata.device for metadata in leaves(self.metadata(node), TensorMetadata)), None)
+
+    def _role(self, node: fx.Node) -> Role:
+        if node.op != "call_function":
+            return Role.INPUT
+        if node.target is operator.getitem:
+            whole, position = node.args
+            if whole in self.validated:
+                self.validated.add(node)
+                self._metadata[node] = self._metadata[whole][position]
+            return self.roles[whole] if whole in self.lowerings else Role.HOST
+        if _is_arithmetic(node):
+            return Role.HOST
+        if node.target is aten.copy_.default and self._can_write(node):
+            return Role.WRITE
+        if node.target is custom_ops.WRITE:
+            if not self._can_write_view(node):
+                raise Unsupported("it writes through a view that our kernels cannot follow.")
+            return Role.WRITE
+        if registry.find(node.target) is None:
+            raise Unsupported(_why_missing(node))
+        if self._library_calls and (reason := recomputed.why_library(node, self.metadata)):
+            raise Unsupported(reason)
+        if packet(node) in _VARIANCES and self._shows_eager_s_rounding(node.args[0]):
+            raise Unsupported("far from zero, eager's float32 variance on a GPU has an error that ours would lack.")
+        is_inline = is_view(node) or packet(node).__name__ in ALLOCATIONS
+        verdict = self._verdict(node, is_inline)
+        if (
+            not is_inline
+            and not all(x.is_dense for x in leaves(verdict.results, TensorMetadata))
+            and _shows_memory(node)
+        ):
+            raise Unsupported("its result's memory has gaps or an offset, which its users can see.")
+        self.validated.add(node)
+        self._metadata[node] = verdict.results if isinstance(node.meta["val"], list | tuple) else verdict.results[0]
+        if not is_inline and _was_in_place(node):
+            old, new = self.metadata(node.args[0]), self._metadata[node]
+            self._metadata[node] = (
+                new._replace(strides=packed_strides(new.shape, old.order)) if old.shape == new.shape else new
+            )
+        is_recomputed = not is_inline and recomputed.is_recomputed(node)
+        self.lowerings[node] = self._in_both_passes(node, verdict) if is_recomputed else verdict
+        return Role.INLINE if is_inline else Role.KERNEL
+
+    def _verdict(self, node: fx.Node, is_inline: bool) -> _Lowering:
+        args, kwargs = (mapped(self.metadata, part, fx.Node) for part in (node.args, node.kwargs))
+        traced = self.metadata(node)
+        if isinstance(traced, list):
+            used = {user.args[1] for user in node.users}
+            traced = [metadata if position in used or is_inline else None for position, metadata in enumerate(traced)]
+        else:
+            traced = [traced]
+        key = repr((node.target, args, kwargs, traced))
+        if key not in self._known:
+            try:
+                self._known[key] = _judge(node.target, args, kwargs, traced, is_inline)
+            except Unsupported as refusal:
+                self._known[key] = refusal
+        verdict = self._known[key]
+        if isinstance(verdict, Unsupported):
+            raise verdict
+        return verdict
+
+    def _in_both_passes(self, node: fx.Node, verdict: _Lowering) -> _Lowering:
+        """Raises Unsupported unless our kernels will run it in both, and give it the same bits."""
+        if verdict.sums or (not self._batch_invariant and recomputed.has_varying_order(node, self.metadata)):
+            raise Unsupported("the backward pass recomputes it, and our two kernels might sum in different orders.")
+        if not all(x.is_dense for x in leaves(verdict.results, TensorMetadata)):
+            raise Unsupported("the backward pass recomputes it, and either pass might see the gaps in its memory.")
+        return verdict._replace(op=verdict.op._replace(is_recomputed=True))
+
+    def _shows_eager_s_rounding(self, x: fx.Node) -> bool:
+        """Eager rounds each running mean to float32. Numbers that were narrower lie too far apart for that to show."""
+        x = base_of(x)
+        source = self.metadata(x.args[0] if packet(x) is aten._to_copy else x)
+        return bool(
+            self.metadata(x).dtype == torch.float32 and source.dtype.itemsize > 2 and source.device.type == "cuda"
+        )
+
+    def _can_write_view(self, node: fx.Node) -> bool:
+        """Whether a kernel can do the write, in a region that has no other tensor in the input's memory."""
+        base, view, value = node.args
+        old, new, views = self.metadata(view), self.metadata(value), list(aliases(base))[1:]
+        readers = (user for alias in (base, *views) for user in alias.users if user in self.lowerings)
+        return (
+            (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
+            and not any(map(_overlaps_itself, (old, self.metadata(base))))
+            and all(self.roles.get(alias) is Role.INLINE for alias in views)
+            and all(self.device(reader) == old.device for reader in readers)
+        )
+
+    def _can_write(self, node: fx.Node) -> bool:
+        """Whether a kernel can do the copy, after all that read the old value."""
+        dest, value = node.args[:2]
+        old, new = self.metadata(dest), self.metadata(value)
+        readers = (user for alias in aliases(dest) for user in alias.users if user in self.lowerings)
+        return (
+            dest.op == "placeholder"
+            and (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
+            and all(stride or length < 2 for length, stride in zip(old.shape, old.strides, strict=True))
+            and all(self.device(reader) == old.device for reader in readers)
+            and all(user.op == "output" or user <= node for alias in aliases(dest) for user in alias.users)
+            and not any(mutates(user) for alias in aliases(dest) for user in alias.users if user is not node)
+        )
+
+
+def _overlaps_itself(x: TensorMetadata) -> bool:
+    return Layout(dt.uint8, x.shape, x.strides, HOST, 1).overlaps_itself
+
+
+def _was_in_place(node: fx.Node) -> bool:
+    """Whether AOTAutograd made it of an op that wrote into its first argument, and so kept that one's layout."""
+    _, source = (node.meta.get("source_fn_stack") or [(None, None)])[-1]
+    name = str(getattr(source, "__name__", source)).partition(".")[0]
+    return name == f"{packet(node).__name__}_" and isinstance(node.meta["val"], torch.Tensor)
+
+
+def _shows_memory(node: fx.Node) -> bool:
+    """Whether anyone can see its strides, directly or in a result that keeps them."""
+    waiting, seen = [node], set()
+    while waiting:
+        for user in (user for alias in aliases(waiting.pop()) for user in alias.users if user not in seen):
+            if user.op == "output" or packet(user) in NEEDS_STRIDES:
+                return True
+            seen.add(user)
+            with contextlib.suppress(Unsupported):
+                results = map(metadata_of, leaves(user.meta.get("val"), torch.Tensor))
+                waiting += [user] * (not is_view(user) and not mutates(user) and not all(x.is_dense for x in results))
+    return False
+
+
+def _dtypes(results: Sequence[TensorMetadata | None]) -> tuple[dt.DType | None, ...]:
+    return tuple(None if metadata is None else dt.as_dtype(metadata.dtype) for metadata in results)
+
+
+def _has_large_table(primitives: Sequence[Node]) -> bool:
+    def size(node: Node) -> int:
+        return ix.evaluate(ix.product(node.shape), {}) * node.dtype.itemsize
+
+    scatters = [node for node in primitives if node.op == "scatter"]
+    written = sum(size(node.args[1]) for node in scatters if node.attr == "set")
+    return any(size(node) > written for node in scatters if node.attr != "set")
+
+
+def _judge(target: Any, args: Any, kwargs: Any, traced: list[TensorMetadata | None], is_inline: bool) -> _Lowering:
+    devices = {metadata.device for metadata in leaves(traced, TensorMetadata)}
+    devices |= {
+        metadata.device
+        for metadata in leaves((args, kwargs), TensorMetadata)
+        if metadata.shape or metadata.device.type != "cpu"
+    }
+    if len(devices) != 1 or kwargs.get("pin_memory") or not any(traced):
+        raise Unsupported("it moves data between devices, or has no result.")
+    on_gpu = devices.pop().type == "cuda"
+    op = Op(_dtypes(traced), on_gpu, on_gpu and library.allows_tf32(target))
+    nodes = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
+    if shares_memory(target):
+        results = _viewed(target, args, traced)
+    elif is_inline or target.namespace != "aten":  # eager has no such op, and so no opinion
+        results = traced
+    else:
+        results = validate_op(target, args, kwargs, traced)
+    if [x and x.shape for x in results] != [x and x.shape for x in traced]:
+        raise Unsupported("eager gives another shape than tracing did.")
+    checks = any(node.op == "check" for node in nodes)
+    return _Lowering(
+        op._replace(dtypes=_dtypes(results)), results, checks, _has_large_table(nodes), recomputed.has_float_sum(nodes)
+    )
+
+
+def _viewed(target: Any, args: Any, traced: list[TensorMetadata | None]) -> list[TensorMetadata | None]:
+    """A view's strides follow from those that eager gives its base."""
+    base, *rest = args
+    with real_execution(), contextlib.suppress(RuntimeError):
+        memory = torch.empty(0, dtype=base.dtype, device="meta").as_strided(base.shape, base.strides, base.offset)
+        views = leaves(custom_ops.runnable(target)(memory, *rest), torch.Tensor)
+        return [TensorMetadata(x.dtype, tuple(x.shape), x.stride(), base.device, x.storage_offset()) for x in views]
+    return [x and x._replace(dtype=base.dtype) for x in traced]
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    values = (x.meta.get("val") for x in (node, *node.all_input_nodes))
+    return not isinstance(node.target, torch._ops.OperatorBase) and all(
+        isinstance(value, (*SYMBOLIC, int, float)) for value in values
+    )
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Whether it launches nothing worth a mention."""
+    asks = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
+    asserts = packet(node) in (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+    allocates = getattr(packet(node), "__name__", "") in ALLOCATIONS
+    return asks or asserts or allocates or is_view(node) or node.target is custom_ops.draw_seeds
+
+
+def _why_missing(node: fx.Node) -> str:
+    namespace = getattr(node.target, "namespace", "")
+    if custom_ops.REASON in node.meta:
+        return str(node.meta[custom_ops.REASON])
+    if namespace == custom_ops.NAMESPACE:
+        return "it is a fw.jit function, which runs kernels of its own."
+    if "c10d" in namespace or namespace == "_dtensor":
+        return "it is a collective."
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in node.name:
+        return "it draws PyTorch's own random numbers."
+    if isinstance(node.target, torch._ops.OpOverload) and namespace not in ("aten", "prims"):
+        return "it is a custom op."
+    return "fusewright has no kernel for it."

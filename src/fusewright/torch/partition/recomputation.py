@@ -1,0 +1,252 @@
+"""Prepares a joint graph, so that what its backward pass recomputes is cheap and has the forward pass's bits.
+
+The order of a sum depends on the kernel that it is fused into, so sums are saved and not recomputed. A norm or a
+softmax is recomputed from its saved statistics by elementwise ops, which round alike in any kernel.
+`recomputed.py` deals with whatever the partition then puts in both passes.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusewright.torch import custom_ops
+from fusewright.torch.eager_validation import real_execution
+from fusewright.torch.fx_utils import insert_call, packet
+from fusewright.torch.lowering import registry
+from fusewright.torch.lowering.registry import Unsupported
+from fusewright.torch.metadata import TensorMetadata, leaves, metadata_of
+from fusewright.torch.partition import library
+from fusewright.torch.partition.operator_support import OperatorSupport, Role
+
+aten = torch.ops.aten
+_BATCH_NORM, _GROUP_NORM = aten._native_batch_norm_legit_functional, aten.native_group_norm
+_NORMS = (_BATCH_NORM, _GROUP_NORM, aten._native_batch_norm_legit, aten.native_layer_norm, aten._fused_rms_norm)
+_SOFTMAXES = (aten._softmax, aten._safe_softmax, aten._log_softmax)
+_SUMS = (
+    aten.sum, aten.nansum, aten.mean, aten.prod, aten.var, aten.std, aten.var_mean, aten.std_mean, aten.logsumexp,
+    aten.linalg_vector_norm, aten.mv, aten.addmv, aten.dot,
+)  # fmt: skip
+#: On a GPU, PyTorch's kernels for these add with atomics, in an order that changes from run to run.
+_ATOMIC_SUMS = (aten.index_add, aten.index_reduce, aten.scatter_add, aten.scatter_reduce)
+#: A checkpoint keeps a sum's result if its operand is at least so many times larger.
+_SHRINKAGE = 8
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+#: Adds an op to the graph, from its target and its arguments.
+_Add = Callable[..., fx.Node]
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return bool(node.op == "call_function" and node.meta.get("partitioner_tag") == "is_forward")
+
+
+def _is_checkpointed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def _has_budget(node: fx.Node) -> bool:
+    """Whether the partition may recompute it, whatever op it is. A region's own budget is in its nodes' meta."""
+    is_annotated = any("memory_budget" in str(key) for key in (*node.meta, *node.meta.get("custom", ())))
+    return bool(is_annotated or config.activation_memory_budget < 1 or config.aggressive_recomputation)
+
+
+def _save(node: fx.Node) -> fx.Node:
+    if torch.is_tensor(node.meta["val"]):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    else:  # under a budget, that tag would have the tuple itself saved; with none, the partition saves its items
+        for part in (node, *node.users):
+            part.meta.pop("recompute", None)
+    return node
+
+
+def _eager_s_results(node: fx.Node) -> Any:
+    """The facts of what eager gives, which need not be the traced ones. None unless a kernel of ours can run it."""
+    graph = fx.Graph()
+
+    def operand(arg: fx.Node) -> fx.Node:
+        given = graph.placeholder(arg.name)
+        given.meta["val"] = arg.meta["val"]
+        return given
+
+    alone = graph.node_copy(node, functools.cache(operand))
+    for position, value in enumerate(alone.meta["val"] if packet(node) in _NORMS else ()):
+        graph.call_function(operator.getitem, (alone, position)).meta["val"] = value
+    with real_execution():
+        support = OperatorSupport(graph, {}, library_calls=False)
+    return support.metadata(alone) if support.roles[alone] is Role.KERNEL else None
+
+
+def _memory_format(value: Any) -> Any:
+    """The one that gives a copy the value's strides, or None."""
+    for memory_format in filter(lambda x: x is not None, (torch.contiguous_format, _FORMATS.get(value.ndim))):
+        copy = torch.empty_like(value, memory_format=memory_format)
+        if statically_known_true(sym_eq(copy.stride(), value.stride())):
+            return memory_format
+    return None
+
+
+def _affine(add: _Add, x: fx.Node, scale: fx.Node | None, shift: fx.Node | None) -> fx.Node:
+    if scale is None:
+        return x if shift is None else add(aten.add.Tensor, x, shift)
+    return add(aten.mul.Tensor, x, scale) if shift is None else add(custom_ops.FMA, x, scale, shift)
+
+
+def _has_wide_statistics(norm: fx.Node) -> bool:
+    """Whether the norm returns the very statistics that it used. Eager rounds some to 16 bits, and so do we."""
+    kind, x = packet(norm), norm.args[0].meta["val"]
+    if kind in (_BATCH_NORM, aten._native_batch_norm_legit) and not norm.args[-3]:  # it is not training
+        return False
+    if kind not in (aten.native_layer_norm, aten._fused_rms_norm) and not is_concrete_int(x.shape[1]):
+        return False
+    results = _eager_s_results(norm)
+    return bool(results) and 0 not in results[0].shape and results[1].dtype.itemsize >= 4
+
+
+def _normalised(norm: fx.Node, add: _Add) -> fx.Node:
+    """A norm's result before its last rounding, by the same steps as in `lowering/norms.py`."""
+    kind, x = packet(norm), norm.args[0]
+    value = x.meta["val"]
+
+    def statistic(position: int) -> fx.Node:
+        found = (user for user in norm.users if user.args[1] == position)
+        item = next(found, None) or insert_call(norm.next, operator.getitem, norm, position)
+        if norm.next is not item:
+            norm.append(item)
+        return item
+
+    def by_channel(vector: fx.Node | None) -> Any:
+        if vector is None:
+            return None
+        channels = int(value.shape[1])
+        if vector.meta["val"].ndim == 2:  # a number for each group of each sample
+            spread = add(aten.unsqueeze.default, vector, 2)
+            spread = add(aten.expand.default, spread, [-1, -1, channels // norm.args[6]])
+            vector = add(aten.clone.default, spread, memory_format=torch.contiguous_format)
+        return add(aten.view.default, vector, [-1, channels, *[1] * (value.ndim - 2)])
+
+    if kind is aten._fused_rms_norm:
+        return _affine(add, add(aten.mul.Tensor, x, statistic(1)), norm.args[2], None)
+    if kind is aten.native_layer_norm:
+        normed = add(aten.mul.Tensor, add(aten.sub.Tensor, x, statistic(1)), statistic(2))
+        y = _affine(add, normed, *norm.args[2:4])
+        return add(aten.add.Tensor, y, 0.0) if norm.args[3] is None and value.device.type == "cpu" else y
+    mean, inverse, weight, bias = map(by_channel, (statistic(1), statistic(2), *norm.args[1:3]))
+    centred = add(aten.sub.Tensor, x, mean)
+    if kind is _GROUP_NORM:
+        return _affine(add, add(aten.mul.Tensor, centred, inverse), weight, bias)
+    return _affine(add, centred, _affine(add, inverse, weight, None), bias)
+
+
+def _softmax(node: fx.Node, add: _Add) -> fx.Node:
+    """Its result before the last rounding, from a saved maximum and a saved sum."""
+    x, dim = node.args[:2]
+    dtype = node.meta["val"].dtype
+    for step in (dtype, torch.promote_types(dtype, torch.float32)):
+        x = x if x.meta["val"].dtype == step else add(aten._to_copy.default, x, dtype=step)
+    row_max = _save(add(aten.amax.default, x, [dim], True))
+    shifted = add(aten.sub.Tensor, x, row_max)
+    weights = add(aten.exp.default, shifted)
+    total = _save(add(aten.sum.dim_IntList, weights, [dim], True))
+    if packet(node) is aten._log_softmax:
+        return add(aten.sub.Tensor, shifted, add(aten.log.default, total))
+    y = add(aten.mul.Tensor, weights, add(aten.reciprocal.default, total))
+    if packet(node) is aten._safe_softmax:
+        return add(aten.masked_fill.Scalar, y, add(aten.eq.Scalar, row_max, -math.inf), 0)
+    return y
+
+
+def _split(node: fx.Node) -> None:
+    """In both passes, the result of a norm or a softmax comes from its statistics."""
+    is_norm = packet(node) in _NORMS
+    y = next((item for item in node.users if item.args[1] == 0), None) if is_norm else node
+    if y is None or (is_norm and not _has_wide_statistics(node)):
+        return
+    value, eager = y.meta["val"], leaves(_eager_s_results(node), TensorMetadata)
+    memory_format = _memory_format(value)
+    if not eager or eager[0] != metadata_of(value) or 0 in eager[0].shape or memory_format is None:
+        return
+    policy = {name: y.meta[name] for name in ("recompute", "ac_graph_id") if name in y.meta}
+
+    def add(target: Any, *args: Any, **options: Any) -> fx.Node:
+        made = insert_call(y, target, *args, **options)
+        made.meta |= policy
+        return made
+
+    wide = _normalised(node, add) if is_norm else _softmax(node, add)
+    y.replace_all_uses_with(add(aten._to_copy.default, wide, dtype=value.dtype, memory_format=memory_format))
+    y.graph.erase_node(y)
+    if is_norm:
+        _save(node)
+
+
+def _shrinks(node: fx.Node) -> bool:
+    def size(x: fx.Node) -> int:
+        return sum(math.prod(metadata_of(tensor).shape) for tensor in leaves(x.meta.get("val"), torch.Tensor))
+
+    try:
+        return size(node) * _SHRINKAGE <= max(map(size, node.all_input_nodes))
+    except Unsupported:
+        return False
+
+
+def save_sums(joint: fx.Graph) -> None:
+    """Only a checkpoint or a memory budget makes the partition recompute a norm or a softmax."""
+    for node in list(filter(_is_forward, joint.nodes)):
+        kind, is_checkpointed = packet(node), _is_checkpointed(node)
+        if kind in (*_NORMS, *_SOFTMAXES):
+            if is_checkpointed or (_has_budget(node) and "recompute" not in node.meta):
+                _split(node)
+        elif kind in _SUMS:
+            if not is_checkpointed or _shrinks(node):
+                _save(node)
+        elif kind in _ATOMIC_SUMS and node.meta["val"].is_cuda:
+            _save(node)
+
+
+def _backward_users(node: fx.Node) -> list[fx.Node]:
+    """Those that would fuse with a copy of it. If any would not, the value is better saved."""
+    users = [user for user in node.users if user.meta.get("partitioner_tag") == "is_backward"]
+    fuse = all(
+        registry.find(user.target) and not (user.target.is_view or library.uses_template(user)) for user in users
+    )
+    return users if fuse and "recompute" not in node.meta else []
+
+
+def _widened(cast: fx.Node, add: _Add) -> fx.Node | None:
+    old, new = cast.args[0].meta["val"], cast.meta["val"]
+    is_wider = new.itemsize > old.itemsize and new.device == old.device
+    return add(cast.target, *cast.args, **cast.kwargs) if is_wider else None
+
+
+def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
+    """A batch norm's or a group norm's result, from its input and its statistics, which are saved anyway."""
+    norm, position = y.args
+    if position or packet(norm) not in (_BATCH_NORM, _GROUP_NORM):
+        return None
+    if _has_budget(norm) or not _has_wide_statistics(norm):  # a norm that is itself recomputed is PyTorch's
+        return None
+    return add(aten._to_copy.default, _normalised(norm, add), dtype=y.meta["val"].dtype)
+
+
+def offer_copies(joint: fx.Graph) -> None:
+    """The backward pass gets its own copies of some values, which the minimum cut is then free not to save."""
+    for clone in joint.find_nodes(op="call_function", target=aten.clone.default):  # from before an op in place
+        if clone.args[0].target is operator.getitem and not clone.kwargs:
+            for user in _backward_users(clone):
+                user.replace_input_with(clone, clone.args[0])
+    for target, copy_of in ((operator.getitem, _from_statistics), (aten._to_copy.default, _widened)):
+        for node in joint.find_nodes(op="call_function", target=target):
+            users = _backward_users(node) if _is_forward(node) else []
+            if users and (copy := copy_of(node, functools.partial(insert_call, min(users)))):
+                for user in users:
+                    user.replace_input_with(node, copy)

@@ -1,0 +1,71 @@
+"""The nodes that the partition put in both passes. Whoever runs one in the forward pass runs it in the backward too."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fusewright.ir.graph import depends_on_order
+from fusewright.ir.nodes import Node
+from fusewright.runtime.memory import Device
+from fusewright.torch.fx_utils import packet
+from fusewright.torch.partition import library, matmul_cost
+
+_KEY = "fusewright_recomputed"
+
+
+@dataclasses.dataclass(eq=False)
+class _Shared:
+    """A node's copies all have this one object in their meta."""
+
+    is_in_both: bool = False
+    is_decided: bool = False
+    why_library: str | None = None
+
+
+def track(joint: fx.Graph) -> None:
+    for node in joint.nodes:
+        node.meta[_KEY] = _Shared()
+
+
+def mark(forward: fx.Graph, backward: fx.Graph) -> None:
+    """Finds which of the tracked nodes both graphs compute."""
+
+    def computed(graph: fx.Graph) -> set[_Shared]:
+        return {node.meta[_KEY] for node in graph.nodes if node.op == "call_function" and _KEY in node.meta}
+
+    for shared in computed(forward) & computed(backward):
+        shared.is_in_both = True
+
+
+def is_recomputed(node: fx.Node) -> bool:
+    return _KEY in node.meta and bool(node.meta[_KEY].is_in_both)
+
+
+def why_library(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> str | None:
+    """The choice depends on a product's users, which differ between the passes. The forward pass's choice holds."""
+    shared: _Shared = node.meta[_KEY] if is_recomputed(node) else _Shared()
+    if not shared.is_decided:
+        shared.is_decided, shared.why_library = True, library.why_library(node, metadata)
+    return shared.why_library
+
+
+def has_float_sum(primitives: Sequence[Node]) -> bool:
+    """Whether there is a reduction whose result depends on the order of its terms."""
+    return any(node.op == "reduce" and depends_on_order(node) for node in primitives)
+
+
+def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
+    """Whether it is a product whose terms our kernels may add in another order, when they fuse other ops with it."""
+    if packet(node) not in library.MATMULS:
+        return packet(node) in library.CONVOLUTIONS  # the order of a window's terms follows its operand's layout
+    a, b = map(metadata, library.factors(node))
+    if not a.dtype.is_floating_point or 0 in (*a.shape, *b.shape):
+        return False
+    if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a product with a vector becomes a reduction
+        return True
+    target = Device(a.device.type, a.device.index or 0).target
+    return target.is_gpu and matmul_cost.split_k_may_vary(a, b, library.allows_tf32(node.target), target)

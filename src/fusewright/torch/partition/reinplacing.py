@@ -1,0 +1,293 @@
+"""Turns a functionalized update of an input back into writes in place, which move only what they change.
+
+AOTAutograd makes `cache.view(-1, 64)[slots] = v` into an `index_put` of the view, then views and `*_scatter` ops that
+rebuild the whole cache, and a last `copy_` into the input. Each node on that way equals a view of the input after some
+number of writes. If every reader of such a node runs before the next write, the input's memory can hold them all.
+Otherwise the graph stays as it is, and the new value is computed apart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
+
+from fusewright.fusion.ordering import reached
+from fusewright.torch import custom_ops
+from fusewright.torch.aliasing import base_of, is_view, mutates
+from fusewright.torch.fx_utils import packet, without_new_guards
+from fusewright.torch.metadata import mapped
+from fusewright.torch.partition import auto_functionalized
+from fusewright.torch.partition.operator_support import NEEDS_STRIDES, OperatorSupport, Role
+
+aten = torch.ops.aten
+#: Each puts a value into this view of a copy of its first argument.
+_VIEW_OF = {
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,
+}
+#: Each changes elements of a copy of its first argument, and has a twin that works in place.
+_UPDATES = (
+    aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce, aten.scatter,
+    aten.scatter_add, aten.scatter_reduce, aten.put, aten.masked_scatter, aten.copy,
+)  # fmt: skip
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
+
+
+class _NeedsCopy(Exception):
+    """The input's memory cannot hold all of its values."""
+
+
+class _View(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]  # those after the tensor
+    kwargs: Mapping[str, Any]
+    value: Any  # the fake result
+
+
+class _Place(NamedTuple):
+    """A chain of views of the input, after so many writes."""
+
+    views: tuple[_View, ...]
+    version: int
+
+
+def _is_update(node: fx.Node) -> bool:
+    if packet(node) is aten.index_put and node.args[2].meta["val"].ndim == 0:
+        masks = (index for index in node.args[1] if index is not None and index.meta["val"].dtype == torch.bool)
+        return not any(masks)  # one number under a mask is an elementwise op, which fuses as it is
+    return packet(node) in _UPDATES
+
+
+def _is_same_view(a: Any, b: Any, may_guard: bool = False) -> bool:
+    """Of two fake views of one tensor. With `may_guard`, what holds for this call's sizes becomes a guard."""
+    if not (torch.is_tensor(a) and torch.is_tensor(b)):
+        return False
+    if (a.dtype, a.ndim, a.is_conj(), a.is_neg()) != (b.dtype, b.ndim, b.is_conj(), b.is_neg()):
+        return False
+    axes = [axis for axis, length in enumerate(a.shape) if not statically_known_true(length == 1)]
+    layouts = ((*x.shape, x.storage_offset(), *(x.stride(axis) for axis in axes)) for x in (a, b))
+    shapes = a.fake_mode.shape_env
+    decide = guard_or_false if may_guard and shapes is not None and not shapes.frozen else statically_known_true
+    return bool(decide(sym_eq(*layouts)))
+
+
+def _keeps_every_element(view: fx.Node) -> bool:
+    if view.target in (*_RESHAPES, aten.view.dtype):  # their symbolic sizes may not show it
+        return True
+    values = [x.meta.get("val") for x in (view, view.args[0])]
+    return all(map(torch.is_tensor, values)) and statically_known_true(
+        sym_eq(*(x.numel() * x.itemsize for x in values))
+    )
+
+
+def _makers(final: fx.Node) -> set[fx.Node]:
+    """The nodes that an input's last value is rebuilt from. Only an op among them was in place in the program."""
+
+    def sources(node: fx.Node) -> Sequence[Any]:
+        if node.target in _VIEW_OF:
+            return list(node.args[:2])
+        if _is_update(node) or (is_view(node) and _keeps_every_element(node)):
+            return [node.args[0]]
+        result = auto_functionalized.result_of(node)
+        return [] if result is None else [result.operand]
+
+    return reached([final], sources)
+
+
+class _History:
+    """Which nodes are views of one input, and which write to it. Raises _NeedsCopy if a reader comes too late."""
+
+    def __init__(self, store: fx.Node, may_return: bool) -> None:
+        self.input, final = store.args[:2]
+        self.places = {self.input: _Place((), 0)}
+        self.writes: dict[fx.Node, _Place] = {}  # each with the view that it writes
+        self.results: list[auto_functionalized.Result] = []  # those of custom ops that are in the input
+        self._makers, self._version = _makers(final), 0
+        for node in store.graph.nodes:
+            if node is not store and any(arg in self.places for arg in node.all_input_nodes):
+                if mutates(node) or (node.op == "output" and not may_return):
+                    raise _NeedsCopy
+                self._visit(node)
+        if not self._version or self.places.get(final) != _Place((), self._version):
+            raise _NeedsCopy
+
+    def _value(self, place: _Place) -> Any:
+        return place.views[-1].value if place.views else self.input.meta["val"]
+
+    def _viewed(self, place: _Place, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Place:
+        while target in _RESHAPES and place.views and place.views[-1].target in _RESHAPES:
+            place = place._replace(views=place.views[:-1])
+        positional, named = mapped(lambda arg: arg.meta["val"], (args, dict(kwargs)), fx.Node)
+        try:
+            with without_new_guards(self.input.meta["val"]):
+                value = target(self._value(place), *positional, **named)
+        except (RuntimeError, ValueError) as error:  # it is a view only with the strides of a copy
+            raise _NeedsCopy from error
+        for count in range(len(place.views) + 1):  # a view and its inverse cancel
+            shorter = place._replace(views=place.views[:count])
+            if _is_same_view(self._value(shorter), value):
+                return shorter
+        return place._replace(views=(*place.views, _View(target, args, kwargs, value)))
+
+    def _holds(self, place: _Place, node: Any) -> bool:
+        """Whether the node is what lies in that view now. After a write, the answer is worth a guard."""
+        own = self.places.get(node)
+        if own is None or own.version != self._version:
+            return False
+        return _is_same_view(self._value(own), self._value(place), may_guard=place.version != self._version)
+
+    def _replaces_all(self, update: fx.Node) -> bool:
+        """Such a copy has nothing to gain, and fuses better as it is."""
+        sizes = (x.meta["val"].numel() for x in (update, self.input))
+        return update.target is aten.copy.default and statically_known_true(sym_eq(*sizes))
+
+    def _require_current(self, node: fx.Node) -> None:
+        if any(self.places[arg].version != self._version for arg in node.all_input_nodes if arg in self.places):
+            raise _NeedsCopy
+
+    def _visit(self, node: fx.Node) -> None:
+        first = self.places.get(node.args[0]) if node.args and isinstance(node.args[0], fx.Node) else None
+        is_maker = node in self._makers
+        if first is not None and is_view(node):
+            self.places[node] = self._viewed(first, node.target, node.args[1:], node.kwargs)
+        elif first is not None and node.target is aten.copy.default and self._holds(first, node.args[1]):
+            self.places[node] = self.places[node.args[1]]
+        elif first is not None and is_maker and node.target in _VIEW_OF:
+            part = self._viewed(first, _VIEW_OF[node.target], node.args[2:], node.kwargs)
+            if not self._holds(part, node.args[1]):
+                self._write(node, part)
+            self.places[node] = first._replace(version=self._version)
+        elif first is not None and is_maker and _is_update(node) and not self._replaces_all(node):
+            self._write(node, first)
+            self.places[node] = first._replace(version=self._version)
+        elif packet(node) not in _QUERIES:
+            self._require_current(node)
+            self._visit_custom_op(node)
+
+    def _write(self, node: fx.Node, place: _Place) -> None:
+        self._require_current(node)
+        self.writes[node] = place
+        self._version += 1
+
+    def _visit_custom_op(self, call: fx.Node) -> None:
+        results = auto_functionalized.results(call)
+        inside = {node: one for node, one in results.items() if node in self._makers and one.operand in self.places}
+        self._version += bool(inside)
+        for node, result in inside.items():
+            self.places[node] = self.places[result.operand]._replace(version=self._version)
+            self.results.append(result)
+
+
+class _Rewriter:
+    """Each reader gets its own views of the input as it is then, which leaves the old nodes unused."""
+
+    def __init__(self, history: _History) -> None:
+        self._history, self._graph = history, history.input.graph
+        self._current = history.input
+        self._views: dict[tuple[fx.Node, int], fx.Node] = {}
+
+    def _added(self, value: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self._graph.call_function(target, args, kwargs)
+        node.meta["val"] = value
+        return node
+
+    def _view(self, place: _Place) -> fx.Node:
+        node = self._current
+        for view in place.views:
+            if (node, id(view)) not in self._views:
+                self._views[node, id(view)] = self._added(view.value, view.target, node, *view.args, **view.kwargs)
+            node = self._views[node, id(view)]
+        return node
+
+    def _operand(self, node: fx.Node) -> fx.Node:
+        """What a write reads from the input is copied first, since the two may overlap."""
+        if node not in self._history.places:
+            return node
+        view = self._view(self._history.places[node])
+        with without_new_guards(view.meta["val"]):
+            return self._added(aten.clone.default(view.meta["val"]), aten.clone.default, view)
+
+    def _write(self, node: fx.Node) -> None:
+        view = self._view(self._history.writes[node])
+        if node.target in _VIEW_OF:
+            new = self._operand(node.args[1])
+        else:
+            args, kwargs = fx.map_arg((node.args[1:], node.kwargs), self._operand)
+            new = self._added(node.meta["val"], node.target, view, *args, **kwargs)
+        self._current = self._added(self._current.meta["val"], custom_ops.WRITE, self._current, view, new)
+
+    def rewrite(self, store: fx.Node) -> None:
+        places = self._history.places
+        for node in list(self._graph.nodes):
+            with self._graph.inserting_before(node):
+                if node in self._history.writes:
+                    self._write(node)
+                elif node is store:
+                    node.replace_all_uses_with(self._current)
+                elif node not in places:
+                    for arg in [arg for arg in node.all_input_nodes if arg in places]:
+                        node.replace_input_with(arg, self._view(places[arg]))
+        for node in (store, *sorted(places.keys() - {self._history.input}, reverse=True)):
+            self._graph.erase_node(node)
+
+
+def save_copies_of_views(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
+    """A saved view of an updated input becomes a copy of just that view, so that the input can be written in place."""
+    if any(packet(node) in NEEDS_STRIDES for node in backward.nodes):
+        return
+    updated: set[fx.Node] = set()
+    for store in forward.find_nodes(op="call_function", target=aten.copy_.default):
+        makers = _makers(store.args[1])
+        if store.args[0] in makers:
+            updated |= {node for node in makers if node is store.args[0] or _is_update(node) or node.target in _VIEW_OF}
+            updated |= set(filter(auto_functionalized.result_of, makers))
+    output = forward.output_node()
+    values = list(output.args[0])
+    for position, value in enumerate(values[results:], start=results):
+        if is_view(value) and base_of(value) in updated:
+            with forward.inserting_after(value):
+                values[position] = forward.call_function(aten.clone.default, (value,))
+            values[position].meta["val"] = value.meta["val"]
+    output.args = (tuple(values),)
+
+
+def reinplace(graph: fx.Graph, may_return: bool) -> None:
+    """With `may_return`, a result may be a view of a written input. One that is saved for a backward pass may not."""
+    in_place: list[auto_functionalized.Result] = []
+    for store in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        dest, final = store.args[:2]
+        if dest.op != "placeholder" or dest not in _makers(final) or dest.meta["val"].layout != torch.strided:
+            continue
+        with contextlib.suppress(_NeedsCopy):
+            history = _History(store, may_return)
+            _Rewriter(history).rewrite(store)
+            in_place += history.results
+    auto_functionalized.unwrap(graph, in_place)
+
+
+def leave_writes_to_pytorch(graph: fx.Graph, support: OperatorSupport) -> None:
+    """Each write that our kernels cannot do in place becomes PyTorch's own op on the view."""
+    for write in graph.find_nodes(op="call_function", target=custom_ops.WRITE):
+        old, view, new = write.args
+        updates_view = _is_update(new) and new.args[0] is view and len(new.users) == 1
+        if updates_view and support.roles[new] is Role.KERNEL and support.lowerings[new].has_large_table:
+            support.reasons[write] = "finding its repeated indices would move more bytes than it writes."
+        elif support.roles[write] is Role.WRITE and not (updates_view and support.roles[new] is Role.FALLBACK):
+            continue
+        write.replace_all_uses_with(old)
+        support.roles[write] = Role.FALLBACK
+        if updates_view:
+            twin = getattr(getattr(aten, f"{packet(new).__name__}_"), new.target._overloadname)
+            write.target, write.args, write.kwargs = twin, new.args, new.kwargs
+            support.reasons[write] = support.reasons.get(new) or support.reasons[write]
+            graph.erase_node(new)
+        else:
+            write.target, write.args = aten.copy_.default, (view, new)

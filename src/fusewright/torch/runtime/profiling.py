@@ -1,0 +1,108 @@
+"""Times a compiled graph's kernels while it runs, on the tensors that reach its regions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from fusewright.api.profiling import measure
+from fusewright.ir.errors import FusewrightError
+from fusewright.plan import Plan
+from fusewright.torch.metadata import leaves
+from fusewright.torch.report import FATAL_ERRORS, Fallback, first_line, log
+from fusewright.torch.runtime.region import Region, observers
+
+
+class _Enough(Exception):
+    """Ends a backward pass before its gradients reach any of the user's tensors or hooks."""
+
+
+def _stop(*_: Any) -> None:
+    raise _Enough
+
+
+def _backward_node(output: Any, earlier: Collection[Any]) -> Any:
+    """Autograd's node for the compiled graph that made an output, or what it is a view of."""
+    node = output.grad_fn
+    while node is not None and node not in earlier:
+        if node.name() == "CompiledFunctionBackward":
+            return node
+        node = node.next_functions[0][0] if node.next_functions else None
+    return None
+
+
+def _run_backward(results: Any, earlier: Collection[Any]) -> None:
+    """The graph is retained, for a backward pass of the user's own."""
+    nodes = {x: node for x in leaves(results, torch.Tensor) if (node := _backward_node(x, earlier))}
+    if not nodes:
+        return
+    node = next(iter(nodes.values()))
+    edges = [GradientEdge(*edge) for edge in node.next_functions if edge[0] is not None]
+    try:
+        with node.register_hook(_stop), contextlib.suppress(_Enough):
+            torch.autograd.grad(list(nodes), edges, list(map(torch.ones_like, nodes)), retain_graph=True)
+    except FATAL_ERRORS:
+        raise
+    except RuntimeError as error:  # the user asked for no backward pass, and it need not be able to run
+        log.warning("a backward pass could not be timed: %s", first_line(error))
+
+
+class TimedGraph:
+    """One of Dynamo's graphs, whose passes are at `positions` in `graphs`. Timed plans take the place of theirs."""
+
+    def __init__(
+        self,
+        compiled: Callable[..., Any],
+        graphs: list[tuple[str, Sequence[Plan | Fallback]]],
+        positions: Sequence[int],
+    ) -> None:
+        self._compiled, self._graphs = compiled, graphs
+        self._untimed = {graphs[position][0]: position for position in positions}
+        self._known: dict[tuple[Any, ...], Plan] = {}
+
+    def run(self, *args: Any) -> Any:
+        earlier = {x.grad_fn for x in leaves(args, torch.Tensor)}
+        with self._timing("forward" if "forward" in self._untimed else "inference"):
+            results = self._compiled(*args)
+        if "backward" in self._untimed:
+            with self._timing("backward"):
+                _run_backward(results, earlier)
+        return results
+
+    @contextlib.contextmanager
+    def _timing(self, kind: str) -> Iterator[None]:
+        if kind not in self._untimed:
+            yield
+            return
+        found: list[Plan | None] = []
+        observers.append(observe := lambda region, args: found.append(self._measured(region, args)))
+        try:
+            yield
+        finally:
+            observers.remove(observe)
+        parts = self._graphs[self._untimed[kind]][1]
+        if len(found) == sum(isinstance(part, Plan) for part in parts):  # a rehearsed graph's first call is eager's
+            timed = iter(found)
+            parts = [(next(timed) or part) if isinstance(part, Plan) else part for part in parts]
+            self._graphs[self._untimed.pop(kind)] = kind, parts
+
+    def _measured(self, region: Region, args: tuple[Any, ...]) -> Plan | None:
+        """Layers that are alike are timed once. None if the region refuses the call, and so leaves it to eager."""
+        try:
+            binding, tensor_views, numbers = region._locate(args, {})
+            key = (
+                region,
+                *(tensor_view[0] for tensor_view in tensor_views),
+                *(number for number in numbers if isinstance(number, int)),
+            )
+            if key not in self._known:
+                self._known[key] = measure(binding, tensor_views, numbers)
+        except FATAL_ERRORS:
+            raise
+        except FusewrightError:
+            return None
+        return self._known[key]

@@ -1,0 +1,272 @@
+"""An ATen graph as straight-line Python that calls our regions and PyTorch's ops."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fusewright.api.specializations import Settings
+from fusewright.backends.cpu import compiler
+from fusewright.ir.errors import FusewrightError
+from fusewright.plan import Plan
+from fusewright.runtime.adapters.torch import StandIn
+from fusewright.runtime.memory import Device
+from fusewright.torch import custom_ops
+from fusewright.torch.aliasing import aliases, is_written
+from fusewright.torch.metadata import TensorMetadata, leaves, mapped
+from fusewright.torch.partition import passes
+from fusewright.torch.partition.cast_batching import batch_casts
+from fusewright.torch.partition.grouping import has_no_tensor_inputs, place
+from fusewright.torch.partition.operator_support import OperatorSupport, Role
+from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
+from fusewright.torch.report import FATAL_ERRORS, Fallback, log
+from fusewright.torch.runtime.region import Parameter, Ref, Region, RegionSpec, Step
+from fusewright.torch.runtime.view_chains import shortened
+
+aten = torch.ops.aten
+
+
+class _Line(NamedTuple):
+    text: str
+    reads: Sequence[str]
+    sets: Sequence[str]
+
+
+class _Subgraph(NamedTuple):
+    """A group of nodes with the views that it fuses, and what it takes from outside."""
+
+    steps: list[fx.Node]
+    writes: list[fx.Node]
+    inputs: list[fx.Node]
+    device: Any
+
+
+def _subgraph(group: Sequence[fx.Node], support: OperatorSupport) -> _Subgraph:
+    device, inside, inputs, waiting = support.device(group[0]), set(group), set(), list(group)
+    while waiting:
+        for arg in waiting.pop().all_input_nodes:
+            fuses = support.roles[arg] is Role.INLINE or has_no_tensor_inputs(arg, support)
+            if arg not in inside and fuses and support.device(arg) == device:
+                inside.add(arg)
+                waiting.append(arg)
+            elif arg not in inside:
+                inputs.add(arg)
+    ordered = sorted(inside)
+    writes = [node for node in ordered if node.target is aten.copy_.default]
+    by_use = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg in inputs)
+    tensors_first = sorted(by_use, key=lambda x: support.device(x) != device)
+    return _Subgraph([node for node in ordered if node not in writes], writes, tensors_first, device)
+
+
+def _name(target: Any) -> str:
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+class Program:
+    """Call `run` with a list of the graph's inputs, which it empties, so that each is freed at its last use.
+
+    The module has the graph's constants. With `is_inference`, no result is kept for a backward pass, so a written input
+    can stand for its new value. `dtypes` are those that some inputs really have, by name, as the forward program's own
+    `dtypes` gives them.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        graph: fx.Graph,
+        is_inference: bool,
+        dtypes: Mapping[str, Any],
+        settings: Settings,
+        library_calls: bool,
+    ) -> None:
+        for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
+            rewrite(graph)
+        reinplace(graph, may_return=is_inference)
+        support = OperatorSupport(graph, dtypes, library_calls, settings.batch_invariant)
+        leave_writes_to_pytorch(graph, support)
+        passes.drop_unused(graph, support)
+        if library_calls:
+            batch_casts(graph, support)
+        writer = _Writer(module, graph, support, is_inference, settings)
+        results = (node for node in graph.output_node().all_input_nodes if node in support.validated)
+        self.dtypes = {node.name: support.metadata(node).dtype for node in results}
+        #: In running order.
+        self.parts: list[Plan | Fallback] = writer.parts
+        source, scope = writer.source(), writer.scope
+        log.debug("host code:\n%s", source)
+        exec(compile(source, "<fusewright graph>", "exec"), scope)
+        self.run: Callable[[list[Any]], Any] = scope["run"]
+
+
+class _Writer:
+    """Constants reach the code through its scope, so no text of the user's does."""
+
+    def __init__(
+        self, module: fx.GraphModule, graph: fx.Graph, support: OperatorSupport, is_inference: bool, settings: Settings
+    ) -> None:
+        self._module, self._support, self._is_inference, self._settings = module, support, is_inference, settings
+        self.scope: dict[str, Any] = {}
+        self.parts: list[Plan | Fallback] = []
+        self._begun: set[Plan] = set()
+        self._lines: list[_Line] = []
+        self._names: dict[fx.Node, str] = {}
+        given = [self._bind(node) for node in graph.find_nodes(op="placeholder")]
+        self._lines.append(_Line(f"[{', '.join(given)}] = args; args.clear()", (), given))
+        steps = [step if isinstance(step, fx.Node) else _subgraph(step, support) for step in place(graph, support)]
+        output = graph.output_node()
+        self._stored = self._in_memory(
+            [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
+        )
+        for step in steps:
+            if isinstance(step, _Subgraph):
+                self._region(step)
+            else:
+                self._call(step)
+        reads: list[str] = []
+        self._lines.append(_Line(f"return {self._text(output.args[0], reads)}", reads, ()))
+
+    def _in_memory(self, wanted: list[fx.Node]) -> set[fx.Node]:
+        """The nodes, and what the host makes them from."""
+        found = set(wanted)
+        while wanted:
+            node = wanted.pop()
+            if self._support.roles[node] in (Role.INLINE, Role.HOST):
+                wanted += (arg for arg in node.all_input_nodes if arg not in found)
+                found.update(node.all_input_nodes)
+        return found
+
+    def _bind(self, node: fx.Node) -> str:
+        return self._names.setdefault(node, f"v{len(self._names)}")
+
+    def _constant(self, value: Any) -> str:
+        self.scope[name := f"c{len(self.scope)}"] = value
+        return name
+
+    def _text(self, value: Any, reads: list[str]) -> str:
+        if isinstance(value, fx.Node):
+            if value.op == "get_attr":
+                return self._constant(operator.attrgetter(value.target)(self._module))
+            if value not in self._names:
+                assert self._support.roles[value] in (Role.INLINE, Role.HOST), f"{value} is needed too early"
+                self._call(value)
+            reads.append(self._names[value])
+            return reads[-1]
+        if not leaves(value, fx.Node):
+            return repr(value) if value is None or type(value) in (bool, int) else self._constant(value)
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{self._constant(k)}: {self._text(v, reads)}' for k, v in value.items())}}}"
+        items = "".join(f"{self._text(item, reads)}, " for item in value)
+        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+
+    def _call(self, node: fx.Node) -> None:
+        reads: list[str] = []
+        if short := shortened(node, self._support):
+            function, args = short[1], [self._text(short[0], reads)]
+        else:
+            function = custom_ops.quickest(node.target)
+            if custom_ops.runnable(node.target) is not node.target and is_written(node):
+                function = node.target  # a reshape might copy, and the write would be lost
+            args = [self._text(arg, reads) for arg in node.args]
+            args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
+        call = f"{self._constant(function)}({', '.join(args)})"
+        self._lines.append(_Line(f"{self._bind(node)} = {call}", reads, [self._names[node]]))
+        if node in self._support.reasons:
+            self.parts.append(Fallback(_name(node.target), self._support.reasons[node]))
+        for user in node.users:  # so that a tuple does not keep all its items alive
+            if user.target is operator.getitem and user in self._stored and len(user.all_input_nodes) == 1:
+                self._call(user)
+
+    def _parameter(self, node: fx.Node, device: Any) -> Parameter:
+        metadata = self._support.metadata(node)
+        if not isinstance(metadata, TensorMetadata):
+            return Parameter()
+        lengths = tuple(length if isinstance(length, int) else None for length in node.meta["val"].shape)
+        return Parameter(metadata.dtype, lengths, metadata.device != device)
+
+    def _region(self, subgraph: _Subgraph) -> None:
+        support = self._support
+        homes = {}  # of the new values that their users can find in the input that they are written to
+        for dest, value in (write.args[:2] for write in subgraph.writes):
+            is_returned = any(user.op == "output" for alias in aliases(value) for user in alias.users)
+            if (
+                value in subgraph.steps
+                and support.roles[value] is Role.KERNEL
+                and (self._is_inference or not is_returned)
+            ):
+                homes[value] = dest
+        made = (node for node in subgraph.steps if support.roles[node] is Role.KERNEL and node not in self._names)
+        outputs = [node for node in made if node in self._stored and node not in homes]
+        checks = any(support.lowerings[node].checks for node in subgraph.steps if node in support.lowerings)
+        inputs_under: dict[fx.Node, fx.Node] = {}  # for each write into a view
+        for node in (node for node in subgraph.steps if node.target is custom_ops.WRITE):
+            inputs_under[node] = inputs_under.get(node.args[0], node.args[0])
+        news = {dest: node for node, dest in inputs_under.items()} | dict(write.args[:2] for write in subgraph.writes)
+        if not (outputs or news or checks):
+            return
+        refs = {node: Ref(position) for position, node in enumerate((*subgraph.inputs, *subgraph.steps))}
+        steps = [
+            Step(node.target, support.lowerings[node].op if node in support.lowerings else None, *arguments)
+            for node in subgraph.steps
+            for arguments in [mapped(refs.__getitem__, (node.args, node.kwargs), fx.Node)]
+        ]
+        parameters = [self._parameter(node, subgraph.device) for node in subgraph.inputs]
+        spec = RegionSpec(
+            subgraph.device,
+            parameters,
+            steps,
+            [(refs[node], support.metadata(node).order) for node in outputs],
+            [(refs[dest], refs[new]) for dest, new in news.items()],
+            self._settings,
+        )
+        reads: list[str] = []
+        args = [
+            self._text(x, reads) + ".item()" * p.from_host for x, p in zip(subgraph.inputs, parameters, strict=True)
+        ]
+        count = sum(bool(p.dtype) and not p.from_host for p in parameters)
+        tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
+        call = f"{self._constant(self._planned(Region.of(spec), subgraph))}(({tensors}), ({numbers}))"
+        sets = list(map(self._bind, outputs))
+        self._lines.append(_Line(f"[{', '.join(sets)}] = {call}[:{len(sets)}]", reads, sets))
+        for node, dest in (
+            *homes.items(),
+            *inputs_under.items(),
+            *((write, write.args[0]) for write in subgraph.writes),
+        ):
+            self._names[node] = self._names[dest]
+
+    def _planned(self, region: Region, subgraph: _Subgraph) -> Callable[..., Any]:
+        """Plans for the first call, and starts to compile. That call waits for kernels as it reaches them."""
+        examples = [self._support.metadata(node) for node in subgraph.inputs]
+        for position, (metadata, parameter) in enumerate(zip(examples, region.spec.parameters, strict=True)):
+            if parameter.from_host:
+                examples[position] = 1.0 if metadata.dtype.is_floating_point else 1
+            elif parameter.dtype is not None:
+                examples[position] = StandIn(position, *metadata)
+        try:
+            plan = region.plan(*examples, *region.marker)
+        except FATAL_ERRORS:
+            raise
+        except FusewrightError as refusal:
+            work = (node for node in subgraph.steps if node in self._support.lowerings)
+            self.parts += (Fallback(_name(node.target), f"planning failed: {refusal}") for node in work)
+            return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
+        self.parts.append(plan)
+        device = Device(subgraph.device.type, subgraph.device.index or 0)
+        if plan not in self._begun and (device.kind == "cuda" or compiler.compiler()):
+            self._begun.add(plan)
+            for kernel in plan.kernels:
+                log.debug("kernel %s:\n%s", kernel.name, kernel.source)
+            plan._begin(device)
+        return region.site()
+
+    def source(self) -> str:
+        last = {name: line for line in self._lines for name in (*line.sets, *line.reads)}
+        body = []
+        for line in self._lines:
+            done = [name for name in dict.fromkeys((*line.reads, *line.sets)) if last[name] is line]
+            body.append(f"{line.text}; del {', '.join(done)}" if done and line is not self._lines[-1] else line.text)
+        return "\n    ".join(["def run(args):", *body])

@@ -1,0 +1,218 @@
+"""Some of a graph's nodes as one compiled function. Regions that are alike, as a model's layers are, share it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from fusewright.api.fast_path import FastPath
+from fusewright.api.function import Function
+from fusewright.api.specializations import Settings
+from fusewright.api.tracing import Traced
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import FusewrightError
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Node
+from fusewright.ops import casts, indexing, reductions
+from fusewright.ops.array import Array
+from fusewright.ops.trace import current, guards
+from fusewright.runtime.adapters import TensorView
+from fusewright.torch import custom_ops
+from fusewright.torch.lowering import registry
+from fusewright.torch.lowering.indexing import write
+from fusewright.torch.lowering.registry import Op, Unsupported
+from fusewright.torch.metadata import leaves, mapped
+from fusewright.torch.report import FATAL_ERRORS, log
+
+_MOST_FAST_PATHS = 4
+#: Each is told of a region's arguments before it runs. It is no ContextVar, since a GPU's backward pass has a thread.
+observers: list[Callable[[Region, tuple[Any, ...]], None]] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """A position among a region's values: its parameters, then its steps' results."""
+
+    position: int
+
+
+class Parameter(NamedTuple):
+    """A tensor, whose lengths are None where they vary, or with no dtype a Python number."""
+
+    dtype: Any = None
+    lengths: tuple[int | None, ...] = ()
+    from_host: bool = False  # a 0-d tensor on the CPU, which reaches a GPU's kernel as a number
+
+
+class Step(NamedTuple):
+    target: Any
+    op: Op | None  # None for an item of another step's results, and for a write into a view
+    args: Any
+    kwargs: Any
+
+
+class RegionSpec(NamedTuple):
+    device: Any
+    parameters: Sequence[Parameter]
+    steps: Sequence[Step]
+    outputs: Sequence[tuple[Ref, tuple[int, ...]]]  # each with the order of its axes in memory
+    writes: Sequence[tuple[Ref, Ref]]  # a parameter, and its new value
+    settings: Settings
+
+
+def _skipped_checks(values: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+    """The checks of which the results may not need every element. Eager would fail on the others too."""
+    whole = set(results)
+    for node in reversed(toposort(results)):
+        if node in whole and node.op != "slice" and 0 not in node.shape:
+            whole.update(node.args[1:] if node.op == "gather" else node.args[:1] if node.op == "pad" else node.args)
+    return [node for node in toposort(values) if node.op == "check" and node not in whole and 0 not in node.shape]
+
+
+class _Body:
+    """What is traced. It is no method, in which `fw.jit` would search the object for arrays."""
+
+    def __init__(self, spec: RegionSpec) -> None:
+        self.spec = spec
+
+    def __call__(self, *args: Any) -> tuple[Array, ...]:
+        _, parameters, steps, outputs, writes, _ = self.spec
+        values: list[Any] = [self._received(*pair) for pair in zip(parameters, args, strict=False)]
+        for step in steps:
+            values.append(self._lowered(step, *mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)))
+        results = [values[ref.position].copy() for ref, _ in outputs]
+        needed = [x.node for x in (*results, *(values[new.position] for _, new in writes))]
+        checks = _skipped_checks([x.node for x in leaves(values, Array)], needed)
+        for dest, new in writes:
+            indexing.assign(args[dest.position], None, values[new.position])
+        return (*results, *(reductions.all(Array(check)) for check in checks))
+
+    @staticmethod
+    def _received(parameter: Parameter, value: Any) -> Any:
+        if parameter.dtype is None:
+            return value
+        if parameter.from_host:
+            return casts.convert(value, dt.as_dtype(parameter.dtype))
+        lengths = zip(value.extents, parameter.lengths, strict=False)
+        if (value.dtype, value.ndim) != (parameter.dtype, len(parameter.lengths)) or not all(
+            fixed is None or guards().equal(own, fixed) for own, fixed in lengths
+        ):
+            raise Unsupported(f"it was traced for {parameter.dtype}{list(parameter.lengths)}, but got {value}.")
+        return value.copy()
+
+    @staticmethod
+    def _lowered(step: Step, args: Any, kwargs: Any) -> Any:
+        op = step.op
+        if step.target is custom_ops.WRITE:
+            return current().labelled("copy", lambda: write(*args))
+        if op is None:
+            return operator.getitem(*args)
+        name = step.target.overloadpacket.__name__.strip("_").removeprefix("native_")
+        results = current().labelled(name, lambda: tuple(registry.lower(step.target, op, args, kwargs)))
+        returns = step.target._schema.returns
+        return results[0] if len(returns) == 1 and isinstance(returns[0].type, torch.TensorType) else results
+
+
+class Region(Function):
+    """`run` takes the parameters, and gives at least the outputs."""
+
+    _defers = False
+    _alive: ClassVar[weakref.WeakValueDictionary[str, Region]] = weakref.WeakValueDictionary()
+
+    def __init__(self, spec: RegionSpec, key: str) -> None:
+        super().__init__(_Body(spec), _settings=spec.settings._replace(name=spec.settings.name and key))
+        self.spec, self._has_warned = spec, False
+        self._fast_paths: list[FastPath] = []  # the latest
+        self._loosens = not (spec.settings.tune or spec.settings.batch_invariant)
+        # A call's device and kind of array are those of its arguments, so there must be one.
+        has_tensor = any(parameter.dtype and not parameter.from_host for parameter in spec.parameters)
+        self.marker = () if has_tensor else (torch.empty(1, device=spec.device),)
+
+    @classmethod
+    def of(cls, spec: RegionSpec) -> Region:
+        key = repr((spec, torch.get_default_dtype()))
+        region = cls._alive[key] = cls._alive.get(key) or cls(spec, key)
+        return region
+
+    def _trace(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
+    ) -> Traced:
+        return super()._trace(args, kwargs, tensor_views, aliases).laid_out(order for _, order in self.spec.outputs)
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        """Whatever our kernels refuse, such as an index out of range, eager gets to judge."""
+        for observe in observers:
+            observe(self, args + self.marker)
+        try:
+            results: Sequence[Any] = self._run(args + self.marker, {})
+            return results
+        except FATAL_ERRORS:
+            raise
+        except FusewrightError as error:
+            refusal = str(error)
+        results = self.run_eagerly(*args)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("some fused ops ran in PyTorch instead: %s", refusal)
+        return results
+
+    def site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+        """`run` for one place in a program, where layouts seldom change. It takes the tensors, then the numbers."""
+        own: FastPath | None = None
+
+        def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
+            nonlocal own
+            arrays = tensors or self.marker
+            if not observers:
+                try:
+                    if own and (found := own.call(arrays, numbers)) is not None:
+                        return found
+                    for other in self._candidates(arrays, numbers):
+                        if (found := other.call(arrays, numbers)) is not None:
+                            own = other
+                            return found
+                except FATAL_ERRORS:
+                    raise
+                except FusewrightError:  # nothing of the caller's is written yet, and `run` deals with it
+                    pass
+            results = self.run(*tensors, *numbers)
+            with contextlib.suppress(FusewrightError):
+                key, _, scanned = self._scan((*tensors, *numbers, *self.marker), {})
+                if len(scanned) == len(numbers) and (binding := self._bindings.get(key)):
+                    own = self._kept(FastPath.of(binding, arrays, numbers))
+            return results
+
+        return call
+
+    def _kept(self, fast_path: FastPath | None) -> FastPath | None:
+        self._fast_paths = [fast_path, *self._fast_paths[: _MOST_FAST_PATHS - 1]] if fast_path else self._fast_paths
+        return fast_path
+
+    def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[FastPath]:
+        """Another layer has usually met the same sizes just before."""
+        yield from self._fast_paths
+        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in self._fast_paths))
+
+    def run_eagerly(self, *args: Any) -> Sequence[Any]:
+        _, parameters, steps, outputs, writes, _ = self.spec
+        values = [
+            torch.tensor(value, dtype=parameter.dtype, device="cpu") if parameter.from_host else value
+            for parameter, value in zip(parameters, args, strict=True)
+        ]
+        for step in steps:
+            positional, named = mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)
+            values.append(custom_ops.runnable(step.target)(*positional, **named))
+        pairs = [(args[dest.position], values[new.position]) for dest, new in writes]
+        for dest, new in [(dest, new.clone()) for dest, new in pairs if new is not dest]:
+            dest.copy_(new)
+        return [values[ref.position] for ref, _ in outputs]

@@ -1,0 +1,127 @@
+"""What stands between a call and its program. AOTAutograd's wrappers cost more than a small program does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C import _len_torch_dispatch_stack
+from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInputOutputMode
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from fusewright.torch.fx_utils import packet
+from fusewright.torch.metadata import leaves
+from fusewright.torch.partition import library
+from fusewright.torch.runtime.cuda_graph import Run
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}
+
+
+def unwatched(run: Run) -> Run:
+    """AOTAutograd watches a first call through a dispatch mode, under which some ops ignore lazy conjugates."""
+
+    def boxed(args: list[Any]) -> Any:
+        if _len_torch_dispatch_stack() and isinstance(_get_current_dispatch_mode(), _AnalyzeCustomOpInputOutputMode):
+            with _pop_mode_temporarily():
+                return run(args)
+        return run(args)
+
+    vars(boxed)["_boxed_call"] = True  # AOTAutograd's name for taking a list
+    return boxed
+
+
+def following_tf32(graph: fx.Graph, is_backward: bool, build: Callable[[], Run]) -> Run:
+    """Builds the program again when PyTorch's TF32 settings change.
+
+    Dynamo guards the setting for matmuls, but not that for convolutions, and neither during a backward pass.
+    """
+    settings = {}
+    for node in graph.nodes:
+        is_convolution = packet(node) in library.CONVOLUTIONS
+        if is_convolution or (is_backward and packet(node) in library.MATMULS):
+            factor = library.factors(node)[0].meta["val"]
+            if factor.is_cuda and factor.dtype == torch.float32:
+                settings[is_convolution] = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul
+    if not settings:
+        return build()
+    watched = list(settings.values())
+    programs = {tuple(x.fp32_precision for x in watched): build()}
+
+    def run(args: list[Any]) -> Any:
+        precisions = tuple([x.fp32_precision for x in watched])
+        if precisions not in programs:
+            programs[precisions] = build()
+        return programs[precisions](args)
+
+    return run
+
+
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    """A backward pass whose results cannot be differentiated."""
+
+    @staticmethod
+    def forward(_context: Any, _anchor: Any, run: Run, args: list[Any]) -> Any:
+        return tuple(run(args))
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError("torch.compile with aot_autograd does not currently support double backward")
+
+
+def outside_autocast(run: Run) -> Run:
+    """A backward graph's dtypes are settled. AOTAutograd turns autocast off only if it was on while compiling."""
+
+    def backward(args: list[Any]) -> Any:
+        if not torch._C._is_any_autocast_enabled():
+            return run(args)
+        with torch._C._DisableAutocast():
+            return run(args)
+
+    return backward
+
+
+def once_differentiable(run: Run) -> Run:
+    """Where no saved tensor requires grad, torch 2.11 would take a gradient for a constant and not raise that error."""
+
+    def backward(args: list[Any]) -> Any:
+        if torch.is_grad_enabled():
+            return _Final.apply(torch.empty(0, requires_grad=True), run, args)
+        return run(args)
+
+    return backward
+
+
+def needs_none(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph, metadata: Any) -> bool:
+    """Whether an inference graph is a pure function from the module's own tensors to new ones, of fixed sizes."""
+    examples = leaves([node.meta.get("example_value") for node in module.graph.nodes], torch.Tensor)
+    results = module.graph.output_node().args[0]
+    return (
+        _PLAIN.issuperset([*inputs, *map(type, examples)])
+        and len(traced.find_nodes(op="placeholder")) == len(inputs) == len(metadata.input_info)
+        and not any(True for _ in (*module.parameters(), *module.buffers()))
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and isinstance(results, tuple | list)
+        and len(traced.output_node().args[0]) == len(results) == len(metadata.output_info)
+        and all(x.output_type is OutputType.non_alias and not x.dynamic_dims for x in metadata.output_info)
+        and metadata.grad_enabled_mutation is None
+        and not torch._C._is_any_autocast_enabled()
+    )
+
+
+def bare(run: Run) -> Callable[..., Any]:
+    is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+    def call(*args: Any) -> Any:
+        if not is_enabled():
+            return run(list(args))
+        enable(False)
+        try:
+            return run(list(args))
+        finally:
+            enable(True)
+
+    return call
