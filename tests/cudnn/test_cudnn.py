@@ -326,7 +326,7 @@ def assert_normalises(graph, device, rows, columns=96, **overrides):
 @pytest.fixture
 def planned(monkeypatch):
     """The plans that have been made, starting from none."""
-    instances._known.cache_clear()
+    instances._translations.cache_clear()
     plans, build = [], instances.build_plan
     monkeypatch.setattr(
         instances, "build_plan", lambda *args, **options: plans.append(build(*args, **options)) or plans[-1]
@@ -382,7 +382,7 @@ def test_a_kernel_cache_brings_its_plans_along(hardware, planned):
     assert len(json.loads(text)["graphs"]) == 1
     with pytest.raises(RuntimeError, match="in use"):
         cache.deserialize(text)
-    instances._known.cache_clear()
+    instances._translations.cache_clear()
     (cache := cudnn.create_kernel_cache()).deserialize(text)
     assert cache.serialize() == text
     planned.clear()

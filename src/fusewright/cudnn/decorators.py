@@ -10,6 +10,7 @@ from typing import Any
 from fusewright.cudnn.enums import data_type, heur_mode
 from fusewright.cudnn.graphs import pygraph
 from fusewright.system import forks
+from fusewright.system.bounded import BoundedCache
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -50,8 +51,7 @@ def graph_cache(key_fn: Callable[..., Hashable], maxsize: int = 256) -> _Decorat
     """Keeps a function's results by `key_fn` of its arguments. Beyond `maxsize`, the oldest goes."""
 
     def decorate(make: Callable[..., Any]) -> Callable[..., Any]:
-        kept: dict[Hashable, Any] = {}
-        lock = forks.lock()
+        kept = BoundedCache[Hashable, Any](maxsize)
 
         @functools.wraps(make)
         def cached(*args: Any, **kwargs: Any) -> Any:
@@ -59,11 +59,7 @@ def graph_cache(key_fn: Callable[..., Hashable], maxsize: int = 256) -> _Decorat
             with contextlib.suppress(KeyError):
                 return kept[key]
             made = make(*args, **kwargs)
-            with lock:
-                made = kept.setdefault(key, made)
-                while len(kept) > max(maxsize, 0):
-                    del kept[next(iter(kept))]
-            return made
+            return kept.store(key, kept.setdefault(key, made))  # another thread may have been first
 
         return cached
 

@@ -13,7 +13,6 @@ import numpy as np
 from fusewright.cudnn import packs
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.instances import Instance, Wanted
-from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.packs import ADDRESS, LENDERS, Keys
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -26,6 +25,7 @@ from fusewright.runtime.adapters.numpy import empty as host_empty
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import HOST, Device, Layout, is_mapped, view
 from fusewright.runtime.overlap import Overlaps
+from fusewright.system.bounded import BoundedCache
 
 #: Each temporary starts on a multiple of this in the workspace.
 _GRAIN = 256
@@ -106,8 +106,8 @@ class _Binding:
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
         self.readers = list(enumerate(map(_reader, self.instance.by_value), count))
         self.copied = [at for at in self.instance.translation.graph.writes if tensor_views[at][3] is not None]
-        self.by_aliases = Memo[object, _Ready]()
-        self.by_addresses = Memo[tuple[int, ...], _Ready]()
+        self.by_aliases = BoundedCache[object, _Ready]()
+        self.by_addresses = BoundedCache[tuple[int, ...], _Ready]()
 
     def _about(self, at: int) -> tuple[Any, Any, Layout]:
         instance, tensor = self.instance, self.execution.slots[at]
@@ -139,8 +139,8 @@ class _Binding:
         if (ready := self.by_aliases.get(key := tuple(aliases.items()))) is None:
             plan, symbols = self.instance.plan(execution.wanted, self.alignments, aliases)
             ready = _Ready(plan._bind(symbols, execution.device), _workspace_size(plan, symbols))
-            self.by_aliases.remember(key, ready)
-        return self.by_addresses.remember(addresses, ready)
+            self.by_aliases.store(key, ready)
+        return self.by_addresses.store(addresses, ready)
 
 
 class _Familiar(NamedTuple):
@@ -168,9 +168,9 @@ class Execution:
             for tensor, layout in zip(self.slots, (*instance.in_memory, *instance.by_value), strict=True)
         )
         self._own_addresses = tuple(0 if x is None else x.ctypes.data for x in self._own_values)
-        self._familiar = Memo[tuple[Any, ...], _Familiar]()
-        self._bindings = Memo[tuple[Any, ...], _Binding]()
-        self._workspaces = Memo[tuple[Any, ...], tuple[Recogniser, int]]()
+        self._familiar = BoundedCache[tuple[Any, ...], _Familiar]()
+        self._bindings = BoundedCache[tuple[Any, ...], _Binding]()
+        self._workspaces = BoundedCache[tuple[Any, ...], tuple[Recogniser, int]]()
         self._latest_workspace: tuple[Recogniser, int] = recognise_none, 0
 
     @functools.cached_property
@@ -205,9 +205,9 @@ class Execution:
         except (KeyError, FusewrightError):
             tensor_views = self._loans(values)
         layouts = tuple([tensor_view[0] for tensor_view in tensor_views])
-        binding = self._bindings.get(layouts) or self._bindings.remember(layouts, _Binding(self, values, tensor_views))
+        binding = self._bindings.get(layouts) or self._bindings.store(layouts, _Binding(self, values, tensor_views))
         if not familiar or familiar.binding is not binding:
-            self._familiar.remember(keys, _Familiar(packs.recogniser(arrays), order, binding))
+            self._familiar.store(keys, _Familiar(packs.recogniser(arrays), order, binding))
         return binding, tensor_views
 
     def _workspace(self, workspace: Any, promised: int) -> tuple[int, int]:
@@ -221,7 +221,7 @@ class Execution:
             key, address, *_ = packs.lend(workspace, "the workspace")
             if key[0] == ADDRESS:
                 key = ADDRESS, address, promised
-            _, size = self._latest_workspace = self._workspaces.get(key) or self._workspaces.remember(
+            _, size = self._latest_workspace = self._workspaces.get(key) or self._workspaces.store(
                 key, (packs.recogniser([workspace]), self._measured(workspace, key, promised))
             )
         if size < promised:

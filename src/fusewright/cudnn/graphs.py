@@ -20,10 +20,10 @@ from fusewright.cudnn.enums import behavior_note, build_plan_policy, heur_mode, 
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.execution import Execution
 from fusewright.cudnn.instances import Instance, Wanted
-from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.packs import Keys
 from fusewright.ir.target import Target
 from fusewright.runtime.memory import HOST, Device, find_device, is_mapped
+from fusewright.system.bounded import BoundedCache
 
 _NOT_SET = enums.data_type.NOT_SET
 #: Some tensors' uids, each with another dim and stride.
@@ -80,7 +80,7 @@ class pygraph(Builder):
         self._configs: list[Config] = []
         self._filters: list[Callable[[Config], bool]] = []
         self._built: list[int] = []  # the first is the default
-        self._executions = Memo[tuple[Any, ...], Execution]()
+        self._executions = BoundedCache[tuple[Any, ...], Execution]()
 
     def __repr__(self) -> str:
         return self._saved(None)
@@ -219,7 +219,7 @@ class pygraph(Builder):
             instance = Instance(instance.description.changed(changes), tf32=config.engine == 0)
         wanted = Wanted(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
         execution = Execution(instance, self._keys, wanted, device if wanted.target.is_gpu else HOST)
-        return self._executions.remember(key, execution)
+        return self._executions.store(key, execution)
 
     def _supported(self, index: int) -> Execution:
         config = self._config(index)

@@ -18,12 +18,12 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.nodes import Input, Node
 from fusewright.ir.target import Target
 from fusewright.plan import Plan, build_plan
+from fusewright.plan.cache import PlanCache, Versions
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.system import forks
 
-#: How many structures are remembered, and how many translations of one, and plans of one of those.
-_MOST_STRUCTURES, _MOST_VERSIONS = 512, 128
+_MOST_STRUCTURES = 512
 #: With dynamic shapes, a product keeps its tiles until a size is so many times larger or smaller.
 _DYNAMIC_SLACK = 16
 _lock = forks.lock()
@@ -38,23 +38,18 @@ class Wanted(NamedTuple):
 
 
 class _Shared:
-    """One translation, with its plans so far, the latest first."""
+    """One translation, with its plans."""
 
     def __init__(self, translation: Translation) -> None:
         self.translation = translation
         self.signature = Signature(tuple(f"v{slot.tensor}" for slot in translation.by_value))
         self.match = Executable(translation.guards, self.signature, (), (), (), ()).match
-        self.plans: list[tuple[object, Plan]] = []
+        self.plans = PlanCache()
 
 
 @functools.lru_cache(_MOST_STRUCTURES)
-def _known(structure: str, tf32: bool) -> list[_Shared]:
-    """The translations of one structure, to add to while holding the lock."""
-    return []
-
-
-def _remember(items: list[Any], item: Any) -> None:
-    items[:] = item, *items[: _MOST_VERSIONS - 1]
+def _translations(structure: str, tf32: bool) -> Versions[_Shared]:
+    return Versions(lambda shared, given: shared.match(given))
 
 
 class Instance:
@@ -64,10 +59,8 @@ class Instance:
         checks.check(description)
         self.description, self.tf32, self._given = description, tf32, description.symbols()
         with _lock:
-            known = _known(description.structure(), tf32)
-            shared = next((shared for shared in known if shared.match(self._given)), None)
-            if shared is None:
-                _remember(known, shared := _Shared(translate(description, tf32)))
+            known = _translations(description.structure(), tf32)
+            shared = known.find(self._given) or known.add(_Shared(translate(description, tf32)))
         self._shared, self.translation = shared, shared.translation
         self._symbols = shared.match(self._given) or {}
         self.in_memory, self.by_value = (
@@ -103,12 +96,9 @@ class Instance:
         self, wanted: Wanted, alignments: tuple[int, ...], aliases: Mapping[int, int]
     ) -> tuple[Plan, dict[str, Any]]:
         """With the values of its symbols. `aliases` maps an array to an earlier one that is the very same."""
-        key = wanted, alignments, tuple(aliases.items())
         with _lock:
-            for known, plan in self._shared.plans:
-                if known == key and (symbols := plan._executable.match(self._given)):
-                    return plan, symbols
-            _remember(self._shared.plans, (key, plan := self._planned(wanted, alignments, aliases)))
+            plans = self._shared.plans.of((wanted, alignments, tuple(aliases.items())))
+            plan = plans.find(self._given) or plans.add(self._planned(wanted, alignments, aliases))
         return plan, plan._executable.match(self._given) or {}
 
     def _planned(self, wanted: Wanted, alignments: tuple[int, ...], aliases: Mapping[int, int]) -> Plan:

@@ -14,7 +14,6 @@ from fusewright.cudnn.description import Facts
 from fusewright.cudnn.enums import data_type
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.formats import FORMATS
-from fusewright.cudnn.memo import Memo
 from fusewright.cudnn.tensors import tensor
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
@@ -22,11 +21,12 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
 from fusewright.runtime.adapters.base import Recogniser, recognise_none
 from fusewright.runtime.memory import Device, Layout
+from fusewright.system.bounded import BoundedCache
 
 #: The first part of the key of a bare address.
 ADDRESS = "address"
 #: By exact type, for the types seen so far.
-LENDERS = Memo[type, Callable[[Any], TensorView]]()
+LENDERS = BoundedCache[type, Callable[[Any], TensorView]]()
 #: The frameworks' dtypes that the API has and our arrays lack. They are bytes to us.
 _CODED = data_type.FP8_E8M0, data_type.FP4_E2M1
 
@@ -47,7 +47,7 @@ def _lender(value: Any, what: object) -> Callable[[Any], TensorView]:
 
 
 def lend(value: Any, what: object) -> TensorView:
-    lender = LENDERS.get(type(value)) or LENDERS.remember(type(value), _lender(value, what))
+    lender = LENDERS.get(type(value)) or LENDERS.store(type(value), _lender(value, what))
     try:
         return lender(value)
     except FusewrightError as error:

@@ -16,6 +16,7 @@ from fusewright.cutlass.epilogue import identity
 from fusewright.cutlass.epilogue._visitor import Visitor
 from fusewright.cutlass.library import ConvKind, DataType
 from fusewright.ir.errors import ArgumentError, FusewrightError
+from fusewright.system.bounded import BoundedCache
 
 #: The arguments of one call of the compiled function. The first is A.
 Call = tuple[Any, ...]
@@ -83,13 +84,11 @@ class Operation:
         return A, B, C, D, alpha, beta, self._slopes, *geometry
 
     @functools.cached_property
-    def _vetted(self) -> set[object]:
-        return set()
+    def _vetted(self) -> BoundedCache[object, None]:
+        return BoundedCache(_MOST_VETTED)
 
     def _vet(self, calls: Sequence[Call]) -> None:
         """Refuses any of the calls before the first has written. Planning is slow, so verdicts are kept."""
-        if len(self._vetted) > _MOST_VETTED:
-            self._vetted.clear()
         for position, call in enumerate(calls):
             key = tuple(x if x is None else _arguments.identity(x) for x in call[:4])
             if key not in self._vetted:
@@ -97,7 +96,7 @@ class Operation:
                     self._function.plan(*call)
                 except FusewrightError as error:
                     raise type(error)(f"in problem {position}, {error}") from None
-                self._vetted.add(key)
+                self._vetted.store(key, None)
 
     def _launch(self, calls: Sequence[Call], sync: bool, print_module: bool, stream: Any) -> _arguments.Arguments:
         for call in calls:

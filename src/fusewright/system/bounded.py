@@ -1,0 +1,28 @@
+"""A cache of bounded size, for the places where `functools.lru_cache` does not fit."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class BoundedCache(dict[K, V]):
+    """A dict that drops the entry that was stored longest ago when it is full. Lookups are a plain dict's.
+
+    Threads may share it without a lock. Another thread may drop an entry at any time, so look a key up only once.
+    """
+
+    def __init__(self, capacity: int = 1024) -> None:
+        self._capacity = max(capacity, 0)
+
+    def store(self, key: K, value: V) -> V:
+        """Makes this the newest entry, and returns the value."""
+        self.pop(key, None)
+        self[key] = value
+        while len(self) > self._capacity:
+            with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # another thread changed the dict
+                del self[next(iter(self))]
+        return value
