@@ -21,8 +21,8 @@ from fusewright.api.function import Function
 from fusewright.api.outside.reads import Path, Reads
 from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.recorder import Recorder
+from fusewright.ir import host
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.guards import BUILTINS, STRIDES
 from fusewright.ir.nodes import Node
 from fusewright.ops.number import Number
 from fusewright.runtime.adapters import KNOWN, layout_of
@@ -104,20 +104,19 @@ class _Examples:
 
 @_op.register_fake  # type: ignore[untyped-decorator]
 def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    """Our guards are Python, so running them on PyTorch's symbols makes them PyTorch's guards."""
+    """Evaluating our guards on PyTorch's symbolic sizes makes them PyTorch's guards too."""
     flat, device = _ENTRIES[name].flat, tensors[0].device if tensors else torch.device("cpu")
-    symbols = BUILTINS | {f"v{position}": value for position, value in enumerate(numbers)}
+    symbols = {f"v{position}": value for position, value in enumerate(numbers)}
     for position, x in enumerate(tensors):
         symbols |= {f"n{position}_{axis}": length for axis, length in enumerate(x.shape)}
         symbols |= {f"s{position}_{axis}": stride for axis, stride in enumerate(x.stride())}
     guards = flat.recording.trace.guards
-    for defined, source in guards.relaxed(STRIDES).steps:
-        symbols[defined or "holds"] = eval(source, symbols)
-        assert defined or symbols["holds"], source
+    known, broken = guards.relaxed(without_strides=True).given(symbols)
+    assert not broken, broken
     written = [position for position, new in enumerate(flat.recording.lasts) if new is not None]
     _require_apart(list(map(_Examples(), tensors)), written)
     nodes = [*flat.made, *flat.residuals(tuple(wanted))]
-    shapes = (eval(repr(tuple(map(guards.resolve, node.shape))), symbols) for node in nodes)
+    shapes = ([host.evaluate(guards.resolve(x), known.hints) for x in node.shape] for node in nodes)
     pairs = zip(shapes, nodes, strict=True)
     return [torch.empty(shape, dtype=getattr(torch, node.dtype.name), device=device) for shape, node in pairs]
 

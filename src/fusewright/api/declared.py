@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fusewright.api.outside.reads import Reads
 from fusewright.api.tracing import Traced, call_symbols, symbolic_strides
+from fusewright.ir import host
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
 from fusewright.ir.graph import Graph, constant, filled
-from fusewright.ir.guards import Guards
+from fusewright.ir.guards import LAYOUT_SYMBOL, Guards
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
 
@@ -36,7 +37,7 @@ class Declared(NamedTuple):
         if broken and (empty := self._with_nothing_to_do(layouts, guards, broken)):
             return empty
         if broken:
-            needed = re.sub(r"\bn(\d+)_(\d+)\b", r"in\1.shape[\2]", re.sub(r"\bv(\d+)\b", r"numbers[\1]", broken[0]))
+            needed = guards.described(broken[0], self._as_written)
             given = ", ".join(str(layout.shape) for layout in layouts) + f" and numbers {list(numbers)}" * bool(numbers)
             raise ShapeError(f"{self.name} needs {needed}, but got shapes {given}. {self.way_out}")
         buffers = tuple(
@@ -44,6 +45,12 @@ class Declared(NamedTuple):
             for i, (buffer, layout) in enumerate(zip(self.graph.inputs, layouts, strict=True))
         )
         return self._traced(replace(self.graph, inputs=buffers), guards)
+
+    def _as_written(self, symbol: str) -> str:
+        """The name of a length or a number in a message."""
+        if found := LAYOUT_SYMBOL.fullmatch(symbol):
+            return f"in{found[2]}.shape[{found[3]}]"
+        return f"numbers[{self.signature.numbers.index(symbol)}]"
 
     def _require_kinds(self, layouts: Sequence[Layout]) -> None:
         inputs = self.graph.inputs
@@ -61,9 +68,12 @@ class Declared(NamedTuple):
     def _traced(self, graph: Graph, guards: Guards) -> Traced:
         return Traced(graph, guards, self.signature, Reads(), self.result)
 
-    def _with_nothing_to_do(self, layouts: Sequence[Layout], values: Guards, broken: Sequence[str]) -> Traced | None:
+    def _with_nothing_to_do(
+        self, layouts: Sequence[Layout], values: Guards, broken: Sequence[host.Value]
+    ) -> Traced | None:
         """For a call, such as an empty batch, that only fails to have lengths of at least 1."""
-        if self.signature.reported or not all(re.fullmatch(r"n\d+_\d+ >= 1", condition) for condition in broken):
+        not_empty = {host.greater_equal(ix.symbol(name), 1) for name in values.hints if LAYOUT_SYMBOL.fullmatch(name)}
+        if self.signature.reported or not not_empty.issuperset(broken):
             return None
         shapes = {node: tuple(map(values.value, node.shape)) for node in self.graph.results}
         if not all(0 in shape for shape in shapes.values()):
@@ -72,10 +82,10 @@ class Declared(NamedTuple):
         for position, layout in enumerate(layouts):
             inputs.append(Buffer(f"in{position}", layout.dtype, layout.shape, layout.strides))
             for axis, length in enumerate(layout.shape):
-                guards.decide(f"n{position}_{axis} == {length}", True)
+                guards.decide(host.equal(ix.symbol(f"n{position}_{axis}"), length), True)
         for name in self.signature.numbers:  # which may have decided the results' shapes
             guards.per_call.add(name)
-            guards.typical[name] = values.typical[name]
-            guards.decide(f"repr({name}) == {repr(values.typical[name])!r}", True)
+            value = guards.hints[name] = values.hints[name]
+            guards.decide(host.is_exactly(host.symbol(name, isinstance(value, float)), value), True)
         outputs = tuple(filled(constant(0, node.dtype), shapes[node]) for node in self.graph.outputs)
         return self._traced(Graph(tuple(inputs), outputs), guards)

@@ -51,7 +51,7 @@ class Escapes:
         if traced._trace is not current():
             return traced
         if isinstance(traced, number.Number):
-            value, dtype = number.typical(traced), number.dtype_of(traced)
+            value, dtype = number.hint(traced), number.dtype_of(traced)
             return number.typed(value, dtype) if dtype else value
         if traced.storage not in self._positions:
             self._positions[traced.storage] = len(self.bases)

@@ -21,7 +21,6 @@ from fusewright.api.tracing import Call, Recording, Traced, layout_symbols
 from fusewright.api.trees import Slot
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.graph import replaced
-from fusewright.ir.guards import STRIDES
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Input, Node
 from fusewright.ops import views
@@ -41,9 +40,11 @@ class _Continuation(Recorder):
         symbols: dict[str, Any] = {f"v{position}": value for position, value in enumerate(numbers)}
         for position, array in enumerate(arrays):
             symbols |= layout_symbols(position, layout_of(self.borrow(array)[0]))
-        self.guards, broken = earlier.guards.relaxed(STRIDES).given(symbols)
+        self.guards, broken = earlier.guards.relaxed(without_strides=True).given(symbols)
         if broken:
-            raise ShapeError(f"this call differs from the one that was traced, which had {broken[0]}.")
+            raise ShapeError(
+                f"this call differs from the one that was traced, which had {self.guards.described(broken[0])}."
+            )
         self.continue_from(earlier)
 
     def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
@@ -175,7 +176,7 @@ class Flat:
     def depends_on_numbers(self) -> bool:
         """Whether the recording holds only for some values of the call's Python numbers."""
         guards = self.recording.trace.guards
-        return any(guards.is_per_call(step.source) for step in guards.steps)
+        return any(guards.is_per_call(step.value) for step in guards.steps)
 
     @property
     def is_declared(self) -> bool:

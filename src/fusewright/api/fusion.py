@@ -11,6 +11,7 @@ from fusewright.api.declared import Declared
 from fusewright.api.tracing import Leaf
 from fusewright.fusion.by_hand import whole
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -73,10 +74,11 @@ class Fusion:
         extents: list[ix.Index] = []
         for axis, length in enumerate(lengths):
             name = f"n{position}_{axis}"
-            guards.typical[name] = _NOMINAL_LENGTH if length is None else length
-            guards.decide(f"{name} >= 1" if length is None else f"{name} == {length}", True)
+            guards.hints[name] = _NOMINAL_LENGTH if length is None else length
+            symbol = ix.symbol(name)
+            guards.decide(host.greater_equal(symbol, 1) if length is None else host.equal(symbol, length), True)
             guards.unknown.update([name] if length is None else [])
-            extents.append(ix.symbol(name) if length is None else length)
+            extents.append(symbol if length is None else length)
         node = Input((), tuple(extents), dtype, position)
         storage = Storage(node)
         self._inputs.append((Buffer(f"in{position}", dtype, node.shape, dense_strides(node.shape)), storage, node))
@@ -91,17 +93,17 @@ class Fusion:
             self._outputs.append(node)
             return
         target = self._node(into)
-        if not isinstance(target, Input) or into.storage is not self._inputs[target.attr][1]:
+        if not isinstance(target, Input) or into.storage is not self._inputs[target.position][1]:
             raise ArgumentError("`into` must be one of the fusion's inputs, whole and not yet assigned to.")
-        if target.attr in self._writes:
-            raise ArgumentError(f"two outputs cannot both overwrite input {target.attr}. Drop `into` from one.")
+        if target.position in self._writes:
+            raise ArgumentError(f"two outputs cannot both overwrite input {target.position}. Drop `into` from one.")
         if node.dtype is not target.dtype:
             raise DTypeError(
                 f"cannot write {node.dtype} into an input of {target.dtype}. Convert with fw.astype first."
             )
         self._require_same_shape(node, target)
-        self._results.append(Leaf("input", target.attr))
-        self._writes[target.attr] = node
+        self._results.append(Leaf("input", target.position))
+        self._writes[target.position] = node
 
     def _node(self, value: Any) -> Node:
         if not isinstance(value, Array):
@@ -109,7 +111,7 @@ class Fusion:
         with self._trace.active():
             return value.node
 
-    def _require_same_shape(self, node: Node, target: Node) -> None:
+    def _require_same_shape(self, node: Node, target: Input) -> None:
         """Lengths from different inputs are taken to be equal. The target's own are not, or a transpose would pass."""
         guards = self._trace.guards
         ours, theirs = ([guards.resolve(extent) for extent in x.shape] for x in (node, target))
@@ -124,7 +126,7 @@ class Fusion:
             or not all(map(guards.equal, ours, theirs))
         ):
             raise ShapeError(
-                f"cannot write an output of shape {ours} into input {target.attr} of shape {theirs}: "
+                f"cannot write an output of shape {ours} into input {target.position} of shape {theirs}: "
                 "the shapes must be the same. Leave out `into` to get a new array."
             )
 

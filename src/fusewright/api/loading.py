@@ -15,9 +15,10 @@ from fusewright.api.outside.reads import Reads
 from fusewright.api.specializations import Form, Settings
 from fusewright.api.tracing import Call, Traced, call_symbols
 from fusewright.backends.cpu import compiler, levels
+from fusewright.ir import host
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError, ToolchainError
-from fusewright.ir.guards import STRIDES
 from fusewright.ir.target import Target
 from fusewright.plan import Kernel, Plan
 from fusewright.plan.saved import archive
@@ -66,7 +67,7 @@ class _SavedCall:
 
     def __init__(self, name: str, saved: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
         self.parameters: tuple[forms.Parameter, ...] = saved["parameters"]
-        guards, result = saved["guards"].relaxed(STRIDES), forms.rebuilt_result(saved["result"])
+        guards, result = saved["guards"].relaxed(without_strides=True), forms.rebuilt_result(saved["result"])
         self.declared = Declared(saved["graph"], guards, result, f"the saved {name}", _WAY_OUT, saved["signature"])
         self.weights = [
             (Layout(dtype, shape, strides, HOST, VECTOR_BYTES), member and members[member])
@@ -166,7 +167,8 @@ def _with_kernels(fits: Sequence[_Fit], device: Device, row_major: bool) -> Trac
             if is_relaxed:
                 guards = executable.guards.relaxed()
                 for name in fit.given.keys() - guards.per_call if len(choices) > 1 else ():
-                    guards.decide(f"{name} == {fit.given[name]}", True)  # other sizes may have better kernels
+                    # Other sizes may have better kernels.
+                    guards.decide(host.equal(ix.symbol(name), fit.given[name]), True)
                 executable = replace(executable, guards=guards)
             if (is_relaxed or build.target == device.target) and _serves(executable, fit, row_major):
                 plan = Plan(

@@ -73,7 +73,7 @@ def _interpret(library: Library | None, model: Any, op: Callable[..., Any], /, *
         returned = trees.map_leaves(lambda x: escapes.add(x) if isinstance(x, Array) else x, returned)
         traced = recorder.finish(escapes.bases)
     inputs = [memory.download(x.pointer, x.layout) for x in recorder.inputs]
-    values = reference.interpret(traced.graph, inputs, traced.guards.typical)
+    values = reference.interpret(traced.graph, inputs, traced.guards.hints)
     results = [_like(model, np.array(x, order="C")) for x in values]
     for position, new in zip(traced.graph.writes, results[len(traced.graph.outputs) :], strict=True):
         recorder.inputs[position].real[...] = new

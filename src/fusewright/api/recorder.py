@@ -14,13 +14,14 @@ from fusewright.api.outside.reads import Reads
 from fusewright.api.pytorch import is_grad_enabled, without_gradients
 from fusewright.api.tracing import Leaf, Recording, Traced, layout_symbols, symbolic_strides
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host, nodes
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ArgumentError, TracingError
 from fusewright.ir.graph import Graph
 from fusewright.ir.index import Index
 from fusewright.ir.limits import require_rank
-from fusewright.ir.nodes import Node, untyped_node
+from fusewright.ir.nodes import Node
 from fusewright.ops import elementwise, number
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.libraries import library_for
@@ -102,12 +103,12 @@ class Recorder(Trace):
             return adapter.borrow(real)
 
     def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
-        self.guards.typical |= layout_symbols(position, layout)
+        self.guards.hints |= layout_symbols(position, layout)
         shape: list[Index] = []
         for axis, length in enumerate(layout.shape):
-            name = f"n{position}_{axis}"
-            self.guards.decide(f"{name} == {length}" if length <= 1 else f"{name} >= 1", True)
-            shape.append(length if length <= 1 else ix.symbol(name))
+            symbol = ix.symbol(f"n{position}_{axis}")
+            self.guards.decide(host.equal(symbol, length) if length <= 1 else host.greater_equal(symbol, 1), True)
+            shape.append(length if length <= 1 else symbol)
         return tuple(shape)
 
     def array(self, real: Any) -> Array:
@@ -122,7 +123,7 @@ class Recorder(Trace):
         strides = symbolic_strides(position, layout, shape, self.guards)
         is_dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape), strict=True))
         with self.in_users_code(False):
-            value = Array(untyped_node("input", (), shape, layout.dtype, position))
+            value = Array(nodes.Input((), shape, layout.dtype, position))
             first = (elementwise.negative(value) if layout.negated else value).node
         storage = Storage(first, is_dense)
         if position in self.aliases:
@@ -135,7 +136,7 @@ class Recorder(Trace):
     def _number(self, value: int | float) -> number.Number:
         name = f"v{len(self._numbers)}"
         self._numbers.append(name)
-        self.guards.typical[name] = value
+        self.guards.hints[name] = value
         self.guards.per_call.add(name)
         return number.named(name)
 
@@ -210,13 +211,13 @@ class Recorder(Trace):
         if self.refusal:
             raise self.refusal
         outputs: dict[object, tuple[int, Node]] = {}
-        reported: list[str] = []
+        reported: list[host.Value] = []
         returned = trees.map_leaves(self._as_result, returned)
         own = {x.storage: at for at, x in reversed(list(enumerate(self.inputs))) if x.storage not in self._snapshots}
 
         def leaf(value: Any) -> Leaf:
             if isinstance(value, number.Number):
-                reported.append(number.source(value))
+                reported.append(value.term)
                 dtype = number.dtype_of(value)
                 return Leaf("number", len(reported) - 1, dtype.numpy.type if dtype else None)
             if not isinstance(value, Array):

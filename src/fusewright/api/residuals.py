@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import depends_on_order, replaced, toposort
-from fusewright.ir.guards import STRIDES
 from fusewright.ir.nodes import Elementwise, Node
 from fusewright.ops import quick
 from fusewright.ops.array import Array
@@ -44,7 +43,7 @@ def _gradients(forward: Trace, results: Sequence[Node], sources: Sequence[Node])
     """The backward pass's graph, in a trace that is then thrown away with its guards."""
     trace = Trace()
     trace.continue_from(forward)
-    trace.guards = forward.guards.relaxed(STRIDES)
+    trace.guards = forward.guards.relaxed(without_strides=True)
     rules = {derivative: _as_declared(derivative) for derivative in forward.derivatives.values()}
     trace.derivatives = {node: rules[derivative] for node, derivative in forward.derivatives.items()}
     with trace.active():

@@ -17,6 +17,7 @@ from fusewright.backends.cuda.targets import NAMED_GPUS
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.guards import Guards
+from fusewright.ir.host import Check, Define
 from fusewright.ir.target import CPU, Target
 from fusewright.passes.simplify import resolve_extents
 from fusewright.plan import Plan, build_plan
@@ -85,9 +86,9 @@ def _with_numbers_fixed(traced: Traced, guards: Guards) -> tuple[Guards, Signatu
     """The numbers that came from outside are saved as they are now, like the arrays."""
     names = traced.signature.numbers
     given = len(names) - len(traced.lifted)
-    fixed = tuple((name, repr(value), True) for name, value in zip(names[given:], traced.lifted, strict=True))
-    assumptions = guards.assumptions._replace(steps=fixed + guards.assumptions.steps)
-    return Guards.assuming(assumptions), traced.signature._replace(numbers=names[:given])
+    fixed: dict[Define | Check, bool] = dict.fromkeys(map(Define, names[given:], traced.lifted), True)
+    guards = Guards.restored(fixed | guards.steps, guards.hints, guards.per_call, guards.equalities)
+    return guards, traced.signature._replace(numbers=names[:given])
 
 
 def _call(plan: Plan, origin: Origin, targets: Mapping[str, Target], writer: Writer) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def _call(plan: Plan, origin: Origin, targets: Mapping[str, Target], writer: Wri
             "negative bit. Take the plan of a call with plain, separate arrays."
         )
     guards, signature = _with_numbers_fixed(traced, traced.guards)
-    numbers = [guards.typical[name] for name in signature.numbers]
+    numbers = [guards.hints[name] for name in signature.numbers]
     call = {
         "parameters": form.parameters
         or forms.parameters(form.function, form.call, numbers, form.bound, traced.is_order_read),

@@ -159,7 +159,7 @@ class Specialization:
         self.model = next((i for i in range(len(every)) if i < len(tensor_views) or i in self.traced.graph.used), None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
         self._name, self._choices = settings.name, Choices(settings.batch_invariant)
-        self._sizes = {name: x for name, x in self.traced.guards.typical.items() if type(x) is int and name[0] in "nsv"}
+        self._sizes = {name: x for name, x in self.traced.guards.hints.items() if type(x) is int and name[0] in "nsv"}
         self._varying: dict[str, int] = min(
             (other._changes(self._sizes) for other in reversed(earlier)), key=len, default={}
         )

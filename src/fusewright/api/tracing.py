@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from fusewright.api import trees
 from fusewright.api.outside.reads import Reads
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Graph
@@ -110,13 +111,15 @@ def call_symbols(signature: Signature, layouts: Sequence[Layout], numbers: Seque
 
 
 def symbolic_strides(position: int, layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
-    return packed_strides([f"s{position}_{axis}" for axis in range(len(shape))], layout, shape, guards)
+    return packed_strides([ix.symbol(f"s{position}_{axis}", None) for axis in range(len(shape))], layout, shape, guards)
 
 
-def packed_strides(names: Sequence[str], layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
+def packed_strides(
+    given: Sequence[Index | str], layout: Layout, shape: Sequence[Index], guards: Guards
+) -> tuple[Index, ...]:
     """Each stride as the product of the lengths inside it, where it is that, and else as a symbol of its own.
 
-    `names` are Python for a call's strides, of which the layout has the typical ones.
+    `given` are the expressions for a call's strides, and the layout has their size hints.
     """
     strides: list[Index] = [0] * len(shape)
     packed: Index = 1
@@ -124,15 +127,19 @@ def packed_strides(names: Sequence[str], layout: Layout, shape: Sequence[Index],
     for axis in reversed(range(len(shape))):  # an axis of one element has any stride, so it gets a row-major place
         steps[axis] = steps[axis] if layout.shape[axis] != 1 else steps[axis + 1] * (*layout.shape, 1)[axis + 1]
     for axis in sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)):
-        name, stride = names[axis], layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed)
+        symbol, stride = (
+            guards._parsed(given[axis]),
+            layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed),
+        )
         if shape[axis] == 1 or 0 in shape:
             continue
         sign = -1 if stride < 0 else 1
         if stride == 0 or abs(stride) == guards.value(packed):
             strides[axis] = packed * sign if stride else 0
-            guards.decide(f"{name} == {strides[axis]} or {shape[axis]} == 1", True)
+            guards.decide(host.logical_or(host.equal(symbol, strides[axis]), host.equal(shape[axis], 1)), True)
         else:
-            guards.decide(f"{name} * {sign} >= 1 and {name} * {sign} != {packed}", True)
-            strides[axis] = ix.symbol(guards.define(f"{name} * {sign}", abs(stride))) * sign
+            step = host.multiply(symbol, sign)
+            guards.decide(host.logical_and(host.greater_equal(step, 1), host.not_equal(step, packed)), True)
+            strides[axis] = ix.symbol(guards.define(step, abs(stride))) * sign
         packed = strides[axis] * sign * shape[axis] if stride else packed
     return tuple(strides)

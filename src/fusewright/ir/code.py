@@ -6,37 +6,55 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from fusewright.ir import dtypes as dt
+from fusewright.ir import host, host_text
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Failure
 from fusewright.ir.target import Target
 
-
-class Argument(NamedTuple):
-    """One 8-byte parameter: Python that computes it from a call's symbols, and its `struct` code."""
-
-    source: str
-    code: str
+#: For each dtype that an argument can have, the `struct` format of its 8-byte slot.
+SLOT_FORMATS = {dt.int32: "i4x", dt.uint32: "I4x", dt.int64: "q", dt.uint64: "Q", dt.float64: "d"}
 
 
-#: A tensor map in one call: an element's bytes, then the shape, strides, box and tf32.
+@dataclass(frozen=True, init=False)
+class Argument:
+    """A kernel parameter that the host computes for each call. Its value is at the start of an 8-byte slot."""
+
+    value: host.Value
+    dtype: dt.DType
+
+    def __init__(self, value: host.Value | str, dtype: dt.DType | str) -> None:
+        if isinstance(dtype, str):
+            dtype = next(known for known, code in SLOT_FORMATS.items() if code == dtype)
+        if isinstance(value, str):
+            value = host_text.parse(value, lambda _: dtype is dt.float64)
+        vars(self).update(value=value, dtype=dtype)
+
+    @property
+    def code(self) -> str:
+        """The slot's `struct` format."""
+        return SLOT_FORMATS[self.dtype]
+
+
+#: A tensor map in one call: the bytes of an element, then the shape, strides, box and tf32.
 MapLayout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, int], bool]
 
 
 class TensorMap(NamedTuple):
-    """A parameter of 128 bytes that describes an array to a GPU's copy engine. Its axes run from the innermost."""
+    """A kernel parameter of 128 bytes that describes an array to TMA. Its axes run from the innermost."""
 
     buffer: Buffer
     offset: Index
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
-    box: tuple[int, Index]  # what one copy takes of the first two axes
-    tf32: bool  # whether the copy rounds to it
+    box: tuple[int, Index]  # the extent of one copy along the first two axes
+    tf32: bool  # whether the copy rounds float32 to tf32
 
 
 @dataclass(frozen=True)
 class KernelCode:
-    """The parameters are the buffers' addresses, then `arguments`, then `maps`."""
+    """A kernel's source and how to launch it. Its parameters are the buffers' addresses, `arguments`, then `maps`."""
 
     name: str
     source: str
@@ -45,19 +63,23 @@ class KernelCode:
     written: tuple[Buffer, ...]
     arguments: tuple[Argument, ...]
     blocks: Index
-    cluster: int  # blocks
+    cluster: int  # blocks in a cluster
     threads: tuple[int, int]
     shared_bytes: int
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]
     maps: tuple[TensorMap, ...] = ()
-    scratch: Buffer | None = None  # a few words of its own, which each launch finds at 0
-    uses_scratch: str = "True"  # Python for whether a call does
-    reporter: KernelCode | None = None  # runs next, and asserts that the scratch holds no failure
-    waits: bool = False  # it may start while the kernel before it ends, since it waits for that one itself
+    scratch: Buffer | None = None  # a few words of global memory that the host zeroes before the launch
+    uses_scratch: host.Value | str = True  # the condition under which a call needs them zeroed
+    reporter: KernelCode | None = None  # a kernel that runs next, and asserts that the scratch records no failure
+    waits: bool = False  # it waits for the previous kernel itself, so it can be launched with PDL
+
+    def __post_init__(self) -> None:
+        if isinstance(self.uses_scratch, str):
+            vars(self)["uses_scratch"] = host_text.parse(self.uses_scratch, lambda _: False)
 
 
 class Transfer(NamedTuple):
-    """So many elements of an array are `wanted`, but none needs to be moved twice."""
+    """A kernel's traffic to one array: it accesses `wanted` elements, but need not move any of the `size` twice."""
 
     wanted: Index
     size: Index
@@ -66,8 +88,8 @@ class Transfer(NamedTuple):
 
 class Cost(NamedTuple):
     transfers: tuple[Transfer, ...] = ()
-    products: Index = 0  # of two numbers, in a template
-    counts_masked: bool = False  # whether `products` has those of scores that the kernel may skip
+    products: Index = 0  # the multiply-adds of a matmul or attention
+    counts_masked: bool = False  # whether `products` includes masked scores, which the kernel may skip
 
     def bytes_moved(self, value: Callable[[Index], int]) -> int:
         return sum(min(value(wanted), value(size)) * itemsize for wanted, size, itemsize in self.transfers)

@@ -6,6 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError
 from fusewright.ir.graph import constant
@@ -108,22 +109,23 @@ def _scalar(value: Any, dtype: DType) -> Node:
     if dtype.kind == "f":
         if not symbolic:
             return cast(constant(float(value), dt.compute_dtype(dtype)), dtype)
-        return cast(Scalar((), (), dt.float64, (value * 1.0 if number.is_integer(value) else value).term), dtype)
+        return cast(Scalar((), (), dt.float64, (value * 1.0 if number.is_integer(value) else value).term.name), dtype)
     if dtype.kind == "b":
         return constant(bool(value), dtype)
     if not number.is_integer(value):
         return cast(_scalar(value, dt.float64), dtype)
     least, greatest = dt.limits(dtype)
     if symbolic and guards().is_unknown(value.term):
-        guards().decide(f"{least} <= {value.term} <= {greatest}", True)
+        guards().decide(host.greater_equal(value.term, least), True)
+        guards().decide(host.less_equal(value.term, greatest), True)
     elif not least <= value <= greatest:
         raise ArgumentError(
-            f"the integer {number.typical(value)} does not fit {dtype}, which holds {least} to {greatest}. "
+            f"the integer {number.hint(value)} does not fit {dtype}, which holds {least} to {greatest}. "
             "Convert the array to a wider dtype first."
         )
     if not symbolic:
         return constant(value, dtype)
-    name = guards().define(f"+({number.source(value)})", number.typical(value))
+    name = guards().define(value.term, number.hint(value))
     return cast(Scalar((), (), dt.uint64 if dtype is dt.uint64 else dt.int64, name), dtype)
 
 

@@ -9,66 +9,70 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
-from fusewright.ir.guards import BUILTINS
 from fusewright.ir.index import Index
 from fusewright.ops.trace import ACTIVE, active_library, current, guards, refused, resuming
 
-_POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_ARITHMETIC = _POLYNOMIAL | {"/": operator.truediv, "//": operator.floordiv, "%": operator.mod, "**": operator.pow}
-_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}
+_POLYNOMIAL = (host.add, host.subtract, host.multiply)
+_Apply = Callable[[host.Operator, Any, Any], Any]
 
 
-def _method(apply: Callable[[str, Any, Any], Any], sign: str, swap: bool = False) -> Callable[..., Any]:
+def _method(apply: _Apply, op: host.Operator, swap: bool = False) -> Callable[..., Any]:
     @resuming
     def method(self: Number, other: Any) -> Any:
         with current().in_users_code(False):
             if not is_number(other):
                 return NotImplemented
             a, b = (other, self) if swap else (self, other)
-            return _as_numpy_does(apply, sign, a, b) if dtype_of(a) or dtype_of(b) else apply(sign, a, b)
+            return _as_numpy_does(apply, op, a, b) if dtype_of(a) or dtype_of(b) else apply(op, a, b)
 
     return method
 
 
+def _both_ways(op: host.Operator) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _method(_arithmetic, op), _method(_arithmetic, op, swap=True)
+
+
 def _fixing(function: Callable[..., Any], swap: bool = False) -> Callable[..., Any]:
-    """A method that needs the actual value."""
+    """A method that needs the actual value, and so specialises the plan to it."""
     return lambda self, *rest: function(*rest, self.fixed()) if swap else function(self.fixed(), *rest)
 
 
-def _arithmetic(sign: str, a: Any, b: Any) -> Any:
+def _arithmetic(op: host.Operator, a: Any, b: Any) -> Any:
+    left, right = expression(a), expression(b)
     if is_integer(a) and is_integer(b):
         x, y = as_index(a), as_index(b)
-        if sign in _POLYNOMIAL:
-            return wrap(_POLYNOMIAL[sign](x, y))
-        if sign in ("//", "%") and guards().at_most(1, y):
+        if op in _POLYNOMIAL:
+            return wrap(op.function(x, y))
+        if op in (host.floor_divide, host.remainder) and guards().at_most(1, y):
             quotient = guards().quotient(x, y)
-            return wrap(quotient if sign == "//" else x - quotient * y)
-        if sign == "**":
-            guards().at_most(0, y)  # the exponent's sign decides between int and float
-    value = _ARITHMETIC[sign](typical(a), typical(b))
+            return wrap(quotient if op is host.floor_divide else x - quotient * y)
+        if op is host.power and not guards().at_most(0, y):  # a negative exponent gives a float
+            left = host.multiply(left, 1.0)
+    value = op.function(hint(a), hint(b))
     if isinstance(value, complex):
-        raise ArgumentError(f"{typical(a)} ** {typical(b)} is complex, and fusewright has no complex numbers.")
-    return defined(f"({source(a)}) {sign} ({source(b)})", value)
+        raise ArgumentError(f"{hint(a)} ** {hint(b)} is complex, and fusewright has no complex numbers.")
+    return named(guards().define(op(left, right), value))
 
 
-def _compare(sign: str, a: Any, b: Any) -> bool:
-    if sign == "==" and is_integer(a) and is_integer(b):
+def _compare(op: host.Operator, a: Any, b: Any) -> bool:
+    if op is host.equal and is_integer(a) and is_integer(b):
         return guards().equal(as_index(a), as_index(b), needed=False)
-    return guards().decide(f"{source(a)} {sign} {source(b)}", _COMPARISONS[sign](typical(a), typical(b)))
+    return guards().decide(op(expression(a), expression(b)), op.function(hint(a), hint(b)))
 
 
-def _as_numpy_does(apply: Callable[[str, Any, Any], Any], sign: str, a: Any, b: Any) -> Any:
+def _as_numpy_does(apply: _Apply, op: host.Operator, a: Any, b: Any) -> Any:
     """Arithmetic or a comparison in which a NumPy scalar takes part. NumPy itself says what the dtypes are."""
-    samples = [(dtype.numpy.type if (dtype := dtype_of(x)) else type(typical(x)))(1) for x in (a, b)]
+    samples = [(dtype.numpy.type if (dtype := dtype_of(x)) else type(hint(x)))(1) for x in (a, b)]
     common = dt.as_dtype((samples[0] + samples[1]).dtype)
     operands = [plain(x) if dtype_of(x) or common.kind != "f" else _rounded(x, common) for x in (a, b)]
-    value = apply(sign, *operands)
-    if sign in _COMPARISONS:
+    value = apply(op, *operands)
+    if op.gives is bool:
         return np.bool_(value)
-    dtype = dt.as_dtype(_ARITHMETIC[sign](*samples).dtype)
+    dtype = dt.as_dtype(op.function(*samples).dtype)
     if dtype.kind == "f":
         return typed(_rounded(value, dtype), dtype)
     if not is_integer(value):
@@ -78,11 +82,11 @@ def _as_numpy_does(apply: Callable[[str, Any, Any], Any], sign: str, a: Any, b: 
 
 
 def _rounded(value: Any, dtype: DType) -> Any:
-    if not isinstance(value, Number):
-        return BUILTINS["rounded"](value, dtype.name)
     if dtype is dt.float64:
-        return value * 1.0 if is_integer(value) else value
-    return defined(f"rounded({source(value)}, {dtype.name!r})", _rounded(typical(value), dtype))
+        return float(value) if not isinstance(value, Number) else value * 1.0 if is_integer(value) else value
+    op = host.ROUND_TO[dtype]
+    rounded = op.function(hint(value))
+    return named(guards().define(op(value.term), rounded)) if isinstance(value, Number) else rounded
 
 
 class Number:
@@ -95,12 +99,12 @@ class Number:
     __slots__ = ("_term", "_trace")
     __array_priority__ = 100
 
-    def __init__(self, term: ix.Expr | str) -> None:
+    def __init__(self, term: ix.Expr | host.FloatSymbol) -> None:
         self._term, self._trace = term, current()
 
     @property
-    def term(self) -> ix.Expr | str:
-        """A polynomial for an int, a symbol's name for a float. In another trace it would mean something else."""
+    def term(self) -> ix.Expr | host.FloatSymbol:
+        """A polynomial for an int, and a symbol for a float. It has a meaning only in its own trace."""
         trace = ACTIVE.get()
         if trace is not self._trace and trace is not None and self._trace not in trace.ancestors:
             raise refused("a number left over from an earlier trace, or of another fusion, was used. Store int(n).")
@@ -116,21 +120,21 @@ class Number:
     def fixed(self) -> Any:
         if isinstance(self.term, ix.Expr):
             return guards().fix(self.term)
-        value = typical(self)
+        value = hint(self)
         guards().require_known(self.term)
-        guards().decide(f"{self.term}.hex() == {value.hex()!r}", True)  # tells -0.0 from 0.0, and matches NaN
+        guards().decide(host.is_exactly(self.term, value), True)
         return value
 
-    __add__, __radd__ = _method(_arithmetic, "+"), _method(_arithmetic, "+", swap=True)
-    __sub__, __rsub__ = _method(_arithmetic, "-"), _method(_arithmetic, "-", swap=True)
-    __mul__, __rmul__ = _method(_arithmetic, "*"), _method(_arithmetic, "*", swap=True)
-    __truediv__, __rtruediv__ = _method(_arithmetic, "/"), _method(_arithmetic, "/", swap=True)
-    __floordiv__, __rfloordiv__ = _method(_arithmetic, "//"), _method(_arithmetic, "//", swap=True)
-    __mod__, __rmod__ = _method(_arithmetic, "%"), _method(_arithmetic, "%", swap=True)
-    __pow__, __rpow__ = _method(_arithmetic, "**"), _method(_arithmetic, "**", swap=True)
-    __lt__, __le__ = _method(_compare, "<"), _method(_compare, "<=")
-    __gt__, __ge__ = _method(_compare, ">"), _method(_compare, ">=")
-    __eq__ = _method(_compare, "==")
+    __add__, __radd__ = _both_ways(host.add)
+    __sub__, __rsub__ = _both_ways(host.subtract)
+    __mul__, __rmul__ = _both_ways(host.multiply)
+    __truediv__, __rtruediv__ = _both_ways(host.divide)
+    __floordiv__, __rfloordiv__ = _both_ways(host.floor_divide)
+    __mod__, __rmod__ = _both_ways(host.remainder)
+    __pow__, __rpow__ = _both_ways(host.power)
+    __lt__, __le__ = _method(_compare, host.less), _method(_compare, host.less_equal)
+    __gt__, __ge__ = _method(_compare, host.greater), _method(_compare, host.greater_equal)
+    __eq__ = _method(_compare, host.equal)
 
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
     __hash__, __round__, __format__ = _fixing(hash), _fixing(round), _fixing(format)
@@ -147,7 +151,7 @@ class Number:
 
     @resuming
     def __bool__(self) -> bool:
-        return not _compare("==", plain(self), 0)
+        return not _compare(host.equal, plain(self), 0)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -171,7 +175,7 @@ class Scalar(Number):
     __slots__ = ("_dtype",)
     shape, ndim, size = (), 0, 1
 
-    def __init__(self, term: ix.Expr | str, dtype: DType) -> None:
+    def __init__(self, term: ix.Expr | host.FloatSymbol, dtype: DType) -> None:
         super().__init__(term)
         self._dtype = dtype
 
@@ -187,12 +191,12 @@ class Scalar(Number):
 
 
 def typed(value: Any, dtype: DType) -> Any:
-    """A number that the dtype holds exactly, as a NumPy scalar."""
+    """The number as a NumPy scalar of the dtype, which must hold it exactly."""
     return Scalar(value.term, dtype) if isinstance(value, Number) else dtype.numpy.type(value)
 
 
 def dtype_of(value: Any) -> DType | None:
-    """That of a NumPy scalar, real or traced; None for anything else."""
+    """The dtype of a NumPy scalar, real or traced; None for anything else."""
     if issubclass(type(value), np.generic):
         return dt.DTYPES.get(value.dtype.name)
     return value._dtype if type(value) is Scalar else None
@@ -218,11 +222,7 @@ def wrap(x: Index) -> Any:
 
 
 def named(name: str) -> Number:
-    return Number(ix.symbol(name, None) if isinstance(guards().typical[name], int) else name)
-
-
-def defined(text: str, value: Any) -> Number:
-    return named(guards().define(text, value))
+    return Number(host.symbol(name, is_float=not isinstance(guards().hints[name], int)))
 
 
 def as_index(value: Any, what: str = "a size or index") -> Index:
@@ -231,18 +231,20 @@ def as_index(value: Any, what: str = "a size or index") -> Index:
     if isinstance(value, ix.Expr):
         return value
     if not is_integer(value):
-        raise ArgumentError(f"{what} must be an int, got {type(typical(value)).__name__}.")
+        raise ArgumentError(f"{what} must be an int, got {type(hint(value)).__name__}.")
     return int(value)
 
 
-def source(value: Any) -> str:
-    """Python that computes the number from the call's symbols."""
+def expression(value: Any) -> host.Value:
+    """A number, traced or not, as a host expression."""
     if isinstance(value, Number):
-        return str(value.term)
-    return repr(float(value) if isinstance(value, float) else int(value))
+        return value.term
+    return float(value) if isinstance(value, float) else int(value)
 
 
-def typical(value: Any) -> Any:
-    if not isinstance(value, Number):
-        return value
-    return guards().value(value.term) if isinstance(value.term, ix.Expr) else guards().typical[value.term]
+def hint(value: Any) -> Any:
+    """A traced number's value in the call that is being traced. It leaves no guard."""
+    return host.evaluate(value.term, guards().hints) if isinstance(value, Number) else value
+
+
+typical = hint  # the old name

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.backends.cpu import compiler
+from fusewright.ir import host
 from fusewright.ir.graph import Graph
 from fusewright.reference import interpret
 from fusewright.runtime.executable import Empty, Executable, Run
@@ -34,7 +35,7 @@ def interpreted(graph: Graph, executable: Executable, bound: dict[str, Any]) -> 
             places.append(view(pointer, layout))
         for place, value in zip(places + [inputs[position] for position in graph.writes], results, strict=True):
             place[...] = value
-        return (*outputs, *(eval(source, symbols) for source in executable.signature.reported))
+        return (*outputs, *(host.evaluate(x, symbols) for x in executable.signature.reported))
 
     _warn()
     return run

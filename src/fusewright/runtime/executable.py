@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, MappingProxyType
@@ -13,9 +14,10 @@ from fusewright.backends import emulator
 from fusewright.backends.cpu import compiler
 from fusewright.backends.cuda import driver
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode, TensorMap
-from fusewright.ir.guards import BUILTINS, Guards, Step
+from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.runtime import building
 from fusewright.runtime.memory import EMULATOR, HOST, Device
@@ -37,7 +39,7 @@ class Signature(NamedTuple):
     """The symbols that a call's Python numbers bind, and Python for the numbers that it gives back."""
 
     numbers: tuple[str, ...] = ()
-    reported: tuple[str, ...] = ()
+    reported: tuple[host.Value, ...] = ()
 
 
 def _tuple(items: Sequence[object]) -> str:
@@ -48,8 +50,8 @@ def _bytes(temporary: Buffer) -> Index:
     return (temporary.size + temporary.spare) * temporary.dtype.itemsize
 
 
-def _statement(step: Step, failure: str) -> str:
-    return f"{step.name} = {step.source}" if step.name else f"if not ({step.source}): {failure}"
+def _statement(step: host.Define | host.Check, failure: str) -> str:
+    return f"{step.name} = {step.value}" if isinstance(step, host.Define) else f"if not ({step.value}): {failure}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Executable:
 
     def match(self, given: dict[str, Any]) -> dict[str, Any] | None:
         """Every symbol's value for a call, from those that it gives; None if a guard fails."""
-        symbols = BUILTINS | given
+        symbols = host.NAMESPACE | {"LookupError": LookupError} | given
         try:
             exec(self._matcher, symbols)
         except LookupError:
@@ -85,13 +87,15 @@ class Executable:
         def value(text: object) -> str:
             """What depends only on the arrays' layouts is computed once, ahead of the calls."""
             return (
-                str(text) if self.guards.is_per_call(str(text)) else fixed.setdefault(str(text), f"fixed{len(fixed)}")
+                str(text)
+                if self.guards.per_call.intersection(re.findall(r"\w+", str(text)))
+                else fixed.setdefault(str(text), f"fixed{len(fixed)}")
             )
 
         body = [
             f"{_tuple([buffer.name for buffer in self.inputs])} = pointers",
             f"{_tuple(self.signature.numbers)} = numbers",
-            *(_statement(step, "return None") for step in self.guards.steps if self.guards.is_per_call(step.source)),
+            *(_statement(step, "return None") for step in self.guards.steps if self.guards.is_per_call(step.value)),
             *self._launch_lines(value, device),
             f"return {_tuple([*(f'{buffer.name}_array' for buffer in self.outputs), *self.signature.reported])}",
         ]
@@ -126,7 +130,7 @@ class Executable:
             if code.scratch:
                 yield f"if {value(code.uses_scratch)}: clear({code.scratch.name}, {code.scratch.static_bytes}, stream)"
             size = value(code.blocks if code.target.is_gpu else launch.work)
-            arguments = [*map(address, code.buffers), *(value(argument.source) for argument in code.arguments)]
+            arguments = [*map(address, code.buffers), *(value(argument.value) for argument in code.arguments)]
             yield f"launch{position}(stream, {size}, {', '.join([*arguments, *map(described, code.maps)])})"
             if position < self._first_write:
                 yield from (f"del {buffer.name}_array" for buffer in self._ending[position])
@@ -177,11 +181,11 @@ class Executable:
         launcher = on_gpu if device.kind == "cuda" else compiler.launcher if device == HOST else emulator.launcher
         for position, (code, _) in enumerate(self.launches):
             names[f"launch{position}"] = launcher(code, binaries[code.source])
-        host = compile(self.source(device), "<fusewright plan>", "exec")
+        printed = compile(self.source(device), "<fusewright plan>", "exec")
 
         def bind(symbols: dict[str, Any]) -> Run:
             scope = symbols | names
-            exec(host, scope)
+            exec(printed, scope)
             run: Run = scope["run"]
             return run
 

@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.backends.cuda.targets import cuda_target
-from fusewright.ir import attention, code, errors, nodes
+from fusewright.ir import attention, code, errors, host, host_text, nodes
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, Transfer
 from fusewright.ir.graph import Graph, toposort
-from fusewright.ir.guards import Assumptions, Guards
+from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Node, Primitive, untyped_node
 from fusewright.ir.target import Target
 from fusewright.ops.pointwise import PRIMITIVES
@@ -28,7 +28,8 @@ from fusewright.runtime.executable import Executable, Launch, Signature
 
 #: Each record's tag in a file. A class can be renamed, and its tag cannot.
 RECORDS: dict[str, Any] = {
-    "Graph": Graph, "Buffer": Buffer, "Assumptions": Assumptions, "Signature": Signature, "Reduction": nodes.Reduction,
+    "Graph": Graph, "Buffer": Buffer, "Define": host.Define, "Check": host.Check, "FloatSymbol": host.FloatSymbol,
+    "Signature": Signature, "Reduction": nodes.Reduction,
     "Product": nodes.MatmulSpec, "Convolution": nodes.Convolution, "Failure": nodes.Failure, "InOrder": nodes.InOrder,
     "Sweep": attention.AttentionSpec, "Result": attention.Result, "Executable": Executable, "Launch": Launch,
     "KernelCode": code.KernelCode, "Argument": code.Argument, "TensorMap": code.TensorMap, "Target": Target,
@@ -95,7 +96,9 @@ class Encoder:
             case ix.Atom():
                 return {"atom": self((value.op, value.name, value.args, value.bound, value.least))}
             case Guards():
-                return {"guards": self(value.assumptions)}
+                return {"guards": self((value.steps, value.hints, sorted(value.per_call), value.equalities))}
+            case host.Apply():
+                return {"apply": self((value.operator.code, value.args))}
             case dict():
                 return {"dict": self(tuple(value.items()))}
         kind = type(value)
@@ -123,7 +126,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "node": lambda parts: untyped_node(*parts),
     "polynomial": ix.Expr,
     "atom": lambda parts: ix.Atom(*parts),
-    "guards": Guards.assuming,
+    "guards": lambda parts: Guards.restored(*parts),
+    "apply": lambda parts: host.OPERATORS[parts[0]](*parts[1]),
     "dict": dict,
 }
 
@@ -142,6 +146,20 @@ class Decoder:
             return self._rows[content]
         if tag in _READERS:
             return _READERS[tag](self(content))
+        if tag == "Assumptions":
+            hints = self(content["typical"])
+            steps = {}
+            for name, text, is_needed in self(content["steps"]):
+                value = host_text.parse(text, lambda name: isinstance(hints.get(name), float))
+                steps[host.Define(name, value) if name else host.Check(value)] = is_needed
+            return steps, hints, self(content["per_call"]), self(content["equal"])
+        if tag == "Argument" and "source" in content:
+            return code.Argument(self(content["source"]), content["code"])
+        if tag == "Signature":
+            reported = (
+                host_text.parse(x, lambda _: False) if isinstance(x, str) else x for x in self(content["reported"])
+            )
+            return Signature(self(content["numbers"]), tuple(reported))
         kind = RECORDS[tag]
         given = {name: self(content[key]) for key, name in fields(kind).items()}
         if kind is Target and given["kind"] == "cuda":
