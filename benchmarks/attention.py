@@ -36,7 +36,7 @@ def with_gradients(function):
 
 
 def compared(name, contenders, args, timer=timing.gpu_us):
-    """Each one's time, and its distance from the last one's results."""
+    """Returns each contender's time, and its error relative to the last contender's results."""
     row, want = {"name": name}, list(contenders.values())[-1](*args)
     for label, function in contenders.items():
         start = time.perf_counter()
@@ -76,7 +76,7 @@ def modifications(name, tanh, slopes, documents):
 
 
 def variant(name):
-    """The same two functions go to both. Only FlexAttention's block mask is made ahead of the timing."""
+    """Both contenders get the same score_mod and mask_mod. FlexAttention's block mask is made before the timing."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch.manual_seed(0)
@@ -110,15 +110,15 @@ def decode():
         table = torch.randperm(count, device="cuda", dtype=torch.int32).view(batch, -1)
         lengths = torch.full((batch,), keys, device="cuda", dtype=torch.int32)
         ours = functools.partial(fw.attention, page_table=table, kv_lengths=lengths)
-        whole = [x[table].transpose(1, 2).flatten(2, 3) for x in (k, v)]
-        theirs = functools.partial(F.scaled_dot_product_attention, q, *whole, enable_gqa=True)
+        unpaged = [x[table].transpose(1, 2).flatten(2, 3) for x in (k, v)]
+        theirs = functools.partial(F.scaled_dot_product_attention, q, *unpaged, enable_gqa=True)
         contenders = {"fusewright": ours, "pytorch": lambda *_, run=theirs: run()}
         row = compared(f"batch {batch}, {keys} keys, pages of {page}", contenders, (q, k, v))
         rows.append(row | {"floor_us": timing.size((k, v)) / rate})
     return rows
 
 
-#: Batch, heads of queries and of keys, queries, keys, head size, dtype, and any of "causal", "bias" and "dropout".
+#: Batch, query heads, KV heads, queries, keys, head size, dtype, and any of "causal", "bias" and "dropout".
 SHAPES = [
     (8, 12, 12, 1024, 1024, 64, torch.bfloat16, "causal"),
     (2, 32, 8, 2048, 2048, 64, torch.bfloat16, "causal"),
@@ -155,18 +155,18 @@ def _by_flash(*args, **options):
 
 
 def _beside_pytorch(shape, device):
-    """The forward pass alone, and with the backward pass."""
-    batch, heads, shared, queries, keys, size, dtype, kind = shape
+    """Yields a shape's forward case and, unless it is decoding, its forward and backward case."""
+    batch, heads, kv_heads, queries, keys, size, dtype, kind = shape
     made = functools.partial(randn, device=device, dtype=dtype)
-    args = [made(batch, n, count, size).transpose(1, 2) for n, count in ((queries, heads), *[(keys, shared)] * 2)]
+    args = [made(batch, n, count, size).transpose(1, 2) for n, count in ((queries, heads), *[(keys, kv_heads)] * 2)]
     bias = made(batch, 1, queries, keys) if kind == "bias" else None
-    is_causal, chance = "causal" in kind, 0.1 * ("dropout" in kind)
-    ours = functools.partial(fw.attention, causal=is_causal, bias=bias, dropout=chance, seed=1)
-    options = {"attn_mask": bias, "is_causal": is_causal, "dropout_p": chance, "enable_gqa": heads != shared}
+    is_causal, dropout = "causal" in kind, 0.1 * ("dropout" in kind)
+    ours = functools.partial(fw.attention, causal=is_causal, bias=bias, dropout=dropout, seed=1)
+    options = {"attn_mask": bias, "is_causal": is_causal, "dropout_p": dropout, "enable_gqa": heads != kv_heads}
     contenders = {"fusewright": ours, "pytorch": functools.partial(F.scaled_dot_product_attention, **options)}
     if device == "cuda" and dtype != torch.float32 and bias is None:
         contenders = {"flash": functools.partial(_by_flash, **options)} | contenders
-    name = f"{batch}x{heads}/{shared}x{queries}/{keys}x{size} {str(dtype).removeprefix('torch.')} {kind}".strip()
+    name = f"{batch}x{heads}/{kv_heads}x{queries}/{keys}x{size} {str(dtype).removeprefix('torch.')} {kind}".strip()
     yield name, contenders, args
     if queries > 1:
         trained = [*(x.detach().requires_grad_() for x in args), torch.randn_like(args[0])]
@@ -195,7 +195,7 @@ def _step(q, k, v, cotangent):
 
 
 def memory(device):
-    """The most that a forward and a backward pass hold, besides their arguments."""
+    """Measures the peak memory of a forward and a backward pass, not counting their arguments."""
     rows = []
     for length in (4096, 10240, 20480, 40960):
         args = [

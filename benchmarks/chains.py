@@ -47,7 +47,7 @@ def measure(work: workloads.Workload, options, rate: float, ours: dict | None) -
         ready[label], results[label] = fn, {"first_call_s": time.perf_counter() - start}
         results[label]["error"] = error(fn(*args), want)  # a first call may have run in eager
         assert results[label]["error"] < 2e-2, f"{label} is wrong on {work.name}"
-    # A shared CPU's speed drifts by the second, so there the contenders take turns.
+    # A shared CPU's speed drifts by the second, so there the contenders run in alternation.
     turns = range(1 if options.device == "cuda" else options.turns)
     times = [{label: TIMERS[options.device](fn, input_sets) for label, fn in ready.items()} for _ in turns]
     for label, row in results.items():
@@ -58,7 +58,7 @@ def measure(work: workloads.Workload, options, rate: float, ours: dict | None) -
 
 
 def measure_all(suite: list[workloads.Workload], options, ours: dict | None = None) -> dict:
-    """`ours` are the options of our back end."""
+    """Times each workload of the suite. `ours` holds the options for fusewright's back end."""
     torch.set_grad_enabled(False)
     if options.device == "cpu":
         timing.keep_freed_memory()
@@ -71,9 +71,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune")
-    parser.add_argument("--turns", type=int, default=11, help="that the contenders take on a CPU")
+    parser.add_argument("--turns", type=int, default=11, help="how many times each contender is timed on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
-    parser.add_argument("filters", nargs="*", help="words, one of which a workload's name must have")
+    parser.add_argument("filters", nargs="*", help="time only the workloads whose names contain one of these")
     options = parser.parse_args()
     suite = workloads.gpu_workloads() if options.device == "cuda" else workloads.cpu_workloads()
     found = measure_all([work for work in suite if any(w in work.name for w in options.filters or [""])], options)

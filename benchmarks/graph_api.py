@@ -1,14 +1,16 @@
-"""The same programs on NVIDIA's cuDNN frontend and on `fusewright.cudnn`, in one process.
+"""Times the same programs on NVIDIA's cuDNN frontend and on `fusewright.cudnn`, in one process.
 
-    python benchmarks/graph_api.py [WORDS]
+    python benchmarks/graph_api.py [--json FILE] [WORDS]
 
-Each library runs its heuristics' first plan. Given words, only the rows that have one of them are measured.
+Each library runs its heuristics' first plan. Given words, it measures only the rows whose names contain one.
 """
 
+import argparse
 import functools
+import json
 import statistics
-import sys
 import time
+from pathlib import Path
 
 import torch
 from timing import ceiling, gpu_us, hardware, size
@@ -37,7 +39,7 @@ def new_graph(cudnn, **options):
 
 
 def described(cudnn, describe, arrays, **options):
-    """`describe(cudnn, graph, *tensors)` gives pairs of an output and an array that it is to be like."""
+    """Builds a graph. `describe(cudnn, graph, *tensors)` pairs each output with an array of its dtype and layout."""
     graph = new_graph(cudnn, **options)
     inputs = [graph.tensor_like(x) for x in arrays]
     outputs = describe(cudnn, graph, *inputs)
@@ -91,7 +93,7 @@ class Norm:
         return [(item, like) for item, like in zip(found, (self.x, self.scale, self.scale), strict=True) if item]
 
     def between(self, before, after):
-        """With a product before it and a GELU after it, or only one of them, or neither."""
+        """Describes the norm, with a multiply before it if `before` and a GELU after it if `after`."""
 
         def describe(cudnn, graph, x, other, *others):
             y, *stats = self.node(cudnn, graph, graph.mul(x, other) if before else x, *others)
@@ -100,14 +102,14 @@ class Norm:
         return describe
 
     def sets(self, count, *others):
-        """Enough to overflow the cache."""
+        """Returns enough input sets to overflow the L2 cache."""
         return [
             (*(image(self.dim) for _ in range(count)), *others) for _ in range(max(2, min(8, 2**29 // size(self.x))))
         ]
 
 
 def fused_times(cudnn, norm, sets):
-    """For each way of splitting it that the library accepts. What is split off runs in PyTorch."""
+    """Times each split of mul + norm + GELU that the library accepts. The ops that are split off run in PyTorch."""
     for before, after in ((True, True), (True, False), (False, True), (False, False))[: 1 if cudnn is ours else 4]:
         try:
             inner = built(cudnn, norm.between(before, after), sets[0])
@@ -127,10 +129,11 @@ def compared(name, sets, results, rate):
         assert (a.float() - b.float()).abs().max() <= 0.03 * b.float().abs().max(), f"{name} disagrees"
     share = (size(sets[0]) + size(got)) / rate / mine
     print(f"| {name} | {mine:.1f} | {share:.0%} | {theirs:.1f} | {theirs / mine:.2f} |", flush=True)
+    return {"name": name, "fusewright": mine, "share": share, "cudnn": theirs}
 
 
 def norms(real, wanted):
-    rate = ceiling("cuda")
+    rate, rows = ceiling("cuda"), []
     print("| | fusewright, us | of the ceiling | cuDNN, us | ratio |\n|---|--:|--:|--:|--:|")
     for name, dim in ((name, dim) for name, dims in SHAPES.items() for dim in dims):
         norm, shape = Norm(name, dim), "x".join(str(n) for n in dim if n != 1)
@@ -139,16 +142,16 @@ def norms(real, wanted):
             if wanted(row := f"{name} {way} {shape}"):
                 sets = norm.sets(count, *others)
                 runs = (built(cudnn, getattr(norm, way), sets[0]) for cudnn in (ours, real))
-                compared(row, sets, [(gpu_us(run, sets), run(*sets[0])) for run in runs], rate)
+                rows.append(compared(row, sets, [(gpu_us(run, sets), run(*sets[0])) for run in runs], rate))
         if dim == SHAPES[name][0] and wanted(row := f"mul, {name}, gelu {shape}"):
             sets = norm.sets(2, *parameters)
-            compared(
-                row, sets, [min(fused_times(cudnn, norm, sets), key=lambda x: x[0]) for cudnn in (ours, real)], rate
-            )
+            fastest = [min(fused_times(cudnn, norm, sets), key=lambda x: x[0]) for cudnn in (ours, real)]
+            rows.append(compared(row, sets, fastest, rate))
+    return rows
 
 
 def execute_us(cudnn, describe, arrays, fresh):
-    """The median host time of a call. With `fresh`, its arrays are not those of the calls before."""
+    """Returns the median host time of `execute`. With `fresh`, each call gets arrays at new addresses."""
     graph, inputs, outputs = described(cudnn, describe, arrays)
     workspace, handle = torch.empty(graph.get_workspace_size(), dtype=torch.uint8, device="cuda"), handle_of(cudnn)
     cudnn.set_stream(handle, 0)
@@ -168,7 +171,7 @@ def execute_us(cudnn, describe, arrays, fresh):
 
 
 def rebuild_ms(cudnn, program, batches):
-    """From a new pygraph to a built one, for each batch size but the first, with a kernel cache."""
+    """Times creating and building a pygraph with a kernel cache, for each batch size but the first."""
     cache, samples = cudnn.create_kernel_cache(), []
     for batch in batches:
         describe, arrays = program(batch)
@@ -198,30 +201,48 @@ def attention(batch, columns=1024):
 
 
 def host(real):
-    programs = layernorm, linear, attention
+    programs, libraries = (layernorm, linear, attention), {"fusewright": ours, "cudnn": real}
+    found = {"execute": [], "rebuild": []}
     print("\n| execute, us on the host | fusewright | cuDNN |\n|---|--:|--:|")
     for program, fresh in ((program, fresh) for program in programs for fresh in (False, True)):
-        times = " | ".join(f"{execute_us(cudnn, *program(1, 128), fresh):.1f}" for cudnn in (ours, real))
-        print(f"| {program.__name__}, {'new' if fresh else 'the same'} arrays | {times} |", flush=True)
+        name = f"{program.__name__}, {'new' if fresh else 'the same'} arrays"
+        times = {label: execute_us(cudnn, *program(1, 128), fresh) for label, cudnn in libraries.items()}
+        found["execute"].append({"name": name} | times)
+        print(f"| {name} | {times['fusewright']:.1f} | {times['cudnn']:.1f} |", flush=True)
     print("\n| a new batch size, ms | median | slowest | cuDNN's median | slowest |\n|---|--:|--:|--:|--:|")
     for program in programs:
-        cells = []
-        for cudnn in (ours, real):
+        row, cells = {"name": program.__name__}, []
+        for label, cudnn in libraries.items():
             try:
                 samples = rebuild_ms(cudnn, program, [16, 8, 24, 32, 17, 3, 48, 64, 5, 100, 12, 2])
-                cells += (f"{x:.1f}" for x in (statistics.median(samples), max(samples)))
+                row[label] = {"median": statistics.median(samples), "slowest": max(samples)}
+                cells += (f"{ms:.1f}" for ms in row[label].values())
             except real.cudnnGraphNotSupportedError:
+                row[label] = {}
                 cells += "refused", ""
+        found["rebuild"].append(row)
         print(f"| {program.__name__} | {' | '.join(cells)} |", flush=True)
+    return found
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("words", nargs="*")
+    options = parser.parse_args()
     import cudnn as real
 
     def wanted(row):
-        return not sys.argv[1:] or any(word in row for word in sys.argv[1:])
+        return not options.words or any(word in row for word in options.words)
 
-    print(f"{hardware('cuda')}, cuDNN {real.backend_version_string()}, frontend {real.__version__}\n")
+    found = {"hardware": f"{hardware('cuda')}, cuDNN {real.backend_version_string()}, frontend {real.__version__}"}
+    print(f"{found['hardware']}\n")
     if wanted("host"):
-        host(real)
-    norms(real, wanted)
+        found |= host(real)
+    found["norms"] = norms(real, wanted)
+    if options.json:
+        options.json.write_text(json.dumps(found, indent=1))
+
+
+if __name__ == "__main__":
+    main()

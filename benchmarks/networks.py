@@ -1,10 +1,10 @@
-"""Whole models with random weights. Each function gives the model, and what makes a loss of it."""
+"""Whole models with random weights. Each function returns the model, and a function that computes its loss."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-#: As costly as any other chance, but so small that results can be compared with eager's.
+#: A dropout rate that costs as much as any other, but is so small that results can be compared with eager's.
 DROPOUT = 1e-9
 
 
@@ -65,7 +65,7 @@ def t5():
 
 
 class DiffusionBlock(nn.Module):
-    """One level of a latent diffusion U-Net: a residual block that sees the time, then attention to itself and text."""
+    """One level of a latent diffusion U-Net: a residual block with a time embedding, then self- and cross-attention."""
 
     def __init__(self, width=640, heads=10, text=1024, time=1280):
         super().__init__()
@@ -79,8 +79,8 @@ class DiffusionBlock(nn.Module):
         self.time, self.up, self.down = nn.Linear(time, width), nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
 
     def attend(self, which, x, source):
-        factors = (self.queries[which](x), *self.others[which](source).chunk(2, -1))
-        q, k, v = (factor.unflatten(-1, (self.heads, -1)).transpose(1, 2) for factor in factors)
+        projections = (self.queries[which](x), *self.others[which](source).chunk(2, -1))
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in projections)
         return self.outs[which](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
     def forward(self, x, time, text):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 aten = torch.ops.aten
 bf16, f16, f32 = torch.bfloat16, torch.float16, torch.float32
 
-#: The shared memory of a cluster of eight blocks, and the least that the memory system moves at once.
+#: The shared memory of a cluster of eight blocks, and the size of a memory sector.
 ON_CHIP_BYTES, SECTOR_BYTES = 8 * 227 * 1024, 32
 
 
@@ -41,11 +41,11 @@ class Draw:
         return self.rounded(self.between(low, max(low, min(high, high * math.sqrt(self.scale)))))
 
     def rest(self, arrays: float, *lengths: int) -> int:
-        """The one length left, for so many full arrays to make up the case's traffic."""
+        """Returns the remaining length at which this many full-size arrays add up to the case's memory traffic."""
         return self.rounded(self.bytes / (arrays * self.dtype.itemsize * math.prod(lengths)))
 
     def reread(self, arrays: int, shape: tuple, reduced: int, run: int) -> int:
-        """`run` is how many of a reduction's elements lie side by side in memory."""
+        """Returns the bytes that must be read twice. `run` is how many of a reduction's elements are contiguous."""
         size = self.dtype.itemsize
         held = arrays * reduced * size * max(1, SECTOR_BYTES / (run * size))
         return arrays * math.prod(shape) * size if held > ON_CHIP_BYTES else 0
@@ -119,7 +119,7 @@ def norm_backward(d):
 
     def prepare(x, g, w, b):
         variance, mean = torch.var_mean(x.float(), -1, correction=0, keepdim=True)
-        w, b = (w, b) if x.is_cuda else (w.float(), b.float())  # beside float32 statistics, as eager wants them
+        w, b = (w, b) if x.is_cuda else (w.float(), b.float())  # on a CPU, eager needs the statistics' dtype
         return x, g, mean, (variance + (mean * mean if fn is rms else 0) + 1e-5).rsqrt(), w, b
 
     return d.case(f"{fn.__name__}_norm_backward", fn, (m, n), (m, n), (n,), (n,), prepare=prepare)
@@ -183,7 +183,7 @@ def group_norm(d):
 
 def group_norm_backward(d):
     groups = d.random.choice([8, 32])
-    n, c, h, w = shape = _image(d, 3, groups).shape  # ATen's op takes NCHW alone
+    n, c, h, w = shape = _image(d, 3, groups).shape  # ATen's op takes only NCHW
 
     def fn(x, g, scale, mean, inverse):
         return aten.native_group_norm_backward(g, x, mean, inverse, scale, n, c, h * w, groups, [True] * 3)
@@ -282,7 +282,7 @@ PATTERNS = (
 
 
 def sweep(seed: int = 0, rounds: int = 4, scale: float = 1.0) -> list[Case]:
-    """Each round takes every pattern, and every other round has odd lengths. `scale` shrinks the traffic."""
+    """Each round draws every pattern, and every other round has odd lengths. `scale` shrinks the traffic."""
     return [
         pattern(Draw(f"{seed} {turn} {place}", turn % 2 == 1, scale))
         for turn in range(rounds)

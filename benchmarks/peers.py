@@ -1,4 +1,7 @@
-"""Hand-tuned rivals. Each builder takes a workload's inputs and returns a function of them."""
+"""The hand-written peers: cuDNN, cuBLASLt, Liger and Triton.
+
+Each builder takes a workload's inputs and returns a function of them.
+"""
 
 import functools
 
@@ -21,7 +24,7 @@ def _handle():
 
 
 def _built(cudnn, graph, inputs, outputs, constants=None):
-    """Builds with the first heuristic choice. `outputs` maps a graph tensor to a tensor like it."""
+    """Builds with the first heuristic choice. `outputs` maps a graph tensor to a tensor of its dtype and layout."""
     for tensor, like in outputs.items():
         tensor.set_output(True).set_data_type(like.dtype).set_dim(like.shape).set_stride(like.stride())
     graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
@@ -43,7 +46,7 @@ def _rows(t):
 
 
 def cudnn_mul_layernorm(x, mask, w, b):
-    """Fused where cuDNN accepts it, else a separate multiply before its layernorm."""
+    """Builds one fused graph if cuDNN accepts it, and otherwise multiplies in PyTorch before cuDNN's layernorm."""
 
     def build(fused):
         cudnn, g = _cudnn_graph()

@@ -1,4 +1,4 @@
-"""Times matmuls and convolutions: ours beside their peers, the planner's choices, and the fused loss."""
+"""Times matmuls and convolutions: our kernels, the choice between them and the library's, and the fused loss."""
 
 import argparse
 import concurrent.futures
@@ -94,7 +94,7 @@ def cpu_workloads() -> list[Workload]:
     ]
 
 
-#: Each layer's function, and its inputs' shapes from the rows m, the columns n and the terms k.
+#: Each layer's function, and its inputs' shapes for an M x N x K matmul.
 LAYERS = {
     "linear": (F.linear, lambda m, n, k: ((m, k), (n, k), (n,))),
     "gelu": (linear_gelu, lambda m, n, k: ((m, k), (n, k), (n,))),
@@ -106,7 +106,7 @@ LAYERS = {
         lambda m, n, k: ((m, k), (k, n), (m, n)),
     ),
 }
-#: A model, its layer, the columns and terms, and the numbers of rows.
+#: A model, its layer, N and K, and the values of M.
 MODELS = [
     ("GPT-2", "gelu", 3072, 768, (1, 64, 1024, 32768)),
     ("GPT-2", "residual", 768, 3072, (8, 1024, 16384)),
@@ -123,7 +123,7 @@ MODELS = [
     ("T5 small", "relu", 2048, 512, (100, 8192)),
     ("Whisper large", "residual", 1280, 5120, (1500,)),
 ]
-#: ResNet-50's: the images, their channels and size, the filters and their taps.
+#: ResNet-50's convolutions: batch, input channels, image size, output channels and filter size.
 IMAGES = [(64, 64, 56, 64, 3), (64, 256, 56, 64, 1), (64, 256, 14, 256, 3), (1, 512, 7, 512, 3)]
 
 
@@ -139,7 +139,7 @@ def model_workloads() -> list[Workload]:
 
 
 def _share_of_choices(numbers, compiled, gpu) -> list[dict]:
-    """Processes compile side by side, and then take turns on the GPU."""
+    """Times one worker's layers. The workers compile in parallel, and then use the GPU one at a time."""
     torch.set_grad_enabled(False)
     torch._dynamo.config.recompile_limit = 64
     ready = []
@@ -185,7 +185,7 @@ def choices(workers: int) -> list[dict]:
 
 
 def loss(tokens: int = 8192, width: int = 2048, classes: int = 128256) -> dict:
-    """Forward and backward. The memory is the peak beyond the inputs."""
+    """Times the loss's forward and backward passes, and measures their peak memory beyond the inputs."""
     x, weight = (
         torch.randn(rows, width, device="cuda", dtype=bf16).mul_(0.2).requires_grad_() for rows in (tokens, classes)
     )
@@ -224,8 +224,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["kernels", "choices", "loss"])
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune to the kernels' peers")
-    parser.add_argument("--workers", type=int, default=10, help="the processes that compile the choices")
-    parser.add_argument("--turns", type=int, default=101, help="that the contenders take on a CPU")
+    parser.add_argument("--workers", type=int, default=10, help="how many processes compile the choices")
+    parser.add_argument("--turns", type=int, default=101, help="how many times each contender is timed on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
     options.device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,6 +1,6 @@
 """Times the torch.compile back end beside Inductor on seeded random shapes, and checks its accuracy.
 
-Several processes compile side by side, and whichever uses the device has it alone.
+Several processes compile in parallel, and use the device one at a time.
 """
 
 import argparse
@@ -26,16 +26,16 @@ def errors(got, want) -> list[float]:
 
 
 def accuracy(case: patterns.Case, ours, device: str) -> dict:
-    """The worst ratio of an output's error against float64 to eager's, and whether two runs have the same bits."""
+    """Returns the worst ratio of our error to eager's, both against float64, and whether two runs agree bitwise."""
     worst, repeats = 0.0, True
     for mean in MEANS:
         args = case.inputs(device, mean)
         want = case.fn(*tree_map(lambda x: x.double() if x.is_floating_point() else x, args))
         got, again = tree_leaves(ours(*args)), tree_leaves(ours(*args))
         for x, mine, eager in zip(got, errors(got, want), errors(case.fn(*args), want), strict=True):
-            # One number's error is luck, so eager's counts as at least half a unit in the last place.
+            # Eager's error on a few elements can be tiny by chance, so it counts as at least half an ulp.
             floor = torch.finfo(x.dtype).eps / 2 if x.numel() < 100 else torch.finfo(torch.float32).eps / 100
-            if math.isfinite(eager):  # a sum far from zero may be beyond float16
+            if math.isfinite(eager):  # a sum of data with a large mean may overflow float16
                 worst = max(worst, mine / max(eager, floor)) if math.isfinite(mine) else math.inf
         bits = [[x.flatten().contiguous().view(torch.uint8) for x in results] for results in (got, again)]
         repeats &= all(map(torch.equal, *bits))
@@ -43,7 +43,7 @@ def accuracy(case: patterns.Case, ours, device: str) -> dict:
 
 
 def alone(backend: str):
-    """A back end whose results wait for the device, since Inductor times its candidates at the first call."""
+    """Wraps a back end so that its compiled functions hold the device's lock: Inductor autotunes in the first call."""
 
     def compiler(module, inputs):
         compiled = torch._dynamo.lookup_backend(backend)(module, inputs)
@@ -114,10 +114,10 @@ def main() -> None:
     parser.add_argument("--device", choices=timing.TIMERS, default="cuda")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=4, help="how often each pattern is drawn")
-    parser.add_argument("--scale", type=float, default=1.0, help="a factor on each case's traffic")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies each case's memory traffic")
     parser.add_argument("--alone", action="store_true", help="leave Inductor out")
     parser.add_argument("--json", type=Path, help="also write the figures here")
-    parser.add_argument("filters", nargs="*", help="words, one of which a case's name must have")
+    parser.add_argument("filters", nargs="*", help="time only the cases whose names contain one of these")
     options = parser.parse_args()
     cases = patterns.sweep(options.seed, options.rounds, options.scale)
     chosen = [n for n, case in enumerate(cases) if any(word in case.name for word in options.filters or [""])]

@@ -1,12 +1,14 @@
 """Timers that every benchmark shares.
 
 GPU time is the median replay of a CUDA graph over rotating input sets several times the L2 cache. The
-ceiling is the rate of a plain streaming kernel.
+bandwidth ceiling is the rate of a plain streaming kernel.
 """
 
 import ctypes
+import re
 import statistics
 import time
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -17,7 +19,7 @@ def size(tensors) -> int:
 
 
 def gpu_us(fn, input_sets, replays: int = 15, delay: bool = True) -> float:
-    """With `delay`, the host submits the graph while the device is busy, so that its time is not counted."""
+    """Returns the time of one call. With `delay`, the GPU is kept busy so that the submission is not timed."""
     for args in input_sets:
         fn(*args)
     torch.cuda.synchronize()
@@ -54,19 +56,23 @@ TIMERS = {"cuda": gpu_us, "cpu": cpu_us}
 
 
 def keep_freed_memory() -> None:
-    """Otherwise glibc returns it to the system, and page faults swamp CPU kernels at random."""
+    """Stops glibc from returning freed memory to the system, since page faults would swamp the CPU kernels' times."""
     libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
     libc.mallopt(trim_threshold, 2**31 - 1)
     libc.mallopt(mmap_max, 0)
 
 
 def ceiling(device: str, timer=None) -> float:
-    """Bytes a microsecond. A kernel, because a CUDA graph's memcpy node runs a fifth slower than one."""
+    """Returns the bandwidth in bytes per microsecond. It times a kernel, since a memcpy node is 20% slower."""
     source = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
     target = torch.zeros_like(source)
     return 2 * size(source) / (timer or TIMERS[device])(lambda x: torch.neg(x, out=target), [(source,)] * 2)
 
 
 def hardware(device: str) -> str:
-    name = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = f"{model[1] if model else 'CPU'}, {torch.get_num_threads()} threads"
     return f"{name}, torch {torch.__version__}"
