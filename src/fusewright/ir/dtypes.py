@@ -125,6 +125,11 @@ def compute_dtype(dtype: DType) -> DType:
     return float32 if is_narrow(dtype) else dtype
 
 
+def accumulator_dtype(operand: DType) -> DType:
+    """The dtype in which a matmul of such operands accumulates."""
+    return int32 if operand.kind != "f" and operand.bits == 8 else compute_dtype(operand)
+
+
 def field_of(dtype: DType) -> DType | None:
     """The dtype of a triple's fields."""
     return dtype._field

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import re
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, dataclass_transform
 
@@ -80,21 +82,38 @@ def untyped_node(op: str, args: Sequence[Node], shape: Sequence[Index], dtype: D
     return node
 
 
+class CTemplates(dict[tuple[str, str], str]):
+    """C expressions by (back end, dtype name), with operands as {0}, {1}, ... The dtype is the last operand's.
+
+    Every back end but "cpu" falls back on the entries under "gpu", so a new one needs none of its own.
+    """
+
+    def __missing__(self, key: tuple[str, str]) -> str:
+        backend, dtype = key
+        if backend in ("cpu", "gpu"):
+            raise KeyError(key)
+        return self["gpu", dtype]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
     """An elementwise function: its NumPy reference, its C templates, and its error in units of the last place.
 
-    `spellings` maps (back end, dtype name) to C, with operands as {0}, {1}, ... The dtype is that of the last operand.
     A reduction may combine a batch of single elements more cheaply by running each of `passes` over the batch.
     """
 
     name: str
     reference: Callable[..., Any]
-    spellings: Mapping[tuple[str, str], str]
+    spellings: CTemplates
     ulps: float = 0
     cost: int = 1  # rough count of instructions
     flushes: bool = False  # whether a subnormal result may be 0
     passes: tuple[Primitive, ...] = ()
+    result: DType | None = None  # if it is not the last operand's dtype
+
+    @functools.cached_property
+    def arity(self) -> int:
+        return len({operand for text in self.spellings.values() for operand in re.findall(r"\{\d+\}", text)})
 
     def __repr__(self) -> str:
         return self.name

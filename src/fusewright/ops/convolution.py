@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, Convolution
@@ -18,7 +19,7 @@ __all__ = ["conv", "conv_data_gradient", "conv_weight_gradient"]
 
 def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
     a, b = (given[name] for name in CONV_ARGUMENTS[how.makes])
-    dtype = linalg.accumulator(a.dtype)
+    dtype = dt.accumulator_dtype(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
     return Array(Conv((a.node, b.node), tuple(shape), dtype, how))

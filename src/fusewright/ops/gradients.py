@@ -146,7 +146,11 @@ def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Seq
     def step(item: Node | Derivative) -> tuple[Array, ...]:
         if isinstance(item, Derivative):
             if any(node in totals for node in item.results):
-                add(item.args, item.rule(*map(total, item.results)))
+                parts = item.rule(*map(total, item.results))
+                if item.broadcasts:
+                    pairs = zip(parts, map(Array, item.args), strict=True)
+                    parts = [None if part is None else reductions.summed_to(part, x.extents) for part, x in pairs]
+                add(item.args, parts)
         elif item in totals and item not in stops and item not in trace.derivatives:
             add(item.args, _pulled(item, totals[item]))
         return tuple(totals[node] for node in item.args if node in totals)

@@ -34,8 +34,7 @@ def factors(op: str, a: Any, b: Any) -> tuple[Array, Array]:
     return casts.convert(a, dtype), casts.convert(b, dtype)
 
 
-def accumulator(dtype: DType) -> DType:
-    return dt.int32 if dtype.kind != "f" and dtype.bits == 8 else dt.compute_dtype(dtype)
+accumulator = dt.accumulator_dtype
 
 
 def rounded(total: Array, factor: DType, dtype: Any) -> Array:
@@ -52,7 +51,7 @@ def uses_tf32(op: str, tf32: Any, dtype: DType) -> bool:
 def product(a: Array, b: Array, how: MatmulSpec, ends: Array | None = None) -> Array:
     """The primitive."""
     batch = ends.extents if ends is not None and how.grouped == "terms" else a.extents[:-2]
-    shape, dtype = (*batch, a.extents[-2], b.extents[-1]), accumulator(a.dtype)
+    shape, dtype = (*batch, a.extents[-2], b.extents[-1]), dt.accumulator_dtype(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
     return Array(Matmul(tuple(x.node for x in (a, b, ends) if x is not None), shape, dtype, how))
@@ -60,7 +59,7 @@ def product(a: Array, b: Array, how: MatmulSpec, ends: Array | None = None) -> A
 
 def summed_products(a: Array, b: Array, axes: Sequence[int]) -> Array:
     """A product without the primitive. The factors broadcast, and a few terms are spelled out."""
-    dtype = accumulator(a.dtype)
+    dtype = dt.accumulator_dtype(a.dtype)
     a, b = views.broadcast_together([casts.convert(x, dtype) for x in (a, b)], "matmul")
     lengths = [a.extents[axis] for axis in axes]
     if not all(isinstance(length, int) for length in lengths) or ix.evaluate(ix.product(lengths), {}) > _MOST_SPELLED:
@@ -155,7 +154,7 @@ def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf3
         shapes = ", ".join(str(described(item.extents)) for item in (a, b, ends))
         raise ShapeError(f"grouped_matmul takes shapes [M, K], [G, K, N] and [G], got {shapes}.")
     _require_shared_length("grouped_matmul", a, b)
-    if ends.dtype.kind not in "iu" or (accumulator(a.dtype).kind != "f" and a.dtype.bits != 8):
+    if ends.dtype.kind not in "iu" or (dt.accumulator_dtype(a.dtype).kind != "f" and a.dtype.bits != 8):
         raise DTypeError(
             f"grouped_matmul takes factors of floats or 8-bit integers, and integer ends; got {a.dtype} and "
             f"{ends.dtype}. Convert with fw.astype first."

@@ -1,32 +1,32 @@
-"""How elementwise ops are declared: a dtype rule, and either spellings or a body made of other ops."""
+"""How elementwise ops are declared: a dtype rule, and either C templates or a body made of other ops."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fusewright import ops
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError
-from fusewright.ir.nodes import Check, Failure, Map, Node, Primitive
+from fusewright.ir.nodes import Check, CTemplates, Failure, Map, Node, Primitive
 from fusewright.ops import casts, number, views
 from fusewright.ops.array import Array
 from fusewright.ops.trace import differentiated, operation
 
 Op = Callable[..., Array]
-Spelling = str | Mapping[str, str]
+CTemplate = str | Mapping[str, str]
 #: From the result's cotangent g, the result y and the operands, each operand's cotangent. None stands for zero.
 Cotangents = Callable[..., Sequence[Any]]
 
-#: Every primitive by name, for reductions and for passes that build nodes.
+#: Every primitive by name, for reductions and for the passes that build nodes.
 PRIMITIVES: dict[str, Primitive] = {}
-#: Of the primitives on floats, by name. So the cheaper forms in quick.py share those of the exact ones.
+#: The derivatives of the primitives on floats, by name, so that the variants in quick.py share them.
 DERIVATIVES: dict[str, Cotangents] = {}
 
-#: The error that glibc, CUDA's maths library and our own CPU functions all stay within.
+#: The error that glibc, the GPUs' maths libraries and our own CPU functions all stay within.
 LIBRARY_ULPS = 4
 
 _KINDS = {"b": "bool", "i": "signed integers", "u": "unsigned integers", "f": "floats"}
@@ -71,54 +71,54 @@ def apply(primitive: Primitive, operands: Sequence[Array], dtype: DType) -> Arra
 
 def mapped(name: str, *args: Node) -> Node:
     """A primitive on nodes of one shape, for the passes that rewrite a traced graph."""
-    dtype = dt.bool_ if name in ("equal", "less_equal") else args[-1].dtype
-    return Map(args, args[0].shape, dtype, PRIMITIVES[name])
+    primitive = PRIMITIVES[name]
+    return Map(args, args[0].shape, primitive.result or args[-1].dtype, primitive)
 
 
 def depending_on(value: Node, other: Node) -> Node:
-    """The same value, as a node that uses an integer too, so that its checks are not dropped as dead code."""
+    """The same value, as a node that also uses the integer `other`, so that the checks of `other` are not dead code."""
     return mapped("where", mapped("equal", other, other), value, value)
 
 
-def declare(
-    reference: Callable[..., Any],
-    c: Spelling,
-    cuda: Spelling = "",
-    cpu: Spelling = "",
-    derivative: Cotangents | None = None,
-    **details: Any,
-) -> Primitive:
-    """Register a primitive under its reference's name. `details` are the other fields of `Primitive`.
+def _by_dtype(backend: str, template: CTemplate) -> dict[tuple[str, str], str]:
+    options = {"biuft": template} if isinstance(template, str) else template
+    return {
+        (backend, dtype.name): text
+        for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values())
+        for key, text in options.items()
+        if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key))
+    }
 
-    A spelling is C for every dtype, or a mapping from dtype names or strings of kinds to C. `cuda` and
-    `cpu` override `c`. In it, $T is the operands' type, $U an unsigned type in which they wrap, and
-    @name is the C maths function for them.
+
+def variant(primitive: Primitive, **options: Any) -> Primitive:
+    """A copy with the same name. Each option is a field of `Primitive`, or a back end's C template as in `declare`."""
+    fields = {field.name: options.pop(field.name) for field in dataclasses.fields(Primitive) if field.name in options}
+    templates = CTemplates(primitive.spellings)
+    for backend, template in options.items():
+        if not isinstance(template, str | Mapping):
+            raise ArgumentError(f"{primitive} got {backend}={template!r}, which is neither an option nor a C template.")
+        templates |= _by_dtype(backend, template)
+    return dataclasses.replace(primitive, spellings=templates, **fields)
+
+
+def declare(
+    reference: Callable[..., Any], c: CTemplate, derivative: Cotangents | None = None, **options: Any
+) -> Primitive:
+    """Registers a primitive under its reference's name.
+
+    A C template is one expression for every dtype, or a mapping from dtype names or strings of kinds to expressions.
+    In it, $T is the operands' type, $U an unsigned type in which they wrap, and @name is the C maths function for them.
+    The options `cpu=` and `gpu=` override `c`, and one with a GPU back end's name overrides `gpu=` for that back end.
+    Any other option is a field of `Primitive`.
     """
     name = reference.__name__.lstrip("_")
     if name in PRIMITIVES:
         raise ArgumentError(f"there is already a primitive named {name!r}, and names must be unique. Choose another.")
-    spellings = {}
-    for target, override in (("cuda", cuda), ("cpu", cpu)):
-        for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values()):
-            for spelling in (c, override):
-                options = {"biuft": spelling} if isinstance(spelling, str) else spelling
-                for key, text in options.items():
-                    if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key)):
-                        spellings[target, dtype.name] = text
+    portable = CTemplates(_by_dtype("cpu", c) | _by_dtype("gpu", c))
+    PRIMITIVES[name] = variant(Primitive(name, reference, portable), **options)
     if derivative:
         DERIVATIVES[name] = derivative
-    PRIMITIVES[name] = Primitive(name, reference, spellings, **details)
     return PRIMITIVES[name]
-
-
-def _declare_derivative(result: Array, operands: Sequence[Array], rule: Callable[[Array], Sequence[Any]]) -> None:
-    """The rule gives cotangents of the result's shape."""
-
-    def summed(g: Array) -> list[Any]:
-        pairs = zip(rule(g), operands, strict=True)
-        return [None if part is None else ops.reductions.summed_to(part, x.extents) for part, x in pairs]
-
-    differentiated([result], operands, summed)
 
 
 def composite(rule: Rule, derivative: Cotangents | None = None) -> Callable[[Op], Op]:
@@ -139,9 +139,8 @@ def composite(rule: Rule, derivative: Cotangents | None = None) -> Callable[[Op]
             operands, dtype = _promoted(body.__name__, rule, args[:count])
             result = body(*operands, *args[count:], **options)
             if derivative and not any(isinstance(x, Array) for x in (*args[count:], *options.values())):
-                _declare_derivative(
-                    result, operands, lambda g: derivative(g, result, *operands, *args[count:], **options)
-                )
+                arguments = (result, *operands, *args[count:])
+                differentiated([result], operands, lambda g: derivative(g, *arguments, **options), broadcasts=True)
             return casts.convert(result, dtype)
 
         vars(op).update(rule=rule, operand_count=count)  # for a library that promotes by rules of its own
@@ -151,7 +150,7 @@ def composite(rule: Rule, derivative: Cotangents | None = None) -> Callable[[Op]
 
 
 def pointwise(
-    rule: Rule, c: Spelling, *, derivative: Cotangents | None = None, **details: Any
+    rule: Rule, c: CTemplate, *, derivative: Cotangents | None = None, **details: Any
 ) -> Callable[[Callable[..., Any]], Op]:
     """Declare a primitive op. The decorated body is its NumPy reference; see `declare` for the rest."""
 
@@ -161,7 +160,7 @@ def pointwise(
                 f"{reference.__name__} gives floats, so it needs a derivative. "
                 "Pass derivative=lambda g, y, x: [...], with a cotangent or None for each operand."
             )
-        primitive = declare(reference, c, derivative=derivative, **details)
+        primitive = declare(reference, c, derivative=derivative, result=dt.bool_ if rule.predicate else None, **details)
 
         @functools.wraps(reference)
         def body(*operands: Array) -> Array:
@@ -169,7 +168,7 @@ def pointwise(
                 raise ArgumentError(
                     f"{primitive} takes {reference.__code__.co_argcount} operands, got {len(operands)}."
                 )
-            return apply(primitive, operands, dt.bool_ if rule.predicate else operands[0].dtype)
+            return apply(primitive, operands, primitive.result or operands[0].dtype)
 
         return composite(rule)(body)
 
@@ -177,5 +176,5 @@ def pointwise(
 
 
 def checked(ok: Array, failure: Failure) -> Array:
-    """`ok` itself; a call that needs an element where it is false fails."""
+    """Returns `ok`. A call that needs an element where it is false fails with `failure`."""
     return Array(Check((ok.node,), ok.node.shape, dt.bool_, failure))

@@ -1,13 +1,12 @@
-"""Cheaper forms for use inside a composite op, whose error is stated in units of its result's dtype.
+"""Faster, approximate primitives for use inside a composite op, whose error is stated in units of its result's dtype.
 
-The variants that `replace` makes keep their original's name, and so its derivative. They are not in `PRIMITIVES`.
+A variant keeps its original's name, and so its derivative. Variants are not in `PRIMITIVES`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Container, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from fusewright.ir.graph import replaced, toposort
 from fusewright.ir.nodes import Cast, Map, Node, Primitive
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
-from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare
+from fusewright.ops.pointwise import FLOATING, PRIMITIVES, apply, composite, declare, variant
 
 LOG2_E = math.log2(math.e)
 #: log(2 * normal_cdf(-x)) / x from the constant term up, fitted for the least absolute error of x * normal_cdf(x).
@@ -44,24 +43,17 @@ _EXP2 = declare(
     cost=12,
     derivative=lambda g, y, x: [g * y * math.log(2)],
 )
-_EXP = replace(PRIMITIVES["exp"], ulps=128)
-_BESIDE_ONE = replace(_EXP, flushes=True)
-_DECAY = replace(_EXP, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0})"})
-#: A CPU takes a hundred times as long over a subnormal number, and a tail that small does not show.
-_TAIL = replace(
-    _EXP, flushes=True, spellings={**_EXP.spellings, ("cpu", "float32"): "fw_decay({0} < -83 ? -200 : {0})"}
-)
-_WEIGHT = replace(
-    _EXP2,
-    spellings={
-        ("cuda", "float32"): "fw_rough_exp2({0})",
-        ("cpu", "float32"): "fw_faint({0})",
-    },
-)
+_EXP = variant(PRIMITIVES["exp"], ulps=128)
+_BESIDE_ONE = variant(_EXP, flushes=True)
+_DECAY = variant(_EXP, cpu={"float32": "fw_decay({0})"})
+#: A CPU takes a hundred times as long over a subnormal number, and a tail that small does not change the result.
+_TAIL = variant(_EXP, flushes=True, cpu={"float32": "fw_decay({0} < -83 ? -200 : {0})"})
+_WEIGHT = variant(_EXP2, gpu={"float32": "fw_rough_exp2({0})"}, cpu={"float32": "fw_faint({0})"})
 _RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8, derivative=lambda g, y, x: [-g * y * y])
-#: The GPU's own instructions, which the planner puts in where no float32 result would show the difference.
+#: The GPU's approximate instructions, which the planner uses where no float32 result would show the difference.
+#: Each GPU back end defines these helpers.
 ROUGH = {
-    exact: replace(exact, spellings={**exact.spellings, ("cuda", "float32"): f"{helper}({{0}})"})
+    exact: variant(exact, gpu={"float32": f"{helper}({{0}})"})
     for helper, exacts in {
         "fw_rough_exp": (_EXP, _DECAY, _TAIL),
         "fw_weight": (_BESIDE_ONE,),
@@ -71,7 +63,7 @@ ROUGH = {
     for exact in exacts
 }
 #: The exact forms again, under identities that the planner leaves alone.
-_EXACT = {exact: replace(exact) for exact in ROUGH}
+_EXACT = {exact: variant(exact) for exact in ROUGH}
 #: As saved plans name them.
 VARIANTS = {"quick exp": _EXP, "exp beside one": _BESIDE_ONE, "decay": _DECAY, "tail": _TAIL, "exp2 weight": _WEIGHT}
 VARIANTS |= {

@@ -41,7 +41,7 @@ def _philox_pair(key: Any, counter: Any) -> Any:
 
 
 _PHILOX_PAIR = declare(_philox_pair, {"uint64": "fw_philox_pair({0}, {1})"}, cost=20)
-_PHILOX = declare(_philox, {"uint64": "fw_philox({0}, {1}, {2})"}, cost=50)
+_PHILOX = declare(_philox, {"uint64": "fw_philox({0}, {1}, {2})"}, cost=50, result=dt.uint32)
 
 
 def philox(key: Array, counter: Array, word: Array) -> Array:

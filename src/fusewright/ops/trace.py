@@ -41,6 +41,8 @@ class Derivative:
     rule: Callable[..., Sequence[Any]]
     #: If given, all that the rule takes from the forward pass beside its arguments.
     reads: tuple[Node, ...] | None = None
+    #: Whether the rule's cotangents have the result's shape, and are still to be summed to each argument's.
+    broadcasts: bool = False
 
 
 class Trace:
@@ -174,11 +176,15 @@ def guards() -> Guards:
 
 
 def differentiated(
-    results: Sequence[Any], args: Sequence[Any], rule: Callable[..., Sequence[Any]], reads: Sequence[Any] | None = None
+    results: Sequence[Any],
+    args: Sequence[Any],
+    rule: Callable[..., Sequence[Any]],
+    reads: Sequence[Any] | None = None,
+    broadcasts: bool = False,
 ) -> None:
     """Give traced arrays a derivative that is cheaper, or safer at the edges, than that of their primitives."""
     declared = None if reads is None else tuple(x.node for x in reads)
-    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule, declared)
+    derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule, declared, broadcasts)
     if set(derivative.results).isdisjoint(derivative.args):
         current().derivatives |= dict.fromkeys(derivative.results, derivative)
 

@@ -1,1 +1,1 @@
-"""Graph rewrites that run before fusion."""
+"""Graph rewrites that run before fusion. `prepare.py` lists them in order."""

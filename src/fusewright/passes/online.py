@@ -1,4 +1,4 @@
-"""A reduction that waits for another of the same elements becomes one with it, where they would be read twice."""
+"""Online softmax and one-pass variance: two dependent reductions become one, where they would read memory twice."""
 
 from __future__ import annotations
 
@@ -11,9 +11,7 @@ from fusewright.fusion.layouts import Layouts
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.choices import Choices
 from fusewright.ir.graph import Graph, constant, filled, is_map, toposort
-from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import (
     Broadcast,
     Cast,
@@ -29,9 +27,9 @@ from fusewright.ir.nodes import (
     Reshape,
     Slice,
 )
-from fusewright.ir.target import Target
 from fusewright.ops.online import EXP_SUM, MOMENTS
 from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.passes.context import Context
 from fusewright.schedule.auto.limits import IN_REGISTERS, cluster_for
 from fusewright.schedule.inline import regroups
 
@@ -67,8 +65,8 @@ def _reduces(node: Node, name: str, x: Node, total: Reduce) -> TypeGuard[Reduce]
     return node.reduction.combine is PRIMITIVES[name] and node.reduction.axes == total.reduction.axes
 
 
-class _Both:
-    """Builds the one reduction that takes the place of `total` and of the one before it."""
+class _Merged:
+    """Builds the single reduction that replaces the sum `total` and the reduction that it depends on."""
 
     def __init__(self, total: Reduce, x: Node) -> None:
         self.total, self.x = total, x
@@ -77,15 +75,15 @@ class _Both:
         x, shape, triple = self.x, self.total.shape, dt.TRIPLES[self.x.dtype]
         alone = [part if isinstance(part, Node) else filled(constant(part, x.dtype), x.shape) for part in parts]
         reduction = Reduction(combine, constant(identity, triple), self.total.reduction.axes)
-        both = Reduce((Pack(tuple(alone), x.shape, triple),), shape, triple, reduction)
-        return [Field((both,), shape, x.dtype, position) for position in range(3)]
+        merged = Reduce((Pack(tuple(alone), x.shape, triple),), shape, triple, reduction)
+        return [Field((merged,), shape, x.dtype, position) for position in range(3)]
 
     def exp_sum(self) -> tuple[Node, Node]:
-        peak, weights, _ = self.fields(EXP_SUM, (-float("inf"), 0, 0), self.x, 1, 0)
-        return peak, mapped("add", weights, mapped("subtract", peak, peak))  # NaN unless the peak is finite
+        row_max, weights, _ = self.fields(EXP_SUM, (-float("inf"), 0, 0), self.x, 1, 0)
+        return row_max, mapped("add", weights, mapped("subtract", row_max, row_max))  # NaN unless the row_max is finite
 
     def moments(self, divisor: Node) -> tuple[Node, Node]:
-        """The squares about any centre are those about the mean, and the count times the square of the gap."""
+        """The sum of squares about a centre is that about the mean, plus count * (mean - centre) ** 2."""
         count, total, squares = self.fields(MOMENTS, (0, 0, 0), 1, self.x, mapped("subtract", self.x, self.x))
         mean, centre = mapped("divide", total, count), mapped("divide", total, divisor)
         gap, zero = mapped("subtract", mean, centre), filled(constant(0, total.dtype), total.shape)
@@ -94,7 +92,7 @@ class _Both:
 
 
 def _pair(total: Reduce) -> tuple[Reduce, Node | None] | None:
-    """The reduction that a sum waits for, and for a variance what divides that into a mean."""
+    """The reduction that a sum depends on and, for a variance, the divisor that makes a mean of it."""
     if total.reduction.combine is not PRIMITIVES["add"] or total.dtype.kind != "f":
         return None
     (term,) = total.args
@@ -111,23 +109,29 @@ def _pair(total: Reduce) -> tuple[Reduce, Node | None] | None:
     )
 
 
-def _spread_again(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    """The reductions whose results go back to all their elements, as a softmax's do but not a loss's."""
-    whole, spread = set(results), set[Node]()
+def _broadcast_back(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The nodes that are broadcast back over all their elements, as a softmax's sum is and a loss's is not."""
+    whole, broadcast = set(results), set[Node]()
     for node in reversed(nodes):
         if node in whole:
             whole.update(node.args[1:] if isinstance(node, Gather | Slice) else node.args)
         whole.update(node.args if isinstance(node, Reduce) else ())
-        if (node in spread and not isinstance(node, Reduce)) or (node in whole and isinstance(node, Broadcast)):
-            spread.update(node.args)
-    return spread
+        if (node in broadcast and not isinstance(node, Reduce)) or (node in whole and isinstance(node, Broadcast)):
+            broadcast.update(node.args)
+    return broadcast
 
 
-def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices) -> Graph:
-    """sum(exp(x - max(x))), and sum((x - sum(x) / n) ** 2). A CPU finds x in its caches the second time."""
-    nodes = toposort(graph.results) if target.is_gpu else []
+def merge_online_reductions(graph: Graph, context: Context) -> Graph:
+    """Rewrites sum(exp(x - max(x))) and sum((x - sum(x) / n) ** 2), where x cannot stay on chip between the two."""
+    guards, target, choices = context.guards, context.target, context.choices
+    if not target.is_gpu:  # a CPU finds x in its caches the second time
+        return graph
+    nodes = toposort(graph.results)
     pairs = {pair[0]: (total, pair[1]) for total in nodes if isinstance(total, Reduce) and (pair := _pair(total))}
-    layouts, spread = Layouts(graph, guards, regrouping=True), _spread_again(nodes, graph.results) if pairs else set()
+    layouts, broadcast = (
+        Layouts(graph, guards, regrouping=True),
+        _broadcast_back(nodes, graph.results) if pairs else set(),
+    )
 
     def stays_on_chip(first: Reduce, total: Reduce) -> bool:
         (x,), axes = first.args, first.reduction.axes
@@ -136,10 +140,10 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
         along_rows = order[-1] in axes and order[-1] == max(order)
         if guards.prefers(length, IN_REGISTERS["rows" if along_rows else "columns"]):
             return True
-        if choices.batch_invariant or not along_rows or total not in spread:
+        if choices.batch_invariant or not along_rows or total not in broadcast:
             return False
         size, tiles = _stored_bytes(x), ix.product(first.shape)
-        # Odd rows can be aligned, unless they have weights, as those of a variance mostly do.
+        # Rows of odd length can be aligned for vector loads, unless they have weights, as a variance's mostly do.
         access = size * math.gcd(guards.value(x.shape[order[-1]]), 8) if pairs[first][1] else VECTOR_BYTES
         return bool(cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks))
 
@@ -149,9 +153,9 @@ def single_passes(graph: Graph, guards: Guards, target: Target, choices: Choices
     for node in nodes if pairs else ():
         if isinstance(node, Reduce) and node in pairs:
             total, divisor = pairs[node]
-            both = _Both(total, new[node.args[0]])
+            merged = _Merged(total, new[node.args[0]])
             flat = divisor and Reshape((divisor,), total.shape, divisor.dtype)
-            new[node], new[total] = both.moments(flat) if flat else both.exp_sum()
+            new[node], new[total] = merged.moments(flat) if flat else merged.exp_sum()
             made = toposort([new[total]], labels) if total in graph.labels else ()
             labels |= {part: graph.labels[total] for part in made if part not in labels}
         elif node not in new:

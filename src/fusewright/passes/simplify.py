@@ -1,4 +1,4 @@
-"""Rewrites of the whole graph that come before partitioning."""
+"""Small rewrites of the whole graph."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ from fusewright.ir.nodes import (
 )
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.ops.quick import ROUGH, unrounded, with_rough_forms
+from fusewright.passes.context import Context
 from fusewright.schedule.auto.domain import SMALL
 
-#: Longer runs fill vectors by themselves, and a kernel that keeps them in the cache is then quicker.
+#: A broadcast is materialised along a contiguous run of at most 63 elements, if more than 31 runs then share it.
+#: Longer runs fill SIMD vectors by themselves, and a kernel that keeps them in the cache is then faster.
 _SHORT_RUN, _FEW_RUNS = 63, 31
 
 
 def resolve_extents(graph: Graph, guards: Guards) -> Graph:
-    """Spell alike the extents that tracing found equal."""
+    """Writes the lengths that tracing found equal as the same expression."""
 
     def every(items: Sequence[Index]) -> tuple[Index, ...]:
         return tuple(map(guards.resolve, items))
@@ -58,6 +60,7 @@ def _repeated(node: Node, axis: int) -> Node | None:
 
 
 def _one_term(total: Node) -> Node:
+    """The only term of a one-hot sum, or the node itself if it is no such sum."""
     if (
         not isinstance(total, Reduce)
         or total.reduction.combine is not PRIMITIVES["add"]
@@ -86,19 +89,22 @@ def _last_of(node: Node, axis: int) -> tuple[Index, ...]:
     return tuple(extent - 1 if at == axis else 0 for at, extent in enumerate(node.shape))
 
 
-def without_one_hot_sums(graph: Graph) -> Graph:
-    """sum(where(iota == i, v, 0)) has one term at most. A cross-entropy's gradient would walk its logits for it."""
+def remove_one_hot_sums(graph: Graph, _: Context) -> Graph:
+    """Replaces sum(where(iota == i, v, 0)) by its one term, which spares a cross-entropy's gradient a pass."""
     return graph.rewritten(_one_term)
 
 
-def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
-    """A value that repeats along a short run of memory is written out along it, if many runs then share it.
+def materialize_short_broadcasts(graph: Graph, context: Context) -> Graph:
+    """On the CPU, materialises a broadcast along a short contiguous run, if many runs then share the result.
 
-    A CPU's lanes can then go on from one run into the next, as across the groups of a channels-last group norm.
+    SIMD lanes can then continue from one run into the next, as across the groups of a channels-last group norm.
     """
+    if context.target.is_gpu or context.choices.batch_invariant:
+        return graph
+    guards = context.guards
     layouts, new = Layouts(graph, guards, regrouping=True), dict[Node, Node]()
 
-    def written_out(arg: Node, user: Node) -> Node:
+    def materialized(arg: Node, user: Node) -> Node:
         if not isinstance(user, Elementwise) or not isinstance(arg, Broadcast):
             return new[arg]
         source, order = new[arg].args[0], [axis for axis in layouts.order(user) if arg.shape[axis] != 1]
@@ -114,12 +120,12 @@ def with_whole_runs(graph: Graph, guards: Guards) -> Graph:
         return arg.with_args([stored])
 
     for node in toposort(graph.results):
-        new[node] = node.with_args([written_out(arg, node) for arg in node.args])
+        new[node] = node.with_args([materialized(arg, node) for arg in node.args])
     return graph.with_nodes(new)
 
 
 def with_rough_maths(graph: Graph) -> Graph:
-    """Inside a composite, a GPU's quick instructions will do for what is always rounded to a narrow float later."""
+    """Inside composite ops, uses a GPU's approximate instructions for values that are only seen as narrow floats."""
     shown = unrounded(graph.results)
     rough: dict[Node, Primitive] = {
         node: ROUGH[node.primitive] for node in with_rough_forms(graph.results) if node not in shown

@@ -15,10 +15,10 @@ from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Check, PartialReduce
 from fusewright.ir.target import Target
-from fusewright.passes.attention import prepare_sweeps
-from fusewright.passes.matmul import prepare_products
-from fusewright.passes.online import single_passes
-from fusewright.passes.simplify import resolve_extents, with_rough_maths, with_whole_runs, without_one_hot_sums
+from fusewright.ir.verify import is_enabled, verify
+from fusewright.passes.context import Context
+from fusewright.passes.prepare import COMMON_PASSES, PASSES, run_passes
+from fusewright.passes.simplify import resolve_extents
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.plan import Plan
 from fusewright.runtime.executable import Executable, Signature
@@ -108,23 +108,22 @@ def build_plan(
 
     `by_hand` schedules the whole graph, or those kernels of the automatic plan that it names.
     """
+    context = Context(guards, target, choices, row_major)
     given = resolve_extents(graph, guards)
-    graph = with_rough_maths(given) if target.is_gpu else given
+    if is_enabled():
+        verify(given, guards, after="tracing")
+    graph = run_passes(COMMON_PASSES, given, context)
     # The CPU raises, so there nothing of the caller's is written until the checks have passed.
     checks_first = bool(graph.writes) and not target.is_gpu
     if not callable(by_hand):
-        simpler = single_passes(without_one_hot_sums(graph), guards, target, choices)
-        simpler = simpler if target.is_gpu or choices.batch_invariant else with_whole_runs(simpler, guards)
-        # A reduction that a matmul's kernel was to begin may not fit it after all, or a factor may not lie as expected.
-        for hopes in (True, False):
-            prepared = prepare_sweeps(simpler, guards, target, choices, row_major, hopes)
-            prepared = prepare_products(prepared, guards, target, choices, row_major, hopes)
+        for is_speculative in (True, False):
+            prepared = run_passes(PASSES, graph, context._replace(is_speculative=is_speculative))
             storage = assign_storage(prepared, guards, row_major, checks_first)
             try:
                 built = _partitioned(storage, guards, target, choices, by_hand or {})
                 break
             except ScheduleError:
-                if not hopes or not any(isinstance(root, PartialReduce | Attention) for root in storage.reads):
+                if not is_speculative or not any(isinstance(root, PartialReduce | Attention) for root in storage.reads):
                     raise
         if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
             built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]

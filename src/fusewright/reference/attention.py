@@ -10,7 +10,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import Attention, opened
 from fusewright.ir.graph import Graph
-from fusewright.ir.nodes import Input, Primitive
+from fusewright.ir.nodes import CTemplates, Input, Primitive
 from fusewright.ops import casts
 from fusewright.ops.array import Array
 from fusewright.ops.attention import dense
@@ -21,7 +21,7 @@ from fusewright.ops.trace import Trace
 def _unsure(x: Array, dtype: dt.DType) -> Array:
     """The same, but a kernel may round it to the dtype, at any power of two."""
     info, single = casts.finfo(dtype), casts.finfo(dt.float32)
-    loosened = Primitive("loosened", lambda x: x, {}, ulps=4 + info.eps / single.eps)
+    loosened = Primitive("loosened", lambda x: x, CTemplates(), ulps=4 + info.eps / single.eps)
     least = (apply(loosened, [casts.convert(1, dt.float32)], dt.float32) - 1) * info.smallest_normal
     result: Array = apply(loosened, [x], dt.float32) + least
     return result

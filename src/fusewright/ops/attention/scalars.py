@@ -126,7 +126,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         new, custom = scalar(node, ()), derivatives.get(node)
         if custom and new is not node and not any(x.shape for x in (*custom.results, *custom.args)):
             parts = (tuple(scalar(x, ()) for x in nodes) for nodes in (custom.results, custom.args))
-            derivatives[new] = Derivative(next(parts), next(parts), custom.rule)
+            derivatives[new] = Derivative(next(parts), next(parts), custom.rule, broadcasts=custom.broadcasts)
     return scalar(root, ())
 
 

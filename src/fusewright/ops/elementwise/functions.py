@@ -70,7 +70,7 @@ def sqrt(x: Any, /) -> Any:
 
 
 @pointwise(
-    FLOATING, "1 / @sqrt({0})", cuda="@rsqrt({0})", ulps=2, cost=4, derivative=lambda g, y, x: [g * -0.5 * y * y * y]
+    FLOATING, "1 / @sqrt({0})", gpu="@rsqrt({0})", ulps=2, cost=4, derivative=lambda g, y, x: [g * -0.5 * y * y * y]
 )
 def rsqrt(x: Any, /) -> Any:
     """1 / sqrt(x)."""

@@ -1,0 +1,54 @@
+"""The graph passes, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from fusewright.ir.graph import Graph
+from fusewright.ir.verify import is_enabled, verify
+from fusewright.passes import attention, matmul
+from fusewright.passes.context import Context
+from fusewright.passes.online import merge_online_reductions
+from fusewright.passes.simplify import materialize_short_broadcasts, remove_one_hot_sums, with_rough_maths
+
+Pass: TypeAlias = Callable[[Graph, Context], Graph]
+
+
+def approximate_maths(graph: Graph, context: Context) -> Graph:
+    return with_rough_maths(graph) if context.target.is_gpu else graph
+
+
+def prepare_attention(graph: Graph, context: Context) -> Graph:
+    return attention.prepare_sweeps(graph, *context)
+
+
+def prepare_matmuls(graph: Graph, context: Context) -> Graph:
+    return matmul.prepare_products(graph, *context)
+
+
+#: These keep the graph's structure, so they may precede a hand-written schedule, which names the traced nodes.
+#: `approximate_maths` goes first, so that the precision follows the user's own roundings and no later pass's.
+COMMON_PASSES: tuple[Pass, ...] = (approximate_maths,)
+
+#: These follow in an automatic plan.
+PASSES: tuple[Pass, ...] = (
+    # It removes reductions that the later passes would otherwise make room for.
+    remove_one_hot_sums,
+    # It matches sum(exp(x - max(x))) as it was traced, so it precedes every pass that adds copies.
+    merge_online_reductions,
+    materialize_short_broadcasts,
+    # It adds copies of q, k and v, which may join the epilogues of the matmuls that produce them.
+    prepare_attention,
+    # It goes last, because each epilogue claims nodes that no later pass may change.
+    prepare_matmuls,
+)
+
+
+def run_passes(passes: Sequence[Pass], graph: Graph, context: Context) -> Graph:
+    """Runs the passes in order. In tests, a pass that leaves an invalid graph is named in the error."""
+    for run_pass in passes:
+        before, graph = graph, run_pass(graph, context)
+        if graph is not before and is_enabled():
+            verify(graph, context.guards, after=run_pass.__name__)
+    return graph
