@@ -299,6 +299,30 @@ def test_a_backward_pass_has_the_forward_pass_s_random_numbers(settings, options
             torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0] * x, y)
 
 
+class NoisyGradient(torch.autograd.Function):
+    """Only its backward pass needs the random numbers that its forward pass draws."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(torch.rand_like(x))
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+def test_random_numbers_are_drawn_in_the_forward_pass_even_if_only_the_backward_needs_them(hardware):
+    gradients = []
+    for function in (NoisyGradient.apply, compiled(lambda x: NoisyGradient.apply(x), fullgraph=True)[0]):
+        x = torch.ones(16, device=hardware, requires_grad=True)
+        torch.manual_seed(0)
+        y = function(x)
+        torch.manual_seed(1)
+        gradients += torch.autograd.grad(y.sum(), x)
+    assert torch.equal(*gradients)
+
+
 class Both(torch.autograd.Function):
     """Eager gives it zeros for an unused output, and its backward is not linear."""
 

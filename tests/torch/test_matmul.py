@@ -8,7 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fusewright.backends.cuda import driver
 from fusewright.backends.cuda.targets import cuda_target
 from fusewright.torch.metadata import TensorMetadata
-from fusewright.torch.partition import library
+from fusewright.torch.partition import library, matmul_ops
+from fusewright.torch.partition.fusibility import Fusibility
 from tests.torch.support import agrees, compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -99,8 +100,13 @@ LONG, SHORT = [(16384, 768), (768, 3072)], [(100, 768), (768, 3072)]
         (lambda x, w: F.gelu(x @ w), [(16, 8192), (8192, 1024)], torch.bfloat16, None),
         (torch.mm, LONG, torch.bfloat16, "no epilogue"),
         (lambda x, w: (x @ w).softmax(-1), LONG, torch.bfloat16, "no epilogue"),
-        (lambda x, w: ((x @ w) * 2).softmax(-1), LONG, torch.bfloat16, "takes its rows"),
-        (lambda x, w: (y := (x @ w).float()) * y.square().mean(-1, True).rsqrt(), LONG, torch.bfloat16, "its rows"),
+        (lambda x, w: ((x @ w) * 2).softmax(-1), LONG, torch.bfloat16, "norm or softmax"),
+        (
+            lambda x, w: (y := (x @ w).float()) * y.square().mean(-1, True).rsqrt(),
+            LONG,
+            torch.bfloat16,
+            "norm or softmax",
+        ),
         (lambda x, w: (x @ w).float(), [(2048, 8192), (8192, 8192)], torch.bfloat16, None),
         (lambda x, w: F.conv2d(x, w, stride=2), [(128, 3, 224, 224), (64, 3, 7, 7)], torch.bfloat16, None),
         (torch.mm, [(16384, 768), (768, 50257)], torch.bfloat16, None),
@@ -113,14 +119,14 @@ LONG, SHORT = [(16384, 768), (768, 3072)], [(100, 768), (768, 3072)]
 def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
     monkeypatch.setattr(driver, "target", lambda _: cuda_target(90))
     graph = make_fx(function)(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)).graph
-    kinds = (*library.MATMULS, *library.CONVOLUTIONS)
+    kinds = (*matmul_ops.MATMULS, *matmul_ops.CONVOLUTIONS)
     nodes = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in kinds]
 
-    def facts(node):
+    def metadata(node):
         value = node.meta["val"]
         return TensorMetadata(value.dtype, tuple(value.shape), value.stride(), torch.device("cuda"))
 
-    found = [library.why_library(node, facts) for node in nodes]
+    found = [library.why_library(node, Fusibility(metadata)) for node in nodes]
     assert len(found) == len(shapes) - 1
     assert all(why is None if reason is None else reason in why for why in found)
 
@@ -139,10 +145,10 @@ def test_the_choice_on_the_cpu(function, shapes, is_amd, is_ours, monkeypatch):
     monkeypatch.setattr(library.compiler, "is_amd", lambda: is_amd)
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     graph = make_fx(function)(*(torch.empty(shape, device="meta") for shape in shapes)).graph
-    (node,) = filter(library.uses_template, graph.nodes)
+    (node,) = filter(matmul_ops.uses_template, graph.nodes)
 
-    def facts(node):
+    def metadata(node):
         value = node.meta["val"]
         return TensorMetadata(value.dtype, tuple(value.shape), value.stride(), torch.device("cpu"))
 
-    assert (library.why_library(node, facts) is None) == is_ours
+    assert (library.why_library(node, Fusibility(metadata)) is None) == is_ours

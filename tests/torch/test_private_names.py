@@ -75,8 +75,7 @@ def test_only_the_back_end_needs_private_names(hardware):
     "path",
     [
         "torch._C._DisableAutocast",
-        "torch._functorch.partitioners.choose_saved_values_set",
-        "torch._functorch.partitioners.get_default_op_list",
+        "torch._functorch.partitioners.min_cut_rematerialization_partition",
     ],
 )
 def test_a_name_that_is_first_needed_while_compiling(path, monkeypatch, fresh_torch):

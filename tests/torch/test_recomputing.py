@@ -16,7 +16,7 @@ from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 from fusewright.passes.simplify import with_rough_maths
 from fusewright.torch.lowering import registry
-from fusewright.torch.partition import library
+from fusewright.torch.partition import library, matmul_ops
 from tests.support import fuzz_seeds, to_device, to_host
 from tests.torch.support import agrees, assert_alike, compiled, observe
 
@@ -93,6 +93,14 @@ def test_random_programs(hardware, request):
             raise AssertionError(f"seed {seed}: {steps}, {dtype}, {shape}, {order}, {how}, {settings}") from error
 
 
+def test_a_short_variance_is_saved_and_stays_in_our_kernels():
+    def function(x):
+        variance, mean = torch.var_mean(x, -1, keepdim=True)
+        return (x - mean) * (variance + 1)
+
+    agrees(function, torch.randn(64, 2, requires_grad=True))
+
+
 @pytest.mark.parametrize("step", [SUMS[0], SUMS[4]], ids=["batch", "group"])
 def test_a_maximum_after_a_trained_norm(hardware, step):
     function = block([step, "x.amax(-1)"])
@@ -133,7 +141,7 @@ def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monk
     choices = iter([None])  # the forward pass's product is ours, and the library wins every later choice
 
     def why_library(node, _):
-        return next(choices, "it is quicker.") if library.uses_template(node) else None
+        return next(choices, "it is quicker.") if matmul_ops.uses_template(node) else None
 
     monkeypatch.setattr(library, "why_library", why_library)
     explanation = assert_same_bits(block(["x @ m"]), arguments(hardware, shape=(2, 6, 9, 100)), "checkpoint")

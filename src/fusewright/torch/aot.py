@@ -26,7 +26,7 @@ from fusewright.torch.capture.decompositions import decompositions
 from fusewright.torch.capture.input_overlap import Inputs
 from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.options import Options
-from fusewright.torch.partition import min_cut, passes, randomness
+from fusewright.torch.partition import min_cut, passes
 from fusewright.torch.partition.cse import eliminate_common_subexpressions
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
@@ -93,8 +93,7 @@ class _Compilers:
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         self._results["forward"] = details["num_fwd_outputs"]
         self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
-        with randomness.saving_draws():
-            return min_cut.partition(self._choose, joint, inputs, **details)
+        return min_cut.partition(self._choose, joint, inputs, **details)
 
     @internals.required()
     @progress.working()

@@ -9,7 +9,7 @@ import torch
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import dense_strides
+from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.torch.lowering.registry import Unsupported
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -39,6 +39,12 @@ class TensorMetadata(NamedTuple):
     def is_dense(self) -> bool:
         axes = zip(self.shape, self.strides, packed_strides(self.shape, self.order), strict=True)
         return not self.offset and (0 in self.shape or all(length == 1 or own == dense for length, own, dense in axes))
+
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether every contiguous run starts on a 16-byte boundary, as vector loads and TMA need."""
+        steps = (stride for stride, length in zip(self.strides, self.shape, strict=True) if stride != 1 and length != 1)
+        return all(step * self.dtype.itemsize % VECTOR_BYTES == 0 for step in (*steps, self.offset))
 
 
 def packed_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.target import Target
 from fusewright.passes.operands import NARROW
 from fusewright.templates.matmul import tiles
+from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata
+from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
 
 
 class Estimate(NamedTuple):
@@ -56,6 +61,13 @@ def split_k_may_vary(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: T
     return len({tiles.parts_for(variant, target) for variant in works}) > 1
 
 
-def may_have_prologue(result: TensorMetadata) -> bool:
-    """Whether M or N is so small that the planner may compute an operand while the matmul loads it."""
-    return min((0, *result.shape)[-2:]) <= NARROW
+def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
+    """Whether the template reads the operands from memory as they are, so that it gains nothing from their producers.
+
+    Otherwise the planner may copy an operand to another layout or, if M or N is small, compute it in a prologue.
+    """
+    tensors = list(map(metadata, operands(node)))
+    if packet(node) in CONVOLUTIONS and any(x.strides[1] != 1 for x in tensors):  # not channels-last
+        return False
+    is_narrow = packet(node) in MATMULS and min((0, *metadata(node).shape)[-2:]) <= NARROW
+    return not is_narrow and all(x.has_aligned_rows for x in tensors)

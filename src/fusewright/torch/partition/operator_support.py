@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +13,7 @@ from torch import fx
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.errors import FusewrightError
-from fusewright.ir.graph import toposort
-from fusewright.ir.nodes import Input, Node
-from fusewright.ops.array import Array
-from fusewright.ops.trace import Trace
+from fusewright.ir.nodes import Node
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
@@ -28,7 +23,8 @@ from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.creation import ALLOCATIONS
 from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves, mapped, metadata_of, packed_strides
-from fusewright.torch.partition import library, recomputed
+from fusewright.torch.partition import recomputed
+from fusewright.torch.partition.fusibility import Fusibility, result_dtypes
 
 aten = torch.ops.aten
 _VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
@@ -53,34 +49,12 @@ class _Lowering(NamedTuple):
     sums: bool  # whether it has a reduction whose result depends on the order of its terms
 
 
-def _try_lowering(
-    target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[Any]
-) -> list[Node]:
-    """Its primitives. Raises Unsupported unless it gives the traced shapes."""
-    count = itertools.count()
-
-    def array(metadata: TensorMetadata) -> Array:
-        return Array(Input((), metadata.shape, dt.as_dtype(metadata.dtype), next(count)))
-
-    with Trace().active():
-        try:
-            results = registry.lower(
-                target, op, mapped(array, args, TensorMetadata), mapped(array, kwargs, TensorMetadata)
-            )
-        except Unsupported:
-            raise
-        except (FusewrightError, ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise Unsupported(f"fusewright does not take these arguments: {error}") from None
-        if [x and x.shape for x in traced] != [None if x is None else x.extents for x in results]:
-            raise Unsupported("fusewright would give another shape than tracing did.")
-        return toposort(x.node for x in results if x is not None)
-
-
 class OperatorSupport:
     def __init__(
         self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool, batch_invariant: bool = False
     ) -> None:
         self._library_calls, self._batch_invariant = library_calls, batch_invariant
+        self.fusibility = Fusibility(self.metadata)
         self.roles: dict[fx.Node, Role] = {}
         self.reasons: dict[fx.Node, str] = {}  # for the nodes that cost PyTorch any work
         self.lowerings: dict[fx.Node, _Lowering] = {}
@@ -127,7 +101,7 @@ class OperatorSupport:
             return Role.WRITE
         if registry.find(node.target) is None:
             raise Unsupported(_why_missing(node))
-        if self._library_calls and (reason := recomputed.why_library(node, self.metadata)):
+        if self._library_calls and (reason := recomputed.why_library(node, self.fusibility)):
             raise Unsupported(reason)
         if packet(node) in _VARIANCES and self._shows_eager_s_rounding(node.args[0]):
             raise Unsupported("far from zero, eager's float32 variance on a GPU has an error that ours would lack.")
@@ -161,7 +135,7 @@ class OperatorSupport:
         key = repr((node.target, args, kwargs, traced))
         if key not in self._known:
             try:
-                self._known[key] = _judge(node.target, args, kwargs, traced, is_inline)
+                self._known[key] = _judge(node.target, args, kwargs, traced, is_inline, self.fusibility)
             except Unsupported as refusal:
                 self._known[key] = refusal
         verdict = self._known[key]
@@ -237,10 +211,6 @@ def _shows_memory(node: fx.Node) -> bool:
     return False
 
 
-def _dtypes(results: Sequence[TensorMetadata | None]) -> tuple[dt.DType | None, ...]:
-    return tuple(None if metadata is None else dt.as_dtype(metadata.dtype) for metadata in results)
-
-
 def _has_large_table(primitives: Sequence[Node]) -> bool:
     def size(node: Node) -> int:
         return ix.evaluate(ix.product(node.shape), {}) * node.dtype.itemsize
@@ -250,18 +220,11 @@ def _has_large_table(primitives: Sequence[Node]) -> bool:
     return any(size(node) > written for node in scatters if node.attr != "set")
 
 
-def _judge(target: Any, args: Any, kwargs: Any, traced: list[TensorMetadata | None], is_inline: bool) -> _Lowering:
-    devices = {metadata.device for metadata in leaves(traced, TensorMetadata)}
-    devices |= {
-        metadata.device
-        for metadata in leaves((args, kwargs), TensorMetadata)
-        if metadata.shape or metadata.device.type != "cpu"
-    }
-    if len(devices) != 1 or kwargs.get("pin_memory") or not any(traced):
-        raise Unsupported("it moves data between devices, or has no result.")
-    on_gpu = devices.pop().type == "cuda"
-    op = Op(_dtypes(traced), on_gpu, on_gpu and library.allows_tf32(target))
-    nodes = _try_lowering(target, op, args, kwargs, traced)  # first, since a probe's bad index would end a GPU's use
+def _judge(
+    target: Any, args: Any, kwargs: Any, traced: list[TensorMetadata | None], is_inline: bool, fusibility: Fusibility
+) -> _Lowering:
+    # Lowering comes first, because an index out of range in eager's kernel would leave the GPU unusable.
+    op, nodes, _ = fusibility.lower(target, args, kwargs, traced)
     if shares_memory(target):
         results = _viewed(target, args, traced)
     elif is_inline or target.namespace != "aten":  # eager has no such op, and so no opinion
@@ -272,7 +235,11 @@ def _judge(target: Any, args: Any, kwargs: Any, traced: list[TensorMetadata | No
         raise Unsupported("eager gives another shape than tracing did.")
     checks = any(node.op == "check" for node in nodes)
     return _Lowering(
-        op._replace(dtypes=_dtypes(results)), results, checks, _has_large_table(nodes), recomputed.has_float_sum(nodes)
+        op._replace(dtypes=result_dtypes(results)),
+        results,
+        checks,
+        _has_large_table(nodes),
+        recomputed.has_float_sum(nodes),
     )
 
 

@@ -25,7 +25,7 @@ from fusewright.torch.fx_utils import insert_call, packet
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, leaves, metadata_of
-from fusewright.torch.partition import library
+from fusewright.torch.partition.matmul_ops import uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
@@ -50,22 +50,27 @@ def _is_forward(node: fx.Node) -> bool:
     return bool(node.op == "call_function" and node.meta.get("partitioner_tag") == "is_forward")
 
 
-def _is_checkpointed(node: fx.Node) -> bool:
+def is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def _has_budget(node: fx.Node) -> bool:
+def has_budget(node: fx.Node) -> bool:
     """Whether the partition may recompute it, whatever op it is. A region's own budget is in its nodes' meta."""
     is_annotated = any("memory_budget" in str(key) for key in (*node.meta, *node.meta.get("custom", ())))
-    return bool(is_annotated or config.activation_memory_budget < 1 or config.aggressive_recomputation)
+    is_aggressive = config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
+    return bool(is_annotated or is_aggressive or config.activation_memory_budget < 1)
 
 
 def _save(node: fx.Node) -> fx.Node:
-    if torch.is_tensor(node.meta["val"]):
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    else:  # under a budget, that tag would have the tuple itself saved; with none, the partition saves its items
+    """Tags the node so that the partitioner does not recompute it."""
+    is_tuple = not torch.is_tensor(node.meta["val"])
+    if is_tuple:
         for part in (node, *node.users):
             part.meta.pop("recompute", None)
+    # Of the ops with several results, the partitioner recomputes only var_mean unasked. Under a budget it would
+    # answer the tag by saving the tuple itself, which fails.
+    if not is_tuple or (packet(node) is aten.var_mean and not has_budget(node)):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return node
 
 
@@ -202,12 +207,12 @@ def _shrinks(node: fx.Node) -> bool:
 def save_sums(joint: fx.Graph) -> None:
     """Only a checkpoint or a memory budget makes the partition recompute a norm or a softmax."""
     for node in list(filter(_is_forward, joint.nodes)):
-        kind, is_checkpointed = packet(node), _is_checkpointed(node)
+        kind = packet(node)
         if kind in (*_NORMS, *_SOFTMAXES):
-            if is_checkpointed or (_has_budget(node) and "recompute" not in node.meta):
+            if is_checkpointed(node) or (has_budget(node) and "recompute" not in node.meta):
                 _split(node)
         elif kind in _SUMS:
-            if not is_checkpointed or _shrinks(node):
+            if not is_checkpointed(node) or _shrinks(node):
                 _save(node)
         elif kind in _ATOMIC_SUMS and node.meta["val"].is_cuda:
             _save(node)
@@ -216,9 +221,7 @@ def save_sums(joint: fx.Graph) -> None:
 def _backward_users(node: fx.Node) -> list[fx.Node]:
     """Those that would fuse with a copy of it. If any would not, the value is better saved."""
     users = [user for user in node.users if user.meta.get("partitioner_tag") == "is_backward"]
-    fuse = all(
-        registry.find(user.target) and not (user.target.is_view or library.uses_template(user)) for user in users
-    )
+    fuse = all(registry.find(user.target) and not (user.target.is_view or uses_template(user)) for user in users)
     return users if fuse and "recompute" not in node.meta else []
 
 
@@ -233,7 +236,7 @@ def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
     norm, position = y.args
     if position or packet(norm) not in (_BATCH_NORM, _GROUP_NORM):
         return None
-    if _has_budget(norm) or not _has_wide_statistics(norm):  # a norm that is itself recomputed is PyTorch's
+    if has_budget(norm) or not _has_wide_statistics(norm):  # a norm that is itself recomputed is PyTorch's
         return None
     return add(aten._to_copy.default, _normalised(norm, add), dtype=y.meta["val"].dtype)
 

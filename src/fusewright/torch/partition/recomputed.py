@@ -13,6 +13,8 @@ from fusewright.ir.nodes import Node
 from fusewright.runtime.memory import Device
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.partition import library, matmul_cost
+from fusewright.torch.partition.fusibility import Fusibility
+from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, allows_tf32, operands
 
 _KEY = "fusewright_recomputed"
 
@@ -45,11 +47,11 @@ def is_recomputed(node: fx.Node) -> bool:
     return _KEY in node.meta and bool(node.meta[_KEY].is_in_both)
 
 
-def why_library(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> str | None:
+def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     """The choice depends on a product's users, which differ between the passes. The forward pass's choice holds."""
     shared: _Shared = node.meta[_KEY] if is_recomputed(node) else _Shared()
     if not shared.is_decided:
-        shared.is_decided, shared.why_library = True, library.why_library(node, metadata)
+        shared.is_decided, shared.why_library = True, library.why_library(node, fusibility)
     return shared.why_library
 
 
@@ -60,12 +62,12 @@ def has_float_sum(primitives: Sequence[Node]) -> bool:
 
 def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """Whether it is a product whose terms our kernels may add in another order, when they fuse other ops with it."""
-    if packet(node) not in library.MATMULS:
-        return packet(node) in library.CONVOLUTIONS  # the order of a window's terms follows its operand's layout
-    a, b = map(metadata, library.factors(node))
+    if packet(node) not in MATMULS:
+        return packet(node) in CONVOLUTIONS  # the order of a window's terms follows its operand's layout
+    a, b = map(metadata, operands(node))
     if not a.dtype.is_floating_point or 0 in (*a.shape, *b.shape):
         return False
     if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a product with a vector becomes a reduction
         return True
     target = Device(a.device.type, a.device.index or 0).target
-    return target.is_gpu and matmul_cost.split_k_may_vary(a, b, library.allows_tf32(node.target), target)
+    return target.is_gpu and matmul_cost.split_k_may_vary(a, b, allows_tf32(node.target), target)

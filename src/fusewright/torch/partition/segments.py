@@ -18,7 +18,8 @@ from torch import fx
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import aliases, mutates
 from fusewright.torch.metadata import TensorMetadata, leaves
-from fusewright.torch.partition import library
+from fusewright.torch.partition import matmul_cost
+from fusewright.torch.partition.matmul_ops import operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 _OURS = (Role.KERNEL, Role.WRITE)
@@ -43,10 +44,11 @@ def fixed_segments(nodes: Sequence[fx.Node], support: OperatorSupport) -> tuple[
     for node in nodes:
         if support.roles[node] is Role.FALLBACK:
             fixed[node], segment, products = segment, segment + 1, []
-        elif support.roles[node] is Role.KERNEL and library.uses_template(node):
-            is_twin = bool(products) and library.left_source(products[-1]) is library.left_source(node)
-            if not is_twin and (len(products) >= _MOST_PRODUCTS or library.stands_alone(node, support.metadata)):
-                for factor in sources_of(library.factors(node), support):
+        elif support.roles[node] is Role.KERNEL and uses_template(node):
+            lefts = [support.fusibility.base_of(operands(x)[0]) for x in (*products[-1:], node)]
+            is_twin = len(lefts) == 2 and lefts[0] is lefts[1]
+            if not is_twin and (len(products) >= _MOST_PRODUCTS or matmul_cost.loads_directly(node, support.metadata)):
+                for factor in sources_of(operands(node), support):
                     made_by.setdefault(factor, segment)
                 segment, products = segment + 1, []
             fixed[node] = segment

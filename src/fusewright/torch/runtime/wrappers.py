@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import leaves
-from fusewright.torch.partition import library
+from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
 from fusewright.torch.runtime.cuda_graph import Run
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}
@@ -41,10 +41,10 @@ def following_tf32(graph: fx.Graph, is_backward: bool, build: Callable[[], Run])
     """
     settings = {}
     for node in graph.nodes:
-        is_convolution = packet(node) in library.CONVOLUTIONS
-        if is_convolution or (is_backward and packet(node) in library.MATMULS):
-            factor = library.factors(node)[0].meta["val"]
-            if factor.is_cuda and factor.dtype == torch.float32:
+        is_convolution = packet(node) in CONVOLUTIONS
+        if is_convolution or (is_backward and packet(node) in MATMULS):
+            operand = operands(node)[0].meta["val"]
+            if operand.is_cuda and operand.dtype == torch.float32:
                 settings[is_convolution] = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul
     if not settings:
         return build()
