@@ -13,8 +13,9 @@ import pytest
 
 import fusewright as fw
 from fusewright import cudnn, cutlass
-from fusewright.cudnn import instances, memo, packs, saving
+from fusewright.cudnn import instances, packs, saving
 from fusewright.ir.limits import MOST_AXES, MOST_GRAPH_BYTES, MOST_OPS
+from fusewright.system.bounded import BoundedCache
 from tests.cudnn.support import A, NotSupported, T, kernels, new_graph, new_handle
 from tests.support import integers, normal
 
@@ -222,7 +223,7 @@ def assert_affine(graph, keys, seed, rows=4, **overrides):
 
 def test_names_in_a_cudnn_graph_stay_text(tmp_path):
     name = "".join(NAMES)
-    instances._known.cache_clear()  # or another graph's plan would serve
+    instances._translations.cache_clear()  # or another graph's plan would serve
     graph, *_ = affine_graph(name)
     (again := new_graph()).deserialize(graph.serialize())
     for one in (graph, again):
@@ -281,7 +282,7 @@ def at_once(work, count=8):
 
 
 def test_threads_execute_one_graph_while_its_memos_overflow(monkeypatch):
-    monkeypatch.setattr(memo, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(BoundedCache, "capacity", 2)
     graph, *tensors = affine_graph()
 
     def work(number):
@@ -294,7 +295,7 @@ def test_threads_execute_one_graph_while_its_memos_overflow(monkeypatch):
 
 
 def test_threads_build_graphs_at_once_and_share_those_of_a_cache():
-    instances._known.cache_clear()
+    instances._translations.cache_clear()
 
     @cudnn.jit()
     @cudnn.graph_cache(key_fn=lambda rows: rows, maxsize=1)
@@ -313,7 +314,7 @@ def test_each_thread_has_its_own_last_error_default_stream_and_workspace(monkeyp
     with cudnn.Graph(handle=(handle := new_handle("cpu")), io_data_type=T.FLOAT, compute_data_type=T.FLOAT) as graph:
         graph.neg(graph.tensor([4], [1])).set_output(True)
     monkeypatch.setattr(graph._inner, "get_workspace_size", lambda _: 256)
-    device, like, barrier = cudnn.handles.place_of(handle).device, normal(4), threading.Barrier(8)
+    device, like, barrier = cudnn.handles.placement_of(handle).device, normal(4), threading.Barrier(8)
 
     def work(number):
         with pytest.raises(ValueError, match="not a live handle"):
@@ -341,10 +342,10 @@ def test_threads_run_one_cutlass_plan():
 
 
 def test_what_is_remembered_of_packs_and_overrides_is_bounded(monkeypatch):
-    monkeypatch.setattr(memo, "_MOST_ENTRIES", 4)
+    monkeypatch.setattr(BoundedCache, "capacity", 4)
     graph, *tensors = affine_graph()
     for seed in range(12):
-        packs.lend(type("Address", (int,), {})(seed), "an address")
+        packs.view_of(type("Address", (int,), {})(seed), "an address")
         shapes = {"override_uids": [1] * seed, "override_shapes": [[4, 8]] * seed, "override_strides": [[8, 1]] * seed}
         assert_affine(graph, tensors, seed, **shapes)
-    assert len(packs.LENDERS) <= 4 and len(graph._executions) <= 4
+    assert len(packs.VIEW_GETTERS) <= 4 and len(graph._executions) <= 4

@@ -39,7 +39,7 @@ class Raw(NamedTuple):
 def new_handle(device):
     handle = cudnn.create_handle(device="cpu" if device == "emulator" else device)
     if device == "emulator":
-        handles.place_of(handle).device = EMULATOR
+        handles.placement_of(handle).device = EMULATOR
     return handle
 
 
@@ -163,3 +163,20 @@ def swizzled(scales):
     memory = torch.zeros(*batch, down * across * 512, dtype=torch.uint8)
     memory[..., place] = scales.view(torch.uint8)
     return memory
+
+
+def small_graph(device, rows=4, **options):
+    graph = new_graph(device, **options)
+    a, b = (graph.tensor([rows, 8], [8, 1], name=name) for name in "ab")
+    return graph, a, b, graph.add(a, b, name="total").set_output(True)
+
+
+def norm_graph(device, rows, columns=96, **options):
+    graph = new_graph(device, **options)
+    x, w = (
+        graph.tensor([rows, columns], [columns, 1], name="x", uid=1),
+        graph.tensor([1, columns], [columns, 1], name="w", uid=2),
+    )
+    eps = graph.tensor([1, 1], [1, 1], is_pass_by_value=True, name="eps", uid=3)
+    graph.layernorm(INFERENCE, graph.neg(x), w, w, eps)[0].set_output(True).set_name("y").set_uid(4)
+    return graph

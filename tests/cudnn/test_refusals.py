@@ -185,7 +185,7 @@ TWINS = [
     twin(lambda g, x: g.reshape(g(4, 8)).set_dim([2, x]), 16, 15, "differ in their elements"),
     twin(lambda g, x: g.reshape(g(4, 8).set_stride([x, 1])).set_dim([32]), 8, 9, "the same memory", NotSupported),
     twin(lambda g, x: g.concatenate([g(4, 8), g(x, 3)], 1), 4, 5, "cannot join"),
-    twin(lambda g, x: g.concatenate([g(4, 8)] * x, 1), 1, 0, "needs some inputs"),
+    twin(lambda g, x: g.concatenate([g(4, 8)] * x, 1), 1, 0, "needs one input or more"),
     twin(lambda g, x: g.reduction(g(4, 8), MODE.ADD).set_dim([1, x]), 8, 4, "1 for the reduced axes"),
     twin(lambda g, x: g.reduction(g(4, 8), x).set_dim([1, 1]), MODE.MAX, MODE.NOT_SET, "mode is NOT_SET"),
     twin(lambda g, x: g.rope(g(*HEADS), g(8, 1, 1, 6), rope_dim=x), 6, 7, "must be even"),

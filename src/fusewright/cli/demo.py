@@ -51,7 +51,7 @@ def run_demo(name: str | None) -> None:
     print(plan, end="\n\n")
     error = check(masked_norm, *arguments(_CHECKED_ROWS)).error
     print(f"check    {_CHECKED_ROWS} rows agree with the float64 reference; relative error {error:.1e}")
-    turns = [[_microseconds(function, args, device) for function in (masked_norm, unfused)] for _ in range(21)]
-    fused, apart = map(statistics.median, zip(*turns, strict=True))  # taking turns evens out a drifting clock
+    rounds = [[_microseconds(function, args, device) for function in (masked_norm, unfused)] for _ in range(21)]
+    fused, separate = map(statistics.median, zip(*rounds, strict=True))  # alternating evens out clock drift
     print(f"fused    {fused:8.1f} us in 1 kernel, {plan.kernels[0].bytes_moved / fused / 1e3:.0f} GB/s")
-    print(f"unfused  {apart:8.1f} us in 2 kernels, {apart / fused:.2f} times as long")
+    print(f"unfused  {separate:8.1f} us in 2 kernels, {separate / fused:.2f} times as long")

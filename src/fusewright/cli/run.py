@@ -1,4 +1,4 @@
-"""`fusewright run`: another program, with our drop-ins under the names that it imports."""
+"""`fusewright run`: runs a program with our drop-in modules under the names `cudnn` and `cutlass`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-#: Has a module of each name. Being on the path, they serve the processes that the program starts too.
+#: The folder of drop-in modules. It goes on PYTHONPATH too, so that the program's subprocesses find them.
 _DROP_INS = os.path.join(os.path.dirname(__file__), "drop_ins")
 
 
 def stand_in(name: str, ours: str) -> None:
-    """Replaces the module that is being imported."""
+    """Replaces the module `name`, which is being imported, with our package and its submodules."""
     package = sys.modules[name] = importlib.import_module(ours)
-    # Or each submodule would be loaded again under its new name.
+    # Otherwise each submodule would be loaded again under its new name.
     for part in pkgutil.walk_packages(getattr(package, "__path__", ()), f"{ours}."):
         sys.modules[name + part.name.removeprefix(ours)] = importlib.import_module(part.name)
 
@@ -30,7 +30,7 @@ def _exists(program: str, is_module: bool) -> bool:
 
 
 def run_program(program: str, arguments: Sequence[str], is_module: bool) -> str | None:
-    """Runs it as `python` would. Returns a message if there is no such program."""
+    """Runs a script or module as `python` would. Returns an error message if there is no such program."""
     sys.argv = [program, *arguments]
     sys.path[:0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program)), _DROP_INS
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_DROP_INS, os.environ.get("PYTHONPATH")]))

@@ -1,4 +1,4 @@
-"""Checks of the plain values that callers and saved documents give."""
+"""Validation of the plain values in callers' arguments and in saved documents."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class _Brief(reprlib.Repr):
         self.maxlevel, self.maxstring, self.maxother = 2, 120, 120
 
     def repr_int(self, x: int, level: int) -> str:
-        """Python refuses to print the longest ones."""
+        """Describes a huge int by its size, since Python refuses to print one."""
         return repr(x) if x.bit_length() <= 128 else f"a number of {x.bit_length()} bits"
 
 
@@ -47,7 +47,7 @@ def fits_float(value: Any) -> bool:
 
 
 def items_of(values: Iterable[T], what: str, are_axes: bool = False) -> list[T]:
-    """Reads no further than the limit, so an endless iterable is refused too."""
+    """The items as a list. It stops reading at the limit, so an endless iterable is refused too."""
     most, way_out = (MOST_AXES, "Merge some axes") if are_axes else (MOST_OPS, "Split it among several graphs")
     items = list(itertools.islice(values, most + 1))
     if len(items) > most:

@@ -1,4 +1,4 @@
-"""The part of `pygraph` that gathers tensors and nodes."""
+"""The part of `pygraph` that records tensors and nodes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fusewright.cudnn import checks, enums, packs, tensors
 from fusewright.cudnn.arguments import fits_float, integer, shown
 from fusewright.cudnn.datatypes import _declared_type
-from fusewright.cudnn.description import Defaults, Description, Link, Scores, Step
+from fusewright.cudnn.description import Defaults, Description, Link, Operation, Scores
 from fusewright.cudnn.enums import tensor_reordering
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes import KINDS
@@ -20,35 +20,35 @@ from fusewright.runtime.memory import HOST, Device
 
 
 class node:
-    """One node of a graph, to read from."""
+    """A read-only view of one node of a graph."""
 
-    def __init__(self, step: Step, defaults: Defaults) -> None:
-        self._step, self._defaults = step, defaults
+    def __init__(self, op: Operation, defaults: Defaults) -> None:
+        self._operation, self._defaults = op, defaults
 
     def __repr__(self) -> str:
-        return str(self._step)
+        return str(self._operation)
 
     def get_kind(self) -> str:
         """The name of the method that added it."""
-        return self._step.kind
+        return self._operation.kind
 
     def get_name(self) -> str:
-        return self._step.name
+        return self._operation.name
 
     def get_compute_data_type(self) -> enums.data_type:
-        """Its own, or else the graph's. NOT_SET for a dtype that the API lacks."""
-        declared = self._step.computes_in(self._defaults)
+        """The node's compute type, or else the graph's. It is NOT_SET for a dtype that the API lacks."""
+        declared = self._operation.computes_in(self._defaults)
         return NOT_SET if isinstance(declared, str) else declared
 
 
 class _Arguments:
-    """Those of one call of a node's method."""
+    """Turns the tensors and score functions among one node's arguments into positions in the graph."""
 
     def __init__(self, graph: Builder, given: Mapping[str, Any]) -> None:
         self.graph, self.given, self.position = graph, given, graph._position
 
     def scores(self, function: Any) -> Scores | None:
-        """The function is called at once, and its nodes join the graph."""
+        """Calls a score function at once, so that its nodes join the graph. Returns None for anything else."""
         if not callable(function):
             return None
         scores = tensors.tensor().set_name("scores").set_is_virtual(True)
@@ -65,7 +65,7 @@ class Builder:
     def __init__(self, defaults: Defaults, device: Device) -> None:
         self._defaults, self._device = defaults, device
         self._tensors: dict[tensors.tensor, int] = {}
-        self._nodes: list[Step] = []
+        self._nodes: list[Operation] = []
         self._token = object()  # marks its own tensors, without keeping it alive
 
     if TYPE_CHECKING:  # the nodes' methods are added below
@@ -78,25 +78,25 @@ class Builder:
         return item
 
     def _position(self, item: tensors.tensor) -> int:
-        """Another graph's tensor becomes an input of this one too."""
+        """The tensor's position in this graph. Another graph's tensor becomes an input of this one too."""
         checks.require_counts(tensors=len(self._tensors) + (item not in self._tensors))
         return self._tensors.setdefault(item, len(self._tensors))
 
     def _describe(self) -> Description:
-        """Of a tensor that another graph makes, what that has inferred counts as given."""
-        facts, items = [], list(self._tensors)
+        """The graph as plain data. What another graph has inferred for its own tensor counts as given here."""
+        attrs, items = [], list(self._tensors)
         for item in items:
-            own, offset = item._given if self._is_own(item) else item._facts, item._ragged_offset
+            own, offset = item._given if self._is_own(item) else item._attrs, item._ragged_offset
             if offset is not None and offset not in self._tensors:
                 items.append(offset)
-            facts.append(own if offset is None else own._replace(ragged_offset=self._position(offset)))
-        return Description(self._defaults, tuple(facts), tuple(self._nodes))
+            attrs.append(own if offset is None else own._replace(ragged_offset=self._position(offset)))
+        return Description(self._defaults, tuple(attrs), tuple(self._nodes))
 
     def _is_own(self, item: tensors.tensor) -> bool:
         return item._graph in (None, self._token)
 
     @contextlib.contextmanager
-    def _or_as_it_was(self) -> Iterator[None]:
+    def _undoing_on_error(self) -> Iterator[None]:
         count, nodes = len(self._tensors), len(self._nodes)
         try:
             yield
@@ -109,9 +109,9 @@ class Builder:
     def _add(self, kind: Kind, given: Mapping[str, Any]) -> Any:
         if not isinstance(given["name"], str):
             raise GraphError(f"{kind.name}'s name must be a str, got {shown(given['name'])}.")
-        with self._or_as_it_was():
+        with self._undoing_on_error():
             compute_type = _declared_type(given["compute_data_type"])
-            arguments = kind.conformed(given, _Arguments(self, given))
+            arguments = kind.converted_arguments(given, _Arguments(self, given))
             checks.require_counts(nodes=len(self._nodes) + 1)
             name = given["name"] or str(len(self._nodes))
             outputs = [
@@ -119,12 +119,12 @@ class Builder:
                 for suffix, is_present in zip(kind.suffixes, kind.present(arguments), strict=False)
             ]
             positions = tuple(None if item is None else self._tensors[item] for item in outputs)
-            self._nodes.append(Step(kind.name, name, compute_type, arguments, positions))
+            self._nodes.append(Operation(kind.name, name, compute_type, arguments, positions))
         return outputs if len(outputs) > 1 else outputs[0]
 
     def get_nodes(self) -> list[node]:
-        """In the order in which they were added."""
-        return [node(step, self._defaults) for step in self._nodes]
+        """The graph's nodes, in the order in which they were added."""
+        return [node(op, self._defaults) for op in self._nodes]
 
     def tensor(
         self,
@@ -149,7 +149,7 @@ class Builder:
         """A tensor like another, or like an array. One element on the host is passed by value."""
         made = tensors.tensor()
         if isinstance(input, tensors.tensor):
-            made._given, made._ragged_offset = input._facts._replace(name=str(name), uid=None), input._ragged_offset
+            made._given, made._ragged_offset = input._attrs._replace(name=str(name), uid=None), input._ragged_offset
             return self._own(made)
         layout, declared = packs.described(input, "tensor_like")
         dim, stride = list(layout.shape), list(layout.strides)
@@ -179,7 +179,7 @@ class Builder:
 
 def _method(kind: Kind) -> Callable[..., Any]:
     def method(self: Builder, /, *args: Any, **kwargs: Any) -> Any:
-        """Tries each overload. The complaint is about the first that the arguments at least fill."""
+        """Tries each overload. If all fail, it raises the error of the first whose signature the arguments fit."""
         unbound, refused = list[GraphError](), list[GraphError]()
         for signature in kind.signatures:
             try:
@@ -201,7 +201,7 @@ def _method(kind: Kind) -> Callable[..., Any]:
 
 
 class _Signature(inspect.Signature):
-    """As in cuDNN, a parameter with no default may follow one that has one."""
+    """A signature in which, as in cuDNN, a parameter with no default may follow one that has a default."""
 
     def replace(self, *, parameters: Any = None, return_annotation: Any = None) -> _Signature:
         kept = self.parameters.values() if parameters is None else parameters

@@ -1,4 +1,4 @@
-"""Kernel caches and device properties: what lets a graph be built sooner, or elsewhere."""
+"""Kernel caches, which make graphs quicker to build, and device properties, which build them for another machine."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fusewright.cudnn.description import Description
 from fusewright.cudnn.engines import Config
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.execution import Execution
-from fusewright.cudnn.instances import Instance, Wanted
+from fusewright.cudnn.instances import Instance, PlanRequest
 from fusewright.cudnn.packs import Keys
 from fusewright.ir.target import CPU, Target
 from fusewright.plan import Plan
@@ -25,14 +25,14 @@ class _Entry(NamedTuple):
 
 
 class kernel_cache:
-    """The graphs that were built with it, one for each plan.
+    """A record of the graphs that were built with this cache, one for each plan.
 
     All graphs in a process share their plans in any case. `deserialize` builds these again, from the kernels on disk.
     """
 
     def __init__(self) -> None:
         self._built: dict[Plan, _Entry] = {}
-        self._idle: list[_Entry] | None = None  # once it has been read, the entries that wait for a machine with a GPU
+        self._idle: list[_Entry] | None = None  # after `deserialize`, the entries for a GPU that this machine lacks
 
     def _note(self, execution: Execution, config: Config) -> None:
         self._built.setdefault(execution.plan, _Entry(execution.instance.description, config, execution.target.is_gpu))
@@ -58,8 +58,8 @@ class kernel_cache:
             device = find_device() if on_gpu else HOST
             if device.target.is_gpu == on_gpu:
                 instance = Instance(description, tf32=config.engine == 0)
-                wanted = Wanted(device.target, config.kernel_cfg, is_dynamic=True)
-                execution = Execution(instance, Keys({}, description.tensors), wanted, device)
+                request = PlanRequest(device.target, config.kernel_cfg, is_dynamic=True)
+                execution = Execution(instance, Keys({}, description.tensors), request, device)
                 execution.build()
                 built[execution.plan] = entry
             else:
@@ -68,7 +68,7 @@ class kernel_cache:
 
 
 class device_properties:
-    """With these, a graph is built for a device that need not be here."""
+    """A description of a device. A graph can be built for it even if this machine lacks the device."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -90,7 +90,7 @@ def create_kernel_cache() -> kernel_cache:
 
 
 def create_device_properties(device: int | str, /) -> device_properties:
-    """Of the GPU with this number, or from what `serialize` gave. With no GPU, 0 is the CPU."""
+    """The properties of the GPU with this number, or those that `serialize` gave. With no GPU, 0 is the CPU."""
     made = device_properties(CPU)
     if isinstance(device, str):
         made.deserialize(device)

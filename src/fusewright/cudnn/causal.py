@@ -19,8 +19,8 @@ _DATA_TYPES = {0: data_type.FLOAT, 1: data_type.DOUBLE, 2: data_type.HALF, 9: da
 _IDENTITY, _SILU = 0, 1
 #: A tensor's dim and stride.
 _Form = tuple[list[int], list[int]]
-#: From a graph, the sizes, the activation, and in a backward pass the data type of the parameters' gradients, it adds
-#: the nodes and gives the tensors in the order of their addresses.
+#: Adds the nodes to a graph, and returns the tensors in the order of their addresses. It also takes the sizes, the
+#: activation, and for a backward pass the data type of the parameters' gradients.
 _Describe = Callable[[pygraph, tuple[int, ...], int, data_type | None], list[tensor]]
 
 
@@ -66,7 +66,7 @@ def _channels_last(
 
 
 def _interleaved(g: pygraph, parts: Sequence[tensor], batch: int, dim: int, length: int) -> tensor:
-    """Images [B, D, L] as one, in which their channels alternate."""
+    """Joins several images [B, D, L] into one, in which their channels alternate."""
     split = [g.reshape(part, reshape_mode=reshape_mode.LOGICAL).set_dim([batch, dim, 1, length]) for part in parts]
     joined: tensor = g.reshape(g.concatenate(split, 2), reshape_mode=reshape_mode.LOGICAL)
     return joined.set_dim([batch, len(parts) * dim, length])
@@ -99,7 +99,7 @@ def _back_to_back(g: pygraph, sizes: tuple[int, ...], _: int, of_parameters: dat
 def _graph(
     describe: _Describe, device: Device, sizes: tuple[int, ...], types: tuple[int, ...], activation: int
 ) -> tuple[pygraph, list[tensor]]:
-    """With a second data type, which is that of the parameters' gradients, it is the backward pass."""
+    """Builds the forward pass, or the backward pass if `types` also has the type of the parameters' gradients."""
     if min(sizes) < 1 or not _DATA_TYPES.keys() >= set(types) or activation not in (_IDENTITY, _SILU):
         raise GraphError(
             f"causal_conv1d takes positive sizes, data types among {list(_DATA_TYPES)}, and activation 0 or 1; "
@@ -110,7 +110,7 @@ def _graph(
     g = pygraph("causal_conv1d", io, compute, compute, handles.own_handle(device))
     tensors = describe(g, sizes, activation, _DATA_TYPES[types[1]] if len(types) > 1 else None)
     g.build_operation_graph()
-    g.create_execution_plan(g.get_engine_count() - 1, {})  # the one that rounds no float32
+    g.create_execution_plan(g.get_engine_count() - 1, {})  # the engine that does not use TF32
     g.build_plans()
     return g, tensors
 

@@ -1,4 +1,4 @@
-"""What can be refused from a description alone, before it is translated."""
+"""The checks that need only a graph's description. They run before it is translated."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from fusewright.cudnn.arguments import shown
-from fusewright.cudnn.description import Declared, Description, Facts, Ref
+from fusewright.cudnn.description import Declared, Description, Ref, TensorAttributes
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.ir.limits import MOST_AXES, MOST_OPS
@@ -17,60 +17,60 @@ _MOST_TENSORS = 4 * MOST_OPS
 
 
 def data_type_of(description: Description, tensor: int) -> Declared:
-    facts, defaults = description.tensors[tensor], description.defaults
-    if facts.data_type is not data_type.NOT_SET:
-        return facts.data_type
-    return defaults.intermediate if facts.is_virtual else defaults.io
+    attrs, defaults = description.tensors[tensor], description.defaults
+    if attrs.data_type is not data_type.NOT_SET:
+        return attrs.data_type
+    return defaults.intermediate if attrs.is_virtual else defaults.io
 
 
 def _unsupported(description: Description, tensor: int, takes_scales: bool) -> str | None:
-    facts = description.tensors[tensor]
+    attrs = description.tensors[tensor]
     if isinstance(declared := data_type_of(description, tensor), str):
-        return f"{facts} has dtype {declared}, which is no cudnn.data_type. Convert it to one."
-    if facts.ragged_offset is not None and description.tensors[facts.ragged_offset].ragged_offset is not None:
-        return f"{facts} has ragged offsets that are ragged themselves. Give it plain ones."
-    if facts.reordering not in (tensor_reordering.NONE, *[tensor_reordering.F8_128x4] * takes_scales):
-        return f"{facts} has reordering {facts.reordering.name}. Only F8_128x4 is known, for the scales of blocks."
+        return f"{attrs} has dtype {declared}, which is no cudnn.data_type. Convert it to one."
+    if attrs.ragged_offset is not None and description.tensors[attrs.ragged_offset].ragged_offset is not None:
+        return f"{attrs} has ragged offsets that are ragged themselves. Give it plain ones."
+    if attrs.reordering not in (tensor_reordering.NONE, *[tensor_reordering.F8_128x4] * takes_scales):
+        return f"{attrs} has reordering {attrs.reordering.name}. Only F8_128x4 is known, for the scales of blocks."
     return None
 
 
 def _refuse_unsupported(description: Description) -> None:
-    for step in description.nodes:
-        compute = step.computes_in(description.defaults)
+    for op in description.nodes:
+        compute = op.computes_in(description.defaults)
         reasons = [f"its compute type {compute} is no cudnn.data_type. Choose one."] if isinstance(compute, str) else []
-        used = [(ref.index, type(ref) is not Ref) for ref in step.operands]
-        used += ((tensor, step.kind == "block_scale_quantize") for tensor in step.outputs if tensor is not None)
+        used = [(ref.index, type(ref) is not Ref) for ref in op.operands]
+        used += ((tensor, op.kind == "block_scale_quantize") for tensor in op.outputs if tensor is not None)
         used += [(at, False) for tensor, _ in used if (at := description.tensors[tensor].ragged_offset) is not None]
         for reason in filter(None, (*reasons, *(_unsupported(description, *item) for item in used))):
-            raise cudnnGraphNotSupportedError(f"{step}: {reason}")
+            raise cudnnGraphNotSupportedError(f"{op}: {reason}")
 
 
-def _require_sane(facts: Facts) -> None:
-    dim, stride = facts.dim or (), facts.stride or ()
-    if (facts.dim is not None and facts.stride is not None and len(dim) != len(stride)) or min(dim, default=0) < 0:
+def _require_sane(attrs: TensorAttributes) -> None:
+    dim, stride = attrs.dim or (), attrs.stride or ()
+    if (attrs.dim is not None and attrs.stride is not None and len(dim) != len(stride)) or min(dim, default=0) < 0:
         raise GraphError(
-            f"{facts} has dim {list(dim)} and stride {list(stride)}; it needs a length and a stride for each axis."
+            f"{attrs} has dim {list(dim)} and stride {list(stride)}; it needs a length and a stride for each axis."
         )
-    if facts.is_virtual and facts.is_pass_by_value:
-        raise GraphError(f"{facts} is both virtual and passed by value. Choose one.")
-    multiplier = facts.ragged_offset_multiplier
+    if attrs.is_virtual and attrs.is_pass_by_value:
+        raise GraphError(f"{attrs} is both virtual and passed by value. Choose one.")
+    multiplier = attrs.ragged_offset_multiplier
     if not 1 <= multiplier <= _MOST_ELEMENTS:
-        raise GraphError(f"{facts} has ragged offset multiplier {multiplier}. Give it one in [1, {_MOST_ELEMENTS}].")
-    if multiplier != 1 and facts.ragged_offset is None:
+        raise GraphError(f"{attrs} has ragged offset multiplier {multiplier}. Give it one in [1, {_MOST_ELEMENTS}].")
+    if multiplier != 1 and attrs.ragged_offset is None:
         raise GraphError(
-            f"{facts} has ragged offset multiplier {multiplier}, and no offsets. Call set_ragged_offset()."
+            f"{attrs} has ragged offset multiplier {multiplier}, and no offsets. Call set_ragged_offset()."
         )
-    require_bounded(facts, dim, stride)
+    require_bounded(attrs, dim, stride)
 
 
-def require_bounded(facts: Facts, dim: Sequence[int], stride: Sequence[int]) -> None:
+def require_bounded(attrs: TensorAttributes, dim: Sequence[int], stride: Sequence[int]) -> None:
     if (rank := max(len(dim), len(stride))) > MOST_AXES:
-        raise cudnnGraphNotSupportedError(f"{facts} needs {rank} axes, which exceeds {MOST_AXES}. Merge some.")
+        raise cudnnGraphNotSupportedError(f"{attrs} needs {rank} axes, which exceeds {MOST_AXES}. Merge some.")
     size = math.prod(max(length, 1) for length in dim)
     reach = sum(abs(step) * max(length - 1, 1) for length, step in zip(dim, stride, strict=False))
     if max(size, reach) > _MOST_ELEMENTS:
         raise cudnnGraphNotSupportedError(
-            f"{facts} has dim {shown(list(dim))} and stride {shown(list(stride))}, which exceeds {_MOST_ELEMENTS} "
+            f"{attrs} has dim {shown(list(dim))} and stride {shown(list(stride))}, which exceeds {_MOST_ELEMENTS} "
             "elements. Work on it in parts."
         )
 
@@ -84,16 +84,16 @@ def require_counts(nodes: int = 0, tensors: int = 0) -> None:
 
 
 def check(description: Description) -> None:
-    """What is not supported comes first, since the tensors that follow from it may well be incomplete."""
+    """Reports unsupported nodes first, since the tensors that they produce may be incomplete."""
     _refuse_unsupported(description)
-    for facts in description.tensors:
-        _require_sane(facts)
+    for attrs in description.tensors:
+        _require_sane(attrs)
 
 
 def require_own_uids(description: Description) -> None:
-    owners: dict[int, Facts] = {}
-    for facts in description.tensors:
-        if facts.uid in owners:
-            raise GraphError(f"{owners[facts.uid]} and {facts} have the same uid. Give each its own.")
-        if facts.uid is not None:
-            owners[facts.uid] = facts
+    owners: dict[int, TensorAttributes] = {}
+    for attrs in description.tensors:
+        if attrs.uid in owners:
+            raise GraphError(f"{owners[attrs.uid]} and {attrs} have the same uid. Give each its own.")
+        if attrs.uid is not None:
+            owners[attrs.uid] = attrs

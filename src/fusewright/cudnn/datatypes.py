@@ -1,4 +1,4 @@
-"""Between `data_type` and the frameworks' dtypes. Clients of cuDNN call the private names too."""
+"""Conversions between `data_type` and the frameworks' dtypes. Programs written for cuDNN call the private names too."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _cudnn_to_torch_data_type(cudnn_data_type: data_type) -> Any:
 
 
 def _declared_type(spec: Any) -> data_type | str:
-    """For a dtype that the API lacks, its name, so that the refusal can wait for `validate`."""
+    """The `data_type` for a dtype. If the API has none, it is the dtype's name, which `validate` later refuses."""
     if isinstance(spec, data_type):
         return spec
     if (name := dtype_name(spec)) is None:

@@ -23,12 +23,12 @@ def graph(
     intermediate_data_type: data_type = data_type.FLOAT,
     compute_data_type: data_type = data_type.FLOAT,
 ) -> Iterator[tuple[pygraph, list[Any]]]:
-    """Gives a new graph, and an empty list."""
+    """Yields a new graph and an empty list, as cuDNN's does."""
     yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle), []
 
 
 def jit(heur_modes: heur_mode | Sequence[heur_mode] = heur_mode.A, **kwargs: Any) -> _Decorator:
-    """For a function that returns a graph and some tensors. The new one builds it, and returns it with their uids."""
+    """Decorates a function that returns a graph and tensors, so that it returns the built graph and their uids."""
     modes = [heur_modes] if isinstance(heur_modes, heur_mode) else heur_modes
     lock = forks.lock()  # under `graph_cache`, several threads get one graph
 
@@ -48,7 +48,7 @@ def jit(heur_modes: heur_mode | Sequence[heur_mode] = heur_mode.A, **kwargs: Any
 
 
 def graph_cache(key_fn: Callable[..., Hashable], maxsize: int = 256) -> _Decorator:
-    """Keeps a function's results by `key_fn` of its arguments. Beyond `maxsize`, the oldest goes."""
+    """Caches a function's results by `key_fn` of its arguments. Beyond `maxsize`, the oldest is dropped."""
 
     def decorate(make: Callable[..., Any]) -> Callable[..., Any]:
         kept = BoundedCache[Hashable, Any](maxsize)

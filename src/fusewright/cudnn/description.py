@@ -15,8 +15,8 @@ from fusewright.ir.buffer import VECTOR_BYTES
 Declared = data_type | str
 
 
-class Facts(NamedTuple):
-    """What is known of one tensor. None and NOT_SET are left to `validate`."""
+class TensorAttributes(NamedTuple):
+    """The attributes of one tensor. `validate` infers those that are None or NOT_SET."""
 
     name: str = ""
     uid: int | None = None
@@ -39,14 +39,14 @@ class Facts(NamedTuple):
 
     @property
     def tokens_per_head(self) -> int:
-        """If it is ragged and head-major, the tokens that can be written before one head runs into the next."""
+        """For a ragged, head-major tensor, how many tokens can be written before one head runs into the next."""
         if self.stride is None or len(self.stride) != 4:
             return 1
         per_head = max(1, self.stride[1] // max(1, self.stride[2]))
         return min(per_head, self.tokens or per_head)
 
     def alignment_for(self, itemsize: int) -> int:
-        """What a plan may assume of its address."""
+        """The alignment in bytes that a plan may assume of the tensor's address."""
         return max(math.gcd(self.alignment, VECTOR_BYTES), itemsize)
 
     def __str__(self) -> str:
@@ -62,7 +62,7 @@ class Ref:
 
 @dataclass(frozen=True)
 class Link(Ref):
-    """The formula gets the link itself, to write the tensor or to read it in a way of its own."""
+    """A tensor that the formula gets as a reference instead of a value, so that it can write it or decode it."""
 
 
 class Scores(NamedTuple):
@@ -90,7 +90,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return tuple(mapped(function, item) for item in value) if type(value) is tuple else function(value)
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """One node. Lists among its arguments are tuples, and an output that was not asked for is None."""
 
     kind: str
@@ -118,43 +118,43 @@ class Defaults(NamedTuple):
 
 class Description(NamedTuple):
     defaults: Defaults
-    tensors: tuple[Facts, ...]
-    nodes: tuple[Step, ...]
+    tensors: tuple[TensorAttributes, ...]
+    nodes: tuple[Operation, ...]
 
     def changed(self, changes: Mapping[int, Mapping[str, Any]]) -> Description:
-        """With other facts for the tensors at some positions."""
+        """A copy in which the tensors at these positions have other attributes."""
         return self._replace(tensors=tuple(x._replace(**changes.get(i, {})) for i, x in enumerate(self.tensors)))
 
-    def leading_to(self, tensors: Iterable[int]) -> list[Step]:
+    def leading_to(self, tensors: Iterable[int]) -> list[Operation]:
         """The nodes that these tensors depend on, in order."""
         needed, found = set(tensors), []
-        for step in reversed(self.nodes):
-            if not needed.isdisjoint(step.outputs):
-                found.append(step)
-                needed.update(ref.index for ref in step.operands)
+        for op in reversed(self.nodes):
+            if not needed.isdisjoint(op.outputs):
+                found.append(op)
+                needed.update(ref.index for ref in op.operands)
         return found[::-1]
 
     def without_sizes(self) -> Description:
-        """Only the ranks remain, and whether a scalar has a value."""
+        """A copy that keeps only each tensor's rank, and of a run-time scalar only whether it has a value."""
 
-        def blank(facts: Facts) -> Facts:
-            dim, stride = (None if x is None else (0,) * len(x) for x in (facts.dim, facts.stride))
-            value = facts.value if facts.is_constant or facts.value is None else 0
-            return facts._replace(dim=dim, stride=stride, value=value, tokens=facts.tokens and 1)
+        def blank(attrs: TensorAttributes) -> TensorAttributes:
+            dim, stride = (None if x is None else (0,) * len(x) for x in (attrs.dim, attrs.stride))
+            value = attrs.value if attrs.is_constant or attrs.value is None else 0
+            return attrs._replace(dim=dim, stride=stride, value=value, tokens=attrs.tokens and 1)
 
         return self._replace(tensors=tuple(map(blank, self.tensors)))
 
     def structure(self) -> str:
-        """Graphs that have the same one differ in nothing but names and what `symbols` gives."""
-        tensors = [tuple(facts[2:]) for facts in self.without_sizes().tensors]
-        return repr((self.defaults, tensors, [(step.kind, *step[2:]) for step in self.nodes]))
+        """A cache key. Graphs with the same structure differ only in names and in the values of `symbols`."""
+        tensors = [tuple(attrs[2:]) for attrs in self.without_sizes().tensors]
+        return repr((self.defaults, tensors, [(op.kind, *op[2:]) for op in self.nodes]))
 
     def symbols(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        for index, facts in enumerate(self.tensors):
-            found |= {f"n{index}_{axis}": length for axis, length in enumerate(facts.dim or ())}
-            found |= {f"s{index}_{axis}": stride for axis, stride in enumerate(facts.stride or ())}
-            found |= {f"t{index}": facts.tokens} if facts.tokens else {}
-            found |= {f"h{index}": facts.tokens_per_head} if facts.ragged_offset is not None else {}
-            found |= {f"v{index}": 0} if facts.is_pass_by_value else {}
+        for index, attrs in enumerate(self.tensors):
+            found |= {f"n{index}_{axis}": length for axis, length in enumerate(attrs.dim or ())}
+            found |= {f"s{index}_{axis}": stride for axis, stride in enumerate(attrs.stride or ())}
+            found |= {f"t{index}": attrs.tokens} if attrs.tokens else {}
+            found |= {f"h{index}": attrs.tokens_per_head} if attrs.ragged_offset is not None else {}
+            found |= {f"v{index}": 0} if attrs.is_pass_by_value else {}
         return found

@@ -1,4 +1,4 @@
-"""Engines, knobs and notes, over the versions of a plan that `tune=True` chooses from."""
+"""cuDNN's engines, knobs and notes, mapped to the candidate schedules that `tune=True` chooses from."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _kernel_cfg(value: Any) -> int:
 
 
 class Config(NamedTuple):
-    """Engine 0 is the quickest. Engine 1 differs only where that rounds float32 factors to TF32."""
+    """An engine and its knob. Engine 0 may round float32 matmul operands to TF32, and engine 1 never does."""
 
     engine: int
     kernel_cfg: int
@@ -44,7 +44,7 @@ class Config(NamedTuple):
 
     @staticmethod
     def restored(engine: Any, kernel_cfg: Any) -> Config:
-        """One that was saved, perhaps for a device with more engines."""
+        """A config from a saved document, which may have been made for a device with more engines."""
         if integer(engine, "an engine") not in (0, 1):
             raise GraphError(f"there is no engine {engine}.")
         return Config(int(engine), _kernel_cfg(kernel_cfg))
@@ -56,13 +56,13 @@ class Engines(NamedTuple):
 
     @property
     def number(self) -> int:
-        return 1 + (self.target.is_gpu and dt.float32 in self.translation.factors)
+        return 1 + (self.target.is_gpu and dt.float32 in self.translation.matmul_dtypes)
 
     def configs(self, only_first: bool) -> list[Config]:
-        """The heuristics' choice comes first. Tiles matter only to a GPU's products, and blocks only to a GPU."""
-        idle = set() if self.target.is_gpu else {"threads", "blocks", "tile"}
-        idle |= set() if self.translation.factors else {"tile"}
-        numbers = [number for number, factors in enumerate(CANDIDATES) if idle.isdisjoint(factors)]
+        """The useful configs, with the heuristics' choice first. Only a GPU has blocks, and only its matmuls tiles."""
+        unused = set() if self.target.is_gpu else {"threads", "blocks", "tile"}
+        unused |= set() if self.translation.matmul_dtypes else {"tile"}
+        numbers = [number for number, choices in enumerate(CANDIDATES) if unused.isdisjoint(choices)]
         return [
             Config(engine, number) for number in numbers[: 1 if only_first else None] for engine in range(self.number)
         ]
@@ -83,6 +83,6 @@ class Engines(NamedTuple):
 
     def numerics(self, config: Config) -> list[numerical_note]:
         rounds = self.number > 1 and config.engine == 0
-        has_narrow = self.target.is_gpu and any(dtype.bits < 32 for dtype in self.translation.factors)
+        has_narrow = self.target.is_gpu and any(dtype.bits < 32 for dtype in self.translation.matmul_dtypes)
         notes = [numerical_note.STRICT_NAN_PROP, *[numerical_note.DOWN_CONVERT_INPUTS] * rounds]
         return notes + [numerical_note.TENSOR_CORE] * (rounds or has_narrow)

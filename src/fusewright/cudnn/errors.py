@@ -9,18 +9,18 @@ from fusewright.ir.errors import ArgumentError, FusewrightError
 _latest = threading.local()
 
 
-class _Remembered(FusewrightError):
+class _RecordedError(FusewrightError):
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
         _latest.message = str(self)
 
 
-class cudnnGraphNotSupportedError(_Remembered):
+class cudnnGraphNotSupportedError(_RecordedError):
     """The graph is well formed, but cannot be run."""
 
 
-class GraphError(_Remembered, ArgumentError, RuntimeError):
-    """A graph, a pack or the order of the calls is wrong. It is each of the built-in errors that cuDNN raises."""
+class GraphError(_RecordedError, ArgumentError, RuntimeError):
+    """A graph, a pack or the order of the calls is wrong. It derives from each built-in error that cuDNN raises."""
 
 
 def get_last_error_string() -> str:

@@ -12,8 +12,8 @@ import numpy as np
 
 from fusewright.cudnn import packs
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.instances import Instance, Wanted
-from fusewright.cudnn.packs import ADDRESS, LENDERS, Keys
+from fusewright.cudnn.instances import Instance, PlanRequest
+from fusewright.cudnn.packs import ADDRESS, VIEW_GETTERS, Keys
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ArgumentError, FusewrightError
@@ -28,25 +28,25 @@ from fusewright.runtime.overlap import Overlaps
 from fusewright.system.bounded import BoundedCache
 
 #: Each temporary starts on a multiple of this in the workspace.
-_GRAIN = 256
+_WORKSPACE_ALIGNMENT = 256
 
 
 def _workspace_size(plan: Plan, symbols: dict[str, Any]) -> int:
-    """CPU plans allocate for themselves."""
+    """The bytes that a plan's temporaries need. It is 0 for a CPU plan, which allocates them itself."""
     temporaries = plan._executable.temporaries if plan._target.is_gpu else ()
-    return sum(ix.evaluate(x.size + x.spare, symbols) * x.dtype.itemsize + _GRAIN for x in temporaries)
+    return sum(ix.evaluate(x.size + x.spare, symbols) * x.dtype.itemsize + _WORKSPACE_ALIGNMENT for x in temporaries)
 
 
 def _reader(layout: Layout) -> Callable[[int], Any]:
-    """Of a number on the host."""
+    """A function that reads one number of this dtype from a host address."""
     if dt.is_narrow(layout.dtype):
         return lambda address: float(view(address, layout).item())
     at = np.ctypeslib.as_ctypes_type(layout.dtype.numpy).from_address
     return lambda address: at(address).value
 
 
-def _held(value: float | None, dtype: dt.DType) -> Any:
-    """A scalar's own value in its dtype, converted as a node's result is."""
+def _scalar_array(value: float | None, dtype: dt.DType) -> Any:
+    """A `tensor_scalar`'s value as an array of its dtype, rounded and saturated as a node's result is."""
     if value is None:
         return None
     if dtype.kind in "iu":
@@ -58,12 +58,12 @@ def _held(value: float | None, dtype: dt.DType) -> Any:
         return np.array(value, dtype.numpy)
 
 
-def _carving(free: int) -> Empty:
-    """Takes temporaries from a workspace at this address."""
+def _workspace_allocator(free: int) -> Empty:
+    """An allocator that takes temporaries in order from the workspace at this address."""
 
     def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
         nonlocal free
-        start = free + -free % _GRAIN
+        start = free + -free % _WORKSPACE_ALIGNMENT
         free = start + math.prod(shape) * dtype.itemsize
         return None, start
 
@@ -76,7 +76,7 @@ class _Ready(NamedTuple):
 
 
 class _Binding:
-    """For the packs whose arrays have the same layouts."""
+    """The checks and the bound plans for all packs whose arrays have the same layouts."""
 
     def __init__(self, execution: Execution, values: Sequence[Any], tensor_views: Sequence[TensorView]) -> None:
         self.execution, self.instance, count = execution, execution.instance, len(execution.instance.in_memory)
@@ -84,13 +84,13 @@ class _Binding:
         self.bare = [at for at, tensor_view in enumerate(tensor_views) if tensor_view[0][0] == ADDRESS]
         arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.bare}
         changes = {
-            execution.slots[at]: packs.adaptation(*self._about(at), got, self._is_written(at))
+            execution.slots[at]: packs.attributes_from_array(*self._declaration(at), got, self._is_written(at))
             for at, (got, _) in arrays.items()
         }
         if any(changes.values()):
             self.instance = Instance(self.instance.description.changed(changes), self.instance.tf32)
         for at, found in arrays.items():
-            if problem := packs.misfit(*self._about(at), *found, self.devices[at], self._is_written(at)):
+            if problem := packs.mismatch(*self._declaration(at), *found, self.devices[at], self._is_written(at)):
                 raise GraphError(f"the array for {execution.names[at]} {problem}. Change the array or the declaration.")
         known = [
             arrays[at][0].alignment if at in arrays else self._alignment(at, tensor_views[at][1])
@@ -98,7 +98,7 @@ class _Binding:
         ]
         self.alignments = tuple(map(min, known, execution.alignments))
         # How far a ragged tensor's bare address reaches is not known.
-        unknown = {at for at in self.bare if self._about(at)[0].ragged_offset is not None}
+        unknown = {at for at in self.bare if self._declaration(at)[0].ragged_offset is not None}
         self.layouts = [
             layout._replace(shape=(1,) * len(layout.shape)) if at in unknown else layout
             for at, layout in enumerate((*self.instance.in_memory, *self.instance.by_value))
@@ -109,7 +109,7 @@ class _Binding:
         self.by_aliases = BoundedCache[object, _Ready]()
         self.by_addresses = BoundedCache[tuple[int, ...], _Ready]()
 
-    def _about(self, at: int) -> tuple[Any, Any, Layout]:
+    def _declaration(self, at: int) -> tuple[Any, Any, Layout]:
         instance, tensor = self.instance, self.execution.slots[at]
         return (
             instance.description.tensors[tensor],
@@ -122,7 +122,7 @@ class _Binding:
 
     def _alignment(self, at: int, address: int) -> int:
         try:
-            return alignment(address, self._about(at)[2].dtype, self.devices[at])
+            return alignment(address, self._declaration(at)[2].dtype, self.devices[at])
         except ArgumentError as error:
             raise GraphError(f"the address for {self.execution.names[at]} cannot be used: {error}") from None
 
@@ -137,14 +137,14 @@ class _Binding:
                 )
         aliases = self.overlaps.aliases(addresses)
         if (ready := self.by_aliases.get(key := tuple(aliases.items()))) is None:
-            plan, symbols = self.instance.plan(execution.wanted, self.alignments, aliases)
+            plan, symbols = self.instance.plan(execution.request, self.alignments, aliases)
             ready = _Ready(plan._bind(symbols, execution.device), _workspace_size(plan, symbols))
             self.by_aliases.store(key, ready)
         return self.by_addresses.store(addresses, ready)
 
 
-class _Familiar(NamedTuple):
-    """The latest pack with certain keys. Later ones most often differ from it only in their addresses."""
+class _FastPath(NamedTuple):
+    """Recognises packs like the latest one with the same keys. Most differ from it only in their addresses."""
 
     recognise: Recogniser
     order: list[int]
@@ -152,23 +152,23 @@ class _Familiar(NamedTuple):
 
 
 class Execution:
-    """One plan of a graph on one device. A pack's alignments and aliases may call for a version of its own."""
+    """One plan of a graph on one device. A pack with other alignments or aliases gets a plan of its own."""
 
-    def __init__(self, instance: Instance, keys: Keys, wanted: Wanted, device: Device) -> None:
-        self.instance, self._keys, self.wanted, self.device = instance, keys, wanted, device
-        self.target = target = wanted.target
+    def __init__(self, instance: Instance, keys: Keys, request: PlanRequest, device: Device) -> None:
+        self.instance, self._keys, self.request, self.device = instance, keys, request, device
+        self.target = target = request.target
         translation = instance.translation
         self.slots = [slot.tensor for slot in (*translation.in_memory, *translation.by_value)]
         self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
-        self.plan, self._symbols = instance.plan(wanted, self.alignments, {})
+        self.plan, self._symbols = instance.plan(request, self.alignments, {})
         self.workspace_size = _workspace_size(self.plan, self._symbols)
         # For each slot, the array of a scalar that has a value, which an entry in the pack overrides.
         self._own_values = tuple(
-            _held(instance.description.tensors[tensor].value, layout.dtype)
+            _scalar_array(instance.description.tensors[tensor].value, layout.dtype)
             for tensor, layout in zip(self.slots, (*instance.in_memory, *instance.by_value), strict=True)
         )
         self._own_addresses = tuple(0 if x is None else x.ctypes.data for x in self._own_values)
-        self._familiar = BoundedCache[tuple[Any, ...], _Familiar]()
+        self._fast_paths = BoundedCache[tuple[Any, ...], _FastPath]()
         self._bindings = BoundedCache[tuple[Any, ...], _Binding]()
         self._workspaces = BoundedCache[tuple[Any, ...], tuple[Recogniser, int]]()
         self._latest_workspace: tuple[Recogniser, int] = recognise_none, 0
@@ -178,47 +178,47 @@ class Execution:
         return [str(self._keys.tensors[tensor]) for tensor in self.slots]
 
     def build(self) -> None:
-        """Compiles, and loads the kernels if their device is here."""
+        """Compiles the kernels, and loads them if this machine has the device that they were planned for."""
         if self.target.is_gpu and replace(self.device.target, sm_count=self.target.sm_count) != self.target:
             self.plan._executable.binaries(Device(self.target.kind))
         else:
             self.plan._bind(self._symbols, self.device)
 
     def _order(self, keys: tuple[Any, ...]) -> list[int]:
-        """Where each slot's array is among the pack's values, which the scalars' own values follow."""
+        """For each slot, the index of its array in the pack's values followed by `_own_values`."""
         wanted = {tensor: len(keys) + at for at, tensor in enumerate(self.slots)}
         places = wanted | {self._keys.find(key, wanted): place for place, key in enumerate(keys)}
         return [places[tensor] for tensor in self.slots]
 
-    def _loans(self, values: Sequence[Any]) -> list[TensorView]:
+    def _tensor_views(self, values: Sequence[Any]) -> list[TensorView]:
         for value, name in zip(values, self.names, strict=True):
             if value is None:
                 raise GraphError(f"the variant pack has no array for {name}. Add one.")
-        return list(map(packs.lend, values, self.names))
+        return list(map(packs.view_of, values, self.names))
 
     def _examine(self, keys: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[_Binding, Sequence[TensorView]]:
-        familiar, given = self._familiar.get(keys), arrays + self._own_values
-        order = familiar.order if familiar else self._order(keys)
+        fast_path, given = self._fast_paths.get(keys), arrays + self._own_values
+        order = fast_path.order if fast_path else self._order(keys)
         values = [given[at] for at in order]
         try:
-            tensor_views = [LENDERS[type(value)](value) for value in values]
+            tensor_views = [VIEW_GETTERS[type(value)](value) for value in values]
         except (KeyError, FusewrightError):
-            tensor_views = self._loans(values)
+            tensor_views = self._tensor_views(values)
         layouts = tuple([tensor_view[0] for tensor_view in tensor_views])
         binding = self._bindings.get(layouts) or self._bindings.store(layouts, _Binding(self, values, tensor_views))
-        if not familiar or familiar.binding is not binding:
-            self._familiar.store(keys, _Familiar(packs.recogniser(arrays), order, binding))
+        if not fast_path or fast_path.binding is not binding:
+            self._fast_paths.store(keys, _FastPath(packs.recogniser(arrays), order, binding))
         return binding, tensor_views
 
     def _workspace(self, workspace: Any, promised: int) -> tuple[int, int]:
-        """Its address and its size."""
+        """The workspace's address and size. It must have at least `promised` bytes."""
         recognise, size = self._latest_workspace
         if workspace is None:
             address = size = 0
         elif found := recognise((workspace,)):
             (address,) = found
         else:
-            key, address, *_ = packs.lend(workspace, "the workspace")
+            key, address, *_ = packs.view_of(workspace, "the workspace")
             if key[0] == ADDRESS:
                 key = ADDRESS, address, promised
             _, size = self._latest_workspace = self._workspaces.get(key) or self._workspaces.store(
@@ -239,14 +239,14 @@ class Execution:
         return 0
 
     def run(self, pack: Mapping[Any, Any], workspace: Any, stream: int, promised: int) -> None:
-        """The workspace must have `promised` bytes. What a pack needs beyond its size is allocated on the stream."""
+        """Runs the plan. The workspace has `promised` bytes or more; a larger need is allocated on the stream."""
         if type(pack) is not dict and not isinstance(pack, Mapping):
             raise GraphError(f"a variant pack is a dict from tensors to arrays, got {type(pack).__name__}.")
         keys, arrays = tuple(pack), tuple(pack.values())
         tensor_views: Sequence[TensorView] = ()
-        if (familiar := self._familiar.get(keys)) and (found := familiar.recognise(arrays)):
-            binding, found = familiar.binding, found + self._own_addresses
-            addresses = tuple([found[at] for at in familiar.order])
+        if (fast_path := self._fast_paths.get(keys)) and (found := fast_path.recognise(arrays)):
+            binding, found = fast_path.binding, found + self._own_addresses
+            addresses = tuple([found[at] for at in fast_path.order])
         else:
             binding, tensor_views = self._examine(keys, arrays)
             addresses = tuple([tensor_view[1] for tensor_view in tensor_views])
@@ -255,10 +255,10 @@ class Execution:
         numbers = [read(addresses[at]) for at, read in binding.readers]
         start, size = self._workspace(workspace, promised) if needed or promised else (0, 0)
         if needed <= size and self.device != HOST:
-            run(addresses[:count], numbers, _carving(start), stream)
+            run(addresses[:count], numbers, _workspace_allocator(start), stream)
         elif gpu := self.device.gpu:
             with gpu.scratch(needed, stream) as start:
-                run(addresses[:count], numbers, _carving(start), stream)
+                run(addresses[:count], numbers, _workspace_allocator(start), stream)
         else:
             run(addresses[:count], numbers, host_empty, stream)
         for at in binding.copied:

@@ -1,4 +1,4 @@
-"""The data types: what each one's values are held in, how they are rounded, and their codes in memory."""
+"""For each data type, the dtype that holds its values, how they are rounded, and how they are encoded in memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fusewright.ops.array import Array
 
 
 def converted(x: Array, dtype: dt.DType) -> Array:
-    """As cuDNN converts: an integer is the nearest one, and saturates."""
+    """Converts as cuDNN does: a conversion to an integer rounds to nearest, and saturates."""
     if dtype.kind in "iu" and x.dtype.kind == "f":
         x = el.round(casts.widen(x))
     elif dtype.kind in "iu" and x.dtype.kind in "iu":
@@ -23,7 +23,7 @@ def converted(x: Array, dtype: dt.DType) -> Array:
 
 
 class Code(NamedTuple):
-    """For a format that no dtype has: its values to and from uint8."""
+    """The encoding as uint8 of a format that has no dtype, such as FP4_E2M1."""
 
     bits: int
     greatest: float

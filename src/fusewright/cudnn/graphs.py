@@ -1,4 +1,4 @@
-"""`pygraph`: a graph's life, from validation to execution."""
+"""`pygraph`: the steps from validating a graph to executing it."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from fusewright.cudnn.engines import KNOBS, Config, Engines, knob
 from fusewright.cudnn.enums import behavior_note, build_plan_policy, heur_mode, knob_type, numerical_note
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.execution import Execution
-from fusewright.cudnn.instances import Instance, Wanted
+from fusewright.cudnn.instances import Instance, PlanRequest
 from fusewright.cudnn.packs import Keys
 from fusewright.ir.target import Target
 from fusewright.runtime.memory import HOST, Device, find_device, is_mapped
 from fusewright.system.bounded import BoundedCache
 
 _NOT_SET = enums.data_type.NOT_SET
-#: Some tensors' uids, each with another dim and stride.
+#: The uid, dim and stride of each tensor that a call overrides.
 _Overrides = tuple[tuple[int, tuple[int, ...], tuple[int, ...]], ...]
 
 
@@ -41,8 +41,8 @@ def _overrides(*lists: Any) -> _Overrides:
 class pygraph(Builder):
     """A graph of nodes, run as the fewest kernels that fusewright can make of it.
 
-    It is built for the handle's device, or for `device_property`. `sm_count` is the number of a GPU's processors that
-    its plans count on. With dynamic shapes or a kernel cache, a product's plan serves a wider range of sizes. Shapes
+    It is built for the handle's device, or for `device_property`. `sm_count` limits the number of SMs that its plans
+    assume. With dynamic shapes or a kernel cache, a matmul's plan serves a wider range of sizes. Shapes
     can always be overridden, and `sm_version` changes nothing.
     """
 
@@ -67,15 +67,15 @@ class pygraph(Builder):
                 "make a kernel_cache with create_kernel_cache(), and a device_property with create_device_properties()."
             )
         defaults = Defaults(*map(_declared_type, (io_data_type, intermediate_data_type, compute_data_type)))
-        super().__init__(defaults, find_device() if handle is None else handles.place_of(handle).device)
+        super().__init__(defaults, find_device() if handle is None else handles.placement_of(handle).device)
         self._name, self._handle, self._cache = str(name), handle, kernel_cache
         self._properties = device_property if handle is None else None
-        self._processors = None if sm_count is None or integer(sm_count, "sm_count") < 1 else int(sm_count)
+        self._sm_count = None if sm_count is None or integer(sm_count, "sm_count") < 1 else int(sm_count)
         self._is_dynamic = bool(is_dynamic_shape_enabled) or kernel_cache is not None
         self._instance: Instance | None = None
-        self._forget()
+        self._reset_plans()
 
-    def _forget(self) -> None:
+    def _reset_plans(self) -> None:
         self._keys: Keys | None = None
         self._configs: list[Config] = []
         self._filters: list[Callable[[Config], bool]] = []
@@ -86,7 +86,7 @@ class pygraph(Builder):
         return self._saved(None)
 
     def key(self) -> int:
-        """Equal for graphs that were described alike. With dynamic shapes, their sizes do not count."""
+        """A hash that is equal for graphs with the same description. With dynamic shapes, sizes do not count."""
         description = self._describe()
         text = repr(description.without_sizes() if self._is_dynamic else description)
         return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
@@ -102,30 +102,30 @@ class pygraph(Builder):
             if self._is_own(item):
                 item._found = {name: x for name, x in item._found.items() if name == "uid"} | instance.found(position)
         self._instance = instance
-        self._forget()
+        self._reset_plans()
 
     def build_operation_graph(self) -> None:
         """Validate, and give a free uid to each tensor that has none."""
         self.validate()
         assert self._instance
-        facts = self._instance.description.tensors
-        taken = {x.uid for x in facts}
+        attrs = self._instance.description.tensors
+        taken = {x.uid for x in attrs}
         free = (uid for uid in itertools.count(1) if uid not in taken)
-        facts = tuple(x._replace(uid=next(free)) if x.uid is None else x for x in facts)
+        attrs = tuple(x._replace(uid=next(free)) if x.uid is None else x for x in attrs)
         for item, position in self._tensors.items():
             if self._is_own(item) and item._given.uid is None:
-                item._found["uid"] = facts[position].uid
-        self._keys = Keys(self._tensors, facts)
+                item._found["uid"] = attrs[position].uid
+        self._keys = Keys(self._tensors, attrs)
 
     def query_tensor_attributes_of_uid(self, uid: int) -> tensors.tensor:
         for item in self._tensors:
-            if item._facts.uid == integer(uid, "a uid"):
+            if item._attrs.uid == integer(uid, "a uid"):
                 return item
         raise GraphError(f"the graph has no tensor with uid {uid}.")
 
     def _target(self, device: Device, is_building: bool) -> Target:
         target = self._properties._target if self._properties and is_building else device.target
-        return replace(target, sm_count=min(self._processors, target.sm_count)) if self._processors else target
+        return replace(target, sm_count=min(self._sm_count, target.sm_count)) if self._sm_count else target
 
     @property
     def _engines(self) -> Engines:
@@ -134,7 +134,7 @@ class pygraph(Builder):
         return Engines(self._instance.translation, self._target(self._device, is_building=True))
 
     def create_execution_plans(self, modes: Sequence[heur_mode], /) -> None:
-        """FALLBACK gives each engine's own choice. The others give that, and then the versions that tuning tries."""
+        """FALLBACK adds each engine's default plan. The other modes also add the candidates that tuning tries."""
         if not list_of(heur_mode, modes):
             raise cudnnGraphNotSupportedError("no heuristic was given, so there is no plan. Pass [heur_mode.A].")
         found = self._engines.configs(only_first=set(modes) == {heur_mode.FALLBACK})
@@ -162,7 +162,7 @@ class pygraph(Builder):
         return str(self._config(index))
 
     def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[knob_type, int]]:
-        """What `create_execution_plan` takes to make that plan again."""
+        """The arguments with which `create_execution_plan` makes that plan again."""
         config = self._config(index)
         return config.engine, {knob_type.KERNEL_CFG: config.kernel_cfg}
 
@@ -174,7 +174,7 @@ class pygraph(Builder):
         return self._engines.behavior()
 
     def select_behavior_notes(self, notes: Sequence[behavior_note], /) -> None:
-        """Only the plans that have all of these remain."""
+        """Keeps only the plans that have all of these notes."""
         wanted = set(list_of(behavior_note, notes))
         self._filters.append(lambda _: wanted.issubset(self._engines.behavior()))
 
@@ -183,7 +183,7 @@ class pygraph(Builder):
         self._filters.append(lambda _: unwanted.isdisjoint(self._engines.behavior()))
 
     def select_numeric_notes(self, notes: Sequence[numerical_note], /) -> None:
-        """Only the plans that have all of these remain."""
+        """Keeps only the plans that have all of these notes."""
         wanted = set(list_of(numerical_note, notes))
         self._filters.append(lambda config: wanted.issubset(self._engines.numerics(config)))
 
@@ -192,7 +192,7 @@ class pygraph(Builder):
         self._filters.append(lambda config: unwanted.isdisjoint(self._engines.numerics(config)))
 
     def deselect_engines(self, names: Sequence[str], /) -> None:
-        """Drops the plans with one of these in their name."""
+        """Drops the plans whose names contain one of these strings."""
         unwanted = list_of(str, names)
         self._filters.append(lambda config: not any(name in str(config) for name in unwanted))
 
@@ -203,7 +203,7 @@ class pygraph(Builder):
     def _execution(
         self, config: Config, device: Device, overrides: _Overrides = (), is_building: bool = True
     ) -> Execution:
-        """Only building heeds `device_property`. A run needs a plan for the device that is here."""
+        """The cached execution of a config. Only building uses `device_property`: a run plans for the real device."""
         key = config, device, overrides, is_building and self._properties is not None
         if known := self._executions.get(key):
             return known
@@ -217,8 +217,8 @@ class pygraph(Builder):
             changes[position] = {"dim": dim, "stride": stride}
         if changes or config.engine:
             instance = Instance(instance.description.changed(changes), tf32=config.engine == 0)
-        wanted = Wanted(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
-        execution = Execution(instance, self._keys, wanted, device if wanted.target.is_gpu else HOST)
+        request = PlanRequest(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
+        execution = Execution(instance, self._keys, request, device if request.target.is_gpu else HOST)
         return self._executions.store(key, execution)
 
     def _supported(self, index: int) -> Execution:
@@ -244,7 +244,7 @@ class pygraph(Builder):
             )
 
     def check_support(self) -> None:
-        """What passes here runs."""
+        """Raises cudnnGraphNotSupportedError unless a plan can be used. A graph that passes will run."""
         next(iter(self._each_supported()))
 
     def build_plan_at_index(self, index: int) -> None:
@@ -255,7 +255,7 @@ class pygraph(Builder):
         self._built += [] if index in self._built else [index]
 
     def build_plans(self, policy: build_plan_policy = build_plan_policy.HEURISTICS_CHOICE) -> None:
-        """The first plan that can be used becomes the default."""
+        """Builds the first usable plan, or all of them. That first plan becomes the default."""
         list_of(build_plan_policy, [policy])
         chosen = list(itertools.islice(self._each_supported(), None if policy is build_plan_policy.ALL else 1))
         for index in chosen:
@@ -263,7 +263,7 @@ class pygraph(Builder):
         self._built.sort(key=lambda index: index != chosen[0])
 
     def build(self, modes: Sequence[heur_mode] | None = None, /) -> None:
-        """With `modes`, every step up to build_plans; without, up to build_operation_graph."""
+        """Runs every step up to `build_plans`, or without `modes` only up to `build_operation_graph`."""
         self.build_operation_graph()
         if modes is not None:
             self.create_execution_plans(modes)
@@ -277,11 +277,11 @@ class pygraph(Builder):
     def _ready(
         self, index: int, handle: int | None = None, uids: Any = None, shapes: Any = None, strides: Any = None
     ) -> tuple[Execution, int, int]:
-        """With the stream, and the size of workspace that a caller must have."""
+        """The execution of a built plan, the handle's stream, and the workspace size that the caller must provide."""
         if index not in self._built:
             raise GraphError(f"plan {index} ({self._config(index)}) is not built. Call build_plan_at_index() first.")
         handle = self._handle if handle is None else handle
-        place = handles.Place(self._device) if handle is None else handles.place_of(handle)
+        place = handles.Placement(self._device) if handle is None else handles.placement_of(handle)
         config = self._configs[index]
         usual = self._execution(config, place.device, is_building=False)
         if uids is None and shapes is None and strides is None:
@@ -355,14 +355,14 @@ class pygraph(Builder):
         self._record(handle, pack, workspace, cuda_graph, replaces=False)
 
     def update_cuda_graph(self, handle: int, pack: Mapping[Any, Any], workspace: Any, cuda_graph: int, /) -> None:
-        """Fill it anew, for another pack."""
+        """Replace the contents of a CUDA graph that `populate_cuda_graph` filled, for another pack."""
         self._record(handle, pack, workspace, cuda_graph, replaces=True)
 
     def _saved(self, plan: Config | None) -> str:
         if plan is not None and self._instance and self._keys:
             description = self._instance.description._replace(tensors=tuple(self._keys.tensors))
         else:
-            description = self._describe().changed({at: {"uid": item._facts.uid} for item, at in self._tensors.items()})
+            description = self._describe().changed({at: {"uid": item._attrs.uid} for item, at in self._tensors.items()})
         own = {"name": self._name, "is_dynamic": self._is_dynamic, "plan": plan and plan._asdict()}
         return saving.document("graph", **own, **saving.to_data(description))
 
@@ -371,7 +371,7 @@ class pygraph(Builder):
         return list(saving.bounded("graph", self._saved(self._configs[self._default()])).encode())
 
     def deserialize(self, handle_: Any = None, pyobj: Any = None) -> None:
-        """Become the graph that `serialize` gave, built for the handle's device if there is one; or that of `repr`."""
+        """Load the graph that `serialize` or `repr` gave. One from `serialize` is built for the handle's device."""
         handle, data = (None, handle_) if pyobj is None else (handle_, pyobj)
         with saving.reading("graph", data) as content:
             description = saving.from_data(content)
@@ -380,19 +380,19 @@ class pygraph(Builder):
         before = dict(vars(self))
         try:
             self._name, self._is_dynamic = name, is_dynamic
-            self._become(description, plan, self._handle if handle is None else handle)
+            self._replace_with(description, plan, self._handle if handle is None else handle)
         except BaseException:
             vars(self).update(before)
             raise
 
-    def _become(self, description: Description, plan: Config | None, handle: int | None) -> None:
+    def _replace_with(self, description: Description, plan: Config | None, handle: int | None) -> None:
         self._handle, self._instance = handle, None
-        super().__init__(description.defaults, self._device if handle is None else handles.place_of(handle).device)
-        self._forget()
+        super().__init__(description.defaults, self._device if handle is None else handles.placement_of(handle).device)
+        self._reset_plans()
         made = [self._own(tensors.tensor()) for _ in description.tensors]
-        for item, facts in zip(made, description.tensors, strict=True):
-            item._given = facts._replace(ragged_offset=None)
-            item._ragged_offset = None if facts.ragged_offset is None else made[facts.ragged_offset]
+        for item, attrs in zip(made, description.tensors, strict=True):
+            item._given = attrs._replace(ragged_offset=None)
+            item._ragged_offset = None if attrs.ragged_offset is None else made[attrs.ragged_offset]
         self._nodes = list(description.nodes)
         if plan:
             self.build_operation_graph()

@@ -13,49 +13,49 @@ from fusewright.runtime.memory import Device, find_device
 
 
 @dataclass
-class Place:
+class Placement:
     device: Device
     stream: int = 0
 
 
-class _ThreadsPlace(Place, threading.local):
-    """Each thread has a stream of its own."""
+class _ThreadPlacement(Placement, threading.local):
+    """A device with a separate stream for each thread."""
 
 
-_places: dict[int, Place] = {}
+_placements: dict[int, Placement] = {}
 _numbers = itertools.count(1)
 
 
-def place_of(handle: int) -> Place:
-    if not isinstance(handle, int) or handle not in _places:
+def placement_of(handle: int) -> Placement:
+    if not isinstance(handle, int) or handle not in _placements:
         raise GraphError(f"{handle!r} is not a live handle. Make one with create_handle().")
-    return _places[handle]
+    return _placements[handle]
 
 
 def create_handle(*, device: str | None = None) -> int:
     """A handle on "cpu", "cuda" or "cuda:N"; by default on the current GPU if there is one, else the CPU."""
     handle = next(_numbers)
-    _places[handle] = Place(find_device(device))
+    _placements[handle] = Placement(find_device(device))
     return handle
 
 
 @functools.cache
 def own_handle(device: Device) -> int:
-    """One that is kept for calls that bring none. Threads share it, so each sets only its own stream."""
+    """The device's handle for calls that pass none. Threads share it, and each sets only its own stream."""
     handle = next(_numbers)
-    _places[handle] = _ThreadsPlace(device)
+    _placements[handle] = _ThreadPlacement(device)
     return handle
 
 
 def destroy_handle(handle: int, /) -> None:
-    place_of(handle)
-    del _places[handle]
+    placement_of(handle)
+    del _placements[handle]
 
 
 def set_stream(handle: int, stream: int) -> None:
     """Run the handle's graphs on this CUDA stream. On the CPU it has no effect."""
-    place_of(handle).stream = integer(stream or 0, "a stream")
+    placement_of(handle).stream = integer(stream or 0, "a stream")
 
 
 def get_stream(handle: int, /) -> int:
-    return place_of(handle).stream
+    return placement_of(handle).stream

@@ -24,20 +24,20 @@ from fusewright.runtime.memory import HOST, Layout
 from fusewright.system import forks
 
 _MOST_STRUCTURES = 512
-#: With dynamic shapes, a product keeps its tiles until a size is so many times larger or smaller.
+#: With dynamic shapes, a matmul keeps its tile sizes until a length changes by this factor.
 _DYNAMIC_SLACK = 16
 _lock = forks.lock()
 
 
-class Wanted(NamedTuple):
-    """Which of a graph's plans."""
+class PlanRequest(NamedTuple):
+    """Selects one of a graph's plans. `candidate` indexes the tuner's `CANDIDATES`."""
 
     target: Target
     candidate: int
     is_dynamic: bool
 
 
-class _Shared:
+class _SharedTranslation:
     """One translation, with its plans."""
 
     def __init__(self, translation: Translation) -> None:
@@ -48,7 +48,7 @@ class _Shared:
 
 
 @functools.lru_cache(_MOST_STRUCTURES)
-def _translations(structure: str, tf32: bool) -> Versions[_Shared]:
+def _translations(structure: str, tf32: bool) -> Versions[_SharedTranslation]:
     return Versions(lambda shared, given: shared.match(given))
 
 
@@ -60,7 +60,7 @@ class Instance:
         self.description, self.tf32, self._given = description, tf32, description.symbols()
         with _lock:
             known = _translations(description.structure(), tf32)
-            shared = known.find(self._given) or known.add(_Shared(translate(description, tf32)))
+            shared = known.find(self._given) or known.add(_SharedTranslation(translate(description, tf32)))
         self._shared, self.translation = shared, shared.translation
         self._symbols = shared.match(self._given) or {}
         self.in_memory, self.by_value = (
@@ -70,10 +70,10 @@ class Instance:
         for tensor, form in self._forms.items():
             checks.require_bounded(description.tensors[tensor], *form)
         for position, (slot, layout) in enumerate(zip(self.translation.in_memory, self.in_memory, strict=True)):
-            facts = description.tensors[slot.tensor]
-            checks.require_bounded(facts, layout.shape, layout.strides)
+            attrs = description.tensors[slot.tensor]
+            checks.require_bounded(attrs, layout.shape, layout.strides)
             if position in self.translation.graph.writes and layout.overlaps_itself:
-                raise GraphError(f"{facts} is an output, but with strides {layout.strides} its elements overlap.")
+                raise GraphError(f"{attrs} is an output, but with strides {layout.strides} its elements overlap.")
 
     def _concrete(self, form: Form) -> tuple[tuple[int, ...], tuple[int, ...]]:
         dim, stride = (tuple(ix.evaluate(x, self._symbols) for x in part) for part in form)
@@ -84,7 +84,7 @@ class Instance:
         return Layout(slot.dtype, *self._concrete(slot.form), HOST, alignment)
 
     def found(self, tensor: int) -> dict[str, Any]:
-        """The facts that were left unset."""
+        """The attributes that translation inferred for a tensor."""
         found: dict[str, Any] = {}
         if tensor in self.translation.types:
             found["data_type"] = self.translation.types[tensor]
@@ -93,33 +93,34 @@ class Instance:
         return found
 
     def plan(
-        self, wanted: Wanted, alignments: tuple[int, ...], aliases: Mapping[int, int]
+        self, request: PlanRequest, alignments: tuple[int, ...], aliases: Mapping[int, int]
     ) -> tuple[Plan, dict[str, Any]]:
-        """With the values of its symbols. `aliases` maps an array to an earlier one that is the very same."""
+        """A plan and its symbols' values. `aliases` maps an array to an earlier one that is the same view of memory."""
         with _lock:
-            plans = self._shared.plans.of((wanted, alignments, tuple(aliases.items())))
-            plan = plans.find(self._given) or plans.add(self._planned(wanted, alignments, aliases))
+            plans = self._shared.plans.of((request, alignments, tuple(aliases.items())))
+            plan = plans.find(self._given) or plans.add(self._planned(request, alignments, aliases))
         return plan, plan._executable.match(self._given) or {}
 
-    def _planned(self, wanted: Wanted, alignments: tuple[int, ...], aliases: Mapping[int, int]) -> Plan:
-        target, choices = wanted.target, Choices()._replace(**CANDIDATES[wanted.candidate])
+    def _planned(self, request: PlanRequest, alignments: tuple[int, ...], aliases: Mapping[int, int]) -> Plan:
+        target, choices = request.target, Choices()._replace(**CANDIDATES[request.candidate])
         graph = self.translation.graph
         writes = {aliases.get(position, position): position for position in graph.writes}
         if len(writes) < len(graph.writes):
-            twins = (
+            shared = (
                 self.translation.in_memory[at].tensor for at in graph.writes if at in (*aliases, *aliases.values())
             )
-            names = ", ".join(str(self.description.tensors[tensor]) for tensor in twins)
+            names = ", ".join(str(self.description.tensors[tensor]) for tensor in shared)
             raise GraphError(f"some of the outputs {names} have the same array. Give each its own.")
         guards, _ = self.translation.guards.given(self._given)
-        guards.slack = _DYNAMIC_SLACK if wanted.is_dynamic else 1
-        for twin, first in aliases.items():
-            for a, b in zip(graph.inputs[twin].shape, graph.inputs[first].shape, strict=True):
+        guards.slack = _DYNAMIC_SLACK if request.is_dynamic else 1
+        for alias, first in aliases.items():
+            for a, b in zip(graph.inputs[alias].shape, graph.inputs[first].shape, strict=True):
                 guards.equal(a, b)
 
         def merged(node: Node) -> Node:
-            is_twin = isinstance(node, Input) and node.attr in aliases
-            return Input((), node.shape, node.dtype, aliases[node.attr]) if is_twin else node
+            if isinstance(node, Input) and node.position in aliases:
+                return Input((), node.shape, node.dtype, aliases[node.position])
+            return node
 
         graph = graph.rewritten(merged)
         graph = replace(

@@ -19,7 +19,7 @@ def _require(fits: bool, rule: str, *operands: Array | None) -> None:
 
 
 def _convolved(x: Array, weight: Array) -> Array:
-    """The operands are widened, so that no gradient is rounded on its way."""
+    """A depthwise causal convolution. The operands are widened, so that no intermediate gradient is rounded."""
     filters = casts.widen(weight)[:, None]
     return convolution.conv(casts.widen(x), filters, padding=[(weight.shape[1] - 1, 0)], groups=x.shape[1])
 
@@ -34,7 +34,7 @@ def _activated(x: Array, weight: Array, bias: Array | None, activation: str | No
 
 @jit(static="activation")
 def causal_conv1d(x: Any, weight: Any, bias: Any = None, activation: str | None = "identity") -> Any:
-    """Each channel of x [B, D, L] with its own filter of weight [D, K], over the past. activation may be "silu"."""
+    """Convolves each channel of x [B, D, L] causally with its filter in weight [D, K]. activation may be "silu"."""
     fits = (x.ndim, weight.ndim) == (3, 2) and weight.shape[0] == x.shape[1]
     fits = fits and (bias is None or bias.shape == x.shape[1:2])
     _require(fits, "causal_conv1d takes shapes [B, D, L], [D, K] and [D]", x, weight, bias)

@@ -1,4 +1,4 @@
-"""Specialization packs: finding each tensor's array, and whether that is memory which the tensor can have."""
+"""Variant packs: finding each tensor's array, and checking that the array fits the tensor."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.cudnn.datatypes import _declared_type
-from fusewright.cudnn.description import Facts
+from fusewright.cudnn.description import TensorAttributes
 from fusewright.cudnn.enums import data_type
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.formats import FORMATS
@@ -25,8 +25,8 @@ from fusewright.system.bounded import BoundedCache
 
 #: The first part of the key of a bare address.
 ADDRESS = "address"
-#: By exact type, for the types seen so far.
-LENDERS = BoundedCache[type, Callable[[Any], TensorView]]()
+#: The function that gives a value's tensor view, for each exact type seen so far.
+VIEW_GETTERS = BoundedCache[type, Callable[[Any], TensorView]]()
 #: The frameworks' dtypes that the API has and our arrays lack. They are bytes to us.
 _CODED = data_type.FP8_E8M0, data_type.FP4_E2M1
 
@@ -36,8 +36,8 @@ def _address(value: Any) -> TensorView:
     return (ADDRESS, address % VECTOR_BYTES), address, value, None
 
 
-def _lender(value: Any, what: object) -> Callable[[Any], TensorView]:
-    """Graphs see only memory, so a tensor that requires grad is welcome."""
+def _view_getter(value: Any, what: object) -> Callable[[Any], TensorView]:
+    """A function that gives the tensor view of values of this type. A tensor that requires grad is detached."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return _address
     if (adapter := adapter_for(value)) is None:
@@ -46,22 +46,22 @@ def _lender(value: Any, what: object) -> Callable[[Any], TensorView]:
     return (lambda x: borrow(x.detach() if x.requires_grad else x)) if hasattr(value, "requires_grad") else borrow
 
 
-def lend(value: Any, what: object) -> TensorView:
-    lender = LENDERS.get(type(value)) or LENDERS.store(type(value), _lender(value, what))
+def view_of(value: Any, what: object) -> TensorView:
+    getter = VIEW_GETTERS.get(type(value)) or VIEW_GETTERS.store(type(value), _view_getter(value, what))
     try:
-        return lender(value)
+        return getter(value)
     except FusewrightError as error:
         raise GraphError(f"the array for {what} cannot be used: {error}") from None
 
 
 def recogniser(values: Sequence[Any]) -> Recogniser:
-    adapter = adapter_for(values[0]) if values and all(type(value) in LENDERS for value in values) else None
+    adapter = adapter_for(values[0]) if values and all(type(value) in VIEW_GETTERS for value in values) else None
     return adapter.recogniser(values) if adapter else recognise_none
 
 
 def described(value: Any, what: object) -> tuple[Layout, data_type | str]:
     """An array's layout, and its data type. For a dtype that our arrays lack, the layout's elements are bytes."""
-    key, name = lend(value, what)[0], dt.dtype_name(getattr(value, "dtype", None))
+    key, name = view_of(value, what)[0], dt.dtype_name(getattr(value, "dtype", None))
     if key[0] == ADDRESS:
         raise GraphError(f"{what} needs an array, got {type(value).__name__}.")
     try:
@@ -76,14 +76,16 @@ def is_dense(layout: Layout) -> bool:
     return layout.span == (0, math.prod(layout.shape) * layout.dtype.itemsize) and not layout.overlaps_itself
 
 
-def adaptation(facts: Facts, declared: data_type, want: Layout, got: Layout, written: bool) -> dict[str, Any]:
-    """The facts about a tensor that only its array can tell."""
-    if facts.ragged_offset is not None:
+def attributes_from_array(
+    attrs: TensorAttributes, declared: data_type, want: Layout, got: Layout, written: bool
+) -> dict[str, Any]:
+    """The attributes of a tensor that only its array can tell."""
+    if attrs.ragged_offset is not None:
         row = want._replace(shape=(1, *want.shape[1:])).span[1]
         return {"tokens": max(1, (got.span[1] - row) // (want.strides[0] * want.dtype.itemsize) + 1)}
     if (
         declared is data_type.BOOLEAN
-        and not facts.is_pass_by_value
+        and not attrs.is_pass_by_value
         and (got.dtype is dt.bool_) != (want.dtype is dt.bool_)
     ):
         return {"in_bits": got.dtype is not dt.bool_ and got.span[1] < want.span[1]}
@@ -92,10 +94,16 @@ def adaptation(facts: Facts, declared: data_type, want: Layout, got: Layout, wri
     return {}
 
 
-def misfit(
-    facts: Facts, declared: data_type, want: Layout, got: Layout, held: data_type | str, device: Device, written: bool
+def mismatch(
+    attrs: TensorAttributes,
+    declared: data_type,
+    want: Layout,
+    got: Layout,
+    held: data_type | str,
+    device: Device,
+    written: bool,
 ) -> str | None:
-    """Only an array's address is used, so it must be the declared view or plain memory that holds it."""
+    """Why an array does not fit its tensor, or None. It must be the declared view, or dense memory that holds it."""
     if got.device != device:
         return f"is on {got.device}, and must be on {device}"
     is_bytes = want.dtype.bits == 8 and (held is data_type.UINT8 or (held is data_type.INT8 and FORMATS[declared].code))
@@ -108,8 +116,8 @@ def misfit(
         return "is lazily negated" if got.negated else "is read-only"
     if got.walk == want.walk or 0 in want.shape:
         return None
-    is_ragged = facts.ragged_offset is not None
-    is_view = is_ragged and {step for _, step in got.walk} <= {*want.strides, *(facts.stride or ())}
+    is_ragged = attrs.ragged_offset is not None
+    is_view = is_ragged and {step for _, step in got.walk} <= {*want.strides, *(attrs.stride or ())}
     if not is_view and ((got.shape == want.shape and not is_ragged) or not is_dense(got)):
         return f"has shape {got.shape} and strides {got.strides}, and was declared {want.shape} and {want.strides}"
     return (
@@ -120,18 +128,18 @@ def misfit(
 
 
 class Keys:
-    """A pack's keys are tensors, uids or names. Another graph's tensor stands for its uid."""
+    """Resolves a pack's keys, which are tensors, uids or names. Another graph's tensor is looked up by its uid."""
 
-    def __init__(self, positions: Mapping[tensor, int], tensors: Sequence[Facts]) -> None:
+    def __init__(self, positions: Mapping[tensor, int], tensors: Sequence[TensorAttributes]) -> None:
         self._positions, self.tensors = dict(positions), tensors
 
     @functools.cached_property
     def by_uid(self) -> dict[int | None, int]:
-        return {facts.uid: position for position, facts in enumerate(self.tensors)}
+        return {attrs.uid: position for position, attrs in enumerate(self.tensors)}
 
     def find(self, key: Any, wanted: Mapping[int, Any]) -> int | None:
         if isinstance(key, tensor):
-            return self._positions.get(key, None if key._facts.uid is None else self.by_uid.get(key.get_uid()))
+            return self._positions.get(key, None if key._attrs.uid is None else self.by_uid.get(key.get_uid()))
         if isinstance(key, str):
             named = [position for position in wanted if self.tensors[position].name == key]
             if len(named) > 1:

@@ -1,4 +1,4 @@
-"""A description as JSON, and back. What is read is only data, and passes the same checks as a method's arguments.
+"""Saves and loads a description as JSON. A document is only data, and is checked as a method's arguments are.
 
 A document names its `format` and its `version`. A reader must open every earlier version. A tensor's fact or a
 node's argument that a document lacks has its default, so one with a default can be added within a version.
@@ -16,7 +16,17 @@ from typing import Any
 
 from fusewright.cudnn import checks, enums, tensors
 from fusewright.cudnn.arguments import integer, integers, shown
-from fusewright.cudnn.description import Declared, Defaults, Description, Facts, Link, Ref, Scores, Span, Step
+from fusewright.cudnn.description import (
+    Declared,
+    Defaults,
+    Description,
+    Link,
+    Operation,
+    Ref,
+    Scores,
+    Span,
+    TensorAttributes,
+)
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes import KINDS
 from fusewright.ir.limits import MOST_GRAPH_BYTES, MOST_OPS
@@ -47,14 +57,16 @@ def _type_name(declared: Declared) -> str:
 
 
 def to_data(description: Description) -> dict[str, Any]:
-    def of_tensor(facts: Facts) -> dict[str, Any]:
-        given = {name: x for (name, x), usual in zip(facts._asdict().items(), Facts(), strict=True) if x != usual}
+    def of_tensor(attrs: TensorAttributes) -> dict[str, Any]:
+        given = {
+            name: x for (name, x), usual in zip(attrs._asdict().items(), TensorAttributes(), strict=True) if x != usual
+        }
         return {name: x.name if isinstance(x, enum.Enum) else _plain(x) for name, x in given.items()}
 
-    def of_node(step: Step) -> dict[str, Any]:
-        arguments = {name: _plain(value) for name, value in step.arguments.items()}
-        own = {"kind": step.kind, "name": step.name, "compute_data_type": _type_name(step.compute_type)}
-        return own | {"arguments": arguments, "outputs": list(step.outputs)}
+    def of_node(op: Operation) -> dict[str, Any]:
+        arguments = {name: _plain(value) for name, value in op.arguments.items()}
+        own = {"kind": op.kind, "name": op.name, "compute_data_type": _type_name(op.compute_type)}
+        return own | {"arguments": arguments, "outputs": list(op.outputs)}
 
     return {
         "data_types": {name: _type_name(declared) for name, declared in description.defaults._asdict().items()},
@@ -75,7 +87,7 @@ def _require_within(format: str, count: int, most: int, what: str) -> None:
 
 
 def bounded(format: str, data: str | bytes | bytearray | Sequence[int]) -> str:
-    """A document's text, if that is small enough to read."""
+    """A document's text. One that is too large to parse safely is refused."""
     _require_within(format, len(data), MOST_GRAPH_BYTES, "bytes")
     text = data if isinstance(data, str) else bytes(data).decode("utf-8-sig")
     _require_within(format, sum(map(text.count, ",[{")), _MOST_VALUES, "values")
@@ -90,7 +102,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def reading(format: str, data: Any) -> Iterator[dict[str, Any]]:
-    """Gives a document's content. Whatever is wrong with that, while it is used, is one kind of error."""
+    """Yields a document's content. Any error that bad content causes inside the block becomes a GraphError."""
     try:
         if not isinstance(data, str | bytes | bytearray | list | tuple):
             raise TypeError(f"it is a {type(data).__name__}")
@@ -110,7 +122,7 @@ def reading(format: str, data: Any) -> Iterator[dict[str, Any]]:
 
 
 def typed(value: Any, kind: type) -> Any:
-    """Call it while `reading`."""
+    """Returns the value if it has exactly this type. Call it inside `reading`, which reports the error."""
     if type(value) is not kind:
         raise TypeError(f"{shown(value)} is no {kind.__name__}")
     return value
@@ -121,7 +133,7 @@ def _declared(name: Any) -> Declared:
 
 
 class _Reader:
-    """Its stand-ins take the place of tensors, so that a node's arguments are checked as those of its method are."""
+    """Reads nodes with placeholder tensors, so that their arguments go through the same checks as a method's."""
 
     def __init__(self, count: int) -> None:
         self.stand_ins = [tensors.tensor() for _ in range(count)]
@@ -139,7 +151,7 @@ class _Reader:
         if not isinstance(plain, dict):
             return list(map(self.value, plain)) if isinstance(plain, list) else plain
         ((tag, inside),) = plain.items()
-        makers = {
+        readers = {
             "enum": lambda: vars(enums)[inside.partition(".")[0]].__members__[inside.partition(".")[2]],
             "tensor": lambda: self.stand_ins[self.index(inside)],
             "scores": lambda: Scores(*(Link(self.index(at)) for at in inside)),
@@ -147,9 +159,9 @@ class _Reader:
             "fraction": lambda: Fraction(*(integer(x, "a fraction's part") for x in inside)),
             "float": lambda: float(inside),
         }
-        return makers[tag]()  # type: ignore[no-untyped-call]
+        return readers[tag]()  # type: ignore[no-untyped-call]
 
-    def tensor(self, plain: Mapping[str, Any]) -> Facts:
+    def tensor(self, plain: Mapping[str, Any]) -> TensorAttributes:
         readers: dict[str, Any] = {
             "name": lambda x: typed(x, str),
             "data_type": _declared,
@@ -161,32 +173,34 @@ class _Reader:
             "ragged_offset_multiplier": lambda x: integer(x, "a ragged offset multiplier"),
             **dict.fromkeys(("uid", "alignment", "vector_count", "vector_dimension"), lambda x: integer(x, "it")),
         }
-        facts = Facts(**{name: readers[name](value) for name, value in plain.items()})
-        if facts.is_constant and facts.value is None:
-            raise ValueError(f"{facts} is a constant with no value")
-        return facts
+        attrs = TensorAttributes(**{name: readers[name](value) for name, value in plain.items()})
+        if attrs.is_constant and attrs.value is None:
+            raise ValueError(f"{attrs} is a constant with no value")
+        return attrs
 
-    def node(self, plain: Mapping[str, Any]) -> Step:
+    def node(self, plain: Mapping[str, Any]) -> Operation:
         kind = KINDS[plain["kind"]]
         given = kind.bound(kind.signatures[-1], (), {name: self.value(x) for name, x in plain["arguments"].items()})
-        arguments = kind.conformed(given, self)
+        arguments = kind.converted_arguments(given, self)
         outputs = tuple(None if at is None else self.index(at) for at in plain["outputs"])
         if [at is not None for at in outputs] != list(kind.present(arguments))[: len(kind.suffixes)]:
             raise ValueError(f"a {kind.name} has other outputs")
-        return Step(kind.name, typed(plain["name"], str), _declared(plain["compute_data_type"]), arguments, outputs)
+        return Operation(
+            kind.name, typed(plain["name"], str), _declared(plain["compute_data_type"]), arguments, outputs
+        )
 
 
 def from_data(content: Mapping[str, Any]) -> Description:
-    """Call it while `reading`."""
+    """The description in a document. Call it inside `reading`, which reports the errors."""
     checks.require_counts(*(len(typed(content[part], list)) for part in ("nodes", "tensors")))
     reader = _Reader(len(content["tensors"]))
     defaults = Defaults(**{name: _declared(declared) for name, declared in content["data_types"].items()})
     nodes = tuple(map(reader.node, content["nodes"]))
-    later = [at for step in nodes for at in step.outputs if at is not None]
+    later = [at for op in nodes for at in op.outputs if at is not None]
     if len(waiting := set(later)) < len(later):
         raise ValueError("two nodes have one output")
-    for step in nodes:
-        if any(ref.index in waiting for ref in step.operands):
-            raise ValueError(f"{step} comes before one of its operands")
-        waiting.difference_update(step.outputs)
+    for op in nodes:
+        if any(ref.index in waiting for ref in op.operands):
+            raise ValueError(f"{op} comes before one of its operands")
+        waiting.difference_update(op.outputs)
     return Description(defaults, tuple(map(reader.tensor, content["tensors"])), nodes)

@@ -1,4 +1,4 @@
-"""How a tensor's values lie in memory: as vectors, in tiles, end to end, or several to a byte."""
+"""How a tensor's values are stored: vectorised, in tiles of scales, ragged, or packed several to a byte."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format
 from fusewright.cudnn.strides import Form, holds
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.errors import OutOfRangeError
 from fusewright.ir.index import Index
@@ -22,12 +23,12 @@ from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards
 from fusewright.ops.views import with_item
 
-#: A tile of F8_128x4 has so many rows, in four groups, and so many scales for each.
+#: A tile of F8_128x4 has 128 rows, in four groups, and four scales for each row.
 TILE_ROWS, _GROUPS, _TILE_SCALES = 128, 4, 4
 
 
 class Storage(NamedTuple):
-    """A plain strided array, and the way between it and a tensor's values. `store` also takes what it held."""
+    """A strided array in memory. `load(array)` gives the tensor's values, and `store(values, array)` the new array."""
 
     form: Form
     dtype: dt.DType
@@ -35,7 +36,7 @@ class Storage(NamedTuple):
     store: Callable[[Array, Array], Array]
 
     def within(self, form: Form, load: Callable[[Array], Array], store: Callable[[Array], Array]) -> Storage:
-        """With this array kept in another."""
+        """A storage that keeps this one's array inside another array, of the given form."""
         return Storage(form, self.dtype, lambda x: self.load(load(x)), lambda x, old: store(self.store(x, old)))
 
 
@@ -49,7 +50,7 @@ def _split(dim: tuple[Index, ...], axis: int, count: int) -> tuple[Index, ...]:
 
 
 def in_vectors(storage: Storage, axis: int, count: int) -> Storage:
-    """The form counts vectors, and the values have `count` times its length along the axis."""
+    """A vectorised tensor. Its form counts vectors, so its values are `count` times as long along the axis."""
     dim, stride = storage.form
     form = Form(_split(dim, axis, count), _split(tuple(step * count for step in stride), axis, 1))
     whole = with_item(dim, axis, dim[axis] * count)
@@ -57,7 +58,7 @@ def in_vectors(storage: Storage, axis: int, count: int) -> Storage:
 
 
 def _rounded_up(length: Index, unit: int) -> Index:
-    """In such units."""
+    """ceil(length / unit), as an extent."""
     guards().assume_multiple(length, unit)
     return guards().extent(ix.ceil_div(guards().resolve(length), unit))
 
@@ -70,7 +71,7 @@ class Blocks(NamedTuple):
 
 
 def in_tiles(storage: Storage, blocks: Blocks) -> Storage:
-    """F8_128x4. A row's scales lie along one of the last two axes, and each matrix is padded to whole tiles."""
+    """The F8_128x4 layout. A row's scales lie along one of the last two axes. Each matrix is padded to whole tiles."""
     dim, along = storage.form.dim, blocks.along
     if along < len(dim) - 2 or len(dim) < 2 or storage.dtype.bits != 8:
         raise cudnnGraphNotSupportedError("F8_128x4 is for scales of 8 bits, with blocks along one of two last axes.")
@@ -99,9 +100,9 @@ def in_tiles(storage: Storage, blocks: Blocks) -> Storage:
 
 
 def _flat(storage: Storage, unit: int) -> Storage:
-    """One axis, padded to a multiple of the unit."""
+    """The tensor flattened to one axis, which is padded to a multiple of `unit`."""
     form, size = storage.form, ix.product(storage.form.dim)
-    if len(runs := form.runs) > 1 or (runs and not holds(f"{runs[0][1]} == 1")):
+    if len(runs := form.runs) > 1 or (runs and not holds(host.equal(runs[0][1], 1))):
         raise cudnnGraphNotSupportedError(
             f"it has {unit} values in a byte, so it must be dense, or have rows that start and end on whole bytes."
         )
@@ -118,11 +119,12 @@ def _flat(storage: Storage, unit: int) -> Storage:
 
 
 def in_bytes(storage: Storage, bits: int) -> Storage:
-    """Codes of fewer than 8 bits. The first in memory has a byte's lowest."""
+    """Packs codes of fewer than 8 bits into bytes. The first code takes a byte's lowest bits."""
     (dim, stride), count = storage.form, 8 // bits
     *outer, axis = storage.form.walked or [0]
-    has_rows = bool(dim) and holds(f"{stride[axis]} == 1") and guards().assume_multiple(dim[axis], count) == count
-    if not has_rows or not all(holds(f"({stride[other]}) % {count} == 0") for other in outer):
+    is_unit_stride = bool(dim) and holds(host.equal(stride[axis], 1))
+    has_rows = is_unit_stride and guards().assume_multiple(dim[axis], count) == count
+    if not has_rows or not all(holds(host.equal(host.remainder(stride[other], count), 0)) for other in outer):
         return in_bytes(_flat(storage, count), bits)
     dim = tuple(map(guards().resolve, dim))
     form = Form(with_item(dim, axis, dim[axis] // count), with_item([step // count for step in stride], axis, 1))
@@ -145,17 +147,18 @@ def is_head_major(form: Form) -> bool:
     if len(form.dim) != 4 or form.dim[1] == 1:
         return False
     _, per_head, per_token, per_column = form.stride
-    return holds(f"({form.dim[3] - 1}) * abs({per_column}) < {per_token} < {per_head}")
+    row_span = host.multiply(form.dim[3] - 1, host.absolute(per_column))
+    return holds(host.logical_and(host.less(row_span, per_token), host.less(per_token, per_head)))
 
 
 def _in_elements(offsets: Array, multiplier: int) -> Array:
-    """In int64. An offset that is out of range stays so, since the product cannot wrap."""
+    """The offsets in elements, as int64. The multiplication cannot wrap, so a bad offset stays out of range."""
     offsets = casts.convert(offsets, dt.int64)
     return offsets if multiplier == 1 else el.clip(offsets, -1, 2**62 // multiplier) * multiplier
 
 
-def end_to_end(storage: Storage, offsets: Array, multiplier: int, tokens: Index | None) -> Storage:
-    """A ragged tensor, as rows [token, head, column]. It reads as 0, and is not written, beyond a batch's end."""
+def ragged(storage: Storage, offsets: Array, multiplier: int, tokens: Index | None) -> Storage:
+    """A ragged tensor, stored as [token, head, column]. Past a sequence's end it reads as 0, and is not written."""
     dim, stride = storage.form
     if len(dim) != 4 or offsets.dtype.kind not in "iu" or not guards().equal(ix.product(offsets.extents), dim[0] + 1):
         raise GraphError(
@@ -166,7 +169,7 @@ def end_to_end(storage: Storage, offsets: Array, multiplier: int, tokens: Index 
     pitch = stride[2]
     if dim[2] == 1 and not is_head_major(storage.form):  # the stride of an axis of length 1 may be arbitrary
         pitch = next((row.dim[axis] * row.stride[axis] for axis in row.walked), 1)
-    if not holds(f"{pitch} > 0"):
+    if not holds(host.greater(pitch, 0)):
         raise GraphError("it is ragged, so its stride from one token to the next must be positive.")
     tokens, step = tokens or dim[0] * dim[2], number.wrap(pitch)
     offsets = _in_elements(offsets, multiplier)

@@ -1,4 +1,4 @@
-"""Reasoning about declared strides. Each conclusion leaves a guard, since an output's layout follows from it."""
+"""Tests on declared strides. Each leaves a guard, since an output's layout depends on the answer."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusewright.ir import host
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.index import Index
 from fusewright.ops.trace import guards
 
 
-def holds(condition: str) -> bool:
-    """Strides may be 0 or negative, so the algebra's proofs about lengths do not apply to them."""
-    return guards().decide(condition, bool(eval(condition, {}, guards().typical)))
+def holds(condition: host.Value) -> bool:
+    """Guards on a condition without trying to prove it: the algebra assumes positive symbols, and strides may be 0."""
+    return guards().holds(condition)
 
 
 class Form(NamedTuple):
@@ -22,36 +23,36 @@ class Form(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The axes from outermost to innermost. Of two with one stride, that of one element is inside."""
+        """The axes from outermost to innermost. If two have the same stride, one of length 1 is the inner."""
         value = guards().value
         order = sorted(range(len(self.dim)), key=lambda axis: (-abs(value(self.stride[axis])), self.dim[axis] == 1))
         for outer, inner in itertools.pairwise(order):
-            holds(f"abs({self.stride[outer]}) > abs({self.stride[inner]})") or holds(
-                f"abs({self.stride[outer]}) == abs({self.stride[inner]})"
-            )
+            sizes = host.absolute(self.stride[outer]), host.absolute(self.stride[inner])
+            if not holds(host.greater(*sizes)):  # these guard the order
+                holds(host.equal(*sizes))
         return order
 
     @property
     def walked(self) -> list[int]:
-        """The order of the axes that have several elements."""
+        """`order` without the axes of length 1."""
         return [axis for axis in self.order if self.dim[axis] != 1]
 
     @property
     def is_writable(self) -> bool:
-        """Whether the strides are positive, and give each element a place of its own."""
+        """Whether the strides are positive, and no two elements share an address."""
         reach: Index = 0
         for axis in reversed(self.walked):
-            if not holds(f"{self.stride[axis]} > {reach}"):
+            if not holds(host.greater(self.stride[axis], reach)):
                 return False
             reach = reach + self.stride[axis] * (self.dim[axis] - 1)
         return True
 
     @property
     def runs(self) -> list[tuple[Index, Index]]:
-        """The length and stride of each axis from the innermost, with those that follow on joined."""
+        """The length and stride of each axis from the innermost, after merging axes that are contiguous."""
         found: list[tuple[Index, Index]] = []
         for axis in reversed(self.walked):
-            if found and holds(f"{self.stride[axis]} == {found[-1][0] * found[-1][1]}"):
+            if found and holds(host.equal(self.stride[axis], found[-1][0] * found[-1][1])):
                 found[-1] = found[-1][0] * self.dim[axis], found[-1][1]
             else:
                 found.append((self.dim[axis], self.stride[axis]))
@@ -67,7 +68,7 @@ def channels_last(dim: Sequence[Index]) -> Form:
 
 
 def ordered_like(dim: Sequence[Index], model: Form) -> Form:
-    """Dense, with any further axes in front."""
+    """A dense form whose axes are in the model's order. Any extra axes are the outermost."""
     extra = len(dim) - len(model.dim)
     return dense(dim, [*range(extra), *(axis + extra for axis in model.order)] if extra >= 0 else None)
 

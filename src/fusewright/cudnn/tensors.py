@@ -8,31 +8,31 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.arguments import integer, integers
 from fusewright.cudnn.datatypes import _declared_type
-from fusewright.cudnn.description import Facts
+from fusewright.cudnn.description import TensorAttributes
 from fusewright.cudnn.errors import GraphError
 
 _NOT_SET = enums.data_type.NOT_SET
 
 
 class tensor:
-    """What is left unset here, `validate` fills in. Setters return the tensor, so they chain."""
+    """A tensor of a graph. `validate` infers the attributes that are left unset. Setters return the tensor."""
 
     def __init__(self) -> None:
-        self._given = Facts()
-        self._found: dict[str, Any] = {}  # kept apart, since it is found again for other shapes
+        self._given = TensorAttributes()
+        self._found: dict[str, Any] = {}  # inferred attributes, kept apart since other shapes infer others
         self._ragged_offset: tensor | None = None
         self._graph: object = None
 
     def __repr__(self) -> str:
-        return str(self._facts)
+        return str(self._attrs)
 
     @property
-    def _facts(self) -> Facts:
+    def _attrs(self) -> TensorAttributes:
         return self._given._replace(**self._found) if self._found else self._given
 
-    def _set(self, **facts: Any) -> tensor:
-        self._given = self._given._replace(**facts)
-        for name in facts:
+    def _set(self, **attrs: Any) -> tensor:
+        self._given = self._given._replace(**attrs)
+        for name in attrs:
             self._found.pop(name, None)
         return self
 
@@ -49,20 +49,20 @@ class tensor:
         return self._set(uid=integer(uid, "a uid"))
 
     def get_dim(self) -> list[int]:
-        return list(self._facts.dim or ())
+        return list(self._attrs.dim or ())
 
     def set_dim(self, dim: Iterable[int], /) -> tensor:
         return self._set(dim=integers(dim, "dim", are_axes=True))
 
     def get_stride(self) -> list[int]:
-        return list(self._facts.stride or ())
+        return list(self._attrs.stride or ())
 
     def set_stride(self, stride: Iterable[int], /) -> tensor:
         return self._set(stride=integers(stride, "stride", are_axes=True))
 
     def get_data_type(self) -> enums.data_type:
-        """NOT_SET for a dtype that the API lacks."""
-        declared = self._facts.data_type
+        """The data type, or NOT_SET for a dtype that the API lacks."""
+        declared = self._attrs.data_type
         return _NOT_SET if isinstance(declared, str) else declared
 
     def set_data_type(self, data_type: Any = _NOT_SET) -> tensor:
@@ -107,14 +107,14 @@ class tensor:
         return self._given.vector_dimension
 
     def set_vector_count_and_dimension(self, count: int, dimension: int, /) -> tensor:
-        """Each element is then so many values along that axis. Dims and strides count such vectors."""
+        """Makes each element a vector of `count` values along that axis. Dims and strides count vectors."""
         return self._set(vector_count=integer(count, "a vector count"), vector_dimension=integer(dimension, "an axis"))
 
     def get_ragged_offset_multiplier(self) -> int:
         return self._given.ragged_offset_multiplier
 
     def set_ragged_offset_multiplier(self, multiplier: int, /) -> tensor:
-        """Its ragged offsets then count in units of so many elements. With the token stride, they count tokens."""
+        """Makes the ragged offsets count units of `multiplier` elements. With the token stride, they count tokens."""
         return self._set(ragged_offset_multiplier=integer(multiplier, "a ragged offset multiplier"))
 
     def set_ragged_offset(self, offset: tensor | None, /) -> tensor:

@@ -1,9 +1,10 @@
-"""From a description to a graph of ours. Every size is a symbol, so that one translation serves many graphs."""
+"""Translates a description to the graph IR. Every size is a symbol, so that one translation serves many graphs."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,17 +12,18 @@ from typing import Any, NamedTuple
 from fusewright.api.tracing import packed_strides
 from fusewright.cudnn import storage, strides
 from fusewright.cudnn.checks import data_type_of, require_bounded
-from fusewright.cudnn.description import Description, Facts, Link, Ref, Scores, Step, leaves, mapped
+from fusewright.cudnn.description import Description, Link, Operation, Ref, Scores, TensorAttributes, leaves, mapped
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import BITS, FORMATS, Format
 from fusewright.cudnn.nodes import KINDS
-from fusewright.cudnn.nodes.call import Call, Made, Scoring
+from fusewright.cudnn.nodes.call import Call, Output, Scoring
 from fusewright.cudnn.nodes.norms import NORMS
 from fusewright.cudnn.nodes.rearranging import VIEWS
 from fusewright.cudnn.storage import Blocks
 from fusewright.cudnn.strides import Form
 from fusewright.ir import dtypes as dt
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import DTypeError, FusewrightError
@@ -36,7 +38,7 @@ from fusewright.runtime.memory import HOST, Layout
 
 
 class Slot(NamedTuple):
-    """A tensor that the pack must hold, as a plain array."""
+    """A tensor that the pack must hold, described as a plain strided array."""
 
     tensor: int
     dtype: dt.DType
@@ -51,11 +53,11 @@ class Translation:
     by_value: list[Slot] = field(default_factory=list)  # its run-time numbers
     forms: dict[int, Form] = field(default_factory=dict)  # of the nodes' outputs, as their users see them
     types: dict[int, data_type] = field(default_factory=dict)
-    factors: set[dt.DType] = field(default_factory=set)  # of its products
+    matmul_dtypes: set[dt.DType] = field(default_factory=set)  # of the operands of its matmuls and convolutions
 
 
 @contextlib.contextmanager
-def _blaming(what: object) -> Iterator[None]:
+def _errors_naming(what: object) -> Iterator[None]:
     try:
         yield
     except (cudnnGraphNotSupportedError, DTypeError) as error:
@@ -68,84 +70,84 @@ class _Translator(Trace, Call):
     def __init__(self, description: Description, tf32: bool) -> None:
         super().__init__()
         self.description, self.tf32, self.scoring = description, tf32, None
-        self.guards.typical |= description.symbols()
-        self.made = Translation(self.guards)
+        self.guards.hints |= description.symbols()
+        self.translation = Translation(self.guards)
         self.values: dict[int, Array] = {}
-        self.forms: dict[int, Form] = {}  # of the values, so not in vectors
+        self.forms: dict[int, Form] = {}  # these count values, not vectors
         self.buffers: list[Buffer] = []
         self.results: list[tuple[int, Form, Blocks | None]] = []
-        self.makers = {tensor: step for step in description.nodes for tensor in step.outputs if tensor is not None}
-        self._consumers = collections.defaultdict[int, list[Step]](list)
-        for step in description.nodes:
-            for ref in step.operands:
-                self._consumers[ref.index].append(step)
-        self.has_norm = any(step.kind in NORMS for step in description.nodes)
-        # The scores that attention's functions are given, and in time all that is computed from them.
+        self.producers = {tensor: op for op in description.nodes for tensor in op.outputs if tensor is not None}
+        self._consumers = collections.defaultdict[int, list[Operation]](list)
+        for op in description.nodes:
+            for ref in op.operands:
+                self._consumers[ref.index].append(op)
+        self.has_norm = any(op.kind in NORMS for op in description.nodes)
+        # The tensors that score functions are called with. `add` extends it with all that is computed from them.
         self.of_scores = {
             x.given.index
-            for step in description.nodes
-            for x in leaves(tuple(step.arguments.values()))
+            for op in description.nodes
+            for x in leaves(tuple(op.arguments.values()))
             if isinstance(x, Scores)
         }
 
-    def facts(self, tensor: int) -> Facts:
+    def attrs(self, tensor: int) -> TensorAttributes:
         return self.description.tensors[tensor]
 
     @property
     def dtype(self) -> dt.DType:
-        given = self.step.computes_in(self.description.defaults)
+        given = self.operation.computes_in(self.description.defaults)
         if given is data_type.NOT_SET:
             raise GraphError("it has no compute type. Give it or pygraph a compute_data_type.")
         assert isinstance(given, data_type)
         return FORMATS[given].dtype
 
     def _data_type(self, tensor: int) -> data_type:
-        found = self.made.types.get(tensor) or data_type_of(self.description, tensor)
-        if found is data_type.NOT_SET and (maker := self.makers.get(tensor)) and maker.kind in VIEWS:
-            found = self._data_type(maker.arguments["input"].index)
+        found = self.translation.types.get(tensor) or data_type_of(self.description, tensor)
+        if found is data_type.NOT_SET and (producer := self.producers.get(tensor)) and producer.kind in VIEWS:
+            found = self._data_type(producer.arguments["input"].index)
         assert isinstance(found, data_type)
-        self.made.types[tensor] = found
+        self.translation.types[tensor] = found
         return found
 
     def format(self, tensor: int) -> Format:
         if (found := self._data_type(tensor)) is data_type.NOT_SET:
-            default = "intermediate" if self.facts(tensor).is_virtual else "io"
-            raise GraphError(f"{self.facts(tensor)} has no data type. Set one, or give pygraph an {default}_data_type.")
+            default = "intermediate" if self.attrs(tensor).is_virtual else "io"
+            raise GraphError(f"{self.attrs(tensor)} has no data type. Set one, or give pygraph an {default}_data_type.")
         return FORMATS[found]
 
     def vectors(self, tensor: int) -> tuple[int, int] | None:
-        facts, usual = self.facts(tensor), FORMATS.get(self._data_type(tensor), BITS).vector
-        count = facts.vector_count if facts.vector_count != 1 else usual
-        return None if count == 1 else (1 if facts.vector_dimension < 0 else facts.vector_dimension, count)
+        attrs, usual = self.attrs(tensor), FORMATS.get(self._data_type(tensor), BITS).vector
+        count = attrs.vector_count if attrs.vector_count != 1 else usual
+        return None if count == 1 else (1 if attrs.vector_dimension < 0 else attrs.vector_dimension, count)
 
     def _vector_axis(self, tensor: int, dim: tuple[Index, ...]) -> tuple[int, int] | None:
         if (vectors := self.vectors(tensor)) and (vectors[0] >= len(dim) or vectors[1] < 1):
             raise GraphError(
-                f"{self.facts(tensor)} has vectors of {vectors[1]} along axis {vectors[0]}, of {len(dim)}."
+                f"{self.attrs(tensor)} has vectors of {vectors[1]} along axis {vectors[0]}, of {len(dim)}."
             )
         return vectors
 
     def declared(self, tensor: int) -> tuple[tuple[Index, ...] | None, tuple[Index, ...] | None]:
-        def length(axis: int, typical: int) -> Index:
-            name = f"n{tensor}_{axis}"
-            self.guards.decide(f"{name} == {typical}" if typical <= 1 else f"{name} >= 2", True)
-            return typical if typical <= 1 else self.guards.resolve(ix.symbol(name))
+        def length(axis: int, hint: int) -> Index:
+            symbol = ix.symbol(f"n{tensor}_{axis}")
+            self.guards.decide(host.equal(symbol, hint) if hint <= 1 else host.greater_equal(symbol, 2), True)
+            return hint if hint <= 1 else self.guards.resolve(symbol)
 
-        facts = self.facts(tensor)
-        dim = None if facts.dim is None else tuple(length(*item) for item in enumerate(facts.dim))
+        attrs = self.attrs(tensor)
+        dim = None if attrs.dim is None else tuple(length(*item) for item in enumerate(attrs.dim))
         if dim is not None and (vectors := self._vector_axis(tensor, dim)):
             dim = views.with_item(dim, vectors[0], dim[vectors[0]] * vectors[1])
-        stride = tuple(ix.symbol(f"s{tensor}_{axis}") for axis in range(len(facts.stride or ())))
-        return dim, None if facts.stride is None else stride
+        stride = tuple(ix.symbol(f"s{tensor}_{axis}") for axis in range(len(attrs.stride or ())))
+        return dim, None if attrs.stride is None else stride
 
     def form(self, tensor: int) -> Form:
-        if tensor not in self.forms:  # a link is not read beforehand, and may have no form to give
+        if tensor not in self.forms:  # a link's tensor has no form until it is read
             self.read(tensor)
         dim, stride = self.forms[tensor]
         return Form(tuple(map(self.guards.resolve, dim)), stride)
 
     def uses_tf32(self, dtype: dt.DType) -> bool:
-        self.made.factors.add(dtype)
+        self.translation.matmul_dtypes.add(dtype)
         return self.tf32 and dtype is dt.float32
 
     def _in_vectors(self, tensor: int, dim: tuple[Index, ...]) -> tuple[Index, ...]:
@@ -154,12 +156,12 @@ class _Translator(Trace, Call):
         axis, count = vectors
         if not self.guards.equal(dim[axis], self.guards.quotient(dim[axis], count) * count):
             raise GraphError(
-                f"{self.facts(tensor)} has dim {list(described(dim))}, which vectors of {count} do not fill."
+                f"{self.attrs(tensor)} has dim {list(described(dim))}, which vectors of {count} do not fill."
             )
         return views.with_item(dim, axis, self.guards.resolve(dim[axis]) // count)
 
     def _note(self, tensor: int, dim: tuple[Index, ...], stride: tuple[Index, ...]) -> Form:
-        """Gives the form that the user sees."""
+        """Records a tensor's form. Returns the form that the user sees, which counts vectors."""
         seen = Form(self._in_vectors(tensor, dim), stride)
         self.forms[tensor] = strides.ordered_like(dim, seen) if self.vectors(tensor) else seen
         return seen
@@ -167,14 +169,14 @@ class _Translator(Trace, Call):
     def _memory(
         self, tensor: int, form: Form, blocks: Blocks | None, is_output: bool = False
     ) -> tuple[storage.Storage, Array]:
-        """Adds an input to the graph."""
-        facts, format, vectors = self.facts(tensor), self.format(tensor), self.vectors(tensor)
-        in_bits = self.has_norm if facts.in_bits is None else facts.in_bits
-        if self._data_type(tensor) is data_type.BOOLEAN and in_bits and facts.ragged_offset is None:
+        """Adds an input to the graph for the tensor's memory. Returns the tensor's storage and that input."""
+        attrs, format, vectors = self.attrs(tensor), self.format(tensor), self.vectors(tensor)
+        in_bits = self.has_norm if attrs.in_bits is None else attrs.in_bits
+        if self._data_type(tensor) is data_type.BOOLEAN and in_bits and attrs.ragged_offset is None:
             format = BITS
-        bits, is_tiled = format.code.bits if format.code else 8, facts.reordering is not tensor_reordering.NONE
-        offsets = None if facts.ragged_offset is None else self.read(facts.ragged_offset)
-        with _blaming(facts):
+        bits, is_tiled = format.code.bits if format.code else 8, attrs.reordering is not tensor_reordering.NONE
+        offsets = None if attrs.ragged_offset is None else self.read(attrs.ragged_offset)
+        with _errors_naming(attrs):
             ways = is_tiled, vectors is not None, offsets is not None, bits < 8
             if sum(ways) > 1 or (is_tiled and blocks is None):
                 raise cudnnGraphNotSupportedError(
@@ -186,43 +188,43 @@ class _Translator(Trace, Call):
             kept = storage.in_tiles(kept, blocks) if is_tiled and blocks else kept
             kept = storage.in_bytes(kept, bits) if bits < 8 and 0 not in form.dim else kept
             if offsets is not None:
-                tokens = ix.symbol(f"t{tensor}") if facts.tokens else None
-                if is_output and facts.stride and storage.is_head_major(kept.form):
+                tokens = ix.symbol(f"t{tensor}") if attrs.tokens else None
+                if is_output and attrs.stride and storage.is_head_major(kept.form):
                     tokens = ix.symbol(f"h{tensor}")
-                kept = storage.end_to_end(kept, offsets, facts.ragged_offset_multiplier, tokens)
+                kept = storage.ragged(kept, offsets, attrs.ragged_offset_multiplier, tokens)
         dim, value = tuple(map(self.guards.resolve, kept.form.dim)), self.guards.value
-        typical = Layout(kept.dtype, tuple(map(value, dim)), tuple(map(value, kept.form.stride)), HOST, 1)
-        stride = packed_strides([f"({step})" for step in kept.form.stride], typical, dim, self.guards)
-        alignment = facts.alignment_for(kept.dtype.itemsize)
+        hint = Layout(kept.dtype, tuple(map(value, dim)), tuple(map(value, kept.form.stride)), HOST, 1)
+        stride = packed_strides(kept.form.stride, hint, dim, self.guards)
+        alignment = attrs.alignment_for(kept.dtype.itemsize)
         self.buffers.append(Buffer(f"in{len(self.buffers)}", kept.dtype, dim, stride, alignment))
-        self.made.in_memory.append(Slot(tensor, kept.dtype, kept.form))
+        self.translation.in_memory.append(Slot(tensor, kept.dtype, kept.form))
         return kept, Array(Input((), dim, kept.dtype, len(self.buffers) - 1))
 
     def _number(self, tensor: int, form: Form) -> Array:
-        facts, format = self.facts(tensor), self.format(tensor)
+        attrs, format = self.attrs(tensor), self.format(tensor)
         if any(length != 1 for length in form.dim) or format.code or format.vector > 1:
             raise cudnnGraphNotSupportedError(
-                f"{facts} is passed by value, so it must be one number of a plain data type; it has dim {facts.dim}."
+                f"{attrs} is passed by value, so it must be one number of a plain data type; it has dim {attrs.dim}."
             )
-        wide = dt.float64 if format.dtype.kind == "f" or isinstance(facts.value, float) else dt.int64
-        if facts.is_constant:
-            return views.reshaped(format.rounded(casts.convert(facts.value, wide)), form.dim)
+        wide = dt.float64 if format.dtype.kind == "f" or isinstance(attrs.value, float) else dt.int64
+        if attrs.is_constant:
+            return views.reshaped(format.rounded(casts.convert(attrs.value, wide)), form.dim)
         self.guards.per_call.add(f"v{tensor}")
-        self.made.by_value.append(Slot(tensor, format.dtype, form))
+        self.translation.by_value.append(Slot(tensor, format.dtype, form))
         return views.reshaped(format.rounded(Array(Scalar((), (), wide, f"v{tensor}"))), form.dim)
 
     def read(self, tensor: int, blocks: Blocks | None = None) -> Array:
-        facts = self.facts(tensor)
+        attrs = self.attrs(tensor)
         if tensor not in self.values:
-            if facts.is_virtual or tensor in self.makers:
+            if attrs.is_virtual or tensor in self.producers:
                 raise GraphError(
-                    f"{facts} has no value here. It must be real, or come from a node that does not need it."
+                    f"{attrs} has no value here. It must be real, or come from a node that does not need it."
                 )
             dim, stride = self.declared(tensor)
             if dim is None or stride is None:
-                raise GraphError(f"{facts} is an input, so it needs a dim and a stride.")
+                raise GraphError(f"{attrs} is an input, so it needs a dim and a stride.")
             form = self._note(tensor, dim, stride)
-            if facts.is_pass_by_value:
+            if attrs.is_pass_by_value:
                 self.values[tensor] = self._number(tensor, form)
             else:
                 kept, memory = self._memory(tensor, form, blocks)
@@ -230,25 +232,25 @@ class _Translator(Trace, Call):
         self.format(tensor)
         return self.values[tensor].copy()
 
-    def consumers(self, tensor: int) -> list[Step]:
+    def consumers(self, tensor: int) -> list[Operation]:
         return self._consumers[tensor]
 
     def write(self, link: Link, value: Array) -> None:
-        if link.index in self.values or link.index in self.makers:
+        if link.index in self.values or link.index in self.producers:
             raise GraphError(
-                f"it writes {self.facts(link.index)}, which the graph also reads or makes. Give it its own."
+                f"it writes {self.attrs(link.index)}, which the graph also reads or makes. Give it its own."
             )
         self._finish(link.index, value)
 
-    def _finish(self, tensor: int, result: Made | Array) -> None:
+    def _finish(self, tensor: int, result: Output | Array) -> None:
         value, usual, blocks = (
-            result if isinstance(result, Made) else Made(result, strides.dense(result.extents).stride)
+            result if isinstance(result, Output) else Output(result, strides.dense(result.extents).stride)
         )
-        facts, (dim, stride) = self.facts(tensor), self.declared(tensor)
-        if not facts.is_virtual or self._data_type(tensor) is not data_type.NOT_SET:  # or nothing can use it
+        attrs, (dim, stride) = self.attrs(tensor), self.declared(tensor)
+        if not attrs.is_virtual or self._data_type(tensor) is not data_type.NOT_SET:  # else no node can read it
             value = self.format(tensor).rounded(value)
         self.values[tensor] = value
-        if dim is not None and facts.reordering is not tensor_reordering.NONE and len(dim) == value.ndim:
+        if dim is not None and attrs.reordering is not tensor_reordering.NONE and len(dim) == value.ndim:
             for axis in range(value.ndim)[-2:]:  # it may be declared with its padding
                 if self.guards.at_most(value.extents[axis], dim[axis]):
                     value = views.framed(value, axis, 0, dim[axis])
@@ -257,33 +259,33 @@ class _Translator(Trace, Call):
         fits = dim is None or views.same_extents(dim, value.extents)
         if not fits or len(stride or value.extents) != value.ndim:
             raise GraphError(
-                f"{facts} comes out with dim {list(described(value.extents))}, and was given dim {facts.dim} "
-                f"and stride {facts.stride}."
+                f"{attrs} comes out with dim {list(described(value.extents))}, and was given dim {attrs.dim} "
+                f"and stride {attrs.stride}."
             )
         if stride is None and usual is None:
-            raise GraphError(f"no operand has the dim of {facts}, so it needs strides. Give it some with set_stride().")
+            raise GraphError(f"no operand has the dim of {attrs}, so it needs strides. Give it some with set_stride().")
         if stride is None and usual is not None and self.vectors(tensor):
             usual = strides.ordered_like(self._in_vectors(tensor, value.extents), Form(value.extents, usual)).stride
-        self.made.forms[tensor] = form = self._note(tensor, value.extents, stride or usual or ())
-        require_bounded(facts, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
-        if not facts.is_virtual:
-            self.results.append((tensor, self.made.forms[tensor], blocks))
+        self.translation.forms[tensor] = form = self._note(tensor, value.extents, stride or usual or ())
+        require_bounded(attrs, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
+        if not attrs.is_virtual:
+            self.results.append((tensor, self.translation.forms[tensor], blocks))
 
     @contextlib.contextmanager
-    def _at(self, step: Step, scoring: Scoring | None) -> Iterator[None]:
-        before = vars(self).get("step"), self.scoring
-        self.step, self.scoring = step, scoring
+    def _at(self, op: Operation, scoring: Scoring | None) -> Iterator[None]:
+        before = vars(self).get("operation"), self.scoring
+        self.operation, self.scoring = op, scoring
         try:
-            with _blaming(step):
+            with _errors_naming(op):
                 yield
         finally:
-            self.step, self.scoring = before[0] or step, before[1]
+            self.operation, self.scoring = before[0] or op, before[1]
 
-    def _computed(self, step: Step, value_of: Any) -> list[Any]:
+    def _computed(self, op: Operation, value_of: Any) -> list[Any]:
         given = {
-            key: mapped(lambda x: value_of(x.index) if type(x) is Ref else x, x) for key, x in step.arguments.items()
+            key: mapped(lambda x: value_of(x.index) if type(x) is Ref else x, x) for key, x in op.arguments.items()
         }
-        found = KINDS[step.kind].formula(self, **given)
+        found = KINDS[op.kind].formula(self, **given)
         return found if isinstance(found, list) else [found]
 
     def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
@@ -291,28 +293,28 @@ class _Translator(Trace, Call):
         known[function.given.index] = score
 
         def value_of(tensor: int) -> Array:
-            return known[tensor] if tensor in known else scoring.pick(str(self.facts(tensor)), self.read(tensor))
+            return known[tensor] if tensor in known else scoring.pick(str(self.attrs(tensor)), self.read(tensor))
 
-        for step in self.description.leading_to([function.result.index]):
-            if step.outputs[0] in self.of_scores and step.outputs[0] not in known:
-                with self._at(step, scoring):
-                    known[self.output()] = self.format(self.output()).rounded(self._computed(step, value_of)[0])
+        for op in self.description.leading_to([function.result.index]):
+            if op.outputs[0] in self.of_scores and op.outputs[0] not in known:
+                with self._at(op, scoring):
+                    known[self.output()] = self.format(self.output()).rounded(self._computed(op, value_of)[0])
         return value_of(function.result.index)
 
-    def add(self, step: Step) -> None:
-        outputs = [tensor for tensor in step.outputs if tensor is not None]
+    def add(self, op: Operation) -> None:
+        outputs = [tensor for tensor in op.outputs if tensor is not None]
 
         def computed() -> tuple[Array, ...]:
-            for tensor, result in zip(step.outputs, self._computed(step, self.read), strict=False):
+            for tensor, result in zip(op.outputs, self._computed(op, self.read), strict=False):
                 if tensor is not None:
                     self._finish(tensor, result)
-            made = (*outputs, *(ref.index for ref in step.operands))  # links among those may have been written
+            made = (*outputs, *(ref.index for ref in op.operands))  # links among those may have been written
             return tuple(self.values[tensor] for tensor in made if tensor in self.values)
 
-        with self._at(step, None):
-            if self.of_scores.isdisjoint(ref.index for ref in step.operands):
-                self.labelled(step.kind, computed)
-            elif KINDS[step.kind].is_pointwise and self.facts(outputs[0]).is_virtual:
+        with self._at(op, None):
+            if self.of_scores.isdisjoint(ref.index for ref in op.operands):
+                self.labelled(op.kind, computed)
+            elif KINDS[op.kind].is_pointwise and self.attrs(outputs[0]).is_virtual:
                 self.of_scores.update(outputs)
             else:
                 raise cudnnGraphNotSupportedError(
@@ -327,17 +329,18 @@ class _Translator(Trace, Call):
         for tensor, form, blocks in self.results:
             kept, memory = self._memory(tensor, form, blocks, is_output=True)
             if 0 not in form.dim:
-                writes[memory.node.attr] = self.labelled("store", lambda: kept.store(self.values[tensor], memory)).node  # noqa: B023
-        self.made.graph = Graph(tuple(self.buffers), (), writes, self.labels)
-        return self.made
+                store = functools.partial(kept.store, self.values[tensor], memory)
+                writes[len(self.buffers) - 1] = self.labelled("store", store).node
+        self.translation.graph = Graph(tuple(self.buffers), (), writes, self.labels)
+        return self.translation
 
 
 def translate(description: Description, tf32: bool) -> Translation:
-    """The description has passed `checks`. With `tf32`, a GPU may round the factors of float32 products."""
+    """Translates a description that has passed `checks`. With `tf32`, a GPU may round float32 matmul operands."""
     translator = _Translator(description, tf32)
     # A ragged offset may be made after the node that needs it.
     first = description.leading_to(x.ragged_offset for x in description.tensors if x.ragged_offset is not None)
     with translator.active():
-        for step in {step.outputs: step for step in (*first, *description.nodes)}.values():
-            translator.add(step)
+        for op in {op.outputs: op for op in (*first, *description.nodes)}.values():
+            translator.add(op)
         return translator.finished()

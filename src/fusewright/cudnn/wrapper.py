@@ -24,8 +24,8 @@ from fusewright.runtime.memory import HOST, Device, Layout, find_device
 
 __all__ = ["Graph", "data_type", "get_default_handle", "heur_mode"]
 
-_MAKERS = "tensor", "tensor_like", "tensor_scalar"
-_OPEN = (
+_TENSOR_METHODS = "tensor", "tensor_like", "tensor_scalar"
+_FORWARDED_METHODS = (
     "get_nodes",
     "get_workspace_size",
     "get_workspace_size_plan_at_index",
@@ -36,7 +36,7 @@ _OPEN = (
 
 
 def get_default_handle(stream: Any = None) -> int:
-    """One handle for the current device, on this stream or on PyTorch's current one."""
+    """The shared handle of the current device, set to this stream or to PyTorch's current one."""
     device, torch = find_device(), sys.modules.get("torch")
     if stream is None and device != HOST and torch is not None:
         stream = torch.cuda.current_stream()
@@ -45,7 +45,7 @@ def get_default_handle(stream: Any = None) -> int:
 
 
 def _empty(dim: Sequence[int], stride: Sequence[int], declared: data_type, device: Device, like: Any) -> Any:
-    """A PyTorch tensor, unless the arrays are of another kind and are on the CPU or PyTorch is missing."""
+    """Allocates an output with PyTorch. If PyTorch is missing, or `like` is another CPU array, it is of that kind."""
     kind = adapter_for(like)
     if (kind is None or kind.name == "PyTorch" or device != HOST) and is_torch_available():
         if (dtype := _cudnn_to_torch_data_type(declared)) is not None and declared is not data_type.FP4_E2M1:
@@ -61,7 +61,7 @@ def _empty(dim: Sequence[int], stride: Sequence[int], declared: data_type, devic
 
 
 class Graph:
-    """Use it in a `with` block, whose end builds it. Other keyword arguments are `pygraph`'s.
+    """A graph that is described in a `with` block and built at its end. Other keyword arguments are `pygraph`'s.
 
     A node's operand is called `node::parameter`, or `node::position`. A node with no name is `method.N`. With
     `handle="auto"`, or with none at all, it runs on PyTorch's current stream.
@@ -85,7 +85,7 @@ class Graph:
         self._heuristics = heuristics or [heur_mode.A, heur_mode.FALLBACK]
         self._asked = (inputs or (), outputs or ()) if inputs or outputs else None
         self._order: tuple[list[tensor], list[tensor]] | None = None
-        self._arrays: dict[int, tuple[Any, tensor]] = {}  # each array is kept, so that its id stays its own
+        self._arrays: dict[int, tuple[Any, tensor]] = {}  # each array is kept alive, so that its id is not reused
         self._named: dict[str, tensor] = {}
         self._counts = collections.Counter[str]()
         self._node_names: set[str] = set()
@@ -116,7 +116,7 @@ class Graph:
             raise AttributeError(f"Graph has no attribute {name!r}")
         if name in KINDS:
             return functools.partial(self._add, name)
-        if name not in (*_MAKERS, *_OPEN):
+        if name not in (*_TENSOR_METHODS, *_FORWARDED_METHODS):
             raise GraphError(f"a Graph builds and runs itself, so it has no {name}. Use pygraph for that.")
         method: Callable[..., Any] = getattr(self._inner, name)
         return method
@@ -169,7 +169,7 @@ class Graph:
         return next((name for name, known in self._named.items() if known is item), item.get_name())
 
     def set_io_tuples(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """The order of a call's arguments and results. Each is a name, a tensor, or the array that a node was given."""
+        """Sets the order of a call's arguments and results. Each is a name, a tensor, or an array given to a node."""
         if not isinstance(inputs, list | tuple) or not isinstance(outputs, list | tuple):
             raise GraphError("inputs and outputs must be lists or tuples.")
         if not self._inner.get_execution_plan_count():
@@ -190,7 +190,7 @@ class Graph:
         self._order = order
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """With a dict, which gains the outputs that it lacks; or with the inputs in the order of `set_io_tuples`.
+        """Runs the graph on a dict, to which it adds missing outputs, or on inputs in the order of `set_io_tuples`.
 
         Keyword arguments are those of `pygraph.execute`.
         """
@@ -198,7 +198,7 @@ class Graph:
             raise GraphError("the graph is built at the end of its `with` block. Call it after that.")
         handle = kwargs.pop("handle", self._handle)
         handle = get_default_handle() if handle in (None, "auto") else handle
-        device, is_dict = handles.place_of(handle).device, len(args) == 1 and isinstance(args[0], dict)
+        device, is_dict = handles.placement_of(handle).device, len(args) == 1 and isinstance(args[0], dict)
         if is_dict:
             pack = {self._find(key): array for key, array in args[0].items()}
             outputs = [item for item in self._real[1] if item not in pack]

@@ -1,4 +1,4 @@
-"""What a run is given: arrays, numbers and a stream."""
+"""The arguments of a plan's `run`: arrays, numbers and a stream."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DEFAULT_STREAMS = (0, 1)
 
 
 def array(name: str, value: Any) -> Any:
-    """A plan sees only memory, so a tensor that requires grad is welcome."""
+    """Checks that a value is an array. A tensor that requires grad is detached, since a plan sees only memory."""
     if adapter_for(value) is None:
         raise ArgumentError(f"{name} must be an array, got {type(value).__name__}.")
     return value.detach() if getattr(value, "requires_grad", False) else value
@@ -37,7 +37,7 @@ def framework(value: Any) -> str:
 
 
 def identity(value: Any) -> tuple[tuple[Any, ...], int]:
-    """Equal for arrays of one layout at one address."""
+    """A key that is equal for arrays with the same layout and address."""
     return adapter_for(value).borrow(value)[:2]  # type: ignore[union-attr]
 
 
@@ -54,7 +54,7 @@ def _handle(stream: Any) -> int:
 
 @contextlib.contextmanager
 def on_stream(stream: Any, like: Any) -> Iterator[None]:
-    """Makes it the current one of the array's framework, so that temporaries also belong to it."""
+    """Makes the stream current in the array's framework, so that temporaries are allocated on it too."""
     handle, device = _handle(stream), layout(like).device
     if device.gpu is None:
         yield

@@ -1,4 +1,4 @@
-"""Element types: CUTLASS's names for ours, and how values enter and leave an epilogue."""
+"""CUTLASS's element types, and the conversions of values that enter and leave an epilogue."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Elements(NamedTuple):
 
 
 def as_element(spec: Any, what: str, void: bool = False) -> DataType:
-    """Also takes the dtypes of any framework."""
+    """The `DataType` for a `DataType` or for any framework's dtype."""
     if isinstance(spec, DataType) and (void or spec is not DataType.void):
         return spec
     name = dt.dtype_name(spec)
@@ -55,13 +55,13 @@ def magnitude(dtype: dt.DType) -> int:
 
 
 def loaded(x: Any, doubles: bool) -> Array:
-    """An array or a number as an epilogue computes with it. Integers stay so until they meet a float."""
+    """Converts an array or a number to the dtype that an epilogue computes in. Integers become int32."""
     is_float = casts.result_type(x).kind == "f"
     return casts.convert(x, dt.float64 if doubles else dt.float32 if is_float else dt.int32)
 
 
 def stored(x: Array, element: DataType) -> Array:
-    """As CUTLASS converts, where integers are the nearest, and saturate."""
+    """Converts a result as CUTLASS does: a conversion to an integer rounds to nearest, and saturates."""
     dtype = DTYPES[element]
     if dtype.kind != "f" and x.dtype is not dtype:
         x = elementwise.round(x) if x.dtype.kind == "f" else elementwise.clip(x, *dt.limits(dtype))

@@ -21,7 +21,7 @@ E = TypeVar("E", bound=enum.Enum)
 
 
 def member(kind: type[E], value: Any) -> E:
-    """Also takes its name, as in "tensor_op"."""
+    """The enum's member, given as itself or by a name such as "tensor_op"."""
     spelled = value.replace("_", "").lower() if isinstance(value, str) else None
     for found in kind:
         if found is value or found.name.replace("_", "").lower() == spelled:
@@ -68,7 +68,7 @@ def as_tile_description(value: Any) -> TileDescription:
 
 
 class Hint:
-    """A plan's attribute, of an enum or of what a function returns. None gives its default back."""
+    """A plan's attribute that is checked against an enum, or by a function. Setting None restores its default."""
 
     def __init__(self, kind: type[enum.Enum] | Callable[[Any], Any], default: Any = None) -> None:
         self._convert = functools.partial(member, kind) if isinstance(kind, enum.EnumMeta) else kind  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""What a plan constructs: its settings at one moment, and the compiled function that they stand for."""
+"""What `construct` returns: a snapshot of a plan's settings, and the compiled function for them."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from fusewright.system.bounded import BoundedCache
 #: The arguments of one call of the compiled function. The first is A.
 Call = tuple[Any, ...]
 
-#: So many of a grouped product's problems are remembered as sound.
-_MOST_VETTED = 4096
+#: How many of a grouped GEMM's problems are remembered as valid.
+_MOST_VALIDATED = 4096
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(translation: Linear | Visited) -> Function:
-    """Plans that are alike share their kernels."""
+    """Plans with equal settings share one function, and so its kernels."""
     return Function(translation)
 
 
@@ -45,7 +45,7 @@ class Operation:
         return self
 
     def emit(self) -> str:
-        """Python that makes the plan again. Kernels have no source until they know their arrays."""
+        """Python source that makes the plan again. There is no kernel source until the arrays are known."""
         arguments = [] if self._kind is None else [f"kind={self._kind.name.lower()!r}"]
         arguments += [f"element_{name}={element}" for name, element in self._elements._asdict().items()]
         lines = [f"from fusewright.cutlass import DataType, {self._plan}, Tensor, emit, epilogue", ""]
@@ -68,7 +68,7 @@ class Operation:
         return all(DTYPES[element].kind != "f" for element in (self._elements.A, self._elements.B, self._elements.D))
 
     def _linear(self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any, *geometry: Any) -> Call:
-        """D is passed on as it is. With beta 0, C is not looked at."""
+        """The compiled function's arguments for a linear epilogue. D is not checked here, nor is C if beta is 0."""
         alpha, beta = float(_arguments.number("alpha", alpha)), float(_arguments.number("beta", beta))
         if self._is_integral and all(x.is_integer() and abs(x) < 2**31 for x in (alpha, beta)):
             alpha, beta = int(alpha), int(beta)  # so that sums beyond float32's 24 bits stay exact
@@ -84,19 +84,19 @@ class Operation:
         return A, B, C, D, alpha, beta, self._slopes, *geometry
 
     @functools.cached_property
-    def _vetted(self) -> BoundedCache[object, None]:
-        return BoundedCache(_MOST_VETTED)
+    def _validated(self) -> BoundedCache[object, None]:
+        return BoundedCache(_MOST_VALIDATED)
 
-    def _vet(self, calls: Sequence[Call]) -> None:
-        """Refuses any of the calls before the first has written. Planning is slow, so verdicts are kept."""
+    def _validate(self, calls: Sequence[Call]) -> None:
+        """Plans every call, so that a bad one is refused before any writes. Planning is slow, so passes are cached."""
         for position, call in enumerate(calls):
             key = tuple(x if x is None else _arguments.identity(x) for x in call[:4])
-            if key not in self._vetted:
+            if key not in self._validated:
                 try:
                     self._function.plan(*call)
                 except FusewrightError as error:
                     raise type(error)(f"in problem {position}, {error}") from None
-                self._vetted.store(key, None)
+                self._validated.store(key, None)
 
     def _launch(self, calls: Sequence[Call], sync: bool, print_module: bool, stream: Any) -> _arguments.Arguments:
         for call in calls:
@@ -113,7 +113,7 @@ class Operation:
         return arguments
 
     def _grouped(self, A: Any, B: Any, C: Any, D: Any, alpha: Any, beta: Any) -> list[Call]:
-        """C and D may be None."""
+        """The arguments of each problem of a grouped GEMM. C and D may be None."""
         lists = {"A": A, "B": B} | {name: items for name, items in (("C", C), ("D", D)) if items is not None}
         for name, items in lists.items():
             if not isinstance(items, list | tuple) or len(items) != len(A):

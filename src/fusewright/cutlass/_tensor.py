@@ -29,7 +29,7 @@ def _lengths(shape: Any) -> tuple[int, ...]:
 
 
 class Tensor:
-    """That of `tensor`, or an element and a shape. `stride` and `layout_tag` are hints."""
+    """Describes `tensor`, or an array of an element type and a shape. `stride` and `layout_tag` are hints."""
 
     element: DataType
     shape: tuple[int, ...]

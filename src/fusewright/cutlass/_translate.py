@@ -24,12 +24,12 @@ _GRADIENTS = {ConvKind.Dgrad: convolution.conv_data_gradient, ConvKind.Wgrad: co
 
 
 def _may_overflow(A: Array, B: Array, reduction_size: Index) -> bool:
-    """Whether an int32 accumulator could, for operands of these integer dtypes."""
+    """Whether an int32 accumulator could overflow, for operands of these integer dtypes."""
     longest = dt.limits(dt.int32)[1] // (magnitude(A.dtype) * magnitude(B.dtype))
     return not guards().at_most(reduction_size, longest)
 
 
-def _product(
+def _accumulator(
     multiply: Callable[..., Array], elements: Elements, A: Array, B: Array, reduction_size: Index, **options: Any
 ) -> Array:
     """The unrounded accumulator, which is never narrower than the plan asks."""
@@ -49,30 +49,30 @@ def _product(
         raise ShapeError(f"{shapes}, which do not suit the plan: {error}") from None
 
 
-def _matrix_product(elements: Elements, A: Array, B: Array) -> Array:
+def _matmul(elements: Elements, A: Array, B: Array) -> Array:
     for name, x in (("A", A), ("B", B)):
         if x.ndim < 2:
             raise ShapeError(f"{name} has shape {described(x.extents)}. Pass a matrix, or a batch of them.")
-    return _product(linalg.matmul, elements, A, B, A.extents[-1])
+    return _accumulator(linalg.matmul, elements, A, B, A.extents[-1])
 
 
 def _convolution(
     kind: ConvKind, elements: Elements, A: Array, B: Array, shape: Sequence[Any] | None, *geometry: Any
 ) -> Array:
-    """`shape` is the result's, which only a gradient needs."""
+    """The accumulator of a convolution or of its gradient. `shape` is the result's, which only a gradient needs."""
     for name, x in (("A", A), ("B", B)):
         if x.ndim != 4:
             raise ShapeError(f"{name} has shape {described(x.extents)}. A Conv2d takes arrays of four axes.")
     options = dict(zip(("stride", "padding", "dilation", "channels_last"), geometry, strict=True))
     if kind is ConvKind.Fprop:
-        return _product(convolution.conv, elements, A, B, ix.product(B.extents[1:]), **options)
+        return _accumulator(convolution.conv, elements, A, B, ix.product(B.extents[1:]), **options)
     # A gradient sums over all axes but the channels: those of the filters, or those of the output's gradient.
     summed = B if kind is ConvKind.Dgrad else A
     size = ix.product(views.with_item(summed.extents, 3 if options["channels_last"] else 1, 1))
-    return _product(_GRADIENTS[kind], elements, A, B, size, shape=shape, **options)
+    return _accumulator(_GRADIENTS[kind], elements, A, B, size, shape=shape, **options)
 
 
-def _spreads(own: Sequence[Index], whole: Sequence[Index], fixed: int) -> bool:
+def _broadcasts(own: Sequence[Index], whole: Sequence[Index], fixed: int) -> bool:
     """Whether one shape broadcasts to the other, with its last `fixed` axes as they are."""
     return fixed <= len(own) <= len(whole) and all(
         (axis < -fixed and own[axis] == 1) or views.same_extents([own[axis]], [whole[axis]])
@@ -82,12 +82,12 @@ def _spreads(own: Sequence[Index], whole: Sequence[Index], fixed: int) -> bool:
 
 @dataclass(frozen=True)
 class Linear:
-    """activation(alpha * product + beta * C), written to D, or returned if D is only a shape or None.
+    """activation(alpha * A @ B + beta * C), written to D, or returned if D is only a shape or None.
 
-    An alpha of None leaves the product as it is.
+    A convolution takes the matmul's place if `kind` is set. An alpha of None leaves the accumulator as it is.
     """
 
-    kind: ConvKind | None  # None for a matrix product
+    kind: ConvKind | None  # None for a matmul
     elements: Elements
     activation: Callable[..., Any]
 
@@ -96,44 +96,44 @@ class Linear:
     ) -> Array | None:
         is_written = isinstance(D, Array)
         if self.kind is None:
-            total, fixed = _matrix_product(self.elements, A, B), 2
+            result, fixed = _matmul(self.elements, A, B), 2
         else:
-            total, fixed = _convolution(self.kind, self.elements, A, B, D.shape if is_written else D, *geometry), 4
-        whole = D.extents if is_written else total.extents
-        if not _spreads(total.extents, whole, fixed):
+            result, fixed = _convolution(self.kind, self.elements, A, B, D.shape if is_written else D, *geometry), 4
+        whole = D.extents if is_written else result.extents
+        if not _broadcasts(result.extents, whole, fixed):
             raise ShapeError(
-                f"D has shape {described(whole)}, but A and B give {described(total.extents)}. Pass a D of that shape."
+                f"D has shape {described(whole)}, but A and B give {described(result.extents)}. Pass a D of that shape."
             )
-        doubles = total.dtype is dt.float64 or DataType.f64 in self.elements
+        doubles = result.dtype is dt.float64 or DataType.f64 in self.elements
 
-        def scaled(x: Array, factor: Any) -> Array:
+        def scaled(x: Array, scale: Any) -> Array:
             x = loaded(x, doubles)
-            if factor is None:
+            if scale is None:
                 return x
-            is_whole = x.dtype.kind != "f" and number.is_integer(factor)
-            result: Array = (casts.convert(x, dt.int64) if is_whole else x) * factor  # int32 could wrap
-            return result
+            is_whole = x.dtype.kind != "f" and number.is_integer(scale)
+            product: Array = (casts.convert(x, dt.int64) if is_whole else x) * scale  # int32 could wrap
+            return product
 
-        total = scaled(total, alpha)
+        result = scaled(result, alpha)
         if C is not None:
             require("C", C, self.elements.C)
-            if not _spreads(C.extents, whole, fixed):
+            if not _broadcasts(C.extents, whole, fixed):
                 raise ShapeError(f"C has shape {described(C.extents)}. Pass one of the result's, {described(whole)}.")
-            total = total + scaled(C, beta)
-        total = stored(self.activation(total, *slopes), self.elements.D)
+            result = result + scaled(C, beta)
+        result = stored(self.activation(result, *slopes), self.elements.D)
         if not is_written:
-            return total
+            return result
         require("D", D, self.elements.D)
-        D[...] = total
+        D[...] = result
         return None
 
 
 @dataclass(frozen=True)
 class Visited:
-    """A matrix product with a traced epilogue."""
+    """A matmul with a traced epilogue."""
 
     elements: Elements
     visitor: Visitor
 
     def __call__(self, A: Array, B: Array, *values: Any) -> tuple[Array, ...] | None:
-        return self.visitor._apply(_matrix_product(self.elements, A, B), values)
+        return self.visitor._apply(_matmul(self.elements, A, B), values)

@@ -60,7 +60,7 @@ class PlanCache:
 def graph_key(graph: Graph, guards: Guards, signature: Signature) -> tuple[object, ...]:
     """A key for a traced graph's structure. Nodes are interned, so equal graphs have equal keys."""
     orders = tuple((position, tuple(order)) for position, order in graph.orders.items())
-    number_types = tuple(type(guards.typical[name]) for name in signature.numbers)
+    number_types = tuple(type(guards.hints[name]) for name in signature.numbers)
     writes = tuple(graph.writes.items())
     return graph.inputs, graph.outputs, writes, orders, tuple(guards.steps), signature, number_types
 
@@ -93,7 +93,7 @@ def remembered(name: str, graph: Graph, guards: Guards, target: Target, build: C
             target,
             os.cpu_count(),
             graph.inputs,
-            guards.typical,
+            guards.hints,
             guards.varying,
             list(guards.steps),
         )

@@ -1,1 +1,1 @@
-"""Everything that touches the machine: arrays, drivers, compilers, the disk cache and launches."""
+"""What running a plan needs: array adapters, device memory, parallel builds and the launcher."""

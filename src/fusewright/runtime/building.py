@@ -1,4 +1,4 @@
-"""Kernels are compiled on all cores, while planning goes on and earlier kernels run."""
+"""Compiles kernels on all cores, while planning goes on and earlier kernels run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where an array's elements are, whatever framework owns them."""
+"""Devices, and the layout of an array's elements in their memory, whatever framework owns the array."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def device_of(address: int) -> Device:
 
 
 class Layout(NamedTuple):
-    """Strides count elements. A `negated` array holds the negatives of its values."""
+    """An array's layout. Strides count elements. A `negated` array's memory holds the negatives of its values."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -103,7 +103,7 @@ class Layout(NamedTuple):
 
     @property
     def overlaps_itself(self) -> bool:
-        """May also be true of axes that interleave without touching."""
+        """Whether two elements may share memory. It can be true of axes that interleave without touching."""
         reach = 0
         for length, stride in sorted(self.walk, key=lambda axis: abs(axis[1])):
             if abs(stride) <= reach and 0 not in self.shape:
@@ -118,7 +118,7 @@ def concrete(buffer: Buffer, symbols: Mapping[str, Any], device: Device) -> Layo
 
 
 def view(pointer: int, layout: Layout) -> NDArray[Any]:
-    """A NumPy array over memory that the caller keeps alive. Only the host's may be read through it."""
+    """A NumPy array over memory that the caller keeps alive. Its elements may be read only if that is host memory."""
     if 0 in layout.shape:
         return np.empty(layout.shape, layout.dtype.numpy)
     size = layout.dtype.itemsize
@@ -166,7 +166,7 @@ def copy(dest: int, source: int, size: int, device: Device) -> None:
 
 
 def _spanned(pointer: int, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A copy on the host of all the bytes that an array spans, and the array in them."""
+    """Copies all the bytes that an array spans to the host. Returns those bytes, and a view of the array in them."""
     first, end = layout.span
     raw = np.empty(end - first, np.uint8)
     copy(raw.ctypes.data, pointer + first, raw.size, layout.device)
@@ -174,7 +174,7 @@ def _spanned(pointer: int, layout: Layout) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def download(pointer: int, layout: Layout) -> NDArray[Any]:
-    """A copy on the host of what memory holds."""
+    """A host copy of the array at this address."""
     _raw, array = _spanned(pointer, layout)
     return array.copy()
 

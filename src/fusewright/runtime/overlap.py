@@ -18,7 +18,7 @@ def _overlap_at(distance: int, a: Layout, b: Layout) -> bool:
 
 
 class Overlaps:
-    """Checks the addresses of arrays with these layouts. `names` are for messages."""
+    """Checks a call's addresses for overlap, given its arrays' layouts. `names` are for messages."""
 
     def __init__(self, layouts: Sequence[Layout], written: Collection[int], names: Sequence[str]) -> None:
         self._layouts, self._written, self._names = layouts, frozenset(written), names
@@ -29,22 +29,22 @@ class Overlaps:
         self._spans = [(*layout.span, position) for position, layout in enumerate(layouts) if 0 not in layout.shape]
 
     def aliases(self, pointers: Sequence[int]) -> dict[int, int]:
-        """Maps each array to the first that is the very same view, if one is written; refuses any other overlap."""
+        """Maps each array to the first that is the same view, if one of them is written. Other overlaps raise."""
         spans = sorted([(pointers[i] + first, i, pointers[i] + end) for first, end, i in self._spans])
         found: dict[int, int] = {}
         reached = 0
         for count, (start, b, end) in enumerate(spans):
             if start < reached:
                 for _, a, other_end in spans[:count]:
-                    if start < other_end and self._is_twin(a, b, pointers[b] - pointers[a]):
-                        twins = {a, b, found.get(a, a), found.get(b, b)}
-                        twins |= {twin for twin, first in found.items() if first in twins}
-                        found |= dict.fromkeys(twins - {min(twins)}, min(twins))
+                    if start < other_end and self._is_same_view(a, b, pointers[b] - pointers[a]):
+                        group = {a, b, found.get(a, a), found.get(b, b)}
+                        group |= {position for position, first in found.items() if first in group}
+                        found |= dict.fromkeys(group - {min(group)}, min(group))
             if end > reached:
                 reached = end
         return found
 
-    def _is_twin(self, a: int, b: int, distance: int) -> bool:
+    def _is_same_view(self, a: int, b: int, distance: int) -> bool:
         first, second = self._layouts[a], self._layouts[b]
         if a not in self._written and b not in self._written:
             return False

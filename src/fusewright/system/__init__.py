@@ -1,1 +1,1 @@
-"""What the process needs of its machine: the disk cache, atomic writes, fork safety and the progress line."""
+"""What the process needs of its machine: caches, atomic writes, addresses, fork safety and the progress line."""

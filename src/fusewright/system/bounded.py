@@ -15,14 +15,17 @@ class BoundedCache(dict[K, V]):
     Threads may share it without a lock. Another thread may drop an entry at any time, so look a key up only once.
     """
 
-    def __init__(self, capacity: int = 1024) -> None:
-        self._capacity = max(capacity, 0)
+    capacity = 1024
+
+    def __init__(self, capacity: int | None = None) -> None:
+        if capacity is not None:
+            self.capacity = max(capacity, 0)
 
     def store(self, key: K, value: V) -> V:
         """Makes this the newest entry, and returns the value."""
         self.pop(key, None)
         self[key] = value
-        while len(self) > self._capacity:
+        while len(self) > self.capacity:
             with contextlib.suppress(RuntimeError, KeyError, StopIteration):  # another thread changed the dict
                 del self[next(iter(self))]
         return value

@@ -1,6 +1,6 @@
 """Binaries, plans and tuned choices on disk. The cache is disposable: a missing or damaged entry is built again.
 
-Entries hold code, so one counts only if this user alone could have written it, and its digest fits its name.
+Entries hold code, so one is used only if no other user could have written it, and its digest matches its content.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from fusewright.ir.errors import ArgumentError
 from fusewright.system.files import replacing
 
 _DIGEST_BYTES = 32
-#: An entry, or with a further ending a draft of one. Nothing else in the folder is ours.
+#: The name of an entry, or of the draft that is written first. Other files in the folder are never touched.
 _NAME = re.compile(r"[0-9a-f]{40}\.(?:cubin|so|choice|plan|probe)(\.\w+\.draft)?")
-_USUAL_LIMIT = "1GB"
-#: A trim leaves so much of the limit. One is due about each time that a sixty-fourth of it has been written.
+_DEFAULT_LIMIT = "1GB"
+#: Trimming goes down to 0.8 of the limit, and happens about each time that 1/64 of the limit has been written.
 _TRIMMED, _TRIMS_A_LIMIT = 0.8, 64
-#: A use is noted on disk no more often than this, and a draft so old has lost its writer.
+#: An entry's time of use is updated at most once an hour, and a draft that is an hour old is abandoned.
 _HOUR = 3600
 
 
@@ -49,22 +49,22 @@ def parse_size(text: str, what: str) -> int:
 
 
 def limit() -> int:
-    return parse_size(os.environ.get("FUSEWRIGHT_CACHE_SIZE") or _USUAL_LIMIT, "FUSEWRIGHT_CACHE_SIZE")
+    return parse_size(os.environ.get("FUSEWRIGHT_CACHE_SIZE") or _DEFAULT_LIMIT, "FUSEWRIGHT_CACHE_SIZE")
 
 
 def entries() -> list[Entry]:
-    """This user's, from the one that was used last."""
+    """This user's cache files, the most recently used first."""
     found = []
     with contextlib.suppress(OSError):
         for path in directory().iterdir():
             with contextlib.suppress(OSError):  # another process may be trimming
-                if (name := _NAME.fullmatch(path.name)) and (facts := path.lstat()).st_uid == os.geteuid():
-                    found.append(Entry(facts.st_mtime, facts.st_size, path, bool(name[1])))
+                if (name := _NAME.fullmatch(path.name)) and (status := path.lstat()).st_uid == os.geteuid():
+                    found.append(Entry(status.st_mtime, status.st_size, path, bool(name[1])))
     return sorted(found, reverse=True)
 
 
 def trim(size: int) -> list[Entry]:
-    """Removes what has gone unused longest, until the rest fits. Gives what was removed."""
+    """Removes the least recently used entries until the rest fit in `size` bytes. Returns what was removed."""
     removed, total = [], 0
     for entry in entries():
         total += 0 if entry.is_draft else entry.size
@@ -81,12 +81,12 @@ def _digest(path: Path, content: bytes) -> bytes:
 
 def _read(path: Path, most: int) -> bytes | None:
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        facts = os.fstat(file.fileno())
-        if not stat.S_ISREG(facts.st_mode) or facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
             return None
-        stored = file.read(min(facts.st_size, most))
+        stored = file.read(min(status.st_size, most))
         if _digest(path, content := stored[:-_DIGEST_BYTES]) == stored[-_DIGEST_BYTES:]:
-            if facts.st_mtime < time.time() - _HOUR:
+            if status.st_mtime < time.time() - _HOUR:
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
             return content
@@ -95,7 +95,8 @@ def _read(path: Path, most: int) -> bytes | None:
 
 def _write(path: Path, content: bytes, most: int) -> None:
     digest = _digest(path, content)
-    # Listing a full cache takes longer than a small build. The digest draws lots, so processes need share no count.
+    # Listing a full cache takes longer than a small build, so the digest picks at random which writes trim it.
+    # That way, processes need no shared counter.
     if int.from_bytes(digest[:4]) * most < 2**32 * _TRIMS_A_LIMIT * (len(content) + _DIGEST_BYTES):
         trim(max(1, int(most * _TRIMMED) - len(content)))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -104,7 +105,7 @@ def _write(path: Path, content: bytes, most: int) -> None:
 
 
 def fetch(recipe: str, suffix: str, build: Callable[[], bytes]) -> bytes:
-    """The binary for `recipe`, which must hold everything that the binary depends on."""
+    """The cached result of `build`. `recipe` is the key, and must hold everything that the result depends on."""
     name = hashlib.sha256(f"{os.geteuid()}\n{recipe}".encode()).hexdigest()[:40]
     path, most = directory() / f"{name}.{suffix}", limit()
     if (content := _read(path, most)) is None:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """What is written takes the place of the file only if the block ends well."""
+    """Yields a temporary file, which replaces `path` only if the block ends without an error."""
     draft = path.with_name(f"{path.name[:200]}.{os.urandom(6).hex()}.draft")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

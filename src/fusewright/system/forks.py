@@ -1,4 +1,4 @@
-"""A forked child has one thread. Whatever the others held or were doing must be made anew there."""
+"""Fork safety. A forked child has only one thread, so locks and work that belonged to the others must be reset."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def in_child(reset: Callable[[], None]) -> Callable[[], None]:
 
 
 def lock() -> threading.RLock:
-    """One that a child finds free, unless the thread that forked holds it."""
+    """A reentrant lock that is free in a forked child, unless the thread that forked holds it."""
     _locks.add(made := threading.RLock())
     return made
 
 
 def _property_locks() -> Iterator[Any]:
-    """Before Python 3.12, each cached property has one."""
+    """The locks of our cached properties. Before Python 3.12, each `cached_property` has one."""
     ours = [module for name, module in sys.modules.items() if name.startswith("fusewright.") and module]
     kinds = {value for module in ours for value in vars(module).values() if issubclass(type(value), type)}
     members = (member for kind in kinds for member in vars(kind).values())

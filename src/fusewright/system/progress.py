@@ -15,8 +15,8 @@ from fusewright.system import forks
 _PATIENCE_SECONDS = 2.0
 
 
-class _Spell:
-    """A time in which something is always being planned or built."""
+class _Compilation:
+    """An unbroken period in which some thread is planning or building. It owns the progress line."""
 
     def __init__(self) -> None:
         self.busy, self.kernels, self.built = 0, 0, 0
@@ -41,7 +41,7 @@ class _Spell:
                 live.refresh()
 
     def end(self) -> None:
-        """The line is gone before the caller prints anything."""
+        """Removes the line, and waits until it is gone, so that the caller can print."""
         self._ended.set()
         if self._thread:
             self._thread.join()
@@ -54,29 +54,29 @@ def _is_terminal() -> bool:
         return False
 
 
-_lock, _spells = threading.Lock(), list[_Spell]()
+_lock, _current = threading.Lock(), list[_Compilation]()
 
 
 @forks.in_child
 def _forget() -> None:
-    global _lock, _spells
-    _lock, _spells = threading.Lock(), []
+    global _lock, _current
+    _lock, _current = threading.Lock(), []
 
 
 @contextlib.contextmanager
 def working(kernels: int = 0) -> Iterator[None]:
-    """Around any part of a compilation, on any thread. It builds so many kernels."""
+    """Marks a part of a compilation, on any thread. `kernels` is the number of kernels that this part builds."""
     with _lock:
-        if not _spells or not _spells[0].busy:
-            _spells[:] = [_Spell()]
-        spell = _spells[0]
-        spell.busy += 1
-        spell.kernels += kernels
+        if not _current or not _current[0].busy:
+            _current[:] = [_Compilation()]
+        compilation = _current[0]
+        compilation.busy += 1
+        compilation.kernels += kernels
     try:
         yield
     finally:
         with _lock:
-            spell.busy -= 1
-            spell.built += kernels
-            if not spell.busy:
-                spell.end()
+            compilation.busy -= 1
+            compilation.built += kernels
+            if not compilation.busy:
+                compilation.end()

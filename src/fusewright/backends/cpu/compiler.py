@@ -32,9 +32,9 @@ _FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math
 _FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts", "-fno-tree-ter")
 #: Below this many elements, waking the other threads takes longer than the work.
 _THREADED_WORK = 1 << 15
-_LAST_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
-#: The share of it that arrays fill before streamed stores gain: on AMD's cores, and on Intel's from Ice Lake.
-_STREAM_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
+_L3_SIZE_FILE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+#: The share of the L3 cache above which non-temporal stores gain: on AMD's cores, and on Intel's from Ice Lake on.
+_NON_TEMPORAL_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
 
 INSTALL = "Install g++ or clang++, or name one in $CXX."
 _NATIVE = ("-march=native", "-mcpu=native")
@@ -57,8 +57,8 @@ class Compiler(NamedTuple):
         return "-DTHREADS" in self.command
 
 
-def _preprocessing() -> Iterator[Compiler]:
-    """Each way to call $CXX, or else the usual compilers on the PATH, whose flags are accepted. The best is first."""
+def _candidates() -> Iterator[Compiler]:
+    """Each command for $CXX, or else for the usual compilers on the PATH, whose flags are accepted. Best first."""
     is_x86 = platform.machine() in ("x86_64", "AMD64")
     native = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     chosen = shlex.split(os.environ.get("CXX", ""))
@@ -71,11 +71,11 @@ def _preprocessing() -> Iterator[Compiler]:
                 macros = sorted(probe.stdout.splitlines())
                 version = next((line.split('"')[1] for line in macros if "__VERSION__" in line), "")
                 linked = (*libraries, *_standard_libraries(probe.stdout, extra))
-                yield Compiler((*command, *_streaming(probe.stdout)), version, "\n".join(macros), linked)
+                yield Compiler((*command, *_non_temporal_flags(probe.stdout)), version, "\n".join(macros), linked)
 
 
 def _links(found: Compiler) -> bool:
-    """A compiler accepts OpenMP's flags even where the runtime is not installed. Only a success is cached."""
+    """Whether it links a library: OpenMP's flags are accepted even with no runtime. Only a success is cached."""
 
     def link() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -93,9 +93,9 @@ def _links(found: Compiler) -> bool:
 
 @functools.cache
 def compiler() -> Compiler | None:
-    """The first that builds a library. If none does, the first that runs, whose builds then say what is wrong."""
+    """The first candidate that links. If none does, the first that runs, whose errors then say what is wrong."""
     first = None
-    for found in _preprocessing():
+    for found in _candidates():
         if _links(found):
             return found
         first = first or found
@@ -106,23 +106,23 @@ def is_amd() -> bool:
     return "__SSE4A__" in getattr(compiler(), "macros", "")
 
 
-def _streaming(macros: str) -> list[str]:
-    """Lets results that overflow the last cache go around it. Other cores are not known to gain."""
-    share = next((share for macro, share in _STREAM_SHARES.items() if macro in macros), None)
+def _non_temporal_flags(macros: str) -> list[str]:
+    """Outputs that overflow the last-level cache use non-temporal stores, on the cores that are known to gain."""
+    share = next((share for macro, share in _NON_TEMPORAL_SHARES.items() if macro in macros), None)
     with contextlib.suppress(OSError, ValueError):
         if share and "__AVX__" in macros:
-            return [f"-DSTREAM_BYTES={int(int(_LAST_CACHE.read_text().strip().removesuffix('K')) * 1024 * share)}"]
+            return [f"-DSTREAM_BYTES={int(int(_L3_SIZE_FILE.read_text().strip().removesuffix('K')) * 1024 * share)}"]
     return []
 
 
 def _standard_libraries(macros: str, flags: Sequence[str]) -> list[str]:
-    """Kernels use none of C++'s own, and GNU's linker takes a quarter of a small build to read it."""
+    """Leaves out libstdc++. Kernels do not use it, and GNU's linker spends a quarter of a small build reading it."""
     is_gnu = "__GNUC__" in macros and "__linux__" in macros and "__clang__" not in macros
     return ["-nodefaultlibs", "-lm", "-lgcc", "-lc"] if is_gnu and "-fopenmp" not in flags else []
 
 
 def _portable(command: Sequence[str], level: str) -> list[str]:
-    """Only this machine's own level keeps its tuning."""
+    """The command for an instruction set level. It keeps this machine's tuning only for this machine's level."""
     is_own = level == levels.own_level()
     kept = (x for x in command if x not in _NATIVE and (is_own or not x.startswith("-DSTREAM_BYTES")))
     is_tuned = is_own and not set(_NATIVE).isdisjoint(command)
@@ -130,7 +130,7 @@ def _portable(command: Sequence[str], level: str) -> list[str]:
 
 
 def _was_stopped(status: int, log: str) -> bool:
-    """Whether a build failed for a reason of the moment."""
+    """Whether a build failed for a passing reason: a signal, a full disk or a lack of memory."""
     return status < 0 or bool(re.search("No space left|quota exceeded|signal|out of memory", log))
 
 
@@ -147,7 +147,7 @@ def _failure(program: str, result: subprocess.CompletedProcess[str], source: str
 
 
 def compile_library(source: str, *flags: str, level: str | None = None) -> bytes:
-    """For this very CPU, or for every one of a `level`."""
+    """Compiles a shared library through the disk cache, for this CPU or for every CPU of a `level`."""
     found = compiler()
     if found is None:
         raise ToolchainError(f"no C++ compiler was found. {INSTALL}")
@@ -179,7 +179,7 @@ def _from_folder(parent: Path | None, binary: bytes) -> ctypes.CDLL:
 
 
 def _from_memory(binary: bytes) -> ctypes.CDLL:
-    """The file stays open, since the loader would take a later one of the same number for it."""
+    """Loads from a memfd. It stays open, or the loader would mistake a later file of that number for this library."""
     with contextlib.ExitStack() as unless_loaded:
         file = unless_loaded.enter_context(open(os.memfd_create("kernel.so"), "wb"))  # type: ignore[attr-defined, unused-ignore]
         file.write(binary)
@@ -191,7 +191,7 @@ def _from_memory(binary: bytes) -> ctypes.CDLL:
 
 @functools.cache
 def library(binary: bytes) -> ctypes.CDLL:
-    """Loads from a private file, which no one can change once it is checked."""
+    """Loads a binary from a private copy, which no other process can change after the cache has checked it."""
     failure: OSError | None = None
     # A folder may be full, read-only or mounted noexec.
     ways: list[Callable[[bytes], ctypes.CDLL]] = [

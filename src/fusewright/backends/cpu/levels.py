@@ -1,4 +1,4 @@
-"""Kinds of CPU that a saved binary can be built for. Telling this machine's kind takes no compiler."""
+"""The instruction set levels that a saved binary can be built for. Finding this machine's needs no compiler."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ X86_LEVELS = {
 
 @functools.cache
 def levels() -> tuple[str, ...]:
-    """Those that this CPU runs, from the least."""
+    """The levels that this CPU runs, lowest first."""
     if platform.machine() not in ("x86_64", "AMD64"):
         return (platform.machine(),)
     flags: set[str] = set()
@@ -33,5 +33,5 @@ def own_level() -> str:
 
 
 def buildable() -> tuple[str, ...]:
-    """Those that this machine's compiler can build for."""
+    """The levels that this machine's compiler can build for."""
     return tuple(X86_LEVELS) if own_level() in X86_LEVELS else levels()

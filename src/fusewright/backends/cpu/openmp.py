@@ -25,7 +25,7 @@ def _read(process: int | str, name: str) -> bytes:
 
 
 def _inherited_libgomp() -> bool:
-    """Whether this process is a fork of one that had loaded libgomp. No hook of ours ran, if that came before us."""
+    """Whether this process was forked from one with libgomp loaded. Our fork hook misses forks before our import."""
     parent, own_vector = os.getppid(), _read("self", "auxv")
     # Each exec makes a new auxiliary vector, with random addresses in it.
     is_parents_fork = bool(own_vector) and own_vector == _read(parent, "auxv")

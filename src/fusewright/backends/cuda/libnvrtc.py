@@ -57,7 +57,7 @@ def _by_loading(name: str) -> Nvrtc | None:
 
 
 def _in_folder(folder: Path, major: int) -> Nvrtc | None:
-    """The name of its builtins gives the version, so a process whose kernels are all cached never loads it."""
+    """NVRTC in a folder. Its builtins' file name gives the version, so with a warm cache it is never loaded."""
     path = folder.absolute() / f"libnvrtc.so.{major}"
     if not os.path.isfile(path):
         return None
@@ -68,7 +68,7 @@ def _in_folder(folder: Path, major: int) -> Nvrtc | None:
 
 
 def _candidates(major: int) -> Iterator[Nvrtc | None]:
-    """In wheels, in a conda environment, where the system's loader looks, and in a CUDA toolkit."""
+    """Looks in wheels, in a conda environment, on the system loader's path, and in a CUDA toolkit."""
     for entry in sys.path:
         yield _in_folder(Path(entry, _WHEEL_FOLDERS[major]), major)
     for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
@@ -81,7 +81,7 @@ def _candidates(major: int) -> Iterator[Nvrtc | None]:
 
 @functools.cache
 def chosen() -> Nvrtc:
-    """$FUSEWRIGHT_NVRTC, or else the latest major version that the driver runs. Another can still build for saving."""
+    """$FUSEWRIGHT_NVRTC, or else the latest major version that the driver runs, or else any, to build for saving."""
     if name := os.environ.get("FUSEWRIGHT_NVRTC"):
         named = _by_loading(name)
         if named is None or named.version < toolkit.OLDEST:

@@ -41,7 +41,7 @@ def require_usable() -> None:
 
 
 def _options(code: KernelCode) -> list[str]:
-    own = "a" * code.target.has_async_mma  # the instructions that only this architecture has
+    own = "a" * code.target.has_async_mma  # sm_90a adds wgmma, which no other architecture has
     # In version 13.0, a generic lambda counts as the host's unless it is told otherwise.
     return [
         f"-arch=sm_{code.target.arch}{own}",
@@ -75,7 +75,7 @@ def _compile(code: KernelCode, *extra_options: str) -> Compiled:
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.source.encode(), b"kernel.cu", 0, None, None):
         raise MemoryError("NVRTC could not create a program.")
 
-    def product(kind: str) -> bytes:
+    def output(kind: str) -> bytes:
         size = ctypes.c_size_t()
         getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
         data = ctypes.create_string_buffer(size.value)
@@ -84,19 +84,19 @@ def _compile(code: KernelCode, *extra_options: str) -> Compiled:
 
     try:
         status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-        log = product("ProgramLog").decode(errors="replace")
+        log = output("ProgramLog").decode(errors="replace")
         if status:
             raise ToolchainError(
                 f"NVRTC {found.version} failed on generated code for sm_{code.target.arch}. Unless its installation "
                 f"is broken, this is a bug in fusewright; please report it.\n{log}\n{code.source}"
             )
-        return Compiled(product("CUBIN"), product("PTX").decode(), log)
+        return Compiled(output("CUBIN"), output("PTX").decode(), log)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def compile_source(code: KernelCode) -> Compiled:
-    """A kernel that spills gets the registers of one block more, and then all that there are."""
+    """Compiles a kernel. If it spills, it is compiled again for one block fewer on an SM, and then for one block."""
     compiled = _compile(code)
     for fewer in (1, 32) if re.search(r"__launch_bounds__\(\d+ ", code.source) else ():
         compiled = _compile(code, f"-DFEWER={fewer}") if compiled.spills else compiled
@@ -110,7 +110,7 @@ def build(code: KernelCode) -> bytes:
 
 
 def for_this_driver(code: KernelCode, binary: bytes) -> bytes:
-    """A saved kernel that a later CUDA built is built again from its source."""
+    """A binary that this driver runs. A saved kernel from a later CUDA is compiled again from its source."""
     made_by = toolkit.built_with(binary)
     if made_by is None or toolkit.driver_runs(made_by):
         return binary

@@ -29,7 +29,7 @@ _LAST_NUMBERED_ABI = 7
 
 @functools.cache
 def driver_version() -> Version | None:
-    """None if there is no driver. This does not initialise CUDA, so the process can still fork."""
+    """The driver's CUDA version, or None. This does not initialise CUDA, so the process can still fork."""
     number = ctypes.c_int()
     try:
         status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
@@ -39,7 +39,7 @@ def driver_version() -> Version | None:
 
 
 def driver_runs(toolkit: Version) -> bool:
-    """With no driver, kernels can only be saved for other machines, and any toolkit will do."""
+    """Whether the driver runs this toolkit's cubins. With no driver, kernels are only saved, and any will do."""
     driver = driver_version()
     return driver is None or toolkit.major <= driver.major
 
@@ -53,7 +53,7 @@ def built_with(binary: bytes) -> Version | None:
 
 
 def how_to_install() -> str:
-    """The bindings and the NVRTC that suit this machine's driver."""
+    """A sentence on installing the bindings and the NVRTC that suit this machine's driver."""
     driver = driver_version()
     extra, requirements = _EXTRAS[12 if driver and driver.major <= 12 else 13]
     return f'Install fusewright\'s "{extra}" extra: pip install {requirements}'

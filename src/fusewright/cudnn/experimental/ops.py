@@ -8,7 +8,7 @@ from fusewright.api.jit import jit
 from fusewright.cudnn.enums import moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes.call import integers_of
-from fusewright.cudnn.nodes.products import routed
+from fusewright.cudnn.nodes.matmul import routed
 from fusewright.ops import casts, linalg, views
 from fusewright.ops.attention import attention
 
@@ -25,7 +25,7 @@ def moe_grouped_matmul(
     mode: str = "none",
     top_k: int = 1,
 ) -> Any:
-    """The node of that name. mode is "none", "gather" or "scatter"."""
+    """`pygraph.moe_grouped_matmul` on arrays. mode is "none", "gather" or "scatter"."""
     if mode not in ("none", "gather", "scatter"):
         raise GraphError(f"mode must be 'none', 'gather' or 'scatter', got {mode!r}.")
     rows, weight = linalg.factors("moe_grouped_matmul", token, weight)
@@ -54,7 +54,7 @@ def scaled_dot_product_attention(
     cumulative_seq_len_q: Any = None,
     cumulative_seq_len_kv: Any = None,
 ) -> Any:
-    """Attention on [B, H, S, D]. A bound of -1 is none, and alignment 1 is the bottom right."""
+    """Attention on [B, H, S, D]. A bound of -1 means no bound, and `diagonal_alignment` 1 means bottom right."""
     if any(x is not None for x in (attn_mask, cumulative_seq_len_q, cumulative_seq_len_kv)) or dropout_p != 0:
         raise NotImplementedError(
             "this op takes no mask, dropout or ragged offsets. Use fw.attention, or an sdpa node."

@@ -1,10 +1,10 @@
-"""The nodes. Each only says how `ops` computes it, and the planner fuses across them."""
+"""The node kinds. Each is a formula written with `ops`, and the planner fuses across them."""
 
 from fusewright.cudnn.nodes import (
     attention,
+    matmul,
     norms,
     pointwise,
-    products,
     rearranging,
     reducing,
     sampling,
@@ -16,9 +16,9 @@ from fusewright.cudnn.nodes.registry import KINDS
 __all__ = [
     "KINDS",
     "attention",
+    "matmul",
     "norms",
     "pointwise",
-    "products",
     "rearranging",
     "reducing",
     "sampling",

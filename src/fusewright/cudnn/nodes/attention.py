@@ -1,4 +1,4 @@
-"""The sdpa nodes. Their many options share names, so each hands all of its arguments to one class."""
+"""The sdpa nodes. Their many options share names, so each node passes all of its arguments to `SdpaBuilder`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from fusewright.cudnn import enums
 from fusewright.cudnn.description import Link, Scores
 from fusewright.cudnn.enums import attention_implementation, data_type
 from fusewright.cudnn.errors import cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.attending import Attending, band_of, has_stats, is_ragged
-from fusewright.cudnn.nodes.call import Call, Made, require_dim, require_rank
+from fusewright.cudnn.nodes.call import Call, Output, require_dim, require_rank
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.cudnn.nodes.scaling import block_scales, for_each_element
+from fusewright.cudnn.nodes.sdpa_builder import SdpaBuilder, has_stats, is_ragged, window_of
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import Element
 from fusewright.ops import casts, views
@@ -22,23 +22,23 @@ from fusewright.ops.attention.passes import FLOATS, Units
 from fusewright.ops.elementwise import where
 
 _TOP_LEFT = enums.diagonal_alignment.TOP_LEFT
-#: A chance with a seed and an offset, or a mask and a scale that multiply the weights; then that scale's inverse.
+#: (probability, seed, offset), or (mask, scale) which multiply the weights, or (mask, scale, inverse of the scale).
 _Dropout = tuple[float, Array, Array] | tuple[Array, Array] | tuple[Array, Array, Link] | None
 _GRADIENTS, _AMAXES = ("::dQ", "::dK", "::dV"), ("::Amax_dQ", "::Amax_dK", "::Amax_dV")
 
 
 def _forward_outputs(given: Mapping[str, Any]) -> Sequence[bool]:
-    band_of(given)
+    window_of(given)
     return True, has_stats(given), True, True
 
 
 def _backward_outputs(given: Mapping[str, Any]) -> Sequence[bool]:
-    band_of(given)
+    window_of(given)
     return [True] * 7
 
 
 def _summed_in(call: Call, *outputs: int) -> dt.DType:
-    """A kernel rounds to the outputs' dtype itself if it can."""
+    """The dtype that the attention kernel stores: the outputs' own if it can round to that, or else float32."""
     dtype, *others = {call.format(call.output(position)) for position in outputs}
     return dtype.dtype if dtype.dtype in FLOATS and not dtype.code and not others else dt.float32
 
@@ -86,15 +86,15 @@ def sdpa(
     cu_seq_len_q: Array | None = None,
     cu_seq_len_kv: Array | None = None,
     stats_use_log2: bool = False,
-) -> list[Made | Array]:
+) -> list[Output | Array]:
     """Attention on [B, H, S, D], and each query's log-sum-exp. `score_mod(graph, scores)` adds pointwise nodes.
 
     A side's lengths are B numbers in `seq_len_*`, or their B + 1 prefix sums in `cu_seq_len_*`. Neither says where a
     sequence lies, which is up to the tensors' strides and ragged offsets.
     """
-    attending = Attending(locals(), (q, k, v))
-    found = attending.forward(_summed_in(call, 0))
-    return [call.ordered(found.out, "q"), attending.stats(found)]
+    builder = SdpaBuilder(locals(), (q, k, v))
+    found = builder.forward(_summed_in(call, 0))
+    return [call.ordered(found.out, "q"), builder.stats(found)]
 
 
 @node(*_GRADIENTS, names=["sdpa_backward", "scaled_dot_product_flash_attention_backward"], wanted=_backward_outputs)
@@ -130,9 +130,9 @@ def sdpa_backward(
     score_mod_bprop: Scores | None = None,
     sink_token: Array | None = None,
     dSink_token: Link | None = None,
-) -> list[Made]:
-    """Always deterministic. Without `score_mod_bprop`, the derivative of `score_mod` is derived."""
-    found = Attending(locals(), (q, k, v)).backward(o, stats, dO, _summed_in(call, 0, 1, 2))
+) -> list[Output]:
+    """The gradients of `sdpa`, always deterministic. Without `score_mod_bprop`, `score_mod` is differentiated."""
+    found = SdpaBuilder(locals(), (q, k, v)).backward(o, stats, dO, _summed_in(call, 0, 1, 2))
     return list(map(call.ordered, found.of_factors, "qkv"))
 
 
@@ -180,15 +180,15 @@ def sdpa_fp8(
     cu_seq_len_q: Array | None = None,
     cu_seq_len_kv: Array | None = None,
     stats_use_log2: bool = False,
-) -> list[Made | Array]:
-    """The weights times scale_s are rounded to q's data type. Both amaxes come before their scales."""
+) -> list[Output | Array]:
+    """`sdpa` in float8. The weights times scale_s are rounded to q's data type. Amaxes are taken before scaling."""
     given = dict(locals())
-    factors, units = zip(*map(float8.widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
+    operands, units = zip(*map(float8.widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
     rounding = float8.rounding_of("s", scale_s, descale_s, q.dtype)
-    attending = Attending(given, factors, Units(*units)._replace(weight=rounding))
-    found = attending.forward(dt.float32)
+    builder = SdpaBuilder(given, operands, Units(*units)._replace(weight=rounding))
+    found = builder.forward(dt.float32)
     out = found.out * float8.one_number("scale_o", scale_o)
-    return [call.ordered(out, "q"), attending.stats(found), _amax(found.greatest), _amax(found.out)]
+    return [call.ordered(out, "q"), builder.stats(found), _amax(found.greatest), _amax(found.out)]
 
 
 @node(*_GRADIENTS, *_AMAXES, "::Amax_dP", wanted=_backward_outputs)
@@ -229,19 +229,19 @@ def sdpa_fp8_backward(
     dSink_token: Link | None = None,
     max_total_seq_len_q: int | None = None,
     max_total_seq_len_kv: int | None = None,
-) -> list[Made | Array]:
+) -> list[Output | Array]:
     """The scores' gradients times scale_dP are rounded to dO's data type."""
     given, descales = dict(locals()), (descale_q, descale_k, descale_v, descale_dO)
-    (*factors, g), units = zip(*map(float8.widened, ("q", "k", "v", "dO"), (q, k, v, dO), descales), strict=True)
+    (*operands, g), units = zip(*map(float8.widened, ("q", "k", "v", "dO"), (q, k, v, dO), descales), strict=True)
     roundings = map(float8.rounding_of, ("s", "dP"), (scale_s, scale_dP), (descale_s, descale_dP), (q.dtype, dO.dtype))
     out = casts.widen(o) * float8.one_number("descale_o", descale_o)
-    found = Attending(given, factors, Units._make((*units, *roundings))).backward(out, stats, g, dt.float32)
+    found = SdpaBuilder(given, operands, Units._make((*units, *roundings))).backward(out, stats, g, dt.float32)
     scales = map(float8.one_number, ("scale_dQ", "scale_dK", "scale_dV"), (scale_dQ, scale_dK, scale_dV))
     scaled = (x * scale for x, scale in zip(found.of_factors, scales, strict=True))
     return [*map(call.ordered, scaled, "qkv"), *map(_amax, (*found.of_factors, found.greatest))]
 
 
-#: The blocks of a factor's rows, and of its columns.
+#: The shape of an MXFP8 block along an operand's rows, and down its columns.
 _ALONG, _DOWN = (1, float8.BLOCK), (float8.BLOCK, 1)
 
 
@@ -251,14 +251,14 @@ class _Dequantised(NamedTuple):
 
 
 def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[int, int]) -> _Dequantised:
-    """cuDNN tiles the columns' descales as one matrix [D, B * H * S / 32], and the rows' head by head."""
+    """Dequantises MXFP8. cuDNN tiles column descales as one matrix [D, B * H * S / 32], and row descales by head."""
     if is_ragged(call, [name]):
         raise cudnnGraphNotSupportedError(f"{name} is ragged, and MXFP8 attention takes padded tensors. Use sdpa_fp8.")
     require_rank(4, **{name: x})
     scales = block_scales(call, f"descale_{name}", descale, x, sizes, joins_batch=sizes == _DOWN)
     value, unit = float8.widened(name, x, scales)
     if isinstance(unit.node, Element):  # there is only one block
-        value = casts.convert(casts.widen(value) * Array(unit.node.attr), value.dtype)
+        value = casts.convert(casts.widen(value) * Array(unit.node.source), value.dtype)
     return _Dequantised(value, for_each_element(scales, x, sizes))
 
 
@@ -312,13 +312,13 @@ def sdpa_mxfp8(
     paged_attention_k_table: Array | None = None,
     paged_attention_v_table: Array | None = None,
     paged_attention_max_seq_len_kv: int | None = None,
-) -> list[Made | Array]:
+) -> list[Output | Array]:
     """q and k have a descale for each 32 values of a row, and v for each 32 of a column."""
     given = dict(locals())
     if paged_attention_k_table is not None or paged_attention_v_table is not None:
         raise cudnnGraphNotSupportedError("MXFP8 attention takes no page tables. Use sdpa_fp8, or padded k and v.")
     parts = ("q", q, descale_q, _ALONG), ("k", k, descale_k, _ALONG), ("v", v, descale_v, _DOWN)
-    found = Attending(given, [_microscaled(call, *part).values for part in parts]).forward(dt.float32)
+    found = SdpaBuilder(given, [_microscaled(call, *part).values for part in parts]).forward(dt.float32)
     return [call.ordered(found.out, "q"), found.lse[..., None], _amax(found.out)]
 
 
@@ -359,14 +359,14 @@ def sdpa_mxfp8_backward(
     dSink_token: Link | None = None,
     max_total_seq_len_q: int | None = None,
     max_total_seq_len_kv: int | None = None,
-) -> list[Made | Array]:
+) -> list[Output | Array]:
     """q, k, v and dO have a descale for each 32 values of a row, and q_T, k_T and dO_T for each 32 of a column.
 
     The two copies are quantised from one tensor. Each row's sum of O * dO is taken from o_f16 and dO_f16.
     """
     given = dict(locals())
-    factors = [_from_both_copies(call, name, given) for name in "qk"]
-    factors.append(_microscaled(call, "v", v, descale_v, _ALONG).values)
+    operands = [_from_both_copies(call, name, given) for name in "qk"]
+    operands.append(_microscaled(call, "v", v, descale_v, _ALONG).values)
     g = _from_both_copies(call, "dO", given)
-    found = Attending(given, factors).backward(o_f16, stats, g, dt.float32, dO_f16)
+    found = SdpaBuilder(given, operands).backward(o_f16, stats, g, dt.float32, dO_f16)
     return [*map(call.ordered, found.of_factors, "qkv"), *map(_amax, found.of_factors)]

@@ -1,4 +1,4 @@
-"""What a node's formula can ask about its surroundings, and what it gives back."""
+"""The context that a node's formula is called with, and helpers to check its operands and lay out its outputs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from fusewright.cudnn import strides
-from fusewright.cudnn.description import Facts, Link, Scores, Step
+from fusewright.cudnn.description import Link, Operation, Scores, TensorAttributes
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format, converted
 from fusewright.cudnn.storage import Blocks
@@ -25,8 +25,8 @@ from fusewright.ops.trace import guards
 _LONGEST_STEP = 2**24
 
 
-class Made(NamedTuple):
-    """An output, with the strides that it has unless the user has set others. A bare array is row-major."""
+class Output(NamedTuple):
+    """An output with its default strides, which the user's override. A formula's bare array is row-major."""
 
     value: Array
     stride: tuple[Index, ...] | None
@@ -42,9 +42,9 @@ class Scoring(NamedTuple):
 
 
 class Call(abc.ABC):
-    """One node, while it is translated."""
+    """The node that is being translated, and its view of the graph."""
 
-    step: Step
+    operation: Operation
     scoring: Scoring | None
 
     @property
@@ -57,15 +57,15 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def form(self, tensor: int) -> Form:
-        """Of an operand."""
+        """An operand's dim and stride."""
 
     @abc.abstractmethod
     def declared(self, tensor: int) -> tuple[tuple[Index, ...] | None, tuple[Index, ...] | None]:
         """The dim and the stride that the user has set."""
 
     @abc.abstractmethod
-    def facts(self, tensor: int) -> Facts:
-        """Its sizes are only typical ones."""
+    def attrs(self, tensor: int) -> TensorAttributes:
+        """A tensor's attributes. The sizes in them are only hints."""
 
     @abc.abstractmethod
     def vectors(self, tensor: int) -> tuple[int, int] | None:
@@ -73,15 +73,15 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def uses_tf32(self, dtype: dt.DType) -> bool:
-        """Whether a product of such factors may round them. Asking tells the plans that the graph has a product."""
+        """Whether a matmul may round operands of this dtype to TF32. It also records that the graph has a matmul."""
 
     @abc.abstractmethod
     def read(self, tensor: int, blocks: Blocks | None = None) -> Array:
         """The value of a link's tensor. With `blocks`, it holds block scales, which may be reordered."""
 
     @abc.abstractmethod
-    def consumers(self, tensor: int) -> list[Step]:
-        """The nodes that have it among their arguments."""
+    def consumers(self, tensor: int) -> list[Operation]:
+        """The nodes that have the tensor among their arguments."""
 
     @abc.abstractmethod
     def write(self, link: Link, value: Array) -> None:
@@ -89,26 +89,26 @@ class Call(abc.ABC):
 
     @abc.abstractmethod
     def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
-        """What a user's function makes of one score."""
+        """Applies a user's score function to one score."""
 
     def output(self, position: int = 0) -> int:
-        tensor = self.step.outputs[position]
+        tensor = self.operation.outputs[position]
         assert tensor is not None
         return tensor
 
     def target(self, position: int = 0) -> tuple[Index, ...]:
-        """The dim of an output that cannot be inferred."""
+        """The dim that the user has set on an output whose dim cannot be inferred."""
         dim, _ = self.declared(self.output(position))
         if dim is None:
             raise GraphError("its output has no dim, and that cannot be inferred. Give it one with set_dim().")
         return dim
 
     def operand(self, name: str) -> int:
-        given = self.step.arguments[name]
+        given = self.operation.arguments[name]
         return int((given[0] if type(given) is tuple else given).index)
 
     def wide(self, x: Array) -> Array:
-        """For a composite, whose maths is float32 or wider."""
+        """Converts to float32, or to float64 if that is the compute type. Norms and softmax compute in it."""
         return converted(x, dt.float64 if self.dtype is dt.float64 else dt.float32)
 
     def place(self, x: Array, axis: int) -> Array:
@@ -118,19 +118,19 @@ class Call(abc.ABC):
             raise GraphError(f"axis {axis} is out of range for {rank} dimensions.")
         return self.scoring.places[axis] if self.scoring else iota(x.extents, axis)
 
-    def ordered(self, x: Array, model: str) -> Made:
-        """Dense, with its axes in the order of an operand's."""
-        return Made(x, strides.ordered_like(x.extents, self.form(self.operand(model))).stride)
+    def ordered(self, x: Array, model: str) -> Output:
+        """A dense output whose axes are in the same memory order as the operand `model`'s."""
+        return Output(x, strides.ordered_like(x.extents, self.form(self.operand(model))).stride)
 
-    def like(self, x: Array, model: str | int) -> Made:
-        """With an operand's very strides where they suit, gaps included, and else dense in their order."""
+    def like(self, x: Array, model: str | int) -> Output:
+        """An output with the operand `model`'s strides, gaps included, if they fit. Otherwise it is as `ordered`."""
         form = self.form(self.operand(model) if isinstance(model, str) else model)
         fits = views.same_extents(x.extents, form.dim) and form.is_writable
-        return Made(x, form.stride if fits else strides.ordered_like(x.extents, form).stride)
+        return Output(x, form.stride if fits else strides.ordered_like(x.extents, form).stride)
 
 
-def channels_last(x: Array) -> Made:
-    return Made(x, strides.channels_last(x.extents).stride)
+def channels_last(x: Array) -> Output:
+    return Output(x, strides.channels_last(x.extents).stride)
 
 
 def one_number(name: str, x: Array) -> Array:
@@ -152,7 +152,7 @@ def require_dim(dim: Sequence[Index], operands: Mapping[str, Array | None]) -> N
 
 
 def require_moderate(**geometry: Sequence[int | Fraction]) -> None:
-    """For the windows, strides and paddings of an image."""
+    """Refuses a window, stride, padding or dilation so large that a coordinate could overflow."""
     for name, items in geometry.items():
         if not all(-_LONGEST_STEP <= item <= _LONGEST_STEP for item in items):
             raise cudnnGraphNotSupportedError(
@@ -161,7 +161,7 @@ def require_moderate(**geometry: Sequence[int | Fraction]) -> None:
 
 
 def integers_of(name: str, x: Array) -> Array:
-    """As one axis."""
+    """Checks that x is a vector of integers, and drops its axes of length 1."""
     if x.dtype.kind not in "iu" or sum(length != 1 for length in x.extents) > 1:
         raise GraphError(f"{name} must be integers along one axis, got {x.dtype}{list(described(x.extents))}.")
     return views.reshaped(x, [ix.product(x.extents)])

@@ -1,4 +1,4 @@
-"""Runs of tokens that are given by their first rows, as those of a mixture of experts are."""
+"""Groups of consecutive tokens, each given by its first row, as in a mixture of experts."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Groups:
         return views.squeeze(ends - starts, 1)
 
     def members(self) -> Array:
-        """[groups, rows]: whether the group has the row."""
+        """A mask [groups, rows] of whether each row belongs to each group."""
         starts, ends = self._limits()
         inside: Array = (starts <= self._row()) & (self._row() < ends)
         return inside

@@ -1,4 +1,4 @@
-"""The norms, their gradients, and the pieces of a batch norm. Variances are biased, except for the running one."""
+"""The norms, their gradients, and the parts of a batch norm. Variances are biased, except for the running one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.description import Link
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number, require_dim, require_rank
+from fusewright.cudnn.nodes.call import Call, Output, channels_last, one_number, require_dim, require_rank
 from fusewright.cudnn.nodes.registry import node
 from fusewright.ir.index import Index
 from fusewright.ops import elementwise as el
@@ -62,7 +62,7 @@ def _scaled_axes(x: Array, scale: Array, first: int = 0) -> list[int]:
 
 
 def _other_axes(x: Array, *kept: int) -> list[int]:
-    """For a norm of images, whose channels come second."""
+    """The axes of an image [N, C, ...] other than `kept`."""
     if x.ndim < 2:
         raise GraphError(f"the input must have a batch and channels, got dim {list(described(x.extents))}.")
     return [axis for axis in range(x.ndim) if axis not in kept]
@@ -74,7 +74,7 @@ def _require_channels(x: Array, **vectors: Array | None) -> None:
 
 def _forward(
     call: Call, x: Array, axes: Sequence[int], scale: Array, bias: Array | None, epsilon: Array, center: bool = True
-) -> list[Made]:
+) -> list[Output]:
     _require_parameters(x, scale=scale, bias=bias)
     shift, small = None if bias is None else call.wide(bias), call.wide(one_number("epsilon", epsilon))
     results = nn.normalize(call.wide(x), axes, call.wide(scale), shift, small, center)
@@ -89,8 +89,8 @@ def layernorm(
     scale: Array,
     bias: Array | None,
     epsilon: Array,
-) -> list[Made]:
-    """Over the axes where scale's length is not 1. INFERENCE gives None for the statistics."""
+) -> list[Output]:
+    """Normalises over the axes where scale's length is not 1. INFERENCE gives None for the statistics."""
     return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon)
 
 
@@ -103,7 +103,7 @@ def adalayernorm(
     bias: Array | None = None,
     *,
     epsilon: Array,
-) -> list[Made]:
+) -> list[Output]:
     """A layer norm whose scale and bias may differ along axis 0."""
     return _forward(call, input, _scaled_axes(input, scale, 1), scale, bias, epsilon)
 
@@ -117,7 +117,7 @@ def rmsnorm(
     bias: Array | None = None,
     *,
     epsilon: Array,
-) -> list[Made]:
+) -> list[Output]:
     """A layer norm that subtracts no mean."""
     return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon, center=False)
 
@@ -125,8 +125,8 @@ def rmsnorm(
 @node(*_FORWARD, wanted=_by_phase)
 def instancenorm(
     call: Call, norm_forward_phase: enums.norm_forward_phase, input: Array, scale: Array, bias: Array, epsilon: Array
-) -> list[Made]:
-    """Over the axes from 2 on."""
+) -> list[Output]:
+    """Normalises each channel of each image [N, C, ...] over the spatial axes."""
     _require_channels(input, scale=scale, bias=bias)
     return _forward(call, input, _other_axes(input, 0, 1), scale, bias, epsilon)
 
@@ -142,7 +142,7 @@ def _require_alone(peer_stats: Sequence[Link]) -> None:
 def _running(
     call: Call, old: Sequence[Array | None], new: Sequence[Array], count: Any, momentum: Array | None
 ) -> list[Array]:
-    """The next mean and variance, from the batch's."""
+    """The updated running mean and variance, from the old ones and the batch's."""
     if momentum is None or old[0] is None or old[1] is None:
         return []
     share, unbiased = call.wide(one_number("momentum", momentum)), new[1] * (count / el.maximum(count - 1, 1))
@@ -160,8 +160,8 @@ def batchnorm(
     epsilon: Array,
     momentum: Array | None,
     peer_stats: list[Link] = [],  # noqa: B006
-) -> list[Made]:
-    """Over all axes but 1. The next running statistics may be written over the old ones."""
+) -> list[Output]:
+    """Normalises over all axes but the channels. The new running statistics may overwrite the old ones."""
     _require_alone(peer_stats)
     _require_channels(input, scale=scale, bias=bias, in_running_mean=in_running_mean, in_running_var=in_running_var)
     x, axes = call.wide(input), _other_axes(input, 1)
@@ -174,14 +174,16 @@ def batchnorm(
 
 
 @node("::Y")
-def batchnorm_inference(call: Call, input: Array, mean: Array, inv_variance: Array, scale: Array, bias: Array) -> Made:
+def batchnorm_inference(
+    call: Call, input: Array, mean: Array, inv_variance: Array, scale: Array, bias: Array
+) -> Output:
     _require_channels(input, mean=mean, inv_variance=inv_variance, scale=scale, bias=bias)
     x, mean, inverse, scale, bias = map(call.wide, (input, mean, inv_variance, scale, bias))
     return call.like(el.fma(x - mean, inverse * scale, bias), "input")
 
 
 @node("_sum_output", "_sq_sum_output")
-def genstats(call: Call, input: Array) -> list[Made]:
+def genstats(call: Call, input: Array) -> list[Output]:
     """Each channel's sum, and sum of squares."""
     x = call.wide(input)
     return [channels_last(reductions.sum(terms, _other_axes(x, 1), keepdims=True)) for terms in (x, x * x)]
@@ -202,8 +204,8 @@ def bn_finalize(
     in_running_mean: Array | None = None,
     in_running_var: Array | None = None,
     momentum: Array | None = None,
-) -> list[Made]:
-    """From `genstats` of so many elements, the batch norm as x * eq_scale + eq_bias, and its statistics."""
+) -> list[Output]:
+    """From `genstats` of `accum_count` elements, the batch norm as x * eq_scale + eq_bias, and its statistics."""
     old = in_running_mean, in_running_var
     require_dim(
         sum.extents,
@@ -220,13 +222,13 @@ def bn_finalize(
 def _along_rows(
     call: Call, grad: Array, x: Array, scale: Array, mean: Array | None, inverse: Array, axes: Sequence[int], usual: Any
 ) -> list[Array]:
-    """The three gradients. Those of the parameters are summed to their own dim, which is `usual` if it is not set."""
+    """DX, DSCALE and DBIAS. The last two are summed to their declared dim, or to `usual` if they have none."""
     require_dim(x.extents, {"grad": grad})
     require_dim(_kept(x, axes), {"mean": mean, "inv_variance": inverse})
     g, x, inverse = map(call.wide, (grad, x, inverse))
     normed = (x if mean is None else x - call.wide(mean)) * inverse
     found = [nn.normalize_backward(g, normed, inverse, call.wide(scale), axes, center=mean is not None)]
-    for terms, output in zip((g * normed, g), call.step.outputs[1:], strict=True):
+    for terms, output in zip((g * normed, g), call.operation.outputs[1:], strict=True):
         dim = usual if output is None else call.declared(output)[0] or usual
         if len(dim) != x.ndim or not all(
             n == 1 or guards().equal(n, own) for n, own in zip(dim, x.extents, strict=True)
@@ -239,7 +241,7 @@ def _along_rows(
 @node(*_BACKWARD)
 def layernorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, mean: Array, inv_variance: Array
-) -> list[Made]:
+) -> list[Output]:
     """As in cuDNN, DSCALE and DBIAS have dim [1, *input's others] unless they are given the scale's."""
     found = _along_rows(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale), _kept(input, [0]))
     return list(map(channels_last, found))
@@ -255,14 +257,14 @@ def adalayernorm_backward(
 @node("::DX", "::Dscale", "::Dbias", wanted=lambda given: 2 + given["has_dbias"])
 def rmsnorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, inv_variance: Array, has_dbias: bool
-) -> list[Made]:
+) -> list[Output]:
     """As `layernorm_backward`."""
     found = _along_rows(call, grad, input, scale, None, inv_variance, _scaled_axes(input, scale), _kept(input, [0]))
     return list(map(channels_last, found))
 
 
 class _ByChannel:
-    """The backward pass of a norm whose scale is the same all along its axes, so that two sums serve everything."""
+    """The backward pass of a norm whose scale is constant along the reduced axes. It needs only two reductions."""
 
     def __init__(
         self, call: Call, grad: Array, x: Array, scale: Array, mean: Array, inverse: Array, *kept: int
@@ -277,7 +279,7 @@ class _ByChannel:
         self.gain, self.level, self.slope = scale * inverse, sums.level, sums.slope
         self.of_parameters = [reductions.summed_to(terms, scale.extents) for terms in (sums.of_weight, sums.of_bias)]
 
-    def gradients(self) -> list[Made]:
+    def gradients(self) -> list[Output]:
         return [
             channels_last(x)
             for x in ((self.g - self.level - self.centred * self.slope) * self.gain, *self.of_parameters)
@@ -287,7 +289,7 @@ class _ByChannel:
 @node(*_BACKWARD)
 def instancenorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, mean: Array | None = None, inv_variance: Array | None = None
-) -> list[Made]:
+) -> list[Output]:
     if mean is None or inv_variance is None:
         raise GraphError(
             "it has no epsilon to find the statistics with. Pass the forward node's mean and inv_variance."
@@ -304,13 +306,13 @@ def batchnorm_backward(
     mean: Array,
     inv_variance: Array,
     peer_stats: list[Link] = [],  # noqa: B006
-) -> list[Made]:
+) -> list[Output]:
     _require_alone(peer_stats)
     return _ByChannel(call, grad, input, scale, mean, inv_variance, 1).gradients()
 
 
 @node("::DSCALE", "::DBIAS", "::EQ_SCALE_DY", "::EQ_SCALE_X", "::EQ_BIAS")
-def dbn_weight(call: Call, dy: Array, x: Array, mean: Array, inv_variance: Array, scale: Array) -> list[Made]:
+def dbn_weight(call: Call, dy: Array, x: Array, mean: Array, inv_variance: Array, scale: Array) -> list[Output]:
     """The gradients of a batch norm's parameters, and that of x as dy * eq_scale_dy + x * eq_scale_x + eq_bias."""
     sums = _ByChannel(call, dy, x, scale, mean, inv_variance, 1)
     affine = sums.gain, -sums.slope * sums.gain, (sums.mean * sums.slope - sums.level) * sums.gain

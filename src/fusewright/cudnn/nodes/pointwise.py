@@ -9,7 +9,7 @@ from typing import Any
 
 from fusewright.cudnn.enums import comparison_mode, data_type
 from fusewright.cudnn.formats import converted
-from fusewright.cudnn.nodes.call import Call, Made
+from fusewright.cudnn.nodes.call import Call, Output
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, nn, views
@@ -26,21 +26,21 @@ COMPARISONS: dict[comparison_mode, Callable[[Any, Any], Any]] = {
 }
 
 
-def laid_out(call: Call, result: Array) -> Made | Array:
-    """As the last operand that has the result's dim. If none has, a real output needs strides from the user."""
+def laid_out(call: Call, result: Array) -> Output | Array:
+    """Gives the strides of the last operand with the result's dim. If none has it, a real output needs the user's."""
     if call.scoring:
         return result
-    operands = [ref.index for ref in call.step.operands]
+    operands = [ref.index for ref in call.operation.operands]
     for tensor in reversed(operands):
         if views.same_extents(call.form(tensor).dim, result.extents):
             return call.like(result, tensor)
-    return call.like(result, operands[0]) if call.facts(call.output()).is_virtual else Made(result, None)
+    return call.like(result, operands[0]) if call.attrs(call.output()).is_virtual else Output(result, None)
 
 
 def _pointwise(formula: Callable[..., Any], name: str | None = None) -> None:
     @node("::OUT_0", names=[name or formula.__name__], is_pointwise=True)
     @functools.wraps(formula)
-    def computed(call: Call, **given: Any) -> Made | Array:
+    def computed(call: Call, **given: Any) -> Output | Array:
         # A comparison may be given BOOLEAN for its compute type, and must still see its operands' values.
         for key, x in given.items():
             if isinstance(x, Array):
@@ -49,14 +49,14 @@ def _pointwise(formula: Callable[..., Any], name: str | None = None) -> None:
 
 
 @node("::OUT_0", is_pointwise=True)
-def gen_index(call: Call, input: Array, axis: int) -> Made | Array:
+def gen_index(call: Call, input: Array, axis: int) -> Output | Array:
     """Each element's coordinate along the axis."""
     return laid_out(call, call.place(input, axis))
 
 
 @_pointwise
 def div(a: Array, b: Array) -> Any:
-    """Integers give the quotient without its fraction."""
+    """a / b. An integer quotient is truncated towards zero."""
     return a / b if a.dtype.kind not in "iu" else (a - el.fmod(a, b)) // b
 
 
@@ -98,7 +98,7 @@ def leaky_relu_backward(loss: Array, input: Array, negative_slope: float) -> Any
 
 @_pointwise
 def swish(input: Array, swish_beta: float | None = None) -> Any:
-    """input * sigmoid(swish_beta * input), where that is 1 by default."""
+    """input * sigmoid(swish_beta * input). swish_beta is 1 by default."""
     return nn.silu(input) if swish_beta is None else input * nn.sigmoid(input * swish_beta)
 
 

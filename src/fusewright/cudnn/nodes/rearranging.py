@@ -1,4 +1,4 @@
-"""Views, joins and rotations."""
+"""Slices, transposes, reshapes, concatenation and rotary position embeddings."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from typing import Any
 from fusewright.cudnn import enums, strides
 from fusewright.cudnn.description import Span
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.call import Call, Made, channels_last, require_rank
+from fusewright.cudnn.nodes.call import Call, Output, channels_last, require_rank
 from fusewright.cudnn.nodes.registry import node
 from fusewright.cudnn.strides import Form, holds
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ops import elementwise as el
 from fusewright.ops import views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
 
-#: Where neither it nor the graph gives their output a data type, it has the input's.
+#: These nodes' outputs take the input's data type, unless the tensor or the graph sets one.
 VIEWS = frozenset({"reshape", "slice", "transpose"})
 
 
@@ -26,15 +27,15 @@ def _require_same_type(call: Call) -> None:
         raise GraphError("its output must have the input's data type. Set that on it, or convert with identity.")
 
 
-def _viewed(call: Call, x: Array, stride: tuple[Any, ...]) -> Made:
-    """A view's strides would not do for an output if the input repeats or runs backward."""
+def _viewed(call: Call, x: Array, stride: tuple[Any, ...]) -> Output:
+    """An output with the view's own strides, or a dense one if those are zero, negative or overlapping."""
     _require_same_type(call)
     form = Form(x.extents, stride)
-    return Made(x, stride if form.is_writable else strides.ordered_like(x.extents, form).stride)
+    return Output(x, stride if form.is_writable else strides.ordered_like(x.extents, form).stride)
 
 
 @node("::Y", names=["slice"])
-def sliced(call: Call, input: Array, slices: list[Span] = []) -> Made:  # noqa: B006
+def sliced(call: Call, input: Array, slices: list[Span] = []) -> Output:  # noqa: B006
     """A Python slice for each of the first axes. Steps are positive."""
     steps = [1 if span.step is None else span.step for span in slices] + [1] * (input.ndim - len(slices))
     if len(slices) > input.ndim or builtins.min(steps, default=1) < 1:
@@ -44,7 +45,7 @@ def sliced(call: Call, input: Array, slices: list[Span] = []) -> Made:  # noqa: 
 
 
 @node("::Y")
-def transpose(call: Call, input: Array, permutation: list[int]) -> Made:
+def transpose(call: Call, input: Array, permutation: list[int]) -> Output:
     if sorted(permutation) != list(range(input.ndim)):
         raise GraphError(f"permutation {list(permutation)} must name each of the {input.ndim} axes once.")
     stride = call.form(call.operand("input")).stride
@@ -54,8 +55,8 @@ def transpose(call: Call, input: Array, permutation: list[int]) -> Made:
 @node("::Y", computes=False)
 def reshape(
     call: Call, input: Array, name: str = "", reshape_mode: enums.reshape_mode = enums.reshape_mode.VIEW_ONLY
-) -> Made:
-    """To the output's dim. VIEW_ONLY reads the input's memory with the output's strides, and LOGICAL is row-major."""
+) -> Output:
+    """Reshapes to the output's dim. VIEW_ONLY reads the input's memory with its strides. LOGICAL is row-major."""
     dim, stride = call.target(), call.declared(call.output())[1]
     if not guards().equal(ix.product(dim), ix.product(input.extents)):
         raise GraphError(f"dims {list(described(input.extents))} and {list(described(dim))} differ in their elements.")
@@ -63,23 +64,23 @@ def reshape(
         _require_same_type(call)
         return channels_last(views.reshape(input, dim))
     old, new = call.form(call.operand("input")), Form(dim, stride) if stride else strides.channels_last(dim)
-    runs = old.runs, new.runs
-    same = len(runs[0]) == len(runs[1]) and all(holds(f"{a} == {b}") for a, b in zip(*runs, strict=True))
+    runs = [[number for run in form.runs for number in run] for form in (old, new)]
+    same = len(runs[0]) == len(runs[1]) and all(holds(host.equal(a, b)) for a, b in zip(*runs, strict=True))
     if not same or not old.is_writable or any(map(call.vectors, (call.operand("input"), call.output()))):
         raise cudnnGraphNotSupportedError(
             "with VIEW_ONLY, the output's strides must reach the same memory as the input's, each element once, "
             "and not as vectors. Set strides that do, or use reshape_mode.LOGICAL."
         )
     walked = views.reshape(views.permute_dims(input, old.order), [dim[axis] for axis in new.order])
-    return Made(views.permute_dims(walked, strides.inverse(new.order)), new.stride)
+    return Output(views.permute_dims(walked, strides.inverse(new.order)), new.stride)
 
 
 @node("::Y", computes=False)
-def concatenate(call: Call, inputs: list[Array], axis: int, in_place_index: int | None = None) -> Made:
-    """Every input is copied, so `in_place_index` changes nothing."""
+def concatenate(call: Call, inputs: list[Array], axis: int, in_place_index: int | None = None) -> Output:
+    """Joins the inputs along an axis. Every input is copied, so `in_place_index` changes nothing."""
     if not inputs or not 0 <= axis < inputs[0].ndim or not 0 <= (in_place_index or 0) < len(inputs):
         raise GraphError(
-            "it needs some inputs, one of their axes and one of their places; "
+            "it needs one input or more, with axis and in_place_index in range; "
             f"got {len(inputs)}, {axis} and {in_place_index}."
         )
     return call.ordered(views.concat([call.format(call.output()).rounded(x) for x in inputs], axis=axis), "inputs")
@@ -103,11 +104,11 @@ def _rotated(call: Call, x: Array, freqs: Array, scale: float, size: int, sign: 
 
 
 @node("::OUTPUT")
-def rope(call: Call, input: Array, freqs: Array, output_scale: float = 1.0, rope_dim: int = 0) -> Made:
-    """Turns the two halves of each head's last `rope_dim` values, or of all, by the first half of freqs."""
+def rope(call: Call, input: Array, freqs: Array, output_scale: float = 1.0, rope_dim: int = 0) -> Output:
+    """Rotates the two halves of each head's last `rope_dim` values, or of all, by the angles in freqs' first half."""
     return call.like(_rotated(call, input, freqs, output_scale, rope_dim, 1), "input")
 
 
 @node("::DX")
-def rope_backward(call: Call, dY: Array, freqs: Array, output_scale: float = 1.0, rope_dim: int = 0) -> Made:
+def rope_backward(call: Call, dY: Array, freqs: Array, output_scale: float = 1.0, rope_dim: int = 0) -> Output:
     return call.like(_rotated(call, dY, freqs, output_scale, rope_dim, -1), "dY")

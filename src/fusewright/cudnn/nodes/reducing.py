@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fusewright.cudnn.enums import data_type, reduction_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.formats import converted
-from fusewright.cudnn.nodes.call import Call, Made, channels_last
+from fusewright.cudnn.nodes.call import Call, Output, channels_last
 from fusewright.cudnn.nodes.groups import Groups
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
@@ -26,7 +26,7 @@ def _floats(x: Array) -> Array:
 
 
 class _Mode(NamedTuple):
-    """How elements become terms, how those are combined, and the result from their total and their count."""
+    """A reduction mode: `terms` maps the elements, `combine` reduces them, and `finish` takes the total and count."""
 
     combine: Callable[..., Array]
     identity: Callable[[dt.DType], Any]
@@ -96,8 +96,8 @@ def reduction(
     compute_data_type: data_type = NOT_SET,
     name: str = "",
     group_offset: Array | None = None,
-) -> Made:
-    """Over the axes that have length 1 in the output's dim.
+) -> Output:
+    """Reduces over the axes that have length 1 in the output's dim.
 
     `group_offset` holds the first rows of G groups in an input [1, T, N], as a grouped matmul's `first_token_offset`
     does. The output is then [G, 1 or T, 1 or N], and each group is reduced by itself. Where a group has no element, it

@@ -27,55 +27,59 @@ from fusewright.ops.array import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 NOT_SET = data_type.NOT_SET
-#: These belong to the node. A formula lists them only where they do not come last.
+#: The parameters that every node has. A formula lists them only if other parameters follow them.
 OWN = {"compute_data_type": NOT_SET, "name": ""}
-#: From a node's arguments, which of its outputs it has, or how many of the first. It may refuse them.
-Wanted = Callable[[Mapping[str, Any]], Sequence[bool] | int]
+#: Says which outputs a node with these arguments has, as a mask or a count. It may refuse the arguments.
+OutputSelector = Callable[[Mapping[str, Any]], Sequence[bool] | int]
 KINDS: dict[str, Kind] = {}
 
 
 class Owner(Protocol):
-    """Finds what a node's arguments stand for in its graph."""
+    """Resolves the tensors and score functions among a node's arguments."""
 
     def position(self, item: tensor) -> int: ...
 
     def scores(self, function: Any) -> Scores | None: ...
 
 
-class _Misfit(Exception):
+class _Mismatch(Exception):
     pass
 
 
-def _words(hint: Any) -> str:
+def _type_description(hint: Any) -> str:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return " or ".join(map(_words, parts))
+        return " or ".join(map(_type_description, parts))
     if origin:
-        return f"a list of ({_words(parts[0])})" if origin is list else f"({', '.join(map(_words, parts))})"
+        return (
+            f"a list of ({_type_description(parts[0])})"
+            if origin is list
+            else f"({', '.join(map(_type_description, parts))})"
+        )
     names = {Array: "a tensor", Link: "a tensor", Scores: "a function", Span: "slice", type(None): "None"}
     return names.get(hint) or str(hint.__name__)
 
 
-def _conformed(value: Any, hint: Any, owner: Owner) -> Any:
-    """As a description holds it."""
+def _converted(value: Any, hint: Any, owner: Owner) -> Any:
+    """Checks an argument against its annotation, and converts it to the form that a description stores."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         for part in parts:
             try:
-                return _conformed(value, part, owner)
-            except _Misfit:
+                return _converted(value, part, owner)
+            except _Mismatch:
                 pass
     elif origin and isinstance(value, Iterable) and not isinstance(value, str):
         # A list of anything but tensors has an item for each axis.
         items = items_of(value, "the list", are_axes=origin is list and parts[0] not in (Array, Link))
         if origin is list or len(items) == len(parts):
-            return tuple(_conformed(item, parts[i % len(parts)], owner) for i, item in enumerate(items))
+            return tuple(_converted(item, parts[i % len(parts)], owner) for i, item in enumerate(items))
     elif hint in (Array, Link) and isinstance(value, tensor):
         return (Ref if hint is Array else Link)(owner.position(value))
     elif hint is Scores and (scores := owner.scores(value)):
         return scores
     elif hint is Span and isinstance(value, slice):
-        return Span(*(_conformed(x, int | None, owner) for x in (value.start, value.stop, value.step)))
+        return Span(*(_converted(x, int | None, owner) for x in (value.start, value.stop, value.step)))
     elif hint is bool and (value is None or isinstance(value, numbers.Integral) or type(value).__name__ == "bool"):
         return bool(value)
     elif hint is int and isinstance(value, numbers.Integral) and abs(operator.index(value)) < 2**63:
@@ -84,7 +88,7 @@ def _conformed(value: Any, hint: Any, owner: Owner) -> Any:
         return float(value)
     elif (hint in (type(None), Fraction) or isinstance(hint, enum.EnumType)) and isinstance(value, hint):
         return value
-    raise _Misfit
+    raise _Mismatch
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class Kind:
     name: str
     formula: Callable[..., Any]
     suffixes: tuple[str, ...]  # of its outputs' names
-    wanted: Wanted | None
+    wanted: OutputSelector | None
     computes: bool  # whether it has a compute type
     is_pointwise: bool  # whether it can be part of a function of the scores
     shorthand: tuple[str, tuple[str, ...]] | None  # in another overload, one parameter stands for these
@@ -104,7 +108,7 @@ class Kind:
 
     @functools.cached_property
     def signatures(self) -> tuple[inspect.Signature, ...]:
-        """As in cuDNN, a parameter with no default may follow one that has one."""
+        """The method's overloads. As in cuDNN, a parameter with no default may follow one that has a default."""
         own = inspect.signature(self.formula).parameters
         defaults = {name: parameter.default for name, parameter in own.items() if name != "call"}
         defaults |= {name: OWN[name] for name in OWN if name not in own and (self.computes or name == "name")}
@@ -120,17 +124,19 @@ class Kind:
             for form in forms
         )
 
-    def conformed(self, given: Mapping[str, Any], owner: Owner) -> dict[str, Any]:
+    def converted_arguments(self, given: Mapping[str, Any], owner: Owner) -> dict[str, Any]:
         found = {}
         for name, hint in self.hints.items():
             try:
-                # A flag takes None for False, so where None is a value of its own it must not get that far.
+                # `bool` accepts None as False, so a parameter that allows None must be tested for it first.
                 is_none = given[name] is None and type(None) in typing.get_args(hint)
-                found[name] = None if is_none else _conformed(given[name], hint, owner)
+                found[name] = None if is_none else _converted(given[name], hint, owner)
             except cudnnGraphNotSupportedError as error:
                 raise cudnnGraphNotSupportedError(f"in {self.name}'s {name}, {error}") from None
-            except _Misfit:
-                raise GraphError(f"{self.name}'s {name} must be {_words(hint)}, got {shown(given[name])}.") from None
+            except _Mismatch:
+                raise GraphError(
+                    f"{self.name}'s {name} must be {_type_description(hint)}, got {shown(given[name])}."
+                ) from None
         return found
 
     def present(self, arguments: Mapping[str, Any]) -> Sequence[bool]:
@@ -151,7 +157,7 @@ class Kind:
 def node(
     *suffixes: str,
     names: Sequence[str] = (),
-    wanted: Wanted | None = None,
+    wanted: OutputSelector | None = None,
     computes: bool = True,
     is_pointwise: bool = False,
     shorthand: tuple[str, tuple[str, ...]] | None = None,

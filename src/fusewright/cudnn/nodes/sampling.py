@@ -12,7 +12,7 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.enums import resample_mode, rng_distribution
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.call import Call, Made, channels_last, one_number, require_moderate
+from fusewright.cudnn.nodes.call import Call, Output, channels_last, one_number, require_moderate
 from fusewright.cudnn.nodes.registry import node
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, number, random, views
@@ -25,7 +25,7 @@ from fusewright.ops.windows import Taps, taps_of
 #: 2**64 over the golden ratio, whose multiples lie far apart.
 _SPREAD = 0x9E3779B97F4A7C15
 _INTERPOLATING = resample_mode.BILINEAR, resample_mode.NEAREST
-#: Places are counted in the least common unit of an axis's fractions, and must fit int64.
+#: The limit on the common denominator of an axis's fractions. Coordinates are multiplied by it, and must fit int64.
 _FINEST = 2**24
 _Rationals = list[int | Fraction]
 
@@ -52,7 +52,7 @@ def rng(
     bernoulli_probability: float | None = None,
     dim: list[int] = [],  # noqa: B006
     stride: list[int] = [],  # noqa: B006
-) -> Made | Array:
+) -> Output | Array:
     """Uniform in [0, 1), standard normal, or 1 with a probability and else 0. The same seed and offset repeat."""
     shape, key = views.as_extents(dim) if dim else call.target(), stream_of(seed, offset)
     if stride and len(stride) != len(shape):
@@ -72,7 +72,7 @@ def rng(
         # Rounding must not reach 1.
         if (dtype := call.format(call.output()).dtype).kind == "f":
             y = el.minimum(y, 1 - casts.finfo(dtype).eps / 2)
-    return Made(y, tuple(stride)) if stride else y
+    return Output(y, tuple(stride)) if stride else y
 
 
 def _has_index(given: Mapping[str, Any]) -> int:
@@ -102,18 +102,18 @@ def _pooled(
     if mode is not resample_mode.MAXPOOL:
         count = taps.fold(el.add, insides) if mode is resample_mode.AVGPOOL_EXCLUDE_PADDING else math.prod(windows)
         return [taps.result(taps.fold(el.add, values) / count)]
-    peak = taps.fold(el.maximum, values)
+    maximum = taps.fold(el.maximum, values)
     found = [
-        where((value == peak) | el.isnan(value), casts.convert(at, dt.int32), math.prod(windows))
+        where((value == maximum) | el.isnan(value), casts.convert(at, dt.int32), math.prod(windows))
         for value, at in zip(values, numbers, strict=True)
     ]
-    return [taps.result(peak), taps.result(taps.fold(el.minimum, found))]
+    return [taps.result(maximum), taps.result(taps.fold(el.minimum, found))]
 
 
 def _interpolated(
     x: Array, lengths: Sequence[int], axes: Sequence[Sequence[Fraction]], mode: resample_mode, padding: Any
 ) -> Array:
-    """Each result is the image at the middle of its window. Of two that are as near, the nearest is the first."""
+    """Samples the image at the middle of each window. NEAREST breaks a tie towards the lower index."""
     is_linear = mode is resample_mode.BILINEAR
     taps, lows, shares = taps_of(x, lengths, [1 + is_linear] * len(axes)), [], []
     for own, (window, step, before) in zip(taps.own, axes, strict=True):
@@ -141,7 +141,7 @@ def resample(
     post_padding: _Rationals = [],  # noqa: B006
     padding_mode: enums.padding_mode | None = None,
     generate_index: bool = False,
-) -> list[Made]:
+) -> list[Output]:
     """Pools or interpolates an image [N, C, ...]. Only interpolation takes fractions.
 
     By default the padding is -inf for a maximum, 0 for an average, and else the edge's value. A maximum's index is the
@@ -173,6 +173,6 @@ def resample(
             )
         ]
     padding = padding_mode or (paddings.NEG_INF_PAD if mode is resample_mode.MAXPOOL else paddings.ZERO_PAD)
-    if call.step.outputs[1] is not None and math.prod(window) - 1 > call.format(call.output(1)).greatest:
+    if call.operation.outputs[1] is not None and math.prod(window) - 1 > call.format(call.output(1)).greatest:
         raise GraphError(f"the index's data type cannot count a window's {math.prod(window)} elements. Use INT32.")
     return [channels_last(y) for y in _pooled(x, lengths, [list(map(int, axis[:3])) for axis in axes], mode, padding)]

@@ -10,7 +10,7 @@ from fusewright.cudnn.description import Link
 from fusewright.cudnn.enums import moe_grouped_matmul_mode, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format
-from fusewright.cudnn.nodes.call import Call, Made
+from fusewright.cudnn.nodes.call import Call, Output
 from fusewright.cudnn.nodes.groups import Groups
 from fusewright.cudnn.nodes.registry import node
 from fusewright.cudnn.storage import TILE_ROWS, Blocks
@@ -26,7 +26,7 @@ from fusewright.ops.trace import guards
 
 
 def _rounded_up(x: Array, format: Format) -> Array:
-    """Of a float that is not negative, the next one has the next bits."""
+    """Rounds a non-negative x up to the format. The next larger float is the one whose bits are greater by 1."""
     if format.dtype.kind != "f" or (format.code and format.code.bits < 8):
         raise GraphError("the scale's data type must be a float of 8 bits or more.")
     near = format.rounded(x)
@@ -40,8 +40,8 @@ def _rounded_up(x: Array, format: Format) -> Array:
 @node("::Y", "::scale")
 def block_scale_quantize(
     call: Call, input: Array, block_size: int, axis: int | None = None, transpose: bool = False
-) -> list[Made]:
-    """scale is a block's greatest size over the greatest that Y can hold, rounded up; and Y is input / scale.
+) -> list[Output]:
+    """scale is each block's amax over the largest value that Y can hold, rounded up. Y is input / scale.
 
     Blocks lie along `axis`, or the last one. With `transpose`, that is the innermost axis of both outputs.
     """
@@ -52,15 +52,15 @@ def block_scale_quantize(
         )
     dim = input.extents
     blocks = views.reshaped(call.wide(input), (*dim[:axis], dim[axis] // block_size, block_size, *dim[axis + 1 :]))
-    peak = reductions.max(abs(blocks), axis + 1, keepdims=True)
-    scale = _rounded_up(peak / call.format(call.output()).greatest, call.format(call.output(1)))
+    amax = reductions.max(abs(blocks), axis + 1, keepdims=True)
+    scale = _rounded_up(amax / call.format(call.output()).greatest, call.format(call.output(1)))
     y = views.reshaped(where(call.wide(scale) == 0, 0, blocks / call.wide(scale)), dim)
     scale, order = views.squeeze(scale, axis + 1), call.form(call.operand("input")).order
-    turn = order.index(axis) + 1 if transpose else 0
-    order = order[turn:] + order[:turn]
+    cut = order.index(axis) + 1 if transpose else 0
+    order = order[cut:] + order[:cut]
     return [
-        Made(y, strides.dense(dim, order).stride) if transpose else call.like(y, "input"),
-        Made(scale, strides.dense(scale.extents, order).stride, Blocks(axis)),
+        Output(y, strides.dense(dim, order).stride) if transpose else call.like(y, "input"),
+        Output(scale, strides.dense(scale.extents, order).stride, Blocks(axis)),
     ]
 
 
@@ -73,7 +73,7 @@ def block_scales(
     joins_batch: bool = False,
     rows: Array | None = None,
 ) -> Array:
-    """One for each block of x, whose last axes have blocks of these sizes. The tensor may be padded.
+    """Reads one scale for each block of x, whose last axes have blocks of these sizes. The tensor may be padded.
 
     `rows` says which of the tensor's rows belongs to each of x's, if that is not the one in the same place.
     """
@@ -111,15 +111,15 @@ def for_each_element(scales: Array, x: Array, sizes: Sequence[int]) -> Array:
 
 def _rows_of_grouped_tokens(call: Call, x: Array, descale: Link, sizes: Sequence[int]) -> Array | None:
     """If x holds a grouped matmul's tokens and its scales are tiled, the row of the scales for each token."""
-    is_tiled = call.facts(descale.index).reordering is tensor_reordering.F8_128x4
+    is_tiled = call.attrs(descale.index).reordering is tensor_reordering.F8_128x4
     if not is_tiled or x.ndim != 3 or math.prod(sizes[:-1]) != 1:
         return None
     offsets = {
-        step.arguments["first_token_offset"].index
-        for step in call.consumers(call.output())
-        if step.kind == "moe_grouped_matmul"
-        and step.arguments["token"].index == call.output()
-        and step.arguments["mode"] is not moe_grouped_matmul_mode.GATHER
+        op.arguments["first_token_offset"].index
+        for op in call.consumers(call.output())
+        if op.kind == "moe_grouped_matmul"
+        and op.arguments["token"].index == call.output()
+        and op.arguments["mode"] is not moe_grouped_matmul_mode.GATHER
     }
     if len(offsets) > 1:
         raise cudnnGraphNotSupportedError(
@@ -134,13 +134,13 @@ def _rows_of_grouped_tokens(call: Call, x: Array, descale: Link, sizes: Sequence
 @node("::Y")
 def block_scale_dequantize(
     call: Call, input: Array, descale: Link, block_size: list[int] | int, is_negative_scale: bool = False
-) -> Made:
+) -> Output:
     """input times its blocks' descales, which may be negative in any case. The output must be virtual.
 
     `block_size` is for the last axes. A single one is for the last axis along which descale is shorter.
     Where the output is the tokens of a `moe_grouped_matmul`, each group's descales in F8_128x4 start on a new tile.
     """
-    if not call.facts(call.output()).is_virtual:
+    if not call.attrs(call.output()).is_virtual:
         raise GraphError("its output must be virtual. Pass it through identity to store it.")
     sizes = [block_size] if isinstance(block_size, int) else list(block_size)
     if len(sizes) == 1:

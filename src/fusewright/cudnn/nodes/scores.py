@@ -1,4 +1,4 @@
-"""The pieces of an attention that is written out."""
+"""The nodes for writing attention out step by step: softmax, band masks and paged caches."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.description import Link
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import Call, Made, integers_of, lengths_from, require_rank
+from fusewright.cudnn.nodes.call import Call, Output, integers_of, lengths_from, require_rank
 from fusewright.cudnn.nodes.pointwise import COMPARISONS
 from fusewright.cudnn.nodes.registry import NOT_SET, node
 from fusewright.ir import dtypes as dt
@@ -25,24 +25,29 @@ from fusewright.ops.trace import guards
 
 
 @node("::S", "::Stats", "::Max", "::Sum_exp")
-def softmax(call: Call, input: Array, sink: Array | None = None) -> list[Made | Array]:
-    """Along the last axis, with each row's log-sum-exp, maximum, and sum below that. A row of -inf gives zeros.
+def softmax(call: Call, input: Array, sink: Array | None = None) -> list[Output | Array]:
+    """Softmax along the last axis, with each row's log-sum-exp, max and sum of exp(x - max). All -inf gives zeros.
 
-    A sink is one more logit for each row, which joins only those three.
+    A sink is one more logit for each row, which counts in those three but gets no weight.
     """
     x = call.wide(input)
-    peak = reductions.max(x, -1, keepdims=True)
-    extra = None if sink is None else views.expanded(call.wide(sink), peak.extents, "sink")
-    peak = peak if extra is None else el.maximum(peak, extra)
-    level = where(peak == -math.inf, 0, peak)
-    weights = quick.decay(x - level)
-    total = reductions.sum(weights, -1, keepdims=True)
-    total = total if extra is None else total + el.exp(extra - level)
-    return [call.like(weights * where(total == 0, 0, 1 / total), "input"), level + el.log(total), peak, total]
+    row_max = reductions.max(x, -1, keepdims=True)
+    extra = None if sink is None else views.expanded(call.wide(sink), row_max.extents, "sink")
+    row_max = row_max if extra is None else el.maximum(row_max, extra)
+    shift = where(row_max == -math.inf, 0, row_max)
+    weights = quick.decay(x - shift)
+    row_sum = reductions.sum(weights, -1, keepdims=True)
+    row_sum = row_sum if extra is None else row_sum + el.exp(extra - shift)
+    return [
+        call.like(weights * where(row_sum == 0, 0, 1 / row_sum), "input"),
+        shift + el.log(row_sum),
+        row_max,
+        row_sum,
+    ]
 
 
 def _lengths(call: Call, side: str, plain: Array | None, cumulative: Link | None) -> Array | None:
-    """A side's lengths in either form, as an operand of a pointwise node."""
+    """The sequence lengths of side "q" or "kv", from lengths or prefix sums, as an operand of a pointwise node."""
     if cumulative is None:
         return plain
     name = f"cu_seq_len_{side}"
@@ -66,7 +71,7 @@ def diagonal_band_mask(
     name: str = "",
     cu_seq_len_q: Link | None = None,
     cu_seq_len_kv: Link | None = None,
-) -> Made | Array:
+) -> Output | Array:
     """Keeps scores [B, H, i, j] where compare(j + left_bound - d, i), or else compare(i + d + shift_right_bound, j).
 
     d is seq_len_kv - seq_len_q, or 0 without them. The other scores become `fill`. Either length may be given as
@@ -97,7 +102,7 @@ def table_of(name: str, table: Array) -> Array:
 
 
 def unpaged(container: Array, table: Array, lengths: Array | None, room: Index | None) -> Array:
-    """[B, H, room, D], with zeros beyond each length. There the table may hold anything."""
+    """Gathers pages into [B, H, room, D]. Past each length the result is 0, and the table may hold anything."""
     require_rank(4, container=container)
     pages, heads, _, size = container.extents
     block = guards().fix(container.extents[2])
@@ -119,13 +124,13 @@ def unpaged(container: Array, table: Array, lengths: Array | None, room: Index |
 
 @node("::yOut")
 def paged_cache_load(call: Call, container: Array, seq_len: Array, page_table: Array) -> Array:
-    """From pages [blocks, H, block, D] to [B, H, S, D], with zeros beyond each length.
+    """Gathers pages [blocks, H, block, D] into [B, H, S, D], with zeros beyond each length.
 
     S is all that the table can hold, unless the output has a dim. One of [B, H, D, S] gives the transpose, as for keys.
     """
     require_rank(4, container=container)
     dim, size = call.declared(call.output())[0], container.extents[3]
-    is_turned = dim is not None and len(dim) == 4 and not guards().equal(dim[3], size)
-    room = dim[2 + is_turned] if dim is not None and len(dim) == 4 else None
+    is_transposed = dim is not None and len(dim) == 4 and not guards().equal(dim[3], size)
+    room = dim[2 + is_transposed] if dim is not None and len(dim) == 4 else None
     found = unpaged(container, table_of("page_table", page_table), integers_of("seq_len", seq_len), room)
-    return found.mT if is_turned else found
+    return found.mT if is_transposed else found

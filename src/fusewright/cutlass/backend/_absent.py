@@ -12,7 +12,7 @@ class _NotImplemented(FusewrightError, NotImplementedError):
 
 
 class Absent:
-    """It can be imported, and refuses any use."""
+    """A placeholder that can be imported, and raises an error when it is called."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,1 +1,1 @@
-"""Only for importing. The tracer is `epilogue.trace`."""
+"""An empty module, so that programs which import it still start. The tracer is `epilogue.trace`."""

@@ -1,4 +1,4 @@
-"""Only for importing."""
+"""Placeholders, so that programs which import these names still start."""
 
 from fusewright.cutlass.backend._absent import Absent as _Absent
 

@@ -22,7 +22,7 @@ __all__ = ["pytorch"]
 _LONGEST_NAME = 200
 
 
-def _product(op: Operation) -> Callable[..., Any]:
+def _gemm(op: Operation) -> Callable[..., Any]:
     def run(A: Any, B: Any, C: Any = None, alpha: float = 1.0, beta: float = 0.0) -> Any:
         if op._plan == "GroupedGemm":
             return [op._function(*call) for call in op._grouped(A, B, C, None, alpha, beta)]
@@ -63,7 +63,7 @@ def _convolution(op: Operation) -> Callable[..., Any]:
 def pytorch(
     op: Operation, name: str, cc: int | None = None, jit: bool = False, sourcedir: str | os.PathLike[str] = ""
 ) -> types.ModuleType | None:
-    """With `jit`, the module. Without it, the module is written to `name`.py in `sourcedir`."""
+    """With `jit`, returns the module. Without it, writes the module to `name`.py in `sourcedir`."""
     if not isinstance(op, Operation):
         raise ArgumentError(f"op must come from a plan's construct(), got {type(op).__name__}.")
     if not (isinstance(name, str) and name.isidentifier()):
@@ -79,5 +79,5 @@ def pytorch(
     if op._visitor is not None:
         vars(module)["run"] = _visited(op, op._visitor)
     else:
-        vars(module)["run"] = _product(op) if op._kind is None else _convolution(op)
+        vars(module)["run"] = _gemm(op) if op._kind is None else _convolution(op)
     return module

@@ -15,7 +15,7 @@ gelu, relu, sigmoid, silu = nn.gelu, nn.relu, nn.sigmoid, nn.silu
 
 class Reduction(NamedTuple):
     reduce: Callable[..., Array]  # the op, which can keep its axes
-    join: Callable[..., Array]  # of its result and what the output held
+    join: Callable[..., Array]  # combines the result with what the output held before
 
 
 def identity(x: Any) -> Any:

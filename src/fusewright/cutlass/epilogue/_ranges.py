@@ -37,7 +37,7 @@ class IntegerRanges:
                 self._bounds[name] = magnitude(dtype)
 
     def widened(self, key: Key, step: Step, operands: Sequence[Array]) -> list[Array]:
-        """A step's operands, in a dtype that holds its result."""
+        """Converts a step's operands to a dtype in which its result cannot overflow."""
         floats = [x.dtype for x in operands if x.dtype.kind == "f"]
         if floats:
             dtype = dt.float64 if dt.float64 in floats else dt.float32

@@ -26,7 +26,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 #: These take Python's own numbers too.
 _ARITHMETIC = {*_OPERATORS.values(), _ops.identity, _ops.multiply_add}
-#: A rough reading of the text, comments and all, for its size. Parsing takes hundreds of bytes for each token.
+#: A rough tokenizer, to bound the source's size, comments included. Parsing takes hundreds of bytes for each token.
 _TOKEN = re.compile(r"(?P<op>[-+*/]|\w++\()|\w+|\S")
 _MOST_TOKENS, _MOST_CHARACTERS = 8 * MOST_OPS, 64 * MOST_OPS
 _LONGEST_QUOTE = 200
@@ -56,7 +56,7 @@ def _require_small(text: str) -> None:
     require(len(text), _MOST_CHARACTERS, "characters")
     kinds = collections.Counter(found.lastgroup for found in itertools.islice(_TOKEN.finditer(text), _MOST_TOKENS + 1))
     require(kinds["op"] - 1, MOST_OPS, "ops")  # the `def` looks like a call
-    require(kinds.total(), _MOST_TOKENS, "words and signs")
+    require(kinds.total(), _MOST_TOKENS, "tokens")
 
 
 def _parsed(text: str) -> ast.FunctionDef:
@@ -96,7 +96,7 @@ class Source:
             raise _errors.SyntaxError("Cannot find 'accum' in the argument list.").noting("It stands for A @ B.")
 
     def quoted(self, part: str | ast.expr | ast.stmt | ast.arg) -> str:
-        """Its text, on one short line. `ast.unparse` recurses, and `ast.get_source_segment` crawls on a long line."""
+        """A part's text on one short line. `ast.unparse` recurses, and `get_source_segment` is slow on long lines."""
         if not isinstance(part, str):
             lines = self.text.encode().splitlines()[part.lineno - 1 : part.end_lineno]  # the offsets count bytes
             lines[-1] = lines[-1][: part.end_col_offset]
@@ -168,7 +168,7 @@ class Source:
         self.numbers[key] = +number  # True is 1
 
     def _add(self, key: Key, step: Step) -> None:
-        """Arithmetic on numbers alone is Python's, so it does not wrap at 32 bits."""
+        """Adds a step. Arithmetic on literals alone is done here by Python, so it does not wrap at 32 bits."""
         if step.function in _ARITHMETIC and all(operand in self.numbers for operand in step.operands):
             with contextlib.suppress(ArithmeticError):  # a division by 0 is left to give its infinity
                 return self._note_number(key, step.function(*map(self.numbers.get, step.operands)), step.node)

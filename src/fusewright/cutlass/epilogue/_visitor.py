@@ -31,7 +31,7 @@ def _padded(shape: Sequence[Any], rank: int) -> tuple[Any, ...]:
 
 
 def _aligned(a: Sequence[Any], b: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Two shapes at one rank. Leading axes of length 1 count for nothing in an epilogue."""
+    """Pads two shapes to the same rank. An epilogue ignores leading axes of length 1."""
     return _padded(a, len(b)), _padded(b, len(a))
 
 
@@ -54,7 +54,7 @@ def _evaluate(source: Source, step: Step, operands: Sequence[Any]) -> Any:
 
 
 def _reduced_axes(dims: Sequence[int], shape: Sequence[int], output: Sequence[int]) -> list[int] | None:
-    """Counted from the end. `dims` count (batch, m, n), or a matrix's own axes if only that gives the output."""
+    """The reduced axes, counted from the end. `dims` index (batch, m, n), or a matrix's axes if only those fit."""
     for whole in (_padded(shape, 3), shape):
         rank = len(whole)
         if all(-rank <= axis < rank for axis in dims):
@@ -66,7 +66,7 @@ def _reduced_axes(dims: Sequence[int], shape: Sequence[int], output: Sequence[in
 
 
 class Visitor:
-    """What `trace` gives. It is called as the function is."""
+    """The epilogue visitor that `trace` returns. It can also be called like the traced function."""
 
     #: A hint.
     epilogue_stages: int | None = None
@@ -96,7 +96,7 @@ class Visitor:
             self._apply(fakes["accum"], [values[name] for name in (*self._inputs, *source.outputs)])
 
     def __repr__(self) -> str:
-        """Python that traces it again, under the `cc` that refuses least."""
+        """Python source that traces the epilogue again, with the `cc` that has the fewest rules."""
         examples = {**self._tensors, **self._numbers}
         return f"epilogue.trace({self._source.text!r}, {examples}, cc=80, element_compute={self._element_compute})"
 
@@ -111,7 +111,7 @@ class Visitor:
         return results if len(results) > 1 else results[0]
 
     def _gather(self, given: Mapping[str, Any], with_outputs: bool) -> list[Any]:
-        """A run's values for `_apply`."""
+        """Picks and checks the values for `_apply` from a run's `visitor_args`."""
         values = []
         for name in (*self._inputs, *self._source.outputs) if with_outputs else self._inputs:
             if (value := given.get(name)) is None:
@@ -123,9 +123,9 @@ class Visitor:
                 values.append(_arguments.array(name, value))
         return values
 
-    def _apply(self, product: Array, values: Sequence[Any]) -> tuple[Array, ...] | None:
-        """`values` are the inputs, then the arrays for the outputs. Without those, the outputs are returned."""
-        accum = self._as_accum(product)
+    def _apply(self, accumulator: Array, values: Sequence[Any]) -> tuple[Array, ...] | None:
+        """Applies the epilogue. `values` are the inputs, then the output arrays; without those it returns outputs."""
+        accum = self._as_accum(accumulator)
         given = dict(zip((*self._inputs, *self._source.outputs), values, strict=False))
         for name in filter(self._tensors.__contains__, given):
             self._check(name, given[name], accum)
@@ -140,17 +140,17 @@ class Visitor:
             given[name][...] = value
         return None
 
-    def _as_accum(self, product: Array) -> Array:
-        """At the rank of its example."""
+    def _as_accum(self, accumulator: Array) -> Array:
+        """Reshapes the accumulator to the rank of its example."""
         example = self._tensors["accum"]
-        shape, _ = _aligned(product.extents, example.shape)
+        shape, _ = _aligned(accumulator.extents, example.shape)
         merged = len(shape) - example.rank + 1
         if example.rank == 2 and ix.product(shape[:-2]) != 1:
             raise ShapeError(f"A and B give shape {described(shape)}. Trace with an example of accum that has a batch.")
-        return views.reshaped(product, (ix.product(shape[:merged]), *shape[merged:]))
+        return views.reshaped(accumulator, (ix.product(shape[:merged]), *shape[merged:]))
 
     def _check(self, name: str, x: Array, accum: Array) -> None:
-        """Lengths that its example shares with accum's follow the problem. All others are fixed."""
+        """Checks an array against its example. Lengths shared with accum's example follow accum; others are fixed."""
         example = self._tensors[name]
         require(name, x, example.element, "its example")
         pairs = list(zip(self._tensors["accum"].shape, described(accum.extents), strict=True))
@@ -167,7 +167,7 @@ class Visitor:
         has_integers, outputs = any(dtype.kind != "f" for dtype in dtypes), set(source.outputs)
 
         def load(x: Any) -> Array:
-            """Where all the arrays are floats, so is a whole number."""
+            """If all the arrays hold floats, an integer literal becomes a float too."""
             return loaded(x, doubles) if has_integers or doubles else casts.convert(x, dt.float32)
 
         values: dict[Key, Array] = {name: load(x) for name, x in inputs.items()}

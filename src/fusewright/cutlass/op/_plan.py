@@ -87,7 +87,7 @@ class Plan:
         self._operation = replace(self._operation, _activation=epilogue.identity, _slopes=(), _visitor=visitor)
 
     def tile_descriptions(self) -> list[TileDescription]:
-        """There is one, since any other would run the same kernels."""
+        """A list of one description, since any other would run the same kernels."""
         return [TileDescription(math_instruction=MathInstruction(opcode_class=self.opclass))]
 
     def construct(

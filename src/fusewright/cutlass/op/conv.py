@@ -68,7 +68,7 @@ class Conv2d(Plan):
         print_module: bool = False,
         stream: Any = None,
     ) -> Arguments:
-        """What is left out comes from the constructor."""
+        """Runs the convolution. Arguments that are left out take the constructor's values."""
         check_split_k(split_k)
         A, B, C, D, alpha, beta = self._operands(A, B, C, D, alpha, beta)
         call = self._operation._linear(A, B, C, array("D", D), alpha, beta, stride, padding, dilation)
@@ -89,7 +89,7 @@ class Conv2d(Plan):
 
 
 class _Named(Conv2d):
-    """One kind, whose A, B and D also go by the names of what they hold."""
+    """A convolution of one kind, whose A, B and D can also be passed by role, such as `weight`."""
 
     _kind: ConvKind
     _roles: tuple[str, str, str]

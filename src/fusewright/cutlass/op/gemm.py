@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The GEMM plans."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusewright.ir.errors import ArgumentError
 __all__ = ["Gemm", "GroupedGemm"]
 
 
-class _Products(Plan):
+class _GemmPlan(Plan):
     swizzling_functor = Hint(SwizzlingFunctor, SwizzlingFunctor.Identity1)
 
     def __init__(
@@ -44,7 +44,7 @@ class _Products(Plan):
         super().__init__(None, (A, B, C, D, alpha, beta), elements, element, cc)
 
 
-class Gemm(_Products):
+class Gemm(_GemmPlan):
     """D = activation(alpha * A @ B + beta * C), or a traced epilogue of A @ B. Leading axes are a batch."""
 
     _name = "Gemm"
@@ -62,7 +62,7 @@ class Gemm(_Products):
         visitor_args: Mapping[str, Any] | None = None,
         stream: Any = None,
     ) -> Arguments:
-        """What is left out comes from the constructor. With a visitor, C and D serve where its arguments lack them."""
+        """Omitted arguments take the constructor's values. A visitor uses C and D if `visitor_args` lacks them."""
         A, B, C, D, alpha, beta = self._operands(A, B, C, D, alpha, beta)
         operation = self._operation
         if operation._visitor is not None:
@@ -75,8 +75,8 @@ class Gemm(_Products):
         return operation._launch([call], sync, print_module, stream)
 
 
-class GroupedGemm(_Products):
-    """Independent products of any shapes, one after another."""
+class GroupedGemm(_GemmPlan):
+    """Independent matmuls of any shapes, launched one after another."""
 
     _name = "GroupedGemm"
 
@@ -95,5 +95,5 @@ class GroupedGemm(_Products):
         if D is None:
             raise ArgumentError("D must be a list with one array for each problem.")
         calls = self._operation._grouped(A, B, C, D, *self._operands(A, B, C, D, alpha, beta)[4:])
-        self._operation._vet(calls)
+        self._operation._validate(calls)
         return self._operation._launch(calls, sync, print_module, stream)

@@ -1,4 +1,4 @@
-"""Between a `DataType` and the dtypes of frameworks."""
+"""Conversions between `DataType` and the frameworks' dtypes."""
 
 from __future__ import annotations
 

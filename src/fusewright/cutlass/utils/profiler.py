@@ -28,7 +28,7 @@ class CUDAEventProfiler:
         self._run = functools.partial(op.run, **named | kwargs | {"sync": False, "print_module": False})
 
     def _repeat(self, count: int) -> float:
-        """The time at which the device has finished."""
+        """Runs the plan `count` times, and returns the clock's time once the device has finished."""
         for _ in range(count):
             self._run()
         self.arguments.sync()

@@ -24,12 +24,12 @@ _ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax":
 
 
 def has_dlpack(kind: type) -> bool:
-    """NumPy's scalars have it too in recent releases, but they are numbers here."""
+    """Whether a type offers DLPack. NumPy's scalars do in recent releases, but they count as numbers here."""
     return hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
 
 
 def adapter_for(value: Any) -> Adapter | None:
-    """None for what is not an array."""
+    """The adapter for an array, or None if the value is not an array."""
     kind = type(value)
     if kind not in KNOWN:
         if any("__class__" in vars(base) for base in kind.__mro__[:-1]):  # it only poses as an array

@@ -1,4 +1,4 @@
-"""What an adapter provides."""
+"""The interface of an adapter, which connects one framework's arrays to plans."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fusewright.runtime.memory import HOST, Device, Layout
 TensorView: TypeAlias = tuple[tuple[Any, ...], int, Any, Any]
 #: Calls a plan with a framework's allocator and current stream: (run, addresses, numbers, tensor_views).
 Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[TensorView]], "tuple[Any, ...] | None"]
-#: Gives the addresses of arrays that it knows to be like some earlier ones, or None.
+#: Returns the arrays' addresses if they have the layouts that it was made for, and otherwise None.
 Recogniser: TypeAlias = Callable[[Sequence[Any]], "tuple[int, ...] | None"]
 
 
@@ -29,14 +29,14 @@ def recognise_none(_: Sequence[Any]) -> None:
 class Adapter(abc.ABC):
     name: str
     row_major_only = False  # whether new arrays can have no other layout
-    has_stream = True  # whether a GPU's arrays may have work queued on them, of which other kinds know nothing
+    has_stream = True  # whether GPU arrays may have work queued on a stream that other frameworks do not know
 
     @abc.abstractmethod
     def borrow(self, array: Any) -> TensorView:
-        """Runs on every call."""
+        """The array's tensor view. This runs on every call, so it must be quick."""
 
     def recogniser(self, arrays: Sequence[Any], any_size: bool = False) -> Recogniser:
-        """A quicker way than `borrow` to tell that arrays have the same keys as these, if the framework has one.
+        """A test that other arrays have the same keys as these, quicker than `borrow`, if the framework has one.
 
         With `any_size`, their lengths and strides may differ.
         """
@@ -48,7 +48,7 @@ class Adapter(abc.ABC):
         return layout.shape, layout.strides
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
-        """Runs once for each key, and refuses what cannot be used. By default the key holds it, second."""
+        """The layout for a key; by default its second item. It runs once for each key, and refuses unusable arrays."""
         layout: Layout = key[1]
         return layout
 
@@ -58,10 +58,10 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def caller(self, device: Device, like: Any) -> Caller:
-        """New arrays are of the same kind as `like`."""
+        """A `Caller` for the device, which allocates results of the same kind as `like`."""
 
     def written(self, tensor_view: TensorView) -> None:  # noqa: B027 (most frameworks need not be told)
-        """A kernel has written into the array."""
+        """Tells the framework that a kernel has written into the array."""
 
 
 def layout_of(key: tuple[Any, ...]) -> Layout:
@@ -70,7 +70,7 @@ def layout_of(key: tuple[Any, ...]) -> Layout:
 
 
 def alignment(address: int, dtype: DType, device: Device) -> int:
-    """What a plan may assume of an address. CPU kernels gain nothing from more than an element's."""
+    """The alignment that a plan may assume of an address. CPU kernels need no more than the element size."""
     if address % dtype.itemsize:
         raise ArgumentError(
             f"an array of {dtype} does not start on a multiple of {dtype.itemsize} bytes. Copy it first."

@@ -36,7 +36,7 @@ class DeviceArray:
 
 
 def placed(image: bytes | NDArray[Any] | None, layout: Layout) -> Any:
-    """An array on the layout's device, from the bytes that it spans. Its address has just the layout's alignment."""
+    """An array on the layout's device, from the bytes that it spans. It is aligned exactly as the layout says."""
     (first, end), device = layout.span, layout.device
     if image is not None and len(image) != end - first:
         raise ValueError(f"an array that spans {end - first} bytes has {len(image)}")
@@ -49,12 +49,12 @@ def placed(image: bytes | NDArray[Any] | None, layout: Layout) -> Any:
         strides = [stride * layout.dtype.itemsize for stride in layout.strides]
         array = np.ndarray(layout.shape, layout.dtype.numpy, raw, lead - first, strides)
         return Emulated(array) if device == EMULATOR else array
-    twin, start = DeviceArray.__new__(DeviceArray), gpu.allocate(size)
-    weakref.finalize(twin, gpu.free, start).atexit = False
-    twin.pointer = start + (layout.alignment + first) % VECTOR_BYTES - first
-    twin.layout = layout._replace(alignment=alignment(twin.pointer, layout.dtype, device))
-    memory.copy(twin.pointer + first, source.ctypes.data, source.size, device)
-    return twin
+    on_gpu, start = DeviceArray.__new__(DeviceArray), gpu.allocate(size)
+    weakref.finalize(on_gpu, gpu.free, start).atexit = False
+    on_gpu.pointer = start + (layout.alignment + first) % VECTOR_BYTES - first
+    on_gpu.layout = layout._replace(alignment=alignment(on_gpu.pointer, layout.dtype, device))
+    memory.copy(on_gpu.pointer + first, source.ctypes.data, source.size, device)
+    return on_gpu
 
 
 def upload(array: NDArray[Any], device: Device) -> Any:

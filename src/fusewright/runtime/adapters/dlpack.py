@@ -85,7 +85,7 @@ def _opened(capsule: Any) -> tuple[_Tensor, int]:
 
 
 def describe(capsule: Any) -> tuple[int, Layout]:
-    """The capsule is not consumed, so the memory lives as long as it does."""
+    """The address and layout of a capsule's tensor. The capsule is not consumed, and keeps the memory alive."""
     tensor, flags = _opened(capsule)
     if tensor.device_type not in _DEVICES or tensor.lanes != 1:
         raise ArgumentError("a DLPack array must hold scalars, on the CPU or an NVIDIA GPU. Convert it first.")
@@ -141,7 +141,7 @@ class DLPack(Adapter):
         return (self, layout), pointer, array, capsule
 
     def _address_of_result(self, array: Any, wanted: Layout) -> int:
-        """Kernels take a new array to be dense and aligned, and must write its own memory."""
+        """The address of a new result. Kernels need it to be dense, aligned, and exported without a copy."""
         capsule = self._exported(array)
         pointer, found = describe(capsule)
         is_alike = (found.dtype, found.device, found.walk) == (wanted.dtype, wanted.device, wanted.walk)
@@ -174,7 +174,7 @@ class DLPack(Adapter):
         ) -> tuple[Any, ...] | None:
             results = run(pointers, numbers, empty, _LEGACY_STREAM)
             if token is not None:
-                # A non-blocking stream does not wait for the legacy one. A library names its own only in an import.
+                # A non-blocking stream does not wait for the legacy one, and only from_dlpack reveals a library's.
                 namespace.from_dlpack(Pending(token, device, _LEGACY_STREAM))
             return results
 

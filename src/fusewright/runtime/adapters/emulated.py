@@ -21,7 +21,7 @@ class Emulated:
 
 
 class _Emulated(Adapter):
-    """There is one for each framework's adapter. Its tensor_views hold the framework's own."""
+    """Wraps one framework's adapter. Each of its tensor views holds the framework's own as its last item."""
 
     def __init__(self, inner: Adapter) -> None:
         self.inner, self.name, self.row_major_only = inner, inner.name, inner.row_major_only

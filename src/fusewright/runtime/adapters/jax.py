@@ -19,7 +19,7 @@ from fusewright.runtime.memory import Device
 
 @functools.cache
 def _lent_stream(place: Any) -> int:
-    """JAX lends several in rotation. Operands are made ready on the one where the kernels run, so that is kept."""
+    """One stream for each device. JAX rotates among several, and operands must be ready on the kernels' own."""
     return int(place.get_stream_for_external_ready_events())
 
 

@@ -18,7 +18,7 @@ _SMALL_BYTES = 4096
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, aligned: bool = False) -> tuple[Any, int]:
-    """Large arrays start on a cache line, so that no vector store straddles two."""
+    """Allocates an array. A large one starts on a cache line, so that no vector store straddles two."""
     size = math.prod(shape) * dtype.itemsize
     slack = CPU_LINE_BYTES if aligned or size > _SMALL_BYTES else 0
     raw = np.empty(size + slack, np.uint8)
@@ -61,7 +61,7 @@ NUMPY = NumPy()
 
 
 def require_copies_apart(tensor_views: Sequence[TensorView], written: Collection[int]) -> None:
-    """The address of a copy does not tell what its original overlaps."""
+    """Refuses overlaps of byte-swapped or misaligned arrays. Those are copied, which hides them from `Overlaps`."""
     arrays = {
         at: tensor_view[2] for at, tensor_view in enumerate(tensor_views) if isinstance(tensor_view[2], np.ndarray)
     }

@@ -28,7 +28,7 @@ def _private(path: str, default: Any = None) -> Any:
     return default if found is None else found
 
 
-#: These skip the dispatcher. A GPU's allocates on the current one.
+#: These skip the dispatcher. The CUDA one allocates on the current device.
 _ALLOCATORS = {kind: _private(f"_dynamo.guards._empty_strided_{kind}") for kind in ("cpu", "cuda")}
 #: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, several times as fast as `borrow`.
 _Guards = _private("_dynamo.guards.TensorGuards")
@@ -60,7 +60,7 @@ def _layout(key: tuple[Any, ...]) -> Layout:
     if null and 0 not in shape:
         raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
     dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
-    # Weights that are mapped from a file may start on any byte, which the CPU can bear.
+    # Weights that are mapped from a file may start on any byte, which the CPU allows.
     known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
     return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
 
@@ -137,7 +137,7 @@ class Torch(Adapter):
 
 
 class StandIn:
-    """A tensor that can be planned for before it exists. Those of different allocations do not overlap."""
+    """A placeholder for planning with a tensor before it exists. Those of different allocations do not overlap."""
 
     requires_grad = False
 

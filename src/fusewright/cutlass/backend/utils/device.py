@@ -11,6 +11,6 @@ _WITHOUT_A_GPU = 80
 
 
 def device_cc(device: int = -1) -> int:
-    """As in 90 for an H100; by default the current GPU's. With no GPU, host arrays still work, and it is 80."""
+    """A GPU's compute capability, such as 90; by default the current GPU's. With no GPU, it is 80."""
     found = find_device(None if device == -1 else f"cuda:{device}")
     return _WITHOUT_A_GPU if found == HOST else found.target.arch

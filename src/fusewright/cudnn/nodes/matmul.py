@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. Their sums are float32 or int32, or float64 if that is the compute type."""
+"""Matmuls and convolutions. They accumulate in float32 or int32, or in float64 if that is the compute type."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fusewright.cudnn.enums import data_type, moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes.call import (
     Call,
-    Made,
+    Output,
     channels_last,
     integers_of,
     one_number,
@@ -33,14 +33,14 @@ _CORRELATION = enums.convolution_mode.CROSS_CORRELATION
 _PADDING = "padding", ("pre_padding", "post_padding")
 
 
-def _factors(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, Any]]:
-    """With the options of their product."""
+def _operands(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, Any]]:
+    """Converts a matmul's operands to a common dtype. Also returns its `dtype` and `tf32` options."""
     if call.dtype is dt.float64:
         a, b = map(call.wide, (a, b))
     elif not (a.dtype.bits == b.dtype.bits == 8 and (a.dtype.kind == "f") == (b.dtype.kind == "f")):
         narrow = dt.float16 if dt.float16 in (a.dtype, b.dtype) else dt.bfloat16
         a, b = (casts.convert(x, narrow) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in (a, b))
-    a, b = linalg.factors(call.step.kind, a, b)
+    a, b = linalg.factors(call.operation.kind, a, b)
     return a, b, {"dtype": linalg.accumulator(a.dtype), "tf32": call.uses_tf32(a.dtype)}
 
 
@@ -48,12 +48,12 @@ def _matmul(call: Call, a: Array, b: Array) -> Array:
     if a.ndim != b.ndim or a.ndim < 2:
         shapes = " and ".join(str(list(described(x.extents))) for x in (a, b))
         raise GraphError(f"A and B must have equally many dimensions, two or more; got dims {shapes}.")
-    for axis in range(a.ndim - 2):  # as with grouped heads, each of the fewer matrices serves several in a row
+    for axis in range(a.ndim - 2):  # as in GQA, the smaller batch repeats each matrix
         few, many = sorted((a, b), key=lambda x: guards().value(x.extents[axis]))
         if few.extents[axis] not in (0, 1) and not guards().equal(few.extents[axis], many.extents[axis]):
             more = views.repeat(few, many.shape[axis] // few.shape[axis], axis=axis)
             a, b = (more, b) if few is a else (a, more)
-    a, b, options = _factors(call, a, b)
+    a, b, options = _operands(call, a, b)
     return linalg.matmul(a, b, **options)
 
 
@@ -85,7 +85,7 @@ def matmul_fp8(
     k_override: Array | None = None,
     padding: float = 0.0,
 ) -> list[Array]:
-    """A @ B times the descales and scale_C, and its greatest size before scale_C. Overrides shorten each matrix."""
+    """A @ B times the descales and scale_C, and its amax before scale_C. Overrides shorten each matrix."""
     if k_override is not None:
         A, B = (where(_within("k_override", k_override, x, axis), x, False) for x, axis in ((A, -1), (B, -2)))
     scales = {"descale_A": descale_A, "descale_B": descale_B, "scale_C": scale_C}
@@ -102,15 +102,15 @@ def matmul_fp8(
 def _convolved(
     call: Call, op: Callable[..., Array], a: Array, b: Array, channels: Sequence[Index], *shape: Any
 ) -> Array:
-    """`channels` are the image's and the filter's."""
-    given = call.step.arguments
+    """Applies a convolution or one of its gradients. `channels` has the image's and the filter's channel counts."""
+    given = call.operation.arguments
     for name in ("pre_padding", "post_padding", "stride", "dilation"):
         if len(given[name]) != a.ndim - 2:
             raise GraphError(
                 f"{name} is {list(given[name])}, and must have an item for each of {a.ndim - 2} spatial axes."
             )
         require_moderate(**{name: given[name]})
-    a, b, options = _factors(call, a, b)
+    a, b, options = _operands(call, a, b)
     groups = max(1, guards().value(channels[0]) // max(1, guards().value(channels[1])))
     padding = list(zip(given["pre_padding"], given["post_padding"], strict=True))
     return op(
@@ -139,8 +139,8 @@ def conv_fprop(
     stride: list[int] = [],  # noqa: B006
     dilation: list[int] = [],  # noqa: B006
     convolution_mode: enums.convolution_mode = _CORRELATION,
-) -> Made:
-    """An image [N, C, ...] with filters [K, C / groups, ...]. There is also a form with one `padding`."""
+) -> Output:
+    """Convolves an image [N, C, ...] with filters [K, C / groups, ...]. One `padding` may replace the two."""
     channels = _channels(image.extents, weight.extents)
     return channels_last(_convolved(call, convolution.conv, image, _as_correlation(weight, convolution_mode), channels))
 
@@ -155,8 +155,8 @@ def conv_dgrad(
     stride: list[int] = [],  # noqa: B006
     dilation: list[int] = [],  # noqa: B006
     convolution_mode: enums.convolution_mode = _CORRELATION,
-) -> Made:
-    """The image's gradient. Give it a dim."""
+) -> Output:
+    """The gradient of a convolution's image. The output needs `set_dim`."""
     channels, weight = _channels(call.target(), filter.extents), _as_correlation(filter, convolution_mode)
     return channels_last(_convolved(call, convolution.conv_data_gradient, loss, weight, channels, call.target()))
 
@@ -171,8 +171,8 @@ def conv_wgrad(
     stride: list[int] = [],  # noqa: B006
     dilation: list[int] = [],  # noqa: B006
     convolution_mode: enums.convolution_mode = _CORRELATION,
-) -> Made:
-    """The filters' gradient. Give it a dim."""
+) -> Output:
+    """The gradient of a convolution's filters. The output needs `set_dim`."""
     channels = _channels(image.extents, call.target())
     found = _convolved(call, convolution.conv_weight_gradient, loss, image, channels, call.target())
     return channels_last(_as_correlation(found, convolution_mode))
@@ -196,7 +196,7 @@ def routed(
     top_k: int,
     tf32: bool = False,
 ) -> Array:
-    """`moe_grouped_matmul`, of factors that suit each other."""
+    """Computes `moe_grouped_matmul` for operands that already have a common dtype."""
     modes, (rows,) = moe_grouped_matmul_mode, _rows(token=token)
     require_rank(3, weight=weight)
     if mode is not modes.NONE and token_index is None:
@@ -233,21 +233,21 @@ def moe_grouped_matmul(
 
     GATHER reads row r from token_index[r]. SCATTER writes it to token_index[r] * top_k + token_ks[r].
     """
-    token, weight, options = _factors(call, token, weight)
+    token, weight, options = _operands(call, token, weight)
     return routed(token, weight, first_token_offset, token_index, token_ks, mode, top_k, options["tf32"])
 
 
 @node("::DWeight")
 def moe_grouped_matmul_bwd(
     call: Call, doutput: Array, token: Array, first_token_offset: Array, compute_data_type: data_type = data_type.FLOAT
-) -> Made:
+) -> Output:
     """The gradient of the experts' matrices."""
-    g, rows, options = _factors(call, *_rows(doutput=doutput, token=token))
+    g, rows, options = _operands(call, *_rows(doutput=doutput, token=token))
     if not guards().equal(g.extents[0], rows.extents[0]) or g.dtype.kind != "f":
         raise GraphError("doutput and token must be floats, with equally many tokens.")
-    # The rows before the first group are one more, which is then dropped.
+    # The rows before the first group form an extra group, whose result is dropped.
     ends = Groups("first_token_offset", first_token_offset, rows.extents[0]).bounds
     found = linalg.product(rows.mT, g, MatmulSpec(options["tf32"], "terms"), ends)[1:]
     if (dim := call.declared(call.output())[0]) and len(dim) == 3 and not guards().equal(dim[0], found.extents[0]):
         found = reductions.sum(views.reshape(found, (-1, *dim)), 0)  # each batch has a group for each expert
-    return Made(found, strides.dense(found.extents, [0, 2, 1]).stride)
+    return Output(found, strides.dense(found.extents, [0, 2, 1]).stride)

@@ -1,4 +1,4 @@
-"""From the options of cuDNN's sdpa nodes to our attention."""
+"""Builds the attention op from the options of cuDNN's sdpa nodes."""
 
 from __future__ import annotations
 
@@ -44,21 +44,21 @@ def _one_of(given: Mapping[str, Any], *names: str) -> Any:
     return given[found[0]] if found else None
 
 
-def band_of(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Our `window` and `align`."""
+def window_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `window` and `align` options of `fw.attention`, from any of cuDNN's ways to give a diagonal band."""
     left = _one_of(given, "sliding_window_length", "sliding_window", "diagonal_band_left_bound", "left_bound")
     right = _one_of(
         given, "use_causal_mask", "use_causal_mask_bottom_right", "diagonal_band_right_bound", "right_bound"
     )
-    is_turned = given["diagonal_alignment"] is diagonal_alignment.BOTTOM_RIGHT and not given["use_causal_mask"]
+    is_bottom_right = given["diagonal_alignment"] is diagonal_alignment.BOTTOM_RIGHT and not given["use_causal_mask"]
     return {
         "window": (None if left is None else left - 1, 0 if right is True else right),
-        "align": "bottom_right" if is_turned or given["use_causal_mask_bottom_right"] else "top_left",
+        "align": "bottom_right" if is_bottom_right or given["use_causal_mask_bottom_right"] else "top_left",
     }
 
 
 def is_ragged(call: Call, operands: Iterable[str]) -> bool:
-    return any(call.facts(call.operand(name)).ragged_offset is not None for name in operands)
+    return any(call.attrs(call.operand(name)).ragged_offset is not None for name in operands)
 
 
 def _four_axes(name: str, x: Array | None) -> Array | None:
@@ -67,21 +67,21 @@ def _four_axes(name: str, x: Array | None) -> Array | None:
     return None if x is None else views.reshaped(x, (1,) * (4 - x.ndim) + x.extents)
 
 
-class Attending:
-    """`given` has a node's arguments and its call. An option that the node lacks is None."""
+class SdpaBuilder:
+    """Builds one sdpa node. `given` has the node's arguments and its `call`. An option that the node lacks is None."""
 
-    def __init__(self, given: Mapping[str, Any], factors: Sequence[Array], units: Units | None = None) -> None:
+    def __init__(self, given: Mapping[str, Any], operands: Sequence[Array], units: Units | None = None) -> None:
         self.given = given = collections.defaultdict(lambda: None, given)
         self.call: Call = given["call"]
-        require_rank(4, **dict(zip("qkv", factors, strict=True)))
-        band = band_of(given)
-        if any(side is not None and side < 0 for side in band["window"]):
+        require_rank(4, **dict(zip("qkv", operands, strict=True)))
+        window = window_of(given)
+        if any(side is not None and side < 0 for side in window["window"]):
             raise GraphError("a left bound must be 1 or more, and a right bound 0 or more.")
         self.bias, sink = (_four_axes(name, given[name]) for name in ("bias", "sink_token"))
         if sink is not None and sink.extents[2:] != (1, 1):
             raise GraphError("sink_token must have dim [1, H, 1, 1].")
         self.sinks = None if sink is None else views.reshaped(sink, sink.extents[:2])
-        (q, k, v), sequences = self._sequences(factors)
+        (q, k, v), sequences = self._sequences(operands)
         self.shape = [*q.extents[:3], None if "page_table" in sequences else k.extents[2]]
         scale, dropout = given["attn_scale"], list[Any](given["dropout"] or (0.0, 0, 0))
         is_drawn, self.modify = isinstance(dropout[0], float), _one_of(given, "score_mod", "fn")
@@ -93,7 +93,7 @@ class Attending:
             sinks=self.sinks,
             dropout=dropout[0] if is_drawn else 0.0,
             seed=stream_of(*dropout[1:]) if is_drawn else None,
-            **band,
+            **window,
             **sequences,
         )
         self.attention = self._attention((q, k, v), options, units)
@@ -105,11 +105,11 @@ class Attending:
             self._dump(given["rng_dump"])
 
     @staticmethod
-    def _attention(factors: Sequence[Array], options: Options, units: Units | None) -> Attention:
-        """Factors that differ meet in the widest of their dtypes."""
-        factors = [casts.convert(x, dt.bfloat16) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in factors]
-        dtype = functools.reduce(casts.promote, (x.dtype for x in factors))
-        return Attention([casts.convert(x, dtype) for x in factors], options, units, any_size=True)
+    def _attention(operands: Sequence[Array], options: Options, units: Units | None) -> Attention:
+        """Promotes q, k and v to one dtype, with float8 as bfloat16."""
+        operands = [casts.convert(x, dt.bfloat16) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in operands]
+        dtype = functools.reduce(casts.promote, (x.dtype for x in operands))
+        return Attention([casts.convert(x, dtype) for x in operands], options, units, any_size=True)
 
     def _lengths(self, side: str, batch: Index) -> Array | None:
         """The sequence lengths of side "q" or "kv", from either of their two forms."""
@@ -129,9 +129,9 @@ class Attending:
             )
         return lengths
 
-    def _sequences(self, factors: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
-        """The factors, with our options for lengths and pages."""
-        given, (q, *others), found = self.given, factors, dict[str, Any]()
+    def _sequences(self, operands: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
+        """The operands, and the options of `fw.attention` for sequence lengths and page tables."""
+        given, (q, *others), found = self.given, operands, dict[str, Any]()
         for side in ("q", "kv"):
             found[f"{side}_lengths"] = self._lengths(side, q.extents[0])
         names = "paged_attention_k_table", "paged_attention_v_table"
@@ -144,7 +144,7 @@ class Attending:
                 found["kv_lengths"] = full(q.shape[0], longest)
             return [q, *others], found
         for at, table in enumerate(tables):
-            if table is not None:  # alone, so it is copied out of its pages
+            if table is not None:  # only one of K and V is paged, so that one is gathered first
                 others[at] = unpaged(others[at], table, found["kv_lengths"], others[1 - at].extents[2])
         return [q, *others], found
 
@@ -156,7 +156,7 @@ class Attending:
         scoring, backward = Scoring(places, self._picked, {}), self.given["score_mod_bprop"]
         logit = casts.convert(self.call.scored(self.modify, score, scoring), dt.float32) if self.modify else score
         if backward:
-            logit = logit * 1.0  # a node of its own, to have the derivative
+            logit = logit * 1.0  # a separate node, which carries the user's derivative
             differentiated([logit], [score], lambda g: [self.call.scored(backward, g, scoring)])
         if self.bias is not None:
             logit = logit + casts.convert(self._picked("bias", self.bias), dt.float32)
@@ -176,11 +176,16 @@ class Attending:
 
     def forward(self, dtype: DType) -> Forward:
         found = self.attention.forward(dtype)
-        height = found.peak * self.attention.gain
-        peak = where(found.greatest == 0, -math.inf, height)
-        peak = peak if self.sinks is None else el.maximum(peak, casts.convert(self.sinks, dt.float32)[..., None])
+        max_logit = found.peak * self.attention.gain
+        row_max = where(found.greatest == 0, -math.inf, max_logit)
+        row_max = (
+            row_max if self.sinks is None else el.maximum(row_max, casts.convert(self.sinks, dt.float32)[..., None])
+        )
         is_empty = found.lse == -math.inf
-        rows = {"score_max": (-math.inf, peak), "score_sum_exp": (0, el.exp(found.log_total + (height - peak)))}
+        rows = {
+            "score_max": (-math.inf, row_max),
+            "score_sum_exp": (0, el.exp(found.log_total + (max_logit - row_max))),
+        }
         for name, (if_empty, value) in rows.items():
             if self.given[name]:
                 self.call.write(self.given[name], where(is_empty, if_empty, value)[..., None])
@@ -191,7 +196,7 @@ class Attending:
         return views.expand_dims(lse, 3)
 
     def backward(self, out: Array, stats: Array, g: Array, dtype: DType, unrounded_g: Array | None = None) -> Backward:
-        """With `unrounded_g`, that stands for `g` in each row's sum of out * g."""
+        """The gradients. If `unrounded_g` is given, it replaces `g` in each row's sum of out * g."""
         attention = self.attention
         require_dim((*attention.factors[0].extents[:3], 1), {"stats": stats})
         lse = views.squeeze(stats, 3)
