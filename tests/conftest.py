@@ -17,6 +17,7 @@ from fusewright.runtime import memory
 from fusewright.runtime.adapters import device as device_adapter
 from fusewright.runtime.adapters import numpy as numpy_adapter
 from fusewright.runtime.adapters import torch as torch_adapter
+from tests.front_support import compiled_if_thorough  # noqa: F401 (a fixture)
 from tests.support import HAS_GPU
 from tests.torch.support import POISONED
 
