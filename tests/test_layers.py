@@ -17,8 +17,6 @@ OUTSIDE_THE_CORE = ("backends/", "torch/", "cudnn/", "cutlass/", "cli/", "runtim
 #: Words that match a rule below, but that the core has a reason to use.
 ALLOWED_WORDS = {
     "api/outside/purity.py": {"cuda"},  # torch.cuda and cupy.cuda, among the modules whose functions are not pure
-    "ops/pointwise.py": {"cuda"},  # the documented parameter that gives an op's C template for that back end
-    "ops/elementwise/functions.py": {"cuda"},  # passes that parameter
     "system/cache.py": {"cubin"},  # a suffix of the files that trimming the cache may delete
 }
 #: Constants and variables whose 31 or 32 is unrelated to warps, although their names give no unit.
@@ -29,6 +27,7 @@ NOT_WARP_SIZES = {
     "passes/attention.py": {"_LONG_CACHE"},
     "passes/simplify.py": {"_FEW_RUNS"},
     "plan/saved/archive.py": {"name"},  # the digits of a hash
+    "schedule/place.py": {"MOST_FLOAT32_TERMS", "_MOST_FLOAT32_TERMS_ON_CPU"},
     "schedule/auto/cpu.py": {"_LANES", "_BLOCKS"},  # the CPU's SIMD lanes
     "schedule/auto/domain.py": {"_SHORT_RUN"},
     "schedule/auto/gpu/sizes.py": {"MOST_ELEMENTS"},
@@ -36,9 +35,9 @@ NOT_WARP_SIZES = {
 #: Files that still break a rule, and modules whose imports still close a circle. Nothing may be added to either.
 STILL_OFFENDING = {
     "api/autotune.py", "api/profiling.py", "api/recorder.py", "api/saving.py", "api/scheduling.py",
-    "api/specializations.py", "codegen/common.h", "explain/timing.py", "ir/target.py", "ops/quick.py",
+    "api/specializations.py", "codegen/common.h", "explain/timing.py", "ir/target.py",
     "plan/checking.py", "plan/plan.py", "plan/reproducing.py", "plan/saved/encoding.py", "runtime/executable.py",
-    "schedule/auto/gpu/parts.py", "schedule/place.py", "schedule/verify.py", "templates/attention/attending.h",
+    "templates/attention/attending.h",
     "templates/attention/engines.h", "templates/attention/feeding.h", "templates/attention/gpu.py",
     "templates/attention/tiles.py", "templates/matmul/cpu.py", "templates/matmul/engines.h",
     "templates/matmul/finishing.py", "templates/matmul/gpu.py", "templates/matmul/instructions.py",
@@ -46,8 +45,8 @@ STILL_OFFENDING = {
     "templates/matmul/staging.py", "templates/matmul/tiles.py", "templates/matmul/vectors.py", "templates/printer.py",
 }  # fmt: skip
 STILL_CIRCULAR = {
-    "api.function", "api.outside.proxies", "api.specializations", "ops.array", "ops.pointwise", "ops.trace",
-    "plan.plan", "plan.reproducing", "schedule.stage",
+    "api.function", "api.outside.proxies", "api.specializations", "ops.array", "ops.trace",
+    "plan.plan", "plan.reproducing",
 }  # fmt: skip
 
 VENDOR_WORDS = re.compile(

@@ -140,7 +140,7 @@ def test_writes_and_orders_must_fit(fields):
 
 def test_lengths_that_a_guard_made_equal_are_equal_and_no_guard_is_added():
     guards, a, b = Guards(), ix.symbol("a"), ix.symbol("b")
-    guards.typical |= {"a": 7, "b": 6}
+    guards.hints |= {"a": 7, "b": 6}
     assert guards.equal(a, b + 1)
     before = dict(guards.steps)
     verify(Graph((), (n.Map((array(a), array(b + 1)), (a,), F32, ADD),)), guards, after="a pass")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from tests.api.support import assert_agree, assert_means_the_same, is_retraced, plain
+from tests.api.support import assert_agree, assert_means_the_same, is_retraced, no_compiler, plain  # noqa: F401
 from tests.support import assert_same, normal, run
 
 pytestmark = pytest.mark.usefixtures("no_compiler")

@@ -116,7 +116,7 @@ def test_a_plan_says_what_it_fused_and_why_it_stopped(device):
     assert first.ops == ("multiply", "softmax") and second.ops[-1] == "sum"
     assert first.name in first.source
     assert re.search(
-        r"2 kernels, .*kernel 0.*fuses multiply, softmax.*moves .*apart from kernel 0: .*rows", str(described), re.S
+        r"2 kernels, .*kernel 0.*fuses multiply, softmax.*moves .*not fused into kernel 0: .*rows", str(described), re.S
     )
     assert plan(device, lambda a, b: a + b, x, x[0]).kernels[0].bytes_moved == 2 * x.nbytes + x[0].nbytes
 

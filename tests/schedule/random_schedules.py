@@ -272,7 +272,7 @@ class Scheduler:
 
 FEATURES = {
     "shuffles": r"fw_shuffle\(t",
-    "a tensor in shared memory": r"kept\d+ = fw_shared",
+    "a tensor in shared memory": r"_cache\d+ = fw_shared",
     "a cluster's shared memory": r"fw_remote\(\w+\d",
     "wide accesses": r"fw_(load|store)<\d",
     "Welford": r"fw_welford\(t",
@@ -346,7 +346,9 @@ def _rule(message):
     rules = (
         "unknown size|blocks cannot wait|another|is computed in|overwritten|same array|threads|shared memory|private"
     )
-    found = re.search(f"{rules}|unroll|bound|Split both|innermost|one index|scatter|needed apart|is finished", message)
+    found = re.search(
+        f"{rules}|unroll|bound|Split both|innermost|one index|scatter|is finished", message
+    )
     return found[0] if found else message
 
 

@@ -152,9 +152,9 @@ CASES = {
     "group_norm_nchw": Case(group_norm(4), [(2, 24, 49), (24, 1)], ["rows"]),
     "odd_planes_in_registers": Case(group_norm(2), [(2, 22, 121), (22, 1)], ["rows"], bfloat16),
     "odd_groups_of_long_rows": Case(group_norm(2), [(2, 10, 14001), (10, 1)], ["streamed rows", "pointwise"], bfloat16),
-    "wide_groups_nhwc": Case(group_norm(2), [(2, 256, 136), (256, 1)], ["woven rows"], bfloat16, (0, 2, 1)),
-    "group_norm_nhwc": Case(group_norm(8), [(2, 80, 520), (80, 1)], ["woven rows"], bfloat16, (0, 2, 1)),
-    "tiny_planes_nhwc": Case(group_norm(6), [(160, 12, 36), (12, 1)], ["woven rows"], axes=(0, 2, 1)),
+    "wide_groups_nhwc": Case(group_norm(2), [(2, 256, 136), (256, 1)], ["channels-last groups"], bfloat16, (0, 2, 1)),
+    "group_norm_nhwc": Case(group_norm(8), [(2, 80, 520), (80, 1)], ["channels-last groups"], bfloat16, (0, 2, 1)),
+    "tiny_planes_nhwc": Case(group_norm(6), [(160, 12, 36), (12, 1)], ["channels-last groups"], axes=(0, 2, 1)),
     "odd_groups": Case(group_norm(4), [(2, 20, 1701), (20, 1)], ["columns"] * 2 + ["transposing"], axes=(0, 2, 1)),
     "norm_backward": Case(norm_backward, [(50, 264), (50, 264), (264,), (50, 1)], ["rows and columns"] * 2, bfloat16),
     "odd_norm_backward": Case(norm_backward, [(13, 8301), (13, 8301), (8301,), (13, 1)], ["rows and columns"] * 2),
@@ -342,3 +342,16 @@ def test_more_writes_than_one_launch_has_room_for():
     call(device, function, weights, gradients, 0.5)
     assert all(map(np.array_equal, weights, wanted))
     assert len(function._specializations[0][1].plan.kernels) == 2
+
+
+def test_on_chip_buffers_are_named_after_their_ops_and_never_after_the_users_code():
+    def secret_name(secret_argument):
+        return fw.softmax(secret_argument)
+
+    x = normal(70, 512)
+    (kernel,) = cuda_plan(secret_name, x).kernels
+    assert set(re.findall(r"\b[a-z]+_(?:acc|cache)(?=\d)", kernel.source)) == {
+        "operand_cache", "max_acc", "exp_cache", "sum_acc",
+    }  # fmt: skip
+    (alike,) = cuda_plan(lambda _, y: fw.softmax(y[None])[0], x, x.copy()).kernels
+    assert "secret" not in kernel.source and alike.source == kernel.source

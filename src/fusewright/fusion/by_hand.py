@@ -20,7 +20,7 @@ from fusewright.ir.target import Target
 from fusewright.schedule import Fusion, Schedule, Verified, verify
 from fusewright.schedule.frames import Frame
 
-#: Takes its steps on the schedule that it is given.
+#: A function that applies scheduling primitives to the schedule that it is given.
 Scheduler: TypeAlias = Callable[[Schedule], object]
 
 
@@ -30,10 +30,10 @@ def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storag
     return storage, fusion_of(storage, list(storage.reads))
 
 
-def require_no_product(fusion: Fusion) -> None:
+def require_no_template(fusion: Fusion) -> None:
     if any(isinstance(node, Matmul | Conv | Attention) and node not in fusion.reads for node in fusion.nodes):
         raise ScheduleError(
-            "a matmul, a convolution or an attention has a template, and takes no scheduling steps. "
+            "a matmul, a convolution or an attention is generated from a template, and cannot be scheduled by hand. "
             "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."
         )
 
@@ -48,7 +48,7 @@ def _indices(frame: Frame) -> Iterator[Index]:
 
 
 def _assume_whole_vectors(schedule: Schedule) -> None:
-    """Guard whatever divisibility this call has that lets a vector's lanes share a mask and an aligned address."""
+    """Guards whatever divisibility this call has, so that a vector's lanes can share a mask and an aligned address."""
     guards = schedule.guards
     for stage in schedule.stages:
         for lanes in (loop for loop in Frame(stage).loops if loop.binding == "vector"):
@@ -64,7 +64,7 @@ def _assume_whole_vectors(schedule: Schedule) -> None:
 def verify_by_hand(draft: Schedule, target: Target) -> tuple[Schedule, tuple[Verified, ...]]:
     if not target.is_gpu:
         with contextlib.suppress(ScheduleError):  # a refusal must speak of the stages and loops that the user has
-            schedule = draft.completed(thread_totals=True)
+            schedule = draft.completed(thread_accumulators=True)
             return schedule, verify(schedule, target)
     schedule = draft.completed()
     if target.is_gpu:

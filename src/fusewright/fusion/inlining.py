@@ -1,4 +1,4 @@
-"""What inlining would come to, found before a kernel is scheduled: the indices at which each node is computed."""
+"""Estimates the size of a kernel's inlined code, from the indices at which each node would be computed."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from fusewright.schedule.inline import is_tangled, padded_index, source_index
 #: An element's index, and the conditions under which it is wanted.
 Place: TypeAlias = tuple[tuple[Index, ...], tuple[Index, ...]]
 
-#: Along a chain of stencils each root is computed at more places than the one after it. A kernel takes so many such.
+#: Each level of a chain of stencils is computed at more indices than the next. One kernel takes this many levels.
 _MOST_WIDENINGS = 4
 #: A condition takes about as much source and compile time as this many arithmetic instructions.
 _CONDITION_SIZE = 8
-#: A merged kernel's size may be this many times that of its roots as separate kernels, plus a fixed allowance.
+#: A merged kernel's size may be this many times that of its parts as separate kernels, plus a fixed allowance.
 _MOST_GROWTH, _FREE_GROWTH = 2, 600
 
 
@@ -30,7 +30,7 @@ def _anywhere(shape: Sequence[Index], prefix: str = "a") -> tuple[Index, ...]:
 
 
 class Places:
-    """Visit the nodes from the results back to the inputs."""
+    """The indices at which each node is needed. The nodes must be visited from the results back to the inputs."""
 
     def __init__(self) -> None:
         self.of: dict[Node, set[Place]] = defaultdict(set)
@@ -45,7 +45,7 @@ class Places:
         return isinstance(node, Reshape) and any(is_tangled(node, at) for at, _ in self.of[node])
 
     def visit(self, node: Node, starts: bool) -> None:
-        """Hand the node's places on to its arguments. One that `starts` a loop nest is computed at each element."""
+        """Passes the node's places on to its arguments. One that `starts` a loop nest is computed at each element."""
         places = self.of.pop(node, set())
         if 0 in node.shape:
             return
@@ -79,7 +79,7 @@ class Places:
                 self._add(arg, _anywhere(arg.shape), ())
 
     def load(self, node: Node) -> None:
-        """Its readers find it in memory."""
+        """Counts the node as loaded from memory wherever it is needed."""
         self.size += len(self.of[node]) + _CONDITION_SIZE * self.conditions(node)
         del self.of[node]
 
@@ -87,36 +87,36 @@ class Places:
         self.of[node].add((tuple(0 if n == 1 else i for i, n in zip(at, node.shape, strict=True)), when))
 
 
-def _size_apart(fusion: Fusion, roots: Container[Node]) -> int:
-    """The size of the fusion's code if each root were stored."""
+def _unfused_size(fusion: Fusion, materialized: Container[Node]) -> int:
+    """The size of the fusion's code if each materialised node had a kernel of its own."""
     places = Places()
     for node in reversed(fusion.nodes):
-        if node in roots or node in fusion.reads:
+        if node in materialized or node in fusion.reads:
             places.load(node)
         if node not in fusion.reads:
-            places.visit(node, starts=node in roots)
+            places.visit(node, starts=node in materialized)
     return places.size
 
 
-def require_modest(fusion: Fusion, roots: Container[Node]) -> None:
-    """Raises ScheduleError if joining these roots would bring back the growth that they were chosen to stop."""
+def require_bounded_growth(fusion: Fusion, materialized: Container[Node]) -> None:
+    """Raises ScheduleError if fusing would bring back the growth in code that materialising these nodes prevents."""
     places = Places()
-    size_apart = functools.cache(lambda: _size_apart(fusion, roots))
-    # On the way from the results to each node: how often a root had more places than all before, and the most places.
+    unfused_size = functools.cache(lambda: _unfused_size(fusion, materialized))
+    # On the way from the results to each node: how often the number of places grew, and the most places.
     growth = defaultdict[Node, tuple[int, int]](lambda: (0, 1))
     for node in reversed(fusion.nodes):
         if node in fusion.reads:
             places.load(node)
         else:
             widenings, widest = (0, 1) if isinstance(node, Anchor) else growth[node]
-            if node in roots and len(places.of[node]) > widest:
+            if node in materialized and len(places.of[node]) > widest:
                 widenings, widest = widenings + 1, len(places.of[node])
             if widenings > _MOST_WIDENINGS:
-                raise ScheduleError("one kernel would compute its values too often.")
+                raise ScheduleError("each level of this chain of stencils would recompute the one before it.")
             if places.are_tangled(node):
-                raise ScheduleError("one kernel's indices would be too long.")
+                raise ScheduleError("the index arithmetic of its reshapes would become too long.")
             places.visit(node, starts=node in fusion.writes)
             for arg in node.args:
                 growth[arg] = max(growth[arg], (widenings, widest))
-        if places.size > _FREE_GROWTH and places.size > _FREE_GROWTH + _MOST_GROWTH * size_apart():
-            raise ScheduleError("one kernel would repeat too much code, for the many elements that each result needs.")
+        if places.size > _FREE_GROWTH and places.size > _FREE_GROWTH + _MOST_GROWTH * unfused_size():
+            raise ScheduleError("inlining would more than double the code, since each result needs many elements.")

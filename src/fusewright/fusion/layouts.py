@@ -28,21 +28,21 @@ def in_order(node: Node, order: InOrder) -> Node:
     return Copy((node,), node.shape, node.dtype, order)
 
 
-def _factor_like(node: Attention) -> Node | None:
-    """The factor whose rows a sweep's result has."""
-    sweep, result = node.spec, node.spec.results[node.result]
-    if result.kind != "weighted" or sweep.split_kv > 1 or (sweep.side and sweep.pages):
+def _operand_like(node: Attention) -> Node | None:
+    """The operand whose rows an attention's result has."""
+    spec, result = node.spec, node.spec.results[node.result]
+    if result.kind != "weighted" or spec.split_kv > 1 or (spec.side and spec.pages):
         return None
-    return node.args[QUERY if not sweep.side else KEY if result.factor == QUERY else VALUE]
+    return node.args[QUERY if not spec.side else KEY if result.factor == QUERY else VALUE]
 
 
 class Layouts:
-    """Gives every node typical strides; only their order matters, and 0 means no preference."""
+    """Gives every node strides at the size hints. Only their order matters, and 0 means no preference."""
 
     def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False, row_major: bool = False) -> None:
-        """A reshape that regroups axes is row-major, unless `regrouping` asks how its operand is really walked.
+        """A reshape that regroups axes is row-major, unless `regrouping` asks for its operand's real order.
 
-        With `row_major`, every output is laid out so.
+        With `row_major`, every output is row-major.
         """
         self._graph, self._guards, self._regrouping, self._row_major = graph, guards, regrouping, row_major
         self._strides: dict[Node, list[int]] = {}
@@ -62,7 +62,7 @@ class Layouts:
         return next((axis for axis in reversed(self.order(node)) if node.shape[axis] != 1), None)
 
     def buffer(self, name: str, node: Node, output: int | None = None) -> Buffer:
-        """New memory for the node, which may be the output of that number."""
+        """A new buffer for the node. `output` is its position among the graph's outputs, if it is one."""
         asked = (
             None if output is None else range(len(node.shape)) if self._row_major else self._graph.orders.get(output)
         )
@@ -75,7 +75,7 @@ class Layouts:
         )
 
     def likely_buffer(self, node: Node) -> Buffer:
-        """Where the node will be if it is stored. Only speed may depend on that."""
+        """The buffer that the node will probably have if it is materialised. Only speed may depend on that."""
         graph = self._graph
         written = next((position for position, value in graph.writes.items() if value is node), None)
         if written is not None:
@@ -108,9 +108,8 @@ class Layouts:
             return [
                 next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
             ]
-        if isinstance(node, Attention) and (
-            like := _factor_like(node)
-        ):  # its last axis is innermost, whatever that one's is
+        if isinstance(node, Attention) and (like := _operand_like(node)):
+            # The head's axis is always innermost, and the others follow the operand.
             outer = sorted(range(3), key=self.order(like).index)
             return list(map(value, dense_strides(node.shape, [*outer, 3])))
         if isinstance(node, Reshape | Gather | Matmul | PartialReduce | Attention):

@@ -1,4 +1,4 @@
-"""Roots: the nodes that get memory unless they fuse. Everything else is recomputed by each root that needs it."""
+"""Chooses the materialised nodes, which get memory unless they fuse. Any other is recomputed wherever it is needed."""
 
 from __future__ import annotations
 
@@ -33,18 +33,18 @@ MOST_NODES, MOST_OPERANDS = 1200, 48
 _PAD_BULK = 16
 #: A shared value is computed again only if that takes few instructions, few bytes and few copies.
 _CHEAP_COST, _CHEAP_READS, _MOST_COPIES = 40, 3, 12
-#: What is made of a reduction's results and then repeated so often is finished in its kernel, unless it is cheap.
+#: A function of a reduction's results that is then broadcast this often is materialised, unless it is cheap.
 _WIDE_BROADCAST, _CHEAP_STATISTIC = 512, 4
-#: So many views of views are cheap at any number of places.
+#: A chain of this many views is cheap at any number of indices.
 _MOST_VIEWS = 12
 #: Each copy of a value repeats the pads under it, and each condition around it guards all of their loads.
-#: A value is stored where the product of the two passes the limit. No more pads are counted than the next few.
+#: A value is materialised where the product of the two exceeds the limit. Only the nearest few pads are counted.
 _MOST_REPEATED_PADS, _NEXT_PADS = 48, 8
 _PAGE_BITS = 1024
 
 
 def bulk(node: Node) -> int:
-    """Its share of a compiler's time, beside an addition's. A pad's conditions and loops make it the slowest."""
+    """The node's compile time, relative to an addition's. A pad's conditions and loops make it the slowest."""
     return _PAD_BULK if isinstance(node, Pad) else max(1, cost(node) // 2) if isinstance(node, Map) else 1
 
 
@@ -63,8 +63,8 @@ class _Bits:
 
 
 def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) -> tuple[set[Node], set[Node]]:
-    """The roots that ops and size limits demand, and the nodes that would be dear to compute twice."""
-    roots, dear = set(required), set()
+    """The nodes that their ops or the size limits materialise, and those that are expensive to compute twice."""
+    materialized, expensive = set(required), set()
     below: dict[Node, _Bits] = {}  # the nodes that are inlined here
     operands: dict[Node, frozenset[Node]] = {}
     work: dict[Node, int] = {}
@@ -75,43 +75,46 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
 
     for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
         while True:
-            inlined = [arg for arg in dict.fromkeys(node.args) if arg not in roots and not isinstance(arg, Input)]
+            inlined = [
+                arg for arg in dict.fromkeys(node.args) if arg not in materialized and not isinstance(arg, Input)
+            ]
             operands[node] = frozenset(node.args).difference(inlined).union(*(operands[arg] for arg in inlined))
             below[node] = _Bits(start, bulk(node), (below[arg] for arg in inlined))
             if (len(operands[node]) <= MOST_OPERANDS and below[node].count <= MOST_NODES) or not inlined:
                 break
-            roots.add(max(inlined, key=lambda arg: below[arg].count))
+            materialized.add(max(inlined, key=lambda arg: below[arg].count))
         own = cost(node) + sum(work[arg] for arg in inlined)
         work[node] = 0 if isinstance(node, Broadcast) else min(own, _CHEAP_COST + 1)
         loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
         if isinstance(node, Anchor):
-            roots.add(node)
+            materialized.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
-            dear.add(node)
+            expensive.add(node)
         if isinstance(node, Broadcast) and size(node) > _WIDE_BROADCAST * size(node.args[0]):
             source = viewed(node)
             is_statistic = any(isinstance(leaf, Reduce) for leaf in operands[source])
-            roots |= {source} if is_statistic and work[source] > _CHEAP_STATISTIC else set()
-    return roots, dear
+            if is_statistic and work[source] > _CHEAP_STATISTIC:
+                materialized.add(source)
+    return materialized, expensive
 
 
-def _pads_under(order: Sequence[Node], roots: Collection[Node]) -> dict[Node, int]:
+def _pads_under(order: Sequence[Node], materialized: Collection[Node]) -> dict[Node, int]:
     """How many pads would be inlined with each node. Those under a broadcast are left to its smaller argument."""
     found: dict[Node, frozenset[Node]] = {}
     for node in order:
-        inlined = () if isinstance(node, Broadcast | Window) else (arg for arg in node.args if arg not in roots)
+        inlined = () if isinstance(node, Broadcast | Window) else (arg for arg in node.args if arg not in materialized)
         pads = frozenset([node] if isinstance(node, Pad) else ()).union(*(found[arg] for arg in inlined))
         found[node] = frozenset(itertools.islice(pads, _NEXT_PADS))
     return {node: len(pads) for node, pads in found.items()}
 
 
-def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Collection[Node]) -> set[Node]:
-    """The roots, with the nodes that would otherwise be computed too often, or at too long an index."""
-    roots, places, pads = set(anchors), Places(), _pads_under(order, anchors)
+def _with_repeated(order: Sequence[Node], anchors: Collection[Node], expensive: Collection[Node]) -> set[Node]:
+    """The anchors, and the nodes that would otherwise be computed too often or at too long an index."""
+    materialized, places, pads = set(anchors), Places(), _pads_under(order, anchors)
     views: dict[Node, int] = {}  # how many lie under each other from here down
     for node in order:
-        views[node] = views[node.args[0]] + 1 if isinstance(node, View) and node not in roots else 0
-    # A node is computed once for each root and each chain of views that leads to it.
+        views[node] = views[node.args[0]] + 1 if isinstance(node, View) and node not in materialized else 0
+    # A node is computed once for each materialised consumer and each chain of views that leads to it.
     routes: dict[Node, set[object]] = {node: set() for node in order}
     for node in reversed(order):
         mine = routes.pop(node)
@@ -119,33 +122,37 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], dear: Colle
             is_larger = isinstance(node, Broadcast | Window)  # than its argument, and so never worth memory
             is_repeated = len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and not is_larger
         else:
-            is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in dear)
+            is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in expensive)
             repeats = max(len(mine), len(places.of[node])) - 1 + places.conditions(node)
             is_repeated = is_repeated or repeats * pads[node] > _MOST_REPEATED_PADS
         if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):
-            roots.add(node)
-        if node in roots:
+            materialized.add(node)
+        if node in materialized:
             mine = {node}
             places.load(node)
-        places.visit(node, starts=node in roots)
+        places.visit(node, starts=node in materialized)
         if not isinstance(node, Elementwise):
             view = (type(node), node.shape, node.parameters, isinstance(node, Gather) and node)
             mine = {hash((route, view)) for route in mine}
         for arg in node.args:
             routes[arg] |= mine
-    return roots
+    return materialized
 
 
-def choose_roots(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
-    """Each root, in an order that can run, with the roots and inputs that it reads."""
-    order, roots = toposort(required), set(required)
+def choose_materialized(required: Sequence[Node], guards: Guards) -> dict[Node, list[Node]]:
+    """Each materialised node in topological order, with the materialised nodes and inputs that it reads."""
+    order, materialized = toposort(required), set(required)
     inputs = {node for node in order if isinstance(node, Input)}
     while True:
-        earlier, roots = roots, _with_repeated(order, *_anchors(order, roots, guards))
-        leaves = roots | inputs
-        reads = {root: [n for n in toposort(root.args, leaves) if n in leaves] for root in order if root in roots}
+        earlier, materialized = materialized, _with_repeated(order, *_anchors(order, materialized, guards))
+        leaves = materialized | inputs
+        reads = {
+            consumer: [n for n in toposort(consumer.args, leaves) if n in leaves]
+            for consumer in order
+            if consumer in materialized
+        }
         # Each repeated value is one more operand of its readers, which may then have to be cut again.
-        if roots == earlier or all(len(operands) <= 2 * MOST_OPERANDS for operands in reads.values()):
+        if materialized == earlier or all(len(operands) <= 2 * MOST_OPERANDS for operands in reads.values()):
             return reads
 
 

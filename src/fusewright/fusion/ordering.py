@@ -1,4 +1,4 @@
-"""Whether one root waits for another, without walking the whole of a deep graph each time."""
+"""Tells whether one node depends on another, without walking the whole of a deep graph each time."""
 
 from __future__ import annotations
 
@@ -30,17 +30,20 @@ def reaches(starts: Iterable[T], goal: T, edges: Callable[[T], Iterable[T]]) -> 
 
 
 class Spans:
-    """Roots mostly wait for earlier ones. Those that break this rule, or run together, tie all between them."""
+    """Bounds the search for a dependency.
+
+    Most nodes depend only on earlier ones. Those that break this rule, or share a kernel, tie the nodes between them.
+    """
 
     def __init__(self, positions: Mapping[Node, int]) -> None:
         self._positions = positions
         self._tied = bytearray(len(positions))  # for each position, whether it is tied to the one before
 
-    def tie(self, roots: Iterable[Node]) -> None:
-        positions = [self._positions[root] for root in roots]
+    def tie(self, nodes: Iterable[Node]) -> None:
+        positions = [self._positions[node] for node in nodes]
         first, last = min(positions), max(positions)
         self._tied[first + 1 : last + 1] = b"\1" * (last - first)
 
-    def start(self, roots: Iterable[Node]) -> int:
-        """No root before this position waits for any of these."""
-        return self._tied.rfind(0, 0, min(self._positions[root] for root in roots) + 1)
+    def start(self, nodes: Iterable[Node]) -> int:
+        """A position before which no node depends on any of these."""
+        return self._tied.rfind(0, 0, min(self._positions[node] for node in nodes) + 1)

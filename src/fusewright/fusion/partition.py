@@ -1,4 +1,4 @@
-"""Which roots share a kernel. Two groups merge exactly when that has a verified schedule and saves traffic."""
+"""Groups the materialised nodes into kernels. Two groups that share data merge if they have a verified schedule."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusewright.fusion.cost import typical_bytes
-from fusewright.fusion.inlining import require_modest
+from fusewright.fusion.inlining import require_bounded_growth
 from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
 from fusewright.fusion.ordering import Spans, reaches
 from fusewright.fusion.storage import Storage
@@ -22,14 +22,15 @@ from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permu
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.schedule.auto import Choices, Scheduled, autoschedule
+from fusewright.schedule.fusion import op_name
 from fusewright.templates import attention
 from fusewright.templates.matmul import Template, has_product, template_for
 
-#: How many of the latest kernels that read the same array a root tries to join.
+#: How many of the latest kernels that read the same array a node tries to fuse with horizontally.
 _SIBLINGS = 3
 _MOST_STAGES, _SMALL_SHARE = 24, 16
-#: A group of more roots than this is slow to schedule again for each one that joins it, up to the most.
-_FEW_ROOTS, _MOST_ROOTS = 4, 64
+#: A group with more than a few members is slow to schedule again for each node that joins it.
+_FEW_MEMBERS, _MOST_MEMBERS = 4, 64
 
 
 class Templated(NamedTuple):
@@ -43,28 +44,30 @@ def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -
     if has_product(fusion):
         return Templated(fusion, template_for(fusion, guards.trial(), target, choices))
     if any(isinstance(node, PartialReduce) and node not in fusion.reads for node in fusion.nodes):
-        raise ScheduleError("only a matmul's kernel can begin that reduction.")
+        raise ScheduleError("that partial reduction only exists in a matmul's epilogue.")
     return autoschedule(fusion, guards, target, choices)
 
 
 @dataclass(eq=False)
 class Group:
-    roots: list[Node]
+    """The materialised nodes that one kernel computes."""
+
+    members: list[Node]
     scheduled: Scheduled | Templated | None = None
-    apart: dict[Node, str] = field(default_factory=dict)  # why it did not merge with the group of a root
+    refusals: dict[Node, str] = field(default_factory=dict)  # for a node of another group, why the two did not merge
     is_trusted: bool = False  # whether it was merged with no attempt to schedule it
 
 
-def fusion_of(storage: Storage, roots: list[Node]) -> Fusion:
-    """The same, names included, in whichever order the roots come."""
-    roots, inside = sorted(roots, key=storage.positions.__getitem__), set(roots)
-    reads = {node: storage.buffers[node] for root in roots for node in storage.reads[root] if node not in inside}
-    stored = (root for root in roots if root in storage.kept or not inside.issuperset(storage.readers[root]))
-    return Fusion(reads, {root: storage.buffers[root] for root in stored}, storage.labels)
+def fusion_of(storage: Storage, members: list[Node]) -> Fusion:
+    """The fusion that computes these nodes. It is the same, names included, in whichever order they come."""
+    members, inside = sorted(members, key=storage.positions.__getitem__), set(members)
+    reads = {node: storage.buffers[node] for member in members for node in storage.reads[member] if node not in inside}
+    stored = (member for member in members if member in storage.kept or not inside.issuperset(storage.readers[member]))
+    return Fusion(reads, {member: storage.buffers[member] for member in stored}, storage.labels)
 
 
 def _outline(fusion: Fusion) -> Hashable:
-    """All but its constants, offsets and names, which seldom decide whether it has a schedule."""
+    """A key for the fusion without its constants, offsets and names, which seldom decide whether it has a schedule."""
     numbers = {node: number for number, node in enumerate(fusion.nodes)}
     names: dict[str, int] = {}
 
@@ -80,114 +83,125 @@ def _outline(fusion: Fusion) -> Hashable:
 
 class Partition:
     def __init__(self, storage: Storage, guards: Guards, target: Target, choices: Choices, trusts: bool) -> None:
-        """One that `trusts` merges a large group with no schedule yet, if a group of its outline had one."""
+        """With `trusts`, a large group merges without being scheduled, if a group of its outline had a schedule."""
         self._trusts, self._outlines = trusts, set[Hashable]()
         self.storage, self.guards, self.target, self.choices = storage, guards, target, choices
-        self.group_of = {root: Group([root]) for root in storage.reads}
+        self.group_of = {member: Group([member]) for member in storage.reads}
         siblings = defaultdict[object, Group](lambda: Group([]))
-        for result in (root for root in storage.reads if isinstance(root, Attention)):
+        for result in (member for member in storage.reads if isinstance(member, Attention)):
             self.group_of[result] = siblings[result.args, result.spec]
-            self.group_of[result].roots.append(result)
+            self.group_of[result].members.append(result)
         self._spans = Spans(storage.positions)
-        for root, others in storage.after.items():
-            self._spans.tie([root, *(other for other in others if storage.positions[other] > storage.positions[root])])
+        for member, others in storage.after.items():
+            self._spans.tie(
+                [member, *(other for other in others if storage.positions[other] > storage.positions[member])]
+            )
         for group in siblings.values():
-            self._spans.tie(group.roots)
-        whole = {root for roots in self._components() if self._merge_all(roots) for root in roots}
-        self._merge_greedily([root for root in storage.reads if root not in whole])
+            self._spans.tie(group.members)
+        whole = {member for members in self._components() if self._merge_all(members) for member in members}
+        self._merge_greedily([member for member in storage.reads if member not in whole])
 
     def _components(self) -> Iterable[list[Node]]:
-        """The roots that wait for each other or read the same arrays. Sharing a single number ties nothing."""
-        tied = {root: [root] for root in self.storage.reads}
-        for root, reads in self.storage.reads.items():
+        """The sets of nodes that depend on each other or read the same arrays. A shared scalar does not count."""
+        tied = {member: [member] for member in self.storage.reads}
+        for member, reads in self.storage.reads.items():
             sharing = (self.storage.readers[node][0] for node in reads if node.shape)
-            for other in (*self.storage.after[root], *sharing):
-                if tied[other] is not tied[root]:
-                    small, large = sorted((tied[other], tied[root]), key=len)
+            for other in (*self.storage.after[member], *sharing):
+                if tied[other] is not tied[member]:
+                    small, large = sorted((tied[other], tied[member]), key=len)
                     large += small
                     tied |= dict.fromkeys(small, large)
-        return {id(roots): roots for roots in tied.values()}.values()
+        return {id(members): members for members in tied.values()}.values()
 
-    def _merge_all(self, roots: list[Node]) -> bool:
-        """A few roots are usually one kernel, which one attempt finds."""
-        if not 2 < len(roots) <= _MOST_STAGES:
+    def _merge_all(self, members: list[Node]) -> bool:
+        """Tries a small component as one kernel, which usually succeeds. Returns whether it did."""
+        if not 2 < len(members) <= _MOST_STAGES:
             return False
         try:
-            scheduled = self._schedule(roots)
+            scheduled = self._schedule(members)
         except ScheduleError:
             return False
-        self.group_of |= dict.fromkeys(roots, Group(roots, scheduled, is_trusted=scheduled is None))
-        self._spans.tie(roots)
+        self.group_of |= dict.fromkeys(members, Group(members, scheduled, is_trusted=scheduled is None))
+        self._spans.tie(members)
         return True
 
-    def _merge_greedily(self, roots: Sequence[Node]) -> None:
+    def _merge_greedily(self, members: Sequence[Node]) -> None:
         seen: dict[Node, list[Node]] = defaultdict(list)
-        for root in roots:
-            reads = self.storage.reads[root]
+        for member in members:
+            reads = self.storage.reads[member]
             producers = [node for node in reversed(reads) if node in self.group_of]
-            producers.sort(key=self._last_product, reverse=True)  # it has the first claim
+            producers.sort(key=self._last_matmul, reverse=True)  # the latest matmul has the first claim
             # To share a small read, a kernel does not keep several matmuls' results waiting for it.
-            waiting = self._bytes(node for node in producers if self._last_product(node) >= 0)
+            waiting = self._bytes(node for node in producers if self._last_matmul(node) >= 0)
             shared = (node for node in reads if self._bytes([node]) * _SMALL_SHARE >= waiting)
             siblings = [other for node in shared for other in seen[node][-_SIBLINGS:]]
             tried = set()
             for other in producers + siblings:
-                pair = self.group_of[other], self.group_of[root]
+                pair = self.group_of[other], self.group_of[member]
                 if pair[0] is not pair[1] and pair not in tried:
                     tried.add(pair)
                     self._try_merge(*pair)
             for node in (node for node in reads if node.shape):
-                seen[node].append(root)
+                seen[node].append(member)
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
         return sum(typical_bytes(node, self.guards) for node in nodes)
 
-    def _last_product(self, root: Node) -> int:
-        products = (other for other in self.group_of[root].roots if isinstance(other, Matmul))
-        return max(map(self.storage.positions.__getitem__, products), default=-1)
+    def _last_matmul(self, member: Node) -> int:
+        matmuls = (other for other in self.group_of[member].members if isinstance(other, Matmul))
+        return max(map(self.storage.positions.__getitem__, matmuls), default=-1)
 
     def scheduled(self, group: Group) -> Scheduled | Templated:
-        """A lone root, an attention's results and a group that was trusted get their schedule only here."""
+        """The group's schedule. A lone node, an attention's results and a trusted group get theirs only here."""
         if group.scheduled is None:
-            group.scheduled = schedule(fusion_of(self.storage, group.roots), self.guards, self.target, self.choices)
+            group.scheduled = schedule(fusion_of(self.storage, group.members), self.guards, self.target, self.choices)
         return group.scheduled
 
     def before(self, group: Group) -> list[Group]:
-        found = (self.group_of[other] for root in group.roots for other in self.storage.after[root])
+        found = (self.group_of[other] for member in group.members for other in self.storage.after[member])
         return [other for other in dict.fromkeys(found) if other is not group]
 
     def _schedule_together(self, first: Group, second: Group) -> Scheduled | Templated | None:
-        positions, start = self.storage.positions, self._spans.start(first.roots + second.roots)
+        positions, start = self.storage.positions, self._spans.start(first.members + second.members)
 
         def before(group: Group) -> list[Group]:
-            """Nothing ahead of the start waits for either of the two, so a deep graph is not walked each time."""
-            return [other for other in self.before(group) if positions[other.roots[0]] >= start]
+            """No group before `start` depends on either of the two, so a deep graph is not walked each time."""
+            return [other for other in self.before(group) if positions[other.members[0]] >= start]
 
         for early, late in ((first, second), (second, first)):
             if reaches((group for group in before(late) if group is not early), early, before):
                 raise ScheduleError("another kernel must run between them.")
-        return self._schedule(first.roots + second.roots)
+        return self._schedule(first.members + second.members)
 
-    def _schedule(self, roots: list[Node]) -> Scheduled | Templated | None:
-        """Raises ScheduleError, with the reason, unless they can be one kernel. None is for a group that is trusted."""
-        if reason := next(filter(None, map(self.storage.alone.get, roots)), None):
+    def _schedule(self, members: list[Node]) -> Scheduled | Templated | None:
+        """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
+        if reason := next(filter(None, map(self.storage.alone.get, members)), None):
             raise ScheduleError(reason)
-        starts = {isinstance(root, Matmul) for root in roots if set(roots).isdisjoint(self.storage.reads[root])}
-        if False in starts and any(isinstance(root, Matmul) for root in roots):
-            raise ScheduleError("many of a matmul's tiles would each compute it again.")
-        laid_out = (root for root in roots if isinstance(tag_of(root), InOrder) and root in self.storage.stored)
-        if any(reader in roots for root in laid_out for reader in self.storage.readers[root]):
-            raise ScheduleError("it is copied first, so that it can be loaded by whole vectors.")
-        fusion = fusion_of(self.storage, roots)
+        if any(isinstance(member, Matmul) for member in members):
+            for first in (member for member in members if set(members).isdisjoint(self.storage.reads[member])):
+                if not isinstance(first, Matmul):
+                    label = self.storage.labels.get(first, op_name(first))
+                    raise ScheduleError(f"each tile of the matmul would recompute `{label}`.")
+        laid_out = (
+            member for member in members if isinstance(tag_of(member), InOrder) and member in self.storage.stored
+        )
+        if any(reader in members for member in laid_out for reader in self.storage.readers[member]):
+            raise ScheduleError("an operand is first copied to a layout that can be loaded as whole vectors.")
+        fusion = fusion_of(self.storage, members)
         stages = len(fusion.writes) + sum(
             isinstance(node, Reduce) and node not in fusion.reads for node in fusion.nodes
         )
         size = len(fusion.reads) + sum(bulk(node) for node in fusion.nodes if node not in fusion.reads)
-        is_long = size > MOST_NODES or len(roots) > _MOST_ROOTS
-        if is_long or len(fusion.reads) > MOST_OPERANDS or stages > _MOST_STAGES:
-            raise ScheduleError("one kernel would be too large.")
-        require_modest(fusion, self.storage.reads)
-        outline = _outline(fusion) if self._trusts and len(roots) > _FEW_ROOTS else None
+        for what, count, most in (
+            ("nodes", size, MOST_NODES),
+            ("intermediate tensors", len(members), _MOST_MEMBERS),
+            ("operands", len(fusion.reads), MOST_OPERANDS),
+            ("results and reductions", stages, _MOST_STAGES),
+        ):
+            if count > most:
+                raise ScheduleError(f"one kernel would be too large, with {count} {what}; the limit is {most}.")
+        require_bounded_growth(fusion, self.storage.reads)
+        outline = _outline(fusion) if self._trusts and len(members) > _FEW_MEMBERS else None
         if outline and outline in self._outlines:
             return None
         scheduled = schedule(fusion, self.guards, self.target, self.choices)
@@ -198,27 +212,29 @@ class Partition:
         try:
             scheduled = self._schedule_together(first, second)
         except ScheduleError as refusal:
-            first.apart[second.roots[0]] = second.apart[first.roots[0]] = str(refusal)
+            first.refusals[second.members[0]] = second.refusals[first.members[0]] = str(refusal)
             return
-        merged = Group(first.roots + second.roots, scheduled, first.apart | second.apart, scheduled is None)
-        self.group_of |= dict.fromkeys(merged.roots, merged)
-        self._spans.tie(merged.roots)
+        merged = Group(first.members + second.members, scheduled, first.refusals | second.refusals, scheduled is None)
+        self.group_of |= dict.fromkeys(merged.members, merged)
+        self._spans.tie(merged.members)
 
     def _urgency(self, group: Group, done: Container[Group]) -> int:
-        """0 if it frees as much as it takes; 2 if no other kernel reads what it makes."""
-        storage, fusion = self.storage, fusion_of(self.storage, group.roots)
+        """0 if the group frees as much memory as it allocates, 2 if no later kernel reads its results, and else 1."""
+        storage, fusion = self.storage, fusion_of(self.storage, group.members)
 
         def is_last(node: Node) -> bool:
-            return all(self.group_of[root] is group or self.group_of[root] in done for root in storage.readers[node])
+            return all(
+                self.group_of[member] is group or self.group_of[member] in done for member in storage.readers[node]
+            )
 
         freed = self._bytes(
             node for node in fusion.reads if node in self.group_of and node not in storage.kept and is_last(node)
         )
         taken = self._bytes(node for node in fusion.writes if not isinstance(node, Scatter))
-        return 0 if freed >= max(taken, 1) else 2 if all(map(is_last, group.roots)) else 1
+        return 0 if freed >= max(taken, 1) else 2 if all(map(is_last, group.members)) else 1
 
     def groups(self) -> list[Group]:
-        """In a running order that keeps few temporaries alive."""
+        """The groups, in a running order that keeps few temporaries alive."""
         groups = list(dict.fromkeys(self.group_of.values()))
         sorter = graphlib.TopologicalSorter({group: self.before(group) for group in groups})
         sorter.prepare()
@@ -235,7 +251,7 @@ class Partition:
 
 
 def partitioned(storage: Storage, guards: Guards, target: Target, choices: Choices) -> Partition:
-    """If a group that was trusted turns out to have no schedule, every merge is tried in earnest."""
+    """Partitions the graph. If a trusted group turns out to have no schedule, it starts again and trusts none."""
     partition = Partition(storage, guards, target, choices, trusts=True)
     try:
         for group in dict.fromkeys(partition.group_of.values()):

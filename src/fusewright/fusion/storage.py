@@ -1,9 +1,9 @@
-"""Which buffer each root lives in, and the order that makes overwriting safe.
+"""Gives each materialised node its buffer, and orders the nodes so that overwriting an input is safe.
 
-A scatter updates its destination in place unless something must read the old value after it. Then what is read is
-stored first if it is small, and otherwise the scatter updates a copy. Any other new value of an input is computed
-apart and copied in after every reader of the old one. Fusion removes that copy wherever the verifier allows, and an
-attention needs none if the old value has no readers.
+A scatter updates its destination in place, unless something must read the old value after it. Then that read is
+materialised first if it is small, and otherwise the scatter updates a copy. Any other new value of an input is computed
+into a temporary, and copied in after every reader of the old one. Fusion removes that copy wherever the verifier
+allows, and an attention needs none if the old value has no readers.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.layouts import Layouts
-from fusewright.fusion.materialize import choose_roots
+from fusewright.fusion.materialize import choose_materialized
 from fusewright.fusion.ordering import Spans, reached, reaches
 from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
@@ -25,7 +25,7 @@ from fusewright.ir.graph import Graph, tag_of, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Anchor, Broadcast, Check, Copy, Input, Node, Reshape, Scatter, View
 
-#: The tag of a copy that is made for the sake of its readers' addresses, and so stays in memory.
+#: The tag of a broadcast that is materialised so that its readers can load whole vectors. It never fuses.
 WRITTEN_OUT = ("written out",)
 #: One scatter's copy may spare the next one its own, so the first few are given theirs one at a time.
 _SINGLE_COPIES = 8
@@ -33,18 +33,20 @@ _SINGLE_COPIES = 8
 
 @dataclass(frozen=True)
 class Storage:
-    reads: Mapping[Node, list[Node]]  # the roots and inputs that each root reads
-    after: Mapping[Node, list[Node]]  # the roots that must have run before each root
-    buffers: Mapping[Node, Buffer]  # of roots and inputs
+    """The materialised nodes of a graph, with their buffers and their dependencies."""
+
+    reads: Mapping[Node, list[Node]]  # for each of them, the materialised nodes and inputs that it reads
+    after: Mapping[Node, list[Node]]  # for each of them, those that must have run before it
+    buffers: Mapping[Node, Buffer]  # theirs and the inputs'
     outputs: tuple[Buffer, ...]
-    kept: Collection[Node]  # roots that are stored even if all their readers fuse with them
-    alone: Mapping[Node, str]  # roots that must not fuse, and why
+    kept: Collection[Node]  # those that are stored even if all their readers fuse with them
+    alone: Mapping[Node, str]  # those that must not fuse, and why
     labels: Mapping[Node, str]
-    stored: Collection[Node]  # roots that the graph asked for
+    stored: Collection[Node]  # those that the graph itself asked to have materialised
 
     @functools.cached_property
     def positions(self) -> dict[Node, int]:
-        return {root: position for position, root in enumerate(self.reads)}
+        return {node: position for position, node in enumerate(self.reads)}
 
     @functools.cached_property
     def readers(self) -> dict[Node, list[Node]]:
@@ -79,7 +81,7 @@ def _input_under(node: Node, bases: Mapping[Node, Node]) -> int | None:
 
 
 def _with_unit_axes_dropped(node: Node) -> Node:
-    """What it is a view of, if that only adds axes of length 1 at the end."""
+    """The node's argument, if the node is a reshape that only adds axes of length 1 at the end."""
     rank = len(node.args[0].shape) if isinstance(node, Reshape) else 0
     return node.args[0] if rank and node.shape[:rank] == node.args[0].shape else node
 
@@ -89,7 +91,7 @@ def _shaped_like(buffer: Buffer, node: Node) -> Buffer:
 
 
 def _with_copies(graph: Graph, in_place: Collection[Node], early: Collection[Node]) -> tuple[Graph, dict[Node, Node]]:
-    """Make the scatters' copies explicit, and those of the `early` reads; also returns each node's replacement."""
+    """Adds the copies that the scatters and the `early` reads need. Also returns each node's replacement."""
     overwritten = {node.args[0] for node in in_place}
     exposed: set[Node] = set()  # what may be recomputed from a value that gets overwritten
     new: dict[Node, Node] = {}
@@ -107,7 +109,7 @@ def _with_copies(graph: Graph, in_place: Collection[Node], early: Collection[Nod
 
 
 class _Attempt:
-    """The roots and their order for one choice of in-place scatters."""
+    """The materialised nodes and their order, for one choice of in-place scatters."""
 
     def __init__(
         self, original: Graph, in_place: Collection[Node], early: Collection[Node], guards: Guards, checks_first: bool
@@ -128,7 +130,7 @@ class _Attempt:
         for position, node in self.graph.writes.items():
             source = _with_unit_axes_dropped(node)
             if isinstance(source, Attention) and not checks_first and position not in read and source not in required:
-                node = source  # its kernel fuses with no copy, but can store anywhere
+                node = source  # its kernel cannot fuse with a copy, but can store to any buffer
                 self.stores[node] = position
             elif _input_under(node, self.bases) != position:
                 node = node if node.args and not isinstance(node, View | Scatter) else _copy(node, "value")
@@ -142,46 +144,48 @@ class _Attempt:
         required += [node.args[0] for node in nodes if isinstance(node, Scatter) and isinstance(node.args[0], Copy)]
         required += [node for node in nodes if tag_of(node) in (("operand",), WRITTEN_OUT)]
         self.checks = [node for node in nodes if isinstance(node, Check)] if checks_first else []
-        self.reads = choose_roots(required + self.checks, guards)
-        self.after = {root: [node for node in reads if node in self.reads] for root, reads in self.reads.items()}
+        self.reads = choose_materialized(required + self.checks, guards)
+        self.after = {
+            consumer: [node for node in reads if node in self.reads] for consumer, reads in self.reads.items()
+        }
         self._readers = _inverted(self.reads)
-        self._positions = {root: position for position, root in enumerate(self.reads)}
+        self._positions = {node: position for position, node in enumerate(self.reads)}
         self._spans = Spans(self._positions)
 
     def order_scatter(self, original: Node) -> bool:
-        """Put a scatter after every reader of what it overwrites, unless one of them needs it first."""
+        """Orders a scatter after every reader of what it overwrites. Returns False if one of them depends on it."""
         scatter = self.new[original]
         if scatter not in self.reads:
             return True
-        readers = [root for root in self._readers[scatter.args[0]] if root is not scatter]
+        readers = [consumer for consumer in self._readers[scatter.args[0]] if consumer is not scatter]
         start, positions = self._spans.start([scatter]), self._positions
-        if reaches(readers, scatter, lambda root: self.after[root] if positions[root] >= start else ()):
+        if reaches(readers, scatter, lambda consumer: self.after[consumer] if positions[consumer] >= start else ()):
             return False
         self.after[scatter] += readers
-        self._spans.tie([scatter, *(root for root in readers if positions[root] > positions[scatter])])
+        self._spans.tie([scatter, *(consumer for consumer in readers if positions[consumer] > positions[scatter])])
         return True
 
     def order_stores(self) -> None:
-        """Put each after every reader of the input's old values. Nothing waits for a store, so that makes no cycle."""
+        """Orders each store after every reader of the input's old value. Nothing reads a store, so no cycle arises."""
         readers = defaultdict[int | None, dict[Node, None]](dict)
-        for root, reads in self.reads.items():
+        for consumer, reads in self.reads.items():
             for node in reads:
-                readers[_input_under(node, self.bases)][root] = None
+                readers[_input_under(node, self.bases)][consumer] = None
         for store, position in self.stores.items():
-            self.after[store] += (root for root in readers[position] if root is not store)
+            self.after[store] += (consumer for consumer in readers[position] if consumer is not store)
 
     def order_checks(self) -> None:
-        """Put each check before each write to an input, unless it needs what is written."""
+        """Orders each check before each write to an input, unless the check depends on what is written."""
         waiting = _inverted(self.after)
         later: dict[Node, list[Node]] = {}  # the checks that a write could not wait for
-        for root in self.reads:
-            if root in self.stores or (isinstance(root, Scatter) and _input_under(root, self.bases) is not None):
-                checks = later.get(root.args[0], self.checks)  # the write before has waited for the others
-                needing = reached([root], waiting.__getitem__) if checks else set()
-                later[root] = [check for check in checks if check in needing]
+        for write in self.reads:
+            if write in self.stores or (isinstance(write, Scatter) and _input_under(write, self.bases) is not None):
+                checks = later.get(write.args[0], self.checks)  # the previous write has waited for the others
+                needing = reached([write], waiting.__getitem__) if checks else set()
+                later[write] = [check for check in checks if check in needing]
                 for check in (check for check in checks if check not in needing):
-                    self.after[root].append(check)
-                    waiting[check].append(root)
+                    self.after[write].append(check)
+                    waiting[check].append(write)
 
 
 class _OldReads:
@@ -216,7 +220,7 @@ class _OldReads:
 
 
 def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
-    """Start with every scatter in place that may be, and give a copy to each that turns out to need one."""
+    """Starts with every scatter in place that may be, and gives a copy to each that turns out to need one."""
     bases, into_inputs = _bases(graph), set[Node]()
     for position, node in graph.writes.items():
         while isinstance(node, Scatter) and _input_under(node, bases) == position:
@@ -244,7 +248,7 @@ def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
 def assign_storage(
     graph: Graph, guards: Guards, row_major: bool = False, checks_first: bool = False, prefix: str = ""
 ) -> Storage:
-    """With `row_major`, outputs are laid out so whatever their operands are. `prefix` starts new buffers' names.
+    """With `row_major`, outputs are row-major whatever their operands are. `prefix` starts new buffers' names.
 
     With `checks_first`, every check runs before an input is written.
     """
@@ -253,20 +257,22 @@ def assign_storage(
     outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
     buffers = {attempt.bases.get(node, node): buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: _shaped_like(graph.inputs[position], store) for store, position in attempt.stores.items()}
-    scattered = (link for root in attempt.reads if isinstance(root, Scatter) for link in (root, root.args[0]))
+    scattered = (link for node in attempt.reads if isinstance(node, Scatter) for link in (node, node.args[0]))
     kept = {*buffers, *attempt.checks, *scattered}
-    for root, reads in attempt.reads.items():
+    for consumer, reads in attempt.reads.items():
         buffers |= {node: graph.inputs[node.position] for node in reads if isinstance(node, Input)}
-        if root not in buffers:
+        if consumer not in buffers:
             name = f"{prefix}tmp{len(buffers)}"
-            buffers[root] = buffers[root.args[0]] if isinstance(root, Scatter) else layouts.buffer(name, root)
-    written_out = (root for root in attempt.reads if tag_of(root) == WRITTEN_OUT)
-    alone: dict[Node, str] = dict.fromkeys(
-        written_out, "a repeated value is written out first, so that whole vectors can load it."
-    )
-    alone |= dict.fromkeys(attempt.checks, "values are checked before anything of the caller's is written.")
-    sweeps = (root for root in attempt.reads if isinstance(root, Attention))
-    alone |= dict.fromkeys(sweeps, "an attention's kernel does only that.")
+            buffers[consumer] = (
+                buffers[consumer.args[0]] if isinstance(consumer, Scatter) else layouts.buffer(name, consumer)
+            )
+    alone: dict[Node, str] = {}
+    for node in attempt.reads:
+        if tag_of(node) == WRITTEN_OUT:
+            alone[node] = "a broadcast is materialised first, so that it can be loaded as whole vectors."
+        elif isinstance(node, Attention):
+            alone[node] = "an attention has a kernel of its own."
+    alone |= dict.fromkeys(attempt.checks, "values are checked before any of the caller's arrays is written.")
     return Storage(
         attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)
     )

@@ -104,7 +104,7 @@ def _traced_element(x: Array, axis: int, index: Array) -> Array:
 def _parse(key: Any) -> list[Any]:
     def parsed(item: Any) -> Any:
         if isinstance(item, bool | np.bool_ | float | str) or (number.is_number(item) and not number.is_integer(item)):
-            raise ArgumentError(f"cannot index with {number.typical(item)!r}; use ints, slices, None, ... or arrays.")
+            raise ArgumentError(f"cannot index with {number.hint(item)!r}; use ints, slices, None, ... or arrays.")
         is_basic = item is None or item is ... or isinstance(item, slice | ScalarIndex) or number.is_integer(item)
         return item if is_basic else asarray(item)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fusewright.fusion.by_hand import Scheduler, require_no_product, verify_by_hand, whole
+from fusewright.fusion.by_hand import Scheduler, require_no_template, verify_by_hand, whole
 from fusewright.fusion.partition import Group, Partition, Templated, partitioned
 from fusewright.fusion.storage import Storage, assign_storage
 from fusewright.ir.attention import Attention
@@ -26,14 +26,15 @@ from fusewright.schedule import Fusion, Schedule
 
 
 def _boundaries(group: Group, partition: Partition, earlier: Mapping[Group, int]) -> tuple[str, ...]:
-    reasons = {partition.group_of[root]: reason for root, reason in group.apart.items()}
-    reasons = dict.fromkeys(partition.before(group), "it must have finished first.") | reasons
-    found = tuple(f"apart from kernel {earlier[other]}: {why}" for other, why in reasons.items() if other in earlier)
-    return found or (("apart from the earlier kernels: they share no data.",) if earlier else ())
+    """Why the group's kernel was not fused into each earlier one that it has to do with."""
+    reasons = dict.fromkeys(partition.before(group), "that kernel must finish before this one starts.")
+    reasons |= {partition.group_of[node]: reason for node, reason in group.refusals.items()}
+    found = [f"not fused into kernel {earlier[other]}: {why}" for other, why in reasons.items() if other in earlier]
+    return tuple(found) if found or not earlier else ("not fused into an earlier kernel: they share no data.",)
 
 
 def _by_hand(fusion: Fusion, guards: Guards, target: Target, scheduler: Scheduler) -> Piece:
-    require_no_product(fusion)
+    require_no_template(fusion)
     draft = Schedule(fusion, guards.fork())
     scheduler(draft)
     return Piece(*verify_by_hand(draft, target), "hand-written")
@@ -51,10 +52,10 @@ def _explained(launches: Sequence[Built], groups: Mapping[Piece, Group], partiti
 
 
 def _pieces(partition: Partition) -> dict[Piece, Group]:
-    """In running order."""
+    """Each group's piece of work, in running order."""
     pieces: dict[Piece, Group] = {}
     depths: dict[Group, int] = {}
-    floor = deepest = 0  # nothing moves across a matmul to share a launch, since its temporaries may be large
+    floor = deepest = 0  # horizontal fusion moves nothing across a matmul, since its temporaries may be large
     for group in partition.groups():
         depths[group] = max([floor, *(depths[other] + 1 for other in partition.before(group))])
         deepest = max(deepest, depths[group])
@@ -71,7 +72,7 @@ def _pieces(partition: Partition) -> dict[Piece, Group]:
 def _partitioned(
     storage: Storage, guards: Guards, target: Target, choices: Choices, schedulers: Mapping[int, Scheduler]
 ) -> list[Built]:
-    """The automatic plan's launches, with `schedulers` in place of those that they number."""
+    """The automatic plan's launches, with `schedulers` in place of the automatic schedules at their positions."""
     partition = partitioned(storage, guards, target, choices)
     groups = _pieces(partition)
     launches = build_kernels(list(groups))
@@ -86,13 +87,32 @@ def _partitioned(
     for position, built in enumerate(launches):
         first, *others = built.pieces
         parts = [built]
-        if first in chosen:  # it replaces each kernel of a fusion, but only the first fusion of a shared launch
+        if first in chosen:  # it replaces each kernel of a fusion, but only the first of a horizontal fusion
             piece = _by_hand(first.schedule.fusion, guards, target, chosen[first])
             groups[piece] = groups[first]
             parts = [*alone(piece), *build_kernels(others)] if position == numbers[first] else []
         number = numbers[first]
         final += (replace(part, kernel=replace(part.kernel, _number=number)) for part in parts)
     return _explained(final, groups, partition)
+
+
+def _automatic(
+    graph: Graph, context: Context, checks_first: bool, schedulers: Mapping[int, Scheduler]
+) -> tuple[Storage, list[Built]]:
+    """Runs the passes, and partitions the result. If a pass's speculation fails, it starts again without any."""
+    guards, target, choices, row_major, is_speculative = context
+    prepared = run_passes(PASSES, graph, context)
+    storage = assign_storage(prepared, guards, row_major, checks_first)
+    try:
+        built = _partitioned(storage, guards, target, choices, schedulers)
+    except ScheduleError:
+        if not is_speculative or not any(isinstance(node, PartialReduce | Attention) for node in storage.reads):
+            raise
+        return _automatic(graph, context._replace(is_speculative=False), checks_first, schedulers)
+    if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
+        # Its printed schedule is one for the whole function, and needs no kernel's number.
+        built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]
+    return storage, built
 
 
 def build_plan(
@@ -104,32 +124,23 @@ def build_plan(
     by_hand: Scheduler | Mapping[int, Scheduler] | None = None,
     choices: Choices = Choices(),  # noqa: B008
 ) -> Plan:
-    """`guards` gains what the plan assumes. With `row_major`, every output is laid out so.
+    """Plans the graph's kernels and launches. `guards` gains what the plan assumes.
 
-    `by_hand` schedules the whole graph, or those kernels of the automatic plan that it names.
+    With `row_major`, every output is row-major. `by_hand` schedules the whole graph, or those kernels of the automatic
+    plan that it names.
     """
     context = Context(guards, target, choices, row_major)
     given = resolve_extents(graph, guards)
     if is_enabled():
         verify(given, guards, after="tracing")
     graph = run_passes(COMMON_PASSES, given, context)
-    # The CPU raises, so there nothing of the caller's is written until the checks have passed.
+    # A failed check raises an exception on the CPU, so there the caller's arrays are written only after the checks.
     checks_first = bool(graph.writes) and not target.is_gpu
     if not callable(by_hand):
-        for is_speculative in (True, False):
-            prepared = run_passes(PASSES, graph, context._replace(is_speculative=is_speculative))
-            storage = assign_storage(prepared, guards, row_major, checks_first)
-            try:
-                built = _partitioned(storage, guards, target, choices, by_hand or {})
-                break
-            except ScheduleError:
-                if not is_speculative or not any(isinstance(root, PartialReduce | Attention) for root in storage.reads):
-                    raise
-        if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
-            built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]
+        storage, built = _automatic(graph, context, checks_first, by_hand or {})
     else:
         storage, fusion = whole(graph, guards, row_major)
-        require_no_product(fusion)
+        require_no_template(fusion)
         checks = tuple(node for node in toposort(graph.results) if isinstance(node, Check) and checks_first)
         early = Graph(graph.inputs, checks, labels=graph.labels)
         built = _partitioned(assign_storage(early, guards, prefix="check"), guards, target, choices, {})

@@ -2,8 +2,10 @@
 
 from fusewright.schedule.fusion import Fusion
 from fusewright.schedule.placed import Verified
-from fusewright.schedule.schedule import Schedule
-from fusewright.schedule.stage import Stage, Step
+from fusewright.schedule.schedule import PrimitiveCall, Schedule
+from fusewright.schedule.stage import Stage
 from fusewright.schedule.verify import verify
 
-__all__ = ["Fusion", "Schedule", "Stage", "Step", "Verified", "verify"]
+Step = PrimitiveCall
+
+__all__ = ["Fusion", "PrimitiveCall", "Schedule", "Stage", "Step", "Verified", "verify"]

@@ -1,4 +1,4 @@
-"""How the threads that share a reduction combine their totals. `lower.allreduce` has the statements."""
+"""How the threads that share a reduction combine their accumulators. kernel/allreduce.py builds the statements."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fusewright.ir.buffer import Buffer, Space, dense_strides
 from fusewright.ir.index import Index
 from fusewright.schedule.nest import THREADS
 
-#: Instructions that each thread is spared.
+#: Dividing the exchanges among the threads costs a barrier, so it must save each thread this many instructions.
 _WORTH_A_BARRIER = 48
 
 
@@ -22,12 +22,12 @@ class Exchange(NamedTuple):
     part: Index  # which of its reduction's partial results a thread holds
     parts: int
     group: Index  # which of the block's independent reductions it takes part in
-    replicas: tuple[Index, ...]  # these are 0 in the one thread that writes each slot
-    users: tuple[Index, ...] = ()  # and these in the threads that need the result
+    replicas: tuple[Index, ...]  # indices that are 0 in the one thread that writes each slot
+    users: tuple[Index, ...] = ()  # indices that are 0 in the threads that need the result
 
 
 class Shares(NamedTuple):
-    """Where each thread has several totals, the exchanges of each are left to one of the `threads`."""
+    """Where each thread has several accumulators, one of the `threads` does the exchanges for each of them."""
 
     rank: Index
     threads: int
@@ -36,11 +36,11 @@ class Shares(NamedTuple):
 
 
 class AllReduce(NamedTuple):
-    """Shuffles combine the threads of a warp whose numbers differ in `bits`, and each exchange what is left."""
+    """Shuffles combine the lanes of a warp whose numbers differ in `bits`. The exchanges combine warps and blocks."""
 
     bits: tuple[range, ...] = ()
     exchanges: tuple[Exchange, ...] = ()
-    lane: Index | None = None  # a thread's place in its warp, if whole warps take part
+    lane: Index | None = None  # a thread's lane in its warp, if whole warps take part
     shares: Shares | None = None
 
     @property
@@ -49,9 +49,12 @@ class AllReduce(NamedTuple):
 
 
 def plan_all_reduce(
-    totals: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int, stored: bool, cost: int
+    accumulators: Buffer, across: set[str], parallel: Mapping[str, Index], warp: int, stored: bool, cost: int
 ) -> AllReduce:
-    """A result that is only `stored` is needed by just the first of the threads that share it. `cost` is a join's."""
+    """Plans the reduction of the accumulators `across` these bindings, for warps of `warp` lanes.
+
+    A result that is only `stored` is needed by the first of its threads alone. `cost` is that of combining two values.
+    """
     extents = {binding: ix.evaluate(parallel.get(binding, 1), {}) for binding in (*THREADS, "cluster")}
     threads = {binding: ix.variable(name, extents[binding]) for binding, name in THREADS.items()}
     lanes: dict[str, int] = {}  # how many neighbours along each binding the shuffles combine
@@ -76,8 +79,10 @@ def plan_all_reduce(
             group, groups = group * count + position, groups * count
 
     def slots(count: int, space: Space, name: str = "") -> Buffer:
-        shape = (totals.size, count, groups)
-        return Buffer(f"{totals.name}_{name or space}", totals.dtype, shape, dense_strides(shape), space=space)
+        shape = (accumulators.size, count, groups)
+        return Buffer(
+            f"{accumulators.name}_{name or space}", accumulators.dtype, shape, dense_strides(shape), space=space
+        )
 
     exchanges, together = [], tuple(threads[binding] for binding in THREADS if binding in across)
     if parts > 1:
@@ -90,10 +95,11 @@ def plan_all_reduce(
         users = (*together, ix.variable("cx", extents["cluster"])) if stored else ()
         exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together, users))
     plan = AllReduce(tuple(bits), tuple(exchanges), lane if math.prod(lanes.values()) == warp else None)
-    rank, count = 0 * lane, 1
+    rank: Index = 0
+    count = 1
     for binding in (binding for binding in THREADS if binding in across):
         rank, count = rank + threads[binding] * count, count * extents[binding]
-    size = ix.content(totals.size)
+    size = ix.content(accumulators.size)
     spared = (size - ix.content(ix.ceil_div(size, count))) * sum(exchange.parts for exchange in exchanges)
     if plan.lane is not None or spared * cost < _WORTH_A_BARRIER:
         return plan

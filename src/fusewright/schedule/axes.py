@@ -1,7 +1,6 @@
-"""Which axes of two tensors are the same, and a nest copied along them.
+"""Matches the axes of two tensors, and copies a loop nest along the matches.
 
-Nothing here has to be complete or even apt: an axis without a match keeps loops of its own, and the
-verifier follows every element afterwards.
+This is a heuristic. An axis without a match keeps loops of its own, and the verifier checks the result afterwards.
 """
 
 from __future__ import annotations
@@ -88,7 +87,7 @@ def matches(start: Node, through: Sequence[Node], upwards: bool) -> dict[Node, d
 
 
 def separable(model: Nest, same: Mapping[str, str], reduced: Collection[str]) -> dict[str, str]:
-    """The matches that are left if no loop may also move along an unmatched axis, or be half a reduction."""
+    """Drops the matches whose loops also move along an unmatched axis, or along both a reduced axis and a kept one."""
     left = dict(same)
     groups = [model.axes_of(loop) for loop in model.loops]
     for _ in model.index:
@@ -98,7 +97,9 @@ def separable(model: Nest, same: Mapping[str, str], reduced: Collection[str]) ->
     return left
 
 
-def imitation(own: Nest, fresh: Nest, model: Nest, same: Mapping[str, str], shared: int = 0, foreign: str = "") -> Nest:
+def copy_loops(
+    own: Nest, fresh: Nest, model: Nest, same: Mapping[str, str], shared: int = 0, foreign: str = ""
+) -> Nest:
     """`own` with the model's loops along the axes that `same` maps to its own. `fresh` is `own` untransformed.
 
     The model's first `shared` loops come first, whatever they move along. In coordinates, its unmatched
@@ -106,8 +107,8 @@ def imitation(own: Nest, fresh: Nest, model: Nest, same: Mapping[str, str], shar
     """
     model, own = model.renamed("theirs"), own.renamed("own")
     rest = own.index.keys() - same.values()
-    tangled = any(axes & rest and axes - rest for axes in map(own.axes_of, own.loops))
-    kept = (fresh if tangled else own).part(rest)
+    is_mixed = any(axes & rest and axes - rest for axes in map(own.axes_of, own.loops))
+    kept = (fresh if is_mixed else own).part(rest)
     broadcasts = [loop for loop in model.loops if loop.kind == "broadcast"]
     taken = model.part(same, also=[*model.loops[:shared], *broadcasts])
     axes: dict[str, Index] = {axis: ix.open_variable(same.get(axis, foreign + axis)) for axis in model.index}

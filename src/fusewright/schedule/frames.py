@@ -1,4 +1,4 @@
-"""A stage in the kernel's own variables, and the one question about it: where is an element made?"""
+"""A stage in terms of the kernel's own variables, and the block, thread and iteration that produce each element."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def memory_across(binding: str) -> str:
 
 
 def _repeating_axes(stage: Stage) -> set[str]:
-    """The axes along which a kept value is only a broadcast, unless a merge ties them to one along which it is not."""
+    """The axes along which a cached value is only a broadcast, unless merged with one along which it varies."""
     if stage.role != "cache":
         return set()
     found = stage.axes.keys() - {f"a{axis}" for axis in stage.schedule.fusion.varying[stage.node]}
@@ -43,17 +43,17 @@ def _without(nest: Nest, axes: Collection[str]) -> Nest:
 
 
 class Frame:
-    """`scope` is the loops that the stage runs in, and `loops` its own.
+    """A stage's loops as the kernel has them. `scope` holds those that it runs inside, and `loops` its own.
 
-    Only sequential loops are shared. Threads, blocks and vector lanes run side by side, so each stage has
-    its own. A broadcast owns no loop and no storage, and neither does a loop of one step.
+    Only sequential loops are shared. Threads, blocks and vector lanes run in parallel, so each stage has its own.
+    A broadcast owns no loop and no storage, and neither does a loop of one iteration.
 
-    A reduction may accumulate over the last loops of its scope. Its results are then in the first `outside` only.
+    A reduction may accumulate over the last loops of its scope. Its results then exist only in the first `outside`.
     """
 
     def __init__(self, stage: Stage) -> None:
         stage.check(stage.nest)
-        self.stage, self.body = stage, inline(stage.schedule, stage)
+        self.stage, self.body = stage, inline(stage)
         self.resolve = stage.schedule.guards.resolve
         self.scope: list[Loop] = []
         self.loops: list[Loop] = []
@@ -84,7 +84,7 @@ class Frame:
         self.outside = [*kinds, "reduction"].index("reduction")
         if "iteration" in kinds[self.outside :]:
             raise ScheduleError(
-                f"the {stage} shares a loop that keeps its results apart, inside loop "
+                f"the {stage} shares a loop over its results, inside loop "
                 f"{self.position(self.scope[self.outside])}, which reduces. Reorder them, or share fewer loops."
             )
         self._relevant = {ix.lone_symbol(self._renamed[name]) for name in used if name in self._renamed}
@@ -119,34 +119,34 @@ class Frame:
         return [*same, False].index(False)
 
     def follow(self, reader: Frame, at: Sequence[Index]) -> dict[str, Index | None]:
-        """The step of each iteration loop at which this stage makes the element that a reader wants.
+        """The value of each non-reducing loop's variable at which this stage produces the element that a reader wants.
 
-        `at` is in the reader's axes, and the steps are in its loops. A step is None if it is unknown.
+        `at` is in terms of the reader's axes, and the values are in terms of its loops. An unknown one is None.
         """
         element = dict(zip(self.stage.result_axes, at, strict=True))
         for axis, variable in zip(reader.stage.walked, reader.stage.variables, strict=True):
             element[f"{reader.stage.name}{FOREIGN}{axis}"] = variable
-        steps: dict[str, Index | None] = {}
+        iterations: dict[str, Index | None] = {}
         for loop in (*self.scope, *self.loops):
             # After an all-reduce every participant holds the result, and a loop that moves nothing repeats it.
             if loop.kind == "iteration" and loop.name in self._relevant:
                 coordinate = self.resolve(ix.substitute(loop.coordinate, element))
                 derived = None if loop.is_foreign else reader.from_axes(coordinate)
-                steps[loop.name] = reader._known.get((coordinate, loop.extent), derived)
-        return steps
+                iterations[loop.name] = reader._known.get((coordinate, loop.extent), derived)
+        return iterations
 
-    def distance(self, reader: Frame, steps: Mapping[str, Index | None]) -> str:
-        """The nearest memory that both a reader's thread and the element's maker can reach."""
+    def distance(self, reader: Frame, iterations: Mapping[str, Index | None]) -> str:
+        """The nearest memory that the reader's thread and the thread that produces the element can both reach."""
         theirs = {binding: loop.counter for binding, loop in reader.parallel.items()}
         apart = [
             memory_across(binding)
             for binding, loop in self.parallel.items()
-            if loop.name in steps and steps[loop.name] != theirs.get(binding)
+            if loop.name in iterations and iterations[loop.name] != theirs.get(binding)
         ]
         other_grid = any(reader.grid.get(binding) != extent for binding, extent in self.grid.items())
-        return "global" if other_grid or None in steps.values() else farthest(apart)
+        return "global" if other_grid or None in iterations.values() else farthest(apart)
 
-    def in_step(self, steps: Mapping[str, Index | None], count: int) -> bool:
-        """Whether the element is made in the present pass of the first `count` sequential loops."""
+    def is_same_iteration(self, iterations: Mapping[str, Index | None], count: int) -> bool:
+        """Whether the element is produced in the current iteration of the first `count` sequential loops."""
         sequential = [loop for loop in (*self.scope, *self.loops) if loop.binding in SEQUENTIAL]
-        return all(steps.get(loop.name, loop.counter) == loop.counter for loop in sequential[:count])
+        return all(iterations.get(loop.name, loop.counter) == loop.counter for loop in sequential[:count])

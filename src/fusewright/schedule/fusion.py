@@ -45,7 +45,7 @@ class Fusion:
 
     @functools.cached_property
     def names(self) -> dict[Node, str]:
-        """By buffer or primitive, numbered from the second of a kind. A view is named after what it views."""
+        """Each node's name: its buffer's or its op's, numbered from the second on. A view's extends its source's."""
         seen: collections.Counter[str] = collections.Counter()
         names: dict[Node, str] = {}
         viewed: dict[Node, str] = {}
@@ -60,7 +60,7 @@ class Fusion:
 
     @functools.cached_property
     def store_names(self) -> dict[Node, str]:
-        """By buffer, unless that is the name of an old value in it."""
+        """Each store's name: its buffer's, with ".new" added if the buffer is an input."""
         names: dict[Node, str] = {}
         for node, buffer in self.writes.items():
             name = buffer.name if buffer.name.startswith(("out", "tmp")) else f"{buffer.name}.new"
@@ -75,7 +75,7 @@ class Fusion:
 
     @functools.cached_property
     def checked(self) -> set[Node]:
-        """The checks that it runs, and the nodes that depend on one."""
+        """The checks that the fusion runs, and the nodes that depend on one."""
         found: set[Node] = set()
         for node in self.nodes:
             if node not in self.reads and (isinstance(node, Check) or not found.isdisjoint(node.args)):
@@ -83,7 +83,7 @@ class Fusion:
         return found
 
     def reaches(self, guards: Guards) -> list[Index]:
-        """Bounds on its indices: each value's size, and the span of each buffer."""
+        """Upper bounds on the fusion's indices: each value's size, and each buffer's span."""
         sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in self.nodes)]
         for buffer in (*self.reads.values(), *self.writes.values()):
             steps = [stride if guards.value(stride) >= 0 else -stride for stride in buffer.strides]

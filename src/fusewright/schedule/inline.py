@@ -31,13 +31,12 @@ from fusewright.ir.nodes import (
 )
 from fusewright.ir.scalars import Bind, Holds, IndexValue, Read, Source
 from fusewright.ops.pointwise import depending_on, mapped
-from fusewright.schedule.schedule import Schedule
 from fusewright.schedule.stage import Stage
 
 #: Views can make inlining exponential, so a body may evaluate each node only this often on average.
 _REPEATS = 24
-#: Each reshape can deepen an index, and multiply its length. The planner stores a value whose index is past these,
-#: and a body is refused at several times as much. A strided 3-D convolution's gradient comes to 1,800 and 9.
+#: Each reshape can deepen an index and multiply its length. The planner materialises a value whose index exceeds these
+#: limits, and a body is refused at `_SLACK` times as much. A strided 3-D convolution's gradient reaches 1,800 and 9.
 _LONGEST_INDEX, _DEEPEST_INDEX, _SLACK = 2500, 16, 4
 
 
@@ -50,6 +49,8 @@ class Use(NamedTuple):
 
 
 class Body(NamedTuple):
+    """The scalars that a stage computes for one element."""
+
     value: Node
     dest: Read[Buffer] | None  # a read of the element that a store overwrites
     predicate: Node | None  # whether a scatter stores
@@ -97,12 +98,12 @@ def own_indices(node: Node) -> tuple[Index, ...]:
 
 
 def regroups(reshape: Node) -> bool:
-    """Whether it does more than add or drop axes of length 1."""
+    """Whether a reshape does more than add or drop axes of length 1."""
     return [n for n in reshape.shape if n != 1] != [n for n in reshape.args[0].shape if n != 1]
 
 
 def is_tangled(node: Node, at: Sequence[Index], slack: int = 1) -> bool:
-    """Whether the node would lengthen an index that is too long already."""
+    """Whether the node is a reshape that would lengthen an index that is already too long."""
     if not isinstance(node, Reshape) or not regroups(node):
         return False
     return sum(map(ix.length, at)) > slack * _LONGEST_INDEX or any(ix.depth(i) > slack * _DEEPEST_INDEX for i in at)
@@ -143,12 +144,14 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
 
 
 class Inliner:
+    """Turns elements of a graph's nodes into scalars."""
+
     def __init__(
         self, source: Callable[[Node], object], nodes: int, owner: object, checked: Container[Node] = ()
     ) -> None:
-        """`source` gives where a node is read from, or None. The fusion has so many `nodes`.
+        """`source` gives the buffer or stage that a node is read from, or None to inline it.
 
-        The stage of a node in `checked` runs a check.
+        `nodes` is the size of the fusion, and `owner` is what messages name. Reading a node in `checked` runs a check.
         """
         self.source, self.nodes, self.owner, self.checked = source, nodes, owner, checked
         self.values: dict[Use, Node] = {}
@@ -220,9 +223,7 @@ class Inliner:
             if result is None:
                 stack.append((wanted, self.steps(wanted)))
             if len(self.values) > _REPEATS * self.nodes:
-                raise ScheduleError(
-                    f"the {self.owner} would recompute its operands too often. Store some of them first."
-                )
+                raise ScheduleError(f"the {self.owner} would recompute its operands too often. Cache some of them.")
         return self.values[root]
 
     def steps(self, use: Use) -> Generator[Use, Node, Node]:
@@ -237,7 +238,7 @@ class Inliner:
         if isinstance(node, Scatter):
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
         if is_tangled(node, index, _SLACK):
-            raise ScheduleError(f"the {self.owner} reads through too many reshapes. Store some of them first.")
+            raise ScheduleError(f"the {self.owner} reads through too many reshapes. Cache a value between them.")
         if isinstance(node, Pad):
             return (yield from self.padded(node, index, when))
         if isinstance(node, Gather):
@@ -269,8 +270,9 @@ class Inliner:
         return mapped("where", self.holds(within), value, (yield Use(other, at, when)))
 
 
-def inline(schedule: Schedule, stage: Stage) -> Body:
+def inline(stage: Stage) -> Body:
     """The stage's body, in terms of its axes."""
+    schedule = stage.schedule
 
     def source(node: Node) -> Buffer | Stage | None:
         kept = schedule.kept.get(node, stage)

@@ -46,7 +46,7 @@ class Loop:
 
     @property
     def is_foreign(self) -> bool:
-        """Whether it came by compute_at, and moves along an axis that only the consumer has."""
+        """Whether the loop came by compute_at, and moves along an axis that only the consumer has."""
         return any(FOREIGN in name for name in ix.names(self.coordinate))
 
     def __str__(self) -> str:
@@ -55,7 +55,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Nest:
-    """Each mask m stands for m < 0, which holds where the loops are inside the tensor."""
+    """A loop nest. Each mask m stands for m < 0, which holds where the loops are inside the tensor."""
 
     loops: tuple[Loop, ...]
     index: Mapping[str, Index]
@@ -112,7 +112,7 @@ class Nest:
         return self._replaced(slice(position, position + 1), (longer,), {loop.name: longer.variable}, *masks)
 
     def align(self, position: int, factor: int, strides: Mapping[str, Index]) -> Nest:
-        """Start a loop early, by as much as its other axes' place in memory lies past a multiple of `factor`."""
+        """Starts a loop early, by the distance from the row's first element back to a multiple of `factor`."""
         loop = self.loops[position]
         others = {axis: stride for axis, stride in strides.items() if axis not in self.axes_of(loop)}
         start = ix.dot((self.index[axis] for axis in others), others.values())
@@ -120,7 +120,7 @@ class Nest:
         longer = Loop(
             f"{loop.name}a", loop.extent + factor - 1, loop.kind, loop.coordinate + place % factor, masked=True
         )
-        # The quotient shows that addresses divide, and the remainder that masks seldom fail.
+        # The quotient lets the algebra prove that addresses are aligned, and the remainder that most masks hold.
         value, early = longer.variable - start + start // factor * factor, longer.variable - start % factor
         return self._replaced(
             slice(position, position + 1), (longer,), {loop.name: value}, -1 - early, early - loop.extent
@@ -143,7 +143,7 @@ class Nest:
         return self._replaced(slice(position, position + 1), (replace(self.loops[position], binding=binding),), {})
 
     def part(self, axes: Collection[str], also: Collection[Loop] = ()) -> Nest:
-        """Just these axes, with their loops and masks. No loop may move along both one of them and another."""
+        """The nest of these axes alone, with their loops and masks. No loop may also move along another axis."""
         index = {axis: value for axis, value in self.index.items() if axis in axes}
         used = ix.names(*index.values())
         others = {loop.name for loop in self.loops} - used
@@ -151,13 +151,13 @@ class Nest:
         return Nest(tuple(loop for loop in self.loops if loop.name in used or loop in also), index, masks)
 
     def renamed(self, prefix: str) -> Nest:
-        """The loops numbered in order."""
+        """The same nest, with its loops numbered in order."""
         loops = tuple(replace(loop, name=f"{prefix}{position}_") for position, loop in enumerate(self.loops))
         values = {old.name: new.variable for old, new in zip(self.loops, loops, strict=True)}
         return self._replaced(slice(None), loops, values)
 
     def factor(self, positions: Collection[int], results: Collection[str], prefix: str) -> tuple[Nest, Nest, Nest]:
-        """Make each reduction loop a new axis, named with `prefix`; `results` are the axes that stay.
+        """For rfactor, makes each reduction loop a new axis, named with `prefix`; `results` are the axes that stay.
 
         Gives the nest from the new axes to the old, one that reduces just the loops at `positions`, and
         one that reduces its results over the others.
@@ -180,7 +180,7 @@ class Nest:
         return base, over(every, positions), over([at for at in every if at not in positions], every)
 
     def then(self, inner: Nest) -> Nest:
-        """One nest from two, where loops of this one are axes of `inner`. Other loops and axes are kept."""
+        """Composes two nests, where loops of this one are axes of `inner`. Other loops and axes are kept."""
         coordinates = {loop.name: loop.coordinate for loop in self.loops}
         loops = tuple(replace(loop, coordinate=ix.substitute(loop.coordinate, coordinates)) for loop in inner.loops)
         others = (loop for loop in self.loops if loop.name not in inner.index)

@@ -21,7 +21,7 @@ def _refusal(reader: Stage, writer: Stage) -> ScheduleError:
 
 
 def _alike(placer: Placer, reader: Frame, writer: Frame) -> bool:
-    """Whether each thread reads just what it will itself write, at the same step of the same loops."""
+    """Whether each thread reads exactly what it will itself write, in the same iteration of the same loops."""
     theirs, ours = placer.bodies[reader.stage], placer.bodies[writer.stage]
     name = ours.dest.source.name
     places = {(read.at, read.args) for read in theirs.reads if read.source.name == name}
@@ -42,9 +42,11 @@ def _separation(placer: Placer, reader: Frame, writer: Frame) -> str:
     found = [memory_across(binding) for binding in placer.parallel if binding not in writer.parallel]
     for read in reader.body.reads:
         if isinstance(read.source, Buffer) and read.source.name == name:
-            steps = writer.follow(reader, read.at)
+            iterations = writer.follow(reader, read.at)
             found.append(
-                writer.distance(reader, steps) if writer.in_step(steps, writer.common_scope(reader)) else "global"
+                writer.distance(reader, iterations)
+                if writer.is_same_iteration(iterations, writer.common_scope(reader))
+                else "global"
             )
     return farthest(found)
 

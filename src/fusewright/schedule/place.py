@@ -11,21 +11,22 @@ from fusewright.ir.buffer import Buffer, Space
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import rewrite
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Node
+from fusewright.ir.nodes import Node, View
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import Target
 from fusewright.schedule.allreduce import AllReduce, plan_all_reduce
 from fusewright.schedule.edges import Edges
 from fusewright.schedule.frames import Frame
+from fusewright.schedule.fusion import op_name
 from fusewright.schedule.inline import map_conditions, map_indices
 from fusewright.schedule.nest import BLOCKS, PARALLEL, SEQUENTIAL, THREADS, Loop
 from fusewright.schedule.placed import Placed, in_order
 from fusewright.schedule.stage import Stage
 
 _SPACES: dict[str, Space] = {"registers": "local", "shared": "shared", "cluster": "cluster"}
-#: A float32 total drifts over more terms than this, and in the end stops growing, so it is kept wider.
+#: A serial float32 sum drifts over more terms than this, and in the end stops growing, so it accumulates in float64.
 #: On the CPU that costs next to nothing.
-_LONGEST_RUN = {"cuda": 512, "cpu": 32}
+MOST_FLOAT32_TERMS, _MOST_FLOAT32_TERMS_ON_CPU = 512, 32
 _WIDER = {dt.float32: dt.float64, dt.TRIPLES[dt.float32]: dt.TRIPLES[dt.float64]}
 
 
@@ -33,12 +34,24 @@ def _read(buffer: Buffer, *at: Index) -> Read[Buffer]:
     return Read((), (), buffer.dtype, buffer, at, ())
 
 
+def _source_name(stage: Stage) -> str:
+    """What generated source calls the stage: the op that computes it.
+
+    Kernels that do the same work must have the same source, so views, labels and the arrays' names play no part.
+    """
+    node, reads = stage.node, stage.schedule.fusion.reads
+    while node not in reads and isinstance(node, View):
+        node = node.args[0]
+    name = "operand" if node in reads else op_name(node)
+    return name if name.isascii() and name.isidentifier() else "value"
+
+
 def _counters(loops: Sequence[Loop]) -> list[Index]:
     return [loop.counter for loop in loops]
 
 
 def _packed_strides(loops: Sequence[Loop], masks: Sequence[Index]) -> tuple[Index, ...]:
-    """Dense, but with no room for the steps past a row's end, so that rows follow one another as they do in memory."""
+    """Dense strides that leave out the masked iterations past a row's end, so that rows lie as they do in memory."""
     strides: list[Index] = []
     address: Index = 0
     size: Index = 1
@@ -51,7 +64,10 @@ def _packed_strides(loops: Sequence[Loop], masks: Sequence[Index]) -> tuple[Inde
 
 
 class Placer:
-    """The CPU has one thread for each block or cluster, so there their threads are loops of each stage."""
+    """Places the stages of one kernel.
+
+    The CPU runs a whole block or cluster on one thread, so there the bindings within a block are loops of each stage.
+    """
 
     def __init__(
         self, edges: Edges, frames: Sequence[Frame], target: Target, temporaries: Mapping[Stage, Buffer]
@@ -71,25 +87,26 @@ class Placer:
         self.bodies = {frame.stage: self._body(frame) for frame in frames}
 
     def _storage(self, frame: Frame, memory: str) -> list[Loop]:
-        """The loops that index an on-chip buffer: those whose steps each keep an element of their own."""
+        """The loops that index an on-chip buffer: those whose iterations each keep an element of their own."""
         spanned = () if memory == "registers" else THREADS
         apart = [binding for binding in self.parallel if binding not in spanned]
         return [loop for loop in frame.loops if loop.kind == "iteration" and loop.binding not in apart]
 
-    def _on_chip(self, frame: Frame, loops: Sequence[Loop], name: str, memory: str) -> Buffer:
+    def _on_chip(self, frame: Frame, loops: Sequence[Loop], role: str, memory: str) -> Buffer:
         for loop in loops:
             if not isinstance(loop.extent, int):
                 raise ScheduleError(
-                    f"the {frame.stage} needs a buffer of unknown size: it keeps an element for each step of loop "
+                    f"the {frame.stage} needs a buffer of unknown size: it keeps an element for each iteration of loop "
                     f"{frame.position(loop)}, which runs to {loop.extent}, and an on-chip buffer needs a static size. "
                     "Bind the loop to blocks, bound it, or share it with a consumer by compute_at."
                 )
         shape, space = tuple(loop.extent for loop in loops), _SPACES[memory] if self.target.is_gpu else "local"
         strides = _packed_strides(loops, frame.masks if space != "local" and frame.stage.role == "cache" else ())
-        return Buffer(f"{name}{self._numbers[frame.stage]}", frame.stage.node.dtype, shape, strides, space=space)
+        name = f"{_source_name(frame.stage)}_{role}{self._numbers[frame.stage]}"
+        return Buffer(name, frame.stage.node.dtype, shape, strides, space=space)
 
     def _buffer(self, frame: Frame) -> Buffer:
-        """Where a stage's readers find its results."""
+        """The buffer in which a stage's readers find its results."""
         stage = frame.stage
         if stage.role == "store":
             return self.edges.schedule.fusion.writes[stage.node]
@@ -97,25 +114,25 @@ class Placer:
         if memory == "global":
             return self.temporaries[stage]
         accumulates = stage.role == "reduce" and not (self.target.is_gpu and memory != "registers")
-        return self._on_chip(frame, self._storage(frame, memory), "acc" if accumulates else "kept", memory)
+        return self._on_chip(frame, self._storage(frame, memory), "acc" if accumulates else "cache", memory)
 
     def _locate(self, reader: Frame, source: Buffer | Stage, at: Sequence[Index]) -> tuple[Buffer, tuple[Index, ...]]:
         """The buffer and the flat address for a read whose index is in the reader's axes."""
         if isinstance(source, Buffer) or source not in self.buffers:
             buffer = source if isinstance(source, Buffer) else self.temporaries[source]
             return buffer, (reader.from_axes(buffer.address(at)),)
-        maker, buffer = self.edges.frames[source], self.buffers[source]
-        steps = {name: step or 0 for name, step in maker.follow(reader, at).items()}
-        address = buffer.address([steps[loop.name] for loop in self._storage(maker, self.edges.memory[source])])
-        is_remote = buffer.space == "cluster" and maker.distance(reader, steps) == "cluster"
-        return buffer, (address, steps[PARALLEL["cluster"]]) if is_remote else (address,)
+        producer, buffer = self.edges.frames[source], self.buffers[source]
+        iterations = {name: step or 0 for name, step in producer.follow(reader, at).items()}
+        address = buffer.address([iterations[loop.name] for loop in self._storage(producer, self.edges.memory[source])])
+        is_remote = buffer.space == "cluster" and producer.distance(reader, iterations) == "cluster"
+        return buffer, (address, iterations[PARALLEL["cluster"]]) if is_remote else (address,)
 
     def _exported(self, frame: Frame) -> Read[Buffer]:
         buffer = self.temporaries[frame.stage]
         return _read(buffer, buffer.address([frame.index[axis] for axis in frame.stage.result_axes]))
 
     def _body(self, frame: Frame) -> Placed:
-        """The stage without its guests, writing straight to its buffer."""
+        """The stage without those attached to it, writing straight to its buffer."""
         stage, body = frame.stage, frame.body
 
         def placed(node: Node) -> Node:
@@ -136,7 +153,7 @@ class Placer:
         return Placed(stage, loops, frame.masks, dest, new[body.value], body.predicate and new[body.predicate])
 
     def _threads(self, frame: Frame, buffer: Buffer, finished: bool) -> tuple[Index, ...]:
-        """Masks for the threads that have no work. Of the replicas that hold a value, one stores."""
+        """Masks for the threads that have no work. If several threads hold a value, only one stores it."""
         masks = []
         for binding, extent in self.parallel.items():
             loop = frame.parallel.get(binding)
@@ -146,28 +163,30 @@ class Placer:
                 masks.append(ix.variable(PARALLEL[binding], extent) - 1)
         return ix.conditions(masks)
 
-    def _own_loops(self, loops: Sequence[Loop], hosting: int) -> tuple[Loop, ...]:
-        """The loops that are not the kernel's, with the first `hosting` sequential ones outermost."""
+    def _own_loops(self, loops: Sequence[Loop], outer: int) -> tuple[Loop, ...]:
+        """The loops that are not the kernel's, with the first `outer` sequential ones outermost."""
         own = [loop for loop in loops if loop.binding not in self.parallel]
-        first = [loop for loop in own if loop.binding in SEQUENTIAL][:hosting]
+        first = [loop for loop in own if loop.binding in SEQUENTIAL][:outer]
         ordered = first + [loop for loop in own if loop not in first]
 
         def on_cpu(loop: Loop) -> Loop:
-            """The innermost threads are as good as SIMD lanes, but lanes cannot share an accumulator."""
+            """The innermost threads become SIMD lanes, unless they share an accumulator."""
             are_lanes = loop is ordered[-1] and loop.kind == "iteration"
             return loop if loop.binding in SEQUENTIAL else replace(loop, binding="vector" if are_lanes else "serial")
 
         return tuple(ordered if self.target.is_gpu else map(on_cpu, ordered))
 
-    def _running(self, stage: Stage, totals: Buffer, loops: Sequence[Loop]) -> Buffer | None:
-        sums = stage.reduction.combine.name == "add" or totals.dtype.kind == "t"
-        wider = _WIDER.get(totals.dtype) if sums else None
+    def _running(self, stage: Stage, accumulators: Buffer, loops: Sequence[Loop]) -> Buffer | None:
+        """A wider accumulator, if the sum has too many serial terms for its own dtype."""
+        sums = stage.reduction.combine.name == "add" or accumulators.dtype.kind == "t"
+        wider = _WIDER.get(accumulators.dtype) if sums else None
         terms = ix.product(loop.extent for loop in loops if loop.kind == "reduction")
-        if wider is None or self.edges.schedule.guards.allows(terms, _LONGEST_RUN[self.target.kind]):
+        most = MOST_FLOAT32_TERMS if self.target.is_gpu else _MOST_FLOAT32_TERMS_ON_CPU
+        if wider is None or self.edges.schedule.guards.allows(terms, most):
             return None
-        return replace(totals, name=f"{totals.name}_running", dtype=wider)
+        return replace(accumulators, name=f"{accumulators.name}_running", dtype=wider)
 
-    def _all_reduce(self, frame: Frame, totals: Buffer) -> AllReduce:
+    def _all_reduce(self, frame: Frame, accumulators: Buffer) -> AllReduce:
         across = {loop.binding for loop in frame.loops if loop.kind == "reduction" and loop.binding in self.parallel}
         if not across:
             return AllReduce()
@@ -175,48 +194,48 @@ class Placer:
         stored = all(other.stage.role == "store" and across.isdisjoint(other.parallel) for other in readers)
         stored = stored and self.buffers[frame.stage].space in ("local", "global")
         return plan_all_reduce(
-            totals, across, self.parallel, self.target.warp_size, stored, frame.stage.reduction.combine.cost
+            accumulators, across, self.parallel, self.target.warp_size, stored, frame.stage.reduction.combine.cost
         )
 
     def _stage(self, frame: Frame) -> Placed:
         stage, placed, buffer = frame.stage, self.bodies[frame.stage], self.buffers[frame.stage]
         inside = (other for other in self.frames if other.scope and other.places[len(other.scope) - 1][0] is stage)
-        guests = sorted(((len(g.scope) - len(frame.scope), self._stage(g)) for g in inside), key=lambda pair: pair[0])
-        hosting = max((depth for depth, _ in guests), default=0)
+        attached = sorted(((len(g.scope) - len(frame.scope), self._stage(g)) for g in inside), key=lambda pair: pair[0])
+        outer = max((depth for depth, _ in attached), default=0)
         if stage.role != "reduce":
             masks = placed.masks + self._threads(frame, buffer, finished=True)
-            return replace(placed, loops=self._own_loops(frame.loops, hosting), masks=masks, guests=tuple(guests))
-        # A result for memory is accumulated in registers, one step of the leading loops at a time.
+            return replace(placed, loops=self._own_loops(frame.loops, outer), masks=masks, guests=tuple(attached))
+        # A result for memory is accumulated in registers, one iteration of the leading loops at a time.
         sequential = [loop for loop in frame.loops if loop.binding in SEQUENTIAL]
         spanned = frame.scope[frame.outside :]
         kinds = [*(loop.kind for loop in (*spanned, *sequential)), "reduction"]
         leading = 0 if buffer.space == "local" else kinds.index("reduction")
         kept = [loop for loop in self._storage(frame, "registers") if loop not in sequential[:leading]]
-        totals = buffer if buffer.space == "local" else self._on_chip(frame, kept, "acc", "registers")
-        loops = self._own_loops(frame.loops, max(hosting, leading))[leading:]
+        accumulators = buffer if buffer.space == "local" else self._on_chip(frame, kept, "acc", "registers")
+        loops = self._own_loops(frame.loops, max(outer, leading))[leading:]
         reduction = replace(
             placed,
             loops=loops,
-            running=self._running(stage, totals, (*spanned, *loops)),
+            running=self._running(stage, accumulators, (*spanned, *loops)),
             spans=len(spanned),
-            masks=placed.masks + self._threads(frame, totals, finished=False),
-            dest=_read(totals, totals.address(_counters(kept))),
-            reduces=self._all_reduce(frame, totals),
-            guests=tuple((depth - leading, guest) for depth, guest in guests if depth > leading),
+            masks=placed.masks + self._threads(frame, accumulators, finished=False),
+            dest=_read(accumulators, accumulators.address(_counters(kept))),
+            reduces=self._all_reduce(frame, accumulators),
+            guests=tuple((depth - leading, inner) for depth, inner in attached if depth > leading),
         )
-        if totals is buffer:
+        if accumulators is buffer:
             return reduction
-        outside = tuple((depth, guest) for depth, guest in guests if depth <= leading)
+        outside = tuple((depth, inner) for depth, inner in attached if depth <= leading)
         copy = self._copy(frame, placed.dest, reduction.dest, leading)
         return replace(copy, guests=(*outside, (leading, reduction)), spans=len(spanned))
 
-    def _copy(self, frame: Frame, dest: Read[Buffer], source: Node, hosting: int = 0) -> Placed:
-        """Moves a stage's finished results."""
-        loops = self._own_loops([loop for loop in frame.loops if loop.kind == "iteration"], hosting)
+    def _copy(self, frame: Frame, dest: Read[Buffer], source: Node, outer: int = 0) -> Placed:
+        """A nest that copies a stage's finished results."""
+        loops = self._own_loops([loop for loop in frame.loops if loop.kind == "iteration"], outer)
         return Placed(frame.stage, loops, frame.bounds + self._threads(frame, dest.source, True), dest, source)
 
     def stages(self) -> tuple[Placed, ...]:
-        """In the schedule's order, but each nest after those that any stage in it reads."""
+        """The top-level nests in the schedule's order, except that each follows those that its stages read."""
         nests = {frame.stage: self._stage(frame) for frame in self.frames if not frame.scope}
         top = {inner.stage: stage for stage, nest in nests.items() for inner in in_order([nest])}
         members = {stage: [self.edges.frames[inner] for inner in top if top[inner] is stage] for stage in nests}
@@ -224,9 +243,9 @@ class Placer:
 
         def add(stage: Stage) -> None:
             nest = nests.pop(stage)
-            for maker in (top.get(source) for frame in members[stage] for source in frame.body.producers):
-                if maker in nests:
-                    add(maker)
+            for producer in (top.get(source) for frame in members[stage] for source in frame.body.producers):
+                if producer in nests:
+                    add(producer)
             placed.append(nest)
             for frame in members[stage]:
                 if frame.stage in self.temporaries and self.buffers[frame.stage].space != "global":

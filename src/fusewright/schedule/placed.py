@@ -1,4 +1,4 @@
-"""What the verifier gives out: stages with flat addresses in terms of the loop variables."""
+"""The verifier's output: stages with flat addresses in terms of the loop variables."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from fusewright.schedule.stage import Stage
 
 @dataclass(frozen=True)
 class Placed:
-    """One loop nest. `dest` is a read of the element that it writes, or with `reduces`, accumulates into.
+    """One loop nest. `dest` is a read of the element that it writes or, with `reduces`, accumulates into.
 
-    `loops` are those that it runs itself: its threads and blocks are the kernel's. Each of `guests` runs
-    inside so many of them. With `running`, a reduction accumulates there, and rounds to `dest` at the end.
-    A reduction that `spans` some of the loops that it runs in starts before them, and is finished after them.
+    `loops` are those that it runs itself: its threads and blocks are the kernel's. Each of `guests` is a stage that
+    runs inside the given number of them. With `running`, a reduction accumulates in that wider buffer, and rounds to
+    `dest` at the end. A reduction that `spans` some of its enclosing loops starts before them, and ends after them.
     """
 
     stage: Stage
@@ -43,7 +43,7 @@ class Placed:
 
 
 def in_order(stages: Sequence[Placed]) -> Iterator[Placed]:
-    """With their guests, in the order in which they first run."""
+    """The stages and those inside their loops, in the order in which they first run."""
     for placed in stages:
         yield from in_order([guest for _, guest in placed.guests])
         yield placed
@@ -59,4 +59,4 @@ class Verified:
     wide_index: bool
     memories: Mapping[Stage, tuple[str, Index]]  # where each stage's results are, and how many elements
     contended: Mapping[str, str]  # arrays that one thread reads and another overwrites: the memory between them
-    usual_blocks: int | None  # at the typical sizes, if the schedule chose one of the grid's lengths
+    usual_blocks: int | None  # at the size hints, if the schedule chose one of the grid's lengths

@@ -12,8 +12,8 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Constant, Field, Iota, Node, Pad, Permute, Reduce, Reduction, Scalar, Slice, View
 from fusewright.schedule.fusion import Fusion, op_name
 from fusewright.schedule.placed import Verified
-from fusewright.schedule.schedule import Schedule
-from fusewright.schedule.stage import Stage, Step
+from fusewright.schedule.schedule import PrimitiveCall, Schedule
+from fusewright.schedule.stage import Stage
 
 _WIDTH = 100
 
@@ -46,7 +46,7 @@ def _formula(node: Node, names: Mapping[Node, str]) -> str:
 
 
 def maths(fusion: Fusion, guards: Guards) -> str:
-    """One line for each tensor, under the name that a schedule knows it by."""
+    """The fusion as one line for each tensor, under the name by which a schedule refers to it."""
     names = fusion.names
     lines = [
         f"{names[node]}: {_type(node, guards)}" for node in sorted(fusion.reads.keys() & names, key=names.__getitem__)
@@ -59,11 +59,13 @@ def maths(fusion: Fusion, guards: Guards) -> str:
 
 def _nest(stage: Stage, memories: Mapping[Stage, tuple[str, Index]], depth: int) -> Iterator[str]:
     guards, fusion = stage.schedule.guards, stage.schedule.fusion
-    guests = [guest for guest in stage.schedule.stages if guest.host is stage and (guest in memories or not memories)]
+    attached = [
+        inner for inner in stage.schedule.stages if inner.consumer is stage and (inner in memories or not memories)
+    ]
     for position in range(len(stage.nest.loops) + 1):
         indent = depth + max(0, position - stage.depth)
-        for guest in (guest for guest in guests if guest.depth == position):
-            yield from _nest(guest, memories, indent)
+        for inner in (inner for inner in attached if inner.depth == position):
+            yield from _nest(inner, memories, indent)
         for loop in stage.nest.loops[position : position + 1] if position >= stage.depth else ():
             kind = "" if loop.kind == "iteration" else f", {loop.kind}"
             yield f"{'  ' * indent}for {position}: {loop.binding}({guards.shown(loop.extent)}){kind}"
@@ -77,27 +79,27 @@ def _nest(stage: Stage, memories: Mapping[Stage, tuple[str, Index]], depth: int)
     if stage in memories:
         memory, size = memories[stage]
         count = guards.shown(size)
-        where = f"  # {memory}, {count} element{'s' * (count != 1)} of {stage.node.dtype}"
+        where = f"  # {memory}, {count} {'element' if count == 1 else 'elements'} of {stage.node.dtype}"
     yield f"{'  ' * (depth + len(stage.nest.loops) - stage.depth)}{stage.name} {work}{where}"
 
 
 def nests(schedule: Schedule, kernels: Sequence[Verified]) -> str:
-    """Each loop has its position before it. With no kernels, memories and sizes are left out."""
+    """The loop nests, with each loop's position. With no kernels, memories and sizes are left out."""
     lines = []
     for number, kernel in enumerate(kernels):
         grid = ", ".join(
             f"{binding} = {schedule.guards.shown(extent)}" for binding, extent in sorted(kernel.parallel.items())
         )
-        lines.append(f"kernel {number}" + f" ({grid})" * bool(grid))
+        lines.append(f"kernel {number} ({grid})" if grid else f"kernel {number}")
         for stage in kernel.memories:
-            if stage.host not in kernel.memories:
+            if stage.consumer not in kernel.memories:
                 lines += _nest(stage, kernel.memories, 1)
     for stage in schedule.stages if not kernels else ():
-        lines += () if stage.host else _nest(stage, {}, 0)
+        lines += () if stage.consumer else _nest(stage, {}, 0)
     return "\n".join(lines)
 
 
-def _call(step: Step) -> str:
+def _call(step: PrimitiveCall) -> str:
     def spelled(value: object) -> str:
         return json.dumps(value) if isinstance(value, str | list | tuple) else repr(value)
 
@@ -106,7 +108,7 @@ def _call(step: Step) -> str:
 
 
 def python(schedule: Schedule, usage: str) -> str:
-    """A function that takes the schedule's steps again."""
+    """The source of a Python function that repeats the schedule's steps."""
     comments = [usage, "", *maths(schedule.fusion, schedule.guards).splitlines()]
     lines = ["def schedule(s):", *(f"    # {comment}".rstrip() for comment in comments)]
     for stage, steps in itertools.groupby(schedule.steps, key=lambda step: step.stage):
@@ -118,4 +120,4 @@ def python(schedule: Schedule, usage: str) -> str:
             goes_on = step.primitive != "rfactor" and (
                 step.primitive != "cache" or schedule.find(stage).role != "store"
             )
-    return "\n".join(lines + ["    pass"] * (not schedule.steps)) + "\n"
+    return "\n".join(lines if schedule.steps else [*lines, "    pass"]) + "\n"

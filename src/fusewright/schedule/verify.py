@@ -1,7 +1,7 @@
-"""The one verifier. It follows each element from where it is made to where it is used.
+"""The schedule verifier. It follows each element from where it is produced to where it is consumed.
 
-`frames` names the loops, `edges` picks each value's memory and cuts the kernels, `place` gives the
-addresses, and `overwrites` guards the old values. What is left to check here is that a kernel fits.
+`frames` names the loops, `edges` picks each value's memory and cuts the kernels, `place` gives the addresses, and
+`overwrites` protects the old values of inputs. What is left to check here is that each kernel fits the target.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def _check_loops(frame: Frame, target: Target) -> None:
                 "reduction loops, and bind this one to blocks only in the partial stage, which makes two kernels"
             )
         elif loop.binding == "cluster" and target.is_gpu and not target.has_clusters:
-            problem = f"{target} has no clusters, which came with sm_90. Use threads or a serial loop"
+            problem = f"{target} has no clusters. Use threads or a serial loop"
         if problem:
             raise ScheduleError(
                 f"loop {frame.position(loop)} of the {frame.stage} cannot be {loop.binding}: {problem}."
@@ -57,10 +57,10 @@ def _check_order(placer: Placer, stages: Sequence[Placed]) -> None:
     """A stage that runs inside another's loop cannot read what is finished only after that loop."""
     finished: set[Stage] = set()
     for reader in (placed.stage for placed in in_order(stages)):
-        for maker in placer.edges.frames[reader].body.producers:
-            if maker in placer.buffers and maker not in finished:
+        for producer in placer.edges.frames[reader].body.producers:
+            if producer in placer.buffers and producer not in finished:
                 raise ScheduleError(
-                    f"the {reader} runs in the loops of the {reader.host}, before the {maker} that it needs is "
+                    f"the {reader} runs in the loops of the {reader.consumer}, before the {producer} that it needs is "
                     "finished. Give it loops of its own, and compute what it reads further out."
                 )
         finished.add(reader)
@@ -113,7 +113,7 @@ def _needs_wide_index(schedule: Schedule, frames: Sequence[Frame]) -> bool:
 
 
 def _temporary(frame: Frame, name: str) -> Buffer:
-    """For a stage that a later kernel reads. Its axes lie in the order in which its loops write them."""
+    """The buffer of a stage that a later kernel reads. Its axes lie in the order in which the loops write them."""
     stage = frame.stage
     shape = tuple(1 if axis in frame.repeats else frame.resolve(stage.axes[axis]) for axis in stage.result_axes)
     last = {axis: position for position, loop in enumerate(stage.nest.loops) for axis in stage.nest.axes_of(loop)}
@@ -125,7 +125,7 @@ def _temporary(frame: Frame, name: str) -> Buffer:
 def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Verified, ...]:
     """The kernels, in order. Raises ScheduleError unless they compute the fusion for every call within the guards.
 
-    With `single`, there must be just one, and after it those that finish its reductions.
+    With `single`, there must be just one kernel, followed by those that finish its reductions.
     """
     edges = Edges(schedule, single)
     for frame in edges.frames.values():

@@ -19,13 +19,13 @@ __all__ = ["Choices", "Scheduled", "autoschedule"]
 
 
 class Scheduled(NamedTuple):
-    schedule: Schedule  # its guards are a trial, with what it assumes
-    kernels: Sequence[Verified]  # a second one finishes reductions that blocks have shared
+    schedule: Schedule  # its guards are a trial, which holds what it assumes
+    kernels: Sequence[Verified]  # a second kernel finishes any reductions that are split across blocks
     pattern: str
 
 
 def _require_static_registers(kernel: Verified) -> None:
-    """An array that is indexed at run time is correct, but lives in slow memory."""
+    """Refuses a private array with a run-time index. That would be correct, but would spill to local memory."""
     for placed in in_order(kernel.stages):
         unrolled = {loop.name for loop in placed.loops if loop.binding in ("unroll", "vector")}
         for read in placed.reads:
@@ -34,7 +34,7 @@ def _require_static_registers(kernel: Verified) -> None:
 
 
 def autoschedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled:
-    """Raises ScheduleError, with the reason, if no pattern takes the whole fusion."""
+    """Schedules the fusion by the pattern that fits it. Raises ScheduleError, with the reason, if none does."""
 
     def attempt(domain: Domain) -> Scheduled:
         pattern = (gpu if target.is_gpu else cpu).schedule(domain)
@@ -46,7 +46,7 @@ def autoschedule(fusion: Fusion, guards: Guards, target: Target, choices: Choice
     domain = Domain(Schedule(fusion, guards.trial()), target, choices, caching=True)
     try:
         return attempt(domain)
-    except ScheduleError:  # a value that its readers want at different places can still be recomputed
+    except ScheduleError:  # a value that its readers need at different indices can still be recomputed
         if len(domain.digits) == len(domain.bodies):
             raise
     return attempt(Domain(Schedule(fusion, guards.trial()), target, choices, caching=False))

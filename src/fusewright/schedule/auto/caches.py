@@ -21,7 +21,7 @@ class Operand(NamedTuple):
 
 
 class Caches:
-    """A candidate has one element for each point of its reader's domain, or of one row of it."""
+    """Finds the values to cache. A candidate has one element for each point of its reader's domain, or of one row."""
 
     def __init__(self, domain: Domain) -> None:
         self.domain, self.fusion = domain, domain.schedule.fusion
@@ -31,10 +31,12 @@ class Caches:
         for stage, body in domain.bodies.items() if domain.caching else ():
             every, row = frozenset(domain.dims(stage)), frozenset(domain.dims(stage, "middle", "inner"))
             spans = {
-                dims: domain.guards.resolve(size(dims)) for dims in (every, row) if dims and domain.is_walker(stage)
+                dims: domain.guards.resolve(size(dims))
+                for dims in (every, row)
+                if dims and domain.spans_elements(stage)
             }
             for use in body.uses:
-                named = ix.names(*use.at).difference(domain.guards.typical)
+                named = ix.names(*use.at).difference(domain.guards.hints)
                 dims = frozenset(domain.along(stage, named))
                 first_stage, first = self.uses.setdefault(use.node, (stage, use))
                 fits = not use.when and named <= stage.axes.keys()
@@ -47,7 +49,7 @@ class Caches:
 
     @functools.cached_property
     def _loaded(self) -> dict[Operand, list[Dim]]:
-        """What is loaded from memory, as the first op on it sees it, with the dimensions along which it changes."""
+        """Each operand, as the view that its first op reads, with the dimensions along which it changes."""
         users = [
             node
             for node in self.fusion.nodes
@@ -65,7 +67,7 @@ class Caches:
         return found
 
     def operands(self) -> list[Operand]:
-        """Those that change along the fastest dimension."""
+        """The operands that change along the fastest dimension."""
         fastest = {operand: self.domain.fastest(self.uses[operand.node][0])[-1:] for operand in self._loaded}
         return [operand for operand, dims in self._loaded.items() if any(dim in dims for dim in fastest[operand])]
 
@@ -77,7 +79,7 @@ class Caches:
         return [operand.node for operand in self.operands() if operand.streams]
 
     def _readers(self, kept: Collection[Node]) -> dict[Node, set[object]]:
-        """The stages that need each node, if these have stages of their own."""
+        """The stages that need each node, if the `kept` nodes have stages of their own."""
         readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
         for node in (node for node in reversed(self.fusion.nodes) if node not in self.fusion.reads):
             for arg in node.args:
@@ -87,9 +89,9 @@ class Caches:
         return readers
 
     def shared(self, least_cost: int, early: bool = False) -> list[Node]:
-        """The last values that several stages need, if they take at least that much work.
+        """The last values that several stages need, and that cost at least `least_cost` to compute.
 
-        With `early`, only those that wait for no reduction.
+        With `early`, only those that depend on no reduction.
         """
         inner = [node for node in self.fusion.nodes if node not in self.fusion.reads]
         work: dict[Node, int] = {}
@@ -113,7 +115,7 @@ class Caches:
         return found
 
     def narrowest(self) -> list[Node]:
-        """The fewest bytes that spare the later stages from loading again: operands, or values made of them."""
+        """The smallest values that save the later stages from loading again: operands, or what is made of them."""
 
         def unwidened(node: Node) -> Node:
             widens = isinstance(node, Cast) and node.args[0].dtype.bits < node.dtype.bits and node.args[0] in self.uses
@@ -132,10 +134,10 @@ class Caches:
         return min(options, key=lambda nodes: sum(node.dtype.itemsize for node in nodes), default=[])
 
     def keep_statistics(self) -> list[Stage]:
-        """Give a stage to each number that is computed for a row, and then repeated along it."""
+        """Gives a stage to each value that is computed once for a row, and then broadcast along it."""
         domain, found = self.domain, dict[Node, tuple[Stage, Use]]()
         repeated = {viewed(node) for node in self.fusion.nodes if isinstance(node, Broadcast)} - {*self.fusion.reads}
-        for stage in domain.walkers if domain.caching else ():
+        for stage in domain.element_stages if domain.caching else ():
             rows = frozenset(domain.dims(stage, "outer"))
             for node, at, when in domain.bodies[stage].uses:
                 dims = frozenset(domain.along(stage, ix.names(*at)))
@@ -158,8 +160,8 @@ class Caches:
         return max((sum(size for start, end, size in lives if start <= now < end) for now, _, _ in lives), default=0)
 
     def keep(self, nodes: Sequence[Node], memory: str = "registers") -> list[Stage]:
-        """Give each node a stage, with its reader's dimensions."""
-        stages = [self.domain.schedule.value(node).cache(memory) for node in nodes]
+        """Gives each node a stage, with its reader's dimensions."""
+        stages = [self.domain.schedule.cache(self.domain.schedule.value(node), memory) for node in nodes]
         for stage in stages:
             reader, use = self.uses[stage.node]
             self.domain.adopt(stage, reader, use.at)

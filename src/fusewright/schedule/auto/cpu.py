@@ -21,26 +21,26 @@ from fusewright.schedule.auto.tiling import (
 )
 from fusewright.schedule.auto.transposes import Transpose, find_transpose
 
-#: Several registers' worth, so that a reduction has independent chains to hide its latency.
+#: Several SIMD registers' worth of lanes, so that a reduction has independent chains to hide its latency.
 _LANES = 32
 #: Computing a value again beats storing and loading it, up to about this many instructions.
 _WORTH_KEEPING = 6
-#: The elements of a block with no reduction, and of the longest row whose column sums sit in the nearest caches.
+#: The elements of a pointwise block, and of the longest row whose column sums fit the nearest caches.
 _TILE, _SUMMED_ROW = 2048, 32768
-#: So many elements are still in a core's own cache when a second pass comes for them.
+#: This many elements are still in a core's own cache when a second pass comes for them.
 _IN_CACHE = 2**17
-#: Blocks enough for any pool of threads. Their number fixes the order of sums, so it cannot follow the pool's size.
+#: Enough blocks for any thread pool. Their number fixes the order of sums, so it cannot follow the pool's size.
 _BLOCKS = 32
-#: The terms of a total in one piece of a long reduction.
+#: The terms that one accumulator takes in each piece of a long reduction.
 _PIECE = 256
-#: Finishing a row's reductions takes longer than so many elements do, so a block overlaps that for several rows.
+#: Below this length, finishing a row's reductions takes longer than its elements do, so a block takes several rows.
 _SHORT_ROW, _SHORT_ROWS = 256, 8
-#: A transposed tile takes a line of the cache from each of its operand's rows.
+#: A transposed tile takes a cache line from each of its operand's rows.
 _TALL, _WIDE = 16, 128
 
 
 def schedule(domain: Domain) -> str:
-    """Takes the steps, and names the pattern."""
+    """Schedules the domain, and returns the pattern's name."""
     caches = Caches(domain)
     if domain.pattern == "pointwise":
         if transpose := find_transpose(domain, caches):
@@ -48,7 +48,7 @@ def schedule(domain: Domain) -> str:
             return "transposing"
         _pointwise(domain, caches)
         return "pointwise"
-    if domain.crosswise:
+    if domain.across_rows:
         _with_column_sums(domain)
         return "rows and columns"
     if domain.pattern == "columns" or _has_tiny_rows(domain):
@@ -63,16 +63,16 @@ def schedule(domain: Domain) -> str:
 
 
 def _lanes(domain: Domain, groups: Groups) -> int:
-    """Narrow elements get twice as many, so that they too fill several registers."""
+    """The vector loop's length. Narrow elements get twice as many lanes, so that they too fill several registers."""
     is_narrow = any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
-    run, lanes = size(groups(domain.leader)["run"]), _LANES * (1 + is_narrow)
+    run, lanes = size(groups(domain.leader)["run"]), 2 * _LANES if is_narrow else _LANES
     while lanes > 2 and domain.guards.prefers(run, lanes - 1):
         lanes //= 2
     return lanes
 
 
 def _steps(domain: Domain, groups: Groups, most: float) -> list[Cut]:
-    """A tile of about so many elements of the run, with a block for each."""
+    """Cuts the contiguous run into blocks of about `most` elements."""
     lanes = _lanes(domain, groups)
     most = max(1, int(most * domain.choices.work) // lanes)
     steps = evenly(domain.about(ix.ceil_div(size(groups(domain.leader)["run"]), lanes), 4 * most), most)
@@ -80,15 +80,15 @@ def _steps(domain: Domain, groups: Groups, most: float) -> list[Cut]:
 
 
 def _by_lanes(loops: Loops, lanes: Cut) -> list[Loops]:
-    """Each lane of a reduction gets a total of its own, and those are combined in rounds of four."""
+    """Gives each lane of a reduction an accumulator of its own, and combines those in rounds of four."""
     stage = loops.stage
     if (lanes,) not in loops.keys or stage.nest.loops[loops.position(lanes)].kind != "reduction":
         return [loops]
     found = [loops.rfactor({lanes}), loops] if len(stage.nest.leading) < len(loops.keys) - 1 else [loops]
-    stage.parallelize(-1, "serial")
+    loops.schedule.parallelize(stage, -1, "serial")
     for few in (Cut("lanes", "vector", count) for count in (16, 4) if count < (lanes.extent or 1)):
         found.append(loops.cut(loops.keys[-1], [Cut("lanes", "serial"), few]).rfactor({few}))
-        found[-1].stage.parallelize(-1, "vector")
+        loops.schedule.parallelize(found[-1].stage, -1, "vector")
     return found
 
 
@@ -98,7 +98,7 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
     caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
     groups = with_run(domain, "outer")
     lanes, length = _lanes(domain, groups), size(groups(domain.leader)["run"])
-    # Where the last step is known, it takes only the lanes that it needs.
+    # Where the length is static, the last iteration takes only the lanes that it needs.
     steps = ix.ceil_div(min(length, _TILE) if isinstance(length, int) else _TILE, lanes)
     run = [Cut("run", "block.x"), Cut("run", "serial", ix.content(steps)), Cut("run", "vector", lanes)]
     is_short = domain.guards.prefers(length, _TILE // 8)
@@ -106,7 +106,7 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
 
 
 def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
-    """A tile is copied as it lies, so that reading it across stays in the nearest cache."""
+    """Copies a tile in the operand's own order, so that the transposed reads stay in the L1 cache."""
     batch, read, written, _, _ = transpose
     blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
     most = int(_WIDE * domain.choices.work)
@@ -120,7 +120,7 @@ def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
 
 
 def _has_tiny_rows(domain: Domain) -> bool:
-    """Lanes are then better spent across the rows, as for a pooling window."""
+    """Whether the rows are so short that the lanes should run across them, as for a pooling window."""
     leader, guards = domain.leader, domain.guards
     if domain.keeps_order or domain.dims(leader, "middle"):
         return False
@@ -129,7 +129,7 @@ def _has_tiny_rows(domain: Domain) -> bool:
 
 
 def _drifts(domain: Domain) -> bool:
-    """A long float32 sum is kept in float64, but a float64 one has nothing wider, and must be taken in pieces."""
+    """Whether a long sum must be taken in pieces: float32 can accumulate in float64, but float64 has nothing wider."""
     return any(stage.node.dtype in (dt.float64, dt.TRIPLES[dt.float64]) for stage in domain.reductions)
 
 
@@ -143,7 +143,7 @@ def _columns(domain: Domain) -> None:
     rest, walk = Cut("outer", "block.z"), Cut("inner", "serial")
     if domain.rereads and not domain.folded and not domain.keeps_order:
         if not guards.prefers(length, _PIECE if _drifts(domain) else _IN_CACHE // _LANES):
-            raise ScheduleError(f"the elements of the {domain.leader} do not stay in the cache until it is finished.")
+            raise ScheduleError(f"the input of the {domain.leader} would leave the cache before it is read again.")
         block, *inside = _steps(domain, groups, min(_TILE, _IN_CACHE / domain.about(length, _IN_CACHE)))
         tile_stages(domain, [rest, block, walk, *inside], groups=groups)
         return
@@ -157,10 +157,10 @@ def _columns(domain: Domain) -> None:
 
 
 def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> Cut:
-    """The steps along a row. Keeps the values that are worth it, if the rows are short enough to have room."""
+    """The loop along a row. It also caches the values that are worth it, if the rows are short enough."""
     shared, count = caches.shared(_WORTH_KEEPING), lanes.extent or 1
-    lengths = [domain.extent(stage, "inner") for stage in domain.walkers]
-    whole = not any(groups(stage)["inner"] or groups(stage)["middle"] for stage in domain.walkers)
+    lengths = [domain.extent(stage, "inner") for stage in domain.element_stages]
+    whole = not any(groups(stage)["inner"] or groups(stage)["middle"] for stage in domain.element_stages)
     if not shared or not whole or not all(domain.guards.prefers(length, _PIECE * count) for length in lengths):
         return Cut("run", "serial")
     caches.keep(shared)
@@ -180,8 +180,8 @@ def _short_rows(domain: Domain, caches: Caches) -> None:
         _by_lanes(loops, lanes)
         if (rows,) in loops.keys and (last := loops.stage.nest.loops[-1]).binding != "vector":
             if last.kind == "reduction":
-                loops.stage.parallelize(-1, "unroll")
-            loops.bind([rows]).stage.parallelize(-1, "vector")
+                loops.schedule.parallelize(loops.stage, -1, "unroll")
+            loops.schedule.parallelize(loops.bind([rows]).stage, -1, "vector")
 
 
 def _rows(domain: Domain, caches: Caches) -> None:
@@ -215,7 +215,7 @@ def _with_column_sums(domain: Domain) -> None:
     """A block takes its rows in turn, so that each is read from memory once for both kinds of sum."""
     groups, length = with_run(domain, "inner"), domain.extent(domain.leader, "inner")
     if groups(domain.leader)["inner"] or not domain.guards.prefers(length, _SUMMED_ROW):
-        raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not stay in the cache.")
+        raise ScheduleError(f"the accumulators of the {domain.across_rows[0]} would not fit the cache.")
     lanes = Cut("run", "vector", _lanes(domain, groups))
     steps = Cut("run", "serial", domain.about(ix.ceil_div(length, lanes.extent or 1), _SUMMED_ROW))
     each = max(8, domain.about(domain.extent(domain.leader, "outer"), _BLOCKS * _PIECE) // _BLOCKS)

@@ -1,4 +1,4 @@
-"""Which axes of a fusion's stages are the same. Each axis is one dimension, or several, as a number has digits."""
+"""Matches the axes of a fusion's stages. Each axis is one dimension or, as a number has digits, several."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ LEVELS: tuple[Level, ...] = ("outer", "middle", "inner")
 
 @dataclass(eq=False)
 class Dim:
-    """Sorting by `place` gives the loop order. One that only resembles another, as a slice does, has it as `root`."""
+    """A dimension of the iteration space. Sorting by `place` gives the loop order.
+
+    A dimension that only resembles another, as a slice of it does, has that one as its `root`.
+    """
 
     name: str
     extent: Index
@@ -44,13 +47,16 @@ def number(digits: Sequence[Dim]) -> Index:
 
 
 def step(x: Index, name: str, guards: Guards) -> int:
-    """How far `x` typically moves with the first step of a variable."""
-    start = {variable: guards.typical.get(variable, 0) for variable in ix.names(x)}
+    """How far `x` moves, at the size hints, when a variable goes from 0 to 1."""
+    start = {variable: guards.hints.get(variable, 0) for variable in ix.names(x)}
     return abs(ix.evaluate(x, start | {name: 1}) - ix.evaluate(x, start))
 
 
 class Matcher:
-    """An owner is a stage or a buffer. Nothing here has to be right: the verifier follows every element afterwards."""
+    """Assigns dimensions to the axes of owners, which are stages and buffers.
+
+    This is a heuristic: the verifier checks the resulting schedule.
+    """
 
     def __init__(self, guards: Guards) -> None:
         self.guards, self._numbers = guards, itertools.count()
@@ -81,7 +87,7 @@ class Matcher:
         return sorted(names, key=lambda name: -step(x, name, self.guards)) if len(names) > 1 else names
 
     def _exactly(self, reader: Hashable, x: Index, source: Hashable, axis: str) -> bool:
-        """Where the reader's axes run through all of the source's one."""
+        """Matches an axis of the source that the reader's axes cover exactly. Returns whether anything was new."""
         names, extents, mine = self._variables(reader, x), self.extents[reader], self.digits[reader]
         if self.guards.resolve(ix.product(extents[name] for name in names) - self.extents[source][axis]) != 0:
             return False
@@ -112,7 +118,7 @@ class Matcher:
         return bool(missing)
 
     def spread(self) -> None:
-        """Follow the links, both ways, and settle for a resemblance only where nothing exact is left."""
+        """Follows the links in both directions, and settles for a resemblance only where nothing exact is left."""
         while True:
             self._links = [link for link in self._links if self._is_open(*link)]
             exact = [self._exactly(*link) for link in self._links]

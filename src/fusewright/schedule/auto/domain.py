@@ -17,14 +17,14 @@ from fusewright.schedule import Schedule, Stage
 from fusewright.schedule.auto.dims import Digits, Dim, Level, Matcher, number, size, step
 from fusewright.schedule.inline import Body, inline
 
-#: Up to this many elements, another launch costs more than a poor order of accesses does.
+#: Up to this many elements, another launch costs more than poorly coalesced accesses do.
 SMALL = 2**16
 #: Runs of fewer elements than this waste most of each access, if a reduction has many of them far apart.
 _SHORT_RUN, _MANY_RUNS = 32, 128
 
 
 class Flat(NamedTuple):
-    """An access to memory. One that `streams` has an element for each of its stage's, unlike a weight."""
+    """An access to memory at a flat address. One that `streams` touches a new element each time, unlike a weight."""
 
     buffer: Buffer
     address: Index
@@ -32,38 +32,41 @@ class Flat(NamedTuple):
     streams: bool = False
 
 
-class Weave(NamedTuple):
-    """In memory's order: each of the `rows` has a short `piece` in every step `along` it."""
+class ChannelGroups(NamedTuple):
+    """The dimensions of a channels-last group reduction, in memory order. It reduces `spatial` and `channels`."""
 
     batch: list[Dim]
-    along: list[Dim]
-    rows: list[Dim]
-    piece: list[Dim]
+    spatial: list[Dim]
+    groups: list[Dim]
+    channels: list[Dim]  # within one group
 
 
 class Domain:
-    """The pattern is "pointwise" with no reduction, "rows" if the fastest dimension is inner, and else "columns"."""
+    """A fusion's iteration space. Its `leader` is the stage whose memory order sets the order of the loops.
+
+    The pattern is "pointwise" with no reduction, "rows" if the fastest dimension is reduced, and otherwise "columns".
+    """
 
     def __init__(self, schedule: Schedule, target: Target, choices: Choices, caching: bool) -> None:
         self.schedule, self.target, self.choices, self.caching = schedule, target, choices, caching
         self.guards, self._matcher = schedule.guards, Matcher(schedule.guards)
-        self.bodies: dict[Stage, Body] = {stage: inline(schedule, stage) for stage in schedule.stages}
+        self.bodies: dict[Stage, Body] = {stage: inline(stage) for stage in schedule.stages}
         self._accesses = {stage: self._in_memory(stage, body) for stage, body in self.bodies.items()}
         self.reductions = [stage for stage in self.bodies if stage.role == "reduce"]
-        self.leader = max(self.reductions or self.bodies, key=self._claim)
+        self.leader = max(self.reductions or self.bodies, key=self._rank_as_leader)
         self.digits: dict[Stage, dict[str, Digits]] = {}
         self._match()
         self.flat = {stage: self._in_dims(stage) for stage in self.bodies}
-        self.weave = self._find_weave()
+        self.channel_groups = self._find_channel_groups()
         #: Short runs that the reductions take last, so that until then they count as outer.
-        self.folded = [] if self.weave else self._fold()
+        self.folded = [] if self.channel_groups else self._fold()
         along_rows = any(dim.level == "inner" for dim in self.dims(self.leader)[-1:])
         self.pattern = "pointwise" if not self.reductions else "rows" if along_rows else "columns"
         if choices.batch_invariant and self.reductions:  # a batch of one must not change it
             self.pattern = "columns" if list(self.leader.axes)[-1] in self.leader.result_axes else "rows"
-        #: The reductions that keep the rows' elements apart and combine the rows, as a weight's gradient does.
-        self.crosswise = [stage for stage in self.reductions if self._levels(stage, reduced=True) == {"outer"}]
-        self.crosswise = [stage for stage in self.crosswise if self._levels(stage, reduced=False) == {"inner"}]
+        #: The reductions across the rows, with a result for each column, such as the gradient of a norm's weight.
+        self.across_rows = [stage for stage in self.reductions if self._levels(stage, reduced=True) == {"outer"}]
+        self.across_rows = [stage for stage in self.across_rows if self._levels(stage, reduced=False) == {"inner"}]
         self._find_middle()
         self._require_one_domain()
 
@@ -71,7 +74,7 @@ class Domain:
         return self.guards.value(size(dims))
 
     def about(self, x: Index, most: int) -> int:
-        """The typical length, up to `most`. A call beyond the powers of two on either side of it plans again."""
+        """The size hint of `x`, up to `most`. A call outside the powers of two around it is planned again."""
         found = min(most, self.guards.room(x))
         above = 1 << (found - 1).bit_length()
         self.guards.prefers(x, above // 2)
@@ -80,7 +83,7 @@ class Domain:
         return found
 
     def dims(self, stage: Stage, *levels: Level) -> list[Dim]:
-        """From the slowest to the fastest in the leader's memory; by default of every level."""
+        """A stage's dimensions of these levels, by default of all, from the slowest to the fastest in the leader."""
         found = (dim for digits in self.digits[stage].values() for dim in digits)
         return sorted((dim for dim in found if not levels or dim.level in levels), key=lambda dim: dim.place)
 
@@ -98,7 +101,7 @@ class Domain:
         return {dim.level for dim in self.dims(stage) if (dim in self.reduced(stage)) == reduced}
 
     def _in_memory(self, stage: Stage, body: Body) -> list[Flat]:
-        """The accesses, led by the one that moves the most bytes; of equals, by the store."""
+        """The stage's accesses to memory. The first moves the most bytes, and the store wins a tie."""
         found = [
             Flat(read.source, read.source.address(read.at), read.when + body.masks)
             for read in body.reads
@@ -114,13 +117,13 @@ class Domain:
         dims, found = {dim.name for dim in self.dims(stage)}, []
         for buffer, address, when, _ in self._accesses[stage]:
             address, *conditions = (ix.substitute(self.guards.resolve(x), values) for x in (address, *when))
-            named = ix.names(address).difference(self.guards.typical)
+            named = ix.names(address).difference(self.guards.hints)
             gathers = bool(named - dims) and bool(named & dims)
             found.append(Flat(buffer, address, tuple(conditions), gathers or named >= dims))
         return found
 
     def _memory_order(self, stage: Stage) -> list[tuple[str, Index]]:
-        """The axes with their lengths. One that is two in memory, slow and fast, comes twice."""
+        """The axes in memory order, with their lengths. An axis that a reshape made of two appears twice."""
         address = self._accesses[stage][0].address if self._accesses[stage] and not self.keeps_order else 0
         parts: list[tuple[str, Index, int]] = []
         for axis, extent in self._matcher.extents.get(stage, {}).items():
@@ -143,8 +146,8 @@ class Domain:
         """Whether the order of a sum must not depend on strides, or on anything outside its row."""
         return self.choices.batch_invariant and bool(self.reductions)
 
-    def _claim(self, stage: Stage) -> tuple[int, bool, int]:
-        """The largest stage leads; of equals, the reduction of the shortest runs that lie together in memory."""
+    def _rank_as_leader(self, stage: Stage) -> tuple[int, bool, int]:
+        """Ranks the stages to lead: the largest wins, and then the reduction of the shortest contiguous runs."""
         self._matcher.add(stage, stage.axes)
         is_along = any(axis not in stage.result_axes for axis, _ in self._memory_order(stage)[-1:])
         kept, whole = (ix.product(stage.axes[axis] for axis in axes) for axes in (stage.result_axes, stage.axes))
@@ -172,37 +175,41 @@ class Domain:
                 matcher.spread()
 
     def adopt(self, stage: Stage, reader: Stage, at: Sequence[Index]) -> None:
-        """Give a new stage the dimensions by which its reader indexes it."""
+        """Gives a new stage the dimensions by which its reader indexes it."""
         self._matcher.add(stage, stage.axes)
         self._matcher.link(reader, stage, dict(zip(stage.result_axes, at, strict=True)))
         self._matcher.spread()
         self.digits[stage] = self._matcher.digits[stage]
         if self.digits[stage].keys() != self._matcher.extents[stage].keys():
-            raise ScheduleError(f"the {stage} mixes rows with their elements.")
+            raise ScheduleError(f"the {stage} has an axis that spans both the rows and the elements within them.")
 
     def _set_level(self, dims: Sequence[Dim], level: Level) -> None:
         for dim in (dim for digits in self._matcher.digits.values() for axis in digits.values() for dim in axis):
             dim.level = level if (dim.root or dim) in dims else dim.level
 
-    def _find_weave(self) -> Weave | None:
-        """On a GPU, where every operand lies as the leader does, and every result along its rows."""
+    def _find_channel_groups(self) -> ChannelGroups | None:
+        """Detects a GPU reduction whose operands are all channels-last, and whose results are all channels-first."""
         dims = self.dims(self.leader)
         runs = [list(run) for _, run in itertools.groupby(dims, lambda dim: dim.level)]
         runs = [[], *runs] if dims and dims[0].level == "inner" else runs
         if not self.target.is_gpu or not self.caching or self.keeps_order or len(runs) not in (3, 4):
             return None
-        weave, walkers = Weave(*[*runs, []][:4]), [stage for stage in self.bodies if self.dims(stage, "inner")]
-        if any(self.dims(stage) != dims for stage in walkers):
+        found, element_stages = (
+            ChannelGroups(*[*runs, []][:4]),
+            [stage for stage in self.bodies if self.dims(stage, "inner")],
+        )
+        if any(self.dims(stage) != dims for stage in element_stages):
             return None
-        if any({*self.reduced(stage)} != {*weave.along, *weave.piece} for stage in self.reductions):
+        if any({*self.reduced(stage)} != {*found.spatial, *found.channels} for stage in self.reductions):
             return None
         written = {*self.schedule.fusion.writes.values()}
-        streams = ((stage, flat) for stage in walkers for flat in self.flat[stage] if flat.streams)
+        streams = ((stage, flat) for stage in element_stages for flat in self.flat[stage] if flat.streams)
         orders = {(flat.buffer in written, self.fastest_in(stage, flat)) for stage, flat in streams}
-        is_woven = orders == {(False, dims[-1]), (True, weave.along[-1])}
-        return weave if is_woven and not self._is_small(self.leader) else None
+        is_transposed = orders == {(False, dims[-1]), (True, found.spatial[-1])}
+        return found if is_transposed and not self._is_small(self.leader) else None
 
     def _fold(self) -> list[Dim]:
+        """Makes a short contiguous run outer, if the reduction has many such runs, and returns its dimensions."""
         dims = self.dims(self.leader)
         last = max((at for at, dim in enumerate(dims) if dim.level == "outer"), default=-1)
         run, others = dims[last + 1 :], [dim for dim in dims[: last + 1] if dim.level == "inner"]
@@ -214,45 +221,49 @@ class Domain:
         return run
 
     def _find_middle(self) -> None:
-        coarser = (stage for stage in self.reductions if stage not in self.crosswise)
+        coarser = (stage for stage in self.reductions if stage not in self.across_rows)
         middle = [dim for s in coarser for dim in self.reduced(s) if dim.level == "outer" and dim not in self.folded]
         self._set_level([dim.root or dim for dim in middle], "middle")
-        if (middle or self.crosswise) and (self.pattern != "rows" or self.keeps_order or (middle and self.crosswise)):
-            other = next(s for s in self.reductions if s in self.crosswise or {*middle} & {*self.reduced(s)})
+        if (middle or self.across_rows) and (
+            self.pattern != "rows" or self.keeps_order or (middle and self.across_rows)
+        ):
+            other = next(s for s in self.reductions if s in self.across_rows or {*middle} & {*self.reduced(s)})
             raise ScheduleError(f"the {other} and the {self.leader} do not run over the same rows.")
 
     def _require_one_domain(self) -> None:
         rows, length = self.extent(self.leader, "outer"), self.extent(self.leader, "inner")
         for stage in self.bodies:
             own = self.extent(stage, "outer")
-            is_finished = not self.is_walker(stage) and (
-                own * size(self.folded) == rows or (self.crosswise and own == 1)
+            is_finished = not self.spans_elements(stage) and (
+                own * size(self.folded) == rows or (self.across_rows and own == 1)
             )
             if own != rows and not is_finished:
                 raise ScheduleError(f"the {stage} and the {self.leader} do not run over the same rows.")
-            if stage is self.leader or not self.is_walker(stage):
+            if stage is self.leader or not self.spans_elements(stage):
                 continue
             own, main = self.extent(stage, "inner"), self.flat[stage][:1]
             if own != length and stage.role == "reduce" and self.keeps_order:
-                raise ScheduleError(f"the {stage} would be summed in the order of the {self.leader}.")
+                raise ScheduleError(
+                    f"the {stage} would be summed in the order of the {self.leader}, which batch_invariant forbids."
+                )
             if own != length and not (self.guards.prefers(own, length * 4) or self._is_small(stage)):
                 raise ScheduleError(f"too few threads would share the work of the {stage}.")
-            if main and main[0].streams and self.fastest(stage) and not self.keeps_order and not self.weave:
+            if main and main[0].streams and self.fastest(stage) and not self.keeps_order and not self.channel_groups:
                 across = self.fastest_in(stage, main[0]) not in (None, self.fastest(stage)[-1])
                 if across and not self._is_small(stage):
-                    raise ScheduleError(f"the {stage} and the {self.leader} lie differently in memory.")
+                    raise ScheduleError(f"the {stage} and the {self.leader} are contiguous along different axes.")
 
     def _is_small(self, stage: Stage) -> bool:
         return self.guards.prefers(self.extent(stage), SMALL)
 
-    def is_walker(self, stage: Stage) -> bool:
-        """Whether it runs over the elements, and not only over the reductions' results."""
-        has_rows = not self.crosswise or bool(self.dims(stage, "outer"))
+    def spans_elements(self, stage: Stage) -> bool:
+        """Whether the stage runs over all the elements, and not only over the reductions' results."""
+        has_rows = not self.across_rows or bool(self.dims(stage, "outer"))
         return has_rows and (self.pattern == "pointwise" or bool(self.dims(stage, "inner")))
 
     @property
-    def walkers(self) -> list[Stage]:
-        return [stage for stage in self.bodies if self.is_walker(stage)]
+    def element_stages(self) -> list[Stage]:
+        return [stage for stage in self.bodies if self.spans_elements(stage)]
 
     @functools.cached_property
     def waiting(self) -> set[Stage]:
@@ -265,8 +276,8 @@ class Domain:
 
     @property
     def rereads(self) -> bool:
-        """Whether the elements are walked again after a reduction."""
-        return any(map(self.is_walker, self.waiting))
+        """Whether the elements are read again after a reduction."""
+        return any(map(self.spans_elements, self.waiting))
 
     def fastest(self, stage: Stage) -> list[Dim]:
         """The dimensions that vectors run along."""
@@ -278,7 +289,7 @@ class Domain:
         return min((dim for dim in steps if steps[dim]), key=steps.__getitem__, default=None)
 
     def contiguous(self, stage: Stage, dims: Sequence[Dim], flats: Sequence[Flat] | None = None) -> list[Dim]:
-        """The last of the dimensions, as many as every access walks with one stride."""
+        """The longest tail of the dimensions that every access covers with a single stride."""
         indices = [
             x for flat in (self.flat.get(stage, ()) if flats is None else flats) for x in (flat.address, *flat.when)
         ]

@@ -1,4 +1,4 @@
-"""From a pattern's tile to scheduling steps, for a stage that may have only some of its dimensions."""
+"""Turns a pattern's tile into scheduling steps, for stages that may have only some of the tile's dimensions."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def evenly(count: int, most: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """One loop of a tile, over part of a `group` of dimensions. With no extent, it takes the steps that are left."""
+    """One loop of a tile, over part of a `group` of dimensions. With no extent, it takes the remaining iterations."""
 
     group: str
     binding: str
@@ -51,6 +51,7 @@ class Loops:
     def __init__(self, domain: Domain, stage: Stage, whole: Loops | None = None) -> None:
         """`whole` is the reduction that a partial one was cut from."""
         self.domain, self.stage, self._origin = domain, stage, whole.stage if whole else stage
+        self.schedule = domain.schedule
         self.keys: list[tuple[Hashable, ...]] = (
             list(whole.keys) if whole else [domain.digits[stage].get(axis, ()) for axis in stage.axes]
         )
@@ -64,13 +65,13 @@ class Loops:
     def _last(self, positions: Sequence[int]) -> None:
         count = len(self.keys)
         if list(positions) != list(range(count - len(positions), count)):
-            self.stage.reorder(list(positions))
+            self.schedule.reorder(self.stage, list(positions))
             self.keys = [key for at, key in enumerate(self.keys) if at not in positions] + [
                 self.keys[at] for at in positions
             ]
 
     def _separate(self, members: Sequence[Hashable]) -> None:
-        """Split each axis whose dimensions are not neighbours among the members."""
+        """Splits each axis whose dimensions are not neighbours among the members."""
         guards, neighbours = self.domain.guards, set(itertools.pairwise(members))
         for position in reversed(range(len(self.keys))):
             for at in reversed(range(1, len(self.keys[position]))):
@@ -79,11 +80,11 @@ class Loops:
                     fast = size(dim for dim in key[at:] if isinstance(dim, Dim))
                     for name in sorted(ix.names(guards.resolve(fast))):  # each by itself, for the algebra to see
                         guards.fix(ix.symbol(name))
-                    self.stage.split(position, guards.fix(fast))
+                    self.schedule.split(self.stage, position, guards.fix(fast))
                     self.keys[position : position + 1] = [key[:at], key[at:]]
 
     def cut(self, members: Sequence[Hashable], cuts: Sequence[Cut]) -> Loops:
-        """Merge the members' loops, and split that one into the cuts, from the slowest."""
+        """Merges the members' loops, and splits the result into the cuts, from the slowest."""
         self._separate(members)
         found = sorted((members.index(key[0]), at) for at, key in enumerate(self.keys) if key and key[0] in members)
         if not found:
@@ -92,17 +93,17 @@ class Loops:
         self._last(positions)
         start = len(self.keys) - len(positions)
         for _ in positions[1:]:
-            self.stage.merge(start)
+            self.schedule.merge(self.stage, start)
         if cuts[0].aligned > 1:
-            self.stage.align(start, cuts[0].aligned)
+            self.schedule.align(self.stage, start, cuts[0].aligned)
         cuts = [cut for cut in cuts if cut.extent != 1] or cuts[:1]
         rest = next((at for at, cut in enumerate(cuts) if cut.extent is None), 0)
         if cuts[rest].extent:
-            self.stage.bound(start, math.prod(cut.extent or 1 for cut in cuts))
+            self.schedule.bound(self.stage, start, math.prod(cut.extent or 1 for cut in cuts))
         for at, cut in enumerate(cuts[:rest]):
-            self.stage.split(start + at, cut.extent or 1, inner=False)
+            self.schedule.split(self.stage, start + at, cut.extent or 1, inner=False)
         for cut in reversed(cuts[rest + 1 :]):
-            self.stage.split(start + rest, cut.extent or 1)
+            self.schedule.split(self.stage, start + rest, cut.extent or 1)
         self.keys[start:] = [(cut,) for cut in cuts]
         return self
 
@@ -110,17 +111,17 @@ class Loops:
         """The loops of a new stage, which reduces all but these."""
         loops = self.stage.nest.loops
         moved = [at for at, key in enumerate(self.keys) if loops[at].kind == "reduction" and key[0] not in staying]
-        partial = Loops(self.domain, self.stage.rfactor(moved), self)
+        partial = Loops(self.domain, self.schedule.rfactor(self.stage, moved), self)
         self.keys = [key for at, key in enumerate(self.keys) if at not in moved]
         return partial
 
     def bind(self, tile: Sequence[Cut]) -> Loops:
-        """Put the loops in the tile's order, and bind them."""
+        """Puts the loops in the tile's order, and binds them."""
         cuts = [cut for cut in tile if (cut,) in self.keys]
         self._last([self.position(cut) for cut in cuts])
         for cut in cuts:
             if cut.binding != "serial":
-                self.stage.parallelize(self.position(cut), cut.binding)
+                self.schedule.parallelize(self.stage, self.position(cut), cut.binding)
         return self
 
     def tile(self, tile: Sequence[Cut], groups: Mapping[str, Sequence[Hashable]]) -> Loops:
@@ -130,11 +131,11 @@ class Loops:
 
 
 def share(nests: Sequence[Loops], cut: Cut) -> None:
-    """Run the stages in one loop, which the last of them owns."""
+    """Runs the stages in one loop, which the last of them owns."""
     order = nests[0].domain.schedule.stages if nests else []
     nests = sorted((loops for loops in nests if (cut,) in loops.keys), key=lambda loops: order.index(loops.stage))
     for loops in nests[:-1]:
-        loops.stage.compute_with(nests[-1].stage.name, nests[-1].position(cut))
+        loops.schedule.compute_with(loops.stage, nests[-1].stage.name, nests[-1].position(cut))
 
 
 def by_level(domain: Domain) -> Groups:
@@ -142,10 +143,12 @@ def by_level(domain: Domain) -> Groups:
 
 
 def with_run(domain: Domain, level: Level) -> Groups:
-    """Sets apart as "run" the level's last dimensions, as many as every access walks with one stride."""
+    """Groups by level, with a further group "run": the level's last dimensions that are contiguous in every access."""
     dims, others = domain.dims(domain.leader, level), []
-    if not domain.keeps_order and all(domain.dims(stage, level) == dims for stage in domain.walkers):
-        run = domain.contiguous(domain.leader, dims, [flat for stage in domain.walkers for flat in domain.flat[stage]])
+    if not domain.keeps_order and all(domain.dims(stage, level) == dims for stage in domain.element_stages):
+        run = domain.contiguous(
+            domain.leader, dims, [flat for stage in domain.element_stages for flat in domain.flat[stage]]
+        )
         others = [dim for dim in dims if dim not in run]
 
     def groups(stage: Stage) -> dict[str, list[Dim]]:
@@ -158,13 +161,13 @@ def with_run(domain: Domain, level: Level) -> Groups:
 def tile_stages(
     domain: Domain, tile: Sequence[Cut], stages: Iterable[Stage] | None = None, groups: Groups | None = None
 ) -> list[Loops]:
-    """By default every stage, and the tile's groups are the levels."""
+    """Applies the tile to the stages, by default to all. By default the tile's groups are the levels."""
     members = groups or by_level(domain)
     return [Loops(domain, stage).tile(tile, members(stage)) for stage in (domain.digits if stages is None else stages)]
 
 
 def tile_flat(domain: Domain, stage: Stage, dims: Sequence[Dim], count: int, across: int, down: int) -> None:
-    """A block of these threads moves `count` elements that follow one another, in whole vectors."""
+    """A block of `across` by `down` threads moves `count` consecutive elements, in whole vectors."""
     block, run = Cut("all", "block.x"), Cut("all", "serial", count)
     lanes = {"unroll": None, "thread.y": down, "thread.x": across, "vector": VECTOR_BYTES // stage.node.dtype.itemsize}
     inside = [Cut("run", *cut) for cut in lanes.items()]
@@ -174,16 +177,16 @@ def tile_flat(domain: Domain, stage: Stage, dims: Sequence[Dim], count: int, acr
 def tile_in_parts(
     domain: Domain, tile: Sequence[Cut], finish: Sequence[Cut], groups: Groups | None = None
 ) -> list[Loops]:
-    """As `tile_stages`, but each block of a reduction has totals of its own, which a second kernel combines.
+    """As `tile_stages`, but each block of a reduction has partial results of its own, which a second kernel combines.
 
     That kernel's tile is `finish`, whose groups are "parts" and "results". Its stages are not returned.
     """
-    cut_up = domain.crosswise or domain.reductions
+    cut_up = domain.across_rows or domain.reductions
     later = set(cut_up)
     for stage, body in domain.bodies.items():
         if not later.isdisjoint(body.producers):
-            if domain.is_walker(stage):
-                raise ScheduleError(f"the {stage} needs a reduction that is too long to be finished in its kernel.")
+            if domain.spans_elements(stage):
+                raise ScheduleError(f"the {stage} needs a reduction so long that a second kernel must finish it.")
             later.add(stage)
     nests = tile_stages(domain, tile, [stage for stage in domain.digits if stage not in later], groups)
     for stage in (stage for stage in domain.bodies if stage in later):

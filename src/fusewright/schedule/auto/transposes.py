@@ -1,4 +1,4 @@
-"""Operands that lie across the results in memory."""
+"""Finds the operands whose contiguous axis differs from the results'."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Transpose(NamedTuple):
     straight: list[Flat]
 
     def nodes(self, domain: Domain, caches: Caches) -> list[Node]:
-        """What to compute in the operands' order: they alone, or the result too if its weights lie as they do."""
+        """The nodes to compute in the operands' order: the operands, or the result if its weights have that order."""
         fusion, buffers = domain.schedule.fusion, {flat.buffer for flat in self.crossing}
         weights = [ix.names(flat.address) for flat in self.straight if not flat.streams]
         along, across = (sum(side[-1].name in names for names in weights) for side in (self.read, self.written))

@@ -9,12 +9,12 @@ __all__ = ["schedule"]
 
 
 def schedule(domain: Domain) -> str:
-    """Takes the steps, and names the pattern."""
+    """Schedules the domain, and returns the pattern's name."""
     if domain.pattern == "pointwise":
         return pointwise.schedule(domain)
     if domain.choices.batch_invariant:
         return invariant.schedule(domain)
-    if domain.weave:
-        channels_last.schedule(domain, domain.weave)
-        return "woven rows"
+    if domain.channel_groups:
+        channels_last.schedule(domain, domain.channel_groups)
+        return "channels-last groups"
     return rows.schedule(domain) if domain.pattern == "rows" else columns.schedule(domain)

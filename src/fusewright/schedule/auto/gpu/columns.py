@@ -16,11 +16,11 @@ from fusewright.schedule.auto.tiling import Cut, ceil_div, evenly, power_of_two,
 
 def schedule(domain: Domain) -> str:
     width = sizes.vector_width(domain)
-    length = max((domain.extent(stage, "inner") for stage in domain.walkers), key=domain.guards.value)
+    length = max((domain.extent(stage, "inner") for stage in domain.element_stages), key=domain.guards.value)
     if not domain.rereads or domain.folded:
         (_narrow if _is_narrow(domain, width) else _streamed)(domain, length, width)
         return "columns"
-    # Narrow vectors give each thread few totals, and many elements of each.
+    # Narrow vectors give each thread few accumulators, and many elements of each.
     resident = _in_registers if domain.guards.prefers(length, IN_REGISTERS["columns"]) else _in_shared_memory
     resident(domain, length, min(width, max(1, 4 // sizes.element_bytes(domain))))
     return "resident columns"
@@ -98,7 +98,7 @@ def _in_registers(domain: Domain, length: Index, width: int) -> None:
 
 
 def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
-    """A block or a cluster keeps as many whole columns as fill a line of the cache. Fewer are slower than two reads."""
+    """A block or a cluster keeps as many whole columns as fill a cache line. Fewer are slower than two reads."""
     caches, rows = Caches(domain), domain.guards.room(length)
     kept, line = caches.narrowest(), LINE_BYTES // (width * sizes.element_bytes(domain))
     across = power_of_two(domain.about(_columns(domain, width), min(domain.target.warp_size, line)))

@@ -18,7 +18,7 @@ def schedule(domain: Domain) -> str:
 
 
 def _parts(domain: Domain, each: int) -> int:
-    """So many that none has more than `each` elements."""
+    """The number of parts to split the reduction into, so that none has more than `each` elements."""
     return power_of_two(domain.about(ix.ceil_div(domain.extent(domain.leader, "inner"), each), 2**20))
 
 
@@ -27,7 +27,7 @@ def _rows(domain: Domain) -> None:
     width = guards.assume_multiple(domain.extent(domain.leader, "inner"), _WIDTH)
     sizes.vector_width(domain)  # for the alignment that it guards
     length = domain.extent(domain.leader, "inner")
-    longest = guards.value(max((domain.extent(stage, "inner") for stage in domain.walkers), key=guards.value))
+    longest = guards.value(max((domain.extent(stage, "inner") for stage in domain.element_stages), key=guards.value))
     threads = power_of_two(domain.about(ix.ceil_div(length, 16), _THREADS))
     unroll, lanes = sizes.MOST_ELEMENTS // width, [Cut("inner", "thread.x", threads), Cut("inner", "vector", width)]
     if guards.at_most(length, IN_REGISTERS["rows"]):

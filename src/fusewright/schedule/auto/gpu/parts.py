@@ -1,4 +1,4 @@
-"""A reduction that streams its elements once, in as many blocks as it takes to keep the device busy."""
+"""A reduction that reads its elements once, split across as many blocks as it takes to keep the GPU busy."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from fusewright.schedule.auto.tiling import (
     tile_stages,
 )
 
-#: A reduction of up to this many steps is over before a second kernel could start.
+#: A reduction of up to this many iterations is over before a second kernel could start.
 _FEW_STEPS = 4
 
 
 def count_parts(domain: Domain, length: Index, tiles: Index, threads: int, down: int, unroll: int) -> int:
-    """How many blocks share a reduction. Each has `threads`, and takes `down` totals of `unroll` elements a step."""
+    """How many blocks share a reduction. Each has `threads`, of which `down` each take `unroll` elements at a time."""
     busy = int(domain.target.sm_count * BUSY_THREADS * domain.choices.blocks) // threads
     steps = ix.ceil_div(length, down * unroll)
     if domain.guards.prefers(steps, _FEW_STEPS):
@@ -44,10 +44,11 @@ def is_a_cluster(domain: Domain, parts: int) -> bool:
 
 
 def finishing(domain: Domain, results: Index, parts: int, side_by_side: bool) -> list[Cut]:
-    """The second kernel's tile. It is short, so its time is that of the loads that follow one another."""
-    many = 32 * domain.target.sm_count
+    """The tile of the second kernel, which is so short that its time is the latency of its consecutive loads."""
+    warp = domain.target.warp_size
+    many = warp * domain.target.sm_count
     count = domain.about(results, many)
-    across = min(power_of_two(count), 32 if count == many else 8) if side_by_side else 1
+    across = min(power_of_two(count), warp if count == many else 8) if side_by_side else 1
     down = min(power_of_two(parts / 8), 512 // across)
     return [
         Cut("results", "block.x"),
@@ -67,12 +68,12 @@ def stream(
     groups: Groups | None = None,
     aligned: int = 1,
 ) -> None:
-    """The tile is `before`, a loop that all stages walk together, the parts, and `after`.
+    """Tiles the stages by `before`, a serial loop that they all share, the parts, and `after`.
 
-    A few parts are a cluster. More leave their totals to a second kernel.
+    A few parts form a cluster. More than that leave their partial results to a second kernel.
     """
     caches, walk = Caches(domain), Cut("inner", "serial", aligned=aligned)
-    if len(domain.walkers) > 1:
+    if len(domain.element_stages) > 1:
         caches.keep(caches.streams() + [node for node in caches.shared(least_cost=8) if node in caches.whole])
     near = is_a_cluster(domain, parts)
     spread = Cut("inner", "cluster" if near and not domain.folded else "block.y", parts)

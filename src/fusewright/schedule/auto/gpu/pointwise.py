@@ -17,7 +17,7 @@ from fusewright.schedule.auto.transposes import Transpose, find_transpose
 _TILE, _SIDE = 4096, 64
 #: A tile of whole rows that are longer than this would take too much shared memory.
 _SHORT_ROW = 160
-#: With narrow accesses, a thread that takes 16 rows at once is a tenth slower than one that takes so many.
+#: With narrow accesses, a thread that takes 16 rows at once is a tenth slower than one that takes this many.
 _MOST_ROWS = 6
 
 
@@ -62,7 +62,7 @@ def _has_heavy_weights(flats: Sequence[Flat], run: Sequence[Dim]) -> bool:
 
 
 def _down_the_rows(domain: Domain, rows: Dim, unroll: int, threads: int, width: int) -> None:
-    """A thread takes one place in several rows, so it finds that place and loads its weights once."""
+    """A thread takes one column of several rows, so it computes that column's index and loads its weights once."""
     far, near = Cut("rows", "unroll", unroll), Cut("rows", "serial")
     block, *lanes = Cut("all", "block.x"), Cut("all", "thread.x", threads), Cut("all", "vector", width)
     for stage in domain.digits:
@@ -71,7 +71,7 @@ def _down_the_rows(domain: Domain, rows: Dim, unroll: int, threads: int, width: 
 
 
 def _along_the_rows(domain: Domain, run: Sequence[Dim], unroll: int, threads: int, width: int) -> None:
-    """A warp stays in one row, so it finds that row and loads its numbers once."""
+    """A warp stays in one row, so it computes that row's index and loads its per-row values once."""
     warp = domain.target.warp_size
     steps = ceil_div(domain.about(size(run), 8 * unroll * warp * width), warp * width)
     tile = [
@@ -87,11 +87,11 @@ def _along_the_rows(domain: Domain, run: Sequence[Dim], unroll: int, threads: in
 
 
 def _with_whole_rows(domain: Domain, caches: Caches, transpose: Transpose) -> bool:
-    """Where one side has short rows that vectors cannot start, a tile takes whole ones, which make one run."""
+    """Transposes by tiles of whole rows, if one side has short unaligned rows. Such a tile is one contiguous run."""
     batch, read, written, crossing, straight = transpose
     guards, size_of = domain.guards, sizes.element_bytes(domain)
     if any(not flat.streams and ix.varies(flat.address) for flat in straight):
-        return False  # finding a weight from a place in the run would take a division for each element
+        return False  # finding a weight from a position in the run would take a division for each element
     for row, others, flats in ((written, [*batch, *read], straight), (read, [*batch, *written], crossing)):
         streams, dims = [flat for flat in flats if flat.streams], [*others, *row]
         is_run = all(ix.slope(flat.address, row[-1].name) == 1 for flat in streams)
@@ -118,7 +118,7 @@ def _with_whole_rows(domain: Domain, caches: Caches, transpose: Transpose) -> bo
 
 
 def _through_shared_memory(domain: Domain, caches: Caches, transpose: Transpose) -> None:
-    """A block loads a tile along the one side, and stores it along the other."""
+    """A block loads a tile along the operand's contiguous axis, and stores it along the result's."""
     batch, read, written, crossing, straight = transpose
     if domain.about(size(read), 4 * _SIDE) < 4 * _SIDE:  # a short side would leave its last tile half empty
         batch, read = [], [*batch, *read]
@@ -128,7 +128,7 @@ def _through_shared_memory(domain: Domain, caches: Caches, transpose: Transpose)
     )
     is_narrow = min(load_width, store_width) * sizes.element_bytes(domain) < 4
     splits_sectors = domain.value(written) * sizes.element_bytes(domain) % SECTOR_BYTES != 0
-    area = power_of_two(_TILE * domain.choices.work / (1 + (is_narrow or splits_sectors)))
+    area = power_of_two(_TILE * domain.choices.work / (2 if is_narrow or splits_sectors else 1))
     tall = power_of_two(domain.about(size(read), area // _SIDE))
     wide = power_of_two(domain.about(size(written), area // tall))
     tall = power_of_two(domain.about(size(read), area // wide))

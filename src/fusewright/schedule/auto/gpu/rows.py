@@ -32,14 +32,14 @@ _BLOCK_REGISTERS = 32 * 1024
 _ROOMY_REGISTERS = 48
 #: Rows of up to this many bytes are too short for a warp to take one at a time.
 _SHORT_BYTES = 160
-#: An aligned row's steps start where a line of the cache does.
+#: An aligned row's iterations start where a cache line does.
 _LINE_VECTORS = LINE_BYTES // VECTOR_BYTES
 
 
 def schedule(domain: Domain) -> str:
     guards, caches = domain.guards, Caches(domain)
-    length = max((domain.extent(stage, "inner") for stage in domain.walkers), key=guards.value)
-    if domain.crosswise:
+    length = max((domain.extent(stage, "inner") for stage in domain.element_stages), key=guards.value)
+    if domain.across_rows:
         _with_column_sums(domain, caches, length)
         return "rows and columns"
     if domain.dims(domain.leader, "middle"):
@@ -70,7 +70,7 @@ def _row(steps: int, unroll: int, threads: int, width: int, blocks: int = 1) -> 
 
 
 def _threads_for(domain: Domain, vectors: Index, each: int, least: int = 1) -> int:
-    """For a row of which each takes about so many vectors: part of a warp, or whole warps."""
+    """The threads for one row, if each takes about `each` vectors: part of a warp, or whole warps."""
     warp, count = domain.target.warp_size, domain.guards.room(vectors)
     if count <= warp * each:
         return power_of_two(max(domain.about(ix.ceil_div(vectors, each), warp), min(least, count)))
@@ -80,7 +80,7 @@ def _threads_for(domain: Domain, vectors: Index, each: int, least: int = 1) -> i
 
 
 def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, words: int) -> None:
-    """A row is spread over part of a warp, or over warps, which keep what several stages read."""
+    """A row is spread over part of a warp or over several warps, whose registers keep what several stages read."""
     count, wanted = domain.guards.room(vectors), sizes.in_flight(domain, width, held=True)
     each = max(wanted, min(sizes.MOST_ELEMENTS // width, ceil_div(count, sizes.block_threads(domain, 256))))
     each = max(each, ceil_div(count, domain.target.max_threads))
@@ -89,7 +89,7 @@ def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, wo
     operands = caches.operands()
     weights = [operand.node for operand in operands if not operand.streams]
     roomy = steps * width * (words + len(weights)) <= _ROOMY_REGISTERS
-    if len(domain.walkers) > 1:
+    if len(domain.element_stages) > 1:
         caches.keep(caches.streams() + (weights if roomy else []) + caches.shared(least_cost=1))
     rows = [
         Cut("outer", "block.x"),
@@ -107,12 +107,12 @@ def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, wo
 def _is_staged(domain: Domain, length: Index, width: int) -> bool:
     """Whether the rows are many and short, and follow one another, but do not start where a vector can."""
     size, guards, dims = sizes.element_bytes(domain), domain.guards, domain.dims(domain.leader)
-    streams = [flat for stage in domain.walkers for flat in domain.flat[stage] if flat.streams]
+    streams = [flat for stage in domain.element_stages for flat in domain.flat[stage] if flat.streams]
     return (
         domain.caching
         and not guards.is_varying(length)
         and width * size < VECTOR_BYTES
-        and all(domain.dims(stage) == dims for stage in domain.walkers)
+        and all(domain.dims(stage) == dims for stage in domain.element_stages)
         and all(domain.contiguous(domain.leader, dims, [flat]) == dims for flat in streams)
         and all(ix.slope(flat.address, dims[-1].name) == 1 for flat in streams)
         and dims == sorted(dims, key=lambda dim: dim.level == "inner")
@@ -123,13 +123,13 @@ def _is_staged(domain: Domain, length: Index, width: int) -> bool:
 
 
 def _staged(domain: Domain, caches: Caches, length: int) -> None:
-    """A block moves its rows as one run of whole vectors through shared memory, where a few threads take each."""
+    """A block moves its rows as one run of whole vectors through shared memory, where a few threads take each row."""
     threads, fusion = power_of_two(length / sizes.MOST_ELEMENTS), domain.schedule.fusion
     down = sizes.block_threads(domain, 128) // threads
     vectors = length * sizes.element_bytes(domain) / (threads * VECTOR_BYTES)
-    # With one row of a few vectors for each thread, too much of the last vector's step would be empty.
+    # With one row of a few vectors for each thread, too many lanes of the last iteration would be masked.
     repeats = max(ceil_div(sizes.in_flight(domain, 1) * threads, length), 2 if vectors < 3.5 else 1)
-    results = [stage for stage in domain.walkers if stage.role == "store" and stage.node in caches.whole]
+    results = [stage for stage in domain.element_stages if stage.role == "store" and stage.node in caches.whole]
     movers = caches.keep(caches.streams(), "shared") + results
     caches.keep([stage.node for stage in results if not fusion.operand(stage.node)], "shared")
     rows = [Cut("outer", "block.x"), Cut("outer", "unroll", repeats), Cut("outer", "thread.y", down)]
@@ -159,9 +159,9 @@ def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
 
 
 def _over_pieces(domain: Domain, width: int, blocks: int, threads: int, unroll: int) -> list[Cut]:
-    """For a row in pieces, whole warps take a piece, so that no element needs a division to be found.
+    """The tile for a row that is several contiguous pieces. Whole warps take a piece, so no index needs a division.
 
-    There is no such tile if vectors share their divisions anyway, or if it would leave too many of its places empty.
+    It is empty if a vector's lanes share their divisions anyway, or if too many of its elements would be masked.
     """
     if width >= 4 or threads > domain.target.max_threads or domain.guards.varying:
         return []
@@ -169,11 +169,11 @@ def _over_pieces(domain: Domain, width: int, blocks: int, threads: int, unroll: 
     pieces, run = domain.value(groups["inner"]), ceil_div(domain.value(groups["run"]), width)
 
     def tile(across: int, apart: int) -> list[Cut]:
-        steps, turns = ceil_div(run, across * blocks // apart), ceil_div(pieces, apart * (threads // across))
+        steps, rounds = ceil_div(run, across * blocks // apart), ceil_div(pieces, apart * (threads // across))
         along = evenly(steps, unroll if blocks == 1 else min(8, unroll))
-        down = evenly(turns, unroll // along)
+        down = evenly(rounds, unroll // along)
         return [
-            Cut("inner", "serial", ceil_div(turns, down)),
+            Cut("inner", "serial", ceil_div(rounds, down)),
             Cut("run", "serial", ceil_div(steps, along)),
             Cut("inner", "unroll", down),
             Cut("inner", "cluster", apart),
@@ -186,13 +186,13 @@ def _over_pieces(domain: Domain, width: int, blocks: int, threads: int, unroll: 
     def places(cuts: list[Cut]) -> int:
         return math.prod(cut.extent or 1 for cut in cuts)
 
-    widths = [threads >> halvings for halvings in range(threads.bit_length() - 5)]
+    widths = [threads >> halvings for halvings in range((threads // domain.target.warp_size).bit_length())]
     best = min((tile(across, apart) for apart in (blocks, 1) for across in widths), key=places)
     return [*best, Cut("run", "vector", width)] if pieces > 1 and places(best) < 1.15 * pieces * run else []
 
 
 def _streamed(domain: Domain, length: Index) -> None:
-    """Nothing needs the row twice."""
+    """One pass over the row, which nothing needs twice."""
     usual, threads = sizes.vector_width(domain, ragged=True), sizes.block_threads(domain, 256)
     for width in filter(None, (sizes.aligned_width(domain, usual), usual)):
         unroll, rows = sizes.in_flight(domain, width, eager=True), domain.extent(domain.leader, "outer")
@@ -217,9 +217,11 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
         blocks, threads, unroll = 1, ceil_div(pieces * vectors, each), vectors
         caches.keep(caches.streams() + caches.shared(least_cost=1) if domain.rereads else [])
     elif not domain.rereads and domain.dims(domain.leader)[0].level == "middle" and domain.dims(domain.leader, "outer"):
-        raise ScheduleError(f"the results of the {domain.leader} would be too far apart for one block to finish them.")
+        raise ScheduleError(
+            f"the results of the {domain.leader} would be too far apart in memory for one block to finish them."
+        )
     else:
-        kept = caches.narrowest() if domain.rereads else caches.streams()  # as if, for a stage that may yet join
+        kept = caches.narrowest() if domain.rereads else caches.streams()  # room for a stage that may yet fuse
         blocks, threads = sizes.on_chip(domain, kept, guards.room(total), domain.extent(domain.leader, "outer"), width)
         threads = sizes.block_threads(domain, 256) if pieces <= warp * blocks else threads
         unroll = sizes.on_chip_unroll(domain, width)
@@ -244,21 +246,22 @@ def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
     """Each block takes rows in turn, and keeps its share of the sums down the columns in registers meanwhile."""
     guards, width, most = domain.guards, sizes.vector_width(domain), 512
     if not guards.prefers(length, most * sizes.MOST_ELEMENTS):
-        raise ScheduleError(f"the totals of the {domain.crosswise[0]} do not fit a block's registers.")
+        raise ScheduleError(f"the accumulators of the {domain.across_rows[0]} would not fit a block's registers.")
     vectors, rows = ix.ceil_div(guards.resolve(length), width), domain.extent(domain.leader, "outer")
     each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.room(vectors), most))
     threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
     steps, down = ceil_div(guards.room(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
-    down *= 1 + (2 * threads == most)  # one block of two rows leaves half as many totals as two blocks do
+    if 2 * threads == most:  # one block of two rows leaves half as many partial sums as two blocks do
+        down *= 2
     busy = domain.target.sm_count * max(1, int(most * domain.choices.blocks) // (threads * down))
-    turns = ix.ceil_div(rows, down)
-    count = max(1, domain.about(turns, 2 * busy) // 2)
-    while not guards.prefers(turns, count * sizes.LONGEST_RUN):
+    rounds = ix.ceil_div(rows, down)
+    count = max(1, domain.about(rounds, 2 * busy) // 2)
+    while not guards.prefers(rounds, count * sizes.LONGEST_RUN):
         count *= 2
     roomy = steps * width <= 16
-    each_turn = caches.keep(caches.streams(), "registers" if roomy else "shared") + caches.keep(caches.of_rows())
+    each_round = caches.keep(caches.streams(), "registers" if roomy else "shared") + caches.keep(caches.of_rows())
     caches.keep([operand.node for operand in caches.operands() if roomy and not operand.streams])
     walk, spread = Cut("outer", "serial"), Cut("outer", "block.x", count)
     tile = [walk, spread, Cut("outer", "thread.y", down), *_row(steps, steps, threads, width)]
     nests = tile_in_parts(domain, tile, parts.finishing(domain, length, count, side_by_side=True))
-    share([loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_turn], walk)
+    share([loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_round], walk)

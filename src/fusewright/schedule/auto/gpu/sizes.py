@@ -1,4 +1,4 @@
-"""How wide, and how many: the numbers that the GPU patterns share."""
+"""The sizes that the GPU patterns share: vector widths, unroll factors and block sizes."""
 
 from __future__ import annotations
 
@@ -15,18 +15,19 @@ from fusewright.schedule.auto.dims import Dim, number, size
 from fusewright.schedule.auto.domain import Domain, Flat
 from fusewright.schedule.auto.limits import BLOCK_BYTES, cluster_for
 from fusewright.schedule.auto.tiling import ceil_div
+from fusewright.schedule.place import MOST_FLOAT32_TERMS
 
 #: Loads of this many bytes from each thread, in flight together, keep the memory busy. It takes twice as
 #: many where an op as slow as exp keeps the threads computing for longer.
 _BYTES_IN_FLIGHT, _SLOW_OP = 32, 15
 #: A thread that takes more elements, bytes or instructions than this at once only runs out of registers.
 MOST_ELEMENTS, _MOST_BYTES, _MOST_WORK = 32, 256, 2048
-#: The verifier keeps a float32 total of more terms than this in float64, which is slow.
-LONGEST_RUN = 512
+#: A thread sums at most this many terms serially. More would need a float64 accumulator, which is slow.
+LONGEST_RUN = MOST_FLOAT32_TERMS
 
 
 def width_along(domain: Domain, runs: Mapping[Stage, tuple[Sequence[Dim], Sequence[Flat]]], ragged: bool) -> int:
-    """The lanes of a vector along these dimensions. With `ragged`, the last of one contiguous run may be partial.
+    """The vector width along these dimensions. With `ragged`, the last of one contiguous run may be partial.
 
     It is as wide as the lengths and addresses allow. Where they allow nothing, neighbouring threads take neighbouring
     elements, which is faster than wide accesses that must be shifted into place.
@@ -52,20 +53,26 @@ def width_along(domain: Domain, runs: Mapping[Stage, tuple[Sequence[Dim], Sequen
 
 
 def vector_width(domain: Domain, ragged: bool = False) -> int:
-    runs = {s: (domain.fastest(s), domain.flat[s]) for s in domain.bodies if domain.is_walker(s) and domain.fastest(s)}
+    runs = {
+        s: (domain.fastest(s), domain.flat[s]) for s in domain.bodies if domain.spans_elements(s) and domain.fastest(s)
+    }
     return width_along(domain, runs, ragged)
 
 
 def aligned_width(domain: Domain, width: int) -> int:
-    """The lanes that `align` would allow, where rows start anywhere but all arrays are alike and row-major; else 0."""
-    dims, flats = domain.dims(domain.leader), [flat for stage in domain.walkers for flat in domain.flat[stage]]
+    """The vector width that `align` allows for unaligned rows, if all arrays have one row-major layout; else 0."""
+    dims, flats = domain.dims(domain.leader), [flat for stage in domain.element_stages for flat in domain.flat[stage]]
     rows = [dim for dim in dims if dim.level == "outer"]
     widest = max((flat.buffer.dtype.itemsize for flat in flats if flat.streams), default=VECTOR_BYTES)
     if not domain.caching or width * widest >= VECTOR_BYTES or not rows or dims[: len(rows)] != rows:
         return 0
-    if any(domain.along(s, s.axes) != dims for s in domain.walkers):
+    if any(domain.along(s, s.axes) != dims for s in domain.element_stages):
         return 0
-    if any(len({dim.level for dim in axis}) > 1 for stage in domain.walkers for axis in domain.digits[stage].values()):
+    if any(
+        len({dim.level for dim in axis}) > 1
+        for stage in domain.element_stages
+        for axis in domain.digits[stage].values()
+    ):
         return 0  # `align` finds a row's start from whole axes
     place, resolve = domain.guards.resolve(number(dims)), domain.guards.resolve
     for flat in flats:
@@ -78,7 +85,9 @@ def aligned_width(domain: Domain, width: int) -> int:
 def streamed_bytes(domain: Domain) -> tuple[list[int], list[int]]:
     """The size of an element of each array that is streamed in, and of each that is streamed out."""
     written = set(domain.schedule.fusion.writes.values())
-    flats = (flat for stage, flats in domain.flat.items() if domain.is_walker(stage) for flat in flats if flat.streams)
+    flats = (
+        flat for stage, flats in domain.flat.items() if domain.spans_elements(stage) for flat in flats if flat.streams
+    )
     arrays = {flat.buffer: bool(flat.when) for flat in flats}
     read = [buffer for buffer in arrays if buffer in domain.schedule.fusion.reads.values()]
     pieces = [buffer for buffer in read if arrays[buffer]]  # of a concatenation, which count as one
@@ -94,15 +103,18 @@ def element_bytes(domain: Domain) -> int:
 def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, held: bool = False) -> int:
     """How many vectors a thread takes at once.
 
-    An `eager` one has few other threads beside it. Vectors that are `held` over a reduction fill registers for longer.
+    An `eager` thread runs at low occupancy. Vectors that are `held` across a reduction occupy registers for longer.
     """
     nodes, (loaded, _) = domain.schedule.fusion.nodes, streamed_bytes(domain)
-    accesses = {flat[:2] for stage in domain.walkers for flat in domain.flat[stage] if flat.streams}
+    accesses = {flat[:2] for stage in domain.element_stages for flat in domain.flat[stage] if flat.streams}
     each = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in accesses)
     largest = max(domain.value(domain.dims(stage)) for stage in domain.bodies)
     work = width * sum(cost(node) for node in nodes if 2 * domain.guards.value(ix.product(node.shape)) > largest)
     room = min(
-        (1 + eager) * MOST_ELEMENTS // width, MOST_ELEMENTS, _MOST_BYTES // max(1, each), _MOST_WORK // max(1, work)
+        (2 if eager else 1) * MOST_ELEMENTS // width,
+        MOST_ELEMENTS,
+        _MOST_BYTES // max(1, each),
+        _MOST_WORK // max(1, work),
     )
     is_slow = not held and max(map(cost, nodes)) >= _SLOW_OP
     wanted = _BYTES_IN_FLIGHT * domain.choices.work * (2 if eager or is_slow else 1)
@@ -110,7 +122,7 @@ def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, h
 
 
 def on_chip_unroll(domain: Domain, width: int) -> int:
-    """The vectors that a thread takes at once from shared memory. Many threads share a processor's registers."""
+    """The vectors that a thread takes at once from shared memory. Many threads share an SM's registers."""
     flats = ((flat, domain.fastest(stage)) for stage in domain.waiting for flat in domain.flat[stage])
     weights = sum(
         max(4, width * flat.buffer.dtype.itemsize)
@@ -128,11 +140,11 @@ def block_threads(domain: Domain, usual: int) -> int:
 
 
 def not_on_chip(domain: Domain) -> ScheduleError:
-    return ScheduleError(f"the elements of the {domain.leader} do not stay on chip until it is finished.")
+    return ScheduleError(f"the input of the {domain.leader} is too large to stay on chip until it is read again.")
 
 
 def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
-    """The blocks and the threads of a cluster whose shared memory holds a tile of so many elements."""
+    """The blocks and the threads of a cluster whose shared memory holds a tile of this many elements."""
     target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
     count, access = domain.about(tiles, 3 * target.sm_count), width * element_bytes(domain)
     blocks = cluster_for(total, count, target, access, domain.choices.blocks)
