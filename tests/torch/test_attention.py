@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from fusewright.runtime.memory import Device
 from fusewright.torch.metadata import TensorMetadata
 from fusewright.torch.partition import sdpa
 from tests.torch.support import agrees, assert_alike, compiled, left, observe
@@ -98,7 +99,7 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
     ],
 )
 def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_trained, want):
-    monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: sdpa.Device("emulator").target)
+    monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: Device("emulator").target)
     q = TensorMetadata(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
     bias = bias and types.SimpleNamespace(target=None, meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
     assert sdpa._is_quicker(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want

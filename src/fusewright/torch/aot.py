@@ -24,9 +24,11 @@ from fusewright.torch import gc_pause, internals
 from fusewright.torch.capture import interpolate
 from fusewright.torch.capture.decompositions import decompositions
 from fusewright.torch.capture.input_overlap import Inputs
+from fusewright.torch.capture.unused_results import keeping_unused
 from fusewright.torch.eager_validation import real_execution
+from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
-from fusewright.torch.partition import min_cut, passes
+from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.cse import eliminate_common_subexpressions
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
@@ -99,7 +101,7 @@ class _Compilers:
     @progress.working()
     @gc_pause.paused()
     def _build(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
-        graph, options = passes.copied(graph), self._options
+        graph, options = copied(graph), self._options
         with real_execution():
             program = Program(
                 module, graph, kind == "inference", self._saved_dtypes, self._settings, options.calls_libraries
@@ -120,7 +122,7 @@ class _Compilers:
         self.is_reached = True
         graph, context = module.graph, TracingContext.try_get()
         if kind == "inference":
-            graph = passes.copied(graph)
+            graph = copied(graph)
             eliminate_common_subexpressions(graph)
             self._choose(graph)
         run = self._run_of(kind, module, graph)
@@ -168,7 +170,7 @@ def compile_ahead(
             internals.required(),
             config.patch(_patches(inputs, options)),
             _use_lazy_graph_module(True),
-            passes.keeping_unused(module),
+            keeping_unused(module),
             interpolate.kept_whole(),
             _observed() as found,
         ):

@@ -21,8 +21,8 @@ from fusewright.torch.capture import foreach, pytrees, signed_zeros, split_calls
 from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
 from fusewright.torch.capture.sdpa_math import claim_unfused
+from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options, parse
-from fusewright.torch.partition import passes
 from fusewright.torch.report import Fallback, Listener, describe, log
 
 _LERP_OVERLAPS = (
@@ -33,7 +33,7 @@ _LERP_OVERLAPS = (
 
 def _in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     """Its code is generated when it is first called."""
-    forward = functools.cache(lambda: fx.GraphModule(module, passes.copied(module.graph)).forward)
+    forward = functools.cache(lambda: fx.GraphModule(module, copied(module.graph)).forward)
     return lambda *args: forward()(*args)
 
 

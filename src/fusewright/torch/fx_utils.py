@@ -15,6 +15,12 @@ from fusewright.torch.metadata import mapped
 _ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 
 
+def copied(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
 def packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 

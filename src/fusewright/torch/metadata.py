@@ -10,6 +10,7 @@ import torch
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
+from fusewright.runtime.memory import Device
 from fusewright.torch.lowering.registry import Unsupported
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -45,6 +46,11 @@ class TensorMetadata(NamedTuple):
         """Whether every contiguous run starts on a 16-byte boundary, as vector loads and TMA need."""
         steps = (stride for stride, length in zip(self.strides, self.shape, strict=True) if stride != 1 and length != 1)
         return all(step * self.dtype.itemsize % VECTOR_BYTES == 0 for step in (*steps, self.offset))
+
+
+def device_of(device: Any) -> Device:
+    """Our device for one of PyTorch's."""
+    return Device(device.type, device.index or 0)
 
 
 def packed_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -144,9 +144,9 @@ def validate_calls(graph: fx.Graph) -> list[str]:
     known: dict[str, bool | None] = {}
     suspects, may_cast = [], _uses_autocast(graph)
     with real_execution(), torch.random.fork_rng(devices=[]):
-        for node in (
-            node for node in list(graph.nodes) if _function(node) and call_name(node) not in ("cuda", "pin_memory")
-        ):
+        for node in list(graph.nodes):
+            if not _function(node) or call_name(node) in ("cuda", "pin_memory"):
+                continue
             try:
                 arguments = _arguments(node)
             except (Unsupported, RuntimeError):  # a tensor inside a transform has no memory
@@ -157,7 +157,8 @@ def validate_calls(graph: fx.Graph) -> list[str]:
                 continue
             if (key := repr((node.target, arguments))) not in known:
                 known[key] = _verdict(node, arguments)
-                suspects += [call_name(node)] * (known[key] is None)
+                if known[key] is None:
+                    suspects.append(call_name(node))
             if known[key] and "dropout" in call_name(node) and _is_traced_as_copy(node):
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)

@@ -17,6 +17,7 @@ import torch
 from fusewright.ir import dtypes as dt
 from fusewright.runtime import memory
 from fusewright.runtime.memory import HOST, Layout
+from fusewright.system.bounded import BoundedCache
 from fusewright.torch.metadata import hint
 
 #: A graph remembers so many sets of addresses that were found apart.
@@ -137,7 +138,7 @@ class Inputs:
         self._sizes = [layout.span[1] for layout in self._layouts]
         self._groups, numbers = _sharing(tensors) if are_merged else ([], [])
         self._matches = _matcher(numbers)
-        self._known: set[Hashable] = set()
+        self._known = BoundedCache[Hashable, None](_MOST_KNOWN)
         self._are_guarded = are_guarded
 
     def _tensors(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -170,9 +171,7 @@ class Inputs:
                 layouts[at] = byte_layout(tensors[at])
             if overlap(addresses, layouts, self._written, range(len(addresses))):
                 return False
-        if len(self._known) >= _MOST_KNOWN:
-            self._known.clear()
-        self._known.add(key)
+        self._known.store(key, None)
         return True
 
     def checked(

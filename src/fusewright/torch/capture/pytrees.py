@@ -12,8 +12,8 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree as pytree
 
 from fusewright.ir.errors import ArgumentError
+from fusewright.torch.fx_utils import copied
 from fusewright.torch.metadata import SYMBOLIC
-from fusewright.torch.partition import passes
 
 _LEAVES = (torch.Tensor, *SYMBOLIC, int, float, complex, str, type(None), torch.dtype, torch.device)
 
@@ -41,7 +41,7 @@ def through_flat(
     module: fx.GraphModule, inputs: Sequence[Any], compile_flat: Callable[[fx.GraphModule, Sequence[Any]], Any]
 ) -> Callable[..., Any]:
     """Compiles a flat copy of the graph, and gives a function with the module's own arguments and results."""
-    graph, flat = module.graph, passes.copied(module.graph)
+    graph, flat = module.graph, copied(module.graph)
     structure = None
 
     def flatten(results: Any) -> tuple[Any, ...]:

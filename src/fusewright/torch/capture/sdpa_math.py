@@ -12,8 +12,8 @@ from torch.backends import cuda
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fusewright.ir.attention import WIDEST
-from fusewright.runtime.memory import Device
 from fusewright.torch import custom_ops
+from fusewright.torch.metadata import device_of
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 
@@ -45,7 +45,7 @@ def _is_ours(
     if not q.is_cuda:
         is_unfused = dropout > 0 or (mask is not None and mask.requires_grad)
         return q.device.type == "cpu" and is_unfused and cuda.flash_sdp_enabled()
-    if library_calls and not (q.itemsize == 2 and Device("cuda", q.device.index).target.has_async_mma):
+    if library_calls and not (q.itemsize == 2 and device_of(q.device).target.has_async_mma):
         return False
     call = cuda.SDPAParams(q, k, v, mask, dropout, causal, grouped)
     kernels = (cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention)

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ShapeError
 from fusewright.ir.graph import viewed
-from fusewright.ir.nodes import Node, untyped_node
+from fusewright.ir.nodes import Input, Node, Scatter, Slice
 from fusewright.ops import indexing, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import asarray, iota, zeros
@@ -105,7 +105,7 @@ def _index_fill(op: Op, x: Array, dim: int, index: Array, value: Any) -> Result:
 
 
 def _is_stored(x: Array) -> bool:
-    return viewed(x.node).op in ("input", "scatter")
+    return isinstance(viewed(x.node), Input | Scatter)
 
 
 @lowers("slice_scatter")
@@ -115,10 +115,10 @@ def _slice_scatter(_: Op, x: Array, values: Array, dim: int, start: Any, end: An
     part, values = base[along(x, dim, slice(start, end, step))], converted(values, x.dtype)
     if not views.same_extents(part.extents, values.extents):
         raise ShapeError("the values do not have the slice's shape.")
-    if _is_stored(x) or step != 1 or not part.views:
+    view = part.views[-1] if part.views else None
+    if _is_stored(x) or step != 1 or not isinstance(view, Slice):
         return indexing.assign(part, None, values)
-    starts: Any = part.views[-1].attr
-    return views.padded(values, starts[0], x)
+    return views.padded(values, view.starts, x)
 
 
 @lowers("select_scatter")
@@ -147,7 +147,7 @@ def _coordinates(view: Node, base: Node, axis: int) -> Array:
         view = view.args[0]
     node = iota(base.shape, axis).node
     for step in reversed(chain):
-        node = untyped_node(step.op, (node, *step.args[1:]), step.shape, node.dtype, step.attr)
+        node = step.rebuilt((node, *step.args[1:]), step.shape, node.dtype)
     return Array(node)
 
 
@@ -159,7 +159,7 @@ def write(base: Array, view: Array, new: Array) -> Array:
         return new
     places = [_coordinates(view.node, base.node, axis) for axis in range(base.ndim)]
     scatters, node = [], new.node
-    while node is not view.node and node.op == "scatter" and node.attr == "set":
+    while node is not view.node and isinstance(node, Scatter) and node.mode == "set":
         scatters.append(node)
         node = node.args[0]
     if node is not view.node:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.nodes import Cast, Scalar
 from fusewright.ops import casts, number
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
@@ -98,9 +99,9 @@ def factor(op: Op, x: Any) -> Array:
 
 def _is_from_host(x: Array) -> bool:
     node = x.node
-    while node.op == "cast":
+    while isinstance(node, Cast):
         node = node.args[0]
-    return node.op == "scalar"
+    return isinstance(node, Scalar)
 
 
 def _is_one(value: Any) -> bool:

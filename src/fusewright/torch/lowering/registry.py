@@ -141,7 +141,7 @@ def promoted(a: Any, b: Any) -> DType:
     def example(x: Any) -> Any:
         if isinstance(x, Array):
             return torch.empty([1][: x.ndim], dtype=getattr(torch, x.dtype.name), device="meta")
-        return number.typical(x)
+        return number.hint(x)
 
     return dt.as_dtype(torch.result_type(example(a), example(b)))
 

@@ -16,7 +16,7 @@ from torch._prims_common import clone_preserve_strides
 
 from fusewright.torch.fx_utils import without_new_guards
 from fusewright.torch.metadata import mapped
-from fusewright.torch.partition.passes import InputSizes
+from fusewright.torch.partition.symbolic_sizes import InputSizes
 
 aten = torch.ops.aten
 _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")

@@ -8,9 +8,8 @@ import torch
 from torch import fx
 
 from fusewright.backends.cpu import compiler
-from fusewright.runtime.memory import Device
 from fusewright.torch.fx_utils import packet
-from fusewright.torch.metadata import TensorMetadata
+from fusewright.torch.metadata import TensorMetadata, device_of
 from fusewright.torch.partition import matmul_cost
 from fusewright.torch.partition.fusibility import Fusibility
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, allows_tf32, operands, uses_template
@@ -67,9 +66,9 @@ def _is_faster_on_cpu(node: fx.Node, a: TensorMetadata, b: TensorMetadata, fusib
     """For a wide float32 result, we beat MKL on AMD's CPUs, and on Intel's only by fusing the epilogue."""
     is_large = len(a.shape) == len(b.shape) == 2 and min(*a.shape, b.shape[1]) >= _CPU_LEAST_SIZE
     is_wide = is_large and b.shape[1] >= _CPU_LEAST_RATIO * b.shape[0]
-    if not is_wide or a.dtype != torch.float32 or not torch.backends.mkl.is_available() or not compiler.compiler():
+    if not is_wide or a.dtype != torch.float32 or not torch.backends.mkl.is_available():
         return False
-    return compiler.is_amd() or _passes_saved(node, fusibility) == 2
+    return device_of(a.device).backend.has_compiler() and (compiler.is_amd() or _passes_saved(node, fusibility) == 2)
 
 
 def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
@@ -78,7 +77,7 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     if kind not in MATMULS and kind not in CONVOLUTIONS:
         return None
     a, b = map(fusibility.metadata, operands(node)[:2])
-    target = Device(a.device.type, a.device.index or 0).target
+    target = device_of(a.device).target
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):
         return None
     is_matmul = kind in MATMULS

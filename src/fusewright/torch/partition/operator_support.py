@@ -13,7 +13,7 @@ from torch import fx
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.nodes import Node
+from fusewright.ir.nodes import Check, Node, Scatter
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
@@ -207,7 +207,8 @@ def _shows_memory(node: fx.Node) -> bool:
             seen.add(user)
             with contextlib.suppress(Unsupported):
                 results = map(metadata_of, leaves(user.meta.get("val"), torch.Tensor))
-                waiting += [user] * (not is_view(user) and not mutates(user) and not all(x.is_dense for x in results))
+                if not is_view(user) and not mutates(user) and not all(x.is_dense for x in results):
+                    waiting.append(user)
     return False
 
 
@@ -215,9 +216,9 @@ def _has_large_table(primitives: Sequence[Node]) -> bool:
     def size(node: Node) -> int:
         return ix.evaluate(ix.product(node.shape), {}) * node.dtype.itemsize
 
-    scatters = [node for node in primitives if node.op == "scatter"]
-    written = sum(size(node.args[1]) for node in scatters if node.attr == "set")
-    return any(size(node) > written for node in scatters if node.attr != "set")
+    scatters = [node for node in primitives if isinstance(node, Scatter)]
+    written = sum(size(node.args[1]) for node in scatters if node.mode == "set")
+    return any(size(node) > written for node in scatters if node.mode != "set")
 
 
 def _judge(
@@ -233,7 +234,7 @@ def _judge(
         results = validate_op(target, args, kwargs, traced)
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
-    checks = any(node.op == "check" for node in nodes)
+    checks = any(isinstance(node, Check) for node in nodes)
     return _Lowering(
         op._replace(dtypes=result_dtypes(results)),
         results,

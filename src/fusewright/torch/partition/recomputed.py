@@ -9,9 +9,9 @@ from typing import Any
 from torch import fx
 
 from fusewright.ir.graph import depends_on_order
-from fusewright.ir.nodes import Node
-from fusewright.runtime.memory import Device
+from fusewright.ir.nodes import Node, Reduce
 from fusewright.torch.fx_utils import packet
+from fusewright.torch.metadata import device_of
 from fusewright.torch.partition import library, matmul_cost
 from fusewright.torch.partition.fusibility import Fusibility
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, allows_tf32, operands
@@ -57,7 +57,7 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
 
 def has_float_sum(primitives: Sequence[Node]) -> bool:
     """Whether there is a reduction whose result depends on the order of its terms."""
-    return any(node.op == "reduce" and depends_on_order(node) for node in primitives)
+    return any(isinstance(node, Reduce) and depends_on_order(node) for node in primitives)
 
 
 def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
@@ -69,5 +69,5 @@ def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool
         return False
     if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a product with a vector becomes a reduction
         return True
-    target = Device(a.device.type, a.device.index or 0).target
+    target = device_of(a.device).target
     return target.is_gpu and matmul_cost.split_k_may_vary(a, b, allows_tf32(node.target), target)

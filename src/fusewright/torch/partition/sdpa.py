@@ -13,11 +13,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.ir.attention import WIDEST
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.runtime.memory import Device
 from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import insert_call, real_users
 from fusewright.torch.lowering.registry import Unsupported
-from fusewright.torch.metadata import TensorMetadata, metadata_of
+from fusewright.torch.metadata import TensorMetadata, device_of, metadata_of
 
 aten = torch.ops.aten
 #: Each of PyTorch's kernels, by its forward op.
@@ -79,7 +78,7 @@ def _is_quicker(kernel: str, call: _Call, q: TensorMetadata, is_trained: bool) -
     """docs/performance.md has the measurements."""
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if not Device("cuda", q.device.index or 0).target.has_async_mma or q.shape[2] <= _FEW_QUERIES:
+    if not device_of(q.device).target.has_async_mma or q.shape[2] <= _FEW_QUERIES:
         return False
     if call.dropout and is_trained:  # ours draws its numbers three times
         return False

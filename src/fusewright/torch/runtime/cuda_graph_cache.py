@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.system.bounded import BoundedCache
 from fusewright.torch.aliasing import is_written
 from fusewright.torch.metadata import SYMBOLIC, leaves
 from fusewright.torch.report import FATAL_ERRORS, first_line, log
@@ -63,7 +64,7 @@ class _ShapeEntry:
         self.moving: list[int] = []
         self._loose = [at for at, x in enumerate(tensors) if at not in pinned and not _stays(x)]
         self._last: list[int] | None = None
-        self._places: dict[tuple[int, ...], list[CudaGraph]] = {}
+        self._places = BoundedCache[tuple[int, ...], list[CudaGraph]](_MOST_PLACES)
 
     def recordings(self, tensors: Sequence[Any]) -> list[CudaGraph] | None:
         """Those for a call's addresses; None the first time that they are seen."""
@@ -73,14 +74,15 @@ class _ShapeEntry:
         last = self._last or addresses
         if addresses != last and (moved := [at for at in self._loose if addresses[at] != last[at]]):
             self.moving += moved
-            self._places = {_without(key, moved): [] for key in self._places}
+            seen = [_without(key, moved) for key in self._places]
+            self._places.clear()
+            for key in seen:
+                self._places.store(key, [])
             addresses = list(_without(addresses, moved))
         self._last, key = addresses, tuple(addresses)
         if key in self._places:
             return self._places[key]
-        if len(self._places) >= _MOST_PLACES:
-            del self._places[next(iter(self._places))]
-        self._places[key] = []
+        self._places.store(key, [])
         return None
 
 

@@ -10,19 +10,18 @@ import torch
 from torch import fx
 
 from fusewright.api.specializations import Settings
-from fusewright.backends.cpu import compiler
 from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.runtime.adapters.torch import StandIn
-from fusewright.runtime.memory import Device
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import aliases, is_written
-from fusewright.torch.metadata import TensorMetadata, leaves, mapped
+from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
 from fusewright.torch.partition import passes
 from fusewright.torch.partition.cast_batching import batch_casts
 from fusewright.torch.partition.grouping import has_no_tensor_inputs, place
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
+from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log
 from fusewright.torch.runtime.region import Parameter, Ref, Region, RegionSpec, Step
 from fusewright.torch.runtime.view_chains import shortened
@@ -83,7 +82,7 @@ class Program:
         settings: Settings,
         library_calls: bool,
     ) -> None:
-        for rewrite in (passes.drop_discards, passes.merge_seeds, passes.sizes_from_inputs):
+        for rewrite in (passes.drop_discards, passes.merge_seeds, sizes_from_inputs):
             rewrite(graph)
         reinplace(graph, may_return=is_inference)
         support = OperatorSupport(graph, dtypes, library_calls, settings.batch_invariant)
@@ -255,8 +254,8 @@ class _Writer:
             self.parts += (Fallback(_name(node.target), f"planning failed: {refusal}") for node in work)
             return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
         self.parts.append(plan)
-        device = Device(subgraph.device.type, subgraph.device.index or 0)
-        if plan not in self._begun and (device.kind == "cuda" or compiler.compiler()):
+        device = device_of(subgraph.device)
+        if plan not in self._begun and (device.gpu is not None or device.backend.has_compiler()):
             self._begun.add(plan)
             for kernel in plan.kernels:
                 log.debug("kernel %s:\n%s", kernel.name, kernel.source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import operator
@@ -18,7 +19,7 @@ from fusewright.api.tracing import Traced
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import toposort
-from fusewright.ir.nodes import Node
+from fusewright.ir.nodes import Check, Gather, Node, Pad, Slice
 from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
 from fusewright.ops.trace import current, guards
@@ -70,9 +71,11 @@ def _skipped_checks(values: Sequence[Node], results: Sequence[Node]) -> list[Nod
     """The checks of which the results may not need every element. Eager would fail on the others too."""
     whole = set(results)
     for node in reversed(toposort(results)):
-        if node in whole and node.op != "slice" and 0 not in node.shape:
-            whole.update(node.args[1:] if node.op == "gather" else node.args[:1] if node.op == "pad" else node.args)
-    return [node for node in toposort(values) if node.op == "check" and node not in whole and 0 not in node.shape]
+        if node in whole and not isinstance(node, Slice) and 0 not in node.shape:
+            whole.update(
+                node.args[1:] if isinstance(node, Gather) else node.args[:1] if isinstance(node, Pad) else node.args
+            )
+    return [node for node in toposort(values) if isinstance(node, Check) and node not in whole and 0 not in node.shape]
 
 
 class _Body:
@@ -128,7 +131,7 @@ class Region(Function):
     def __init__(self, spec: RegionSpec, key: str) -> None:
         super().__init__(_Body(spec), _settings=spec.settings._replace(name=spec.settings.name and key))
         self.spec, self._has_warned = spec, False
-        self._fast_paths: list[FastPath] = []  # the latest
+        self._fast_paths: collections.deque[FastPath] = collections.deque(maxlen=_MOST_FAST_PATHS)
         self._loosens = not (spec.settings.tune or spec.settings.batch_invariant)
         # A call's device and kind of array are those of its arguments, so there must be one.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in spec.parameters)
@@ -195,13 +198,15 @@ class Region(Function):
         return call
 
     def _kept(self, fast_path: FastPath | None) -> FastPath | None:
-        self._fast_paths = [fast_path, *self._fast_paths[: _MOST_FAST_PATHS - 1]] if fast_path else self._fast_paths
+        if fast_path:
+            self._fast_paths.appendleft(fast_path)
         return fast_path
 
     def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[FastPath]:
         """Another layer has usually met the same sizes just before."""
-        yield from self._fast_paths
-        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in self._fast_paths))
+        recent = tuple(self._fast_paths)
+        yield from recent
+        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in recent))
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
         _, parameters, steps, outputs, writes, _ = self.spec

@@ -24,9 +24,8 @@ from torch.autograd.function import BackwardCFunction
 
 from fusewright.fusion.ordering import reached
 from fusewright.torch.aliasing import is_view
-from fusewright.torch.fx_utils import insert_call
+from fusewright.torch.fx_utils import copied, insert_call
 from fusewright.torch.metadata import leaves
-from fusewright.torch.partition import passes
 from fusewright.torch.runtime.cuda_graph import Run
 
 aten = torch.ops.aten
@@ -68,7 +67,7 @@ def _skipped(tangents: Sequence[fx.Node], absent: Collection[str]) -> set[fx.Nod
 
 def _without(graph: fx.Graph, names: Collection[str], absent: Collection[str]) -> tuple[fx.Graph, bool] | None:
     """A copy of the backward graph, and whether it gives fewer gradients. None if the graph is right as it is."""
-    graph = passes.copied(graph)
+    graph = copied(graph)
     skipped = _skipped([node for node in graph.find_nodes(op="placeholder") if node.name in names], absent)
     output = graph.output_node()
     gives_fewer = not skipped.isdisjoint(output.all_input_nodes)

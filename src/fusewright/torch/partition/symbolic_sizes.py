@@ -1,0 +1,65 @@
+"""Computes symbolic sizes on the host, from the sizes of a graph's inputs."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._sympy.printers import PythonPrinter
+
+from fusewright.torch.fx_utils import packet
+
+aten = torch.ops.aten
+
+
+def _formula(expression: Any, symbols: list[Any]) -> Any:
+    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
+    return eval(source, {"math": math, "torch": torch})
+
+
+class InputSizes:
+    """Writes symbolic integers as formulas of a graph's inputs."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._given: dict[Any, tuple[fx.Node, int | None]] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            value = node.meta.get("val")
+            lengths = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+            for axis, length in lengths:
+                if isinstance(length, torch.SymInt) and (axis is None or length.node.expr not in self._given):
+                    self._given[length.node.expr] = node, axis
+
+    def knows(self, value: Any) -> bool:
+        return isinstance(value, torch.SymInt) and self._given.keys() >= value.node.expr.free_symbols
+
+    def formula(self, value: Any, before: fx.Node) -> tuple[Any, tuple[fx.Node, ...]]:
+        """A function, and the nodes that it takes."""
+        symbols, args = sorted(value.node.expr.free_symbols, key=str), []
+        for source, axis in map(self._given.__getitem__, symbols):
+            with self._graph.inserting_before(before):
+                args.append(source if axis is None else self._graph.call_function(aten.sym_size.int, (source, axis)))
+            args[-1].meta["val"] = source.meta["val"] if axis is None else source.meta["val"].shape[axis]
+        return _formula(value.node.expr, symbols), tuple(args)
+
+    def computed(self, value: Any, before: fx.Node) -> Any:
+        """A node with that value, or the value itself if it is a plain integer."""
+        if isinstance(value, int):
+            return value
+        function, args = self.formula(value, before)
+        with self._graph.inserting_before(before):
+            node = self._graph.call_function(function, args)
+        node.meta["val"] = value
+        return node
+
+
+def sizes_from_inputs(graph: fx.Graph) -> None:
+    """Compute lengths from the graph's inputs, since asking a tensor for one would need it in memory."""
+    sizes = InputSizes(graph)
+    for node in graph.nodes:
+        is_query = packet(node) in (aten.sym_size, aten.sym_numel) and node.args[0].op != "placeholder"
+        if is_query and sizes.knows(node.meta.get("val")):
+            node.target, node.args = sizes.formula(node.meta["val"], node)
+            node.kwargs = {}
