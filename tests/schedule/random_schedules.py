@@ -346,9 +346,7 @@ def _rule(message):
     rules = (
         "unknown size|blocks cannot wait|another|is computed in|overwritten|same array|threads|shared memory|private"
     )
-    found = re.search(
-        f"{rules}|unroll|bound|Split both|innermost|one index|scatter|is finished", message
-    )
+    found = re.search(f"{rules}|unroll|bound|Split both|innermost|one index|scatter|is finished", message)
     return found[0] if found else message
 
 

@@ -72,7 +72,7 @@ def test_eight_processes_compile_the_same_kernel(folder):
 def test_a_kill_in_the_middle_of_a_write(folder):
     limit = """
 import resource, signal
-from fusewright.runtime import cache, cpu
+from fusewright.system import cache, cpu
 cpu.compiler(), cache.trim(0)
 write = cache._write
 def cut_short(*args):
@@ -184,13 +184,13 @@ def test_each_gpu_has_entries_of_its_own():
 def test_another_version_s_plans_and_kernels_are_not_used(builds, monkeypatch):
     from fusewright.api.specializations import Settings
     from fusewright.ops.pointwise import PRIMITIVES
-    from fusewright.plan import cache as remembering
+    from fusewright.plan import cache as plan_cache
 
     def negated():
         return fw.Function(lambda x: -x, _settings=Settings(name="remembered"))(integers(9))
 
     with monkeypatch.context() as older:
-        older.setattr(remembering, "_edition", lambda: "one with a bug")
+        older.setattr(plan_cache, "_package_digest", lambda: "one with a bug")
         older.setitem(PRIMITIVES["negative"].spellings, ("cpu", "int64"), "{0}")
         assert_same(negated(), integers(9))
     assert_same(negated(), -integers(9))

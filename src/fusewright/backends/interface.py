@@ -22,7 +22,7 @@ from fusewright.ir.target import Target
 
 #: The back ends whose devices are real GPUs. The first that finds one provides the default device.
 GPU_BACKENDS = ("cuda",)
-#: The back ends that plans can be saved for. "emulator" is the only other one: it runs a GPU back end's source.
+#: The back ends that plans can be saved for. The only other one is "emulator".
 HARDWARE_BACKENDS = ("cpu", *GPU_BACKENDS)
 
 #: Starts a kernel: (stream, size, *buffers, *arguments, *tensor maps). The size is a GPU's number of blocks, or on the

@@ -41,7 +41,7 @@ def _operands(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, A
         narrow = dt.float16 if dt.float16 in (a.dtype, b.dtype) else dt.bfloat16
         a, b = (casts.convert(x, narrow) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in (a, b))
     a, b = linalg.factors(call.operation.kind, a, b)
-    return a, b, {"dtype": linalg.accumulator(a.dtype), "tf32": call.uses_tf32(a.dtype)}
+    return a, b, {"dtype": dt.accumulator_dtype(a.dtype), "tf32": call.uses_tf32(a.dtype)}
 
 
 def _matmul(call: Call, a: Array, b: Array) -> Array:
@@ -207,7 +207,7 @@ def routed(
     ends = groups.bounds[1:]
     if not guards().equal(ends.extents[0], weight.extents[0]):  # each batch has a group for each expert
         weight = views.tile(weight, (ends.shape[0] // max(weight.shape[0], 1), 1, 1))
-    total = linalg.grouped_matmul(rows, weight, ends, dtype=linalg.accumulator(rows.dtype), tf32=tf32)
+    total = linalg.grouped_matmul(rows, weight, ends, dtype=dt.accumulator_dtype(rows.dtype), tf32=tf32)
     total = where(iota((rows.extents[0], 1), 0) >= groups.first, total, 0)
     if mode is modes.SCATTER:
         if token_ks is None or places is None or top_k < 1:
