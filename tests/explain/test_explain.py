@@ -13,10 +13,10 @@ import torch
 
 import fusewright as fw
 from fusewright.api import profiling
-from fusewright.backends.cuda import driver
-from fusewright.explain import timing, units
+from fusewright.explain import units
 from fusewright.explain.page import diagram, layout
 from fusewright.explain.page.repeats import folded
+from fusewright.plan import timing
 from fusewright.runtime import stopwatch
 from fusewright.torch.runtime import region
 from tests.explain.browser import PROGRAM, Browser
@@ -148,7 +148,7 @@ def test_a_gpus_templates_bundles_and_split_reductions_are_profiled():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.default_stream())
         profile = fw.profile(function, *heads, a, rows, small)
-    driver.synchronize(GPU.number)
+    GPU.synchronize()
     print(profile)
     assert are_timed(profile.kernels) and str(profile).count("FLOP/s") == 2 and timing._ceilings[GPU] > 0
     assert all(x.eq(2).all() for x in small)

@@ -31,10 +31,10 @@ def checks(monkeypatch, tmp_path):
 @pytest.fixture
 def no_shared_plans(monkeypatch, tmp_path):
     """One that outlived its test would be right or wrong for good."""
-    monkeypatch.setattr(instances, "_known", functools.cache(instances._known.__wrapped__))
+    monkeypatch.setattr(instances, "_translations", functools.cache(instances._translations.__wrapped__))
     monkeypatch.setattr(_operation, "_compiled", _operation._compiled.__wrapped__)
     monkeypatch.setattr(Region, "_alive", {})
-    monkeypatch.setattr(remembering, "_edition", lambda: str(tmp_path))
+    monkeypatch.setattr(remembering, "_package_digest", lambda: str(tmp_path))
 
 
 def break_maximum(monkeypatch):

@@ -19,11 +19,13 @@ from fusewright.backends.cpu import compiler
 from fusewright.backends.cpu import levels as processors
 from fusewright.backends.cuda import nvrtc
 from fusewright.backends.cuda.targets import NAMED_GPUS
+from fusewright.ir import host
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
 from fusewright.plan import build_plan
-from fusewright.plan.saved import archive, encoding
+from fusewright.plan.saved import archive, encoding, tables
 from fusewright.runtime import building
+from fusewright.runtime.memory import Device
 from tests.support import HAS_NVRTC, assert_same, call, integers, normal, output_of, plan, to_device, to_host, without
 
 DATA = Path(__file__).parents[1] / "data"
@@ -90,7 +92,7 @@ PATTERNS = [
 def test_with_no_compiler_kernels_are_right_for_any_smaller_size_that_they_take(device, path, monkeypatch, request):
     """Such calls fail the guards that only speed depends on."""
     random = np.random.default_rng(request.config.getoption("fuzz_seed"))
-    monkeypatch.setattr(building, "has_compiler", lambda _: False)
+    monkeypatch.setattr(Device(device).backend, "has_compiler", lambda: False)
     monkeypatch.setattr("fusewright.api.specializations.build_plan", lambda *_, **__: next(iter(())))
     examples, served = request.config.getoption("examples") // (1 if device == "cuda" else 5), 0
     for number in random.permutation(np.arange(max(examples, len(PATTERNS))) % len(PATTERNS))[:examples]:
@@ -451,20 +453,28 @@ def test_a_kept_file_rebuilds(version, monkeypatch):
     assert_everything(fw.load(DATA / f"plan-{version}.fwplan"), "cpu", 75)
 
 
+def format_s_names():
+    records = {tag: keys.split() for tag, (_, keys) in encoding.RECORDS.items()}
+    records |= {f"tables/{name}": list(getattr(kind, "_fields", ())) for kind, name in tables.TABLES.items()}
+    codes = {x.name.strip(): code for code, x in host.OPERATORS.items()} | {
+        str(k): x for k, x in tables.DTYPE_CODES.items()
+    }
+    codes |= {x.name: x.value for kind in (tables.Leaf, tables.Action, tables.Role, tables.Passed) for x in kind}
+    return {"records": list(map(list, records.items())), "codes": codes, "primitives": [*PRIMITIVES, *VARIANTS]}
+
+
 def test_the_format_s_names_are_all_still_read():
-    """Another field in a record needs a new version, and a reader for the old one."""
-    kept = json.loads((DATA / f"plan-{archive.VERSION}-names.json").read_text())
-    migrated = {"Argument", "Assumptions"}  # they held Python text
-    records = {name: keys for name, keys in kept["records"].items() if name not in migrated}
-    assert {name: list(encoding.fields(encoding.RECORDS[name])) for name in records} == records
-    assert set(kept["primitives"]) <= {*PRIMITIVES, *VARIANTS}
+    """Another field in a record, or another code, needs a new version and a reader for the old one."""
+    kept = [json.loads((DATA / f"plan-{n}-names.json").read_text()) for n in range(1, archive.VERSION + 1)]
+    now = format_s_names()
+    assert (now["records"], now["codes"]) == (kept[-1]["records"], kept[-1]["codes"])
+    assert all(set(names["primitives"]) <= set(now["primitives"]) for names in kept)
+    for tag, (kind, keys) in encoding.RECORDS.items():
+        assert len(keys.split()) == len(kind.__match_args__), tag
 
 
 if __name__ == "__main__":  # writes the files of a new format
     stem = f"{DATA}/plan-{archive.VERSION}"
     assert not os.path.exists(f"{stem}.fwplan"), "a kept file never changes"
     fw.jit(everything).plan(*everything_s_arguments(48)).save(f"{stem}.fwplan", target=["x86-64-v2", "sm_90"])
-    records = {name: list(encoding.fields(kind)) for name, kind in encoding.RECORDS.items()}
-    Path(f"{stem}-names.json").write_text(
-        json.dumps({"records": records, "primitives": [*PRIMITIVES, *VARIANTS]}) + "\n"
-    )
+    Path(f"{stem}-names.json").write_text(json.dumps(format_s_names()) + "\n")

@@ -10,13 +10,13 @@ import torch
 
 from fusewright.api import snapshots, trees
 from fusewright.api.flat import Flat, flat_of
-from fusewright.api.function import Function
 from fusewright.api.specializations import MISS, Bound
+from fusewright.api.traceable import Traceable
 from fusewright.ir.errors import ArgumentError
 
 
 def remember(context: Any, flat: Flat, arrays: Sequence[Any], numbers: Sequence[Any], residuals: Sequence[Any]) -> None:
-    """Autograd notices a write to a saved tensor. Other arrays are copied."""
+    """Saves the call for the backward pass. Autograd notices a write to a saved tensor, and other arrays are copied."""
     context.save_for_backward(*(x if torch.is_tensor(x) else None for x in arrays), *residuals)
     context.call = flat, [None if torch.is_tensor(x) else snapshots.snapshot(x) for x in arrays], numbers
 
@@ -65,16 +65,7 @@ def _wanted(call: Bound) -> tuple[bool, ...]:
     return tuple(getattr(x, "requires_grad", False) for x in call.arrays)
 
 
-def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with torch.no_grad():
-        key, tensor_views, numbers = function._scan(args, kwargs)
-        binding = function._bindings.get(key)
-        warm = binding and binding.bound(tensor_views, numbers, function._statics(args, kwargs))
-    result = run(function, warm, is_checked=False) if warm else MISS
-    return function._with_call(args, kwargs, function._execute) if result is MISS else result
-
-
-def run(function: Function, call: Bound, is_checked: bool = True) -> Any:
+def run(function: Traceable, call: Bound, is_checked: bool = True) -> Any:
     """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules.
 
     With `is_checked=False`, nobody has checked the call's aliases and Python numbers. If they matter, this gives MISS.
@@ -107,7 +98,6 @@ def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residua
     attached = iter(_Fused.apply((flat, call.numbers, made, residuals), *olds))
     result, news = trees.map_leaves(lambda x: next(attached) if trees.is_array(x) else x, (result, news))
     write(arrays, news, flat.recording.unrecorded)
-    returned = iter(
-        trees.leaves(call.binding.specialization.traced.result)
-    )  # a result that is an input is that very tensor
+    # A result that is an input is that very tensor.
+    returned = iter(trees.leaves(call.binding.specialization.traced.result))
     return trees.map_leaves(lambda x: arrays[leaf.which] if (leaf := next(returned)).source == "input" else x, result)

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from fusewright.api.replay import run_privately
 from fusewright.api.specializations import Binding, Bound, Specialization
-from fusewright.backends.cpu import compiler
-from fusewright.backends.cuda import driver
 from fusewright.ir.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
 from fusewright.runtime import building, stopwatch
 from fusewright.runtime.adapters import TensorView, layout_of
-from fusewright.runtime.memory import EMULATOR, HOST
 from fusewright.system import cache
 
-#: A smaller gain over the heuristics' choice is as likely noise.
+#: A smaller gain over the heuristics' choice is as likely to be noise.
 _MARGIN = 0.98
 
 
@@ -50,12 +46,12 @@ def _quickest(specialization: Specialization, call: Bound) -> int:
     return min(times, key=lambda number: times[number] * (1 if number else _MARGIN))
 
 
-def _is_recorded(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any]) -> bool:
-    """Whether the call is going into a CUDA graph, where nothing can be timed."""
+def _is_captured(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any]) -> bool:
+    """Whether the call is being captured into a GPU graph, where nothing can be timed."""
     found: list[bool] = []
 
     def ask(*given: Any) -> tuple[Any, ...]:
-        found.append(driver.is_capturing(binding.specialization.device.number, given[-1]))
+        found.append(binding.specialization.device.is_capturing(given[-1]))
         return ()
 
     binding.caller(ask, [tensor_view[1] for tensor_view in tensor_views], numbers, list(tensor_views))
@@ -66,19 +62,12 @@ def tuned(call: Bound) -> Bound:
     """The call with the specialization to use from now on."""
     binding, tensor_views, numbers = call
     specialization, device = binding.specialization, binding.specialization.device
-    if device.kind == "cuda" and _is_recorded(binding, tensor_views, numbers):
+    if device.gpu and _is_captured(binding, tensor_views, numbers):
         return call
-    number = 0
-    if device != EMULATOR and (device != HOST or compiler.compiler()):
-        hardware = (compiler.compiler(), os.cpu_count()) if device == HOST else driver.device_name(device.number)
-        recipe = repr(
-            (
-                hardware,
-                CANDIDATES,
-                _outline(specialization),
-                [layout_of(tensor_view[0]).walk for tensor_view in tensor_views],
-            )
-        )
+    number, hardware = 0, device.backend.tuning_key(device.number)
+    if hardware is not None:
+        layouts = [layout_of(tensor_view[0]).walk for tensor_view in tensor_views]
+        recipe = repr((hardware, CANDIDATES, _outline(specialization), layouts))
         (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(specialization, call)]))
     winner = specialization.replanned(CANDIDATES[number]) if number else specialization
     winner.awaits_tuning = False

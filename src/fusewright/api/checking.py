@@ -60,7 +60,7 @@ class PrivateCall:
         ]
 
     def expected(self) -> list[reference.Bounds]:
-        """Ask before running, so that a bad index raises instead of asserting on the GPU."""
+        """The reference's bounds. Get them before running, so that a bad index raises and no GPU assertion fires."""
         return reference.bounds(self.graph, self.inputs, self.binding.symbols)
 
     def run(self, afterwards: Callable[[Replay], object] = lambda _: None) -> list[Values]:

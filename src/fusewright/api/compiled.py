@@ -28,7 +28,7 @@ class Compiled(Standalone):
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        """Those of the latest plan. Before any call, they are for contiguous arrays of a made-up size."""
+        """The latest plan's kernels. Before any call, they are for contiguous arrays of a placeholder size."""
         return self._latest.kernels
 
     @property

@@ -17,10 +17,10 @@ import torch
 
 from fusewright.api import autograd, invoking, trees
 from fusewright.api.flat import Flat
-from fusewright.api.function import Function
 from fusewright.api.outside.reads import Path, Reads
 from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.recorder import Recorder
+from fusewright.api.traceable import Traceable
 from fusewright.ir import host
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.nodes import Node
@@ -75,7 +75,7 @@ def _hint(value: Any) -> Any:
 
 
 def _require_apart(examples: Sequence[StandIn], written: Sequence[int]) -> None:
-    """The op is pure, so it would not see its own write through another argument."""
+    """Refuses aliases of written tensors. The op is pure, so it would not see its write through another argument."""
     tensor_views = [KNOWN[StandIn].borrow(x) for x in examples]
     overlaps = Overlaps(
         [layout_of(tensor_view[0]) for tensor_view in tensor_views],
@@ -206,8 +206,8 @@ def _array_paths(reads: Reads) -> tuple[Path, ...]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _register(identity: str, packed: Any, *static: Any) -> Any:
-    """Traces the function. It gives why the call cannot be in a graph, or else what `call` needs to put it there."""
-    function, example = Function._by_identity[identity], _Examples()
+    """Traces the function. Returns what `call` needs to put it in a graph, or else the reason why it cannot."""
+    function, example = Traceable._by_identity[identity], _Examples()
     tensors, numbers = (map(example, values) for values in vars(_examples).pop("values"))
     given, statics = _unpacked(packed, tensors, numbers), iter(static)
     given = {place: next(statics) if place in function._static else value for place, value in given.items()}
@@ -252,11 +252,11 @@ def _fixed(value: Any) -> Any:
     reason="This fw.jit function must run its Python on every call, as print(function.plan(...)) explains; or it has "
     "a static object, such as a method's, which Dynamo passes on from torch 2.13."
 )
-def _outside_the_graph(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _outside_the_graph(function: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given, is_dynamo = dict(enumerate(args)) | kwargs, torch.compiler.is_dynamo_compiling()
     if comptime is None and is_dynamo:
         return _outside_the_graph(function, args, kwargs)

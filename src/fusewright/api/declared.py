@@ -1,4 +1,4 @@
-"""A graph that was settled before any call, as a fusion's or a saved one is, fitted to each call's arrays."""
+"""A graph that exists before any call, as a fusion's or a saved one does, and how it is fitted to a call's arrays."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fusewright.runtime.memory import Layout
 
 
 class Declared(NamedTuple):
-    """The guards say nothing of strides. The name and the way out are for refusals."""
+    """A graph whose guards say nothing of strides. `name` and `way_out` appear in its refusals."""
 
     graph: Graph
     guards: Guards
@@ -29,7 +29,7 @@ class Declared(NamedTuple):
     signature: Signature = Signature()
 
     def traced(self, layouts: Sequence[Layout], numbers: Sequence[Any], aliases: Mapping[int, int]) -> Traced:
-        """It keeps its run-time lengths, whatever they are this time."""
+        """The graph with this call's strides and alignments. Its lengths stay symbolic, even those that are now 1."""
         self._require_kinds(layouts)
         for position, first in aliases.items():
             raise ArgumentError(f"inputs {first} and {position} are one array, and it is overwritten. Pass a copy.")
@@ -71,7 +71,7 @@ class Declared(NamedTuple):
     def _with_nothing_to_do(
         self, layouts: Sequence[Layout], values: Guards, broken: Sequence[host.Value]
     ) -> Traced | None:
-        """For a call, such as an empty batch, that only fails to have lengths of at least 1."""
+        """A graph without kernels, for a call such as an empty batch, whose only fault is that some lengths are 0."""
         not_empty = {host.greater_equal(ix.symbol(name), 1) for name in values.hints if LAYOUT_SYMBOL.fullmatch(name)}
         if self.signature.reported or not not_empty.issuperset(broken):
             return None

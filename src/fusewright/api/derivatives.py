@@ -68,7 +68,7 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     """Call the function. Returns its result, and a function from cotangents to gradients.
 
     The cotangents have the form of the result. The gradients are a tuple with the form of `args`, and None for
-    whatever is no float array. Inside `fw.jit`, both passes fuse with each other and with their neighbours.
+    whatever is not a float array. Inside `fw.jit`, both passes fuse with each other and with their neighbours.
     """
     if ACTIVE.get() is not None:
         return _traced(function, args, kwargs)

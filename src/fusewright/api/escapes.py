@@ -8,24 +8,22 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir.errors import TracingError
-from fusewright.ir.nodes import Broadcast, Copy, Permute, Reshape, Slice
+from fusewright.ir.nodes import Broadcast, Copy, Node, Permute, Reshape, Slice
 from fusewright.ops import number
-from fusewright.ops.array import Array, Storage, View
+from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import current, guards
 
 
-def _on_real_arrays(view: View) -> Callable[[Any], Any]:
-    """The same view by the array's own library, at this call's sizes."""
+def _on_real_arrays(view: Node) -> Callable[[Any], Any]:
+    """A function that takes the same view of a real array, with that array's library and at this call's sizes."""
     shape = tuple(map(guards().value, view.shape))
     if isinstance(view, Slice):
-        starts = map(guards().value, view.attr[0])
-        runs = [
-            range(start, start + n * step, step) for start, step, n in zip(starts, view.attr[1], shape, strict=True)
-        ]
+        starts = map(guards().value, view.starts)
+        runs = [range(start, start + n * step, step) for start, step, n in zip(starts, view.steps, shape, strict=True)]
         key = tuple(slice(run.start, run.stop if run.stop >= 0 else None, run.step) for run in runs)
         return lambda x: x[key]
     if isinstance(view, Permute):
-        return lambda x: x.permute(view.attr) if hasattr(x, "permute") else x.transpose(view.attr)
+        return lambda x: x.permute(view.axes) if hasattr(x, "permute") else x.transpose(view.axes)
     if isinstance(view, Broadcast):
         return lambda x: x.expand(shape) if hasattr(x, "expand") else np.broadcast_to(x, shape)
     if isinstance(view, Reshape):

@@ -8,74 +8,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fusewright.api import trees
 from fusewright.api.custom import UNDECLARED, declared_gradients
-from fusewright.api.function import Function
-from fusewright.api.recorder import Recorder
 from fusewright.api.residuals import to_save, with_forward_bits
 from fusewright.api.specializations import Specialization
-from fusewright.api.tracing import Call, Recording, Traced, layout_symbols
+from fusewright.api.traceable import Traceable
+from fusewright.api.tracing import Call, Traced
 from fusewright.api.trees import Slot
-from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import replaced
-from fusewright.ir.index import Index
 from fusewright.ir.nodes import Input, Node
 from fusewright.ops import views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.gradients import between, pull_back
 from fusewright.ops.trace import current
-from fusewright.runtime.adapters import TensorView, layout_of
-from fusewright.runtime.memory import Layout
-
-
-class _Continuation(Recorder):
-    """Its first inputs and its numbers are the recording's, in any strides. So the recorded nodes hold here too."""
-
-    def __init__(self, recording: Recording, arrays: Sequence[Any], numbers: Sequence[Any], lifts: bool) -> None:
-        super().__init__({}, lifts, is_users=False)
-        self._recorded, earlier = recording.inputs, recording.trace
-        symbols: dict[str, Any] = {f"v{position}": value for position, value in enumerate(numbers)}
-        for position, array in enumerate(arrays):
-            symbols |= layout_symbols(position, layout_of(self.borrow(array)[0]))
-        self.guards, broken = earlier.guards.relaxed(without_strides=True).given(symbols)
-        if broken:
-            raise ShapeError(
-                f"this call differs from the one that was traced, which had {self.guards.described(broken[0])}."
-            )
-        self.continue_from(earlier)
-
-    def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
-        return self._recorded[position].shape if position < len(self._recorded) else super().shape_of(position, layout)
-
-
-class _Continued(Function):
-    """Its first two arguments are the recording's arrays and numbers."""
-
-    def __init__(self, body: Callable[..., Any], flat: Flat, is_row_major: bool = False) -> None:
-        super().__init__(body, _settings=flat.function._settings)
-        self._recording, self._is_row_major = flat.recording, is_row_major
-        self._plans = flat.function._plans  # a function that is traced on every call has a new Flat each time
-
-    def _recorder(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
-    ) -> Recorder:
-        return _Continuation(self._recording, args[0], args[1], lifts)
-
-    def _trace(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensor_views: Sequence[TensorView],
-        aliases: Mapping[int, int],
-    ) -> Traced:
-        traced = super()._trace(args, kwargs, tensor_views, aliases)
-        return traced.laid_out(range(len(x.shape)) for x in traced.graph.outputs) if self._is_row_major else traced
-
-    def _inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        raise ArgumentError("a pullback from outside fw.jit cannot be called inside it. Call fw.vjp inside it too.")
 
 
 class Flat:
@@ -86,7 +35,7 @@ class Flat:
     as attention's, is also that residual. `row_major` is the same with row-major results.
     """
 
-    def __init__(self, function: Function, call: Call, traced: Traced) -> None:
+    def __init__(self, function: Traceable, call: Call, traced: Traced) -> None:
         """`call` has slots for its leaves."""
         assert traced.recording
         self.function, self.call, self.recording = function, call, traced.recording
@@ -95,16 +44,16 @@ class Flat:
         self._residuals: dict[tuple[bool, ...], list[Node]] = {}
 
     @functools.cached_property
-    def row_major(self) -> Function:
-        return _Continued(self._saving, self, is_row_major=True)
+    def row_major(self) -> Traceable:
+        return self.function._continued(self._saving, self.recording, is_row_major=True)
 
     @functools.cached_property
-    def saving(self) -> Function:
-        return _Continued(self._saving, self)
+    def saving(self) -> Traceable:
+        return self.function._continued(self._saving, self.recording)
 
     @functools.cached_property
-    def _derived(self) -> Function:
-        return _Continued(self._pulled, self)
+    def _derived(self) -> Traceable:
+        return self.function._continued(self._pulled, self.recording)
 
     def filled(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Call:
         values = {Slot.ARRAY: iter(arrays), Slot.NUMBER: iter(numbers)}
@@ -125,7 +74,7 @@ class Flat:
         return trees.map_leaves(lambda x: Array(new.get(x, x)) if isinstance(x, Node) else x, nodes)
 
     def residuals(self, wanted: tuple[bool, ...]) -> list[Node]:
-        """A schedule by hand is for the function's own results, so with one the backward pass recomputes its sums."""
+        """The values to save. A hand-written schedule covers only the results, so with one the sums are recomputed."""
         if wanted not in self._residuals:
             trace, sources = self.recording.trace, list(itertools.compress(self.recording.firsts, wanted))
             nodes = [] if self.is_declared else to_save(trace, self.made, sources)
@@ -208,7 +157,7 @@ class Flat:
         return [*found, *[None] * (len(arrays) - len(found))]
 
 
-def flat_of(function: Function, specialization: Specialization) -> Flat:
+def flat_of(function: Traceable, specialization: Specialization) -> Flat:
     if specialization.flat is None:
         if specialization.traced.recording is None:
             function.__wrapped__()  # a loaded plan or a compiled schedule, which says that it has no gradient

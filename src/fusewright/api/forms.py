@@ -30,7 +30,7 @@ _COLLECTED = -1
 
 
 def _spelling(value: Any) -> str | None:
-    """Equal only for values that trace alike, in any process. None for what has no such text."""
+    """Text that is equal only for values that trace alike, in any process. None if the value has no such text."""
     if name := dt.dtype_name(value):
         return name
     if isinstance(value, enum.Enum):
@@ -51,8 +51,8 @@ def _spelling(value: Any) -> str | None:
 def _spelled(value: Any) -> str:
     if (spelling := _spelling(value)) is None:
         raise ArgumentError(
-            f"a plan for a {type(value).__name__} cannot be saved, since no later call could be told to have the "
-            "same one. Save the plan of a function that passes it, as in fw.jit(lambda x: function(x, value))."
+            f"a plan for a {type(value).__name__} cannot be saved, since a later call's could not be compared "
+            "with it. Save the plan of a function that passes it, as in fw.jit(lambda x: function(x, value))."
         )
     return spelling
 
@@ -129,7 +129,7 @@ def described(expected: Sequence[Parameter]) -> str:
 
 
 def plain_result(result: Any) -> tuple[Any, ...]:
-    """Of a result with a Leaf for each leaf: a kind, a detail, and any children."""
+    """A result that has a Leaf for each leaf, as nested tuples of a kind, a detail and any children."""
     if isinstance(result, Leaf):
         return result.source, _plain_constant(result.which)
     children = [plain_result(child) for _, child in trees.items(result) or ()]

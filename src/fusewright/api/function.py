@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
-import itertools
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from fusewright.api import invoking, trees
 from fusewright.api.autotune import tuned
@@ -19,34 +16,36 @@ from fusewright.api.custom import with_backward
 from fusewright.api.outside import state
 from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.outside.wrappers import Wrapper
-from fusewright.api.plans import PlanCache
 from fusewright.api.pytorch import has_torch, needs_gradients, without_gradients
-from fusewright.api.recorder import Recorder
+from fusewright.api.recorder import Continuation, Recorder
 from fusewright.api.specializations import (
     CHANGED_MEANWHILE,
     MISS,
     Binding,
     Bound,
-    Form,
     Settings,
     Specialization,
-    outline,
 )
-from fusewright.api.tracing import Call, Traced
+from fusewright.api.traceable import Traceable, name_of
+from fusewright.api.tracing import Recording, Traced, outline
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, current, resuming, standing
 from fusewright.plan import Plan
+from fusewright.plan.cache import PlanCache, Versions, graph_key
 from fusewright.runtime.adapters import Adapter, TensorView
+from fusewright.runtime.memory import Device
 from fusewright.system import forks
+from fusewright.system.bounded import BoundedCache
 
 if TYPE_CHECKING:
     from fusewright.fusion.by_hand import Scheduler
 
-#: How many exact signatures, and how many plans, one function remembers.
+__all__ = ["PLAIN", "Function", "Standalone", "name_of", "reached"]
+
+#: How many exact layouts, and how many specializations, one function caches.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
-#: So many of the latest plans are asked whether a number outside the function has changed since.
+#: How many of the latest specializations are asked whether only a number outside the function has changed.
 _RECENT = 4
-_IDENTITIES = itertools.count()
 #: While `fw.check` runs the plain function, compiled functions are plain too, and this runs each op.
 PLAIN: ContextVar[Callable[..., Any] | None] = ContextVar("fusewright plain", default=None)
 
@@ -58,28 +57,30 @@ def _dynamo_traces() -> bool:
 
 
 def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], traces: bool) -> Any:
-    """These modules import PyTorch, and this one."""
+    """A call that PyTorch traces, or else records for autograd. Both of the modules import PyTorch."""
     if traces:
         from fusewright.api import custom_op
 
         return custom_op.call(function, args, kwargs)
     from fusewright.api import autograd
 
-    return autograd.call(function, args, kwargs)
+    with without_gradients():
+        key, tensor_views, numbers = function._scan(args, kwargs)
+        binding = function._bindings.get(key)
+        warm = binding and binding.bound(tensor_views, numbers, function._statics(args, kwargs))
+    result = autograd.run(function, warm, is_checked=False) if warm else MISS
+    return function._with_call(args, kwargs, function._execute) if result is MISS else result
 
 
-class Function(Wrapper):
+class Function(Traceable):
     """A function compiled by `fw.jit`."""
 
-    __wrapped__: Callable[..., Any]
     #: Whether a framework may record or trace a call.
     _defers = True
     #: Whether a call with new sizes expects more of them, and so gets a plan that serves a wide range.
     _loosens = False
     _as_method: Function | None = None
-    _bound_arguments = 0
     _parts = ("__wrapped__",)
-    _by_identity: ClassVar[weakref.WeakValueDictionary[str, Function]] = weakref.WeakValueDictionary()
 
     def __init__(
         self,
@@ -89,15 +90,9 @@ class Function(Wrapper):
         _backward: Callable[..., Any] | None = None,
         _settings: Settings = Settings(),  # noqa: B008
     ) -> None:
-        if not callable(function):
-            raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
-        functools.update_wrapper(self, function, updated=())
-        self._static_names, self._by_hand, self._backward = tuple(static), _by_hand, _backward
+        super().__init__(function, static, _by_hand, _backward)
         self._settings = _settings
-        self._identity = str(next(_IDENTITIES))  # Dynamo takes a string for a constant
-        self._by_identity[self._identity] = self
-        self._static = _static_places(function, set(self._static_names))
-        self._bindings: dict[tuple[Any, ...], Binding] = {}
+        self._bindings = BoundedCache[tuple[Any, ...], Binding](_MOST_BINDINGS)
         self._specializations: list[tuple[tuple[Any, ...], Specialization]] = []
         self._plans = PlanCache()
         self._lock = forks.lock()
@@ -147,7 +142,7 @@ class Function(Wrapper):
 
     def _execute(self, call: Bound) -> Any:
         if self._defers and needs_gradients(call.arrays):
-            from fusewright.api import autograd  # which imports PyTorch, and this module
+            from fusewright.api import autograd  # which imports PyTorch
 
             return autograd.run(self, call)
         result = call.run()
@@ -166,7 +161,7 @@ class Function(Wrapper):
         return call
 
     def _with_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], execute: Callable[[Bound], Any] | None) -> Any:
-        """Finds or builds the plan, and gives what `execute` makes of it. With none, it gives the call itself."""
+        """Finds or builds the plan, and returns `execute(bound call)`. Without `execute`, it returns the bound call."""
         with without_gradients():
             key, tensor_views, numbers = self._scan(args, kwargs)
         try:
@@ -200,13 +195,13 @@ class Function(Wrapper):
         return self if instance is None else _Method(self._as_method or self._bound(), instance)
 
     def _bound(self) -> Function:
-        """The object that a method is called on is static."""
+        """The function as a method, whose object is a static argument."""
         method = self._as_method = Function(self.__wrapped__, (), self._by_hand, self._backward, self._settings)
         method._static, method._bound_arguments = self._static | {0}, 1
         return method
 
     def _unwrapped(self, args: tuple[Any, ...]) -> tuple[Function, tuple[Any, ...]]:
-        """The compiled function that a call reaches, with its arguments. Whatever stands for one has this too."""
+        """The compiled function that a call reaches, with its arguments. Every wrapper of one has this method too."""
         return self, args
 
     def _trace(
@@ -224,37 +219,8 @@ class Function(Wrapper):
         traced = invoking.in_sandbox(self.__wrapped__, call, lambda: self._recorder(args, kwargs, aliases, lifts))
         return traced if self._defers else dataclasses.replace(traced, recording=None)
 
-    def _recorder(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
-    ) -> Recorder:
-        return Recorder(aliases, lifts, invoking.is_users(self.__wrapped__))
-
-    def _statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return [value for place, value in (*enumerate(args), *kwargs.items()) if place in self._static]
-
-    def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
-
-    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
-        call = self._call_of(args, kwargs).mapped(trees.slot)
-        return Form(self._identity, name_of(self), self.__wrapped__, call, self._bound_arguments)
-
-    def _scan(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], list[TensorView], list[Any]]:
-        key: list[Any] = []
-        tensor_views: list[TensorView] = []
-        numbers: list[Any] = []
-        if not kwargs and not self._static:
-            trees.scan(args, key, tensor_views, numbers)
-            return tuple(key), tensor_views, numbers
-        for place, value in (*enumerate(args), *kwargs.items()):
-            key.append(place)
-            if place in self._static:
-                key.append(trees.static_key(value))
-            else:
-                trees.scan((value,), key, tensor_views, numbers)
-        return tuple(key), tensor_views, numbers
+    def _continued(self, body: Callable[..., Any], recording: Recording, is_row_major: bool = False) -> Function:
+        return _Continued(body, self, recording, is_row_major)
 
     def _alike(self, key: tuple[Any, ...]) -> list[Specialization]:
         structure = _structure(key)
@@ -270,9 +236,14 @@ class Function(Wrapper):
         kwargs: dict[str, Any],
         earlier: Sequence[Specialization] = (),
     ) -> Specialization:
-        shelf = functools.partial(self._plans.of, _structure(key)) if self._defers else None
+        def cached(traced: Traced, device: Device, row_major: bool) -> Versions[Plan]:
+            return self._plans.of(
+                (_structure(key), graph_key(traced.graph, traced.guards, traced.signature), device, row_major)
+            )
+
+        plans_for = cached if self._defers else None
         return Specialization(
-            trace, self._form(args, kwargs), tensor_views, numbers, self._by_hand, self._settings, shelf, earlier
+            trace, self._form(args, kwargs), tensor_views, numbers, self._by_hand, self._settings, plans_for, earlier
         )
 
     def _find(
@@ -304,10 +275,8 @@ class Function(Wrapper):
             self._specializations = [
                 (known, call.binding.specialization if x is old else x) for known, x in self._specializations
             ]
-        if len(self._bindings) >= _MOST_BINDINGS:
-            del self._bindings[next(iter(self._bindings))]
         if not call.binding.specialization.awaits_tuning:
-            self._bindings[key] = call.binding
+            self._bindings.store(key, call.binding)
         return call
 
 
@@ -320,6 +289,33 @@ def _fitted(call: Bound | None) -> Bound:
     if call is None:
         raise ArgumentError(CHANGED_MEANWHILE)
     return call
+
+
+class _Continued(Function):
+    """A function that continues a recording. Its first two arguments are the recording's arrays and numbers."""
+
+    def __init__(self, body: Callable[..., Any], function: Function, recording: Recording, is_row_major: bool) -> None:
+        super().__init__(body, _settings=function._settings)
+        self._recording, self._is_row_major = recording, is_row_major
+        self._plans = function._plans  # a function that is traced on every call has a new Flat each time
+
+    def _recorder(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
+    ) -> Recorder:
+        return Continuation(self._recording, args[0], args[1], lifts)
+
+    def _trace(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor_views: Sequence[TensorView],
+        aliases: Mapping[int, int],
+    ) -> Traced:
+        traced = super()._trace(args, kwargs, tensor_views, aliases)
+        return traced.laid_out(range(len(x.shape)) for x in traced.graph.outputs) if self._is_row_major else traced
+
+    def _inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentError("a pullback from outside fw.jit cannot be called inside it. Call fw.vjp inside it too.")
 
 
 class _Method(Wrapper):
@@ -348,7 +344,7 @@ class _Method(Wrapper):
 
 
 class Standalone(Function):
-    """One whose graph was settled elsewhere, so that no trace or framework can take it in."""
+    """A function whose graph was fixed elsewhere, so it cannot be inlined into a trace or a framework's graph."""
 
     _defers = False
 
@@ -366,31 +362,11 @@ class Standalone(Function):
         return self
 
 
-def name_of(function: object) -> str:
-    return str(getattr(function, "__name__", None) or type(function).__name__)
-
-
 def reached(
     function: Any, args: tuple[Any, ...], compiled: Callable[[Any], Function] = Function
 ) -> tuple[Function, tuple[Any, ...]]:
-    """The compiled function that a call of any function comes to, with its arguments there."""
+    """The compiled function that a call of any function reaches, with the arguments that it gets."""
     return (function if hasattr(type(function), "_unwrapped") else compiled(function))._unwrapped(args)
-
-
-def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | str]:
-    """The keywords and the positions by which the named parameters can arrive."""
-    if not names:
-        return set()
-    parameters = list(inspect.signature(function).parameters.values())
-    named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    if names - named and not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        raise ArgumentError(f"static names {sorted(names - named)}, but the function's parameters are {sorted(named)}.")
-    positions = (
-        i
-        for i, p in enumerate(parameters)
-        if p.name in names and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    )
-    return {*names, *positions}
 
 
 @functools.cache
@@ -399,7 +375,7 @@ def _compiled_op(op: Callable[..., Any], static: tuple[str, ...]) -> Function:
 
 
 def _run_alone(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A function among the options, such as a score's, is part of the program."""
+    """Runs one op outside any trace. A function among its options, such as `score_mod`, is a static argument."""
     if interpret := PLAIN.get():
         return interpret(op, *args, **kwargs)
     static = tuple(name for name, value in kwargs.items() if callable(value) and not trees.is_constant(value))

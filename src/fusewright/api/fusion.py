@@ -62,7 +62,7 @@ class Fusion:
         self._entered.pop().close()
 
     def input(self, shape: Sequence[int | None], dtype: Any) -> Array:
-        """The next argument. A length that is None is given at run time."""
+        """Declare the next argument. A length that is None is given at run time."""
         position, guards, dtype = len(self._inputs), self._trace.guards, dt.as_dtype(dtype)
         try:
             lengths = [None if length is None else operator.index(length) for length in shape]
@@ -86,7 +86,7 @@ class Fusion:
             return Array(storage)
 
     def output(self, value: Array, *, into: Array | None = None) -> None:
-        """The next result. With `into`, it overwrites that input, whose readers all see the old value."""
+        """Declare the next result. With `into`, it overwrites that input, whose readers all see the old value."""
         node = self._node(value)
         if into is None:
             self._results.append(Leaf("output", len(self._outputs)))

@@ -27,7 +27,7 @@ from fusewright.runtime.adapters import layout_of
 
 
 def is_users(function: Callable[..., Any]) -> bool:
-    """Whether the caller's library sets its meaning. That holds for the public ops too, but not for our front ends."""
+    """Whether it follows the rules of its caller's array library. The public ops do too, but our front ends do not."""
     return isinstance(function, Wrapper) or hasattr(function, "is_operation") or not purity.is_ours(function)
 
 
@@ -42,7 +42,7 @@ def _root_name(function: Callable[..., Any]) -> str:
 
 
 def _refuse_for_library(error: Exception) -> None:
-    """A library's function that fails on a traced array is a refusal, since the plain function would have gone on."""
+    """Raises a TracingError if a library's function failed on a traced array, as it would not have on a real one."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = str(frame.f_globals.get("__name__"))
     if not isinstance(error, TypeError | AttributeError) or not is_library(module) or module.startswith("fusewright"):

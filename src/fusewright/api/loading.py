@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,17 +11,16 @@ from fusewright.api import forms, trees
 from fusewright.api.declared import Declared
 from fusewright.api.function import Function, Standalone
 from fusewright.api.outside.reads import Reads
-from fusewright.api.specializations import Form, Settings
+from fusewright.api.saving import Form
+from fusewright.api.specializations import Settings
 from fusewright.api.tracing import Call, Traced, call_symbols
-from fusewright.backends.cpu import compiler, levels
 from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
-from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError, ToolchainError
-from fusewright.ir.target import Target
-from fusewright.plan import Kernel, Plan
-from fusewright.plan.saved import archive
-from fusewright.runtime import building
+from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError
+from fusewright.plan import Plan
+from fusewright.plan.saved import files
+from fusewright.plan.saved.entries import Build, Entry
 from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.adapters.device import placed
 from fusewright.runtime.executable import Executable
@@ -31,25 +29,8 @@ from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
 _WAY_OUT = "Save a plan for such a call too, with plan.save(path, also=[other_plan])."
 
 
-class _Build(NamedTuple):
-    """`name` is a GPU's architecture, or a CPU's level."""
-
-    name: str
-    target: Target
-    kernels: tuple[Kernel, ...]
-    executable: Executable
-    binaries: Mapping[str, bytes]
-
-    def runs_on(self, device: Device) -> bool:
-        if device != HOST:
-            return self.target.arch == device.target.arch and self.target.shared_bytes <= device.target.shared_bytes
-        if self.name not in levels.levels():
-            return False
-        try:
-            return all(map(compiler.library, self.binaries.values()))
-        except ToolchainError as error:
-            warnings.warn(f"fusewright cannot use the saved kernels here: {error}", RuntimeWarning, stacklevel=2)
-            return False
+def _runs_on(build: Build, device: Device) -> bool:
+    return device.backend.can_run(device.number, build.name, build.target, list(build.binaries.values()))
 
 
 def _serves(executable: Executable, fit: _Fit, row_major: bool) -> bool:
@@ -65,19 +46,18 @@ def _serves(executable: Executable, fit: _Fit, row_major: bool) -> bool:
 class _SavedCall:
     """One trace of the function, with its kernels for each target."""
 
-    def __init__(self, name: str, saved: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+    def __init__(self, entry: Entry) -> None:
+        saved = entry.details
         self.parameters: tuple[forms.Parameter, ...] = saved["parameters"]
         guards, result = saved["guards"].relaxed(without_strides=True), forms.rebuilt_result(saved["result"])
-        self.declared = Declared(saved["graph"], guards, result, f"the saved {name}", _WAY_OUT, saved["signature"])
+        self.declared = Declared(
+            saved["graph"], guards, result, f"the saved {entry.name}", _WAY_OUT, saved["signature"]
+        )
         self.weights = [
-            (Layout(dtype, shape, strides, HOST, VECTOR_BYTES), member and members[member])
-            for dtype, shape, strides, member in saved["weights"]
+            (Layout(dtype, shape, strides, HOST, VECTOR_BYTES), None if image is None else bytes(image))
+            for dtype, shape, strides, image in entry.weights
         ]
-        self.builds = [
-            _Build(**build | {"binaries": {source: members[member] for source, member in build["binaries"].items()}})
-            for build in saved["builds"]
-        ]
-        self.builds.sort(key=lambda build: build.name, reverse=True)  # the highest level first
+        self.builds = sorted(entry.builds, key=lambda build: build.name, reverse=True)  # the highest CPU level first
 
 
 class _Fit(NamedTuple):
@@ -86,19 +66,19 @@ class _Fit(NamedTuple):
     traced: Traced
     layouts: list[Layout]
     given: dict[str, Any]
-    builds: list[_Build]
+    builds: list[Build]
 
 
 class Loaded(Standalone):
-    def __init__(self, content: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
-        super().__init__("loaded plan", Settings(batch_invariant=content["batch_invariant"]))
-        self.__name__ = self.__qualname__ = content["name"]
-        self._calls = [_SavedCall(self.__name__, saved, members) for saved in content["calls"]]
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        super().__init__("loaded plan", Settings(batch_invariant=entries[0].details["batch_invariant"]))
+        self.__name__ = self.__qualname__ = entries[0].name
+        self._calls = list(map(_SavedCall, entries))
         self._forms = list(dict.fromkeys(call.parameters for call in self._calls))
         self._placed: dict[tuple[Layout, bytes | None], Any] = {}
 
     def _weight(self, layout: Layout, image: bytes | None, device: Device) -> Any:
-        """One that is never read stays on the host, in pages that are never touched."""
+        """The weight as an array on the device. One that is never read stays on the host, in untouched pages."""
         key = layout if image is None else layout._replace(device=device), image
         if key not in self._placed:
             self._placed[key] = placed(image, key[0])
@@ -148,7 +128,7 @@ class Loaded(Standalone):
             except FusewrightError as refusal:
                 refusals.append(refusal)
                 continue
-            builds = [build for build in call.builds if build.runs_on(device)]
+            builds = [build for build in call.builds if _runs_on(build, device)]
             fits.append(_Fit(traced, layouts, call_symbols(traced.signature, layouts, numbers), builds))
         if not fits:
             raise min(refusals, key=lambda refusal: isinstance(refusal, DTypeError))
@@ -156,17 +136,17 @@ class Loaded(Standalone):
 
 
 def _with_kernels(fits: Sequence[_Fit], device: Device, row_major: bool) -> Traced:
-    """Kernels that were planned for such a call on such a device; else, with no compiler, any that are right for it."""
+    """Prefers kernels that were planned for such a call and device. With no compiler, any that are correct will do."""
     choices = [(fit, build) for fit in fits for build in fit.builds]
     binaries = {} if device == EMULATOR else {k: v for _, build in reversed(choices) for k, v in build.binaries.items()}
     for is_relaxed in (False, True):
-        if is_relaxed and building.has_compiler(device):
+        if is_relaxed and device.backend.has_compiler():
             break
         for fit, build in choices:
             executable = build.executable
             if is_relaxed:
                 guards = executable.guards.relaxed()
-                for name in fit.given.keys() - guards.per_call if len(choices) > 1 else ():
+                for name in fit.given.keys() - executable.signature.numbers if len(choices) > 1 else ():
                     # Other sizes may have better kernels.
                     guards.decide(host.equal(ix.symbol(name), fit.given[name]), True)
                 executable = replace(executable, guards=guards)
@@ -181,7 +161,7 @@ def _with_kernels(fits: Sequence[_Fit], device: Device, row_major: bool) -> Trac
 def load(path: str | os.PathLike[str]) -> Function:
     """The function whose plan was saved in this file. It takes the same arguments, in any sizes that its graph allows.
 
-    The file holds native code and Python, which this runs. Load only what you would trust as a program.
+    The file holds native code, which this runs. Load only what you would trust as a program.
     """
-    with archive.reading(path, "plan") as (content, members):
-        return Loaded(content, members)
+    with files.reading(path, "plan") as entries:
+        return Loaded(entries)

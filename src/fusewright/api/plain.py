@@ -20,8 +20,8 @@ from fusewright.api.function import PLAIN, Function
 from fusewright.api.outside import state
 from fusewright.api.pytorch import with_gradients, without_gradients
 from fusewright.api.recorder import Recorder
-from fusewright.api.specializations import Bound, borrowed
-from fusewright.api.tracing import Call
+from fusewright.api.specializations import Bound
+from fusewright.api.tracing import Call, borrowed
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import MismatchError
 from fusewright.ops.array import Array
@@ -127,7 +127,7 @@ def _difference(got: Values, plain: Values, allowed: reference.Bounds) -> str | 
         return f"is {ours}, but the plain function's is {theirs}"
     agrees = allowed.admits(plain.astype(got.dtype))
     if ours.kind != "f":
-        agrees = agrees | (got.astype(plain.dtype) == plain)  # our products of bytes do not wrap
+        agrees = agrees | (got.astype(plain.dtype) == plain)  # our matmuls of bytes do not wrap
     else:
         a, b, low, high = (widened(x).astype(np.float64) for x in (got, plain, allowed.low, allowed.high))
         epsilon = max(float(dt.finfo(dtype).eps) for dtype in (ours, theirs))

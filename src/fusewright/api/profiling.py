@@ -9,10 +9,9 @@ from fusewright.api.autotune import tuned
 from fusewright.api.function import name_of, reached
 from fusewright.api.replay import Twins
 from fusewright.api.specializations import Binding, Bound
-from fusewright.backends.cuda import driver
-from fusewright.explain.timing import Bench, timed
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
+from fusewright.plan.timing import Bench, timed
 from fusewright.runtime.adapters import TensorView
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import EMULATOR
@@ -30,8 +29,8 @@ def measure(binding: Binding, tensor_views: Sequence[TensorView], numbers: Seque
     positions = [position for position, buffer in enumerate(plan._executable.inputs) if buffer.name in written]
 
     def call(pointers: Sequence[int], _: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:
-        if device.kind == "cuda" and driver.is_capturing(device.number, stream):
-            raise ArgumentError("a call that a CUDA graph captures cannot be timed. Profile it outside the capture.")
+        if device.is_capturing(stream):
+            raise ArgumentError("a call that a GPU graph captures cannot be timed. Profile it outside the capture.")
         twins = Twins(pointers, tensor_views, positions, empty, device)
         found.append(timed(plan, binding.symbols, twins.pointers, Bench(device, empty, stream)))
         return ()

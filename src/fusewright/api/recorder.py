@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,12 @@ from fusewright.api.outside.proxies import SANDBOX
 from fusewright.api.outside.reads import Reads
 from fusewright.api.pytorch import is_grad_enabled, without_gradients
 from fusewright.api.tracing import Leaf, Recording, Traced, layout_symbols, symbolic_strides
+from fusewright.backends.interface import GPU_BACKENDS
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host, nodes
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.errors import ArgumentError, TracingError
+from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import Graph
 from fusewright.ir.index import Index
 from fusewright.ir.limits import require_rank
@@ -85,12 +86,12 @@ class Recorder(Trace):
             self.library.observe(dt.float64 if self._has_float64 else None)
 
     def expect(self, real: Any) -> None:
-        """Until there is an input, the library is that of this array."""
+        """Until there is an input, ops follow the rules of this array's library."""
         if not self.inputs:
             key, _, array, _ = self.borrow(real)
             self._choose_library(key[0].name, type(array))
-            if self.library and layout_of(key).device.kind == "cuda":
-                self.library.device = "cuda"
+            if self.library and layout_of(key).device.kind in GPU_BACKENDS:
+                self.library.device = layout_of(key).device.kind
 
     # Inputs
 
@@ -112,7 +113,7 @@ class Recorder(Trace):
         return tuple(shape)
 
     def array(self, real: Any) -> Array:
-        """The next input."""
+        """Adds the array as the next input."""
         tensor_view, position = self.borrow(real), len(self.inputs)
         layout = layout_of(tensor_view[0])
         require_rank(len(layout.shape))
@@ -273,3 +274,23 @@ class Recorder(Trace):
     def forget_call(self) -> None:
         """A recording outlives its call, and must not keep that call's arrays alive."""
         self.inputs, self._originals, self._captured, self._snapshots, self.reads = [], {}, {}, {}, Reads()
+
+
+class Continuation(Recorder):
+    """A trace whose first inputs and numbers are a recording's, in any strides, so the recorded nodes hold in it."""
+
+    def __init__(self, recording: Recording, arrays: Sequence[Any], numbers: Sequence[Any], lifts: bool) -> None:
+        super().__init__({}, lifts, is_users=False)
+        self._recorded, earlier = recording.inputs, recording.trace
+        symbols: dict[str, Any] = {f"v{position}": value for position, value in enumerate(numbers)}
+        for position, array in enumerate(arrays):
+            symbols |= layout_symbols(position, layout_of(self.borrow(array)[0]))
+        self.guards, broken = earlier.guards.relaxed(without_strides=True).given(symbols)
+        if broken:
+            raise ShapeError(
+                f"this call differs from the one that was traced, which had {self.guards.described(broken[0])}."
+            )
+        self.continue_from(earlier)
+
+    def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
+        return self._recorded[position].shape if position < len(self._recorded) else super().shape_of(position, layout)

@@ -45,7 +45,7 @@ class Twins:
 
 
 def run_privately(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any], use: Use) -> None:
-    """The memory is gone when `use` has returned."""
+    """Runs the call on private memory and passes it to `use`. That memory is freed when `use` returns."""
     device = binding.specialization.device
 
     def call(given: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...]:

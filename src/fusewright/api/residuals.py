@@ -28,7 +28,7 @@ def _unknown(like: Node, reads: Sequence[Node] = ()) -> Array:
 
 
 def _as_declared(derivative: Derivative) -> Derivative:
-    """A rule that declares what it reads is not run here. Whatever else it needs, it computes again."""
+    """Replaces a rule that declares what it reads with a stand-in. The real rule recomputes whatever else it needs."""
     if derivative.reads is None:
         return derivative
     reads = (*derivative.args, *derivative.reads)

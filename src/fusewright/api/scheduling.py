@@ -12,6 +12,7 @@ from fusewright import schedule as core
 from fusewright.api.compiled import Compiled
 from fusewright.api.declared import Declared
 from fusewright.api.fusion import Fusion
+from fusewright.backends.interface import GPU_BACKENDS, HARDWARE_BACKENDS
 from fusewright.fusion.by_hand import Scheduler, verify_by_hand, whole
 from fusewright.ir.errors import ArgumentError, ScheduleError
 from fusewright.ir.graph import Graph
@@ -225,7 +226,7 @@ class Schedule:
         return tuple(Stage(self, name) for name in sorted(names, key=lambda name: (name[:3] != "out", len(name), name)))
 
     def _verified(self) -> tuple[core.Schedule, Sequence[core.Verified]]:
-        """For an H100 if the schedule fits one, and else for the CPU."""
+        """The schedule verified for the emulator's GPU if it fits that, and otherwise for the CPU."""
         draft = copy.copy(self)._draft
         try:
             return verify_by_hand(draft, EMULATOR.target)
@@ -245,11 +246,12 @@ class Schedule:
         return functools.partial(core.Schedule.restart, steps=tuple(self._draft.steps))
 
     def compile(self, device: str | None = None) -> Compiled:
-        """Verify the schedule for "cuda", "cuda:N", "cpu" or "emulator"; by default the GPU if there is one."""
+        """Verify the schedule for "cpu", "emulator", or a GPU as PyTorch names it; by default a GPU, if any."""
         if self._fusion is None:
             raise ScheduleError("fw.jit compiles the schedule that it hands out. Only take steps on it.")
-        if device is not None and device != "emulator" and not str(device).startswith(("cpu", "cuda")):
-            raise ArgumentError(f"unknown device {device!r}; use 'cpu', 'cuda', 'cuda:N' or 'emulator'.")
+        if device is not None and device != "emulator" and not str(device).startswith(HARDWARE_BACKENDS):
+            gpus = ", ".join(f"'{kind}', '{kind}:N'" for kind in GPU_BACKENDS)
+            raise ArgumentError(f"unknown device {device!r}; use 'cpu', {gpus} or 'emulator'.")
         place = EMULATOR if device == "emulator" else find_device(None if device is None else str(device))
         return Compiled(self._fusion[1], self._scheduler(), place)
 

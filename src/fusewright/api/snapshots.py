@@ -16,7 +16,7 @@ _MOST_FINGERPRINTED_BYTES = 1 << 22
 
 
 def snapshot(array: Any) -> Any:
-    """A tensor's copy keeps its place in autograd's graph."""
+    """A copy of the array. A tensor's copy keeps its place in autograd's graph."""
     if isinstance(array, np.ndarray):
         return array.copy(order="K")
     for method in ("clone", "copy"):
@@ -27,7 +27,7 @@ def snapshot(array: Any) -> Any:
 
 
 def fingerprint(array: Any) -> object:
-    """Differs once the array has been written; None if that cannot be told cheaply."""
+    """A value that changes when the array is written, or None if there is no cheap one."""
     if isinstance(array, np.ndarray):
         return (array.shape, array.tobytes()) if array.nbytes <= _MOST_FINGERPRINTED_BYTES else None
     with contextlib.suppress(RuntimeError):  # an inference tensor has no version

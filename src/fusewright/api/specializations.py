@@ -5,17 +5,17 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.api import trees
-from fusewright.api.tracing import Call, Leaf, Traced, call_symbols, layout_symbols
+from fusewright.api.saving import Form, Origin, Unsaveable
+from fusewright.api.tracing import Leaf, Traced, borrowed, call_symbols, layout_symbols, outline
 from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan, build_plan
-from fusewright.plan.cache import remembered
-from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
+from fusewright.plan.cache import Versions, plan_versions, remembered
+from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY, require_copies_apart
 from fusewright.runtime.executable import Run
@@ -26,34 +26,23 @@ from fusewright.system import progress
 if TYPE_CHECKING:
     from fusewright.fusion.by_hand import Scheduler
 
-#: What a warm call gives back when its binding turns out not to fit.
+#: What a warm call returns when its binding turns out not to fit.
 MISS = object()
 CHANGED_MEANWHILE = "what the function reads from outside changed while it was being called. Call it again."
-_MOST_PLANS_OF_A_GRAPH = 64
-#: Gives the list of the plans that were made for graphs like a trace's, on a device, with row-major results or not.
-Shelf = Callable[[Traced, Device, bool], list[Plan]]
+#: Gives the cached plans for a trace's graph, on a device, with row-major results or not.
+PlansFor = Callable[[Traced, Device, bool], Versions[Plan]]
 
 
 class Settings(NamedTuple):
-    """What a user has asked of a function's automatic schedules. With a name, its plans outlast the process."""
+    """A function's options for its automatic schedules. With a name, its plans are kept in the disk cache."""
 
     tune: bool = False
     batch_invariant: bool = False
-    name: str | None = None  # must fix all that the function does
-
-
-def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
-    """What is fixed of an array in a specialization; its lengths and strides are left to the guards."""
-    layout = layout_of(key)
-    return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
-
-
-def borrowed(arrays: Sequence[Any]) -> list[TensorView]:
-    return [adapter_for(x).borrow(x) for x in arrays]  # type: ignore[union-attr]
+    name: str | None = None  # it must identify everything that the function does
 
 
 def _written(traced: Traced, aliases: Mapping[int, int]) -> set[int]:
-    """Aliases count even where they made a write idle, as in a[...] = b: the plan holds only for them."""
+    """The written inputs. Aliases count even if they made a write a no-op, as in a[...] = b: the plan needs them."""
     return {*traced.graph.writes, *aliases, *aliases.values()}
 
 
@@ -78,49 +67,9 @@ def _device(traced: Traced, tensor_views: Sequence[TensorView], given: int) -> D
         next(iter(places), HOST),
         dict.fromkeys(tensor_view[0][0].name for tensor_view in relevant if tensor_view[0][0].has_stream),
     )
-    if device.kind == "cuda" and len(kinds) > 1:
+    if device.gpu and len(kinds) > 1:
         raise ArgumentError(f"{' and '.join(kinds)} arrays have streams of their own. Pass one kind, through DLPack.")
     return device
-
-
-class Form(NamedTuple):
-    """Which function was called, and how."""
-
-    identity: str
-    name: str
-    function: Callable[..., Any]
-    call: Call  # with slots for its leaves
-    bound: int  # how many of the first arguments are a method's object
-    parameters: Any = None  # as a file had them, in place of the call
-
-
-class Origin(NamedTuple):
-    """What a plan needs to be saved. It does not lead back to the plan, which is thus freed at once."""
-
-    form: Form
-    traced: Traced
-    outside: list[tuple[object, ...]]
-    row_major: bool
-    by_hand: Scheduler | Mapping[int, Scheduler] | None
-    choices: Choices
-    is_unusual: bool  # for aliases, or lazily negated tensors
-
-    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
-        from fusewright.api import saving  # which imports this module
-
-        saving.save(plans, path, target)
-
-
-class _Retraced(NamedTuple):
-    """The origin of a plan that cannot be saved."""
-
-    reason: str
-
-    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
-        raise ArgumentError(
-            f"this function runs its Python on every call, which a file cannot do: {self.reason}. "
-            "Do that outside the function, and pass what changes as an argument."
-        )
 
 
 class Specialization:
@@ -132,10 +81,10 @@ class Specialization:
         numbers: Sequence[Any],
         by_hand: Scheduler | Mapping[int, Scheduler] | None,
         settings: Settings,
-        shelf: Shelf | None,
+        plans_for: PlansFor | None,
         earlier: Sequence[Specialization] = (),
     ) -> None:
-        """`trace` takes each input that is the same array as an earlier one.
+        """`trace` takes the aliases: for each input that is the same array as an earlier one, that one's position.
 
         Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing.
         """
@@ -166,32 +115,29 @@ class Specialization:
         if self._varying:
             self.traced.guards.loosen(self._varying)
         row_major = self.adapter.row_major_only
-        self.plans = shelf(self.traced, self.device, row_major) if shelf else []
+        self.plans = plans_for(self.traced, self.device, row_major) if plans_for else plan_versions()
         symbols = call_symbols(self.traced.signature, layouts, [*numbers, *self.traced.lifted])
-        known = (plan for plan in self.plans if plan._executable.match(symbols) is not None)
-        self.plan = self.traced.plan or next(known, None) or self._plan(self._choices, by_hand)
+        self.plan = self.traced.plan or self.plans.find(symbols) or self._plan(self._choices, by_hand)
         self.plan._binaries = self.traced.binaries
         self.awaits_tuning = settings.tune and not self.plan._is_tuned
         is_unusual = bool(self.aliases) or any(layout.negated for layout in layouts)
         origin = Origin(form, self.traced, self.outside, row_major, by_hand, self._choices, is_unusual)
-        self._origin = _Retraced(self.traced.retraced) if self.traced.retraced else origin
+        self._origin = Unsaveable(self.traced.retraced) if self.traced.retraced else origin
         self.adopt_plan()
 
     def adopt_plan(self) -> Plan:
-        """Variants whose graphs are alike share a plan, which describes and saves the last one to call this."""
+        """Specializations with equal graphs share a plan. It describes and saves the last one that called this."""
         self.plan._origin, self.plan._retraced = self._origin, self.traced.retraced
-        if self.plan not in self.plans:
-            self.plans[:] = [self.plan, *self.plans[: _MOST_PLANS_OF_A_GRAPH - 1]]
-        return self.plan
+        return self.plans.add(self.plan)
 
     @functools.cached_property
     def symbol_names(self) -> list[str]:
-        """Of each array's lengths and then its strides, and last of the numbers."""
+        """The symbols that a call gives: each array's lengths and then its strides, and last the numbers."""
         blank = (Layout(x.dtype, (0,) * len(x.shape), (0,) * len(x.shape), HOST, 1) for x in self.traced.graph.inputs)
         return [*(name for at, x in enumerate(blank) for name in layout_symbols(at, x)), *self.traced.signature.numbers]
 
     def _changes(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Those of the sizes that are not always as here, each with the factor that its values share."""
+        """The sizes that vary between this specialization and those, each with a common factor of its values."""
         changed = (name for name, x in sizes.items() if name in self._varying or self._sizes.get(name, x) != x)
         return {name: math.gcd(sizes[name], self._varying.get(name, self._sizes[name])) for name in changed}
 
@@ -205,13 +151,13 @@ class Specialization:
             return remembered(repr((self._name, self.aliases, row_major, choices)), graph, guards, target, build)
 
     def replanned(self, factors: Mapping[str, Any]) -> Specialization:
-        """A twin whose automatic schedules are scaled by these factors."""
+        """A copy whose automatic schedules are scaled by these factors."""
         twin = copy.copy(self)
         twin.plan = self._plan(self._choices._replace(**factors), None)
         return twin
 
     def bind(self, tensor_views: Sequence[TensorView], numbers: Sequence[Any], statics: Sequence[Any]) -> Bound | None:
-        """From a call's arguments; None if this specialization does not serve it."""
+        """Binds a call's arguments, or returns None if this specialization does not serve the call."""
         if (arrays := self.traced.reads.check(statics)) is None:
             return None
         outside = borrowed(arrays)
@@ -220,7 +166,7 @@ class Specialization:
         return self.fit([*tensor_views, *outside], [*numbers, *self.traced.lifted])
 
     def fit(self, every: list[TensorView], numbers: list[Any]) -> Bound | None:
-        """From all of a call's arrays and numbers."""
+        """As `bind`, for all of a call's arrays and numbers, including those from outside."""
         layouts = [layout_of(tensor_view[0]) for tensor_view in every]
         symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
         if symbols is None or self.traced.finds_attribute(every):
@@ -249,6 +195,8 @@ class Bound(NamedTuple):
 
 
 class Binding:
+    """A specialization for the calls whose arrays have exactly these layouts."""
+
     def __init__(
         self,
         specialization: Specialization,
@@ -265,6 +213,7 @@ class Binding:
         self._lifted = list(traced.lifted)
         self.written = _written(traced, specialization.aliases)
         self._run: Run | None = None
+        self._is_in_host_memory = specialization.device.gpu is None
         self._is_single = traced.result == Leaf("output", 0)
         self._is_flat = type(traced.result) is tuple and traced.result == tuple(
             Leaf("output", position) for position in range(len(traced.graph.outputs))
@@ -277,7 +226,7 @@ class Binding:
 
     @property
     def run(self) -> Run:
-        """No cached property, whose lock in Python 3.11 would make all threads wait for one's compiler."""
+        """This is not a cached property, whose lock in Python 3.11 would make all threads wait while one compiles."""
         self._run = self._run or self.specialization.plan._bind(self.symbols, self.specialization.device)
         return self._run
 
@@ -309,12 +258,12 @@ class Binding:
         return self.launch(tensor_views, numbers)
 
     def launch(self, tensor_views: list[TensorView], numbers: Sequence[Any]) -> Any:
-        """It checks what the layouts do not settle, and gives MISS before writing anything."""
+        """Checks the aliases and the numbers, then runs. If they do not fit, it returns MISS with nothing written."""
         pointers = [tensor_view[1] for tensor_view in tensor_views]
         if self.overlaps:
             if self.overlaps.aliases(pointers) != self.specialization.aliases:
                 return MISS
-            if self.specialization.device.kind != "cuda":
+            if self._is_in_host_memory:
                 require_copies_apart(tensor_views, self.written)
         results = self.caller(self._run or self.run, pointers, numbers, tensor_views)
         if results is None:

@@ -17,7 +17,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ops.trace import Trace
 from fusewright.plan import Plan
-from fusewright.runtime.adapters import TensorView
+from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
 
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     @property
     def leaves(self) -> list[Any]:
-        """Those of the arguments that are not static."""
+        """The leaves of the arguments that are not static."""
         return trees.leaves([value for place, value in self.by_place.items() if place not in self.static])
 
     @property
@@ -74,18 +74,18 @@ class Traced:
     aliases: Mapping[int, int] = field(default_factory=dict)  # each input that was traced as an earlier one
     lifted: tuple[int | float, ...] = ()  # numbers that the function computed, and that are run-time inputs
     recording: Recording | None = None
-    absent: tuple[tuple[int, str], ...] = ()  # the attributes that the function looked for in vain, with their inputs
+    absent: tuple[tuple[int, str], ...] = ()  # each input that lacked an attribute that the function looked for
     is_order_read: bool = False  # whether the graph depends on the order of a dict among the arguments
     retraced: str | None = None  # why the function is traced on every call, if it is
     is_repeatable: bool = True  # whether all that it does outside can be undone
     plan: Plan | None = None  # if a file had one for the call
-    binaries: Mapping[str, bytes] = field(default_factory=dict)  # that the file had, by source
+    binaries: Mapping[str, bytes] = field(default_factory=dict)  # the file's binaries, by source
 
     def finds_attribute(self, tensor_views: Sequence[TensorView]) -> bool:
         return any(hasattr(tensor_views[position][2], name) for position, name in self.absent)
 
     def laid_out(self, orders: Iterable[Sequence[int]]) -> Traced:
-        """With the first outputs' axes in these orders in memory."""
+        """The same trace, with the first outputs' axes in these orders in memory."""
         return replace(self, graph=replace(self.graph, orders=dict(enumerate(orders))))
 
 
@@ -96,6 +96,16 @@ class Leaf:
     source: Literal["output", "number", "input", "constant"]
     which: Any
     scalar_type: type | None = None  # of a number that is a NumPy scalar
+
+
+def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
+    """The part of an array's key that a specialization fixes. Its lengths and strides are left to the guards."""
+    layout = layout_of(key)
+    return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
+
+
+def borrowed(arrays: Sequence[Any]) -> list[TensorView]:
+    return [adapter_for(x).borrow(x) for x in arrays]  # type: ignore[union-attr]
 
 
 def layout_symbols(position: int, layout: Layout) -> dict[str, int]:

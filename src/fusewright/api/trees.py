@@ -51,7 +51,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def is_array(value: Any) -> bool:
-    """Traced or real, and whether or not we can use it."""
+    """Whether it is an array, traced or real, even one that fusewright cannot use."""
     return isinstance(value, Array) or type(value) in KNOWN or has_dlpack(type(value))
 
 
@@ -87,13 +87,13 @@ def python_number(value: Any) -> int | float | None:
 
 
 def static_key(value: Any) -> Any:
-    """Equal only for values that would trace alike, unlike 1, 1.0 and True, or 0.0 and -0.0."""
+    """A key that is equal only for values that would trace alike, unlike 1, 1.0 and True, or 0.0 and -0.0."""
     if (children := items(value)) is not None:
         return type(value), tuple((key, static_key(child)) for key, child in children)
     if isinstance(value, float | np.floating | slice):
         return type(value), repr(value)
     if type(value).__hash__ is None or adapter_for(value):
-        raise ArgumentError(f"a static argument must be hashable and no array, got {type(value).__name__}.")
+        raise ArgumentError(f"a static argument must be hashable and not an array, got {type(value).__name__}.")
     return type(value), value
 
 

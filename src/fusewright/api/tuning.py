@@ -24,7 +24,7 @@ from fusewright.runtime.adapters import adapter_for, layout_of
 
 @dataclass(frozen=True)
 class Trial:
-    """One specialization: its time, or why it was refused or found wrong."""
+    """One variant: its time, or why it was refused or found wrong."""
 
     parameters: Mapping[str, Any]
     microseconds: float | None = None
@@ -58,7 +58,7 @@ class Tuned(Wrapper):
         return "\n".join(map(str, self.trials))
 
 
-def _specialization(
+def _variant(
     target: Fusion | Callable[..., Any], schedule: Callable[[Schedule], object], args: tuple[Any, ...]
 ) -> Function:
     if isinstance(target, Function):
@@ -80,7 +80,7 @@ def tune(
 ) -> Tuned:
     """Try `schedule(s, **parameters)` on a fusion or a function, for every combination of the values in `space`.
 
-    Each specialization runs on `args`, is checked against the reference, and is timed. Writes go to private copies.
+    Each variant runs on `args`, is checked against the reference, and is timed. Writes go to private copies.
     """
     from rich.console import Console
     from rich.progress import track
@@ -97,7 +97,7 @@ def tune(
     failed: list[Trial] = []
     for parameters in track(choices, "Tuning", console=Console(stderr=True), disable=not progress):
         try:
-            function = _specialization(target, functools.partial(schedule, **parameters), args)
+            function = _variant(target, functools.partial(schedule, **parameters), args)
             private, times = PrivateCall(function, args, {}), []
             expected = expected or private.expected()
             got = private.run(lambda replay: times.append(stopwatch.microseconds(replay)))  # noqa: B023 (called at once)
@@ -106,6 +106,6 @@ def tune(
         except (ScheduleError, MismatchError) as error:
             failed.append(Trial(parameters, problem=str(error)))
     if not timed:
-        raise ScheduleError("no specialization of the schedule can be used:\n" + "\n".join(map(str, failed)))
+        raise ScheduleError("no variant of the schedule can be used:\n" + "\n".join(map(str, failed)))
     timed.sort(key=lambda entry: entry[0])
     return Tuned(timed[0][2], timed[0][1].parameters, (*(trial for _, trial, _ in timed), *failed))

@@ -1,1 +1,1 @@
-"""Plans as text, as an HTML page, and as a profile."""
+"""Plans as text and as an HTML page."""

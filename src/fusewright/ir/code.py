@@ -73,9 +73,11 @@ class KernelCode:
     reporter: KernelCode | None = None  # a kernel that runs next, and asserts that the scratch records no failure
     waits: bool = False  # it waits for the previous kernel itself, so it can be launched with PDL
 
-    def __post_init__(self) -> None:
-        if isinstance(self.uses_scratch, str):
-            vars(self)["uses_scratch"] = host_text.parse(self.uses_scratch, lambda _: False)
+    @property
+    def clears_scratch(self) -> host.Value:
+        """`uses_scratch`, while that may still be text."""
+        found = self.uses_scratch
+        return host_text.parse(found, lambda _: False) if isinstance(found, str) else found
 
 
 class Transfer(NamedTuple):

@@ -66,6 +66,11 @@ class Guards:
         guards._equal = dict(equalities)
         return guards
 
+    def with_constants(self, constants: Mapping[str, Any]) -> Guards:
+        """A copy that starts by defining these symbols, so that no call needs to give them."""
+        steps: dict[Define | Check, bool] = {Define(name, value): True for name, value in constants.items()}
+        return Guards.restored(steps | self.steps, self.hints, self.per_call, self._equal)
+
     def fork(self) -> Guards:
         twin = self.trial()
         twin.steps = dict(self.steps)

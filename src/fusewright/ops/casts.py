@@ -17,7 +17,7 @@ from fusewright.ops.trace import active_library, guards, operation
 
 __all__ = ["astype", "finfo", "iinfo", "result_type"]
 
-#: Bool, integer and float mix to the later kind.
+#: When kinds are mixed, the result has the one that is latest in this order.
 KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 

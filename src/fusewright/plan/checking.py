@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fusewright import reference
-from fusewright.backends.cuda import driver
+from fusewright.explain.summary import PlanSummary
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import Attention
@@ -21,15 +20,12 @@ from fusewright.runtime import memory
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import Device, concrete
 
-if TYPE_CHECKING:
-    from fusewright.plan.plan import Plan
-
-#: The reference holds several float64 arrays of its largest value's size.
+#: The most elements in a checked value, since the reference holds several float64 arrays of that size.
 MOST_CHECKED = 2**27
 
 
 def compare(graph: Graph, got: Sequence[Values], expected: Sequence[reference.Bounds]) -> None:
-    """The outputs, then the written arrays."""
+    """Raises MismatchError unless each value is within its bounds. Both list the outputs, then the written arrays."""
     names = [*(f"result {i}" for i in range(len(graph.outputs))), *(f"written array {i}" for i in graph.writes)]
     for name, value, want in zip(names, got, expected, strict=True):
         if (wrong := ~want.admits(value)).any():
@@ -44,14 +40,15 @@ def compare(graph: Graph, got: Sequence[Values], expected: Sequence[reference.Bo
 class Witness:
     """One run of a plan, with a copy of what it was given."""
 
-    def __init__(self, plan: Plan, symbols: dict[str, Any], device: Device, pointers: Sequence[int]) -> None:
+    def __init__(self, plan: PlanSummary, symbols: dict[str, Any], device: Device, pointers: Sequence[int]) -> None:
         self.plan, self.symbols, self.device, self._pointers = plan, symbols, device, pointers
         graph = plan._graph
         self.layouts = {at: concrete(graph.inputs[at], symbols, device) for at in sorted(graph.used)}
         self.inputs: dict[int, Values] = {}
 
     def obstacle(self) -> str | None:
-        shapes = (x.attr[0].grid if isinstance(x, Attention) else x.shape for x in toposort(self.plan._graph.results))
+        """Why the run cannot be checked, if it cannot."""
+        shapes = (x.spec.grid if isinstance(x, Attention) else x.shape for x in toposort(self.plan._graph.results))
         largest = max((math.prod(ix.evaluate(x, self.symbols) for x in shape) for shape in shapes), default=0)
         if largest > MOST_CHECKED:
             return f"a value has {largest} elements, and the reference takes {MOST_CHECKED}. Use smaller arrays"
@@ -62,7 +59,7 @@ class Witness:
         return None
 
     def expected(self) -> list[reference.Bounds] | None:
-        """None if a value is bad, which the kernels will report if they need it."""
+        """The reference's bounds. None if it meets a bad value, such as an index, which the kernels will report."""
         self.inputs = {at: memory.download(self._pointers[at], layout) for at, layout in self.layouts.items()}
         every = [self.inputs.get(at, np.zeros(())) for at in range(len(self._pointers))]
         try:
@@ -73,7 +70,7 @@ class Witness:
     def verified(
         self, expected: Sequence[reference.Bounds], run: Run, numbers: Sequence[Any], empty: Empty, stream: int
     ) -> tuple[Any, ...] | None:
-        """Runs over poison. On a mismatch the written arrays get their old values back."""
+        """Runs with poisoned new arrays, and compares. On a mismatch, the written arrays get their old values back."""
         graph, made = self.plan._graph, []
 
         def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
@@ -94,28 +91,3 @@ class Witness:
                 memory.overwrite(self._pointers[at], self.layouts[at], self.inputs[at])
             raise
         return results
-
-
-def checked_at_first(plan: Plan, bound: dict[str, Any], device: Device, run: Run) -> Run:
-    """Until one has passed, each run of the plan is checked. One that a CUDA graph captures cannot be."""
-
-    def checked(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...] | None:
-        if device in plan._checked or (device.kind == "cuda" and driver.is_capturing(device.number, stream)):
-            return run(pointers, numbers, empty, stream)
-        if (symbols := plan._executable.with_numbers(bound, numbers)) is None:
-            return None
-        witness = Witness(plan, symbols, device, pointers)
-        if obstacle := witness.obstacle():
-            warnings.warn(f"fusewright did not check a plan: {obstacle}.", RuntimeWarning, stacklevel=2)
-        if obstacle or (expected := witness.expected()) is None:
-            return run(pointers, numbers, empty, stream)
-        try:
-            results = witness.verified(expected, run, numbers, empty, stream)
-        except MismatchError as mismatch:
-            from fusewright.plan import reproducing  # which imports this module
-
-            raise MismatchError(f"{mismatch} {reproducing.recorded(witness, str(mismatch))}") from None
-        plan._checked.add(device)
-        return results
-
-    return checked

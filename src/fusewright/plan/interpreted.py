@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright.backends.cpu import compiler
+from fusewright.backends.cpu.compiler import INSTALL
 from fusewright.ir import host
 from fusewright.ir.graph import Graph
 from fusewright.reference import interpret
@@ -17,7 +17,7 @@ from fusewright.runtime.memory import HOST, concrete, view
 
 @functools.cache
 def _warn() -> None:
-    message = f"fusewright found no C++ compiler, so CPU arrays run on its slow NumPy reference. {compiler.INSTALL}"
+    message = f"fusewright found no C++ compiler, so CPU arrays run on its slow NumPy reference. {INSTALL}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

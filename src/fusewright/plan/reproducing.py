@@ -1,22 +1,28 @@
-"""A mismatch as a script that needs none of the program that met it, nor its framework."""
+"""FUSEWRIGHT_CHECK=1: checks a plan's first run, and saves a mismatch as a script that needs only fusewright."""
 
 from __future__ import annotations
 
 import math
 import os
 import tempfile
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fusewright.backends.interface import GPU_BACKENDS
+from fusewright.explain.summary import PlanSummary
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.errors import ArgumentError
+from fusewright.ir.errors import ArgumentError, MismatchError
+from fusewright.ir.host import Define
 from fusewright.plan.checking import Witness
-from fusewright.plan.plan import Plan
-from fusewright.plan.saved import archive
+from fusewright.plan.saved import files
+from fusewright.plan.saved.entries import Build, Entry, Weight
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import TensorView, adapter_for
 from fusewright.runtime.adapters.device import placed
+from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import Device, Layout, concrete, find_device
 
 _SCRIPT = '''
@@ -30,15 +36,47 @@ replay(Path(__file__).with_name("mismatch.zip"))
 '''
 
 
-def recorded(witness: Witness, complaint: str) -> str:
-    """Writes the script in a private folder, since its data are the user's. Says where."""
-    plan, writer = witness.plan, archive.Writer()
-    images = {at: writer.add("arrays", memory.image(witness.layouts[at], x)) for at, x in witness.inputs.items()}
-    symbols = {name: value for name, value in witness.symbols.items() if isinstance(value, int | float)}
-    content = plan.kernels, plan._graph, plan._target, plan._executable, symbols, witness.device.kind, images
+def checked_at_first(plan: PlanSummary, passed: set[Device], bound: dict[str, Any], device: Device, run: Run) -> Run:
+    """Checks each run until one has passed on the device. A run that a GPU graph captures cannot be checked."""
+
+    def checked(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> tuple[Any, ...] | None:
+        if device in passed or device.is_capturing(stream):
+            return run(pointers, numbers, empty, stream)
+        if (symbols := plan._executable.with_numbers(bound, numbers)) is None:
+            return None
+        witness = Witness(plan, symbols, device, pointers)
+        if obstacle := witness.obstacle():
+            warnings.warn(f"fusewright did not check a plan: {obstacle}.", RuntimeWarning, stacklevel=2)
+        if obstacle or (expected := witness.expected()) is None:
+            return run(pointers, numbers, empty, stream)
+        try:
+            results = witness.verified(expected, run, numbers, empty, stream)
+        except MismatchError as mismatch:
+            raise MismatchError(f"{mismatch} {_recorded(witness, str(mismatch))}") from None
+        passed.add(device)
+        return results
+
+    return checked
+
+
+def _recorded(witness: Witness, complaint: str) -> str:
+    """Writes the script in a private folder, since its data are the user's, and says where.
+
+    In the file, the call's symbols are constants and its inputs are weights.
+    """
+    plan, executable = witness.plan, witness.plan._executable
+    defined = {step.name for step in executable.guards.steps if isinstance(step, Define)}
+    executable = executable.with_constants({k: x for k, x in witness.symbols.items() if k not in defined})
+    inputs = []
+    for position, buffer in enumerate(plan._graph.inputs):
+        layout = concrete(buffer, witness.symbols, witness.device)
+        image = memory.image(layout, witness.inputs[position]).data if position in witness.inputs else None
+        inputs.append(Weight(layout.dtype, layout.shape, layout.strides, image))
+    build = Build("", plan._target, plan.kernels, executable, {})
+    entry = Entry("mismatch", {"graph": plan._graph, "device": witness.device.kind}, inputs, [build])
     try:
         folder = Path(tempfile.mkdtemp(prefix="fusewright-mismatch-"))
-        writer.write(folder / "mismatch.zip", "mismatch", content)
+        files.write(folder / "mismatch.zip", "mismatch", [entry])
         heading = "".join(f"# {ascii(line)[1:-1]}\n" for line in ("fusewright found:", complaint, repr(plan)))
         (folder / "reproduce.py").write_text(heading + _SCRIPT)
     except (OSError, ArgumentError) as error:
@@ -47,14 +85,15 @@ def recorded(witness: Witness, complaint: str) -> str:
 
 
 def replay(path: str | os.PathLike[str]) -> None:
-    with archive.reading(path, "mismatch") as ((*parts, symbols, kind, names), members):
-        plan, images = Plan(*parts), {at: members[name] for at, name in names.items()}
+    with files.reading(path, "mismatch") as (entry,):
+        (build,), kind = entry.builds, entry.details["device"]
+        plan = PlanSummary(build.kernels, entry.details["graph"], build.target, build.executable)
     print(plan)
-    device = find_device("cuda") if kind == "cuda" else Device(kind)
-    tensor_views: list[TensorView] = []  # which keep the memory
+    device = find_device(kind) if kind in GPU_BACKENDS else Device(kind)
+    tensor_views: list[TensorView] = []  # they keep the memory alive
 
-    def address(image: bytes, layout: Layout) -> int:
-        array = placed(image, layout)
+    def address(image: bytes | memoryview, layout: Layout) -> int:
+        array = placed(bytes(image), layout)
         tensor_views.append(adapter_for(array).borrow(array))  # type: ignore[union-attr]
         return tensor_views[-1][1]
 
@@ -62,9 +101,9 @@ def replay(path: str | os.PathLike[str]) -> None:
         size = math.prod(shape) * dtype.itemsize
         return object(), address(bytes(size), Layout(dt.uint8, (size,), (1,), device, VECTOR_BYTES))
 
-    symbols = plan._executable.match(symbols) or {}
-    inputs = enumerate(concrete(buffer, symbols, device) for buffer in plan._graph.inputs)
-    witness = Witness(plan, symbols, device, [address(images[at], x) if at in images else 0 for at, x in inputs])
-    run, numbers = plan._executable.load(device)(symbols), [symbols[x] for x in plan._executable.signature.numbers]
-    witness.verified(witness.expected() or (), run, numbers, empty, 0)
+    symbols = build.executable.match({}) or {}
+    inputs = zip(entry.weights, plan._graph.inputs, strict=True)
+    pointers = [0 if x.image is None else address(x.image, concrete(buffer, symbols, device)) for x, buffer in inputs]
+    witness = Witness(plan, symbols, device, pointers)
+    witness.verified(witness.expected() or (), build.executable.load(device)(symbols), (), empty, 0)
     print("The kernels agree with the reference here.")

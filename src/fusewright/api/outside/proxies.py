@@ -9,17 +9,29 @@ import builtins
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from fusewright.api.outside import introspection
 from fusewright.api.outside.reads import MISSING
 
-if TYPE_CHECKING:
-    from fusewright.api.outside.sandbox import Sandbox
 
-SANDBOX: ContextVar[Sandbox | None] = ContextVar("fusewright sandbox", default=None)
+class Observer(Protocol):
+    """What traced code asks of the active sandbox."""
+
+    def fail(self, reason: str) -> NoReturn: ...
+    def proxy_of(self, value: Any) -> Any: ...
+    def depend_on(self, setting: Callable[[], Any]) -> Any: ...
+    def get_global(self, real: dict[str, Any], name: str) -> Any: ...
+    def get(self, proxy: Any, name: str) -> Any: ...
+    def get_inherited(self, proxy: Any, name: str, after: type) -> Any: ...
+    def set(self, proxy: Any, name: str, value: Any) -> None: ...
+    def construct(self, proxy: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def call_cached(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+
+SANDBOX: ContextVar[Observer | None] = ContextVar("fusewright sandbox", default=None)
 #: The special methods that are not passed on to the real class.
 _OWN = {
     *("__class__", "__class_getitem__", "__del__", "__delattr__", "__getattr__", "__getattribute__", "__init__"),

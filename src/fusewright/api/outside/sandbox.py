@@ -22,7 +22,7 @@ from fusewright.ops.array import Array
 from fusewright.ops.number import Number
 from fusewright.ops.trace import is_library, users_line
 
-#: A container is copied and guarded item by item, so a longer one is not. A call checks no more guards than the second.
+#: The longest container that is copied and guarded item by item, and the most guards that one call checks.
 MOST_ITEMS, _MOST_GUARDS = 1024, 65536
 _CONTAINERS = (tuple, list, set, frozenset, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 #: Reading an attribute through these runs none of the user's code.
@@ -30,7 +30,7 @@ _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, classmethod, wrappers.Wr
 
 
 class Unguardable(BaseException):
-    """The function must be traced on every call. It is no Exception, so that the user's handlers let it pass."""
+    """The function must be traced on every call. It is not an Exception, so the user's handlers let it pass."""
 
     def __init__(self, reason: str, is_repeatable: bool = False) -> None:
         """A repeatable function only changes outside values, which can be undone."""
@@ -114,7 +114,7 @@ class Sandbox:
         raise self._failure
 
     def watch(self, container: Any, name: str) -> Any:
-        """A private copy, which the function must leave as it is."""
+        """Registers a private copy of a container, which the function must leave as it is."""
         self._copies.append((container, contents(container), name))
         return container
 
@@ -128,7 +128,7 @@ class Sandbox:
     # From a real value to what the function gets
 
     def proxy_of(self, value: Any, name: str | None = None) -> Any:
-        """For a value that is the same on every call."""
+        """What the function gets for a value that is the same object on every call."""
         is_proxied = proxies.is_proxy(value) or type(getattr(value, "__globals__", None)) is proxies.Globals
         if is_proxied or purity.is_pure(value):
             return value
@@ -182,7 +182,7 @@ class Sandbox:
         args, kwargs = trees.map_leaves(lambda x: x.fixed() if isinstance(x, Number) else x, (args, kwargs))
         text = f"{getattr(function, '__name__', 'function')}(...)"
         if not all(map(purity.is_constant, trees.leaves((args, kwargs)))):
-            self.fail(f"it calls the cached `{text}` with an argument that is no constant")
+            self.fail(f"it calls the cached `{text}` with an argument that is not a constant")
         read = functools.partial(function, *args, **kwargs)
         return self.proxy(contextvars.Context().run(read), self.reads.applied(read, text=text))
 
@@ -399,7 +399,7 @@ class Sandbox:
         return value
 
     def set(self, proxy: Any, name: str, value: Any) -> None:
-        """MISSING deletes the attribute."""
+        """Assigns to an attribute. The value MISSING deletes it."""
         real, kind, obstacle = target_of(proxy)
         member, setter = (_class_member(key, None, kind) for key in (name, "__setattr__"))
         if obstacle:

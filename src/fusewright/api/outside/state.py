@@ -53,7 +53,7 @@ class _Place:
         return list(dict.keys(owner)), list(dict.values(owner))
 
     def put(self, key: Any, value: Any) -> None:
-        """MISSING deletes the key."""
+        """Stores a value under the key. The value MISSING deletes the key."""
         owner = self.owner
         if self._attributes is not None or isinstance(owner, type):
             base: Any = type if isinstance(owner, type) else object
@@ -83,7 +83,7 @@ class _Place:
             self.put(key, old.get(key, MISSING))
 
     def rekey(self, replace: Callable[[Any], Any]) -> None:
-        """Tensors may be a dict's keys, or a set's members."""
+        """Replaces a dict's keys or a set's members, which may be tensors."""
         owner = self.owner
         if self.is_namespace or not isinstance(owner, dict | set) or len(owner) > MOST_ITEMS:
             return
@@ -258,7 +258,7 @@ class State:
             )
 
     def _replace(self, is_leaf: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
-        """In all that has changed since the first walk."""
+        """Replaces the leaves in everything that has changed since the first walk."""
         walk = _Walk(is_leaf, replace, follows_code=False)
         walk.seen = {id(place.owner): (place.owner, place.owner) for place in self._walk.places}
         walk.rekey(self._walk.places)

@@ -7,18 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fusewright.explain.summary import Computed, Kernel, PlanSummary
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.nodes import Node, Reduce
-from fusewright.plan.plan import Computed, Kernel, Plan
+from fusewright.ir.nodes import Cast, Field, Node, Pack, Reduce, View
 
-_PLUMBING = frozenset({"broadcast", "permute", "reshape", "slice", "window", "copy", "cast", "tuple", "field"})
 #: More arrays than this, with the same neighbours, are one box.
 _MOST_ALIKE = 4
 
 
 @dataclass(eq=False)
 class Box:
-    """An "echo" stands for a box that is too far away for an arrow."""
+    """An op or an array in the diagram. An "echo" stands for a box that is too far away for an arrow."""
 
     kind: Literal["op", "input", "output", "echo"]
     label: str
@@ -40,7 +39,7 @@ def _shown(computed: Computed) -> tuple[dict[Node, list[Node]], dict[Node, list[
             stands_for[node] = [node] * (node in fusion.reads)
             continue
         stands_for[node] = list(dict.fromkeys(source for arg in node.args for source in stands_for[arg]))
-        is_work = isinstance(node, Reduce) or (node.op not in _PLUMBING and stands_for[node])
+        is_work = isinstance(node, Reduce) or (not isinstance(node, View | Cast | Pack | Field) and stands_for[node])
         if (is_work and node in fusion.labels) or (node in fusion.writes and set(stands_for[node]).isdisjoint(feeds)):
             feeds[node], stands_for[node] = stands_for[node], [node]
     return feeds, {node: [x for x in stands_for[node] if x in feeds] for node in fusion.writes}
@@ -69,7 +68,7 @@ def _grouped(feeds: Mapping[Node, Sequence[Node]], labels: Mapping[Node, str]) -
 
 
 class _Builder:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlanSummary) -> None:
         self.plan, self.boxes = plan, list[Box]()
         self.inputs = {buffer.name: buffer for buffer in plan._executable.inputs}
         self.holders: dict[str, list[Box]] = {}  # what made the value that each buffer holds by now
@@ -104,7 +103,7 @@ class _Builder:
                 stored[fusion.writes[node].name] += (boxes[groups[maker]] for maker in makers)
             own += boxes.values()
         own = own or [Box("op", ", ".join(kernel.ops), kernel=number)]
-        # What no node accounts for, such as a split reduction's partial totals, enters first and leaves last.
+        # What no node accounts for, such as a split reduction's partial sums, enters first and leaves last.
         firsts = [box for box in own if all(source.kernel != number for source in box.sources)]
         written = {buffer.name for buffer in kernel._code.written}
         for name in (name for name in unexplained if name not in written or (name in self.holders and not stored)):
@@ -134,7 +133,7 @@ def _with_alike_arrays_joined(boxes: Sequence[Box]) -> list[Box]:
     return [box for box in boxes if box not in gone]
 
 
-def boxes_of(plan: Plan) -> list[Box]:
+def boxes_of(plan: PlanSummary) -> list[Box]:
     builder = _Builder(plan)
     for number, kernel in enumerate(plan.kernels):
         builder.kernel(number, kernel)

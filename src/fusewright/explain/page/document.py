@@ -17,10 +17,10 @@ from fusewright.explain import units
 from fusewright.explain.page.drawing import drawing
 from fusewright.explain.page.markup import Content, Markup, opening, tag
 from fusewright.explain.page.repeats import folded
-from fusewright.plan.plan import Kernel, Plan, total_time
+from fusewright.explain.summary import Kernel, PlanSummary, total_time
 
 #: A plan, or an op that PyTorch runs and the reason.
-Part: TypeAlias = Plan | tuple[str, str]
+Part: TypeAlias = PlanSummary | tuple[str, str]
 #: Its kind, such as "forward", and its parts in running order.
 Graph: TypeAlias = tuple[str, Sequence[Part]]
 
@@ -32,7 +32,7 @@ _SLOWEST = 8
 class _Entry(NamedTuple):
     """A kernel on the page."""
 
-    plan: Plan
+    plan: PlanSummary
     number: int
     plan_number: int | None  # None if the page is of one plan
     runs: int
@@ -60,7 +60,7 @@ class _Entry(NamedTuple):
         return (self.kernel.microseconds or 0) * self.runs
 
 
-def _entries(runs: Mapping[Plan, int], numbered: bool) -> dict[Plan, list[_Entry]]:
+def _entries(runs: Mapping[PlanSummary, int], numbered: bool) -> dict[PlanSummary, list[_Entry]]:
     hues = (round(_FIRST_HUE + _GOLDEN_ANGLE * step) % 360 for step in itertools.count())
     return {
         plan: [_Entry(plan, at, number if numbered else None, count, next(hues)) for at in range(len(plan.kernels))]
@@ -101,11 +101,11 @@ def _source(kernel: Kernel) -> Content:
     return tag("details", summary, tag("pre", helpers, tabindex=0)) if helpers else None, tag("pre", own, tabindex=0)
 
 
-def _interruptions(graphs: Sequence[Graph]) -> dict[Plan, list[str]]:
+def _interruptions(graphs: Sequence[Graph]) -> dict[PlanSummary, list[str]]:
     """Why each plan's first kernel is apart from what runs before it."""
-    found: dict[Plan, dict[str, None]] = collections.defaultdict(dict)
+    found: dict[PlanSummary, dict[str, None]] = collections.defaultdict(dict)
     for before, part in (pair for _, parts in graphs for pair in itertools.pairwise(parts)):
-        if isinstance(part, Plan) and not isinstance(before, Plan):
+        if isinstance(part, PlanSummary) and not isinstance(before, PlanSummary):
             found[part][f"it follows {before[0]}, which is left to PyTorch: {before[1]}"] = None
     return {plan: list(reasons) for plan, reasons in found.items()}
 
@@ -135,7 +135,7 @@ def _details(entry: _Entry, interruptions: Sequence[str] = ()) -> Markup:
     )
 
 
-def _card(plan: Plan, entries: Sequence[_Entry]) -> Markup:
+def _card(plan: PlanSummary, entries: Sequence[_Entry]) -> Markup:
     number, runs = entries[0].plan_number, entries[0].runs
     count = tag("span", f"runs {runs} times", class_="count") if runs > 1 else None
     return tag(
@@ -148,7 +148,7 @@ def _card(plan: Plan, entries: Sequence[_Entry]) -> Markup:
     )
 
 
-def _plans(entries: Mapping[Plan, Sequence[_Entry]], heading: str) -> Content:
+def _plans(entries: Mapping[PlanSummary, Sequence[_Entry]], heading: str) -> Content:
     key = (
         "Ops of one colour and number are one kernel. Dashed arrows go through memory. "
         "Views, casts and what depends on no array are not drawn."
@@ -176,8 +176,8 @@ def _slowest(entries: Sequence[_Entry]) -> Content:
     )
 
 
-def _steps(part: Part, count: int, entries: Mapping[Plan, Sequence[_Entry]]) -> Iterator[Markup]:
-    if isinstance(part, Plan):
+def _steps(part: Part, count: int, entries: Mapping[PlanSummary, Sequence[_Entry]]) -> Iterator[Markup]:
+    if isinstance(part, PlanSummary):
         for entry in entries.get(part, ()):
             link = tag("a", "graph", href=f"#plan-{entry.plan_number}", aria_label=f"Graph of plan {entry.plan_number}")
             yield tag("li", _row(entry, _plan_chip(entry), _speed(entry)), link)
@@ -187,24 +187,24 @@ def _steps(part: Part, count: int, entries: Mapping[Plan, Sequence[_Entry]]) -> 
         yield tag("li", tag("span", "PyTorch", class_="chip"), text, class_="fallback")
 
 
-def _items(parts: Sequence[Part], entries: Mapping[Plan, Sequence[_Entry]]) -> Iterator[Markup]:
+def _items(parts: Sequence[Part], entries: Mapping[PlanSummary, Sequence[_Entry]]) -> Iterator[Markup]:
     for stretch, count in folded(parts):
-        if len(stretch) == 1 and (count == 1 or not isinstance(stretch[0], Plan)):
+        if len(stretch) == 1 and (count == 1 or not isinstance(stretch[0], PlanSummary)):
             yield from _steps(stretch[0], count, entries)
         else:
             inner = tag("ol", _items(stretch, entries))
             yield tag("li", tag("span", f"{count} times", class_="count"), inner, class_="repeat")
 
 
-def _order(kind: str, parts: Sequence[Part], entries: Mapping[Plan, Sequence[_Entry]]) -> Markup:
+def _order(kind: str, parts: Sequence[Part], entries: Mapping[PlanSummary, Sequence[_Entry]]) -> Markup:
     figures = ", ".join(f"{figure} {name}" for name, figure in _figures(parts).items())
     summary = tag("summary", tag("strong", f"{kind.capitalize()} graph"), " ", tag("span", figures, class_="aside"))
     return tag("details", summary, tag("ol", _items(parts, entries)), class_="card order", open="")
 
 
 def _figures(parts: Sequence[Part]) -> dict[str, str]:
-    kernels = [kernel for part in parts if isinstance(part, Plan) for kernel in part.kernels]
-    left, time = sum(not isinstance(part, Plan) for part in parts), total_time(kernels)
+    kernels = [kernel for part in parts if isinstance(part, PlanSummary) for kernel in part.kernels]
+    left, time = sum(not isinstance(part, PlanSummary) for part in parts), total_time(kernels)
     figures = {
         "launch" if len(kernels) == 1 else "launches": str(len(kernels)),
         "moved": units.size(sum(kernel.bytes_moved for kernel in kernels)),
@@ -215,7 +215,7 @@ def _figures(parts: Sequence[Part]) -> dict[str, str]:
 
 
 def _header(title: str, parts: Sequence[Part]) -> Markup:
-    plans = [part for part in parts if isinstance(part, Plan)]
+    plans = [part for part in parts if isinstance(part, PlanSummary)]
     ceilings = {f"ceiling for {x._target}": units.rate(x._ceiling, "B") for x in plans if x._ceiling}
     tiles = (tag("div", tag("dt", name), tag("dd", figure)) for name, figure in (_figures(parts) | ceilings).items())
     note = (
@@ -255,14 +255,14 @@ def _document(title: str, parts: Sequence[Part], details: Content, *sections: Co
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def of_plan(plan: Plan) -> str:
+def of_plan(plan: PlanSummary) -> str:
     entries = _entries({plan: 1} if plan.kernels else {}, numbered=False)
     return _document(plan._title or "Plan", [plan], map(_details, entries.get(plan, ())), _plans(entries, "Graph"))
 
 
 def of_graphs(title: str, graphs: Sequence[Graph]) -> str:
     parts = [part for _, own in graphs for part in own]
-    runs = collections.Counter(part for part in parts if isinstance(part, Plan) and part.kernels)
+    runs = collections.Counter(part for part in parts if isinstance(part, PlanSummary) and part.kernels)
     entries = _entries(runs, numbered=True)
     every = [entry for own in entries.values() for entry in own]
     order = (tag("h2", "Running order"), [_order(kind, own, entries) for kind, own in graphs]) if graphs else None

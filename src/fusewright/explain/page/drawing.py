@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from fusewright.explain.page.diagram import Box, boxes_of
 from fusewright.explain.page.layout import ROW, Spot, lay_out
 from fusewright.explain.page.markup import Markup, tag
-from fusewright.plan.plan import Plan
+from fusewright.explain.summary import PlanSummary
 
 #: In pixels. The style sheet's fonts are monospaced, so the widths of texts are known here.
 _HEIGHT, _MARGIN, _PADDING, _LETTER, _SMALL_LETTER = 30, 6, 10, 7.3, 6.1
@@ -55,7 +55,7 @@ def _port(spot: Spot, neighbour: Spot, neighbours: Sequence[Spot]) -> float:
 
 
 def _arrow(route: Sequence[Spot]) -> tuple[Markup, int | None]:
-    """With the kernel that it stays inside, if it does."""
+    """An arrow, with the number of the kernel that it stays inside, if it does."""
     start, *between, end = route
     assert start.box and end.box
     points = [(_port(start, route[1], start.below), _top(start) + _HEIGHT)]
@@ -69,7 +69,7 @@ def _arrow(route: Sequence[Spot]) -> tuple[Markup, int | None]:
     return tag("g", tag("path", d=line), head, class_="stored" if kernel is None else "fused"), kernel
 
 
-def drawing(plan: Plan, controls: Sequence[Mapping[str, object]]) -> Markup:
+def drawing(plan: PlanSummary, controls: Sequence[Mapping[str, object]]) -> Markup:
     """`controls` has the attributes of each kernel's group."""
     layout = lay_out(boxes_of(plan), _width)
     shapes: dict[int | None, list[Markup]] = defaultdict(list)

@@ -14,16 +14,16 @@ from fusewright.explain.page.diagram import Box
 
 ROW = 58
 _GAP, _LANE, _PAGE_WIDTH = 14, 4, 860
-#: In rows. Longer arrows would run beside each other down the whole of a deep graph.
+#: The longest arrow, in rows. Longer ones would run beside each other down the whole of a deep graph.
 _LONGEST = 8
 _SWEEPS = 4
-#: Each row moves so much of the way to the middle at each sweep, or a deep graph would drift to one side.
+#: In each pass, a row moves this fraction of the way to the middle, or a deep graph would drift to one side.
 _GRAVITY = 0.15
 
 
 @dataclass(eq=False)
 class Spot:
-    """The middle of a box, or with none a point that an arrow passes."""
+    """The middle of a box, or, if `box` is None, a point that an arrow passes through."""
 
     box: Box | None
     row: int
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 def _rows(boxes: Sequence[Box]) -> dict[Box, int]:
-    """Each box as early as it can be; then later, where that shortens more arrows than it lengthens."""
+    """Each box's row: the earliest possible, or a later one if that shortens more arrows than it lengthens."""
     order = list(graphlib.TopologicalSorter({box: box.sources for box in boxes}).static_order())
     rows: dict[Box, int] = {}
     readers = defaultdict(list)
@@ -60,7 +60,7 @@ def _echo(box: Box) -> Box:
 
 
 def _parts(spots: Sequence[Spot]) -> Iterator[list[Spot]]:
-    """The connected ones, each in the order of a walk, which starts neighbours off near each other."""
+    """The connected components, each in the order of a walk, so that neighbours start near each other."""
     seen: set[Spot] = set()
     for start in spots:
         part, waiting = [], [start]
@@ -74,12 +74,12 @@ def _parts(spots: Sequence[Spot]) -> Iterator[list[Spot]]:
 
 
 def _distance(a: Spot, b: Spot) -> float:
-    """The least, between neighbours' middles."""
+    """The least distance between the middles of two neighbours."""
     return (a.width + b.width) / 2 + (_GAP if a.box or b.box else _LANE)
 
 
 def _spread(row: Sequence[Spot], wanted: Mapping[Spot, float]) -> None:
-    """As near to where they want to be as their order and widths allow: runs that would overlap move as one."""
+    """Moves spots as near their wanted places as their order and widths allow. Runs that would overlap move as one."""
     offsets = [0.0, *itertools.accumulate(itertools.starmap(_distance, itertools.pairwise(row)))]
     runs: list[tuple[float, int]] = []  # the sum of the wanted starts, and how many there are
     for spot, offset in zip(row, offsets, strict=True):

@@ -17,7 +17,7 @@ def _count(items: Sequence[T], start: int, period: int) -> int:
 
 
 def folded(items: Sequence[T]) -> Iterator[tuple[Sequence[T], int]]:
-    """Stretches, each with how often it comes in a row. At each place, the one that leaves out the most is taken."""
+    """The list as stretches, each with its count of repeats. At each place, it takes the one that folds most items."""
     start = 0
     while start < len(items):
         periods = range(1, max(1, min(_LONGEST, (len(items) - start) // 2)) + 1)

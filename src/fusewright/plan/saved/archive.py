@@ -1,25 +1,33 @@
-"""The file: a zip of one JSON document, with the binaries and arrays that it names."""
+"""The container: a zip file whose binary members can also be found without understanding zip.
+
+Such a member, a blob, is stored uncompressed at a multiple of 64 bytes. A `_PLACE` is its offset in the file, its size
+and its CRC-32. The zip's comment, which is the last 40 bytes of the file, holds the magic bytes, the format's version,
+and the place of the index. The index is an array of the places of all other blobs.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import os
+import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 from fusewright.explain import units
-from fusewright.ir.errors import ArgumentError, FusewrightError
+from fusewright.ir.errors import ArgumentError
 from fusewright.ir.limits import MOST_FILE_BYTES, MOST_PLAN_BYTES
-from fusewright.plan.saved.encoding import Decoder, Encoder
 from fusewright.system.files import replacing
 
-#: Raise it with any change to what is written, keep a file of the old one in the tests, and go on reading that.
-VERSION = 1
-_DOCUMENT = "document.json"
+#: Raise it with any change to what is written, keep a file of the old format in the tests, and go on reading that.
+VERSION = 2
+DOCUMENT = "document.json"
+_HEADER = b"FWPLAN\r\n" + VERSION.to_bytes(8, "little")
+_PLACE = struct.Struct("<QQQ")
+_ALIGNMENT = 64
+#: The bytes of a zip member's local header with its zip64 sizes, and the id of the extra field that pads it.
+_LOCAL_HEADER_BYTES, _PADDING_ID = 30 + 20, 0xD935
 
 
 def _require_within_limits(name: str, sizes: Mapping[str, int]) -> None:
@@ -32,64 +40,55 @@ def _require_within_limits(name: str, sizes: Mapping[str, int]) -> None:
             )
 
 
-class Writer:
-    def __init__(self) -> None:
-        self._members: dict[str, Any] = {}
+def write(path: str | os.PathLike[str], document: bytes, blobs: Mapping[str, bytes | memoryview]) -> None:
+    """The blobs are by member name, in the index's order. No member has a date, so equal plans give equal files."""
+    _require_within_limits(os.fspath(path), {name: len(data) for name, data in {DOCUMENT: document, **blobs}.items()})
+    with replacing(Path(path).resolve()) as file, zipfile.ZipFile(file, "w") as archive:
 
-    def add(self, folder: str, content: Any) -> str:
-        """Gives the name of these bytes, among the "binaries" or the "arrays"."""
-        name = f"{folder}/{hashlib.sha256(content).hexdigest()[:32]}"
-        self._members[name] = content
-        return name
+        def stored(name: str, data: bytes | memoryview) -> bytes:
+            info, padding = zipfile.ZipInfo(name), -(file.tell() + _LOCAL_HEADER_BYTES + len(name) + 4) % _ALIGNMENT
+            info.extra = struct.pack(f"<HH{padding}x", _PADDING_ID, padding)
+            with archive.open(info, "w", force_zip64=True) as member:
+                offset = file.tell()
+                member.write(data)
+            info.extra = b""  # the central directory needs no padding
+            return _PLACE.pack(offset, len(data), info.CRC)
 
-    def write(self, path: str | os.PathLike[str], kind: str, content: Any) -> None:
-        encode = Encoder()
-        document = {"format": f"fusewright {kind}", "version": VERSION, "content": encode(content)}
-        text = json.dumps(document | {"table": encode.table}, separators=(",", ":"))
-        members = {_DOCUMENT: text.encode(), **self._members}
-        _require_within_limits(os.fspath(path), {name: len(content) for name, content in members.items()})
-        with replacing(Path(path).resolve()) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, data in members.items():  # with no date, so that the same plan makes the same file
-                method = zipfile.ZIP_STORED if name.startswith("arrays/") else zipfile.ZIP_DEFLATED
-                archive.writestr(zipfile.ZipInfo(name), memoryview(data), method)
+        archive.writestr(zipfile.ZipInfo(DOCUMENT), document, zipfile.ZIP_DEFLATED)
+        archive.comment = _HEADER + stored("index", b"".join([stored(*blob) for blob in blobs.items()]))
 
 
-def _members(file: Any, name: str) -> dict[str, bytes]:
-    """Sizes are checked before anything is unpacked, and no more than those is."""
-    _require_within_limits(name, {"arrays/": os.fstat(file.fileno()).st_size})
-    with zipfile.ZipFile(file) as archive:
-        listed = {info.filename: info for info in archive.infolist()}
-        _require_within_limits(name, {member: info.file_size for member, info in listed.items()})
-        members = {}
-        for member, info in listed.items():
-            is_array = member.startswith("arrays/")
-            if info.compress_type != zipfile.ZIP_STORED and (is_array or info.compress_type != zipfile.ZIP_DEFLATED):
-                raise ValueError(f"{member} was packed again")
-            with archive.open(info) as packed:
-                members[member] = packed.read(info.file_size + 1)
-        return members
+class Reader:
+    """Sizes are checked before anything is unpacked, and nothing is unpacked beyond its stated size."""
 
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        _require_within_limits(name, {"arrays/": self._size})
+        self._zip = zipfile.ZipFile(file)
+        _require_within_limits(name, {info.filename: info.file_size for info in self._zip.infolist()})
 
-@contextlib.contextmanager
-def reading(path: str | os.PathLike[str], kind: str) -> Iterator[tuple[Any, dict[str, bytes]]]:
-    """The content, and the members by name. Whatever goes wrong inside is put down to the file."""
-    name = os.fspath(path)
-    with open(name, "rb") as file:
-        try:
-            members = _members(file, name)
-            document = json.loads(members[_DOCUMENT])
-            if document["format"] != f"fusewright {kind}":
-                raise ValueError(f"it is a {document['format']!r}")
-            if document["version"] != VERSION:
-                raise ArgumentError(
-                    f"{name!r} is in format {document['version']!r}, and this fusewright reads format {VERSION}. "
-                    "Upgrade fusewright."
-                )
-            yield Decoder(document["table"])(document["content"]), members
-        except (FusewrightError, MemoryError):
-            raise
-        except Exception as error:  # zipfile, zlib and json have a dozen kinds between them
-            raise ArgumentError(
-                f"{name!r} is not a saved {kind}, or is damaged ({type(error).__name__}: {str(error)[:200]}). "
-                "Save it again."
-            ) from error
+    def member(self, name: str) -> bytes:
+        info, is_array = self._zip.getinfo(name), name.startswith("arrays/")
+        if info.compress_type != zipfile.ZIP_STORED and (is_array or info.compress_type != zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} was packed again")
+        with self._zip.open(info) as packed:
+            return packed.read(info.file_size + 1)
+
+    def blobs(self) -> list[bytes]:
+        """It finds them through the index, as a reader that knows nothing of zip would."""
+        self._file.seek(-len(_HEADER) - _PLACE.size, os.SEEK_END)
+        if self._file.read(len(_HEADER)) != _HEADER:
+            raise ValueError("it was cut short or packed again")
+        places = list(_PLACE.iter_unpack(self._blob(*_PLACE.unpack(self._file.read()))))
+        if sum(size for _, size, _ in places) > self._size:
+            raise ValueError("its blobs overlap")
+        return [self._blob(*place) for place in places]
+
+    def _blob(self, offset: int, size: int, checksum: int) -> bytes:
+        if offset % _ALIGNMENT or offset + size > self._size:
+            raise ValueError(f"no blob of {size} bytes can be at offset {offset}")
+        self._file.seek(offset)
+        data = self._file.read(size)
+        if zlib.crc32(data) != checksum:
+            raise ValueError(f"the blob at offset {offset} has a wrong checksum")
+        return data

@@ -1,57 +1,78 @@
-"""The IR as JSON, and back. Saved files depend on every name here, and on the fields of the records.
+"""Graphs, guards and plain data as JSON, and back. Saved files depend on every tag and key here, and on no class name.
 
-A tuple is an array, and any other value that JSON lacks is an object with one key, its tag. What may be met twice is
-in a table, as {"at": row}. A row refers only to earlier ones, so a deep graph needs no deep recursion.
+A tuple is an array, and any other value that JSON lacks is an object with one key, its tag. What may occur twice is in
+a table, and appears as {"at": row}. A row refers only to earlier rows, so a deep graph needs no deep recursion.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fusewright.backends.cuda.targets import cuda_target
-from fusewright.ir import attention, code, errors, host, host_text, nodes
+from fusewright.ir import attention, host, nodes
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, Transfer
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Node, Primitive, untyped_node
-from fusewright.ir.target import Target
+from fusewright.ir.nodes import Node, Primitive
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
-from fusewright.plan.plan import Kernel
-from fusewright.runtime.executable import Executable, Launch, Signature
+from fusewright.plan.saved.tables import ERROR_CODES
+from fusewright.runtime.executable import Signature
 
-#: Each record's tag in a file. A class can be renamed, and its tag cannot.
-RECORDS: dict[str, Any] = {
-    "Graph": Graph, "Buffer": Buffer, "Define": host.Define, "Check": host.Check, "FloatSymbol": host.FloatSymbol,
-    "Signature": Signature, "Reduction": nodes.Reduction,
-    "Product": nodes.MatmulSpec, "Convolution": nodes.Convolution, "Failure": nodes.Failure, "InOrder": nodes.InOrder,
-    "Sweep": attention.AttentionSpec, "Result": attention.Result, "Executable": Executable, "Launch": Launch,
-    "KernelCode": code.KernelCode, "Argument": code.Argument, "TensorMap": code.TensorMap, "Target": Target,
-    "Kernel": Kernel, "Cost": Cost, "Transfer": Transfer,
+#: For each tag, the class and the keys of its fields, in the class's order. These are the nodes that a trace can make.
+NODES: dict[str, tuple[Any, str]] = {
+    "input": (nodes.Input, "position"), "scalar": (nodes.Scalar, "symbol"), "constant": (nodes.Constant, "data"),
+    "iota": (nodes.Iota, "axis"), "map": (nodes.Map, "primitive"), "cast": (nodes.Cast, ""),
+    "bitcast": (nodes.Bitcast, ""), "check": (nodes.Check, "failure"), "pack": (nodes.Pack, ""),
+    "field": (nodes.Field, "position"), "broadcast": (nodes.Broadcast, ""), "permute": (nodes.Permute, "axes"),
+    "reshape": (nodes.Reshape, ""), "slice": (nodes.Slice, "starts steps"), "copy": (nodes.Copy, "tag"),
+    "pad": (nodes.Pad, "starts"), "gather": (nodes.Gather, ""), "scatter": (nodes.Scatter, "mode"),
+    "reduce": (nodes.Reduce, "reduction"), "matmul": (nodes.Matmul, "spec"), "conv": (nodes.Conv, "spec"),
+    "attention": (attention.Attention, "spec result"), "given": (attention.Given, "name"),
+    "element": (attention.Element, "array"),
 }  # fmt: skip
-_TAGS = {kind: tag for tag, kind in RECORDS.items()}
-#: The fields whose keys in a file differ from their names.
-_KEYS = {"split_k": "parts", "split_kv": "parts", "window": "band", "block_mask": "squares"}
-_KEYS |= {"sm_count": "processors", "warp_size": "warp"}
-#: A kernel is saved without its schedule, its part of the graph, and its times.
-_UNSAVED = dict.fromkeys(("_schedule", "_number", "microseconds", "share_of_ceiling")) | {"_computed": ()}
+RECORDS: dict[str, tuple[Any, str]] = {
+    **{tag: (kind, f"args shape dtype {keys}") for tag, (kind, keys) in NODES.items()},
+    "graph": (Graph, "inputs outputs writes labels orders stored"),
+    "buffer": (Buffer, "name dtype shape strides alignment space spare"),
+    "reduction": (nodes.Reduction, "combine identity axes"),
+    "failure": (nodes.Failure, "error message"),
+    "matmul_spec": (nodes.MatmulSpec, "tf32 grouped split_k"),
+    "conv_spec": (nodes.Convolution, "computes strides padding dilations groups tf32"),
+    "attention_spec": (
+        attention.AttentionSpec,
+        "grid group lengths starts pages window mask block_mask side logit gain results joined split_kv",
+    ),
+    "attention_result": (attention.Result, "kind dtype value finish operand"),
+    "signature": (Signature, "numbers reported"),
+    "define": (host.Define, "name value"),
+    "guard": (host.Check, "condition"),
+    "float_symbol": (host.FloatSymbol, "name"),
+    "cost": (Cost, "transfers multiply_adds counts_masked"),
+    "transfer": (Transfer, "accessed size itemsize"),
+}
+_TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
 _DTYPES = {dtype.name: dtype for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values())}
-_ERRORS = {kind.__name__: kind for kind in errors.FusewrightError.__subclasses__()}
 _VARIANT_NAMES = {primitive: name for name, primitive in VARIANTS.items()}
 _LONG_TEXT = 64
 
 
-def fields(kind: Any) -> dict[str, str]:
-    """A record's attributes, by their names in a file."""
-    names = kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
-    saved = (x for x in names if (kind is not Kernel or x not in _UNSAVED) and not x.startswith("has_"))
-    return {_KEYS.get(name, name.lstrip("_")): name for name in saved}
+def identifier(name: str) -> str:
+    """The name of a symbol, buffer or kernel, which may appear in generated source."""
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError(f"{name!r} is not a name")
+    return name
+
+
+def _fields(value: Any) -> Sequence[Any]:
+    if isinstance(value, Node):
+        return value.args, value.shape, value.dtype, *value.parameters
+    return value if isinstance(value, tuple) else [getattr(value, field.name) for field in dataclasses.fields(value)]
 
 
 class Encoder:
@@ -63,17 +84,16 @@ class Encoder:
         if isinstance(value, Node) and value not in self._rows:
             for node in toposort([value], self._rows):
                 self._shared(node)
-        if isinstance(value, Node | ix.Expr | Buffer | code.KernelCode | Target):
-            return self._shared(value)
-        return self._shared(value) if isinstance(value, str) and len(value) > _LONG_TEXT else self._spelled(value)
+        is_shared = isinstance(value, Node | ix.Expr | Buffer) or (isinstance(value, str) and len(value) > _LONG_TEXT)
+        return self._shared(value) if is_shared else self._tagged(value)
 
     def _shared(self, value: Any) -> Any:
         if value not in self._rows:
-            self.table.append(self._spelled(value))
+            self.table.append(self._tagged(value))
             self._rows[value] = len(self.table) - 1
         return {"at": self._rows[value]}
 
-    def _spelled(self, value: Any) -> Any:
+    def _tagged(self, value: Any) -> Any:
         match value:
             case None | bool() | str():
                 return value
@@ -87,28 +107,25 @@ class Encoder:
                 return {"dtype": value.name}
             case Primitive():
                 return {"primitive": value.name if PRIMITIVES[value.name] is value else _VARIANT_NAMES[value]}
-            case type() if value in _ERRORS.values():
-                return {"error": value.__name__}
-            case Node():
-                return {"node": self((value.op, value.args, value.shape, value.dtype, value.attr))}
+            case type():
+                return {"error": ERROR_CODES[value]}
             case ix.Expr():
                 return {"polynomial": self(value.terms)}
             case ix.Atom():
                 return {"atom": self((value.op, value.name, value.args, value.bound, value.least))}
+            case host.Apply():
+                return {"apply": self((value.operator.code, *value.args))}
             case Guards():
                 return {"guards": self((value.steps, value.hints, sorted(value.per_call), value.equalities))}
-            case host.Apply():
-                return {"apply": self((value.operator.code, value.args))}
             case dict():
                 return {"dict": self(tuple(value.items()))}
-        kind = type(value)
-        if kind in (tuple, list, range):
+            case Graph():
+                value = value.rewritten(lambda node: node)  # drops the labels of dead nodes
+        if type(value) in (tuple, list, range):
             return list(map(self, value))
-        if kind not in _TAGS:
-            raise AssertionError(f"a {kind.__name__} has no form in a file")
-        if kind is Graph:  # whose labels include those of dead nodes
-            value = value.rewritten(lambda node: node)
-        return {_TAGS[kind]: {key: self(getattr(value, name)) for key, name in fields(kind).items()}}
+        assert type(value) in _TAGS, f"a {type(value).__name__} has no form in a file"
+        tag = _TAGS[type(value)]
+        return {tag: dict(zip(RECORDS[tag][1].split(), map(self, _fields(value)), strict=True))}
 
 
 def _primitive(name: str) -> Primitive:
@@ -117,51 +134,51 @@ def _primitive(name: str) -> Primitive:
     return found
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+def _atom(parts: Any) -> ix.Atom:
+    """A saved atom is a symbol, or a quotient or remainder of two indices. It is never a loop variable."""
+    op, name, args, bound, least = parts
+    is_division = op in ("//", "%") and len(args) == 2 and all(isinstance(x, int | ix.Expr) for x in args)
+    if bound is not None or not (is_division or (not op and not args and identifier(name))):
+        raise ValueError(f"{parts} is not a size")
+    return ix.Atom(op, name, args, None, least)
+
+
+READERS: dict[str, Callable[[Any], Any]] = {
     "float": float.fromhex,
     "bytes": bytes.fromhex,
     "dtype": _DTYPES.__getitem__,
     "primitive": _primitive,
-    "error": _ERRORS.__getitem__,
-    "node": lambda parts: untyped_node(*parts),
+    "error": {code: error for error, code in ERROR_CODES.items()}.__getitem__,
     "polynomial": ix.Expr,
-    "atom": lambda parts: ix.Atom(*parts),
+    "atom": _atom,
+    "apply": lambda parts: host.OPERATORS[parts[0]](*parts[1:]),
     "guards": lambda parts: Guards.restored(*parts),
-    "apply": lambda parts: host.OPERATORS[parts[0]](*parts[1]),
     "dict": dict,
 }
 
 
-class Decoder:
-    def __init__(self, table: Sequence[Any]) -> None:
-        self._rows: list[Any] = []
-        for row in table:
-            self._rows.append(self(row))
+def decoded(
+    document: Mapping[str, Any],
+    readers: Mapping[str, Callable[[Any], Any]] = READERS,
+    records: Mapping[str, tuple[Any, str]] = RECORDS,
+) -> Any:
+    """The document's content. An older format brings its own tags."""
+    rows: list[Any] = []
 
-    def __call__(self, item: Any) -> Any:
+    def decode(item: Any) -> Any:
         if not isinstance(item, dict):
-            return tuple(map(self, item)) if isinstance(item, list) else item
+            return tuple(map(decode, item)) if isinstance(item, list) else item
         ((tag, content),) = item.items()
         if tag == "at":
-            return self._rows[content]
-        if tag in _READERS:
-            return _READERS[tag](self(content))
-        if tag == "Assumptions":
-            hints = self(content["typical"])
-            steps = {}
-            for name, text, is_needed in self(content["steps"]):
-                value = host_text.parse(text, lambda name: isinstance(hints.get(name), float))
-                steps[host.Define(name, value) if name else host.Check(value)] = is_needed
-            return steps, hints, self(content["per_call"]), self(content["equal"])
-        if tag == "Argument" and "source" in content:
-            return code.Argument(self(content["source"]), content["code"])
-        if tag == "Signature":
-            reported = (
-                host_text.parse(x, lambda _: False) if isinstance(x, str) else x for x in self(content["reported"])
-            )
-            return Signature(self(content["numbers"]), tuple(reported))
-        kind = RECORDS[tag]
-        given = {name: self(content[key]) for key, name in fields(kind).items()}
-        if kind is Target and given["kind"] == "cuda":
-            return cuda_target(given["arch"], given["sm_count"], given["shared_bytes"])
-        return kind(**given, **(_UNSAVED if kind is Kernel else {}))
+            return rows[content]
+        if tag in readers:
+            return readers[tag](decode(content))
+        make, keys = records[tag]
+        made = make(*(decode(content[key]) for key in keys.split()))
+        if isinstance(made, Buffer):
+            identifier(made.name)
+        return made
+
+    for row in document["table"]:
+        rows.append(decode(row))
+    return decode(document["content"])

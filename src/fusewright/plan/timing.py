@@ -17,10 +17,10 @@ from fusewright.ops.pointwise import mapped
 from fusewright.plan.build import build_plan
 from fusewright.plan.plan import Plan
 from fusewright.runtime import memory, stopwatch
-from fusewright.runtime.executable import Empty, Signature
+from fusewright.runtime.executable import Empty, Executable, Signature
 from fusewright.runtime.memory import Device, concrete
 
-#: Of float32, in each of two arrays, which together are ten times an H100's cache.
+#: The float32 elements in each of two arrays. Together they are 512 MiB, ten times a large GPU's L2 cache.
 _STREAMED = 1 << 26
 _ceilings: dict[Device, float] = {}
 
@@ -37,7 +37,7 @@ class Bench(NamedTuple):
 
 
 def ceiling(bench: Bench) -> float:
-    """Bytes a microsecond, measured once for each device."""
+    """The bandwidth of a streaming kernel in bytes a microsecond, measured once for each device."""
     device, empty, stream = bench
     if device not in _ceilings:
         negated = mapped("negative", Input((), (_STREAMED,), dt.float32, 0))
@@ -49,7 +49,7 @@ def ceiling(bench: Bench) -> float:
         def forwards() -> None:
             run([source[1]], (), lambda *_: dest, stream)
 
-        # Both are written first: pages that never were are all one page of zeros, which stays in the cache.
+        # Both are written first: pages that were never written all map to one page of zeros, which stays in the cache.
         run([dest[1]], (), lambda *_: source, stream)
         time = stopwatch.microseconds(stopwatch.Replay(forwards, lambda: None, device, stream))
         _ceilings[device] = plan.kernels[0].bytes_moved / time
@@ -82,7 +82,7 @@ def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: 
             for start, (_, copy), size in saved:
                 memory.copy(start, copy, size, device)
 
-        alone = replace(executable, inputs=tuple(buffers.values()), outputs=(), temporaries=(), launches=(launch,))
+        alone = Executable(executable.guards, executable.signature, tuple(buffers.values()), (), (), (launch,))
         addresses = [places[name][1] for name in buffers]
         run = functools.partial(alone.load(device, binaries)(symbols), addresses, numbers, empty, stream)
         yield stopwatch.microseconds(stopwatch.Replay(run, reset, device, stream))
@@ -90,7 +90,7 @@ def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: 
 
 
 def timed(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: Bench) -> Plan:
-    """A copy with one call's sizes and times. The inputs at `pointers` are written as by that call."""
+    """A copy of the plan with one call's sizes and times. The inputs at `pointers` are written as by that call."""
     value = functools.partial(ix.evaluate, values=symbols)
     if not plan.kernels:
         return plan._timed((), symbols, None)

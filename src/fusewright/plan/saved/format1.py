@@ -1,0 +1,115 @@
+"""Reads format 1: one JSON document, whose guards and kernel arguments are Python text that is parsed, never run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusewright.backends.interface import backend
+from fusewright.explain.summary import Kernel
+from fusewright.ir import attention, host, nodes
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import SLOT_FORMATS, Argument, Cost, KernelCode, TensorMap, Transfer
+from fusewright.ir.graph import Graph
+from fusewright.ir.guards import Guards
+from fusewright.ir.host_text import parse
+from fusewright.plan.saved import encoding
+from fusewright.plan.saved.encoding import identifier
+from fusewright.plan.saved.entries import Build, Entry, Weight
+from fusewright.plan.saved.tables import ERROR_CODES
+from fusewright.runtime.executable import Executable, Launch, Signature
+
+_CODE_KEYS = "source target buffers written arguments blocks cluster threads shared_bytes failures maps scratch"
+
+
+def _node(parts: Any) -> Any:
+    op, args, shape, dtype, attr = parts
+    kind, keys = encoding.NODES[{"tuple": "pack", "sweep": "attention"}.get(op, op)]
+    count = len(keys.split())
+    return kind(args, shape, dtype, *(attr if count > 1 else [attr] * count))
+
+
+def _expression(text: str, hints: Mapping[str, Any]) -> host.Value:
+    return parse(text, lambda name: isinstance(hints.get(name), float))
+
+
+def _guards(texts: Any, hints: Mapping[str, Any], per_call: Sequence[str], equalities: Any) -> Guards:
+    steps: dict[host.Define | host.Check, bool] = {}
+    for name, text, is_needed in texts:
+        value = _expression(text, hints)
+        if name and isinstance(value, host.Apply) and value.operator is host.power and type(hints[name]) is float:
+            value = host.power(host.multiply(value.args[0], 1.0), value.args[1])  # as in 2 ** -1
+        step = host.Define(identifier(name), value) if name else host.Check(value)
+        steps[step] = is_needed or steps.get(step, False)
+    return Guards.restored(steps, hints, per_call, equalities)
+
+
+def _signature(texts: tuple[Any, Any], guards: Guards) -> Signature:
+    numbers, reported = texts
+    return Signature(numbers, tuple(_expression(text, guards.hints) for text in reported))
+
+
+def _argument(text: str, slot: str) -> Argument:
+    dtype = {code: dtype for dtype, code in SLOT_FORMATS.items()}[slot]
+    return Argument(parse(text, lambda _: dtype.kind == "f"), dtype)
+
+
+def _code(uses_scratch: str, waits: bool, name: str, *others: Any) -> KernelCode:
+    given = dict(zip(_CODE_KEYS.split(), others, strict=True))
+    return KernelCode(identifier(name), **given, uses_scratch=parse(uses_scratch, lambda _: False), waits=waits)
+
+
+def _kernel(name: str, source: str, ops: Any, moved: int, pattern: str, why: Any, code: Any, cost: Cost) -> Kernel:
+    return Kernel(name, source, ops, moved, pattern, why, code, None, None, cost)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = encoding.READERS | {
+    "node": _node,
+    "guards": lambda guards: guards,
+    "error": {error.__name__: error for error in ERROR_CODES}.__getitem__,
+}
+_RECORDS: dict[str, tuple[Any, str]] = {
+    "Graph": (Graph, "inputs outputs writes labels orders stored"),
+    "Buffer": (Buffer, "name dtype shape strides alignment space spare"),
+    "Assumptions": (_guards, "steps typical per_call equal"),
+    "Signature": (lambda *texts: texts, "numbers reported"),
+    "Reduction": (nodes.Reduction, "combine identity axes"),
+    "Product": (nodes.MatmulSpec, "tf32 grouped parts"),
+    "Convolution": (nodes.Convolution, "makes strides padding dilations groups tf32"),
+    "Failure": (nodes.Failure, "error message"),
+    "Sweep": (
+        attention.AttentionSpec,
+        "grid group lengths starts pages band mask squares side logit gain results joined parts",
+    ),
+    "Result": (attention.Result, "kind dtype value finish factor"),
+    "Executable": (
+        lambda guards, texts, *others: Executable(guards, _signature(texts, guards), *others),
+        "guards signature inputs outputs temporaries launches",
+    ),
+    "Launch": (Launch, "code work"),
+    "KernelCode": (_code, f"uses_scratch waits name {_CODE_KEYS}"),
+    "Argument": (_argument, "source code"),
+    "TensorMap": (TensorMap, "buffer offset shape strides box tf32"),
+    "Target": (lambda kind, *sizes: backend(kind).make_target(*sizes), "kind arch processors shared_bytes"),
+    "Kernel": (_kernel, "name source ops bytes_moved pattern boundaries code cost"),
+    "Cost": (Cost, "transfers products counts_masked"),
+    "Transfer": (Transfer, "wanted size itemsize"),
+}
+
+
+def migrated(document: Mapping[str, Any], member: Callable[[str], bytes]) -> list[Entry]:
+    """`member` reads a member of the zip."""
+    content, entries = encoding.decoded(document, _READERS, _RECORDS), []
+    for call in content["calls"]:
+        details = {key: call[key] for key in ("parameters", "result", "graph", "guards")}
+        details |= {"signature": _signature(call["signature"], call["guards"])}
+        details |= {"batch_invariant": content["batch_invariant"]}
+        weights = [
+            Weight(dtype, shape, strides, name and member(name)) for dtype, shape, strides, name in call["weights"]
+        ]
+        builds = [
+            Build(**build | {"binaries": {source: member(name) for source, name in build["binaries"].items()}})
+            for build in call["builds"]
+        ]
+        entries.append(Entry(content["name"], details, weights, builds))
+    return entries

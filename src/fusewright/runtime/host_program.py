@@ -1,0 +1,119 @@
+"""The steps of a plan's host program. The Python launcher is printed from them, and saved files hold them as tables.
+
+Every `Check` and `Define` comes first, so a rejected call has done nothing. Buffers with one name share one memory.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import KernelCode, TensorMap
+from fusewright.ir.host import Check, Define, Value
+from fusewright.ir.index import Index
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Gets new memory from the caller's allocator."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Gives a temporary the memory of another one of the same size, which no later launch uses."""
+
+    buffer: Buffer
+    donor: Buffer
+
+
+@dataclass(frozen=True)
+class Free:
+    """Returns a temporary to the allocator, in stream order. Those that remain are freed when the program ends."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Clear:
+    """Zeroes a buffer of static size in stream order, if the condition holds."""
+
+    buffer: Buffer
+    condition: Value
+
+
+@dataclass(frozen=True)
+class EncodeMap:
+    """Encodes a TMA descriptor, which later launches pass as a parameter."""
+
+    map: TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Starts a kernel. `work` is about how many elements it visits, from which a CPU decides whether to use threads."""
+
+    code: KernelCode
+    work: Index
+
+
+MemoryOrLaunch: TypeAlias = Allocate | Reuse | Free | Clear | EncodeMap | Launch
+Step: TypeAlias = Check | Define | MemoryOrLaunch
+
+
+def _bytes(temporary: Buffer) -> Index:
+    return (temporary.size + temporary.spare) * temporary.dtype.itemsize
+
+
+def launch_steps(
+    inputs: Sequence[Buffer], outputs: Sequence[Buffer], temporaries: Sequence[Buffer], launches: Sequence[Launch]
+) -> Iterator[MemoryOrLaunch]:
+    """The launches, with each buffer allocated as late and freed as early as is safe.
+
+    Running out of memory must not leave the caller's arrays half written. So everything that is needed from the first
+    write to an input onwards is allocated before that write.
+    """
+    input_names = {buffer.name for buffer in inputs}
+    writes_input = (any(buffer.name in input_names for buffer in launch.code.written) for launch in launches)
+    first_write = next((position for position, does in enumerate(writes_input) if does), len(launches))
+    last_use = {buffer: position for position, launch in enumerate(launches) for buffer in launch.code.buffers}
+    ending: list[list[Buffer]] = [[] for _ in launches]
+    for buffer in temporaries:
+        ending[last_use[buffer]].append(buffer)
+    # Temporaries are allocated as bytes, since a framework may lack their dtype.
+    pending = {buffer: Buffer(buffer.name, dt.uint8, (_bytes(buffer),), (1,)) for buffer in temporaries}
+    pending |= {buffer: buffer for buffer in outputs}
+    for position, launch in enumerate(launches):
+        code = launch.code
+        if position == first_write:
+            donors = _donors(pending.keys() & temporaries, zip(launches[position:], ending[position:], strict=True))
+            yield from (Allocate(memory) for buffer, memory in pending.items() if buffer not in donors)
+            yield from (Reuse(buffer, donor) for buffer, donor in donors.items())
+            pending.clear()
+        yield from (Allocate(pending.pop(buffer)) for buffer in code.buffers if buffer in pending)
+        if code.scratch:
+            yield Clear(code.scratch, code.clears_scratch)
+        yield from map(EncodeMap, code.maps)
+        yield launch
+        if position < first_write:
+            yield from map(Free, ending[position])
+    yield from map(Allocate, pending.values())  # the empty outputs, which no kernel writes
+
+
+def _donors(unallocated: set[Buffer], launches: Iterable[tuple[Launch, Sequence[Buffer]]]) -> dict[Buffer, Buffer]:
+    """For each temporary that can reuse another's memory, that one. Each launch comes with those that it uses last."""
+    donors = {}
+    finished: dict[Index, list[Buffer]] = collections.defaultdict(list)
+    for launch, ending in launches:
+        for buffer in launch.code.buffers:
+            if buffer in unallocated and finished[_bytes(buffer)]:
+                donors[buffer] = finished[_bytes(buffer)].pop()
+            unallocated.discard(buffer)
+        for buffer in ending:
+            finished[_bytes(buffer)].append(buffer)
+    return donors
