@@ -63,7 +63,7 @@ def generation(backend: str, prompt: int = 128, tokens: int = 256) -> dict:
 
 
 def call(_: str) -> dict:
-    """The kernel is so short that the queue never fills. The contenders take turns."""
+    """The kernel is so short that the queue never fills. The contenders alternate."""
     import workloads
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -164,7 +164,7 @@ def depth(_: str) -> dict:
 
 
 def cpu(_: str) -> dict:
-    """In float32. The contenders take turns."""
+    """In float32. The contenders alternate."""
     import transformers
 
     timing.keep_freed_memory()

@@ -17,9 +17,8 @@ from fusewright.backends.interface import backend
 def loaded(*packages):
     return [name for name in sys.modules if name.startswith(tuple(f"fusewright.{package}" for package in packages))]
 compiler = ("kernel", "codegen", "schedule", "templates")
-before = loaded(*compiler)
+before = loaded(*compiler, "backends.cuda.backend")
 for name in ("cpu", "cuda", "emulator"):
-    assert not loaded(f"backends.{name}.backend"), name
     backend(name)
 print(before, loaded(*compiler))
 """

@@ -72,8 +72,9 @@ def test_eight_processes_compile_the_same_kernel(folder):
 def test_a_kill_in_the_middle_of_a_write(folder):
     limit = """
 import resource, signal
-from fusewright.system import cache, cpu
-cpu.compiler(), cache.trim(0)
+from fusewright.backends.cpu import compiler
+from fusewright.system import cache
+compiler.compiler(), cache.trim(0)
 write = cache._write
 def cut_short(*args):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0)), resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))

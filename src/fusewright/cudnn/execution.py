@@ -156,6 +156,7 @@ class Execution:
 
     def __init__(self, instance: Instance, keys: Keys, request: PlanRequest, device: Device) -> None:
         self.instance, self._keys, self.request, self.device = instance, keys, request, device
+        self._gpu = device.gpu
         self.target = target = request.target
         translation = instance.translation
         self.slots = [slot.tensor for slot in (*translation.in_memory, *translation.by_value)]
@@ -256,8 +257,8 @@ class Execution:
         start, size = self._workspace(workspace, promised) if needed or promised else (0, 0)
         if needed <= size and self.device != HOST:
             run(addresses[:count], numbers, _workspace_allocator(start), stream)
-        elif gpu := self.device.gpu:
-            with gpu.scratch(needed, stream) as start:
+        elif self._gpu:
+            with self._gpu.scratch(needed, stream) as start:
                 run(addresses[:count], numbers, _workspace_allocator(start), stream)
         else:
             run(addresses[:count], numbers, host_empty, stream)
