@@ -26,7 +26,6 @@ NOT_WARP_SIZES = {
     "ops/scans.py": {"_RUN_OF_TOTALS"},
     "passes/attention.py": {"_LONG_CACHE"},
     "passes/simplify.py": {"_FEW_RUNS"},
-    "plan/saved/archive.py": {"name"},  # the digits of a hash
     "schedule/place.py": {"MOST_FLOAT32_TERMS", "_MOST_FLOAT32_TERMS_ON_CPU"},
     "schedule/auto/cpu.py": {"_LANES", "_BLOCKS"},  # the CPU's SIMD lanes
     "schedule/auto/domain.py": {"_SHORT_RUN"},
@@ -34,19 +33,15 @@ NOT_WARP_SIZES = {
 }
 #: Files that still break a rule, and modules whose imports still close a circle. Nothing may be added to either.
 STILL_OFFENDING = {
-    "api/autotune.py", "api/profiling.py", "api/recorder.py", "api/saving.py", "api/scheduling.py",
-    "api/specializations.py", "codegen/common.h", "explain/timing.py", "ir/target.py",
-    "plan/checking.py", "plan/plan.py", "plan/reproducing.py", "plan/saved/encoding.py", "runtime/executable.py",
-    "templates/attention/attending.h",
-    "templates/attention/engines.h", "templates/attention/feeding.h", "templates/attention/gpu.py",
-    "templates/attention/tiles.py", "templates/matmul/cpu.py", "templates/matmul/engines.h",
-    "templates/matmul/finishing.py", "templates/matmul/gpu.py", "templates/matmul/instructions.py",
-    "templates/matmul/panels.h", "templates/matmul/pipeline.h", "templates/matmul/problem.py",
-    "templates/matmul/staging.py", "templates/matmul/tiles.py", "templates/matmul/vectors.py", "templates/printer.py",
+    "codegen/common.h", "ir/target.py", "templates/attention/attending.h", "templates/attention/engines.h",
+    "templates/attention/feeding.h", "templates/attention/gpu.py", "templates/attention/tiles.py",
+    "templates/matmul/cpu.py", "templates/matmul/engines.h", "templates/matmul/finishing.py", "templates/matmul/gpu.py",
+    "templates/matmul/instructions.py", "templates/matmul/panels.h", "templates/matmul/pipeline.h",
+    "templates/matmul/problem.py", "templates/matmul/staging.py", "templates/matmul/tiles.py",
+    "templates/matmul/vectors.py", "templates/printer.py",
 }  # fmt: skip
 STILL_CIRCULAR = {
-    "api.function", "api.outside.proxies", "api.specializations", "ops.array", "ops.trace",
-    "plan.plan", "plan.reproducing",
+    "ops.array", "ops.trace",
 }  # fmt: skip
 
 VENDOR_WORDS = re.compile(

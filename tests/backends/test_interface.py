@@ -17,7 +17,7 @@ from fusewright.backends.interface import backend
 def loaded(*packages):
     return [name for name in sys.modules if name.startswith(tuple(f"fusewright.{package}" for package in packages))]
 compiler = ("kernel", "codegen", "schedule", "templates")
-before = loaded(*compiler, "backends.cuda.backend")
+before = loaded(*compiler, "backends.cuda", "backends.emulator")
 for name in ("cpu", "cuda", "emulator"):
     backend(name)
 print(before, loaded(*compiler))

@@ -28,10 +28,6 @@ def _forget() -> None:
     _begun.clear()
 
 
-def has_compiler(device: Device) -> bool:
-    return device.backend.has_compiler()
-
-
 def _submitted(code: KernelCode, device: Device, name: str | None) -> Future[bytes]:
     backend, shown = device.backend, contextlib.ExitStack()
     shown.enter_context(progress.working(kernels=1))

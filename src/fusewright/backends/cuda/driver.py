@@ -107,11 +107,6 @@ def on_device(device: int) -> Iterator[Any]:
         driver().cuCtxPopCurrent()
 
 
-def is_capturing(device: int, stream: int) -> bool:
-    with on_device(device) as cu:
-        return bool(checked(cu.cuStreamIsCapturing(stream)))
-
-
 @functools.cache
 def _library() -> Any:
     """libcuda through ctypes, for the calls of each launch. The bindings take a microsecond longer for each."""
