@@ -120,6 +120,6 @@ def test_a_gpu_uses_the_forward_pass_s_instructions_whatever_reads_the_value(dty
 
     def spellings(node):
         planned = toposort(with_rough_maths(Graph((), (node,))).outputs)
-        return [node.attr.spellings["cuda", "float32"] for node in planned if isinstance(node, Map)]
+        return [node.primitive.spellings["cuda", "float32"] for node in planned if isinstance(node, Map)]
 
     assert spellings(again) == spellings(y) != spellings(reader)

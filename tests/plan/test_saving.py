@@ -342,6 +342,18 @@ def test_names_stay_text(path):
     assert fw.load(path).__name__ == name
 
 
+def test_saved_kernels_report_their_failures(path, lose_compilers):
+    x, rows = integers(9) + 1000, np.array([1, 8, 3])
+    fw.jit(lambda x, rows: 7000 // fw.take(x, rows)).plan(x, rows).save(path)
+    lose_compilers()
+    loaded = fw.load(path)
+    assert_same(loaded(x, rows), 7000 // x[rows])
+    with pytest.raises(fw.OutOfRangeError, match="an index is out of range"):
+        loaded(x, rows + 1)
+    with pytest.raises(fw.DivisionError, match="divided an integer by zero"):
+        loaded(x * 0, rows)
+
+
 def test_a_deep_graph(path):
     def chain(x):
         for number in range(600):
@@ -460,6 +472,7 @@ def format_s_names():
         str(k): x for k, x in tables.DTYPE_CODES.items()
     }
     codes |= {x.name: x.value for kind in (tables.Leaf, tables.Action, tables.Role, tables.Passed) for x in kind}
+    codes |= {error.__name__: code for error, code in tables.ERROR_CODES.items()}
     return {"records": list(map(list, records.items())), "codes": codes, "primitives": [*PRIMITIVES, *VARIANTS]}
 
 

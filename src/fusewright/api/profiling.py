@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.api.autotune import tuned
-from fusewright.api.function import name_of, reached
+from fusewright.api.function import reached
 from fusewright.api.replay import Twins
 from fusewright.api.specializations import Binding, Bound
+from fusewright.api.traceable import name_of
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
 from fusewright.plan.timing import Bench, timed

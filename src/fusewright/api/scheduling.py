@@ -65,7 +65,7 @@ class Stage:
         return self._schedule._draft.find(self.name)
 
     def _step(self, primitive: str, *args: Any, **options: Any) -> Stage:
-        return self._schedule._apply(core.Step(self.name, primitive, args, options))
+        return self._schedule._apply(core.PrimitiveCall(self.name, primitive, args, options))
 
     @property
     def extents(self) -> tuple[int | None, ...]:
@@ -84,7 +84,7 @@ class Stage:
         return None
 
     def split(self, loop: int, factor: int, *, inner: bool = True) -> Stage:
-        """Make a loop two, the inner of `factor` steps; with inner=False, the outer. It need not divide."""
+        """Split a loop in two. The inner has `factor` steps, or with inner=False the outer. It need not divide."""
         options = {} if inner else {"inner": False}
         return self._step("split", _int(loop, "a loop"), _int(factor, "a factor"), **options)
 
@@ -93,7 +93,7 @@ class Stage:
         return self._step("align", _int(loop, "a loop"), _int(factor, "a factor"))
 
     def merge(self, loop: int) -> Stage:
-        """Make a loop and the next inner one a single loop."""
+        """Merge a loop and the next inner one into a single loop."""
         return self._step("merge", _int(loop, "a loop"))
 
     def reorder(self, order: Sequence[int]) -> Stage:
@@ -168,7 +168,7 @@ class Schedule:
 
     __copy__, __iter__ = __deepcopy__, None
 
-    def _apply(self, step: core.Step) -> Stage:
+    def _apply(self, step: core.PrimitiveCall) -> Stage:
         try:
             return Stage(self, self._draft.apply(step).name)
         except ScheduleError:

@@ -124,10 +124,8 @@ def symbolic_strides(position: int, layout: Layout, shape: Sequence[Index], guar
     return packed_strides([ix.symbol(f"s{position}_{axis}", None) for axis in range(len(shape))], layout, shape, guards)
 
 
-def packed_strides(
-    given: Sequence[Index | str], layout: Layout, shape: Sequence[Index], guards: Guards
-) -> tuple[Index, ...]:
-    """Each stride as the product of the lengths inside it, where it is that, and else as a symbol of its own.
+def packed_strides(given: Sequence[Index], layout: Layout, shape: Sequence[Index], guards: Guards) -> tuple[Index, ...]:
+    """Each stride as the product of the lengths inside it if it equals that, and otherwise as a symbol of its own.
 
     `given` are the expressions for a call's strides, and the layout has their size hints.
     """
@@ -138,7 +136,7 @@ def packed_strides(
         steps[axis] = steps[axis] if layout.shape[axis] != 1 else steps[axis + 1] * (*layout.shape, 1)[axis + 1]
     for axis in sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)):
         symbol, stride = (
-            guards._parsed(given[axis]),
+            given[axis],
             layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed),
         )
         if shape[axis] == 1 or 0 in shape:

@@ -42,10 +42,6 @@ class Guards:
         """The old name of `hints`."""
         return self.hints
 
-    @typical.setter
-    def typical(self, hints: dict[str, Any]) -> None:
-        self.hints = hints
-
     @property
     def equalities(self) -> Mapping[str, Index]:
         return self._equal
@@ -150,12 +146,10 @@ class Guards:
                 f"the value of {x} is needed now, but only a call will give it. Declare that length as an int."
             )
 
-    def _parsed(self, x: Value | str) -> Value:
-        return host_text.parse(x, lambda name: isinstance(self.hints.get(name), float)) if isinstance(x, str) else x
-
     def define(self, value: Value | str, hint: Any, name: str | None = None) -> str:
         """The name of a symbol for a value that the host computes from other symbols."""
-        value = self._parsed(value)
+        if isinstance(value, str):
+            value = host_text.parse(value, lambda _: False)
         if value not in self._defined:
             name = self._defined[value] = name or f"d{len(self._defined)}"
             self._add_definition(name, value, hint)
@@ -171,9 +165,8 @@ class Guards:
         if self.is_varying(value):
             self.varying.setdefault(name, 1)
 
-    def decide(self, condition: Value | str, outcome: bool, for_speed: bool = False) -> bool:
+    def decide(self, condition: Value, outcome: bool, for_speed: bool = False) -> bool:
         """Guards the plan on the condition having this outcome, and returns the outcome."""
-        condition = self._parsed(condition)
         step = Check(condition if outcome else host.logical_not(condition))
         self.steps[step] = not for_speed or self.steps.get(step, False)
         return outcome

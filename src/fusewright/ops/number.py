@@ -245,6 +245,3 @@ def expression(value: Any) -> host.Value:
 def hint(value: Any) -> Any:
     """A traced number's value in the call that is being traced. It leaves no guard."""
     return host.evaluate(value.term, guards().hints) if isinstance(value, Number) else value
-
-
-typical = hint  # the old name

@@ -27,7 +27,7 @@ class Origin(Protocol):
 
 
 class Plan(PlanSummary):
-    """The kernels that a call runs, in order. Print it to see what each fused, and why they are apart."""
+    """The kernels that a call runs, in order. Print it to see what each fused, and why it was not fused further."""
 
     _origin: Origin | None = None
     _is_tuned = False

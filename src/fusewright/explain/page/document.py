@@ -102,7 +102,7 @@ def _source(kernel: Kernel) -> Content:
 
 
 def _interruptions(graphs: Sequence[Graph]) -> dict[PlanSummary, list[str]]:
-    """Why each plan's first kernel is apart from what runs before it."""
+    """Why each plan's first kernel is not fused with what runs before it."""
     found: dict[PlanSummary, dict[str, None]] = collections.defaultdict(dict)
     for before, part in (pair for _, parts in graphs for pair in itertools.pairwise(parts)):
         if isinstance(part, PlanSummary) and not isinstance(before, PlanSummary):
@@ -124,7 +124,7 @@ def _details(entry: _Entry, interruptions: Sequence[str] = ()) -> Markup:
         tag("p", entry.place, class_="place"),
         tag("h2", kernel.name),
         tag("dl", ((tag("dt", name), tag("dd", fact)) for name, fact in facts.items() if fact)),
-        (tag("h3", "Why it is apart"), tag("ul", reasons)) if reasons else None,
+        (tag("h3", "Why it is not fused"), tag("ul", reasons)) if reasons else None,
         tag("h3", "Source"),
         _source(kernel),
         id=entry.id,
@@ -247,7 +247,12 @@ def _document(title: str, parts: Sequence[Part], details: Content, *sections: Co
     panel = tag(
         "aside",
         tag("button", "Close", id="close"),
-        tag("p", "Choose a kernel to see its ops, why it is apart, and its source.", id="hint", class_="aside"),
+        tag(
+            "p",
+            "Choose a kernel to see its ops, why it is not fused further, and its source.",
+            id="hint",
+            class_="aside",
+        ),
         details,
         aria_label="The chosen kernel",
     )

@@ -22,7 +22,11 @@ DTYPE_CODES |= {triple: DTYPE_CODES[field] + (2 << 16) for field, triple in dt.T
 #: The types of expressions and of Python numbers.
 TYPE_CODES: dict[type, int] = {int: 0, float: 1, bool: 2}
 #: The errors that a kernel can report.
-ERROR_CODES: dict[type[errors.FusewrightError], int] = {errors.OutOfRangeError: 1, errors.DivisionError: 2}
+ERROR_CODES: dict[type[errors.FusewrightError], int] = {
+    errors.OutOfRangeError: 1,
+    errors.DivisionError: 2,
+    errors.ArgumentError: 3,
+}
 NO_BLOB = -1
 
 
