@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from tests.api.support import assert_agree, assert_means_the_same, is_retraced, no_compiler, plain  # noqa: F401
+from tests.api.support import assert_agree, assert_means_the_same, is_retraced, no_compiler, plain, plans  # noqa: F401
 from tests.support import assert_same, normal, run
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -72,7 +72,7 @@ def test_numpy_s_scalars_compute_among_themselves_as_it_does():
             assert_agree(compiled(*args), function(*args))
 
 
-def test_a_numpy_scalar_is_still_a_run_time_number(plans):
+def test_a_numpy_scalar_is_still_a_run_time_number(plans):  # noqa: F811
     compiled, x = fw.jit(lambda x, a, n: x[n + 1] * (a * a + 1) if a > 0 else x), normal(9)
     for k in (2, 4, 6):
         assert_same(compiled(x, np.float32(k / 3), np.int32(k)), x[k + 1] * (np.float32(k / 3) ** 2 + 1))

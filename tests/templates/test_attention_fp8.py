@@ -84,7 +84,7 @@ def test_mxfp8_is_dequantised_exactly(device):
 
 def test_refusals():
     x = normal(1, 2, 40, 64, dtype=e4m3)
-    with pytest.raises(fw.DTypeError, match="float8 factors"):
+    with pytest.raises(fw.DTypeError, match="float8 operands"):
         fw.attention_fp8(x, x, x.astype(np.float16))
     with pytest.raises(fw.DTypeError, match="attention_fp8"):
         fw.attention(x, x, x)

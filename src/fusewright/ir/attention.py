@@ -1,19 +1,9 @@
-"""The sweep: attention's one primitive, which visits the scores of a grid [batch, heads, queries, keys] tile by tile.
+"""The attention primitive, which visits the scores of a grid [batch, heads, queries, keys] tile by tile.
 
-Each query, or each key, is a row that the sweep owns. The other side streams past it, and the results add up along
-the way. The forward pass is one sweep, and the backward pass one for each side.
-
-A node's arguments are the factors q, k, v and perhaps the output's cotangent, and then other arrays. Its attr is the
-`AttentionSpec`, and the number of its own result. The maths is in scalars:
-nodes of shape (), which besides constants and the
-elementwise primitives may be:
-
-| op      | attr                     | value                                   |
-|---------|--------------------------|-----------------------------------------|
-| given   | a name                   | one of those below                      |
-| element | an argument's position   | its element at the coordinates in args  |
-
-While a sweep is built, an element's attr is the array's node itself.
+As in FlashAttention, a block keeps a tile of one side's rows, and loops over the other side. The forward pass and the
+dQ kernel keep the queries, and the dK/dV kernel keeps the keys. `AttentionSpec` says what is computed for each score
+and for each finished row. It does so in scalars: nodes of shape () that are constants, elementwise primitives,
+`Given` values or an `Element` of an argument.
 """
 
 from __future__ import annotations
@@ -61,30 +51,30 @@ def given(name: str, dtype: dt.DType) -> Node:
     return Given((), (), dtype, name)
 
 
-#: The sequence, the query's head, and the query's and the key's places in their sequences.
+#: The coordinates of a score: the sequence, the query's head, and the query's and the key's positions.
 B, H, I, J = PLACES = tuple(given(name, dt.int32) for name in "bhij")  # noqa: E741
-#: q[i] . k[j]; the cotangent[i] . v[j]; exp(gain * (logit - peak)); and a finished row's greatest logit and its sum
-#: of weights. A row with no keys has a peak of -inf.
+#: SCORE is q[i] . k[j], DP is dO[i] . v[j], and WEIGHT is exp(gain * (logit - row max)). ROW_MAX and ROW_SUM are the
+#: online softmax's results for a finished row. A row with no keys has a ROW_MAX of -inf. Saved files hold these names.
 SCORE, DP, WEIGHT, ROW_MAX, ROW_SUM = (
     given(name, dt.float32) for name in ("score", "slope", "weight", "peak", "total")
 )
-#: Whether the lengths, the band and the mask all keep a score. Of a finished row, whether it lies within its length.
+#: Whether the lengths, the sliding window and the mask all keep a score. For a finished row, whether it is in range.
 KEPT = given("kept", dt.bool_)
 #: The coordinate along an axis of length 1.
 ZERO = constant(0, dt.int32)
 
 QUERY, KEY, VALUE, COTANGENT = range(4)
-#: Which scores a mask keeps is known in advance for squares of this side: ANY_KEPT of them, and whether it has PARTIAL.
+#: The block mask has flags for each block of this side: ANY_KEPT if it keeps a score, and PARTIAL if it drops one.
 MASK_BLOCK, ANY_KEPT, PARTIAL = 64, 1, 2
-#: Of a sequence, so that no sum of two places overflows.
-LONGEST = 2**30 - 2**10
-WIDEST = 256
+#: With this limit, no sum of two positions overflows an int32.
+MAX_SEQUENCE_LENGTH = LONGEST = 2**30 - 2**10
+MAX_HEAD_SIZE = WIDEST = 256
 
 
 class Result(NamedTuple):
-    """For each row, from its kept scores' `value`:
+    """One output of an attention kernel. Its `kind` says what each row gets from the `value` of its kept scores:
 
-    "weighted"    the sum of value times the streamed `factor`'s rows, times `finish`; 0 beyond the length
+    "weighted"    the sum of value times the rows of operand number `factor`, times `finish`; 0 out of range
     "sum", "max"  of the value, which is 0 where a score is not kept; the maximum starts from 0
     "each"        the value itself, for all of the grid
     "row"         `finish`
@@ -100,22 +90,25 @@ class Result(NamedTuple):
 
 
 class AttentionSpec(NamedTuple):
-    """Pairs are the queries' and the keys'. Lengths, starts and the band depend on b alone."""
+    """What an attention kernel computes. A pair has the queries' value and the keys'.
+
+    The lengths, the starts and the window depend on b alone.
+    """
 
     grid: tuple[Index, ...]
-    group: int  # the heads of queries that share one of keys
+    group: int  # how many query heads share one key head
     lengths: tuple[Node | None, Node | None]  # None for all of the grid
-    starts: tuple[Node | None, Node | None]  # where a sequence begins, if all lie end to end in one
+    starts: tuple[Node | None, Node | None]  # where a sequence begins, if they are packed end to end
     pages: tuple[Node, ...]  # if k and v are pools, the page that holds key j in each
-    window: tuple[Node | None, Node | None]  # the least and the greatest j - i
+    window: tuple[Node | None, Node | None]  # the sliding window: the least and the greatest j - i
     mask: Node | None = None
-    block_mask: Node | None = None  # what is known of the mask in the square around (i, j)
-    side: int = 0  # that is owned: 0 for the queries
-    logit: Node | None = None  # if it takes a softmax
-    gain: Node | None = None  # positive, and the same everywhere
+    block_mask: Node | None = None  # the flags of the block around (i, j)
+    side: int = 0  # which rows a block keeps: 0 for the queries, and 1 for the keys
+    logit: Node | None = None  # the input of the softmax, if there is one
+    gain: Node | None = None  # a factor inside the softmax's exp, which is positive and the same everywhere
     results: tuple[Result, ...] = ()
     joined: bool = False  # whether a group's heads share a tile; the keys' results are then sums over them
-    split_kv: int = 1  # with several, the streamed side is divided, and each result has a new first axis
+    split_kv: int = 1  # above 1, the keys are split among blocks, and each result has a new first axis
 
     @property
     def own(self) -> Node:
@@ -126,7 +119,7 @@ class AttentionSpec(NamedTuple):
         return (J, I)[self.side]
 
     def mapped(self, rule: Callable[[Node], Node]) -> AttentionSpec:
-        """With each scalar rebuilt bottom-up."""
+        """The spec with each scalar rewritten bottom-up by `rule`."""
         new = rewrite(scalars_in(self), rule)
 
         def rebuilt(item: Any) -> Any:
@@ -134,32 +127,35 @@ class AttentionSpec(NamedTuple):
                 return new[item] if isinstance(item, Node) else item
             return getattr(type(item), "_make", tuple)(map(rebuilt, item))
 
-        sweep: AttentionSpec = rebuilt(self)
-        return sweep
+        spec: AttentionSpec = rebuilt(self)
+        return spec
 
 
 def scalars_in(item: Any) -> list[Node]:
     if isinstance(item, tuple | list):
         return [node for part in item for node in scalars_in(part)]
-    return [item] * isinstance(item, Node)
+    return [item] if isinstance(item, Node) else []
 
 
 def givens_in(scalars: Iterable[Node]) -> set[Node]:
     return {node for node in toposort(scalars) if isinstance(node, Given)}
 
 
-def factor_count(sweep: AttentionSpec) -> int:
-    """Only a sweep that needs the cotangent has it."""
-    weighs_it = any(result.factor == COTANGENT for result in sweep.results)
-    return 3 + (weighs_it or DP in givens_in(scalars_in(sweep)))
+def operand_count(spec: AttentionSpec) -> int:
+    """3 for q, k and v, or 4 if the kernel needs dO too."""
+    weighs_cotangent = any(result.factor == COTANGENT for result in spec.results)
+    return 4 if weighs_cotangent or DP in givens_in(scalars_in(spec)) else 3
 
 
-def opened(node: Attention, spelled: Callable[[Index], Index]) -> AttentionSpec:
-    """The node's spec with arrays in its elements, as while it was built, and `spelled` applied to its grid."""
+factor_count = operand_count
+
+
+def opened(node: Attention, resolve: Callable[[Index], Index]) -> AttentionSpec:
+    """The node's spec with arrays in its elements, as while it was built, and `resolve` applied to its grid."""
 
     def with_array(scalar: Node) -> Node:
         if not isinstance(scalar, Element):
             return scalar
         return Element(scalar.args, (), scalar.dtype, node.args[scalar.position])
 
-    return node.spec._replace(grid=tuple(map(spelled, node.spec.grid))).mapped(with_array)
+    return node.spec._replace(grid=tuple(map(resolve, node.spec.grid))).mapped(with_array)

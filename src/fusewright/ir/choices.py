@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 
 class Choices(NamedTuple):
-    """The factors scale what the heuristics would choose. Tuning tries others than 1."""
+    """`work`, `threads` and `blocks` scale what the heuristics would choose. Tuning tries other factors than 1."""
 
     batch_invariant: bool = False
-    work: float = 1  # for each thread at a time; on the CPU, for each tile
-    threads: float = 1  # in a block
-    blocks: float = 1  # that share a long reduction
-    tile: int = 0  # a matmul's, counted from the one that looks quickest
+    work: float = 1  # the elements that a thread takes at a time; on the CPU, those of a tile
+    threads: float = 1  # the threads in a block
+    blocks: float = 1  # the blocks that share a long reduction
+    tile: int = 0  # the rank of a matmul's tile, where 0 is the one that the cost model finds fastest
 
 
 #: The versions of a plan that are worth timing. The first is the heuristics' own.

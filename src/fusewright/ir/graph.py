@@ -66,7 +66,7 @@ def filled(scalar: Node, shape: Sequence[Index]) -> Node:
 
 
 def viewed(node: Node) -> Node:
-    """What lies under all of the node's views."""
+    """The first node under the node's views that is not a view."""
     while isinstance(node, View):
         node = node.args[0]
     return node
@@ -101,7 +101,7 @@ def toposort(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
 
 
 def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, Node]:
-    """Rebuild bottom-up; `rule` sees each node with its arguments already rebuilt."""
+    """Rebuilds the nodes bottom-up; `rule` sees each node with its arguments already rebuilt."""
     rebuilt: dict[Node, Node] = {}
     for node in toposort(roots):
         rebuilt[node] = rule(node.with_args([rebuilt[arg] for arg in node.args]))
@@ -111,7 +111,7 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, N
 def replaced(
     roots: Sequence[Node], new: Mapping[Node, Node], primitives: Mapping[Node, Primitive] | None = None
 ) -> dict[Node, Node]:
-    """Each of the roots, with these nodes in place of some that it reaches, and these primitives in some others."""
+    """Rebuilds all that the roots reach, with `new` nodes for some, and other `primitives` in some maps."""
     rebuilt: dict[Node, Node] = {}
     for node in toposort(roots, new):
         if node in new:
@@ -132,7 +132,7 @@ class Graph:
     writes: Mapping[int, Node] = field(default_factory=dict)
     labels: Mapping[Node, str] = field(default_factory=dict)  # the user's op that each node belongs to
     orders: Mapping[int, Sequence[int]] = field(default_factory=dict)  # some outputs' axes in memory, outermost first
-    stored: tuple[Node, ...] = ()  # what must not be computed again where it is used
+    stored: tuple[Node, ...] = ()  # the nodes that must be materialised
 
     @property
     def results(self) -> tuple[Node, ...]:

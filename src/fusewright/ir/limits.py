@@ -2,9 +2,9 @@
 
 from fusewright.ir.errors import ShapeError
 
-#: Of one array. NumPy has 64, and the reference adds some of its own.
+#: The axes of one array. NumPy has 64, and the reference adds some of its own.
 MOST_AXES = 32
-#: In one traced function or graph.
+#: The ops in one traced function or graph.
 MOST_OPS = 100_000
 #: A serialised graph, which holds no binaries.
 MOST_GRAPH_BYTES = 64 * 2**20

@@ -219,7 +219,7 @@ class InOrder(NamedTuple):
     """The tag of a copy whose axes lie in memory in this order, outermost first."""
 
     axes: tuple[int, ...]
-    pitch: Index | None = None  # the room for the innermost axis, if it has more than its length
+    pitch: Index | None = None  # the padded length of the innermost axis, if it is padded
 
 
 class Copy(View, op="copy"):

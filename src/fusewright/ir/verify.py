@@ -12,7 +12,7 @@ from typing import TypeAlias
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir import nodes
-from fusewright.ir.attention import Attention, Element, factor_count, scalars_in
+from fusewright.ir.attention import Attention, Element, operand_count, scalars_in
 from fusewright.ir.graph import Graph, is_map, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
@@ -239,7 +239,7 @@ class _Rules:
         )
 
     def of_attention(self, node: Attention) -> Requirements:
-        spec, count = node.spec, factor_count(node.spec)
+        spec, count = node.spec, operand_count(node.spec)
         operands = node.args[:count]
         fits = len(operands) == count and all(len(x.shape) == 4 and x.dtype is operands[0].dtype for x in operands)
         yield f"its first {count} arguments must have four axes and one dtype", fits

@@ -1,6 +1,6 @@
-"""Adding floats at places that may repeat, with the same bits in whatever order threads arrive.
+"""A deterministic scatter-add of floats: the result has the same bits in whatever order the threads arrive.
 
-Each term is scaled by the greatest at its place and added as an integer, which is exact.
+Each term is scaled by the greatest one at its coordinates and added as an integer, which is exact.
 """
 
 from __future__ import annotations

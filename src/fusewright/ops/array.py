@@ -39,7 +39,7 @@ _ANY_BASE = Input((), (), bool_, -1)
 
 @dataclasses.dataclass(eq=False)
 class Storage:
-    """What an array and its views share: the value that it holds now."""
+    """What an array and its views share: the array's current value."""
 
     node: Node
     is_row_major: bool = False  # known only of arguments
@@ -96,7 +96,7 @@ class Array:
         self.views = views
         self._trace = current()
         self._first_value = self.storage.node
-        self._first_view: Node | None = None  # of that value; a long chain of views is not applied again and again
+        self._first_view: Node | None = None  # the views of that value, so that a long chain is applied only once
 
     @property
     def node(self) -> Node:

@@ -17,18 +17,18 @@ from fusewright.ops.trace import guards, operation
 __all__ = ["conv", "conv_data_gradient", "conv_weight_gradient"]
 
 
-def _convolved(how: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
-    a, b = (given[name] for name in CONV_ARGUMENTS[how.makes])
+def _convolved(spec: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
+    a, b = (given[name] for name in CONV_ARGUMENTS[spec.makes])
     dtype = dt.accumulator_dtype(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
-    return Array(Conv((a.node, b.node), tuple(shape), dtype, how))
+    return Array(Conv((a.node, b.node), tuple(shape), dtype, spec))
 
 
-def pulled(how: Convolution, g: Array, a: Array, b: Array) -> list[Array]:
-    """The cotangents of the primitive's factors."""
-    given = dict(zip((how.makes, *CONV_ARGUMENTS[how.makes]), linalg.for_gradients(g, a, b), strict=True))
-    return [_convolved(how._replace(makes=name), given, given[name].extents) for name in CONV_ARGUMENTS[how.makes]]
+def pulled(spec: Convolution, g: Array, a: Array, b: Array) -> list[Array]:
+    """The cotangents of the primitive's operands."""
+    given = dict(zip((spec.makes, *CONV_ARGUMENTS[spec.makes]), linalg.for_gradients(g, a, b), strict=True))
+    return [_convolved(spec._replace(makes=name), given, given[name].extents) for name in CONV_ARGUMENTS[spec.makes]]
 
 
 def _whole(name: str, value: Any, least: int) -> int:
@@ -46,7 +46,7 @@ def _for_each_axis(name: str, value: Any, count: int) -> list[Any]:
 
 
 def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], strides: Sequence[int]) -> list[Any]:
-    """Before and after each axis."""
+    """The padding before and after each spatial axis."""
     if isinstance(padding, str):
         if padding not in ("valid", "same"):
             raise ArgumentError(
@@ -67,7 +67,7 @@ def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], st
 def _described(
     makes: str, x: Sequence[Index], w: Sequence[Index], options: dict[str, Any], tf32: bool
 ) -> tuple[Convolution, tuple[Index, ...]]:
-    """Also gives the output's shape. Channels come second in all of them."""
+    """The convolution's spec and its output's shape. Channels are the second axis of each shape."""
     count, groups = len(x) - 2, _whole("groups", options["groups"], 1)
     strides, dilations = (
         tuple(_whole(name, item, 1) for item in _for_each_axis(name, options[name], count))
@@ -76,7 +76,7 @@ def _described(
     if not guards().equal(x[1], w[1] * groups) or not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
         raise ShapeError(
             f"with groups={groups}, a weight of {guards().shown(w[0])} filters over {guards().shown(w[1])} channels "
-            f"does not suit an input of {guards().shown(x[1])} channels: the groups must share out both evenly."
+            f"does not suit an input of {guards().shown(x[1])} channels: the groups must divide both evenly."
         )
     reaches = [(guards().fix(taps) - 1) * dilation + 1 for taps, dilation in zip(w[2:], dilations, strict=True)]
     paddings = _paddings(options["padding"], x[2:], reaches, strides)
@@ -89,12 +89,12 @@ def _described(
     places = [
         guards().extent(guards().resolve(room) // stride + 1) for room, stride in zip(slack, strides, strict=True)
     ]
-    how = Convolution(makes, strides, tuple(before for before, _ in paddings), dilations, groups, tf32)
-    return how, tuple(map(guards().resolve, (x[0], w[0], *places)))
+    spec = Convolution(makes, strides, tuple(before for before, _ in paddings), dilations, groups, tf32)
+    return spec, tuple(map(guards().resolve, (x[0], w[0], *places)))
 
 
 def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Array:
-    given = dict(zip(CONV_ARGUMENTS[makes], linalg.factors("conv", a, b), strict=True))
+    given = dict(zip(CONV_ARGUMENTS[makes], linalg.promoted("conv", a, b), strict=True))
     shapes = {name: x.extents for name, x in given.items()} | (
         {makes: views.as_extents(shape)} if makes != "output" else {}
     )
@@ -106,16 +106,18 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
     if options["channels_last"]:
         given = {name: views.moveaxis(x, -1, 1) for name, x in given.items()}
         shapes = {name: (lengths[0], lengths[-1], *lengths[1:-1]) for name, lengths in shapes.items()}
-    factor = given[CONV_ARGUMENTS[makes][0]].dtype
-    tf32 = linalg.uses_tf32("conv", options["tf32"], factor)
-    how, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
+    operand = given[CONV_ARGUMENTS[makes][0]].dtype
+    tf32 = linalg.uses_tf32("conv", options["tf32"], operand)
+    spec, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
     if not views.same_extents(shapes.setdefault("output", output), output):
         raise ShapeError(
-            f"the convolution's output has batch, channels and places {described(output)}, but its gradient has "
+            f"the convolution's output has batch, channels and spatial sizes {described(output)}, but its gradient has "
             f"{described(shapes['output'])}. Give the forward convolution's shapes and options."
         )
-    total = _convolved(how, given, tuple(map(guards().resolve, shapes[makes])))
-    return linalg.rounded(views.moveaxis(total, 1, -1) if options["channels_last"] else total, factor, options["dtype"])
+    accumulator = _convolved(spec, given, tuple(map(guards().resolve, shapes[makes])))
+    return linalg.rounded(
+        views.moveaxis(accumulator, 1, -1) if options["channels_last"] else accumulator, operand, options["dtype"]
+    )
 
 
 @operation

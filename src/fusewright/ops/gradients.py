@@ -38,7 +38,7 @@ from fusewright.ops.trace import Derivative, Trace, current
 
 
 def _reduced(node: Reduce, g: Array, x: Array) -> Array:
-    """Equal extremes share the cotangent."""
+    """The cotangent of a reduction's argument. Equal extremes share it."""
     name, axes = node.reduction.combine.name, node.reduction.axes
     g, y = (views.expand_dims(value, axes) for value in (g, Array(node)))
     if name == "add":

@@ -36,7 +36,7 @@ class Selection(NamedTuple):
     valid: Array  # where the given indices were in range
 
     def spread(self, x: Array) -> Array:
-        """From the indices' shape to the whole selection's."""
+        """Broadcasts an array from the indices' shape to the whole selection's."""
         trailing = len(self.shape) - self.place - self.valid.ndim
         return views.expanded(views.reshaped(x, x.extents + (1,) * trailing), self.shape)
 
@@ -112,10 +112,12 @@ def _parse(key: Any) -> list[Any]:
 
 
 def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, Selection | None]:
-    """Apply the ints, slices and new axes as a view, and select from that by the arrays."""
+    """Applies the ints, slices and new axes as a view, and selects from that by the arrays."""
     used = sum(item is not None and item is not ... for item in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
-        raise OutOfRangeError(f"too many indices for shape {described(x.extents)}: one an axis, and one ... at most.")
+        raise OutOfRangeError(
+            f"too many indices for shape {described(x.extents)}: use at most one for each axis, and one ellipsis."
+        )
     axis, indices = 0, {}
     for item in items:
         if item is ...:
@@ -212,7 +214,7 @@ def _last_writers(x: Array, selection: Selection) -> Array:
 
 
 def _updates(old: Array, new: Array) -> list[list[Array]]:
-    """The value, mask and coordinates of each scatter, if nothing else has made `new` of `old`."""
+    """The value, mask and coordinates of each scatter, if scatters alone lead from `old` to `new`."""
     start, node, found = old.node, new.node, []
     while node is not start:
         if not isinstance(node, Scatter) or node.mode != "set":
@@ -274,7 +276,7 @@ def setitem(x: Array, key: Any, value: Any) -> Array:
 
 @operation
 def update(x: Array, value: Array) -> Array:
-    """Finish an in-place operator such as +=."""
+    """Finishes an in-place operator such as +=."""
     if value.dtype.kind != x.dtype.kind and not {value.dtype.kind, x.dtype.kind} <= {"i", "u"}:
         raise DTypeError(f"an in-place operator cannot put {value.dtype} into {x.dtype}. Convert the operand first.")
     if not views.same_extents(value.extents, x.extents):

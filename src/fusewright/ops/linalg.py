@@ -1,4 +1,4 @@
-"""Matrix products. They accumulate in float32, float64 or int32, and are rounded once."""
+"""Matmuls. They accumulate in float32, float64 or int32, and are rounded once."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from fusewright.ops.trace import guards, operation
 
 __all__ = ["grouped_matmul", "matmul"]
 
-_MOST_SPELLED = 27
+_MOST_UNROLLED = 27
 
 
-def factors(op: str, a: Any, b: Any) -> tuple[Array, Array]:
-    """In one dtype, except that the 8-bit dtypes of a kind multiply each other as they are."""
+def promoted(op: str, a: Any, b: Any) -> tuple[Array, Array]:
+    """A matmul's operands in one dtype, except that 8-bit dtypes of one kind multiply each other as they are."""
     a, b = as_array(a), as_array(b)
     if a.dtype.bits == b.dtype.bits == 8 and {a.dtype.kind, b.dtype.kind} in ({"f"}, {"i"}, {"u"}, {"i", "u"}):
         return a, b
@@ -34,12 +34,11 @@ def factors(op: str, a: Any, b: Any) -> tuple[Array, Array]:
     return casts.convert(a, dtype), casts.convert(b, dtype)
 
 
-accumulator = dt.accumulator_dtype
-
-
-def rounded(total: Array, factor: DType, dtype: Any) -> Array:
-    """To the dtype that was asked for; by default the factors', unless they have only 8 bits."""
-    return casts.convert(total, (total.dtype if factor.bits == 8 else factor) if dtype is None else dt.as_dtype(dtype))
+def rounded(accumulator: Array, operand: DType, dtype: Any) -> Array:
+    """The accumulator in the dtype that was asked for. The default is the operands', unless they have only 8 bits."""
+    return casts.convert(
+        accumulator, (accumulator.dtype if operand.bits == 8 else operand) if dtype is None else dt.as_dtype(dtype)
+    )
 
 
 def uses_tf32(op: str, tf32: Any, dtype: DType) -> bool:
@@ -48,43 +47,46 @@ def uses_tf32(op: str, tf32: Any, dtype: DType) -> bool:
     return tf32 and dtype is dt.float32
 
 
-def product(a: Array, b: Array, how: MatmulSpec, ends: Array | None = None) -> Array:
-    """The primitive."""
-    batch = ends.extents if ends is not None and how.grouped == "terms" else a.extents[:-2]
+def matmul_node(a: Array, b: Array, spec: MatmulSpec, ends: Array | None = None) -> Array:
+    """The matmul primitive, whose result has the accumulator's dtype."""
+    batch = ends.extents if ends is not None and spec.grouped == "terms" else a.extents[:-2]
     shape, dtype = (*batch, a.extents[-2], b.extents[-1]), dt.accumulator_dtype(a.dtype)
     if 0 in (*a.extents, *b.extents, *shape):
         return zeros(shape, dtype=dtype)
-    return Array(Matmul(tuple(x.node for x in (a, b, ends) if x is not None), shape, dtype, how))
+    return Array(Matmul(tuple(x.node for x in (a, b, ends) if x is not None), shape, dtype, spec))
 
 
 def summed_products(a: Array, b: Array, axes: Sequence[int]) -> Array:
-    """A product without the primitive. The factors broadcast, and a few terms are spelled out."""
+    """A matmul as multiplications and a sum over `axes`. The operands broadcast, and a short sum is unrolled."""
     dtype = dt.accumulator_dtype(a.dtype)
     a, b = views.broadcast_together([casts.convert(x, dtype) for x in (a, b)], "matmul")
     lengths = [a.extents[axis] for axis in axes]
-    if not all(isinstance(length, int) for length in lengths) or ix.evaluate(ix.product(lengths), {}) > _MOST_SPELLED:
+    if not all(isinstance(length, int) for length in lengths) or ix.evaluate(ix.product(lengths), {}) > _MOST_UNROLLED:
         return reductions.sum(a * b, tuple(axes), dtype=dtype)
-    total = casts.convert(0, dtype)
+    accumulator = casts.convert(0, dtype)
     for term in itertools.product(*(range(ix.evaluate(length, {})) for length in lengths)):
         key = tuple(dict(zip(axes, term, strict=True)).get(axis, slice(None)) for axis in range(a.ndim))
-        total = fma(a[key], b[key], total) if dtype.kind == "f" else a[key] * b[key] + total
-    return total
+        accumulator = fma(a[key], b[key], accumulator) if dtype.kind == "f" else a[key] * b[key] + accumulator
+    return accumulator
 
 
 def for_gradients(g: Array, *others: Array) -> list[Array]:
-    """A cotangent and its product's factors in one dtype: theirs, or bfloat16 in place of float8."""
+    """A cotangent and its matmul's operands in one dtype: theirs, or bfloat16 in place of float8."""
     dtype = dt.bfloat16 if others[0].dtype.bits == 8 else others[0].dtype
     was_widened = isinstance(g.node, Cast) and g.node.args[0].dtype is dtype
     return [casts.convert(x, dtype) for x in (Array(g.node.args[0]) if was_widened else g, *others)]
 
 
-def pulled(how: MatmulSpec, g: Array, a: Array, b: Array, ends: Array | None = None) -> list[Array]:
-    """The cotangents of the primitive's factors."""
+def pulled(spec: MatmulSpec, g: Array, a: Array, b: Array, ends: Array | None = None) -> list[Array]:
+    """The cotangents of the primitive's operands."""
     g, a, b = for_gradients(g, a, b)
-    if how.grouped == "terms":
-        by_rows = how._replace(grouped="rows")
-        return [product(b, g.mT, by_rows, ends).mT, product(a.mT, g, by_rows, ends)]
-    return [product(g, b.mT, how, ends), product(a.mT, g, how._replace(grouped=how.grouped and "terms"), ends)]
+    if spec.grouped == "terms":
+        by_rows = spec._replace(grouped="rows")
+        return [matmul_node(b, g.mT, by_rows, ends).mT, matmul_node(a.mT, g, by_rows, ends)]
+    return [
+        matmul_node(g, b.mT, spec, ends),
+        matmul_node(a.mT, g, spec._replace(grouped=spec.grouped and "terms"), ends),
+    ]
 
 
 def _require_shared_length(op: str, a: Array, b: Array) -> None:
@@ -95,20 +97,20 @@ def _require_shared_length(op: str, a: Array, b: Array) -> None:
         )
 
 
-def _scaled(total: Array, name: str, scale: Any, axis: int) -> Array:
-    """A scale may not vary along `axis` of the result, since it would then be one of the other factor."""
+def _scaled(accumulator: Array, name: str, scale: Any, axis: int) -> Array:
+    """A scale may not vary along `axis` of the result, since it would then be a scale of the other operand."""
     if scale is None:
-        return total
+        return accumulator
     if not number.is_number(scale):
         scale = as_array(scale)
-        if scale.ndim > total.ndim or (scale.ndim >= -axis and scale.extents[axis] != 1):
+        if scale.ndim > accumulator.ndim or (scale.ndim >= -axis and scale.extents[axis] != 1):
             raise ShapeError(
                 f"{name} has shape {described(scale.extents)}; it must be one number, or one for each "
                 f"{'row, as [..., M, 1]' if axis == -1 else 'column, as [..., 1, N]'}. For scales that vary along "
-                "the shared axis, multiply the factor itself."
+                "the shared axis, multiply the operand itself."
             )
-        scale = views.expanded(casts.widen(scale), total.extents, name)
-    result: Array = total * scale
+        scale = views.expanded(casts.widen(scale), accumulator.extents, name)
+    result: Array = accumulator * scale
     return result
 
 
@@ -119,11 +121,11 @@ def matmul(
     """x1 @ x2. Leading axes are a batch, and broadcast. int8 gives int32, and float8 gives float32.
 
     The sums are multiplied by the scales, of x1's rows and of x2's columns, and then rounded to `dtype`.
-    With `tf32`, a GPU may round float32 factors to 10 bits of mantissa.
+    With `tf32`, a GPU may round float32 operands to 10 bits of mantissa.
     """
-    a, b = factors("matmul", x1, x2)
+    a, b = promoted("matmul", x1, x2)
     _require_shared_length("matmul", a, b)
-    how, dropped = MatmulSpec(uses_tf32("matmul", tf32, a.dtype)), [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    spec, dropped = MatmulSpec(uses_tf32("matmul", tf32, a.dtype)), [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
     a, b = views.expand_dims(a, 0) if a.ndim == 1 else a, views.expand_dims(b, 1) if b.ndim == 1 else b
     batch = views.broadcast_together([zeros(x.extents[:-2]) for x in (a, b)], "matmul's batch")[0].extents
     shape = (*batch, a.extents[-2], b.extents[-1])
@@ -131,12 +133,14 @@ def matmul(
         a, b = views.reshaped(a, (ix.product(shape[:-1]), a.extents[-1])), views.reshaped(b, b.extents[-2:])
     else:
         a, b = (views.expanded(x, (*batch, *x.extents[-2:])) for x in (a, b))
-    total = _scaled(_scaled(views.reshaped(product(a, b, how), shape), "scale_a", scale_a, -1), "scale_b", scale_b, -2)
-    return rounded(views.squeeze(total, dropped), a.dtype, dtype)
+    accumulator = _scaled(
+        _scaled(views.reshaped(matmul_node(a, b, spec), shape), "scale_a", scale_a, -1), "scale_b", scale_b, -2
+    )
+    return rounded(views.squeeze(accumulator, dropped), a.dtype, dtype)
 
 
 def checked_ends(ends: Array, rows: int, rule: str) -> Array:
-    """The ends of a product's groups, as the primitive takes them."""
+    """The ends of a grouped matmul's groups, as the primitive takes them."""
     ends = casts.convert(ends, dt.int64)
     starts = views.concat([zeros(1, dtype=dt.int64), ends])[:-1]
     ok = checked((starts <= ends) & (ends <= rows), Failure(OutOfRangeError, rule))
@@ -149,16 +153,19 @@ def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf3
 
     x is [M, K], weights [G, K, N], and ends [G] integers, which only the device reads.
     """
-    (a, b), ends = factors("grouped_matmul", x, weights), as_array(ends)
+    (a, b), ends = promoted("grouped_matmul", x, weights), as_array(ends)
     if (a.ndim, b.ndim, ends.ndim) != (2, 3, 1) or not guards().equal(b.extents[0], ends.extents[0]):
         shapes = ", ".join(str(described(item.extents)) for item in (a, b, ends))
         raise ShapeError(f"grouped_matmul takes shapes [M, K], [G, K, N] and [G], got {shapes}.")
     _require_shared_length("grouped_matmul", a, b)
     if ends.dtype.kind not in "iu" or (dt.accumulator_dtype(a.dtype).kind != "f" and a.dtype.bits != 8):
         raise DTypeError(
-            f"grouped_matmul takes factors of floats or 8-bit integers, and integer ends; got {a.dtype} and "
+            f"grouped_matmul takes operands of floats or 8-bit integers, and integer ends; got {a.dtype} and "
             f"{ends.dtype}. Convert with fw.astype first."
         )
-    how = MatmulSpec(uses_tf32("grouped_matmul", tf32, a.dtype), "rows")
+    spec = MatmulSpec(uses_tf32("grouped_matmul", tf32, a.dtype), "rows")
     rule = "grouped_matmul's ends must not decrease, and must lie in [0, rows]."
-    return rounded(product(a, b, how, checked_ends(ends, a.shape[0], rule)), a.dtype, dtype)
+    return rounded(matmul_node(a, b, spec, checked_ends(ends, a.shape[0], rule)), a.dtype, dtype)
+
+
+accumulator, factors, product = dt.accumulator_dtype, promoted, matmul_node

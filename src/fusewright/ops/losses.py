@@ -20,7 +20,7 @@ __all__ = ["linear_cross_entropy"]
 
 #: Smaller chunks of logits would save little, and more would take long to plan.
 _LEAST_ELEMENTS, _MOST_CHUNKS = 1 << 22, 40
-#: The weight's elements for each of a chunk's. Chunks of tokens are gone before the weight's gradient takes its room.
+#: The weight's size over a chunk's. The chunks of tokens are freed before the weight's gradient is allocated.
 _SHARES = {"tokens": 2, "classes": 8}
 _TILE = 128
 
@@ -42,26 +42,26 @@ class _Classifier:
         return (slice(at * size, (at + 1) * size if at + 1 < count else None) for at in range(count))
 
     def logits(self, tokens: slice, classes: slice) -> Array:
-        """Rounded as a linear layer's would be."""
+        """A chunk of the logits, rounded as a linear layer would round them."""
         total = linalg.matmul(self.x[tokens], self.weight[classes].T, dtype=dt.compute_dtype(self.x.dtype))
         return casts.convert(total if self.bias is None else total + casts.widen(self.bias[classes]), self.x.dtype)
 
     def is_target(self, tokens: slice, classes: slice) -> Any:
         return casts.convert(iota(self.weight.extents[:1], 0)[classes], dt.int32) == self.targets[tokens]
 
-    def slopes(self, logits: Array, tokens: slice, classes: slice, peaks: Array, log_totals: Array) -> Array:
-        """Of each token's loss."""
-        chances = quick.decay(casts.widen(logits) - peaks - log_totals)
-        return where(self.is_target(tokens, classes), chances - 1, chances)
+    def logit_gradients(self, logits: Array, tokens: slice, classes: slice, row_max: Array, log_sum: Array) -> Array:
+        """The gradient of each token's loss with respect to its logits."""
+        probabilities = quick.decay(casts.widen(logits) - row_max - log_sum)
+        return where(self.is_target(tokens, classes), probabilities - 1, probabilities)
 
     def losses(self, counts: Array) -> Array:
         everything, parts = slice(None), []
         for tokens in self.chunks("tokens"):
             logits = self.logits(tokens, everything)
-            peaks, log_totals = log_softmax_parts(logits, 1)
+            row_max, log_sum = log_softmax_parts(logits, 1)
             chosen = reductions.sum(where(self.is_target(tokens, everything), casts.widen(logits), 0), 1, keepdims=True)
-            slopes = casts.convert(self.slopes(logits, tokens, everything, peaks, log_totals), self.x.dtype)
-            parts.append((log_totals - (chosen - peaks), peaks, log_totals, linalg.matmul(slopes, self.weight)))
+            of_logits = casts.convert(self.logit_gradients(logits, tokens, everything, row_max, log_sum), self.x.dtype)
+            parts.append((log_sum - (chosen - row_max), row_max, log_sum, linalg.matmul(of_logits, self.weight)))
         losses, *residuals = (views.concat(list(column)) for column in zip(*parts, strict=True))
         losses = where(counts, losses, 0)
         current().residuals += (x.node for x in residuals)
@@ -70,14 +70,16 @@ class _Classifier:
         differentiated([losses], given, lambda g: self.gradients(g, counts, *residuals)[: len(given)], reads)
         return losses
 
-    def gradients(self, g: Array, counts: Array, peaks: Array, log_totals: Array, x_slopes: Array) -> list[Array]:
+    def gradients(self, g: Array, counts: Array, row_max: Array, log_sum: Array, x_gradients: Array) -> list[Array]:
         everything, of_weight, of_bias = slice(None), zeros_like(self.weight), []
         for classes in self.chunks("classes"):
-            slopes = self.slopes(self.logits(everything, classes), everything, classes, peaks, log_totals)
-            of_logits = casts.convert(where(counts, slopes * g, 0), self.x.dtype)
+            logit_gradients = self.logit_gradients(
+                self.logits(everything, classes), everything, classes, row_max, log_sum
+            )
+            of_logits = casts.convert(where(counts, logit_gradients * g, 0), self.x.dtype)
             of_weight[classes] = linalg.matmul(of_logits.T, self.x)
             of_bias.append(reductions.sum(casts.widen(of_logits), 0))
-        return [where(counts, casts.widen(x_slopes) * g, 0), of_weight, views.concat(of_bias)]
+        return [where(counts, casts.widen(x_gradients) * g, 0), of_weight, views.concat(of_bias)]
 
 
 @operation
@@ -91,7 +93,7 @@ def linear_cross_entropy(
     """
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
-    (x, weight), targets = linalg.factors("linear_cross_entropy", x, weight), as_array(targets)
+    (x, weight), targets = linalg.promoted("linear_cross_entropy", x, weight), as_array(targets)
     bias = None if bias is None else as_array(bias)
     if (
         x.dtype.kind != "f"

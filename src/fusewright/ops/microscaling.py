@@ -27,14 +27,14 @@ def to_exponent(x: Array) -> Array:
 
 
 def from_e2m1(code: Array) -> Array:
-    """As float32. The sizes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
+    """The code's value as float32. The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
     step = casts.convert(code & 7, dt.float32)
     size = where(step <= 4, step * 0.5, where(step <= 6, step - 2, 6))
     return where(code & 8 == 0, size, -size)
 
 
 def to_e2m1(x: Array) -> Array:
-    """The nearest, or the even one of two. It saturates, and so does NaN, which the format lacks."""
+    """The nearest code, with ties to even. It saturates, and so does NaN, which the format lacks."""
     x = casts.convert(x, dt.float32)
     size = where(abs(x) < 6, abs(x), 6)
     step = where(size < 2, el.round(size * 2), where(size < 4, el.round(size) + 2, el.round(size * 0.5) + 4))

@@ -50,7 +50,7 @@ def elu(x: Array, /, alpha: float = 1.0) -> Array:
 
 
 def sigmoid_backward(g: Array, y: Array) -> Array:
-    """From the result."""
+    """The gradient of sigmoid, from its result y."""
     return multiply(g * (1 - y), y)
 
 
@@ -105,16 +105,16 @@ def gelu_backward(g: Array, x: Array, /, *, approximate: str = "none") -> Array:
 
 
 def _maximum(wide: Array, axis: Any) -> Array:
-    """With nothing to reduce, any result of the right shape will do."""
+    """The row max. With nothing to reduce, any result of the right shape will do."""
     return (reductions.sum if 0 in wide.extents else reductions.max)(wide, axis, keepdims=True)
 
 
 def log_softmax_parts(x: Array, axis: Any) -> tuple[Array, Array]:
-    """What log_softmax subtracts, first and second."""
+    """The row max and the log of the row sum, which log_softmax subtracts in that order."""
     wide = casts.widen(x)
     is_long = not guards().at_most(reductions.count(x, normalize_axes(axis, x.ndim)), _LONG_ROW)
-    peak = _maximum(wide, axis)
-    return peak, log(reductions.sum(quick.decay(wide - peak, rough=is_long), axis, keepdims=True))
+    row_max = _maximum(wide, axis)
+    return row_max, log(reductions.sum(quick.decay(wide - row_max, rough=is_long), axis, keepdims=True))
 
 
 @operation
@@ -128,7 +128,7 @@ def softmax(x: Any, /, axis: Any = -1) -> Array:
 
 
 def softmax_backward(g: Array, y: Array, axis: Any) -> Array:
-    """From the result."""
+    """The gradient of softmax, from its result y."""
     return multiply(y, g - reductions.sum(g * y, axis, keepdims=True))
 
 
@@ -136,15 +136,15 @@ def softmax_backward(g: Array, y: Array, axis: Any) -> Array:
 def log_softmax(x: Any, /, axis: Any = -1) -> Array:
     """The logarithm of softmax, without underflow."""
     x = reductions.require_floats(x, "log_softmax")
-    peak, log_total = log_softmax_parts(x, axis)
-    y = casts.widen(x) - peak - log_total
+    row_max, log_sum = log_softmax_parts(x, axis)
+    y = casts.widen(x) - row_max - log_sum
     differentiated([y], [casts.widen(x)], lambda g: [log_softmax_backward(g, exp(y), axis)])
     return casts.convert(y, x.dtype)
 
 
-def log_softmax_backward(g: Array, chances: Array, axis: Any) -> Array:
-    """`chances` are the exp of the result, as exact as the caller needs them."""
-    return subtract(g, chances * reductions.sum(g, axis, keepdims=True))
+def log_softmax_backward(g: Array, probabilities: Array, axis: Any) -> Array:
+    """`probabilities` are the exp of the result, as exact as the caller needs them."""
+    return subtract(g, probabilities * reductions.sum(g, axis, keepdims=True))
 
 
 def normalize(

@@ -1,4 +1,4 @@
-"""Reductions that carry several numbers, and so do in one pass what otherwise takes two. The planner puts them in."""
+"""The reductions of online softmax and one-pass variance, which carry several numbers. passes/online.py uses them."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ def _moments_squares(batch: Any, x: Any) -> Any:
 
 def _exp_sum(a: Any, b: Any) -> Any:
     """Joins two of (greatest element, sum of exp(element - greatest))."""
-    peak = np.maximum(a["f0"], b["f0"])
-    return _triple(b, peak, sum(x["f1"] * np.where(x["f0"] == peak, 1, np.exp(x["f0"] - peak)) for x in (a, b)))
+    row_max = np.maximum(a["f0"], b["f0"])
+    return _triple(
+        b, row_max, sum(x["f1"] * np.where(x["f0"] == row_max, 1, np.exp(x["f0"] - row_max)) for x in (a, b))
+    )
 
 
 def _exp_sum_peak(batch: Any, x: Any) -> Any:

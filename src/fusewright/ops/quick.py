@@ -64,7 +64,7 @@ ROUGH = {
 }
 #: The exact forms again, under identities that the planner leaves alone.
 _EXACT = {exact: variant(exact) for exact in ROUGH}
-#: As saved plans name them.
+#: The variants, by their names in saved plans.
 VARIANTS = {"quick exp": _EXP, "exp beside one": _BESIDE_ONE, "decay": _DECAY, "tail": _TAIL, "exp2 weight": _WEIGHT}
 VARIANTS |= {
     f"{kind} {name}": forms[x]
@@ -84,7 +84,7 @@ def unrounded(results: Sequence[Node]) -> set[Node]:
 
 
 def with_rough_forms(results: Sequence[Node], leaves: Container[Node] = ()) -> list[Map]:
-    """The nodes whose primitives have a rough form as well as their exact one."""
+    """The nodes whose primitives have an approximate ("rough") form as well as their exact one."""
     return [node for node in toposort(results, leaves) if isinstance(node, Map) and node.primitive in ROUGH]
 
 
@@ -132,7 +132,7 @@ def weight(x: Array) -> Array:
 
 
 def reciprocal(x: Array) -> Array:
-    """Of numbers that are at least 1."""
+    """1 / x, for numbers that are at least 1."""
     return apply(_RECIPROCAL, [x], x.dtype)
 
 

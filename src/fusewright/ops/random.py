@@ -1,4 +1,4 @@
-"""Random bits as a pure function of a seed and an element's place, so that any kernel can make them again."""
+"""Random bits as a pure function of a seed and an element's index, so that any kernel can make them again."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def _philox(key: Any, counter: Any, word: Any) -> Any:
     """Philox4x32-10, of Salmon, Moraes, Dror and Shaw (2011)."""
     low = 0xFFFFFFFF
     a, b, c, d = counter & low, counter >> 32, np.uint64(0), np.uint64(0)
-    for turn in range(10):
+    for number in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        keys = (key + turn * 0x9E3779B9) & low, ((key >> 32) + turn * 0xBB67AE85) & low
+        keys = (key + number * 0x9E3779B9) & low, ((key >> 32) + number * 0xBB67AE85) & low
         a, b, c, d = second >> 32 ^ b ^ keys[0], second & low, first >> 32 ^ d ^ keys[1], first & low
     return np.choose(word.astype(np.intp), [a, b, c, d])
 
@@ -34,9 +34,9 @@ def _philox_pair(key: Any, counter: Any) -> Any:
     """Philox2x32-10, with the key's low half."""
     low = 0xFFFFFFFF
     a, b = counter & low, counter >> 32
-    for turn in range(10):
+    for number in range(10):
         product = a * 0xD256D193
-        a, b = product >> 32 ^ b ^ (key + turn * 0x9E3779B9) & low, product & low
+        a, b = product >> 32 ^ b ^ (key + number * 0x9E3779B9) & low, product & low
     return b << 32 | a
 
 

@@ -46,7 +46,7 @@ def count(x: Array, axes: Sequence[int]) -> ix.Index:
 
 
 def count_as_scalar(x: Array, axes: Sequence[int]) -> Array:
-    """In x's dtype, so that arithmetic on it is the kernel's and not Python's."""
+    """The number of reduced elements in x's dtype, so that arithmetic on it is the kernel's and not Python's."""
     return casts.convert(number.wrap(count(x, axes)), x.dtype)
 
 

@@ -1,7 +1,7 @@
 """Running sums and products.
 
-An axis is cut into short runs. An element joins the total of the runs before its own, which is a scan of
-far fewer numbers, with the elements of its run up to itself.
+An axis is cut into short runs. Each element combines its run's elements up to itself with the total of the earlier
+runs, which is a scan of far fewer numbers.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _Monoid(NamedTuple):
 
 
 def _runs(x: Array, axis: int, size: int, monoid: _Monoid) -> Array:
-    """The axis as two: the runs, and the places in one."""
+    """Splits the axis into two: the runs, and the positions within one."""
     length = x.extents[axis]
     count = 1 if guards().at_most(length, size) else guards().extent(ix.ceil_div(length, size))
     if count == 1 and isinstance(length, int):

@@ -1,4 +1,4 @@
-"""The recording in progress, and the decorator that makes a function an op."""
+"""The trace in progress, and the decorator that makes a function an op."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Trace:
     #: Runs an op that is called on real arrays outside any trace; the front end provides it.
     run_alone: Callable[..., Any]
 
-    #: Whether ops on its values add to it even while it is not active.
+    #: Whether it is a standing trace, as a `fw.Fusion`'s is: ops on its values add to it even while it is not active.
     stands = False
     #: Whether the function is traced again on every call, so that its code needs no symbolic numbers.
     is_for_one_call = False
@@ -81,10 +81,10 @@ class Trace:
         raise ArgumentError(f"expected an array, got {type(value).__name__}.")
 
     def original(self, traced: Any) -> Any:
-        """The real array that a traced one stands for, if it is a whole input; else None."""
+        """The real array behind a traced one, if that is a whole input; else None."""
 
     def original_with(self, traced: Any, name: str) -> Any:
-        """The same, if the user gave it this attribute. If not, the plan is guarded on that."""
+        """As `original`, if the user gave the array this attribute. If not, the plan is guarded on that."""
 
     def lifted(self, value: Any) -> Any:
         """What an op gets for a Python number from the user's code: a run-time number, if it is likely to change."""
@@ -114,7 +114,7 @@ class Trace:
             ACTIVE.reset(token)
 
     def labelled(self, label: str, build: Callable[[], R]) -> R:
-        """Call `build`, and credit the new nodes to `label` unless an outer op will claim them."""
+        """Calls `build`, and gives the new nodes this label, unless an outer op will label them."""
         if self.inside_op:
             return build()
         self._ops += 1
@@ -182,7 +182,7 @@ def differentiated(
     reads: Sequence[Any] | None = None,
     broadcasts: bool = False,
 ) -> None:
-    """Give traced arrays a derivative that is cheaper, or safer at the edges, than that of their primitives."""
+    """Gives traced arrays a derivative that is cheaper, or safer at the edges, than that of their primitives."""
     declared = None if reads is None else tuple(x.node for x in reads)
     derivative = Derivative(tuple(x.node for x in results), tuple(x.node for x in args), rule, declared, broadcasts)
     if set(derivative.results).isdisjoint(derivative.args):

@@ -44,7 +44,7 @@ def reshaped(x: Array, shape: Sequence[Index]) -> Array:
 
 
 def sliced(x: Array, axis: int, start: Index, length: Index, step: int = 1) -> Array:
-    """The caller has made sure that the slice lies inside the axis."""
+    """A slice along one axis. The caller has made sure that it lies inside the axis."""
     length = guards().extent(length)
     if step == 1 and length == x.extents[axis]:
         return x
@@ -84,7 +84,7 @@ def framed(x: Array, axis: int, start: int, length: Index) -> Array:
 
 
 def spaced(x: Array, axis: int, gap: int) -> Array:
-    """With zeros between the elements, so that they lie `gap` apart."""
+    """x with zeros between its elements, so that they lie `gap` apart."""
     if gap == 1 or (length := x.extents[axis]) == 1:
         return x
     rows = framed(expand_dims(x, axis + 1), axis + 1, 0, gap)

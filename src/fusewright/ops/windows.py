@@ -21,7 +21,7 @@ _REDUCTIONS: dict[Any, Callable[..., Array]] = {add: reduce.sum, maximum: reduce
 
 
 class Taps(NamedTuple):
-    """Each element of a result visits several others: one by one, or along further axes, which are reduced."""
+    """The elements of each window: unrolled one by one, or laid along extra axes (`spare`), which are reduced."""
 
     shape: tuple[Any, ...]
     own: list[Array]  # the result's coordinates along the pooled axes

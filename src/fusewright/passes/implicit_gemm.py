@@ -1,4 +1,4 @@
-"""A convolution is a matmul of views. Its windows are never stored: the kernel's loads work out their addresses."""
+"""Implicit GEMM: a convolution becomes a matmul of views. Its windows are never materialised."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ from fusewright.passes.rewriting import retraced
 
 
 class _Sliding(NamedTuple):
-    """The windows along one axis, which has so many zeros `before` it."""
+    """The windows along one axis: its leading zeros, the output length, and the filter's size, stride and dilation."""
 
     before: int
     places: Index
     taps: int
     step: int
-    gap: int
+    dilation: int
 
     @property
     def span(self) -> Index:
-        return (self.places - 1) * self.step + (self.taps - 1) * self.gap + 1
+        return (self.places - 1) * self.step + (self.taps - 1) * self.dilation + 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Named:
         return _Named(array, (*self.names[:at], *parts, *self.names[at + 1 :]))
 
     def merged(self, name: str, *parts: str) -> _Named:
-        """The parts go where the first one is."""
+        """Merges the axes `parts` into one, where the first of them was."""
         at = sum(other not in parts for other in self.names[: self.names.index(parts[0])])
         others = [other for other in self.names if other not in parts]
         lengths = [*map(self.length, others[:at]), ix.product(map(self.length, parts)), *map(self.length, others[at:])]
@@ -70,71 +70,75 @@ class _Named:
         return _Named(views.sliced(self.array, self.names.index(name), start, length, step), self.names)
 
     def windows(self, axis: int, sliding: _Sliding) -> _Named:
-        """A spatial axis, which is as long as they span, becomes the windows' places and their taps."""
-        name, (_, places, taps, step, gap) = f"place{axis}", sliding
+        """Turns a spatial axis, which the windows span exactly, into their positions and their taps."""
+        name, (_, places, taps, step, dilation) = f"place{axis}", sliding
         wide, at = self.split(name, **{name: self.length(name), f"tap{axis}": 1}), self.names.index(name)
         if taps == 1:
             return wide.sliced(name, 0, places, step)
         shape = (*wide.array.extents[:at], places, taps, *wide.array.extents[at + 2 :])
-        return _Named(wide.array.viewed(Window((wide.array.node,), shape, wide.array.dtype, at, step, gap)), wide.names)
+        return _Named(
+            wide.array.viewed(Window((wide.array.node,), shape, wide.array.dtype, at, step, dilation)), wide.names
+        )
 
-    def in_phases(self, axis: int, gap: int, phases: int, count: int) -> _Named:
-        """The taps, `gap` apart among zeros, as `count` steps of so many phases."""
+    def in_phases(self, axis: int, dilation: int, phases: int, count: int) -> _Named:
+        """Spaces the taps `dilation` apart with zeros, and splits them into `count` steps of this many phases."""
         name = f"tap{axis}"
-        spaced = _Named(views.spaced(self.array, self.names.index(name), gap), self.names)
+        spaced = _Named(views.spaced(self.array, self.names.index(name), dilation), self.names)
         return spaced.framed(name, 0, count * phases).split(name, **{name: count, f"phase{axis}": phases})
 
 
-def _contracted(a: _Named, b: _Named, terms: Sequence[str], is_direct: bool, tf32: bool) -> _Named:
-    """Sums over `terms`. Any other axes that both have are a batch."""
-    batch = [name for name in a.names if name in b.names and name not in terms]
-    rows, columns = ([name for name in x.names if name not in (*batch, *terms)] for x in (a, b))
-    left, right = a.arranged([*batch, *rows, *terms]), b.arranged([*batch, *terms, *columns])
+def _contracted(a: _Named, b: _Named, k_axes: Sequence[str], is_direct: bool, tf32: bool) -> _Named:
+    """Multiplies a and b, summing over the axes `k_axes`. Any other axes that both have are a batch."""
+    batch = [name for name in a.names if name in b.names and name not in k_axes]
+    rows, columns = ([name for name in x.names if name not in (*batch, *k_axes)] for x in (a, b))
+    left, right = a.arranged([*batch, *rows, *k_axes]), b.arranged([*batch, *k_axes, *columns])
     shape = (*map(a.length, (*batch, *rows)), *map(b.length, columns))
     if is_direct:
         left = views.reshaped(left, (*left.extents, *[1] * len(columns)))
         right = views.expand_dims(right, tuple(range(len(batch), len(batch) + len(rows))))
         total = linalg.summed_products(
-            left, right, range(left.ndim - len(columns) - len(terms), left.ndim - len(columns))
+            left, right, range(left.ndim - len(columns) - len(k_axes), left.ndim - len(columns))
         )
     else:
-        lead, depth = shape[: len(batch)], ix.product(map(a.length, terms))
+        lead, depth = shape[: len(batch)], ix.product(map(a.length, k_axes))
         left = views.reshaped(left, (*lead, ix.product(map(a.length, rows)), depth))
-        total = linalg.product(
+        total = linalg.matmul_node(
             left, views.reshaped(right, (*lead, depth, ix.product(map(b.length, columns)))), MatmulSpec(tf32)
         )
     return _Named(views.reshaped(total, shape), (*batch, *rows, *columns))
 
 
 def _in_tf32(x: Array) -> Array:
-    """To the nearest with 10 bits, and ties to even."""
+    """Rounds to TF32's 10 bits of mantissa, with ties to even."""
     bits = casts.bitcast(x, dt.uint32)
     return where(isnan(x), math.nan, casts.bitcast((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000, dt.float32))
 
 
 class _Expansion:
+    """Builds the matmul for one `Conv` node. Its methods `output`, `input` and `weight` are the three kinds."""
+
     def __init__(self, node: Conv, layouts: Layouts, target: Target, stored: list[Node]) -> None:
-        self.how = node.spec
+        self.spec = node.spec
         self.node, self.layouts, self.target, self.stored = node, layouts, target, stored
-        self.nodes: dict[str, Node] = dict(zip(CONV_ARGUMENTS[self.how.makes], node.args, strict=True))
-        self.nodes[self.how.makes] = node
-        self.axes, w = range(len(self.how.strides)), self.nodes["weight"]
+        self.nodes: dict[str, Node] = dict(zip(CONV_ARGUMENTS[self.spec.makes], node.args, strict=True))
+        self.nodes[self.spec.makes] = node
+        self.axes, w = range(len(self.spec.strides)), self.nodes["weight"]
         self.taps = [guards().fix(length) for length in w.shape[2:]]
-        self.channels, self.filters = guards().resolve(w.shape[1]), guards().quotient(w.shape[0], self.how.groups)
+        self.channels, self.filters = guards().resolve(w.shape[1]), guards().quotient(w.shape[0], self.spec.groups)
         # With one channel in each group, tensor cores would have nothing to sum.
-        self.is_direct = self.channels == 1 and self.how.groups > 1
+        self.is_direct = self.channels == 1 and self.spec.groups > 1
 
     def named(self, role: str) -> _Named:
         spatial = [f"{'tap' if role == 'weight' else 'place'}{axis}" for axis in self.axes]
         if role == "weight":
             return _Named(Array(self.nodes[role]), ("all", "channel", *spatial)).split(
-                "all", group=self.how.groups, filter=self.filters
+                "all", group=self.spec.groups, filter=self.filters
             )
         own = {"channel": self.channels} if role == "input" else {"filter": self.filters}
-        return _Named(Array(self.nodes[role]), ("image", "all", *spatial)).split("all", group=self.how.groups, **own)
+        return _Named(Array(self.nodes[role]), ("image", "all", *spatial)).split("all", group=self.spec.groups, **own)
 
     def kept(self, x: _Named, channels_last: bool) -> _Named:
-        """In memory. Its axes are the images, the groups and channels, then the spatial ones."""
+        """A materialised copy of x, whose axes are the images, the groups and channels, then the spatial ones."""
         spatial = range(3, x.array.ndim)
         self.stored.append(
             in_order(x.array.node, InOrder((0, *spatial, 1, 2) if channels_last else (0, 1, 2, *spatial)))
@@ -142,7 +146,7 @@ class _Expansion:
         return _Named(Array(self.stored[-1]), x.names)
 
     def in_vectors(self, x: _Named, channels_last: bool) -> _Named:
-        """A GPU loads windows by whole vectors of channels. If need be, it first copies them so."""
+        """A GPU loads windows by whole vectors of channels. If need be, x is first copied to that layout."""
         name, whole = x.names[2], VECTOR_BYTES // x.array.dtype.itemsize
         whole //= 2 if guards().at_most(count := x.length(name), whole // 2) else 1
         if guards().equal(guards().quotient(count, whole) * whole, count):
@@ -151,11 +155,11 @@ class _Expansion:
 
     def windows(self, role: str, slidings: Sequence[_Sliding]) -> _Named:
         x, channels_last = self.named(role), self.layouts.innermost(self.nodes[role]) == 1
-        if self.target.is_gpu and not self.is_direct and {*self.taps, *self.how.strides} != {1}:
-            # Only the copy engine rounds to TF32. What threads copy would be cut short, and every sum would shrink.
-            is_cut = self.how.tf32 and self.target.has_tma and x.array.dtype is dt.float32
-            x = _Named(_in_tf32(x.array), x.names) if is_cut else x
-            x = self.in_vectors(x, channels_last and not is_cut)
+        if self.target.is_gpu and not self.is_direct and {*self.taps, *self.spec.strides} != {1}:
+            # Only TMA rounds to TF32. The MMA would truncate what threads copy, and every sum would shrink.
+            would_truncate = self.spec.tf32 and self.target.has_tma and x.array.dtype is dt.float32
+            x = _Named(_in_tf32(x.array), x.names) if would_truncate else x
+            x = self.in_vectors(x, channels_last and not would_truncate)
         bare = x.array.node
         for axis, sliding in enumerate(slidings):
             x = x.framed(f"place{axis}", sliding.before, sliding.span)
@@ -166,19 +170,19 @@ class _Expansion:
         return x
 
     def input_windows(self) -> _Named:
-        how, places = self.how, self.nodes["output"].shape[2:]
-        return self.windows("input", list(map(_Sliding, how.padding, places, self.taps, how.strides, how.dilations)))
+        spec, places = self.spec, self.nodes["output"].shape[2:]
+        return self.windows("input", list(map(_Sliding, spec.padding, places, self.taps, spec.strides, spec.dilations)))
 
     def weights(self, name: str, length: Index) -> _Named:
-        """With an axis as long as the other factor's. A depthwise one's groups lie side by side, if the data's do."""
+        """The weight, padded to `length` along an axis. A depthwise weight is channels-last if the result is."""
         w = self.named("weight")
         if self.is_direct and self.layouts.innermost(self.node) == 1:
             self.stored.append(in_order(w.array.node, InOrder((*range(2, w.array.ndim), 0, 1))))
             w = _Named(Array(self.stored[-1]), w.names)
         return w.framed(name, 0, length)
 
-    def contracted(self, a: _Named, b: _Named, *terms: str) -> _Named:
-        return _contracted(a, b, terms, self.is_direct, self.how.tf32)
+    def contracted(self, a: _Named, b: _Named, *k_axes: str) -> _Named:
+        return _contracted(a, b, k_axes, self.is_direct, self.spec.tf32)
 
     def each(self, name: str) -> list[str]:
         return [f"{name}{axis}" for axis in self.axes]
@@ -199,34 +203,35 @@ class _Expansion:
         )
 
     def input(self) -> Array:
-        """Under a stride, an input meets only the taps of its phase. So each phase is a matmul of its own."""
-        how, lengths, slidings = self.how, self.node.shape[2:], []
-        axes = list(zip(self.taps, how.strides, how.dilations, strict=True))
-        for (taps, stride, gap), before, length in zip(axes, how.padding, lengths, strict=True):
-            count, apart = (taps, gap) if stride == 1 else (-(-((taps - 1) * gap + 1) // stride), 1)
+        """Under a stride, an input meets only the taps of its phase. So each phase has its own matmul."""
+        spec, lengths, slidings = self.spec, self.node.shape[2:], []
+        axes = list(zip(self.taps, spec.strides, spec.dilations, strict=True))
+        for (taps, stride, dilation), before, length in zip(axes, spec.padding, lengths, strict=True):
+            count, apart = (taps, dilation) if stride == 1 else (-(-((taps - 1) * dilation + 1) // stride), 1)
             places = guards().extent(ix.ceil_div(guards().resolve(length) + before % stride, stride))
             slidings.append(_Sliding((count - 1) * apart - before // stride, places, count, 1, apart))
         y = self.windows("output", slidings)
         w = self.weights("filter", y.length("filter"))
-        for axis, (taps, stride, gap) in enumerate(axes):
+        for axis, (taps, stride, dilation) in enumerate(axes):
             tap, phase, count = f"tap{axis}", f"phase{axis}", slidings[axis].taps
             y = y.sliced(tap, count - 1, count, -1)
-            if stride > 1:  # both factors are zero where a phase has no tap, since infinity times zero is not
+            if stride > 1:  # both operands are zero where a phase has no tap, since infinity times zero is not
                 y = y.split(tap, **{tap: count, phase: 1})
                 y = _Named(
                     views.expanded(y.array, views.with_item(y.array.extents, y.names.index(phase), stride)), y.names
                 )
-                y = y.merged(tap, tap, phase).sliced(tap, 0, taps, gap)
-                y, w = (factor.in_phases(axis, gap, stride, count) for factor in (y, w))
+                y = y.merged(tap, tap, phase).sliced(tap, 0, taps, dilation)
+                y, w = (operand.in_phases(axis, dilation, stride, count) for operand in (y, w))
         x = self.contracted(y, w, *self.each("tap"), "filter").merged("all", "group", "channel")
-        for axis in (axis for axis in self.axes if how.strides[axis] > 1):
+        for axis in (axis for axis in self.axes if spec.strides[axis] > 1):
             x = x.merged(f"place{axis}", f"place{axis}", f"phase{axis}")
-        for place, before, stride, length in zip(self.each("place"), how.padding, how.strides, lengths, strict=True):
+        for place, before, stride, length in zip(self.each("place"), spec.padding, spec.strides, lengths, strict=True):
             x = x.sliced(place, before % stride, length)
         return x.arranged(["image", "all", *self.each("place")])
 
 
 def as_matmuls(graph: Graph, known: Guards, target: Target) -> Graph:
+    """Replaces each convolution by its implicit GEMM."""
     layouts = Layouts(graph, known, regrouping=True)
 
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:

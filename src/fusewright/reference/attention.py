@@ -1,4 +1,4 @@
-"""A sweep for the reference: written out, with room for a kernel's roundings."""
+"""Attention for the reference: a dense graph, with error bounds that allow for a kernel's roundings."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fusewright.ops.trace import Trace
 
 
 def _unsure(x: Array, dtype: dt.DType) -> Array:
-    """The same, but a kernel may round it to the dtype, at any power of two."""
+    """x, with bounds that allow a kernel to round it to the dtype after scaling by any power of two."""
     info, single = casts.finfo(dtype), casts.finfo(dt.float32)
     loosened = Primitive("loosened", lambda x: x, CTemplates(), ulps=4 + info.eps / single.eps)
     least = (apply(loosened, [casts.convert(1, dt.float32)], dt.float32) - 1) * info.smallest_normal
@@ -28,9 +28,9 @@ def _unsure(x: Array, dtype: dt.DType) -> Array:
 
 
 def written_out(node: Attention, symbols: Mapping[str, Any]) -> Graph:
-    """A function of the node's arguments, at this call's sizes."""
+    """The node as a graph of its arguments, at this call's sizes."""
     size = functools.partial(ix.evaluate, values=symbols)
     inputs = [Input((), tuple(map(size, arg.shape)), arg.dtype, at) for at, arg in enumerate(node.args)]
     with Trace().active():
-        sweep = opened(node.with_args(inputs), size)
-        return Graph((), (dense.written_out(sweep, node.result, list(map(Array, inputs)), _unsure).node,))
+        spec = opened(node.with_args(inputs), size)
+        return Graph((), (dense.written_out(spec, node.result, list(map(Array, inputs)), _unsure).node,))

@@ -1,4 +1,4 @@
-"""Which answers count as right.
+"""Error bounds: which answers count as right.
 
 The graph is evaluated in float64 and rounded where it rounds. Beside each value runs the interval that
 an approximate function or another order of summation could move it in. So exact ops must match to the
@@ -23,8 +23,8 @@ from fusewright.reference.interpreter import Interpreter, Values, fold, walk, wi
 
 #: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
 _MOST_ROUNDINGS = 512
-#: Tensor cores cut their totals once for each few terms. TF32 factors, and the sums of float8 products, keep 10 bits.
-_TERMS_A_CUT, _COARSE = 8, 2.0**-10
+#: Tensor cores truncate their accumulators once for every few terms. TF32 operands and float8 sums keep 10 bits.
+_TERMS_PER_TRUNCATION, _COARSE = 8, 2.0**-10
 
 
 class Bounds(NamedTuple):
@@ -54,7 +54,7 @@ def _undecided(value: Values, low: Values, high: Values) -> Values:
 
 
 def _anything(node: Node, result: Bounds, where: Any) -> Bounds:
-    """Give up on some elements."""
+    """Allows any answer for the elements in `where`."""
     if not np.any(where):
         return result
     least, greatest = dt.limits(node.dtype)
@@ -156,7 +156,7 @@ def _reduce(interpreter: Interpreter, node: Reduce, x: Bounds, value: Values) ->
     return _anything(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
 
 
-def _product(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bounds:
+def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bounds:
     def total(a: Values, b: Values) -> Values:
         return matmul.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
 
@@ -167,7 +167,7 @@ def _product(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Boun
     sizes = [np.abs(x.value) for x in (a, b)]
     most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
     count = matmul.terms(node, *sizes)
-    relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_A_CUT)
+    relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_PER_TRUNCATION)
     relative += 2 * _COARSE * (node.spec.tf32 or node.args[0].dtype.bits == 8)
     slack = most * relative + count * float(info.smallest_subnormal)
     if not (args[0].exact and args[1].exact):
@@ -195,7 +195,7 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
         if isinstance(node, Reduce):
             return _reduce(interpreter, node, args[0], value)
         if isinstance(node, Matmul | Conv):
-            return _product(node, args, value)
+            return _matmul(node, args, value)
         if isinstance(node, Map | Cast | Bitcast):
             return _elementwise(interpreter, node, args, value)
         if isinstance(node, Check) or all(arg.exact for arg in args):

@@ -144,7 +144,7 @@ def _scatter(mode: str, base: Values, value: Values, mask: Values, *coordinates:
 
 
 def fold(node: Reduce, x: Values) -> Values:
-    """Reduce by halving, with the same function that the elementwise op uses."""
+    """Reduces pairwise, with the same function that the elementwise op uses."""
     combine, identity, axes = node.reduction
     x = np.moveaxis(x, axes, range(-len(axes), 0))
     x = x.reshape(*x.shape[: -len(axes)], -1)
@@ -155,7 +155,7 @@ def fold(node: Reduce, x: Values) -> Values:
 
 
 def walk(graph: Graph, step: Callable[[Node, Sequence[T]], T]) -> list[T]:
-    """Evaluate the graph's results, dropping each value after its last use."""
+    """Evaluates the graph's results, dropping each value after its last use."""
     order = toposort(graph.results)
     uses = collections.Counter([*graph.results, *(arg for node in order for arg in node.args)])
     values: dict[Node, T] = {}

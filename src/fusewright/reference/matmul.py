@@ -25,38 +25,38 @@ def _grouped(by: str, a: Values, b: Values, ends: Values, shape: tuple[int, ...]
     return result
 
 
-def _convolved(how: Convolution, a: Values, b: Values, shape: tuple[int, ...]) -> Values:
-    """One tap at a time, on an input with a wide frame of zeros."""
+def _convolved(spec: Convolution, a: Values, b: Values, shape: tuple[int, ...]) -> Values:
+    """Convolves one filter tap at a time, on an input with a wide border of zeros."""
     result = np.zeros(shape, a.dtype)
-    x, w, y = {"output": (a, b, result), "input": (result, b, a), "weight": (b, result, a)}[how.makes]
-    reaches = [taps * dilation for taps, dilation in zip(w.shape[2:], how.dilations, strict=True)]
-    margins = reaches if how.makes == "input" else [0] * len(reaches)  # every input meets every tap of its phase
+    x, w, y = {"output": (a, b, result), "input": (result, b, a), "weight": (b, result, a)}[spec.makes]
+    reaches = [taps * dilation for taps, dilation in zip(w.shape[2:], spec.dilations, strict=True)]
+    margins = reaches if spec.makes == "input" else [0] * len(reaches)  # every input meets every tap of its phase
     y = np.pad(y, [(0, 0), (0, 0), *((margin, margin) for margin in margins)])
     starts = [
-        before + margin * stride for before, margin, stride in zip(how.padding, margins, how.strides, strict=True)
+        before + margin * stride for before, margin, stride in zip(spec.padding, margins, spec.strides, strict=True)
     ]
-    afters = (places * stride + reach for places, stride, reach in zip(y.shape[2:], how.strides, reaches, strict=True))
+    afters = (places * stride + reach for places, stride, reach in zip(y.shape[2:], spec.strides, reaches, strict=True))
     inside: Any = (..., *(slice(start, start + length) for start, length in zip(starts, x.shape[2:], strict=True)))
     x = np.pad(x, [(0, 0), (0, 0), *zip(starts, afters, strict=True)])
-    xs, ys = (item.reshape(len(item), how.groups, -1, *item.shape[2:]) for item in (x, y))
-    ws = w.reshape(how.groups, -1, *w.shape[1:])
+    xs, ys = (item.reshape(len(item), spec.groups, -1, *item.shape[2:]) for item in (x, y))
+    ws = w.reshape(spec.groups, -1, *w.shape[1:])
     flat = ys.reshape(*ys.shape[:3], -1)
     for tap in np.ndindex(*w.shape[2:]):
-        runs = zip(tap, how.dilations, how.strides, y.shape[2:], strict=True)
+        runs = zip(tap, spec.dilations, spec.strides, y.shape[2:], strict=True)
         window: Any = (..., *(slice(at * gap, at * gap + places * stride, stride) for at, gap, stride, places in runs))
         met = xs[window]
-        if how.makes == "output":
+        if spec.makes == "output":
             ys += (ws[(..., *tap)] @ met.reshape(*met.shape[:3], -1)).reshape(ys.shape)
-        elif how.makes == "input":
+        elif spec.makes == "input":
             met += (ws[(..., *tap)].mT @ flat).reshape(met.shape)
         else:
             ws[(..., *tap)] = (flat @ met.reshape(*met.shape[:3], -1).mT).sum(0)
-    made = xs.reshape(x.shape)[inside] if how.makes == "input" else ys if how.makes == "output" else ws
+    made = xs.reshape(x.shape)[inside] if spec.makes == "input" else ys if spec.makes == "output" else ws
     return made.reshape(shape)
 
 
 def multiply(node: Matmul | Conv, args: Sequence[Values], shape: tuple[int, ...]) -> Values:
-    """Floats must be float64. Bytes go through it too, which is exact and far quicker than NumPy's integer loops."""
+    """Floats must be float64. 8-bit integers use it too, which is exact and far faster than NumPy's integer loops."""
     are_bytes = args[0].dtype.itemsize == 1
     a, b = (np.ascontiguousarray(x, np.float64 if are_bytes else None) for x in args[:2])
     if isinstance(node, Conv):

@@ -45,7 +45,7 @@ class Placed:
 def in_order(stages: Sequence[Placed]) -> Iterator[Placed]:
     """The stages and those inside their loops, in the order in which they first run."""
     for placed in stages:
-        yield from in_order([guest for _, guest in placed.guests])
+        yield from in_order([inner for _, inner in placed.guests])
         yield placed
 
 

@@ -100,10 +100,10 @@ def nests(schedule: Schedule, kernels: Sequence[Verified]) -> str:
 
 
 def _call(step: PrimitiveCall) -> str:
-    def spelled(value: object) -> str:
+    def literal(value: object) -> str:
         return json.dumps(value) if isinstance(value, str | list | tuple) else repr(value)
 
-    arguments = [*map(spelled, step.args), *(f"{name}={spelled(value)}" for name, value in step.options.items())]
+    arguments = [*map(literal, step.args), *(f"{name}={literal(value)}" for name, value in step.options.items())]
     return f".{step.primitive}({', '.join(arguments)})"
 
 

@@ -1,4 +1,4 @@
-"""Attention and its gradients, as sweeps."""
+"""Attention and its gradients, built from the primitive in ir/attention.py."""
 
 from fusewright.ops.attention.float8 import attention_fp8, attention_fp8_backward
 from fusewright.ops.attention.public import attention, attention_backward

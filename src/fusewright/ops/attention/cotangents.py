@@ -1,4 +1,4 @@
-"""From the sums that a backward sweep leaves for each row, to the gradients of the arrays that were read."""
+"""The gradients of the arrays that a score function reads, from the sums that the backward kernels leave."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from fusewright.ops.trace import guards
 
 
 def _own_axis(x: Array) -> int | None:
-    """The axis whose coordinates it holds, if it is nothing else."""
+    """The axis, if the array is only the coordinates along one."""
     source = x.node.args[0] if isinstance(x.node, Cast) else None
     return source.axis if isinstance(source, Iota) else None
 
 
 def scattered(read: Element, terms: Array, givens: Mapping[Node, Array]) -> Array:
-    """The gradient of an element's array, from a term for each of the places that the givens describe."""
+    """The gradient of an element's array, from a term at each of the coordinates that the givens describe."""
     x = Array(read.source)
     axes = [_own_axis(givens[at]) if at in givens else None for at in read.args if at is not ZERO]
     if 0 in terms.extents:
@@ -45,81 +45,89 @@ def scattered(read: Element, terms: Array, givens: Mapping[Node, Array]) -> Arra
     return scatter_add(x.extents, reductions.summed_to(casts.widen(terms), at[0].extents), at)
 
 
-class Repair(NamedTuple):
-    """A row's mean slope comes from the rounded output, and its error is the same for all of the row's scores. In a
-    sum along the row it would add up, as with each distance for a slope of ALiBi. So such a sum is corrected."""
+class Correction(NamedTuple):
+    """Corrects a sum along a row for the error in D, the row's weighted mean of dP.
 
-    rough: Array  # that mean
-    term: Array  # of the true one, for a score
-    levers: Sequence[Array]  # for each read, how much its cotangent falls as the mean rises
+    D comes from the rounded output, so its error is the same for all of the row's scores. In a sum along the row that
+    error would add up, as it does in the gradient of an ALiBi slope.
+    """
+
+    rough: Array  # D, from the rounded output
+    term: Array  # a score's term of the exact D
+    sensitivities: Sequence[Array]  # for each read, how much its cotangent falls as D rises
 
 
 def _kept(value: Array) -> Node:
     return where(Array(KEPT), casts.convert(value, dt.float32), 0).node
 
 
-class Gathering:
-    """Each element's cotangents are summed by the sweep along whose stream it stays the same.
+class ReadGradients:
+    """Assigns the gradient of each read to a backward kernel whose inner loop does not change the read's index.
 
-    That is the sweep of the "queries" or of the "keys"; or, if a group's heads differ, one more for the "heads".
+    That is the kernel of the "queries" (dQ) or of the "keys" (dK and dV). If the read differs between a group's heads,
+    it is a further one for the "heads".
     """
 
-    def __init__(self, sweep: AttentionSpec, reads: Sequence[Element], values: Sequence[Array], repair: Repair) -> None:
-        self.sweep, self.values, self.repair = sweep, dict(zip(reads, values, strict=True)), repair
-        self.levers = dict(zip(reads, repair.levers, strict=True))
+    def __init__(
+        self, spec: AttentionSpec, reads: Sequence[Element], values: Sequence[Array], correction: Correction
+    ) -> None:
+        self.spec, self.values, self.correction = spec, dict(zip(reads, values, strict=True)), correction
+        self.sensitivities = dict(zip(reads, correction.sensitivities, strict=True))
 
     def _is_whole(self, read: Element) -> bool:
         return {I, J} <= givens_in(read.args)
 
-    def _home(self, read: Element) -> str:
+    def _kernel_for(self, read: Element) -> str:
         places = givens_in(read.args)
         if self._is_whole(read):
-            return "" if any(self.sweep.starts) else "queries"
-        return "queries" if J not in places else "heads" if H in places and self.sweep.group > 1 else "keys"
+            return "" if any(self.spec.starts) else "queries"
+        return "queries" if J not in places else "heads" if H in places and self.spec.group > 1 else "keys"
 
     def _results(self, read: Element) -> list[Result]:
         value = self.values[read]
         if self._is_whole(read):
-            is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.sweep.grid, strict=True))
+            is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.spec.grid, strict=True))
             return [Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, _kept(value))]
-        terms = [value, self.repair.term, self.levers[read]] if self._home(read) == "queries" else [value]
+        terms = (
+            [value, self.correction.term, self.sensitivities[read]] if self._kernel_for(read) == "queries" else [value]
+        )
         return [Result("sum", dt.float32, _kept(term)) for term in terms]
 
-    def results(self, home: str) -> list[Result]:
-        return [result for read in self.values if self._home(read) == home for result in self._results(read)]
+    def results(self, kernel: str) -> list[Result]:
+        return [result for read in self.values if self._kernel_for(read) == kernel for result in self._results(read)]
 
     def gradients(self, **sums: Sequence[Array]) -> list[Any]:
-        """For each read, from the results of each home."""
-        waiting = {home: iter(arrays) for home, arrays in sums.items()}
+        """The gradient for each read, from the results of each kernel."""
+        waiting = {kernel: iter(arrays) for kernel, arrays in sums.items()}
         return [self._gradient(read, waiting) for read in self.values]
 
     def _gradient(self, read: Element, waiting: Mapping[str, Iterator[Array]]) -> Any:
-        if not (home := self._home(read)):
+        if not (kernel := self._kernel_for(read)):
             return TracingError(
                 "with offsets, an array that attention indexes by both the query and the key has no gradient. "
                 "Pad the sequences, and give their lengths."
             )
-        terms = next(waiting[home])
+        terms = next(waiting[kernel])
         if self._is_whole(read):
-            givens = {name: place(self.sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
+            givens = {name: place(self.spec.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
             return scattered(read, terms, givens)
-        givens = row_givens(self.sweep._replace(side=int(home != "queries"), joined=home == "keys"))
-        if home == "queries":
-            mean, lever = next(waiting[home]), next(waiting[home])
-            terms = where(givens[KEPT], terms - (mean - self.repair.rough) * lever, 0)
+        givens = row_givens(self.spec._replace(side=int(kernel != "queries"), joined=kernel == "keys"))
+        if kernel == "queries":
+            mean, sensitivity = next(waiting[kernel]), next(waiting[kernel])
+            terms = where(givens[KEPT], terms - (mean - self.correction.rough) * sensitivity, 0)
         return scattered(read, terms, givens)
 
 
-def of_factor(sweep: AttentionSpec, which: int, rows: Array, factor: Array) -> Array:
-    """k's or v's gradient, from that of each sequence's keys for each head that the sweep had."""
+def of_operand(spec: AttentionSpec, which: int, rows: Array, operand: Array) -> Array:
+    """The gradient of k or v, from the kernel's rows for each sequence and head."""
     batch, heads, keys, size = rows.extents
-    if not guards().equal(heads, own := factor.extents[1]):
+    if not guards().equal(heads, own := operand.extents[1]):
         rows = reductions.sum(views.reshape(casts.widen(rows), (batch, own, -1, keys, size)), 2)
-    if not sweep.pages:
+    if not spec.pages:
         return rows
     if 0 in rows.extents:
-        return zeros(factor.extents, dtype=rows.dtype)
+        return zeros(operand.extents, dtype=rows.dtype)
     givens = {B: place(batch, 0, 4), J: place(keys, 2, 4)}
-    page = casts.convert(on_grid(sweep.pages[which - KEY], givens, checks=False), dt.int64)
-    at = [page, iota(rows.extents, 1), iota(rows.extents, 2) % factor.shape[2], iota(rows.extents, 3)]
-    return scatter_add(factor.extents, rows, views.broadcast_together(at, "attention"))
+    page = casts.convert(on_grid(spec.pages[which - KEY], givens, checks=False), dt.int64)
+    at = [page, iota(rows.extents, 1), iota(rows.extents, 2) % operand.shape[2], iota(rows.extents, 3)]
+    return scatter_add(operand.extents, rows, views.broadcast_together(at, "attention"))

@@ -1,4 +1,4 @@
-"""The meaning of a sweep: a graph of the other primitives, which holds every score."""
+"""The meaning of the attention primitive: a graph of the other primitives, which materialises every score."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from fusewright.ir.attention import (
     H,
     I,
     J,
-    factor_count,
+    operand_count,
 )
 from fusewright.ir.dtypes import DType
 from fusewright.ops import casts, indexing, linalg, quick, reductions, views
@@ -33,54 +33,54 @@ from fusewright.ops.attention.scalars import element, on_grid
 from fusewright.ops.elementwise import maximum, where
 
 
-def _factor(sweep: AttentionSpec, which: int, x: Array) -> Array:
-    """For each sequence and each head of the queries, with zeros beyond its length."""
+def _operand(spec: AttentionSpec, which: int, x: Array) -> Array:
+    """An operand as a dense array for each sequence and each query head, with zeros beyond the sequence's length."""
     side = int(which in (KEY, VALUE))
-    at, start, column = (I, J)[side], sweep.starts[side], Given((), (), dt.int32, "column")
+    at, start, column = (I, J)[side], spec.starts[side], Given((), (), dt.int32, "column")
     batch, row = Array(B), Array(at) + Array(start) if start else Array(at)
-    if side and sweep.pages:
-        batch, row = Array(sweep.pages[which - KEY]), row % x.shape[2]
-    read = element(x, batch, Array(H) // sweep.group if side else Array(H), row, Array(column))
-    shape = (*sweep.grid[:2], sweep.grid[2 + side], x.extents[3])
+    if side and spec.pages:
+        batch, row = Array(spec.pages[which - KEY]), row % x.shape[2]
+    read = element(x, batch, Array(H) // spec.group if side else Array(H), row, Array(column))
+    shape = (*spec.grid[:2], spec.grid[2 + side], x.extents[3])
     givens = {name: place(shape[axis], axis, 4) for axis, name in enumerate((B, H, at, column))}
-    return views.expanded(on_grid(where(Array(at) < length_of(sweep, side), read, 0).node, givens), shape)
+    return views.expanded(on_grid(where(Array(at) < length_of(spec, side), read, 0).node, givens), shape)
 
 
 def written_out(
-    sweep: AttentionSpec, number: int, args: Sequence[Array], rounded: Callable[[Array, DType], Array]
+    spec: AttentionSpec, number: int, args: Sequence[Array], rounded: Callable[[Array, DType], Array]
 ) -> Array:
-    """One of the results. `rounded` takes the weights of a sum of rows, and the factors' dtype."""
-    result, factors = sweep.results[number], [_factor(sweep, *item) for item in enumerate(args[: factor_count(sweep)])]
-    givens = {name: place(sweep.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
-    givens[SCORE] = linalg.matmul(factors[0], factors[KEY].mT, dtype=dt.float32)
-    if len(factors) > COTANGENT:
-        givens[DP] = linalg.matmul(factors[COTANGENT], factors[VALUE].mT, dtype=dt.float32)
-    kept = within_reach(sweep) & Array(sweep.mask) if sweep.mask else within_reach(sweep)
-    kept = givens[KEPT] = views.expanded(on_grid(kept.node, givens), sweep.grid)
-    rows = row_givens(sweep)
+    """The result of this number. `rounded` rounds the weights to the operands' dtype before their matmul."""
+    result, operands = spec.results[number], [_operand(spec, *item) for item in enumerate(args[: operand_count(spec)])]
+    givens = {name: place(spec.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
+    givens[SCORE] = linalg.matmul(operands[0], operands[KEY].mT, dtype=dt.float32)
+    if len(operands) > COTANGENT:
+        givens[DP] = linalg.matmul(operands[COTANGENT], operands[VALUE].mT, dtype=dt.float32)
+    kept = within_reach(spec) & Array(spec.mask) if spec.mask else within_reach(spec)
+    kept = givens[KEPT] = views.expanded(on_grid(kept.node, givens), spec.grid)
+    rows = row_givens(spec)
 
     def in_memory(x: Array) -> Array:
         """From [batch, heads, own rows, columns]."""
-        if sweep.side and sweep.joined:
-            x = reductions.sum(views.reshape(x, (x.shape[0], -1, sweep.group, *x.shape[2:])), 2)
-        return indexing.getitem(x, tuple(rows[name] for name in (B, H, sweep.own)))
+        if spec.side and spec.joined:
+            x = reductions.sum(views.reshape(x, (x.shape[0], -1, spec.group, *x.shape[2:])), 2)
+        return indexing.getitem(x, tuple(rows[name] for name in (B, H, spec.own)))
 
-    totals = {}
-    if sweep.logit and sweep.gain:
-        logit = where(kept, on_grid(sweep.logit, givens), -math.inf)
-        peak = reductions.max(logit, 3, keepdims=True)
-        gap = (logit - where(peak == -math.inf, 0, peak)) * on_grid(sweep.gain, {})
+    statistics = {}
+    if spec.logit and spec.gain:
+        logit = where(kept, on_grid(spec.logit, givens), -math.inf)
+        row_max = reductions.max(logit, 3, keepdims=True)
+        gap = (logit - where(row_max == -math.inf, 0, row_max)) * on_grid(spec.gain, {})
         givens[WEIGHT] = where(logit == -math.inf, 0, quick.weight(gap * quick.LOG2_E))
-        totals = {ROW_MAX: in_memory(peak), ROW_SUM: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))}
+        statistics = {ROW_MAX: in_memory(row_max), ROW_SUM: in_memory(reductions.sum(givens[WEIGHT], 3, keepdims=True))}
     if result.value is None:
-        return finished(sweep, result, None, {name: x[..., 0] for name, x in totals.items()})
+        return finished(spec, result, None, {name: x[..., 0] for name, x in statistics.items()})
     value = where(kept, on_grid(result.value, givens), 0)
     if result.kind == "each":
         return casts.convert(value, result.dtype)
-    value = value.mT if sweep.side else value
+    value = value.mT if spec.side else value
     if result.kind == "weighted":
-        value = where(kept.mT if sweep.side else kept, rounded(value, args[0].dtype), 0)
-        sums = linalg.matmul(value, factors[result.factor], dtype=dt.float32)
-        return finished(sweep, result, in_memory(sums), totals)
+        value = where(kept.mT if spec.side else kept, rounded(value, args[0].dtype), 0)
+        sums = linalg.matmul(value, operands[result.factor], dtype=dt.float32)
+        return finished(spec, result, in_memory(sums), statistics)
     folded = reductions.sum(value, 3) if result.kind == "sum" else maximum(reductions.max(value, 3), 0)
-    return finished(sweep, result, views.reshaped(in_memory(folded[..., None]), rows_shape(sweep)), totals)
+    return finished(spec, result, views.reshaped(in_memory(folded[..., None]), rows_shape(spec)), statistics)

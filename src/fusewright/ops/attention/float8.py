@@ -11,7 +11,7 @@ from fusewright.ir.errors import DTypeError, ShapeError
 from fusewright.ops import casts, indexing, microscaling, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.options import options_of, result_dtype
-from fusewright.ops.attention.passes import Attention, Rounding, Units
+from fusewright.ops.attention.passes import AttentionCall, Rounding, Units
 from fusewright.ops.attention.scalars import element
 from fusewright.ops.creation import asarray, iota
 from fusewright.ops.trace import guards, operation
@@ -21,7 +21,7 @@ BLOCK = 32
 
 
 def _numbers(name: str, value: Any) -> Array:
-    """As float32. A uint8 is an E8M0."""
+    """A scale as float32. A uint8 holds an E8M0 exponent."""
     x = casts.convert(value, dt.float32) if number.is_number(value) else as_array(value)
     if x.dtype is dt.uint8:
         return microscaling.from_exponent(x)
@@ -38,10 +38,10 @@ def one_number(name: str, value: Any) -> Array:
 
 
 def widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
-    """In bfloat16, with the scalar that it is still to be multiplied by."""
+    """A float8 operand in bfloat16, and the scalar by which it is still to be multiplied."""
     x, name, descale = as_array(x), f"descale_{name}", _numbers(f"descale_{name}", descale)
     if x.dtype.kind != "f" or x.dtype.bits != 8:
-        raise DTypeError(f"attention_fp8 takes float8 factors, got {x.dtype}. For wider ones there is fw.attention.")
+        raise DTypeError(f"attention_fp8 takes float8 operands, got {x.dtype}. For wider ones there is fw.attention.")
     if ix.product(descale.extents) == 1:
         return casts.convert(x, dt.bfloat16), element(views.reshaped(descale, ()))
     at = []
@@ -52,8 +52,8 @@ def widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
             at.append(iota(x.extents, axis) >> BLOCK.bit_length() - 1)
     if not len(at) == x.ndim == descale.ndim:
         raise ShapeError(
-            f"{name} has shape {described(descale.extents)} for a factor of {described(x.extents)}. It must be one "
-            f"number, or have along each axis 1, the factor's length, or for the last two one for each {BLOCK}."
+            f"{name} has shape {described(descale.extents)} for an operand of {described(x.extents)}. It must be one "
+            f"number, or have along each axis 1, the operand's length, or for the last two one for each {BLOCK}."
         )
     return casts.convert(casts.widen(x) * indexing.gather(descale, at, x.extents), dt.bfloat16), asarray(1.0)
 
@@ -89,15 +89,15 @@ def attention_fp8(
 
     A descale is one number, or one for each block of 32 as in MXFP8. With `scale_s`, the weights times that are rounded
     to q's dtype, and count `descale_s` times. The output is multiplied by `scale_o`, and rounded to `dtype` or q's.
-    The amaxes are the greatest weight and the greatest size in the output, before their scales.
+    The amaxes are the greatest weight and the output's greatest magnitude, before their scales.
     """
     narrow = as_array(q).dtype
-    factors, units = zip(*map(widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
+    operands, units = zip(*map(widened, "qkv", (q, k, v), (descale_q, descale_k, descale_v)), strict=True)
     rounding = rounding_of("s", scale_s, descale_s, narrow)
-    call = Attention(factors, options_of("attention_fp8", options), Units(*units)._replace(weight=rounding))
+    call = AttentionCall(operands, options_of("attention_fp8", options), Units(*units)._replace(weight=rounding))
     found = call.forward(dt.float32)
     out = casts.convert(found.out * one_number("scale_o", scale_o), result_dtype(dtype, narrow))
-    return out, found.lse, greatest(found.greatest), greatest(found.out)
+    return out, found.lse, greatest(found.max_weight), greatest(found.out)
 
 
 @operation
@@ -126,18 +126,19 @@ def attention_fp8_backward(
 ) -> tuple[Array, ...]:
     """The backward pass of `attention_fp8`. Returns (dq, dk, dv, amax_dq, amax_dk, amax_dv, amax_dp).
 
-    The cotangent is float8 too. With `scale_dp`, the gradients of the products of q and k are rounded to its dtype, as
+    The cotangent is float8 too. With `scale_dp`, the gradients of the scores, dS, are rounded to its dtype, as
     the weights are to q's. The results are multiplied by their scales, and rounded to `dtype` or the cotangent's.
     """
     narrow, out, lse = as_array(cotangent).dtype, as_array(out), as_array(lse)
     given = (q, k, v, cotangent), (descale_q, descale_k, descale_v, descale_do)
-    (*factors, g), units = zip(*map(widened, ("q", "k", "v", "do"), *given), strict=True)
+    (*operands, g), units = zip(*map(widened, ("q", "k", "v", "do"), *given), strict=True)
     roundings = rounding_of("s", scale_s, descale_s, as_array(q).dtype), rounding_of("dp", scale_dp, descale_dp, narrow)
-    call = Attention(factors, options_of("attention_fp8_backward", options), Units._make((*units, *roundings)))
+    call = AttentionCall(operands, options_of("attention_fp8_backward", options), Units._make((*units, *roundings)))
     call.require_results(out=out, lse=lse, cotangent=g)
     found = call.backward(casts.widen(out) * one_number("descale_o", descale_o), None, lse, g, None, dt.float32)
     scales = map(one_number, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
     scaled = (
-        casts.convert(x * scale, result_dtype(dtype, narrow)) for x, scale in zip(found.of_factors, scales, strict=True)
+        casts.convert(x * scale, result_dtype(dtype, narrow))
+        for x, scale in zip(found.of_operands, scales, strict=True)
     )
-    return *scaled, *map(greatest, (*found.of_factors, found.greatest))
+    return *scaled, *map(greatest, (*found.of_operands, found.max_ds))

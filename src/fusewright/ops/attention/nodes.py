@@ -1,4 +1,4 @@
-"""A sweep's nodes, and what its parts mean for whole arrays."""
+"""Builds the nodes of an attention, and evaluates parts of its spec on whole arrays."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from fusewright.ir.attention import (
     I,
     J,
     Result,
-    factor_count,
     givens_in,
+    operand_count,
     scalars_in,
 )
 from fusewright.ir.graph import toposort
@@ -42,89 +42,90 @@ def place(extent: Index, axis: int, rank: int) -> Array:
     return casts.convert(iota(views.with_item([1] * rank, axis, guards().resolve(extent)), axis), dt.int32)
 
 
-def length_of(sweep: AttentionSpec, side: int) -> Array:
-    given = sweep.lengths[side]
-    return Array(given) if given else casts.convert(number.wrap(sweep.grid[2 + side]), dt.int32)
+def length_of(spec: AttentionSpec, side: int) -> Array:
+    given = spec.lengths[side]
+    return Array(given) if given else casts.convert(number.wrap(spec.grid[2 + side]), dt.int32)
 
 
-def within_reach(sweep: AttentionSpec) -> Array:
-    """Whether the lengths and the band keep a score."""
-    i, j, (least, greatest) = Array(I), Array(J), sweep.window
-    tests = [i < length_of(sweep, 0), j < length_of(sweep, 1)]
+def within_reach(spec: AttentionSpec) -> Array:
+    """Whether the lengths and the sliding window keep a score."""
+    i, j, (least, greatest) = Array(I), Array(J), spec.window
+    tests = [i < length_of(spec, 0), j < length_of(spec, 1)]
     tests += [j - i >= Array(least)] if least else []
     tests += [j - i <= Array(greatest)] if greatest else []
     within: Array = functools.reduce(operator.and_, tests)
     return within
 
 
-def with_lenient_checks(sweep: AttentionSpec) -> AttentionSpec:
-    """A bad index is no error where its score does not count. The mask itself counts within reach."""
+def with_lenient_checks(spec: AttentionSpec) -> AttentionSpec:
+    """Makes a bad index no error where its score is dropped. The mask's own indices count if `within_reach`."""
 
     def excused(wanted: Array, node: Node) -> Node:
         places = givens_in([node]) & {I, J} if isinstance(node, Check) else ()
         if not isinstance(node, Check) or not places:
             return node
         if len(places) == 1:
-            wanted = Array(J if J in places else I) < length_of(sweep, int(J in places))
+            wanted = Array(J if J in places else I) < length_of(spec, int(J in places))
         ok = Array(node.args[0])
         return bitwise_and(checked(ok | ~wanted, node.failure), ok).node
 
-    mask = sweep._replace(logit=None, results=()).mapped(functools.partial(excused, within_reach(sweep))).mask
-    lenient = sweep.mapped(functools.partial(excused, Array(KEPT)))
-    return lenient._replace(mask=mask, block_mask=sweep.block_mask)
+    mask = spec._replace(logit=None, results=()).mapped(functools.partial(excused, within_reach(spec))).mask
+    lenient = spec.mapped(functools.partial(excused, Array(KEPT)))
+    return lenient._replace(mask=mask, block_mask=spec.block_mask)
 
 
-def rows_shape(sweep: AttentionSpec) -> tuple[Index, Index, Index]:
-    batch, heads, *extents = map(guards().resolve, sweep.grid)
-    heads = heads // sweep.group if sweep.joined and sweep.side else heads
-    return 1 if sweep.starts[sweep.side] else batch, heads, extents[sweep.side]
+def rows_shape(spec: AttentionSpec) -> tuple[Index, Index, Index]:
+    batch, heads, *extents = map(guards().resolve, spec.grid)
+    heads = heads // spec.group if spec.joined and spec.side else heads
+    return 1 if spec.starts[spec.side] else batch, heads, extents[spec.side]
 
 
-def row_givens(sweep: AttentionSpec) -> dict[Node, Array]:
-    """b, h, the place and whether it is kept, for the owned rows as they lie in memory."""
-    b, h, own = (place(extent, axis, 3) for axis, extent in enumerate(rows_shape(sweep)))
-    if start := sweep.starts[sweep.side]:
-        begun = on_grid(start, {B: place(sweep.grid[0], 0, 3)}) <= own
+def row_givens(spec: AttentionSpec) -> dict[Node, Array]:
+    """The values of b, h, the position and KEPT for the rows that blocks keep, in those rows' memory layout."""
+    b, h, own = (place(extent, axis, 3) for axis, extent in enumerate(rows_shape(spec)))
+    if start := spec.starts[spec.side]:
+        begun = on_grid(start, {B: place(spec.grid[0], 0, 3)}) <= own
         b = reductions.sum(begun, 0, dtype=dt.int32, keepdims=True) - 1
         own = own - on_grid(start, {B: b}, checks=False)
-    return {B: b, H: h, sweep.own: own, KEPT: own < on_grid(length_of(sweep, sweep.side).node, {B: b}, checks=False)}
+    return {B: b, H: h, spec.own: own, KEPT: own < on_grid(length_of(spec, spec.side).node, {B: b}, checks=False)}
 
 
-def finished(sweep: AttentionSpec, result: Result, sums: Array | None, totals: Mapping[Node, Array]) -> Array:
-    """A result from each row's `sums`, peak and total. With weighted sums, those two have an axis of columns too."""
-    rows, is_weighted = row_givens(sweep), result.kind == "weighted"
-    givens = {name: x[..., None] if is_weighted else x for name, x in rows.items()} | dict(totals)
+def finished(spec: AttentionSpec, result: Result, sums: Array | None, statistics: Mapping[Node, Array]) -> Array:
+    """A result from each row's `sums`, row max and row sum. With weighted sums, those two have a column axis."""
+    rows, is_weighted = row_givens(spec), result.kind == "weighted"
+    givens = {name: x[..., None] if is_weighted else x for name, x in rows.items()} | dict(statistics)
     finish = on_grid(result.finish, givens) if result.finish else asarray(1.0)
     if sums is None:
-        return casts.convert(views.expanded(finish, rows_shape(sweep)), result.dtype)
+        return casts.convert(views.expanded(finish, rows_shape(spec)), result.dtype)
     return casts.convert(where(givens[KEPT], sums * finish, 0) if is_weighted else sums, result.dtype)
 
 
-def swept(sweep: AttentionSpec, factors: Sequence[Array]) -> list[Array]:
-    """Each of the results. Those that one plan uses are made by one kernel."""
-    args, rows = [x.node for x in factors[: factor_count(sweep)]], rows_shape(sweep)
+def attention_results(spec: AttentionSpec, operands: Sequence[Array]) -> list[Array]:
+    """An array for each of the spec's results. Those that a plan uses are computed by one kernel."""
+    args, rows = [x.node for x in operands[: operand_count(spec)]], rows_shape(spec)
 
     def shape_of(result: Result) -> tuple[Index, ...]:
         if result.kind == "each":
-            return tuple(map(guards().resolve, sweep.grid))
-        return (
-            *[sweep.split_kv] * (sweep.split_kv > 1),
-            *rows,
-            *factors[result.factor].extents[3:] * (result.kind == "weighted"),
-        )
+            return tuple(map(guards().resolve, spec.grid))
+        splits = (spec.split_kv,) if spec.split_kv > 1 else ()
+        columns = operands[result.factor].extents[3:] if result.kind == "weighted" else ()
+        return (*splits, *rows, *columns)
 
-    if 0 in sweep.grid:
+    if 0 in spec.grid:
         nothing = {ROW_MAX: asarray(-math.inf), ROW_SUM: asarray(0.0)}
         return [
-            finished(sweep, result, None, nothing)
+            finished(spec, result, None, nothing)
             if result.kind == "row" and ix.product(rows) != 0
             else zeros(shape_of(result), dtype=result.dtype)
-            for result in sweep.results
+            for result in spec.results
         ]
-    arrays = dict.fromkeys(node.source for node in toposort(scalars_in(sweep)) if isinstance(node, Element))
+    arrays = dict.fromkeys(node.source for node in toposort(scalars_in(spec)) if isinstance(node, Element))
     positions = {array: position for position, array in enumerate(arrays, len(args))}
-    closed = sweep.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.source]) if isinstance(x, Element) else x)
+    closed = spec.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.source]) if isinstance(x, Element) else x)
     return [
         Array(Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
-        for at, result in enumerate(sweep.results)
+        for at, result in enumerate(spec.results)
     ]
+
+
+swept = attention_results

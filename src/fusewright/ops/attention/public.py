@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.ir import attention as ir_attention
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import Attention
 from fusewright.ir.dtypes import DType
 from fusewright.ops import casts
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.attention.options import Options, options_of, require_flag, result_dtype
-from fusewright.ops.attention.passes import FLOATS, Attention
+from fusewright.ops.attention.passes import FLOATS, AttentionCall
 from fusewright.ops.trace import current, differentiated, operation
 
 
-def _attended(call: Attention, dtype: DType) -> tuple[Array, Array]:
+def _attended(call: AttentionCall, dtype: DType) -> tuple[Array, Array]:
     """The output and the log-sum-exp, with their derivative."""
-    out, lse, peak, log_total, _ = call.forward(dtype)
+    out, lse, row_max, log_sum, _ = call.forward(dtype)
 
     def gradients(g: Array, of_lse: Array) -> list[Any]:
-        found = call.backward(out, peak, log_total, g, of_lse, call.factors[0].dtype)
-        return [*found.of_factors, *found.of_others]
+        found = call.backward(out, row_max, log_sum, g, of_lse, call.operands[0].dtype)
+        return [*found.of_operands, *found.of_others]
 
-    if isinstance(out.node, ir_attention.Attention):
-        current().residuals += (x.node for x in (out, peak, log_total))
+    if isinstance(out.node, Attention):
+        current().residuals += (x.node for x in (out, row_max, log_sum))
     differentiated([out, lse], [*call.given, *call.others], gradients)
     return out.copy(), lse.copy()
 
@@ -72,8 +72,8 @@ def attention(
         q_lengths, kv_lengths, q_offsets, kv_offsets, page_table,
     )  # fmt: skip
     require_flag("return_lse", return_lse)
-    call = Attention((q, k, v), options)
-    dtype = result_dtype(dtype, call.factors[0].dtype)
+    call = AttentionCall((q, k, v), options)
+    dtype = result_dtype(dtype, call.operands[0].dtype)
     out, lse = _attended(call, dtype if dtype in FLOATS else dt.float32)
     return (casts.convert(out, dtype), lse) if return_lse else casts.convert(out, dtype)
 
@@ -86,8 +86,8 @@ def attention_backward(
 
     `out` and `lse` may be those over more keys than are given here; the gradients are then these keys' share.
     """
-    call = Attention((q, k, v), options_of("attention_backward", options))
+    call = AttentionCall((q, k, v), options_of("attention_backward", options))
     out, lse, cotangent = map(as_array, (out, lse, cotangent))
     call.require_results(out=out, lse=lse, cotangent=cotangent)
-    of_q, of_k, of_v = call.backward(out, None, lse, cotangent, None, call.factors[0].dtype).of_factors
+    of_q, of_k, of_v = call.backward(out, None, lse, cotangent, None, call.operands[0].dtype).of_operands
     return of_q, of_k, of_v

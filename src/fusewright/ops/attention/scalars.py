@@ -1,4 +1,4 @@
-"""Functions of one score: from a user's traced function to a sweep's scalars, and from those to whole arrays."""
+"""Functions of one score: turns a user's traced function into scalars, and scalars back into whole arrays."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from fusewright.ops.trace import Derivative, current, guards
 
 
 def element(x: Array, *coordinates: Array) -> Array:
-    """The caller has made sure that they are in range wherever a kernel reads it."""
+    """One element of x. The caller has made sure that the coordinates are in range wherever a kernel reads it."""
     return Array(_element(x.node, [item.node for item in coordinates]))
 
 
@@ -118,7 +118,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
             return scalar(node.args[0], under)
         raise TracingError(
             f"{what} works on one score at a time: it may index arrays and use elementwise ops, and a {node.op} of "
-            "what depends on its arguments is neither. Compute that for all places beforehand, and index the result."
+            "what depends on its arguments is neither. Compute that for all positions beforehand, and index the result."
         )
 
     derivatives = current().derivatives
@@ -131,7 +131,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
 
 
 def traced(what: str, function: Callable[..., Any], grid: Sequence[Index], *first: Array) -> Array:
-    """What a user's function makes of `first` and the four places. Those need no check to index a long enough axis."""
+    """Traces a user's function on `first` and (b, h, i, j). Those need no check to index a long enough axis."""
     if not callable(function):
         raise ArgumentError(f"{what} must be a function, got {type(function).__name__}.")
     trace = current()
@@ -152,13 +152,13 @@ def traced(what: str, function: Callable[..., Any], grid: Sequence[Index], *firs
 
 
 def clamped(coordinate: Array, length: Index) -> Array:
-    """Where it was out of range, the value that it leads to is not used."""
+    """The coordinate, clamped into range. Where it was out of range, the element that it selects is not used."""
     bits = 32 if coordinate.dtype.bits <= 32 and guards().allows(length, 2**31) else 64
     return casts.convert(minimum(casts.convert(coordinate, dt.unsigned(bits)), number.wrap(length - 1)), dt.int64)
 
 
 def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> Array:
-    """The scalar for all of the arrays that stand for its givens. It has length 1 wherever it does not vary."""
+    """Evaluates the scalar with arrays for its givens. The result has length 1 wherever it does not vary."""
     arrays: dict[Node, Array] = {}
     for node in toposort([scalar]):
         args = views.broadcast_together([arrays[arg] for arg in node.args], "attention")

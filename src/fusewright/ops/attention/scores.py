@@ -22,7 +22,7 @@ from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.trace import current, guards
 
-#: The side of a block mask's squares.
+#: The side of a block in the `block_mask` that a user passes.
 _BLOCK = 128
 
 
@@ -52,53 +52,53 @@ def _floats(name: str, value: Any) -> Array:
     return x
 
 
-def per_head(name: str, value: Any, sweep: AttentionSpec) -> Array:
-    """From a number, or an array that broadcasts to [batch, heads]."""
+def per_head(name: str, value: Any, spec: AttentionSpec) -> Array:
+    """A float32 scalar for the current head, from a number or an array that broadcasts to [batch, heads]."""
     if not number.is_number(value):
-        value = picked(name, _floats(name, value), sweep.grid[:2], [Array(B), Array(H)])
+        value = picked(name, _floats(name, value), spec.grid[:2], [Array(B), Array(H)])
     return casts.convert(value, dt.float32)
 
 
-def _extents(sweep: AttentionSpec) -> list[Index | None]:
-    """Sequences that lie end to end or in pages have no one length."""
-    is_open = sweep.starts[0], sweep.starts[1] or sweep.pages
-    return [*sweep.grid[:2], *(None if free else n for free, n in zip(is_open, sweep.grid[2:], strict=True))]
+def _extents(spec: AttentionSpec) -> list[Index | None]:
+    """The shape of the scores, with None along a side whose sequences are packed or paged."""
+    is_open = spec.starts[0], spec.starts[1] or spec.pages
+    return [*spec.grid[:2], *(None if free else n for free, n in zip(is_open, spec.grid[2:], strict=True))]
 
 
 def usual_slope(heads: int) -> Array:
-    """Of Press, Smith and Lewis (2022): a geometric series for a power of two of heads, and the others in its gaps."""
+    """ALiBi's slope (Press, Smith and Lewis, 2022): a geometric series; heads past a power of two fill its gaps."""
     h, whole = casts.convert(Array(H), dt.float32), 1 << max(heads.bit_length() - 1, 0)
     return el.pow(2.0, where(h < whole, h + 1, h - whole + 0.5) * (-8 / whole))
 
 
-def logit_of(score: Array, sweep: AttentionSpec, options: Options) -> Array:
-    """From the scaled score."""
+def logit_of(score: Array, spec: AttentionSpec, options: Options) -> Array:
+    """Applies the bias, ALiBi and `score_mod` to the scaled score."""
     if options.bias is not None:
-        bias = picked("bias", _floats("bias", options.bias), _extents(sweep), list(map(Array, PLACES)))
+        bias = picked("bias", _floats("bias", options.bias), _extents(spec), list(map(Array, PLACES)))
         score = score + casts.convert(bias, dt.float32)
     if options.alibi is not None and options.alibi is not False:
         is_usual = options.alibi is True
-        slope = usual_slope(guards().fix(sweep.grid[1])) if is_usual else per_head("alibi", options.alibi, sweep)
-        score = score + slope * casts.convert(Array(J) - (Array(I) + diagonal_of(sweep, options)), dt.float32)
+        slope = usual_slope(guards().fix(spec.grid[1])) if is_usual else per_head("alibi", options.alibi, spec)
+        score = score + slope * casts.convert(Array(J) - (Array(I) + diagonal_of(spec, options)), dt.float32)
     if options.score_mod is not None:
-        score = traced("score_mod", options.score_mod, sweep.grid, score)
+        score = traced("score_mod", options.score_mod, spec.grid, score)
         if score.dtype is dt.bool_:
             raise DTypeError("score_mod returned a bool. Return a new score, or pass the function as mask_mod.")
     return casts.convert(score, dt.float32)
 
 
-def _squares(sweep: AttentionSpec, mask: Array) -> Array:
-    """The mask is evaluated once for all the heads and sequences that share it, and is never stored."""
-    if any(sweep.starts) or 0 in sweep.grid:
+def _block_flags(spec: AttentionSpec, mask: Array) -> Array:
+    """The block mask of a mask function. It is computed once for all the heads and sequences that share it."""
+    if any(spec.starts) or 0 in spec.grid:
         return casts.convert(ANY_KEPT | PARTIAL, dt.int32)
-    givens = {B: place(sweep.grid[0], 0, 6), H: place(sweep.grid[1], 1, 6)}
+    givens = {B: place(spec.grid[0], 0, 6), H: place(spec.grid[1], 1, 6)}
     for axis, name in ((2, I), (3, J)):
-        extent = guards().resolve(sweep.grid[axis])
+        extent = guards().resolve(spec.grid[axis])
         corner = place(guards().extent(ix.ceil_div(extent, MASK_BLOCK)), axis, 6) * MASK_BLOCK
         givens[name] = (
             corner if extent == 1 else el.minimum(corner + place(MASK_BLOCK, axis + 2, 6), number.wrap(extent - 1))
         )
-    lenient = with_lenient_checks(sweep._replace(mask=mask.node)).mask or mask.node
+    lenient = with_lenient_checks(spec._replace(mask=mask.node)).mask or mask.node
     codes = where(on_grid(lenient, givens), casts.convert(ANY_KEPT, dt.int32), PARTIAL)
     codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)
     table = reductions.reduced(codes, PRIMITIVES["bitwise_or"], constant(0, dt.int32), (4, 5))
@@ -106,12 +106,12 @@ def _squares(sweep: AttentionSpec, mask: Array) -> Array:
     return element(table, Array(B), Array(H), *(Array(name) >> MASK_BLOCK.bit_length() - 1 for name in (I, J)))
 
 
-def _block(sweep: AttentionSpec, value: Any) -> Array:
-    """Whether the block mask keeps the square around a score."""
+def _block(spec: AttentionSpec, value: Any) -> Array:
+    """Whether the block mask keeps the block around a score."""
     x, shift = as_array(value), _BLOCK.bit_length() - 1
     if x.dtype not in (dt.bool_, dt.uint8):
         raise DTypeError(f"attention's block_mask must be bool, or uint8 with a bit for each block; got {x.dtype}.")
-    is_packed, (*outer, queries, keys) = x.dtype is dt.uint8, _extents(sweep)
+    is_packed, (*outer, queries, keys) = x.dtype is dt.uint8, _extents(spec)
     sides = (queries, _BLOCK), (keys, _BLOCK * 8 if is_packed else _BLOCK)
     shape = [*outer, *(None if n is None else ix.ceil_div(n, side) for n, side in sides)]
     row, column = Array(I) >> shift, Array(J) >> shift
@@ -120,18 +120,18 @@ def _block(sweep: AttentionSpec, value: Any) -> Array:
     return kept
 
 
-def with_mask(sweep: AttentionSpec, options: Options) -> AttentionSpec:
-    mask = squares = None
+def with_mask(spec: AttentionSpec, options: Options) -> AttentionSpec:
+    mask = flags = None
     if options.mask_mod is not None:
-        mask = traced("mask_mod", options.mask_mod, sweep.grid)
+        mask = traced("mask_mod", options.mask_mod, spec.grid)
         if mask.dtype is not dt.bool_:
             raise DTypeError(f"mask_mod must return a bool, got {mask.dtype}. To add to a score, use score_mod.")
-        squares = _squares(sweep, mask)
+        flags = _block_flags(spec, mask)
     if options.block_mask is not None:
-        block = _block(sweep, options.block_mask)
+        block = _block(spec, options.block_mask)
         mask = block if mask is None else mask & block
-        squares = casts.convert(where(block, ANY_KEPT if squares is None else squares, PARTIAL), dt.int32)
-    return sweep if mask is None or squares is None else sweep._replace(mask=mask.node, block_mask=squares.node)
+        flags = casts.convert(where(block, ANY_KEPT if flags is None else flags, PARTIAL), dt.int32)
+    return spec if mask is None or flags is None else spec._replace(mask=mask.node, block_mask=flags.node)
 
 
 def _joined(high: Array, low: Array) -> Array:
@@ -140,15 +140,15 @@ def _joined(high: Array, low: Array) -> Array:
     return both
 
 
-def survivors(sweep: AttentionSpec, options: Options) -> tuple[Array | None, Any]:
-    """Whether dropout keeps a weight, and the number that it multiplies those by."""
+def dropout(spec: AttentionSpec, options: Options) -> tuple[Array | None, Any]:
+    """Whether dropout keeps a weight, and the factor by which it scales those that it keeps."""
     chance = options.dropout
     if not number.is_number(chance) or not 0 <= chance < 1:
         raise ArgumentError(f"attention's dropout must be a number in [0, 1), got {chance!r}.")
     if options.dropout_mask is not None:
         if (mask := as_array(options.dropout_mask)).dtype is not dt.bool_:
             raise DTypeError(f"attention's dropout_mask must be bool, got {mask.dtype}.")
-        return picked("dropout_mask", mask, _extents(sweep), list(map(Array, PLACES))), 1 / (1 - chance)
+        return picked("dropout_mask", mask, _extents(spec), list(map(Array, PLACES))), 1 / (1 - chance)
     if chance == 0:
         return None, 1
     seed = None if options.seed is None else as_array(options.seed)
@@ -156,7 +156,7 @@ def survivors(sweep: AttentionSpec, options: Options) -> tuple[Array | None, Any
         raise ArgumentError("attention's dropout needs a seed: an int, or an integer array with no axes.")
     i, j = Array(I), Array(J)
     key = random.philox(element(seed), _joined(Array(B), Array(H)), casts.convert(0, dt.uint64))
-    # Places 8 apart share a counter, since a GPU's thread holds those whichever side it owns.
+    # Positions 8 apart share a counter, since one thread of an MMA holds those in both orientations.
     bits = random.philox_pair(key, _joined(i | 8, j | 8))
     word = casts.convert(where(i & 8 == 0, bits, bits >> 32), dt.uint32)
     draw = where(j & 8 == 0, word << 16, word)

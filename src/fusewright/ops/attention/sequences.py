@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.attention import LONGEST, AttentionSpec, B, J
+from fusewright.ir.attention import MAX_SEQUENCE_LENGTH, AttentionSpec, B, J
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Failure, Node
@@ -42,7 +42,7 @@ def _wide(x: Array, *at: Array) -> Array:
 
 
 def _if_valid(ok: Array, message: str, *values: Array) -> list[Node]:
-    """Where the check fails they are 0, so that no access leaves its array."""
+    """The values, checked. They are 0 where the check fails, so that no access leaves its array."""
     ok = checked(ok, Failure(OutOfRangeError, f"attention's {message}"))
     return [casts.convert(where(ok, value, 0), dt.int32).node for value in values]
 
@@ -62,12 +62,14 @@ def _side(name: str, lengths: Any, offsets: Any, batch: Index, extent: Index) ->
         lengths = _integers(f"{name}_lengths", lengths, "[batch]")
         _require_batch(f"{name}_lengths", lengths, batch)
         own = _wide(lengths, b)
-        (length,) = _if_valid((own >= 0) & (own <= room), f"{name}_lengths must lie in [0, the room there is].", own)
+        (length,) = _if_valid(
+            (own >= 0) & (own <= room), f"{name}_lengths must lie in [0, the sequence's capacity].", own
+        )
     return length, start
 
 
 def _pages(tables: Any, batch: Index, k: Array, v: Array) -> tuple[Index, tuple[Node, ...]]:
-    """The room for keys, and each key's page in k and in v."""
+    """The capacity in keys, and each key's page in k and in v."""
     tables = [_integers("page_table", table, "[batch, pages]") for table in views.as_tuple(tables)]
     if len(tables) not in (1, 2):
         raise ArgumentError(f"attention's page_table must be one array, or one for k and one for v; got {len(tables)}.")
@@ -83,7 +85,7 @@ def _pages(tables: Any, batch: Index, k: Array, v: Array) -> tuple[Index, tuple[
     return rooms[not guards().at_most(*rooms)], tuple(pages)
 
 
-def _band(sweep: AttentionSpec, options: Options) -> tuple[Node | None, Node | None]:
+def _sliding_window(spec: AttentionSpec, options: Options) -> tuple[Node | None, Node | None]:
     require_flag("causal", options.causal)
     window = options.window
     if number.is_integer(window) and not isinstance(window, bool) and window >= 1:
@@ -94,26 +96,31 @@ def _band(sweep: AttentionSpec, options: Options) -> tuple[Node | None, Node | N
         raise ArgumentError(
             f"attention's window must be a positive int, or (left, right) with an int or None for each; got {window!r}."
         )
-    left, right = (None if x is None else clip(casts.convert(x, dt.int64), -2 * LONGEST, 2 * LONGEST) for x in sides)
+    left, right = (
+        None if x is None else clip(casts.convert(x, dt.int64), -2 * MAX_SEQUENCE_LENGTH, 2 * MAX_SEQUENCE_LENGTH)
+        for x in sides
+    )
     if options.causal:
         right = casts.convert(0, dt.int64) if right is None else minimum(right, 0)
-    diagonal = diagonal_of(sweep, options)
+    diagonal = diagonal_of(spec, options)
     least, greatest = (
-        None if x is None else casts.convert(clip(diagonal + x * sign, -LONGEST, LONGEST), dt.int32).node
+        None
+        if x is None
+        else casts.convert(clip(diagonal + x * sign, -MAX_SEQUENCE_LENGTH, MAX_SEQUENCE_LENGTH), dt.int32).node
         for x, sign in ((left, -1), (right, 1))
     )
     return least, greatest
 
 
-def diagonal_of(sweep: AttentionSpec, options: Options) -> Array:
+def diagonal_of(spec: AttentionSpec, options: Options) -> Array:
     """j - i, where a query meets its own key."""
     if options.align not in ("top_left", "bottom_right"):
         raise ArgumentError(f"attention's align must be 'top_left' or 'bottom_right', got {options.align!r}.")
-    return casts.convert(0 if options.align == "top_left" else length_of(sweep, 1) - length_of(sweep, 0), dt.int32)
+    return casts.convert(0 if options.align == "top_left" else length_of(spec, 1) - length_of(spec, 0), dt.int32)
 
 
 def shared_heads(q: Array, k: Array, v: Array, widest: int) -> tuple[int, list[Array]]:
-    """How many heads of q share one of k and v, and those two with equally many."""
+    """How many heads of q share one of k and v, and k and v repeated to equally many heads."""
     shapes = ", ".join(str(described(x.extents)) for x in (q, k, v))
     if not q.ndim == k.ndim == v.ndim == 4 or not guards().equal(q.extents[3], k.extents[3]):
         raise ShapeError(
@@ -134,7 +141,7 @@ def shared_heads(q: Array, k: Array, v: Array, widest: int) -> tuple[int, list[A
 
 
 def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> AttentionSpec:
-    """A sweep that has no maths yet."""
+    """A spec with the grid, the sequences and the sliding window, and no maths yet."""
     batch, heads, queries, _ = q.extents
     if options.q_offsets is not None:
         _require_batch("q, with q_offsets,", q, 1)
@@ -153,9 +160,11 @@ def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> Atte
     else:
         raise ArgumentError("k and v cannot have both kv_offsets and a page_table. With pages, give kv_lengths.")
     grid = batch, heads, queries, keys = tuple(map(guards().resolve, (batch, heads, queries, keys)))
-    if not guards().allows(queries * group, LONGEST) or not guards().allows(keys, LONGEST):
-        raise ShapeError(f"attention takes at most {LONGEST} keys, and as many queries for each head of keys.")
+    if not guards().allows(queries * group, MAX_SEQUENCE_LENGTH) or not guards().allows(keys, MAX_SEQUENCE_LENGTH):
+        raise ShapeError(
+            f"attention takes at most {MAX_SEQUENCE_LENGTH} keys, and as many queries for each head of keys."
+        )
     of_q = _side("q", options.q_lengths, options.q_offsets, batch, queries)
     of_k = _side("kv", options.kv_lengths, options.kv_offsets, batch, keys)
-    sweep = AttentionSpec(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))
-    return sweep._replace(window=_band(sweep, options))
+    spec = AttentionSpec(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))
+    return spec._replace(window=_sliding_window(spec, options))

@@ -19,7 +19,7 @@ from fusewright.ops.trace import operation
 def _library(
     name: str, reference: Callable[..., Any], derivative: Cotangents, arity: int = 1, vectorized: bool = False
 ) -> Op:
-    """An op that C calls by the same name. `vectorized` ones have a float32 version in cpu.h."""
+    """An op that C calls by the same name. `vectorized` ones have a float32 version of our own on the CPU."""
 
     def unary(x: Any, /) -> Any:
         return reference(x)

@@ -61,7 +61,7 @@ def is_weak(value: Any) -> bool:
 
 
 class Library:
-    """There is one for each trace."""
+    """The rules of the caller's array library. Each trace has its own instance."""
 
     #: The array methods that differ from the ops of the same names, or that only this library has.
     methods: ClassVar[Mapping[str, Callable[..., Any]]] = {}
@@ -89,7 +89,7 @@ class Library:
         return True
 
     def attribute(self, x: Array, name: str) -> Any:
-        """One that only the real array has is refused, or `getattr` with a default would hide that it is missing."""
+        """Looks up an attribute. One that only the real array has is refused, or `getattr` could hide its absence."""
         if name in self.methods:
             return MethodType(self.methods[name], x)
         is_of_class = hasattr(self.class_of(x), name)
@@ -117,7 +117,7 @@ class Library:
     # Dtypes. These run with no library active, and get traced arrays, dtypes and numbers.
 
     def observe(self, dtype: DType | None) -> None:
-        """The program has a value of this dtype."""
+        """Notes that the program has a value of this dtype."""
 
     def default_float(self) -> DType:
         return dt.float32

@@ -19,7 +19,7 @@ from fusewright.ops.libraries.base import WRITES, Library, Op, is_weak, leaves, 
 _GIVE_ARRAYS = {"asarray", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "where", "broadcast_to"}
 #: These give a scalar only for a scalar.
 _KEEP_KIND = {"astype", "reshape", "squeeze", "permute_dims", "moveaxis", "broadcast_arrays"}
-_PRODUCTS = {"matmul", "grouped_matmul", "conv", "conv_data_gradient", "conv_weight_gradient"}
+_MATMULS = {"matmul", "grouped_matmul", "conv", "conv_data_gradient", "conv_weight_gradient"}
 
 
 def _least_float(dtype: DType) -> DType:
@@ -54,7 +54,7 @@ class _NumPyDtypes(Library):
         super().__init__(array_type, had_grad)
         self.floats: set[DType] = set()  # the program's, so far
         self._assumed_float32 = False
-        self._byte_products: set[Storage] = set()  # int32 here, but bytes in NumPy, which float32 holds
+        self._byte_matmuls: set[Storage] = set()  # int32 here, but bytes in NumPy, which float32 holds
 
     def dtype(self, dtype: DType) -> Any:
         return dtype.numpy
@@ -84,8 +84,8 @@ class _NumPyDtypes(Library):
             own = casts.result_type(*operands)
             return max([own, *scalars], key=lambda dtype: dtype.bits)
         if any(dtype.kind == "f" for dtype in strong):
-            is_product = [isinstance(x, Array) and x.storage in self._byte_products for x in operands if not is_weak(x)]
-            strong = [dt.int8 if is_one else dtype for dtype, is_one in zip(strong, is_product, strict=True)]
+            is_matmul = [isinstance(x, Array) and x.storage in self._byte_matmuls for x in operands if not is_weak(x)]
+            strong = [dt.int8 if is_one else dtype for dtype, is_one in zip(strong, is_matmul, strict=True)]
         dtype = functools.reduce(_promote, strong)
         mixed = casts.result_type(dtype, *weak)
         return dt.float64 if mixed.kind == "f" and dtype.kind != "f" else mixed
@@ -94,8 +94,8 @@ class _NumPyDtypes(Library):
         result = op(*args, **kwargs)
         for x in leaves([args, result]):
             self.observe(x.dtype if isinstance(x, Array) else None)
-        if op.__name__ in _PRODUCTS and result.dtype is dt.int32 and all(as_array(x).dtype.bits == 8 for x in args[:2]):
-            self._byte_products.add(result.storage)
+        if op.__name__ in _MATMULS and result.dtype is dt.int32 and all(as_array(x).dtype.bits == 8 for x in args[:2]):
+            self._byte_matmuls.add(result.storage)
         return result
 
 
