@@ -60,7 +60,7 @@ def test_grouped_heads_and_new_lengths_under_a_checkpoint(hardware):
 def test_the_cpu_keeps_pytorch_s_kernel_and_says_why():
     op = "_scaled_dot_product_flash_attention_for_cpu"
     explanation = agrees(F.scaled_dot_product_attention, *factors("cpu"), theirs=[op, f"{op}_backward"])
-    assert all("quicker" in fallback.reason for fallback in explanation.fallbacks)
+    assert all("faster" in fallback.reason for fallback in explanation.fallbacks)
 
 
 @pytest.mark.gpu
@@ -70,7 +70,7 @@ def test_each_of_pytorch_s_gpu_kernels_can_be_replaced(backend):
     args = *factors("cuda", torch.float16, lengths=(72, 72), size=64), None if backend == "FLASH_ATTENTION" else bias
     ours, explanation = compiled(F.scaled_dot_product_attention, OURS)
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        observe(ours, args)  # a CPU has no such kernel to rehearse with, so this call runs in eager
+        observe(ours, args)  # a CPU has no such kernel to validate it with, so this call runs in eager
         assert_alike(observe(ours, args), observe(F.scaled_dot_product_attention, args), 1e-2)
     assert sweeps(explanation) == 3
 
@@ -102,7 +102,7 @@ def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_train
     monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: Device("emulator").target)
     q = TensorMetadata(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
     bias = bias and types.SimpleNamespace(target=None, meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
-    assert sdpa._is_quicker(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want
+    assert sdpa._is_faster(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want
 
 
 def added_mask(q, k, v, mask, bias):
@@ -189,8 +189,8 @@ def test_a_boolean_mask_skips_tiles(hardware, trained):
     for name in want:
         mine, theirs = got[name].double(), want[name].double()
         assert (mine - theirs).norm() <= 5e-3 * theirs.norm(), name
-    sweeping = (kernel for kernel in explanation.kernels if "attention" in kernel._pattern)
-    assert all(any(buffer.dtype.name == "bool" for buffer in kernel._code.buffers) for kernel in sweeping)
+    attending = (kernel for kernel in explanation.kernels if "attention" in kernel._pattern)
+    assert all(any(buffer.dtype.name == "bool" for buffer in kernel._code.buffers) for kernel in attending)
 
 
 @pytest.mark.parametrize("kind", ["learned bias", "repeated mask"])

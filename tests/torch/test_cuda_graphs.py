@@ -52,11 +52,11 @@ def test_what_needs_the_host_is_not_recorded():
 def test_an_input_that_moves_is_copied_from_then_on_and_a_parameter_never_is():
     weights, inputs = [nn.Parameter(torch.zeros(3)) for _ in range(2)], [torch.zeros(3) for _ in range(3)]
     sizes = cuda_graph_cache._ShapeEntry([weights[0], inputs[0]], (), ())
-    assert sizes.recordings([weights[0], inputs[0]]) is None
-    first = sizes.recordings([weights[0], inputs[1]])
-    assert first == [] and sizes.moving == [1] and sizes.recordings([weights[0], inputs[2]]) is first
-    assert sizes.recordings([weights[1], inputs[0]]) is None
-    assert sizes.recordings([weights[1], inputs[1]]) is not first and sizes.moving == [1]
+    assert sizes.graphs([weights[0], inputs[0]]) is None
+    first = sizes.graphs([weights[0], inputs[1]])
+    assert first == [] and sizes.copied_in == [1] and sizes.graphs([weights[0], inputs[2]]) is first
+    assert sizes.graphs([weights[1], inputs[0]]) is None
+    assert sizes.graphs([weights[1], inputs[1]]) is not first and sizes.copied_in == [1]
 
 
 @gpu
@@ -189,5 +189,5 @@ def test_an_op_that_cannot_be_captured_runs_as_usual(fresh_torch, replays):
     ours = graphed(lambda x: peek(x + 1).sin())
     for x in randn(4, 16):
         torch.testing.assert_close(ours(x), peek(x + 1).sin())
-    assert not replays and "recording it failed" in fresh_torch.pop()[0]
+    assert not replays and "capturing it failed" in fresh_torch.pop()[0]
     assert torch.rand(4, device="cuda").unique().numel() == 4 and not torch.cuda.is_current_stream_capturing()

@@ -65,7 +65,7 @@ def test_float8():
         return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16).relu()
 
     ours, explanation = compiled(function, **OURS)
-    ours(a, b, *scales)  # in eager, since the CPU cannot rehearse it
+    ours(a, b, *scales)  # in eager, since the CPU cannot validate it
     torch.testing.assert_close(ours(a, b, *scales), function(a, b, *scales), rtol=2e-2, atol=2e-2)
     assert [kernel.ops for kernel in explanation.kernels] == [("scaled_mm", "relu")]
 

@@ -141,7 +141,7 @@ def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monk
     choices = iter([None])  # the forward pass's product is ours, and the library wins every later choice
 
     def why_library(node, _):
-        return next(choices, "it is quicker.") if matmul_ops.uses_template(node) else None
+        return next(choices, "it is faster.") if matmul_ops.uses_template(node) else None
 
     monkeypatch.setattr(library, "why_library", why_library)
     explanation = assert_same_bits(block(["x @ m"]), arguments(hardware, shape=(2, 6, 9, 100)), "checkpoint")

@@ -22,6 +22,15 @@ def store(keys: torch.Tensor, values: torch.Tensor | None, slots: torch.Tensor, 
         values.view(-1, 64)[slots] = -new
 
 
+@torch.library.custom_op("fusewright_tests::assign", mutates_args=["target"])
+def assign(target: torch.Tensor, value: torch.Tensor) -> None:
+    target.copy_(value)
+
+
+def test_a_custom_op_s_parameters_may_have_any_names():
+    agrees(lambda x, y: assign(x, y * 2), torch.randn(5), torch.randn(5), theirs=["fusewright_tests.assign"])
+
+
 @torch.library.custom_op("fusewright_tests::exchange", mutates_args=["caches", "old"])
 def exchange(slots: torch.Tensor, caches: list[torch.Tensor], old: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     for cache in caches:

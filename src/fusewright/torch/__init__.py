@@ -1,4 +1,8 @@
-"""The back end of `torch.compile(backend="fusewright")`. The names here are public; the modules are not."""
+"""The back end of `torch.compile(backend="fusewright")`. The names here are public; the modules are not.
+
+A graph passes through `capture` (Dynamo's graph to ATen), `partition` (forward and backward, then regions and
+fallbacks) and `runtime`. `lowering` has the ATen ops. `compiler.py` and `aot.py` drive those steps.
+"""
 
 try:
     import torch as _  # noqa: F401

@@ -1,4 +1,4 @@
-"""Which nodes of an ATen graph share memory, and which write to it."""
+"""Finds which nodes of an ATen graph share memory, and which ones write to it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.torch.fx_utils import named_arguments
+from fusewright.torch.metadata import leaves
+
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 
@@ -18,12 +21,12 @@ def shares_memory(target: Any) -> bool:
 
 
 def is_view(node: fx.Node) -> bool:
-    """Whether it shares the memory of its first argument."""
+    """Whether the node shares the memory of its first argument."""
     return is_view(node.args[0]) if node.target is operator.getitem else shares_memory(node.target)
 
 
 def base_of(node: fx.Node) -> fx.Node:
-    """What it is a view of, or itself."""
+    """The node that this one is a view of, or else the node itself."""
     while is_view(node):
         node = node.args[0]
     return node
@@ -42,15 +45,13 @@ def mutates(node: fx.Node) -> bool:
 
 
 def written(node: fx.Node) -> list[fx.Node]:
-    """The arguments that it writes to."""
-    found: list[fx.Node] = []
-    for position, parameter in enumerate(node.target._schema.arguments if mutates(node) else ()):
-        if parameter.alias_info and parameter.alias_info.is_write:
-            given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
-            fx.map_arg(given, found.append)
-    return found
+    """The arguments that the node writes to."""
+    if not mutates(node):
+        return []
+    given, parameters = named_arguments(node), node.target._schema.arguments
+    return leaves([given[x.name] for x in parameters if x.alias_info and x.alias_info.is_write], fx.Node)
 
 
 def is_written(node: fx.Node) -> bool:
-    """Whether an op writes to it, or to a view of it."""
+    """Whether an op writes to the node, or to a view of it."""
     return any(alias in written(user) for alias in aliases(node) for user in alias.users)

@@ -1,4 +1,4 @@
-"""AOTAutograd, set up to keep eager's meaning. It gives functional ATen graphs, which become programs."""
+"""Runs AOTAutograd with settings that keep eager's meaning, and compiles the functional ATen graphs that it gives."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from fusewright.system import progress
 from fusewright.torch import gc_pause, internals
 from fusewright.torch.capture import interpolate
 from fusewright.torch.capture.decompositions import decompositions
-from fusewright.torch.capture.input_overlap import Inputs
+from fusewright.torch.capture.input_overlap import InputChecks
 from fusewright.torch.capture.unused_results import keeping_unused
 from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.fx_utils import copied
@@ -33,9 +33,8 @@ from fusewright.torch.partition.cse import eliminate_common_subexpressions
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
 from fusewright.torch.runtime import wrappers
-from fusewright.torch.runtime.cuda_graph import Run
 from fusewright.torch.runtime.cuda_graph_cache import CudaGraphCache, why_not_capturable
-from fusewright.torch.runtime.program import Program
+from fusewright.torch.runtime.program import Program, Run
 from fusewright.torch.runtime.tangents import Tangents
 
 
@@ -43,15 +42,8 @@ class Untraceable(FusewrightError):
     """AOTAutograd failed before any graph reached us."""
 
 
-def _replayed(kind: str, graph: fx.Graph, run: Run, results: int | None) -> Run:
-    if reason := why_not_capturable(graph):
-        log.info("the %s graph runs without CUDA graphs: %s", kind, reason)
-        return run
-    return CudaGraphCache(graph, run, results, is_backward=kind == "backward")
-
-
 class _Traced(NamedTuple):
-    """What AOTAutograd found, before it merged any inputs. The module's own tensors are the first inputs."""
+    """What AOTAutograd found, before it merged any inputs. The module's parameters and buffers come first."""
 
     inputs: list[Any]  # fake tensors and symbolic numbers
     written: set[int]
@@ -60,8 +52,11 @@ class _Traced(NamedTuple):
 
 
 @contextlib.contextmanager
-def _observed() -> Iterator[list[_Traced]]:
-    """A compiler is shown only the graph that remains once inputs are merged and subclasses are unwrapped."""
+def _observing_aot_state() -> Iterator[list[_Traced]]:
+    """Records AOTAutograd's view of the original inputs and outputs.
+
+    A compiler is only shown the graph that remains after aliased inputs are merged and subclasses are unwrapped.
+    """
     create, found = aot_module.create_aot_state, []
 
     def observing(*args: Any, **kwargs: Any) -> Any:
@@ -75,27 +70,28 @@ def _observed() -> Iterator[list[_Traced]]:
 
 
 class _Compilers:
-    """What AOTAutograd calls. It outlives the first call, and so must not keep that call's tensors."""
+    """The callbacks for AOTAutograd. They outlive the first call, so they must not keep that call's tensors."""
 
     def __init__(
-        self, module: fx.GraphModule, kinds: Sequence[type], options: Options, settings: Settings, tell: Listener
+        self, module: fx.GraphModule, kinds: Sequence[type], options: Options, settings: Settings, report: Listener
     ) -> None:
-        self._module, self._kinds, self._options, self._settings, self._tell = module, kinds, options, settings, tell
-        self._choose = functools.partial(
+        self._module, self._kinds, self._report = module, kinds, report
+        self._options, self._settings = options, settings
+        self._choose_attention = functools.partial(
             choose_attention, library_calls=options.calls_libraries, eager_random=options.eager_random
         )
         self._saved_dtypes: dict[str, Any] = {}
-        self._results: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
-        self._told: set[str] = set()
-        self.is_reached = False
+        self._num_outputs: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
+        self._reported: set[str] = set()
+        self.was_called = False
         self.tangents: Tangents | None = None
-        #: The inference program, if it can do without AOTAutograd's wrappers.
-        self.bare: Callable[..., Any] | None = None
+        #: The inference program, if it needs none of AOTAutograd's runtime wrappers.
+        self.direct: Callable[..., Any] | None = None
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
-        self._results["forward"] = details["num_fwd_outputs"]
+        self._num_outputs["forward"] = details["num_fwd_outputs"]
         self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
-        return min_cut.partition(self._choose, joint, inputs, **details)
+        return min_cut.partition(self._choose_attention, joint, inputs, **details)
 
     @internals.required()
     @progress.working()
@@ -108,55 +104,60 @@ class _Compilers:
             )
         if kind == "forward":
             self._saved_dtypes.update(program.dtypes)
-        if kind in self._told:
+        if kind in self._reported:
             log.info("compiled again, %s", describe(kind, program.parts))
         else:
-            self._told.add(kind)
-            self._tell(kind, program.parts)
-        return _replayed(kind, graph, program.run, self._results.get(kind)) if options.cuda_graphs else program.run
+            self._reported.add(kind)
+            self._report(kind, program.parts)
+        if not options.cuda_graphs:
+            return program.run
+        if reason := why_not_capturable(graph):
+            log.info("the %s graph runs without CUDA graphs: %s", kind, reason)
+            return program.run
+        return CudaGraphCache(graph, program.run, self._num_outputs.get(kind), is_backward=kind == "backward")
 
-    def _run_of(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
+    def _compile_graph(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
         return wrappers.following_tf32(graph, kind == "backward", functools.partial(self._build, kind, module, graph))
 
     def compile(self, kind: str, module: fx.GraphModule, _: Any) -> Any:
-        self.is_reached = True
+        self.was_called = True
         graph, context = module.graph, TracingContext.try_get()
         if kind == "inference":
             graph = copied(graph)
             eliminate_common_subexpressions(graph)
-            self._choose(graph)
-        run = self._run_of(kind, module, graph)
+            self._choose_attention(graph)
+        run = self._compile_graph(kind, module, graph)
         if kind == "backward":
             if self.tangents:
-                run = self.tangents.backward(graph, run, functools.partial(self._run_of, kind, module))
+                run = self.tangents.backward(graph, run, functools.partial(self._compile_graph, kind, module))
             run = wrappers.once_differentiable(wrappers.outside_autocast(run))
-        elif kind == "forward" and context:  # we overwrite no saved tensor, so a graph may be retained
+        elif kind == "forward" and context:  # we overwrite no saved tensor, so retain_graph works
             context.fw_metadata.bw_donated_idxs = []
-        elif context and wrappers.needs_none(self._module, self._kinds, graph, context.fw_metadata):
-            self.bare = torch._dynamo.disable(wrappers.bare(run))
-        return wrappers.unwatched(run)
+        elif context and wrappers.can_skip_aot_wrappers(self._module, self._kinds, graph, context.fw_metadata):
+            self.direct = torch._dynamo.disable(wrappers.without_grad(run))
+        return wrappers.without_analysis_mode(run)
 
 
-def _patches(inputs: Sequence[Any], options: Options) -> dict[str, Any]:
-    patches: dict[str, Any] = {"backward_pass_autocast": "off"}  # as in eager, where autocast ends before it
-    if any(torch.is_tensor(x) and x.is_cuda for x in inputs):  # then its kernels build while the forward pass runs
-        patches["force_non_lazy_backward_lowering"] = True
-    if options.eager_random:  # or else, on a GPU, random ops that are recomputed get a generator of their own
-        patches["graphsafe_rng_functionalization"] = False
-    return patches
+def _config_overrides(inputs: Sequence[Any], options: Options) -> dict[str, Any]:
+    overrides: dict[str, Any] = {"backward_pass_autocast": "off"}  # in eager, backward runs outside autocast
+    if any(torch.is_tensor(x) and x.is_cuda for x in inputs):  # backward kernels then build during the forward pass
+        overrides["force_non_lazy_backward_lowering"] = True
+    if options.eager_random:  # otherwise recomputed random ops get a generator of their own on a GPU
+        overrides["graphsafe_rng_functionalization"] = False
+    return overrides
 
 
-def compile_ahead(
+def compile_with_autograd(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     options: Options,
     settings: Settings,
-    tell: Listener,
+    report: Listener,
     eager: Callable[..., Any],
     overlapping: Callable[..., Any],
 ) -> Any:
-    """The last two take the calls that the compiled graph must not, as `overlaps.Inputs.checked` says."""
-    compilers = _Compilers(module, list(map(type, inputs)), options, settings, tell)
+    """Compiles Dynamo's graph. `eager` and `overlapping` run the calls that `InputChecks.checked` diverts."""
+    compilers = _Compilers(module, list(map(type, inputs)), options, settings, report)
     backend = aot_autograd(
         fw_compiler=functools.partial(compilers.compile, "forward"),
         bw_compiler=functools.partial(compilers.compile, "backward"),
@@ -168,20 +169,20 @@ def compile_ahead(
     try:
         with (
             internals.required(),
-            config.patch(_patches(inputs, options)),
+            config.patch(_config_overrides(inputs, options)),
             _use_lazy_graph_module(True),
             keeping_unused(module),
             interpolate.kept_whole(),
-            _observed() as found,
+            _observing_aot_state() as found,
         ):
             compiled = backend(module, inputs)
     except Exception as error:
-        if compilers.is_reached or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
+        if compilers.was_called or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
-    if compilers.bare:
-        return compilers.bare
-    if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd's, which must be freed as it runs
+    if compilers.direct:
+        return compilers.direct
+    if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd frees these as it runs
         return compiled
     traced = found[0]
     if compilers.tangents:
@@ -191,5 +192,5 @@ def compile_ahead(
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     are_merged = len(traced.state.fw_metadata.input_info) != len(traced.inputs)
     are_guarded = TracingContext.try_get() is not None
-    checks = Inputs(traced.inputs, traced.written, are_guarded, are_merged)
+    checks = InputChecks(traced.inputs, traced.written, are_guarded, are_merged)
     return checks.checked(compiled, eager, overlapping, tuple(x for _, x in named))

@@ -1,4 +1,4 @@
-"""The back end's entry: the choice between compiling a graph and leaving it to eager."""
+"""The back end's entry point. It rewrites Dynamo's graph, and then compiles it or leaves it to eager."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan
 from fusewright.system import progress
 from fusewright.torch import gc_pause, internals
-from fusewright.torch.aot import Untraceable, compile_ahead
+from fusewright.torch.aot import Untraceable, compile_with_autograd
 from fusewright.torch.capture import foreach, pytrees, signed_zeros, split_calls
 from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
-from fusewright.torch.capture.sdpa_math import claim_unfused
+from fusewright.torch.capture.sdpa_math import replace_math_sdpa
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options, parse
 from fusewright.torch.report import Fallback, Listener, describe, log
@@ -32,14 +32,14 @@ _LERP_OVERLAPS = (
 
 
 def _in_eager(module: fx.GraphModule) -> Callable[..., Any]:
-    """Its code is generated when it is first called."""
+    """A function that runs the graph as it is. Its code is generated when it is first called."""
     forward = functools.cache(lambda: fx.GraphModule(module, copied(module.graph)).forward)
     return lambda *args: forward()(*args)
 
 
 def _for_overlaps(eager: Callable[..., Any], has_lerps: bool) -> Callable[..., Any]:
-    """What runs a call whose inputs share memory in another way than the graph was compiled for."""
-    reason = "An input that it writes shares memory with others in another way than it was compiled for."
+    """A function for the calls whose inputs share memory in another way than the graph was compiled for."""
+    reason = "An input that the graph writes shares memory with other inputs differently than when it was compiled."
     warned = functools.cache(lambda: _with_warning(reason, eager))
 
     def run(*args: Any) -> Any:
@@ -51,7 +51,7 @@ def _for_overlaps(eager: Callable[..., Any], has_lerps: bool) -> Callable[..., A
 
 
 def _eager_first(eager: Callable[..., Any], then: Callable[[Callable[..., Any]], Any]) -> Callable[..., Any]:
-    """Runs the graph in eager until a call has passed, and from there on what `then` makes of that function."""
+    """Runs the graph in eager until one call has succeeded. Later calls run `then(eager)`."""
     chosen = eager
     following = functools.cache(lambda: then(eager))
 
@@ -72,7 +72,7 @@ def _with_warning(reason: str, eager: Callable[..., Any]) -> Callable[..., Any]:
 @progress.working()
 @gc_pause.paused()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
-    def tell(kind: str, parts: Sequence[Plan | Fallback]) -> None:
+    def report(kind: str, parts: Sequence[Plan | Fallback]) -> None:
         if log.isEnabledFor(logging.INFO):
             log.info("%s", describe(kind, parts))
         if listener:
@@ -83,7 +83,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     if any(map(foreach.lerp_overlaps, lerps)):
         log.warning("a function runs in PyTorch, since %s", _LERP_OVERLAPS)
         raise SkipFrame(_LERP_OVERLAPS)
-    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # as for checkpointed regions
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # checkpoints are subgraphs
     for part in parts:
         split_calls.restore_calls(part.graph)
     suspects = validate_calls(module.graph)
@@ -91,22 +91,24 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         foreach.order_updates(part.graph)
     for part in parts[1:]:
         part.recompile()
-    claim_unfused(module, options.calls_libraries, options.eager_random)
+    replace_math_sdpa(module, options.calls_libraries, options.eager_random)
     if options.fuse_attention:
         fuse_attention(module, options.eager_random)
-    # A listener may ask a plan for more than the cache keeps.
+    # Plans from the disk cache lack details that a listener may ask for, so a listener turns that cache off.
     settings = Settings(options.tune, options.batch_invariant, None if listener else f"torch {torch.__version__}")
     eager = _in_eager(module)
     try:
-        compiled = compile_ahead(module, inputs, options, settings, tell, eager, _for_overlaps(eager, bool(lerps)))
-    except Untraceable as refusal:  # eager either runs it, or rejects it in its own words
+        compiled = compile_with_autograd(
+            module, inputs, options, settings, report, eager, _for_overlaps(eager, bool(lerps))
+        )
+    except Untraceable as refusal:  # eager either runs it, or raises its own error
         reason = str(refusal)
-        tell("uncompiled", [Fallback("the whole graph", reason)])
+        report("uncompiled", [Fallback("the whole graph", reason)])
         return _eager_first(eager, functools.partial(_with_warning, reason))
     if not suspects:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."
-    tell("rehearsed", [Fallback(name, reason) for name in suspects])
+    report("unvalidated", [Fallback(name, reason) for name in suspects])
     return _eager_first(eager, lambda _: compiled)
 
 
@@ -121,7 +123,7 @@ def backend(
 
     With `options={"eager_random": True}`, dropout runs in PyTorch and so draws exactly eager's numbers.
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
-    With "library_calls" off, every matmul, convolution and attention is ours, even where PyTorch's would be quicker.
+    With "library_calls" off, every matmul, convolution and attention is ours, even where PyTorch's would be faster.
     With "fuse_attention", a softmax between two matmuls becomes an attention, which rounds in other places.
     With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs.
     """

@@ -1,4 +1,4 @@
-"""The ops that the back end adds to a graph."""
+"""The `fusewright::` custom ops that the back end adds to graphs, with their eager and fake implementations."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusewright.torch.lowering.activations import dropout_mask
 
 aten = torch.ops.aten
 NAMESPACE = "fusewright"
-#: In a node's meta, why a pass left it to PyTorch.
+#: The key in a node's meta for the reason why a pass left it to PyTorch.
 REASON = "fusewright_reason"
 SEEDS = 2**63 - 1
 
@@ -23,32 +23,32 @@ _library.define("dropout_mask(Tensor like, Tensor seed, float p) -> Tensor")
 _library.define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", tags=torch.Tag.pointwise)
 _library.define("log_softmax_parts(Tensor x) -> (Tensor, Tensor)")
 _library.define(
-    "cross_entropy_backward(Tensor grad, Tensor x, Tensor peak, Tensor log_total, ScalarType dtype, Tensor target, "
+    "cross_entropy_backward(Tensor grad, Tensor x, Tensor row_max, Tensor log_sum, ScalarType dtype, Tensor target, "
     "Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
 )
-_ATTENDED = (
+_ATTENTION_ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
 )
-_library.define(f"attention(float if_empty, {_ATTENDED}) -> (Tensor, Tensor, Tensor)")
-_library.define(f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENDED}) -> Tensor[]")
+_library.define(f"attention(float if_empty, {_ATTENTION_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
+_library.define(f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENTION_ARGUMENTS}) -> Tensor[]")
 _library.define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)")
 _library.define("discard(Tensor unused) -> ()")
 
-#: Where dropout keeps an element. As a pure function of its seed, it can be recomputed in a backward pass.
+#: The mask of the elements that dropout keeps. It is a pure function of its seed, so it can be recomputed.
 DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
 #: a * b + c, rounded once.
 FMA = torch.ops.fusewright.fma.default
-#: What a log-softmax along axis 1 subtracts, first and second, in float32 or wider.
+#: The row max and the log of the row sum, which a log-softmax along axis 1 subtracts. They are float32 or wider.
 LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
-#: The gradients of a negative log-likelihood and of its log-softmax, whose result had that dtype.
+#: The backward ops of a negative log-likelihood and of its log-softmax in one. `dtype` is the log-softmax's.
 CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
-#: The output, and two numbers for each query that the backward pass needs. A query with no keys gives `if_empty`
-#: times 0. Each of the `steps` takes the next operand: a score gains it ("+"), is multiplied or divided by it ("*",
-#: "/"), or stays where it holds and else becomes the one after it ("?"). A last "m" keeps only where it holds.
+#: Returns the output, and each query's row max and log row sum. A query with no keys gives `if_empty` times 0.
+#: Each character of `steps` modifies the scores with the next of the `operands`: "+", "*" and "/" are arithmetic,
+#: and "?" is `where(operand, score, next operand)`. A final "m" is a boolean mask of the keys that take part.
 ATTENTION = torch.ops.fusewright.attention.default
-#: The dtypes of its factors.
+#: The dtypes that q, k and v may have.
 ATTENTION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-#: From its three results, the gradients of q, k and v, and then of the `wanted` operands.
+#: From the forward op's three results, returns the gradients of q, k and v, and then those of the `wanted` operands.
 ATTENTION_BACKWARD = torch.ops.fusewright.attention_backward.default
 #: Copies a new value into a view of an input, and returns that input.
 WRITE = torch.ops.fusewright.write.default
@@ -84,8 +84,8 @@ def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
 
 def _cross_entropy_backward(grad: Any, x: Any, row_max: Any, log_sum: Any, dtype: Any, *rest: Any) -> Any:
     y = (x - row_max - log_sum).to(dtype).contiguous()
-    slope = (aten.nll_loss_backward if x.ndim == 2 else aten.nll_loss2d_backward)(grad, y.to(grad.dtype), *rest)
-    return aten._log_softmax_backward_data(slope.to(dtype), y, 1, y.dtype)
+    loss_grad = (aten.nll_loss_backward if x.ndim == 2 else aten.nll_loss2d_backward)(grad, y.to(grad.dtype), *rest)
+    return aten._log_softmax_backward_data(loss_grad.to(dtype), y, 1, y.dtype)
 
 
 def _eagerly(lowering: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,15 +108,16 @@ def _empty_gradients(_: Any, __: Any, wanted: list[int], q: Any, k: Any, v: Any,
 
 
 def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
-    _, q, k, v, operands, *ctx.options, seed, ctx.chance = inputs
+    _, q, k, v, operands, *ctx.options, seed, ctx.dropout_p = inputs
     ctx.save_for_backward(*output, q, k, v, seed, *operands)
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _attention_gradients(ctx: Any, grad: Any, *_: Any) -> Any:
-    out, row_max, log_sum, q, k, v, seed, *operands = ctx.saved_tensors
+    tensors = list(ctx.saved_tensors)
+    saved, (q, k, v, seed, *operands) = tensors[:3], tensors[3:]
     wanted = [at for at, needs in enumerate(ctx.needs_input_grad[4]) if needs]
-    found = ATTENTION_BACKWARD(grad, [out, row_max, log_sum], wanted, q, k, v, operands, *ctx.options, seed, ctx.chance)
+    found = ATTENTION_BACKWARD(grad, saved, wanted, q, k, v, operands, *ctx.options, seed, ctx.dropout_p)
     of_operands = dict(zip(wanted, found[3:], strict=True))
     return None, *found[:3], list(map(of_operands.get, range(len(operands)))), *[None] * 5
 
@@ -144,21 +145,21 @@ torch.fx.node.has_side_effect(DISCARD)
 
 
 def new_seeds(shape: list[int], device: Any) -> Any:
-    """From PyTorch's generator, on the device, so that `torch.manual_seed` and CUDA graphs both work."""
+    """Draws seeds from PyTorch's generator on the device, so that `torch.manual_seed` and CUDA graphs both work."""
     return torch.randint(SEEDS, shape, dtype=torch.int64, device=device)
 
 
 def draw_seeds(count: int, device: Any) -> Any:
-    """Many seeds in one launch. They lie 16 bytes apart, so that one plan serves each."""
+    """Draws many seeds in one launch. They lie 16 bytes apart, so that they have one alignment and share plans."""
     return new_seeds([count, 2], device)[:, 0].unbind()
 
 
 def runnable(target: Any) -> Any:
-    """A view was legal for the traced strides, but need not be for the real ones."""
+    """Replaces `view` with `reshape`: a view was legal for the traced strides, but need not be for the real ones."""
     return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
 
 
-#: Python's bindings of the commonest ops, which parse their arguments more quickly.
+#: Python's bindings of the commonest ops, which parse their arguments faster than `torch.ops` does.
 _BINDINGS = {getattr(aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "convolution")}
 _BINDINGS |= {
     getattr(aten, name).default: getattr(torch.Tensor, name)
@@ -167,7 +168,7 @@ _BINDINGS |= {
 _BINDINGS[aten.transpose.int] = torch.Tensor.transpose
 
 
-def quickest(target: Any) -> Any:
-    """What to call on real tensors."""
+def fastest_callable(target: Any) -> Any:
+    """The function with the least dispatch overhead that runs this op on real tensors."""
     target = runnable(target)
     return _BINDINGS.get(target, target._op) if type(target) is torch._ops.OpOverload else target

@@ -1,4 +1,4 @@
-"""Eager's own verdict on an op, from running it once on small real tensors.
+"""Validates an ATen op by running it once in eager, on small real tensors.
 
 Fake tensors accept many calls that eager rejects, and some of their dtypes and strides are not eager's.
 """
@@ -20,7 +20,7 @@ from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, leaves, mapped, metadata_of, packed_strides
 from fusewright.torch.report import FATAL_ERRORS, first_line
 
-#: A call whose tensors are no larger is tried as it is, which settles its shapes too.
+#: A call whose tensors have at most this many elements runs at full size, which validates its shapes too.
 SMALL = 1 << 16
 _SHAPE_PARAMETERS = frozenset({"size", "normalized_shape", "input_sizes"})
 _IGNORE_ALL = ("ignore", None, Warning, None, 0)
@@ -28,19 +28,19 @@ _IGNORE_ALL = ("ignore", None, Warning, None, 0)
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Threads that overlap in `warnings.catch_warnings` restore each other's filters, and so silence the process."""
+    """Unlike `warnings.catch_warnings`, it is safe in threads, which would restore each other's filters."""
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_ALL)
     try:
         yield
     finally:
-        with contextlib.suppress(ValueError):  # someone has reset them
+        with contextlib.suppress(ValueError):  # the filters were reset meanwhile
             filters.remove(_IGNORE_ALL)
 
 
 @contextlib.contextmanager
 def real_execution() -> Iterator[None]:
-    """Ops run as they do in plain eager, whatever tracing is under way."""
+    """A context in which ops run as they do in plain eager, whatever tracing is under way."""
     with (
         unset_fake_temporarily(),
         _disable_current_modes(),
@@ -54,7 +54,7 @@ def real_execution() -> Iterator[None]:
 
 
 def _run(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[TensorMetadata | None]:
-    """Every element is 1, which divides; but 0 where an integer may be an index."""
+    """Runs the op on tensors of ones, which are safe divisors. Integers that may be indices are zeros instead."""
     divides = torch.Tag.pointwise in target.tags or target.overloadpacket is torch.ops.aten.floor_divide
 
     def example(metadata: TensorMetadata) -> Any:
@@ -67,18 +67,16 @@ def _run(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Te
     return [None if x is None else metadata_of(x) for x in (found if isinstance(found, list | tuple) else [found])]
 
 
-def shrinking(tensors: Sequence[TensorMetadata]) -> dict[int, int]:
-    """A small length for each of the tensors', so that any two compare as they did."""
+def small_lengths(tensors: Sequence[TensorMetadata]) -> dict[int, int]:
+    """Maps each length of the tensors to a small one, such that any two lengths compare as they did."""
     lengths = sorted({0, 1, *(length for metadata in tensors for length in metadata.shape)})
     return {length: place for place, length in enumerate(lengths)}
 
 
 def shrunk(metadata: TensorMetadata, lengths: Mapping[int, int]) -> TensorMetadata:
     shape = tuple(lengths[length] for length in metadata.shape)
-    strides = (
-        dense * bool(own) for dense, own in zip(packed_strides(shape, metadata.order), metadata.strides, strict=True)
-    )
-    return TensorMetadata(metadata.dtype, shape, tuple(strides), metadata.device)
+    dense = zip(packed_strides(shape, metadata.order), metadata.strides, strict=True)
+    return TensorMetadata(metadata.dtype, shape, tuple(new if old else 0 for new, old in dense), metadata.device)
 
 
 def _small_arguments(target: Any, args: Sequence[Any], lengths: Mapping[int, int]) -> list[Any]:
@@ -92,16 +90,16 @@ def _small_arguments(target: Any, args: Sequence[Any], lengths: Mapping[int, int
 def validate_op(
     target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[TensorMetadata | None]
 ) -> list[Any]:
-    """Eager's results for those that were `traced`. Raises Unsupported if eager rejects the call.
+    """The metadata of eager's results, for those that were `traced`. Raises Unsupported if eager rejects the call.
 
-    Large tensors are shrunk. A failure may then be the shrinking's fault, so the call is tried again as it is.
+    Large tensors are shrunk. The shrinking itself may cause a failure, so a failed call is retried at full size.
     """
     tensors = leaves((args, kwargs, traced), TensorMetadata)
     if any(max(math.prod(metadata.shape), metadata.span) > SMALL for metadata in tensors):
         try:
-            found = _run(target, _small_arguments(target, args, shrinking(tensors)), kwargs)
+            found = _run(target, _small_arguments(target, args, small_lengths(tensors)), kwargs)
             return [
-                want and got and got._replace(shape=want.shape, strides=_alike(want, got))
+                want and got and got._replace(shape=want.shape, strides=_scaled_strides(want, got))
                 for want, got in zip(traced, found, strict=True)
             ]
         except FATAL_ERRORS:
@@ -116,5 +114,5 @@ def validate_op(
         raise Unsupported(f"eager rejects it: {first_line(error)}") from None
 
 
-def _alike(large: TensorMetadata, small: TensorMetadata) -> tuple[int, ...]:
+def _scaled_strides(large: TensorMetadata, small: TensorMetadata) -> tuple[int, ...]:
     return packed_strides(large.shape, small.order) if large.is_dense else large.strides

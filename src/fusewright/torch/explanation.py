@@ -26,13 +26,13 @@ class Explanation:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        """One for each launch."""
+        """The kernels in running order, with one entry for each launch."""
         plans = (part for _, parts in self._graphs for part in parts if isinstance(part, Plan))
         return tuple(kernel for plan in plans for kernel in plan.kernels)
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
-        """Each op left to PyTorch. Views, allocations and arithmetic on sizes are no work, and are not listed."""
+        """The ops left to PyTorch. Views, allocations and arithmetic on sizes launch nothing, and are not listed."""
         return tuple(part for _, parts in self._graphs for part in parts if isinstance(part, Fallback))
 
     def __str__(self) -> str:
@@ -49,7 +49,7 @@ class Explanation:
         page.write(path, page.of_graphs(self._title, self._graphs))
 
     def _backend(self, options: Mapping[str, Any] | None, timed: bool = False) -> Callable[..., Any]:
-        """A back end that reports here, and compiles a backward pass without waiting for it to run."""
+        """A back end that reports to this explanation, and compiles each backward pass along with its forward pass."""
         parsed = parse(options)
 
         def backend(module: Any, inputs: Sequence[Any]) -> Any:
@@ -95,7 +95,7 @@ def profile(
     dynamic: bool | None = None,
     **kwargs: Any,
 ) -> Explanation:
-    """As `explain`, with each kernel's measured time and share of the device's streaming ceiling.
+    """As `explain`, with each kernel's measured time and its share of the device's memory bandwidth.
 
     Backward passes are timed too, and leave no gradients. Tensors and random state end as after one call.
     """

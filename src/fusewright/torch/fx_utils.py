@@ -1,4 +1,4 @@
-"""Following and adding nodes in the ATen graphs that AOTAutograd gives."""
+"""Helpers for following and inserting nodes in FX graphs."""
 
 from __future__ import annotations
 
@@ -35,18 +35,32 @@ def real_users(node: fx.Node) -> list[fx.Node]:
     return [real for user in node.users for real in (real_users(user) if user.target in _ALIASES else [user])]
 
 
-def insert_call(before: fx.Node, target: Any, *args: Any, **options: Any) -> fx.Node:
-    """It belongs to the same pass as the node that it comes before, and has that node's annotations."""
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by the names in its schema, with the defaults filled in."""
+    defaults = {parameter.name: parameter.default_value for parameter in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def insert_traced(before: fx.Node, value: Any, target: Any, /, *args: Any, **options: Any) -> fx.Node:
+    """Inserts a call before a node. `value` is its fake result."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, options)
-    tags = {name: value for name, value in before.meta.items() if name.startswith("partitioner") or name == "custom"}
-    node.meta = tags | {"val": target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)}
+    node.meta["val"] = value
+    return node
+
+
+def insert_call(before: fx.Node, target: Any, /, *args: Any, **options: Any) -> fx.Node:
+    """Traces and inserts a call before a node. It gets that node's annotations, and so belongs to the same pass."""
+    value = target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)
+    node = insert_traced(before, value, target, *args, **options)
+    tags = {name: tag for name, tag in before.meta.items() if name.startswith("partitioner") or name == "custom"}
+    node.meta = tags | {"val": value}
     return node
 
 
 @contextlib.contextmanager
 def without_new_guards(value: Any) -> Iterator[None]:
-    """For views of a fake tensor that tracing has taken already, and so has left the guards for."""
+    """A context for repeating a view of a fake tensor. Tracing took the view before, and left its guards then."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(enable_python_dispatcher())
         if (shapes := value.fake_mode.shape_env) is not None:

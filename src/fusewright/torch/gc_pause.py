@@ -1,4 +1,4 @@
-"""Python's collector of cycles, which finds little in a compiler's graphs and takes a tenth of its time."""
+"""Pauses Python's cycle collector, which frees little during a compile and takes a tenth of its time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The back end needs names that are private to PyTorch. If a release lacks one, the error says so."""
+"""Turns the lack of a private PyTorch name that the back end needs into an error that says so."""
 
 from __future__ import annotations
 

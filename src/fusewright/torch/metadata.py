@@ -1,4 +1,4 @@
-"""What is known of a graph's values before it runs, with symbolic sizes at those of the first call."""
+"""Tensor metadata of a graph's values. Symbolic sizes are replaced by their hints, the values of the first call."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class TensorMetadata(NamedTuple):
-    """Of a tensor."""
+    """A tensor without its data. The strides and the offset count elements."""
 
     dtype: Any
     shape: tuple[int, ...]
@@ -32,7 +32,7 @@ class TensorMetadata(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The elements of memory that it needs."""
+        """The number of elements of storage that the tensor needs."""
         steps = ((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else self.offset + 1 + sum(steps)
 
@@ -58,18 +58,17 @@ def packed_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
 
 
 def hint(value: Any) -> Any:
-    """A symbolic number's value in the first call. Asking leaves no guard."""
+    """A symbolic number's value in the first call. Reading it adds no guard."""
     if not isinstance(value, SYMBOLIC):
         return value
     if value.node.hint is None:
         raise Unsupported("a size or number that it needs depends on a tensor's values.")
-    return (int if isinstance(value, torch.SymInt) else float if isinstance(value, torch.SymFloat) else bool)(
-        value.node.hint
-    )
+    kind = int if isinstance(value, torch.SymInt) else float if isinstance(value, torch.SymFloat) else bool
+    return kind(value.node.hint)
 
 
 def metadata_of(tensor: Any) -> TensorMetadata:
-    """Raises Unsupported for a tensor that no kernel of ours can take."""
+    """The tensor's metadata. Raises Unsupported for a tensor that our kernels cannot take."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_neg():
         raise Unsupported("a tensor is not plain strided memory.")
     if dt.dtype_name(tensor.dtype) not in dt.DTYPES:
@@ -81,7 +80,7 @@ def metadata_of(tensor: Any) -> TensorMetadata:
 
 
 def mapped(function: Any, value: Any, kind: Any) -> Any:
-    """Arguments with `function` applied to each of a kind."""
+    """Applies `function` to each instance of `kind` in nested lists, tuples and dicts. Tuples become lists."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, dict):

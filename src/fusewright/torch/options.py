@@ -18,7 +18,7 @@ class Options(NamedTuple):
 
     @property
     def calls_libraries(self) -> bool:
-        return self.library_calls and not self.batch_invariant  # no library promises that
+        return self.library_calls and not self.batch_invariant  # no library promises batch invariance
 
 
 #: The options that each mode sets, under Inductor's names.

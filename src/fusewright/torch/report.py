@@ -1,4 +1,4 @@
-"""What the user is told: what a graph runs, for `explain` and the log, and the errors that are never hidden."""
+"""Describes what a graph runs, for `explain` and the log, and lists the errors that are never hidden."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusewright.plan import Plan
 from fusewright.plan.plan import total_time
 
 log = logging.getLogger("fusewright")
-#: These are no verdict on a call, so they reach the user wherever another error would leave the work to PyTorch.
+#: These do not mean that an op is unsupported, so they reach the user where other errors cause a fallback to PyTorch.
 FATAL_ERRORS = (ToolchainError, MismatchError, MemoryError)
 
 
@@ -23,7 +23,7 @@ class Fallback(NamedTuple):
     reason: str
 
 
-#: Is told each graph's kind, such as "forward", and its parts in running order.
+#: A callback that gets each graph's kind, such as "forward", and its plans and fallbacks in running order.
 Listener = Callable[[str, Sequence[Plan | Fallback]], None]
 
 

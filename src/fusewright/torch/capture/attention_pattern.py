@@ -1,4 +1,4 @@
-"""Finds softmax(q @ k.mT, scaled and masked) @ v in Dynamo's graph, and makes it one attention."""
+"""Finds softmax(q @ k.mT, scaled and masked) @ v in Dynamo's graph, and replaces it with one attention op."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "conti
 _ARITHMETIC = {"add": "+", "iadd": "+", "mul": "*", "imul": "*", "div": "/", "truediv": "/", "itruediv": "/"}
 
 
-class _Step(NamedTuple):
-    """As operators.ATTENTION names it. With "?", a score stays where the first operand is `keeps`."""
+class _ScoreMod(NamedTuple):
+    """One step of `custom_ops.ATTENTION`. With "?", a score is kept where the first operand equals `keeps`."""
 
     kind: str
     operands: tuple[Any, ...]
@@ -26,19 +26,18 @@ class _Step(NamedTuple):
 
 
 class _Match(NamedTuple):
-    chain: list[fx.Node]  # from the last product back to the first
-    steps: list[_Step]
+    chain: list[fx.Node]  # from the second matmul back to the first
+    steps: list[_ScoreMod]
     dropout: float
 
 
 def _name(node: Any) -> str:
-    """Of a method, or of a function of PyTorch's or Python's own."""
+    """The name of a tensor method, or of a function of PyTorch or `operator`. It is empty for any other node."""
     if not isinstance(node, fx.Node) or node.op not in ("call_method", "call_function"):
         return ""
     home = getattr(node.target, "__module__", None) or "torch"
-    return (
-        str(getattr(node.target, "__name__", node.target)) if home.partition(".")[0] in ("torch", "_operator") else ""
-    )
+    is_known = home.partition(".")[0] in ("torch", "_operator")
+    return str(getattr(node.target, "__name__", node.target)) if is_known else ""
 
 
 def _value(node: Any) -> Any:
@@ -50,28 +49,28 @@ def _option(node: fx.Node, position: int, name: str, default: Any = None) -> Any
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def _is_product(node: Any) -> bool:
+def _is_matmul(node: Any) -> bool:
     return _name(node) in ("matmul", "bmm") and len(node.args) == 2 and not node.kwargs
 
 
-def _steps_back(node: fx.Node) -> Iterator[tuple[Any, list[_Step]]]:
-    """Each argument that may be the scores, with what the node does to them."""
+def _steps_back(node: fx.Node) -> Iterator[tuple[Any, list[_ScoreMod]]]:
+    """Yields each argument that may be the scores, with what the node does to them."""
     name, args = _name(node).removesuffix("_"), node.args
     if name in _CASTS and args:
         yield args[0], []
     elif name in _ARITHMETIC and len(args) == 2 and not node.kwargs:
-        yield args[0], [_Step(_ARITHMETIC[name], args[1:])]
+        yield args[0], [_ScoreMod(_ARITHMETIC[name], args[1:])]
         if name in ("add", "mul") and name == _name(node):
-            yield args[1], [_Step(_ARITHMETIC[name], args[:1])]
+            yield args[1], [_ScoreMod(_ARITHMETIC[name], args[:1])]
     elif name == "masked_fill" and len(args) == 3:
-        yield args[0], [_Step("?", args[1:], keeps=False)]
+        yield args[0], [_ScoreMod("?", args[1:], keeps=False)]
     elif name == "where" and len(args) == 3 and node.op == "call_function":
-        yield args[1], [_Step("?", (args[0], args[2]))]
-        yield args[2], [_Step("?", (args[0], args[1]), keeps=False)]
+        yield args[1], [_ScoreMod("?", (args[0], args[2]))]
+        yield args[2], [_ScoreMod("?", (args[0], args[1]), keeps=False)]
 
 
-def _is_link(node: Any, like: Any) -> bool:
-    """Whether it holds scores that nothing else needs."""
+def _is_scores(node: Any, like: Any) -> bool:
+    """Whether the node has the shape and device of the scores, and a single user."""
     value = _value(node)
     is_alike = value is not None and value.dtype in custom_ops.ATTENTION_DTYPES and value.device == like.device
     return is_alike and len(node.users) == 1 and tuple(map(str, value.shape)) == tuple(map(str, like.shape))
@@ -83,9 +82,9 @@ def _is_operand(x: Any, like: Any) -> bool:
 
 
 def _scores(node: Any, like: Any) -> _Match | None:
-    if not _is_link(node, like):
+    if not _is_scores(node, like):
         return None
-    if _is_product(node):
+    if _is_matmul(node):
         return _Match([node], [], 0.0)
     for source, steps in _steps_back(node):
         if all(_is_operand(x, like) for step in steps for x in step.operands) and (found := _scores(source, like)):
@@ -96,21 +95,21 @@ def _scores(node: Any, like: Any) -> _Match | None:
 def _matched(last: fx.Node, eager_random: bool) -> _Match | None:
     chain, node, dropout = [last], last.args[0], 0.0
     like = _value(node)
-    while like is not None and _is_link(node, like) and node.args and _name(node) in (*_CASTS, "dropout"):
+    while like is not None and _is_scores(node, like) and node.args and _name(node) in (*_CASTS, "dropout"):
         if _name(node) == "dropout" and _option(node, 2, "training", node.kwargs.get("train", True)) is not False:
-            chance = _option(node, 1, "p", 0.5)
-            if not isinstance(chance, int | float) or dropout or not 0 <= chance < 1 or (chance and eager_random):
+            p = _option(node, 1, "p", 0.5)
+            if not isinstance(p, int | float) or dropout or not 0 <= p < 1 or (p and eager_random):
                 return None
-            dropout = float(chance)
+            dropout = float(p)
         chain, node = [*chain, node], node.args[0]
     if like is None or _name(node) != "softmax" or not node.args or _option(node, 1, "dim") not in (-1, like.ndim - 1):
         return None
-    found = _is_link(node, like) and _scores(node.args[0], like)
+    found = _is_scores(node, like) and _scores(node.args[0], like)
     return _Match([*chain, node, *found.chain], found.steps, dropout) if found else None
 
 
 def _fits(chain: list[fx.Node]) -> bool:
-    """Whether the factors suit an attention, and nothing changes them before the last product."""
+    """Whether q, k and v suit our attention, and no op can change them before the second matmul."""
     last, first = chain[0], chain[-1]
     q, k, v = values = [_value(x) for x in (*first.args, last.args[1])]
     if any(x is None or x.ndim != _value(last).ndim for x in values) or q.ndim not in (3, 4):
@@ -125,22 +124,22 @@ def _fits(chain: list[fx.Node]) -> bool:
 
 
 def _may_write(node: fx.Node) -> bool:
-    """Or change a mode, as a call with no result does."""
+    """Whether the call may write to a tensor, or change a mode, as a call with no result does."""
     is_known = bool(_name(node)) and "example_value" in node.meta
     return node.op.startswith("call") and (not is_known or writes(node))
 
 
 def _attend(dtype: Any, steps: str, scale: float, p: float, q: Any, k: Any, v: Any, *given: Any) -> Any:
-    """`given` are the steps' operands; "!" is a "?" whose mask says where a score does not stay."""
+    """`given` are the steps' operands. "!" and "M" are "?" and "m" with the mask inverted."""
     rank, operands, waiting = q.ndim, [], iter(given)
     for step in steps:
         for at in range(2 if step in "?!" else 1):
             x = next(waiting)
             x = x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=q.device)
             operands.append(~x if step in "!M" and not at else x)
-    factors = (x.to(dtype) if rank == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
+    qkv = (x.to(dtype) if rank == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
     seed = custom_ops.new_seeds([], q.device) if p else None
-    out = custom_ops.ATTENTION(math.nan, *factors, operands, steps.replace("!", "?").lower(), False, scale, seed, p)[0]
+    out = custom_ops.ATTENTION(math.nan, *qkv, operands, steps.replace("!", "?").lower(), False, scale, seed, p)[0]
     return out if rank == 4 else out[0]
 
 
@@ -161,6 +160,6 @@ def _replace(found: _Match) -> None:
 
 def fuse_attention(module: fx.GraphModule, eager_random: bool) -> None:
     for node in list(module.graph.nodes):
-        if _is_product(node) and (found := _matched(node, eager_random)) and _fits(found.chain):
+        if _is_matmul(node) and (found := _matched(node, eager_random)) and _fits(found.chain):
             _replace(found)
     module.recompile()

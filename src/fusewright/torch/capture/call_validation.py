@@ -1,8 +1,8 @@
-"""Eager's verdict on the calls in Dynamo's graph, before AOTAutograd takes them apart.
+"""Validates the calls in Dynamo's graph in eager, before AOTAutograd decomposes them.
 
-Some of eager's refusals do not survive that: of a write that overlaps an operand, of an `out=` of another dtype,
-and those in ops that tracing decomposes in its own way. Each distinct call runs once on small CPU tensors. Made-up
-values on another device can only raise a doubt, which the first real call settles by running in eager.
+Tracing loses some of eager's errors: for a write that overlaps an operand, for an `out=` of another dtype, and in ops
+that tracing decomposes in its own way. So each distinct call runs once on small CPU tensors. The values are made up and
+the device may differ, so a failure is only a suspicion. The first real call settles it by running in eager.
 """
 
 from __future__ import annotations
@@ -17,24 +17,24 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fusewright.torch.capture.calls import call_name, writes
-from fusewright.torch.eager_validation import SMALL, real_execution, shrinking, shrunk
+from fusewright.torch.eager_validation import SMALL, real_execution, shrunk, small_lengths
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves
 from fusewright.torch.report import FATAL_ERRORS
 
 _MODULES = ("torch", "torch.nn.functional", "torch.functional", "torch._C._nn", "torch._ops.aten", "_operator")
-#: A written tensor that shares memory keeps its size up to this, since shrinking would part it from the others.
+#: Up to this many elements, a written tensor that overlaps another is not shrunk, since that would remove the overlap.
 _LARGEST = 1 << 26
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tensor:
     metadata: TensorMetadata
-    memory: int  # equal for those of one call that share it
+    memory: int  # identifies the storage, among the tensors of one call
 
 
 def _function(node: fx.Node) -> Any:
-    """Only PyTorch's own functions, which have no effects but on their tensors."""
+    """The node's function if it is PyTorch's own, and so has no effects but on its tensors. Otherwise None."""
     if node.op == "call_method":
         return getattr(torch.Tensor, node.target, None)
     return node.target if node.op == "call_function" and getattr(node.target, "__module__", "") in _MODULES else None
@@ -57,7 +57,7 @@ def _arguments(node: fx.Node) -> Any:
 
 
 def _run(function: Callable[..., Any], arguments: Any, device: Any, integer: int) -> tuple[Any, Any]:
-    """The arguments, and the result."""
+    """Calls the function on real tensors, with `integer` in the integer ones. Returns the arguments and the result."""
     tensors, memories = leaves(arguments, _Tensor), {}
     for x in tensors:
         if (key := (x.memory, x.metadata.dtype)) not in memories:
@@ -82,14 +82,14 @@ def _small(node: fx.Node, arguments: Any) -> Any:
     overlaps = writes(node) and len({x.memory for x in tensors}) < len(tensors)
     if max(x.metadata.span for x in tensors) <= (_LARGEST if overlaps else SMALL):
         return arguments
-    lengths, memories = shrinking([x.metadata for x in tensors]), iter(range(len(tensors)))
+    lengths, memories = small_lengths([x.metadata for x in tensors]), iter(range(len(tensors)))
     return fx.node.map_aggregate(
         arguments, lambda x: _Tensor(shrunk(x.metadata, lengths), next(memories)) if isinstance(x, _Tensor) else x
     )
 
 
 def _shapes(node: fx.Node, arguments: Any) -> list[Any] | None:
-    """Those of the results, or None if tensors without values do not give any."""
+    """The shapes of the results, or None if the call fails on meta tensors."""
     try:
         return [x.shape for x in leaves(_run(_function(node), arguments, "meta", 0)[1], torch.Tensor)]
     except FATAL_ERRORS:
@@ -99,15 +99,15 @@ def _shapes(node: fx.Node, arguments: Any) -> list[Any] | None:
 
 
 def _try_on_gpu(node: fx.Node, arguments: Any, integer: int) -> None:
-    """A GPU lacks more ops on integers than the CPU does. Values that passed there cannot trip an assertion."""
+    """Runs an integer op on the GPU, which lacks more of them. Values that passed on the CPU trip no assertion."""
     tensors = [x.metadata for x in leaves(arguments, _Tensor)]
     if all(x.device.type == "cuda" and not x.dtype.is_floating_point for x in tensors):
         with torch.random.fork_rng(devices=[tensors[0].device]):
             _run(_function(node), arguments, tensors[0].device, integer)
 
 
-def _verdict(node: fx.Node, arguments: Any) -> bool | None:
-    """Whether the call gives back its first argument; None if eager seems to reject it."""
+def _validate(node: fx.Node, arguments: Any) -> bool | None:
+    """Whether the call returns its first argument, or None if eager seems to reject it."""
     small = _small(node, arguments)
     shapes = _shapes(node, small)
     if shapes is None and small is not arguments and _shapes(node, arguments) is not None:
@@ -128,7 +128,7 @@ def _verdict(node: fx.Node, arguments: Any) -> bool | None:
 
 
 def _is_traced_as_copy(node: fx.Node) -> bool:
-    """Of one tensor of fixed settings, so that what holds for this call holds for all."""
+    """Whether tracing gave a new tensor, and the other arguments are constants, so that all calls are alike."""
     x, result = node.args[0].meta["example_value"], node.meta["example_value"]
     return len(node.all_input_nodes) == 1 and x.untyped_storage()._cdata != result.untyped_storage()._cdata
 
@@ -140,7 +140,10 @@ def _uses_autocast(graph: fx.Graph) -> bool:
 
 
 def validate_calls(graph: fx.Graph) -> list[str]:
-    """The names of the calls that eager seems to reject. A dropout that is off becomes its input, as it is in eager."""
+    """Returns the names of the calls that eager seems to reject.
+
+    It also replaces a disabled dropout with its input, which is what eager returns.
+    """
     known: dict[str, bool | None] = {}
     suspects, may_cast = [], _uses_autocast(graph)
     with real_execution(), torch.random.fork_rng(devices=[]):
@@ -149,14 +152,14 @@ def validate_calls(graph: fx.Graph) -> list[str]:
                 continue
             try:
                 arguments = _arguments(node)
-            except (Unsupported, RuntimeError):  # a tensor inside a transform has no memory
+            except (Unsupported, RuntimeError):  # a tensor inside a torch.func transform has no storage
                 continue
             dtypes = {x.metadata.dtype for x in leaves(arguments, _Tensor)}
             is_mixed = may_cast and sum(dtype.is_floating_point for dtype in dtypes) > 1
             if not dtypes or is_mixed or leaves(arguments, torch.Generator):
                 continue
             if (key := repr((node.target, arguments))) not in known:
-                known[key] = _verdict(node, arguments)
+                known[key] = _validate(node, arguments)
                 if known[key] is None:
                     suspects.append(call_name(node))
             if known[key] and "dropout" in call_name(node) and _is_traced_as_copy(node):

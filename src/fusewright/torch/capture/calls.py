@@ -1,4 +1,4 @@
-"""The calls in Dynamo's graph, which are the user's own and not yet ATen's ops."""
+"""Inspects the calls in Dynamo's graph, which are the user's own and not yet ATen ops."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _UPDATES = frozenset({"setitem", *(f"i{name}" for name in _OPERATORS)})
 
 
 def call_name(node: fx.Node) -> str:
-    """Of the function or method, without an overload's."""
+    """The name of the function or method, without the overload."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
@@ -22,7 +22,7 @@ def _is_asked_in_place(node: fx.Node) -> bool:
 
 
 def writes(node: fx.Node) -> bool:
-    """Whether a call of one of PyTorch's or Python's own functions says that it writes into an argument."""
+    """Whether the name or the arguments of a call to PyTorch or `operator` show that it writes to an argument."""
     name = call_name(node)
     is_marked = name.strip("_") in _UPDATES or (name.endswith("_") and not name.endswith("__"))
     return is_marked or "out" in node.kwargs or _is_asked_in_place(node)

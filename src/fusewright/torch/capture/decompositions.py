@@ -1,4 +1,4 @@
-"""The few ops that AOTAutograd takes apart for us. All others arrive whole, as eager would run them."""
+"""The few ops that AOTAutograd decomposes for us. All others arrive whole, as eager would run them."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
 
 
 def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
-    """On a GPU eager adds the bias in a kernel of its own, which here can fuse with what follows."""
+    """On a GPU, eager adds the bias in a separate kernel. As a separate op, it can fuse with what follows."""
     if bias is None or x.device.type != "cuda" or options[-1] != 1 or bias.dtype != x.dtype or bias.ndim != 1:
         return NotImplemented
     result = aten.convolution.default(x, weight, None, *options)
@@ -55,7 +55,7 @@ def _convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
 
 
 def _convolution_backward(grad: Any, x: Any, weight: Any, sizes: Any, *rest: Any) -> Any:
-    """Likewise the bias's gradient is a sum of its own there, which here can share a read with its neighbours."""
+    """On a GPU, eager sums the bias's gradient separately. As a separate op, it can fuse with other readers."""
     *options, wanted = rest
     if not wanted[2] or not any(wanted[:2]) or x.device.type != "cuda":
         return NotImplemented
@@ -70,7 +70,7 @@ def decompositions(eager_random: bool) -> dict[Any, Callable[..., Any]]:
     for name, function in _FOREACH.items():
         forms = getattr(aten, f"_foreach_{name}")
         for form in (getattr(forms, overload) for overload in forms.overloads()):
-            takes_table = name.startswith("addc") and form is forms.Tensor  # a tensor with a number for each
+            takes_table = name.startswith("addc") and form is forms.Tensor  # a tensor with one scalar for each entry
             if not form._schema.is_mutable and not takes_table:
                 table[form] = functools.partial(_each, function)
     return table

@@ -1,4 +1,4 @@
-"""In-place ops on lists of tensors, whose entries may share memory.
+"""Keeps eager's order in in-place ops on lists of tensors, whose entries may share memory.
 
 Eager updates one entry after another. AOTAutograd computes all the new values from the old ones, and then writes them.
 """
@@ -18,8 +18,8 @@ from fusewright.torch.metadata import leaves
 
 #: The fused optimizers and the gradient scaler's op may write any of their lists, and `_foreach_` ops only the first.
 _PREFIXES = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach_")
-#: Far enough apart that the tensors of different storages never meet.
-_STORAGE_BYTES = 1 << 48
+#: A made-up address for the start of a storage. It is not 0, which stands for freed memory.
+_STORAGE_ADDRESS = 1 << 48
 
 
 def _examples(arguments: Any) -> list[Any]:
@@ -27,7 +27,7 @@ def _examples(arguments: Any) -> list[Any]:
 
 
 def _entries_overlap(arguments: list[Any], written_lists: int) -> bool:
-    """Whether a tensor that one entry writes shares memory with a tensor of another entry, or of all entries."""
+    """Whether a tensor that one entry writes overlaps a tensor of another entry, or one that all entries share."""
     members = [
         (x, entry if isinstance(argument, list | tuple) else None, position < written_lists)
         for position, argument in enumerate(arguments)
@@ -43,7 +43,7 @@ def _entries_overlap(arguments: list[Any], written_lists: int) -> bool:
             continue
         if any(map(is_symbolic, tensors)):
             return True
-        addresses = [_STORAGE_BYTES + x.storage_offset() * x.element_size() for x in tensors]
+        addresses = [_STORAGE_ADDRESS + x.storage_offset() * x.element_size() for x in tensors]
         written = {at for at, is_written in enumerate(are_written) if is_written}
         if overlap(addresses, list(map(byte_layout, tensors)), written, entries):
             return True
@@ -64,7 +64,7 @@ def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def order_updates(graph: fx.Graph) -> None:
-    """An op whose entries share memory becomes one op for each entry."""
+    """Splits each op whose entries share memory into one op for each entry."""
     for node in graph.nodes:
         name = call_name(node)
         if node.op != "call_function" or not (name.startswith(_PREFIXES) and name.endswith("_")):
@@ -90,7 +90,7 @@ def _is_part_of_a_write(node: fx.Node) -> bool:
 
 
 def rewritten_lerps(graph: fx.Graph) -> list[fx.Node]:
-    """Dynamo turns `_foreach_lerp_` into several ops. These are the first, which subtract all the old values."""
+    """Dynamo splits `_foreach_lerp_` into several ops. Returns the first of each, which reads all the old values."""
     differences = graph.find_nodes(op="call_function", target=torch._foreach_sub)
     return [node for node in differences if _is_part_of_a_write(node)]
 

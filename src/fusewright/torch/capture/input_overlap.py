@@ -1,6 +1,6 @@
-"""Writes to a graph's inputs that Dynamo's guards do not cover.
+"""Run-time checks for writes to a graph's inputs, which Dynamo's guards do not cover.
 
-AOTAutograd compiles for the way that the first call's inputs share memory, and no guard checks that of a later call.
+AOTAutograd compiles for the way that the first call's inputs share memory, and no guard checks that in a later call.
 Nor does it refuse to write an inference tensor. So a graph that writes an input checks both before it runs.
 """
 
@@ -20,14 +20,14 @@ from fusewright.runtime.memory import HOST, Layout
 from fusewright.system.bounded import BoundedCache
 from fusewright.torch.metadata import hint
 
-#: A graph remembers so many sets of addresses that were found apart.
+#: The number of sets of input addresses for which a graph caches that they do not overlap.
 _MOST_KNOWN = 64
-#: Any address from which tensors can be described, given their distances.
+#: A made-up base address for tensors of which only the offsets matter.
 _ORIGIN = 1 << 48
 
 
 def byte_layout(x: Any) -> Layout:
-    """A tensor as an array of bytes, which serves for every dtype."""
+    """The tensor's layout as an array of bytes, so that tensors of different dtypes can be compared."""
     size = x.element_size()
     shape = (*map(hint, x.shape), size)
     strides = (*(hint(stride) * size for stride in x.stride()), 1)
@@ -44,7 +44,7 @@ def has_memory(x: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _run_overlaps(run: tuple[tuple[int, Layout, bool, Hashable], ...]) -> bool:
-    """Each member has an offset, by which they are sorted, a layout, whether it is written, and a group."""
+    """Each member is an offset, a layout, whether it is written, and a group. They are sorted by offset."""
     reaching: list[tuple[int, int, Layout, bool, Hashable]] = []
     for start, layout, is_written, group in run:
         reaching = [other for other in reaching if other[0] > start]
@@ -61,7 +61,7 @@ def overlap(
 ) -> bool:
     """Whether a written tensor shares a byte with a tensor of another group.
 
-    Only tensors whose address ranges form an unbroken run are compared, and the verdict on a run is remembered.
+    Only tensors whose address ranges form an unbroken run are compared, and the answer for each run is cached.
     """
     runs: list[list[int]] = []
     reached = 0
@@ -79,7 +79,7 @@ def overlap(
 
 
 def _plain_parts(x: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The plain tensors in an input, each with the attributes that lead to it, as a DTensor's `_local_tensor`."""
+    """The plain tensors in an input, each with its attribute path, such as a DTensor's `_local_tensor`."""
     if hasattr(x, "__tensor_flatten__"):
         for name in x.__tensor_flatten__()[0]:
             yield from _plain_parts(getattr(x, name), (*path, name))
@@ -88,7 +88,7 @@ def _plain_parts(x: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
 
 
 def _sharing(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Which tensors share a storage, and the numbers that AOTAutograd relies on when it merges them."""
+    """Which tensors share a storage, and the sizes and strides that AOTAutograd relies on when it merges them."""
     by_storage = collections.defaultdict(list)
     for at, x in enumerate(tensors):
         by_storage[x.untyped_storage()._cdata].append(at)
@@ -104,7 +104,7 @@ def _sharing(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _matcher(traced: Sequence[Any]) -> Callable[[tuple[int, ...]], bool]:
-    """Tells whether some values of the symbols in the traced numbers give the real ones."""
+    """Returns a test of whether the traced numbers equal the real ones, for some values of their symbols."""
     first = tuple(map(hint, traced))
     expressions = [x.node.expr if isinstance(x, torch.SymInt) else x for x in traced]
 
@@ -119,11 +119,11 @@ def _matcher(traced: Sequence[Any]) -> Callable[[tuple[int, ...]], bool]:
     return matches
 
 
-class Inputs:
-    """A graph's inputs, of which those at the positions `written` are written.
+class InputChecks:
+    """The checks for a graph that writes its inputs at the positions `written`.
 
-    `traced` are the fake tensors that stood for them. With `are_guarded`, Dynamo keeps their fixed sizes and strides
-    from changing. With `are_merged`, AOTAutograd took some that share memory for views of one input.
+    `traced` are the fake inputs. With `are_guarded`, Dynamo keeps their static sizes and strides from changing. With
+    `are_merged`, AOTAutograd replaced some that share memory with views of one input.
     """
 
     def __init__(self, traced: Sequence[Any], written: Collection[int], are_guarded: bool, are_merged: bool) -> None:
@@ -154,7 +154,7 @@ class Inputs:
         is_alike = groups == self._groups and self._matches(tuple(numbers))
         return is_alike and not overlap(addresses, layouts, self._written, storages)
 
-    def _are_apart(self, args: Sequence[Any]) -> bool:
+    def _are_disjoint(self, args: Sequence[Any]) -> bool:
         tensors = self._tensors(args)
         key = addresses = tuple(map(torch.Tensor.data_ptr, tensors))
         if self._varying:
@@ -177,11 +177,11 @@ class Inputs:
     def checked(
         self, compiled: Callable[..., Any], eager: Callable[..., Any], overlapping: Callable[..., Any], held: Any
     ) -> Callable[..., Any]:
-        """`eager` judges a write to an inference tensor, and `overlapping` runs a call that overlaps in a new way.
+        """Wraps `compiled`. `eager` runs a write to an inference tensor, and `overlapping` a new kind of overlap.
 
-        The tensors that the graph's module holds, `held`, count as its first inputs.
+        `held` are the module's parameters and buffers, which count as the graph's first inputs.
         """
-        fits = self._share_as_traced if self._groups else self._are_apart
+        fits = self._share_as_traced if self._groups else self._are_disjoint
         is_alone = len(self._layouts) == 1
         may_be_inference = True
 
@@ -194,7 +194,7 @@ class Inputs:
                 return compiled(*args)
             tensors = self._tensors(inputs)
             results = (eager if any(tensors[at].is_inference() for at in self._written) else compiled)(*args)
-            # Outside inference mode, Dynamo's guards tell inference tensors from others. So later calls are like this.
+            # Outside inference mode, Dynamo's guards tell inference tensors from others. So one check is enough.
             may_be_inference = not self._are_guarded
             return results
 

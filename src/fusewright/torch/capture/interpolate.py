@@ -1,7 +1,7 @@
-"""Keeps `F.interpolate` one op while AOTAutograd traces.
+"""Keeps `F.interpolate` as one op while AOTAutograd traces.
 
-PyTorch's Python dispatcher would turn it into lookups. Those lack the special cases of eager's kernels, such as for an
-axis that keeps its length, so they give other values. Their backward pass is also slow.
+PyTorch's Python dispatcher would decompose it into gathers. Those lack the special cases of eager's kernels, such as
+for an axis that keeps its length, so they give other values. Their backward pass is also slow.
 """
 
 from __future__ import annotations
@@ -24,20 +24,20 @@ _DECOMPOSING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
 def _with_output_size(op: Any, x: Any, size: Any, *rest: Any) -> Any:
-    """The `vec` overload, which in C++ takes only fixed sizes."""
+    """The `vec` overload, whose C++ version takes only static sizes."""
     *align_corners, scales = rest
     size = upsample_compute_output_size(x.shape, size, scales)
     return op(x, size, *align_corners, *(scales or [None] * len(size)))
 
 
 def _empty_gradient(grad: Any, _output_size: Any, input_size: Any, *_: Any, **__: Any) -> Any:
-    """The backward op's meta kernel, which in C++ also takes only fixed sizes."""
+    """The backward op's meta kernel, whose C++ version takes only static sizes."""
     return torch.empty(input_size, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
 
 
 @contextlib.contextmanager
 def _kernels(op: Any, new: dict[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Meanwhile, the op has these Python kernels and none that decomposes it."""
+    """A context in which the op has the `new` Python kernels, and none that decomposes it."""
     kept = {key: kernel for key, kernel in op.py_kernels.items() if key not in _DECOMPOSING}
     try:
         with mock.patch.dict(op.py_kernels, kept | new, clear=True):

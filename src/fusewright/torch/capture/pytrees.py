@@ -1,4 +1,4 @@
-"""A graph of the user's own may take and return any structure. AOTAutograd takes only flat ones, as Dynamo's are."""
+"""Flattens the inputs and outputs of a user's own FX graph, since AOTAutograd takes only flat ones."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LEAVES = (torch.Tensor, *SYMBOLIC, int, float, complex, str, type(None), torch.
 
 
 def is_flat(graph: fx.Graph) -> bool:
-    """Whether it is known to take plain arguments and to return a sequence with no structure inside."""
+    """Whether the graph is known to take plain arguments and to return a flat sequence, as Dynamo's graphs do."""
     (results,) = graph.output_node().args
     takes_trees = hasattr(graph._codegen, "pytree_info")  # as the graphs of `make_fx` and `torch.export` may
     if takes_trees or not isinstance(results, tuple | list) or not all(map(pytree.tree_is_leaf, results)):
@@ -28,13 +28,13 @@ def is_flat(graph: fx.Graph) -> bool:
     return TracingContext.try_get() is not None or all(map(torch.is_tensor, values))
 
 
-def _thawed(value: Any) -> Any:
-    """FX keeps lists and dicts in immutable classes of its own."""
+def _mutable(value: Any) -> Any:
+    """Replaces FX's immutable lists and dicts with plain ones."""
     if type(value) is immutable_dict:
-        return {key: _thawed(item) for key, item in value.items()}
+        return {key: _mutable(item) for key, item in value.items()}
     if type(value) is immutable_list:
-        return list(map(_thawed, value))
-    return tuple(map(_thawed, value)) if type(value) is tuple else value
+        return list(map(_mutable, value))
+    return tuple(map(_mutable, value)) if type(value) is tuple else value
 
 
 def through_flat(
@@ -45,9 +45,9 @@ def through_flat(
     structure = None
 
     def flatten(results: Any) -> tuple[Any, ...]:
-        """It runs with the graph, since one node may give several tensors."""
+        """Runs as the graph's last node, since one node may return several tensors."""
         nonlocal structure
-        found, structure = pytree.tree_flatten(_thawed(results))
+        found, structure = pytree.tree_flatten(_mutable(results))
         others = [type(x).__name__ for x in found if not isinstance(x, _LEAVES)]
         if others and detect_fake_mode():  # it may hold tensors, which would stay fake; so eager runs the graph
             raise ArgumentError(f"it returns a {others[0]}, which is not registered as a pytree node.")

@@ -1,4 +1,7 @@
-"""An attention that none of PyTorch's kernels takes becomes ours, before tracing makes it float32 matmuls."""
+"""Replaces a `scaled_dot_product_attention` that would fall back to PyTorch's math back end with our attention.
+
+This must happen before tracing, which would decompose the call into float32 matmuls.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +26,8 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast and torch.is_autocast_enabled(x.device.type) else x
 
 
-def _suits(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool) -> bool:
-    """Anything that eager might refuse does not."""
+def _is_supported(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool) -> bool:
+    """Whether our attention takes these arguments. It takes none that eager might reject."""
     if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and q.device == k.device == v.device):
         return False
     if q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *k.shape, *v.shape) or not 0 <= dropout < 1:
@@ -39,9 +42,10 @@ def _suits(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grou
     return bool(heads_fit and sizes_fit and q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3])
 
 
-def _is_ours(
+def _should_replace(
     library_calls: bool, q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool
 ) -> bool:
+    """Whether none of PyTorch's fused kernels takes the call, and the user did not ask for the math back end."""
     if not q.is_cuda:
         is_unfused = dropout > 0 or (mask is not None and mask.requires_grad)
         return q.device.type == "cpu" and is_unfused and cuda.flash_sdp_enabled()
@@ -54,7 +58,7 @@ def _is_ours(
 
 
 def _compact(mask: Any) -> Any:
-    """Without its repeats, and with the keys side by side."""
+    """The mask without its broadcast axes, and contiguous along the keys."""
     if not mask.requires_grad:
         mask = mask[tuple(slice(None) if stride != 0 else slice(1) for stride in mask.stride())]
     return mask.contiguous()
@@ -78,15 +82,15 @@ def _attend(
     if is_traced and isinstance(dropout_p, int | float) and not (dropout_p and eager_random):
         q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
         call = q, k, v, mask, float(dropout_p), bool(is_causal), bool(enable_gqa)
-        if _suits(*call) and _is_ours(library_calls, *call):
+        if _is_supported(*call) and _should_replace(library_calls, *call):
             operands, steps = ([], "") if mask is None else ([_compact(mask)], "m" if mask.dtype == torch.bool else "+")
             seed = custom_ops.new_seeds([], q.device) if dropout_p else None
             return custom_ops.ATTENTION(0.0, q, k, v, operands, steps, is_causal, scale, seed, dropout_p)[0]
     return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
-def claim_unfused(module: fx.GraphModule, library_calls: bool, eager_random: bool) -> None:
-    """Whether a call is ours is known only as it is traced, with the settings of that moment."""
+def replace_math_sdpa(module: fx.GraphModule, library_calls: bool, eager_random: bool) -> None:
+    """Wraps each call, since the choice depends on PyTorch's settings at the moment when the call is traced."""
 
     def attend(*args: Any, **kwargs: Any) -> Any:
         return _attend(library_calls, eager_random, *args, **kwargs)

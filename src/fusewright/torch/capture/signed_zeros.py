@@ -1,4 +1,4 @@
-"""Dynamo guards a constant with `==`, for which -0.0 is 0.0. This adds a guard on the sign of each such zero."""
+"""Guards the sign of each constant zero. Dynamo guards constants with `==`, for which -0.0 equals 0.0."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _has_zero(value: Any) -> bool:
 
 
 def _check_of(value: Any) -> Any:
-    """It runs after Dynamo's own guard, and so sees only values that equal this one."""
+    """A guard for the value's signs. It runs after Dynamo's own guard, and so sees only equal values."""
     if isinstance(value, float):
         sign, copysign = math.copysign(1, value), math.copysign
         return lambda other: isinstance(other, float) and copysign(1, other) == sign
@@ -65,7 +65,7 @@ def _trace_again_with_constant_floats() -> NoReturn:
 
 
 def guard_signs() -> None:
-    """A float that has varied is a SymPy symbol, and SymPy has no -0.0. So that value is always made a constant."""
+    """Adds the guards. A float that has varied is a SymPy symbol, and SymPy has no -0.0, so that stays a constant."""
     context = TracingContext.try_get()
     if context is None:
         return

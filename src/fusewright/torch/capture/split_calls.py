@@ -1,7 +1,7 @@
-"""Puts together again the calls that Dynamo takes apart: `addcmul_`, `addcdiv`, `addcdiv_` and `add_` with a scale.
+"""Restores the calls that Dynamo splits into several ops: `addcmul_`, `addcdiv`, `addcdiv_` and `add_` with a scale.
 
 The parts round each step to the tensors' dtype, so in float16 they overflow where eager does not. They also accept
-integers that eager rejects. Dynamo does it for the sake of a scale that is a tensor, and those calls stay as they are.
+integers that eager rejects. Dynamo splits them to support a scale that is a tensor, and such calls stay split.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from torch import fx
 
 from fusewright.torch.capture.calls import call_name
 
-#: The op that combines two tensors, and the call that then scales and adds the result.
+#: The original call, by the op with which it combines its two tensors.
 _WHOLE = {"mul": "addcmul", "div": "addcdiv"}
 
 
 def _is_part(part: Any, last: fx.Node, *names: str) -> bool:
-    """Whether it is one of these ops, and came from the same call in the user's source as the node `last`."""
+    """Whether `part` is one of the named ops, and came from the same call in the user's source as `last`."""
     is_op = isinstance(part, fx.Node) and call_name(part) in names and len(part.users) == 1 and not part.kwargs
     return is_op and part.stack_trace == last.stack_trace
 

@@ -13,7 +13,7 @@ from fusewright.torch import custom_ops
 
 @contextlib.contextmanager
 def keeping_unused(module: fx.GraphModule) -> Iterator[None]:
-    """Meanwhile, each unused result in Dynamo's graph has a user that AOTAutograd will not remove."""
+    """A context in which each unused result in Dynamo's graph has a user that AOTAutograd will not remove."""
     graph, added = module.graph, []
     for node in list(graph.nodes):
         if node.op.startswith("call") and not node.users and type(node.meta.get("example_value")) is FakeTensor:

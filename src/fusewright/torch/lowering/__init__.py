@@ -1,6 +1,6 @@
-"""ATen's ops in terms of ours. Each follows eager PyTorch's meaning, where that differs from the array API's."""
+"""The lowerings of ATen's ops to ours. Each follows eager PyTorch, where that differs from the array API."""
 
-from fusewright.torch.lowering import (
+from fusewright.torch.lowering import (  # noqa: F401
     activations,
     attention,
     creation,
@@ -13,17 +13,3 @@ from fusewright.torch.lowering import (
     reductions,
     views,
 )
-
-__all__ = [
-    "activations",
-    "attention",
-    "creation",
-    "indexing",
-    "losses",
-    "matmul",
-    "norms",
-    "pointwise",
-    "pooling",
-    "reductions",
-    "views",
-]

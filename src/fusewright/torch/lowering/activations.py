@@ -15,7 +15,7 @@ from fusewright.ops.random import random_bits
 from fusewright.torch.lowering.pointwise import clamp
 from fusewright.torch.lowering.registry import Op, Result, axis_of, elementwise, lowers, operand
 
-#: Eager uses this float32 in float64 too.
+#: Eager uses this float32 constant for float64 tensors too.
 _SIXTH = float(np.float32(1 / 6))
 
 
@@ -111,7 +111,7 @@ def log_sigmoid(x: Array) -> Result:
 
 @lowers("log_sigmoid_forward", widens=True)
 def _log_sigmoid(op: Op, x: Array) -> Result:
-    """The second result is for the CPU's own backward."""
+    """The second result is the buffer that PyTorch's CPU kernel saves for its backward op."""
     return log_sigmoid(x), views.broadcast_to(0.0, 0) if op.on_gpu else exp(-abs(x))
 
 

@@ -1,4 +1,4 @@
-"""The back end's own attention ops, into which it turns PyTorch's. operators.py says what they take."""
+"""The back end's own attention ops, which replace PyTorch's. custom_ops.py documents their arguments."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def attention_backward(
     _: Op | None, g: Array, saved: Sequence[Array], wanted: Sequence[int], q: Array, k: Array, v: Array, *rest: Any
 ) -> list[Array]:
     operands = [with_identity(x) if at in wanted else x for at, x in enumerate(rest[0])]
-    call, (out, peak, log_total) = _call(q, k, v, operands, *rest[1:]), saved
-    found = call.backward(out, peak, log_total, g, None, q.dtype)
+    call, (out, row_max, log_sum) = _call(q, k, v, operands, *rest[1:]), saved
+    found = call.backward(out, row_max, log_sum, g, None, q.dtype)
     others = pull_back([x.node for x in call.others], found.of_others, [operands[at].node for at in wanted])
     return [*found.of_factors, *others]

@@ -40,7 +40,7 @@ def _arange(op: Op, *bounds: Any, dtype: Any = None) -> Result:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = all(map(number.is_integer, (start, end, step)))
     if not whole and op.dtype.kind != "f":
-        raise Unsupported("it makes integers from bounds that are not.")
+        raise Unsupported("its result is an integer tensor, but its bounds are not integers.")
     steps = iota(views.as_extents(-((start - end) // step) if whole else math.ceil((end - start) / step)), 0)
     return steps if len(bounds) == 1 else (steps if whole else casts.convert(steps, dt.float64)) * step + start
 
@@ -50,7 +50,7 @@ lowers("prims::iota")(lambda _, count, *, start, step, dtype: iota(views.as_exte
 
 @lowers("linspace.default")
 def _linspace(op: Op, start: Any, end: Any, count: int, *, dtype: Any = None) -> Result:
-    """Each half counts from its own end."""
+    """As in eager, the first half counts up from `start`, and the second half counts down from `end`."""
     if op.dtype.kind != "f" or dt.is_narrow(op.dtype):
         raise Unsupported(f"eager rounds its steps in {op.dtype} in ways that depend on the machine.")
     place, first, last = iota(views.as_extents(count), 0), converted(start, op.dtype), converted(end, op.dtype)

@@ -1,4 +1,4 @@
-"""Reading and writing by index. Only Python-style indexing, `take` and `index_fill` count from the end."""
+"""Reading and writing by index. Only Python-style indexing, `take` and `index_fill` accept negative indices."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _index_select(_: Op, x: Array, dim: int, index: Array) -> Result:
 
 
 def _elements(x: Array, axis: int, index: Array) -> list[Array]:
-    """The coordinates in x of each index, which takes the place of its own along one axis."""
+    """The coordinates in x that `gather` and `scatter` use: the index along `axis`, and its own position elsewhere."""
     sides = enumerate(zip(index.extents, x.extents, strict=True))
     if not all(other == axis or guards().at_most(own, length) for other, (own, length) in sides):
         raise ShapeError("the index is larger than the tensor.")
@@ -60,7 +60,7 @@ def _scatter(op: Op, x: Array, dim: int, index: Array, values: Any) -> Result:
         return x
     base, axis, index = _vector(x), axis_of(x, dim), _vector(index)
     places, values = _elements(base, axis, index), converted(values, op.dtype)
-    if values.ndim and index.extents[axis] != 1:  # only then can different values meet at one place
+    if values.ndim and index.extents[axis] != 1:  # only then can two values have the same destination
         selection = indexing.select(base, dict(enumerate(places)), 0, strict=False, wraps=False)
         result = indexing.assign(base, selection, values[tuple(map(slice, index.shape))])
     else:
@@ -110,7 +110,7 @@ def _is_stored(x: Array) -> bool:
 
 @lowers("slice_scatter")
 def _slice_scatter(_: Op, x: Array, values: Array, dim: int, start: Any, end: Any, step: int) -> Result:
-    """What is in memory gets a scatter, which may then work in place. Anything else fuses as a pad."""
+    """A tensor in memory gets a scatter, which may then work in place. Any other becomes a pad, which fuses."""
     base = x.copy()
     part, values = base[along(x, dim, slice(start, end, step))], converted(values, x.dtype)
     if not views.same_extents(part.extents, values.extents):
@@ -152,7 +152,7 @@ def _coordinates(view: Node, base: Node, axis: int) -> Array:
 
 
 def write(base: Array, view: Array, new: Array) -> Array:
-    """The base, with a new value in one of its views. If scatters made that of the old one, they go to the base."""
+    """The base, with a new value in one of its views. Scatters into the view become scatters into the base."""
     if 0 in view.extents or new.node is view.node:
         return base
     if view.node is base.node:

@@ -25,24 +25,26 @@ def _reduced(loss: Array, reduction: int) -> Array:
     return loss if reduction == _NONE else reduce.mean(loss) if reduction == _MEAN else reduce.sum(loss)
 
 
-def _spread(g: Array, slope: Array, reduction: int) -> Result:
-    return slope * g / slope.size if reduction == _MEAN else slope * g
+def _chain_rule(g: Array, derivative: Array, reduction: int) -> Result:
+    return derivative * g / derivative.size if reduction == _MEAN else derivative * g
 
 
-def _register(name: str, loss: Callable[..., Any], slope: Callable[..., Any]) -> None:
-    """Both functions take the input, the target, and whatever the op takes after `reduction`."""
+def _register(name: str, loss: Callable[..., Any], derivative: Callable[..., Any]) -> None:
+    """Registers a loss and its backward op. Both functions take the input, the target, and what follows `reduction`."""
     elementwise(name)(lambda x, y, reduction, *rest: _reduced(loss(x, y, *rest), reduction))
-    elementwise(f"{name}_backward")(lambda g, x, y, reduction, *rest: _spread(g, slope(x, y, *rest), reduction))
+    elementwise(f"{name}_backward")(
+        lambda g, x, y, reduction, *rest: _chain_rule(g, derivative(x, y, *rest), reduction)
+    )
 
 
 def _huber(x: Array, y: Array, delta: float) -> Result:
-    gap = abs(x - y)
-    return where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+    distance = abs(x - y)
+    return where(distance < delta, 0.5 * distance * distance, delta * (distance - 0.5 * delta))
 
 
 def _smooth_l1(x: Array, y: Array, beta: float) -> Result:
-    gap = abs(x - y)
-    return where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta)
+    distance = abs(x - y)
+    return where(distance < beta, 0.5 * distance * distance / beta, distance - 0.5 * beta)
 
 
 _register("mse_loss", lambda x, y: (x - y) ** 2, lambda x, y: 2 * (x - y))
@@ -61,8 +63,8 @@ def _binary_cross_entropy(x: Array, y: Array, weight: Any, reduction: int) -> Re
 
 @elementwise("binary_cross_entropy_backward")
 def _binary_cross_entropy_backward(g: Array, x: Array, y: Array, weight: Any, reduction: int) -> Result:
-    slope = (x - y) / maximum((1 - x) * x, 1e-12)
-    return _spread(g, slope if weight is None else slope * weight, reduction)
+    derivative = (x - y) / maximum((1 - x) * x, 1e-12)
+    return _chain_rule(g, derivative if weight is None else derivative * weight, reduction)
 
 
 @elementwise("binary_cross_entropy_with_logits")
@@ -72,7 +74,7 @@ def _with_logits(x: Array, y: Array, weight: Any, positive: Any, reduction: int)
 
 
 def _classes(x: Array, target: Array, weight: Array | None, ignored: int) -> tuple[Array, Array, Array]:
-    """Each target's class, whether it counts, and its weight; with an axis of length 1 for x's classes."""
+    """Each target's class, whether it counts, and its weight. They have an axis of length 1 where x has its classes."""
     axis = min(1, x.ndim - 1)
     target = views.reshape(casts.convert(target, dt.int64), views.with_item(x.extents, axis, 1))
     counts = target != ignored
@@ -104,9 +106,10 @@ lowers("fusewright::log_softmax_parts", widens=True)(lambda _, x: log_softmax_pa
 
 
 @lowers("fusewright::cross_entropy_backward", widens=True)
-def _cross_entropy_backward(op: Op, g: Array, x: Array, peak: Array, log_total: Array, _: Any, *rest: Any) -> Result:
-    """Both of the steps between are rounded, as eager's are."""
-    y, slope = (
-        operand(value, op.dtype) for value in (x - peak - log_total, _negative_log_likelihood_backward(op, g, x, *rest))
+def _cross_entropy_backward(op: Op, g: Array, x: Array, row_max: Array, log_sum: Array, _: Any, *rest: Any) -> Result:
+    """Rounds the log-probabilities and the loss's gradient, as eager's separate ops do."""
+    y, derivative = (
+        operand(value, op.dtype)
+        for value in (x - row_max - log_sum, _negative_log_likelihood_backward(op, g, x, *rest))
     )
-    return log_softmax_backward(slope, quick.decay(y), 1)
+    return log_softmax_backward(derivative, quick.decay(y), 1)

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. library.py says when PyTorch's own are used instead."""
+"""Matmuls and convolutions. partition/library.py decides when PyTorch's library runs them instead."""
 
 from __future__ import annotations
 
@@ -12,37 +12,37 @@ from fusewright.ops.array import Array
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 
 
-def _total(op: Op, a: Array, b: Array) -> Array:
+def _accumulated(op: Op, a: Array, b: Array) -> Array:
     return linalg.matmul(a, b, dtype=linalg.accumulator(a.dtype), tf32=op.tf32)
 
 
-def _require_terms(a: Array) -> None:
+def _require_nonzero_k(a: Array) -> None:
     if 0 in a.extents[-1:]:
-        raise Unsupported("with K = 0, eager ignores the product and its scales.")
+        raise Unsupported("with K = 0, eager ignores the matmul and its scales.")
 
 
 @lowers("mm", "bmm", "mv", "dot", "_int_mm")
 def _mm(op: Op, a: Array, b: Array, _dtype: Any = None) -> Result:
-    return _total(op, a, b)
+    return _accumulated(op, a, b)
 
 
 @lowers("addmm", "baddbmm", "addmv")
 def _addmm(op: Op, start: Array, a: Array, b: Array, _dtype: Any = None, *, beta: Any, alpha: Any) -> Result:
     """With a beta of 0, even a NaN in `start` is ignored."""
     if op.dtype.kind != "f" and (alpha, beta) != (1, 1):
-        raise Unsupported("eager has rules of its own for an integer product's scales.")
+        raise Unsupported("eager has rules of its own for an integer matmul's alpha and beta.")
     if alpha == 0:
-        raise Unsupported("with an alpha of 0, eager may not read the factors.")
-    _require_terms(a)
-    total = _total(op, a, b) if alpha == 1 else _total(op, a, b) * alpha
+        raise Unsupported("with an alpha of 0, eager may not read the operands.")
+    _require_nonzero_k(a)
+    total = _accumulated(op, a, b) if alpha == 1 else _accumulated(op, a, b) * alpha
     return total if beta == 0 else total + (casts.widen(start) if beta == 1 else casts.widen(start) * beta)
 
 
 @lowers("_scaled_mm")
 def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: Any, scale: Any, *_: Any) -> Result:
     if scale is not None or op.dtype.bits == 8 or dt.float32 is not rows.dtype:
-        raise Unsupported("its result or its blocks have scales.")
-    _require_terms(a)
+        raise Unsupported("it has block scales, a scale for its result, or an 8-bit result.")
+    _require_nonzero_k(a)
     total = linalg.matmul(a, b, scale_a=rows, scale_b=columns)
     return total if bias is None else total + casts.widen(bias)
 
@@ -85,7 +85,7 @@ def _convolution(
         total = convolution.conv(x, w, **options)
     if bias is None:
         return total
-    total = casts.widen(casts.convert(total, x.dtype)) if op.on_gpu else total  # there eager adds it afterwards
+    total = casts.widen(casts.convert(total, x.dtype)) if op.on_gpu else total  # eager rounds first on a GPU
     return total + views.reshaped(casts.widen(bias), (*bias.extents, *[1] * count))
 
 

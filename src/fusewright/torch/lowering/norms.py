@@ -20,7 +20,7 @@ def _last_axes(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
 
 @lowers("native_layer_norm", widens=True)
 def _layer_norm(op: Op, x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Result:
-    bias = zeros(()) if bias is None and not op.on_gpu else bias  # which leaves no -0.0 there
+    bias = zeros(()) if bias is None and not op.on_gpu else bias  # eager's CPU kernel never gives -0.0
     y, mean, inverse = nn.normalize(x, _last_axes(x, shape), weight, bias, eps, center=True)
     return y, zeros(inverse.extents) if 0 in x.extents else mean, inverse
 
@@ -49,12 +49,12 @@ def _rms_norm_backward(_: Op, g: Array, x: Array, shape: Sequence[int], inverse:
 
 
 def _grouped(x: Array, groups: int) -> Array:
-    """The channels as two axes: the group, and the place in it."""
+    """Splits the channel axis into two: the group, and the channel within it."""
     return views.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
 
 def _spread(parameter: Array | None, shape: Sequence[Index], rank: int) -> Any:
-    """A parameter in a shape, with axes of length 1 after it."""
+    """Reshapes a parameter to `shape`, followed by axes of length 1 up to `rank`."""
     return None if parameter is None else views.reshape(parameter, (*shape, *[1] * (rank - len(shape))))
 
 
@@ -92,7 +92,7 @@ def _by_channel(x: Array, *vectors: Array | None) -> list[Any]:
 def _batch_norm(
     op: Op, x: Array, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
 ) -> Result:
-    """The result, the mean and inverse deviation for the backward, and the new running statistics."""
+    """Returns the result, the mean and reciprocal standard deviation, and the new running statistics."""
     axes = (0, *range(2, x.ndim))
     mean, variance = (reduce.mean(x, axes), reduce.var(x, axes)) if training else (means, variances)
     inverse = rsqrt(variance + eps)

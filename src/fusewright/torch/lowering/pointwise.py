@@ -27,7 +27,7 @@ from fusewright.torch.lowering.registry import (
 
 
 def _register(function: Callable[..., Any], *names: str, compares: bool = False) -> None:
-    """For an op all of whose arguments, numbers too, are promoted together."""
+    """Registers an op all of whose arguments, Python numbers too, are promoted to one dtype."""
 
     @lowers(*names)
     def lowering(op: Op, *args: Any) -> Result:
@@ -91,8 +91,8 @@ def _sign(x: Array) -> Result:
     return x if x.dtype.kind == "b" else casts.convert(x > 0, dt.int8) - casts.convert(x < 0, dt.int8)
 
 
-def factor(op: Op, x: Any) -> Array:
-    """A scalar that is not rounded to a narrow result's dtype first. Only the CPU takes a 0-d tensor for one."""
+def _opmath_operand(op: Op, x: Any) -> Array:
+    """An operand, where a scalar is not first rounded to a 16-bit result's dtype. Nor is a 0-d CPU tensor."""
     is_scalar = not isinstance(x, Array) or (x.ndim == 0 and (not op.on_gpu or _is_from_host(x)))
     return operand(x, dt.compute_dtype(op.dtype) if is_scalar else op.dtype)
 
@@ -110,10 +110,10 @@ def _is_one(value: Any) -> bool:
 
 @lowers("add.Tensor", "add.Scalar")
 def _add(op: Op, a: Any, b: Any, alpha: Any = 1) -> Result:
-    a, b = (factor(op, x) if op.on_gpu else operand(x, op.dtype) for x in (a, b))
+    a, b = (_opmath_operand(op, x) if op.on_gpu else operand(x, op.dtype) for x in (a, b))
     if _is_one(alpha):
         return a + b
-    alpha = factor(op, alpha) if op.on_gpu else operand(alpha, op.dtype)
+    alpha = _opmath_operand(op, alpha) if op.on_gpu else operand(alpha, op.dtype)
     return el.fma(b, alpha, a) if op.dtype.kind == "f" else a + b * alpha
 
 
@@ -121,7 +121,7 @@ def _add(op: Op, a: Any, b: Any, alpha: Any = 1) -> Result:
 def _subtract(op: Op, a: Any, b: Any, alpha: Any = 1) -> Result:
     if not _is_one(alpha):
         return _add(op, a, b, -alpha)
-    return el.subtract(*(factor(op, x) if op.on_gpu else operand(x, op.dtype) for x in (a, b)))
+    return el.subtract(*(_opmath_operand(op, x) if op.on_gpu else operand(x, op.dtype) for x in (a, b)))
 
 
 lowers("rsub")(lambda op, a, b, alpha: _subtract(op, b, a, alpha))
@@ -129,7 +129,7 @@ lowers("rsub")(lambda op, a, b, alpha: _subtract(op, b, a, alpha))
 
 @lowers("mul.Tensor", "mul.Scalar")
 def _multiply(op: Op, a: Any, b: Any) -> Result:
-    return (factor(op, a) if op.on_gpu else operand(a, op.dtype)) * factor(op, b)
+    return (_opmath_operand(op, a) if op.on_gpu else operand(a, op.dtype)) * _opmath_operand(op, b)
 
 
 def _divisor(op: Op, x: Any) -> Array:
@@ -144,7 +144,7 @@ def _divide(op: Op, a: Any, b: Any, *, rounding_mode: str | None = None) -> Resu
     if op.dtype.kind != "f":
         b = _divisor(op, b)
         return el.floor_divide(a if rounding_mode == "floor" else a - el.fmod(a, b), b)
-    is_scalar, b = not isinstance(b, Array) or _is_from_host(b), factor(op, b)
+    is_scalar, b = not isinstance(b, Array) or _is_from_host(b), _opmath_operand(op, b)
     if rounding_mode == "floor":
         return el.floor_divide(a, b)
     quotient = a * (1 / b) if is_scalar and op.on_gpu else a / b
@@ -211,7 +211,7 @@ def _lerp(start: Array, end: Array, weight: Any) -> Result:
 
 @lowers("addcmul")
 def _add_product(op: Op, x: Array, a: Array, b: Array, *, value: Any) -> Result:
-    return operand(x, op.dtype) + factor(op, value) * operand(a, op.dtype) * operand(b, op.dtype)
+    return operand(x, op.dtype) + _opmath_operand(op, value) * operand(a, op.dtype) * operand(b, op.dtype)
 
 
 @elementwise("addcdiv")
@@ -221,8 +221,8 @@ def _add_quotient(x: Array, a: Array, b: Array, *, value: Any) -> Result:
 
 @elementwise("logaddexp2")
 def _logaddexp2(a: Array, b: Array) -> Result:
-    gap = where(a == b, 0, abs(a - b))
-    return el.maximum(a, b) + el.log1p(el.pow(2.0, -gap)) * math.log2(math.e)
+    distance = where(a == b, 0, abs(a - b))
+    return el.maximum(a, b) + el.log1p(el.pow(2.0, -distance)) * math.log2(math.e)
 
 
 @elementwise("logit")

@@ -1,4 +1,4 @@
-"""Pooling over the last axes. A result gathers its window, and a gradient gathers the windows that hold it."""
+"""Pooling over the last axes. A result gathers its window, and a gradient gathers the windows that contain it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fusewright.torch.lowering.registry import Result, Unsupported, lowers
 
 @dataclass(frozen=True)
 class _Sliding:
-    """The windows along one axis of `length` elements. Each has `taps`, and `overlap` of them may hold an element."""
+    """The windows along one axis of `length` elements. Each has `taps` elements, and up to `overlap` share one."""
 
     length: int
     taps: int
@@ -43,7 +43,7 @@ class _Sliding:
         start = window * self.stride - self.padding
         return start, minimum(start + self.reach, self.length + self.padding)
 
-    def last_holder(self, place: Array) -> Any:
+    def last_window(self, place: Array) -> Any:
         return (place + self.padding) // self.stride
 
 
@@ -64,7 +64,7 @@ class _Adaptive:
     def span(self, window: Array) -> tuple[Array, Array]:
         return window * self.length // self.count, ((window + 1) * self.length + self.count - 1) // self.count
 
-    def last_holder(self, place: Array) -> Any:
+    def last_window(self, place: Array) -> Any:
         return ((place + 1) * self.count - 1) // self.length
 
 
@@ -72,7 +72,7 @@ _Windows = Sequence[_Sliding | _Adaptive]
 
 
 def _flat(places: Sequence[Array], windows: _Windows) -> Any:
-    """An element's number in its plane, as the indices of a maximum give it."""
+    """An element's flat index in its plane, which is what max pooling returns as its indices."""
     total: Any = 0
     for place, axis in zip(places, windows, strict=True):
         total = total * axis.length + place
@@ -80,7 +80,7 @@ def _flat(places: Sequence[Array], windows: _Windows) -> Any:
 
 
 def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[Taps, list[tuple[Array, Array, Array]]]:
-    """For each tap: the element, whether it is in the window, and its number.
+    """For each tap: the element, whether it is inside the window, and its flat index.
 
     With `may_repeat`, a tap outside takes the window's nearest element instead, which needs no mask.
     """
@@ -97,13 +97,13 @@ def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[Tap
     return taps, found
 
 
-def _holders(g: Array, windows: _Windows, share: Callable[[Taps, list[Array]], Array]) -> Array:
-    """The sum of an element's shares in the windows that hold it."""
+def _sum_over_windows(g: Array, windows: _Windows, share: Callable[[Taps, list[Array]], Array]) -> Array:
+    """Sums each element's `share` of the gradient over the windows that contain it."""
     taps, found = taps_of(g, [axis.length for axis in windows], [axis.overlap for axis in windows]), []
     for offsets in taps.offsets:
         chosen, holds = [], casts.convert(True, dt.bool_)
         for axis, place, offset in zip(windows, taps.own, offsets, strict=True):
-            chosen.append(axis.last_holder(place) - offset)
+            chosen.append(axis.last_window(place) - offset)
             holds = holds & ((chosen[-1] >= 0) & (chosen[-1] < axis.count) & (place < axis.span(chosen[-1])[1]))
         found.append(where(holds, share(taps, chosen), 0))
     return taps.result(taps.fold(add, found))
@@ -126,7 +126,7 @@ def _maximum_backward(g: Array, indices: Array, windows: _Windows) -> Array:
     def share(taps: Taps, chosen: list[Array]) -> Array:
         return where(taps.read(indices, chosen) == _flat(taps.own, windows), taps.read(g, chosen), 0)
 
-    return _holders(g, windows, share)
+    return _sum_over_windows(g, windows, share)
 
 
 def _divisor(windows: _Windows, chosen: Sequence[Array], counts_padding: bool, override: int | None) -> Any:
@@ -144,7 +144,9 @@ def _average(x: Array, windows: _Windows, counts_padding: bool = True, override:
 
 
 def _average_backward(g: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Array:
-    return _holders(g, windows, lambda taps, at: taps.read(g, at) / _divisor(windows, at, counts_padding, override))
+    return _sum_over_windows(
+        g, windows, lambda taps, at: taps.read(g, at) / _divisor(windows, at, counts_padding, override)
+    )
 
 
 def _register(rank: int) -> None:

@@ -15,7 +15,7 @@ from fusewright.torch.lowering.views import diagonal
 
 
 def _register(function: Callable[..., Any], *names: str) -> None:
-    """For an op that first converts its operand to the result's dtype."""
+    """Registers a reduction that first converts its operand to the result's dtype."""
 
     @lowers(*names)
     def lowering(op: Op, x: Array, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Result:
@@ -31,7 +31,7 @@ _register(lambda x, axes, keepdims: reduce.sum(where(isnan(x), False, x), axes, 
 
 
 def _exact_axes(x: Array, dims: Any) -> tuple[int, ...]:
-    """For the ops to which an empty list means no axis."""
+    """The axes to reduce, for the ops to which an empty list means no axis."""
     return normalize_axes(dims if x.ndim else None, x.ndim)
 
 
@@ -79,9 +79,9 @@ def _logsumexp(op: Op, x: Array, dims: Any, keepdim: bool) -> Result:
     x, axes = operand(x, op.dtype), axes_of(x, dims)
     if 0 in x.extents:
         return log(reduce.sum(x, axes, keepdims=keepdim))
-    peak = reduce.max(x, axes, keepdims=True)
-    peak = where(isinf(peak), 0, peak)
-    result = log(reduce.sum(exp(x - peak), axes, keepdims=True)) + peak
+    row_max = reduce.max(x, axes, keepdims=True)
+    row_max = where(isinf(row_max), 0, row_max)
+    result = log(reduce.sum(exp(x - row_max), axes, keepdims=True)) + row_max
     return result if keepdim else views.squeeze(result, axes)
 
 
@@ -114,7 +114,7 @@ lowers("_log_softmax", widens=True)(lambda _, x, dim, __: nn.log_softmax(x, axes
 
 @lowers("_safe_softmax")
 def _safe_softmax(op: Op, x: Array, dim: int, dtype: Any) -> Result:
-    """A row that is masked throughout gives zeros."""
+    """A fully masked row gives zeros."""
     x = operand(x, op.dtype)
     if 0 in x.extents:
         return x

@@ -1,6 +1,6 @@
-"""How a lowering is declared and called.
+"""Declares and calls lowerings.
 
-It takes an `Op`, then the arguments in the order of ATen's schema, with traced arrays for tensors and with
+A lowering takes an `Op`, then the arguments in the order of ATen's schema, with traced arrays for tensors and with
 defaults filled in. Its results are rounded to eager's dtypes afterwards, so it may return wider ones.
 """
 
@@ -24,7 +24,7 @@ from fusewright.ops.elementwise import where
 Result: TypeAlias = Any
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: Arguments that only say what the result's facts say too.
+#: Arguments that a lowering does not get, since the result's metadata already reflects them.
 _PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit"})
 
 
@@ -33,7 +33,7 @@ class Unsupported(FusewrightError):
 
 
 class Op(NamedTuple):
-    """What eager gives for one call."""
+    """What a lowering needs to know about one call, such as the dtypes of eager's results."""
 
     dtypes: tuple[DType | None, ...]
     on_gpu: bool
@@ -45,12 +45,12 @@ class Op(NamedTuple):
         return next(dtype for dtype in self.dtypes if dtype)
 
 
-#: By an overload's name, as in "aten.add.Tensor", or by the name of all of an op's overloads.
+#: The keys name one overload, as "aten.add.Tensor" does, or all of an op's overloads, as "aten.add" does.
 _LOWERINGS: dict[str, Callable[..., Result]] = {}
 
 
 def lowers(*names: str, widens: bool = False) -> Callable[[F], F]:
-    """With `widens`, narrow floats arrive as float32."""
+    """Registers a lowering for the named ops. With `widens`, narrow floats arrive as float32."""
 
     def register(function: F) -> F:
         def widening(op: Op, *args: Any, **kwargs: Any) -> Result:
@@ -64,7 +64,7 @@ def lowers(*names: str, widens: bool = False) -> Callable[[F], F]:
 
 
 def elementwise(*names: str) -> Callable[[F], F]:
-    """For a function with no `Op`, whose tensors all arrive in the dtype that eager computes in."""
+    """Registers a function that takes no `Op`. Its tensors all arrive in the dtype that eager computes in."""
 
     def register(function: F) -> F:
         @lowers(*names)
@@ -103,7 +103,7 @@ def lower(target: Any, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def converted(x: Any, dtype: DType) -> Array:
     """An array or a Python number, cast as eager casts it."""
-    if isinstance(x, number.Number) and dtype.kind != "b":  # eager was asked only about the first call's value
+    if isinstance(x, number.Number) and dtype.kind != "b":  # eager validated only the first call's value
         info = casts.finfo(dtype) if dtype.kind == "f" else casts.iinfo(dtype)
         if (x < info.min or x > info.max) and abs(x) != math.inf:
             raise Unsupported(f"a number does not fit {dtype}.")
@@ -115,11 +115,11 @@ def converted(x: Any, dtype: DType) -> Array:
     result = casts.convert(array, dtype)
     if array.dtype is dtype or dtype.kind != "f" or dtype.bits != 8:
         return result
-    # Ours saturates. Whether eager's does depends on the format and on the version, so ask it.
+    # Our cast saturates. Whether eager's does depends on the format and on the version, so ask it.
     wide, info = casts.convert(array, dt.float32), casts.finfo(dtype)
     beyond = torch.tensor(2 * info.max, dtype=torch.float32, device="cpu").to(getattr(torch, dtype.name))
     halfway = info.max + info.eps * 2 ** (int(info.max).bit_length() - 2)
-    overflows = abs(wide) > halfway if dtype is dt.float8_e4m3fn else abs(wide) >= halfway  # a tie goes to the even
+    overflows = abs(wide) > halfway if dtype is dt.float8_e4m3fn else abs(wide) >= halfway  # ties round to even
     if float(beyond) == info.max:
         return result
     if math.isnan(beyond):  # chosen before the cast, which a GPU then does for two lanes at once
@@ -131,12 +131,12 @@ def converted(x: Any, dtype: DType) -> Array:
 def operand(x: Any, dtype: DType) -> Array:
     """A tensor or a Python number, rounded to `dtype` and ready for arithmetic."""
     if number.is_number(x) and not (dtype.kind in "iu" and dtype.bits < 64) and not dt.is_narrow(dtype):
-        return casts.convert(x, dtype)  # a bare constant, in which ops can see its value
+        return casts.convert(x, dtype)  # a plain constant, whose value later ops can inspect
     return casts.widen(converted(x, dtype))
 
 
 def promoted(a: Any, b: Any) -> DType:
-    """PyTorch's result type, in which a 0-d tensor counts for less than one with axes."""
+    """PyTorch's promoted dtype, in which a 0-d tensor has a lower priority than one with axes."""
 
     def example(x: Any) -> Any:
         if isinstance(x, Array):
@@ -147,7 +147,7 @@ def promoted(a: Any, b: Any) -> DType:
 
 
 def axis_of(x: Array, dim: int) -> int:
-    """PyTorch lets a 0-d tensor be taken as one element along one axis."""
+    """The axis for a `dim`. PyTorch treats a 0-d tensor as having one axis of length 1."""
     return normalize_axis(dim, max(x.ndim, 1))
 
 

@@ -1,4 +1,4 @@
-"""Ops that move elements to places known from the shapes alone."""
+"""Ops that move elements to positions that depend only on the shapes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fusewright.torch.lowering.registry import F, Op, Result, axis_of, converted
 
 
 def view(*names: str) -> Callable[[F], F]:
-    """A view, and the op that returns a copy of it."""
+    """Registers a lowering for each view op, and for its `_copy` variant."""
     parts = [name.partition(".") for name in names]
     return lowers(*names, *(f"{name}_copy{dot}{overload}" for name, dot, overload in parts))
 
@@ -90,7 +90,7 @@ def _unfold(_: Op, x: Array, dim: int, size: int, step: int) -> Result:
 
 @lowers("cat")
 def _concatenate(op: Op, parts: Sequence[Array], dim: int) -> Result:
-    """An empty vector may be joined with anything."""
+    """PyTorch ignores an empty 1-d tensor, whatever the shapes of the others."""
     kept = [converted(x, op.dtype) for x in parts if x.extents != (0,)]
     return views.concat(kept, axis=dim) if kept else parts[0]
 
@@ -101,14 +101,14 @@ def _roll(_: Op, x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Result
 
 
 @lowers("rot90")
-def _rotate(op: Op, x: Array, turns: int, dims: Sequence[int]) -> Result:
-    for _ in range(turns % 4):
+def _rotate(op: Op, x: Array, k: int, dims: Sequence[int]) -> Result:
+    for _ in range(k % 4):
         x = _transpose(op, views.flip(x, axis=dims[1]), *dims)
     return x
 
 
 def _regrouped(x: Array, parts: Sequence[int], order: Sequence[int], shape: Sequence[int]) -> Array:
-    """The last three axes cut into parts, and put together in another order."""
+    """Splits the last three axes into `parts`, permutes those, and merges them into `shape`."""
     batch = x.shape[:-3]
     moved = views.permute_dims(
         views.reshape(x, (*batch, *parts)), [*range(len(batch)), *(a - len(parts) for a in order)]
@@ -150,7 +150,7 @@ def _positions(x: Array, axis: int, length: Any) -> Array:
 
 
 def _picked(x: Array, axis: int, places: Array) -> Array:
-    """x at places along one axis, which the caller has kept in range."""
+    """Gathers from x at `places` along one axis. The caller keeps them in range."""
     shape = views.with_item(x.extents, axis, places.extents[axis])
     return indexing.gather(x, indexing.along_axis(views.expanded(places, shape), axis), shape)
 

@@ -1,4 +1,4 @@
-"""Custom ops that write to their arguments, which AOTAutograd wraps so that they get copies of those.
+"""Unwraps custom ops that write to their arguments. AOTAutograd wraps them so that they write to copies.
 
 `auto_functionalized` takes the written tensors themselves. `auto_functionalized_v2` takes their bases, with each view
 described in keyword arguments. Both return the op's own results, and then the new value of each tensor or base.
@@ -6,6 +6,7 @@ described in keyword arguments. Both return the op's own results, and then the n
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 from torch import fx
 from torch._prims_common import clone_preserve_strides
 
-from fusewright.torch.fx_utils import without_new_guards
+from fusewright.torch.fx_utils import insert_traced, without_new_guards
 from fusewright.torch.metadata import mapped
 from fusewright.torch.partition.symbolic_sizes import InputSizes
 
@@ -61,7 +62,7 @@ def result_of(node: fx.Node) -> Result | None:
 
 
 def results(call: fx.Node) -> dict[fx.Node, Result]:
-    """By the node that takes each from the call. Any other kind of node has none."""
+    """The call's new values, by the `getitem` node that extracts each. It is empty for any other kind of node."""
     items = [item for user in call.users for item in (user, *user.users)] if _is_wrapper(call) else []
     found = {item: result_of(item) for item in items}
     return {item: result for item, result in found.items() if result is not None and result.call is call}
@@ -72,34 +73,29 @@ def _value(number: Any) -> Any:
 
 
 class _Call:
-    """Puts the op itself in the place of its wrapper. Only tensors whose paths are not `in_place` are copied."""
+    """Replaces a wrapper with the op itself. Written tensors are copied first, unless their paths are `in_place`."""
 
     def __init__(self, call: fx.Node, in_place: Sequence[tuple[int, ...]], sizes: InputSizes) -> None:
         self._call, self._sizes, self._kwargs = call, sizes, dict(call.kwargs)
+        self._insert = functools.partial(insert_traced, call)
 
         def own(path: tuple[int, ...], given: Any) -> Any:
             if isinstance(given, list | tuple):
                 return [own((*path, position), item) for position, item in enumerate(given)]
             is_kept = given is None or path in in_place
-            return given if is_kept else self._added(given.meta["val"], clone_preserve_strides, given)
+            return given if is_kept else self._insert(given.meta["val"], clone_preserve_strides, given)
 
         self._written = {position: own((position,), given) for position, given in _written(call).items()}
 
-    def _added(self, value: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with self._call.graph.inserting_before(self._call):
-            node = self._call.graph.call_function(target, args, kwargs)
-        node.meta["val"] = value
-        return node
-
-    def _less(self, number: Any, traced: Any) -> Any:
-        """The difference as it was traced. The graph's own node may ask a real tensor for its offset."""
+    def _difference(self, number: Any, traced: Any) -> Any:
+        """`number - traced`, from the inputs' sizes if possible, since `number` may read a real tensor's offset."""
         difference = _value(number) - traced
         if isinstance(difference, int) or self._sizes.knows(difference):
             return self._sizes.computed(difference, self._call)
-        return self._added(difference, operator.sub, number, self._sizes.computed(traced, self._call))
+        return self._insert(difference, operator.sub, number, self._sizes.computed(traced, self._call))
 
     def _view(self, prefix: str) -> fx.Node | None:
-        """Its traced offset counts from the start of the storage, in which a later call's base may lie elsewhere."""
+        """Rebuilds a written view. Its traced offset is made relative to its base, which may lie elsewhere later."""
         fields = ("base_index", "alias", "size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end")
         index, _, size, stride, offset, dim, *bounds = (self._kwargs.pop(f"{prefix}_{name}", None) for name in fields)
         if index is None:
@@ -107,19 +103,17 @@ class _Call:
         base: fx.Node = list(self._written.values())[index]
         value = base.meta["val"]
         if offset is not None:
-            start = self._added(value.storage_offset(), aten.sym_storage_offset.default, base)
-            distance = self._less(offset, value.storage_offset())
-            target, args = (
-                aten.as_strided.default,
-                (size, stride, self._added(_value(offset), operator.add, start, distance)),
-            )
+            start = self._insert(value.storage_offset(), aten.sym_storage_offset.default, base)
+            distance = self._difference(offset, value.storage_offset())
+            moved = self._insert(_value(offset), operator.add, start, distance)
+            target, args = aten.as_strided.default, (size, stride, moved)
         elif dim is not None:
             skipped = value.storage_offset() // value.stride(dim)
-            target, args = aten.slice.Tensor, (dim, *(self._less(n, skipped) for n in bounds))
+            target, args = aten.slice.Tensor, (dim, *(self._difference(n, skipped) for n in bounds))
         else:
             return base
         with without_new_guards(value):
-            return self._added(target(value, *mapped(_value, args, fx.Node)), target, base, *args)
+            return self._insert(target(value, *mapped(_value, args, fx.Node)), target, base, *args)
 
     def _argument(self, name: str) -> Any:
         if f"_{name}_length" not in self._kwargs:
@@ -134,7 +128,7 @@ class _Call:
         kwargs = self._kwargs | dict(zip(names, written, strict=True))
         values = call.meta["val"][: min(self._written)]
         is_single = len(op._schema.returns) < 2
-        direct = self._added(values[0] if is_single else tuple(values), op, **kwargs)
+        direct = self._insert(values[0] if is_single else tuple(values), op, **kwargs)
         for item in list(call.users):
             position = item.args[1]
             if position in self._written:
@@ -147,7 +141,7 @@ class _Call:
 
 
 def _substitute(node: fx.Node, new: Any) -> None:
-    """`new` is a node, or a list of nodes for the items of `node`."""
+    """Replaces and erases the node. `new` is a node, or a list with a node for each of its items."""
     if isinstance(new, fx.Node):
         node.replace_all_uses_with(new)
     for item in list(node.users):
@@ -156,7 +150,7 @@ def _substitute(node: fx.Node, new: Any) -> None:
 
 
 def unwrap(graph: fx.Graph, in_place: Sequence[Result]) -> None:
-    """The calls that have these results write them straight into their operands."""
+    """Makes the calls that have these results write them directly into their operands."""
     paths: dict[fx.Node, list[tuple[int, ...]]] = {}
     for result in in_place:
         paths.setdefault(result.call, []).append(result.path)

@@ -1,6 +1,6 @@
-"""Autocast's many small casts, of weights and of their gradients, cost the host more than the GPU.
+"""Batches autocast's many small casts of weights and gradients, which cost the host more time than the GPU.
 
-Those that fuse with nothing share a call of PyTorch's batched copy, which needs no plan for each set of shapes.
+Casts that fuse with nothing share one `torch._foreach_copy_`, which needs no plan for each set of shapes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from fusewright.torch.partition.matmul_ops import operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
-#: In elements: a cast that takes a GPU about as long as its launch does, and what a batch may hold.
+#: In elements: the size at which a cast takes a GPU about as long as its launch, and the most that a batch holds.
 _SMALL, _BATCH = 1 << 22, 1 << 24
 _FEWEST, _DEVICE = 4, "cuda"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -33,7 +33,7 @@ def foreach_copy(tensors: Sequence[Any], dtype: Any) -> list[Any]:
 
 
 def _kind(node: fx.Node, support: OperatorSupport) -> str | None:
-    """A "weight" can be cast early, and a "gradient" late."""
+    """Whether the cast is of a "weight", and can run early, or of a "gradient", and can run late. Otherwise None."""
     if support.roles[node] is not Role.KERNEL:
         return None
     source, old, new = base_of(node.args[0]), support.metadata(node.args[0]), support.metadata(node)
@@ -56,7 +56,7 @@ def _kind(node: fx.Node, support: OperatorSupport) -> str | None:
 
 
 def _batches(graph: fx.Graph, support: OperatorSupport) -> Iterator[tuple[str, list[fx.Node]]]:
-    """None reaches across one of PyTorch's writes."""
+    """Yields each batch with its kind. No batch spans an in-place op that PyTorch runs."""
     waiting: dict[tuple[Any, ...], list[fx.Node]] = collections.defaultdict(list)
     sizes: collections.Counter[tuple[Any, ...]] = collections.Counter()
     writes = 0
@@ -75,7 +75,7 @@ def batch_casts(graph: fx.Graph, support: OperatorSupport) -> None:
         with graph.inserting_before(nodes[0 if kind == "weight" else -1]):
             batch = graph.call_function(foreach_copy, ([x.args[0] for x in nodes], support.metadata(nodes[0]).dtype))
         support.roles[batch] = Role.FALLBACK
-        support.reasons[batch] = f"the casts of {len(nodes)} small tensors share its launch."
+        support.reasons[batch] = f"it casts {len(nodes)} small tensors in one launch."
         for position, node in enumerate(nodes):
             node.target, node.args, node.kwargs = operator.getitem, (batch, position), {}
             support.roles[node] = Role.HOST

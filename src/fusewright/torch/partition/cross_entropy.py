@@ -1,4 +1,4 @@
-"""A cross-entropy's backward pass reads the logits and two numbers a row, in place of saved log-probabilities."""
+"""Makes a cross-entropy save its logits, row max and log row sum, in place of the log-probabilities."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from fusewright.torch.fx_utils import insert_call, real_users, unaliased
 
 aten = torch.ops.aten
 _LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-_SLOPES = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+_LOSS_BACKWARDS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 _ROW_MAJOR = torch.contiguous_format
 
 
-def _narrowest(logits: fx.Node, before: fx.Node) -> fx.Node:
-    """The same numbers before they were widened, if they were."""
+def _before_widening(logits: fx.Node, before: fx.Node) -> fx.Node:
+    """The logits before they were cast from 16 bits to float32, if they were."""
     if logits.target in (aten.view.default, aten._unsafe_view.default):
         whole = logits.all_input_nodes[0]
-        source = _narrowest(whole, before)
+        source = _before_widening(whole, before)
         is_alike = source is not whole and source.meta["val"].is_contiguous()
         return insert_call(before, aten.view.default, source, logits.args[1]) if is_alike else logits
     if logits.target is not aten._to_copy.default:
@@ -31,33 +31,33 @@ def _narrowest(logits: fx.Node, before: fx.Node) -> fx.Node:
 
 
 def _uncast(node: fx.Node) -> fx.Node:
-    """Under autocast, a narrow log-softmax is widened for its loss, whose gradient is narrowed again."""
+    """Skips a cast. Autocast widens a 16-bit log-softmax for its loss, and narrows the gradient again."""
     is_cast = node.target is aten._to_copy.default and node.meta["val"].device == node.args[0].meta["val"].device
     return node.args[0] if is_cast else node
 
 
 def recompute_probabilities(joint: fx.Graph) -> None:
-    """Wherever a log-softmax serves only a negative log-likelihood."""
+    """Rewrites each log-softmax whose only user in the forward pass is a negative log-likelihood."""
     for node in joint.find_nodes(op="call_function", target=aten._log_softmax_backward_data.default):
-        slope, y = _uncast(node.args[0]), unaliased(node.args[1])
-        between = list(dict.fromkeys([node.args[0], slope]))
-        if slope.target not in _SLOPES or y.target is not aten._log_softmax.default:
+        loss_grad, y = _uncast(node.args[0]), unaliased(node.args[1])
+        between = list(dict.fromkeys([node.args[0], loss_grad]))
+        if loss_grad.target not in _LOSS_BACKWARDS or y.target is not aten._log_softmax.default:
             continue
-        value, (x, dim, widens), given = y.meta["val"], y.args, unaliased(slope.args[1])
+        value, (x, dim, widens), given = y.meta["val"], y.args, unaliased(loss_grad.args[1])
         users = {*real_users(y), *real_users(given)}
-        others = [user.target for user in users if user not in (node, slope, given)]
+        others = [user.target for user in users if user not in (node, loss_grad, given)]
         is_loss = y in (given, _uncast(given)) and len(others) == 1 and others[0] in _LOSSES
         is_alone = all(len(step.users) == 1 for step in between) and "recompute" not in y.meta
         if widens or value.ndim < 2 or dim % value.ndim != 1 or not (is_loss and is_alone):
             continue
-        logits = _narrowest(x, y)
+        logits = _before_widening(x, y)
         parts = insert_call(y, custom_ops.LOG_SOFTMAX_PARTS, logits)
         row_max, log_sum = (insert_call(y, operator.getitem, parts, position) for position in range(2))
         wide = insert_call(y, aten.sub.Tensor, insert_call(y, aten.sub.Tensor, logits, row_max), log_sum)
         y.replace_all_uses_with(
             insert_call(y, aten._to_copy.default, wide, dtype=value.dtype, memory_format=_ROW_MAJOR)
         )
-        grad, _, *rest = slope.args
+        grad, _, *rest = loss_grad.args
         backward = insert_call(
             node, custom_ops.CROSS_ENTROPY_BACKWARD, grad, logits, row_max, log_sum, value.dtype, *rest
         )

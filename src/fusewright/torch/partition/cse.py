@@ -1,4 +1,4 @@
-"""Nodes that compute the same become one. PyTorch's own pass takes -0.0 for 0.0, and imports most of Inductor."""
+"""Common subexpression elimination. PyTorch's own pass takes -0.0 for 0.0, and imports most of Inductor."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _is_pure(node: fx.Node) -> bool:
 
 
 def _exposed(graph: fx.Graph) -> set[fx.Node]:
-    """Those whose memory someone may write, and so must be their own."""
+    """The nodes whose memory is returned or written, and so must not be shared with an equal node."""
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if node.op == "output" or mutates(node):
@@ -34,11 +34,11 @@ def _exposed(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
-def _spelling(value: Any) -> Hashable:
+def _key(value: Any) -> Hashable:
     if isinstance(value, dict):
         value = list(value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_spelling, value))
+        return tuple(map(_key, value))
     return value if isinstance(value, fx.Node) else repr(value)
 
 
@@ -50,7 +50,7 @@ def eliminate_common_subexpressions(graph: fx.Graph) -> None:
         elif _is_pure(node) and node not in exposed:
             tag = node.meta.get("partitioner_tag", "")
             placing = node.meta.get("recompute"), tag.startswith("must") and tag
-            first = known.setdefault((node.target, _spelling((node.args, node.kwargs)), placing), node)
+            first = known.setdefault((node.target, _key((node.args, node.kwargs)), placing), node)
             if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)

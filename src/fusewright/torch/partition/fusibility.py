@@ -92,7 +92,7 @@ class Fusibility:
 
     def __init__(self, metadata: Callable[[fx.Node], Any]) -> None:
         self.metadata = metadata
-        self._lowered: dict[str, LoweredOp | Unsupported] = {}
+        self._lowered: dict[str, LoweredOp] = {}
         self._fuses: dict[tuple[fx.Node, fx.Node], bool] = {}
 
     def lower(self, target: Any, args: Any, kwargs: Any, traced: Sequence[TensorMetadata | None]) -> LoweredOp:
@@ -100,14 +100,8 @@ class Fusibility:
         without_strides = mapped(lambda x: (x.dtype, x.shape, x.device), (args, kwargs, traced), TensorMetadata)
         key = repr((target, without_strides))
         if key not in self._lowered:
-            try:
-                self._lowered[key] = _lower(target, args, kwargs, traced)
-            except Unsupported as refusal:
-                self._lowered[key] = refusal
-        found = self._lowered[key]
-        if isinstance(found, Unsupported):
-            raise found
-        return found
+            self._lowered[key] = _lower(target, args, kwargs, traced)
+        return self._lowered[key]
 
     def fuses(self, source: fx.Node, user: fx.Node) -> bool:
         """Whether an epilogue that computes `source` can compute its user too."""

@@ -86,14 +86,13 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     if not target.has_async_mma or not is_modelled:
         return "its library call is faster for this kind of op on this device."
     result, tf32 = fusibility.metadata(node), allows_tf32(node.target)
-    ours = (
-        matmul_cost.of_matmul(a, b, tf32, target) if is_matmul else matmul_cost.of_convolution(b, result, tf32, target)
-    )
-    is_16_bit, shorter = a.dtype.itemsize == 2, min(ours.m, ours.n)
     if is_matmul:
-        is_unaligned = shorter >= _UNALIGNED_ROWS and not all(x.has_aligned_rows for x in (a, b, result))
+        ours = matmul_cost.of_matmul(a, b, tf32, target)
+        is_unaligned = min(ours.m, ours.n) >= _UNALIGNED_ROWS and not all(x.has_aligned_rows for x in (a, b, result))
     else:
+        ours = matmul_cost.of_convolution(b, result, tf32, target)
         is_unaligned = b.shape[1] <= _FEW_CHANNELS
+    is_16_bit, shorter = a.dtype.itemsize == 2, min(ours.m, ours.n)
     if is_16_bit and is_unaligned and ours.microseconds > _UNALIGNED_MICROSECONDS:
         return None
     passes = _passes_saved(node, fusibility)

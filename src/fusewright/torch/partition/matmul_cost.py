@@ -53,7 +53,7 @@ def of_convolution(weight: TensorMetadata, result: TensorMetadata, tf32: bool, t
 
 
 def split_k_may_vary(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> bool:
-    """Whether the split-K factor depends on if the planner transposes the matmul, or fuses an operand's producer."""
+    """Whether the split-K factor could change when the planner transposes the matmul or fuses a prologue."""
     work = _matmul(a, b, tf32, target)
     sides = itertools.permutations((work.rows, work.columns))
     variants = itertools.product(sides, itertools.product(("boxes", "values"), repeat=2))

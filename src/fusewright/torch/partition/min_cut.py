@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from fusewright.fusion.ordering import reached
 from fusewright.torch import custom_ops
+from fusewright.torch.fx_utils import named_arguments
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition import passes, recomputed
 from fusewright.torch.partition.cross_entropy import recompute_probabilities
@@ -51,13 +52,9 @@ def _restore_ops(graph: fx.Graph) -> None:
 
 
 def _is_random(node: fx.Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    for position, parameter in enumerate(node.target._schema.arguments):
-        if parameter.name == "dropout_p":  # attention has the tag even without dropout
-            given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name, 0)
-            return bool(given != 0)
-    return True
+    """Attention has the tag of random ops even without dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and named_arguments(node).get("dropout_p") != 0
 
 
 def _exposed_random_results(joint: fx.Graph, num_outputs: int) -> Iterator[fx.Node]:

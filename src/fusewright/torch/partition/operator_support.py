@@ -1,4 +1,4 @@
-"""Who runs each node of an ATen graph: a kernel of ours, or PyTorch, and then why."""
+"""Decides for each node of an ATen graph whether our kernels run it, and otherwise records why PyTorch does."""
 
 from __future__ import annotations
 
@@ -28,39 +28,49 @@ from fusewright.torch.partition.fusibility import Fusibility, result_dtypes
 
 aten = torch.ops.aten
 _VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
-#: These see a tensor's memory and not only its elements.
+#: The results of these ops depend on a tensor's strides, and not only on its elements.
 NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
 
 
 class Role(enum.Enum):
+    """How a node runs."""
+
     INPUT = enum.auto()  # an input or a constant
     KERNEL = enum.auto()
     WRITE = enum.auto()  # a copy into an input, or into a view of one
-    INLINE = enum.auto()  # a view or an allocation: part of each kernel that reads it, and a tensor for anyone else
-    HOST = enum.auto()  # Python on numbers and tuples, run when it is needed
+    INLINE = enum.auto()  # a view or an allocation: inlined into our kernels, and made by the host for other users
+    HOST = enum.auto()  # Python on numbers and tuples, which runs when it is first needed
     FALLBACK = enum.auto()  # run by PyTorch, in the graph's order
 
 
-class _Lowering(NamedTuple):
+class _Supported(NamedTuple):
+    """What lowering and eager validation found out about a supported op."""
+
     op: Op
     results: list[TensorMetadata | None]
-    checks: bool  # whether some values are errors
-    has_large_table: bool  # whether it finds repeated indices with a table that is larger than what it writes
-    sums: bool  # whether it has a reduction whose result depends on the order of its terms
+    has_checks: bool  # whether it raises an error for some values
+    has_large_table: bool  # whether its table for resolving duplicate indices is larger than what it writes
+    has_float_sum: bool  # whether it has a reduction whose result depends on the order of its terms
 
 
 class OperatorSupport:
+    """The role of each node of a graph. `dtypes` overrides the traced dtypes of some inputs, by name.
+
+    An op is ours if it lowers to the traced shapes, and eager accepts it on small tensors. That run also gives the
+    dtypes and strides of its results.
+    """
+
     def __init__(
         self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool, batch_invariant: bool = False
     ) -> None:
         self._library_calls, self._batch_invariant = library_calls, batch_invariant
         self.fusibility = Fusibility(self.metadata)
         self.roles: dict[fx.Node, Role] = {}
-        self.reasons: dict[fx.Node, str] = {}  # for the nodes that cost PyTorch any work
-        self.lowerings: dict[fx.Node, _Lowering] = {}
-        self.validated: set[fx.Node] = set()  # the nodes whose facts are known to be eager's
-        self._metadata: dict[fx.Node, Any] = {}  # eager's, which need not be the traced ones
-        self._known: dict[str, _Lowering | Unsupported] = {}
+        self.reasons: dict[fx.Node, str] = {}  # for the fallbacks that launch a kernel
+        self.lowerings: dict[fx.Node, _Supported] = {}
+        self.validated: set[fx.Node] = set()  # the nodes whose metadata is known to be eager's
+        self._metadata: dict[fx.Node, Any] = {}  # eager's where known, which may differ from the traced
+        self._cache: dict[str, _Supported | Unsupported] = {}
         for node in graph.nodes:
             try:
                 if node.op == "placeholder" and node.name in dtypes:
@@ -72,10 +82,10 @@ class OperatorSupport:
                     self.reasons[node] = str(refusal)
 
     def metadata(self, node: fx.Node) -> Any:
-        """A tensor's facts, a number, or a list of them."""
+        """The node's TensorMetadata or number, or a list of those if it has several results."""
         if node not in self._metadata:
             if "val" not in node.meta:
-                raise Unsupported("tracing says nothing of one of its operands.")
+                raise Unsupported("tracing recorded no metadata for one of its operands.")
             self._metadata[node] = mapped(metadata_of, mapped(hint, node.meta["val"], SYMBOLIC), torch.Tensor)
         return self._metadata[node]
 
@@ -97,34 +107,30 @@ class OperatorSupport:
             return Role.WRITE
         if node.target is custom_ops.WRITE:
             if not self._can_write_view(node):
-                raise Unsupported("it writes through a view that our kernels cannot follow.")
+                raise Unsupported("it writes through a view that our kernels do not support.")
             return Role.WRITE
         if registry.find(node.target) is None:
-            raise Unsupported(_why_missing(node))
+            raise Unsupported(_why_no_lowering(node))
         if self._library_calls and (reason := recomputed.why_library(node, self.fusibility)):
             raise Unsupported(reason)
-        if packet(node) in _VARIANCES and self._shows_eager_s_rounding(node.args[0]):
-            raise Unsupported("far from zero, eager's float32 variance on a GPU has an error that ours would lack.")
+        if packet(node) in _VARIANCES and self._has_inexact_eager_variance(node.args[0]):
+            raise Unsupported("on a GPU, eager's float32 variance is inexact for large means, and ours would differ.")
         is_inline = is_view(node) or packet(node).__name__ in ALLOCATIONS
-        verdict = self._verdict(node, is_inline)
-        if (
-            not is_inline
-            and not all(x.is_dense for x in leaves(verdict.results, TensorMetadata))
-            and _shows_memory(node)
-        ):
-            raise Unsupported("its result's memory has gaps or an offset, which its users can see.")
+        supported = self._supported(node, is_inline)
+        is_dense = all(x.is_dense for x in leaves(supported.results, TensorMetadata))
+        if not is_inline and not is_dense and _strides_are_visible(node):
+            raise Unsupported("its result is not dense in memory, and its users depend on its strides.")
         self.validated.add(node)
-        self._metadata[node] = verdict.results if isinstance(node.meta["val"], list | tuple) else verdict.results[0]
+        self._metadata[node] = supported.results if isinstance(node.meta["val"], list | tuple) else supported.results[0]
         if not is_inline and _was_in_place(node):
             old, new = self.metadata(node.args[0]), self._metadata[node]
-            self._metadata[node] = (
-                new._replace(strides=packed_strides(new.shape, old.order)) if old.shape == new.shape else new
-            )
+            if old.shape == new.shape:
+                self._metadata[node] = new._replace(strides=packed_strides(new.shape, old.order))
         is_recomputed = not is_inline and recomputed.is_recomputed(node)
-        self.lowerings[node] = self._in_both_passes(node, verdict) if is_recomputed else verdict
+        self.lowerings[node] = self._in_both_passes(node, supported) if is_recomputed else supported
         return Role.INLINE if is_inline else Role.KERNEL
 
-    def _verdict(self, node: fx.Node, is_inline: bool) -> _Lowering:
+    def _supported(self, node: fx.Node, is_inline: bool) -> _Supported:
         args, kwargs = (mapped(self.metadata, part, fx.Node) for part in (node.args, node.kwargs))
         traced = self.metadata(node)
         if isinstance(traced, list):
@@ -133,34 +139,33 @@ class OperatorSupport:
         else:
             traced = [traced]
         key = repr((node.target, args, kwargs, traced))
-        if key not in self._known:
+        if key not in self._cache:
             try:
-                self._known[key] = _judge(node.target, args, kwargs, traced, is_inline, self.fusibility)
+                self._cache[key] = _lower_and_validate(node.target, args, kwargs, traced, is_inline, self.fusibility)
             except Unsupported as refusal:
-                self._known[key] = refusal
-        verdict = self._known[key]
-        if isinstance(verdict, Unsupported):
-            raise verdict
-        return verdict
+                self._cache[key] = refusal
+        supported = self._cache[key]
+        if isinstance(supported, Unsupported):
+            raise supported
+        return supported
 
-    def _in_both_passes(self, node: fx.Node, verdict: _Lowering) -> _Lowering:
-        """Raises Unsupported unless our kernels will run it in both, and give it the same bits."""
-        if verdict.sums or (not self._batch_invariant and recomputed.has_varying_order(node, self.metadata)):
+    def _in_both_passes(self, node: fx.Node, supported: _Supported) -> _Supported:
+        """For a recomputed node. Raises Unsupported unless our kernels give it the same bits in both passes."""
+        if supported.has_float_sum or (not self._batch_invariant and recomputed.has_varying_order(node, self.metadata)):
             raise Unsupported("the backward pass recomputes it, and our two kernels might sum in different orders.")
-        if not all(x.is_dense for x in leaves(verdict.results, TensorMetadata)):
-            raise Unsupported("the backward pass recomputes it, and either pass might see the gaps in its memory.")
-        return verdict._replace(op=verdict.op._replace(is_recomputed=True))
+        if not all(x.is_dense for x in leaves(supported.results, TensorMetadata)):
+            raise Unsupported("the backward pass recomputes it, and its result is not dense in memory.")
+        return supported._replace(op=supported.op._replace(is_recomputed=True))
 
-    def _shows_eager_s_rounding(self, x: fx.Node) -> bool:
-        """Eager rounds each running mean to float32. Numbers that were narrower lie too far apart for that to show."""
+    def _has_inexact_eager_variance(self, x: fx.Node) -> bool:
+        """On a GPU, eager rounds each running mean to float32. That does not show on values widened from 16 bits."""
         x = base_of(x)
         source = self.metadata(x.args[0] if packet(x) is aten._to_copy else x)
-        return bool(
-            self.metadata(x).dtype == torch.float32 and source.dtype.itemsize > 2 and source.device.type == "cuda"
-        )
+        is_float32 = self.metadata(x).dtype == torch.float32
+        return bool(is_float32 and source.dtype.itemsize > 2 and source.device.type == "cuda")
 
     def _can_write_view(self, node: fx.Node) -> bool:
-        """Whether a kernel can do the write, in a region that has no other tensor in the input's memory."""
+        """Whether a kernel can write through the view, with the input as its only tensor in that memory."""
         base, view, value = node.args
         old, new, views = self.metadata(view), self.metadata(value), list(aliases(base))[1:]
         readers = (user for alias in (base, *views) for user in alias.users if user in self.lowerings)
@@ -172,7 +177,7 @@ class OperatorSupport:
         )
 
     def _can_write(self, node: fx.Node) -> bool:
-        """Whether a kernel can do the copy, after all that read the old value."""
+        """Whether a kernel can do this copy into an input, after all the readers of the old value."""
         dest, value = node.args[:2]
         old, new = self.metadata(dest), self.metadata(value)
         readers = (user for alias in aliases(dest) for user in alias.users if user in self.lowerings)
@@ -191,14 +196,14 @@ def _overlaps_itself(x: TensorMetadata) -> bool:
 
 
 def _was_in_place(node: fx.Node) -> bool:
-    """Whether AOTAutograd made it of an op that wrote into its first argument, and so kept that one's layout."""
+    """Whether AOTAutograd made the node from an in-place op, whose result had the layout of its first argument."""
     _, source = (node.meta.get("source_fn_stack") or [(None, None)])[-1]
     name = str(getattr(source, "__name__", source)).partition(".")[0]
     return name == f"{packet(node).__name__}_" and isinstance(node.meta["val"], torch.Tensor)
 
 
-def _shows_memory(node: fx.Node) -> bool:
-    """Whether anyone can see its strides, directly or in a result that keeps them."""
+def _strides_are_visible(node: fx.Node) -> bool:
+    """Whether the caller or an op can observe the node's strides, directly or in a result that inherits them."""
     waiting, seen = [node], set()
     while waiting:
         for user in (user for alias in aliases(waiting.pop()) for user in alias.users if user not in seen):
@@ -221,31 +226,26 @@ def _has_large_table(primitives: Sequence[Node]) -> bool:
     return any(size(node) > written for node in scatters if node.mode != "set")
 
 
-def _judge(
+def _lower_and_validate(
     target: Any, args: Any, kwargs: Any, traced: list[TensorMetadata | None], is_inline: bool, fusibility: Fusibility
-) -> _Lowering:
+) -> _Supported:
     # Lowering comes first, because an index out of range in eager's kernel would leave the GPU unusable.
     op, nodes, _ = fusibility.lower(target, args, kwargs, traced)
     if shares_memory(target):
-        results = _viewed(target, args, traced)
-    elif is_inline or target.namespace != "aten":  # eager has no such op, and so no opinion
+        results = _view_metadata(target, args, traced)
+    elif is_inline or target.namespace != "aten":  # an allocation or an op of our own needs no validation
         results = traced
     else:
         results = validate_op(target, args, kwargs, traced)
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
-    checks = any(isinstance(node, Check) for node in nodes)
-    return _Lowering(
-        op._replace(dtypes=result_dtypes(results)),
-        results,
-        checks,
-        _has_large_table(nodes),
-        recomputed.has_float_sum(nodes),
-    )
+    has_checks = any(isinstance(node, Check) for node in nodes)
+    op = op._replace(dtypes=result_dtypes(results))
+    return _Supported(op, results, has_checks, _has_large_table(nodes), recomputed.has_float_sum(nodes))
 
 
-def _viewed(target: Any, args: Any, traced: list[TensorMetadata | None]) -> list[TensorMetadata | None]:
-    """A view's strides follow from those that eager gives its base."""
+def _view_metadata(target: Any, args: Any, traced: list[TensorMetadata | None]) -> list[TensorMetadata | None]:
+    """A view's metadata, derived from the strides that eager gives its base."""
     base, *rest = args
     with real_execution(), contextlib.suppress(RuntimeError):
         memory = torch.empty(0, dtype=base.dtype, device="meta").as_strided(base.shape, base.strides, base.offset)
@@ -256,20 +256,19 @@ def _viewed(target: Any, args: Any, traced: list[TensorMetadata | None]) -> list
 
 def _is_arithmetic(node: fx.Node) -> bool:
     values = (x.meta.get("val") for x in (node, *node.all_input_nodes))
-    return not isinstance(node.target, torch._ops.OperatorBase) and all(
-        isinstance(value, (*SYMBOLIC, int, float)) for value in values
-    )
+    are_numbers = all(isinstance(value, (*SYMBOLIC, int, float)) for value in values)
+    return are_numbers and not isinstance(node.target, torch._ops.OperatorBase)
 
 
 def _is_free(node: fx.Node) -> bool:
-    """Whether it launches nothing worth a mention."""
+    """Whether the node does too little work to be listed as a fallback."""
     asks = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
     asserts = packet(node) in (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
     allocates = getattr(packet(node), "__name__", "") in ALLOCATIONS
     return asks or asserts or allocates or is_view(node) or node.target is custom_ops.draw_seeds
 
 
-def _why_missing(node: fx.Node) -> str:
+def _why_no_lowering(node: fx.Node) -> str:
     namespace = getattr(node.target, "namespace", "")
     if custom_ops.REASON in node.meta:
         return str(node.meta[custom_ops.REASON])

@@ -1,4 +1,4 @@
-"""Small rewrites of FX graphs."""
+"""Small rewrites of ATen graphs, for unused results, dropout's seeds and overwritten inputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import aliases
-from fusewright.torch.fx_utils import packet
+from fusewright.torch.fx_utils import insert_traced, packet
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
@@ -23,10 +23,10 @@ def drop_discards(graph: fx.Graph) -> None:
 
 
 def drop_unused(graph: fx.Graph, support: OperatorSupport) -> None:
-    """Remove what has no user and, as the survey found, cannot fail."""
+    """Removes each node that has no user and cannot raise an error."""
     for node in reversed(graph.nodes):
-        checks = node in support.lowerings and support.lowerings[node].checks
-        if not node.users and not checks and support.roles[node] in (Role.KERNEL, Role.INLINE, Role.HOST):
+        has_checks = node in support.lowerings and support.lowerings[node].has_checks
+        if not node.users and not has_checks and support.roles[node] in (Role.KERNEL, Role.INLINE, Role.HOST):
             graph.erase_node(node)
 
 
@@ -38,7 +38,7 @@ def _seeds(graph: fx.Graph) -> list[fx.Node]:
 
 
 def save_seeds(graph: fx.Graph) -> None:
-    """A checkpointed dropout is recomputed from the seed that it had."""
+    """Makes the partitioner save dropout's seeds, so that a checkpointed dropout is recomputed with the same mask."""
     for seed in _seeds(graph):
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
@@ -48,21 +48,20 @@ def _written(graph: fx.Graph) -> list[fx.Node]:
 
 
 def save_old_values(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
-    """The partition may save an input that the forward pass then overwrites. The backward needs its old value."""
+    """Clones each saved input that the forward pass overwrites, since the backward pass needs its old value."""
     also_later = {node.name for node in _written(backward)}
     stale = {alias for node in _written(forward) if node.name not in also_later for alias in aliases(node)}
     output = forward.output_node()
     values = list(output.args[0])
     for position, value in enumerate(values):
         if position >= results and value in stale:
-            with forward.inserting_before(min(forward.find_nodes(op="call_function", target=aten.copy_.default))):
-                values[position] = forward.call_function(aten.clone.default, (value,))
-            values[position].meta["val"] = value.meta["val"]
+            first_write = min(forward.find_nodes(op="call_function", target=aten.copy_.default))
+            values[position] = insert_traced(first_write, value.meta["val"], aten.clone.default, value)
     output.args = (tuple(values),)
 
 
 def merge_seeds(graph: fx.Graph) -> None:
-    """Draw all of a device's seeds where the first was drawn."""
+    """Draws all of a device's seeds in one launch, where the first was drawn."""
     by_device = collections.defaultdict(list)
     for seed in _seeds(graph):
         by_device[seed.meta["val"].device].append(seed)

@@ -1,8 +1,8 @@
 """Prepares a joint graph, so that what its backward pass recomputes is cheap and has the forward pass's bits.
 
 The order of a sum depends on the kernel that it is fused into, so sums are saved and not recomputed. A norm or a
-softmax is recomputed from its saved statistics by elementwise ops, which round alike in any kernel.
-`recomputed.py` deals with whatever the partition then puts in both passes.
+softmax is recomputed from its saved statistics by elementwise ops, which round alike in any kernel. `recomputed.py`
+handles whatever the partitioner then puts in both passes.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _SUMS = (
 )  # fmt: skip
 #: On a GPU, PyTorch's kernels for these add with atomics, in an order that changes from run to run.
 _ATOMIC_SUMS = (aten.index_add, aten.index_reduce, aten.scatter_add, aten.scatter_reduce)
-#: A checkpoint keeps a sum's result if its operand is at least so many times larger.
+#: A checkpoint saves a sum's result if its operand is at least this many times larger.
 _SHRINKAGE = 8
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -55,7 +55,7 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 
 def has_budget(node: fx.Node) -> bool:
-    """Whether the partition may recompute it, whatever op it is. A region's own budget is in its nodes' meta."""
+    """Whether the partitioner may recompute the node, whatever its op. A region's own budget is in its nodes' meta."""
     is_annotated = any("memory_budget" in str(key) for key in (*node.meta, *node.meta.get("custom", ())))
     is_aggressive = config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
     return bool(is_annotated or is_aggressive or config.activation_memory_budget < 1)
@@ -74,8 +74,8 @@ def _save(node: fx.Node) -> fx.Node:
     return node
 
 
-def _eager_s_results(node: fx.Node) -> Any:
-    """The facts of what eager gives, which need not be the traced ones. None unless a kernel of ours can run it."""
+def _eager_metadata(node: fx.Node) -> Any:
+    """The metadata of eager's results, which may differ from the traced. None unless our kernels can run the node."""
     graph = fx.Graph()
 
     def operand(arg: fx.Node) -> fx.Node:
@@ -92,7 +92,7 @@ def _eager_s_results(node: fx.Node) -> Any:
 
 
 def _memory_format(value: Any) -> Any:
-    """The one that gives a copy the value's strides, or None."""
+    """The memory format that gives a copy the value's strides, or None."""
     for memory_format in filter(lambda x: x is not None, (torch.contiguous_format, _FORMATS.get(value.ndim))):
         copy = torch.empty_like(value, memory_format=memory_format)
         if statically_known_true(sym_eq(copy.stride(), value.stride())):
@@ -107,13 +107,13 @@ def _affine(add: _Add, x: fx.Node, scale: fx.Node | None, shift: fx.Node | None)
 
 
 def _has_wide_statistics(norm: fx.Node) -> bool:
-    """Whether the norm returns the very statistics that it used. Eager rounds some to 16 bits, and so do we."""
+    """Whether the norm returns exactly the statistics that it used. Eager rounds some to 16 bits, and so do we."""
     kind, x = packet(norm), norm.args[0].meta["val"]
     if kind in (_BATCH_NORM, aten._native_batch_norm_legit) and not norm.args[-3]:  # it is not training
         return False
     if kind not in (aten.native_layer_norm, aten._fused_rms_norm) and not is_concrete_int(x.shape[1]):
         return False
-    results = _eager_s_results(norm)
+    results = _eager_metadata(norm)
     return bool(results) and 0 not in results[0].shape and results[1].dtype.itemsize >= 4
 
 
@@ -153,7 +153,7 @@ def _normalised(norm: fx.Node, add: _Add) -> fx.Node:
 
 
 def _softmax(node: fx.Node, add: _Add) -> fx.Node:
-    """Its result before the last rounding, from a saved maximum and a saved sum."""
+    """A softmax's result before its last rounding, from a saved row max and a saved row sum."""
     x, dim = node.args[:2]
     dtype = node.meta["val"].dtype
     for step in (dtype, torch.promote_types(dtype, torch.float32)):
@@ -161,22 +161,22 @@ def _softmax(node: fx.Node, add: _Add) -> fx.Node:
     row_max = _save(add(aten.amax.default, x, [dim], True))
     shifted = add(aten.sub.Tensor, x, row_max)
     weights = add(aten.exp.default, shifted)
-    total = _save(add(aten.sum.dim_IntList, weights, [dim], True))
+    row_sum = _save(add(aten.sum.dim_IntList, weights, [dim], True))
     if packet(node) is aten._log_softmax:
-        return add(aten.sub.Tensor, shifted, add(aten.log.default, total))
-    y = add(aten.mul.Tensor, weights, add(aten.reciprocal.default, total))
+        return add(aten.sub.Tensor, shifted, add(aten.log.default, row_sum))
+    y = add(aten.mul.Tensor, weights, add(aten.reciprocal.default, row_sum))
     if packet(node) is aten._safe_softmax:
         return add(aten.masked_fill.Scalar, y, add(aten.eq.Scalar, row_max, -math.inf), 0)
     return y
 
 
-def _split(node: fx.Node) -> None:
-    """In both passes, the result of a norm or a softmax comes from its statistics."""
+def _decompose(node: fx.Node) -> None:
+    """Makes both passes compute the result of a norm or a softmax from its saved statistics."""
     is_norm = packet(node) in _NORMS
     y = next((item for item in node.users if item.args[1] == 0), None) if is_norm else node
     if y is None or (is_norm and not _has_wide_statistics(node)):
         return
-    value, eager = y.meta["val"], leaves(_eager_s_results(node), TensorMetadata)
+    value, eager = y.meta["val"], leaves(_eager_metadata(node), TensorMetadata)
     memory_format = _memory_format(value)
     if not eager or eager[0] != metadata_of(value) or 0 in eager[0].shape or memory_format is None:
         return
@@ -205,12 +205,12 @@ def _shrinks(node: fx.Node) -> bool:
 
 
 def save_sums(joint: fx.Graph) -> None:
-    """Only a checkpoint or a memory budget makes the partition recompute a norm or a softmax."""
+    """Keeps sums from being recomputed. Only a checkpoint or a memory budget would recompute a norm or a softmax."""
     for node in list(filter(_is_forward, joint.nodes)):
         kind = packet(node)
         if kind in (*_NORMS, *_SOFTMAXES):
             if is_checkpointed(node) or (has_budget(node) and "recompute" not in node.meta):
-                _split(node)
+                _decompose(node)
         elif kind in _SUMS:
             if not is_checkpointed(node) or _shrinks(node):
                 _save(node)
@@ -219,7 +219,7 @@ def save_sums(joint: fx.Graph) -> None:
 
 
 def _backward_users(node: fx.Node) -> list[fx.Node]:
-    """Those that would fuse with a copy of it. If any would not, the value is better saved."""
+    """The node's users in the backward pass, if all of them would fuse with a copy of it. Otherwise it is saved."""
     users = [user for user in node.users if user.meta.get("partitioner_tag") == "is_backward"]
     fuse = all(registry.find(user.target) and not (user.target.is_view or uses_template(user)) for user in users)
     return users if fuse and "recompute" not in node.meta else []
@@ -236,14 +236,14 @@ def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
     norm, position = y.args
     if position or packet(norm) not in (_BATCH_NORM, _GROUP_NORM):
         return None
-    if has_budget(norm) or not _has_wide_statistics(norm):  # a norm that is itself recomputed is PyTorch's
+    if has_budget(norm) or not _has_wide_statistics(norm):  # PyTorch runs a recomputed norm
         return None
     return add(aten._to_copy.default, _normalised(norm, add), dtype=y.meta["val"].dtype)
 
 
 def offer_copies(joint: fx.Graph) -> None:
-    """The backward pass gets its own copies of some values, which the minimum cut is then free not to save."""
-    for clone in joint.find_nodes(op="call_function", target=aten.clone.default):  # from before an op in place
+    """Gives the backward pass its own copies of some values, so that the min cut need not save them."""
+    for clone in joint.find_nodes(op="call_function", target=aten.clone.default):  # as left by in-place ops
         if clone.args[0].target is operator.getitem and not clone.kwargs:
             for user in _backward_users(clone):
                 user.replace_input_with(clone, clone.args[0])

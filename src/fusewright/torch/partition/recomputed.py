@@ -1,4 +1,4 @@
-"""The nodes that the partition put in both passes. Whoever runs one in the forward pass runs it in the backward too."""
+"""Tracks the nodes that both passes compute. For equal bits, either we run such a node in both, or PyTorch does."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _KEY = "fusewright_recomputed"
 
 @dataclasses.dataclass(eq=False)
 class _Shared:
-    """A node's copies all have this one object in their meta."""
+    """The state of one joint node. Its copies in both passes have this same object in their meta."""
 
     is_in_both: bool = False
     is_decided: bool = False
@@ -48,7 +48,7 @@ def is_recomputed(node: fx.Node) -> bool:
 
 
 def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
-    """The choice depends on a product's users, which differ between the passes. The forward pass's choice holds."""
+    """As `library.why_library`, but a recomputed matmul keeps the forward pass's choice, though its users differ."""
     shared: _Shared = node.meta[_KEY] if is_recomputed(node) else _Shared()
     if not shared.is_decided:
         shared.is_decided, shared.why_library = True, library.why_library(node, fusibility)
@@ -61,13 +61,13 @@ def has_float_sum(primitives: Sequence[Node]) -> bool:
 
 
 def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
-    """Whether it is a product whose terms our kernels may add in another order, when they fuse other ops with it."""
+    """Whether the node is a matmul or convolution whose order of summation may depend on the ops fused with it."""
     if packet(node) not in MATMULS:
-        return packet(node) in CONVOLUTIONS  # the order of a window's terms follows its operand's layout
+        return packet(node) in CONVOLUTIONS  # the order along K follows the input's layout
     a, b = map(metadata, operands(node))
     if not a.dtype.is_floating_point or 0 in (*a.shape, *b.shape):
         return False
-    if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a product with a vector becomes a reduction
+    if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a matrix-vector product becomes a reduction
         return True
     target = device_of(a.device).target
     return target.is_gpu and matmul_cost.split_k_may_vary(a, b, allows_tf32(node.target), target)

@@ -1,9 +1,9 @@
-"""Turns a functionalized update of an input back into writes in place, which move only what they change.
+"""Turns a functionalized update of an input back into in-place writes, which move only what they change.
 
 AOTAutograd makes `cache.view(-1, 64)[slots] = v` into an `index_put` of the view, then views and `*_scatter` ops that
-rebuild the whole cache, and a last `copy_` into the input. Each node on that way equals a view of the input after some
+rebuild the whole cache, and a last `copy_` into the input. Each of those nodes equals a view of the input after some
 number of writes. If every reader of such a node runs before the next write, the input's memory can hold them all.
-Otherwise the graph stays as it is, and the new value is computed apart.
+Otherwise the graph stays as it is, and the new value is computed in a separate buffer.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from fusewright.fusion.ordering import reached
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import base_of, is_view, mutates
-from fusewright.torch.fx_utils import packet, without_new_guards
+from fusewright.torch.fx_utils import insert_traced, packet, without_new_guards
 from fusewright.torch.metadata import mapped
 from fusewright.torch.partition import auto_functionalized
 from fusewright.torch.partition.operator_support import NEEDS_STRIDES, OperatorSupport, Role
 
 aten = torch.ops.aten
-#: Each puts a value into this view of a copy of its first argument.
+#: Each scatter op, with the view of a copy of its first argument that it writes to.
 _VIEW_OF = {
     aten.select_scatter.default: aten.select.int,
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
-#: Each changes elements of a copy of its first argument, and has a twin that works in place.
+#: Each changes elements of a copy of its first argument, and has an in-place variant.
 _UPDATES = (
     aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce, aten.scatter,
     aten.scatter_add, aten.scatter_reduce, aten.put, aten.masked_scatter, aten.copy,
@@ -42,7 +42,7 @@ _QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_off
 
 
 class _NeedsCopy(Exception):
-    """The input's memory cannot hold all of its values."""
+    """The input's memory cannot hold every version that is needed."""
 
 
 class _View(NamedTuple):
@@ -52,8 +52,8 @@ class _View(NamedTuple):
     value: Any  # the fake result
 
 
-class _Place(NamedTuple):
-    """A chain of views of the input, after so many writes."""
+class _VersionedView(NamedTuple):
+    """A chain of views of the input, as it is after `version` writes."""
 
     views: tuple[_View, ...]
     version: int
@@ -62,12 +62,12 @@ class _Place(NamedTuple):
 def _is_update(node: fx.Node) -> bool:
     if packet(node) is aten.index_put and node.args[2].meta["val"].ndim == 0:
         masks = (index for index in node.args[1] if index is not None and index.meta["val"].dtype == torch.bool)
-        return not any(masks)  # one number under a mask is an elementwise op, which fuses as it is
+        return not any(masks)  # assigning a scalar under a mask is elementwise, and fuses as it is
     return packet(node) in _UPDATES
 
 
 def _is_same_view(a: Any, b: Any, may_guard: bool = False) -> bool:
-    """Of two fake views of one tensor. With `may_guard`, what holds for this call's sizes becomes a guard."""
+    """Whether two fake views of one tensor are equal. With `may_guard`, equality at these sizes becomes a guard."""
     if not (torch.is_tensor(a) and torch.is_tensor(b)):
         return False
     if (a.dtype, a.ndim, a.is_conj(), a.is_neg()) != (b.dtype, b.ndim, b.is_conj(), b.is_neg()):
@@ -88,8 +88,8 @@ def _keeps_every_element(view: fx.Node) -> bool:
     )
 
 
-def _makers(final: fx.Node) -> set[fx.Node]:
-    """The nodes that an input's last value is rebuilt from. Only an op among them was in place in the program."""
+def _update_chain(final: fx.Node) -> set[fx.Node]:
+    """The nodes that an input's last value is rebuilt from. Only these can have been in place in the user's code."""
 
     def sources(node: fx.Node) -> Sequence[Any]:
         if node.target in _VIEW_OF:
@@ -107,22 +107,24 @@ class _History:
 
     def __init__(self, store: fx.Node, may_return: bool) -> None:
         self.input, final = store.args[:2]
-        self.places = {self.input: _Place((), 0)}
-        self.writes: dict[fx.Node, _Place] = {}  # each with the view that it writes
-        self.results: list[auto_functionalized.Result] = []  # those of custom ops that are in the input
-        self._makers, self._version = _makers(final), 0
+        self.places = {self.input: _VersionedView((), 0)}
+        self.writes: dict[fx.Node, _VersionedView] = {}  # each with the view that it writes
+        self.results: list[auto_functionalized.Result] = []  # the results of custom ops that lie in the input
+        self._update_chain, self._version = _update_chain(final), 0
         for node in store.graph.nodes:
             if node is not store and any(arg in self.places for arg in node.all_input_nodes):
                 if mutates(node) or (node.op == "output" and not may_return):
                     raise _NeedsCopy
                 self._visit(node)
-        if not self._version or self.places.get(final) != _Place((), self._version):
+        if not self._version or self.places.get(final) != _VersionedView((), self._version):
             raise _NeedsCopy
 
-    def _value(self, place: _Place) -> Any:
+    def _value(self, place: _VersionedView) -> Any:
         return place.views[-1].value if place.views else self.input.meta["val"]
 
-    def _viewed(self, place: _Place, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Place:
+    def _viewed(
+        self, place: _VersionedView, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> _VersionedView:
         while target in _RESHAPES and place.views and place.views[-1].target in _RESHAPES:
             place = place._replace(views=place.views[:-1])
         positional, named = mapped(lambda arg: arg.meta["val"], (args, dict(kwargs)), fx.Node)
@@ -137,15 +139,15 @@ class _History:
                 return shorter
         return place._replace(views=(*place.views, _View(target, args, kwargs, value)))
 
-    def _holds(self, place: _Place, node: Any) -> bool:
-        """Whether the node is what lies in that view now. After a write, the answer is worth a guard."""
+    def _holds(self, place: _VersionedView, node: Any) -> bool:
+        """Whether the node's value is what that view holds now. After a write, the answer is worth a guard."""
         own = self.places.get(node)
         if own is None or own.version != self._version:
             return False
         return _is_same_view(self._value(own), self._value(place), may_guard=place.version != self._version)
 
     def _replaces_all(self, update: fx.Node) -> bool:
-        """Such a copy has nothing to gain, and fuses better as it is."""
+        """Whether it is a copy over the whole input, which gains nothing in place and fuses better as it is."""
         sizes = (x.meta["val"].numel() for x in (update, self.input))
         return update.target is aten.copy.default and statically_known_true(sym_eq(*sizes))
 
@@ -155,31 +157,33 @@ class _History:
 
     def _visit(self, node: fx.Node) -> None:
         first = self.places.get(node.args[0]) if node.args and isinstance(node.args[0], fx.Node) else None
-        is_maker = node in self._makers
+        is_in_chain = node in self._update_chain
         if first is not None and is_view(node):
             self.places[node] = self._viewed(first, node.target, node.args[1:], node.kwargs)
         elif first is not None and node.target is aten.copy.default and self._holds(first, node.args[1]):
             self.places[node] = self.places[node.args[1]]
-        elif first is not None and is_maker and node.target in _VIEW_OF:
+        elif first is not None and is_in_chain and node.target in _VIEW_OF:
             part = self._viewed(first, _VIEW_OF[node.target], node.args[2:], node.kwargs)
             if not self._holds(part, node.args[1]):
                 self._write(node, part)
             self.places[node] = first._replace(version=self._version)
-        elif first is not None and is_maker and _is_update(node) and not self._replaces_all(node):
+        elif first is not None and is_in_chain and _is_update(node) and not self._replaces_all(node):
             self._write(node, first)
             self.places[node] = first._replace(version=self._version)
         elif packet(node) not in _QUERIES:
             self._require_current(node)
             self._visit_custom_op(node)
 
-    def _write(self, node: fx.Node, place: _Place) -> None:
+    def _write(self, node: fx.Node, place: _VersionedView) -> None:
         self._require_current(node)
         self.writes[node] = place
         self._version += 1
 
     def _visit_custom_op(self, call: fx.Node) -> None:
         results = auto_functionalized.results(call)
-        inside = {node: one for node, one in results.items() if node in self._makers and one.operand in self.places}
+        inside = {
+            node: one for node, one in results.items() if node in self._update_chain and one.operand in self.places
+        }
         self._version += bool(inside)
         for node, result in inside.items():
             self.places[node] = self.places[result.operand]._replace(version=self._version)
@@ -187,19 +191,19 @@ class _History:
 
 
 class _Rewriter:
-    """Each reader gets its own views of the input as it is then, which leaves the old nodes unused."""
+    """Gives each reader views of the input's current version, which leaves the functional nodes unused."""
 
     def __init__(self, history: _History) -> None:
         self._history, self._graph = history, history.input.graph
         self._current = history.input
         self._views: dict[tuple[fx.Node, int], fx.Node] = {}
 
-    def _added(self, value: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def _added(self, value: Any, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         node = self._graph.call_function(target, args, kwargs)
         node.meta["val"] = value
         return node
 
-    def _view(self, place: _Place) -> fx.Node:
+    def _view(self, place: _VersionedView) -> fx.Node:
         node = self._current
         for view in place.views:
             if (node, id(view)) not in self._views:
@@ -208,7 +212,7 @@ class _Rewriter:
         return node
 
     def _operand(self, node: fx.Node) -> fx.Node:
-        """What a write reads from the input is copied first, since the two may overlap."""
+        """An operand of a write. It is cloned if it is a view of the input, since the two may overlap."""
         if node not in self._history.places:
             return node
         view = self._view(self._history.places[node])
@@ -240,31 +244,29 @@ class _Rewriter:
 
 
 def save_copies_of_views(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
-    """A saved view of an updated input becomes a copy of just that view, so that the input can be written in place."""
+    """Saves a clone in place of a view of an updated input, so that the input can be written in place."""
     if any(packet(node) in NEEDS_STRIDES for node in backward.nodes):
         return
     updated: set[fx.Node] = set()
     for store in forward.find_nodes(op="call_function", target=aten.copy_.default):
-        makers = _makers(store.args[1])
-        if store.args[0] in makers:
-            updated |= {node for node in makers if node is store.args[0] or _is_update(node) or node.target in _VIEW_OF}
-            updated |= set(filter(auto_functionalized.result_of, makers))
+        chain = _update_chain(store.args[1])
+        if store.args[0] in chain:
+            updated |= {node for node in chain if node is store.args[0] or _is_update(node) or node.target in _VIEW_OF}
+            updated |= set(filter(auto_functionalized.result_of, chain))
     output = forward.output_node()
     values = list(output.args[0])
     for position, value in enumerate(values[results:], start=results):
         if is_view(value) and base_of(value) in updated:
-            with forward.inserting_after(value):
-                values[position] = forward.call_function(aten.clone.default, (value,))
-            values[position].meta["val"] = value.meta["val"]
+            values[position] = insert_traced(value.next, value.meta["val"], aten.clone.default, value)
     output.args = (tuple(values),)
 
 
 def reinplace(graph: fx.Graph, may_return: bool) -> None:
-    """With `may_return`, a result may be a view of a written input. One that is saved for a backward pass may not."""
+    """Rewrites the updates. With `may_return`, an output may be a view of a written input; a saved one may not."""
     in_place: list[auto_functionalized.Result] = []
     for store in graph.find_nodes(op="call_function", target=aten.copy_.default):
         dest, final = store.args[:2]
-        if dest.op != "placeholder" or dest not in _makers(final) or dest.meta["val"].layout != torch.strided:
+        if dest.op != "placeholder" or dest not in _update_chain(final) or dest.meta["val"].layout != torch.strided:
             continue
         with contextlib.suppress(_NeedsCopy):
             history = _History(store, may_return)
@@ -274,19 +276,19 @@ def reinplace(graph: fx.Graph, may_return: bool) -> None:
 
 
 def leave_writes_to_pytorch(graph: fx.Graph, support: OperatorSupport) -> None:
-    """Each write that our kernels cannot do in place becomes PyTorch's own op on the view."""
+    """Replaces each write that our kernels cannot do in place with PyTorch's in-place op on the view."""
     for write in graph.find_nodes(op="call_function", target=custom_ops.WRITE):
         old, view, new = write.args
         updates_view = _is_update(new) and new.args[0] is view and len(new.users) == 1
         if updates_view and support.roles[new] is Role.KERNEL and support.lowerings[new].has_large_table:
-            support.reasons[write] = "finding its repeated indices would move more bytes than it writes."
+            support.reasons[write] = "resolving its duplicate indices would move more bytes than it writes."
         elif support.roles[write] is Role.WRITE and not (updates_view and support.roles[new] is Role.FALLBACK):
             continue
         write.replace_all_uses_with(old)
         support.roles[write] = Role.FALLBACK
         if updates_view:
-            twin = getattr(getattr(aten, f"{packet(new).__name__}_"), new.target._overloadname)
-            write.target, write.args, write.kwargs = twin, new.args, new.kwargs
+            in_place_op = getattr(getattr(aten, f"{packet(new).__name__}_"), new.target._overloadname)
+            write.target, write.args, write.kwargs = in_place_op, new.args, new.kwargs
             support.reasons[write] = support.reasons.get(new) or support.reasons[write]
             graph.erase_node(new)
         else:

@@ -1,4 +1,4 @@
-"""Puts our attention in place of the kernel that PyTorch chose for its own, where ours is quicker."""
+"""Replaces the fused kernel that PyTorch chose for `scaled_dot_product_attention` with ours, where ours is faster."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusewright.ir.attention import WIDEST
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.torch import custom_ops
-from fusewright.torch.fx_utils import insert_call, real_users
+from fusewright.torch.fx_utils import insert_call, named_arguments, real_users
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, device_of, metadata_of
 
@@ -24,16 +24,16 @@ _KERNELS = {
     getattr(aten, f"_scaled_dot_product_{name}").default: name
     for name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
-#: With no more queries, every kernel waits for memory, and ours gains nothing.
+#: With at most this many queries, every kernel is bound by memory bandwidth, and ours gains nothing.
 _FEW_QUERIES = 16
-#: With wider heads, a backward pass that is not deterministic saves more than ours can make up.
-_NARROW = 64
+#: With larger heads, PyTorch's nondeterministic backward pass saves more work than our deterministic one can make up.
+_SMALL_HEAD_DIM = 64
 #: What PyTorch adds to the scores that a boolean mask leaves out. The finite one is for cuDNN.
 _FILLS = (-math.inf, -65504.0)
 
 
 class _Call(NamedTuple):
-    factors: list[fx.Node]
+    qkv: list[fx.Node]
     bias: fx.Node | None
     causal: bool
     scale: float | None
@@ -41,29 +41,19 @@ class _Call(NamedTuple):
 
 
 def _call_of(node: fx.Node) -> _Call:
-    parameters = node.target._schema.arguments
-    given = {x.name: x.default_value for x in parameters} | dict(
-        zip((x.name for x in parameters), node.args, strict=False)
-    )
-    given |= node.kwargs
-    bias = given.get("attn_bias", given.get("attn_mask"))
-    return _Call(
-        [given[name] for name in ("query", "key", "value")],
-        bias,
-        given["is_causal"],
-        given["scale"],
-        given["dropout_p"],
-    )
+    given = named_arguments(node)
+    qkv, bias = [given[name] for name in ("query", "key", "value")], given.get("attn_bias", given.get("attn_mask"))
+    return _Call(qkv, bias, given["is_causal"], given["scale"], given["dropout_p"])
 
 
 def _has_aligned_rows(bias: TensorMetadata) -> bool:
-    """Then it comes through shared memory."""
+    """Whether our kernel can load the bias through shared memory."""
     *outer, last = bias.strides
     return last == 1 and all(step * bias.dtype.itemsize % VECTOR_BYTES == 0 for step in (*outer, bias.offset))
 
 
-def _unfilled(call: _Call) -> tuple[fx.Node, float] | None:
-    """The boolean mask of which PyTorch made this bias, if it did, and the fill. With a mask, tiles are skipped."""
+def _boolean_mask(call: _Call) -> tuple[fx.Node, float] | None:
+    """The boolean mask and the fill value from which PyTorch made the bias, if it did. A mask lets us skip tiles."""
     if (bias := call.bias) is None or call.causal:
         return None
     while bias.target is aten.expand.default:
@@ -74,19 +64,19 @@ def _unfilled(call: _Call) -> tuple[fx.Node, float] | None:
     return (bias.args[0], fill) if kept == 0 and fill in _FILLS else None
 
 
-def _is_quicker(kernel: str, call: _Call, q: TensorMetadata, is_trained: bool) -> bool:
-    """docs/performance.md has the measurements."""
+def _is_faster(kernel: str, call: _Call, q: TensorMetadata, is_trained: bool) -> bool:
+    """Whether our kernel beats PyTorch's, by the measurements in docs/performance.md."""
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
     if not device_of(q.device).target.has_async_mma or q.shape[2] <= _FEW_QUERIES:
         return False
-    if call.dropout and is_trained:  # ours draws its numbers three times
+    if call.dropout and is_trained:  # ours generates the dropout mask three times
         return False
-    if call.bias is not None and not _unfilled(call) and not _has_aligned_rows(metadata_of(call.bias.meta["val"])):
+    if call.bias is not None and not _boolean_mask(call) and not _has_aligned_rows(metadata_of(call.bias.meta["val"])):
         return False
     if q.dtype == torch.float32:
-        return q.shape[3] <= _NARROW
-    return kernel != "cudnn_attention" or call.bias is not None or q.shape[3] <= _NARROW or not is_trained
+        return q.shape[3] <= _SMALL_HEAD_DIM
+    return kernel != "cudnn_attention" or call.bias is not None or q.shape[3] <= _SMALL_HEAD_DIM or not is_trained
 
 
 def _items(node: fx.Node) -> dict[int, fx.Node]:
@@ -94,7 +84,7 @@ def _items(node: fx.Node) -> dict[int, fx.Node]:
 
 
 def _backwards(node: fx.Node) -> list[fx.Node] | None:
-    """The nodes that use more than its output; None unless they are all its backward op."""
+    """The users of the op's saved results, or None unless they are all its backward op."""
     name = f"_scaled_dot_product_{_KERNELS[node.target]}_backward"
     users = {user: None for at, item in _items(node).items() if at for user in real_users(item)}
     is_plain = len(_items(node)) == len(node.users) and 0 in _items(node)
@@ -104,26 +94,26 @@ def _backwards(node: fx.Node) -> list[fx.Node] | None:
 def _why_not(
     node: fx.Node, call: _Call, backwards: list[fx.Node] | None, library_calls: bool, eager_random: bool
 ) -> str | None:
-    q, k, v = (metadata_of(x.meta["val"]) for x in call.factors)
+    q, k, v = (metadata_of(x.meta["val"]) for x in call.qkv)
     if backwards is None:
-        return "the graph uses what its kernel keeps for the backward pass."
+        return "the graph reads results that PyTorch's kernel saves for its backward pass."
     if call.dropout and (eager_random or call.dropout >= 1):
         return "it draws PyTorch's own random numbers."
     fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= WIDEST
-    is_aligned_apart = _KERNELS[node.target] == "flash_attention" and call.causal and not _is_square(call)
-    if not fits or is_aligned_apart or q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
+    is_bottom_right_causal = _KERNELS[node.target] == "flash_attention" and call.causal and not _is_square(call)
+    if not fits or is_bottom_right_causal or q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
         return "fusewright's attention does not take these shapes or this dtype."
-    if library_calls and not _is_quicker(_KERNELS[node.target], call, q, bool(backwards)):
-        return "its library call is the quicker for this kind of attention and device."
+    if library_calls and not _is_faster(_KERNELS[node.target], call, q, bool(backwards)):
+        return "its library call is faster for this kind of attention on this device."
     return None
 
 
 def _is_square(call: _Call) -> bool:
-    return bool(call.factors[0].meta["val"].shape[2] == call.factors[1].meta["val"].shape[2])
+    return bool(call.qkv[0].meta["val"].shape[2] == call.qkv[1].meta["val"].shape[2])
 
 
-def _kept(mask: fx.Node, fill: float, before: fx.Node) -> fx.Node:
-    """Where the fill is finite, a query with no keys has them all."""
+def _attention_mask(mask: fx.Node, fill: float, before: fx.Node) -> fx.Node:
+    """The mask for our kernel. With a finite fill value, a fully masked query attends to every key."""
     if fill == -math.inf:
         return mask
     is_empty = insert_call(before, aten.logical_not.default, insert_call(before, aten.any.dim, mask, -1, True))
@@ -135,15 +125,14 @@ def _kept(mask: fx.Node, fill: float, before: fx.Node) -> fx.Node:
 def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[object, fx.Node]) -> None:
     graph, out, seed = node.graph, _items(node)[0], None
     if call.dropout:
-        with out.meta["val"].fake_mode:
-            seed = insert_call(
-                node, aten.randint.default, custom_ops.SEEDS, [], dtype=torch.int64, device=out.meta["val"].device
-            )
+        value = out.meta["val"]
+        with value.fake_mode:
+            seed = insert_call(node, aten.randint.default, custom_ops.SEEDS, [], dtype=torch.int64, device=value.device)
     operands, steps = [call.bias] if call.bias else [], "+" if call.bias else ""
-    if found := _unfilled(call):
-        masks[found] = masks.get(found) or _kept(*found, node)
+    if found := _boolean_mask(call):
+        masks[found] = masks.get(found) or _attention_mask(*found, node)
         operands, steps = [masks[found]], "m"
-    shared = (*call.factors, operands, steps, call.causal, call.scale, seed, call.dropout)
+    shared = (*call.qkv, operands, steps, call.causal, call.scale, seed, call.dropout)
     forward = insert_call(node, custom_ops.ATTENTION, 0.0, *shared)
     saved = [out, *(insert_call(node, operator.getitem, forward, at) for at in (1, 2))]
     for new in (forward, *saved[1:]):
@@ -165,7 +154,7 @@ def _erase(graph: fx.Graph, node: fx.Node) -> None:
 
 
 def choose_attention(graph: fx.Graph, library_calls: bool, eager_random: bool) -> None:
-    """A forward op and its backward op change together, since they share what is saved."""
+    """Replaces each forward op together with its backward op, since they must agree on what is saved."""
     masks: dict[object, fx.Node] = {}
     for node in [node for node in graph.nodes if node.target in _KERNELS]:
         call, backwards = _call_of(node), _backwards(node)

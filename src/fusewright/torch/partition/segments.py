@@ -1,9 +1,11 @@
-"""When each of our nodes runs, between PyTorch's.
+"""Assigns each of our nodes to a segment of the graph. Only nodes of one segment can fuse.
 
-PyTorch's nodes keep their order, so collectives, random numbers and effects do too. So do our products. A gap is the
-time between two of PyTorch's nodes, or from one product to the next, so that repeated layers make the same groups.
-What narrows a product's result runs in its gap. Any other node of ours waits for the gap where it is needed, so that
-it fuses with its users. One that nothing waits for runs as soon as it can, which frees what it reads.
+PyTorch's nodes keep their order, so collectives, random numbers and effects do too. So do our matmuls, convolutions and
+attentions, which are all called matmuls here. A segment ends at each of PyTorch's nodes, and before a matmul, so that
+repeated layers give the same regions.
+
+An epilogue that reduces memory traffic runs in its matmul's segment. Any other node runs in the last segment that it
+can, so that it fuses with its users. A node that only the outputs need runs as early as it can, which frees its inputs.
 """
 
 from __future__ import annotations
@@ -23,14 +25,14 @@ from fusewright.torch.partition.matmul_ops import operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 _OURS = (Role.KERNEL, Role.WRITE)
-#: So many products share a gap if their factors may be computed or copied for them.
-_MOST_PRODUCTS = 4
+#: Up to this many matmuls share a segment, if the planner may fuse or copy their operands.
+_MOST_MATMULS = 4
 
 _Dependencies: TypeAlias = dict[fx.Node, list[fx.Node]]
 
 
 def dependencies(nodes: Sequence[fx.Node], support: OperatorSupport) -> _Dependencies:
-    """A write also comes after every reader of what it overwrites."""
+    """The nodes that each node must follow: its inputs and, for a write, every reader of what it overwrites."""
     needs = {node: list(node.all_input_nodes) for node in nodes}
     for node in nodes:
         if support.roles[node] is Role.WRITE:
@@ -39,21 +41,26 @@ def dependencies(nodes: Sequence[fx.Node], support: OperatorSupport) -> _Depende
 
 
 def fixed_segments(nodes: Sequence[fx.Node], support: OperatorSupport) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
-    """Each product's gap, and the one before each of PyTorch's nodes; and the gaps by which factors must be made."""
-    fixed, made_by, segment, products = {}, dict[fx.Node, int](), 0, list[fx.Node]()
+    """The segment of each matmul and fallback, and for matmuls' operands the segment that must compute them.
+
+    A fallback runs at the end of its segment.
+    """
+    fixed, deadlines, segment, matmuls = {}, dict[fx.Node, int](), 0, list[fx.Node]()
     for node in nodes:
         if support.roles[node] is Role.FALLBACK:
-            fixed[node], segment, products = segment, segment + 1, []
+            fixed[node], segment, matmuls = segment, segment + 1, []
         elif support.roles[node] is Role.KERNEL and uses_template(node):
-            lefts = [support.fusibility.base_of(operands(x)[0]) for x in (*products[-1:], node)]
-            is_twin = len(lefts) == 2 and lefts[0] is lefts[1]
-            if not is_twin and (len(products) >= _MOST_PRODUCTS or matmul_cost.loads_directly(node, support.metadata)):
-                for factor in sources_of(operands(node), support):
-                    made_by.setdefault(factor, segment)
-                segment, products = segment + 1, []
+            lefts = [support.fusibility.base_of(operands(x)[0]) for x in (*matmuls[-1:], node)]
+            shares_left = len(lefts) == 2 and lefts[0] is lefts[1]
+            if not shares_left and (
+                len(matmuls) >= _MOST_MATMULS or matmul_cost.loads_directly(node, support.metadata)
+            ):
+                for operand in sources_of(operands(node), support):
+                    deadlines.setdefault(operand, segment)
+                segment, matmuls = segment + 1, []
             fixed[node] = segment
-            products.append(node)
-    return fixed, made_by
+            matmuls.append(node)
+    return fixed, deadlines
 
 
 def _latest(nodes: Sequence[fx.Node], needs: _Dependencies, limits: Mapping[fx.Node, float]) -> dict[fx.Node, float]:
@@ -67,7 +74,7 @@ def _latest(nodes: Sequence[fx.Node], needs: _Dependencies, limits: Mapping[fx.N
 def _earliest(
     nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, given: Mapping[fx.Node, float]
 ) -> dict[fx.Node, float]:
-    """The first gap that can have each result. Nothing moves across one of PyTorch's writes."""
+    """The first segment in which each result is available. Nothing moves across an in-place op that PyTorch runs."""
     ready: dict[fx.Node, float] = {}
     floor = 0.0
     for node in nodes:
@@ -80,16 +87,16 @@ def _earliest(
 
 
 def _updates_in_place(node: fx.Node) -> bool:
-    """Whether it makes a view's new value from its old one. It then runs with the write, and needs no memory."""
+    """Whether the node makes a view's new value from its old one. It then runs with the write, and needs no buffer."""
     return any(user.target is custom_ops.WRITE and user.args[1:] == (*node.args[:1], node) for user in node.users)
 
 
-def _followers(
+def _epilogues(
     nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, fixed: Mapping[fx.Node, int]
 ) -> dict[fx.Node, float]:
-    """The nodes that run in a product's gap, since fewer bytes then pass through memory."""
+    """The nodes that run in a matmul's segment, because fewer bytes then pass through memory."""
     ready = _earliest(nodes, needs, support, fixed)
-    near: _Dependencies = {node: [] for node in fixed if support.roles[node] is Role.KERNEL}  # each with what it reads
+    near: _Dependencies = {node: [] for node in fixed if support.roles[node] is Role.KERNEL}  # with their sources
     for node in nodes:
         if node not in fixed and support.roles[node] is Role.KERNEL:
             sources = list(dict.fromkeys(sources_of(needs[node], support)))
@@ -102,14 +109,14 @@ def _followers(
         tensors = leaves(support.metadata(node), TensorMetadata)
         return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in tensors)
 
-    def writing(node: fx.Node) -> int:
-        """The bytes that a later reader adds by making it go to memory."""
+    def bytes_written(node: fx.Node) -> int:
+        """The bytes that must be stored only because a reader of the node runs in a later segment."""
         users = (user for alias in aliases(node) for user in alias.users)
         return 0 if node not in near or any(user in fixed or user.op == "output" for user in users) else size(node)
 
     def gains(node: fx.Node) -> bool:
         read = sum(map(size, near[node]))
-        return size(node) <= 2 * read and 2 * writing(node) < read + sum(map(writing, near[node]))
+        return size(node) <= 2 * read and 2 * bytes_written(node) < read + sum(map(bytes_written, near[node]))
 
     return {node: ready[node] for node in near if node not in fixed and gains(node)}
 
@@ -119,10 +126,11 @@ def assign_segments(
     needs: _Dependencies,
     support: OperatorSupport,
     fixed: Mapping[fx.Node, int],
-    made_by: Mapping[fx.Node, int],
+    deadlines: Mapping[fx.Node, int],
 ) -> dict[fx.Node, int]:
+    """The segment of each of our nodes. `fixed` and `deadlines` come from `fixed_segments`."""
     roles = support.roles
-    latest = _latest(nodes, needs, {**made_by, **_followers(nodes, needs, support, fixed), **fixed})
+    latest = _latest(nodes, needs, {**deadlines, **_epilogues(nodes, needs, support, fixed), **fixed})
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
     ceiling = math.inf
@@ -138,7 +146,7 @@ def assign_segments(
 
 
 def sources_of(nodes: Sequence[fx.Node], support: OperatorSupport) -> Iterator[fx.Node]:
-    """The nodes, or what they are views of."""
+    """Yields the nodes, with each view or allocation replaced by its inputs."""
     waiting = list(nodes)
     while waiting:
         node = waiting.pop()

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
 
-from fusewright.torch.fx_utils import packet
+from fusewright.torch.fx_utils import insert_traced, packet
 
 aten = torch.ops.aten
 
@@ -20,10 +20,9 @@ def _formula(expression: Any, symbols: list[Any]) -> Any:
 
 
 class InputSizes:
-    """Writes symbolic integers as formulas of a graph's inputs."""
+    """Expresses symbolic integers as formulas of the sizes of a graph's inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
         self._given: dict[Any, tuple[fx.Node, int | None]] = {}
         for node in graph.find_nodes(op="placeholder"):
             value = node.meta.get("val")
@@ -36,12 +35,12 @@ class InputSizes:
         return isinstance(value, torch.SymInt) and self._given.keys() >= value.node.expr.free_symbols
 
     def formula(self, value: Any, before: fx.Node) -> tuple[Any, tuple[fx.Node, ...]]:
-        """A function, and the nodes that it takes."""
+        """A function that computes the value, and the nodes that it takes as arguments."""
         symbols, args = sorted(value.node.expr.free_symbols, key=str), []
         for source, axis in map(self._given.__getitem__, symbols):
-            with self._graph.inserting_before(before):
-                args.append(source if axis is None else self._graph.call_function(aten.sym_size.int, (source, axis)))
-            args[-1].meta["val"] = source.meta["val"] if axis is None else source.meta["val"].shape[axis]
+            if axis is not None:
+                source = insert_traced(before, source.meta["val"].shape[axis], aten.sym_size.int, source, axis)
+            args.append(source)
         return _formula(value.node.expr, symbols), tuple(args)
 
     def computed(self, value: Any, before: fx.Node) -> Any:
@@ -49,14 +48,11 @@ class InputSizes:
         if isinstance(value, int):
             return value
         function, args = self.formula(value, before)
-        with self._graph.inserting_before(before):
-            node = self._graph.call_function(function, args)
-        node.meta["val"] = value
-        return node
+        return insert_traced(before, value, function, *args)
 
 
 def sizes_from_inputs(graph: fx.Graph) -> None:
-    """Compute lengths from the graph's inputs, since asking a tensor for one would need it in memory."""
+    """Computes lengths from the graph's inputs, since asking an intermediate tensor would force it into memory."""
     sizes = InputSizes(graph)
     for node in graph.nodes:
         is_query = packet(node) in (aten.sym_size, aten.sym_numel) and node.args[0].op != "placeholder"

@@ -1,7 +1,7 @@
-"""One CUDA graph of a program, with the copies into and out of its fixed addresses.
+"""One CUDA graph of a program, with the copies into and out of its static buffers.
 
-Results are copied out, so they last as any tensor does. Only what is saved for a backward pass is lent from the
-graph's memory, and the graph must not be replayed while any of that is in use.
+Outputs are copied out, so they live as long as any other tensor. Tensors saved for a backward pass stay in the graph's
+memory pool, and the graph must not be replayed while any of them is in use.
 """
 
 from __future__ import annotations
@@ -17,35 +17,35 @@ from typing import Any, TypeAlias
 import torch
 
 from fusewright.torch import gc_pause
+from fusewright.torch.runtime.program import Run
 
-Run: TypeAlias = Callable[[list[Any]], Any]
-#: Makes one output from a call's arguments and from the copies of the results' memory.
-_Maker: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
+#: Builds one output from a call's arguments and from the copies of the static outputs.
+_OutputBuilder: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 
 class StreamState:
-    """What the graphs that are replayed on one stream share. They run in turn, so that includes their temporaries."""
+    """What the CUDA graphs of one stream share. They never run at once, so that includes their memory pool."""
 
     def __init__(self, device: int) -> None:
-        self.lock, self.capturing = threading.RLock(), torch.cuda.Stream(device)
-        self.sharing: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.lock, self.capture_stream = threading.RLock(), torch.cuda.Stream(device)
+        self.pool_users: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _memory(x: Any) -> int:
+def _storage_id(x: Any) -> int:
     return int(x.untyped_storage()._cdata)
 
 
 def _spanned(x: Any) -> Any:
-    """The tensor, or if it has gaps or repeats, all the memory that it spans."""
+    """The tensor if it is dense, and otherwise a flat view of all the memory that it spans."""
     span = 1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
     return x if not x.numel() or torch.ops.aten.is_non_overlapping_and_dense(x) else x.as_strided((span,), (1,))
 
 
-def _placed(like: Any, home: Any) -> Callable[[Any], Any]:
-    """Gives what lies in a tensor's memory as `like` lies in that of `home`."""
+def _same_view(like: Any, base: Any) -> Callable[[Any], Any]:
+    """Returns a function that takes the view of a tensor that `like` is of `base`."""
     dtype, shape, strides = like.dtype, like.shape, like.stride()
-    distance = like.storage_offset() * like.itemsize - home.storage_offset() * home.itemsize
-    if (dtype, shape, strides, distance) == (home.dtype, home.shape, home.stride(), 0):
+    distance = like.storage_offset() * like.itemsize - base.storage_offset() * base.itemsize
+    if (dtype, shape, strides, distance) == (base.dtype, base.shape, base.stride(), 0):
         return lambda x: x
 
     def view(x: Any) -> Any:
@@ -58,7 +58,7 @@ def _placed(like: Any, home: Any) -> Callable[[Any], Any]:
 
 
 def _by_dtype(tensors: Sequence[Any]) -> list[list[int]]:
-    """Each list of positions can be copied in one launch."""
+    """Groups the tensors' positions by dtype, since one launch can copy each group."""
     found = collections.defaultdict(list)
     for position, x in enumerate(tensors):
         found[x.dtype].append(position)
@@ -81,88 +81,89 @@ def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
     finally:
         try:
             graph.capture_end()
-        except RuntimeError:  # PyTorch's allocator and generator are left thinking that it goes on
+        except RuntimeError:  # PyTorch's allocator and generator stay in capture mode, until another capture ends
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            harmless = torch.cuda.CUDAGraph()
-            harmless.capture_begin(capture_error_mode="thread_local")
+            dummy = torch.cuda.CUDAGraph()
+            dummy.capture_begin(capture_error_mode="thread_local")
             torch.zeros(1, device="cuda")
-            harmless.capture_end()
+            dummy.capture_end()
             raise
     return graph, outputs
 
 
 class CudaGraph:
-    """It holds none of the caller's tensors. All arguments but the `moving` ones must keep their addresses.
+    """Captures `run`. It keeps none of the caller's tensors, but those not `copied_in` must keep their addresses.
 
-    The outputs after the first `results` are saved for a backward pass.
+    The outputs after the first `num_outputs` are saved for a backward pass.
     """
 
     def __init__(
-        self, run: Run, args: Sequence[Any], moving: Collection[int], results: int | None, stream: StreamState
+        self, run: Run, args: Sequence[Any], copied_in: Collection[int], num_outputs: int | None, stream: StreamState
     ) -> None:
-        fixed = list(args)
-        for at in moving:
-            fixed[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
-        self._moving = [(at, _spanned(args[at]) is args[at]) for at in moving]
-        self._entries = [_spanned(fixed[at]) for at in moving]
-        # Another graph's temporaries would overwrite what this one lends.
-        neighbour = next(iter(stream.sharing), None) if results is None else None
+        static_args = list(args)
+        for at in copied_in:
+            static_args[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
+        self._copied_in = [(at, _spanned(args[at]) is args[at]) for at in copied_in]
+        self._static_inputs = [_spanned(static_args[at]) for at in copied_in]
+        # A forward graph gets its own pool, since another graph's temporaries would overwrite its saved tensors.
+        neighbour = next(iter(stream.pool_users), None) if num_outputs is None else None
         pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(stream.capturing), gc_pause.paused():  # freeing another graph would end the capture
-            self._graph, outputs = _captured(functools.partial(run, list(fixed)), pool)
-        if results is None:
-            stream.sharing.add(self._graph)
-        self._exits: list[Any] = []
-        self._lent: dict[int, Any] = {}
-        inputs = {_memory(x): at for at, x in enumerate(fixed) if torch.is_tensor(x)}
-        exits: dict[int, int] = {}
-        self._makers = [
-            self._maker(x, results is not None and at >= results, fixed, moving, inputs, exits)
+        with torch.cuda.stream(stream.capture_stream), gc_pause.paused():  # freeing a graph aborts a capture
+            self._graph, outputs = _captured(functools.partial(run, list(static_args)), pool)
+        if num_outputs is None:
+            stream.pool_users.add(self._graph)
+        self._static_outputs: list[Any] = []
+        self._saved_storages: dict[int, Any] = {}
+        inputs = {_storage_id(x): at for at, x in enumerate(static_args) if torch.is_tensor(x)}
+        copied_out: dict[int, int] = {}
+        first_saved = len(outputs) if num_outputs is None else num_outputs
+        self._output_builders = [
+            self._output_builder(x, at >= first_saved, static_args, copied_in, inputs, copied_out)
             for at, x in enumerate(outputs)
         ]
-        self._batches = _by_dtype(self._entries), _by_dtype(self._exits)
-        del outputs, fixed
-        self._idle = self._uses()
+        self._batches = _by_dtype(self._static_inputs), _by_dtype(self._static_outputs)
+        del outputs, static_args
+        self._idle_uses = self._uses()
 
-    def _maker(
+    def _output_builder(
         self,
         x: Any,
         is_saved: bool,
-        fixed: Sequence[Any],
-        moving: Collection[int],
+        static_args: Sequence[Any],
+        copied_in: Collection[int],
         inputs: dict[int, int],
-        exits: dict[int, int],
-    ) -> _Maker:
+        copied_out: dict[int, int],
+    ) -> _OutputBuilder:
         if not torch.is_tensor(x):
             return lambda *_: x
-        memory = _memory(x)
-        source = next((at for at, given in enumerate(fixed) if given is x), inputs.get(memory))
-        if source is not None and not (is_saved and source in moving):
-            view = _placed(x, fixed[source])
+        storage_id = _storage_id(x)
+        source = next((at for at, given in enumerate(static_args) if given is x), inputs.get(storage_id))
+        if source is not None and not (is_saved and source in copied_in):
+            view = _same_view(x, static_args[source])
             return lambda args, _: view(args[source])
         if is_saved:
-            self._lent[memory] = x.untyped_storage()
+            self._saved_storages[storage_id] = x.untyped_storage()
             return lambda *_: x.detach()
-        if memory not in exits:
-            exits[memory], storage = len(self._exits), x.untyped_storage()
+        if storage_id not in copied_out:
+            copied_out[storage_id], storage = len(self._static_outputs), x.untyped_storage()
             is_whole = _spanned(x) is x and x.nbytes == storage.nbytes()
-            self._exits.append(x if is_whole else x.new_empty(0, dtype=torch.uint8).set_(storage))
-        position = exits[memory]
-        view = _placed(x, self._exits[position])
+            self._static_outputs.append(x if is_whole else x.new_empty(0, dtype=torch.uint8).set_(storage))
+        position = copied_out[storage_id]
+        view = _same_view(x, self._static_outputs[position])
         return lambda _, copies: view(copies[position])
 
     def _uses(self) -> int:
-        return sum(map(torch._C._storage_Use_Count, self._lent))
+        return sum(map(torch._C._storage_Use_Count, self._saved_storages))
 
     @property
     def is_free(self) -> bool:
-        return self._uses() == self._idle
+        return self._uses() == self._idle_uses
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
-        given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._moving]
-        _copy(self._entries, given, self._batches[0])
+        given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]
+        _copy(self._static_inputs, given, self._batches[0])
         self._graph.replay()
-        copies = list(map(torch.empty_like, self._exits))
-        _copy(copies, self._exits, self._batches[1])
-        return [make(args, copies) for make in self._makers]
+        copies = list(map(torch.empty_like, self._static_outputs))
+        _copy(copies, self._static_outputs, self._batches[1])
+        return [build(args, copies) for build in self._output_builders]

@@ -1,4 +1,4 @@
-"""`mode="reduce-overhead"`: which calls of a program are recorded as CUDA graphs, and which graph a call replays."""
+"""`mode="reduce-overhead"`: decides when a program is captured as a CUDA graph, and which graph a call replays."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from fusewright.torch.aliasing import is_written
 from fusewright.torch.metadata import SYMBOLIC, leaves
 from fusewright.torch.report import FATAL_ERRORS, first_line, log
 from fusewright.torch.runtime import region
-from fusewright.torch.runtime.cuda_graph import CudaGraph, Run, StreamState
+from fusewright.torch.runtime.cuda_graph import CudaGraph, StreamState
+from fusewright.torch.runtime.program import Run
 
-#: A program remembers so many sets of sizes, and for each of those, so many sets of addresses.
-_MOST_SIZES, _MOST_PLACES = 64, 256
-#: So many forward passes on the same addresses can wait for their backward passes. Any more run as usual.
+#: The sets of sizes that a program caches, and the sets of addresses for each of those.
+_MOST_SIZES, _MOST_ADDRESSES = 64, 256
+#: This many replays on the same addresses can wait for their backward passes. Further calls run without a CUDA graph.
 _MOST_WAITING = 2
-#: A stream that is forgotten gets a new lane, and so new recordings.
+#: A stream that is evicted from this cache captures its graphs again.
 _MOST_STREAMS = 256
 _NEED_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
@@ -38,7 +39,7 @@ def why_not_capturable(graph: fx.Graph) -> str | None:
             return f"{node.target} needs the host, as for a size that depends on values."
         if "c10d" in getattr(node.target, "namespace", ""):
             return f"{node.target} is a collective."
-        # An attention's seed is traced as one number on the CPU, but is on the GPU when it is recorded.
+        # An attention's seed is traced as one number on the CPU, but is on the GPU during a capture.
         if tensors and (tensors[0].ndim or isinstance(node.target, torch._ops.OpOverload)):
             devices.add(tensors[0].device)
     return None if len(devices) == 1 and devices.pop().type == "cuda" else "its tensors are not all on one GPU."
@@ -49,40 +50,40 @@ def _stream_state(device: int, _stream: int) -> StreamState:
     return StreamState(device)
 
 
-def _stays(x: Any) -> bool:
-    """A parameter, or a tensor given to `torch._dynamo.mark_static_address`."""
+def _has_static_address(x: Any) -> bool:
+    """Whether it is a parameter, or a tensor given to `torch._dynamo.mark_static_address`."""
     return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
 
 
 class _ShapeEntry:
-    """The calls with one set of numbers and layouts. An input that is seen to move is copied from then on."""
+    """The CUDA graphs for one set of numbers and layouts. An input whose address changes is copied in from then on."""
 
     def __init__(self, tensors: Sequence[Any], pinned: Collection[int], context: tuple[Any, ...]) -> None:
         guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self.fits, self.context = guards.check, context
         self.is_capturable = all(x.is_cuda for x in tensors)
-        self.moving: list[int] = []
-        self._loose = [at for at, x in enumerate(tensors) if at not in pinned and not _stays(x)]
+        self.copied_in: list[int] = []
+        self._movable = [at for at, x in enumerate(tensors) if at not in pinned and not _has_static_address(x)]
         self._last: list[int] | None = None
-        self._places = BoundedCache[tuple[int, ...], list[CudaGraph]](_MOST_PLACES)
+        self._by_address = BoundedCache[tuple[int, ...], list[CudaGraph]](_MOST_ADDRESSES)
 
-    def recordings(self, tensors: Sequence[Any]) -> list[CudaGraph] | None:
-        """Those for a call's addresses; None the first time that they are seen."""
+    def graphs(self, tensors: Sequence[Any]) -> list[CudaGraph] | None:
+        """The CUDA graphs for a call's addresses, or None the first time that those are seen."""
         addresses = list(map(torch.Tensor.data_ptr, tensors))
-        for at in self.moving:
+        for at in self.copied_in:
             addresses[at] = 0
         last = self._last or addresses
-        if addresses != last and (moved := [at for at in self._loose if addresses[at] != last[at]]):
-            self.moving += moved
-            seen = [_without(key, moved) for key in self._places]
-            self._places.clear()
+        if addresses != last and (moved := [at for at in self._movable if addresses[at] != last[at]]):
+            self.copied_in += moved
+            seen = [_without(key, moved) for key in self._by_address]
+            self._by_address.clear()
             for key in seen:
-                self._places.store(key, [])
+                self._by_address.store(key, [])
             addresses = list(_without(addresses, moved))
         self._last, key = addresses, tuple(addresses)
-        if key in self._places:
-            return self._places[key]
-        self._places.store(key, [])
+        if key in self._by_address:
+            return self._by_address[key]
+        self._by_address.store(key, [])
         return None
 
 
@@ -91,10 +92,10 @@ def _without(addresses: Sequence[int], moved: Collection[int]) -> tuple[int, ...
 
 
 class CudaGraphCache:
-    """Runs a program as usual until a call's sizes and addresses repeat. `results` is as for a `Recording`."""
+    """Runs a program directly until a call's sizes and addresses repeat. `num_outputs` is as for a `CudaGraph`."""
 
-    def __init__(self, graph: fx.Graph, run: Run, results: int | None, is_backward: bool) -> None:
-        self._run, self._results = run, results
+    def __init__(self, graph: fx.Graph, run: Run, num_outputs: int | None, is_backward: bool) -> None:
+        self._run, self._num_outputs = run, num_outputs
         inputs = graph.find_nodes(op="placeholder")
         self._tensors = [at for at, node in enumerate(inputs) if torch.is_tensor(node.meta.get("val"))]
         self._numbers = [at for at in range(len(inputs)) if at not in self._tensors]
@@ -104,33 +105,34 @@ class CudaGraphCache:
         def is_pinned(node: fx.Node) -> bool:
             return is_written(node) or (is_backward and not node.name.startswith("tangents"))
 
-        #: These are never copied. Other addresses for them get a graph of their own.
+        #: These inputs are never copied in. Other addresses for them get another CUDA graph.
         self._pinned = {at for at, place in enumerate(self._tensors) if is_pinned(inputs[place])}
-        self._known: collections.deque[_ShapeEntry] = collections.deque(maxlen=_MOST_SIZES)
+        self._entries: collections.deque[_ShapeEntry] = collections.deque(maxlen=_MOST_SIZES)
 
     def __call__(self, args: list[Any]) -> Any:
         if not region.observers and not torch._C._cuda_isCurrentStreamCapturing():
             stream = _stream_state(self._device, torch._C._cuda_getCurrentRawStream(self._device))
             with stream.lock:
-                if recording := self._recording(args, stream):
-                    return recording.replay(args)
+                if cuda_graph := self._graph_for(args, stream):
+                    return cuda_graph.replay(args)
         return self._run(args)
 
-    def _recording(self, args: list[Any], stream: StreamState) -> CudaGraph | None:
+    def _graph_for(self, args: list[Any], stream: StreamState) -> CudaGraph | None:
         tensors, context = [args[at] for at in self._tensors], (stream, *(repr(args[at]) for at in self._numbers))
-        sizes = next((x for x in tuple(self._known) if x.context == context and x.fits(*tensors)), None)
-        if sizes is None:
-            self._known.appendleft(sizes := _ShapeEntry(tensors, self._pinned, context))
-        if not sizes.is_capturable or (recordings := sizes.recordings(tensors)) is None:
+        entry = next((x for x in tuple(self._entries) if x.context == context and x.fits(*tensors)), None)
+        if entry is None:
+            self._entries.appendleft(entry := _ShapeEntry(tensors, self._pinned, context))
+        if not entry.is_capturable or (graphs := entry.graphs(tensors)) is None:
             return None
-        found = next((recording for recording in recordings if recording.is_free), None)
-        if found is None and len(recordings) < _MOST_WAITING:
+        found = next((cuda_graph for cuda_graph in graphs if cuda_graph.is_free), None)
+        if found is None and len(graphs) < _MOST_WAITING:
             try:
-                found = CudaGraph(self._run, args, [self._tensors[at] for at in sizes.moving], self._results, stream)
-                recordings.append(found)
+                copied_in = [self._tensors[at] for at in entry.copied_in]
+                found = CudaGraph(self._run, args, copied_in, self._num_outputs, stream)
+                graphs.append(found)
             except FATAL_ERRORS:
                 raise
-            except Exception as error:  # nothing ran, and if the call itself is at fault, it fails again
-                sizes.is_capturable = False
-                log.warning("a graph runs without CUDA graphs, since recording it failed: %s", first_line(error))
+            except Exception as error:  # no kernel ran; if the call itself is at fault, it fails again
+                entry.is_capturable = False
+                log.warning("a graph runs without CUDA graphs, since capturing it failed: %s", first_line(error))
         return found

@@ -17,16 +17,16 @@ from fusewright.torch.report import FATAL_ERRORS, Fallback, first_line, log
 from fusewright.torch.runtime.region import Region, observers
 
 
-class _Enough(Exception):
+class _StopBackward(Exception):
     """Ends a backward pass before its gradients reach any of the user's tensors or hooks."""
 
 
 def _stop(*_: Any) -> None:
-    raise _Enough
+    raise _StopBackward
 
 
 def _backward_node(output: Any, earlier: Collection[Any]) -> Any:
-    """Autograd's node for the compiled graph that made an output, or what it is a view of."""
+    """Autograd's node for the compiled graph that made the output or its base."""
     node = output.grad_fn
     while node is not None and node not in earlier:
         if node.name() == "CompiledFunctionBackward":
@@ -36,23 +36,23 @@ def _backward_node(output: Any, earlier: Collection[Any]) -> Any:
 
 
 def _run_backward(results: Any, earlier: Collection[Any]) -> None:
-    """The graph is retained, for a backward pass of the user's own."""
+    """Runs the compiled graph's backward node alone. It retains the graph for the user's own backward pass."""
     nodes = {x: node for x in leaves(results, torch.Tensor) if (node := _backward_node(x, earlier))}
     if not nodes:
         return
     node = next(iter(nodes.values()))
     edges = [GradientEdge(*edge) for edge in node.next_functions if edge[0] is not None]
     try:
-        with node.register_hook(_stop), contextlib.suppress(_Enough):
+        with node.register_hook(_stop), contextlib.suppress(_StopBackward):
             torch.autograd.grad(list(nodes), edges, list(map(torch.ones_like, nodes)), retain_graph=True)
     except FATAL_ERRORS:
         raise
-    except RuntimeError as error:  # the user asked for no backward pass, and it need not be able to run
+    except RuntimeError as error:  # the user did not ask for a backward pass, so it need not work
         log.warning("a backward pass could not be timed: %s", first_line(error))
 
 
 class TimedGraph:
-    """One of Dynamo's graphs, whose passes are at `positions` in `graphs`. Timed plans take the place of theirs."""
+    """One of Dynamo's graphs, whose passes are at `positions` in `graphs`. Their plans are replaced with timed ones."""
 
     def __init__(
         self,
@@ -85,20 +85,16 @@ class TimedGraph:
         finally:
             observers.remove(observe)
         parts = self._graphs[self._untimed[kind]][1]
-        if len(found) == sum(isinstance(part, Plan) for part in parts):  # a rehearsed graph's first call is eager's
+        if len(found) == sum(isinstance(part, Plan) for part in parts):  # an unvalidated graph first runs in eager
             timed = iter(found)
             parts = [(next(timed) or part) if isinstance(part, Plan) else part for part in parts]
             self._graphs[self._untimed.pop(kind)] = kind, parts
 
     def _measured(self, region: Region, args: tuple[Any, ...]) -> Plan | None:
-        """Layers that are alike are timed once. None if the region refuses the call, and so leaves it to eager."""
+        """The timed plan, which identical layers share. None if the region refuses the call and falls back to eager."""
         try:
             binding, tensor_views, numbers = region._locate(args, {})
-            key = (
-                region,
-                *(tensor_view[0] for tensor_view in tensor_views),
-                *(number for number in numbers if isinstance(number, int)),
-            )
+            key = region, *(view[0] for view in tensor_views), *(n for n in numbers if isinstance(n, int))
             if key not in self._known:
                 self._known[key] = measure(binding, tensor_views, numbers)
         except FATAL_ERRORS:

@@ -1,10 +1,10 @@
-"""An ATen graph as straight-line Python that calls our regions and PyTorch's ops."""
+"""Compiles an ATen graph to straight-line Python that calls our regions and PyTorch's ops."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
@@ -18,15 +18,17 @@ from fusewright.torch.aliasing import aliases, is_written
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
 from fusewright.torch.partition import passes
 from fusewright.torch.partition.cast_batching import batch_casts
-from fusewright.torch.partition.grouping import has_no_tensor_inputs, place
+from fusewright.torch.partition.grouping import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
 from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log
-from fusewright.torch.runtime.region import Parameter, Ref, Region, RegionSpec, Step
-from fusewright.torch.runtime.view_chains import shortened
+from fusewright.torch.runtime.region import OpCall, Parameter, Ref, Region, RegionSpec
+from fusewright.torch.runtime.view_chains import collapse_views
 
 aten = torch.ops.aten
+#: Runs a compiled graph on a list of its inputs.
+Run: TypeAlias = Callable[[list[Any]], Any]
 
 
 class _Line(NamedTuple):
@@ -36,7 +38,7 @@ class _Line(NamedTuple):
 
 
 class _Subgraph(NamedTuple):
-    """A group of nodes with the views that it fuses, and what it takes from outside."""
+    """A group of nodes with the views that it inlines, and the values that it takes from outside."""
 
     steps: list[fx.Node]
     writes: list[fx.Node]
@@ -66,11 +68,11 @@ def _name(target: Any) -> str:
 
 
 class Program:
-    """Call `run` with a list of the graph's inputs, which it empties, so that each is freed at its last use.
+    """A compiled graph. `run` takes a list of the inputs and empties it, so that each is freed at its last use.
 
-    The module has the graph's constants. With `is_inference`, no result is kept for a backward pass, so a written input
-    can stand for its new value. `dtypes` are those that some inputs really have, by name, as the forward program's own
-    `dtypes` gives them.
+    The module has the graph's constants. With `is_inference`, nothing is saved for a backward pass, so a written input
+    can stand for its new value. `dtypes` has the real dtypes of a backward graph's saved inputs, by name; they come
+    from the `dtypes` attribute of the forward program.
     """
 
     def __init__(
@@ -90,19 +92,19 @@ class Program:
         passes.drop_unused(graph, support)
         if library_calls:
             batch_casts(graph, support)
-        writer = _Writer(module, graph, support, is_inference, settings)
+        writer = _HostCodeWriter(module, graph, support, is_inference, settings)
         results = (node for node in graph.output_node().all_input_nodes if node in support.validated)
         self.dtypes = {node.name: support.metadata(node).dtype for node in results}
-        #: In running order.
+        #: The plans and the fallbacks, in running order.
         self.parts: list[Plan | Fallback] = writer.parts
         source, scope = writer.source(), writer.scope
         log.debug("host code:\n%s", source)
         exec(compile(source, "<fusewright graph>", "exec"), scope)
-        self.run: Callable[[list[Any]], Any] = scope["run"]
+        self.run: Run = scope["run"]
 
 
-class _Writer:
-    """Constants reach the code through its scope, so no text of the user's does."""
+class _HostCodeWriter:
+    """Writes the program's source. Constants reach it through its scope, so that it contains no text of the user's."""
 
     def __init__(
         self, module: fx.GraphModule, graph: fx.Graph, support: OperatorSupport, is_inference: bool, settings: Settings
@@ -110,12 +112,12 @@ class _Writer:
         self._module, self._support, self._is_inference, self._settings = module, support, is_inference, settings
         self.scope: dict[str, Any] = {}
         self.parts: list[Plan | Fallback] = []
-        self._begun: set[Plan] = set()
+        self._building: set[Plan] = set()
         self._lines: list[_Line] = []
         self._names: dict[fx.Node, str] = {}
         given = [self._bind(node) for node in graph.find_nodes(op="placeholder")]
         self._lines.append(_Line(f"[{', '.join(given)}] = args; args.clear()", (), given))
-        steps = [step if isinstance(step, fx.Node) else _subgraph(step, support) for step in place(graph, support)]
+        steps = [x if isinstance(x, fx.Node) else _subgraph(x, support) for x in group_nodes(graph, support)]
         output = graph.output_node()
         self._stored = self._in_memory(
             [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
@@ -129,7 +131,7 @@ class _Writer:
         self._lines.append(_Line(f"return {self._text(output.args[0], reads)}", reads, ()))
 
     def _in_memory(self, wanted: list[fx.Node]) -> set[fx.Node]:
-        """The nodes, and what the host makes them from."""
+        """The nodes that must exist as tensors: those `wanted`, and those from which the host makes them."""
         found = set(wanted)
         while wanted:
             node = wanted.pop()
@@ -163,10 +165,10 @@ class _Writer:
 
     def _call(self, node: fx.Node) -> None:
         reads: list[str] = []
-        if short := shortened(node, self._support):
-            function, args = short[1], [self._text(short[0], reads)]
+        if collapsed := collapse_views(node, self._support):
+            function, args = collapsed[1], [self._text(collapsed[0], reads)]
         else:
-            function = custom_ops.quickest(node.target)
+            function = custom_ops.fastest_callable(node.target)
             if custom_ops.runnable(node.target) is not node.target and is_written(node):
                 function = node.target  # a reshape might copy, and the write would be lost
             args = [self._text(arg, reads) for arg in node.args]
@@ -188,27 +190,26 @@ class _Writer:
 
     def _region(self, subgraph: _Subgraph) -> None:
         support = self._support
-        homes = {}  # of the new values that their users can find in the input that they are written to
-        for dest, value in (write.args[:2] for write in subgraph.writes):
+        copies = dict(write.args[:2] for write in subgraph.writes)  # each written input, with its new value
+        # The values whose users can read the input that they are written to, each with that input.
+        aliased = {write: write.args[0] for write in subgraph.writes}
+        for dest, value in copies.items():
             is_returned = any(user.op == "output" for alias in aliases(value) for user in alias.users)
-            if (
-                value in subgraph.steps
-                and support.roles[value] is Role.KERNEL
-                and (self._is_inference or not is_returned)
-            ):
-                homes[value] = dest
+            is_computed_here = value in subgraph.steps and support.roles[value] is Role.KERNEL
+            if is_computed_here and (self._is_inference or not is_returned):
+                aliased[value] = dest
         made = (node for node in subgraph.steps if support.roles[node] is Role.KERNEL and node not in self._names)
-        outputs = [node for node in made if node in self._stored and node not in homes]
-        checks = any(support.lowerings[node].checks for node in subgraph.steps if node in support.lowerings)
-        inputs_under: dict[fx.Node, fx.Node] = {}  # for each write into a view
+        outputs = [node for node in made if node in self._stored and node not in aliased]
+        has_checks = any(support.lowerings[node].has_checks for node in subgraph.steps if node in support.lowerings)
+        inputs_under: dict[fx.Node, fx.Node] = {}  # the input that each write into a view changes
         for node in (node for node in subgraph.steps if node.target is custom_ops.WRITE):
             inputs_under[node] = inputs_under.get(node.args[0], node.args[0])
-        news = {dest: node for node, dest in inputs_under.items()} | dict(write.args[:2] for write in subgraph.writes)
-        if not (outputs or news or checks):
+        new_values = {dest: node for node, dest in inputs_under.items()} | copies
+        if not (outputs or new_values or has_checks):
             return
         refs = {node: Ref(position) for position, node in enumerate((*subgraph.inputs, *subgraph.steps))}
         steps = [
-            Step(node.target, support.lowerings[node].op if node in support.lowerings else None, *arguments)
+            OpCall(node.target, support.lowerings[node].op if node in support.lowerings else None, *arguments)
             for node in subgraph.steps
             for arguments in [mapped(refs.__getitem__, (node.args, node.kwargs), fx.Node)]
         ]
@@ -218,27 +219,22 @@ class _Writer:
             parameters,
             steps,
             [(refs[node], support.metadata(node).order) for node in outputs],
-            [(refs[dest], refs[new]) for dest, new in news.items()],
+            [(refs[dest], refs[new]) for dest, new in new_values.items()],
             self._settings,
         )
         reads: list[str] = []
-        args = [
-            self._text(x, reads) + ".item()" * p.from_host for x, p in zip(subgraph.inputs, parameters, strict=True)
-        ]
+        pairs = zip(subgraph.inputs, parameters, strict=True)
+        args = [self._text(x, reads) + (".item()" if p.from_host else "") for x, p in pairs]
         count = sum(bool(p.dtype) and not p.from_host for p in parameters)
         tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
         call = f"{self._constant(self._planned(Region.of(spec), subgraph))}(({tensors}), ({numbers}))"
         sets = list(map(self._bind, outputs))
         self._lines.append(_Line(f"[{', '.join(sets)}] = {call}[:{len(sets)}]", reads, sets))
-        for node, dest in (
-            *homes.items(),
-            *inputs_under.items(),
-            *((write, write.args[0]) for write in subgraph.writes),
-        ):
+        for node, dest in (inputs_under | aliased).items():
             self._names[node] = self._names[dest]
 
     def _planned(self, region: Region, subgraph: _Subgraph) -> Callable[..., Any]:
-        """Plans for the first call, and starts to compile. That call waits for kernels as it reaches them."""
+        """Plans the region for the first call, and starts to build its kernels in the background."""
         examples = [self._support.metadata(node) for node in subgraph.inputs]
         for position, (metadata, parameter) in enumerate(zip(examples, region.spec.parameters, strict=True)):
             if parameter.from_host:
@@ -246,7 +242,7 @@ class _Writer:
             elif parameter.dtype is not None:
                 examples[position] = StandIn(position, *metadata)
         try:
-            plan = region.plan(*examples, *region.marker)
+            plan = region.plan(*examples, *region.dummy_args)
         except FATAL_ERRORS:
             raise
         except FusewrightError as refusal:
@@ -255,12 +251,12 @@ class _Writer:
             return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
         self.parts.append(plan)
         device = device_of(subgraph.device)
-        if plan not in self._begun and (device.gpu is not None or device.backend.has_compiler()):
-            self._begun.add(plan)
+        if plan not in self._building and (device.gpu is not None or device.backend.has_compiler()):
+            self._building.add(plan)
             for kernel in plan.kernels:
                 log.debug("kernel %s:\n%s", kernel.name, kernel.source)
             plan._begin(device)
-        return region.site()
+        return region.call_site()
 
     def source(self) -> str:
         last = {name: line for line in self._lines for name in (*line.sets, *line.reads)}

@@ -1,4 +1,4 @@
-"""Some of a graph's nodes as one compiled function. Regions that are alike, as a model's layers are, share it."""
+"""A region is a group of a graph's nodes as one compiled function. Identical regions, as of layers, share it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from fusewright.torch.metadata import leaves, mapped
 from fusewright.torch.report import FATAL_ERRORS, log
 
 _MOST_FAST_PATHS = 4
-#: Each is told of a region's arguments before it runs. It is no ContextVar, since a GPU's backward pass has a thread.
+#: Callbacks that get a region's arguments before it runs. A ContextVar would miss autograd's GPU threads.
 observers: list[Callable[[Region, tuple[Any, ...]], None]] = []
 
 
@@ -44,14 +44,14 @@ class Ref:
 
 
 class Parameter(NamedTuple):
-    """A tensor, whose lengths are None where they vary, or with no dtype a Python number."""
+    """A region's tensor input, whose lengths are None where they are dynamic. With no dtype, it is a Python number."""
 
     dtype: Any = None
     lengths: tuple[int | None, ...] = ()
     from_host: bool = False  # a 0-d tensor on the CPU, which reaches a GPU's kernel as a number
 
 
-class Step(NamedTuple):
+class OpCall(NamedTuple):
     target: Any
     op: Op | None  # None for an item of another step's results, and for a write into a view
     args: Any
@@ -59,27 +59,28 @@ class Step(NamedTuple):
 
 
 class RegionSpec(NamedTuple):
+    """Everything that defines a region. Its repr is the key by which identical regions are shared."""
+
     device: Any
     parameters: Sequence[Parameter]
-    steps: Sequence[Step]
+    steps: Sequence[OpCall]
     outputs: Sequence[tuple[Ref, tuple[int, ...]]]  # each with the order of its axes in memory
     writes: Sequence[tuple[Ref, Ref]]  # a parameter, and its new value
     settings: Settings
 
 
 def _skipped_checks(values: Sequence[Node], results: Sequence[Node]) -> list[Node]:
-    """The checks of which the results may not need every element. Eager would fail on the others too."""
+    """The checks that the results may need only in part, or not at all. Eager would fail on any of their elements."""
     whole = set(results)
     for node in reversed(toposort(results)):
         if node in whole and not isinstance(node, Slice) and 0 not in node.shape:
-            whole.update(
-                node.args[1:] if isinstance(node, Gather) else node.args[:1] if isinstance(node, Pad) else node.args
-            )
+            first, rest = node.args[:1], node.args[1:]
+            whole.update(rest if isinstance(node, Gather) else first if isinstance(node, Pad) else node.args)
     return [node for node in toposort(values) if isinstance(node, Check) and node not in whole and 0 not in node.shape]
 
 
 class _Body:
-    """What is traced. It is no method, in which `fw.jit` would search the object for arrays."""
+    """The function that is traced. It is not a method of Region, since `fw.jit` would search `self` for arrays."""
 
     def __init__(self, spec: RegionSpec) -> None:
         self.spec = spec
@@ -103,14 +104,13 @@ class _Body:
         if parameter.from_host:
             return casts.convert(value, dt.as_dtype(parameter.dtype))
         lengths = zip(value.extents, parameter.lengths, strict=False)
-        if (value.dtype, value.ndim) != (parameter.dtype, len(parameter.lengths)) or not all(
-            fixed is None or guards().equal(own, fixed) for own, fixed in lengths
-        ):
+        is_alike = (value.dtype, value.ndim) == (parameter.dtype, len(parameter.lengths))
+        if not is_alike or not all(fixed is None or guards().equal(own, fixed) for own, fixed in lengths):
             raise Unsupported(f"it was traced for {parameter.dtype}{list(parameter.lengths)}, but got {value}.")
         return value.copy()
 
     @staticmethod
-    def _lowered(step: Step, args: Any, kwargs: Any) -> Any:
+    def _lowered(step: OpCall, args: Any, kwargs: Any) -> Any:
         op = step.op
         if step.target is custom_ops.WRITE:
             return current().labelled("copy", lambda: write(*args))
@@ -123,7 +123,7 @@ class _Body:
 
 
 class Region(Function):
-    """`run` takes the parameters, and gives at least the outputs."""
+    """The compiled function. `run` takes the parameters, and returns the outputs followed by any checks' results."""
 
     _defers = False
     _alive: ClassVar[weakref.WeakValueDictionary[str, Region]] = weakref.WeakValueDictionary()
@@ -133,9 +133,9 @@ class Region(Function):
         self.spec, self._has_warned = spec, False
         self._fast_paths: collections.deque[FastPath] = collections.deque(maxlen=_MOST_FAST_PATHS)
         self._loosens = not (spec.settings.tune or spec.settings.batch_invariant)
-        # A call's device and kind of array are those of its arguments, so there must be one.
+        # A call takes its device and its framework from its tensors, so a region without any gets a dummy.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in spec.parameters)
-        self.marker = () if has_tensor else (torch.empty(1, device=spec.device),)
+        self.dummy_args = () if has_tensor else (torch.empty(1, device=spec.device),)
 
     @classmethod
     def of(cls, spec: RegionSpec) -> Region:
@@ -153,11 +153,11 @@ class Region(Function):
         return super()._trace(args, kwargs, tensor_views, aliases).laid_out(order for _, order in self.spec.outputs)
 
     def run(self, *args: Any) -> Sequence[Any]:
-        """Whatever our kernels refuse, such as an index out of range, eager gets to judge."""
+        """Runs the kernels. If they refuse the call, as for a bad index, eager runs it or raises its own error."""
         for observe in observers:
-            observe(self, args + self.marker)
+            observe(self, args + self.dummy_args)
         try:
-            results: Sequence[Any] = self._run(args + self.marker, {})
+            results: Sequence[Any] = self._run(args + self.dummy_args, {})
             return results
         except FATAL_ERRORS:
             raise
@@ -169,13 +169,13 @@ class Region(Function):
             log.warning("some fused ops ran in PyTorch instead: %s", refusal)
         return results
 
-    def site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
-        """`run` for one place in a program, where layouts seldom change. It takes the tensors, then the numbers."""
+    def call_site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+        """A faster `run` for one call site, whose layouts seldom change. It takes the tensors, then the numbers."""
         own: FastPath | None = None
 
         def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
             nonlocal own
-            arrays = tensors or self.marker
+            arrays = tensors or self.dummy_args
             if not observers:
                 try:
                     if own and (found := own.call(arrays, numbers)) is not None:
@@ -186,27 +186,27 @@ class Region(Function):
                             return found
                 except FATAL_ERRORS:
                     raise
-                except FusewrightError:  # nothing of the caller's is written yet, and `run` deals with it
+                except FusewrightError:  # no input has been written yet, and `run` handles the refusal
                     pass
             results = self.run(*tensors, *numbers)
             with contextlib.suppress(FusewrightError):
-                key, _, scanned = self._scan((*tensors, *numbers, *self.marker), {})
+                key, _, scanned = self._scan((*tensors, *numbers, *self.dummy_args), {})
                 if len(scanned) == len(numbers) and (binding := self._bindings.get(key)):
-                    own = self._kept(FastPath.of(binding, arrays, numbers))
+                    own = self._remember(FastPath.of(binding, arrays, numbers))
             return results
 
         return call
 
-    def _kept(self, fast_path: FastPath | None) -> FastPath | None:
+    def _remember(self, fast_path: FastPath | None) -> FastPath | None:
         if fast_path:
             self._fast_paths.appendleft(fast_path)
         return fast_path
 
     def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[FastPath]:
-        """Another layer has usually met the same sizes just before."""
+        """The fast paths to try. Usually another layer has just called the region with the same sizes."""
         recent = tuple(self._fast_paths)
         yield from recent
-        yield from filter(None, (self._kept(other.resized(arrays, numbers)) for other in recent))
+        yield from filter(None, (self._remember(other.resized(arrays, numbers)) for other in recent))
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
         _, parameters, steps, outputs, writes, _ = self.spec

@@ -1,8 +1,8 @@
-"""Backward passes in which some of a graph's outputs have no gradient.
+"""Handles backward passes in which some of a graph's outputs have no gradient.
 
-Eager skips the autograd nodes that only such outputs reach. A compiled graph is one node, and gets zeros for them.
-It would compute `0 * inf` where eager computes nothing, and give zeros where eager leaves `.grad` as None.
-So a hook notes which outputs have no gradient, and the backward graph is compiled again without their nodes.
+Eager skips the autograd nodes that only such outputs reach. A compiled graph is one node, and gets zeros for them. It
+would compute `0 * inf` where eager computes nothing, and give zeros where eager leaves `.grad` as None. So a hook notes
+which outputs have no gradient, and the backward graph is compiled again without their nodes.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ from fusewright.fusion.ordering import reached
 from fusewright.torch.aliasing import is_view
 from fusewright.torch.fx_utils import copied, insert_call
 from fusewright.torch.metadata import leaves
-from fusewright.torch.runtime.cuda_graph import Run
+from fusewright.torch.runtime.program import Run
 
 aten = torch.ops.aten
 #: Besides views, these keep zeros as they are.
 _COPIES = (aten._to_copy.default, aten.clone.default)
-#: In an autograd node's metadata, that it and all the nodes after it pass on the lack of a gradient.
+#: The key in an autograd node's metadata that says that `_propagate_none` has handled it and all nodes after it.
 _VISITED = "fusewright_visited"
 
 
 def _autograd_node(node: fx.Node) -> Any:
-    """Equal for the ops of one autograd node, if it may be the user's and so need not be linear in its gradients.
+    """A key shared by the ops of one autograd node that may be the user's, and so may be nonlinear in its gradients.
 
-    Each op of PyTorch's own derivatives stands alone, and so does each sum of gradients between nodes.
+    Each op of PyTorch's own derivatives has its own key, and so does each sum of gradients between nodes.
     """
     calls = [call for _, call in node.meta.get("fwd_source_fn_stack") or ()]
     is_pytorch_s = bool(calls) and all(isinstance(call, types.BuiltinFunctionType) for call in calls)
@@ -46,7 +46,7 @@ def _autograd_node(node: fx.Node) -> Any:
 
 
 def _reached(starts: Iterable[fx.Node], companions: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
-    """The tensors computed from these, and the companions of each."""
+    """The tensors that are computed from `starts`, and the companions of each."""
 
     def following(node: fx.Node) -> Iterable[fx.Node]:
         others = (*node.users, *companions(node))
@@ -66,7 +66,7 @@ def _skipped(tangents: Sequence[fx.Node], absent: Collection[str]) -> set[fx.Nod
 
 
 def _without(graph: fx.Graph, names: Collection[str], absent: Collection[str]) -> tuple[fx.Graph, bool] | None:
-    """A copy of the backward graph, and whether it gives fewer gradients. None if the graph is right as it is."""
+    """The backward graph without the `absent` tangents, and whether it gives fewer gradients. None if unchanged."""
     graph = copied(graph)
     skipped = _skipped([node for node in graph.find_nodes(op="placeholder") if node.name in names], absent)
     output = graph.output_node()
@@ -91,7 +91,7 @@ def _none_for_none(results: Sequence[Any], gradients: Sequence[Any]) -> Any:
 
 
 class _UnlessNone(NamedTuple):
-    """A tensor's hook, which eager does not call if the tensor gets no gradient."""
+    """Wraps a tensor's hook, since eager does not call it if the tensor gets no gradient."""
 
     hook: Callable[[Any], Any]
 
@@ -99,7 +99,7 @@ class _UnlessNone(NamedTuple):
         return None if gradient is None else self.hook(gradient)
 
 
-def _pass_on_absence(node: Any) -> None:
+def _propagate_none(node: Any) -> None:
     """Prepares the nodes after this one, which eager might not run at all, for a gradient of None.
 
     Python's autograd functions, such as the graphs before a graph break, would take it for zeros.
@@ -118,7 +118,7 @@ def _pass_on_absence(node: Any) -> None:
 
 
 class Tangents:
-    """The gradients that one compiled graph takes. `positions` gives, by name, the output that each belongs to."""
+    """The incoming gradients of one compiled graph. `positions` maps each one's name to its output's position."""
 
     def __init__(self, positions: Mapping[str, int]) -> None:
         self._positions = positions
@@ -126,7 +126,7 @@ class Tangents:
 
     @classmethod
     def of(cls, joint: fx.Graph, results: int) -> Tangents | None:
-        """None for a single gradient, and where effect tokens or subclasses' parts stand between graph and node."""
+        """None for a single gradient, and where effect tokens or tensor subclasses change the outputs' positions."""
         outputs = joint.output_node().meta["desc"][:results]
         inputs = {node.name: node.meta.get("desc") for node in joint.find_nodes(op="placeholder")}
         if any(word in type(x).__name__ for x in (*inputs.values(), *outputs) for word in ("Subclass", "Token")):
@@ -146,7 +146,7 @@ class Tangents:
             self._noted.absent = absent
 
     def watched(self, compiled: Callable[..., Any], outputs: Sequence[Any]) -> Callable[..., Any]:
-        """`outputs` are AOTAutograd's descriptions of the compiled function's results."""
+        """Wraps `compiled` to hook its autograd node. `outputs` are AOTAutograd's descriptions of its results."""
         of_inputs = (OutputType.alias_of_input, OutputType.is_input)
         own = [at for at, x in enumerate(outputs) if x.requires_grad and x.output_type not in of_inputs]
         note = self._note
@@ -165,7 +165,7 @@ class Tangents:
         return run
 
     def backward(self, graph: fx.Graph, whole: Run, compile_graph: Callable[[fx.Graph], Run]) -> Run:
-        """`whole` runs the backward graph for a gradient of every output."""
+        """Wraps `whole`, which runs the backward graph when every output has a gradient."""
 
         @functools.lru_cache(maxsize=64)
         def lacking(absent: tuple[str, ...]) -> tuple[Run, bool]:
@@ -178,7 +178,7 @@ class Tangents:
                 return whole(args)
             part, gives_fewer = lacking(absent)
             if gives_fewer:
-                _pass_on_absence(torch._C._current_autograd_node())
+                _propagate_none(torch._C._current_autograd_node())
             return part(args)
 
         return run

@@ -1,4 +1,4 @@
-"""A chain of views as one step for the host, which skips the dispatcher."""
+"""Collapses a chain of views into one host call, which skips the dispatcher."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _is_step(node: fx.Node, support: OperatorSupport) -> bool:
 
 
 def _may_be_untracked(node: fx.Node) -> bool:
-    """Such a view has a version counter of its own, so no write to its memory may have to be noticed through it."""
+    """Whether no write must be noticed through the view. A collapsed view has a version counter of its own."""
     root = base_of(node)
 
     def returned(x: fx.Node) -> int:
@@ -32,8 +32,8 @@ def _may_be_untracked(node: fx.Node) -> bool:
     return not returned(node) or (is_own and returned(root) == 1)
 
 
-def shortened(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, Callable[[Any], Any]] | None:
-    """A tensor that the node is a view of, and what makes the view from it."""
+def collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, Callable[[Any], Any]] | None:
+    """The node at the start of the chain, and a function that makes the view from it. None if that is not safe."""
     chain, base = list[fx.Node](), node
     while _is_step(base, support):
         chain.insert(0, base)
@@ -48,7 +48,7 @@ def shortened(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, Callabl
     layout = tuple(new.shape), new.stride(), new.storage_offset() - old.storage_offset()
     if old.untyped_storage()._cdata != new.untyped_storage()._cdata or layout[2] < 0:
         return None
-    steps = [(custom_ops.quickest(x.target), x.args[1:], dict(x.kwargs)) for x in chain]
+    steps = [(custom_ops.fastest_callable(x.target), x.args[1:], dict(x.kwargs)) for x in chain]
 
     def view(x: Any) -> Any:
         if x.stride() == strides and x.shape == shape:

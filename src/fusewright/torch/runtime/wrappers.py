@@ -1,4 +1,4 @@
-"""What stands between a call and its program. AOTAutograd's wrappers cost more than a small program does."""
+"""The wrappers around a program's `run`, and the test for when AOTAutograd's slower ones can be skipped."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
-from fusewright.torch.runtime.cuda_graph import Run
+from fusewright.torch.runtime.program import Run
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}
 
 
-def unwatched(run: Run) -> Run:
-    """AOTAutograd watches a first call through a dispatch mode, under which some ops ignore lazy conjugates."""
+def without_analysis_mode(run: Run) -> Run:
+    """Leaves the dispatch mode in which AOTAutograd checks a first call. Under it, some ops ignore lazy conjugates."""
 
     def boxed(args: list[Any]) -> Any:
         if _len_torch_dispatch_stack() and isinstance(_get_current_dispatch_mode(), _AnalyzeCustomOpInputOutputMode):
@@ -60,7 +60,7 @@ def following_tf32(graph: fx.Graph, is_backward: bool, build: Callable[[], Run])
     return run
 
 
-class _Final(torch.autograd.Function):  # type: ignore[misc]
+class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
     """A backward pass whose results cannot be differentiated."""
 
     @staticmethod
@@ -73,7 +73,7 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
 
 
 def outside_autocast(run: Run) -> Run:
-    """A backward graph's dtypes are settled. AOTAutograd turns autocast off only if it was on while compiling."""
+    """Runs a backward graph with autocast off. AOTAutograd does that only if autocast was on while it compiled."""
 
     def backward(args: list[Any]) -> Any:
         if not torch._C._is_any_autocast_enabled():
@@ -85,18 +85,18 @@ def outside_autocast(run: Run) -> Run:
 
 
 def once_differentiable(run: Run) -> Run:
-    """Where no saved tensor requires grad, torch 2.11 would take a gradient for a constant and not raise that error."""
+    """Makes a second derivative raise. If no saved tensor requires grad, torch 2.11 would take it for zero."""
 
     def backward(args: list[Any]) -> Any:
         if torch.is_grad_enabled():
-            return _Final.apply(torch.empty(0, requires_grad=True), run, args)
+            return _OnceDifferentiable.apply(torch.empty(0, requires_grad=True), run, args)
         return run(args)
 
     return backward
 
 
-def needs_none(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph, metadata: Any) -> bool:
-    """Whether an inference graph is a pure function from the module's own tensors to new ones, of fixed sizes."""
+def can_skip_aot_wrappers(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph, metadata: Any) -> bool:
+    """Whether an inference graph is a pure function from plain tensors to new tensors of static sizes."""
     examples = leaves([node.meta.get("example_value") for node in module.graph.nodes], torch.Tensor)
     results = module.graph.output_node().args[0]
     return (
@@ -112,7 +112,7 @@ def needs_none(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph,
     )
 
 
-def bare(run: Run) -> Callable[..., Any]:
+def without_grad(run: Run) -> Callable[..., Any]:
     is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
 
     def call(*args: Any) -> Any:
