@@ -116,12 +116,12 @@ def difference(want, got, exact, has_values=True):
             if not (mine == theirs or mine != mine):
                 return f"{name}: eager {theirs}, compiled {mine}"
             continue
-        facts = [
+        metadata = [
             (x.dtype, x.shape, x.device, x.requires_grad, "gradient" in name or layout(x, seen))
             for x, seen in ((theirs, want), (mine, got))
         ]
-        if facts[0] != facts[1]:
-            return f"{name}: eager {facts[0]}, compiled {facts[1]}"
+        if metadata[0] != metadata[1]:
+            return f"{name}: eager {metadata[0]}, compiled {metadata[1]}"
         if has_values and (wrong := wrong_values(theirs, mine, lambda name=name: exact().get(name))).any():
             return f"{name}: eager {theirs.cpu()[wrong][0].item()}, compiled {mine.cpu()[wrong][0].item()}"
     return None

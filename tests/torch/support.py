@@ -60,7 +60,7 @@ def observe(function, args):
     return seen | {f"gradient of {name}": x.grad for name, x in leaves.items() if x.grad is not None}
 
 
-def facts(x, seen):
+def metadata(x, seen):
     strides = [stride for stride, n in zip(x.stride(), x.shape, strict=True) if n > 1 and x.numel()]
     memory = x.untyped_storage().data_ptr()
     aliases = [name for name, other in seen.items() if memory and other.untyped_storage().data_ptr() == memory]
@@ -76,7 +76,11 @@ def assert_alike(got, want, tolerance=None):
         return
     assert got.keys() == want.keys()
     for name in want:
-        assert facts(got[name], got) == facts(want[name], want), (name, facts(got[name], got), facts(want[name], want))
+        assert metadata(got[name], got) == metadata(want[name], want), (
+            name,
+            metadata(got[name], got),
+            metadata(want[name], want),
+        )
         mine, theirs = got[name].detach(), want[name].detach()
         relative = TOLERANCE.get(theirs.dtype.to_real(), 0)
         relative = relative if tolerance is None or not relative else tolerance

@@ -18,13 +18,13 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 OURS, FUSED = {"library_calls": False}, {"fuse_attention": True}
 
 
-def factors(device, dtype=torch.float32, heads=(2, 2), lengths=(40, 40), size=16, trained=True):
+def qkv(device, dtype=torch.float32, heads=(2, 2), lengths=(40, 40), size=16, trained=True):
     """Laid out as a model's projections give them."""
     shapes = [(2, lengths[at > 0], heads[at > 0], size) for at in range(3)]
     return [torch.randn(shape, device=device, dtype=dtype).transpose(1, 2).requires_grad_(trained) for shape in shapes]
 
 
-def sweeps(explanation):
+def attention_kernels(explanation):
     return sum("attention" in kernel._pattern for kernel in explanation.kernels)
 
 
@@ -32,14 +32,14 @@ def test_sdpa_is_ours_with_library_calls_off(hardware):
     def block(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3).transpose(1, 2).flatten(2).tanh()
 
-    assert sweeps(agrees(block, *factors(hardware), options=OURS, tolerance=1e-4)) == 3
+    assert attention_kernels(agrees(block, *qkv(hardware), options=OURS, tolerance=1e-4)) == 3
 
 
 def test_a_row_that_the_mask_empties_gives_zeros_as_in_eager(hardware):
     mask = torch.rand(2, 1, 40, 56, device=hardware) < 0.7
     mask[1, 0, 5] = False
-    args = *factors(hardware, lengths=(40, 56), trained=False), mask
-    assert sweeps(agrees(F.scaled_dot_product_attention, *args, options=OURS, tolerance=1e-4)) == 1
+    args = *qkv(hardware, lengths=(40, 56), trained=False), mask
+    assert attention_kernels(agrees(F.scaled_dot_product_attention, *args, options=OURS, tolerance=1e-4)) == 1
 
 
 def test_grouped_heads_and_new_lengths_under_a_checkpoint(hardware):
@@ -48,18 +48,18 @@ def test_grouped_heads_and_new_lengths_under_a_checkpoint(hardware):
 
     ours, explanation = compiled(block, OURS, dynamic=True)
     for length in (40, 75):
-        args = factors(hardware, torch.float16, heads=(4, 2), lengths=(length, length + 9))
+        args = qkv(hardware, torch.float16, heads=(4, 2), lengths=(length, length + 9))
         exact = [x.detach().double().requires_grad_() for x in args]
         got, want = ours(*args), block(*exact)
         pulls = torch.autograd.grad(got, args, got.detach()), torch.autograd.grad(want, exact, got.detach().double())
         for mine, theirs in zip((got, *pulls[0]), (want, *pulls[1]), strict=True):
             assert (mine - theirs).norm() < 1e-3 * theirs.norm()
-    assert not left(explanation) and sweeps(explanation) == 4
+    assert not left(explanation) and attention_kernels(explanation) == 4
 
 
 def test_the_cpu_keeps_pytorch_s_kernel_and_says_why():
     op = "_scaled_dot_product_flash_attention_for_cpu"
-    explanation = agrees(F.scaled_dot_product_attention, *factors("cpu"), theirs=[op, f"{op}_backward"])
+    explanation = agrees(F.scaled_dot_product_attention, *qkv("cpu"), theirs=[op, f"{op}_backward"])
     assert all("faster" in fallback.reason for fallback in explanation.fallbacks)
 
 
@@ -67,23 +67,23 @@ def test_the_cpu_keeps_pytorch_s_kernel_and_says_why():
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_each_of_pytorch_s_gpu_kernels_can_be_replaced(backend):
     bias = torch.randn(1, 2, 72, 72, device="cuda", dtype=torch.float16, requires_grad=backend == "EFFICIENT_ATTENTION")
-    args = *factors("cuda", torch.float16, lengths=(72, 72), size=64), None if backend == "FLASH_ATTENTION" else bias
+    args = *qkv("cuda", torch.float16, lengths=(72, 72), size=64), None if backend == "FLASH_ATTENTION" else bias
     ours, explanation = compiled(F.scaled_dot_product_attention, OURS)
     with sdpa_kernel(getattr(SDPBackend, backend)):
         observe(ours, args)  # a CPU has no such kernel to validate it with, so this call runs in eager
         assert_alike(observe(ours, args), observe(F.scaled_dot_product_attention, args), 1e-2)
-    assert sweeps(explanation) == 3
+    assert attention_kernels(explanation) == 3
 
 
 @pytest.mark.gpu
 def test_sdpa_s_dropout_repeats_in_the_backward_pass():
-    q, k, _ = factors("cuda", torch.float16, lengths=(64, 64), size=64)
+    q, k, _ = qkv("cuda", torch.float16, lengths=(64, 64), size=64)
     v = torch.eye(64, device="cuda", dtype=torch.float16).repeat(2, 2, 1, 1).requires_grad_()
     ours, explanation = compiled(lambda *args: F.scaled_dot_product_attention(*args, dropout_p=0.25), OURS)
     weights, cotangent = ours(q, k, v), torch.randn_like(v)
     assert abs((weights == 0).float().mean() - 0.25) < 0.02 and not torch.equal(weights, ours(q, k, v))
     torch.testing.assert_close(torch.autograd.grad(weights, v, cotangent)[0], weights.mT @ cotangent, atol=5e-3, rtol=0)
-    assert sweeps(explanation) >= 2
+    assert attention_kernels(explanation) >= 2
 
 
 @pytest.mark.parametrize(
@@ -124,16 +124,16 @@ def chosen_then_added(q, k, v, mask, bias):
 def test_a_written_out_attention_is_fused_on_request(hardware, function):
     mask = torch.rand(40, 56, device=hardware) < 0.7
     mask[7] = function is not chosen_then_added  # a row that is all filled weighs its keys alike
-    args = *factors(hardware, lengths=(40, 56)), mask, torch.randn(2, 40, 56, device=hardware, requires_grad=True)
-    assert sweeps(agrees(function, *args, options=FUSED, theirs=None, tolerance=2e-4)) == 3
+    args = *qkv(hardware, lengths=(40, 56)), mask, torch.randn(2, 40, 56, device=hardware, requires_grad=True)
+    assert attention_kernels(agrees(function, *args, options=FUSED, theirs=None, tolerance=2e-4)) == 3
 
 
 @pytest.mark.parametrize("function", [added_mask, filled_mask])
 def test_a_wholly_masked_row_keeps_its_nan(hardware, function):
     mask = torch.ones(40, 40, dtype=torch.bool, device=hardware).tril(-1)
-    args = *factors(hardware, trained=False), mask, torch.where(mask, 0, -math.inf)
+    args = *qkv(hardware, trained=False), mask, torch.where(mask, 0, -math.inf)
     assert function(*args)[..., 0, :].isnan().all() and not function(*args)[..., 1:, :].isnan().any()
-    assert sweeps(agrees(function, *args, options=FUSED, theirs=None, tolerance=1e-4)) == 1
+    assert attention_kernels(agrees(function, *args, options=FUSED, theirs=None, tolerance=1e-4)) == 1
 
 
 def returns_weights(q, k, v):
@@ -170,10 +170,12 @@ def shifts_between(q, k, v):
         (activates_between, FUSED),
         (shifts_between, FUSED),
     ],
-    ids=["not asked", "other axis", "weights wanted", "factor written", "factor activated", "bias shifted"],
+    ids=["not asked", "other axis", "weights wanted", "operand written", "operand activated", "bias shifted"],
 )
 def test_what_is_left_written_out(function, options):
-    assert not sweeps(agrees(function, *factors("cpu", trained=False), options=options, theirs=None, tolerance=1e-4))
+    assert not attention_kernels(
+        agrees(function, *qkv("cpu", trained=False), options=options, theirs=None, tolerance=1e-4)
+    )
 
 
 @pytest.mark.parametrize("trained", [False, True])
@@ -181,7 +183,7 @@ def test_a_boolean_mask_skips_tiles(hardware, trained):
     """On a GPU cuDNN's fill is finite, so there a query with no keys has them all."""
     dtype, places = torch.float16 if hardware == "cuda" else torch.float32, torch.arange(300, device=hardware)
     mask = (places[:, None] >= places) & (places >= torch.tensor([0, 140], device=hardware).view(2, 1, 1, 1))
-    args = *factors(hardware, dtype, lengths=(300, 300), size=64, trained=trained), mask
+    args = *qkv(hardware, dtype, lengths=(300, 300), size=64, trained=trained), mask
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION if hardware == "cuda" else SDPBackend.FLASH_ATTENTION]):
         ours, explanation = compiled(F.scaled_dot_product_attention, OURS)
         observe(ours, args)
@@ -205,8 +207,8 @@ def test_what_pytorch_would_write_out_is_one_kernel(hardware, kind):
         mask = table.permute(2, 0, 1)[None] if table.requires_grad else (table[:, :1, 0] > -1).expand(2, 1, 40, 56)
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.2)
 
-    args = *factors(hardware, dtype, lengths=(40, 56)), table
+    args = *qkv(hardware, dtype, lengths=(40, 56)), table
     explanation = agrees(block, *args, options=OURS, tolerance=1e-2 if hardware == "cuda" else 1e-4)
-    assert sweeps(explanation) == 3
+    assert attention_kernels(explanation) == 3
     with sdpa_kernel(SDPBackend.MATH):
-        assert not sweeps(agrees(block, *args, options=OURS, tolerance=1e-2))
+        assert not attention_kernels(agrees(block, *args, options=OURS, tolerance=1e-2))

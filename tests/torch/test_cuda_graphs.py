@@ -21,7 +21,7 @@ def graphed(function, **settings):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """The recording of each replay."""
+    """The CUDA graph of each replay."""
     found, replay = [], cuda_graph.CudaGraph.replay
     monkeypatch.setattr(cuda_graph.CudaGraph, "replay", lambda self, args: found.append(self) or replay(self, args))
     return found
@@ -41,7 +41,7 @@ def test_on_the_cpu_the_mode_changes_nothing():
         torch.testing.assert_close(ours(x), x.softmax(1))
 
 
-def test_what_needs_the_host_is_not_recorded():
+def test_what_needs_the_host_is_not_captured():
     x = torch.randn(5)
     assert "depends on values" in cuda_graph_cache.why_not_capturable(
         make_fx(torch.nonzero, tracing_mode="symbolic")(x).graph

@@ -124,11 +124,11 @@ def test_a_build_begun_early_is_kept_until_its_plan_runs_or_is_dropped(monkeypat
 
 STEP = """
 import torch
-from fusewright.api import variants
-from fusewright.runtime import progress
+from fusewright.api import specializations
+from fusewright.system import progress
 
-made, build = [], variants.build_plan
-variants.build_plan = lambda *args: made.append(1) or build(*args)
+made, build = [], specializations.build_plan
+specializations.build_plan = lambda *args: made.append(1) or build(*args)
 progress._PATIENCE_SECONDS = 0.01
 for gain in GAINS:
     x = torch.randn(5, 7, requires_grad=True)
@@ -156,6 +156,6 @@ def test_a_second_process_plans_only_what_is_new_and_a_terminal_sees_progress(tm
 def test_the_progress_line_can_be_turned_off(monkeypatch, setting, is_shown):
     monkeypatch.setenv("FUSEWRIGHT_PROGRESS", setting)
     monkeypatch.setattr(progress, "_is_terminal", lambda: True)
-    spell = progress._Spell()
-    spell.end()
-    assert (spell._thread is not None) == is_shown
+    compilation = progress._Compilation()
+    compilation.end()
+    assert (compilation._thread is not None) == is_shown

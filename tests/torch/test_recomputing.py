@@ -138,7 +138,7 @@ def test_a_memory_budget(hardware, where):
 
 
 def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monkeypatch):
-    choices = iter([None])  # the forward pass's product is ours, and the library wins every later choice
+    choices = iter([None])  # the forward pass's matmul is ours, and the library wins every later choice
 
     def why_library(node, _):
         return next(choices, "it is faster.") if matmul_ops.uses_template(node) else None
@@ -150,7 +150,7 @@ def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monk
 
 @pytest.mark.parametrize("dtype", [dt.float32, dt.bfloat16])
 def test_a_gpu_s_choice_of_exp_does_not_depend_on_who_uses_a_recomputed_result(dtype):
-    def spellings(is_recomputed, only_narrowed):
+    def c_templates(is_recomputed, only_narrowed):
         with Trace().active():
             x = Array(Input((), (8,), dtype, 0))
             ops = [registry.Op((one,), on_gpu=True, is_recomputed=is_recomputed) for one in (dtype, dt.float32)]
@@ -158,10 +158,10 @@ def test_a_gpu_s_choice_of_exp_does_not_depend_on_who_uses_a_recomputed_result(d
             (wide,) = registry.lower(torch.ops.aten.sigmoid.default, ops[1], [x], {})
             results = [y.astype(dt.bfloat16).node] + ([] if only_narrowed else [wide.node])
         planned = with_rough_maths(Graph((), tuple(results))).outputs[0]
-        return [node.attr.spellings for node in toposort([planned]) if isinstance(node, Map)]
+        return [node.primitive.spellings for node in toposort([planned]) if isinstance(node, Map)]
 
-    assert spellings(False, True) != spellings(False, False)
-    assert spellings(True, True) == spellings(True, False)
+    assert c_templates(False, True) != c_templates(False, False)
+    assert c_templates(True, True) == c_templates(True, False)
 
 
 MAKERS = {

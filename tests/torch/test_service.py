@@ -136,8 +136,8 @@ def test_only_so_many_streams_are_remembered(monkeypatch):
             pass
 
     monkeypatch.setattr(cuda_graph_cache, "StreamState", StreamState)
-    lanes = weakref.WeakSet(cuda_graph_cache._stream_state(-1, stream) for stream in range(5000))
-    assert 0 < len(lanes) < 5000
+    states = weakref.WeakSet(cuda_graph_cache._stream_state(-1, stream) for stream in range(5000))
+    assert 0 < len(states) < 5000
 
 
 ERRORS = [fw.MismatchError, MemoryError, KeyboardInterrupt]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fusewright.api.function import name_of
+from fusewright.api.traceable import name_of
 from fusewright.explain import page, units
 from fusewright.plan import Kernel, Plan
 from fusewright.torch.compiler import compile_graph

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusewright.explain import units
+from fusewright.explain.summary import total_time
 from fusewright.ir.errors import MismatchError, ToolchainError
 from fusewright.plan import Plan
-from fusewright.plan.plan import total_time
 
 log = logging.getLogger("fusewright")
 #: These do not mean that an op is unsupported, so they reach the user where other errors cause a fallback to PyTorch.

@@ -13,7 +13,7 @@ from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 
 
 def _accumulated(op: Op, a: Array, b: Array) -> Array:
-    return linalg.matmul(a, b, dtype=linalg.accumulator(a.dtype), tf32=op.tf32)
+    return linalg.matmul(a, b, dtype=dt.accumulator_dtype(a.dtype), tf32=op.tf32)
 
 
 def _require_nonzero_k(a: Array) -> None:
