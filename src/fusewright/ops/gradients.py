@@ -8,26 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir import nodes
 from fusewright.ir.attention import Attention
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import DETACHED, tag_of
-from fusewright.ir.nodes import (
-    Bitcast,
-    Broadcast,
-    Cast,
-    Conv,
-    Copy,
-    Gather,
-    Map,
-    Matmul,
-    Node,
-    Pad,
-    Permute,
-    Reduce,
-    Reshape,
-    Scatter,
-    Slice,
-)
+from fusewright.ir.nodes import Node
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
@@ -37,7 +22,7 @@ from fusewright.ops.pointwise import DERIVATIVES
 from fusewright.ops.trace import Derivative, Trace, current
 
 
-def _reduced(node: Reduce, g: Array, x: Array) -> Array:
+def _reduced(node: nodes.Reduce, g: Array, x: Array) -> Array:
     """The cotangent of a reduction's argument. Equal extremes share it."""
     name, axes = node.reduction.combine.name, node.reduction.axes
     g, y = (views.expand_dims(value, axes) for value in (g, Array(node)))
@@ -52,7 +37,7 @@ def _reduced(node: Reduce, g: Array, x: Array) -> Array:
     return where(chosen, g / reductions.sum(chosen, axes, keepdims=True), 0)
 
 
-def _unsliced(node: Slice, g: Array, x: Array) -> Array:
+def _unsliced(node: nodes.Slice, g: Array, x: Array) -> Array:
     starts = list(node.starts)
     for axis, step in enumerate(node.steps):
         if step < 0:
@@ -66,34 +51,34 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
     args = list(map(Array, node.args))
     x = args[0]
     match node:
-        case Map():
+        case nodes.Map():
             return DERIVATIVES[node.primitive.name](g, Array(node), *args)
-        case Cast() | Copy():
+        case nodes.Cast() | nodes.Copy():
             return [casts.convert(g, x.dtype)]
-        case Reshape():
+        case nodes.Reshape():
             return [views.reshaped(g, x.extents)]
-        case Permute():
+        case nodes.Permute():
             return [views.permute_dims(g, [node.axes.index(axis) for axis in range(g.ndim)])]
-        case Broadcast():
+        case nodes.Broadcast():
             return [reductions.summed_to(g, x.extents)]
-        case Slice():
+        case nodes.Slice():
             return [_unsliced(node, g, x)]
-        case Pad():
+        case nodes.Pad():
             inner = g
             for axis, (start, length) in enumerate(zip(node.starts, x.extents, strict=True)):
                 inner = views.sliced(inner, axis, start, length)
             return [inner, views.padded(zeros_like(x), node.starts, g)]
-        case Gather():
+        case nodes.Gather():
             return [scatter_add(x.extents, g, args[1:])]
-        case Scatter():
+        case nodes.Scatter():
             _, value, mask, *places = args
             cleared = Array(indexing.scatter(g, zeros_like(value), mask, places))
             return [cleared, where(mask, indexing.gather(g, places, value.extents), 0)]
-        case Reduce():
+        case nodes.Reduce():
             return [_reduced(node, g, x)]
-        case Matmul():
+        case nodes.Matmul():
             return linalg.pulled(node.spec, g, *args)
-        case Conv():
+        case nodes.Conv():
             return convolution.pulled(node.spec, g, *args)
         case Attention():
             raise TracingError(
@@ -104,7 +89,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
 
 
 def _stops_gradients(node: Node) -> bool:
-    return node.dtype.kind != "f" or isinstance(node, Bitcast) or (tag_of(node) == DETACHED)
+    return node.dtype.kind != "f" or isinstance(node, nodes.Bitcast) or (tag_of(node) == DETACHED)
 
 
 def between(trace: Trace, results: Sequence[Node], sources: Sequence[Node]) -> dict[Node | Derivative, None]:
@@ -132,8 +117,8 @@ def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Seq
     moves = between(trace, results, sources)
     totals: dict[Node, Array] = {}
 
-    def add(nodes: Sequence[Node], parts: Sequence[Any]) -> None:
-        for node, part in zip(nodes, parts, strict=False):
+    def add(targets: Sequence[Node], parts: Sequence[Any]) -> None:
+        for node, part in zip(targets, parts, strict=False):
             if part is not None and node in moves and 0 not in node.shape:
                 if isinstance(part, Exception):
                     raise part

@@ -12,33 +12,11 @@ from numpy.typing import NDArray
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir import nodes
 from fusewright.ir.attention import Attention
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, constant_value, toposort
-from fusewright.ir.nodes import (
-    Bitcast,
-    Broadcast,
-    Cast,
-    Check,
-    Constant,
-    Conv,
-    Copy,
-    Field,
-    Gather,
-    Input,
-    Iota,
-    Map,
-    Matmul,
-    Node,
-    Pack,
-    Pad,
-    Permute,
-    Reduce,
-    Reshape,
-    Scalar,
-    Scatter,
-    Slice,
-)
+from fusewright.ir.nodes import Node
 from fusewright.ops.casts import finfo
 from fusewright.reference import attention, matmul
 
@@ -82,52 +60,52 @@ class Interpreter:
 
     def _compute(self, node: Node, args: Sequence[Values], shape: tuple[int, ...]) -> Any:
         match node:
-            case Input():
+            case nodes.Input():
                 return self.inputs[node.position]
-            case Scalar():
+            case nodes.Scalar():
                 return np.array(self.symbols[node.symbol], node.dtype.numpy)
-            case Constant():
+            case nodes.Constant():
                 return constant_value(node)
-            case Iota():
+            case nodes.Iota():
                 return np.broadcast_to(np.indices(shape, sparse=True)[node.axis], shape)
-            case Map():
+            case nodes.Map():
                 return node.primitive.reference(*map(widened, args))
-            case Cast():
+            case nodes.Cast():
                 return args[0] if node.dtype.kind == "f" and not self.rounds else convert(args[0], node.dtype)
-            case Bitcast():
+            case nodes.Bitcast():
                 return args[0].astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
-            case Check():
+            case nodes.Check():
                 if not args[0].all():
                     raise node.failure.error(node.failure.message)
                 return args[0]
-            case Pack():
+            case nodes.Pack():
                 return np.rec.fromarrays(list(args)).view(np.ndarray)
-            case Field():
+            case nodes.Field():
                 return args[0][f"f{node.position}"]
-            case Copy():
+            case nodes.Copy():
                 return args[0]
-            case Broadcast():
+            case nodes.Broadcast():
                 return np.broadcast_to(args[0], shape)
-            case Permute():
+            case nodes.Permute():
                 return args[0].transpose(node.axes)
-            case Reshape():
+            case nodes.Reshape():
                 return args[0].reshape(shape)
-            case Slice():
+            case nodes.Slice():
                 runs = zip(node.starts, node.steps, shape, strict=True)
                 return args[0][
                     np.ix_(*(ix.evaluate(start, self.symbols) + step * np.arange(n) for start, step, n in runs))
                 ]
-            case Pad():
+            case nodes.Pad():
                 result, starts = args[1].copy(), [ix.evaluate(start, self.symbols) for start in node.starts]
                 result[tuple(slice(start, start + n) for start, n in zip(starts, args[0].shape, strict=True))] = args[0]
                 return result
-            case Gather():
+            case nodes.Gather():
                 return args[0][tuple(args[1:])]
-            case Scatter():
+            case nodes.Scatter():
                 return _scatter(node.mode, *args)
-            case Reduce():
+            case nodes.Reduce():
                 return fold(node, widened(args[0]))
-            case Matmul() | Conv():
+            case nodes.Matmul() | nodes.Conv():
                 return matmul.multiply(node, list(map(widened, args)), shape)
             case Attention():
                 return interpret(attention.written_out(node, self.symbols), args, self.symbols, self.rounds)[0]
@@ -143,7 +121,7 @@ def _scatter(mode: str, base: Values, value: Values, mask: Values, *coordinates:
     return result[0, ...]
 
 
-def fold(node: Reduce, x: Values) -> Values:
+def fold(node: nodes.Reduce, x: Values) -> Values:
     """Reduces pairwise, with the same function that the elementwise op uses."""
     combine, identity, axes = node.reduction
     x = np.moveaxis(x, axes, range(-len(axes), 0))
