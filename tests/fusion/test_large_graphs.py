@@ -199,3 +199,8 @@ def test_a_group_that_was_trusted_in_vain_is_merged_again(monkeypatch):
     assert len(jitted.plan(x).kernels) == 2
     for got, want in zip(jitted(x), function(x), strict=True):
         assert_same(got, want)
+
+
+def test_a_plan_names_the_op_that_a_matmul_would_recompute():
+    found = fw.jit(lambda x, w: fw.rms_norm(x) @ w).plan(normal(64, 256), normal(256, 512))
+    assert "not fused into kernel 0: each tile of the matmul would recompute `rms_norm`." in str(found)

@@ -12,7 +12,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.ops import elementwise
-from fusewright.ops.pointwise import FLOATING, PRIMITIVES, pointwise
+from fusewright.ops.pointwise import FLOATING, PRIMITIVES, declare, pointwise
 from fusewright.ops.trace import operation
 
 PAGE = Path(__file__).parents[2] / "docs/adding-an-op.md"
@@ -65,3 +65,21 @@ def test_a_primitive_needs_a_derivative_and_a_name_of_its_own():
     with pytest.raises(fw.ArgumentError, match="already a primitive named 'exp'"):
         pointwise(FLOATING, "@exp({0})", derivative=lambda g, y, x: [g * y])(exp)
     assert before == PRIMITIVES
+
+
+def test_a_back_end_takes_the_most_specific_c_template(monkeypatch):
+    def trial(x):
+        return x
+
+    monkeypatch.setattr("fusewright.ops.pointwise.PRIMITIVES", {})
+    with pytest.raises(fw.ArgumentError, match="ulp=2, which is neither"):
+        declare(trial, "any({0})", ulp=2)
+    templates = declare(trial, "any({0})", gpu={"f": "gpu({0})"}, cuda={"float32": "cuda({0})"}).spellings
+    found = {
+        backend: [templates[backend, x] for x in ("float32", "float64", "int8")] for backend in ("cpu", "cuda", "hip")
+    }
+    assert found == {
+        "cpu": ["any({0})"] * 3,
+        "cuda": ["cuda({0})", "gpu({0})", "any({0})"],
+        "hip": ["gpu({0})", "gpu({0})", "any({0})"],
+    }

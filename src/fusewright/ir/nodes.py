@@ -15,7 +15,6 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.ir.index import Index
 
 _INTERNED: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_BY_OP: dict[str, Any] = {}
 
 
 @dataclass_transform(eq_default=False, frozen_default=True)
@@ -30,7 +29,7 @@ class _Interned:
         cls._fields = (*cls._fields, *own)
         cls.__match_args__ = cls._fields  # type: ignore[misc, attr-defined]
         if op:
-            cls.op, _BY_OP[op] = op, cls
+            cls.op = op
 
     if not TYPE_CHECKING:
 
@@ -73,13 +72,6 @@ class Node(_Interned):
         """The parameters, untyped. It goes once each caller names the field that it wants."""
         found = self.parameters
         return None if not found else found[0] if len(found) == 1 else found
-
-
-def untyped_node(op: str, args: Sequence[Node], shape: Sequence[Index], dtype: DType, attr: Any = None) -> Node:
-    """It goes with `Node.attr`."""
-    count = len(_BY_OP[op]._fields) - 3
-    node: Node = _BY_OP[op](args, shape, dtype, *(attr if count > 1 else [attr] * count))
-    return node
 
 
 class CTemplates(dict[tuple[str, str], str]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -32,8 +32,7 @@ _UFUNC_NAMES = {
 _FIELDS = {"storage", "views", "is_scalar", "_trace", "_first_value", "_first_view"}
 
 
-#: One step from an array's storage to the array: a view or a gather, whose first argument is `_ANY_BASE`.
-View: TypeAlias = Node
+#: An array's `views` are the nodes that lead to it from its storage. Each has this in place of its first argument.
 _ANY_BASE = Input((), (), bool_, -1)
 
 
@@ -91,7 +90,7 @@ class Array:
 
     is_scalar = False  # whether NumPy would give a scalar for it, and not a 0-d array
 
-    def __init__(self, value: Node | Storage, views: tuple[View, ...] = ()) -> None:
+    def __init__(self, value: Node | Storage, views: tuple[Node, ...] = ()) -> None:
         self.storage = value if isinstance(value, Storage) else Storage(value)
         self.views = views
         self._trace = current()

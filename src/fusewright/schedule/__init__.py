@@ -6,6 +6,4 @@ from fusewright.schedule.schedule import PrimitiveCall, Schedule
 from fusewright.schedule.stage import Stage
 from fusewright.schedule.verify import verify
 
-Step = PrimitiveCall
-
-__all__ = ["Fusion", "PrimitiveCall", "Schedule", "Stage", "Step", "Verified", "verify"]
+__all__ = ["Fusion", "PrimitiveCall", "Schedule", "Stage", "Verified", "verify"]
