@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusewright.ir.attention import WIDEST
+from fusewright.ir.attention import MAX_HEAD_SIZE
 from fusewright.torch import custom_ops
 from fusewright.torch.capture.calls import writes
 
@@ -118,7 +118,7 @@ def _fits(chain: list[fx.Node]) -> bool:
     return (
         _value(first).dtype == _value(last).dtype
         and len({tuple(map(str, x.shape[:-2])) for x in values}) == 1
-        and all(1 <= size <= WIDEST for size in (k.shape[-2], v.shape[-1]))
+        and all(1 <= size <= MAX_HEAD_SIZE for size in (k.shape[-2], v.shape[-1]))
         and not any(_may_write(node) for node in between)
     )
 

@@ -14,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.backends import cuda
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from fusewright.ir.attention import WIDEST
+from fusewright.ir.attention import MAX_HEAD_SIZE
 from fusewright.torch import custom_ops
 from fusewright.torch.metadata import device_of
 
@@ -38,7 +38,7 @@ def _is_supported(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: boo
         if causal or not fits or mask.dtype not in (torch.bool, q.dtype) or mask.device != q.device:
             return False
     heads_fit = q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1]
-    sizes_fit = q.shape[3] == k.shape[3] and max(q.shape[3], v.shape[3]) <= WIDEST
+    sizes_fit = q.shape[3] == k.shape[3] and max(q.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
     return bool(heads_fit and sizes_fit and q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3])
 
 

@@ -9,7 +9,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ops import casts
 from fusewright.ops.array import Array, with_identity
 from fusewright.ops.attention.options import Options
-from fusewright.ops.attention.passes import Attention
+from fusewright.ops.attention.passes import AttentionCall
 from fusewright.ops.attention.scores import picked
 from fusewright.ops.elementwise import where
 from fusewright.ops.gradients import pull_back
@@ -18,7 +18,7 @@ from fusewright.torch.lowering.registry import Op, lowers
 
 def _call(
     q: Array, k: Array, v: Array, operands: Sequence[Array], steps: str, causal: bool, scale: Any, seed: Any, p: float
-) -> Attention:
+) -> AttentionCall:
     grid = (*q.extents[:3], k.extents[2])
 
     def score_mod(score: Array, *at: Array) -> Array:
@@ -36,13 +36,13 @@ def _call(
         return picked("mask", operands[-1], grid, at)
 
     options = Options(causal, scale, score_mod, mask_mod if steps.endswith("m") else None, dropout=p, seed=seed)
-    return Attention((q, k, v), options)
+    return AttentionCall((q, k, v), options)
 
 
 @lowers("fusewright::attention")
 def attention(_: Op | None, if_empty: float, q: Array, *rest: Any) -> list[Array]:
     found = _call(q, *rest).forward(q.dtype, if_empty)
-    return [found.out, found.peak, found.log_total]
+    return [found.out, found.row_max, found.log_sum]
 
 
 @lowers("fusewright::attention_backward")
@@ -53,4 +53,4 @@ def attention_backward(
     call, (out, row_max, log_sum) = _call(q, k, v, operands, *rest[1:]), saved
     found = call.backward(out, row_max, log_sum, g, None, q.dtype)
     others = pull_back([x.node for x in call.others], found.of_others, [operands[at].node for at in wanted])
-    return [*found.of_factors, *others]
+    return [*found.of_operands, *others]

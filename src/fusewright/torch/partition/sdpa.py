@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusewright.ir.attention import WIDEST
+from fusewright.ir.attention import MAX_HEAD_SIZE
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import insert_call, named_arguments, real_users
@@ -99,7 +99,7 @@ def _why_not(
         return "the graph reads results that PyTorch's kernel saves for its backward pass."
     if call.dropout and (eager_random or call.dropout >= 1):
         return "it draws PyTorch's own random numbers."
-    fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= WIDEST
+    fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
     is_bottom_right_causal = _KERNELS[node.target] == "flash_attention" and call.causal and not _is_square(call)
     if not fits or is_bottom_right_causal or q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
         return "fusewright's attention does not take these shapes or this dtype."
