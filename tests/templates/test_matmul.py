@@ -8,7 +8,7 @@ import scipy.special
 import torch
 
 import fusewright as fw
-from fusewright.templates.matmul import tiles
+from fusewright.templates.matmul import config
 from tests.support import assert_same, bfloat16, call, check, cuda_plan, e4m3, e5m2, integers, name_of, normal, plan
 from tests.templates.matmul_support import assert_matmul, assert_product, laid_out, multiplied, operand, wide
 
@@ -57,8 +57,8 @@ def test_every_dtype_and_layout(machine, dtypes, thorough):
 def test_every_tile(machine, dtype, thorough, monkeypatch):
     if machine == "cpu":
         return test_cpu_tiles(dtype)
-    seen, ranked = [], tiles.ranked
-    monkeypatch.setattr(tiles, "parts_for", lambda *_: 1)
+    seen, ranked = [], config.ranked
+    monkeypatch.setattr(config, "split_k_for", lambda *_: 1)
     a, b = operand(300, 160, dtype=dtype), operand(160, 272, dtype=dtype)
     c = operand(300, 272, dtype=np.int32 if dtype is np.int8 else np.float64 if dtype is np.float64 else np.float32)
 
@@ -67,7 +67,7 @@ def test_every_tile(machine, dtype, thorough, monkeypatch):
         found = sorted(seen[-1])
         return [found[number % len(found)]]
 
-    monkeypatch.setattr(tiles, "ranked", forced)
+    monkeypatch.setattr(config, "ranked", forced)
     everything = thorough or machine == "cuda"
     for number in range(32) if everything else {half: [9, -1], np.int8: [-2]}.get(dtype, []):
         layouts = LAYOUTS[number % 2], LAYOUTS[number // 2 % 2] if everything else "column"
@@ -94,8 +94,7 @@ def test_tf32_is_only_on_request(machine):
     a, b = normal(70, 132), normal(40, 132).T
     assert_matmul(multiplied(machine, lambda a, b: fw.matmul(a, b, tf32=True), a, b, compiles=True), a, b, coarse=True)
     assert [
-        "tf32" in cuda_plan(f, a, b).kernels[0].source.partition("Config")[2]
-        for f in (fw.matmul, lambda a, b: fw.matmul(a, b, tf32=True))
+        "tf32" in cuda_plan(f, a, b).kernels[0].source for f in (fw.matmul, lambda a, b: fw.matmul(a, b, tf32=True))
     ] == [False, True]
 
 

@@ -9,6 +9,7 @@ from typing import Protocol, cast
 from fusewright.ir.code import KernelCode
 from fusewright.ir.target import Target
 from fusewright.kernel.ir import Program
+from fusewright.kernel.mma import MmaAtom, MmaRequest
 
 
 class CodeGenerator(Protocol):
@@ -19,6 +20,9 @@ class CodeGenerator(Protocol):
 
     def generate_fused(self, programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
         """Horizontal fusion, on a GPU: as few launches as fit, each with the positions of its programs."""
+
+    def mma_atom(self, request: MmaRequest, target: Target) -> MmaAtom:
+        """The matrix instruction of a GPU for these operands."""
 
 
 def code_generator(target: Target) -> CodeGenerator:

@@ -5,6 +5,18 @@ template <class T, class F> INLINE T fw_saturate(F x, T least, T greatest) {
   return x != x ? 0 : x <= (F)least ? least : x >= (F)greatest ? greatest : (T)x;
 }
 
+INLINE i32 fw_index_min(i32 a, i32 b) { return a < b ? a : b; }
+
+INLINE i32 fw_index_max(i32 a, i32 b) { return a > b ? a : b; }
+
+INLINE i32 fw_index_divide(u32 a, u32 b) { return a / b; }
+
+INLINE i32 fw_index_remainder(u32 a, u32 b) { return a % b; }
+
+template <class T> INLINE bool fw_index_is_below(T a, T b) { return sizeof(T) == 4 ? (u32)a < (u32)b : (u64)a < (u64)b; }
+
+INLINE bool fw_unlikely(bool x) { return __builtin_expect(x, 0); }
+
 template <class T> INLINE T fw_integer_power(T base, T exponent) {
   if ((T)-1 < 0 && (i64)exponent < 0) return base == 1 || base == (T)-1 ? (exponent & 1 ? base : 1) : 0;
   u64 result = 1, square = base;

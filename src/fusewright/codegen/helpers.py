@@ -9,14 +9,13 @@ import functools
 import re
 from pathlib import Path
 
-_HERE = Path(__file__).parent
 _HELPER = re.compile(r"\bfw_\w+")
 
 
 @functools.cache
-def _definitions(dialect: str, others: tuple[Path, ...]) -> tuple[str, dict[str, str]]:
+def _definitions(headers: tuple[Path, ...]) -> tuple[str, dict[str, str]]:
     always, named = [], {}
-    for file in (_HERE / "common.h", _HERE.parent / "backends" / dialect / "intrinsics.h", *others):
+    for file in (Path(__file__).with_name("common.h"), *headers):
         for block in re.split(r"\n\n(?=\S)", file.read_text().strip()):
             if found := _HELPER.search(block):
                 named[found[0]] = block
@@ -25,8 +24,8 @@ def _definitions(dialect: str, others: tuple[Path, ...]) -> tuple[str, dict[str,
     return "\n".join(always), named
 
 
-def with_helpers(dialect: str, kernel: str, others: tuple[Path, ...] = ()) -> str:
-    always, named = _definitions(dialect, others)
+def with_helpers(kernel: str, headers: tuple[Path, ...]) -> str:
+    always, named = _definitions(headers)
     started: set[str] = set()
     blocks: list[str] = []
 

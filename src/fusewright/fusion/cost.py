@@ -12,8 +12,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Matmul, Node, PartialReduce, Reduce, Scatter
 from fusewright.schedule import Fusion
-from fusewright.templates import attention
-from fusewright.templates.matmul import Template
+from fusewright.templates.interface import Configured
 
 
 def _size(node: Node) -> Index:
@@ -52,13 +51,5 @@ def of_buffers(buffers: Iterable[Buffer]) -> Cost:
     return Cost(tuple(Transfer(buffer.size, buffer.size, buffer.dtype.itemsize) for buffer in buffers))
 
 
-def of_template(fusion: Fusion, template: Template | attention.Template) -> Cost:
-    transfers = tuple(_transfers(fusion, template.problem.guards))
-    if not isinstance(template, attention.Template):
-        matmuls = (node for node in fusion.nodes if isinstance(node, Matmul) and node not in fusion.reads)
-        return Cost(transfers, sum(_size(node.args[0]) * node.shape[-1] for node in matmuls))
-    problem, sweep = template.problem, template.problem.sweep
-    # A matmul gives the scores, one their slopes if those are needed, and one each weighted sum.
-    slots = [slot for slot in problem.factors if slot < 2] + list(problem.weighted)
-    leaves_some_out = any((sweep.mask, *sweep.window, *sweep.lengths))
-    return Cost(transfers, ix.product((*sweep.grid, sum(map(problem.size, slots)))), leaves_some_out)
+def of_template(fusion: Fusion, template: Configured) -> Cost:
+    return Cost(tuple(_transfers(fusion, template.guards)), *template.work)

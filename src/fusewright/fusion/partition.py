@@ -23,8 +23,8 @@ from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.schedule.auto import Choices, Scheduled, autoschedule
 from fusewright.schedule.fusion import op_name
-from fusewright.templates import attention
-from fusewright.templates.matmul import Template, has_product, template_for
+from fusewright.templates.interface import Configured
+from fusewright.templates.registry import configured
 
 #: How many of the latest kernels that read the same array a node tries to fuse with horizontally.
 _SIBLINGS = 3
@@ -35,14 +35,12 @@ _FEW_MEMBERS, _MOST_MEMBERS = 4, 64
 
 class Templated(NamedTuple):
     fusion: Fusion
-    template: Template | attention.Template
+    template: Configured
 
 
 def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
-    if any(isinstance(node, Attention) for node in fusion.writes):
-        return Templated(fusion, attention.template_for(fusion, guards.trial(), target, choices))
-    if has_product(fusion):
-        return Templated(fusion, template_for(fusion, guards.trial(), target, choices))
+    if template := configured(fusion, guards, target, choices):
+        return Templated(fusion, template)
     if any(isinstance(node, PartialReduce) and node not in fusion.reads for node in fusion.nodes):
         raise ScheduleError("that partial reduction only exists in a matmul's epilogue.")
     return autoschedule(fusion, guards, target, choices)

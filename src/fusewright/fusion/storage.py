@@ -270,8 +270,6 @@ def assign_storage(
     for node in attempt.reads:
         if tag_of(node) == WRITTEN_OUT:
             alone[node] = "a broadcast is materialised first, so that it can be loaded as whole vectors."
-        elif isinstance(node, Attention):
-            alone[node] = "an attention has a kernel of its own."
     alone |= dict.fromkeys(attempt.checks, "values are checked before any of the caller's arrays is written.")
     return Storage(
         attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fusewright.ir import index as ix
@@ -37,6 +37,10 @@ class Buffer:
         """What an on-chip buffer takes. In shared memory the next one starts aligned, and registers are words."""
         grain = 4 if self.space == "local" else VECTOR_BYTES
         return -(-ix.evaluate(self.size, {}) * self.dtype.itemsize // grain) * grain
+
+    def as_dtype(self, dtype: DType) -> Buffer:
+        """The same memory, as elements of another dtype of the same size."""
+        return replace(self, dtype=dtype)
 
     def address(self, index: Sequence[Index]) -> Index:
         return ix.dot(index, self.strides)

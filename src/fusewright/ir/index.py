@@ -125,6 +125,11 @@ def open_variable(name: str) -> Index:
     return variable(name, 2**63)
 
 
+def signed_variable(name: str) -> Index:
+    """A variable of which nothing is assumed."""
+    return of_atom(Atom("", name, (), 2**63, None))
+
+
 def terms(x: Index) -> tuple[Term, ...]:
     if isinstance(x, Expr):
         return x.terms

@@ -25,6 +25,7 @@ class _Interned:
     op: ClassVar[str]
 
     def __init_subclass__(cls, op: str = "") -> None:
+        super().__init_subclass__()
         own = (name for name, kind in inspect.get_annotations(cls).items() if not kind.startswith("ClassVar"))
         cls._fields = (*cls._fields, *own)
         cls.__match_args__ = cls._fields  # type: ignore[misc, attr-defined]

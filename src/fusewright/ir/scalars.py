@@ -45,6 +45,20 @@ class Holds(Node, op="holds"):
     conditions: tuple[Index, ...]
 
 
+class NarrowIndex(IndexValue):
+    """An index that a template knows to fit 32 bits, whatever the size of its arrays."""
+
+
+class NarrowHolds(Holds):
+    """Conditions that a template knows to fit 32 bits."""
+
+
+class Variable(Node, op="variable"):
+    """A scalar that an earlier statement computed."""
+
+    name: str
+
+
 class Bind(Node, op="bind"):
     """Its argument, which indices may then use under this name."""
 
@@ -63,7 +77,7 @@ class Shuffle(Node, op="shuffle"):
     bit: Index
 
 
-class Accumulator(Node, op="total"):
+class Accumulator(Node, op="accumulator"):
     """In a template's epilogue, an element of the accumulator of one of its matmuls."""
 
     number: int

@@ -14,9 +14,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Map, Node, Reduction
+from fusewright.ir.nodes import Map, Node, Primitive, Reduction
 from fusewright.ir.scalars import Holds, Read, Shuffle
-from fusewright.kernel.ir import Block, For, If, Store, element
+from fusewright.kernel.ir import Block, Element, For, If, Store, element
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule.allreduce import AllReduce, Exchange, Shares
 
@@ -26,7 +26,7 @@ _FEW_WARPS = 8
 _MOST_UNROLLED = 128
 
 #: Gives statements for each of a thread's totals, from those for one total and its position.
-Each: TypeAlias = Callable[[Callable[[Node, Index], Block]], Block]
+Each: TypeAlias = Callable[[Callable[[Element, Index], Block]], Block]
 
 
 def combined(reduction: Reduction, a: Node, b: Node) -> Node:
@@ -38,17 +38,18 @@ def _loop(name: str, extent: Index, body: Block, work: int = 1) -> Block:
     return () if extent == 0 else body if extent == 1 else (For(name, extent, binding, body),)
 
 
-def each_element(buffer: Buffer, body: Callable[[Node, Index], Block]) -> Block:
+def each_element(buffer: Buffer, body: Callable[[Element, Index], Block]) -> Block:
     position = ix.variable("j", buffer.size)
     return _loop("j", buffer.size, body(element(buffer, position), position))
 
 
-def _butterfly(reduction: Reduction, total: Node, bits: range) -> Block:
-    other = Shuffle((total,), (), total.dtype, ix.variable("k", len(bits)) + bits.start)
-    return _loop("k", len(bits), (Store(total, combined(reduction, total, other)),))
+def warp_reduce(combine: Primitive, total: Element, bits: range) -> Block:
+    """A butterfly over the lanes whose numbers differ in these bits."""
+    other = Shuffle((total,), (), total.dtype, ix.variable("bit", len(bits)) + bits.start)
+    return _loop("bit", len(bits), (Store(total, Map((total, other), (), total.dtype, combine)),))
 
 
-def _slot(exchange: Exchange, position: Index, which: Index, when: tuple[Index, ...] = ()) -> Node:
+def _slot(exchange: Exchange, position: Index, which: Index, when: tuple[Index, ...] = ()) -> Element:
     slots, group = exchange.slots, exchange.group
     is_remote = slots.space == "cluster"
     at = (slots.address((position, 0, group)), which) if is_remote else (slots.address((position, which, group)),)
@@ -64,7 +65,7 @@ def _publish(exchange: Exchange, each: Each) -> Block:
     return each(lambda total, at: (Store(element(slots, slots.address((at, part, group))), total),))
 
 
-def _in_turn(reduction: Reduction, exchange: Exchange, each: Each, count: int) -> Block:
+def _in_order(reduction: Reduction, exchange: Exchange, each: Each, count: int) -> Block:
     """Joins the parts of each of `count` totals."""
     later = ix.variable("k", exchange.parts - 1) + 1
     first = each(lambda total, at: (Store(total, _slot(exchange, at, 0)),))
@@ -73,27 +74,27 @@ def _in_turn(reduction: Reduction, exchange: Exchange, each: Each, count: int) -
 
 
 def _exchange(reduction: Reduction, totals: Buffer, exchange: Exchange, lane: Index | None) -> Block:
-    def by_shuffles(total: Node, position: Index, lane: Index) -> Block:
+    def by_shuffles(total: Element, position: Index, lane: Index) -> Block:
         bits = (exchange.parts - 1).bit_length()
         which = lane % (1 << bits)
         present = ix.conditions([which - exchange.parts])
         is_present = Holds((), (), dt.bool_, present)
         mine = mapped("where", is_present, _slot(exchange, position, which, present), reduction.identity)
-        return (Store(total, mine), *_butterfly(reduction, total, range(bits)))
+        return (Store(total, mine), *warp_reduce(reduction.combine, total, range(bits)))
 
     each = functools.partial(each_element, totals)
     publish = _where_zero(exchange.replicas, _publish(exchange, each))
     if lane is not None and exchange.parts > _FEW_WARPS:
         return (publish, If((), each(functools.partial(by_shuffles, lane=lane))))
-    return (publish, _where_zero(exchange.users, _in_turn(reduction, exchange, each, ix.content(totals.size))))
+    return (publish, _where_zero(exchange.users, _in_order(reduction, exchange, each, ix.content(totals.size))))
 
 
 def _shared_out(reduction: Reduction, totals: Buffer, exchanges: Sequence[Exchange], shares: Shares) -> Block:
     own = replace(totals, name=f"{totals.name}_own", shape=(ix.ceil_div(totals.size, shares.threads),), strides=(1,))
 
-    def each(body: Callable[[Node, Index], Block]) -> Block:
-        def guarded(total: Node, turn: Index) -> Block:
-            position = turn * shares.threads + shares.rank
+    def each(body: Callable[[Element, Index], Block]) -> Block:
+        def guarded(total: Element, step: Index) -> Block:
+            position = step * shares.threads + shares.rank
             return (If(ix.conditions([position - totals.size]), body(total, position)),)
 
         return each_element(own, guarded)
@@ -101,13 +102,13 @@ def _shared_out(reduction: Reduction, totals: Buffer, exchanges: Sequence[Exchan
     every, results = functools.partial(each_element, totals), exchanges[0]._replace(slots=shares.results, part=0)
     steps: Block = (_where_zero(exchanges[0].replicas, _publish(exchanges[0], every)),)
     for exchange, following in zip(exchanges, (*exchanges[1:], results), strict=True):
-        steps += _in_turn(reduction, exchange, each, ix.content(own.size)) + _publish(following, each)
+        steps += _in_order(reduction, exchange, each, ix.content(own.size)) + _publish(following, each)
     return (*steps, _where_zero(shares.users, every(lambda total, at: (Store(total, _slot(results, at, 0)),))))
 
 
 def all_reduce(reduction: Reduction, totals: Buffer, plan: AllReduce) -> Block:
-    def shuffles(total: Node, _: Index) -> Block:
-        return tuple(step for bits in plan.bits for step in _butterfly(reduction, total, bits))
+    def shuffles(total: Element, _: Index) -> Block:
+        return tuple(step for bits in plan.bits for step in warp_reduce(reduction.combine, total, bits))
 
     steps = each_element(totals, shuffles) if plan.bits else ()
     if plan.shares:

@@ -1,15 +1,15 @@
-"""The loop IR: statements over the scalars of `schedule.inline`, whose reads now have one flat address.
+"""The kernel IR: the statements that each thread runs, over the scalars of `ir.scalars`.
 
-A read of another block's shared memory has that block's place in the cluster as a second index.
-Lowering adds two scalars: "shuffle" (its argument in the lane whose number differs in bit `attr`) and
-"round" (its float32 argument rounded to the dtype `attr`, as a float32).
+A `Read` has one flat address here. A read of another block's shared memory has that block's rank as a second index.
+Schedules are lowered to these statements, and templates build them with `kernel.builder`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -22,13 +22,21 @@ from fusewright.ir.target import Target
 from fusewright.schedule.inline import map_indices, own_indices
 
 Block: TypeAlias = "tuple[Statement, ...]"
+#: An element of a buffer, as a value, as the destination of a store, or as an address.
+Element: TypeAlias = Read[Buffer]
 
 
 @dataclass(frozen=True)
-class For:
-    """Runs while each of `until` is below 0. With `resumes`, it goes on from where the last loop stopped.
+class Statement:
+    """The walks below find a statement's scalars and blocks by the annotations of its fields."""
 
-    A `shared` loop holds several stages, and every thread takes all its steps.
+
+@dataclass(frozen=True)
+class For(Statement):
+    """A counted loop, whose binding is "serial", "unroll" or "vector". It stops early unless each of `until` holds.
+
+    With `resumes`, it goes on from where the loop before it stopped. A `shared` loop holds several stages, and every
+    thread takes all of its steps. A serial loop is unrolled by `factor`.
     """
 
     name: str
@@ -38,122 +46,199 @@ class For:
     until: tuple[Index, ...] = ()
     resumes: bool = False
     shared: bool = False
+    factor: int = 1
 
 
 @dataclass(frozen=True)
-class If:
+class If(Statement):
+    """A mask, which passes may move or remove. With no conditions, it is only a scope."""
+
     conditions: tuple[Index, ...]  # each must be below 0
     body: Block
     orelse: Block = ()
 
 
 @dataclass(frozen=True)
-class Store:
-    dest: Node  # a read of the element to write
+class Branch(Statement):
+    """Control flow on a boolean scalar. Unlike a mask, passes leave it where it is."""
+
+    test: Node
+    body: Block
+    orelse: Block = ()
+
+
+@dataclass(frozen=True)
+class While(Statement):
+    test: Node
+    body: Block
+
+
+@dataclass(frozen=True)
+class Break(Statement):
+    """Leaves the innermost loop."""
+
+
+@dataclass(frozen=True)
+class Outlined(Statement):
+    """A block that the compiler must not inline, since the unrolled loops around it would multiply its size."""
+
+    body: Block
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    """Defines an integer variable for the rest of the block, which indices may then use."""
+
+    name: str
+    value: Node
+    is_mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Assign(Statement):
+    name: str
+    value: Node
+
+
+@dataclass(frozen=True)
+class Evaluate(Statement):
+    """Computes several scalars together, so that what they share is computed once. `Variable` nodes then read them."""
+
+    names: tuple[str, ...]
+    values: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Declare(Statement):
+    """Gives a private buffer the scope of this block. One that is not declared lasts for the whole kernel."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    dest: Element
     value: Node
     predicate: Node | None = None
     atomic: str = ""  # "max" or "add", to combine with what is there
 
 
 @dataclass(frozen=True)
-class Move:
-    """One wide access: `count` elements between memory and registers. A store may round them to a narrow float.
+class Move(Statement):
+    """One vectorised access of `count` elements. It may round float32 registers to a narrow float.
 
-    One from global to shared memory is finished only by the next barrier.
+    A move from global to shared memory is asynchronous, and is complete only after the next barrier.
     """
 
-    dest: Node
-    source: Node
+    dest: Element
+    source: Element
     count: int
 
 
-class Window(NamedTuple):
-    """The lanes from the greatest of the starts, and before the least of the ends."""
-
-    starts: tuple[Index, ...]
-    ends: tuple[Index, ...]
-
-
 @dataclass(frozen=True)
-class Transfer(Move):
-    """A CPU's move, by the helper that `how` names. With `live`, only those of its elements exist."""
-
-    how: str
-    live: Window | None = None
-
-
-@dataclass(frozen=True)
-class Prefetch:
+class Prefetch(Statement):
     """Starts to bring an element into the cache."""
 
-    source: Node
+    source: Element
 
 
 @dataclass(frozen=True)
-class Barrier:
+class Barrier(Statement):
     """Waits for the block's threads, or the cluster's. Unless it `publishes`, it need not wait for their stores."""
 
     cluster: bool = False
     publishes: bool = True
 
 
-Statement: TypeAlias = For | If | Store | Move | Prefetch | Barrier
-
-
 @dataclass(frozen=True)
 class Program:
-    """What each thread of each block runs."""
+    """What each thread of each block runs.
+
+    A template places its own barriers, masks and prefetches, so the passes that would do so leave it alone. Its
+    `parameters` are symbols whose values the host computes. With a `failure_flag`, a failed check is stored there for
+    a second kernel to report.
+    """
 
     body: Block
     parallel: Mapping[str, Index]
     target: Target
     wide_index: bool
-    contended: Mapping[str, str]
+    contended: Mapping[str, str] = field(default_factory=dict)
     usual_blocks: int | None = None
+    is_template: bool = False
+    parameters: Mapping[str, Index] = field(default_factory=dict)
+    failure_flag: Element | None = None
 
 
-def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Node:
+def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Element:
     return Read((), (), buffer.dtype, buffer, (address,), when)
 
 
-def private_lanes(number: int, loop: For, dtype: DType) -> Node:
+def private_lanes(name: str, loop: For, dtype: DType) -> Element:
     """An element for each lane of a vector loop, in a buffer of their own."""
-    buffer = Buffer(f"lanes{number}", dtype, (loop.extent,), (1,), space="local")
-    return element(buffer, ix.variable(loop.name, loop.extent))
+    return element(Buffer(name, dtype, (loop.extent,), (1,), space="local"), ix.variable(loop.name, loop.extent))
 
 
-def at_lane(read: Node, loop: For, lane: int) -> Node:
-    return map_indices(read, lambda index: ix.substitute(index, {loop.name: lane}))
+def read_at(read: Element, values: Mapping[str, Index]) -> Element:
+    """The same read, with values in place of some of its variables."""
+    at = tuple(ix.substitute(index, values) for index in read.at)
+    when = ix.conditions(ix.substitute(condition, values) for condition in read.when)
+    return Read(read.args, (), read.dtype, read.source, at, when)
+
+
+def reads_in(roots: Iterable[Node]) -> list[Element]:
+    return [node for node in toposort(roots) if isinstance(node, Read)]
+
+
+_FIELDS: dict[tuple[type, tuple[str, ...]], list[str]] = {}
+
+
+def _fields(statement: Statement, *annotations: str) -> list[str]:
+    if (key := (type(statement), annotations)) not in _FIELDS:
+        _FIELDS[key] = [one.name for one in dataclasses.fields(statement) if one.type in annotations]
+    return _FIELDS[key]
+
+
+def _scalar_fields(statement: Statement) -> list[str]:
+    return _fields(statement, "Node", "Element", "Node | None", "tuple[Node, ...]")
+
+
+def blocks(statement: Statement) -> list[Block]:
+    return [getattr(statement, name) for name in _fields(statement, "Block")]
 
 
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement, at any depth."""
     for statement in block:
         yield statement
-        if isinstance(statement, For | If):
-            yield from statements(statement.body + (statement.orelse if isinstance(statement, If) else ()))
+        for inner in blocks(statement):
+            yield from statements(inner)
 
 
-def scalars(statement: Statement) -> tuple[Node, ...]:
-    match statement:
-        case Store(dest, value, predicate):
-            return (dest, value) if predicate is None else (dest, value, predicate)
-        case Move(dest, source):
-            return dest, source
-        case Prefetch(source):
-            return (source,)
-    return ()
+def scalars(statement: Statement) -> list[Node]:
+    """The statement's own scalars, in the order of its fields."""
+    found: list[Node] = []
+    for name in _scalar_fields(statement):
+        value = getattr(statement, name)
+        if value is not None:
+            found += value if isinstance(value, tuple) else (value,)
+    return found
 
 
-def is_on_chip(read: Node) -> bool:
+def scalars_in(block: Block) -> list[Node]:
+    """Every scalar that the block computes, arguments first."""
+    return toposort(node for statement in statements(block) for node in scalars(statement))
+
+
+def is_on_chip(read: Element) -> bool:
     """Whether every step has an element there, masked or not."""
-    buffer, (address, *remote), _ = read.attr
-    inside = ix.nonnegative(address) and ix.nonnegative(buffer.size - 1 - address)
-    return buffer.space != "global" and not remote and not read.args and inside
+    address, *remote = read.at
+    inside = ix.nonnegative(address) and ix.nonnegative(read.source.size - 1 - address)
+    return read.source.space != "global" and not remote and not read.args and inside
 
 
 def varying(roots: Sequence[Node], name: str) -> set[Node]:
-    """The scalars on the way to the roots that depend on a loop's variable."""
+    """The scalars on the way to the roots that depend on a variable."""
     found: set[Node] = set()
     for node in toposort(roots):
         if name in ix.names(*own_indices(node)) or not found.isdisjoint(node.args):
@@ -163,22 +248,16 @@ def varying(roots: Sequence[Node], name: str) -> set[Node]:
 
 def exchanges(block: Block) -> bool:
     """Whether threads wait for each other in it."""
-    every = list(statements(block))
-    values = toposort(node for statement in every for node in scalars(statement))
-    return any(isinstance(statement, Barrier) for statement in every) or any(
-        isinstance(node, Shuffle) for node in values
-    )
+    has_barrier = any(isinstance(statement, Barrier) for statement in statements(block))
+    return has_barrier or any(isinstance(node, Shuffle) for node in scalars_in(block))
 
 
 def transform(block: Block, rule: Callable[[Statement], Sequence[Statement]]) -> Block:
-    """Rebuild from the inside out; `rule` gives the statements that replace each one."""
+    """Rebuilds a block from the inside out. `rule` gives the statements that replace each one."""
     rebuilt: list[Statement] = []
     for statement in block:
-        if isinstance(statement, For | If):
-            statement = replace(statement, body=transform(statement.body, rule))
-        if isinstance(statement, If):
-            statement = replace(statement, orelse=transform(statement.orelse, rule))
-        rebuilt.extend(rule(statement))
+        inner = {name: transform(getattr(statement, name), rule) for name in _fields(statement, "Block")}
+        rebuilt.extend(rule(replace(statement, **inner) if inner else statement))
     return tuple(rebuilt)
 
 
@@ -186,20 +265,17 @@ def rewrite_scalars(block: Block, rule: Callable[[Node], Node]) -> Block:
     new = rewrite([node for statement in statements(block) for node in scalars(statement)], rule)
 
     def rebuilt(statement: Statement) -> Sequence[Statement]:
-        match statement:
-            case Store(dest, value, predicate, atomic):
-                return [Store(new[dest], new[value], predicate and new[predicate], atomic)]
-            case Move(dest, source):
-                return [replace(statement, dest=new[dest], source=new[source])]
-            case Prefetch(source):
-                return [Prefetch(new[source])]
-        return [statement]
+        changes = {}
+        for name in _scalar_fields(statement):
+            if (old := getattr(statement, name)) is not None:
+                changes[name] = tuple(new[node] for node in old) if isinstance(old, tuple) else new[old]
+        return [replace(statement, **changes) if changes else statement]
 
     return transform(block, rebuilt)
 
 
 def substituted(block: Block, values: Mapping[str, Index]) -> Block:
-    """With values in place of some of the variables from outside it."""
+    """The block with values in place of some of the variables from outside it."""
 
     def masks(old: Sequence[Index]) -> tuple[Index, ...]:
         return ix.conditions(ix.substitute(mask, values) for mask in old)

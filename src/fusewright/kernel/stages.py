@@ -17,7 +17,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Elementwise, Field, Map, Node, Pack, Scatter
 from fusewright.ir.scalars import Bind, Read
 from fusewright.kernel.allreduce import all_reduce, combined, each_element
-from fusewright.kernel.ir import Block, For, If, Program, Store, element
+from fusewright.kernel.ir import Block, Element, For, If, Program, Store, element, reads_in
 from fusewright.kernel.passes.vectorize import WORD_BYTES, is_copied_into
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.schedule import Verified
@@ -31,9 +31,7 @@ _MOST_LOADED = 256
 
 
 def _is_private(node: Node) -> bool:
-    return (
-        isinstance(node, Read) and node.attr.source.space == "local" and all(isinstance(x, int) for x in node.attr.at)
-    )
+    return isinstance(node, Read) and node.source.space == "local" and all(isinstance(x, int) for x in node.at)
 
 
 def _invariants(value: Node, loops: Sequence[Loop]) -> list[Node]:
@@ -49,7 +47,7 @@ def _invariants(value: Node, loops: Sequence[Loop]) -> list[Node]:
     return [
         node
         for node in found
-        if isinstance(node, Elementwise) or (isinstance(node, Read) and node.attr.source.space != "local")
+        if isinstance(node, Elementwise) or (isinstance(node, Read) and node.source.space != "local")
     ]
 
 
@@ -83,23 +81,21 @@ def _converted(value: Node, dtype: DType) -> Node:
     return Pack(tuple(_converted(Field((value,), (), own, at), field) for at in range(3)), (), dtype)
 
 
-def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> list[Node]:
+def _streamed(placed: Placed, tile: Sequence[Loop], walks: Sequence[Loop]) -> list[Element]:
     """The loads that a tile should issue together, before the first waits for its use. Weights are in the cache."""
     value, steps, indices = placed.value, {loop.name for loop in tile}, dict[Node, frozenset[str]]()
     far = {*BLOCKS.values(), *(loop.name for loop in walks)}
     for node in toposort([value]):
-        own = node.attr.at if isinstance(node, Read) else own_indices(node)
+        own = node.at if isinstance(node, Read) else own_indices(node)
         indices[node] = ix.names(*own).union(*(indices[arg] for arg in node.args))
-    loads = {node for node in indices if isinstance(node, Read) and node.attr.source.space == "global"}
-    last = (node for node in toposort([value], loads) if node in loads)
-    found: list[Node] = [
-        node for node in last if steps <= indices[node] and (node.args or not far.isdisjoint(indices[node]))
-    ]
+    loads = {read for read in reads_in([value]) if read.source.space == "global"}
+    last: list[Element] = [node for node in toposort([value], loads) if isinstance(node, Read) and node in loads]
+    found = [node for node in last if steps <= indices[node] and (node.args or not far.isdisjoint(indices[node]))]
     lanes = [loop.name for loop in tile if loop.binding == "vector"]
-    packed = [node for node in found if lanes and ix.slope(node.attr.at[0], lanes[0]) == 1]
+    packed = [node for node in found if lanes and ix.slope(node.at[0], lanes[0]) == 1]
     each = sum(node.dtype.itemsize if node in packed else max(4, node.dtype.itemsize) for node in found)
     size = each * math.prod(ix.content(loop.extent) for loop in tile)
-    dest = placed.dest.attr.source
+    dest = placed.dest.source
     is_copy = is_copied_into(dest) and (bool(lanes) or value.dtype.itemsize >= WORD_BYTES)
     is_direct = found == [value] and not placed.reduces and (dest.space == "local" or is_copy)
     return found if any(loop.binding == "unroll" for loop in tile) and size <= _MOST_LOADED and not is_direct else []
@@ -126,15 +122,15 @@ class _Builder:
     def __init__(self, schedule: Verified) -> None:
         self.target, self.numbers = schedule.target, itertools.count()
 
-    def private(self, name: str, dtype: DType, loops: Sequence[Loop]) -> Node:
+    def private(self, name: str, dtype: DType, loops: Sequence[Loop]) -> Element:
         """A new buffer's element for each step of the loops."""
         shape = tuple(loop.extent for loop in loops)
         buffer = Buffer(f"{name}{next(self.numbers)}", dtype, shape, dense_strides(shape), space="local")
         return element(buffer, buffer.address([loop.counter for loop in loops]))
 
     def accumulation(self, placed: Placed, value: Node, tile: Sequence[Loop], masks: Sequence[Index]) -> Block:
-        reduction = placed.stage.node.attr
-        total = element(placed.running, *placed.dest.attr.at) if placed.running else placed.dest
+        reduction = placed.stage.reduction
+        total = element(placed.running, placed.dest.at[0]) if placed.running else placed.dest
 
         def added(term: Node) -> Block:
             return (Store(total, combined(reduction, total, _converted(term, total.dtype))),)
@@ -163,16 +159,15 @@ class _Builder:
         placed = _with(placed, once)
         inner = [mask for mask in placed.masks if any(loop.name in ix.names(mask) for loop in tile)]
         streamed = _streamed(placed, tile, walks) if self.target.is_gpu else []
-        loaded = {read: self.private("loaded", read.dtype, tile) for read in streamed}
+        loaded: dict[Node, Element] = {read: self.private("loaded", read.dtype, tile) for read in streamed}
         steps = tuple(step for read, dest in loaded.items() for step in _nest(tile, inner, (Store(dest, read),)))
         placed, node = _with(placed, loaded), placed.stage.node
         if placed.reduces:
             steps += self.accumulation(placed, placed.value, tile, inner)
         else:
-            combines = isinstance(node, Scatter) and node.attr != "set" and placed.stage.role == "store"
-            steps += _nest(
-                tile, inner, (Store(placed.dest, placed.value, placed.predicate, node.attr if combines else ""),)
-            )
+            mode = node.mode if isinstance(node, Scatter) and placed.stage.role == "store" else "set"
+            atomic = "" if mode == "set" else mode
+            steps += _nest(tile, inner, (Store(placed.dest, placed.value, placed.predicate, atomic),))
         may_fail = any(isinstance(node, Read | Check) and not _is_private(node) for node in toposort(once))
         hoisted = tuple(Store(dest, node) for node, dest in once.items())
         early = _nest((), first, hoisted) if first and may_fail else hoisted
@@ -180,7 +175,7 @@ class _Builder:
         return (If((), (*early, *late)),)  # a scope for the stage's names
 
     def ends(self, placed: Placed, plan: AllReduce) -> tuple[Block, Block]:
-        reduction, totals, running = placed.stage.node.attr, placed.dest.attr.source, placed.running
+        reduction, totals, running = placed.stage.reduction, placed.dest.source, placed.running
 
         def fill(buffer: Buffer, value: Callable[[Index], Node]) -> Block:
             """On a CPU, elements that were stored one by one would stall the vector that loads them."""

@@ -1,4 +1,4 @@
-"""Each matmul claims what can be made from its totals one at a time, and stores it where it is narrowest."""
+"""Each matmul claims the nodes that its epilogue can compute, and stores the fewest bytes that others go on from."""
 
 from __future__ import annotations
 
@@ -15,31 +15,32 @@ from fusewright.ir.nodes import Matmul, Node, PartialReduce, PartialSpec, Permut
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
 from fusewright.passes.rewriting import retraced
-from fusewright.templates.matmul.problem import PIECES, Placement, can_pair, follow, origin
+from fusewright.templates.matmul.problem import can_pair, origin
+from fusewright.templates.scalars import PARTIAL_LENGTHS, Placement, follow
 
 
 @dataclass(eq=False)
 class Claim:
-    products: list[Node]
-    bits: int  # one for each of the products
+    matmuls: list[Matmul]
+    bits: int  # one for each of the matmuls
     nodes: dict[Node, Placement] = field(default_factory=dict)  # in an order that can run
 
 
-def transposed(product: Node) -> Node:
+def transposed(matmul: Matmul) -> Matmul:
     """The matmul whose result is this one's transpose."""
 
     def flipped(x: Node) -> Node:
         axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
         return Permute((x,), tuple(x.shape[axis] for axis in axes), x.dtype, axes)
 
-    a, b, *ends = product.args
-    return Matmul((flipped(b), flipped(a), *ends), flipped(product).shape, product.dtype, product.attr)
+    a, b, *ends = matmul.args
+    return Matmul((flipped(b), flipped(a), *ends), flipped(matmul).shape, matmul.dtype, matmul.spec)
 
 
 def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
-    """They share either factor, and the later one does not wait for the earlier."""
-    both = (*first.products, *second.products)
-    if len(both) > 2 or not (can_pair(*both) or (both[0].attr.grouped != "rows" and can_pair(*map(transposed, both)))):
+    """Whether two matmuls share an operand, and the later one does not wait for the earlier."""
+    both = (*first.matmuls, *second.matmuls)
+    if len(both) > 2 or not (can_pair(*both) or (both[0].spec.grouped != "rows" and can_pair(*map(transposed, both)))):
         return False
     return not any(below[node] & first.bits for node in reversed(second.nodes))
 
@@ -63,7 +64,7 @@ def claims(graph: Graph) -> list[Claim]:
         claim = found[-1]
         both = ChainMap(claim.nodes, found[0].nodes)
         if len(found) == 2 and follow(node, both) and _are_a_pair(found[0], claim, below):
-            claim.products, claim.bits = found[0].products + claim.products, found[0].bits | claim.bits
+            claim.matmuls, claim.bits = found[0].matmuls + claim.matmuls, found[0].bits | claim.bits
             claim.nodes = found[0].nodes | claim.nodes
             owners |= dict.fromkeys(claim.nodes, claim)
         is_last = below[node].bit_length() == claim.bits.bit_length()
@@ -73,13 +74,13 @@ def claims(graph: Graph) -> list[Claim]:
     return list(dict.fromkeys(owners.values()))
 
 
-def _direction(reduction: Node, placement: Placement) -> str | None:
+def _direction(node: Node, placement: Placement) -> str | None:
     """The matmul's axis that a reduction takes all of, if any."""
-    if not isinstance(reduction, Reduce) or placement.when or reduction.dtype.kind == "t":
+    if not isinstance(node, Reduce) or placement.when or node.dtype.kind == "t":
         return None
     for name in ("column", "row"):
         moving = {axis: ix.variables(i) for axis, i in enumerate(placement.at) if name in ix.variables(i)}
-        if moving and all(axis in reduction.attr.axes and names == {name} for axis, names in moving.items()):
+        if moving and all(axis in node.reduction.axes and names == {name} for axis, names in moving.items()):
             return name
     return None
 
@@ -89,7 +90,7 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
     needed = set(wanted)
     for node in reversed(claim.nodes):
         needed.update(node.args if node in needed and node not in free else ())
-    order = [node for node in claim.nodes if node in needed and node not in claim.products]
+    order = [node for node in claim.nodes if node in needed and node not in claim.matmuls]
     last_use = {arg: at for at, node in enumerate(order) if node not in free for arg in node.args}
     last_use |= dict.fromkeys(wanted, len(order))
 
@@ -97,7 +98,9 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
         return 0 if node in free else typical_bytes(node, guards)
 
     # Cut number k comes after the first k nodes of the order, and has those that were made and are still needed.
-    spans = {product: range(max(1, last_use.get(product, 0) + 1)) for product in claim.products if product in needed}
+    spans: dict[Node, range] = {
+        matmul: range(max(1, last_use.get(matmul, 0) + 1)) for matmul in claim.matmuls if matmul in needed
+    }
     spans |= {node: range(at + 1, max(at, last_use.get(node, at)) + 1) for at, node in enumerate(order)}
     changes = [0] * (len(order) + 2)
     for node, span in spans.items():
@@ -109,29 +112,31 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
 
 
 def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
-    """With `reduces`, a kernel also begins the reductions of its totals, unless another must read those anyway."""
+    """With `reduces`, a kernel also begins the reductions of its result, unless another must read that anyway."""
     users: dict[Node, list[Node]] = defaultdict(list)
     for node in toposort(graph.results):
         for arg in node.args:
             users[arg].append(node)
     free, stored = {*graph.results, *graph.stored}, list(graph.stored)
     begun: dict[Node, tuple[str, Claim]] = {}
-    for claim in (claim for claim in claims(graph) if claim.products[0].attr.split_k == 1):
+    for claim in (claim for claim in claims(graph) if claim.matmuls[0].spec.split_k == 1):
         outside = [(node, user) for node in claim.nodes for user in users[node] if user not in claim.nodes]
         found = {user: (along, claim) for node, user in outside if (along := _direction(user, claim.nodes[node]))}
         fits = (
             reduces
-            and not claim.products[0].attr.grouped
+            and not claim.matmuls[0].spec.grouped
             and all(user in found or node in free for node, user in outside)
         )
         begun |= found if fits else {}
         stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)
 
     def rule(old: Node, node: Node, _: list[Node]) -> Array | None:
-        if old not in begun:
+        if old not in begun or not isinstance(node, Reduce):
             return None
-        (along, claim), (combine, identity, axes), (x,) = begun[old], node.attr, node.args
-        pieces = guards.extent(ix.ceil_div(claim.products[0].shape[-2 if along == "row" else -1], PIECES[along]))
+        (along, claim), (combine, identity, axes), (x,) = begun[old], node.reduction, node.args
+        pieces = guards.extent(
+            ix.ceil_div(claim.matmuls[0].shape[-2 if along == "row" else -1], PARTIAL_LENGTHS[along])
+        )
         places: Sequence[ix.Index] = claim.nodes[old.args[0]].at
         shape = [1 if along in ix.variables(i) else length for i, length in zip(places, x.shape, strict=True)]
         partial = PartialReduce((x,), (pieces, *shape), x.dtype, PartialSpec(combine, identity, along))

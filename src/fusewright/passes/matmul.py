@@ -11,16 +11,17 @@ from fusewright.ir.nodes import Conv, Matmul, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
+from fusewright.passes.context import Context
 from fusewright.passes.epilogues import Claim, claims, transposed, with_epilogues
 from fusewright.passes.implicit_gemm import as_matmuls
-from fusewright.passes.operands import Factors
+from fusewright.passes.operands import Operands
 from fusewright.passes.rewriting import retraced
 from fusewright.schedule.auto.dims import step
-from fusewright.templates.matmul import tiles
+from fusewright.templates.matmul import config
 from fusewright.templates.matmul.problem import can_pair
 
 
-def _widened(graph: Graph, guards: Guards) -> Graph:
+def _with_fp8_widened(graph: Graph, guards: Guards) -> Graph:
     """Where the tensor cores have no float8, float16 holds each exactly."""
 
     def rule(_: Node, node: Node, __: list[Node]) -> Array | None:
@@ -31,11 +32,11 @@ def _widened(graph: Graph, guards: Guards) -> Graph:
     return retraced(graph, guards, rule)
 
 
-def _without_thin_ones(graph: Graph, guards: Guards, choices: Choices) -> Graph:
-    """A product with a vector is an ordinary reduction, and so is one of integers that no template takes."""
+def _vectors_as_reductions(graph: Graph, guards: Guards, choices: Choices) -> Graph:
+    """A matmul with a vector is an ordinary reduction, and so is one of integers wider than a byte."""
 
     def rule(_: Node, node: Node, __: list[Node]) -> Array | None:
-        if not isinstance(node, Matmul) or node.attr.grouped:
+        if not isinstance(node, Matmul) or node.spec.grouped:
             return None
         a, b = map(Array, node.args)
         is_thin = 1 in (*node.shape[-2:], a.extents[-1]) and not choices.batch_invariant
@@ -47,48 +48,52 @@ def _without_thin_ones(graph: Graph, guards: Guards, choices: Choices) -> Graph:
 
 
 def _oriented(graph: Graph, guards: Guards, row_major: bool) -> Graph:
-    """A pair's shared factor goes on the left. Otherwise, the result's columns lie side by side in memory."""
+    """Transposes matmuls, so that a pair's shared operand is A, or else so that the result's rows are contiguous."""
     layouts, stored = Layouts(graph, guards, row_major=row_major), {*graph.results, *graph.stored}
 
     def is_better_transposed(claim: Claim) -> bool:
-        first, *others = claim.products
-        if others or first.attr.grouped == "rows":
+        first, *others = claim.matmuls
+        if others or first.spec.grouped == "rows":
             return not all(can_pair(first, other) for other in others)
         nodes = list(reversed(claim.nodes))
         last = next((node for node in nodes if node in stored), nodes[0])
         address = layouts.likely_buffer(last).address(claim.nodes[last].at)
         return step(address, "row", guards) == 1 != step(address, "column", guards)
 
-    flipped = {product for claim in claims(graph) if is_better_transposed(claim) for product in claim.products}
-    return retraced(graph, guards, lambda old, node, _: Array(transposed(node)).mT if old in flipped else None)
+    flipped = {matmul for claim in claims(graph) if is_better_transposed(claim) for matmul in claim.matmuls}
+
+    def rule(old: Node, node: Node, _: list[Node]) -> Array | None:
+        return Array(transposed(node)).mT if old in flipped and isinstance(node, Matmul) else None
+
+    return retraced(graph, guards, rule)
 
 
-def _fed(graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool) -> Graph:
+def _with_prepared_operands(graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool) -> Graph:
     layouts = Layouts(graph, guards, row_major=row_major)
 
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
         if not isinstance(node, Matmul):
             return None
-        factors = Factors(node, layouts, guards, target, stored)
-        args = [factors.settled(0), factors.settled(1), *node.args[2:]]
+        operands = Operands(node, layouts, guards, target, stored)
+        args = [operands.prepared(False), operands.prepared(True), *node.args[2:]]
         stored += args[2:]
-        may_split = target.is_gpu and not choices.batch_invariant and not node.attr.grouped
-        if (parts := tiles.parts_for(factors.work, target) if may_split else 1) == 1:
+        may_split = target.is_gpu and not choices.batch_invariant and not node.spec.grouped
+        splits = config.split_k_for(operands.shape, target) if may_split else 1
+        if splits == 1:
             return Array(node.with_args(args))
-        split = Matmul(tuple(args), (parts, *node.shape), node.dtype, node.attr._replace(split_k=parts))
+        split = Matmul(tuple(args), (splits, *node.shape), node.dtype, node.spec._replace(split_k=splits))
         return reductions.sum(Array(split), 0, dtype=node.dtype)
 
     return retraced(graph, guards, rule)
 
 
-def prepare_products(
-    graph: Graph, guards: Guards, target: Target, choices: Choices, row_major: bool, reduces: bool
-) -> Graph:
-    """Thin ones go before the claims, which they would cut short. A transpose changes how the factors are loaded,
-    and their copies may join the epilogues before them."""
+def prepare_matmuls(graph: Graph, context: Context) -> Graph:
+    """Matrix-vector products go before the epilogues, which they would cut short. Transposing a matmul changes how its
+    operands load, and their copies may join the epilogues of earlier matmuls."""
+    guards, target, choices, row_major, is_speculative = context
     if not any(isinstance(node, Matmul | Conv) for node in toposort(graph.results)):
         return graph
-    graph = _widened(graph, guards) if target.is_gpu and not target.has_fp8_mma else graph
-    graph = _without_thin_ones(as_matmuls(graph, guards, target), guards, choices)
-    graph = _fed(_oriented(graph, guards, row_major), guards, target, choices, row_major)
-    return with_epilogues(graph, guards, reduces and target.is_gpu and not choices.batch_invariant)
+    graph = _with_fp8_widened(graph, guards) if target.is_gpu and not target.has_fp8_mma else graph
+    graph = _vectors_as_reductions(as_matmuls(graph, guards, target), guards, choices)
+    graph = _with_prepared_operands(_oriented(graph, guards, row_major), guards, target, choices, row_major)
+    return with_epilogues(graph, guards, is_speculative and target.is_gpu and not choices.batch_invariant)

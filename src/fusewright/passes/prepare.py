@@ -7,8 +7,9 @@ from typing import TypeAlias
 
 from fusewright.ir.graph import Graph
 from fusewright.ir.verify import is_enabled, verify
-from fusewright.passes import attention, matmul
+from fusewright.passes.attention import prepare_attention
 from fusewright.passes.context import Context
+from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.simplify import materialize_short_broadcasts, remove_one_hot_sums, with_rough_maths
 
@@ -17,14 +18,6 @@ Pass: TypeAlias = Callable[[Graph, Context], Graph]
 
 def approximate_maths(graph: Graph, context: Context) -> Graph:
     return with_rough_maths(graph) if context.target.is_gpu else graph
-
-
-def prepare_attention(graph: Graph, context: Context) -> Graph:
-    return attention.prepare_sweeps(graph, *context)
-
-
-def prepare_matmuls(graph: Graph, context: Context) -> Graph:
-    return matmul.prepare_products(graph, *context)
 
 
 #: These keep the graph's structure, so they may precede a hand-written schedule, which names the traced nodes.

@@ -17,11 +17,10 @@ from fusewright.runtime.executable import Launch
 from fusewright.schedule import Schedule, Verified
 from fusewright.schedule.fusion import op_name
 from fusewright.schedule.nest import BLOCKS
-from fusewright.templates import attention
-from fusewright.templates.matmul import Template
+from fusewright.templates.interface import Configured
 
-#: A matmul sums about so many terms in the time that another kernel takes for an element.
-_TERMS_AN_ELEMENT = 16
+#: A matmul does about this many multiply-adds in the time that another kernel takes for an element.
+_MULTIPLY_ADDS_AN_ELEMENT = 16
 _OPS_IN_A_NAME = 5
 _ARITHMETIC = frozenset(
     {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "neg", "negative", "pow", "where"}
@@ -37,7 +36,7 @@ class Piece:
     kernels: Sequence[Verified]
     pattern: str
     depth: int = 0
-    template: Template | attention.Template | None = None  # in place of the schedule's steps and kernels
+    template: Configured | None = None  # in place of the schedule's steps and kernels
 
     def computed(self, kernel: Verified | None) -> Computed:
         fusion, stages = self.schedule.fusion, kernel.memories if kernel else {}
@@ -79,14 +78,14 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
     return Built(pieces, replace(kernel, _cost=spent, _computed=computed), Launch(code, work))
 
 
-def _templated(piece: Piece, template: Template | attention.Template) -> Iterator[Built]:
-    ops, problem = piece.ops(None), template.problem
-    code, spent = template.code(_name(ops)), cost.of_template(piece.schedule.fusion, template)
-    moved, computed = spent.bytes_moved(problem.guards.value), (piece.computed(None),)
+def _templated(piece: Piece, template: Configured) -> Iterator[Built]:
+    ops = piece.ops(None)
+    code, spent = template.build(_name(ops)), cost.of_template(piece.schedule.fusion, template)
+    moved, computed = spent.bytes_moved(template.guards.value), (piece.computed(None),)
     kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None, spent, computed)
-    yield Built([piece], kernel, Launch(code, problem.products // _TERMS_AN_ELEMENT))
+    yield Built([piece], kernel, Launch(code, template.work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
     if after := code.reporter:
-        why = ("apart from the kernel before: an assertion there would hold up its tensor cores.",)
+        why = ("not fused into the previous kernel: an assertion there would hold up its tensor cores.",)
         yield Built(
             [piece], Kernel(after.name, after.source, ops, 0, "report", why, after, None, None), Launch(after, 1)
         )
@@ -98,7 +97,9 @@ def alone(piece: Piece) -> Iterator[Built]:
     for position, verified in enumerate(piece.kernels):
         code = code_generator(verified.target).generate(build_loops(verified), _name(piece.ops(verified)))
         built = _built([piece], verified, code, piece.pattern)
-        why = ("apart from the kernel before: it runs over other blocks, or needs what they make.",) * bool(position)
+        why = ("not fused into the previous kernel: it runs over other blocks, or needs what they make.",) * bool(
+            position
+        )
         yield replace(built, kernel=replace(built.kernel, _boundaries=why))
 
 

@@ -17,4 +17,4 @@ PASSES = (fuse_roundings, prefetch_next_block, turn_tiles, peel_tails, stage_lan
 
 
 def generate(program: Program, name: str) -> KernelCode:
-    return CpuPrinter(lower(program, PASSES)).kernel(name)
+    return CpuPrinter(lower(program, (fuse_roundings,) if program.is_template else PASSES)).kernel(name)

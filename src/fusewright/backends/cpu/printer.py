@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
+from fusewright.backends.cpu.passes.simd import Transfer
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.nodes import Node
 from fusewright.ir.target import CPU_LINE_BYTES
-from fusewright.kernel.ir import For, If, Prefetch, Statement, Transfer, statements
+from fusewright.kernel.ir import Element, For, If, Prefetch, Statement
 from fusewright.schedule.nest import BLOCKS
+
+_HEADERS = tuple(Path(__file__).with_name(name) for name in ("intrinsics.h", "microkernel.h"))
 
 
 def _is_loose(buffer: Buffer) -> bool:
@@ -22,24 +25,23 @@ def _is_loose(buffer: Buffer) -> bool:
 
 class CpuPrinter(Printer):
     dialect, maths_prefix = "cpu", "__builtin_"
-    sharing = "static"  # of the blocks among the threads
 
     @functools.cached_property
     def in_lanes(self) -> list[Statement]:
         """What runs directly inside a vector loop."""
-        lanes = (loop for loop in statements(self.program.body) if isinstance(loop, For) and loop.binding == "vector")
+        lanes = (loop for loop in self.statements if isinstance(loop, For) and loop.binding == "vector")
         return [statement for loop in lanes for statement in loop.body]
 
     @functools.cached_property
     def streamed(self) -> dict[Buffer, str]:
         """The results that may go around the cache, and the flag that says so for each."""
-        transfers = (s for s in statements(self.program.body) if isinstance(s, Transfer) and s.how == "stream")
-        results = dict.fromkeys(transfer.dest.attr.source for transfer in transfers)
+        transfers = (s for s in self.statements if isinstance(s, Transfer) and s.how == "stream")
+        results = dict.fromkeys(transfer.dest.source for transfer in transfers)
         return {buffer: f"streams{number}" for number, buffer in enumerate(results)}
 
-    def streams(self, dest: Node) -> str:
+    def streams(self, dest: Element) -> str:
         """Only whole lines of the cache do."""
-        return f"{self.streamed[dest.attr.source]} && (u64)&{self.place(dest)} % {CPU_LINE_BYTES} == 0"
+        return f"{self.streamed[dest.source]} && (u64)&{self.place(dest)} % {CPU_LINE_BYTES} == 0"
 
     def flags(self) -> list[str]:
         """Each launch settles them once."""
@@ -49,10 +51,6 @@ class CpuPrinter(Printer):
             f"  const bool {flag} = fw_streams({self.array(buffer)}, {sizes[buffer]}, {self.index(every)});"
             for buffer, flag in self.streamed.items()
         ]
-
-    def preamble(self) -> list[str]:
-        """What must be declared outside any function."""
-        return []
 
     def source(self, name: str) -> str:
         blocks, indices = self.index(self.blocks), self.unflattened("number", list(BLOCKS))
@@ -65,12 +63,12 @@ class CpuPrinter(Printer):
             f"  {kind} const {parameter} = fw_bitcast<{kind.removesuffix(' __restrict__')}>(slots[{slot}]);"
             for slot, (kind, parameter) in enumerate(parameters)
         )
+        sharing = "dynamic" if self.program.is_template else "static"  # a template's tiles differ in their work
         loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_loose(buffer))
         text = "\n".join(
             [
                 "typedef i64 idx; typedef u64 uidx;",
                 *(f"typedef {kind} __attribute__((aligned(1))) loose_{kind};" for kind in loose),
-                *self.preamble(),
                 f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
                 *(f"  {line}" for line in (*indices, *self.lines)),
                 "}\n",
@@ -79,12 +77,12 @@ class CpuPrinter(Printer):
                 *flags,
                 "  int failure = 0;",
                 f"  const auto run = [=, &failure](idx number) {{ block(number, &failure{passed}); }};",
-                f"  fw_share_{self.sharing}<{bool(self.streamed):d}>(threaded, {blocks}, run);",
+                f"  fw_share_{sharing}<{bool(self.streamed):d}>(threaded, {blocks}, run);",
                 "  return failure;",
                 "}",
             ]
         )
-        return with_helpers(self.dialect, text, self.headers)
+        return with_helpers(text, _HEADERS)
 
     def loop(self, loop: For, resumed: bool) -> None:
         """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""
@@ -112,7 +110,7 @@ class CpuPrinter(Printer):
                     [] if live is None else [self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")]
                 )
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
-            case Prefetch(source) if source.attr.source in self.streamed:
+            case Prefetch(source) if source.source in self.streamed:
                 self.emit(f"if (!({self.streams(source)})) fw_prefetch(&{self.place(source)});")
             case _:
                 super().statement(statement)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fusewright.backends.cuda.horizontal_fusion import generate_bundles
+from fusewright.backends.cuda.mma import mma_atom
 from fusewright.backends.cuda.printer import CudaPrinter
 from fusewright.ir.code import KernelCode
 from fusewright.kernel.ir import Program
@@ -29,10 +30,13 @@ PASSES = (
     remove_branches,
     spread_over_banks,
 )
+TEMPLATE_PASSES = (fuse_roundings, widen_accesses)
+
+__all__ = ["generate", "generate_fused", "mma_atom"]
 
 
 def generate(program: Program, name: str) -> KernelCode:
-    return CudaPrinter(lower(program, PASSES)).kernel(name)
+    return CudaPrinter(lower(program, TEMPLATE_PASSES if program.is_template else PASSES)).kernel(name)
 
 
 def generate_fused(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusewright.backends.cuda.printer import CudaPrinter
+from fusewright.backends.cuda.printer import HEADERS, CudaPrinter
 from fusewright.codegen.helpers import with_helpers
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import Argument, KernelCode
 from fusewright.ir.index import Index
@@ -23,7 +24,7 @@ class _PartPrinter(CudaPrinter):
 
     block_number = "block"
 
-    def together(self) -> int:
+    def resident_blocks(self) -> int:
         return 0
 
     def limit(self, bound: Index) -> str:
@@ -63,7 +64,7 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     codes, printer = [part.code for part in parts], parts[0].printer
     ends = list(itertools.accumulate((code.blocks for code in codes), lambda a, b: a + b))
     buffers = tuple(buffer for code in codes for buffer in code.buffers)
-    arguments = (*(Argument(str(end), "Q") for end in ends), *(x for code in codes for x in code.arguments))
+    arguments = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
     lines = [
         printer.index_types,
         *(f"INLINE void body{kind}{alike[0].code.source}" for kind, alike in enumerate(kinds)),
@@ -79,7 +80,7 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     return replace(
         codes[0],
         name=name,
-        source=with_helpers("cuda", "\n".join(lines)),
+        source=with_helpers("\n".join(lines), HEADERS),
         buffers=buffers,
         written=tuple(buffer for code in codes for buffer in code.written),
         arguments=arguments,

@@ -167,13 +167,17 @@ INLINE u16 fw_pair_of_float8_e5m2(float low, float high) {
 #endif
 }
 
+template <int BYTES, auto PAIR, class Words, class Floats> INLINE void fw_pack_pairs(Words& words, int first, Floats& x, int i) {
+#pragma unroll
+  for (int word = first; word < first + BYTES / 4; ++word) {
+    words[word] = PAIR(x[i], x[i + 1]), i += 2;
+    if constexpr (sizeof(PAIR(0, 0)) == 2) words[word] |= (u32)PAIR(x[i], x[i + 1]) << 16, i += 2;
+  }
+}
+
 template <int BYTES, auto PAIR, class Pointer, class Floats> INLINE void fw_store_pairs(Pointer to, Floats& x, int i) {
   u32 words[BYTES / 4];
-#pragma unroll
-  for (u32& word : words) {
-    word = PAIR(x[i], x[i + 1]), i += 2;
-    if constexpr (sizeof(PAIR(0, 0)) == 2) word |= (u32)PAIR(x[i], x[i + 1]) << 16, i += 2;
-  }
+  fw_pack_pairs<BYTES, PAIR>(words, 0, x, i);
   fw_store<BYTES>(to, words, 0);
 }
 

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 from fusewright.codegen.helpers import with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.code import KernelCode
-from fusewright.ir.nodes import Node
-from fusewright.ir.target import BUSY_THREADS
-from fusewright.kernel.ir import Barrier, For, Move, Program, Statement, Store, statements
+from fusewright.ir.code import KernelCode, TensorMap
+from fusewright.ir.index import Index
+from fusewright.ir.target import BUSY_THREADS, LINE_BYTES
+from fusewright.kernel.ir import Barrier, Element, For, Move, Program, Statement, Store, While
+from fusewright.kernel.layout import Fragment, SharedTile
+from fusewright.kernel.mma import Mma
+from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.nest import BLOCKS
+
+HEADERS = tuple(Path(__file__).with_name(name) for name in ("intrinsics.h", "pipeline.h"))
 
 
 def _string(text: str) -> str:
@@ -28,22 +34,23 @@ class CudaPrinter(Printer):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        every = list(statements(program.body))
-        moves = [(s.dest.attr.source, s.source.attr.source) for s in every if isinstance(s, Move)]
-        self.packed = {side for a, b in moves for side in (a, b) if a.dtype is b.dtype and side.space == "local"}
-        self.copies = any("local" not in (a.space, b.space) for a, b in moves)
-        self.waits = False
-        self.set_by_lane = {s.dest.attr.source for s in every if isinstance(s, Store)}
+        moves = [(s.dest.source, s.source.source) for s in self.statements if isinstance(s, Move)]
+        self._moved = {side for a, b in moves for side in (a, b) if a.dtype is b.dtype and side.space == "local"}
+        self._copies = any("local" not in (a.space, b.space) for a, b in moves)
+        self._set_by_lane = {s.dest.source for s in self.statements if isinstance(s, Store)}
+        copies = (s for s in self.statements if isinstance(s, TensorCopy))
+        self._maps: list[TensorMap] = list(dict.fromkeys(copy.tensor_map for copy in copies))
+        self.uses_pdl = program.target.has_pdl and not program.is_template
 
     @property
     def index_types(self) -> str:
         bits = 64 if self.program.wide_index else 32
         return f"typedef i{bits} idx; typedef u{bits} uidx;"
 
-    def together(self) -> int:
-        """How many blocks a processor's registers must have room for; 0 leaves that to the compiler.
+    def resident_blocks(self) -> int:
+        """How many blocks an SM's registers must have room for; 0 leaves that to the compiler.
 
-        It matters where few are launched, so that none waits for a second turn, and where shared memory allows few.
+        It matters where few are launched, so that none waits for a second wave, and where shared memory allows few.
         """
         target, threads = self.program.target, math.prod(self.threads)
         fitting = target.shared_bytes // max(1, self.shared_bytes)
@@ -53,94 +60,164 @@ class CudaPrinter(Printer):
         return wanted if wanted > 1 and wanted * threads <= BUSY_THREADS * (2 if wanted != launched else 1) else 0
 
     def entry(self, name: str) -> str:
-        cluster = self.extent("cluster")
-        blocks = f"BLOCKS({count})" if (count := self.together()) else "ANY_BLOCKS"
-        attributes = f"__launch_bounds__({ix.product(self.threads)} {blocks})"
-        return f'extern "C" __global__ void {attributes}{f" __cluster_dims__({cluster})" * (cluster > 1)} {name}'
+        if self.program.is_template:  # its block has an SM to itself
+            blocks = ", 1"
+        else:
+            blocks = f" BLOCKS({count})" if (count := self.resident_blocks()) else " ANY_BLOCKS"
+        attributes = f"__launch_bounds__({ix.product(self.threads)}{blocks})"
+        if self.extent("cluster") > 1:
+            attributes += f" __cluster_dims__({self.extent('cluster')})"
+        return f'extern "C" __global__ void {attributes} {name}'
 
-    def reports(self) -> list[str]:
+    def _assertions(self) -> list[str]:
         return [f"if (failure == {n}) fw_fail({_string(f.message)});" for n, f in enumerate(self.failures, 1)]
 
     def body(self) -> list[str]:
+        head = ["if (!fw_wait_for_earlier()) return;"] if self.uses_pdl else []
         # The grid is flat, so that only its whole size has a limit.
-        spread = {
-            "threadIdx.x": ["thread.x"],
-            "threadIdx.y": ["thread.y", "thread.z"],
-            self.block_number: ["cluster", *BLOCKS],
-        }
-        indices = [line for flat, bindings in spread.items() for line in self.unflattened(flat, bindings)]
-        indices += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
-        reports, self.waits = self.reports(), self.program.target.has_pdl
-        head = *["if (!fw_wait_for_earlier()) return;"] * self.waits, *indices, *["u32 failure = 0;"] * bool(reports)
-        return [f"  {line}" for line in (*head, *self.lines, *reports)]
+        head += self.unflattened("threadIdx.x", ["thread.x"])
+        head += self.unflattened("threadIdx.y", ["thread.y", "thread.z"])
+        head += self.unflattened(self.block_number, ["cluster", *BLOCKS])
+        head += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
+        for number in range(len(self._maps)):
+            head.append(f"if (threadIdx.x == {32 + number}) fw_prefetch_tensor_map(tensor_map{number});")
+        tail = self._assertions()
+        if self.failures:
+            head.append("u32 failure = 0;")
+            if flag := self.program.failure_flag:
+                tail = [f"if (failure) fw_atomic_max(&{self.place(flag)}, failure);"]
+        return [f"  {line}" for line in (*head, *self.lines, *tail)]
+
+    def _reporter(self, flag: Element) -> KernelCode:
+        """The kernel that asserts that the one before it left no failure in the flag."""
+        head = 'extern "C" __global__ void report(Global<const i64> scratch) {'
+        text = "\n".join([head, f"const i64 failure = scratch[{flag.at[0]}];", *self._assertions(), "}"])
+        source, target = with_helpers(text, HEADERS), self.program.target
+        return KernelCode("report", source, target, (flag.source,), (), (), 1, 1, (1, 1), 0, tuple(self.failures))
 
     def kernel(self, name: str) -> KernelCode:
-        return replace(super().kernel(name), waits=self.waits)
+        for tensor_map in self._maps:
+            self.array(tensor_map.buffer)
+        code, flag = super().kernel(name), self.program.failure_flag
+        reporter = self._reporter(flag) if flag and self.failures else None
+        return replace(code, waits=self.uses_pdl, maps=tuple(self._maps), reporter=reporter)
 
     def source(self, name: str) -> str:
         body = self.body()  # first, since it may add arguments
-        parameters = ", ".join(f"{kind} {parameter}" for kind, parameter in self.parameters())
-        return with_helpers("cuda", "\n".join([self.index_types, f"{self.entry(name)}({parameters}) {{", *body, "}"]))
+        parameters = [f"{kind} {parameter}" for kind, parameter in self.parameters()]
+        parameters += (f"const __grid_constant__ TensorMap tensor_map{number}" for number in range(len(self._maps)))
+        atoms = dict.fromkeys(s.atom.spelling for s in self.statements if isinstance(s, Mma))
+        lines = [self.index_types, *atoms, f"{self.entry(name)}({', '.join(parameters)}) {{", *body, "}"]
+        return with_helpers("\n".join(lines), HEADERS)
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
         return f"Global<{qualifier}{c_type(buffer.dtype)}>"
 
     def pragma(self, loop: For) -> str:
-        return "#pragma unroll 1" if loop.binding == "serial" else "#pragma unroll"
+        return f"#pragma unroll {loop.factor}" if loop.binding == "serial" else "#pragma unroll"
+
+    def _is_packed(self, buffer: Buffer) -> bool:
+        return isinstance(buffer, Fragment) or buffer in self._moved
 
     def declaration(self, buffer: Buffer) -> str:
+        if isinstance(buffer, SharedTile):
+            self.shared_bytes = max(self.shared_bytes, buffer.start + buffer.static_bytes)
+            return f"constexpr i32 {buffer.name} = {buffer.start};"
         if buffer.space != "local":
             start = self.shared_bytes
             self.shared_bytes += buffer.static_bytes
             return f"const auto {buffer.name} = fw_shared<{c_type(buffer.dtype)}, {buffer.size}>({start});"
-        if buffer in self.packed:
-            return f"Private<u32, {buffer.static_bytes // 4}> {buffer.name}{' = {}' * (buffer in self.set_by_lane)};"
+        if self._is_packed(buffer):
+            initial = " = {}" if buffer in self._set_by_lane else ""
+            return f"Private<u32, {buffer.static_bytes // 4}> {buffer.name}{initial};"
         return f"Private<{c_type(buffer.dtype)}, {buffer.size}> {buffer.name};"
 
-    def place(self, read: Node) -> str:
-        buffer, (address, *rank), _ = read.attr
-        if buffer in self.packed:
-            return f"fw_get<{c_type(buffer.dtype)}>({buffer.name}, {self.index(address)})"
-        if rank:
-            return f"fw_remote({buffer.name}, {self.index(rank[0])})[{self.index(address)}]"
-        return super().place(read)
+    def _static_part(self, x: Index) -> Index:
+        """The terms that are constant once loops are unrolled."""
+        return ix.polynomial(t for t in ix.terms(x) if ix.names(ix.polynomial([t])) <= set(self.unrolled))
 
-    def assignment(self, dest: Node, value: str) -> str:
-        buffer, (address,), _ = dest.attr
-        if buffer in self.packed:
-            return f"fw_set<{c_type(buffer.dtype)}>({buffer.name}, {self.index(address)}, {value});"
+    def _tile_address(self, read: Element, tile: SharedTile) -> str:
+        """Only the terms that the swizzle can see go through it, so that the others become immediate offsets."""
+        size = read.dtype.itemsize
+        inner = ix.polynomial(term for term in ix.terms(read.at[0] * size) if term[1] % tile.period)
+        outer = read.at[0] * size - inner
+        static, swizzled = self._static_part(outer), self.position(read, inner)
+        for shift, mask in tile.swizzle:
+            swizzled = f"fw_swizzle({swizzled}, {shift}, {mask:#x})"
+        parts = [tile.name, self.position(read, outer - static), swizzled if inner != 0 else "0"]
+        pointer = f"fw_tile<{c_type(read.dtype)}>({' + '.join(part for part in parts if part != '0')})"
+        return pointer if static == 0 else f"{pointer} + ({self.position(read, static // size)})"
+
+    def address(self, read: Element) -> str:
+        return self._tile_address(read, read.source) if isinstance(read.source, SharedTile) else super().address(read)
+
+    def place(self, read: Element) -> str:
+        buffer, (_, *rank) = read.source, read.at
+        if self._is_packed(buffer):
+            return f"fw_get<{c_type(buffer.dtype)}>({buffer.name}, {self.position(read)})"
+        if rank:
+            return f"fw_remote({buffer.name}, {self.index(rank[0])})[{self.position(read)}]"
+        return f"({self.address(read)})[0]" if isinstance(buffer, SharedTile) else super().place(read)
+
+    def assignment(self, dest: Element, value: str) -> str:
+        if self._is_packed(dest.source):
+            return f"fw_set<{c_type(dest.dtype)}>({dest.source.name}, {self.position(dest)}, {value});"
         return super().assignment(dest, value)
 
-    def assignment_if(self, test: str, dest: Node, value: str) -> str:
-        buffer, (address,), _ = dest.attr
-        if buffer.space != "global" or dest.dtype.kind == "t":
+    def assignment_if(self, test: str, dest: Element, value: str) -> str:
+        if dest.source.space != "global" or dest.dtype.kind == "t":
             return super().assignment_if(test, dest, value)
-        return f"fw_write_if<{c_type(dest.dtype)}>({test}, {self.array(buffer)} + ({self.index(address)}), {value});"
+        return f"fw_write_if<{c_type(dest.dtype)}>({test}, {self.address(dest)}, {value});"
 
-    def address(self, read: Node) -> str:
-        self.compute(read.args)
-        return f"{self.array(read.attr.source)} + ({self.index(read.attr.at[0])})"
+    def _word(self, read: Element) -> str:
+        return self.position(read, read.at[0] * read.dtype.itemsize // 4)
 
-    def move(self, dest: Node, source: Node, count: int) -> str:
-        loads = dest.attr.source.space == "local"
-        registers, memory = (dest, source) if loads else (source, dest)
-        size, (buffer, (position,), _) = count * memory.dtype.itemsize, registers.attr
-        if buffer.space != "local":
+    def _move(self, dest: Element, source: Element, count: int) -> str:
+        self.compute([*dest.args, *source.args])
+        size, spaces = count * dest.dtype.itemsize, (dest.source.space, source.source.space)
+        if "local" not in spaces:
             return f"fw_copy<{size}>({self.address(dest)}, {self.address(source)});"
         if source.dtype is not dest.dtype:
-            floats = f"{buffer.name}, {self.index(position)}"
-            return f"fw_store_pairs<{size}, fw_pair_of_{dest.dtype}>({self.address(dest)}, {floats});"
-        words = f"{buffer.name}, {self.index(position * memory.dtype.itemsize // 4)}"
-        line = f"fw_{'load' if loads else 'store'}<{size}>({self.address(memory)}, {words});"
-        return f"if ({self.condition(memory.attr.when)}) {line}" if memory.attr.when else line
+            floats, pair = f"{source.source.name}, {self.position(source)}", f"fw_pair_of_{dest.dtype}"
+            if spaces[0] == "local":
+                return f"fw_pack_pairs<{size}, {pair}>({dest.source.name}, {self._word(dest)}, {floats});"
+            return f"fw_store_pairs<{size}, {pair}>({self.address(dest)}, {floats});"
+        registers, memory = (dest, source) if spaces[0] == "local" else (source, dest)
+        words = f"{registers.source.name}, {self._word(registers)}"
+        line = f"fw_{'load' if spaces[0] == 'local' else 'store'}<{size}>({self.address(memory)}, {words});"
+        return f"if ({self.condition(memory.when)}) {line}" if memory.when else line
+
+    def _mma_operand(self, read: Element, transposed: bool) -> str:
+        """Registers are passed by their address. A tile in shared memory is passed as a matrix descriptor."""
+        if not isinstance(tile := read.source, SharedTile):
+            return f"&{tile.name}[{self._word(read) if self._is_packed(tile) else self.position(read)}]"
+        offset = read.at[0] * read.dtype.itemsize
+        static, block_bytes = self._static_part(offset), tile.shape[2] * LINE_BYTES if transposed else 16
+        descriptor = f"fw_matrix_descriptor({tile.name} + {self.position(read, offset - static)}, {block_bytes})"
+        return f"{descriptor} + ({self.position(read, static // 16)})"
+
+    def _tensor_copy(self, copy: TensorCopy) -> str:
+        names, tensor_map = self.compute(copy.coordinates), f"tensor_map{self._maps.index(copy.tensor_map)}"
+        operands = [self.address(copy.dest), tensor_map, self.address(copy.barrier), *map(names.get, copy.coordinates)]
+        return f"fw_tensor_copy<{len(copy.coordinates)}, {copy.multicast}>({', '.join(map(str, operands))});"
 
     def statement(self, statement: Statement) -> None:
         match statement:
             case Barrier(cluster, publishes):
-                if self.copies and publishes:
+                if self._copies and publishes:
                     self.emit("fw_finish_copies();")
                 self.emit(f"fw_cluster_{'barrier' if publishes else 'meet'}();" if cluster else "__syncthreads();")
             case Move(dest, source, count):
-                self.emit(self.move(dest, source, count))
+                self.emit(self._move(dest, source, count))
+            case Mma(atom, accumulator, a, b, accumulates):
+                operands = [self._mma_operand(accumulator, False), *map(self._mma_operand, (a, b), atom.transposed)]
+                if atom.kind == "async":
+                    operands.append(self.test(accumulates))
+                self.emit(f"{atom.name}({', '.join(operands)});")
+            case TensorCopy():
+                self.emit(self._tensor_copy(statement))
+            case While():
+                self.emit("#pragma unroll 1")
+                super().statement(statement)
             case _:
                 super().statement(statement)

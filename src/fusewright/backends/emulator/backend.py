@@ -29,24 +29,19 @@ _POISONS = (0xFF, 0x5A)
 #: Unoptimised code takes less than a byte of stack for each character, and a fiber has a megabyte.
 _LONGEST_SOURCE = 900_000
 _FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
-#: These files come first, in this order. The folder's other C++ files follow, by name.
-_FIRST_FILES = ("machine.h", "machine.cpp", "proxies.cpp", "prelude.h", "products.h", "sweeps.h")
 _ONE_AT_A_TIME = forks.lock()
 
 
 @functools.cache
-def _source(pattern: str) -> str:
-    """machine.h, followed by the folder's files that match the pattern."""
-    folder = Path(__file__).parent
-    names = {"machine.h", *(path.name for path in folder.glob(pattern))}
-    ordered = [name for name in _FIRST_FILES if name in names] + sorted(names.difference(_FIRST_FILES))
-    return "\n".join((folder / name).read_text() for name in ordered)
+def _source(*names: str) -> str:
+    return "\n".join(Path(__file__).with_name(name).read_text() for name in ("machine.h", *names))
 
 
 @functools.cache
 def _machine() -> Any:
-    run = compiler.library(compiler.compile_library(_source("*.cpp"), "-O2", "-U_FORTIFY_SOURCE")).run
-    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 7, ctypes.c_char_p)
+    source = _source("machine.cpp", "proxies.cpp", "units.cpp")
+    run = compiler.library(compiler.compile_library(source, "-O2", "-U_FORTIFY_SOURCE")).run
+    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 8, ctypes.c_char_p)
     return run
 
 
@@ -54,11 +49,13 @@ def build(code: KernelCode) -> bytes:
     if len(code.source) > _LONGEST_SOURCE:
         raise ToolchainError(f"{code.name} is too long for the emulator's stacks. Emulate smaller fusions.")
     entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
-    return compiler.compile_library("\n".join([_source("*.h"), code.source, entry]), *_FLAGS)
+    return compiler.compile_library(
+        "\n".join([_source("prelude.h", "template_prelude.h"), code.source, entry]), *_FLAGS
+    )
 
 
 def _tensor_map(address: int, layout: MapLayout) -> bytes:
-    """Encodes machine.h's `Map`. A layout that the driver would refuse is an error here too."""
+    """Encodes machine.h's `TensorMap`. A layout that the driver would refuse is an error here too."""
     size, shape, strides, box, _ = layout
     steps, ones = [stride * size for stride in strides], [1] * (5 - len(shape))
     if any(x % 16 or x <= 0 for x in (address, *steps[1:])) or strides[0] != 1 or box[0] * size != 128 or box[1] > 256:
@@ -89,7 +86,7 @@ def _launcher(code: KernelCode, binary: bytes) -> Launcher:
         def run(backwards: bool) -> None:
             shape = (blocks, code.cluster, *code.threads, code.shared_bytes)
             with _ONE_AT_A_TIME:
-                status = _machine()(entry, packed, *shape, backwards, _POISONS[backwards], text)
+                status = _machine()(entry, packed, *shape, backwards, _POISONS[backwards], code.target.warp_size, text)
             message = text.value.decode()
             if status:
                 raise next((f.error(message) for f in code.failures if f.message == message), fault(message))
@@ -109,7 +106,7 @@ class EmulatorBackend(Backend):
     """It has the CPU's memory and compiler, and a GPU's target. It builds a saved plan's kernels from their source."""
 
     checks_bounds = True
-    #: The GPU that is emulated. Tests assign another, whose `kind` must be "cuda": that is the dialect compiled here.
+    #: The GPU that is emulated. Tests assign another: one of the CUDA back end, or `codegen.MADE_UP_GPU`.
     emulated = cuda_target(90)
 
     def device_name(self, device: int) -> str:
@@ -125,10 +122,10 @@ class EmulatorBackend(Backend):
         return {}
 
     def target_name(self, target: Target) -> str:
-        return backend(target.kind).target_name(target)
+        return "made-up" if target.kind == "emulator" else backend(target.kind).target_name(target)
 
     def make_target(self, arch: int, sm_count: int, shared_bytes: int) -> Target:
-        return backend(self.emulated.kind).make_target(arch, sm_count, shared_bytes)
+        return backend("cuda").make_target(arch, sm_count, shared_bytes)
 
     def has_compiler(self) -> bool:
         return compiler.compiler() is not None

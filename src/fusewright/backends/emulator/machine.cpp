@@ -14,7 +14,7 @@
 typedef unsigned long long u64;
 typedef void Entry(Machine*, const u64* slots);
 
-enum { WARP = 32, MOST_BLOCKS = 8, MOST_THREADS = 1024, STACK_BYTES = 1024 * 1024 };
+enum { MOST_BLOCKS = 8, MOST_THREADS = 1024, STACK_BYTES = 1024 * 1024 };
 enum State { READY, WAITING, SHUFFLE, BLOCK_BARRIER, CLUSTER_BARRIER, DONE };
 
 struct Fiber {
@@ -23,8 +23,7 @@ struct Fiber {
   bool started;
   State state;
   int line;  // of the barrier that it last came to
-  u64 offered, received;
-  int lanes;
+  int exchanges;  // a lane is at most one ahead of its warp, so two copies of what they exchange are enough
 };
 
 // The last write to an element of shared memory. Each barrier starts a new epoch.
@@ -32,13 +31,14 @@ struct Write { u64 block_epoch, cluster_epoch; int thread; };
 
 struct Block {
   Fiber fibers[MOST_THREADS];
+  u64 offered[2][MOST_THREADS];
   unsigned char* memory;
   Write* writes;
   u64 epoch;
   State state;
 };
 
-extern const Engines engines;
+extern const Units units;
 static void forget_accesses(int rank);
 static Machine machine;
 static Block blocks[MOST_BLOCKS];
@@ -71,10 +71,13 @@ static void barrier(bool cluster, int line) {
   pause(cluster ? CLUSTER_BARRIER : BLOCK_BARRIER);
 }
 
-static u64 shuffle(u64 bits, int lanes) {
-  current().offered = bits, current().lanes = lanes;
+static const u64* exchange(u64 bits, int wanted) {
+  const int first = running - machine.lane;
+  if (wanted >= machine.warp_size || first + wanted >= threads) fail(false, "shuffles with a thread that does not exist");
+  u64* offered = blocks[machine.rank].offered[current().exchanges++ % 2];
+  offered[running] = bits;
   pause(SHUFFLE);
-  return current().received;
+  return offered + first;
 }
 
 static void* shared(int rank, int start, int size, int count, bool writes) {
@@ -93,14 +96,14 @@ static void* shared(int rank, int start, int size, int count, bool writes) {
 
 static void live() {
   for (;;) {
-    current().line = 0;
+    current().line = current().exchanges = 0;
     entry(&machine, slots);
     pause(DONE);
   }
 }
 
 static void enter(int rank, int thread) {
-  machine.rank = rank, running = thread;
+  machine.rank = rank, running = thread, machine.lane = thread % machine.warp_size;
   machine.thread = {unsigned(thread % width), unsigned(thread / width)}, machine.block = {unsigned(first_block + rank), 0};
 }
 
@@ -142,11 +145,7 @@ static bool run_warp(int rank, int first, int count) {
       waits |= lanes[lane].state == WAITING;
     }
     if (waits || together(rank, first, count, "shuffle or barrier") != SHUFFLE) return waits;
-    for (int lane = 0; lane < count; ++lane) {
-      enter(rank, first + lane);
-      if ((lane ^ lanes[lane].lanes) >= count) fail(false, "shuffles with a thread that does not exist");
-      lanes[lane].received = lanes[lane ^ lanes[lane].lanes].offered, lanes[lane].state = READY;
-    }
+    for (int lane = 0; lane < count; ++lane) lanes[lane].state = READY;
   }
 }
 
@@ -156,12 +155,12 @@ static void release(Block& block) {
 }
 
 static bool run_block(int rank) {
-  const int warps = (threads + WARP - 1) / WARP;
+  const int size = machine.warp_size, warps = (threads + size - 1) / size;
   for (;; release(blocks[rank])) {
     bool waits = false;
     for (int step = 0; step < warps; ++step) {
-      const int first = nth(step, warps) * WARP;
-      waits |= run_warp(rank, first, threads - first < WARP ? threads - first : WARP);
+      const int first = nth(step, warps) * size;
+      waits |= run_warp(rank, first, threads - first < size ? threads - first : size);
     }
     if (waits || (blocks[rank].state = together(rank, 0, threads, "barrier")) != BLOCK_BARRIER) return waits;
   }
@@ -189,10 +188,10 @@ static void run_cluster(int size, int shared_bytes) {
 
 // Returns 0; 1 for a failed assertion; 2 for a fault. `text` then has up to 512 bytes of message.
 extern "C" int run(Entry* kernel, const u64* arguments, int grid, int cluster, int block_width, int block_height,
-                   int shared_bytes, int is_backwards, int poison, char* text) {
+                   int shared_bytes, int is_backwards, int poison, int warp_size, char* text) {
   entry = kernel, slots = arguments, message = text, backwards = is_backwards;
   width = block_width, threads = block_width * block_height, allotted = shared_bytes;
-  machine = {{}, {}, 0, (unsigned char)poison, barrier, shuffle, shared, fail, &engines};
+  machine = {{}, {}, 0, 0, warp_size, (unsigned char)poison, barrier, exchange, shared, fail, &units};
   if (const int status = _setjmp(failed)) {
     for (Block& block : blocks)
       for (Fiber& fiber : block.fibers) fiber.started = false;  // each was left in the middle of the kernel

@@ -23,7 +23,7 @@ static inline void atomicMax(long long* to, long long x) { *to = *to < x ? x : *
 template <class T> T __shfl_xor_sync(unsigned, T x, int lanes) {
   unsigned long long bits = 0;
   __builtin_memcpy(&bits, &x, sizeof x);
-  bits = machine->shuffle(bits, lanes);
+  bits = machine->exchange(bits, machine->lane ^ lanes)[machine->lane ^ lanes];
   __builtin_memcpy(&x, &bits, sizeof x);
   return x;
 }

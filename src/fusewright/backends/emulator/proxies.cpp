@@ -21,6 +21,9 @@ struct Proxies {
 
 static Proxies proxies[MOST_BLOCKS];
 
+// A larger block may use mbarriers, but not the async proxy.
+static bool is_followed() { return threads <= PIPELINE_THREADS; }
+
 static void forget_accesses(int rank) {
   if (proxies[rank].now || proxies[rank].mbarriers) memset(&proxies[rank], 0, sizeof(Proxies));
 }
@@ -34,26 +37,31 @@ static void join(Clock& __restrict into, const Clock& __restrict other) {
 
 static unsigned new_mbarrier_clock() {
   Proxies& block = proxies[machine.rank];
-  if (threads > PIPELINE_THREADS || block.mbarriers == MOST_MBARRIERS) fail(false, "has more threads or mbarriers than the emulator follows");
+  if (block.mbarriers == MOST_MBARRIERS) fail(false, "has more mbarriers than the emulator follows");
   return block.mbarriers++;
 }
 
 static void note_arrival(unsigned mbarrier) {
+  if (!is_followed()) return;
   Proxies& block = proxies[machine.rank];
   block.threads[running].ordered[running] = ++block.now + 1;
   join(block.arriving[mbarrier], block.threads[running]);
 }
 
 static void note_cp_async_arrival(unsigned mbarrier) {
+  if (!is_followed()) return;
   Proxies& block = proxies[machine.rank];
   block.arriving[mbarrier].ordered[PIPELINE_THREADS + running] = ++block.now + 1;
 }
 
 static void note_phase(int rank, unsigned mbarrier) { proxies[rank].completed[mbarrier] = proxies[rank].arriving[mbarrier]; }
 
-static void note_wait(unsigned mbarrier) { join(proxies[machine.rank].threads[running], proxies[machine.rank].completed[mbarrier]); }
+static void note_wait(unsigned mbarrier) {
+  if (is_followed()) join(proxies[machine.rank].threads[running], proxies[machine.rank].completed[mbarrier]);
+}
 
 static void fence_proxy_async() {
+  if (!is_followed()) fail(false, "has more threads than the emulator follows through the async proxy");
   Proxies& block = proxies[machine.rank];
   Clock& clock = block.threads[running];
   clock.ordered[running] = ++block.now + 1;
@@ -64,7 +72,7 @@ static inline void note_access(int rank, unsigned offset, Accessor by) {
   GenericAccess& last = proxies[rank].last[offset / PIECE_BYTES];
   if (by == THREAD || by == CP_ASYNC) {
     last = {proxies[rank].now + 1, unsigned(running + (by == CP_ASYNC ? PIPELINE_THREADS : 0))};
-  } else if (last.time && (rank != machine.rank || last.time >= proxies[rank].threads[running].fenced[last.agent])) {
+  } else if (last.time && (!is_followed() || rank != machine.rank || last.time >= proxies[rank].threads[running].fenced[last.agent])) {
     fail(false, "has %s shared memory at %u after %sthread %u accessed it, with no fence.proxy.async between",
          by == TMA ? "TMA write" : "wgmma read", offset, last.agent >= PIPELINE_THREADS ? "a cp.async of " : "", last.agent % PIPELINE_THREADS);
   }

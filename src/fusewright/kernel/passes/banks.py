@@ -55,12 +55,12 @@ def _gaps(buffer: Buffer, accesses: Collection[tuple[tuple[int, ...], int]]) -> 
 
 def spread_over_banks(program: Program) -> Program:
     counts: dict[Buffer, dict[Index, int]] = collections.defaultdict(dict)
-    for statement in statements(program.body) if program.target.is_gpu else ():
+    for statement in statements(program.body):
         for read in toposort(scalars(statement)):
-            if isinstance(read, Read) and read.attr.source.space in ("shared", "cluster"):
+            if isinstance(read, Read) and read.source.space in ("shared", "cluster"):
                 count = statement.count if isinstance(statement, Move) else 1
-                known = counts[read.attr.source]
-                known[read.attr.at[0]] = max(count, known.get(read.attr.at[0], 1))
+                known = counts[read.source]
+                known[read.at[0]] = max(count, known.get(read.at[0], 1))
     room = program.target.shared_bytes - sum(buffer.static_bytes for buffer in counts)
     spread: dict[Buffer, tuple[Buffer, int, int]] = {}
     for buffer in (buffer for buffer in counts if buffer.dtype.kind != "t"):
@@ -70,10 +70,9 @@ def spread_over_banks(program: Program) -> Program:
                 spread[buffer] = (wider, *gaps)
 
     def moved(node: Node) -> Node:
-        if not isinstance(node, Read) or node.attr.source not in spread:
+        if not isinstance(node, Read) or node.source not in spread:
             return node
-        (wider, period, gap), (address, *block) = spread[node.attr.source], node.attr.at
-        access = node.attr._replace(source=wider, at=(address + address // period * gap, *block))
-        return Read(node.args, (), node.dtype, *access)
+        (wider, period, gap), (address, *block) = spread[node.source], node.at
+        return Read(node.args, (), node.dtype, wider, (address + address // period * gap, *block), node.when)
 
     return replace(program, body=rewrite_scalars(program.body, moved)) if spread else program

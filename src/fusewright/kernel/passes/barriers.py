@@ -20,7 +20,7 @@ def _touches(statement: Statement, contended: Mapping[str, str]) -> set[Touch]:
         sources = [*dest.args, *scalars(inner)[1:]] if dest else scalars(inner)
         reads = [(node, False) for node in toposort(sources) if isinstance(node, Read)]
         for node, writes in [*reads, (dest, True)] if dest else reads:
-            buffer = node.attr.source
+            buffer = node.source
             if buffer.space in ("shared", "cluster") or buffer.name in contended:
                 found.add((buffer.name, contended.get(buffer.name, buffer.space), writes))
     return found
@@ -51,8 +51,6 @@ def _ordered(block: Block, pending: set[Touch], contended: Mapping[str, str]) ->
 
 
 def place_barriers(program: Program) -> Program:
-    if not program.target.is_gpu:
-        return program
     body, pending = _ordered(program.body, set(), program.contended)
     # A block's shared memory goes when it ends, so none may end while another still reads there.
     lingers = any(memory == "cluster" and name not in program.contended for name, memory, _ in pending)

@@ -17,14 +17,14 @@ from fusewright.ops.pointwise import mapped
 
 def _masked(store: Store, masks: tuple[Index, ...]) -> Store | None:
     """The store with masks on just its accesses to memory, and on what it adds to a total."""
-    nodes, buffer = toposort([store.value, store.dest]), store.dest.attr.source
+    nodes, buffer = toposort([store.value, store.dest]), store.dest.source
     if store.predicate or store.atomic or store.dest.args or any(isinstance(node, Check) for node in nodes):
         return None
 
     def guarded(node: Node) -> Node:
         if not isinstance(node, Read) or is_on_chip(node):
             return node
-        return Read(node.args, (), node.dtype, *node.attr._replace(when=ix.conditions(node.attr.when + masks)))
+        return Read(node.args, (), node.dtype, node.source, node.at, ix.conditions(node.when + masks))
 
     value, holds = rewrite([store.value], guarded)[store.value], Holds((), (), dt.bool_, masks)
     if not is_on_chip(store.dest) or buffer.strides != dense_strides(buffer.shape):
@@ -66,4 +66,4 @@ def _without_branches(block: Block) -> Block:
 
 
 def remove_branches(program: Program) -> Program:
-    return replace(program, body=_without_branches(program.body)) if program.target.is_gpu else program
+    return replace(program, body=_without_branches(program.body))

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import SECTOR_BYTES
 from fusewright.kernel.ir import (
     Barrier,
     Block,
+    Element,
     For,
     If,
     Prefetch,
@@ -41,7 +41,7 @@ def _count(loops: Sequence[For]) -> int:
 class _Load(NamedTuple):
     """One that goes straight to a buffer, with the loops and the masks around it."""
 
-    read: Node
+    read: Element
     loops: tuple[For, ...]
     masks: tuple[Index, ...]
 
@@ -58,7 +58,7 @@ class _Load(NamedTuple):
         return self.lanes * self.read.dtype.itemsize == VECTOR_BYTES
 
     def moves_with(self, *names: str) -> bool:
-        return {*names, *(loop.name for loop in self.steps)} <= ix.names(*self.read.attr.at)
+        return {*names, *(loop.name for loop in self.steps)} <= ix.names(*self.read.at)
 
 
 def _loads(block: Block, loops: tuple[For, ...] = (), masks: tuple[Index, ...] = ()) -> Iterator[_Load]:
@@ -68,12 +68,12 @@ def _loads(block: Block, loops: tuple[For, ...] = (), masks: tuple[Index, ...] =
                 yield from _loads(statement.body, (*loops, statement), masks)
             case If(conditions, body):
                 yield from _loads(body, loops, masks + conditions)
-            case Store(value=read) if isinstance(read, Read) and read.attr.source.space == "global" and not read.args:
-                yield _Load(read, loops, masks + read.attr.when)
+            case Store(value=read) if isinstance(read, Read) and read.source.space == "global" and not read.args:
+                yield _Load(read, loops, masks + read.when)
 
 
-def _threads_to_a_sector(read: Node) -> int:
-    (address,) = read.attr.at
+def _threads_to_a_sector(read: Element) -> int:
+    (address,) = read.at
     start = dict.fromkeys(ix.variables(address), 0)
     gap = ix.substitute(address, start | {_THREAD: 1}) - ix.substitute(address, start)
     return max(1, SECTOR_BYTES // (gap * read.dtype.itemsize)) if isinstance(gap, int) and gap > 0 else 1
@@ -90,7 +90,7 @@ def _request(load: _Load, program: Program, later: Mapping[str, Index], exists: 
     for loop in reversed(load.steps):
         step, values[loop.name] = (0, step) if loop is load.steps[0] else ix.divide(step, loop.extent)
     masks += (ix.substitute(mask, values) for mask in load.masks)
-    buffer, (address,), _ = load.read.attr
+    buffer, (address,) = load.read.source, load.read.at
     request = Prefetch(element(buffer, ix.substitute(address, values), ix.conditions(masks)))
     return For("ahead", rounds, "unroll", (request,)) if rounds > 1 else request
 
@@ -102,7 +102,7 @@ def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
         (place, load)
         for place, statement in enumerate(loop.body, 1)
         for load in _loads((statement,))
-        if loop.name in ix.names(*load.read.attr.at) and all(step.binding == "unroll" for step in load.steps)
+        if loop.name in ix.names(*load.read.at) and all(step.binding == "unroll" for step in load.steps)
     ]
     if not found:
         return [loop]
@@ -114,12 +114,12 @@ def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
 def _kept_loads(stage: Statement, program: Program) -> list[_Load]:
     """Those of a block's own data that stay on chip, where a request is cheap beside them."""
     every = list(statements((stage,)))
-    if not any(isinstance(s, Store) and s.dest.attr.source.space in ("shared", "cluster") for s in every):
+    if not any(isinstance(s, Store) and s.dest.source.space in ("shared", "cluster") for s in every):
         is_streamed = any(isinstance(s, For) and s.binding == "serial" for s in every)
         if is_streamed or 2 * ix.content(program.parallel.get("thread.x", 1)) < program.target.warp_size:
             return []
     loads = (load for load in _loads((stage,)) if load.moves_with(_BLOCK, _THREAD))
-    return [load for load in loads if load.is_wide or ix.slope(load.read.attr.at[0], _THREAD) == load.lanes]
+    return [load for load in loads if load.is_wide or ix.slope(load.read.at[0], _THREAD) == load.lanes]
 
 
 def _later_block(program: Program) -> Block:
@@ -141,6 +141,4 @@ def _later_block(program: Program) -> Block:
 
 
 def prefetch_while_waiting(program: Program) -> Program:
-    if not program.target.is_gpu:
-        return program
     return replace(program, body=transform(_later_block(program), lambda loop: _next_step(loop, program)))

@@ -1,4 +1,8 @@
-"""One kernel's share of a sweep: the results that are wanted, and the factors that those need."""
+"""One kernel's share of an attention: the results that are wanted, their epilogues, and the operands that they need.
+
+As in FlashAttention, a block keeps a tile of Q and loops over K and V. The dK/dV kernel does the reverse. So one side
+is "stationary", and gives the rows of a tile of scores, and the other is "streamed", and gives its columns.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from fusewright.ir.attention import (
     SCORE,
     VALUE,
     ZERO,
+    Attention,
     AttentionSpec,
     B,
     Element,
@@ -28,202 +33,262 @@ from fusewright.ir.attention import (
     opened,
 )
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import constant, cost, replaced, rewrite, toposort
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import constant, cost, is_map, replaced, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Check, Node
+from fusewright.ir.nodes import Check, Matmul, Node
+from fusewright.ir.scalars import Accumulator, Variable
 from fusewright.kernel.ir import varying
 from fusewright.kernel.passes.roundings import fused_rounding
-from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.ops.pointwise import mapped
 from fusewright.schedule import Fusion
 from fusewright.schedule.inline import Use
-from fusewright.templates.matmul.problem import LONGEST, Scalars
+from fusewright.templates.interface import Configured, Work
+from fusewright.templates.scalars import (
+    LONGEST,
+    Output,
+    Placement,
+    Scalars,
+    epilogue_placements,
+    require_safe_overwrites,
+    scalars_of,
+)
 
-#: For each side, the factors in a kernel's order: the owned ones of the score and the slope, then the streamed ones.
+#: For each stationary side, the operand in each slot: the stationary ones of S and of dP, then the streamed ones.
 _SLOTS = (QUERY, COTANGENT, KEY, VALUE), (KEY, VALUE, QUERY, COTANGENT)
-#: What takes more instructions is worth keeping, even if it reads no memory.
+#: The variables of an operand's or a result's axes.
+AXES = ("batch", "head", "row", "column")
+#: The variable that stands for each of a score's coordinates in an address.
+COORDINATES = dict(zip(PLACES, "bhij", strict=True))
+#: A value that takes more instructions is worth hoisting, even if it reads no memory.
 _CHEAP = 12
-
-
-def field(name: str, dtype: dt.DType) -> Node:
-    """Of the `Spot` that a routine works on."""
-    return Given((), (), dtype, name)
+#: An epilogue is unrolled over a thread's registers, so it may have at most this many instructions for an element.
+_MOST_IN_EPILOGUE = 64
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The sweep has only the wanted results, each with its buffer in `outputs`."""
+    """The spec has only the wanted results. `outputs[i]` are the stores that result i leads to."""
 
-    sweep: AttentionSpec
+    spec: AttentionSpec
     args: tuple[Node, ...]
-    outputs: tuple[Buffer, ...]
+    outputs: tuple[tuple[Output, ...], ...]
     reads: Mapping[Node, Buffer]
     guards: Guards
     wide_index: bool
-    staged: tuple[dt.DType, ...] = ()  # of the arrays with an element for each score that come with each step
 
     @property
     def dtype(self) -> dt.DType:
         return self.args[0].dtype
 
-    @property
-    def products(self) -> Index:
-        """Of two numbers, roughly."""
-        return ix.product((*self.sweep.grid, self.size(0)))
-
     @functools.cached_property
     def weighted(self) -> dict[int, int]:
-        """For the stream that it weighs, each such result's number. The score's streamed factor is stream 0."""
-        streams = _SLOTS[self.sweep.side][2:]
-        return {streams.index(x.factor): at for at, x in enumerate(self.sweep.results) if x.kind == "weighted"}
+        """The results that are matmuls, such as P V, by the slot of their streamed operand."""
+        slots, results = _SLOTS[self.spec.side], enumerate(self.spec.results)
+        return {slots.index(result.factor): at for at, result in results if result.kind == "weighted"}
 
     @property
-    def folds(self) -> list[int]:
-        """The numbers of the sums and maxima."""
-        return [at for at, result in enumerate(self.sweep.results) if result.kind in ("sum", "max")]
+    def reductions(self) -> list[int]:
+        """The results that are a row's sum or maximum."""
+        return [at for at, result in enumerate(self.spec.results) if result.kind in ("sum", "max")]
 
     @property
-    def band(self) -> tuple[Node | None, ...]:
-        """The least and the greatest of the streamed place less the owned one."""
-        band = self.sweep.window
-        return tuple(x and mapped("negative", x) for x in band[::-1]) if self.sweep.side else band
+    def window(self) -> tuple[Node | None, ...]:
+        """The least and the greatest of the streamed position minus the stationary one."""
+        window = self.spec.window
+        return tuple(x and mapped("negative", x) for x in window[::-1]) if self.spec.side else window
 
     @functools.cached_property
     def per_score(self) -> list[Node]:
         """The scalars that are computed for each score."""
-        found = self.sweep.logit, self.sweep.mask, *(result.value for result in self.sweep.results)
+        found = self.spec.logit, self.spec.mask, *(result.value for result in self.spec.results)
         return [node for node in found if node]
 
     @functools.cached_property
-    def factors(self) -> dict[int, int]:
-        """Each slot that is used, with its factor."""
-        has_slope = DP in givens_in(self.per_score)
-        used = True, has_slope, True, has_slope or 1 in self.weighted
-        return {slot: factor for slot, factor in enumerate(_SLOTS[self.sweep.side]) if used[slot]}
+    def operands(self) -> dict[int, int]:
+        """Each slot that is used, with its operand's position among the arguments."""
+        has_dp = DP in givens_in(self.per_score)
+        used = True, has_dp, True, has_dp or 3 in self.weighted
+        return {slot: operand for slot, operand in enumerate(_SLOTS[self.spec.side]) if used[slot]}
 
-    def size(self, slot: int) -> int:
-        """Of a head."""
+    @property
+    def score_matmuls(self) -> range:
+        """The stationary slot of each matmul that gives a tile of scores: S, and perhaps dP."""
+        return range(2 if 1 in self.operands else 1)
+
+    def head_size(self, slot: int) -> int:
         return self.guards.value(self.args[VALUE if slot % 2 else QUERY].shape[3])
+
+    def is_paged(self, slot: int) -> bool:
+        return bool(self.spec.pages) and self.operands[slot] in (KEY, VALUE)
+
+    def page_size(self, slot: int) -> int:
+        return self.guards.value(self.args[self.operands[slot]].shape[2])
 
     @property
     def is_decoding(self) -> bool:
-        return self.sweep.joined and not self.sweep.side
+        return self.spec.joined and not self.spec.side
 
     @property
-    def packed(self) -> int:
-        """The heads whose rows take turns in a tile."""
-        return self.sweep.group if self.is_decoding else 1
+    def packed_heads(self) -> int:
+        """The number of heads whose rows are interleaved in a tile."""
+        return self.spec.group if self.is_decoding else 1
 
     @property
-    def chained(self) -> int:
-        """The heads that stream past a tile, one after the other."""
-        return self.sweep.group if self.sweep.joined and self.sweep.side else 1
+    def chained_heads(self) -> int:
+        """The number of heads that stream past a tile, one after the other."""
+        return self.spec.group if self.spec.joined and self.spec.side else 1
 
     @property
     def skips(self) -> bool:
-        """Whether it may leave out the scores that are not kept."""
-        return all(result.kind != "each" for result in self.sweep.results)
+        """Whether it may leave out the scores that are masked."""
+        return all(result.kind != "each" for result in self.spec.results)
 
     @functools.cached_property
     def hoisted(self) -> dict[str, list[Node]]:
-        """What is computed once for the "whole" tile, or for each owned "row", or for each streamed "column"."""
-        sweep, uses, dear = self.sweep, dict[Node, frozenset[Node]](), dict[Node, int]()
-        scopes = {"whole": {B, H} if self.packed == self.chained == 1 else {B}}
-        scopes["row"] = {B, sweep.own, *[H] * (self.chained == 1)}
-        scopes["column"] = {B, sweep.streamed, *[H] * (self.packed == 1)}
+        """What is computed once for the whole "tile", or for each "row", or for each "column"."""
+        spec, uses, costs = self.spec, dict[Node, frozenset[Node]](), dict[Node, int]()
+        scopes = {"tile": {B, H}, "row": {B, H, spec.own}, "column": {B, H, spec.streamed}}
+        for name in ("tile", "row") if self.chained_heads > 1 else ("tile", "column") if self.packed_heads > 1 else ():
+            scopes[name].remove(H)
         for node in toposort(self.per_score):
-            uses[node] = frozenset([node] * (isinstance(node, Given))).union(*map(uses.__getitem__, node.args))
+            uses[node] = frozenset([node] if isinstance(node, Given) else []).union(*map(uses.__getitem__, node.args))
             own = _CHEAP + 1 if isinstance(node, Element | Check) else cost(node)
-            dear[node] = min(_CHEAP + 1, own + sum(map(dear.__getitem__, node.args)))
+            costs[node] = min(_CHEAP + 1, own + sum(map(costs.__getitem__, node.args)))
+        worthwhile = [node for node in uses if costs[node] > _CHEAP]
         scope_of = {
-            node: name
-            for name, scope in reversed(scopes.items())
-            for node in uses
-            if uses[node] <= scope and dear[node] > _CHEAP
+            node: name for name, scope in reversed(scopes.items()) for node in worthwhile if uses[node] <= scope
         }
         outermost = [node for node in toposort(self.per_score, scope_of) if node in scope_of]
         return {name: [node for node in outermost if scope_of[node] == name] for name in scopes}
 
     @functools.cached_property
-    def fields(self) -> dict[Node, Node]:
-        """Where each hoisted scalar is kept."""
-        places = ((node, f"{scope}.of{at}") for scope, nodes in self.hoisted.items() for at, node in enumerate(nodes))
-        return {node: field(name, node.dtype) for node, name in places}
+    def placeholders(self) -> dict[Node, Node]:
+        """What stands for each hoisted scalar in the scalars of a score."""
+        nodes = (node for own in self.hoisted.values() for node in own)
+        return {node: Variable((), (), node.dtype, f"hoisted{number}") for number, node in enumerate(nodes)}
 
     @property
     def inner(self) -> list[Node]:
-        """All that is left to do for each score."""
-        return [node for node in toposort(self.per_score, self.fields) if node not in self.fields]
+        """All that is left to compute for each score."""
+        return [node for node in toposort(self.per_score, self.placeholders) if node not in self.placeholders]
 
     @functools.cached_property
     def scalars(self) -> Scalars:
         return Scalars(self.reads, self.args, self.guards)
 
     def inlined(self, roots: Sequence[Node], per_score: bool) -> list[Node]:
-        """With reads for elements. What is done for each score may be anywhere in a tile, so it tests its bounds."""
+        """The roots with reads in place of elements. A score may lie beyond its sequence, so its reads are masked."""
         inliner = self.scalars.inliner
 
         def coordinate(node: Node, extent: Index) -> Index:
-            if node in PLACES:
-                return ix.open_variable(f"at.{node.attr}")
+            if node in COORDINATES:
+                return ix.open_variable(COORDINATES[node])
             return 0 if node is ZERO else inliner.as_index(node, extent)
 
         def rule(node: Node) -> Node:
             if not isinstance(node, Element):
                 return node
-            at = tuple(map(coordinate, node.args, node.attr.shape))
-            edges = (x - n for x, n, place in zip(at, node.attr.shape, node.args, strict=True) if place in (I, J))
-            return inliner.value(Use(node.attr, at, tuple(edges) * per_score))
+            at = tuple(map(coordinate, node.args, node.source.shape))
+            edges = (x - n for x, n, place in zip(at, node.source.shape, node.args, strict=True) if place in (I, J))
+            return inliner.value(Use(node.source, at, tuple(edges) if per_score else ()))
 
-        roots = list(map(replaced(roots, self.fields if per_score else {}).__getitem__, roots))
+        roots = list(map(replaced(roots, self.placeholders if per_score else {}).__getitem__, roots))
         flat = list(map(self.scalars.flat, map(rewrite(roots, rule).__getitem__, roots)))
         return list(map(rewrite(flat, fused_rounding).__getitem__, flat))
 
 
-def _narrowed(sweep: AttentionSpec, scalars: Scalars) -> AttentionSpec:
+@dataclass(frozen=True)
+class ConfiguredAttention(Configured):
+    problem: Problem
+
+    @property
+    def guards(self) -> Guards:
+        return self.problem.guards
+
+    @property
+    def work(self) -> Work:
+        problem, spec = self.problem, self.problem.spec
+        depth = sum(map(problem.head_size, (*problem.score_matmuls, *problem.weighted)))
+        return Work(ix.product((*spec.grid, depth)), any((spec.mask, *spec.window, *spec.lengths)))
+
+
+def operand_element(scalars: Scalars, operand: Node) -> Node:
+    return scalars.of(operand, list(map(ix.variable, AXES, operand.shape)))
+
+
+def _without_repeated_axes(spec: AttentionSpec, scalars: Scalars) -> AttentionSpec:
     """An element does not depend on an axis along which its array only repeats, as an expanded mask does."""
 
     def rule(node: Node) -> Node:
         if not isinstance(node, Element):
             return node
         names = [f"axis{axis}" for axis in range(len(node.args))]
-        value = scalars.of(node.attr, list(map(ix.variable, names, node.attr.shape)))
-        return node.with_args(
-            [x if x not in PLACES or varying([value], name) else ZERO for x, name in zip(node.args, names, strict=True)]
-        )
+        value = scalars.of(node.source, list(map(ix.variable, names, node.source.shape)))
+        places = zip(node.args, names, strict=True)
+        return node.with_args([x if x not in PLACES or varying([value], name) else ZERO for x, name in places])
 
-    return sweep.mapped(rule)
+    return spec.mapped(rule)
 
 
-def _quickened(sweep: AttentionSpec) -> AttentionSpec:
-    """What depends on a score is inside the composite, so a division may multiply, and a product need not round."""
+def _with_fast_maths(spec: AttentionSpec) -> AttentionSpec:
+    """What depends on a score is inside the composite op, so a division may multiply, and a product need not round."""
     moving = {SCORE, DP}
 
     def rule(node: Node) -> Node:
         if moving.isdisjoint(node.args):
             return node
-        if node.dtype is dt.float32 and node.attr is PRIMITIVES["divide"] and node.args[1] not in moving:
+        if node.dtype is dt.float32 and is_map(node, "divide") and node.args[1] not in moving:
             node = mapped("multiply", node.args[0], mapped("divide", constant(1, dt.float32), node.args[1]))
-        elif node.dtype is dt.float32 and node.attr is PRIMITIVES["add"]:
+        elif node.dtype is dt.float32 and is_map(node, "add"):
             for product, other in (node.args, node.args[::-1]):
-                node = mapped("fma", *product.args, other) if product.attr is PRIMITIVES["multiply"] else node
+                node = mapped("fma", *product.args, other) if is_map(product, "multiply") else node
         moving.add(node)
         return node
 
-    return sweep.mapped(rule)
+    return spec.mapped(rule)
 
 
-def _reaches(buffers: Sequence[Buffer], guards: Guards) -> list[Index]:
-    return [ix.dot(x.shape, [step if guards.value(step) >= 0 else -step for step in x.strides]) for x in buffers]
+def results_in(fusion: Fusion) -> list[Attention]:
+    found = (node for node in fusion.nodes if isinstance(node, Attention) and node not in fusion.reads)
+    return sorted(found, key=lambda node: node.result)
+
+
+def _origin(result: Attention) -> Placement:
+    has_splits = result.spec.split_kv > 1
+    return Placement(tuple(map(ix.variable, ("split", *AXES)[not has_splits :], result.shape)))
+
+
+def _outputs(fusion: Fusion, results: Sequence[Attention], guards: Guards) -> tuple[tuple[Output, ...], ...]:
+    """Raises ScheduleError, with the reason, unless each store is an epilogue of one result."""
+    first, inner = results[0], [node for node in fusion.nodes if node not in fusion.reads]
+    if any((x.args, x.spec) != (first.args, first.spec) for x in results) or any(isinstance(x, Matmul) for x in inner):
+        raise ScheduleError("an attention's kernel computes no other attention or matmul.")
+    placements = epilogue_placements(fusion, {result: _origin(result) for result in results}, "attention")
+    scalars, found = Scalars(fusion.reads, fusion.writes, guards, results), [list[Output]() for _ in results]
+    for node, buffer in fusion.writes.items():
+        output = scalars.output(node, buffer, placements[node])
+        nodes = toposort(scalars_of([output]))
+        numbers = {x.number for x in nodes if isinstance(x, Accumulator)}
+        is_per_score = any(first.spec.results[results[number].result].kind == "each" for number in numbers)
+        if len(numbers) != 1 or output.partial or (is_per_score and node not in results):
+            raise ScheduleError("an attention's epilogue starts from one result that has a row for each query or key.")
+        found[numbers.pop()].append(output)
+    if any(sum(map(cost, toposort(scalars_of(outputs)))) > _MOST_IN_EPILOGUE for outputs in found):
+        raise ScheduleError("it has too much arithmetic for an attention's epilogue.")
+    operands = (fusion.reads[node] for node in toposort(first.args, fusion.reads) if node in fusion.reads)
+    require_safe_overwrites(operands, [output for outputs in found for output in outputs], "attention")
+    return tuple(map(tuple, found))
 
 
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
-    first = next(iter(fusion.writes))
-    sweep = opened(first, guards.resolve)
-    wanted = sorted(fusion.writes, key=lambda node: node.attr[1])
-    results = tuple(sweep.results[node.attr[1]] for node in wanted)
-    sweep = _quickened(_narrowed(sweep._replace(results=results), Scalars(fusion.reads, first.args, guards)))
-    outputs = tuple(fusion.writes[node] for node in wanted)
-    sizes = [*_reaches([*fusion.reads.values(), *outputs], guards), *(ix.product(node.shape) for node in first.args)]
+    first, *_ = results = results_in(fusion)
+    outputs, spec = _outputs(fusion, results, guards), opened(first, guards.resolve)
+    spec = spec._replace(results=tuple(spec.results[node.result] for node in results))
+    spec = _with_fast_maths(_without_repeated_axes(spec, Scalars(fusion.reads, first.args, guards)))
+    sizes = [ix.product(node.shape) for node in first.args]
+    for buffer in (*fusion.reads.values(), *fusion.writes.values()):
+        sizes.append(ix.dot(buffer.shape, [step if guards.value(step) >= 0 else -step for step in buffer.strides]))
     wide = not all(guards.allows(size, LONGEST) for size in sizes)
-    return Problem(sweep, first.args, outputs, fusion.reads, guards, wide)
+    return Problem(spec, first.args, outputs, fusion.reads, guards, wide)

@@ -1,46 +1,52 @@
-"""A matmul's CPU kernel: panels.h, with its packing and its epilogue filled in."""
+"""A CPU's matmul: each thread packs a tile's operands into panels for the microkernel.
+
+For each step along K, B is packed once and stays in the L2 cache, while strips of A pass through the L1 cache. A
+strip's epilogue follows its last step at once. The packing is our own, since a BLAS cannot pack from a convolution's
+windows, multiply bytes, or give a row the same bits in any batch.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fusewright.backends.cpu.printer import CpuPrinter
-from fusewright.codegen.printer import c_type
+from fusewright.backends.generate import code_generator
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import rewrite
+from fusewright.ir.graph import constant, rewrite
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Accumulator
-from fusewright.ir.target import CPU, CPU_LINE_BYTES
-from fusewright.kernel.ir import element, varying
-from fusewright.kernel.passes.roundings import fused_rounding
+from fusewright.ir.target import CPU_LINE_BYTES, Target
+from fusewright.kernel import intrinsics
+from fusewright.kernel.builder import Builder, at
+from fusewright.kernel.ir import Element, Program, element, reads_in, varying
+from fusewright.kernel.logic import at_most, equal, less
 from fusewright.ops import casts
-from fusewright.ops.linalg import accumulator
 from fusewright.schedule.inline import map_indices
-from fusewright.templates.matmul import tiles
-from fusewright.templates.matmul.loaders import lies_along_places
-from fusewright.templates.matmul.printer import HERE, ProductPrinter
-from fusewright.templates.matmul.problem import Problem, reads_in
+from fusewright.templates import microkernel as micro
+from fusewright.templates.epilogue import store_element
+from fusewright.templates.matmul.config import sized
+from fusewright.templates.matmul.loaders import is_mn_major
+from fusewright.templates.matmul.problem import ConfiguredMatmul, Problem
+from fusewright.templates.matmul.scheduler import TileScheduler
+from fusewright.templates.scalars import outputs_for, scalars_of, with_host_addresses
 
-#: The terms that are packed at a time. A float32 sum of so many products of bytes is exact.
-_STEP = 256
-#: A tile's totals and its packed columns take less than a worker's stack and a core's second cache.
+#: This much of K is packed at a time. A float32 sum of this many products of bytes is exact.
+_K_STEP = 256
+#: A tile's accumulator and its packed columns take less than a worker's stack and a core's L2 cache.
 _HEIGHT, _ROW_BYTES = 516, 1024
-#: Every processor's panels divide these.
-_ROWS, _COLUMNS = 12, 32
+#: The stride of a packed row of K, which avoids cache-set conflicts, and the rows of an M-major A packed at once.
+_LINE, _GROUP = _K_STEP + 16, 48
 
 
 @dataclass(frozen=True)
-class CpuTemplate:
-    problem: Problem
+class CpuMatmul(ConfiguredMatmul):
+    target: Target
     height: int
     width: int
 
@@ -48,125 +54,240 @@ class CpuTemplate:
     def pattern(self) -> str:
         return f"{self.height}x{self.width} matmul"
 
-    def code(self, name: str) -> KernelCode:
-        return _KernelPrinter(self).kernel(name)
+    def build(self, name: str) -> KernelCode:
+        return code_generator(self.target).generate(_Kernel(self).program(), name)
 
 
 def _widest(problem: Problem) -> int:
-    return _ROW_BYTES // (len(problem.rights) * accumulator(problem.left.dtype).itemsize)
+    return _ROW_BYTES // (len(problem.b) * problem.accumulator_dtype.itemsize)
 
 
-def template_for(problem: Problem) -> CpuTemplate:
+def configurations(problem: Problem, target: Target) -> list[CpuMatmul]:
     """The largest tiles of which each core gets a few. No result depends on them."""
     lengths = (ix.product(problem.batch), problem.rows, problem.columns)
-    batch, rows, columns = (tiles.sized(length, problem.guards) for length in lengths)
-    height, width, cores = _HEIGHT, _widest(problem), os.cpu_count() or 1
-    width = min(width, max(_COLUMNS, 1 << rows.bit_length()))  # few rows wait for memory, which is quicker on few pages
-    while batch * math.ceil(rows / height) * math.ceil(columns / width) < 4 * cores - 3 and height > 8 * _ROWS:
-        height, width = (
-            (height, width // 2) if width > _COLUMNS and 2 * width > min(rows, height) else (height // 2, width)
-        )
+    batch, rows, columns = (sized(length, problem.guards) for length in lengths)
+    height, cores, least_rows, least_columns = (
+        _HEIGHT,
+        os.cpu_count() or 1,
+        micro.MOST_PANEL_ROWS,
+        micro.MOST_PANEL_COLUMNS,
+    )
+    # With few rows the kernel waits for memory, which is faster when it touches few pages.
+    width = min(_widest(problem), max(least_columns, 1 << rows.bit_length()))
+    while batch * math.ceil(rows / height) * math.ceil(columns / width) < 4 * cores - 3 and height > 8 * least_rows:
+        if width > least_columns and 2 * width > min(rows, height):
+            width //= 2
+        else:
+            height //= 2
     even = math.ceil(rows / math.ceil(rows / height))
-    return CpuTemplate(problem, math.ceil(even / _ROWS) * _ROWS, width)
+    return [CpuMatmul(problem, target, math.ceil(even / least_rows) * least_rows, width)]
 
 
 def _period(values: Sequence[Node], name: str, guards: Guards) -> Index | None:
     """After how many steps of the variable the accesses first wrap around, as they do in a convolution."""
-    waiting, periods = [x for read in reads_in(values) for x in (*read.attr.at, *read.attr.when)], []
+    waiting, periods = [x for read in reads_in(values) for x in (*read.at, *read.when)], []
     while waiting:
         for dividend, divisor in (atom.args for atom in ix.atoms(waiting.pop()) if atom.args):
-            periods += [divisor] * (ix.lone_symbol(dividend) == name)
+            if ix.lone_symbol(dividend) == name:
+                periods.append(divisor)
             waiting.append(dividend)
     return min(periods, key=guards.value, default=None)
 
 
-class _KernelPrinter(ProductPrinter, CpuPrinter):
-    headers = (HERE / "tiles.h", HERE / "panels.h")
-    sharing = "dynamic"
+class _Runs:
+    """Loops over a run of one variable of some scalars, with the other variable of the matrix fixed."""
 
-    def __init__(self, template: CpuTemplate) -> None:
-        super().__init__(template.problem, CPU)
-        self.template = template
-        self.total = accumulator(self.problem.left.dtype)
-        self.element = dt.float32 if self.total is dt.int32 else self.total
-        self.count: Index = 0
+    def __init__(
+        self, kb: Builder, values: Sequence[Node], fixed: str, name: str, extent: Index, guards: Guards
+    ) -> None:
+        self.kb, self.fixed, self.period = kb, fixed, _period(values, name, guards)
+        position = ix.open_variable("in_run")
+        if self.period is not None:  # the inner loop stays within what does not wrap, so that it vectorises
+            run = ix.variable("run", ix.ceil_div(extent, self.period))
+            position = run * self.period + ix.variable("in_run", self.period)
+        self.scalars = rewrite(values, lambda node: map_indices(node, lambda x: ix.substitute(x, {name: position})))
 
-    @property
-    def blocks(self) -> Index:
-        return self.count
+    def each(self, fixed: Index, first: Index, count: Index, step: int = 1) -> Iterator[Index]:
+        """Gives each element's distance from `first`."""
+        kb = self.kb
+        with kb.scope():
+            kb.define(self.fixed, fixed)
+            first, count = kb.let("first", first), kb.let("count", count)
+            if self.period is None:
+                yield from self._inner(first, count, step)
+                return
+            run = kb.variable("next_run", first // self.period)
+            with kb.loop(less(run * self.period, first + count)):
+                kb.define("run", run)
+                low = kb.let("low", kb.maximum(0, first - run * self.period))
+                end = kb.let("end", kb.minimum(self.period, first + count - run * self.period))
+                yield from (run * self.period + low - first + i for i in self._inner(low, end - low, step))
+                kb.assign(run, run + 1)
 
-    @contextlib.contextmanager
-    def _run(self, values: Sequence[Node], name: str, extent: Index, step: int = 1) -> Iterator[dict[Node, Node]]:
-        """A loop in which `name` goes over `count` places from `first`. Its `lane` stays within what does not wrap."""
-        lane, period = ix.open_variable("lane"), _period(values, name, self.problem.guards)
-        if period is None:
-            self.emit("{ const idx start = 0, end = first + count;")
-        else:
-            length = f"({self.index(period)})"
-            self.emit(f"for (idx run = first / {length}; run * {length} < first + count; ++run) {{")
-            self.emit(f"  const idx start = run * {length}, end = fw_fewer({length}, first + count - start);")
-            lane = ix.variable("run", ix.ceil_div(extent, period)) * period + ix.variable("lane", period)
-        self.lines_of(*["#pragma omp simd"] * (step == 1))
-        with self.braces(f"for (idx lane = fw_more(0, first - start); lane < end; lane += {step})", " }"):
-            self.emit("const idx at = start + lane - first;")
-            yield rewrite(values, lambda node: map_indices(node, lambda x: ix.substitute(x, {name: lane})))
+    def _inner(self, low: Index, count: Index, step: int) -> Iterator[Index]:
+        kb = self.kb
+        for i in kb.vector(count) if step == 1 else kb.serial("line", kb.let("lines", (count + step - 1) // step)):
+            kb.define("in_run", low + i * step)
+            yield i * step
 
-    def _wishes(self, memory: str, values: Sequence[Node], name: str, extent: Index) -> None:
-        reads = [read for read in reads_in(values) if read.attr.source.space == "global" and not read.args]
-        step = CPU_LINE_BYTES // max((read.dtype.itemsize for read in reads), default=1)
-        with self.braces(f"if (!{memory})"):
-            with self._run(reads, name, extent, step) as new:
-                along = (new[read] for read in reads if ix.slope(new[read].attr.at[0], "lane") == 1)
-                self.lines_of(*(f"wishes.add(&{self.place(read)});" for read in along))
-            self.emit("return;")
 
-    def _factors(self, function: str, values: Sequence[Node], places: Index) -> bool:
-        turned = lies_along_places(values[0], self.problem.guards)
-        fixed, name, extent = ("term", "place", places) if turned else ("place", "term", self.problem.terms)
-        head = f"int product, idx {fixed}, idx first, idx count, {c_type(self.element)}* __restrict__ to"
-        with self.braces(f"const auto {function} = [&]({head})", ";"):
-            for number, value in enumerate(casts.cast(value, self.element) for value in values):
-                with self.braces(f"if (product == {number})"):
-                    self._wishes("to", [value], name, extent)
-                    with self._run([value], name, extent) as new:
-                        self.emit(f"to[at] = {self.compute([new[value]])[new[value]]};")
-        return turned
-
-    def _finish(self) -> None:
-        problem, totals = self.problem, Buffer("totals", self.total, (1,), (1,), space="local")
-
-        def in_memory(node: Node) -> Node:
-            at = ix.open_variable("at") + node.attr * _widest(problem) if isinstance(node, Accumulator) else None
-            return fused_rounding(node) if at is None else element(totals, at)
-
-        held = rewrite([node for output in problem.outputs for node in output.scalars], in_memory)
-        scalars = [[held[node] for node in output.scalars] for output in problem.outputs]
-        roots = [node for own in scalars for node in own]
-        head = f"idx row, idx first, idx count, const {c_type(self.total)}* __restrict__ totals"
-        with self.braces(f"const auto finish = [&]({head})", ";"):
-            self._wishes("totals", [x for x in reads_in(roots) if varying([x], "row")], "column", problem.columns)
-            with self._run(roots, "column", problem.columns) as new:
-                every = [[new[node] for node in own] for own in scalars]
-                names = self.compute([node for dest, *others in every for node in (*dest.args, *others)])
-                for dest, value, *predicate in every:
-                    test = " && ".join([self.condition(dest.attr.when), *(names[node] for node in predicate)])
-                    self.emit(self.assignment_if(test, dest, names[value]))
-
-    def source(self, name: str) -> str:
-        problem, template = self.problem, self.template
-        self.count = self.grid(template.height, template.width, _STEP, 1)
-        self.emit("const fw_tile tile = located(number); fw_wishes wishes;")
-        self.batch()
-        turned = (
-            self._factors("left", [problem.left], problem.rows),
-            self._factors("right", problem.rights, problem.columns),
+class _Kernel:
+    def __init__(self, matmul: CpuMatmul) -> None:
+        problem = self.problem = matmul.problem
+        kb = self.kb = Builder(matmul.target, True)
+        self.scheduler = TileScheduler(kb, problem, matmul.height, matmul.width, _K_STEP, 1)
+        tile = self.tile = self.scheduler.locate(kb.block)
+        self.scheduler.define_batch(tile)
+        self.dtype = dt.float32 if problem.accumulator_dtype is dt.int32 else problem.accumulator_dtype
+        self.panel_rows = kb.let("panel_rows", kb.apply(micro.PANEL_ROWS, dtype=dt.int32))
+        self.panel_columns = kb.let("panel_columns", kb.apply(micro.PANEL_COLUMNS, self.dtype.itemsize))
+        self.rows = kb.let("height", kb.minimum(self.scheduler.height, tile.row_end - tile.row))
+        self.columns = kb.let("width", kb.minimum(self.scheduler.width, self.scheduler.columns - tile.column))
+        self.panels = kb.let(
+            "panels", kb.apply(intrinsics.DIVIDE, self.columns + self.panel_columns - 1, self.panel_columns)
         )
-        self._finish()
-        facts = {"STEP": _STEP, "HEIGHT": _HEIGHT, "WIDTH": _widest(problem), "PRODUCTS": len(problem.rights)}
-        facts |= {"LEFT_TURNED": turned[0], "RIGHT_TURNED": turned[1]}
-        with self.braces("struct Config", ";"):
-            self.emit(f"enum {{ {', '.join(f'{fact} = {value:d}' for fact, value in facts.items())} }};")
-            self.emit(f"typedef {c_type(self.element)} Element; typedef {c_type(self.total)} Total;")
-        width = f"fw_fewer(grid.width, {self.number(problem.columns)} - tile.column)"
-        self.emit(f"fw_panels<Config>(tile, grid.height, {width}, wishes, left, right, finish);")
-        return super().source(name)
+        self.queue, self.widest = micro.prefetch_queue(kb), _widest(problem)
+        self.strips = kb.registers("strips", self.dtype, _GROUP * _LINE)
+        self.packed = kb.registers("packed_b", self.dtype, len(problem.b) * self.widest * _K_STEP)
+        self.accumulator = kb.registers(
+            "accumulator", problem.accumulator_dtype, _HEIGHT, len(problem.b) * self.widest + 16
+        )
+        self.a_transposed, self.b_transposed = (is_mn_major(x, problem.guards) for x in (problem.a, problem.b[0]))
+        self.a = self._operand(problem.a, self.a_transposed, problem.rows)
+        self.b = [self._operand(b, self.b_transposed, problem.columns) for b in problem.b]
+
+    def _operand(self, value: Node, transposed: bool, extent: Index) -> tuple[_Runs, Node]:
+        value = casts.cast(with_host_addresses(self.kb, [value])[value], self.dtype)
+        along = ("k", "mn", extent) if transposed else ("mn", "k", self.problem.depth)
+        runs = _Runs(self.kb, [value], *along, self.problem.guards)
+        return runs, runs.scalars[value]
+
+    def program(self) -> Program:
+        kb, tile = self.kb, self.tile
+        k = kb.variable("k_first", tile.k_begin)
+        with kb.when(less(0, self.rows)), kb.loop():
+            depth = kb.let("k_count", kb.maximum(0, kb.minimum(_K_STEP, tile.k_end - k)))
+            later = kb.let("k_count_next", kb.maximum(0, kb.minimum(_K_STEP, tile.k_end - k - _K_STEP)))
+            kb.call(micro.QUEUE_CLEAR, self.queue)
+            for which in range(len(self.b)):
+                self._pack_b(which, k, depth)
+            top = kb.variable("top", 0)
+            with kb.loop(less(top, self.rows)):
+                self._strip(top, kb.let("strip", kb.minimum(self.panel_rows, self.rows - top)), k, depth, later)
+                kb.assign(top, top + self.panel_rows)
+            kb.assign(k, k + _K_STEP)
+            kb.break_if(at_most(tile.k_end, k))
+        return kb.program(self.scheduler.count)
+
+    def _pack(self, operand: tuple[_Runs, Node], fixed: Index, first: Index, count: Index, start: Index) -> None:
+        runs, value = operand
+        for i in runs.each(fixed, first, count):
+            self.kb.store(element(self.strips, start + i), value)
+
+    def _queue(self, runs: _Runs, roots: Sequence[Node], fixed: Index, first: Index, count: Index) -> None:
+        """Queues a prefetch for each cache line that the scalars will touch in a run."""
+        reads = [x for x in reads_in(roots) if not x.args and ix.slope(x.at[0], "in_run") == 1]
+        step = CPU_LINE_BYTES // max((read.dtype.itemsize for read in reads), default=1)
+        for _ in runs.each(fixed, first, count, step) if reads else ():
+            for read in reads:
+                self.kb.call(micro.QUEUE_PREFETCH, self.queue, read)
+
+    def _in_panel(self, which: int, panel: Index, k: Index, column: Index = 0) -> Element:
+        return element(self.packed, which * self.widest * _K_STEP + (panel * _K_STEP + k) * self.panel_columns + column)
+
+    def _pack_b(self, which: int, k: Index, depth: Index) -> None:
+        kb, tile, (runs, value), size = self.kb, self.tile, self.b[which], self.panel_columns
+
+        def prefetch(fixed: Index, first: Index, count: Index) -> None:
+            with kb.when(equal(k, tile.k_begin)):  # later steps are prefetched by the microkernel
+                self._queue(runs, [value], fixed, first, count)
+                kb.call(micro.QUEUE_FLUSH, self.queue)
+
+        with kb.when(less(self.columns, self.panels * size)):
+            for lane in kb.vector(depth * size):
+                kb.store(self._in_panel(which, self.panels - 1, 0, lane), constant(0, self.dtype))
+        if self.b_transposed:
+            whole = kb.let("whole_panels", kb.apply(intrinsics.DIVIDE, self.columns, size))
+            for row in kb.serial("k_in_step", depth):
+                prefetch(k + row + 8, tile.column, self.columns)
+                self._pack(self.b[which], k + row, tile.column, self.columns, 0)
+                for panel in kb.serial("panel", whole):
+                    for lane in kb.vector(size):
+                        kb.store(self._in_panel(which, panel, row, lane), element(self.strips, panel * size + lane))
+                for lane in kb.vector(self.columns - whole * size):
+                    kb.store(self._in_panel(which, whole, row, lane), element(self.strips, whole * size + lane))
+            return
+        together, column = kb.let("together", kb.minimum(size, micro.TRANSPOSED_ROWS)), kb.variable("first_column", 0)
+        with kb.loop(less(column, self.columns)):
+            for i in kb.serial("i", together):
+                prefetch(tile.column + column + i + 8, k, depth)
+                clamped = kb.let("clamped", kb.minimum(column + i, self.columns - 1))
+                self._pack(self.b[which], tile.column + clamped, k, depth, i * _LINE)
+            panel = kb.let("panel", kb.apply(intrinsics.DIVIDE, column, size))
+            dest = self._in_panel(which, panel, 0, column - panel * size)
+            kb.call(micro.TRANSPOSE_INTO_PANEL, _LINE, dest, element(self.strips, 0), depth)
+            kb.assign(column, column + together)
+
+    def _share(self, count: Index, first: Index, end: Index, total: Index, run: Callable[[Index], None]) -> None:
+        """Runs the part of `count` things that falls to the rows from `first` up to `end`, of `total`."""
+        kb = self.kb
+        low, high = (kb.let("share", kb.apply(intrinsics.DIVIDE, x * count, total)) for x in (first, end))
+        for i in kb.serial("i", high - low):
+            run(low + i)
+
+    def _queue_operands(self, top: Index, strip: Index, k: Index, depth: Index, later: Index) -> None:
+        """Queues the next strip of A, and this strip's share of the next step's B."""
+        kb, tile, (runs, value) = self.kb, self.tile, self.a
+        if self.a_transposed:
+            held, following = top % _GROUP, tile.row + top - top % _GROUP + _GROUP
+            self._share(
+                depth, held, held + strip, _GROUP, lambda i: self._queue(runs, [value], k + i, following, _GROUP)
+            )
+        else:
+            for i in kb.serial("i", strip):
+                self._queue(runs, [value], tile.row + top + i + strip, k, depth)
+
+        def queue_b(i: Index) -> None:
+            where = (
+                (k + _K_STEP + i, tile.column, self.columns)
+                if self.b_transposed
+                else (tile.column + i, k + _K_STEP, later)
+            )
+            for b_runs, b in self.b:
+                self._queue(b_runs, [b], *where)
+
+        with kb.when(less(0, later)):
+            self._share(later if self.b_transposed else self.columns, top, top + strip, self.rows, queue_b)
+
+    def _strip(self, top: Index, strip: Index, k: Index, depth: Index, later: Index) -> None:
+        kb, tile, problem = self.kb, self.tile, self.problem
+        if self.a_transposed:
+            with kb.when(equal(top % _GROUP, 0)):
+                count = kb.let("group_rows", kb.minimum(_GROUP, self.rows - top))
+                for i in kb.serial("i", depth):
+                    self._pack(self.a, k + i, tile.row + top, count, i * _GROUP)
+        else:
+            for i in kb.serial("i", strip):
+                self._pack(self.a, tile.row + top + i, k, depth, i * _LINE)
+        outputs = outputs_for(kb, problem.outputs)
+        runs = _Runs(kb, scalars_of(outputs), "row", "column", problem.columns, problem.guards)
+        outputs = [output.rebuilt(runs.scalars) for output in outputs]
+        kb.call(micro.QUEUE_CLEAR, self.queue)
+        with kb.when(equal(later, 0)):
+            by_rows = [x for x in reads_in(scalars_of(outputs)) if varying([x], "row")]
+            for i in kb.serial("i", strip):
+                self._queue(runs, by_rows, tile.row + top + i, tile.column, self.columns)
+        self._queue_operands(top, strip, k, depth, later)
+        kb.call(micro.QUEUE_SPREAD, self.queue, len(self.b) * self.panels * depth)
+        strides, a = (1, _GROUP) if self.a_transposed else (_LINE, 1), top % _GROUP if self.a_transposed else 0
+        for which in range(len(self.b)):
+            for panel in kb.serial("panel", self.panels):
+                first = at(self.accumulator, top, which * self.widest + panel * self.panel_columns)
+                operands = element(self.strips, a), self._in_panel(which, panel, 0), strip, depth
+                results = first, self.accumulator.strides[0], equal(k, tile.k_begin)
+                kb.call(micro.MULTIPLY_PANEL, *strides, *operands, *results, self.queue)
+        with kb.when(equal(later, 0)):
+            for i in kb.serial("i", strip):
+                for j in runs.each(tile.row + top + i, tile.column, self.columns):
+                    sums = [at(self.accumulator, top + i, which * self.widest + j) for which in range(len(self.b))]
+                    store_element(kb, outputs, {Accumulator((), (), x.dtype, n): x for n, x in enumerate(sums)})

@@ -1,89 +1,359 @@
-"""A GPU's epilogue, in two parts: up to the totals' first rounding, and from there on in vectors of columns."""
+"""A GPU matmul's epilogue.
+
+An accumulator is rounded in the MMA's own layout, where it can be, so that it takes half the registers. Each warp then
+stages it through shared memory in chunks of 16 rows, and reads it back with a vector of columns for each thread.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import cost, replaced, toposort
-from fusewright.ir.nodes import Cast, Node
-from fusewright.ir.scalars import Round
-from fusewright.kernel.ir import varying
-from fusewright.ops.linalg import accumulator
-from fusewright.templates.matmul.lanes import in_vectors, is_uniform, piece
-from fusewright.templates.matmul.problem import Output, Problem, reads_in, total
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Constant, Map, Node, Scalar
+from fusewright.ir.scalars import Accumulator, Read, Round
+from fusewright.kernel import intrinsics
+from fusewright.kernel.allreduce import warp_reduce
+from fusewright.kernel.builder import Builder, at
+from fusewright.kernel.ir import Element, element, reads_in, varying
+from fusewright.kernel.layout import SWIZZLE_128, Layout, SharedTile
+from fusewright.kernel.logic import all_of, at_most, equal, less
+from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS
+from fusewright.kernel.passes.vectorize import access_width
+from fusewright.templates.epilogue import Load, loads_in, store_vector
+from fusewright.templates.matmul.config import STAGING_BYTES
+from fusewright.templates.matmul.problem import Problem
+from fusewright.templates.matmul.scheduler import Tile, TileScheduler
+from fusewright.templates.scalars import (
+    PARTIAL_LENGTHS,
+    Output,
+    in_vectors,
+    is_uniform,
+    outputs_for,
+    scalars_of,
+    values_of,
+    with_host_addresses,
+)
 
 _WIDEST = 8
-#: What comes before the rounding is spelled out for each register, while the tensor cores wait.
-_MOST_BEFORE_ROUNDING, _BEFORE_ROUNDING = 8, {"read", "constant", "scalar", "map", "cast"}
+#: The instructions before the rounding are unrolled for each register, while the tensor cores wait.
+_MOST_BEFORE_ROUNDING = 8
+#: The columns of a chunk of 16-bit elements, and the bytes in a row of any other chunk.
+_NARROW_CHUNK, _ROW_BYTES = 32, 256
 
 
 class Epilogue(NamedTuple):
-    """Each product's `roundings`, if there are any, make 16-bit floats of its `totals`, a pair of columns at a time.
+    """`roundings` has a cast to 16 bits for each accumulator, or is empty. Its vectors are the layout's runs.
 
-    The outputs start from what is then `held` of each product. Their columns are cut into vectors of `width`.
+    The outputs start from the `staged` values, and their columns are cut into vectors of `width`.
     """
 
-    totals: DType
     roundings: tuple[Node, ...]
-    held: tuple[DType, ...]
+    staged: tuple[DType, ...]
     outputs: tuple[Output, ...]
     width: int
 
     @property
-    def values(self) -> list[Node]:
-        return [node for output in self.outputs for node in (*output.dest.args, *output.scalars[1:])]
-
-    @property
     def instructions(self) -> float:
-        """For each element, roughly."""
-        work = sum(1 if isinstance(node, Round) else cost(node) for node in toposort(self.values))
+        """A rough count for each element."""
+        work = sum(1 if isinstance(node, Round) else cost(node) for node in toposort(values_of(self.outputs)))
         return work / 2 + 2 + 6 * len(self.outputs) / self.width
 
     @property
-    def moved(self) -> int:
-        """Bytes for each element."""
-        accesses = reads_in([*self.values, *(output.dest for output in self.outputs)])
-        return sum(read.dtype.itemsize for read in accesses if {"row", "vector"} <= ix.variables(read.attr.at[0]))
+    def moved_bytes(self) -> int:
+        """The bytes that are loaded and stored for each element."""
+        accesses = reads_in(scalars_of(self.outputs))
+        return sum(read.dtype.itemsize for read in accesses if {"row", "vector"} <= ix.variables(read.at[0]))
 
 
-def _rounding(own: Node, scalars: Sequence[Node], problem: Problem) -> Node | None:
-    """The cast to 16 bits that every use of a total goes through, if little comes before it."""
+def _rounding(own: Node, scalars: Sequence[Node], run: int, problem: Problem) -> Node | None:
+    """The cast to 16 bits that every use of an accumulator goes through, if little comes before it."""
     casts = (node for node in toposort(scalars) if isinstance(node, Cast) and node.dtype in (dt.float16, dt.bfloat16))
     found = next((node for node in casts if own in toposort([node])), None)
     if found is None or own in toposort(scalars, [found]):
         return None
     before = [node for node in toposort(found.args) if node is not own]
-    if sum(map(cost, before)) > _MOST_BEFORE_ROUNDING or not {node.op for node in before} <= _BEFORE_ROUNDING:
+    is_plain = all(isinstance(node, Read | Constant | Scalar | Map | Cast) for node in before)
+    if not is_plain or sum(map(cost, before)) > _MOST_BEFORE_ROUNDING:
         return None
-    reads = reads_in([in_vectors([found], "column", problem.columns, 2, problem.guards)[found]])
+    reads = reads_in([in_vectors([found], "column", problem.columns, run, problem.guards)[found]])
     by_columns = [read for read in reads if not is_uniform(read)]
-    has_pairs = not by_columns or ix.content(problem.guards.resolve(problem.columns)) % 2 == 0
-    is_simple = all(piece(read, 2) and not varying([read], "row") for read in by_columns)
-    return found if has_pairs and is_simple and not any(read.attr.when for read in reads) else None
+    has_runs = not by_columns or ix.content(problem.guards.resolve(problem.columns)) % run == 0
+    is_simple = all(access_width(read, "lane", run) > 1 and not varying([read], "row") for read in by_columns)
+    return found if has_runs and is_simple and not any(read.when for read in reads) else None
 
 
-def epilogue_of(problem: Problem) -> Epilogue:
-    """The vectors are as wide as some store can take whole."""
-    guards, columns, totals = problem.guards, problem.columns, accumulator(problem.left.dtype)
+def epilogue_of(problem: Problem, run: int) -> Epilogue:
+    """A thread's accumulator has runs of this many columns. The vectors are as wide as some store can take whole."""
+    guards, columns, dtype = problem.guards, problem.columns, problem.accumulator_dtype
     stores = [output.dest for output in problem.outputs if not output.partial]
     narrowest = min((dest.dtype.itemsize for dest in stores), default=1)
     width = guards.assume_multiple(columns, min(_WIDEST, VECTOR_BYTES // narrowest))
-    scalars = [node for output in problem.outputs for node in output.scalars]
-    found = [_rounding(total(number, totals), scalars, problem) for number in range(len(problem.rights))]
+    scalars = scalars_of(problem.outputs)
+    found = [_rounding(Accumulator((), (), dtype, number), scalars, run, problem) for number in range(len(problem.b))]
     roundings = [node for node in found if node and all(found)]
-    held = tuple(node.dtype for node in roundings) or (totals,) * len(found)
-    later = replaced(scalars, {node: total(number, node.dtype) for number, node in enumerate(roundings)})
+    later = replaced(scalars, {node: Accumulator((), (), node.dtype, at) for at, node in enumerate(roundings)})
     while True:
         cut = in_vectors([later[node] for node in scalars], "column", columns, width, guards)
-        new = {node: cut[later[node]] for node in scalars}
-        if width == 1 or not stores or any(piece(new[dest], width) == width for dest in stores):
+        outputs = tuple(output.rebuilt(later).rebuilt(cut) for output in problem.outputs)
+        widths = [access_width(output.dest, "lane", width) for output in outputs if not output.partial]
+        if width in widths or not widths:
             break
         width //= 2
-    outputs = (Output(new[x.dest], new[x.value], x.predicate and new[x.predicate], x.partial) for x in problem.outputs)
-    pairs = in_vectors(roundings, "column", columns, 2, guards)
-    return Epilogue(totals, tuple(pairs[node] for node in roundings), held, tuple(outputs), width)
+    in_runs = in_vectors(roundings, "column", columns, run, guards)
+    staged = tuple(node.dtype for node in roundings) or (dtype,) * len(found)
+    return Epilogue(tuple(in_runs[node] for node in roundings), staged, outputs, width)
+
+
+def staging_buffer(kb: Builder, epilogue: Epilogue, warps: int) -> SharedTile:
+    """Its shape is (warps, chunks, planes, rows, columns). The swizzle avoids bank conflicts both ways."""
+    dtype, planes = epilogue.staged[0], len(epilogue.staged)
+    if dtype.bits == 16:
+        slots = STAGING_BYTES // (planes * WARP_ROWS * _NARROW_CHUNK * 2)
+        return kb.shared("staging", dtype, warps, slots, planes, WARP_ROWS, _NARROW_CHUNK, swizzle=((3, 0x30),))
+    shape = warps, 1, 1, WARP_ROWS, _ROW_BYTES // dtype.itemsize
+    return kb.shared("staging", dtype, *shape, swizzle=(*SWIZZLE_128, (4, 0x10)))
+
+
+class Rounding:
+    """Rounds a warp's accumulator into packed registers, with whatever comes before the rounding, such as a bias."""
+
+    def __init__(self, scheduler: TileScheduler, epilogue: Epilogue, layout: Layout, spare_registers: int) -> None:
+        self.kb, self.scheduler, self.layout, self.run = scheduler.kb, scheduler, layout, layout.run("column")
+        self.values = list(map(with_host_addresses(self.kb, epilogue.roundings).__getitem__, epilogue.roundings))
+        self.runs = layout.count("column") // (self.run * len(epilogue.staged))
+        loads = loads_in(self.values, self.run)
+        by_row = [load for load in loads if not varying([load.read], "vector")]
+        by_column = [load for load in loads if load not in by_row and not varying([load.read], "row")]
+        counts = dict.fromkeys(by_row, layout.count("row")) | dict.fromkeys(by_column, self.runs)
+        self.is_early = sum(load.words * count for load, count in counts.items()) <= spare_registers
+        self.by_row, self.by_column = ({x: x.registers(self.kb, counts[x]) for x in own} for own in (by_row, by_column))
+
+    def _rows(self, top: Index) -> Iterator[Index]:
+        for i in self.kb.unroll("i", self.layout.count("row")):
+            row = top + self.layout.origin("row", self.kb.lane) + self.layout.offset("row", i)
+            self.kb.define("row", self.kb.minimum(row, self.scheduler.rows - 1))
+            yield i
+
+    def _runs(self, left: Index, loads: bool) -> Iterator[Index]:
+        kb, layout, last = self.kb, self.layout, (self.scheduler.columns - 1) // self.run
+        for number in kb.unroll("run", self.runs):
+            column = layout.origin("column", kb.lane) + layout.offset("column", number * self.run)
+            kb.define("vector", kb.minimum(left // self.run + column // self.run, last))
+            for load, registers in self.by_column.items() if loads else ():
+                load.issue(kb, registers, number)
+            yield number
+
+    def prefetch(self, tile: Tile, top: Index, left: Index) -> None:
+        """Starts the loads, so that they land while the last MMA runs."""
+        with self.kb.scope():
+            self.scheduler.define_batch(tile)
+            for i in self._rows(top) if self.by_row else ():
+                for load, registers in self.by_row.items():
+                    load.issue(self.kb, registers, i)
+            for _ in self._runs(left, True) if self.by_column and self.is_early else ():
+                pass
+
+    def apply(self, tile: Tile, top: Index, left: Index, accumulator: Buffer, rounded: Sequence[Buffer]) -> None:
+        kb = self.kb
+        with kb.scope():
+            self.scheduler.define_batch(tile)
+            for number in self._runs(left, not self.is_early):
+                for i in self._rows(top):
+                    known: dict[Node, Node] = {load.read: load.held(x, i) for load, x in self.by_row.items()}
+                    known |= {load.read: load.held(x, number) for load, x in self.by_column.items()}
+                    for which, value in enumerate(self.values):
+                        for lane in kb.vector(self.run):
+                            register = self.layout.register(i, (which * self.runs + number) * self.run + lane)
+                            known[Accumulator((), (), accumulator.dtype, which)] = element(accumulator, register)
+                            kb.store(element(rounded[which], register), replaced([value], known)[value])
+
+
+class Chunks:
+    """A consumer warp's work on its last finished tile, a chunk at a time. Each prefetches the next one's inputs.
+
+    A thread whose vector lies beyond the matrix works on the last row or vector, and stores nothing.
+    """
+
+    def __init__(
+        self,
+        scheduler: TileScheduler,
+        epilogue: Epilogue,
+        layout: Layout,
+        results: Sequence[Buffer],
+        staging: SharedTile,
+        warp: Index,
+        spare_registers: int,
+    ) -> None:
+        """`results` has the registers that each accumulator is staged from."""
+        kb = self.kb = scheduler.kb
+        self.scheduler, self.layout, self.results, self.staging, self.warp = scheduler, layout, results, staging, warp
+        self.outputs, self.width = outputs_for(kb, epilogue.outputs), epilogue.width
+        self.blocks = -(-layout.extent("row") // WARPGROUP_ROWS)
+        columns, room = layout.extent("column") // len(results), ix.content(staging.shape[4])
+        self.columns = room if staging.dtype.bits == 16 else math.gcd(columns, room // len(results), 32 * self.width)
+        self.across, self.lanes_in_row = columns // self.columns, self.columns // self.width
+        self.passes = WARP_ROWS * self.lanes_in_row // kb.target.warp_size
+        self.staged_at_once = min(ix.content(staging.shape[1]), self.blocks * self.across)
+        self.once, self.each_pass = self._early_loads(spare_registers)
+        self.number, self.count = kb.variable("chunk", 0), kb.variable("chunks", 0)
+        self.tile = Tile(*(kb.variable(f"pending_{name}", 0) for name in Tile._fields))
+        self.is_pending = less(self.number, self.count)
+
+    def _early_loads(self, spare_registers: int) -> tuple[dict[Load, Buffer], dict[Load, Buffer]]:
+        """As many as there are registers for: those that all of a chunk's passes share, and the others."""
+        loads = loads_in(values_of(self.outputs), self.width)
+        counts = {load: self.passes if varying([load.read], "row") else 1 for load in loads}
+        once, each_pass = dict[Load, Buffer](), dict[Load, Buffer]()
+        for load in sorted(loads, key=lambda load: load.words * counts[load]):
+            if (spare_registers := spare_registers - load.words * counts[load]) >= 0:
+                chosen = each_pass if varying([load.read], "row") else once
+                chosen[load] = load.registers(self.kb, counts[load])
+        return once, each_pass
+
+    def _staged(self, chunk: Index, which: int, row: Index, column: Index) -> Element:
+        _, slots, planes, _, _ = self.staging.shape
+        plane, column = (which, column) if planes != 1 else (0, which * self.columns + column)
+        found = at(self.staging, self.warp, chunk % slots, plane, row, column)
+        return element(self.staging.as_dtype(self.results[which].dtype), found.at[0])
+
+    def _stage(self, chunk: int) -> None:
+        kb, layout, run = self.kb, self.layout, self.layout.run("column")
+        rows, per_chunk = (
+            layout.count("row") // self.blocks,
+            layout.count("column") // (len(self.results) * self.across),
+        )
+        for which, results in enumerate(self.results):
+            for number in kb.unroll("run", per_chunk // run):
+                for i in kb.unroll("i", rows):
+                    for lane in kb.vector(run):
+                        row = layout.origin("row", kb.lane) + layout.offset("row", i)
+                        column = layout.origin("column", kb.lane) + layout.offset("column", number * run) + lane
+                        j = (which * self.across + chunk % self.across) * per_chunk + number * run + lane
+                        register = layout.register(chunk // self.across * rows + i, j)
+                        kb.store(self._staged(chunk, which, row, column), element(results, register))
+
+    def _stage_current(self, chunks: range) -> None:
+        """Registers cannot be indexed at run time, so each chunk has its own stores."""
+        if len(chunks) > 1:
+            middle = len(chunks) // 2
+            for is_early in self.kb.either(less(self.number, chunks[middle])):
+                self._stage_current(chunks[:middle] if is_early else chunks[middle:])
+        elif chunks:
+            self._stage(chunks[0])
+
+    def _define_vector(self, left: Index) -> Node:
+        """Gives whether the thread's vector exists."""
+        kb, last = self.kb, (self.scheduler.columns - 1) // self.width
+        reached = kb.let("reached", left // self.width + kb.lane % self.lanes_in_row)
+        kb.define("vector", kb.minimum(reached, last))
+        return at_most(reached, last)
+
+    def _define_row(self, top: Index, number: Index) -> Index:
+        """Gives the thread's row within the chunk, in one of its passes."""
+        line = (number * self.kb.target.warp_size + self.kb.lane) // self.lanes_in_row
+        self.kb.define("row", self.kb.minimum(top + line, self.scheduler.rows - 1))
+        return line
+
+    def prefetch(self, tile: Tile, top: Index, left: Index) -> None:
+        """Starts the loads for a tile's first chunk."""
+        kb = self.kb
+        with kb.when(all_of(bool(self.once or self.each_pass))):
+            self.scheduler.define_batch(tile)
+            self._define_vector(left)
+            for load, registers in self.once.items():
+                load.issue(kb, registers)
+            for number in kb.unroll("pass", self.passes) if self.each_pass else ():
+                self._define_row(top, number)
+                for load, registers in self.each_pass.items():
+                    load.issue(kb, registers, number)
+
+    def begin(self, tile: Tile, top: Index, left: Index) -> None:
+        """Takes over a finished tile, of which the warp has the rows from `top` and the columns from `left`."""
+        kb = self.kb
+        for chunk in range(self.staged_at_once):
+            self._stage(chunk)
+        for variable, value in zip(self.tile, tile._replace(row=top, column=left), strict=True):
+            kb.assign(variable, value)
+        blocks = kb.let("blocks", kb.minimum(self.blocks, (tile.row_end - top + WARPGROUP_ROWS - 1) // WARPGROUP_ROWS))
+        kb.assign(self.number, 0)
+        kb.assign(self.count, kb.select(less(top, tile.row_end), blocks * self.across, 0))
+
+    def _origin(self, chunk: Index) -> tuple[Index, Index]:
+        top = self.kb.let("chunk_top", self.tile.row + chunk // self.across * WARPGROUP_ROWS)
+        return top, self.kb.let("chunk_left", self.tile.column + chunk % self.across * self.columns)
+
+    def finish_one(self) -> None:
+        kb = self.kb
+        with kb.when(at_most(self.staged_at_once, self.number)):
+            self._stage_current(range(self.staged_at_once, self.blocks * self.across))
+        kb.call(intrinsics.WARP_BARRIER)
+        self.scheduler.define_batch(self.tile)
+        (top, left), (next_top, next_left) = self._origin(self.number), self._origin(self.number + 1)
+        has_next, has_vector = less(self.number + 1, self.count), self._define_vector(left)
+        known: dict[Node, Node] = {load.read: load.held(self._copy(x)) for load, x in self.once.items()}
+        with kb.when(all_of(has_next, bool(self.once))):
+            self._define_vector(next_left)
+            for load, registers in self.once.items():
+                load.issue(kb, registers)
+        down_rows = {x: self._running(x, self.width) for x in self.outputs if x.partial and x.partial.along == "row"}
+        for number in kb.serial("pass", self.passes, self.passes if self.each_pass or self.passes <= 8 else 4):
+            known |= {load.read: load.held(registers, number) for load, registers in self.each_pass.items()}
+            self._finish_pass(top, number, has_vector, known, down_rows)
+            with kb.when(all_of(has_next, bool(self.each_pass))):
+                self._define_vector(next_left)
+                self._define_row(next_top, number)
+                for load, registers in self.each_pass.items():
+                    load.issue(kb, registers, number)
+        for output, running in down_rows.items():
+            for _ in kb.vector(self.width):
+                kb.define("row", top)
+                self._store_partial(output, running, self.lanes_in_row, kb.target.warp_size, has_vector)
+        kb.call(intrinsics.WARP_BARRIER)
+        kb.assign(self.number, self.number + 1)
+
+    def _copy(self, registers: Buffer) -> Buffer:
+        kb = self.kb
+        copy = kb.registers("current", registers.dtype, ix.content(registers.size), kind=type(registers))
+        for word in kb.unroll("word", ix.content(kb.words(copy).size)):
+            kb.store(element(kb.words(copy), word), element(kb.words(registers), word))
+        return copy
+
+    def _running(self, output: Output, lanes: int) -> Element:
+        assert output.partial
+        self.kb.fill(registers := self.kb.registers("partial", output.value.dtype, lanes), output.partial.identity)
+        return element(registers, ix.variable("lane", lanes))
+
+    def _store_partial(self, output: Output, running: Element, least: int, lanes: int, live: Node) -> None:
+        """Combines those of each `lanes` neighbours whose numbers differ by multiples of `least`."""
+        assert output.partial
+        kb = self.kb
+        kb.emit(*warp_reduce(output.partial.combine, running, range(least.bit_length() - 1, lanes.bit_length() - 1)))
+        with kb.when(all_of(live, equal(kb.lane % lanes // least, 0))):
+            kb.store(output.dest, running)
+
+    def _finish_pass(
+        self, top: Index, number: Index, has_vector: Node, known: dict[Node, Node], down_rows: dict[Output, Element]
+    ) -> None:
+        kb, width = self.kb, self.width
+        line = self._define_row(top, number)
+        live = kb.value("live", all_of(has_vector, less(top + line, self.tile.row_end)))
+        for which, results in enumerate(self.results):
+            vector = kb.fragment("accumulated", results.dtype, width)
+            for lane in kb.vector(width):
+                column = kb.lane % self.lanes_in_row * width + lane
+                kb.store(element(vector, lane), self._staged(self.number, which, line, column))
+                known = known | {Accumulator((), (), results.dtype, which): element(vector, lane)}
+        along_row = {x: self._running(x, 1) for x in self.outputs if x.partial and x not in down_rows}
+        running = {output.dest: total for output, total in (down_rows | along_row).items()}
+        store_vector(kb, self.outputs, width, known, live, running)
+        for output, total in along_row.items():
+            with kb.scope():
+                kb.define("lane", 0)
+                self._store_partial(output, total, 1, PARTIAL_LENGTHS["column"] // width, live)

@@ -1,150 +1,299 @@
-"""A matmul's CUDA kernel: pipeline.h, with its sizes, its loads and its epilogue filled in."""
+"""A GPU's matmul: persistent blocks, in which a producer warpgroup fills a pipeline for one or two consumers."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fusewright.codegen.printer import c_type
+from fusewright.backends.generate import code_generator
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.choices import Choices
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode
-from fusewright.ir.target import Target
-from fusewright.templates.matmul import instructions, tiles
-from fusewright.templates.matmul.epilogue import Epilogue, epilogue_of
-from fusewright.templates.matmul.finishing import EpiloguePrinter, print_holding
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.target import LINE_BYTES, Target
+from fusewright.kernel import intrinsics
+from fusewright.kernel.builder import Builder, at
+from fusewright.kernel.ir import Program, element
+from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less
+from fusewright.kernel.mma import (
+    WARP_ROWS,
+    WARPGROUP_ROWS,
+    WARPGROUP_WARPS,
+    MmaAtom,
+    MmaRequest,
+    SharedOperand,
+    accumulator_layout,
+    first_row,
+    multiply_tiles,
+    simt_atom,
+)
+from fusewright.kernel.pipeline import Pipeline, warp_roles
+from fusewright.ops.pointwise import mapped
+from fusewright.templates.matmul import config
+from fusewright.templates.matmul.config import LOAD_KINDS, Shape, TileConfig
+from fusewright.templates.matmul.epilogue import Chunks, Epilogue, Rounding, epilogue_of, staging_buffer
 from fusewright.templates.matmul.loaders import Loader, loaders_for
-from fusewright.templates.matmul.printer import HERE
-from fusewright.templates.matmul.problem import Problem
-from fusewright.templates.matmul.staging import StagePrinter
-from fusewright.templates.matmul.tiles import PARKING_BYTES, Tile, Work
-from fusewright.templates.printer import constants
+from fusewright.templates.matmul.problem import ConfiguredMatmul, Problem
+from fusewright.templates.matmul.producer import Operand, Producer, arrivals
+from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 
-#: The rows of the tiles that run together, so that their columns are about as many.
+#: The rows of the tiles that run at the same time, so that their columns are about as many.
 _BAND_ROWS = 2048
-#: Of a parked row, over all products.
-_PARKED_BYTES = 256
 
 
 @dataclass(frozen=True)
-class GpuTemplate:
-    problem: Problem
+class GpuMatmul(ConfiguredMatmul):
     target: Target
-    work: Work
-    tile: Tile
-    loaders: tuple[Loader, ...]  # the left factor's first
+    shape: Shape
+    tile: TileConfig
+    loaders: tuple[Loader, ...]  # A's, then those of B
     epilogue: Epilogue
 
     @property
     def pattern(self) -> str:
-        parts = f" {self.work.parts}-part" * (self.work.parts > 1)
-        return f"{self.tile.rows}x{self.tile.columns // self.work.products}{parts} matmul"
+        split = f" split-K {self.shape.split_k}" if self.shape.split_k > 1 else ""
+        return f"{self.tile.rows}x{self.tile.columns // self.shape.matmuls}{split} matmul"
 
-    def code(self, name: str) -> KernelCode:
-        return _KernelPrinter(self).kernel(name)
-
-
-def template_for(problem: Problem, target: Target, choices: Choices) -> GpuTemplate:
-    guards, rows, columns, terms = problem.guards, problem.rows, problem.columns, problem.terms
-    loaders = loaders_for([problem.left], 0, (rows, terms), problem.how, guards, target)
-    loaders += loaders_for(problem.rights, 1, (terms, columns), problem.how, guards, target)
-    epilogue = epilogue_of(problem)
-    work = tiles.work_of(
-        problem.how, problem.left.dtype, (ix.product(problem.batch), rows, columns, terms), guards, target
-    )
-    left, right = loaders[0], max(loaders[1:], key=lambda loader: loader.kind)  # the names rise with their cost
-    work = work._replace(
-        products=len(problem.rights),
-        right_turned=loaders[1].turned,
-        loaders=(left.kind, right.kind),
-        vectors=(left.copied_bytes, right.copied_bytes),
-        held_bytes=epilogue.held[0].itemsize,
-        epilogue=epilogue.instructions,
-        moved=epilogue.moved,
-    )
-    ranked = tiles.ranked(work, target)
-    return GpuTemplate(problem, target, work, ranked[choices.tile % len(ranked)], loaders, epilogue)
-
-
-class _KernelPrinter(StagePrinter):
-    headers = (HERE / "tiles.h", HERE / "pipeline.h", HERE / "engines.h")
-
-    def __init__(self, template: GpuTemplate) -> None:
-        super().__init__(template.problem, template.target, template.tile, template.loaders)
-        self.work, self.epilogue = template.work, template.epilogue
-        self.is_deferred = tiles.is_deferred(self.work, self.tile, self.target)
-        self.width = self.tile.width // self.products  # that a warp has of each product
-        room = _PARKED_BYTES // (self.products * self.work.held_bytes)
-        self.chunk = 32 if self.work.held_bytes == 2 else math.gcd(self.width, room, 32 * self.epilogue.width)
-        self.stages = self.tile.stages(self.target)
-        self.parking = self.stages * self.tile.stage_bytes
-        self.barriers = self.parking + 4 * self.tile.consumers * PARKING_BYTES
-        self.shared_bytes = self.barriers + tiles.BARRIER_BYTES
-
-    @property
-    def threads(self) -> tuple[int, int]:
-        return tiles.WARPGROUP * (1 + self.tile.consumers), 1
+    def build(self, name: str) -> KernelCode:
+        return code_generator(self.target).generate(_Kernel(self).program(), name)
 
     @property
     def blocks(self) -> int:
-        """As many as the processors, unless no call within the guards has so many tiles."""
-        work, processors = self.work, self.target.sm_count // self.tile.cluster * self.tile.cluster
-        batch, rows, columns = (1 << (n - 1).bit_length() for n in (work.batch, work.rows, work.columns))
-        most = tiles.tile_count(work._replace(batch=batch, rows=rows, columns=columns), self.tile)
-        return processors if self.problem.ends or self.problem.guards.slack > 1 else min(processors, most)
+        """One for each SM, unless no call within the guards has that many tiles."""
+        shape, sms = self.shape, self.target.sm_count // self.tile.cluster * self.tile.cluster
+        batch, rows, columns = (1 << (n - 1).bit_length() for n in (shape.batch, shape.rows, shape.columns))
+        most = config.tile_count(shape._replace(batch=batch, rows=rows, columns=columns), self.tile)
+        return sms if self.problem.group_end or self.guards.slack > 1 else min(sms, most)
 
-    def _config(self) -> list[str]:
-        tile, work, (left, right, *_) = self.tile, self.work, self.loaders
-        dtypes, budgets = (left.value.dtype, right.value.dtype), tiles.budgets(work, tile, self.target)
-        facts = {
-            "ROWS": tile.rows, "COLUMNS": self.columns, "STEP": self.step, "BYTES": self.dtype.itemsize,
-            "LEFT_TURNED": left.turned, "RIGHT_TURNED": right.turned, "MAY_BE_EMPTY": bool(self.problem.ends),
-            "PRODUCTS": self.products, "BLOCKS": tile.blocks, "WIDTH": self.width, "CONSUMERS": tile.consumers,
-            "ACROSS": tile.columns // tile.width, "TURNS": tile.second == "turns", "CLUSTER": tile.cluster,
-            "LAG": work.engine == "warpgroups" and not work.is_float8, "DEFERRED": self.is_deferred,
-            "WARPGROUPS": work.engine == "warpgroups", "TMA": "boxes" in self.kinds, "CP_ASYNC": "copies" in self.kinds,
-            "SIGNALS": 1 if work.engine == "warpgroups" else 32,
-            "HELD_BYTES": work.held_bytes, "CHUNK_WIDTH": self.chunk,
-            "SLOTS": PARKING_BYTES // (1024 * self.products) if work.held_bytes == 2 else 1,
-            "STAGES": self.stages, "STAGE_BYTES": tile.stage_bytes, "ARRIVALS": self.arrivals, "PARKING": self.parking,
-            "FULL": self.barriers, "EMPTY": self.barriers + 8 * self.stages, "TURN": self.barriers + 16 * self.stages,
-            "LOADER_REGISTERS": budgets[0], "CONSUMER_REGISTERS": budgets[1],
-        }  # fmt: skip
-        if work.engine == "warpgroups":
-            instruction = instructions.for_warpgroups(*dtypes, tile.width, (left.turned, right.turned))
-        else:
-            instruction = instructions.for_warps(*dtypes, self.target.arch) if work.engine == "warps" else []
-        lines = [
-            *constants(facts),
-            f'static constexpr const char *LEFT = "{dtypes[0]}", *RIGHT = "{dtypes[1]}";',
-            f"typedef {c_type(self.epilogue.totals)} Total;",
-            "typedef Total Totals[BLOCKS][PRODUCTS * WIDTH / 2];",
-            "typedef fw_words<2 * HELD_BYTES> Held[BLOCKS][PRODUCTS * WIDTH / 4];",
-            *("#ifdef __CUDA_ARCH__", *instruction, "#endif"),
-        ]
-        return ["struct Config {", *(f"  {line}" for line in lines), "};"]
 
-    def _print_body(self) -> None:
-        tile, height = self.tile, self.tile.rows * self.tile.cluster
-        self.emit("u32 failure = 0;")
-        count = self.grid(height, self.columns, self.step, max(1, _BAND_ROWS // height))
-        with self.braces("const auto locate = [&](u32 number)", ";"):
-            self.emit(
-                f"fw_tile tile = located(number); tile.row += blockIdx.x % {tile.cluster} * {tile.rows}; return tile;"
+def _atom(problem: Problem, loaders: Sequence[Loader], columns: int, target: Target) -> MmaAtom:
+    (a, b, *_), kind = loaders, config.mma_kind(problem.a.dtype, problem.spec.tf32, target)
+    request = MmaRequest(kind, (a.value.dtype, b.value.dtype), columns, (a.transposed, b.transposed), problem.spec.tf32)
+    return simt_atom(target.warp_size) if kind == "simt" else code_generator(target).mma_atom(request, target)
+
+
+def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
+    guards, batch, rows, columns, depth = problem.guards, problem.batch, problem.rows, problem.columns, problem.depth
+    loaders = loaders_for([problem.a], False, (*batch, rows, depth), problem.spec, guards, target)
+    loaders += loaders_for(problem.b, True, (*batch, depth, columns), problem.spec, guards, target)
+    epilogue = epilogue_of(problem, _atom(problem, loaders, 32, target).accumulator.run("column"))
+    a, b = loaders[0], max(loaders[1:], key=lambda loader: LOAD_KINDS.index(loader.kind))
+    shape = config.shape_of(problem.spec, problem.a.dtype, (ix.product(batch), rows, columns, depth), guards, target)
+    shape = shape._replace(
+        matmuls=len(problem.b),
+        b_transposed=b.transposed,
+        loaders=(a.kind, b.kind),
+        copied_bytes=(a.copied_bytes, b.copied_bytes),
+        staged_bytes=epilogue.staged[0].itemsize,
+        epilogue_instructions=epilogue.instructions,
+        epilogue_bytes=epilogue.moved_bytes,
+    )
+    return [GpuMatmul(problem, target, shape, tile, loaders, epilogue) for tile in config.ranked(shape, target)]
+
+
+class _Kernel:
+    """What the producer and the consumers share. A cluster's blocks lie below each other, and multicast B."""
+
+    def __init__(self, matmul: GpuMatmul) -> None:
+        problem, tile, target, (a, *bs) = matmul.problem, matmul.tile, matmul.target, matmul.loaders
+        self.matmul, self.warpgroup = matmul, WARPGROUP_WARPS * target.warp_size
+        kb = self.kb = Builder(target, problem.wide_index, self.warpgroup * (1 + tile.consumers))
+        self.atom = _atom(problem, matmul.loaders, tile.width, target)
+        self.is_async, self.kinds = self.atom.kind == "async", {loader.kind for loader in matmul.loaders}
+        self.k_step, self.columns = LINE_BYTES // a.value.dtype.itemsize, tile.columns // len(bs)
+        height, stages = tile.rows * tile.cluster, tile.stages(target)
+        self.scheduler = TileScheduler(kb, problem, height, self.columns, self.k_step, max(1, _BAND_ROWS // height))
+        self.tiles = kb.parameter("tiles", self.scheduler.count)
+        self.stride = kb.parameter("tile_stride", matmul.blocks // tile.cluster)
+        self.a, self.b = (
+            kb.shared_matrix(name, x.value.dtype, stages, *((self.k_step, n) if x.transposed else (n, self.k_step)))
+            for name, x, n in (("a_tiles", a, tile.rows), ("b_tiles", bs[0], tile.columns))
+        )
+        self.staging = staging_buffer(kb, matmul.epilogue, WARPGROUP_WARPS * tile.consumers)
+        readers = WARPGROUP_WARPS * (1 if tile.second == "ping-pong" else tile.consumers) * tile.cluster
+        self.arrivals = arrivals(kb, matmul.loaders)
+        self.pipeline = Pipeline(kb, "ab", stages, self.arrivals, readers * (1 if self.is_async else target.warp_size))
+        # With ping-pong, a consumer waits at its own mbarrier until the other one has issued its last MMA.
+        self.turns = kb.shared("ping_pong_mbarriers", dt.uint64, 2)
+        with kb.when(all_of(tile.second == "ping-pong", less(kb.thread, 2))):
+            kb.call(intrinsics.MBARRIER_INIT, at(self.turns, kb.thread), WARPGROUP_WARPS)
+
+    def program(self) -> Program:
+        kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
+        group = kb.let("warpgroup", kb.apply(intrinsics.UNIFORM, kb.thread // self.warpgroup))
+        registers = config.register_budgets(matmul.shape, tile, matmul.target)
+        for consumes in warp_roles(kb, less(0, group), registers, tile.cluster):
+            if consumes:
+                _Consumer(self, kb.let("consumer", group - 1, bound=tile.consumers)).run()
+            else:
+                with kb.when(any_of(self.arrivals > 1, equal(kb.thread, 0))):
+                    self._produce()
+        return kb.program(matmul.blocks // tile.cluster, tile.cluster)
+
+    def locate(self, number: Index) -> Tile:
+        tile, config = self.scheduler.locate(number), self.matmul.tile
+        return tile._replace(row=tile.row + ix.variable("cx", config.cluster) * config.rows)
+
+    def _produce(self) -> None:
+        kb, (a, *bs), cluster = self.kb, self.matmul.loaders, self.matmul.tile.cluster
+        operands = [Operand(0, a, self.a, 0, self.matmul.tile.rows)]
+        operands += (Operand(1 + i, b, self.b, i * self.columns, self.columns) for i, b in enumerate(bs))
+        producer = Producer(self.scheduler, operands, cluster, self.is_async and "async copy" not in self.kinds)
+        cursor, number = self.pipeline.cursor(), kb.variable("tile_number", kb.block)
+        with kb.loop(less(number, self.tiles)):
+            tile = self.locate(number)
+            k = kb.variable("k_first", tile.k_begin)
+            with kb.loop(less(k, tile.k_end)):
+                producer.load(tile, k, cursor.stage, self.pipeline.acquire(cursor))
+                cursor.advance()
+                kb.assign(k, k + self.k_step)
+            kb.assign(number, number + self.stride)
+        if cluster > 1 or self.arrivals > 1:  # the block must outlive its copies, and its neighbours' arrivals
+            self.pipeline.drain(cursor)
+
+
+class _Consumer:
+    """A consumer warpgroup.
+
+    Its epilogue overlaps the next tile's main loop in one of two ways. A deferred epilogue runs one chunk after each
+    step, while the tensor cores are busy. With ping-pong, the two consumers take tiles in turn.
+    """
+
+    def __init__(self, kernel: _Kernel, consumer: Index) -> None:
+        kb, matmul, tile = kernel.kb, kernel.matmul, kernel.matmul.tile
+        self.kernel, self.kb, self.consumer, self.matmuls = kernel, kb, consumer, len(matmul.problem.b)
+        self.is_deferred = config.is_deferred(matmul.shape, tile, matmul.target)
+        self.ping_pong, self.is_promoted = tile.second == "ping-pong", matmul.shape.is_float8
+        self.lags = kernel.is_async and not self.is_promoted  # whether a step's MMAs still run during the next step
+        warp = kb.apply(intrinsics.UNIFORM, kb.thread // kb.target.warp_size % WARPGROUP_WARPS)
+        self.warp = kb.let("warp", warp, bound=WARPGROUP_WARPS)
+        self.first_row = consumer * tile.blocks * WARPGROUP_ROWS if tile.second == "below" else 0
+        self.first_column = consumer * tile.width // self.matmuls if tile.second == "beside" else 0
+        layout = accumulator_layout(kernel.atom, tile.blocks, tile.width)
+        shape = tile.blocks, layout.size // tile.blocks
+        self.accumulator = kb.registers("accumulator", matmul.problem.accumulator_dtype, *shape)
+        kb.fill(self.accumulator, 0)
+        self.results = [self.accumulator] * self.matmuls
+        if matmul.epilogue.roundings:
+            rounded = kb.fragment("rounded", matmul.epilogue.staged[0], *shape)
+            self.results = [rounded.as_dtype(dtype) for dtype in matmul.epilogue.staged]
+        spare = [config.spare_registers(matmul.shape, tile, matmul.target, x) for x in (False, self.is_deferred)]
+        self.rounding = Rounding(kernel.scheduler, matmul.epilogue, layout, spare[0])
+        own = consumer * WARPGROUP_WARPS + self.warp
+        self.chunks = Chunks(kernel.scheduler, matmul.epilogue, layout, self.results, kernel.staging, own, spare[1])
+        self.cursor = kernel.pipeline.cursor()
+        self.number, self.count = kb.variable("tile_number", kb.block), kb.variable("tiles_begun", 0)
+        self.upcoming = Tile(*kb.variables("next", self._located(self.number)))
+
+    def run(self) -> None:
+        """Loops over the block's tiles. A deferred epilogue takes one more, empty tile to finish."""
+        kb, kernel = self.kb, self.kernel
+        with kb.loop(any_of(self.is_deferred, less(self.number, kernel.tiles))):
+            tile = Tile(*(kb.let(name, x) for name, x in zip(_TILE_NAMES, self.upcoming, strict=True)))
+            is_real = all_of(less(self.number, kernel.tiles), less(tile.k_begin, tile.k_end))
+            steps = kb.let("steps", kb.select(is_real, ix.ceil_div(tile.k_end - tile.k_begin, kernel.k_step), 0))
+            for is_mine in kb.either(any_of(not self.ping_pong, equal(self.count % 2, self.consumer))):
+                if is_mine:
+                    self._compute(tile, steps)
+                else:
+                    self.cursor.skip(steps)
+                    self._locate_next()
+            kb.assign(self.number, self.number + kernel.stride)
+            kb.assign(self.count, self.count + 1)
+
+    def _compute(self, tile: Tile, steps: Index) -> None:
+        kb, kernel, chunks = self.kb, self.kernel, self.chunks
+        top, left = kb.let("top", tile.row + self.first_row + self.warp * WARP_ROWS), tile.column + self.first_column
+        if not self.is_deferred:
+            chunks.prefetch(tile, top, left)
+        may_be_empty = all_of(bool(kernel.matmul.problem.group_end), equal(steps, 0))
+        with kb.when(any_of(not (self.is_deferred and self.lags), may_be_empty)):
+            kb.fill(self.accumulator, 0)
+        if self.ping_pong:
+            kb.call(
+                intrinsics.MBARRIER_WAIT, at(kernel.turns, self.consumer), (self.count // 2 + self.consumer + 1) % 2
             )
-        self.print_load()
-        spare = tiles.spare_registers(self.work, tile, self.target, False)
-        print_holding(self, self.epilogue, tile.blocks, self.width, spare)
-        spare = tiles.spare_registers(self.work, tile, self.target, self.is_deferred)
-        EpiloguePrinter(self, self.epilogue, self.chunk, spare).print()
-        sizes, parts = f"{self.number(count)}, {self.number(self.blocks)}", "locate, load, gather, hold, ahead, finish"
-        self.fetch_maps()
-        self.emit(f"fw_product<Config, fw_by_{self.work.engine}<Config>>({sizes}, {parts});")
-        self.lines_of(*self.reports())
+        last_stage = self._main_loop(steps)
+        with kb.when(all_of(self.ping_pong, equal(kb.lane, 0))):
+            kb.call(intrinsics.MBARRIER_ARRIVE, at(kernel.turns, 1 - self.consumer))
+        self.rounding.prefetch(tile, top, left)  # these three overlap the last MMAs
+        self._locate_next()
+        if self.is_deferred:
+            chunks.prefetch(tile, top, left)
+        if self.lags:
+            self._wait_for(self.accumulator)
+        kb.break_if(all_of(self.is_deferred, at_most(kernel.tiles, self.number)))
+        with kb.when(all_of(self.lags, less(0, steps))):
+            self._release(last_stage)
+        if kernel.matmul.epilogue.roundings:
+            self.rounding.apply(tile, top, left, self.accumulator, self.results)
+        chunks.begin(tile, top, left)
+        with kb.loop(all_of(not self.is_deferred, chunks.is_pending)):
+            chunks.finish_one()
 
-    def source(self, name: str) -> str:
-        self._print_body()
-        return self.with_headers([*self._config(), *self.function(name, self.tile.cluster)])
+    def _main_loop(self, steps: Index) -> Index:
+        """Multiplies a tile's stages along K, and gives the last one. If the MMAs lag, that one is not yet released."""
+        kb, kernel, cursor = self.kb, self.kernel, self.cursor
+        step, previous = kb.variable("step", 0), kb.variable("previous_stage", 0)
+        has_chunk = all_of(self.is_deferred, self.chunks.is_pending)
+        with kb.loop(any_of(less(step, steps), has_chunk)):
+            with kb.when(any_of(not self.is_deferred, less(step, steps))):
+                kernel.pipeline.wait(cursor)
+                if kernel.is_async and "async copy" in kernel.kinds:  # the MMA reads what async copies wrote
+                    kb.call(intrinsics.PROXY_FENCE)
+                if self.is_promoted:
+                    self._multiply_and_promote()
+                else:
+                    self._multiply(self.accumulator, less(0, step) if self.lags else TRUE)
+                if self.lags:
+                    kb.call(intrinsics.MMA_WAIT, 1)
+                with kb.when(any_of(not self.lags, less(0, step))):
+                    self._release(previous if self.lags else cursor.stage)
+                kb.assign(previous, cursor.stage)
+                cursor.advance()
+            with kb.when(has_chunk):
+                self.chunks.finish_one()
+            kb.assign(step, step + 1)
+        return previous
 
-    def kernel(self, name: str) -> KernelCode:
-        return replace(super().kernel(name), cluster=self.tile.cluster)
+    def _multiply(self, accumulator: Buffer, accumulates: Node) -> None:
+        kb, kernel, (a, b, *_) = self.kb, self.kernel, self.kernel.matmul.loaders
+        top, width = self.first_row + first_row(kernel.atom, self.warp), kernel.matmul.tile.width // self.matmuls
+        operands = (
+            SharedOperand(kernel.a, self.cursor.stage, a.transposed, lambda row: top + row),
+            SharedOperand(kernel.b, self.cursor.stage, b.transposed, lambda n: self._in_b(*ix.divide(n, width))),
+        )
+        unrolled_by = 2 if kernel.atom.kind == "simt" else 4
+        with kb.mma_group(kernel.is_async):
+            multiply_tiles(kb, kernel.atom, accumulator, *operands, kernel.k_step, accumulates, unrolled_by)
+
+    def _in_b(self, which: Index, column: Index) -> Index:
+        return which * self.kernel.columns + self.first_column + column
+
+    def _multiply_and_promote(self) -> None:
+        """Tensor cores keep only about 14 bits of a sum of fp8 products, so each step's sum is added in float32."""
+        kb, total = self.kb, self.accumulator
+        self._multiply(sums := kb.registers("step_sums", total.dtype, *map(ix.content, total.shape)), FALSE)
+        if self.kernel.is_async:
+            self._wait_for(sums)
+        for i in kb.unroll("i", ix.content(total.size)):
+            kb.store(element(total, i), mapped("add", element(total, i), element(sums, i)))
+
+    def _wait_for(self, accumulator: Buffer) -> None:
+        self.kb.call(intrinsics.MMA_WAIT, 0)
+        self.kb.call(intrinsics.FENCE_REGISTERS, accumulator)
+
+    def _release(self, stage: Index) -> None:
+        kernel, by_threads = self.kernel, not self.kernel.is_async
+        kernel.pipeline.release(stage, by_threads, by_threads and "tma" in kernel.kinds, kernel.matmul.tile.cluster)
+
+    def _located(self, number: Index) -> Tile:
+        return self.kernel.locate(self.kb.let("clamped", self.kb.minimum(number, self.kernel.tiles - 1)))
+
+    def _locate_next(self) -> None:
+        self.kb.assign_all(self.upcoming, self._located(self.number + self.kernel.stride))
+
+
+_TILE_NAMES = [f"tile_{name}" for name in Tile._fields]

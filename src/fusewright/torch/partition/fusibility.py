@@ -17,7 +17,7 @@ from fusewright.ir.graph import toposort
 from fusewright.ir.nodes import Anchor, Input, Node
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
-from fusewright.templates.matmul.problem import Placement, follow
+from fusewright.templates.scalars import Placement, follow
 from fusewright.torch.aliasing import is_view
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Op, Unsupported

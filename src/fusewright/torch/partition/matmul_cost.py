@@ -12,7 +12,7 @@ from torch import fx
 from fusewright.ir import dtypes as dt
 from fusewright.ir.target import Target
 from fusewright.passes.operands import NARROW
-from fusewright.templates.matmul import tiles
+from fusewright.templates.matmul import config
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
@@ -29,15 +29,17 @@ class Estimate(NamedTuple):
     microseconds: float
 
 
-def _matmul(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> tiles.Work:
+def _matmul(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> config.Shape:
     dtype = dt.as_dtype(a.dtype)
     sizes = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1]
-    return tiles.Work(*sizes, dtype, tiles.engine_for(dtype, tf32, target))
+    return config.Shape(*sizes, dtype, config.mma_kind(dtype, tf32, target))
 
 
-def _estimate(work: tiles.Work, target: Target) -> Estimate:
-    work = work._replace(parts=tiles.parts_for(work, target))
-    return Estimate(work.batch, work.rows, work.columns, work.terms, work.parts, tiles.least_microseconds(work, target))
+def _estimate(shape: config.Shape, target: Target) -> Estimate:
+    shape = shape._replace(split_k=config.split_k_for(shape, target))
+    return Estimate(
+        shape.batch, shape.rows, shape.columns, shape.depth, shape.split_k, config.least_microseconds(shape, target)
+    )
 
 
 def of_matmul(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> Estimate:
@@ -48,17 +50,18 @@ def of_convolution(weight: TensorMetadata, result: TensorMetadata, tf32: bool, t
     """As an implicit GEMM, in which threads copy the input's windows and TMA loads the weight."""
     dtype, (channels, *window) = dt.as_dtype(weight.dtype), weight.shape
     sizes = 1, math.prod(result.shape) // channels, channels, math.prod(window)
-    engine = tiles.engine_for(dtype, tf32, target)
-    return _estimate(tiles.Work(*sizes, dtype, engine, loaders=("copies", "boxes")), target)
+    mma = config.mma_kind(dtype, tf32, target)
+    return _estimate(config.Shape(*sizes, dtype, mma, loaders=("async copy", "tma")), target)
 
 
 def split_k_may_vary(a: TensorMetadata, b: TensorMetadata, tf32: bool, target: Target) -> bool:
     """Whether the split-K factor could change when the planner transposes the matmul or fuses a prologue."""
-    work = _matmul(a, b, tf32, target)
-    sides = itertools.permutations((work.rows, work.columns))
-    variants = itertools.product(sides, itertools.product(("boxes", "values"), repeat=2))
-    works = (work._replace(rows=m, columns=n, loaders=(left, right)) for (m, n), (left, right) in variants)
-    return len({tiles.parts_for(variant, target) for variant in works}) > 1
+    shape = _matmul(a, b, tf32, target)
+    sides = itertools.permutations((shape.rows, shape.columns))
+    kinds: tuple[config.LoadKind, ...] = ("tma", "computed")
+    variants = itertools.product(sides, itertools.product(kinds, repeat=2))
+    shapes = (shape._replace(rows=m, columns=n, loaders=(left, right)) for (m, n), (left, right) in variants)
+    return len({config.split_k_for(variant, target) for variant in shapes}) > 1
 
 
 def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:

@@ -33,7 +33,7 @@ def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch
     """One for each line of the cache that the vector will touch, one block or one shared step from now."""
     name = next((outer.name for outer in around[:-1] if outer.shared), block)
     for read in (node for node in _nodes(loop) if isinstance(node, Read) and not node.args):
-        buffer, (address,), _ = read.attr
+        buffer, (address,) = read.source, read.at
         if buffer.space != "global" or ix.slope(address, loop.name) != 1 or name not in ix.names(address):
             continue
         is_run = any(ix.slope(address, outer.name) == loop.extent for outer in around[-1:])
@@ -46,7 +46,7 @@ def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch
 def prefetch_next_block(program: Program) -> Program:
     """Vector loops that run alike share out their requests, so that the memory is busy during each of them."""
     block = next((name for binding, name in BLOCKS.items() if binding in program.parallel), None)
-    if block is None or program.target.is_gpu:
+    if block is None:
         return program
     alike: dict[object, list[For]] = {}
     wanted: dict[object, dict[Prefetch, None]] = {}

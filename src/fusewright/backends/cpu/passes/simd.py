@@ -9,36 +9,52 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeGuard
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import replaced, rewrite, toposort
+from fusewright.ir.graph import is_map, replaced, rewrite, toposort
 from fusewright.ir.nodes import Cast, Check, Node
 from fusewright.ir.scalars import Holds, Read
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import (
+    Element,
     For,
     If,
+    Move,
     Program,
     Statement,
     Store,
-    Transfer,
-    Window,
-    at_lane,
     is_on_chip,
     private_lanes,
+    read_at,
     statements,
     transform,
     varying,
 )
-from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.ops.pointwise import mapped
 from fusewright.schedule.inline import map_indices
 
 _REGISTER_LANES, _FEWEST_LANES = 16, 8
 
-Lanes = Callable[[For, dt.DType], Node]
+Lanes = Callable[[For, dt.DType], Element]
+
+
+class Window(NamedTuple):
+    """The lanes from the greatest of the starts, and before the least of the ends."""
+
+    starts: tuple[ix.Index, ...]
+    ends: tuple[ix.Index, ...]
+
+
+@dataclass(frozen=True)
+class Transfer(Move):
+    """A move by the helper that `how` names. With `live`, only those of its elements exist."""
+
+    how: str
+    live: Window | None = None
 
 
 def _window(conditions: Sequence[ix.Index], loop: For) -> Window | None:
@@ -56,25 +72,26 @@ def _window(conditions: Sequence[ix.Index], loop: For) -> Window | None:
     return Window(tuple(starts), tuple(ends))
 
 
-def _is_unmaskable(read: Node) -> bool:
+def _is_unmaskable(read: Node) -> TypeGuard[Element]:
     """Few CPUs can mask a load of narrow elements, so a compiler would take its lanes one by one."""
-    is_guarded = isinstance(read, Read) and bool(read.attr.when)
-    return is_guarded and read.attr.source.space == "global" and read.dtype.itemsize < 4
+    return isinstance(read, Read) and bool(read.when) and read.source.space == "global" and read.dtype.itemsize < 4
 
 
-def _is_run(read: Node, loop: For, windowed: bool = False) -> bool:
+def _is_run(read: Node, loop: For, windowed: bool = False) -> TypeGuard[Element]:
     """Whether the lanes take neighbouring elements: all of them, or if `windowed` some narrow ones."""
     if not isinstance(read, Read) or read.dtype.kind == "t" or varying(read.args, loop.name):
         return False
-    buffer, (address,), when = read.attr
+    buffer, (address,), when = read.source, read.at, read.when
     if when and not (windowed and _is_unmaskable(read) and _window(when, loop)):
         return False
     return ix.slope(address, loop.name) == 1 and buffer.alignment >= buffer.dtype.itemsize
 
 
-def _transfer(how: str, dest: Node, source: Node, loop: For, live: Sequence[ix.Index] = ()) -> Transfer:
+def _transfer(how: str, dest: Element, source: Element, loop: For, live: Sequence[ix.Index] = ()) -> Transfer:
     window = _window(live, loop) if live else None
-    return Transfer(at_lane(dest, loop, 0), at_lane(source, loop, 0), ix.content(loop.extent), how, window)
+    return Transfer(
+        read_at(dest, {loop.name: 0}), read_at(source, {loop.name: 0}), ix.content(loop.extent), how, window
+    )
 
 
 def _only_store(block: Sequence[Statement]) -> Store | None:
@@ -98,21 +115,21 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
         return [loop]
     nodes, per_lane = toposort([store.value]), varying([store.value], loop.name)
     users, masks_loads = Counter(arg for node in nodes for arg in node.args), not any(map(_is_unmaskable, per_lane))
-    staged, steps = dict[Node, Node](), list[Statement]()
+    staged, steps = dict[Node, Element](), list[Statement]()
 
-    def filled(dest: Node, value: Node, known: Sequence[ix.Index] = ()) -> For:
+    def filled(dest: Element, value: Node, known: Sequence[ix.Index] = ()) -> For:
         value = replaced([value], staged)[value]
         step = Store(dest, rewrite([value], lambda x: map_indices(x, lambda at: at, known))[value])
         return replace(loop, body=(If(masks, (step,)) if masks else step,))
 
     for node in nodes:
-        if node.attr is not PRIMITIVES["where"] or node not in per_lane or node.dtype.kind == "t":
+        if not is_map(node, "where") or node not in per_lane or node.dtype.kind == "t":
             continue
         holds, piece, rest = node.args
         if (
             not isinstance(holds, Holds)
             or holds.args
-            or not _window(holds.attr, loop)
+            or not _window(holds.conditions, loop)
             or (holds in per_lane and masks_loads)
         ):
             continue
@@ -120,12 +137,12 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
             result = staged[rest]
         else:
             steps.append(filled(result := lanes(loop, node.dtype), rest))
-        likeliest = ({loop.name: loop.extent - 1 if ix.slope(x, loop.name) == -1 else 0} for x in holds.attr)
-        some, before = ix.conditions(map(ix.substitute, holds.attr, likeliest)), list[Statement]()
+        likeliest = ({loop.name: loop.extent - 1 if ix.slope(x, loop.name) == -1 else 0} for x in holds.conditions)
+        some, before = ix.conditions(map(ix.substitute, holds.conditions, likeliest)), list[Statement]()
         if holds in per_lane:
             if not isinstance(piece, Read):
                 before, piece = [filled(own := lanes(loop, node.dtype), piece, some)], own
-            before.append(_transfer("mark_live", marks := lanes(loop, dt.int16), marks, loop, holds.attr))
+            before.append(_transfer("mark_live", marks := lanes(loop, dt.int16), marks, loop, holds.conditions))
             piece = mapped("where", Cast((marks,), (), dt.bool_), piece, result)
         steps.append(If(some, (*before, filled(result, piece, some))))
         staged[node] = result
@@ -133,12 +150,12 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
 
 
 def _loaded(
-    value: Node, reads: Iterable[Node], masks: tuple[ix.Index, ...], loop: For, lanes: Lanes
+    value: Node, reads: Iterable[Element], masks: tuple[ix.Index, ...], loop: For, lanes: Lanes
 ) -> tuple[list[Transfer], Node]:
     """Every lane loads. A guarded one then holds any value, not zero, but its guard also discards what comes of it."""
     loaded = {read: lanes(loop, read.dtype) for read in reads}
-    before = [_transfer("load_live", private, read, loop, read.attr.when + masks) for read, private in loaded.items()]
-    return before, replaced([value], loaded)[value]
+    before = [_transfer("load_live", private, read, loop, read.when + masks) for read, private in loaded.items()]
+    return before, replaced([value], dict[Node, Node](loaded.items()))[value]
 
 
 def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
@@ -149,7 +166,7 @@ def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
         case _:
             return [loop]
     reads = [node for node in toposort([store.value]) if isinstance(node, Read) and node in per_lane]
-    fits = (_is_run(x, loop, True) and (x.attr.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
+    fits = (_is_run(x, loop, True) and (x.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
     if any(isinstance(node, Check) for node in per_lane) or not all(fits):
         return [loop]
     first = ix.substitute(mask, {loop.name: 0})
@@ -180,7 +197,7 @@ def _unguard(loop: For, lanes: Lanes) -> Sequence[Statement]:
 def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Statement]:
     """Whole lines of a result may go around the cache, which then need not read them first."""
     store = _only_store(loop.body)
-    if not store or store.dest.attr.source not in unread or not _is_run(store.dest, loop):
+    if not store or store.dest.source not in unread or not _is_run(store.dest, loop):
         return [loop]
     if ix.content(loop.extent) * store.dest.dtype.itemsize % CPU_LINE_BYTES:
         return [loop]
@@ -192,9 +209,11 @@ def _convert(loop: For, lanes: Lanes) -> Sequence[Statement]:
     """Compilers do not vectorise with the instructions that convert float16."""
     if not (store := _only_store(loop.body)):
         return [loop]
-    casts = [node for node in toposort([store.value]) if isinstance(node, Cast) and node.args[0].dtype is dt.float16]
-    wide: dict[Node, Node] = {cast: lanes(loop, cast.dtype) for cast in casts if _is_run(cast.args[0], loop)}
-    before = [_transfer("widen", private, cast.args[0], loop) for cast, private in wide.items()]
+    wide, before = dict[Node, Node](), list[Statement]()
+    for node in toposort([store.value]):
+        if isinstance(node, Cast) and node.args[0].dtype is dt.float16 and _is_run(half := node.args[0], loop):
+            wide[node] = private = lanes(loop, node.dtype)
+            before.append(_transfer("widen", private, half, loop))
     dest, value, after = store.dest, replaced([store.value], wide)[store.value], []
     if isinstance(value, Cast) and value.dtype is dt.float16 and _is_run(dest, loop):
         dest, value = lanes(loop, dt.float32), value.args[0]
@@ -203,15 +222,13 @@ def _convert(loop: For, lanes: Lanes) -> Sequence[Statement]:
 
 
 def stage_lanes(program: Program) -> Program:
-    if program.target.is_gpu:
-        return program
     numbers, body = itertools.count(), program.body
     stores = [statement for statement in statements(body) if isinstance(statement, Store)]
-    read = {node.attr.source for node in toposort(store.value for store in stores) if isinstance(node, Read)}
-    unread = {buffer for store in stores if (buffer := store.dest.attr.source).space == "global"} - read
+    read = {node.source for node in toposort(store.value for store in stores) if isinstance(node, Read)}
+    unread = {buffer for store in stores if (buffer := store.dest.source).space == "global"} - read
 
-    def lanes(loop: For, dtype: dt.DType) -> Node:
-        return private_lanes(next(numbers), loop, dtype)
+    def lanes(loop: For, dtype: dt.DType) -> Element:
+        return private_lanes(f"lanes{next(numbers)}", loop, dtype)
 
     def applied(rule: Callable[[For, Lanes], Sequence[Statement]], loop: Statement) -> Sequence[Statement]:
         if isinstance(loop, For) and loop.binding == "vector" and ix.content(loop.extent) % _FEWEST_LANES == 0:

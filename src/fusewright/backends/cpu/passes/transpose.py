@@ -11,6 +11,7 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import (
     Block,
+    Element,
     For,
     Program,
     Statement,
@@ -31,17 +32,17 @@ def _turned(rows: Statement) -> Sequence[Statement]:
         return [rows]
     inner = list(statements(rows.body))
     loops = [s for s in inner if isinstance(s, For)]
-    written = {s.dest.attr.source for s in inner if isinstance(s, Store)}
+    written = {s.dest.source for s in inner if isinstance(s, Store)}
     if len(loops) != 1 or loops[0].binding != "vector":
         return [rows]
     (lanes,) = loops
     row, lane = (ix.variable(loop.name, loop.extent) for loop in (rows, lanes))
     before: Block = ()
-    turned: dict[Node, Node] = {}
+    turned: dict[Node, Element] = {}
     for read in (node for node in toposort(x for s in inner for x in scalars(s)) if isinstance(node, Read)):
-        tile, (address,), _ = read.attr
+        tile, (address,) = read.source, read.at
         is_whole = tile.space == "local" and tile.size == rows.extent * lanes.extent and tile not in written
-        if is_whole and address == lane * rows.extent + row and not read.attr.when:
+        if is_whole and address == lane * rows.extent + row and not read.when:
             turned[read] = element(replace(tile, name=f"{tile.name}_turned"), row * lanes.extent + lane)
             copy = For(rows.name, rows.extent, "unroll", (Store(turned[read], read),))
             before += (replace(lanes, body=(copy,)),)
@@ -49,4 +50,4 @@ def _turned(rows: Statement) -> Sequence[Statement]:
 
 
 def turn_tiles(program: Program) -> Program:
-    return program if program.target.is_gpu else replace(program, body=transform(program.body, _turned))
+    return replace(program, body=transform(program.body, _turned))

@@ -1,0 +1,89 @@
+"""The hardware operations that templates call. A back end defines each as `fw_<name>` in its header."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusewright.ir.nodes import Node
+from fusewright.kernel.ir import Statement
+
+#: A constant is a template argument. An address is that of a `Read`, which is not loaded. An array is its buffer.
+Operand: TypeAlias = Literal["constant", "value", "address", "array"]
+
+
+class Intrinsic(NamedTuple):
+    name: str
+    operands: tuple[Operand, ...] = ()
+    writes_first: bool = False  # whether it writes the memory of its first operand
+
+
+@dataclass(frozen=True)
+class Call(Statement):
+    intrinsic: Intrinsic
+    args: tuple[Node, ...]
+
+
+class Apply(Node, op="apply"):
+    """The result of an intrinsic."""
+
+    intrinsic: Intrinsic
+
+
+# Integer arithmetic that the index algebra lacks. Division and comparison are unsigned.
+MINIMUM, MAXIMUM, DIVIDE, REMAINDER, IS_BELOW = (
+    Intrinsic(f"index_{name}", ("value", "value")) for name in ("min", "max", "divide", "remainder", "is_below")
+)
+#: Its operand, which the compiler may hoist out of a loop but not regroup with other terms.
+OPAQUE = Intrinsic("opaque", ("value",))
+#: Its operand, which must be the same in all lanes. The compiler may then keep it in a uniform register.
+UNIFORM = Intrinsic("uniform", ("value",))
+#: A value in another lane.
+FROM_LANE = Intrinsic("from_lane", ("value", "value"))
+#: A bit for each lane in which the operand is true.
+BALLOT = Intrinsic("ballot", ("value",))
+#: Adds 1 to a counter in global memory, and gives its old value.
+ATOMIC_INCREMENT = Intrinsic("atomic_increment", ("address",), True)
+#: Its operand, which is seldom true.
+UNLIKELY = Intrinsic("unlikely", ("value",))
+
+WARP_BARRIER = Intrinsic("warp_barrier")
+#: How many threads wait or arrive, and the barrier's number.
+NAMED_BARRIER_WAIT = Intrinsic("named_barrier_wait", ("constant", "value"))
+NAMED_BARRIER_ARRIVE = Intrinsic("named_barrier_arrive", ("constant", "value"))
+#: Sets the registers of each of the warpgroup's threads to a count, which is above the old one or not.
+SET_REGISTERS = Intrinsic("set_registers", ("constant", "constant"))
+#: The compiler may move no use of these registers across this point.
+FENCE_REGISTERS = Intrinsic("fence_registers", ("array",))
+#: The address may lie outside its array.
+PREFETCH_ANYWHERE = Intrinsic("prefetch_anywhere", ("address",))
+
+MBARRIER_INIT = Intrinsic("mbarrier_init", ("address", "value"))
+#: Makes initialised mbarriers visible to TMA and to the cluster.
+MBARRIER_INIT_FENCE = Intrinsic("mbarrier_init_fence")
+MBARRIER_ARRIVE = Intrinsic("mbarrier_arrive", ("address",))
+#: Arrives at the same mbarrier in the cluster's block of this rank.
+MBARRIER_ARRIVE_REMOTE = Intrinsic("mbarrier_arrive_remote", ("address", "value"))
+#: Arrives, and makes the phase wait for this many bytes from TMA.
+MBARRIER_EXPECT_BYTES = Intrinsic("mbarrier_expect_bytes", ("address", "value"))
+#: Arrives once the thread's async copies have landed.
+MBARRIER_ARRIVE_AFTER_COPIES = Intrinsic("mbarrier_arrive_after_copies", ("address",))
+#: Makes the phase wait for the thread's async copies, without counting as an arrival.
+MBARRIER_TRACK_COPIES = Intrinsic("mbarrier_track_copies", ("address",))
+#: Waits until the phase of this parity has completed.
+MBARRIER_WAIT = Intrinsic("mbarrier_wait", ("address", "value"))
+
+#: Copies a number of bytes from global to shared memory, or stores zeros unless the last operand is true.
+ASYNC_COPY = Intrinsic("async_copy", ("constant", "address", "address", "value"))
+#: As ASYNC_COPY, where the last operand is how many of the bytes are copied. The others become zeros.
+ASYNC_COPY_PREFIX = Intrinsic("async_copy_prefix", ("constant", "address", "address", "value"))
+WAIT_FOR_COPIES = Intrinsic("finish_copies")
+#: Orders earlier accesses to shared memory by threads before later ones by TMA or an async MMA. Barriers do not.
+PROXY_FENCE = Intrinsic("proxy_fence")
+
+#: A group of async MMAs lies between these two.
+MMA_BEGIN, MMA_COMMIT = Intrinsic("mma_begin"), Intrinsic("mma_commit")
+#: Waits until at most this many groups are unfinished.
+MMA_WAIT = Intrinsic("mma_wait", ("constant",))
+#: Fills registers, from a word on, with four 8 x 8 matrices whose rows the lanes point to. It may transpose them.
+LOAD_MATRICES = Intrinsic("load_matrices", ("constant", "array", "value", "address"))

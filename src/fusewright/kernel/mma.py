@@ -1,0 +1,175 @@
+"""MMA atoms as values, and the one loop nest that multiplies tiles with any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import constant
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.kernel import intrinsics, logic
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element, Statement, element
+from fusewright.kernel.layout import Axis, Layout, Mode, SharedMatrix
+from fusewright.ops.pointwise import mapped
+
+#: Every atom gives each warp this many rows of the accumulator, and a warpgroup has this many warps.
+WARP_ROWS, WARPGROUP_WARPS = 16, 4
+WARPGROUP_ROWS = WARP_ROWS * WARPGROUP_WARPS
+#: An "async" MMA belongs to a warpgroup and reads shared memory. A "sync" one belongs to a warp and reads registers.
+#: "simt" is each thread's own fused multiply-adds.
+MmaKind: TypeAlias = Literal["async", "sync", "simt"]
+
+
+class MmaRequest(NamedTuple):
+    """What a template wants of an atom."""
+
+    kind: MmaKind
+    dtypes: tuple[DType, DType]
+    columns: int  # of the warp's accumulator, all of which one async MMA covers
+    transposed: tuple[bool, bool] = (False, False)  # whether each operand is contiguous along M or N instead of K
+    tf32: bool = False  # whether float32 operands may be rounded to TF32
+    is_chained: bool = False  # whether A is an earlier MMA's accumulator, and so in registers with the same lanes
+
+
+@dataclass(frozen=True)
+class MmaAtom:
+    """One matrix multiply-accumulate. In the operands' layouts, a row is along M or N, and a column along K."""
+
+    name: str
+    kind: MmaKind
+    k: int
+    accumulator: Layout
+    a: Layout | None  # None for an operand that it reads from shared memory
+    b: Layout | None
+    spelling: str = ""  # the definition of the C function that has its name
+    transposed: tuple[bool, bool] = (False, False)  # of the operands that it reads from shared memory
+    #: If LOAD_MATRICES can fill a fragment: the element to which each lane points, in a K-major and a transposed tile.
+    load_addresses: tuple[Layout, Layout] | None = None
+
+
+@dataclass(frozen=True)
+class Mma(Statement):
+    """Adds a * b to the accumulator. An async one overwrites it unless `accumulates`. Each is its first element."""
+
+    atom: MmaAtom
+    accumulator: Element
+    a: Element
+    b: Element
+    accumulates: Node
+
+
+def simt_atom(warp_size: int) -> MmaAtom:
+    """Float32 without tensor cores. A thread loads four of K at a time for each of its rows and its two columns."""
+    down = warp_size // 4
+    rows = Mode(WARP_ROWS // down, "row", down)
+    accumulator = Layout((Mode(4, "column", 2), Mode(down, "row", 1)), (Mode(2, "column", 1), rows))
+    a = Layout((Mode(4, "column", 0), Mode(down, "row", 1)), (Mode(4, "column", 1), rows))
+    b = Layout((Mode(4, "row", 2), Mode(down, "column", 0)), (Mode(4, "column", 1), Mode(2, "row", 1)))
+    return MmaAtom("simt", "simt", 4, accumulator, a, b)
+
+
+def accumulator_layout(atom: MmaAtom, blocks: int, columns: int) -> Layout:
+    """The layout of a warp's accumulator that has `columns`, and its rows in each of `blocks` of 64."""
+    wide = atom.accumulator.repeated("column", columns // atom.accumulator.extent("column"))
+    return wide.repeated("row", blocks, WARPGROUP_ROWS)
+
+
+def first_row(atom: MmaAtom, warp: Index) -> Index:
+    """The first row of A that a warp's MMA reads."""
+    return warp // WARPGROUP_WARPS * WARPGROUP_ROWS if atom.kind == "async" else warp * WARP_ROWS
+
+
+class SharedOperand(NamedTuple):
+    """An operand in one stage of shared memory. `position` maps a row or column of the warp's tile to the matrix's."""
+
+    matrix: SharedMatrix
+    stage: Index
+    transposed: bool = False
+    position: Callable[[Index], Index] = lambda mn: mn
+
+    def at(self, mn: Index, k: Index) -> Element:
+        return self.matrix.at(self.stage, k, mn) if self.transposed else self.matrix.at(self.stage, mn, k)
+
+
+def _load(kb: Builder, atom: MmaAtom, layout: Layout, to: Element, operand: SharedOperand, mn: Index, k: Index) -> None:
+    """Fills the registers of one operand of a sync MMA."""
+    mn, (first,), dtype = operand.position(mn), to.at, to.dtype
+    if atom.load_addresses and (dtype.bits == 16 or not operand.transposed):
+        lanes = atom.load_addresses[operand.transposed]
+        address = operand.at(mn + lanes.origin("row", kb.lane), k + lanes.origin("column", kb.lane))
+        kb.call(intrinsics.LOAD_MATRICES, int(operand.transposed), to.source, first * dtype.itemsize // 4, address)
+        return
+    axis: Axis = "row" if operand.transposed else "column"
+    run = layout.run(axis)
+    for outer in kb.unroll("outer", layout.count("column" if operand.transposed else "row")):
+        for piece in kb.unroll("piece", layout.count(axis) // run):
+            for lane in kb.vector(run):
+                i, j = (piece * run + lane, outer) if operand.transposed else (outer, piece * run + lane)
+                row = mn + layout.origin("row", kb.lane) + layout.offset("row", i)
+                column = k + layout.origin("column", kb.lane) + layout.offset("column", j)
+                kb.store(element(to.source, first + layout.register(i, j)), operand.at(row, column))
+
+
+def _multiply_in_threads(kb: Builder, atom: MmaAtom, accumulator: Buffer, start: Index, a: Buffer, b: Buffer) -> None:
+    """K is the outermost loop, so that neighbouring multiply-adds are independent."""
+    assert atom.a and atom.b
+    blocks = ix.content(a.shape[0])
+    for k in kb.unroll("k_in_atom", atom.k):
+        for block in kb.unroll("block", blocks):
+            for i in kb.unroll("i", atom.accumulator.count("row")):
+                for j in kb.unroll("j", atom.accumulator.count("column")):
+                    first = start + block * (accumulator.size // blocks)
+                    total = element(accumulator, first + atom.accumulator.register(i, j))
+                    left = element(a, block * atom.a.size + atom.a.register(i, k))
+                    kb.store(total, mapped("fma", left, element(b, atom.b.register(j, k)), total))
+
+
+def multiply_tiles(
+    kb: Builder,
+    atom: MmaAtom,
+    accumulator: Buffer,
+    a: SharedOperand | Buffer,
+    b: SharedOperand,
+    depth: int,
+    accumulates: Node = logic.TRUE,
+    unrolled_by: int = 64,
+) -> None:
+    """Adds A times B, over `depth` of K, to an accumulator of shape (blocks of 64 rows, registers in each).
+
+    An A in registers holds one operand of the atom after the other. Async MMAs are only issued: the caller puts
+    them in a group, and waits for it.
+    """
+    blocks, size = map(ix.content, accumulator.shape)
+    columns, each = atom.accumulator.extent("column"), atom.accumulator.size
+    if atom.kind != "async" and accumulates is not logic.TRUE:
+        for i in kb.unroll("i", blocks * size):
+            old = element(accumulator, i)
+            kb.store(old, logic.where(accumulates, old, constant(0, accumulator.dtype)))
+    for step in kb.serial("k_step", depth // atom.k, unrolled_by):
+        k, left, first = step * atom.k, a, step * (atom.a.size if atom.a else 0)
+        if atom.a and isinstance(a, SharedOperand):
+            left, first = kb.fragment("a_fragment", a.matrix.tile.dtype, blocks, atom.a.size), 0
+            for block in kb.unroll("block", blocks):
+                _load(kb, atom, atom.a, element(left, block * atom.a.size), a, block * WARPGROUP_ROWS, k)
+        for n in kb.unroll("n", size // each):
+            if atom.b:
+                right = element(kb.fragment("b_fragment", b.matrix.tile.dtype, atom.b.size), 0)
+                _load(kb, atom, atom.b, right, b, n * columns, k)
+            else:
+                right = b.at(b.position(n * columns), k)
+            if atom.kind == "simt" and isinstance(left, Buffer):
+                _multiply_in_threads(kb, atom, accumulator, n * each, left, right.source)
+                continue
+            for block in kb.unroll("block", blocks):
+                if isinstance(left, Buffer):
+                    origin = element(left, first + block * (left.size // blocks))
+                else:
+                    origin = left.at(left.position(block * WARPGROUP_ROWS), k)
+                adds = logic.any_of(atom.kind != "async", accumulates, logic.less(0, step))
+                kb.emit(Mma(atom, element(accumulator, block * size + n * each), origin, right, adds))

@@ -1,0 +1,87 @@
+"""Which reads TMA can load a tile at a time, and the statement that does so."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.code import TensorMap
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.target import LINE_BYTES
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element, Statement
+
+_MOST_AXES, _LONGEST_STRIDE = 5, 2**40 - 1
+#: A box starts where the swizzle repeats, so its height is a multiple of this, unless it is a tile's last.
+LEAST_BOX_LINES = 8
+
+
+@dataclass(frozen=True)
+class TensorCopy(Statement):
+    """Copies one box to shared memory, with zeros for what lies outside the array, and counts its bytes on an mbarrier.
+
+    With a `multicast` above 1, the box goes to the same place in that many of the cluster's blocks.
+    """
+
+    dest: Element
+    tensor_map: TensorMap
+    coordinates: tuple[Node, ...]
+    barrier: Element
+    multicast: int
+
+
+class StridedArray(NamedTuple):
+    """An array whose first axis is contiguous, and whose other strides and first element are 16-byte aligned.
+
+    Each axis has the name of its variable. An axis along which the array only repeats is left out.
+    """
+
+    buffer: Buffer
+    offset: Index
+    shape: dict[str, Index]
+    strides: tuple[Index, ...]
+
+    def tensor_map(self, lines: Index, tf32: bool = False) -> TensorMap:
+        """The descriptor for boxes that are 128 bytes wide and `lines` high."""
+        box = (LINE_BYTES // self.buffer.dtype.itemsize, lines)
+        return TensorMap(self.buffer, self.offset, tuple(self.shape.values()), self.strides, box, tf32)
+
+
+def strided_array(read: Element, extents: Mapping[str, Index], guards: Guards) -> StridedArray | None:
+    """The array that a read walks, if TMA can load it. Its masks are ignored.
+
+    `extents` has every variable of the address. The first two are the axes of a tile, with the contiguous one first.
+    """
+    (address,), (inner, outer, *_), vector = read.at, extents, VECTOR_BYTES // read.dtype.itemsize
+    slopes = {name: ix.slope(address, name) for name in extents}
+    slopes |= {name: stride for name, stride in ((inner, 1), (outer, vector)) if extents[name] == 1}
+    strides = {name: slope for name, slope in slopes.items() if slope is not None and slope != 0}
+    if read.args or read.source.alignment < VECTOR_BYTES or None in slopes.values() or len(strides) > _MOST_AXES:
+        return None
+    others = list(strides.values())[1:]
+    if slopes[inner] != 1 or outer not in strides or not all(ix.nonnegative(stride - 1) for stride in others):
+        return None
+    offset = ix.substitute(address, dict.fromkeys(extents, 0))
+    if not all(guards.assume_multiple(x, vector) == vector for x in (*others, offset)):
+        return None
+    if not guards.allows(sum(others) * read.dtype.itemsize, _LONGEST_STRIDE):
+        return None
+    shape = {name: extents[name] for name in strides}
+    return StridedArray(read.source, guards.resolve(offset), shape, tuple(map(guards.resolve, strides.values())))
+
+
+def copy_box(
+    kb: Builder,
+    dest: Element,
+    array: StridedArray,
+    tensor_map: TensorMap,
+    origin: Mapping[str, Index],
+    barrier: Element,
+    multicast: int = 1,
+) -> None:
+    kb.emit(TensorCopy(dest, tensor_map, tuple(kb.scalar(origin[name]) for name in array.shape), barrier, multicast))

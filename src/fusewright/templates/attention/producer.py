@@ -1,0 +1,262 @@
+"""A GPU attention's producer warp: it finds the tiles and their steps, and loads them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.attention import ANY_KEPT, PARTIAL
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.graph import constant
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Node
+from fusewright.ir.target import LINE_BYTES
+from fusewright.kernel import intrinsics
+from fusewright.kernel.builder import Builder, at
+from fusewright.kernel.ir import Element, element
+from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less, negated
+from fusewright.kernel.pipeline import Cursor
+from fusewright.kernel.tma import StridedArray, copy_box
+from fusewright.ops.pointwise import mapped
+from fusewright.templates.attention.pipelines import DESCRIPTIONS, ENDS_ALL, ENDS_TILE, HEAD, IS_PARTIAL, Pipelines
+from fusewright.templates.attention.problem import COORDINATES
+from fusewright.templates.attention.scheduler import Span, Tile, TileScheduler, has_bit
+from fusewright.templates.attention.scores import Coordinates
+
+#: The coordinates of one of an operand's rows in a stage, and whether that row is within its sequence.
+Rows = Callable[[Index], tuple[Coordinates, Node]]
+_LANES_A_LINE = LINE_BYTES // VECTOR_BYTES
+
+
+def _ballot(kb: Builder, test: Node) -> Node:
+    return kb.apply(intrinsics.BALLOT, test, dtype=dt.unsigned(kb.target.warp_size))
+
+
+def _from_bit(kb: Builder, lanes: Node, lane: Index) -> Node:
+    """A ballot's bits from this lane's on."""
+    return mapped("bitwise_right_shift", lanes, Cast((kb.scalar(lane),), (), lanes.dtype))
+
+
+class _Steps:
+    """Walks a tile's steps that the block mask does not rule out. Each lane looks up one step at a time."""
+
+    def __init__(self, scheduler: TileScheduler, tile: Tile, span: Span) -> None:
+        kb = self.kb = scheduler.kb
+        self.scheduler, self.tile, self.span, self.lanes = scheduler, tile, span, kb.target.warp_size
+        self.head = kb.variable("chained_head", 0)
+        self.step, self._base = kb.variable("step", span.begin - 1), kb.variable("looked_up", -self.lanes)
+        self._found = kb.variable("has_step", 1)
+        self.exists = less(0, self._found)
+        self._ballots = kb.registers("ballots", dt.unsigned(self.lanes), 2)
+        kb.fill(self._ballots, 0)
+
+    def advance(self) -> None:
+        kb, span, step, base = self.kb, self.span, self.step, self._base
+        with kb.loop(self.exists):
+            kb.assign(step, step + 1)
+            with kb.when(at_most(span.end, step)):
+                kb.assign(self.head, self.head + 1)
+                chained = self.scheduler.problem.chained_heads
+                with kb.when(any_of(chained == 1, at_most(span.end, span.begin), equal(self.head, chained))):
+                    kb.assign(self._found, 0)
+                    kb.break_if(TRUE)
+                kb.assign(step, span.begin)
+                kb.assign(base, -self.lanes)
+            if not self.scheduler.has_block_mask:
+                kb.break_if(TRUE)
+                return
+            with kb.when(at_most(self.lanes, step - base)):
+                kb.assign(base, step)
+                bits = element(kb.registers("step_bits", dt.int32, 1), 0)
+                kb.fill(bits.source, 0)
+                with kb.when(less(step + kb.lane, span.end)):
+                    kb.store(bits, self.scheduler.block_mask(self.tile, span, self.head, step + kb.lane))
+                for which, bit in enumerate((ANY_KEPT, PARTIAL)):
+                    kb.store(element(self._ballots, which), _ballot(kb, has_bit(bits, bit)))
+            coming = kb.value("coming", _from_bit(kb, element(self._ballots, 0), step - base))
+            kb.break_if(has_bit(coming, 1))
+            with kb.when(mapped("equal", coming, constant(0, coming.dtype))):
+                kb.assign(step, base + self.lanes - 1)
+
+    @property
+    def is_partial(self) -> Node:
+        scheduler = self.scheduler
+        masked = FALSE if scheduler.problem.skips else TRUE
+        if scheduler.has_block_mask:
+            masked = has_bit(_from_bit(self.kb, element(self._ballots, 1), self.step - self._base), 1)
+        return any_of(negated(self.exists), masked, scheduler.is_cut(self.tile, self.span, self.step))
+
+
+class Producer:
+    def __init__(
+        self,
+        scheduler: TileScheduler,
+        pipelines: Pipelines,
+        arrays: Mapping[int, StridedArray],
+        staged: Mapping[Node, StridedArray],
+    ) -> None:
+        self.kb, self.scheduler, self.problem = scheduler.kb, scheduler, scheduler.problem
+        self.pipelines, self.arrays, self.staged = pipelines, arrays, staged
+
+    def run(self, blocks: Index, counter: Element | None) -> None:
+        """If tiles differ in cost, each block draws its next one from a `counter`. No result depends on which."""
+        kb, pipelines = self.kb, self.pipelines
+        tiles, blocks = kb.parameter("tiles", self.scheduler.count), kb.parameter("blocks", blocks)
+        number, count = kb.variable("tile_number", kb.block), kb.variable("tiles_begun", 0)
+        stationary, cursor = pipelines.stationary.cursor(), pipelines.streamed[2].cursor()
+        with kb.loop(less(number, tiles)):
+            tile = self.scheduler.locate(number)
+            span = self.scheduler.span(tile)
+            self._load_stationary(tile, stationary, count)
+            steps = _Steps(self.scheduler, tile, span)
+            steps.advance()
+            with kb.loop():  # a tile with nothing to do still takes one step, which lies beyond the length
+                step = kb.let(
+                    "step", kb.select(steps.exists, steps.step, ix.ceil_div(tile.streamed_length, self.scheduler.step))
+                )
+                head = kb.let(
+                    "step_head", kb.select(all_of(self.problem.chained_heads > 1, steps.exists), steps.head, 0)
+                )
+                flags = kb.variable("flags", kb.select(steps.is_partial, head * HEAD + IS_PARTIAL, head * HEAD))
+                steps.advance()
+                is_last = negated(steps.exists)
+                with kb.when(all_of(bool(counter), is_last, equal(kb.lane, 0))):
+                    kb.assign(number, 0)
+                    with kb.when(less(blocks, tiles)):
+                        kb.assign(number, kb.apply(intrinsics.ATOMIC_INCREMENT, counter or 0, dtype=dt.int32))
+                rows = self._streamed_rows(tile, head, step)
+                barrier, expected = self._load_first_streamed(rows, cursor)
+                with kb.when(is_last):
+                    drawn = kb.let("drawn", kb.apply(intrinsics.FROM_LANE, number, 0)) if counter else number
+                    kb.assign(number, drawn + blocks)
+                    kb.assign(flags, kb.select(less(number, tiles), flags + ENDS_TILE, flags + ENDS_TILE + ENDS_ALL))
+                with kb.when(equal(kb.lane, 0)):
+                    for position, value in enumerate((step, flags)):
+                        kb.store(at(pipelines.steps, cursor.stage, position), kb.scalar(value))
+                self._announce(barrier, expected)
+                if 3 in pipelines.streamed:
+                    barrier = pipelines.streamed[3].acquire(cursor)
+                    self._announce(barrier, self._load(3, rows, cursor.stage, barrier))
+                cursor.advance()
+                kb.break_if(is_last)
+            stationary.advance()
+            kb.assign(count, count + 1)
+        kb.call(intrinsics.WAIT_FOR_COPIES)
+
+    def _announce(self, barrier: Element, tma_bytes: Index) -> None:
+        kb = self.kb
+        for expects in kb.either(all_of(tma_bytes != 0, equal(kb.lane, 0))):
+            if expects:
+                kb.call(intrinsics.MBARRIER_EXPECT_BYTES, barrier, tma_bytes)
+            else:
+                kb.call(intrinsics.MBARRIER_ARRIVE, barrier)
+
+    def _load_stationary(self, tile: Tile, cursor: Cursor, count: Index) -> None:
+        kb, barrier = self.kb, self.pipelines.stationary.acquire(cursor)
+
+        def rows(row: Index) -> tuple[Coordinates, Node]:
+            place = self.scheduler.coordinates(tile, row)
+            return place, less(place.stationary, tile.length)
+
+        expected = sum(self._load(slot, rows, cursor.stage, barrier) for slot in self.problem.score_matmuls)
+        with kb.when(equal(kb.lane, 0)):
+            for position, name in enumerate(self.scheduler.varying):
+                kb.store(at(self.pipelines.tiles, count % DESCRIPTIONS, position), kb.scalar(getattr(tile, name)))
+        self._announce(barrier, expected)
+
+    def _streamed_rows(self, tile: Tile, head: Index, step: Index) -> Rows:
+        def rows(row: Index) -> tuple[Coordinates, Node]:
+            position = step * self.scheduler.step + row
+            return self.scheduler.coordinates(tile, 0, head, position), less(position, tile.streamed_length)
+
+        return rows
+
+    def _load_first_streamed(self, rows: Rows, cursor: Cursor) -> tuple[Element, Index]:
+        """The columns' values are computed before the stage is free, so that their loads overlap the wait."""
+        kb, pipelines, step, lanes = self.kb, self.pipelines, self.scheduler.step, self.kb.target.warp_size
+        each = -(-step // lanes)
+        values = [kb.registers("column_values", tile.dtype, each) for tile in pipelines.columns]
+        for i in kb.unroll("i", each) if values else ():
+            # Opaque, so that the compiler keeps no address for each i in a register across the loop.
+            place, _ = rows(0)
+            lane = kb.let("own_column", kb.apply(intrinsics.OPAQUE, place.streamed + kb.lane)) - place.streamed
+            place, is_live = rows(lane + i * lanes)
+            self.scheduler.maths.hoist("column", place, [element(x, i) for x in values], is_live)
+        barrier = pipelines.streamed[2].acquire(cursor)
+        expected = self._load(2, rows, cursor.stage, barrier)
+        for i in kb.unroll("i", each):
+            with kb.when(less(i * lanes + kb.lane, step)):
+                for tile, own in zip(pipelines.columns, values, strict=True):
+                    kb.store(at(tile, cursor.stage, i * lanes + kb.lane), element(own, i))
+        with kb.when(equal(kb.lane, 0)):
+            origin = dict(zip(COORDINATES.values(), self.scheduler.maths.in_order(rows(0)[0]), strict=True))
+            for read, matrix in pipelines.staged.items():
+                array, (_, blocks, lines, width) = self.staged[read], map(ix.content, matrix.tile.shape)
+                for key in range(0, blocks * width, width):
+                    box = origin | {"j": origin["j"] + key}
+                    copy_box(kb, matrix.at(cursor.stage, 0, key), array, array.tensor_map(lines), box, barrier)
+                expected += blocks * lines * LINE_BYTES
+        return barrier, expected
+
+    def _load(self, slot: int, rows: Rows, stage: Index, barrier: Element) -> Index:
+        """Starts to load an operand's tile, and gives the bytes that TMA will bring.
+
+        Where a sequence ends inside the tile, threads copy its rows instead, and put zeros after them.
+        """
+        kb, pipelines, array = self.kb, self.pipelines, self.arrays[slot]
+        matrix, height, is_trimmed = pipelines.matrices[slot], pipelines.box_lines(slot), pipelines.is_trimmed(slot)
+        _, blocks, lines, width = map(ix.content, matrix.tile.shape)
+        by_tma = all_of(bool(height), not is_trimmed or rows(lines - 1)[1])
+        for is_by_tma in kb.either(by_tma):
+            if not is_by_tma:
+                self._copy_rows(slot, rows, stage, is_only_way=not height)
+                kb.call(intrinsics.MBARRIER_TRACK_COPIES, barrier)
+                continue
+            with kb.when(less(kb.lane, lines // height)):
+                line = kb.lane * height if lines > height else 0
+                origin = self.scheduler.in_memory(slot, rows(line)[0])
+                for column in range(0, blocks * width, width):
+                    box = origin | {"column": column}
+                    copy_box(kb, matrix.at(stage, line, column), array, array.tensor_map(height), box, barrier)
+        return kb.let("tma_bytes", kb.select(by_tma, blocks * lines * LINE_BYTES, 0))
+
+    def _copy_rows(self, slot: int, rows: Rows, stage: Index, is_only_way: bool) -> None:
+        """Each lane looks up a row. If no TMA can help, all rows are looked up first, and many copies start at once."""
+        kb, array, lanes, lines = self.kb, self.arrays[slot], self.kb.target.warp_size, self.pipelines.lines(slot)
+        ahead = -(-lines // lanes) if is_only_way and slot >= 2 else 1
+        address = kb.with_host_terms(array.offset + ix.dot(map(ix.open_variable, array.shape), array.strides))
+        for batch in kb.serial("row_batch", -(-lines // (lanes * ahead))):
+            offsets, kept = kb.registers("offsets", kb.offset(0).dtype, ahead), kb.registers("kept", dt.bool_, ahead)
+            for i in kb.unroll("i", ahead):
+                row = (batch * ahead + i) * lanes + kb.lane
+                place, is_live = rows(row)
+                kb.store(element(kept, i), all_of(less(row, lines), is_live))
+                kb.store(element(offsets, i), kb.offset(0))
+                with kb.when(element(kept, i)):
+                    origin = self.scheduler.in_memory(slot, place) | {"column": 0}
+                    kb.store(element(offsets, i), kb.offset(ix.substitute(address, origin)))
+            for i in kb.unroll("i", ahead):
+                live = kb.value("live_rows", _ballot(kb, element(kept, i)))
+                # What a stationary row beyond the length holds reaches no result.
+                with kb.when(any_of(slot >= 2, mapped("not_equal", live, constant(0, live.dtype)))):
+                    at_once = lanes // _LANES_A_LINE
+                    for group in kb.serial("row_group", min(lines, lanes) // at_once, 8 if ahead > 1 else 2):
+                        row = group * at_once + kb.lane // _LANES_A_LINE
+                        offset = kb.let("row_offset", kb.apply(intrinsics.FROM_LANE, element(offsets, i), row))
+                        is_live = kb.value("is_live", has_bit(_from_bit(kb, live, row), 1))
+                        self._copy_row(slot, stage, (batch * ahead + i) * lanes + row, offset, is_live)
+
+    def _copy_row(self, slot: int, stage: Index, line: Index, offset: Index, is_live: Node) -> None:
+        """Eight lanes copy each block of 128 bytes. Zeros pad the head to a whole MMA."""
+        kb, matrix, size = self.kb, self.pipelines.matrices[slot], self.problem.dtype.itemsize
+        head_size, vector = self.problem.head_size(slot), VECTOR_BYTES // size
+        for first in range(0, head_size, matrix.block_width):
+            column = first + kb.lane % _LANES_A_LINE * vector
+            dest, source = matrix.at(stage, line, column), element(self.arrays[slot].buffer, offset + column)
+            if first + matrix.block_width <= head_size:
+                kb.call(intrinsics.ASYNC_COPY, VECTOR_BYTES, dest, source, is_live)
+                continue
+            with kb.when(less(column, head_size + -head_size % 16)):
+                live_bytes = kb.maximum(0, kb.minimum(VECTOR_BYTES, (head_size - column) * size))
+                kb.call(intrinsics.ASYNC_COPY_PREFIX, VECTOR_BYTES, dest, source, kb.select(is_live, live_bytes, 0))

@@ -1,0 +1,187 @@
+"""A GPU thread's rows of a tile: their online softmax, and their results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import constant
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Shuffle
+from fusewright.kernel import intrinsics
+from fusewright.kernel.allreduce import warp_reduce
+from fusewright.kernel.builder import Builder, at
+from fusewright.kernel.ir import Element, element
+from fusewright.kernel.layout import Layout
+from fusewright.kernel.logic import all_of, any_of, equal, less, negated, where
+from fusewright.ops import casts
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.templates.attention.scheduler import Tile, TileScheduler
+from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, exp2, finite_max, scaled_exp2
+from fusewright.templates.epilogue import store_vector
+from fusewright.templates.scalars import in_vectors, outputs_for, scalars_of
+
+#: Above this, the rounding of a row's scaled maximum would show in its weights.
+_LARGEST_SHIFT = 1024
+
+
+class RowState:
+    """Each row's maximum, the thread's share of its sum, and the thread's share of its other reductions."""
+
+    def __init__(self, kb: Builder, name: str, layout: Layout, reductions: int) -> None:
+        self.kb, self.layout, self.rows = kb, layout, layout.count("row")
+        self.registers = kb.registers(name, dt.float32, self.rows, 2 + reductions)
+        self.reset()
+
+    def row_max(self, i: Index) -> Element:
+        return at(self.registers, i, 0)
+
+    def row_sum(self, i: Index) -> Element:
+        return at(self.registers, i, 1)
+
+    def reductions(self, i: Index) -> list[Element]:
+        return [at(self.registers, i, which) for which in range(2, ix.content(self.registers.shape[1]))]
+
+    def reset(self) -> None:
+        self.kb.fill(self.registers, 0)
+        for i in self.kb.unroll("i", self.rows):
+            self.kb.store(self.row_max(i), MINUS_INFINITY)
+
+    def follow(self, other: RowState) -> None:
+        for i in self.kb.unroll("i", ix.content(self.registers.size)):
+            self.kb.store(element(self.registers, i), element(other.registers, i))
+
+    def across_lanes(self, combiner: str, total: Element) -> None:
+        self.kb.emit(*warp_reduce(PRIMITIVES[combiner], total, self.layout.lane_bits("column")))
+
+    def _scores(self, scores: Buffer) -> Iterator[tuple[Index, Index, Element]]:
+        """Each of the thread's scores in the order of their registers, with its row and its place in its run."""
+        run = self.layout.run("column")
+        for number in self.kb.unroll("run", self.layout.count("column") // run):
+            for i in self.kb.unroll("i", self.rows):
+                for in_run in self.kb.unroll("in_run", run):
+                    yield i, in_run, element(scores, self.layout.register(i, number * run + in_run))
+
+    def online_softmax(self, scores: Buffer, scale: Node, rescales: Buffer, is_float32: bool) -> None:
+        """Turns a step's logits into weights, and leaves the factor for each row's older sums in `rescales`."""
+        kb, run = self.kb, self.layout.run("column")
+        maxima = kb.registers("maxima", dt.float32, self.rows, run)  # several to a row, so that each waits less
+        for i in kb.unroll("i", self.rows):
+            for in_run in kb.unroll("in_run", run):
+                first = element(scores, self.layout.register(i, in_run))
+                kb.store(
+                    at(maxima, i, in_run), where(equal(in_run, 0), mapped("maximum", self.row_max(i), first), first)
+                )
+        for number in kb.unroll("run", self.layout.count("column") // run - 1):
+            for i in kb.unroll("i", self.rows):
+                for in_run in kb.unroll("in_run", run):
+                    score = element(scores, self.layout.register(i, (number + 1) * run + in_run))
+                    kb.store(at(maxima, i, in_run), mapped("maximum", at(maxima, i, in_run), score))
+        bases, shifts = (kb.registers(name, dt.float32, self.rows) for name in ("bases", "shifts"))
+        for i in kb.unroll("i", self.rows):
+            new_max, base = at(maxima, i, 0), element(bases, i)
+            own: list[Node] = [at(maxima, i, in_run) for in_run in range(run)]
+            kb.store(new_max, functools.reduce(functools.partial(mapped, "maximum"), own))
+            self.across_lanes("maximum", new_max)
+            kb.store(base, finite_max(new_max))
+            kb.store(element(shifts, i), mapped("multiply", base, mapped("negative", scale)))
+            kb.store(element(rescales, i), scaled_exp2(self.row_max(i), base, scale))
+            kb.store(self.row_max(i), new_max)
+            kb.store(self.row_sum(i), mapped("multiply", self.row_sum(i), element(rescales, i)))
+        # One fma scales a logit and subtracts the maximum, unless the scaled maximum's own rounding would show.
+        sizes = [mapped("abs", element(shifts, i)) for i in range(self.rows)]
+        is_large = mapped(
+            "less", constant(_LARGEST_SHIFT, dt.float32), functools.reduce(functools.partial(mapped, "add"), sizes)
+        )
+        with kb.when(any_of(is_float32, kb.apply(intrinsics.UNLIKELY, is_large))):
+            for i, _, score in self._scores(scores):
+                kb.store(score, mapped("subtract", score, element(bases, i)))
+            kb.fill(shifts, 0)
+            kb.call(intrinsics.FENCE_REGISTERS, scores)  # so that this stays a branch
+        for i, _, score in self._scores(scores):
+            kb.store(score, exp2(mapped("fma", score, scale, element(shifts, i))))
+            kb.store(self.row_sum(i), mapped("add", self.row_sum(i), score))
+
+
+class ResultWriter:
+    """Finishes a thread's rows, and runs the epilogue on each matmul's accumulator."""
+
+    def __init__(self, scheduler: TileScheduler, layouts: Mapping[int, Layout]) -> None:
+        """`layouts` has the layout of each matmul's accumulator, by its slot."""
+        problem = scheduler.problem
+        self.kb, self.scheduler, self.problem, self.layouts = scheduler.kb, scheduler, problem, layouts
+        self.widths, self.outputs = {slot: self._width(slot) for slot in layouts}, {}
+        for slot, which in problem.weighted.items():
+            outputs, size = problem.outputs[which], problem.head_size(slot)
+            cut = in_vectors(scalars_of(outputs), "column", size, self.widths[slot], problem.guards)
+            self.outputs[slot] = outputs_for(self.kb, [output.rebuilt(cut) for output in outputs])
+
+    def _width(self, slot: int) -> int:
+        """The lanes of a row trade 16-bit runs until each has one wide vector. Wider elements are stored run by run."""
+        layout, size = self.layouts[slot], self.problem.head_size(slot)
+        run, is_narrow = layout.run("column"), self.problem.spec.results[self.problem.weighted[slot]].dtype.bits == 16
+        traded = run << len(layout.lane_bits("column"))
+        return traded if is_narrow and run % 2 == 0 and size % traded == 0 else run if size % run == 0 else 1
+
+    def write(self, tile: Tile, first_row: Index, state: RowState, accumulators: Mapping[int, Buffer]) -> None:
+        """`first_row` is the thread's. The state's sums are used up."""
+        kb, maths, layout = self.kb, self.scheduler.maths, state.layout
+        for i in kb.unroll("i", state.rows):
+            if self.problem.spec.logit:
+                state.across_lanes("add", state.row_sum(i))
+            for which, total in zip(self.problem.reductions, state.reductions(i), strict=True):
+                state.across_lanes(maths.combiner(which), total)
+            place = self.scheduler.coordinates(tile, first_row + layout.offset("row", i))
+            self.scheduler.define_result_row(tile, place)
+            kept, has_room = kb.evaluate("row_test", [less(place.stationary, x) for x in (tile.length, tile.room)])
+            stores = all_of(has_room, equal(layout.origin("column", kb.lane), 0))
+            scales = maths.finish_row(place, kept, stores, state.row_max(i), state.row_sum(i), state.reductions(i))
+            for slot, accumulator in accumulators.items():
+                self._write_row(slot, accumulator, i, scales[slot], kept, has_room)
+
+    def _write_row(self, slot: int, accumulator: Buffer, i: Index, scale: Node, kept: Node, has_room: Node) -> None:
+        kb, layout, width, size = self.kb, self.layouts[slot], self.widths[slot], self.problem.head_size(slot)
+        result, run = self.scheduler.maths.accumulator(self.problem.weighted[slot]), layout.run("column")
+        runs, origin = layout.count("column") // run, layout.origin("column", kb.lane)
+
+        def scaled(j: Index) -> Node:
+            return mapped("multiply", element(accumulator, layout.register(i, j)), scale)
+
+        def store(column: Index, value: Node) -> None:
+            with kb.when(all_of(has_room, less(column, size))):
+                kb.define("vector", column // width)
+                store_vector(kb, self.outputs[slot], width, {result: value})
+
+        if width <= run:
+            for number in kb.unroll("vector_number", runs * run // width):
+                value = where(kept, scaled(number * width + ix.variable("lane", width)), ZERO)
+                store(origin + layout.offset("column", number * width), casts.cast(value, result.dtype))
+            return
+        lanes = width // run
+        for group in kb.unroll("group", -(-runs // lanes)):
+            vector = kb.fragment("row_results", result.dtype, width)
+            for number in kb.unroll("run", lanes):
+                with kb.when(less(group * lanes + number, runs)):
+                    for lane in kb.vector(run):
+                        value = casts.cast(scaled((group * lanes + number) * run + lane), result.dtype)
+                        kb.store(element(vector, number * run + lane), value)
+            self._trade_runs(kb.words(vector), layout.lane_bits("column"))
+            with kb.when(negated(kept)):
+                kb.fill(kb.words(vector), 0)
+            store((group * lanes + origin // run) * width, element(vector, ix.variable("lane", width)))
+
+    def _trade_runs(self, words: Buffer, bits: range) -> None:
+        """Transposes a square of runs among a row's lanes: run r of lane l becomes run l of lane r."""
+        kb, each = self.kb, ix.content(words.size) >> len(bits)
+        for level, bit in enumerate(bits):
+            is_upper = less(0, kb.lane // (1 << bit) % 2)
+            for number in kb.unroll("pair", ix.content(words.size) // 2):
+                outer, inner = ix.divide(number, each << level)
+                low, high = (element(words, (2 * outer + half) * (each << level) + inner) for half in (0, 1))
+                other = kb.value("traded", Shuffle((where(is_upper, low, high),), (), dt.uint32, bit))
+                kb.store(low, where(is_upper, other, low))
+                kb.store(high, where(is_upper, high, other))
