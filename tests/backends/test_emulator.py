@@ -9,6 +9,8 @@ import scipy.special
 import torch
 
 import fusewright as fw
+from fusewright.ir.nodes import Constant
+from fusewright.ir.scalars import Read
 from fusewright.kernel import ir, lower
 from fusewright.kernel.passes import vectorize
 from tests.support import assert_close, fusion_of, normal
@@ -34,13 +36,13 @@ def without_mask(statement):
     field = "until" if isinstance(statement, ir.For) else "conditions"
     masks = getattr(statement, field, ())
     stores = [inner for inner in ir.statements((statement,)) if isinstance(inner, ir.Store)]
-    if stores and stores[0].value.op == "read" and stores[0].value.attr.source.name.endswith("_shared"):
+    if stores and isinstance(stores[0].value, Read) and stores[0].value.source.name.endswith("_shared"):
         return []  # it only spares threads a total that they do not need
     return [(replace(statement, **{field: tuple(mask for mask in masks if mask is not gone)}),) for gone in masks]
 
 
 def without_initialisation(statement):
-    return [()] if isinstance(statement, ir.Store) and statement.value.op == "constant" else []
+    return [()] if isinstance(statement, ir.Store) and isinstance(statement.value, Constant) else []
 
 
 def outcomes(monkeypatch, mutations):
@@ -94,7 +96,7 @@ def test_a_barrier_that_some_threads_skip_is_caught(monkeypatch):
 
 
 def test_a_misaligned_vector_is_caught(monkeypatch):
-    monkeypatch.setattr(vectorize, "_width", lambda read, *_: 4 if read.attr.source.space == "global" else 1)
+    monkeypatch.setattr(vectorize, "_width", lambda read, *_: 4 if read.source.space == "global" else 1)
     s = fw.Schedule(fusion_of(fw.negative, (64,)))
     s["out0"].split(0, 4).parallelize(0, "thread.x").parallelize(1, "vector")
     with pytest.raises(fw.MismatchError, match="16 bytes at an address that is no multiple"):

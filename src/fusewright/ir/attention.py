@@ -67,8 +67,8 @@ QUERY, KEY, VALUE, COTANGENT = range(4)
 #: The block mask has flags for each block of this side: ANY_KEPT if it keeps a score, and PARTIAL if it drops one.
 MASK_BLOCK, ANY_KEPT, PARTIAL = 64, 1, 2
 #: With this limit, no sum of two positions overflows an int32.
-MAX_SEQUENCE_LENGTH = LONGEST = 2**30 - 2**10
-MAX_HEAD_SIZE = WIDEST = 256
+MAX_SEQUENCE_LENGTH = 2**30 - 2**10
+MAX_HEAD_SIZE = 256
 
 
 class Result(NamedTuple):
@@ -145,9 +145,6 @@ def operand_count(spec: AttentionSpec) -> int:
     """3 for q, k and v, or 4 if the kernel needs dO too."""
     weighs_cotangent = any(result.factor == COTANGENT for result in spec.results)
     return 4 if weighs_cotangent or DP in givens_in(scalars_in(spec)) else 3
-
-
-factor_count = operand_count
 
 
 def opened(node: Attention, resolve: Callable[[Index], Index]) -> AttentionSpec:

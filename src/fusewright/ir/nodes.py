@@ -68,12 +68,6 @@ class Node(_Interned):
     def __repr__(self) -> str:
         return f"{self.primitive if isinstance(self, Map) else self.op} {self.dtype}{list(self.shape)}"
 
-    @property
-    def attr(self) -> Any:
-        """The parameters, untyped. It goes once each caller names the field that it wants."""
-        found = self.parameters
-        return None if not found else found[0] if len(found) == 1 else found
-
 
 class CTemplates(dict[tuple[str, str], str]):
     """C expressions by (back end, dtype name), with operands as {0}, {1}, ... The dtype is the last operand's.

@@ -6,7 +6,7 @@ whose names their indices mention.
 
 from __future__ import annotations
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index
@@ -15,22 +15,12 @@ from fusewright.ir.nodes import Node
 Source = TypeVar("Source")
 
 
-class Access(NamedTuple):
-    source: Any  # a Buffer or a Stage
-    at: tuple[Index, ...]
-    when: tuple[Index, ...] = ()
-
-
 class Read(Node, Generic[Source], op="read"):
     """An element of a buffer, or of a stage that has none yet. It is 0 unless each condition in `when` holds."""
 
     source: Source
     at: tuple[Index, ...]
     when: tuple[Index, ...]
-
-    @property
-    def attr(self) -> Access:
-        return Access(self.source, self.at, self.when)
 
 
 class IndexValue(Node, op="index"):

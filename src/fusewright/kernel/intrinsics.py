@@ -31,8 +31,8 @@ class Apply(Node, op="apply"):
 
 
 # Integer arithmetic that the index algebra lacks. Division and comparison are unsigned.
-MINIMUM, MAXIMUM, DIVIDE, REMAINDER, IS_BELOW = (
-    Intrinsic(f"index_{name}", ("value", "value")) for name in ("min", "max", "divide", "remainder", "is_below")
+MINIMUM, MAXIMUM, DIVIDE, IS_BELOW = (
+    Intrinsic(f"index_{name}", ("value", "value")) for name in ("min", "max", "divide", "is_below")
 )
 #: Its operand, which the compiler may hoist out of a loop but not regroup with other terms.
 OPAQUE = Intrinsic("opaque", ("value",))

@@ -166,6 +166,3 @@ def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf3
     spec = MatmulSpec(uses_tf32("grouped_matmul", tf32, a.dtype), "rows")
     rule = "grouped_matmul's ends must not decrease, and must lie in [0, rows]."
     return rounded(matmul_node(a, b, spec, checked_ends(ends, a.shape[0], rule)), a.dtype, dtype)
-
-
-accumulator, factors, product = dt.accumulator_dtype, promoted, matmul_node

@@ -16,8 +16,8 @@ from fusewright.ir.attention import (
     B,
     J,
     Result,
-    factor_count,
     opened,
+    operand_count,
     scalars_in,
 )
 from fusewright.ir.buffer import VECTOR_BYTES
@@ -27,7 +27,7 @@ from fusewright.ir.nodes import Check, InOrder, Input, Node, View
 from fusewright.ir.target import Target
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array
-from fusewright.ops.attention.nodes import finished, place, swept
+from fusewright.ops.attention.nodes import attention_results, finished, place
 from fusewright.ops.attention.scalars import on_grid
 from fusewright.ops.elementwise import where
 from fusewright.passes.context import Context
@@ -89,7 +89,7 @@ def _with_split_kv(spec: AttentionSpec, operands: Sequence[Array], result: Resul
     assert spec.gain
     raw = [Result("row", dt.float32, finish=ROW_MAX), Result("row", dt.float32, finish=ROW_SUM)]
     raw += (x._replace(dtype=dt.float32, finish=None) for x in spec.results if x.kind == "weighted")
-    maxima, row_sums, *sums = swept(spec._replace(results=tuple(raw)), operands)
+    maxima, row_sums, *sums = attention_results(spec._replace(results=tuple(raw)), operands)
     if result.kind == "weighted":  # each column works out the shares again, so that one kernel does it all
         maxima, row_sums = (views.expanded(x[..., None], sums[0].extents) for x in (maxima, row_sums))
     row_max = reductions.max(maxima, 0)
@@ -101,7 +101,7 @@ def _with_split_kv(spec: AttentionSpec, operands: Sequence[Array], result: Resul
 def _by_heads(spec: AttentionSpec, operands: Sequence[Array], number: int) -> Array:
     """Each of a group's heads leaves its own sums."""
     wide = tuple(result._replace(dtype=dt.float32) for result in spec.results)
-    each = swept(spec._replace(results=wide, joined=False), operands)[number]
+    each = attention_results(spec._replace(results=wide, joined=False), operands)[number]
     groups = views.reshaped(each, (each.extents[0], each.extents[1] // spec.group, spec.group, *each.extents[2:]))
     return casts.convert(reductions.sum(groups, 2), spec.results[number].dtype)
 
@@ -124,7 +124,7 @@ def prepare_attention(graph: Graph, context: Context) -> Graph:
         if not isinstance(node, Attention):
             return None
         spec = opened(node, guards.resolve)
-        count = factor_count(spec)
+        count = operand_count(spec)
         operands = [
             Array(_prepared_operand(arg, layouts, guards, target, stored, is_speculative)) for arg in node.args[:count]
         ]
@@ -138,7 +138,7 @@ def prepare_attention(graph: Graph, context: Context) -> Graph:
             return _by_heads(spec, operands, node.result)
         if spec.split_kv > 1:
             return _with_split_kv(spec, operands, spec.results[node.result])
-        made = swept(spec, operands)[node.result].node
+        made = attention_results(spec, operands)[node.result].node
         # The CPU raises, and can do so before anything of the caller's is written only for checks that are nodes.
         return Array(
             made.with_args([*made.args, *(_sequence_checks(spec) if graph.writes and not target.is_gpu else ())])

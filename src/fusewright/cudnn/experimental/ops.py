@@ -28,7 +28,7 @@ def moe_grouped_matmul(
     """`pygraph.moe_grouped_matmul` on arrays. mode is "none", "gather" or "scatter"."""
     if mode not in ("none", "gather", "scatter"):
         raise GraphError(f"mode must be 'none', 'gather' or 'scatter', got {mode!r}.")
-    rows, weight = linalg.factors("moe_grouped_matmul", token, weight)
+    rows, weight = linalg.promoted("moe_grouped_matmul", token, weight)
     found = routed(
         rows, weight, first_token_offset, token_index, token_ks, moe_grouped_matmul_mode[mode.upper()], top_k
     )

@@ -133,7 +133,7 @@ def sdpa_backward(
 ) -> list[Output]:
     """The gradients of `sdpa`, always deterministic. Without `score_mod_bprop`, `score_mod` is differentiated."""
     found = SdpaBuilder(locals(), (q, k, v)).backward(o, stats, dO, _summed_in(call, 0, 1, 2))
-    return list(map(call.ordered, found.of_factors, "qkv"))
+    return list(map(call.ordered, found.of_operands, "qkv"))
 
 
 @node("::O", "::Stats", "::Amax_S", "::Amax_O", wanted=_forward_outputs)
@@ -188,7 +188,7 @@ def sdpa_fp8(
     builder = SdpaBuilder(given, operands, Units(*units)._replace(weight=rounding))
     found = builder.forward(dt.float32)
     out = found.out * float8.one_number("scale_o", scale_o)
-    return [call.ordered(out, "q"), builder.stats(found), _amax(found.greatest), _amax(found.out)]
+    return [call.ordered(out, "q"), builder.stats(found), _amax(found.max_weight), _amax(found.out)]
 
 
 @node(*_GRADIENTS, *_AMAXES, "::Amax_dP", wanted=_backward_outputs)
@@ -237,8 +237,8 @@ def sdpa_fp8_backward(
     out = casts.widen(o) * float8.one_number("descale_o", descale_o)
     found = SdpaBuilder(given, operands, Units._make((*units, *roundings))).backward(out, stats, g, dt.float32)
     scales = map(float8.one_number, ("scale_dQ", "scale_dK", "scale_dV"), (scale_dQ, scale_dK, scale_dV))
-    scaled = (x * scale for x, scale in zip(found.of_factors, scales, strict=True))
-    return [*map(call.ordered, scaled, "qkv"), *map(_amax, (*found.of_factors, found.greatest))]
+    scaled = (x * scale for x, scale in zip(found.of_operands, scales, strict=True))
+    return [*map(call.ordered, scaled, "qkv"), *map(_amax, (*found.of_operands, found.max_ds))]
 
 
 #: The shape of an MXFP8 block along an operand's rows, and down its columns.
@@ -369,4 +369,4 @@ def sdpa_mxfp8_backward(
     operands.append(_microscaled(call, "v", v, descale_v, _ALONG).values)
     g = _from_both_copies(call, "dO", given)
     found = SdpaBuilder(given, operands).backward(o_f16, stats, g, dt.float32, dO_f16)
-    return [*map(call.ordered, found.of_factors, "qkv"), *map(_amax, found.of_factors)]
+    return [*map(call.ordered, found.of_operands, "qkv"), *map(_amax, found.of_operands)]

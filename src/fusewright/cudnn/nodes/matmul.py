@@ -40,7 +40,7 @@ def _operands(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, A
     elif not (a.dtype.bits == b.dtype.bits == 8 and (a.dtype.kind == "f") == (b.dtype.kind == "f")):
         narrow = dt.float16 if dt.float16 in (a.dtype, b.dtype) else dt.bfloat16
         a, b = (casts.convert(x, narrow) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in (a, b))
-    a, b = linalg.factors(call.operation.kind, a, b)
+    a, b = linalg.promoted(call.operation.kind, a, b)
     return a, b, {"dtype": dt.accumulator_dtype(a.dtype), "tf32": call.uses_tf32(a.dtype)}
 
 
@@ -247,7 +247,7 @@ def moe_grouped_matmul_bwd(
         raise GraphError("doutput and token must be floats, with equally many tokens.")
     # The rows before the first group form an extra group, whose result is dropped.
     ends = Groups("first_token_offset", first_token_offset, rows.extents[0]).bounds
-    found = linalg.product(rows.mT, g, MatmulSpec(options["tf32"], "terms"), ends)[1:]
+    found = linalg.matmul_node(rows.mT, g, MatmulSpec(options["tf32"], "terms"), ends)[1:]
     if (dim := call.declared(call.output())[0]) and len(dim) == 3 and not guards().equal(dim[0], found.extents[0]):
         found = reductions.sum(views.reshape(found, (-1, *dim)), 0)  # each batch has a group for each expert
     return Output(found, strides.dense(found.extents, [0, 2, 1]).stride)

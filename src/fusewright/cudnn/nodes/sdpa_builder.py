@@ -23,7 +23,7 @@ from fusewright.ops.array import Array, described
 from fusewright.ops.attention import scores
 from fusewright.ops.attention.nodes import place
 from fusewright.ops.attention.options import Options
-from fusewright.ops.attention.passes import Attention, Backward, Forward, Units
+from fusewright.ops.attention.passes import AttentionCall, Backward, Forward, Units
 from fusewright.ops.attention.scalars import element, on_grid
 from fusewright.ops.creation import full, zeros
 from fusewright.ops.elementwise import where
@@ -99,17 +99,19 @@ class SdpaBuilder:
         self.attention = self._attention((q, k, v), options, units)
         self.call.uses_tf32(dt.bfloat16)
         if not is_drawn:
-            self.attention.survives = casts.convert(self._picked("the dropout mask", dropout[0]), dt.float32)
-            self.attention.boost = casts.convert(element(one_number("the dropout scale", dropout[1])), dt.float32)
+            self.attention.dropout_mask = casts.convert(self._picked("the dropout mask", dropout[0]), dt.float32)
+            self.attention.dropout_scale = casts.convert(
+                element(one_number("the dropout scale", dropout[1])), dt.float32
+            )
         if given["rng_dump"]:
             self._dump(given["rng_dump"])
 
     @staticmethod
-    def _attention(operands: Sequence[Array], options: Options, units: Units | None) -> Attention:
+    def _attention(operands: Sequence[Array], options: Options, units: Units | None) -> AttentionCall:
         """Promotes q, k and v to one dtype, with float8 as bfloat16."""
         operands = [casts.convert(x, dt.bfloat16) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in operands]
         dtype = functools.reduce(casts.promote, (x.dtype for x in operands))
-        return Attention([casts.convert(x, dtype) for x in operands], options, units, any_size=True)
+        return AttentionCall([casts.convert(x, dtype) for x in operands], options, units, any_size=True)
 
     def _lengths(self, side: str, batch: Index) -> Array | None:
         """The sequence lengths of side "q" or "kv", from either of their two forms."""
@@ -166,7 +168,7 @@ class SdpaBuilder:
         return logit
 
     def _dump(self, link: Any) -> None:
-        grid, survives = self.attention.sweep.grid, self.attention.survives
+        grid, survives = self.attention.spec.grid, self.attention.dropout_mask
         declared = self.call.declared(link.index)[0] or grid
         grid = (*grid[:3], declared[-1]) if self.shape[3] is None else grid
         givens = {name: place(grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
@@ -176,15 +178,15 @@ class SdpaBuilder:
 
     def forward(self, dtype: DType) -> Forward:
         found = self.attention.forward(dtype)
-        max_logit = found.peak * self.attention.gain
-        row_max = where(found.greatest == 0, -math.inf, max_logit)
+        max_logit = found.row_max * self.attention.gain
+        row_max = where(found.max_weight == 0, -math.inf, max_logit)
         row_max = (
             row_max if self.sinks is None else el.maximum(row_max, casts.convert(self.sinks, dt.float32)[..., None])
         )
         is_empty = found.lse == -math.inf
         rows = {
             "score_max": (-math.inf, row_max),
-            "score_sum_exp": (0, el.exp(found.log_total + (max_logit - row_max))),
+            "score_sum_exp": (0, el.exp(found.log_sum + (max_logit - row_max))),
         }
         for name, (if_empty, value) in rows.items():
             if self.given[name]:
@@ -198,7 +200,7 @@ class SdpaBuilder:
     def backward(self, out: Array, stats: Array, g: Array, dtype: DType, unrounded_g: Array | None = None) -> Backward:
         """The gradients. If `unrounded_g` is given, it replaces `g` in each row's sum of out * g."""
         attention = self.attention
-        require_dim((*attention.factors[0].extents[:3], 1), {"stats": stats})
+        require_dim((*attention.operands[0].extents[:3], 1), {"stats": stats})
         lse = views.squeeze(stats, 3)
         attention.require_results(out=out, lse=lse, cotangent=g)
         excess = None

@@ -126,6 +126,3 @@ def attention_results(spec: AttentionSpec, operands: Sequence[Array]) -> list[Ar
         Array(Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
         for at, result in enumerate(spec.results)
     ]
-
-
-swept = attention_results

@@ -68,31 +68,11 @@ class Forward(NamedTuple):
     log_sum: Array
     max_weight: Array  # of each row
 
-    @property
-    def peak(self) -> Array:
-        return self.row_max
-
-    @property
-    def log_total(self) -> Array:
-        return self.log_sum
-
-    @property
-    def greatest(self) -> Array:
-        return self.max_weight
-
 
 class Backward(NamedTuple):
     of_operands: list[Array]
     of_others: list[Any]  # of `AttentionCall.others`, or the error to raise if one is needed
-    max_ds: Array  # the max_ds magnitude of dS, for each query
-
-    @property
-    def of_factors(self) -> list[Array]:
-        return self.of_operands
-
-    @property
-    def greatest(self) -> Array:
-        return self.max_ds
+    max_ds: Array  # the greatest magnitude of dS, for each query
 
 
 def _times(x: Any, *factors: Any) -> Any:
@@ -134,10 +114,6 @@ class AttentionCall:
         self.dropout_mask, self.dropout_scale = scores.dropout(spec, options)
         self._elements = [x for x in toposort([self.logit.node]) if isinstance(x, Element) and x.dtype.kind == "f"]
         self._sinks = [x for x in toposort([self.sink.node] if self.sink is not None else []) if isinstance(x, Element)]
-
-    sweep, factors = property(lambda self: self.spec), property(lambda self: self.operands)
-    survives = property(lambda self: self.dropout_mask, lambda self, x: setattr(self, "dropout_mask", x))
-    boost = property(lambda self: self.dropout_scale, lambda self, x: setattr(self, "dropout_scale", x))
 
     @property
     def others(self) -> list[Array]:
@@ -263,6 +239,3 @@ class AttentionCall:
             + self._of_sinks(row_max, log_sum, mean),
             of_queries[1],
         )
-
-
-Attention = AttentionCall

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import ANY_KEPT, KEY, LONGEST, MASK_BLOCK, PARTIAL, VALUE
+from fusewright.ir.attention import ANY_KEPT, KEY, MASK_BLOCK, MAX_SEQUENCE_LENGTH, PARTIAL, VALUE
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
@@ -75,7 +75,9 @@ class TileScheduler:
         given = spec.starts[side], spec.lengths[side], spec.lengths[1 - side], *problem.window
         self._per_sequence = dict(zip(Tile._fields[-5:], given, strict=True))
         #: What every tile has in the fields that do not vary, and the names of those that do.
-        self.common = Tile(0, 0, 0, 0, self._length, 0, self._length, self.streamed, -LONGEST, LONGEST)
+        self.common = Tile(
+            0, 0, 0, 0, self._length, 0, self._length, self.streamed, -MAX_SEQUENCE_LENGTH, MAX_SEQUENCE_LENGTH
+        )
         varies = {"b": True, "h": True, "number": True, "split": spec.split_kv > 1, "room": self._is_ragged}
         self.varying = [name for name, does in (varies | self._per_sequence).items() if does]
 
@@ -99,7 +101,9 @@ class TileScheduler:
         if self._is_ragged:
             b, slot, room = self._in_ragged_batch(number, slot)
         head *= problem.packed_heads * problem.chained_heads
-        return self._sequence(b)._replace(h=head, split=split, number=kb.let("tile_in_head", slot, LONGEST), room=room)
+        return self._sequence(b)._replace(
+            h=head, split=split, number=kb.let("tile_in_head", slot, MAX_SEQUENCE_LENGTH), room=room
+        )
 
     def _in_ragged_batch(self, number: Index, slot: Index) -> tuple[Index, Index, Index]:
         """Sequence b has the tiles from start // rows + b on, which are always enough."""
