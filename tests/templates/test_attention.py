@@ -295,7 +295,7 @@ def test_the_reference_covers_every_kind_of_result_and_is_tight():
         function = fw.jit(lambda *args, one=one: one.function(*args))
         fw.check(function, *one.arguments)
         found = function.plan(*one.arguments)
-        arrays, symbols = fw.api.trees.arrays(one.arguments), found._executable.guards.typical
+        arrays, symbols = fw.api.trees.arrays(one.arguments), found._executable.guards.hints
         (out, *_), want = fw.reference.bounds(found._graph, arrays, symbols), one.written_out(torch.float64)["out"]
         assert_near(out.value, want, 1e-6)
         assert np.abs(out.high - out.low).max() < 1e-3

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir import host, host_text
+from fusewright.ir import host
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Failure
@@ -17,19 +17,11 @@ from fusewright.ir.target import Target
 SLOT_FORMATS = {dt.int32: "i4x", dt.uint32: "I4x", dt.int64: "q", dt.uint64: "Q", dt.float64: "d"}
 
 
-@dataclass(frozen=True, init=False)
-class Argument:
+class Argument(NamedTuple):
     """A kernel parameter that the host computes for each call. Its value is at the start of an 8-byte slot."""
 
     value: host.Value
     dtype: dt.DType
-
-    def __init__(self, value: host.Value | str, dtype: dt.DType | str) -> None:
-        if isinstance(dtype, str):
-            dtype = next(known for known, code in SLOT_FORMATS.items() if code == dtype)
-        if isinstance(value, str):
-            value = host_text.parse(value, lambda _: dtype is dt.float64)
-        vars(self).update(value=value, dtype=dtype)
 
     @property
     def code(self) -> str:
@@ -69,15 +61,9 @@ class KernelCode:
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]
     maps: tuple[TensorMap, ...] = ()
     scratch: Buffer | None = None  # a few words of global memory that the host zeroes before the launch
-    uses_scratch: host.Value | str = True  # the condition under which a call needs them zeroed
+    uses_scratch: host.Value = True  # the condition under which a call needs them zeroed
     reporter: KernelCode | None = None  # a kernel that runs next, and asserts that the scratch records no failure
     waits: bool = False  # it waits for the previous kernel itself, so it can be launched with PDL
-
-    @property
-    def clears_scratch(self) -> host.Value:
-        """`uses_scratch`, while that may still be text."""
-        found = self.uses_scratch
-        return host_text.parse(found, lambda _: False) if isinstance(found, str) else found
 
 
 class Transfer(NamedTuple):

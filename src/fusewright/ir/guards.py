@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fusewright.ir import host, host_text
+from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.errors import TracingError
 from fusewright.ir.host import Check, Define, Value
@@ -34,17 +34,8 @@ class Guards:
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose hints are placeholders
         self.slack = 1  # the factor by which a size may differ from the one that tiles were chosen for
         self.varying: dict[str, int] = {}  # symbols that differ between calls, each with a factor of all its values
-        self._defined: dict[Value | str, str] = {}
-        self._equal: dict[str, Index] = {}  # a value may mention symbols that were replaced later
-
-    @property
-    def typical(self) -> dict[str, Any]:
-        """The old name of `hints`."""
-        return self.hints
-
-    @property
-    def equalities(self) -> Mapping[str, Index]:
-        return self._equal
+        self.equalities: dict[str, Index] = {}  # a value may mention symbols that were replaced later
+        self._defined: dict[Value | str, str] = {}  # the symbol for each value; "#name" only keeps a name taken
 
     @classmethod
     def restored(
@@ -56,16 +47,16 @@ class Guards:
     ) -> Guards:
         """The guards that had these attributes."""
         guards = cls()
-        guards.steps, guards.hints, guards.per_call = dict(steps), dict(hints), set(per_call)
+        guards.steps, guards.hints = dict(steps), dict(hints)
+        guards.per_call, guards.equalities = set(per_call), dict(equalities)
         for name, value in (step for step in steps if isinstance(step, Define)):
             guards._defined[f"#{name}" if value in guards._defined else value] = name
-        guards._equal = dict(equalities)
         return guards
 
     def with_constants(self, constants: Mapping[str, Any]) -> Guards:
         """A copy that starts by defining these symbols, so that no call needs to give them."""
         steps: dict[Define | Check, bool] = {Define(name, value): True for name, value in constants.items()}
-        return Guards.restored(steps | self.steps, self.hints, self.per_call, self._equal)
+        return Guards.restored(steps | self.steps, self.hints, self.per_call, self.equalities)
 
     def fork(self) -> Guards:
         twin = self.trial()
@@ -146,10 +137,8 @@ class Guards:
                 f"the value of {x} is needed now, but only a call will give it. Declare that length as an int."
             )
 
-    def define(self, value: Value | str, hint: Any, name: str | None = None) -> str:
+    def define(self, value: Value, hint: Any, name: str | None = None) -> str:
         """The name of a symbol for a value that the host computes from other symbols."""
-        if isinstance(value, str):
-            value = host_text.parse(value, lambda _: False)
         if value not in self._defined:
             name = self._defined[value] = name or f"d{len(self._defined)}"
             self._add_definition(name, value, hint)
@@ -204,11 +193,11 @@ class Guards:
 
     def resolve(self, x: Index) -> Index:
         path = []
-        while (simpler := ix.substitute(x, self._equal)) is not x:
+        while (simpler := ix.substitute(x, self.equalities)) is not x:
             path.append(x)
             x = simpler
         for name in filter(None, map(ix.lone_symbol, path[:-1])):  # a deep graph makes long chains of them
-            self._equal[name] = x
+            self.equalities[name] = x
         return x
 
     def at_most(self, a: Index, b: Index, for_speed: bool = False) -> bool:
@@ -256,7 +245,7 @@ class Guards:
         for old, new in sorted([(b, a), (a, b)], key=lambda pair: not self.is_per_call(pair[0])):
             name = ix.lone_symbol(old)
             if name and name not in ix.names(new) and (isinstance(new, int) or _is_extent(new)):
-                self._equal[name] = new
+                self.equalities[name] = new
                 break
         return True
 
@@ -271,8 +260,8 @@ class Guards:
         """`x` as the length of an axis: a constant, or a product of positive symbols."""
         x = self.resolve(x)
         if isinstance(x, int) or self.value(x) <= 1:
-            self.equal(x, value := self.value(x))
-            return value
+            self.equal(x, self.value(x))
+            return self.value(x)
         if _is_extent(x):
             return x
         self.at_most(1, x)
@@ -293,7 +282,7 @@ class Guards:
             fixed.reverse()  # later names tend to be inner axes, which change least between calls
             for atom in sorted(fixed, key=lambda a: (a.name in self.per_call, self.hints[a.name] % factor > 0)):
                 missing = factor // math.gcd(factor, ix.content(self.resolve(part)))
-                if missing > 1 and atom.name not in self._equal:
+                if missing > 1 and atom.name not in self.equalities:
                     self._factor_out(atom, missing)
         return math.gcd(factor, ix.content(self.resolve(x)))
 
@@ -307,7 +296,7 @@ class Guards:
             part = self.define(host.floor_divide(symbol, factor), value // factor, f"{name}_by{factor}")
             if name in self.varying:
                 self.varying[part] = self.varying[name] // factor
-            self._equal[name] = ix.symbol(part, atom.least) * factor
+            self.equalities[name] = ix.symbol(part, atom.least) * factor
 
     def quotient(self, x: Index, divisor: Index) -> Index:
         """x // divisor for a positive divisor, exact in the algebra where the size hints divide."""

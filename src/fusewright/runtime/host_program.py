@@ -97,7 +97,7 @@ def launch_steps(
             pending.clear()
         yield from (Allocate(pending.pop(buffer)) for buffer in code.buffers if buffer in pending)
         if code.scratch:
-            yield Clear(code.scratch, code.clears_scratch)
+            yield Clear(code.scratch, code.uses_scratch)
         yield from map(EncodeMap, code.maps)
         yield launch
         if position < first_write:
