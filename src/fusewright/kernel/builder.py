@@ -48,6 +48,8 @@ class Builder:
         self._parameters: dict[str, Index] = {}
         self._symbols: dict[Index, Index] = {}
         self.lane = self.let("lane_id", self.thread % target.warp_size, bound=target.warp_size)
+        warp = self.apply(intrinsics.UNIFORM, self.thread // target.warp_size)
+        self.warp = self.let("warp", warp, bound=threads // target.warp_size) if target.is_gpu else 0
 
     def program(self, blocks: Index, cluster: int = 1, failure_flag: Element | None = None) -> ir.Program:
         """`blocks` counts clusters, if there are any."""

@@ -38,6 +38,8 @@ MINIMUM, MAXIMUM, DIVIDE, IS_BELOW = (
 OPAQUE = Intrinsic("opaque", ("value",))
 #: Its operand, which must be the same in all lanes. The compiler may then keep it in a uniform register.
 UNIFORM = Intrinsic("uniform", ("value",))
+#: True in one lane of a converged warp. Under this test, TMA takes its operands straight from uniform registers.
+ELECT = Intrinsic("elect")
 #: A value in another lane.
 FROM_LANE = Intrinsic("from_lane", ("value", "value"))
 #: A bit for each lane in which the operand is true.

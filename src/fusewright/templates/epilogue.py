@@ -78,6 +78,10 @@ def _unmasked(dest: Element) -> Element:
     return Read(dest.args, (), dest.dtype, dest.source, dest.at, ())
 
 
+def _lanes(kb: Builder, name: str, dtype: dt.DType, width: int) -> Element:
+    return element(kb.fragment(name, dtype, width), ix.variable("lane", width))
+
+
 def _store_each(kb: Builder, outputs: Sequence[Output], live: Node, running: Mapping[Element, Element]) -> None:
     """Computes all of the outputs together, and only then stores them, since one may overwrite another's input."""
     roots = [x for one in outputs for x in (one.value, _is_wanted(one), *(bind.args[0] for bind in one.dest.args))]
@@ -120,14 +124,16 @@ def store_vector(
             whole.append(output)
         else:
             value = rounded_operand(output.value) or output.value
-            lanes = element(kb.fragment("results", value.dtype, width), ix.variable("lane", width))
-            by_lane.append(Output(lanes, value))
-            whole.append(
-                output._replace(value=lanes if value is output.value else Cast((lanes,), (), output.dest.dtype))
-            )
+            by_lane.append(Output(_lanes(kb, "results", value.dtype, width), value))
+            whole.append(output._replace(value=by_lane[-1].dest))
     for _ in kb.vector(width) if by_lane else ():
         _store_each(kb, by_lane, live, running or {})
     for output in whole:
+        value = output.value
+        if value.dtype is not output.dest.dtype:  # rounded ahead of the branch, which then holds only the store
+            value = _lanes(kb, "packed", output.dest.dtype, width)
+            for _ in kb.vector(width):
+                kb.store(value, Cast((output.value,), (), value.dtype))
         with kb.when(all_of(live, kb.value("is_wanted", _is_wanted(output)))):
             for _ in kb.vector(width):
-                kb.store(_unmasked(output.dest), output.value)
+                kb.store(_unmasked(output.dest), value)

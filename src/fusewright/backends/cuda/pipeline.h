@@ -28,6 +28,14 @@ INLINE i32 fw_uniform(i32 x) { return fw_from_lane(x, 0); }
 #endif
 
 #ifdef __CUDA_ARCH__
+INLINE bool fw_elect() {
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+#endif
+
+#ifdef __CUDA_ARCH__
 INLINE u32 fw_ballot(bool holds) { return __ballot_sync(0xffffffffu, holds); }
 #endif
 

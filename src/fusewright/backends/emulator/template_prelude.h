@@ -6,6 +6,7 @@
 #define fw_mma_begin()
 #define fw_mma_commit()
 #define fw_uniform(x) (x)
+#define fw_elect() (machine->lane == 0)
 #define fw_warp_barrier() machine->exchange(0, 0)
 #define fw_proxy_fence() UNITS->fence_proxy_async()
 #define fw_atomic_increment(counter) ((int)(counter)[0]++)

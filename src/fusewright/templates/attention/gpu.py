@@ -12,7 +12,6 @@ from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
-from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import element
 from fusewright.kernel.logic import at_most, equal
@@ -54,12 +53,11 @@ class GpuAttention(ConfiguredAttention):
         blocks = self.guards.minimum(scheduler.count, target.sm_count)
         scratch = Buffer(f"{problem.outputs[0][0].dest.source.name}_scratch", dt.int64, (2,), (1,))
         is_uneven = any((*spec.lengths, *spec.window, spec.mask)) and problem.skips and spec.split_kv == 1
-        warp = kb.let("warp", kb.apply(intrinsics.UNIFORM, kb.thread // target.warp_size))
-        for consumes in warp_roles(kb, at_most(warp, tile.warps - 1), registers):
+        for consumes in warp_roles(kb, at_most(kb.warp, tile.warps - 1), registers):
             if consumes:
-                Consumer(scheduler, pipelines, kb.let("consumer_warp", warp, tile.warps)).run()
+                Consumer(scheduler, pipelines, kb.let("consumer_warp", kb.warp, tile.warps)).run()
             else:
-                with kb.when(equal(warp, tile.warps)):
+                with kb.when(equal(kb.warp, tile.warps)):
                     producer = Producer(scheduler, pipelines, self.arrays, self.staged)
                     producer.run(blocks, element(scratch, 0) if is_uneven else None)
         # With an assertion anywhere in a kernel, each async MMA waits for the last. Only decoding can afford that.

@@ -98,8 +98,8 @@ class _Kernel:
 
     def __init__(self, matmul: GpuMatmul) -> None:
         problem, tile, target, (a, *bs) = matmul.problem, matmul.tile, matmul.target, matmul.loaders
-        self.matmul, self.warpgroup = matmul, WARPGROUP_WARPS * target.warp_size
-        kb = self.kb = Builder(target, problem.wide_index, self.warpgroup * (1 + tile.consumers))
+        kb = Builder(target, problem.wide_index, WARPGROUP_WARPS * target.warp_size * (1 + tile.consumers))
+        self.kb, self.matmul = kb, matmul
         self.atom = _atom(problem, matmul.loaders, tile.width, target)
         self.is_async, self.kinds = self.atom.kind == "async", {loader.kind for loader in matmul.loaders}
         self.k_step, self.columns = LINE_BYTES // a.value.dtype.itemsize, tile.columns // len(bs)
@@ -122,13 +122,12 @@ class _Kernel:
 
     def program(self) -> Program:
         kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
-        group = kb.let("warpgroup", kb.apply(intrinsics.UNIFORM, kb.thread // self.warpgroup))
         registers = config.register_budgets(matmul.shape, tile, matmul.target)
-        for consumes in warp_roles(kb, less(0, group), registers, tile.cluster):
+        for consumes in warp_roles(kb, at_most(WARPGROUP_WARPS, kb.warp), registers, tile.cluster):
             if consumes:
-                _Consumer(self, kb.let("consumer", group - 1, bound=tile.consumers)).run()
+                _Consumer(self, kb.let("consumer", kb.warp // WARPGROUP_WARPS - 1, bound=tile.consumers)).run()
             else:
-                with kb.when(any_of(self.arrivals > 1, equal(kb.thread, 0))):
+                with kb.when(any_of(self.arrivals > 1, equal(kb.warp, 0))):
                     self._produce()
         return kb.program(matmul.blocks // tile.cluster, tile.cluster)
 
@@ -167,8 +166,7 @@ class _Consumer:
         self.is_deferred = config.is_deferred(matmul.shape, tile, matmul.target)
         self.ping_pong, self.is_promoted = tile.second == "ping-pong", matmul.shape.is_float8
         self.lags = kernel.is_async and not self.is_promoted  # whether a step's MMAs still run during the next step
-        warp = kb.apply(intrinsics.UNIFORM, kb.thread // kb.target.warp_size % WARPGROUP_WARPS)
-        self.warp = kb.let("warp", warp, bound=WARPGROUP_WARPS)
+        self.warp = kb.let("warp_in_group", kb.warp % WARPGROUP_WARPS, bound=WARPGROUP_WARPS)
         self.first_row = consumer * tile.blocks * WARPGROUP_ROWS if tile.second == "below" else 0
         self.first_column = consumer * tile.width // self.matmuls if tile.second == "beside" else 0
         layout = accumulator_layout(kernel.atom, tile.blocks, tile.width)

@@ -66,12 +66,13 @@ class Producer:
             [x for x in self.operands if x.loader.kind == kind] for kind in ("tma", "async copy", "computed")
         )
         self.scheduler.define_batch(tile)
-        if by_tma:
-            with kb.when(equal(self.thread, 0)):
+        with kb.when(all_of(bool(by_tma), equal(kb.warp, 0))):
+            with kb.when(kb.apply(intrinsics.ELECT, dtype=dt.bool_)):
                 lines = sum(self._tma_lines(operand, tile) for operand in by_tma)
                 kb.call(intrinsics.MBARRIER_EXPECT_BYTES, barrier, lines * LINE_BYTES)
                 for operand in by_tma:
                     self._by_tma(operand, tile, k, stage, barrier)
+            kb.call(intrinsics.WARP_BARRIER)  # so that no lane falls a whole phase behind
         for operand in copied:
             self._by_async_copies(operand, tile, k, stage)
         for operand in computed:
