@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import tempfile
+from dataclasses import replace
 
 # Set before fusewright is imported. It runs the IR verifiers after each pass, in the tests' subprocesses too.
 os.environ["FUSEWRIGHT_VERIFY"] = "1"
@@ -12,6 +13,7 @@ import torch
 
 from fusewright.backends.cuda import driver, nvrtc
 from fusewright.backends.cuda.targets import cuda_target
+from fusewright.backends.emulator.codegen import MADE_UP_GPU
 from fusewright.backends.interface import backend
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import device as device_adapter
@@ -99,23 +101,33 @@ class Machine(str):
         return machine
 
 
-PATHS = ["cpu", "emulator sm_90", "emulator sm_80", *(["cuda sm_90", "cuda sm_80"] if HAS_GPU else [])]
+#: Each has so few SMs that a block has several tiles.
+TARGETS = {
+    "sm_90": cuda_target(90, 4),
+    "sm_80": cuda_target(80, 4, 163 * 1024),
+    "sm_120": cuda_target(120, 4, 99 * 1024),
+    "made-up": MADE_UP_GPU,
+}
+PATHS = {"cpu": [], "emulator sm_90": [], "emulator sm_80": []}
+PATHS |= {"emulator sm_120": [pytest.mark.sampled(8)], "emulator made-up": [pytest.mark.sampled(8)]}
+PATHS |= {f"cuda {name}": [pytest.mark.gpu] for name in ("sm_90", "sm_80", "sm_120") if HAS_GPU}
 
 
-@pytest.fixture(params=[pytest.param(path, marks=[pytest.mark.gpu] * path.startswith("cuda")) for path in PATHS])
+@pytest.fixture(params=[pytest.param(path, marks=marks) for path, marks in PATHS.items()])
 def machine(request, monkeypatch):
-    """A device, with matmuls on one architecture's path. A later GPU runs sm_80's from its PTX."""
-    device, _, arch = request.param.partition(" sm_")
-    if device == "cuda" and driver.target(0).arch != 90 and arch == "90":
-        pytest.skip("needs Hopper")
-    if arch:
-        # So few SMs that a block has several tiles.
-        target = cuda_target(int(arch), 4, {"90": 227, "80": 163 if device == "emulator" else 99}[arch] * 1024)
-        monkeypatch.setattr(backend("emulator"), "emulated", target)
-        monkeypatch.setattr(driver, "target", lambda _: target)
-    if request.param == "cuda sm_80":
-        monkeypatch.setattr(nvrtc, "build", lambda code: nvrtc.compile_source(code).ptx.encode())
-    return Machine(device, PATHS.index(request.param))
+    """A device, with the templates on one target's path. A real GPU compiles that path for its own architecture."""
+    device, _, name = request.param.partition(" ")
+    if device == "emulator":
+        monkeypatch.setattr(backend("emulator"), "emulated", TARGETS[name])
+    elif device == "cuda":
+        own, target = driver.target(0), TARGETS[name]
+        if (target.has_async_mma and not own.has_async_mma) or (target.has_tma and not own.has_tma):
+            pytest.skip(f"this GPU lacks what {name} has")
+        if name == "sm_80":  # from its PTX, as a later GPU would run it
+            monkeypatch.setattr(nvrtc, "build", lambda code: nvrtc.compile_source(code).ptx.encode())
+            target = replace(target, shared_bytes=99 * 1024)
+        monkeypatch.setattr(driver, "target", lambda _: target if name == "sm_80" else replace(target, arch=own.arch))
+    return Machine(device, list(PATHS).index(request.param))
 
 
 @pytest.fixture

@@ -30,16 +30,11 @@ NOT_WARP_SIZES = {
     "schedule/auto/cpu.py": {"_LANES", "_BLOCKS"},  # the CPU's SIMD lanes
     "schedule/auto/domain.py": {"_SHORT_RUN"},
     "schedule/auto/gpu/sizes.py": {"MOST_ELEMENTS"},
+    "templates/attention/config.py": {"_STEPS"},  # keys
+    "templates/matmul/config.py": {"LEAST_COLUMNS", "_ASYNC_RATE", "_FOR_ASYNC_MMA", "_FOR_OTHERS"},  # tile shapes
+    "templates/microkernel.py": {"MOST_PANEL_COLUMNS"},
+    "templates/scalars.py": {"PARTIAL_LENGTHS"},  # columns
 }
-#: Files that still break a rule, and modules whose imports still close a circle. Nothing may be added to either.
-STILL_OFFENDING = {
-    "codegen/common.h", "ir/target.py", "templates/attention/attending.h", "templates/attention/engines.h",
-    "templates/attention/feeding.h", "templates/attention/gpu.py", "templates/attention/tiles.py",
-    "templates/matmul/cpu.py", "templates/matmul/engines.h", "templates/matmul/finishing.py", "templates/matmul/gpu.py",
-    "templates/matmul/instructions.py", "templates/matmul/panels.h", "templates/matmul/pipeline.h",
-    "templates/matmul/problem.py", "templates/matmul/staging.py", "templates/matmul/tiles.py",
-    "templates/matmul/vectors.py", "templates/printer.py",
-}  # fmt: skip
 STILL_CIRCULAR = {
     "ops.array", "ops.trace",
 }  # fmt: skip
@@ -130,7 +125,7 @@ def test_the_core_names_no_vendor_architecture_or_warp_size():
     """Ask `Target` for a capability or for `warp_size`. Give any other 32 a name, and if needed list it above."""
     core = {name: text for name, text in sources(".py", ".h", ".cpp").items() if not name.startswith(OUTSIDE_THE_CORE)}
     assert "ir/target.py" in core
-    found = [line for name, text in core.items() if name not in STILL_OFFENDING for line in offences(name, text)]
+    found = [line for name, text in core.items() for line in offences(name, text)]
     assert not found, "\n".join(found)
 
 

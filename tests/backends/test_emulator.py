@@ -9,9 +9,10 @@ import scipy.special
 import torch
 
 import fusewright as fw
+from fusewright.backends.cuda import codegen
 from fusewright.ir.nodes import Constant
 from fusewright.ir.scalars import Read
-from fusewright.kernel import ir, lower
+from fusewright.kernel import ir
 from fusewright.kernel.passes import vectorize
 from tests.support import assert_close, fusion_of, normal
 
@@ -47,7 +48,7 @@ def without_initialisation(statement):
 
 def outcomes(monkeypatch, mutations):
     """What becomes of a call after each mutation that there is, one at a time."""
-    passes, x = lower.PASSES, normal(8, 300)
+    passes, x = codegen.PASSES, normal(8, 300)
     for chosen in itertools.count():
         applied = []
 
@@ -60,7 +61,7 @@ def outcomes(monkeypatch, mutations):
 
             return replace(program, body=ir.transform(program.body, rule))
 
-        monkeypatch.setattr(lower, "PASSES", (*passes, mutate))
+        monkeypatch.setattr(codegen, "PASSES", (*passes, mutate))
         try:
             assert_close(softmax()(x), scipy.special.softmax(x.astype(np.float64), -1), ulps=8)
         except fw.MismatchError as error:
@@ -96,7 +97,7 @@ def test_a_barrier_that_some_threads_skip_is_caught(monkeypatch):
 
 
 def test_a_misaligned_vector_is_caught(monkeypatch):
-    monkeypatch.setattr(vectorize, "_width", lambda read, *_: 4 if read.source.space == "global" else 1)
+    monkeypatch.setattr(vectorize, "access_width", lambda read, *_: 4 if read.source.space == "global" else 1)
     s = fw.Schedule(fusion_of(fw.negative, (64,)))
     s["out0"].split(0, 4).parallelize(0, "thread.x").parallelize(1, "vector")
     with pytest.raises(fw.MismatchError, match="16 bytes at an address that is no multiple"):

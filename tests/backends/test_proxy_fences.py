@@ -1,21 +1,21 @@
-"""On Hopper, a fence lies wherever shared memory passes from the generic proxy to the async proxy."""
+"""A fence lies wherever shared memory passes from the generic proxy to the async proxy."""
 
 import dataclasses
+import inspect
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fusewright as fw
-from fusewright.backends import emulator
 from fusewright.backends.cuda import nvrtc
 from fusewright.backends.cuda.targets import cuda_target
-from fusewright.runtime import memory
-from tests.support import HAS_NVRTC, bfloat16, call, cuda_plan
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.intrinsics import PROXY_FENCE
+from tests.support import HAS_NVRTC, bfloat16, call, cuda_plan, emulating
 from tests.templates.attention_support import Case, assert_accurate
 from tests.templates.matmul_support import assert_matmul, operand
-
-FENCE = "fence_proxy_async();"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,23 +46,24 @@ def attention(**options):
 
 
 TMA, WGMMA = "TMA write .* after thread", "wgmma read .* after a cp.async"
-#: A program; for each fence that it runs, a part of that line of its source; and what the emulator says without it.
+#: A program; the function that builds a fence which it needs; and what the emulator says without that fence.
 HAND_OVERS = {
-    "float32 matmul": (Matmul(np.float32), "C::TMA &&", TMA),
-    "float64 matmul": (Matmul(np.float64), "C::TMA &&", TMA),
-    "an operand by cp.async": (Matmul(bfloat16, padding=4), "C::CP_ASYNC &&", WGMMA),
-    "an operand by stores": (Matmul(bfloat16, rectified=True), "!Config::CP_ASYNC", "wgmma read .* after thread"),
-    "float32 attention": (attention(dtype=np.float32, keys=170), "fw_reads_tma", TMA),
-    "a staged bias": (attention(bias=(2, 3), keys=704), "fw_reads_tma", TMA),
-    "a sequence that ends inside a tile": (attention(keys=100, kv_lengths=(70,)), "AWAITS_V && FENCES", WGMMA),
-    "grouped heads in decoding": (attention(heads=(4, 1, 1), queries=1, keys=64), "CP_ASYNC_OWNED", WGMMA),
+    "float32 matmul": (Matmul(np.float32), "release", TMA),
+    "float64 matmul": (Matmul(np.float64), "release", TMA),
+    "an operand by cp.async": (Matmul(bfloat16, padding=4), "_main_loop", WGMMA),
+    "an operand by stores": (Matmul(bfloat16, rectified=True), "load", "wgmma read .* after thread"),
+    "float32 attention": (attention(dtype=np.float32, keys=170), "release", TMA),
+    "a staged bias": (attention(bias=(2, 3), keys=704), "release", TMA),
+    "a sequence that ends inside a tile": (attention(keys=100, kv_lengths=(70,)), "_wait_for_v", WGMMA),
+    "grouped heads in decoding": (attention(heads=(4, 1, 1), queries=1, keys=64), "_wait_for_operands", WGMMA),
 }
 
 
 @pytest.fixture
-def hopper(monkeypatch):
+def hopper():
     """One SM, so that no kernel splits its loop, and every stage is used again."""
-    monkeypatch.setattr(memory, "cuda_target", lambda _: cuda_target(90, 1, 227 * 1024))
+    with emulating(cuda_target(90, 1)):
+        yield
 
 
 def template_of(program, arch=90):
@@ -75,22 +76,22 @@ def template_of(program, arch=90):
 def test_each_missing_fence_is_caught(name, monkeypatch):
     program, place, complaint = HAND_OVERS[name]
     assert_accurate(program, "emulator") if isinstance(program, Case) else program.run("emulator")
-    build = emulator.build
+    build_call = Builder.call
 
-    def without_fence(code):
-        lines = [line.replace(FENCE, ";") if place in line else line for line in code.source.splitlines()]
-        return build(dataclasses.replace(code, source="\n".join(lines)))
+    def without_fence(kb, intrinsic, *operands):
+        if intrinsic is not PROXY_FENCE or inspect.currentframe().f_back.f_code.co_name != place:
+            build_call(kb, intrinsic, *operands)
 
-    monkeypatch.setattr(emulator, "build", without_fence)
+    monkeypatch.setattr(Builder, "call", without_fence)
     with pytest.raises(fw.MismatchError, match=f"{complaint}.* no fence.proxy.async between"):
         program.run("emulator")
 
 
 def test_that_takes_out_every_fence():
-    sources = (template_of(HAND_OVERS[name][0]).source for name in ("an operand by stores", "a staged bias"))
-    fences = {line for source in sources for line in source.splitlines() if FENCE in line}
-    places = {place for _, place, _ in HAND_OVERS.values()}
-    assert sorted([place for place in places if place in line] for line in fences) == sorted([x] for x in places)
+    sources = (path.read_text() for path in Path(fw.__file__).parent.rglob("*.py"))
+    functions = (text for source in sources for text in source.split("def ")[1:])
+    places = sorted(text.partition("(")[0] for text in functions for _ in range(text.count(".PROXY_FENCE)")))
+    assert places == sorted({place for _, place, _ in HAND_OVERS.values()})
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")

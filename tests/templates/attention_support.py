@@ -164,11 +164,12 @@ class Case:
         return floats, others, (self.laid_out(self.stored(of_out, 0)), self.stored(of_lse, 0))
 
     def run(self, device, compiles=False):
-        """With `compiles` and no GPU, NVRTC must still take the sweeps."""
+        """With `compiles` and no GPU, NVRTC must still take the attention kernels."""
         function = compiled(lambda *args: Case.function(self, *args))
         if compiles and device == "emulator" and HAS_NVRTC and not HAS_GPU:
             moved = fw.api.trees.map_leaves(lambda x: to_device(x, device), self.arguments)
-            for kernel in (kernel for kernel in function.plan(*moved).kernels if "attention" in kernel._pattern):
+            kernels = function.plan(*moved).kernels
+            for kernel in (x for x in kernels if "attention" in x._pattern and x._code.target.kind == "cuda"):
                 log = nvrtc.compile_source(kernel._code).log
                 assert kernel._pattern.startswith("64x") or "Performance Loss" not in log, log  # decoding can afford it
         return call(device, function, *self.arguments)

@@ -58,7 +58,7 @@ def multiplied(device, function, *args, kernels=None, compiles=False):
     plan = function.plan(*(to_device(x, device) for x in args))
     assert kernels in (None, len(plan.kernels)), str(plan)
     if compiles and device == "emulator" and HAS_NVRTC and not HAS_GPU:
-        for kernel in (kernel for kernel in plan.kernels if "matmul" in kernel._pattern):
+        for kernel in (x for x in plan.kernels if "matmul" in x._pattern and x._code.target.kind == "cuda"):
             built = nvrtc.compile_source(kernel._code)
             assert not built.spills and "Performance Loss" not in built.log, built.log
     return call(device, function, *args)

@@ -47,7 +47,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_features(machine, name, thorough):
     """With no GPU, each path takes a third of them."""
-    if machine != "cuda" and not thorough and list(CASES).index(name) % 3 != machine.share:
+    if machine != "cuda" and not thorough and list(CASES).index(name) % 3 != machine.share % 3:
         pytest.skip("another path takes it")
     assert_accurate(CASES[name], machine, compiles=True)
 

@@ -55,7 +55,7 @@ def stored(x, channels_last):
 @pytest.mark.parametrize("case", CASES)
 def test_all_three(machine, case, thorough):
     (x_shape, w_shape, dtype, last, options), number = CASES[case], list(CASES).index(case)
-    if not (thorough or machine == "cuda" or (number < 6 and number % 3 == machine.share)):
+    if not (thorough or machine == "cuda" or (number < 6 and number % 3 == machine.share % 3)):
         pytest.skip("another path takes this case, unless the run is thorough")
     x, w = stored(operand(*x_shape, dtype=dtype), last), stored(operand(*w_shape, dtype=dtype), last)
     want = expected(x, w, **options)

@@ -11,8 +11,6 @@ INLINE i32 fw_index_max(i32 a, i32 b) { return a > b ? a : b; }
 
 INLINE i32 fw_index_divide(u32 a, u32 b) { return a / b; }
 
-INLINE i32 fw_index_remainder(u32 a, u32 b) { return a % b; }
-
 template <class T> INLINE bool fw_index_is_below(T a, T b) { return sizeof(T) == 4 ? (u32)a < (u32)b : (u64)a < (u64)b; }
 
 INLINE bool fw_unlikely(bool x) { return __builtin_expect(x, 0); }
@@ -28,11 +26,7 @@ template <class T> INLINE T fw_integer_power(T base, T exponent) {
 // One of the four words of Philox4x32-10. Where lanes share a counter, the compiler computes them together.
 INLINE u32 fw_philox(u64 key, u64 counter, u32 word) {
   u32 a = counter, b = counter >> 32, c = 0, d = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll
-#else
-#pragma GCC unroll 10
-#endif
+  UNROLLED
   for (u32 round = 0; round < 10; ++round) {
     const u64 first = (u64)a * 0xd2511f53u, second = (u64)c * 0xcd9e8d57u;
     a = (u32)(second >> 32) ^ b ^ ((u32)key + round * 0x9e3779b9u), b = second;
@@ -44,11 +38,7 @@ INLINE u32 fw_philox(u64 key, u64 counter, u32 word) {
 // Both words of Philox2x32-10.
 INLINE u64 fw_philox_pair(u32 key, u64 counter) {
   u32 a = counter, b = counter >> 32;
-#ifdef __CUDA_ARCH__
-#pragma unroll
-#else
-#pragma GCC unroll 10
-#endif
+  UNROLLED
   for (u32 round = 0; round < 10; ++round) {
     const u64 product = (u64)a * 0xd256d193u;
     a = (u32)(product >> 32) ^ b ^ (key + round * 0x9e3779b9u), b = product;
@@ -80,93 +70,36 @@ template <int M, int BIAS, int BITS> INLINE float fw_decode(u32 code, u32 specia
 }
 
 INLINE float fw_round_bfloat16(float x) {
-#ifdef __CUDA_ARCH__  // the paired conversion runs at four times the rate of the single one, and leaves a float32
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
-  return __uint_as_float(pair);
-#else
   const u32 bits = fw_bitcast<u32>(x);
   return fw_bitcast<float>((x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
-#endif
 }
 
-INLINE u16 fw_to_float16(float x) {
-#ifdef __CUDA_ARCH__
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
-  return pair;
-#else
-  return fw_encode<10, 15, 16>(x, 65536.0f, 0x7e00);
-#endif
-}
+INLINE u16 fw_to_float16(float x) { return fw_encode<10, 15, 16>(x, 65536.0f, 0x7e00); }
 
-INLINE float fw_from_float16(u16 x) {
-#ifdef __CUDA_ARCH__
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
-  return wide;
-#else
-  return fw_decode<10, 15, 16>(x, 0x7c00);
-#endif
-}
+INLINE float fw_from_float16(u16 x) { return fw_decode<10, 15, 16>(x, 0x7c00); }
 
 INLINE float fw_from_bfloat16(u16 x) { return fw_bitcast<float>((u32)x << 16); }
 
-INLINE u16 fw_to_bfloat16(float x) {
-#ifdef __CUDA_ARCH__
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
-  return pair;
-#else
-  return fw_bitcast<u32>(fw_round_bfloat16(x)) >> 16;
-#endif
-}
+INLINE u16 fw_to_bfloat16(float x) { return fw_bitcast<u32>(fw_round_bfloat16(x)) >> 16; }
 
+// Adding a power of two that is 13 places greater drops the digits.
 INLINE float fw_round_float16(float x) {
-#ifdef __CUDA_ARCH__
-  return fw_from_float16(fw_to_float16(x));
-#else  // adding a power of two that is 13 places greater drops the digits
   const u32 bits = fw_bitcast<u32>(x), power = bits & 0x7f800000u, least = 113u << 23, most = 143u << 23;
   const u32 raised = power < least ? least : power;
   const float anchor = fw_bitcast<float>((raised > most ? most : raised) + (13u << 23));
   const float size = (__builtin_fabsf(x) + anchor - anchor) * 0x1p112f * 0x1p-112f;  // from 2^16 it overflows
   return fw_bitcast<float>(fw_bitcast<u32>(size) | bits & 0x80000000u);
-#endif
 }
 
 INLINE float fw_from_float8_e5m2(u8 x) { return fw_from_float16((u16)(x << 8)); }
 
-INLINE u8 fw_to_float8_e5m2(float x) {
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
-  return pair;
-#else
-  return fw_encode<2, 15, 8>(x, 57344.0f, 0x7f);
-#endif
-}
+INLINE u8 fw_to_float8_e5m2(float x) { return fw_encode<2, 15, 8>(x, 57344.0f, 0x7f); }
 
 INLINE float fw_round_float8_e5m2(float x) { return fw_from_float8_e5m2(fw_to_float8_e5m2(x)); }
 
-INLINE float fw_from_float8_e4m3fn(u8 x) {
-#if __CUDA_ARCH__ >= 890
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x));
-  return fw_from_float16((u16)pair);
-#else
-  return fw_decode<3, 7, 8>(x, 0x7f);
-#endif
-}
+INLINE float fw_from_float8_e4m3fn(u8 x) { return fw_decode<3, 7, 8>(x, 0x7f); }
 
-INLINE u8 fw_to_float8_e4m3fn(float x) {
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
-  return pair;
-#else
-  return fw_encode<3, 7, 8>(x, 448.0f, 0x7f);
-#endif
-}
+INLINE u8 fw_to_float8_e4m3fn(float x) { return fw_encode<3, 7, 8>(x, 448.0f, 0x7f); }
 
 INLINE float fw_round_float8_e4m3fn(float x) { return fw_from_float8_e4m3fn(fw_to_float8_e4m3fn(x)); }
 
@@ -176,24 +109,10 @@ template <class F, class Bits> INLINE F fw_greater(F a, F b) {
   return fw_bitcast<F>((Bits)(ordered | -(Bits)((a != a) | (b != b))));
 }
 
-INLINE float fw_max(float a, float b) {
-#ifdef __CUDA_ARCH__
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return fw_greater<float, u32>(a, b);
-#endif
-}
+INLINE float fw_max(float a, float b) { return fw_greater<float, u32>(a, b); }
 INLINE double fw_max(double a, double b) { return fw_greater<double, u64>(a, b); }
 
-INLINE float fw_min(float a, float b) {
-#ifdef __CUDA_ARCH__
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return -fw_greater<float, u32>(-a, -b);
-#endif
-}
+INLINE float fw_min(float a, float b) { return -fw_greater<float, u32>(-a, -b); }
 INLINE double fw_min(double a, double b) { return -fw_greater<double, u64>(-a, -b); }
 
 template <class F> struct fw_triple {

@@ -8,23 +8,34 @@ from __future__ import annotations
 import functools
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 _HELPER = re.compile(r"\bfw_\w+")
 
 
+class Header(NamedTuple):
+    """Where the preprocessor finds the `condition` true, its definitions replace those of the headers before it."""
+
+    path: Path
+    condition: str = ""
+
+
 @functools.cache
-def _definitions(headers: tuple[Path, ...]) -> tuple[str, dict[str, str]]:
-    always, named = [], {}
-    for file in (Path(__file__).with_name("common.h"), *headers):
-        for block in re.split(r"\n\n(?=\S)", file.read_text().strip()):
-            if found := _HELPER.search(block):
-                named[found[0]] = block
-            else:
+def _definitions(headers: tuple[Header, ...]) -> tuple[str, dict[str, str]]:
+    always, named = [], dict[str, str]()
+    for path, condition in (Header(Path(__file__).with_name("common.h")), *headers):
+        for block in re.split(r"\n\n(?=\S)", path.read_text().strip()):
+            if not (found := _HELPER.search(block)):
                 always.append(block)
+            elif condition:
+                otherwise = f"#else\n{named[found[0]]}\n" if found[0] in named else ""
+                named[found[0]] = f"#if {condition}\n{block}\n{otherwise}#endif"
+            else:
+                named[found[0]] = block
     return "\n".join(always), named
 
 
-def with_helpers(kernel: str, headers: tuple[Path, ...]) -> str:
+def with_helpers(kernel: str, headers: tuple[Header, ...]) -> str:
     always, named = _definitions(headers)
     started: set[str] = set()
     blocks: list[str] = []

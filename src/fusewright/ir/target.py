@@ -27,15 +27,16 @@ class Target:
     has_clusters: bool = False
     has_pdl: bool = False  # programmatic dependent launch: a kernel may start while the previous one ends
     has_tma: bool = False
-    has_async_mma: bool = False  # a warpgroup's MMA reads shared memory while its threads go on, as wgmma does
+    has_async_mma: bool = False  # a warpgroup's MMA reads shared memory while its threads go on
     has_fp8_mma: bool = False
+    label: str = ""  # how plans and messages name it
 
     @property
     def is_gpu(self) -> bool:
         return self.kind != "cpu"
 
     def __str__(self) -> str:
-        return f"cuda sm_{self.arch}" if self.is_gpu else "cpu"
+        return self.label or self.kind
 
 
 CPU = Target("cpu")

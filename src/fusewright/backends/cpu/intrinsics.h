@@ -1,5 +1,6 @@
 #define INLINE static inline __attribute__((always_inline))
 #define FMA __builtin_fmaf
+#define UNROLLED _Pragma("GCC unroll 16")
 
 template <class To, class From> INLINE To fw_bitcast(From x) {
   To to;

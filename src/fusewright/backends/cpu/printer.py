@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cpu.passes.simd import Transfer
-from fusewright.codegen.helpers import with_helpers
+from fusewright.codegen.helpers import Header, with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -15,7 +15,7 @@ from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import Element, For, If, Prefetch, Statement
 from fusewright.schedule.nest import BLOCKS
 
-_HEADERS = tuple(Path(__file__).with_name(name) for name in ("intrinsics.h", "microkernel.h"))
+_HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h"))
 
 
 def _is_loose(buffer: Buffer) -> bool:

@@ -1,5 +1,6 @@
 #define INLINE __device__ __forceinline__
 #define FMA fmaf
+#define UNROLLED _Pragma("unroll")
 #ifdef FEWER  // defined when the compiler would otherwise spill, to fit more blocks
 #define BLOCKS(n) , (n > FEWER ? n - FEWER : 1)
 #define ANY_BLOCKS , 1
@@ -7,7 +8,7 @@
 #define BLOCKS(n) , n
 #define ANY_BLOCKS
 #endif
-#ifdef __CUDA_ARCH__  // here and below, the emulator has versions that check each access
+#ifdef __CUDA_ARCH__  // the emulator has versions that check each access
 template <class T> using Global = T* __restrict__;
 template <class T, int N> using Private = T[N];
 #endif
@@ -16,27 +17,6 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
   union { From from; To to; } both = {x};
   return both.to;
 }
-
-#ifdef __CUDA_ARCH__
-extern __shared__ __align__(16) u8 shared_memory[];
-template <class T, int N> INLINE T* fw_shared(int start) { return (T*)(shared_memory + start); }
-#endif
-
-#ifdef __CUDA_ARCH__
-template <class T> INLINE T* fw_remote(T* own, int block) {
-  T* theirs;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(block));
-  return theirs;
-}
-#endif
-
-#ifdef __CUDA_ARCH__
-INLINE void fw_cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-#endif
-
-#ifdef __CUDA_ARCH__
-INLINE void fw_cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-#endif
 
 // Until the stream's earlier kernels have ended, and their stores can be seen. It always gives true. The compilers
 // would move loads of restricted arrays above the wait, but not above a branch on the time after it.
@@ -48,19 +28,7 @@ INLINE bool fw_wait_for_earlier() {
   return time != ~0ull;
 }
 
-INLINE void fw_prefetch(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
-#ifdef __CUDA_ARCH__
-template <class V, class T> INLINE V fw_read(T* from) { return *(const V*)from; }
-#endif
-
-#ifdef __CUDA_ARCH__
-template <class V, class T> INLINE void fw_write(T* to, V x) { *(V*)to = x; }
-#endif
+INLINE void fw_prefetch(const void* address) {}
 
 template <class T> INLINE T fw_shuffle(T x, int bit) {
   if constexpr (sizeof(T) <= 8) {
@@ -110,61 +78,23 @@ template <int BYTES, class Pointer, class Words> INLINE void fw_store(Pointer to
 
 // From global to shared memory, past the registers.
 template <int BYTES, class To, class From> INLINE void fw_copy(To to, From from) {
-#ifdef __CUDA_ARCH__
-  const u32 place = __cvta_generic_to_shared(to);
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(from) : "memory");
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(from), "n"(BYTES) : "memory");
-#else
   u32 words[4];
   fw_load<BYTES>(from, words, 0);
   fw_store<BYTES>(to, words, 0);
-#endif
 }
 
-INLINE void fw_finish_copies() {
-#ifdef __CUDA_ARCH__
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
+INLINE void fw_finish_copies() {}
 
-INLINE u32 fw_pair_of_bfloat16(float low, float high) {
-#if __CUDA_ARCH__
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
-  return fw_to_bfloat16(low) | (u32)fw_to_bfloat16(high) << 16;
-#endif
-}
+INLINE u32 fw_pair_of_bfloat16(float low, float high) { return fw_to_bfloat16(low) | (u32)fw_to_bfloat16(high) << 16; }
 
-INLINE u32 fw_pair_of_float16(float low, float high) {
-#if __CUDA_ARCH__
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
-  return fw_to_float16(low) | (u32)fw_to_float16(high) << 16;
-#endif
-}
+INLINE u32 fw_pair_of_float16(float low, float high) { return fw_to_float16(low) | (u32)fw_to_float16(high) << 16; }
 
 INLINE u16 fw_pair_of_float8_e4m3fn(float low, float high) {
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
   return fw_to_float8_e4m3fn(low) | (u16)fw_to_float8_e4m3fn(high) << 8;
-#endif
 }
 
 INLINE u16 fw_pair_of_float8_e5m2(float low, float high) {
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
   return fw_to_float8_e5m2(low) | (u16)fw_to_float8_e5m2(high) << 8;
-#endif
 }
 
 template <int BYTES, auto PAIR, class Words, class Floats> INLINE void fw_pack_pairs(Words& words, int first, Floats& x, int i) {
@@ -182,19 +112,7 @@ template <int BYTES, auto PAIR, class Pointer, class Floats> INLINE void fw_stor
 }
 
 // With a plain "if", the compiler would move the value's whole computation into the branch.
-template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to, T x) {
-#ifdef __CUDA_ARCH__
-#define STORE(bits, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b" #bits " [%1], %2; }" \
-               ::"r"(wanted), "l"(__cvta_generic_to_global(to)), __VA_ARGS__ : "memory")
-  if constexpr (sizeof(T) == 1) STORE(8, "h"((u16)x));
-  else if constexpr (sizeof(T) == 2) STORE(16, "h"((u16)x));
-  else if constexpr (sizeof(T) == 4) STORE(32, "r"(fw_bitcast<u32>(x)));
-  else STORE(64, "l"(fw_bitcast<u64>(x)));
-#else
-  if (wanted) to[0] = x;
-#endif
-}
+template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to, T x) { if (wanted) to[0] = x; }
 
 INLINE void fw_atomic_max(i64* to, i64 x) { atomicMax(to, x); }
 
@@ -209,14 +127,7 @@ INLINE u8 fw_check(u8 ok, u32& failure, u32 code) {
 INLINE void fw_fail(const char* message) { __assertfail(message, "fusewright", 0, "kernel", 1); }
 
 // To within a unit in the last place, and 0 in place of a subnormal number.
-INLINE float fw_inverse(float x) {
-#ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return 1 / x;
-#endif
-}
+INLINE float fw_inverse(float x) { return 1 / x; }
 INLINE double fw_inverse(double x) { return 1 / x; }
 
 // Joins two of (count, sum, sum of squared deviations), with the same bits in either order.
@@ -240,14 +151,7 @@ template <class T> INLINE T fw_moments_squares(T batch, T x) {
 }
 
 // exp of a gap below the greatest element, for a sum that is at least 1: tiny results need not be exact.
-INLINE float fw_weight(float gap) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(gap) : "f"(gap * 1.44269504f));
-  return gap;
-#else
-  return expf(gap);
-#endif
-}
+INLINE float fw_weight(float gap) { return expf(gap); }
 INLINE double fw_weight(double gap) { return exp(gap); }
 
 // The hardware's exp is a little too small on average, and that would add up over a sum's many joins.
@@ -270,20 +174,43 @@ template <class T> INLINE T fw_exp_sum_weights(T batch, T x) {
 }
 
 // Its error grows with x, to a hundredth of a float16's last place. Squaring reaches the subnormal numbers.
-INLINE float fw_rough_exp(float x) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0.72134752f));
-  return x * x;
-#else
-  return expf(x);
+INLINE float fw_rough_exp(float x) { return expf(x); }
+
+INLINE float fw_rough_exp2(float x) { return exp2f(x); }
+
+INLINE i32 fw_swizzle(u32 offset, int shift, u32 mask) { return offset ^ (offset >> shift & mask); }
+
+// Keeps the compiler from regrouping a sum, of which it could then compute no part ahead of the loop.
+template <class T> INLINE T fw_opaque(T x) { return x; }
+
+INLINE void fw_mbarrier_init_fence() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
 }
 
-INLINE float fw_rough_exp2(float x) {
-#ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return exp2f(x);
-#endif
+template <int BYTES, class To, class From> INLINE void fw_async_copy(To to, From from, bool wanted) { fw_cp_async<BYTES, false>(to, from, wanted); }
+
+template <int BYTES, class To, class From> INLINE void fw_async_copy_prefix(To to, From from, u32 live) { fw_cp_async<BYTES, true>(to, from, live); }
+
+// A wgmma descriptor: the 128-byte swizzle, the bytes to the next 8 lines and to the next block, and the address.
+INLINE u64 fw_matrix_descriptor(u32 offset, u32 block_bytes) {
+  return 1ull << 62 | 1024ull >> 4 << 32 | block_bytes >> 4 << 16 | ((fw_shared_address(fw_tile<u8>(0)) + offset) >> 4 & 0x3fff);
+}
+
+INLINE u32 fw_to_tf32(u32 x) { return x; }
+
+// A float32 product is three of TF32: of the high parts, and of each high part with the other low one. The tensor
+// cores truncate their sums, so each small sum joins the accumulator by a true addition.
+template <auto MMA> INLINE void fw_mma_3xtf32(float* accumulator, const u32* a, const u32* b) {
+  u32 high[2][4], low[2][4];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const u32 x = i < 4 ? a[i] : b[i - 4], rounded = (x + 0x1000) & ~0x1fffu;
+    high[i / 4][i % 4] = rounded, low[i / 4][i % 4] = fw_bitcast<u32>(fw_bitcast<float>(x) - fw_bitcast<float>(rounded));
+  }
+  float sums[8] = {};
+  MMA(sums, low[0], high[1]), MMA(sums, high[0], low[1]), MMA(sums, high[0], high[1]);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) accumulator[i] += sums[i];
 }

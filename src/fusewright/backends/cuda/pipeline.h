@@ -1,68 +1,40 @@
-// The intrinsics of kernel/intrinsics.py. The emulator has its own version of each that reaches the hardware.
-INLINE i32 fw_swizzle(u32 offset, int shift, u32 mask) { return offset ^ (offset >> shift & mask); }
-
-#ifdef __CUDA_ARCH__
+// The intrinsics of kernel/intrinsics.py on a real GPU. The emulator has its own version of each.
 extern __shared__ __align__(1024) u8 tile_memory[];
 template <class T> INLINE T* fw_tile(i32 offset) { return (T*)(tile_memory + offset); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE u32 fw_shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-#endif
 
-// Keeps the compiler from regrouping a sum, of which it could then compute no part ahead of the loop.
 template <class T> INLINE T fw_opaque(T x) {
-#ifdef __CUDA_ARCH__
   if constexpr (sizeof(T) == 4) asm("" : "+r"(x));
   else asm("" : "+l"(x));
-#endif
   return x;
 }
 
-#ifdef __CUDA_ARCH__
 template <class T> INLINE T fw_from_lane(T x, i32 lane) { return __shfl_sync(0xffffffffu, x, lane); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE i32 fw_uniform(i32 x) { return fw_from_lane(x, 0); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE bool fw_elect() {
   u32 is_elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
   return is_elected;
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE u32 fw_ballot(bool holds) { return __ballot_sync(0xffffffffu, holds); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE i32 fw_atomic_increment(i64* counter) { return atomicAdd((u32*)counter, 1); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_warp_barrier() { __syncwarp(); }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <int THREADS> INLINE void fw_named_barrier_wait(i32 number) { asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <int THREADS> INLINE void fw_named_barrier_arrive(i32 number) { asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <int COUNT, int MORE> INLINE void fw_set_registers() {
   if constexpr (MORE) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
   else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <class T, int COUNT> INLINE void fw_fence_registers(T (&values)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
@@ -70,56 +42,34 @@ template <class T, int COUNT> INLINE void fw_fence_registers(T (&values)[COUNT])
     else asm volatile("" : "+r"(values[i])::"memory");
   }
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_prefetch_anywhere(const void* address) { fw_prefetch(address); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_init(u64* barrier, u32 count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(fw_shared_address(barrier)), "r"(count) : "memory");
 }
-#endif
 
-INLINE void fw_mbarrier_init_fence() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-#endif
-}
-
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_arrive(u64* barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(fw_shared_address(barrier)) : "memory");
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_arrive_remote(u64* barrier, u32 rank) {
   asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
                ::"r"(fw_shared_address(barrier)), "r"(rank) : "memory");
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_expect_bytes(u64* barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(fw_shared_address(barrier)), "r"(bytes) : "memory");
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_arrive_after_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(fw_shared_address(barrier)) : "memory");
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_track_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(fw_shared_address(barrier)) : "memory");
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mbarrier_wait(u64* barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
 #define POLL "mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;"
@@ -128,9 +78,7 @@ INLINE void fw_mbarrier_wait(u64* barrier, u32 parity) {
 #endif
   asm volatile("{ .reg .pred ended; again: " POLL " @!ended bra again; }" ::"r"(fw_shared_address(barrier)), "r"(parity) : "memory");
 }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <int BYTES, bool IS_PREFIX> INLINE void fw_cp_async(void* to, const void* from, u32 live) {
 #define COPY(level, rest) \
   asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %3, 0; cp.async." #level ".shared.global.L2::128B [%0], [%1], %2, " rest "; }" \
@@ -140,23 +88,13 @@ template <int BYTES, bool IS_PREFIX> INLINE void fw_cp_async(void* to, const voi
   else if constexpr (IS_PREFIX) COPY(ca, "%3");
   else COPY(ca, "skips");
 }
-#endif
 
-template <int BYTES, class To, class From> INLINE void fw_async_copy(To to, From from, bool wanted) { fw_cp_async<BYTES, false>(to, from, wanted); }
-
-template <int BYTES, class To, class From> INLINE void fw_async_copy_prefix(To to, From from, u32 live) { fw_cp_async<BYTES, true>(to, from, live); }
-
-#ifdef __CUDA_ARCH__
 INLINE void fw_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-#endif
 
-#ifdef __CUDA_ARCH__
 struct __align__(64) TensorMap { u64 opaque[16]; };
 INLINE void fw_prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
-#endif
 
 // Blackwell's consumer cards take a slow path for a destination in shared::cluster, and Hopper's first PTX has no other.
-#ifdef __CUDA_ARCH__
 template <int RANK, int BLOCKS> INLINE void fw_tensor_copy(void* to, const TensorMap& map, u64* barrier, i32 a, i32 b, i32 c = 0, i32 d = 0, i32 e = 0) {
 #if __CUDA_ARCH__ >= 1000
 #define OWN_SPACE "cta"
@@ -172,52 +110,21 @@ template <int RANK, int BLOCKS> INLINE void fw_tensor_copy(void* to, const Tenso
   if constexpr (RANK == rank && BLOCKS > 1) BOX(rank, at, "cluster", ".multicast::cluster", ", %3");
   BOXES(2, "%4, %5") BOXES(3, "%4, %5, %6") BOXES(4, "%4, %5, %6, %7") BOXES(5, "%4, %5, %6, %7, %8")
 }
-#endif
 
-// A wgmma descriptor: the 128-byte swizzle, the bytes to the next 8 lines and to the next block, and the address.
-INLINE u64 fw_matrix_descriptor(u32 offset, u32 block_bytes) {
-  return 1ull << 62 | 1024ull >> 4 << 32 | block_bytes >> 4 << 16 | ((fw_shared_address(fw_tile<u8>(0)) + offset) >> 4 & 0x3fff);
-}
-
-#ifdef __CUDA_ARCH__
 INLINE void fw_mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-#endif
 
-#ifdef __CUDA_ARCH__
 INLINE void fw_mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <int PENDING> INLINE void fw_mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-#endif
 
-#ifdef __CUDA_ARCH__
 template <int TRANSPOSES> INLINE void fw_load_matrices(u32* words, i32 i, const void* row) {
 #define MATRICES(form) asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                                     : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3]) : "r"(fw_shared_address(row)) : "memory")
   if constexpr (TRANSPOSES) MATRICES(".trans");
   else MATRICES("");
 }
-#endif
 
 INLINE u32 fw_to_tf32(u32 x) {
-#ifdef __CUDA_ARCH__
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(x) : "f"(__uint_as_float(x)));
-#endif
   return x;
-}
-
-// A float32 product is three of TF32: of the high parts, and of each high part with the other low one. The tensor
-// cores truncate their sums, so each small sum joins the accumulator by a true addition.
-template <auto MMA> INLINE void fw_mma_3xtf32(float* accumulator, const u32* a, const u32* b) {
-  u32 high[2][4], low[2][4];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const u32 x = i < 4 ? a[i] : b[i - 4], rounded = (x + 0x1000) & ~0x1fffu;
-    high[i / 4][i % 4] = rounded, low[i / 4][i % 4] = fw_bitcast<u32>(fw_bitcast<float>(x) - fw_bitcast<float>(rounded));
-  }
-  float sums[8] = {};
-  MMA(sums, low[0], high[1]), MMA(sums, high[0], low[1]), MMA(sums, high[0], high[1]);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) accumulator[i] += sums[i];
 }

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from fusewright.codegen.helpers import with_helpers
+from fusewright.codegen.helpers import Header, with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -19,7 +19,13 @@ from fusewright.kernel.mma import Mma
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.nest import BLOCKS
 
-HEADERS = tuple(Path(__file__).with_name(name) for name in ("intrinsics.h", "pipeline.h"))
+_CONDITIONS = {
+    "intrinsics.h": "",
+    "ptx.h": "__CUDA_ARCH__",
+    "pipeline.h": "__CUDA_ARCH__",
+    "float8.h": "__CUDA_ARCH__ >= 890",
+}
+HEADERS = tuple(Header(Path(__file__).with_name(name), condition) for name, condition in _CONDITIONS.items())
 
 
 def _string(text: str) -> str:

@@ -17,9 +17,10 @@ def cuda_target(arch: int, sm_count: int = 132, shared_bytes: int = 227 * 1024) 
         local_bytes=1024,
         has_clusters=arch >= 90,
         has_pdl=arch >= 90,
-        has_tma=arch == 90,
+        has_tma=arch >= 90,
         has_async_mma=arch == 90,  # no later GPU has wgmma
-        has_fp8_mma=arch == 90,
+        has_fp8_mma=arch >= 89,
+        label=f"cuda sm_{arch}",
     )
 
 

@@ -16,7 +16,7 @@ from fusewright.templates.attention.problem import Problem
 #: The registers of one thread from each of two consumer warpgroups and the producer's. With fewer warps, every thread
 #: has the most that there can be.
 _ALL_REGISTERS, _LEAST_FOR_PRODUCER, _MOST_REGISTERS = 504, 40, 255
-_MOST_STAGES = 4
+_MOST_STAGES, _STEPS = 4, (128, 64, 32, 16)
 #: With more instructions for a score, the consumers have no registers to spare.
 _HEAVY = 24
 #: A score's arithmetic is unrolled along a step, unless it has more instructions or paths than these. The compiler
@@ -72,8 +72,8 @@ def register_budgets(problem: Problem, tile: TileConfig) -> tuple[int, int] | No
     spec, inner = problem.spec, problem.inner
     is_heavy = sum(map(cost, inner)) > _HEAVY or any(isinstance(node, Element) for node in inner)
     is_trimmed = any(spec.lengths) or spec.pages
-    more = 0 if is_heavy else 32 if is_trimmed and spec.logit else 16 if is_trimmed or spec.mask else 0
-    producer = _LEAST_FOR_PRODUCER + more
+    more_registers = 32 if is_trimmed and spec.logit else 16 if is_trimmed or spec.mask else 0
+    producer = _LEAST_FOR_PRODUCER + (0 if is_heavy else more_registers)
     return ((_ALL_REGISTERS - producer) // 2, producer) if tile.warps > WARPGROUP_WARPS else None
 
 
@@ -109,13 +109,13 @@ def ranked(problem: Problem, staged: Sequence[DType], target: Target) -> list[Ti
     is_async = uses_async_mma(problem, target)
     warps = (8, 4) if target.has_async_mma and not problem.is_decoding else (4,)
     overlaps = (True, False) if is_async and problem.weighted else (False,)
-    steps = (128, 64, 32, 16) if is_async else (64, 32, 16) if problem.dtype.bits == 16 else (32, 16)
+    steps = _STEPS[0 if is_async else 1 if problem.dtype.bits == 16 else 2 :]
     tiles = itertools.starmap(TileConfig, itertools.product(warps if is_async else (*warps, 2, 1), steps, overlaps))
     found = [deep for tile in tiles if (deep := _deepened(problem, tile, staged, target))]
 
     def rank(tile: TileConfig) -> tuple[int, bool, bool]:
         spills = 0 if _fits_registers(problem, tile, len(staged), target) else tile.step
-        return spills, tile.stages == 1, tile.step < 32
+        return spills, tile.stages == 1, tile.step == min(_STEPS)
 
     # With no more to do than a plain softmax, the warpgroups fall into step by themselves.
     is_light = problem.spec.logit is SCORE and not problem.spec.mask

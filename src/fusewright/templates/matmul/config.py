@@ -24,10 +24,14 @@ LOAD_KINDS: tuple[LoadKind, ...] = ("tma", "async copy", "computed")
 #: The shared memory that each consumer warp has for its epilogue, and that the block has for its mbarriers.
 STAGING_BYTES, _MBARRIER_BYTES = 4096, 512
 _MOST_STAGES = 16
+#: A consumer has a multiple of this many columns of each matmul.
+LEAST_COLUMNS = 32
 #: A producer thread has registers for the addresses of this many async copies.
 _MOST_COPIES = 16
 #: The cycles that it takes to load one line of 128 bytes.
 _LINE_CYCLES = {"tma": 0.77, "async copy": 2.7, "computed": 14}
+#: The accumulator elements for which async MMAs finish a stage in each cycle.
+_ASYNC_RATE = 32
 _MEGAHERTZ, _BYTES_A_MICROSECOND = 1700, 2.9e6
 #: The registers that the MMAs and an epilogue need beside the accumulator and the prefetched inputs.
 _WORKING_REGISTERS = {"async": 44, "sync": 88, "simt": 88}
@@ -135,10 +139,10 @@ def shape_of(spec: MatmulSpec, dtype: DType, lengths: Sequence[Index], guards: G
 
 
 def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
-    grain = max(32, LINE_BYTES // shape.dtype.itemsize * shape.b_transposed)
+    grain = max(LEAST_COLUMNS, LINE_BYTES // shape.dtype.itemsize * shape.b_transposed)
     can_share = shape.mma == "async" and shape.loaders[1] == "tma" and not shape.is_grouped_by_rows
     for tile in itertools.starmap(TileConfig, _FOR_ASYNC_MMA if shape.mma == "async" else _FOR_OTHERS):
-        divides = tile.width % (32 * shape.matmuls) == 0 and tile.columns % (grain * shape.matmuls) == 0
+        divides = tile.width % (LEAST_COLUMNS * shape.matmuls) == 0 and tile.columns % (grain * shape.matmuls) == 0
         if divides and tile.stages(target) >= 2 and spare_registers(shape, tile, target, False) >= 0:
             yield tile
             if can_share and tile.columns >= 128 and tile.columns // grain % 2 == 0:
@@ -186,7 +190,7 @@ def _step_cycles(shape: Shape, tile: TileConfig, share: float) -> float:
     """The cycles for one stage. `share` of the SMs are busy, which lowers the clock."""
     area, lines = tile.rows * tile.columns, tile.rows + tile.columns
     if shape.mma == "async":
-        multiplying = area / 32 * (0.75 + 0.25 * share) * (1 if tile.second else 1.05) + 0.28 * lines
+        multiplying = area / _ASYNC_RATE * (0.75 + 0.25 * share) * (1 if tile.second else 1.05) + 0.28 * lines
     else:  # a warp's own loads of its operands weigh on it
         rate = 3 if shape.mma == "simt" else 8 if shape.dtype is dt.float64 else 20
         multiplying = area / rate * (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.second else 1.25)

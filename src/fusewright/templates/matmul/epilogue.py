@@ -27,7 +27,7 @@ from fusewright.kernel.logic import all_of, at_most, equal, less
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS
 from fusewright.kernel.passes.vectorize import access_width
 from fusewright.templates.epilogue import Load, loads_in, store_vector
-from fusewright.templates.matmul.config import STAGING_BYTES
+from fusewright.templates.matmul.config import LEAST_COLUMNS, STAGING_BYTES
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 from fusewright.templates.scalars import (
@@ -44,8 +44,8 @@ from fusewright.templates.scalars import (
 _WIDEST = 8
 #: The instructions before the rounding are unrolled for each register, while the tensor cores wait.
 _MOST_BEFORE_ROUNDING = 8
-#: The columns of a chunk of 16-bit elements, and the bytes in a row of any other chunk.
-_NARROW_CHUNK, _ROW_BYTES = 32, 256
+#: The bytes in a row of a chunk, unless its elements have 16 bits.
+_ROW_BYTES = 256
 
 
 class Epilogue(NamedTuple):
@@ -115,8 +115,8 @@ def staging_buffer(kb: Builder, epilogue: Epilogue, warps: int) -> SharedTile:
     """Its shape is (warps, chunks, planes, rows, columns). The swizzle avoids bank conflicts both ways."""
     dtype, planes = epilogue.staged[0], len(epilogue.staged)
     if dtype.bits == 16:
-        slots = STAGING_BYTES // (planes * WARP_ROWS * _NARROW_CHUNK * 2)
-        return kb.shared("staging", dtype, warps, slots, planes, WARP_ROWS, _NARROW_CHUNK, swizzle=((3, 0x30),))
+        slots = STAGING_BYTES // (planes * WARP_ROWS * LEAST_COLUMNS * 2)
+        return kb.shared("staging", dtype, warps, slots, planes, WARP_ROWS, LEAST_COLUMNS, swizzle=((3, 0x30),))
     shape = warps, 1, 1, WARP_ROWS, _ROW_BYTES // dtype.itemsize
     return kb.shared("staging", dtype, *shape, swizzle=(*SWIZZLE_128, (4, 0x10)))
 
@@ -197,7 +197,8 @@ class Chunks:
         self.outputs, self.width = outputs_for(kb, epilogue.outputs), epilogue.width
         self.blocks = -(-layout.extent("row") // WARPGROUP_ROWS)
         columns, room = layout.extent("column") // len(results), ix.content(staging.shape[4])
-        self.columns = room if staging.dtype.bits == 16 else math.gcd(columns, room // len(results), 32 * self.width)
+        in_one_pass = kb.target.warp_size * self.width
+        self.columns = room if staging.dtype.bits == 16 else math.gcd(columns, room // len(results), in_one_pass)
         self.across, self.lanes_in_row = columns // self.columns, self.columns // self.width
         self.passes = WARP_ROWS * self.lanes_in_row // kb.target.warp_size
         self.staged_at_once = min(ix.content(staging.shape[1]), self.blocks * self.across)

@@ -78,7 +78,7 @@ def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
     guards, batch, rows, columns, depth = problem.guards, problem.batch, problem.rows, problem.columns, problem.depth
     loaders = loaders_for([problem.a], False, (*batch, rows, depth), problem.spec, guards, target)
     loaders += loaders_for(problem.b, True, (*batch, depth, columns), problem.spec, guards, target)
-    epilogue = epilogue_of(problem, _atom(problem, loaders, 32, target).accumulator.run("column"))
+    epilogue = epilogue_of(problem, _atom(problem, loaders, config.LEAST_COLUMNS, target).accumulator.run("column"))
     a, b = loaders[0], max(loaders[1:], key=lambda loader: LOAD_KINDS.index(loader.kind))
     shape = config.shape_of(problem.spec, problem.a.dtype, (ix.product(batch), rows, columns, depth), guards, target)
     shape = shape._replace(

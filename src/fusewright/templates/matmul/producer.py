@@ -176,7 +176,7 @@ class Producer:
         read = with_host_addresses(kb, [loader.value])[loader.value]
         assert isinstance(read, Read)
         read, size = read_at(read, {"lane": 0}), read.dtype.itemsize
-        for number in kb.serial("copy", count, unrolled_by=count if count <= 32 else _IN_FLIGHT):
+        for number in kb.serial("copy", count, unrolled_by=count if count <= 4 * _IN_FLIGHT else _IN_FLIGHT):
             dest, left = self._vector(operand, tile, k, stage, number)
             wanted = all_of(less(0, left), *self._in_bounds(read, loader.transposed))
             offset, wanted = kb.evaluate("source", [self._regrouped(read.at[0], read, loader.transposed), wanted])

@@ -1,0 +1,110 @@
+// What only a real GPU compiles. The emulator has its own version of each, or takes the portable one.
+// The paired conversion runs at four times the rate of the single one, and leaves a float32.
+INLINE float fw_round_bfloat16(float x) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
+  return __uint_as_float(pair);
+}
+
+INLINE u16 fw_to_float16(float x) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+}
+
+INLINE float fw_from_float16(u16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+}
+
+INLINE u16 fw_to_bfloat16(float x) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+}
+
+INLINE float fw_round_float16(float x) { return fw_from_float16(fw_to_float16(x)); }
+
+INLINE float fw_max(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+INLINE double fw_max(double a, double b) { return fw_greater<double, u64>(a, b); }
+
+INLINE float fw_min(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+INLINE double fw_min(double a, double b) { return -fw_greater<double, u64>(-a, -b); }
+
+extern __shared__ __align__(16) u8 shared_memory[];
+template <class T, int N> INLINE T* fw_shared(int start) { return (T*)(shared_memory + start); }
+
+template <class T> INLINE T* fw_remote(T* own, int block) {
+  T* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(block));
+  return theirs;
+}
+
+INLINE void fw_cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE void fw_cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+INLINE void fw_prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+template <class V, class T> INLINE V fw_read(T* from) { return *(const V*)from; }
+
+template <class V, class T> INLINE void fw_write(T* to, V x) { *(V*)to = x; }
+
+template <int BYTES, class To, class From> INLINE void fw_copy(To to, From from) {
+  const u32 place = __cvta_generic_to_shared(to);
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(from) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(from), "n"(BYTES) : "memory");
+}
+
+INLINE void fw_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+INLINE u32 fw_pair_of_bfloat16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE u32 fw_pair_of_float16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to, T x) {
+#define STORE(bits, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b" #bits " [%1], %2; }" \
+               ::"r"(wanted), "l"(__cvta_generic_to_global(to)), __VA_ARGS__ : "memory")
+  if constexpr (sizeof(T) == 1) STORE(8, "h"((u16)x));
+  else if constexpr (sizeof(T) == 2) STORE(16, "h"((u16)x));
+  else if constexpr (sizeof(T) == 4) STORE(32, "r"(fw_bitcast<u32>(x)));
+  else STORE(64, "l"(fw_bitcast<u64>(x)));
+}
+
+INLINE float fw_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE double fw_inverse(double x) { return 1 / x; }
+
+INLINE float fw_weight(float gap) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(gap) : "f"(gap * 1.44269504f));
+  return gap;
+}
+INLINE double fw_weight(double gap) { return exp(gap); }
+
+INLINE float fw_rough_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0.72134752f));
+  return x * x;
+}
+
+INLINE float fw_rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
