@@ -35,9 +35,6 @@ NOT_WARP_SIZES = {
     "templates/microkernel.py": {"MOST_PANEL_COLUMNS"},
     "templates/scalars.py": {"PARTIAL_LENGTHS"},  # columns
 }
-STILL_CIRCULAR = {
-    "ops.array", "ops.trace",
-}  # fmt: skip
 
 VENDOR_WORDS = re.compile(
     r"""(?<![a-z])(?:
@@ -206,7 +203,6 @@ def circle(graph):
 def test_no_modules_import_each_other_in_a_circle():
     graph = import_graph(sources(".py"))
     assert "fusewright.ir.target" in graph["fusewright.backends.interface"]
-    graph |= {f"fusewright.{module}": set() for module in STILL_CIRCULAR}
     assert not circle(graph), " imports ".join(circle(graph))
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from fusewright import ops
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType, bool_
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
@@ -18,6 +17,8 @@ from fusewright.ir.nodes import Copy, Input, Node, Reshape
 from fusewright.ops import number
 from fusewright.ops.trace import active_library, current, guards, refused, resuming, users_line
 
+#: The ops that an array's methods call, by name. They all import this module, so the package fills the table in.
+OPS: dict[str, Callable[..., Array]] = {}
 #: NumPy's names for ops, where they are not the array API standard's. Its `arcsin` and the like are `asin`.
 _UFUNC_NAMES = {
     "absolute": "abs",
@@ -30,8 +31,6 @@ _UFUNC_NAMES = {
 }
 #: An array's own attributes. The real array would not get any other that the user's code sets.
 _FIELDS = {"storage", "views", "is_scalar", "_trace", "_first_value", "_first_view"}
-
-
 #: An array's `views` are the nodes that lead to it from its storage. Each has this in place of its first argument.
 _ANY_BASE = Input((), (), bool_, -1)
 
@@ -44,18 +43,13 @@ class Storage:
     is_row_major: bool = False  # known only of arguments
 
 
-def _forward(module: str, name: str) -> Callable[..., Any]:
-    """A method that calls an op. The op is looked up late, since every op imports this module."""
-
-    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
-        return getattr(getattr(ops, module), name)(self, *args, **kwargs)
-
-    return method
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: OPS[name](self, *args, **kwargs)
 
 
-def _operator(name: str, module: str = "elementwise") -> tuple[Callable[..., Any], ...]:
+def _operator(name: str) -> tuple[Callable[..., Array], ...]:
     """The plain, the reflected and the in-place form."""
-    op = _forward(module, name)
+    op = _forward(name)
 
     def plain(x: Any, y: Any) -> Any:
         library = active_library()
@@ -63,7 +57,7 @@ def _operator(name: str, module: str = "elementwise") -> tuple[Callable[..., Any
 
     def in_place(x: Array, y: Any) -> Any:
         library = active_library()
-        return op(x, y) if library and library.is_immutable(x) else ops.indexing.update(x, op(x, y))
+        return op(x, y) if library and library.is_immutable(x) else OPS["update"](x, op(x, y))
 
     return plain, lambda x, y: plain(y, x), in_place
 
@@ -74,7 +68,7 @@ def _reduction(name: str) -> Callable[..., Any]:
     def method(self: Array, *args: Any, **kwargs: Any) -> Any:
         library = active_library()
         own = library.methods.get(name) if library else None
-        return (own or getattr(ops.reductions, name))(self, *args, **kwargs)
+        return (own or OPS[name])(self, *args, **kwargs)
 
     return method
 
@@ -175,7 +169,7 @@ class Array:
 
     @property
     def mT(self) -> Array:
-        return ops.views.matrix_transpose(self)
+        return OPS["matrix_transpose"](self)
 
     def __repr__(self) -> str:
         return f"Array({self.dtype}{list(self.views[-1].shape if self.views else self.storage.node.shape)})"
@@ -222,7 +216,7 @@ class Array:
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         """NumPy's operators come here too, as in `real_array * traced`."""
         name = _UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__.replace("arc", "a"))
-        op = getattr(ops.linalg if name == "matmul" else ops.elementwise, name, None)
+        op = OPS.get(name)
         if op is None or method != "__call__" or options:
             given = f"np.{ufunc.__name__}" if method == "__call__" else f"np.{ufunc.__name__}.{method}"
             raise refused(
@@ -275,15 +269,13 @@ class Array:
     __xor__, __rxor__, __ixor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operator("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operator("bitwise_right_shift")
-    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul", "linalg")
-    __lt__, __le__ = _forward("elementwise", "less"), _forward("elementwise", "less_equal")
-    __gt__, __ge__ = _forward("elementwise", "greater"), _forward("elementwise", "greater_equal")
-    __eq__, __ne__ = _forward("elementwise", "equal"), _forward("elementwise", "not_equal")
-    __neg__, __pos__ = _forward("elementwise", "negative"), _forward("elementwise", "positive")
-    __abs__, __invert__ = _forward("elementwise", "abs"), _forward("elementwise", "bitwise_invert")
-    __getitem__, __setitem__ = _forward("indexing", "getitem"), _forward("indexing", "setitem")
+    __matmul__, __rmatmul__, __imatmul__ = _operator("matmul")
+    __lt__, __le__, __gt__, __ge__ = map(_forward, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "abs", "bitwise_invert"))
+    __getitem__, __setitem__ = _forward("getitem"), _forward("setitem")
 
-    astype = _forward("casts", "astype")
+    astype = _forward("astype")
     sum, prod, mean = map(_reduction, ("sum", "prod", "mean"))
     var, std, max, min = map(_reduction, ("var", "std", "max", "min"))
     all, any, argmax, argmin = map(_reduction, ("all", "any", "argmax", "argmin"))
@@ -295,11 +287,11 @@ class Array:
         return other // self, other % self
 
     def reshape(self, *shape: Any) -> Array:
-        return ops.views.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return OPS["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     @resuming
     def copy(self) -> Array:
-        return ops.casts.astype(self, self.dtype) if active_library() else Array(self.node)
+        return OPS["astype"](self, self.dtype) if active_library() else Array(self.node)
 
     def __copy__(self) -> Array:
         library = active_library()
@@ -314,7 +306,7 @@ def as_array(value: Any) -> Array:
     if isinstance(value, Array):
         return value
     if number.is_number(value):
-        return ops.casts.convert(value, ops.casts.result_type(value))
+        return OPS["from_number"](value)
     captured: Array = current().capture(value)
     return captured
 

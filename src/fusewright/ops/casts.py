@@ -136,6 +136,10 @@ def convert(value: Any, dtype: DType) -> Array:
     return Array(cast(as_array(value).node, dtype))
 
 
+def from_number(value: Any) -> Array:
+    return convert(value, result_type(value))
+
+
 def widen(x: Array) -> Array:
     return convert(x, dt.compute_dtype(x.dtype))
 

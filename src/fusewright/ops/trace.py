@@ -1,27 +1,27 @@
-"""The trace in progress, and the decorator that makes a function an op."""
+"""The trace in progress, what it asks of the caller's array library, and the decorator that makes a function an op."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import itertools
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from types import FrameType, MethodType, NoneType
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
+from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, TracingError
 from fusewright.ir.graph import toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.limits import MOST_OPS, require_rank
 from fusewright.ir.nodes import Node
-
-if TYPE_CHECKING:
-    from fusewright.ops.libraries import Library
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,6 +43,75 @@ class Derivative:
     reads: tuple[Node, ...] | None = None
     #: Whether the rule's cotangents have the result's shape, and are still to be summed to each argument's.
     broadcasts: bool = False
+
+
+class Library(abc.ABC):
+    """The rules of the caller's array library. Each trace has its own instance of a subclass in `libraries`."""
+
+    #: The array methods that differ from the ops of the same names, or that only this library has.
+    methods: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    hashes_arrays = False
+    #: Whether something was made in float32 before the trace met a float64 value.
+    assumed_wrongly = False
+
+    def __init__(self, array_type: type, had_grad: bool) -> None:
+        """`had_grad` is PyTorch's grad mode at the start of the trace."""
+        self.array_type, self._had_grad = array_type, had_grad
+        self.device = "cpu"  # of the first array
+        self.recorded_writes: set[Any] | None = None  # the storages whose writes autograd sees, if that is not all
+
+    @abc.abstractmethod
+    def call(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs an op that the user's code called."""
+
+    @abc.abstractmethod
+    def result_type(self, items: Sequence[Any]) -> DType:
+        """The dtype that the library gives to arithmetic on these arrays, dtypes and numbers."""
+
+    def dtype(self, dtype: DType) -> Any:
+        return dtype
+
+    def class_of(self, x: Any) -> type:
+        return self.array_type
+
+    def may_reveal_class(self, asker: FrameType) -> bool:
+        return True
+
+    def attribute(self, x: Any, name: str) -> Any:
+        """Looks up an attribute. One that only the real array has is refused, or `getattr` could hide its absence."""
+        if name in self.methods:
+            return MethodType(self.methods[name], x)
+        is_of_class = hasattr(self.class_of(x), name)
+        owner = None if is_of_class or name.endswith("__") else current().original_with(x, name)
+        if owner is not None and type(getattr(owner, name)) in (NoneType, bool, int, float, str):
+            return getattr(owner, name)
+        if owner is not None or (is_of_class and not name.startswith("_")):
+            raise refused(
+                f"a traced array has no .{name}. Use the fw function for it, or read it outside the compiled function "
+                "and pass the result in."
+            )
+        raise AttributeError(f"'Array' object has no attribute {name!r}")
+
+    def size(self, x: Any, count: Any) -> Any:
+        return count
+
+    def is_immutable(self, x: Any) -> bool:
+        """Whether an in-place operator only rebinds the name."""
+        return False
+
+    def autocast(self, op: str, operands: Sequence[Any]) -> Sequence[Any]:
+        """An operator's or a method's operands, as the library converts them in its present mode."""
+        return operands
+
+    def observe(self, dtype: DType | None) -> None:  # noqa: B027
+        """Notes that the program has a value of this dtype."""
+
+    def records_gradients(self) -> bool:
+        """False inside `torch.no_grad()`."""
+        return True
+
+    def recording_gradients(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 class Trace:

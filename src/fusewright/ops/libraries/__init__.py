@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 
-from fusewright.ops.libraries.base import Library
+from fusewright.ops.trace import Library
 
 __all__ = ["Library", "library_for"]
 
@@ -23,6 +23,6 @@ _LIBRARIES = {
 
 
 def library_for(adapter_name: str, array_type: type, had_grad: bool) -> Library:
-    module, name = _LIBRARIES.get(adapter_name, ("base", "Library"))
+    module, name = _LIBRARIES.get(adapter_name, ("base", "ArrayApi"))
     library: Library = getattr(importlib.import_module(f"{__name__}.{module}"), name)(array_type, had_grad)
     return library

@@ -1,19 +1,17 @@
-"""What all libraries share, and the array API standard's rules for those that have none of their own here."""
+"""How a call's operands are converted. A library with no rules of its own here gets the array API standard's."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType, MethodType, NoneType
-from typing import Any, ClassVar
+from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.dtypes import DType
 from fusewright.ops import casts, number
-from fusewright.ops.array import Array, Storage, as_array
+from fusewright.ops.array import Array, as_array
 from fusewright.ops.indexing import ScalarIndex
 from fusewright.ops.pointwise import FLOATING, LOGICAL
-from fusewright.ops.trace import current, refused
+from fusewright.ops.trace import Library, current
 
 Op = Callable[..., Any]
 
@@ -60,64 +58,11 @@ def is_weak(value: Any) -> bool:
     return number.is_number(value) and not number.dtype_of(value)
 
 
-class Library:
-    """The rules of the caller's array library. Each trace has its own instance."""
+class ArrayApi(Library):
+    """The array API standard's rules. The methods run with no library active, on traced arrays, dtypes and numbers."""
 
-    #: The array methods that differ from the ops of the same names, or that only this library has.
-    methods: ClassVar[Mapping[str, Callable[..., Any]]] = {}
-    hashes_arrays = False
     #: Whether `clip` gives the common dtype of x and its limits, and not x's.
     clip_promotes = False
-    #: Whether something was made in float32 before the trace met a float64 value.
-    assumed_wrongly = False
-
-    def __init__(self, array_type: type, had_grad: bool) -> None:
-        """`had_grad` is PyTorch's grad mode at the start of the trace."""
-        self.array_type, self._had_grad = array_type, had_grad
-        self.device = "cpu"  # of the first array
-        self.recorded_writes: set[Storage] | None = None  # those that autograd sees, if that is not all
-
-    # What the user's code sees of a traced array
-
-    def dtype(self, dtype: DType) -> Any:
-        return dtype
-
-    def class_of(self, x: Array) -> type:
-        return self.array_type
-
-    def may_reveal_class(self, asker: FrameType) -> bool:
-        return True
-
-    def attribute(self, x: Array, name: str) -> Any:
-        """Looks up an attribute. One that only the real array has is refused, or `getattr` could hide its absence."""
-        if name in self.methods:
-            return MethodType(self.methods[name], x)
-        is_of_class = hasattr(self.class_of(x), name)
-        owner = None if is_of_class or name.endswith("__") else current().original_with(x, name)
-        if owner is not None and type(getattr(owner, name)) in (NoneType, bool, int, float, str):
-            return getattr(owner, name)
-        if owner is not None or (is_of_class and not name.startswith("_")):
-            raise refused(
-                f"a traced array has no .{name}. Use the fw function for it, or read it outside the compiled function "
-                "and pass the result in."
-            )
-        raise AttributeError(f"'Array' object has no attribute {name!r}")
-
-    def size(self, x: Array, count: Any) -> Any:
-        return count
-
-    def is_immutable(self, x: Array) -> bool:
-        """Whether an in-place operator only rebinds the name."""
-        return False
-
-    def autocast(self, op: str, operands: Sequence[Any]) -> Sequence[Any]:
-        """An operator's or a method's operands, as the library converts them in its present mode."""
-        return operands
-
-    # Dtypes. These run with no library active, and get traced arrays, dtypes and numbers.
-
-    def observe(self, dtype: DType | None) -> None:
-        """Notes that the program has a value of this dtype."""
 
     def default_float(self) -> DType:
         return dt.float32
@@ -134,8 +79,6 @@ class Library:
             is_dtype = [bool(dt.dtype_name(item)) or isinstance(item, str) for item in items]
             pairs = zip(items, is_dtype, strict=True)
             return self.common_dtype([dt.as_dtype(item) if is_one else _traced(item) for item, is_one in pairs])
-
-    # Calls
 
     def call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with current().in_users_code(False):
@@ -155,13 +98,6 @@ class Library:
 
     def run(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
-
-    def records_gradients(self) -> bool:
-        """False inside `torch.no_grad()`."""
-        return True
-
-    def recording_gradients(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def gives_view(self, index: Array) -> bool:
         """Whether a 0-d array of integers indexes as an int does."""

@@ -13,7 +13,7 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.ops import casts, number, reductions
 from fusewright.ops.array import Array, Storage, as_array
-from fusewright.ops.libraries.base import WRITES, Library, Op, is_weak, leaves, mapped
+from fusewright.ops.libraries.base import WRITES, ArrayApi, Op, is_weak, leaves, mapped
 
 #: These give a 0-d array where the other ops give a scalar.
 _GIVE_ARRAYS = {"asarray", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "where", "broadcast_to"}
@@ -44,7 +44,7 @@ def _statistic(op: Op) -> Callable[..., Array]:
     return method
 
 
-class _NumPyDtypes(Library):
+class _NumPyDtypes(ArrayApi):
     """What is made with no dtype is float32 in a program that has floats, all of them narrower than float64."""
 
     clip_promotes = True
@@ -136,7 +136,7 @@ def _as_scalar(x: Any) -> Any:
     return scalar
 
 
-class Jax(Library):
+class Jax(ArrayApi):
     """JAX promotes as we do. A float64 array shows that its 64-bit mode is on."""
 
     _has_float64 = False

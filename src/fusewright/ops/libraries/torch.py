@@ -17,7 +17,7 @@ from fusewright.ir.graph import DETACHED, tag_of
 from fusewright.ir.nodes import Copy, Node
 from fusewright.ops import casts, creation, elementwise, indexing, number, reductions, views
 from fusewright.ops.array import Array, Storage, with_identity
-from fusewright.ops.libraries.base import WRITES, Library, Op, leaves, mapped
+from fusewright.ops.libraries.base import WRITES, ArrayApi, Op, leaves, mapped
 from fusewright.ops.trace import active_library, current, differentiated, refused
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -149,7 +149,7 @@ _AUTOCAST_DTYPES = {device: _autocast_dtype(device) for device in ("cpu", "cuda"
 _AUTOCAST_WIDENS = {"cpu": {"prod"}, "cuda": {"prod", "sum", "pow", "reciprocal"}}
 
 
-class PyTorch(Library):
+class PyTorch(ArrayApi):
     """Grad mode counts relative to that at the call, so one plan serves calls with and without gradients."""
 
     methods: ClassVar = {name: _method(body) for name, body in _METHODS.items()}
