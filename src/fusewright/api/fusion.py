@@ -20,7 +20,7 @@ from fusewright.ir.limits import require_rank
 from fusewright.ir.nodes import Input, Node
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import Trace
-from fusewright.passes.simplify import resolve_extents
+from fusewright.passes.rewriting import resolve_extents
 from fusewright.schedule import text
 
 #: Stands for a length until a call gives it. Ops take the branch for an axis that is long and divides well.

@@ -117,7 +117,7 @@ def _weights(origin: Origin) -> list[Weight]:
 
 
 def _entry(plan: Plan, origin: Origin, targets: Mapping[str, Target]) -> Entry:
-    from fusewright.passes.simplify import resolve_extents  # which is part of the planner
+    from fusewright.passes.rewriting import resolve_extents  # which is part of the planner
 
     form, traced, builds = origin.form, origin.traced, []
     if origin.is_unusual:

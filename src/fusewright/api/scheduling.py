@@ -19,7 +19,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.nodes import Elementwise, Node, Reduce, Reshape
 from fusewright.ir.target import CPU
 from fusewright.ops.array import Array
-from fusewright.passes.simplify import resolve_extents
+from fusewright.passes.rewriting import resolve_extents
 from fusewright.runtime.memory import EMULATOR, find_device
 from fusewright.schedule import text
 

@@ -146,10 +146,7 @@ def polynomial(parts: Iterable[Term]) -> Index:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = factor if result == 1 else result * factor
-    return result
+    return math.prod(factors)
 
 
 def dot(left: Iterable[Index], right: Iterable[Index]) -> Index:

@@ -55,10 +55,8 @@ def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], st
         lasts = (guards().fix((n - 1) % stride) for n, stride in zip(lengths, strides, strict=True))
         totals = (max(0, reach - 1 - last) * (padding == "same") for reach, last in zip(reaches, lasts, strict=True))
         return [(total // 2, total - total // 2) for total in totals]
-    pairs = [
-        item if isinstance(item, tuple | list) else (item, item)
-        for item in _for_each_axis("padding", padding, len(lengths))
-    ]
+    items = _for_each_axis("padding", padding, len(lengths))
+    pairs = [item if isinstance(item, tuple | list) else (item, item) for item in items]
     if any(len(pair) != 2 for pair in pairs):
         raise ArgumentError("an axis's padding is an int, or a pair of them: before and after.")
     return [tuple(_whole("padding", side, 0) for side in pair) for pair in pairs]
@@ -95,9 +93,9 @@ def _described(
 
 def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Array:
     given = dict(zip(CONV_ARGUMENTS[makes], linalg.promoted("conv", a, b), strict=True))
-    shapes = {name: x.extents for name, x in given.items()} | (
-        {makes: views.as_extents(shape)} if makes != "output" else {}
-    )
+    shapes = {name: x.extents for name, x in given.items()}
+    if makes != "output":
+        shapes[makes] = views.as_extents(shape)
     if {len(lengths) for lengths in shapes.values()} not in ({3}, {4}, {5}):
         found = ", ".join(f"{name} {described(lengths)}" for name, lengths in shapes.items())
         raise ShapeError(
@@ -115,9 +113,9 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
             f"{described(shapes['output'])}. Give the forward convolution's shapes and options."
         )
     accumulator = _convolved(spec, given, tuple(map(guards().resolve, shapes[makes])))
-    return linalg.rounded(
-        views.moveaxis(accumulator, 1, -1) if options["channels_last"] else accumulator, operand, options["dtype"]
-    )
+    if options["channels_last"]:
+        accumulator = views.moveaxis(accumulator, 1, -1)
+    return linalg.rounded(accumulator, operand, options["dtype"])
 
 
 @operation

@@ -89,8 +89,7 @@ def _diagonal(x: Array) -> Array:
     """How far each element lies above the main diagonal."""
     if x.ndim < 2:
         raise ShapeError(f"tril and triu need at least two dimensions, got {x.ndim}.")
-    distance: Array = iota(x.extents, x.ndim - 1) - iota(x.extents, x.ndim - 2)
-    return distance
+    return iota(x.extents, x.ndim - 1) - iota(x.extents, x.ndim - 2)
 
 
 @operation

@@ -201,9 +201,8 @@ def _last_writers(x: Array, selection: Selection) -> Array:
     if count == 1:
         return selection.valid
     lengths = [x.extents[axis] for axis in selection.indices]
-    slots = sum(
-        i * number.wrap(step) for i, step in zip(selection.indices.values(), dense_strides(lengths), strict=True)
-    )
+    strides = map(number.wrap, dense_strides(lengths))
+    slots = sum(index * stride for index, stride in zip(selection.indices.values(), strides, strict=True))
     slots, valid, order = views.reshape(slots, -1), views.reshape(selection.valid, -1), iota([count], 0)
     if guards().at_most(count, _PAIRWISE_LIMIT):
         last = reductions.max(where(valid & (slots[:, None] == slots), order, -1), axis=1)
@@ -302,11 +301,9 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None, mode: str = "raise
     x = as_array(x)
     selection = _along(x, indices, axis, mode, "fill")
     taken = selection.read(x)
-    return (
-        taken
-        if mode == "raise"
-        else where(selection.spread(selection.valid), taken, asarray(fill_value, dtype=x.dtype))
-    )
+    if mode == "raise":
+        return taken
+    return where(selection.spread(selection.valid), taken, asarray(fill_value, dtype=x.dtype))
 
 
 @operation

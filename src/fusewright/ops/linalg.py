@@ -14,7 +14,7 @@ from fusewright.ir.nodes import Cast, Failure, Matmul, MatmulSpec
 from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.creation import zeros
-from fusewright.ops.elementwise import fma, where
+from fusewright.ops.elementwise import fma, multiply, where
 from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards, operation
 
@@ -36,9 +36,8 @@ def promoted(op: str, a: Any, b: Any) -> tuple[Array, Array]:
 
 def rounded(accumulator: Array, operand: DType, dtype: Any) -> Array:
     """The accumulator in the dtype that was asked for. The default is the operands', unless they have only 8 bits."""
-    return casts.convert(
-        accumulator, (accumulator.dtype if operand.bits == 8 else operand) if dtype is None else dt.as_dtype(dtype)
-    )
+    default = accumulator.dtype if operand.bits == 8 else operand
+    return casts.convert(accumulator, default if dtype is None else dt.as_dtype(dtype))
 
 
 def uses_tf32(op: str, tf32: Any, dtype: DType) -> bool:
@@ -83,10 +82,8 @@ def pulled(spec: MatmulSpec, g: Array, a: Array, b: Array, ends: Array | None = 
     if spec.grouped == "terms":
         by_rows = spec._replace(grouped="rows")
         return [matmul_node(b, g.mT, by_rows, ends).mT, matmul_node(a.mT, g, by_rows, ends)]
-    return [
-        matmul_node(g, b.mT, spec, ends),
-        matmul_node(a.mT, g, spec._replace(grouped=spec.grouped and "terms"), ends),
-    ]
+    by_terms = spec._replace(grouped="terms") if spec.grouped else spec
+    return [matmul_node(g, b.mT, spec, ends), matmul_node(a.mT, g, by_terms, ends)]
 
 
 def _require_shared_length(op: str, a: Array, b: Array) -> None:
@@ -110,8 +107,7 @@ def _scaled(accumulator: Array, name: str, scale: Any, axis: int) -> Array:
                 "the shared axis, multiply the operand itself."
             )
         scale = views.expanded(casts.widen(scale), accumulator.extents, name)
-    result: Array = accumulator * scale
-    return result
+    return multiply(accumulator, scale)
 
 
 @operation
@@ -133,9 +129,8 @@ def matmul(
         a, b = views.reshaped(a, (ix.product(shape[:-1]), a.extents[-1])), views.reshaped(b, b.extents[-2:])
     else:
         a, b = (views.expanded(x, (*batch, *x.extents[-2:])) for x in (a, b))
-    accumulator = _scaled(
-        _scaled(views.reshaped(matmul_node(a, b, spec), shape), "scale_a", scale_a, -1), "scale_b", scale_b, -2
-    )
+    accumulator = views.reshaped(matmul_node(a, b, spec), shape)
+    accumulator = _scaled(_scaled(accumulator, "scale_a", scale_a, -1), "scale_b", scale_b, -2)
     return rounded(views.squeeze(accumulator, dropped), a.dtype, dtype)
 
 

@@ -73,9 +73,8 @@ class _Classifier:
     def gradients(self, g: Array, counts: Array, row_max: Array, log_sum: Array, x_gradients: Array) -> list[Array]:
         everything, of_weight, of_bias = slice(None), zeros_like(self.weight), []
         for classes in self.chunks("classes"):
-            logit_gradients = self.logit_gradients(
-                self.logits(everything, classes), everything, classes, row_max, log_sum
-            )
+            logits = self.logits(everything, classes)
+            logit_gradients = self.logit_gradients(logits, everything, classes, row_max, log_sum)
             of_logits = casts.convert(where(counts, logit_gradients * g, 0), self.x.dtype)
             of_weight[classes] = linalg.matmul(of_logits.T, self.x)
             of_bias.append(reductions.sum(casts.widen(of_logits), 0))
@@ -95,21 +94,14 @@ def linear_cross_entropy(
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
     (x, weight), targets = linalg.promoted("linear_cross_entropy", x, weight), as_array(targets)
     bias = None if bias is None else as_array(bias)
-    if (
-        x.dtype.kind != "f"
-        or x.dtype.bits < 16
-        or targets.dtype.kind not in "iu"
-        or not number.is_integer(ignore_index)
-    ):
+    are_integers = targets.dtype.kind in "iu" and number.is_integer(ignore_index)
+    if x.dtype.kind != "f" or x.dtype.bits < 16 or not are_integers:
         raise DTypeError(
             "linear_cross_entropy takes floats of 16 bits or more, and integers for targets and ignore_index; "
             f"got {x.dtype} and {targets.dtype}. Convert with fw.astype first."
         )
-    fits = (
-        weight.ndim == 2
-        and weight.extents[0] != 0
-        and views.same_extents(x.extents, (*targets.extents, weight.extents[1]))
-    )
+    has_classes = weight.ndim == 2 and weight.extents[0] != 0
+    fits = has_classes and views.same_extents(x.extents, (*targets.extents, weight.extents[1]))
     if not fits or not (bias is None or views.same_extents(bias.extents, weight.extents[:1])):
         given = ", ".join(str(described(item.extents)) for item in (x, weight, targets, bias) if item is not None)
         raise ShapeError(f"linear_cross_entropy takes shapes [..., H], [classes, H], [...] and [classes], got {given}.")
@@ -117,11 +109,10 @@ def linear_cross_entropy(
     column = casts.convert(views.reshaped(targets, (tokens, 1)), dt.int64)
     counts = column != ignore_index
     safe, _ = indexing.in_range(where(counts, column, 0), weight.extents[0], wraps=False)
-    classifier = _Classifier(
-        views.reshaped(x, (tokens, weight.extents[1])), weight, bias, casts.convert(safe, dt.int32)
-    )
+    rows = views.reshaped(x, (tokens, weight.extents[1]))
+    classifier = _Classifier(rows, weight, bias, casts.convert(safe, dt.int32))
     losses = classifier.losses(counts) if tokens != 0 else zeros((0, 1), dtype=dt.compute_dtype(x.dtype))
     if reduction == "none":
         return views.reshaped(losses, targets.extents).copy()
-    total: Array = reductions.sum(losses)
+    total = reductions.sum(losses)
     return total if reduction == "sum" else total / reductions.sum(counts)

@@ -75,8 +75,7 @@ def silu_backward(g: Array, x: Array, /) -> Array:
 @composite(FLOATING, lambda g, y, x: [g * sigmoid(x)])
 def softplus(x: Array, /) -> Array:
     """log(1 + exp(x)) without overflow."""
-    result: Array = maximum(x, 0) + log1p(exp(-abs(x)))
-    return result
+    return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
 @composite(FLOATING)

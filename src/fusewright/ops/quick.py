@@ -25,17 +25,8 @@ _LOG_TAIL = (
     -0.00011179776629433036, 2.338472768315114e-05, -1.6184181959033594e-06,
 )  # fmt: skip
 
-
-def _reciprocal(x: Any) -> Any:
-    return 1 / x
-
-
-def _exp2(x: Any) -> Any:
-    return np.exp2(x)
-
-
 _EXP2 = declare(
-    _exp2,
+    np.exp2,
     "@exp2({0})",
     cpu={"float32": "fw_exp({0} * 0.6931472f)"},
     ulps=128,
@@ -49,7 +40,7 @@ _DECAY = variant(_EXP, cpu={"float32": "fw_decay({0})"})
 #: A CPU takes a hundred times as long over a subnormal number, and a tail that small does not change the result.
 _TAIL = variant(_EXP, flushes=True, cpu={"float32": "fw_decay({0} < -83 ? -200 : {0})"})
 _WEIGHT = variant(_EXP2, gpu={"float32": "fw_rough_exp2({0})"}, cpu={"float32": "fw_faint({0})"})
-_RECIPROCAL = declare(_reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8, derivative=lambda g, y, x: [-g * y * y])
+_RECIPROCAL = declare(np.reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8, derivative=lambda g, y, x: [-g * y * y])
 #: The GPU's approximate instructions, which the planner uses where no float32 result would show the difference.
 #: Each GPU back end defines these helpers.
 ROUGH = {

@@ -6,20 +6,10 @@ import math
 from collections.abc import Sequence
 
 from fusewright.fusion.layouts import Layouts, in_order
+from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import (
-    ROW_MAX,
-    ROW_SUM,
-    Attention,
-    AttentionSpec,
-    B,
-    J,
-    Result,
-    opened,
-    operand_count,
-    scalars_in,
-)
+from fusewright.ir.attention import ROW_MAX, ROW_SUM, Attention, AttentionSpec, B, J, Result
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
@@ -30,9 +20,8 @@ from fusewright.ops.array import Array
 from fusewright.ops.attention.nodes import attention_results, finished, place
 from fusewright.ops.attention.scalars import on_grid
 from fusewright.ops.elementwise import where
-from fusewright.passes.context import Context
 from fusewright.passes.operands import cheaply_from
-from fusewright.passes.rewriting import retraced
+from fusewright.passes.rewriting import Context, retraced
 from fusewright.templates.attention.operands import operand_array
 
 #: At most this many queries count as decoding. So do somewhat more, if there are this many times as many keys.
@@ -55,11 +44,13 @@ def _prepared_operand(
     """A GPU needs an operand in memory with aligned rows. A computed one may be assumed to lie as is likely."""
     source = _source(operand, stored)
     if not target.is_gpu:
-        stored += [source] * (cheaply_from(source, stored) is None)
+        if cheaply_from(source, stored) is None:
+            stored.append(source)
         return operand
     may_lie_well = isinstance(source, Input) or (is_speculative and source.args and source.shape)
     if may_lie_well and operand_array(operand, {source: layouts.likely_buffer(source)}, guards):
-        stored += [source] * (not isinstance(source, Input))
+        if not isinstance(source, Input):
+            stored.append(source)
         return operand
     whole = VECTOR_BYTES // operand.dtype.itemsize
     stored.append(in_order(operand, InOrder((0, 1, 2, 3), ix.ceil_div(operand.shape[3], whole) * whole)))
@@ -109,7 +100,7 @@ def _by_heads(spec: AttentionSpec, operands: Sequence[Array], number: int) -> Ar
 def _sequence_checks(spec: AttentionSpec) -> list[Node]:
     """The checks of the lengths, offsets and pages, as nodes of the graph."""
     givens = {B: place(spec.grid[0], 0, 2), J: place(spec.grid[3], 1, 2)}
-    scalars = toposort(scalars_in((spec.lengths, spec.starts, spec.pages)))
+    scalars = toposort(attention.scalars_in((spec.lengths, spec.starts, spec.pages)))
     return [on_grid(node, givens).node for node in scalars if isinstance(node, Check)]
 
 
@@ -123,8 +114,8 @@ def prepare_attention(graph: Graph, context: Context) -> Graph:
     def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
         if not isinstance(node, Attention):
             return None
-        spec = opened(node, guards.resolve)
-        count = operand_count(spec)
+        spec = attention.opened(node, guards.resolve)
+        count = attention.operand_count(spec)
         operands = [
             Array(_prepared_operand(arg, layouts, guards, target, stored, is_speculative)) for arg in node.args[:count]
         ]
@@ -140,8 +131,7 @@ def prepare_attention(graph: Graph, context: Context) -> Graph:
             return _with_split_kv(spec, operands, spec.results[node.result])
         made = attention_results(spec, operands)[node.result].node
         # The CPU raises, and can do so before anything of the caller's is written only for checks that are nodes.
-        return Array(
-            made.with_args([*made.args, *(_sequence_checks(spec) if graph.writes and not target.is_gpu else ())])
-        )
+        checks = _sequence_checks(spec) if graph.writes and not target.is_gpu else []
+        return Array(made.with_args([*made.args, *checks]))
 
     return retraced(graph, guards, rule)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from fusewright.fusion.cost import typical_bytes
@@ -122,22 +122,18 @@ def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
     for claim in (claim for claim in claims(graph) if claim.matmuls[0].spec.split_k == 1):
         outside = [(node, user) for node in claim.nodes for user in users[node] if user not in claim.nodes]
         found = {user: (along, claim) for node, user in outside if (along := _direction(user, claim.nodes[node]))}
-        fits = (
-            reduces
-            and not claim.matmuls[0].spec.grouped
-            and all(user in found or node in free for node, user in outside)
-        )
-        begun |= found if fits else {}
+        may_begin = reduces and not claim.matmuls[0].spec.grouped
+        if may_begin and all(user in found or node in free for node, user in outside):
+            begun |= found
         stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)
 
     def rule(old: Node, node: Node, _: list[Node]) -> Array | None:
         if old not in begun or not isinstance(node, Reduce):
             return None
         (along, claim), (combine, identity, axes), (x,) = begun[old], node.reduction, node.args
-        pieces = guards.extent(
-            ix.ceil_div(claim.matmuls[0].shape[-2 if along == "row" else -1], PARTIAL_LENGTHS[along])
-        )
-        places: Sequence[ix.Index] = claim.nodes[old.args[0]].at
+        whole = claim.matmuls[0].shape[-2 if along == "row" else -1]
+        pieces = guards.extent(ix.ceil_div(whole, PARTIAL_LENGTHS[along]))
+        places = claim.nodes[old.args[0]].at
         shape = [1 if along in ix.variables(i) else length for i, length in zip(places, x.shape, strict=True)]
         partial = PartialReduce((x,), (pieces, *shape), x.dtype, PartialSpec(combine, identity, along))
         return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))

@@ -76,9 +76,8 @@ class _Named:
         if taps == 1:
             return wide.sliced(name, 0, places, step)
         shape = (*wide.array.extents[:at], places, taps, *wide.array.extents[at + 2 :])
-        return _Named(
-            wide.array.viewed(Window((wide.array.node,), shape, wide.array.dtype, at, step, dilation)), wide.names
-        )
+        window = Window((wide.array.node,), shape, wide.array.dtype, at, step, dilation)
+        return _Named(wide.array.viewed(window), wide.names)
 
     def in_phases(self, axis: int, dilation: int, phases: int, count: int) -> _Named:
         """Spaces the taps `dilation` apart with zeros, and splits them into `count` steps of this many phases."""
@@ -87,25 +86,9 @@ class _Named:
         return spaced.framed(name, 0, count * phases).split(name, **{name: count, f"phase{axis}": phases})
 
 
-def _contracted(a: _Named, b: _Named, k_axes: Sequence[str], is_direct: bool, tf32: bool) -> _Named:
-    """Multiplies a and b, summing over the axes `k_axes`. Any other axes that both have are a batch."""
-    batch = [name for name in a.names if name in b.names and name not in k_axes]
-    rows, columns = ([name for name in x.names if name not in (*batch, *k_axes)] for x in (a, b))
-    left, right = a.arranged([*batch, *rows, *k_axes]), b.arranged([*batch, *k_axes, *columns])
-    shape = (*map(a.length, (*batch, *rows)), *map(b.length, columns))
-    if is_direct:
-        left = views.reshaped(left, (*left.extents, *[1] * len(columns)))
-        right = views.expand_dims(right, tuple(range(len(batch), len(batch) + len(rows))))
-        total = linalg.summed_products(
-            left, right, range(left.ndim - len(columns) - len(k_axes), left.ndim - len(columns))
-        )
-    else:
-        lead, depth = shape[: len(batch)], ix.product(map(a.length, k_axes))
-        left = views.reshaped(left, (*lead, ix.product(map(a.length, rows)), depth))
-        total = linalg.matmul_node(
-            left, views.reshaped(right, (*lead, depth, ix.product(map(b.length, columns)))), MatmulSpec(tf32)
-        )
-    return _Named(views.reshaped(total, shape), (*batch, *rows, *columns))
+def _channels_last(x: _Named) -> tuple[int, ...]:
+    """The order in memory for x, whose axes are the images, the groups and channels, then the spatial ones."""
+    return (0, *range(3, x.array.ndim), 1, 2)
 
 
 def _in_tf32(x: Array) -> Array:
@@ -129,29 +112,22 @@ class _Expansion:
         self.is_direct = self.channels == 1 and self.spec.groups > 1
 
     def named(self, role: str) -> _Named:
-        spatial = [f"{'tap' if role == 'weight' else 'place'}{axis}" for axis in self.axes]
-        if role == "weight":
-            return _Named(Array(self.nodes[role]), ("all", "channel", *spatial)).split(
-                "all", group=self.spec.groups, filter=self.filters
-            )
+        names = ("all", "channel", *self.each("tap")) if role == "weight" else ("image", "all", *self.each("place"))
         own = {"channel": self.channels} if role == "input" else {"filter": self.filters}
-        return _Named(Array(self.nodes[role]), ("image", "all", *spatial)).split("all", group=self.spec.groups, **own)
+        return _Named(Array(self.nodes[role]), names).split("all", group=self.spec.groups, **own)
 
-    def kept(self, x: _Named, channels_last: bool) -> _Named:
-        """A materialised copy of x, whose axes are the images, the groups and channels, then the spatial ones."""
-        spatial = range(3, x.array.ndim)
-        self.stored.append(
-            in_order(x.array.node, InOrder((0, *spatial, 1, 2) if channels_last else (0, 1, 2, *spatial)))
-        )
+    def kept(self, x: _Named, order: Sequence[int]) -> _Named:
+        """A materialised copy of x, with its axes in this order in memory."""
+        self.stored.append(in_order(x.array.node, InOrder(tuple(order))))
         return _Named(Array(self.stored[-1]), x.names)
 
     def in_vectors(self, x: _Named, channels_last: bool) -> _Named:
         """A GPU loads windows by whole vectors of channels. If need be, x is first copied to that layout."""
-        name, whole = x.names[2], VECTOR_BYTES // x.array.dtype.itemsize
+        name, whole, last = x.names[2], VECTOR_BYTES // x.array.dtype.itemsize, _channels_last(x)
         whole //= 2 if guards().at_most(count := x.length(name), whole // 2) else 1
         if guards().equal(guards().quotient(count, whole) * whole, count):
-            return x if channels_last else self.kept(x, True)
-        return self.kept(x.framed(name, 0, guards().extent(ix.ceil_div(count, whole)) * whole), True)
+            return x if channels_last else self.kept(x, last)
+        return self.kept(x.framed(name, 0, guards().extent(ix.ceil_div(count, whole)) * whole), last)
 
     def windows(self, role: str, slidings: Sequence[_Sliding]) -> _Named:
         x, channels_last = self.named(role), self.layouts.innermost(self.nodes[role]) == 1
@@ -164,7 +140,7 @@ class _Expansion:
         for axis, sliding in enumerate(slidings):
             x = x.framed(f"place{axis}", sliding.before, sliding.span)
         if not self.target.is_gpu and viewed(x.array.node) is not viewed(bare):  # masks would stop its vectors
-            x = self.kept(x, channels_last)
+            x = self.kept(x, _channels_last(x) if channels_last else range(x.array.ndim))
         for axis, sliding in enumerate(slidings):
             x = x.windows(axis, sliding)
         return x
@@ -177,12 +153,26 @@ class _Expansion:
         """The weight, padded to `length` along an axis. A depthwise weight is channels-last if the result is."""
         w = self.named("weight")
         if self.is_direct and self.layouts.innermost(self.node) == 1:
-            self.stored.append(in_order(w.array.node, InOrder((*range(2, w.array.ndim), 0, 1))))
-            w = _Named(Array(self.stored[-1]), w.names)
+            w = self.kept(w, (*range(2, w.array.ndim), 0, 1))
         return w.framed(name, 0, length)
 
     def contracted(self, a: _Named, b: _Named, *k_axes: str) -> _Named:
-        return _contracted(a, b, k_axes, self.is_direct, self.spec.tf32)
+        """Multiplies a and b, summing over the axes `k_axes`. Any other axes that both have are a batch."""
+        batch = [name for name in a.names if name in b.names and name not in k_axes]
+        rows, columns = ([name for name in x.names if name not in (*batch, *k_axes)] for x in (a, b))
+        left, right = a.arranged([*batch, *rows, *k_axes]), b.arranged([*batch, *k_axes, *columns])
+        shape = (*map(a.length, (*batch, *rows)), *map(b.length, columns))
+        if self.is_direct:
+            left = views.reshaped(left, (*left.extents, *[1] * len(columns)))
+            right = views.expand_dims(right, tuple(range(len(batch), len(batch) + len(rows))))
+            first = len(batch) + len(rows)
+            total = linalg.summed_products(left, right, range(first, first + len(k_axes)))
+        else:
+            lead, depth = shape[: len(batch)], ix.product(map(a.length, k_axes))
+            left = views.reshaped(left, (*lead, ix.product(map(a.length, rows)), depth))
+            right = views.reshaped(right, (*lead, depth, ix.product(map(b.length, columns))))
+            total = linalg.matmul_node(left, right, MatmulSpec(self.spec.tf32))
+        return _Named(views.reshaped(total, shape), (*batch, *rows, *columns))
 
     def each(self, name: str) -> list[str]:
         return [f"{name}{axis}" for axis in self.axes]
@@ -196,11 +186,8 @@ class _Expansion:
     def weight(self) -> Array:
         x, columns = self.input_windows(), ("group", "image", *self.each("place"), *self.each("tap"), "channel")
         w = self.contracted(self.named("output"), _Named(x.arranged(columns), columns), "image", *self.each("place"))
-        return (
-            w.sliced("channel", 0, self.channels)
-            .merged("all", "group", "filter")
-            .arranged(["all", "channel", *self.each("tap")])
-        )
+        w = w.sliced("channel", 0, self.channels).merged("all", "group", "filter")
+        return w.arranged(["all", "channel", *self.each("tap")])
 
     def input(self) -> Array:
         """Under a stride, an input meets only the taps of its phase. So each phase has its own matmul."""
@@ -217,9 +204,8 @@ class _Expansion:
             y = y.sliced(tap, count - 1, count, -1)
             if stride > 1:  # both operands are zero where a phase has no tap, since infinity times zero is not
                 y = y.split(tap, **{tap: count, phase: 1})
-                y = _Named(
-                    views.expanded(y.array, views.with_item(y.array.extents, y.names.index(phase), stride)), y.names
-                )
+                shape = views.with_item(y.array.extents, y.names.index(phase), stride)
+                y = _Named(views.expanded(y.array, shape), y.names)
                 y = y.merged(tap, tap, phase).sliced(tap, 0, taps, dilation)
                 y, w = (operand.in_phases(axis, dilation, stride, count) for operand in (y, w))
         x = self.contracted(y, w, *self.each("tap"), "filter").merged("all", "group", "channel")

@@ -11,11 +11,10 @@ from fusewright.ir.nodes import Conv, Matmul, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
-from fusewright.passes.context import Context
 from fusewright.passes.epilogues import Claim, claims, transposed, with_epilogues
 from fusewright.passes.implicit_gemm import as_matmuls
 from fusewright.passes.operands import Operands
-from fusewright.passes.rewriting import retraced
+from fusewright.passes.rewriting import Context, retraced
 from fusewright.schedule.auto.dims import step
 from fusewright.templates.matmul import config
 from fusewright.templates.matmul.problem import can_pair

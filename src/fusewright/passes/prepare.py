@@ -8,9 +8,9 @@ from typing import TypeAlias
 from fusewright.ir.graph import Graph
 from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.attention import prepare_attention
-from fusewright.passes.context import Context
 from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
+from fusewright.passes.rewriting import Context
 from fusewright.passes.simplify import materialize_short_broadcasts, remove_one_hot_sums, with_rough_maths
 
 Pass: TypeAlias = Callable[[Graph, Context], Graph]

@@ -1,16 +1,49 @@
-"""A rewrite of the graph whose rules are written with the ops."""
+"""What the passes share: their context, and a rewrite of the graph whose rules are written with the ops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from fusewright.ir.choices import Choices
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Node
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node, Pad, Slice
+from fusewright.ir.target import Target
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
-from fusewright.passes.simplify import resolve_extents
+
+
+class Context(NamedTuple):
+    """What a pass knows besides the graph."""
+
+    guards: Guards
+    target: Target
+    choices: Choices
+    row_major: bool  # whether every output is laid out in row-major order
+    #: Whether a pass may assume what only scheduling can confirm: that a reduction fits a matmul's epilogue, or that a
+    #: computed operand of an attention gets the expected layout. If that fails, the planner starts again without it.
+    is_speculative: bool = True
+
+
+def resolve_extents(graph: Graph, guards: Guards) -> Graph:
+    """Writes the lengths that tracing found equal as the same expression."""
+
+    def every(items: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(map(guards.resolve, items))
+
+    def resolved(node: Node) -> Node:
+        match node:
+            case Slice():
+                return Slice(node.args, every(node.shape), node.dtype, every(node.starts), node.steps)
+            case Pad():
+                return Pad(node.args, every(node.shape), node.dtype, every(node.starts))
+        return node.rebuilt(node.args, every(node.shape))
+
+    inputs = tuple(replace(buffer, shape=every(buffer.shape), strides=every(buffer.strides)) for buffer in graph.inputs)
+    return replace(graph.rewritten(resolved), inputs=inputs)
 
 
 def retraced(graph: Graph, guards: Guards, rule: Callable[[Node, Node, list[Node]], Array | None]) -> Graph:

@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from typing import TypeGuard
 
 from fusewright.fusion.layouts import Layouts
 from fusewright.fusion.storage import WRITTEN_OUT
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Graph, constant, filled, is_map, is_zero, replaced, toposort
-from fusewright.ir.guards import Guards
-from fusewright.ir.index import Index
-from fusewright.ir.nodes import (
-    Broadcast,
-    Cast,
-    Copy,
-    Elementwise,
-    Iota,
-    Node,
-    Pad,
-    Primitive,
-    Reduce,
-    Reshape,
-    Slice,
-)
+from fusewright.ir.nodes import Broadcast, Cast, Copy, Elementwise, Iota, Node, Primitive, Reduce, Reshape, Slice
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.ops.quick import ROUGH, unrounded, with_rough_forms
-from fusewright.passes.context import Context
+from fusewright.ops.views import with_item
+from fusewright.passes.rewriting import Context
 from fusewright.schedule.auto.domain import SMALL
 
 #: A broadcast is materialised along a contiguous run of at most 63 elements, if more than 31 runs then share it.
@@ -34,38 +20,20 @@ from fusewright.schedule.auto.domain import SMALL
 _SHORT_RUN, _FEW_RUNS = 63, 31
 
 
-def resolve_extents(graph: Graph, guards: Guards) -> Graph:
-    """Writes the lengths that tracing found equal as the same expression."""
-
-    def every(items: Sequence[Index]) -> tuple[Index, ...]:
-        return tuple(map(guards.resolve, items))
-
-    def resolved(node: Node) -> Node:
-        match node:
-            case Slice():
-                return Slice(node.args, every(node.shape), node.dtype, every(node.starts), node.steps)
-            case Pad():
-                return Pad(node.args, every(node.shape), node.dtype, every(node.starts))
-        return node.rebuilt(node.args, every(node.shape))
-
-    inputs = tuple(replace(buffer, shape=every(buffer.shape), strides=every(buffer.strides)) for buffer in graph.inputs)
-    return replace(graph.rewritten(resolved), inputs=inputs)
+def is_reduction(node: Node, name: str) -> TypeGuard[Reduce]:
+    return isinstance(node, Reduce) and node.reduction.combine is PRIMITIVES[name]
 
 
 def _repeated(node: Node, axis: int) -> Node | None:
     """The node with length 1 along an axis, if it is a broadcast along it."""
     if not isinstance(node, Broadcast) or node.args[0].shape[axis] != 1:
         return None
-    return Broadcast(node.args, (*node.shape[:axis], 1, *node.shape[axis + 1 :]), node.dtype)
+    return Broadcast(node.args, with_item(node.shape, axis, 1), node.dtype)
 
 
 def _one_term(total: Node) -> Node:
     """The only term of a one-hot sum, or the node itself if it is no such sum."""
-    if (
-        not isinstance(total, Reduce)
-        or total.reduction.combine is not PRIMITIVES["add"]
-        or len(total.reduction.axes) != 1
-    ):
+    if not is_reduction(total, "add") or len(total.reduction.axes) != 1:
         return total
     (term,), (axis,), casts = total.args, total.reduction.axes, []
     while isinstance(term, Cast):
@@ -79,14 +47,11 @@ def _one_term(total: Node) -> Node:
         return total
     for dtype in reversed(casts):
         value = Cast((value,), value.shape, dtype)
-    last = Slice((steps,), place.shape, steps.dtype, _last_of(steps, axis), (1,) * len(place.shape))
+    starts = with_item([0] * len(steps.shape), axis, steps.shape[axis] - 1)
+    last = Slice((steps,), place.shape, steps.dtype, starts, (1,) * len(place.shape))
     zero, first = (filled(constant(0, x.dtype), x.shape) for x in (value, place))
     inside = mapped("bitwise_and", mapped("less_equal", first, place), mapped("less_equal", place, last))
     return Reshape((mapped("where", inside, mapped("add", zero, value), zero),), total.shape, total.dtype)
-
-
-def _last_of(node: Node, axis: int) -> tuple[Index, ...]:
-    return tuple(extent - 1 if at == axis else 0 for at, extent in enumerate(node.shape))
 
 
 def remove_one_hot_sums(graph: Graph, _: Context) -> Graph:
@@ -115,7 +80,7 @@ def materialize_short_broadcasts(graph: Graph, context: Context) -> Graph:
             return new[arg]
         if guards.prefers(ix.product(arg.shape), SMALL):
             return new[arg]
-        shape = (*source.shape[:run], arg.shape[run], *source.shape[run + 1 :])
+        shape = with_item(source.shape, run, arg.shape[run])
         stored = Copy((Broadcast((source,), shape, arg.dtype),), shape, arg.dtype, WRITTEN_OUT)
         return arg.with_args([stored])
 
@@ -130,5 +95,4 @@ def with_rough_maths(graph: Graph) -> Graph:
     rough: dict[Node, Primitive] = {
         node: ROUGH[node.primitive] for node in with_rough_forms(graph.results) if node not in shown
     }
-    new = replaced(graph.results, {}, rough)
-    return graph.with_nodes(new)
+    return graph.with_nodes(replaced(graph.results, {}, rough))

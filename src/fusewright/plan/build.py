@@ -16,9 +16,8 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Check, PartialReduce
 from fusewright.ir.target import Target
 from fusewright.ir.verify import is_enabled, verify
-from fusewright.passes.context import Context
 from fusewright.passes.prepare import COMMON_PASSES, PASSES, run_passes
-from fusewright.passes.simplify import resolve_extents
+from fusewright.passes.rewriting import Context, resolve_extents
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.plan import Plan
 from fusewright.runtime.executable import Executable, Signature

@@ -23,8 +23,7 @@ def _unsure(x: Array, dtype: dt.DType) -> Array:
     info, single = casts.finfo(dtype), casts.finfo(dt.float32)
     loosened = Primitive("loosened", lambda x: x, CTemplates(), ulps=4 + info.eps / single.eps)
     least = (apply(loosened, [casts.convert(1, dt.float32)], dt.float32) - 1) * info.smallest_normal
-    result: Array = apply(loosened, [x], dt.float32) + least
-    return result
+    return apply(loosened, [x], dt.float32) + least
 
 
 def written_out(node: Attention, symbols: Mapping[str, Any]) -> Graph:

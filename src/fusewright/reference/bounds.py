@@ -60,10 +60,8 @@ def _anything(node: Node, result: Bounds, where: Any) -> Bounds:
     least, greatest = dt.limits(node.dtype)
     if node.dtype.kind == "f":
         least = greatest = np.where(np.isnan(widened(result.value)), 0, np.nan)
-    low, high = (
-        np.where(where, np.asarray(new).astype(old.dtype), old)
-        for new, old in zip((least, greatest), result[1:], strict=True)
-    )
+    low = np.where(where, np.asarray(least).astype(result.low.dtype), result.low)
+    high = np.where(where, np.asarray(greatest).astype(result.high.dtype), result.high)
     return Bounds(result.value, low, high)
 
 
@@ -149,10 +147,8 @@ def _reduce(interpreter: Interpreter, node: Reduce, x: Bounds, value: Values) ->
         total, result = fold(node, size), Bounds(value, value, value)
         slack = total * (1 + count * float(info.eps)) - fold(node, np.abs(widened(x.value)))
         # In some order, a partial product may leave the dtype's range.
-        risky = ~(fold(node, np.maximum(size, 1)) < info.max) | ~(
-            fold(node, np.where(size > 0, np.minimum(size, 1), 1)) > info.tiny
-        )
-        risky = risky & ~np.isnan(widened(x.value)).any(axes)
+        greatest, least = fold(node, np.maximum(size, 1)), fold(node, np.where(size > 0, np.minimum(size, 1), 1))
+        risky = ~((greatest < info.max) & (least > info.tiny)) & ~np.isnan(widened(x.value)).any(axes)
     return _anything(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
 
 

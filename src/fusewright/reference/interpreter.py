@@ -92,9 +92,8 @@ class Interpreter:
                 return args[0].reshape(shape)
             case nodes.Slice():
                 runs = zip(node.starts, node.steps, shape, strict=True)
-                return args[0][
-                    np.ix_(*(ix.evaluate(start, self.symbols) + step * np.arange(n) for start, step, n in runs))
-                ]
+                places = (ix.evaluate(start, self.symbols) + step * np.arange(n) for start, step, n in runs)
+                return args[0][np.ix_(*places)]
             case nodes.Pad():
                 result, starts = args[1].copy(), [ix.evaluate(start, self.symbols) for start in node.starts]
                 result[tuple(slice(start, start + n) for start, n in zip(starts, args[0].shape, strict=True))] = args[0]

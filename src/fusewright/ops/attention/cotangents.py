@@ -88,10 +88,8 @@ class ReadGradients:
         if self._is_whole(read):
             is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.spec.grid, strict=True))
             return [Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, _kept(value))]
-        terms = (
-            [value, self.correction.term, self.sensitivities[read]] if self._kernel_for(read) == "queries" else [value]
-        )
-        return [Result("sum", dt.float32, _kept(term)) for term in terms]
+        corrections = [self.correction.term, self.sensitivities[read]] if self._kernel_for(read) == "queries" else []
+        return [Result("sum", dt.float32, _kept(term)) for term in (value, *corrections)]
 
     def results(self, kernel: str) -> list[Result]:
         return [result for read in self.values if self._kernel_for(read) == kernel for result in self._results(read)]

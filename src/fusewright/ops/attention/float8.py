@@ -137,8 +137,6 @@ def attention_fp8_backward(
     call.require_results(out=out, lse=lse, cotangent=g)
     found = call.backward(casts.widen(out) * one_number("descale_o", descale_o), None, lse, g, None, dt.float32)
     scales = map(one_number, ("scale_dq", "scale_dk", "scale_dv"), (scale_dq, scale_dk, scale_dv))
-    scaled = (
-        casts.convert(x * scale, result_dtype(dtype, narrow))
-        for x, scale in zip(found.of_operands, scales, strict=True)
-    )
+    dtype = result_dtype(dtype, narrow)
+    scaled = (casts.convert(x * scale, dtype) for x, scale in zip(found.of_operands, scales, strict=True))
     return *scaled, *map(greatest, (*found.of_operands, found.max_ds))

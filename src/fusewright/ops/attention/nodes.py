@@ -4,27 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 
+from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import (
-    KEPT,
-    ROW_MAX,
-    ROW_SUM,
-    Attention,
-    AttentionSpec,
-    B,
-    Element,
-    H,
-    I,
-    J,
-    Result,
-    givens_in,
-    operand_count,
-    scalars_in,
-)
+from fusewright.ir.attention import KEPT, ROW_MAX, ROW_SUM, AttentionSpec, B, Element, H, I, J, Result
 from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Check, Node
@@ -50,18 +35,17 @@ def length_of(spec: AttentionSpec, side: int) -> Array:
 def within_reach(spec: AttentionSpec) -> Array:
     """Whether the lengths and the sliding window keep a score."""
     i, j, (least, greatest) = Array(I), Array(J), spec.window
-    tests = [i < length_of(spec, 0), j < length_of(spec, 1)]
-    tests += [j - i >= Array(least)] if least else []
-    tests += [j - i <= Array(greatest)] if greatest else []
-    within: Array = functools.reduce(operator.and_, tests)
-    return within
+    within: Array = (i < length_of(spec, 0)) & (j < length_of(spec, 1))
+    if least:
+        within = within & (j - i >= Array(least))
+    return within & (j - i <= Array(greatest)) if greatest else within
 
 
 def with_lenient_checks(spec: AttentionSpec) -> AttentionSpec:
     """Makes a bad index no error where its score is dropped. The mask's own indices count if `within_reach`."""
 
     def excused(wanted: Array, node: Node) -> Node:
-        places = givens_in([node]) & {I, J} if isinstance(node, Check) else ()
+        places = attention.givens_in([node]) & {I, J} if isinstance(node, Check) else ()
         if not isinstance(node, Check) or not places:
             return node
         if len(places) == 1:
@@ -102,7 +86,7 @@ def finished(spec: AttentionSpec, result: Result, sums: Array | None, statistics
 
 def attention_results(spec: AttentionSpec, operands: Sequence[Array]) -> list[Array]:
     """An array for each of the spec's results. Those that a plan uses are computed by one kernel."""
-    args, rows = [x.node for x in operands[: operand_count(spec)]], rows_shape(spec)
+    args, rows = [x.node for x in operands[: attention.operand_count(spec)]], rows_shape(spec)
 
     def shape_of(result: Result) -> tuple[Index, ...]:
         if result.kind == "each":
@@ -119,10 +103,10 @@ def attention_results(spec: AttentionSpec, operands: Sequence[Array]) -> list[Ar
             else zeros(shape_of(result), dtype=result.dtype)
             for result in spec.results
         ]
-    arrays = dict.fromkeys(node.source for node in toposort(scalars_in(spec)) if isinstance(node, Element))
+    arrays = dict.fromkeys(node.source for node in toposort(attention.scalars_in(spec)) if isinstance(node, Element))
     positions = {array: position for position, array in enumerate(arrays, len(args))}
     closed = spec.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.source]) if isinstance(x, Element) else x)
     return [
-        Array(Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
+        Array(attention.Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
         for at, result in enumerate(spec.results)
     ]

@@ -130,9 +130,7 @@ class AttentionCall:
         """Applies the dropout mask. A mask of floats multiplies."""
         if self.dropout_mask is None:
             return x
-        return (
-            where(self.dropout_mask, x, 0) if self.dropout_mask.dtype is dt.bool_ else el.multiply(x, self.dropout_mask)
-        )
+        return where(self.dropout_mask, x, 0) if self.dropout_mask.dtype is dt.bool_ else x * self.dropout_mask
 
     def _of_row(self, x: Array) -> Array:
         """The current query's element of an array that has one for each query."""
@@ -144,9 +142,8 @@ class AttentionCall:
         log_sum = where(log_sum == -math.inf, math.inf, log_sum)  # of a row with no keys
         if row_max is None and self.logit.node is not SCORE:  # a bias may be too large to scale
             return quick.weight((self.logit - log_sum) * gain)
-        return quick.weight(
-            fma(self.logit if row_max is None else self.logit - self._of_row(row_max), gain, log_sum * -quick.LOG2_E)
-        )
+        gap = self.logit if row_max is None else self.logit - self._of_row(row_max)
+        return quick.weight(fma(gap, gain, log_sum * -quick.LOG2_E))
 
     def _weighed(self, weight: Array) -> tuple[Array, Any]:
         """The factor of a row of v, after dropout and rounding, and the factor of the sum of those rows."""
@@ -233,9 +230,6 @@ class AttentionCall:
         of_keys = self._of_keys(operands, of_k, of_v, reads.results("keys"))
         of_heads = self._results(operands, reads.results("heads"), side=1)
         of_operands = (cotangents.of_operand(spec, at, of_keys[at - KEY], self.given[at]) for at in (KEY, VALUE))
-        return Backward(
-            [of_queries[0], *(casts.convert(x, dtype) for x in of_operands)],
-            reads.gradients(queries=of_queries[2:], keys=of_keys[2:], heads=of_heads)
-            + self._of_sinks(row_max, log_sum, mean),
-            of_queries[1],
-        )
+        gradients = [of_queries[0], *(casts.convert(x, dtype) for x in of_operands)]
+        of_reads = reads.gradients(queries=of_queries[2:], keys=of_keys[2:], heads=of_heads)
+        return Backward(gradients, of_reads + self._of_sinks(row_max, log_sum, mean), of_queries[1])

@@ -7,26 +7,11 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import Attention
-from fusewright.ir.dtypes import DType
 from fusewright.ops import casts
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.attention.options import Options, options_of, require_flag, result_dtype
 from fusewright.ops.attention.passes import FLOATS, AttentionCall
 from fusewright.ops.trace import current, differentiated, operation
-
-
-def _attended(call: AttentionCall, dtype: DType) -> tuple[Array, Array]:
-    """The output and the log-sum-exp, with their derivative."""
-    out, lse, row_max, log_sum, _ = call.forward(dtype)
-
-    def gradients(g: Array, of_lse: Array) -> list[Any]:
-        found = call.backward(out, row_max, log_sum, g, of_lse, call.operands[0].dtype)
-        return [*found.of_operands, *found.of_others]
-
-    if isinstance(out.node, Attention):
-        current().residuals += (x.node for x in (out, row_max, log_sum))
-    differentiated([out, lse], [*call.given, *call.others], gradients)
-    return out.copy(), lse.copy()
 
 
 @operation
@@ -74,8 +59,16 @@ def attention(
     require_flag("return_lse", return_lse)
     call = AttentionCall((q, k, v), options)
     dtype = result_dtype(dtype, call.operands[0].dtype)
-    out, lse = _attended(call, dtype if dtype in FLOATS else dt.float32)
-    return (casts.convert(out, dtype), lse) if return_lse else casts.convert(out, dtype)
+    out, lse, row_max, log_sum, _ = call.forward(dtype if dtype in FLOATS else dt.float32)
+
+    def gradients(g: Array, of_lse: Array) -> list[Any]:
+        found = call.backward(out, row_max, log_sum, g, of_lse, call.operands[0].dtype)
+        return [*found.of_operands, *found.of_others]
+
+    if isinstance(out.node, Attention):
+        current().residuals += (x.node for x in (out, row_max, log_sum))
+    differentiated([out, lse], [*call.given, *call.others], gradients)
+    return (casts.convert(out, dtype), lse.copy()) if return_lse else casts.convert(out, dtype)
 
 
 @operation

@@ -6,25 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir import nodes
 from fusewright.ir.attention import PLACES, ZERO, Element, Given
 from fusewright.ir.errors import ArgumentError, ShapeError, TracingError
 from fusewright.ir.graph import constant, toposort, viewed
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import (
-    Cast,
-    Check,
-    Constant,
-    Copy,
-    Elementwise,
-    Gather,
-    Iota,
-    Node,
-    Permute,
-    Reshape,
-    Scalar,
-    Slice,
-    View,
-)
+from fusewright.ir.nodes import Node
 from fusewright.ops import casts, indexing, number, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import minimum
@@ -39,7 +26,8 @@ def element(x: Array, *coordinates: Array) -> Array:
 
 def _element(x: Node, coordinates: Sequence[Node]) -> Node:
     def bare(item: Node) -> Node:
-        return item.args[0] if isinstance(item, Cast) and item.args[0] in PLACES and item.dtype is dt.int64 else item
+        is_widened = isinstance(item, nodes.Cast) and item.dtype is dt.int64
+        return item.args[0] if is_widened and item.args[0] in PLACES else item
 
     if 0 in x.shape:
         return constant(0, x.dtype)
@@ -50,15 +38,15 @@ def _element(x: Node, coordinates: Sequence[Node]) -> Node:
 def _under_view(node: Node, at: Sequence[Node]) -> Sequence[Node] | None:
     """Where a view's element lies in its argument; None for a reshape that regroups axes."""
     shape = node.args[0].shape
-    if isinstance(node, Permute):
+    if isinstance(node, nodes.Permute):
         return [at[node.axes.index(axis)] for axis in range(len(at))]
-    if isinstance(node, Slice):
+    if isinstance(node, nodes.Slice):
         runs = zip(at, node.starts, node.steps, node.shape, strict=True)
         return [
             item if (start, step) == (0, 1) else (clamped(Array(item), length) * step + number.wrap(start)).node
             for item, start, step, length in runs
         ]
-    if not isinstance(node, Reshape):
+    if not isinstance(node, nodes.Reshape):
         return at
     if not views.same_extents(*([n for n in lengths if n != 1] for lengths in (shape, node.shape))):
         return None
@@ -83,13 +71,11 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
     order, inside, moving = toposort([root]), set[Node](), set[Node]()  # what reads no array; what depends on a score
     checked: set[Node] = set()  # what depends on a check
     for node in order:
-        if isinstance(node, Check) or not checked.isdisjoint(node.args):
+        if isinstance(node, nodes.Check) or not checked.isdisjoint(node.args):
             checked.add(node)
-        # A copy may have a gradient.
-        is_free = (isinstance(node, View) and not isinstance(node, Copy)) or (
-            isinstance(node, Elementwise) and not node.shape
-        )
-        if isinstance(node, Constant | Scalar) or (is_free and inside.issuperset(node.args)):
+        is_view = isinstance(node, nodes.View) and not isinstance(node, nodes.Copy)  # a copy may have a gradient
+        is_free = is_view or (isinstance(node, nodes.Elementwise) and not node.shape)
+        if isinstance(node, nodes.Constant | nodes.Scalar) or (is_free and inside.issuperset(node.args)):
             inside.add(node)
         if isinstance(node, Given | Element) or not moving.isdisjoint(node.args):
             moving.add(node)
@@ -102,19 +88,19 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         return known[key]
 
     def made(node: Node, at: tuple[Node, ...]) -> Node:
-        if isinstance(node, Given | Element | Constant | Scalar):
+        if isinstance(node, Given | Element | nodes.Constant | nodes.Scalar):
             return node
         if node not in moving and node not in inside:
-            return _wide(at[node.axis]).node if isinstance(node, Iota) else _element(node, at)
-        if isinstance(node, Elementwise):
+            return _wide(at[node.axis]).node if isinstance(node, nodes.Iota) else _element(node, at)
+        if isinstance(node, nodes.Elementwise):
             return node.rebuilt([scalar(arg, at) for arg in node.args], ())
-        if isinstance(node, Gather):
+        if isinstance(node, nodes.Gather):
             coordinates = {arg: scalar(arg, at) for arg in node.args[1:]}
             value = scalar(node.args[0], [coordinates[arg] for arg in node.args[1:]])
             return _with_index_checks(value, [item for arg, item in coordinates.items() if arg in checked])
-        if isinstance(node, View) and not viewed(node).shape:
+        if isinstance(node, nodes.View) and not viewed(node).shape:
             return scalar(viewed(node), ())
-        if isinstance(node, View) and (under := _under_view(node, at)) is not None:
+        if isinstance(node, nodes.View) and (under := _under_view(node, at)) is not None:
             return scalar(node.args[0], under)
         raise TracingError(
             f"{what} works on one score at a time: it may index arrays and use elementwise ops, and a {node.op} of "
@@ -125,7 +111,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
     for node in (node for node in order if node in moving and not node.shape):  # in order, so recursion is shallow
         new, custom = scalar(node, ()), derivatives.get(node)
         if custom and new is not node and not any(x.shape for x in (*custom.results, *custom.args)):
-            parts = (tuple(scalar(x, ()) for x in nodes) for nodes in (custom.results, custom.args))
+            parts = (tuple(scalar(x, ()) for x in group) for group in (custom.results, custom.args))
             derivatives[new] = Derivative(next(parts), next(parts), custom.rule, broadcasts=custom.broadcasts)
     return scalar(root, ())
 
@@ -168,7 +154,7 @@ def on_grid(scalar: Node, givens: Mapping[Node, Array], checks: bool = True) -> 
             x = Array(node.source)
             at = list(map(clamped, args, x.extents))
             arrays[node] = indexing.gather(x, at, at[0].extents) if at else x
-        elif isinstance(node, Check) and not checks:
+        elif isinstance(node, nodes.Check) and not checks:
             arrays[node] = args[0]
         else:
             shape = args[0].extents if args else ()

@@ -95,9 +95,8 @@ def _block_flags(spec: AttentionSpec, mask: Array) -> Array:
     for axis, name in ((2, I), (3, J)):
         extent = guards().resolve(spec.grid[axis])
         corner = place(guards().extent(ix.ceil_div(extent, MASK_BLOCK)), axis, 6) * MASK_BLOCK
-        givens[name] = (
-            corner if extent == 1 else el.minimum(corner + place(MASK_BLOCK, axis + 2, 6), number.wrap(extent - 1))
-        )
+        inside = corner + place(MASK_BLOCK, axis + 2, 6)
+        givens[name] = corner if extent == 1 else el.minimum(inside, number.wrap(extent - 1))
     lenient = with_lenient_checks(spec._replace(mask=mask.node)).mask or mask.node
     codes = where(on_grid(lenient, givens), casts.convert(ANY_KEPT, dt.int32), PARTIAL)
     codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)
@@ -116,8 +115,7 @@ def _block(spec: AttentionSpec, value: Any) -> Array:
     shape = [*outer, *(None if n is None else ix.ceil_div(n, side) for n, side in sides)]
     row, column = Array(I) >> shift, Array(J) >> shift
     found = picked("block_mask", x, shape, [Array(B), Array(H), row, column >> 3 if is_packed else column])
-    kept: Array = casts.convert(found, dt.int32) >> (column & 7) & 1 != 0 if is_packed else found
-    return kept
+    return casts.convert(found, dt.int32) >> (column & 7) & 1 != 0 if is_packed else found
 
 
 def with_mask(spec: AttentionSpec, options: Options) -> AttentionSpec:
@@ -136,8 +134,7 @@ def with_mask(spec: AttentionSpec, options: Options) -> AttentionSpec:
 
 def _joined(high: Array, low: Array) -> Array:
     high, low = (casts.convert(casts.convert(x, dt.uint32), dt.uint64) for x in (high, low))
-    both: Array = high << 32 | low
-    return both
+    return high << 32 | low
 
 
 def dropout(spec: AttentionSpec, options: Options) -> tuple[Array | None, Any]:

@@ -62,9 +62,8 @@ def _side(name: str, lengths: Any, offsets: Any, batch: Index, extent: Index) ->
         lengths = _integers(f"{name}_lengths", lengths, "[batch]")
         _require_batch(f"{name}_lengths", lengths, batch)
         own = _wide(lengths, b)
-        (length,) = _if_valid(
-            (own >= 0) & (own <= room), f"{name}_lengths must lie in [0, the sequence's capacity].", own
-        )
+        rule = f"{name}_lengths must lie in [0, the sequence's capacity]."
+        (length,) = _if_valid((own >= 0) & (own <= room), rule, own)
     return length, start
 
 
@@ -96,17 +95,13 @@ def _sliding_window(spec: AttentionSpec, options: Options) -> tuple[Node | None,
         raise ArgumentError(
             f"attention's window must be a positive int, or (left, right) with an int or None for each; got {window!r}."
         )
-    left, right = (
-        None if x is None else clip(casts.convert(x, dt.int64), -2 * MAX_SEQUENCE_LENGTH, 2 * MAX_SEQUENCE_LENGTH)
-        for x in sides
-    )
+    limit = MAX_SEQUENCE_LENGTH
+    left, right = (None if x is None else clip(casts.convert(x, dt.int64), -2 * limit, 2 * limit) for x in sides)
     if options.causal:
         right = casts.convert(0, dt.int64) if right is None else minimum(right, 0)
     diagonal = diagonal_of(spec, options)
     least, greatest = (
-        None
-        if x is None
-        else casts.convert(clip(diagonal + x * sign, -MAX_SEQUENCE_LENGTH, MAX_SEQUENCE_LENGTH), dt.int32).node
+        None if x is None else casts.convert(clip(diagonal + x * sign, -limit, limit), dt.int32).node
         for x, sign in ((left, -1), (right, 1))
     )
     return least, greatest

@@ -13,7 +13,7 @@ from fusewright.ir.nodes import Constant, Failure
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.elementwise.logic import equal, less, logical_and, not_equal, where
-from fusewright.ops.pointwise import ANY, COMPARISON, FLOATING, INTEGER, NUMERIC, checked, composite, pointwise
+from fusewright.ops.pointwise import ANY, COMPARISON, FLOATING, INTEGER, NUMERIC, Op, checked, composite, pointwise
 from fusewright.ops.trace import differentiated, operation
 
 # Integers go through an unsigned type, where C lets them wrap.
@@ -212,32 +212,21 @@ def floor_divide(x1: Array, x2: Array, /) -> Array:
 # Rounding, signs and classes
 
 
-def _flat(g: Array, y: Array, x: Array) -> list[None]:
-    return [None]
+def _rounding(name: str, ufunc: np.ufunc, doc: str) -> Op:
+    """An op that rounds floats with the C function of the ufunc's name, and leaves integers as they are."""
+
+    def body(x: Any, /) -> Any:
+        return ufunc(x) if x.dtype.kind == "f" else x
+
+    body.__name__ = body.__qualname__ = name
+    body.__doc__ = doc
+    return pointwise(NUMERIC, {"f": f"@{ufunc.__name__}({{0}})", "iu": "{0}"}, derivative=lambda g, y, x: [None])(body)
 
 
-@pointwise(NUMERIC, {"f": "@floor({0})", "iu": "{0}"}, derivative=_flat)
-def floor(x: Any, /) -> Any:
-    """Round down."""
-    return np.floor(x) if x.dtype.kind == "f" else x
-
-
-@pointwise(NUMERIC, {"f": "@ceil({0})", "iu": "{0}"}, derivative=_flat)
-def ceil(x: Any, /) -> Any:
-    """Round up."""
-    return np.ceil(x) if x.dtype.kind == "f" else x
-
-
-@pointwise(NUMERIC, {"f": "@trunc({0})", "iu": "{0}"}, derivative=_flat)
-def trunc(x: Any, /) -> Any:
-    """Round towards zero."""
-    return np.trunc(x) if x.dtype.kind == "f" else x
-
-
-@pointwise(NUMERIC, {"f": "@rint({0})", "iu": "{0}"}, derivative=_flat)
-def round(x: Any, /) -> Any:
-    """Round to the nearest whole number, and ties to the even one."""
-    return np.rint(x) if x.dtype.kind == "f" else x
+floor = _rounding("floor", np.floor, "Round down.")
+ceil = _rounding("ceil", np.ceil, "Round up.")
+trunc = _rounding("trunc", np.trunc, "Round towards zero.")
+round: Op = _rounding("round", np.rint, "Round to the nearest whole number, and ties to the even one.")
 
 
 @pointwise(FLOATING, "@copysign({0}, {1})", derivative=lambda g, y, x1, x2: [g * sign(x1) * copysign(1, x2), None])
