@@ -206,8 +206,7 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
-def assert_accurate(device, case):
-    function = fw.jit(lambda *args: case.function(fw, *args))
+def assert_is_near_float64(device, function, case):
     for mean in (0.0, 30.0):
         args = arguments(case, mean)
         wanted = case.function(Torch, *(torch.from_numpy(x.astype(np.float64)) for x in args))
@@ -215,8 +214,13 @@ def assert_accurate(device, case):
             # Far from zero, a float32 mean is uncertain by that many more roundings of a deviation.
             unit = 2**-7 if got.dtype == bfloat16 else 2**-23 * 8 * (1 + mean)
             np.testing.assert_allclose(got.astype(np.float64), want, rtol=unit, atol=unit * want.square().mean().sqrt())
+
+
+def assert_accurate(device, case):
+    function = fw.jit(lambda *args: case.function(fw, *args))
+    assert_is_near_float64(device, function, case)
     if device != "cpu":
-        assert re.findall(r"runs a (.*) schedule", str(plan(device, function, *args))) == case.kernels
+        assert re.findall(r"runs a (.*) schedule", str(plan(device, function, *arguments(case)))) == case.kernels
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 import fusewright as fw
 from fusewright.backends.cuda import nvrtc
@@ -286,6 +287,27 @@ def test_it_fits_between_other_ops_and_agrees_with_the_reference(device):
 
     x, w = normal(2, 37, 32, dtype=np.float16), normal(32, 96, dtype=np.float16, scale=0.2)
     check(device, layer, x, w, normal(2, 2, 64, 16, dtype=np.float16), np.array([37, 9]))
+
+
+EPILOGUES = {
+    "a gate and a residual": lambda xp, out, gate, residual: out * xp.sigmoid(gate) + residual,
+    "two stores": lambda xp, out, gate, residual: (out, out - residual),
+    "heads side by side": lambda xp, out, gate, residual: xp.moveaxis(out * gate, 1, 2).reshape(1, 70, -1) * 2,
+    "some of the columns": lambda xp, out, gate, residual: out[..., 3:11] + residual[..., :8],
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize(("dtype", "size"), [(bfloat16, 64), (np.float32, 20)])
+@pytest.mark.sampled(2)
+def test_an_epilogue_runs_in_attention_s_kernel(machine, name, dtype, size):
+    args = [normal(1, 2, n, size, dtype=dtype, seed=at) for at, n in enumerate((70, 90, 90, 70, 70))]
+    function = fw.jit(lambda q, k, v, *others: EPILOGUES[name](fw, fw.attention(q, k, v, causal=True), *others))
+    q, k, v, *others = tensors(*args)
+    want = EPILOGUES[name](torch, F.scaled_dot_product_attention(q, k, v, is_causal=True), *others)
+    for ours, theirs in zip(*map(tree_leaves, (call(machine, function, *args), want)), strict=True):
+        assert_near(ours, theirs, 2**-7 if dtype is bfloat16 else 1e-6)
+    assert len(plan(machine, function, *args).kernels) == 1
 
 
 def test_the_reference_covers_every_kind_of_result_and_is_tight():
