@@ -15,7 +15,7 @@ from fusewright.cudnn.description import Defaults, Description, Link, Operation,
 from fusewright.cudnn.enums import tensor_reordering
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes import KINDS
-from fusewright.cudnn.nodes.registry import NOT_SET, Kind
+from fusewright.cudnn.registry import NOT_SET, Kind
 from fusewright.runtime.memory import HOST, Device
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,16 +78,12 @@ class Span(NamedTuple):
     step: int | None
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any) -> Iterator[Any]:
     if type(value) is tuple:
         for item in value:
-            yield from leaves(item)
+            yield from _leaves(item)
     else:
         yield value
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    return tuple(mapped(function, item) for item in value) if type(value) is tuple else function(value)
 
 
 class Operation(NamedTuple):
@@ -107,7 +103,7 @@ class Operation(NamedTuple):
 
     @property
     def operands(self) -> list[Ref]:
-        return [x for x in leaves(tuple(self.arguments.values())) if isinstance(x, Ref)]
+        return [x for x in _leaves(tuple(self.arguments.values())) if isinstance(x, Ref)]
 
 
 class Defaults(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusewright.cudnn import strides
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format
-from fusewright.cudnn.strides import Form, holds
+from fusewright.cudnn.strides import Form, holds, listed
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host
 from fusewright.ir import index as ix
@@ -162,7 +162,7 @@ def ragged(storage: Storage, offsets: Array, multiplier: int, tokens: Index | No
     dim, stride = storage.form
     if len(dim) != 4 or offsets.dtype.kind not in "iu" or not guards().equal(ix.product(offsets.extents), dim[0] + 1):
         raise GraphError(
-            f"it has dim {described(dim)}, and ragged offsets of {offsets.dtype}{list(described(offsets.extents))}. "
+            f"it has dim {described(dim)}, and ragged offsets of {offsets.dtype}{listed(offsets)}. "
             "A ragged tensor is [B, H, S, D], and its offsets are B + 1 integers."
         )
     row = Form((dim[1], dim[3]), (stride[1], stride[3]))

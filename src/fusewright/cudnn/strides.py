@@ -9,12 +9,18 @@ from typing import NamedTuple
 from fusewright.ir import host
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.index import Index
+from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
 
 
 def holds(condition: host.Value) -> bool:
     """Guards on a condition without trying to prove it: the algebra assumes positive symbols, and strides may be 0."""
     return guards().holds(condition)
+
+
+def listed(dim: Array | Sequence[Index]) -> list[Index]:
+    """A dim, or an array's, as a message shows it."""
+    return list(described(dim.extents if isinstance(dim, Array) else dim))
 
 
 class Form(NamedTuple):

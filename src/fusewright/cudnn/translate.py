@@ -5,23 +5,20 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fusewright.api.tracing import packed_strides
 from fusewright.cudnn import storage, strides
 from fusewright.cudnn.checks import data_type_of, require_bounded
-from fusewright.cudnn.description import Description, Link, Operation, Ref, Scores, TensorAttributes, leaves, mapped
+from fusewright.cudnn.description import Description, Link, Operation, Ref, Scores, TensorAttributes
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.formats import BITS, FORMATS, Format
-from fusewright.cudnn.nodes import KINDS
-from fusewright.cudnn.nodes.call import Call, Output, Scoring
-from fusewright.cudnn.nodes.norms import NORMS
-from fusewright.cudnn.nodes.rearranging import VIEWS
+from fusewright.cudnn.formats import BITS, FORMATS, Format, converted
+from fusewright.cudnn.registry import KINDS
 from fusewright.cudnn.storage import Blocks
-from fusewright.cudnn.strides import Form
+from fusewright.cudnn.strides import Form, listed
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host
 from fusewright.ir import index as ix
@@ -32,9 +29,13 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Input, Scalar
 from fusewright.ops import casts, views
-from fusewright.ops.array import Array, described
+from fusewright.ops.array import Array
+from fusewright.ops.creation import iota
 from fusewright.ops.trace import Trace
 from fusewright.runtime.memory import HOST, Layout
+
+#: With one of these in its graph, cuDNN packs a BOOLEAN tensor into bits.
+_NORMS = {f"{name}norm{way}" for name in ("layer", "adalayer", "rms", "instance", "batch") for way in ("", "_backward")}
 
 
 class Slot(NamedTuple):
@@ -56,6 +57,26 @@ class Translation:
     matmul_dtypes: set[dt.DType] = field(default_factory=set)  # of the operands of its matmuls and convolutions
 
 
+class Output(NamedTuple):
+    """An output with its default strides, which the user's override. A formula's bare array is row-major."""
+
+    value: Array
+    stride: tuple[Index, ...] | None
+    blocks: Blocks | None = None  # if it holds the scales of blocks
+
+
+class Scoring(NamedTuple):
+    """While a function of the scores is traced, each tensor stands for its element at one score."""
+
+    places: Sequence[Array]
+    pick: Callable[[str, Array], Array]
+    known: dict[int, Array]
+
+
+def channels_last(x: Array) -> Output:
+    return Output(x, strides.channels_last(x.extents).stride)
+
+
 @contextlib.contextmanager
 def _errors_naming(what: object) -> Iterator[None]:
     try:
@@ -66,7 +87,12 @@ def _errors_naming(what: object) -> Iterator[None]:
         raise GraphError(f"{what}: {error}") from None
 
 
-class _Translator(Trace, Call):
+class Call(Trace):
+    """A translation in progress. Each node's formula is called with it, and sees the graph through it."""
+
+    operation: Operation  # the node that is being translated
+    scoring: Scoring | None
+
     def __init__(self, description: Description, tf32: bool) -> None:
         super().__init__()
         self.description, self.tf32, self.scoring = description, tf32, None
@@ -77,24 +103,22 @@ class _Translator(Trace, Call):
         self.buffers: list[Buffer] = []
         self.results: list[tuple[int, Form, Blocks | None]] = []
         self.producers = {tensor: op for op in description.nodes for tensor in op.outputs if tensor is not None}
-        self._consumers = collections.defaultdict[int, list[Operation]](list)
+        self.consumers = collections.defaultdict[int, list[Operation]](list)
         for op in description.nodes:
             for ref in op.operands:
-                self._consumers[ref.index].append(op)
-        self.has_norm = any(op.kind in NORMS for op in description.nodes)
+                self.consumers[ref.index].append(op)
+        self.has_norm = any(op.kind in _NORMS for op in description.nodes)
         # The tensors that score functions are called with. `add` extends it with all that is computed from them.
-        self.of_scores = {
-            x.given.index
-            for op in description.nodes
-            for x in leaves(tuple(op.arguments.values()))
-            if isinstance(x, Scores)
-        }
+        arguments = (x for op in description.nodes for x in op.arguments.values())
+        self.of_scores = {x.given.index for x in arguments if isinstance(x, Scores)}
 
     def attrs(self, tensor: int) -> TensorAttributes:
+        """A tensor's attributes. The sizes in them are only hints."""
         return self.description.tensors[tensor]
 
     @property
     def dtype(self) -> dt.DType:
+        """The node's compute type."""
         given = self.operation.computes_in(self.description.defaults)
         if given is data_type.NOT_SET:
             raise GraphError("it has no compute type. Give it or pygraph a compute_data_type.")
@@ -103,7 +127,7 @@ class _Translator(Trace, Call):
 
     def _data_type(self, tensor: int) -> data_type:
         found = self.translation.types.get(tensor) or data_type_of(self.description, tensor)
-        if found is data_type.NOT_SET and (producer := self.producers.get(tensor)) and producer.kind in VIEWS:
+        if found is data_type.NOT_SET and (producer := self.producers.get(tensor)) and KINDS[producer.kind].is_view:
             found = self._data_type(producer.arguments["input"].index)
         assert isinstance(found, data_type)
         self.translation.types[tensor] = found
@@ -116,6 +140,7 @@ class _Translator(Trace, Call):
         return FORMATS[found]
 
     def vectors(self, tensor: int) -> tuple[int, int] | None:
+        """The axis along which the tensor's elements are vectors, and their length."""
         attrs, usual = self.attrs(tensor), FORMATS.get(self._data_type(tensor), BITS).vector
         count = attrs.vector_count if attrs.vector_count != 1 else usual
         return None if count == 1 else (1 if attrs.vector_dimension < 0 else attrs.vector_dimension, count)
@@ -128,6 +153,8 @@ class _Translator(Trace, Call):
         return vectors
 
     def declared(self, tensor: int) -> tuple[tuple[Index, ...] | None, tuple[Index, ...] | None]:
+        """The dim and the stride that the user has set."""
+
         def length(axis: int, hint: int) -> Index:
             symbol = ix.symbol(f"n{tensor}_{axis}")
             self.guards.decide(host.equal(symbol, hint) if hint <= 1 else host.greater_equal(symbol, 2), True)
@@ -147,17 +174,53 @@ class _Translator(Trace, Call):
         return Form(tuple(map(self.guards.resolve, dim)), stride)
 
     def uses_tf32(self, dtype: dt.DType) -> bool:
+        """Whether a matmul may round operands of this dtype to TF32. It also records that the graph has a matmul."""
         self.translation.matmul_dtypes.add(dtype)
         return self.tf32 and dtype is dt.float32
+
+    def output(self, position: int = 0) -> int:
+        tensor = self.operation.outputs[position]
+        assert tensor is not None
+        return tensor
+
+    def target(self, position: int = 0) -> tuple[Index, ...]:
+        """The dim that the user has set on an output whose dim cannot be inferred."""
+        dim, _ = self.declared(self.output(position))
+        if dim is None:
+            raise GraphError("its output has no dim, and that cannot be inferred. Give it one with set_dim().")
+        return dim
+
+    def operand(self, name: str) -> int:
+        given = self.operation.arguments[name]
+        return int((given[0] if type(given) is tuple else given).index)
+
+    def wide(self, x: Array) -> Array:
+        """Converts to float32, or to float64 if that is the compute type. Norms and softmax compute in it."""
+        return converted(x, dt.float64 if self.dtype is dt.float64 else dt.float32)
+
+    def place(self, x: Array, axis: int) -> Array:
+        """Each element's coordinate along an axis."""
+        rank = len(self.scoring.places) if self.scoring else x.ndim
+        if not 0 <= axis < rank:
+            raise GraphError(f"axis {axis} is out of range for {rank} dimensions.")
+        return self.scoring.places[axis] if self.scoring else iota(x.extents, axis)
+
+    def ordered(self, x: Array, model: str) -> Output:
+        """A dense output whose axes are in the same memory order as the operand `model`'s."""
+        return Output(x, strides.ordered_like(x.extents, self.form(self.operand(model))).stride)
+
+    def like(self, x: Array, model: str | int) -> Output:
+        """An output with the operand `model`'s strides, gaps included, if they fit. Otherwise it is as `ordered`."""
+        form = self.form(self.operand(model) if isinstance(model, str) else model)
+        fits = views.same_extents(x.extents, form.dim) and form.is_writable
+        return Output(x, form.stride if fits else strides.ordered_like(x.extents, form).stride)
 
     def _in_vectors(self, tensor: int, dim: tuple[Index, ...]) -> tuple[Index, ...]:
         if not (vectors := self._vector_axis(tensor, dim)):
             return dim
         axis, count = vectors
         if not self.guards.equal(dim[axis], self.guards.quotient(dim[axis], count) * count):
-            raise GraphError(
-                f"{self.attrs(tensor)} has dim {list(described(dim))}, which vectors of {count} do not fill."
-            )
+            raise GraphError(f"{self.attrs(tensor)} has dim {listed(dim)}, which vectors of {count} do not fill.")
         return views.with_item(dim, axis, self.guards.resolve(dim[axis]) // count)
 
     def _note(self, tensor: int, dim: tuple[Index, ...], stride: tuple[Index, ...]) -> Form:
@@ -214,6 +277,7 @@ class _Translator(Trace, Call):
         return views.reshaped(format.rounded(Array(Scalar((), (), wide, f"v{tensor}"))), form.dim)
 
     def read(self, tensor: int, blocks: Blocks | None = None) -> Array:
+        """A tensor's value. With `blocks`, it holds block scales, which may be reordered."""
         attrs = self.attrs(tensor)
         if tensor not in self.values:
             if attrs.is_virtual or tensor in self.producers:
@@ -232,10 +296,8 @@ class _Translator(Trace, Call):
         self.format(tensor)
         return self.values[tensor].copy()
 
-    def consumers(self, tensor: int) -> list[Operation]:
-        return self._consumers[tensor]
-
     def write(self, link: Link, value: Array) -> None:
+        """Fills an output that the user has made and passed in."""
         if link.index in self.values or link.index in self.producers:
             raise GraphError(
                 f"it writes {self.attrs(link.index)}, which the graph also reads or makes. Give it its own."
@@ -243,9 +305,9 @@ class _Translator(Trace, Call):
         self._finish(link.index, value)
 
     def _finish(self, tensor: int, result: Output | Array) -> None:
-        value, usual, blocks = (
-            result if isinstance(result, Output) else Output(result, strides.dense(result.extents).stride)
-        )
+        if not isinstance(result, Output):
+            result = Output(result, strides.dense(result.extents).stride)
+        value, usual, blocks = result
         attrs, (dim, stride) = self.attrs(tensor), self.declared(tensor)
         if not attrs.is_virtual or self._data_type(tensor) is not data_type.NOT_SET:  # else no node can read it
             value = self.format(tensor).rounded(value)
@@ -259,8 +321,7 @@ class _Translator(Trace, Call):
         fits = dim is None or views.same_extents(dim, value.extents)
         if not fits or len(stride or value.extents) != value.ndim:
             raise GraphError(
-                f"{attrs} comes out with dim {list(described(value.extents))}, and was given dim {attrs.dim} "
-                f"and stride {attrs.stride}."
+                f"{attrs} comes out with dim {listed(value)}, and was given dim {attrs.dim} and stride {attrs.stride}."
             )
         if stride is None and usual is None:
             raise GraphError(f"no operand has the dim of {attrs}, so it needs strides. Give it some with set_stride().")
@@ -281,14 +342,18 @@ class _Translator(Trace, Call):
         finally:
             self.operation, self.scoring = before[0] or op, before[1]
 
-    def _computed(self, op: Operation, value_of: Any) -> list[Any]:
-        given = {
-            key: mapped(lambda x: value_of(x.index) if type(x) is Ref else x, x) for key, x in op.arguments.items()
-        }
-        found = KINDS[op.kind].formula(self, **given)
+    def _computed(self, op: Operation, value_of: Callable[[int], Array]) -> list[Any]:
+        def given(argument: Any) -> Any:
+            if type(argument) is tuple:
+                return tuple(map(given, argument))
+            return value_of(argument.index) if type(argument) is Ref else argument
+
+        kind = KINDS[op.kind]
+        found = kind.formula(self, **kind.for_formula({name: given(x) for name, x in op.arguments.items()}))
         return found if isinstance(found, list) else [found]
 
     def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
+        """Applies a user's score function to one score."""
         known = scoring.known
         known[function.given.index] = score
 
@@ -337,10 +402,10 @@ class _Translator(Trace, Call):
 
 def translate(description: Description, tf32: bool) -> Translation:
     """Translates a description that has passed `checks`. With `tf32`, a GPU may round float32 matmul operands."""
-    translator = _Translator(description, tf32)
+    call = Call(description, tf32)
     # A ragged offset may be made after the node that needs it.
     first = description.leading_to(x.ragged_offset for x in description.tensors if x.ragged_offset is not None)
-    with translator.active():
+    with call.active():
         for op in {op.outputs: op for op in (*first, *description.nodes)}.values():
-            translator.add(op)
-        return translator.finished()
+            call.add(op)
+        return call.finished()

@@ -7,8 +7,8 @@ from typing import Any
 from fusewright.api.jit import jit
 from fusewright.cudnn.enums import moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import integers_of
 from fusewright.cudnn.nodes.matmul import routed
+from fusewright.cudnn.nodes.operands import integers_of
 from fusewright.ops import casts, linalg, views
 from fusewright.ops.attention import attention
 

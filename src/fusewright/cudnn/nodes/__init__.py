@@ -1,6 +1,7 @@
 """The node kinds. Each is a formula written with `ops`, and the planner fuses across them."""
 
-from fusewright.cudnn.nodes import (
+# Importing a module registers its nodes.
+from fusewright.cudnn.nodes import (  # noqa: F401
     attention,
     matmul,
     norms,
@@ -11,17 +12,6 @@ from fusewright.cudnn.nodes import (
     scaling,
     scores,
 )
-from fusewright.cudnn.nodes.registry import KINDS
+from fusewright.cudnn.registry import KINDS
 
-__all__ = [
-    "KINDS",
-    "attention",
-    "matmul",
-    "norms",
-    "pointwise",
-    "rearranging",
-    "reducing",
-    "sampling",
-    "scaling",
-    "scores",
-]
+__all__ = ["KINDS"]

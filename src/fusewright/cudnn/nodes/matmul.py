@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.cudnn import enums, strides
 from fusewright.cudnn.enums import data_type, moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import (
-    Call,
-    Output,
-    channels_last,
-    integers_of,
-    one_number,
-    require_moderate,
-    require_rank,
-)
-from fusewright.cudnn.nodes.groups import Groups
-from fusewright.cudnn.nodes.registry import NOT_SET, node
+from fusewright.cudnn.nodes.operands import Groups, integers_of, one_number, require_moderate, require_rank
+from fusewright.cudnn.registry import NOT_SET, SharedOptions, node
+from fusewright.cudnn.strides import listed
+from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir import dtypes as dt
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import MatmulSpec
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
-from fusewright.ops.array import Array, described
+from fusewright.ops.array import Array
 from fusewright.ops.attention.float8 import greatest
 from fusewright.ops.creation import iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
-
-_CORRELATION = enums.convolution_mode.CROSS_CORRELATION
-_PADDING = "padding", ("pre_padding", "post_padding")
 
 
 def _operands(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, Any]]:
@@ -46,7 +36,7 @@ def _operands(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, A
 
 def _matmul(call: Call, a: Array, b: Array) -> Array:
     if a.ndim != b.ndim or a.ndim < 2:
-        shapes = " and ".join(str(list(described(x.extents))) for x in (a, b))
+        shapes = " and ".join(str(listed(x)) for x in (a, b))
         raise GraphError(f"A and B must have equally many dimensions, two or more; got dims {shapes}.")
     for axis in range(a.ndim - 2):  # as in GQA, the smaller batch repeats each matrix
         few, many = sorted((a, b), key=lambda x: guards().value(x.extents[axis]))
@@ -99,90 +89,75 @@ def matmul_fp8(
     return [result, views.reshaped(greatest(total), (1,) * total.ndim)]
 
 
+class _Geometry(NamedTuple):
+    pre_padding: list[int] = []  # noqa: RUF012
+    post_padding: list[int] = []  # noqa: RUF012
+    stride: list[int] = []  # noqa: RUF012
+    dilation: list[int] = []  # noqa: RUF012
+    convolution_mode: enums.convolution_mode = enums.convolution_mode.CROSS_CORRELATION
+
+    def as_correlation(self, weight: Array) -> Array:
+        is_flipped = self.convolution_mode is enums.convolution_mode.CONVOLUTION
+        return views.flip(weight, axis=tuple(range(2, weight.ndim))) if is_flipped else weight
+
+
+_CONVOLUTION: dict[str, Any] = {
+    "options": SharedOptions(_Geometry),
+    "shorthand": ("padding", ("pre_padding", "post_padding")),
+}
+
+
 def _convolved(
-    call: Call, op: Callable[..., Array], a: Array, b: Array, channels: Sequence[Index], *shape: Any
+    call: Call, given: _Geometry, op: Callable[..., Array], a: Array, b: Array, channels: Sequence[Index], *shape: Any
 ) -> Array:
     """Applies a convolution or one of its gradients. `channels` has the image's and the filter's channel counts."""
-    given = call.operation.arguments
     for name in ("pre_padding", "post_padding", "stride", "dilation"):
-        if len(given[name]) != a.ndim - 2:
-            raise GraphError(
-                f"{name} is {list(given[name])}, and must have an item for each of {a.ndim - 2} spatial axes."
-            )
-        require_moderate(**{name: given[name]})
+        items = getattr(given, name)
+        if len(items) != a.ndim - 2:
+            raise GraphError(f"{name} is {list(items)}, and must have an item for each of {a.ndim - 2} spatial axes.")
+        require_moderate(**{name: items})
     a, b, options = _operands(call, a, b)
     groups = max(1, guards().value(channels[0]) // max(1, guards().value(channels[1])))
-    padding = list(zip(given["pre_padding"], given["post_padding"], strict=True))
-    return op(
-        a, b, *shape, stride=given["stride"], padding=padding, dilation=given["dilation"], groups=groups, **options
-    )
-
-
-def _as_correlation(weight: Array, mode: enums.convolution_mode) -> Array:
-    return weight if mode is _CORRELATION else views.flip(weight, axis=tuple(range(2, weight.ndim)))
+    padding = list(zip(given.pre_padding, given.post_padding, strict=True))
+    return op(a, b, *shape, stride=given.stride, padding=padding, dilation=given.dilation, groups=groups, **options)
 
 
 def _channels(*dims: Sequence[Index]) -> list[Index]:
     if {len(dim) for dim in dims} not in ({3}, {4}, {5}):
-        shapes = " and ".join(str(list(described(dim))) for dim in dims)
+        shapes = " and ".join(str(listed(dim)) for dim in dims)
         raise GraphError(f"the image and the filter must both have 3, 4 or 5 dimensions, got dims {shapes}.")
     return [dim[1] for dim in dims]
 
 
-@node("::Y", shorthand=_PADDING)
-def conv_fprop(
-    call: Call,
-    image: Array,
-    weight: Array,
-    pre_padding: list[int] = [],  # noqa: B006
-    post_padding: list[int] = [],  # noqa: B006
-    stride: list[int] = [],  # noqa: B006
-    dilation: list[int] = [],  # noqa: B006
-    convolution_mode: enums.convolution_mode = _CORRELATION,
-) -> Output:
+@node("::Y", **_CONVOLUTION)
+def conv_fprop(call: Call, image: Array, weight: Array, options: _Geometry) -> Output:
     """Convolves an image [N, C, ...] with filters [K, C / groups, ...]. One `padding` may replace the two."""
     channels = _channels(image.extents, weight.extents)
-    return channels_last(_convolved(call, convolution.conv, image, _as_correlation(weight, convolution_mode), channels))
+    return channels_last(_convolved(call, options, convolution.conv, image, options.as_correlation(weight), channels))
 
 
-@node("::DX", shorthand=_PADDING)
-def conv_dgrad(
-    call: Call,
-    loss: Array,
-    filter: Array,
-    pre_padding: list[int] = [],  # noqa: B006
-    post_padding: list[int] = [],  # noqa: B006
-    stride: list[int] = [],  # noqa: B006
-    dilation: list[int] = [],  # noqa: B006
-    convolution_mode: enums.convolution_mode = _CORRELATION,
-) -> Output:
+@node("::DX", **_CONVOLUTION)
+def conv_dgrad(call: Call, loss: Array, filter: Array, options: _Geometry) -> Output:
     """The gradient of a convolution's image. The output needs `set_dim`."""
-    channels, weight = _channels(call.target(), filter.extents), _as_correlation(filter, convolution_mode)
-    return channels_last(_convolved(call, convolution.conv_data_gradient, loss, weight, channels, call.target()))
+    channels, weight = _channels(call.target(), filter.extents), options.as_correlation(filter)
+    return channels_last(
+        _convolved(call, options, convolution.conv_data_gradient, loss, weight, channels, call.target())
+    )
 
 
-@node("::DW", shorthand=_PADDING)
-def conv_wgrad(
-    call: Call,
-    image: Array,
-    loss: Array,
-    pre_padding: list[int] = [],  # noqa: B006
-    post_padding: list[int] = [],  # noqa: B006
-    stride: list[int] = [],  # noqa: B006
-    dilation: list[int] = [],  # noqa: B006
-    convolution_mode: enums.convolution_mode = _CORRELATION,
-) -> Output:
+@node("::DW", **_CONVOLUTION)
+def conv_wgrad(call: Call, image: Array, loss: Array, options: _Geometry) -> Output:
     """The gradient of a convolution's filters. The output needs `set_dim`."""
     channels = _channels(image.extents, call.target())
-    found = _convolved(call, convolution.conv_weight_gradient, loss, image, channels, call.target())
-    return channels_last(_as_correlation(found, convolution_mode))
+    found = _convolved(call, options, convolution.conv_weight_gradient, loss, image, channels, call.target())
+    return channels_last(options.as_correlation(found))
 
 
 def _rows(**operands: Array) -> list[Array]:
     require_rank(3, **operands)
     for name, x in operands.items():
         if x.extents[0] != 1:
-            raise GraphError(f"{name} must have dim [1, tokens, size], got {list(described(x.extents))}.")
+            raise GraphError(f"{name} must have dim [1, tokens, size], got {listed(x)}.")
     return [x[0] for x in operands.values()]
 
 

@@ -5,34 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusewright.cudnn import enums
 from fusewright.cudnn.description import Link
+from fusewright.cudnn.enums import norm_forward_phase as Phase
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.call import Call, Output, channels_last, one_number, require_dim, require_rank
-from fusewright.cudnn.nodes.registry import node
+from fusewright.cudnn.nodes.operands import broadcasts, one_number, require_dim, require_rank, summed_to_dim
+from fusewright.cudnn.registry import OutputSelector, node
+from fusewright.cudnn.strides import listed
+from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir.index import Index
 from fusewright.ops import elementwise as el
 from fusewright.ops import nn, reductions
-from fusewright.ops.array import Array, described
-from fusewright.ops.trace import guards
+from fusewright.ops.array import Array
 
 _FORWARD, _BACKWARD = ("::Y", "::MEAN", "::INV_VARIANCE"), ("::DX", "::DSCALE", "::DBIAS")
 _RUNNING = "::NEXT_RUNNING_MEAN", "::NEXT_RUNNING_VAR"
-#: With one of these in its graph, cuDNN packs a BOOLEAN tensor into bits.
-NORMS = frozenset(
-    f"{name}norm{way}" for name in ("layer", "adalayer", "rms", "instance", "batch") for way in ("", "_backward")
-)
 
 
 def _by_phase(given: Mapping[str, Any]) -> int:
-    phases = enums.norm_forward_phase
-    if given["norm_forward_phase"] is phases.NOT_SET:
+    if given["norm_forward_phase"] is Phase.NOT_SET:
         raise GraphError("a norm's phase must be INFERENCE or TRAINING, got NOT_SET.")
-    return 3 if given["norm_forward_phase"] is phases.TRAINING else 1
+    return 3 if given["norm_forward_phase"] is Phase.TRAINING else 1
 
 
-def _with_running(*names: str, others: int) -> Any:
+def _with_running(others: int) -> OutputSelector:
     def wanted(given: Mapping[str, Any]) -> int:
+        names = "in_running_mean", "in_running_var"
         count = sum(given[name] is not None for name in names)
         if count and (count < len(names) or given["momentum"] is None):
             raise GraphError(f"give {', '.join(names)} and momentum, or None for the running statistics.")
@@ -48,12 +45,8 @@ def _kept(x: Array, axes: Sequence[int]) -> list[Index]:
 def _require_parameters(x: Array, **parameters: Array | None) -> None:
     require_rank(x.ndim, **parameters)
     for name, parameter in parameters.items():
-        lengths = () if parameter is None else zip(parameter.extents, x.extents, strict=True)
-        if parameter is not None and not all(own == 1 or guards().equal(own, whole) for own, whole in lengths):
-            raise GraphError(
-                f"{name} has dim {list(described(parameter.extents))}, which must broadcast to the input's "
-                f"{list(described(x.extents))}."
-            )
+        if parameter is not None and not broadcasts(parameter.extents, x.extents):
+            raise GraphError(f"{name} has dim {listed(parameter)}, which must broadcast to the input's {listed(x)}.")
 
 
 def _scaled_axes(x: Array, scale: Array, first: int = 0) -> list[int]:
@@ -64,7 +57,7 @@ def _scaled_axes(x: Array, scale: Array, first: int = 0) -> list[int]:
 def _other_axes(x: Array, *kept: int) -> list[int]:
     """The axes of an image [N, C, ...] other than `kept`."""
     if x.ndim < 2:
-        raise GraphError(f"the input must have a batch and channels, got dim {list(described(x.extents))}.")
+        raise GraphError(f"the input must have a batch and channels, got dim {listed(x)}.")
     return [axis for axis in range(x.ndim) if axis not in kept]
 
 
@@ -83,12 +76,7 @@ def _forward(
 
 @node(*_FORWARD, wanted=_by_phase)
 def layernorm(
-    call: Call,
-    norm_forward_phase: enums.norm_forward_phase,
-    input: Array,
-    scale: Array,
-    bias: Array | None,
-    epsilon: Array,
+    call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array | None, epsilon: Array
 ) -> list[Output]:
     """Normalises over the axes where scale's length is not 1. INFERENCE gives None for the statistics."""
     return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon)
@@ -96,13 +84,7 @@ def layernorm(
 
 @node(*_FORWARD, wanted=_by_phase)
 def adalayernorm(
-    call: Call,
-    norm_forward_phase: enums.norm_forward_phase,
-    input: Array,
-    scale: Array,
-    bias: Array | None = None,
-    *,
-    epsilon: Array,
+    call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array | None = None, *, epsilon: Array
 ) -> list[Output]:
     """A layer norm whose scale and bias may differ along axis 0."""
     return _forward(call, input, _scaled_axes(input, scale, 1), scale, bias, epsilon)
@@ -110,13 +92,7 @@ def adalayernorm(
 
 @node("::Y", "::INV_VARIANCE", wanted=_by_phase)
 def rmsnorm(
-    call: Call,
-    norm_forward_phase: enums.norm_forward_phase,
-    input: Array,
-    scale: Array,
-    bias: Array | None = None,
-    *,
-    epsilon: Array,
+    call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array | None = None, *, epsilon: Array
 ) -> list[Output]:
     """A layer norm that subtracts no mean."""
     return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon, center=False)
@@ -124,7 +100,7 @@ def rmsnorm(
 
 @node(*_FORWARD, wanted=_by_phase)
 def instancenorm(
-    call: Call, norm_forward_phase: enums.norm_forward_phase, input: Array, scale: Array, bias: Array, epsilon: Array
+    call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array, epsilon: Array
 ) -> list[Output]:
     """Normalises each channel of each image [N, C, ...] over the spatial axes."""
     _require_channels(input, scale=scale, bias=bias)
@@ -149,7 +125,7 @@ def _running(
     return [call.wide(before) * (1 - share) + now * share for before, now in ((old[0], new[0]), (old[1], unbiased))]
 
 
-@node(*_FORWARD, *_RUNNING, wanted=_with_running("in_running_mean", "in_running_var", others=3))
+@node(*_FORWARD, *_RUNNING, wanted=_with_running(others=3))
 def batchnorm(
     call: Call,
     input: Array,
@@ -189,10 +165,7 @@ def genstats(call: Call, input: Array) -> list[Output]:
     return [channels_last(reductions.sum(terms, _other_axes(x, 1), keepdims=True)) for terms in (x, x * x)]
 
 
-@node(
-    "::EQ_SCALE", "::EQ_BIAS", "::MEAN", "::INV_VARIANCE", *_RUNNING,
-    wanted=_with_running("in_running_mean", "in_running_var", others=4),
-)  # fmt: skip
+@node("::EQ_SCALE", "::EQ_BIAS", "::MEAN", "::INV_VARIANCE", *_RUNNING, wanted=_with_running(others=4))
 def bn_finalize(
     call: Call,
     sum: Array,
@@ -207,10 +180,8 @@ def bn_finalize(
 ) -> list[Output]:
     """From `genstats` of `accum_count` elements, the batch norm as x * eq_scale + eq_bias, and its statistics."""
     old = in_running_mean, in_running_var
-    require_dim(
-        sum.extents,
-        {"sq_sum": sq_sum, "scale": scale, "bias": bias, "in_running_mean": old[0], "in_running_var": old[1]},
-    )
+    vectors = {"sq_sum": sq_sum, "scale": scale, "bias": bias, "in_running_mean": old[0], "in_running_var": old[1]}
+    require_dim(sum.extents, vectors)
     count = call.wide(one_number("accum_count", accum_count))
     mean = call.wide(sum) / count
     variance = el.maximum(call.wide(sq_sum) / count - mean * mean, 0)
@@ -230,11 +201,9 @@ def _along_rows(
     found = [nn.normalize_backward(g, normed, inverse, call.wide(scale), axes, center=mean is not None)]
     for terms, output in zip((g * normed, g), call.operation.outputs[1:], strict=True):
         dim = usual if output is None else call.declared(output)[0] or usual
-        if len(dim) != x.ndim or not all(
-            n == 1 or guards().equal(n, own) for n, own in zip(dim, x.extents, strict=True)
-        ):
-            raise GraphError(f"a parameter's gradient has dim {list(described(dim))}. Give it the scale's.")
-        found.append(reductions.summed_to(terms, [1 if n == 1 else own for n, own in zip(dim, x.extents, strict=True)]))
+        if not broadcasts(dim, x.extents):
+            raise GraphError(f"a parameter's gradient has dim {listed(dim)}. Give it the scale's.")
+        found.append(summed_to_dim(terms, dim))
     return found
 
 
@@ -280,10 +249,8 @@ class _ByChannel:
         self.of_parameters = [reductions.summed_to(terms, scale.extents) for terms in (sums.of_weight, sums.of_bias)]
 
     def gradients(self) -> list[Output]:
-        return [
-            channels_last(x)
-            for x in ((self.g - self.level - self.centred * self.slope) * self.gain, *self.of_parameters)
-        ]
+        dx = (self.g - self.level - self.centred * self.slope) * self.gain
+        return [channels_last(x) for x in (dx, *self.of_parameters)]
 
 
 @node(*_BACKWARD)

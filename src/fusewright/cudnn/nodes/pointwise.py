@@ -9,8 +9,8 @@ from typing import Any
 
 from fusewright.cudnn.enums import comparison_mode, data_type
 from fusewright.cudnn.formats import converted
-from fusewright.cudnn.nodes.call import Call, Output
-from fusewright.cudnn.nodes.registry import NOT_SET, node
+from fusewright.cudnn.registry import NOT_SET, node
+from fusewright.cudnn.translate import Call, Output
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, nn, views
 from fusewright.ops import elementwise as el

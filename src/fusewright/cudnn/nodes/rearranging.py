@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import builtins
 from typing import Any
 
 from fusewright.cudnn import enums, strides
 from fusewright.cudnn.description import Span
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.call import Call, Output, channels_last, require_rank
-from fusewright.cudnn.nodes.registry import node
-from fusewright.cudnn.strides import Form, holds
+from fusewright.cudnn.nodes.operands import require_rank
+from fusewright.cudnn.registry import node
+from fusewright.cudnn.strides import Form, holds, listed
+from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ops import elementwise as el
 from fusewright.ops import views
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
-
-#: These nodes' outputs take the input's data type, unless the tensor or the graph sets one.
-VIEWS = frozenset({"reshape", "slice", "transpose"})
 
 
 def _require_same_type(call: Call) -> None:
@@ -34,17 +31,17 @@ def _viewed(call: Call, x: Array, stride: tuple[Any, ...]) -> Output:
     return Output(x, stride if form.is_writable else strides.ordered_like(x.extents, form).stride)
 
 
-@node("::Y", names=["slice"])
+@node("::Y", names=["slice"], is_view=True)
 def sliced(call: Call, input: Array, slices: list[Span] = []) -> Output:  # noqa: B006
     """A Python slice for each of the first axes. Steps are positive."""
     steps = [1 if span.step is None else span.step for span in slices] + [1] * (input.ndim - len(slices))
-    if len(slices) > input.ndim or builtins.min(steps, default=1) < 1:
+    if len(slices) > input.ndim or min(steps, default=1) < 1:
         raise GraphError(f"it takes at most {input.ndim} slices, with positive steps; got {len(slices)}, with {steps}.")
     stride = (old * step for old, step in zip(call.form(call.operand("input")).stride, steps, strict=True))
     return _viewed(call, input[tuple(slice(*span) for span in slices)], tuple(stride))
 
 
-@node("::Y")
+@node("::Y", is_view=True)
 def transpose(call: Call, input: Array, permutation: list[int]) -> Output:
     if sorted(permutation) != list(range(input.ndim)):
         raise GraphError(f"permutation {list(permutation)} must name each of the {input.ndim} axes once.")
@@ -52,14 +49,14 @@ def transpose(call: Call, input: Array, permutation: list[int]) -> Output:
     return _viewed(call, views.permute_dims(input, permutation), tuple(stride[axis] for axis in permutation))
 
 
-@node("::Y", computes=False)
+@node("::Y", computes=False, is_view=True)
 def reshape(
     call: Call, input: Array, name: str = "", reshape_mode: enums.reshape_mode = enums.reshape_mode.VIEW_ONLY
 ) -> Output:
     """Reshapes to the output's dim. VIEW_ONLY reads the input's memory with its strides. LOGICAL is row-major."""
     dim, stride = call.target(), call.declared(call.output())[1]
     if not guards().equal(ix.product(dim), ix.product(input.extents)):
-        raise GraphError(f"dims {list(described(input.extents))} and {list(described(dim))} differ in their elements.")
+        raise GraphError(f"dims {listed(input)} and {listed(dim)} differ in their elements.")
     if reshape_mode is enums.reshape_mode.LOGICAL or 0 in dim:
         _require_same_type(call)
         return channels_last(views.reshape(input, dim))
@@ -94,9 +91,7 @@ def _rotated(call: Call, x: Array, freqs: Array, scale: float, size: int, sign: 
     if size % 2 or not 0 < size <= whole:
         raise GraphError(f"rope_dim is {size}, and must be even, and within the head's {whole}.")
     if freqs.extents[1:3] != (1, 1) or freqs.shape[0] < x.shape[2] or freqs.shape[3] not in (half, size):
-        raise GraphError(
-            f"freqs must have dim [{described(x.extents)[2]}, 1, 1, {size}], got {list(described(freqs.extents))}."
-        )
+        raise GraphError(f"freqs must have dim [{described(x.extents)[2]}, 1, 1, {size}], got {listed(freqs)}.")
     x, angles = call.wide(x), call.wide(views.sliced(freqs, 0, 0, x.extents[2])[:, 0, 0, :half])
     cos, sin = el.cos(angles) * scale, el.sin(angles) * (scale * sign)
     low, high = x[..., start : start + half], x[..., start + half :]

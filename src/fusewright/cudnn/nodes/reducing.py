@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 from fusewright.cudnn.enums import data_type, reduction_mode
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.formats import converted
-from fusewright.cudnn.nodes.call import Call, Output, channels_last
-from fusewright.cudnn.nodes.groups import Groups
-from fusewright.cudnn.nodes.registry import NOT_SET, node
+from fusewright.cudnn.nodes.operands import Groups, broadcasts
+from fusewright.cudnn.registry import NOT_SET, node
+from fusewright.cudnn.strides import listed
+from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir import dtypes as dt
 from fusewright.ir.index import Index
 from fusewright.ops import casts, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.accumulation import scatter_add
-from fusewright.ops.array import Array, described
+from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
 from fusewright.ops.trace import guards
 
@@ -49,11 +50,9 @@ _MODES = {
 
 
 def _reduced_axes(dim: Sequence[Index], whole: Sequence[Index]) -> list[int]:
-    pairs = zip(dim, whole, strict=False)
-    if len(dim) != len(whole) or not all(new == 1 or guards().equal(new, old) for new, old in pairs):
+    if not broadcasts(dim, whole):
         raise GraphError(
-            f"the output has dim {list(described(dim))}, which must be the input's {list(described(whole))} "
-            "with 1 for the reduced axes."
+            f"the output has dim {listed(dim)}, which must be the input's {listed(whole)} with 1 for the reduced axes."
         )
     return [axis for axis, length in enumerate(dim) if length == 1]
 
@@ -64,11 +63,11 @@ def _combined(mode: _Mode, terms: Array, axes: Sequence[int]) -> Array:
 
 def _grouped(mode: _Mode, terms: Array, dim: Sequence[Index], group_offset: Array) -> Any:
     if terms.ndim != 3 or terms.extents[0] != 1:
-        raise GraphError(f"with group_offset, the input must have dim [1, T, N]; got {list(described(terms.extents))}.")
+        raise GraphError(f"with group_offset, the input must have dim [1, T, N]; got {listed(terms)}.")
     groups = Groups("group_offset", group_offset, terms.extents[1])
     if len(dim) != 3 or not guards().equal(dim[0], groups.count):
         raise GraphError(
-            f"the output has dim {list(described(dim))}. With {guards().shown(groups.count)} group offsets, it must "
+            f"the output has dim {listed(dim)}. With {guards().shown(groups.count)} group offsets, it must "
             "have three axes, and that length along the first."
         )
     axes = _reduced_axes((1, *dim[1:]), terms.extents)

@@ -12,8 +12,9 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.enums import resample_mode, rng_distribution
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.call import Call, Output, channels_last, one_number, require_moderate
-from fusewright.cudnn.nodes.registry import node
+from fusewright.cudnn.nodes.operands import one_number, require_moderate
+from fusewright.cudnn.registry import node
+from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, number, random, views
 from fusewright.ops import elementwise as el
@@ -36,9 +37,8 @@ def stream_of(seed: Array | int, offset: Array | int) -> Array:
     for name, x in (("seed", seed), ("offset", offset)):
         if isinstance(x, Array) and x.dtype.kind not in "iu":
             raise GraphError(f"{name} must be an integer, got {x.dtype}.")
-        parts.append(
-            casts.convert(casts.convert(one_number(name, x) if isinstance(x, Array) else x, dt.int64), dt.uint64)
-        )
+        value = one_number(name, x) if isinstance(x, Array) else x
+        parts.append(casts.convert(casts.convert(value, dt.int64), dt.uint64))
     key: Array = parts[0] + parts[1] * _SPREAD
     return key
 
@@ -116,7 +116,7 @@ def _interpolated(
     """Samples the image at the middle of each window. NEAREST breaks a tie towards the lower index."""
     is_linear = mode is resample_mode.BILINEAR
     taps, lows, shares = taps_of(x, lengths, [1 + is_linear] * len(axes)), [], []
-    for own, (window, step, before) in zip(taps.own, axes, strict=True):
+    for own, (window, step, before, _) in zip(taps.own, axes, strict=True):
         start = (window - 1) / 2 - before
         unit = 2 * math.lcm(step.denominator, start.denominator)
         at = casts.convert(own, dt.int64) * int(step * unit) + int(start * unit) + (0 if is_linear else unit // 2 - 1)
@@ -167,11 +167,8 @@ def resample(
         lengths.append(number.wrap(guards().extent(guards().resolve(slack) // int(step * unit) + 1)))
     x = call.wide(input)
     if mode in _INTERPOLATING:
-        return [
-            channels_last(
-                _interpolated(x, lengths, [axis[:3] for axis in axes], mode, padding_mode or paddings.EDGE_VAL_PAD)
-            )
-        ]
+        padding = padding_mode or paddings.EDGE_VAL_PAD
+        return [channels_last(_interpolated(x, lengths, axes, mode, padding))]
     padding = padding_mode or (paddings.NEG_INF_PAD if mode is resample_mode.MAXPOOL else paddings.ZERO_PAD)
     if call.operation.outputs[1] is not None and math.prod(window) - 1 > call.format(call.output(1)).greatest:
         raise GraphError(f"the index's data type cannot count a window's {math.prod(window)} elements. Use INT32.")

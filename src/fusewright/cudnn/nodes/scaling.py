@@ -10,10 +10,11 @@ from fusewright.cudnn.description import Link
 from fusewright.cudnn.enums import moe_grouped_matmul_mode, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format
-from fusewright.cudnn.nodes.call import Call, Output
-from fusewright.cudnn.nodes.groups import Groups
-from fusewright.cudnn.nodes.registry import node
+from fusewright.cudnn.nodes.operands import Groups
+from fusewright.cudnn.registry import node
 from fusewright.cudnn.storage import TILE_ROWS, Blocks
+from fusewright.cudnn.strides import listed
+from fusewright.cudnn.translate import Call, Output
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import OutOfRangeError
@@ -89,8 +90,7 @@ def block_scales(
     )
     if not fits:
         raise GraphError(
-            f"{name} has dim {list(described(scales.extents))}, and blocks of {sizes} in "
-            f"{list(described(x.extents))} need {list(described(wanted))}."
+            f"{name} has dim {listed(scales)}, and blocks of {sizes} in {listed(x)} need {listed(wanted)}."
         )
     if rows is not None:
         rule = f"{name} has too few rows. In F8_128x4, each group of tokens starts on a new tile of {TILE_ROWS} rows."
@@ -116,7 +116,7 @@ def _rows_of_grouped_tokens(call: Call, x: Array, descale: Link, sizes: Sequence
         return None
     offsets = {
         op.arguments["first_token_offset"].index
-        for op in call.consumers(call.output())
+        for op in call.consumers[call.output()]
         if op.kind == "moe_grouped_matmul"
         and op.arguments["token"].index == call.output()
         and op.arguments["mode"] is not moe_grouped_matmul_mode.GATHER

@@ -8,16 +8,18 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.description import Link
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.call import Call, Output, integers_of, lengths_from, require_rank
+from fusewright.cudnn.nodes.operands import integers_of, lengths_from, require_rank
 from fusewright.cudnn.nodes.pointwise import COMPARISONS
-from fusewright.cudnn.nodes.registry import NOT_SET, node
+from fusewright.cudnn.registry import NOT_SET, node
+from fusewright.cudnn.strides import listed
+from fusewright.cudnn.translate import Call, Output
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import OutOfRangeError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Failure
 from fusewright.ops import casts, indexing, number, quick, reductions, views
 from fusewright.ops import elementwise as el
-from fusewright.ops.array import Array, described
+from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import checked
@@ -38,12 +40,8 @@ def softmax(call: Call, input: Array, sink: Array | None = None) -> list[Output 
     weights = quick.decay(x - shift)
     row_sum = reductions.sum(weights, -1, keepdims=True)
     row_sum = row_sum if extra is None else row_sum + el.exp(extra - shift)
-    return [
-        call.like(weights * where(row_sum == 0, 0, 1 / row_sum), "input"),
-        shift + el.log(row_sum),
-        row_max,
-        row_sum,
-    ]
+    y = weights * where(row_sum == 0, 0, 1 / row_sum)
+    return [call.like(y, "input"), shift + el.log(row_sum), row_max, row_sum]
 
 
 def _lengths(call: Call, side: str, plain: Array | None, cumulative: Link | None) -> Array | None:
@@ -95,9 +93,7 @@ def diagonal_band_mask(
 
 def table_of(name: str, table: Array) -> Array:
     if table.ndim != 4 or table.extents[1] != 1 or table.extents[3] != 1 or table.dtype.kind not in "iu":
-        raise GraphError(
-            f"{name} must be integers [B, 1, pages, 1], got {table.dtype}{list(described(table.extents))}."
-        )
+        raise GraphError(f"{name} must be integers [B, 1, pages, 1], got {table.dtype}{listed(table)}.")
     return views.squeeze(table, (1, 3))
 
 
@@ -117,9 +113,8 @@ def unpaged(container: Array, table: Array, lengths: Array | None, room: Index |
         inside = iota(rows, 2) < where(checked(ok, Failure(OutOfRangeError, "a length exceeds its pages.")), lengths, 0)
     page = where(inside, indexing.gather(table, [iota(rows, 0), iota(rows, 2) // block], rows), 0)
     page = views.expanded(indexing.in_range(page, pages, wraps=False)[0], dim)
-    return where(
-        inside, indexing.gather(container, [page, iota(dim, 1), iota(dim, 2) % block, iota(dim, 3)], dim), False
-    )
+    places = [page, iota(dim, 1), iota(dim, 2) % block, iota(dim, 3)]
+    return where(inside, indexing.gather(container, places, dim), False)
 
 
 @node("::yOut")

@@ -2,6 +2,7 @@
 
 The annotations say what each argument may be. `Array` is a tensor, whose value the formula gets. `Link` is a tensor
 that it reads or writes through the call. `Scores` is a user's function. A parameter without one is an `Array`.
+The parameter `options` stands for several of the method's, which `SharedOptions` names.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fusewright.cudnn.arguments import fits_float, items_of, shown
 from fusewright.cudnn.description import Link, Ref, Scores, Span
@@ -42,6 +43,18 @@ class Owner(Protocol):
     def scores(self, function: Any) -> Scores | None: ...
 
 
+class SharedOptions(NamedTuple):
+    """Parameters whose types and defaults are the fields of a named tuple. The formula gets that tuple as `options`."""
+
+    table: Any
+    names: str = ""  # those that the method has, in its order; by default all
+    required: tuple[str, ...] = ()  # those that have no default in this method
+
+    def defaults(self) -> dict[str, Any]:
+        known = OWN | self.table._field_defaults | dict.fromkeys(self.required, inspect.Parameter.empty)
+        return {name: known[name] for name in self.names.split() or self.table._fields}
+
+
 class _Mismatch(Exception):
     pass
 
@@ -50,12 +63,10 @@ def _type_description(hint: Any) -> str:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(map(_type_description, parts))
+    if origin is list:
+        return f"a list of ({_type_description(parts[0])})"
     if origin:
-        return (
-            f"a list of ({_type_description(parts[0])})"
-            if origin is list
-            else f"({', '.join(map(_type_description, parts))})"
-        )
+        return f"({', '.join(map(_type_description, parts))})"
     names = {Array: "a tensor", Link: "a tensor", Scores: "a function", Span: "slice", type(None): "None"}
     return names.get(hint) or str(hint.__name__)
 
@@ -96,22 +107,28 @@ class Kind:
     name: str
     formula: Callable[..., Any]
     suffixes: tuple[str, ...]  # of its outputs' names
-    wanted: OutputSelector | None
-    computes: bool  # whether it has a compute type
-    is_pointwise: bool  # whether it can be part of a function of the scores
-    shorthand: tuple[str, tuple[str, ...]] | None  # in another overload, one parameter stands for these
+    wanted: OutputSelector | None = None
+    computes: bool = True  # whether it has a compute type
+    is_pointwise: bool = False  # whether it can be part of a function of the scores
+    is_view: bool = False  # whether its output takes the input's data type, unless the tensor or the graph sets one
+    shorthand: tuple[str, tuple[str, ...]] | None = None  # in another overload, one parameter stands for these
+    options: SharedOptions | None = None
 
     @functools.cached_property
     def hints(self) -> dict[str, Any]:
         hints = typing.get_type_hints(inspect.unwrap(self.formula))
+        if self.options:
+            hints |= typing.get_type_hints(self.options.table)
         return {name: hints.get(name, Array) for name in self.signatures[-1].parameters if name not in OWN}
 
     @functools.cached_property
     def signatures(self) -> tuple[inspect.Signature, ...]:
         """The method's overloads. As in cuDNN, a parameter with no default may follow one that has a default."""
         own = inspect.signature(self.formula).parameters
-        defaults = {name: parameter.default for name, parameter in own.items() if name != "call"}
-        defaults |= {name: OWN[name] for name in OWN if name not in own and (self.computes or name == "name")}
+        defaults = {name: parameter.default for name, parameter in own.items() if name not in ("call", "options")}
+        if self.options:
+            defaults |= self.options.defaults()
+        defaults |= {name: OWN[name] for name in OWN if name not in defaults and (self.computes or name == "name")}
         forms = [defaults]
         if self.shorthand:
             short, (first, *others) = self.shorthand
@@ -139,8 +156,16 @@ class Kind:
                 ) from None
         return found
 
+    def for_formula(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The method's arguments, with the shared ones gathered into `options`."""
+        if not self.options:
+            return arguments
+        own, table = dict(arguments), self.options.table
+        options = table(**{name: own.pop(name) for name in table._fields if name in own})
+        return own | {"options": options}
+
     def present(self, arguments: Mapping[str, Any]) -> Sequence[bool]:
-        wanted = self.wanted(arguments) if self.wanted else len(self.suffixes)
+        wanted = self.wanted(self.for_formula(arguments)) if self.wanted else len(self.suffixes)
         return [at < wanted for at in range(len(self.suffixes))] if isinstance(wanted, int) else wanted
 
     def bound(self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,19 +179,12 @@ class Kind:
         return given
 
 
-def node(
-    *suffixes: str,
-    names: Sequence[str] = (),
-    wanted: OutputSelector | None = None,
-    computes: bool = True,
-    is_pointwise: bool = False,
-    shorthand: tuple[str, tuple[str, ...]] | None = None,
-) -> Callable[[F], F]:
-    """Makes the formula a method of `pygraph`, under its own name or under these."""
+def node(*suffixes: str, names: Sequence[str] = (), **fields: Any) -> Callable[[F], F]:
+    """Makes the formula a method of `pygraph`, under its own name or under these. `fields` are those of `Kind`."""
 
     def register(formula: F) -> F:
         for name in names or [formula.__name__]:
-            KINDS[name] = Kind(name, formula, suffixes, wanted, computes, is_pointwise, shorthand)
+            KINDS[name] = Kind(name, formula, suffixes, **fields)
         return formula
 
     return register
