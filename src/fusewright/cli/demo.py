@@ -5,9 +5,10 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 from fusewright.api.checking import check
 from fusewright.api.jit import jit
@@ -36,7 +37,10 @@ def _microseconds(function: Callable[..., Any], args: list[Any], device: Device)
     return (time.perf_counter() - start) / calls * 1e6
 
 
-def run_demo(name: str | None) -> None:
+def run(
+    name: Annotated[str | None, typer.Option("--device", help="cpu, cuda or cuda:N; the best by default.")] = None,
+) -> None:
+    """Fuse a multiply into a layer norm, check it, and time it beside the unfused ops."""
     device = find_device(name)
     rows, random = 2048 if device == HOST else 16384, np.random.default_rng(0)
     x, w, b = (random.standard_normal(shape, np.float32) for shape in ((rows, _COLUMNS), _COLUMNS, _COLUMNS))

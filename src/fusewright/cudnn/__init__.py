@@ -18,27 +18,7 @@ from fusewright.cudnn.causal import (
 )
 from fusewright.cudnn.decorators import graph, graph_cache, jit
 from fusewright.cudnn.engines import knob
-from fusewright.cudnn.enums import (
-    attention_implementation,
-    behavior_note,
-    build_plan_policy,
-    comparison_mode,
-    convolution_mode,
-    data_type,
-    diagonal_alignment,
-    heur_mode,
-    knob_type,
-    moe_grouped_matmul_mode,
-    norm_forward_phase,
-    numerical_note,
-    padding_mode,
-    reduction_mode,
-    resample_mode,
-    reshape_mode,
-    rng_distribution,
-    scalar_type,
-    tensor_reordering,
-)
+from fusewright.cudnn.enums import *
 from fusewright.cudnn.errors import cudnnGraphNotSupportedError, get_last_error_string
 from fusewright.cudnn.graphs import pygraph
 from fusewright.cudnn.handles import create_handle, destroy_handle, get_stream, set_stream

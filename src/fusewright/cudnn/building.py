@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright.cudnn import checks, enums, packs, tensors
@@ -16,6 +15,7 @@ from fusewright.cudnn.enums import tensor_reordering
 from fusewright.cudnn.errors import GraphError
 from fusewright.cudnn.nodes import KINDS
 from fusewright.cudnn.registry import NOT_SET, Kind
+from fusewright.ir import dtypes as dt
 from fusewright.runtime.memory import HOST, Device
 
 
@@ -95,21 +95,11 @@ class Builder:
     def _is_own(self, item: tensors.tensor) -> bool:
         return item._graph in (None, self._token)
 
-    @contextlib.contextmanager
-    def _undoing_on_error(self) -> Iterator[None]:
-        count, nodes = len(self._tensors), len(self._nodes)
-        try:
-            yield
-        except BaseException:
-            del self._nodes[nodes:]
-            while len(self._tensors) > count:
-                self._tensors.popitem()
-            raise
-
     def _add(self, kind: Kind, given: Mapping[str, Any]) -> Any:
         if not isinstance(given["name"], str):
             raise GraphError(f"{kind.name}'s name must be a str, got {shown(given['name'])}.")
-        with self._undoing_on_error():
+        tensor_count, node_count = len(self._tensors), len(self._nodes)
+        try:
             compute_type = _declared_type(given["compute_data_type"])
             arguments = kind.converted_arguments(given, _Arguments(self, given))
             checks.require_counts(nodes=len(self._nodes) + 1)
@@ -120,6 +110,11 @@ class Builder:
             ]
             positions = tuple(None if item is None else self._tensors[item] for item in outputs)
             self._nodes.append(Operation(kind.name, name, compute_type, arguments, positions))
+        except BaseException:  # the graph stays as it was
+            del self._nodes[node_count:]
+            while len(self._tensors) > tensor_count:
+                self._tensors.popitem()
+            raise
         return outputs if len(outputs) > 1 else outputs[0]
 
     def get_nodes(self) -> list[node]:
@@ -158,9 +153,8 @@ class Builder:
             dim[inner] *= 2
             stride = [step * (1 if axis == inner else 2) for axis, step in enumerate(stride)]
         by_value = layout.device == HOST and (self._device != HOST or all(length == 1 for length in dim))
-        return self._own(
-            made.set_name(name).set_dim(dim).set_stride(stride)._set(data_type=declared, is_pass_by_value=by_value)
-        )
+        made.set_name(name).set_dim(dim).set_stride(stride)
+        return self._own(made._set(data_type=declared, is_pass_by_value=by_value))
 
     def tensor_scalar(self, value: float, scalar_type: enums.scalar_type) -> tensors.tensor:
         """A FLOAT, INT32 or INT64 that needs no entry in the pack. RUNTIME_PARAM compiles nothing for a new value."""
@@ -168,12 +162,9 @@ class Builder:
             raise GraphError(
                 f"tensor_scalar takes a number and a cudnn.scalar_type, got {shown(value)} and {scalar_type!r}."
             )
-        types = enums.data_type
         number = integer(value, "a whole scalar") if isinstance(value, numbers.Integral) else float(value)
-        declared = (
-            types.FLOAT if isinstance(number, float) else types.INT32 if -(2**31) <= number < 2**31 else types.INT64
-        )
-        made = self.tensor([1], [1], declared, is_pass_by_value=True)
+        dtype = dt.float32 if isinstance(number, float) else dt.int32 if -(2**31) <= number < 2**31 else dt.int64
+        made = self.tensor([1], [1], dtype, is_pass_by_value=True)
         return made._set(value=number, is_constant=scalar_type is enums.scalar_type.COMPILE_TIME_CONST)
 
 

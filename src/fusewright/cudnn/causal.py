@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,11 +19,12 @@ from fusewright.runtime.memory import Device, device_of
 #: By their numbers in cuDNN's C interface.
 _DATA_TYPES = {0: data_type.FLOAT, 1: data_type.DOUBLE, 2: data_type.HALF, 9: data_type.BFLOAT16}
 _IDENTITY, _SILU = 0, 1
+_Sizes = tuple[int, ...]
 #: A tensor's dim and stride.
 _Form = tuple[list[int], list[int]]
 #: Adds the nodes to a graph, and returns the tensors in the order of their addresses. It also takes the sizes, the
 #: activation, and for a backward pass the data type of the parameters' gradients.
-_Describe = Callable[[pygraph, tuple[int, ...], int, data_type | None], list[tensor]]
+_Describe = Callable[[pygraph, _Sizes, int, data_type | None], list[tensor]]
 
 
 def _row_major(a: int, b: int, c: int) -> _Form:
@@ -50,16 +53,12 @@ def _single(g: pygraph, image: _Form, filters: _Form, activation: int, of_parame
     return [x, weight, bias, dy, dx, dweight, dbias]
 
 
-def _channels_first(
-    g: pygraph, sizes: tuple[int, ...], activation: int, of_parameters: data_type | None
-) -> list[tensor]:
+def _channels_first(g: pygraph, sizes: _Sizes, activation: int, of_parameters: data_type | None) -> list[tensor]:
     batch, dim, length, taps = sizes
     return _single(g, _row_major(batch, dim, length), _row_major(dim, 1, taps), activation, of_parameters)
 
 
-def _channels_last(
-    g: pygraph, sizes: tuple[int, ...], activation: int, of_parameters: data_type | None
-) -> list[tensor]:
+def _channels_last(g: pygraph, sizes: _Sizes, activation: int, of_parameters: data_type | None) -> list[tensor]:
     batch, dim, length, taps = sizes
     image, filters = ([batch, dim, length], [length * dim, 1, dim]), ([dim, 1, taps], [1, 1, dim])
     return _single(g, image, filters, activation, of_parameters)
@@ -72,7 +71,7 @@ def _interleaved(g: pygraph, parts: Sequence[tensor], batch: int, dim: int, leng
     return joined.set_dim([batch, len(parts) * dim, length])
 
 
-def _back_to_back(g: pygraph, sizes: tuple[int, ...], _: int, of_parameters: data_type | None) -> list[tensor]:
+def _back_to_back(g: pygraph, sizes: _Sizes, _: int, of_parameters: data_type | None) -> list[tensor]:
     batch, dim, length, proj_taps, mixer_taps = sizes
     wide, image, vector = _row_major(batch, 3 * dim, length), _row_major(batch, dim, length), _row_major(1, dim, 1)
     proj_form, mixer_form = _row_major(3 * dim, 1, proj_taps), _row_major(dim, 1, mixer_taps)
@@ -97,7 +96,7 @@ def _back_to_back(g: pygraph, sizes: tuple[int, ...], _: int, of_parameters: dat
 
 @functools.lru_cache(256)
 def _graph(
-    describe: _Describe, device: Device, sizes: tuple[int, ...], types: tuple[int, ...], activation: int
+    describe: _Describe, device: Device, sizes: _Sizes, types: tuple[int, ...], activation: int = _IDENTITY
 ) -> tuple[pygraph, list[tensor]]:
     """Builds the forward pass, or the backward pass if `types` also has the type of the parameters' gradients."""
     if min(sizes) < 1 or not _DATA_TYPES.keys() >= set(types) or activation not in (_IDENTITY, _SILU):
@@ -115,167 +114,65 @@ def _graph(
     return g, tensors
 
 
-def _run(
-    describe: _Describe,
-    stream: int,
-    addresses: Sequence[int],
-    sizes: Sequence[int],
-    types: Sequence[int],
-    activation: int = _IDENTITY,
-) -> None:
-    stream, activation, *addresses = integers([stream, activation, *addresses], "causal_conv1d's arguments")
-    device = device_of(addresses[0])
-    g, tensors = _graph(describe, device, integers(sizes, "the sizes"), integers(types, "the data types"), activation)
-    execution, _, _ = g._ready(0)
-    execution.run(dict(zip(tensors, addresses, strict=True)), None, stream, promised=0)
+def _function(
+    name: str, describe: _Describe, arrays: str, sizes: str, types: str, doc: str, activation: str = "activation"
+) -> Callable[..., None]:
+    """A function of positional integers: a stream, and then the arrays, sizes, types and activation of these names."""
+    groups = [names.split() for names in ("stream", arrays, sizes, types, activation)]
+    parameters = [
+        inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY, annotation=int) for x in itertools.chain(*groups)
+    ]
+    signature = inspect.Signature(parameters, return_annotation=None)
+
+    def function(*args: int) -> None:
+        if len(args) != len(parameters):
+            raise GraphError(f"{name}{signature} takes {len(parameters)} arguments, got {len(args)}.")
+        given = iter(integers(args, f"{name}'s arguments"))
+        (stream,), addresses, lengths, dtypes, rest = (tuple(itertools.islice(given, len(names))) for names in groups)
+        g, tensors = _graph(describe, device_of(addresses[0]), lengths, dtypes, *rest)
+        execution, _, _ = g._ready(0)
+        execution.run(dict(zip(tensors, addresses, strict=True)), None, stream, promised=0)
+
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
 
 
-def causal_conv1d_forward(
-    stream: int,
-    x: int,
-    weight: int,
-    bias: int,
-    y: int,
-    batch: int,
-    dim: int,
-    length: int,
-    taps: int,
-    dtype: int,
-    activation: int,
-    /,
-) -> None:
-    """dtype is 0 for float32, 1 for float64, 2 for float16 or 9 for bfloat16. activation is 0, or 1 for SiLU."""
-    _run(_channels_first, stream, (x, weight, bias, y), (batch, dim, length, taps), [dtype], activation)
-
-
-def causal_conv1d_backward(
-    stream: int,
-    x: int,
-    weight: int,
-    bias: int,
-    dy: int,
-    dx: int,
-    dweight: int,
-    dbias: int,
-    batch: int,
-    dim: int,
-    length: int,
-    taps: int,
-    dtype: int,
-    parameter_dtype: int,
-    activation: int,
-    /,
-) -> None:
-    """Overwrites the three gradients."""
-    _run(
-        _channels_first,
-        stream,
-        (x, weight, bias, dy, dx, dweight, dbias),
-        (batch, dim, length, taps),
-        [dtype, parameter_dtype],
-        activation,
-    )
-
-
-def causal_conv1d_nwh_forward(
-    stream: int,
-    x: int,
-    weight: int,
-    bias: int,
-    y: int,
-    batch: int,
-    dim: int,
-    length: int,
-    taps: int,
-    dtype: int,
-    activation: int,
-    /,
-) -> None:
-    """As `causal_conv1d_forward`, with x [B, L, D] and weight [K, D]."""
-    _run(_channels_last, stream, (x, weight, bias, y), (batch, dim, length, taps), [dtype], activation)
-
-
-def causal_conv1d_nwh_backward(
-    stream: int,
-    x: int,
-    weight: int,
-    bias: int,
-    dy: int,
-    dx: int,
-    dweight: int,
-    dbias: int,
-    batch: int,
-    dim: int,
-    length: int,
-    taps: int,
-    dtype: int,
-    parameter_dtype: int,
-    activation: int,
-    /,
-) -> None:
-    """Overwrites the three gradients."""
-    _run(
-        _channels_last,
-        stream,
-        (x, weight, bias, dy, dx, dweight, dbias),
-        (batch, dim, length, taps),
-        [dtype, parameter_dtype],
-        activation,
-    )
-
-
-def b2b_causal_conv1d_forward(
-    stream: int,
-    x: int,
-    weights_proj: int,
-    weights_mixer: int,
-    skip_bias: int,
-    y: int,
-    y_gated: int,
-    batch: int,
-    dim: int,
-    length: int,
-    proj_taps: int,
-    mixer_taps: int,
-    dtype: int,
-    /,
-) -> None:
-    """y_gated is what `ops.b2b_causal_conv1d` gives, and y is that before the last gate."""
-    _run(
-        _back_to_back,
-        stream,
-        (x, weights_proj, weights_mixer, skip_bias, y, y_gated),
-        (batch, dim, length, proj_taps, mixer_taps),
-        [dtype],
-    )
-
-
-def b2b_causal_conv1d_backward(
-    stream: int,
-    x: int,
-    weights_proj: int,
-    weights_mixer: int,
-    skip_bias: int,
-    y: int,
-    dy: int,
-    dx: int,
-    dweights_proj: int,
-    dweights_mixer: int,
-    dskip_bias: int,
-    batch: int,
-    dim: int,
-    length: int,
-    proj_taps: int,
-    mixer_taps: int,
-    dtype: int,
-    parameter_dtype: int,
-    /,
-) -> None:
-    """Overwrites the four gradients. y is the forward pass's, and dy is the gradient of y_gated."""
-    _run(
-        _back_to_back,
-        stream,
-        (x, weights_proj, weights_mixer, skip_bias, y, dy, dx, dweights_proj, dweights_mixer, dskip_bias),
-        (batch, dim, length, proj_taps, mixer_taps),
-        [dtype, parameter_dtype],
-    )
+_FORWARD = "x weight bias y", "batch dim length taps", "dtype"
+_BACKWARD = "x weight bias dy dx dweight dbias", "batch dim length taps", "dtype parameter_dtype"
+causal_conv1d_forward = _function(
+    "causal_conv1d_forward",
+    _channels_first,
+    *_FORWARD,
+    doc="dtype is 0 for float32, 1 for float64, 2 for float16 or 9 for bfloat16. activation is 0, or 1 for SiLU.",
+)
+causal_conv1d_backward = _function(
+    "causal_conv1d_backward", _channels_first, *_BACKWARD, doc="Overwrites the three gradients."
+)
+causal_conv1d_nwh_forward = _function(
+    "causal_conv1d_nwh_forward",
+    _channels_last,
+    *_FORWARD,
+    doc="As `causal_conv1d_forward`, with x [B, L, D] and weight [K, D].",
+)
+causal_conv1d_nwh_backward = _function(
+    "causal_conv1d_nwh_backward", _channels_last, *_BACKWARD, doc="Overwrites the three gradients."
+)
+b2b_causal_conv1d_forward = _function(
+    "b2b_causal_conv1d_forward",
+    _back_to_back,
+    arrays="x weights_proj weights_mixer skip_bias y y_gated",
+    sizes="batch dim length proj_taps mixer_taps",
+    types="dtype",
+    activation="",
+    doc="y_gated is what `ops.b2b_causal_conv1d` gives, and y is that before the last gate.",
+)
+b2b_causal_conv1d_backward = _function(
+    "b2b_causal_conv1d_backward",
+    _back_to_back,
+    arrays="x weights_proj weights_mixer skip_bias y dy dx dweights_proj dweights_mixer dskip_bias",
+    sizes="batch dim length proj_taps mixer_taps",
+    types="dtype parameter_dtype",
+    activation="",
+    doc="Overwrites the four gradients. y is the forward pass's, and dy is the gradient of y_gated.",
+)

@@ -23,13 +23,13 @@ class knob:
     stride: int = 1
 
 
-KNOBS = (knob(knob_type.KERNEL_CFG, 0, len(CANDIDATES) - 1),)
+#: The only knob.
+KNOB = knob(knob_type.KERNEL_CFG, 0, len(CANDIDATES) - 1)
 
 
 def _kernel_cfg(value: Any) -> int:
-    (only,) = KNOBS
-    if not only.min_value <= (number := integer(value, "a knob's value")) <= only.max_value:
-        raise GraphError(f"{only.type.name} must lie in [{only.min_value}, {only.max_value}], got {number}.")
+    if not KNOB.min_value <= (number := integer(value, "a knob's value")) <= KNOB.max_value:
+        raise GraphError(f"{KNOB.type.name} must lie in [{KNOB.min_value}, {KNOB.max_value}], got {number}.")
     return number
 
 
@@ -63,9 +63,8 @@ class Engines(NamedTuple):
         unused = set() if self.target.is_gpu else {"threads", "blocks", "tile"}
         unused |= set() if self.translation.matmul_dtypes else {"tile"}
         numbers = [number for number, choices in enumerate(CANDIDATES) if unused.isdisjoint(choices)]
-        return [
-            Config(engine, number) for number in numbers[: 1 if only_first else None] for engine in range(self.number)
-        ]
+        numbers = numbers[:1] if only_first else numbers
+        return [Config(engine, number) for number in numbers for engine in range(self.number)]
 
     def require(self, engine: Any) -> int:
         if not 0 <= integer(engine, "an engine") < self.number:
@@ -73,16 +72,17 @@ class Engines(NamedTuple):
         return int(engine)
 
     def config(self, engine: Any, knobs: Mapping[knob_type, int]) -> Config:
-        (only,) = KNOBS
-        if not isinstance(knobs, Mapping) or knobs.keys() - {only.type}:
-            raise GraphError(f"the knobs must be a dict with no key but knob_type.{only.type.name}, got {knobs!r}.")
-        return Config(self.require(engine), _kernel_cfg(knobs.get(only.type, 0)))
+        if not isinstance(knobs, Mapping) or knobs.keys() - {KNOB.type}:
+            raise GraphError(f"the knobs must be a dict with no key but knob_type.{KNOB.type.name}, got {knobs!r}.")
+        return Config(self.require(engine), _kernel_cfg(knobs.get(KNOB.type, 0)))
 
     def behavior(self) -> list[behavior_note]:
-        return [behavior_note.RUNTIME_COMPILATION, *[behavior_note.SUPPORTS_CUDA_GRAPH_NATIVE_API] * self.target.is_gpu]
+        on_gpu = [behavior_note.SUPPORTS_CUDA_GRAPH_NATIVE_API] if self.target.is_gpu else []
+        return [behavior_note.RUNTIME_COMPILATION, *on_gpu]
 
     def numerics(self, config: Config) -> list[numerical_note]:
-        rounds = self.number > 1 and config.engine == 0
+        notes = [numerical_note.STRICT_NAN_PROP]
+        if self.number > 1 and config.engine == 0:
+            return [*notes, numerical_note.DOWN_CONVERT_INPUTS, numerical_note.TENSOR_CORE]
         has_narrow = self.target.is_gpu and any(dtype.bits < 32 for dtype in self.translation.matmul_dtypes)
-        notes = [numerical_note.STRICT_NAN_PROP, *[numerical_note.DOWN_CONVERT_INPUTS] * rounds]
-        return notes + [numerical_note.TENSOR_CORE] * (rounds or has_narrow)
+        return [*notes, numerical_note.TENSOR_CORE] if has_narrow else notes

@@ -83,46 +83,32 @@ class _Binding:
         self.devices = [execution.device] * count + [HOST] * (len(values) - count)
         self.bare = [at for at, tensor_view in enumerate(tensor_views) if tensor_view[0][0] == ADDRESS]
         arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.bare}
-        changes = {
-            execution.slots[at]: packs.attributes_from_array(*self._declaration(at), got, self._is_written(at))
-            for at, (got, _) in arrays.items()
-        }
+        wanted = self.instance.declarations()
+        changes = {execution.slots[at]: wanted[at].attributes_from(got) for at, (got, _) in arrays.items()}
         if any(changes.values()):
             self.instance = Instance(self.instance.description.changed(changes), self.instance.tf32)
+            wanted = self.instance.declarations()
         for at, found in arrays.items():
-            if problem := packs.mismatch(*self._declaration(at), *found, self.devices[at], self._is_written(at)):
+            if problem := wanted[at].mismatch(*found, self.devices[at]):
                 raise GraphError(f"the array for {execution.names[at]} {problem}. Change the array or the declaration.")
+        self.layouts = [declaration.layout for declaration in wanted]
         known = [
             arrays[at][0].alignment if at in arrays else self._alignment(at, tensor_views[at][1])
             for at in range(len(values))
         ]
         self.alignments = tuple(map(min, known, execution.alignments))
-        # How far a ragged tensor's bare address reaches is not known.
-        unknown = {at for at in self.bare if self._declaration(at)[0].ragged_offset is not None}
-        self.layouts = [
-            layout._replace(shape=(1,) * len(layout.shape)) if at in unknown else layout
-            for at, layout in enumerate((*self.instance.in_memory, *self.instance.by_value))
-        ]
+        for at in self.bare:
+            if wanted[at].attrs.ragged_offset is not None:  # how far its address reaches is not known
+                self.layouts[at] = self.layouts[at]._replace(shape=(1,) * len(self.layouts[at].shape))
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
         self.readers = list(enumerate(map(_reader, self.instance.by_value), count))
         self.copied = [at for at in self.instance.translation.graph.writes if tensor_views[at][3] is not None]
         self.by_aliases = BoundedCache[object, _Ready]()
         self.by_addresses = BoundedCache[tuple[int, ...], _Ready]()
 
-    def _declaration(self, at: int) -> tuple[Any, Any, Layout]:
-        instance, tensor = self.instance, self.execution.slots[at]
-        return (
-            instance.description.tensors[tensor],
-            instance.translation.types[tensor],
-            (*instance.in_memory, *instance.by_value)[at],
-        )
-
-    def _is_written(self, at: int) -> bool:
-        return at in self.instance.translation.graph.writes
-
     def _alignment(self, at: int, address: int) -> int:
         try:
-            return alignment(address, self._declaration(at)[2].dtype, self.devices[at])
+            return alignment(address, self.layouts[at].dtype, self.devices[at])
         except ArgumentError as error:
             raise GraphError(f"the address for {self.execution.names[at]} cannot be used: {error}") from None
 
@@ -158,16 +144,12 @@ class Execution:
         self.instance, self._keys, self.request, self.device = instance, keys, request, device
         self._gpu = device.gpu
         self.target = target = request.target
-        translation = instance.translation
-        self.slots = [slot.tensor for slot in (*translation.in_memory, *translation.by_value)]
+        self.slots = instance.translation.slots
         self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
         self.plan, self._symbols = instance.plan(request, self.alignments, {})
         self.workspace_size = _workspace_size(self.plan, self._symbols)
         # For each slot, the array of a scalar that has a value, which an entry in the pack overrides.
-        self._own_values = tuple(
-            _scalar_array(instance.description.tensors[tensor].value, layout.dtype)
-            for tensor, layout in zip(self.slots, (*instance.in_memory, *instance.by_value), strict=True)
-        )
+        self._own_values = tuple(_scalar_array(x.attrs.value, x.layout.dtype) for x in instance.declarations())
         self._own_addresses = tuple(0 if x is None else x.ctypes.data for x in self._own_values)
         self._fast_paths = BoundedCache[tuple[Any, ...], _FastPath]()
         self._bindings = BoundedCache[tuple[Any, ...], _Binding]()

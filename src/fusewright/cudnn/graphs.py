@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from fusewright.cudnn.caches import device_properties
 from fusewright.cudnn.caches import kernel_cache as KernelCache
 from fusewright.cudnn.datatypes import _declared_type
 from fusewright.cudnn.description import Defaults, Description
-from fusewright.cudnn.engines import KNOBS, Config, Engines, knob
+from fusewright.cudnn.engines import KNOB, Config, Engines, knob
 from fusewright.cudnn.enums import behavior_note, build_plan_policy, heur_mode, knob_type, numerical_note
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.execution import Execution
@@ -60,9 +60,7 @@ class pygraph(Builder):
         is_dynamic_shape_enabled: bool = False,
         is_override_shape_enabled: bool = False,
     ) -> None:
-        if not isinstance(kernel_cache, KernelCache | None) or not isinstance(
-            device_property, device_properties | None
-        ):
+        if not (isinstance(kernel_cache, KernelCache | None) and isinstance(device_property, device_properties | None)):
             raise GraphError(
                 "make a kernel_cache with create_kernel_cache(), and a device_property with create_device_properties()."
             )
@@ -145,7 +143,7 @@ class pygraph(Builder):
 
     def get_knobs_for_engine(self, engine: int, /) -> list[knob]:
         self._engines.require(engine)
-        return list(KNOBS)
+        return [KNOB]
 
     def create_execution_plan(self, engine: int, knobs: Mapping[knob_type, int], /) -> None:
         self._configs.append(self._engines.config(engine, knobs))
@@ -227,25 +225,23 @@ class pygraph(Builder):
             raise cudnnGraphNotSupportedError(f"plan {index} ({config}) has been deselected.")
         return self._execution(config, self._device)
 
-    def _each_supported(self) -> Iterable[int]:
-        reasons, count = [], len(self._configs)
-        for index in range(count):
+    def _each_supported(self) -> Iterator[int]:
+        reasons = []
+        for index in range(len(self._configs)):
             try:
                 self._supported(index)
             except cudnnGraphNotSupportedError as error:
                 reasons.append(str(error))
             else:
                 yield index
-        if len(reasons) == count:
-            raise cudnnGraphNotSupportedError(
-                f"none of the graph's plans can be used: {reasons[0]}"
-                if count
-                else "the graph has no plans. Call create_execution_plans() first."
-            )
+        if not self._configs:
+            raise cudnnGraphNotSupportedError("the graph has no plans. Call create_execution_plans() first.")
+        if len(reasons) == len(self._configs):
+            raise cudnnGraphNotSupportedError(f"none of the graph's plans can be used: {reasons[0]}")
 
     def check_support(self) -> None:
         """Raises cudnnGraphNotSupportedError unless a plan can be used. A graph that passes will run."""
-        next(iter(self._each_supported()))
+        next(self._each_supported())
 
     def build_plan_at_index(self, index: int) -> None:
         execution = self._supported(index)
@@ -318,9 +314,8 @@ class pygraph(Builder):
         override_strides: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Run on the handle's stream. The pack maps tensors, uids or names to arrays or addresses."""
-        execution, stream, promised = self._ready(
-            self._default(), handle, override_uids, override_shapes, override_strides
-        )
+        index = self._default()
+        execution, stream, promised = self._ready(index, handle, override_uids, override_shapes, override_strides)
         execution.run(tensor_to_device_buffer, workspace, stream, promised)
 
     def execute_plan_at_index(

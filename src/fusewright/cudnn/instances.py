@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fusewright.cudnn import checks
 from fusewright.cudnn.description import Description
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
+from fusewright.cudnn.packs import Declaration
 from fusewright.cudnn.strides import Form
 from fusewright.cudnn.translate import Slot, Translation, translate
 from fusewright.ir import index as ix
@@ -63,9 +64,8 @@ class Instance:
             shared = known.find(self._given) or known.add(_SharedTranslation(translate(description, tf32)))
         self._shared, self.translation = shared, shared.translation
         self._symbols = shared.match(self._given) or {}
-        self.in_memory, self.by_value = (
-            list(map(self._layout, slots)) for slots in (self.translation.in_memory, self.translation.by_value)
-        )
+        self.in_memory = list(map(self._layout, self.translation.in_memory))
+        self.by_value = list(map(self._layout, self.translation.by_value))
         self._forms = {tensor: self._concrete(form) for tensor, form in self.translation.forms.items()}
         for tensor, form in self._forms.items():
             checks.require_bounded(description.tensors[tensor], *form)
@@ -82,6 +82,12 @@ class Instance:
     def _layout(self, slot: Slot) -> Layout:
         alignment = self.description.tensors[slot.tensor].alignment_for(slot.dtype.itemsize)
         return Layout(slot.dtype, *self._concrete(slot.form), HOST, alignment)
+
+    def declarations(self) -> list[Declaration]:
+        """What is expected of each array of a pack: first those in memory, then those that are passed by value."""
+        tensors, types, writes = self.description.tensors, self.translation.types, self.translation.graph.writes
+        pairs = zip(self.translation.slots, (*self.in_memory, *self.by_value), strict=True)
+        return [Declaration(tensors[x], types[x], layout, at in writes) for at, (x, layout) in enumerate(pairs)]
 
     def found(self, tensor: int) -> dict[str, Any]:
         """The attributes that translation inferred for a tensor."""
@@ -106,10 +112,8 @@ class Instance:
         graph = self.translation.graph
         writes = {aliases.get(position, position): position for position in graph.writes}
         if len(writes) < len(graph.writes):
-            shared = (
-                self.translation.in_memory[at].tensor for at in graph.writes if at in (*aliases, *aliases.values())
-            )
-            names = ", ".join(str(self.description.tensors[tensor]) for tensor in shared)
+            shared = (at for at in graph.writes if at in (*aliases, *aliases.values()))
+            names = ", ".join(str(self.description.tensors[self.translation.slots[at]]) for at in shared)
             raise GraphError(f"some of the outputs {names} have the same array. Give each its own.")
         guards, _ = self.translation.guards.given(self._given)
         guards.slack = _DYNAMIC_SLACK if request.is_dynamic else 1
@@ -123,13 +127,8 @@ class Instance:
             return node
 
         graph = graph.rewritten(merged)
-        graph = replace(
-            graph,
-            inputs=tuple(
-                replace(buffer, alignment=known) for buffer, known in zip(graph.inputs, alignments, strict=True)
-            ),
-            writes={first: graph.writes[position] for first, position in writes.items()},
-        )
+        inputs = (replace(buffer, alignment=known) for buffer, known in zip(graph.inputs, alignments, strict=True))
+        graph = replace(graph, inputs=tuple(inputs), writes={first: graph.writes[at] for first, at in writes.items()})
         try:
             return build_plan(graph, guards, target, self._shared.signature, choices=choices)
         except ScheduleError as error:

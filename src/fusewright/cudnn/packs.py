@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.cudnn.datatypes import _declared_type
 from fusewright.cudnn.description import TensorAttributes
@@ -76,55 +76,47 @@ def is_dense(layout: Layout) -> bool:
     return layout.span == (0, math.prod(layout.shape) * layout.dtype.itemsize) and not layout.overlaps_itself
 
 
-def attributes_from_array(
-    attrs: TensorAttributes, declared: data_type, want: Layout, got: Layout, written: bool
-) -> dict[str, Any]:
-    """The attributes of a tensor that only its array can tell."""
-    if attrs.ragged_offset is not None:
-        row = want._replace(shape=(1, *want.shape[1:])).span[1]
-        return {"tokens": max(1, (got.span[1] - row) // (want.strides[0] * want.dtype.itemsize) + 1)}
-    if (
-        declared is data_type.BOOLEAN
-        and not attrs.is_pass_by_value
-        and (got.dtype is dt.bool_) != (want.dtype is dt.bool_)
-    ):
-        return {"in_bits": got.dtype is not dt.bool_ and got.span[1] < want.span[1]}
-    if (want.dtype, got.dtype, math.prod(want.shape), written) == (dt.int64, dt.int32, 1, False):
-        return {"data_type": data_type.INT32}  # as Lightning Thunder passes its seeds
-    return {}
+class Declaration(NamedTuple):
+    """What a graph expects of one array in a pack."""
 
+    attrs: TensorAttributes
+    declared: data_type
+    layout: Layout
+    is_written: bool
 
-def mismatch(
-    attrs: TensorAttributes,
-    declared: data_type,
-    want: Layout,
-    got: Layout,
-    held: data_type | str,
-    device: Device,
-    written: bool,
-) -> str | None:
-    """Why an array does not fit its tensor, or None. It must be the declared view, or dense memory that holds it."""
-    if got.device != device:
-        return f"is on {got.device}, and must be on {device}"
-    is_bytes = want.dtype.bits == 8 and (held is data_type.UINT8 or (held is data_type.INT8 and FORMATS[declared].code))
-    is_plain = isinstance(held, data_type) and FORMATS[held][:2] == FORMATS[declared][:2]
-    if not is_plain and not is_bytes:
-        return (
-            f"holds {held if held in _CODED or isinstance(held, str) else got.dtype}, and was declared {declared.name}"
-        )
-    if got.negated or (written and not got.writable):
-        return "is lazily negated" if got.negated else "is read-only"
-    if got.walk == want.walk or 0 in want.shape:
-        return None
-    is_ragged = attrs.ragged_offset is not None
-    is_view = is_ragged and {step for _, step in got.walk} <= {*want.strides, *(attrs.stride or ())}
-    if not is_view and ((got.shape == want.shape and not is_ragged) or not is_dense(got)):
-        return f"has shape {got.shape} and strides {got.strides}, and was declared {want.shape} and {want.strides}"
-    return (
-        None
-        if want.span[0] >= 0 and want.span[1] <= got.span[1]
-        else f"has {got.span[1]} bytes, and needs {want.span[1]}"
-    )
+    def attributes_from(self, got: Layout) -> dict[str, Any]:
+        """The attributes of the tensor that only its array can tell."""
+        attrs, declared, want, is_written = self
+        if attrs.ragged_offset is not None:
+            row = want._replace(shape=(1, *want.shape[1:])).span[1]
+            return {"tokens": max(1, (got.span[1] - row) // (want.strides[0] * want.dtype.itemsize) + 1)}
+        is_packed_otherwise = (got.dtype is dt.bool_) != (want.dtype is dt.bool_)
+        if declared is data_type.BOOLEAN and not attrs.is_pass_by_value and is_packed_otherwise:
+            return {"in_bits": got.dtype is not dt.bool_ and got.span[1] < want.span[1]}
+        if (want.dtype, got.dtype, math.prod(want.shape), is_written) == (dt.int64, dt.int32, 1, False):
+            return {"data_type": data_type.INT32}  # as Lightning Thunder passes its seeds
+        return {}
+
+    def mismatch(self, got: Layout, held: data_type | str, device: Device) -> str | None:
+        """Why an array does not fit, or None. It must be the declared view, or dense memory that holds it."""
+        attrs, declared, want, is_written = self
+        if got.device != device:
+            return f"is on {got.device}, and must be on {device}"
+        holds_bytes = held is data_type.UINT8 or (held is data_type.INT8 and FORMATS[declared].code)
+        is_plain = isinstance(held, data_type) and FORMATS[held][:2] == FORMATS[declared][:2]
+        if not is_plain and not (holds_bytes and want.dtype.bits == 8):
+            dtype = held if held in _CODED or isinstance(held, str) else got.dtype
+            return f"holds {dtype}, and was declared {declared.name}"
+        if got.negated or (is_written and not got.writable):
+            return "is lazily negated" if got.negated else "is read-only"
+        if got.walk == want.walk or 0 in want.shape:
+            return None
+        is_ragged = attrs.ragged_offset is not None
+        is_view = is_ragged and {step for _, step in got.walk} <= {*want.strides, *(attrs.stride or ())}
+        if not is_view and ((got.shape == want.shape and not is_ragged) or not is_dense(got)):
+            return f"has shape {got.shape} and strides {got.strides}, and was declared {want.shape} and {want.strides}"
+        fits = want.span[0] >= 0 and want.span[1] <= got.span[1]
+        return None if fits else f"has {got.span[1]} bytes, and needs {want.span[1]}"
 
 
 class Keys:

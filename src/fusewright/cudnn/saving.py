@@ -58,9 +58,7 @@ def _type_name(declared: Declared) -> str:
 
 def to_data(description: Description) -> dict[str, Any]:
     def of_tensor(attrs: TensorAttributes) -> dict[str, Any]:
-        given = {
-            name: x for (name, x), usual in zip(attrs._asdict().items(), TensorAttributes(), strict=True) if x != usual
-        }
+        given = {name: x for name, x in attrs._asdict().items() if x != attrs._field_defaults[name]}
         return {name: x.name if isinstance(x, enum.Enum) else _plain(x) for name, x in given.items()}
 
     def of_node(op: Operation) -> dict[str, Any]:
@@ -185,9 +183,8 @@ class _Reader:
         outputs = tuple(None if at is None else self.index(at) for at in plain["outputs"])
         if [at is not None for at in outputs] != list(kind.present(arguments))[: len(kind.suffixes)]:
             raise ValueError(f"a {kind.name} has other outputs")
-        return Operation(
-            kind.name, typed(plain["name"], str), _declared(plain["compute_data_type"]), arguments, outputs
-        )
+        name, compute_type = typed(plain["name"], str), _declared(plain["compute_data_type"])
+        return Operation(kind.name, name, compute_type, arguments, outputs)
 
 
 def from_data(content: Mapping[str, Any]) -> Description:

@@ -56,6 +56,11 @@ class Translation:
     types: dict[int, data_type] = field(default_factory=dict)
     matmul_dtypes: set[dt.DType] = field(default_factory=set)  # of the operands of its matmuls and convolutions
 
+    @property
+    def slots(self) -> list[int]:
+        """The tensors that a pack must hold."""
+        return [slot.tensor for slot in (*self.in_memory, *self.by_value)]
+
 
 class Output(NamedTuple):
     """An output with its default strides, which the user's override. A formula's bare array is row-major."""
@@ -139,18 +144,16 @@ class Call(Trace):
             raise GraphError(f"{self.attrs(tensor)} has no data type. Set one, or give pygraph an {default}_data_type.")
         return FORMATS[found]
 
-    def vectors(self, tensor: int) -> tuple[int, int] | None:
-        """The axis along which the tensor's elements are vectors, and their length."""
+    def vectors(self, tensor: int, dim: Sequence[Index] | None = None) -> tuple[int, int] | None:
+        """The axis along which the tensor's elements are vectors, and their length. They must suit `dim`."""
         attrs, usual = self.attrs(tensor), FORMATS.get(self._data_type(tensor), BITS).vector
         count = attrs.vector_count if attrs.vector_count != 1 else usual
-        return None if count == 1 else (1 if attrs.vector_dimension < 0 else attrs.vector_dimension, count)
-
-    def _vector_axis(self, tensor: int, dim: tuple[Index, ...]) -> tuple[int, int] | None:
-        if (vectors := self.vectors(tensor)) and (vectors[0] >= len(dim) or vectors[1] < 1):
-            raise GraphError(
-                f"{self.attrs(tensor)} has vectors of {vectors[1]} along axis {vectors[0]}, of {len(dim)}."
-            )
-        return vectors
+        if count == 1:
+            return None
+        axis = 1 if attrs.vector_dimension < 0 else attrs.vector_dimension
+        if dim is not None and (axis >= len(dim) or count < 1):
+            raise GraphError(f"{attrs} has vectors of {count} along axis {axis}, of {len(dim)}.")
+        return axis, count
 
     def declared(self, tensor: int) -> tuple[tuple[Index, ...] | None, tuple[Index, ...] | None]:
         """The dim and the stride that the user has set."""
@@ -162,7 +165,7 @@ class Call(Trace):
 
         attrs = self.attrs(tensor)
         dim = None if attrs.dim is None else tuple(length(*item) for item in enumerate(attrs.dim))
-        if dim is not None and (vectors := self._vector_axis(tensor, dim)):
+        if dim is not None and (vectors := self.vectors(tensor, dim)):
             dim = views.with_item(dim, vectors[0], dim[vectors[0]] * vectors[1])
         stride = tuple(ix.symbol(f"s{tensor}_{axis}") for axis in range(len(attrs.stride or ())))
         return dim, None if attrs.stride is None else stride
@@ -216,7 +219,7 @@ class Call(Trace):
         return Output(x, form.stride if fits else strides.ordered_like(x.extents, form).stride)
 
     def _in_vectors(self, tensor: int, dim: tuple[Index, ...]) -> tuple[Index, ...]:
-        if not (vectors := self._vector_axis(tensor, dim)):
+        if not (vectors := self.vectors(tensor, dim)):
             return dim
         axis, count = vectors
         if not self.guards.equal(dim[axis], self.guards.quotient(dim[axis], count) * count):

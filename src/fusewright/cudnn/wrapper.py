@@ -151,7 +151,7 @@ class Graph:
         graph = self._inner
         assert graph._instance
         translation, items = graph._instance.translation, list(graph._tensors)
-        slots = [items[slot.tensor] for slot in (*translation.in_memory, *translation.by_value)]
+        slots = [items[position] for position in translation.slots]
         written = {items[slot.tensor]: None for slot in translation.in_memory if slot.tensor in translation.forms}
         return [item for item in slots if item not in written and item._given.value is None], list(written)
 

@@ -62,9 +62,8 @@ def on_stream(stream: Any, like: Any) -> Iterator[None]:
         import torch
 
         default = torch.cuda.default_stream(device.number)
-        with torch.cuda.stream(
-            default if handle in _DEFAULT_STREAMS else torch.cuda.ExternalStream(handle, device.number)
-        ):
+        chosen = default if handle in _DEFAULT_STREAMS else torch.cuda.ExternalStream(handle, device.number)
+        with torch.cuda.stream(chosen):
             yield
     elif framework(like) == "CuPy":
         import cupy

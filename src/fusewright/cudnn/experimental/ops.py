@@ -29,9 +29,8 @@ def moe_grouped_matmul(
     if mode not in ("none", "gather", "scatter"):
         raise GraphError(f"mode must be 'none', 'gather' or 'scatter', got {mode!r}.")
     rows, weight = linalg.promoted("moe_grouped_matmul", token, weight)
-    found = routed(
-        rows, weight, first_token_offset, token_index, token_ks, moe_grouped_matmul_mode[mode.upper()], top_k
-    )
+    routing = moe_grouped_matmul_mode[mode.upper()]
+    found = routed(rows, weight, first_token_offset, token_index, token_ks, routing, top_k)
     return casts.convert(found, token.dtype)
 
 

@@ -9,6 +9,11 @@ from fusewright.ops import elementwise, nn, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.pointwise import FLOATING, composite
 
+__all__ = [
+    "exp", "gelu", "get_activations", "hardswish", "identity", "leaky_relu", "max", "maximum", "minimum",
+    "multiply_add", "permute", "relu", "reshape", "sigmoid", "silu", "sum", "tanh",
+]  # fmt: skip
+
 exp, maximum, minimum, tanh = elementwise.exp, elementwise.maximum, elementwise.minimum, elementwise.tanh
 gelu, relu, sigmoid, silu = nn.gelu, nn.relu, nn.sigmoid, nn.silu
 

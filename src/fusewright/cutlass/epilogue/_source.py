@@ -104,15 +104,14 @@ class Source:
             part = b" ".join(map(bytes.strip, lines)).decode()
         return part if len(part) <= _LONGEST_QUOTE else f"{part[:_LONGEST_QUOTE]} ..."
 
-    def _unsupported(self, node: ast.expr | ast.stmt | ast.arg, rule: str) -> Exception:
+    def _unsupported(self, node: str | ast.expr | ast.stmt | ast.arg, rule: str) -> Exception:
         return _errors.SyntaxError(f"an epilogue cannot have `{self.quoted(node)}`: {rule}.")
 
     def _parameters(self, arguments: ast.arguments) -> list[str]:
         if starred := arguments.vararg or arguments.kwarg:
             raise self._unsupported(starred, "each parameter needs a name, and no star")
-        names = collections.Counter(
-            item.arg for item in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)
-        )
+        items = *arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs
+        names = collections.Counter(item.arg for item in items)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise _errors.SyntaxError(f"Variable '{repeated[0]}' cannot be defined twice.").noting("Use a new name.")
         return list(names)
@@ -157,9 +156,7 @@ class Source:
         if name not in self.reads:
             raise _errors.SyntaxError(f"Variable '{name}' is undefined.").noting("Make it a parameter.")
         if name in self.steps and self.steps[name].is_reduction:
-            raise _errors.SyntaxError(
-                f"an epilogue cannot have `{name}`: a reduction is only returned, and no operand."
-            )
+            raise self._unsupported(name, "a reduction is only returned, and no operand")
         self.reads[name] += 1
 
     def _note_number(self, key: Key, number: int | float, node: ast.expr) -> None:
@@ -197,9 +194,8 @@ class Source:
         if bound.kwargs:  # our ops have some that CUTLASS's lack
             raise self._unsupported(node, f"it takes no {', '.join(bound.kwargs)}")
         options = {name: self._axes(x, node) for name, x in bound.arguments.items() if name in _ops.OPTIONS}
-        return Step(
-            function, tuple(_key(x) for name, x in bound.arguments.items() if name not in options), options, node
-        )
+        operands = tuple(_key(x) for name, x in bound.arguments.items() if name not in options)
+        return Step(function, operands, options, node)
 
     def _axes(self, option: ast.expr, call: ast.Call) -> list[int]:
         items: Sequence[ast.expr] = option.elts if isinstance(option, ast.List | ast.Tuple) else [option]

@@ -21,10 +21,8 @@ class CUDAEventProfiler:
         self.warmup_iterations, self.iterations = warmup_iterations, iterations
         self.arguments = op.run(*args, **kwargs)
         # The base class names the parameters, which a convolution of one kind only passes on.
-        signatures = (
-            inspect.signature(vars(kind)["run"]) for kind in reversed(type(op).__mro__) if "run" in vars(kind)
-        )
-        named = dict(zip(list(next(signatures).parameters)[1:], args, strict=False))
+        base = next(kind for kind in reversed(type(op).__mro__) if "run" in vars(kind))
+        named = dict(zip(list(inspect.signature(vars(base)["run"]).parameters)[1:], args, strict=False))
         self._run = functools.partial(op.run, **named | kwargs | {"sync": False, "print_module": False})
 
     def _repeat(self, count: int) -> float:
