@@ -71,15 +71,14 @@ from fusewright.plan import Kernel, Plan
 
 #: These wait for their first use, to keep the import short. Each is in that module of `api`.
 _LATE = {
-    "Fusion": "fusion", "Schedule": "scheduling", "Stage": "scheduling", "Compiled": "compiled",
+    "Fusion": "fusion", "Schedule": "scheduling", "Stage": "scheduling", "Compiled": "scheduling",
     "tune": "tuning", "Tuned": "tuning", "Trial": "tuning", "profile": "profiling", "load": "loading",
 }  # fmt: skip
 if _typing.TYPE_CHECKING:
-    from fusewright.api.compiled import Compiled
     from fusewright.api.fusion import Fusion
     from fusewright.api.loading import load
     from fusewright.api.profiling import profile
-    from fusewright.api.scheduling import Schedule, Stage
+    from fusewright.api.scheduling import Compiled, Schedule, Stage
     from fusewright.api.tuning import Trial, Tuned, tune
 
 __version__ = "0.1.0"

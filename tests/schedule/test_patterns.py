@@ -345,7 +345,7 @@ def test_more_writes_than_one_launch_has_room_for():
     device, function = "cuda" if HAS_GPU else "emulator", fw.jit(step)
     call(device, function, weights, gradients, 0.5)
     assert all(map(np.array_equal, weights, wanted))
-    assert len(function._specializations[0][1].plan.kernels) == 2
+    assert len(function._specializations[0].plan.kernels) == 2
 
 
 def test_on_chip_buffers_are_named_after_their_ops_and_never_after_the_users_code():

@@ -61,25 +61,22 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
         return None, *gradients(context, cotangents, context.needs_input_grad[1:])
 
 
-def _wanted(call: Bound) -> tuple[bool, ...]:
-    return tuple(getattr(x, "requires_grad", False) for x in call.arrays)
-
-
 def run(function: Traceable, call: Bound, is_checked: bool = True) -> Any:
     """A function that writes runs as a pure one, and PyTorch copies the new values in, by its own rules.
 
     With `is_checked=False`, nobody has checked the call's aliases and Python numbers. If they matter, this gives MISS.
     """
-    flat, wanted = flat_of(function, call.binding.specialization), _wanted(call)
+    flat = flat_of(function, call.specialization)
+    wanted = tuple(getattr(x, "requires_grad", False) for x in call.arrays)
     flat.require_gradients(wanted)
     with torch.no_grad():
         result = MISS if call.binding.written or flat.residuals(wanted) else call.run()
         if result is MISS and not is_checked and (call.binding.written or flat.depends_on_numbers):
             return MISS
-        saved = flat.saving(call.arrays, call.numbers, wanted, True) if result is MISS else None
-    return (
-        _attached(flat, call, *saved) if saved else _attached(flat, call, result, [None] * len(call.tensor_views), [])
-    )
+        news, residuals = [None] * len(wanted), []
+        if result is MISS:
+            result, news, residuals = flat.saving(call.arrays, call.numbers, wanted, True)
+    return _attached(flat, call, result, news, residuals)
 
 
 def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residuals: Sequence[Any]) -> Any:
@@ -90,14 +87,11 @@ def _attached(flat: Flat, call: Bound, result: Any, news: Sequence[Any], residua
         )
     given = {id(x) for x in arrays}
     made = tuple(x.detach() if id(x) in given else x for x in leaves)
-    changing = {
-        *call.binding.specialization.aliases,
-        *(position for position, new in enumerate(news) if new is not None),
-    }
+    changing = {position for position, new in enumerate(news) if new is not None}.union(call.specialization.aliases)
     olds = [x.clone() if position in changing else x for position, x in enumerate(arrays)]
     attached = iter(_Fused.apply((flat, call.numbers, made, residuals), *olds))
     result, news = trees.map_leaves(lambda x: next(attached) if trees.is_array(x) else x, (result, news))
     write(arrays, news, flat.recording.unrecorded)
     # A result that is an input is that very tensor.
-    returned = iter(trees.leaves(call.binding.specialization.traced.result))
+    returned = iter(trees.leaves(call.specialization.traced.result))
     return trees.map_leaves(lambda x: arrays[leaf.which] if (leaf := next(returned)).source == "input" else x, result)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
-from typing import Any
 
-from fusewright.api.replay import run_privately
-from fusewright.api.specializations import Binding, Bound, Specialization
+from fusewright.api.replay import on_stream, run_privately
+from fusewright.api.specializations import Bound, Specialization
+from fusewright.api.tracing import layouts_of
 from fusewright.ir.choices import CANDIDATES
 from fusewright.ir.errors import ScheduleError
 from fusewright.runtime import building, stopwatch
-from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.system import cache
 
 #: A smaller gain over the heuristics' choice is as likely to be noise.
@@ -24,10 +22,8 @@ def _outline(specialization: Specialization) -> tuple[object, ...]:
 
 
 def _microseconds(specialization: Specialization, call: Bound) -> float:
-    times: list[float] = []
-    if found := specialization.fit(call.tensor_views, call.numbers):
-        run_privately(*found, lambda replay, *_: times.append(stopwatch.microseconds(replay)))
-    return min(times, default=math.inf)
+    found = specialization.fit(call.tensor_views, call.numbers)
+    return run_privately(found, lambda replay, *_: stopwatch.microseconds(replay)) if found else math.inf
 
 
 def _quickest(specialization: Specialization, call: Bound) -> int:
@@ -39,37 +35,23 @@ def _quickest(specialization: Specialization, call: Bound) -> int:
     candidates = dict(distinct.values())
     if len(candidates) == 1:
         return 0
-    building.binaries(
-        (kernel._code for one in candidates.values() for kernel in one.plan.kernels), specialization.device
-    )
+    codes = (kernel._code for candidate in candidates.values() for kernel in candidate.plan.kernels)
+    building.binaries(codes, specialization.device)
     times = {number: _microseconds(candidate, call) for number, candidate in candidates.items()}
     return min(times, key=lambda number: times[number] * (1 if number else _MARGIN))
 
 
-def _is_captured(binding: Binding, tensor_views: Sequence[TensorView], numbers: Sequence[Any]) -> bool:
-    """Whether the call is being captured into a GPU graph, where nothing can be timed."""
-    found: list[bool] = []
-
-    def ask(*given: Any) -> tuple[Any, ...]:
-        found.append(binding.specialization.device.is_capturing(given[-1]))
-        return ()
-
-    binding.caller(ask, [tensor_view[1] for tensor_view in tensor_views], numbers, list(tensor_views))
-    return found[0]
-
-
 def tuned(call: Bound) -> Bound:
     """The call with the specialization to use from now on."""
-    binding, tensor_views, numbers = call
-    specialization, device = binding.specialization, binding.specialization.device
-    if device.gpu and _is_captured(binding, tensor_views, numbers):
-        return call
+    specialization, device = call.specialization, call.specialization.device
+    if device.gpu and on_stream(call, lambda _, stream: device.is_capturing(stream)):
+        return call  # nothing can be timed while a GPU graph captures it
     number, hardware = 0, device.backend.tuning_key(device.number)
     if hardware is not None:
-        layouts = [layout_of(tensor_view[0]).walk for tensor_view in tensor_views]
+        layouts = [layout.walk for layout in layouts_of(call.tensor_views)]
         recipe = repr((hardware, CANDIDATES, _outline(specialization), layouts))
         (number,) = cache.fetch(recipe, "choice", lambda: bytes([_quickest(specialization, call)]))
     winner = specialization.replanned(CANDIDATES[number]) if number else specialization
     winner.awaits_tuning = False
     winner.adopt_plan()._is_tuned = True
-    return winner.fit(tensor_views, numbers) or call
+    return winner.fit(call.tensor_views, call.numbers) or call

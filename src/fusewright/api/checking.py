@@ -1,23 +1,42 @@
-"""`fw.check`: run a call, and compare it with the reference."""
+"""`fw.check`: run a call, and compare it with the reference and with the plain function.
+
+The plain function finds what a trace got wrong before any kernel was made. It runs on copies of the arrays, and its
+`fw` ops are interpreted one at a time, so nothing is compiled.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fusewright import reference
-from fusewright.api import plain
-from fusewright.api.function import reached
+from fusewright.api import invoking, snapshots, trees
+from fusewright.api.escapes import Escapes
+from fusewright.api.function import PLAIN, reached
+from fusewright.api.outside import state
+from fusewright.api.pytorch import with_gradients, without_gradients
+from fusewright.api.recorder import Recorder
 from fusewright.api.replay import run_privately
+from fusewright.api.specializations import Bound
+from fusewright.api.tracing import borrowed, layouts_of
+from fusewright.ir import dtypes as dt
+from fusewright.ir.errors import MismatchError
+from fusewright.ops.array import Array
+from fusewright.ops.libraries import Library
 from fusewright.plan.checking import compare
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
-from fusewright.runtime.adapters import layout_of
+from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.stopwatch import Replay
+
+#: The plain function has rounding errors of its own. They may be so many times as wide as those allowed to a kernel.
+_WIDER = 4
 
 
 @dataclass(frozen=True)
@@ -36,9 +55,8 @@ def _distance(got: Values, want: Values) -> float:
         got, want = widened(got).astype(np.float64), want.astype(np.float64)
         finite = np.isfinite(got) & np.isfinite(want)
         scale = np.abs(want[finite]).max(initial=0) or 1.0
-        return float(
-            np.linalg.norm((got[finite] - want[finite]) / scale) / (np.linalg.norm(want[finite] / scale) or 1.0)
-        )
+        error = np.linalg.norm((got[finite] - want[finite]) / scale)
+        return float(error / (np.linalg.norm(want[finite] / scale) or 1.0))
 
 
 class PrivateCall:
@@ -48,33 +66,174 @@ class PrivateCall:
         compiled, args = reached(function, args)
         self.function, self.call = compiled, compiled._call_of(args, kwargs)
         self.bound = compiled._locate(args, kwargs)
-        self.binding, self.tensor_views, self.numbers = self.bound
-        self.plan, self.device = self.binding.specialization.plan, self.binding.specialization.device
-        self.graph, self.layouts = self.plan._graph, [layout_of(tensor_view[0]) for tensor_view in self.tensor_views]
+        self.graph, self.symbols = self.bound.specialization.plan._graph, self.bound.binding.symbols
 
     @functools.cached_property
     def inputs(self) -> list[Values]:
-        return [
-            memory.download(tensor_view[1], layout)
-            for tensor_view, layout in zip(self.tensor_views, self.layouts, strict=True)
-        ]
+        return [memory.download(pointer, layout_of(key)) for key, pointer, *_ in self.bound.tensor_views]
 
     def expected(self) -> list[reference.Bounds]:
         """The reference's bounds. Get them before running, so that a bad index raises and no GPU assertion fires."""
-        return reference.bounds(self.graph, self.inputs, self.binding.symbols)
+        return reference.bounds(self.graph, self.inputs, self.symbols)
 
     def run(self, afterwards: Callable[[Replay], object] = lambda _: None) -> list[Values]:
         """The outputs, then the written arrays. `afterwards` may run the call again, in the same memory."""
-        got: list[Values] = []
+        specialization, layouts = self.bound.specialization, layouts_of(self.bound.tensor_views)
 
-        def download(replay: Replay, inputs: Sequence[int], new: Sequence[int]) -> None:
-            for buffer, pointer in zip(self.plan._executable.outputs, new, strict=False):
-                got.append(memory.download(pointer, memory.concrete(buffer, self.binding.symbols, self.device)))
-            got.extend(memory.download(inputs[position], self.layouts[position]) for position in self.graph.writes)
+        def download(replay: Replay, inputs: Sequence[int], new: Sequence[int]) -> list[Values]:
+            outputs = zip(new, specialization.plan._executable.outputs, strict=False)
+            got = [memory.download(at, memory.concrete(x, self.symbols, specialization.device)) for at, x in outputs]
+            got += (memory.download(inputs[position], layouts[position]) for position in self.graph.writes)
             afterwards(replay)
+            return got
 
-        run_privately(self.binding, self.tensor_views, self.numbers, download)
-        return got
+        return run_privately(self.bound, download)
+
+
+def _values(array: Any) -> Values:
+    if isinstance(array, np.generic | int | float):
+        return np.asarray(array)
+    with without_gradients():
+        (tensor_view,) = borrowed([array])
+    layout = layout_of(tensor_view[0])
+    values = memory.download(tensor_view[1], layout)
+    return -values if layout.negated else values
+
+
+def _like(model: Any, values: Values) -> Any:
+    """An array of the model's library, on its device."""
+    package = type(model).__module__.partition(".")[0]
+    if package == "torch":
+        torch = sys.modules["torch"]
+        raw = torch.from_numpy(values.reshape(-1).view(np.uint8))
+        return raw.view(getattr(torch, values.dtype.name)).reshape(values.shape).to(model.device)
+    if package == "cupy":
+        return sys.modules["cupy"].asarray(values)
+    return model.__array_namespace__().asarray(values) if hasattr(model, "__array_namespace__") else values
+
+
+def _interpret(library: Library | None, model: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    recorder, escapes = Recorder({}, lifts=False, is_users=False), Escapes()
+    recorder.library = library  # an op follows the whole program's rules, such as the dtype of what is made with none
+    with recorder.active():
+        args, kwargs = trees.map_leaves(lambda x: recorder.array(x) if trees.is_array(x) else x, (args, kwargs))
+        with recorder.in_users_code(True):
+            returned = op(*args, **kwargs)
+        returned = trees.map_leaves(lambda x: escapes.add(x) if isinstance(x, Array) else x, returned)
+        traced = recorder.finish(escapes.bases)
+    inputs = [memory.download(x.pointer, x.layout) for x in recorder.inputs]
+    values = reference.interpret(traced.graph, inputs, traced.guards.hints)
+    results = [_like(model, np.array(x, order="C")) for x in values]
+    for position, new in zip(traced.graph.writes, results[len(traced.graph.outputs) :], strict=True):
+        recorder.inputs[position].real[...] = new
+    bases = [results[x.which] if x.source == "output" else recorder.inputs[x.which].real for x in traced.result]
+    return trees.map_leaves(lambda x: escapes.real(x, bases), returned)
+
+
+class _Copies:
+    """One copy for each view of memory, so that aliases stay aliases."""
+
+    def __init__(self, widens: bool) -> None:
+        """With `widens`, NumPy's float16 arrays become float32."""
+        self._copies: dict[object, Any] = {}
+        self._widens = widens
+
+    def of(self, tensor_view: TensorView) -> Any:
+        layout, array = layout_of(tensor_view[0]), tensor_view[2]
+        key = tensor_view[1], layout.dtype, layout.shape, tuple(layout.walk), layout.negated
+        if key not in self._copies:
+            with without_gradients():
+                self._copies[key] = snapshots.snapshot(array) if hasattr(array, "shape") else _values(array)
+            if self._widens and isinstance(array, np.ndarray) and array.dtype == np.float16:
+                self._copies[key] = array.astype(np.float32)
+        return self._copies[key]
+
+    def __call__(self, array: Any) -> Any:
+        with without_gradients():
+            return self.of(borrowed([array])[0])
+
+
+def _run_plain(private: PrivateCall, copies: _Copies) -> Any:
+    function, call, bound = private.function, private.call, private.bound
+    specialization, outside = bound.specialization, state.State()
+    model = None if specialization.model is None else copies.of(bound.tensor_views[specialization.model])
+    library = specialization.traced.recording and specialization.traced.recording.trace.library
+    roots = [("self", function.__wrapped__), *((str(place), value) for place, value in call.by_place.items())]
+    token = PLAIN.set(functools.partial(_interpret, library, model))
+    try:
+        with state.LOCK, with_gradients(), outside.substituted(roots, copies) as (plain, *values):
+            args, kwargs, _ = call.updated(dict(zip(call.by_place, values, strict=True)))
+            return trees.map_leaves(lambda leaf: leaf, plain(*args, **kwargs))
+    finally:
+        PLAIN.reset(token)
+        outside.undo()
+
+
+def _difference(got: Values, plain: Values, allowed: reference.Bounds) -> str | None:
+    if got.shape != plain.shape:
+        return f"has shape {got.shape}, but the plain function's has {plain.shape}"
+    ours, theirs = dt.as_dtype(got.dtype), dt.as_dtype(plain.dtype)
+    if (ours.kind == "f") != (theirs.kind == "f") or (ours.bits < theirs.bits and not dt.is_narrow(ours)):
+        return f"is {ours}, but the plain function's is {theirs}"
+    agrees = allowed.admits(plain.astype(got.dtype))
+    if ours.kind != "f":
+        agrees = agrees | (got.astype(plain.dtype) == plain)  # our matmuls of bytes do not wrap
+    else:
+        a, b, low, high = (widened(x).astype(np.float64) for x in (got, plain, allowed.low, allowed.high))
+        epsilon = max(float(dt.finfo(dtype).eps) for dtype in (ours, theirs))
+        tolerance = _WIDER * (high - low) + np.sqrt(epsilon) * np.abs(b[np.isfinite(b)]).max(initial=0)
+        agrees = agrees | (a == b) | (np.abs(a - b) <= tolerance)
+    if np.all(agrees):
+        return None
+    place = tuple(int(i) for i in np.argwhere(~agrees)[0])
+    return f"is {got[place]} at {place}, but the plain function's is {plain[place]}"
+
+
+def _differences(
+    bound: Bound, result: Any, copies: _Copies, got: Sequence[Values], expected: Sequence[reference.Bounds]
+) -> Iterator[tuple[str, str | None]]:
+    traced = bound.specialization.traced
+    leaves, plain = trees.leaves(traced.result[0] if traced.retraced else traced.result), trees.leaves(result)
+    if len(leaves) != len(plain):
+        yield "the result", f"has {len(leaves)} values, but the plain function's has {len(plain)}"
+    for position, (leaf, value) in enumerate(zip(leaves, plain, strict=True)):
+        if leaf.source == "output" and (trees.is_array(value) or isinstance(value, np.generic)):
+            yield f"result {position}", _difference(got[leaf.which], _values(value), expected[leaf.which])
+    written = {position: at for at, position in enumerate(traced.graph.writes, len(traced.graph.outputs))}
+    for position, tensor_view in enumerate(bound.tensor_views):
+        at = written.get(traced.aliases.get(position, position))
+        if at is not None and not layout_of(tensor_view[0]).negated:
+            yield f"written array {position}", _difference(got[at], _values(copies.of(tensor_view)), expected[at])
+        elif at is None:
+            before, after = _values(tensor_view[2]), _values(copies.of(tensor_view))
+            if after.astype(before.dtype).tobytes() != before.tobytes():
+                yield f"array {position}", "is not written, but the plain function writes it"
+
+
+def _compare_with_plain(private: PrivateCall, got: Sequence[Values], expected: Sequence[reference.Bounds]) -> bool:
+    """Raises MismatchError on a difference. It gives False if the plain function cannot run, or cannot be repeated."""
+    wrapped, bound = private.function.__wrapped__, private.bound
+    if (
+        not invoking.is_users(wrapped)
+        or hasattr(wrapped, "is_operation")
+        or not bound.specialization.traced.is_repeatable
+    ):
+        return False
+    messages = []
+    for copies in (_Copies(widens=False), _Copies(widens=True)):  # NumPy's sums of float16 can be far off
+        with np.errstate(all="ignore", invalid="warn"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("error", "invalid value encountered in cast")  # NumPy leaves that result undefined
+            try:
+                result = _run_plain(private, copies)
+            except Exception:  # it uses what only traced arrays have, such as .astype on tensors
+                return False
+        with np.errstate(all="ignore"):
+            found = [f"{name} {text}" for name, text in _differences(bound, result, copies, got, expected) if text]
+        if not found:
+            return True
+        messages += found
+    raise MismatchError(f"{messages[0]}. The trace does not mean what the function does.")
 
 
 def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckReport:
@@ -87,9 +246,9 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CheckRe
     expected = private.expected()
     got = private.run()
     compare(private.graph, got, expected)
-    ran_plain = plain.compare(private.function, private.call, private.bound, got, expected)
+    ran_plain = _compare_with_plain(private, got, expected)
     try:
-        unrounded = reference.interpret(private.graph, private.inputs, private.binding.symbols, rounds=False)
+        unrounded = reference.interpret(private.graph, private.inputs, private.symbols, rounds=False)
     except (IndexError, ZeroDivisionError):  # without rounding, a computed index or divisor came out otherwise
         unrounded = [want.value for want in expected]
     return CheckReport(max(map(_distance, got, unrounded), default=0.0), ran_plain)

@@ -38,7 +38,8 @@ def declared_gradients(backward: Callable[..., Any], cotangents: Any, call: Call
         for x, part in zip(values, parts, strict=False):
             if part is not None and tuple(getattr(part, "shape", [None])) != tuple(getattr(x, "shape", ())):
                 raise ArgumentError(f"backward's gradient for argument {position} does not have that argument's shape.")
-            gradients += [part] if trees.is_array(x) else []
+            if trees.is_array(x):
+                gradients.append(part)
     return gradients
 
 
@@ -57,10 +58,8 @@ def with_backward(function: Callable[..., Any], backward: Callable[..., Any], /,
         callee = backward if sandbox is None else sandbox.proxy_of(backward)
         with current().in_users_code(is_users):
             pairs = zip(positional, declared_gradients(callee, shaped, frozen), strict=True)
-        return [
-            *(gradient for x, gradient in pairs if isinstance(x, Array)),
-            *[ArgumentError(UNDECLARED)] * len(others),
-        ]
+        declared = [gradient for x, gradient in pairs if isinstance(x, Array)]
+        return declared + [ArgumentError(UNDECLARED)] * len(others)
 
     positional = trees.arrays(frozen.args)
     made, taken = ([x for x in values if isinstance(x, Array)] for values in (trees.leaves(result), positional))

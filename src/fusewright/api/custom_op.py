@@ -7,7 +7,6 @@ traces `call` itself, so what that does is kept simple.
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 import uuid
 from collections.abc import Sequence
@@ -21,11 +20,11 @@ from fusewright.api.outside.reads import Path, Reads
 from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.recorder import Recorder
 from fusewright.api.traceable import Traceable
+from fusewright.api.tracing import borrowed, layouts_of, pointers_of
 from fusewright.ir import host
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.nodes import Node
 from fusewright.ops.number import Number
-from fusewright.runtime.adapters import KNOWN, layout_of
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.overlap import Overlaps
 
@@ -39,14 +38,8 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _PASSES_OBJECTS = torch.__version__ >= "2.13"
 
 
-@dataclasses.dataclass
-class _Entry:
-    flat: Flat
-    reads: Reads
-    statics: Sequence[Any]
-
-
-_ENTRIES: dict[str, _Entry] = {}
+#: By name, each recording with what it read from outside, and its static arguments.
+_ENTRIES: dict[str, tuple[Flat, Reads, Sequence[Any]]] = {}
 #: The fake tensors and numbers of the call that is being traced, on their way to `_register`.
 _examples = threading.local()
 
@@ -58,14 +51,14 @@ _examples = threading.local()
 )
 def _op(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """The arrays that the call makes, then the residuals for the gradients of the wanted tensors."""
-    entry = _ENTRIES[name]
-    if entry.reads.check(entry.statics, settings=False) is None:  # Dynamo guards those itself
+    flat, reads, statics = _ENTRIES[name]
+    if reads.check(statics, settings=False) is None:  # Dynamo guards those itself
         raise ArgumentError(
             "a value that a fw.jit function reads from outside has changed, and torch.compile did not notice. "
             "Call torch.compiler.reset(), or pass that value as an argument."
         )
     with torch.no_grad():
-        return trees.arrays(entry.flat.row_major(list(tensors), list(numbers), tuple(wanted), False))
+        return trees.arrays(flat.row_major(list(tensors), list(numbers), tuple(wanted), False))
 
 
 def _hint(value: Any) -> Any:
@@ -76,13 +69,9 @@ def _hint(value: Any) -> Any:
 
 def _require_apart(examples: Sequence[StandIn], written: Sequence[int]) -> None:
     """Refuses aliases of written tensors. The op is pure, so it would not see its write through another argument."""
-    tensor_views = [KNOWN[StandIn].borrow(x) for x in examples]
-    overlaps = Overlaps(
-        [layout_of(tensor_view[0]) for tensor_view in tensor_views],
-        written,
-        [f"tensor {i}" for i in range(len(tensor_views))],
-    )
-    if overlaps.aliases([tensor_view[1] for tensor_view in tensor_views]):
+    tensor_views = borrowed(examples)
+    overlaps = Overlaps(layouts_of(tensor_views), written, [f"tensor {i}" for i in range(len(examples))])
+    if overlaps.aliases(pointers_of(tensor_views)):
         raise ArgumentError("under torch.compile, a fw.jit function cannot write a tensor that it takes twice.")
 
 
@@ -105,7 +94,7 @@ class _Examples:
 @_op.register_fake  # type: ignore[untyped-decorator]
 def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """Evaluating our guards on PyTorch's symbolic sizes makes them PyTorch's guards too."""
-    flat, device = _ENTRIES[name].flat, tensors[0].device if tensors else torch.device("cpu")
+    flat, device = _ENTRIES[name][0], tensors[0].device if tensors else torch.device("cpu")
     symbols = {f"v{position}": value for position, value in enumerate(numbers)}
     for position, x in enumerate(tensors):
         symbols |= {f"n{position}_{axis}": length for axis, length in enumerate(x.shape)}
@@ -123,7 +112,7 @@ def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Seq
 
 def _set_up(ctx: Any, inputs: Any, output: Any) -> None:
     name, tensors, numbers, expected = inputs
-    flat, wanted = _ENTRIES[name].flat, tuple(x.requires_grad for x in tensors)
+    flat, wanted = _ENTRIES[name][0], tuple(x.requires_grad for x in tensors)
     flat.require_gradients(wanted)
     olds = [x if new is None else x.clone() for x, new in zip(tensors, flat.recording.lasts, strict=True)]
     autograd.remember(ctx, flat, olds, numbers, output[len(flat.made) :] if tuple(expected) == wanted else ())
@@ -195,8 +184,8 @@ def _with_root(path: Path, reads: Reads) -> Path:
 def _array_paths(reads: Reads) -> tuple[Path, ...]:
     paths: list[Path] = []
     for position, source in enumerate(reads.arrays):
-        if reads.held(position) is not None:
-            paths.append((("held", _hold(torch.as_tensor(reads.held(position)))),))
+        if position in reads.held:
+            paths.append((("held", _hold(torch.as_tensor(reads.held[position]))),))
         elif source.path:
             paths.append(_with_root(source.path, reads))
         else:
@@ -216,7 +205,7 @@ def _register(identity: str, packed: Any, *static: Any) -> Any:
     call = function._call_of(args, kwargs)
 
     def recorder() -> Recorder:
-        made = function._recorder(args, kwargs, {}, lifts=False)
+        made = function._recorder(call, {}, lifts=False)
         made.example_of = example
         return made
 
@@ -227,7 +216,7 @@ def _register(identity: str, packed: Any, *static: Any) -> Any:
     except Unguardable as failure:
         return failure.reason
     name = f"{getattr(function, '__name__', 'function')}-{uuid.uuid4().hex}"
-    _ENTRIES[name] = _Entry(flat, reads, static)
+    _ENTRIES[name] = flat, reads, static
     values = tuple((_with_root(path, reads), _hold(x) if callable(x) else x, callable(x)) for path, x in reads.values)
     return name, form, arrays, values, tuple(flat.recording.unrecorded), traced.absent
 

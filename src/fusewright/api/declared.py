@@ -44,7 +44,7 @@ class Declared(NamedTuple):
             replace(buffer, strides=symbolic_strides(i, layout, buffer.shape, guards), alignment=layout.alignment)
             for i, (buffer, layout) in enumerate(zip(self.graph.inputs, layouts, strict=True))
         )
-        return self._traced(replace(self.graph, inputs=buffers), guards)
+        return Traced(replace(self.graph, inputs=buffers), guards, self.signature, Reads(), self.result)
 
     def _as_written(self, symbol: str) -> str:
         """The name of a length or a number in a message."""
@@ -64,9 +64,6 @@ class Declared(NamedTuple):
                 raise ShapeError(f"{declared}, but got shape {layout.shape}. Reshape it first.")
             if layout.negated:
                 raise ArgumentError(f"input {position} has PyTorch's lazy negative bit. Pass tensor.resolve_neg().")
-
-    def _traced(self, graph: Graph, guards: Guards) -> Traced:
-        return Traced(graph, guards, self.signature, Reads(), self.result)
 
     def _with_nothing_to_do(
         self, layouts: Sequence[Layout], values: Guards, broken: Sequence[host.Value]
@@ -88,4 +85,4 @@ class Declared(NamedTuple):
             value = guards.hints[name] = values.hints[name]
             guards.decide(host.is_exactly(host.symbol(name, isinstance(value, float)), value), True)
         outputs = tuple(filled(constant(0, node.dtype), shapes[node]) for node in self.graph.outputs)
-        return self._traced(Graph(tuple(inputs), outputs), guards)
+        return Traced(Graph(tuple(inputs), outputs), guards, self.signature, Reads(), self.result)

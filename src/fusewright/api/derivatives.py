@@ -80,9 +80,9 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     gradients_of: list[Callable[..., list[Any]]] = []
 
     def execute(bound: Bound) -> Any:
-        if bound.binding.specialization.traced.graph.writes:
+        if bound.specialization.traced.graph.writes:
             raise ArgumentError(_WRITES)
-        given, flat = len(trees.arrays(call.leaves)), flat_of(compiled, bound.binding.specialization)
+        given, flat = len(trees.arrays(call.leaves)), flat_of(compiled, bound.specialization)
         wanted = (*floats, *[False] * (len(bound.arrays) - len(floats)))
         with mode():
             arrays = bound.arrays[:given] + [snapshots.snapshot(x) for x in bound.arrays[given:]]

@@ -42,27 +42,12 @@ class Flat:
         self._stores = traced.retraced is not None  # then the result is a pair, with the arrays stored outside
         self._moving: dict[tuple[bool, ...], list[bool]] = {}
         self._residuals: dict[tuple[bool, ...], list[Node]] = {}
-
-    @functools.cached_property
-    def row_major(self) -> Traceable:
-        return self.function._continued(self._saving, self.recording, is_row_major=True)
-
-    @functools.cached_property
-    def saving(self) -> Traceable:
-        return self.function._continued(self._saving, self.recording)
-
-    @functools.cached_property
-    def _derived(self) -> Traceable:
-        return self.function._continued(self._pulled, self.recording)
-
-    def filled(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Call:
-        values = {Slot.ARRAY: iter(arrays), Slot.NUMBER: iter(numbers)}
-        return self.call.mapped(lambda leaf: next(values[leaf]) if isinstance(leaf, Slot) else leaf)
-
-    @functools.cached_property
-    def made(self) -> list[Node]:
-        """The result's arrays, then the new values."""
-        return [x for x in trees.leaves((self.recording.result, self.recording.lasts)) if isinstance(x, Node)]
+        self.saving = function._continued(self._saving, self.recording)
+        self.row_major = function._continued(self._saving, self.recording, is_row_major=True)
+        self._derived = function._continued(self._pulled, self.recording)
+        self.is_declared = function._settings.backward is not None
+        # The result's arrays, then the new values.
+        self.made = [x for x in trees.leaves((self.recording.result, self.recording.lasts)) if isinstance(x, Node)]
 
     def _arrays(self, nodes: Any, arrays: Sequence[Array]) -> Any:
         """A tree of recorded nodes as arrays. A copy of a lazily negated tensor is not negated, and so needs a fix."""
@@ -78,7 +63,7 @@ class Flat:
         if wanted not in self._residuals:
             trace, sources = self.recording.trace, list(itertools.compress(self.recording.firsts, wanted))
             nodes = [] if self.is_declared else to_save(trace, self.made, sources)
-            self._residuals[wanted] = [x for x in nodes if not self.function._by_hand or x in trace.residuals]
+            self._residuals[wanted] = [x for x in nodes if not self.function._settings.by_hand or x in trace.residuals]
         return self._residuals[wanted]
 
     def _saving(self, arrays: Sequence[Array], _: Sequence[Any], wanted: tuple[bool, ...], shares: bool) -> Any:
@@ -127,10 +112,6 @@ class Flat:
         guards = self.recording.trace.guards
         return any(guards.is_per_call(step.value) for step in guards.steps)
 
-    @property
-    def is_declared(self) -> bool:
-        return self.function._backward is not None
-
     def require_gradients(self, wanted: Sequence[bool]) -> None:
         positional = sum(leaf is Slot.ARRAY for leaf in self.call._replace(kwargs={}).leaves)
         if self.is_declared and any(wanted[positional:]):
@@ -146,14 +127,16 @@ class Flat:
         fills: bool = False,
     ) -> list[Any]:
         """For each array, its gradient or None. There is a cotangent or None for each array that the call makes."""
-        backward = self.function._backward
+        backward = self.function._settings.backward
         if backward is None:
             given = (arrays, numbers, cotangents, wanted, residuals)
             gradients: list[Any] = self._derived(*map(list, given), fills)
             return gradients
         result, rest = self.recording.result[0] if self._stores else self.recording.result, iter(cotangents)
         shaped = trees.map_leaves(lambda leaf: next(rest) if isinstance(leaf, Node) else None, result)
-        found = declared_gradients(backward, shaped, self.filled(arrays, numbers))
+        values = {Slot.ARRAY: iter(arrays), Slot.NUMBER: iter(numbers)}
+        call = self.call.mapped(lambda leaf: next(values[leaf]) if isinstance(leaf, Slot) else leaf)
+        found = declared_gradients(backward, shaped, call)
         return [*found, *[None] * (len(arrays) - len(found))]
 
 

@@ -95,10 +95,11 @@ def _collect(form: Form, value: Any, leaves: list[Any]) -> bool:
         fits = isinstance(value, tuple | list) and len(value) == len(detail)
         return fits and all(_collect(part, x, leaves) for part, x in zip(detail, value, strict=True))
     if kind in ("dict", "ordered dict"):
-        given = {_spelling(key): x for key, x in value.items()} if isinstance(value, dict) else None
-        fits = given is not None and len(value) == len(detail)
-        fits = fits and (kind == "dict" or list(given or ()) == [key for key, _ in detail])
-        return fits and all(_collect(part, (given or {}).get(key, _ABSENT), leaves) for key, part in detail)
+        if not isinstance(value, dict) or len(value) != len(detail):
+            return False
+        given = {_spelling(key): x for key, x in value.items()}
+        is_in_order = kind == "dict" or list(given) == [key for key, _ in detail]
+        return is_in_order and all(_collect(part, given.get(key, _ABSENT), leaves) for key, part in detail)
     leaves.append(value)
     if kind == "array":
         return trees.is_array(value)
@@ -125,7 +126,7 @@ def described(expected: Sequence[Parameter]) -> str:
             return f"{{{', '.join(f'{key}: {text(part)}' for key, part in detail)}}}"
         return f"[{', '.join(map(text, detail))}]" if kind == "sequence" else detail or f"<{kind}>"
 
-    return f"({', '.join(f'{name}=' * bool(name) + text(form) for _, name, form in expected)})"
+    return f"({', '.join(f'{name}={text(form)}' if name else text(form) for _, name, form in expected)})"
 
 
 def plain_result(result: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusewright.api import invoking, trees
 from fusewright.api.autotune import tuned
@@ -18,34 +18,21 @@ from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.outside.wrappers import Wrapper
 from fusewright.api.pytorch import has_torch, needs_gradients, without_gradients
 from fusewright.api.recorder import Continuation, Recorder
-from fusewright.api.specializations import (
-    CHANGED_MEANWHILE,
-    MISS,
-    Binding,
-    Bound,
-    Settings,
-    Specialization,
-)
-from fusewright.api.traceable import Traceable, name_of
-from fusewright.api.tracing import Recording, Traced, outline
+from fusewright.api.specializations import CHANGED_MEANWHILE, MISS, Binding, Bound, Settings, Specialization, Tracer
+from fusewright.api.traceable import Traceable
+from fusewright.api.tracing import Call, Recording, ScannedCall, Traced
 from fusewright.ir.errors import ArgumentError, Deferred
 from fusewright.ops.trace import ACTIVE, Trace, current, resuming, standing
 from fusewright.plan import Plan
-from fusewright.plan.cache import PlanCache, Versions, graph_key
-from fusewright.runtime.adapters import Adapter, TensorView
-from fusewright.runtime.memory import Device
+from fusewright.plan.cache import PlanCache
 from fusewright.system import forks
 from fusewright.system.bounded import BoundedCache
-
-if TYPE_CHECKING:
-    from fusewright.fusion.by_hand import Scheduler
-
-__all__ = ["PLAIN", "Function", "Standalone", "name_of", "reached"]
 
 #: How many exact layouts, and how many specializations, one function caches.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
 #: How many of the latest specializations are asked whether only a number outside the function has changed.
 _RECENT = 4
+_DEFAULTS = Settings()
 #: While `fw.check` runs the plain function, compiled functions are plain too, and this runs each op.
 PLAIN: ContextVar[Callable[..., Any] | None] = ContextVar("fusewright plain", default=None)
 
@@ -67,8 +54,8 @@ def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, 
     with without_gradients():
         key, tensor_views, numbers = function._scan(args, kwargs)
         binding = function._bindings.get(key)
-        warm = binding and binding.bound(tensor_views, numbers, function._statics(args, kwargs))
-    result = autograd.run(function, warm, is_checked=False) if warm else MISS
+        warm: Any = binding.call(tensor_views, numbers, function._statics(args, kwargs), Bound) if binding else MISS
+    result = MISS if warm is MISS else autograd.run(function, warm, is_checked=False)
     return function._with_call(args, kwargs, function._execute) if result is MISS else result
 
 
@@ -83,18 +70,12 @@ class Function(Traceable):
     _parts = ("__wrapped__",)
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        static: Iterable[str] = (),
-        _by_hand: Scheduler | Mapping[int, Scheduler] | None = None,
-        _backward: Callable[..., Any] | None = None,
-        _settings: Settings = Settings(),  # noqa: B008
+        self, function: Callable[..., Any], static: Iterable[str] = (), _settings: Settings = _DEFAULTS
     ) -> None:
-        super().__init__(function, static, _by_hand, _backward)
-        self._settings = _settings
+        super().__init__(function, static, _settings)
         self._bindings = BoundedCache[tuple[Any, ...], Binding](_MOST_BINDINGS)
-        self._specializations: list[tuple[tuple[Any, ...], Specialization]] = []
-        self._plans = PlanCache()
+        self._specializations: list[Specialization] = []
+        self._plans = PlanCache() if self._defers else None
         self._lock = forks.lock()
         self._last_failure: tuple[str, bool] | None = None  # while calls change outside values, they skip the sandbox
 
@@ -117,9 +98,9 @@ class Function(Traceable):
         """A call inside a trace. `function` is the wrapped one, or its proxy."""
         trace = current()
         with trace.in_users_code(trace.is_users_code and invoking.is_users(self.__wrapped__)):
-            if self._backward is None:
+            if self._settings.backward is None:
                 return function(*args, **kwargs)
-            return with_backward(function, self._backward, *args, **kwargs)
+            return with_backward(function, self._settings.backward, *args, **kwargs)
 
     def _around(self, *parts: Any) -> Callable[..., Any]:
         return functools.partial(self._inline, *parts)
@@ -152,41 +133,39 @@ class Function(Traceable):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan that this call would run. Nothing is compiled or run, and changes to outside values are undone."""
-        return self._locate(args, kwargs).binding.specialization.plan
+        return self._locate(args, kwargs).specialization.plan
 
     def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
         """A call that is ready to run. Its tensors may require grad."""
         call: Bound = self._with_call(args, kwargs, None)
-        call.binding.specialization.adopt_plan()
+        call.specialization.adopt_plan()
         return call
 
     def _with_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], execute: Callable[[Bound], Any] | None) -> Any:
         """Finds or builds the plan, and returns `execute(bound call)`. Without `execute`, it returns the bound call."""
         with without_gradients():
-            key, tensor_views, numbers = self._scan(args, kwargs)
+            scanned = ScannedCall(self._call_of(args, kwargs), *self._scan(args, kwargs))
         try:
             with self._lock, without_gradients():
-                call = self._find(key, tensor_views, numbers, args, kwargs, is_run=execute is not None)
+                call = self._find(scanned, is_run=execute is not None)
         except Unguardable as failure:
             unguardable = failure.with_traceback(None)
         else:
             return execute(call) if execute else call
-        recorder = self._recorder(args, kwargs, {}, lifts=True)
-        with state.LOCK, invoking.OnRealState(self.__wrapped__, self._call_of(args, kwargs), recorder) as invocation:
+        recorder = self._recorder(scanned.call, {}, lifts=True)
+        with state.LOCK, invoking.OnRealState(self.__wrapped__, scanned.call, recorder) as invocation:
             invocation.trace(unguardable, keeps_errors=execute == self._execute)
-            self._last_failure = (unguardable.reason, unguardable.is_repeatable) if invocation.changed_state else None
+            self._last_failure = (unguardable.reason, unguardable.is_repeatable) if invocation.state.changed else None
             with without_gradients():
-                specialization = self._specialization(invocation.once, key, tensor_views, numbers, args, kwargs)
-                call = _fitted(specialization.bind(tensor_views, numbers, ()))
-                call = tuned(call) if execute and specialization.awaits_tuning else call
+                call = self._specialized(invocation.once, scanned)
+                call = tuned(call) if execute and call.specialization.awaits_tuning else call
             return invocation.completed(execute(call)) if execute else call
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by name, as a plain one is. Plans are not copied."""
         name = getattr(self, "__qualname__", "")
         is_global = getattr(sys.modules.get(self.__module__), name, None) is self
-        parts = (self.__wrapped__, self._static_names, self._by_hand, self._backward, self._settings)
-        return name if is_global else (Function, parts)
+        return name if is_global else (Function, (self.__wrapped__, self._static_names, self._settings))
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._bound()  # now, since Dynamo could not trace that
@@ -196,7 +175,7 @@ class Function(Traceable):
 
     def _bound(self) -> Function:
         """The function as a method, whose object is a static argument."""
-        method = self._as_method = Function(self.__wrapped__, (), self._by_hand, self._backward, self._settings)
+        method = self._as_method = Function(self.__wrapped__, (), self._settings)
         method._static, method._bound_arguments = self._static | {0}, 1
         return method
 
@@ -204,114 +183,57 @@ class Function(Traceable):
         """The compiled function that a call reaches, with its arguments. Every wrapper of one has this method too."""
         return self, args
 
-    def _trace(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensor_views: Sequence[TensorView],
-        aliases: Mapping[int, int],
-    ) -> Traced:
-        call = self._call_of(args, kwargs)
-        alike = self._alike(self._scan(args, kwargs)[0]) if self._specializations and self._defers else []
-        lifts = any(
-            specialization.traced.reads.only_numbers_changed(call.statics) for specialization in alike[-_RECENT:]
-        )
-        traced = invoking.in_sandbox(self.__wrapped__, call, lambda: self._recorder(args, kwargs, aliases, lifts))
+    def _trace(self, scanned: ScannedCall, aliases: Mapping[int, int]) -> Traced:
+        call, recent = scanned.call, self._alike(scanned)[-_RECENT:] if self._defers else []
+        lifts = any(specialization.traced.reads.only_numbers_changed(call.statics) for specialization in recent)
+        traced = invoking.in_sandbox(self.__wrapped__, call, lambda: self._recorder(call, aliases, lifts))
         return traced if self._defers else dataclasses.replace(traced, recording=None)
 
     def _continued(self, body: Callable[..., Any], recording: Recording, is_row_major: bool = False) -> Function:
         return _Continued(body, self, recording, is_row_major)
 
-    def _alike(self, key: tuple[Any, ...]) -> list[Specialization]:
-        structure = _structure(key)
-        return [specialization for known, specialization in self._specializations if known == structure]
+    def _alike(self, scanned: ScannedCall) -> list[Specialization]:
+        structure = scanned.structure
+        return [specialization for specialization in self._specializations if specialization.structure == structure]
 
-    def _specialization(
-        self,
-        trace: Callable[[Mapping[int, int]], Traced],
-        key: tuple[Any, ...],
-        tensor_views: list[TensorView],
-        numbers: list[Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        earlier: Sequence[Specialization] = (),
-    ) -> Specialization:
-        def cached(traced: Traced, device: Device, row_major: bool) -> Versions[Plan]:
-            return self._plans.of(
-                (_structure(key), graph_key(traced.graph, traced.guards, traced.signature), device, row_major)
-            )
+    def _specialized(self, trace: Tracer, scanned: ScannedCall, earlier: Sequence[Specialization] = ()) -> Bound:
+        """The call, bound to a new specialization."""
+        call = Specialization(trace, self._form(scanned), scanned, self._settings, self._plans, earlier).bind(scanned)
+        if call is None:
+            raise ArgumentError(CHANGED_MEANWHILE)
+        return call
 
-        plans_for = cached if self._defers else None
-        return Specialization(
-            trace, self._form(args, kwargs), tensor_views, numbers, self._by_hand, self._settings, plans_for, earlier
-        )
-
-    def _find(
-        self,
-        key: tuple[Any, ...],
-        tensor_views: list[TensorView],
-        numbers: list[Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        is_run: bool,
-    ) -> Bound:
+    def _find(self, scanned: ScannedCall, is_run: bool) -> Bound:
         """Raises Unguardable for a call that must be traced every time."""
-        alike, statics = self._alike(key), self._statics(args, kwargs)
-        call = next(
-            filter(None, (specialization.bind(tensor_views, numbers, statics) for specialization in reversed(alike))),
-            None,
-        )
+        alike = self._alike(scanned)
+        call = next(filter(None, (specialization.bind(scanned) for specialization in reversed(alike))), None)
         if call is None and self._last_failure and is_run:
             raise Unguardable(*self._last_failure)
         if call is None:
-            trace = functools.partial(self._trace, args, kwargs, tensor_views)
-            specialization = self._specialization(
-                trace, key, tensor_views, numbers, args, kwargs, alike if self._loosens and is_run else ()
-            )
-            self._specializations = [*self._specializations[1 - _MOST_VARIANTS :], (_structure(key), specialization)]
-            call = _fitted(specialization.bind(tensor_views, numbers, statics))
-        if is_run and call.binding.specialization.awaits_tuning:
-            old, call = call.binding.specialization, tuned(call)
-            self._specializations = [
-                (known, call.binding.specialization if x is old else x) for known, x in self._specializations
-            ]
-        if not call.binding.specialization.awaits_tuning:
-            self._bindings.store(key, call.binding)
+            trace = functools.partial(self._trace, scanned)
+            call = self._specialized(trace, scanned, alike if self._loosens and is_run else ())
+            self._specializations = [*self._specializations[1 - _MOST_VARIANTS :], call.specialization]
+        if is_run and call.specialization.awaits_tuning:
+            old, call = call.specialization, tuned(call)
+            self._specializations = [call.specialization if x is old else x for x in self._specializations]
+        if not call.specialization.awaits_tuning:
+            self._bindings.store(scanned.key, call.binding)
         return call
-
-
-def _structure(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A call's key without its arrays' lengths and strides."""
-    return tuple(outline(part) if isinstance(part, tuple) and isinstance(part[0], Adapter) else part for part in key)
-
-
-def _fitted(call: Bound | None) -> Bound:
-    if call is None:
-        raise ArgumentError(CHANGED_MEANWHILE)
-    return call
 
 
 class _Continued(Function):
     """A function that continues a recording. Its first two arguments are the recording's arrays and numbers."""
 
     def __init__(self, body: Callable[..., Any], function: Function, recording: Recording, is_row_major: bool) -> None:
-        super().__init__(body, _settings=function._settings)
+        super().__init__(body, _settings=function._settings._replace(by_hand=None, backward=None))
         self._recording, self._is_row_major = recording, is_row_major
         self._plans = function._plans  # a function that is traced on every call has a new Flat each time
 
-    def _recorder(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
-    ) -> Recorder:
-        return Continuation(self._recording, args[0], args[1], lifts)
+    def _recorder(self, call: Call, aliases: Mapping[int, int], lifts: bool) -> Recorder:
+        return Continuation(self._recording, call.args[0], call.args[1], lifts)
 
-    def _trace(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensor_views: Sequence[TensorView],
-        aliases: Mapping[int, int],
-    ) -> Traced:
-        traced = super()._trace(args, kwargs, tensor_views, aliases)
+    def _trace(self, scanned: ScannedCall, aliases: Mapping[int, int]) -> Traced:
+        traced = super()._trace(scanned, aliases)
         return traced.laid_out(range(len(x.shape)) for x in traced.graph.outputs) if self._is_row_major else traced
 
     def _inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -348,7 +270,7 @@ class Standalone(Function):
 
     _defers = False
 
-    def __init__(self, what: str, settings: Settings = Settings()) -> None:  # noqa: B008
+    def __init__(self, what: str, settings: Settings) -> None:
         def untraceable(*_: Any, **__: Any) -> None:
             raise ArgumentError(f"a {what} takes real arrays, and cannot be fused further. Call it by itself.")
 

@@ -120,11 +120,8 @@ class Fusion:
             are_unrelated = ix.names(a).isdisjoint(ix.names(*theirs))
             return a == b or (guards.is_unknown(a - b) and 1 not in (a, b) and are_unrelated)
 
-        if (
-            len(ours) != len(theirs)
-            or not all(map(may_be_equal, ours, theirs))
-            or not all(map(guards.equal, ours, theirs))
-        ):
+        may_match = len(ours) == len(theirs) and all(map(may_be_equal, ours, theirs))
+        if not may_match or not all(map(guards.equal, ours, theirs)):
             raise ShapeError(
                 f"cannot write an output of shape {ours} into input {target.position} of shape {theirs}: "
                 "the shapes must be the same. Leave out `into` to get a new array."

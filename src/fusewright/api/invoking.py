@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
-from types import TracebackType
+from dataclasses import replace
 from typing import Any
 
 from fusewright.api import snapshots, trees
@@ -79,7 +78,7 @@ def _in_sandbox(function: Callable[..., Any], call: Call, recorder: Recorder, ha
             args, kwargs, _ = traced.updated(statics)
             with recorder.in_users_code(is_users(function)):
                 returned = callee(*args, **kwargs)
-            return dataclasses.replace(recorder.finish(returned), is_order_read=sandbox.is_order_read)
+            return replace(recorder.finish(returned), is_order_read=sandbox.is_order_read)
     except Exception as error:
         has_written = any(x.is_written for x in recorder.inputs) and not isinstance(error, FusewrightError)
         if (reads.is_empty and not has_written) or isinstance(error, Deferred):
@@ -121,7 +120,7 @@ class OnRealState:
 
     def __init__(self, function: Callable[..., Any], call: Call, recorder: Recorder) -> None:
         self._function, self._call, self._recorder = function, call, recorder
-        self._state, self._escapes = State(), Escapes()
+        self.state, self._escapes = State(), Escapes()
         self._traced: Traced | None = None
         self._arguments: dict[int, Array] = {}  # by the real array's id
         self._views: dict[object, int] = {}  # the first input that is each view of memory
@@ -132,15 +131,11 @@ class OnRealState:
     def __enter__(self) -> OnRealState:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
         """The function's own error, or an interrupt, leaves those of its changes that are real."""
         self._recorder.forget_call()
         if not self._is_completed:
-            self._state.undo(only_traced=error is not None and not isinstance(error, FusewrightError))
-
-    @property
-    def changed_state(self) -> bool:
-        return self._state.changed is not None
+            self.state.undo(only_traced=error is not None and not isinstance(error, FusewrightError))
 
     def _input(self, real: Any) -> Array:
         """The function cannot be traced twice, so arrays are aliases from the start, even if none is written."""
@@ -180,7 +175,7 @@ class OnRealState:
                     else:
                         recorder.argument(leaf)
                 returned = self._run()
-                self._state.replace_traced(self._escapes.add)
+                self.state.replace_traced(self._escapes.add)
                 has_work = self._escapes.bases or any(x.is_written for x in recorder.inputs)
                 if self._error and not (keeps_errors and has_work):
                     raise self._error
@@ -189,14 +184,12 @@ class OnRealState:
             SANDBOX.reset(token)
         self._require_faithful()
         aliases = {position: first for position, first in traced.aliases.items() if first in traced.graph.writes}
-        self._traced = dataclasses.replace(
-            traced, aliases=aliases, retraced=failure.reason, is_repeatable=failure.is_repeatable
-        )
+        self._traced = replace(traced, aliases=aliases, retraced=failure.reason, is_repeatable=failure.is_repeatable)
 
     def _run(self) -> Any:
         call, names = self._call, _parameter_names(self._function, self._call)
         roots = [(_root_name(self._function), self._function), *((names[at], x) for at, x in call.by_place.items())]
-        with self._state.substituted(roots, self._stand_in) as (function, *values):
+        with self.state.substituted(roots, self._stand_in) as (function, *values):
             args, kwargs, _ = call.updated(dict(zip(call.by_place, values, strict=True)))
             try:
                 with self._recorder.in_users_code(is_users(self._function)):
@@ -233,7 +226,7 @@ class OnRealState:
     def completed(self, results: Any) -> Any:
         """Stores the real arrays where the function left traced ones, and gives its result."""
         result, bases = results
-        self._state.replace_traced(lambda traced: self._escapes.real(traced, bases))
+        self.state.replace_traced(lambda traced: self._escapes.real(traced, bases))
         self._is_completed = True
         if self._error:
             raise self._error

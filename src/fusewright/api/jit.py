@@ -61,7 +61,6 @@ def jit(
     names = (static,) if isinstance(static, str) else tuple(static)
     if backward is not None and not callable(backward):
         raise ArgumentError(f"backward must be a function, got {type(backward).__name__}.")
-    settings = Settings(tune, batch_invariant)
     for name, value in (("tune", tune), ("batch_invariant", batch_invariant)):
         if not isinstance(value, bool):
             raise ArgumentError(f"{name} must be True or False, got {value!r}.")
@@ -72,5 +71,6 @@ def jit(
         from fusewright.api.scheduling import schedulers  # which loads the planner
 
         by_hand = schedulers(schedule)
-    compiled = functools.partial(Function, static=names, _by_hand=by_hand, _backward=backward, _settings=settings)
+    settings = Settings(tune, batch_invariant, by_hand=by_hand, backward=backward)
+    compiled = functools.partial(Function, static=names, _settings=settings)
     return compiled if function is None else compiled(function)

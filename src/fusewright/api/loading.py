@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fusewright.api import forms, trees
+from fusewright.api import forms
 from fusewright.api.declared import Declared
 from fusewright.api.function import Function, Standalone
-from fusewright.api.outside.reads import Reads
 from fusewright.api.saving import Form
 from fusewright.api.specializations import Settings
-from fusewright.api.tracing import Call, Traced, call_symbols
+from fusewright.api.tracing import Call, Scan, ScannedCall, Traced, borrowed, call_symbols, layouts_of
 from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
@@ -21,7 +21,6 @@ from fusewright.ir.errors import ArgumentError, DTypeError, FusewrightError
 from fusewright.plan import Plan
 from fusewright.plan.saved import files
 from fusewright.plan.saved.entries import Build, Entry
-from fusewright.runtime.adapters import TensorView, layout_of
 from fusewright.runtime.adapters.device import placed
 from fusewright.runtime.executable import Executable
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
@@ -29,15 +28,10 @@ from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
 _WAY_OUT = "Save a plan for such a call too, with plan.save(path, also=[other_plan])."
 
 
-def _runs_on(build: Build, device: Device) -> bool:
-    return device.backend.can_run(device.number, build.name, build.target, list(build.binaries.values()))
-
-
 def _serves(executable: Executable, fit: _Fit, row_major: bool) -> bool:
     symbols = executable.match(fit.given)
-    if symbols is None or any(
-        fit.layouts[at].alignment < executable.inputs[at].alignment for at in fit.traced.graph.used
-    ):
+    is_aligned = all(fit.layouts[at].alignment >= executable.inputs[at].alignment for at in fit.traced.graph.used)
+    if symbols is None or not is_aligned:
         return False
     made = (concrete(buffer, symbols, HOST) for buffer in executable.outputs if row_major)
     return all(x.walk == x._replace(strides=dense_strides(x.shape)).walk for x in made)  # type: ignore[arg-type]
@@ -50,9 +44,8 @@ class _SavedCall:
         saved = entry.details
         self.parameters: tuple[forms.Parameter, ...] = saved["parameters"]
         guards, result = saved["guards"].relaxed(without_strides=True), forms.rebuilt_result(saved["result"])
-        self.declared = Declared(
-            saved["graph"], guards, result, f"the saved {entry.name}", _WAY_OUT, saved["signature"]
-        )
+        name = f"the saved {entry.name}"
+        self.declared = Declared(saved["graph"], guards, result, name, _WAY_OUT, saved["signature"])
         self.weights = [
             (Layout(dtype, shape, strides, HOST, VECTOR_BYTES), None if image is None else bytes(image))
             for dtype, shape, strides, image in entry.weights
@@ -91,44 +84,34 @@ class Loaded(Standalone):
     def _described(self) -> str:
         return " or ".join(self.__name__ + forms.described(form) for form in self._forms)
 
-    def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, list[Any]]:
+    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scan:
+        """The key starts with the number of the saved form that the call has."""
         for number, form in enumerate(self._forms):
             if (leaves := forms.flattened(form, args, kwargs)) is not None:
-                return number, leaves
+                key, tensor_views, numbers = super()._scan(tuple(leaves), {})
+                return (number, *key), tensor_views, numbers
         raise ArgumentError(f"the plan was saved as {self._described()}, and this call differs. {_WAY_OUT}")
 
-    def _scan(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], list[TensorView], list[Any]]:
-        number, leaves = self._flattened(args, kwargs)
-        key, tensor_views, numbers = super()._scan(tuple(leaves), {})
-        return (number, *key), tensor_views, numbers
+    def _form(self, scanned: ScannedCall) -> Form:
+        return Form(self._identity, self.__name__, self.__wrapped__, Call((), {}, ()), 0, self._forms[scanned.key[0]])
 
-    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
-        parameters = self._forms[self._flattened(args, kwargs)[0]]
-        return Form(self._identity, self.__name__, self.__wrapped__, Call((), {}, ()), 0, parameters)
-
-    def _trace(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensor_views: Sequence[TensorView],
-        aliases: Mapping[int, int],
-    ) -> Traced:
-        form, numbers = self._form(args, kwargs).parameters, self._scan(args, kwargs)[2]
-        arrays = [layout_of(tensor_view[0]) for tensor_view in tensor_views]
+    def _trace(self, scanned: ScannedCall, aliases: Mapping[int, int]) -> Traced:
+        _, key, tensor_views, numbers = scanned
+        arrays = layouts_of(tensor_views)
         device, row_major = (arrays[0].device, tensor_views[0][0][0].row_major_only) if tensor_views else (HOST, False)
         fits, refusals = list[_Fit](), list[FusewrightError]()
-        for call in (call for call in self._calls if call.parameters == form):
-            weights, held = tuple(self._weight(*weight, device) for weight in call.weights), list[TensorView]()
-            trees.scan(weights, [], held, [])
-            layouts = arrays + [layout_of(tensor_view[0]) for tensor_view in held]
+        for call in (call for call in self._calls if call.parameters == self._forms[key[0]]):
+            weights = [self._weight(*weight, device) for weight in call.weights]
+            layouts = arrays + layouts_of(borrowed(weights))
             try:
-                traced = replace(call.declared.traced(layouts, numbers, aliases), reads=Reads.holding(weights))
+                traced = call.declared.traced(layouts, numbers, aliases)
             except FusewrightError as refusal:
                 refusals.append(refusal)
                 continue
-            builds = [build for build in call.builds if _runs_on(build, device)]
+            for weight in weights:
+                traced.reads.hold(weight)
+            can_run = functools.partial(device.backend.can_run, device.number)
+            builds = [x for x in call.builds if can_run(x.name, x.target, list(x.binaries.values()))]
             fits.append(_Fit(traced, layouts, call_symbols(traced.signature, layouts, numbers), builds))
         if not fits:
             raise min(refusals, key=lambda refusal: isinstance(refusal, DTypeError))
@@ -151,9 +134,8 @@ def _with_kernels(fits: Sequence[_Fit], device: Device, row_major: bool) -> Trac
                     guards.decide(host.equal(ix.symbol(name), fit.given[name]), True)
                 executable = replace(executable, guards=guards)
             if (is_relaxed or build.target == device.target) and _serves(executable, fit, row_major):
-                plan = Plan(
-                    build.kernels, replace(fit.traced.graph, inputs=executable.inputs), build.target, executable
-                )
+                graph = replace(fit.traced.graph, inputs=executable.inputs)
+                plan = Plan(build.kernels, graph, build.target, executable)
                 return replace(fit.traced, plan=plan, binaries=binaries)
     return replace(fits[0].traced, binaries=binaries)
 

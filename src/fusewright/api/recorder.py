@@ -228,17 +228,15 @@ class Recorder(Trace):
             return Leaf("output", outputs.setdefault((value.storage, value.views), (len(outputs), value.node))[0])
 
         result = trees.map_leaves(leaf, returned)
-        lasts = [
-            x.storage.node if x.is_written and own.get(x.storage) == at else None for at, x in enumerate(self.inputs)
-        ]
+        written = {at for at in own.values() if self.inputs[at].is_written}
+        lasts = [x.storage.node if at in written else None for at, x in enumerate(self.inputs)]
         writes = {
             at: elementwise.negative(Array(node)).node if self.inputs[at].layout.negated else node
             for at, node in enumerate(lasts)
             if node is not None
         }
-        graph = Graph(
-            tuple(x.buffer for x in self.inputs), tuple(node for _, node in outputs.values()), writes, self.labels
-        )
+        inputs = tuple(x.buffer for x in self.inputs)
+        graph = Graph(inputs, tuple(node for _, node in outputs.values()), writes, self.labels)
         signature = Signature(tuple(self._numbers), tuple(reported))
         recording = self._recording(returned, graph, lasts)
         lifted, absent = tuple(self._lifted), tuple(sorted(self._absent))
@@ -261,15 +259,9 @@ class Recorder(Trace):
     def _recording(self, returned: Any, graph: Graph, lasts: list[Node | None]) -> Recording:
         recorded = self.library.recorded_writes if self.library else None
         unrecorded = (at for at in graph.writes if recorded is not None and self.inputs[at].storage not in recorded)
-        return Recording(
-            self,
-            graph.inputs,
-            [x.layout.negated for x in self.inputs],
-            [x.first for x in self.inputs],
-            lasts,
-            trees.map_leaves(lambda x: x.node if isinstance(x, Array) else x, returned),
-            frozenset(unrecorded),
-        )
+        negated, firsts = [x.layout.negated for x in self.inputs], [x.first for x in self.inputs]
+        result = trees.map_leaves(lambda x: x.node if isinstance(x, Array) else x, returned)
+        return Recording(self, graph.inputs, negated, firsts, lasts, result, frozenset(unrecorded))
 
     def forget_call(self) -> None:
         """A recording outlives its call, and must not keep that call's arrays alive."""
@@ -287,9 +279,8 @@ class Continuation(Recorder):
             symbols |= layout_symbols(position, layout_of(self.borrow(array)[0]))
         self.guards, broken = earlier.guards.relaxed(without_strides=True).given(symbols)
         if broken:
-            raise ShapeError(
-                f"this call differs from the one that was traced, which had {self.guards.described(broken[0])}."
-            )
+            needed = self.guards.described(broken[0])
+            raise ShapeError(f"this call differs from the one that was traced, which had {needed}.")
         self.continue_from(earlier)
 
     def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.api import forms, trees
-from fusewright.api.tracing import Call, Traced, borrowed, outline
+from fusewright.api.tracing import Call, Traced, borrowed, outlines_of
 from fusewright.backends.interface import backend, named_targets
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.choices import Choices
@@ -99,7 +99,7 @@ def _weights(origin: Origin) -> list[Weight]:
     """The arrays that the function reads from outside, as they are now. One that it does not use has no bytes."""
     traced, arrays = origin.traced, origin.traced.reads.check(origin.form.call.statics, settings=False)
     tensor_views = borrowed(arrays or ())
-    if arrays is None or [outline(tensor_view[0]) for tensor_view in tensor_views] != origin.outside:
+    if arrays is None or outlines_of(tensor_views) != origin.outside:
         raise ArgumentError("what the function reads from outside has changed since this plan. Take its plan again.")
     returned = {leaf.which for leaf in trees.leaves(traced.result) if leaf.source == "input"}
     found = []

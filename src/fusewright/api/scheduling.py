@@ -1,4 +1,4 @@
-"""`fw.Schedule` and `fw.Stage`: the scheduling primitives, as users call them."""
+"""`fw.Schedule` and `fw.Stage`: the scheduling primitives as users call them, and what a schedule compiles to."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusewright import schedule as core
-from fusewright.api.compiled import Compiled
 from fusewright.api.declared import Declared
+from fusewright.api.function import Standalone
 from fusewright.api.fusion import Fusion
+from fusewright.api.specializations import Settings
+from fusewright.api.tracing import Scan, ScannedCall, Traced, layouts_of
 from fusewright.backends.interface import GPU_BACKENDS, HARDWARE_BACKENDS
+from fusewright.explain import units
 from fusewright.fusion.by_hand import Scheduler, verify_by_hand, whole
 from fusewright.ir.errors import ArgumentError, ScheduleError
 from fusewright.ir.graph import Graph
@@ -20,7 +23,11 @@ from fusewright.ir.nodes import Elementwise, Node, Reduce, Reshape
 from fusewright.ir.target import CPU
 from fusewright.ops.array import Array
 from fusewright.passes.rewriting import resolve_extents
-from fusewright.runtime.memory import EMULATOR, find_device
+from fusewright.plan import Kernel, build_plan
+from fusewright.runtime.adapters import adapter_for
+from fusewright.runtime.adapters.emulated import Emulated
+from fusewright.runtime.executable import Signature
+from fusewright.runtime.memory import EMULATOR, Device, find_device
 from fusewright.schedule import text
 
 
@@ -135,6 +142,42 @@ class Stage:
             return self._step("propagate")
         stages = [to] if isinstance(to, Stage | Array | str) else to
         return self._step("propagate", [self._schedule[stage].name for stage in stages])
+
+
+class Compiled(Standalone):
+    """Call it with an array for each input. The schedule is applied again for each new layout of them."""
+
+    def __init__(self, fusion: Declared, scheduler: Scheduler, device: Device) -> None:
+        super().__init__("compiled schedule", Settings(by_hand=scheduler))
+        self.__name__ = self.__qualname__ = "fusion"
+        self._fusion, self._device = fusion, device
+        self._first = build_plan(fusion.graph, fusion.guards.fork(), device.target, Signature(), by_hand=scheduler)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The latest plan's kernels. Before any call, they are for contiguous arrays of a placeholder size."""
+        return (self._specializations[-1].plan if self._specializations else self._first).kernels
+
+    def __repr__(self) -> str:
+        return f"Compiled for {self._device}: {units.counted(len(self.kernels), 'kernel')}"
+
+    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scan:
+        if kwargs or not all(map(adapter_for, args)):
+            kinds = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))
+            raise ArgumentError(f"a compiled schedule takes an array for each input, by position, but got ({kinds}).")
+        if self._device == EMULATOR:
+            args = tuple(array if isinstance(array, Emulated) else Emulated(array) for array in args)
+        return super()._scan(args, kwargs)
+
+    def _trace(self, scanned: ScannedCall, aliases: Mapping[int, int]) -> Traced:
+        layouts = layouts_of(scanned.tensor_views)
+        for position, layout in enumerate(layouts):
+            if layout.device != self._device:
+                raise ArgumentError(
+                    f"input {position} is on {layout.device}, but the schedule was compiled for {self._device}. "
+                    "Move the array, or compile for its device."
+                )
+        return self._fusion.traced(layouts, (), aliases)
 
 
 class Schedule:

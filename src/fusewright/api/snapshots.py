@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.api.tracing import borrowed, layouts_of
 from fusewright.ops import casts
-from fusewright.runtime.adapters import adapter_for, layout_of
 
 #: Larger NumPy arrays get no fingerprint, since it would cost as much as their kernels.
 _MOST_FINGERPRINTED_BYTES = 1 << 22
@@ -22,8 +22,8 @@ def snapshot(array: Any) -> Any:
     for method in ("clone", "copy"):
         if hasattr(array, method):
             return getattr(array, method)()
-    dtype = layout_of(adapter_for(array).borrow(array)[0]).dtype  # type: ignore[union-attr]
-    return contextvars.Context().run(casts.astype, array, dtype)  # outside any trace
+    (layout,) = layouts_of(borrowed([array]))
+    return contextvars.Context().run(casts.astype, array, layout.dtype)  # outside any trace
 
 
 def fingerprint(array: Any) -> object:

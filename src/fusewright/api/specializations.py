@@ -10,12 +10,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.api import trees
 from fusewright.api.saving import Form, Origin, Unsaveable
-from fusewright.api.tracing import Leaf, Traced, borrowed, call_symbols, layout_symbols, outline
+from fusewright.api.tracing import (
+    Leaf,
+    ScannedCall,
+    Traced,
+    borrowed,
+    call_symbols,
+    layout_symbols,
+    layouts_of,
+    outlines_of,
+    pointers_of,
+)
 from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan, build_plan
-from fusewright.plan.cache import Versions, plan_versions, remembered
-from fusewright.runtime.adapters import TensorView, layout_of
+from fusewright.plan.cache import PlanCache, graph_key, plan_versions, remembered
+from fusewright.runtime.adapters import TensorView
 from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY, require_copies_apart
 from fusewright.runtime.executable import Run
@@ -29,16 +39,18 @@ if TYPE_CHECKING:
 #: What a warm call returns when its binding turns out not to fit.
 MISS = object()
 CHANGED_MEANWHILE = "what the function reads from outside changed while it was being called. Call it again."
-#: Gives the cached plans for a trace's graph, on a device, with row-major results or not.
-PlansFor = Callable[[Traced, Device, bool], Versions[Plan]]
+#: Traces a call, given for each input that is the same array as an earlier one, that one's position.
+Tracer = Callable[[Mapping[int, int]], Traced]
 
 
 class Settings(NamedTuple):
-    """A function's options for its automatic schedules. With a name, its plans are kept in the disk cache."""
+    """A function's options. With a name, its plans are kept in the disk cache."""
 
     tune: bool = False
     batch_invariant: bool = False
     name: str | None = None  # it must identify everything that the function does
+    by_hand: Scheduler | Mapping[int, Scheduler] | None = None
+    backward: Callable[..., Any] | None = None
 
 
 def _written(traced: Traced, aliases: Mapping[int, int]) -> set[int]:
@@ -51,22 +63,13 @@ def _overlaps(traced: Traced, layouts: Sequence[Layout], aliases: Mapping[int, i
     return Overlaps(layouts, _written(traced, aliases), names)
 
 
-def _device(traced: Traced, tensor_views: Sequence[TensorView], given: int) -> Device:
-    """The arguments' device. Of the arrays from outside, only those in use must be on it."""
-    relevant = [
-        tensor_view
-        for position, tensor_view in enumerate(tensor_views)
-        if position < given or position in traced.graph.used
-    ]
-    places = dict.fromkeys(layout_of(tensor_view[0]).device for tensor_view in relevant)
+def _device(tensor_views: Sequence[TensorView]) -> Device:
+    places = dict.fromkeys(layout.device for layout in layouts_of(tensor_views))
     if len(places) > 1:
-        raise ArgumentError(
-            f"arrays are on {' and '.join(map(str, places))}; all must be on one device. Move them first."
-        )
-    device, kinds = (
-        next(iter(places), HOST),
-        dict.fromkeys(tensor_view[0][0].name for tensor_view in relevant if tensor_view[0][0].has_stream),
-    )
+        names = " and ".join(map(str, places))
+        raise ArgumentError(f"arrays are on {names}; all must be on one device. Move them first.")
+    device = next(iter(places), HOST)
+    kinds = dict.fromkeys(key[0].name for key, *_ in tensor_views if key[0].has_stream)
     if device.gpu and len(kinds) > 1:
         raise ArgumentError(f"{' and '.join(kinds)} arrays have streams of their own. Pass one kind, through DLPack.")
     return device
@@ -75,20 +78,15 @@ def _device(traced: Traced, tensor_views: Sequence[TensorView], given: int) -> D
 class Specialization:
     def __init__(
         self,
-        trace: Callable[[Mapping[int, int]], Traced],
+        trace: Tracer,
         form: Form,
-        tensor_views: Sequence[TensorView],
-        numbers: Sequence[Any],
-        by_hand: Scheduler | Mapping[int, Scheduler] | None,
+        scanned: ScannedCall,
         settings: Settings,
-        plans_for: PlansFor | None,
-        earlier: Sequence[Specialization] = (),
+        plan_cache: PlanCache | None,
+        earlier: Sequence[Specialization],
     ) -> None:
-        """`trace` takes the aliases: for each input that is the same array as an earlier one, that one's position.
-
-        Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing.
-        """
-        self.call, self.aliases = form.call, dict[int, int]()
+        """Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing."""
+        self.call, self.structure, self.aliases = form.call, scanned.structure, dict[int, int]()
         self.flat: Any = None  # its pure form, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
             self.traced = trace(self.aliases)
@@ -96,32 +94,36 @@ class Specialization:
             arrays = self.traced.reads.check(form.call.statics)
             if arrays is None:
                 raise ArgumentError(CHANGED_MEANWHILE)
-            every = [*tensor_views, *borrowed(arrays)]
-            layouts = [layout_of(tensor_view[0]) for tensor_view in every]
-            found = _overlaps(self.traced, layouts, self.aliases).aliases([tensor_view[1] for tensor_view in every])
+            every = [*scanned.tensor_views, *borrowed(arrays)]
+            layouts = layouts_of(every)
+            found = _overlaps(self.traced, layouts, self.aliases).aliases(pointers_of(every))
             if found.keys() <= self.aliases.keys():
                 break
             self.aliases |= found
-        self.outside = [outline(tensor_view[0]) for tensor_view in every[len(tensor_views) :]]
-        self.device = _device(self.traced, every, len(tensor_views))
-        # Results are of the first array's kind.
-        self.model = next((i for i in range(len(every)) if i < len(tensor_views) or i in self.traced.graph.used), None)
+        given = len(scanned.tensor_views)
+        self.outside = outlines_of(every[given:])
+        # Of the arrays from outside, only those in use count. Results are of the first array's kind.
+        relevant = [
+            position for position in range(len(every)) if position < given or position in self.traced.graph.used
+        ]
+        self.device, self.model = _device([every[position] for position in relevant]), min(relevant, default=None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
-        self._name, self._choices = settings.name, Choices(settings.batch_invariant)
+        self._settings, self._choices = settings, Choices(settings.batch_invariant)
         self._sizes = {name: x for name, x in self.traced.guards.hints.items() if type(x) is int and name[0] in "nsv"}
-        self._varying: dict[str, int] = min(
-            (other._changes(self._sizes) for other in reversed(earlier)), key=len, default={}
-        )
+        changes = (other._changes(self._sizes) for other in reversed(earlier))
+        self._varying: dict[str, int] = min(changes, key=len, default={})
         if self._varying:
             self.traced.guards.loosen(self._varying)
-        row_major = self.adapter.row_major_only
-        self.plans = plans_for(self.traced, self.device, row_major) if plans_for else plan_versions()
-        symbols = call_symbols(self.traced.signature, layouts, [*numbers, *self.traced.lifted])
-        self.plan = self.traced.plan or self.plans.find(symbols) or self._plan(self._choices, by_hand)
+        row_major, self.plans = self.adapter.row_major_only, plan_versions()
+        if plan_cache is not None:
+            graph = graph_key(self.traced.graph, self.traced.guards, self.traced.signature)
+            self.plans = plan_cache.of((self.structure, graph, self.device, row_major))
+        symbols = call_symbols(self.traced.signature, layouts, [*scanned.numbers, *self.traced.lifted])
+        self.plan = self.traced.plan or self.plans.find(symbols) or self._plan(self._choices)
         self.plan._binaries = self.traced.binaries
         self.awaits_tuning = settings.tune and not self.plan._is_tuned
         is_unusual = bool(self.aliases) or any(layout.negated for layout in layouts)
-        origin = Origin(form, self.traced, self.outside, row_major, by_hand, self._choices, is_unusual)
+        origin = Origin(form, self.traced, self.outside, row_major, settings.by_hand, self._choices, is_unusual)
         self._origin = Unsaveable(self.traced.retraced) if self.traced.retraced else origin
         self.adopt_plan()
 
@@ -141,38 +143,40 @@ class Specialization:
         changed = (name for name, x in sizes.items() if name in self._varying or self._sizes.get(name, x) != x)
         return {name: math.gcd(sizes[name], self._varying.get(name, self._sizes[name])) for name in changed}
 
-    def _plan(self, choices: Choices, by_hand: Scheduler | Mapping[int, Scheduler] | None) -> Plan:
+    def _plan(self, choices: Choices) -> Plan:
         graph, signature, row_major = self.traced.graph, self.traced.signature, self.adapter.row_major_only
-        target, guards = self.device.target, self.traced.guards.fork()
-        build = functools.partial(build_plan, graph, guards, target, signature, row_major, by_hand, choices)
+        target, guards, name = self.device.target, self.traced.guards.fork(), self._settings.name
+        build = functools.partial(
+            build_plan, graph, guards, target, signature, row_major, self._settings.by_hand, choices
+        )
         with progress.working():
-            if self._name is None:
+            if name is None:
                 return build()
-            return remembered(repr((self._name, self.aliases, row_major, choices)), graph, guards, target, build)
+            return remembered(repr((name, self.aliases, row_major, choices)), graph, guards, target, build)
 
     def replanned(self, factors: Mapping[str, Any]) -> Specialization:
         """A copy whose automatic schedules are scaled by these factors."""
         twin = copy.copy(self)
-        twin.plan = self._plan(self._choices._replace(**factors), None)
+        twin.plan = self._plan(self._choices._replace(**factors))
         return twin
 
-    def bind(self, tensor_views: Sequence[TensorView], numbers: Sequence[Any], statics: Sequence[Any]) -> Bound | None:
+    def bind(self, scanned: ScannedCall) -> Bound | None:
         """Binds a call's arguments, or returns None if this specialization does not serve the call."""
-        if (arrays := self.traced.reads.check(statics)) is None:
+        if (arrays := self.traced.reads.check(scanned.call.statics)) is None:
             return None
         outside = borrowed(arrays)
-        if [outline(tensor_view[0]) for tensor_view in outside] != self.outside:
+        if outlines_of(outside) != self.outside:
             return None
-        return self.fit([*tensor_views, *outside], [*numbers, *self.traced.lifted])
+        return self.fit([*scanned.tensor_views, *outside], [*scanned.numbers, *self.traced.lifted])
 
     def fit(self, every: list[TensorView], numbers: list[Any]) -> Bound | None:
         """As `bind`, for all of a call's arrays and numbers, including those from outside."""
-        layouts = [layout_of(tensor_view[0]) for tensor_view in every]
+        layouts = layouts_of(every)
         symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
         if symbols is None or self.traced.finds_attribute(every):
             return None
         overlaps = _overlaps(self.traced, layouts, self.aliases) if _written(self.traced, self.aliases) else None
-        if overlaps and overlaps.aliases([tensor_view[1] for tensor_view in every]) != self.aliases:
+        if overlaps and overlaps.aliases(pointers_of(every)) != self.aliases:
             return None
         caller = self.adapter.caller(self.device, None if self.model is None else every[self.model][2])
         outside = [tensor_view[0] for tensor_view in every[len(every) - len(self.outside) :]]
@@ -185,6 +189,10 @@ class Bound(NamedTuple):
     binding: Binding
     tensor_views: list[TensorView]
     numbers: list[Any]
+
+    @property
+    def specialization(self) -> Specialization:
+        return self.binding.specialization
 
     @property
     def arrays(self) -> list[Any]:
@@ -215,9 +223,8 @@ class Binding:
         self._run: Run | None = None
         self._is_in_host_memory = specialization.device.gpu is None
         self._is_single = traced.result == Leaf("output", 0)
-        self._is_flat = type(traced.result) is tuple and traced.result == tuple(
-            Leaf("output", position) for position in range(len(traced.graph.outputs))
-        )
+        outputs = tuple(Leaf("output", position) for position in range(len(traced.graph.outputs)))
+        self._is_flat = type(traced.result) is tuple and traced.result == outputs
 
     @property
     def is_flat(self) -> bool:
@@ -229,33 +236,6 @@ class Binding:
         """This is not a cached property, whose lock in Python 3.11 would make all threads wait while one compiles."""
         self._run = self._run or self.specialization.plan._bind(self.symbols, self.specialization.device)
         return self._run
-
-    def bound(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Bound | None:
-        """Adds what a call with this binding's key reads from outside; None if a guard on that fails."""
-        arrays = self._check(statics) if self._check else []
-        if arrays is None:
-            return None
-        outside = borrowed(arrays)
-        is_found = self._finds_attribute and self._finds_attribute(tensor_views + outside)
-        fits = [tensor_view[0] for tensor_view in outside] == self._outside and not is_found
-        return Bound(self, tensor_views + outside, numbers + self._lifted) if fits else None
-
-    def call(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Any:
-        """The warm call. It is `bound` and `launch`, without the steps that a plain function does not need."""
-        if self._check is not None:
-            arrays = self._check(statics)
-            if arrays is None:
-                return MISS
-            if arrays:
-                outside = borrowed(arrays)
-                if [tensor_view[0] for tensor_view in outside] != self._outside:
-                    return MISS
-                tensor_views = tensor_views + outside
-            if self._finds_attribute and self._finds_attribute(tensor_views):
-                return MISS
-            if self._lifted:
-                numbers = numbers + self._lifted
-        return self.launch(tensor_views, numbers)
 
     def launch(self, tensor_views: list[TensorView], numbers: Sequence[Any]) -> Any:
         """Checks the aliases and the numbers, then runs. If they do not fit, it returns MISS with nothing written."""
@@ -271,6 +251,32 @@ class Binding:
         for position in self.written:
             tensor_views[position][0][0].written(tensor_views[position])
         return results[0] if self._is_single else results if self._is_flat else self._assemble(results, tensor_views)
+
+    def call(
+        self,
+        tensor_views: list[TensorView],
+        numbers: list[Any],
+        statics: Sequence[Any],
+        then: Callable[..., Any] = launch,
+    ) -> Any:
+        """The warm call. It adds what the function reads from outside, or returns MISS if a guard on that fails.
+
+        With `then=Bound`, it returns the call instead of launching it.
+        """
+        if self._check is not None:
+            arrays = self._check(statics)
+            if arrays is None:
+                return MISS
+            if arrays:
+                outside = borrowed(arrays)
+                if [tensor_view[0] for tensor_view in outside] != self._outside:
+                    return MISS
+                tensor_views = tensor_views + outside
+            if self._finds_attribute and self._finds_attribute(tensor_views):
+                return MISS
+            if self._lifted:
+                numbers = numbers + self._lifted
+        return then(self, tensor_views, numbers)
 
     def _assemble(self, results: Sequence[Any], tensor_views: Sequence[TensorView]) -> Any:
         traced = self.specialization.traced

@@ -8,18 +8,16 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from fusewright.api import invoking, trees
 from fusewright.api.outside.wrappers import Wrapper
 from fusewright.api.recorder import Recorder
 from fusewright.api.saving import Form
-from fusewright.api.tracing import Call, Recording
+from fusewright.api.specializations import Settings
+from fusewright.api.tracing import Call, Recording, Scan, ScannedCall
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import TensorView
-
-if TYPE_CHECKING:
-    from fusewright.fusion.by_hand import Scheduler
 
 _IDENTITIES = itertools.count()
 
@@ -29,17 +27,11 @@ class Traceable(Wrapper):
     _bound_arguments = 0
     _by_identity: ClassVar[weakref.WeakValueDictionary[str, Traceable]] = weakref.WeakValueDictionary()
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        static: Iterable[str],
-        by_hand: Scheduler | Mapping[int, Scheduler] | None,
-        backward: Callable[..., Any] | None,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], static: Iterable[str], settings: Settings) -> None:
         if not callable(function):
             raise ArgumentError(f"fw.jit needs a function, got {type(function).__name__}.")
         functools.update_wrapper(self, function, updated=())
-        self._static_names, self._by_hand, self._backward = tuple(static), by_hand, backward
+        self._static_names, self._settings = tuple(static), settings
         self._identity = str(next(_IDENTITIES))  # Dynamo takes a string for a constant
         self._by_identity[self._identity] = self
         self._static = _static_places(function, set(self._static_names))
@@ -51,9 +43,7 @@ class Traceable(Wrapper):
     def _continued(self, body: Callable[..., Any], recording: Recording, is_row_major: bool = False) -> Traceable:
         """Compiles `body` as a continuation of one of this function's traces, taking its arrays and numbers first."""
 
-    def _recorder(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], aliases: Mapping[int, int], lifts: bool
-    ) -> Recorder:
+    def _recorder(self, call: Call, aliases: Mapping[int, int], lifts: bool) -> Recorder:
         return Recorder(aliases, lifts, invoking.is_users(self.__wrapped__))
 
     def _statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -62,13 +52,11 @@ class Traceable(Wrapper):
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, [place for place in (*range(len(args)), *kwargs) if place in self._static])
 
-    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form:
-        call = self._call_of(args, kwargs).mapped(trees.slot)
+    def _form(self, scanned: ScannedCall) -> Form:
+        call = scanned.call.mapped(trees.slot)
         return Form(self._identity, name_of(self), self.__wrapped__, call, self._bound_arguments)
 
-    def _scan(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], list[TensorView], list[Any]]:
+    def _scan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scan:
         key: list[Any] = []
         tensor_views: list[TensorView] = []
         numbers: list[Any] = []
@@ -96,9 +84,5 @@ def _static_places(function: Callable[..., Any], names: set[str]) -> set[int | s
     named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     if names - named and not any(p.kind is p.VAR_KEYWORD for p in parameters):
         raise ArgumentError(f"static names {sorted(names - named)}, but the function's parameters are {sorted(named)}.")
-    positions = (
-        i
-        for i, p in enumerate(parameters)
-        if p.name in names and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    )
-    return {*names, *positions}
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return {*names, *(position for position, name in enumerate(positional) if name in names)}

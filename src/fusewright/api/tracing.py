@@ -17,9 +17,12 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ops.trace import Trace
 from fusewright.plan import Plan
-from fusewright.runtime.adapters import TensorView, adapter_for, layout_of
+from fusewright.runtime.adapters import Adapter, TensorView, adapter_for, layout_of
 from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import Layout
+
+#: What a scan finds in a call's arguments: the key that decides the plan, the arrays and the numbers.
+Scan = tuple[tuple[Any, ...], list[TensorView], list[Any]]
 
 
 class Call(NamedTuple):
@@ -45,9 +48,20 @@ class Call(NamedTuple):
         return Call(tuple(given[i] for i in range(len(self.args))), {k: given[k] for k in self.kwargs}, self.static)
 
     def mapped(self, function: Callable[[Any], Any]) -> Call:
-        return self.updated(
-            {k: trees.map_leaves(function, x) for k, x in self.by_place.items() if k not in self.static}
-        )
+        given = {place: value for place, value in self.by_place.items() if place not in self.static}
+        return self.updated(trees.map_leaves(function, given))
+
+
+class ScannedCall(NamedTuple):
+    call: Call
+    key: tuple[Any, ...]
+    tensor_views: list[TensorView]
+    numbers: list[Any]
+
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """The key without its arrays' lengths and strides."""
+        return tuple(_outline(x) if isinstance(x, tuple) and isinstance(x[0], Adapter) else x for x in self.key)
 
 
 class Recording(NamedTuple):
@@ -98,10 +112,22 @@ class Leaf:
     scalar_type: type | None = None  # of a number that is a NumPy scalar
 
 
-def outline(key: tuple[Any, ...]) -> tuple[object, ...]:
+def _outline(key: tuple[Any, ...]) -> tuple[object, ...]:
     """The part of an array's key that a specialization fixes. Its lengths and strides are left to the guards."""
     layout = layout_of(key)
     return key[0], layout.dtype, len(layout.shape), layout.device, layout.alignment, layout.negated
+
+
+def outlines_of(tensor_views: Iterable[TensorView]) -> list[tuple[object, ...]]:
+    return [_outline(tensor_view[0]) for tensor_view in tensor_views]
+
+
+def layouts_of(tensor_views: Iterable[TensorView]) -> list[Layout]:
+    return [layout_of(tensor_view[0]) for tensor_view in tensor_views]
+
+
+def pointers_of(tensor_views: Iterable[TensorView]) -> list[int]:
+    return [tensor_view[1] for tensor_view in tensor_views]
 
 
 def borrowed(arrays: Sequence[Any]) -> list[TensorView]:
@@ -135,12 +161,10 @@ def packed_strides(given: Sequence[Index], layout: Layout, shape: Sequence[Index
     for axis in reversed(range(len(shape))):  # an axis of one element has any stride, so it gets a row-major place
         steps[axis] = steps[axis] if layout.shape[axis] != 1 else steps[axis + 1] * (*layout.shape, 1)[axis + 1]
     for axis in sorted(range(len(shape)), key=lambda axis: (steps[axis], -axis)):
-        symbol, stride = (
-            given[axis],
-            layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed),
-        )
         if shape[axis] == 1 or 0 in shape:
             continue
+        symbol = given[axis]
+        stride = layout.strides[axis] if layout.shape[axis] != 1 else guards.value(packed)
         sign = -1 if stride < 0 else 1
         if stride == 0 or abs(stride) == guards.value(packed):
             strides[axis] = packed * sign if stride else 0

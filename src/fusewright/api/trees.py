@@ -40,9 +40,9 @@ def rebuild(like: Any, children: Sequence[Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     children = items(value)
-    return (
-        function(value) if children is None else rebuild(value, [map_leaves(function, child) for _, child in children])
-    )
+    if children is None:
+        return function(value)
+    return rebuild(value, [map_leaves(function, child) for _, child in children])
 
 
 def leaves(value: Any) -> list[Any]:
@@ -59,10 +59,6 @@ def arrays(value: Any) -> list[Any]:
     return [leaf for leaf in leaves(value) if is_array(leaf)]
 
 
-def outline(value: Any) -> Any:
-    return map_leaves(lambda leaf: Slot.ARRAY if is_array(leaf) else leaf, value)
-
-
 def slot(leaf: Any) -> Any:
     """An argument's leaf as a plan knows it."""
     return leaf if is_constant(leaf) else Slot.ARRAY if is_array(leaf) else Slot.NUMBER
@@ -70,12 +66,8 @@ def slot(leaf: Any) -> Any:
 
 def is_constant(value: Any) -> bool:
     """Whether an argument is always part of the plan's key."""
-    return (
-        value is None
-        or isinstance(value, bool | np.bool_ | str | enum.Enum)
-        or value is ...
-        or bool(dt.dtype_name(value))
-    )
+    is_singleton = value is None or value is ...
+    return is_singleton or isinstance(value, bool | np.bool_ | str | enum.Enum) or bool(dt.dtype_name(value))
 
 
 def python_number(value: Any) -> int | float | None:

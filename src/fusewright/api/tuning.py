@@ -10,12 +10,11 @@ from typing import Any
 
 from fusewright import reference
 from fusewright.api.checking import PrivateCall
-from fusewright.api.compiled import Compiled
 from fusewright.api.function import Function
 from fusewright.api.fusion import Fusion
 from fusewright.api.jit import jit
 from fusewright.api.outside.wrappers import Wrapper
-from fusewright.api.scheduling import Schedule
+from fusewright.api.scheduling import Compiled, Schedule
 from fusewright.ir.errors import ArgumentError, MismatchError, ScheduleError
 from fusewright.plan.checking import compare
 from fusewright.runtime import stopwatch

@@ -43,9 +43,7 @@ class Kernel:
     _boundaries: tuple[str, ...] = field(repr=False)
     _code: KernelCode = field(repr=False)
     _schedule: Schedule | None = field(repr=False)  # None for a template
-    _number: int | None = field(
-        repr=False
-    )  # its position in the automatic plan; None if the schedule is the whole function's
+    _number: int | None = field(repr=False)  # its position in the automatic plan; None under a whole-function schedule
     _cost: Cost = field(default=Cost(), repr=False)
     _computed: tuple[Computed, ...] = field(default=(), repr=False)  # without it, a page draws the kernel as one box
     microseconds: float | None = field(default=None, repr=False)
@@ -62,12 +60,6 @@ class Kernel:
 
         attached = "schedule" if self._number is None else f"{{{self._number}: schedule}}"
         return text.python(self._schedule, f"Edit this, and pass it as fw.jit(function, schedule={attached}).")
-
-
-def totals(kernels: Sequence[Kernel]) -> str:
-    moved, time = sum(kernel.bytes_moved for kernel in kernels), total_time(kernels)
-    summary = f"{units.counted(len(kernels), 'kernel')}, {units.size(moved)} moved"
-    return f"{summary} in {units.duration(time)}" if time else summary
 
 
 def total_time(kernels: Sequence[Kernel]) -> float:
@@ -91,7 +83,9 @@ class PlanSummary:
         self._graph, self._target, self._executable = graph, target, executable
 
     def __repr__(self) -> str:
-        return f"Plan for {self._target}: {totals(self.kernels)}"
+        moved, time = sum(kernel.bytes_moved for kernel in self.kernels), total_time(self.kernels)
+        summary = f"Plan for {self._target}: {units.counted(len(self.kernels), 'kernel')}, {units.size(moved)} moved"
+        return f"{summary} in {units.duration(time)}" if time else summary
 
     def __str__(self) -> str:
         executable, lines = self._executable, [repr(self)]

@@ -1,4 +1,4 @@
-"""What a function in the sandbox holds in place of real objects, classes, modules and globals.
+"""What a function in the sandbox holds in place of real objects, classes, modules, globals and builtins.
 
 A proxy only passes each access to the active sandbox, which records it. With none active it acts as the real object.
 """
@@ -13,8 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from fusewright.api.outside import introspection
 from fusewright.api.outside.reads import MISSING
+from fusewright.ops.array import Array
+from fusewright.ops.trace import ACTIVE, active_library, current
 
 
 class Observer(Protocol):
@@ -56,7 +57,9 @@ def is_proxy(value: Any) -> bool:
 def unwrapped(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(unwrapped, value))
-    return target_of(value).real if is_proxy(value) else introspection.original(value)
+    if is_proxy(value):
+        return target_of(value).real
+    return type if value is _Type else value
 
 
 class Proxy:
@@ -132,7 +135,7 @@ class Globals(dict[str, Any]):
         value = self.real.get(name, MISSING) if sandbox is None else sandbox.get_global(self.real, name)
         if value is not MISSING:
             return value
-        value = _BUILTINS.get(name) or vars(builtins)[name]
+        value = _SANDBOXED.get(name) or vars(builtins)[name]
         return value if sandbox is None else sandbox.proxy_of(value)
 
     def _import(self, name: str, _: Any = None, __: Any = None, members: Any = (), level: int = 0) -> Any:
@@ -182,10 +185,51 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return isinstance(unwrapped(value), unwrapped(classes))
 
 
-_BUILTINS: dict[str, Any] = {
-    "hasattr": introspection.BUILTINS["hasattr"],
-    "type": introspection.BUILTINS["type"],
-    "isinstance": _isinstance,
-    "issubclass": lambda kind, classes: issubclass(unwrapped(kind), unwrapped(classes)),
-    "super": _Super,
-}
+def _issubclass(kind: Any, classes: Any) -> bool:
+    return issubclass(unwrapped(kind), unwrapped(classes))
+
+
+class _TypeMeta(type):
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1:
+            return type(*args, **kwargs)
+        (value,) = args
+        kind = type(value)
+        return value.__class__ if kind.__module__.startswith("fusewright.") else kind
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, type)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, type)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+
+class _Type(metaclass=_TypeMeta):
+    pass
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    library = active_library()
+    if library and issubclass(type(value), Array):
+        return hasattr(library.class_of(value), name) or current().original_with(value, name) is not None
+    return hasattr(value, name)
+
+
+def _id(value: Any) -> int:
+    trace = ACTIVE.get()
+    real = trace.original(value) if trace and issubclass(type(value), Array) else None
+    return id(value if real is None else real)
+
+
+def _print(*values: Any, **options: Any) -> None:
+    """A traced array has no values to make text of, so this shows its dtype and shape."""
+    print(*(repr(value) if issubclass(type(value), Array) else value for value in values), **options)
+
+
+#: The builtins that traced code gets on the real objects. `type`, `hasattr` and `id` answer for the real value.
+BUILTINS: dict[str, Any] = {"type": _Type, "hasattr": _hasattr, "id": _id, "print": _print}
+#: Those that it gets in the sandbox.
+_SANDBOXED = {"type": _Type, "hasattr": _hasattr, "isinstance": _isinstance, "issubclass": _issubclass, "super": _Super}

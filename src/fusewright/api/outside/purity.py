@@ -22,18 +22,7 @@ from fusewright.ir.errors import Deferred, FusewrightError
 from fusewright.ops.trace import is_library
 from fusewright.runtime.adapters import adapter_for
 
-_CONSTANTS = (
-    types.NoneType,
-    types.EllipsisType,
-    types.NotImplementedType,
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-)
+_CONSTANTS = (type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range)
 _PURE_PACKAGES = {
     *("abc", "bisect", "builtins", "cmath", "collections", "contextlib", "enum", "fractions", "functools", "heapq"),
     *("itertools", "math", "numbers", "operator", "re", "statistics", "string", "types", "typing"),

@@ -13,6 +13,13 @@ from fusewright.api import trees
 MISSING = object()
 #: A position among the roots, then steps. Each is "attribute" or "item" with its name or key, or "len".
 Path = tuple[tuple[str, Any], ...]
+_CHECK = """
+def check(statics, is_same=is_same, settings=True):
+    try:
+        {body}
+    except (LookupError, TypeError, ValueError):
+        return None
+"""
 
 
 class Source(NamedTuple):
@@ -42,17 +49,10 @@ class Reads:
         self.statics = statics
         self.roots: list[Any] = [None] * statics
         self.arrays: list[Source] = []  # in the order of the graph's inputs
+        self.held: dict[int, Any] = {}  # the arrays that are the same on every call, by position among the arrays
         self.values: list[tuple[Path, Any]] = []  # what Dynamo must guard too
         self._lines: list[str] = []
         self._constants: dict[str, Any] = {"MISSING": MISSING}
-        self._held: dict[int, Any] = {}  # by position among the arrays
-
-    @classmethod
-    def holding(cls, arrays: Sequence[Any]) -> Reads:
-        reads = cls()
-        for array in arrays:
-            reads.hold(array)
-        return reads
 
     def _constant(self, value: Any) -> str:
         name = f"c{len(self._constants)}"
@@ -63,9 +63,6 @@ class Reads:
         variable = f"v{len(self._lines)}"
         self._lines.append(f"{variable} = {expression}")
         return Source(variable, text, path)
-
-    def _require(self, condition: str) -> None:
-        self._lines.append(f"if not ({condition}): return None")
 
     # Reading
 
@@ -98,49 +95,38 @@ class Reads:
 
     def hold(self, array: Any) -> None:
         """An input that is this very array on every call."""
-        self._held[len(self.arrays)] = array
+        self.held[len(self.arrays)] = array
         self.arrays.append(self.fixed(array, "an array"))
-
-    def held(self, position: int) -> Any:
-        return self._held.get(position)
 
     # Guards
 
+    def require(self, condition: str, *operands: Any) -> None:
+        """Adds a guard. Its condition is Python with a `{}` for each operand, which is a `Source` or a constant."""
+        names = (x.variable if type(x) is Source else self._constant(x) for x in operands)
+        self._lines.append(f"if not ({condition.format(*names)}): return None")
+
     def require_identity(self, source: Source, value: Any) -> None:
         if self._constants.get(source.variable, self) is not value:
-            self._require(f"{source.variable} is {self._constant(value)}")
+            self.require("{} is {}", source, value)
         if source.path and callable(value):
             self.values.append((source.path, value))
 
     def require_value(self, source: Source, value: Any) -> None:
-        constant = self._constant(value)
-        self._require(f"{source.variable} is {constant} or is_same({source.variable}, {constant})")
+        self.require("{0} is {1} or is_same({0}, {1})", source, value)
         if source.path and (value is None or type(value) in (bool, int, float, str)) and value == value:
             self.values.append((source.path, value))
 
-    def require_code(self, function: Source, code: object) -> None:
-        self._require(f"{function.variable}.__code__ is {self._constant(code)}")
-
-    def require_setting(self, setting: Callable[[], Any], value: Any) -> None:
-        self._require(f"not settings or {self._constant(setting)}() == {self._constant(value)}")
-
     def require_type(self, source: Source, kind: type) -> None:
-        self._require(f"type({source.variable}) is {self._constant(kind)}")
+        self.require("type({}) is {}", source, kind)
 
     def require_length(self, source: Source, length: int) -> None:
-        self._require(f"len({source.variable}) == {length}")
+        self.require(f"len({source.variable}) == {length}")
         if source.path:
             self.values.append(((*source.path, ("len", None)), length))
 
-    def require_keys(self, source: Source, keys: Sequence[str]) -> None:
-        self._require(f"list({source.variable}) == {self._constant(list(keys))}")
-
-    def require_alias(self, source: Source, first: Source) -> None:
-        self._require(f"{source.variable} is {first.variable}")
-
     def require_distinct(self, sources: Sequence[Source]) -> None:
         identities = ", ".join(f"id({source.variable})" for source in sources)
-        self._require(f"len({{{identities}}}) == {len(sources)}")
+        self._lines.append(f"if len({{{identities}}}) != {len(sources)}: return None")
 
     # Checking a call
 
@@ -159,18 +145,10 @@ class Reads:
         With `settings=False` it leaves out libraries' global settings, such as autocast.
         """
         if not self._lines:
-            held = list(self._held.values())
+            held = list(self.held.values())
             return lambda *_, **__: held
         body = [*self._lines, f"return [{', '.join(source.variable for source in self.arrays)}]"]
-        source = "\n".join(
-            [
-                "def check(statics, is_same=is_same, settings=True):",
-                "    try:",
-                *(f"        {line}" for line in body),
-                "    except (LookupError, TypeError, ValueError):",
-                "        return None",
-            ]
-        )
+        source = _CHECK.format(body="\n        ".join(body))
         scope: dict[str, Any] = {**self._constants, "is_same": _is_same}
         exec(compile(source, "<fusewright outside values>", "exec"), scope)
         return scope["check"]  # type: ignore[no-any-return]

@@ -146,11 +146,11 @@ class Sandbox:
         if purity.is_constant(value):
             reads.require_value(source, value)
             return value
+        if id(value) in self._seen:
+            reads.require("{} is {}", source, self._seen[id(value)].source)
+            return self._seen[id(value)].proxy
         if wrapper := wrappers.parts_of(value):
             return self._wrapper(value, source, *wrapper)
-        if id(value) in self._seen:
-            reads.require_alias(source, self._seen[id(value)].source)
-            return self._seen[id(value)].proxy
         if purity.is_real_array(value):
             reads.require_type(source, kind)
             reads.arrays.append(source)
@@ -174,7 +174,7 @@ class Sandbox:
     def depend_on(self, setting: Callable[[], Any]) -> Any:
         if (id(setting), "") not in self._attributes:
             self._attributes[id(setting), ""] = value = setting()
-            self.reads.require_setting(setting, value)
+            self.reads.require("not settings or {}() == {}", setting, value)
         return self._attributes[id(setting), ""]
 
     def call_cached(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -196,9 +196,6 @@ class Sandbox:
     def _wrapper(self, value: Any, source: Source, names: Sequence[str], make: Callable[..., Any]) -> Any:
         """A bound method is a new object at each read, so only its parts are guarded."""
         is_bound = type(value) is types.MethodType or "instance" in names
-        if id(value) in self._seen:
-            self.reads.require_alias(source, self._seen[id(value)].source)
-            return self._seen[id(value)].proxy
         if issubclass(type(value), wrappers.Wrapper) and not is_bound:
             self.reads.require_identity(source, value)
         else:
@@ -206,7 +203,8 @@ class Sandbox:
         made = make(*(self._part(value, source, name, source.text) for name in names))
         return made if is_bound else self._remember(value, source, made)
 
-    def _opaque(self, value: Any, source: Source, reason: str) -> Any:
+    def _opaque(self, value: Any, source: Source, reason: str | None = None) -> Any:
+        reason = reason or f"it uses `{source.text}`, whose behaviour cannot be guarded"
         if type(value) in (types.BuiltinMethodType, types.MethodWrapperType):  # a new object at each read
             self.reads.require_type(source, type(value))
         else:
@@ -216,17 +214,14 @@ class Sandbox:
     def _object(self, value: Any, source: Source) -> Any:
         kind = type(value)
         is_class = issubclass(kind, type)
-        runs_hidden_code = (
-            callable(value) and type(_class_member("__call__", None, kind)) is types.WrapperDescriptorType
-        )
-        if is_class:
-            runs_hidden_code = kind not in (type, abc.ABCMeta)
+        has_native_call = callable(value) and type(_class_member("__call__", None, kind)) is types.WrapperDescriptorType
+        runs_hidden_code = kind not in (type, abc.ABCMeta) if is_class else has_native_call
         if runs_hidden_code or not _is_native(_class_member("__getattribute__", None, kind)) or purity.is_ours(value):
-            return self._opaque(value, source, f"it uses `{source.text}`, whose behaviour cannot be guarded")
+            return self._opaque(value, source)
         if is_class or issubclass(kind, types.ModuleType):
             self.reads.require_identity(source._replace(path=None), value)
-            source = source._replace(path=None) if is_library(purity.module_of(value)) and is_class else source
-            source = source._replace(path=None) if not is_class and is_library(value.__name__) else source
+            if is_library(purity.module_of(value) if is_class else value.__name__):
+                source = source._replace(path=None)
         else:
             self.reads.require_type(source, kind)
             self._objects[kind].append(source)
@@ -238,29 +233,27 @@ class Sandbox:
         if (purity.module_of(function), function.__name__) == ("torch._dynamo.mutation_guard", "tag"):
             return lambda *_: None  # Dynamo has every new nn.Module tagged, but it never sees one that is made here
         if purity.is_impure(function):
-            return self._opaque(function, source, f"it uses `{source.text}`, whose behaviour cannot be guarded")
+            return self._opaque(function, source)
         if is_library(purity.module_of(function)):
             source = source._replace(path=None)
         elif impure:
             return self._opaque(function, source, f"`{function.__name__}` may call `.{min(impure)}()`")
         reads.require_identity(source if "." not in function.__qualname__ else source._replace(path=None), function)
-        reads.require_code(source, code)
+        reads.require("{}.__code__ is {}", source, code)
         cells = [
             self._seen[id(cell)].proxy if id(cell) in self._seen else cell if name == "__class__" else types.CellType()
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         ]
         twin = types.FunctionType(code, self._globals_of(function, source), function.__name__, None, tuple(cells))
         self._remember(function, source, twin)  # before its cells, which may lead back to it
-        new = [
-            (position, real, cell)
-            for position, (real, cell) in enumerate(zip(function.__closure__ or (), cells, strict=True))
-            if id(real) not in self._seen and cell is not real
-        ]
-        for position, real, cell in new:
-            path = source.then(("attribute", "__closure__"), ("item", position))
-            self._remember(real, reads.fixed(real, code.co_freevars[position], path), cell)
-        for _, real, cell in new:
-            self._fill(cell, real, self._seen[id(real)].source)
+        new = []
+        for position, (real, cell) in enumerate(zip(function.__closure__ or (), cells, strict=True)):
+            if id(real) not in self._seen and cell is not real:
+                path = source.then(("attribute", "__closure__"), ("item", position))
+                self._remember(real, reads.fixed(real, code.co_freevars[position], path), cell)
+                new.append(self._seen[id(real)])
+        for seen in new:
+            self._fill(*seen)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 setattr(twin, name, self._part(function, source, name))
@@ -275,7 +268,7 @@ class Sandbox:
             self._attributes[id(real), "__globals__"] = self._globals[-1], place
         return self._attributes[id(real), "__globals__"][0]
 
-    def _fill(self, cell: Any, real: Any, source: Source) -> None:
+    def _fill(self, real: Any, source: Source, cell: Any) -> None:
         if contents(real):
             cell.cell_contents = self._part(real, source, "cell_contents", source.text)
         else:
@@ -295,7 +288,7 @@ class Sandbox:
             (copy.update if kind is set else copy.extend)(self._items(value, source))
         elif all(type(key) is str for key in value):
             if value:
-                reads.require_keys(source, list(value))
+                reads.require("list({}) == {}", source, list(value))
             copy.update({key: self.proxy(item, reads.item(source, key)) for key, item in value.items()})
         else:
             keys = self._items(list(value), reads.applied(list, source, text=f"list({source.text})"))
@@ -358,9 +351,8 @@ class Sandbox:
                 value = self._part(real, owner, name)
             else:
                 read, text = functools.partial(_instance_member, name), f"{owner.text}.{name}"
-                value = self.proxy(
-                    read(real), self.reads.applied(read, owner, text=text, path=owner.then(("attribute", name)))
-                )
+                source = self.reads.applied(read, owner, text=text, path=owner.then(("attribute", name)))
+                value = self.proxy(read(real), source)
             self._attributes[id(real), name] = value
         return self._attributes[id(real), name]
 
@@ -434,12 +426,11 @@ class Sandbox:
         if children is None:
             return copy
         copy = trees.rebuild(copy, [self.argument(child, f"{name}[{key!r}]") for key, child in children])
-        return (
-            copy if isinstance(copy, tuple) else self.watch(proxies.ArgumentDict(copy) if kind is dict else copy, name)
-        )
+        if isinstance(copy, tuple):
+            return copy
+        return self.watch(proxies.ArgumentDict(copy) if kind is dict else copy, name)
 
     @property
     def is_order_read(self) -> bool:
         """Whether the trace may depend on the order of a dict among the arguments."""
-        dicts = (copy for copy, _, name in self._copies if type(copy) is proxies.ArgumentDict)
-        return any(copy.is_order_read for copy in dicts)
+        return any(type(copy) is proxies.ArgumentDict and copy.is_order_read for copy, *_ in self._copies)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fusewright.api import trees
-from fusewright.api.outside import introspection, purity, wrappers
+from fusewright.api.outside import proxies, purity, wrappers
 from fusewright.api.outside.reads import MISSING
 from fusewright.api.outside.sandbox import MOST_ITEMS, is_unchanged
 from fusewright.ops.array import Array
@@ -63,15 +63,13 @@ class _Place:
         elif not isinstance(owner, set):
             owner[key] = value
 
-    def changes(self) -> Iterator[tuple[Any, Any, Any]]:
-        """Each key whose value is not the one that it had at first, with the old value and the new one."""
-        keys, values = self.read()
-        if is_unchanged(values[: len(self.values)], self.values) and keys[: len(self.keys)] == self.keys:
-            yield from ((key, MISSING, values[at]) for at, key in enumerate(keys[len(self.keys) :], len(self.keys)))
-            return
+    def changes(self) -> Iterable[tuple[Any, Any]]:
+        """Each key whose value is not the one that it had at first, with the new value."""
+        (keys, values), count = self.read(), len(self.keys)
+        if is_unchanged(values[:count], self.values) and keys[:count] == self.keys:
+            return zip(keys[count:], values[count:], strict=True)
         old, new = dict(zip(self.keys, self.values, strict=True)), dict(zip(keys, values, strict=True))
-        pairs = ((key, old.get(key, MISSING), new.get(key, MISSING)) for key in old | new)
-        yield from (change for change in pairs if change[1] is not change[2])
+        return ((key, new.get(key, MISSING)) for key in old | new if old.get(key, MISSING) is not new.get(key, MISSING))
 
     def reset(self, keys: Iterable[Any]) -> None:
         if isinstance(self.owner, _SEQUENCES):
@@ -239,8 +237,8 @@ class State:
             replaced = [walk.visit(root, name) for name, root in roots]
             walk.finish()
             for place in (place for place in walk.places if place.is_namespace and not place.name):
-                for name in (introspection.BUILTINS.keys() & walk.names) - place.owner.keys():
-                    place.owner[name] = introspection.BUILTINS[name]
+                for name in (proxies.BUILTINS.keys() & walk.names) - place.owner.keys():
+                    place.owner[name] = proxies.BUILTINS[name]
                     shadowed.append((place.owner, name))
             yield replaced
         finally:
@@ -252,10 +250,9 @@ class State:
 
     def _changes(self) -> Iterator[tuple[_Place, Any, Any]]:
         for place in self._walk.places:
-            changes = ((key, new) for key, _, new in place.changes())
-            yield from (
-                (place, key, new) for key, new in changes if self._walk.is_followed(place, key) or _is_traced(new)
-            )
+            for key, new in place.changes():
+                if self._walk.is_followed(place, key) or _is_traced(new):
+                    yield place, key, new
 
     def _replace(self, is_leaf: Callable[[Any], bool], replace: Callable[[Any], Any]) -> None:
         """Replaces the leaves in everything that has changed since the first walk."""
@@ -284,8 +281,7 @@ class State:
 
 
 def _holds_traced(value: Any) -> bool:
-    found: list[Any] = []
-    walk = _Walk(_is_traced, lambda leaf: (found.append(leaf), leaf)[1], follows_code=False)  # type: ignore[func-returns-value]
+    walk = _Walk(_is_traced, lambda leaf: leaf, follows_code=False)
     walk.visit(value, "")
     walk.finish()
-    return bool(found)
+    return any(_is_traced(seen) for seen, _ in walk.seen.values())

@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeAlias
 from fusewright.explain import units
 from fusewright.explain.page.drawing import drawing
 from fusewright.explain.page.markup import Content, Markup, opening, tag
-from fusewright.explain.page.repeats import folded
 from fusewright.explain.summary import Kernel, PlanSummary, total_time
 
 #: A plan, or an op that PyTorch runs and the reason.
@@ -27,6 +26,8 @@ Graph: TypeAlias = tuple[str, Sequence[Part]]
 #: In degrees. However many kernels there are, those that run close together differ in hue.
 _FIRST_HUE, _GOLDEN_ANGLE = 255, 137.5
 _SLOWEST = 8
+#: The most parts in a stretch that is shown once with its count of repeats, as a model's layers are.
+_LONGEST_STRETCH = 256
 
 
 class _Entry(NamedTuple):
@@ -171,9 +172,9 @@ def _slowest(entries: Sequence[_Entry]) -> Content:
         time = _times(entry.runs) + units.duration(entry.time / entry.runs)
         share = _bar(entry.time / total, f"{units.share(entry.time / total)} of time")
         rows.append(_row(entry, _plan_chip(entry), tag("span", time), share))
-    return (
-        (tag("h2", "Where our kernels' time goes"), tag("div", rows, class_="card slowest")) if len(rows) > 1 else None
-    )
+    if len(rows) <= 1:
+        return None
+    return tag("h2", "Where our kernels' time goes"), tag("div", rows, class_="card slowest")
 
 
 def _steps(part: Part, count: int, entries: Mapping[PlanSummary, Sequence[_Entry]]) -> Iterator[Markup]:
@@ -185,6 +186,24 @@ def _steps(part: Part, count: int, entries: Mapping[PlanSummary, Sequence[_Entry
         op, reason = part
         text = tag("span", tag("code", _times(count), op), ": ", tag("span", reason, class_="aside"))
         yield tag("li", tag("span", "PyTorch", class_="chip"), text, class_="fallback")
+
+
+def _repeats(items: Sequence[Part], start: int, period: int) -> int:
+    end = start + period
+    while end < len(items) and items[end] == items[end - period]:
+        end += 1
+    return (end - start) // period
+
+
+def folded(items: Sequence[Part]) -> Iterator[tuple[Sequence[Part], int]]:
+    """The list as stretches, each with its count of repeats. At each place, it takes the one that folds most items."""
+    start = 0
+    while start < len(items):
+        periods = range(1, max(1, min(_LONGEST_STRETCH, (len(items) - start) // 2)) + 1)
+        counts = {period: _repeats(items, start, period) for period in periods}
+        period = max(counts, key=lambda period: period * (counts[period] - 1))
+        yield items[start : start + period], counts[period]
+        start += period * counts[period]
 
 
 def _items(parts: Sequence[Part], entries: Mapping[PlanSummary, Sequence[_Entry]]) -> Iterator[Markup]:
@@ -244,18 +263,9 @@ def _document(title: str, parts: Sequence[Part], details: Content, *sections: Co
         tag("title", f"{title} · fusewright"),
         tag("style", style),
     )
-    panel = tag(
-        "aside",
-        tag("button", "Close", id="close"),
-        tag(
-            "p",
-            "Choose a kernel to see its ops, why it is not fused further, and its source.",
-            id="hint",
-            class_="aside",
-        ),
-        details,
-        aria_label="The chosen kernel",
-    )
+    hint = "Choose a kernel to see its ops, why it is not fused further, and its source."
+    controls = tag("button", "Close", id="close"), tag("p", hint, id="hint", class_="aside")
+    panel = tag("aside", controls, details, aria_label="The chosen kernel")
     body = tag("body", tag("main", _header(title, parts), sections), panel, tag("script", script))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 

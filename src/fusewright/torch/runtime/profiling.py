@@ -93,10 +93,10 @@ class TimedGraph:
     def _measured(self, region: Region, args: tuple[Any, ...]) -> Plan | None:
         """The timed plan, which identical layers share. None if the region refuses the call and falls back to eager."""
         try:
-            binding, tensor_views, numbers = region._locate(args, {})
-            key = region, *(view[0] for view in tensor_views), *(n for n in numbers if isinstance(n, int))
+            call = region._locate(args, {})
+            key = region, *(view[0] for view in call.tensor_views), *(n for n in call.numbers if isinstance(n, int))
             if key not in self._known:
-                self._known[key] = measure(binding, tensor_views, numbers)
+                self._known[key] = measure(call)
         except FATAL_ERRORS:
             raise
         except FusewrightError:

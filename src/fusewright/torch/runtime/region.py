@@ -15,7 +15,7 @@ import torch
 from fusewright.api.fast_path import FastPath
 from fusewright.api.function import Function
 from fusewright.api.specializations import Settings
-from fusewright.api.tracing import Traced
+from fusewright.api.tracing import ScannedCall, Traced
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import toposort
@@ -23,7 +23,6 @@ from fusewright.ir.nodes import Check, Gather, Node, Pad, Slice
 from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
 from fusewright.ops.trace import current, guards
-from fusewright.runtime.adapters import TensorView
 from fusewright.torch import custom_ops
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.indexing import write
@@ -143,14 +142,8 @@ class Region(Function):
         region = cls._alive[key] = cls._alive.get(key) or cls(spec, key)
         return region
 
-    def _trace(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensor_views: Sequence[TensorView],
-        aliases: Mapping[int, int],
-    ) -> Traced:
-        return super()._trace(args, kwargs, tensor_views, aliases).laid_out(order for _, order in self.spec.outputs)
+    def _trace(self, scanned: ScannedCall, aliases: Mapping[int, int]) -> Traced:
+        return super()._trace(scanned, aliases).laid_out(order for _, order in self.spec.outputs)
 
     def run(self, *args: Any) -> Sequence[Any]:
         """Runs the kernels. If they refuse the call, as for a bad index, eager runs it or raises its own error."""
