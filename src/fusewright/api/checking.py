@@ -17,7 +17,6 @@ import numpy as np
 
 from fusewright import reference
 from fusewright.api import invoking, snapshots, trees
-from fusewright.api.escapes import Escapes
 from fusewright.api.function import PLAIN, reached
 from fusewright.api.outside import state
 from fusewright.api.pytorch import with_gradients, without_gradients
@@ -113,7 +112,7 @@ def _like(model: Any, values: Values) -> Any:
 
 
 def _interpret(library: Library | None, model: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    recorder, escapes = Recorder({}, lifts=False, is_users=False), Escapes()
+    recorder, escapes = Recorder({}, lifts=False, is_users=False), invoking.Escapes()
     recorder.library = library  # an op follows the whole program's rules, such as the dtype of what is made with none
     with recorder.active():
         args, kwargs = trees.map_leaves(lambda x: recorder.array(x) if trees.is_array(x) else x, (args, kwargs))

@@ -30,7 +30,7 @@ def _matched(result: Any, cotangents: Any) -> list[Any]:
     """A cotangent or None for each array of the result."""
     if (children := trees.items(result)) is None:
         if cotangents is None or not _is_float(result):
-            return [None] * trees.is_array(result)
+            return [None] if trees.is_array(result) else []
         if not trees.is_array(cotangents) or tuple(cotangents.shape) != tuple(result.shape):
             given = getattr(cotangents, "shape", type(cotangents).__name__)
             raise ShapeError(f"a result of shape {tuple(result.shape)} needs a cotangent of that shape, got {given}.")

@@ -59,9 +59,8 @@ class FastPath:
             return None
         specialization = self._binding.specialization
         values = [size for x in arrays for part in specialization.adapter.walk(x) for size in part]
-        symbols = specialization.plan._executable.match(
-            dict(zip(specialization.symbol_names, (*values, *numbers), strict=True))
-        )
+        given = dict(zip(specialization.symbol_names, (*values, *numbers), strict=True))
+        symbols = specialization.plan._executable.match(given)
         if symbols is None:
             return None
         run = specialization.plan._bind(symbols, specialization.device)

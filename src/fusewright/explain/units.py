@@ -31,4 +31,4 @@ def share(fraction: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -36,7 +36,7 @@ def _shown(computed: Computed) -> tuple[dict[Node, list[Node]], dict[Node, list[
     stands_for: dict[Node, list[Node]] = {}
     for node in fusion.nodes:
         if node in fusion.reads or node not in own:
-            stands_for[node] = [node] * (node in fusion.reads)
+            stands_for[node] = [node] if node in fusion.reads else []
             continue
         stands_for[node] = list(dict.fromkeys(source for arg in node.args for source in stands_for[arg]))
         is_work = isinstance(node, Reduce) or (not isinstance(node, View | Cast | Pack | Field) and stands_for[node])
