@@ -1,7 +1,5 @@
 """A `fw.jit` function as a node of PyTorch's autograd. The backward recomputes, from the arguments and residuals."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`tune=True`: time a few versions of the automatic schedules at a plan's first call, and remember the quickest."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 

@@ -1,7 +1,5 @@
 """A graph that exists before any call, as a fusion's or a saved one does, and how it is fitted to a call's arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple

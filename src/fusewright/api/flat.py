@@ -4,8 +4,6 @@ These functions continue the call's recording. So the user's Python does not run
 what the forward pass computed, whatever has changed outside since.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """PyTorch's grad mode, for code that must work without PyTorch and never imports it."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator

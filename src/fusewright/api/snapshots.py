@@ -1,7 +1,5 @@
 """Copies of real arrays, for values that kernels will read after the caller may have changed them."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from typing import Any

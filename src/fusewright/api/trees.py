@@ -1,7 +1,5 @@
 """Nested tuples, lists and dicts, and the sorting of a call's arguments into arrays, numbers and keys."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Sequence
 from typing import Any

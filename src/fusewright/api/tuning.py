@@ -1,7 +1,5 @@
 """`fw.tune`: time the variants of a schedule, and keep the fastest that is right."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping

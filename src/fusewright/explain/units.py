@@ -1,7 +1,5 @@
 """Quantities as text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 

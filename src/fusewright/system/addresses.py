@@ -1,7 +1,5 @@
 """Ranges of addresses: those that an array spans, and whether the process has them mapped."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap

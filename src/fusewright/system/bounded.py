@@ -1,7 +1,5 @@
 """A cache of bounded size, for the places where `functools.lru_cache` does not fit."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import TypeVar
 

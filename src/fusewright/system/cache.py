@@ -3,8 +3,6 @@
 Entries hold code, so one is used only if no other user could have written it, and its digest matches its content.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Fork safety. A forked child has only one thread, so locks and work that belonged to the others must be reset."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """The versions of installed packages."""
 
-from __future__ import annotations
-
 
 def installed(*names: str) -> str:
     """Those of these distributions that are installed, as in "numpy 2.1.0, torch 2.13.0", or "none"."""

@@ -1,7 +1,5 @@
 """A line on the terminal while a long compilation goes on."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

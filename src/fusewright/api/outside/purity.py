@@ -3,8 +3,6 @@
 Whatever is not known to be pure only costs a function its fast path, so these lists need not be complete.
 """
 
-from __future__ import annotations
-
 import builtins
 import dis
 import enum

@@ -1,7 +1,5 @@
 """The outside values that a trace read, as straight-line Python that reads them again and compares them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

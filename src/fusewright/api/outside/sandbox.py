@@ -1,7 +1,5 @@
 """Tracing a function so that each of its outside reads becomes a guard, and none of its changes is real."""
 
-from __future__ import annotations
-
 import abc
 import collections
 import contextlib

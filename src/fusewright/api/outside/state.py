@@ -4,8 +4,6 @@ While it runs, a traced array is put in place of each real one that its code may
 put back, and the traced values that it stored are replaced with the call's results.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import sys

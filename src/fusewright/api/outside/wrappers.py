@@ -1,7 +1,5 @@
 """Immutable objects that only hold other values, such as a bound method, and how to make one around new values."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable

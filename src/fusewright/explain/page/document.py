@@ -1,7 +1,5 @@
 """The page's sections."""
 
-from __future__ import annotations
-
 import base64
 import collections
 import functools

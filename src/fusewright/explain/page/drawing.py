@@ -1,7 +1,5 @@
 """A plan's diagram as SVG."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

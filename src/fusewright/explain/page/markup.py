@@ -1,7 +1,5 @@
 """HTML in which every string is text unless `tag` made it."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterable
 from typing import TypeAlias
