@@ -54,8 +54,8 @@ def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, 
     with without_gradients():
         key, tensor_views, numbers = function._scan(args, kwargs)
         binding = function._bindings.get(key)
-        warm: Any = binding.call(tensor_views, numbers, function._statics(args, kwargs), Bound) if binding else MISS
-    result = MISS if warm is MISS else autograd.run(function, warm, is_checked=False)
+        warm = binding and binding.bound(tensor_views, numbers, function._statics(args, kwargs))
+    result = autograd.run(function, warm, is_checked=False) if warm else MISS
     return function._with_call(args, kwargs, function._execute) if result is MISS else result
 
 

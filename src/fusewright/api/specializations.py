@@ -237,6 +237,33 @@ class Binding:
         self._run = self._run or self.specialization.plan._bind(self.symbols, self.specialization.device)
         return self._run
 
+    def bound(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Bound | None:
+        """Adds what a call with this binding's key reads from outside; None if a guard on that fails."""
+        arrays = self._check(statics) if self._check else []
+        if arrays is None:
+            return None
+        outside = borrowed(arrays)
+        is_found = self._finds_attribute and self._finds_attribute(tensor_views + outside)
+        fits = [tensor_view[0] for tensor_view in outside] == self._outside and not is_found
+        return Bound(self, tensor_views + outside, numbers + self._lifted) if fits else None
+
+    def call(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Any:
+        """The warm call. It is `bound` and `launch`, without the steps that a plain function does not need."""
+        if self._check is not None:
+            arrays = self._check(statics)
+            if arrays is None:
+                return MISS
+            if arrays:
+                outside = borrowed(arrays)
+                if [tensor_view[0] for tensor_view in outside] != self._outside:
+                    return MISS
+                tensor_views = tensor_views + outside
+            if self._finds_attribute and self._finds_attribute(tensor_views):
+                return MISS
+            if self._lifted:
+                numbers = numbers + self._lifted
+        return self.launch(tensor_views, numbers)
+
     def launch(self, tensor_views: list[TensorView], numbers: Sequence[Any]) -> Any:
         """Checks the aliases and the numbers, then runs. If they do not fit, it returns MISS with nothing written."""
         pointers = [tensor_view[1] for tensor_view in tensor_views]
@@ -251,32 +278,6 @@ class Binding:
         for position in self.written:
             tensor_views[position][0][0].written(tensor_views[position])
         return results[0] if self._is_single else results if self._is_flat else self._assemble(results, tensor_views)
-
-    def call(
-        self,
-        tensor_views: list[TensorView],
-        numbers: list[Any],
-        statics: Sequence[Any],
-        then: Callable[..., Any] = launch,
-    ) -> Any:
-        """The warm call. It adds what the function reads from outside, or returns MISS if a guard on that fails.
-
-        With `then=Bound`, it returns the call instead of launching it.
-        """
-        if self._check is not None:
-            arrays = self._check(statics)
-            if arrays is None:
-                return MISS
-            if arrays:
-                outside = borrowed(arrays)
-                if [tensor_view[0] for tensor_view in outside] != self._outside:
-                    return MISS
-                tensor_views = tensor_views + outside
-            if self._finds_attribute and self._finds_attribute(tensor_views):
-                return MISS
-            if self._lifted:
-                numbers = numbers + self._lifted
-        return then(self, tensor_views, numbers)
 
     def _assemble(self, results: Sequence[Any], tensor_views: Sequence[TensorView]) -> Any:
         traced = self.specialization.traced
