@@ -31,7 +31,7 @@ def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storag
 
 
 def require_no_template(fusion: Fusion) -> None:
-    if any(isinstance(node, Matmul | Conv | Attention) and node not in fusion.reads for node in fusion.nodes):
+    if any(isinstance(node, Matmul | Conv | Attention) for node in fusion.computed):
         raise ScheduleError(
             "a matmul, a convolution or an attention has a template, and cannot be scheduled by hand. "
             "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."

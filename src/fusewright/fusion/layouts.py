@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fusewright.ir import index as ix
+from fusewright.ir import nodes
 from fusewright.ir.attention import KEY, QUERY, VALUE, Attention
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import Graph, tag_of, toposort
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import (
-    Copy,
-    Elementwise,
-    Gather,
-    InOrder,
-    Input,
-    Matmul,
-    Node,
-    Pad,
-    PartialReduce,
-    Permute,
-    Reduce,
-    Reshape,
-)
+from fusewright.ir.nodes import Copy, InOrder, Input, Node, Reshape
 from fusewright.schedule.inline import regroups
 
 
@@ -51,9 +41,8 @@ class Layouts:
         """The axes from outermost to innermost."""
         for new in toposort([node], self._strides):
             if new not in self._strides:
-                self._strides[new] = [
-                    0 if n == 1 else stride for stride, n in zip(self._derive(new), new.shape, strict=True)
-                ]
+                pairs = zip(self._derive(new), new.shape, strict=True)
+                self._strides[new] = [0 if n == 1 else stride for stride, n in pairs]
         strides = self._strides[node]
         ranked = iter(sorted((axis for axis, stride in enumerate(strides) if stride), key=lambda axis: -strides[axis]))
         return [next(ranked) if stride else axis for axis, stride in enumerate(strides)]
@@ -63,16 +52,14 @@ class Layouts:
 
     def buffer(self, name: str, node: Node, output: int | None = None) -> Buffer:
         """A new buffer for the node. `output` is its position among the graph's outputs, if it is one."""
-        asked = (
-            None if output is None else range(len(node.shape)) if self._row_major else self._graph.orders.get(output)
-        )
-        order, room = asked or self.order(node), list(node.shape)
-        tag = tag_of(node)
-        if isinstance(tag, InOrder) and tag.pitch and output is None:
+        order: Sequence[int] = self.order(node)
+        room, tag = list(node.shape), tag_of(node)
+        if output is not None:
+            order = range(len(room)) if self._row_major else self._graph.orders.get(output) or order
+        elif isinstance(tag, InOrder) and tag.pitch:
             order, room[tag.axes[-1]] = tag.axes, tag.pitch
-        return Buffer(
-            name, node.dtype, node.shape, dense_strides(room, order), spare=ix.product(room) - ix.product(node.shape)
-        )
+        spare = ix.product(room) - ix.product(node.shape)
+        return Buffer(name, node.dtype, node.shape, dense_strides(room, order), spare=spare)
 
     def likely_buffer(self, node: Node) -> Buffer:
         """The buffer that the node will probably have if it is materialised. Only speed may depend on that."""
@@ -91,28 +78,24 @@ class Layouts:
         if not node.args:
             return [0] * len(node.shape)
         source = self._strides[node.args[0]]
-        if isinstance(node, (Elementwise, Pad)):
+        if isinstance(node, (nodes.Elementwise, nodes.Pad)):
             return max((self._strides[arg] for arg in node.args), key=lambda strides: sum(map(bool, strides)))
-        if isinstance(node, Permute):
+        if isinstance(node, nodes.Permute):
             return [source[axis] for axis in node.axes]
-        if isinstance(node, Reduce):
+        if isinstance(node, nodes.Reduce):
             return [stride for axis, stride in enumerate(source) if axis not in node.reduction.axes]
         if isinstance(node, Reshape) and not regroups(node):
             moved = (stride for stride, n in zip(source, node.args[0].shape, strict=True) if n != 1)
             return [0 if n == 1 else next(moved) for n in node.shape]
         if isinstance(node, Reshape) and self._regrouping and 0 not in node.shape:
-            old = [
-                (value(step), stride) for step, stride in zip(dense_strides(node.args[0].shape), source, strict=True)
-            ]
-            steps = map(value, dense_strides(node.shape))
-            return [
-                next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in steps
-            ]
+            old = list(zip(map(value, dense_strides(node.args[0].shape)), source, strict=True))
+            new = map(value, dense_strides(node.shape))
+            return [next((step // size * stride for size, stride in old if size <= step and stride), 0) for step in new]
         if isinstance(node, Attention) and (like := _operand_like(node)):
             # The head's axis is always innermost, and the others follow the operand.
             outer = sorted(range(3), key=self.order(like).index)
             return list(map(value, dense_strides(node.shape, [*outer, 3])))
-        if isinstance(node, Reshape | Gather | Matmul | PartialReduce | Attention):
+        if isinstance(node, Reshape | nodes.Gather | nodes.Matmul | nodes.PartialReduce | Attention):
             return list(map(value, dense_strides(node.shape)))
         if isinstance(node, Copy) and isinstance(node.tag, InOrder):
             return list(map(value, dense_strides(node.shape, node.tag.axes)))

@@ -8,25 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.inlining import Places
+from fusewright.ir import nodes
 from fusewright.ir.graph import cost, toposort, viewed
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import (
-    Anchor,
-    Broadcast,
-    Cast,
-    Constant,
-    Elementwise,
-    Gather,
-    Input,
-    Iota,
-    Map,
-    Node,
-    Pad,
-    Reduce,
-    Scalar,
-    View,
-    Window,
-)
+from fusewright.ir.nodes import Broadcast, Input, Node, Pad, View, Window
 
 #: These keep one kernel's source and parameter list small, since compilers are slower than linear in both.
 MOST_NODES, MOST_OPERANDS = 1200, 48
@@ -45,7 +30,7 @@ _PAGE_BITS = 1024
 
 def bulk(node: Node) -> int:
     """The node's compile time, relative to an addition's. A pad's conditions and loops make it the slowest."""
-    return _PAD_BULK if isinstance(node, Pad) else max(1, cost(node) // 2) if isinstance(node, Map) else 1
+    return _PAD_BULK if isinstance(node, Pad) else max(1, cost(node) // 2) if isinstance(node, nodes.Map) else 1
 
 
 class _Bits:
@@ -75,9 +60,7 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
 
     for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
         while True:
-            inlined = [
-                arg for arg in dict.fromkeys(node.args) if arg not in materialized and not isinstance(arg, Input)
-            ]
+            inlined = [x for x in dict.fromkeys(node.args) if x not in materialized and not isinstance(x, Input)]
             operands[node] = frozenset(node.args).difference(inlined).union(*(operands[arg] for arg in inlined))
             below[node] = _Bits(start, bulk(node), (below[arg] for arg in inlined))
             if (len(operands[node]) <= MOST_OPERANDS and below[node].count <= MOST_NODES) or not inlined:
@@ -86,13 +69,13 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
         own = cost(node) + sum(work[arg] for arg in inlined)
         work[node] = 0 if isinstance(node, Broadcast) else min(own, _CHEAP_COST + 1)
         loaded = sum(min(size(leaf), size(node)) for leaf in operands[node])
-        if isinstance(node, Anchor):
+        if isinstance(node, nodes.Anchor):
             materialized.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
             expensive.add(node)
         if isinstance(node, Broadcast) and size(node) > _WIDE_BROADCAST * size(node.args[0]):
             source = viewed(node)
-            is_statistic = any(isinstance(leaf, Reduce) for leaf in operands[source])
+            is_statistic = any(isinstance(leaf, nodes.Reduce) for leaf in operands[source])
             if is_statistic and work[source] > _CHEAP_STATISTIC:
                 materialized.add(source)
     return materialized, expensive
@@ -131,8 +114,8 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], expensive: 
             mine = {node}
             places.load(node)
         places.visit(node, starts=node in materialized)
-        if not isinstance(node, Elementwise):
-            view = (type(node), node.shape, node.parameters, isinstance(node, Gather) and node)
+        if not isinstance(node, nodes.Elementwise):
+            view = (type(node), node.shape, node.parameters, isinstance(node, nodes.Gather) and node)
             mine = {hash((route, view)) for route in mine}
         for arg in node.args:
             routes[arg] |= mine
@@ -146,11 +129,8 @@ def choose_materialized(required: Sequence[Node], guards: Guards) -> dict[Node, 
     while True:
         earlier, materialized = materialized, _with_repeated(order, *_anchors(order, materialized, guards))
         leaves = materialized | inputs
-        reads = {
-            consumer: [n for n in toposort(consumer.args, leaves) if n in leaves]
-            for consumer in order
-            if consumer in materialized
-        }
+        consumers = (node for node in order if node in materialized)
+        reads = {consumer: [n for n in toposort(consumer.args, leaves) if n in leaves] for consumer in consumers}
         # Each repeated value is one more operand of its readers, which may then have to be cut again.
         if materialized == earlier or all(len(operands) <= 2 * MOST_OPERANDS for operands in reads.values()):
             return reads
@@ -158,6 +138,6 @@ def choose_materialized(required: Sequence[Node], guards: Guards) -> dict[Node, 
 
 def _is_filler(node: Node) -> bool:
     """A converted constant, coordinate or Python number, which is free wherever it is used."""
-    while isinstance(node, Cast):
+    while isinstance(node, nodes.Cast):
         node = node.args[0]
-    return isinstance(node, Constant | Iota | Scalar)
+    return isinstance(node, nodes.Constant | nodes.Iota | nodes.Scalar)

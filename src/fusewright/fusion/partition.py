@@ -15,13 +15,14 @@ from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
 from fusewright.fusion.ordering import Spans, reaches
 from fusewright.fusion.storage import Storage
 from fusewright.ir.attention import Attention
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import tag_of
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
-from fusewright.schedule.auto import Choices, Scheduled, autoschedule
+from fusewright.schedule.auto import Scheduled, autoschedule
 from fusewright.schedule.fusion import op_name
 from fusewright.templates.interface import Configured
 from fusewright.templates.registry import configured
@@ -41,7 +42,7 @@ class Templated(NamedTuple):
 def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
     if template := configured(fusion, guards, target, choices):
         return Templated(fusion, template)
-    if any(isinstance(node, PartialReduce) and node not in fusion.reads for node in fusion.nodes):
+    if any(isinstance(node, PartialReduce) for node in fusion.computed):
         raise ScheduleError("that partial reduction only exists in a matmul's epilogue.")
     return autoschedule(fusion, guards, target, choices)
 
@@ -89,11 +90,9 @@ class Partition:
         for result in (member for member in storage.reads if isinstance(member, Attention)):
             self.group_of[result] = siblings[result.args, result.spec]
             self.group_of[result].members.append(result)
-        self._spans = Spans(storage.positions)
+        positions, self._spans = storage.positions, Spans(storage.positions)
         for member, others in storage.after.items():
-            self._spans.tie(
-                [member, *(other for other in others if storage.positions[other] > storage.positions[member])]
-            )
+            self._spans.tie([member, *(other for other in others if positions[other] > positions[member])])
         for group in siblings.values():
             self._spans.tie(group.members)
         whole = {member for members in self._components() if self._merge_all(members) for member in members}
@@ -180,16 +179,12 @@ class Partition:
                 if not isinstance(first, Matmul):
                     label = self.storage.labels.get(first, op_name(first))
                     raise ScheduleError(f"each tile of the matmul would recompute `{label}`.")
-        laid_out = (
-            member for member in members if isinstance(tag_of(member), InOrder) and member in self.storage.stored
-        )
+        laid_out = (node for node in members if isinstance(tag_of(node), InOrder) and node in self.storage.stored)
         if any(reader in members for member in laid_out for reader in self.storage.readers[member]):
             raise ScheduleError("an operand is first copied to a layout that can be loaded as whole vectors.")
         fusion = fusion_of(self.storage, members)
-        stages = len(fusion.writes) + sum(
-            isinstance(node, Reduce) and node not in fusion.reads for node in fusion.nodes
-        )
-        size = len(fusion.reads) + sum(bulk(node) for node in fusion.nodes if node not in fusion.reads)
+        stages = len(fusion.writes) + sum(isinstance(node, Reduce) for node in fusion.computed)
+        size = len(fusion.reads) + sum(map(bulk, fusion.computed))
         for what, count, most in (
             ("nodes", size, MOST_NODES),
             ("intermediate tensors", len(members), _MOST_MEMBERS),
@@ -221,13 +216,11 @@ class Partition:
         storage, fusion = self.storage, fusion_of(self.storage, group.members)
 
         def is_last(node: Node) -> bool:
-            return all(
-                self.group_of[member] is group or self.group_of[member] in done for member in storage.readers[node]
-            )
+            readers = map(self.group_of.__getitem__, storage.readers[node])
+            return all(reader is group or reader in done for reader in readers)
 
-        freed = self._bytes(
-            node for node in fusion.reads if node in self.group_of and node not in storage.kept and is_last(node)
-        )
+        temporaries = (node for node in fusion.reads if node in self.group_of and node not in storage.kept)
+        freed = self._bytes(filter(is_last, temporaries))
         taken = self._bytes(node for node in fusion.writes if not isinstance(node, Scatter))
         return 0 if freed >= max(taken, 1) else 2 if all(map(is_last, group.members)) else 1
 

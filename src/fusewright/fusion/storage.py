@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -119,10 +118,9 @@ class _Attempt:
         taken, stored = {self.new[node].args[0] for node in in_place}, set(self.graph.stored)
         self.outputs: list[Node] = []
         for position, node in enumerate(self.graph.outputs):
-            owned = (
-                node.args and (not isinstance(node, View) or node in stored) and _input_under(node, self.bases) is None
-            )
-            self.outputs.append(node if owned and node not in taken else _copy(node, "output", position))
+            is_computed = node.args and (not isinstance(node, View) or node in stored)
+            is_owned = is_computed and _input_under(node, self.bases) is None and node not in taken
+            self.outputs.append(node if is_owned else _copy(node, "output", position))
             taken.add(node)
         self.stores: dict[Node, int] = {}
         required = [node for node in self.outputs if 0 not in node.shape]
@@ -145,9 +143,7 @@ class _Attempt:
         required += [node for node in nodes if tag_of(node) in (("operand",), WRITTEN_OUT)]
         self.checks = [node for node in nodes if isinstance(node, Check)] if checks_first else []
         self.reads = choose_materialized(required + self.checks, guards)
-        self.after = {
-            consumer: [node for node in reads if node in self.reads] for consumer, reads in self.reads.items()
-        }
+        self.after = {node: [read for read in reads if read in self.reads] for node, reads in self.reads.items()}
         self._readers = _inverted(self.reads)
         self._positions = {node: position for position, node in enumerate(self.reads)}
         self._spans = Spans(self._positions)
@@ -194,14 +190,13 @@ class _OldReads:
     def __init__(self, graph: Graph, guards: Guards) -> None:
         nodes = toposort(graph.results)
         self._guards, self._users = guards, _inverted({node: list(node.args) for node in nodes})
-        self._bits: dict[Node, int] = {
-            node: 1 << bit for bit, node in enumerate(node for node in nodes if isinstance(node, Scatter))
-        }
+        scatters: list[Node] = [node for node in nodes if isinstance(node, Scatter)]
+        self._bits = {node: 1 << bit for bit, node in enumerate(scatters)}
         self._below: dict[Node, int] = {}  # the scatters that each node depends on
         for node in nodes:
-            self._below[node] = functools.reduce(
-                operator.or_, map(self._below.__getitem__, node.args), self._bits.get(node, 0)
-            )
+            self._below[node] = self._bits.get(node, 0)
+            for arg in node.args:
+                self._below[node] |= self._below[arg]
 
     def worth_storing(self, scatter: Node) -> set[Node]:
         """All of them if they are much smaller than a copy of the destination, and otherwise none."""
@@ -261,16 +256,12 @@ def assign_storage(
     kept = {*buffers, *attempt.checks, *scattered}
     for consumer, reads in attempt.reads.items():
         buffers |= {node: graph.inputs[node.position] for node in reads if isinstance(node, Input)}
-        if consumer not in buffers:
-            name = f"{prefix}tmp{len(buffers)}"
-            buffers[consumer] = (
-                buffers[consumer.args[0]] if isinstance(consumer, Scatter) else layouts.buffer(name, consumer)
-            )
-    alone: dict[Node, str] = {}
-    for node in attempt.reads:
-        if tag_of(node) == WRITTEN_OUT:
-            alone[node] = "a broadcast is materialised first, so that it can be loaded as whole vectors."
+        if isinstance(consumer, Scatter):
+            buffers.setdefault(consumer, buffers[consumer.args[0]])
+        elif consumer not in buffers:
+            buffers[consumer] = layouts.buffer(f"{prefix}tmp{len(buffers)}", consumer)
+    broadcasts = (node for node in attempt.reads if tag_of(node) == WRITTEN_OUT)
+    alone = dict.fromkeys(broadcasts, "a broadcast is materialised first, so that it can be loaded as whole vectors.")
     alone |= dict.fromkeys(attempt.checks, "values are checked before any of the caller's arrays is written.")
-    return Storage(
-        attempt.reads, attempt.after, buffers, outputs, kept, alone, attempt.graph.labels, set(attempt.graph.stored)
-    )
+    labels, stored = attempt.graph.labels, set(attempt.graph.stored)
+    return Storage(attempt.reads, attempt.after, buffers, outputs, kept, alone, labels, stored)

@@ -9,27 +9,11 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from fusewright.ir import nodes
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType, is_narrow
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import (
-    Anchor,
-    Broadcast,
-    Cast,
-    Constant,
-    Conv,
-    Copy,
-    Elementwise,
-    Input,
-    Map,
-    Node,
-    PartialReduce,
-    Primitive,
-    Reduce,
-    Reshape,
-    Scatter,
-    View,
-)
+from fusewright.ir.nodes import Constant, Map, Node, Primitive
 
 #: The tag of a copy through which no gradient flows.
 DETACHED = ("detached",)
@@ -57,33 +41,34 @@ def is_map(node: Node, name: str) -> TypeGuard[Map]:
 
 def tag_of(node: Node) -> Hashable:
     """The tag of a copy, or None for any other node."""
-    return node.tag if isinstance(node, Copy) else None
+    return node.tag if isinstance(node, nodes.Copy) else None
 
 
 def filled(scalar: Node, shape: Sequence[Index]) -> Node:
-    ranked = Reshape((scalar,), (1,) * len(shape), scalar.dtype)
-    return Broadcast((ranked,), tuple(shape), scalar.dtype)
+    ranked = nodes.Reshape((scalar,), (1,) * len(shape), scalar.dtype)
+    return nodes.Broadcast((ranked,), tuple(shape), scalar.dtype)
 
 
 def viewed(node: Node) -> Node:
     """The first node under the node's views that is not a view."""
-    while isinstance(node, View):
+    while isinstance(node, nodes.View):
         node = node.args[0]
     return node
 
 
 def depends_on_order(node: Node) -> bool:
     """Whether it combines floats in an order that the schedule chooses, so that its bits may differ between kernels."""
-    if isinstance(node, Reduce):
+    if isinstance(node, nodes.Reduce):
         return node.dtype.kind in "ft" and node.reduction.combine.name not in ("maximum", "minimum")
-    return isinstance(node, Anchor | Conv) and not isinstance(node, Scatter | PartialReduce) and node.dtype.kind == "f"
+    sums = isinstance(node, nodes.Anchor | nodes.Conv) and not isinstance(node, nodes.Scatter | nodes.PartialReduce)
+    return sums and node.dtype.kind == "f"
 
 
 def cost(node: Node) -> int:
     """Rough count of the instructions that one element takes."""
-    if isinstance(node, Cast) and is_narrow(node.dtype):
+    if isinstance(node, nodes.Cast) and is_narrow(node.dtype):
         return 4  # rounding, where no one instruction does it
-    return node.primitive.cost if isinstance(node, Map) else int(isinstance(node, Elementwise))
+    return node.primitive.cost if isinstance(node, Map) else int(isinstance(node, nodes.Elementwise))
 
 
 def toposort(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
@@ -141,7 +126,8 @@ class Graph:
     @functools.cached_property
     def used(self) -> frozenset[int]:
         """The inputs that are read or written."""
-        return frozenset(node.position for node in toposort(self.results) if isinstance(node, Input)).union(self.writes)
+        read = (node.position for node in toposort(self.results) if isinstance(node, nodes.Input))
+        return frozenset(read).union(self.writes)
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
         return self.with_nodes(rewrite(self.results, rule))

@@ -84,9 +84,8 @@ class _Rules:
                 yield "it takes no arguments", not node.args
                 yield from self.of_leaf(node)
             case nodes.Elementwise():
-                arity = (
-                    node.primitive.arity if isinstance(node, nodes.Map) else 3 if isinstance(node, nodes.Pack) else 1
-                )
+                arity = 3 if isinstance(node, nodes.Pack) else 1
+                arity = node.primitive.arity if isinstance(node, nodes.Map) else arity
                 yield f"it takes {arity} arguments", len(node.args) == arity
                 yield "its arguments must have its shape", all(self.same(x.shape, node.shape) for x in node.args)
                 yield from self.of_elementwise(node, [x.dtype for x in node.args])
@@ -158,11 +157,8 @@ class _Rules:
                 result = node.primitive.result or last
                 yield f"its dtype must be {result}", node.dtype is result
             case nodes.Cast():
-                is_narrow = dt.is_narrow(last) or dt.is_narrow(node.dtype)
-                yield (
-                    "a narrow float converts only to or from float32",
-                    not is_narrow or dt.float32 in (last, node.dtype),
-                )
+                fits = dt.float32 in (last, node.dtype) or not (dt.is_narrow(last) or dt.is_narrow(node.dtype))
+                yield "a narrow float converts only to or from float32", fits
             case nodes.Bitcast():
                 yield "it must keep the number of bits", last.bits == node.dtype.bits
             case nodes.Check():
@@ -233,10 +229,8 @@ class _Rules:
         x, w, y = (arrays[name].shape for name in ("input", "weight", "output"))
         counts = {len(spec.strides), len(spec.padding), len(spec.dilations), len(x) - 2, len(w) - 2, len(y) - 2}
         yield "its arrays and its spec must agree on the number of spatial axes", len(counts) == 1
-        yield (
-            "its arrays must agree on the batch and the channels",
-            self.same((x[0], x[1], w[0]), (y[0], w[1] * spec.groups, y[1])),
-        )
+        fits = self.same((x[0], x[1], w[0]), (y[0], w[1] * spec.groups, y[1]))
+        yield "its arrays must agree on the batch and the channels", fits
 
     def of_attention(self, node: Attention) -> Requirements:
         spec, count = node.spec, operand_count(node.spec)

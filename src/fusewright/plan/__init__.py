@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fusewright.plan.plan import Kernel, Plan
+from fusewright.explain.summary import Kernel
+from fusewright.plan.plan import Plan
 
 __all__ = ["Kernel", "Plan", "build_plan"]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from fusewright.fusion.by_hand import Scheduler, require_no_template, verify_by_hand, whole
 from fusewright.fusion.partition import Group, Partition, Templated, partitioned
@@ -43,9 +42,8 @@ def _explained(launches: Sequence[Built], groups: Mapping[Piece, Group], partiti
     earlier: dict[Group, int] = {}
     found = []
     for position, built in enumerate(launches):
-        group, kernel = groups[built.pieces[0]], built.kernel
-        why = kernel._boundaries or _boundaries(group, partition, earlier)
-        found.append(replace(built, kernel=replace(kernel, _boundaries=why)))
+        why = built.kernel._boundaries or _boundaries(groups[built.pieces[0]], partition, earlier)
+        found.append(built.with_kernel(_boundaries=why))
         earlier |= {groups[piece]: position for piece in built.pieces}
     return found
 
@@ -90,8 +88,7 @@ def _partitioned(
             piece = _by_hand(first.schedule.fusion, guards, target, chosen[first])
             groups[piece] = groups[first]
             parts = [*alone(piece), *build_kernels(others)] if position == numbers[first] else []
-        number = numbers[first]
-        final += (replace(part, kernel=replace(part.kernel, _number=number)) for part in parts)
+        final += (part.with_kernel(_number=numbers[first]) for part in parts)
     return _explained(final, groups, partition)
 
 
@@ -110,7 +107,7 @@ def _automatic(
         return _automatic(graph, context._replace(is_speculative=False), checks_first, schedulers)
     if prepared.results == graph.results and len({piece for one in built for piece in one.pieces}) == 1:
         # Its printed schedule is one for the whole function, and needs no kernel's number.
-        built = [replace(one, kernel=replace(one.kernel, _number=None)) for one in built]
+        built = [one.with_kernel(_number=None) for one in built]
     return storage, built
 
 

@@ -86,17 +86,7 @@ def remembered(name: str, graph: Graph, guards: Guards, target: Target, build: C
         kernels = tuple(replace(kernel, _schedule=None, _computed=()) for kernel in plan.kernels)
         return pickle.dumps((kernels, plan._executable))
 
-    recipe = repr(
-        (
-            _package_digest(),
-            name,
-            target,
-            os.cpu_count(),
-            graph.inputs,
-            guards.hints,
-            guards.varying,
-            list(guards.steps),
-        )
-    )
+    call = graph.inputs, guards.hints, guards.varying, list(guards.steps)
+    recipe = repr((_package_digest(), name, target, os.cpu_count(), *call))
     kernels, executable = pickle.loads(cache.fetch(recipe, "plan", pickled))
     return Plan(kernels, graph, target, executable)

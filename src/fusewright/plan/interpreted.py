@@ -28,14 +28,12 @@ def interpreted(graph: Graph, executable: Executable, bound: dict[str, Any]) -> 
         pairs = zip(pointers, graph.inputs, strict=True)
         inputs = [view(pointer, concrete(buffer, symbols, HOST)) for pointer, buffer in pairs]
         results = [value.copy() for value in interpret(graph, inputs, symbols)]
-        outputs, places = [], []
-        for layout in (concrete(buffer, symbols, HOST) for buffer in executable.outputs):
-            array, pointer = empty(layout.shape, layout.strides, layout.dtype)
-            outputs.append(array)
-            places.append(view(pointer, layout))
+        layouts = [concrete(buffer, symbols, HOST) for buffer in executable.outputs]
+        outputs = [empty(layout.shape, layout.strides, layout.dtype) for layout in layouts]
+        places = [view(pointer, layout) for (_, pointer), layout in zip(outputs, layouts, strict=True)]
         for place, value in zip(places + [inputs[position] for position in graph.writes], results, strict=True):
             place[...] = value
-        return (*outputs, *(host.evaluate(x, symbols) for x in executable.signature.reported))
+        return (*(array for array, _ in outputs), *(host.evaluate(x, symbols) for x in executable.signature.reported))
 
     _warn()
     return run

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fusewright.backends.generate import code_generator
-from fusewright.fusion import cost
+from fusewright.explain.summary import Computed, Kernel
+from fusewright.fusion.cost import transfers
 from fusewright.ir import index as ix
-from fusewright.ir.code import KernelCode
+from fusewright.ir.code import Cost, KernelCode, Transfer
 from fusewright.ir.nodes import View
 from fusewright.kernel.stages import build_loops
-from fusewright.plan.plan import Computed, Kernel
 from fusewright.runtime.executable import Launch
 from fusewright.schedule import Schedule, Verified
 from fusewright.schedule.fusion import op_name
@@ -58,6 +59,9 @@ class Built:
     kernel: Kernel
     launch: Launch
 
+    def with_kernel(self, **changes: Any) -> Built:
+        return replace(self, kernel=replace(self.kernel, **changes))
+
 
 def _name(ops: Sequence[str]) -> str:
     """After the ops that say most about it, in their order. Whatever their labels hold, it is an identifier in C."""
@@ -65,42 +69,44 @@ def _name(ops: Sequence[str]) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", "_".join(["fused", *(op for op in ops if op in telling)]))
 
 
+def _traffic(pieces: Sequence[Piece]) -> tuple[Transfer, ...]:
+    return tuple(one for piece in pieces for one in transfers(piece.schedule.fusion, piece.schedule.guards))
+
+
 def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, pattern: str) -> Built:
     first = pieces[0]
     guards = first.schedule.guards
     if len(first.kernels) == 1:
-        spent = cost.of_fusions((piece.schedule.fusion, piece.schedule.guards) for piece in pieces)
+        cost = Cost(_traffic(pieces))
     else:
-        spent = cost.of_buffers(code.buffers)
-    moved, computed = spent.bytes_moved(guards.value), tuple(piece.computed(verified) for piece in pieces)
+        cost = Cost(tuple(Transfer(buffer.size, buffer.size, buffer.dtype.itemsize) for buffer in code.buffers))
+    moved, computed = cost.bytes_moved(guards.value), tuple(piece.computed(verified) for piece in pieces)
     work = max((ix.product(stage.axes.values()) for stage in verified.memories), key=guards.value)
     kernel = Kernel(code.name, code.source, first.ops(verified), moved, pattern, (), code, first.schedule, None)
-    return Built(pieces, replace(kernel, _cost=spent, _computed=computed), Launch(code, work))
+    return Built(pieces, replace(kernel, _cost=cost, _computed=computed), Launch(code, work))
 
 
 def _templated(piece: Piece, template: Configured) -> Iterator[Built]:
     ops = piece.ops(None)
-    code, spent = template.build(_name(ops)), cost.of_template(piece.schedule.fusion, template)
-    moved, computed = spent.bytes_moved(template.guards.value), (piece.computed(None),)
-    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None, spent, computed)
+    code, cost = template.build(_name(ops)), Cost(_traffic([piece]), *template.work)
+    moved, computed = cost.bytes_moved(template.guards.value), (piece.computed(None),)
+    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None, cost, computed)
     yield Built([piece], kernel, Launch(code, template.work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
     if after := code.reporter:
         why = ("not fused into the previous kernel: an assertion there would hold up its tensor cores.",)
-        yield Built(
-            [piece], Kernel(after.name, after.source, ops, 0, "report", why, after, None, None), Launch(after, 1)
-        )
+        kernel = Kernel(after.name, after.source, ops, 0, "report", why, after, None, None)
+        yield Built([piece], kernel, Launch(after, 1))
 
 
 def alone(piece: Piece) -> Iterator[Built]:
+    """The launches of a piece that shares none with another."""
     if piece.template:
         yield from _templated(piece, piece.template)
+    why = ("not fused into the previous kernel: it runs over other blocks, or needs what they make.",)
     for position, verified in enumerate(piece.kernels):
         code = code_generator(verified.target).generate(build_loops(verified), _name(piece.ops(verified)))
         built = _built([piece], verified, code, piece.pattern)
-        why = ("not fused into the previous kernel: it runs over other blocks, or needs what they make.",) * bool(
-            position
-        )
-        yield replace(built, kernel=replace(built.kernel, _boundaries=why))
+        yield built.with_kernel(_boundaries=why) if position else built
 
 
 def _likeness(piece: Piece) -> Hashable:
@@ -132,9 +138,8 @@ def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
             found += alone(first)
             continue
         programs = [build_loops(piece.kernels[0]) for piece in members]
-        for code, chosen in code_generator(programs[0].target).generate_fused(
-            programs, _name(first.ops(first.kernels[0]))
-        ):
+        name = _name(first.ops(first.kernels[0]))
+        for code, chosen in code_generator(programs[0].target).generate_fused(programs, name):
             pattern = f"{len(chosen)}-fold {first.pattern}"
             found.append(_built([members[at] for at in chosen], first.kernels[0], code, pattern))
     return found

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from fusewright.explain.summary import Computed, Kernel, PlanSummary, total_time
+from fusewright.explain.summary import Kernel, PlanSummary
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.graph import Graph
 from fusewright.ir.target import Target
@@ -16,8 +16,6 @@ from fusewright.plan.interpreted import interpreted
 from fusewright.runtime import building
 from fusewright.runtime.executable import Executable, Run
 from fusewright.runtime.memory import HOST, Device
-
-__all__ = ["Computed", "Kernel", "Plan", "total_time"]
 
 
 class Origin(Protocol):

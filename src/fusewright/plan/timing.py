@@ -18,6 +18,7 @@ from fusewright.plan.build import build_plan
 from fusewright.plan.plan import Plan
 from fusewright.runtime import memory, stopwatch
 from fusewright.runtime.executable import Empty, Executable, Signature
+from fusewright.runtime.host_program import allocated_bytes
 from fusewright.runtime.memory import Device, concrete
 
 #: The float32 elements in each of two arrays. Together they are 512 MiB, ten times a large GPU's L2 cache.
@@ -74,9 +75,7 @@ def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: 
         for start, (_, copy), size in saved:
             memory.copy(copy, start, size, device)
         for buffer in (whole[name] for name in buffers if name not in places):
-            places[buffer.name] = bench.allocate(
-                ix.evaluate(buffer.size + buffer.spare, symbols) * buffer.dtype.itemsize
-            )
+            places[buffer.name] = bench.allocate(ix.evaluate(allocated_bytes(buffer), symbols))
 
         def reset(saved: Sequence[Any] = saved) -> None:
             for start, (_, copy), size in saved:

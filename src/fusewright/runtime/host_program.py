@@ -66,7 +66,7 @@ MemoryOrLaunch: TypeAlias = Allocate | Reuse | Free | Clear | EncodeMap | Launch
 Step: TypeAlias = Check | Define | MemoryOrLaunch
 
 
-def _bytes(temporary: Buffer) -> Index:
+def allocated_bytes(temporary: Buffer) -> Index:
     return (temporary.size + temporary.spare) * temporary.dtype.itemsize
 
 
@@ -86,7 +86,7 @@ def launch_steps(
     for buffer in temporaries:
         ending[last_use[buffer]].append(buffer)
     # Temporaries are allocated as bytes, since a framework may lack their dtype.
-    pending = {buffer: Buffer(buffer.name, dt.uint8, (_bytes(buffer),), (1,)) for buffer in temporaries}
+    pending = {buffer: Buffer(buffer.name, dt.uint8, (allocated_bytes(buffer),), (1,)) for buffer in temporaries}
     pending |= {buffer: buffer for buffer in outputs}
     for position, launch in enumerate(launches):
         code = launch.code
@@ -111,9 +111,9 @@ def _donors(unallocated: set[Buffer], launches: Iterable[tuple[Launch, Sequence[
     finished: dict[Index, list[Buffer]] = collections.defaultdict(list)
     for launch, ending in launches:
         for buffer in launch.code.buffers:
-            if buffer in unallocated and finished[_bytes(buffer)]:
-                donors[buffer] = finished[_bytes(buffer)].pop()
+            if buffer in unallocated and finished[allocated_bytes(buffer)]:
+                donors[buffer] = finished[allocated_bytes(buffer)].pop()
             unallocated.discard(buffer)
         for buffer in ending:
-            finished[_bytes(buffer)].append(buffer)
+            finished[allocated_bytes(buffer)].append(buffer)
     return donors

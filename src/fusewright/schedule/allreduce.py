@@ -80,17 +80,13 @@ def plan_all_reduce(
 
     def slots(count: int, space: Space, name: str = "") -> Buffer:
         shape = (accumulators.size, count, groups)
-        return Buffer(
-            f"{accumulators.name}_{name or space}", accumulators.dtype, shape, dense_strides(shape), space=space
-        )
+        name = f"{accumulators.name}_{name or space}"
+        return Buffer(name, accumulators.dtype, shape, dense_strides(shape), space=space)
 
     exchanges, together = [], tuple(threads[binding] for binding in THREADS if binding in across)
     if parts > 1:
-        exchanges.append(
-            Exchange(
-                slots(parts, "shared"), part, parts, group, (lane,), together if stored or "cluster" in across else ()
-            )
-        )
+        users = together if stored or "cluster" in across else ()
+        exchanges.append(Exchange(slots(parts, "shared"), part, parts, group, (lane,), users))
     if "cluster" in across:
         users = (*together, ix.variable("cx", extents["cluster"])) if stored else ()
         exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together, users))

@@ -56,9 +56,7 @@ class Edges:
                 "finished only after that loop. Give it loops of its own."
             )
         common = min(producer.common_scope(reader), shared)
-        strays = next(
-            (count - 1 for count in range(1, common + 1) if not producer.is_same_iteration(iterations, count)), common
-        )
+        strays = next((at for at in range(common) if not producer.is_same_iteration(iterations, at + 1)), common)
         if strays < shared:
             owner, position = producer.places[strays]
             raise ScheduleError(
@@ -122,9 +120,7 @@ class Edges:
         for (number, _), (stage, *_) in groups.items() if self._single else ():
             if (first := firsts.setdefault(number, stage)) is not stage:
                 raise ScheduleError(f"the {first} and the {stage} run over different blocks. Split both alike.")
-        ordered = sorted(
-            groups.values(), key=lambda group: (self._boundaries[group[0]], any(map(self.overwrites, group)))
-        )
+        ordered = sorted(groups.values(), key=lambda part: (self._boundaries[part[0]], any(map(self.overwrites, part))))
         return [[frame for stage, frame in self.frames.items() if stage in stages] for stages in ordered]
 
     def _grid(self, stages: list[Stage]) -> dict[str, Index]:

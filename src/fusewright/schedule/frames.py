@@ -91,9 +91,8 @@ class Frame:
         self.index = {axis: self._in_loops(value) for axis, value in nest.index.items()}
         self._walked = {axis: self._in_loops(value) for axis, value in walk.index.items()}
         self.bounds = ix.conditions(map(self._in_loops, nest.part(stage.result_axes).masks))
-        self.masks = ix.conditions(
-            [*map(self._in_loops, walk.part(walk.index).masks), *map(self.from_axes, self.body.masks)]
-        )
+        walked_masks = map(self._in_loops, walk.part(walk.index).masks)
+        self.masks = ix.conditions([*walked_masks, *map(self.from_axes, self.body.masks)])
 
     def position(self, loop: Loop) -> int:
         """The number by which the schedule knows a loop."""

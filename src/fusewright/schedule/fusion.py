@@ -15,14 +15,8 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Check, Map, Node, Reduce, View
 from fusewright.schedule.axes import varying_axes
 
-_REDUCTIONS = {
-    "add": "sum",
-    "multiply": "prod",
-    "maximum": "max",
-    "minimum": "min",
-    "bitwise_and": "all",
-    "bitwise_or": "any",
-}
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_REDUCTIONS |= {"bitwise_and": "all", "bitwise_or": "any"}
 
 
 def op_name(node: Node) -> str:
@@ -42,6 +36,11 @@ class Fusion:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         return toposort(self.writes, self.reads)
+
+    @functools.cached_property
+    def computed(self) -> list[Node]:
+        """The nodes that are not read from memory."""
+        return [node for node in self.nodes if node not in self.reads]
 
     @functools.cached_property
     def names(self) -> dict[Node, str]:
@@ -77,8 +76,8 @@ class Fusion:
     def checked(self) -> set[Node]:
         """The checks that the fusion runs, and the nodes that depend on one."""
         found: set[Node] = set()
-        for node in self.nodes:
-            if node not in self.reads and (isinstance(node, Check) or not found.isdisjoint(node.args)):
+        for node in self.computed:
+            if isinstance(node, Check) or not found.isdisjoint(node.args):
                 found.add(node)
         return found
 

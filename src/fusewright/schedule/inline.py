@@ -10,25 +10,12 @@ from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir import nodes
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import constant, is_map, toposort
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import (
-    Check,
-    Constant,
-    Elementwise,
-    Gather,
-    Iota,
-    Node,
-    Pad,
-    Permute,
-    Reshape,
-    Scalar,
-    Scatter,
-    Slice,
-    Window,
-)
+from fusewright.ir.nodes import Check, Node, Pad, Reshape, Scatter
 from fusewright.ir.scalars import Bind, Holds, IndexValue, Read, Source
 from fusewright.ops.pointwise import depending_on, mapped
 from fusewright.schedule.stage import Stage
@@ -123,11 +110,11 @@ def inside(index: Sequence[Index], part: Sequence[Index], whole: Sequence[Index]
 
 def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     """Where a view's element lies in its argument."""
-    if isinstance(node, Permute):
+    if isinstance(node, nodes.Permute):
         return tuple(index[node.axes.index(axis)] for axis in range(len(index)))
-    if isinstance(node, Slice):
+    if isinstance(node, nodes.Slice):
         return tuple(start + i * step for i, start, step in zip(index, node.starts, node.steps, strict=True))
-    if isinstance(node, Window):
+    if isinstance(node, nodes.Window):
         axis, step, gap = node.axis, node.step, node.dilation
         return (*index[:axis], index[axis] * step + index[axis + 1] * gap, 0, *index[axis + 2 :])
     if not isinstance(node, Reshape):
@@ -147,13 +134,13 @@ class Inliner:
     """Turns elements of a graph's nodes into scalars."""
 
     def __init__(
-        self, source: Callable[[Node], object], nodes: int, owner: object, checked: Container[Node] = ()
+        self, source: Callable[[Node], object], size: int, owner: object, checked: Container[Node] = ()
     ) -> None:
         """`source` gives the buffer or stage that a node is read from, or None to inline it.
 
-        `nodes` is the size of the fusion, and `owner` is what messages name. Reading a node in `checked` runs a check.
+        `size` counts the fusion's nodes, and `owner` is what messages name. Reading a node in `checked` runs a check.
         """
-        self.source, self.nodes, self.owner, self.checked = source, nodes, owner, checked
+        self.source, self.size, self.owner, self.checked = source, size, owner, checked
         self.values: dict[Use, Node] = {}
         self.binds: dict[str, Node] = {}
         self.bound: dict[Node, str] = {}
@@ -216,13 +203,12 @@ class Inliner:
                 result = self.values[use] = finished.value
                 stack.pop()
                 continue
-            wanted = wanted._replace(
-                at=tuple(0 if n == 1 else i for i, n in zip(wanted.at, wanted.node.shape, strict=True))
-            )
+            axes = zip(wanted.at, wanted.node.shape, strict=True)
+            wanted = wanted._replace(at=tuple(0 if n == 1 else i for i, n in axes))
             result = self.values.get(wanted)
             if result is None:
                 stack.append((wanted, self.steps(wanted)))
-            if len(self.values) > _REPEATS * self.nodes:
+            if len(self.values) > _REPEATS * self.size:
                 raise ScheduleError(f"the {self.owner} would recompute its operands too often. Cache some of them.")
         return self.values[root]
 
@@ -231,9 +217,9 @@ class Inliner:
         if (source := self.source(node)) is not None:
             read = self.read(source, node.dtype, index, when)
             return self._check(read) if node in self.checked else read
-        if isinstance(node, Constant | Scalar):
+        if isinstance(node, nodes.Constant | nodes.Scalar):
             return node
-        if isinstance(node, Iota):
+        if isinstance(node, nodes.Iota):
             return IndexValue(self._binds_in(index[node.axis]), (), node.dtype, index[node.axis])
         if isinstance(node, Scatter):
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
@@ -241,14 +227,14 @@ class Inliner:
             raise ScheduleError(f"the {self.owner} reads through too many reshapes. Cache a value between them.")
         if isinstance(node, Pad):
             return (yield from self.padded(node, index, when))
-        if isinstance(node, Gather):
+        if isinstance(node, nodes.Gather):
             found = []
             for coordinate, extent in zip(node.args[1:], node.args[0].shape, strict=True):
                 scalar = yield Use(coordinate, index, when)
                 self._coordinates[scalar] = None
                 found.append(self.as_index(scalar, extent))
             return (yield Use(node.args[0], tuple(found), when))
-        if not isinstance(node, Elementwise):
+        if not isinstance(node, nodes.Elementwise):
             return (yield Use(node.args[0], source_index(node, index), when))
         args = []
         for arg in node.args:

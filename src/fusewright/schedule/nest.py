@@ -23,13 +23,14 @@ SEQUENTIAL = ("serial", "unroll")
 BINDINGS = (*BLOCKS, "cluster", *THREADS, *SEQUENTIAL, "vector")
 #: Joins a consumer's name to one of its axes, in the coordinates of a stage that lacks the axis.
 FOREIGN = ":"
+Kind = Literal["iteration", "reduction", "broadcast"]
 
 
 @dataclass(frozen=True)
 class Loop:
     name: str
     extent: Index
-    kind: Literal["iteration", "reduction", "broadcast"]
+    kind: Kind
     coordinate: Index
     binding: str = "serial"
     masked: bool = False  # whether the nest's masks already fail for any value past the extent
@@ -64,15 +65,10 @@ class Nest:
     @staticmethod
     def over(axes: Mapping[str, Index], reduced: Collection[str] = ()) -> Nest:
         index = {name: 0 if extent == 1 else ix.open_variable(name) for name, extent in axes.items()}
-        loops = (
-            Loop(
-                name,
-                extent,
-                "broadcast" if extent == 1 else "reduction" if name in reduced else "iteration",
-                index[name],
-            )
-            for name, extent in axes.items()
-        )
+        loops = []
+        for name, extent in axes.items():
+            kind: Kind = "broadcast" if extent == 1 else "reduction" if name in reduced else "iteration"
+            loops.append(Loop(name, extent, kind, index[name]))
         return Nest(tuple(loops), index)
 
     @property
@@ -117,14 +113,12 @@ class Nest:
         others = {axis: stride for axis, stride in strides.items() if axis not in self.axes_of(loop)}
         start = ix.dot((self.index[axis] for axis in others), others.values())
         place = ix.dot(map(ix.open_variable, others), others.values())
-        longer = Loop(
-            f"{loop.name}a", loop.extent + factor - 1, loop.kind, loop.coordinate + place % factor, masked=True
-        )
+        extent, coordinate = loop.extent + factor - 1, loop.coordinate + place % factor
+        longer = Loop(f"{loop.name}a", extent, loop.kind, coordinate, masked=True)
         # The quotient lets the algebra prove that addresses are aligned, and the remainder that most masks hold.
         value, early = longer.variable - start + start // factor * factor, longer.variable - start % factor
-        return self._replaced(
-            slice(position, position + 1), (longer,), {loop.name: value}, -1 - early, early - loop.extent
-        )
+        masks = -1 - early, early - loop.extent
+        return self._replaced(slice(position, position + 1), (longer,), {loop.name: value}, *masks)
 
     def merge(self, position: int) -> Nest:
         both = slice(position, position + 2)

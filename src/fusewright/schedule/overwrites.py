@@ -13,13 +13,6 @@ from fusewright.schedule.placed import Placed, in_order
 from fusewright.schedule.stage import Stage
 
 
-def _refusal(reader: Stage, writer: Stage) -> ScheduleError:
-    return ScheduleError(
-        f"the {reader} reads elements that the {writer} may have overwritten. Read each in the block that writes it "
-        "and cache it first, or compute the new value in an earlier kernel."
-    )
-
-
 def _alike(placer: Placer, reader: Frame, writer: Frame) -> bool:
     """Whether each thread reads exactly what it will itself write, in the same iteration of the same loops."""
     theirs, ours = placer.bodies[reader.stage], placer.bodies[writer.stage]
@@ -43,11 +36,9 @@ def _separation(placer: Placer, reader: Frame, writer: Frame) -> str:
     for read in reader.body.reads:
         if isinstance(read.source, Buffer) and read.source.name == name:
             iterations = writer.follow(reader, read.at)
-            found.append(
-                writer.distance(reader, iterations)
-                if writer.is_same_iteration(iterations, writer.common_scope(reader))
-                else "global"
-            )
+            if not writer.is_same_iteration(iterations, writer.common_scope(reader)):
+                return "global"
+            found.append(writer.distance(reader, iterations))
     return farthest(found)
 
 
@@ -68,7 +59,10 @@ def check_overwrites(placer: Placer, stages: Sequence[Placed], writers: dict[str
             in_time = writer in order[order.index(reader.stage) :]
             memory = _separation(placer, reader, placer.edges.frames[writer]) if in_time else "global"
             if memory == "global":
-                raise _refusal(reader.stage, writer)
+                raise ScheduleError(
+                    f"the {reader.stage} reads elements that the {writer} may have overwritten. Read each in the block "
+                    "that writes it and cache it first, or compute the new value in an earlier kernel."
+                )
             if memory != "registers" and placer.target.is_gpu:
                 contended[name] = farthest([memory, contended.get(name, memory)])
     return contended

@@ -80,9 +80,7 @@ class Placer:
                     self.parallel[binding] = loop.extent
                 elif target.is_gpu:  # a stage with fewer threads than the kernel leaves the others idle
                     self.parallel[binding] = max(self.parallel.get(binding, 1), loop.extent, key=ix.content)
-        self._numbers = {
-            frame.stage: number for number, frame in enumerate(f for f in frames if f.stage.role != "store")
-        }
+        self._numbered = [frame.stage for frame in frames if frame.stage.role != "store"]
         self.buffers = {frame.stage: self._buffer(frame) for frame in frames}
         self.bodies = {frame.stage: self._body(frame) for frame in frames}
 
@@ -102,7 +100,7 @@ class Placer:
                 )
         shape, space = tuple(loop.extent for loop in loops), _SPACES[memory] if self.target.is_gpu else "local"
         strides = _packed_strides(loops, frame.masks if space != "local" and frame.stage.role == "cache" else ())
-        name = f"{_source_name(frame.stage)}_{role}{self._numbers[frame.stage]}"
+        name = f"{_source_name(frame.stage)}_{role}{self._numbered.index(frame.stage)}"
         return Buffer(name, frame.stage.node.dtype, shape, strides, space=space)
 
     def _buffer(self, frame: Frame) -> Buffer:
@@ -193,9 +191,8 @@ class Placer:
         readers = [other for other in self.frames if frame.stage in other.body.producers]
         stored = all(other.stage.role == "store" and across.isdisjoint(other.parallel) for other in readers)
         stored = stored and self.buffers[frame.stage].space in ("local", "global")
-        return plan_all_reduce(
-            accumulators, across, self.parallel, self.target.warp_size, stored, frame.stage.reduction.combine.cost
-        )
+        cost = frame.stage.reduction.combine.cost
+        return plan_all_reduce(accumulators, across, self.parallel, self.target.warp_size, stored, cost)
 
     def _stage(self, frame: Frame) -> Placed:
         stage, placed, buffer = frame.stage, self.bodies[frame.stage], self.buffers[frame.stage]

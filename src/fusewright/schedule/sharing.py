@@ -150,8 +150,7 @@ def propagate(model: Stage, stages: Sequence[Stage] | None) -> None:
                 f"cannot propagate to the {stage}, which shares its loops. Propagate before compute_at."
             )
         schedule.keep(stage)
-    inner = [node for node in schedule.fusion.nodes if node not in schedule.fusion.reads]
-    found = matches(model.source, inner, upwards=True)
+    found = matches(model.source, schedule.fusion.computed, upwards=True)
     parts = schedule.stages if stages is None else [part for stage in stages for part in stage.chain]
     for stage in parts:
         if stage is not model and not stage.consumer and not stage.attached:
@@ -166,12 +165,8 @@ def follow_producer(store: Stage) -> None:
     for stage in sorted(producers[store], key=lambda producer: producer.role != "reduce"):
         same = {stage.result_axes[axis]: f"a{origin}" for axis, origin in found.get(stage.node, {}).items()}
         ranks = {sum(extent != 1 for extent in node.shape) for node in (stage.node, store.source)}
-        if (
-            same
-            and ranks == {len(same)}
-            and not stage.is_aligned
-            and not any(loop.is_foreign for loop in stage.nest.loops)
-        ):
+        is_free = not stage.is_aligned and not any(loop.is_foreign for loop in stage.nest.loops)
+        if same and ranks == {len(same)} and is_free:
             break
     else:
         return

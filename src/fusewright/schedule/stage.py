@@ -134,8 +134,7 @@ class Stages:
         self.attached: list[Stage] = []  # the stages that run inside another one's loops
         self.stores = {node: Stage(self, node, "store", name) for node, name in fusion.store_names.items()}
         self._named = {stage.name: stage for stage in self.stores.values()}
-        inner = (node for node in fusion.nodes if node not in fusion.reads)
-        self.kept: dict[Node, Stage] = {node: self.value(node) for node in inner if isinstance(node, Reduce)}
+        self.kept: dict[Node, Stage] = {node: self.value(node) for node in fusion.computed if isinstance(node, Reduce)}
 
     def value(self, node: Node) -> Stage:
         """The node's stage. An inlined node has one too, which joins the schedule once `keep` is called on it."""

@@ -48,20 +48,17 @@ def _formula(node: Node, names: Mapping[Node, str]) -> str:
 def maths(fusion: Fusion, guards: Guards) -> str:
     """The fusion as one line for each tensor, under the name by which a schedule refers to it."""
     names = fusion.names
-    lines = [
-        f"{names[node]}: {_type(node, guards)}" for node in sorted(fusion.reads.keys() & names, key=names.__getitem__)
-    ]
-    for node in fusion.nodes:
-        if node not in fusion.reads and not _number(node):
+    operands = sorted(fusion.reads.keys() & names, key=names.__getitem__)
+    lines = [f"{names[node]}: {_type(node, guards)}" for node in operands]
+    for node in fusion.computed:
+        if not _number(node):
             lines.append(f"{names[node]}: {_type(node, guards)} = {_formula(node, names)}")
     return "\n".join(lines + [f"{name} <- {_number(node) or names[node]}" for node, name in fusion.store_names.items()])
 
 
 def _nest(stage: Stage, memories: Mapping[Stage, tuple[str, Index]], depth: int) -> Iterator[str]:
     guards, fusion = stage.schedule.guards, stage.schedule.fusion
-    attached = [
-        inner for inner in stage.schedule.stages if inner.consumer is stage and (inner in memories or not memories)
-    ]
+    attached = [inner for inner in memories or stage.schedule.stages if inner.consumer is stage]
     for position in range(len(stage.nest.loops) + 1):
         indent = depth + max(0, position - stage.depth)
         for inner in (inner for inner in attached if inner.depth == position):
@@ -87,9 +84,7 @@ def nests(schedule: Schedule, kernels: Sequence[Verified]) -> str:
     """The loop nests, with each loop's position. With no kernels, memories and sizes are left out."""
     lines = []
     for number, kernel in enumerate(kernels):
-        grid = ", ".join(
-            f"{binding} = {schedule.guards.shown(extent)}" for binding, extent in sorted(kernel.parallel.items())
-        )
+        grid = ", ".join(f"{binding} = {schedule.guards.shown(n)}" for binding, n in sorted(kernel.parallel.items()))
         lines.append(f"kernel {number} ({grid})" if grid else f"kernel {number}")
         for stage in kernel.memories:
             if stage.consumer not in kernel.memories:
@@ -117,7 +112,6 @@ def python(schedule: Schedule, usage: str) -> str:
             if not goes_on or len(lines[-1] + _call(step)) > _WIDTH:
                 lines.append(f"    s[{json.dumps(stage)}]")
             lines[-1] += _call(step)
-            goes_on = step.primitive != "rfactor" and (
-                step.primitive != "cache" or schedule.find(stage).role != "store"
-            )
+            caches_store = step.primitive == "cache" and schedule.find(stage).role == "store"
+            goes_on = step.primitive != "rfactor" and not caches_store  # those two return another stage
     return "\n".join(lines if schedule.steps else [*lines, "    pass"]) + "\n"

@@ -70,10 +70,8 @@ def _check_launch(placer: Placer) -> None:
     guards, target, parallel = placer.edges.schedule.guards, placer.target, placer.parallel
     threads = {binding: guards.value(parallel[binding]) for binding in THREADS if binding in parallel}
     if math.prod(threads.values()) > target.max_threads:
-        widest = (
-            next(f for f in placer.frames if b in f.parallel and f.parallel[b].extent == n) for b, n in threads.items()
-        )
-        users = ", ".join(f"{n} on {b} for the {f.stage}" for (b, n), f in zip(threads.items(), widest, strict=True))
+        user = {(b, loop.extent): f.stage for f in reversed(placer.frames) for b, loop in f.parallel.items()}
+        users = ", ".join(f"{count} on {binding} for the {user[binding, count]}" for binding, count in threads.items())
         raise ScheduleError(
             f"a block would have {math.prod(threads.values())} threads, and {target} allows {target.max_threads}: "
             f"{users}. Use the same thread indices in every stage, or split further."

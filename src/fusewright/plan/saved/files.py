@@ -53,10 +53,8 @@ def write(path: str | os.PathLike[str], kind: str, entries: Sequence[Entry]) -> 
 
 
 def _weight(record: tables.Weight, blobs: Sequence[bytes]) -> Weight:
-    dtype, image = (
-        programs.DTYPES[record.dtype],
-        None if record.blob == tables.NO_BLOB else programs.at(blobs, record.blob),
-    )
+    dtype = programs.DTYPES[record.dtype]
+    image = None if record.blob == tables.NO_BLOB else programs.at(blobs, record.blob)
     first, end = addresses.span(record.shape, record.strides, dtype.itemsize)
     if min(record.shape, default=0) < 0 or (image is not None and len(image) != end - first):
         raise ValueError(f"a weight of shape {record.shape} has the wrong number of bytes")

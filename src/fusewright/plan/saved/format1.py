@@ -159,9 +159,7 @@ def migrated(document: Mapping[str, Any], member: Callable[[str], bytes]) -> lis
         details = {key: call[key] for key in ("parameters", "result", "graph", "guards")}
         details |= {"signature": _signature(call["signature"], call["guards"])}
         details |= {"batch_invariant": content["batch_invariant"]}
-        weights = [
-            Weight(dtype, shape, strides, name and member(name)) for dtype, shape, strides, name in call["weights"]
-        ]
+        weights = [Weight(dtype, shape, steps, name and member(name)) for dtype, shape, steps, name in call["weights"]]
         builds = [
             Build(**build | {"binaries": {source: member(name) for source, name in build["binaries"].items()}})
             for build in call["builds"]

@@ -62,7 +62,9 @@ class _Writer:
         assert found, f"nothing defines {atom.name}"
         return self._row(Leaf.LENGTH if found[1] == "n" else Leaf.STRIDE, int, int(found[2]), int(found[3]))
 
-    def _polynomial(self, x: ix.Expr) -> int:
+    def _compound(self, x: ix.Expr | host.Apply) -> int:
+        if isinstance(x, host.Apply):
+            return self._row(x.operator.code, x.kind, *self.values(x.args))
         add, multiply = (functools.partial(self._row, op.code, int) for op in (host.add, host.multiply))
         terms = []
         for monomial, coefficient in x.terms:
@@ -72,9 +74,6 @@ class _Writer:
             terms.append(functools.reduce(multiply, factors))
         return functools.reduce(add, terms)
 
-    def _applied(self, x: host.Apply) -> int:
-        return self._row(x.operator.code, x.kind, *self.values(x.args))
-
     def value(self, x: Value) -> int:
         if isinstance(x, host.FloatSymbol):
             return self._symbols[x.name]
@@ -82,7 +81,7 @@ class _Writer:
             return self._row(Leaf.CONSTANT, float, *struct.unpack("q", struct.pack("d", x)))
         if isinstance(x, ix.Expr | host.Apply):
             if x not in self._known:
-                self._known[x] = self._polynomial(x) if isinstance(x, ix.Expr) else self._applied(x)
+                self._known[x] = self._compound(x)
             return self._known[x]
         if -(2**63) <= x < 2**63:
             return self._row(Leaf.CONSTANT, host.kind(x), x)
@@ -317,12 +316,7 @@ class Reader:
         names = [buffer.name for buffer in (*inputs, *outputs, *temporaries)]
         _require(len(set(names)) == len(names), "two tensors have one name")
         numbers = tuple(f"v{position}" for position in range(len(record.numbers)))
-        return Executable(
-            Guards.restored(guards, self._hints, numbers, {}),
-            Signature(numbers, tuple(at(self._values, position) for position in record.reported)),
-            inputs,
-            tuple(map(self._in_use, outputs)),
-            temporaries,
-            tuple(step for step in rest if isinstance(step, steps.Launch)),
-            rest,
-        )
+        signature = Signature(numbers, tuple(at(self._values, position) for position in record.reported))
+        launches = tuple(step for step in rest if isinstance(step, steps.Launch))
+        buffers = inputs, tuple(map(self._in_use, outputs)), temporaries
+        return Executable(Guards.restored(guards, self._hints, numbers, {}), signature, *buffers, launches, rest)

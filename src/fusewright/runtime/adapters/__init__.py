@@ -34,10 +34,8 @@ def adapter_for(value: Any) -> Adapter | None:
     if kind not in KNOWN:
         if any("__class__" in vars(base) for base in kind.__mro__[:-1]):  # it only poses as an array
             return None
-        owners = (
-            name for name, base in _ARRAY_TYPES.items() if isinstance(value, getattr(sys.modules.get(name), base, ()))
-        )
-        name = next(owners, "dlpack" if has_dlpack(kind) else None)
+        bases = {name: getattr(sys.modules.get(name), base, ()) for name, base in _ARRAY_TYPES.items()}
+        name = next((name for name in bases if isinstance(value, bases[name])), "dlpack" if has_dlpack(kind) else None)
         if name is None:
             return None
         KNOWN[kind] = importlib.import_module(f"{__name__}.{name}").adapter(kind)

@@ -16,8 +16,10 @@ from fusewright.runtime.memory import HOST, Device, Layout
 #: (key, address, the array, what must stay alive while the address is used). The key starts with the
 #: adapter, and arrays with equal keys have equal layouts. Plain tuples keep a warm call quick.
 TensorView: TypeAlias = tuple[tuple[Any, ...], int, Any, Any]
+#: What a `Run` returns.
+Results: TypeAlias = tuple[Any, ...] | None
 #: Calls a plan with a framework's allocator and current stream: (run, addresses, numbers, tensor_views).
-Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[TensorView]], "tuple[Any, ...] | None"]
+Caller: TypeAlias = Callable[[Run, Sequence[int], Sequence[Any], Sequence[TensorView]], Results]
 #: Returns the arrays' addresses if they have the layouts that it was made for, and otherwise None.
 Recogniser: TypeAlias = Callable[[Sequence[Any]], "tuple[int, ...] | None"]
 

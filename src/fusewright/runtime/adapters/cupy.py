@@ -11,7 +11,7 @@ import cupy
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
-from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment
+from fusewright.runtime.adapters.base import Adapter, Caller, Results, TensorView, alignment
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import Device, Layout
 
@@ -36,18 +36,11 @@ class CuPy(Adapter):
             raise ArgumentError(
                 f"strides of {strides} bytes do not step over whole {dtype} elements. Copy the array first."
             )
-        return Layout(
-            dtype,
-            shape,
-            tuple(stride // dtype.itemsize for stride in strides),
-            device,
-            alignment(offset, dtype, device),
-        )
+        strides = tuple(stride // dtype.itemsize for stride in strides)
+        return Layout(dtype, shape, strides, device, alignment(offset, dtype, device))
 
     def caller(self, device: Device, like: Any) -> Caller:
-        def call(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
-        ) -> tuple[Any, ...] | None:
+        def call(run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]) -> Results:
             with cupy.cuda.Device(device.number):
                 return run(pointers, numbers, _empty, cupy.cuda.get_current_stream().ptr)
 

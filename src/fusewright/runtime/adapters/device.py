@@ -60,9 +60,8 @@ def placed(image: bytes | NDArray[Any] | None, layout: Layout) -> Any:
 def upload(array: NDArray[Any], device: Device) -> Any:
     array = np.ascontiguousarray(array)
     strides = tuple(step // array.itemsize for step in array.strides)
-    return placed(
-        array.reshape(-1).view(np.uint8), Layout(as_dtype(array.dtype), array.shape, strides, device, VECTOR_BYTES)
-    )
+    layout = Layout(as_dtype(array.dtype), array.shape, strides, device, VECTOR_BYTES)
+    return placed(array.reshape(-1).view(np.uint8), layout)
 
 
 class _Driver(Adapter):

@@ -11,7 +11,7 @@ from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import numpy
-from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment
+from fusewright.runtime.adapters.base import Adapter, Caller, Results, TensorView, alignment
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
 
@@ -21,16 +21,9 @@ _LEGACY_STREAM, _NO_STREAM = 1, -1
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 #: The back end for each of DLPack's device types.
 _DEVICES = {_CPU: "cpu", _CUDA: "cuda", _PINNED: "cpu", _MANAGED: "cuda"}
-_TYPES = {
-    0: "int{}",
-    1: "uint{}",
-    2: "float{}",
-    4: "bfloat{}",
-    5: "complex{}",
-    6: "bool",
-    10: "float8_e4m3fn",
-    12: "float8_e5m2",
-}
+#: The dtype for each of DLPack's type codes. Some names end with the number of bits.
+_TYPES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}"}
+_TYPES |= {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -169,9 +162,7 @@ class DLPack(Adapter):
             array = namespace.empty(shape, dtype=getattr(namespace, dtype.name), device=place)
             return array, self._address_of_result(array, Layout(dtype, shape, strides, device, VECTOR_BYTES))
 
-        def call(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
-        ) -> tuple[Any, ...] | None:
+        def call(run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]) -> Results:
             results = run(pointers, numbers, empty, _LEGACY_STREAM)
             if token is not None:
                 # A non-blocking stream does not wait for the legacy one, and only from_dlpack reveals a library's.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import KNOWN, adapter_for
-from fusewright.runtime.adapters.base import Adapter, Caller, TensorView, alignment, layout_of
+from fusewright.runtime.adapters.base import Adapter, Caller, Results, TensorView, alignment, layout_of
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, poison
 
@@ -18,6 +19,17 @@ from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, poison
 @dataclass(frozen=True)
 class Emulated:
     array: Any
+
+
+def _over_poison(run: Run, pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> Results:
+    """Runs with poisoned new arrays."""
+
+    def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        array, pointer = empty(shape, strides, dtype)
+        poison(pointer, shape, dtype, HOST)
+        return array, pointer
+
+    return run(pointers, numbers, poisoned, stream)
 
 
 class _Emulated(Adapter):
@@ -38,21 +50,9 @@ class _Emulated(Adapter):
 
     def caller(self, device: Device, like: Any) -> Caller:
         call = self.inner.caller(HOST, like)
-
-        def caller(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], tensor_views: Sequence[TensorView]
-        ) -> Any:
-            def over_poison(pointers: Sequence[int], numbers: Sequence[Any], empty: Empty, stream: int) -> Any:
-                def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-                    array, pointer = empty(shape, strides, dtype)
-                    poison(pointer, shape, dtype, HOST)
-                    return array, pointer
-
-                return run(pointers, numbers, poisoned, stream)
-
-            return call(over_poison, pointers, numbers, [tensor_view[3] for tensor_view in tensor_views])
-
-        return caller
+        return lambda run, pointers, numbers, views: call(
+            functools.partial(_over_poison, run), pointers, numbers, [view[3] for view in views]
+        )
 
     def written(self, tensor_view: TensorView) -> None:
         self.inner.written(tensor_view[3])

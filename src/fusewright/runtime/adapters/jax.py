@@ -12,7 +12,7 @@ import numpy as np
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import dlpack, numpy
-from fusewright.runtime.adapters.base import Adapter, Caller, TensorView
+from fusewright.runtime.adapters.base import Adapter, Caller, Results, TensorView
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import Device
 
@@ -46,9 +46,7 @@ class Jax(Adapter):
     def caller(self, device: Device, like: Any) -> Caller:
         (place,), gpu = like.devices(), device.gpu
 
-        def on_host(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]
-        ) -> tuple[Any, ...] | None:
+        def on_host(run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Sequence[TensorView]) -> Results:
             results = run(pointers, numbers, functools.partial(numpy.empty, aligned=True), 0)
             with jax.enable_x64(True):  # or 64-bit results would be narrowed
                 return results and tuple(
@@ -58,10 +56,8 @@ class Jax(Adapter):
         if gpu is None:
             return on_host
 
-        def on_gpu(
-            run: Run, pointers: Sequence[int], numbers: Sequence[Any], tensor_views: Sequence[TensorView]
-        ) -> tuple[Any, ...] | None:
-            stream, held = _lent_stream(place), list(tensor_views)
+        def on_gpu(run: Run, pointers: Sequence[int], numbers: Sequence[Any], views: Sequence[TensorView]) -> Results:
+            stream, held = _lent_stream(place), list(views)
 
             def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
                 held.append(self.borrow(_maker(shape, dtype, place)()))

@@ -40,9 +40,8 @@ class NumPy(Adapter):
     def layout(self, key: tuple[Any, ...]) -> Layout:
         _, numpy_dtype, shape, strides, writable = key
         dtype = as_dtype(numpy_dtype)
-        return Layout(
-            dtype, shape, tuple(stride // dtype.itemsize for stride in strides), HOST, dtype.itemsize, writable
-        )
+        strides = tuple(stride // dtype.itemsize for stride in strides)
+        return Layout(dtype, shape, strides, HOST, dtype.itemsize, writable)
 
     def in_bytes(self, key: tuple[Any, ...]) -> Layout:
         _, dtype, shape, strides, writable = key
@@ -62,9 +61,7 @@ NUMPY = NumPy()
 
 def require_copies_apart(tensor_views: Sequence[TensorView], written: Collection[int]) -> None:
     """Refuses overlaps of byte-swapped or misaligned arrays. Those are copied, which hides them from `Overlaps`."""
-    arrays = {
-        at: tensor_view[2] for at, tensor_view in enumerate(tensor_views) if isinstance(tensor_view[2], np.ndarray)
-    }
+    arrays = {at: view[2] for at, view in enumerate(tensor_views) if isinstance(view[2], np.ndarray)}
     for at in (at for at, x in arrays.items() if not (x.flags.aligned and x.dtype.isnative)):
         x, others = arrays[at], arrays.keys() - {at} if at in written else arrays.keys() & written
         repeats = at in written and Layout(uint8, x.shape, x.strides, HOST, 1).overlaps_itself

@@ -80,16 +80,7 @@ class Torch(Adapter):
             pointer, strides = array.data_ptr(), array.stride()
         except RuntimeError as error:
             raise ArgumentError(f"only tensors with plain strided memory are supported ({error}).") from None
-        key = (
-            self,
-            array.dtype,
-            array.shape,
-            strides,
-            array.device,
-            array.is_neg(),
-            pointer % VECTOR_BYTES,
-            not pointer,
-        )
+        key = self, array.dtype, array.shape, strides, array.device, array.is_neg(), pointer % VECTOR_BYTES, not pointer
         return key, pointer, array, None
 
     def recogniser(self, arrays: Sequence[Any], any_size: bool = False) -> Recogniser:

@@ -15,8 +15,6 @@ from fusewright.schedule.auto import cpu, gpu
 from fusewright.schedule.auto.domain import Domain
 from fusewright.schedule.placed import in_order
 
-__all__ = ["Choices", "Scheduled", "autoschedule"]
-
 
 class Scheduled(NamedTuple):
     schedule: Schedule  # its guards are a trial, which holds what it assumes

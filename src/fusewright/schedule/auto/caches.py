@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
@@ -30,16 +30,13 @@ class Caches:
         unfit: set[Node] = set()
         for stage, body in domain.bodies.items() if domain.caching else ():
             every, row = frozenset(domain.dims(stage)), frozenset(domain.dims(stage, "middle", "inner"))
-            spans = {
-                dims: domain.guards.resolve(size(dims))
-                for dims in (every, row)
-                if dims and domain.spans_elements(stage)
-            }
+            spans = {dims: domain.guards.resolve(size(dims)) for dims in (every, row) if dims}
+            spans_elements = domain.spans_elements(stage)
             for use in body.uses:
                 named = ix.names(*use.at).difference(domain.guards.hints)
                 dims = frozenset(domain.along(stage, named))
                 first_stage, first = self.uses.setdefault(use.node, (stage, use))
-                fits = not use.when and named <= stage.axes.keys()
+                fits = spans_elements and not use.when and named <= stage.axes.keys()
                 fits = fits and spans.get(dims) == domain.guards.resolve(ix.product(use.node.shape))
                 if not fits or (first_stage is stage and first.at != use.at):
                     unfit.add(use.node)
@@ -50,15 +47,10 @@ class Caches:
     @functools.cached_property
     def _loaded(self) -> dict[Operand, list[Dim]]:
         """Each operand, as the view that its first op reads, with the dimensions along which it changes."""
-        users = [
-            node
-            for node in self.fusion.nodes
-            if node not in self.fusion.reads and (not isinstance(node, View) or node in self.fusion.writes)
-        ]
+        users = (node for node in self.fusion.computed if not isinstance(node, View) or node in self.fusion.writes)
+        args = (arg for user in users for arg in user.args)
         found = {}
-        for node in dict.fromkeys(
-            arg for user in users for arg in user.args if arg in self.uses and self.fusion.operand(arg)
-        ):
+        for node in dict.fromkeys(arg for arg in args if arg in self.uses and self.fusion.operand(arg)):
             stage, buffer = self.uses[node][0], self.fusion.operand(node)
             flats = [flat for flat in self.domain.flat[stage] if flat.buffer == buffer]
             named = ix.names(*(flat.address for flat in flats))
@@ -78,14 +70,13 @@ class Caches:
     def streams(self) -> list[Node]:
         return [operand.node for operand in self.operands() if operand.streams]
 
-    def _readers(self, kept: Collection[Node]) -> dict[Node, set[object]]:
-        """The stages that need each node, if the `kept` nodes have stages of their own."""
+    def _readers(self, is_kept: Callable[[Node, set[object]], bool]) -> dict[Node, set[object]]:
+        """The stages that need each node. `is_kept` says whether a node with these readers has a stage of its own."""
         readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
-        for node in (node for node in reversed(self.fusion.nodes) if node not in self.fusion.reads):
+        for node in reversed(self.fusion.computed):
+            has_stage = isinstance(node, Reduce) or is_kept(node, readers[node])
             for arg in node.args:
-                readers.setdefault(arg, set()).update(
-                    {node} if isinstance(node, Reduce) or node in kept else readers[node]
-                )
+                readers.setdefault(arg, set()).update({node} if has_stage else readers[node])
         return readers
 
     def shared(self, least_cost: int, early: bool = False) -> list[Node]:
@@ -93,26 +84,20 @@ class Caches:
 
         With `early`, only those that depend on no reduction.
         """
-        inner = [node for node in self.fusion.nodes if node not in self.fusion.reads]
         work: dict[Node, int] = {}
         late: set[Node] = set()
-        for node in inner:
-            own = cost(node) + (isinstance(node, Gather)) + sum(work.get(arg, 0) for arg in node.args)
+        for node in self.fusion.computed:
+            own = cost(node) + isinstance(node, Gather) + sum(work.get(arg, 0) for arg in node.args)
             work[node] = min(own, least_cost) if not isinstance(node, Reduce | Broadcast) else 0
             if early and (isinstance(node, Reduce) or not late.isdisjoint(node.args)):
                 late.add(node)
-        readers: dict[Node, set[object]] = {node: {("store", node)} for node in self.fusion.writes}
-        found = []
-        for node in reversed(inner):
-            mine = readers[node]
+
+        def is_shared(node: Node, readers: set[object]) -> bool:
             fits = node in self.uses and not isinstance(node, View) and node not in late
-            if len(mine) > 1 and fits and work[node] >= least_cost:
-                found.append(node)
-            for arg in node.args:
-                readers.setdefault(arg, set()).update(
-                    {node} if isinstance(node, Reduce) or found[-1:] == [node] else mine
-                )
-        return found
+            return len(readers) > 1 and fits and work[node] >= least_cost
+
+        readers = self._readers(is_shared)
+        return [node for node in reversed(self.fusion.computed) if is_shared(node, readers[node])]
 
     def narrowest(self) -> list[Node]:
         """The smallest values that save the later stages from loading again: operands, or what is made of them."""
@@ -122,7 +107,7 @@ class Caches:
             return node.args[0] if widens else node
 
         def with_operands(values: Sequence[Node]) -> list[Node]:
-            readers = self._readers(values)
+            readers = self._readers(lambda node, _: node in values)
             return list(dict.fromkeys([*(node for node in streams if len(readers[node]) > 1), *values]))
 
         def loads(node: Node) -> bool:

@@ -5,20 +5,11 @@ from __future__ import annotations
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
+from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import size
 from fusewright.schedule.auto.domain import Domain
-from fusewright.schedule.auto.tiling import (
-    Cut,
-    Groups,
-    Loops,
-    evenly,
-    power_of_two,
-    share,
-    tile_in_parts,
-    tile_stages,
-    with_run,
-)
+from fusewright.schedule.auto.tiling import Cut, Groups, Loops, evenly, power_of_two, with_run
 from fusewright.schedule.auto.transposes import Transpose, find_transpose
 
 #: Several SIMD registers' worth of lanes, so that a reduction has independent chains to hide its latency.
@@ -102,7 +93,8 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
     steps = ix.ceil_div(min(length, _TILE) if isinstance(length, int) else _TILE, lanes)
     run = [Cut("run", "block.x"), Cut("run", "serial", ix.content(steps)), Cut("run", "vector", lanes)]
     is_short = domain.guards.prefers(length, _TILE // 8)
-    tile_stages(domain, [Cut("outer", "block.y"), Cut("outer", "serial", 8 if is_short else 1), *run], groups=groups)
+    rows = [Cut("outer", "block.y"), Cut("outer", "serial", 8 if is_short else 1)]
+    tiling.tile_stages(domain, rows + run, groups=groups)
 
 
 def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
@@ -145,15 +137,16 @@ def _columns(domain: Domain) -> None:
         if not guards.prefers(length, _PIECE if _drifts(domain) else _IN_CACHE // _LANES):
             raise ScheduleError(f"the input of the {domain.leader} would leave the cache before it is read again.")
         block, *inside = _steps(domain, groups, min(_TILE, _IN_CACHE / domain.about(length, _IN_CACHE)))
-        tile_stages(domain, [rest, block, walk, *inside], groups=groups)
+        tiling.tile_stages(domain, [rest, block, walk, *inside], groups=groups)
         return
     block, *inside = _steps(domain, groups, _TILE)
     if guards.prefers(length, _PIECE) and not domain.folded:
-        nests = tile_stages(domain, [rest, block, walk, *inside], groups=groups)
+        nests = tiling.tile_stages(domain, [rest, block, walk, *inside], groups=groups)
     else:
         parts, walk = Cut("inner", "block.y"), Cut("inner", "serial", _PIECE)
-        nests = tile_in_parts(domain, [rest, block, parts, walk, *inside], _finishing(_LANES), groups)
-    share([loops for loops in nests if loops.stage not in domain.waiting and loops.length("inner") == length], walk)
+        nests = tiling.tile_in_parts(domain, [rest, block, parts, walk, *inside], _finishing(_LANES), groups)
+    early = (loops for loops in nests if loops.stage not in domain.waiting)
+    tiling.share([loops for loops in early if loops.length("inner") == length], walk)
 
 
 def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> Cut:
@@ -176,7 +169,7 @@ def _short_rows(domain: Domain, caches: Caches) -> None:
     steps = _kept_steps(domain, caches, groups, lanes)
     caches.keep_statistics()
     tile = [Cut("outer", "block.x"), rows, Cut("inner", "serial"), steps, lanes]
-    for loops in tile_stages(domain, tile, groups=groups):
+    for loops in tiling.tile_stages(domain, tile, groups=groups):
         _by_lanes(loops, lanes)
         if (rows,) in loops.keys and (last := loops.stage.nest.loops[-1]).binding != "vector":
             if last.kind == "reduction":
@@ -195,7 +188,7 @@ def _rows(domain: Domain, caches: Caches) -> None:
     if is_whole:
         steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.room(domain.extent(leader, "middle"))
         tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
-        nests = tile_stages(domain, tile, groups=groups)
+        nests = tiling.tile_stages(domain, tile, groups=groups)
     elif domain.dims(leader, "middle"):
         raise ScheduleError(f"too few threads would share the work of the {leader}.")
     else:
@@ -206,7 +199,7 @@ def _rows(domain: Domain, caches: Caches) -> None:
         else:
             parts = Cut("run", "block.y")
             tile = [block, Cut("inner", "block.z"), parts, Cut("run", "serial", _PIECE), lanes]
-        nests = tile_in_parts(domain, tile, _finishing(1), groups)
+        nests = tiling.tile_in_parts(domain, tile, _finishing(1), groups)
     for loops in nests:
         _by_lanes(loops, lanes)
 
@@ -220,5 +213,5 @@ def _with_column_sums(domain: Domain) -> None:
     steps = Cut("run", "serial", domain.about(ix.ceil_div(length, lanes.extent or 1), _SUMMED_ROW))
     each = max(8, domain.about(domain.extent(domain.leader, "outer"), _BLOCKS * _PIECE) // _BLOCKS)
     parts, walk = Cut("outer", "block.x"), Cut("outer", "serial", each)
-    nests = tile_in_parts(domain, [parts, walk, steps, lanes], _finishing(_LANES), groups)
-    share([part for loops in nests for part in _by_lanes(loops, lanes)], walk)
+    nests = tiling.tile_in_parts(domain, [parts, walk, steps, lanes], _finishing(_LANES), groups)
+    tiling.share([part for loops in nests for part in _by_lanes(loops, lanes)], walk)

@@ -95,9 +95,8 @@ class Matcher:
             return self._give(source, axis, tuple(dim for name in names for dim in mine[name]))
         left, found = self.digits[source].get(axis, ()), False
         for name in names:
-            count = next(
-                (n for n in range(1, len(left) + 1) if self.guards.resolve(size(left[:n]) - extents[name]) == 0), 0
-            )
+            counts = (n for n in range(1, len(left) + 1) if self.guards.resolve(size(left[:n]) - extents[name]) == 0)
+            count = next(counts, 0)
             found |= count > 0 and self._give(reader, name, left[:count])
             left = left[count:] if count else ()
         return found
@@ -127,6 +126,5 @@ class Matcher:
 
     def _is_open(self, reader: Hashable, x: Index, source: Hashable, axis: str) -> bool:
         """Whether an axis at either end of the link has no dimensions yet."""
-        return axis not in self.digits[source] or any(
-            name in self.extents[reader] and name not in self.digits[reader] for name in ix.names(x)
-        )
+        names = ix.names(x) & self.extents[reader].keys()
+        return axis not in self.digits[source] or not names <= self.digits[reader].keys()

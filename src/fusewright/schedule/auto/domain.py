@@ -102,15 +102,10 @@ class Domain:
 
     def _in_memory(self, stage: Stage, body: Body) -> list[Flat]:
         """The stage's accesses to memory. The first moves the most bytes, and the store wins a tie."""
-        found = [
-            Flat(read.source, read.source.address(read.at), read.when + body.masks)
-            for read in body.reads
-            if isinstance(read.source, Buffer)
-        ]
-        dest = body.dest.source if body.dest else None
-        return sorted(
-            found, key=lambda f: (-len(ix.names(f.address) & stage.axes.keys()), f.buffer != dest, -f.buffer.dtype.bits)
-        )
+        reads = ((read.source, read) for read in body.reads if isinstance(read.source, Buffer))
+        found = [Flat(buffer, buffer.address(read.at), read.when + body.masks) for buffer, read in reads]
+        dest, axes = body.dest.source if body.dest else None, stage.axes.keys()
+        return sorted(found, key=lambda f: (-len(ix.names(f.address) & axes), f.buffer != dest, -f.buffer.dtype.bits))
 
     def _in_dims(self, stage: Stage) -> list[Flat]:
         values = {axis: number(digits) for axis, digits in self.digits[stage].items()}
@@ -194,10 +189,8 @@ class Domain:
         runs = [[], *runs] if dims and dims[0].level == "inner" else runs
         if not self.target.is_gpu or not self.caching or self.keeps_order or len(runs) not in (3, 4):
             return None
-        found, element_stages = (
-            ChannelGroups(*[*runs, []][:4]),
-            [stage for stage in self.bodies if self.dims(stage, "inner")],
-        )
+        found = ChannelGroups(*[*runs, []][:4])
+        element_stages = [stage for stage in self.bodies if self.dims(stage, "inner")]
         if any(self.dims(stage) != dims for stage in element_stages):
             return None
         if any({*self.reduced(stage)} != {*found.spatial, *found.channels} for stage in self.reductions):
@@ -224,9 +217,8 @@ class Domain:
         coarser = (stage for stage in self.reductions if stage not in self.across_rows)
         middle = [dim for s in coarser for dim in self.reduced(s) if dim.level == "outer" and dim not in self.folded]
         self._set_level([dim.root or dim for dim in middle], "middle")
-        if (middle or self.across_rows) and (
-            self.pattern != "rows" or self.keeps_order or (middle and self.across_rows)
-        ):
+        may_differ = self.pattern == "rows" and not self.keeps_order
+        if (middle and self.across_rows) or ((middle or self.across_rows) and not may_differ):
             other = next(s for s in self.reductions if s in self.across_rows or {*middle} & {*self.reduced(s)})
             raise ScheduleError(f"the {other} and the {self.leader} do not run over the same rows.")
 
@@ -234,10 +226,8 @@ class Domain:
         rows, length = self.extent(self.leader, "outer"), self.extent(self.leader, "inner")
         for stage in self.bodies:
             own = self.extent(stage, "outer")
-            is_finished = not self.spans_elements(stage) and (
-                own * size(self.folded) == rows or (self.across_rows and own == 1)
-            )
-            if own != rows and not is_finished:
+            has_results = own * size(self.folded) == rows or (self.across_rows and own == 1)
+            if own != rows and (self.spans_elements(stage) or not has_results):
                 raise ScheduleError(f"the {stage} and the {self.leader} do not run over the same rows.")
             if stage is self.leader or not self.spans_elements(stage):
                 continue
@@ -265,6 +255,16 @@ class Domain:
     def element_stages(self) -> list[Stage]:
         return [stage for stage in self.bodies if self.spans_elements(stage)]
 
+    @property
+    def element_flats(self) -> list[Flat]:
+        """The accesses of the stages that run over all the elements."""
+        return [flat for stage in self.element_stages for flat in self.flat[stage]]
+
+    @property
+    def longest(self) -> Index:
+        """The most elements that any stage has for each row or column."""
+        return max((self.extent(stage, "inner") for stage in self.element_stages), key=self.guards.value)
+
     @functools.cached_property
     def waiting(self) -> set[Stage]:
         """The stages that need a reduction's result."""
@@ -290,9 +290,8 @@ class Domain:
 
     def contiguous(self, stage: Stage, dims: Sequence[Dim], flats: Sequence[Flat] | None = None) -> list[Dim]:
         """The longest tail of the dimensions that every access covers with a single stride."""
-        indices = [
-            x for flat in (self.flat.get(stage, ()) if flats is None else flats) for x in (flat.address, *flat.when)
-        ]
+        flats = self.flat.get(stage, ()) if flats is None else flats
+        indices = [x for flat in flats for x in (flat.address, *flat.when)]
         for position in reversed(range(1, len(dims))):
             outer, inner = dims[position - 1 : position + 1]
             for x in indices:

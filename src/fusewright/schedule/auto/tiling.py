@@ -52,9 +52,8 @@ class Loops:
         """`whole` is the reduction that a partial one was cut from."""
         self.domain, self.stage, self._origin = domain, stage, whole.stage if whole else stage
         self.schedule = domain.schedule
-        self.keys: list[tuple[Hashable, ...]] = (
-            list(whole.keys) if whole else [domain.digits[stage].get(axis, ()) for axis in stage.axes]
-        )
+        keys = whole.keys if whole else [domain.digits[stage].get(axis, ()) for axis in stage.axes]
+        self.keys: list[tuple[Hashable, ...]] = list(keys)
 
     def length(self, level: Level) -> Index:
         return self.domain.extent(self._origin, level)
@@ -66,9 +65,8 @@ class Loops:
         count = len(self.keys)
         if list(positions) != list(range(count - len(positions), count)):
             self.schedule.reorder(self.stage, list(positions))
-            self.keys = [key for at, key in enumerate(self.keys) if at not in positions] + [
-                self.keys[at] for at in positions
-            ]
+            staying = [key for at, key in enumerate(self.keys) if at not in positions]
+            self.keys = staying + [self.keys[at] for at in positions]
 
     def _separate(self, members: Sequence[Hashable]) -> None:
         """Splits each axis whose dimensions are not neighbours among the members."""
@@ -146,9 +144,7 @@ def with_run(domain: Domain, level: Level) -> Groups:
     """Groups by level, with a further group "run": the level's last dimensions that are contiguous in every access."""
     dims, others = domain.dims(domain.leader, level), []
     if not domain.keeps_order and all(domain.dims(stage, level) == dims for stage in domain.element_stages):
-        run = domain.contiguous(
-            domain.leader, dims, [flat for stage in domain.element_stages for flat in domain.flat[stage]]
-        )
+        run = domain.contiguous(domain.leader, dims, domain.element_flats)
         others = [dim for dim in dims if dim not in run]
 
     def groups(stage: Stage) -> dict[str, list[Dim]]:

@@ -38,8 +38,7 @@ def find_transpose(domain: Domain, caches: Caches) -> Transpose | None:
     leader, dims = domain.leader, domain.dims(domain.leader)
     if len(dims) < 2 or any(domain.dims(stage) != dims for stage in domain.bodies):
         return None
-    flats = [flat for stage in domain.bodies for flat in domain.flat[stage]]
-    kept = {domain.schedule.fusion.operand(node) for node in caches.streams()}
+    flats, kept = domain.element_flats, {domain.schedule.fusion.operand(node) for node in caches.streams()}
     fastest = {flat: domain.fastest_in(leader, flat) for flat in flats if flat.streams and flat.buffer in kept}
     other = next((dim for dim in fastest.values() if dim is not dims[-1]), None)
     if other is None or domain.guards.prefers(domain.extent(leader), _LEAST):

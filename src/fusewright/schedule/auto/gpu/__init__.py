@@ -5,8 +5,6 @@ from __future__ import annotations
 from fusewright.schedule.auto.domain import Domain
 from fusewright.schedule.auto.gpu import channels_last, columns, invariant, pointwise, rows
 
-__all__ = ["schedule"]
-
 
 def schedule(domain: Domain) -> str:
     """Schedules the domain, and returns the pattern's name."""

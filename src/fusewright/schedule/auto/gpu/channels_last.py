@@ -79,9 +79,8 @@ def schedule(domain: Domain, dims: ChannelGroups) -> None:
     tiles, pitch = size(dims.batch) * ix.ceil_div(size(dims.groups), count), count * channels
     blocks, threads = sizes.on_chip(domain, kept, length * pitch, tiles, width)
     guards.prefers(size(dims.spatial), length * 3 // 4)  # a much smaller group deserves less memory
-    threads = min(
-        threads * 3 // 4, max(2 * domain.target.warp_size, power_of_two(length * pitch / blocks / sizes.MOST_ELEMENTS))
-    )
+    needed = power_of_two(length * pitch / blocks / sizes.MOST_ELEMENTS)
+    threads = min(threads * 3 // 4, max(2 * domain.target.warp_size, needed))
     vectors = ceil_div(length, width) if blocks == 1 else 2 * ceil_div(length, 2 * blocks * width)  # whole sectors
     tile = _along_spatial_axes(count, channels, vectors, threads, width)
 

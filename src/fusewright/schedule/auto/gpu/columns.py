@@ -15,8 +15,7 @@ from fusewright.schedule.auto.tiling import Cut, ceil_div, evenly, power_of_two,
 
 
 def schedule(domain: Domain) -> str:
-    width = sizes.vector_width(domain)
-    length = max((domain.extent(stage, "inner") for stage in domain.element_stages), key=domain.guards.value)
+    width, length = sizes.vector_width(domain), domain.longest
     if not domain.rereads or domain.folded:
         (_narrow if _is_narrow(domain, width) else _streamed)(domain, length, width)
         return "columns"
@@ -57,11 +56,8 @@ def _is_narrow(domain: Domain, width: int) -> bool:
     others, run = (with_run(domain, "outer")(domain.leader)[name] for name in ("outer", "run"))
     if not others or domain.folded or width * sizes.element_bytes(domain) == VECTOR_BYTES:
         return False
-    guards = domain.guards
-    is_short = guards.prefers(
-        size(run), min(2 * SECTOR_BYTES // sizes.element_bytes(domain), domain.target.warp_size * width)
-    )
-    return is_short and not guards.prefers(domain.extent(domain.leader), SMALL)
+    most = min(2 * SECTOR_BYTES // sizes.element_bytes(domain), domain.target.warp_size * width)
+    return domain.guards.prefers(size(run), most) and not domain.guards.prefers(domain.extent(domain.leader), SMALL)
 
 
 def _narrow(domain: Domain, length: Index, width: int) -> None:
@@ -83,14 +79,11 @@ def _in_registers(domain: Domain, length: Index, width: int) -> None:
     caches, warp = Caches(domain), domain.target.warp_size
     kept = caches.streams() + caches.shared(least_cost=1)
     rows = domain.about(length, IN_REGISTERS["columns"])
-    each = max(
-        1, int(sizes.MOST_ELEMENTS * min(1, domain.choices.work)) // (width * ceil_div(caches.words(kept) or 1, 2))
-    )
+    elements = int(sizes.MOST_ELEMENTS * min(1, domain.choices.work))
+    each = max(1, elements // (width * ceil_div(caches.words(kept) or 1, 2)))
     down = min(power_of_two(rows / each), 128)
-    across = max(
-        sizes.block_threads(domain, 128 if width * sizes.element_bytes(domain) >= 4 else 512) // down,
-        min(warp, 512 // down),
-    )
+    threads = sizes.block_threads(domain, 128 if width * sizes.element_bytes(domain) >= 4 else 512)
+    across = max(threads // down, min(warp, 512 // down))
     across = min(across, power_of_two(domain.about(_columns(domain, width), across)))
     caches.keep(kept)
     inner = [Cut("inner", "unroll", ceil_div(rows, down)), Cut("inner", "thread.y", down)]
@@ -112,6 +105,5 @@ def _in_shared_memory(domain: Domain, length: Index, width: int) -> None:
     steps = ceil_div(rows, blocks * down)
     unroll = evenly(steps, sizes.on_chip_unroll(domain, width))
     cuts = {"serial": ceil_div(steps, unroll), "unroll": unroll, "cluster": blocks, "thread.y": down}
-    tile_stages(
-        domain, [Cut("outer", "block.x"), *(Cut("inner", *cut) for cut in cuts.items()), *_lanes(across, width)]
-    )
+    inner = [Cut("inner", *cut) for cut in cuts.items()]
+    tile_stages(domain, [Cut("outer", "block.x"), *inner, *_lanes(across, width)])

@@ -26,8 +26,7 @@ def _rows(domain: Domain) -> None:
     guards, caches, block = domain.guards, Caches(domain), Cut("outer", "block.x")
     width = guards.assume_multiple(domain.extent(domain.leader, "inner"), _WIDTH)
     sizes.vector_width(domain)  # for the alignment that it guards
-    length = domain.extent(domain.leader, "inner")
-    longest = guards.value(max((domain.extent(stage, "inner") for stage in domain.element_stages), key=guards.value))
+    length, longest = domain.extent(domain.leader, "inner"), guards.value(domain.longest)
     threads = power_of_two(domain.about(ix.ceil_div(length, 16), _THREADS))
     unroll, lanes = sizes.MOST_ELEMENTS // width, [Cut("inner", "thread.x", threads), Cut("inner", "vector", width)]
     if guards.at_most(length, IN_REGISTERS["rows"]):

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
 from fusewright.ir.target import BUSY_THREADS, MOST_BLOCKS_IN_CLUSTER
+from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import size
 from fusewright.schedule.auto.domain import Domain
 from fusewright.schedule.auto.gpu import sizes
-from fusewright.schedule.auto.tiling import (
-    Cut,
-    Groups,
-    ceil_div,
-    evenly,
-    power_of_two,
-    share,
-    tile_in_parts,
-    tile_stages,
-)
+from fusewright.schedule.auto.tiling import Cut, Groups, ceil_div, evenly, power_of_two
 
 #: A reduction of up to this many iterations is over before a second kernel could start.
 _FEW_STEPS = 4
@@ -61,12 +51,7 @@ def finishing(domain: Domain, results: Index, parts: int, side_by_side: bool) ->
 
 
 def stream(
-    domain: Domain,
-    before: Sequence[Cut],
-    parts: int,
-    after: Sequence[Cut],
-    groups: Groups | None = None,
-    aligned: int = 1,
+    domain: Domain, before: list[Cut], parts: int, after: list[Cut], groups: Groups | None = None, aligned: int = 1
 ) -> None:
     """Tiles the stages by `before`, a serial loop that they all share, the parts, and `after`.
 
@@ -79,12 +64,12 @@ def stream(
     spread = Cut("inner", "cluster" if near and not domain.folded else "block.y", parts)
     tile = [*before, walk, spread, *after]
     if (near or parts == 1) and not domain.folded:
-        nests = tile_stages(domain, tile, groups=groups)
+        nests = tiling.tile_stages(domain, tile, groups=groups)
     else:
         results = size(dim for dim in domain.dims(domain.leader, "outer") if dim not in domain.folded)
         count, side_by_side = parts * domain.value(domain.folded), domain.pattern == "columns"
         side_by_side &= not domain.choices.batch_invariant
-        nests = tile_in_parts(domain, tile, finishing(domain, results, count, side_by_side), groups)
+        nests = tiling.tile_in_parts(domain, tile, finishing(domain, results, count, side_by_side), groups)
     length = domain.extent(domain.leader, "inner")
     early = (loops for loops in nests if loops.stage not in domain.waiting)
-    share([loops for loops in early if loops.length("inner") == length], walk)
+    tiling.share([loops for loops in early if loops.length("inner") == length], walk)

@@ -28,8 +28,7 @@ def schedule(domain: Domain) -> str:
             _through_shared_memory(domain, caches, transpose)
         return "transposing"
     dims, width = domain.dims(domain.leader), sizes.vector_width(domain, ragged=True)
-    alike = all(domain.dims(stage) == dims for stage in domain.bodies)
-    flats = [flat for stage in domain.bodies for flat in domain.flat[stage]]
+    alike, flats = all(domain.dims(stage) == dims for stage in domain.bodies), domain.element_flats
     if len(domain.bodies) > 1:
         caches.keep(caches.streams() + caches.shared(least_cost=1))
     run, threads = domain.contiguous(domain.leader, dims, flats), sizes.block_threads(domain, 128)
@@ -122,10 +121,8 @@ def _through_shared_memory(domain: Domain, caches: Caches, transpose: Transpose)
     batch, read, written, crossing, straight = transpose
     if domain.about(size(read), 4 * _SIDE) < 4 * _SIDE:  # a short side would leave its last tile half empty
         batch, read = [], [*batch, *read]
-    load_width, store_width = (
-        sizes.width_along(domain, {domain.leader: side}, ragged=False)
-        for side in ((read, crossing), (written, straight))
-    )
+    load_width = sizes.width_along(domain, {domain.leader: (read, crossing)}, ragged=False)
+    store_width = sizes.width_along(domain, {domain.leader: (written, straight)}, ragged=False)
     is_narrow = min(load_width, store_width) * sizes.element_bytes(domain) < 4
     splits_sectors = domain.value(written) * sizes.element_bytes(domain) % SECTOR_BYTES != 0
     area = power_of_two(_TILE * domain.choices.work / (2 if is_narrow or splits_sectors else 1))

@@ -10,21 +10,12 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
 from fusewright.ir.target import LINE_BYTES, SECTOR_BYTES
+from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.domain import SMALL, Domain
 from fusewright.schedule.auto.gpu import parts, sizes
 from fusewright.schedule.auto.limits import IN_REGISTERS
-from fusewright.schedule.auto.tiling import (
-    Cut,
-    ceil_div,
-    evenly,
-    power_of_two,
-    share,
-    tile_flat,
-    tile_in_parts,
-    tile_stages,
-    with_run,
-)
+from fusewright.schedule.auto.tiling import Cut, ceil_div, evenly, power_of_two, with_run
 
 #: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
 _BLOCK_REGISTERS = 32 * 1024
@@ -37,8 +28,7 @@ _LINE_VECTORS = LINE_BYTES // VECTOR_BYTES
 
 
 def schedule(domain: Domain) -> str:
-    guards, caches = domain.guards, Caches(domain)
-    length = max((domain.extent(stage, "inner") for stage in domain.element_stages), key=guards.value)
+    guards, caches, length = domain.guards, Caches(domain), domain.longest
     if domain.across_rows:
         _with_column_sums(domain, caches, length)
         return "rows and columns"
@@ -63,16 +53,15 @@ def schedule(domain: Domain) -> str:
 
 def _row(steps: int, unroll: int, threads: int, width: int, blocks: int = 1) -> list[Cut]:
     unroll = evenly(steps, unroll)
-    extents = (ceil_div(steps, unroll), unroll, blocks, threads, width)
-    return [
-        Cut("inner", *cut) for cut in zip(("serial", "unroll", "cluster", "thread.x", "vector"), extents, strict=True)
-    ]
+    cuts = {"serial": ceil_div(steps, unroll), "unroll": unroll, "cluster": blocks, "thread.x": threads}
+    return [*(Cut("inner", *cut) for cut in cuts.items()), Cut("inner", "vector", width)]
 
 
-def _threads_for(domain: Domain, vectors: Index, each: int, least: int = 1) -> int:
+def _threads_for(domain: Domain, vectors: Index, each: int, width: int) -> int:
     """The threads for one row, if each takes about `each` vectors: part of a warp, or whole warps."""
     warp, count = domain.target.warp_size, domain.guards.room(vectors)
     if count <= warp * each:
+        least = SECTOR_BYTES // (width * sizes.element_bytes(domain))
         return power_of_two(max(domain.about(ix.ceil_div(vectors, each), warp), min(least, count)))
     threads = ceil_div(count, each * warp) * warp
     domain.guards.prefers(vectors, (threads - warp) * each)  # a shorter row would leave warps idle
@@ -84,7 +73,7 @@ def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, wo
     count, wanted = domain.guards.room(vectors), sizes.in_flight(domain, width, held=True)
     each = max(wanted, min(sizes.MOST_ELEMENTS // width, ceil_div(count, sizes.block_threads(domain, 256))))
     each = max(each, ceil_div(count, domain.target.max_threads))
-    threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
+    threads = _threads_for(domain, vectors, each, width)
     steps = ceil_div(count, threads)
     operands = caches.operands()
     weights = [operand.node for operand in operands if not operand.streams]
@@ -99,15 +88,15 @@ def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, wo
     for wider in (1, 2) if threads > domain.target.warp_size else ():
         grid = _over_pieces(domain, width, 1, wider * power_of_two(threads), sizes.MOST_ELEMENTS // width)
         if grid and all(cut.extent == 1 for cut in grid if cut.binding == "serial"):
-            tile_stages(domain, [rows[0], *grid], groups=with_run(domain, "inner"))
+            tiling.tile_stages(domain, [rows[0], *grid], groups=with_run(domain, "inner"))
             return
-    tile_stages(domain, rows + _row(steps, steps, threads, width))
+    tiling.tile_stages(domain, rows + _row(steps, steps, threads, width))
 
 
 def _is_staged(domain: Domain, length: Index, width: int) -> bool:
     """Whether the rows are many and short, and follow one another, but do not start where a vector can."""
     size, guards, dims = sizes.element_bytes(domain), domain.guards, domain.dims(domain.leader)
-    streams = [flat for stage in domain.element_stages for flat in domain.flat[stage] if flat.streams]
+    streams = [flat for flat in domain.element_flats if flat.streams]
     return (
         domain.caching
         and not guards.is_varying(length)
@@ -134,11 +123,10 @@ def _staged(domain: Domain, caches: Caches, length: int) -> None:
     caches.keep([stage.node for stage in results if not fusion.operand(stage.node)], "shared")
     rows = [Cut("outer", "block.x"), Cut("outer", "unroll", repeats), Cut("outer", "thread.y", down)]
     steps = ceil_div(length, threads)
-    tile_stages(
-        domain, rows + _row(steps, steps, threads, 1), (stage for stage in domain.digits if stage not in movers)
-    )
+    others = (stage for stage in domain.digits if stage not in movers)
+    tiling.tile_stages(domain, rows + _row(steps, steps, threads, 1), others)
     for stage in movers:
-        tile_flat(domain, stage, domain.dims(stage), repeats * down * length, threads, down)
+        tiling.tile_flat(domain, stage, domain.dims(stage), repeats * down * length, threads, down)
 
 
 def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
@@ -152,10 +140,10 @@ def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     caches.keep(kept, "shared")
     unroll = sizes.on_chip_unroll(domain, width)
     if grid := _over_pieces(domain, width, blocks, threads, unroll):
-        tile_stages(domain, [block, *grid], groups=with_run(domain, "inner"))
+        tiling.tile_stages(domain, [block, *grid], groups=with_run(domain, "inner"))
     else:
         walk, *row = _row(ceil_div(count + line - 1, blocks * threads * width), unroll, threads, width, blocks)
-        tile_stages(domain, [block, replace(walk, aligned=line), *row])
+        tiling.tile_stages(domain, [block, replace(walk, aligned=line), *row])
 
 
 def _over_pieces(domain: Domain, width: int, blocks: int, threads: int, unroll: int) -> list[Cut]:
@@ -199,9 +187,8 @@ def _streamed(domain: Domain, length: Index) -> None:
         if with_run(domain, "inner")(domain.leader)["inner"]:  # each load takes a division, and registers for it
             unroll = min(unroll, 8)
         line = 1 if width == usual else _LINE_VECTORS * width
-        count = parts.count_parts(
-            domain, domain.guards.resolve(length) + line - 1, rows, threads, threads, unroll * width
-        )
+        padded = domain.guards.resolve(length) + line - 1
+        count = parts.count_parts(domain, padded, rows, threads, threads, unroll * width)
         if count == 1 or parts.is_a_cluster(domain, count):  # an aligned sum cannot be left to a second kernel
             break
     parts.stream(domain, [Cut("outer", "block.x")], count, _row(unroll, unroll, threads, width)[1:], aligned=line)
@@ -239,7 +226,7 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
     down = ceil_div(down * across, warp) * warp // across if down * across > warp else power_of_two(down)
     middle = [Cut("middle", *cut) for cut in (("cluster", apart), ("unroll", repeats), ("thread.y", down))]
     row = _row(ceil_div(vectors, across * blocks // apart), max(1, unroll // repeats), across, width, blocks // apart)
-    tile_stages(domain, [Cut("outer", "block.x"), Cut("outer", "thread.z", rows), *middle, *row])
+    tiling.tile_stages(domain, [Cut("outer", "block.x"), Cut("outer", "thread.z", rows), *middle, *row])
 
 
 def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
@@ -249,7 +236,7 @@ def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
         raise ScheduleError(f"the accumulators of the {domain.across_rows[0]} would not fit a block's registers.")
     vectors, rows = ix.ceil_div(guards.resolve(length), width), domain.extent(domain.leader, "outer")
     each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.room(vectors), most))
-    threads = _threads_for(domain, vectors, each, SECTOR_BYTES // (width * sizes.element_bytes(domain)))
+    threads = _threads_for(domain, vectors, each, width)
     steps, down = ceil_div(guards.room(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
     if 2 * threads == most:  # one block of two rows leaves half as many partial sums as two blocks do
         down *= 2
@@ -263,5 +250,5 @@ def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
     caches.keep([operand.node for operand in caches.operands() if roomy and not operand.streams])
     walk, spread = Cut("outer", "serial"), Cut("outer", "block.x", count)
     tile = [walk, spread, Cut("outer", "thread.y", down), *_row(steps, steps, threads, width)]
-    nests = tile_in_parts(domain, tile, parts.finishing(domain, length, count, side_by_side=True))
-    share([loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_round], walk)
+    nests = tiling.tile_in_parts(domain, tile, parts.finishing(domain, length, count, side_by_side=True))
+    tiling.share([loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_round], walk)

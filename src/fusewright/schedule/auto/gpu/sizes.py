@@ -53,26 +53,21 @@ def width_along(domain: Domain, runs: Mapping[Stage, tuple[Sequence[Dim], Sequen
 
 
 def vector_width(domain: Domain, ragged: bool = False) -> int:
-    runs = {
-        s: (domain.fastest(s), domain.flat[s]) for s in domain.bodies if domain.spans_elements(s) and domain.fastest(s)
-    }
+    runs = {s: (domain.fastest(s), domain.flat[s]) for s in domain.element_stages if domain.fastest(s)}
     return width_along(domain, runs, ragged)
 
 
 def aligned_width(domain: Domain, width: int) -> int:
     """The vector width that `align` allows for unaligned rows, if all arrays have one row-major layout; else 0."""
-    dims, flats = domain.dims(domain.leader), [flat for stage in domain.element_stages for flat in domain.flat[stage]]
+    dims, flats = domain.dims(domain.leader), domain.element_flats
     rows = [dim for dim in dims if dim.level == "outer"]
     widest = max((flat.buffer.dtype.itemsize for flat in flats if flat.streams), default=VECTOR_BYTES)
     if not domain.caching or width * widest >= VECTOR_BYTES or not rows or dims[: len(rows)] != rows:
         return 0
     if any(domain.along(s, s.axes) != dims for s in domain.element_stages):
         return 0
-    if any(
-        len({dim.level for dim in axis}) > 1
-        for stage in domain.element_stages
-        for axis in domain.digits[stage].values()
-    ):
+    axes = (axis for stage in domain.element_stages for axis in domain.digits[stage].values())
+    if any(len({dim.level for dim in axis}) > 1 for axis in axes):
         return 0  # `align` finds a row's start from whole axes
     place, resolve = domain.guards.resolve(number(dims)), domain.guards.resolve
     for flat in flats:
@@ -82,22 +77,18 @@ def aligned_width(domain: Domain, width: int) -> int:
     return VECTOR_BYTES // widest
 
 
-def streamed_bytes(domain: Domain) -> tuple[list[int], list[int]]:
-    """The size of an element of each array that is streamed in, and of each that is streamed out."""
-    written = set(domain.schedule.fusion.writes.values())
-    flats = (
-        flat for stage, flats in domain.flat.items() if domain.spans_elements(stage) for flat in flats if flat.streams
-    )
-    arrays = {flat.buffer: bool(flat.when) for flat in flats}
-    read = [buffer for buffer in arrays if buffer in domain.schedule.fusion.reads.values()]
-    pieces = [buffer for buffer in read if arrays[buffer]]  # of a concatenation, which count as one
-    loaded = [buffer.dtype.itemsize for buffer in read if buffer not in pieces[1:]]
-    return loaded, [buffer.dtype.itemsize for buffer in arrays if buffer in written]
+def _loaded_bytes(domain: Domain) -> list[int]:
+    """The size of an element of each array that is streamed in."""
+    is_masked = {flat.buffer: bool(flat.when) for flat in domain.element_flats if flat.streams}
+    read = [buffer for buffer in is_masked if buffer in domain.schedule.fusion.reads.values()]
+    pieces = [buffer for buffer in read if is_masked[buffer]]  # of a concatenation, which count as one
+    return [buffer.dtype.itemsize for buffer in read if buffer not in pieces[1:]]
 
 
 def element_bytes(domain: Domain) -> int:
-    loaded, stored = streamed_bytes(domain)
-    return min(loaded or stored or [4])
+    """The size of the smallest element that is streamed in, or if there is none, streamed out."""
+    streamed = (flat.buffer.dtype.itemsize for flat in domain.element_flats if flat.streams)
+    return min(_loaded_bytes(domain) or streamed, default=4)
 
 
 def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, held: bool = False) -> int:
@@ -105,17 +96,13 @@ def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, h
 
     An `eager` thread runs at low occupancy. Vectors that are `held` across a reduction occupy registers for longer.
     """
-    nodes, (loaded, _) = domain.schedule.fusion.nodes, streamed_bytes(domain)
-    accesses = {flat[:2] for stage in domain.element_stages for flat in domain.flat[stage] if flat.streams}
+    nodes, loaded = domain.schedule.fusion.nodes, _loaded_bytes(domain)
+    accesses = {flat[:2] for flat in domain.element_flats if flat.streams}
     each = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in accesses)
     largest = max(domain.value(domain.dims(stage)) for stage in domain.bodies)
     work = width * sum(cost(node) for node in nodes if 2 * domain.guards.value(ix.product(node.shape)) > largest)
-    room = min(
-        (2 if eager else 1) * MOST_ELEMENTS // width,
-        MOST_ELEMENTS,
-        _MOST_BYTES // max(1, each),
-        _MOST_WORK // max(1, work),
-    )
+    elements = 2 * MOST_ELEMENTS if eager else MOST_ELEMENTS
+    room = min(elements // width, MOST_ELEMENTS, _MOST_BYTES // max(1, each), _MOST_WORK // max(1, work))
     is_slow = not held and max(map(cost, nodes)) >= _SLOW_OP
     wanted = _BYTES_IN_FLIGHT * domain.choices.work * (2 if eager or is_slow else 1)
     return max(1, min(room, max(least, ceil_div(wanted, width * sum(loaded)) if loaded else 2)))
@@ -130,9 +117,8 @@ def on_chip_unroll(domain: Domain, width: int) -> int:
         if not flat.streams and any(dim.name in ix.names(flat.address) for dim in dims[-1:])
     )
     elements = int(16 * domain.choices.work)
-    return max(
-        1, min(in_flight(domain, width, eager=True, least=16), elements // width, 4 * elements // max(1, weights))
-    )
+    most = min(elements // width, 4 * elements // max(1, weights))
+    return max(1, min(in_flight(domain, width, eager=True, least=16), most))
 
 
 def block_threads(domain: Domain, usual: int) -> int:
