@@ -271,11 +271,11 @@ class Scheduler:
 
 
 FEATURES = {
-    "shuffles": r"fw_shuffle\(t",
+    "shuffles": r"= fw_shuffle\(",
     "a tensor in shared memory": r"_cache\d+ = fw_shared",
     "a cluster's shared memory": r"fw_remote\(\w+\d",
     "wide accesses": r"fw_(load|store)<\d",
-    "Welford": r"fw_welford\(t",
+    "Welford": r"\b(welford|moments)_acc\d",
     "a wider total": r"_running",
 }
 

@@ -301,7 +301,7 @@ def test_a_cpus_lanes_do_not_divide_to_find_their_group():
     x, w = normal(3, 500, 56), normal(56, seed=1)
     want = F.group_norm(torch.from_numpy(x).double().mT, 8, torch.from_numpy(w).double()).mT
     np.testing.assert_allclose(call("cpu", function, x, w), want, rtol=2**-20, atol=2**-20)
-    assert not re.search(r"v0\) / ", plan("cpu", function, x, w).kernels[-1].source)
+    assert not re.search(r"\bv0\b[^()]*\) / ", plan("cpu", function, x, w).kernels[-1].source)
 
 
 def test_a_threads_long_sum_is_about_as_accurate_as_a_pairwise_one(device):
