@@ -1,7 +1,5 @@
 """Schedules that a user wrote."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeAlias

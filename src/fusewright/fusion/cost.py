@@ -1,7 +1,5 @@
 """What a kernel must move. It is in symbols, since one plan serves calls of many sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from fusewright.ir import index as ix

@@ -1,7 +1,5 @@
 """Estimates the size of a kernel's inlined code, from the indices at which each node would be computed."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Container, Sequence

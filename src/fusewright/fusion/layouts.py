@@ -1,7 +1,5 @@
 """The order of axes in memory. A result follows its operands, so channels-last stays channels-last."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from fusewright.ir import index as ix

@@ -1,7 +1,5 @@
 """Tells whether one node depends on another, without walking the whole of a deep graph each time."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar

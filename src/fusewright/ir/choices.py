@@ -1,7 +1,5 @@
 """What the caller may ask of the automatic schedules."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 

@@ -3,8 +3,6 @@
 A failure is a bug in fusewright, never a user's mistake, so the verifier runs only in tests.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """The planner's steps, in order."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from fusewright.fusion.by_hand import Scheduler, require_no_template, verify_by_hand, whole

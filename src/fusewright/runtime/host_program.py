@@ -3,8 +3,6 @@
 Every `Check` and `Define` comes first, so a rejected call has done nothing. Buffers with one name share one memory.
 """
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

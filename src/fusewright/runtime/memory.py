@@ -1,7 +1,5 @@
 """Devices, and the layout of an array's elements in their memory, whatever framework owns the array."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import re

@@ -1,7 +1,5 @@
 """Whether the arrays that a call writes share memory with its others."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Sequence
 

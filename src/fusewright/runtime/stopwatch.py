@@ -1,7 +1,5 @@
 """How long a call takes on its device."""
 
-from __future__ import annotations
-
 import contextlib
 import statistics
 import time

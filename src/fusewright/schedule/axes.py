@@ -3,8 +3,6 @@
 This is a heuristic. An axis without a match keeps loops of its own, and the verifier checks the result afterwards.
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections import defaultdict

@@ -4,8 +4,6 @@ An element that one thread produces and consumes stays in registers. Within a bl
 shared memory. Any other goes through global memory to a later kernel: there are no grid-wide barriers.
 """
 
-from __future__ import annotations
-
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
 from fusewright.schedule.frames import Frame, farthest

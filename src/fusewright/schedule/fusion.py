@@ -1,7 +1,5 @@
 """The part of a graph that one schedule computes."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Every reader of an array that a schedule overwrites must see the old value."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from fusewright.ir.buffer import Buffer

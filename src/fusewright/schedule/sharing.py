@@ -1,7 +1,5 @@
 """Loops that stages share: compute_at, compute_with, propagate, and stores that take their producer's loops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 

@@ -4,8 +4,6 @@
 `overwrites` protects the old values of inputs. What is left to check here is that each kernel fits the target.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What a saved file holds, in any format."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

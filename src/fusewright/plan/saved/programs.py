@@ -1,7 +1,5 @@
 """A host program as table records, and back. Reading checks every position, type and lifetime in the records."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Callable, Mapping, Sequence

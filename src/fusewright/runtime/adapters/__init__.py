@@ -5,8 +5,6 @@ lazy negative bit, refuses parameters and skips the version counter. No framewor
 of its arrays arrives.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """The interface of an adapter, which connects one framework's arrays to plans."""
 
-from __future__ import annotations
-
 import abc
 import math
 from collections.abc import Callable, Sequence

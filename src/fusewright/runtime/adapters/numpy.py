@@ -1,7 +1,5 @@
 """NumPy arrays, with ml_dtypes' types."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The CPU patterns. Threads share the blocks, and SIMD lanes run along a contiguous axis."""
 
-from __future__ import annotations
-
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError

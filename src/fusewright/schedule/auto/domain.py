@@ -1,7 +1,5 @@
 """What the patterns need to know of a fusion: its dimensions, what reduces them, and their strides."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """How much of a reduction's data a GPU keeps on chip, so that a second pass over it is cheap."""
 
-from __future__ import annotations
-
 import math
 
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, Target

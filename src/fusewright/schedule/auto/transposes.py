@@ -1,7 +1,5 @@
 """Finds the operands whose contiguous axis differs from the results'."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from fusewright.ir import index as ix

@@ -1,7 +1,5 @@
 """The GPU patterns. Neighbouring threads touch neighbouring memory, and each has several loads in flight."""
 
-from __future__ import annotations
-
 from fusewright.schedule.auto.domain import Domain
 from fusewright.schedule.auto.gpu import channels_last, columns, invariant, pointwise, rows
 

@@ -4,8 +4,6 @@ A block or a cluster keeps a few neighbouring groups in shared memory. It loads 
 along each one's spatial axes. With narrow accesses on either side, that would be slower than reading twice.
 """
 
-from __future__ import annotations
-
 import math
 
 from fusewright.ir import index as ix

@@ -1,7 +1,5 @@
 """Reductions across the contiguous axis. Vectors and thread.x run along the results, and thread.y down the columns."""
 
-from __future__ import annotations
-
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.index import Index

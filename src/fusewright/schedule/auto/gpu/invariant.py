@@ -1,7 +1,5 @@
 """Reductions whose order follows from their length alone, so that a row has the same bits in any batch."""
 
-from __future__ import annotations
-
 from fusewright.ir import index as ix
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.domain import Domain

@@ -1,7 +1,5 @@
 """A reduction that reads its elements once, split across as many blocks as it takes to keep the GPU busy."""
 
-from __future__ import annotations
-
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
 from fusewright.ir.target import BUSY_THREADS, MOST_BLOCKS_IN_CLUSTER

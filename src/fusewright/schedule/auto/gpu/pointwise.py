@@ -1,7 +1,5 @@
 """Kernels with no reduction."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from fusewright.ir import index as ix

@@ -1,7 +1,5 @@
 """The sizes that the GPU patterns share: vector widths, unroll factors and block sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from fusewright.ir import index as ix
