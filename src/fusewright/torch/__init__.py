@@ -11,9 +11,9 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError('fusewright.torch needs PyTorch: pip install "torch>=2.11"', name="torch") from None
 
-from fusewright.torch import internals
+from fusewright.torch import contexts
 
-with internals.required():
+with contexts.needing_internals():
     from fusewright.torch.compiler import backend
     from fusewright.torch.explanation import Explanation, explain, profile
     from fusewright.torch.report import Fallback

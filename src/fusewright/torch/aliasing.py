@@ -40,18 +40,21 @@ def aliases(node: fx.Node) -> Iterator[fx.Node]:
         waiting += (user for user in alias.users if is_view(user) and user.args[0] is alias)
 
 
+def alias_users(node: fx.Node) -> list[fx.Node]:
+    """The users of the node and of its views. One that uses several of them is listed once for each."""
+    return [user for alias in aliases(node) for user in alias.users]
+
+
 def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def written(node: fx.Node) -> list[fx.Node]:
-    """The arguments that the node writes to."""
-    if not mutates(node):
-        return []
-    given, parameters = named_arguments(node), node.target._schema.arguments
-    return leaves([given[x.name] for x in parameters if x.alias_info and x.alias_info.is_write], fx.Node)
-
-
 def is_written(node: fx.Node) -> bool:
     """Whether an op writes to the node, or to a view of it."""
-    return any(alias in written(user) for alias in aliases(node) for user in alias.users)
+    calls = filter(mutates, alias_users(node))
+    written = [named_arguments(call)[name] for call in calls for name in written_parameters(call.target)]
+    return not set(aliases(node)).isdisjoint(leaves(written, fx.Node))
+
+
+def written_parameters(op: Any) -> list[str]:
+    return [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]

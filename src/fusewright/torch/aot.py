@@ -15,21 +15,20 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from fusewright.api.specializations import Settings
 from fusewright.ir.errors import FusewrightError
-from fusewright.system import progress
-from fusewright.torch import gc_pause, internals
+from fusewright.torch import contexts, custom_ops
 from fusewright.torch.capture import interpolate
 from fusewright.torch.capture.decompositions import decompositions
 from fusewright.torch.capture.input_overlap import InputChecks
-from fusewright.torch.capture.unused_results import keeping_unused
 from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
-from fusewright.torch.partition.cse import eliminate_common_subexpressions
+from fusewright.torch.partition.passes import eliminate_common_subexpressions
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
 from fusewright.torch.runtime import wrappers
@@ -56,6 +55,8 @@ def _observing_aot_state() -> Iterator[list[_Traced]]:
     """Records AOTAutograd's view of the original inputs and outputs.
 
     A compiler is only shown the graph that remains after aliased inputs are merged and subclasses are unwrapped.
+    PyTorch has no hook for the earlier view, since `TracingContext.fw_metadata` is set after those steps too. So this
+    patches the function that makes it.
     """
     create, found = aot_module.create_aot_state, []
 
@@ -69,6 +70,25 @@ def _observing_aot_state() -> Iterator[list[_Traced]]:
         yield found
 
 
+@contextlib.contextmanager
+def _keeping_unused(module: fx.GraphModule) -> Iterator[None]:
+    """A context in which AOTAutograd keeps the ops whose results are unused, since eager raises their errors too."""
+    graph, added = module.graph, []
+    for node in list(graph.nodes):
+        if node.op.startswith("call") and not node.users and type(node.meta.get("example_value")) is FakeTensor:
+            with graph.inserting_after(node):
+                added.append(graph.call_method("detach", (node,)))
+            with graph.inserting_after(added[-1]):
+                added.append(graph.call_function(custom_ops.DISCARD, (added[-1],)))
+    module.recompile()
+    try:
+        yield
+    finally:
+        for node in reversed(added):
+            graph.erase_node(node)
+        module.recompile()
+
+
 class _Compilers:
     """The callbacks for AOTAutograd. They outlive the first call, so they must not keep that call's tensors."""
 
@@ -77,9 +97,6 @@ class _Compilers:
     ) -> None:
         self._module, self._kinds, self._report = module, kinds, report
         self._options, self._settings = options, settings
-        self._choose_attention = functools.partial(
-            choose_attention, library_calls=options.calls_libraries, eager_random=options.eager_random
-        )
         self._saved_dtypes: dict[str, Any] = {}
         self._num_outputs: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
         self._reported: set[str] = set()
@@ -88,14 +105,18 @@ class _Compilers:
         #: The inference program, if it needs none of AOTAutograd's runtime wrappers.
         self.direct: Callable[..., Any] | None = None
 
+    def _prepare(self, graph: fx.Graph) -> None:
+        """Rewrites a joint graph or an inference graph."""
+        eliminate_common_subexpressions(graph)
+        choose_attention(graph, self._options.calls_libraries, self._options.eager_random)
+
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         self._num_outputs["forward"] = details["num_fwd_outputs"]
         self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
-        return min_cut.partition(self._choose_attention, joint, inputs, **details)
+        self._prepare(joint.graph)
+        return min_cut.partition(joint, inputs, **details)
 
-    @internals.required()
-    @progress.working()
-    @gc_pause.paused()
+    @contexts.compiling()
     def _build(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
         graph, options = copied(graph), self._options
         with real_execution():
@@ -124,8 +145,7 @@ class _Compilers:
         graph, context = module.graph, TracingContext.try_get()
         if kind == "inference":
             graph = copied(graph)
-            eliminate_common_subexpressions(graph)
-            self._choose_attention(graph)
+            self._prepare(graph)
         run = self._compile_graph(kind, module, graph)
         if kind == "backward":
             if self.tangents:
@@ -168,10 +188,10 @@ def compile_with_autograd(
     )
     try:
         with (
-            internals.required(),
+            contexts.needing_internals(),
             config.patch(_config_overrides(inputs, options)),
             _use_lazy_graph_module(True),
-            keeping_unused(module),
+            _keeping_unused(module),
             interpolate.kept_whole(),
             _observing_aot_state() as found,
         ):

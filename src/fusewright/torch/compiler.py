@@ -13,17 +13,15 @@ from torch._dynamo.exc import SkipFrame
 
 from fusewright.api.specializations import Settings
 from fusewright.ir.errors import ArgumentError
-from fusewright.plan import Plan
-from fusewright.system import progress
-from fusewright.torch import gc_pause, internals
+from fusewright.torch import contexts
 from fusewright.torch.aot import Untraceable, compile_with_autograd
-from fusewright.torch.capture import foreach, pytrees, signed_zeros, split_calls
+from fusewright.torch.capture import calls, foreach, pytrees, signed_zeros
 from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
 from fusewright.torch.capture.sdpa_math import replace_math_sdpa
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options, parse
-from fusewright.torch.report import Fallback, Listener, describe, log
+from fusewright.torch.report import Fallback, Listener, Parts, describe, log
 
 _LERP_OVERLAPS = (
     "the tensors that torch._foreach_lerp_ writes overlap other inputs, and Dynamo has rewritten it into ops that "
@@ -68,11 +66,9 @@ def _with_warning(reason: str, eager: Callable[..., Any]) -> Callable[..., Any]:
     return eager
 
 
-@internals.required()
-@progress.working()
-@gc_pause.paused()
+@contexts.compiling()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
-    def report(kind: str, parts: Sequence[Plan | Fallback]) -> None:
+    def report(kind: str, parts: Parts) -> None:
         if log.isEnabledFor(logging.INFO):
             log.info("%s", describe(kind, parts))
         if listener:
@@ -85,7 +81,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         raise SkipFrame(_LERP_OVERLAPS)
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # checkpoints are subgraphs
     for part in parts:
-        split_calls.restore_calls(part.graph)
+        calls.restore_calls(part.graph)
     suspects = validate_calls(module.graph)
     for part in parts:
         foreach.order_updates(part.graph)

@@ -17,45 +17,22 @@ NAMESPACE = "fusewright"
 #: The key in a node's meta for the reason why a pass left it to PyTorch.
 REASON = "fusewright_reason"
 SEEDS = 2**63 - 1
+#: The dtypes that an attention's q, k and v may have.
+ATTENTION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_library.define("dropout_mask(Tensor like, Tensor seed, float p) -> Tensor")
-_library.define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", tags=torch.Tag.pointwise)
-_library.define("log_softmax_parts(Tensor x) -> (Tensor, Tensor)")
-_library.define(
-    "cross_entropy_backward(Tensor grad, Tensor x, Tensor row_max, Tensor log_sum, ScalarType dtype, Tensor target, "
-    "Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
-)
 _ATTENTION_ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
 )
-_library.define(f"attention(float if_empty, {_ATTENTION_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
-_library.define(f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENTION_ARGUMENTS}) -> Tensor[]")
-_library.define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)")
-_library.define("discard(Tensor unused) -> ()")
-
-#: The mask of the elements that dropout keeps. It is a pure function of its seed, so it can be recomputed.
-DROPOUT_MASK = torch.ops.fusewright.dropout_mask.default
-#: a * b + c, rounded once.
-FMA = torch.ops.fusewright.fma.default
-#: The row max and the log of the row sum, which a log-softmax along axis 1 subtracts. They are float32 or wider.
-LOG_SOFTMAX_PARTS = torch.ops.fusewright.log_softmax_parts.default
-#: The backward ops of a negative log-likelihood and of its log-softmax in one. `dtype` is the log-softmax's.
-CROSS_ENTROPY_BACKWARD = torch.ops.fusewright.cross_entropy_backward.default
-#: Returns the output, and each query's row max and log row sum. A query with no keys gives `if_empty` times 0.
-#: Each character of `steps` modifies the scores with the next of the `operands`: "+", "*" and "/" are arithmetic,
-#: and "?" is `where(operand, score, next operand)`. A final "m" is a boolean mask of the keys that take part.
-ATTENTION = torch.ops.fusewright.attention.default
-#: The dtypes that q, k and v may have.
-ATTENTION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-#: From the forward op's three results, returns the gradients of q, k and v, and then those of the `wanted` operands.
-ATTENTION_BACKWARD = torch.ops.fusewright.attention_backward.default
-#: Copies a new value into a view of an input, and returns that input.
-WRITE = torch.ops.fusewright.write.default
-#: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
-DISCARD = torch.ops.fusewright.discard.default
-
 _mask = Function(dropout_mask, static=["p"])
+
+
+def _define(schema: str, eager: Callable[..., Any], fake: Callable[..., Any] | None, tags: Any = ()) -> Any:
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, eager, "CompositeExplicitAutograd")
+    if fake:
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    return getattr(torch.ops.fusewright, name).default
 
 
 def _empty_mask(like: Any, *_: Any) -> Any:
@@ -122,25 +99,43 @@ def _attention_gradients(ctx: Any, grad: Any, *_: Any) -> Any:
     return None, *found[:3], list(map(of_operands.get, range(len(operands)))), *[None] * 5
 
 
-_library.impl(ATTENTION, _eagerly(attention.attention), "CompositeExplicitAutograd")
-_library.impl(ATTENTION_BACKWARD, _eagerly(attention.attention_backward), "CompositeExplicitAutograd")
-torch.library.register_fake(ATTENTION, _empty_attention, lib=_library)
-torch.library.register_fake(ATTENTION_BACKWARD, _empty_gradients, lib=_library)
-torch.library.register_autograd(ATTENTION, _attention_gradients, setup_context=_save_attention, lib=_library)
-_library.impl(FMA, _fma, "CompositeExplicitAutograd")
-torch.library.register_fake(FMA, _fma, lib=_library)
-_library.impl(LOG_SOFTMAX_PARTS, _log_softmax_parts, "CompositeExplicitAutograd")
-_library.impl(CROSS_ENTROPY_BACKWARD, _cross_entropy_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(LOG_SOFTMAX_PARTS, _log_softmax_parts, lib=_library)
-torch.library.register_fake(
-    CROSS_ENTROPY_BACKWARD, lambda _, x, *rest: x.new_empty(x.shape, dtype=rest[2]), lib=_library
+#: The mask of the elements that dropout keeps. It is a pure function of its seed, so it can be recomputed.
+DROPOUT_MASK = _define(
+    "dropout_mask(Tensor like, Tensor seed, float p) -> Tensor",
+    lambda x, *rest: _empty_mask(x).copy_(_mask(None, x, *rest)),
+    _empty_mask,
 )
-_library.impl(DROPOUT_MASK, lambda x, *rest: _empty_mask(x).copy_(_mask(None, x, *rest)), "CompositeExplicitAutograd")
-_library.impl(WRITE, _write, "CompositeExplicitAutograd")
-_library.impl(DISCARD, lambda _: None, "CompositeExplicitAutograd")
-torch.library.register_fake(DROPOUT_MASK, _empty_mask, lib=_library)
-torch.library.register_fake(DISCARD, lambda _: None, lib=_library)
+#: a * b + c, rounded once.
+FMA = _define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _fma, _fma, tags=torch.Tag.pointwise)
+#: The row max and the log of the row sum, which a log-softmax along axis 1 subtracts. They are float32 or wider.
+LOG_SOFTMAX_PARTS = _define("log_softmax_parts(Tensor x) -> (Tensor, Tensor)", _log_softmax_parts, _log_softmax_parts)
+#: The backward ops of a negative log-likelihood and of its log-softmax in one. `dtype` is the log-softmax's.
+CROSS_ENTROPY_BACKWARD = _define(
+    "cross_entropy_backward(Tensor grad, Tensor x, Tensor row_max, Tensor log_sum, ScalarType dtype, Tensor target, "
+    "Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor",
+    _cross_entropy_backward,
+    lambda _, x, *rest: x.new_empty(x.shape, dtype=rest[2]),
+)
+#: Returns the output, and each query's row max and log row sum. A query with no keys gives `if_empty` times 0.
+#: Each character of `steps` modifies the scores with the next of the `operands`: "+", "*" and "/" are arithmetic,
+#: and "?" is `where(operand, score, next operand)`. A final "m" is a boolean mask of the keys that take part.
+ATTENTION = _define(
+    f"attention(float if_empty, {_ATTENTION_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _eagerly(attention.attention),
+    _empty_attention,
+)
+#: From the forward op's three results, returns the gradients of q, k and v, and then those of the `wanted` operands.
+ATTENTION_BACKWARD = _define(
+    f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENTION_ARGUMENTS}) -> Tensor[]",
+    _eagerly(attention.attention_backward),
+    _empty_gradients,
+)
+#: Copies a new value into a view of an input, and returns that input.
+WRITE = _define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)", _write, fake=None)
+#: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
+DISCARD = _define("discard(Tensor unused) -> ()", lambda _: None, lambda _: None)
 
+torch.library.register_autograd(ATTENTION, _attention_gradients, setup_context=_save_attention, lib=_library)
 torch.fx.node.has_side_effect(DISCARD)
 
 

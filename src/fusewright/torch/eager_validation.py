@@ -59,8 +59,7 @@ def _run(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Te
 
     def example(metadata: TensorMetadata) -> Any:
         value = int(divides or metadata.dtype.is_floating_point)
-        memory = torch.full((metadata.span,), value, dtype=metadata.dtype, device=metadata.device)
-        return memory.as_strided(metadata.shape, metadata.strides, metadata.offset)
+        return metadata.view_of(torch.full((metadata.span,), value, dtype=metadata.dtype, device=metadata.device))
 
     with real_execution():
         found = target(*mapped(example, args, TensorMetadata), **mapped(example, kwargs, TensorMetadata))

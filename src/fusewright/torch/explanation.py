@@ -13,7 +13,7 @@ from fusewright.explain import page, units
 from fusewright.plan import Kernel, Plan
 from fusewright.torch.compiler import compile_graph
 from fusewright.torch.options import parse
-from fusewright.torch.report import Fallback, describe
+from fusewright.torch.report import Fallback, Parts, describe
 from fusewright.torch.runtime.profiling import TimedGraph
 
 
@@ -21,23 +21,24 @@ class Explanation:
     """What a compiled call runs, forward and backward. Print it to see each graph in running order."""
 
     def __init__(self) -> None:
-        self._graphs: list[tuple[str, Sequence[Plan | Fallback]]] = []
+        self._graphs: list[tuple[str, Parts]] = []
         self._title = "Explanation"
+
+    def _parts(self, kind: type) -> list[Any]:
+        return [part for _, parts in self._graphs for part in parts if isinstance(part, kind)]
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """The kernels in running order, with one entry for each launch."""
-        plans = (part for _, parts in self._graphs for part in parts if isinstance(part, Plan))
-        return tuple(kernel for plan in plans for kernel in plan.kernels)
+        return tuple(kernel for plan in self._parts(Plan) for kernel in plan.kernels)
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
         """The ops left to PyTorch. Views, allocations and arithmetic on sizes launch nothing, and are not listed."""
-        return tuple(part for _, parts in self._graphs for part in parts if isinstance(part, Fallback))
+        return tuple(self._parts(Fallback))
 
     def __str__(self) -> str:
-        plans = (part for _, parts in self._graphs for part in parts if isinstance(part, Plan))
-        ceilings = {plan._target: units.rate(plan._ceiling, "B") for plan in plans if plan._ceiling}
+        ceilings = {plan._target: units.rate(plan._ceiling, "B") for plan in self._parts(Plan) if plan._ceiling}
         lines = [describe(*graph) for graph in self._graphs]
         lines += (f"the ceiling for {target} is {rate}" for target, rate in ceilings.items())
         return "\n".join(lines) or "Dynamo found no graph to compile."
@@ -60,9 +61,10 @@ class Explanation:
 
         return backend
 
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, **settings: Any) -> Explanation:
+    def _call(self, function: Any, args: Any, kwargs: Any, options: Any, dynamic: Any, timed: bool) -> Explanation:
         function = getattr(function, "_orig_mod", function)
-        self._title, compiled = name_of(function), torch.compile(function, **settings)
+        self._title = name_of(function)
+        compiled = torch.compile(function, backend=self._backend(options, timed), dynamic=dynamic)
         torch.compiler.reset()
         try:
             compiled(*args, **kwargs)
@@ -83,8 +85,7 @@ def explain(
 
     `options` and `dynamic` are those of `torch.compile`. Dynamo's caches are cleared before and after.
     """
-    explanation = Explanation()
-    return explanation._call(function, args, kwargs, backend=explanation._backend(options), dynamic=dynamic)
+    return Explanation()._call(function, args, kwargs, options, dynamic, timed=False)
 
 
 def profile(
@@ -99,5 +100,4 @@ def profile(
 
     Backward passes are timed too, and leave no gradients. Tensors and random state end as after one call.
     """
-    explanation = Explanation()
-    return explanation._call(function, args, kwargs, backend=explanation._backend(options, timed=True), dynamic=dynamic)
+    return Explanation()._call(function, args, kwargs, options, dynamic, timed=True)

@@ -25,6 +25,15 @@ class TensorMetadata(NamedTuple):
     device: Any
     offset: int = 0
 
+    @classmethod
+    def of(cls, tensor: Any) -> TensorMetadata:
+        shape, strides = (tuple(map(hint, part)) for part in (tensor.shape, tensor.stride()))
+        return cls(tensor.dtype, shape, strides, tensor.device, hint(tensor.storage_offset()))
+
+    def view_of(self, memory: Any) -> Any:
+        """A tensor with this layout, in another tensor's storage."""
+        return memory.as_strided(self.shape, self.strides, self.offset)
+
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from outermost to innermost."""
@@ -75,8 +84,7 @@ def metadata_of(tensor: Any) -> TensorMetadata:
         raise Unsupported(f"fusewright has no {dt.dtype_name(tensor.dtype)}.")
     if tensor.device.type not in ("cpu", "cuda") or (tensor.device.type == "cuda" and torch.version.hip):
         raise Unsupported(f"a tensor is on {tensor.device}.")
-    shape, strides = (tuple(map(hint, part)) for part in (tensor.shape, tensor.stride()))
-    return TensorMetadata(tensor.dtype, shape, strides, tensor.device, hint(tensor.storage_offset()))
+    return TensorMetadata.of(tensor)
 
 
 def mapped(function: Any, value: Any, kind: Any) -> Any:

@@ -23,15 +23,17 @@ class Fallback(NamedTuple):
     reason: str
 
 
-#: A callback that gets each graph's kind, such as "forward", and its plans and fallbacks in running order.
-Listener = Callable[[str, Sequence[Plan | Fallback]], None]
+#: A graph's plans and fallbacks, in running order.
+Parts = Sequence[Plan | Fallback]
+#: A callback that gets each graph's kind, such as "forward", and its parts.
+Listener = Callable[[str, Parts], None]
 
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def describe(kind: str, parts: Sequence[Plan | Fallback]) -> str:
+def describe(kind: str, parts: Parts) -> str:
     lines = []
     for part in parts:
         if isinstance(part, Fallback):

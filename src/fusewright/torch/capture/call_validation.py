@@ -49,9 +49,7 @@ def _arguments(node: fx.Node) -> Any:
             return hint(value)
         if type(value) is not FakeTensor or value.layout != torch.strided or value.is_nested:
             raise Unsupported("it is neither a plain tensor nor a number.")
-        shape, strides = (tuple(map(hint, part)) for part in (value.shape, value.stride()))
-        memory = memories.setdefault(value.untyped_storage()._cdata, len(memories))
-        return _Tensor(TensorMetadata(value.dtype, shape, strides, value.device, hint(value.storage_offset())), memory)
+        return _Tensor(TensorMetadata.of(value), memories.setdefault(value.untyped_storage()._cdata, len(memories)))
 
     return fx.node.map_arg((node.args, node.kwargs), described)
 
@@ -62,15 +60,12 @@ def _run(function: Callable[..., Any], arguments: Any, device: Any, integer: int
     for x in tensors:
         if (key := (x.memory, x.metadata.dtype)) not in memories:
             size = max(other.metadata.span for other in tensors if other.memory == x.memory)
-            memories[key] = torch.full(
-                (size,), x.metadata.dtype.is_floating_point or integer, dtype=key[1], device=device
-            )
+            value = x.metadata.dtype.is_floating_point or integer
+            memories[key] = torch.full((size,), value, dtype=x.metadata.dtype, device=device)
 
     def real(x: Any) -> Any:
         if isinstance(x, _Tensor):
-            return memories[x.memory, x.metadata.dtype].as_strided(
-                x.metadata.shape, x.metadata.strides, x.metadata.offset
-            )
+            return x.metadata.view_of(memories[x.memory, x.metadata.dtype])
         return torch.device(device) if isinstance(x, torch.device) or (isinstance(x, str) and "cuda" in x) else x
 
     args, kwargs = fx.node.map_aggregate(arguments, real)
@@ -133,19 +128,14 @@ def _is_traced_as_copy(node: fx.Node) -> bool:
     return len(node.all_input_nodes) == 1 and x.untyped_storage()._cdata != result.untyped_storage()._cdata
 
 
-def _uses_autocast(graph: fx.Graph) -> bool:
-    return bool(torch._C._is_any_autocast_enabled()) or any(
-        call_name(node) == "_enter_autocast" for node in graph.nodes
-    )
-
-
 def validate_calls(graph: fx.Graph) -> list[str]:
     """Returns the names of the calls that eager seems to reject.
 
     It also replaces a disabled dropout with its input, which is what eager returns.
     """
     known: dict[str, bool | None] = {}
-    suspects, may_cast = [], _uses_autocast(graph)
+    suspects = []
+    may_cast = torch._C._is_any_autocast_enabled() or "_enter_autocast" in map(call_name, graph.nodes)
     with real_execution(), torch.random.fork_rng(devices=[]):
         for node in list(graph.nodes):
             if not _function(node) or call_name(node) in ("cuda", "pin_memory"):

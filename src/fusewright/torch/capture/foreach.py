@@ -5,6 +5,7 @@ Eager updates one entry after another. AOTAutograd computes all the new values f
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,11 @@ import torch
 from torch import fx
 
 from fusewright.torch.capture.calls import call_name, writes
-from fusewright.torch.capture.input_overlap import byte_layout, has_memory, is_symbolic, overlap
+from fusewright.torch.capture.input_overlap import ORIGIN, byte_layout, has_memory, is_symbolic, overlap
 from fusewright.torch.metadata import leaves
 
 #: The fused optimizers and the gradient scaler's op may write any of their lists, and `_foreach_` ops only the first.
 _PREFIXES = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd", "_amp_foreach_")
-#: A made-up address for the start of a storage. It is not 0, which stands for freed memory.
-_STORAGE_ADDRESS = 1 << 48
 
 
 def _examples(arguments: Any) -> list[Any]:
@@ -28,22 +27,19 @@ def _examples(arguments: Any) -> list[Any]:
 
 def _entries_overlap(arguments: list[Any], written_lists: int) -> bool:
     """Whether a tensor that one entry writes overlaps a tensor of another entry, or one that all entries share."""
-    members = [
-        (x, entry if isinstance(argument, list | tuple) else None, position < written_lists)
-        for position, argument in enumerate(arguments)
-        for entry, x in enumerate(leaves(argument, torch.Tensor))
-        if has_memory(x)
-    ]
-    storages: dict[int, list[Any]] = {}
-    for member in members:
-        storages.setdefault(member[0].untyped_storage()._cdata, []).append(member)
+    storages = collections.defaultdict(list)
+    for position, argument in enumerate(arguments):
+        for entry, x in enumerate(leaves(argument, torch.Tensor)):
+            if has_memory(x):
+                group = entry if isinstance(argument, list | tuple) else None
+                storages[x.untyped_storage()._cdata].append((x, group, position < written_lists))
     for shared in storages.values():
         tensors, entries, are_written = zip(*shared, strict=True)
         if len(set(entries)) < 2 or not any(are_written):
             continue
         if any(map(is_symbolic, tensors)):
             return True
-        addresses = [_STORAGE_ADDRESS + x.storage_offset() * x.element_size() for x in tensors]
+        addresses = [ORIGIN + x.storage_offset() * x.element_size() for x in tensors]
         written = {at for at, is_written in enumerate(are_written) if is_written}
         if overlap(addresses, list(map(byte_layout, tensors)), written, entries):
             return True

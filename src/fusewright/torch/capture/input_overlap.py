@@ -22,8 +22,8 @@ from fusewright.torch.metadata import hint
 
 #: The number of sets of input addresses for which a graph caches that they do not overlap.
 _MOST_KNOWN = 64
-#: A made-up base address for tensors of which only the offsets matter.
-_ORIGIN = 1 << 48
+#: A made-up base address for tensors of which only the offsets matter. It is not 0, which stands for freed memory.
+ORIGIN = 1 << 48
 
 
 def byte_layout(x: Any) -> Layout:
@@ -50,7 +50,7 @@ def _run_overlaps(run: tuple[tuple[int, Layout, bool, Hashable], ...]) -> bool:
         reaching = [other for other in reaching if other[0] > start]
         for _, other_start, other_layout, is_other_written, other_group in reaching:
             matters = (is_written or is_other_written) and group != other_group
-            if matters and memory.overlap((_ORIGIN + start, layout), (_ORIGIN + other_start, other_layout)):
+            if matters and memory.overlap((ORIGIN + start, layout), (ORIGIN + other_start, other_layout)):
                 return True
         reaching.append((start + layout.span[1], start, layout, is_written, group))
     return False

@@ -37,7 +37,11 @@ def _empty_gradient(grad: Any, _output_size: Any, input_size: Any, *_: Any, **__
 
 @contextlib.contextmanager
 def _kernels(op: Any, new: dict[Any, Callable[..., Any]]) -> Iterator[None]:
-    """A context in which the op has the `new` Python kernels, and none that decomposes it."""
+    """A context in which the op has the `new` Python kernels, and none that decomposes it.
+
+    PyTorch has no hook for this: `py_impl` cannot replace or remove a kernel, and these kernels run before AOTAutograd
+    looks at its table of decompositions. `torch.export` patches `py_kernels` in the same way.
+    """
     kept = {key: kernel for key, kernel in op.py_kernels.items() if key not in _DECOMPOSING}
     try:
         with mock.patch.dict(op.py_kernels, kept | new, clear=True):

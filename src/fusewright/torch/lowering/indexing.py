@@ -15,7 +15,7 @@ from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers
-from fusewright.torch.lowering.views import along
+from fusewright.torch.lowering.views import along, into_zeros
 
 
 def _vector(x: Array) -> Array:
@@ -92,16 +92,15 @@ def _index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Array,
 
 
 @lowers("index_copy")
-def _index_copy(_: Op, x: Array, dim: int, index: Array, values: Array) -> Result:
+def _index_copy(_: Op, x: Array, dim: int, index: Array, values: Array, wraps: bool = False) -> Result:
     base = _vector(x)
-    return views.reshaped(indexing.assign(base, _slices(base, axis_of(x, dim), _vector(index)), values), x.extents)
+    selection = _slices(base, axis_of(x, dim), _vector(index), wraps)
+    return views.reshaped(indexing.assign(base, selection, values), x.extents)
 
 
 @lowers("index_fill")
 def _index_fill(op: Op, x: Array, dim: int, index: Array, value: Any) -> Result:
-    base = _vector(x)
-    selection = _slices(base, axis_of(x, dim), _vector(index), wraps=True)
-    return views.reshaped(indexing.assign(base, selection, converted(value, op.dtype)), x.extents)
+    return _index_copy(op, x, dim, index, converted(value, op.dtype), wraps=True)
 
 
 def _is_stored(x: Array) -> bool:
@@ -129,14 +128,8 @@ def _select_scatter(op: Op, x: Array, values: Array, dim: int, index: int) -> Re
     return _slice_scatter(op, x, views.expand_dims(values, axis_of(x, dim)), dim, start, start + 1, 1)
 
 
-@lowers("slice_backward")
-def _slice_backward(op: Op, g: Array, shape: Sequence[int], *place: Any) -> Result:
-    return _slice_scatter(op, zeros(shape, dtype=g.dtype), g, *place)
-
-
-@lowers("select_backward")
-def _select_backward(op: Op, g: Array, shape: Sequence[int], *place: Any) -> Result:
-    return _select_scatter(op, zeros(shape, dtype=g.dtype), g, *place)
+lowers("slice_backward")(into_zeros(_slice_scatter))
+lowers("select_backward")(into_zeros(_select_scatter))
 
 
 def _coordinates(view: Node, base: Node, axis: int) -> Array:

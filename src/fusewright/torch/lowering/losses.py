@@ -108,8 +108,6 @@ lowers("fusewright::log_softmax_parts", widens=True)(lambda _, x: log_softmax_pa
 @lowers("fusewright::cross_entropy_backward", widens=True)
 def _cross_entropy_backward(op: Op, g: Array, x: Array, row_max: Array, log_sum: Array, _: Any, *rest: Any) -> Result:
     """Rounds the log-probabilities and the loss's gradient, as eager's separate ops do."""
-    y, derivative = (
-        operand(value, op.dtype)
-        for value in (x - row_max - log_sum, _negative_log_likelihood_backward(op, g, x, *rest))
-    )
+    y = operand(x - row_max - log_sum, op.dtype)
+    derivative = operand(_negative_log_likelihood_backward(op, g, x, *rest), op.dtype)
     return log_softmax_backward(derivative, quick.decay(y), 1)

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, convolution, linalg, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
-
-
-def _accumulated(op: Op, a: Array, b: Array) -> Array:
-    return linalg.matmul(a, b, dtype=dt.accumulator_dtype(a.dtype), tf32=op.tf32)
 
 
 def _require_nonzero_k(a: Array) -> None:
@@ -23,7 +19,7 @@ def _require_nonzero_k(a: Array) -> None:
 
 @lowers("mm", "bmm", "mv", "dot", "_int_mm")
 def _mm(op: Op, a: Array, b: Array, _dtype: Any = None) -> Result:
-    return _accumulated(op, a, b)
+    return linalg.matmul(a, b, dtype=dt.accumulator_dtype(a.dtype), tf32=op.tf32)
 
 
 @lowers("addmm", "baddbmm", "addmv")
@@ -34,7 +30,7 @@ def _addmm(op: Op, start: Array, a: Array, b: Array, _dtype: Any = None, *, beta
     if alpha == 0:
         raise Unsupported("with an alpha of 0, eager may not read the operands.")
     _require_nonzero_k(a)
-    total = _accumulated(op, a, b) if alpha == 1 else _accumulated(op, a, b) * alpha
+    total = _mm(op, a, b) if alpha == 1 else _mm(op, a, b) * alpha
     return total if beta == 0 else total + (casts.widen(start) if beta == 1 else casts.widen(start) * beta)
 
 
@@ -47,40 +43,34 @@ def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: An
     return total if bias is None else total + casts.widen(bias)
 
 
-def _options(
-    op: Op, x: Array, stride: Sequence[Any], padding: Sequence[Any], dilation: Sequence[Any], groups: Any
-) -> dict[str, Any]:
-    if x.dtype.kind != "f":
-        raise Unsupported("its tensors are integers.")
-    given = {"stride": stride, "padding": padding, "dilation": dilation}
-    each = {name: tuple(items) if len(items) > 1 else items[0] for name, items in given.items()}
-    return each | {"groups": groups, "tf32": op.tf32}
+class _Geometry(NamedTuple):
+    """The arguments that a convolution and its backward op share. A list of one number is for all axes."""
+
+    stride: Sequence[Any]
+    padding: Sequence[Any]
+    dilation: Sequence[Any]
+    transposed: bool
+    output_padding: Sequence[Any]
+    groups: Any
+
+    def options(self, op: Op, x: Array) -> dict[str, Any]:
+        if x.dtype.kind != "f":
+            raise Unsupported("its tensors are integers.")
+        given = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        each = {name: tuple(items) if len(items) > 1 else items[0] for name, items in given.items()}
+        return each | {"groups": self.groups, "tf32": op.tf32}
 
 
 @lowers("convolution")
-def _convolution(
-    op: Op,
-    x: Array,
-    w: Array,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    extra: Any,
-    groups: Any,
-) -> Result:
-    options, count = _options(op, x, stride, padding, dilation, groups), x.ndim - 2
+def _convolution(op: Op, x: Array, w: Array, bias: Any, *rest: Any) -> Result:
+    geometry, count = _Geometry(*rest), x.ndim - 2
+    options = geometry.options(op, x)
     options["dtype"] = dt.compute_dtype(x.dtype)
-    if transposed:
-        axes = zip(
-            x.shape[2:],
-            w.shape[2:],
-            *(items * (count // len(items)) for items in (stride, padding, dilation, extra)),
-            strict=True,
-        )
+    if geometry.transposed:
+        lists = geometry.stride, geometry.padding, geometry.dilation, geometry.output_padding
+        axes = zip(x.shape[2:], w.shape[2:], *(list(items) * (count // len(items)) for items in lists), strict=True)
         lengths = [(n - 1) * step - 2 * side + gap * (taps - 1) + more + 1 for n, taps, step, side, gap, more in axes]
-        total = convolution.conv_data_gradient(x, w, (x.shape[0], w.shape[1] * groups, *lengths), **options)
+        total = convolution.conv_data_gradient(x, w, (x.shape[0], w.shape[1] * geometry.groups, *lengths), **options)
     else:
         total = convolution.conv(x, w, **options)
     if bias is None:
@@ -90,21 +80,9 @@ def _convolution(
 
 
 @lowers("convolution_backward")
-def _convolution_backward(
-    op: Op,
-    g: Array,
-    x: Array,
-    w: Array,
-    _bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    _extra: Any,
-    groups: Any,
-    _wanted: Any,
-) -> Result:
-    options = _options(op, x, stride, padding, dilation, groups)
+def _convolution_backward(op: Op, g: Array, x: Array, w: Array, _bias: Any, *rest: Any) -> Result:
+    geometry = _Geometry(*rest[:-1])  # the last argument says which gradients are wanted
+    options, transposed = geometry.options(op, x), geometry.transposed
     of_x = convolution.conv(g, w, **options) if transposed else convolution.conv_data_gradient(g, w, x.shape, **options)
     of_w = convolution.conv_weight_gradient(*((x, g) if transposed else (g, x)), w.shape, **options)
     return of_x, of_w, reduce.sum(casts.widen(g), (0, *range(2, g.ndim)))

@@ -36,9 +36,8 @@ def _layer_norm_backward(
 
 @lowers("_fused_rms_norm", widens=True)
 def _rms_norm(_: Op, x: Array, shape: Sequence[int], weight: Any, eps: float | None) -> Result:
-    y, __, inverse = nn.normalize(
-        x, _last_axes(x, shape), weight, None, casts.finfo(x).eps if eps is None else eps, False
-    )
+    eps = casts.finfo(x).eps if eps is None else eps
+    y, __, inverse = nn.normalize(x, _last_axes(x, shape), weight, None, eps, center=False)
     return y, inverse
 
 
@@ -79,9 +78,8 @@ def _group_norm_backward(_: Op, g: Array, x: Array, mean: Array, inverse: Array,
         reduce.sum(total if weight is None else total * weight, 2, keepdims=True) / count for total in totals
     )
     gradient = ((g if weight is None else g * weight) - normed * slope - level) * inverse
-    return views.reshape(gradient, x.extents), *(
-        views.reshape(reduce.sum(total, 0), x.extents[1:2]) for total in totals
-    )
+    of_weight, of_bias = (views.reshape(reduce.sum(total, 0), x.extents[1:2]) for total in totals)
+    return views.reshape(gradient, x.extents), of_weight, of_bias
 
 
 def _by_channel(x: Array, *vectors: Array | None) -> list[Any]:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fusewright.ir import dtypes as dt
 from fusewright.ir.nodes import Cast, Scalar
 from fusewright.ops import casts, number
@@ -14,16 +16,18 @@ from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.nn import sigmoid
 from fusewright.ops.pointwise import PRIMITIVES, apply
-from fusewright.torch.lowering.registry import (
-    Op,
-    Result,
-    Unsupported,
-    converted,
-    elementwise,
-    lowers,
-    operand,
-    promoted,
-)
+from fusewright.torch.lowering.registry import Op, Result, Unsupported, converted, elementwise, lowers, operand
+
+
+def _promoted(a: Any, b: Any) -> dt.DType:
+    """PyTorch's promoted dtype, in which a 0-d tensor has a lower priority than one with axes."""
+
+    def example(x: Any) -> Any:
+        if isinstance(x, Array):
+            return torch.empty([1][: x.ndim], dtype=getattr(torch, x.dtype.name), device="meta")
+        return number.hint(x)
+
+    return dt.as_dtype(torch.result_type(example(a), example(b)))
 
 
 def _register(function: Callable[..., Any], *names: str, compares: bool = False) -> None:
@@ -31,7 +35,7 @@ def _register(function: Callable[..., Any], *names: str, compares: bool = False)
 
     @lowers(*names)
     def lowering(op: Op, *args: Any) -> Result:
-        dtype = promoted(*args) if compares else op.dtype
+        dtype = _promoted(*args) if compares else op.dtype
         return function(*(operand(x, dtype) for x in args))
 
 

@@ -153,9 +153,8 @@ def _register(rank: int) -> None:
     def sliding(x: Array, *settings: Any) -> _Windows:
         size, stride, padding, dilation, rounds_up = settings
         options = (views.as_tuple(option) for option in (size, stride or size, padding, dilation))
-        columns = zip(
-            x.shape[-rank:], *(option * rank if len(option) == 1 else option for option in options), strict=True
-        )
+        per_axis = (option * rank if len(option) == 1 else option for option in options)
+        columns = zip(x.shape[-rank:], *per_axis, strict=True)
         return [_Sliding(length, taps, step, pad, gap, rounds_up) for length, taps, step, pad, gap in columns]
 
     def adaptive(x: Array, counts: Sequence[int]) -> _Windows:

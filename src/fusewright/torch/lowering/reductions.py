@@ -43,19 +43,17 @@ lowers("argmax")(lambda _, x, dim, keepdim: reduce.argmax(x, dim if x.ndim else 
 lowers("argmin")(lambda _, x, dim, keepdim: reduce.argmin(x, dim if x.ndim else None, keepdims=keepdim))
 
 
-def _with_place(name: str, extreme: Callable[..., Array], place: Callable[..., Array]) -> None:
+def _pair(name: str, first: Callable[..., Array], second: Callable[..., Array]) -> None:
+    """Registers an op that returns two reductions along one axis, or along all."""
+
     @lowers(name)
-    def lowering(_: Op, x: Array, dim: int, keepdim: bool) -> Result:
-        return [function(x, dim if x.ndim else None, keepdims=keepdim) for function in (extreme, place)]
+    def lowering(_: Op, x: Array, dim: int | None = None, keepdim: bool = False) -> Result:
+        return [function(x, dim if x.ndim else None, keepdims=keepdim) for function in (first, second)]
 
 
-_with_place("max.dim", reduce.max, reduce.argmax)
-_with_place("min.dim", reduce.min, reduce.argmin)
-
-
-@lowers("aminmax")
-def _extremes(_: Op, x: Array, *, dim: int | None = None, keepdim: bool) -> Result:
-    return [extreme(x, axes_of(x, dim), keepdims=keepdim) for extreme in (reduce.min, reduce.max)]
+_pair("max.dim", reduce.max, reduce.argmax)
+_pair("min.dim", reduce.min, reduce.argmin)
+_pair("aminmax", reduce.min, reduce.max)
 
 
 @lowers("var_mean.correction", widens=True)

@@ -135,17 +135,6 @@ def operand(x: Any, dtype: DType) -> Array:
     return casts.widen(converted(x, dtype))
 
 
-def promoted(a: Any, b: Any) -> DType:
-    """PyTorch's promoted dtype, in which a 0-d tensor has a lower priority than one with axes."""
-
-    def example(x: Any) -> Any:
-        if isinstance(x, Array):
-            return torch.empty([1][: x.ndim], dtype=getattr(torch, x.dtype.name), device="meta")
-        return number.hint(x)
-
-    return dt.as_dtype(torch.result_type(example(a), example(b)))
-
-
 def axis_of(x: Array, dim: int) -> int:
     """The axis for a `dim`. PyTorch treats a 0-d tensor as having one axis of length 1."""
     return normalize_axis(dim, max(x.ndim, 1))

@@ -19,6 +19,11 @@ def view(*names: str) -> Callable[[F], F]:
     return lowers(*names, *(f"{name}_copy{dot}{overload}" for name, dot, overload in parts))
 
 
+def into_zeros(scatter: Callable[..., Result]) -> Callable[..., Result]:
+    """The lowering of a view's backward op, which scatters the gradient into zeros of the base's shape."""
+    return lambda op, g, shape, *place: scatter(op, zeros(shape, dtype=g.dtype), g, *place)
+
+
 def along(x: Array, dim: int, key: Any) -> tuple[Any, ...]:
     """An index that applies `key` to one axis."""
     return (*[slice(None)] * normalize_axis(dim, x.ndim), key)
@@ -110,9 +115,8 @@ def _rotate(op: Op, x: Array, k: int, dims: Sequence[int]) -> Result:
 def _regrouped(x: Array, parts: Sequence[int], order: Sequence[int], shape: Sequence[int]) -> Array:
     """Splits the last three axes into `parts`, permutes those, and merges them into `shape`."""
     batch = x.shape[:-3]
-    moved = views.permute_dims(
-        views.reshape(x, (*batch, *parts)), [*range(len(batch)), *(a - len(parts) for a in order)]
-    )
+    axes = [*range(len(batch)), *(len(batch) + axis for axis in order)]
+    moved = views.permute_dims(views.reshape(x, (*batch, *parts)), axes)
     return views.reshape(moved, (*batch, *shape))
 
 
@@ -196,9 +200,7 @@ def _diagonal_scatter(op: Op, x: Array, values: Array, offset: int, first: int, 
     return views.moveaxis(placed, (-2, -1), (first, second))
 
 
-@lowers("diagonal_backward")
-def _diagonal_backward(op: Op, g: Array, shape: Sequence[int], *place: int) -> Result:
-    return _diagonal_scatter(op, zeros(shape, dtype=g.dtype), g, *place)
+lowers("diagonal_backward")(into_zeros(_diagonal_scatter))
 
 
 @lowers("diag_embed")

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch._prims_common import clone_preserve_strides
 
+from fusewright.torch.aliasing import written_parameters
 from fusewright.torch.fx_utils import insert_traced, without_new_guards
 from fusewright.torch.metadata import mapped
 from fusewright.torch.partition.symbolic_sizes import InputSizes
@@ -38,13 +39,10 @@ def _is_wrapper(node: fx.Node) -> bool:
     return isinstance(node.args[0], torch._ops.OpOverload)
 
 
-def _written_names(call: fx.Node) -> list[str]:
-    return [arg.name for arg in call.args[0]._schema.arguments if arg.alias_info and arg.alias_info.is_write]
-
-
 def _written(call: fx.Node) -> dict[int, Any]:
     """Each tensor, list or None whose new value the call returns, by that value's position."""
-    given = call.kwargs[_BASES] if _BASES in call.kwargs else [call.kwargs[name] for name in _written_names(call)]
+    names = written_parameters(call.args[0])
+    given = call.kwargs[_BASES] if _BASES in call.kwargs else [call.kwargs[name] for name in names]
     return dict(enumerate(given, start=len(call.meta["val"]) - len(given)))
 
 
@@ -122,7 +120,7 @@ class _Call:
         return None if length is None else [self._view(f"_{name}_{position}") for position in range(length)]
 
     def replace(self) -> None:
-        call, op, names = self._call, self._call.args[0], _written_names(self._call)
+        call, op, names = self._call, self._call.args[0], written_parameters(self._call.args[0])
         has_bases = self._kwargs.pop(_BASES, None) is not None
         written = [self._argument(name) for name in names] if has_bases else self._written.values()
         kwargs = self._kwargs | dict(zip(names, written, strict=True))

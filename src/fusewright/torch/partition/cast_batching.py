@@ -15,8 +15,7 @@ import torch
 from torch import fx
 
 from fusewright.torch.aliasing import aliases, base_of, mutates
-from fusewright.torch.partition import matmul_cost
-from fusewright.torch.partition.matmul_ops import operands, uses_template
+from fusewright.torch.partition.matmul_ops import loads_directly, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
@@ -49,7 +48,7 @@ def _kind(node: fx.Node, support: OperatorSupport) -> str | None:
     def needs_memory(view: fx.Node, user: fx.Node) -> bool:
         if support.roles[user] is Role.FALLBACK:
             return True
-        return uses_template(user) and view in operands(user) and matmul_cost.loads_directly(user, support.metadata)
+        return uses_template(user) and view in operands(user) and loads_directly(user, support.metadata)
 
     is_weight = source is node.args[0] and source.op == "placeholder" and not any(map(mutates, source.users))
     return "weight" if is_weight and all(needs_memory(*use) for use in users) else None

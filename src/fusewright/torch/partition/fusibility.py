@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
@@ -24,24 +24,22 @@ from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.metadata import TensorMetadata, leaves, mapped
 from fusewright.torch.partition.matmul_ops import allows_tf32
 
-
-class LoweredOp(NamedTuple):
-    op: Op
-    primitives: list[Node]  # in topological order
-    #: The positions, among its tensor arguments, of those that it could take from a matmul's accumulator.
-    fusible: set[int]
+#: An op with its primitives, in topological order.
+_Lowered: TypeAlias = tuple[Op, list[Node]]
 
 
 def result_dtypes(results: Sequence[TensorMetadata | None]) -> tuple[dt.DType | None, ...]:
     return tuple(None if x is None else dt.as_dtype(x.dtype) for x in results)
 
 
-def _fits_epilogue(source: Input, primitives: Sequence[Node]) -> bool:
-    """Whether the planner can follow every element of `source` to one element of the last primitive."""
-    axes = tuple(ix.variable(f"axis{axis}", length) for axis, length in enumerate(source.shape))
-    placements: dict[Node, Placement] = {source: Placement(axes)}
+def _fits_epilogue(primitives: Sequence[Node], position: int) -> bool:
+    """Whether the planner can follow every element of an input to one element of the last primitive."""
+    placements: dict[Node, Placement] = {}
     for node in primitives:
-        if any(arg in placements for arg in node.args):
+        if isinstance(node, Input) and node.position == position:
+            axes = (ix.variable(f"axis{axis}", length) for axis, length in enumerate(node.shape))
+            placements[node] = Placement(tuple(axes))
+        elif any(arg in placements for arg in node.args):
             placement = None if isinstance(node, Anchor) else follow(node, placements)
             if placement is None or placement.when:
                 return False
@@ -49,9 +47,7 @@ def _fits_epilogue(source: Input, primitives: Sequence[Node]) -> bool:
     return primitives[-1] in placements
 
 
-def _lower(
-    target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Sequence[TensorMetadata | None]
-) -> LoweredOp:
+def _lower(target: Any, args: Any, kwargs: Any, traced: Sequence[TensorMetadata | None]) -> _Lowered:
     devices = {x.device for x in leaves(traced, TensorMetadata)}
     devices |= {x.device for x in leaves((args, kwargs), TensorMetadata) if x.shape or x.device.type != "cpu"}
     if len(devices) != 1 or kwargs.get("pin_memory") or not any(traced):
@@ -72,9 +68,7 @@ def _lower(
             raise Unsupported(f"fusewright does not take these arguments: {error}") from None
         if [x and x.shape for x in traced] != [None if x is None else x.extents for x in results]:
             raise Unsupported("fusewright would give another shape than tracing did.")
-        primitives = toposort(x.node for x in results if x is not None)
-    inputs = (node for node in primitives if isinstance(node, Input) and len(results) == 1)
-    return LoweredOp(op, primitives, {x.position for x in inputs if _fits_epilogue(x, primitives)})
+        return op, toposort(x.node for x in results if x is not None)
 
 
 def _is_considered(node: fx.Node) -> bool:
@@ -92,10 +86,10 @@ class Fusibility:
 
     def __init__(self, metadata: Callable[[fx.Node], Any]) -> None:
         self.metadata = metadata
-        self._lowered: dict[str, LoweredOp] = {}
+        self._lowered: dict[str, _Lowered] = {}
         self._fuses: dict[tuple[fx.Node, fx.Node], bool] = {}
 
-    def lower(self, target: Any, args: Any, kwargs: Any, traced: Sequence[TensorMetadata | None]) -> LoweredOp:
+    def lower(self, target: Any, args: Any, kwargs: Any, traced: Sequence[TensorMetadata | None]) -> _Lowered:
         """Raises Unsupported unless the op's lowering takes these arguments and gives the traced shapes."""
         without_strides = mapped(lambda x: (x.dtype, x.shape, x.device), (args, kwargs, traced), TensorMetadata)
         key = repr((target, without_strides))
@@ -114,12 +108,12 @@ class Fusibility:
             args, kwargs, result = mapped(self.metadata, (user.args, user.kwargs, user), fx.Node)
             if not isinstance(result, TensorMetadata):
                 return False
-            fusible = self.lower(user.target, args, kwargs, [result]).fusible
+            _, primitives = self.lower(user.target, args, kwargs, [result])
         except Unsupported:
             return False
         given = leaves((user.args, user.kwargs), fx.Node)
         tensors = [x for x in given if isinstance(self.metadata(x), TensorMetadata)]
-        return all(position in fusible for position, x in enumerate(tensors) if x is source)
+        return all(_fits_epilogue(primitives, position) for position, x in enumerate(tensors) if x is source)
 
     def readers(self, node: fx.Node) -> Iterator[tuple[fx.Node, bool]]:
         """The users of the node and of its reshapes and transposes, each with whether it fuses into an epilogue."""

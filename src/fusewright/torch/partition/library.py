@@ -8,11 +8,17 @@ import torch
 from torch import fx
 
 from fusewright.backends.cpu import compiler
+from fusewright.templates.matmul import config
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata, device_of
-from fusewright.torch.partition import matmul_cost
 from fusewright.torch.partition.fusibility import Fusibility
-from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, allows_tf32, operands, uses_template
+from fusewright.torch.partition.matmul_ops import (
+    CONVOLUTIONS,
+    MATMULS,
+    gemm_shape,
+    operands,
+    uses_template,
+)
 
 aten = torch.ops.aten
 #: Ops whose kernels hold whole rows.
@@ -85,21 +91,21 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     is_modelled = (is_matmul or is_plain_convolution) and len(b.shape) >= 2 and 0 not in (*a.shape, *b.shape)
     if not target.has_async_mma or not is_modelled:
         return "its library call is faster for this kind of op on this device."
-    result, tf32 = fusibility.metadata(node), allows_tf32(node.target)
+    result, shape = fusibility.metadata(node), gemm_shape(node, fusibility.metadata, target)
+    shape = shape._replace(split_k=config.split_k_for(shape, target))
+    microseconds = config.least_microseconds(shape, target)
+    is_16_bit, shorter = a.dtype.itemsize == 2, min(shape.rows, shape.columns)
     if is_matmul:
-        ours = matmul_cost.of_matmul(a, b, tf32, target)
-        is_unaligned = min(ours.m, ours.n) >= _UNALIGNED_ROWS and not all(x.has_aligned_rows for x in (a, b, result))
+        is_unaligned = shorter >= _UNALIGNED_ROWS and not all(x.has_aligned_rows for x in (a, b, result))
     else:
-        ours = matmul_cost.of_convolution(b, result, tf32, target)
         is_unaligned = b.shape[1] <= _FEW_CHANNELS
-    is_16_bit, shorter = a.dtype.itemsize == 2, min(ours.m, ours.n)
-    if is_16_bit and is_unaligned and ours.microseconds > _UNALIGNED_MICROSECONDS:
+    if is_16_bit and is_unaligned and microseconds > _UNALIGNED_MICROSECONDS:
         return None
     passes = _passes_saved(node, fusibility)
     if not passes:
         return "its library call is as fast, since it has no epilogue to fuse."
-    is_reduction = ours.m == ours.batch == 1 and b.strides[-2] == 1  # along rows, so it runs at memory bandwidth
-    is_skinny = ours.split_k > 1 and ours.m <= _SKINNY_M and ours.k >= _SKINNY_K
+    is_reduction = shape.rows == shape.batch == 1 and b.strides[-2] == 1  # along rows, so it runs at memory bandwidth
+    is_skinny = shape.split_k > 1 and shape.rows <= _SKINNY_M and shape.depth >= _SKINNY_K
     if is_16_bit and is_matmul and (is_reduction or is_skinny or _is_gated_pair(node, fusibility)):
         return None
     if _feeds_norm(node, fusibility):
@@ -111,8 +117,8 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     elif not is_matmul and math.prod(b.shape[2:]) > 1:
         category = "implicit GEMM"
     else:
-        category = "large" if ours.microseconds > _LARGE_MICROSECONDS and shorter >= _LARGE_ROWS else "small"
+        category = "large" if microseconds > _LARGE_MICROSECONDS and shorter >= _LARGE_ROWS else "small"
     fixed_lead, relative_lead = _LIBRARY_LEADS[category]
-    if saved > fixed_lead + ours.microseconds * relative_lead:
+    if saved > fixed_lead + microseconds * relative_lead:
         return None
-    return f"its library call is likely faster: fusing would save only {saved:.1f} of about {ours.microseconds:.0f} us."
+    return f"its library call is likely faster: fusing would save only {saved:.1f} of about {microseconds:.0f} us."

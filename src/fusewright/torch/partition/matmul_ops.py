@@ -1,12 +1,18 @@
-"""The ATen ops that run in the matmul or the attention template, and their operands."""
+"""The ATen ops that run in the matmul or the attention template, and what the planner does with their operands."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusewright.ir import dtypes as dt
+from fusewright.ir.target import Target
+from fusewright.passes.operands import NARROW
+from fusewright.templates.matmul import config
 from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import packet
 
@@ -37,3 +43,28 @@ def allows_tf32(target: Any) -> bool:
     if kind not in MATMULS and kind not in CONVOLUTIONS:
         return False
     return bool((torch.backends.cuda.matmul if kind in MATMULS else torch.backends.cudnn.conv).fp32_precision == "tf32")
+
+
+def gemm_shape(node: fx.Node, metadata: Callable[[fx.Node], Any], target: Target) -> config.Shape:
+    """A matmul or a convolution, as the template's cost model takes it."""
+    a, b = map(metadata, operands(node))
+    dtype = dt.as_dtype(a.dtype)
+    mma = config.mma_kind(dtype, allows_tf32(node.target), target)
+    if packet(node) in MATMULS:
+        return config.Shape(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1], dtype, mma)
+    # In an implicit GEMM, threads copy the input's windows and TMA loads the weight.
+    channels, *window = b.shape
+    rows = math.prod(metadata(node).shape) // channels
+    return config.Shape(1, rows, channels, math.prod(window), dtype, mma, loaders=("async copy", "tma"))
+
+
+def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
+    """Whether the template reads the operands from memory as they are, so that it gains nothing from their producers.
+
+    Otherwise the planner may copy an operand to another layout or, if M or N is small, compute it in a prologue.
+    """
+    tensors = list(map(metadata, operands(node)))
+    if packet(node) in CONVOLUTIONS and any(x.strides[1] != 1 for x in tensors):  # not channels-last
+        return False
+    is_narrow = packet(node) in MATMULS and min((0, *metadata(node).shape)[-2:]) <= NARROW
+    return not is_narrow and all(x.has_aligned_rows for x in tensors)

@@ -6,7 +6,7 @@ says the same in its own terms, and those changes are undone in the two graphs t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,9 +20,8 @@ from fusewright.torch.fx_utils import named_arguments
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition import passes, recomputed
 from fusewright.torch.partition.cross_entropy import recompute_probabilities
-from fusewright.torch.partition.cse import eliminate_common_subexpressions
 from fusewright.torch.partition.recomputation import has_budget, is_checkpointed, offer_copies, save_sums
-from fusewright.torch.partition.reinplacing import save_copies_of_views
+from fusewright.torch.partition.reinplacing import save_clones
 
 aten = torch.ops.aten
 #: The partitioner's lists of views and pointwise ops lack these, which Inductor decomposes or does not have.
@@ -95,13 +94,9 @@ def _restore_inputs(forward: fx.Graph, names: Mapping[str, str]) -> None:
         forward.erase_node(nodes[given])
 
 
-def partition(
-    choose_attention: Callable[[fx.Graph], None], joint: fx.GraphModule, inputs: Any, **details: Any
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """AOTAutograd's `partition_fn`, after its first argument. Returns the forward and the backward module."""
+def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """AOTAutograd's `partition_fn`. Returns the forward and the backward module."""
     graph, num_outputs = joint.graph, details["num_fwd_outputs"]
-    eliminate_common_subexpressions(graph)
-    choose_attention(graph)
     passes.save_seeds(graph)
     recompute_probabilities(graph)
     save_sums(graph)
@@ -117,8 +112,7 @@ def partition(
     passes.drop_discards(backward.graph)
     backward.graph.eliminate_dead_code()
     recomputed.mark(forward.graph, backward.graph)
-    save_copies_of_views(forward.graph, backward.graph, num_outputs)
-    passes.save_old_values(forward.graph, backward.graph, num_outputs)
+    save_clones(forward.graph, backward.graph, num_outputs)
     forward.recompile()
     backward.recompile()
     return forward, backward

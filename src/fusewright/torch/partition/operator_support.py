@@ -13,10 +13,11 @@ from torch import fx
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.nodes import Check, Node, Scatter
+from fusewright.ir.graph import depends_on_order
+from fusewright.ir.nodes import Check, Node, Reduce, Scatter
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.torch import custom_ops
-from fusewright.torch.aliasing import aliases, base_of, is_view, mutates, shares_memory
+from fusewright.torch.aliasing import alias_users, aliases, base_of, is_view, mutates, shares_memory
 from fusewright.torch.eager_validation import real_execution, validate_op
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.lowering import registry
@@ -106,7 +107,7 @@ class OperatorSupport:
         if node.target is aten.copy_.default and self._can_write(node):
             return Role.WRITE
         if node.target is custom_ops.WRITE:
-            if not self._can_write_view(node):
+            if not self._can_write_view(*node.args):
                 raise Unsupported("it writes through a view that our kernels do not support.")
             return Role.WRITE
         if registry.find(node.target) is None:
@@ -164,35 +165,31 @@ class OperatorSupport:
         is_float32 = self.metadata(x).dtype == torch.float32
         return bool(is_float32 and source.dtype.itemsize > 2 and source.device.type == "cuda")
 
-    def _can_write_view(self, node: fx.Node) -> bool:
+    def _can_store(self, value: fx.Node, view: fx.Node, base: fx.Node) -> bool:
+        """Whether the value fits a view of an input, and all our readers of that input are on its device."""
+        old, new = self.metadata(view), self.metadata(value)
+        is_alike = (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
+        return is_alike and all(self.device(user) == old.device for user in alias_users(base) if user in self.lowerings)
+
+    def _can_write_view(self, base: fx.Node, view: fx.Node, value: fx.Node) -> bool:
         """Whether a kernel can write through the view, with the input as its only tensor in that memory."""
-        base, view, value = node.args
-        old, new, views = self.metadata(view), self.metadata(value), list(aliases(base))[1:]
-        readers = (user for alias in (base, *views) for user in alias.users if user in self.lowerings)
+        layouts = (Layout(dt.uint8, x.shape, x.strides, HOST, 1) for x in map(self.metadata, (view, base)))
         return (
-            (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
-            and not any(map(_overlaps_itself, (old, self.metadata(base))))
-            and all(self.roles.get(alias) is Role.INLINE for alias in views)
-            and all(self.device(reader) == old.device for reader in readers)
+            self._can_store(value, view, base)
+            and not any(layout.overlaps_itself for layout in layouts)
+            and all(self.roles.get(alias) is Role.INLINE for alias in aliases(base) if alias is not base)
         )
 
-    def _can_write(self, node: fx.Node) -> bool:
+    def _can_write(self, copy: fx.Node) -> bool:
         """Whether a kernel can do this copy into an input, after all the readers of the old value."""
-        dest, value = node.args[:2]
-        old, new = self.metadata(dest), self.metadata(value)
-        readers = (user for alias in aliases(dest) for user in alias.users if user in self.lowerings)
+        dest, value = copy.args[:2]
+        old, others = self.metadata(dest), [user for user in alias_users(dest) if user is not copy]
         return (
-            dest.op == "placeholder"
-            and (old.dtype, old.shape, old.device) == (new.dtype, new.shape, new.device)
+            self._can_store(value, dest, dest)
+            and dest.op == "placeholder"
             and all(stride or length < 2 for length, stride in zip(old.shape, old.strides, strict=True))
-            and all(self.device(reader) == old.device for reader in readers)
-            and all(user.op == "output" or user <= node for alias in aliases(dest) for user in alias.users)
-            and not any(mutates(user) for alias in aliases(dest) for user in alias.users if user is not node)
+            and all((user.op == "output" or user < copy) and not mutates(user) for user in others)
         )
-
-
-def _overlaps_itself(x: TensorMetadata) -> bool:
-    return Layout(dt.uint8, x.shape, x.strides, HOST, 1).overlaps_itself
 
 
 def _was_in_place(node: fx.Node) -> bool:
@@ -206,7 +203,7 @@ def _strides_are_visible(node: fx.Node) -> bool:
     """Whether the caller or an op can observe the node's strides, directly or in a result that inherits them."""
     waiting, seen = [node], set()
     while waiting:
-        for user in (user for alias in aliases(waiting.pop()) for user in alias.users if user not in seen):
+        for user in (user for user in alias_users(waiting.pop()) if user not in seen):
             if user.op == "output" or packet(user) in NEEDS_STRIDES:
                 return True
             seen.add(user)
@@ -230,7 +227,7 @@ def _lower_and_validate(
     target: Any, args: Any, kwargs: Any, traced: list[TensorMetadata | None], is_inline: bool, fusibility: Fusibility
 ) -> _Supported:
     # Lowering comes first, because an index out of range in eager's kernel would leave the GPU unusable.
-    op, nodes, _ = fusibility.lower(target, args, kwargs, traced)
+    op, nodes = fusibility.lower(target, args, kwargs, traced)
     if shares_memory(target):
         results = _view_metadata(target, args, traced)
     elif is_inline or target.namespace != "aten":  # an allocation or an op of our own needs no validation
@@ -240,17 +237,18 @@ def _lower_and_validate(
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
     has_checks = any(isinstance(node, Check) for node in nodes)
+    has_float_sum = any(isinstance(node, Reduce) and depends_on_order(node) for node in nodes)
     op = op._replace(dtypes=result_dtypes(results))
-    return _Supported(op, results, has_checks, _has_large_table(nodes), recomputed.has_float_sum(nodes))
+    return _Supported(op, results, has_checks, _has_large_table(nodes), has_float_sum)
 
 
 def _view_metadata(target: Any, args: Any, traced: list[TensorMetadata | None]) -> list[TensorMetadata | None]:
     """A view's metadata, derived from the strides that eager gives its base."""
     base, *rest = args
     with real_execution(), contextlib.suppress(RuntimeError):
-        memory = torch.empty(0, dtype=base.dtype, device="meta").as_strided(base.shape, base.strides, base.offset)
+        memory = base.view_of(torch.empty(0, dtype=base.dtype, device="meta"))
         views = leaves(custom_ops.runnable(target)(memory, *rest), torch.Tensor)
-        return [TensorMetadata(x.dtype, tuple(x.shape), x.stride(), base.device, x.storage_offset()) for x in views]
+        return [TensorMetadata.of(x)._replace(device=base.device) for x in views]
     return [x and x._replace(dtype=base.dtype) for x in traced]
 
 

@@ -1,20 +1,67 @@
-"""Small rewrites of ATen graphs, for unused results, dropout's seeds and overwritten inputs."""
+"""Small passes over ATen graphs, for common subexpressions, unused results and dropout's seeds."""
 
 from __future__ import annotations
 
 import collections
 import operator
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.torch import custom_ops
-from fusewright.torch.aliasing import aliases
-from fusewright.torch.fx_utils import insert_traced, packet
+from fusewright.torch.aliasing import is_view, mutates
+from fusewright.torch.fx_utils import packet
+from fusewright.torch.lowering.creation import ALLOCATIONS
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
+
+
+def _is_pure(node: fx.Node) -> bool:
+    target = node.target
+    if target is operator.getitem:
+        return True
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
+        return False
+    varies = torch.Tag.nondeterministic_seeded in target.tags or target.overloadpacket.__name__ in ALLOCATIONS
+    return not (varies or mutates(node) or node.meta.get("unbacked_bindings")) and bool(target._schema.returns)
+
+
+def _exposed(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose memory is returned or written, and so must not be shared with an equal node."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or mutates(node):
+            found.update(node.all_input_nodes)
+        elif node in found and (is_view(node) or node.target is operator.getitem):
+            found.add(node.args[0])
+    return found
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return value if isinstance(value, fx.Node) else repr(value)
+
+
+def eliminate_common_subexpressions(graph: fx.Graph) -> None:
+    """PyTorch's own pass takes -0.0 for 0.0, and imports most of Inductor."""
+    exposed, known = _exposed(graph), dict[Hashable, fx.Node]()
+    for node in list(graph.nodes):
+        if mutates(node):
+            known.clear()
+        elif _is_pure(node) and node not in exposed:
+            tag = node.meta.get("partitioner_tag", "")
+            placing = node.meta.get("recompute"), tag.startswith("must") and tag
+            first = known.setdefault((node.target, _key((node.args, node.kwargs)), placing), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
 
 
 def drop_discards(graph: fx.Graph) -> None:
@@ -41,23 +88,6 @@ def save_seeds(graph: fx.Graph) -> None:
     """Makes the partitioner save dropout's seeds, so that a checkpointed dropout is recomputed with the same mask."""
     for seed in _seeds(graph):
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def _written(graph: fx.Graph) -> list[fx.Node]:
-    return [node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)]
-
-
-def save_old_values(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
-    """Clones each saved input that the forward pass overwrites, since the backward pass needs its old value."""
-    also_later = {node.name for node in _written(backward)}
-    stale = {alias for node in _written(forward) if node.name not in also_later for alias in aliases(node)}
-    output = forward.output_node()
-    values = list(output.args[0])
-    for position, value in enumerate(values):
-        if position >= results and value in stale:
-            first_write = min(forward.find_nodes(op="call_function", target=aten.copy_.default))
-            values[position] = insert_traced(first_write, value.meta["val"], aten.clone.default, value)
-    output.args = (tuple(values),)
 
 
 def merge_seeds(graph: fx.Graph) -> None:

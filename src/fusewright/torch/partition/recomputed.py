@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from fusewright.ir.graph import depends_on_order
-from fusewright.ir.nodes import Node, Reduce
+from fusewright.templates.matmul import config
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import device_of
-from fusewright.torch.partition import library, matmul_cost
+from fusewright.torch.partition import library
 from fusewright.torch.partition.fusibility import Fusibility
-from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, allows_tf32, operands
+from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, gemm_shape, operands
 
 _KEY = "fusewright_recomputed"
 
@@ -55,11 +55,6 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     return shared.why_library
 
 
-def has_float_sum(primitives: Sequence[Node]) -> bool:
-    """Whether there is a reduction whose result depends on the order of its terms."""
-    return any(isinstance(node, Reduce) and depends_on_order(node) for node in primitives)
-
-
 def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """Whether the node is a matmul or convolution whose order of summation may depend on the ops fused with it."""
     if packet(node) not in MATMULS:
@@ -70,4 +65,12 @@ def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool
     if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a matrix-vector product becomes a reduction
         return True
     target = device_of(a.device).target
-    return target.is_gpu and matmul_cost.split_k_may_vary(a, b, allows_tf32(node.target), target)
+    if not target.is_gpu:
+        return False
+    # The split-K factor may change when the planner transposes the matmul, or computes an operand in a prologue.
+    shape = gemm_shape(node, metadata, target)
+    sides = itertools.permutations((shape.rows, shape.columns))
+    kinds: tuple[config.LoadKind, ...] = ("tma", "computed")
+    variants = itertools.product(sides, kinds, kinds)
+    shapes = (shape._replace(rows=m, columns=n, loaders=(left, right)) for (m, n), left, right in variants)
+    return len({config.split_k_for(variant, target) for variant in shapes}) > 1

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from fusewright.fusion.ordering import reached
 from fusewright.torch import custom_ops
-from fusewright.torch.aliasing import base_of, is_view, mutates
+from fusewright.torch.aliasing import aliases, base_of, is_view, mutates
 from fusewright.torch.fx_utils import insert_traced, packet, without_new_guards
 from fusewright.torch.metadata import mapped
 from fusewright.torch.partition import auto_functionalized
@@ -82,10 +82,9 @@ def _is_same_view(a: Any, b: Any, may_guard: bool = False) -> bool:
 def _keeps_every_element(view: fx.Node) -> bool:
     if view.target in (*_RESHAPES, aten.view.dtype):  # their symbolic sizes may not show it
         return True
-    values = [x.meta.get("val") for x in (view, view.args[0])]
-    return all(map(torch.is_tensor, values)) and statically_known_true(
-        sym_eq(*(x.numel() * x.itemsize for x in values))
-    )
+    new, old = (x.meta.get("val") for x in (view, view.args[0]))
+    are_tensors = torch.is_tensor(new) and torch.is_tensor(old)
+    return bool(are_tensors and statically_known_true(sym_eq(new.numel() * new.itemsize, old.numel() * old.itemsize)))
 
 
 def _update_chain(final: fx.Node) -> set[fx.Node]:
@@ -243,22 +242,32 @@ class _Rewriter:
             self._graph.erase_node(node)
 
 
-def save_copies_of_views(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
-    """Saves a clone in place of a view of an updated input, so that the input can be written in place."""
-    if any(packet(node) in NEEDS_STRIDES for node in backward.nodes):
-        return
-    updated: set[fx.Node] = set()
-    for store in forward.find_nodes(op="call_function", target=aten.copy_.default):
-        chain = _update_chain(store.args[1])
-        if store.args[0] in chain:
-            updated |= {node for node in chain if node is store.args[0] or _is_update(node) or node.target in _VIEW_OF}
-            updated |= set(filter(auto_functionalized.result_of, chain))
-    output = forward.output_node()
-    values = list(output.args[0])
-    for position, value in enumerate(values[results:], start=results):
+def _versions(store: fx.Node) -> set[fx.Node]:
+    """The input that a `copy_` updates and its later values, or nothing if the new value is not made from the old."""
+    dest, chain = store.args[0], _update_chain(store.args[1])
+    updates = {x for x in chain if _is_update(x) or x.target in _VIEW_OF or auto_functionalized.result_of(x)}
+    return {dest, *updates} if dest in chain else set()
+
+
+def save_clones(forward: fx.Graph, backward: fx.Graph, num_outputs: int) -> None:
+    """Saves a clone of each input that the forward pass overwrites, since the backward pass needs its old value.
+
+    A view of an updated input is cloned too, so that the input can be written in place.
+    """
+    stores, later = (graph.find_nodes(op="call_function", target=aten.copy_.default) for graph in (forward, backward))
+    written_later = {store.args[0].name for store in later}
+    stale = {alias for store in stores if store.args[0].name not in written_later for alias in aliases(store.args[0])}
+    needs_strides = any(packet(node) in NEEDS_STRIDES for node in backward.nodes)
+    updated = set() if needs_strides else {node for store in stores for node in _versions(store)}
+
+    def saved(value: fx.Node) -> fx.Node:
         if is_view(value) and base_of(value) in updated:
-            values[position] = insert_traced(value.next, value.meta["val"], aten.clone.default, value)
-    output.args = (tuple(values),)
+            return insert_traced(value.next, value.meta["val"], aten.clone.default, value)
+        return insert_traced(min(stores), value.meta["val"], aten.clone.default, value) if value in stale else value
+
+    output = forward.output_node()
+    (values,) = output.args
+    output.args = ((*values[:num_outputs], *map(saved, values[num_outputs:])),)
 
 
 def reinplace(graph: fx.Graph, may_return: bool) -> None:

@@ -123,7 +123,7 @@ def _attention_mask(mask: fx.Node, fill: float, before: fx.Node) -> fx.Node:
 
 
 def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[object, fx.Node]) -> None:
-    graph, out, seed = node.graph, _items(node)[0], None
+    out, seed = _items(node)[0], None
     if call.dropout:
         value = out.meta["val"]
         with value.fake_mode:
@@ -144,13 +144,13 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[o
         for at, item in items.items():  # each keeps the layout that PyTorch's kernel gives
             item.args, new.meta["val"][at] = (new, at), item.meta["val"]
     for old in (*backwards, node):
-        _erase(graph, old)
+        _erase(old)
 
 
-def _erase(graph: fx.Graph, node: fx.Node) -> None:
+def _erase(node: fx.Node) -> None:
     for user in list(node.users):
-        _erase(graph, user)
-    graph.erase_node(node)
+        _erase(user)
+    node.graph.erase_node(node)
 
 
 def choose_attention(graph: fx.Graph, library_calls: bool, eager_random: bool) -> None:

@@ -1,4 +1,4 @@
-"""Assigns each of our nodes to a segment of the graph. Only nodes of one segment can fuse.
+"""Assigns each of our nodes to a segment of the graph, and groups each segment's nodes into regions.
 
 PyTorch's nodes keep their order, so collectives, random numbers and effects do too. So do our matmuls, convolutions and
 attentions, which are all called matmuls here. A segment ends at each of PyTorch's nodes, and before a matmul, so that
@@ -10,65 +10,65 @@ can, so that it fuses with its users. A node that only the outputs need runs as 
 
 from __future__ import annotations
 
+import collections
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from torch import fx
 
+from fusewright.fusion.ordering import reached
 from fusewright.torch import custom_ops
-from fusewright.torch.aliasing import aliases, mutates
+from fusewright.torch.aliasing import alias_users, mutates
 from fusewright.torch.metadata import TensorMetadata, leaves
-from fusewright.torch.partition import matmul_cost
-from fusewright.torch.partition.matmul_ops import operands, uses_template
+from fusewright.torch.partition.matmul_ops import loads_directly, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 _OURS = (Role.KERNEL, Role.WRITE)
 #: Up to this many matmuls share a segment, if the planner may fuse or copy their operands.
 _MOST_MATMULS = 4
+#: About as many groups as horizontal fusion can put into one launch.
+_MOST_MERGED_GROUPS = 48
 
 _Dependencies: TypeAlias = dict[fx.Node, list[fx.Node]]
+_Segments: TypeAlias = dict[fx.Node, int]
 
 
-def dependencies(nodes: Sequence[fx.Node], support: OperatorSupport) -> _Dependencies:
+def _sources_of(nodes: Sequence[fx.Node], support: OperatorSupport) -> set[fx.Node]:
+    """The nodes, with each view or allocation replaced by its inputs."""
+    found = reached(nodes, lambda node: node.all_input_nodes if support.roles[node] is Role.INLINE else ())
+    return {node for node in found if support.roles[node] is not Role.INLINE}
+
+
+def _dependencies(nodes: Sequence[fx.Node], support: OperatorSupport) -> _Dependencies:
     """The nodes that each node must follow: its inputs and, for a write, every reader of what it overwrites."""
     needs = {node: list(node.all_input_nodes) for node in nodes}
     for node in nodes:
         if support.roles[node] is Role.WRITE:
-            needs[node] += (user for alias in aliases(node.args[0]) for user in alias.users if user < node)
+            needs[node] += (user for user in alias_users(node.args[0]) if user < node)
     return needs
 
 
-def fixed_segments(nodes: Sequence[fx.Node], support: OperatorSupport) -> tuple[dict[fx.Node, int], dict[fx.Node, int]]:
+def _fixed_segments(nodes: Sequence[fx.Node], support: OperatorSupport) -> tuple[_Segments, _Segments]:
     """The segment of each matmul and fallback, and for matmuls' operands the segment that must compute them.
 
     A fallback runs at the end of its segment.
     """
-    fixed, deadlines, segment, matmuls = {}, dict[fx.Node, int](), 0, list[fx.Node]()
+    fixed, deadlines, segment, matmuls = {}, _Segments(), 0, list[fx.Node]()
     for node in nodes:
         if support.roles[node] is Role.FALLBACK:
             fixed[node], segment, matmuls = segment, segment + 1, []
         elif support.roles[node] is Role.KERNEL and uses_template(node):
             lefts = [support.fusibility.base_of(operands(x)[0]) for x in (*matmuls[-1:], node)]
             shares_left = len(lefts) == 2 and lefts[0] is lefts[1]
-            if not shares_left and (
-                len(matmuls) >= _MOST_MATMULS or matmul_cost.loads_directly(node, support.metadata)
-            ):
-                for operand in sources_of(operands(node), support):
+            if not shares_left and (len(matmuls) >= _MOST_MATMULS or loads_directly(node, support.metadata)):
+                for operand in _sources_of(operands(node), support):
                     deadlines.setdefault(operand, segment)
                 segment, matmuls = segment + 1, []
             fixed[node] = segment
             matmuls.append(node)
     return fixed, deadlines
-
-
-def _latest(nodes: Sequence[fx.Node], needs: _Dependencies, limits: Mapping[fx.Node, float]) -> dict[fx.Node, float]:
-    latest = dict.fromkeys(nodes, math.inf) | dict(limits)
-    for node in reversed(nodes):
-        for need in needs[node]:
-            latest[need] = min(latest[need], latest[node])
-    return latest
 
 
 def _earliest(
@@ -92,16 +92,14 @@ def _updates_in_place(node: fx.Node) -> bool:
 
 
 def _epilogues(
-    nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, fixed: Mapping[fx.Node, int]
+    nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, fixed: _Segments
 ) -> dict[fx.Node, float]:
     """The nodes that run in a matmul's segment, because fewer bytes then pass through memory."""
     ready = _earliest(nodes, needs, support, fixed)
-    near: _Dependencies = {node: [] for node in fixed if support.roles[node] is Role.KERNEL}  # with their sources
+    near = {node: set[fx.Node]() for node in fixed if support.roles[node] is Role.KERNEL}  # each with its sources
     for node in nodes:
-        if node not in fixed and support.roles[node] is Role.KERNEL:
-            sources = list(dict.fromkeys(sources_of(needs[node], support)))
-            if _updates_in_place(node):
-                continue
+        if node not in fixed and support.roles[node] is Role.KERNEL and not _updates_in_place(node):
+            sources = _sources_of(needs[node], support)
             if any(source in near and ready[source] == ready[node] for source in sources):
                 near[node] = sources
 
@@ -111,8 +109,8 @@ def _epilogues(
 
     def bytes_written(node: fx.Node) -> int:
         """The bytes that must be stored only because a reader of the node runs in a later segment."""
-        users = (user for alias in aliases(node) for user in alias.users)
-        return 0 if node not in near or any(user in fixed or user.op == "output" for user in users) else size(node)
+        is_free = node not in near or any(user in fixed or user.op == "output" for user in alias_users(node))
+        return 0 if is_free else size(node)
 
     def gains(node: fx.Node) -> bool:
         read = sum(map(size, near[node]))
@@ -121,16 +119,14 @@ def _epilogues(
     return {node: ready[node] for node in near if node not in fixed and gains(node)}
 
 
-def assign_segments(
-    nodes: Sequence[fx.Node],
-    needs: _Dependencies,
-    support: OperatorSupport,
-    fixed: Mapping[fx.Node, int],
-    deadlines: Mapping[fx.Node, int],
-) -> dict[fx.Node, int]:
-    """The segment of each of our nodes. `fixed` and `deadlines` come from `fixed_segments`."""
+def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport) -> _Segments:
+    """The segment of each of our nodes, and of each fallback."""
     roles = support.roles
-    latest = _latest(nodes, needs, {**deadlines, **_epilogues(nodes, needs, support, fixed), **fixed})
+    fixed, deadlines = _fixed_segments(nodes, support)
+    latest = {**dict.fromkeys(nodes, math.inf), **deadlines, **_epilogues(nodes, needs, support, fixed), **fixed}
+    for node in reversed(nodes):
+        for need in needs[node]:
+            latest[need] = min(latest[need], latest[node])
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
     ceiling = math.inf
@@ -142,15 +138,60 @@ def assign_segments(
         for need in needs[node]:
             latest[need] = min(latest[need], latest[node])
     wholes = {node: node.args[0] if node.target is operator.getitem else node for node in nodes if roles[node] in _OURS}
-    return {node: int(latest[whole]) for node, whole in wholes.items()}
+    fallbacks = {node: segment for node, segment in fixed.items() if roles[node] is Role.FALLBACK}
+    return {node: int(latest[whole]) for node, whole in wholes.items()} | fallbacks
 
 
-def sources_of(nodes: Sequence[fx.Node], support: OperatorSupport) -> Iterator[fx.Node]:
-    """Yields the nodes, with each view or allocation replaced by its inputs."""
-    waiting = list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if support.roles[node] is Role.INLINE:
-            waiting += node.all_input_nodes
-        else:
-            yield node
+def has_no_tensor_inputs(node: fx.Node, support: OperatorSupport) -> bool:
+    """Whether the node depends only on numbers, as `arange` does, so that each kernel can recompute it."""
+    operands = map(support.metadata, node.all_input_nodes)
+    return support.roles[node] is Role.KERNEL and not any(isinstance(x, TensorMetadata | list) for x in operands)
+
+
+def _merge_alike(groups: Iterable[list[fx.Node]], support: OperatorSupport) -> list[list[fx.Node]]:
+    """On a GPU, merges groups that have the same ops, such as an optimizer's, so that they can fuse horizontally."""
+    alike: dict[object, list[list[fx.Node]]] = collections.defaultdict(list)
+    for group in groups:
+        device = support.device(group[0])
+        alike[group[0] if device.type == "cpu" else (device, *(node.target for node in group))].append(group)
+    return [
+        sorted(node for group in found[start : start + _MOST_MERGED_GROUPS] for node in group)
+        for found in alike.values()
+        for start in range(0, len(found), _MOST_MERGED_GROUPS)
+    ]
+
+
+def group_nodes(graph: fx.Graph, support: OperatorSupport) -> list[fx.Node | list[fx.Node]]:
+    """PyTorch's nodes and groups of ours, in running order. A group's nodes feed each other, or read one tensor."""
+    nodes = [node for node in graph.nodes if node.op != "output"]
+    needs = _dependencies(nodes, support)
+    segments = _assign_segments(nodes, needs, support)
+    fallbacks = {segments.pop(node): node for node in nodes if support.roles[node] is Role.FALLBACK}
+    parents: dict[object, object] = {}
+
+    def root(item: object) -> object:
+        while parents.setdefault(item, item) != item:
+            parents[item] = parents[parents[item]]
+            item = parents[item]
+        return item
+
+    for node, segment in segments.items():
+        for source in _sources_of(needs[node], support):
+            if segments.get(source) == segment:
+                joins = support.device(source) == support.device(node)
+            else:  # readers of one tensor share its loads, unless it is a scalar or is recomputed
+                joins = support.roles[node] is Role.KERNEL and bool(getattr(support.metadata(source), "shape", ()))
+                joins = joins and not has_no_tensor_inputs(source, support)
+            if joins:
+                mine, other = root((segment, node)), root((segment, source))
+                parents[mine] = other
+    groups: dict[int, dict[object, list[fx.Node]]] = collections.defaultdict(dict)
+    for node, segment in segments.items():
+        groups[segment].setdefault(root((segment, node)), []).append(node)
+    steps: list[fx.Node | list[fx.Node]] = []
+    for segment in sorted({*groups, *fallbacks}):
+        # CPU groups go first: a GPU kernel may take a scalar that a CPU kernel computed, but never the reverse.
+        merged = _merge_alike(groups[segment].values(), support)
+        steps += sorted(merged, key=lambda group: support.device(group[0]).type != "cpu")
+        steps += [fallbacks[segment]] if segment in fallbacks else []
+    return steps

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fusewright.torch import gc_pause
+from fusewright.torch import contexts
 from fusewright.torch.runtime.program import Run
 
 #: Builds one output from a call's arguments and from the copies of the static outputs.
@@ -109,7 +109,7 @@ class CudaGraph:
         # A forward graph gets its own pool, since another graph's temporaries would overwrite its saved tensors.
         neighbour = next(iter(stream.pool_users), None) if num_outputs is None else None
         pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(stream.capture_stream), gc_pause.paused():  # freeing a graph aborts a capture
+        with torch.cuda.stream(stream.capture_stream), contexts.gc_paused():  # freeing a graph aborts a capture
             self._graph, outputs = _captured(functools.partial(run, list(static_args)), pool)
         if num_outputs is None:
             stream.pool_users.add(self._graph)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fusewright.api.profiling import measure
 from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.torch.metadata import leaves
-from fusewright.torch.report import FATAL_ERRORS, Fallback, first_line, log
+from fusewright.torch.report import FATAL_ERRORS, Parts, first_line, log
 from fusewright.torch.runtime.region import Region, observers
 
 
@@ -54,12 +54,7 @@ def _run_backward(results: Any, earlier: Collection[Any]) -> None:
 class TimedGraph:
     """One of Dynamo's graphs, whose passes are at `positions` in `graphs`. Their plans are replaced with timed ones."""
 
-    def __init__(
-        self,
-        compiled: Callable[..., Any],
-        graphs: list[tuple[str, Sequence[Plan | Fallback]]],
-        positions: Sequence[int],
-    ) -> None:
+    def __init__(self, compiled: Callable[..., Any], graphs: list[tuple[str, Parts]], positions: range) -> None:
         self._compiled, self._graphs = compiled, graphs
         self._untimed = {graphs[position][0]: position for position in positions}
         self._known: dict[tuple[Any, ...], Plan] = {}

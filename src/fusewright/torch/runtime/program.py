@@ -10,25 +10,28 @@ import torch
 from torch import fx
 
 from fusewright.api.specializations import Settings
+from fusewright.fusion.ordering import reached
 from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.torch import custom_ops
-from fusewright.torch.aliasing import aliases, is_written
+from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written, mutates
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
 from fusewright.torch.partition import passes
 from fusewright.torch.partition.cast_batching import batch_casts
-from fusewright.torch.partition.grouping import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
+from fusewright.torch.partition.segments import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log
 from fusewright.torch.runtime.region import OpCall, Parameter, Ref, Region, RegionSpec
-from fusewright.torch.runtime.view_chains import collapse_views
 
 aten = torch.ops.aten
 #: Runs a compiled graph on a list of its inputs.
 Run: TypeAlias = Callable[[list[Any]], Any]
+#: The host runs nodes with these roles when their results are first needed.
+_ON_DEMAND = (Role.INLINE, Role.HOST)
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 
 
 class _Line(NamedTuple):
@@ -47,20 +50,62 @@ class _Subgraph(NamedTuple):
 
 
 def _subgraph(group: Sequence[fx.Node], support: OperatorSupport) -> _Subgraph:
-    device, inside, inputs, waiting = support.device(group[0]), set(group), set(), list(group)
-    while waiting:
-        for arg in waiting.pop().all_input_nodes:
-            fuses = support.roles[arg] is Role.INLINE or has_no_tensor_inputs(arg, support)
-            if arg not in inside and fuses and support.device(arg) == device:
-                inside.add(arg)
-                waiting.append(arg)
-            elif arg not in inside:
-                inputs.add(arg)
+    device = support.device(group[0])
+
+    def is_inlined(node: fx.Node) -> bool:
+        fuses = support.roles[node] is Role.INLINE or has_no_tensor_inputs(node, support)
+        return fuses and support.device(node) == device
+
+    inside = reached(group, lambda node: filter(is_inlined, node.all_input_nodes))
     ordered = sorted(inside)
     writes = [node for node in ordered if node.target is aten.copy_.default]
-    by_use = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg in inputs)
-    tensors_first = sorted(by_use, key=lambda x: support.device(x) != device)
+    inputs = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg not in inside)
+    tensors_first = sorted(inputs, key=lambda x: support.device(x) != device)
     return _Subgraph([node for node in ordered if node not in writes], writes, tensors_first, device)
+
+
+def _may_be_untracked(node: fx.Node) -> bool:
+    """Whether no write must be noticed through the view. A collapsed view has a version counter of its own."""
+    root = base_of(node)
+
+    def returned(x: fx.Node) -> int:
+        return sum(user.op == "output" for user in alias_users(x))
+
+    if any(map(mutates, alias_users(node))):
+        return False
+    is_own = root.op == "call_function" and not mutates(root)
+    return not returned(node) or (is_own and returned(root) == 1)
+
+
+def _collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, Callable[[Any], Any]] | None:
+    """Collapses a chain of views into one host call, which skips the dispatcher.
+
+    Returns the node at the start of the chain, and a function that makes the view from it. None if that is not safe.
+    """
+    chain, base = list[fx.Node](), node
+    while support.roles[base] is Role.INLINE and is_view(base) and len(base.all_input_nodes) == 1:
+        chain.insert(0, base)
+        base = base.args[0]
+    old, new = base.meta.get("val"), node.meta.get("val")
+    if not chain or not (torch.is_tensor(old) and torch.is_tensor(new) and old.dtype == new.dtype):
+        return None
+    numbers = [n for x in (old, new) for n in (*x.shape, *x.stride(), x.storage_offset())]
+    if not all(type(n) is int for n in numbers) or not old.numel() or not _may_be_untracked(node):
+        return None
+    shape, strides = old.shape, old.stride()
+    layout = tuple(new.shape), new.stride(), new.storage_offset() - old.storage_offset()
+    if old.untyped_storage()._cdata != new.untyped_storage()._cdata or layout[2] < 0:
+        return None
+    steps = [(custom_ops.fastest_callable(x.target), x.args[1:], dict(x.kwargs)) for x in chain]
+
+    def view(x: Any) -> Any:
+        if x.stride() == strides and x.shape == shape:
+            return _reinterpret(x, *layout)
+        for function, args, kwargs in steps:
+            x = function(x, *args, **kwargs)
+        return x
+
+    return base, view
 
 
 def _name(target: Any) -> str:
@@ -119,9 +164,9 @@ class _HostCodeWriter:
         self._lines.append(_Line(f"[{', '.join(given)}] = args; args.clear()", (), given))
         steps = [x if isinstance(x, fx.Node) else _subgraph(x, support) for x in group_nodes(graph, support)]
         output = graph.output_node()
-        self._stored = self._in_memory(
-            [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
-        )
+        read = [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
+        #: The nodes that must exist as tensors: those that a step reads, and those from which the host makes them.
+        self._stored = reached(read, lambda node: node.all_input_nodes if support.roles[node] in _ON_DEMAND else ())
         for step in steps:
             if isinstance(step, _Subgraph):
                 self._region(step)
@@ -129,16 +174,6 @@ class _HostCodeWriter:
                 self._call(step)
         reads: list[str] = []
         self._lines.append(_Line(f"return {self._text(output.args[0], reads)}", reads, ()))
-
-    def _in_memory(self, wanted: list[fx.Node]) -> set[fx.Node]:
-        """The nodes that must exist as tensors: those `wanted`, and those from which the host makes them."""
-        found = set(wanted)
-        while wanted:
-            node = wanted.pop()
-            if self._support.roles[node] in (Role.INLINE, Role.HOST):
-                wanted += (arg for arg in node.all_input_nodes if arg not in found)
-                found.update(node.all_input_nodes)
-        return found
 
     def _bind(self, node: fx.Node) -> str:
         return self._names.setdefault(node, f"v{len(self._names)}")
@@ -152,7 +187,7 @@ class _HostCodeWriter:
             if value.op == "get_attr":
                 return self._constant(operator.attrgetter(value.target)(self._module))
             if value not in self._names:
-                assert self._support.roles[value] in (Role.INLINE, Role.HOST), f"{value} is needed too early"
+                assert self._support.roles[value] in _ON_DEMAND, f"{value} is needed too early"
                 self._call(value)
             reads.append(self._names[value])
             return reads[-1]
@@ -165,7 +200,7 @@ class _HostCodeWriter:
 
     def _call(self, node: fx.Node) -> None:
         reads: list[str] = []
-        if collapsed := collapse_views(node, self._support):
+        if collapsed := _collapse_views(node, self._support):
             function, args = collapsed[1], [self._text(collapsed[0], reads)]
         else:
             function = custom_ops.fastest_callable(node.target)
@@ -194,7 +229,7 @@ class _HostCodeWriter:
         # The values whose users can read the input that they are written to, each with that input.
         aliased = {write: write.args[0] for write in subgraph.writes}
         for dest, value in copies.items():
-            is_returned = any(user.op == "output" for alias in aliases(value) for user in alias.users)
+            is_returned = any(user.op == "output" for user in alias_users(value))
             is_computed_here = value in subgraph.steps and support.roles[value] is Role.KERNEL
             if is_computed_here and (self._is_inference or not is_returned):
                 aliased[value] = dest

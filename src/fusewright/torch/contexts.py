@@ -1,14 +1,16 @@
-"""Turns the lack of a private PyTorch name that the back end needs into an error that says so."""
+"""The contexts in which the back end is imported and compiles."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 from collections.abc import Iterator
 
 import torch
 
 from fusewright.ir.errors import ToolchainError
+from fusewright.system import progress
 
 #: How Python, `unittest.mock` and PyTorch's configuration modules name one of PyTorch's modules in an error.
 _NAMES_A_MODULE = re.compile(r"(module '|^)torch[.']")
@@ -21,8 +23,8 @@ def _is_missing_name(error: ImportError | AttributeError) -> bool:
 
 
 @contextlib.contextmanager
-def required() -> Iterator[None]:
-    """Turns the error for a name that PyTorch lacks into a ToolchainError."""
+def needing_internals() -> Iterator[None]:
+    """Turns the error for a private name that PyTorch lacks into a ToolchainError."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -32,3 +34,21 @@ def required() -> Iterator[None]:
             f"fusewright's back end for torch.compile needs a name that torch {torch.__version__} lacks ({error}). "
             "It works with torch 2.11 to 2.14: install one of those, or a newer fusewright. fw.jit is not affected."
         ) from error
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pauses Python's cycle collector, which frees little during a compile and takes a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    with needing_internals(), progress.working(), gc_paused():
+        yield
