@@ -237,7 +237,7 @@ def serve(options):
 
 def sweep(options, names):
     local, lock = threading.local(), threading.Lock()
-    command = [sys.executable, __file__, *sys.argv[1:], "--serve"]
+    command = [sys.executable, "-m", "tests.torch.opinfo", *sys.argv[1:], "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
 
     def work(name):
