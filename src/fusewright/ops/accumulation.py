@@ -3,8 +3,6 @@
 Each term is scaled by the greatest one at its coordinates and added as an integer, which is exact.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Type promotion and conversion. The array API standard rules; where it is silent, PyTorch does."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

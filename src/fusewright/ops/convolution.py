@@ -1,7 +1,5 @@
 """Convolution and its two gradients. The three share one description, and each is a derivative of the others."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

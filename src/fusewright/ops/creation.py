@@ -1,7 +1,5 @@
 """Ops that make arrays from shapes and numbers. They cost no memory until they are returned."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading and writing by index. Ints and slices give views; arrays of indices gather and scatter."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Matmuls. They accumulate in float32, float64 or int32, and are rounded once."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A classifier's loss, from logits that exist only a chunk at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

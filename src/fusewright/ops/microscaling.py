@@ -1,7 +1,5 @@
 """The microscaling formats' codes, as uint8: E8M0, which is a power of two, and the four bits of E2M1."""
 
-from __future__ import annotations
-
 import math
 
 from fusewright.ir import dtypes as dt

@@ -3,8 +3,6 @@
 Beside them are the gradients that front ends have as ops of their own. Those take the result's cotangent g first.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

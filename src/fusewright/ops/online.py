@@ -1,7 +1,5 @@
 """The reductions of online softmax and one-pass variance, which carry several numbers. passes/online.py uses them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

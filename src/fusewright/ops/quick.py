@@ -3,8 +3,6 @@
 A variant keeps its original's name, and so its derivative. Variants are not in `PRIMITIVES`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Container, Sequence
 from typing import Any

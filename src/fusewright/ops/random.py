@@ -1,7 +1,5 @@
 """Random bits as a pure function of a seed and an element's index, so that any kernel can make them again."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

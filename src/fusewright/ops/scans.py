@@ -4,8 +4,6 @@ An axis is cut into short runs. Each element combines its run's elements up to i
 runs, which is a scan of far fewer numbers.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple

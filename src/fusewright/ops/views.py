@@ -1,7 +1,5 @@
 """Ops that rearrange elements without computing on them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Windows over an array's last axes, as pooling and resampling have them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Online softmax and one-pass variance: two dependent reductions become one, where they would read memory twice."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

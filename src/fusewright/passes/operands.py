@@ -1,7 +1,5 @@
 """Where a matmul's operands come from: memory as it is, arithmetic in the matmul's loads, or a copy that loads fast."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Small rewrites of the whole graph."""
 
-from __future__ import annotations
-
 from typing import TypeGuard
 
 from fusewright.fusion.layouts import Layouts

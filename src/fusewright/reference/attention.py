@@ -1,7 +1,5 @@
 """Attention for the reference: a dense graph, with error bounds that allow for a kernel's roundings."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import Any

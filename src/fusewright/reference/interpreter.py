@@ -1,7 +1,5 @@
 """The meaning of each primitive, in NumPy. Floats are computed in float64, then rounded."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

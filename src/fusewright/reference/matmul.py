@@ -1,7 +1,5 @@
 """The meaning of matmul and conv. Padding is zeros, which are multiplied like any other element."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The gradients of the arrays that a score function reads, from the sums that the backward kernels leave."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The meaning of the attention primitive: a graph of the other primitives, which materialises every score."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Attention on float8, whose values a wider dtype holds exactly. Each rounding to float8 is explicit."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from fusewright.ir import dtypes as dt

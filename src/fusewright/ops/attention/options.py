@@ -1,7 +1,5 @@
 """The options that all of attention's ops share. `attention` describes them."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt

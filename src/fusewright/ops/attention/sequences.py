@@ -1,7 +1,5 @@
 """Where each sequence's queries and keys lie, and which of them can meet."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

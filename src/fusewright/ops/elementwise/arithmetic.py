@@ -1,7 +1,5 @@
 """Arithmetic, rounding and signs."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The maths library: powers, logarithms and trigonometry."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

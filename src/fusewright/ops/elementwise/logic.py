@@ -1,7 +1,5 @@
 """Comparisons, bits and selection."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ Each op that the user's code calls goes through `Library.call`, which converts t
 give the library's result. The op's body then runs with no library, so ops are written against one set of rules.
 """
 
-from __future__ import annotations
-
 import importlib
 
 from fusewright.ops.trace import Library

@@ -1,7 +1,5 @@
 """How a call's operands are converted. A library with no rules of its own here gets the array API standard's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

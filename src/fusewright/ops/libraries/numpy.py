@@ -1,7 +1,5 @@
 """NumPy's rules, and CuPy's and JAX's where they differ. No value loses range or digits that the library keeps."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
