@@ -1,7 +1,5 @@
 """Finds which nodes of an ATen graph share memory, and which ones write to it."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs AOTAutograd with settings that keep eager's meaning, and compiles the functional ATen graphs that it gives."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The back end's entry point. It rewrites Dynamo's graph, and then compiles it or leaves it to eager."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence

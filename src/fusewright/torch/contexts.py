@@ -1,7 +1,5 @@
 """The contexts in which the back end is imported and compiles."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import re

@@ -1,7 +1,5 @@
 """The `fusewright::` custom ops that the back end adds to graphs, with their eager and fake implementations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 Fake tensors accept many calls that eager rejects, and some of their dtypes and strides are not eager's.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import warnings

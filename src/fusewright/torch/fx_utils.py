@@ -1,7 +1,5 @@
 """Helpers for following and inserting nodes in FX graphs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

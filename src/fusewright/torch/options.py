@@ -1,7 +1,5 @@
 """The back end's options and modes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

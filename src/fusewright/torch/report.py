@@ -1,7 +1,5 @@
 """Describes what a graph runs, for `explain` and the log, and lists the errors that are never hidden."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

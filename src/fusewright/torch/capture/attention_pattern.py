@@ -1,7 +1,5 @@
 """Finds softmax(q @ k.mT, scaled and masked) @ v in Dynamo's graph, and replaces it with one attention op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple

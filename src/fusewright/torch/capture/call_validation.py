@@ -5,8 +5,6 @@ that tracing decomposes in its own way. So each distinct call runs once on small
 the device may differ, so a failure is only a suspicion. The first real call settles it by running in eager.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

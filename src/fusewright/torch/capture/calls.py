@@ -1,7 +1,5 @@
 """Inspects and restores the calls in Dynamo's graph, which are the user's own and not yet ATen ops."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The few ops that AOTAutograd decomposes for us. All others arrive whole, as eager would run them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -3,8 +3,6 @@
 Eager updates one entry after another. AOTAutograd computes all the new values from the old ones, and then writes them.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Callable

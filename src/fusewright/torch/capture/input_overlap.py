@@ -4,8 +4,6 @@ AOTAutograd compiles for the way that the first call's inputs share memory, and 
 Nor does it refuse to write an inference tensor. So a graph that writes an input checks both before it runs.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import operator

@@ -4,8 +4,6 @@ PyTorch's Python dispatcher would decompose it into gathers. Those lack the spec
 for an axis that keeps its length, so they give other values. Their backward pass is also slow.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Flattens the inputs and outputs of a user's own FX graph, since AOTAutograd takes only flat ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

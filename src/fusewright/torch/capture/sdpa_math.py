@@ -3,8 +3,6 @@
 This must happen before tracing, which would decompose the call into float32 matmuls.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

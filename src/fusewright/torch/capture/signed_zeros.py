@@ -1,7 +1,5 @@
 """Guards the sign of each constant zero. Dynamo guards constants with `==`, for which -0.0 equals 0.0."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """Activations and dropout, each with the op that autograd calls for its gradient."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

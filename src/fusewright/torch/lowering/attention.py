@@ -1,7 +1,5 @@
 """The back end's own attention ops, which replace PyTorch's. custom_ops.py documents their arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Copies, casts and new tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

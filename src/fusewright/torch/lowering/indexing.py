@@ -1,7 +1,5 @@
 """Reading and writing by index. Only Python-style indexing, `take` and `index_fill` accept negative indices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Losses and their gradients. ATen's `reduction` is 0 for none, 1 for the mean and 2 for the sum."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Matmuls and convolutions. partition/library.py decides when PyTorch's library runs them instead."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

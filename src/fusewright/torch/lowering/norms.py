@@ -1,7 +1,5 @@
 """Layer, RMS, group and batch norm. They differ only in the axes of their statistics and of their parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

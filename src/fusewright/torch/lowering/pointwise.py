@@ -1,7 +1,5 @@
 """Arithmetic, comparisons and the maths library."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

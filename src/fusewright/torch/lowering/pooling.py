@@ -1,7 +1,5 @@
 """Pooling over the last axes. A result gathers its window, and a gradient gathers the windows that contain it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reductions, scans and softmax."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ A lowering takes an `Op`, then the arguments in the order of ATen's schema, with
 defaults filled in. Its results are rounded to eager's dtypes afterwards, so it may return wider ones.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar

@@ -1,7 +1,5 @@
 """Ops that move elements to positions that depend only on the shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

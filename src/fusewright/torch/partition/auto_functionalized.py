@@ -4,8 +4,6 @@
 described in keyword arguments. Both return the op's own results, and then the new value of each tensor or base.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Casts that fuse with nothing share one `torch._foreach_copy_`, which needs no plan for each set of shapes.
 """
 
-from __future__ import annotations
-
 import collections
 import math
 import operator

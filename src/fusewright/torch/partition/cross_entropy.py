@@ -1,7 +1,5 @@
 """Makes a cross-entropy save its logits, row max and log row sum, in place of the log-probabilities."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

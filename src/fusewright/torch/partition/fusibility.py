@@ -1,7 +1,5 @@
 """Lowers single ATen ops to primitives, and asks the planner's own rule which of them an epilogue can contain."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias

@@ -1,7 +1,5 @@
 """Chooses between our kernel for a matmul or convolution, and a library call followed by a separate epilogue."""
 
-from __future__ import annotations
-
 import math
 
 import torch

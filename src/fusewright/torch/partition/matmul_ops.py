@@ -1,7 +1,5 @@
 """The ATen ops that run in the matmul or the attention template, and what the planner does with their operands."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -4,8 +4,6 @@ The partitioner takes no parameter for the ops that a back end fuses or must not
 says the same in its own terms, and those changes are undone in the two graphs that it returns.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Decides for each node of an ATen graph whether our kernels run it, and otherwise records why PyTorch does."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import operator

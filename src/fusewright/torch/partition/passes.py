@@ -1,7 +1,5 @@
 """Small passes over ATen graphs, for common subexpressions, unused results and dropout's seeds."""
 
-from __future__ import annotations
-
 import collections
 import operator
 from collections.abc import Hashable

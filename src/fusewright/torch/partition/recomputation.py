@@ -5,8 +5,6 @@ softmax is recomputed from its saved statistics by elementwise ops, which round 
 handles whatever the partitioner then puts in both passes.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Tracks the nodes that both passes compute. For equal bits, either we run such a node in both, or PyTorch does."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable

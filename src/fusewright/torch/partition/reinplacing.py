@@ -6,8 +6,6 @@ number of writes. If every reader of such a node runs before the next write, the
 Otherwise the graph stays as it is, and the new value is computed in a separate buffer.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Replaces the fused kernel that PyTorch chose for `scaled_dot_product_attention` with ours, where ours is faster."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import operator

@@ -8,8 +8,6 @@ An epilogue that reduces memory traffic runs in its matmul's segment. Any other 
 can, so that it fuses with its users. A node that only the outputs need runs as early as it can, which frees its inputs.
 """
 
-from __future__ import annotations
-
 import collections
 import math
 import operator

@@ -1,7 +1,5 @@
 """Computes symbolic sizes on the host, from the sizes of a graph's inputs."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -4,8 +4,6 @@ Outputs are copied out, so they live as long as any other tensor. Tensors saved 
 memory pool, and the graph must not be replayed while any of them is in use.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

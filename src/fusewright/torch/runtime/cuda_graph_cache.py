@@ -1,7 +1,5 @@
 """`mode="reduce-overhead"`: decides when a program is captured as a CUDA graph, and which graph a call replays."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Times a compiled graph's kernels while it runs, on the tensors that reach its regions."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any

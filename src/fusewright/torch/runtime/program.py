@@ -1,7 +1,5 @@
 """Compiles an ATen graph to straight-line Python that calls our regions and PyTorch's ops."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias

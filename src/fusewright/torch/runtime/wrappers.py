@@ -1,7 +1,5 @@
 """The wrappers around a program's `run`, and the test for when AOTAutograd's slower ones can be skipped."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
