@@ -151,9 +151,8 @@ def test_aligned_arrays_of_scores_come_with_each_step(device, dtype):
         return with_gradients(bias=bias, mask_mod=lambda b, h, i, j: mask[i, j])(*args)
 
     if device != "cpu":
-        assert all(
-            x.source.count("fw_staged<C,") >= 2 for x in plan(device, function, bias, mask, g, q, k, v).kernels[3:]
-        )
+        sources = [x.source for x in plan(device, function, bias, mask, g, q, k, v).kernels[3:]]
+        assert sources and all("staged_tiles2" in source for source in sources)
     exact = tensors(q, k, v)
     want = F.scaled_dot_product_attention(*exact, *tensors(np.where(mask[:150, :208], bias, -np.inf)), enable_gqa=True)
     got = call(device, function, bias, mask, g, q, k, v)

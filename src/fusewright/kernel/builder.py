@@ -145,6 +145,9 @@ class Builder:
     def maximum(self, a: Index | Node, b: Index | Node) -> Node:
         return self.apply(intrinsics.MAXIMUM, a, b)
 
+    def elect(self) -> Node:
+        return self.apply(intrinsics.ELECT, dtype=dt.bool_)
+
     def select(self, test: Node, a: Index | Node, b: Index | Node) -> Node:
         return logic.where(test, self.scalar(a), self.scalar(b))
 
@@ -240,6 +243,13 @@ class Builder:
             self.emit(*_scoped(tuple(body)))
         elif body and test is not logic.FALSE:
             self.emit(ir.Branch(test, tuple(body)))
+
+    @contextlib.contextmanager
+    def elected(self, applies: bool) -> Iterator[None]:
+        """If it applies, only one thread of the first warp runs the block."""
+        is_first, is_chosen = (logic.any_of(not applies, x) for x in (logic.equal(self.warp, 0), self.elect()))
+        with self.when(is_first), self.when(is_chosen):
+            yield
 
     def either(self, test: Node) -> Iterator[bool]:
         """Gives True to build the first side of a branch, and then False for the other. A dead side is left out."""

@@ -15,6 +15,7 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, Statement
+from fusewright.kernel.logic import FALSE
 
 _MOST_AXES, _LONGEST_STRIDE = 5, 2**40 - 1
 #: A box starts where the swizzle repeats, so its height is a multiple of this, unless it is a tile's last.
@@ -25,11 +26,13 @@ LEAST_BOX_LINES = 8
 class TensorCopy(Statement):
     """Copies one box to shared memory, with zeros for what lies outside the array, and counts its bytes on an mbarrier.
 
-    With a `multicast` above 1, the box goes to the same place in that many of the cluster's blocks.
+    With a `multicast` above 1, the box goes to the same place in that many of the cluster's blocks. The copy takes
+    the last of its tensor maps where it `is_at_edge`, and otherwise the first.
     """
 
     dest: Element
-    tensor_map: TensorMap
+    tensor_maps: tuple[TensorMap, ...]
+    is_at_edge: Node
     coordinates: tuple[Node, ...]
     barrier: Element
     multicast: int
@@ -83,5 +86,9 @@ def copy_box(
     origin: Mapping[str, Index],
     barrier: Element,
     multicast: int = 1,
+    edge: tuple[Node, TensorMap] | None = None,
 ) -> None:
-    kb.emit(TensorCopy(dest, tensor_map, tuple(kb.scalar(origin[name]) for name in array.shape), barrier, multicast))
+    """`edge` is a test, and the tensor map to use where it holds."""
+    is_at_edge, maps = (edge[0], (tensor_map, edge[1])) if edge else (FALSE, (tensor_map,))
+    coordinates = tuple(kb.scalar(origin[name]) for name in array.shape)
+    kb.emit(TensorCopy(dest, maps, is_at_edge, coordinates, barrier, multicast))

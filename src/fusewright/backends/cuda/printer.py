@@ -45,7 +45,7 @@ class CudaPrinter(Printer):
         self._copies = any("local" not in (a.space, b.space) for a, b in moves)
         self._set_by_lane = {s.dest.source for s in self.statements if isinstance(s, Store)}
         copies = (s for s in self.statements if isinstance(s, TensorCopy))
-        self._maps: list[TensorMap] = list(dict.fromkeys(copy.tensor_map for copy in copies))
+        self._maps: list[TensorMap] = list(dict.fromkeys(x for copy in copies for x in copy.tensor_maps))
         self.uses_pdl = program.target.has_pdl and not program.is_template
 
     @property
@@ -203,7 +203,9 @@ class CudaPrinter(Printer):
         return f"{descriptor} + ({self.position(read, static // 16)})"
 
     def _tensor_copy(self, copy: TensorCopy) -> str:
-        names, tensor_map = self.compute(copy.coordinates), f"tensor_map{self._maps.index(copy.tensor_map)}"
+        names = self.compute(copy.coordinates)
+        tensor_map, *edge = (f"tensor_map{self._maps.index(x)}" for x in copy.tensor_maps)
+        tensor_map = f"{self.test(copy.is_at_edge)} ? {edge[0]} : {tensor_map}" if edge else tensor_map
         operands = [self.address(copy.dest), tensor_map, self.address(copy.barrier), *map(names.get, copy.coordinates)]
         return f"fw_tensor_copy<{len(copy.coordinates)}, {copy.multicast}>({', '.join(map(str, operands))});"
 

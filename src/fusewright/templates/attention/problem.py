@@ -37,7 +37,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import constant, cost, is_map, replaced, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Check, Matmul, Node
+from fusewright.ir.nodes import Cast, Check, Matmul, Node
 from fusewright.ir.scalars import Accumulator, Variable
 from fusewright.kernel.ir import varying
 from fusewright.kernel.passes.roundings import fused_rounding
@@ -154,7 +154,8 @@ class Problem:
             scopes[name].remove(H)
         for node in toposort(self.per_score):
             uses[node] = frozenset([node] if isinstance(node, Given) else []).union(*map(uses.__getitem__, node.args))
-            own = _CHEAP + 1 if isinstance(node, Element | Check) else cost(node)
+            saturates = isinstance(node, Cast) and node.args[0].dtype.kind == "f" and node.dtype.kind in "iu"
+            own = _CHEAP + 1 if isinstance(node, Element | Check) or saturates else cost(node)
             costs[node] = min(_CHEAP + 1, own + sum(map(costs.__getitem__, node.args)))
         worthwhile = [node for node in uses if costs[node] > _CHEAP]
         scope_of = {

@@ -189,7 +189,7 @@ class Producer:
             with kb.when(less(i * lanes + kb.lane, step)):
                 for tile, own in zip(pipelines.columns, values, strict=True):
                     kb.store(at(tile, cursor.stage, i * lanes + kb.lane), element(own, i))
-        with kb.when(equal(kb.lane, 0)):
+        with kb.when(all_of(bool(pipelines.staged), kb.elect())):
             origin = dict(zip(COORDINATES.values(), self.scheduler.maths.in_order(rows(0)[0]), strict=True))
             for read, matrix in pipelines.staged.items():
                 array, (_, blocks, lines, width) = self.staged[read], map(ix.content, matrix.tile.shape)
@@ -213,7 +213,7 @@ class Producer:
                 self._copy_rows(slot, rows, stage, is_only_way=not height)
                 kb.call(intrinsics.MBARRIER_TRACK_COPIES, barrier)
                 continue
-            with kb.when(less(kb.lane, lines // height)):
+            with kb.when(less(kb.lane, lines // height) if lines > height else kb.elect()):
                 line = kb.lane * height if lines > height else 0
                 origin = self.scheduler.in_memory(slot, rows(line)[0])
                 for column in range(0, blocks * width, width):

@@ -101,7 +101,7 @@ class ScoreMaths:
         wanted = [hosted[given[root]] for root in inlined]
 
         def rule(node: Node) -> Node:
-            return scalars.get(node) or map_indices(_as_index(node), lambda x: ix.substitute(x, variables))
+            return scalars.get(node) or _as_index(map_indices(node, lambda x: ix.substitute(x, variables)))
 
         new = rewrite(wanted, rule)
         return kb.evaluate(name, [new[root] for root in wanted])

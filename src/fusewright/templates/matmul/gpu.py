@@ -127,7 +127,7 @@ class _Kernel:
             if consumes:
                 _Consumer(self, kb.let("consumer", kb.warp // WARPGROUP_WARPS - 1, bound=tile.consumers)).run()
             else:
-                with kb.when(any_of(self.arrivals > 1, equal(kb.warp, 0))):
+                with kb.elected(self.kinds == {"tma"}):
                     self._produce()
         return kb.program(matmul.blocks // tile.cluster, tile.cluster)
 

@@ -17,7 +17,7 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, element, read_at
 from fusewright.kernel.layout import SharedMatrix
-from fusewright.kernel.logic import all_of, equal, less, negated
+from fusewright.kernel.logic import all_of, at_most, equal, less, negated
 from fusewright.kernel.mma import WARPGROUP_WARPS, SharedOperand
 from fusewright.kernel.tma import copy_box
 from fusewright.ops.pointwise import mapped
@@ -66,13 +66,12 @@ class Producer:
             [x for x in self.operands if x.loader.kind == kind] for kind in ("tma", "async copy", "computed")
         )
         self.scheduler.define_batch(tile)
-        with kb.when(all_of(bool(by_tma), equal(kb.warp, 0))):
-            with kb.when(kb.apply(intrinsics.ELECT, dtype=dt.bool_)):
+        if by_tma:
+            with kb.elected(bool(copied or computed)):
                 lines = sum(self._tma_lines(operand, tile) for operand in by_tma)
                 kb.call(intrinsics.MBARRIER_EXPECT_BYTES, barrier, lines * LINE_BYTES)
                 for operand in by_tma:
                     self._by_tma(operand, tile, k, stage, barrier)
-            kb.call(intrinsics.WARP_BARRIER)  # so that no lane falls a whole phase behind
         for operand in copied:
             self._by_async_copies(operand, tile, k, stage)
         for operand in computed:
@@ -114,10 +113,11 @@ class Producer:
             left, is_trimmed = self._length(operand) - start, self._is_trimmed(operand)
             origin = {"mn": start, "k": k} | {name: ix.open_variable(name) for name in list(array.shape)[2:]}
             is_mine = equal(ix.variable("cx", sharing), rank)
-            with kb.when(all_of(is_mine, not is_trimmed or less(0, left))):
-                for is_whole in kb.either(all_of(not is_trimmed or less(height, left))):
-                    tensor_map = array.tensor_map(height if is_whole else last_height, self.problem.spec.tf32)
-                    copy_box(kb, operand.at(stage, box, 0), array, tensor_map, origin, barrier, sharing)
+            may_be_outside = is_trimmed and (box > 0 or (not operand.number and self.cluster > 1))
+            with kb.when(all_of(is_mine, not may_be_outside or less(0, left))):
+                whole, last = (array.tensor_map(n, self.problem.spec.tf32) for n in (height, last_height))
+                edge = (at_most(left, height), last) if is_trimmed and last != whole else None
+                copy_box(kb, operand.at(stage, box, 0), array, whole, origin, barrier, sharing, edge)
 
     def _is_whole(self, operand: Operand) -> bool:
         """Whether the last vector along the contiguous axis is."""
