@@ -121,3 +121,9 @@ def test_an_incomplete_result_changes_no_file(checkout):
     assert refusal.returncode and "the results lack 'flex'" in refusal.stderr
     for name in (*GENERATED, "benchmarks/results/attention.json"):
         assert (checkout / name).read_text() == (ROOT / name).read_text()
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([a-z_]+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    folders = ROOT / "src/fusewright", ROOT / "src/fusewright/torch", ROOT
+    assert len(paths) > 50 and not [path for path in paths if not any((x / path).exists() for x in folders)]

@@ -40,7 +40,7 @@ class Element(Node, op="element"):
         return self.array
 
 
-class Attention(Anchor, op="sweep"):
+class Attention(Anchor, op="attention"):
     """One result of an attention kernel. The arguments are q, k, v, perhaps dO, and then other arrays."""
 
     spec: AttentionSpec

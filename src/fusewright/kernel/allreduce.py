@@ -25,7 +25,7 @@ _FEW_WARPS = 8
 #: Longer loops over partial results are not worth their compile time unrolled.
 _MOST_UNROLLED = 128
 
-#: Gives statements for each of a thread's totals, from those for one total and its position.
+#: Gives statements for each of a thread's accumulators, from those for one accumulator and its position.
 Each: TypeAlias = Callable[[Callable[[Element, Index], Block]], Block]
 
 
@@ -66,14 +66,14 @@ def _publish(exchange: Exchange, each: Each) -> Block:
 
 
 def _in_order(reduction: Reduction, exchange: Exchange, each: Each, count: int) -> Block:
-    """Joins the parts of each of `count` totals."""
+    """Joins the parts of each of `count` accumulators."""
     later = ix.variable("k", exchange.parts - 1) + 1
     first = each(lambda total, at: (Store(total, _slot(exchange, at, 0)),))
     step = each(lambda total, at: (Store(total, combined(reduction, total, _slot(exchange, at, later))),))
     return first + _loop("k", exchange.parts - 1, step, reduction.combine.cost * count)
 
 
-def _exchange(reduction: Reduction, totals: Buffer, exchange: Exchange, lane: Index | None) -> Block:
+def _exchange(reduction: Reduction, accumulators: Buffer, exchange: Exchange, lane: Index | None) -> Block:
     def by_shuffles(total: Element, position: Index, lane: Index) -> Block:
         bits = (exchange.parts - 1).bit_length()
         which = lane % (1 << bits)
@@ -82,37 +82,42 @@ def _exchange(reduction: Reduction, totals: Buffer, exchange: Exchange, lane: In
         mine = mapped("where", is_present, _slot(exchange, position, which, present), reduction.identity)
         return (Store(total, mine), *warp_reduce(reduction.combine, total, range(bits)))
 
-    each = functools.partial(each_element, totals)
+    each = functools.partial(each_element, accumulators)
     publish = _where_zero(exchange.replicas, _publish(exchange, each))
     if lane is not None and exchange.parts > _FEW_WARPS:
         return (publish, If((), each(functools.partial(by_shuffles, lane=lane))))
-    return (publish, _where_zero(exchange.users, _in_order(reduction, exchange, each, ix.content(totals.size))))
+    return (publish, _where_zero(exchange.users, _in_order(reduction, exchange, each, ix.content(accumulators.size))))
 
 
-def _shared_out(reduction: Reduction, totals: Buffer, exchanges: Sequence[Exchange], shares: Shares) -> Block:
-    own = replace(totals, name=f"{totals.name}_own", shape=(ix.ceil_div(totals.size, shares.threads),), strides=(1,))
+def _shared_out(reduction: Reduction, accumulators: Buffer, exchanges: Sequence[Exchange], shares: Shares) -> Block:
+    own = replace(
+        accumulators,
+        name=f"{accumulators.name}_own",
+        shape=(ix.ceil_div(accumulators.size, shares.threads),),
+        strides=(1,),
+    )
 
     def each(body: Callable[[Element, Index], Block]) -> Block:
         def guarded(total: Element, step: Index) -> Block:
             position = step * shares.threads + shares.rank
-            return (If(ix.conditions([position - totals.size]), body(total, position)),)
+            return (If(ix.conditions([position - accumulators.size]), body(total, position)),)
 
         return each_element(own, guarded)
 
-    every, results = functools.partial(each_element, totals), exchanges[0]._replace(slots=shares.results, part=0)
+    every, results = functools.partial(each_element, accumulators), exchanges[0]._replace(slots=shares.results, part=0)
     steps: Block = (_where_zero(exchanges[0].replicas, _publish(exchanges[0], every)),)
     for exchange, following in zip(exchanges, (*exchanges[1:], results), strict=True):
         steps += _in_order(reduction, exchange, each, ix.content(own.size)) + _publish(following, each)
     return (*steps, _where_zero(shares.users, every(lambda total, at: (Store(total, _slot(results, at, 0)),))))
 
 
-def all_reduce(reduction: Reduction, totals: Buffer, plan: AllReduce) -> Block:
+def all_reduce(reduction: Reduction, accumulators: Buffer, plan: AllReduce) -> Block:
     def shuffles(total: Element, _: Index) -> Block:
         return tuple(step for bits in plan.bits for step in warp_reduce(reduction.combine, total, bits))
 
-    steps = each_element(totals, shuffles) if plan.bits else ()
+    steps = each_element(accumulators, shuffles) if plan.bits else ()
     if plan.shares:
-        return steps + _shared_out(reduction, totals, plan.exchanges, plan.shares)
+        return steps + _shared_out(reduction, accumulators, plan.exchanges, plan.shares)
     for exchange in plan.exchanges:
-        steps += _exchange(reduction, totals, exchange, plan.lane)
+        steps += _exchange(reduction, accumulators, exchange, plan.lane)
     return steps

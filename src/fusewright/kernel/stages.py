@@ -130,16 +130,16 @@ class _Builder:
 
     def accumulation(self, placed: Placed, value: Node, tile: Sequence[Loop], masks: Sequence[Index]) -> Block:
         reduction = placed.stage.reduction
-        total = element(placed.running, placed.dest.at[0]) if placed.running else placed.dest
+        accumulator = element(placed.running, placed.dest.at[0]) if placed.running else placed.dest
 
         def added(term: Node) -> Block:
-            return (Store(total, combined(reduction, total, _converted(term, total.dtype))),)
+            return (Store(accumulator, combined(reduction, accumulator, _converted(term, accumulator.dtype))),)
 
         apart = [loop for loop in tile if loop.kind != "reduction"]
         passes, start = reduction.combine.passes if isinstance(value, Pack) else (), reduction.identity
-        is_sum = reduction.combine is PRIMITIVES["add"] and value.dtype is total.dtype and value.dtype.kind == "f"
+        is_sum = reduction.combine is PRIMITIVES["add"] and value.dtype is accumulator.dtype and value.dtype.kind == "f"
         if is_sum and self.target.is_gpu:
-            # A total's error grows with the terms that it takes, so a step's are one term. Adding to -0.0 is free.
+            # The error grows with the number of terms, so each step's are summed first. Adding to -0.0 is free.
             passes, start = (reduction.combine,), constant(-0.0, value.dtype)
         if not passes or len(apart) == len(tile):
             return _nest(tile, masks, added(value))
@@ -175,7 +175,7 @@ class _Builder:
         return (If((), (*early, *late)),)  # a scope for the stage's names
 
     def ends(self, placed: Placed, plan: AllReduce) -> tuple[Block, Block]:
-        reduction, totals, running = placed.stage.reduction, placed.dest.source, placed.running
+        reduction, accumulators, running = placed.stage.reduction, placed.dest.source, placed.running
 
         def fill(buffer: Buffer, value: Callable[[Index], Node]) -> Block:
             """On a CPU, elements that were stored one by one would stall the vector that loads them."""
@@ -183,24 +183,24 @@ class _Builder:
             is_plain = self.target.is_gpu or buffer.size == 1
             return block if is_plain else tuple(replace(s, binding="vector") for s in block if isinstance(s, For))
 
-        start = fill(running or totals, lambda _: reduction.identity)
-        finish = all_reduce(reduction, totals, plan)
+        start = fill(running or accumulators, lambda _: reduction.identity)
+        finish = all_reduce(reduction, accumulators, plan)
         if running:
-            finish = fill(totals, lambda at: element(running, at)) + finish
+            finish = fill(accumulators, lambda at: element(running, at)) + finish
         return start, finish
 
     def stage(self, placed: Placed) -> tuple[Block, list[_Parts]]:
         """Its statements, and the parts that belong outside the loops around it."""
-        hosting = max((depth for depth, _ in placed.guests), default=0)
-        body = self.work(placed, placed.loops[hosting:])
+        deepest = max((depth for depth, _ in placed.attached), default=0)
+        body = self.work(placed, placed.loops[deepest:])
         waiting: list[_Parts] = []
         before, after = self.ends(placed, placed.reduces) if placed.reduces else ((), ())
-        if placed.spans and not placed.reduces:  # it copies the results of its guest
+        if placed.spans and not placed.reduces:  # it copies the results of its producer
             body, after = (), body
-        for depth in reversed(range(hosting + 1)):
-            guests = [self.stage(guest) for at, guest in placed.guests if at == depth]
-            body = (*(statement for block, _ in guests for statement in block), *body)
-            waiting = [parts for _, outside in guests for parts in outside] + waiting
+        for depth in reversed(range(deepest + 1)):
+            producers = [self.stage(inner) for at, inner in placed.attached if at == depth]
+            body = (*(statement for block, _ in producers for statement in block), *body)
+            waiting = [parts for _, outside in producers for parts in outside] + waiting
             if depth:
                 loop = placed.loops[depth - 1]
                 due = [parts for parts in waiting if parts.spans == 1]

@@ -37,7 +37,7 @@ _BESIDE_ONE = variant(_EXP, flushes=True)
 _DECAY = variant(_EXP, cpu={"float32": "fw_decay({0})"})
 #: A CPU takes a hundred times as long over a subnormal number, and a tail that small does not change the result.
 _TAIL = variant(_EXP, flushes=True, cpu={"float32": "fw_decay({0} < -83 ? -200 : {0})"})
-_WEIGHT = variant(_EXP2, gpu={"float32": "fw_rough_exp2({0})"}, cpu={"float32": "fw_faint({0})"})
+_WEIGHT = variant(_EXP2, gpu={"float32": "fw_rough_exp2({0})"}, cpu={"float32": "fw_exp2_weight({0})"})
 _RECIPROCAL = declare(np.reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8, derivative=lambda g, y, x: [-g * y * y])
 #: The GPU's approximate instructions, which the planner uses where no float32 result would show the difference.
 #: Each GPU back end defines these helpers.

@@ -201,7 +201,7 @@ class Placer:
         outer = max((depth for depth, _ in attached), default=0)
         if stage.role != "reduce":
             masks = placed.masks + self._threads(frame, buffer, finished=True)
-            return replace(placed, loops=self._own_loops(frame.loops, outer), masks=masks, guests=tuple(attached))
+            return replace(placed, loops=self._own_loops(frame.loops, outer), masks=masks, attached=tuple(attached))
         # A result for memory is accumulated in registers, one iteration of the leading loops at a time.
         sequential = [loop for loop in frame.loops if loop.binding in SEQUENTIAL]
         spanned = frame.scope[frame.outside :]
@@ -218,13 +218,13 @@ class Placer:
             masks=placed.masks + self._threads(frame, accumulators, finished=False),
             dest=_read(accumulators, accumulators.address(_counters(kept))),
             reduces=self._all_reduce(frame, accumulators),
-            guests=tuple((depth - leading, inner) for depth, inner in attached if depth > leading),
+            attached=tuple((depth - leading, inner) for depth, inner in attached if depth > leading),
         )
         if accumulators is buffer:
             return reduction
         outside = tuple((depth, inner) for depth, inner in attached if depth <= leading)
         copy = self._copy(frame, placed.dest, reduction.dest, leading)
-        return replace(copy, guests=(*outside, (leading, reduction)), spans=len(spanned))
+        return replace(copy, attached=(*outside, (leading, reduction)), spans=len(spanned))
 
     def _copy(self, frame: Frame, dest: Read[Buffer], source: Node, outer: int = 0) -> Placed:
         """A nest that copies a stage's finished results."""

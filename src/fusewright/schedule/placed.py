@@ -20,7 +20,7 @@ from fusewright.schedule.stage import Stage
 class Placed:
     """One loop nest. `dest` is a read of the element that it writes or, with `reduces`, accumulates into.
 
-    `loops` are those that it runs itself: its threads and blocks are the kernel's. Each of `guests` is a stage that
+    `loops` are those that it runs itself: its threads and blocks are the kernel's. Each of `attached` is a stage that
     runs inside the given number of them. With `running`, a reduction accumulates in that wider buffer, and rounds to
     `dest` at the end. A reduction that `spans` some of its enclosing loops starts before them, and ends after them.
     """
@@ -32,7 +32,7 @@ class Placed:
     value: Node
     predicate: Node | None = None
     reduces: AllReduce | None = None
-    guests: tuple[tuple[int, Placed], ...] = ()
+    attached: tuple[tuple[int, Placed], ...] = ()
     running: Buffer | None = None
     spans: int = 0
 
@@ -45,7 +45,7 @@ class Placed:
 def in_order(stages: Sequence[Placed]) -> Iterator[Placed]:
     """The stages and those inside their loops, in the order in which they first run."""
     for placed in stages:
-        yield from in_order([inner for _, inner in placed.guests])
+        yield from in_order([inner for _, inner in placed.attached])
         yield placed
 
 

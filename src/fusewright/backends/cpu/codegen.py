@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.backends.cpu.passes.prefetch import prefetch_next_block
 from fusewright.backends.cpu.passes.simd import stage_lanes
-from fusewright.backends.cpu.passes.transpose import turn_tiles
+from fusewright.backends.cpu.passes.transpose import transpose_tiles
 from fusewright.backends.cpu.printer import CpuPrinter
 from fusewright.ir.code import KernelCode
 from fusewright.kernel.ir import Program
@@ -13,7 +13,7 @@ from fusewright.kernel.passes.roundings import fuse_roundings
 from fusewright.kernel.passes.tails import peel_tails
 
 # Tails go before the SIMD pass, which treats a vector loop differently once it has lost its mask.
-PASSES = (fuse_roundings, prefetch_next_block, turn_tiles, peel_tails, stage_lanes)
+PASSES = (fuse_roundings, prefetch_next_block, transpose_tiles, peel_tails, stage_lanes)
 
 
 def generate(program: Program, name: str) -> KernelCode:

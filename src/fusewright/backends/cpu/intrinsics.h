@@ -176,7 +176,7 @@ INLINE float fw_decay(float x) {
 }
 
 // 2^x, but 0 below 2^-100, so that its products are seldom subnormal. Masks of bits leave the compiler no branch to make.
-INLINE float fw_faint(float x) {
+INLINE float fw_exp2_weight(float x) {
   const float shifted = x + (12582912.0f + 127), r = x - (shifted - (12582912.0f + 127));
   const float p = fw_polynomial(r, 1.0f, 0.6931472f, 0.24022648f, 0.05550329f, 0.009618374f, 0.0013399848f, 0.00015370705f);
   const u32 low = x < -100 ? ~0u : 0, high = x > 127 ? ~0u : 0;

@@ -34,17 +34,17 @@ class CpuPrinter(Printer):
 
     @functools.cached_property
     def streamed(self) -> dict[Buffer, str]:
-        """The results that may go around the cache, and the flag that says so for each."""
+        """The results that may use non-temporal stores, and the flag that says so for each."""
         transfers = (s for s in self.statements if isinstance(s, Transfer) and s.how == "stream")
         results = dict.fromkeys(transfer.dest.source for transfer in transfers)
         return {buffer: f"streams{number}" for number, buffer in enumerate(results)}
 
     def streams(self, dest: Element) -> str:
-        """Only whole lines of the cache do."""
+        """The test for a non-temporal store, which must fill whole cache lines."""
         return f"{self.streamed[dest.source]} && (u64)&{self.place(dest)} % {CPU_LINE_BYTES} == 0"
 
     def flags(self) -> list[str]:
-        """Each launch settles them once."""
+        """Declares the flags, which each launch computes once."""
         every = sum(buffer.size * buffer.dtype.itemsize for buffer in self.pointers)
         sizes = {buffer: self.index(buffer.size * buffer.dtype.itemsize) for buffer in self.streamed}
         return [
@@ -116,7 +116,7 @@ class CpuPrinter(Printer):
                 super().statement(statement)
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
-        return f"{qualifier}{'loose_' * _is_loose(buffer)}{c_type(buffer.dtype)}* __restrict__"
+        return f"{qualifier}{'loose_' if _is_loose(buffer) else ''}{c_type(buffer.dtype)}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
         unrolled = f"#pragma GCC unroll {loop.extent}" if loop.binding == "unroll" and loop in self.in_lanes else None

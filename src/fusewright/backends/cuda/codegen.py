@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fusewright.backends.cuda.horizontal_fusion import generate_bundles
+from fusewright.backends.cuda.horizontal_fusion import fuse_horizontally
 from fusewright.backends.cuda.mma import mma_atom
 from fusewright.backends.cuda.printer import CudaPrinter
 from fusewright.ir.code import KernelCode
@@ -40,4 +40,4 @@ def generate(program: Program, name: str) -> KernelCode:
 
 
 def generate_fused(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
-    return generate_bundles([lower(program, PASSES) for program in programs], name)
+    return fuse_horizontally([lower(program, PASSES) for program in programs], name)

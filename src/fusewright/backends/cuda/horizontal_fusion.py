@@ -90,7 +90,7 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     )
 
 
-def generate_bundles(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
+def fuse_horizontally(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
     """As few launches as fit, each with the positions of its programs. All must have the same shape of block."""
     parts = [_Part(printer.kernel(name), printer) for printer in map(_PartPrinter, programs)]
     bodies = list(dict.fromkeys(part.code.source for part in parts))
@@ -98,6 +98,7 @@ def generate_bundles(programs: Sequence[Program], name: str) -> Iterator[tuple[K
     for position in sorted(range(len(parts)), key=lambda at: bodies.index(parts[at].code.source)):
         grown = [parts[at] for at in (*chunks[-1], position)]
         is_full = sum(part.slots for part in grown) > _MOST_SLOTS or len({p.code.source for p in grown}) > _MOST_BODIES
-        chunks += [[]] * (is_full and bool(chunks[-1]))
+        if is_full and chunks[-1]:
+            chunks.append([])
         chunks[-1].append(position)
     return ((_joined([parts[at] for at in chunk], name), chunk) for chunk in chunks)

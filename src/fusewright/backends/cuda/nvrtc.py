@@ -41,16 +41,10 @@ def require_usable() -> None:
 
 
 def _options(code: KernelCode) -> list[str]:
-    own = "a" * code.target.has_async_mma  # sm_90a adds wgmma, which no other architecture has
+    suffix = "a" if code.target.has_async_mma else ""  # sm_90a adds wgmma, which no other architecture has
+    arch = f"-arch=sm_{code.target.arch}{suffix}"
     # In version 13.0, a generic lambda counts as the host's unless it is told otherwise.
-    return [
-        f"-arch=sm_{code.target.arch}{own}",
-        "--std=c++17",
-        "-default-device",
-        "--fmad=false",
-        "-w",
-        "--ptxas-options=-v",
-    ]
+    return [arch, "--std=c++17", "-default-device", "--fmad=false", "-w", "--ptxas-options=-v"]
 
 
 def _require_arch(found: libnvrtc.Nvrtc, arch: int) -> None:

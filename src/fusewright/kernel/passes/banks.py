@@ -31,26 +31,26 @@ def _first_warp(address: Index, program: Program) -> tuple[int, ...]:
     return tuple(found)
 
 
-def _turns(starts: Collection[int], width: int) -> int:
-    """How often a warp's access goes to the banks. `starts` and `width` are in bytes."""
+def _wavefronts(starts: Collection[int], width: int) -> int:
+    """The wavefronts that a warp's access takes. `starts` and `width` are in bytes."""
     words, served = [start // _WORD_BYTES for start in starts], _BANKS * _WORD_BYTES // max(width, _WORD_BYTES)
     groups = (set(words[first : first + served]) for first in range(0, len(words), served))
     return sum(max(collections.Counter(word % _BANKS for word in group).values()) for group in groups)
 
 
 def _gaps(buffer: Buffer, accesses: Collection[tuple[tuple[int, ...], int]]) -> tuple[int, int] | None:
-    """The elements between two gaps and in each, if gaps halve the turns. An access is its addresses and count."""
+    """The elements between two gaps and in each, if gaps halve the wavefronts. An access is its addresses and count."""
     size = buffer.dtype.itemsize
     gap = max(_WORD_BYTES // size, *(count for _, count in accesses))
 
-    def turns(period: int, gap: int) -> float:
-        return sum(_turns([(at + at // period * gap) * size for at in warp], n * size) / n for warp, n in accesses)
+    def cost(period: int, gap: int) -> float:
+        return sum(_wavefronts([(at + at // period * gap) * size for at in warp], n * size) / n for warp, n in accesses)
 
     strides = {warp[1] - warp[0] for warp, _ in accesses}  # a gap after each thread's rows, however long those are
     periods = {period // size for period in _PERIODS}
     periods |= {stride for stride in strides if stride > min(periods) and stride % gap == 0}
-    best = min(sorted(periods, reverse=True), key=lambda period: turns(period, gap))
-    return (best, gap) if 2 * turns(best, gap) < turns(1, 0) else None
+    best = min(sorted(periods, reverse=True), key=lambda period: cost(period, gap))
+    return (best, gap) if 2 * cost(best, gap) < cost(1, 0) else None
 
 
 def spread_over_banks(program: Program) -> Program:

@@ -1,4 +1,7 @@
-"""A CPU's own prefetching stops at each page, and while a row is being computed. So each block asks ahead."""
+"""A CPU's own prefetching stops at each page, and while a row is being computed. So each block asks ahead.
+
+On Ice Lake, that costs float32 column sums up to a fifth, and gains as much for 16-bit ones.
+"""
 
 from __future__ import annotations
 

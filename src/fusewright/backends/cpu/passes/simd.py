@@ -195,7 +195,7 @@ def _unguard(loop: For, lanes: Lanes) -> Sequence[Statement]:
 
 
 def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Statement]:
-    """Whole lines of a result may go around the cache, which then need not read them first."""
+    """Whole cache lines of a result may use non-temporal stores, so that the cache need not read them first."""
     store = _only_store(loop.body)
     if not store or store.dest.source not in unread or not _is_run(store.dest, loop):
         return [loop]

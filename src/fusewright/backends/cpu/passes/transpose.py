@@ -1,4 +1,4 @@
-"""On the CPU, lanes that read across a private tile would be loaded one by one. So the tile is turned first."""
+"""On the CPU, lanes that read across a private tile would be loaded one by one. So the tile is transposed first."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from fusewright.kernel.ir import (
 _GROUPS = (2, 4, 8, 16)
 
 
-def _turned(rows: Statement) -> Sequence[Statement]:
+def _transposed(rows: Statement) -> Sequence[Statement]:
     if not isinstance(rows, For) or rows.binding != "serial" or rows.extent not in _GROUPS:
         return [rows]
     inner = list(statements(rows.body))
@@ -38,16 +38,16 @@ def _turned(rows: Statement) -> Sequence[Statement]:
     (lanes,) = loops
     row, lane = (ix.variable(loop.name, loop.extent) for loop in (rows, lanes))
     before: Block = ()
-    turned: dict[Node, Element] = {}
+    transposed: dict[Node, Element] = {}
     for read in (node for node in toposort(x for s in inner for x in scalars(s)) if isinstance(node, Read)):
         tile, (address,) = read.source, read.at
         is_whole = tile.space == "local" and tile.size == rows.extent * lanes.extent and tile not in written
         if is_whole and address == lane * rows.extent + row and not read.when:
-            turned[read] = element(replace(tile, name=f"{tile.name}_turned"), row * lanes.extent + lane)
-            copy = For(rows.name, rows.extent, "unroll", (Store(turned[read], read),))
+            transposed[read] = element(replace(tile, name=f"{tile.name}_transposed"), row * lanes.extent + lane)
+            copy = For(rows.name, rows.extent, "unroll", (Store(transposed[read], read),))
             before += (replace(lanes, body=(copy,)),)
-    return [*before, *rewrite_scalars((rows,), lambda node: turned.get(node, node))] if turned else [rows]
+    return [*before, *rewrite_scalars((rows,), lambda node: transposed.get(node, node))] if transposed else [rows]
 
 
-def turn_tiles(program: Program) -> Program:
-    return replace(program, body=transform(program.body, _turned))
+def transpose_tiles(program: Program) -> Program:
+    return replace(program, body=transform(program.body, _transposed))
