@@ -110,6 +110,7 @@ class Printer(abc.ABC):
         dests = [s.dest for s in self.statements if isinstance(s, ir.Store | ir.Move)]
         calls = (x for x in (*self.statements, *nodes) if isinstance(x, Call | Apply) and x.intrinsic.writes_first)
         dests += (x for x in (*(call.args[0] for call in calls), program.failure_flag) if isinstance(x, Read))
+        self.has_binds = any(isinstance(node, Bind) for node in nodes)
         self.written = {dest.source for dest in dests}
         declared = {s.buffer.name for s in self.statements if isinstance(s, ir.Declare)}
         buffers: dict[str, Buffer] = {node.source.name: node.source for node in nodes if isinstance(node, Read)}
@@ -397,7 +398,7 @@ class Printer(abc.ABC):
     def _with_binds(self, statement: Statement) -> None:
         """The names of `Bind` nodes are fixed, so they get a scope of their own."""
         scalars = ir.scalars(statement)
-        if not any(isinstance(node, Bind) for node in toposort(scalars)):
+        if not (self.has_binds and any(isinstance(node, Bind) for node in toposort(scalars))):
             self.statement(statement)
         elif isinstance(statement, ir.Let | ir.Evaluate):
             declared = statement.names if isinstance(statement, ir.Evaluate) else (statement.name,)

@@ -77,11 +77,11 @@ def toposort(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()
-        if expanded or node in leaves:
+        if expanded or not node.args or node in leaves:
             order[node] = None
         elif node not in order:
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack += [(arg, False) for arg in reversed(node.args)]
     return list(order)
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -270,6 +270,15 @@ class Builder:
             yield
         if test is not logic.FALSE:
             self.emit(ir.While(test, tuple(body)))
+
+    def last_where(self, name: str, count: Index, holds: Callable[[Index], Node]) -> Index:
+        """A binary search for the last number below `count` for which a test holds. The test must hold for 0."""
+        found, beyond = self.variable(name, 0), self.variable("beyond", count)
+        with self.loop(logic.less(found + 1, beyond)):
+            middle = self.let("middle", (found + beyond) // 2)
+            for is_before in self.either(holds(middle)):
+                self.assign(found if is_before else beyond, middle)
+        return found
 
     def break_if(self, test: Node) -> None:
         with self.when(test):

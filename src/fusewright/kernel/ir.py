@@ -264,6 +264,9 @@ def transform(block: Block, rule: Callable[[Statement], Sequence[Statement]]) ->
 def rewrite_scalars(block: Block, rule: Callable[[Node], Node]) -> Block:
     new = rewrite([node for statement in statements(block) for node in scalars(statement)], rule)
 
+    if all(old is node for old, node in new.items()):
+        return block
+
     def rebuilt(statement: Statement) -> Sequence[Statement]:
         changes = {}
         for name in _scalar_fields(statement):

@@ -196,7 +196,9 @@ def library(binary: bytes) -> ctypes.CDLL:
     failure: OSError | None = None
     # A folder may be full, read-only or mounted noexec.
     ways = [functools.partial(_from_folder, parent) for parent in (None, cache.directory())]
-    for load in (*ways, _from_memory) if hasattr(os, "memfd_create") else ways:
+    if hasattr(os, "memfd_create"):
+        ways.append(functools.partial(_from_memory))
+    for load in ways:
         try:
             return load(binary)
         except OSError as error:

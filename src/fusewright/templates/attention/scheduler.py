@@ -113,11 +113,7 @@ class TileScheduler:
             return start * self.problem.packed_heads // self.rows + b
 
         self._sequence(number % self._batch)  # so that each one is checked, even if the search would pass it by
-        b, beyond = kb.variable("sequence", 0), kb.variable("beyond", self._batch)
-        with kb.loop(less(b + 1, beyond)):
-            middle = kb.let("middle", (b + beyond) // 2)
-            for is_before in kb.either(at_most(first_slot(self._sequence(middle).start, middle), slot)):
-                kb.assign(b if is_before else beyond, middle)
+        b = kb.last_where("sequence", self._batch, lambda b: at_most(first_slot(self._sequence(b).start, b), slot))
         start, end = self._sequence(b).start, kb.variable("sequence_end", self._length)
         with kb.when(less(b + 1, self._batch)):
             kb.assign(end, self._sequence(b + 1).start)

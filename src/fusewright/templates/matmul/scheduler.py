@@ -91,11 +91,9 @@ class TileScheduler:
         """
         kb = self.kb
         slot = kb.let("slot", tile.row // self.height)
-        group, beyond = kb.variable("group", 0), kb.variable("beyond", self._groups + 1)
-        with kb.loop(less(group + 1, beyond)):
-            middle = kb.let("middle", (group + beyond) // 2)
-            for is_before in kb.either(at_most(self._group_start(middle, self.rows) // self.height + middle, slot)):
-                kb.assign(group if is_before else beyond, middle)
+        group = kb.last_where(
+            "group", self._groups + 1, lambda g: at_most(self._group_start(g, self.rows) // self.height + g, slot)
+        )
         start, row_end = (self._group_start(group + offset, self.rows) for offset in (0, 1))
         row = kb.let("group_row", start + (slot - start // self.height - group) * self.height)
         is_empty = any_of(equal(group, self._groups), at_most(row_end, row))
