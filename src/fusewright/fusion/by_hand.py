@@ -7,13 +7,12 @@ from typing import TypeAlias
 from fusewright.fusion.partition import fusion_of
 from fusewright.fusion.storage import Storage, assign_storage
 from fusewright.ir import index as ix
-from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Conv, Matmul
+from fusewright.ir.nodes import Conv, TemplateOp
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion, Schedule, Verified, verify
 from fusewright.schedule.frames import Frame
@@ -29,7 +28,7 @@ def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storag
 
 
 def require_no_template(fusion: Fusion) -> None:
-    if any(isinstance(node, Matmul | Conv | Attention) for node in fusion.computed):
+    if any(isinstance(node, TemplateOp | Conv) for node in fusion.computed):
         raise ScheduleError(
             "a matmul, a convolution or an attention has a template, and cannot be scheduled by hand. "
             "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from fusewright.ir import index as ix
-from fusewright.ir.attention import Attention
 from fusewright.ir.code import Transfer
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Matmul, Node, PartialReduce, Reduce, Scatter
+from fusewright.ir.nodes import Node, PartialReduce, Reduce, Scatter, TemplateOp
 from fusewright.schedule import Fusion
 
 
@@ -28,7 +27,7 @@ def transfers(fusion: Fusion, guards: Guards) -> Iterator[Transfer]:
             touched[node] = _size(node.args[1])
         elif node in fusion.writes or (touched[node] != size and guards.value(touched[node]) > guards.value(size)):
             touched[node] = size
-        reads_all = isinstance(node, Reduce | Matmul | PartialReduce | Attention)
+        reads_all = isinstance(node, Reduce | PartialReduce | TemplateOp)
         for arg in node.args[1:] if isinstance(node, Scatter) else node.args:
             touched[arg] += _size(arg) if reads_all else touched[node]
     for node in (*fusion.reads, *fusion.writes):

@@ -93,7 +93,7 @@ class Layouts:
             # The head's axis is always innermost, and the others follow the operand.
             outer = sorted(range(3), key=self.order(like).index)
             return list(map(value, dense_strides(node.shape, [*outer, 3])))
-        if isinstance(node, Reshape | nodes.Gather | nodes.Matmul | nodes.PartialReduce | Attention):
+        if isinstance(node, Reshape | nodes.Gather | nodes.PartialReduce | nodes.TemplateOp):
             return list(map(value, dense_strides(node.shape)))
         if isinstance(node, Copy) and isinstance(node.tag, InOrder):
             return list(map(value, dense_strides(node.shape, node.tag.axes)))

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import constant, rewrite, toposort
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Anchor, Node
+from fusewright.ir.nodes import Node, TemplateOp
 
 
 class Given(Node, op="given"):
@@ -40,7 +40,7 @@ class Element(Node, op="element"):
         return self.array
 
 
-class Attention(Anchor, op="attention"):
+class Attention(TemplateOp, op="attention"):
     """One result of an attention kernel. The arguments are q, k, v, perhaps dO, and then other arrays."""
 
     spec: AttentionSpec

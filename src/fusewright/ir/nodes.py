@@ -229,6 +229,10 @@ class Anchor(Node):
     """It is computed once, and never recomputed where it is used."""
 
 
+class TemplateOp(Anchor):
+    """Only a template can compute it."""
+
+
 class Scatter(Anchor, op="scatter"):
     """The arguments are x, value, mask and the coordinates. It is x, with value at the coordinates where mask holds.
 
@@ -261,7 +265,7 @@ class MatmulSpec(NamedTuple):
     split_k: int = 1
 
 
-class Matmul(Anchor, op="matmul"):
+class Matmul(TemplateOp, op="matmul"):
     """The sum over k of a[m, k] * b[k, n]. A grouped matmul has the groups' ends as a third argument."""
 
     spec: MatmulSpec

@@ -193,13 +193,14 @@ class Builder:
             self.shared(name, dtype, stages, -(-contiguous // width), lines, width, swizzle=SWIZZLE_128)
         )
 
-    def store(self, dest: Element, value: Node, predicate: Node = logic.TRUE) -> None:
+    def store(self, dest: Element, value: Node | float, predicate: Node = logic.TRUE) -> None:
+        value = value if isinstance(value, Node) else constant(value, dest.dtype)
         if predicate is not logic.FALSE:
             self.emit(ir.Store(dest, value, None if predicate is logic.TRUE else predicate))
 
     def fill(self, buffer: Buffer, value: Node | float) -> None:
         for i in self.unroll("i", ix.content(buffer.size)):
-            self.store(element(buffer, i), value if isinstance(value, Node) else constant(value, buffer.dtype))
+            self.store(element(buffer, i), value)
 
     def call(self, intrinsic: Intrinsic, *operands: Index | Node | Buffer) -> None:
         args = (element(x, 0) if isinstance(x, Buffer) else self.scalar(x) for x in operands)

@@ -87,8 +87,8 @@ class Library(abc.ABC):
             return getattr(owner, name)
         if owner is not None or (is_of_class and not name.startswith("_")):
             raise refused(
-                f"a traced array has no .{name}. Use the fw function for it, or read it outside the compiled function "
-                "and pass the result in."
+                f"a traced array has no .{name}. Use the fw function for it, which has the array API's name, such as "
+                "fw.permute_dims. Or read it outside the compiled function, and pass the result in."
             )
         raise AttributeError(f"'Array' object has no attribute {name!r}")
 

@@ -76,6 +76,7 @@ def _with_prepared_operands(graph: Graph, guards: Guards, target: Target, choice
         operands = Operands(node, layouts, guards, target, stored)
         args = [operands.prepared(False), operands.prepared(True), *node.args[2:]]
         stored += args[2:]
+        # Split-K: the kernel stores one partial result for each range of K, and a reduction adds them.
         may_split = target.is_gpu and not choices.batch_invariant and not node.spec.grouped
         splits = config.split_k_for(operands.shape, target) if may_split else 1
         if splits == 1:

@@ -223,6 +223,8 @@ class Inliner:
             return IndexValue(self._binds_in(index[node.axis]), (), node.dtype, index[node.axis])
         if isinstance(node, Scatter):
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")
+        if isinstance(node, nodes.TemplateOp):
+            raise ScheduleError(f"the {self.owner} cannot also compute the {node.op}, which needs a kernel of its own.")
         if is_tangled(node, index, _SLACK):
             raise ScheduleError(f"the {self.owner} reads through too many reshapes. Cache a value between them.")
         if isinstance(node, Pad):

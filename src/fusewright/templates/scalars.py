@@ -12,13 +12,13 @@ from fusewright.ir.graph import rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import (
+    Anchor,
     Copy,
     Elementwise,
     Node,
     PartialReduce,
     PartialSpec,
     Permute,
-    Reduce,
     Reshape,
     Scatter,
     Slice,
@@ -78,7 +78,7 @@ def epilogue_placements(fusion: Fusion, origins: Mapping[Node, Placement], op: s
             raise ScheduleError(f"the {op}'s epilogue works on one element at a time, and a {node.op} does not.")
         found[node] = placement
     others = (node for node in fusion.nodes if node not in found and node not in fusion.reads)
-    if any(node in fusion.writes or isinstance(node, Reduce | Scatter | PartialReduce) for node in others):
+    if any(node in fusion.writes or isinstance(node, Anchor) for node in others):
         raise ScheduleError(f"the {op}'s kernel stores only values that are computed from its result.")
     return found
 

@@ -12,6 +12,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode, TensorMap
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import BUSY_THREADS, LINE_BYTES
 from fusewright.kernel.ir import Barrier, Element, For, Move, Program, Statement, Store, While
 from fusewright.kernel.layout import Fragment, SharedTile
@@ -32,6 +33,18 @@ def _string(text: str) -> str:
     """A literal in C. Each byte that could end or change it is an octal escape."""
     data = text.encode(errors="backslashreplace")
     return '"' + "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data) + '"'
+
+
+def _has_disjoint_bits(x: Index, limit: int) -> bool:
+    """Whether no two terms can set the same bit, so that adding them is an exclusive or. One may exceed the limit."""
+    taken = 0
+    for term in (ix.polynomial([term]) for term in ix.terms(x)):
+        ends = (1 << bits for bits in range(limit.bit_length()) if ix.nonnegative((1 << bits) - 1 - term))
+        mask = next(ends, 0) - (ix.content(term) & -ix.content(term))
+        if mask & taken or not ix.nonnegative(term):
+            return False
+        taken |= mask
+    return True
 
 
 class CudaPrinter(Printer):
@@ -147,10 +160,14 @@ class CudaPrinter(Printer):
         size = read.dtype.itemsize
         inner = ix.polynomial(term for term in ix.terms(read.at[0] * size) if term[1] % tile.period)
         outer = read.at[0] * size - inner
-        static, swizzled = self._static_part(outer), self.position(read, inner)
+        static, fixed = self._static_part(outer), self._static_part(inner)
+        # A swizzle distributes over exclusive or, so the compiler can fold that of the constant bits.
+        pieces = [inner - fixed, fixed] if _has_disjoint_bits(inner, tile.period) else [inner]
+        swizzled = [self.position(read, piece) for piece in pieces if piece != 0]
         for shift, mask in tile.swizzle:
-            swizzled = f"fw_swizzle({swizzled}, {shift}, {mask:#x})"
-        parts = [tile.name, self.position(read, outer - static), swizzled if inner != 0 else "0"]
+            swizzled = [f"fw_swizzle({x}, {shift}, {mask:#x})" for x in swizzled]
+        joined = f"({' ^ '.join(swizzled)})" if len(swizzled) > 1 else "".join(swizzled) or "0"
+        parts = [tile.name, self.position(read, outer - static), joined]
         pointer = f"fw_tile<{c_type(read.dtype)}>({' + '.join(part for part in parts if part != '0')})"
         return pointer if static == 0 else f"{pointer} + ({self.position(read, static // size)})"
 
@@ -178,7 +195,7 @@ class CudaPrinter(Printer):
     def _word(self, read: Element) -> str:
         return self.position(read, read.at[0] * read.dtype.itemsize // 4)
 
-    def _move(self, dest: Element, source: Element, count: int) -> str:
+    def _move(self, dest: Element, source: Element, count: int, predicate: Node | None) -> str:
         self.compute([*dest.args, *source.args])
         size, spaces = count * dest.dtype.itemsize, (dest.source.space, source.source.space)
         if "local" not in spaces:
@@ -190,6 +207,8 @@ class CudaPrinter(Printer):
             return f"fw_store_pairs<{size}, {pair}>({self.address(dest)}, {floats});"
         registers, memory = (dest, source) if spaces[0] == "local" else (source, dest)
         words = f"{registers.source.name}, {self._word(registers)}"
+        if predicate:
+            return f"fw_store_if<{size}>({self.test(predicate)}, {self.address(memory)}, {words});"
         line = f"fw_{'load' if spaces[0] == 'local' else 'store'}<{size}>({self.address(memory)}, {words});"
         return f"if ({self.condition(memory.when)}) {line}" if memory.when else line
 
@@ -216,7 +235,7 @@ class CudaPrinter(Printer):
                     self.emit("fw_finish_copies();")
                 self.emit(f"fw_cluster_{'barrier' if publishes else 'meet'}();" if cluster else "__syncthreads();")
             case Move(dest, source, count):
-                self.emit(self._move(dest, source, count))
+                self.emit(self._move(dest, source, count, statement.predicate))
             case Mma(atom, accumulator, a, b, accumulates):
                 operands = [self._mma_operand(accumulator, False), *map(self._mma_operand, (a, b), atom.transposed)]
                 if atom.kind == "async":

@@ -37,7 +37,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import constant, cost, is_map, replaced, rewrite, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Cast, Check, Matmul, Node
+from fusewright.ir.nodes import Cast, Check, Node
 from fusewright.ir.scalars import Accumulator, Variable
 from fusewright.kernel.ir import varying
 from fusewright.kernel.passes.roundings import fused_rounding
@@ -263,9 +263,9 @@ def _origin(result: Attention) -> Placement:
 
 def _outputs(fusion: Fusion, results: Sequence[Attention], guards: Guards) -> tuple[tuple[Output, ...], ...]:
     """Raises ScheduleError, with the reason, unless each store is an epilogue of one result."""
-    first, inner = results[0], [node for node in fusion.nodes if node not in fusion.reads]
-    if any((x.args, x.spec) != (first.args, first.spec) for x in results) or any(isinstance(x, Matmul) for x in inner):
-        raise ScheduleError("an attention's kernel computes no other attention or matmul.")
+    first = results[0]
+    if any((x.args, x.spec) != (first.args, first.spec) for x in results):
+        raise ScheduleError("an attention's kernel computes no other attention.")
     placements = epilogue_placements(fusion, {result: _origin(result) for result in results}, "attention")
     scalars, found = Scalars(fusion.reads, fusion.writes, guards, results), [list[Output]() for _ in results]
     for node, buffer in fusion.writes.items():

@@ -118,7 +118,7 @@ class ScoreMaths:
         """Stores the values that are computed once for a "tile", a "row" or a "column"; or zeros, unless it is live."""
         kb, nodes = self.kb, self.problem.hoisted[scope]
         for dest in dests if is_live is not TRUE else ():
-            kb.store(dest, constant(0, dest.dtype))
+            kb.store(dest, 0)
         with kb.when(all_of(is_live, bool(nodes))):
             for dest, value in zip(dests, self.compute(f"{scope}_value", nodes, at), strict=True):
                 kb.store(dest, value)

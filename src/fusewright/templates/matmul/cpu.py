@@ -16,7 +16,7 @@ from fusewright.backends.generate import code_generator
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import constant, rewrite
+from fusewright.ir.graph import rewrite
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
@@ -205,7 +205,7 @@ class _Kernel:
 
         with kb.when(less(self.columns, self.panels * size)):
             for lane in kb.vector(depth * size):
-                kb.store(self._in_panel(which, self.panels - 1, 0, lane), constant(0, self.dtype))
+                kb.store(self._in_panel(which, self.panels - 1, 0, lane), 0)
         if self.b_transposed:
             whole = kb.let("whole_panels", kb.apply(intrinsics.DIVIDE, self.columns, size))
             for row in kb.serial("k_in_step", depth):
