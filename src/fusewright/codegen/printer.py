@@ -99,7 +99,7 @@ class Printer(abc.ABC):
         self.depth = 0
         self.pointers: dict[Buffer, str] = {}
         self.shared_bytes = 0
-        self.arguments: dict[Argument, str] = {}
+        self.arguments: dict[tuple[Argument, Index], str] = {}
         self.failures: list[Failure] = []
         self.numbers = itertools.count()
         self.atom_names: dict[ix.Atom, str] | None = None  # None where no line may be emitted to name one
@@ -137,7 +137,7 @@ class Printer(abc.ABC):
             self.program.target,
             tuple(self.pointers),
             tuple(buffer for buffer in self.pointers if buffer in self.written),
-            tuple(self.arguments),
+            tuple(argument for argument, _ in self.arguments),
             self.blocks,
             self.extent("cluster"),
             self.threads,
@@ -172,7 +172,7 @@ class Printer(abc.ABC):
             (self.pointer("" if buffer in self.written else "const ", buffer), name)
             for buffer, name in self.pointers.items()
         ]
-        return pointers + [(c_type(argument.dtype), name) for argument, name in self.arguments.items()]
+        return pointers + [(c_type(argument.dtype), name) for (argument, _), name in self.arguments.items()]
 
     def emit(self, line: str) -> None:
         self.lines.append("  " * self.depth + line)
@@ -201,8 +201,9 @@ class Printer(abc.ABC):
     def signed(self) -> str:
         return "i32" if self.is_narrow else "idx"
 
-    def argument(self, value: host.Value, dtype: DType, label: str) -> str:
-        return self.arguments.setdefault(Argument(value, dtype), f"{label}_{len(self.arguments)}")
+    def argument(self, value: host.Value, dtype: DType, label: str, origin: Index = 0) -> str:
+        """Values that are equal by chance stay apart if their origins differ, so that more plans share a binary."""
+        return self.arguments.setdefault((Argument(value, dtype), origin), f"{label}_{len(self.arguments)}")
 
     def on_host(self, x: Index) -> Index:
         return ix.substitute(x, self.program.parameters)
@@ -210,7 +211,7 @@ class Printer(abc.ABC):
     def offset(self, x: Index) -> str:
         """An index that the host computes, even if it is constant."""
         label = name if (name := ix.lone_symbol(x)) and name in self.program.parameters else "size"
-        return self.argument(self.on_host(x), dt.int64 if self.is_wide else dt.int32, label)
+        return self.argument(self.on_host(x), dt.int64 if self.is_wide else dt.int32, label, x)
 
     def limit(self, bound: Index) -> str:
         """The right side of a mask."""
@@ -247,8 +248,9 @@ class Printer(abc.ABC):
         if self.is_wide:
             return f"(idx)((uidx){dividend} {op} (uidx)({self.index(divisor)}))"
         multiplier, shift = host.magic_division(self.on_host(divisor))
-        inverse = self.argument(multiplier, dt.uint32, "inverse")
-        quotient = f"({signed})((u64)(u32){dividend} * {inverse} >> {self.argument(shift, dt.uint32, 'shift')})"
+        inverse = self.argument(multiplier, dt.uint32, "inverse", divisor)
+        bits = self.argument(shift, dt.uint32, "shift", divisor)
+        quotient = f"({signed})((u64)(u32){dividend} * {inverse} >> {bits})"
         if op == "/":
             return quotient
         return f"({signed})(({unsigned}){dividend} - ({unsigned}){quotient} * ({self.index(divisor)}))"

@@ -23,7 +23,7 @@ from fusewright.ir.nodes import (
     Scatter,
     Slice,
 )
-from fusewright.ir.scalars import Accumulator, Read
+from fusewright.ir.scalars import Accumulator, IndexValue, Read
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, reads_in, varying
 from fusewright.kernel.logic import TRUE
@@ -191,6 +191,8 @@ def with_host_addresses(kb: Builder, roots: Sequence[Node]) -> dict[Node, Node]:
     """Each of the scalars, with its strides and offsets as arguments, so that many layouts share a binary."""
 
     def rule(node: Node) -> Node:
+        if type(node) is IndexValue:
+            return IndexValue(node.args, (), node.dtype, kb.with_host_terms(node.index))
         if not isinstance(node, Read) or node.source.space != "global":
             return node
         return Read(node.args, (), node.dtype, node.source, (kb.with_host_terms(node.at[0]),), node.when)
