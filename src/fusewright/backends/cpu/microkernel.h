@@ -109,7 +109,7 @@ template <int FIRST, class Vector, int... I> INLINE Vector fw_interleaved(Vector
 }
 
 // Transposes square blocks in registers. Only AVX-512 interleaves more than 16 bytes in one instruction.
-template <int LINE, class T> INLINE void fw_transpose_into_panel(T* to, const T* from, i64 depth) {
+template <int LINE, class T> static __attribute__((noinline)) void fw_transpose_into_panel(T* to, const T* from, i64 depth) {
   constexpr int COUNT = fw_panel<T>::COLUMNS < 16 ? fw_panel<T>::COLUMNS : 16, SIDE = (PANEL_BYTES == 64 ? 64 : 16) / sizeof(T);
   typedef T Vector __attribute__((vector_size(SIDE * sizeof(T)), may_alias));
   for (i64 k = 0; k < depth; k += SIDE)

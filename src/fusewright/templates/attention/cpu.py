@@ -200,10 +200,12 @@ class _Kernel:
     def _each_score(
         self, top: Index, head: Index, first: Index, count: Index, tests: bool
     ) -> Iterator[tuple[Index, Index, Coordinates, dict[Node, Node]]]:
-        kb, maths = self.kb, self.maths
+        kb, maths, end = self.kb, self.maths, self.scheduler.common.length
         for j in kb.serial("j", count):
             for lane in kb.vector(self.lanes):
                 place = self.scheduler.coordinates(self.tile, top + lane, head, first + j)
+                # g++ vectorises a masked load across rows, as of a bias, only if its index is not affine in the lane.
+                place = place._replace(stationary=kb.let("position", kb.minimum(place.stationary, end)))
                 known: dict[Node, Node] = {SCORE: self._score(0, j, lane), WEIGHT: self._score(0, j, lane), KEPT: TRUE}
                 known[DP] = self._score(1, j, lane)
                 for scope, index in (("tile", 0), ("row", top + lane), ("column", j)):
