@@ -103,7 +103,7 @@ def test_a_bad_index_on_the_gpu_is_a_device_assertion():
         "-c",
         """
 import numpy as np, fusewright as fw
-from support import to_device, to_host
+from tests.support import to_device, to_host
 to_host(fw.take(to_device(np.ones(4), "cuda"), to_device(np.array([1, 4]), "cuda")))
 """,
     )
