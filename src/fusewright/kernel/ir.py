@@ -127,14 +127,12 @@ class Store(Statement):
 class Move(Statement):
     """One vectorised access of `count` elements. It may round float32 registers to a narrow float.
 
-    A move from global to shared memory is asynchronous, and is complete only after the next barrier. One from
-    registers to global memory may have a `predicate`.
+    A move from global to shared memory is asynchronous, and is complete only after the next barrier.
     """
 
     dest: Element
     source: Element
     count: int
-    predicate: Node | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -130,10 +130,10 @@ def store_vector(
         _store_each(kb, by_lane, live, running or {})
     for output in whole:
         value = output.value
-        if value.dtype is not output.dest.dtype:
+        if value.dtype is not output.dest.dtype:  # rounded ahead of the branch, which then holds only the store
             value = _lanes(kb, "packed", output.dest.dtype, width)
             for _ in kb.vector(width):
                 kb.store(value, Cast((output.value,), (), value.dtype))
-        is_stored = kb.value("is_stored", all_of(live, _is_wanted(output)))
-        for _ in kb.vector(width):
-            kb.store(_unmasked(output.dest), value, is_stored)
+        with kb.when(all_of(live, kb.value("is_wanted", _is_wanted(output)))):
+            for _ in kb.vector(width):
+                kb.store(_unmasked(output.dest), value)

@@ -114,10 +114,6 @@ template <int BYTES, auto PAIR, class Pointer, class Floats> INLINE void fw_stor
 // With a plain "if", the compiler would move the value's whole computation into the branch.
 template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to, T x) { if (wanted) to[0] = x; }
 
-template <int BYTES, class Pointer, class Words> INLINE void fw_store_if(u32 wanted, Pointer to, Words& words, int i) {
-  if (wanted) fw_store<BYTES>(to, words, i);
-}
-
 INLINE void fw_atomic_max(i64* to, i64 x) { atomicMax(to, x); }
 
 INLINE void fw_atomic_add(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }

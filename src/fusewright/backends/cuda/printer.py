@@ -12,7 +12,6 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode, TensorMap
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Node
 from fusewright.ir.target import BUSY_THREADS, LINE_BYTES
 from fusewright.kernel.ir import Barrier, Element, For, Move, Program, Statement, Store, While
 from fusewright.kernel.layout import Fragment, SharedTile
@@ -195,7 +194,7 @@ class CudaPrinter(Printer):
     def _word(self, read: Element) -> str:
         return self.position(read, read.at[0] * read.dtype.itemsize // 4)
 
-    def _move(self, dest: Element, source: Element, count: int, predicate: Node | None) -> str:
+    def _move(self, dest: Element, source: Element, count: int) -> str:
         self.compute([*dest.args, *source.args])
         size, spaces = count * dest.dtype.itemsize, (dest.source.space, source.source.space)
         if "local" not in spaces:
@@ -207,8 +206,6 @@ class CudaPrinter(Printer):
             return f"fw_store_pairs<{size}, {pair}>({self.address(dest)}, {floats});"
         registers, memory = (dest, source) if spaces[0] == "local" else (source, dest)
         words = f"{registers.source.name}, {self._word(registers)}"
-        if predicate:
-            return f"fw_store_if<{size}>({self.test(predicate)}, {self.address(memory)}, {words});"
         line = f"fw_{'load' if spaces[0] == 'local' else 'store'}<{size}>({self.address(memory)}, {words});"
         return f"if ({self.condition(memory.when)}) {line}" if memory.when else line
 
@@ -235,7 +232,7 @@ class CudaPrinter(Printer):
                     self.emit("fw_finish_copies();")
                 self.emit(f"fw_cluster_{'barrier' if publishes else 'meet'}();" if cluster else "__syncthreads();")
             case Move(dest, source, count):
-                self.emit(self._move(dest, source, count, statement.predicate))
+                self.emit(self._move(dest, source, count))
             case Mma(atom, accumulator, a, b, accumulates):
                 operands = [self._mma_operand(accumulator, False), *map(self._mma_operand, (a, b), atom.transposed)]
                 if atom.kind == "async":

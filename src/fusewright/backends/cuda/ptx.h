@@ -87,15 +87,6 @@ template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to
   else STORE(64, "l"(fw_bitcast<u64>(x)));
 }
 
-template <int BYTES, class Pointer, class Words> INLINE void fw_store_if(u32 wanted, Pointer to, Words& words, int i) {
-#define STORE_WORDS(form, ...) \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" form "; }" ::"r"(wanted), "l"(__cvta_generic_to_global(to)), \
-               __VA_ARGS__ : "memory")
-  if constexpr (BYTES == 4) STORE_WORDS(".b32 [%1], %2", "r"(words[i]));
-  else if constexpr (BYTES == 8) STORE_WORDS(".v2.b32 [%1], {%2, %3}", "r"(words[i]), "r"(words[i + 1]));
-  else STORE_WORDS(".v4.b32 [%1], {%2, %3, %4, %5}", "r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]));
-}
-
 INLINE float fw_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -60,19 +60,13 @@ def _widen(loop: For, store: Store, numbers: itertools.count[int], written: Cont
 
     def moves(dest: Element, source: Element, count: int) -> list[Statement]:
         lanes = ({loop.name: first} for first in range(0, ix.content(loop.extent), count))
-        return [Move(ir.read_at(dest, x), ir.read_at(source, x), count, predicate=store.predicate) for x in lanes]
+        return [Move(ir.read_at(dest, lane), ir.read_at(source, lane), count) for lane in lanes]
 
     def private(role: str, dtype: DType) -> Element:
         return ir.private_lanes(f"{role}_lanes{next(numbers)}", loop, dtype)
 
     dest, value = store.dest, store.value
     to_registers = dest.source.space == "local"
-    if store.predicate:  # only a fragment that is stored whole, or not at all
-        is_whole = dest.source.space == "global" and not ir.varying([store.predicate], loop.name)
-        if not (is_whole and isinstance(value, Read) and isinstance(value.source, Fragment)):
-            return [loop]
-        count = min(width(value), width(dest))
-        return moves(dest, value, count) if count > 1 else [loop]
     if isinstance(value, Read) and width(value) > 1:
         if value.source.space != "local" and to_registers and ix.slope(dest.at[0], loop.name) == 1:
             return moves(dest, value, width(value))
@@ -97,7 +91,7 @@ def widen_accesses(program: Program) -> Program:
 
     def widened(statement: Statement) -> Sequence[Statement]:
         match statement:
-            case For(binding="vector", body=(Store(atomic="") as store,)):
+            case For(binding="vector", body=(Store(predicate=None, atomic="") as store,)):
                 block = tuple(_widen(statement, store, numbers, written))
                 return _with_own_registers(block, store) if program.is_template else block
         return [statement]

@@ -15,15 +15,15 @@ from fusewright.ir.scalars import Shuffle
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder, at
-from fusewright.kernel.ir import Element, element, reads_in
+from fusewright.kernel.ir import Element, element
 from fusewright.kernel.layout import Layout
-from fusewright.kernel.logic import TRUE, all_of, any_of, equal, less, negated, where
+from fusewright.kernel.logic import all_of, any_of, equal, less, negated, where
 from fusewright.ops import casts
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.templates.attention.scheduler import Tile, TileScheduler
 from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, exp2, finite_max, scaled_exp2
 from fusewright.templates.epilogue import store_vector
-from fusewright.templates.scalars import in_vectors, outputs_for, scalars_of, values_of
+from fusewright.templates.scalars import in_vectors, outputs_for, scalars_of
 
 #: Above this, the rounding of a row's scaled maximum would show in its weights.
 _LARGEST_SHIFT = 1024
@@ -152,10 +152,9 @@ class ResultWriter:
             return mapped("multiply", element(accumulator, layout.register(i, j)), scale)
 
         def store(column: Index, value: Node) -> None:
-            exists, loads = all_of(has_room, less(column, size)), bool(reads_in(values_of(self.outputs[slot])))
-            with kb.when(exists if loads else TRUE):  # with no loads to guard, a predicate is cheaper than a branch
+            with kb.when(all_of(has_room, less(column, size))):
                 kb.define("vector", column // width)
-                store_vector(kb, self.outputs[slot], width, {result: value}, TRUE if loads else exists)
+                store_vector(kb, self.outputs[slot], width, {result: value})
 
         if width <= run:
             for number in kb.unroll("vector_number", runs * run // width):
