@@ -206,6 +206,10 @@ def test_check_does_not_hold_numpy_s_float16_sums_against_us():
     assert fw.check(fw.jit(lambda x: x.sum(0)), x).ran_plain
 
 
+def test_check_allows_for_numpy_s_rounding_of_a_python_number():
+    assert fw.check(fw.jit(lambda x: (x * 0.3).astype(np.float64)), normal(99, dtype=np.float16)).ran_plain
+
+
 def test_what_cannot_be_made_right_is_refused():
     x, hidden = normal(3), []
 

@@ -26,6 +26,8 @@ from fusewright.api.specializations import Bound
 from fusewright.api.tracing import borrowed, layouts_of
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import MismatchError
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Cast, Constant, Node, Scalar
 from fusewright.ops.array import Array
 from fusewright.ops.libraries import Library
 from fusewright.plan.checking import compare
@@ -168,7 +170,18 @@ def _run_plain(private: PrivateCall, copies: _Copies) -> Any:
         outside.undo()
 
 
-def _difference(got: Values, plain: Values, allowed: reference.Bounds) -> str | None:
+def _rounded_with_numbers(node: Node) -> set[dt.DType]:
+    """The narrow floats whose arithmetic with a number leads to the node. NumPy rounds that number first; we do not."""
+    numbers, found = set[Node](), set[dt.DType]()
+    for x in toposort([node]):
+        if isinstance(x, Constant | Scalar) or (x.args and numbers.issuperset(x.args)):
+            numbers.add(x)
+        elif isinstance(x, Cast) and dt.is_narrow(x.dtype) and not numbers.isdisjoint(x.args[0].args):
+            found.add(x.dtype)
+    return found
+
+
+def _difference(got: Values, plain: Values, allowed: reference.Bounds, node: Node) -> str | None:
     if got.shape != plain.shape:
         return f"has shape {got.shape}, but the plain function's has {plain.shape}"
     ours, theirs = dt.as_dtype(got.dtype), dt.as_dtype(plain.dtype)
@@ -179,7 +192,7 @@ def _difference(got: Values, plain: Values, allowed: reference.Bounds) -> str | 
         agrees = agrees | (got.astype(plain.dtype) == plain)  # our matmuls of bytes do not wrap
     else:
         a, b, low, high = (widened(x).astype(np.float64) for x in (got, plain, allowed.low, allowed.high))
-        epsilon = max(float(dt.finfo(dtype).eps) for dtype in (ours, theirs))
+        epsilon = max(float(dt.finfo(dtype).eps) for dtype in (ours, theirs, *_rounded_with_numbers(node)))
         tolerance = _WIDER * (high - low) + np.sqrt(epsilon) * np.abs(b[np.isfinite(b)]).max(initial=0)
         agrees = agrees | (a == b) | (np.abs(a - b) <= tolerance)
     if np.all(agrees):
@@ -192,17 +205,21 @@ def _differences(
     bound: Bound, result: Any, copies: _Copies, got: Sequence[Values], expected: Sequence[reference.Bounds]
 ) -> Iterator[tuple[str, str | None]]:
     traced = bound.specialization.traced
+
+    def compared(which: int, value: Any) -> str | None:
+        return _difference(got[which], _values(value), expected[which], traced.graph.results[which])
+
     leaves, plain = trees.leaves(traced.result[0] if traced.retraced else traced.result), trees.leaves(result)
     if len(leaves) != len(plain):
         yield "the result", f"has {len(leaves)} values, but the plain function's has {len(plain)}"
     for position, (leaf, value) in enumerate(zip(leaves, plain, strict=True)):
         if leaf.source == "output" and (trees.is_array(value) or isinstance(value, np.generic)):
-            yield f"result {position}", _difference(got[leaf.which], _values(value), expected[leaf.which])
+            yield f"result {position}", compared(leaf.which, value)
     written = {position: at for at, position in enumerate(traced.graph.writes, len(traced.graph.outputs))}
     for position, tensor_view in enumerate(bound.tensor_views):
         at = written.get(traced.aliases.get(position, position))
         if at is not None and not layout_of(tensor_view[0]).negated:
-            yield f"written array {position}", _difference(got[at], _values(copies.of(tensor_view)), expected[at])
+            yield f"written array {position}", compared(at, copies.of(tensor_view))
         elif at is None:
             before, after = _values(tensor_view[2]), _values(copies.of(tensor_view))
             if after.astype(before.dtype).tobytes() != before.tobytes():

@@ -192,7 +192,9 @@ class Guards:
         return self.resolve(x) if self.is_unknown(self.resolve(x)) else self.value(self.resolve(x))
 
     def resolve(self, x: Index) -> Index:
-        path = []
+        if isinstance(x, int):
+            return x
+        path: list[Index] = []
         while (simpler := ix.substitute(x, self.equalities)) is not x:
             path.append(x)
             x = simpler

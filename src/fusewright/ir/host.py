@@ -48,7 +48,7 @@ class Operator:
     precedence: int = _ATOM
 
     def __call__(self, *args: Value) -> Apply:
-        return Apply(self, args)
+        return Apply(self, args) if float in map(type, args) else _cached(self, *args)  # 0.0 equals -0.0 as a key
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _operator_with_code, (self.code,)
@@ -77,6 +77,12 @@ class Apply:
 
     def __repr__(self) -> str:
         return self._text
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _cached(operator: Operator, *args: Value) -> Apply:
+    """A function that is traced on every call makes the same guards each time."""
+    return Apply(operator, args)
 
 
 class Define(NamedTuple):

@@ -152,7 +152,7 @@ class Array:
 
     @property
     def ndim(self) -> int:
-        return len(self.extents)
+        return len(self.views[-1].shape if self.views else self.storage.node.shape)
 
     @property
     @resuming

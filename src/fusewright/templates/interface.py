@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusewright.ir.code import KernelCode
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 
 
@@ -40,7 +39,12 @@ class Configured(abc.ABC):
 
 
 class Template(NamedTuple):
-    #: Whether a fusion has the op that the template computes.
-    matches: Callable[[Fusion], bool]
-    #: Its configurations, with the likeliest to be fastest first. If there is none, a ScheduleError says why.
-    configurations: Callable[[Fusion, Guards, Target], Sequence[Configured]]
+    """Its package has the modules `gpu` and `cpu`, which are imported only when a fusion matches.
+
+    Each has `configurations(problem, target)`, which gives a list of `Configured`, the likeliest to be fastest first.
+    That and `problem` raise a ScheduleError with the reason if one kernel cannot compute the fusion.
+    """
+
+    name: str  # of its package
+    matches: Callable[[Fusion], object]  # whether a fusion has the op that it computes
+    problem: Callable[[Fusion, Guards], object]  # the fusion in the template's own terms

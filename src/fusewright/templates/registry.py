@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Sequence
+
 from fusewright.ir.choices import Choices
 from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
-from fusewright.templates.attention.template import ATTENTION
-from fusewright.templates.interface import Configured
-from fusewright.templates.matmul.template import MATMUL
+from fusewright.templates.attention import problem as attention
+from fusewright.templates.interface import Configured, Template
+from fusewright.templates.matmul import problem as matmul
 
-TEMPLATES = (ATTENTION, MATMUL)
+TEMPLATES = (
+    Template("attention", attention.results_in, attention.problem_of),
+    Template("matmul", matmul.matmuls_in, matmul.problem_of),
+)
 
 
 def configured(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Configured | None:
     """The configuration that tuning asks for, or None if the fusion is not a template's. `guards` stays as it is."""
     for template in TEMPLATES:
         if template.matches(fusion):
-            found = template.configurations(fusion, guards.trial(), target)
+            module = importlib.import_module(f"{__package__}.{template.name}.{'gpu' if target.is_gpu else 'cpu'}")
+            found: Sequence[Configured] = module.configurations(template.problem(fusion, guards.trial()), target)
             return found[choices.tile % len(found)]
     return None
