@@ -2,7 +2,9 @@
 # Runs the GPU kernel tests under compute-sanitizer, each file and tool side by side.
 # Their arrays are allocations of their own, with gaps between, so that an access past an end can be seen.
 # Only our kernels are watched, since racecheck finds fault with the peers' kernels that some tests compare with.
+# PyTorch's 16-bit attention runs on the CPU instead, since it can fault under racecheck even when it is not watched.
 set -uo pipefail
+export TESTS_ARE_SANITIZED=1
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 logs=$(mktemp -d)

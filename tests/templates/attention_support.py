@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -251,7 +252,8 @@ def usual_slopes(heads):
 def errors(case, device, compiles=False):
     """For each result: the norms of our error, of PyTorch's in the same dtype, and of the result."""
     got, want = case.run(device, compiles), case.written_out(torch.float64, "cuda" if device == "cuda" else "cpu")
-    peer = case.written_out(getattr(torch, np.dtype(case.dtype).name), "cuda" if device == "cuda" else "cpu")
+    peer_device = "cuda" if device == "cuda" and "TESTS_ARE_SANITIZED" not in os.environ else "cpu"
+    peer = case.written_out(getattr(torch, np.dtype(case.dtype).name), peer_device)
     assert got.keys() == want.keys()
     found = {}
     for name, exact in want.items():

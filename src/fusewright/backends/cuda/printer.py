@@ -34,18 +34,6 @@ def _string(text: str) -> str:
     return '"' + "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data) + '"'
 
 
-def _has_disjoint_bits(x: Index, limit: int) -> bool:
-    """Whether no two terms can set the same bit, so that adding them is an exclusive or. One may exceed the limit."""
-    taken = 0
-    for term in (ix.polynomial([term]) for term in ix.terms(x)):
-        ends = (1 << bits for bits in range(limit.bit_length()) if ix.nonnegative((1 << bits) - 1 - term))
-        mask = next(ends, 0) - (ix.content(term) & -ix.content(term))
-        if mask & taken or not ix.nonnegative(term):
-            return False
-        taken |= mask
-    return True
-
-
 class CudaPrinter(Printer):
     dialect, maths_prefix = "cuda", ""
     block_number = "blockIdx.x"
@@ -159,14 +147,10 @@ class CudaPrinter(Printer):
         size = read.dtype.itemsize
         inner = ix.polynomial(term for term in ix.terms(read.at[0] * size) if term[1] % tile.period)
         outer = read.at[0] * size - inner
-        static, fixed = self._static_part(outer), self._static_part(inner)
-        # A swizzle distributes over exclusive or, so the compiler can fold that of the constant bits.
-        pieces = [inner - fixed, fixed] if _has_disjoint_bits(inner, tile.period) else [inner]
-        swizzled = [self.position(read, piece) for piece in pieces if piece != 0]
+        static, swizzled = self._static_part(outer), self.position(read, inner)
         for shift, mask in tile.swizzle:
-            swizzled = [f"fw_swizzle({x}, {shift}, {mask:#x})" for x in swizzled]
-        joined = f"({' ^ '.join(swizzled)})" if len(swizzled) > 1 else "".join(swizzled) or "0"
-        parts = [tile.name, self.position(read, outer - static), joined]
+            swizzled = f"fw_swizzle({swizzled}, {shift}, {mask:#x})"
+        parts = [tile.name, self.position(read, outer - static), swizzled if inner != 0 else "0"]
         pointer = f"fw_tile<{c_type(read.dtype)}>({' + '.join(part for part in parts if part != '0')})"
         return pointer if static == 0 else f"{pointer} + ({self.position(read, static // size)})"
 

@@ -111,7 +111,7 @@ class Consumer:
             if has_softmax:
                 self._softmax()
             values = self._weight_values()
-            if has_softmax and self.pipelines.has_step_data:
+            if has_softmax and self.pipelines.has_step_data and self._weights_use_step_data:
                 self._release(2, self.cursor)
             if overlaps:
                 for registers in values.values():
@@ -272,6 +272,13 @@ class Consumer:
                         known[KEPT] = kb.value("kept", all_of(maths.mask(place, known), is_in_range))
                     yield _Score(i, number * run + in_run, register, place, known)
 
+    @property
+    def _weights_use_step_data(self) -> bool:
+        """If they do not, the stage is released before the online softmax, and the producer can refill it sooner."""
+        used = self.maths.uses(self.maths.value_roots)
+        columns = self.maths.hoisted("column", self.problem.hoisted["column"])
+        return not used.isdisjoint([KEPT, *columns, *self.pipelines.staged])
+
     def _softmax(self) -> None:
         kb, logit, scores = self.kb, self.problem.spec.logit, self.scores[0]
         assert logit
@@ -281,6 +288,9 @@ class Consumer:
             for score in self._each_score([], tests=True):
                 kb.store(element(scores, score.register), where(score.known[KEPT], score.known[SCORE], MINUS_INFINITY))
             kb.call(intrinsics.FENCE_REGISTERS, scores)  # so that this stays a branch
+        if self.pipelines.has_step_data and not self._weights_use_step_data:
+            kb.call(intrinsics.FENCE_REGISTERS, scores)
+            self._release(2, self.cursor)
         self.state.online_softmax(scores, self.scale, self.rescales, self.problem.dtype is dt.float32)
 
     def _weight_values(self) -> dict[int, Buffer]:
