@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import functools
 import json
 import math
@@ -49,7 +50,7 @@ def neighbour(rng, value):
         return rng.choice([value[::-1], value[1:], value + value[-1:], rng.sample(value, len(value))])
     if isinstance(value, str):
         owner = getattr(cudnn, value.partition(".")[0], None) if "." in value else None
-        members = [f"{owner.__name__}.{x.name}" for x in owner] if owner else []
+        members = [f"{owner.__name__}.{x.name}" for x in owner] if isinstance(owner, enum.EnumType) else []
         alike = [names for names in (members, T.__members__, UNARY, BINARY, cudnn.nodes.KINDS) if value in names]
         return rng.choice(list(alike[0])) if alike else value + "'"
     return rng.choice([0, 1, 2, 0.5, True, {"tensor": rng.randrange(4)}])
