@@ -17,9 +17,6 @@ from fusewright.kernel.builder import Builder, at
 from fusewright.kernel.ir import Barrier, Element
 from fusewright.kernel.logic import equal, less
 
-#: The shared memory that each stage's two mbarriers take.
-MBARRIER_BYTES = 16
-
 
 class Cursor(NamedTuple):
     """A position in a ring: the stage, and the parity of the laps so far. Both are variables of the kernel."""

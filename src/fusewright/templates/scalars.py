@@ -67,8 +67,8 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
 def epilogue_placements(fusion: Fusion, origins: Mapping[Node, Placement], op: str) -> dict[Node, Placement]:
     """Follows the template's results through the fusion. Raises ScheduleError unless the rest is their epilogue."""
     found = dict(origins)
-    for node in fusion.nodes:
-        if node in fusion.reads or found.keys().isdisjoint(node.args):
+    for node in fusion.computed:
+        if found.keys().isdisjoint(node.args):
             continue
         if any(isinstance(arg, Scatter | PartialReduce) for arg in node.args if arg in found):
             raise ScheduleError(f"it needs all that the {op}'s kernel stores.")
@@ -77,7 +77,7 @@ def epilogue_placements(fusion: Fusion, origins: Mapping[Node, Placement], op: s
         if placement is None or combines:
             raise ScheduleError(f"the {op}'s epilogue works on one element at a time, and a {node.op} does not.")
         found[node] = placement
-    others = (node for node in fusion.nodes if node not in found and node not in fusion.reads)
+    others = (node for node in fusion.computed if node not in found)
     if any(node in fusion.writes or isinstance(node, Anchor) for node in others):
         raise ScheduleError(f"the {op}'s kernel stores only values that are computed from its result.")
     return found

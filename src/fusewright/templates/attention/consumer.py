@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -83,8 +84,10 @@ class Consumer:
 
     def _atom(self, columns: int, is_chained: bool) -> MmaAtom:
         dtype, target = self.problem.dtype, self.kb.target
-        request = MmaRequest("async" if self.is_async else "sync", (dtype, dtype), columns, (False, is_chained))
-        return code_generator(target).mma_atom(request._replace(is_chained=is_chained), target)
+        request = MmaRequest(
+            "async" if self.is_async else "sync", (dtype, dtype), columns, (False, is_chained), is_chained=is_chained
+        )
+        return code_generator(target).mma_atom(request, target)
 
     def _has(self, flag: int) -> Node:
         return less(0, self.flags // flag % 2)
@@ -272,11 +275,14 @@ class Consumer:
                         known[KEPT] = kb.value("kept", all_of(maths.mask(place, known), is_in_range))
                     yield _Score(i, number * run + in_run, register, place, known)
 
-    @property
+    @functools.cached_property
     def _weights_use_step_data(self) -> bool:
-        """If they do not, the stage is released before the online softmax, and the producer can refill it sooner."""
+        """Whether the weights may read a staged bias or a column's values from K's stage.
+
+        If not, that stage is released before the online softmax, and the producer can refill it sooner.
+        """
         used = self.maths.uses(self.maths.value_roots)
-        columns = self.maths.hoisted("column", self.problem.hoisted["column"])
+        columns = (self.problem.placeholders[node] for node in self.problem.hoisted["column"])
         return not used.isdisjoint([KEPT, *columns, *self.pipelines.staged])
 
     def _softmax(self) -> None:

@@ -252,7 +252,7 @@ def _with_fast_maths(spec: AttentionSpec) -> AttentionSpec:
 
 
 def results_in(fusion: Fusion) -> list[Attention]:
-    found = (node for node in fusion.nodes if isinstance(node, Attention) and node not in fusion.reads)
+    found = (node for node in fusion.computed if isinstance(node, Attention))
     return sorted(found, key=lambda node: node.result)
 
 

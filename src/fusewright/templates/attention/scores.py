@@ -9,10 +9,10 @@ from typing import NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import KEPT, PLACES, ROW_MAX, ROW_SUM
-from fusewright.ir.graph import constant, constant_value, is_map, replaced, rewrite, toposort
+from fusewright.ir.graph import constant, replaced, rewrite, toposort
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Constant, Map, Node
-from fusewright.ir.scalars import Accumulator, NarrowIndex
+from fusewright.ir.nodes import Map, Node
+from fusewright.ir.scalars import Accumulator
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, element
 from fusewright.kernel.logic import TRUE, all_of, less, where
@@ -38,21 +38,6 @@ def finite_max(row_max: Node) -> Node:
 
 def scaled_exp2(x: Node, base: Node, scale: Node) -> Node:
     return exp2(mapped("multiply", mapped("subtract", x, base), scale))
-
-
-def _as_index(node: Node) -> Node:
-    """Sets or tests one bit of a position in the index algebra, which shows the compiler what two positions share.
-
-    Dropout relies on that to draw four random numbers at once.
-    """
-    match node.args:
-        case NarrowIndex(index=x), Constant() as bit if is_map(node, "bitwise_or") or is_map(node, "bitwise_and"):
-            if (size := int(constant_value(bit))) > 0 and size.bit_count() == 1:
-                is_set = x // size % 2
-                return NarrowIndex(
-                    (), (), dt.int32, x + (1 - is_set) * size if is_map(node, "bitwise_or") else is_set * size
-                )
-    return node
 
 
 class Coordinates(NamedTuple):
@@ -99,11 +84,7 @@ class ScoreMaths:
         variables = dict(zip(COORDINATES.values(), places, strict=True))
         scalars = dict(zip(PLACES, map(kb.scalar, places), strict=True))
         wanted = [hosted[given[root]] for root in inlined]
-
-        def rule(node: Node) -> Node:
-            return scalars.get(node) or _as_index(map_indices(node, lambda x: ix.substitute(x, variables)))
-
-        new = rewrite(wanted, rule)
+        new = rewrite(wanted, lambda x: scalars.get(x) or map_indices(x, lambda i: ix.substitute(i, variables)))
         return kb.evaluate(name, [new[root] for root in wanted])
 
     def integer(self, name: str, root: Node, at: Coordinates) -> Index:

@@ -98,7 +98,7 @@ def operand_element(scalars: Scalars, operand: Node, is_b: bool) -> Node:
 
 
 def matmuls_in(fusion: Fusion) -> list[Matmul]:
-    return [node for node in fusion.nodes if isinstance(node, Matmul) and node not in fusion.reads]
+    return [node for node in fusion.computed if isinstance(node, Matmul)]
 
 
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
