@@ -171,7 +171,10 @@ def _run_plain(private: PrivateCall, copies: _Copies) -> Any:
 
 
 def _rounded_with_numbers(node: Node) -> set[dt.DType]:
-    """The narrow floats whose arithmetic with a number leads to the node. NumPy rounds that number first; we do not."""
+    """The narrow dtypes in which the node's ancestors do arithmetic with a Python number.
+
+    NumPy first rounds such a number to that dtype, and we keep it in float32, so the results differ by a rounding.
+    """
     numbers, found = set[Node](), set[dt.DType]()
     for x in toposort([node]):
         if isinstance(x, Constant | Scalar) or (x.args and numbers.issuperset(x.args)):

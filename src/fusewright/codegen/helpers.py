@@ -14,7 +14,7 @@ _HELPER = re.compile(r"\bfw_\w+")
 
 
 class Header(NamedTuple):
-    """Where the preprocessor finds the `condition` true, its definitions replace those of the headers before it."""
+    """A file of helpers. With a `condition`, each is wrapped in that `#if`, and any earlier version in the `#else`."""
 
     path: Path
     condition: str = ""

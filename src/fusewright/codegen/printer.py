@@ -202,7 +202,7 @@ class Printer(abc.ABC):
         return "i32" if self.is_narrow else "idx"
 
     def argument(self, value: host.Value, dtype: DType, label: str, origin: Index = 0) -> str:
-        """Values that are equal by chance stay apart if their origins differ, so that more plans share a binary."""
+        """A kernel argument. Equal values of different `origin` stay apart, so sizes do not change the source."""
         return self.arguments.setdefault((Argument(value, dtype), origin), f"{label}_{len(self.arguments)}")
 
     def on_host(self, x: Index) -> Index:

@@ -64,7 +64,7 @@ class Builder:
     def fresh(self, name: str) -> str:
         assert name not in self._defined, name
         self._uses[name] += 1
-        separator = "_" if len(name) == 1 else ""  # i32 is a type
+        separator = "_" if len(name) == 1 else ""  # or the 32nd `i` would be named like the type i32
         return name if self._uses[name] == 1 else f"{name}{separator}{self._uses[name]}"
 
     # Integers
@@ -100,7 +100,7 @@ class Builder:
         return IndexValue(binds, (), dt.int64 if self.wide_index else dt.int32, x)
 
     def define(self, name: str, value: Index | Node) -> None:
-        """Gives a value to a variable that some scalars mention by this very name."""
+        """Defines a variable under exactly this name, such as "row", for scalars that already refer to it."""
         assert name not in self._uses, name
         self._defined.add(name)
         self.emit(ir.Let(name, self.scalar(value)))
@@ -247,7 +247,7 @@ class Builder:
 
     @contextlib.contextmanager
     def elected(self, applies: bool) -> Iterator[None]:
-        """If it applies, only one thread of the first warp runs the block."""
+        """With `applies`, only one elected thread of warp 0 runs the body. Otherwise every thread does."""
         is_first, is_chosen = (logic.any_of(not applies, x) for x in (logic.equal(self.warp, 0), self.elect()))
         with self.when(is_first), self.when(is_chosen):
             yield

@@ -34,30 +34,30 @@ class Apply(Node, op="apply"):
 MINIMUM, MAXIMUM, DIVIDE, IS_BELOW = (
     Intrinsic(f"index_{name}", ("value", "value")) for name in ("min", "max", "divide", "is_below")
 )
-#: Its operand, which the compiler may hoist out of a loop but not regroup with other terms.
+#: Returns its operand. The compiler may hoist that value out of a loop, but cannot reassociate it with other terms.
 OPAQUE = Intrinsic("opaque", ("value",))
-#: Its operand, which must be the same in all lanes. The compiler may then keep it in a uniform register.
+#: Returns its operand, which must be the same in all lanes. The compiler may then keep it in a uniform register.
 UNIFORM = Intrinsic("uniform", ("value",))
 #: True in one lane of a converged warp. Under this test, TMA takes its operands straight from uniform registers.
 ELECT = Intrinsic("elect")
-#: A value in another lane.
+#: A shuffle: returns the value that the given lane holds.
 FROM_LANE = Intrinsic("from_lane", ("value", "value"))
 #: A bit for each lane in which the operand is true.
 BALLOT = Intrinsic("ballot", ("value",))
 #: Adds 1 to a counter in global memory, and gives its old value.
 ATOMIC_INCREMENT = Intrinsic("atomic_increment", ("address",), True)
-#: Its operand, which is seldom true.
+#: Returns its operand, and tells the compiler that it is seldom true.
 UNLIKELY = Intrinsic("unlikely", ("value",))
 
 WARP_BARRIER = Intrinsic("warp_barrier")
-#: How many threads wait or arrive, and the barrier's number.
+#: The operands are the number of threads that wait or arrive, and the barrier's id.
 NAMED_BARRIER_WAIT = Intrinsic("named_barrier_wait", ("constant", "value"))
 NAMED_BARRIER_ARRIVE = Intrinsic("named_barrier_arrive", ("constant", "value"))
-#: Sets the registers of each of the warpgroup's threads to a count, which is above the old one or not.
+#: Sets the register count of the warpgroup's threads. The second operand says whether that raises it.
 SET_REGISTERS = Intrinsic("set_registers", ("constant", "constant"))
 #: The compiler may move no use of these registers across this point.
 FENCE_REGISTERS = Intrinsic("fence_registers", ("array",))
-#: The address may lie outside its array.
+#: Prefetches a cache line. The address may lie outside its array.
 PREFETCH_ANYWHERE = Intrinsic("prefetch_anywhere", ("address",))
 
 MBARRIER_INIT = Intrinsic("mbarrier_init", ("address", "value"))
@@ -87,5 +87,6 @@ PROXY_FENCE = Intrinsic("proxy_fence")
 MMA_BEGIN, MMA_COMMIT = Intrinsic("mma_begin"), Intrinsic("mma_commit")
 #: Waits until at most this many groups are unfinished.
 MMA_WAIT = Intrinsic("mma_wait", ("constant",))
-#: Fills registers, from a word on, with four 8 x 8 matrices whose rows the lanes point to. It may transpose them.
+#: Loads four 8 x 8 matrices from shared memory. The operands are whether to transpose them, the fragment, the first of
+#: its words to fill, and the row that this lane points to.
 LOAD_MATRICES = Intrinsic("load_matrices", ("constant", "array", "value", "address"))

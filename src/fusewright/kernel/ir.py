@@ -28,7 +28,7 @@ Element: TypeAlias = Read[Buffer]
 
 @dataclass(frozen=True)
 class Statement:
-    """The walks below find a statement's scalars and blocks by the annotations of its fields."""
+    """A statement of a kernel. The functions below find its scalars and blocks by its fields' annotations."""
 
 
 @dataclass(frozen=True)

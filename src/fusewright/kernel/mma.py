@@ -55,7 +55,10 @@ class MmaAtom:
 
 @dataclass(frozen=True)
 class Mma(Statement):
-    """Adds a * b to the accumulator. An async one overwrites it unless `accumulates`. Each is its first element."""
+    """Adds a * b to the accumulator. An async one overwrites it unless `accumulates`.
+
+    Each operand is given by its first element.
+    """
 
     atom: MmaAtom
     accumulator: Element

@@ -60,7 +60,7 @@ def _merged(total: Reduce, combine: Primitive, identity: tuple[float, ...], *par
 
 def _max_and_sum(total: Reduce, x: Node) -> tuple[Node, Node]:
     row_max, weights, _ = _merged(total, EXP_SUM, (-math.inf, 0, 0), x, 1, 0)
-    return row_max, mapped("add", weights, mapped("subtract", row_max, row_max))  # NaN unless the row_max is finite
+    return row_max, mapped("add", weights, mapped("subtract", row_max, row_max))  # NaN unless the row max is finite
 
 
 def _sum_and_squares(total: Reduce, x: Node, divisor: Node) -> tuple[Node, Node]:

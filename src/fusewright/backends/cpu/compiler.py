@@ -34,7 +34,7 @@ _FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts",
 _THREADED_WORK = 1 << 15
 _L3_SIZE_FILE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
 #: The share of the L3 cache above which non-temporal stores gain: on AMD's cores, and on Intel's from Ice Lake on.
-#: With an Intel cache of 48 MB, they ran at 0.87 times the speed over 24 MB of arrays, and at 1.47 times over 32 MB.
+#: With Intel's 48 MB cache, they had 0.87 times the speed of plain stores on 24 MB of arrays, and 1.47 times on 32 MB.
 _NON_TEMPORAL_SHARES = {"__SSE4A__": 3 / 4, "__AVX512VBMI2__": 5 / 8}
 
 INSTALL = "Install g++ or clang++, or name one in $CXX."

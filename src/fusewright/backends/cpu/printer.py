@@ -119,7 +119,8 @@ class CpuPrinter(Printer):
         return f"{qualifier}{'loose_' if _is_loose(buffer) else ''}{c_type(buffer.dtype)}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
-        if loop.binding == "serial" and self.program.is_template:  # or each loop with a small bound is unrolled in full
+        # Without a pragma, g++ fully unrolls each loop whose bound is small, which only costs compile time here.
+        if loop.binding == "serial" and self.program.is_template:
             return f"#pragma GCC unroll {loop.factor}"
         unrolled = f"#pragma GCC unroll {loop.extent}" if loop.binding == "unroll" and loop in self.in_lanes else None
         return "#pragma omp simd" if loop.binding == "vector" else unrolled

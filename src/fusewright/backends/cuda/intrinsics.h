@@ -180,7 +180,7 @@ INLINE float fw_rough_exp2(float x) { return exp2f(x); }
 
 INLINE i32 fw_swizzle(u32 offset, int shift, u32 mask) { return offset ^ (offset >> shift & mask); }
 
-// Keeps the compiler from regrouping a sum, of which it could then compute no part ahead of the loop.
+// Keeps the compiler from reassociating a sum, so that its loop-invariant part can be hoisted.
 template <class T> INLINE T fw_opaque(T x) { return x; }
 
 INLINE void fw_mbarrier_init_fence() {

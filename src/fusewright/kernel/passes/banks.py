@@ -39,7 +39,10 @@ def _wavefronts(starts: Collection[int], width: int) -> int:
 
 
 def _gaps(buffer: Buffer, accesses: Collection[tuple[tuple[int, ...], int]]) -> tuple[int, int] | None:
-    """The elements between two gaps and in each, if gaps halve the wavefronts. An access is its addresses and count."""
+    """Padding that more than halves the wavefronts: after how many elements a gap comes, and its length.
+
+    Each access is the addresses of a warp's lanes, and the number of elements that each lane moves.
+    """
     size = buffer.dtype.itemsize
     gap = max(_WORD_BYTES // size, *(count for _, count in accesses))
 

@@ -1,6 +1,6 @@
 """A CPU's own prefetching stops at each page, and while a row is being computed. So each block asks ahead.
 
-On Ice Lake, that costs float32 column sums up to a fifth, and gains as much for 16-bit ones.
+On Ice Lake, these prefetches slow float32 column sums by up to 20%, and speed up 16-bit ones by as much.
 """
 
 from __future__ import annotations
