@@ -15,7 +15,7 @@ from fusewright.ir import host
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.guards import Guards
-from fusewright.plan.saved import archive, files, tables
+from fusewright.plan.saved import archive, expressions, files, tables
 from fusewright.runtime import host_program
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.runtime.memory import HOST
@@ -47,7 +47,7 @@ def chained_arguments(rows, n):
 def test_the_tables_alone_run_a_plan(path):
     fw.jit(chained).plan(*chained_arguments(90, 3)).save(path)
     file = flat_runtime.File(path)
-    assert {step[0] for step in file.tables["steps"]} >= {tables.Action.DEFINE, tables.Action.REUSE}
+    assert file.tables["Reuse"] and any(op == expressions.Op.DEFINE for op, *_ in file.tables["expressions"])
     for rows, n in ((90, 3), (77, 5)):
         given, wanted = chained_arguments(rows, n), chained_arguments(rows, n)
         for got, want in zip(file.run(given[:2], given[2:]), chained(*wanted), strict=True):
@@ -66,8 +66,9 @@ def test_a_gpu_s_host_program_comes_back_from_the_tables(path, monkeypatch):
     q = normal(2, 2, 200, 64).astype(np.float16)
     fw.jit(function).plan(q).save(path, target="sm_90")
     with files.reading(path, "plan") as (entry,):
-        kinds = set(map(type, entry.builds[0].executable.steps))
-    assert kinds >= {host_program.EncodeMap, host_program.Clear, host_program.Free}
+        executable = entry.builds[0].executable
+    assert any(launch.code.maps and launch.code.scratch for launch in executable.launches)
+    assert host_program.Free in map(type, executable.steps)
     want = call("emulator", fw.jit(function), q)
     monkeypatch.setattr("fusewright.api.specializations.build_plan", None)
     assert_same(call("emulator", fw.load(path), q), want)
@@ -106,7 +107,7 @@ def test_records_out_of_bounds_are_refused(path, request):
         opened(DATA / "plan-2.fwplan"),
         np.random.default_rng(request.config.getoption("fuzz_seed")),
     )
-    names, refused = [f"tables/{name}" for name in tables.TABLES.values() if name != "text"], 0
+    names, refused = ["programs", *(x for x in blobs if x.startswith("tables/") and not x.endswith("text"))], 0
     for _ in range(count := 10 * request.config.getoption("examples")):
         name = random.choice([name for name in names if blobs[name]])
         words = np.frombuffer(blobs[name], np.int64).copy()
@@ -118,38 +119,66 @@ def test_records_out_of_bounds_are_refused(path, request):
         except fw.ArgumentError as refusal:
             refused += "is damaged" in str(refusal)
         else:
-            assert all(callable(executable._matcher) for executable in executables)
+            assert all(callable(executable.match) for executable in executables)
     assert refused > count // 2
 
 
-def without_step(program, action):
-    position = next(at for at, step in enumerate(program.steps) if step.action == action)
-    return program._replace(steps=program.steps[:position] + program.steps[position + 1 :])
+def with_squares(records):
+    """Forty records that would print as 2**40 terms."""
+    squares = ([host.multiply.code, 1, at, at] for at in range(len(records), len(records) + 40))
+    return [*records, [expressions.Op.CONSTANT, 1, 0, 0], *squares]
 
 
-def with_squares(program):
-    """Forty rows that would print as 2**40 terms."""
-    last, added = len(program.expressions), [tables.Expression(tables.Leaf.CONSTANT, 1, 0)]
-    added += (tables.Expression(host.multiply.code, 1, at, at) for at in range(last, last + 40))
-    return program._replace(expressions=(*program.expressions, *added))
+def with_field(position, value):
+    return lambda records: [[*record[:position], value, *record[position + 1 :]] for record in records]
+
+
+@pytest.mark.parametrize(
+    ("table", "change", "words"),
+    [
+        ("expressions", lambda records: records[::-1], "refers to item"),
+        ("expressions", with_field(1, 0), "wrong type"),
+        ("expressions", with_squares, "too long"),
+        ("expressions", lambda records: [*records, [expressions.Op.LENGTH, 0, 0, 9]], "not an input's"),
+        ("expressions", lambda records: [*records, [expressions.Op.NUMBER, 0, 9, 0]], "out of order"),
+        ("expressions", lambda records: [*records, [expressions.Op.CHECK, 2, 0, 1]], "no condition"),
+        ("Target", with_field(2, 0), "is supported"),
+        ("Buffer", with_field(0, 0), "out of order"),
+        ("Buffer", with_field(2, 0), "no layout"),
+        ("Buffer", with_field(5, 0), "not a size"),
+        ("TensorMap", with_field(4, 0), "no layout"),
+        ("Argument", with_field(1, tables.DTYPE_CODES[dt.int8]), "cannot be an argument"),
+        ("KernelCode", with_field(3, 2**31 << 31), "does not fit"),
+        ("KernelCode", with_field(9, 0), "no threads"),
+        ("Allocate", with_field(0, 0), "wrong table"),
+        ("Allocate", with_field(0, tables.NONE), "wrong table"),
+        ("Weight", with_field(0, 0), "wrong number of bytes"),
+    ],
+)
+def test_a_record_that_makes_no_sense_is_refused(table, change, words, path):
+    document, blobs = opened(DATA / "plan-2.fwplan")
+    name = f"tables/1/{table}"  # the GPU's
+    records = np.frombuffer(blobs[name], "<i8").reshape(-1, flat_runtime.FIELDS[table]).tolist()
+    archive.write(path, document, blobs | {name: np.array(change(records), "<i8").tobytes()})
+    with pytest.raises(fw.ArgumentError, match=words):
+        fw.load(path)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda program: without_step(program, tables.Action.ALLOCATE), "has no memory"),
-        (lambda program: without_step(program, tables.Action.ENCODE_MAP), "before it is encoded"),
-        (lambda program: program._replace(expressions=program.expressions[::-1]), "refers to item"),
-        (lambda program: program._replace(numbers=(0, 0)), "wrong type"),
-        (lambda program: program._replace(sm_count=0), "is supported"),
-        (with_squares, "too long"),
+        (lambda x: [step for step in x.steps if not isinstance(step, host_program.Allocate)], "has no memory"),
+        (lambda x: [*x.steps, host_program.Allocate(x.outputs[0])], "gets memory twice"),
+        (lambda x: [*x.steps, host_program.Free(x.inputs[0])], "not a temporary"),
+        (lambda x: [host_program.Free(x.temporaries[0]), *x.steps], "has no memory"),
+        (lambda x: [host_program.Reuse(*x.temporaries[:2]), *x.steps], "has no memory"),
     ],
 )
-def test_a_program_that_makes_no_sense_is_refused(change, words, path):
-    document, blobs = opened(DATA / "plan-2.fwplan")
-    (entry,) = tables.unpacked(list(blobs.values()))
-    changed = entry._replace(programs=(entry.programs[0], change(entry.programs[1])))
-    archive.write(path, document, blobs | dict(zip(blobs, tables.packed([changed]), strict=False)))
+def test_steps_that_misuse_memory_are_refused(change, words, path):
+    with files.reading(DATA / "plan-2.fwplan", "plan") as (entry,):
+        build = entry.builds[1]
+    changed = build._replace(executable=replace(build.executable, steps=tuple(change(build.executable))))
+    files.write(path, "plan", [entry._replace(builds=[changed])])
     with pytest.raises(fw.ArgumentError, match=words):
         fw.load(path)
 
@@ -165,9 +194,8 @@ def test_no_name_reaches_the_launcher_s_code(tmp_path):
         steps = [host.Check(host.less(number, length)), host.Define(f"{name}  ", host.floor_divide(length, 2))]
         output = Buffer(name, dt.int8, (half,), (1,))
         signature = Signature((number.name,), (host.add(number, half),))
-        executable = Executable(
-            Guards.restored(dict.fromkeys(steps, True), {}, (), {}), signature, (), (output,), (), ()
-        )
+        guards = Guards(dict.fromkeys(steps, True))
+        executable = Executable(guards, signature, (), (output,), (), (host_program.Allocate(output),))
         run = executable.load(HOST)(executable.match({name: 10, number.name: 0.0}))
         assert run((), [0.5], lambda shape, *_: (shape, 0), 0) == ((5,), 5.5)
         assert run((), [10.5], None, 0) is None

@@ -23,7 +23,7 @@ from fusewright.ir import host
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
 from fusewright.plan import build_plan
-from fusewright.plan.saved import archive, encoding, tables
+from fusewright.plan.saved import archive, encoding, expressions, tables
 from fusewright.runtime import building
 from fusewright.runtime.memory import Device
 from tests.support import HAS_NVRTC, assert_same, call, integers, normal, output_of, plan, to_device, to_host, without
@@ -467,11 +467,11 @@ def test_a_kept_file_rebuilds(version, monkeypatch):
 
 def format_s_names():
     records = {tag: keys.split() for tag, (_, keys) in encoding.RECORDS.items()}
-    records |= {f"tables/{name}": list(getattr(kind, "_fields", ())) for kind, name in tables.TABLES.items()}
+    records |= {f"tables/{kind.__name__}": list(fields) for kind, fields in tables.RECORDS.items()}
     codes = {x.name.strip(): code for code, x in host.OPERATORS.items()} | {
         str(k): x for k, x in tables.DTYPE_CODES.items()
     }
-    codes |= {x.name: x.value for kind in (tables.Leaf, tables.Action, tables.Role, tables.Passed) for x in kind}
+    codes |= {op.name: op.value for op in expressions.Op} | {x.__name__: at for at, x in enumerate(expressions.TYPES)}
     codes |= {error.__name__: code for error, code in tables.ERROR_CODES.items()}
     return {"records": list(map(list, records.items())), "codes": codes, "primitives": [*PRIMITIVES, *VARIANTS]}
 

@@ -42,10 +42,10 @@ class Kernel:
     _pattern: str = field(repr=False)
     _boundaries: tuple[str, ...] = field(repr=False)
     _code: KernelCode = field(repr=False)
-    _schedule: Schedule | None = field(repr=False)  # None for a template
-    _number: int | None = field(repr=False)  # its position in the automatic plan; None under a whole-function schedule
     _cost: Cost = field(default=Cost(), repr=False)
     _computed: tuple[Computed, ...] = field(default=(), repr=False)  # without it, a page draws the kernel as one box
+    _schedule: Schedule | None = field(default=None, repr=False)  # None for a template
+    _number: int | None = field(default=None, repr=False)  # its place in the automatic plan, if its schedule needs one
     microseconds: float | None = field(default=None, repr=False)
     share_of_ceiling: float | None = field(default=None, repr=False)
 

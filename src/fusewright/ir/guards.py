@@ -27,36 +27,33 @@ class Guards:
     A symbol's size hint is its value in the call that is being planned.
     """
 
-    def __init__(self) -> None:
-        self.hints: dict[str, Any] = {}
-        self.steps: dict[Define | Check, bool] = {}  # False for a check that only speed depends on
-        self.per_call: set[str] = set()  # symbols that depend on Python numbers, and not only on array layouts
+    def __init__(
+        self,
+        steps: Mapping[Define | Check, bool] | None = None,
+        hints: Mapping[str, Any] | None = None,
+        per_call: Iterable[str] = (),
+        equalities: Mapping[str, Index] | None = None,
+    ) -> None:
+        self.steps = dict(steps or {})  # False for a check that only speed depends on
+        self.hints = dict(hints or {})
+        self.per_call = set(per_call)  # symbols that depend on Python numbers, and not only on array layouts
+        self.equalities = dict(equalities or {})  # a value may mention symbols that were replaced later
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose hints are placeholders
         self.slack = 1  # the factor by which a size may differ from the one that tiles were chosen for
         self.varying: dict[str, int] = {}  # symbols that differ between calls, each with a factor of all its values
-        self.equalities: dict[str, Index] = {}  # a value may mention symbols that were replaced later
         self._defined: dict[Value | str, str] = {}  # the symbol for each value; "#name" only keeps a name taken
+        for name, value in self.definitions.items():
+            self._defined[f"#{name}" if value in self._defined else value] = name
 
-    @classmethod
-    def restored(
-        cls,
-        steps: Mapping[Define | Check, bool],
-        hints: Mapping[str, Any],
-        per_call: Iterable[str],
-        equalities: Mapping[str, Index],
-    ) -> Guards:
-        """The guards that had these attributes."""
-        guards = cls()
-        guards.steps, guards.hints = dict(steps), dict(hints)
-        guards.per_call, guards.equalities = set(per_call), dict(equalities)
-        for name, value in (step for step in steps if isinstance(step, Define)):
-            guards._defined[f"#{name}" if value in guards._defined else value] = name
-        return guards
+    @property
+    def definitions(self) -> dict[str, Value]:
+        """The value of each symbol that a step defines, in order."""
+        return {step.name: step.value for step in self.steps if isinstance(step, Define)}
 
     def with_constants(self, constants: Mapping[str, Any]) -> Guards:
         """A copy that starts by defining these symbols, so that no call needs to give them."""
         steps: dict[Define | Check, bool] = {Define(name, value): True for name, value in constants.items()}
-        return Guards.restored(steps | self.steps, self.hints, self.per_call, self.equalities)
+        return Guards(steps | self.steps, self.hints, self.per_call, self.equalities)
 
     def fork(self) -> Guards:
         twin = self.trial()
@@ -107,7 +104,7 @@ class Guards:
 
     def described(self, broken: Value, spell: Callable[[str], str] = str) -> str:
         """One of the failures from `given` for a message, in terms of the symbols that the call gives."""
-        definitions = {step.name: step.value for step in self.steps if isinstance(step, Define)}
+        definitions = self.definitions
 
         def expanded(name: str) -> str:
             return f"({host.python(definitions[name], expanded)})" if name in definitions else spell(name)
@@ -127,9 +124,9 @@ class Guards:
     def loosen(self, varying: Mapping[str, int]) -> None:
         """From here on, choices serve a wide range of these symbols' values, at some cost in speed for each."""
         self.varying, self.slack = dict(varying), _LOOSE
-        for step in self.steps:
-            if isinstance(step, Define) and self.is_varying(step.value):
-                self.varying[step.name] = 1
+        for name, value in self.definitions.items():
+            if self.is_varying(value):
+                self.varying[name] = 1
 
     def require_known(self, x: Value) -> None:
         if self.is_unknown(x):

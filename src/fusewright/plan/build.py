@@ -18,6 +18,7 @@ from fusewright.passes.rewriting import Context, resolve_extents
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.plan import Plan
 from fusewright.runtime.executable import Executable, Signature
+from fusewright.runtime.host_program import launch_steps
 from fusewright.schedule import Fusion, Schedule
 
 
@@ -145,5 +146,6 @@ def build_plan(
     used = dict.fromkeys(buffer for launch in launches for buffer in launch.code.buffers)
     given_names = {buffer.name for buffer in (*graph.inputs, *storage.outputs)}
     temporaries = tuple(buffer for buffer in used if buffer.name not in given_names)
-    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, launches)
+    steps = tuple(launch_steps(graph.inputs, storage.outputs, temporaries, launches))
+    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, steps)
     return Plan(tuple(one.kernel for one in built), given, target, executable)

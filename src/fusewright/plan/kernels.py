@@ -82,19 +82,21 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
         cost = Cost(tuple(Transfer(buffer.size, buffer.size, buffer.dtype.itemsize) for buffer in code.buffers))
     moved, computed = cost.bytes_moved(guards.value), tuple(piece.computed(verified) for piece in pieces)
     work = max((ix.product(stage.axes.values()) for stage in verified.memories), key=guards.value)
-    kernel = Kernel(code.name, code.source, first.ops(verified), moved, pattern, (), code, first.schedule, None)
-    return Built(pieces, replace(kernel, _cost=cost, _computed=computed), Launch(code, work))
+    kernel = Kernel(
+        code.name, code.source, first.ops(verified), moved, pattern, (), code, cost, computed, first.schedule
+    )
+    return Built(pieces, kernel, Launch(code, work))
 
 
 def _templated(piece: Piece, template: Configured) -> Iterator[Built]:
     ops = piece.ops(None)
     code, cost = template.build(_name(ops)), Cost(_traffic([piece]), *template.work)
     moved, computed = cost.bytes_moved(template.guards.value), (piece.computed(None),)
-    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, None, None, cost, computed)
+    kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, cost, computed)
     yield Built([piece], kernel, Launch(code, template.work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
     if after := code.reporter:
         why = ("not fused into the previous kernel: an assertion there would hold up its tensor cores.",)
-        kernel = Kernel(after.name, after.source, ops, 0, "report", why, after, None, None)
+        kernel = Kernel(after.name, after.source, ops, 0, "report", why, after)
         yield Built([piece], kernel, Launch(after, 1))
 
 

@@ -15,7 +15,6 @@ from fusewright.explain.summary import PlanSummary
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, MismatchError
-from fusewright.ir.host import Define
 from fusewright.plan.checking import Witness
 from fusewright.plan.saved import files
 from fusewright.plan.saved.entries import Build, Entry, Weight
@@ -65,7 +64,7 @@ def _recorded(witness: Witness, complaint: str) -> str:
     In the file, the call's symbols are constants and its inputs are weights.
     """
     plan, executable = witness.plan, witness.plan._executable
-    defined = {step.name for step in executable.guards.steps if isinstance(step, Define)}
+    defined = executable.guards.definitions
     executable = executable.with_constants({k: x for k, x in witness.symbols.items() if k not in defined})
     inputs = []
     for position, buffer in enumerate(plan._graph.inputs):

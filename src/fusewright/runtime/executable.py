@@ -12,7 +12,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.guards import Guards
 from fusewright.ir.host import Value
 from fusewright.runtime import building
-from fusewright.runtime.host_program import Launch, MemoryOrLaunch, Step, launch_steps
+from fusewright.runtime.host_program import Launch, Step
 from fusewright.runtime.launcher import Empty, LauncherPrinter, Run, Symbols, matcher
 from fusewright.runtime.memory import Device
 
@@ -38,26 +38,20 @@ class Executable:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     temporaries: tuple[Buffer, ...]
-    launches: tuple[Launch, ...]
-    saved_steps: tuple[MemoryOrLaunch, ...] | None = None  # from a file: the steps that follow the guards
+    steps: tuple[Step, ...]
 
     @property
-    def steps(self) -> tuple[Step, ...]:
-        """The whole host program."""
-        rest = self.saved_steps or launch_steps(self.inputs, self.outputs, self.temporaries, self.launches)
-        return (*self.guards.steps, *rest)
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
 
     @functools.cached_property
-    def _matcher(self) -> Callable[[Symbols], Symbols | None]:
-        return matcher(self.guards.steps)
-
-    def match(self, given: Symbols) -> Symbols | None:
-        """Every symbol's value for a call, from those that it gives; None if a guard fails."""
-        return self._matcher(dict(given))
+    def match(self) -> Callable[[Symbols], Symbols | None]:
+        """Gives every symbol's value for a call, from those that the call gives, or None if a guard fails."""
+        return matcher(self.guards)
 
     def with_numbers(self, bound: Symbols, numbers: Sequence[Any]) -> Symbols | None:
         """As `match`, for a call with these numbers and with the layouts that gave the `bound` symbols."""
-        return self._matcher(bound | dict(zip(self.signature.numbers, numbers, strict=True)))
+        return self.match(bound | dict(zip(self.signature.numbers, numbers, strict=True)))
 
     def with_constants(self, constants: Mapping[str, Any]) -> Executable:
         """The executable in which these symbols have these values, and no call gives them."""
@@ -71,4 +65,4 @@ class Executable:
     def load(self, device: Device, known: Mapping[str, bytes] = _NONE) -> Callable[[Symbols], Run]:
         """Compiles and loads the kernels, and returns a function that binds the symbols from `match`."""
         printer = LauncherPrinter(self.inputs, self.signature.numbers, device, self.binaries(device, known))
-        return printer.binder(self.steps, self.outputs, self.signature.reported)
+        return printer.binder(self.guards, self.steps, self.outputs, self.signature.reported)

@@ -1,6 +1,6 @@
 """The steps of a plan's host program. The Python launcher is printed from them, and saved files hold them as tables.
 
-Every `Check` and `Define` comes first, so a rejected call has done nothing. Buffers with one name share one memory.
+They run after all of its guards, so a rejected call has done nothing. Buffers with one name share one memory.
 """
 
 import collections
@@ -10,8 +10,7 @@ from typing import TypeAlias
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.code import KernelCode, TensorMap
-from fusewright.ir.host import Check, Define, Value
+from fusewright.ir.code import KernelCode
 from fusewright.ir.index import Index
 
 
@@ -38,30 +37,14 @@ class Free:
 
 
 @dataclass(frozen=True)
-class Clear:
-    """Zeroes a buffer of static size in stream order, if the condition holds."""
-
-    buffer: Buffer
-    condition: Value
-
-
-@dataclass(frozen=True)
-class EncodeMap:
-    """Encodes a TMA descriptor, which later launches pass as a parameter."""
-
-    map: TensorMap
-
-
-@dataclass(frozen=True)
 class Launch:
-    """Starts a kernel. `work` is about how many elements it visits, from which a CPU decides whether to use threads."""
+    """Zeroes a kernel's scratch buffer if this call uses it, encodes its TMA descriptors, and starts it."""
 
     code: KernelCode
-    work: Index
+    work: Index  # about how many elements it visits, from which a CPU decides whether to use threads
 
 
-MemoryOrLaunch: TypeAlias = Allocate | Reuse | Free | Clear | EncodeMap | Launch
-Step: TypeAlias = Check | Define | MemoryOrLaunch
+Step: TypeAlias = Allocate | Reuse | Free | Launch
 
 
 def allocated_bytes(temporary: Buffer) -> Index:
@@ -70,7 +53,7 @@ def allocated_bytes(temporary: Buffer) -> Index:
 
 def launch_steps(
     inputs: Sequence[Buffer], outputs: Sequence[Buffer], temporaries: Sequence[Buffer], launches: Sequence[Launch]
-) -> Iterator[MemoryOrLaunch]:
+) -> Iterator[Step]:
     """The launches, with each buffer allocated as late and freed as early as is safe.
 
     Running out of memory must not leave the caller's arrays half written. So everything that is needed from the first
@@ -87,16 +70,12 @@ def launch_steps(
     pending = {buffer: Buffer(buffer.name, dt.uint8, (allocated_bytes(buffer),), (1,)) for buffer in temporaries}
     pending |= {buffer: buffer for buffer in outputs}
     for position, launch in enumerate(launches):
-        code = launch.code
         if position == first_write:
             donors = _donors(pending.keys() & temporaries, zip(launches[position:], ending[position:], strict=True))
             yield from (Allocate(memory) for buffer, memory in pending.items() if buffer not in donors)
             yield from (Reuse(buffer, donor) for buffer, donor in donors.items())
             pending.clear()
-        yield from (Allocate(pending.pop(buffer)) for buffer in code.buffers if buffer in pending)
-        if code.scratch:
-            yield Clear(code.scratch, code.uses_scratch)
-        yield from map(EncodeMap, code.maps)
+        yield from (Allocate(pending.pop(buffer)) for buffer in launch.code.buffers if buffer in pending)
         yield launch
         if position < first_write:
             yield from map(Free, ending[position])

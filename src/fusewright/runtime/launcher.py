@@ -7,15 +7,16 @@ code as objects in its globals, so no string from a saved file can become code.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, assert_never
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import TensorMap
+from fusewright.ir.guards import Guards
 from fusewright.ir.host import Check, Define, Value
-from fusewright.runtime.host_program import Allocate, Clear, EncodeMap, Free, Launch, Reuse, Step
+from fusewright.runtime.host_program import Allocate, Free, Launch, Reuse, Step
 from fusewright.runtime.memory import Device
 
 #: (shape, strides, dtype) -> (a new array, its address)
@@ -57,17 +58,18 @@ class _Printer:
     def python(self, value: Value) -> str:
         return host.python(value, self.variable)
 
+    def guard(self, step: Check | Define) -> str:
+        value = self.python(step.value)
+        return f"{self.assigned(step.name)} = {value}" if isinstance(step, Define) else f"if not ({value}): return None"
 
-def matcher(steps: Iterable[Check | Define]) -> Callable[[Symbols], Symbols | None]:
-    """A function that adds the defined symbols to those of a call and returns them, or None if a check fails."""
+
+def matcher(guards: Guards) -> Callable[[Symbols], Symbols | None]:
+    """A function from the symbols that a call gives to all of its symbols, or to None if a check fails."""
     out = _Printer()
-    for step in steps:
-        value = out.python(step.value)
-        if isinstance(step, Define):
-            out.lines.append(f"{out.assigned(step.name)} = symbols[{out.constant(step.name)}] = {value}")
-        else:
-            out.lines.append(f"if not ({value}): return None")
-    source = _function("def match(symbols):", [*out.lines, "return symbols"])
+    for step in guards.steps:
+        out.lines.append(out.guard(step))
+    defined = ", ".join(f"{out.constant(name)}: {out.variable(name)}" for name in guards.definitions)
+    source = _function("def match(symbols):", [*out.lines, f"return symbols | {{{defined}}}"])
     exec(compile(source, "<fusewright guards>", "exec"), out.globals)
     match: Callable[[Symbols], Symbols | None] = out.globals["match"]
     return match
@@ -82,7 +84,6 @@ class LauncherPrinter(_Printer):
         super().__init__()
         self._device, self._binaries, self._per_call = device, binaries, set(numbers)
         self._addresses: dict[str, str] = {}
-        self._maps: dict[TensorMap, str] = {}
         self._hoisted: dict[str, str] = {}
         self._body = [
             f"{_tuple(map(self._address, inputs))} = pointers",
@@ -118,45 +119,44 @@ class LauncherPrinter(_Printer):
         layout = ((buffer.size + buffer.spare,), (1,)) if buffer.spare != 0 else (buffer.shape, buffer.strides)
         return _tuple([self._address(buffer), *map(self._value, layout)])
 
-    def _statement(self, step: Step) -> str:
+    def _tensor_map(self, found: TensorMap) -> str:
+        size = found.buffer.dtype.itemsize
+        layout = self._value((size, found.shape, found.strides, found.box, found.tf32))
+        return f"tensor_map({self._address(found.buffer)} + ({self._value(found.offset * size)}), {layout})"
+
+    def _statements(self, step: Step) -> Iterator[str]:
         match step:
-            case Check(condition):
-                return f"if not ({self.python(condition)}): return None"
-            case Define(name, value):
-                self._per_call.add(name)
-                return f"{self.assigned(name)} = {self.python(value)}"
             case Allocate(buffer):
                 layout = f"{self._value(buffer.shape)}, {self._value(buffer.strides)}, {self.constant(buffer.dtype)}"
-                return f"{self._array(buffer)}, {self._address(buffer)} = empty({layout})"
+                yield f"{self._array(buffer)}, {self._address(buffer)} = empty({layout})"
             case Reuse(buffer, donor):
-                return f"{self._address(buffer)} = {self._address(donor)}"
+                yield f"{self._address(buffer)} = {self._address(donor)}"
             case Free(buffer):
-                return f"del {self._array(buffer)}"
-            case Clear(buffer, condition):
-                return f"if {self._value(condition)}: clear({self._address(buffer)}, {buffer.static_bytes:d}, stream)"
-            case EncodeMap(found):
-                size, name = found.buffer.dtype.itemsize, self._maps.setdefault(found, f"map{len(self._maps)}")
-                start = f"{self._address(found.buffer)} + ({self._value(found.offset * size)})"
-                layout = self._value((size, found.shape, found.strides, found.box, found.tf32))
-                return f"{name} = tensor_map({start}, {layout})"
+                yield f"del {self._array(buffer)}"
             case Launch(code, work):
+                if code.scratch:
+                    clear = f"clear({self._address(code.scratch)}, {code.scratch.static_bytes:d}, stream)"
+                    yield f"if {self._value(code.uses_scratch)}: {clear}"
                 launch = self._device.backend.launcher(code, self._binaries[code.source], self._device.number)
                 parameters = [
                     self._value(code.blocks if code.target.is_gpu else work),
                     *map(self._parameter, code.buffers),
                     *(self._value(argument.value) for argument in code.arguments),
-                    *(self._maps[found] for found in code.maps),
+                    *map(self._tensor_map, code.maps),
                 ]
-                return f"{self.constant(launch)}(stream, {', '.join(parameters)})"
-        assert_never(step)
+                yield f"{self.constant(launch)}(stream, {', '.join(parameters)})"
 
     def binder(
-        self, steps: Iterable[Step], outputs: Sequence[Buffer], results: Sequence[Value]
+        self, guards: Guards, steps: Iterable[Step], outputs: Sequence[Buffer], reported: Sequence[Value]
     ) -> Callable[[Symbols], Run]:
         """A function from the symbols that `matcher` gave for some layouts to the `Run` for those layouts."""
-        needed = (step for step in steps if not isinstance(step, Check | Define) or self._is_per_call(step.value))
-        self._body += map(self._statement, needed)
-        self._body.append(f"return {_tuple([*map(self._array, outputs), *map(self._value, results)])}")
+        for guard in guards.steps:
+            if self._is_per_call(guard.value):
+                self._body.append(self.guard(guard))
+                if isinstance(guard, Define):
+                    self._per_call.add(guard.name)
+        self._body += (statement for step in steps for statement in self._statements(step))
+        self._body.append(f"return {_tuple([*map(self._array, outputs), *map(self._value, reported)])}")
         hoisted = (f"{name} = {text}" for text, name in self._hoisted.items())
         source = "\n".join([*self.lines, *hoisted, _function("def run(pointers, numbers, empty, stream):", self._body)])
         program, names = compile(source, "<fusewright plan>", "exec"), self.globals

@@ -1,5 +1,5 @@
 """Saved plans. docs/shipping.md describes the format, and `files` writes and reads it.
 
-`archive` is the zip container. `tables` and `programs` hold all that running a plan needs, as flat records. `encoding`
-holds the rest, which only Python needs, as JSON. `format1` migrates the first format, whose host program was text.
+`archive` is the zip container. `tables` and `expressions` hold all that running a plan needs, as flat records, and
+`encoding` holds the rest as JSON. `programs` divides a plan between them. `format1` migrates the first format.
 """

@@ -18,6 +18,7 @@ from typing import BinaryIO
 from fusewright.explain import units
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.limits import MOST_FILE_BYTES, MOST_PLAN_BYTES
+from fusewright.plan.saved.bounds import require
 from fusewright.system.files import replacing
 
 #: Raise it with any change to what is written, keep a file of the old format in the tests, and go on reading that.
@@ -69,19 +70,17 @@ class Reader:
 
     def member(self, name: str) -> bytes:
         info, is_array = self._zip.getinfo(name), name.startswith("arrays/")
-        if info.compress_type != zipfile.ZIP_STORED and (is_array or info.compress_type != zipfile.ZIP_DEFLATED):
-            raise ValueError(f"{name} was packed again")
+        allowed = [zipfile.ZIP_STORED] if is_array else [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]
+        require(info.compress_type in allowed, f"{name} was packed again")
         with self._zip.open(info) as packed:
             return packed.read(info.file_size + 1)
 
     def blobs(self) -> list[bytes]:
         """It finds them through the index, as a reader that knows nothing of zip would."""
         self._file.seek(-len(_HEADER) - _PLACE.size, os.SEEK_END)
-        if self._file.read(len(_HEADER)) != _HEADER:
-            raise ValueError("it was cut short or packed again")
+        require(self._file.read(len(_HEADER)) == _HEADER, "it was cut short or packed again")
         places = list(_PLACE.iter_unpack(self._blob(*_PLACE.unpack(self._file.read()))))
-        if sum(size for _, size, _ in places) > self._size:
-            raise ValueError("its blobs overlap")
+        require(sum(size for _, size, _ in places) <= self._size, "its blobs overlap")
         return [self._blob(*place) for place in places]
 
     def _blob(self, offset: int, size: int, checksum: int) -> bytes:
@@ -89,6 +88,5 @@ class Reader:
             raise ValueError(f"no blob of {size} bytes can be at offset {offset}")
         self._file.seek(offset)
         data = self._file.read(size)
-        if zlib.crc32(data) != checksum:
-            raise ValueError(f"the blob at offset {offset} has a wrong checksum")
+        require(zlib.crc32(data) == checksum, f"the blob at offset {offset} has a wrong checksum")
         return data

@@ -21,6 +21,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Node, Primitive
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
+from fusewright.plan.saved.bounds import identifier
 from fusewright.plan.saved.tables import ERROR_CODES
 from fusewright.runtime.executable import Signature
 
@@ -60,13 +61,6 @@ _TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
 _DTYPES = {dtype.name: dtype for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values())}
 _VARIANT_NAMES = {primitive: name for name, primitive in VARIANTS.items()}
 _LONG_TEXT = 64
-
-
-def identifier(name: str) -> str:
-    """The name of a symbol, buffer or kernel, which may appear in generated source."""
-    if not (name.isascii() and name.isidentifier()):
-        raise ValueError(f"{name!r} is not a name")
-    return name
 
 
 def _fields(value: Any) -> Sequence[Any]:
@@ -152,7 +146,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "polynomial": ix.Expr,
     "atom": _atom,
     "apply": lambda parts: host.OPERATORS[parts[0]](*parts[1:]),
-    "guards": lambda parts: Guards.restored(*parts),
+    "guards": lambda parts: Guards(*parts),
     "dict": dict,
 }
 

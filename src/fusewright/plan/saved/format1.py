@@ -16,10 +16,11 @@ from fusewright.ir.code import SLOT_FORMATS, Argument, Cost, KernelCode, TensorM
 from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.plan.saved import encoding
-from fusewright.plan.saved.encoding import identifier
+from fusewright.plan.saved.bounds import identifier
 from fusewright.plan.saved.entries import Build, Entry, Weight
 from fusewright.plan.saved.tables import ERROR_CODES
 from fusewright.runtime.executable import Executable, Launch, Signature
+from fusewright.runtime.host_program import launch_steps
 
 _CODE_KEYS = "source target buffers written arguments blocks cluster threads shared_bytes failures maps scratch"
 _OPERATORS: dict[type, host.Operator] = {
@@ -96,12 +97,17 @@ def _guards(texts: Any, hints: Mapping[str, Any], per_call: Sequence[str], equal
             value = host.power(host.multiply(value.args[0], 1.0), value.args[1])  # as in 2 ** -1
         step = host.Define(identifier(name), value) if name else host.Check(value)
         steps[step] = is_needed or steps.get(step, False)
-    return Guards.restored(steps, hints, per_call, equalities)
+    return Guards(steps, hints, per_call, equalities)
 
 
 def _signature(texts: tuple[Any, Any], guards: Guards) -> Signature:
     numbers, reported = texts
     return Signature(numbers, tuple(_expression(text, guards.hints) for text in reported))
+
+
+def _executable(guards: Guards, texts: Any, inputs: Any, outputs: Any, temporaries: Any, launches: Any) -> Executable:
+    steps = tuple(launch_steps(inputs, outputs, temporaries, launches))
+    return Executable(guards, _signature(texts, guards), inputs, outputs, temporaries, steps)
 
 
 def _argument(text: str, slot: str) -> Argument:
@@ -112,10 +118,6 @@ def _argument(text: str, slot: str) -> Argument:
 def _code(uses_scratch: str, waits: bool, name: str, *others: Any) -> KernelCode:
     given = dict(zip(_CODE_KEYS.split(), others, strict=True))
     return KernelCode(identifier(name), **given, uses_scratch=_parsed(uses_scratch, lambda _: False), waits=waits)
-
-
-def _kernel(name: str, source: str, ops: Any, moved: int, pattern: str, why: Any, code: Any, cost: Cost) -> Kernel:
-    return Kernel(name, source, ops, moved, pattern, why, code, None, None, cost)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = encoding.READERS | {
@@ -137,16 +139,13 @@ _RECORDS: dict[str, tuple[Any, str]] = {
         "grid group lengths starts pages band mask squares side logit gain results joined parts",
     ),
     "Result": (attention.Result, "kind dtype value finish factor"),
-    "Executable": (
-        lambda guards, texts, *others: Executable(guards, _signature(texts, guards), *others),
-        "guards signature inputs outputs temporaries launches",
-    ),
+    "Executable": (_executable, "guards signature inputs outputs temporaries launches"),
     "Launch": (Launch, "code work"),
     "KernelCode": (_code, f"uses_scratch waits name {_CODE_KEYS}"),
     "Argument": (_argument, "source code"),
     "TensorMap": (TensorMap, "buffer offset shape strides box tf32"),
     "Target": (lambda kind, *sizes: backend(kind).make_target(*sizes), "kind arch processors shared_bytes"),
-    "Kernel": (_kernel, "name source ops bytes_moved pattern boundaries code cost"),
+    "Kernel": (Kernel, "name source ops bytes_moved pattern boundaries code cost"),
     "Cost": (Cost, "transfers products counts_masked"),
     "Transfer": (Transfer, "wanted size itemsize"),
 }

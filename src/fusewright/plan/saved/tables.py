@@ -1,217 +1,212 @@
-"""The flat tables of a saved plan: all that a runtime without Python needs. Each class here is one table's record.
+"""The flat tables of one host program: all that a runtime without Python needs to run it. Each table is a blob.
 
-Every field takes 8 bytes, little-endian. An `int` is an int64. A tuple is a range of another table's records, as two
-uint32: the first and the count. A `str` is such a range of the text table, in UTF-8 and followed by a zero byte.
-An int that names an expression, a tensor, a map, a kernel or a step is a position in its own program's range of them.
+Every field of a record takes 8 bytes, little-endian. `RECORDS` describes it in one of these ways:
+
+    a `Field`          as its comment says
+    a dict             the code of one of the dict's keys
+    a list of a field  a range of the table of integers, as two uint32: the first and the count
+    classes            an earlier record of one of them, as two uint32: its position and its table's number. None is -1.
 """
 
-from __future__ import annotations
-
 import enum
+import itertools
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args, get_type_hints
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from fusewright.backends.interface import backend
 from fusewright.ir import dtypes as dt
 from fusewright.ir import errors
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import Argument, KernelCode, TensorMap
+from fusewright.ir.host import Value
+from fusewright.ir.nodes import Failure
+from fusewright.ir.target import Target
+from fusewright.plan.saved import expressions
+from fusewright.plan.saved.bounds import at, require
+from fusewright.runtime.host_program import Allocate, Free, Launch, Reuse, Step
 
 #: DLPack's type codes. A dtype is saved as DLPack's struct packs it: code | bits << 8 | lanes << 16.
 _DLPACK = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "b": 6, "float8_e4m3fn": 10, "float8_e5m2": 12}
 DTYPE_CODES = {x: _DLPACK.get(x.name, _DLPACK[x.kind]) | x.bits << 8 | 1 << 16 for x in dt.DTYPES.values()}
 DTYPE_CODES |= {triple: DTYPE_CODES[field] + (2 << 16) for field, triple in dt.TRIPLES.items()}
-#: The types of expressions and of Python numbers.
-TYPE_CODES: dict[type, int] = {int: 0, float: 1, bool: 2}
 #: The errors that a kernel can report.
-ERROR_CODES: dict[type[errors.FusewrightError], int] = {
-    errors.OutOfRangeError: 1,
-    errors.DivisionError: 2,
-    errors.ArgumentError: 3,
-}
-NO_BLOB = -1
+ERROR_CODES: dict[type, int] = {errors.OutOfRangeError: 1, errors.DivisionError: 2, errors.ArgumentError: 3}
+_BOOL_CODES = {False: 0, True: 1}
+#: In place of a record or a blob that is absent.
+NONE = -1
 
 
-class Leaf(enum.IntEnum):
-    """The ops of expressions other than the operators of `ir.host`, whose codes start at 8."""
-
-    CONSTANT = 0  # `a` is the value, or the bits of a float64
-    LENGTH = 1  # of input `a` along axis `b`
-    STRIDE = 2  # likewise, in elements
-    NUMBER = 3  # the call's Python number `a`
-    SYMBOL = 4  # the value of expression `a`, which step `b` has named
-
-
-class Action(enum.IntEnum):
-    CHECK = 0  # expression `a` must be true; `b` is 0 if only speed depends on it
-    DEFINE = 1  # expression `a` has this `name` in the graph; only Python needs it
-    ALLOCATE = 2  # memory with the layout of tensor `a`
-    REUSE = 3  # tensor `a` takes over the memory of tensor `b`
-    FREE = 4  # tensor `a`
-    CLEAR = 5  # tensor `a`, rounded up to 16 bytes, if expression `b` is true
-    ENCODE_MAP = 6  # map `a`
-    LAUNCH = 7  # kernel `a`
-
-
-class Role(enum.IntEnum):
-    """A program's tensors are sorted by role, so tensor k is input k."""
-
-    INPUT = 0
-    OUTPUT = 1
-    TEMPORARY = 2
-    VIEW = 3  # another layout or dtype for the memory of an earlier tensor
-
-
-class Passed(enum.IntEnum):
-    """A kernel's tensors come first, then its expressions, then its maps."""
-
-    READ_TENSOR = 0
-    WRITTEN_TENSOR = 1
-    EXPRESSION = 2
-    MAP = 3
-
-
-class Expression(NamedTuple):
-    """An operator's operands `a` and `b` are earlier expressions, so one pass evaluates all of them."""
-
-    op: int
-    type: int
-    a: int
-    b: int = 0
-
-
-class Tensor(NamedTuple):
-    name: str
-    role: int
-    memory: int  # the tensor whose memory it views, or else itself
-    dtype: int
-    alignment: int  # of its address, in bytes
-    shape: tuple[int, ...]  # expressions, as are the strides and `spare`
-    strides: tuple[int, ...]
-    spare: int  # the elements in a temporary's gaps
-
-
-class Map(NamedTuple):
-    """A TMA descriptor with a 128-byte swizzle. All but `tensor` and `tf32` are expressions, in elements."""
-
-    tensor: int
-    offset: int
-    shape: tuple[int, ...]  # from the innermost axis
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    tf32: int
-
-
-class Parameter(NamedTuple):
-    passed: int
-    position: int
-    dtype: int = 0  # as which an expression is stored at the start of its 8 bytes
-
-
-class Failure(NamedTuple):
-    error: int
-    message: str
-
-
-class Kernel(NamedTuple):
-    name: str  # of the function in the binary
-    binary: int  # a blob
-    blocks: int  # an expression, as is `work`
-    work: int
-    threads_x: int
-    threads_y: int
-    cluster: int
-    shared_bytes: int
-    pdl: int
-    parameters: tuple[Parameter, ...]
-    failures: tuple[Failure, ...]
-
-
-class Step(NamedTuple):
-    action: int
-    a: int
-    b: int = 0
-    name: str = ""
-
-
-class Program(NamedTuple):
-    """A host program for one target."""
-
-    target: str
-    backend: str
-    arch: int
-    sm_count: int
-    shared_bytes: int
-    numbers: tuple[int, ...]  # the type of each Python number that a call gives
-    reported: tuple[int, ...]  # the expressions that a call returns after its outputs
-    expressions: tuple[Expression, ...]
-    tensors: tuple[Tensor, ...]
-    maps: tuple[Map, ...]
-    kernels: tuple[Kernel, ...]
-    steps: tuple[Step, ...]
+class Field(enum.StrEnum):
+    INT = "int"  # an int64
+    TEXT = "text"  # a range of the table of text, in UTF-8 and followed by a zero byte
+    VALUE = "value"  # the position of an expression
+    SIZE = "size"  # likewise, for one that is an integer. Strides and offsets count elements.
+    MEMORY = "memory"  # a position among the program's inputs, outputs and temporaries, in that order
+    SOURCE = "source"  # a position among the program's binaries, and among the document's sources
 
 
 class Weight(NamedTuple):
     blob: int  # its bytes from the lowest address
-    dtype: int
-    shape: tuple[int, ...]  # plain numbers, as are the strides
+    dtype: dt.DType
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-class Entry(NamedTuple):
+class Program(NamedTuple):
+    """A host program for one named target. It is the only record of the last table."""
+
     name: str
-    weights: tuple[Weight, ...]  # each program's last inputs
-    programs: tuple[Program, ...]
+    target: Target
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    temporaries: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    reported: tuple[Value, ...]  # the numbers that a call returns after its outputs
+    weights: tuple[Weight, ...]  # the values of the last inputs
+    binaries: tuple[int, ...]  # blobs
 
 
-#: The file's first blobs, in order. A table has ranges only of earlier ones.
-TABLES: dict[Any, str] = {
-    str: "text", int: "integers", Expression: "expressions", Tensor: "tensors", Map: "maps", Parameter: "parameters",
-    Failure: "failures", Kernel: "kernels", Step: "steps", Program: "programs", Weight: "weights", Entry: "entries",
-}  # fmt: skip
-#: For each field of each record, the table that it is a range of, or None for an int.
-_RANGES: dict[Any, list[Any]] = {
-    record: [None if hint is int else (*get_args(hint), str)[0] for hint in get_type_hints(record).values()]
-    for record in list(TABLES)[2:]
+INT, TEXT, VALUE, SIZE, MEMORY, SOURCE = Field
+#: For each table of records, its class and the attributes that its fields hold. Each class documents its attributes.
+RECORDS: dict[Any, dict[str, Any]] = {
+    Target: {"kind": TEXT, "arch": INT, "sm_count": INT, "shared_bytes": INT},
+    Buffer: {"name": MEMORY, "dtype": DTYPE_CODES, "alignment": INT, "shape": [SIZE], "strides": [SIZE], "spare": SIZE},
+    TensorMap: {
+        "buffer": Buffer,
+        "offset": SIZE,
+        "shape": [SIZE],
+        "strides": [SIZE],
+        "box": [SIZE],
+        "tf32": _BOOL_CODES,
+    },
+    Argument: {"value": VALUE, "dtype": DTYPE_CODES},
+    Failure: {"error": ERROR_CODES, "message": TEXT},
+    KernelCode: {
+        "name": TEXT,
+        "source": SOURCE,
+        "target": Target,
+        "buffers": [Buffer],
+        "written": [Buffer],
+        "arguments": [Argument],
+        "maps": [TensorMap],
+        "failures": [Failure],
+        "blocks": SIZE,
+        "cluster": INT,
+        "threads": [INT],
+        "shared_bytes": INT,
+        "scratch": Buffer | None,
+        "uses_scratch": VALUE,
+        "waits": _BOOL_CODES,
+    },
+    Allocate: {"buffer": Buffer},
+    Reuse: {"buffer": Buffer, "donor": Buffer},
+    Free: {"buffer": Buffer},
+    Launch: {"code": KernelCode, "work": SIZE},
+    Weight: {"blob": INT, "dtype": DTYPE_CODES, "shape": [INT], "strides": [INT]},
+    Program: {
+        "name": TEXT,
+        "target": Target,
+        "inputs": [Buffer],
+        "outputs": [Buffer],
+        "temporaries": [Buffer],
+        "steps": [Step],
+        "reported": [VALUE],
+        "weights": [Weight],
+        "binaries": [INT],
+    },
 }
+#: The names of a program's blobs, in order. A table of records is numbered by its position in `RECORDS`.
+NAMES = ("text", "integers", "expressions", *(kind.__name__ for kind in RECORDS))
 
 
-def packed(entries: Sequence[Entry]) -> list[bytes]:
-    """The bytes of each table."""
-    tables, counts = {kind: bytearray() for kind in TABLES}, dict.fromkeys(TABLES, 0)
-
-    def field(table: Any, value: Any) -> int:
-        if table is None:
-            return int(value)
-        first = counts[table]
-        if table is str:
-            value = value.encode(errors="surrogatepass")
-            tables[str] += value + b"\0"
-        else:
-            words = value if table is int else [word for x in value for word in map(field, _RANGES[table], x)]
-            tables[table] += struct.pack(f"<{len(words)}q", *words)
-        counts[table] += len(value) + (table is str)
-        return first | len(value) << 32
-
-    field(Entry, entries)
-    return list(map(bytes, tables.values()))
+def to_bytes(words: Iterable[int]) -> bytes:
+    return b"".join(struct.pack("<q", word) for word in words)
 
 
-def unpacked(blobs: Sequence[bytes]) -> tuple[Entry, ...]:
-    """The entries. A range that leaves its table is refused, and so are ranges that add up to more than the table."""
-    text, integers, *others = blobs[: len(TABLES)]
-    tables: dict[Any, Any] = {str: text, int: tuple(word for (word,) in struct.iter_unpack("<q", integers))}
-    used = dict.fromkeys(TABLES, 0)
+def to_words(data: bytes) -> list[int]:
+    return [word for (word,) in struct.iter_unpack("<q", data)]
 
-    def field(table: Any, word: int) -> Any:
-        if table is None:
-            return word
-        count, first = divmod(word % 2**64, 2**32)
-        used[table] += count
-        if max(first + count, used[table]) > len(tables[table]) or (table is str and text[first + count]):
-            raise ValueError(f"a range of {count} from {first} does not fit the table of {TABLES[table]}")
-        found = tables[table][first : first + count]
-        return found.decode(errors="surrogatepass") if table is str else found
 
-    for (record, ranges), data in zip(_RANGES.items(), others, strict=True):
-        rows = struct.iter_unpack(f"<{len(ranges)}q", data)
-        tables[record] = tuple(record(*map(field, ranges, words)) for words in rows)
-    return tuple(tables[Entry])
+def packed(program: Program, values: expressions.Writer, strings: Mapping[str, Sequence[str]]) -> list[bytes]:
+    """The bytes of each table. `strings` has the list for MEMORY and the list for SOURCE."""
+    text, integers = bytearray(), list[int]()
+    tables: dict[Any, list[list[int]]] = {kind: [] for kind in RECORDS}
+    positions = {field: {string: position for position, string in enumerate(x)} for field, x in strings.items()}
+    references: dict[Any, int] = {None: NONE}
+
+    def word(field: Any, value: Any) -> int:
+        match field:
+            case Field.INT:
+                return int(value)
+            case Field.TEXT:
+                first, encoded = len(text), value.encode(errors="surrogatepass")
+                text.extend(encoded + b"\0")
+                return first | len(encoded) << 32
+            case Field.VALUE | Field.SIZE:
+                return values.position(value)
+            case Field.MEMORY | Field.SOURCE:
+                return positions[field][value]
+            case dict():
+                return int(field[value])
+            case [item]:
+                integers.extend([word(item, x) for x in value])
+                return len(integers) - len(value) | len(value) << 32
+        if value not in references:
+            kind = type(value)
+            references[value] = len(tables[kind]) | list(RECORDS).index(kind) << 32
+            tables[kind].append([word(own, getattr(value, name)) for name, own in RECORDS[kind].items()])
+        return references[value]
+
+    word(Program, program)
+    records = (itertools.chain.from_iterable(table) for table in (values.records, *tables.values()))
+    return [bytes(text), to_bytes(integers), *map(to_bytes, records)]
+
+
+def _target(kind: str, arch: int, sm_count: int, shared_bytes: int) -> Target:
+    return backend(kind).make_target(arch, sm_count, shared_bytes)
+
+
+def unpacked(blobs: Sequence[bytes], strings: Mapping[str, Sequence[str]]) -> tuple[list[Any], expressions.Reader]:
+    """Every record, with the program last, and the expressions. `strings` also has the names of the "symbols"."""
+    text, integers, rows, *others = blobs[: len(NAMES)]
+    values = expressions.Reader(struct.iter_unpack("<4q", rows), strings["symbols"])
+    ranged: dict[str, Any] = {"text": text, "integers": to_words(integers)}
+    used = dict.fromkeys(ranged, 0)
+    tables: list[list[Any]] = []
+
+    def range_of(name: str, first: int, count: int) -> Any:
+        """No two ranges overlap, so together they are no longer than their table."""
+        used[name] += count
+        fits = count >= 0 and max(first + count, used[name]) <= len(ranged[name])
+        require(fits, f"a range of {count} from {first} does not fit the table of {name}")
+        return ranged[name][first : first + count]
+
+    def value(field: Any, word: int) -> Any:
+        high, low = divmod(word, 2**32)
+        match field:
+            case Field.INT:
+                return word
+            case Field.TEXT:
+                require(at(text, low + high) == 0, "a text does not end with a zero byte")
+                return range_of("text", low, high).decode(errors="surrogatepass")
+            case Field.VALUE | Field.SIZE:
+                found = at(values.values, word)
+                require(field is VALUE or type(found) in (int, ix.Expr), f"expression {word} is not a size")
+                return found
+            case Field.MEMORY | Field.SOURCE:
+                return at(strings[field], word)
+            case dict():
+                return {code: key for key, code in field.items()}[word]
+            case [item]:
+                return tuple(value(item, x) for x in range_of("integers", low, high))
+        record = None if word == NONE else at(at(tables, high), low)
+        require(isinstance(record, field), "a record refers to the wrong table")
+        return record
+
+    for (kind, fields), data in zip(RECORDS.items(), others, strict=True):
+        make, records = _target if kind is Target else kind, struct.iter_unpack(f"<{len(fields)}q", data)
+        tables.append([make(**dict(zip(fields, map(value, fields.values(), x), strict=True))) for x in records])
+    require(len(tables[-1]) == 1, "the last table must hold one program")
+    return [record for table in tables for record in table], values
