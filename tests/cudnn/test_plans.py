@@ -192,6 +192,16 @@ def test_with_a_kernel_cache_a_product_s_plan_serves_far_larger_and_smaller_size
     assert len(planned) == 1
 
 
+def test_a_run_time_scalar_does_not_depend_on_the_value_that_its_plan_was_made_for():
+    def added(value):
+        def describe(g, x):
+            return g.add(x, g.tensor_scalar(value, cudnn.scalar_type.RUNTIME_PARAM).set_data_type(T.INT64))
+
+        return run("cpu", describe, torch.zeros(1, dtype=torch.int64), io=T.INT64, compute=T.INT64).item()
+
+    assert [added(2.5), added(2**60 + 1)] == [2, 2**60 + 1]
+
+
 def test_keys_follow_the_description_and_dynamic_ones_ignore_sizes():
     assert norm_graph("cpu", 8).key() == norm_graph("cpu", 8).key() != norm_graph("cpu", 9).key()
     dynamic = [norm_graph("cpu", rows, kernel_cache=cudnn.create_kernel_cache()) for rows in (8, 9)]

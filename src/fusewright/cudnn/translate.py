@@ -272,9 +272,10 @@ class Call(Trace):
             raise cudnnGraphNotSupportedError(
                 f"{attrs} is passed by value, so it must be one number of a plain data type; it has dim {attrs.dim}."
             )
-        wide = dt.float64 if format.dtype.kind == "f" or isinstance(attrs.value, float) else dt.int64
+        wide = dt.float64 if format.dtype.kind == "f" else dt.int64
         if attrs.is_constant:
-            return views.reshaped(format.rounded(casts.convert(attrs.value, wide)), form.dim)
+            value = casts.convert(attrs.value, dt.float64 if isinstance(attrs.value, float) else wide)
+            return views.reshaped(format.rounded(value), form.dim)
         self.guards.per_call.add(f"v{tensor}")
         self.translation.by_value.append(Slot(tensor, format.dtype, form))
         return views.reshaped(format.rounded(Array(Scalar((), (), wide, f"v{tensor}"))), form.dim)
