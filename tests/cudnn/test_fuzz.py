@@ -205,7 +205,7 @@ def test_nonsense_is_planned_or_refused(name, request):
                         rng.choice(tensors[: rng.randint(1, 4)]) if rng.random() < 0.5 else nonsense(rng, tensors)
                     )
                     with contextlib.suppress(Exception):
-                        cudnn.registry._converted(given[key], kind.hints.get(key), cudnn.building._Arguments(graph, {}))
+                        cudnn.registry._converted(given[key], kind.hints.get(key), graph._position)
                         break
         with contextlib.suppress(fw.FusewrightError):
             found = getattr(graph, name)(**{key: x for key, x in given.items() if key in kind.hints})

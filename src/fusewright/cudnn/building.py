@@ -41,26 +41,6 @@ class node:
         return NOT_SET if isinstance(declared, str) else declared
 
 
-class _Arguments:
-    """Turns the tensors and score functions among one node's arguments into positions in the graph."""
-
-    def __init__(self, graph: Builder, given: Mapping[str, Any]) -> None:
-        self.graph, self.given, self.position = graph, given, graph._position
-
-    def scores(self, function: Any) -> Scores | None:
-        """Calls a score function at once, so that its nodes join the graph. Returns None for anything else."""
-        if not callable(function):
-            return None
-        scores = tensors.tensor().set_name("scores").set_is_virtual(True)
-        q, k = (self.given[name].get_dim() for name in "qk")
-        if len(q) == len(k) == 4:
-            scores._found["dim"] = (*q[:3], self.given.get("paged_attention_max_seq_len_kv") or k[2])
-        given = Link(self.position(scores))
-        if not isinstance(result := function(self.graph, scores), tensors.tensor):
-            raise GraphError(f"a function of the scores must return a tensor, got {result!r}.")
-        return Scores(given, Link(self.position(result)))
-
-
 class Builder:
     def __init__(self, defaults: Defaults, device: Device) -> None:
         self._defaults, self._device = defaults, device
@@ -95,18 +75,31 @@ class Builder:
     def _is_own(self, item: tensors.tensor) -> bool:
         return item._graph in (None, self._token)
 
+    def _scores(self, function: Callable[..., Any], given: Mapping[str, Any]) -> Scores:
+        """Calls the score function of the attention node with these arguments, so that its nodes join the graph."""
+        scores = tensors.tensor().set_name("scores").set_is_virtual(True)
+        q, k = given["q"].get_dim(), given["k"].get_dim()
+        if len(q) == len(k) == 4:
+            scores._found["dim"] = (*q[:3], given.get("paged_attention_max_seq_len_kv") or k[2])
+        argument = Link(self._position(scores))
+        result = function(self, scores)
+        if not isinstance(result, tensors.tensor):
+            raise GraphError(f"a function of the scores must return a tensor, got {result!r}.")
+        return Scores(argument, Link(self._position(result)))
+
     def _add(self, kind: Kind, given: Mapping[str, Any]) -> Any:
         if not isinstance(given["name"], str):
             raise GraphError(f"{kind.name}'s name must be a str, got {shown(given['name'])}.")
         tensor_count, node_count = len(self._tensors), len(self._nodes)
         try:
             compute_type = _declared_type(given["compute_data_type"])
-            arguments = kind.converted_arguments(given, _Arguments(self, given))
+            arguments = kind.converted_arguments(given, self._position)
+            arguments |= {name: self._scores(x, given) for name, x in arguments.items() if callable(x)}
             checks.require_counts(nodes=len(self._nodes) + 1)
             name = given["name"] or str(len(self._nodes))
             outputs = [
                 self._own(tensors.tensor()._set(name=name + suffix, is_virtual=True)) if is_present else None
-                for suffix, is_present in zip(kind.suffixes, kind.present(arguments), strict=False)
+                for suffix, is_present in zip(kind.suffixes, kind.present(arguments), strict=True)
             ]
             positions = tuple(None if item is None else self._tensors[item] for item in outputs)
             self._nodes.append(Operation(kind.name, name, compute_type, arguments, positions))
@@ -184,19 +177,10 @@ def _method(kind: Kind) -> Callable[..., Any]:
                 refused.append(error)
         raise (refused or unbound)[0]
 
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    parameters = [this, *kind.signatures[0].parameters.values()]
-    method.__signature__ = _Signature(parameters, __validate_parameters__=False)  # type: ignore[attr-defined]
+    usual, this = kind.signatures[0], inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    method.__signature__ = usual.replace(parameters=[this, *usual.parameters.values()])  # type: ignore[attr-defined]
     method.__name__, method.__qualname__, method.__doc__ = kind.name, f"pygraph.{kind.name}", kind.formula.__doc__
     return method
-
-
-class _Signature(inspect.Signature):
-    """A signature in which, as in cuDNN, a parameter with no default may follow one that has a default."""
-
-    def replace(self, *, parameters: Any = None, return_annotation: Any = None) -> _Signature:
-        kept = self.parameters.values() if parameters is None else parameters
-        return _Signature(list(kept), __validate_parameters__=False)
 
 
 for _kind in KINDS.values():

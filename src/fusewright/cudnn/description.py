@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,20 +72,6 @@ class Scores(NamedTuple):
     result: Link
 
 
-class Span(NamedTuple):
-    start: int | None
-    stop: int | None
-    step: int | None
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) is tuple:
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
 class Operation(NamedTuple):
     """One node. Lists among its arguments are tuples, and an output that was not asked for is None."""
 
@@ -103,7 +89,10 @@ class Operation(NamedTuple):
 
     @property
     def operands(self) -> list[Ref]:
-        return [x for x in _leaves(tuple(self.arguments.values())) if isinstance(x, Ref)]
+        items: list[Any] = []
+        for argument in self.arguments.values():
+            items += argument if type(argument) is tuple else [argument]
+        return [item for item in items if isinstance(item, Ref)]
 
 
 class Defaults(NamedTuple):

@@ -14,13 +14,13 @@ import numbers
 import operator
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fusewright.cudnn.arguments import fits_float, items_of, shown
-from fusewright.cudnn.description import Link, Ref, Scores, Span
+from fusewright.cudnn.description import Link, Ref, Scores
 from fusewright.cudnn.enums import data_type
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.tensors import tensor
@@ -30,17 +30,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 NOT_SET = data_type.NOT_SET
 #: The parameters that every node has. A formula lists them only if other parameters follow them.
 OWN = {"compute_data_type": NOT_SET, "name": ""}
-#: Says which outputs a node with these arguments has, as a mask or a count. It may refuse the arguments.
-OutputSelector = Callable[[Mapping[str, Any]], Sequence[bool] | int]
 KINDS: dict[str, Kind] = {}
 
 
-class Owner(Protocol):
-    """Resolves the tensors and score functions among a node's arguments."""
+class _Signature(inspect.Signature):
+    """A signature in which, as in cuDNN, a parameter with no default may follow one that has a default."""
 
-    def position(self, item: tensor) -> int: ...
-
-    def scores(self, function: Any) -> Scores | None: ...
+    def __init__(self, parameters: Any, *, return_annotation: Any = inspect.Signature.empty) -> None:
+        super().__init__(list(parameters), return_annotation=return_annotation, __validate_parameters__=False)
 
 
 class SharedOptions(NamedTuple):
@@ -67,30 +64,33 @@ def _type_description(hint: Any) -> str:
         return f"a list of ({_type_description(parts[0])})"
     if origin:
         return f"({', '.join(map(_type_description, parts))})"
-    names = {Array: "a tensor", Link: "a tensor", Scores: "a function", Span: "slice", type(None): "None"}
+    names = {Array: "a tensor", Link: "a tensor", Scores: "a function", type(None): "None"}
     return names.get(hint) or str(hint.__name__)
 
 
-def _converted(value: Any, hint: Any, owner: Owner) -> Any:
-    """Checks an argument against its annotation, and converts it to the form that a description stores."""
+def _converted(value: Any, hint: Any, position_of: Callable[[Any], int]) -> Any:
+    """Checks an argument against its annotation, and converts it to the form that a description stores.
+
+    A saved document has a `Ref` for a tensor and `Scores` for a function. A user's function is returned uncalled.
+    """
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         for part in parts:
             try:
-                return _converted(value, part, owner)
+                return _converted(value, part, position_of)
             except _Mismatch:
                 pass
     elif origin and isinstance(value, Iterable) and not isinstance(value, str):
         # A list of anything but tensors has an item for each axis.
         items = items_of(value, "the list", are_axes=origin is list and parts[0] not in (Array, Link))
         if origin is list or len(items) == len(parts):
-            return tuple(_converted(item, parts[i % len(parts)], owner) for i, item in enumerate(items))
-    elif hint in (Array, Link) and isinstance(value, tensor):
-        return (Ref if hint is Array else Link)(owner.position(value))
-    elif hint is Scores and (scores := owner.scores(value)):
-        return scores
-    elif hint is Span and isinstance(value, slice):
-        return Span(*(_converted(x, int | None, owner) for x in (value.start, value.stop, value.step)))
+            return tuple(_converted(item, parts[i % len(parts)], position_of) for i, item in enumerate(items))
+    elif hint in (Array, Link) and isinstance(value, tensor | Ref):
+        return (Ref if hint is Array else Link)(position_of(value))
+    elif hint is Scores and (callable(value) or isinstance(value, Scores)):
+        return value
+    elif hint is slice and isinstance(value, slice):
+        return slice(*(_converted(x, int | None, position_of) for x in (value.start, value.stop, value.step)))
     elif hint is bool and (value is None or isinstance(value, numbers.Integral) or type(value).__name__ == "bool"):
         return bool(value)
     elif hint is int and isinstance(value, numbers.Integral) and abs(operator.index(value)) < 2**63:
@@ -107,7 +107,8 @@ class Kind:
     name: str
     formula: Callable[..., Any]
     suffixes: tuple[str, ...]  # of its outputs' names
-    wanted: OutputSelector | None = None
+    #: The suffixes of the outputs that are None for these arguments. It may refuse the arguments.
+    omitted: Callable[[Mapping[str, Any]], Collection[str]] = lambda arguments: ()
     computes: bool = True  # whether it has a compute type
     is_pointwise: bool = False  # whether it can be part of a function of the scores
     is_view: bool = False  # whether its output takes the input's data type, unless the tensor or the graph sets one
@@ -123,7 +124,7 @@ class Kind:
 
     @functools.cached_property
     def signatures(self) -> tuple[inspect.Signature, ...]:
-        """The method's overloads. As in cuDNN, a parameter with no default may follow one that has a default."""
+        """The method's overloads. A shorthand's comes first."""
         own = inspect.signature(self.formula).parameters
         defaults = {name: parameter.default for name, parameter in own.items() if name not in ("call", "options")}
         if self.options:
@@ -134,20 +135,15 @@ class Kind:
             short, (first, *others) = self.shorthand
             forms.insert(0, {short if name == first else name: x for name, x in defaults.items() if name not in others})
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return tuple(
-            inspect.Signature(
-                [inspect.Parameter(name, kind, default=x) for name, x in form.items()], __validate_parameters__=False
-            )
-            for form in forms
-        )
+        return tuple(_Signature(inspect.Parameter(name, kind, default=form[name]) for name in form) for form in forms)
 
-    def converted_arguments(self, given: Mapping[str, Any], owner: Owner) -> dict[str, Any]:
+    def converted_arguments(self, given: Mapping[str, Any], position_of: Callable[[Any], int]) -> dict[str, Any]:
         found = {}
         for name, hint in self.hints.items():
             try:
                 # `bool` accepts None as False, so a parameter that allows None must be tested for it first.
                 is_none = given[name] is None and type(None) in typing.get_args(hint)
-                found[name] = None if is_none else _converted(given[name], hint, owner)
+                found[name] = None if is_none else _converted(given[name], hint, position_of)
             except cudnnGraphNotSupportedError as error:
                 raise cudnnGraphNotSupportedError(f"in {self.name}'s {name}, {error}") from None
             except _Mismatch:
@@ -164,9 +160,10 @@ class Kind:
         options = table(**{name: own.pop(name) for name in table._fields if name in own})
         return own | {"options": options}
 
-    def present(self, arguments: Mapping[str, Any]) -> Sequence[bool]:
-        wanted = self.wanted(self.for_formula(arguments)) if self.wanted else len(self.suffixes)
-        return [at < wanted for at in range(len(self.suffixes))] if isinstance(wanted, int) else wanted
+    def present(self, arguments: Mapping[str, Any]) -> list[bool]:
+        """Whether a node with these arguments has each output."""
+        omitted = self.omitted(self.for_formula(arguments))
+        return [suffix not in omitted for suffix in self.suffixes]
 
     def bound(self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -1,7 +1,7 @@
 """Saves and loads a description as JSON. A document is only data, and is checked as a method's arguments are.
 
-A document names its `format` and its `version`. A reader must open every earlier version. A tensor's fact or a
-node's argument that a document lacks has its default, so one with a default can be added within a version.
+A document names its `format` and its `version`. A reader must open every earlier version. A tensor's attribute or
+a node's argument that a document lacks has its default, so one with a default can be added within a version.
 """
 
 from __future__ import annotations
@@ -12,21 +12,11 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-from fusewright.cudnn import checks, enums, tensors
+from fusewright.cudnn import checks, enums
 from fusewright.cudnn.arguments import integer, integers, shown
-from fusewright.cudnn.description import (
-    Declared,
-    Defaults,
-    Description,
-    Link,
-    Operation,
-    Ref,
-    Scores,
-    Span,
-    TensorAttributes,
-)
+from fusewright.cudnn.description import Declared, Defaults, Description, Link, Operation, Ref, Scores, TensorAttributes
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes import KINDS
 from fusewright.ir.limits import MOST_GRAPH_BYTES, MOST_OPS
@@ -43,8 +33,8 @@ def _plain(value: Any) -> Any:
         return {"tensor": value.index}
     if isinstance(value, Scores):
         return {"scores": [link.index for link in value]}
-    if isinstance(value, Span):
-        return {"slice": list(value)}
+    if isinstance(value, slice):
+        return {"slice": [value.start, value.stop, value.step]}
     if isinstance(value, Fraction):
         return {"fraction": [value.numerator, value.denominator]}
     if isinstance(value, float) and not math.isfinite(value):
@@ -130,18 +120,13 @@ def _declared(name: Any) -> Declared:
     return enums.data_type.__members__.get(typed(name, str), name)
 
 
-class _Reader:
-    """Reads nodes with placeholder tensors, so that their arguments go through the same checks as a method's."""
+class _Reader(NamedTuple):
+    """Reads a document's tensors and nodes. A node's arguments go through the same checks as a method's."""
 
-    def __init__(self, count: int) -> None:
-        self.stand_ins = [tensors.tensor() for _ in range(count)]
-        self.position = {item: at for at, item in enumerate(self.stand_ins)}.__getitem__
+    tensor_count: int
 
-    def scores(self, function: Any) -> Scores | None:
-        return function if isinstance(function, Scores) else None
-
-    def index(self, value: Any) -> int:
-        if not 0 <= typed(value, int) < len(self.stand_ins):
+    def position(self, value: Any) -> int:
+        if not 0 <= typed(value, int) < self.tensor_count:
             raise ValueError(f"there is no tensor {shown(value)}")
         return int(value)
 
@@ -151,8 +136,8 @@ class _Reader:
         ((tag, inside),) = plain.items()
         readers = {
             "enum": lambda: vars(enums)[inside.partition(".")[0]].__members__[inside.partition(".")[2]],
-            "tensor": lambda: self.stand_ins[self.index(inside)],
-            "scores": lambda: Scores(*(Link(self.index(at)) for at in inside)),
+            "tensor": lambda: Ref(self.position(inside)),
+            "scores": lambda: Scores(*(Link(self.position(at)) for at in inside)),
             "slice": lambda: slice(*inside),
             "fraction": lambda: Fraction(*(integer(x, "a fraction's part") for x in inside)),
             "float": lambda: float(inside),
@@ -164,7 +149,7 @@ class _Reader:
             "name": lambda x: typed(x, str),
             "data_type": _declared,
             "reordering": lambda x: enums.tensor_reordering[x],
-            "ragged_offset": self.index,
+            "ragged_offset": self.position,
             "value": lambda x: x if isinstance(x := self.value(x), float) else integer(x, "a value"),
             **dict.fromkeys(("dim", "stride"), lambda x: integers(x, "a dim or a stride", are_axes=True)),
             **dict.fromkeys(("is_virtual", "is_pass_by_value", "is_constant"), lambda x: typed(x, bool)),
@@ -179,9 +164,9 @@ class _Reader:
     def node(self, plain: Mapping[str, Any]) -> Operation:
         kind = KINDS[plain["kind"]]
         given = kind.bound(kind.signatures[-1], (), {name: self.value(x) for name, x in plain["arguments"].items()})
-        arguments = kind.converted_arguments(given, self)
-        outputs = tuple(None if at is None else self.index(at) for at in plain["outputs"])
-        if [at is not None for at in outputs] != list(kind.present(arguments))[: len(kind.suffixes)]:
+        arguments = kind.converted_arguments(given, lambda ref: ref.index)
+        outputs = tuple(None if at is None else self.position(at) for at in plain["outputs"])
+        if [at is not None for at in outputs] != kind.present(arguments):
             raise ValueError(f"a {kind.name} has other outputs")
         name, compute_type = typed(plain["name"], str), _declared(plain["compute_data_type"])
         return Operation(kind.name, name, compute_type, arguments, outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from fusewright.cudnn.description import Link
@@ -10,7 +10,7 @@ from fusewright.cudnn.errors import cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.operands import require_dim, require_rank
 from fusewright.cudnn.nodes.scaling import block_scales, for_each_element
 from fusewright.cudnn.nodes.sdpa_builder import SdpaBuilder, SdpaOptions, is_ragged
-from fusewright.cudnn.registry import SharedOptions, node
+from fusewright.cudnn.registry import F, SharedOptions, node
 from fusewright.cudnn.translate import Call, Output
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import Element
@@ -63,14 +63,14 @@ _MXFP8 = SharedOptions(
 )
 
 
-def _forward_outputs(given: Mapping[str, Any]) -> Sequence[bool]:
-    given["options"].window()
-    return True, given["options"].has_stats(), True, True
+def _sdpa_node(*suffixes: str, **fields: Any) -> Callable[[F], F]:
+    """As `node`. Options that contradict each other are refused as soon as the node is added."""
 
+    def omitted(given: Mapping[str, Any]) -> list[str]:
+        given["options"].window()
+        return ["::Stats"] if "::Stats" in suffixes and not given["options"].has_stats() else []
 
-def _backward_outputs(given: Mapping[str, Any]) -> Sequence[bool]:
-    given["options"].window()
-    return [True] * 7
+    return node(*suffixes, omitted=omitted, **fields)
 
 
 def _summed_in(call: Call, *outputs: int) -> dt.DType:
@@ -83,7 +83,7 @@ def _amax(x: Array) -> Array:
     return views.reshaped(float8.greatest(x), (1, 1, 1, 1))
 
 
-@node("::O", "::Stats", names=["sdpa", "scaled_dot_product_flash_attention"], wanted=_forward_outputs, options=_FORWARD)
+@_sdpa_node("::O", "::Stats", names=["sdpa", "scaled_dot_product_flash_attention"], options=_FORWARD)
 def sdpa(call: Call, q: Array, k: Array, v: Array, options: SdpaOptions) -> list[Output | Array]:
     """Attention on [B, H, S, D], and each query's log-sum-exp. `score_mod(graph, scores)` adds pointwise nodes.
 
@@ -95,12 +95,7 @@ def sdpa(call: Call, q: Array, k: Array, v: Array, options: SdpaOptions) -> list
     return [call.ordered(found.out, "q"), builder.stats(found)]
 
 
-@node(
-    *_GRADIENTS,
-    names=["sdpa_backward", "scaled_dot_product_flash_attention_backward"],
-    wanted=_backward_outputs,
-    options=_BACKWARD,
-)
+@_sdpa_node(*_GRADIENTS, names=["sdpa_backward", "scaled_dot_product_flash_attention_backward"], options=_BACKWARD)
 def sdpa_backward(
     call: Call, q: Array, k: Array, v: Array, o: Array, dO: Array, stats: Array, options: SdpaOptions
 ) -> list[Output]:
@@ -109,7 +104,7 @@ def sdpa_backward(
     return list(map(call.ordered, found.of_operands, "qkv"))
 
 
-@node("::O", "::Stats", "::Amax_S", "::Amax_O", wanted=_forward_outputs, options=_FP8)
+@_sdpa_node("::O", "::Stats", "::Amax_S", "::Amax_O", options=_FP8)
 def sdpa_fp8(
     call: Call,
     q: Array,
@@ -132,7 +127,7 @@ def sdpa_fp8(
     return [call.ordered(out, "q"), builder.stats(found), _amax(found.max_weight), _amax(found.out)]
 
 
-@node(*_GRADIENTS, *_AMAXES, "::Amax_dP", wanted=_backward_outputs, options=_FP8_BACKWARD)
+@_sdpa_node(*_GRADIENTS, *_AMAXES, "::Amax_dP", options=_FP8_BACKWARD)
 def sdpa_fp8_backward(
     call: Call,
     q: Array,
@@ -202,7 +197,7 @@ def _from_both_copies(call: Call, name: str, codes: Array, descale: Link, codes_
     return chosen
 
 
-@node("::O", "::Stats", "::Amax_O", wanted=_forward_outputs, options=_MXFP8)
+@_sdpa_node("::O", "::Stats", "::Amax_O", options=_MXFP8)
 def sdpa_mxfp8(
     call: Call, q: Array, k: Array, v: Array, descale_q: Link, descale_k: Link, descale_v: Link, options: SdpaOptions
 ) -> list[Output | Array]:
@@ -214,7 +209,7 @@ def sdpa_mxfp8(
     return [call.ordered(found.out, "q"), found.lse[..., None], _amax(found.out)]
 
 
-@node(*_GRADIENTS, *_AMAXES, wanted=_backward_outputs, options=_FP8_BACKWARD)
+@_sdpa_node(*_GRADIENTS, *_AMAXES, options=_FP8_BACKWARD)
 def sdpa_mxfp8_backward(
     call: Call,
     q: Array,

@@ -9,7 +9,7 @@ from fusewright.cudnn.description import Link
 from fusewright.cudnn.enums import norm_forward_phase as Phase
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.operands import broadcasts, one_number, require_dim, require_rank, summed_to_dim
-from fusewright.cudnn.registry import OutputSelector, node
+from fusewright.cudnn.registry import node
 from fusewright.cudnn.strides import listed
 from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir.index import Index
@@ -21,21 +21,18 @@ _FORWARD, _BACKWARD = ("::Y", "::MEAN", "::INV_VARIANCE"), ("::DX", "::DSCALE", 
 _RUNNING = "::NEXT_RUNNING_MEAN", "::NEXT_RUNNING_VAR"
 
 
-def _by_phase(given: Mapping[str, Any]) -> int:
+def _statistics_if_inference(given: Mapping[str, Any]) -> Sequence[str]:
     if given["norm_forward_phase"] is Phase.NOT_SET:
         raise GraphError("a norm's phase must be INFERENCE or TRAINING, got NOT_SET.")
-    return 3 if given["norm_forward_phase"] is Phase.TRAINING else 1
+    return ("::MEAN", "::INV_VARIANCE") if given["norm_forward_phase"] is Phase.INFERENCE else ()
 
 
-def _with_running(others: int) -> OutputSelector:
-    def wanted(given: Mapping[str, Any]) -> int:
-        names = "in_running_mean", "in_running_var"
-        count = sum(given[name] is not None for name in names)
-        if count and (count < len(names) or given["momentum"] is None):
-            raise GraphError(f"give {', '.join(names)} and momentum, or None for the running statistics.")
-        return others + count
-
-    return wanted
+def _running_unless_given(given: Mapping[str, Any]) -> Sequence[str]:
+    if given["in_running_mean"] is None and given["in_running_var"] is None:
+        return _RUNNING
+    if None in (given["in_running_mean"], given["in_running_var"], given["momentum"]):
+        raise GraphError("give in_running_mean, in_running_var and momentum, or None for the running statistics.")
+    return ()
 
 
 def _kept(x: Array, axes: Sequence[int]) -> list[Index]:
@@ -74,7 +71,7 @@ def _forward(
     return [call.like(result, "input") for result in results if result is not None]
 
 
-@node(*_FORWARD, wanted=_by_phase)
+@node(*_FORWARD, omitted=_statistics_if_inference)
 def layernorm(
     call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array | None, epsilon: Array
 ) -> list[Output]:
@@ -82,7 +79,7 @@ def layernorm(
     return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon)
 
 
-@node(*_FORWARD, wanted=_by_phase)
+@node(*_FORWARD, omitted=_statistics_if_inference)
 def adalayernorm(
     call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array | None = None, *, epsilon: Array
 ) -> list[Output]:
@@ -90,7 +87,7 @@ def adalayernorm(
     return _forward(call, input, _scaled_axes(input, scale, 1), scale, bias, epsilon)
 
 
-@node("::Y", "::INV_VARIANCE", wanted=_by_phase)
+@node("::Y", "::INV_VARIANCE", omitted=_statistics_if_inference)
 def rmsnorm(
     call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array | None = None, *, epsilon: Array
 ) -> list[Output]:
@@ -98,7 +95,7 @@ def rmsnorm(
     return _forward(call, input, _scaled_axes(input, scale), scale, bias, epsilon, center=False)
 
 
-@node(*_FORWARD, wanted=_by_phase)
+@node(*_FORWARD, omitted=_statistics_if_inference)
 def instancenorm(
     call: Call, norm_forward_phase: Phase, input: Array, scale: Array, bias: Array, epsilon: Array
 ) -> list[Output]:
@@ -125,7 +122,7 @@ def _running(
     return [call.wide(before) * (1 - share) + now * share for before, now in ((old[0], new[0]), (old[1], unbiased))]
 
 
-@node(*_FORWARD, *_RUNNING, wanted=_with_running(others=3))
+@node(*_FORWARD, *_RUNNING, omitted=_running_unless_given)
 def batchnorm(
     call: Call,
     input: Array,
@@ -165,7 +162,7 @@ def genstats(call: Call, input: Array) -> list[Output]:
     return [channels_last(reductions.sum(terms, _other_axes(x, 1), keepdims=True)) for terms in (x, x * x)]
 
 
-@node("::EQ_SCALE", "::EQ_BIAS", "::MEAN", "::INV_VARIANCE", *_RUNNING, wanted=_with_running(others=4))
+@node("::EQ_SCALE", "::EQ_BIAS", "::MEAN", "::INV_VARIANCE", *_RUNNING, omitted=_running_unless_given)
 def bn_finalize(
     call: Call,
     sum: Array,
@@ -223,7 +220,7 @@ def adalayernorm_backward(
     return _along_rows(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale, 1), scale.extents)
 
 
-@node("::DX", "::Dscale", "::Dbias", wanted=lambda given: 2 + given["has_dbias"])
+@node("::DX", "::Dscale", "::Dbias", omitted=lambda given: [] if given["has_dbias"] else ["::Dbias"])
 def rmsnorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, inv_variance: Array, has_dbias: bool
 ) -> list[Output]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.cudnn import enums, strides
-from fusewright.cudnn.description import Span
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.operands import require_rank
 from fusewright.cudnn.registry import node
@@ -32,13 +31,13 @@ def _viewed(call: Call, x: Array, stride: tuple[Any, ...]) -> Output:
 
 
 @node("::Y", names=["slice"], is_view=True)
-def sliced(call: Call, input: Array, slices: list[Span] = []) -> Output:  # noqa: B006
+def sliced(call: Call, input: Array, slices: list[slice] = []) -> Output:  # noqa: B006
     """A Python slice for each of the first axes. Steps are positive."""
     steps = [1 if span.step is None else span.step for span in slices] + [1] * (input.ndim - len(slices))
     if len(slices) > input.ndim or min(steps, default=1) < 1:
         raise GraphError(f"it takes at most {input.ndim} slices, with positive steps; got {len(slices)}, with {steps}.")
     stride = (old * step for old, step in zip(call.form(call.operand("input")).stride, steps, strict=True))
-    return _viewed(call, input[tuple(slice(*span) for span in slices)], tuple(stride))
+    return _viewed(call, input[tuple(slices)], tuple(stride))
 
 
 @node("::Y", is_view=True)

@@ -75,8 +75,8 @@ def rng(
     return Output(y, tuple(stride)) if stride else y
 
 
-def _has_index(given: Mapping[str, Any]) -> int:
-    return 1 + (given["generate_index"] and given["mode"] is resample_mode.MAXPOOL)
+def _index_unless_asked(given: Mapping[str, Any]) -> list[str]:
+    return [] if given["generate_index"] and given["mode"] is resample_mode.MAXPOOL else ["::Index"]
 
 
 def _padded(taps: Taps, x: Array, places: Sequence[Array], mode: enums.padding_mode) -> tuple[Array, Array]:
@@ -130,7 +130,7 @@ def _interpolated(
     return taps.fold(el.add, terms)
 
 
-@node("::Y", "::Index", wanted=_has_index)
+@node("::Y", "::Index", omitted=_index_unless_asked)
 def resample(
     call: Call,
     input: Array,
