@@ -143,7 +143,7 @@ def meaning(content, inputs):
 def execute(graph, content, seed):
     """On random memory between fences, which only the outputs may change. Gives how many of those were compared."""
     instance, rng = graph._instance, np.random.default_rng(seed)
-    translation, layouts = instance.translation, (*instance.in_memory, *instance.by_value)
+    translation, layouts = instance.translation, [x.layout for x in instance.declarations]
     dims = [item.get_dim() for item in graph._tensors]
     if max(*map(math.prod, dims), *(at.span[1] - at.span[0] for at in layouts)) > 10**5:
         return 0

@@ -49,7 +49,7 @@ class kernel_cache:
             raise GraphError("this kernel cache is in use. Deserialize into a new one.")
         with saving.reading("kernel_cache", text) as content:
             entries = [
-                _Entry(saving.from_data(x), Config.restored(**x["plan"]), saving.typed(x["on_gpu"], bool))
+                _Entry(saving.from_data(x), Config.checked(**x["plan"]), saving.typed(x["on_gpu"], bool))
                 for x in saving.typed(content["graphs"], list)
             ]
         built, idle = {}, []

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from fusewright.cudnn.arguments import shown
-from fusewright.cudnn.description import Declared, Description, Ref, TensorAttributes
+from fusewright.cudnn.description import Declared, Description, Link, TensorAttributes
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.ir.limits import MOST_AXES, MOST_OPS
@@ -23,13 +23,14 @@ def data_type_of(description: Description, tensor: int) -> Declared:
     return defaults.intermediate if attrs.is_virtual else defaults.io
 
 
-def _unsupported(description: Description, tensor: int, takes_scales: bool) -> str | None:
+def _unsupported(description: Description, tensor: int, may_be_scales: bool) -> str | None:
     attrs = description.tensors[tensor]
     if isinstance(declared := data_type_of(description, tensor), str):
         return f"{attrs} has dtype {declared}, which is no cudnn.data_type. Convert it to one."
     if attrs.ragged_offset is not None and description.tensors[attrs.ragged_offset].ragged_offset is not None:
         return f"{attrs} has ragged offsets that are ragged themselves. Give it plain ones."
-    if attrs.reordering not in (tensor_reordering.NONE, *[tensor_reordering.F8_128x4] * takes_scales):
+    is_tiled_scale = may_be_scales and attrs.reordering is tensor_reordering.F8_128x4
+    if attrs.reordering is not tensor_reordering.NONE and not is_tiled_scale:
         return f"{attrs} has reordering {attrs.reordering.name}. Only F8_128x4 is known, for the scales of blocks."
     return None
 
@@ -37,12 +38,14 @@ def _unsupported(description: Description, tensor: int, takes_scales: bool) -> s
 def _refuse_unsupported(description: Description) -> None:
     for op in description.nodes:
         compute = op.computes_in(description.defaults)
-        reasons = [f"its compute type {compute} is no cudnn.data_type. Choose one."] if isinstance(compute, str) else []
-        used = [(ref.index, type(ref) is not Ref) for ref in op.operands]
+        if isinstance(compute, str):
+            raise cudnnGraphNotSupportedError(f"{op}: its compute type {compute} is no cudnn.data_type. Choose one.")
+        used = [(ref.index, isinstance(ref, Link)) for ref in op.operands]
         used += ((tensor, op.kind == "block_scale_quantize") for tensor in op.outputs if tensor is not None)
         used += [(at, False) for tensor, _ in used if (at := description.tensors[tensor].ragged_offset) is not None]
-        for reason in filter(None, (*reasons, *(_unsupported(description, *item) for item in used))):
-            raise cudnnGraphNotSupportedError(f"{op}: {reason}")
+        for tensor, may_be_scales in used:
+            if reason := _unsupported(description, tensor, may_be_scales):
+                raise cudnnGraphNotSupportedError(f"{op}: {reason}")
 
 
 def _require_sane(attrs: TensorAttributes) -> None:

@@ -27,12 +27,6 @@ class knob:
 KNOB = knob(knob_type.KERNEL_CFG, 0, len(CANDIDATES) - 1)
 
 
-def _kernel_cfg(value: Any) -> int:
-    if not KNOB.min_value <= (number := integer(value, "a knob's value")) <= KNOB.max_value:
-        raise GraphError(f"{KNOB.type.name} must lie in [{KNOB.min_value}, {KNOB.max_value}], got {number}.")
-    return number
-
-
 class Config(NamedTuple):
     """An engine and its knob. Engine 0 may round float32 matmul operands to TF32, and engine 1 never does."""
 
@@ -43,11 +37,14 @@ class Config(NamedTuple):
         return f"eng{self.engine}_k{knob_type.KERNEL_CFG.value}={self.kernel_cfg}"
 
     @staticmethod
-    def restored(engine: Any, kernel_cfg: Any) -> Config:
-        """A config from a saved document, which may have been made for a device with more engines."""
-        if integer(engine, "an engine") not in (0, 1):
-            raise GraphError(f"there is no engine {engine}.")
-        return Config(int(engine), _kernel_cfg(kernel_cfg))
+    def checked(engine: Any, kernel_cfg: Any, engine_count: int = 2) -> Config:
+        """Either engine passes by default, since a saved document may have been made for another device."""
+        engine, kernel_cfg = integer(engine, "an engine"), integer(kernel_cfg, "a knob's value")
+        if not 0 <= engine < engine_count:
+            raise GraphError(f"there is no engine {engine}: the last is {engine_count - 1}.")
+        if not KNOB.min_value <= kernel_cfg <= KNOB.max_value:
+            raise GraphError(f"{KNOB.type.name} must lie in [{KNOB.min_value}, {KNOB.max_value}], got {kernel_cfg}.")
+        return Config(engine, kernel_cfg)
 
 
 class Engines(NamedTuple):
@@ -56,7 +53,7 @@ class Engines(NamedTuple):
 
     @property
     def number(self) -> int:
-        return 1 + (self.target.is_gpu and dt.float32 in self.translation.matmul_dtypes)
+        return 2 if self.target.is_gpu and dt.float32 in self.translation.matmul_dtypes else 1
 
     def configs(self, only_first: bool) -> list[Config]:
         """The useful configs, with the heuristics' choice first. Only a GPU has blocks, and only its matmuls tiles."""
@@ -66,15 +63,10 @@ class Engines(NamedTuple):
         numbers = numbers[:1] if only_first else numbers
         return [Config(engine, number) for number in numbers for engine in range(self.number)]
 
-    def require(self, engine: Any) -> int:
-        if not 0 <= integer(engine, "an engine") < self.number:
-            raise GraphError(f"there is no engine {engine}: the graph has {self.number}, counted from 0.")
-        return int(engine)
-
     def config(self, engine: Any, knobs: Mapping[knob_type, int]) -> Config:
         if not isinstance(knobs, Mapping) or knobs.keys() - {KNOB.type}:
             raise GraphError(f"the knobs must be a dict with no key but knob_type.{KNOB.type.name}, got {knobs!r}.")
-        return Config(self.require(engine), _kernel_cfg(knobs.get(KNOB.type, 0)))
+        return Config.checked(engine, knobs.get(KNOB.type, 0), self.number)
 
     def behavior(self) -> list[behavior_note]:
         on_gpu = [behavior_note.SUPPORTS_CUDA_GRAPH_NATIVE_API] if self.target.is_gpu else []

@@ -79,15 +79,15 @@ class _Binding:
     """The checks and the bound plans for all packs whose arrays have the same layouts."""
 
     def __init__(self, execution: Execution, values: Sequence[Any], tensor_views: Sequence[TensorView]) -> None:
-        self.execution, self.instance, count = execution, execution.instance, len(execution.instance.in_memory)
+        self.execution, self.instance, count = execution, execution.instance, len(execution.alignments)
         self.devices = [execution.device] * count + [HOST] * (len(values) - count)
         self.bare = [at for at, tensor_view in enumerate(tensor_views) if tensor_view[0][0] == ADDRESS]
         arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.bare}
-        wanted = self.instance.declarations()
-        changes = {execution.slots[at]: wanted[at].attributes_from(got) for at, (got, _) in arrays.items()}
+        wanted = self.instance.declarations
+        changes = {wanted[at].position: wanted[at].attributes_from(got) for at, (got, _) in arrays.items()}
         if any(changes.values()):
             self.instance = Instance(self.instance.description.changed(changes), self.instance.tf32)
-            wanted = self.instance.declarations()
+            wanted = self.instance.declarations
         for at, found in arrays.items():
             if problem := wanted[at].mismatch(*found, self.devices[at]):
                 raise GraphError(f"the array for {execution.names[at]} {problem}. Change the array or the declaration.")
@@ -101,7 +101,7 @@ class _Binding:
             if wanted[at].attrs.ragged_offset is not None:  # how far its address reaches is not known
                 self.layouts[at] = self.layouts[at]._replace(shape=(1,) * len(self.layouts[at].shape))
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
-        self.readers = list(enumerate(map(_reader, self.instance.by_value), count))
+        self.readers = [(at, _reader(self.layouts[at])) for at in range(count, len(values))]
         self.copied = [at for at in self.instance.translation.graph.writes if tensor_views[at][3] is not None]
         self.by_aliases = BoundedCache[object, _Ready]()
         self.by_addresses = BoundedCache[tuple[int, ...], _Ready]()
@@ -143,13 +143,14 @@ class Execution:
     def __init__(self, instance: Instance, keys: Keys, request: PlanRequest, device: Device) -> None:
         self.instance, self._keys, self.request, self.device = instance, keys, request, device
         self._gpu = device.gpu
-        self.target = target = request.target
-        self.slots = instance.translation.slots
-        self.alignments = tuple(at.alignment if target.is_gpu else at.dtype.itemsize for at in instance.in_memory)
+        self.target = request.target
+        self.slots = [x.position for x in instance.declarations]
+        in_memory = [x.layout for x in instance.declarations[: len(instance.translation.in_memory)]]
+        self.alignments = tuple(x.alignment if self.target.is_gpu else x.dtype.itemsize for x in in_memory)
         self.plan, self._symbols = instance.plan(request, self.alignments, {})
         self.workspace_size = _workspace_size(self.plan, self._symbols)
         # For each slot, the array of a scalar that has a value, which an entry in the pack overrides.
-        self._own_values = tuple(_scalar_array(x.attrs.value, x.layout.dtype) for x in instance.declarations())
+        self._own_values = tuple(_scalar_array(x.attrs.value, x.layout.dtype) for x in instance.declarations)
         self._own_addresses = tuple(0 if x is None else x.ctypes.data for x in self._own_values)
         self._fast_paths = BoundedCache[tuple[Any, ...], _FastPath]()
         self._bindings = BoundedCache[tuple[Any, ...], _Binding]()
@@ -173,20 +174,17 @@ class Execution:
         places = wanted | {self._keys.find(key, wanted): place for place, key in enumerate(keys)}
         return [places[tensor] for tensor in self.slots]
 
-    def _tensor_views(self, values: Sequence[Any]) -> list[TensorView]:
-        for value, name in zip(values, self.names, strict=True):
-            if value is None:
-                raise GraphError(f"the variant pack has no array for {name}. Add one.")
-        return list(map(packs.view_of, values, self.names))
-
     def _examine(self, keys: tuple[Any, ...], arrays: tuple[Any, ...]) -> tuple[_Binding, Sequence[TensorView]]:
         fast_path, given = self._fast_paths.get(keys), arrays + self._own_values
         order = fast_path.order if fast_path else self._order(keys)
         values = [given[at] for at in order]
         try:
             tensor_views = [VIEW_GETTERS[type(value)](value) for value in values]
-        except (KeyError, FusewrightError):
-            tensor_views = self._tensor_views(values)
+        except (KeyError, FusewrightError):  # a new type of array, or an error that should name its tensor
+            for value, name in zip(values, self.names, strict=True):
+                if value is None:
+                    raise GraphError(f"the variant pack has no array for {name}. Add one.") from None
+            tensor_views = list(map(packs.view_of, values, self.names))
         layouts = tuple([tensor_view[0] for tensor_view in tensor_views])
         binding = self._bindings.get(layouts) or self._bindings.store(layouts, _Binding(self, values, tensor_views))
         if not fast_path or fast_path.binding is not binding:

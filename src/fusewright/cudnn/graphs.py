@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -98,7 +99,9 @@ class pygraph(Builder):
         checks.require_own_uids(description)
         for item, position in self._tensors.items():
             if self._is_own(item):
-                item._found = {name: x for name, x in item._found.items() if name == "uid"} | instance.found(position)
+                item._found = {name: x for name, x in item._found.items() if name == "uid"} | instance.inferred(
+                    position
+                )
         self._instance = instance
         self._reset_plans()
 
@@ -121,15 +124,15 @@ class pygraph(Builder):
                 return item
         raise GraphError(f"the graph has no tensor with uid {uid}.")
 
-    def _target(self, device: Device, is_building: bool) -> Target:
-        target = self._properties._target if self._properties and is_building else device.target
+    def _target(self, device: Device, properties: device_properties | None) -> Target:
+        target = properties._target if properties else device.target
         return replace(target, sm_count=min(self._sm_count, target.sm_count)) if self._sm_count else target
 
     @property
     def _engines(self) -> Engines:
         if self._instance is None or self._keys is None:
             raise GraphError("the graph has no engines yet. Call build_operation_graph() first.")
-        return Engines(self._instance.translation, self._target(self._device, is_building=True))
+        return Engines(self._instance.translation, self._target(self._device, self._properties))
 
     def create_execution_plans(self, modes: Sequence[heur_mode], /) -> None:
         """FALLBACK adds each engine's default plan. The other modes also add the candidates that tuning tries."""
@@ -142,7 +145,7 @@ class pygraph(Builder):
         return self._engines.number
 
     def get_knobs_for_engine(self, engine: int, /) -> list[knob]:
-        self._engines.require(engine)
+        self._engines.config(engine, {})  # which checks the engine
         return [KNOB]
 
     def create_execution_plan(self, engine: int, knobs: Mapping[knob_type, int], /) -> None:
@@ -196,13 +199,13 @@ class pygraph(Builder):
 
     def deselect_workspace_greater_than(self, size: int, /) -> None:
         most = integer(size, "a size")
-        self._filters.append(lambda config: self._execution(config, self._device).workspace_size <= most)
+        self._filters.append(lambda x: self._execution(x, self._device, self._properties).workspace_size <= most)
 
     def _execution(
-        self, config: Config, device: Device, overrides: _Overrides = (), is_building: bool = True
+        self, config: Config, device: Device, properties: device_properties | None = None, overrides: _Overrides = ()
     ) -> Execution:
-        """The cached execution of a config. Only building uses `device_property`: a run plans for the real device."""
-        key = config, device, overrides, is_building and self._properties is not None
+        """The cached execution of a config. Only building passes `properties`: a run plans for the real device."""
+        key = config, device, properties, overrides
         if known := self._executions.get(key):
             return known
         assert self._instance and self._keys
@@ -215,7 +218,7 @@ class pygraph(Builder):
             changes[position] = {"dim": dim, "stride": stride}
         if changes or config.engine:
             instance = Instance(instance.description.changed(changes), tf32=config.engine == 0)
-        request = PlanRequest(self._target(device, is_building), config.kernel_cfg, self._is_dynamic)
+        request = PlanRequest(self._target(device, properties), config.kernel_cfg, self._is_dynamic)
         execution = Execution(instance, self._keys, request, device if request.target.is_gpu else HOST)
         return self._executions.store(key, execution)
 
@@ -223,9 +226,11 @@ class pygraph(Builder):
         config = self._config(index)
         if not all(allows(config) for allows in self._filters):
             raise cudnnGraphNotSupportedError(f"plan {index} ({config}) has been deselected.")
-        return self._execution(config, self._device)
+        return self._execution(config, self._device, self._properties)
 
     def _each_supported(self) -> Iterator[int]:
+        if not self._configs:
+            raise cudnnGraphNotSupportedError("the graph has no plans. Call create_execution_plans() first.")
         reasons = []
         for index in range(len(self._configs)):
             try:
@@ -234,8 +239,6 @@ class pygraph(Builder):
                 reasons.append(str(error))
             else:
                 yield index
-        if not self._configs:
-            raise cudnnGraphNotSupportedError("the graph has no plans. Call create_execution_plans() first.")
         if len(reasons) == len(self._configs):
             raise cudnnGraphNotSupportedError(f"none of the graph's plans can be used: {reasons[0]}")
 
@@ -248,7 +251,8 @@ class pygraph(Builder):
         execution.build()
         if self._cache is not None:
             self._cache._note(execution, self._configs[index])
-        self._built += [] if index in self._built else [index]
+        if index not in self._built:
+            self._built.append(index)
 
     def build_plans(self, policy: build_plan_policy = build_plan_policy.HEURISTICS_CHOICE) -> None:
         """Builds the first usable plan, or all of them. That first plan becomes the default."""
@@ -279,10 +283,10 @@ class pygraph(Builder):
         handle = self._handle if handle is None else handle
         place = handles.Placement(self._device) if handle is None else handles.placement_of(handle)
         config = self._configs[index]
-        usual = self._execution(config, place.device, is_building=False)
+        usual = self._execution(config, place.device)
         if uids is None and shapes is None and strides is None:
             return usual, place.stream, usual.workspace_size
-        execution = self._execution(config, place.device, _overrides(uids, shapes, strides), is_building=False)
+        execution = self._execution(config, place.device, overrides=_overrides(uids, shapes, strides))
         return execution, place.stream, min(execution.workspace_size, usual.workspace_size)
 
     def get_workspace_size(
@@ -370,15 +374,12 @@ class pygraph(Builder):
         handle, data = (None, handle_) if pyobj is None else (handle_, pyobj)
         with saving.reading("graph", data) as content:
             description = saving.from_data(content)
-            plan = None if content["plan"] is None else Config.restored(**content["plan"])
+            plan = None if content["plan"] is None else Config.checked(**content["plan"])
             name, is_dynamic = saving.typed(content["name"], str), saving.typed(content["is_dynamic"], bool)
-        before = dict(vars(self))
-        try:
-            self._name, self._is_dynamic = name, is_dynamic
-            self._replace_with(description, plan, self._handle if handle is None else handle)
-        except BaseException:
-            vars(self).update(before)
-            raise
+        loaded = copy.copy(self)  # so that a failure leaves this graph as it was
+        loaded._name, loaded._is_dynamic = name, is_dynamic
+        loaded._replace_with(description, plan, self._handle if handle is None else handle)
+        vars(self).update(vars(loaded))
 
     def _replace_with(self, description: Description, plan: Config | None, handle: int | None) -> None:
         self._handle, self._instance = handle, None

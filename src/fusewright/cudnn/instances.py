@@ -19,8 +19,8 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.nodes import Input, Node
 from fusewright.ir.target import Target
 from fusewright.plan import Plan, build_plan
-from fusewright.plan.cache import PlanCache, Versions
-from fusewright.runtime.executable import Executable, Signature
+from fusewright.plan.cache import Versions
+from fusewright.runtime.executable import Signature
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.system import forks
 
@@ -38,19 +38,9 @@ class PlanRequest(NamedTuple):
     is_dynamic: bool
 
 
-class _SharedTranslation:
-    """One translation, with its plans."""
-
-    def __init__(self, translation: Translation) -> None:
-        self.translation = translation
-        self.signature = Signature(tuple(f"v{slot.tensor}" for slot in translation.by_value))
-        self.match = Executable(translation.guards, self.signature, (), (), (), ()).match
-        self.plans = PlanCache()
-
-
 @functools.lru_cache(_MOST_STRUCTURES)
-def _translations(structure: str, tf32: bool) -> Versions[_SharedTranslation]:
-    return Versions(lambda shared, given: shared.match(given))
+def _translations(structure: str, tf32: bool) -> Versions[Translation]:
+    return Versions(lambda translation, given: translation.match(dict(given)))
 
 
 class Instance:
@@ -61,35 +51,28 @@ class Instance:
         self.description, self.tf32, self._given = description, tf32, description.symbols()
         with _lock:
             known = _translations(description.structure(), tf32)
-            shared = known.find(self._given) or known.add(_SharedTranslation(translate(description, tf32)))
-        self._shared, self.translation = shared, shared.translation
-        self._symbols = shared.match(self._given) or {}
-        self.in_memory = list(map(self._layout, self.translation.in_memory))
-        self.by_value = list(map(self._layout, self.translation.by_value))
+            self.translation = known.find(self._given) or known.add(translate(description, tf32))
+        self._symbols = self.translation.match(dict(self._given)) or {}
         self._forms = {tensor: self._concrete(form) for tensor, form in self.translation.forms.items()}
         for tensor, form in self._forms.items():
             checks.require_bounded(description.tensors[tensor], *form)
-        for position, (slot, layout) in enumerate(zip(self.translation.in_memory, self.in_memory, strict=True)):
-            attrs = description.tensors[slot.tensor]
-            checks.require_bounded(attrs, layout.shape, layout.strides)
-            if position in self.translation.graph.writes and layout.overlaps_itself:
-                raise GraphError(f"{attrs} is an output, but with strides {layout.strides} its elements overlap.")
+        slots = *self.translation.in_memory, *self.translation.by_value
+        #: What is expected of each array of a pack: first those in memory, then those that are passed by value.
+        self.declarations = [self._declared(x, at in self.translation.graph.writes) for at, x in enumerate(slots)]
 
     def _concrete(self, form: Form) -> tuple[tuple[int, ...], tuple[int, ...]]:
         dim, stride = (tuple(ix.evaluate(x, self._symbols) for x in part) for part in form)
         return dim, stride
 
-    def _layout(self, slot: Slot) -> Layout:
-        alignment = self.description.tensors[slot.tensor].alignment_for(slot.dtype.itemsize)
-        return Layout(slot.dtype, *self._concrete(slot.form), HOST, alignment)
+    def _declared(self, slot: Slot, is_written: bool) -> Declaration:
+        attrs = self.description.tensors[slot.tensor]
+        layout = Layout(slot.dtype, *self._concrete(slot.form), HOST, attrs.alignment_for(slot.dtype.itemsize))
+        checks.require_bounded(attrs, layout.shape, layout.strides)
+        if is_written and layout.overlaps_itself:
+            raise GraphError(f"{attrs} is an output, but with strides {layout.strides} its elements overlap.")
+        return Declaration(slot.tensor, attrs, self.translation.types[slot.tensor], layout, is_written)
 
-    def declarations(self) -> list[Declaration]:
-        """What is expected of each array of a pack: first those in memory, then those that are passed by value."""
-        tensors, types, writes = self.description.tensors, self.translation.types, self.translation.graph.writes
-        pairs = zip(self.translation.slots, (*self.in_memory, *self.by_value), strict=True)
-        return [Declaration(tensors[x], types[x], layout, at in writes) for at, (x, layout) in enumerate(pairs)]
-
-    def found(self, tensor: int) -> dict[str, Any]:
+    def inferred(self, tensor: int) -> dict[str, Any]:
         """The attributes that translation inferred for a tensor."""
         found: dict[str, Any] = {}
         if tensor in self.translation.types:
@@ -103,7 +86,7 @@ class Instance:
     ) -> tuple[Plan, dict[str, Any]]:
         """A plan and its symbols' values. `aliases` maps an array to an earlier one that is the same view of memory."""
         with _lock:
-            plans = self._shared.plans.of((request, alignments, tuple(aliases.items())))
+            plans = self.translation.plans.of((request, alignments, tuple(aliases.items())))
             plan = plans.find(self._given) or plans.add(self._planned(request, alignments, aliases))
         return plan, plan._executable.match(self._given) or {}
 
@@ -113,7 +96,7 @@ class Instance:
         writes = {aliases.get(position, position): position for position in graph.writes}
         if len(writes) < len(graph.writes):
             shared = (at for at in graph.writes if at in (*aliases, *aliases.values()))
-            names = ", ".join(str(self.description.tensors[self.translation.slots[at]]) for at in shared)
+            names = ", ".join(str(self.declarations[at].attrs) for at in shared)
             raise GraphError(f"some of the outputs {names} have the same array. Give each its own.")
         guards, _ = self.translation.guards.given(self._given)
         guards.slack = _DYNAMIC_SLACK if request.is_dynamic else 1
@@ -129,7 +112,8 @@ class Instance:
         graph = graph.rewritten(merged)
         inputs = (replace(buffer, alignment=known) for buffer, known in zip(graph.inputs, alignments, strict=True))
         graph = replace(graph, inputs=tuple(inputs), writes={first: graph.writes[at] for first, at in writes.items()})
+        signature = Signature(tuple(f"v{slot.tensor}" for slot in self.translation.by_value))
         try:
-            return build_plan(graph, guards, target, self._shared.signature, choices=choices)
+            return build_plan(graph, guards, target, signature, choices=choices)
         except ScheduleError as error:
             raise cudnnGraphNotSupportedError(f"the graph has no plan for {target}: {error}") from None

@@ -79,6 +79,7 @@ def is_dense(layout: Layout) -> bool:
 class Declaration(NamedTuple):
     """What a graph expects of one array in a pack."""
 
+    position: int  # of its tensor in the graph
     attrs: TensorAttributes
     declared: data_type
     layout: Layout
@@ -86,7 +87,7 @@ class Declaration(NamedTuple):
 
     def attributes_from(self, got: Layout) -> dict[str, Any]:
         """The attributes of the tensor that only its array can tell."""
-        attrs, declared, want, is_written = self
+        _, attrs, declared, want, is_written = self
         if attrs.ragged_offset is not None:
             row = want._replace(shape=(1, *want.shape[1:])).span[1]
             return {"tokens": max(1, (got.span[1] - row) // (want.strides[0] * want.dtype.itemsize) + 1)}
@@ -99,7 +100,7 @@ class Declaration(NamedTuple):
 
     def mismatch(self, got: Layout, held: data_type | str, device: Device) -> str | None:
         """Why an array does not fit, or None. It must be the declared view, or dense memory that holds it."""
-        attrs, declared, want, is_written = self
+        _, attrs, declared, want, is_written = self
         if got.device != device:
             return f"is on {got.device}, and must be on {device}"
         holds_bytes = held is data_type.UINT8 or (held is data_type.INT8 and FORMATS[declared].code)

@@ -32,6 +32,8 @@ from fusewright.ops import casts, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
 from fusewright.ops.trace import Trace
+from fusewright.plan.cache import PlanCache
+from fusewright.runtime.launcher import Symbols, matcher
 from fusewright.runtime.memory import HOST, Layout
 
 #: With one of these in its graph, cuDNN packs a BOOLEAN tensor into bits.
@@ -46,8 +48,10 @@ class Slot(NamedTuple):
     form: Form
 
 
-@dataclass
+@dataclass(eq=False)
 class Translation:
+    """A description in the graph IR. It serves every graph of that structure whose sizes pass the guards."""
+
     guards: Guards
     graph: Graph = field(init=False)
     in_memory: list[Slot] = field(default_factory=list)  # the graph's inputs; its outputs are among them
@@ -55,11 +59,12 @@ class Translation:
     forms: dict[int, Form] = field(default_factory=dict)  # of the nodes' outputs, as their users see them
     types: dict[int, data_type] = field(default_factory=dict)
     matmul_dtypes: set[dt.DType] = field(default_factory=set)  # of the operands of its matmuls and convolutions
+    plans: PlanCache = field(default_factory=PlanCache)
 
-    @property
-    def slots(self) -> list[int]:
-        """The tensors that a pack must hold."""
-        return [slot.tensor for slot in (*self.in_memory, *self.by_value)]
+    @functools.cached_property
+    def match(self) -> Callable[[Symbols], Symbols | None]:
+        """A function that adds the derived symbols to a graph's own, or returns None if a guard fails."""
+        return matcher(self.guards.steps)
 
 
 class Output(NamedTuple):
@@ -96,11 +101,11 @@ class Call(Trace):
     """A translation in progress. Each node's formula is called with it, and sees the graph through it."""
 
     operation: Operation  # the node that is being translated
-    scoring: Scoring | None
+    scoring: Scoring | None = None
 
     def __init__(self, description: Description, tf32: bool) -> None:
         super().__init__()
-        self.description, self.tf32, self.scoring = description, tf32, None
+        self.description, self.tf32 = description, tf32
         self.guards.hints |= description.symbols()
         self.translation = Translation(self.guards)
         self.values: dict[int, Array] = {}
@@ -186,9 +191,9 @@ class Call(Trace):
         assert tensor is not None
         return tensor
 
-    def target(self, position: int = 0) -> tuple[Index, ...]:
+    def output_dim(self) -> tuple[Index, ...]:
         """The dim that the user has set on an output whose dim cannot be inferred."""
-        dim, _ = self.declared(self.output(position))
+        dim, _ = self.declared(self.output())
         if dim is None:
             raise GraphError("its output has no dim, and that cannot be inferred. Give it one with set_dim().")
         return dim
@@ -334,31 +339,23 @@ class Call(Trace):
         self.translation.forms[tensor] = form = self._note(tensor, value.extents, stride or usual or ())
         require_bounded(attrs, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
         if not attrs.is_virtual:
-            self.results.append((tensor, self.translation.forms[tensor], blocks))
+            self.results.append((tensor, form, blocks))
 
-    @contextlib.contextmanager
-    def _at(self, op: Operation, scoring: Scoring | None) -> Iterator[None]:
-        before = vars(self).get("operation"), self.scoring
-        self.operation, self.scoring = op, scoring
-        try:
-            with _errors_naming(op):
-                yield
-        finally:
-            self.operation, self.scoring = before[0] or op, before[1]
+    def _computed(self, value_of: Callable[[int], Array]) -> list[Any]:
+        """Runs the current node's formula."""
 
-    def _computed(self, op: Operation, value_of: Callable[[int], Array]) -> list[Any]:
         def given(argument: Any) -> Any:
             if type(argument) is tuple:
                 return tuple(map(given, argument))
             return value_of(argument.index) if type(argument) is Ref else argument
 
-        kind = KINDS[op.kind]
-        found = kind.formula(self, **kind.for_formula({name: given(x) for name, x in op.arguments.items()}))
+        kind, arguments = KINDS[self.operation.kind], self.operation.arguments
+        found = kind.formula(self, **kind.for_formula({name: given(x) for name, x in arguments.items()}))
         return found if isinstance(found, list) else [found]
 
     def scored(self, function: Scores, score: Array, scoring: Scoring) -> Array:
         """Applies a user's score function to one score."""
-        known = scoring.known
+        known, attention = scoring.known, self.operation
         known[function.given.index] = score
 
         def value_of(tensor: int) -> Array:
@@ -366,21 +363,24 @@ class Call(Trace):
 
         for op in self.description.leading_to([function.result.index]):
             if op.outputs[0] in self.of_scores and op.outputs[0] not in known:
-                with self._at(op, scoring):
-                    known[self.output()] = self.format(self.output()).rounded(self._computed(op, value_of)[0])
+                self.operation, self.scoring = op, scoring
+                with _errors_naming(op):
+                    known[self.output()] = self.format(self.output()).rounded(self._computed(value_of)[0])
+        self.operation, self.scoring = attention, None
         return value_of(function.result.index)
 
     def add(self, op: Operation) -> None:
+        self.operation = op
         outputs = [tensor for tensor in op.outputs if tensor is not None]
 
         def computed() -> tuple[Array, ...]:
-            for tensor, result in zip(op.outputs, self._computed(op, self.read), strict=False):
+            for tensor, result in zip(op.outputs, self._computed(self.read), strict=False):
                 if tensor is not None:
                     self._finish(tensor, result)
             made = (*outputs, *(ref.index for ref in op.operands))  # links among those may have been written
             return tuple(self.values[tensor] for tensor in made if tensor in self.values)
 
-        with self._at(op, None):
+        with _errors_naming(op):
             if self.of_scores.isdisjoint(ref.index for ref in op.operands):
                 self.labelled(op.kind, computed)
             elif KINDS[op.kind].is_pointwise and self.attrs(outputs[0]).is_virtual:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import importlib
+import itertools
 import math
 import sys
 import threading
@@ -146,14 +147,13 @@ class Graph:
         return result
 
     @functools.cached_property
-    def _real(self) -> tuple[list[tensor], list[tensor]]:
-        """The tensors that a pack must hold: those that are read, and those that are written."""
-        graph = self._inner
-        assert graph._instance
-        translation, items = graph._instance.translation, list(graph._tensors)
-        slots = [items[position] for position in translation.slots]
-        written = {items[slot.tensor]: None for slot in translation.in_memory if slot.tensor in translation.forms}
-        return [item for item in slots if item not in written and item._given.value is None], list(written)
+    def _pack_tensors(self) -> tuple[list[tensor], list[tensor]]:
+        """The inputs and the outputs that a pack must hold."""
+        instance, items = self._inner._instance, list(self._inner._tensors)
+        assert instance
+        needed = [x.position for x in instance.declarations if x.attrs.value is None]
+        made = instance.translation.forms  # of the tensors that nodes make
+        return [items[at] for at in needed if at not in made], [items[at] for at in needed if at in made]
 
     def _find(self, key: Any) -> tensor | None:
         if isinstance(key, tensor):
@@ -161,7 +161,7 @@ class Graph:
         if isinstance(key, str) and key in self._named:
             return self._named[key]
         if isinstance(key, str | int):
-            items = (*self._real[0], *self._real[1], *self._inner._tensors)
+            items = itertools.chain(*self._pack_tensors, self._inner._tensors)
             return next((item for item in items if key in (item.get_name(), item.get_uid())), None)
         return self._arrays.get(id(key), (None, None))[1]
 
@@ -182,7 +182,7 @@ class Graph:
                 if item is None or item.get_is_virtual() or item in found:
                     raise GraphError(f"{role} {at} is not in the graph, is virtual, or is there twice.")
                 found.append(item)
-        for item in (*self._real[0], *self._real[1]):
+        for item in itertools.chain(*self._pack_tensors):
             if item not in (*order[0], *order[1]):
                 raise GraphError(
                     f"{self._name_of(item)!r} is not virtual, so it must be among the inputs or the outputs."
@@ -201,13 +201,13 @@ class Graph:
         device, is_dict = handles.placement_of(handle).device, len(args) == 1 and isinstance(args[0], dict)
         if is_dict:
             pack = {self._find(key): array for key, array in args[0].items()}
-            outputs = [item for item in self._real[1] if item not in pack]
+            outputs = [item for item in self._pack_tensors[1] if item not in pack]
         elif self._order is None or len(args) != len(self._order[0]):
             wanted = "set_io_tuples first" if self._order is None else f"it with {len(self._order[0])} arrays"
             raise GraphError(f"the graph got {len(args)} arguments. Call {wanted}, or pass a dict.")
         else:
             pack, outputs = dict(zip(self._order[0], args, strict=True)), self._order[1]
-        like = next((pack.get(item) for item in self._real[0] if not item.get_is_pass_by_value()), None)
+        like = next((pack.get(item) for item in self._pack_tensors[0] if not item.get_is_pass_by_value()), None)
         made = [_empty(item.get_dim(), item.get_stride(), item.get_data_type(), device, like) for item in outputs]
         workspace = kwargs.pop("workspace") if "workspace" in kwargs else self._own_workspace(handle, device, like)
         self._inner.execute(pack | dict(zip(outputs, made, strict=True)), workspace, handle, **kwargs)

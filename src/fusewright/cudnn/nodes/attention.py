@@ -193,8 +193,7 @@ def _from_both_copies(call: Call, name: str, codes: Array, descale: Link, codes_
     columns = _microscaled(call, f"{name}_T", codes_T, descale_T, _DOWN)
     has_underflowed = abs(casts.widen(codes)) < casts.finfo(codes.dtype).smallest_normal
     is_finer = casts.widen(columns.descales) < casts.widen(rows.descales)
-    chosen: Array = where(has_underflowed & is_finer, columns.values, rows.values)
-    return chosen
+    return where(has_underflowed & is_finer, columns.values, rows.values)
 
 
 @_sdpa_node("::O", "::Stats", "::Amax_O", options=_MXFP8)

@@ -139,17 +139,17 @@ def conv_fprop(call: Call, image: Array, weight: Array, options: _Geometry) -> O
 @node("::DX", **_CONVOLUTION)
 def conv_dgrad(call: Call, loss: Array, filter: Array, options: _Geometry) -> Output:
     """The gradient of a convolution's image. The output needs `set_dim`."""
-    channels, weight = _channels(call.target(), filter.extents), options.as_correlation(filter)
+    channels, weight = _channels(call.output_dim(), filter.extents), options.as_correlation(filter)
     return channels_last(
-        _convolved(call, options, convolution.conv_data_gradient, loss, weight, channels, call.target())
+        _convolved(call, options, convolution.conv_data_gradient, loss, weight, channels, call.output_dim())
     )
 
 
 @node("::DW", **_CONVOLUTION)
 def conv_wgrad(call: Call, image: Array, loss: Array, options: _Geometry) -> Output:
     """The gradient of a convolution's filters. The output needs `set_dim`."""
-    channels = _channels(image.extents, call.target())
-    found = _convolved(call, options, convolution.conv_weight_gradient, loss, image, channels, call.target())
+    channels = _channels(image.extents, call.output_dim())
+    found = _convolved(call, options, convolution.conv_weight_gradient, loss, image, channels, call.output_dim())
     return channels_last(options.as_correlation(found))
 
 

@@ -11,9 +11,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
 from fusewright.ops import casts, linalg, number, reductions, views
+from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.creation import full, iota
-from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 
 #: Far above real use, and low enough that no coordinate in a padded image overflows.
@@ -70,8 +70,7 @@ def lengths_from(name: str, cumulative: Array) -> Array:
     if not guards().at_most(1, sums.extents[0]):
         raise GraphError(f"{name} is empty. Give it B + 1 prefix sums of the lengths.")
     batch = guards().extent(sums.extents[0] - 1)
-    lengths: Array = views.sliced(sums, 0, 1, batch) - views.sliced(sums, 0, 0, batch)
-    return lengths
+    return el.subtract(views.sliced(sums, 0, 1, batch), views.sliced(sums, 0, 0, batch))
 
 
 class Groups:
@@ -86,35 +85,23 @@ class Groups:
         rule = f"{name} must not decrease, and must lie in [0, tokens]."
         #: The checked start of each group, and then the end of the last.
         self.bounds = linalg.checked_ends(bounds, number.wrap(rows), rule)
-
-    def _limits(self) -> tuple[Array, Array]:
-        """The starts and the ends, as columns."""
-        starts, ends = (views.sliced(self.bounds, 0, at, self.count)[:, None] for at in (0, 1))
-        return starts, ends
-
-    def _row(self) -> Array:
-        return iota((1, self.rows), 1)
+        # The starts and the ends are columns, and the row numbers are a row.
+        self._starts, self._ends = (views.sliced(self.bounds, 0, at, self.count)[:, None] for at in (0, 1))
+        self._row = iota((1, rows), 1)
 
     def sizes(self) -> Array:
-        starts, ends = self._limits()
-        return views.squeeze(ends - starts, 1)
+        return views.squeeze(self._ends - self._starts, 1)
 
     def members(self) -> Array:
         """A mask [groups, rows] of whether each row belongs to each group."""
-        starts, ends = self._limits()
-        inside: Array = (starts <= self._row()) & (self._row() < ends)
-        return inside
+        return el.bitwise_and(self._starts <= self._row, self._row < self._ends)
 
     def of_rows(self) -> Array:
         """Each row's group, or -1."""
-        starts, _ = self._limits()
-        group: Array = reductions.sum(starts <= self._row(), 0) - 1
-        return group
+        return el.subtract(reductions.sum(self._starts <= self._row, 0), 1)
 
     def padded_rows(self, multiple: int) -> Array:
         """Where each row would lie, if each group were padded to a multiple of rows. A row in no group gets 0."""
-        starts, ends = self._limits()
-        padding = where(ends <= self._row(), (starts - ends) % multiple, 0)
+        padding = el.where(self._ends <= self._row, (self._starts - self._ends) % multiple, 0)
         place = iota([self.rows], 0) - self.bounds[0]
-        padded: Array = where(place < 0, 0, place + reductions.sum(padding, 0))
-        return padded
+        return el.where(place < 0, 0, place + reductions.sum(padding, 0))

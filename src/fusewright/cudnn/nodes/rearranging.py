@@ -53,7 +53,7 @@ def reshape(
     call: Call, input: Array, name: str = "", reshape_mode: enums.reshape_mode = enums.reshape_mode.VIEW_ONLY
 ) -> Output:
     """Reshapes to the output's dim. VIEW_ONLY reads the input's memory with its strides. LOGICAL is row-major."""
-    dim, stride = call.target(), call.declared(call.output())[1]
+    dim, stride = call.output_dim(), call.declared(call.output())[1]
     if not guards().equal(ix.product(dim), ix.product(input.extents)):
         raise GraphError(f"dims {listed(input)} and {listed(dim)} differ in their elements.")
     if reshape_mode is enums.reshape_mode.LOGICAL or 0 in dim:

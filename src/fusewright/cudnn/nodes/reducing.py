@@ -57,10 +57,6 @@ def _reduced_axes(dim: Sequence[Index], whole: Sequence[Index]) -> list[int]:
     return [axis for axis, length in enumerate(dim) if length == 1]
 
 
-def _combined(mode: _Mode, terms: Array, axes: Sequence[int]) -> Array:
-    return views.expand_dims(mode.combine(terms, axes), axes)
-
-
 def _grouped(mode: _Mode, terms: Array, dim: Sequence[Index], group_offset: Array) -> Any:
     if terms.ndim != 3 or terms.extents[0] != 1:
         raise GraphError(f"with group_offset, the input must have dim [1, T, N]; got {listed(terms)}.")
@@ -73,7 +69,7 @@ def _grouped(mode: _Mode, terms: Array, dim: Sequence[Index], group_offset: Arra
     axes = _reduced_axes((1, *dim[1:]), terms.extents)
     columns = [2] if 2 in axes else []
     count: Any = reductions.count_as_scalar(_floats(terms), columns)
-    terms = _combined(mode, terms, columns)
+    terms = mode.combine(terms, columns, keepdims=True)
     if 1 in axes:
         count = count * casts.convert(el.maximum(groups.sizes(), 1), count.dtype)[:, None, None]
     if 1 in axes and mode.combine is reductions.sum and terms.dtype.kind == "f":
@@ -83,7 +79,7 @@ def _grouped(mode: _Mode, terms: Array, dim: Sequence[Index], group_offset: Arra
         total = scatter_add((groups.count, 1, terms.extents[2]), el.where(group >= 0, terms, 0), places)
     else:
         total = el.where(groups.members()[:, :, None], terms, casts.convert(mode.identity(terms.dtype), terms.dtype))
-        total = _combined(mode, total, [1] if 1 in axes else [])
+        total = mode.combine(total, [1] if 1 in axes else [], keepdims=True)
     return mode.finish(total, count)
 
 
@@ -102,7 +98,7 @@ def reduction(
     does. The output is then [G, 1 or T, 1 or N], and each group is reduced by itself. Where a group has no element, it
     holds the mode's identity, or 0 for AVG.
     """
-    dim = call.target()
+    dim = call.output_dim()
     if mode not in _MODES:
         raise GraphError("its mode is NOT_SET. Choose one.")
     chosen = _MODES[mode]
@@ -111,4 +107,4 @@ def reduction(
         return channels_last(_grouped(chosen, terms, dim, group_offset))
     axes = _reduced_axes(dim, input.extents)
     count = reductions.count_as_scalar(_floats(terms), axes)
-    return channels_last(chosen.finish(_combined(chosen, terms, axes), count))
+    return channels_last(chosen.finish(chosen.combine(terms, axes, keepdims=True), count))

@@ -54,7 +54,7 @@ def rng(
     stride: list[int] = [],  # noqa: B006
 ) -> Output | Array:
     """Uniform in [0, 1), standard normal, or 1 with a probability and else 0. The same seed and offset repeat."""
-    shape, key = views.as_extents(dim) if dim else call.target(), stream_of(seed, offset)
+    shape, key = views.as_extents(dim) if dim else call.output_dim(), stream_of(seed, offset)
     if stride and len(stride) != len(shape):
         raise GraphError(f"stride {list(stride)} must have an item for each of {len(shape)} axes.")
 
