@@ -75,6 +75,8 @@ def _converted(value: Any, hint: Any, position_of: Callable[[Any], int]) -> Any:
     """
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
+        if value is None and type(None) in parts:  # `bool` would take it as False
+            return None
         for part in parts:
             try:
                 return _converted(value, part, position_of)
@@ -97,7 +99,7 @@ def _converted(value: Any, hint: Any, position_of: Callable[[Any], int]) -> Any:
         return operator.index(value)
     elif hint is float and fits_float(value):
         return float(value)
-    elif (hint in (type(None), Fraction) or isinstance(hint, enum.EnumType)) and isinstance(value, hint):
+    elif (hint is Fraction or isinstance(hint, enum.EnumType)) and isinstance(value, hint):
         return value
     raise _Mismatch
 
@@ -141,9 +143,7 @@ class Kind:
         found = {}
         for name, hint in self.hints.items():
             try:
-                # `bool` accepts None as False, so a parameter that allows None must be tested for it first.
-                is_none = given[name] is None and type(None) in typing.get_args(hint)
-                found[name] = None if is_none else _converted(given[name], hint, position_of)
+                found[name] = _converted(given[name], hint, position_of)
             except cudnnGraphNotSupportedError as error:
                 raise cudnnGraphNotSupportedError(f"in {self.name}'s {name}, {error}") from None
             except _Mismatch:

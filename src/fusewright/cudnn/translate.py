@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -113,10 +112,6 @@ class Call(Trace):
         self.buffers: list[Buffer] = []
         self.results: list[tuple[int, Form, Blocks | None]] = []
         self.producers = {tensor: op for op in description.nodes for tensor in op.outputs if tensor is not None}
-        self.consumers = collections.defaultdict[int, list[Operation]](list)
-        for op in description.nodes:
-            for ref in op.operands:
-                self.consumers[ref.index].append(op)
         self.has_norm = any(op.kind in _NORMS for op in description.nodes)
         # The tensors that score functions are called with. `add` extends it with all that is computed from them.
         arguments = (x for op in description.nodes for x in op.arguments.values())

@@ -6,13 +6,12 @@ import collections
 import functools
 import importlib
 import itertools
-import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusewright.cudnn import handles
+from fusewright.cudnn import handles, packs
 from fusewright.cudnn.datatypes import _cudnn_to_torch_data_type, is_torch_available
 from fusewright.cudnn.enums import data_type, heur_mode
 from fusewright.cudnn.errors import GraphError
@@ -53,7 +52,7 @@ def _empty(dim: Sequence[int], stride: Sequence[int], declared: data_type, devic
             return importlib.import_module("torch").empty_strided(dim, stride, dtype=dtype, device=str(device))
     elif not FORMATS[declared].code and FORMATS[declared].vector == 1:
         own = FORMATS[declared].dtype
-        if Layout(own, tuple(dim), tuple(stride), device, 1).span[1] == math.prod(dim) * own.itemsize:
+        if packs.is_dense(Layout(own, tuple(dim), tuple(stride), device, 1)):
             call = (kind or numpy.NUMPY).caller(device, like)
             return call(lambda _, __, empty, ___: empty(tuple(dim), tuple(stride), own), (), (), ())[0]  # type: ignore[index]
     raise GraphError(

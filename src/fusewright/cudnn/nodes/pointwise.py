@@ -9,7 +9,7 @@ from typing import Any
 
 from fusewright.cudnn.enums import comparison_mode, data_type
 from fusewright.cudnn.formats import converted
-from fusewright.cudnn.registry import NOT_SET, node
+from fusewright.cudnn.registry import NOT_SET, F, node
 from fusewright.cudnn.translate import Call, Output
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, nn, views
@@ -37,7 +37,7 @@ def laid_out(call: Call, result: Array) -> Output | Array:
     return call.like(result, operands[0]) if call.attrs(call.output()).is_virtual else Output(result, None)
 
 
-def _pointwise(formula: Callable[..., Any], name: str | None = None) -> None:
+def _pointwise(formula: F, name: str | None = None) -> F:
     @node("::OUT_0", names=[name or formula.__name__], is_pointwise=True)
     @functools.wraps(formula)
     def computed(call: Call, **given: Any) -> Output | Array:
@@ -46,6 +46,8 @@ def _pointwise(formula: Callable[..., Any], name: str | None = None) -> None:
             if isinstance(x, Array):
                 given[key] = casts.widen(x) if call.dtype is dt.bool_ or key == "mask" else converted(x, call.dtype)
         return laid_out(call, formula(**given))
+
+    return formula
 
 
 @node("::OUT_0", is_pointwise=True)
@@ -65,18 +67,16 @@ def relu(
     input: Array, negative_slope: float | None = None, lower_clip: float | None = None, upper_clip: float | None = None
 ) -> Any:
     """Clamps to the clips, and adds negative_slope * (input - lower_clip) below the lower one."""
-    return _relu(input, negative_slope, lower_clip or 0, upper_clip)
-
-
-def _relu(x: Array, slope: float | None, lower: float, upper: float | None) -> Any:
-    x = x if x.dtype.kind == "f" or not (slope or lower or upper is not None) else casts.convert(x, dt.float64)
-    kept = el.clip(x, lower, upper)
-    return el.where(x < lower, lower + (x - lower) * slope, kept) if slope else kept
+    x, lower = input, lower_clip or 0
+    if x.dtype.kind != "f" and (negative_slope or lower or upper_clip is not None):
+        x = casts.convert(x, dt.float64)
+    kept = el.clip(x, lower, upper_clip)
+    return el.where(x < lower, lower + (x - lower) * negative_slope, kept) if negative_slope else kept
 
 
 @_pointwise
 def leaky_relu(input: Array, negative_slope: float) -> Any:
-    return _relu(input, negative_slope, 0, None)
+    return relu(input, negative_slope)
 
 
 @_pointwise

@@ -116,7 +116,7 @@ def _rows_of_grouped_tokens(call: Call, x: Array, descale: Link, sizes: Sequence
         return None
     offsets = {
         op.arguments["first_token_offset"].index
-        for op in call.consumers[call.output()]
+        for op in call.description.nodes
         if op.kind == "moe_grouped_matmul"
         and op.arguments["token"].index == call.output()
         and op.arguments["mode"] is not moe_grouped_matmul_mode.GATHER
