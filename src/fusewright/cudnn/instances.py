@@ -40,7 +40,7 @@ class PlanRequest(NamedTuple):
 
 @functools.lru_cache(_MOST_STRUCTURES)
 def _translations(structure: str, tf32: bool) -> Versions[Translation]:
-    return Versions(lambda translation, given: translation.match(dict(given)))
+    return Versions(lambda translation, given: translation.match(given))
 
 
 class Instance:
@@ -52,7 +52,7 @@ class Instance:
         with _lock:
             known = _translations(description.structure(), tf32)
             self.translation = known.find(self._given) or known.add(translate(description, tf32))
-        self._symbols = self.translation.match(dict(self._given)) or {}
+        self._symbols = self.translation.match(self._given) or {}
         self._forms = {tensor: self._concrete(form) for tensor, form in self.translation.forms.items()}
         for tensor, form in self._forms.items():
             checks.require_bounded(description.tensors[tensor], *form)

@@ -63,7 +63,7 @@ class Translation:
     @functools.cached_property
     def match(self) -> Callable[[Symbols], Symbols | None]:
         """A function that adds the derived symbols to a graph's own, or returns None if a guard fails."""
-        return matcher(self.guards.steps)
+        return matcher(self.guards)
 
 
 class Output(NamedTuple):
