@@ -101,6 +101,33 @@ def test_a_byte_swapped_array_passed_twice_is_not_taken_for_two():
     np.testing.assert_array_equal(x, integers(9, 40))
 
 
+@pytest.mark.parametrize("kind", ["misaligned", "byte-swapped"])
+def test_two_arrays_that_are_copied_are_not_taken_for_one(kind):
+    """Each is borrowed as a temporary copy, whose address the next copy may get."""
+    x, y = (KINDS[kind](integers(3, 4, dtype=np.int32, seed=seed)) for seed in (0, 1))
+    calls = []
+
+    def retraced(x, y):
+        calls.append(None)
+        return x - y
+
+    assert_same(fw.jit(retraced)(x, y), x - y)
+    assert fw.check(retraced, x, y).ran_plain and fw.check(update, x, y).ran_plain
+
+
+@pytest.mark.parametrize("kind", ["misaligned", "byte-swapped"])
+def test_an_untraced_view_of_a_copied_array_that_was_written(kind):
+    x = KINDS[kind](integers(3, 4, dtype=np.int32))
+    views = iter([x[::-1]])
+
+    def reads_old_values(x):
+        x += 1
+        return x * next(views)
+
+    with pytest.raises(fw.TracingError, match="old values"):
+        fw.jit(reads_old_values)(x)
+
+
 class WithUnits(np.ndarray):
     def __array_ufunc__(self, *_, **__):
         return NotImplemented

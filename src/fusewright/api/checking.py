@@ -23,7 +23,7 @@ from fusewright.api.pytorch import with_gradients, without_gradients
 from fusewright.api.recorder import Recorder
 from fusewright.api.replay import run_privately
 from fusewright.api.specializations import Bound
-from fusewright.api.tracing import borrowed, layouts_of
+from fusewright.api.tracing import borrowed, layouts_of, view_key
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import MismatchError
 from fusewright.ir.graph import toposort
@@ -122,7 +122,7 @@ def _interpret(library: Library | None, model: Any, op: Callable[..., Any], /, *
             returned = op(*args, **kwargs)
         returned = trees.map_leaves(lambda x: escapes.add(x) if isinstance(x, Array) else x, returned)
         traced = recorder.finish(escapes.bases)
-    inputs = [memory.download(x.pointer, x.layout) for x in recorder.inputs]
+    inputs = [memory.download(x.tensor_view[1], x.layout) for x in recorder.inputs]
     values = reference.interpret(traced.graph, inputs, traced.guards.hints)
     results = [_like(model, np.array(x, order="C")) for x in values]
     for position, new in zip(traced.graph.writes, results[len(traced.graph.outputs) :], strict=True):
@@ -136,33 +136,29 @@ class _Copies:
 
     def __init__(self, widens: bool) -> None:
         """With `widens`, NumPy's float16 arrays become float32."""
-        self._copies: dict[object, Any] = {}
         self._widens = widens
+        self._tensor_views: dict[int, TensorView] = {}  # by the array's id
+        self._copies: dict[object, Any] = {}
 
-    def of(self, tensor_view: TensorView) -> Any:
-        layout, array = layout_of(tensor_view[0]), tensor_view[2]
-        key = tensor_view[1], layout.dtype, layout.shape, tuple(layout.walk), layout.negated
-        if key not in self._copies:
-            with without_gradients():
-                self._copies[key] = snapshots.snapshot(array) if hasattr(array, "shape") else _values(array)
-            if self._widens and isinstance(array, np.ndarray) and array.dtype == np.float16:
-                self._copies[key] = array.astype(np.float32)
-        return self._copies[key]
-
-    def __call__(self, array: Any) -> Any:
+    def of(self, array: Any) -> Any:
         with without_gradients():
-            return self.of(borrowed([array])[0])
+            key = view_key(self._tensor_views.setdefault(id(array), borrowed([array])[0]))
+            if key not in self._copies:
+                self._copies[key] = snapshots.snapshot(array) if hasattr(array, "shape") else _values(array)
+                if self._widens and isinstance(array, np.ndarray) and array.dtype == np.float16:
+                    self._copies[key] = array.astype(np.float32)
+        return self._copies[key]
 
 
 def _run_plain(private: PrivateCall, copies: _Copies) -> Any:
     function, call, bound = private.function, private.call, private.bound
     specialization, outside = bound.specialization, state.State()
-    model = None if specialization.model is None else copies.of(bound.tensor_views[specialization.model])
+    model = None if specialization.model is None else copies.of(bound.arrays[specialization.model])
     library = specialization.traced.recording and specialization.traced.recording.trace.library
     roots = [("self", function.__wrapped__), *((str(place), value) for place, value in call.by_place.items())]
     token = PLAIN.set(functools.partial(_interpret, library, model))
     try:
-        with state.LOCK, with_gradients(), outside.substituted(roots, copies) as (plain, *values):
+        with state.LOCK, with_gradients(), outside.substituted(roots, copies.of) as (plain, *values):
             args, kwargs, _ = call.updated(dict(zip(call.by_place, values, strict=True)))
             return trees.map_leaves(lambda leaf: leaf, plain(*args, **kwargs))
     finally:
@@ -219,12 +215,12 @@ def _differences(
         if leaf.source == "output" and (trees.is_array(value) or isinstance(value, np.generic)):
             yield f"result {position}", compared(leaf.which, value)
     written = {position: at for at, position in enumerate(traced.graph.writes, len(traced.graph.outputs))}
-    for position, tensor_view in enumerate(bound.tensor_views):
+    for position, (key, _, array, _) in enumerate(bound.tensor_views):
         at = written.get(traced.aliases.get(position, position))
-        if at is not None and not layout_of(tensor_view[0]).negated:
-            yield f"written array {position}", compared(at, copies.of(tensor_view))
+        if at is not None and not layout_of(key).negated:
+            yield f"written array {position}", compared(at, copies.of(array))
         elif at is None:
-            before, after = _values(tensor_view[2]), _values(copies.of(tensor_view))
+            before, after = _values(array), _values(copies.of(array))
             if after.astype(before.dtype).tobytes() != before.tobytes():
                 yield f"array {position}", "is not written, but the plain function writes it"
 

@@ -18,14 +18,14 @@ from fusewright.api.outside.state import State
 from fusewright.api.outside.wrappers import Wrapper
 from fusewright.api.pytorch import with_gradients
 from fusewright.api.recorder import Recorder
-from fusewright.api.tracing import Call, Traced
+from fusewright.api.tracing import Call, Traced, view_key
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, Deferred, FusewrightError, TracingError
 from fusewright.ir.nodes import Broadcast, Copy, Node, Permute, Reshape, Slice
 from fusewright.ops import number
 from fusewright.ops.array import Array, Storage
 from fusewright.ops.trace import current, guards, is_library
-from fusewright.runtime.adapters import layout_of
+from fusewright.runtime.adapters import TensorView, layout_of
 
 
 def is_users(function: Callable[..., Any]) -> bool:
@@ -182,7 +182,7 @@ class OnRealState:
         self.state, self._escapes = State(), Escapes()
         self._traced: Traced | None = None
         self._arguments: dict[int, Array] = {}  # by the real array's id
-        self._views: dict[object, int] = {}  # the first input that is each view of memory
+        self._views: dict[object, tuple[int, TensorView]] = {}  # the first input that is each view of memory
         self._fingerprints: list[tuple[Any, object]] = []
         self._error: Exception | None = None  # the function's own
         self._is_completed = False
@@ -199,12 +199,11 @@ class OnRealState:
     def _input(self, real: Any) -> Array:
         """The function cannot be traced twice, so arrays are aliases from the start, even if none is written."""
         recorder, position = self._recorder, len(self._recorder.inputs)
-        key, pointer, *_ = recorder.borrow(real)
-        layout = layout_of(key)
-        gradient = id(real) if getattr(real, "requires_grad", False) else None
-        view = pointer, layout.dtype, layout.shape, tuple(layout.walk), layout.device, layout.negated, gradient
-        if 0 not in layout.shape and self._views.setdefault(view, position) != position:
-            recorder.aliases[position] = self._views[view]
+        tensor_view = recorder.borrow(real)
+        key = view_key(tensor_view), id(real) if getattr(real, "requires_grad", False) else None
+        first, _ = self._views.setdefault(key, (position, tensor_view))
+        if first != position and 0 not in layout_of(tensor_view[0]).shape:
+            recorder.aliases[position] = first
         self._fingerprints.append((real, snapshots.fingerprint(real)))
         return recorder.array(real)
 

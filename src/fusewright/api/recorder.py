@@ -12,7 +12,7 @@ from fusewright.api import snapshots, trees
 from fusewright.api.outside.proxies import SANDBOX
 from fusewright.api.outside.reads import Reads
 from fusewright.api.pytorch import is_grad_enabled, without_gradients
-from fusewright.api.tracing import Leaf, Recording, Traced, layout_symbols, symbolic_strides
+from fusewright.api.tracing import Leaf, Recording, Traced, layout_symbols, layouts_of, symbolic_strides
 from fusewright.backends.interface import GPU_BACKENDS
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host, nodes
@@ -34,11 +34,14 @@ from fusewright.runtime.memory import Layout, overlap
 
 class Input(NamedTuple):
     real: Any
-    pointer: int
-    layout: Layout
+    tensor_view: TensorView
     buffer: Buffer
     storage: Storage
     first: Node  # the value that it starts with
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.tensor_view[0])
 
     @property
     def is_written(self) -> bool:
@@ -52,6 +55,13 @@ class _Captured(NamedTuple):
     original: weakref.ref[Any]
     owner: weakref.ref[Any]  # of its memory
     fingerprint: object
+
+
+def _share_memory(a: TensorView, b: TensorView) -> bool:
+    if isinstance(a[2], np.ndarray) and isinstance(b[2], np.ndarray):  # a byte-swapped array's address is its copy's
+        return np.shares_memory(a[2], b[2])
+    first, second = layouts_of([a, b])
+    return first.device == second.device and overlap((a[1], first), (b[1], second))
 
 
 class Recorder(Trace):
@@ -130,7 +140,7 @@ class Recorder(Trace):
         if position in self.aliases:
             *_, storage, first = self.inputs[self.aliases[position]]
         buffer = Buffer(f"in{position}", layout.dtype, shape, strides, layout.alignment)
-        self.inputs.append(Input(real, tensor_view[1], layout, buffer, storage, first))
+        self.inputs.append(Input(real, tensor_view, buffer, storage, first))
         self._originals.setdefault(storage, real)
         return Array(storage)
 
@@ -158,9 +168,7 @@ class Recorder(Trace):
         fingerprint = snapshots.fingerprint(value)
         if known and known.original() is value and fingerprint is not None and fingerprint == known.fingerprint:
             return known.traced
-        place = tensor_view[1], layout_of(tensor_view[0])
-        written = (x for x in self.inputs if x.is_written and x.layout.device == place[1].device)
-        if any(overlap((x.pointer, x.layout), place) for x in written):
+        if any(x.is_written and _share_memory(x.tensor_view, tensor_view) for x in self.inputs):
             raise refused(
                 "this array shares memory with one that the function has written, but it came by a way that "
                 "cannot be traced, so it would have the old values. Pass it as an argument."

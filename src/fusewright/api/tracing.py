@@ -130,6 +130,12 @@ def pointers_of(tensor_views: Iterable[TensorView]) -> list[int]:
     return [tensor_view[1] for tensor_view in tensor_views]
 
 
+def view_key(tensor_view: TensorView) -> tuple[object, ...]:
+    """Equal for the same view of the same memory. Keep the tensor view with it, since that may own the memory."""
+    layout = layout_of(tensor_view[0])
+    return tensor_view[1], layout.dtype, layout.shape, tuple(layout.walk), layout.device, layout.negated
+
+
 def borrowed(arrays: Sequence[Any]) -> list[TensorView]:
     return [adapter_for(x).borrow(x) for x in arrays]  # type: ignore[union-attr]
 
