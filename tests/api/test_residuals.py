@@ -123,3 +123,14 @@ def test_a_gpu_uses_the_forward_pass_s_instructions_whatever_reads_the_value(dty
         return [node.primitive.spellings["cuda", "float32"] for node in planned if isinstance(node, Map)]
 
     assert spellings(again) == spellings(y) != spellings(reader)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_pullback_of_a_lazily_negated_tensor_in_any_grad_mode(mode):
+    """The pullback reads a copy of the tensor, which is not negated."""
+    x, function = torch.randn(5), fw.jit(lambda x: x * x)
+    with mode():
+        for given, values in ((torch._neg_view(x), -x), (x, x)):
+            function(given)  # a call in this mode must not leave a trace without gradients
+            _, pullback = fw.vjp(function, given)
+            torch.testing.assert_close(pullback(torch.ones(5))[0], 2 * values)

@@ -36,7 +36,8 @@ class Declared(NamedTuple):
             return empty
         if broken:
             needed = guards.described(broken[0], self._as_written)
-            given = ", ".join(str(layout.shape) for layout in layouts) + f" and numbers {list(numbers)}" * bool(numbers)
+            shapes = ", ".join(str(layout.shape) for layout in layouts)
+            given = f"{shapes} and numbers {list(numbers)}" if numbers else shapes
             raise ShapeError(f"{self.name} needs {needed}, but got shapes {given}. {self.way_out}")
         buffers = tuple(
             replace(buffer, strides=symbolic_strides(i, layout, buffer.shape, guards), alignment=layout.alignment)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Sequence
+from contextvars import Token
 from typing import Any
 
 from fusewright.api.declared import Declared
@@ -19,7 +19,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.limits import require_rank
 from fusewright.ir.nodes import Input, Node
 from fusewright.ops.array import Array, Storage
-from fusewright.ops.trace import Trace
+from fusewright.ops.trace import ACTIVE, Trace
 from fusewright.passes.rewriting import resolve_extents
 from fusewright.schedule import text
 
@@ -50,16 +50,15 @@ class Fusion:
         self._outputs: list[Node] = []
         self._writes: dict[int, Node] = {}
         self._results: list[Leaf] = []
-        self._entered: list[contextlib.ExitStack] = []
+        self._entered: list[Token[Trace | None]] = []
 
     def __enter__(self) -> Fusion:
         """Inside, ops that take no tensor add to the fusion too, instead of running."""
-        self._entered.append(stack := contextlib.ExitStack())
-        stack.enter_context(self._trace.active())
+        self._entered.append(ACTIVE.set(self._trace))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._entered.pop().close()
+        ACTIVE.reset(self._entered.pop())
 
     def input(self, shape: Sequence[int | None], dtype: Any) -> Array:
         """Declare the next argument. A length that is None is given at run time."""

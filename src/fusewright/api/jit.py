@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from fusewright.api.function import Function
 from fusewright.api.specializations import Settings
@@ -14,26 +14,18 @@ if TYPE_CHECKING:
     from fusewright.api.scheduling import ByHand
 
 
+class _Options(TypedDict, total=False):
+    static: str | Iterable[str]
+    schedule: ByHand | None
+    backward: Callable[..., Any] | None
+    tune: bool
+    batch_invariant: bool
+
+
 @overload
-def jit(
-    function: Callable[..., Any],
-    /,
-    *,
-    static: str | Iterable[str] = (),
-    schedule: ByHand | None = None,
-    backward: Callable[..., Any] | None = None,
-    tune: bool = False,
-    batch_invariant: bool = False,
-) -> Function: ...
+def jit(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Function: ...
 @overload
-def jit(
-    *,
-    static: str | Iterable[str] = (),
-    schedule: ByHand | None = None,
-    backward: Callable[..., Any] | None = None,
-    tune: bool = False,
-    batch_invariant: bool = False,
-) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(
     function: Callable[..., Any] | None = None,
     /,

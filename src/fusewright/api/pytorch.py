@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -26,10 +26,6 @@ def without_gradients() -> contextlib.AbstractContextManager[Any]:
     return sys.modules["torch"].no_grad() if has_torch() else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def with_gradients() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if has_torch():
-            stack.enter_context(sys.modules["torch"].inference_mode(False))
-            stack.enter_context(sys.modules["torch"].enable_grad())
-        yield
+def with_gradients() -> contextlib.AbstractContextManager[Any]:
+    """Turning inference mode off also turns grad mode on."""
+    return sys.modules["torch"].inference_mode(False) if has_torch() else contextlib.nullcontext()

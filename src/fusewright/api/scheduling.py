@@ -6,6 +6,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusewright import schedule as core
@@ -48,24 +49,19 @@ def _loops(values: Any) -> list[int]:
     return [_int(value, "a loop") for value in (values if isinstance(values, Iterable) else [values])]
 
 
+@dataclass(frozen=True)
 class Stage:
     """One tensor's loop nest. Loops are named by position, and a negative one counts from the innermost.
 
     Each primitive returns a stage, so that calls chain. One that is refused changes nothing.
     """
 
-    def __init__(self, schedule: Schedule, name: str) -> None:
-        self._schedule, self.name = schedule, name
+    _schedule: Schedule
+    name: str
 
     def __repr__(self) -> str:
         loops = ", ".join(map(str, self._core.nest.loops))
         return f"Stage({self.name!r}: {loops})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stage) and (self._schedule, self.name) == (other._schedule, other.name)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     @property
     def _core(self) -> core.Stage:

@@ -43,7 +43,7 @@ _OWN = {
 class Target(NamedTuple):
     real: Any  # MISSING for an object that the function made, which keeps its attributes in the proxy
     kind: type
-    obstacle: str | None = None  # why any use of it costs the fast path
+    obstacle: str | None = None  # if set, any use of it makes the function retrace on every call, for this reason
 
 
 def target_of(proxy: Any) -> Target:

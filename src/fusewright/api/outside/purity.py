@@ -1,6 +1,6 @@
 """Which values are constants, and which library functions depend on their arguments alone and change nothing else.
 
-Whatever is not known to be pure only costs a function its fast path, so these lists need not be complete.
+These lists need not be complete: a function that calls anything else is still right, but is traced on every call.
 """
 
 import builtins

@@ -78,9 +78,9 @@ class Reads:
         expression = f"getattr({owner.variable}, {self._constant(name)}, MISSING)"
         return self._assign(expression, text or f"{owner.text}.{name}", owner.then(("attribute", name)))
 
-    def item(self, owner: Source, key: Any, text: str | None = None) -> Source:
+    def item(self, owner: Source, key: Any) -> Source:
         expression = f"{owner.variable}[{self._constant(key)}]"
-        return self._assign(expression, text or f"{owner.text}[{key!r}]", owner.then(("item", key)))
+        return self._assign(expression, f"{owner.text}[{key!r}]", owner.then(("item", key)))
 
     def entry(self, owner: Source, name: str) -> Source:
         """A variable among a module's globals, which may be missing."""

@@ -87,7 +87,7 @@ class Sandbox:
         self._attributes: dict[tuple[int, str], Any] = {}  # by the real owner's id
         self._copies: list[tuple[Any, list[Any], str]] = []  # each with its first contents, and its name
         self._objects: dict[type, list[Source]] = collections.defaultdict(list)
-        self._globals: list[proxies.Globals] = []
+        self._globals: dict[int, tuple[proxies.Globals, Source]] = {}  # by the real dict's id
         self._changed: list[str] = []
         self._failure: Unguardable | None = None
 
@@ -119,7 +119,7 @@ class Sandbox:
     def _changes(self) -> Iterator[str]:
         yield from self._changed
         yield from (name for copy, first, name in self._copies if not is_unchanged(contents(copy), first))
-        for assigned in self._globals:
+        for assigned, _ in self._globals.values():
             names = (name for name in assigned if name not in ("__name__", "__builtins__"))
             yield from (name for name in names if assigned[name] is not self._attributes.get((id(assigned.real), name)))
 
@@ -260,11 +260,10 @@ class Sandbox:
 
     def _globals_of(self, function: Any, source: Source) -> Any:
         real = function.__globals__
-        if (id(real), "__globals__") not in self._attributes:
-            self._globals.append(proxies.Globals(real))
+        if id(real) not in self._globals:
             place = self.reads.fixed(real, "globals", source.then(("attribute", "__globals__")))
-            self._attributes[id(real), "__globals__"] = self._globals[-1], place
-        return self._attributes[id(real), "__globals__"][0]
+            self._globals[id(real)] = proxies.Globals(real), place
+        return self._globals[id(real)][0]
 
     def _fill(self, real: Any, source: Source, cell: Any) -> None:
         if contents(real):
@@ -313,8 +312,7 @@ class Sandbox:
 
     def get_global(self, real: dict[str, Any], name: str) -> Any:
         if (id(real), name) not in self._attributes:
-            known = self._attributes.get((id(real), "__globals__"))
-            place = known[1] if known else self.reads.root(real, "globals")
+            place = self._globals[id(real)][1] if id(real) in self._globals else self.reads.root(real, "globals")
             self._attributes[id(real), name] = self.proxy(real.get(name, MISSING), self.reads.entry(place, name))
         return self._attributes[id(real), name]
 
