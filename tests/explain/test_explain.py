@@ -12,7 +12,7 @@ import torch
 
 import fusewright as fw
 from fusewright.api import profiling
-from fusewright.api.replay import Twins
+from fusewright.api.replay import PrivateCopies
 from fusewright.explain import units
 from fusewright.explain.page import diagram, layout
 from fusewright.explain.page.document import folded
@@ -69,7 +69,7 @@ def test_each_run_of_a_kernel_starts_from_the_same_values(monkeypatch):
         return clock(replay._replace(run=lambda: (replay.run(), seen.append(x.tolist()))))
 
     monkeypatch.setattr(stopwatch, "microseconds", watched)
-    monkeypatch.setattr(profiling, "Twins", lambda call, _, empty: Twins(call, (), empty))
+    monkeypatch.setattr(profiling, "PrivateCopies", lambda call, _, empty: PrivateCopies(call, (), empty))
     fw.profile(operator.iadd, x, 1)
     assert len(seen) > 1 and seen == [[1] * 8] * len(seen)
 

@@ -34,9 +34,8 @@ from fusewright.plan.checking import compare
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import TensorView, layout_of
-from fusewright.runtime.stopwatch import Replay
 
-#: The plain function has rounding errors of its own. They may be so many times as wide as those allowed to a kernel.
+#: The plain function has rounding errors of its own. It is allowed this multiple of a kernel's error bounds.
 _WIDER = 4
 
 
@@ -77,16 +76,14 @@ class PrivateCall:
         """The reference's bounds. Get them before running, so that a bad index raises and no GPU assertion fires."""
         return reference.bounds(self.graph, self.inputs, self.symbols)
 
-    def run(self, afterwards: Callable[[Replay], object] = lambda _: None) -> list[Values]:
-        """The outputs, then the written arrays. `afterwards` may run the call again, in the same memory."""
+    def run(self) -> list[Values]:
+        """The outputs, then the written arrays."""
         specialization, layouts = self.bound.specialization, layouts_of(self.bound.tensor_views)
 
-        def download(replay: Replay, inputs: Sequence[int], new: Sequence[int]) -> list[Values]:
+        def download(_: object, inputs: Sequence[int], new: Sequence[int]) -> list[Values]:
             outputs = zip(new, specialization.plan._executable.outputs, strict=False)
             got = [memory.download(at, memory.concrete(x, self.symbols, specialization.device)) for at, x in outputs]
-            got += (memory.download(inputs[position], layouts[position]) for position in self.graph.writes)
-            afterwards(replay)
-            return got
+            return got + [memory.download(inputs[position], layouts[position]) for position in self.graph.writes]
 
         return run_privately(self.bound, download)
 
@@ -228,11 +225,8 @@ def _differences(
 def _compare_with_plain(private: PrivateCall, got: Sequence[Values], expected: Sequence[reference.Bounds]) -> bool:
     """Raises MismatchError on a difference. It gives False if the plain function cannot run, or cannot be repeated."""
     wrapped, bound = private.function.__wrapped__, private.bound
-    if (
-        not invoking.is_users(wrapped)
-        or hasattr(wrapped, "is_operation")
-        or not bound.specialization.traced.is_repeatable
-    ):
+    has_users_code = invoking.is_users(wrapped) and not hasattr(wrapped, "is_operation")
+    if not has_users_code or not bound.specialization.traced.is_repeatable:
         return False
     messages = []
     for copies in (_Copies(widens=False), _Copies(widens=True)):  # NumPy's sums of float16 can be far off
@@ -241,7 +235,7 @@ def _compare_with_plain(private: PrivateCall, got: Sequence[Values], expected: S
             warnings.filterwarnings("error", "invalid value encountered in cast")  # NumPy leaves that result undefined
             try:
                 result = _run_plain(private, copies)
-            except Exception:  # it uses what only traced arrays have, such as .astype on tensors
+            except Exception:  # it uses something that only traced arrays have, such as .astype on a tensor
                 return False
         with np.errstate(all="ignore"):
             found = [f"{name} {text}" for name, text in _differences(bound, result, copies, got, expected) if text]

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusewright.api.autotune import tuned
 from fusewright.api.function import reached
-from fusewright.api.replay import Twins, on_stream
+from fusewright.api.replay import PrivateCopies, on_stream
 from fusewright.api.specializations import Bound
 from fusewright.api.traceable import name_of
 from fusewright.ir.errors import ArgumentError
@@ -31,8 +31,8 @@ def measure(call: Bound) -> Plan:
     def run(empty: Empty, stream: int) -> Plan:
         if device.is_capturing(stream):
             raise ArgumentError("a call that a GPU graph captures cannot be timed. Profile it outside the capture.")
-        twins = Twins(call, positions, empty)
-        return timed(plan, call.binding.symbols, twins.pointers, Bench(device, empty, stream))
+        copies = PrivateCopies(call, positions, empty)
+        return timed(plan, call.binding.symbols, copies.pointers, Bench(device, empty, stream))
 
     return on_stream(call, run)
 

@@ -9,7 +9,7 @@ from fusewright.api.specializations import Bound
 from fusewright.api.tracing import pointers_of
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.runtime import memory
+from fusewright.runtime import memory, stopwatch
 from fusewright.runtime.adapters import layout_of
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.stopwatch import Replay
@@ -29,8 +29,8 @@ def on_stream(call: Bound, work: Callable[[Empty, int], T]) -> T:
     return found[0]
 
 
-class Twins:
-    """A call's `pointers`, where those at `positions` are of copies with the same strides and alignment."""
+class PrivateCopies:
+    """Copies of the arrays at `positions`, with the same strides and alignment. `pointers` has their addresses."""
 
     def __init__(self, call: Bound, positions: Iterable[int], empty: Empty) -> None:
         self.pointers, self._device = pointers_of(call.tensor_views), call.specialization.device
@@ -39,14 +39,14 @@ class Twins:
             key, pointer, *_ = call.tensor_views[position]
             first, end = layout_of(key).span
             array, start = empty((end - first + VECTOR_BYTES,), (1,), dt.uint8)
-            twin = start + (pointer + first - start) % VECTOR_BYTES
-            self._copies.append((array, twin, pointer + first, end - first))
-            self.pointers[position] = twin - first
+            dest = start + (pointer + first - start) % VECTOR_BYTES
+            self._copies.append((array, dest, pointer + first, end - first))
+            self.pointers[position] = dest - first
         self.reset()
 
     def reset(self) -> None:
-        for _, twin, source, size in self._copies:
-            memory.copy(twin, source, size, self._device)
+        for _, dest, source, size in self._copies:
+            memory.copy(dest, source, size, self._device)
 
 
 def run_privately(call: Bound, use: Callable[[Replay, Sequence[int], Sequence[int]], T]) -> T:
@@ -65,14 +65,17 @@ def run_privately(call: Bound, use: Callable[[Replay, Sequence[int], Sequence[in
             return made[-1]
 
         def again() -> None:
-            arrays = iter(new)
-            binding.run(twins.pointers, numbers, lambda *_: next(arrays), stream)
+            arrays = iter(made)
+            binding.run(copies.pointers, numbers, lambda *_: next(arrays), stream)
 
-        twins = Twins(call, call.specialization.plan._graph.writes, poisoned)
-        copies = len(made)
-        results = binding.run(twins.pointers, numbers, poisoned, stream) or ()
-        new = made[copies:]
-        outputs = [pointer for x in results for array, pointer in new if array is x]
-        return use(Replay(again, twins.reset, device, stream), twins.pointers, outputs)
+        copies = PrivateCopies(call, call.specialization.plan._graph.writes, poisoned)
+        made.clear()
+        results = binding.run(copies.pointers, numbers, poisoned, stream) or ()
+        outputs = [pointer for x in results for array, pointer in made if array is x]
+        return use(Replay(again, copies.reset, device, stream), copies.pointers, outputs)
 
     return on_stream(call, run)
+
+
+def microseconds(call: Bound) -> float:
+    return run_privately(call, lambda replay, *_: stopwatch.microseconds(replay))

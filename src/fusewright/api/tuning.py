@@ -12,10 +12,10 @@ from fusewright.api.function import Function
 from fusewright.api.fusion import Fusion
 from fusewright.api.jit import jit
 from fusewright.api.outside.wrappers import Wrapper
+from fusewright.api.replay import microseconds
 from fusewright.api.scheduling import Compiled, Schedule
 from fusewright.ir.errors import ArgumentError, MismatchError, ScheduleError
 from fusewright.plan.checking import compare
-from fusewright.runtime import stopwatch
 from fusewright.runtime.adapters import adapter_for, layout_of
 
 
@@ -90,19 +90,18 @@ def tune(
     if not choices:
         raise ArgumentError("a parameter has no values, so there is nothing to try.")
     expected: list[reference.Bounds] | None = None
-    timed: list[tuple[float, Trial, Function]] = []
+    timed: list[tuple[Trial, Function]] = []
     failed: list[Trial] = []
     for parameters in track(choices, "Tuning", console=Console(stderr=True), disable=not progress):
         try:
             function = _variant(target, functools.partial(schedule, **parameters), args)
-            private, times = PrivateCall(function, args, {}), []
+            private = PrivateCall(function, args, {})
             expected = expected or private.expected()
-            got = private.run(lambda replay: times.append(stopwatch.microseconds(replay)))  # noqa: B023 (called at once)
-            compare(private.graph, got, expected)
-            timed.append((times[0], Trial(parameters, times[0]), function))
+            compare(private.graph, private.run(), expected)
+            timed.append((Trial(parameters, microseconds(private.bound)), function))
         except (ScheduleError, MismatchError) as error:
             failed.append(Trial(parameters, problem=str(error)))
     if not timed:
         raise ScheduleError("no variant of the schedule can be used:\n" + "\n".join(map(str, failed)))
-    timed.sort(key=lambda entry: entry[0])
-    return Tuned(timed[0][2], timed[0][1].parameters, (*(trial for _, trial, _ in timed), *failed))
+    trials, functions = zip(*sorted(timed, key=lambda pair: pair[0].microseconds or 0), strict=True)
+    return Tuned(functions[0], trials[0].parameters, (*trials, *failed))
