@@ -20,7 +20,7 @@ from fusewright.api.outside.reads import Path, Reads
 from fusewright.api.outside.sandbox import Unguardable
 from fusewright.api.recorder import Recorder
 from fusewright.api.traceable import Traceable
-from fusewright.api.tracing import borrowed, layouts_of, pointers_of
+from fusewright.api.tracing import borrowed, layout_symbols, layouts_of, pointers_of
 from fusewright.ir import host
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.nodes import Node
@@ -35,8 +35,8 @@ except ImportError:  # these are private to PyTorch; without them a call breaks 
     comptime = guard_scalar = None
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+#: Whether Dynamo can pass any object, and not only literals, to an `assume_constant_result` function.
 _PASSES_OBJECTS = torch.__version__ >= "2.13"
-
 
 #: By name, each recording with what it read from outside, and its static arguments.
 _ENTRIES: dict[str, tuple[Flat, Reads, Sequence[Any]]] = {}
@@ -97,8 +97,7 @@ def _fake(name: str, tensors: Sequence[Any], numbers: Sequence[Any], wanted: Seq
     flat, device = _ENTRIES[name][0], tensors[0].device if tensors else torch.device("cpu")
     symbols = {f"v{position}": value for position, value in enumerate(numbers)}
     for position, x in enumerate(tensors):
-        symbols |= {f"n{position}_{axis}": length for axis, length in enumerate(x.shape)}
-        symbols |= {f"s{position}_{axis}": stride for axis, stride in enumerate(x.stride())}
+        symbols |= layout_symbols(position, x.shape, x.stride())
     guards = flat.recording.trace.guards
     known, broken = guards.relaxed(without_strides=True).given(symbols)
     assert not broken, broken
@@ -154,7 +153,7 @@ def _unpacked(packed: Any, tensors: Any, numbers: Any) -> Any:
 
 
 class _Held:
-    """Only literals can be results of a function that Dynamo takes for constant. It finds other objects here."""
+    """An `assume_constant_result` function can return only literals, so Dynamo reads other objects from here."""
 
 
 def _hold(value: Any) -> str:

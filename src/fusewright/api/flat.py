@@ -36,10 +36,10 @@ class Flat:
     def __init__(self, function: Traceable, call: Call, traced: Traced) -> None:
         """`call` has slots for its leaves."""
         assert traced.recording
-        self.function, self.call, self.recording = function, call, traced.recording
+        self._settings, self.call, self.recording = function._settings, call, traced.recording
         self._stores = traced.retraced is not None  # then the result is a pair, with the arrays stored outside
-        self._moving: dict[tuple[bool, ...], list[bool]] = {}
-        self._residuals: dict[tuple[bool, ...], list[Node]] = {}
+        self.residuals = functools.cache(self._residuals)
+        self.differentiable = functools.cache(self._differentiable)
         self.saving = function._continued(self._saving, self.recording)
         self.row_major = function._continued(self._saving, self.recording, is_row_major=True)
         self._derived = function._continued(self._pulled, self.recording)
@@ -49,20 +49,16 @@ class Flat:
 
     def _arrays(self, nodes: Any, arrays: Sequence[Array]) -> Any:
         """A tree of recorded nodes as arrays. A copy of a lazily negated tensor is not negated, and so needs a fix."""
-        fixes = {}
-        for first, was_negated, x in zip(self.recording.firsts, self.recording.negated, arrays, strict=True):
-            if was_negated != (not isinstance(x.node, Input)):
-                fixes[first] = x.node
+        pairs = zip(self.recording.firsts, arrays, strict=True)
+        fixes = {first: x.node for first, x in pairs if isinstance(first, Input) != isinstance(x.node, Input)}
         new = replaced([x for x in trees.leaves(nodes) if isinstance(x, Node)], fixes) if fixes else {}
         return trees.map_leaves(lambda x: Array(new.get(x, x)) if isinstance(x, Node) else x, nodes)
 
-    def residuals(self, wanted: tuple[bool, ...]) -> list[Node]:
+    def _residuals(self, wanted: tuple[bool, ...]) -> list[Node]:
         """The values to save. A hand-written schedule covers only the results, so with one the sums are recomputed."""
-        if wanted not in self._residuals:
-            trace, sources = self.recording.trace, list(itertools.compress(self.recording.firsts, wanted))
-            nodes = [] if self.is_declared else to_save(trace, self.made, sources)
-            self._residuals[wanted] = [x for x in nodes if not self.function._settings.by_hand or x in trace.residuals]
-        return self._residuals[wanted]
+        trace, sources = self.recording.trace, list(itertools.compress(self.recording.firsts, wanted))
+        nodes = [] if self.is_declared else to_save(trace, self.made, sources)
+        return [x for x in nodes if not self._settings.by_hand or x in trace.residuals]
 
     def _saving(self, arrays: Sequence[Array], _: Sequence[Any], wanted: tuple[bool, ...], shares: bool) -> Any:
         saved = self.residuals(tuple(wanted))
@@ -96,13 +92,10 @@ class Flat:
         found = dict(zip(sources.values(), with_forward_bits(self.made, gradients, known), strict=True))
         return self._arrays([found.get(position) for position in range(len(firsts))], arrays)
 
-    def differentiable(self, wanted: tuple[bool, ...]) -> list[bool]:
+    def _differentiable(self, wanted: tuple[bool, ...]) -> list[bool]:
         """For each array that the call makes, whether a gradient leads from it to one of the wanted inputs."""
-        if wanted not in self._moving:
-            sources = list(itertools.compress(self.recording.firsts, wanted))
-            reached = between(self.recording.trace, self.made, sources)
-            self._moving[wanted] = [self.is_declared or node in reached for node in self.made]
-        return self._moving[wanted]
+        reached = between(self.recording.trace, self.made, list(itertools.compress(self.recording.firsts, wanted)))
+        return [self.is_declared or node in reached for node in self.made]
 
     @functools.cached_property
     def depends_on_numbers(self) -> bool:
@@ -125,7 +118,7 @@ class Flat:
         fills: bool = False,
     ) -> list[Any]:
         """For each array, its gradient or None. There is a cotangent or None for each array that the call makes."""
-        backward = self.function._settings.backward
+        backward = self._settings.backward
         if backward is None:
             given = (arrays, numbers, cotangents, wanted, residuals)
             gradients: list[Any] = self._derived(*map(list, given), fills)

@@ -30,7 +30,7 @@ from fusewright.system.bounded import BoundedCache
 
 #: How many exact layouts, and how many specializations, one function caches.
 _MOST_BINDINGS, _MOST_VARIANTS = 1024, 256
-#: How many of the latest specializations are asked whether only a number outside the function has changed.
+#: A new trace makes outside numbers into inputs if one of this many latest specializations differs only in those.
 _RECENT = 4
 _DEFAULTS = Settings()
 #: While `fw.check` runs the plain function, compiled functions are plain too, and this runs each op.
@@ -44,7 +44,7 @@ def _dynamo_traces() -> bool:
 
 
 def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], traces: bool) -> Any:
-    """A call that PyTorch traces, or else records for autograd. Both of the modules import PyTorch."""
+    """A call that PyTorch traces into a graph, or else records for autograd. These imports load PyTorch."""
     if traces:
         from fusewright.api import custom_op
 
@@ -54,15 +54,16 @@ def _for_framework(function: Function, args: tuple[Any, ...], kwargs: dict[str, 
     with without_gradients():
         key, tensor_views, numbers = function._scan(args, kwargs)
         binding = function._bindings.get(key)
-        warm = binding and binding.bound(tensor_views, numbers, function._statics(args, kwargs))
-    result = autograd.run(function, warm, is_checked=False) if warm else MISS
+        if binding and not binding.add_outside(tensor_views, numbers, function._statics(args, kwargs)):
+            binding = None
+    result = autograd.run(function, Bound(binding, tensor_views, numbers), is_checked=False) if binding else MISS
     return function._with_call(args, kwargs, function._execute) if result is MISS else result
 
 
 class Function(Traceable):
     """A function compiled by `fw.jit`."""
 
-    #: Whether a framework may record or trace a call.
+    #: Whether a call may be deferred to PyTorch, which then records it for autograd or traces it into a graph.
     _defers = True
     #: Whether a call with new sizes expects more of them, and so gets a plan that serves a wide range.
     _loosens = False
@@ -115,8 +116,8 @@ class Function(Traceable):
                 raise
             return resuming(self.__wrapped__)(*args, **kwargs)  # the arguments are a fw.Fusion's tensors
         binding = self._bindings.get(key)
-        if binding is not None:
-            result = binding.call(tensor_views, numbers, self._statics(args, kwargs) if self._static else ())
+        if binding and binding.add_outside(tensor_views, numbers, self._statics(args, kwargs) if self._static else ()):
+            result = binding.launch(tensor_views, numbers)
             if result is not MISS:
                 return result
         return self._with_call(args, kwargs, self._execute)
@@ -154,10 +155,10 @@ class Function(Traceable):
             return execute(call) if execute else call
         recorder = self._recorder(scanned.call, {}, lifts=True)
         with state.LOCK, invoking.OnRealState(self.__wrapped__, scanned.call, recorder) as invocation:
-            invocation.trace(unguardable, keeps_errors=execute == self._execute)
+            traced = invocation.trace(unguardable, keeps_errors=execute == self._execute)
             self._last_failure = (unguardable.reason, unguardable.is_repeatable) if invocation.state.changed else None
             with without_gradients():
-                call = self._specialized(invocation.once, scanned)
+                call = self._specialized(functools.partial(invoking.only_trace, traced), scanned)
                 call = tuned(call) if execute and call.specialization.awaits_tuning else call
             return invocation.completed(execute(call)) if execute else call
 

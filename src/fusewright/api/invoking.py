@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -58,27 +60,25 @@ def in_sandbox(function: Callable[..., Any], call: Call, new_recorder: Callable[
     """A trace that holds for every call that passes its guards. Raises Unguardable if there can be none."""
     with with_gradients():  # so that a `torch.no_grad()` in the function shows
         recorder = new_recorder()
-        traced = _in_sandbox(function, call, recorder, has_float64=False)
+        traced = _in_sandbox(function, call, recorder)
         if recorder.library and recorder.library.assumed_wrongly:
-            traced = _in_sandbox(function, call, new_recorder(), has_float64=True)
+            recorder = new_recorder()
+            recorder.has_float64 = True
+            traced = _in_sandbox(function, call, recorder)
     return traced
 
 
-def _in_sandbox(function: Callable[..., Any], call: Call, recorder: Recorder, has_float64: bool) -> Traced:
+def _in_sandbox(function: Callable[..., Any], call: Call, recorder: Recorder) -> Traced:
     sandbox, names = Sandbox(len(call.static), recorder.array), _parameter_names(function, call)
     recorder.reads = reads = sandbox.reads
     try:
         with recorder.active(), sandbox.active():
-            recorder.begin(has_float64)
-            traced = call.mapped(recorder.argument)
-            given = (place for place in call.by_place if place not in call.static)
-            traced = traced.updated({place: sandbox.argument(traced.by_place[place], names[place]) for place in given})
-            statics = {
-                place: sandbox.proxy(call.by_place[place], reads.static(position, names[place]))
-                for position, place in enumerate(call.static)
-            }
+            given = call.mapped(recorder.argument).by_place
+            given |= {at: sandbox.argument(value, names[at]) for at, value in given.items() if at not in call.static}
+            for position, at in enumerate(call.static):
+                given[at] = sandbox.proxy(given[at], reads.static(position, names[at]))
             callee = sandbox.proxy_of(function, _root_name(function)) if is_users(function) else function
-            args, kwargs, _ = traced.updated(statics)
+            args, kwargs, _ = call.updated(given)
             with recorder.in_users_code(is_users(function)):
                 returned = callee(*args, **kwargs)
             return replace(recorder.finish(returned), is_order_read=sandbox.is_order_read)
@@ -98,24 +98,20 @@ class _StandIn(Array):
 
     _real: Any
     _register: Callable[[Any], Storage]
-    _storage: Storage | None
 
     def __init__(self, real: Any, register: Callable[[Any], Storage]) -> None:
-        vars(self).update(_real=real, _register=register, _storage=None)
+        vars(self).update(_real=real, _register=register)
         self.views, self._trace, self._first_view = (), current(), None
         self._first_value = None  # type: ignore[assignment]
 
     def __hash__(self) -> int:
         return hash(self._real)
 
-    @property
+    @functools.cached_property
     def storage(self) -> Storage:  # type: ignore[override]
-        if self._storage is None:
-            if current() is not self._trace:
-                raise TracingError("another thread is tracing a function that uses this array. Wait for its call.")
-            vars(self)["_storage"] = self._register(self._real)
-        assert self._storage
-        return self._storage
+        if current() is not self._trace:
+            raise TracingError("another thread is tracing a function that uses this array. Wait for its call.")
+        return self._register(self._real)
 
 
 def _on_real_arrays(view: Node) -> Callable[[Any], Any]:
@@ -174,24 +170,20 @@ class Escapes:
         return array[()] if traced.is_scalar and isinstance(array, np.ndarray) else array
 
 
-class OnRealState:
+class OnRealState(contextlib.AbstractContextManager["OnRealState"]):
     """One call of a function that is traced every time. Unless it is `completed`, its changes are undone at the end."""
 
     def __init__(self, function: Callable[..., Any], call: Call, recorder: Recorder) -> None:
         self._function, self._call, self._recorder = function, call, recorder
         self.state, self._escapes = State(), Escapes()
-        self._traced: Traced | None = None
         self._arguments: dict[int, Array] = {}  # by the real array's id
         self._views: dict[object, tuple[int, TensorView]] = {}  # the first input that is each view of memory
         self._fingerprints: list[tuple[Any, object]] = []
         self._error: Exception | None = None  # the function's own
         self._is_completed = False
 
-    def __enter__(self) -> OnRealState:
-        return self
-
     def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
-        """The function's own error, or an interrupt, leaves those of its changes that are real."""
+        """After the function's own error or an interrupt, only the changes that stored traced values are undone."""
         self._recorder.forget_call()
         if not self._is_completed:
             self.state.undo(only_traced=error is not None and not isinstance(error, FusewrightError))
@@ -217,8 +209,8 @@ class OnRealState:
         self._recorder.expect(real)
         return _StandIn(real, self._outside_input)
 
-    def trace(self, failure: Unguardable, keeps_errors: bool) -> None:
-        """The result is the function's own, and the arrays that it stored outside.
+    def trace(self, failure: Unguardable, keeps_errors: bool) -> Traced:
+        """The trace's result is a pair: the function's own, and the arrays that it stored outside.
 
         With `keeps_errors`, an error of the function's own waits until the writes that came before it have been run.
         """
@@ -226,7 +218,6 @@ class OnRealState:
         try:
             with recorder.active():
                 recorder.is_for_one_call = True
-                recorder.begin(has_float64=False)
                 for leaf in call.leaves:  # the function gets Python's own numbers, which its ops lift
                     if trees.is_array(leaf):
                         self._arguments.setdefault(id(leaf), self._input(leaf))
@@ -242,7 +233,7 @@ class OnRealState:
             SANDBOX.reset(token)
         self._require_faithful()
         aliases = {position: first for position, first in traced.aliases.items() if first in traced.graph.writes}
-        self._traced = replace(traced, aliases=aliases, retraced=failure.reason, is_repeatable=failure.is_repeatable)
+        return replace(traced, aliases=aliases, retraced=failure.reason, is_repeatable=failure.is_repeatable)
 
     def _run(self) -> Any:
         call, names = self._call, _parameter_names(self._function, self._call)
@@ -272,15 +263,6 @@ class OnRealState:
                 "its values out of order. Make that write before or after the call."
             )
 
-    def once(self, aliases: Mapping[int, int]) -> Traced:
-        assert self._traced
-        if aliases:
-            raise ArgumentError(
-                f"tensors {min(aliases.values())} and {min(aliases)} are the same memory, which is written, but only "
-                "one object can get its gradient. Pass the same tensor for both, or a copy."
-            )
-        return self._traced
-
     def completed(self, results: Any) -> Any:
         """Stores the real arrays where the function left traced ones, and gives its result."""
         result, bases = results
@@ -289,3 +271,13 @@ class OnRealState:
         if self._error:
             raise self._error
         return result
+
+
+def only_trace(traced: Traced, aliases: Mapping[int, int]) -> Traced:
+    """The `Tracer` of a call on the real objects, which cannot be traced again with other aliases."""
+    if aliases:
+        raise ArgumentError(
+            f"tensors {min(aliases.values())} and {min(aliases)} are the same memory, which is written, but only "
+            "one object can get its gradient. Pass the same tensor for both, or a copy."
+        )
+    return traced

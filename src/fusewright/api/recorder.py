@@ -75,25 +75,22 @@ class Recorder(Trace):
         self.inputs: list[Input] = []
         self.reads = Reads()
         self.example_of: Callable[[Any], Any] = lambda real: real  # gives a fake tensor a layout
+        self.has_float64 = False  # whether an earlier trace found such values in the program
         self._numbers: list[str] = []
         self._lifted: list[int | float] = []
         self._captured: dict[int, _Captured] = {}  # by the original's id
         self._snapshots: dict[Storage, _Captured] = {}
         self._originals: dict[Storage, Any] = {}
         self._absent: set[tuple[int, str]] = set()
-        self._had_grad = self._has_float64 = False
+        self._had_grad = is_grad_enabled()
         self._library_key: object = None
-
-    def begin(self, has_float64: bool) -> None:
-        """`has_float64` says that an earlier trace found such values in the program."""
-        self._had_grad, self._has_float64 = is_grad_enabled(), has_float64
         self._choose_library("", Array)
 
     def _choose_library(self, name: str, array_type: type) -> None:
         if self._is_users and (name, array_type) != self._library_key:
             self._library_key = name, array_type
             self.library = library_for(name, array_type, self._had_grad)
-            self.library.observe(dt.float64 if self._has_float64 else None)
+            self.library.observe(dt.float64 if self.has_float64 else None)
 
     def expect(self, real: Any) -> None:
         """Until there is an input, ops follow the rules of this array's library."""
@@ -114,7 +111,7 @@ class Recorder(Trace):
             return adapter.borrow(real)
 
     def shape_of(self, position: int, layout: Layout) -> tuple[Index, ...]:
-        self.guards.hints |= layout_symbols(position, layout)
+        self.guards.hints |= layout_symbols(position, layout.shape, layout.strides)
         shape: list[Index] = []
         for axis, length in enumerate(layout.shape):
             symbol = ix.symbol(f"n{position}_{axis}")
@@ -267,9 +264,8 @@ class Recorder(Trace):
     def _recording(self, returned: Any, graph: Graph, lasts: list[Node | None]) -> Recording:
         recorded = self.library.recorded_writes if self.library else None
         unrecorded = (at for at in graph.writes if recorded is not None and self.inputs[at].storage not in recorded)
-        negated, firsts = [x.layout.negated for x in self.inputs], [x.first for x in self.inputs]
         result = trees.map_leaves(lambda x: x.node if isinstance(x, Array) else x, returned)
-        return Recording(self, graph.inputs, negated, firsts, lasts, result, frozenset(unrecorded))
+        return Recording(self, graph.inputs, [x.first for x in self.inputs], lasts, result, frozenset(unrecorded))
 
     def forget_call(self) -> None:
         """A recording outlives its call, and must not keep that call's arrays alive."""
@@ -283,8 +279,8 @@ class Continuation(Recorder):
         super().__init__({}, lifts, is_users=False)
         self._recorded, earlier = recording.inputs, recording.trace
         symbols: dict[str, Any] = {f"v{position}": value for position, value in enumerate(numbers)}
-        for position, array in enumerate(arrays):
-            symbols |= layout_symbols(position, layout_of(self.borrow(array)[0]))
+        for position, layout in enumerate(layouts_of(map(self.borrow, arrays))):
+            symbols |= layout_symbols(position, layout.shape, layout.strides)
         self.guards, broken = earlier.guards.relaxed(without_strides=True).given(symbols)
         if broken:
             needed = self.guards.described(broken[0])

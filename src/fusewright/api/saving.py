@@ -49,26 +49,11 @@ class Origin(NamedTuple):
     def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
         from fusewright.plan.saved import files  # on first use, to keep the package's import short
 
-        for plan in plans:
-            if getattr(plan, "_retraced", None):
-                plan.save(path)  # which says why it cannot
         origins = [origin for plan in plans if isinstance(origin := getattr(plan, "_origin", None), Origin)]
         if len(origins) < len(plans) or any(origin.form.identity != self.form.identity for origin in origins):
             raise ArgumentError("`also` takes other plans of the same compiled function. Save each function by itself.")
         targets, distinct = _targets(target, plans[0]._target), dict(zip(plans, origins, strict=True))
         files.write(path, "plan", [_entry(plan, origin, targets) for plan, origin in distinct.items()])
-
-
-class Unsaveable(NamedTuple):
-    """The origin of a plan whose function is traced on every call."""
-
-    reason: str
-
-    def save(self, plans: Sequence[Plan], path: str | os.PathLike[str], target: str | Iterable[str] | None) -> None:
-        raise ArgumentError(
-            f"this function runs its Python on every call, which a file cannot do: {self.reason}. "
-            "Do that outside the function, and pass what changes as an argument."
-        )
 
 
 def _targets(given: str | Iterable[str] | None, own: Target) -> dict[str, Target]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.api import trees
-from fusewright.api.saving import Form, Origin, Unsaveable
+from fusewright.api.saving import Form, Origin
 from fusewright.api.tracing import (
     Leaf,
     ScannedCall,
@@ -26,7 +26,6 @@ from fusewright.ir.errors import ArgumentError
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.cache import PlanCache, graph_key, plan_versions, remembered
 from fusewright.runtime.adapters import TensorView
-from fusewright.runtime.adapters.base import Caller
 from fusewright.runtime.adapters.numpy import NUMPY, require_copies_apart
 from fusewright.runtime.executable import Run
 from fusewright.runtime.memory import HOST, Device, Layout
@@ -39,7 +38,7 @@ if TYPE_CHECKING:
 #: What a warm call returns when its binding turns out not to fit.
 MISS = object()
 CHANGED_MEANWHILE = "what the function reads from outside changed while it was being called. Call it again."
-#: Traces a call, given for each input that is the same array as an earlier one, that one's position.
+#: Traces a call. Its argument maps each input that is an alias of an earlier input to that input's position.
 Tracer = Callable[[Mapping[int, int]], Traced]
 
 
@@ -87,7 +86,7 @@ class Specialization:
     ) -> None:
         """Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing."""
         self.call, self.structure, self.aliases = form.call, scanned.structure, dict[int, int]()
-        self.flat: Any = None  # its pure form, once a gradient has needed that
+        self.flat: Any = None  # its `Flat`, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
             self.traced = trace(self.aliases)
             self.aliases = dict(self.traced.aliases)
@@ -124,19 +123,19 @@ class Specialization:
         self.awaits_tuning = settings.tune and not self.plan._is_tuned
         is_unusual = bool(self.aliases) or any(layout.negated for layout in layouts)
         origin = Origin(form, self.traced, self.outside, row_major, settings.by_hand, self._choices, is_unusual)
-        self._origin = Unsaveable(self.traced.retraced) if self.traced.retraced else origin
+        self._origin = None if self.traced.retraced else origin  # which would keep that one call's arrays alive
         self.adopt_plan()
 
     def adopt_plan(self) -> Plan:
-        """Specializations with equal graphs share a plan. It describes and saves the last one that called this."""
+        """Specializations with equal graphs share a plan. This makes the plan print and save as this one's."""
         self.plan._origin, self.plan._retraced = self._origin, self.traced.retraced
         return self.plans.add(self.plan)
 
     @functools.cached_property
     def symbol_names(self) -> list[str]:
         """The symbols that a call gives: each array's lengths and then its strides, and last the numbers."""
-        blank = (Layout(x.dtype, (0,) * len(x.shape), (0,) * len(x.shape), HOST, 1) for x in self.traced.graph.inputs)
-        return [*(name for at, x in enumerate(blank) for name in layout_symbols(at, x)), *self.traced.signature.numbers]
+        arrays = (layout_symbols(at, x.shape, x.strides) for at, x in enumerate(self.traced.graph.inputs))
+        return [*(name for symbols in arrays for name in symbols), *self.traced.signature.numbers]
 
     def _changes(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The sizes that vary between this specialization and those, each with a common factor of its values."""
@@ -156,9 +155,9 @@ class Specialization:
 
     def replanned(self, factors: Mapping[str, Any]) -> Specialization:
         """A copy whose automatic schedules are scaled by these factors."""
-        twin = copy.copy(self)
-        twin.plan = self._plan(self._choices._replace(**factors))
-        return twin
+        other = copy.copy(self)
+        other.plan = self._plan(self._choices._replace(**factors))
+        return other
 
     def bind(self, scanned: ScannedCall) -> Bound | None:
         """Binds a call's arguments, or returns None if this specialization does not serve the call."""
@@ -171,16 +170,13 @@ class Specialization:
 
     def fit(self, every: list[TensorView], numbers: list[Any]) -> Bound | None:
         """As `bind`, for all of a call's arrays and numbers, including those from outside."""
-        layouts = layouts_of(every)
-        symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts, numbers))
+        symbols = self.plan._executable.match(call_symbols(self.traced.signature, layouts_of(every), numbers))
         if symbols is None or self.traced.finds_attribute(every):
             return None
-        overlaps = _overlaps(self.traced, layouts, self.aliases) if _written(self.traced, self.aliases) else None
-        if overlaps and overlaps.aliases(pointers_of(every)) != self.aliases:
+        binding = Binding(self, symbols, every)
+        if binding.overlaps and binding.overlaps.aliases(pointers_of(every)) != self.aliases:
             return None
-        caller = self.adapter.caller(self.device, None if self.model is None else every[self.model][2])
-        outside = [tensor_view[0] for tensor_view in every[len(every) - len(self.outside) :]]
-        return Bound(Binding(self, symbols, overlaps, outside, caller), every, numbers)
+        return Bound(binding, every, numbers)
 
 
 class Bound(NamedTuple):
@@ -205,21 +201,16 @@ class Bound(NamedTuple):
 class Binding:
     """A specialization for the calls whose arrays have exactly these layouts."""
 
-    def __init__(
-        self,
-        specialization: Specialization,
-        symbols: dict[str, Any],
-        overlaps: Overlaps | None,
-        outside: list[Any],
-        caller: Caller,
-    ) -> None:
-        self.specialization, self.symbols, self.caller = specialization, symbols, caller
-        traced = specialization.traced
-        self.overlaps, self._outside = overlaps, outside
+    def __init__(self, specialization: Specialization, symbols: dict[str, Any], every: Sequence[TensorView]) -> None:
+        self.specialization, self.symbols = specialization, symbols
+        traced, aliases, model = specialization.traced, specialization.aliases, specialization.model
+        self.written = _written(traced, aliases)
+        self.overlaps = _overlaps(traced, layouts_of(every), aliases) if self.written else None
+        self.caller = specialization.adapter.caller(specialization.device, None if model is None else every[model][2])
+        self._outside = [tensor_view[0] for tensor_view in every[len(every) - len(specialization.outside) :]]
         self._check = None if traced.reads.is_empty and not traced.lifted and not traced.absent else traced.reads.check
         self._finds_attribute = traced.finds_attribute if traced.absent else None
-        self._lifted = list(traced.lifted)
-        self.written = _written(traced, specialization.aliases)
+        self._lifted = traced.lifted
         self._run: Run | None = None
         self._is_in_host_memory = specialization.device.gpu is None
         self._is_single = traced.result == Leaf("output", 0)
@@ -228,7 +219,7 @@ class Binding:
 
     @property
     def is_flat(self) -> bool:
-        """Whether a call reads only its arguments, and gives just its plan's outputs."""
+        """Whether a call reads nothing from outside, and returns the plan's outputs as a plain tuple."""
         return self._is_flat and self._check is None
 
     @property
@@ -237,32 +228,21 @@ class Binding:
         self._run = self._run or self.specialization.plan._bind(self.symbols, self.specialization.device)
         return self._run
 
-    def bound(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Bound | None:
-        """Adds what a call with this binding's key reads from outside; None if a guard on that fails."""
-        arrays = self._check(statics) if self._check else []
+    def add_outside(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> bool:
+        """Appends the arrays and numbers that the function reads from outside. Returns False if a guard fails."""
+        if self._check is None:
+            return True
+        arrays = self._check(statics)
         if arrays is None:
-            return None
-        outside = borrowed(arrays)
-        is_found = self._finds_attribute and self._finds_attribute(tensor_views + outside)
-        fits = [tensor_view[0] for tensor_view in outside] == self._outside and not is_found
-        return Bound(self, tensor_views + outside, numbers + self._lifted) if fits else None
-
-    def call(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> Any:
-        """The warm call. It is `bound` and `launch`, without the steps that a plain function does not need."""
-        if self._check is not None:
-            arrays = self._check(statics)
-            if arrays is None:
-                return MISS
-            if arrays:
-                outside = borrowed(arrays)
-                if [tensor_view[0] for tensor_view in outside] != self._outside:
-                    return MISS
-                tensor_views = tensor_views + outside
-            if self._finds_attribute and self._finds_attribute(tensor_views):
-                return MISS
-            if self._lifted:
-                numbers = numbers + self._lifted
-        return self.launch(tensor_views, numbers)
+            return False
+        if arrays:
+            outside = borrowed(arrays)
+            if [tensor_view[0] for tensor_view in outside] != self._outside:
+                return False
+            tensor_views += outside
+        if self._lifted:
+            numbers += self._lifted
+        return not (self._finds_attribute and self._finds_attribute(tensor_views))
 
     def launch(self, tensor_views: list[TensorView], numbers: Sequence[Any]) -> Any:
         """Checks the aliases and the numbers, then runs. If they do not fit, it returns MISS with nothing written."""

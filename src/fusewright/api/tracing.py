@@ -69,7 +69,6 @@ class Recording(NamedTuple):
 
     trace: Trace
     inputs: Sequence[Buffer]
-    negated: Sequence[bool]  # for each input, whether its memory holds the negatives of its values
     firsts: Sequence[Node]  # each input's value before the call
     lasts: Sequence[Node | None]  # and after it, if it was written
     result: Any  # with a Node for each array
@@ -140,15 +139,16 @@ def borrowed(arrays: Sequence[Any]) -> list[TensorView]:
     return [adapter_for(x).borrow(x) for x in arrays]  # type: ignore[union-attr]
 
 
-def layout_symbols(position: int, layout: Layout) -> dict[str, int]:
-    lengths = {f"n{position}_{axis}": length for axis, length in enumerate(layout.shape)}
-    return lengths | {f"s{position}_{axis}": stride for axis, stride in enumerate(layout.strides)}
+def layout_symbols(position: int, shape: Sequence[Any], strides: Sequence[Any]) -> dict[str, Any]:
+    """An input's lengths and strides by their symbols' names, such as `n0_1` and `s0_1` for input 0's axis 1."""
+    lengths = {f"n{position}_{axis}": length for axis, length in enumerate(shape)}
+    return lengths | {f"s{position}_{axis}": stride for axis, stride in enumerate(strides)}
 
 
 def call_symbols(signature: Signature, layouts: Sequence[Layout], numbers: Sequence[Any]) -> dict[str, Any]:
     given = dict(zip(signature.numbers, numbers, strict=True))
     for position, layout in enumerate(layouts):
-        given |= layout_symbols(position, layout)
+        given |= layout_symbols(position, layout.shape, layout.strides)
     return given
 
 

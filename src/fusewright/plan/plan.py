@@ -54,11 +54,18 @@ class Plan(PlanSummary):
 
         The file holds native code, so whoever loads it must trust it.
         """
+        plans = [self, *([also] if isinstance(also, Plan) else also)]
+        for plan in plans:
+            if isinstance(plan, Plan) and plan._retraced:
+                raise ArgumentError(
+                    f"this function runs its Python on every call, which a file cannot do: {plan._retraced}. "
+                    "Do that outside the function, and pass what changes as an argument."
+                )
         if self._origin is None:
             raise ArgumentError(
                 "only a plan from fw.jit, fw.load or a compiled schedule can be saved. Use its .plan()."
             )
-        self._origin.save([self, *([also] if isinstance(also, Plan) else also)], path, target)
+        self._origin.save(plans, path, target)
 
     def _timed(self, kernels: tuple[Kernel, ...], symbols: dict[str, Any], ceiling: float | None) -> Plan:
         twin = copy.copy(self)
