@@ -1,27 +1,31 @@
 // What only a real GPU compiles. The emulator has its own version of each, or takes the portable one.
-// The paired conversion runs at four times the rate of the single one, and leaves a float32.
-INLINE float fw_round_bfloat16(float x) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
-  return __uint_as_float(pair);
+// One instruction rounds two floats and packs them. It runs at four times the rate of a single conversion.
+enum { F16, BF16, E4M3, E5M2 };
+template <int FORMAT> INLINE u32 fw_convert_pair(float low, float high) {
+  u32 halves;
+  u16 bytes;
+  if constexpr (FORMAT == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  if constexpr (FORMAT == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  if constexpr (FORMAT == E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  if constexpr (FORMAT == E5M2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return FORMAT == F16 || FORMAT == BF16 ? halves : bytes;
 }
 
-INLINE u16 fw_to_float16(float x) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
-  return pair;
-}
+INLINE u32 fw_pair_of_float16(float low, float high) { return fw_convert_pair<F16>(low, high); }
+
+INLINE u32 fw_pair_of_bfloat16(float low, float high) { return fw_convert_pair<BF16>(low, high); }
+
+INLINE u16 fw_to_float16(float x) { return fw_convert_pair<F16>(x, 0.0f); }
+
+INLINE u16 fw_to_bfloat16(float x) { return fw_convert_pair<BF16>(x, 0.0f); }
+
+// A bfloat16 in the high half of a word is already a float32.
+INLINE float fw_round_bfloat16(float x) { return __uint_as_float(fw_convert_pair<BF16>(0.0f, x)); }
 
 INLINE float fw_from_float16(u16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
   return wide;
-}
-
-INLINE u16 fw_to_bfloat16(float x) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
-  return pair;
 }
 
 INLINE float fw_round_float16(float x) { return fw_from_float16(fw_to_float16(x)); }
@@ -65,18 +69,6 @@ template <int BYTES, class To, class From> INLINE void fw_copy(To to, From from)
 
 INLINE void fw_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-INLINE u32 fw_pair_of_bfloat16(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-INLINE u32 fw_pair_of_float16(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to, T x) {
 #define STORE(bits, ...) \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b" #bits " [%1], %2; }" \
@@ -93,18 +85,15 @@ INLINE float fw_inverse(float x) {
 }
 INLINE double fw_inverse(double x) { return 1 / x; }
 
-INLINE float fw_weight(float gap) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(gap) : "f"(gap * 1.44269504f));
-  return gap;
-}
-INLINE double fw_weight(double gap) { return exp(gap); }
-
-INLINE float fw_rough_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0.72134752f));
-  return x * x;
-}
-
 INLINE float fw_rough_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+INLINE float fw_weight(float gap) { return fw_rough_exp2(gap * 1.44269504f); }
+INLINE double fw_weight(double gap) { return exp(gap); }
+
+INLINE float fw_rough_exp(float x) {
+  const float root = fw_rough_exp2(x * 0.72134752f);
+  return root * root;
 }
