@@ -12,7 +12,7 @@ import ctypes
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 # Imported before the back end that uses it, since it must see every fork from now on.
 from fusewright.backends.cpu import openmp  # noqa: F401
@@ -32,50 +32,39 @@ Launcher: TypeAlias = Callable[..., None]
 Timer: TypeAlias = Callable[[Callable[[], object]], float]
 
 
-class Gpu(abc.ABC):
+class Gpu(Protocol):
     """One device that has memory and streams of its own. No method depends on which device is current."""
 
-    @abc.abstractmethod
     def allocate(self, size: int) -> int:
         """Returns the address of `size` new bytes, or raises MemoryError."""
 
-    @abc.abstractmethod
     def free(self, address: int) -> None:
         """Frees what `allocate` returned, after the work that may still use it. It never raises."""
 
-    @abc.abstractmethod
     def scratch(self, size: int, stream: int) -> contextlib.AbstractContextManager[int]:
         """Allocates memory in stream order, for the work that is put on the stream inside the `with` block."""
 
-    @abc.abstractmethod
     def copy(self, dest: int, source: int, size: int) -> None:
         """Waits for the device, copies bytes to, from or within it, and waits for the copy."""
 
-    @abc.abstractmethod
     def synchronize(self) -> None:
         """Waits for the work on all of the device's streams."""
 
-    @abc.abstractmethod
     def wait_for(self, stream: int, waiting: int) -> None:
         """Makes later work on the stream `waiting` wait for the work that is on `stream` now."""
 
-    @abc.abstractmethod
     def keep_alive(self, objects: object, stream: int) -> None:
         """Holds a reference to `objects` at least until the work that is on the stream now has finished."""
 
-    @abc.abstractmethod
     def timer(self, stream: int) -> contextlib.AbstractContextManager[Timer]:
         """Times work with events. Each measurement starts with a cold L2 cache, and leaves out the host's time."""
 
-    @abc.abstractmethod
     def is_capturing(self, stream: int) -> bool:
         """Whether the stream's work is being captured into a graph instead of being run."""
 
-    @abc.abstractmethod
     def has_nodes(self, graph: int) -> bool:
         """Whether a graph holds any work."""
 
-    @abc.abstractmethod
     def capture(self, graph: int) -> contextlib.AbstractContextManager[int]:
         """Provides a stream. The work that is put on it inside the `with` block replaces the graph's nodes."""
 
@@ -108,9 +97,9 @@ class Backend(abc.ABC):
     def device_name(self, device: int) -> str:
         """The device's name for people, such as "NVIDIA H100 80GB HBM3"."""
 
-    @abc.abstractmethod
     def tuning_key(self, device: int) -> Hashable | None:
         """Identifies the hardware in the cache of tuned choices. None means that its timings are of no use."""
+        return None
 
     # Targets
 
@@ -118,9 +107,9 @@ class Backend(abc.ABC):
     def target(self, device: int) -> Target:
         """What plans for this device may assume."""
 
-    @abc.abstractmethod
     def named_targets(self) -> Mapping[str, Target]:
         """The targets that a plan can be saved for on this machine, by name, whether or not it has such a device."""
+        return {}
 
     @abc.abstractmethod
     def target_name(self, target: Target) -> str:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,61 +44,36 @@ def _machine() -> Any:
     return run
 
 
-def build(code: KernelCode) -> bytes:
-    if len(code.source) > _LONGEST_SOURCE:
-        raise ToolchainError(f"{code.name} is too long for the emulator's stacks. Emulate smaller fusions.")
-    entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
-    return compiler.compile_library(
-        "\n".join([_source("prelude.h", "template_prelude.h"), code.source, entry]), *_FLAGS
-    )
+def _fault(text: str) -> MismatchError:
+    return MismatchError(f"{text}. This is a bug in fusewright; please report it.")
 
 
-def _tensor_map(address: int, layout: MapLayout) -> bytes:
-    """Encodes machine.h's `TensorMap`. A layout that the driver would refuse is an error here too."""
-    size, shape, strides, box, _ = layout
-    steps, ones = [stride * size for stride in strides], [1] * (5 - len(shape))
-    if any(x % 16 or x <= 0 for x in (address, *steps[1:])) or strides[0] != 1 or box[0] * size != 128 or box[1] > 256:
-        raise MismatchError(
-            f"TMA cannot copy an array of layout {layout}. This is a bug in fusewright; please report it."
-        )
-    return struct.pack("=12q32x", address, *shape, *ones, *steps, *ones, box[1])
-
-
-def _launcher(code: KernelCode, binary: bytes) -> Launcher:
-    entry, count = ctypes.cast(compiler.library(binary).entry, ctypes.c_void_p), len(code.buffers)
+def _launch(code: KernelCode, entry: ctypes.c_void_p, _stream: int, blocks: int, *arguments: Any) -> None:
+    slots, written = b"", []
+    for buffer, (pointer, shape, strides) in zip(code.buffers, arguments, strict=False):
+        first, end = addresses.span(shape, strides, buffer.dtype.itemsize)
+        slots += struct.pack("=Qqq8x", pointer, first // buffer.dtype.itemsize, end // buffer.dtype.itemsize)
+        if buffer in code.written and first < end:
+            written.append(np.ctypeslib.as_array((ctypes.c_uint8 * (end - first)).from_address(pointer + first)))
     numbers = "".join(argument.code for argument in code.arguments)
-    pack = struct.Struct("=" + "Qqq8x" * count + numbers + "128s" * len(code.maps)).pack
+    slots += struct.pack("=" + numbers + "128s" * len(code.maps), *arguments[len(code.buffers) :])
+    text, where = ctypes.create_string_buffer(512), f"on the emulator, {code.name}"
 
-    def fault(text: str) -> MismatchError:
-        return MismatchError(f"on the emulator, {code.name}: {text}. This is a bug in fusewright; please report it.")
+    def run(backwards: bool) -> None:
+        shape = (blocks, code.cluster, *code.threads, code.shared_bytes)
+        with _ONE_AT_A_TIME:
+            status = _machine()(entry, slots, *shape, backwards, _POISONS[backwards], code.target.warp_size, text)
+        message = text.value.decode()
+        if status:
+            raise next((f.error(message) for f in code.failures if f.message == message), _fault(f"{where}: {message}"))
 
-    def launch(_stream: int, blocks: int, *arguments: Any) -> None:
-        slots: list[int] = []
-        written = []
-        for buffer, (pointer, shape, strides) in zip(code.buffers, arguments, strict=False):
-            first, end = addresses.span(shape, strides, buffer.dtype.itemsize)
-            slots += pointer, first // buffer.dtype.itemsize, end // buffer.dtype.itemsize
-            if buffer in code.written and first < end:
-                written.append(np.ctypeslib.as_array((ctypes.c_uint8 * (end - first)).from_address(pointer + first)))
-        packed, text = pack(*slots, *arguments[count:]), ctypes.create_string_buffer(512)
-
-        def run(backwards: bool) -> None:
-            shape = (blocks, code.cluster, *code.threads, code.shared_bytes)
-            with _ONE_AT_A_TIME:
-                status = _machine()(entry, packed, *shape, backwards, _POISONS[backwards], code.target.warp_size, text)
-            message = text.value.decode()
-            if status:
-                raise next((f.error(message) for f in code.failures if f.message == message), fault(message))
-
-        others = [memory.copy() for memory in written]
-        run(backwards=True)
-        for memory, other in zip(written, others, strict=True):
-            memory[:], other[:] = other, memory.copy()
-        run(backwards=False)
-        if not all(map(np.array_equal, written, others)):
-            raise fault("the result depends on the order of the threads, or on memory that nothing has written")
-
-    return launch
+    others = [memory.copy() for memory in written]
+    run(backwards=True)
+    for memory, other in zip(written, others, strict=True):
+        memory[:], other[:] = other, memory.copy()
+    run(backwards=False)
+    if not all(map(np.array_equal, written, others)):
+        raise _fault(f"{where}: the result depends on the order of the threads, or on memory that nothing has written")
 
 
 class EmulatorBackend(Backend):
@@ -112,17 +86,11 @@ class EmulatorBackend(Backend):
     def device_name(self, device: int) -> str:
         return "the emulator"
 
-    def tuning_key(self, device: int) -> Hashable | None:
-        return None
-
     def target(self, device: int) -> Target:
         return self.emulated
 
-    def named_targets(self) -> Mapping[str, Target]:
-        return {}
-
     def target_name(self, target: Target) -> str:
-        return "made-up" if target.kind == "emulator" else backend(target.kind).target_name(target)
+        return "made-up"  # a CUDA target is named by its own back end
 
     def make_target(self, arch: int, sm_count: int, shared_bytes: int) -> Target:
         return backend("cuda").make_target(arch, sm_count, shared_bytes)
@@ -131,13 +99,24 @@ class EmulatorBackend(Backend):
         return compiler.compiler() is not None
 
     def build(self, code: KernelCode, name: str | None = None) -> bytes:
-        return build(code)
+        if len(code.source) > _LONGEST_SOURCE:
+            raise ToolchainError(f"{code.name} is too long for the emulator's stacks. Emulate smaller fusions.")
+        entry = f'extern "C" void entry(Machine* gpu, const u64* slots) {{ machine = gpu; call({code.name}, slots); }}'
+        source = "\n".join([_source("prelude.h", "template_prelude.h"), code.source, entry])
+        return compiler.compile_library(source, *_FLAGS)
 
     def launcher(self, code: KernelCode, binary: bytes, device: int) -> Launcher:
-        return _launcher(code, binary)
+        entry = ctypes.cast(compiler.library(binary).entry, ctypes.c_void_p)
+        return functools.partial(_launch, code, entry)
 
     def tensor_map(self, device: int, address: int, layout: MapLayout) -> bytes:
-        return _tensor_map(address, layout)
+        """Encodes machine.h's `TensorMap`. A layout that the driver would refuse is an error here too."""
+        size, shape, strides, box, _ = layout
+        steps, ones = [stride * size for stride in strides], [1] * (5 - len(shape))
+        is_aligned = all(x > 0 and x % 16 == 0 for x in (address, *steps[1:]))
+        if not is_aligned or strides[0] != 1 or box[0] * size != 128 or box[1] > 256:
+            raise _fault(f"TMA cannot copy an array of layout {layout}")
+        return struct.pack("=12q32x", address, *shape, *ones, *steps, *ones, box[1])
 
 
 BACKEND = EmulatorBackend()

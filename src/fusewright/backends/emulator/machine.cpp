@@ -38,9 +38,8 @@ struct Block {
   State state;
 };
 
-extern const Units units;
+extern Machine machine __attribute__((visibility("hidden")));  // units.cpp ends with its definition
 static void forget_accesses(int rank);
-static Machine machine;
 static Block blocks[MOST_BLOCKS];
 static jmp_buf scheduler, failed;
 static Entry* entry;
@@ -191,7 +190,7 @@ extern "C" int run(Entry* kernel, const u64* arguments, int grid, int cluster, i
                    int shared_bytes, int is_backwards, int poison, int warp_size, char* text) {
   entry = kernel, slots = arguments, message = text, backwards = is_backwards;
   width = block_width, threads = block_width * block_height, allotted = shared_bytes;
-  machine = {{}, {}, 0, 0, warp_size, (unsigned char)poison, barrier, exchange, shared, fail, &units};
+  machine.warp_size = warp_size, machine.poison = poison;
   if (const int status = _setjmp(failed)) {
     for (Block& block : blocks)
       for (Fiber& fiber : block.fibers) fiber.started = false;  // each was left in the middle of the kernel

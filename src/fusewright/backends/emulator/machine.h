@@ -17,20 +17,6 @@ struct Operand {
   Operand(const char* dtype, int transposed, unsigned long long descriptor) : dtype(dtype), transposed(transposed), registers(), descriptor(descriptor) {}
 };
 
-// The units beside the threads, in units.cpp. They reach shared memory by its bytes' offsets.
-struct Units {
-  void* (*access)(unsigned offset, unsigned bytes, Accessor by);
-  void (*fence_proxy_async)();
-  void (*start)(unsigned barrier, int count);
-  void (*signal)(int rank, unsigned barrier, int arrivals, int bytes);
-  void (*track_copies)(unsigned barrier);  // its phase ends only after this thread's cp.async operations
-  void (*wait)(unsigned barrier, unsigned parity);
-  void (*copy)(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5]);
-  void (*load_matrices)(unsigned* words, unsigned row, bool transposes);
-  void (*mma_sync)(void* accumulator, Operand a, Operand b);
-  void (*wgmma)(void* accumulator, int columns, Operand a, Operand b, bool accumulates);
-};
-
 struct Machine {
   Dim thread, block;     // of the thread that is running
   int rank;              // its block's place in the cluster
@@ -41,5 +27,15 @@ struct Machine {
   const unsigned long long* (*exchange)(unsigned long long bits, int wanted);
   void* (*shared)(int rank, int start, int size, int count, bool writes);
   void (*fail)(bool is_assertion, const char* format, ...);  // never returns
-  const Units* units;
+  // The units beside the threads, in units.cpp. They reach shared memory by its bytes' offsets.
+  void* (*access)(unsigned offset, unsigned bytes, Accessor by);
+  void (*fence_proxy_async)();
+  void (*start)(unsigned barrier, int count);
+  void (*signal)(int rank, unsigned barrier, int arrivals, int bytes);
+  void (*track_copies)(unsigned barrier);  // its phase ends only after this thread's cp.async operations
+  void (*wait)(unsigned barrier, unsigned parity);
+  void (*copy)(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5]);
+  void (*load_matrices)(unsigned* words, unsigned row, bool transposes);
+  void (*mma_sync)(void* accumulator, Operand a, Operand b);
+  void (*wgmma)(void* accumulator, int columns, Operand a, Operand b, bool accumulates);
 };

@@ -103,16 +103,14 @@ static inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 // An array's argument takes four slots of 8 bytes, and any other argument takes one.
-template <class T> struct Argument {
-  static T take(const unsigned long long*& slots) {
-    T x;
-    __builtin_memcpy(&x, slots, sizeof x);
-    slots += (sizeof x + 7) / 8;
-    return x;
-  }
-};
+template <class T> T take_argument(const unsigned long long*& slots) {
+  T x;
+  __builtin_memcpy(&x, slots, sizeof x);
+  slots += (sizeof x + 7) / 8;
+  return x;
+}
 
 template <class... T> void call(void (*kernel)(T...), const unsigned long long* slots) {
   struct InOrder { InOrder(void (*kernel)(T...), T... arguments) { kernel(arguments...); } };
-  InOrder{kernel, Argument<T>::take(slots)...};
+  InOrder{kernel, take_argument<T>(slots)...};
 }

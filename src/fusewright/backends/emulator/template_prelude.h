@@ -1,5 +1,4 @@
 // The intrinsics of the CUDA back end's pipeline.h, for the host. Those that only affect speed do nothing.
-#define UNITS (machine->units)
 #define fw_prefetch_anywhere(address)
 #define fw_prefetch_tensor_map(map)
 #define fw_fence_registers(registers)
@@ -8,15 +7,15 @@
 #define fw_uniform(x) (x)
 #define fw_elect() (machine->lane == 0)
 #define fw_warp_barrier() machine->exchange(0, 0)
-#define fw_proxy_fence() UNITS->fence_proxy_async()
+#define fw_proxy_fence() machine->fence_proxy_async()
 #define fw_atomic_increment(counter) ((int)(counter)[0]++)
 
 // A pointer into the shared memory that a template places itself.
 template <class T> struct Tile {
   unsigned offset;
-  T& operator[](int i) const { return *(T*)UNITS->access(offset + i * sizeof(T), sizeof(T), THREAD); }
+  T& operator[](int i) const { return *(T*)machine->access(offset + i * sizeof(T), sizeof(T), THREAD); }
   Tile operator+(int i) const { return {unsigned(offset + i * sizeof(T))}; }
-  void* reach(int bytes, bool) const { return UNITS->access(offset, bytes, THREAD); }
+  void* reach(int bytes, bool) const { return machine->access(offset, bytes, THREAD); }
 };
 typedef Tile<unsigned long long> Mbarrier;
 template <class T> Tile<T> fw_tile(unsigned offset) { return {offset}; }
@@ -35,27 +34,27 @@ static inline unsigned long long fw_ballot(bool holds) {
   return lanes;
 }
 
-static inline void fw_mbarrier_init(Mbarrier barrier, int count) { UNITS->start(barrier.offset, count); }
-static inline void fw_mbarrier_arrive_remote(Mbarrier barrier, int rank) { UNITS->signal(rank, barrier.offset, 1, 0); }
+static inline void fw_mbarrier_init(Mbarrier barrier, int count) { machine->start(barrier.offset, count); }
+static inline void fw_mbarrier_arrive_remote(Mbarrier barrier, int rank) { machine->signal(rank, barrier.offset, 1, 0); }
 static inline void fw_mbarrier_arrive(Mbarrier barrier) { fw_mbarrier_arrive_remote(barrier, machine->rank); }
-static inline void fw_mbarrier_expect_bytes(Mbarrier barrier, int bytes) { UNITS->signal(machine->rank, barrier.offset, 1, bytes); }
-static inline void fw_mbarrier_track_copies(Mbarrier barrier) { UNITS->track_copies(barrier.offset); }
+static inline void fw_mbarrier_expect_bytes(Mbarrier barrier, int bytes) { machine->signal(machine->rank, barrier.offset, 1, bytes); }
+static inline void fw_mbarrier_track_copies(Mbarrier barrier) { machine->track_copies(barrier.offset); }
 static inline void fw_mbarrier_arrive_after_copies(Mbarrier barrier) { fw_mbarrier_track_copies(barrier), fw_mbarrier_arrive(barrier); }
-static inline void fw_mbarrier_wait(Mbarrier barrier, unsigned parity) { UNITS->wait(barrier.offset, parity); }
+static inline void fw_mbarrier_wait(Mbarrier barrier, unsigned parity) { machine->wait(barrier.offset, parity); }
 
 template <int BYTES, bool IS_PREFIX, class To, class From> void fw_cp_async(To to, From from, unsigned live) {
-  void* place = __builtin_memset(UNITS->access(to.offset, BYTES, CP_ASYNC), 0, BYTES);
+  void* place = __builtin_memset(machine->access(to.offset, BYTES, CP_ASYNC), 0, BYTES);
   // As compute-sanitizer counts it, the whole vector is read however few of its bytes are live.
   if (live) __builtin_memcpy(place, from.reach(BYTES, false), IS_PREFIX ? live : BYTES);
 }
 
 template <int, int BLOCKS, class To> void fw_tensor_copy(To to, const TensorMap& map, Mbarrier barrier, int a, int b, int c = 0, int d = 0, int e = 0) {
-  for (int block = 0; block < BLOCKS; ++block) UNITS->copy(BLOCKS > 1 ? block : machine->rank, to.offset, map, barrier.offset, {a, b, c, d, e});
+  for (int block = 0; block < BLOCKS; ++block) machine->copy(BLOCKS > 1 ? block : machine->rank, to.offset, map, barrier.offset, {a, b, c, d, e});
 }
 
 template <int TRANSPOSES, class Words, class Row> void fw_load_matrices(Words& words, int i, Row row) {
-  UNITS->load_matrices(&words[i + 3] - 3, row.offset, TRANSPOSES);
+  machine->load_matrices(&words[i + 3] - 3, row.offset, TRANSPOSES);
 }
 
-#define emulate_wgmma UNITS->wgmma
-#define emulate_mma_sync(d, a_dtype, a, b_dtype, b) UNITS->mma_sync(d, {a_dtype, 0, a}, {b_dtype, 0, b})
+#define emulate_wgmma machine->wgmma
+#define emulate_mma_sync(d, a_dtype, a, b_dtype, b) machine->mma_sync(d, {a_dtype, 0, a}, {b_dtype, 0, b})

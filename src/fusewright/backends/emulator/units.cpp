@@ -166,4 +166,5 @@ static void wgmma(void* accumulator, int columns, Operand a, Operand b, bool acc
   for (int i = 0; i < columns / 2; ++i) add_products(accumulator, i, kinds[0], all.a[lane / 4 + i / 2 % 2 * 8], all.b[i / 4 * 8 + lane % 4 * 2 + i % 2], depth);
 }
 
-const Units units = {access, fence_proxy_async, start, signal, track_copies, wait, copy, load_matrices, mma_sync, wgmma};
+Machine machine = {{}, {}, 0, 0, 0, 0, barrier, exchange, shared, fail,
+                   access, fence_proxy_async, start, signal, track_copies, wait, copy, load_matrices, mma_sync, wgmma};
