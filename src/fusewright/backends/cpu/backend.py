@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import struct
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
-from fusewright.backends.cpu import compiler, levels
+from fusewright.backends.cpu import compiler, levels, openmp
 from fusewright.backends.interface import Backend, Launcher
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ToolchainError
 from fusewright.ir.target import CPU, Target
+
+#: Below this many elements, waking the other threads takes longer than the work.
+_THREADED_WORK = 1 << 15
 
 
 def _describe_compiler() -> str:
     found = compiler.compiler()
     if found is None:
         return f"none: CPU arrays run on the slow reference. {compiler.INSTALL}"
-    return f"{found.command[0]} {found.version}, " + ("with OpenMP" if found.threads else "without OpenMP (one thread)")
+    threads = "with OpenMP" if "-DTHREADS" in found.command else "without OpenMP (one thread)"
+    return f"{found.command[0]} {found.version}, {threads}"
 
 
 class CpuBackend(Backend):
@@ -56,7 +63,16 @@ class CpuBackend(Backend):
         return compiler.compile_library(code.source, level=name) if name else compiler.build(code)
 
     def launcher(self, code: KernelCode, binary: bytes, device: int) -> Launcher:
-        return compiler.launcher(code, binary)
+        function = getattr(compiler.library(binary), code.name)
+        function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.c_int
+        pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
+
+        def launch(_stream: int, work: int, *arguments: Any) -> None:
+            if failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
+                error, message = code.failures[failed - 1]
+                raise error(message)
+
+        return launch
 
     def report(self) -> Mapping[str, Callable[[], str]]:
         return {"CPU": lambda: f"{levels.own_level()}, {os.cpu_count()} cores", "C++ compiler": _describe_compiler}

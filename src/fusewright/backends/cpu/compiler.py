@@ -1,4 +1,4 @@
-"""Building and calling CPU kernels with the system's C++ compiler."""
+"""Building and loading CPU kernels with the system's C++ compiler."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ import platform
 import re
 import shlex
 import shutil
-import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fusewright.backends.cpu import levels, openmp
+from fusewright.backends.cpu import levels
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ToolchainError
 from fusewright.system import cache
@@ -30,8 +29,6 @@ _FLAGS_FOR_FLOATS = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math
 # from another array's pointer, and then the stores to it are dropped as dead. With ter, it crashes on a masked
 # maximum or minimum of narrow integers that takes an operand from memory.
 _FLAGS_FOR_SIMD = ("-fno-tree-vectorize", "-ftree-slp-vectorize", "-fno-ivopts", "-fno-tree-ter")
-#: Below this many elements, waking the other threads takes longer than the work.
-_THREADED_WORK = 1 << 15
 _L3_SIZE_FILE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
 #: The share of the L3 cache above which non-temporal stores gain: on AMD's cores, and on Intel's from Ice Lake on.
 #: With Intel's 48 MB cache, they had 0.87 times the speed of plain stores on 24 MB of arrays, and 1.47 times on 32 MB.
@@ -53,10 +50,6 @@ class Compiler(NamedTuple):
     macros: str  # the compiler's version and this CPU's features, as generated code sees them
     libraries: tuple[str, ...]
 
-    @property
-    def threads(self) -> bool:
-        return "-DTHREADS" in self.command
-
 
 def _candidates() -> Iterator[Compiler]:
     """Each command for $CXX, or else for the usual compilers on the PATH, whose flags are accepted. Best first."""
@@ -75,18 +68,20 @@ def _candidates() -> Iterator[Compiler]:
                 yield Compiler((*command, *_non_temporal_flags(probe.stdout)), version, "\n".join(macros), linked)
 
 
+def _link(command: Sequence[str], libraries: Sequence[str], source: str, file_name: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, file_name)
+        whole = [*command, "-x", "c++", "-", "-o", str(built), *libraries]
+        subprocess.run(whole, input=source, capture_output=True, text=True, errors="replace", check=True)
+        return built.read_bytes()
+
+
 def _links(found: Compiler) -> bool:
     """Whether it links a library: OpenMP's flags are accepted even with no runtime. Only a success is cached."""
-
-    def link() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [*found.command, "-x", "c++", os.devnull, "-o", f"{folder}/probe.so", *found.libraries]
-            return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stdout.encode()
-
     try:
-        cache.fetch(repr(found), "probe", link)
+        cache.fetch(repr(found), "probe", lambda: _link(found.command, found.libraries, "", "probe.so"))
     except subprocess.CalledProcessError as failed:
-        return _was_stopped(failed.returncode, failed.stderr)
+        return _was_stopped(failed)
     except OSError:
         return False
     return True
@@ -130,21 +125,9 @@ def _portable(command: Sequence[str], level: str) -> list[str]:
     return [*kept, *arch, *(["-mtune=native"] if is_own and set(_NATIVE) & set(command) else [])]
 
 
-def _was_stopped(status: int, log: str) -> bool:
+def _was_stopped(failed: subprocess.CalledProcessError) -> bool:
     """Whether a build failed for a passing reason: a signal, a full disk or a lack of memory."""
-    return status < 0 or bool(re.search("No space left|quota exceeded|signal|out of memory", log))
-
-
-def _failure(program: str, result: subprocess.CompletedProcess[str], source: str) -> ToolchainError:
-    if _was_stopped(result.returncode, result.stderr):
-        return ToolchainError(
-            f"{program} was stopped, or ran out of memory or of room in {tempfile.gettempdir()}. "
-            f"Free some, or set TMPDIR to another folder, and call again.\n{result.stderr}"
-        )
-    return ToolchainError(
-        f"{program} failed on generated code. Unless its installation is broken, this is a "
-        f"bug in fusewright; please report it.\n{result.stderr}\n{source}"
-    )
+    return failed.returncode < 0 or bool(re.search("No space left|quota exceeded|signal|out of memory", failed.stderr))
 
 
 def compile_library(source: str, *flags: str, level: str | None = None) -> bytes:
@@ -153,20 +136,21 @@ def compile_library(source: str, *flags: str, level: str | None = None) -> bytes
     if found is None:
         raise ToolchainError(f"no C++ compiler was found. {INSTALL}")
     command = [*(_portable(found.command, level) if level else found.command), *flags]
-
-    def run() -> bytes:
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                built = Path(folder, "kernel.so")
-                whole = [*command, "-x", "c++", "-", "-o", str(built), *found.libraries]
-                result = subprocess.run(whole, input=source, capture_output=True, text=True, errors="replace")
-                if result.returncode:
-                    raise _failure(command[0], result, source)
-                return built.read_bytes()
-        except OSError as error:
-            raise ToolchainError(f"cannot run {command[0]}: {error}. It needs a writable folder in TMPDIR.") from error
-
-    return cache.fetch("\n".join([*command, *found.libraries, found.macros, *platform.libc_ver(), source]), "so", run)
+    recipe = "\n".join([*command, *found.libraries, found.macros, *platform.libc_ver(), source])
+    try:
+        return cache.fetch(recipe, "so", lambda: _link(command, found.libraries, source, "kernel.so"))
+    except subprocess.CalledProcessError as failed:
+        if _was_stopped(failed):
+            raise ToolchainError(
+                f"{command[0]} was stopped, or ran out of memory or of room in {tempfile.gettempdir()}. "
+                f"Free some, or set TMPDIR to another folder, and call again.\n{failed.stderr}"
+            ) from None
+        raise ToolchainError(
+            f"{command[0]} failed on generated code. Unless its installation is broken, this is a "
+            f"bug in fusewright; please report it.\n{failed.stderr}\n{source}"
+        ) from None
+    except OSError as error:
+        raise ToolchainError(f"cannot run {command[0]}: {error}. It needs a writable folder in TMPDIR.") from error
 
 
 def build(code: KernelCode) -> bytes:
@@ -205,16 +189,3 @@ def library(binary: bytes) -> ctypes.CDLL:
             failure = failure or error
     way_out = "Install libgomp." if "libgomp" in str(failure) else "Set TMPDIR to a folder that allows execution."
     raise ToolchainError(f"cannot load a compiled kernel: {failure}. {way_out}")
-
-
-def launcher(code: KernelCode, binary: bytes) -> Callable[..., None]:
-    function = getattr(library(binary), code.name)
-    function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.c_int
-    pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
-
-    def launch(_stream: int, work: int, *arguments: Any) -> None:
-        if failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
-            error, message = code.failures[failed - 1]
-            raise error(message)
-
-    return launch

@@ -18,7 +18,7 @@ from fusewright.schedule.nest import BLOCKS
 _HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h"))
 
 
-def _is_loose(buffer: Buffer) -> bool:
+def _is_unaligned(buffer: Buffer) -> bool:
     """Whether its elements may start on any byte."""
     return buffer.dtype.kind != "t" and buffer.alignment < buffer.dtype.itemsize
 
@@ -64,7 +64,7 @@ class CpuPrinter(Printer):
             for slot, (kind, parameter) in enumerate(parameters)
         )
         sharing = "dynamic" if self.program.is_template else "static"  # a template's tiles differ in their work
-        loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_loose(buffer))
+        loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_unaligned(buffer))
         text = "\n".join(
             [
                 "typedef i64 idx; typedef u64 uidx;",
@@ -87,12 +87,10 @@ class CpuPrinter(Printer):
     def loop(self, loop: For, resumed: bool) -> None:
         """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""
         match loop:
-            case For(binding="vector", body=(If((mask,), body, ()),)) if ix.slope(mask, loop.name) == 1:
-                left = self.index(-ix.substitute(mask, {loop.name: 0}))
+            case For(name, extent, "vector", (If((mask,), body, ()),)) if ix.slope(mask, name) == 1:
+                left = self.index(-ix.substitute(mask, {name: 0}))
                 self.emit("#pragma omp simd")
-                with self.braces(
-                    f"for (idx {loop.name} = 0; {loop.name} < fw_fewer({left}, {loop.extent}); ++{loop.name})"
-                ):
+                with self.braces(f"for (idx {name} = 0; {name} < fw_fewer({left}, {extent}); ++{name})"):
                     self.block(body)
             case _:
                 super().loop(loop, resumed)
@@ -105,10 +103,10 @@ class CpuPrinter(Printer):
             case Transfer(dest, source, count, how, live):
                 self.compute([*dest.args, *source.args])
                 arguments = [f"&{self.place(dest)}", f"&{self.place(source)}"]
-                arguments += [self.streams(dest)] if how == "stream" else []
-                arguments += (
-                    [] if live is None else [self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")]
-                )
+                if how == "stream":
+                    arguments.append(self.streams(dest))
+                if live is not None:
+                    arguments += self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
             case Prefetch(source) if source.source in self.streamed:
                 self.emit(f"if (!({self.streams(source)})) fw_prefetch(&{self.place(source)});")
@@ -116,7 +114,7 @@ class CpuPrinter(Printer):
                 super().statement(statement)
 
     def pointer(self, qualifier: str, buffer: Buffer) -> str:
-        return f"{qualifier}{'loose_' if _is_loose(buffer) else ''}{c_type(buffer.dtype)}* __restrict__"
+        return f"{qualifier}{'loose_' if _is_unaligned(buffer) else ''}{c_type(buffer.dtype)}* __restrict__"
 
     def pragma(self, loop: For) -> str | None:
         # Without a pragma, g++ fully unrolls each loop whose bound is small, which only costs compile time here.

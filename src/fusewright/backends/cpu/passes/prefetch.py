@@ -1,4 +1,4 @@
-"""A CPU's own prefetching stops at each page, and while a row is being computed. So each block asks ahead.
+"""Software prefetches, since a CPU's hardware prefetcher stops at each page, and while a row is being computed.
 
 On Ice Lake, these prefetches slow float32 column sums by up to 20%, and speed up 16-bit ones by as much.
 """
@@ -9,11 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import toposort
-from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import CPU_LINE_BYTES
-from fusewright.kernel.ir import Block, For, If, Prefetch, Program, Statement, element, scalars, statements
+from fusewright.kernel.ir import Block, For, If, Prefetch, Program, Statement, element, scalars_in
 from fusewright.schedule.nest import BLOCKS
 
 #: Short rows are over too soon, so along a run the requests go this much further.
@@ -28,14 +26,10 @@ def _vector_loops(block: Block, around: tuple[For, ...] = ()) -> Iterator[tuple[
             yield from _vector_loops(statement.body, (*around, statement) if isinstance(statement, For) else around)
 
 
-def _nodes(loop: For) -> list[Node]:
-    return toposort(node for statement in statements(loop.body) for node in scalars(statement))
-
-
 def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch]:
     """One for each line of the cache that the vector will touch, one block or one shared step from now."""
     name = next((outer.name for outer in around[:-1] if outer.shared), block)
-    for read in (node for node in _nodes(loop) if isinstance(node, Read) and not node.args):
+    for read in (node for node in scalars_in(loop.body) if isinstance(node, Read) and not node.args):
         buffer, (address,) = read.source, read.at
         if buffer.space != "global" or ix.slope(address, loop.name) != 1 or name not in ix.names(address):
             continue
@@ -67,10 +61,8 @@ def prefetch_next_block(program: Program) -> Program:
     def rebuilt(block: Sequence[Statement]) -> Iterator[Statement]:
         for statement in block:
             yield from ahead.get(id(statement), ())
-            yield (
-                replace(statement, body=tuple(rebuilt(statement.body)))
-                if isinstance(statement, For | If)
-                else statement
-            )
+            if isinstance(statement, For | If):
+                statement = replace(statement, body=tuple(rebuilt(statement.body)))
+            yield statement
 
     return replace(program, body=tuple(rebuilt(program.body)))

@@ -1,6 +1,7 @@
 """On a CPU, some elements pass through a private vector, to move in ways that a compiler would not choose.
 
-Each rule leaves a plain vector loop, with transfers before and after it.
+Each rule takes a vector loop of one store, under zero or more masks. It leaves a plain vector loop, with transfers
+before and after it.
 """
 
 from __future__ import annotations
@@ -39,7 +40,9 @@ from fusewright.schedule.inline import map_indices
 
 _REGISTER_LANES, _FEWEST_LANES = 16, 8
 
+#: Makes a new private vector, with an element for each lane of a loop.
 Lanes = Callable[[For, dt.DType], Element]
+Masks = tuple[ix.Index, ...]
 
 
 class Window(NamedTuple):
@@ -87,32 +90,17 @@ def _is_run(read: Node, loop: For, windowed: bool = False) -> TypeGuard[Element]
     return ix.slope(address, loop.name) == 1 and buffer.alignment >= buffer.dtype.itemsize
 
 
-def _transfer(how: str, dest: Element, source: Element, loop: For, live: Sequence[ix.Index] = ()) -> Transfer:
+def _transfer(how: str, dest: Element, source: Element, loop: For, live: Masks = ()) -> Transfer:
     window = _window(live, loop) if live else None
-    return Transfer(
-        read_at(dest, {loop.name: 0}), read_at(source, {loop.name: 0}), ix.content(loop.extent), how, window
-    )
+    first_lane = {loop.name: 0}
+    return Transfer(read_at(dest, first_lane), read_at(source, first_lane), ix.content(loop.extent), how, window)
 
 
-def _only_store(block: Sequence[Statement]) -> Store | None:
-    match block:
-        case (Store(predicate=None, atomic="") as store,):
-            return store
-    return None
-
-
-def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
+def _by_pieces(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
     """Each piece of a padded or joined value gets a loop of its own, which runs only if some lane is in it.
 
     A piece that may end inside a vector is left to the compiler, if that can mask the loads.
     """
-    match loop.body:
-        case (If(masks, body, ()),):
-            pass
-        case body:
-            masks = ()
-    if not (store := _only_store(body)):
-        return [loop]
     nodes, per_lane = toposort([store.value]), varying([store.value], loop.name)
     users, masks_loads = Counter(arg for node in nodes for arg in node.args), not any(map(_is_unmaskable, per_lane))
     staged, steps = dict[Node, Element](), list[Statement]()
@@ -126,12 +114,9 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
         if not is_map(node, "where") or node not in per_lane or node.dtype.kind == "t":
             continue
         holds, piece, rest = node.args
-        if (
-            not isinstance(holds, Holds)
-            or holds.args
-            or not _window(holds.conditions, loop)
-            or (holds in per_lane and masks_loads)
-        ):
+        if not isinstance(holds, Holds) or holds.args or not _window(holds.conditions, loop):
+            continue
+        if holds in per_lane and masks_loads:
             continue
         if rest in staged and users[rest] == 1:
             result = staged[rest]
@@ -150,7 +135,7 @@ def _by_pieces(loop: For, lanes: Lanes) -> Sequence[Statement]:
 
 
 def _loaded(
-    value: Node, reads: Iterable[Element], masks: tuple[ix.Index, ...], loop: For, lanes: Lanes
+    value: Node, reads: Iterable[Element], masks: Masks, loop: For, lanes: Lanes
 ) -> tuple[list[Transfer], Node]:
     """Every lane loads. A guarded one then holds any value, not zero, but its guard also discards what comes of it."""
     loaded = {read: lanes(loop, read.dtype) for read in reads}
@@ -158,46 +143,43 @@ def _loaded(
     return before, replaced([value], dict[Node, Node](loaded.items()))[value]
 
 
-def _unmask(loop: For, lanes: Lanes) -> Sequence[Statement]:
+def _unmask(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
     """A ragged end computes all of its lanes, and stores the live ones. A compiler would take them one by one."""
-    match loop.body:
-        case (If((mask,), body, ()),) if ix.slope(mask, loop.name) == 1 and (store := _only_store(body)):
-            per_lane = varying([store.value, store.dest], loop.name)
-        case _:
-            return [loop]
+    if len(masks) != 1 or ix.slope(masks[0], loop.name) != 1:
+        return [loop]
+    per_lane = varying([store.value, store.dest], loop.name)
     reads = [node for node in toposort([store.value]) if isinstance(node, Read) and node in per_lane]
     fits = (_is_run(x, loop, True) and (x.source.space == "global" or is_on_chip(x)) for x in (*reads, store.dest))
     if any(isinstance(node, Check) for node in per_lane) or not all(fits):
         return [loop]
-    first = ix.substitute(mask, {loop.name: 0})
+    first = ix.substitute(masks[0], {loop.name: 0})
     if isinstance(first, int) and first < 0:
         live = min(-first, ix.content(loop.extent))
         if live % _FEWEST_LANES == 0:
-            return [replace(loop, extent=live, body=body)]
+            return [replace(loop, extent=live, body=(store,))]
         loop = replace(loop, extent=min(ix.content(loop.extent), live + -live % _REGISTER_LANES))
-    before, value = _loaded(store.value, (read for read in reads if not is_on_chip(read)), (mask,), loop, lanes)
+    before, value = _loaded(store.value, (read for read in reads if not is_on_chip(read)), masks, loop, lanes)
     dest, after = store.dest, []
     if not is_on_chip(dest):
         dest = lanes(loop, dest.dtype)
-        after = [_transfer("store_live", store.dest, dest, loop, (mask,))]
+        after = [_transfer("store_live", store.dest, dest, loop, masks)]
     elif dest in reads:
-        value = mapped("where", Holds((), (), dt.bool_, (mask,)), value, dest)
+        value = mapped("where", Holds((), (), dt.bool_, masks), value, dest)
     return [If(ix.conditions([first]), (*before, replace(loop, body=(Store(dest, value),)), *after))]
 
 
-def _unguard(loop: For, lanes: Lanes) -> Sequence[Statement]:
+def _unguard(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
     """Narrow elements that only some lanes read are loaded as a whole vector."""
-    if not (store := _only_store(loop.body)):
+    if masks:
         return [loop]
     reads = (node for node in toposort([store.value]) if _is_unmaskable(node) and _is_run(node, loop, True))
     before, value = _loaded(store.value, reads, (), loop, lanes)
     return [*before, replace(loop, body=(Store(store.dest, value),))]
 
 
-def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Statement]:
+def _stream(loop: For, masks: Masks, store: Store, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Statement]:
     """Whole cache lines of a result may use non-temporal stores, so that the cache need not read them first."""
-    store = _only_store(loop.body)
-    if not store or store.dest.source not in unread or not _is_run(store.dest, loop):
+    if masks or store.dest.source not in unread or not _is_run(store.dest, loop):
         return [loop]
     if ix.content(loop.extent) * store.dest.dtype.itemsize % CPU_LINE_BYTES:
         return [loop]
@@ -205,9 +187,9 @@ def _stream(loop: For, lanes: Lanes, unread: Container[Buffer]) -> Sequence[Stat
     return [replace(loop, body=(Store(result, store.value),)), _transfer("stream", store.dest, result, loop)]
 
 
-def _convert(loop: For, lanes: Lanes) -> Sequence[Statement]:
+def _convert(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
     """Compilers do not vectorise with the instructions that convert float16."""
-    if not (store := _only_store(loop.body)):
+    if masks:
         return [loop]
     wide, before = dict[Node, Node](), list[Statement]()
     for node in toposort([store.value]):
@@ -230,9 +212,13 @@ def stage_lanes(program: Program) -> Program:
     def lanes(loop: For, dtype: dt.DType) -> Element:
         return private_lanes(f"lanes{next(numbers)}", loop, dtype)
 
-    def applied(rule: Callable[[For, Lanes], Sequence[Statement]], loop: Statement) -> Sequence[Statement]:
+    def applied(rule: Callable[..., Sequence[Statement]], loop: Statement) -> Sequence[Statement]:
         if isinstance(loop, For) and loop.binding == "vector" and ix.content(loop.extent) % _FEWEST_LANES == 0:
-            return rule(loop, lanes)
+            match loop.body:
+                case (Store(predicate=None, atomic="") as store,):
+                    return rule(loop, (), store, lanes)
+                case (If(masks, (Store(predicate=None, atomic="") as store,), ()),):
+                    return rule(loop, masks, store, lanes)
         return [loop]
 
     for rule in (_by_pieces, _unmask, _unguard, functools.partial(_stream, unread=unread), _convert):

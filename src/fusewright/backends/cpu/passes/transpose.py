@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
-from fusewright.ir.graph import toposort
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import (
-    Block,
     Element,
     For,
     Program,
@@ -18,7 +16,7 @@ from fusewright.kernel.ir import (
     Store,
     element,
     rewrite_scalars,
-    scalars,
+    scalars_in,
     statements,
     transform,
 )
@@ -37,15 +35,15 @@ def _transposed(rows: Statement) -> Sequence[Statement]:
         return [rows]
     (lanes,) = loops
     row, lane = (ix.variable(loop.name, loop.extent) for loop in (rows, lanes))
-    before: Block = ()
+    before: list[For] = []
     transposed: dict[Node, Element] = {}
-    for read in (node for node in toposort(x for s in inner for x in scalars(s)) if isinstance(node, Read)):
+    for read in (node for node in scalars_in(rows.body) if isinstance(node, Read)):
         tile, (address,) = read.source, read.at
         is_whole = tile.space == "local" and tile.size == rows.extent * lanes.extent and tile not in written
         if is_whole and address == lane * rows.extent + row and not read.when:
             transposed[read] = element(replace(tile, name=f"{tile.name}_transposed"), row * lanes.extent + lane)
             copy = For(rows.name, rows.extent, "unroll", (Store(transposed[read], read),))
-            before += (replace(lanes, body=(copy,)),)
+            before.append(replace(lanes, body=(copy,)))
     return [*before, *rewrite_scalars((rows,), lambda node: transposed.get(node, node))] if transposed else [rows]
 
 
