@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 
 from fusewright.backends.cuda import driver, libnvrtc, nvrtc, toolkit
 from fusewright.backends.cuda.gpu import CudaGpu
 from fusewright.backends.cuda.targets import NAMED_GPUS, cuda_target
-from fusewright.backends.interface import Backend, Gpu
+from fusewright.backends.interface import Backend
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ToolchainError
 from fusewright.ir.target import Target
@@ -30,15 +30,11 @@ class CudaBackend(Backend):
     current_device = staticmethod(driver.current_device)
     device_of = staticmethod(driver.device_of)
     device_name = staticmethod(driver.device_name)
+    tuning_key = staticmethod(driver.device_name)
+    gpu = staticmethod(CudaGpu)
     launcher = staticmethod(driver.launcher)
     clear = staticmethod(driver.clear)
     tensor_map = staticmethod(driver.tensor_map)
-
-    def gpu(self, device: int) -> Gpu:
-        return CudaGpu(device)
-
-    def tuning_key(self, device: int) -> Hashable:
-        return driver.device_name(device)
 
     def target(self, device: int) -> Target:
         return driver.target(device)

@@ -79,18 +79,14 @@ def device_name(device: int) -> str:
 
 @functools.cache
 def target(device: int) -> Target:
-    names = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    major, minor, sm_count, shared_bytes = (
-        checked(
-            driver().cuDeviceGetAttribute(getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-        )
-        for name in (*names, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    )
-    if 10 * major + minor < OLDEST_ARCH:
-        raise ToolchainError(
-            f"{device_name(device)} is sm_{major}{minor}, and fusewright needs sm_{OLDEST_ARCH} or later."
-        )
-    return cuda_target(10 * major + minor, sm_count, shared_bytes)
+    def attribute(name: str) -> int:
+        key = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver().cuDeviceGetAttribute(key, device)))
+
+    arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    if arch < OLDEST_ARCH:
+        raise ToolchainError(f"{device_name(device)} is sm_{arch}, and fusewright needs sm_{OLDEST_ARCH} or later.")
+    return cuda_target(arch, attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
 
 
 @functools.cache
@@ -141,12 +137,9 @@ def clear(device: int, address: int, size: int, stream: int) -> None:
 
 def device_of(address: int) -> int | None:
     """Uses cuPointerGetAttributes, since cuPointerGetAttribute fails on an address that the driver does not know."""
-    cu = driver()
-    names = (
-        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-    )
-    kind, device = checked(cu.cuPointerGetAttributes(len(names), list(names), address))
+    keys = driver().CUpointer_attribute
+    wanted = [keys.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, keys.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    kind, device = checked(driver().cuPointerGetAttributes(len(wanted), wanted, address))
     return int(device) if int(kind) else None
 
 
@@ -184,9 +177,8 @@ def tensor_map(device: int, address: int, layout: MapLayout) -> bytes:
             return tensor_map(device, address, layout)
     (kind, rank, *others), buffer = _map_arguments(layout), _MapBuffer()
     start = -ctypes.addressof(buffer) % _MAP_BYTES
-    _require(
-        _library().cuTensorMapEncodeTiled(ctypes.byref(buffer, start), kind, rank, ctypes.c_void_p(address), *others)
-    )
+    encode = _library().cuTensorMapEncodeTiled
+    _require(encode(ctypes.byref(buffer, start), kind, rank, ctypes.c_void_p(address), *others))
     return buffer.raw[start : start + _MAP_BYTES]
 
 
@@ -207,9 +199,8 @@ def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None
         if code.shared_bytes > DEFAULT_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, code.shared_bytes))
-    codes = (
-        ["Q"] * len(code.buffers) + [argument.code for argument in code.arguments] + [f"{_MAP_BYTES}s"] * len(code.maps)
-    )
+    numbers = [argument.code for argument in code.arguments]
+    codes = ["Q"] * len(code.buffers) + numbers + [f"{_MAP_BYTES}s"] * len(code.maps)
     pack_into, parameters = struct.Struct("".join(["=", _CONFIGURATION, *codes])).pack_into, _Parameters(codes)
     (width, height), shared_bytes, context = code.threads, code.shared_bytes, int(_context(device))
     attributes, count, kernel = ctypes.addressof(_PDL_ATTRIBUTE), int(code.waits), ctypes.c_void_p(int(function))

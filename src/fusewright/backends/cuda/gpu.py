@@ -81,9 +81,9 @@ class CudaGpu(Gpu):
         with on_device(self._device) as cu, contextlib.ExitStack() as held:
             flush = checked(cu.cuMemAlloc(_FLUSH_BYTES))
             held.callback(cu.cuMemFree, flush)
-            start, end = events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
-            for event in events:
-                held.callback(cu.cuEventDestroy, event)
+            start, end = checked(cu.cuEventCreate(0)), checked(cu.cuEventCreate(0))
+            held.callback(cu.cuEventDestroy, start)
+            held.callback(cu.cuEventDestroy, end)
 
             def microseconds(run: Callable[[], object]) -> float:
                 checked(cu.cuMemsetD8Async(flush, 0, _FLUSH_BYTES, stream))
@@ -105,16 +105,12 @@ class CudaGpu(Gpu):
     @contextlib.contextmanager
     def capture(self, graph: int) -> Iterator[int]:
         old_nodes = _graph_nodes(graph)
-        with on_device(self._device) as cu:
+        with on_device(self._device) as cu, contextlib.ExitStack() as held:
             stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            try:
-                mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-                checked(cu.cuStreamBeginCaptureToGraph(stream, cu.CUgraph(graph), None, None, 0, mode))
-                try:
-                    yield int(stream)
-                finally:
-                    checked(cu.cuStreamEndCapture(stream))
-            finally:
-                cu.cuStreamDestroy(stream)
+            held.callback(cu.cuStreamDestroy, stream)
+            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            checked(cu.cuStreamBeginCaptureToGraph(stream, cu.CUgraph(graph), None, None, 0, mode))
+            held.callback(lambda: checked(cu.cuStreamEndCapture(stream)))
+            yield int(stream)
         for node in old_nodes:
             checked(cu.cuGraphDestroyNode(node))

@@ -1,4 +1,4 @@
-"""Many independent CUDA kernels as one launch. Each block looks up whose it is, and that kernel's arguments."""
+"""Many independent CUDA kernels as one launch. Each block looks up its kernel and its arguments in a table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fusewright.ir.code import Argument, KernelCode
 from fusewright.ir.index import Index
 from fusewright.kernel.ir import Program
 
-#: A kernel's parameters must fit 4 kB. And each kind of body takes its time to compile.
+#: A kernel's parameters must fit 4 kB. Each distinct body adds to the compile time.
 _MOST_SLOTS, _MOST_BODIES = 500, 8
 
 
@@ -50,19 +50,19 @@ def _calls(kinds: Sequence[Sequence[_Part]], ends: int) -> Iterator[str]:
     first, arrays, numbers = 0, 0, ends
     for kind, parts in enumerate(kinds):
         (code, printer), count = parts[0], len(parts)
-        wide, long = len(code.buffers), len(code.arguments)
-        places = [f"arrays[{arrays + at} + (part - {first}) * {wide}]" for at in range(wide)]
-        places += [f"numbers[{numbers + at} + (part - {first}) * {long}]" for at in range(long)]
+        pointers, scalars = len(code.buffers), len(code.arguments)
+        places = [f"arrays[{arrays + at} + (part - {first}) * {pointers}]" for at in range(pointers)]
+        places += [f"numbers[{numbers + at} + (part - {first}) * {scalars}]" for at in range(scalars)]
         typed = zip(printer.parameters(), places, strict=True)
         passed = "".join(f", fw_bitcast<{type_}>(table.{place})" for (type_, _), place in typed)
         yield f"  if (part < {first + count}) return body{kind}(block{passed});"
-        first, arrays, numbers = first + count, arrays + count * wide, numbers + count * long
+        first, arrays, numbers = first + count, arrays + count * pointers, numbers + count * scalars
 
 
 def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     kinds = [list(alike) for _, alike in itertools.groupby(parts, key=lambda part: part.code.source)]
     codes, printer = [part.code for part in parts], parts[0].printer
-    ends = list(itertools.accumulate((code.blocks for code in codes), lambda a, b: a + b))
+    ends = list(itertools.accumulate(code.blocks for code in codes))
     buffers = tuple(buffer for code in codes for buffer in code.buffers)
     arguments = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
     lines = [

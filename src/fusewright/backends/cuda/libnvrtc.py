@@ -25,20 +25,10 @@ class Nvrtc(NamedTuple):
     size: int  # of the file, which tells the updates of one version apart
 
 
-class _SymbolInfo(ctypes.Structure):
-    """What dladdr fills in."""
-
-    _fields_ = (("file", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
-
-
-def _builtins(path: Path, version: str) -> list[Path]:
-    return list(path.parent.glob(f"libnvrtc-builtins.so.{version}"))
-
-
 @functools.cache
 def load(found: Nvrtc) -> ctypes.CDLL:
     try:
-        for builtins in _builtins(found.path, str(found.version)):
+        for builtins in found.path.parent.glob(f"libnvrtc-builtins.so.{found.version}"):
             ctypes.CDLL(str(builtins))  # NVRTC 13.0 asks for it by name, and does not look in its own folder
         return ctypes.CDLL(str(found.path))
     except OSError as error:
@@ -47,11 +37,11 @@ def load(found: Nvrtc) -> ctypes.CDLL:
 
 def _by_loading(name: str) -> Nvrtc | None:
     with contextlib.suppress(OSError, AttributeError):
-        ask, major, minor, info = ctypes.CDLL(name).nvrtcVersion, ctypes.c_int(), ctypes.c_int(), _SymbolInfo()
-        ask(ctypes.byref(major), ctypes.byref(minor))
-        path = Path(name)
-        if ctypes.CDLL("libdl.so.2").dladdr(ask, ctypes.byref(info)):
-            path = Path(os.fsdecode(info.file))
+        get_version, major, minor = ctypes.CDLL(name).nvrtcVersion, ctypes.c_int(), ctypes.c_int()
+        get_version(ctypes.byref(major), ctypes.byref(minor))
+        info = (ctypes.c_char_p * 4)()  # a Dl_info, whose first field is the library's file
+        ctypes.CDLL("libdl.so.2").dladdr(get_version, info)
+        path = Path(os.fsdecode(info[0] or name))
         return Nvrtc(path.absolute(), Version(major.value, minor.value), path.stat().st_size)
     return None
 
@@ -61,7 +51,7 @@ def _in_folder(folder: Path, major: int) -> Nvrtc | None:
     path = folder.absolute() / f"libnvrtc.so.{major}"
     if not os.path.isfile(path):
         return None
-    minors = {builtins.name.split(".")[3] for builtins in _builtins(path, f"{major}.*")}
+    minors = {builtins.name.split(".")[3] for builtins in folder.glob(f"libnvrtc-builtins.so.{major}.*")}
     if len(minors) == 1 and (minor := minors.pop()).isdigit():
         return Nvrtc(path, Version(major, int(minor)), path.stat().st_size)
     return _by_loading(str(path))

@@ -46,8 +46,8 @@ def _wgmma(request: MmaRequest) -> MmaAtom:
     inputs = [f'"r"(a[{i}])' for i in range(4)] if request.is_chained else ['"l"(a)']
     left, b_at = _registers(count, 4) if request.is_chained else f"%{count}", count + len(inputs)
     options = ", 1, 1" if a.kind == "f" else ""  # neither operand is negated
-    if a.bits == 16:
-        options += "".join(f", {flag}" for flag in flags[request.is_chained :])
+    if a.bits == 16:  # only an operand in shared memory can be transposed
+        options += f", {flags[1]}" if request.is_chained else f", {flags[0]}, {flags[1]}"
     instruction = f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{kind}.{_PTX[a]}.{_PTX[b]}"
     text = f"setp.ne.u32 adds, %{b_at + 1}, 0; {instruction} {_registers(0, count)}, {left}, %{b_at}, adds{options};"
     outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))

@@ -47,21 +47,8 @@ def _options(code: KernelCode) -> list[str]:
     return [arch, "--std=c++17", "-default-device", "--fmad=false", "-w", "--ptxas-options=-v"]
 
 
-def _require_arch(found: libnvrtc.Nvrtc, arch: int) -> None:
-    nvrtc, count = libnvrtc.load(found), ctypes.c_int()
-    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
-    known = (ctypes.c_int * count.value)()
-    nvrtc.nvrtcGetSupportedArchs(known)
-    if arch not in known:
-        raise ToolchainError(
-            f"NVRTC {found.version} ({found.path}) is too old to compile for sm_{arch}. "
-            "Upgrade nvidia-cuda-nvrtc-cu12 for CUDA 12, or nvidia-cuda-nvrtc for CUDA 13."
-        )
-
-
 def _compile(code: KernelCode, *extra_options: str) -> Compiled:
     found = libnvrtc.chosen()
-    _require_arch(found, code.target.arch)
     if found.version >= (12, 9):  # from then on it has a cache, which repeats ours and hides spills
         extra_options += ("--no-cache",)
     options = [option.encode() for option in (*_options(code), *extra_options)]
@@ -79,6 +66,11 @@ def _compile(code: KernelCode, *extra_options: str) -> Compiled:
     try:
         status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
         log = output("ProgramLog").decode(errors="replace")
+        if status and "invalid value for --gpu-architecture" in log:
+            raise ToolchainError(
+                f"NVRTC {found.version} ({found.path}) is too old to compile for sm_{code.target.arch}. "
+                "Upgrade nvidia-cuda-nvrtc-cu12 for CUDA 12, or nvidia-cuda-nvrtc for CUDA 13."
+            )
         if status:
             raise ToolchainError(
                 f"NVRTC {found.version} failed on generated code for sm_{code.target.arch}. Unless its installation "
@@ -92,8 +84,10 @@ def _compile(code: KernelCode, *extra_options: str) -> Compiled:
 def compile_source(code: KernelCode) -> Compiled:
     """Compiles a kernel. If it spills, it is compiled again for one block fewer on an SM, and then for one block."""
     compiled = _compile(code)
-    for fewer in (1, 32) if re.search(r"__launch_bounds__\(\d+ ", code.source) else ():
-        compiled = _compile(code, f"-DFEWER={fewer}") if compiled.spills else compiled
+    has_block_count = re.search(r"__launch_bounds__\(\d+ ", code.source)  # a macro follows, which FEWER changes
+    for fewer in (1, 32):
+        if has_block_count and compiled.spills:
+            compiled = _compile(code, f"-DFEWER={fewer}")
     return compiled
 
 

@@ -19,13 +19,13 @@ from fusewright.kernel.mma import Mma
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.nest import BLOCKS
 
-_CONDITIONS = {
-    "intrinsics.h": "",
-    "ptx.h": "__CUDA_ARCH__",
-    "pipeline.h": "__CUDA_ARCH__",
-    "float8.h": "__CUDA_ARCH__ >= 890",
-}
-HEADERS = tuple(Header(Path(__file__).with_name(name), condition) for name, condition in _CONDITIONS.items())
+_HERE = Path(__file__).parent
+HEADERS = (
+    Header(_HERE / "intrinsics.h"),
+    Header(_HERE / "ptx.h", "__CUDA_ARCH__"),
+    Header(_HERE / "pipeline.h", "__CUDA_ARCH__"),
+    Header(_HERE / "float8.h", "__CUDA_ARCH__ >= 890"),
+)
 
 
 def _string(text: str) -> str:
@@ -62,8 +62,10 @@ class CudaPrinter(Printer):
         fitting = target.shared_bytes // max(1, self.shared_bytes)
         blocks = self.blocks if isinstance(self.blocks, int) else self.program.usual_blocks
         launched = -(-blocks // target.sm_count) if blocks else fitting
-        wanted = min(fitting, launched + (launched > 1 < self.extent("cluster")))  # clusters do not fill every gap
-        return wanted if wanted > 1 and wanted * threads <= BUSY_THREADS * (2 if wanted != launched else 1) else 0
+        spare = 1 if launched > 1 and self.extent("cluster") > 1 else 0  # clusters do not fill every gap
+        wanted = min(fitting, launched + spare)
+        most_threads = BUSY_THREADS if wanted == launched else 2 * BUSY_THREADS
+        return wanted if wanted > 1 and wanted * threads <= most_threads else 0
 
     def entry(self, name: str) -> str:
         if self.program.is_template:  # its block has an SM to itself
