@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,42 +22,34 @@ __all__ = ["pytorch"]
 _LONGEST_NAME = 200
 
 
-def _gemm(op: Operation) -> Callable[..., Any]:
-    def run(A: Any, B: Any, C: Any = None, alpha: float = 1.0, beta: float = 0.0) -> Any:
-        if op._plan == "GroupedGemm":
-            return [op._function(*call) for call in op._grouped(A, B, C, None, alpha, beta)]
-        return op._function(*op._linear(A, B, C, None, alpha, beta))
-
-    return run
+def _gemm(op: Operation, A: Any, B: Any, C: Any = None, alpha: float = 1.0, beta: float = 0.0) -> Any:
+    if op._plan == "GroupedGemm":
+        return [op._function(*call) for call in op._grouped(A, B, C, None, alpha, beta)]
+    return op._function(*op._linear(A, B, C, None, alpha, beta))
 
 
-def _visited(op: Operation, visitor: Visitor) -> Callable[..., Any]:
-    def run(A: Any, B: Any, /, *args: Any, **kwargs: Any) -> Any:
-        values = visitor._gather(bound(visitor._inputs, args, kwargs), with_outputs=False)
-        results = op._function(array("A", A), array("B", B), *values)
-        return results if len(results) > 1 else results[0]
-
-    return run
+def _traced_gemm(op: Operation, visitor: Visitor, A: Any, B: Any, /, *args: Any, **kwargs: Any) -> Any:
+    values = visitor._gather(bound(visitor._inputs, args, kwargs), with_outputs=False)
+    results = op._function(array("A", A), array("B", B), *values)
+    return results if len(results) > 1 else results[0]
 
 
-def _convolution(op: Operation) -> Callable[..., Any]:
-    def run(
-        result_size: Sequence[int],
-        A: Any,
-        B: Any,
-        C: Any = None,
-        stride: Sequence[int] = (1, 1),
-        padding: Sequence[int] = (0, 0),
-        dilation: Sequence[int] = (1, 1),
-        alpha: float = 1.0,
-        beta: float = 0.0,
-        split_k_mode: str = "serial",
-        split_k_slices: int = 1,
-    ) -> Any:
-        check_split_k((split_k_mode, split_k_slices))
-        return op._function(*op._linear(A, B, C, tuple(result_size), alpha, beta, stride, padding, dilation))
-
-    return functools.partial(run, ()) if op._kind is ConvKind.Fprop else run
+def _convolution(
+    op: Operation,
+    result_size: Sequence[int],
+    A: Any,
+    B: Any,
+    C: Any = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    split_k_mode: str = "serial",
+    split_k_slices: int = 1,
+) -> Any:
+    check_split_k((split_k_mode, split_k_slices))
+    return op._function(*op._linear(A, B, C, tuple(result_size), alpha, beta, stride, padding, dilation))
 
 
 def pytorch(
@@ -75,9 +67,14 @@ def pytorch(
         source = f"{op.emit()}run = emit.pytorch(plan.construct(), {name!r}, jit=True).run\n"
         Path(sourcedir, f"{name}.py").write_text(source, encoding="utf-8")
         return None
-    module = types.ModuleType(name)
     if op._visitor is not None:
-        vars(module)["run"] = _visited(op, op._visitor)
+        run = functools.partial(_traced_gemm, op, op._visitor)
+    elif op._kind is None:
+        run = functools.partial(_gemm, op)
+    elif op._kind is ConvKind.Fprop:  # only a gradient needs the size of its result
+        run = functools.partial(_convolution, op, ())
     else:
-        vars(module)["run"] = _gemm(op) if op._kind is None else _convolution(op)
+        run = functools.partial(_convolution, op)
+    module = types.ModuleType(name)
+    vars(module)["run"] = run
     return module

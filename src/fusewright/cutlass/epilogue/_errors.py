@@ -18,7 +18,7 @@ class _Noted(FusewrightError):
 
 
 class SyntaxError(_Noted, builtins.SyntaxError):
-    """The source is no epilogue."""
+    """The source is not a valid epilogue."""
 
 
 class RuntimeError(_Noted, builtins.RuntimeError):

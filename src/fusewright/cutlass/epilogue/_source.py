@@ -64,7 +64,7 @@ def _parsed(text: str) -> ast.FunctionDef:
         statements = ast.parse(text).body
     except (SyntaxError, ValueError) as error:
         raise _errors.SyntaxError(f"the epilogue's source is not Python: {error}.") from None
-    except (RecursionError, MemoryError):  # which is how the parser says so
+    except (RecursionError, MemoryError):  # how the parser reports deep nesting
         raise _errors.SyntaxError(
             "the epilogue has an expression that is too deep for Python's parser. Assign its parts to names."
         ) from None
@@ -89,7 +89,8 @@ class Source:
         #: Each variable so far, with the number of places that read it.
         self.reads = dict.fromkeys(self.parameters, 0)
         *body, last = function.body
-        for statement in body[ast.get_docstring(function, clean=False) is not None :]:
+        has_docstring = ast.get_docstring(function, clean=False) is not None
+        for statement in body[1:] if has_docstring else body:
             self._assign(statement)
         self.outputs = self._returned(last)
         if "accum" not in self.parameters:

@@ -263,13 +263,6 @@ def bound(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
-def _text(function: Any) -> str:
-    try:
-        return function if isinstance(function, str) else inspect.getsource(function)
-    except (OSError, TypeError):
-        raise ArgumentError(f"the source of {function!r} cannot be found. Pass the text of a function.") from None
-
-
 def trace(
     fn: Callable[..., Any] | str,
     example_tensors: Mapping[str, Any],
@@ -278,7 +271,11 @@ def trace(
     element_compute: Any = DataType.f32,
 ) -> Visitor:
     """The epilogue visitor of a function or its source. There is an example for each parameter and each result."""
-    source = Source(_text(fn))
+    try:
+        text = fn if isinstance(fn, str) else inspect.getsource(fn)
+    except (OSError, TypeError):
+        raise ArgumentError(f"the source of {fn!r} cannot be found. Pass the text of a function.") from None
+    source = Source(text)
     if not isinstance(example_tensors, Mapping):
         raise ArgumentError(f"example_tensors must be a dict by name, got {type(example_tensors).__name__}.")
     if "D" not in source.outputs:

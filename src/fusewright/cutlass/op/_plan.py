@@ -42,7 +42,7 @@ class Plan:
         default = d if c is DataType.void else c
         accumulator = default if elements[4] is None else as_element(elements[4], "element_accumulator")
         self._operation = Operation(self._name, kind, Elements(a, b, c, d, accumulator))
-        # Programs read these, private as they are.
+        # Upstream's tests read these private attributes.
         self._element_a, self._element_b, self._element_c, self._element_d = a, b, c, d
         self._element_accumulator = accumulator
 
@@ -68,7 +68,8 @@ class Plan:
         chosen, *slopes = value if isinstance(value, tuple) and value else (value,)
         known = {function.__name__: function for function in self.activations()}
         function: Any = known.get(chosen) if isinstance(chosen, str) else chosen
-        if function not in known.values() or len(slopes) > (function is epilogue.leaky_relu):
+        most_slopes = 1 if function is epilogue.leaky_relu else 0
+        if function not in known.values() or len(slopes) > most_slopes:
             raise ArgumentError(f"{value!r} is no activation. Use ('leaky_relu', slope) or one of: {', '.join(known)}.")
         numbers = tuple(float(_arguments.number("the slope", slope)) for slope in slopes)
         self._operation = replace(self._operation, _activation=function, _slopes=numbers, _visitor=None)
