@@ -53,6 +53,18 @@ def test_features(machine, name, thorough):
     assert_accurate(CASES[name], machine, compiles=True)
 
 
+@pytest.mark.parametrize("size", [200, 256])
+def test_a_long_float32_head_is_as_accurate_as_a_short_one_on_the_cpu(size):
+    """One sum over all of a head's terms has nearly twice the error of one over 64. The scores' sizes are equal."""
+
+    def relative_error(size):
+        case = Case(queries=40, keys=64, sizes=(size, 64), dtype=np.float32, backward=False, seed=size)
+        ours, _, norm = errors(case, "cpu")["out"]
+        return ours / norm
+
+    assert relative_error(size) < 1.15 * relative_error(64)
+
+
 def test_empty_and_uneven_sequences_ignore_the_nan_beyond_them(machine):
     """Everything beyond a length is NaN: in q, k, v and the cotangents."""
     case = Case(batch=4, q_lengths=(0, 70, 33, 1), kv_lengths=(5, 0, 131, 150), causal=True, align="bottom_right")

@@ -9,6 +9,7 @@ from typing import Literal
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index
+from fusewright.ir.scalars import Read
 
 #: The widest access that any target makes, and the alignment of the buffers that plans allocate.
 VECTOR_BYTES = 16
@@ -44,6 +45,12 @@ class Buffer:
 
     def address(self, index: Sequence[Index]) -> Index:
         return ix.dot(index, self.strides)
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Read[Buffer]:
+        """An element inside a kernel, by an index for each axis or by one flat address."""
+        return Read((), (), self.dtype, self, (self.address(index) if isinstance(index, tuple) else index,), ())
+
+    __iter__ = None  # or Python would iterate by indexing, without end
 
 
 def dense_strides(shape: Sequence[Index], order: Sequence[int] | None = None) -> tuple[Index, ...]:

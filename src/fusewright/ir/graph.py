@@ -93,6 +93,17 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, N
     return rebuilt
 
 
+def rewritten(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
+    """The roots after `rewrite`."""
+    rebuilt = rewrite(roots, rule)
+    return [rebuilt[root] for root in roots]
+
+
+def with_replacements(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
+    rebuilt = replaced(roots, new)
+    return [rebuilt[root] for root in roots]
+
+
 def replaced(
     roots: Sequence[Node], new: Mapping[Node, Node], primitives: Mapping[Node, Primitive] | None = None
 ) -> dict[Node, Node]:

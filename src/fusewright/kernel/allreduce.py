@@ -16,7 +16,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Map, Node, Primitive, Reduction
 from fusewright.ir.scalars import Holds, Read, Shuffle
-from fusewright.kernel.ir import Block, Element, For, If, Store, element
+from fusewright.kernel.ir import Block, Element, For, If, Store
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule.allreduce import AllReduce, Exchange, Shares
 
@@ -40,7 +40,7 @@ def _loop(name: str, extent: Index, body: Block, work: int = 1) -> Block:
 
 def each_element(buffer: Buffer, body: Callable[[Element, Index], Block]) -> Block:
     position = ix.variable("j", buffer.size)
-    return _loop("j", buffer.size, body(element(buffer, position), position))
+    return _loop("j", buffer.size, body(buffer[position], position))
 
 
 def warp_reduce(combine: Primitive, total: Element, bits: range) -> Block:
@@ -62,7 +62,7 @@ def _where_zero(numbers: Sequence[Index], body: Block) -> If:
 
 def _publish(exchange: Exchange, each: Each) -> Block:
     slots, part, _, group, *_ = exchange
-    return each(lambda total, at: (Store(element(slots, slots.address((at, part, group))), total),))
+    return each(lambda total, at: (Store(slots[at, part, group], total),))
 
 
 def _in_order(reduction: Reduction, exchange: Exchange, each: Each, count: int) -> Block:

@@ -3,7 +3,7 @@
     for i in kb.unroll("i", 4):
         row = kb.let("row", top + 8 * i)
         with kb.when(less(row, rows)):
-            kb.store(element(out, row), element(registers, i))
+            kb.store(out[row], registers[i])
 
 The body of each loop and branch runs once, in Python, and records its statements. An integer is an `Index`, which is a
 formula in the kernel's variables: it is evaluated where a statement uses it, and `let` takes a snapshot.
@@ -29,8 +29,9 @@ from fusewright.ir.scalars import IndexValue, NarrowIndex, Variable
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel import intrinsics, ir, logic
 from fusewright.kernel.intrinsics import Apply, Call, Intrinsic
-from fusewright.kernel.ir import Block, Element, Statement, element
+from fusewright.kernel.ir import Block, Element, Statement
 from fusewright.kernel.layout import SWIZZLE_128, Fragment, SharedMatrix, SharedTile, Swizzle
+from fusewright.ops.pointwise import mapped
 from fusewright.schedule.nest import PARALLEL
 
 
@@ -145,6 +146,10 @@ class Builder:
     def maximum(self, a: Index | Node, b: Index | Node) -> Node:
         return self.apply(intrinsics.MAXIMUM, a, b)
 
+    def divide(self, a: Index, b: Index) -> Node:
+        """The quotient of two non-negative integers, where the divisor is known only inside the kernel."""
+        return self.apply(intrinsics.DIVIDE, a, b)
+
     def elect(self) -> Node:
         return self.apply(intrinsics.ELECT, dtype=dt.bool_)
 
@@ -198,12 +203,20 @@ class Builder:
         if predicate is not logic.FALSE:
             self.emit(ir.Store(dest, value, None if predicate is logic.TRUE else predicate))
 
+    def update(self, dest: Element, primitive: str, operand: Node) -> None:
+        """Combines an element with an operand in place: "add" is `dest += operand`."""
+        self.store(dest, mapped(primitive, dest, operand))
+
+    def copy(self, dest: Buffer, source: Buffer) -> None:
+        for i in self.unroll("i", ix.content(dest.size)):
+            self.store(dest[i], source[i])
+
     def fill(self, buffer: Buffer, value: Node | float) -> None:
         for i in self.unroll("i", ix.content(buffer.size)):
-            self.store(element(buffer, i), value)
+            self.store(buffer[i], value)
 
     def call(self, intrinsic: Intrinsic, *operands: Index | Node | Buffer) -> None:
-        args = (element(x, 0) if isinstance(x, Buffer) else self.scalar(x) for x in operands)
+        args = (x[0] if isinstance(x, Buffer) else self.scalar(x) for x in operands)
         self.emit(Call(intrinsic, tuple(args)))
 
     # Control flow
@@ -272,6 +285,13 @@ class Builder:
         if test is not logic.FALSE:
             self.emit(ir.While(test, tuple(body)))
 
+    def stepping(self, name: str, begin: Index, end: Index, step: Index) -> Iterator[Index]:
+        """A while loop over `range(begin, end, step)`."""
+        position = self.variable(name, begin)
+        with self.loop(logic.less(position, end)):
+            yield position
+            self.assign(position, position + step)
+
     def last_where(self, name: str, count: Index, holds: Callable[[Index], Node]) -> Index:
         """A binary search for the last number below `count` for which a test holds. The test must hold for 0."""
         found, beyond = self.variable(name, 0), self.variable("beyond", count)
@@ -302,6 +322,13 @@ class Builder:
     def unroll(self, name: str, extent: int) -> Iterator[Index]:
         return self._counted(self.fresh(name), extent, "unroll")
 
+    def unroll_nest(self, **extents: int) -> Iterator[tuple[Index, ...]]:
+        """Nested unrolled loops, the outermost first."""
+        (name, extent), *inner = extents.items()
+        for index in self.unroll(name, extent):
+            for others in self.unroll_nest(**dict(inner)) if inner else [()]:
+                yield index, *others
+
     def vector(self, width: Index) -> Iterator[Index]:
         """A loop over the variable `lane`. If its body is one store, the vectoriser widens that store's accesses."""
         return self._counted("lane", width, "vector")
@@ -310,7 +337,3 @@ class Builder:
 def _scoped(block: Block) -> Block:
     declares = any(isinstance(statement, ir.Let | ir.Evaluate | ir.Declare) for statement in block)
     return (ir.If((), block),) if declares else block
-
-
-def at(buffer: Buffer, *index: Index) -> Element:
-    return element(buffer, buffer.address(index))

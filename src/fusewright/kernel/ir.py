@@ -170,13 +170,9 @@ class Program:
     failure_flag: Element | None = None
 
 
-def element(buffer: Buffer, address: Index, when: tuple[Index, ...] = ()) -> Element:
-    return Read((), (), buffer.dtype, buffer, (address,), when)
-
-
 def private_lanes(name: str, loop: For, dtype: DType) -> Element:
     """An element for each lane of a vector loop, in a buffer of their own."""
-    return element(Buffer(name, dtype, (loop.extent,), (1,), space="local"), ix.variable(loop.name, loop.extent))
+    return Buffer(name, dtype, (loop.extent,), (1,), space="local")[ix.variable(loop.name, loop.extent)]
 
 
 def read_at(read: Element, values: Mapping[str, Index]) -> Element:

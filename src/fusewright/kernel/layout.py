@@ -11,7 +11,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.target import LINE_BYTES
-from fusewright.kernel.ir import Element, element
+from fusewright.kernel.ir import Element
 
 Axis: TypeAlias = Literal["row", "column"]
 
@@ -69,6 +69,10 @@ class Layout:
     def offset(self, axis: Axis, number: Index) -> Index:
         """How far a thread's row or column of this number lies from its first."""
         return _coordinate(self._along(axis), number, axis)
+
+    def position(self, axis: Axis, lane: Index, number: Index) -> Index:
+        """A lane's row or column of this number."""
+        return self.origin(axis, lane) + self.offset(axis, number)
 
     def register(self, i: Index, j: Index) -> Index:
         """The register that holds a thread's i-th row and j-th column."""
@@ -137,4 +141,4 @@ class SharedMatrix:
 
     def at(self, stage: Index, line: Index, along: Index) -> Element:
         block, inside = ix.divide(along, self.block_width)
-        return element(self.tile, self.tile.address((stage, block, line, inside)))
+        return self.tile[stage, block, line, inside]

@@ -14,7 +14,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel import intrinsics, logic
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, Statement, element
+from fusewright.kernel.ir import Element, Statement
 from fusewright.kernel.layout import Axis, Layout, Mode, SharedMatrix
 from fusewright.ops.pointwise import mapped
 
@@ -110,27 +110,21 @@ def _load(kb: Builder, atom: MmaAtom, layout: Layout, to: Element, operand: Shar
         return
     axis: Axis = "row" if operand.transposed else "column"
     run = layout.run(axis)
-    for outer in kb.unroll("outer", layout.count("column" if operand.transposed else "row")):
-        for piece in kb.unroll("piece", layout.count(axis) // run):
-            for lane in kb.vector(run):
-                i, j = (piece * run + lane, outer) if operand.transposed else (outer, piece * run + lane)
-                row = mn + layout.origin("row", kb.lane) + layout.offset("row", i)
-                column = k + layout.origin("column", kb.lane) + layout.offset("column", j)
-                kb.store(element(to.source, first + layout.register(i, j)), operand.at(row, column))
+    across = layout.count("column" if operand.transposed else "row")
+    for outer, piece in kb.unroll_nest(outer=across, piece=layout.count(axis) // run):
+        for lane in kb.vector(run):
+            i, j = (piece * run + lane, outer) if operand.transposed else (outer, piece * run + lane)
+            row, column = layout.position("row", kb.lane, i), layout.position("column", kb.lane, j)
+            kb.store(to.source[first + layout.register(i, j)], operand.at(mn + row, k + column))
 
 
 def _multiply_in_threads(kb: Builder, atom: MmaAtom, accumulator: Buffer, start: Index, a: Buffer, b: Buffer) -> None:
     """K is the outermost loop, so that neighbouring multiply-adds are independent."""
     assert atom.a and atom.b
-    blocks = ix.content(a.shape[0])
-    for k in kb.unroll("k_in_atom", atom.k):
-        for block in kb.unroll("block", blocks):
-            for i in kb.unroll("i", atom.accumulator.count("row")):
-                for j in kb.unroll("j", atom.accumulator.count("column")):
-                    first = start + block * (accumulator.size // blocks)
-                    total = element(accumulator, first + atom.accumulator.register(i, j))
-                    left = element(a, block * atom.a.size + atom.a.register(i, k))
-                    kb.store(total, mapped("fma", left, element(b, atom.b.register(j, k)), total))
+    blocks, rows, columns = ix.content(a.shape[0]), atom.accumulator.count("row"), atom.accumulator.count("column")
+    for k, block, i, j in kb.unroll_nest(k_in_atom=atom.k, block=blocks, i=rows, j=columns):
+        total = accumulator[start + block * (accumulator.size // blocks) + atom.accumulator.register(i, j)]
+        kb.store(total, mapped("fma", a[block, atom.a.register(i, k)], b[atom.b.register(j, k)], total))
 
 
 def multiply_tiles(
@@ -152,17 +146,17 @@ def multiply_tiles(
     columns, each = atom.accumulator.extent("column"), atom.accumulator.size
     if atom.kind != "async" and accumulates is not logic.TRUE:
         for i in kb.unroll("i", blocks * size):
-            old = element(accumulator, i)
+            old = accumulator[i]
             kb.store(old, logic.where(accumulates, old, constant(0, accumulator.dtype)))
     for step in kb.serial("k_step", depth // atom.k, unrolled_by):
         k, left, first = step * atom.k, a, step * (atom.a.size if atom.a else 0)
         if atom.a and isinstance(a, SharedOperand):
             left, first = kb.fragment("a_fragment", a.matrix.tile.dtype, blocks, atom.a.size), 0
             for block in kb.unroll("block", blocks):
-                _load(kb, atom, atom.a, element(left, block * atom.a.size), a, block * WARPGROUP_ROWS, k)
+                _load(kb, atom, atom.a, left[block, 0], a, block * WARPGROUP_ROWS, k)
         for n in kb.unroll("n", size // each):
             if atom.b:
-                right = element(kb.fragment("b_fragment", b.matrix.tile.dtype, atom.b.size), 0)
+                right = kb.fragment("b_fragment", b.matrix.tile.dtype, atom.b.size)[0]
                 _load(kb, atom, atom.b, right, b, n * columns, k)
             else:
                 right = b.at(b.position(n * columns), k)
@@ -171,8 +165,8 @@ def multiply_tiles(
                 continue
             for block in kb.unroll("block", blocks):
                 if isinstance(left, Buffer):
-                    origin = element(left, first + block * (left.size // blocks))
+                    origin = left[first + block * (left.size // blocks)]
                 else:
                     origin = left.at(left.position(block * WARPGROUP_ROWS), k)
                 adds = logic.any_of(atom.kind != "async", accumulates, logic.less(0, step))
-                kb.emit(Mma(atom, element(accumulator, block * size + n * each), origin, right, adds))
+                kb.emit(Mma(atom, accumulator[block, n * each], origin, right, adds))

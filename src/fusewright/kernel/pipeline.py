@@ -13,7 +13,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel import intrinsics
-from fusewright.kernel.builder import Builder, at
+from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Barrier, Element
 from fusewright.kernel.logic import equal, less
 
@@ -56,10 +56,10 @@ class Pipeline:
         return Cursor(self.kb, self.stages, stage, phase)
 
     def full(self, stage: Index) -> Element:
-        return at(self._barriers, 0, stage)
+        return self._barriers[0, stage]
 
     def empty(self, stage: Index) -> Element:
-        return at(self._barriers, 1, stage)
+        return self._barriers[1, stage]
 
     def acquire(self, cursor: Cursor) -> Element:
         """The producer waits until a stage is free, and gets the mbarrier on which to signal its data."""

@@ -17,7 +17,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Elementwise, Field, Map, Node, Pack, Scatter
 from fusewright.ir.scalars import Bind, Read
 from fusewright.kernel.allreduce import all_reduce, combined, each_element
-from fusewright.kernel.ir import Block, Element, For, If, Program, Store, element, reads_in
+from fusewright.kernel.ir import Block, Element, For, If, Program, Store, reads_in
 from fusewright.kernel.passes.vectorize import WORD_BYTES, is_copied_into
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.schedule import Verified
@@ -126,11 +126,11 @@ class _Builder:
         """A new buffer's element for each step of the loops."""
         shape = tuple(loop.extent for loop in loops)
         buffer = Buffer(f"{name}{next(self.numbers)}", dtype, shape, dense_strides(shape), space="local")
-        return element(buffer, buffer.address([loop.counter for loop in loops]))
+        return buffer[tuple(loop.counter for loop in loops)]
 
     def accumulation(self, placed: Placed, value: Node, tile: Sequence[Loop], masks: Sequence[Index]) -> Block:
         reduction = placed.stage.reduction
-        accumulator = element(placed.running, placed.dest.at[0]) if placed.running else placed.dest
+        accumulator = placed.running[placed.dest.at[0]] if placed.running else placed.dest
 
         def added(term: Node) -> Block:
             return (Store(accumulator, combined(reduction, accumulator, _converted(term, accumulator.dtype))),)
@@ -186,7 +186,7 @@ class _Builder:
         start = fill(running or accumulators, lambda _: reduction.identity)
         finish = all_reduce(reduction, accumulators, plan)
         if running:
-            finish = fill(accumulators, lambda at: element(running, at)) + finish
+            finish = fill(accumulators, lambda at: running[at]) + finish
         return start, finish
 
     def stage(self, placed: Placed) -> tuple[Block, list[_Parts]]:

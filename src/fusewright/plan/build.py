@@ -58,7 +58,7 @@ def _pieces(partition: Partition) -> dict[Piece, Group]:
         found = partition.scheduled(group)
         if isinstance(found, Templated):
             depths[group], floor = deepest, deepest + 1
-            stages = Schedule(found.fusion, found.template.guards)
+            stages = Schedule(found.fusion, found.template.problem.guards)
             pieces[Piece(stages, (), found.template.pattern, deepest, found.template)] = group
         else:
             pieces[Piece(*found, depths[group])] = group

@@ -90,10 +90,10 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
 
 def _templated(piece: Piece, template: Configured) -> Iterator[Built]:
     ops = piece.ops(None)
-    code, cost = template.build(_name(ops)), Cost(_traffic([piece]), *template.work)
-    moved, computed = cost.bytes_moved(template.guards.value), (piece.computed(None),)
+    code, cost = template.build(_name(ops)), Cost(_traffic([piece]), *template.problem.work)
+    moved, computed = cost.bytes_moved(template.problem.guards.value), (piece.computed(None),)
     kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, cost, computed)
-    yield Built([piece], kernel, Launch(code, template.work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
+    yield Built([piece], kernel, Launch(code, template.problem.work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
     if after := code.reporter:
         why = ("not fused into the previous kernel: an assertion there would hold up its tensor cores.",)
         kernel = Kernel(after.name, after.source, ops, 0, "report", why, after)

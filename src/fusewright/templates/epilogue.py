@@ -8,12 +8,12 @@ from typing import NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import replaced, rewrite
+from fusewright.ir.graph import rewritten, with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Map, Node
 from fusewright.ir.scalars import Holds, Read
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, element, reads_in
+from fusewright.kernel.ir import Element, reads_in
 from fusewright.kernel.layout import Fragment
 from fusewright.kernel.logic import TRUE, all_of, where
 from fusewright.kernel.passes.vectorize import access_width, rounded_operand
@@ -36,12 +36,22 @@ class Load(NamedTuple):
         return allocate("loaded", self.read.dtype, count * self.lanes)
 
     def held(self, registers: Buffer, number: Index = 0) -> Element:
-        return element(registers, number * self.lanes + ix.variable("lane", self.lanes))
+        return registers[number * self.lanes + ix.variable("lane", self.lanes)]
 
     def issue(self, kb: Builder, registers: Buffer, number: Index = 0) -> Element:
         for _ in kb.vector(self.lanes):
             kb.store(self.held(registers, number), self.read)
         return self.held(registers, number)
+
+
+def issue_all(kb: Builder, loads: Mapping[Load, Buffer], number: Index = 0) -> None:
+    for load, registers in loads.items():
+        load.issue(kb, registers, number)
+
+
+def held(loads: Mapping[Load, Buffer], number: Index = 0) -> dict[Node, Node]:
+    """The register that stands for each of the reads."""
+    return {load.read: load.held(registers, number) for load, registers in loads.items()}
 
 
 def loads_in(roots: Sequence[Node], width: int) -> list[Load]:
@@ -59,13 +69,11 @@ def _instantiated(outputs: Sequence[Output], known: Mapping[Node, Node], live: N
             return node
         return all_of(node.with_args([where(live, node.args[0], TRUE)]), node.args[0])
 
-    roots = values_of(outputs)
-    given = replaced(roots, known)
-    new = rewrite([given[root] for root in roots], excused) if live is not TRUE else {x: x for x in given.values()}
     found = []
-    for dest, value, predicate, partial in outputs:
-        dest = dest.with_args([new[given[arg]] for arg in dest.args])
-        found.append(Output(dest, new[given[value]], new[given[predicate]], partial))
+    for output in outputs:  # not the destination itself, which is known if the epilogue reads its old value
+        given = with_replacements(output.values, known)
+        *binds, value, predicate = given if live is TRUE else rewritten(given, excused)
+        found.append(Output(output.dest.with_args(binds), value, predicate, output.partial))
     return found
 
 
@@ -79,7 +87,7 @@ def _unmasked(dest: Element) -> Element:
 
 
 def _lanes(kb: Builder, name: str, dtype: dt.DType, width: int) -> Element:
-    return element(kb.fragment(name, dtype, width), ix.variable("lane", width))
+    return kb.fragment(name, dtype, width)[ix.variable("lane", width)]
 
 
 def _store_each(kb: Builder, outputs: Sequence[Output], live: Node, running: Mapping[Element, Element]) -> None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from fusewright.ir.code import KernelCode
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
+from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 
 
@@ -17,22 +19,28 @@ class Work(NamedTuple):
     counts_masked: bool = False  # whether that includes attention scores that the kernel may skip
 
 
+class TemplateProblem(Protocol):
+    """A fusion in a template's own terms."""
+
+    @property
+    def guards(self) -> Guards:
+        """What the kernel assumes. Building it may add more."""
+
+    @property
+    def work(self) -> Work: ...
+
+
+@dataclass(frozen=True)
 class Configured(abc.ABC):
     """A template with its tile sizes chosen for one fusion."""
 
-    @property
-    @abc.abstractmethod
-    def guards(self) -> Guards:
-        """What the kernel assumes. Building it may add more."""
+    problem: TemplateProblem
+    target: Target
 
     @property
     @abc.abstractmethod
     def pattern(self) -> str:
         """How a plan's text describes the kernel."""
-
-    @property
-    @abc.abstractmethod
-    def work(self) -> Work: ...
 
     @abc.abstractmethod
     def build(self, name: str) -> KernelCode: ...
@@ -47,4 +55,4 @@ class Template(NamedTuple):
 
     name: str  # of its package
     matches: Callable[[Fusion], object]  # whether a fusion has the op that it computes
-    problem: Callable[[Fusion, Guards], object]  # the fusion in the template's own terms
+    problem: Callable[[Fusion, Guards], TemplateProblem]

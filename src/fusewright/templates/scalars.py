@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fusewright.ir import index as ix
+from fusewright.ir import nodes
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import rewrite, toposort
+from fusewright.ir.graph import rewritten, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import (
-    Anchor,
-    Copy,
-    Elementwise,
-    Node,
-    PartialReduce,
-    PartialSpec,
-    Permute,
-    Reshape,
-    Scatter,
-    Slice,
-)
+from fusewright.ir.nodes import Node, PartialReduce, PartialSpec, Scatter
 from fusewright.ir.scalars import Accumulator, IndexValue, Read
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, reads_in, varying
@@ -51,13 +41,13 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
         return None
     ((at, when),) = found
     match node:
-        case Elementwise() | Copy() | Scatter():
+        case nodes.Elementwise() | nodes.Copy() | Scatter():
             return Placement(at, when)
-        case Permute():
+        case nodes.Permute():
             return Placement(tuple(at[axis] for axis in node.axes), when)
-        case Reshape() if not is_tangled(node, at):
-            return Placement(source_index(Reshape((node,), node.args[0].shape, node.dtype), at), when)
-        case Slice() if set(node.steps) == {1}:
+        case nodes.Reshape() if not is_tangled(node, at):
+            return Placement(source_index(nodes.Reshape((node,), node.args[0].shape, node.dtype), at), when)
+        case nodes.Slice() if set(node.steps) == {1}:
             at = tuple(i - start for i, start in zip(at, node.starts, strict=True))
             when = ix.conditions(when + inside(at, node.shape, node.args[0].shape))
             return Placement(tuple(0 if n == 1 else i for i, n in zip(at, node.shape, strict=True)), when)
@@ -78,7 +68,7 @@ def epilogue_placements(fusion: Fusion, origins: Mapping[Node, Placement], op: s
             raise ScheduleError(f"the {op}'s epilogue works on one element at a time, and a {node.op} does not.")
         found[node] = placement
     others = (node for node in fusion.computed if node not in found)
-    if any(node in fusion.writes or isinstance(node, Anchor) for node in others):
+    if any(node in fusion.writes or isinstance(node, nodes.Anchor) for node in others):
         raise ScheduleError(f"the {op}'s kernel stores only values that are computed from its result.")
     return found
 
@@ -96,14 +86,15 @@ class Output(NamedTuple):
         """The scalars that must be computed."""
         return [*self.dest.args, self.value, self.predicate]
 
-    def rebuilt(self, new: Mapping[Node, Node]) -> Output:
-        dest = new[self.dest]
-        assert isinstance(dest, Read)
-        return Output(dest, new[self.value], new[self.predicate], self.partial)
-
 
 def scalars_of(outputs: Iterable[Output]) -> list[Node]:
     return [node for output in outputs for node in (output.dest, output.value, output.predicate)]
+
+
+def with_scalars(outputs: Sequence[Output], scalars: Sequence[Node]) -> list[Output]:
+    """The outputs, with these in place of `scalars_of(outputs)`."""
+    parts = zip(outputs, scalars[::3], scalars[1::3], scalars[2::3], strict=True)
+    return [Output(cast(Element, dest), value, predicate, old.partial) for old, dest, value, predicate in parts]
 
 
 def values_of(outputs: Iterable[Output]) -> list[Node]:
@@ -131,7 +122,7 @@ class Scalars:
                 node = Read(node.args, (), node.dtype, node.source, (node.source.address(node.at),), node.when)
             return map_indices(node, self.guards.resolve)
 
-        return rewrite([node], rule)[node]
+        return rewritten([node], rule)[0]
 
     def of(self, node: Node, at: Sequence[Index], when: tuple[Index, ...] = ()) -> Node:
         return self.flat(self.inliner.value(Use(node, tuple(at), when)))
@@ -174,12 +165,12 @@ def _assume_alignment(read: Element, name: str, width: int, guards: Guards) -> N
         guards.assume_multiple(ix.substitute(address, {"lane": 0}), width)
 
 
-def in_vectors(roots: Sequence[Node], name: str, extent: Index, width: int, guards: Guards) -> dict[Node, Node]:
+def in_vectors(roots: Sequence[Node], name: str, extent: Index, width: int, guards: Guards) -> list[Node]:
     """Each of the scalars, with `width * vector + lane` in place of a variable."""
     for read in reads_in(roots) if width > 1 else ():
         _assume_alignment(read, name, width, guards)
     cut = {name: width * ix.variable("vector", ix.ceil_div(guards.resolve(extent), width)) + ix.variable("lane", width)}
-    return rewrite(roots, lambda x: fused_rounding(map_indices(x, lambda at: ix.substitute(guards.resolve(at), cut))))
+    return rewritten(roots, lambda x: fused_rounding(map_indices(x, lambda i: ix.substitute(guards.resolve(i), cut))))
 
 
 def is_uniform(node: Node) -> bool:
@@ -187,7 +178,7 @@ def is_uniform(node: Node) -> bool:
     return not varying([node], "lane")
 
 
-def with_host_addresses(kb: Builder, roots: Sequence[Node]) -> dict[Node, Node]:
+def with_host_addresses(kb: Builder, roots: Sequence[Node]) -> list[Node]:
     """Each of the scalars, with its strides and offsets as arguments, so that many layouts share a binary."""
 
     def rule(node: Node) -> Node:
@@ -197,9 +188,8 @@ def with_host_addresses(kb: Builder, roots: Sequence[Node]) -> dict[Node, Node]:
             return node
         return Read(node.args, (), node.dtype, node.source, (kb.with_host_terms(node.at[0]),), node.when)
 
-    return rewrite(roots, rule)
+    return rewritten(roots, rule)
 
 
 def outputs_for(kb: Builder, outputs: Sequence[Output]) -> list[Output]:
-    new = with_host_addresses(kb, scalars_of(outputs))
-    return [output.rebuilt(new) for output in outputs]
+    return with_scalars(outputs, with_host_addresses(kb, scalars_of(outputs)))

@@ -12,21 +12,8 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.index import Index
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import SECTOR_BYTES
-from fusewright.kernel.ir import (
-    Barrier,
-    Block,
-    Element,
-    For,
-    If,
-    Prefetch,
-    Program,
-    Statement,
-    Store,
-    element,
-    exchanges,
-    statements,
-    transform,
-)
+from fusewright.kernel import ir
+from fusewright.kernel.ir import Barrier, Block, Element, For, If, Prefetch, Program, Statement, Store
 from fusewright.schedule.nest import BLOCKS, THREADS
 
 #: A block asks for the data of the one that is this much further on. Several times as much is slower than none.
@@ -91,12 +78,12 @@ def _request(load: _Load, program: Program, later: Mapping[str, Index], exists: 
         step, values[loop.name] = (0, step) if loop is load.steps[0] else ix.divide(step, loop.extent)
     masks += (ix.substitute(mask, values) for mask in load.masks)
     buffer, (address,) = load.read.source, load.read.at
-    request = Prefetch(element(buffer, ix.substitute(address, values), ix.conditions(masks)))
+    request = Prefetch(Read((), (), buffer.dtype, buffer, (ix.substitute(address, values),), ix.conditions(masks)))
     return For("ahead", rounds, "unroll", (request,)) if rounds > 1 else request
 
 
 def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
-    if not isinstance(loop, For) or loop.binding != "serial" or not exchanges(loop.body):
+    if not isinstance(loop, For) or loop.binding != "serial" or not ir.exchanges(loop.body):
         return [loop]
     found = [
         (place, load)
@@ -113,7 +100,7 @@ def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
 
 def _kept_loads(stage: Statement, program: Program) -> list[_Load]:
     """Those of a block's own data that stay on chip, where a request is cheap beside them."""
-    every = list(statements((stage,)))
+    every = list(ir.statements((stage,)))
     if not any(isinstance(s, Store) and s.dest.source.space in ("shared", "cluster") for s in every):
         is_streamed = any(isinstance(s, For) and s.binding == "serial" for s in every)
         if is_streamed or 2 * ix.content(program.parallel.get("thread.x", 1)) < program.target.warp_size:
@@ -125,7 +112,7 @@ def _kept_loads(stage: Statement, program: Program) -> list[_Load]:
 def _later_block(program: Program) -> Block:
     """One wait, as a transpose has, is too short to matter."""
     body, count = program.body, program.parallel.get("block.x", 1)
-    waits = [place for place, statement in enumerate(body) if exchanges((statement,))]
+    waits = [place for place, statement in enumerate(body) if ir.exchanges((statement,))]
     wait = waits[0] if len(waits) > 1 else 0
     loads = [load for stage in body[:wait] for load in _kept_loads(stage, program)]
     narrow = [load for load in loads if not load.is_wide and all(step.binding == "unroll" for step in load.steps)]
@@ -141,4 +128,4 @@ def _later_block(program: Program) -> Block:
 
 
 def prefetch_while_waiting(program: Program) -> Program:
-    return replace(program, body=transform(_later_block(program), lambda loop: _next_step(loop, program)))
+    return replace(program, body=ir.transform(_later_block(program), lambda loop: _next_step(loop, program)))

@@ -88,9 +88,8 @@ def is_outlined(problem: Problem) -> bool:
 def _fits_registers(problem: Problem, tile: TileConfig, staged: int, target: Target) -> bool:
     lanes_in_row, weighted = target.warp_size // WARP_ROWS, len(problem.weighted)
     scores, loads = tile.step // lanes_in_row, sum(isinstance(node, Element) for node in problem.inner)
-    held = sum(padded_size(problem, slot) // lanes_in_row for slot in problem.weighted) + 2 * len(
-        problem.hoisted["row"]
-    )
+    held = sum(padded_size(problem, slot) // lanes_in_row for slot in problem.weighted)
+    held += 2 * len(problem.hoisted["row"])
     held += scores * max(len(problem.score_matmuls), weighted) + (weighted * scores // 2 if tile.overlaps else 0)
     held += max(0, loads - staged) * scores // 2 + (0 if uses_async_mma(problem, target) else 24)
     budget = (_ALL_REGISTERS - _LEAST_FOR_PRODUCER) // 2 if tile.warps > WARPGROUP_WARPS else _MOST_REGISTERS
@@ -119,6 +118,5 @@ def ranked(problem: Problem, staged: Sequence[DType], target: Target) -> list[Ti
 
     # With no more to do than a plain softmax, the warpgroups fall into step by themselves.
     is_light = problem.spec.logit is SCORE and not problem.spec.mask
-    return [
-        x._replace(ping_pong=is_async and x.warps > WARPGROUP_WARPS and not is_light) for x in sorted(found, key=rank)
-    ]
+    may_ping_pong = is_async and not is_light
+    return [x._replace(ping_pong=may_ping_pong and x.warps > WARPGROUP_WARPS) for x in sorted(found, key=rank)]

@@ -14,23 +14,11 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.kernel import intrinsics
-from fusewright.kernel.builder import at
-from fusewright.kernel.ir import element
+from fusewright.kernel import intrinsics, mma
 from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, equal, less, negated, where
-from fusewright.kernel.mma import (
-    WARP_ROWS,
-    WARPGROUP_WARPS,
-    MmaAtom,
-    MmaRequest,
-    SharedOperand,
-    accumulator_layout,
-    first_row,
-    multiply_tiles,
-)
+from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_WARPS, MmaAtom, MmaRequest, SharedOperand
 from fusewright.kernel.pipeline import Cursor
 from fusewright.ops import casts
-from fusewright.ops.pointwise import mapped
 from fusewright.templates.attention.config import padded_size
 from fusewright.templates.attention.pipelines import DESCRIPTIONS, ENDS_ALL, ENDS_TILE, HEAD, IS_PARTIAL, Pipelines
 from fusewright.templates.attention.rows import ResultWriter, RowState
@@ -59,12 +47,11 @@ class Consumer:
         # The scores do not need V, so a step waits for it only before P V.
         self.waits_for_v = 3 in problem.weighted and 1 not in problem.operands
         self.score_atom = self._atom(config.step, is_chained=False)
-        self.layout = accumulator_layout(self.score_atom, 1, config.step)
+        self.layout = mma.accumulator_layout(self.score_atom, 1, config.step)
         self.first_row = warp * WARP_ROWS + self.layout.origin("row", kb.lane)
-        self.atoms = {
-            slot: self._atom(padded_size(problem, slot), is_chained=True) for slot in sorted(problem.weighted)
-        }
-        layouts = {slot: accumulator_layout(atom, 1, padded_size(problem, slot)) for slot, atom in self.atoms.items()}
+        head_sizes = {slot: padded_size(problem, slot) for slot in sorted(problem.weighted)}
+        self.atoms = {slot: self._atom(size, is_chained=True) for slot, size in head_sizes.items()}
+        layouts = {slot: mma.accumulator_layout(self.atoms[slot], 1, size) for slot, size in head_sizes.items()}
         self.writer, rows = ResultWriter(scheduler, layouts), self.layout.count("row")
         self.sums = {slot: kb.registers("sums", dt.float32, 1, layout.size) for slot, layout in layouts.items()}
         self.weights = {slot: kb.fragment("weights", problem.dtype, self.layout.size) for slot in layouts}
@@ -75,18 +62,16 @@ class Consumer:
         self.per_tile = [kb.registers("tile_values", node.dtype, 1) for node in problem.hoisted["tile"]]
         self.per_row = [kb.registers("row_values", node.dtype, rows) for node in problem.hoisted["row"]]
         self.state, self.finished = (RowState(kb, x, self.layout, len(problem.reductions)) for x in ("rows", "done"))
-        self.stationary, self.cursor, self.behind = (
-            x.cursor() for x in (pipelines.stationary, *[pipelines.streamed[2]] * 2)
-        )
+        self.stationary = pipelines.stationary.cursor()
+        self.cursor, self.behind = pipelines.streamed[2].cursor(), pipelines.streamed[2].cursor()
         self.tile = scheduler.common._replace(**{name: kb.variable(f"tile_{name}", 0) for name in scheduler.varying})
         self.count, self.step, self.flags = (kb.variable(name, 0) for name in ("tiles_begun", "step", "flags"))
         self.scale = self.maths.log2_scale()
 
     def _atom(self, columns: int, is_chained: bool) -> MmaAtom:
         dtype, target = self.problem.dtype, self.kb.target
-        request = MmaRequest(
-            "async" if self.is_async else "sync", (dtype, dtype), columns, (False, is_chained), is_chained=is_chained
-        )
+        kind: mma.MmaKind = "async" if self.is_async else "sync"
+        request = MmaRequest(kind, (dtype, dtype), columns, (False, is_chained), is_chained=is_chained)
         return code_generator(target).mma_atom(request, target)
 
     def _has(self, flag: int) -> Node:
@@ -167,13 +152,13 @@ class Consumer:
                 kb.call(intrinsics.PROXY_FENCE)
 
     def _multiply_scores(self) -> None:
-        kb, matrices, top = self.kb, self.pipelines.matrices, first_row(self.score_atom, self.warp)
+        kb, matrices, top = self.kb, self.pipelines.matrices, mma.first_row(self.score_atom, self.warp)
         unrolled_by = 16 if self.is_async else 4 if self.problem.dtype.bits == 16 else 1
         with kb.mma_group(self.is_async):
             for slot, scores in enumerate(self.scores):
                 a = SharedOperand(matrices[slot], self.stationary.stage, position=lambda row: top + row)
                 b, depth = SharedOperand(matrices[2 + slot], self.cursor.stage), padded_size(self.problem, slot)
-                multiply_tiles(kb, self.score_atom, scores, a, b, depth, FALSE, unrolled_by)
+                mma.multiply_tiles(kb, self.score_atom, scores, a, b, depth, FALSE, unrolled_by)
 
     def _wait_for_scores(self) -> None:
         kb = self.kb
@@ -198,7 +183,7 @@ class Consumer:
         with kb.mma_group(self.is_async and bool(self.sums)):
             for slot, atom in reversed(self.atoms.items()):
                 b = SharedOperand(self.pipelines.matrices[slot], cursor.stage, transposed=True)
-                multiply_tiles(kb, atom, self.sums[slot], self.weights[slot], b, self.config.step, accumulates)
+                mma.multiply_tiles(kb, atom, self.sums[slot], self.weights[slot], b, self.config.step, accumulates)
 
     def _wait_for_sums(self, cursor: Cursor, releases: Node) -> None:
         if self.is_async:
@@ -214,27 +199,25 @@ class Consumer:
         kb, fields = self.kb, (self.step, self.flags)
         with kb.when(equal(kb.lane, 0)):
             for position, field in enumerate(fields):
-                kb.assign(field, at(self.pipelines.steps, self.cursor.stage, position))
+                kb.assign(field, self.pipelines.steps[self.cursor.stage, position])
         for field in fields:
             kb.assign(field, kb.apply(intrinsics.FROM_LANE, field, 0))
 
     def _described(self, count: Index) -> Tile:
-        kb, varying = self.kb, self.scheduler.varying
-        reads = {
-            name: at(self.pipelines.tiles, count % DESCRIPTIONS, position) for position, name in enumerate(varying)
-        }
-        return self.scheduler.common._replace(**{name: kb.let(f"its_{name}", x) for name, x in reads.items()})
+        tiles, fields = self.pipelines.tiles, enumerate(self.scheduler.varying)
+        values = {name: self.kb.let(f"its_{name}", tiles[count % DESCRIPTIONS, position]) for position, name in fields}
+        return self.scheduler.common._replace(**values)
 
     def _begin_tile(self) -> None:
         kb, tile = self.kb, self._described(self.count)
         kb.assign_all(self.tile, tile)
         kb.assign(self.count, self.count + 1)
-        self.finished.follow(self.state)
+        kb.copy(self.finished.registers, self.state.registers)
         self.state.reset()
-        self.maths.hoist("tile", Coordinates(tile.b, tile.h), [element(x, 0) for x in self.per_tile])
+        self.maths.hoist("tile", Coordinates(tile.b, tile.h), [x[0] for x in self.per_tile])
         for i in kb.unroll("i", self.layout.count("row")):
             place = self.scheduler.coordinates(tile, self.first_row + self.layout.offset("row", i))
-            self.maths.hoist("row", place, [element(x, i) for x in self.per_row], less(place.stationary, tile.length))
+            self.maths.hoist("row", place, [x[i] for x in self.per_row], less(place.stationary, tile.length))
 
     def _finish(self, count: Index, state: RowState) -> None:
         self.writer.write(self._described(count), self.first_row, state, self.sums)
@@ -251,13 +234,13 @@ class Consumer:
         def loaded(source: Node) -> Buffer:
             registers = kb.fragment("step_values", source.dtype, run)
             for lane in kb.vector(run):
-                kb.store(element(registers, lane), source)
+                kb.store(registers[lane], source)
             return registers
 
         for number in kb.unroll("run", layout.count("column") // run):
             offset = layout.offset("column", number * run)
             column = origin + offset + ix.variable("lane", run)
-            by_column = {node: loaded(at(tile, stage, column)) for node, tile in columns.items() if node in used}
+            by_column = {node: loaded(tile[stage, column]) for node, tile in columns.items() if node in used}
             for i in kb.unroll("i", layout.count("row")):
                 row = self.first_row + layout.offset("row", i)
                 query, key = (column, row) if self.problem.spec.side else (row, column)
@@ -265,11 +248,11 @@ class Consumer:
                 for in_run in kb.unroll("in_run", run):
                     register, first = layout.register(i, number * run + in_run), self.step * self.config.step + origin
                     place = self.scheduler.coordinates(self.tile, row, head, first + offset + in_run)
-                    known: dict[Node, Node] = {node: element(x, in_run) for node, x in (by_column | staged).items()}
-                    known |= maths.hoisted("tile", [element(x, 0) for x in self.per_tile])
-                    known |= maths.hoisted("row", [element(x, i) for x in self.per_row])
-                    known |= dict.fromkeys((SCORE, WEIGHT), element(self.scores[0], register))
-                    known[DP] = element(self.scores[-1], register)
+                    known: dict[Node, Node] = {node: x[in_run] for node, x in (by_column | staged).items()}
+                    known |= maths.hoisted("tile", [x[0] for x in self.per_tile])
+                    known |= maths.hoisted("row", [x[i] for x in self.per_row])
+                    known |= dict.fromkeys((SCORE, WEIGHT), self.scores[0][register])
+                    known[DP] = self.scores[-1][register]
                     if tests:
                         is_in_range = self.scheduler.is_in_range(self.tile, place.stationary, first, offset + in_run)
                         known[KEPT] = kb.value("kept", all_of(maths.mask(place, known), is_in_range))
@@ -289,10 +272,10 @@ class Consumer:
         kb, logit, scores = self.kb, self.problem.spec.logit, self.scores[0]
         assert logit
         for score in self._each_score([logit], KEPT in self.maths.uses([logit])) if logit is not SCORE else ():
-            kb.store(element(scores, score.register), self.maths.per_score("logit", [logit], score.at, score.known)[0])
+            kb.store(scores[score.register], self.maths.per_score("logit", [logit], score.at, score.known)[0])
         with kb.when(self._has(IS_PARTIAL)):
             for score in self._each_score([], tests=True):
-                kb.store(element(scores, score.register), where(score.known[KEPT], score.known[SCORE], MINUS_INFINITY))
+                kb.store(scores[score.register], where(score.known[KEPT], score.known[SCORE], MINUS_INFINITY))
             kb.call(intrinsics.FENCE_REGISTERS, scores)  # so that this stays a branch
         if self.pipelines.has_step_data and not self._weights_use_step_data:
             kb.call(intrinsics.FENCE_REGISTERS, scores)
@@ -305,7 +288,7 @@ class Consumer:
         values = {slot: kb.registers("unrounded", dt.float32, self.layout.size) for slot in self.sums}
         for score in self._each_score(roots, KEPT in self.maths.uses(roots)):
             for slot, weight in self.maths.weights(score.at, score.known, self.state.reductions(score.i)).items():
-                kb.store(element(values[slot], score.register), weight)
+                kb.store(values[slot][score.register], weight)
         return values
 
     def _in_operand(self, slot: int, i: Index, j: Index) -> Index:
@@ -318,25 +301,22 @@ class Consumer:
     def _prepare_weights(self, values: dict[int, Buffer]) -> None:
         """Rescales the older sums, and rounds the weights. With no softmax, masked weights become 0 only now."""
         kb, layout, run, dtype = self.kb, self.layout, self.layout.run("column"), self.problem.dtype
-        for slot, sums in self.sums.items() if self.problem.spec.logit else ():
-            for j in kb.unroll("j", self.writer.layouts[slot].count("column")):
-                for i in kb.unroll("i", layout.count("row")):
-                    total = element(sums, self.writer.layouts[slot].register(i, j))
-                    kb.store(total, mapped("multiply", total, element(self.rescales, i)))
+        for slot, sums_layout in self.writer.layouts.items() if self.problem.spec.logit else ():
+            for j, i in kb.unroll_nest(j=sums_layout.count("column"), i=layout.count("row")):
+                kb.update(self.sums[slot][sums_layout.register(i, j)], "multiply", self.rescales[i])
         for slot, weights in self.weights.items():
-            for number in kb.unroll("run", layout.count("column") // run):
-                for i in kb.unroll("i", layout.count("row")):
-                    for j in (number * run + lane for lane in kb.vector(run)):
-                        weight = casts.cast(element(values[slot], layout.register(i, j)), dtype)
-                        kb.store(element(weights, self._in_operand(slot, i, j)), weight)
+            for number, i in kb.unroll_nest(run=layout.count("column") // run, i=layout.count("row")):
+                for j in (number * run + lane for lane in kb.vector(run)):
+                    weight = casts.cast(values[slot][layout.register(i, j)], dtype)
+                    kb.store(weights[self._in_operand(slot, i, j)], weight)
         if self.problem.spec.logit or not self.weights:
             return
         with kb.when(self._has(IS_PARTIAL)):
             masks, slot = kb.fragment("masks", dt.unsigned(dtype.bits), layout.size), next(iter(self.weights))
             ones, zero = (constant(x, masks.dtype) for x in (2**dtype.bits - 1, 0))
             for score in self._each_score([], tests=True):
-                kb.store(element(masks, self._in_operand(slot, score.i, score.j)), where(score.known[KEPT], ones, zero))
+                kb.store(masks[self._in_operand(slot, score.i, score.j)], where(score.known[KEPT], ones, zero))
             for words in map(kb.words, self.weights.values()):
                 for i in kb.unroll("word", ix.content(words.size)):
-                    kb.store(element(words, i), mapped("bitwise_and", element(words, i), element(kb.words(masks), i)))
+                    kb.update(words[i], "bitwise_and", kb.words(masks)[i])
                 kb.call(intrinsics.FENCE_REGISTERS, words)

@@ -13,7 +13,6 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import element
 from fusewright.kernel.logic import at_most, equal
 from fusewright.kernel.mma import WARPGROUP_WARPS
 from fusewright.kernel.pipeline import warp_roles
@@ -23,15 +22,16 @@ from fusewright.templates.attention.config import TileConfig
 from fusewright.templates.attention.consumer import Consumer
 from fusewright.templates.attention.operands import operand_array, staged_arrays
 from fusewright.templates.attention.pipelines import Pipelines
-from fusewright.templates.attention.problem import ConfiguredAttention, Problem
+from fusewright.templates.attention.problem import Problem
 from fusewright.templates.attention.producer import Producer
 from fusewright.templates.attention.scheduler import TileScheduler
 from fusewright.templates.attention.scores import ScoreMaths
+from fusewright.templates.interface import Configured
 
 
 @dataclass(frozen=True)
-class GpuAttention(ConfiguredAttention):
-    target: Target
+class GpuAttention(Configured):
+    problem: Problem
     tile: TileConfig
     arrays: dict[int, StridedArray]  # by slot
     staged: dict[Node, StridedArray]  # by read
@@ -45,12 +45,11 @@ class GpuAttention(ConfiguredAttention):
         problem, spec, tile, target = self.problem, self.problem.spec, self.tile, self.target
         registers = config.register_budgets(problem, tile)
         # Registers move between whole warpgroups, so the producer's other three warps are there only to give theirs up.
-        kb = Builder(
-            target, problem.wide_index, target.warp_size * (tile.warps + (WARPGROUP_WARPS if registers else 1))
-        )
+        warps = tile.warps + (WARPGROUP_WARPS if registers else 1)
+        kb = Builder(target, problem.wide_index, target.warp_size * warps)
         scheduler = TileScheduler(ScoreMaths(kb, problem, config.is_outlined(problem)), tile.rows, tile.step)
         pipelines = Pipelines(kb, problem, tile, self.staged)
-        blocks = self.guards.minimum(scheduler.count, target.sm_count)
+        blocks = problem.guards.minimum(scheduler.count, target.sm_count)
         scratch = Buffer(f"{problem.outputs[0][0].dest.source.name}_scratch", dt.int64, (2,), (1,))
         is_uneven = any((*spec.lengths, *spec.window, spec.mask)) and problem.skips and spec.split_kv == 1
         for consumes in warp_roles(kb, at_most(kb.warp, tile.warps - 1), registers):
@@ -58,17 +57,16 @@ class GpuAttention(ConfiguredAttention):
                 Consumer(scheduler, pipelines, kb.let("consumer_warp", kb.warp, tile.warps)).run()
             else:
                 with kb.when(equal(kb.warp, tile.warps)):
-                    producer = Producer(scheduler, pipelines, self.arrays, self.staged)
-                    producer.run(blocks, element(scratch, 0) if is_uneven else None)
+                    producer = Producer(scheduler, pipelines, self.arrays)
+                    producer.run(blocks, scratch[0] if is_uneven else None)
         # With an assertion anywhere in a kernel, each async MMA waits for the last. Only decoding can afford that.
         reports_later = pipelines.is_async and tile.warps > WARPGROUP_WARPS
-        program = kb.program(blocks, failure_flag=element(scratch, 1) if reports_later else None)
+        program = kb.program(blocks, failure_flag=scratch[1] if reports_later else None)
         code = code_generator(target).generate(program, name)
         if scratch not in code.buffers:
             return code
-        return replace(
-            code, scratch=scratch, uses_scratch=True if code.reporter else host.greater(scheduler.count, blocks)
-        )
+        is_used = True if code.reporter else host.greater(scheduler.count, blocks)
+        return replace(code, scratch=scratch, uses_scratch=is_used)
 
 
 def configurations(problem: Problem, target: Target) -> list[GpuAttention]:

@@ -28,14 +28,13 @@ _SLOT_NAMES = (("q", "do", "k", "v"), ("k", "v", "q", "do"))
 
 class Pipelines:
     def __init__(self, kb: Builder, problem: Problem, config: TileConfig, staged: Mapping[Node, StridedArray]) -> None:
-        self.problem, self.config, self.target = problem, config, kb.target
+        self.problem, self.config, self.target, self.staged_arrays = problem, config, kb.target, staged
         self.is_async, names = uses_async_mma(problem, kb.target), _SLOT_NAMES[problem.spec.side]
         self.matrices = {}
         for slot in problem.operands:
             stages, size = config.stationary_stages if slot < 2 else config.stages, padded_size(problem, slot)
-            self.matrices[slot] = kb.shared_matrix(
-                f"{names[slot]}_tiles", problem.dtype, stages, self.lines(slot), size
-            )
+            name = f"{names[slot]}_tiles"
+            self.matrices[slot] = kb.shared_matrix(name, problem.dtype, stages, self.lines(slot), size)
         # A staged array has a line for each query.
         shape = (config.step, config.rows) if problem.spec.side else (config.rows, config.step)
         self.staged = {read: kb.shared_matrix("staged_tiles", read.dtype, config.stages, *shape) for read in staged}

@@ -10,31 +10,13 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import (
-    COTANGENT,
-    DP,
-    KEY,
-    PLACES,
-    QUERY,
-    SCORE,
-    VALUE,
-    ZERO,
-    Attention,
-    AttentionSpec,
-    B,
-    Element,
-    Given,
-    H,
-    I,
-    J,
-    givens_in,
-    opened,
-)
+from fusewright.ir.attention import COTANGENT, DP, KEY, PLACES, QUERY, SCORE, VALUE, Attention, AttentionSpec, Element
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import constant, cost, is_map, replaced, rewrite, toposort
+from fusewright.ir.graph import constant, cost, is_map, rewritten, toposort, with_replacements
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Node
@@ -44,7 +26,7 @@ from fusewright.kernel.passes.roundings import fused_rounding
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule import Fusion
 from fusewright.schedule.inline import Use
-from fusewright.templates.interface import Configured, Work
+from fusewright.templates.interface import Work
 from fusewright.templates.scalars import (
     LONGEST,
     Output,
@@ -108,7 +90,7 @@ class Problem:
     @functools.cached_property
     def operands(self) -> dict[int, int]:
         """Each slot that is used, with its operand's position among the arguments."""
-        has_dp = DP in givens_in(self.per_score)
+        has_dp = DP in attention.givens_in(self.per_score)
         used = True, has_dp, True, has_dp or 3 in self.weighted
         return {slot: operand for slot, operand in enumerate(_SLOTS[self.spec.side]) if used[slot]}
 
@@ -148,15 +130,16 @@ class Problem:
     @functools.cached_property
     def hoisted(self) -> dict[str, list[Node]]:
         """What is computed once for the whole "tile", or for each "row", or for each "column"."""
-        spec, uses, costs = self.spec, dict[Node, frozenset[Node]](), dict[Node, int]()
-        scopes = {"tile": {B, H}, "row": {B, H, spec.own}, "column": {B, H, spec.streamed}}
+        spec, uses, costs = self.spec, dict[Node, set[Node]](), dict[Node, int]()
+        batch, head = PLACES[:2]
+        scopes = {"tile": {batch, head}, "row": {batch, head, spec.own}, "column": {batch, head, spec.streamed}}
         for name in ("tile", "row") if self.chained_heads > 1 else ("tile", "column") if self.packed_heads > 1 else ():
-            scopes[name].remove(H)
+            scopes[name].remove(head)
         for node in toposort(self.per_score):
-            uses[node] = frozenset([node] if isinstance(node, Given) else []).union(*map(uses.__getitem__, node.args))
+            uses[node] = {node} if isinstance(node, attention.Given) else set().union(*(uses[x] for x in node.args))
             saturates = isinstance(node, Cast) and node.args[0].dtype.kind == "f" and node.dtype.kind in "iu"
             own = _CHEAP + 1 if isinstance(node, Element | Check) or saturates else cost(node)
-            costs[node] = min(_CHEAP + 1, own + sum(map(costs.__getitem__, node.args)))
+            costs[node] = min(_CHEAP + 1, own + sum(costs[arg] for arg in node.args))
         worthwhile = [node for node in uses if costs[node] > _CHEAP]
         scope_of = {
             node: name for name, scope in reversed(scopes.items()) for node in worthwhile if uses[node] <= scope
@@ -186,32 +169,21 @@ class Problem:
         def coordinate(node: Node, extent: Index) -> Index:
             if node in COORDINATES:
                 return ix.open_variable(COORDINATES[node])
-            return 0 if node is ZERO else inliner.as_index(node, extent)
+            return 0 if node is attention.ZERO else inliner.as_index(node, extent)
 
         def rule(node: Node) -> Node:
             if not isinstance(node, Element):
                 return node
             at = tuple(map(coordinate, node.args, node.source.shape))
-            edges = (x - n for x, n, place in zip(at, node.source.shape, node.args, strict=True) if place in (I, J))
+            edges = (x - n for x, n, place in zip(at, node.source.shape, node.args, strict=True) if place in PLACES[2:])
             return inliner.value(Use(node.source, at, tuple(edges) if per_score else ()))
 
-        roots = list(map(replaced(roots, self.placeholders if per_score else {}).__getitem__, roots))
-        flat = list(map(self.scalars.flat, map(rewrite(roots, rule).__getitem__, roots)))
-        return list(map(rewrite(flat, fused_rounding).__getitem__, flat))
-
-
-@dataclass(frozen=True)
-class ConfiguredAttention(Configured):
-    problem: Problem
-
-    @property
-    def guards(self) -> Guards:
-        return self.problem.guards
+        roots = rewritten(with_replacements(roots, self.placeholders) if per_score else roots, rule)
+        return rewritten([self.scalars.flat(root) for root in roots], fused_rounding)
 
     @property
     def work(self) -> Work:
-        problem, spec = self.problem, self.problem.spec
-        depth = sum(map(problem.head_size, (*problem.score_matmuls, *problem.weighted)))
+        spec, depth = self.spec, sum(map(self.head_size, (*self.score_matmuls, *self.weighted)))
         return Work(ix.product((*spec.grid, depth)), any((spec.mask, *spec.window, *spec.lengths)))
 
 
@@ -227,8 +199,8 @@ def _without_repeated_axes(spec: AttentionSpec, scalars: Scalars) -> AttentionSp
             return node
         names = [f"axis{axis}" for axis in range(len(node.args))]
         value = scalars.of(node.source, list(map(ix.variable, names, node.source.shape)))
-        places = zip(node.args, names, strict=True)
-        return node.with_args([x if x not in PLACES or varying([value], name) else ZERO for x, name in places])
+        axes = zip(node.args, names, strict=True)
+        return node.with_args([x if x not in PLACES or varying([value], name) else attention.ZERO for x, name in axes])
 
     return spec.mapped(rule)
 
@@ -285,7 +257,7 @@ def _outputs(fusion: Fusion, results: Sequence[Attention], guards: Guards) -> tu
 
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     first, *_ = results = results_in(fusion)
-    outputs, spec = _outputs(fusion, results, guards), opened(first, guards.resolve)
+    outputs, spec = _outputs(fusion, results, guards), attention.opened(first, guards.resolve)
     spec = spec._replace(results=tuple(spec.results[node.result] for node in results))
     spec = _with_fast_maths(_without_repeated_axes(spec, Scalars(fusion.reads, first.args, guards)))
     sizes = [ix.product(node.shape) for node in first.args]

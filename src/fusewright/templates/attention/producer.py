@@ -13,8 +13,8 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Node
 from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
-from fusewright.kernel.builder import Builder, at
-from fusewright.kernel.ir import Element, element
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element
 from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less, negated
 from fusewright.kernel.pipeline import Cursor
 from fusewright.kernel.tma import StridedArray, copy_box
@@ -68,13 +68,13 @@ class _Steps:
                 return
             with kb.when(at_most(self.lanes, step - base)):
                 kb.assign(base, step)
-                bits = element(kb.registers("step_bits", dt.int32, 1), 0)
-                kb.fill(bits.source, 0)
+                bits = kb.registers("step_bits", dt.int32, 1)[0]
+                kb.store(bits, 0)
                 with kb.when(less(step + kb.lane, span.end)):
                     kb.store(bits, self.scheduler.block_mask(self.tile, span, self.head, step + kb.lane))
                 for which, bit in enumerate((ANY_KEPT, PARTIAL)):
-                    kb.store(element(self._ballots, which), _ballot(kb, has_bit(bits, bit)))
-            coming = kb.value("coming", _from_bit(kb, element(self._ballots, 0), step - base))
+                    kb.store(self._ballots[which], _ballot(kb, has_bit(bits, bit)))
+            coming = kb.value("coming", _from_bit(kb, self._ballots[0], step - base))
             kb.break_if(has_bit(coming, 1))
             with kb.when(mapped("equal", coming, constant(0, coming.dtype))):
                 kb.assign(step, base + self.lanes - 1)
@@ -84,20 +84,14 @@ class _Steps:
         scheduler = self.scheduler
         masked = FALSE if scheduler.problem.skips else TRUE
         if scheduler.has_block_mask:
-            masked = has_bit(_from_bit(self.kb, element(self._ballots, 1), self.step - self._base), 1)
+            masked = has_bit(_from_bit(self.kb, self._ballots[1], self.step - self._base), 1)
         return any_of(negated(self.exists), masked, scheduler.is_cut(self.tile, self.span, self.step))
 
 
 class Producer:
-    def __init__(
-        self,
-        scheduler: TileScheduler,
-        pipelines: Pipelines,
-        arrays: Mapping[int, StridedArray],
-        staged: Mapping[Node, StridedArray],
-    ) -> None:
+    def __init__(self, scheduler: TileScheduler, pipelines: Pipelines, arrays: Mapping[int, StridedArray]) -> None:
         self.kb, self.scheduler, self.problem = scheduler.kb, scheduler, scheduler.problem
-        self.pipelines, self.arrays, self.staged = pipelines, arrays, staged
+        self.pipelines, self.arrays = pipelines, arrays
 
     def run(self, blocks: Index, counter: Element | None) -> None:
         """If tiles differ in cost, each block draws its next one from a `counter`. No result depends on which."""
@@ -112,12 +106,10 @@ class Producer:
             steps = _Steps(self.scheduler, tile, span)
             steps.advance()
             with kb.loop():  # a tile with nothing to do still takes one step, which lies beyond the length
-                step = kb.let(
-                    "step", kb.select(steps.exists, steps.step, ix.ceil_div(tile.streamed_length, self.scheduler.step))
-                )
-                head = kb.let(
-                    "step_head", kb.select(all_of(self.problem.chained_heads > 1, steps.exists), steps.head, 0)
-                )
+                beyond = ix.ceil_div(tile.streamed_length, self.scheduler.step)
+                step = kb.let("step", kb.select(steps.exists, steps.step, beyond))
+                has_head = all_of(self.problem.chained_heads > 1, steps.exists)
+                head = kb.let("step_head", kb.select(has_head, steps.head, 0))
                 flags = kb.variable("flags", kb.select(steps.is_partial, head * HEAD + IS_PARTIAL, head * HEAD))
                 steps.advance()
                 is_last = negated(steps.exists)
@@ -133,7 +125,7 @@ class Producer:
                     kb.assign(flags, kb.select(less(number, tiles), flags + ENDS_TILE, flags + ENDS_TILE + ENDS_ALL))
                 with kb.when(equal(kb.lane, 0)):
                     for position, value in enumerate((step, flags)):
-                        kb.store(at(pipelines.steps, cursor.stage, position), kb.scalar(value))
+                        kb.store(pipelines.steps[cursor.stage, position], kb.scalar(value))
                 self._announce(barrier, expected)
                 if 3 in pipelines.streamed:
                     barrier = pipelines.streamed[3].acquire(cursor)
@@ -162,7 +154,7 @@ class Producer:
         expected = sum(self._load(slot, rows, cursor.stage, barrier) for slot in self.problem.score_matmuls)
         with kb.when(equal(kb.lane, 0)):
             for position, name in enumerate(self.scheduler.varying):
-                kb.store(at(self.pipelines.tiles, count % DESCRIPTIONS, position), kb.scalar(getattr(tile, name)))
+                kb.store(self.pipelines.tiles[count % DESCRIPTIONS, position], kb.scalar(getattr(tile, name)))
         self._announce(barrier, expected)
 
     def _streamed_rows(self, tile: Tile, head: Index, step: Index) -> Rows:
@@ -182,17 +174,17 @@ class Producer:
             place, _ = rows(0)
             lane = kb.let("own_column", kb.apply(intrinsics.OPAQUE, place.streamed + kb.lane)) - place.streamed
             place, is_live = rows(lane + i * lanes)
-            self.scheduler.maths.hoist("column", place, [element(x, i) for x in values], is_live)
+            self.scheduler.maths.hoist("column", place, [x[i] for x in values], is_live)
         barrier = pipelines.streamed[2].acquire(cursor)
         expected = self._load(2, rows, cursor.stage, barrier)
         for i in kb.unroll("i", each):
             with kb.when(less(i * lanes + kb.lane, step)):
                 for tile, own in zip(pipelines.columns, values, strict=True):
-                    kb.store(at(tile, cursor.stage, i * lanes + kb.lane), element(own, i))
+                    kb.store(tile[cursor.stage, i * lanes + kb.lane], own[i])
         with kb.when(all_of(bool(pipelines.staged), kb.elect())):
             origin = dict(zip(COORDINATES.values(), self.scheduler.maths.in_order(rows(0)[0]), strict=True))
             for read, matrix in pipelines.staged.items():
-                array, (_, blocks, lines, width) = self.staged[read], map(ix.content, matrix.tile.shape)
+                array, (_, blocks, lines, width) = pipelines.staged_arrays[read], map(ix.content, matrix.tile.shape)
                 for key in range(0, blocks * width, width):
                     box = origin | {"j": origin["j"] + key}
                     copy_box(kb, matrix.at(cursor.stage, 0, key), array, array.tensor_map(lines), box, barrier)
@@ -231,19 +223,19 @@ class Producer:
             for i in kb.unroll("i", ahead):
                 row = (batch * ahead + i) * lanes + kb.lane
                 place, is_live = rows(row)
-                kb.store(element(kept, i), all_of(less(row, lines), is_live))
-                kb.store(element(offsets, i), kb.offset(0))
-                with kb.when(element(kept, i)):
+                kb.store(kept[i], all_of(less(row, lines), is_live))
+                kb.store(offsets[i], kb.offset(0))
+                with kb.when(kept[i]):
                     origin = self.scheduler.in_memory(slot, place) | {"column": 0}
-                    kb.store(element(offsets, i), kb.offset(ix.substitute(address, origin)))
+                    kb.store(offsets[i], kb.offset(ix.substitute(address, origin)))
             for i in kb.unroll("i", ahead):
-                live = kb.value("live_rows", _ballot(kb, element(kept, i)))
+                live = kb.value("live_rows", _ballot(kb, kept[i]))
                 # What a stationary row beyond the length holds reaches no result.
                 with kb.when(any_of(slot >= 2, mapped("not_equal", live, constant(0, live.dtype)))):
                     at_once = lanes // _LANES_A_LINE
                     for group in kb.serial("row_group", min(lines, lanes) // at_once, 8 if ahead > 1 else 2):
                         row = group * at_once + kb.lane // _LANES_A_LINE
-                        offset = kb.let("row_offset", kb.apply(intrinsics.FROM_LANE, element(offsets, i), row))
+                        offset = kb.let("row_offset", kb.apply(intrinsics.FROM_LANE, offsets[i], row))
                         is_live = kb.value("is_live", has_bit(_from_bit(kb, live, row), 1))
                         self._copy_row(slot, stage, (batch * ahead + i) * lanes + row, offset, is_live)
 
@@ -253,7 +245,7 @@ class Producer:
         head_size, vector = self.problem.head_size(slot), VECTOR_BYTES // size
         for first in range(0, head_size, matrix.block_width):
             column = first + kb.lane % _LANES_A_LINE * vector
-            dest, source = matrix.at(stage, line, column), element(self.arrays[slot].buffer, offset + column)
+            dest, source = matrix.at(stage, line, column), self.arrays[slot].buffer[offset + column]
             if first + matrix.block_width <= head_size:
                 kb.call(intrinsics.ASYNC_COPY, VECTOR_BYTES, dest, source, is_live)
                 continue

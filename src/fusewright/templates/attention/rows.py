@@ -14,8 +14,8 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Shuffle
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
-from fusewright.kernel.builder import Builder, at
-from fusewright.kernel.ir import Element, element
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element
 from fusewright.kernel.layout import Layout
 from fusewright.kernel.logic import all_of, any_of, equal, less, negated, where
 from fusewright.ops import casts
@@ -23,7 +23,7 @@ from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.templates.attention.scheduler import Tile, TileScheduler
 from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, exp2, finite_max, scaled_exp2
 from fusewright.templates.epilogue import store_vector
-from fusewright.templates.scalars import in_vectors, outputs_for, scalars_of
+from fusewright.templates.scalars import in_vectors, outputs_for, scalars_of, with_scalars
 
 #: Above this, the rounding of a row's scaled maximum would show in its weights.
 _LARGEST_SHIFT = 1024
@@ -38,73 +38,59 @@ class RowState:
         self.reset()
 
     def row_max(self, i: Index) -> Element:
-        return at(self.registers, i, 0)
+        return self.registers[i, 0]
 
     def row_sum(self, i: Index) -> Element:
-        return at(self.registers, i, 1)
+        return self.registers[i, 1]
 
     def reductions(self, i: Index) -> list[Element]:
-        return [at(self.registers, i, which) for which in range(2, ix.content(self.registers.shape[1]))]
+        return [self.registers[i, which] for which in range(2, ix.content(self.registers.shape[1]))]
 
     def reset(self) -> None:
         self.kb.fill(self.registers, 0)
         for i in self.kb.unroll("i", self.rows):
             self.kb.store(self.row_max(i), MINUS_INFINITY)
 
-    def follow(self, other: RowState) -> None:
-        for i in self.kb.unroll("i", ix.content(self.registers.size)):
-            self.kb.store(element(self.registers, i), element(other.registers, i))
-
     def across_lanes(self, combiner: str, total: Element) -> None:
         self.kb.emit(*warp_reduce(PRIMITIVES[combiner], total, self.layout.lane_bits("column")))
 
-    def _scores(self, scores: Buffer) -> Iterator[tuple[Index, Index, Element]]:
-        """Each of the thread's scores in the order of their registers, with its row and its place in its run."""
+    def _scores(self, scores: Buffer) -> Iterator[tuple[Index, Element]]:
+        """Each of the thread's scores in the order of their registers, with its row."""
         run = self.layout.run("column")
-        for number in self.kb.unroll("run", self.layout.count("column") // run):
-            for i in self.kb.unroll("i", self.rows):
-                for in_run in self.kb.unroll("in_run", run):
-                    yield i, in_run, element(scores, self.layout.register(i, number * run + in_run))
+        for number, i, in_run in self.kb.unroll_nest(run=self.layout.count("column") // run, i=self.rows, in_run=run):
+            yield i, scores[self.layout.register(i, number * run + in_run)]
 
     def online_softmax(self, scores: Buffer, scale: Node, rescales: Buffer, is_float32: bool) -> None:
         """Turns a step's logits into weights, and leaves the factor for each row's older sums in `rescales`."""
         kb, run = self.kb, self.layout.run("column")
         maxima = kb.registers("maxima", dt.float32, self.rows, run)  # several to a row, so that each waits less
-        for i in kb.unroll("i", self.rows):
-            for in_run in kb.unroll("in_run", run):
-                first = element(scores, self.layout.register(i, in_run))
-                kb.store(
-                    at(maxima, i, in_run), where(equal(in_run, 0), mapped("maximum", self.row_max(i), first), first)
-                )
-        for number in kb.unroll("run", self.layout.count("column") // run - 1):
-            for i in kb.unroll("i", self.rows):
-                for in_run in kb.unroll("in_run", run):
-                    score = element(scores, self.layout.register(i, (number + 1) * run + in_run))
-                    kb.store(at(maxima, i, in_run), mapped("maximum", at(maxima, i, in_run), score))
+        for i, in_run in kb.unroll_nest(i=self.rows, in_run=run):
+            first = scores[self.layout.register(i, in_run)]
+            kb.store(maxima[i, in_run], where(equal(in_run, 0), mapped("maximum", self.row_max(i), first), first))
+        for number, i, in_run in kb.unroll_nest(run=self.layout.count("column") // run - 1, i=self.rows, in_run=run):
+            kb.update(maxima[i, in_run], "maximum", scores[self.layout.register(i, (number + 1) * run + in_run)])
         bases, shifts = (kb.registers(name, dt.float32, self.rows) for name in ("bases", "shifts"))
         for i in kb.unroll("i", self.rows):
-            new_max, base = at(maxima, i, 0), element(bases, i)
-            own: list[Node] = [at(maxima, i, in_run) for in_run in range(run)]
+            new_max, base = maxima[i, 0], bases[i]
+            own: list[Node] = [maxima[i, in_run] for in_run in range(run)]
             kb.store(new_max, functools.reduce(functools.partial(mapped, "maximum"), own))
             self.across_lanes("maximum", new_max)
             kb.store(base, finite_max(new_max))
-            kb.store(element(shifts, i), mapped("multiply", base, mapped("negative", scale)))
-            kb.store(element(rescales, i), scaled_exp2(self.row_max(i), base, scale))
+            kb.store(shifts[i], mapped("multiply", base, mapped("negative", scale)))
+            kb.store(rescales[i], scaled_exp2(self.row_max(i), base, scale))
             kb.store(self.row_max(i), new_max)
-            kb.store(self.row_sum(i), mapped("multiply", self.row_sum(i), element(rescales, i)))
+            kb.update(self.row_sum(i), "multiply", rescales[i])
         # One fma scales a logit and subtracts the maximum, unless the scaled maximum's own rounding would show.
-        sizes = [mapped("abs", element(shifts, i)) for i in range(self.rows)]
-        is_large = mapped(
-            "less", constant(_LARGEST_SHIFT, dt.float32), functools.reduce(functools.partial(mapped, "add"), sizes)
-        )
+        size = functools.reduce(functools.partial(mapped, "add"), (mapped("abs", shifts[i]) for i in range(self.rows)))
+        is_large = mapped("less", constant(_LARGEST_SHIFT, dt.float32), size)
         with kb.when(any_of(is_float32, kb.apply(intrinsics.UNLIKELY, is_large))):
-            for i, _, score in self._scores(scores):
-                kb.store(score, mapped("subtract", score, element(bases, i)))
+            for i, score in self._scores(scores):
+                kb.update(score, "subtract", bases[i])
             kb.fill(shifts, 0)
             kb.call(intrinsics.FENCE_REGISTERS, scores)  # so that this stays a branch
-        for i, _, score in self._scores(scores):
-            kb.store(score, exp2(mapped("fma", score, scale, element(shifts, i))))
-            kb.store(self.row_sum(i), mapped("add", self.row_sum(i), score))
+        for i, score in self._scores(scores):
+            kb.store(score, exp2(mapped("fma", score, scale, shifts[i])))
+            kb.update(self.row_sum(i), "add", score)
 
 
 class ResultWriter:
@@ -118,7 +104,7 @@ class ResultWriter:
         for slot, which in problem.weighted.items():
             outputs, size = problem.outputs[which], problem.head_size(slot)
             cut = in_vectors(scalars_of(outputs), "column", size, self.widths[slot], problem.guards)
-            self.outputs[slot] = outputs_for(self.kb, [output.rebuilt(cut) for output in outputs])
+            self.outputs[slot] = outputs_for(self.kb, with_scalars(outputs, cut))
 
     def _width(self, slot: int) -> int:
         """The lanes of a row trade 16-bit runs until each has one wide vector. Wider elements are stored run by run."""
@@ -149,7 +135,7 @@ class ResultWriter:
         runs, origin = layout.count("column") // run, layout.origin("column", kb.lane)
 
         def scaled(j: Index) -> Node:
-            return mapped("multiply", element(accumulator, layout.register(i, j)), scale)
+            return mapped("multiply", accumulator[layout.register(i, j)], scale)
 
         def store(column: Index, value: Node) -> None:
             with kb.when(all_of(has_room, less(column, size))):
@@ -168,11 +154,11 @@ class ResultWriter:
                 with kb.when(less(group * lanes + number, runs)):
                     for lane in kb.vector(run):
                         value = casts.cast(scaled((group * lanes + number) * run + lane), result.dtype)
-                        kb.store(element(vector, number * run + lane), value)
+                        kb.store(vector[number * run + lane], value)
             self._trade_runs(kb.words(vector), layout.lane_bits("column"))
             with kb.when(negated(kept)):
                 kb.fill(kb.words(vector), 0)
-            store((group * lanes + origin // run) * width, element(vector, ix.variable("lane", width)))
+            store((group * lanes + origin // run) * width, vector[ix.variable("lane", width)])
 
     def _trade_runs(self, words: Buffer, bits: range) -> None:
         """Transposes a square of runs among a row's lanes: run r of lane l becomes run l of lane r."""
@@ -181,7 +167,7 @@ class ResultWriter:
             is_upper = less(0, kb.lane // (1 << bit) % 2)
             for number in kb.unroll("pair", ix.content(words.size) // 2):
                 outer, inner = ix.divide(number, each << level)
-                low, high = (element(words, (2 * outer + half) * (each << level) + inner) for half in (0, 1))
+                low, high = (words[(2 * outer + half) * (each << level) + inner] for half in (0, 1))
                 other = kb.value("traded", Shuffle((where(is_upper, low, high),), (), dt.uint32, bit))
                 kb.store(low, where(is_upper, other, low))
                 kb.store(high, where(is_upper, high, other))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
@@ -10,8 +11,6 @@ from fusewright.ir.attention import ANY_KEPT, KEY, MASK_BLOCK, MAX_SEQUENCE_LENG
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.kernel import intrinsics
-from fusewright.kernel.ir import element
 from fusewright.kernel.logic import all_of, any_of, at_most, less
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.attention.scores import Coordinates, ScoreMaths
@@ -64,20 +63,17 @@ class TileScheduler:
         together = guards.minimum(layers, cached * (1 if spec.side else spec.group // joined) * spec.split_kv)
         self.count = layers * down
         self.streamed = kb.parameter("streamed_positions", lengths[1 - spec.side])
-        self._layers, self._together, self._down, self._heads, self._splits, self._batch, self._length = (
-            kb.parameter(name, value, least=1)
-            for name, value in {
-                "layers": layers, "layers_together": together, "tiles_down": down, "heads": heads // joined,
-                "splits": spec.split_kv, "sequences": batch, "stationary_positions": lengths[spec.side],
-            }.items()
-        )  # fmt: skip
+        size = functools.partial(kb.parameter, least=1)
+        self._layers, self._together = size("layers", layers), size("layers_together", together)
+        self._down, self._heads = size("tiles_down", down), size("heads", heads // joined)
+        self._splits, self._batch = size("splits", spec.split_kv), size("sequences", batch)
+        self._length = size("stationary_positions", lengths[spec.side])
         side = spec.side
         given = spec.starts[side], spec.lengths[side], spec.lengths[1 - side], *problem.window
         self._per_sequence = dict(zip(Tile._fields[-5:], given, strict=True))
+        limit = MAX_SEQUENCE_LENGTH
         #: What every tile has in the fields that do not vary, and the names of those that do.
-        self.common = Tile(
-            0, 0, 0, 0, self._length, 0, self._length, self.streamed, -MAX_SEQUENCE_LENGTH, MAX_SEQUENCE_LENGTH
-        )
+        self.common = Tile(0, 0, 0, 0, self._length, 0, self._length, self.streamed, -limit, limit)
         varies = {"b": True, "h": True, "number": True, "split": spec.split_kv > 1, "room": self._is_ragged}
         self.varying = [name for name, does in (varies | self._per_sequence).items() if does]
 
@@ -91,7 +87,7 @@ class TileScheduler:
         first = kb.let("first_layer", number // (self._together * self._down) * self._together)
         rest = kb.let("in_layers", number - first * self._down)
         count = kb.let("layer_count", kb.minimum(self._together, self._layers - first))
-        slot = kb.let("slot", kb.apply(intrinsics.DIVIDE, rest, count))
+        slot = kb.let("slot", kb.divide(rest, count))
         layer, split = kb.let("layer", first + rest - slot * count), 0 * number
         if self.spec.split_kv > 1:
             layer, split = (kb.let("in_splits", x) for x in ix.divide(layer, self._splits))
@@ -101,9 +97,8 @@ class TileScheduler:
         if self._is_ragged:
             b, slot, room = self._in_ragged_batch(number, slot)
         head *= problem.packed_heads * problem.chained_heads
-        return self._sequence(b)._replace(
-            h=head, split=split, number=kb.let("tile_in_head", slot, MAX_SEQUENCE_LENGTH), room=room
-        )
+        tile = self._sequence(b)
+        return tile._replace(h=head, split=split, number=kb.let("tile_in_head", slot, MAX_SEQUENCE_LENGTH), room=room)
 
     def _in_ragged_batch(self, number: Index, slot: Index) -> tuple[Index, Index, Index]:
         """Sequence b has the tiles from start // rows + b on, which are always enough."""
@@ -167,8 +162,8 @@ class TileScheduler:
         kb, packed = self.kb, self.problem.packed_heads
         if not self.has_block_mask:
             return constant(ANY_KEPT if self.problem.skips else ANY_KEPT | PARTIAL, dt.int32)
-        found = element(kb.registers("block_mask", dt.int32, 1), 0)
-        kb.fill(found.source, 0)
+        found = kb.registers("block_mask", dt.int32, 1)[0]
+        kb.store(found, 0)
         last = kb.let("last", kb.minimum((step + 1) * self.step - 1, tile.streamed_length - 1))
         # Some blocks may repeat, so that no load waits for a branch.
         for down in kb.unroll("down", -(-(self.rows // packed) // MASK_BLOCK) + (packed > 1)):
@@ -178,7 +173,7 @@ class TileScheduler:
                     streamed = kb.let("streamed", kb.minimum(step * self.step + across * MASK_BLOCK, last))
                     at = Coordinates(tile.b, tile.h + chained_head + head, stationary, streamed)
                     (bits,) = self.maths.compute("block", [self.spec.block_mask or constant(ANY_KEPT, dt.int32)], at)
-                    kb.store(found, mapped("bitwise_or", found, bits))
+                    kb.update(found, "bitwise_or", bits)
         return found
 
     def is_cut(self, tile: Tile, span: Span, step: Index) -> Node:

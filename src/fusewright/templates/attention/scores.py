@@ -9,12 +9,12 @@ from typing import NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import KEPT, PLACES, ROW_MAX, ROW_SUM
-from fusewright.ir.graph import constant, replaced, rewrite, toposort
+from fusewright.ir.graph import constant, rewritten, toposort, with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Map, Node
 from fusewright.ir.scalars import Accumulator
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, element
+from fusewright.kernel.ir import Element
 from fusewright.kernel.logic import TRUE, all_of, less, where
 from fusewright.ops import casts, quick
 from fusewright.ops.pointwise import mapped
@@ -78,14 +78,12 @@ class ScoreMaths:
         per_score: bool = False,
     ) -> list[Node]:
         """Evaluates some of the spec's scalars. `known` has values for givens, placeholders and inlined reads."""
-        kb, inlined, places = self.kb, self.inlined(roots, per_score), self.in_order(at)
-        given = replaced(inlined, known)
-        hosted = with_host_addresses(kb, [given[root] for root in inlined])
+        kb, places = self.kb, self.in_order(at)
+        roots = with_host_addresses(kb, with_replacements(self.inlined(roots, per_score), known))
         variables = dict(zip(COORDINATES.values(), places, strict=True))
         scalars = dict(zip(PLACES, map(kb.scalar, places), strict=True))
-        wanted = [hosted[given[root]] for root in inlined]
-        new = rewrite(wanted, lambda x: scalars.get(x) or map_indices(x, lambda i: ix.substitute(i, variables)))
-        return kb.evaluate(name, [new[root] for root in wanted])
+        roots = rewritten(roots, lambda x: scalars.get(x) or map_indices(x, lambda i: ix.substitute(i, variables)))
+        return kb.evaluate(name, roots)
 
     def integer(self, name: str, root: Node, at: Coordinates) -> Index:
         return self.kb.let(name, self.compute(f"{name}_value", [root], at)[0])
@@ -105,7 +103,7 @@ class ScoreMaths:
                 kb.store(dest, value)
 
     def hoisted(self, scope: str, values: Sequence[Node]) -> dict[Node, Node]:
-        return dict(zip(map(self.problem.placeholders.__getitem__, self.problem.hoisted[scope]), values, strict=True))
+        return dict(zip((self.problem.placeholders[x] for x in self.problem.hoisted[scope]), values, strict=True))
 
     def uses(self, roots: Sequence[Node]) -> set[Node]:
         return set(toposort(self.inlined(roots, True)))
@@ -123,7 +121,7 @@ class ScoreMaths:
         inputs = [node for node in known if node in used]
         known = dict(zip(inputs, kb.evaluate("argument", [known[node] for node in inputs]), strict=True))
         at = Coordinates(*(kb.let("coordinate", x) for x in at))
-        results = [element(kb.registers(name, root.dtype, 1), 0) for root in roots]
+        results = [kb.registers(name, root.dtype, 1)[0] for root in roots]
         with kb.outlined():
             for dest, value in zip(results, self.compute(name, roots, at, known, True), strict=True):
                 kb.store(dest, value)
@@ -137,7 +135,7 @@ class ScoreMaths:
         kb, problem = self.kb, self.problem
         values = dict(zip(self._values, self.per_score("weight", self.value_roots, at, known), strict=True))
         for which, total in zip(problem.reductions, reductions, strict=True):
-            kb.store(total, mapped(self.combiner(which), total, values[which]))
+            kb.update(total, self.combiner(which), values[which])
         for which in (which for which in values if self.spec.results[which].kind == "each"):
             places = self.in_order(at)
             with kb.when(all_of(*map(less, places[2:], self.spec.grid[2:]))):

@@ -129,13 +129,12 @@ def sized(x: Index, guards: Guards) -> int:
 def shape_of(spec: MatmulSpec, dtype: DType, lengths: Sequence[Index], guards: Guards, target: Target) -> Shape:
     """`lengths` are the batch, M, N and K. Groups are taken to be of equal length."""
     batch, rows, columns, depth = (sized(length, guards) for length in lengths)
-    rows, depth = (
-        math.ceil(n / batch) if spec.grouped == name else n for name, n in (("rows", rows), ("terms", depth))
-    )
-    mma = mma_kind(dtype, spec.tf32, target)
-    return Shape(
-        batch, rows, columns, depth, dtype, mma, split_k=spec.split_k, is_grouped_by_rows=spec.grouped == "rows"
-    )
+    by_rows, mma = spec.grouped == "rows", mma_kind(dtype, spec.tf32, target)
+    if by_rows:
+        rows = math.ceil(rows / batch)
+    elif spec.grouped:
+        depth = math.ceil(depth / batch)
+    return Shape(batch, rows, columns, depth, dtype, mma, split_k=spec.split_k, is_grouped_by_rows=by_rows)
 
 
 def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
@@ -214,10 +213,8 @@ def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
     wave = max(main + 0.55 * end, (main + end) / 2) if tile.second == "ping-pong" else main + end - hidden
     results = shape.batch * shape.rows * shape.columns * shape.split_k
     operands = shape.batch * (shape.rows + shape.columns * shape.matmuls) * shape.depth * shape.dtype.itemsize
-    # Threads mostly copy windows, which overlap.
-    memory = (
-        operands / (5 if "async copy" in shape.loaders else 1) + results * shape.epilogue_bytes
-    ) / _BYTES_A_MICROSECOND
+    overlap = 5 if "async copy" in shape.loaders else 1  # threads mostly copy a convolution's windows
+    memory = (operands / overlap + results * shape.epilogue_bytes) / _BYTES_A_MICROSECOND
     finishing = (shape.split_k > 1) * (1.3 + results / _BYTES_A_MICROSECOND)
     return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 2.6 + 1.1 * tile.cluster + finishing
 

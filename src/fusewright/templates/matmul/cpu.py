@@ -9,32 +9,32 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusewright.backends.generate import code_generator
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
-from fusewright.ir.graph import rewrite
+from fusewright.ir.graph import rewritten
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Accumulator
 from fusewright.ir.target import CPU_LINE_BYTES, Target
-from fusewright.kernel import intrinsics
-from fusewright.kernel.builder import Builder, at
-from fusewright.kernel.ir import Element, Program, element, reads_in, varying
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element, Program, reads_in, varying
 from fusewright.kernel.logic import at_most, equal, less
 from fusewright.ops import casts
 from fusewright.schedule.inline import map_indices
 from fusewright.templates import microkernel as micro
 from fusewright.templates.epilogue import store_element
+from fusewright.templates.interface import Configured
 from fusewright.templates.matmul.config import sized
 from fusewright.templates.matmul.loaders import is_mn_major
-from fusewright.templates.matmul.problem import ConfiguredMatmul, Problem
+from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.scheduler import TileScheduler
-from fusewright.templates.scalars import outputs_for, scalars_of, with_host_addresses
+from fusewright.templates.scalars import outputs_for, scalars_of, with_host_addresses, with_scalars
 
 #: This much of K is packed at a time. A float32 sum of this many products of bytes is exact.
 _K_STEP = 256
@@ -45,8 +45,8 @@ _LINE, _GROUP = _K_STEP + 16, 48
 
 
 @dataclass(frozen=True)
-class CpuMatmul(ConfiguredMatmul):
-    target: Target
+class CpuMatmul(Configured):
+    problem: Problem
     height: int
     width: int
 
@@ -66,12 +66,8 @@ def configurations(problem: Problem, target: Target) -> list[CpuMatmul]:
     """The largest tiles of which each core gets a few. No result depends on them."""
     lengths = (ix.product(problem.batch), problem.rows, problem.columns)
     batch, rows, columns = (sized(length, problem.guards) for length in lengths)
-    height, cores, least_rows, least_columns = (
-        _HEIGHT,
-        os.cpu_count() or 1,
-        micro.MOST_PANEL_ROWS,
-        micro.MOST_PANEL_COLUMNS,
-    )
+    height, cores = _HEIGHT, os.cpu_count() or 1
+    least_rows, least_columns = micro.MOST_PANEL_ROWS, micro.MOST_PANEL_COLUMNS
     # With few rows the kernel waits for memory, which is faster when it touches few pages.
     width = min(_widest(problem), max(least_columns, 1 << rows.bit_length()))
     while batch * math.ceil(rows / height) * math.ceil(columns / width) < 4 * cores - 3 and height > 8 * least_rows:
@@ -105,7 +101,7 @@ class _Runs:
         if self.period is not None:  # the inner loop stays within what does not wrap, so that it vectorises
             run = ix.variable("run", ix.ceil_div(extent, self.period))
             position = run * self.period + ix.variable("in_run", self.period)
-        self.scalars = rewrite(values, lambda node: map_indices(node, lambda x: ix.substitute(x, {name: position})))
+        self.values = rewritten(values, lambda node: map_indices(node, lambda x: ix.substitute(x, {name: position})))
 
     def each(self, fixed: Index, first: Index, count: Index, step: int = 1) -> Iterator[Index]:
         """Gives each element's distance from `first`."""
@@ -143,24 +139,20 @@ class _Kernel:
         self.panel_columns = kb.let("panel_columns", kb.apply(micro.PANEL_COLUMNS, self.dtype.itemsize))
         self.rows = kb.let("height", kb.minimum(self.scheduler.height, tile.row_end - tile.row))
         self.columns = kb.let("width", kb.minimum(self.scheduler.width, self.scheduler.columns - tile.column))
-        self.panels = kb.let(
-            "panels", kb.apply(intrinsics.DIVIDE, self.columns + self.panel_columns - 1, self.panel_columns)
-        )
+        self.panels = kb.let("panels", kb.divide(self.columns + self.panel_columns - 1, self.panel_columns))
         self.queue, self.widest = micro.prefetch_queue(kb), _widest(problem)
         self.strips = kb.registers("strips", self.dtype, _GROUP * _LINE)
         self.packed = kb.registers("packed_b", self.dtype, len(problem.b) * self.widest * _K_STEP)
-        self.accumulator = kb.registers(
-            "accumulator", problem.accumulator_dtype, _HEIGHT, len(problem.b) * self.widest + 16
-        )
+        row_length = len(problem.b) * self.widest + 16
+        self.accumulator = kb.registers("accumulator", problem.accumulator_dtype, _HEIGHT, row_length)
         self.a_transposed, self.b_transposed = (is_mn_major(x, problem.guards) for x in (problem.a, problem.b[0]))
         self.a = self._operand(problem.a, self.a_transposed, problem.rows)
         self.b = [self._operand(b, self.b_transposed, problem.columns) for b in problem.b]
 
-    def _operand(self, value: Node, transposed: bool, extent: Index) -> tuple[_Runs, Node]:
-        value = casts.cast(with_host_addresses(self.kb, [value])[value], self.dtype)
+    def _operand(self, value: Node, transposed: bool, extent: Index) -> _Runs:
+        value = casts.cast(with_host_addresses(self.kb, [value])[0], self.dtype)
         along = ("k", "mn", extent) if transposed else ("mn", "k", self.problem.depth)
-        runs = _Runs(self.kb, [value], *along, self.problem.guards)
-        return runs, runs.scalars[value]
+        return _Runs(self.kb, [value], *along, self.problem.guards)
 
     def program(self) -> Program:
         kb, tile = self.kb, self.tile
@@ -171,93 +163,83 @@ class _Kernel:
             kb.call(micro.QUEUE_CLEAR, self.queue)
             for which in range(len(self.b)):
                 self._pack_b(which, k, depth)
-            top = kb.variable("top", 0)
-            with kb.loop(less(top, self.rows)):
+            for top in kb.stepping("top", 0, self.rows, self.panel_rows):
                 self._strip(top, kb.let("strip", kb.minimum(self.panel_rows, self.rows - top)), k, depth, later)
-                kb.assign(top, top + self.panel_rows)
             kb.assign(k, k + _K_STEP)
             kb.break_if(at_most(tile.k_end, k))
         return kb.program(self.scheduler.count)
 
-    def _pack(self, operand: tuple[_Runs, Node], fixed: Index, first: Index, count: Index, start: Index) -> None:
-        runs, value = operand
-        for i in runs.each(fixed, first, count):
-            self.kb.store(element(self.strips, start + i), value)
+    def _pack(self, operand: _Runs, fixed: Index, first: Index, count: Index, start: Index) -> None:
+        for i in operand.each(fixed, first, count):
+            self.kb.store(self.strips[start + i], operand.values[0])
 
-    def _queue(self, runs: _Runs, roots: Sequence[Node], fixed: Index, first: Index, count: Index) -> None:
+    def _queue(self, runs: _Runs, fixed: Index, first: Index, count: Index) -> None:
         """Queues a prefetch for each cache line that the scalars will touch in a run."""
-        reads = [x for x in reads_in(roots) if not x.args and ix.slope(x.at[0], "in_run") == 1]
+        reads = [x for x in reads_in(runs.values) if not x.args and ix.slope(x.at[0], "in_run") == 1]
+        if runs.fixed == "row":  # what all rows of an epilogue share stays in the cache
+            reads = [read for read in reads if varying([read], "row")]
         step = CPU_LINE_BYTES // max((read.dtype.itemsize for read in reads), default=1)
         for _ in runs.each(fixed, first, count, step) if reads else ():
             for read in reads:
                 self.kb.call(micro.QUEUE_PREFETCH, self.queue, read)
 
     def _in_panel(self, which: int, panel: Index, k: Index, column: Index = 0) -> Element:
-        return element(self.packed, which * self.widest * _K_STEP + (panel * _K_STEP + k) * self.panel_columns + column)
+        return self.packed[which * self.widest * _K_STEP + (panel * _K_STEP + k) * self.panel_columns + column]
 
     def _pack_b(self, which: int, k: Index, depth: Index) -> None:
-        kb, tile, (runs, value), size = self.kb, self.tile, self.b[which], self.panel_columns
+        kb, tile, b, size = self.kb, self.tile, self.b[which], self.panel_columns
 
         def prefetch(fixed: Index, first: Index, count: Index) -> None:
             with kb.when(equal(k, tile.k_begin)):  # later steps are prefetched by the microkernel
-                self._queue(runs, [value], fixed, first, count)
+                self._queue(b, fixed, first, count)
                 kb.call(micro.QUEUE_FLUSH, self.queue)
 
         with kb.when(less(self.columns, self.panels * size)):
             for lane in kb.vector(depth * size):
                 kb.store(self._in_panel(which, self.panels - 1, 0, lane), 0)
         if self.b_transposed:
-            whole = kb.let("whole_panels", kb.apply(intrinsics.DIVIDE, self.columns, size))
+            whole = kb.let("whole_panels", kb.divide(self.columns, size))
             for row in kb.serial("k_in_step", depth):
                 prefetch(k + row + 8, tile.column, self.columns)
-                self._pack(self.b[which], k + row, tile.column, self.columns, 0)
+                self._pack(b, k + row, tile.column, self.columns, 0)
                 for panel in kb.serial("panel", whole):
                     for lane in kb.vector(size):
-                        kb.store(self._in_panel(which, panel, row, lane), element(self.strips, panel * size + lane))
+                        kb.store(self._in_panel(which, panel, row, lane), self.strips[panel * size + lane])
                 for lane in kb.vector(self.columns - whole * size):
-                    kb.store(self._in_panel(which, whole, row, lane), element(self.strips, whole * size + lane))
+                    kb.store(self._in_panel(which, whole, row, lane), self.strips[whole * size + lane])
             return
-        together, column = kb.let("together", kb.minimum(size, micro.TRANSPOSED_ROWS)), kb.variable("first_column", 0)
-        with kb.loop(less(column, self.columns)):
+        together = kb.let("together", kb.minimum(size, micro.TRANSPOSED_ROWS))
+        for column in kb.stepping("first_column", 0, self.columns, together):
             for i in kb.serial("i", together):
                 prefetch(tile.column + column + i + 8, k, depth)
                 clamped = kb.let("clamped", kb.minimum(column + i, self.columns - 1))
-                self._pack(self.b[which], tile.column + clamped, k, depth, i * _LINE)
-            panel = kb.let("panel", kb.apply(intrinsics.DIVIDE, column, size))
+                self._pack(b, tile.column + clamped, k, depth, i * _LINE)
+            panel = kb.let("panel", kb.divide(column, size))
             dest = self._in_panel(which, panel, 0, column - panel * size)
-            kb.call(micro.TRANSPOSE_INTO_PANEL, _LINE, dest, element(self.strips, 0), depth)
-            kb.assign(column, column + together)
+            kb.call(micro.TRANSPOSE_INTO_PANEL, _LINE, dest, self.strips[0], depth)
 
-    def _share(self, count: Index, first: Index, end: Index, total: Index, run: Callable[[Index], None]) -> None:
-        """Runs the part of `count` things that falls to the rows from `first` up to `end`, of `total`."""
-        kb = self.kb
-        low, high = (kb.let("share", kb.apply(intrinsics.DIVIDE, x * count, total)) for x in (first, end))
-        for i in kb.serial("i", high - low):
-            run(low + i)
+    def _share(self, count: Index, first: Index, end: Index, total: Index) -> Iterator[Index]:
+        """Loops over the part of `count` things that falls to the rows from `first` up to `end`, of `total`."""
+        low, high = (self.kb.let("share", self.kb.divide(x * count, total)) for x in (first, end))
+        return (low + i for i in self.kb.serial("i", high - low))
 
     def _queue_operands(self, top: Index, strip: Index, k: Index, depth: Index, later: Index) -> None:
         """Queues the next strip of A, and this strip's share of the next step's B."""
-        kb, tile, (runs, value) = self.kb, self.tile, self.a
+        kb, tile = self.kb, self.tile
         if self.a_transposed:
-            held, following = top % _GROUP, tile.row + top - top % _GROUP + _GROUP
-            self._share(
-                depth, held, held + strip, _GROUP, lambda i: self._queue(runs, [value], k + i, following, _GROUP)
-            )
+            in_group = top % _GROUP
+            for i in self._share(depth, in_group, in_group + strip, _GROUP):
+                self._queue(self.a, k + i, tile.row + top - in_group + _GROUP, _GROUP)
         else:
             for i in kb.serial("i", strip):
-                self._queue(runs, [value], tile.row + top + i + strip, k, depth)
-
-        def queue_b(i: Index) -> None:
-            where = (
-                (k + _K_STEP + i, tile.column, self.columns)
-                if self.b_transposed
-                else (tile.column + i, k + _K_STEP, later)
-            )
-            for b_runs, b in self.b:
-                self._queue(b_runs, [b], *where)
-
+                self._queue(self.a, tile.row + top + i + strip, k, depth)
         with kb.when(less(0, later)):
-            self._share(later if self.b_transposed else self.columns, top, top + strip, self.rows, queue_b)
+            for i in self._share(later if self.b_transposed else self.columns, top, top + strip, self.rows):
+                for b in self.b:
+                    if self.b_transposed:
+                        self._queue(b, k + _K_STEP + i, tile.column, self.columns)
+                    else:
+                        self._queue(b, tile.column + i, k + _K_STEP, later)
 
     def _strip(self, top: Index, strip: Index, k: Index, depth: Index, later: Index) -> None:
         kb, tile, problem = self.kb, self.tile, self.problem
@@ -271,23 +253,22 @@ class _Kernel:
                 self._pack(self.a, tile.row + top + i, k, depth, i * _LINE)
         outputs = outputs_for(kb, problem.outputs)
         runs = _Runs(kb, scalars_of(outputs), "row", "column", problem.columns, problem.guards)
-        outputs = [output.rebuilt(runs.scalars) for output in outputs]
+        outputs = with_scalars(outputs, runs.values)
         kb.call(micro.QUEUE_CLEAR, self.queue)
         with kb.when(equal(later, 0)):
-            by_rows = [x for x in reads_in(scalars_of(outputs)) if varying([x], "row")]
             for i in kb.serial("i", strip):
-                self._queue(runs, by_rows, tile.row + top + i, tile.column, self.columns)
+                self._queue(runs, tile.row + top + i, tile.column, self.columns)
         self._queue_operands(top, strip, k, depth, later)
         kb.call(micro.QUEUE_SPREAD, self.queue, len(self.b) * self.panels * depth)
         strides, a = (1, _GROUP) if self.a_transposed else (_LINE, 1), top % _GROUP if self.a_transposed else 0
         for which in range(len(self.b)):
             for panel in kb.serial("panel", self.panels):
-                first = at(self.accumulator, top, which * self.widest + panel * self.panel_columns)
-                operands = element(self.strips, a), self._in_panel(which, panel, 0), strip, depth
+                first = self.accumulator[top, which * self.widest + panel * self.panel_columns]
+                operands = self.strips[a], self._in_panel(which, panel, 0), strip, depth
                 results = first, self.accumulator.strides[0], equal(k, tile.k_begin)
                 kb.call(micro.MULTIPLY_PANEL, *strides, *operands, *results, self.queue)
         with kb.when(equal(later, 0)):
             for i in kb.serial("i", strip):
                 for j in runs.each(tile.row + top + i, tile.column, self.columns):
-                    sums = [at(self.accumulator, top + i, which * self.widest + j) for which in range(len(self.b))]
+                    sums = [self.accumulator[top + i, which * self.widest + j] for which in range(len(self.b))]
                     store_element(kb, outputs, {Accumulator((), (), x.dtype, n): x for n, x in enumerate(sums)})

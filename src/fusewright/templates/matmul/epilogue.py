@@ -14,19 +14,19 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import cost, replaced, toposort
+from fusewright.ir.graph import cost, replaced, toposort, with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Constant, Map, Node, Scalar
 from fusewright.ir.scalars import Accumulator, Read, Round
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
-from fusewright.kernel.builder import Builder, at
-from fusewright.kernel.ir import Element, element, reads_in, varying
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element, reads_in, varying
 from fusewright.kernel.layout import SWIZZLE_128, Layout, SharedTile
 from fusewright.kernel.logic import all_of, at_most, equal, less
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS
 from fusewright.kernel.passes.vectorize import access_width
-from fusewright.templates.epilogue import Load, loads_in, store_vector
+from fusewright.templates.epilogue import Load, held, issue_all, loads_in, store_vector
 from fusewright.templates.matmul.config import LEAST_COLUMNS, STAGING_BYTES
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
@@ -39,6 +39,7 @@ from fusewright.templates.scalars import (
     scalars_of,
     values_of,
     with_host_addresses,
+    with_scalars,
 )
 
 _WIDEST = 8
@@ -54,9 +55,9 @@ class Epilogue(NamedTuple):
     The outputs start from the `staged` values, and their columns are cut into vectors of `width`.
     """
 
-    roundings: tuple[Node, ...]
+    roundings: list[Node]
     staged: tuple[DType, ...]
-    outputs: tuple[Output, ...]
+    outputs: list[Output]
     width: int
 
     @property
@@ -82,7 +83,7 @@ def _rounding(own: Node, scalars: Sequence[Node], run: int, problem: Problem) ->
     is_plain = all(isinstance(node, Read | Constant | Scalar | Map | Cast) for node in before)
     if not is_plain or sum(map(cost, before)) > _MOST_BEFORE_ROUNDING:
         return None
-    reads = reads_in([in_vectors([found], "column", problem.columns, run, problem.guards)[found]])
+    reads = reads_in(in_vectors([found], "column", problem.columns, run, problem.guards))
     by_columns = [read for read in reads if not is_uniform(read)]
     has_runs = not by_columns or ix.content(problem.guards.resolve(problem.columns)) % run == 0
     is_simple = all(access_width(read, "lane", run) > 1 and not varying([read], "row") for read in by_columns)
@@ -98,17 +99,16 @@ def epilogue_of(problem: Problem, run: int) -> Epilogue:
     scalars = scalars_of(problem.outputs)
     found = [_rounding(Accumulator((), (), dtype, number), scalars, run, problem) for number in range(len(problem.b))]
     roundings = [node for node in found if node and all(found)]
-    later = replaced(scalars, {node: Accumulator((), (), node.dtype, at) for at, node in enumerate(roundings)})
+    rounded: dict[Node, Node] = {node: Accumulator((), (), node.dtype, at) for at, node in enumerate(roundings)}
+    later = with_replacements(scalars, rounded)
     while True:
-        cut = in_vectors([later[node] for node in scalars], "column", columns, width, guards)
-        outputs = tuple(output.rebuilt(later).rebuilt(cut) for output in problem.outputs)
+        outputs = with_scalars(problem.outputs, in_vectors(later, "column", columns, width, guards))
         widths = [access_width(output.dest, "lane", width) for output in outputs if not output.partial]
         if width in widths or not widths:
             break
         width //= 2
-    in_runs = in_vectors(roundings, "column", columns, run, guards)
     staged = tuple(node.dtype for node in roundings) or (dtype,) * len(found)
-    return Epilogue(tuple(in_runs[node] for node in roundings), staged, outputs, width)
+    return Epilogue(in_vectors(roundings, "column", columns, run, guards), staged, outputs, width)
 
 
 def staging_buffer(kb: Builder, epilogue: Epilogue, warps: int) -> SharedTile:
@@ -126,7 +126,7 @@ class Rounding:
 
     def __init__(self, scheduler: TileScheduler, epilogue: Epilogue, layout: Layout, spare_registers: int) -> None:
         self.kb, self.scheduler, self.layout, self.run = scheduler.kb, scheduler, layout, layout.run("column")
-        self.values = list(map(with_host_addresses(self.kb, epilogue.roundings).__getitem__, epilogue.roundings))
+        self.values = with_host_addresses(self.kb, epilogue.roundings)
         self.runs = layout.count("column") // (self.run * len(epilogue.staged))
         loads = loads_in(self.values, self.run)
         by_row = [load for load in loads if not varying([load.read], "vector")]
@@ -137,17 +137,17 @@ class Rounding:
 
     def _rows(self, top: Index) -> Iterator[Index]:
         for i in self.kb.unroll("i", self.layout.count("row")):
-            row = top + self.layout.origin("row", self.kb.lane) + self.layout.offset("row", i)
+            row = top + self.layout.position("row", self.kb.lane, i)
             self.kb.define("row", self.kb.minimum(row, self.scheduler.rows - 1))
             yield i
 
     def _runs(self, left: Index, loads: bool) -> Iterator[Index]:
         kb, layout, last = self.kb, self.layout, (self.scheduler.columns - 1) // self.run
         for number in kb.unroll("run", self.runs):
-            column = layout.origin("column", kb.lane) + layout.offset("column", number * self.run)
+            column = layout.position("column", kb.lane, number * self.run)
             kb.define("vector", kb.minimum(left // self.run + column // self.run, last))
-            for load, registers in self.by_column.items() if loads else ():
-                load.issue(kb, registers, number)
+            if loads:
+                issue_all(kb, self.by_column, number)
             yield number
 
     def prefetch(self, tile: Tile, top: Index, left: Index) -> None:
@@ -155,8 +155,7 @@ class Rounding:
         with self.kb.scope():
             self.scheduler.define_batch(tile)
             for i in self._rows(top) if self.by_row else ():
-                for load, registers in self.by_row.items():
-                    load.issue(self.kb, registers, i)
+                issue_all(self.kb, self.by_row, i)
             for _ in self._runs(left, True) if self.by_column and self.is_early else ():
                 pass
 
@@ -166,13 +165,12 @@ class Rounding:
             self.scheduler.define_batch(tile)
             for number in self._runs(left, not self.is_early):
                 for i in self._rows(top):
-                    known: dict[Node, Node] = {load.read: load.held(x, i) for load, x in self.by_row.items()}
-                    known |= {load.read: load.held(x, number) for load, x in self.by_column.items()}
+                    known = held(self.by_row, i) | held(self.by_column, number)
                     for which, value in enumerate(self.values):
                         for lane in kb.vector(self.run):
                             register = self.layout.register(i, (which * self.runs + number) * self.run + lane)
-                            known[Accumulator((), (), accumulator.dtype, which)] = element(accumulator, register)
-                            kb.store(element(rounded[which], register), replaced([value], known)[value])
+                            known[Accumulator((), (), accumulator.dtype, which)] = accumulator[register]
+                            kb.store(rounded[which][register], replaced([value], known)[value])
 
 
 class Chunks:
@@ -221,24 +219,19 @@ class Chunks:
     def _staged(self, chunk: Index, which: int, row: Index, column: Index) -> Element:
         _, slots, planes, _, _ = self.staging.shape
         plane, column = (which, column) if planes != 1 else (0, which * self.columns + column)
-        found = at(self.staging, self.warp, chunk % slots, plane, row, column)
-        return element(self.staging.as_dtype(self.results[which].dtype), found.at[0])
+        return self.staging.as_dtype(self.results[which].dtype)[self.warp, chunk % slots, plane, row, column]
 
     def _stage(self, chunk: int) -> None:
         kb, layout, run = self.kb, self.layout, self.layout.run("column")
-        rows, per_chunk = (
-            layout.count("row") // self.blocks,
-            layout.count("column") // (len(self.results) * self.across),
-        )
+        rows = layout.count("row") // self.blocks
+        per_chunk = layout.count("column") // (len(self.results) * self.across)
         for which, results in enumerate(self.results):
-            for number in kb.unroll("run", per_chunk // run):
-                for i in kb.unroll("i", rows):
-                    for lane in kb.vector(run):
-                        row = layout.origin("row", kb.lane) + layout.offset("row", i)
-                        column = layout.origin("column", kb.lane) + layout.offset("column", number * run) + lane
-                        j = (which * self.across + chunk % self.across) * per_chunk + number * run + lane
-                        register = layout.register(chunk // self.across * rows + i, j)
-                        kb.store(self._staged(chunk, which, row, column), element(results, register))
+            for number, i in kb.unroll_nest(run=per_chunk // run, i=rows):
+                row, column = layout.position("row", kb.lane, i), layout.position("column", kb.lane, number * run)
+                for lane in kb.vector(run):
+                    j = (which * self.across + chunk % self.across) * per_chunk + number * run + lane
+                    register = layout.register(chunk // self.across * rows + i, j)
+                    kb.store(self._staged(chunk, which, row, column + lane), results[register])
 
     def _stage_current(self, chunks: range) -> None:
         """Registers cannot be indexed at run time, so each chunk has its own stores."""
@@ -268,20 +261,17 @@ class Chunks:
         with kb.when(all_of(bool(self.once or self.each_pass))):
             self.scheduler.define_batch(tile)
             self._define_vector(left)
-            for load, registers in self.once.items():
-                load.issue(kb, registers)
+            issue_all(kb, self.once)
             for number in kb.unroll("pass", self.passes) if self.each_pass else ():
                 self._define_row(top, number)
-                for load, registers in self.each_pass.items():
-                    load.issue(kb, registers, number)
+                issue_all(kb, self.each_pass, number)
 
     def begin(self, tile: Tile, top: Index, left: Index) -> None:
         """Takes over a finished tile, of which the warp has the rows from `top` and the columns from `left`."""
         kb = self.kb
         for chunk in range(self.staged_at_once):
             self._stage(chunk)
-        for variable, value in zip(self.tile, tile._replace(row=top, column=left), strict=True):
-            kb.assign(variable, value)
+        kb.assign_all(self.tile, tile._replace(row=top, column=left))
         blocks = kb.let("blocks", kb.minimum(self.blocks, (tile.row_end - top + WARPGROUP_ROWS - 1) // WARPGROUP_ROWS))
         kb.assign(self.number, 0)
         kb.assign(self.count, kb.select(less(top, tile.row_end), blocks * self.across, 0))
@@ -298,20 +288,18 @@ class Chunks:
         self.scheduler.define_batch(self.tile)
         (top, left), (next_top, next_left) = self._origin(self.number), self._origin(self.number + 1)
         has_next, has_vector = less(self.number + 1, self.count), self._define_vector(left)
-        known: dict[Node, Node] = {load.read: load.held(self._copy(x)) for load, x in self.once.items()}
+        known = held({load: self._copy(registers) for load, registers in self.once.items()})
         with kb.when(all_of(has_next, bool(self.once))):
             self._define_vector(next_left)
-            for load, registers in self.once.items():
-                load.issue(kb, registers)
+            issue_all(kb, self.once)
         down_rows = {x: self._running(x, self.width) for x in self.outputs if x.partial and x.partial.along == "row"}
         for number in kb.serial("pass", self.passes, self.passes if self.each_pass or self.passes <= 8 else 4):
-            known |= {load.read: load.held(registers, number) for load, registers in self.each_pass.items()}
+            known |= held(self.each_pass, number)
             self._finish_pass(top, number, has_vector, known, down_rows)
             with kb.when(all_of(has_next, bool(self.each_pass))):
                 self._define_vector(next_left)
                 self._define_row(next_top, number)
-                for load, registers in self.each_pass.items():
-                    load.issue(kb, registers, number)
+                issue_all(kb, self.each_pass, number)
         for output, running in down_rows.items():
             for _ in kb.vector(self.width):
                 kb.define("row", top)
@@ -322,14 +310,13 @@ class Chunks:
     def _copy(self, registers: Buffer) -> Buffer:
         kb = self.kb
         copy = kb.registers("current", registers.dtype, ix.content(registers.size), kind=type(registers))
-        for word in kb.unroll("word", ix.content(kb.words(copy).size)):
-            kb.store(element(kb.words(copy), word), element(kb.words(registers), word))
+        kb.copy(kb.words(copy), kb.words(registers))
         return copy
 
     def _running(self, output: Output, lanes: int) -> Element:
         assert output.partial
         self.kb.fill(registers := self.kb.registers("partial", output.value.dtype, lanes), output.partial.identity)
-        return element(registers, ix.variable("lane", lanes))
+        return registers[ix.variable("lane", lanes)]
 
     def _store_partial(self, output: Output, running: Element, least: int, lanes: int, live: Node) -> None:
         """Combines those of each `lanes` neighbours whose numbers differ by multiples of `least`."""
@@ -349,8 +336,8 @@ class Chunks:
             vector = kb.fragment("accumulated", results.dtype, width)
             for lane in kb.vector(width):
                 column = kb.lane % self.lanes_in_row * width + lane
-                kb.store(element(vector, lane), self._staged(self.number, which, line, column))
-                known = known | {Accumulator((), (), results.dtype, which): element(vector, lane)}
+                kb.store(vector[lane], self._staged(self.number, which, line, column))
+                known = known | {Accumulator((), (), results.dtype, which): vector[lane]}
         along_row = {x: self._running(x, 1) for x in self.outputs if x.partial and x not in down_rows}
         running = {output.dest: total for output, total in (down_rows | along_row).items()}
         store_vector(kb, self.outputs, width, known, live, running)

@@ -13,29 +13,18 @@ from fusewright.ir.code import KernelCode
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.target import LINE_BYTES, Target
-from fusewright.kernel import intrinsics
-from fusewright.kernel.builder import Builder, at
-from fusewright.kernel.ir import Program, element
+from fusewright.kernel import intrinsics, mma
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Program
 from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less
-from fusewright.kernel.mma import (
-    WARP_ROWS,
-    WARPGROUP_ROWS,
-    WARPGROUP_WARPS,
-    MmaAtom,
-    MmaRequest,
-    SharedOperand,
-    accumulator_layout,
-    first_row,
-    multiply_tiles,
-    simt_atom,
-)
+from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS, MmaAtom, MmaRequest, SharedOperand
 from fusewright.kernel.pipeline import Pipeline, warp_roles
-from fusewright.ops.pointwise import mapped
+from fusewright.templates.interface import Configured
 from fusewright.templates.matmul import config
 from fusewright.templates.matmul.config import LOAD_KINDS, Shape, TileConfig
 from fusewright.templates.matmul.epilogue import Chunks, Epilogue, Rounding, epilogue_of, staging_buffer
 from fusewright.templates.matmul.loaders import Loader, loaders_for
-from fusewright.templates.matmul.problem import ConfiguredMatmul, Problem
+from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.producer import Operand, Producer, arrivals
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 
@@ -44,8 +33,8 @@ _BAND_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class GpuMatmul(ConfiguredMatmul):
-    target: Target
+class GpuMatmul(Configured):
+    problem: Problem
     shape: Shape
     tile: TileConfig
     loaders: tuple[Loader, ...]  # A's, then those of B
@@ -65,13 +54,13 @@ class GpuMatmul(ConfiguredMatmul):
         shape, sms = self.shape, self.target.sm_count // self.tile.cluster * self.tile.cluster
         batch, rows, columns = (1 << (n - 1).bit_length() for n in (shape.batch, shape.rows, shape.columns))
         most = config.tile_count(shape._replace(batch=batch, rows=rows, columns=columns), self.tile)
-        return sms if self.problem.group_end or self.guards.slack > 1 else min(sms, most)
+        return sms if self.problem.group_end or self.problem.guards.slack > 1 else min(sms, most)
 
 
 def _atom(problem: Problem, loaders: Sequence[Loader], columns: int, target: Target) -> MmaAtom:
     (a, b, *_), kind = loaders, config.mma_kind(problem.a.dtype, problem.spec.tf32, target)
     request = MmaRequest(kind, (a.value.dtype, b.value.dtype), columns, (a.transposed, b.transposed), problem.spec.tf32)
-    return simt_atom(target.warp_size) if kind == "simt" else code_generator(target).mma_atom(request, target)
+    return mma.simt_atom(target.warp_size) if kind == "simt" else code_generator(target).mma_atom(request, target)
 
 
 def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
@@ -118,7 +107,7 @@ class _Kernel:
         # With ping-pong, a consumer waits at its own mbarrier until the other one has issued its last MMA.
         self.turns = kb.shared("ping_pong_mbarriers", dt.uint64, 2)
         with kb.when(all_of(tile.second == "ping-pong", less(kb.thread, 2))):
-            kb.call(intrinsics.MBARRIER_INIT, at(self.turns, kb.thread), WARPGROUP_WARPS)
+            kb.call(intrinsics.MBARRIER_INIT, self.turns[kb.thread], WARPGROUP_WARPS)
 
     def program(self) -> Program:
         kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
@@ -140,15 +129,12 @@ class _Kernel:
         operands = [Operand(0, a, self.a, 0, self.matmul.tile.rows)]
         operands += (Operand(1 + i, b, self.b, i * self.columns, self.columns) for i, b in enumerate(bs))
         producer = Producer(self.scheduler, operands, cluster, self.is_async and "async copy" not in self.kinds)
-        cursor, number = self.pipeline.cursor(), kb.variable("tile_number", kb.block)
-        with kb.loop(less(number, self.tiles)):
+        cursor = self.pipeline.cursor()
+        for number in kb.stepping("tile_number", kb.block, self.tiles, self.stride):
             tile = self.locate(number)
-            k = kb.variable("k_first", tile.k_begin)
-            with kb.loop(less(k, tile.k_end)):
+            for k in kb.stepping("k_first", tile.k_begin, tile.k_end, self.k_step):
                 producer.load(tile, k, cursor.stage, self.pipeline.acquire(cursor))
                 cursor.advance()
-                kb.assign(k, k + self.k_step)
-            kb.assign(number, number + self.stride)
         if cluster > 1 or self.arrivals > 1:  # the block must outlive its copies, and its neighbours' arrivals
             self.pipeline.drain(cursor)
 
@@ -169,7 +155,7 @@ class _Consumer:
         self.warp = kb.let("warp_in_group", kb.warp % WARPGROUP_WARPS, bound=WARPGROUP_WARPS)
         self.first_row = consumer * tile.blocks * WARPGROUP_ROWS if tile.second == "below" else 0
         self.first_column = consumer * tile.width // self.matmuls if tile.second == "beside" else 0
-        layout = accumulator_layout(kernel.atom, tile.blocks, tile.width)
+        layout = mma.accumulator_layout(kernel.atom, tile.blocks, tile.width)
         shape = tile.blocks, layout.size // tile.blocks
         self.accumulator = kb.registers("accumulator", matmul.problem.accumulator_dtype, *shape)
         kb.fill(self.accumulator, 0)
@@ -189,7 +175,7 @@ class _Consumer:
         """Loops over the block's tiles. A deferred epilogue takes one more, empty tile to finish."""
         kb, kernel = self.kb, self.kernel
         with kb.loop(any_of(self.is_deferred, less(self.number, kernel.tiles))):
-            tile = Tile(*(kb.let(name, x) for name, x in zip(_TILE_NAMES, self.upcoming, strict=True)))
+            tile = Tile(*(kb.let(f"tile_{name}", x) for name, x in self.upcoming._asdict().items()))
             is_real = all_of(less(self.number, kernel.tiles), less(tile.k_begin, tile.k_end))
             steps = kb.let("steps", kb.select(is_real, ix.ceil_div(tile.k_end - tile.k_begin, kernel.k_step), 0))
             for is_mine in kb.either(any_of(not self.ping_pong, equal(self.count % 2, self.consumer))):
@@ -210,12 +196,11 @@ class _Consumer:
         with kb.when(any_of(not (self.is_deferred and self.lags), may_be_empty)):
             kb.fill(self.accumulator, 0)
         if self.ping_pong:
-            kb.call(
-                intrinsics.MBARRIER_WAIT, at(kernel.turns, self.consumer), (self.count // 2 + self.consumer + 1) % 2
-            )
+            parity = (self.count // 2 + self.consumer + 1) % 2
+            kb.call(intrinsics.MBARRIER_WAIT, kernel.turns[self.consumer], parity)
         last_stage = self._main_loop(steps)
         with kb.when(all_of(self.ping_pong, equal(kb.lane, 0))):
-            kb.call(intrinsics.MBARRIER_ARRIVE, at(kernel.turns, 1 - self.consumer))
+            kb.call(intrinsics.MBARRIER_ARRIVE, kernel.turns[1 - self.consumer])
         self.rounding.prefetch(tile, top, left)  # these three overlap the last MMAs
         self._locate_next()
         if self.is_deferred:
@@ -258,14 +243,14 @@ class _Consumer:
 
     def _multiply(self, accumulator: Buffer, accumulates: Node) -> None:
         kb, kernel, (a, b, *_) = self.kb, self.kernel, self.kernel.matmul.loaders
-        top, width = self.first_row + first_row(kernel.atom, self.warp), kernel.matmul.tile.width // self.matmuls
+        top, width = self.first_row + mma.first_row(kernel.atom, self.warp), kernel.matmul.tile.width // self.matmuls
         operands = (
             SharedOperand(kernel.a, self.cursor.stage, a.transposed, lambda row: top + row),
             SharedOperand(kernel.b, self.cursor.stage, b.transposed, lambda n: self._in_b(*ix.divide(n, width))),
         )
         unrolled_by = 2 if kernel.atom.kind == "simt" else 4
         with kb.mma_group(kernel.is_async):
-            multiply_tiles(kb, kernel.atom, accumulator, *operands, kernel.k_step, accumulates, unrolled_by)
+            mma.multiply_tiles(kb, kernel.atom, accumulator, *operands, kernel.k_step, accumulates, unrolled_by)
 
     def _in_b(self, which: Index, column: Index) -> Index:
         return which * self.kernel.columns + self.first_column + column
@@ -277,7 +262,7 @@ class _Consumer:
         if self.kernel.is_async:
             self._wait_for(sums)
         for i in kb.unroll("i", ix.content(total.size)):
-            kb.store(element(total, i), mapped("add", element(total, i), element(sums, i)))
+            kb.update(total[i], "add", sums[i])
 
     def _wait_for(self, accumulator: Buffer) -> None:
         self.kb.call(intrinsics.MMA_WAIT, 0)
@@ -292,6 +277,3 @@ class _Consumer:
 
     def _locate_next(self) -> None:
         self.kb.assign_all(self.upcoming, self._located(self.number + self.kernel.stride))
-
-
-_TILE_NAMES = [f"tile_{name}" for name in Tile._fields]

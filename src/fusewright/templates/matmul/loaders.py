@@ -71,17 +71,17 @@ def _loader(value: Node, extents: dict[str, Index], ragged: str, guards: Guards,
     widest, transposed = 1 if name == ragged else VECTOR_BYTES // value.dtype.itemsize, name == "mn"
     if (read := _masked_read(value)) is None:
         width = guards.assume_multiple(extent, widest)
-        return Loader("computed", transposed, width, in_vectors([value], name, extent, width, guards)[value])
+        return Loader("computed", transposed, width, in_vectors([value], name, extent, width, guards)[0])
     may_use_tma = target.has_tma and ragged not in (name, "k") and not read.when
     if may_use_tma and (array := strided_array(read, extents, guards)):
         return Loader("tma", transposed, widest, read, array)
     for width in (widest >> halvings for halvings in range(widest.bit_length())):
         is_inside = guards.assume_multiple(extent, width) == width or _ends_whole(read.source, width, guards)
-        cut = in_vectors([read], name, extent, width, guards)[read]
+        cut = in_vectors([read], name, extent, width, guards)[0]
         is_aligned = isinstance(cut, Read) and access_width(cut, "lane", width) == width
         if is_inside and is_aligned and width * read.dtype.itemsize >= WORD_BYTES:
             return Loader("async copy", transposed, width, cut)
-    return Loader("computed", transposed, 1, in_vectors([value], name, extent, 1, guards)[value])
+    return Loader("computed", transposed, 1, in_vectors([value], name, extent, 1, guards)[0])
 
 
 def loaders_for(

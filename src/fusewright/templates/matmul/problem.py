@@ -14,7 +14,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Matmul, MatmulSpec, Node
 from fusewright.kernel.ir import reads_in
 from fusewright.schedule import Fusion
-from fusewright.templates.interface import Configured, Work
+from fusewright.templates.interface import Work
 from fusewright.templates.scalars import (
     LONGEST,
     Output,
@@ -48,20 +48,10 @@ class Problem:
     def accumulator_dtype(self) -> DType:
         return accumulator_dtype(self.a.dtype)
 
-
-@dataclass(frozen=True)
-class ConfiguredMatmul(Configured):
-    problem: Problem
-
-    @property
-    def guards(self) -> Guards:
-        return self.problem.guards
-
     @property
     def work(self) -> Work:
-        problem = self.problem
-        batch = () if problem.spec.grouped else problem.batch
-        return Work(ix.product((*batch, problem.rows, problem.columns, problem.depth, len(problem.b))))
+        batch = () if self.spec.grouped else self.batch
+        return Work(ix.product((*batch, self.rows, self.columns, self.depth, len(self.b))))
 
 
 def _batch(extents: Sequence[Index]) -> list[Index]:

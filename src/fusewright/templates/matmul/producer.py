@@ -15,13 +15,13 @@ from fusewright.ir.scalars import Read
 from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, element, read_at
+from fusewright.kernel.ir import Element, read_at
 from fusewright.kernel.layout import SharedMatrix
 from fusewright.kernel.logic import all_of, at_most, equal, less, negated
 from fusewright.kernel.mma import WARPGROUP_WARPS, SharedOperand
 from fusewright.kernel.tma import copy_box
 from fusewright.ops.pointwise import mapped
-from fusewright.templates.epilogue import loads_in
+from fusewright.templates.epilogue import held, loads_in
 from fusewright.templates.matmul.loaders import Loader
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 from fusewright.templates.scalars import with_host_addresses
@@ -94,12 +94,10 @@ class Producer:
         return not operand.loader.transposed and bool(operand.number or not self.problem.group_end)
 
     def _tma_lines(self, operand: Operand, tile: Tile) -> Index:
+        if not self._is_trimmed(operand):
+            return operand.size
         kb, left = self.kb, self._length(operand) - operand.start(tile)
-        return (
-            kb.let("lines", kb.maximum(0, kb.minimum(left, operand.size)))
-            if self._is_trimmed(operand)
-            else operand.size
-        )
+        return kb.let("lines", kb.maximum(0, kb.minimum(left, operand.size)))
 
     def _by_tma(self, operand: Operand, tile: Tile, k: Index, stage: Index, barrier: Element) -> None:
         """The blocks of a cluster take turns to multicast the boxes of B."""
@@ -140,9 +138,8 @@ class Producer:
         kb.define("vector", ix.open_variable("mn" if transposed else "k") // width)
         left = tile.k_end - k - in_k
         if transposed and not self._is_whole(operand):
-            left = kb.let(
-                "left", kb.select(less(0, left), self._length(operand) - ix.open_variable("vector") * width, 0)
-            )
+            along_mn = self._length(operand) - ix.open_variable("vector") * width
+            left = kb.let("left", kb.select(less(0, left), along_mn, 0))
         lane = ix.variable("lane", width)
         return operand.at(stage, mn + lane, in_k) if transposed else operand.at(stage, mn, in_k + lane), left
 
@@ -173,14 +170,14 @@ class Producer:
 
     def _by_async_copies(self, operand: Operand, tile: Tile, k: Index, stage: Index) -> None:
         kb, loader, count = self.kb, operand.loader, self._vectors(operand)
-        read = with_host_addresses(kb, [loader.value])[loader.value]
+        read = with_host_addresses(kb, [loader.value])[0]
         assert isinstance(read, Read)
         read, size = read_at(read, {"lane": 0}), read.dtype.itemsize
         for number in kb.serial("copy", count, unrolled_by=count if count <= 4 * _IN_FLIGHT else _IN_FLIGHT):
             dest, left = self._vector(operand, tile, k, stage, number)
             wanted = all_of(less(0, left), *self._in_bounds(read, loader.transposed))
             offset, wanted = kb.evaluate("source", [self._regrouped(read.at[0], read, loader.transposed), wanted])
-            dest, source = read_at(dest, {"lane": 0}), element(read.source, kb.let("source_offset", offset))
+            dest, source = read_at(dest, {"lane": 0}), read.source[kb.let("source_offset", offset)]
             if self._is_whole(operand):
                 kb.call(intrinsics.ASYNC_COPY, loader.width * size, dest, source, wanted)
             else:
@@ -189,7 +186,7 @@ class Producer:
 
     def _by_computing(self, operand: Operand, tile: Tile, k: Index, stage: Index) -> None:
         kb, loader, count = self.kb, operand.loader, self._vectors(operand)
-        value = with_host_addresses(kb, [loader.value])[loader.value]
+        value = with_host_addresses(kb, [loader.value])[0]
         loads = loads_in([value], loader.width)
         together = math.gcd(count, _IN_FLIGHT // (2 if sum(load.words for load in loads) > 4 else 1))
         for batch in kb.serial("load_batch", count // together):
@@ -203,11 +200,10 @@ class Producer:
                         kb.call(intrinsics.PREFETCH_ANYWHERE, ahead)
             for number in kb.unroll("load", together):
                 dest, left = self._vector(operand, tile, k, stage, batch * together + number)
-                known: dict[Node, Node] = {load.read: load.held(registers[load], number) for load in loads}
                 computed = kb.fragment("computed", value.dtype, loader.width)
                 for lane in kb.vector(loader.width):
-                    kb.store(element(computed, lane), replaced([value], known)[value])
+                    kb.store(computed[lane], replaced([value], held(registers, number))[value])
                 with kb.when(negated(less(0, left))):
                     kb.fill(kb.words(computed), 0)
                 for lane in kb.vector(loader.width):
-                    kb.store(dest, element(computed, lane))
+                    kb.store(dest, computed[lane])

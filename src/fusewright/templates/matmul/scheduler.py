@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
-from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.logic import all_of, any_of, at_most, equal, less
 from fusewright.ops import casts
@@ -37,19 +37,14 @@ class TileScheduler:
         across = ix.ceil_div(problem.columns, width)
         self.count = down * across * splits * (1 if by_rows else groups)
         self.depth = kb.parameter("depth", problem.depth)
-        self.rows, self.columns, self._down, self._across, self._groups, self._splits = (
-            kb.parameter(name, value, least=1)
-            for name, value in {
-                "rows": problem.rows, "columns": problem.columns, "tiles_down": down, "tiles_across": across,
-                "groups": groups, "splits": splits,
-            }.items()
-        )  # fmt: skip
-        self._split_depth = kb.parameter(
-            "split_depth", ix.ceil_div(ix.ceil_div(problem.depth, k_step), splits) * k_step
-        )
+        size = functools.partial(kb.parameter, least=1)
+        self.rows, self.columns = size("rows", problem.rows), size("columns", problem.columns)
+        self._down, self._across = size("tiles_down", down), size("tiles_across", across)
+        self._groups, self._splits = size("groups", groups), size("splits", splits)
+        self._split_depth = kb.parameter("split_depth", ix.ceil_div(problem.depth, k_step * splits) * k_step)
         # A CPU's code does not depend on its tile's size.
-        self.height = height if kb.target.is_gpu else kb.parameter("tile_height", height, least=1)
-        self.width = width if kb.target.is_gpu else kb.parameter("tile_width", width, least=1)
+        self.height = height if kb.target.is_gpu else size("tile_height", height)
+        self.width = width if kb.target.is_gpu else size("tile_width", width)
 
     def locate(self, number: Index) -> Tile:
         kb, per_layer = self.kb, self._down * self._across
@@ -58,7 +53,7 @@ class TileScheduler:
         top = kb.let("band_top", within // (self._band * self._across) * self._band)
         rest = kb.let("in_band", within - top * self._across)
         height = kb.let("band_height", kb.minimum(self._band, self._down - top))
-        across = kb.let("band_column", kb.apply(intrinsics.DIVIDE, rest, height))
+        across = kb.let("band_column", kb.divide(rest, height))
         row = kb.let("tile_row", (top + rest - across * height) * self.height)
         tile = Tile(layer, 0, row, self.rows, kb.let("tile_column", across * self.width), 0, self.depth)
         if self.problem.spec.split_k > 1:
@@ -80,7 +75,7 @@ class TileScheduler:
         start = kb.variable("group_start", kb.select(equal(group, 0), 0, length))
         with kb.when(all_of(less(0, group), at_most(group, self._groups))):
             kb.define("batch0", group - 1)
-            given = kb.value("group_end", casts.cast(with_host_addresses(kb, [end])[end], dt.int32))
+            given = kb.value("group_end", casts.cast(with_host_addresses(kb, [end])[0], dt.int32))
             kb.assign(start, kb.maximum(0, kb.minimum(given, length)))
         return start
 

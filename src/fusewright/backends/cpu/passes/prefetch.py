@@ -11,7 +11,7 @@ from dataclasses import replace
 from fusewright.ir import index as ix
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import CPU_LINE_BYTES
-from fusewright.kernel.ir import Block, For, If, Prefetch, Program, Statement, element, scalars_in
+from fusewright.kernel.ir import Block, For, If, Prefetch, Program, Statement, scalars_in
 from fusewright.schedule.nest import BLOCKS
 
 #: Short rows are over too soon, so along a run the requests go this much further.
@@ -37,7 +37,7 @@ def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch
         further = _RUN_BYTES // buffer.dtype.itemsize if is_run else 0
         for lane in range(0, ix.content(loop.extent), max(1, CPU_LINE_BYTES // buffer.dtype.itemsize)):
             later = ix.substitute(address, {name: ix.open_variable(name) + 1, loop.name: lane})
-            yield Prefetch(element(buffer, later + further))
+            yield Prefetch(buffer[later + further])
 
 
 def prefetch_next_block(program: Program) -> Program:

@@ -14,7 +14,6 @@ from fusewright.kernel.ir import (
     Program,
     Statement,
     Store,
-    element,
     rewrite_scalars,
     scalars_in,
     statements,
@@ -41,7 +40,7 @@ def _transposed(rows: Statement) -> Sequence[Statement]:
         tile, (address,) = read.source, read.at
         is_whole = tile.space == "local" and tile.size == rows.extent * lanes.extent and tile not in written
         if is_whole and address == lane * rows.extent + row and not read.when:
-            transposed[read] = element(replace(tile, name=f"{tile.name}_transposed"), row * lanes.extent + lane)
+            transposed[read] = replace(tile, name=f"{tile.name}_transposed")[row * lanes.extent + lane]
             copy = For(rows.name, rows.extent, "unroll", (Store(transposed[read], read),))
             before.append(replace(lanes, body=(copy,)))
     return [*before, *rewrite_scalars((rows,), lambda node: transposed.get(node, node))] if transposed else [rows]
