@@ -1,6 +1,7 @@
 """Compiles an ATen graph to straight-line Python that calls our regions and PyTorch's ops."""
 
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,13 +30,9 @@ aten = torch.ops.aten
 Run: TypeAlias = Callable[[list[Any]], Any]
 #: The host runs nodes with these roles when their results are first needed.
 _ON_DEMAND = (Role.INLINE, Role.HOST)
+#: The names of the variables in the host code.
+_VARIABLE = re.compile(r"v\d+")
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor
-
-
-class _Line(NamedTuple):
-    text: str
-    reads: Sequence[str]
-    sets: Sequence[str]
 
 
 class _Subgraph(NamedTuple):
@@ -62,8 +59,8 @@ def _subgraph(group: Sequence[fx.Node], support: OperatorSupport) -> _Subgraph:
     return _Subgraph([node for node in ordered if node not in writes], writes, tensors_first, device)
 
 
-def _may_be_untracked(node: fx.Node) -> bool:
-    """Whether no write must be noticed through the view. A collapsed view has a version counter of its own."""
+def _may_have_own_version(node: fx.Node) -> bool:
+    """Whether the view can do without its base's version counter. A collapsed view has one of its own."""
     root = base_of(node)
 
     def returned(x: fx.Node) -> int:
@@ -88,7 +85,7 @@ def _collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, C
     if not chain or not (torch.is_tensor(old) and torch.is_tensor(new) and old.dtype == new.dtype):
         return None
     numbers = [n for x in (old, new) for n in (*x.shape, *x.stride(), x.storage_offset())]
-    if not all(type(n) is int for n in numbers) or not old.numel() or not _may_be_untracked(node):
+    if not all(type(n) is int for n in numbers) or not old.numel() or not _may_have_own_version(node):
         return None
     shape, strides = old.shape, old.stride()
     layout = tuple(new.shape), new.stride(), new.storage_offset() - old.storage_offset()
@@ -115,7 +112,8 @@ class Program:
 
     The module has the graph's constants. With `is_inference`, nothing is saved for a backward pass, so a written input
     can stand for its new value. `dtypes` has the real dtypes of a backward graph's saved inputs, by name; they come
-    from the `dtypes` attribute of the forward program.
+    from the `dtypes` attribute of the forward program. Constants reach the source through its scope, so that it
+    contains no text of the user's.
     """
 
     def __init__(
@@ -135,31 +133,22 @@ class Program:
         passes.drop_unused(graph, support)
         if library_calls:
             batch_casts(graph, support)
-        writer = _HostCodeWriter(module, graph, support, is_inference, settings)
         results = (node for node in graph.output_node().all_input_nodes if node in support.validated)
         self.dtypes = {node.name: support.metadata(node).dtype for node in results}
         #: The plans and the fallbacks, in running order.
-        self.parts: list[Plan | Fallback] = writer.parts
-        source, scope = writer.source(), writer.scope
-        log.debug("host code:\n%s", source)
-        exec(compile(source, "<fusewright graph>", "exec"), scope)
-        self.run: Run = scope["run"]
-
-
-class _HostCodeWriter:
-    """Writes the program's source. Constants reach it through its scope, so that it contains no text of the user's."""
-
-    def __init__(
-        self, module: fx.GraphModule, graph: fx.Graph, support: OperatorSupport, is_inference: bool, settings: Settings
-    ) -> None:
-        self._module, self._support, self._is_inference, self._settings = module, support, is_inference, settings
-        self.scope: dict[str, Any] = {}
         self.parts: list[Plan | Fallback] = []
+        self._module, self._support, self._is_inference, self._settings = module, support, is_inference, settings
+        self._scope: dict[str, Any] = {}
         self._building: set[Plan] = set()
-        self._lines: list[_Line] = []
+        self._lines: list[str] = []
         self._names: dict[fx.Node, str] = {}
+        self._write(graph)
+        self.run: Run = self._compiled()
+
+    def _write(self, graph: fx.Graph) -> None:
+        support = self._support
         given = [self._bind(node) for node in graph.find_nodes(op="placeholder")]
-        self._lines.append(_Line(f"[{', '.join(given)}] = args; args.clear()", (), given))
+        self._lines.append(f"[{', '.join(given)}] = args; args.clear()")
         steps = [x if isinstance(x, fx.Node) else _subgraph(x, support) for x in group_nodes(graph, support)]
         output = graph.output_node()
         read = [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
@@ -170,44 +159,40 @@ class _HostCodeWriter:
                 self._region(step)
             else:
                 self._call(step)
-        reads: list[str] = []
-        self._lines.append(_Line(f"return {self._text(output.args[0], reads)}", reads, ()))
+        self._lines.append(f"return {self._text(output.args[0])}")
 
     def _bind(self, node: fx.Node) -> str:
         return self._names.setdefault(node, f"v{len(self._names)}")
 
     def _constant(self, value: Any) -> str:
-        self.scope[name := f"c{len(self.scope)}"] = value
+        self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def _text(self, value: Any, reads: list[str]) -> str:
+    def _text(self, value: Any) -> str:
         if isinstance(value, fx.Node):
             if value.op == "get_attr":
                 return self._constant(operator.attrgetter(value.target)(self._module))
             if value not in self._names:
                 assert self._support.roles[value] in _ON_DEMAND, f"{value} is needed too early"
                 self._call(value)
-            reads.append(self._names[value])
-            return reads[-1]
+            return self._names[value]
         if not leaves(value, fx.Node):
             return repr(value) if value is None or type(value) in (bool, int) else self._constant(value)
         if isinstance(value, dict):
-            return f"{{{', '.join(f'{self._constant(k)}: {self._text(v, reads)}' for k, v in value.items())}}}"
-        items = "".join(f"{self._text(item, reads)}, " for item in value)
+            return f"{{{', '.join(f'{self._constant(k)}: {self._text(v)}' for k, v in value.items())}}}"
+        items = "".join(f"{self._text(item)}, " for item in value)
         return f"({items})" if isinstance(value, tuple) else f"[{items}]"
 
     def _call(self, node: fx.Node) -> None:
-        reads: list[str] = []
         if collapsed := _collapse_views(node, self._support):
-            function, args = collapsed[1], [self._text(collapsed[0], reads)]
+            function, args = collapsed[1], [self._text(collapsed[0])]
         else:
             function = custom_ops.fastest_callable(node.target)
             if custom_ops.runnable(node.target) is not node.target and is_written(node):
                 function = node.target  # a reshape might copy, and the write would be lost
-            args = [self._text(arg, reads) for arg in node.args]
-            args += [f"**{self._text(dict(node.kwargs), reads)}"] if node.kwargs else []
-        call = f"{self._constant(function)}({', '.join(args)})"
-        self._lines.append(_Line(f"{self._bind(node)} = {call}", reads, [self._names[node]]))
+            args = [self._text(arg) for arg in node.args]
+            args += [f"**{self._text(dict(node.kwargs))}"] if node.kwargs else []
+        self._lines.append(f"{self._bind(node)} = {self._constant(function)}({', '.join(args)})")
         if node in self._support.reasons:
             self.parts.append(Fallback(_name(node.target), self._support.reasons[node]))
         for user in node.users:  # so that a tuple does not keep all its items alive
@@ -241,11 +226,10 @@ class _HostCodeWriter:
         if not (outputs or new_values or has_checks):
             return
         refs = {node: Ref(position) for position, node in enumerate((*subgraph.inputs, *subgraph.steps))}
-        steps = [
-            OpCall(node.target, support.lowerings[node].op if node in support.lowerings else None, *arguments)
-            for node in subgraph.steps
-            for arguments in [mapped(refs.__getitem__, (node.args, node.kwargs), fx.Node)]
-        ]
+        steps = []
+        for node in subgraph.steps:
+            op = support.lowerings[node].op if node in support.lowerings else None
+            steps.append(OpCall(node.target, op, *mapped(refs.__getitem__, (node.args, node.kwargs), fx.Node)))
         parameters = [self._parameter(node, subgraph.device) for node in subgraph.inputs]
         spec = RegionSpec(
             subgraph.device,
@@ -255,14 +239,13 @@ class _HostCodeWriter:
             [(refs[dest], refs[new]) for dest, new in new_values.items()],
             self._settings,
         )
-        reads: list[str] = []
         pairs = zip(subgraph.inputs, parameters, strict=True)
-        args = [self._text(x, reads) + (".item()" if p.from_host else "") for x, p in pairs]
+        args = [self._text(x) + (".item()" if p.from_host else "") for x, p in pairs]
         count = sum(bool(p.dtype) and not p.from_host for p in parameters)
         tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
         call = f"{self._constant(self._planned(Region.of(spec), subgraph))}(({tensors}), ({numbers}))"
-        sets = list(map(self._bind, outputs))
-        self._lines.append(_Line(f"[{', '.join(sets)}] = {call}[:{len(sets)}]", reads, sets))
+        names = list(map(self._bind, outputs))
+        self._lines.append(f"[{', '.join(names)}] = {call}[:{len(names)}]")
         for node, dest in (inputs_under | aliased).items():
             self._names[node] = self._names[dest]
 
@@ -291,10 +274,14 @@ class _HostCodeWriter:
             plan._begin(device)
         return region.call_site()
 
-    def source(self) -> str:
-        last = {name: line for line in self._lines for name in (*line.sets, *line.reads)}
-        body = []
-        for line in self._lines:
-            done = [name for name in dict.fromkeys((*line.reads, *line.sets)) if last[name] is line]
-            body.append(f"{line.text}; del {', '.join(done)}" if done and line is not self._lines[-1] else line.text)
-        return "\n    ".join(["def run(args):", *body])
+    def _compiled(self) -> Any:
+        """The lines as a function, which deletes each value after its last use."""
+        body, needed_later = [], set[str]()
+        for line in reversed(self._lines):
+            dead = [name for name in dict.fromkeys(_VARIABLE.findall(line)) if name not in needed_later]
+            needed_later.update(dead)
+            body.append(f"{line}; del {', '.join(dead)}" if dead and not line.startswith("return") else line)
+        source = "\n    ".join(["def run(args):", *reversed(body)])
+        log.debug("host code:\n%s", source)
+        exec(compile(source, "<fusewright graph>", "exec"), self._scope)
+        return self._scope["run"]
