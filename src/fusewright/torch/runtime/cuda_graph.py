@@ -113,43 +113,37 @@ class CudaGraph:
             stream.pool_users.add(self._graph)
         self._static_outputs: list[Any] = []
         self._saved_storages: dict[int, Any] = {}
-        inputs = {_storage_id(x): at for at, x in enumerate(static_args) if torch.is_tensor(x)}
-        copied_out: dict[int, int] = {}
-        first_saved = len(outputs) if num_outputs is None else num_outputs
-        self._output_builders = [
-            self._output_builder(x, at >= first_saved, static_args, copied_in, inputs, copied_out)
-            for at, x in enumerate(outputs)
-        ]
+        self._output_builders = self._builders_of(outputs, num_outputs, static_args, copied_in)
         self._batches = _by_dtype(self._static_inputs), _by_dtype(self._static_outputs)
         del outputs, static_args
         self._idle_uses = self._uses()
 
-    def _output_builder(
-        self,
-        x: Any,
-        is_saved: bool,
-        static_args: Sequence[Any],
-        copied_in: Collection[int],
-        inputs: dict[int, int],
-        copied_out: dict[int, int],
-    ) -> _OutputBuilder:
-        if not torch.is_tensor(x):
-            return lambda *_: x
-        storage_id = _storage_id(x)
-        source = next((at for at, given in enumerate(static_args) if given is x), inputs.get(storage_id))
-        if source is not None and not (is_saved and source in copied_in):
-            view = _same_view(x, static_args[source])
-            return lambda args, _: view(args[source])
-        if is_saved:
-            self._saved_storages[storage_id] = x.untyped_storage()
-            return lambda *_: x.detach()
-        if storage_id not in copied_out:
-            copied_out[storage_id], storage = len(self._static_outputs), x.untyped_storage()
-            is_whole = _spanned(x) is x and x.nbytes == storage.nbytes()
-            self._static_outputs.append(x if is_whole else x.new_empty(0, dtype=torch.uint8).set_(storage))
-        position = copied_out[storage_id]
-        view = _same_view(x, self._static_outputs[position])
-        return lambda _, copies: view(copies[position])
+    def _builders_of(
+        self, outputs: Sequence[Any], num_outputs: int | None, static_args: Sequence[Any], copied_in: Collection[int]
+    ) -> list[_OutputBuilder]:
+        inputs = {_storage_id(x): at for at, x in enumerate(static_args) if torch.is_tensor(x)}
+        copied_out: dict[int, int] = {}
+
+        def builder(x: Any, is_saved: bool) -> _OutputBuilder:
+            if not torch.is_tensor(x):
+                return lambda *_: x
+            storage_id = _storage_id(x)
+            source = next((at for at, given in enumerate(static_args) if given is x), inputs.get(storage_id))
+            if source is not None and not (is_saved and source in copied_in):
+                view = _same_view(x, static_args[source])
+                return lambda args, _: view(args[source])
+            if is_saved:
+                self._saved_storages[storage_id] = x.untyped_storage()
+                return lambda *_: x.detach()
+            if storage_id not in copied_out:
+                copied_out[storage_id], storage = len(self._static_outputs), x.untyped_storage()
+                is_whole = _spanned(x) is x and x.nbytes == storage.nbytes()
+                self._static_outputs.append(x if is_whole else x.new_empty(0, dtype=torch.uint8).set_(storage))
+            position = copied_out[storage_id]
+            view = _same_view(x, self._static_outputs[position])
+            return lambda _, copies: view(copies[position])
+
+        return [builder(x, num_outputs is not None and at >= num_outputs) for at, x in enumerate(outputs)]
 
     def _uses(self) -> int:
         return sum(map(torch._C._storage_Use_Count, self._saved_storages))

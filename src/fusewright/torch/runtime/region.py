@@ -78,47 +78,42 @@ def _skipped_checks(values: Sequence[Node], results: Sequence[Node]) -> list[Nod
     return [node for node in toposort(values) if isinstance(node, Check) and node not in whole and 0 not in node.shape]
 
 
-class _Body:
-    """The function that is traced. It is not a method of Region, since `fw.jit` would search `self` for arrays."""
+def _traced(spec: RegionSpec, args: Sequence[Any]) -> tuple[Array, ...]:
+    """The function that is traced. It is not a Region method, since `fw.jit` would search `self` for arrays."""
+    _, parameters, steps, outputs, writes, _ = spec
+    values: list[Any] = [_received(*pair) for pair in zip(parameters, args, strict=False)]
+    for step in steps:
+        values.append(_lowered(step, *mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)))
+    results = [values[ref.position].copy() for ref, _ in outputs]
+    needed = [x.node for x in (*results, *(values[new.position] for _, new in writes))]
+    checks = _skipped_checks([x.node for x in leaves(values, Array)], needed)
+    for dest, new in writes:
+        indexing.assign(args[dest.position], None, values[new.position])
+    return (*results, *(reductions.all(Array(check)) for check in checks))
 
-    def __init__(self, spec: RegionSpec) -> None:
-        self.spec = spec
 
-    def __call__(self, *args: Any) -> tuple[Array, ...]:
-        _, parameters, steps, outputs, writes, _ = self.spec
-        values: list[Any] = [self._received(*pair) for pair in zip(parameters, args, strict=False)]
-        for step in steps:
-            values.append(self._lowered(step, *mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)))
-        results = [values[ref.position].copy() for ref, _ in outputs]
-        needed = [x.node for x in (*results, *(values[new.position] for _, new in writes))]
-        checks = _skipped_checks([x.node for x in leaves(values, Array)], needed)
-        for dest, new in writes:
-            indexing.assign(args[dest.position], None, values[new.position])
-        return (*results, *(reductions.all(Array(check)) for check in checks))
+def _received(parameter: Parameter, value: Any) -> Any:
+    if parameter.dtype is None:
+        return value
+    if parameter.from_host:
+        return casts.convert(value, dt.as_dtype(parameter.dtype))
+    lengths = zip(value.extents, parameter.lengths, strict=False)
+    is_alike = (value.dtype, value.ndim) == (parameter.dtype, len(parameter.lengths))
+    if not is_alike or not all(fixed is None or guards().equal(own, fixed) for own, fixed in lengths):
+        raise Unsupported(f"it was traced for {parameter.dtype}{list(parameter.lengths)}, but got {value}.")
+    return value.copy()
 
-    @staticmethod
-    def _received(parameter: Parameter, value: Any) -> Any:
-        if parameter.dtype is None:
-            return value
-        if parameter.from_host:
-            return casts.convert(value, dt.as_dtype(parameter.dtype))
-        lengths = zip(value.extents, parameter.lengths, strict=False)
-        is_alike = (value.dtype, value.ndim) == (parameter.dtype, len(parameter.lengths))
-        if not is_alike or not all(fixed is None or guards().equal(own, fixed) for own, fixed in lengths):
-            raise Unsupported(f"it was traced for {parameter.dtype}{list(parameter.lengths)}, but got {value}.")
-        return value.copy()
 
-    @staticmethod
-    def _lowered(step: OpCall, args: Any, kwargs: Any) -> Any:
-        op = step.op
-        if step.target is custom_ops.WRITE:
-            return current().labelled("copy", lambda: write(*args))
-        if op is None:
-            return operator.getitem(*args)
-        name = step.target.overloadpacket.__name__.strip("_").removeprefix("native_")
-        results = current().labelled(name, lambda: tuple(registry.lower(step.target, op, args, kwargs)))
-        returns = step.target._schema.returns
-        return results[0] if len(returns) == 1 and isinstance(returns[0].type, torch.TensorType) else results
+def _lowered(step: OpCall, args: Any, kwargs: Any) -> Any:
+    op = step.op
+    if step.target is custom_ops.WRITE:
+        return current().labelled("copy", lambda: write(*args))
+    if op is None:
+        return operator.getitem(*args)
+    name = step.target.overloadpacket.__name__.strip("_").removeprefix("native_")
+    results = current().labelled(name, lambda: tuple(registry.lower(step.target, op, args, kwargs)))
+    returns = step.target._schema.returns
+    return results[0] if len(returns) == 1 and isinstance(returns[0].type, torch.TensorType) else results
 
 
 class Region(Function):
@@ -128,7 +123,8 @@ class Region(Function):
     _alive: ClassVar[weakref.WeakValueDictionary[str, Region]] = weakref.WeakValueDictionary()
 
     def __init__(self, spec: RegionSpec, key: str) -> None:
-        super().__init__(_Body(spec), _settings=spec.settings._replace(name=spec.settings.name and key))
+        settings = spec.settings._replace(name=spec.settings.name and key)
+        super().__init__(lambda *args: _traced(spec, args), _settings=settings)
         self.spec, self._has_warned = spec, False
         self._fast_paths: collections.deque[FastPath] = collections.deque(maxlen=_MOST_FAST_PATHS)
         self._loosens = not (spec.settings.tune or spec.settings.batch_invariant)

@@ -41,8 +41,8 @@ def _autograd_node(node: fx.Node) -> Any:
     Each op of PyTorch's own derivatives has its own key, and so does each sum of gradients between nodes.
     """
     calls = [call for _, call in node.meta.get("fwd_source_fn_stack") or ()]
-    is_pytorch_s = bool(calls) and all(isinstance(call, types.BuiltinFunctionType) for call in calls)
-    return node if is_pytorch_s or node.meta.get("is_gradient_acc") else node.meta.get("seq_nr", node)
+    is_builtin = bool(calls) and all(isinstance(call, types.BuiltinFunctionType) for call in calls)
+    return node if is_builtin or node.meta.get("is_gradient_acc") else node.meta.get("seq_nr", node)
 
 
 def _reached(starts: Iterable[fx.Node], companions: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
