@@ -210,7 +210,7 @@ def _last_writers(x: Array, selection: Selection) -> Array:
     return views.reshaped(last == order, selection.valid.extents)
 
 
-def _updates(old: Array, new: Array) -> list[list[Array]]:
+def scatters_between(old: Array, new: Array) -> list[list[Array]]:
     """The value, mask and coordinates of each scatter, if scatters alone lead from `old` to `new`."""
     start, node, found = old.node, new.node, []
     while node is not start:
@@ -240,7 +240,7 @@ def assign(target: Array, selection: Selection | None, value: Any) -> Array:
         chosen = selection.coordinates(target.ndim)
         coordinates = [gather(item, chosen, shape) for item in coordinates]
         target.storage.node = scatter(base, value, selection.spread(_last_writers(target, selection)), coordinates)
-    elif target.views and (updates := _updates(target, value)):  # only what they wrote has changed
+    elif target.views and (updates := scatters_between(target, value)):  # only what they wrote has changed
         for new, mask, *chosen in updates:
             places = [gather(item, chosen, new.extents) for item in coordinates]
             target.storage.node = scatter(Array(target.storage.node), new, mask, places)

@@ -41,16 +41,13 @@ elementwise("silu_backward")(nn.silu_backward)
 elementwise("mish")(nn.mish)
 
 
-@lowers("threshold")
-def _threshold(op: Op, x: Array, limit: Any, value: Any) -> Result:
-    x = operand(x, op.dtype)
-    return where(x <= operand(limit, op.dtype if op.on_gpu else x.dtype), operand(value, op.dtype), x)
-
-
 @lowers("threshold_backward")
-def _threshold_backward(op: Op, g: Array, x: Array, limit: Any) -> Result:
+def _above(op: Op, g: Array, x: Array, limit: Any, otherwise: Any = 0) -> Result:
     x = operand(x, op.dtype)
-    return where(x <= operand(limit, op.dtype if op.on_gpu else x.dtype), 0, operand(g, op.dtype))
+    return where(x <= operand(limit, op.dtype if op.on_gpu else x.dtype), otherwise, operand(g, op.dtype))
+
+
+lowers("threshold")(lambda op, x, limit, value: _above(op, x, x, limit, operand(value, op.dtype)))
 
 
 @lowers("hardshrink_backward", "softshrink_backward")

@@ -1,5 +1,6 @@
 """The back end's own attention ops, which replace PyTorch's. custom_ops.py documents their arguments."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from fusewright.ops.attention.scores import picked
 from fusewright.ops.elementwise import where
 from fusewright.ops.gradients import pull_back
 from fusewright.torch.lowering.registry import Op, lowers
+
+_ARITHMETIC = {"+": operator.add, "*": operator.mul, "/": operator.truediv}
 
 
 def _call(
@@ -26,8 +29,7 @@ def _call(
             if step == "?":
                 score = where(x, score, casts.convert(next(values), dt.float32))
             else:
-                x = casts.convert(x, dt.float32)
-                score = score + x if step == "+" else score * x if step == "*" else score / x
+                score = _ARITHMETIC[step](score, casts.convert(x, dt.float32))
         return score
 
     def mask_mod(*at: Array) -> Array:

@@ -6,7 +6,6 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, number, views
-from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import fma, where
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, converted, lowers
@@ -61,5 +60,4 @@ def _linspace(op: Op, start: Any, end: Any, count: int, *, dtype: Any = None) ->
 @lowers("eye")
 def _eye(_: Op, *sides: int, dtype: Any = None) -> Result:
     shape = views.as_extents((sides[0], sides[-1]))
-    equal: Array = iota(shape, 0) == iota(shape, 1)
-    return equal
+    return iota(shape, 0) == iota(shape, 1)

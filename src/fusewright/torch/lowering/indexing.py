@@ -149,14 +149,10 @@ def write(base: Array, view: Array, new: Array) -> Array:
     if view.node is base.node:
         return new
     places = [_coordinates(view.node, base.node, axis) for axis in range(base.ndim)]
-    scatters, node = [], new.node
-    while node is not view.node and isinstance(node, Scatter) and node.mode == "set":
-        scatters.append(node)
-        node = node.args[0]
-    if node is not view.node:
+    scatters = indexing.scatters_between(view, new)
+    if not scatters:
         return Array(indexing.scatter(base, new, asarray(True), places))
-    for scatter in reversed(scatters):
-        values, mask, *chosen = map(Array, scatter.args[1:])
+    for values, mask, *chosen in scatters:
         moved = [indexing.gather(place, chosen, values.extents) for place in places]
         base = Array(indexing.scatter(base, values, mask, moved))
     return base

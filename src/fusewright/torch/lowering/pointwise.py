@@ -22,7 +22,7 @@ def _promoted(a: Any, b: Any) -> dt.DType:
 
     def example(x: Any) -> Any:
         if isinstance(x, Array):
-            return torch.empty([1][: x.ndim], dtype=getattr(torch, x.dtype.name), device="meta")
+            return torch.empty([1] if x.ndim else [], dtype=getattr(torch, x.dtype.name), device="meta")
         return number.hint(x)
 
     return dt.as_dtype(torch.result_type(example(a), example(b)))
