@@ -74,9 +74,8 @@ def _keeping_unused(module: fx.GraphModule) -> Iterator[None]:
     graph, added = module.graph, []
     for node in list(graph.nodes):
         if node.op.startswith("call") and not node.users and type(node.meta.get("example_value")) is FakeTensor:
-            with graph.inserting_after(node):
+            with graph.inserting_before(node.next):
                 added.append(graph.call_method("detach", (node,)))
-            with graph.inserting_after(added[-1]):
                 added.append(graph.call_function(custom_ops.DISCARD, (added[-1],)))
     module.recompile()
     try:
@@ -106,7 +105,7 @@ class _Compilers:
     def _prepare(self, graph: fx.Graph) -> None:
         """Rewrites a joint graph or an inference graph."""
         eliminate_common_subexpressions(graph)
-        choose_attention(graph, self._options.calls_libraries, self._options.eager_random)
+        choose_attention(graph, self._options)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         self._num_outputs["forward"] = details["num_fwd_outputs"]

@@ -25,6 +25,7 @@ _LERP_OVERLAPS = (
     "the tensors that torch._foreach_lerp_ writes overlap other inputs, and Dynamo has rewritten it into ops that "
     "would read their old values. Pass separate tensors, or call it outside the compiled function."
 )
+_NEW_OVERLAP = "An input that the graph writes shares memory with other inputs differently than when it was compiled."
 
 
 def _in_eager(module: fx.GraphModule) -> Callable[..., Any]:
@@ -33,35 +34,32 @@ def _in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     return lambda *args: forward()(*args)
 
 
-def _for_overlaps(eager: Callable[..., Any], has_lerps: bool) -> Callable[..., Any]:
-    """A function for the calls whose inputs share memory in another way than the graph was compiled for."""
-    reason = "An input that the graph writes shares memory with other inputs differently than when it was compiled."
-    warned = functools.cache(lambda: _with_warning(reason, eager))
+def _with_warning(eager: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    """Runs the graph in eager, and logs the reason after the first call that succeeds."""
+    warn_once = functools.cache(lambda: log.warning("a whole graph runs in PyTorch. %s", reason))
 
     def run(*args: Any) -> Any:
-        if has_lerps:
-            raise ArgumentError(_LERP_OVERLAPS)
-        return warned()(*args)
+        results = eager(*args)
+        warn_once()
+        return results
 
     return run
 
 
-def _eager_first(eager: Callable[..., Any], then: Callable[[Callable[..., Any]], Any]) -> Callable[..., Any]:
-    """Runs the graph in eager until one call has succeeded. Later calls run `then(eager)`."""
+def _eager_first(eager: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs the graph in eager until one call has succeeded, and compiled from then on."""
     chosen = eager
-    following = functools.cache(lambda: then(eager))
 
     def run(*args: Any) -> Any:
         nonlocal chosen
-        result, chosen = chosen(*args), following()
-        return result
+        results, chosen = chosen(*args), compiled
+        return results
 
     return run
 
 
-def _with_warning(reason: str, eager: Callable[..., Any]) -> Callable[..., Any]:
-    log.warning("a whole graph runs in PyTorch. %s", reason)
-    return eager
+def _refuse_overlapping_lerp(*_: Any) -> None:
+    raise ArgumentError(_LERP_OVERLAPS)
 
 
 @contexts.compiling()
@@ -83,27 +81,25 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     suspects = validate_calls(module.graph)
     for part in parts:
         foreach.order_updates(part.graph)
-    for part in parts[1:]:
-        part.recompile()
-    replace_math_sdpa(module, options.calls_libraries, options.eager_random)
+        replace_math_sdpa(part.graph, options)
     if options.fuse_attention:
-        fuse_attention(module, options.eager_random)
+        fuse_attention(module.graph, options.eager_random)
+    for part in parts:
+        part.recompile()
     # Plans from the disk cache lack details that a listener may ask for, so a listener turns that cache off.
     settings = Settings(options.tune, options.batch_invariant, None if listener else f"torch {torch.__version__}")
     eager = _in_eager(module)
+    overlapping = _refuse_overlapping_lerp if lerps else _with_warning(eager, _NEW_OVERLAP)
     try:
-        compiled = compile_with_autograd(
-            module, inputs, options, settings, report, eager, _for_overlaps(eager, bool(lerps))
-        )
+        compiled = compile_with_autograd(module, inputs, options, settings, report, eager, overlapping)
     except Untraceable as refusal:  # eager either runs it, or raises its own error
-        reason = str(refusal)
-        report("uncompiled", [Fallback("the whole graph", reason)])
-        return _eager_first(eager, functools.partial(_with_warning, reason))
+        report("uncompiled", [Fallback("the whole graph", str(refusal))])
+        return _with_warning(eager, str(refusal))
     if not suspects:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."
     report("unvalidated", [Fallback(name, reason) for name in suspects])
-    return _eager_first(eager, lambda _: compiled)
+    return _eager_first(eager, compiled)
 
 
 def backend(

@@ -16,7 +16,7 @@ _ARITHMETIC = {"add": "+", "iadd": "+", "mul": "*", "imul": "*", "div": "/", "tr
 
 
 class _ScoreMod(NamedTuple):
-    """One step of `custom_ops.ATTENTION`. With "?", a score is kept where the first operand equals `keeps`."""
+    """One step of `custom_ops.ATTENTION`. With "?" or "m", a score is kept where the first operand equals `keeps`."""
 
     kind: str
     operands: tuple[Any, ...]
@@ -127,37 +127,32 @@ def _may_write(node: fx.Node) -> bool:
     return node.op.startswith("call") and (not is_known or writes(node))
 
 
-def _attend(dtype: Any, steps: str, scale: float, p: float, q: Any, k: Any, v: Any, *given: Any) -> Any:
-    """`given` are the steps' operands. "!" and "M" are "?" and "m" with the mask inverted."""
-    rank, operands, waiting = q.ndim, [], iter(given)
-    for step in steps:
-        for at in range(2 if step in "?!" else 1):
-            x = next(waiting)
-            x = x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=q.device)
-            operands.append(~x if step in "!M" and not at else x)
-    qkv = (x.to(dtype) if rank == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
+def _attend(dtype: Any, scale: float, p: float, q: Any, k: Any, v: Any, *steps: Any) -> Any:
+    """The call that replaces a match. Each step has the fields of a `_ScoreMod`."""
+    kinds, operands = "", []
+    for kind, (first, *rest), keeps in steps:
+        kinds += kind
+        for x in (first if keeps else ~first, *rest):
+            operands.append(x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=q.device))
+    qkv = (x.to(dtype) if q.ndim == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
     seed = custom_ops.new_seeds([], q.device) if p else None
-    out = custom_ops.ATTENTION(math.nan, *qkv, operands, steps.replace("!", "?").lower(), False, scale, seed, p)[0]
-    return out if rank == 4 else out[0]
+    out = custom_ops.ATTENTION(math.nan, *qkv, operands, kinds, False, scale, seed, p)[0]
+    return out if q.ndim == 4 else out[0]
 
 
 def _replace(found: _Match) -> None:
     (last, *_, first), steps, scale = found.chain, list(found.steps), 1.0
     while steps and steps[0].kind in "*/" and isinstance(number := steps[0].operands[0], int | float) and number:
         scale = scale * number if steps.pop(0).kind == "*" else scale / number
-    names = [step.kind if step.keeps else "!" for step in steps]
-    operands = [x for step in steps for x in step.operands]
-    if names and names[-1] in "?!" and operands[-1] == -math.inf:  # then whole tiles can be skipped
-        names[-1] = "m" if steps[-1].keeps else "M"
-        operands.pop()
+    if steps and steps[-1].kind == "?" and steps[-1].operands[1] == -math.inf:  # a mask, which lets us skip tiles
+        steps[-1] = steps[-1]._replace(kind="m", operands=steps[-1].operands[:1])
     last.op, last.target = "call_function", _attend
-    last.args = (_value(last).dtype, "".join(names), scale, found.dropout, *first.args, last.args[1], *operands)
+    last.args = (_value(last).dtype, scale, found.dropout, *first.args, last.args[1], *map(tuple, steps))
     for node in found.chain[1:]:
         node.graph.erase_node(node)
 
 
-def fuse_attention(module: fx.GraphModule, eager_random: bool) -> None:
-    for node in list(module.graph.nodes):
+def fuse_attention(graph: fx.Graph, eager_random: bool) -> None:
+    for node in list(graph.nodes):
         if _is_matmul(node) and (found := _matched(node, eager_random)) and _fits(found.chain):
             _replace(found)
-    module.recompile()

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from fusewright.ir.attention import MAX_HEAD_SIZE
 from fusewright.torch import custom_ops
 from fusewright.torch.metadata import device_of
+from fusewright.torch.options import Options
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 
@@ -41,13 +42,13 @@ def _is_supported(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: boo
 
 
 def _should_replace(
-    library_calls: bool, q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool
+    options: Options, q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, grouped: bool
 ) -> bool:
     """Whether none of PyTorch's fused kernels takes the call, and the user did not ask for the math back end."""
     if not q.is_cuda:
         is_unfused = dropout > 0 or (mask is not None and mask.requires_grad)
         return q.device.type == "cpu" and is_unfused and cuda.flash_sdp_enabled()
-    if library_calls and not (q.itemsize == 2 and device_of(q.device).target.has_async_mma):
+    if options.calls_libraries and not (q.itemsize == 2 and device_of(q.device).target.has_async_mma):
         return False
     call = cuda.SDPAParams(q, k, v, mask, dropout, causal, grouped)
     kernels = (cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention)
@@ -63,8 +64,7 @@ def _compact(mask: Any) -> Any:
 
 
 def _attend(
-    library_calls: bool,
-    eager_random: bool,
+    options: Options,
     query: Any,
     key: Any,
     value: Any,
@@ -76,25 +76,22 @@ def _attend(
 ) -> Any:
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
     is_traced = all(type(x) in (FakeTensor, FunctionalTensor) and not x.is_nested for x in tensors)
-    is_traced = is_traced and (query.is_cuda or not library_calls) and not has_free_unbacked_symbols(tensors)
-    if is_traced and isinstance(dropout_p, int | float) and not (dropout_p and eager_random):
+    is_traced = is_traced and (query.is_cuda or not options.calls_libraries) and not has_free_unbacked_symbols(tensors)
+    if is_traced and isinstance(dropout_p, int | float) and not (dropout_p and options.eager_random):
         q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
         call = q, k, v, mask, float(dropout_p), bool(is_causal), bool(enable_gqa)
-        if _is_supported(*call) and _should_replace(library_calls, *call):
+        if _is_supported(*call) and _should_replace(options, *call):
             operands, steps = ([], "") if mask is None else ([_compact(mask)], "m" if mask.dtype == torch.bool else "+")
             seed = custom_ops.new_seeds([], q.device) if dropout_p else None
             return custom_ops.ATTENTION(0.0, q, k, v, operands, steps, is_causal, scale, seed, dropout_p)[0]
     return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
-def replace_math_sdpa(module: fx.GraphModule, library_calls: bool, eager_random: bool) -> None:
+def replace_math_sdpa(graph: fx.Graph, options: Options) -> None:
     """Wraps each call, since the choice depends on PyTorch's settings at the moment when the call is traced."""
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        return _attend(library_calls, eager_random, *args, **kwargs)
+        return _attend(options, *args, **kwargs)
 
-    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
-        if calls := part.graph.find_nodes(op="call_function", target=_SDPA):
-            for node in calls:
-                node.target = attend
-            part.recompile()
+    for node in graph.find_nodes(op="call_function", target=_SDPA):
+        node.target = attend

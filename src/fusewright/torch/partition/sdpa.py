@@ -15,6 +15,7 @@ from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import insert_call, named_arguments, real_users
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, device_of, metadata_of
+from fusewright.torch.options import Options
 
 aten = torch.ops.aten
 #: Each of PyTorch's kernels, by its forward op.
@@ -89,25 +90,20 @@ def _backwards(node: fx.Node) -> list[fx.Node] | None:
     return list(users) if is_plain and all(user.target is getattr(aten, name).default for user in users) else None
 
 
-def _why_not(
-    node: fx.Node, call: _Call, backwards: list[fx.Node] | None, library_calls: bool, eager_random: bool
-) -> str | None:
+def _why_not(node: fx.Node, call: _Call, backwards: list[fx.Node] | None, options: Options) -> str | None:
     q, k, v = (metadata_of(x.meta["val"]) for x in call.qkv)
     if backwards is None:
         return "the graph reads results that PyTorch's kernel saves for its backward pass."
-    if call.dropout and (eager_random or call.dropout >= 1):
+    if call.dropout and (options.eager_random or call.dropout >= 1):
         return "it draws PyTorch's own random numbers."
     fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
-    is_bottom_right_causal = _KERNELS[node.target] == "flash_attention" and call.causal and not _is_square(call)
+    queries, keys = (x.meta["val"].shape[2] for x in call.qkv[:2])  # symbolic, so that comparing them adds a guard
+    is_bottom_right_causal = _KERNELS[node.target] == "flash_attention" and call.causal and bool(queries != keys)
     if not fits or is_bottom_right_causal or q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
         return "fusewright's attention does not take these shapes or this dtype."
-    if library_calls and not _is_faster(_KERNELS[node.target], call, q, bool(backwards)):
+    if options.calls_libraries and not _is_faster(_KERNELS[node.target], call, q, bool(backwards)):
         return "its library call is faster for this kind of attention on this device."
     return None
-
-
-def _is_square(call: _Call) -> bool:
-    return bool(call.qkv[0].meta["val"].shape[2] == call.qkv[1].meta["val"].shape[2])
 
 
 def _attention_mask(mask: fx.Node, fill: float, before: fx.Node) -> fx.Node:
@@ -138,7 +134,8 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[o
     out.args, forward.meta["val"] = (forward, 0), [x.meta["val"] for x in saved]
     for old in backwards:
         items = {at: item for at, item in _items(old).items() if item.users}
-        new = insert_call(old, custom_ops.ATTENTION_BACKWARD, old.args[0], saved, [0] * (3 in items), *shared)
+        wanted = [0] if 3 in items else []  # the bias's gradient is the fourth result
+        new = insert_call(old, custom_ops.ATTENTION_BACKWARD, old.args[0], saved, wanted, *shared)
         for at, item in items.items():  # each keeps the layout that PyTorch's kernel gives
             item.args, new.meta["val"][at] = (new, at), item.meta["val"]
     for old in (*backwards, node):
@@ -151,13 +148,13 @@ def _erase(node: fx.Node) -> None:
     node.graph.erase_node(node)
 
 
-def choose_attention(graph: fx.Graph, library_calls: bool, eager_random: bool) -> None:
+def choose_attention(graph: fx.Graph, options: Options) -> None:
     """Replaces each forward op together with its backward op, since they must agree on what is saved."""
     masks: dict[object, fx.Node] = {}
     for node in [node for node in graph.nodes if node.target in _KERNELS]:
         call, backwards = _call_of(node), _backwards(node)
         with contextlib.suppress(Unsupported):
-            if reason := _why_not(node, call, backwards, library_calls, eager_random):
+            if reason := _why_not(node, call, backwards, options):
                 for one in (node, *(backwards or ())):
                     one.meta[custom_ops.REASON] = reason
             else:
