@@ -1,12 +1,12 @@
 """Finds which nodes of an ATen graph share memory, and which ones write to it."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusewright.fusion.ordering import reached
 from fusewright.torch.fx_utils import named_arguments
 from fusewright.torch.metadata import leaves
 
@@ -30,12 +30,9 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
-def aliases(node: fx.Node) -> Iterator[fx.Node]:
+def aliases(node: fx.Node) -> set[fx.Node]:
     """The node and its views."""
-    waiting = [node]
-    while waiting:
-        yield (alias := waiting.pop())
-        waiting += (user for user in alias.users if is_view(user) and user.args[0] is alias)
+    return reached([node], lambda alias: (user for user in alias.users if is_view(user) and user.args[0] is alias))
 
 
 def alias_users(node: fx.Node) -> list[fx.Node]:
@@ -51,7 +48,7 @@ def is_written(node: fx.Node) -> bool:
     """Whether an op writes to the node, or to a view of it."""
     calls = filter(mutates, alias_users(node))
     written = [named_arguments(call)[name] for call in calls for name in written_parameters(call.target)]
-    return not set(aliases(node)).isdisjoint(leaves(written, fx.Node))
+    return not aliases(node).isdisjoint(leaves(written, fx.Node))
 
 
 def written_parameters(op: Any) -> list[str]:

@@ -72,8 +72,7 @@ def hint(value: Any) -> Any:
         return value
     if value.node.hint is None:
         raise Unsupported("a size or number that it needs depends on a tensor's values.")
-    kind = int if isinstance(value, torch.SymInt) else float if isinstance(value, torch.SymFloat) else bool
-    return kind(value.node.hint)
+    return value.node.pytype(value.node.hint)
 
 
 def metadata_of(tensor: Any) -> TensorMetadata:

@@ -71,8 +71,8 @@ def _value(number: Any) -> Any:
 class _Call:
     """Replaces a wrapper with the op itself. Written tensors are copied first, unless their paths are `in_place`."""
 
-    def __init__(self, call: fx.Node, in_place: Sequence[tuple[int, ...]], sizes: InputSizes) -> None:
-        self._call, self._sizes, self._kwargs = call, sizes, dict(call.kwargs)
+    def __init__(self, call: fx.Node, in_place: Sequence[tuple[int, ...]]) -> None:
+        self._call, self._sizes, self._kwargs = call, InputSizes(call.graph), dict(call.kwargs)
         self._insert = functools.partial(insert_traced, call)
 
         def own(path: tuple[int, ...], given: Any) -> Any:
@@ -145,10 +145,7 @@ def _substitute(node: fx.Node, new: Any) -> None:
     node.graph.erase_node(node)
 
 
-def unwrap(graph: fx.Graph, in_place: Sequence[Result]) -> None:
+def unwrap(in_place: Sequence[Result]) -> None:
     """Makes the calls that have these results write them directly into their operands."""
-    paths: dict[fx.Node, list[tuple[int, ...]]] = {}
-    for result in in_place:
-        paths.setdefault(result.call, []).append(result.path)
-    for call in sorted(paths):
-        _Call(call, paths[call], InputSizes(graph)).replace()
+    for call in sorted({result.call for result in in_place}):
+        _Call(call, [result.path for result in in_place if result.call is call]).replace()

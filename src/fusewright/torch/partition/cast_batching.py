@@ -19,6 +19,7 @@ from fusewright.torch.partition.operator_support import OperatorSupport, Role
 aten = torch.ops.aten
 #: In elements: the size at which a cast takes a GPU about as long as its launch, and the most that a batch holds.
 _SMALL, _BATCH = 1 << 22, 1 << 24
+#: The fewest casts that make a batch, and the kind of device on which batching pays.
 _FEWEST, _DEVICE = 4, "cuda"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -37,7 +38,7 @@ def _kind(node: fx.Node, support: OperatorSupport) -> str | None:
     is_plain = old.dtype in _DTYPES and new.dtype in _DTYPES and old._replace(dtype=new.dtype) == new and new.is_dense
     if not is_plain or new.device.type != _DEVICE or not 0 < math.prod(new.shape) <= _SMALL:
         return None
-    views = set(aliases(node))
+    views = aliases(node)
     users = [(view, user) for view in views for user in view.users if user not in views and user.op != "output"]
     if not users:
         whole = source.args[0] if source.target is operator.getitem else source

@@ -1,5 +1,6 @@
 """Lowers single ATen ops to primitives, and asks the planner's own rule which of them an epilogue can contain."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -85,7 +86,7 @@ class Fusibility:
     def __init__(self, metadata: Callable[[fx.Node], Any]) -> None:
         self.metadata = metadata
         self._lowered: dict[str, _Lowered] = {}
-        self._fuses: dict[tuple[fx.Node, fx.Node], bool] = {}
+        self.fuses = functools.cache(self._fuses)
 
     def lower(self, target: Any, args: Any, kwargs: Any, traced: Sequence[TensorMetadata | None]) -> _Lowered:
         """Raises Unsupported unless the op's lowering takes these arguments and gives the traced shapes."""
@@ -95,13 +96,10 @@ class Fusibility:
             self._lowered[key] = _lower(target, args, kwargs, traced)
         return self._lowered[key]
 
-    def fuses(self, source: fx.Node, user: fx.Node) -> bool:
+    def _fuses(self, source: fx.Node, user: fx.Node) -> bool:
         """Whether an epilogue that computes `source` can compute its user too."""
-        if (source, user) not in self._fuses:
-            self._fuses[source, user] = _is_considered(user) and self._ask(source, user)
-        return self._fuses[source, user]
-
-    def _ask(self, source: fx.Node, user: fx.Node) -> bool:
+        if not _is_considered(user):
+            return False
         try:
             args, kwargs, result = mapped(self.metadata, (user.args, user.kwargs, user), fx.Node)
             if not isinstance(result, TensorMetadata):

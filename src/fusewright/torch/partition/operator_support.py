@@ -29,6 +29,7 @@ aten = torch.ops.aten
 _VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
 #: The results of these ops depend on a tensor's strides, and not only on its elements.
 NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
+SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 
 
 class Role(enum.Enum):
@@ -258,10 +259,9 @@ def _is_arithmetic(node: fx.Node) -> bool:
 
 def _is_free(node: fx.Node) -> bool:
     """Whether the node does too little work to be listed as a fallback."""
-    asks = packet(node) in (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
     asserts = packet(node) in (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
     allocates = getattr(packet(node), "__name__", "") in ALLOCATIONS
-    return asks or asserts or allocates or is_view(node) or node.target is custom_ops.draw_seeds
+    return packet(node) in SIZE_QUERIES or asserts or allocates or is_view(node) or node.target is custom_ops.draw_seeds
 
 
 def _why_no_lowering(node: fx.Node) -> str:

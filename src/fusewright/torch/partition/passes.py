@@ -3,12 +3,12 @@
 import collections
 import operator
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusewright.fusion.ordering import reached
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import is_view, mutates
 from fusewright.torch.fx_utils import packet
@@ -30,21 +30,8 @@ def _is_pure(node: fx.Node) -> bool:
 
 def _exposed(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose memory is returned or written, and so must not be shared with an equal node."""
-    found: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op == "output" or mutates(node):
-            found.update(node.all_input_nodes)
-        elif node in found and (is_view(node) or node.target is operator.getitem):
-            found.add(node.args[0])
-    return found
-
-
-def _key(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        value = list(value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
-    return value if isinstance(value, fx.Node) else repr(value)
+    exposed = (arg for node in graph.nodes if node.op == "output" or mutates(node) for arg in node.all_input_nodes)
+    return reached(exposed, lambda node: node.args[:1] if is_view(node) or node.target is operator.getitem else ())
 
 
 def eliminate_common_subexpressions(graph: fx.Graph) -> None:
@@ -56,7 +43,7 @@ def eliminate_common_subexpressions(graph: fx.Graph) -> None:
         elif _is_pure(node) and node not in exposed:
             tag = node.meta.get("partitioner_tag", "")
             placing = node.meta.get("recompute"), tag.startswith("must") and tag
-            first = known.setdefault((node.target, _key((node.args, node.kwargs)), placing), node)
+            first = known.setdefault((node.target, repr((node.args, node.kwargs)), placing), node)
             if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)

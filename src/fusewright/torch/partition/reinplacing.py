@@ -7,6 +7,7 @@ Otherwise the graph stays as it is, and the new value is computed in a separate 
 """
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from fusewright.torch.aliasing import aliases, base_of, is_view, mutates
 from fusewright.torch.fx_utils import insert_traced, packet, without_new_guards
 from fusewright.torch.metadata import mapped
 from fusewright.torch.partition import auto_functionalized
-from fusewright.torch.partition.operator_support import NEEDS_STRIDES, OperatorSupport, Role
+from fusewright.torch.partition.operator_support import NEEDS_STRIDES, SIZE_QUERIES, OperatorSupport, Role
 
 aten = torch.ops.aten
 #: Each scatter op, with the view of a copy of its first argument that it writes to.
@@ -36,7 +37,6 @@ _UPDATES = (
     aten.scatter_add, aten.scatter_reduce, aten.put, aten.masked_scatter, aten.copy,
 )  # fmt: skip
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
 
 
 class _NeedsCopy(Exception):
@@ -167,7 +167,7 @@ class _History:
         elif first is not None and is_in_chain and _is_update(node) and not self._replaces_all(node):
             self._write(node, first)
             self.places[node] = first._replace(version=self._version)
-        elif packet(node) not in _QUERIES:
+        elif packet(node) not in SIZE_QUERIES:
             self._require_current(node)
             self._visit_custom_op(node)
 
@@ -178,66 +178,50 @@ class _History:
 
     def _visit_custom_op(self, call: fx.Node) -> None:
         results = auto_functionalized.results(call)
-        inside = {
-            node: one for node, one in results.items() if node in self._update_chain and one.operand in self.places
-        }
+        inside = [node for node in results if node in self._update_chain and results[node].operand in self.places]
         self._version += bool(inside)
-        for node, result in inside.items():
-            self.places[node] = self.places[result.operand]._replace(version=self._version)
-            self.results.append(result)
+        for node in inside:
+            self.places[node] = self.places[results[node].operand]._replace(version=self._version)
+            self.results.append(results[node])
 
 
-class _Rewriter:
-    """Gives each reader views of the input's current version, which leaves the functional nodes unused."""
+def _write_in_place(history: _History, store: fx.Node) -> None:
+    """Gives each reader views of the input's current version, and erases the functional nodes."""
+    places, current = history.places, history.input
+    known: dict[tuple[fx.Node, int], fx.Node] = {}
 
-    def __init__(self, history: _History) -> None:
-        self._history, self._graph = history, history.input.graph
-        self._current = history.input
-        self._views: dict[tuple[fx.Node, int], fx.Node] = {}
-
-    def _added(self, value: Any, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self._graph.call_function(target, args, kwargs)
-        node.meta["val"] = value
-        return node
-
-    def _view(self, place: _VersionedView) -> fx.Node:
-        node = self._current
+    def view_at(before: fx.Node, place: _VersionedView) -> fx.Node:
+        base = current
         for view in place.views:
-            if (node, id(view)) not in self._views:
-                self._views[node, id(view)] = self._added(view.value, view.target, node, *view.args, **view.kwargs)
-            node = self._views[node, id(view)]
-        return node
+            if (base, id(view)) not in known:
+                known[base, id(view)] = insert_traced(before, view.value, view.target, base, *view.args, **view.kwargs)
+            base = known[base, id(view)]
+        return base
 
-    def _operand(self, node: fx.Node) -> fx.Node:
+    def operand(before: fx.Node, arg: fx.Node) -> fx.Node:
         """An operand of a write. It is cloned if it is a view of the input, since the two may overlap."""
-        if node not in self._history.places:
-            return node
-        view = self._view(self._history.places[node])
+        if arg not in places:
+            return arg
+        view = view_at(before, places[arg])
         with without_new_guards(view.meta["val"]):
-            return self._added(aten.clone.default(view.meta["val"]), aten.clone.default, view)
+            return insert_traced(before, aten.clone.default(view.meta["val"]), aten.clone.default, view)
 
-    def _write(self, node: fx.Node) -> None:
-        view = self._view(self._history.writes[node])
-        if node.target in _VIEW_OF:
-            new = self._operand(node.args[1])
-        else:
-            args, kwargs = fx.map_arg((node.args[1:], node.kwargs), self._operand)
-            new = self._added(node.meta["val"], node.target, view, *args, **kwargs)
-        self._current = self._added(self._current.meta["val"], custom_ops.WRITE, self._current, view, new)
-
-    def rewrite(self, store: fx.Node) -> None:
-        places = self._history.places
-        for node in list(self._graph.nodes):
-            with self._graph.inserting_before(node):
-                if node in self._history.writes:
-                    self._write(node)
-                elif node is store:
-                    node.replace_all_uses_with(self._current)
-                elif node not in places:
-                    for arg in [arg for arg in node.all_input_nodes if arg in places]:
-                        node.replace_input_with(arg, self._view(places[arg]))
-        for node in (store, *sorted(places.keys() - {self._history.input}, reverse=True)):
-            self._graph.erase_node(node)
+    for node in list(store.graph.nodes):
+        if node in history.writes:
+            written = view_at(node, history.writes[node])
+            if node.target in _VIEW_OF:
+                new = operand(node, node.args[1])
+            else:
+                args, kwargs = fx.map_arg((node.args[1:], node.kwargs), functools.partial(operand, node))
+                new = insert_traced(node, node.meta["val"], node.target, written, *args, **kwargs)
+            current = insert_traced(node, current.meta["val"], custom_ops.WRITE, current, written, new)
+        elif node is store:
+            node.replace_all_uses_with(current)
+        elif node not in places:
+            for arg in [arg for arg in node.all_input_nodes if arg in places]:
+                node.replace_input_with(arg, view_at(node, places[arg]))
+    for node in (store, *sorted(places.keys() - {history.input}, reverse=True)):
+        store.graph.erase_node(node)
 
 
 def _versions(store: fx.Node) -> set[fx.Node]:
@@ -277,9 +261,9 @@ def reinplace(graph: fx.Graph, may_return: bool) -> None:
             continue
         with contextlib.suppress(_NeedsCopy):
             history = _History(store, may_return)
-            _Rewriter(history).rewrite(store)
+            _write_in_place(history, store)
             in_place += history.results
-    auto_functionalized.unwrap(graph, in_place)
+    auto_functionalized.unwrap(in_place)
 
 
 def leave_writes_to_pytorch(graph: fx.Graph, support: OperatorSupport) -> None:

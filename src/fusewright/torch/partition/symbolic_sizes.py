@@ -12,11 +12,6 @@ from fusewright.torch.fx_utils import insert_traced, packet
 aten = torch.ops.aten
 
 
-def _formula(expression: Any, symbols: list[Any]) -> Any:
-    source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
-    return eval(source, {"math": math, "torch": torch})
-
-
 class InputSizes:
     """Expresses symbolic integers as formulas of the sizes of a graph's inputs."""
 
@@ -32,28 +27,24 @@ class InputSizes:
     def knows(self, value: Any) -> bool:
         return isinstance(value, torch.SymInt) and self._given.keys() >= value.node.expr.free_symbols
 
-    def formula(self, value: Any, before: fx.Node) -> tuple[Any, tuple[fx.Node, ...]]:
-        """A function that computes the value, and the nodes that it takes as arguments."""
+    def computed(self, value: Any, before: fx.Node) -> Any:
+        """A new node that computes the value, or the value itself if it is a plain integer."""
+        if isinstance(value, int):
+            return value
         symbols, args = sorted(value.node.expr.free_symbols, key=str), []
         for source, axis in map(self._given.__getitem__, symbols):
             if axis is not None:
                 source = insert_traced(before, source.meta["val"].shape[axis], aten.sym_size.int, source, axis)
             args.append(source)
-        return _formula(value.node.expr, symbols), tuple(args)
-
-    def computed(self, value: Any, before: fx.Node) -> Any:
-        """A node with that value, or the value itself if it is a plain integer."""
-        if isinstance(value, int):
-            return value
-        function, args = self.formula(value, before)
-        return insert_traced(before, value, function, *args)
+        formula = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(value.node.expr)}"
+        return insert_traced(before, value, eval(formula, {"math": math, "torch": torch}), *args)
 
 
 def sizes_from_inputs(graph: fx.Graph) -> None:
     """Computes lengths from the graph's inputs, since asking an intermediate tensor would force it into memory."""
     sizes = InputSizes(graph)
-    for node in graph.nodes:
+    for node in list(graph.nodes):
         is_query = packet(node) in (aten.sym_size, aten.sym_numel) and node.args[0].op != "placeholder"
         if is_query and sizes.knows(node.meta.get("val")):
-            node.target, node.args = sizes.formula(node.meta["val"], node)
-            node.kwargs = {}
+            node.replace_all_uses_with(sizes.computed(node.meta["val"], node))
+            graph.erase_node(node)
