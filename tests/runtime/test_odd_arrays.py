@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from tests.support import assert_same, call, integers
+from tests.support import assert_same, call, integers, to_device
 
 
 def misaligned(x):
@@ -126,6 +126,11 @@ def test_an_untraced_view_of_a_copied_array_that_was_written(kind):
 
     with pytest.raises(fw.TracingError, match="old values"):
         fw.jit(reads_old_values)(x)
+
+
+def test_a_check_compares_the_copy_that_the_plain_function_wrote(device):
+    x, y = (to_device(integers(3, 4, dtype=np.int32, seed=seed), device) for seed in (0, 1))
+    assert fw.check(update, x, y).ran_plain
 
 
 class WithUnits(np.ndarray):

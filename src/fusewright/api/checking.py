@@ -34,6 +34,7 @@ from fusewright.plan.checking import compare
 from fusewright.reference.interpreter import Values, widened
 from fusewright.runtime import memory
 from fusewright.runtime.adapters import TensorView, layout_of
+from fusewright.runtime.adapters.emulated import Emulated
 
 #: The plain function has rounding errors of its own. It is allowed this multiple of a kernel's error bounds.
 _WIDER = 4
@@ -138,6 +139,7 @@ class _Copies:
         self._copies: dict[object, Any] = {}
 
     def of(self, array: Any) -> Any:
+        array = array.array if isinstance(array, Emulated) else array  # the plain function runs on the host
         with without_gradients():
             key = view_key(self._tensor_views.setdefault(id(array), borrowed([array])[0]))
             if key not in self._copies:
