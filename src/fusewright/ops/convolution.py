@@ -1,7 +1,7 @@
 """Convolution and its two gradients. The three share one description, and each is a derivative of the others."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
@@ -13,6 +13,18 @@ from fusewright.ops.creation import zeros
 from fusewright.ops.trace import guards, operation
 
 __all__ = ["conv", "conv_data_gradient", "conv_weight_gradient"]
+
+
+class ConvOptions(NamedTuple):
+    """The keyword arguments of `conv`, which its gradients take too."""
+
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+    channels_last: bool = False
+    dtype: Any = None
+    tf32: bool = False
 
 
 def _convolved(spec: Convolution, given: dict[str, Array], shape: Sequence[Index]) -> Array:
@@ -51,8 +63,8 @@ def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], st
                 f"padding must be 'valid', 'same', an int, or one or two for each axis; got {padding!r}."
             )
         lasts = (guards().fix((n - 1) % stride) for n, stride in zip(lengths, strides, strict=True))
-        totals = (max(0, reach - 1 - last) * (padding == "same") for reach, last in zip(reaches, lasts, strict=True))
-        return [(total // 2, total - total // 2) for total in totals]
+        totals = [max(0, reach - 1 - last) for reach, last in zip(reaches, lasts, strict=True)]
+        return [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in totals]
     items = _for_each_axis("padding", padding, len(lengths))
     pairs = [item if isinstance(item, tuple | list) else (item, item) for item in items]
     if any(len(pair) != 2 for pair in pairs):
@@ -61,21 +73,19 @@ def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], st
 
 
 def _described(
-    makes: str, x: Sequence[Index], w: Sequence[Index], options: dict[str, Any], tf32: bool
+    makes: str, x: Sequence[Index], w: Sequence[Index], options: ConvOptions, tf32: bool
 ) -> tuple[Convolution, tuple[Index, ...]]:
     """The convolution's spec and its output's shape. Channels are the second axis of each shape."""
-    count, groups = len(x) - 2, _whole("groups", options["groups"], 1)
-    strides, dilations = (
-        tuple(_whole(name, item, 1) for item in _for_each_axis(name, options[name], count))
-        for name in ("stride", "dilation")
-    )
+    count, groups = len(x) - 2, _whole("groups", options.groups, 1)
+    strides = tuple(_whole("stride", item, 1) for item in _for_each_axis("stride", options.stride, count))
+    dilations = tuple(_whole("dilation", item, 1) for item in _for_each_axis("dilation", options.dilation, count))
     if not guards().equal(x[1], w[1] * groups) or not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
         raise ShapeError(
             f"with groups={groups}, a weight of {guards().shown(w[0])} filters over {guards().shown(w[1])} channels "
             f"does not suit an input of {guards().shown(x[1])} channels: the groups must divide both evenly."
         )
     reaches = [(guards().fix(taps) - 1) * dilation + 1 for taps, dilation in zip(w[2:], dilations, strict=True)]
-    paddings = _paddings(options["padding"], x[2:], reaches, strides)
+    paddings = _paddings(options.padding, x[2:], reaches, strides)
     slack = [n + sum(pair) - reach for n, pair, reach in zip(x[2:], paddings, reaches, strict=True)]
     if 0 in w[2:] or not all(guards().at_most(0, room) for room in slack):
         raise ShapeError(
@@ -89,7 +99,7 @@ def _described(
     return spec, tuple(map(guards().resolve, (x[0], w[0], *places)))
 
 
-def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Array:
+def _convolution(makes: str, a: Any, b: Any, shape: Any, options: ConvOptions) -> Array:
     given = dict(zip(CONV_ARGUMENTS[makes], linalg.promoted("conv", a, b), strict=True))
     shapes = {name: x.extents for name, x in given.items()}
     if makes != "output":
@@ -99,11 +109,11 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
         raise ShapeError(
             f"a convolution's arrays all have a batch or filter axis, channels, and 1 to 3 more; got {found}."
         )
-    if options["channels_last"]:
+    if options.channels_last:
         given = {name: views.moveaxis(x, -1, 1) for name, x in given.items()}
         shapes = {name: (lengths[0], lengths[-1], *lengths[1:-1]) for name, lengths in shapes.items()}
     operand = given[CONV_ARGUMENTS[makes][0]].dtype
-    tf32 = linalg.uses_tf32("conv", options["tf32"], operand)
+    tf32 = linalg.uses_tf32("conv", options.tf32, operand)
     spec, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
     if not views.same_extents(shapes.setdefault("output", output), output):
         raise ShapeError(
@@ -111,9 +121,9 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, **options: Any) -> Arra
             f"{described(shapes['output'])}. Give the forward convolution's shapes and options."
         )
     accumulator = _convolved(spec, given, tuple(map(guards().resolve, shapes[makes])))
-    if options["channels_last"]:
+    if options.channels_last:
         accumulator = views.moveaxis(accumulator, 1, -1)
-    return linalg.rounded(accumulator, operand, options["dtype"])
+    return linalg.rounded(accumulator, operand, options.dtype)
 
 
 @operation
@@ -135,47 +145,17 @@ def conv(
     `padding` is "valid", "same", an int, or for each axis an int or a pair. With `channels_last`, C is the last
     axis of every array. Dtypes are those of `matmul`.
     """
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return _convolution("output", x, weight, None, **geometry, channels_last=channels_last, dtype=dtype, tf32=tf32)
+    options = ConvOptions(stride, padding, dilation, groups, channels_last, dtype, tf32)
+    return _convolution("output", x, weight, None, options)
 
 
 @operation
-def conv_data_gradient(
-    gradient: Any,
-    weight: Any,
-    /,
-    shape: Any,
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    channels_last: bool = False,
-    dtype: Any = None,
-    tf32: bool = False,
-) -> Array:
-    """From the gradient of `conv`'s result, that of its input of this shape. It is also the transposed convolution."""
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return _convolution(
-        "input", gradient, weight, shape, **geometry, channels_last=channels_last, dtype=dtype, tf32=tf32
-    )
+def conv_data_gradient(gradient: Any, weight: Any, /, shape: Any, **options: Any) -> Array:
+    """The gradient of `conv`'s input of this shape, given `conv`'s options. It is also the transposed convolution."""
+    return _convolution("input", gradient, weight, shape, ConvOptions(**options))
 
 
 @operation
-def conv_weight_gradient(
-    gradient: Any,
-    x: Any,
-    /,
-    shape: Any,
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    channels_last: bool = False,
-    dtype: Any = None,
-    tf32: bool = False,
-) -> Array:
-    """From the gradient of `conv`'s result, that of its weight of this shape."""
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return _convolution("weight", gradient, x, shape, **geometry, channels_last=channels_last, dtype=dtype, tf32=tf32)
+def conv_weight_gradient(gradient: Any, x: Any, /, shape: Any, **options: Any) -> Array:
+    """The gradient of `conv`'s weight of this shape, given `conv`'s options."""
+    return _convolution("weight", gradient, x, shape, ConvOptions(**options))
