@@ -109,27 +109,27 @@ def _parse(key: Any) -> list[Any]:
     return [parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, Selection | None]:
+def _locate(x: Array, items: list[Any]) -> tuple[Array, Selection | None]:
     """Applies the ints, slices and new axes as a view, and selects from that by the arrays."""
     used = sum(item is not None and item is not ... for item in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
         raise OutOfRangeError(
             f"too many indices for shape {described(x.extents)}: use at most one for each axis, and one ellipsis."
         )
-    axis, indices = 0, {}
+    axis, indices, in_ellipsis = 0, {}, x.ndim - used
     for item in items:
         if item is ...:
-            axis += x.ndim - axis - used
+            axis += in_ellipsis
         elif item is None:
             x, axis = views.expand_dims(x, axis), axis + 1
         elif isinstance(item, Array):
-            indices[axis], axis, used = item, axis + 1, used - 1
+            indices[axis], axis = item, axis + 1
         elif isinstance(item, slice):
-            x, axis, used = _slice(x, axis, item), axis + 1, used - 1
+            x, axis = _slice(x, axis, item), axis + 1
         elif isinstance(item, ScalarIndex):
-            x, used = _traced_element(x, axis, item.index), used - 1
+            x = _traced_element(x, axis, item.index)
         else:
-            x, used = _element(x, axis, item), used - 1
+            x = _element(x, axis, item)
     if not indices:
         return x, None
     first = min(indices)
@@ -142,7 +142,7 @@ def _locate(x: Array, items: list[Any], strict: bool = True) -> tuple[Array, Sel
             "NumPy and PyTorch order the axes differently when a slice separates an int from an array of indices. "
             "Index in two steps, as in x[0][:, indices]."
         )
-    return x, select(x, indices, first if adjacent else 0, strict)
+    return x, select(x, indices, first if adjacent else 0)
 
 
 def select(x: Array, indices: dict[int, Array], place: int, strict: bool = True, wraps: bool = True) -> Selection:
@@ -319,7 +319,7 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Array:
     position = normalize_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ShapeError(f"take_along_axis needs indices with x's {x.ndim} dimensions, got {indices.ndim}.")
-    chosen, _ = in_range(indices, x.extents[position], strict=True)
+    chosen, _ = in_range(indices, x.extents[position])
     outline = views.with_item(x.extents, position, 1)
     parts = [chosen if axis == position else iota(outline, axis) for axis in range(x.ndim)]
     coordinates = views.broadcast_together(parts, "take_along_axis")

@@ -119,7 +119,8 @@ def matmul(
     """
     a, b = promoted("matmul", x1, x2)
     _require_shared_length("matmul", a, b)
-    spec, dropped = MatmulSpec(uses_tf32("matmul", tf32, a.dtype)), [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+    spec = MatmulSpec(uses_tf32("matmul", tf32, a.dtype))
+    dropped = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
     a, b = views.expand_dims(a, 0) if a.ndim == 1 else a, views.expand_dims(b, 1) if b.ndim == 1 else b
     batch = views.broadcast_together([zeros(x.extents[:-2]) for x in (a, b)], "matmul's batch")[0].extents
     shape = (*batch, a.extents[-2], b.extents[-1])

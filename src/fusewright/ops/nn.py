@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ops import casts, quick, reductions, views
-from fusewright.ops.array import Array, as_array, described, normalize_axes
+from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.elementwise import exp, expm1, fma, log, log1p, maximum, multiply, rsqrt, subtract, tanh, where
 from fusewright.ops.pointwise import FLOATING, NUMERIC, composite
 from fusewright.ops.trace import differentiated, guards, operation
@@ -109,7 +109,7 @@ def _maximum(wide: Array, axis: Any) -> Array:
 def log_softmax_parts(x: Array, axis: Any) -> tuple[Array, Array]:
     """The row max and the log of the row sum, which log_softmax subtracts in that order."""
     wide = casts.widen(x)
-    is_long = not guards().at_most(reductions.count(x, normalize_axes(axis, x.ndim)), _LONG_ROW)
+    is_long = not guards().at_most(reductions.count(x, axis), _LONG_ROW)
     row_max = _maximum(wide, axis)
     return row_max, log(reductions.sum(quick.decay(wide - row_max, rough=is_long), axis, keepdims=True))
 

@@ -33,9 +33,8 @@ def _moments_squares(batch: Any, x: Any) -> Any:
 def _exp_sum(a: Any, b: Any) -> Any:
     """Joins two of (greatest element, sum of exp(element - greatest))."""
     row_max = np.maximum(a["f0"], b["f0"])
-    return _triple(
-        b, row_max, sum(x["f1"] * np.where(x["f0"] == row_max, 1, np.exp(x["f0"] - row_max)) for x in (a, b))
-    )
+    row_sum = sum(x["f1"] * np.where(x["f0"] == row_max, 1, np.exp(x["f0"] - row_max)) for x in (a, b))
+    return _triple(b, row_max, row_sum)
 
 
 def _exp_sum_peak(batch: Any, x: Any) -> Any:

@@ -161,13 +161,12 @@ def pointwise(
                 "Pass derivative=lambda g, y, x: [...], with a cotangent or None for each operand."
             )
         primitive = declare(reference, c, derivative=derivative, result=dt.bool_ if rule.predicate else None, **details)
+        arity = reference.__code__.co_argcount
 
         @functools.wraps(reference)
         def body(*operands: Array) -> Array:
-            if len(operands) != reference.__code__.co_argcount:
-                raise ArgumentError(
-                    f"{primitive} takes {reference.__code__.co_argcount} operands, got {len(operands)}."
-                )
+            if len(operands) != arity:
+                raise ArgumentError(f"{primitive} takes {arity} operands, got {len(operands)}.")
             return apply(primitive, operands, primitive.result or operands[0].dtype)
 
         return composite(rule)(body)

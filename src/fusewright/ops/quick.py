@@ -39,18 +39,17 @@ _DECAY = variant(_EXP, cpu={"float32": "fw_decay({0})"})
 _TAIL = variant(_EXP, flushes=True, cpu={"float32": "fw_decay({0} < -83 ? -200 : {0})"})
 _WEIGHT = variant(_EXP2, gpu={"float32": "fw_rough_exp2({0})"}, cpu={"float32": "fw_exp2_weight({0})"})
 _RECIPROCAL = declare(np.reciprocal, "1 / {0}", ulps=2, flushes=True, cost=8, derivative=lambda g, y, x: [-g * y * y])
-#: The GPU's approximate instructions, which the planner uses where no float32 result would show the difference.
-#: Each GPU back end defines these helpers.
-ROUGH = {
-    exact: variant(exact, gpu={"float32": f"{helper}({{0}})"})
-    for helper, exacts in {
-        "fw_rough_exp": (_EXP, _DECAY, _TAIL),
-        "fw_weight": (_BESIDE_ONE,),
-        "fw_rough_exp2": (_EXP2,),
-        "fw_inverse": (_RECIPROCAL,),
-    }.items()
-    for exact in exacts
+#: Each GPU back end defines these helpers with its approximate instructions.
+_ROUGH_HELPERS = {
+    _EXP: "fw_rough_exp",
+    _DECAY: "fw_rough_exp",
+    _TAIL: "fw_rough_exp",
+    _BESIDE_ONE: "fw_weight",
+    _EXP2: "fw_rough_exp2",
+    _RECIPROCAL: "fw_inverse",
 }
+#: The approximate ("rough") forms, which the planner uses where no float32 result would show the difference.
+ROUGH = {exact: variant(exact, gpu={"float32": f"{helper}({{0}})"}) for exact, helper in _ROUGH_HELPERS.items()}
 #: The exact forms again, under identities that the planner leaves alone.
 _EXACT = {exact: variant(exact) for exact in ROUGH}
 #: The variants, by their names in saved plans.
@@ -89,10 +88,8 @@ def pinned(result: Array, operands: Collection[Node]) -> Array:
     The planner's own choice depends on who uses the result.
     """
     forms = ROUGH if dt.is_narrow(result.dtype) else _EXACT
-    primitives: dict[Node, Primitive] = {
-        node: forms[node.primitive] for node in with_rough_forms([result.node], operands)
-    }
-    new = replaced([result.node], {node: node for node in operands}, primitives)
+    maps = with_rough_forms([result.node], operands)
+    new = replaced([result.node], {node: node for node in operands}, {node: forms[node.primitive] for node in maps})
     return result if new[result.node] is result.node else Array(new[result.node])
 
 

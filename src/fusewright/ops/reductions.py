@@ -41,13 +41,14 @@ def _reduce(x: Array, combine: str, identity: Any, axis: Any, keepdims: bool) ->
     return views.expand_dims(result, axes).copy() if keepdims else result
 
 
-def count(x: Array, axes: Sequence[int]) -> ix.Index:
-    return ix.product(x.extents[axis] for axis in axes)
+def count(x: Array, axis: Any) -> ix.Index:
+    """How many elements a reduction over these axes combines."""
+    return ix.product(x.extents[position] for position in normalize_axes(axis, x.ndim))
 
 
 def count_as_scalar(x: Array, axes: Sequence[int]) -> Array:
     """The number of reduced elements in x's dtype, so that arithmetic on it is the kernel's and not Python's."""
-    return casts.convert(number.wrap(count(x, axes)), x.dtype)
+    return casts.convert(number.wrap(count(x, tuple(axes))), x.dtype)
 
 
 def require_floats(x: Any, op: str) -> Array:
@@ -87,46 +88,47 @@ def summed_to(x: Array, shape: Sequence[ix.Index]) -> Array:
     return views.reshaped(sum(x, axes, keepdims=True) if axes else x, shape)
 
 
-def _extreme(x: Any, axis: Any, keepdims: bool, greatest: bool) -> Array:
+def _extreme(x: Any, combine: str, axis: Any, keepdims: bool) -> Array:
     x = as_array(x)
-    name = "maximum" if greatest else "minimum"
-    if count(x, normalize_axes(axis, x.ndim)) == 0:
-        raise ShapeError(f"shape {described(x.extents)} is empty along a reduced axis, so it has no {name}.")
-    return casts.convert(_reduce(casts.widen(x), name, dt.limits(x.dtype)[not greatest], axis, keepdims), x.dtype)
+    if count(x, axis) == 0:
+        raise ShapeError(f"shape {described(x.extents)} is empty along a reduced axis, so it has no {combine}.")
+    least, greatest = dt.limits(x.dtype)
+    identity = least if combine == "maximum" else greatest
+    return casts.convert(_reduce(casts.widen(x), combine, identity, axis, keepdims), x.dtype)
 
 
 @operation
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The greatest element; NaN if there is one."""
-    return _extreme(x, axis, keepdims, greatest=True)
+    return _extreme(x, "maximum", axis, keepdims)
 
 
 @operation
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The least element; NaN if there is one."""
-    return _extreme(x, axis, keepdims, greatest=False)
+    return _extreme(x, "minimum", axis, keepdims)
 
 
-def _place_of_extreme(x: Any, axis: Any, keepdims: bool, greatest: bool) -> Array:
+def _place_of_extreme(x: Any, combine: str, axis: Any, keepdims: bool) -> Array:
     x = casts.widen(as_array(x))
     if axis is None:
-        place = _place_of_extreme(views.reshape(x, -1), 0, False, greatest)
+        place = _place_of_extreme(views.reshape(x, -1), combine, 0, keepdims=False)
         return views.reshaped(place, (1,) * x.ndim).copy() if keepdims else place
     position = normalize_axis(axis, x.ndim)
-    found = (x == _extreme(x, position, True, greatest)) | isnan(x)
+    found = (x == _extreme(x, combine, position, keepdims=True)) | isnan(x)
     return min(where(found, iota(x.extents, position), x.shape[position] - 1), position, keepdims=keepdims)
 
 
 @operation
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN."""
-    return _place_of_extreme(x, axis, keepdims, greatest=True)
+    return _place_of_extreme(x, "maximum", axis, keepdims)
 
 
 @operation
 def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN."""
-    return _place_of_extreme(x, axis, keepdims, greatest=False)
+    return _place_of_extreme(x, "minimum", axis, keepdims)
 
 
 @operation
@@ -151,18 +153,17 @@ def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Arr
 def mean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """The arithmetic mean."""
     x = require_floats(x, "mean")
-    size = number.wrap(count(x, normalize_axes(axis, x.ndim)))
-    return casts.convert(sum(casts.widen(x), axis, keepdims=keepdims) / size, x.dtype)
+    return casts.convert(sum(casts.widen(x), axis, keepdims=keepdims) / number.wrap(count(x, axis)), x.dtype)
 
 
-def _freedom(x: Array, axis: Any, correction: Any) -> Any:
-    return builtins.max(number.wrap(count(x, normalize_axes(axis, x.ndim))) - correction, 0)
+def _degrees_of_freedom(x: Array, axis: Any, correction: Any) -> Any:
+    return builtins.max(number.wrap(count(x, axis)) - correction, 0)
 
 
 def _variance(x: Array, axis: Any, correction: Any, keepdims: bool) -> Array:
     wide = casts.widen(x)
     deviation = wide - mean(wide, axis, keepdims=True)
-    return divide(sum(deviation * deviation, axis, keepdims=keepdims), _freedom(x, axis, correction))
+    return divide(sum(deviation * deviation, axis, keepdims=keepdims), _degrees_of_freedom(x, axis, correction))
 
 
 @operation
@@ -196,7 +197,7 @@ declare(_welford, {"t": "fw_welford({0}, {1})"}, cost=20)
 def var_mean(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bool = False) -> tuple[Array, Array]:
     """`var` and `mean` from one pass over x, by Welford's method."""
     x = require_floats(x, "var_mean")
-    if 0 in x.extents or count(x, normalize_axes(axis, x.ndim)) == 1:
+    if 0 in x.extents or count(x, axis) == 1:
         return var(x, axis, correction=correction, keepdims=keepdims), mean(x, axis, keepdims=keepdims)
     wide = casts.widen(x)
     fields = views.broadcast_together([casts.convert(1, wide.dtype), wide, wide - wide], "var_mean")  # NaN if infinite
@@ -210,4 +211,5 @@ def var_mean(x: Any, /, axis: Any = None, *, correction: float = 0, keepdims: bo
         return [of_centre / number.wrap(count(wide, axes)) + of_squares * 2 * (wide - at)]
 
     differentiated([centre, squares], [wide], derivative)
-    return casts.convert(divide(squares, _freedom(x, axis, correction)), x.dtype), casts.convert(centre, x.dtype)
+    variance = divide(squares, _degrees_of_freedom(x, axis, correction))
+    return casts.convert(variance, x.dtype), casts.convert(centre, x.dtype)

@@ -83,7 +83,8 @@ def framed(x: Array, axis: int, start: int, length: Index) -> Array:
 
 def spaced(x: Array, axis: int, gap: int) -> Array:
     """x with zeros between its elements, so that they lie `gap` apart."""
-    if gap == 1 or (length := x.extents[axis]) == 1:
+    length = x.extents[axis]
+    if gap == 1 or length == 1:
         return x
     rows = framed(expand_dims(x, axis + 1), axis + 1, 0, gap)
     return sliced(reshaped(rows, with_item(x.extents, axis, length * gap)), axis, 0, (length - 1) * gap + 1)
@@ -205,7 +206,14 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
     parts = [as_array(x) if axis is not None else reshape(x, -1) for x in arrays]
     position = normalize_axis(0 if axis is None else axis, parts[0].ndim)
     dtype = casts.result_type(*parts)
-    shape = with_item(parts[0].extents, position, guards().extent(sum(_length(x, parts[0], position) for x in parts)))
+    first, *others = (part.extents for part in parts)
+    for other in others:
+        if len(other) != len(first) or not same_extents(with_item(other, position, 0), with_item(first, position, 0)):
+            raise ShapeError(
+                f"cannot join shapes {described(first)} and {described(other)} along axis {position}: "
+                "the other axes must match."
+            )
+    shape = with_item(first, position, guards().extent(sum(part.extents[position] for part in parts)))
     result = filled(constant(0, dtype), shape)
     start: Index = 0
     pieces: list[Array] = []
@@ -221,15 +229,6 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
     if pieces:  # the pads' own derivative would take each piece's cotangent through the pads of all later pieces
         differentiated([Array(result)], pieces, lambda g: [sliced(g, position, *span) for span in spans])
     return Array(result)
-
-
-def _length(part: Array, first: Array, axis: int) -> Index:
-    if part.ndim != first.ndim or not same_extents(with_item(part.extents, axis, 0), with_item(first.extents, axis, 0)):
-        raise ShapeError(
-            f"cannot join shapes {described(first.extents)} and {described(part.extents)} along axis {axis}: "
-            "the other axes must match."
-        )
-    return part.extents[axis]
 
 
 @operation

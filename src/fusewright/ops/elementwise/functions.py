@@ -82,11 +82,6 @@ def logaddexp(x1: Array, x2: Array, /) -> Array:
     return add(maximum(x1, x2), log1p(exp(-gap)))
 
 
-def _integer_power(base: Any, exponent: Any) -> Any:
-    inverse = np.where(np.abs(base) == 1, np.where(exponent % 2 == 1, base, 1), 0)
-    return np.where(exponent < 0, inverse, np.power(base, np.maximum(exponent, 0)))
-
-
 @pointwise(
     NUMERIC,
     {"f": "@pow({0}, {1})", "iu": "fw_integer_power({0}, {1})"},
@@ -98,9 +93,10 @@ def _integer_power(base: Any, exponent: Any) -> Any:
     ],
 )
 def _pow(x1: Any, x2: Any, /) -> Any:
-    if x1.dtype.kind != "f":
-        return _integer_power(x1, x2)
-    return np.float_power(x1, x2)  # np.power takes a square root for 0.5, which differs at -0.0 and -inf
+    if x1.dtype.kind == "f":
+        return np.float_power(x1, x2)  # np.power takes a square root for 0.5, which differs at -0.0 and -inf
+    inverse = np.where(np.abs(x1) == 1, np.where(x2 % 2 == 1, x1, 1), 0)
+    return np.where(x2 < 0, inverse, np.power(x1, np.maximum(x2, 0)))
 
 
 @operation
