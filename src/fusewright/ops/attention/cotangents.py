@@ -1,7 +1,8 @@
 """The gradients of the arrays that a score function reads, from the sums that the backward kernels leave."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import KEPT, KEY, PLACES, ZERO, AttentionSpec, B, Element, H, I, J, Result, givens_in
@@ -43,34 +44,26 @@ def scattered(read: Element, terms: Array, givens: Mapping[Node, Array]) -> Arra
     return scatter_add(x.extents, reductions.summed_to(casts.widen(terms), at[0].extents), at)
 
 
-class Correction(NamedTuple):
-    """Corrects a sum along a row for the error in D, the row's weighted mean of dP.
-
-    D comes from the rounded output, so its error is the same for all of the row's scores. In a sum along the row that
-    error would add up, as it does in the gradient of an ALiBi slope.
-    """
-
-    rough: Array  # D, from the rounded output
-    term: Array  # a score's term of the exact D
-    sensitivities: Sequence[Array]  # for each read, how much its cotangent falls as D rises
-
-
 def _kept(value: Array) -> Node:
     return where(Array(KEPT), casts.convert(value, dt.float32), 0).node
 
 
+@dataclass(frozen=True, eq=False)
 class ReadGradients:
     """Assigns the gradient of each read to a backward kernel whose inner loop does not change the read's index.
 
     That is the kernel of the "queries" (dQ) or of the "keys" (dK and dV). If the read differs between a group's heads,
     it is a further one for the "heads".
+
+    D, a row's weighted mean of dP, comes from the rounded output, so its error is the same for all of the row's scores.
+    In a sum along the row, such as the gradient of an ALiBi slope, that error would add up. So those are corrected.
     """
 
-    def __init__(
-        self, spec: AttentionSpec, reads: Sequence[Element], values: Sequence[Array], correction: Correction
-    ) -> None:
-        self.spec, self.values, self.correction = spec, dict(zip(reads, values, strict=True)), correction
-        self.sensitivities = dict(zip(reads, correction.sensitivities, strict=True))
+    spec: AttentionSpec
+    values: Mapping[Element, Array]  # each read's cotangent
+    sensitivities: Mapping[Element, Array]  # how much that falls as D rises
+    rough_d: Array  # from the rounded output
+    d_term: Array  # a score's term of the exact D
 
     def _is_whole(self, read: Element) -> bool:
         return {I, J} <= givens_in(read.args)
@@ -86,7 +79,7 @@ class ReadGradients:
         if self._is_whole(read):
             is_final = all(name in read.args or n == 1 for name, n in zip(PLACES, self.spec.grid, strict=True))
             return [Result("each", read.dtype if is_final and read.dtype.bits == 16 else dt.float32, _kept(value))]
-        corrections = [self.correction.term, self.sensitivities[read]] if self._kernel_for(read) == "queries" else []
+        corrections = [self.d_term, self.sensitivities[read]] if self._kernel_for(read) == "queries" else []
         return [Result("sum", dt.float32, _kept(term)) for term in (value, *corrections)]
 
     def results(self, kernel: str) -> list[Result]:
@@ -98,7 +91,8 @@ class ReadGradients:
         return [self._gradient(read, waiting) for read in self.values]
 
     def _gradient(self, read: Element, waiting: Mapping[str, Iterator[Array]]) -> Any:
-        if not (kernel := self._kernel_for(read)):
+        kernel = self._kernel_for(read)
+        if not kernel:
             return TracingError(
                 "with offsets, an array that attention indexes by both the query and the key has no gradient. "
                 "Pad the sequences, and give their lengths."
@@ -110,7 +104,7 @@ class ReadGradients:
         givens = row_givens(self.spec._replace(side=int(kernel != "queries"), joined=kernel == "keys"))
         if kernel == "queries":
             mean, sensitivity = next(waiting[kernel]), next(waiting[kernel])
-            terms = where(givens[KEPT], terms - (mean - self.correction.rough) * sensitivity, 0)
+            terms = where(givens[KEPT], terms - (mean - self.rough_d) * sensitivity, 0)
         return scattered(read, terms, givens)
 
 

@@ -199,10 +199,11 @@ class AttentionCall:
         terms = where(rows[KEPT] & (log_sum != -math.inf), -el.exp(gap) * mean, 0)
         return [cotangents.scattered(read, terms, rows) for read in self._sinks]
 
-    def _pulled(self, of_logit: Array) -> list[Array]:
+    def _pulled(self, of_logit: Array) -> tuple[Array, dict[Element, Array]]:
         """The cotangents of the score and of each element."""
         sources = [self.score.node, *(casts.widen(Array(read)).node for read in self._elements)]
-        return [Array(flattened(x.node)) for x in pull_back([self.logit.node], [of_logit], sources)]
+        of_score, *of_elements = (Array(flattened(x.node)) for x in pull_back([self.logit.node], [of_logit], sources))
+        return of_score, dict(zip(self._elements, of_elements, strict=True))
 
     def backward(
         self, out: Array, row_max: Array | None, log_sum: Array, g: Array, of_lse: Array | None, dtype: DType
@@ -215,7 +216,7 @@ class AttentionCall:
         mean, log_sum = rough if of_lse is None else rough - of_lse, casts.convert(log_sum, dt.float32)
         weight = self._weight(row_max, log_sum)
         dp = self._dropped(_times(Array(DP), _times(1, self.dropout_scale, units.cotangent, units.v)))
-        of_score, *of_elements = self._pulled(weight * (dp - self._of_row(mean)))
+        of_score, of_elements = self._pulled(weight * (dp - self._of_row(mean)))
         max_ds = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.ds[0](of_score), units.ds[1]) if units.ds else (of_score, self.scale)
         value, dropout_scale = self._weighed(weight)
@@ -224,8 +225,8 @@ class AttentionCall:
         of_q = Result("weighted", dtype, of_score.node, _float(_times(scale, units.k)), KEY)
         of_k = Result("weighted", shared, of_score.node, _float(_times(scale, units.q)), QUERY)
         of_v = Result("weighted", shared, value.node, _float(_times(dropout_scale, units.cotangent)), COTANGENT)
-        correction = cotangents.Correction(rough, weight * dp, self._pulled(weight)[1:])
-        reads = cotangents.ReadGradients(spec, self._elements, of_elements, correction)
+        _, sensitivities = self._pulled(weight)
+        reads = cotangents.ReadGradients(spec, of_elements, sensitivities, rough, weight * dp)
         of_queries = self._results(operands, [of_q, max_ds, *reads.results("queries")])
         of_keys = self._of_keys(operands, of_k, of_v, reads.results("keys"))
         of_heads = self._results(operands, reads.results("heads"), side=1)
