@@ -1,4 +1,4 @@
-"""The traced array. It is mutable and has views, as in NumPy; the graph under it is neither."""
+"""The traced array. It is mutable and has views, as in NumPy, while the graph under it is functional."""
 
 from __future__ import annotations
 

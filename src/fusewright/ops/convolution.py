@@ -41,7 +41,7 @@ def pulled(spec: Convolution, g: Array, a: Array, b: Array) -> list[Array]:
     return [_convolved(spec._replace(makes=name), given, given[name].extents) for name in CONV_ARGUMENTS[spec.makes]]
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def _int_option(name: str, value: Any, least: int) -> int:
     found = guards().fix(number.as_index(value, name))
     if found < least:
         raise ArgumentError(f"a convolution's {name} must be at least {least}, got {found}.")
@@ -69,16 +69,16 @@ def _paddings(padding: Any, lengths: Sequence[Index], reaches: Sequence[int], st
     pairs = [item if isinstance(item, tuple | list) else (item, item) for item in items]
     if any(len(pair) != 2 for pair in pairs):
         raise ArgumentError("an axis's padding is an int, or a pair of them: before and after.")
-    return [tuple(_whole("padding", side, 0) for side in pair) for pair in pairs]
+    return [tuple(_int_option("padding", side, 0) for side in pair) for pair in pairs]
 
 
-def _described(
+def _spec_and_shape(
     makes: str, x: Sequence[Index], w: Sequence[Index], options: ConvOptions, tf32: bool
 ) -> tuple[Convolution, tuple[Index, ...]]:
     """The convolution's spec and its output's shape. Channels are the second axis of each shape."""
-    count, groups = len(x) - 2, _whole("groups", options.groups, 1)
-    strides = tuple(_whole("stride", item, 1) for item in _for_each_axis("stride", options.stride, count))
-    dilations = tuple(_whole("dilation", item, 1) for item in _for_each_axis("dilation", options.dilation, count))
+    count, groups = len(x) - 2, _int_option("groups", options.groups, 1)
+    strides = tuple(_int_option("stride", item, 1) for item in _for_each_axis("stride", options.stride, count))
+    dilations = tuple(_int_option("dilation", item, 1) for item in _for_each_axis("dilation", options.dilation, count))
     if not guards().equal(x[1], w[1] * groups) or not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
         raise ShapeError(
             f"with groups={groups}, a weight of {guards().shown(w[0])} filters over {guards().shown(w[1])} channels "
@@ -114,7 +114,7 @@ def _convolution(makes: str, a: Any, b: Any, shape: Any, options: ConvOptions) -
         shapes = {name: (lengths[0], lengths[-1], *lengths[1:-1]) for name, lengths in shapes.items()}
     operand = given[CONV_ARGUMENTS[makes][0]].dtype
     tf32 = linalg.uses_tf32("conv", options.tf32, operand)
-    spec, output = _described(makes, shapes["input"], shapes["weight"], options, tf32)
+    spec, output = _spec_and_shape(makes, shapes["input"], shapes["weight"], options, tf32)
     if not views.same_extents(shapes.setdefault("output", output), output):
         raise ShapeError(
             f"the convolution's output has batch, channels and spatial sizes {described(output)}, but its gradient has "

@@ -22,8 +22,8 @@ from fusewright.ops.pointwise import DERIVATIVES
 from fusewright.ops.trace import Derivative, Trace, current
 
 
-def _reduced(node: nodes.Reduce, g: Array, x: Array) -> Array:
-    """The cotangent of a reduction's argument. Equal extremes share it."""
+def _reduce_cotangent(node: nodes.Reduce, g: Array, x: Array) -> Array:
+    """The cotangent of a reduction's argument. Elements that tie for a maximum or a minimum share it."""
     name, axes = node.reduction.combine.name, node.reduction.axes
     g, y = (views.expand_dims(value, axes) for value in (g, Array(node)))
     if name == "add":
@@ -37,7 +37,7 @@ def _reduced(node: nodes.Reduce, g: Array, x: Array) -> Array:
     return where(chosen, g / reductions.sum(chosen, axes, keepdims=True), 0)
 
 
-def _unsliced(node: nodes.Slice, g: Array, x: Array) -> Array:
+def _slice_cotangent(node: nodes.Slice, g: Array, x: Array) -> Array:
     starts = list(node.starts)
     for axis, step in enumerate(node.steps):
         if step < 0:
@@ -46,7 +46,7 @@ def _unsliced(node: nodes.Slice, g: Array, x: Array) -> Array:
     return views.padded(g, starts, zeros_like(x))
 
 
-def _pulled(node: Node, g: Array) -> Sequence[Any]:
+def _cotangents(node: Node, g: Array) -> Sequence[Any]:
     """The cotangents of a node's first arguments."""
     args = list(map(Array, node.args))
     x = args[0]
@@ -62,7 +62,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
         case nodes.Broadcast():
             return [reductions.summed_to(g, x.extents)]
         case nodes.Slice():
-            return [_unsliced(node, g, x)]
+            return [_slice_cotangent(node, g, x)]
         case nodes.Pad():
             inner = g
             for axis, (start, length) in enumerate(zip(node.starts, x.extents, strict=True)):
@@ -75,7 +75,7 @@ def _pulled(node: Node, g: Array) -> Sequence[Any]:
             cleared = Array(indexing.scatter(g, zeros_like(value), mask, places))
             return [cleared, where(mask, indexing.gather(g, places, value.extents), 0)]
         case nodes.Reduce():
-            return [_reduced(node, g, x)]
+            return [_reduce_cotangent(node, g, x)]
         case nodes.Matmul():
             return linalg.pulled(node.spec, g, *args)
         case nodes.Conv():
@@ -137,7 +137,7 @@ def pull_back(results: Sequence[Node], cotangents: Sequence[Array], sources: Seq
                     parts = [None if part is None else reductions.summed_to(part, x.extents) for part, x in pairs]
                 add(item.args, parts)
         elif item in totals and item not in stops and item not in trace.derivatives:
-            add(item.args, _pulled(item, totals[item]))
+            add(item.args, _cotangents(item, totals[item]))
         return tuple(totals[node] for node in item.args if node in totals)
 
     add(results, cotangents)

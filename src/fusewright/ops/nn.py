@@ -147,7 +147,7 @@ def log_softmax_backward(g: Array, probabilities: Array, axis: Any) -> Array:
 def normalize(
     x: Array, axes: Sequence[int], weight: Array | None, bias: Array | None, eps: Any, center: bool
 ) -> tuple[Array, Array | None, Array]:
-    """The norm of a widened x, its mean if it is centred, and its inverse deviation."""
+    """The normalised x, its mean if it is centred, and its inverse standard deviation. x is already widened."""
     mean = reductions.mean(x, axes, keepdims=True) if center else None
     centred = x if mean is None else x - mean
     inverse = rsqrt(reductions.mean(centred * centred, axes, keepdims=True) + eps)

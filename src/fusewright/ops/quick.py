@@ -50,7 +50,7 @@ _ROUGH_HELPERS = {
 }
 #: The approximate ("rough") forms, which the planner uses where no float32 result would show the difference.
 ROUGH = {exact: variant(exact, gpu={"float32": f"{helper}({{0}})"}) for exact, helper in _ROUGH_HELPERS.items()}
-#: The exact forms again, under identities that the planner leaves alone.
+#: Copies of the exact forms. They are not keys of `ROUGH`, so the planner leaves them alone.
 _EXACT = {exact: variant(exact) for exact in ROUGH}
 #: The variants, by their names in saved plans.
 VARIANTS = {"quick exp": _EXP, "exp beside one": _BESIDE_ONE, "decay": _DECAY, "tail": _TAIL, "exp2 weight": _WEIGHT}
@@ -113,7 +113,7 @@ def decay(x: Array, rough: bool = False) -> Array:
 
 
 def weight(x: Array) -> Array:
-    """2**x in float32, as a term of a sum that comes to 1."""
+    """2**x in float32, for a softmax weight, which may flush to 0."""
     return apply(_WEIGHT, [x], x.dtype)
 
 

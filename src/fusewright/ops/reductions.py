@@ -109,10 +109,10 @@ def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     return _extreme(x, "minimum", axis, keepdims)
 
 
-def _place_of_extreme(x: Any, combine: str, axis: Any, keepdims: bool) -> Array:
+def _arg_extreme(x: Any, combine: str, axis: Any, keepdims: bool) -> Array:
     x = casts.widen(as_array(x))
     if axis is None:
-        place = _place_of_extreme(views.reshape(x, -1), combine, 0, keepdims=False)
+        place = _arg_extreme(views.reshape(x, -1), combine, 0, keepdims=False)
         return views.reshaped(place, (1,) * x.ndim).copy() if keepdims else place
     position = normalize_axis(axis, x.ndim)
     found = (x == _extreme(x, combine, position, keepdims=True)) | isnan(x)
@@ -122,13 +122,13 @@ def _place_of_extreme(x: Any, combine: str, axis: Any, keepdims: bool) -> Array:
 @operation
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN."""
-    return _place_of_extreme(x, "maximum", axis, keepdims)
+    return _arg_extreme(x, "maximum", axis, keepdims)
 
 
 @operation
 def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN."""
-    return _place_of_extreme(x, "minimum", axis, keepdims)
+    return _arg_extreme(x, "minimum", axis, keepdims)
 
 
 @operation

@@ -45,7 +45,7 @@ def _joined(runs: Array, axis: int, like: Array) -> Array:
     return views.sliced(flat, axis, 0, like.extents[axis])
 
 
-def _carried(runs: Array, axis: int, monoid: _Monoid) -> Array:
+def _carry_in(runs: Array, axis: int, monoid: _Monoid) -> Array:
     """For each run, the total of those before it."""
     if runs.extents[axis] == 1:
         return casts.convert(monoid.identity, runs.dtype)
@@ -54,7 +54,7 @@ def _carried(runs: Array, axis: int, monoid: _Monoid) -> Array:
     pairs = views.expand_dims(groups, axis + 1)
     shape = views.with_item(pairs.extents, axis + 1, pairs.extents[axis + 2])
     earlier = where(iota(shape, axis + 2) < iota(shape, axis + 1), pairs, casts.convert(monoid.identity, runs.dtype))
-    before = monoid.combine(_carried(groups, axis, monoid), monoid.reduce(earlier, axis + 2, dtype=runs.dtype))
+    before = monoid.combine(_carry_in(groups, axis, monoid), monoid.reduce(earlier, axis + 2, dtype=runs.dtype))
     return views.expand_dims(_joined(before, axis, totals), axis + 1)
 
 
@@ -68,7 +68,7 @@ def _scan(op: str, x: Any, axis: Any, dtype: Any, include_initial: bool, monoid:
         result = wide = casts.convert(wide, dt.float64)
     if 0 not in x.extents:
         runs = _runs(wide, position, _RUN, monoid)
-        result, place = _carried(runs, position, monoid), iota(runs.extents, position + 1)
+        result, place = _carry_in(runs, position, monoid), iota(runs.extents, position + 1)
         for step in range(guards().fix(runs.extents[position + 1])):
             result = where(place >= step, monoid.combine(result, views.sliced(runs, position + 1, step, 1)), result)
         result = _joined(result, position, wide)

@@ -120,7 +120,7 @@ class Trace:
     #: Runs an op that is called on real arrays outside any trace; the front end provides it.
     run_alone: Callable[..., Any]
 
-    #: Whether it is a standing trace, as a `fw.Fusion`'s is: ops on its values add to it even while it is not active.
+    #: Whether ops on its values add to it even while it is not active, as with a `fw.Fusion`.
     stands = False
     #: Whether the function is traced again on every call, so that its code needs no symbolic numbers.
     is_for_one_call = False
@@ -130,7 +130,7 @@ class Trace:
         self.labels: dict[Node, str] = {}
         self.derivatives: dict[Node, Derivative] = {}
         self.residuals: list[Node] = []  # values that an op asks to have saved for its backward pass
-        self.ranges: dict[Node, Index] = {}  # integers that are known to lie from 0 up to these
+        self.ranges: dict[Node, Index] = {}  # integers that are known to lie in [0, this bound)
         self.counter = itertools.count()
         self.inside_op = False
         self.library: Library | None = None  # the caller's, if the function is a user's
@@ -259,7 +259,7 @@ def differentiated(
 
 
 def standing(value: Any) -> Trace | None:
-    """The standing trace that a traced array or number belongs to, or any such in a container."""
+    """The trace of the `fw.Fusion` that an array or number belongs to, if any. Containers are searched."""
     if isinstance(value, tuple | list | dict):
         return next(filter(None, map(standing, value.values() if isinstance(value, dict) else value)), None)
     trace = getattr(value, "_trace", None)
@@ -267,7 +267,7 @@ def standing(value: Any) -> Trace | None:
 
 
 def resuming(function: Callable[P, R]) -> Callable[P, R]:
-    """Outside any trace, the function runs in the standing trace of its arguments."""
+    """Outside any trace, the function runs in the trace of the `fw.Fusion` that its arguments belong to."""
 
     @functools.wraps(function)
     def resumed(*args: P.args, **kwargs: P.kwargs) -> R:

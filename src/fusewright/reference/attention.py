@@ -16,7 +16,7 @@ from fusewright.ops.pointwise import apply
 from fusewright.ops.trace import Trace
 
 
-def _unsure(x: Array, dtype: dt.DType) -> Array:
+def _maybe_rounded(x: Array, dtype: dt.DType) -> Array:
     """x, with bounds that allow a kernel to round it to the dtype after scaling by any power of two."""
     info, single = casts.finfo(dtype), casts.finfo(dt.float32)
     loosened = Primitive("loosened", lambda x: x, CTemplates(), ulps=4 + info.eps / single.eps)
@@ -30,4 +30,4 @@ def written_out(node: Attention, symbols: Mapping[str, Any]) -> Graph:
     inputs = [Input((), tuple(map(size, arg.shape)), arg.dtype, at) for at, arg in enumerate(node.args)]
     with Trace().active():
         spec = opened(node.with_args(inputs), size)
-        return Graph((), (dense.written_out(spec, node.result, list(map(Array, inputs)), _unsure).node,))
+        return Graph((), (dense.written_out(spec, node.result, list(map(Array, inputs)), _maybe_rounded).node,))

@@ -24,7 +24,7 @@ from fusewright.reference.interpreter import Interpreter, Values, fold, walk, wi
 #: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
 _MOST_ROUNDINGS = 512
 #: Tensor cores truncate their accumulators once for every few terms. TF32 operands and float8 sums keep 10 bits.
-_TERMS_PER_TRUNCATION, _COARSE = 8, 2.0**-10
+_TERMS_PER_TRUNCATION, _TEN_BIT_EPS = 8, 2.0**-10
 
 
 class Bounds(NamedTuple):
@@ -53,7 +53,7 @@ def _undecided(value: Values, low: Values, high: Values) -> Values:
     return np.asarray((nans[0] != nans[1]) | (nans[0] != nans[2]))
 
 
-def _anything(node: Node, result: Bounds, where: Any) -> Bounds:
+def _unbounded(node: Node, result: Bounds, where: Any) -> Bounds:
     """Allows any answer for the elements in `where`."""
     if not np.any(where):
         return result
@@ -94,7 +94,7 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
             (_, a_low, a_high), (_, b_low, b_high) = (map(widened, arg) for arg in args)
             overlap = (a_low <= b_high) & (b_low <= a_high) & ((a_low < a_high) | (b_low < b_high))
             unknown = unknown | (overlap & (node.args[0].dtype is not dt.bool_))
-        result = _anything(node, result, unknown)
+        result = _unbounded(node, result, unknown)
     if not isinstance(node, Map) or not node.primitive.ulps or node.dtype.kind != "f":
         return result
     info = np.finfo(node.dtype.numpy)
@@ -134,7 +134,7 @@ def _reduce(interpreter: Interpreter, node: Reduce, x: Bounds, value: Values) ->
         result = Bounds(value, interpreter.step(node, [x.low]), interpreter.step(node, [x.high]))
     if node.dtype.kind != "f":  # wrapping makes integer sums and products jump
         jumps = name in ("add", "multiply") and (x.low != x.high).any(axes)
-        return _anything(node, result, jumps)
+        return _unbounded(node, result, jumps)
     if name not in ("add", "multiply"):
         return result
     info, count = np.finfo(node.dtype.numpy), x.value.size // value.size
@@ -149,29 +149,29 @@ def _reduce(interpreter: Interpreter, node: Reduce, x: Bounds, value: Values) ->
         # In some order, a partial product may leave the dtype's range.
         greatest, least = fold(node, np.maximum(size, 1)), fold(node, np.where(size > 0, np.minimum(size, 1), 1))
         risky = ~((greatest < info.max) & (least > info.tiny)) & ~np.isnan(widened(x.value)).any(axes)
-    return _anything(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
+    return _unbounded(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
 
 
 def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bounds:
     def total(a: Values, b: Values) -> Values:
         return matmul.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
 
-    result = _anything(node, Bounds(value, value, value), any((ends.low != ends.high).any() for ends in args[2:]))
+    result = _unbounded(node, Bounds(value, value, value), any((ends.low != ends.high).any() for ends in args[2:]))
     if node.dtype.kind != "f":
-        return _anything(node, result, any((x.low != x.high).any() for x in args))
+        return _unbounded(node, result, any((x.low != x.high).any() for x in args))
     a, b = (Bounds(*map(widened, x)) for x in args[:2])
     sizes = [np.abs(x.value) for x in (a, b)]
     most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
     count = matmul.terms(node, *sizes)
     relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_PER_TRUNCATION)
-    relative += 2 * _COARSE * (node.spec.tf32 or node.args[0].dtype.bits == 8)
+    relative += 2 * _TEN_BIT_EPS * (node.spec.tf32 or node.args[0].dtype.bits == 8)
     slack = most * relative + count * float(info.smallest_subnormal)
     if not (args[0].exact and args[1].exact):
         radii = [np.nan_to_num(np.fmax(x.high - x.value, x.value - x.low)) for x in (a, b)]
         slack += total(sizes[0] + radii[0], radii[1]) + total(radii[0], sizes[1])
     marks = [_undecided(*x) * 1.0 for x in (a, b)]
     unsure = total(marks[0], np.ones_like(marks[1])) + total(np.ones_like(marks[0]), marks[1]) > 0
-    return _anything(node, _loosened(node, result, slack), unsure | (np.isfinite(total(*sizes)) & (most > info.max)))
+    return _unbounded(node, _loosened(node, result, slack), unsure | (np.isfinite(total(*sizes)) & (most > info.max)))
 
 
 def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -> list[Bounds]:
@@ -201,6 +201,6 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
         places = [arg.value for arg in args[data:]]
         low, high = (interpreter.step(node, [arg[side] for arg in args[:data]] + places) for side in (1, 2))
         unsure = functools.reduce(np.logical_or, (arg.low != arg.high for arg in args[data:]), np.False_)
-        return _anything(node, Bounds(value, low, high), unsure if isinstance(node, Gather) else unsure.any())
+        return _unbounded(node, Bounds(value, low, high), unsure if isinstance(node, Gather) else unsure.any())
 
     return walk(graph, step)

@@ -18,7 +18,7 @@ from fusewright.ops.trace import guards, operation
 BLOCK = 32
 
 
-def _numbers(name: str, value: Any) -> Array:
+def _scale_factors(name: str, value: Any) -> Array:
     """A scale as float32. A uint8 holds an E8M0 exponent."""
     x = casts.convert(value, dt.float32) if number.is_number(value) else as_array(value)
     if x.dtype is dt.uint8:
@@ -29,7 +29,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def one_number(name: str, value: Any) -> Array:
-    x = _numbers(name, value)
+    x = _scale_factors(name, value)
     if ix.product(x.extents) != 1:
         raise ShapeError(f"{name} must be one number, got shape {described(x.extents)}.")
     return views.reshaped(x, ())
@@ -37,7 +37,7 @@ def one_number(name: str, value: Any) -> Array:
 
 def widened(name: str, x: Any, descale: Any) -> tuple[Array, Array]:
     """A float8 operand in bfloat16, and the scalar by which it is still to be multiplied."""
-    x, name, descale = as_array(x), f"descale_{name}", _numbers(f"descale_{name}", descale)
+    x, name, descale = as_array(x), f"descale_{name}", _scale_factors(f"descale_{name}", descale)
     if x.dtype.kind != "f" or x.dtype.bits != 8:
         raise DTypeError(f"attention_fp8 takes float8 operands, got {x.dtype}. For wider ones there is fw.attention.")
     if ix.product(descale.extents) == 1:

@@ -42,7 +42,7 @@ def within_reach(spec: AttentionSpec) -> Array:
 
 
 def with_lenient_checks(spec: AttentionSpec) -> AttentionSpec:
-    """Makes a bad index no error where its score is dropped. The mask's own indices count if `within_reach`."""
+    """Ignores a bad index where its score is masked out. The mask's own indices are checked where `within_reach`."""
 
     def excused(wanted: Array, node: Node) -> Node:
         places = attention.givens_in([node]) & {I, J} if isinstance(node, Check) else ()

@@ -43,7 +43,7 @@ from fusewright.ops.gradients import pull_back
 
 FLOATS = (dt.float16, dt.bfloat16, dt.float32)
 #: With wider heads, the accumulators of dK and dV do not fit a thread's registers together.
-_WIDEST_TOGETHER = 256
+_MOST_DKV_COLUMNS = 256
 #: A function that scales and rounds a scalar, and the descale of its result.
 Rounding: TypeAlias = tuple[Callable[[Array], Array], Array]
 
@@ -145,7 +145,7 @@ class AttentionCall:
         gap = self.logit if row_max is None else self.logit - self._of_row(row_max)
         return quick.weight(fma(gap, gain, log_sum * -quick.LOG2_E))
 
-    def _weighed(self, weight: Array) -> tuple[Array, Any]:
+    def _value_weight(self, weight: Array) -> tuple[Array, Any]:
         """The factor of a row of v, after dropout and rounding, and the factor of the sum of those rows."""
         if self.units.weight is None:
             return self._dropped(weight), self.dropout_scale
@@ -153,7 +153,7 @@ class AttentionCall:
         return rounded(_times(self._dropped(weight), self.dropout_scale)), unit
 
     def forward(self, dtype: DType, if_empty: float = 0.0) -> Forward:
-        """A row with no keys gives `if_empty` times 0."""
+        """A query with no keys gives `if_empty * 0`, so a NaN there makes its output NaN."""
         row_sum, is_empty = Array(ROW_SUM), Array(ROW_SUM) == 0
         row_max = where(is_empty, 0, Array(ROW_MAX))
         log_sum, max_logit = el.log(row_sum), _times(row_max, self.gain)
@@ -165,7 +165,7 @@ class AttentionCall:
         softmax = {"logit": self.logit.node, "gain": _float(self.gain)}
 
         def weighted(weight: Array, factor: Any) -> Result:
-            value, dropout_scale = self._weighed(weight)
+            value, dropout_scale = self._value_weight(weight)
             return Result("weighted", dtype, value.node, _float(_times(factor, dropout_scale, self.units.v)), VALUE)
 
         if self.units.weight is None:
@@ -182,16 +182,16 @@ class AttentionCall:
             if x.dtype.kind != "f":
                 raise DTypeError(f"attention's {name} must be floats, got {x.dtype}. Convert with fw.astype first.")
 
-    def _of_keys(self, operands: Sequence[Array], of_k: Result, of_v: Result, others: Sequence[Result]) -> list[Array]:
+    def _dk_dv(self, operands: Sequence[Array], of_k: Result, of_v: Result, others: Sequence[Result]) -> list[Array]:
         def kernel(*results: Result) -> list[Array]:
             return self._results(operands, results, side=1, joined=True)
 
-        if sum(-(-operands[which].shape[3] // 64) * 64 for which in (KEY, VALUE)) <= _WIDEST_TOGETHER:
+        if sum(-(-operands[which].shape[3] // 64) * 64 for which in (KEY, VALUE)) <= _MOST_DKV_COLUMNS:
             return kernel(of_k, of_v, *others)
         first, *rest = kernel(of_k, *others)
         return [first, *kernel(of_v), *rest]
 
-    def _of_sinks(self, row_max: Array | None, log_sum: Array, mean: Array) -> list[Array]:
+    def _sink_gradients(self, row_max: Array | None, log_sum: Array, mean: Array) -> list[Array]:
         if self.sink is None:
             return []
         rows = row_givens(self.spec)
@@ -199,7 +199,7 @@ class AttentionCall:
         terms = where(rows[KEPT] & (log_sum != -math.inf), -el.exp(gap) * mean, 0)
         return [cotangents.scattered(read, terms, rows) for read in self._sinks]
 
-    def _pulled(self, of_logit: Array) -> tuple[Array, dict[Element, Array]]:
+    def _score_gradients(self, of_logit: Array) -> tuple[Array, dict[Element, Array]]:
         """The cotangents of the score and of each element."""
         sources = [self.score.node, *(casts.widen(Array(read)).node for read in self._elements)]
         of_score, *of_elements = (Array(flattened(x.node)) for x in pull_back([self.logit.node], [of_logit], sources))
@@ -216,21 +216,21 @@ class AttentionCall:
         mean, log_sum = rough if of_lse is None else rough - of_lse, casts.convert(log_sum, dt.float32)
         weight = self._weight(row_max, log_sum)
         dp = self._dropped(_times(Array(DP), _times(1, self.dropout_scale, units.cotangent, units.v)))
-        of_score, of_elements = self._pulled(weight * (dp - self._of_row(mean)))
+        of_score, of_elements = self._score_gradients(weight * (dp - self._of_row(mean)))
         max_ds = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.ds[0](of_score), units.ds[1]) if units.ds else (of_score, self.scale)
-        value, dropout_scale = self._weighed(weight)
+        value, dropout_scale = self._value_weight(weight)
         is_summed = spec.pages or any(x.node is not own.node for x, own in zip(self.given, self.operands, strict=True))
         shared = dt.float32 if is_summed else dtype
         of_q = Result("weighted", dtype, of_score.node, _float(_times(scale, units.k)), KEY)
         of_k = Result("weighted", shared, of_score.node, _float(_times(scale, units.q)), QUERY)
         of_v = Result("weighted", shared, value.node, _float(_times(dropout_scale, units.cotangent)), COTANGENT)
-        _, sensitivities = self._pulled(weight)
+        _, sensitivities = self._score_gradients(weight)
         reads = cotangents.ReadGradients(spec, of_elements, sensitivities, rough, weight * dp)
         of_queries = self._results(operands, [of_q, max_ds, *reads.results("queries")])
-        of_keys = self._of_keys(operands, of_k, of_v, reads.results("keys"))
+        of_keys = self._dk_dv(operands, of_k, of_v, reads.results("keys"))
         of_heads = self._results(operands, reads.results("heads"), side=1)
         of_operands = (cotangents.of_operand(spec, at, of_keys[at - KEY], self.given[at]) for at in (KEY, VALUE))
         gradients = [of_queries[0], *(casts.convert(x, dtype) for x in of_operands)]
         of_reads = reads.gradients(queries=of_queries[2:], keys=of_keys[2:], heads=of_heads)
-        return Backward(gradients, of_reads + self._of_sinks(row_max, log_sum, mean), of_queries[1])
+        return Backward(gradients, of_reads + self._sink_gradients(row_max, log_sum, mean), of_queries[1])

@@ -67,18 +67,20 @@ def _with_index_checks(value: Node, coordinates: Sequence[Node]) -> Node:
 
 
 def flattened(root: Node, what: str = "a gradient") -> Node:
-    """The same 0-d value, with an element in place of whatever picks one from an array."""
-    order, inside, moving = toposort([root]), set[Node](), set[Node]()  # what reads no array; what depends on a score
+    """The same 0-d value, as scalars only: each gather from an array, through any views, becomes an `Element`."""
+    order = toposort([root])
+    uniform: set[Node] = set()  # what reads no array
+    varying: set[Node] = set()  # what depends on a score
     checked: set[Node] = set()  # what depends on a check
     for node in order:
         if isinstance(node, nodes.Check) or not checked.isdisjoint(node.args):
             checked.add(node)
         is_view = isinstance(node, nodes.View) and not isinstance(node, nodes.Copy)  # a copy may have a gradient
         is_free = is_view or (isinstance(node, nodes.Elementwise) and not node.shape)
-        if isinstance(node, nodes.Constant | nodes.Scalar) or (is_free and inside.issuperset(node.args)):
-            inside.add(node)
-        if isinstance(node, Given | Element) or not moving.isdisjoint(node.args):
-            moving.add(node)
+        if isinstance(node, nodes.Constant | nodes.Scalar) or (is_free and uniform.issuperset(node.args)):
+            uniform.add(node)
+        if isinstance(node, Given | Element) or not varying.isdisjoint(node.args):
+            varying.add(node)
     known: dict[tuple[Node, tuple[Node, ...]], Node] = {}
 
     def scalar(node: Node, at: Sequence[Node]) -> Node:
@@ -90,7 +92,7 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
     def made(node: Node, at: tuple[Node, ...]) -> Node:
         if isinstance(node, Given | Element | nodes.Constant | nodes.Scalar):
             return node
-        if node not in moving and node not in inside:
+        if node not in varying and node not in uniform:
             return _wide(at[node.axis]).node if isinstance(node, nodes.Iota) else _element(node, at)
         if isinstance(node, nodes.Elementwise):
             return node.rebuilt([scalar(arg, at) for arg in node.args], ())
@@ -108,11 +110,11 @@ def flattened(root: Node, what: str = "a gradient") -> Node:
         )
 
     derivatives = current().derivatives
-    for node in (node for node in order if node in moving and not node.shape):  # in order, so recursion is shallow
+    for node in (node for node in order if node in varying and not node.shape):  # in order, so recursion is shallow
         new, custom = scalar(node, ()), derivatives.get(node)
         if custom and new is not node and not any(x.shape for x in (*custom.results, *custom.args)):
-            parts = (tuple(scalar(x, ()) for x in group) for group in (custom.results, custom.args))
-            derivatives[new] = Derivative(next(parts), next(parts), custom.rule, broadcasts=custom.broadcasts)
+            results, args = (tuple(scalar(x, ()) for x in group) for group in (custom.results, custom.args))
+            derivatives[new] = Derivative(results, args, custom.rule, broadcasts=custom.broadcasts)
     return scalar(root, ())
 
 

@@ -27,7 +27,7 @@ _BLOCK = 128
 
 
 def picked(name: str, x: Array, shape: Sequence[Index | None], at: Sequence[Array]) -> Array:
-    """An element of an array that broadcasts to the shape. Where that has None, any length will do if it is enough."""
+    """An element of an array that broadcasts to the shape. Where that has None, the index is checked at run time."""
     extents = (1,) * (len(shape) - x.ndim) + x.extents
     fits = (
         own == 1 or wanted is None or guards().equal(own, wanted) for own, wanted in zip(extents, shape, strict=False)
@@ -59,7 +59,7 @@ def per_head(name: str, value: Any, spec: AttentionSpec) -> Array:
     return casts.convert(value, dt.float32)
 
 
-def _extents(spec: AttentionSpec) -> list[Index | None]:
+def _score_shape(spec: AttentionSpec) -> list[Index | None]:
     """The shape of the scores, with None along a side whose sequences are packed or paged."""
     is_open = spec.starts[0], spec.starts[1] or spec.pages
     return [*spec.grid[:2], *(None if free else n for free, n in zip(is_open, spec.grid[2:], strict=True))]
@@ -74,7 +74,7 @@ def usual_slope(heads: int) -> Array:
 def logit_of(score: Array, spec: AttentionSpec, options: Options) -> Array:
     """Applies the bias, ALiBi and `score_mod` to the scaled score."""
     if options.bias is not None:
-        bias = picked("bias", _floats("bias", options.bias), _extents(spec), list(map(Array, PLACES)))
+        bias = picked("bias", _floats("bias", options.bias), _score_shape(spec), list(map(Array, PLACES)))
         score = score + casts.convert(bias, dt.float32)
     if options.alibi is not None and options.alibi is not False:
         is_usual = options.alibi is True
@@ -105,12 +105,12 @@ def _block_flags(spec: AttentionSpec, mask: Array) -> Array:
     return element(table, Array(B), Array(H), *(Array(name) >> MASK_BLOCK.bit_length() - 1 for name in (I, J)))
 
 
-def _block(spec: AttentionSpec, value: Any) -> Array:
+def _block_is_kept(spec: AttentionSpec, value: Any) -> Array:
     """Whether the block mask keeps the block around a score."""
     x, shift = as_array(value), _BLOCK.bit_length() - 1
     if x.dtype not in (dt.bool_, dt.uint8):
         raise DTypeError(f"attention's block_mask must be bool, or uint8 with a bit for each block; got {x.dtype}.")
-    is_packed, (*outer, queries, keys) = x.dtype is dt.uint8, _extents(spec)
+    is_packed, (*outer, queries, keys) = x.dtype is dt.uint8, _score_shape(spec)
     sides = (queries, _BLOCK), (keys, _BLOCK * 8 if is_packed else _BLOCK)
     shape = [*outer, *(None if n is None else ix.ceil_div(n, side) for n, side in sides)]
     row, column = Array(I) >> shift, Array(J) >> shift
@@ -126,13 +126,13 @@ def with_mask(spec: AttentionSpec, options: Options) -> AttentionSpec:
             raise DTypeError(f"mask_mod must return a bool, got {mask.dtype}. To add to a score, use score_mod.")
         flags = _block_flags(spec, mask)
     if options.block_mask is not None:
-        block = _block(spec, options.block_mask)
+        block = _block_is_kept(spec, options.block_mask)
         mask = block if mask is None else mask & block
         flags = casts.convert(where(block, ANY_KEPT if flags is None else flags, PARTIAL), dt.int32)
     return spec if mask is None or flags is None else spec._replace(mask=mask.node, block_mask=flags.node)
 
 
-def _joined(high: Array, low: Array) -> Array:
+def _counter(high: Array, low: Array) -> Array:
     high, low = (casts.convert(casts.convert(x, dt.uint32), dt.uint64) for x in (high, low))
     return high << 32 | low
 
@@ -145,16 +145,16 @@ def dropout(spec: AttentionSpec, options: Options) -> tuple[Array | None, Any]:
     if options.dropout_mask is not None:
         if (mask := as_array(options.dropout_mask)).dtype is not dt.bool_:
             raise DTypeError(f"attention's dropout_mask must be bool, got {mask.dtype}.")
-        return picked("dropout_mask", mask, _extents(spec), list(map(Array, PLACES))), 1 / (1 - chance)
+        return picked("dropout_mask", mask, _score_shape(spec), list(map(Array, PLACES))), 1 / (1 - chance)
     if chance == 0:
         return None, 1
     seed = None if options.seed is None else as_array(options.seed)
     if seed is None or seed.dtype.kind not in "iu" or seed.ndim:
         raise ArgumentError("attention's dropout needs a seed: an int, or an integer array with no axes.")
     i, j = Array(I), Array(J)
-    key = random.philox(element(seed), _joined(Array(B), Array(H)), casts.convert(0, dt.uint64))
+    key = random.philox(element(seed), _counter(Array(B), Array(H)), casts.convert(0, dt.uint64))
     # Positions 8 apart share a counter, since one thread of an MMA holds those in both orientations.
-    bits = random.philox_pair(key, _joined(i | 8, j | 8))
+    bits = random.philox_pair(key, _counter(i | 8, j | 8))
     word = casts.convert(where(i & 8 == 0, bits, bits >> 32), dt.uint32)
     draw = where(j & 8 == 0, word << 16, word)
     return draw >= el.minimum(casts.convert(chance * 2.0**16 + 0.5, dt.uint32), 0xFFFF) << 16, 1 / (1 - chance)

@@ -36,7 +36,7 @@ def _axes(dim: Any) -> Any:
     return None if isinstance(dim, tuple | list) and not dim else dim
 
 
-def _accumulation(op: Op, x: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _sum_or_prod(op: Op, x: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if dtype is None and x.node.dtype.kind != "f":
         dtype = dt.int64
     if dtype is None and (library := active_library()):
@@ -48,7 +48,7 @@ def _mean(x: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
     return reductions.mean(x if dtype is None else casts.astype(x, dtype), _axes(dim), keepdims=keepdim)
 
 
-def _spread(
+def _var_or_std(
     op: Op, x: Array, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
 ) -> Any:
     if isinstance(dim, bool):
@@ -56,7 +56,7 @@ def _spread(
     return op(x, _axes(dim), correction=int(unbiased) if correction is None else correction, keepdims=keepdim)
 
 
-def _extreme(name: str, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
+def _max_or_min(name: str, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
     """Along one axis, the values and their indices. The whole gradient goes to that index."""
     if isinstance(dim, Array | torch.Tensor):
         return getattr(elementwise, f"{name}imum")(x, dim)
@@ -75,16 +75,16 @@ def _to_index(g: Array, x: Array, indices: Array, dim: Any) -> Array:
     return elementwise.where(creation.iota(x.extents, int(dim) % x.ndim) == indices, g, 0)
 
 
-def _extreme_values(op: Op, x: Array, dim: Any = (), keepdim: bool = False) -> Any:
+def _amax_or_amin(op: Op, x: Array, dim: Any = (), keepdim: bool = False) -> Any:
     return op(x, _axes(dim), keepdims=keepdim)
 
 
-def _truth(op: Op, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
+def _all_or_any(op: Op, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
     result = op(x, dim, keepdims=keepdim)
     return casts.astype(result, dt.uint8) if x.node.dtype is dt.uint8 else result
 
 
-def _place(op: Op, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
+def _arg_extreme(op: Op, x: Array, dim: Any = None, keepdim: bool = False) -> Any:
     return op(x, dim, keepdims=keepdim)
 
 
@@ -93,12 +93,12 @@ def _detach(x: Array) -> Array:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    **{op.__name__: functools.partial(_accumulation, op) for op in (reductions.sum, reductions.prod)},
-    **{op.__name__: functools.partial(_spread, op) for op in (reductions.var, reductions.std)},
-    **{op.__name__: functools.partial(_truth, op) for op in (reductions.all, reductions.any)},
-    **{op.__name__: functools.partial(_place, op) for op in (reductions.argmax, reductions.argmin)},
-    **{name: functools.partial(_extreme, name) for name in ("max", "min")},
-    **{f"a{op.__name__}": functools.partial(_extreme_values, op) for op in (reductions.max, reductions.min)},
+    **{op.__name__: functools.partial(_sum_or_prod, op) for op in (reductions.sum, reductions.prod)},
+    **{op.__name__: functools.partial(_var_or_std, op) for op in (reductions.var, reductions.std)},
+    **{op.__name__: functools.partial(_all_or_any, op) for op in (reductions.all, reductions.any)},
+    **{op.__name__: functools.partial(_arg_extreme, op) for op in (reductions.argmax, reductions.argmin)},
+    **{name: functools.partial(_max_or_min, name) for name in ("max", "min")},
+    **{f"a{op.__name__}": functools.partial(_amax_or_amin, op) for op in (reductions.max, reductions.min)},
     "mean": _mean,
     "detach": _detach,
     "__copy__": _detach,  # a shallow copy of a tensor shares its memory
@@ -139,7 +139,7 @@ def _type_tests(code: CodeType) -> frozenset[int]:
 
 
 def _autocast_dtype(device: str) -> Callable[[], torch.dtype | None]:
-    """Warm calls ask this. PyTorch's private test is several times as quick as its public one."""
+    """The getter runs on warm calls. PyTorch's private test is several times as fast as its public one."""
     may_be_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
     return lambda: torch.get_autocast_dtype(device) if may_be_on() and torch.is_autocast_enabled(device) else None
 
@@ -247,7 +247,7 @@ def _write_without_history(op: Op, args: list[Any], kwargs: dict[str, Any]) -> A
     target, position = args[0], WRITES[op.__name__]
     old: Node = target.storage.node
     value = args[position] if op is indexing.update else creation.asarray(args[position], dtype=target.dtype)
-    args[position] = with_identity(value)  # so that the new node is nobody else's
+    args[position] = with_identity(value)  # so that no other value shares the new node, and its derivative
     result = op(*args, **kwargs)
     differentiated([Array(target.storage.node)], [Array(old)], lambda g: [g])
     return result
