@@ -54,9 +54,8 @@ class Library(abc.ABC):
     #: Whether something was made in float32 before the trace met a float64 value.
     assumed_wrongly = False
 
-    def __init__(self, array_type: type, had_grad: bool) -> None:
-        """`had_grad` is PyTorch's grad mode at the start of the trace."""
-        self.array_type, self._had_grad = array_type, had_grad
+    def __init__(self, array_type: type) -> None:
+        self.array_type = array_type
         self.device = "cpu"  # of the first array
         self.recorded_writes: set[Any] | None = None  # the storages whose writes autograd sees, if that is not all
 

@@ -74,9 +74,8 @@ class ArrayApi(Library):
 
     def result_type(self, items: Sequence[Any]) -> DType:
         with current().in_users_code(False):
-            is_dtype = [bool(dt.dtype_name(item)) or isinstance(item, str) for item in items]
-            pairs = zip(items, is_dtype, strict=True)
-            return self.common_dtype([dt.as_dtype(item) if is_one else _traced(item) for item, is_one in pairs])
+            operands = [dt.as_dtype(x) if dt.dtype_name(x) or isinstance(x, str) else _traced(x) for x in items]
+            return self.common_dtype(operands)
 
     def call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with current().in_users_code(False):

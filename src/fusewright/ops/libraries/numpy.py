@@ -42,14 +42,17 @@ def _statistic(op: Op) -> Callable[..., Array]:
     return method
 
 
-class _NumPyDtypes(ArrayApi):
-    """What is made with no dtype is float32 in a program that has floats, all of them narrower than float64."""
+class CuPy(ArrayApi):
+    """NumPy's dtypes, without its scalars: an element of a vector is a 0-d view.
+
+    What is made with no dtype is float32 in a program that has floats, all of them narrower than float64.
+    """
 
     clip_promotes = True
     methods: ClassVar = {op.__name__: _statistic(op) for op in (reductions.mean, reductions.var, reductions.std)}
 
-    def __init__(self, array_type: type, had_grad: bool) -> None:
-        super().__init__(array_type, had_grad)
+    def __init__(self, array_type: type) -> None:
+        super().__init__(array_type)
         self.floats: set[DType] = set()  # the program's, so far
         self._assumed_float32 = False
         self._byte_matmuls: set[Storage] = set()  # int32 here, but bytes in NumPy, which float32 holds
@@ -97,11 +100,9 @@ class _NumPyDtypes(ArrayApi):
         return result
 
 
-class CuPy(_NumPyDtypes):
-    """CuPy has no scalars: an element of a vector is a 0-d view."""
+class NumPy(CuPy):
+    """Adds NumPy's scalars, which are immutable copies, to the rules that it shares with CuPy."""
 
-
-class NumPy(_NumPyDtypes):
     def class_of(self, x: Array) -> type:
         return x.node.dtype.numpy.type if x.is_scalar else np.ndarray
 

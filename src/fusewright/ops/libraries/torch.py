@@ -155,8 +155,9 @@ class PyTorch(ArrayApi):
     methods: ClassVar = {name: _method(body) for name, body in _METHODS.items()}
     hashes_arrays = True
 
-    def __init__(self, array_type: type, had_grad: bool) -> None:
-        super().__init__(torch.Tensor, had_grad)
+    def __init__(self, had_grad: bool) -> None:
+        super().__init__(torch.Tensor)
+        self._had_grad = had_grad  # the grad mode at the start of the trace
         self.recorded_writes: set[Storage] = set()
 
     def dtype(self, dtype: DType) -> Any:
