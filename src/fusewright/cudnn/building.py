@@ -80,7 +80,7 @@ class Builder:
         scores = tensors.tensor().set_name("scores").set_is_virtual(True)
         q, k = given["q"].get_dim(), given["k"].get_dim()
         if len(q) == len(k) == 4:
-            scores._found["dim"] = (*q[:3], given.get("paged_attention_max_seq_len_kv") or k[2])
+            scores._inferred["dim"] = (*q[:3], given.get("paged_attention_max_seq_len_kv") or k[2])
         argument = Link(self._position(scores))
         result = function(self, scores)
         if not isinstance(result, tensors.tensor):

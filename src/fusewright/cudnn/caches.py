@@ -32,27 +32,27 @@ class kernel_cache:
 
     def __init__(self) -> None:
         self._built: dict[Plan, _Entry] = {}
-        self._idle: list[_Entry] | None = None  # after `deserialize`, the entries for a GPU that this machine lacks
+        self._unbuilt: list[_Entry] | None = None  # after `deserialize`, the entries for a GPU that this machine lacks
 
-    def _note(self, execution: Execution, config: Config) -> None:
+    def _record(self, execution: Execution, config: Config) -> None:
         self._built.setdefault(execution.plan, _Entry(execution.instance.description, config, execution.target.is_gpu))
 
     def serialize(self) -> str:
         graphs = [
             saving.to_data(entry.description) | {"plan": entry.config._asdict(), "on_gpu": entry.on_gpu}
-            for entry in (*self._built.values(), *(self._idle or ()))
+            for entry in (*self._built.values(), *(self._unbuilt or ()))
         ]
         return saving.bounded("kernel_cache", saving.document("kernel_cache", graphs=graphs))
 
     def deserialize(self, text: str, /) -> None:
-        if self._built or self._idle is not None:
+        if self._built or self._unbuilt is not None:
             raise GraphError("this kernel cache is in use. Deserialize into a new one.")
         with saving.reading("kernel_cache", text) as content:
             entries = [
                 _Entry(saving.from_data(x), Config.checked(**x["plan"]), saving.typed(x["on_gpu"], bool))
                 for x in saving.typed(content["graphs"], list)
             ]
-        built, idle = {}, []
+        built, unbuilt = {}, []
         for entry in entries:
             description, config, on_gpu = entry
             device = find_device() if on_gpu else HOST
@@ -63,8 +63,8 @@ class kernel_cache:
                 execution.build()
                 built[execution.plan] = entry
             else:
-                idle.append(entry)
-        self._built, self._idle = built, idle
+                unbuilt.append(entry)
+        self._built, self._unbuilt = built, unbuilt
 
 
 class device_properties:

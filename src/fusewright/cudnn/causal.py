@@ -39,29 +39,29 @@ def _output(item: tensor, form: _Form, declared: data_type = data_type.NOT_SET) 
     return item.set_output(True).set_dim(form[0]).set_stride(form[1]).set_data_type(declared)
 
 
-def _single(g: pygraph, image: _Form, filters: _Form, activation: int, of_parameters: data_type | None) -> list[tensor]:
+def _single(g: pygraph, image: _Form, filters: _Form, activation: int, dweight_type: data_type | None) -> list[tensor]:
     vector, causal = _row_major(1, image[0][1], 1), _causal(filters[0][2])
     x, weight, bias = g.tensor(*image, name="x"), g.tensor(*filters, name="weight"), g.tensor(*vector, name="bias")
     y = g.bias(g.conv_fprop(x, weight, **causal), bias)
-    if of_parameters is None:
+    if dweight_type is None:
         return [x, weight, bias, _output(g.swish(y) if activation else y, image)]
     dy = g.tensor(*image, name="dy")
     dconv = g.swish_backward(dy, y) if activation else dy
     dx = _output(g.conv_dgrad(dconv, weight, **causal), image)
-    dweight = _output(g.conv_wgrad(x, dconv, **causal), filters, of_parameters)
-    dbias = _output(g.reduction(dconv, reduction_mode.ADD), vector, of_parameters)
+    dweight = _output(g.conv_wgrad(x, dconv, **causal), filters, dweight_type)
+    dbias = _output(g.reduction(dconv, reduction_mode.ADD), vector, dweight_type)
     return [x, weight, bias, dy, dx, dweight, dbias]
 
 
-def _channels_first(g: pygraph, sizes: _Sizes, activation: int, of_parameters: data_type | None) -> list[tensor]:
+def _channels_first(g: pygraph, sizes: _Sizes, activation: int, dweight_type: data_type | None) -> list[tensor]:
     batch, dim, length, taps = sizes
-    return _single(g, _row_major(batch, dim, length), _row_major(dim, 1, taps), activation, of_parameters)
+    return _single(g, _row_major(batch, dim, length), _row_major(dim, 1, taps), activation, dweight_type)
 
 
-def _channels_last(g: pygraph, sizes: _Sizes, activation: int, of_parameters: data_type | None) -> list[tensor]:
+def _channels_last(g: pygraph, sizes: _Sizes, activation: int, dweight_type: data_type | None) -> list[tensor]:
     batch, dim, length, taps = sizes
     image, filters = ([batch, dim, length], [length * dim, 1, dim]), ([dim, 1, taps], [1, 1, dim])
-    return _single(g, image, filters, activation, of_parameters)
+    return _single(g, image, filters, activation, dweight_type)
 
 
 def _interleaved(g: pygraph, parts: Sequence[tensor], batch: int, dim: int, length: int) -> tensor:
@@ -71,7 +71,7 @@ def _interleaved(g: pygraph, parts: Sequence[tensor], batch: int, dim: int, leng
     return joined.set_dim([batch, len(parts) * dim, length])
 
 
-def _back_to_back(g: pygraph, sizes: _Sizes, _: int, of_parameters: data_type | None) -> list[tensor]:
+def _back_to_back(g: pygraph, sizes: _Sizes, _: int, dweight_type: data_type | None) -> list[tensor]:
     batch, dim, length, proj_taps, mixer_taps = sizes
     wide, image, vector = _row_major(batch, 3 * dim, length), _row_major(batch, dim, length), _row_major(1, dim, 1)
     proj_form, mixer_form = _row_major(3 * dim, 1, proj_taps), _row_major(dim, 1, mixer_taps)
@@ -80,7 +80,7 @@ def _back_to_back(g: pygraph, sizes: _Sizes, _: int, of_parameters: data_type | 
     projected = g.conv_fprop(x, proj, **_causal(proj_taps))
     v, q, k = (g.slice(projected, [slice(None), slice(at, None, 3)]) for at in range(3))
     gated = g.mul(q, k)
-    if of_parameters is None:
+    if dweight_type is None:
         mixed = g.add(g.conv_fprop(gated, mixer, **_causal(mixer_taps)), g.mul(gated, skip))
         return [*inputs, _output(g.identity(mixed), image), _output(g.mul(mixed, v), image)]
     y, dy = (g.tensor(*image, name=name) for name in ("y", "dy"))
@@ -88,9 +88,9 @@ def _back_to_back(g: pygraph, sizes: _Sizes, _: int, of_parameters: data_type | 
     dgated = g.add(g.conv_dgrad(dmixed, mixer, **_causal(mixer_taps)).set_dim(image[0]), g.mul(dmixed, skip))
     dprojected = _interleaved(g, [g.mul(dy, y), g.mul(dgated, k), g.mul(dgated, q)], batch, dim, length)
     dx = _output(g.conv_dgrad(dprojected, proj, **_causal(proj_taps)), wide)
-    dproj = _output(g.conv_wgrad(x, dprojected, **_causal(proj_taps)), proj_form, of_parameters)
-    dmixer = _output(g.conv_wgrad(gated, dmixed, **_causal(mixer_taps)), mixer_form, of_parameters)
-    dskip = _output(g.reduction(g.mul(dmixed, gated), reduction_mode.ADD), vector, of_parameters)
+    dproj = _output(g.conv_wgrad(x, dprojected, **_causal(proj_taps)), proj_form, dweight_type)
+    dmixer = _output(g.conv_wgrad(gated, dmixed, **_causal(mixer_taps)), mixer_form, dweight_type)
+    dskip = _output(g.reduction(g.mul(dmixed, gated), reduction_mode.ADD), vector, dweight_type)
     return [*inputs, y, dy, dx, dproj, dmixer, dskip]
 
 
@@ -106,7 +106,7 @@ def _graph(
         )
     io = _DATA_TYPES[types[0]]
     compute = io if io is data_type.DOUBLE else data_type.FLOAT
-    g = pygraph("causal_conv1d", io, compute, compute, handles.own_handle(device))
+    g = pygraph("causal_conv1d", io, compute, compute, handles.shared_handle(device))
     tensors = describe(g, sizes, activation, _DATA_TYPES[types[1]] if len(types) > 1 else None)
     g.build_operation_graph()
     g.create_execution_plan(g.get_engine_count() - 1, {})  # the engine that does not use TF32

@@ -48,7 +48,7 @@ def _refuse_unsupported(description: Description) -> None:
                 raise cudnnGraphNotSupportedError(f"{op}: {reason}")
 
 
-def _require_sane(attrs: TensorAttributes) -> None:
+def _require_consistent(attrs: TensorAttributes) -> None:
     dim, stride = attrs.dim or (), attrs.stride or ()
     if (attrs.dim is not None and attrs.stride is not None and len(dim) != len(stride)) or min(dim, default=0) < 0:
         raise GraphError(
@@ -90,10 +90,10 @@ def check(description: Description) -> None:
     """Reports unsupported nodes first, since the tensors that they produce may be incomplete."""
     _refuse_unsupported(description)
     for attrs in description.tensors:
-        _require_sane(attrs)
+        _require_consistent(attrs)
 
 
-def require_own_uids(description: Description) -> None:
+def require_unique_uids(description: Description) -> None:
     owners: dict[int, TensorAttributes] = {}
     for attrs in description.tensors:
         if attrs.uid in owners:

@@ -33,7 +33,7 @@ class TensorAttributes(NamedTuple):
     vector_dimension: int = -1
     ragged_offset: int | None = None  # a position among the graph's tensors
     ragged_offset_multiplier: int = 1  # the elements in one unit of those offsets
-    # What only a pack's array can tell:
+    # These come from the array in the variant pack:
     in_bits: bool | None = None  # whether a BOOLEAN takes a bit and not a byte
     tokens: int | None = None  # the rows that a ragged tensor has room for
 
@@ -135,6 +135,7 @@ class Description(NamedTuple):
         return repr((self.defaults, tensors, [(op.kind, *op[2:]) for op in self.nodes]))
 
     def symbols(self) -> dict[str, Any]:
+        """The hints for lengths (n), strides (s), ragged tokens (t), tokens per head (h) and scalars (v)."""
         found: dict[str, Any] = {}
         for index, attrs in enumerate(self.tensors):
             found |= {f"n{index}_{axis}": length for axis, length in enumerate(attrs.dim or ())}

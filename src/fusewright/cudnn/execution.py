@@ -81,8 +81,8 @@ class _Binding:
     def __init__(self, execution: Execution, values: Sequence[Any], tensor_views: Sequence[TensorView]) -> None:
         self.execution, self.instance, count = execution, execution.instance, len(execution.alignments)
         self.devices = [execution.device] * count + [HOST] * (len(values) - count)
-        self.bare = [at for at, tensor_view in enumerate(tensor_views) if tensor_view[0][0] == ADDRESS]
-        arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.bare}
+        self.pointers = [at for at, tensor_view in enumerate(tensor_views) if tensor_view[0][0] == ADDRESS]
+        arrays = {at: packs.described(x, execution.names[at]) for at, x in enumerate(values) if at not in self.pointers}
         wanted = self.instance.declarations
         changes = {wanted[at].position: wanted[at].attributes_from(got) for at, (got, _) in arrays.items()}
         if any(changes.values()):
@@ -97,7 +97,7 @@ class _Binding:
             for at in range(len(values))
         ]
         self.alignments = tuple(map(min, known, execution.alignments))
-        for at in self.bare:
+        for at in self.pointers:
             if wanted[at].attrs.ragged_offset is not None:  # how far its address reaches is not known
                 self.layouts[at] = self.layouts[at]._replace(shape=(1,) * len(self.layouts[at].shape))
         self.overlaps = Overlaps(self.layouts[:count], self.instance.translation.graph.writes, execution.names)
@@ -114,7 +114,7 @@ class _Binding:
 
     def ready(self, addresses: tuple[int, ...]) -> _Ready:
         execution = self.execution
-        for at in self.bare:
+        for at in self.pointers:
             first, end = self.layouts[at].span
             if end and not is_mapped(addresses[at] + first, addresses[at] + end, self.devices[at]):
                 raise GraphError(
@@ -203,13 +203,13 @@ class Execution:
             if key[0] == ADDRESS:
                 key = ADDRESS, address, promised
             _, size = self._latest_workspace = self._workspaces.get(key) or self._workspaces.store(
-                key, (packs.recogniser([workspace]), self._measured(workspace, key, promised))
+                key, (packs.recogniser([workspace]), self._capacity(workspace, key, promised))
             )
         if size < promised:
             raise GraphError(f"the workspace has {size} bytes, and needs {promised}. Pass get_workspace_size() bytes.")
         return address, size
 
-    def _measured(self, workspace: Any, key: tuple[Any, ...], promised: int) -> int:
+    def _capacity(self, workspace: Any, key: tuple[Any, ...], promised: int) -> int:
         if key[0] == ADDRESS:
             return promised * is_mapped(key[1], key[1] + promised, self.device)
         layout, _ = packs.described(workspace, "the workspace")

@@ -96,12 +96,11 @@ class pygraph(Builder):
         if self._instance is not None and self._instance.description == description:
             return
         instance = Instance(description)
-        checks.require_own_uids(description)
+        checks.require_unique_uids(description)
         for item, position in self._tensors.items():
             if self._is_own(item):
-                item._found = {name: x for name, x in item._found.items() if name == "uid"} | instance.inferred(
-                    position
-                )
+                uid = {"uid": item._inferred["uid"]} if "uid" in item._inferred else {}
+                item._inferred = uid | instance.inferred(position)
         self._instance = instance
         self._reset_plans()
 
@@ -115,7 +114,7 @@ class pygraph(Builder):
         attrs = tuple(x._replace(uid=next(free)) if x.uid is None else x for x in attrs)
         for item, position in self._tensors.items():
             if self._is_own(item) and item._given.uid is None:
-                item._found["uid"] = attrs[position].uid
+                item._inferred["uid"] = attrs[position].uid
         self._keys = Keys(self._tensors, attrs)
 
     def query_tensor_attributes_of_uid(self, uid: int) -> tensors.tensor:
@@ -250,7 +249,7 @@ class pygraph(Builder):
         execution = self._supported(index)
         execution.build()
         if self._cache is not None:
-            self._cache._note(execution, self._configs[index])
+            self._cache._record(execution, self._configs[index])
         if index not in self._built:
             self._built.append(index)
 

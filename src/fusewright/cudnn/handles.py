@@ -40,7 +40,7 @@ def create_handle(*, device: str | None = None) -> int:
 
 
 @functools.cache
-def own_handle(device: Device) -> int:
+def shared_handle(device: Device) -> int:
     """The device's handle for calls that pass none. Threads share it, and each sets only its own stream."""
     handle = next(_numbers)
     _placements[handle] = _ThreadPlacement(device)

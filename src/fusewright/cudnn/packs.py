@@ -27,7 +27,7 @@ from fusewright.system.bounded import BoundedCache
 ADDRESS = "address"
 #: The function that gives a value's tensor view, for each exact type seen so far.
 VIEW_GETTERS = BoundedCache[type, Callable[[Any], TensorView]]()
-#: The frameworks' dtypes that the API has and our arrays lack. They are bytes to us.
+#: The frameworks' dtypes that the API has and our arrays lack. Their arrays are read as bytes.
 _CODED = data_type.FP8_E8M0, data_type.FP4_E2M1
 
 

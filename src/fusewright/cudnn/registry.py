@@ -29,7 +29,7 @@ from fusewright.ops.array import Array
 F = TypeVar("F", bound=Callable[..., Any])
 NOT_SET = data_type.NOT_SET
 #: The parameters that every node has. A formula lists them only if other parameters follow them.
-OWN = {"compute_data_type": NOT_SET, "name": ""}
+_OWN = {"compute_data_type": NOT_SET, "name": ""}
 KINDS: dict[str, Kind] = {}
 
 
@@ -48,7 +48,7 @@ class SharedOptions(NamedTuple):
     required: tuple[str, ...] = ()  # those that have no default in this method
 
     def defaults(self) -> dict[str, Any]:
-        known = OWN | self.table._field_defaults | dict.fromkeys(self.required, inspect.Parameter.empty)
+        known = _OWN | self.table._field_defaults | dict.fromkeys(self.required, inspect.Parameter.empty)
         return {name: known[name] for name in self.names.split() or self.table._fields}
 
 
@@ -122,7 +122,7 @@ class Kind:
         hints = typing.get_type_hints(inspect.unwrap(self.formula))
         if self.options:
             hints |= typing.get_type_hints(self.options.table)
-        return {name: hints.get(name, Array) for name in self.signatures[-1].parameters if name not in OWN}
+        return {name: hints.get(name, Array) for name in self.signatures[-1].parameters if name not in _OWN}
 
     @functools.cached_property
     def signatures(self) -> tuple[inspect.Signature, ...]:
@@ -131,7 +131,7 @@ class Kind:
         defaults = {name: parameter.default for name, parameter in own.items() if name not in ("call", "options")}
         if self.options:
             defaults |= self.options.defaults()
-        defaults |= {name: OWN[name] for name in OWN if name not in defaults and (self.computes or name == "name")}
+        defaults |= {name: _OWN[name] for name in _OWN if name not in defaults and (self.computes or name == "name")}
         forms = [defaults]
         if self.shorthand:
             short, (first, *others) = self.shorthand
@@ -170,7 +170,7 @@ class Kind:
             given = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise GraphError(f"{self.name}{signature}: {error}.") from None
-        given = OWN | {name: parameter.default for name, parameter in signature.parameters.items()} | given
+        given = _OWN | {name: parameter.default for name, parameter in signature.parameters.items()} | given
         if self.shorthand and self.shorthand[0] in given:
             given |= dict.fromkeys(self.shorthand[1], given[self.shorthand[0]])
         return given

@@ -121,7 +121,7 @@ def _flat(storage: Storage, unit: int) -> Storage:
 def in_bytes(storage: Storage, bits: int) -> Storage:
     """Packs codes of fewer than 8 bits into bytes. The first code takes a byte's lowest bits."""
     (dim, stride), count = storage.form, 8 // bits
-    *outer, axis = storage.form.walked or [0]
+    *outer, axis = storage.form.strided_axes or [0]
     is_unit_stride = bool(dim) and holds(host.equal(stride[axis], 1))
     has_rows = is_unit_stride and guards().assume_multiple(dim[axis], count) == count
     if not has_rows or not all(holds(host.equal(host.remainder(stride[other], count), 0)) for other in outer):
@@ -168,7 +168,7 @@ def ragged(storage: Storage, offsets: Array, multiplier: int, tokens: Index | No
     row = Form((dim[1], dim[3]), (stride[1], stride[3]))
     pitch = stride[2]
     if dim[2] == 1 and not is_head_major(storage.form):  # the stride of an axis of length 1 may be arbitrary
-        pitch = next((row.dim[axis] * row.stride[axis] for axis in row.walked), 1)
+        pitch = next((row.dim[axis] * row.stride[axis] for axis in row.strided_axes), 1)
     if not holds(host.greater(pitch, 0)):
         raise GraphError("it is ragged, so its stride from one token to the next must be positive.")
     tokens, step = tokens or dim[0] * dim[2], number.wrap(pitch)

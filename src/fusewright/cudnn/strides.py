@@ -39,7 +39,7 @@ class Form(NamedTuple):
         return order
 
     @property
-    def walked(self) -> list[int]:
+    def strided_axes(self) -> list[int]:
         """`order` without the axes of length 1."""
         return [axis for axis in self.order if self.dim[axis] != 1]
 
@@ -47,7 +47,7 @@ class Form(NamedTuple):
     def is_writable(self) -> bool:
         """Whether the strides are positive, and no two elements share an address."""
         reach: Index = 0
-        for axis in reversed(self.walked):
+        for axis in reversed(self.strided_axes):
             if not holds(host.greater(self.stride[axis], reach)):
                 return False
             reach = reach + self.stride[axis] * (self.dim[axis] - 1)
@@ -57,7 +57,7 @@ class Form(NamedTuple):
     def runs(self) -> list[tuple[Index, Index]]:
         """The length and stride of each axis from the innermost, after merging axes that are contiguous."""
         found: list[tuple[Index, Index]] = []
-        for axis in reversed(self.walked):
+        for axis in reversed(self.strided_axes):
             if found and holds(host.equal(self.stride[axis], found[-1][0] * found[-1][1])):
                 found[-1] = found[-1][0] * self.dim[axis], found[-1][1]
             else:

@@ -19,7 +19,7 @@ class tensor:
 
     def __init__(self) -> None:
         self._given = TensorAttributes()
-        self._found: dict[str, Any] = {}  # inferred attributes, kept apart since other shapes infer others
+        self._inferred: dict[str, Any] = {}  # what `validate` inferred, which a later change of shape replaces
         self._ragged_offset: tensor | None = None
         self._graph: object = None
 
@@ -28,12 +28,12 @@ class tensor:
 
     @property
     def _attrs(self) -> TensorAttributes:
-        return self._given._replace(**self._found) if self._found else self._given
+        return self._given._replace(**self._inferred) if self._inferred else self._given
 
     def _set(self, **attrs: Any) -> tensor:
         self._given = self._given._replace(**attrs)
         for name in attrs:
-            self._found.pop(name, None)
+            self._inferred.pop(name, None)
         return self
 
     def get_name(self) -> str:
@@ -43,7 +43,7 @@ class tensor:
         return self._set(name=str(name))
 
     def get_uid(self) -> int:
-        return self._found.get("uid", self._given.uid) or 0
+        return self._inferred.get("uid", self._given.uid) or 0
 
     def set_uid(self, uid: int, /) -> tensor:
         return self._set(uid=integer(uid, "a uid"))

@@ -115,7 +115,7 @@ class Call(Trace):
         self.has_norm = any(op.kind in _NORMS for op in description.nodes)
         # The tensors that score functions are called with. `add` extends it with all that is computed from them.
         arguments = (x for op in description.nodes for x in op.arguments.values())
-        self.of_scores = {x.given.index for x in arguments if isinstance(x, Scores)}
+        self.score_tensors = {x.given.index for x in arguments if isinstance(x, Scores)}
 
     def attrs(self, tensor: int) -> TensorAttributes:
         """A tensor's attributes. The sizes in them are only hints."""
@@ -201,7 +201,7 @@ class Call(Trace):
         """Converts to float32, or to float64 if that is the compute type. Norms and softmax compute in it."""
         return converted(x, dt.float64 if self.dtype is dt.float64 else dt.float32)
 
-    def place(self, x: Array, axis: int) -> Array:
+    def coordinate(self, x: Array, axis: int) -> Array:
         """Each element's coordinate along an axis."""
         rank = len(self.scoring.places) if self.scoring else x.ndim
         if not 0 <= axis < rank:
@@ -226,7 +226,7 @@ class Call(Trace):
             raise GraphError(f"{self.attrs(tensor)} has dim {listed(dim)}, which vectors of {count} do not fill.")
         return views.with_item(dim, axis, self.guards.resolve(dim[axis]) // count)
 
-    def _note(self, tensor: int, dim: tuple[Index, ...], stride: tuple[Index, ...]) -> Form:
+    def _record_form(self, tensor: int, dim: tuple[Index, ...], stride: tuple[Index, ...]) -> Form:
         """Records a tensor's form. Returns the form that the user sees, which counts vectors."""
         seen = Form(self._in_vectors(tensor, dim), stride)
         self.forms[tensor] = strides.ordered_like(dim, seen) if self.vectors(tensor) else seen
@@ -249,24 +249,24 @@ class Call(Trace):
                     "only the scales of blocks can be reordered, and a tensor can be only one of reordered, "
                     "vectorised, ragged and packed into bytes."
                 )
-            kept = storage.plain(Form(tuple(map(self.guards.resolve, form.dim)), form.stride), format)
-            kept = storage.in_vectors(kept, *vectors) if vectors else kept
-            kept = storage.in_tiles(kept, blocks) if is_tiled and blocks else kept
-            kept = storage.in_bytes(kept, bits) if bits < 8 and 0 not in form.dim else kept
+            stored = storage.plain(Form(tuple(map(self.guards.resolve, form.dim)), form.stride), format)
+            stored = storage.in_vectors(stored, *vectors) if vectors else stored
+            stored = storage.in_tiles(stored, blocks) if is_tiled and blocks else stored
+            stored = storage.in_bytes(stored, bits) if bits < 8 and 0 not in form.dim else stored
             if offsets is not None:
                 tokens = ix.symbol(f"t{tensor}") if attrs.tokens else None
-                if is_output and attrs.stride and storage.is_head_major(kept.form):
+                if is_output and attrs.stride and storage.is_head_major(stored.form):
                     tokens = ix.symbol(f"h{tensor}")
-                kept = storage.ragged(kept, offsets, attrs.ragged_offset_multiplier, tokens)
-        dim, value = tuple(map(self.guards.resolve, kept.form.dim)), self.guards.value
-        hint = Layout(kept.dtype, tuple(map(value, dim)), tuple(map(value, kept.form.stride)), HOST, 1)
-        stride = packed_strides(kept.form.stride, hint, dim, self.guards)
-        alignment = attrs.alignment_for(kept.dtype.itemsize)
-        self.buffers.append(Buffer(f"in{len(self.buffers)}", kept.dtype, dim, stride, alignment))
-        self.translation.in_memory.append(Slot(tensor, kept.dtype, kept.form))
-        return kept, Array(Input((), dim, kept.dtype, len(self.buffers) - 1))
+                stored = storage.ragged(stored, offsets, attrs.ragged_offset_multiplier, tokens)
+        dim, value = tuple(map(self.guards.resolve, stored.form.dim)), self.guards.value
+        hint = Layout(stored.dtype, tuple(map(value, dim)), tuple(map(value, stored.form.stride)), HOST, 1)
+        stride = packed_strides(stored.form.stride, hint, dim, self.guards)
+        alignment = attrs.alignment_for(stored.dtype.itemsize)
+        self.buffers.append(Buffer(f"in{len(self.buffers)}", stored.dtype, dim, stride, alignment))
+        self.translation.in_memory.append(Slot(tensor, stored.dtype, stored.form))
+        return stored, Array(Input((), dim, stored.dtype, len(self.buffers) - 1))
 
-    def _number(self, tensor: int, form: Form) -> Array:
+    def _by_value(self, tensor: int, form: Form) -> Array:
         attrs, format = self.attrs(tensor), self.format(tensor)
         if any(length != 1 for length in form.dim) or format.code or format.vector > 1:
             raise cudnnGraphNotSupportedError(
@@ -291,12 +291,12 @@ class Call(Trace):
             dim, stride = self.declared(tensor)
             if dim is None or stride is None:
                 raise GraphError(f"{attrs} is an input, so it needs a dim and a stride.")
-            form = self._note(tensor, dim, stride)
+            form = self._record_form(tensor, dim, stride)
             if attrs.is_pass_by_value:
-                self.values[tensor] = self._number(tensor, form)
+                self.values[tensor] = self._by_value(tensor, form)
             else:
-                kept, memory = self._memory(tensor, form, blocks)
-                self.values[tensor] = kept.load(memory)
+                stored, memory = self._memory(tensor, form, blocks)
+                self.values[tensor] = stored.load(memory)
         self.format(tensor)
         return self.values[tensor].copy()
 
@@ -331,7 +331,7 @@ class Call(Trace):
             raise GraphError(f"no operand has the dim of {attrs}, so it needs strides. Give it some with set_stride().")
         if stride is None and usual is not None and self.vectors(tensor):
             usual = strides.ordered_like(self._in_vectors(tensor, value.extents), Form(value.extents, usual)).stride
-        self.translation.forms[tensor] = form = self._note(tensor, value.extents, stride or usual or ())
+        self.translation.forms[tensor] = form = self._record_form(tensor, value.extents, stride or usual or ())
         require_bounded(attrs, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
         if not attrs.is_virtual:
             self.results.append((tensor, form, blocks))
@@ -357,7 +357,7 @@ class Call(Trace):
             return known[tensor] if tensor in known else scoring.pick(str(self.attrs(tensor)), self.read(tensor))
 
         for op in self.description.leading_to([function.result.index]):
-            if op.outputs[0] in self.of_scores and op.outputs[0] not in known:
+            if op.outputs[0] in self.score_tensors and op.outputs[0] not in known:
                 self.operation, self.scoring = op, scoring
                 with _errors_naming(op):
                     known[self.output()] = self.format(self.output()).rounded(self._computed(value_of)[0])
@@ -376,10 +376,10 @@ class Call(Trace):
             return tuple(self.values[tensor] for tensor in made if tensor in self.values)
 
         with _errors_naming(op):
-            if self.of_scores.isdisjoint(ref.index for ref in op.operands):
+            if self.score_tensors.isdisjoint(ref.index for ref in op.operands):
                 self.labelled(op.kind, computed)
             elif KINDS[op.kind].is_pointwise and self.attrs(outputs[0]).is_virtual:
-                self.of_scores.update(outputs)
+                self.score_tensors.update(outputs)
             else:
                 raise cudnnGraphNotSupportedError(
                     "it uses an attention's scores, which are never in memory. Only pointwise nodes can, and their "
@@ -391,9 +391,9 @@ class Call(Trace):
             raise GraphError("the graph has no output. Mark one with set_output(True).")
         writes = {}
         for tensor, form, blocks in self.results:
-            kept, memory = self._memory(tensor, form, blocks, is_output=True)
+            stored, memory = self._memory(tensor, form, blocks, is_output=True)
             if 0 not in form.dim:
-                store = functools.partial(kept.store, self.values[tensor], memory)
+                store = functools.partial(stored.store, self.values[tensor], memory)
                 writes[len(self.buffers) - 1] = self.labelled("store", store).node
         self.translation.graph = Graph(tuple(self.buffers), (), writes, self.labels)
         return self.translation

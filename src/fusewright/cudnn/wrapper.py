@@ -40,8 +40,8 @@ def get_default_handle(stream: Any = None) -> int:
     device, torch = find_device(), sys.modules.get("torch")
     if stream is None and device != HOST and torch is not None:
         stream = torch.cuda.current_stream()
-    handles.set_stream(handles.own_handle(device), getattr(stream, "cuda_stream", stream))
-    return handles.own_handle(device)
+    handles.set_stream(handles.shared_handle(device), getattr(stream, "cuda_stream", stream))
+    return handles.shared_handle(device)
 
 
 def _empty(dim: Sequence[int], stride: Sequence[int], declared: data_type, device: Device, like: Any) -> Any:
@@ -83,13 +83,13 @@ class Graph:
         self._graph: pygraph | None = None
         self._handle, self._options, self._allocates = None if handle == "auto" else handle, kwargs, workspace_alloc
         self._heuristics = heuristics or [heur_mode.A, heur_mode.FALLBACK]
-        self._asked = (inputs or (), outputs or ()) if inputs or outputs else None
+        self._pending_io = (inputs or (), outputs or ()) if inputs or outputs else None
         self._order: tuple[list[tensor], list[tensor]] | None = None
         self._arrays: dict[int, tuple[Any, tensor]] = {}  # each array is kept alive, so that its id is not reused
         self._named: dict[str, tensor] = {}
         self._counts = collections.Counter[str]()
         self._node_names: set[str] = set()
-        self._of_thread = threading.local()  # calls that overlap cannot share a workspace
+        self._thread_local = threading.local()  # calls that overlap cannot share a workspace
 
     def __enter__(self) -> Graph:
         if self._graph is not None:
@@ -102,8 +102,8 @@ class Graph:
             self._graph = None
             return
         self._inner.build(self._heuristics)
-        if self._asked:
-            self.set_io_tuples(*self._asked)
+        if self._pending_io:
+            self.set_io_tuples(*self._pending_io)
 
     @property
     def _inner(self) -> pygraph:
@@ -172,7 +172,7 @@ class Graph:
         if not isinstance(inputs, list | tuple) or not isinstance(outputs, list | tuple):
             raise GraphError("inputs and outputs must be lists or tuples.")
         if not self._inner.get_execution_plan_count():
-            self._asked = inputs, outputs
+            self._pending_io = inputs, outputs
             return
         order: tuple[list[tensor], list[tensor]] = [], []
         for role, keys, found in zip(("input", "output"), (inputs, outputs), order, strict=True):
@@ -218,7 +218,7 @@ class Graph:
         if not self._allocates:
             raise GraphError("with workspace_alloc=False, each call needs a workspace.")
         size = self._inner.get_workspace_size(handle)
-        workspaces = vars(self._of_thread).setdefault("workspaces", {})
+        workspaces = vars(self._thread_local).setdefault("workspaces", {})
         if size and device not in workspaces:
             workspaces[device] = _empty([size], [1], data_type.UINT8, device, like)
         return workspaces.get(device)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fusewright.cudnn.description import Link
 from fusewright.cudnn.errors import cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.operands import require_dim, require_rank
-from fusewright.cudnn.nodes.scaling import block_scales, for_each_element
+from fusewright.cudnn.nodes.scaling import block_scales, repeated_scales
 from fusewright.cudnn.nodes.sdpa_builder import SdpaBuilder, SdpaOptions, is_ragged
 from fusewright.cudnn.registry import F, SharedOptions, node
 from fusewright.cudnn.translate import Call, Output
@@ -73,7 +73,7 @@ def _sdpa_node(*suffixes: str, **fields: Any) -> Callable[[F], F]:
     return node(*suffixes, omitted=omitted, **fields)
 
 
-def _summed_in(call: Call, *outputs: int) -> dt.DType:
+def _stored_dtype(call: Call, *outputs: int) -> dt.DType:
     """The dtype that the attention kernel stores: the outputs' own if it can round to that, or else float32."""
     dtype, *others = {call.format(call.output(position)) for position in outputs}
     return dtype.dtype if dtype.dtype in FLOATS and not dtype.code and not others else dt.float32
@@ -91,7 +91,7 @@ def sdpa(call: Call, q: Array, k: Array, v: Array, options: SdpaOptions) -> list
     sequence lies, which is up to the tensors' strides and ragged offsets.
     """
     builder = SdpaBuilder(call, options, (q, k, v))
-    found = builder.forward(_summed_in(call, 0))
+    found = builder.forward(_stored_dtype(call, 0))
     return [call.ordered(found.out, "q"), builder.stats(found)]
 
 
@@ -100,7 +100,7 @@ def sdpa_backward(
     call: Call, q: Array, k: Array, v: Array, o: Array, dO: Array, stats: Array, options: SdpaOptions
 ) -> list[Output]:
     """The gradients of `sdpa`, always deterministic. Without `score_mod_bprop`, `score_mod` is differentiated."""
-    found = SdpaBuilder(call, options, (q, k, v)).backward(o, stats, dO, _summed_in(call, 0, 1, 2))
+    found = SdpaBuilder(call, options, (q, k, v)).backward(o, stats, dO, _stored_dtype(call, 0, 1, 2))
     return list(map(call.ordered, found.of_operands, "qkv"))
 
 
@@ -170,7 +170,7 @@ class _Dequantised(NamedTuple):
     descales: Array  # broadcasts to the values
 
 
-def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[int, int]) -> _Dequantised:
+def _dequantised(call: Call, name: str, x: Array, descale: Link, sizes: tuple[int, int]) -> _Dequantised:
     """Dequantises MXFP8. cuDNN tiles column descales as one matrix [D, B * H * S / 32], and row descales by head."""
     if is_ragged(call, [name]):
         raise cudnnGraphNotSupportedError(f"{name} is ragged, and MXFP8 attention takes padded tensors. Use sdpa_fp8.")
@@ -179,7 +179,7 @@ def _microscaled(call: Call, name: str, x: Array, descale: Link, sizes: tuple[in
     value, unit = float8.widened(name, x, scales)
     if isinstance(unit.node, Element):  # there is only one block
         value = casts.convert(casts.widen(value) * Array(unit.node.source), value.dtype)
-    return _Dequantised(value, for_each_element(scales, x, sizes))
+    return _Dequantised(value, repeated_scales(scales, x, sizes))
 
 
 def _from_both_copies(call: Call, name: str, codes: Array, descale: Link, codes_T: Array, descale_T: Link) -> Array:
@@ -189,8 +189,8 @@ def _from_both_copies(call: Call, name: str, codes: Array, descale: Link, codes_
     columns' is taken if its descale is smaller.
     """
     require_dim(codes.extents, {f"{name}_T": codes_T})
-    rows = _microscaled(call, name, codes, descale, _ALONG)
-    columns = _microscaled(call, f"{name}_T", codes_T, descale_T, _DOWN)
+    rows = _dequantised(call, name, codes, descale, _ALONG)
+    columns = _dequantised(call, f"{name}_T", codes_T, descale_T, _DOWN)
     has_underflowed = abs(casts.widen(codes)) < casts.finfo(codes.dtype).smallest_normal
     is_finer = casts.widen(columns.descales) < casts.widen(rows.descales)
     return where(has_underflowed & is_finer, columns.values, rows.values)
@@ -204,7 +204,7 @@ def sdpa_mxfp8(
     if options.paged_attention_k_table is not None or options.paged_attention_v_table is not None:
         raise cudnnGraphNotSupportedError("MXFP8 attention takes no page tables. Use sdpa_fp8, or padded k and v.")
     parts = ("q", q, descale_q, _ALONG), ("k", k, descale_k, _ALONG), ("v", v, descale_v, _DOWN)
-    found = SdpaBuilder(call, options, [_microscaled(call, *part).values for part in parts]).forward(dt.float32)
+    found = SdpaBuilder(call, options, [_dequantised(call, *part).values for part in parts]).forward(dt.float32)
     return [call.ordered(found.out, "q"), found.lse[..., None], _amax(found.out)]
 
 
@@ -236,7 +236,7 @@ def sdpa_mxfp8_backward(
     """
     q = _from_both_copies(call, "q", q, descale_q, q_T, descale_q_T)
     k = _from_both_copies(call, "k", k, descale_k, k_T, descale_k_T)
-    v = _microscaled(call, "v", v, descale_v, _ALONG).values
+    v = _dequantised(call, "v", v, descale_v, _ALONG).values
     g = _from_both_copies(call, "dO", dO, descale_dO, dO_T, descale_dO_T)
     found = SdpaBuilder(call, options, (q, k, v)).backward(o_f16, stats, g, dt.float32, dO_f16)
     return [*map(call.ordered, found.of_operands, "qkv"), *map(_amax, found.of_operands)]

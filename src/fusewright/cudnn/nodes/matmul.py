@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fusewright.cudnn import enums, strides
 from fusewright.cudnn.enums import data_type, moe_grouped_matmul_mode
 from fusewright.cudnn.errors import GraphError
-from fusewright.cudnn.nodes.operands import Groups, integers_of, one_number, require_moderate, require_rank
+from fusewright.cudnn.nodes.operands import Groups, integers_of, one_number, require_bounded_steps, require_rank
 from fusewright.cudnn.registry import NOT_SET, SharedOptions, node
 from fusewright.cudnn.strides import listed
 from fusewright.cudnn.translate import Call, Output, channels_last
@@ -115,7 +115,7 @@ def _convolved(
         items = getattr(given, name)
         if len(items) != a.ndim - 2:
             raise GraphError(f"{name} is {list(items)}, and must have an item for each of {a.ndim - 2} spatial axes.")
-        require_moderate(**{name: items})
+        require_bounded_steps(**{name: items})
     a, b, options = _operands(call, a, b)
     groups = max(1, guards().value(channels[0]) // max(1, guards().value(channels[1])))
     padding = list(zip(given.pre_padding, given.post_padding, strict=True))

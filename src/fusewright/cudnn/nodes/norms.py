@@ -35,7 +35,7 @@ def _running_unless_given(given: Mapping[str, Any]) -> Sequence[str]:
     return ()
 
 
-def _kept(x: Array, axes: Sequence[int]) -> list[Index]:
+def _reduced_dim(x: Array, axes: Sequence[int]) -> list[Index]:
     return [1 if axis in axes else length for axis, length in enumerate(x.extents)]
 
 
@@ -59,7 +59,7 @@ def _other_axes(x: Array, *kept: int) -> list[int]:
 
 
 def _require_channels(x: Array, **vectors: Array | None) -> None:
-    require_dim(_kept(x, _other_axes(x, 1)), vectors)
+    require_dim(_reduced_dim(x, _other_axes(x, 1)), vectors)
 
 
 def _forward(
@@ -104,7 +104,7 @@ def instancenorm(
     return _forward(call, input, _other_axes(input, 0, 1), scale, bias, epsilon)
 
 
-def _require_alone(peer_stats: Sequence[Link]) -> None:
+def _refuse_peer_stats(peer_stats: Sequence[Link]) -> None:
     if peer_stats:
         raise cudnnGraphNotSupportedError(
             "peer_stats share a batch among several GPUs, which is not supported. Sum genstats' results over the GPUs, "
@@ -135,7 +135,7 @@ def batchnorm(
     peer_stats: list[Link] = [],  # noqa: B006
 ) -> list[Output]:
     """Normalises over all axes but the channels. The new running statistics may overwrite the old ones."""
-    _require_alone(peer_stats)
+    _refuse_peer_stats(peer_stats)
     _require_channels(input, scale=scale, bias=bias, in_running_mean=in_running_mean, in_running_var=in_running_var)
     x, axes = call.wide(input), _other_axes(input, 1)
     mean, variance = reductions.mean(x, axes, keepdims=True), reductions.var(x, axes, keepdims=True)
@@ -187,12 +187,12 @@ def bn_finalize(
     return [channels_last(x) for x in (slope, call.wide(bias) - mean * slope, mean, inverse, *running)]
 
 
-def _along_rows(
+def _gradients(
     call: Call, grad: Array, x: Array, scale: Array, mean: Array | None, inverse: Array, axes: Sequence[int], usual: Any
 ) -> list[Array]:
     """DX, DSCALE and DBIAS. The last two are summed to their declared dim, or to `usual` if they have none."""
     require_dim(x.extents, {"grad": grad})
-    require_dim(_kept(x, axes), {"mean": mean, "inv_variance": inverse})
+    require_dim(_reduced_dim(x, axes), {"mean": mean, "inv_variance": inverse})
     g, x, inverse = map(call.wide, (grad, x, inverse))
     normed = (x if mean is None else x - call.wide(mean)) * inverse
     found = [nn.normalize_backward(g, normed, inverse, call.wide(scale), axes, center=mean is not None)]
@@ -209,15 +209,15 @@ def layernorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, mean: Array, inv_variance: Array
 ) -> list[Output]:
     """As in cuDNN, DSCALE and DBIAS have dim [1, *input's others] unless they are given the scale's."""
-    found = _along_rows(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale), _kept(input, [0]))
-    return list(map(channels_last, found))
+    axes, usual = _scaled_axes(input, scale), _reduced_dim(input, [0])
+    return list(map(channels_last, _gradients(call, grad, input, scale, mean, inv_variance, axes, usual)))
 
 
 @node(*_BACKWARD)
 def adalayernorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, mean: Array, inv_variance: Array
 ) -> list[Array]:
-    return _along_rows(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale, 1), scale.extents)
+    return _gradients(call, grad, input, scale, mean, inv_variance, _scaled_axes(input, scale, 1), scale.extents)
 
 
 @node("::DX", "::Dscale", "::Dbias", omitted=lambda given: [] if given["has_dbias"] else ["::Dbias"])
@@ -225,11 +225,11 @@ def rmsnorm_backward(
     call: Call, grad: Array, input: Array, scale: Array, inv_variance: Array, has_dbias: bool
 ) -> list[Output]:
     """As `layernorm_backward`."""
-    found = _along_rows(call, grad, input, scale, None, inv_variance, _scaled_axes(input, scale), _kept(input, [0]))
-    return list(map(channels_last, found))
+    axes, usual = _scaled_axes(input, scale), _reduced_dim(input, [0])
+    return list(map(channels_last, _gradients(call, grad, input, scale, None, inv_variance, axes, usual)))
 
 
-class _ByChannel:
+class _ChannelBackward:
     """The backward pass of a norm whose scale is constant along the reduced axes. It needs only two reductions."""
 
     def __init__(
@@ -238,7 +238,7 @@ class _ByChannel:
         axes = _other_axes(x, *kept)
         _require_channels(x, scale=scale)
         require_dim(x.extents, {"grad": grad})
-        require_dim(_kept(x, axes), {"mean": mean, "inv_variance": inverse})
+        require_dim(_reduced_dim(x, axes), {"mean": mean, "inv_variance": inverse})
         self.g, x, scale, self.mean, inverse = map(call.wide, (grad, x, scale, mean, inverse))
         self.centred = x - self.mean
         sums = nn.channel_sums(self.g, self.centred, inverse, axes, keepdims=True)
@@ -258,7 +258,7 @@ def instancenorm_backward(
         raise GraphError(
             "it has no epsilon to find the statistics with. Pass the forward node's mean and inv_variance."
         )
-    return _ByChannel(call, grad, input, scale, mean, inv_variance, 0, 1).gradients()
+    return _ChannelBackward(call, grad, input, scale, mean, inv_variance, 0, 1).gradients()
 
 
 @node(*_BACKWARD)
@@ -271,13 +271,13 @@ def batchnorm_backward(
     inv_variance: Array,
     peer_stats: list[Link] = [],  # noqa: B006
 ) -> list[Output]:
-    _require_alone(peer_stats)
-    return _ByChannel(call, grad, input, scale, mean, inv_variance, 1).gradients()
+    _refuse_peer_stats(peer_stats)
+    return _ChannelBackward(call, grad, input, scale, mean, inv_variance, 1).gradients()
 
 
 @node("::DSCALE", "::DBIAS", "::EQ_SCALE_DY", "::EQ_SCALE_X", "::EQ_BIAS")
 def dbn_weight(call: Call, dy: Array, x: Array, mean: Array, inv_variance: Array, scale: Array) -> list[Output]:
     """The gradients of a batch norm's parameters, and that of x as dy * eq_scale_dy + x * eq_scale_x + eq_bias."""
-    sums = _ByChannel(call, dy, x, scale, mean, inv_variance, 1)
+    sums = _ChannelBackward(call, dy, x, scale, mean, inv_variance, 1)
     affine = sums.gain, -sums.slope * sums.gain, (sums.mean * sums.slope - sums.level) * sums.gain
     return [channels_last(x) for x in (*sums.of_parameters, *affine)]

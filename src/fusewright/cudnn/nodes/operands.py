@@ -38,7 +38,7 @@ def require_dim(dim: Sequence[Index], operands: Mapping[str, Array | None]) -> N
             raise GraphError(f"{name} must have dim {listed(dim)}, got {listed(x)}.")
 
 
-def require_moderate(**geometry: Sequence[int | Fraction]) -> None:
+def require_bounded_steps(**geometry: Sequence[int | Fraction]) -> None:
     """Refuses a window, stride, padding or dilation so large that a coordinate could overflow."""
     for name, items in geometry.items():
         if not all(-_LONGEST_STEP <= item <= _LONGEST_STEP for item in items):

@@ -53,7 +53,7 @@ def _pointwise(formula: F, name: str | None = None) -> F:
 @node("::OUT_0", is_pointwise=True)
 def gen_index(call: Call, input: Array, axis: int) -> Output | Array:
     """Each element's coordinate along the axis."""
-    return laid_out(call, call.place(input, axis))
+    return laid_out(call, call.coordinate(input, axis))
 
 
 @_pointwise
@@ -131,10 +131,10 @@ def _is_set(mask: Array) -> Any:
     return abs(mask) >= 1 if mask.dtype.kind == "f" else casts.convert(mask, dt.bool_)
 
 
-_LIKE_OPS = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "logical_not", "reciprocal", "rsqrt", "sin", "sqrt")
+_SAME_NAMES = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "logical_not", "reciprocal", "rsqrt", "sin", "sqrt")
 #: A backward node's input is the forward node's.
 _FORMULAS: dict[str, Callable[..., Any]] = {
-    **{name: _unary(getattr(el, name)) for name in (*_LIKE_OPS, "tan", "tanh")},
+    **{name: _unary(getattr(el, name)) for name in (*_SAME_NAMES, "tan", "tanh")},
     **{name: _unary(getattr(nn, name)) for name in ("elu", "gelu", "sigmoid", "softplus")},
     **{mode.name.lower(): _comparing(op) for mode, op in COMPARISONS.items()},
     "identity": lambda input: input,

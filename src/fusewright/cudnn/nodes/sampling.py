@@ -12,7 +12,7 @@ from typing import Any
 from fusewright.cudnn import enums
 from fusewright.cudnn.enums import resample_mode, rng_distribution
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
-from fusewright.cudnn.nodes.operands import one_number, require_moderate
+from fusewright.cudnn.nodes.operands import one_number, require_bounded_steps
 from fusewright.cudnn.registry import node
 from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir import dtypes as dt
@@ -24,22 +24,22 @@ from fusewright.ops.trace import guards
 from fusewright.ops.windows import Taps, taps_of
 
 #: 2**64 over the golden ratio, whose multiples lie far apart.
-_SPREAD = 0x9E3779B97F4A7C15
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _INTERPOLATING = resample_mode.BILINEAR, resample_mode.NEAREST
 #: The limit on the common denominator of an axis's fractions. Coordinates are multiplied by it, and must fit int64.
 _FINEST = 2**24
 _Rationals = list[int | Fraction]
 
 
-def stream_of(seed: Array | int, offset: Array | int) -> Array:
-    """The key of one stream of random bits."""
+def random_key(seed: Array | int, offset: Array | int) -> Array:
+    """The Philox key for a seed and an offset."""
     parts = []
     for name, x in (("seed", seed), ("offset", offset)):
         if isinstance(x, Array) and x.dtype.kind not in "iu":
             raise GraphError(f"{name} must be an integer, got {x.dtype}.")
         value = one_number(name, x) if isinstance(x, Array) else x
         parts.append(casts.convert(casts.convert(value, dt.int64), dt.uint64))
-    key: Array = parts[0] + parts[1] * _SPREAD
+    key: Array = parts[0] + parts[1] * _GOLDEN_RATIO
     return key
 
 
@@ -54,7 +54,7 @@ def rng(
     stride: list[int] = [],  # noqa: B006
 ) -> Output | Array:
     """Uniform in [0, 1), standard normal, or 1 with a probability and else 0. The same seed and offset repeat."""
-    shape, key = views.as_extents(dim) if dim else call.output_dim(), stream_of(seed, offset)
+    shape, key = views.as_extents(dim) if dim else call.output_dim(), random_key(seed, offset)
     if stride and len(stride) != len(shape):
         raise GraphError(f"stride {list(stride)} must have an item for each of {len(shape)} axes.")
 
@@ -153,7 +153,7 @@ def resample(
         raise GraphError(f"it takes 1 to 3 spatial axes, and an item of each list for each; it has {count}.")
     if min([*window, *stride]) <= 0 or min([*given[2], *given[3]]) < 0:
         raise GraphError("windows and strides must be positive, and paddings must not be negative.")
-    require_moderate(window=window, stride=stride, pre_padding=pre_padding, post_padding=post_padding)
+    require_bounded_steps(window=window, stride=stride, pre_padding=pre_padding, post_padding=post_padding)
     axes, lengths = [[Fraction(item) for item in axis] for axis in zip(*given, strict=True)], []
     for extent, (size, step, before, after) in zip(input.extents[2:], axes, strict=True):
         unit = math.lcm(size.denominator, step.denominator, before.denominator, after.denominator)

@@ -101,7 +101,7 @@ def block_scales(
     return scales
 
 
-def for_each_element(scales: Array, x: Array, sizes: Sequence[int]) -> Array:
+def repeated_scales(scales: Array, x: Array, sizes: Sequence[int]) -> Array:
     """Repeats the scales of x's blocks, so that they broadcast to x."""
     for axis, size in enumerate(sizes, x.ndim - len(sizes)):
         if size > 1 and scales.extents[axis] != 1:
@@ -153,4 +153,4 @@ def block_scale_dequantize(
         guards().assume_multiple(input.extents[axis], max(size, 1))
     rows = _rows_of_grouped_tokens(call, input, descale, sizes)
     scales = call.wide(block_scales(call, "descale", descale, input, sizes, rows=rows))
-    return call.like(call.wide(input) * for_each_element(scales, input, sizes), "input")
+    return call.like(call.wide(input) * repeated_scales(scales, input, sizes), "input")

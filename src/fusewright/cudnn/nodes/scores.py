@@ -84,14 +84,14 @@ def diagonal_band_mask(
         raise GraphError("its lengths and bounds must be integers.")
     require_rank(0 if call.scoring else 4, input=input, seq_len_q=seq_len_q, seq_len_kv=seq_len_kv)
     queries, keys, left, shift = (casts.convert(0 if x is None else x, dt.int64) for x in given.values())
-    i, j, compare = call.place(input, 2) + keys - queries, call.place(input, 3), COMPARISONS[comparison_mode]
+    i, j, compare = call.coordinate(input, 2) + keys - queries, call.coordinate(input, 3), COMPARISONS[comparison_mode]
     kept = compare(i + shift, j) if left_bound is None else compare(j + left, i)
     y = where(kept, call.wide(input), casts.convert(fill, call.wide(input).dtype))
     views.expanded(y, input.extents, "diagonal_band_mask")  # nothing may be larger than the scores
     return y if call.scoring else call.like(y, "input")
 
 
-def table_of(name: str, table: Array) -> Array:
+def page_table_of(name: str, table: Array) -> Array:
     if table.ndim != 4 or table.extents[1] != 1 or table.extents[3] != 1 or table.dtype.kind not in "iu":
         raise GraphError(f"{name} must be integers [B, 1, pages, 1], got {table.dtype}{listed(table)}.")
     return views.squeeze(table, (1, 3))
@@ -127,5 +127,5 @@ def paged_cache_load(call: Call, container: Array, seq_len: Array, page_table: A
     dim, size = call.declared(call.output())[0], container.extents[3]
     is_transposed = dim is not None and len(dim) == 4 and not guards().equal(dim[3], size)
     room = dim[2 + is_transposed] if dim is not None and len(dim) == 4 else None
-    found = unpaged(container, table_of("page_table", page_table), integers_of("seq_len", seq_len), room)
+    found = unpaged(container, page_table_of("page_table", page_table), integers_of("seq_len", seq_len), room)
     return found.mT if is_transposed else found

@@ -19,8 +19,8 @@ from fusewright.cudnn.nodes.operands import (
     require_rank,
     summed_to_dim,
 )
-from fusewright.cudnn.nodes.sampling import stream_of
-from fusewright.cudnn.nodes.scores import table_of, unpaged
+from fusewright.cudnn.nodes.sampling import random_key
+from fusewright.cudnn.nodes.scores import page_table_of, unpaged
 from fusewright.cudnn.strides import listed
 from fusewright.cudnn.translate import Call, Scoring
 from fusewright.ir import dtypes as dt
@@ -151,7 +151,7 @@ class SdpaBuilder:
             block_mask=given.block_mask,
             sinks=self.sinks,
             dropout=dropout[0] if is_drawn else 0.0,
-            seed=stream_of(*dropout[1:]) if is_drawn else None,
+            seed=random_key(*dropout[1:]) if is_drawn else None,
             **window,
             **sequences,
         )
@@ -195,7 +195,7 @@ class SdpaBuilder:
         for side in ("q", "kv"):
             found[f"{side}_lengths"] = self._lengths(side, q.extents[0])
         paged = {name: getattr(given, name) for name in ("paged_attention_k_table", "paged_attention_v_table")}
-        tables = [None if table is None else table_of(name, table) for name, table in paged.items()]
+        tables = [None if table is None else page_table_of(name, table) for name, table in paged.items()]
         if len(both := [table for table in tables if table is not None]) == 2:
             found["page_table"] = tuple(both)
             if found["kv_lengths"] is None and (longest := given.paged_attention_max_seq_len_kv) is not None:
