@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusewright.cudnn import strides
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import Format
-from fusewright.cudnn.strides import Form, holds, listed
+from fusewright.cudnn.strides import Form, listed
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host
 from fusewright.ir import index as ix
@@ -102,7 +102,7 @@ def in_tiles(storage: Storage, blocks: Blocks) -> Storage:
 def _flat(storage: Storage, unit: int) -> Storage:
     """The tensor flattened to one axis, which is padded to a multiple of `unit`."""
     form, size = storage.form, ix.product(storage.form.dim)
-    if len(runs := form.runs) > 1 or (runs and not holds(host.equal(runs[0][1], 1))):
+    if len(runs := form.runs) > 1 or (runs and not guards().holds(host.equal(runs[0][1], 1))):
         raise cudnnGraphNotSupportedError(
             f"it has {unit} values in a byte, so it must be dense, or have rows that start and end on whole bytes."
         )
@@ -122,9 +122,9 @@ def in_bytes(storage: Storage, bits: int) -> Storage:
     """Packs codes of fewer than 8 bits into bytes. The first code takes a byte's lowest bits."""
     (dim, stride), count = storage.form, 8 // bits
     *outer, axis = storage.form.strided_axes or [0]
-    is_unit_stride = bool(dim) and holds(host.equal(stride[axis], 1))
+    is_unit_stride = bool(dim) and guards().holds(host.equal(stride[axis], 1))
     has_rows = is_unit_stride and guards().assume_multiple(dim[axis], count) == count
-    if not has_rows or not all(holds(host.equal(host.remainder(stride[other], count), 0)) for other in outer):
+    if not has_rows or not all(guards().holds(host.equal(host.remainder(stride[other], count), 0)) for other in outer):
         return in_bytes(_flat(storage, count), bits)
     dim = tuple(map(guards().resolve, dim))
     form = Form(with_item(dim, axis, dim[axis] // count), with_item([step // count for step in stride], axis, 1))
@@ -148,7 +148,7 @@ def is_head_major(form: Form) -> bool:
         return False
     _, per_head, per_token, per_column = form.stride
     row_span = host.multiply(form.dim[3] - 1, host.absolute(per_column))
-    return holds(host.logical_and(host.less(row_span, per_token), host.less(per_token, per_head)))
+    return guards().holds(host.logical_and(host.less(row_span, per_token), host.less(per_token, per_head)))
 
 
 def _in_elements(offsets: Array, multiplier: int) -> Array:
@@ -169,7 +169,7 @@ def ragged(storage: Storage, offsets: Array, multiplier: int, tokens: Index | No
     pitch = stride[2]
     if dim[2] == 1 and not is_head_major(storage.form):  # the stride of an axis of length 1 may be arbitrary
         pitch = next((row.dim[axis] * row.stride[axis] for axis in row.strided_axes), 1)
-    if not holds(host.greater(pitch, 0)):
+    if not guards().holds(host.greater(pitch, 0)):
         raise GraphError("it is ragged, so its stride from one token to the next must be positive.")
     tokens, step = tokens or dim[0] * dim[2], number.wrap(pitch)
     offsets = _in_elements(offsets, multiplier)

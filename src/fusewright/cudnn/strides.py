@@ -1,4 +1,7 @@
-"""Tests on declared strides. Each leaves a guard, since an output's layout depends on the answer."""
+"""Tests on declared strides. Each leaves a guard, since an output's layout depends on the answer.
+
+They use `Guards.holds`, which tries no proof: the algebra assumes positive symbols, and a stride may be 0.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,6 @@ from fusewright.ir.buffer import dense_strides
 from fusewright.ir.index import Index
 from fusewright.ops.array import Array, described
 from fusewright.ops.trace import guards
-
-
-def holds(condition: host.Value) -> bool:
-    """Guards on a condition without trying to prove it: the algebra assumes positive symbols, and strides may be 0."""
-    return guards().holds(condition)
 
 
 def listed(dim: Array | Sequence[Index]) -> list[Index]:
@@ -34,8 +32,8 @@ class Form(NamedTuple):
         order = sorted(range(len(self.dim)), key=lambda axis: (-abs(value(self.stride[axis])), self.dim[axis] == 1))
         for outer, inner in itertools.pairwise(order):
             sizes = host.absolute(self.stride[outer]), host.absolute(self.stride[inner])
-            if not holds(host.greater(*sizes)):  # these guard the order
-                holds(host.equal(*sizes))
+            if not guards().holds(host.greater(*sizes)):  # these guard the order
+                guards().holds(host.equal(*sizes))
         return order
 
     @property
@@ -48,7 +46,7 @@ class Form(NamedTuple):
         """Whether the strides are positive, and no two elements share an address."""
         reach: Index = 0
         for axis in reversed(self.strided_axes):
-            if not holds(host.greater(self.stride[axis], reach)):
+            if not guards().holds(host.greater(self.stride[axis], reach)):
                 return False
             reach = reach + self.stride[axis] * (self.dim[axis] - 1)
         return True
@@ -58,7 +56,7 @@ class Form(NamedTuple):
         """The length and stride of each axis from the innermost, after merging axes that are contiguous."""
         found: list[tuple[Index, Index]] = []
         for axis in reversed(self.strided_axes):
-            if found and holds(host.equal(self.stride[axis], found[-1][0] * found[-1][1])):
+            if found and guards().holds(host.equal(self.stride[axis], found[-1][0] * found[-1][1])):
                 found[-1] = found[-1][0] * self.dim[axis], found[-1][1]
             else:
                 found.append((self.dim[axis], self.stride[axis]))

@@ -8,7 +8,7 @@ from fusewright.cudnn import enums, strides
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.nodes.operands import require_rank
 from fusewright.cudnn.registry import node
-from fusewright.cudnn.strides import Form, holds, listed
+from fusewright.cudnn.strides import Form, listed
 from fusewright.cudnn.translate import Call, Output, channels_last
 from fusewright.ir import host
 from fusewright.ir import index as ix
@@ -61,7 +61,7 @@ def reshape(
         return channels_last(views.reshape(input, dim))
     old, new = call.form(call.operand("input")), Form(dim, stride) if stride else strides.channels_last(dim)
     runs = [[number for run in form.runs for number in run] for form in (old, new)]
-    same = len(runs[0]) == len(runs[1]) and all(holds(host.equal(a, b)) for a, b in zip(*runs, strict=True))
+    same = len(runs[0]) == len(runs[1]) and all(guards().holds(host.equal(a, b)) for a, b in zip(*runs, strict=True))
     if not same or not old.is_writable or any(map(call.vectors, (call.operand("input"), call.output()))):
         raise cudnnGraphNotSupportedError(
             "with VIEW_ONLY, the output's strides must reach the same memory as the input's, each element once, "
