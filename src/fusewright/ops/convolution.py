@@ -150,12 +150,40 @@ def conv(
 
 
 @operation
-def conv_data_gradient(gradient: Any, weight: Any, /, shape: Any, **options: Any) -> Array:
+def conv_data_gradient(
+    gradient: Any,
+    weight: Any,
+    /,
+    shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    dtype: Any = None,
+    tf32: bool = False,
+) -> Array:
     """The gradient of `conv`'s input of this shape, given `conv`'s options. It is also the transposed convolution."""
-    return _convolution("input", gradient, weight, shape, ConvOptions(**options))
+    options = ConvOptions(stride, padding, dilation, groups, channels_last, dtype, tf32)
+    return _convolution("input", gradient, weight, shape, options)
 
 
 @operation
-def conv_weight_gradient(gradient: Any, x: Any, /, shape: Any, **options: Any) -> Array:
+def conv_weight_gradient(
+    gradient: Any,
+    x: Any,
+    /,
+    shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    dtype: Any = None,
+    tf32: bool = False,
+) -> Array:
     """The gradient of `conv`'s weight of this shape, given `conv`'s options."""
-    return _convolution("weight", gradient, x, shape, ConvOptions(**options))
+    options = ConvOptions(stride, padding, dilation, groups, channels_last, dtype, tf32)
+    return _convolution("weight", gradient, x, shape, options)
