@@ -341,6 +341,12 @@ def test_an_empty_batch_has_empty_results_and_an_empty_row_is_refused(device):
         call(device, run, normal(3, 0))
 
 
+def test_a_schedule_with_only_empty_results_prints_no_kernel():
+    s = fw.Schedule(fusion_of(lambda x: x + 1, (0, 4)))
+    assert str(s) == ""
+    assert s.compile("cpu")(normal(0, 4)).shape == (0, 4)
+
+
 LONG_RUNS = {
     "untouched": lambda s: None,
     "threads": lambda s: threads_and_vectors(s.reductions[0], threads=2),

@@ -108,14 +108,15 @@ def _needs_wide_index(schedule: Schedule, frames: Sequence[Frame]) -> bool:
     return not all(guards.allows(size, limit) for size, limit in limits.items())
 
 
-def _temporary(frame: Frame, name: str) -> Buffer:
+def _temporary(frame: Frame, number: int) -> Buffer:
     """The buffer of a stage that a later kernel reads. Its axes lie in the order in which the loops write them."""
     stage = frame.stage
     shape = tuple(1 if axis in frame.repeats else frame.resolve(stage.axes[axis]) for axis in stage.result_axes)
     last = {axis: position for position, loop in enumerate(stage.nest.loops) for axis in stage.nest.axes_of(loop)}
     order = sorted(range(len(shape)), key=lambda axis: last.get(stage.result_axes[axis], 0))
     strides = (0 if extent == 1 else stride for extent, stride in zip(shape, dense_strides(shape, order), strict=True))
-    return Buffer(name, stage.node.dtype, shape, tuple(strides))
+    first_write = next(iter(stage.schedule.fusion.writes.values()))
+    return Buffer(f"{first_write.name}_via{number}", stage.node.dtype, shape, tuple(strides))
 
 
 def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Verified, ...]:
@@ -127,8 +128,7 @@ def verify(schedule: Schedule, target: Target, single: bool = False) -> tuple[Ve
     for frame in edges.frames.values():
         _check_loops(frame, target)
     kernels = edges.kernels()
-    prefix = next(iter(schedule.fusion.writes.values())).name
-    temporaries = {stage: _temporary(edges.frames[stage], f"{prefix}_via{n}") for n, stage in enumerate(edges.exported)}
+    temporaries = {stage: _temporary(edges.frames[stage], number) for number, stage in enumerate(edges.exported)}
     verified = []
     writers: dict[str, Stage] = {}
     for frames in kernels:
