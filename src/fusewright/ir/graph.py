@@ -49,9 +49,9 @@ def filled(scalar: Node, shape: Sequence[Index]) -> Node:
     return nodes.Broadcast((ranked,), tuple(shape), scalar.dtype)
 
 
-def viewed(node: Node) -> Node:
-    """The first node under the node's views that is not a view."""
-    while isinstance(node, nodes.View):
+def viewed(node: Node, leaves: Container[Node] = ()) -> Node:
+    """The first node under the node's views that is not a view, or is one of `leaves`."""
+    while isinstance(node, nodes.View) and node not in leaves:
         node = node.args[0]
     return node
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
@@ -68,15 +68,16 @@ def plan_all_reduce(
             bits.append(range(stride.bit_length() - 1, (stride * inside).bit_length() - 1))
             lane += threads[binding] % inside * stride
         stride *= extents[binding]
-    part: Index = 0
-    group: Index = 0
-    parts = groups = 1
-    for binding in reversed(THREADS):
-        position, count = threads[binding] // lanes[binding], extents[binding] // lanes[binding]
-        if binding in across:
-            part, parts = part * count + position, parts * count
-        else:
-            group, groups = group * count + position, groups * count
+
+    def numbered(bindings: Sequence[str], sharing: Mapping[str, int]) -> tuple[Index, int]:
+        """A thread's number along the bindings, and how many numbers there are. `sharing` neighbours have the same."""
+        counts = [extents[binding] // sharing[binding] for binding in bindings]
+        digits = [threads[binding] // sharing[binding] for binding in bindings]
+        return ix.dot(digits, dense_strides(counts)), math.prod(counts)
+
+    reduced = [binding for binding in reversed(THREADS) if binding in across]
+    part, parts = numbered(reduced, lanes)
+    group, groups = numbered([binding for binding in reversed(THREADS) if binding not in across], lanes)
 
     def slots(count: int, space: Space, name: str = "") -> Buffer:
         shape = (accumulators.size, count, groups)
@@ -91,10 +92,7 @@ def plan_all_reduce(
         users = (*together, ix.variable("cx", extents["cluster"])) if stored else ()
         exchanges.append(Exchange(slots(1, "cluster"), 0, extents["cluster"], group, together, users))
     plan = AllReduce(tuple(bits), tuple(exchanges), lane if math.prod(lanes.values()) == warp else None)
-    rank: Index = 0
-    count = 1
-    for binding in (binding for binding in THREADS if binding in across):
-        rank, count = rank + threads[binding] * count, count * extents[binding]
+    rank, count = numbered(reduced, dict.fromkeys(THREADS, 1))
     size = ix.content(accumulators.size)
     spared = (size - ix.content(ix.ceil_div(size, count))) * sum(exchange.parts for exchange in exchanges)
     if plan.lane is not None or spared * cost < _WORTH_A_BARRIER:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, dense_strides
-from fusewright.ir.graph import toposort
+from fusewright.ir.graph import toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Check, Map, Node, Reduce, View
@@ -45,14 +45,14 @@ class Fusion:
         """Each node's name: its buffer's or its op's, numbered from the second on. A view's extends its source's."""
         seen: collections.Counter[str] = collections.Counter()
         names: dict[Node, str] = {}
-        viewed: dict[Node, str] = {}
+        sources: dict[Node, str] = {}
         for node in self.nodes:
             is_view = isinstance(node, View) and node not in self.reads
             own = self.reads[node].name if node in self.reads else op_name(node)
-            name = f"{viewed[node.args[0]]}.{own}" if is_view else own
+            name = f"{sources[node.args[0]]}.{own}" if is_view else own
             seen[name] += 1
             names[node] = name if seen[name] == 1 else f"{name}_{seen[name]}"
-            viewed[node] = viewed[node.args[0]] if is_view else names[node]
+            sources[node] = sources[node.args[0]] if is_view else names[node]
         return names
 
     @functools.cached_property
@@ -93,6 +93,4 @@ class Fusion:
 
     def operand(self, node: Node) -> Buffer | None:
         """The memory that holds the node already, or that it is only a view of."""
-        while node not in self.reads and isinstance(node, View):
-            node = node.args[0]
-        return self.reads.get(node)
+        return self.reads.get(viewed(node, self.reads))

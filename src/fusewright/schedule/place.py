@@ -9,9 +9,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer, Space
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import rewrite
+from fusewright.ir.graph import rewrite, viewed
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Node, View
+from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import Target
 from fusewright.schedule.allreduce import AllReduce, plan_all_reduce
@@ -30,8 +30,8 @@ MOST_FLOAT32_TERMS, _MOST_FLOAT32_TERMS_ON_CPU = 512, 32
 _WIDER = {dt.float32: dt.float64, dt.TRIPLES[dt.float32]: dt.TRIPLES[dt.float64]}
 
 
-def _read(buffer: Buffer, *at: Index) -> Read[Buffer]:
-    return Read((), (), buffer.dtype, buffer, at, ())
+def _element(buffer: Buffer, index: Sequence[Index]) -> Read[Buffer]:
+    return Read((), (), buffer.dtype, buffer, (buffer.address(index),), ())
 
 
 def _source_name(stage: Stage) -> str:
@@ -39,15 +39,10 @@ def _source_name(stage: Stage) -> str:
 
     Kernels that do the same work must have the same source, so views, labels and the arrays' names play no part.
     """
-    node, reads = stage.node, stage.schedule.fusion.reads
-    while node not in reads and isinstance(node, View):
-        node = node.args[0]
+    reads = stage.schedule.fusion.reads
+    node = viewed(stage.node, reads)
     name = "operand" if node in reads else op_name(node)
     return name if name.isascii() and name.isidentifier() else "value"
-
-
-def _counters(loops: Sequence[Loop]) -> list[Index]:
-    return [loop.counter for loop in loops]
 
 
 def _packed_strides(loops: Sequence[Loop], masks: Sequence[Index]) -> tuple[Index, ...]:
@@ -126,8 +121,7 @@ class Placer:
         return buffer, (address, iterations[PARALLEL["cluster"]]) if is_remote else (address,)
 
     def _exported(self, frame: Frame) -> Read[Buffer]:
-        buffer = self.temporaries[frame.stage]
-        return _read(buffer, buffer.address([frame.index[axis] for axis in frame.stage.result_axes]))
+        return _element(self.temporaries[frame.stage], [frame.index[axis] for axis in frame.stage.result_axes])
 
     def _body(self, frame: Frame) -> Placed:
         """The stage without those attached to it, writing straight to its buffer."""
@@ -146,7 +140,7 @@ class Placer:
         elif buffer.space == "global":
             dest = self._exported(frame)
         else:
-            dest = _read(buffer, buffer.address(_counters(self._storage(frame, self.edges.memory[stage]))))
+            dest = _element(buffer, [loop.counter for loop in self._storage(frame, self.edges.memory[stage])])
         loops = tuple(frame.loops)
         return Placed(stage, loops, frame.masks, dest, new[body.value], body.predicate and new[body.predicate])
 
@@ -216,7 +210,7 @@ class Placer:
             running=self._running(stage, accumulators, (*spanned, *loops)),
             spans=len(spanned),
             masks=placed.masks + self._threads(frame, accumulators, finished=False),
-            dest=_read(accumulators, accumulators.address(_counters(kept))),
+            dest=_element(accumulators, [loop.counter for loop in kept]),
             reduces=self._all_reduce(frame, accumulators),
             attached=tuple((depth - leading, inner) for depth, inner in attached if depth > leading),
         )

@@ -62,7 +62,7 @@ def _own(stage: Stage, loop: int, unbound: bool = True) -> int:
 
 
 def _change(stage: Stage, position: int, change: Callable[[Nest], Nest], gained: int = 0) -> Stage:
-    """Changes a loop, also in the stages that share it. The nest has `gained` so many loops by that."""
+    """Changes a loop, also in the stages that share it. `gained` is the number of loops that this adds."""
     stage.nest, stage.is_scheduled = change(stage.nest), True
     for inner in stage.attached:
         if position < inner.depth:
@@ -112,7 +112,8 @@ class Schedule(Stages):
             sequential = [at for at, binding in reducing.items() if binding in SEQUENTIAL]
             if 0 < len(sequential) < len(reducing) and BLOCKS.keys().isdisjoint(reducing.values()):
                 leading = len(stage.nest.leading)
-                twin.attach(twin.rfactor(stage, sequential), stage, leading)
+                partial = twin.rfactor(stage, sequential)
+                partial.consumer, partial.depth = stage, leading
         twin.steps = list(self.steps)
         for store in twin.stores.values():
             if not store.is_scheduled and not store.attached:
@@ -162,8 +163,8 @@ class Schedule(Stages):
         if position + 1 == len(stage.nest.loops):
             raise ScheduleError(f"{refusal}: {position} is the innermost. Name the outer loop of the two.")
         _require_product(stage, _own(stage, position + 1), refusal)
-        for inner in (stage, *sharing.inside(stage)):
-            depth, both = sharing.common_depth(inner, stage), inner.nest.loops[position : position + 2]
+        for inner, depth in sharing.shared_depths(stage).items():
+            both = inner.nest.loops[position : position + 2]
             if depth > position + 1 and {loop.kind for loop in both} == {"iteration", "reduction"}:
                 raise ScheduleError(
                     f"{refusal}: only one of them is a reduction{'' if inner is stage else f' in the {inner}'}. "
@@ -185,15 +186,15 @@ class Schedule(Stages):
         if first is None:
             return stage
         _own(stage, first, unbound=False)
-        attached = {inner: sharing.common_depth(inner, stage) for inner in sharing.inside(stage)}
-        for inner, shared in attached.items():
+        depths = sharing.shared_depths(stage)
+        for inner, shared in depths.items():
             if sorted(new[:shared]) != list(range(shared)):
                 raise ScheduleError(
                     f"{refusal}: the {inner} is computed between those loops. Reorder before compute_at."
                 )
         stage.check(stage.nest.reorder(new))
-        stage.nest, stage.is_scheduled = stage.nest.reorder(new), True
-        for inner, shared in attached.items():
+        stage.is_scheduled = True
+        for inner, shared in depths.items():
             inner.nest = inner.nest.reorder([*new[:shared], *range(shared, len(inner.nest.loops))])
         return stage
 
@@ -221,7 +222,7 @@ class Schedule(Stages):
         base, partial.nest, stage.nest = nest.factor(positions, stage.result_axes, f"r{len(self.steps)}_")
         extents = stage.axes | {loop.name: loop.extent for loop in base.loops}
         partial.axes, stage.axes = ({axis: extents[axis] for axis in part.nest.index} for part in (partial, stage))
-        partial.base = stage.base.then(base) if stage.base.index else base
+        partial.base = stage.base.then(base)
         partial.result_axes, partial.memory = list(stage.axes), None
         stage.walked, stage.base, stage.partial, stage.is_scheduled = stage.axes, Nest((), {}), partial, True
         self.add_partial(partial, stage)

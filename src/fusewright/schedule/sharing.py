@@ -1,6 +1,6 @@
 """Loops that stages share: compute_at, compute_with, propagate, and stores that take their producer's loops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.ir.errors import ScheduleError
@@ -10,19 +10,12 @@ from fusewright.schedule.nest import FOREIGN, Nest
 from fusewright.schedule.stage import Stage
 
 
-def inside(stage: Stage) -> Iterator[Stage]:
-    """The stages that are computed in a stage's loops, at any depth."""
+def shared_depths(stage: Stage) -> dict[Stage, int]:
+    """The stage and all that are computed in its loops, each with the number of those loops that it shares."""
+    found = {stage: len(stage.nest.loops)}
     for inner in stage.attached:
-        yield inner
-        yield from inside(inner)
-
-
-def common_depth(inner: Stage, consumer: Stage) -> int:
-    """How many of a stage's loops are those of `consumer`, directly or through others."""
-    depth = len(inner.nest.loops)
-    while inner is not consumer and inner.consumer:
-        depth, inner = min(depth, inner.depth), inner.consumer
-    return depth if inner is consumer else 0
+        found |= {other: min(depth, inner.depth) for other, depth in shared_depths(inner).items()}
+    return found
 
 
 def require_unaligned(*stages: Stage) -> None:
@@ -46,17 +39,17 @@ def _same_axes(model: Stage, found: Mapping[int, int], names: Sequence[str]) -> 
     return {f"a{origin}": names[axis] for axis, origin in found.items() if f"a{origin}" in model.walked}
 
 
-def _read_axes(stage: Stage, consumer: Stage) -> tuple[Nest, dict[str, str]]:
-    """The consumer's nest, and its axes that index the stage."""
+def _read_axes(stage: Stage, consumer: Stage) -> dict[str, str]:
+    """Maps the consumer's axes that index the stage to the stage's own."""
     if consumer.partial:
-        return consumer.walk, {axis: axis for axis in consumer.walked}
+        return {axis: axis for axis in consumer.walked}
     found = matches(consumer.source, consumer.schedule.inlined(consumer), upwards=False).get(stage.node, {})
-    return consumer.walk, _same_axes(consumer, found, stage.result_axes)
+    return _same_axes(consumer, found, stage.result_axes)
 
 
 def _attach(stage: Stage, consumer: Stage, depth: int) -> None:
     require_unaligned(stage, consumer)
-    model, same = _read_axes(stage, consumer)
+    model, same = consumer.walk, _read_axes(stage, consumer)
     for position, loop in enumerate(model.loops[:depth]):
         if stage.role == "reduce" and loop.kind != "broadcast" and not same.keys() >= (model.axes_of(loop) or {""}):
             way_out = f"Compute it at loop {position - 1} or further out" if position else "Leave it where it is"
@@ -78,7 +71,7 @@ def _attach(stage: Stage, consumer: Stage, depth: int) -> None:
                 "Call compute_at from the outputs back to the inputs."
             )
     _take_loops(stage, model, same, depth, f"{consumer.name}{FOREIGN}")
-    stage.schedule.attach(stage, consumer, depth)
+    stage.consumer, stage.depth = consumer, depth
     stage.is_sibling = False
     for inner, count in loops_inside.items():
         _attach(inner, stage, max(0, len(stage.nest.loops) - count))
@@ -104,14 +97,14 @@ def compute_at(stage: Stage, consumer: Stage, depth: int) -> None:
     placed = [consumer]
     for other in reversed(producers):
         if other in above and other in below and other is not consumer:
-            if other is stage or common_depth(other, consumer) < depth:
+            if other is stage or shared_depths(consumer).get(other, 0) < depth:
                 _attach(other, next(reader for reader in placed if other in producers[reader]), depth)
             placed.append(other)
 
 
 def compute_with(stage: Stage, consumer: Stage, depth: int) -> None:
     refusal, resolve = f"cannot compute the {stage} with the {consumer}", stage.schedule.guards.resolve
-    if stage.consumer or stage is consumer or consumer in inside(stage):
+    if stage.consumer or consumer in shared_depths(stage):
         raise ScheduleError(f"{refusal}: it shares those loops already. Name two stages with loops of their own.")
     for position, theirs in enumerate(consumer.nest.loops[:depth]):
         mine = stage.nest.loops[position : position + 1]
@@ -122,7 +115,7 @@ def compute_with(stage: Stage, consumer: Stage, depth: int) -> None:
                 "other. Split and bind both alike first."
             )
     stage.schedule.keep(consumer)
-    stage.schedule.attach(stage, consumer, depth)
+    stage.consumer, stage.depth = consumer, depth
     stage.is_sibling = stage.is_scheduled = consumer.is_scheduled = True
 
 
@@ -172,10 +165,10 @@ def follow_producer(store: Stage) -> None:
     shared = len(stage.nest.leading) if is_sole else min(stage.depth, len(stage.nest.leading))
     _take_loops(store, stage.nest, same, shared)
     if stage.consumer and shared == stage.depth:
-        schedule.attach(store, stage.consumer, shared)
+        store.consumer, store.depth = stage.consumer, shared
     for part in stage.chain if is_sole else ():
         if part.consumer is None and _outline(part, shared) == _outline(stage, shared):
-            schedule.attach(part, store, shared)
+            part.consumer, part.depth = store, shared
 
 
 def _outline(stage: Stage, count: int) -> list[object]:

@@ -66,7 +66,7 @@ class Stage:
     @property
     def attached(self) -> list[Stage]:
         """The stages that run directly inside this one's loops."""
-        return [stage for stage in self.schedule.attached if stage.consumer is self]
+        return [stage for stage in self.schedule.named.values() if stage.consumer is self]
 
     def __str__(self) -> str:
         named, labels = self.node, self.schedule.fusion.labels
@@ -131,26 +131,25 @@ class Stages:
 
     def __init__(self, fusion: Fusion, guards: Guards) -> None:
         self.fusion, self.guards = fusion, guards
-        self.attached: list[Stage] = []  # the stages that run inside another one's loops
         self.stores = {node: Stage(self, node, "store", name) for node, name in fusion.store_names.items()}
-        self._named = {stage.name: stage for stage in self.stores.values()}
+        self.named = {stage.name: stage for stage in self.stores.values()}
         self.kept: dict[Node, Stage] = {node: self.value(node) for node in fusion.computed if isinstance(node, Reduce)}
 
     def value(self, node: Node) -> Stage:
         """The node's stage. An inlined node has one too, which joins the schedule once `keep` is called on it."""
         name, computed = self.fusion.names[node], node not in self.fusion.reads
-        if name not in self._named:
+        if name not in self.named:
             if isinstance(node, Scatter) and computed:
                 raise ScheduleError(f'"{name}" assigns to a part of an array, so it can only be stored.')
-            self._named[name] = Stage(self, node, "reduce" if isinstance(node, Reduce) and computed else "cache", name)
-        return self._named[name]
+            self.named[name] = Stage(self, node, "reduce" if isinstance(node, Reduce) and computed else "cache", name)
+        return self.named[name]
 
     def find(self, name: str) -> Stage:
-        if name in self._named:
-            return self._named[name]
+        if name in self.named:
+            return self.named[name]
         nodes = {known: node for node, known in self.fusion.names.items()}
         if name not in nodes:
-            near = difflib.get_close_matches(name, [*self._named, *nodes], cutoff=0.4)
+            near = difflib.get_close_matches(name, [*self.named, *nodes], cutoff=0.4)
             hint = f"Did you mean {' or '.join(map(repr, dict.fromkeys(near)))}? " if near else ""
             raise ScheduleError(f"the fusion has no tensor {name!r}. {hint}Print the fusion to see its names.")
         return self.value(nodes[name])
@@ -162,17 +161,9 @@ class Stages:
 
     def add_partial(self, partial: Stage, of: Stage) -> None:
         partial.name = f"{of.name}.partial"
-        while partial.name in self._named:
+        while partial.name in self.named:
             partial.name += ".partial"
-        self._named[partial.name] = partial
-        if partial.consumer:
-            self.attached.append(partial)
-
-    def attach(self, stage: Stage, consumer: Stage, depth: int) -> None:
-        """Records that the stage runs inside the first `depth` loops of another."""
-        if stage.consumer is None:
-            self.attached.append(stage)
-        stage.consumer, stage.depth = consumer, depth
+        self.named[partial.name] = partial
 
     def _below(self, stage: Stage) -> list[Node]:
         """The nodes that a stage's body reaches, as far as other stages and memory."""
