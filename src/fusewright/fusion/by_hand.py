@@ -21,9 +21,9 @@ from fusewright.schedule.frames import Frame
 Scheduler: TypeAlias = Callable[[Schedule], object]
 
 
-def whole(graph: Graph, guards: Guards, row_major: bool = False) -> tuple[Storage, Fusion]:
+def whole(graph: Graph, guards: Guards) -> tuple[Storage, Fusion]:
     """All of a graph as one fusion."""
-    storage = assign_storage(graph, guards, row_major)
+    storage = assign_storage(graph, guards)
     return storage, fusion_of(storage, list(storage.reads))
 
 

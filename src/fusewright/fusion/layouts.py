@@ -27,12 +27,9 @@ def _operand_like(node: Attention) -> Node | None:
 class Layouts:
     """Gives every node strides at the size hints. Only their order matters, and 0 means no preference."""
 
-    def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False, row_major: bool = False) -> None:
-        """A reshape that regroups axes is row-major, unless `regrouping` asks for its operand's real order.
-
-        With `row_major`, every output is row-major.
-        """
-        self._graph, self._guards, self._regrouping, self._row_major = graph, guards, regrouping, row_major
+    def __init__(self, graph: Graph, guards: Guards, regrouping: bool = False) -> None:
+        """A reshape that regroups axes is row-major, unless `regrouping` asks for its operand's real order."""
+        self._graph, self._guards, self._regrouping = graph, guards, regrouping
         self._strides: dict[Node, list[int]] = {}
 
     def order(self, node: Node) -> list[int]:
@@ -53,7 +50,7 @@ class Layouts:
         order: Sequence[int] = self.order(node)
         room, tag = list(node.shape), tag_of(node)
         if output is not None:
-            order = range(len(room)) if self._row_major else self._graph.orders.get(output) or order
+            order = self._graph.orders.get(output) or order
         elif isinstance(tag, InOrder) and tag.pitch:
             order, room[tag.axes[-1]] = tag.axes, tag.pitch
         spare = ix.product(room) - ix.product(node.shape)

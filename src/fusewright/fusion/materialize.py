@@ -53,11 +53,7 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
     below: dict[Node, _Bits] = {}  # the nodes that are inlined here
     operands: dict[Node, frozenset[Node]] = {}
     work: dict[Node, int] = {}
-
-    @functools.cache
-    def size(node: Node) -> int:
-        return typical_bytes(node, guards)
-
+    size = functools.cache(functools.partial(typical_bytes, guards=guards))
     for node, start in zip(order, itertools.accumulate(map(bulk, order), initial=0), strict=False):
         while True:
             inlined = [x for x in dict.fromkeys(node.args) if x not in materialized and not isinstance(x, Input)]

@@ -1,6 +1,6 @@
 """Tells whether one node depends on another, without walking the whole of a deep graph each time."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -9,7 +9,8 @@ from fusewright.ir.nodes import Node
 T = TypeVar("T")
 
 
-def _walk(starts: Iterable[T], edges: Callable[[T], Iterable[T]]) -> Iterator[T]:
+def walk(starts: Iterable[T], edges: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """All that `starts` reach, breadth first. It is lazy, so `goal in walk(...)` stops at the goal."""
     waiting = deque(starts)
     seen = set(waiting)
     while waiting:
@@ -20,11 +21,15 @@ def _walk(starts: Iterable[T], edges: Callable[[T], Iterable[T]]) -> Iterator[T]
 
 
 def reached(starts: Iterable[T], edges: Callable[[T], Iterable[T]]) -> set[T]:
-    return set(_walk(starts, edges))
+    return set(walk(starts, edges))
 
 
-def reaches(starts: Iterable[T], goal: T, edges: Callable[[T], Iterable[T]]) -> bool:
-    return any(item is goal for item in _walk(starts, edges))
+def inverted(edges: Mapping[T, Iterable[T]]) -> defaultdict[T, list[T]]:
+    found = defaultdict(list)
+    for item, others in edges.items():
+        for other in others:
+            found[other].append(item)
+    return found
 
 
 class Spans:

@@ -7,12 +7,11 @@ import heapq
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.inlining import require_bounded_growth
 from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
-from fusewright.fusion.ordering import Spans, reaches
+from fusewright.fusion.ordering import Spans, walk
 from fusewright.fusion.storage import Storage
 from fusewright.ir.attention import Attention
 from fusewright.ir.choices import Choices
@@ -34,14 +33,9 @@ _MOST_STAGES, _SMALL_SHARE = 24, 16
 _FEW_MEMBERS, _MOST_MEMBERS = 4, 64
 
 
-class Templated(NamedTuple):
-    fusion: Fusion
-    template: Configured
-
-
-def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Templated:
+def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Configured:
     if template := configured(fusion, guards, target, choices):
-        return Templated(fusion, template)
+        return template
     if any(isinstance(node, PartialReduce) for node in fusion.computed):
         raise ScheduleError("that partial reduction only exists in a matmul's epilogue.")
     return autoschedule(fusion, guards, target, choices)
@@ -52,9 +46,8 @@ class Group:
     """The materialised nodes that one kernel computes."""
 
     members: list[Node]
-    scheduled: Scheduled | Templated | None = None
+    scheduled: Scheduled | Configured | None = None
     refusals: dict[Node, str] = field(default_factory=dict)  # for a node of another group, why the two did not merge
-    is_trusted: bool = False  # whether it was merged with no attempt to schedule it
 
 
 def fusion_of(storage: Storage, members: list[Node]) -> Fusion:
@@ -118,7 +111,7 @@ class Partition:
             scheduled = self._schedule(members)
         except ScheduleError:
             return False
-        self.group_of |= dict.fromkeys(members, Group(members, scheduled, is_trusted=scheduled is None))
+        self.group_of |= dict.fromkeys(members, Group(members, scheduled))
         self._spans.tie(members)
         return True
 
@@ -148,7 +141,7 @@ class Partition:
         matmuls = (other for other in self.group_of[member].members if isinstance(other, Matmul))
         return max(map(self.storage.positions.__getitem__, matmuls), default=-1)
 
-    def scheduled(self, group: Group) -> Scheduled | Templated:
+    def scheduled(self, group: Group) -> Scheduled | Configured:
         """The group's schedule. A lone node, an attention's results and a trusted group get theirs only here."""
         if group.scheduled is None:
             group.scheduled = schedule(fusion_of(self.storage, group.members), self.guards, self.target, self.choices)
@@ -158,7 +151,7 @@ class Partition:
         found = (self.group_of[other] for member in group.members for other in self.storage.after[member])
         return [other for other in dict.fromkeys(found) if other is not group]
 
-    def _schedule_together(self, first: Group, second: Group) -> Scheduled | Templated | None:
+    def _schedule_together(self, first: Group, second: Group) -> Scheduled | Configured | None:
         positions, start = self.storage.positions, self._spans.start(first.members + second.members)
 
         def before(group: Group) -> list[Group]:
@@ -166,11 +159,11 @@ class Partition:
             return [other for other in self.before(group) if positions[other.members[0]] >= start]
 
         for early, late in ((first, second), (second, first)):
-            if reaches((group for group in before(late) if group is not early), early, before):
+            if early in walk((group for group in before(late) if group is not early), before):
                 raise ScheduleError("another kernel must run between them.")
         return self._schedule(first.members + second.members)
 
-    def _schedule(self, members: list[Node]) -> Scheduled | Templated | None:
+    def _schedule(self, members: list[Node]) -> Scheduled | Configured | None:
         """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
         if reason := next(filter(None, map(self.storage.alone.get, members)), None):
             raise ScheduleError(reason)
@@ -207,7 +200,7 @@ class Partition:
         except ScheduleError as refusal:
             first.refusals[second.members[0]] = second.refusals[first.members[0]] = str(refusal)
             return
-        merged = Group(first.members + second.members, scheduled, first.refusals | second.refusals, scheduled is None)
+        merged = Group(first.members + second.members, scheduled, first.refusals | second.refusals)
         self.group_of |= dict.fromkeys(merged.members, merged)
         self._spans.tie(merged.members)
 
@@ -246,7 +239,7 @@ def partitioned(storage: Storage, guards: Guards, target: Target, choices: Choic
     partition = Partition(storage, guards, target, choices, trusts=True)
     try:
         for group in dict.fromkeys(partition.group_of.values()):
-            if group.is_trusted:
+            if len(group.members) > _FEW_MEMBERS:
                 partition.scheduled(group)
     except ScheduleError:
         return Partition(storage, guards, target, choices, trusts=False)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.layouts import Layouts
 from fusewright.fusion.materialize import choose_materialized
-from fusewright.fusion.ordering import Spans, reached, reaches
+from fusewright.fusion.ordering import Spans, inverted, reached, walk
 from fusewright.ir.attention import Attention
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import Graph, tag_of, toposort
@@ -49,15 +49,7 @@ class Storage:
 
     @functools.cached_property
     def readers(self) -> dict[Node, list[Node]]:
-        return _inverted(self.reads)
-
-
-def _inverted(edges: Mapping[Node, list[Node]]) -> dict[Node, list[Node]]:
-    found = defaultdict(list)
-    for node, others in edges.items():
-        for other in others:
-            found[other].append(node)
-    return found
+        return inverted(self.reads)
 
 
 def _copy(node: Node, *tag: object) -> Node:
@@ -144,7 +136,7 @@ class _Attempt:
         self.checks = [node for node in nodes if isinstance(node, Check)] if checks_first else []
         self.reads = choose_materialized(required + self.checks, guards)
         self.after = {node: [read for read in reads if read in self.reads] for node, reads in self.reads.items()}
-        self._readers = _inverted(self.reads)
+        self._readers = inverted(self.reads)
         self._positions = {node: position for position, node in enumerate(self.reads)}
         self._spans = Spans(self._positions)
 
@@ -155,7 +147,7 @@ class _Attempt:
             return True
         readers = [consumer for consumer in self._readers[scatter.args[0]] if consumer is not scatter]
         start, positions = self._spans.start([scatter]), self._positions
-        if reaches(readers, scatter, lambda consumer: self.after[consumer] if positions[consumer] >= start else ()):
+        if scatter in walk(readers, lambda consumer: self.after[consumer] if positions[consumer] >= start else ()):
             return False
         self.after[scatter] += readers
         self._spans.tie([scatter, *(consumer for consumer in readers if positions[consumer] > positions[scatter])])
@@ -172,7 +164,7 @@ class _Attempt:
 
     def order_checks(self) -> None:
         """Orders each check before each write to an input, unless the check depends on what is written."""
-        waiting = _inverted(self.after)
+        waiting = inverted(self.after)
         later: dict[Node, list[Node]] = {}  # the checks that a write could not wait for
         for write in self.reads:
             if write in self.stores or (isinstance(write, Scatter) and _input_under(write, self.bases) is not None):
@@ -189,7 +181,7 @@ class _OldReads:
 
     def __init__(self, graph: Graph, guards: Guards) -> None:
         nodes = toposort(graph.results)
-        self._guards, self._users = guards, _inverted({node: list(node.args) for node in nodes})
+        self._guards, self._users = guards, inverted({node: node.args for node in nodes})
         scatters: list[Node] = [node for node in nodes if isinstance(node, Scatter)]
         self._bits = {node: 1 << bit for bit, node in enumerate(scatters)}
         self._below: dict[Node, int] = {}  # the scatters that each node depends on
@@ -240,15 +232,10 @@ def _ordered(graph: Graph, guards: Guards, checks_first: bool) -> _Attempt:
             early |= reads
 
 
-def assign_storage(
-    graph: Graph, guards: Guards, row_major: bool = False, checks_first: bool = False, prefix: str = ""
-) -> Storage:
-    """With `row_major`, outputs are row-major whatever their operands are. `prefix` starts new buffers' names.
-
-    With `checks_first`, every check runs before an input is written.
-    """
+def assign_storage(graph: Graph, guards: Guards, checks_first: bool = False, prefix: str = "") -> Storage:
+    """With `checks_first`, every check runs before an input is written. `prefix` starts the new buffers' names."""
     attempt = _ordered(graph, guards, checks_first)
-    layouts = Layouts(graph, guards, row_major=row_major)
+    layouts = Layouts(graph, guards)
     outputs = tuple(layouts.buffer(f"{prefix}out{i}", node, i) for i, node in enumerate(attempt.outputs))
     buffers = {attempt.bases.get(node, node): buffer for node, buffer in zip(attempt.outputs, outputs, strict=True)}
     buffers |= {store: _shaped_like(graph.inputs[position], store) for store, position in attempt.stores.items()}

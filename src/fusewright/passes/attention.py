@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fusewright.fusion.layouts import Layouts, in_order
+from fusewright.fusion.layouts import in_order
 from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import ROW_MAX, ROW_SUM, Attention, AttentionSpec, B, J, Result
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Graph, toposort
+from fusewright.ir.graph import Graph, toposort, viewed
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Check, InOrder, Input, Node, View
+from fusewright.ir.nodes import Check, InOrder, Input, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array
@@ -21,7 +21,7 @@ from fusewright.ops.attention.nodes import attention_results, finished, place
 from fusewright.ops.attention.scalars import on_grid
 from fusewright.ops.elementwise import where
 from fusewright.passes.operands import cheaply_from
-from fusewright.passes.rewriting import Context, retraced
+from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.templates.attention.operands import operand_array
 
 #: At most this many queries count as decoding. So do somewhat more, if there are this many times as many keys.
@@ -32,23 +32,16 @@ _UNEVEN_TILES, _MOST_SPLITS = 4, 64
 _ENOUGH_HEADS = 8
 
 
-def _source(node: Node, stored: Sequence[Node]) -> Node:
-    while isinstance(node, View) and node not in stored:
-        node = node.args[0]
-    return node
-
-
-def _prepared_operand(
-    operand: Node, layouts: Layouts, guards: Guards, target: Target, stored: list[Node], is_speculative: bool
-) -> Node:
-    """A GPU needs an operand in memory with aligned rows. A computed one may be assumed to lie as is likely."""
-    source = _source(operand, stored)
-    if not target.is_gpu:
+def _prepared_operand(operand: Node, rewriter: Rewriter) -> Node:
+    """A GPU needs an operand in memory with aligned rows. Speculation takes a computed one's likely layout."""
+    stored = rewriter.stored
+    source = viewed(operand, stored)
+    if not rewriter.target.is_gpu:
         if cheaply_from(source, stored) is None:
             stored.append(source)
         return operand
-    may_lie_well = isinstance(source, Input) or (is_speculative and source.args and source.shape)
-    if may_lie_well and operand_array(operand, {source: layouts.likely_buffer(source)}, guards):
+    may_lie_well = isinstance(source, Input) or (rewriter.is_speculative and source.args and source.shape)
+    if may_lie_well and operand_array(operand, {source: rewriter.layouts.likely_buffer(source)}, rewriter.guards):
         if not isinstance(source, Input):
             stored.append(source)
         return operand
@@ -104,34 +97,29 @@ def _sequence_checks(spec: AttentionSpec) -> list[Node]:
     return [on_grid(node, givens).node for node in scalars if isinstance(node, Check)]
 
 
-def prepare_attention(graph: Graph, context: Context) -> Graph:
+def _prepared(node: Attention, rewriter: Rewriter) -> Array:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
+    guards, target, stored = rewriter.guards, rewriter.target, rewriter.stored
+    spec = attention.opened(node, guards.resolve)
+    count = attention.operand_count(spec)
+    operands = [Array(_prepared_operand(arg, rewriter)) for arg in node.args[:count]]
+    sources = [viewed(arg, stored) for arg in node.args[count:]]
+    stored += [source for source in sources if cheaply_from(source, stored) is None]
+    may_split = target.is_gpu and not rewriter.choices.batch_invariant
+    if spec.logit and _is_decoding(spec, guards):
+        spec = spec._replace(joined=True, split_kv=_splits(spec, guards, target) if may_split else 1)
+    may_split_heads = may_split and spec.side and spec.joined and spec.group > 1
+    if may_split_heads and guards.at_most(spec.grid[0] * spec.grid[1], (_ENOUGH_HEADS - 1) * spec.group):
+        return _by_heads(spec, operands, node.result)
+    if spec.split_kv > 1:
+        return _with_split_kv(spec, operands, spec.results[node.result])
+    made = attention_results(spec, operands)[node.result].node
+    # The CPU raises, and can do so before anything of the caller's is written only for checks that are nodes.
+    checks = _sequence_checks(spec) if rewriter.graph.writes and not target.is_gpu else []
+    return Array(made.with_args([*made.args, *checks]))
+
+
+def prepare_attention(graph: Graph, context: Context) -> Graph:
     if not any(isinstance(node, Attention) for node in toposort(graph.results)):
         return graph
-    guards, target, choices, row_major, is_speculative = context
-    layouts = Layouts(graph, guards, row_major=row_major)
-
-    def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
-        if not isinstance(node, Attention):
-            return None
-        spec = attention.opened(node, guards.resolve)
-        count = attention.operand_count(spec)
-        operands = [
-            Array(_prepared_operand(arg, layouts, guards, target, stored, is_speculative)) for arg in node.args[:count]
-        ]
-        sources = [_source(arg, stored) for arg in node.args[count:]]
-        stored += [source for source in sources if cheaply_from(source, stored) is None]
-        if spec.logit and _is_decoding(spec, guards):
-            splits = target.is_gpu and not choices.batch_invariant
-            spec = spec._replace(joined=True, split_kv=_splits(spec, guards, target) if splits else 1)
-        may_split_heads = spec.side and spec.joined and spec.group > 1 and target.is_gpu and not choices.batch_invariant
-        if may_split_heads and guards.at_most(spec.grid[0] * spec.grid[1], (_ENOUGH_HEADS - 1) * spec.group):
-            return _by_heads(spec, operands, node.result)
-        if spec.split_kv > 1:
-            return _with_split_kv(spec, operands, spec.results[node.result])
-        made = attention_results(spec, operands)[node.result].node
-        # The CPU raises, and can do so before anything of the caller's is written only for checks that are nodes.
-        checks = _sequence_checks(spec) if graph.writes and not target.is_gpu else []
-        return Array(made.with_args([*made.args, *checks]))
-
-    return retraced(graph, guards, rule)
+    return Rewriter(graph, context).apply(Attention, _prepared)

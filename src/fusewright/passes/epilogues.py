@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from fusewright.fusion.cost import typical_bytes
+from fusewright.fusion.ordering import inverted
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Matmul, Node, PartialReduce, PartialSpec, Permute, Reduce, Scatter
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
-from fusewright.passes.rewriting import retraced
+from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.templates.matmul.problem import can_pair, origin
 from fusewright.templates.scalars import PARTIAL_LENGTHS, Placement, follow
 
@@ -111,12 +112,10 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
     return [node for node in claim.nodes if best in spans.get(node, ()) or (node in free and node in needed)]
 
 
-def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
-    """With `reduces`, a kernel also begins the reductions of its result, unless another must read that anyway."""
-    users: dict[Node, list[Node]] = defaultdict(list)
-    for node in toposort(graph.results):
-        for arg in node.args:
-            users[arg].append(node)
+def with_epilogues(graph: Graph, context: Context) -> Graph:
+    """A GPU kernel may also begin the reductions of its result, unless another must read that result anyway."""
+    guards, users = context.guards, inverted({node: node.args for node in toposort(graph.results)})
+    reduces = context.is_speculative and context.target.is_gpu and not context.choices.batch_invariant
     free, stored = {*graph.results, *graph.stored}, list(graph.stored)
     begun: dict[Node, tuple[str, Claim]] = {}
     for claim in (claim for claim in claims(graph) if claim.matmuls[0].spec.split_k == 1):
@@ -127,8 +126,9 @@ def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
             begun |= found
         stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)
 
-    def rule(old: Node, node: Node, _: list[Node]) -> Array | None:
-        if old not in begun or not isinstance(node, Reduce):
+    def rule(node: Reduce, rewriter: Rewriter) -> Array | None:
+        old = rewriter.originals[node]
+        if old not in begun:
             return None
         (along, claim), (combine, identity, axes), (x,) = begun[old], node.reduction, node.args
         whole = claim.matmuls[0].shape[-2 if along == "row" else -1]
@@ -138,4 +138,4 @@ def with_epilogues(graph: Graph, guards: Guards, reduces: bool) -> Graph:
         partial = PartialReduce((x,), (pieces, *shape), x.dtype, PartialSpec(combine, identity, along))
         return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
 
-    return retraced(replace(graph, stored=tuple(stored)), guards, rule)
+    return Rewriter(replace(graph, stored=tuple(stored)), context).apply(Reduce, rule)

@@ -7,20 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusewright.fusion.layouts import Layouts, in_order
+from fusewright.fusion.layouts import in_order
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Graph, viewed
-from fusewright.ir.guards import Guards
+from fusewright.ir.graph import viewed
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, InOrder, MatmulSpec, Node, Window
-from fusewright.ir.target import Target
 from fusewright.ops import casts, linalg, views
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
-from fusewright.ops.trace import guards
-from fusewright.passes.rewriting import retraced
+from fusewright.passes.rewriting import Rewriter
 
 
 class _Sliding(NamedTuple):
@@ -100,14 +97,17 @@ def _in_tf32(x: Array) -> Array:
 class _Expansion:
     """Builds the matmul for one `Conv` node. Its methods `output`, `input` and `weight` are the three kinds."""
 
-    def __init__(self, node: Conv, layouts: Layouts, target: Target, stored: list[Node]) -> None:
-        self.spec = node.spec
-        self.node, self.layouts, self.target, self.stored = node, layouts, target, stored
+    def __init__(self, node: Conv, rewriter: Rewriter) -> None:
+        self.node, self.spec, self.guards = node, node.spec, rewriter.guards
+        self.layouts, self.target, self.stored = rewriter.layouts, rewriter.target, rewriter.stored
         self.nodes: dict[str, Node] = dict(zip(CONV_ARGUMENTS[self.spec.makes], node.args, strict=True))
         self.nodes[self.spec.makes] = node
         self.axes, w = range(len(self.spec.strides)), self.nodes["weight"]
-        self.taps = [guards().fix(length) for length in w.shape[2:]]
-        self.channels, self.filters = guards().resolve(w.shape[1]), guards().quotient(w.shape[0], self.spec.groups)
+        self.taps = [self.guards.fix(length) for length in w.shape[2:]]
+        self.channels, self.filters = (
+            self.guards.resolve(w.shape[1]),
+            self.guards.quotient(w.shape[0], self.spec.groups),
+        )
         # With one channel in each group, tensor cores would have nothing to sum.
         self.is_direct = self.channels == 1 and self.spec.groups > 1
 
@@ -124,10 +124,10 @@ class _Expansion:
     def in_vectors(self, x: _Named, channels_last: bool) -> _Named:
         """A GPU loads windows by whole vectors of channels. If need be, x is first copied to that layout."""
         name, whole, last = x.names[2], VECTOR_BYTES // x.array.dtype.itemsize, _channels_last(x)
-        whole //= 2 if guards().at_most(count := x.length(name), whole // 2) else 1
-        if guards().equal(guards().quotient(count, whole) * whole, count):
+        whole //= 2 if self.guards.at_most(count := x.length(name), whole // 2) else 1
+        if self.guards.equal(self.guards.quotient(count, whole) * whole, count):
             return x if channels_last else self.kept(x, last)
-        return self.kept(x.framed(name, 0, guards().extent(ix.ceil_div(count, whole)) * whole), last)
+        return self.kept(x.framed(name, 0, self.guards.extent(ix.ceil_div(count, whole)) * whole), last)
 
     def windows(self, role: str, slidings: Sequence[_Sliding]) -> _Named:
         x, channels_last = self.named(role), self.layouts.innermost(self.nodes[role]) == 1
@@ -195,7 +195,7 @@ class _Expansion:
         axes = list(zip(self.taps, spec.strides, spec.dilations, strict=True))
         for (taps, stride, dilation), before, length in zip(axes, spec.padding, lengths, strict=True):
             count, apart = (taps, dilation) if stride == 1 else (-(-((taps - 1) * dilation + 1) // stride), 1)
-            places = guards().extent(ix.ceil_div(guards().resolve(length) + before % stride, stride))
+            places = self.guards.extent(ix.ceil_div(self.guards.resolve(length) + before % stride, stride))
             slidings.append(_Sliding((count - 1) * apart - before // stride, places, count, 1, apart))
         y = self.windows("output", slidings)
         w = self.weights("filter", y.length("filter"))
@@ -216,14 +216,7 @@ class _Expansion:
         return x.arranged(["image", "all", *self.each("place")])
 
 
-def as_matmuls(graph: Graph, known: Guards, target: Target) -> Graph:
-    """Replaces each convolution by its implicit GEMM."""
-    layouts = Layouts(graph, known, regrouping=True)
-
-    def rule(_: Node, node: Node, stored: list[Node]) -> Array | None:
-        if not isinstance(node, Conv):
-            return None
-        made: Array = getattr(_Expansion(node, layouts, target, stored), node.spec.makes)()
-        return Array(in_order(made.node, InOrder(tuple(layouts.order(node)))))
-
-    return retraced(graph, known, rule)
+def as_matmul(node: Conv, rewriter: Rewriter) -> Array:
+    """The convolution's implicit GEMM, laid out in memory as the convolution would be."""
+    made: Array = getattr(_Expansion(node, rewriter), node.spec.makes)()
+    return Array(in_order(made.node, InOrder(tuple(rewriter.layouts.order(node)))))

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from fusewright.fusion.layouts import Layouts, in_order
+from fusewright.fusion.layouts import in_order
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import cost, is_zero
-from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Anchor, Broadcast, InOrder, Input, Matmul, Node, Pad, Permute, View, Window
-from fusewright.ir.target import LINE_BYTES, Target
+from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel.ir import reads_in
 from fusewright.kernel.passes.vectorize import access_width
+from fusewright.passes.rewriting import Rewriter
 from fusewright.templates.matmul import config
 from fusewright.templates.matmul.loaders import loaders_for
 from fusewright.templates.matmul.problem import lengths_of, operand_element
@@ -38,13 +38,14 @@ def cheaply_from(source: Node, stored: Sequence[Node]) -> list[Node] | None:
 
 
 class Operands:
-    """`stored` gains the nodes that must be materialised."""
+    """Decides how each of one matmul's operands is loaded."""
 
-    def __init__(self, matmul: Matmul, layouts: Layouts, guards: Guards, target: Target, stored: list[Node]) -> None:
-        self.matmul, self.layouts, self.guards, self.target, self.stored = matmul, layouts, guards, target, stored
-        shape = self.shape = config.shape_of(matmul.spec, matmul.args[0].dtype, lengths_of(matmul), guards, target)
-        waves = math.ceil(shape.batch * shape.rows * shape.columns / (NARROW**2 * target.sm_count))
-        self.is_tiny = waves * shape.steps <= _FEW_STEPS
+    def __init__(self, matmul: Matmul, rewriter: Rewriter) -> None:
+        self.matmul, self.layouts, self.stored = matmul, rewriter.layouts, rewriter.stored
+        self.guards, self.target = rewriter.guards, rewriter.target
+        self.shape = config.shape_of(matmul.spec, matmul.args[0].dtype, lengths_of(matmul), self.guards, self.target)
+        waves = math.ceil(self.shape.batch * self.shape.rows * self.shape.columns / (NARROW**2 * self.target.sm_count))
+        self.is_tiny = waves * self.shape.steps <= _FEW_STEPS
 
     def _source(self, node: Node) -> tuple[Node, bool]:
         """What lies under an operand's views and its zero padding, and whether a window repeats its elements."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from fusewright.fusion.layouts import Layouts
 from fusewright.ir.choices import Choices
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
@@ -15,6 +16,8 @@ from fusewright.ir.target import Target
 from fusewright.ops.array import Array
 from fusewright.ops.trace import Trace
 
+N = TypeVar("N", bound=Node)
+
 
 class Context(NamedTuple):
     """What a pass knows besides the graph."""
@@ -22,7 +25,6 @@ class Context(NamedTuple):
     guards: Guards
     target: Target
     choices: Choices
-    row_major: bool  # whether every output is laid out in row-major order
     #: Whether a pass may assume what only scheduling can confirm: that a reduction fits a matmul's epilogue, or that a
     #: computed operand of an attention gets the expected layout. If that fails, the planner starts again without it.
     is_speculative: bool = True
@@ -46,21 +48,27 @@ def resolve_extents(graph: Graph, guards: Guards) -> Graph:
     return replace(graph.rewritten(resolved), inputs=inputs)
 
 
-def retraced(graph: Graph, guards: Guards, rule: Callable[[Node, Node, list[Node]], Array | None]) -> Graph:
-    """Rewrites the graph inside a trace, so that `rule` can call ops.
+class Rewriter:
+    """Rewrites a graph inside a trace, so that a rule can call ops."""
 
-    `rule` takes a node, that node with its arguments rebuilt, and the list of nodes that must be materialised, to which
-    it may add. It returns a replacement, which gets the old node's label, or None.
-    """
-    trace, new, labels, stored = Trace(), dict[Node, Node](), dict[Node, str](), list[Node]()
-    trace.guards, trace.inside_op, kept = guards, True, set(graph.stored)
-    with trace.active():
-        for node in toposort(graph.results):
-            rebuilt = node.with_args([new[arg] for arg in node.args])
-            made = rule(node, rebuilt, stored)
-            new[node] = rebuilt if made is None else made.node
-            if node in kept:
-                stored.append(new[node])
-            if node in graph.labels:
-                labels |= {part: graph.labels[node] for part in toposort([new[node]], labels) if part not in labels}
-    return resolve_extents(replace(graph.with_nodes(new), labels=labels, stored=tuple(stored)), guards)
+    def __init__(self, graph: Graph, context: Context, regrouping: bool = False) -> None:
+        self.guards, self.target, self.choices, self.is_speculative = context
+        self.graph, self.layouts = graph, Layouts(graph, self.guards, regrouping)
+        self.stored: list[Node] = []  # the new nodes that must be materialised, to which a rule may add
+        self.originals: dict[Node, Node] = {}  # the graph's node that each one given to the rule was rebuilt from
+
+    def apply(self, kind: type[N] | tuple[type[N], ...], rule: Callable[[N, Rewriter], Array | None]) -> Graph:
+        """`rule` sees each node of this kind with its arguments rebuilt. What it returns gets the node's label."""
+        graph, trace, new, labels = self.graph, Trace(), dict[Node, Node](), dict[Node, str]()
+        trace.guards, trace.inside_op, kept = self.guards, True, set(graph.stored)
+        with trace.active():
+            for node in toposort(graph.results):
+                rebuilt = node.with_args([new[arg] for arg in node.args])
+                self.originals[rebuilt] = node
+                made = rule(rebuilt, self) if isinstance(rebuilt, kind) else None
+                new[node] = rebuilt if made is None else made.node
+                if node in kept:
+                    self.stored.append(new[node])
+                if node in graph.labels:
+                    labels |= {part: graph.labels[node] for part in toposort([new[node]], labels) if part not in labels}
+        return resolve_extents(replace(graph.with_nodes(new), labels=labels, stored=tuple(self.stored)), self.guards)

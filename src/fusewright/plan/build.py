@@ -1,9 +1,10 @@
 """The planner's steps, in order."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fusewright.fusion.by_hand import Scheduler, require_no_template, verify_by_hand, whole
-from fusewright.fusion.partition import Group, Partition, Templated, partitioned
+from fusewright.fusion.partition import Group, Partition, fusion_of, partitioned
 from fusewright.fusion.storage import Storage, assign_storage
 from fusewright.ir.attention import Attention
 from fusewright.ir.choices import Choices
@@ -20,6 +21,7 @@ from fusewright.plan.plan import Plan
 from fusewright.runtime.executable import Executable, Signature
 from fusewright.runtime.host_program import launch_steps
 from fusewright.schedule import Fusion, Schedule
+from fusewright.templates.interface import Configured
 
 
 def _boundaries(group: Group, partition: Partition, earlier: Mapping[Group, int]) -> tuple[str, ...]:
@@ -56,10 +58,10 @@ def _pieces(partition: Partition) -> dict[Piece, Group]:
         depths[group] = max([floor, *(depths[other] + 1 for other in partition.before(group))])
         deepest = max(deepest, depths[group])
         found = partition.scheduled(group)
-        if isinstance(found, Templated):
+        if isinstance(found, Configured):
             depths[group], floor = deepest, deepest + 1
-            stages = Schedule(found.fusion, found.template.problem.guards)
-            pieces[Piece(stages, (), found.template.pattern, deepest, found.template)] = group
+            stages = Schedule(fusion_of(partition.storage, group.members), found.problem.guards)
+            pieces[Piece(stages, (), found.pattern, deepest, found)] = group
         else:
             pieces[Piece(*found, depths[group])] = group
     return pieces
@@ -95,9 +97,9 @@ def _automatic(
     graph: Graph, context: Context, checks_first: bool, schedulers: Mapping[int, Scheduler]
 ) -> tuple[Storage, list[Built]]:
     """Runs the passes, and partitions the result. If a pass's speculation fails, it starts again without any."""
-    guards, target, choices, row_major, is_speculative = context
+    guards, target, choices, is_speculative = context
     prepared = run_passes(PASSES, graph, context)
-    storage = assign_storage(prepared, guards, row_major, checks_first)
+    storage = assign_storage(prepared, guards, checks_first)
     try:
         built = _partitioned(storage, guards, target, choices, schedulers)
     except ScheduleError:
@@ -124,17 +126,19 @@ def build_plan(
     With `row_major`, every output is row-major. `by_hand` schedules the whole graph, or those kernels of the automatic
     plan that it names.
     """
-    context = Context(guards, target, choices, row_major)
+    context = Context(guards, target, choices)
     given = resolve_extents(graph, guards)
     if is_enabled():
         verify(given, guards, after="tracing")
     graph = run_passes(COMMON_PASSES, given, context)
+    if row_major:
+        graph = replace(graph, orders={i: range(len(node.shape)) for i, node in enumerate(graph.outputs)})
     # A failed check raises an exception on the CPU, so there the caller's arrays are written only after the checks.
     checks_first = bool(graph.writes) and not target.is_gpu
     if not callable(by_hand):
         storage, built = _automatic(graph, context, checks_first, by_hand or {})
     else:
-        storage, fusion = whole(graph, guards, row_major)
+        storage, fusion = whole(graph, guards)
         require_no_template(fusion)
         checks = tuple(node for node in toposort(graph.results) if isinstance(node, Check) and checks_first)
         early = Graph(graph.inputs, checks, labels=graph.labels)
