@@ -90,7 +90,7 @@ def _pads_under(order: Sequence[Node], materialized: Collection[Node]) -> dict[N
 def _with_repeated(order: Sequence[Node], anchors: Collection[Node], expensive: Collection[Node]) -> set[Node]:
     """The anchors, and the nodes that would otherwise be computed too often or at too long an index."""
     materialized, places, pads = set(anchors), Places(), _pads_under(order, anchors)
-    views: dict[Node, int] = {}  # how many lie under each other from here down
+    views: dict[Node, int] = {}  # the length of the chain of views that ends at each node
     for node in order:
         views[node] = views[node.args[0]] + 1 if isinstance(node, View) and node not in materialized else 0
     # A node is computed once for each materialised consumer and each chain of views that leads to it.

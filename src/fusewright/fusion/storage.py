@@ -191,7 +191,7 @@ class _OldReads:
                 self._below[node] |= self._below[arg]
 
     def worth_storing(self, scatter: Node) -> set[Node]:
-        """All of them if they are much smaller than a copy of the destination, and otherwise none."""
+        """The scatter's old reads, if they take at most half the bytes of a copy of its destination."""
 
         def is_later(node: Node) -> bool:
             return bool(self._below[node] & self._bits[scatter])

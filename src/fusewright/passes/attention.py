@@ -24,9 +24,9 @@ from fusewright.passes.operands import cheaply_from
 from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.templates.attention.operands import operand_array
 
-#: At most this many queries count as decoding. So do somewhat more, if there are this many times as many keys.
+#: Up to 16 queries count as decoding. So do up to 128, if there are 32 times as many keys.
 _FEW_QUERIES, _SOME_QUERIES, _LONG_CACHE = 16, 128, 32
-#: Keys are split until each SM has a tile, or up to so many if their lengths differ.
+#: Split-KV aims at one tile for each SM, or at several if the sequences' lengths differ.
 _UNEVEN_TILES, _MOST_SPLITS = 4, 64
 #: With fewer heads of keys in the whole batch, their gradients would not keep the SMs busy.
 _ENOUGH_HEADS = 8
@@ -60,7 +60,7 @@ def _is_decoding(spec: AttentionSpec, guards: Guards) -> bool:
 
 
 def _splits(spec: AttentionSpec, guards: Guards, target: Target) -> int:
-    """A power of two, which does not depend on the keys' length."""
+    """The number of splits for split-KV. It is a power of two, and does not depend on the keys' length."""
     layers, splits = spec.grid[0] * spec.grid[1] // spec.group, 1
     most = target.sm_count * (_UNEVEN_TILES if spec.lengths[1] and spec.grid[0] != 1 else 1)
     while splits < _MOST_SPLITS and guards.at_most(layers * splits * 2, most):
@@ -83,7 +83,7 @@ def _with_split_kv(spec: AttentionSpec, operands: Sequence[Array], result: Resul
 
 
 def _by_heads(spec: AttentionSpec, operands: Sequence[Array], number: int) -> Array:
-    """Each of a group's heads leaves its own sums."""
+    """Computes dK or dV for each query head, and then sums over each group of heads."""
     wide = tuple(result._replace(dtype=dt.float32) for result in spec.results)
     each = attention_results(spec._replace(results=wide, joined=False), operands)[number]
     groups = views.reshaped(each, (each.extents[0], each.extents[1] // spec.group, spec.group, *each.extents[2:]))
@@ -114,7 +114,7 @@ def _prepared(node: Attention, rewriter: Rewriter) -> Array:
     if spec.split_kv > 1:
         return _with_split_kv(spec, operands, spec.results[node.result])
     made = attention_results(spec, operands)[node.result].node
-    # The CPU raises, and can do so before anything of the caller's is written only for checks that are nodes.
+    # On the CPU, a failed check must raise before any input is written. Only a node can be ordered like that.
     checks = _sequence_checks(spec) if rewriter.graph.writes and not target.is_gpu else []
     return Array(made.with_args([*made.args, *checks]))
 

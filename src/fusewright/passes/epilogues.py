@@ -1,4 +1,4 @@
-"""Each matmul claims the nodes that its epilogue can compute, and stores the fewest bytes that others go on from."""
+"""Each matmul claims the nodes that its epilogue can compute, and stores as few bytes as later kernels need."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _direction(node: Node, placement: Placement) -> str | None:
 
 
 def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], guards: Guards) -> list[Node]:
-    """The fewest bytes from which other kernels can make what they want; of equal choices, the latest."""
+    """The smallest cut of the epilogue from which the `wanted` nodes can be computed. The latest wins a tie."""
     needed = set(wanted)
     for node in reversed(claim.nodes):
         needed.update(node.args if node in needed and node not in free else ())

@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Where each thread has several accumulators, one of the `threads` does the exchanges for each of them."""
+    """Divides the exchanges among the `threads`, so that each finishes only some of its accumulators."""
 
     rank: Index
     threads: int
@@ -69,10 +69,10 @@ def plan_all_reduce(
             lane += threads[binding] % inside * stride
         stride *= extents[binding]
 
-    def numbered(bindings: Sequence[str], sharing: Mapping[str, int]) -> tuple[Index, int]:
-        """A thread's number along the bindings, and how many numbers there are. `sharing` neighbours have the same."""
-        counts = [extents[binding] // sharing[binding] for binding in bindings]
-        digits = [threads[binding] // sharing[binding] for binding in bindings]
+    def numbered(bindings: Sequence[str], lengths: Mapping[str, int]) -> tuple[Index, int]:
+        """A thread's linear index along the bindings, and its range. Each run of `lengths` threads counts as one."""
+        counts = [extents[binding] // lengths[binding] for binding in bindings]
+        digits = [threads[binding] // lengths[binding] for binding in bindings]
         return ix.dot(digits, dense_strides(counts)), math.prod(counts)
 
     reduced = [binding for binding in reversed(THREADS) if binding in across]

@@ -79,7 +79,7 @@ class Fusion:
                 found.add(node)
         return found
 
-    def reaches(self, guards: Guards) -> list[Index]:
+    def index_bounds(self, guards: Guards) -> list[Index]:
         """Upper bounds on the fusion's indices: each value's size, and each buffer's span."""
         sizes = [ix.product(shape) for shape in dict.fromkeys(node.shape for node in self.nodes)]
         for buffer in (*self.reads.values(), *self.writes.values()):

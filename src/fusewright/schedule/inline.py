@@ -279,7 +279,7 @@ def inline(stage: Stage) -> Body:
             test, inner, _ = value.args
             if isinstance(test, Holds) and not test.args:  # padding with the identity is only a mask
                 masks, value = test.conditions, inner
-    elif isinstance(node, Scatter) and stage.role == "store":
+    elif stage.scatters:
         value, predicate, *coordinates = inliner.together([Use(arg, index) for arg in node.args[1:]])
         predicate = None if predicate is constant(True, dt.bool_) else predicate
         index = tuple(map(inliner.as_index, coordinates, node.shape))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.nodes import Scatter
 from fusewright.schedule.frames import Frame, farthest, memory_across
 from fusewright.schedule.place import Placer
 from fusewright.schedule.placed import Placed, in_order
@@ -27,7 +26,7 @@ def _separation(placer: Placer, reader: Frame, writer: Frame) -> str:
     """The memory that a barrier between the two must span; "global" if none would do."""
     if _alike(placer, reader, writer):
         return "registers"
-    if reader is writer or isinstance(writer.stage.node, Scatter):
+    if reader is writer or writer.stage.scatters:
         return "global"
     name = placer.buffers[writer.stage].name
     found = [memory_across(binding) for binding in placer.parallel if binding not in writer.parallel]

@@ -29,8 +29,8 @@ class Stage:
 
     def __init__(self, schedule: Stages, node: Node, role: Role, name: str) -> None:
         self.schedule, self.node, self.role, self.name = schedule, node, role, name
-        scatters = role == "store" and isinstance(node, Scatter)
-        self.source = node.args[0] if role == "reduce" else node.args[1] if scatters else node
+        self.scatters = role == "store" and isinstance(node, Scatter)
+        self.source = node.args[0] if role == "reduce" else node.args[1] if self.scatters else node
         self.axes: dict[str, Index] = {f"a{axis}": extent for axis, extent in enumerate(self.source.shape)}
         reduced = [f"a{axis}" for axis in self.reduction.axes] if role == "reduce" else []
         self.result_axes = [name for name in self.axes if name not in reduced]  # the axes that a consumer indexes
@@ -168,9 +168,7 @@ class Stages:
     def _below(self, stage: Stage) -> list[Node]:
         """The nodes that a stage's body reaches, as far as other stages and memory."""
         others = self.kept.keys() - {stage.node} if stage.role == "cache" else self.kept.keys()
-        leaves = others | set(self.fusion.reads)
-        scatters = stage.role == "store" and isinstance(stage.node, Scatter)
-        return toposort(stage.node.args[1:] if scatters else [stage.source], leaves)
+        return toposort(stage.node.args[1:] if stage.scatters else [stage.source], others | set(self.fusion.reads))
 
     def inlined(self, stage: Stage) -> list[Node]:
         """The nodes that a stage computes itself."""

@@ -104,7 +104,7 @@ def _check_memory(stages: Sequence[Placed], target: Target) -> None:
 def _needs_wide_index(schedule: Schedule, frames: Sequence[Frame]) -> bool:
     fusion, guards = schedule.fusion, schedule.guards
     tiles = (ix.product(loop.extent for loop in (*frame.scope, *frame.loops)) for frame in frames)
-    limits = dict.fromkeys(tiles, _INT_LIMIT) | dict.fromkeys(fusion.reaches(guards), _NARROW_INDEX_LIMIT)
+    limits = dict.fromkeys(tiles, _INT_LIMIT) | dict.fromkeys(fusion.index_bounds(guards), _NARROW_INDEX_LIMIT)
     return not all(guards.allows(size, limit) for size, limit in limits.items())
 
 

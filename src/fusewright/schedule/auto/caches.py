@@ -52,9 +52,9 @@ class Caches:
         found = {}
         for node in dict.fromkeys(arg for arg in args if arg in self.uses and self.fusion.operand(arg)):
             stage, buffer = self.uses[node][0], self.fusion.operand(node)
-            flats = [flat for flat in self.domain.flat[stage] if flat.buffer == buffer]
-            named = ix.names(*(flat.address for flat in flats))
-            operand = Operand(node, any(flat.streams for flat in flats))
+            accesses = [access for access in self.domain.accesses[stage] if access.buffer == buffer]
+            named = ix.names(*(access.address for access in accesses))
+            operand = Operand(node, any(access.streams for access in accesses))
             found[operand] = [dim for dim in self.domain.dims(stage) if dim.name in named]
         return found
 

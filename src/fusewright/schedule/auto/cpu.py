@@ -6,7 +6,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import size
-from fusewright.schedule.auto.domain import Domain
+from fusewright.schedule.auto.domain import Domain, contiguous
 from fusewright.schedule.auto.tiling import Cut, Groups, Loops, evenly, power_of_two, with_run
 from fusewright.schedule.auto.transposes import Transpose, find_transpose
 
@@ -114,7 +114,7 @@ def _has_tiny_rows(domain: Domain) -> bool:
     leader, guards = domain.leader, domain.guards
     if domain.keeps_order or domain.dims(leader, "middle"):
         return False
-    run = domain.contiguous(leader, domain.dims(leader, "inner"))
+    run = contiguous(domain.dims(leader, "inner"), domain.accesses[leader])
     return guards.prefers(size(run), 7) and not guards.prefers(domain.extent(leader, "outer"), 7)
 
 
@@ -143,8 +143,7 @@ def _columns(domain: Domain) -> None:
     else:
         parts, walk = Cut("inner", "block.y"), Cut("inner", "serial", _PIECE)
         nests = tiling.tile_in_parts(domain, [rest, block, parts, walk, *inside], _finishing(_LANES), groups)
-    early = (loops for loops in nests if loops.stage not in domain.waiting)
-    tiling.share([loops for loops in early if loops.length("inner") == length], walk)
+    tiling.share_first_pass(domain, nests, walk)
 
 
 def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> Cut:
@@ -212,4 +211,4 @@ def _with_column_sums(domain: Domain) -> None:
     each = max(8, domain.about(domain.extent(domain.leader, "outer"), _BLOCKS * _PIECE) // _BLOCKS)
     parts, walk = Cut("outer", "block.x"), Cut("outer", "serial", each)
     nests = tiling.tile_in_parts(domain, [parts, walk, steps, lanes], _finishing(_LANES), groups)
-    tiling.share([part for loops in nests for part in _by_lanes(loops, lanes)], walk)
+    tiling.share(domain, [part for loops in nests for part in _by_lanes(loops, lanes)], walk)

@@ -1,4 +1,4 @@
-"""Matches the axes of a fusion's stages. Each axis is one dimension or, as a number has digits, several."""
+"""Matches the axes of a fusion's stages. An axis that a reshape merged is several dimensions, its digits."""
 
 from __future__ import annotations
 

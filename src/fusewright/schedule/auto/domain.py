@@ -21,7 +21,7 @@ SMALL = 2**16
 _SHORT_RUN, _MANY_RUNS = 32, 128
 
 
-class Flat(NamedTuple):
+class Access(NamedTuple):
     """An access to memory at a flat address. One that `streams` touches a new element each time, unlike a weight."""
 
     buffer: Buffer
@@ -39,6 +39,18 @@ class ChannelGroups(NamedTuple):
     channels: list[Dim]  # within one group
 
 
+def contiguous(dims: Sequence[Dim], accesses: Sequence[Access]) -> list[Dim]:
+    """The longest tail of the dimensions that every access covers with a single stride."""
+    indices = [x for access in accesses for x in (access.address, *access.when)]
+    for position in reversed(range(1, len(dims))):
+        outer, inner = dims[position - 1 : position + 1]
+        for x in indices:
+            slow, fast = ix.slope(x, outer.name), ix.slope(x, inner.name)
+            if fast is None or slow != fast * inner.extent:
+                return list(dims[position:])
+    return list(dims)
+
+
 class Domain:
     """A fusion's iteration space. Its `leader` is the stage whose memory order sets the order of the loops.
 
@@ -49,12 +61,12 @@ class Domain:
         self.schedule, self.target, self.choices, self.caching = schedule, target, choices, caching
         self.guards, self._matcher = schedule.guards, Matcher(schedule.guards)
         self.bodies: dict[Stage, Body] = {stage: inline(stage) for stage in schedule.stages}
-        self._accesses = {stage: self._in_memory(stage, body) for stage, body in self.bodies.items()}
+        self._axis_accesses = {stage: self._in_memory(stage, body) for stage, body in self.bodies.items()}
         self.reductions = [stage for stage in self.bodies if stage.role == "reduce"]
         self.leader = max(self.reductions or self.bodies, key=self._rank_as_leader)
         self.digits: dict[Stage, dict[str, Digits]] = {}
         self._match()
-        self.flat = {stage: self._in_dims(stage) for stage in self.bodies}
+        self.accesses = {stage: self._in_dims(stage) for stage in self.bodies}
         self.channel_groups = self._find_channel_groups()
         #: Short runs that the reductions take last, so that until then they count as outer.
         self.folded = [] if self.channel_groups else self._fold()
@@ -98,26 +110,27 @@ class Domain:
     def _levels(self, stage: Stage, reduced: bool) -> set[Level]:
         return {dim.level for dim in self.dims(stage) if (dim in self.reduced(stage)) == reduced}
 
-    def _in_memory(self, stage: Stage, body: Body) -> list[Flat]:
+    def _in_memory(self, stage: Stage, body: Body) -> list[Access]:
         """The stage's accesses to memory. The first moves the most bytes, and the store wins a tie."""
         reads = ((read.source, read) for read in body.reads if isinstance(read.source, Buffer))
-        found = [Flat(buffer, buffer.address(read.at), read.when + body.masks) for buffer, read in reads]
+        found = [Access(buffer, buffer.address(read.at), read.when + body.masks) for buffer, read in reads]
         dest, axes = body.dest.source if body.dest else None, stage.axes.keys()
         return sorted(found, key=lambda f: (-len(ix.names(f.address) & axes), f.buffer != dest, -f.buffer.dtype.bits))
 
-    def _in_dims(self, stage: Stage) -> list[Flat]:
+    def _in_dims(self, stage: Stage) -> list[Access]:
+        """The stage's accesses, in terms of its dimensions instead of its axes."""
         values = {axis: number(digits) for axis, digits in self.digits[stage].items()}
         dims, found = {dim.name for dim in self.dims(stage)}, []
-        for buffer, address, when, _ in self._accesses[stage]:
+        for buffer, address, when, _ in self._axis_accesses[stage]:
             address, *conditions = (ix.substitute(self.guards.resolve(x), values) for x in (address, *when))
             named = ix.names(address).difference(self.guards.hints)
             gathers = bool(named - dims) and bool(named & dims)
-            found.append(Flat(buffer, address, tuple(conditions), gathers or named >= dims))
+            found.append(Access(buffer, address, tuple(conditions), gathers or named >= dims))
         return found
 
     def _memory_order(self, stage: Stage) -> list[tuple[str, Index]]:
         """The axes in memory order, with their lengths. An axis that a reshape made of two appears twice."""
-        address = self._accesses[stage][0].address if self._accesses[stage] and not self.keeps_order else 0
+        address = self._axis_accesses[stage][0].address if self._axis_accesses[stage] and not self.keeps_order else 0
         parts: list[tuple[str, Index, int]] = []
         for axis, extent in self._matcher.extents.get(stage, {}).items():
             cuts = [a.args[1] for a in ix.atoms(address) if a.op == "%" and ix.lone_symbol(a.args[0]) == axis]
@@ -194,8 +207,8 @@ class Domain:
         if any({*self.reduced(stage)} != {*found.spatial, *found.channels} for stage in self.reductions):
             return None
         written = {*self.schedule.fusion.writes.values()}
-        streams = ((stage, flat) for stage in element_stages for flat in self.flat[stage] if flat.streams)
-        orders = {(flat.buffer in written, self.fastest_in(stage, flat)) for stage, flat in streams}
+        streams = ((stage, access) for stage in element_stages for access in self.accesses[stage] if access.streams)
+        orders = {(access.buffer in written, self.fastest_in(stage, access)) for stage, access in streams}
         is_transposed = orders == {(False, dims[-1]), (True, found.spatial[-1])}
         return found if is_transposed and not self._is_small(self.leader) else None
 
@@ -229,7 +242,7 @@ class Domain:
                 raise ScheduleError(f"the {stage} and the {self.leader} do not run over the same rows.")
             if stage is self.leader or not self.spans_elements(stage):
                 continue
-            own, main = self.extent(stage, "inner"), self.flat[stage][:1]
+            own, main = self.extent(stage, "inner"), self.accesses[stage][:1]
             if own != length and stage.role == "reduce" and self.keeps_order:
                 raise ScheduleError(
                     f"the {stage} would be summed in the order of the {self.leader}, which batch_invariant forbids."
@@ -254,9 +267,9 @@ class Domain:
         return [stage for stage in self.bodies if self.spans_elements(stage)]
 
     @property
-    def element_flats(self) -> list[Flat]:
+    def element_accesses(self) -> list[Access]:
         """The accesses of the stages that run over all the elements."""
-        return [flat for stage in self.element_stages for flat in self.flat[stage]]
+        return [access for stage in self.element_stages for access in self.accesses[stage]]
 
     @property
     def longest(self) -> Index:
@@ -281,19 +294,7 @@ class Domain:
         """The dimensions that vectors run along."""
         return self.dims(stage, "inner" if self.pattern == "rows" else "outer")
 
-    def fastest_in(self, stage: Stage, flat: Flat) -> Dim | None:
+    def fastest_in(self, stage: Stage, access: Access) -> Dim | None:
         """The dimension along which an access moves least."""
-        steps = {dim: step(flat.address, dim.name, self.guards) for dim in reversed(self.dims(stage))}
+        steps = {dim: step(access.address, dim.name, self.guards) for dim in reversed(self.dims(stage))}
         return min((dim for dim in steps if steps[dim]), key=steps.__getitem__, default=None)
-
-    def contiguous(self, stage: Stage, dims: Sequence[Dim], flats: Sequence[Flat] | None = None) -> list[Dim]:
-        """The longest tail of the dimensions that every access covers with a single stride."""
-        flats = self.flat.get(stage, ()) if flats is None else flats
-        indices = [x for flat in flats for x in (flat.address, *flat.when)]
-        for position in reversed(range(1, len(dims))):
-            outer, inner = dims[position - 1 : position + 1]
-            for x in indices:
-                slow, fast = ix.slope(x, outer.name), ix.slope(x, inner.name)
-                if fast is None or slow != fast * inner.extent:
-                    return list(dims[position:])
-        return list(dims)

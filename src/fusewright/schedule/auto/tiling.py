@@ -11,10 +11,9 @@ from typing import TypeAlias
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.index import Index
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import LEVELS, Dim, Level, size
-from fusewright.schedule.auto.domain import Domain
+from fusewright.schedule.auto.domain import Domain, contiguous
 from fusewright.schedule.nest import BLOCKS
 
 #: A stage's dimensions, under the names that a tile knows them by.
@@ -50,13 +49,10 @@ class Loops:
 
     def __init__(self, domain: Domain, stage: Stage, whole: Loops | None = None) -> None:
         """`whole` is the reduction that a partial one was cut from."""
-        self.domain, self.stage, self._origin = domain, stage, whole.stage if whole else stage
+        self.domain, self.stage, self.origin = domain, stage, whole.stage if whole else stage
         self.schedule = domain.schedule
         keys = whole.keys if whole else [domain.digits[stage].get(axis, ()) for axis in stage.axes]
         self.keys: list[tuple[Hashable, ...]] = list(keys)
-
-    def length(self, level: Level) -> Index:
-        return self.domain.extent(self._origin, level)
 
     def position(self, cut: Cut) -> int:
         return self.keys.index((cut,))
@@ -128,12 +124,19 @@ class Loops:
         return self.bind(tile)
 
 
-def share(nests: Sequence[Loops], cut: Cut) -> None:
+def share(domain: Domain, nests: Sequence[Loops], cut: Cut) -> None:
     """Runs the stages in one loop, which the last of them owns."""
-    order = nests[0].domain.schedule.stages if nests else []
+    order = domain.schedule.stages
     nests = sorted((loops for loops in nests if (cut,) in loops.keys), key=lambda loops: order.index(loops.stage))
     for loops in nests[:-1]:
-        loops.schedule.compute_with(loops.stage, nests[-1].stage.name, nests[-1].position(cut))
+        domain.schedule.compute_with(loops.stage, nests[-1].stage.name, nests[-1].position(cut))
+
+
+def share_first_pass(domain: Domain, nests: Sequence[Loops], cut: Cut) -> None:
+    """Runs in one loop the stages that are as long as the leader, and that need no reduction's result."""
+    length = domain.extent(domain.leader, "inner")
+    early = (loops for loops in nests if loops.stage not in domain.waiting)
+    share(domain, [loops for loops in early if domain.extent(loops.origin, "inner") == length], cut)
 
 
 def by_level(domain: Domain) -> Groups:
@@ -144,7 +147,7 @@ def with_run(domain: Domain, level: Level) -> Groups:
     """Groups by level, with a further group "run": the level's last dimensions that are contiguous in every access."""
     dims, others = domain.dims(domain.leader, level), []
     if not domain.keeps_order and all(domain.dims(stage, level) == dims for stage in domain.element_stages):
-        run = domain.contiguous(domain.leader, dims, domain.element_flats)
+        run = contiguous(dims, domain.element_accesses)
         others = [dim for dim in dims if dim not in run]
 
     def groups(stage: Stage) -> dict[str, list[Dim]]:

@@ -6,28 +6,29 @@ from fusewright.ir import index as ix
 from fusewright.ir.nodes import Node
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import Dim
-from fusewright.schedule.auto.domain import Domain, Flat
+from fusewright.schedule.auto.domain import Access, Domain, contiguous
 
 #: Fewer elements than this are not worth a tile.
 _LEAST = 4096
 
 
 class Transpose(NamedTuple):
-    """The results' dimensions in three parts. The `crossing` operands are contiguous along the `read` ones."""
+    """The results' dimensions in three parts. `crossing` accesses are contiguous along the `read` ones."""
 
     batch: list[Dim]
     read: list[Dim]
     written: list[Dim]
-    crossing: list[Flat]
-    straight: list[Flat]
+    crossing: list[Access]
+    straight: list[Access]
 
     def nodes(self, domain: Domain, caches: Caches) -> list[Node]:
         """The nodes to compute in the operands' order: the operands, or the result if its weights have that order."""
-        fusion, buffers = domain.schedule.fusion, {flat.buffer for flat in self.crossing}
-        weights = [ix.names(flat.address) for flat in self.straight if not flat.streams]
+        fusion, buffers = domain.schedule.fusion, {access.buffer for access in self.crossing}
+        weights = [ix.names(access.address) for access in self.straight if not access.streams]
         along, across = (sum(side[-1].name in names for names in weights) for side in (self.read, self.written))
         results = [node for node in fusion.writes if node in caches.whole]
-        if along > across and sum(flat.streams for flat in self.straight) == len(results) == len(fusion.writes) == 1:
+        streams = sum(access.streams for access in self.straight)
+        if along > across and streams == len(results) == len(fusion.writes) == 1:
             return results
         return [node for node in caches.streams() if fusion.operand(node) in buffers]
 
@@ -36,11 +37,13 @@ def find_transpose(domain: Domain, caches: Caches) -> Transpose | None:
     leader, dims = domain.leader, domain.dims(domain.leader)
     if len(dims) < 2 or any(domain.dims(stage) != dims for stage in domain.bodies):
         return None
-    flats, kept = domain.element_flats, {domain.schedule.fusion.operand(node) for node in caches.streams()}
-    fastest = {flat: domain.fastest_in(leader, flat) for flat in flats if flat.streams and flat.buffer in kept}
+    accesses, kept = domain.element_accesses, {domain.schedule.fusion.operand(node) for node in caches.streams()}
+    streams = [access for access in accesses if access.streams and access.buffer in kept]
+    fastest = {access: domain.fastest_in(leader, access) for access in streams}
     other = next((dim for dim in fastest.values() if dim is not dims[-1]), None)
     if other is None or domain.guards.prefers(domain.extent(leader), _LEAST):
         return None
-    crossing, end = [flat for flat, dim in fastest.items() if dim is other], dims.index(other) + 1
-    read = domain.contiguous(leader, dims[:end], crossing)
-    return Transpose(dims[: end - len(read)], read, dims[end:], crossing, [f for f in flats if f not in crossing])
+    crossing, end = [access for access, dim in fastest.items() if dim is other], dims.index(other) + 1
+    read = contiguous(dims[:end], crossing)
+    straight = [access for access in accesses if access not in crossing]
+    return Transpose(dims[: end - len(read)], read, dims[end:], crossing, straight)

@@ -107,6 +107,6 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     _, rows, columns, depth = lengths = tuple(map(guards.resolve, lengths_of(first)))
     if not all(guards.allows(length, LONGEST) for length in lengths):
         raise ScheduleError(f"a matmul's lengths must be at most {LONGEST}. Multiply it in pieces.")
-    wide = not all(guards.allows(size, LONGEST) for size in fusion.reaches(guards))
+    wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
     end = ends[0] if ends else None
     return Problem(first.spec, _batch_of(first), rows, columns, depth, a, tuple(b), end, outputs, guards, wide)

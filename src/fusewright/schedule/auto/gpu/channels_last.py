@@ -63,10 +63,10 @@ def _along_spatial_axes(count: int, channels: int, vectors: int, threads: int, w
 
 def schedule(domain: Domain, dims: ChannelGroups) -> None:
     guards, caches = domain.guards, Caches(domain)
-    stores = {stage: domain.flat[stage][:1] for stage in domain.element_stages if stage.role == "store"}
-    across = {stage: ([*dims.groups, *dims.channels], domain.flat[stage]) for stage in domain.element_stages}
-    wide = sizes.width_along(domain, across, ragged=False)
-    width = sizes.width_along(domain, {stage: (dims.spatial, flats) for stage, flats in stores.items()}, ragged=False)
+    stores = [stage for stage in domain.element_stages if stage.role == "store"]
+    across = {stage: ([*dims.groups, *dims.channels], domain.accesses[stage]) for stage in domain.element_stages}
+    wide = sizes.width_along(domain, across)
+    width = sizes.width_along(domain, {stage: (dims.spatial, domain.accesses[stage][:1]) for stage in stores})
     kept, length = caches.streams(), guards.room(size(dims.spatial))
     if min(wide, width) < 4 or not kept:
         raise ScheduleError(

@@ -68,6 +68,4 @@ def stream(
         count, side_by_side = parts * domain.value(domain.folded), domain.pattern == "columns"
         side_by_side &= not domain.choices.batch_invariant
         nests = tiling.tile_in_parts(domain, tile, finishing(domain, results, count, side_by_side), groups)
-    length = domain.extent(domain.leader, "inner")
-    early = (loops for loops in nests if loops.stage not in domain.waiting)
-    tiling.share([loops for loops in early if loops.length("inner") == length], walk)
+    tiling.share_first_pass(domain, nests, walk)

@@ -6,7 +6,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.target import SECTOR_BYTES
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import Dim, size
-from fusewright.schedule.auto.domain import Domain, Flat
+from fusewright.schedule.auto.domain import Access, Domain, contiguous
 from fusewright.schedule.auto.gpu import sizes
 from fusewright.schedule.auto.tiling import Cut, Loops, ceil_div, evenly, power_of_two, tile_flat, tile_stages
 from fusewright.schedule.auto.transposes import Transpose, find_transpose
@@ -26,16 +26,16 @@ def schedule(domain: Domain) -> str:
             _through_shared_memory(domain, caches, transpose)
         return "transposing"
     dims, width = domain.dims(domain.leader), sizes.vector_width(domain, ragged=True)
-    alike, flats = all(domain.dims(stage) == dims for stage in domain.bodies), domain.element_flats
+    alike, accesses = all(domain.dims(stage) == dims for stage in domain.bodies), domain.element_accesses
     if len(domain.bodies) > 1:
         caches.keep(caches.streams() + caches.shared(least_cost=1))
-    run, threads = domain.contiguous(domain.leader, dims, flats), sizes.block_threads(domain, 128)
+    run, threads = contiguous(dims, accesses), sizes.block_threads(domain, 128)
     unroll = sizes.in_flight(domain, width)
     others = [dim for dim in dims if dim not in run and domain.guards.value(dim.extent) >= 4] if alike else []
-    across = min(others, key=lambda dim: _changes(flats, [dim]), default=None)
-    saved = _changes(flats, run) - _changes(flats, [across]) if across else 0
+    across = min(others, key=lambda dim: _changes(accesses, [dim]), default=None)
+    saved = _changes(accesses, run) - _changes(accesses, [across]) if across else 0
     if across and (saved > 0 or (saved == 0 and width < 4)):
-        least = 4 if saved and _has_heavy_weights(flats, run) else 1
+        least = 4 if saved and _has_heavy_weights(accesses, run) else 1
         most = min(sizes.in_flight(domain, width, least=least), _MOST_ROWS)
         _down_the_rows(domain, across, evenly(domain.about(across.extent, most**2), most), threads, width)
     elif alike and width < 4 and len(run) < len(dims) and domain.guards.value(size(run)) >= 24 * width:
@@ -46,15 +46,16 @@ def schedule(domain: Domain) -> str:
     return "pointwise"
 
 
-def _changes(flats: Sequence[Flat], dims: Sequence[Dim]) -> int:
+def _changes(accesses: Sequence[Access], dims: Sequence[Dim]) -> int:
     """How many small operands and conditions differ along the dimensions."""
-    indices = [flat.address for flat in flats if not flat.streams] + [x for flat in flats for x in flat.when]
+    indices = [access.address for access in accesses if not access.streams]
+    indices += [condition for access in accesses for condition in access.when]
     return sum(any(dim.name in ix.names(x) for dim in dims) for x in indices)
 
 
-def _has_heavy_weights(flats: Sequence[Flat], run: Sequence[Dim]) -> bool:
+def _has_heavy_weights(accesses: Sequence[Access], run: Sequence[Dim]) -> bool:
     """Whether the weights that an element loads are more bytes than it streams."""
-    along = {flat.buffer: flat.streams for flat in flats if run[-1].name in ix.names(flat.address)}
+    along = {access.buffer: access.streams for access in accesses if run[-1].name in ix.names(access.address)}
     return sum(buffer.dtype.itemsize * (-1 if streams else 1) for buffer, streams in along.items()) > 0
 
 
@@ -87,12 +88,12 @@ def _with_whole_rows(domain: Domain, caches: Caches, transpose: Transpose) -> bo
     """Transposes by tiles of whole rows, if one side has short unaligned rows. Such a tile is one contiguous run."""
     batch, read, written, crossing, straight = transpose
     guards, size_of = domain.guards, sizes.element_bytes(domain)
-    if any(not flat.streams and ix.varies(flat.address) for flat in straight):
+    if any(not access.streams and ix.varies(access.address) for access in straight):
         return False  # finding a weight from a position in the run would take a division for each element
-    for row, others, flats in ((written, [*batch, *read], straight), (read, [*batch, *written], crossing)):
-        streams, dims = [flat for flat in flats if flat.streams], [*others, *row]
-        is_run = all(ix.slope(flat.address, row[-1].name) == 1 for flat in streams)
-        is_run = is_run and domain.contiguous(domain.leader, dims, streams) == dims
+    for row, others, accesses in ((written, [*batch, *read], straight), (read, [*batch, *written], crossing)):
+        streams, dims = [access for access in accesses if access.streams], [*others, *row]
+        is_run = all(ix.slope(access.address, row[-1].name) == 1 for access in streams)
+        is_run = is_run and contiguous(dims, streams) == dims
         is_run = is_run and not guards.is_varying(size(row))
         is_short = is_run and guards.prefers(size(row), _SHORT_ROW) and guards.prefers(size(row), size(others))
         if is_short and guards.assume_multiple(guards.resolve(size(row)), 4) < 4:
@@ -119,8 +120,8 @@ def _through_shared_memory(domain: Domain, caches: Caches, transpose: Transpose)
     batch, read, written, crossing, straight = transpose
     if domain.about(size(read), 4 * _SIDE) < 4 * _SIDE:  # a short side would leave its last tile half empty
         batch, read = [], [*batch, *read]
-    load_width = sizes.width_along(domain, {domain.leader: (read, crossing)}, ragged=False)
-    store_width = sizes.width_along(domain, {domain.leader: (written, straight)}, ragged=False)
+    load_width = sizes.width_along(domain, {domain.leader: (read, crossing)})
+    store_width = sizes.width_along(domain, {domain.leader: (written, straight)})
     is_narrow = min(load_width, store_width) * sizes.element_bytes(domain) < 4
     splits_sectors = domain.value(written) * sizes.element_bytes(domain) % SECTOR_BYTES != 0
     area = power_of_two(_TILE * domain.choices.work / (2 if is_narrow or splits_sectors else 1))

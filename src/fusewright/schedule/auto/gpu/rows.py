@@ -12,7 +12,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.target import LINE_BYTES, SECTOR_BYTES
 from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
-from fusewright.schedule.auto.domain import SMALL, Domain
+from fusewright.schedule.auto.domain import SMALL, Domain, contiguous
 from fusewright.schedule.auto.gpu import parts, sizes
 from fusewright.schedule.auto.limits import IN_REGISTERS
 from fusewright.schedule.auto.tiling import Cut, ceil_div, evenly, power_of_two, with_run
@@ -96,14 +96,14 @@ def _in_registers(domain: Domain, caches: Caches, vectors: Index, width: int, wo
 def _is_staged(domain: Domain, length: Index, width: int) -> bool:
     """Whether the rows are many and short, and follow one another, but do not start where a vector can."""
     size, guards, dims = sizes.element_bytes(domain), domain.guards, domain.dims(domain.leader)
-    streams = [flat for flat in domain.element_flats if flat.streams]
+    streams = [access for access in domain.element_accesses if access.streams]
     return (
         domain.caching
         and not guards.is_varying(length)
         and width * size < VECTOR_BYTES
         and all(domain.dims(stage) == dims for stage in domain.element_stages)
-        and all(domain.contiguous(domain.leader, dims, [flat]) == dims for flat in streams)
-        and all(ix.slope(flat.address, dims[-1].name) == 1 for flat in streams)
+        and all(contiguous(dims, [access]) == dims for access in streams)
+        and all(ix.slope(access.address, dims[-1].name) == 1 for access in streams)
         and dims == sorted(dims, key=lambda dim: dim.level == "inner")
         and guards.prefers(length, _SHORT_BYTES // size)
         and not guards.prefers(length, width)
@@ -251,4 +251,4 @@ def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
     walk, spread = Cut("outer", "serial"), Cut("outer", "block.x", count)
     tile = [walk, spread, Cut("outer", "thread.y", down), *_row(steps, steps, threads, width)]
     nests = tiling.tile_in_parts(domain, tile, parts.finishing(domain, length, count, side_by_side=True))
-    tiling.share([loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_round], walk)
+    tiling.share(domain, [loops for loops in nests if loops.stage.role != "cache" or loops.stage in each_round], walk)

@@ -10,7 +10,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, number, size
-from fusewright.schedule.auto.domain import Domain, Flat
+from fusewright.schedule.auto.domain import Access, Domain, contiguous
 from fusewright.schedule.auto.limits import BLOCK_BYTES, cluster_for
 from fusewright.schedule.auto.tiling import ceil_div
 from fusewright.schedule.place import MOST_FLOAT32_TERMS
@@ -24,42 +24,44 @@ MOST_ELEMENTS, _MOST_BYTES, _MOST_WORK = 32, 256, 2048
 LONGEST_RUN = MOST_FLOAT32_TERMS
 
 
-def width_along(domain: Domain, runs: Mapping[Stage, tuple[Sequence[Dim], Sequence[Flat]]], ragged: bool) -> int:
+def width_along(domain: Domain, runs: Mapping[Stage, tuple[list[Dim], list[Access]]], ragged: bool = False) -> int:
     """The vector width along these dimensions. With `ragged`, the last of one contiguous run may be partial.
 
     It is as wide as the lengths and addresses allow. Where they allow nothing, neighbouring threads take neighbouring
     elements, which is faster than wide accesses that must be shifted into place.
     """
     guards = domain.guards
-    walks = [(s, f) for s, (dims, flats) in runs.items() for f in flats if ix.slope(f.address, dims[-1].name) == 1]
-    if not (large := [flat for _, flat in walks if flat.streams]):
+    every = ((stage, access, dims[-1]) for stage, (dims, accesses) in runs.items() for access in accesses)
+    consecutive = [(stage, access) for stage, access, last in every if ix.slope(access.address, last.name) == 1]
+    itemsizes = [access.buffer.dtype.itemsize for _, access in consecutive if access.streams]
+    if not itemsizes:
         return 1
-    width = max(1, VECTOR_BYTES // max(flat.buffer.dtype.itemsize for flat in large))
-    contiguous = {stage: domain.contiguous(stage, dims, flats) for stage, (dims, flats) in runs.items()}
-    for stage, run in contiguous.items():
+    width = max(1, VECTOR_BYTES // max(itemsizes))
+    tails = {stage: contiguous(dims, accesses) for stage, (dims, accesses) in runs.items()}
+    for stage, run in tails.items():
         may_be_partial = ragged and len(run) == len(runs[stage][0])
         if not may_be_partial or domain.reductions:
             whole = guards.assume_multiple(guards.resolve(size(run)), width)
             width = width if may_be_partial else whole
-    for stage, flat in sorted(walks, key=lambda walk: not walk[1].streams):
-        at_start = {dim.name: 0 for dim in contiguous[stage]}
-        for x in (flat.address, *(mask + (ix.slope(mask, contiguous[stage][-1].name) == -1) for mask in flat.when)):
+    for stage, (buffer, address, when, streams) in sorted(consecutive, key=lambda pair: not pair[1].streams):
+        at_start = {dim.name: 0 for dim in tails[stage]}
+        for x in (address, *(mask + (ix.slope(mask, tails[stage][-1].name) == -1) for mask in when)):
             aligned = guards.assume_multiple(ix.substitute(x, at_start), width)
-            width = aligned if flat.streams else width
-        width = min(width, max(1, flat.buffer.alignment // flat.buffer.dtype.itemsize)) if flat.streams else width
+            width = aligned if streams else width
+        width = min(width, max(1, buffer.alignment // buffer.dtype.itemsize)) if streams else width
     return width
 
 
 def vector_width(domain: Domain, ragged: bool = False) -> int:
-    runs = {s: (domain.fastest(s), domain.flat[s]) for s in domain.element_stages if domain.fastest(s)}
+    runs = {s: (domain.fastest(s), domain.accesses[s]) for s in domain.element_stages if domain.fastest(s)}
     return width_along(domain, runs, ragged)
 
 
 def aligned_width(domain: Domain, width: int) -> int:
     """The vector width that `align` allows for unaligned rows, if all arrays have one row-major layout; else 0."""
-    dims, flats = domain.dims(domain.leader), domain.element_flats
+    dims, accesses = domain.dims(domain.leader), domain.element_accesses
     rows = [dim for dim in dims if dim.level == "outer"]
-    widest = max((flat.buffer.dtype.itemsize for flat in flats if flat.streams), default=VECTOR_BYTES)
+    widest = max((access.buffer.dtype.itemsize for access in accesses if access.streams), default=VECTOR_BYTES)
     if not domain.caching or width * widest >= VECTOR_BYTES or not rows or dims[: len(rows)] != rows:
         return 0
     if any(domain.along(s, s.axes) != dims for s in domain.element_stages):
@@ -68,16 +70,16 @@ def aligned_width(domain: Domain, width: int) -> int:
     if any(len({dim.level for dim in axis}) > 1 for axis in axes):
         return 0  # `align` finds a row's start from whole axes
     place, resolve = domain.guards.resolve(number(dims)), domain.guards.resolve
-    for flat in flats:
-        is_alike = resolve(flat.address) == place and flat.buffer.alignment == VECTOR_BYTES and not flat.when
-        if not is_alike and any(dim.name in ix.names(flat.address) for dim in dims[len(rows) :]):
+    for access in accesses:
+        is_alike = resolve(access.address) == place and access.buffer.alignment == VECTOR_BYTES and not access.when
+        if not is_alike and any(dim.name in ix.names(access.address) for dim in dims[len(rows) :]):
             return 0
     return VECTOR_BYTES // widest
 
 
 def _loaded_bytes(domain: Domain) -> list[int]:
     """The size of an element of each array that is streamed in."""
-    is_masked = {flat.buffer: bool(flat.when) for flat in domain.element_flats if flat.streams}
+    is_masked = {access.buffer: bool(access.when) for access in domain.element_accesses if access.streams}
     read = [buffer for buffer in is_masked if buffer in domain.schedule.fusion.reads.values()]
     pieces = [buffer for buffer in read if is_masked[buffer]]  # of a concatenation, which count as one
     return [buffer.dtype.itemsize for buffer in read if buffer not in pieces[1:]]
@@ -85,7 +87,7 @@ def _loaded_bytes(domain: Domain) -> list[int]:
 
 def element_bytes(domain: Domain) -> int:
     """The size of the smallest element that is streamed in, or if there is none, streamed out."""
-    streamed = (flat.buffer.dtype.itemsize for flat in domain.element_flats if flat.streams)
+    streamed = (access.buffer.dtype.itemsize for access in domain.element_accesses if access.streams)
     return min(_loaded_bytes(domain) or streamed, default=4)
 
 
@@ -95,8 +97,8 @@ def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, h
     An `eager` thread runs at low occupancy. Vectors that are `held` across a reduction occupy registers for longer.
     """
     nodes, loaded = domain.schedule.fusion.nodes, _loaded_bytes(domain)
-    accesses = {flat[:2] for flat in domain.element_flats if flat.streams}
-    each = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in accesses)
+    streamed = {(access.buffer, access.address) for access in domain.element_accesses if access.streams}
+    each = sum(max(width * buffer.dtype.itemsize, 4) for buffer, _ in streamed)
     largest = max(domain.value(domain.dims(stage)) for stage in domain.bodies)
     work = width * sum(cost(node) for node in nodes if 2 * domain.guards.value(ix.product(node.shape)) > largest)
     elements = 2 * MOST_ELEMENTS if eager else MOST_ELEMENTS
@@ -108,11 +110,11 @@ def in_flight(domain: Domain, width: int, eager: bool = False, least: int = 1, h
 
 def on_chip_unroll(domain: Domain, width: int) -> int:
     """The vectors that a thread takes at once from shared memory. Many threads share an SM's registers."""
-    flats = ((flat, domain.fastest(stage)) for stage in domain.waiting for flat in domain.flat[stage])
+    accesses = ((access, domain.fastest(stage)) for stage in domain.waiting for access in domain.accesses[stage])
     weights = sum(
-        max(4, width * flat.buffer.dtype.itemsize)
-        for flat, dims in flats
-        if not flat.streams and any(dim.name in ix.names(flat.address) for dim in dims[-1:])
+        max(4, width * access.buffer.dtype.itemsize)
+        for access, dims in accesses
+        if not access.streams and any(dim.name in ix.names(access.address) for dim in dims[-1:])
     )
     elements = int(16 * domain.choices.work)
     most = min(elements // width, 4 * elements // max(1, weights))
