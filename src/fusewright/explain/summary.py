@@ -98,14 +98,9 @@ class PlanSummary:
         if self._ceiling:
             lines.append(f"  the ceiling is {units.rate(self._ceiling, 'B')}")
         for position, kernel in enumerate(self.kernels):
-            lines += [
-                f"  kernel {position}: {kernel.name}",
-                f"    fuses {', '.join(kernel.ops)}",
-                f"    moves {units.size(kernel.bytes_moved)}",
-                *([f"    takes {self._speed(kernel)}"] if kernel.microseconds else []),
-                f"    runs {self._launch(kernel)}",
-                *(textwrap.indent(reason, "    ") for reason in kernel._boundaries),
-            ]
+            lines.append(f"  kernel {position}: {kernel.name}")
+            lines += (f"    {verb} {fact}" for verb, fact in self._facts(kernel).items())
+            lines += (textwrap.indent(reason, "    ") for reason in kernel._boundaries)
         return "\n".join(lines)
 
     def _written_names(self) -> set[str]:
@@ -117,10 +112,13 @@ class PlanSummary:
     def _type_of(self, buffer: Buffer) -> str:
         return f"{buffer.dtype}{list(map(self._value, buffer.shape))}"
 
-    def _launch(self, kernel: Kernel) -> str:
-        code = kernel._code
+    def _facts(self, kernel: Kernel) -> dict[str, str]:
+        """What the text and the page say about a kernel, by verb."""
+        code, facts = kernel._code, {"fuses": ", ".join(kernel.ops), "moves": units.size(kernel.bytes_moved)}
+        if kernel.microseconds:
+            facts["takes"] = self._speed(kernel)
         threads = f" of {code.threads[0]}x{code.threads[1]} threads" if self._target.is_gpu else ""
-        return f"a {kernel._pattern} schedule in {self._value(code.blocks)} blocks{threads}"
+        return facts | {"runs": f"a {kernel._pattern} schedule in {self._value(code.blocks)} blocks{threads}"}
 
     def _arithmetic(self, kernel: Kernel) -> str:
         """The FLOP rate of a timed matmul or attention, which is seldom memory-bound. For other kernels it is empty."""
@@ -132,5 +130,5 @@ class PlanSummary:
             return ""
         speed = f"{units.duration(kernel.microseconds)}, at {units.share(kernel.share_of_ceiling)} of the ceiling"
         if rate := self._arithmetic(kernel):
-            speed += f" and {rate}" + " if masked scores count" * kernel._cost.counts_masked
+            speed += f" and {rate} if masked scores count" if kernel._cost.counts_masked else f" and {rate}"
         return speed

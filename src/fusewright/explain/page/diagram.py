@@ -73,17 +73,14 @@ class _Builder:
         self.inputs = {buffer.name: buffer for buffer in plan._executable.inputs}
         self.holders: dict[str, list[Box]] = {}  # what made the value that each buffer holds by now
 
-    def add(self, box: Box) -> Box:
-        self.boxes.append(box)
-        return box
-
     def held(self, name: str) -> list[Box]:
         if name not in self.holders and name in self.inputs:
             self.holders[name] = [self.array("input", name, self.inputs[name])]
         return self.holders.get(name, [])
 
     def array(self, kind: Literal["input", "output"], label: str, buffer: Buffer) -> Box:
-        return self.add(Box(kind, label, self.plan._type_of(buffer)))
+        self.boxes.append(Box(kind, label, self.plan._type_of(buffer)))
+        return self.boxes[-1]
 
     def kernel(self, number: int, kernel: Kernel) -> None:
         own: list[Box] = []

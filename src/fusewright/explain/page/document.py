@@ -82,7 +82,7 @@ def _speed(entry: _Entry) -> Content:
         return tag("span", units.size(kernel.bytes_moved))
     time, share = tag("span", units.duration(kernel.microseconds)), kernel.share_of_ceiling
     if rate := entry.plan._arithmetic(kernel):
-        return time, tag("span", "≤ " * kernel._cost.counts_masked + rate, class_="rate")
+        return time, tag("span", f"≤ {rate}" if kernel._cost.counts_masked else rate, class_="rate")
     return time, _bar(share, f"{units.share(share)} of ceiling")
 
 
@@ -110,19 +110,15 @@ def _interruptions(graphs: Sequence[Graph]) -> dict[PlanSummary, list[str]]:
 
 
 def _details(entry: _Entry, interruptions: Sequence[str] = ()) -> Markup:
-    plan, kernel = entry.plan, entry.kernel
-    facts = {
-        "Fuses": ", ".join(kernel.ops),
-        "Moves": units.size(kernel.bytes_moved),
-        "Takes": plan._speed(kernel),
-        "Runs": plan._launch(kernel) + f", {entry.runs} times" * (entry.runs > 1),
-    }
+    kernel, facts = entry.kernel, entry.plan._facts(entry.kernel)
+    if entry.runs > 1:
+        facts["runs"] += f", {entry.runs} times"
     reasons = [tag("li", why[:1].upper() + why[1:]) for why in (kernel._boundaries if entry.number else interruptions)]
     return tag(
         "section",
         tag("p", entry.place, class_="place"),
         tag("h2", kernel.name),
-        tag("dl", ((tag("dt", name), tag("dd", fact)) for name, fact in facts.items() if fact)),
+        tag("dl", ((tag("dt", verb.capitalize()), tag("dd", fact)) for verb, fact in facts.items())),
         (tag("h3", "Why it is not fused"), tag("ul", reasons)) if reasons else None,
         tag("h3", "Source"),
         _source(kernel),
@@ -161,7 +157,7 @@ def _plan_chip(entry: _Entry) -> Markup:
 
 
 def _times(count: int) -> str:
-    return f"{count} \N{MULTIPLICATION SIGN} " * (count > 1)
+    return f"{count} \N{MULTIPLICATION SIGN} " if count > 1 else ""
 
 
 def _slowest(entries: Sequence[_Entry]) -> Content:
