@@ -73,7 +73,6 @@ float64 = DType("float64", "f", 64)
 DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
 #: Three floats as one element, for a reduction that carries several numbers. No user's array has such a dtype.
 TRIPLES = {dtype: DType(f"{dtype}x3", "t", 3 * dtype.bits, dtype) for dtype in (float32, float64)}
-_PYTHON_TYPES: dict[Any, DType] = {bool: bool_, int: int64, float: float64}
 
 
 def _triple(field: DType) -> DType:
@@ -87,9 +86,8 @@ def dtype_name(spec: Any) -> str | None:
     if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
         return str(spec).removeprefix("torch.")
     if isinstance(spec, type):
-        if spec in _PYTHON_TYPES:
-            return _PYTHON_TYPES[spec].name
-        if issubclass(spec, np.generic | complex) or isinstance(getattr(spec, "dtype", None), np.dtype):
+        is_scalar_type = spec in (bool, int, float) or issubclass(spec, np.generic | complex)
+        if is_scalar_type or isinstance(getattr(spec, "dtype", None), np.dtype):
             with contextlib.suppress(TypeError):  # an abstract type, such as np.floating
                 return np.dtype(spec).name
     return None

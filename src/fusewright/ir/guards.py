@@ -41,9 +41,8 @@ class Guards:
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose hints are placeholders
         self.slack = 1  # the factor by which a size may differ from the one that tiles were chosen for
         self.varying: dict[str, int] = {}  # symbols that differ between calls, each with a factor of all its values
-        self._defined: dict[Value | str, str] = {}  # the symbol for each value; "#name" only keeps a name taken
-        for name, value in self.definitions.items():
-            self._defined[f"#{name}" if value in self._defined else value] = name
+        self._names = {value: name for name, value in reversed(self.definitions.items())}  # a symbol for each value
+        self._name_count = len(self.definitions)  # those of dropped definitions stay taken
 
     @property
     def definitions(self) -> dict[str, Value]:
@@ -77,10 +76,7 @@ class Guards:
         twin = self.trial()
         needed = (step for step, is_needed in self.steps.items() if is_needed)
         twin.steps = {step: True for step in needed if strides.isdisjoint(host.symbols(step.value))}
-        twin._defined = {  # the names of the dropped definitions stay taken
-            value if isinstance(value, str) or strides.isdisjoint(host.symbols(value)) else f"#{name}": name
-            for value, name in self._defined.items()
-        }
+        twin._names = {value: name for value, name in self._names.items() if strides.isdisjoint(host.symbols(value))}
         return twin
 
     def given(self, symbols: dict[str, Any]) -> tuple[Guards, list[Value]]:
@@ -136,10 +132,11 @@ class Guards:
 
     def define(self, value: Value, hint: Any, name: str | None = None) -> str:
         """The name of a symbol for a value that the host computes from other symbols."""
-        if value not in self._defined:
-            name = self._defined[value] = name or f"d{len(self._defined)}"
-            self._add_definition(name, value, hint)
-        return self._defined[value]
+        if value not in self._names:
+            self._names[value] = name or f"d{self._name_count}"
+            self._name_count += 1
+            self._add_definition(self._names[value], value, hint)
+        return self._names[value]
 
     def _add_definition(self, name: str, value: Value, hint: Any) -> None:
         self.hints[name] = hint

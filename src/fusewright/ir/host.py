@@ -23,6 +23,8 @@ from fusewright.ir import index as ix
 Value: TypeAlias = "int | float | ix.Expr | FloatSymbol | Apply"
 #: Python's precedences, from the loosest.
 _OR, _AND, _NOT, _COMPARISON, _SUM, _PRODUCT, _POWER, _ATOM = range(8)
+#: Every operator, by its code.
+OPERATORS: dict[int, Operator] = {}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Operator:
     gives: type | None  # None gives a float if any operand is one, and otherwise an int
     sign: str = ""
     precedence: int = _ATOM
+
+    def __post_init__(self) -> None:
+        OPERATORS[self.code] = self
 
     def __call__(self, *args: Value) -> Apply:
         return Apply(self, args) if float in map(type, args) else _cached(self, *args)  # 0.0 equals -0.0 as a key
@@ -98,21 +103,13 @@ class Check(NamedTuple):
     value: Value
 
 
-OPERATORS: dict[int, Operator] = {}
-
-
 def _operator_with_code(code: int) -> Operator:
     return OPERATORS[code]
 
 
-def _register(new: Operator) -> Operator:
-    OPERATORS[new.code] = new
-    return new
-
-
 def _infix(code: int, sign: str, function: Callable[..., Any], precedence: int, gives: type | None = None) -> Operator:
     operand = bool if precedence < _NOT else float
-    return _register(Operator(code, function.__name__, function, (operand, operand), gives, sign, precedence))
+    return Operator(code, function.__name__, function, (operand, operand), gives, sign, precedence)
 
 
 def _round_to(dtype: dt.DType, value: float) -> float:
@@ -132,10 +129,10 @@ floor_divide = _infix(12, "//", operator.floordiv, _PRODUCT)
 remainder = _infix(13, "%", operator.mod, _PRODUCT)
 #: With two integers, the exponent must not be negative.
 power = _infix(14, "**", operator.pow, _POWER)
-minimum = _register(Operator(15, "min", min, (int, int), int))
-maximum = _register(Operator(16, "max", max, (int, int), int))
-absolute = _register(Operator(17, "abs", abs, (int,), int))
-bit_length = _register(Operator(18, "bit_length", int.bit_length, (int,), int))
+minimum = Operator(15, "min", min, (int, int), int)
+maximum = Operator(16, "max", max, (int, int), int)
+absolute = Operator(17, "abs", abs, (int,), int)
+bit_length = Operator(18, "bit_length", int.bit_length, (int,), int)
 less = _infix(24, "<", operator.lt, _COMPARISON, bool)
 less_equal = _infix(25, "<=", operator.le, _COMPARISON, bool)
 greater = _infix(26, ">", operator.gt, _COMPARISON, bool)
@@ -143,13 +140,13 @@ greater_equal = _infix(27, ">=", operator.ge, _COMPARISON, bool)
 equal = _infix(28, "==", operator.eq, _COMPARISON, bool)
 not_equal = _infix(29, "!=", operator.ne, _COMPARISON, bool)
 #: Equality of floats that tells -0.0 from 0.0, and under which NaN equals NaN.
-identical = _register(Operator(30, "identical", _are_identical, (float, float), bool))
-logical_not = _register(Operator(32, "not ", operator.not_, (bool,), bool, precedence=_NOT))
+identical = Operator(30, "identical", _are_identical, (float, float), bool)
+logical_not = Operator(32, "not ", operator.not_, (bool,), bool, precedence=_NOT)
 logical_and = _infix(33, "and", operator.and_, _AND, bool)
 logical_or = _infix(34, "or", operator.or_, _OR, bool)
 #: For each narrower float, the operator that rounds to it and gives the result as a float64.
 ROUND_TO = {
-    dtype: _register(Operator(code, f"to_{dtype}", functools.partial(_round_to, dtype), (float,), float))
+    dtype: Operator(code, f"to_{dtype}", functools.partial(_round_to, dtype), (float,), float)
     for code, dtype in enumerate((dt.float32, dt.float16, dt.bfloat16, dt.float8_e4m3fn, dt.float8_e5m2), 40)
 }
 #: All the names that `python` prints besides those of symbols.

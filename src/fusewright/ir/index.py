@@ -39,7 +39,7 @@ class Atom:
         return self.key < other.key
 
     def __repr__(self) -> str:
-        operands = (text if (text := str(x)).isidentifier() or text.isdigit() else f"({text})" for x in self.args)
+        operands = (text if text.isidentifier() or text.isdigit() else f"({text})" for text in map(str, self.args))
         return f"({f' {self.op} '.join(operands)})" if self.args else self.name
 
 
