@@ -58,7 +58,7 @@ class FastPath:
         if self._alike(arrays) is None or tuple(map(type, numbers)) != self._kinds:
             return None
         specialization = self._binding.specialization
-        values = [size for x in arrays for part in specialization.adapter.walk(x) for size in part]
+        values = [size for x in arrays for size in (*x.shape, *x.stride())]  # only PyTorch has a recogniser
         given = dict(zip(specialization.symbol_names, (*values, *numbers), strict=True))
         symbols = specialization.plan._executable.match(given)
         if symbols is None:

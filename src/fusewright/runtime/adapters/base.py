@@ -42,11 +42,6 @@ class Adapter(abc.ABC):
         """
         return recognise_none
 
-    def walk(self, array: Any) -> tuple[Sequence[int], Sequence[int]]:
-        """The lengths and the strides."""
-        layout = layout_of(self.borrow(array)[0])
-        return layout.shape, layout.strides
-
     def layout(self, key: tuple[Any, ...]) -> Layout:
         """The layout for a key; by default its second item. It runs once for each key, and refuses unusable arrays."""
         layout: Layout = key[1]

@@ -35,7 +35,7 @@ class DeviceArray:
         weakref.finalize(self, pool.append, self.pointer)
 
 
-def placed(image: bytes | NDArray[Any] | None, layout: Layout) -> Any:
+def placed(image: bytes | memoryview | NDArray[Any] | None, layout: Layout) -> Any:
     """An array on the layout's device, from the bytes that it spans. It is aligned exactly as the layout says."""
     (first, end), device = layout.span, layout.device
     if image is not None and len(image) != end - first:

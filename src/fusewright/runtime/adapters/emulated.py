@@ -12,6 +12,7 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import KNOWN, adapter_for
 from fusewright.runtime.adapters.base import Adapter, Caller, Results, TensorView, alignment, layout_of
+from fusewright.runtime.adapters.numpy import NUMPY
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, poison
 
@@ -32,15 +33,21 @@ def _over_poison(run: Run, pointers: Sequence[int], numbers: Sequence[Any], empt
     return run(pointers, numbers, poisoned, stream)
 
 
+@dataclass(eq=False)
 class _Emulated(Adapter):
     """Wraps one framework's adapter. Each of its tensor views holds the framework's own as its last item."""
 
-    def __init__(self, inner: Adapter) -> None:
-        self.inner, self.name, self.row_major_only = inner, inner.name, inner.row_major_only
+    inner: Adapter
+    name: str
+    row_major_only: bool = False
 
     def borrow(self, array: Emulated) -> TensorView:
-        tensor_view = self.inner.borrow(array.array)
-        return (self, tensor_view[0], tensor_view[1] % VECTOR_BYTES), tensor_view[1], array.array, tensor_view
+        """The key starts with the wrapper for the array's own framework, whichever wrapper was asked."""
+        inner = adapter_for(array.array)
+        if inner is None:
+            raise ArgumentError(f"expected an array, got {type(array.array).__name__}.")
+        view = inner.borrow(array.array)
+        return (_wrapper(inner), view[0], view[1] % VECTOR_BYTES), view[1], array.array, view
 
     def layout(self, key: tuple[Any, ...]) -> Layout:
         layout = layout_of(key[1])
@@ -58,20 +65,9 @@ class _Emulated(Adapter):
         self.inner.written(tensor_view[3])
 
 
-class _Dispatch(Adapter):
-    name = "emulated"
-
-    def __init__(self) -> None:
-        self._by_inner: dict[Adapter, Adapter] = {}
-
-    def borrow(self, array: Emulated) -> TensorView:
-        inner = adapter_for(array.array)
-        if inner is None:
-            raise ArgumentError(f"expected an array, got {type(array.array).__name__}.")
-        return self._by_inner.setdefault(inner, _Emulated(inner)).borrow(array)
-
-    def caller(self, device: Device, like: Any) -> Caller:
-        raise AssertionError("keys name the adapter of the array's own framework")
+@functools.cache
+def _wrapper(inner: Adapter) -> Adapter:
+    return _Emulated(inner, inner.name, inner.row_major_only)
 
 
-KNOWN[Emulated] = _Dispatch()
+KNOWN[Emulated] = _Emulated(NUMPY, "emulated")

@@ -52,19 +52,6 @@ def _emptier(allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]) -
     return empty
 
 
-@functools.lru_cache(maxsize=1024)
-def _layout(key: tuple[Any, ...]) -> Layout:
-    _, torch_dtype, shape, strides, place, negated, offset, null = key
-    if place.type not in ("cpu", "cuda") or (place.type == "cuda" and torch.version.hip):
-        raise ArgumentError(f"a tensor is on {place}; only the CPU and NVIDIA GPUs are supported. Move it to one.")
-    if null and 0 not in shape:
-        raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
-    dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
-    # Weights that are mapped from a file may start on any byte, which the CPU allows.
-    known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
-    return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
-
-
 class Torch(Adapter):
     name = "PyTorch"
 
@@ -103,11 +90,18 @@ class Torch(Adapter):
         except RuntimeError:  # one has no memory
             return recognise_none
 
-    def walk(self, array: Any) -> tuple[Sequence[int], Sequence[int]]:
-        return array.shape, array.stride()
-
-    def layout(self, key: tuple[Any, ...]) -> Layout:
-        return _layout(key)
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def layout(key: tuple[Any, ...]) -> Layout:
+        _, torch_dtype, shape, strides, place, negated, offset, null = key
+        if place.type not in ("cpu", "cuda") or (place.type == "cuda" and torch.version.hip):
+            raise ArgumentError(f"a tensor is on {place}; only the CPU and NVIDIA GPUs are supported. Move it to one.")
+        if null and 0 not in shape:
+            raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
+        dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
+        # Weights that are mapped from a file may start on any byte, which the CPU allows.
+        known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
+        return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
 
     def in_bytes(self, key: tuple[Any, ...]) -> Layout:
         return self.layout((self, torch.uint8, *key[2:]))
