@@ -183,6 +183,14 @@ def test_steps_that_misuse_memory_are_refused(change, words, path):
         fw.load(path)
 
 
+def test_a_kernel_for_another_back_end_is_refused(path):
+    with files.reading(DATA / "plan-2.fwplan", "plan") as (entry,):
+        cpu, gpu = entry.builds
+    files.write(path, "plan", [entry._replace(builds=[gpu._replace(target=cpu.target)])])
+    with pytest.raises(fw.ArgumentError, match="another back end"):
+        fw.load(path)
+
+
 def attacks(marker):
     touch = f"__import__('pathlib').Path({str(marker)!r}).touch()"
     return [touch, f"x = {touch}; y", f"x\n{touch}\ny", f"'] or {touch} or ['", "symbols", "empty", "x0", "c12"]

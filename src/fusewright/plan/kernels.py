@@ -26,7 +26,7 @@ _OPS_IN_A_NAME = 5
 _ARITHMETIC = frozenset(
     {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "neg", "negative", "pow", "where"}
 )
-_PLUMBING = frozenset({"astype", "to_copy", "clone", "copy", "scalar_tensor", "full", "zeros", "ones", "new_ones"})
+_TRIVIAL = frozenset({"astype", "to_copy", "clone", "copy", "scalar_tensor", "full", "zeros", "ones", "new_ones"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Piece:
         fusion, stages = self.schedule.fusion, kernel.memories if kernel else {}
         if len(self.kernels) <= 1:
             return Computed(fusion, fusion.nodes)
-        # A stage that finishes partial totals computes none of what went into them.
+        # The second pass of a split reduction computes none of the nodes that the first pass inlined.
         own = ((*(() if stage.partial else self.schedule.inlined(stage)), stage.node) for stage in stages)
         return Computed(fusion, [node for nodes in own for node in nodes])
 
@@ -55,6 +55,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Built:
+    """One launch, with the pieces that it computes and the description that users see."""
+
     pieces: Sequence[Piece]
     kernel: Kernel
     launch: Launch
@@ -64,9 +66,9 @@ class Built:
 
 
 def _name(ops: Sequence[str]) -> str:
-    """After the ops that say most about it, in their order. Whatever their labels hold, it is an identifier in C."""
-    telling = sorted(ops, key=lambda op: (op in _PLUMBING, op in _ARITHMETIC))[:_OPS_IN_A_NAME]
-    return re.sub(r"[^A-Za-z0-9_]", "_", "_".join(["fused", *(op for op in ops if op in telling)]))
+    """A kernel's name, from its most distinctive ops in their order. It is a C identifier, whatever their labels."""
+    chosen = sorted(ops, key=lambda op: (op in _TRIVIAL, op in _ARITHMETIC))[:_OPS_IN_A_NAME]
+    return re.sub(r"[^A-Za-z0-9_]", "_", "_".join(["fused", *(op for op in ops if op in chosen)]))
 
 
 def _traffic(pieces: Sequence[Piece]) -> tuple[Transfer, ...]:
@@ -112,7 +114,7 @@ def alone(piece: Piece) -> Iterator[Built]:
 
 
 def _likeness(piece: Piece) -> Hashable:
-    """Pieces for which this is equal can share a launch."""
+    """A key for horizontal fusion: pieces with equal keys can share a launch."""
     if piece.template:
         return piece
     (kernel, *later), guards = piece.kernels, piece.schedule.guards
@@ -121,7 +123,7 @@ def _likeness(piece: Piece) -> Hashable:
     blocks = ix.product(extent for binding, extent in kernel.parallel.items() if binding in BLOCKS)
     shape = frozenset(item for item in kernel.parallel.items() if item[0] not in BLOCKS)
     work = tuple((op_name(node), node.dtype) for node in piece.schedule.fusion.nodes)
-    # Few enough blocks that those of any bundle fit a grid.
+    # With so few blocks each, the pieces of any horizontal fusion fit one grid.
     return (piece.depth, piece.pattern, work, shape) if guards.at_most(blocks, 2**22) else piece
 
 

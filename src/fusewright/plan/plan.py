@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -66,11 +65,6 @@ class Plan(PlanSummary):
                 "only a plan from fw.jit, fw.load or a compiled schedule can be saved. Use its .plan()."
             )
         self._origin.save(plans, path, target)
-
-    def _timed(self, kernels: tuple[Kernel, ...], symbols: dict[str, Any], ceiling: float | None) -> Plan:
-        twin = copy.copy(self)
-        twin.kernels, twin._symbols, twin._ceiling = kernels, symbols, ceiling
-        return twin
 
     def _begin(self, device: Device) -> None:
         """Starts to compile in the background. If the plan never runs, it holds the binaries until it is freed."""

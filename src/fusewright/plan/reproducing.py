@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import tempfile
 import warnings
@@ -91,14 +90,13 @@ def replay(path: str | os.PathLike[str]) -> None:
     device = find_device(kind) if kind in GPU_BACKENDS else Device(kind)
     tensor_views: list[TensorView] = []  # they keep the memory alive
 
-    def address(image: bytes | memoryview, layout: Layout) -> int:
-        array = placed(bytes(image), layout)
+    def address(image: bytes | memoryview | None, layout: Layout) -> int:
+        array = placed(image, layout)
         tensor_views.append(adapter_for(array).borrow(array))  # type: ignore[union-attr]
         return tensor_views[-1][1]
 
-    def empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
-        size = math.prod(shape) * dtype.itemsize
-        return object(), address(bytes(size), Layout(dt.uint8, (size,), (1,), device, VECTOR_BYTES))
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
+        return object(), address(None, Layout(dtype, shape, strides, device, VECTOR_BYTES))
 
     symbols = build.executable.match({}) or {}
     inputs = zip(entry.weights, plan._graph.inputs, strict=True)

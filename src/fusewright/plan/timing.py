@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -46,12 +47,9 @@ def ceiling(bench: Bench) -> float:
         plan = build_plan(graph, Guards(), device.target, Signature())
         run = plan._executable.load(device)(plan._executable.match({}) or {})
         source, dest = (empty((_STREAMED,), (1,), dt.float32) for _ in range(2))
-
-        def forwards() -> None:
-            run([source[1]], (), lambda *_: dest, stream)
-
         # Both are written first: pages that were never written all map to one page of zeros, which stays in the cache.
         run([dest[1]], (), lambda *_: source, stream)
+        forwards = functools.partial(run, [source[1]], (), lambda *_: dest, stream)
         time = stopwatch.microseconds(stopwatch.Replay(forwards, lambda: None, device, stream))
         _ceilings[device] = plan.kernels[0].bytes_moved / time
     return _ceilings[device]
@@ -68,18 +66,18 @@ def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: 
     for launch in executable.launches:
         buffers = {buffer.name: buffer for buffer in launch.code.buffers}
         # A kernel that updates an array would otherwise start each run from the result of the last.
-        saved = []
+        backups = []
         for name in places.keys() & {buffer.name for buffer in launch.code.written}:
             first, end = concrete(whole[name], symbols, device).span
-            saved.append((places[name][1] + first, bench.allocate(end - first), end - first))
-        for start, (_, copy), size in saved:
-            memory.copy(copy, start, size, device)
+            start, backup = places[name][1] + first, bench.allocate(end - first)
+            memory.copy(backup[1], start, end - first, device)
+            backups.append((start, backup, end - first))
         for buffer in (whole[name] for name in buffers if name not in places):
             places[buffer.name] = bench.allocate(ix.evaluate(allocated_bytes(buffer), symbols))
 
-        def reset(saved: Sequence[Any] = saved) -> None:
-            for start, (_, copy), size in saved:
-                memory.copy(start, copy, size, device)
+        def reset(backups: Sequence[Any] = backups) -> None:
+            for start, (_, backup), size in backups:
+                memory.copy(start, backup, size, device)
 
         alone = Executable(executable.guards, executable.signature, tuple(buffers.values()), (), (), (launch,))
         addresses = [places[name][1] for name in buffers]
@@ -90,11 +88,12 @@ def _times(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: 
 
 def timed(plan: Plan, symbols: dict[str, Any], pointers: Sequence[int], bench: Bench) -> Plan:
     """A copy of the plan with one call's sizes and times. The inputs at `pointers` are written as by that call."""
-    value = functools.partial(ix.evaluate, values=symbols)
-    if not plan.kernels:
-        return plan._timed((), symbols, None)
-    rate, kernels = ceiling(bench), []
-    for kernel, time in zip(plan.kernels, _times(plan, symbols, pointers, bench), strict=True):
-        moved = kernel._cost.bytes_moved(value)
-        kernels.append(replace(kernel, bytes_moved=moved, microseconds=time, share_of_ceiling=moved / time / rate))
-    return plan._timed(tuple(kernels), symbols, rate)
+    twin, kernels = copy.copy(plan), []
+    twin._symbols = symbols
+    if plan.kernels:
+        twin._ceiling = rate = ceiling(bench)
+        for kernel, time in zip(plan.kernels, _times(plan, symbols, pointers, bench), strict=True):
+            moved = kernel._cost.bytes_moved(twin._value)
+            kernels.append(replace(kernel, bytes_moved=moved, microseconds=time, share_of_ceiling=moved / time / rate))
+    twin.kernels = tuple(kernels)
+    return twin

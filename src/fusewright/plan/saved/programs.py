@@ -8,6 +8,7 @@ from fusewright.ir import host
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import SLOT_FORMATS, Argument, KernelCode, TensorMap
 from fusewright.ir.guards import Guards
+from fusewright.ir.target import Target
 from fusewright.plan.saved import expressions, tables
 from fusewright.plan.saved.bounds import at, identifier, require
 from fusewright.plan.saved.entries import Build, Weight
@@ -35,7 +36,7 @@ def packed(
     return tables.packed(program, values, strings), described
 
 
-def _require_sense(record: object) -> None:
+def _require_valid(record: object) -> None:
     match record:
         case Buffer():
             identifier(record.name)
@@ -96,7 +97,9 @@ def unpacked(blobs: Sequence[bytes], first: int, described: Mapping[str, Any]) -
     names = [buffer.name for group in groups for buffer in group]
     require(tuple(names) == strings["memory"] and len(set(names)) == len(names), "the tensors are out of order")
     for record in records:
-        _require_sense(record)
+        _require_valid(record)
+    kinds = {record.kind for record in records if isinstance(record, Target)}
+    require(len(kinds) == 1, "a kernel is for another back end than its program")
     for position, axis in values.axes:
         require(0 <= axis < len(at(program.inputs, position).shape), "an axis is not an input's")
     _require_lifetimes(program)
