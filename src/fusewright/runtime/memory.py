@@ -178,6 +178,9 @@ def download(pointer: int, layout: Layout) -> NDArray[Any]:
 
 
 def overwrite(pointer: int, layout: Layout, values: NDArray[Any]) -> None:
+    if layout.device.gpu is None:  # only the elements, since other threads may be writing between them
+        view(pointer, layout)[...] = values
+        return
     raw, array = _spanned(pointer, layout)
     array[...] = values
     copy(pointer + layout.span[0], raw.ctypes.data, raw.size, layout.device)
