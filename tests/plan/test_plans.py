@@ -102,6 +102,11 @@ def test_a_ragged_array_keeps_wide_accesses_and_a_misaligned_one_does_without():
     assert not any("ld.global.nc.v" in kernel.ptx for kernel in compile_for_cuda(fw.exp, x[1:]))
 
 
+def test_a_kernel_that_joined_its_consumer_is_not_said_to_run_between():
+    text = str(fw.jit(lambda x, w: fw.softmax(x @ w)).plan(np.ones((512, 64), "f"), np.ones((64, 32), "f")))
+    assert "2 kernels" in text and "not fused into kernel 0: the matmul's epilogue works on one element" in text
+
+
 def test_a_gather_fuses_with_the_norm_after_it(device):
     args = normal(50, 256), integers(4, 9, low=0, high=50), normal(256)
     function = fw.jit(lambda table, ids, w: fw.rms_norm(table[ids], w))

@@ -118,7 +118,8 @@ class PlanSummary:
         if kernel.microseconds:
             facts["takes"] = self._speed(kernel)
         threads = f" of {code.threads[0]}x{code.threads[1]} threads" if self._target.is_gpu else ""
-        return facts | {"runs": f"a {kernel._pattern} schedule in {self._value(code.blocks)} blocks{threads}"}
+        blocks = units.counted(self._value(code.blocks), "block")
+        return facts | {"runs": f"a {kernel._pattern} schedule in {blocks}{threads}"}
 
     def _arithmetic(self, kernel: Kernel) -> str:
         """The FLOP rate of a timed matmul or attention, which is seldom memory-bound. For other kernels it is empty."""

@@ -31,6 +31,7 @@ _SIBLINGS = 3
 _MOST_STAGES, _SMALL_SHARE = 24, 16
 #: A group with more than a few members is slow to schedule again for each node that joins it.
 _FEW_MEMBERS, _MOST_MEMBERS = 4, 64
+_BETWEEN = "another kernel must run between them."
 
 
 def schedule(fusion: Fusion, guards: Guards, target: Target, choices: Choices) -> Scheduled | Configured:
@@ -47,7 +48,7 @@ class Group:
 
     members: list[Node]
     scheduled: Scheduled | Configured | None = None
-    refusals: dict[Node, str] = field(default_factory=dict)  # for a node of another group, why the two did not merge
+    refusals: list[tuple[Node, str]] = field(default_factory=list)  # a node of another group, and why they stay apart
 
 
 def fusion_of(storage: Storage, members: list[Node]) -> Fusion:
@@ -151,17 +152,20 @@ class Partition:
         found = (self.group_of[other] for member in group.members for other in self.storage.after[member])
         return [other for other in dict.fromkeys(found) if other is not group]
 
-    def _schedule_together(self, first: Group, second: Group) -> Scheduled | Configured | None:
+    def refusals(self, group: Group) -> dict[Group, str]:
+        """Why it merged with none of the groups that were tried. A kernel that lay between may have joined it since."""
+        tried = ((self.group_of[node], reason) for node, reason in group.refusals)
+        return {other: reason for other, reason in tried if reason != _BETWEEN or self._has_between(other, group)}
+
+    def _has_between(self, first: Group, second: Group) -> bool:
         positions, start = self.storage.positions, self._spans.start(first.members + second.members)
 
         def before(group: Group) -> list[Group]:
             """No group before `start` depends on either of the two, so a deep graph is not walked each time."""
             return [other for other in self.before(group) if positions[other.members[0]] >= start]
 
-        for early, late in ((first, second), (second, first)):
-            if early in walk((group for group in before(late) if group is not early), before):
-                raise ScheduleError("another kernel must run between them.")
-        return self._schedule(first.members + second.members)
+        orders = (first, second), (second, first)
+        return any(early in walk((x for x in before(late) if x is not early), before) for early, late in orders)
 
     def _schedule(self, members: list[Node]) -> Scheduled | Configured | None:
         """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
@@ -196,11 +200,14 @@ class Partition:
 
     def _try_merge(self, first: Group, second: Group) -> None:
         try:
-            scheduled = self._schedule_together(first, second)
+            if self._has_between(first, second):
+                raise ScheduleError(_BETWEEN)
+            scheduled = self._schedule(first.members + second.members)
         except ScheduleError as refusal:
-            first.refusals[second.members[0]] = second.refusals[first.members[0]] = str(refusal)
+            first.refusals.append((second.members[0], str(refusal)))
+            second.refusals.append((first.members[0], str(refusal)))
             return
-        merged = Group(first.members + second.members, scheduled, first.refusals | second.refusals)
+        merged = Group(first.members + second.members, scheduled, first.refusals + second.refusals)
         self.group_of |= dict.fromkeys(merged.members, merged)
         self._spans.tie(merged.members)
 

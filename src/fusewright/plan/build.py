@@ -27,7 +27,7 @@ from fusewright.templates.interface import Configured
 def _boundaries(group: Group, partition: Partition, earlier: Mapping[Group, int]) -> tuple[str, ...]:
     """Why the group's kernel was not fused into each earlier one that it depends on or tried to merge with."""
     reasons = dict.fromkeys(partition.before(group), "that kernel must finish before this one starts.")
-    reasons |= {partition.group_of[node]: reason for node, reason in group.refusals.items()}
+    reasons |= partition.refusals(group)
     found = [f"not fused into kernel {earlier[other]}: {why}" for other, why in reasons.items() if other in earlier]
     return tuple(found) if found or not earlier else ("not fused into an earlier kernel: they share no data.",)
 

@@ -37,7 +37,7 @@ def _require_within_limits(name: str, sizes: Mapping[str, int]) -> None:
         if size > most:
             raise ArgumentError(
                 f"{name!r} has {units.size(size)} of {what}, and the limit is {units.size(most)}. "
-                "Save a smaller function, or pass its weights as arguments."
+                "Unless the file is damaged, save a smaller function, or pass its weights as arguments."
             )
 
 
@@ -78,7 +78,9 @@ class Reader:
     def blobs(self) -> list[bytes]:
         """It finds them through the index, as a reader that knows nothing of zip would."""
         self._file.seek(-len(_HEADER) - _PLACE.size, os.SEEK_END)
-        require(self._file.read(len(_HEADER)) == _HEADER, "it was cut short or packed again")
+        require(
+            self._file.read(len(_HEADER)) == _HEADER, "its last bytes were changed, or it was cut short or packed again"
+        )
         places = list(_PLACE.iter_unpack(self._blob(*_PLACE.unpack(self._file.read()))))
         require(sum(size for _, size, _ in places) <= self._size, "its blobs overlap")
         return [self._blob(*place) for place in places]
