@@ -134,6 +134,7 @@ SHAPES = [
     (2, 8, 8, 2048, 2048, 256, torch.bfloat16, "bias"),
     (8, 12, 12, 1024, 1024, 64, torch.bfloat16, "causal dropout"),
     (2, 32, 32, 2048, 2048, 128, torch.bfloat16, "causal dropout"),
+    (32, 12, 12, 512, 512, 64, torch.bfloat16, "dropout"),
     (1, 32, 8, 1, 2048, 128, torch.bfloat16, ""),
     (16, 32, 8, 1, 4096, 128, torch.bfloat16, ""),
     (16, 32, 8, 1, 4096, 128, torch.bfloat16, "bias"),

@@ -369,6 +369,15 @@ def test_batch_invariance(device):
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
+def test_four_scores_share_a_philox_call_in_each_kernel():
+    """A thread has 64 scores in a step, and a call has ten rounds with two xors each."""
+    args = [np.empty((2, 12, 512, 64), bfloat16) for _ in range(4)]
+    kernels = cuda_plan(with_gradients(dropout=0.1, seed=1), *args).kernels
+    counts = [nvrtc.compile_source(x._code).ptx.count("xor.b") for x in kernels if "attention" in x._pattern]
+    assert len(counts) == 3 and max(counts) < 1.5 * (64 // 4) * 10 * 2, counts
+
+
+@pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
 def test_the_usual_kernels_keep_their_registers():
     args = [np.empty((2, 8, 1024, 128), bfloat16) for _ in range(4)]
     for kernel in cuda_plan(with_gradients(causal=True), *args).kernels:

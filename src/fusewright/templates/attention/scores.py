@@ -9,10 +9,10 @@ from typing import NamedTuple
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import KEPT, PLACES, ROW_MAX, ROW_SUM
-from fusewright.ir.graph import constant, rewritten, toposort, with_replacements
+from fusewright.ir.graph import constant, constant_value, is_map, rewritten, toposort, with_replacements
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Map, Node
-from fusewright.ir.scalars import Accumulator
+from fusewright.ir.nodes import Constant, Map, Node
+from fusewright.ir.scalars import Accumulator, NarrowIndex
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element
 from fusewright.kernel.logic import TRUE, all_of, less, where
@@ -38,6 +38,20 @@ def finite_max(row_max: Node) -> Node:
 
 def scaled_exp2(x: Node, base: Node, scale: Node) -> Node:
     return exp2(mapped("multiply", mapped("subtract", x, base), scale))
+
+
+def _as_index(node: Node) -> Node:
+    """Sets or tests one bit of a position in the index algebra, which shows the compiler what two positions share.
+
+    Dropout relies on that to share one Philox call among four scores. Its backward pass can be 25% slower without.
+    """
+    match node.args:
+        case NarrowIndex(index=x), Constant() as operand if is_map(node, "bitwise_or") or is_map(node, "bitwise_and"):
+            bit = int(constant_value(operand))
+            if bit > 0 and bit.bit_count() == 1:
+                masked = x // bit % 2 * bit
+                return NarrowIndex((), (), dt.int32, x + bit - masked if is_map(node, "bitwise_or") else masked)
+    return node
 
 
 class Coordinates(NamedTuple):
@@ -83,7 +97,7 @@ class ScoreMaths:
         variables = dict(zip(COORDINATES.values(), places, strict=True))
         scalars = dict(zip(PLACES, map(kb.scalar, places), strict=True))
         roots = rewritten(roots, lambda x: scalars.get(x) or map_indices(x, lambda i: ix.substitute(i, variables)))
-        return kb.evaluate(name, roots)
+        return kb.evaluate(name, rewritten(roots, _as_index))
 
     def integer(self, name: str, root: Node, at: Coordinates) -> Index:
         return self.kb.let(name, self.compute(f"{name}_value", [root], at)[0])
