@@ -250,3 +250,31 @@ def test_fw_jit_moves_only_what_it_writes(hardware, reads_old_rows):
     ours, args = fw.jit(step), arguments(hardware)
     assert_alike(observe(ours, args), observe(step, args))
     assert sum(kernel.bytes_moved for kernel in ours.plan(*args).kernels) < args[0].nbytes / 20
+
+
+#: Each has a layout, and a write whose out-of-place form gives other strides.
+RESTRIDED = {
+    "gaps": (lambda: torch.randn(4, 10)[:, :4], lambda x, other: x.add_(other)),
+    "transposed": (lambda: torch.randn(4, 4).T, lambda x, other: x.masked_fill_(other > 0, 2)),
+    "out": (lambda: torch.randn(4, 4), lambda x, other: torch.add(other.T, 1, out=x)),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", RESTRIDED)
+def test_a_written_tensor_is_viewed_or_copied_as_in_eager(name, dynamic, fresh_torch):
+    new, write = RESTRIDED[name]
+    takes = (lambda x: x[:].contiguous(), lambda x: x.T.contiguous(), lambda x: x[:].reshape(-1), lambda x: x.T.ravel())
+    for take in takes:
+
+        def function(x, other, take=take):
+            write(x, other)
+            taken = take(x)
+            taken += 1
+            return taken.clone(memory_format=torch.contiguous_format)  # `observe` compares x too
+
+        torch.compiler.reset()
+        args = [new(), torch.randn(4, 4)]
+        assert_alike(observe(compiled(function, dynamic=dynamic)[0], args), observe(function, args))
+    assert len(fresh_torch) <= 1  # the one reshape that is a view only in eager runs there
+    fresh_torch.clear()
