@@ -231,6 +231,15 @@ def test_a_damaged_graph_is_refused_or_computes_what_it_now_says(request):
     assert compared
 
 
+def test_a_score_function_is_not_taken_for_a_list_of_tensors():
+    (graph := plain_graph()).build(A)
+    content = json.loads(bytes(graph.serialize()))
+    concatenate = next(node for node in content["nodes"] if node["kind"] == "concatenate")
+    concatenate["arguments"]["inputs"] = {"scores": [0, 0]}
+    with pytest.raises(fw.FusewrightError, match="a list of"):
+        new_graph().deserialize(json.dumps(content).encode())
+
+
 def test_damaged_graphs_of_every_kind_are_refused_or_write_only_their_outputs(request):
     version_1 = (Path(__file__).parents[1] / "data").joinpath("cudnn-graph-1.json").read_text()
     for seed in seeds(request, 6):

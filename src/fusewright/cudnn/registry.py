@@ -82,7 +82,7 @@ def _converted(value: Any, hint: Any, position_of: Callable[[Any], int]) -> Any:
                 return _converted(value, part, position_of)
             except _Mismatch:
                 pass
-    elif origin and isinstance(value, Iterable) and not isinstance(value, str):
+    elif origin and isinstance(value, Iterable) and not isinstance(value, str | Scores):
         # A list of anything but tensors has an item for each axis.
         items = items_of(value, "the list", are_axes=origin is list and parts[0] not in (Array, Link))
         if origin is list or len(items) == len(parts):
