@@ -153,7 +153,11 @@ class Partition:
         return [other for other in dict.fromkeys(found) if other is not group]
 
     def refusals(self, group: Group) -> dict[Group, str]:
-        """Why it merged with none of the groups that were tried. A kernel that lay between may have joined it since."""
+        """The reason for each merge with this group that failed.
+
+        A merge that failed because a third kernel had to run in between is left out, if that kernel has since been
+        fused into one of the two.
+        """
         tried = ((self.group_of[node], reason) for node, reason in group.refusals)
         return {other: reason for other, reason in tried if reason != _BETWEEN or self._has_between(other, group)}
 

@@ -94,12 +94,13 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> dict[Node, N
 
 
 def rewritten(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
-    """The roots after `rewrite`."""
+    """As `rewrite`, but returns only the new roots, in order."""
     rebuilt = rewrite(roots, rule)
     return [rebuilt[root] for root in roots]
 
 
 def with_replacements(roots: Sequence[Node], new: Mapping[Node, Node]) -> list[Node]:
+    """As `replaced`, but returns only the new roots, in order."""
     rebuilt = replaced(roots, new)
     return [rebuilt[root] for root in roots]
 

@@ -71,7 +71,7 @@ class Layout:
         return _coordinate(self._along(axis), number, axis)
 
     def position(self, axis: Axis, lane: Index, number: Index) -> Index:
-        """A lane's row or column of this number."""
+        """The matrix's row or column that is the `number`-th of those in which a lane holds elements."""
         return self.origin(axis, lane) + self.offset(axis, number)
 
     def register(self, i: Index, j: Index) -> Index:

@@ -69,12 +69,14 @@ def _instantiated(outputs: Sequence[Output], known: Mapping[Node, Node], live: N
             return node
         return all_of(node.with_args([where(live, node.args[0], TRUE)]), node.args[0])
 
-    found = []
-    for output in outputs:  # not the destination itself, which is known if the epilogue reads its old value
-        given = with_replacements(output.values, known)
-        *binds, value, predicate = given if live is TRUE else rewritten(given, excused)
-        found.append(Output(output.dest.with_args(binds), value, predicate, output.partial))
-    return found
+    # A destination is not replaced itself, though it is among the known scalars if the epilogue reads its old value.
+    roots = values_of(outputs)
+    given = with_replacements(roots, known)
+    new = dict(zip(roots, given if live is TRUE else rewritten(given, excused), strict=True))
+    return [
+        Output(dest.with_args([new[arg] for arg in dest.args]), new[value], new[predicate], partial)
+        for dest, value, predicate, partial in outputs
+    ]
 
 
 def _is_wanted(output: Output) -> Node:

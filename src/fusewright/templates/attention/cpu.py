@@ -34,7 +34,7 @@ from fusewright.templates.interface import Configured
 from fusewright.templates.scalars import with_host_addresses
 
 _STEP = MASK_BLOCK
-#: A sum's rounding error grows with its length, so a head is summed in pieces of this many. Shorter ones cost time.
+#: A sum's rounding error grows with its length, so Q K^T sums this many terms at a time. Fewer would be slower.
 _HEAD_PIECE = 64
 
 

@@ -41,9 +41,10 @@ def scaled_exp2(x: Node, base: Node, scale: Node) -> Node:
 
 
 def _as_index(node: Node) -> Node:
-    """Sets or tests one bit of a position in the index algebra, which shows the compiler what two positions share.
+    """Rewrites `position | bit` and `position & bit` as index arithmetic, which folds once loops are unrolled.
 
-    Dropout relies on that to share one Philox call among four scores. Its backward pass can be 25% slower without.
+    Only then does the compiler see that four of dropout's scores share one Philox call. Otherwise dropout's backward
+    pass can be 25% slower.
     """
     match node.args:
         case NarrowIndex(index=x), Constant() as operand if is_map(node, "bitwise_or") or is_map(node, "bitwise_and"):
@@ -96,8 +97,11 @@ class ScoreMaths:
         roots = with_host_addresses(kb, with_replacements(self.inlined(roots, per_score), known))
         variables = dict(zip(COORDINATES.values(), places, strict=True))
         scalars = dict(zip(PLACES, map(kb.scalar, places), strict=True))
-        roots = rewritten(roots, lambda x: scalars.get(x) or map_indices(x, lambda i: ix.substitute(i, variables)))
-        return kb.evaluate(name, rewritten(roots, _as_index))
+
+        def at_these_coordinates(node: Node) -> Node:
+            return scalars.get(node) or _as_index(map_indices(node, lambda x: ix.substitute(x, variables)))
+
+        return kb.evaluate(name, rewritten(roots, at_these_coordinates))
 
     def integer(self, name: str, root: Node, at: Coordinates) -> Index:
         return self.kb.let(name, self.compute(f"{name}_value", [root], at)[0])

@@ -173,11 +173,10 @@ class _Kernel:
         for i in operand.each(fixed, first, count):
             self.kb.store(self.strips[start + i], operand.values[0])
 
-    def _queue(self, runs: _Runs, fixed: Index, first: Index, count: Index) -> None:
-        """Queues a prefetch for each cache line that the scalars will touch in a run."""
-        reads = [x for x in reads_in(runs.values) if not x.args and ix.slope(x.at[0], "in_run") == 1]
-        if runs.fixed == "row":  # what all rows of an epilogue share stays in the cache
-            reads = [read for read in reads if varying([read], "row")]
+    def _queue(self, runs: _Runs, fixed: Index, first: Index, count: Index, only: Sequence[Node] | None = None) -> None:
+        """Queues a prefetch for each cache line that a run will touch: in all of its reads, or `only` in these."""
+        touched = reads_in(runs.values if only is None else only)
+        reads = [x for x in touched if not x.args and ix.slope(x.at[0], "in_run") == 1]
         step = CPU_LINE_BYTES // max((read.dtype.itemsize for read in reads), default=1)
         for _ in runs.each(fixed, first, count, step) if reads else ():
             for read in reads:
@@ -256,8 +255,9 @@ class _Kernel:
         outputs = with_scalars(outputs, runs.values)
         kb.call(micro.QUEUE_CLEAR, self.queue)
         with kb.when(equal(later, 0)):
+            by_rows = [x for x in reads_in(runs.values) if varying([x], "row")]  # the others stay in the cache
             for i in kb.serial("i", strip):
-                self._queue(runs, tile.row + top + i, tile.column, self.columns)
+                self._queue(runs, tile.row + top + i, tile.column, self.columns, only=by_rows)
         self._queue_operands(top, strip, k, depth, later)
         kb.call(micro.QUEUE_SPREAD, self.queue, len(self.b) * self.panels * depth)
         strides, a = (1, _GROUP) if self.a_transposed else (_LINE, 1), top % _GROUP if self.a_transposed else 0

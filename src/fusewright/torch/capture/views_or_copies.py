@@ -14,7 +14,8 @@ from fusewright.torch.capture.calls import call_name
 _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 
 
-def _is_written(x: object) -> bool:
+def _may_be_written(x: object) -> bool:
+    """An inference tensor has no version counter that would tell."""
     return isinstance(x, FakeTensor) and x.layout == torch.strided and (x.is_inference() or x._version > 0)
 
 
@@ -25,7 +26,7 @@ def pin_views_and_copies(graph: fx.Graph) -> None:
             continue
         source, *others = node.args
         old, new = source.meta.get("example_value"), node.meta.get("example_value")
-        if not _is_written(old) or not isinstance(new, FakeTensor):
+        if not _may_be_written(old) or not isinstance(new, FakeTensor):
             continue
         if not torch._C._is_alias_of(old, new):
             with graph.inserting_before(node):
