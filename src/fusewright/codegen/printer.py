@@ -143,6 +143,7 @@ class Printer(abc.ABC):
             self.threads,
             self.shared_bytes,
             tuple(self.failures),
+            scratch=self.program.scratch if self.program.scratch in self.pointers else None,
         )
 
     def extent(self, binding: str) -> int:

@@ -13,12 +13,11 @@ from fusewright.fusion.inlining import require_bounded_growth
 from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
 from fusewright.fusion.ordering import Spans, walk
 from fusewright.fusion.storage import Storage
-from fusewright.ir.attention import Attention
 from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import tag_of
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter
+from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter, TemplateOp
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.schedule.auto import Scheduled, autoschedule
@@ -81,8 +80,8 @@ class Partition:
         self.storage, self.guards, self.target, self.choices = storage, guards, target, choices
         self.group_of = {member: Group([member]) for member in storage.reads}
         siblings = defaultdict[object, Group](lambda: Group([]))
-        for result in (member for member in storage.reads if isinstance(member, Attention)):
-            self.group_of[result] = siblings[result.args, result.spec]
+        for result in (member for member in storage.reads if isinstance(member, TemplateOp)):
+            self.group_of[result] = siblings[result.call]
             self.group_of[result].members.append(result)
         positions, self._spans = storage.positions, Spans(storage.positions)
         for member, others in storage.after.items():
@@ -143,7 +142,7 @@ class Partition:
         return max(map(self.storage.positions.__getitem__, matmuls), default=-1)
 
     def scheduled(self, group: Group) -> Scheduled | Configured:
-        """The group's schedule. A lone node, an attention's results and a trusted group get theirs only here."""
+        """The group's schedule. A lone node, a template's results and a trusted group get theirs only here."""
         if group.scheduled is None:
             group.scheduled = schedule(fusion_of(self.storage, group.members), self.guards, self.target, self.choices)
         return group.scheduled

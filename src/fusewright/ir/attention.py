@@ -8,7 +8,7 @@ and for each finished row. It does so in scalars: nodes of shape () that are con
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from fusewright.ir import dtypes as dt
@@ -45,6 +45,10 @@ class Attention(TemplateOp, op="attention"):
 
     spec: AttentionSpec
     result: int
+
+    @property
+    def call(self) -> Hashable:
+        return self.args, self.spec
 
 
 def given(name: str, dtype: dt.DType) -> Node:

@@ -60,8 +60,8 @@ class KernelCode:
     shared_bytes: int
     failures: tuple[Failure, ...]  # on the CPU, a kernel that returns k has met failures[k - 1]
     maps: tuple[TensorMap, ...] = ()
-    scratch: Buffer | None = None  # a few words of global memory that the host zeroes before the launch
-    uses_scratch: host.Value = True  # the condition under which a call needs them zeroed
+    scratch: Buffer | None = None  # global memory that the host zeroes before the launch
+    uses_scratch: host.Value = True  # the condition under which a call needs it zeroed
     reporter: KernelCode | None = None  # a kernel that runs next, and asserts that the scratch records no failure
     waits: bool = False  # it waits for the previous kernel itself, so it can be launched with PDL
 

@@ -232,6 +232,11 @@ class Anchor(Node):
 class TemplateOp(Anchor):
     """Only a template can compute it."""
 
+    @property
+    def call(self) -> Hashable:
+        """Nodes with equal keys are results of one kernel, so the planner never separates them."""
+        return self
+
 
 class Scatter(Anchor, op="scatter"):
     """The arguments are x, value, mask and the coordinates. It is x, with value at the coordinates where mask holds.

@@ -48,16 +48,21 @@ class Builder:
         self._defined: set[str] = set()
         self._parameters: dict[str, Index] = {}
         self._symbols: dict[Index, Index] = {}
+        self._scratch: Buffer | None = None
         self.lane = self.let("lane_id", self.thread % target.warp_size, bound=target.warp_size)
         warp = self.apply(intrinsics.UNIFORM, self.thread // target.warp_size)
         self.warp = self.let("warp", warp, bound=threads // target.warp_size) if target.is_gpu else 0
 
-    def program(self, blocks: Index, cluster: int = 1, failure_flag: Element | None = None) -> ir.Program:
-        """`blocks` counts clusters, if there are any."""
+    def program(
+        self, blocks: Index, cluster: int = 1, failure_flag: Element | None = None, resident: int | None = None
+    ) -> ir.Program:
+        """`blocks` counts clusters, if there are any. Unless they are persistent, `resident` of them share an SM."""
         parallel: dict[str, Index] = {"block.x": blocks}
         parallel |= {binding: n for binding, n in (("thread.x", self.threads), ("cluster", cluster)) if n > 1}
         program = ir.Program(tuple(self._blocks[0]), parallel, self.target, self.wide_index, is_template=True)
-        return replace(program, parameters=self._parameters, failure_flag=failure_flag)
+        return replace(
+            program, parameters=self._parameters, failure_flag=failure_flag, resident=resident, scratch=self._scratch
+        )
 
     def emit(self, *statements: Statement) -> None:
         self._blocks[-1] += statements
@@ -192,6 +197,12 @@ class Builder:
         self.shared_bytes = start + tile.static_bytes
         return replace(tile, start=start)
 
+    def scratch(self, dtype: DType, length: Index) -> Buffer:
+        """Global memory that the host zeroes before each launch, for counters and flags. A kernel has at most one."""
+        assert self._scratch is None and dtype.itemsize >= 4
+        self._scratch = Buffer("scratch", dtype, (length,), (1,))
+        return self._scratch
+
     def shared_matrix(self, name: str, dtype: DType, stages: int, lines: int, contiguous: int) -> SharedMatrix:
         width = LINE_BYTES // dtype.itemsize
         return SharedMatrix(
@@ -218,6 +229,10 @@ class Builder:
     def call(self, intrinsic: Intrinsic, *operands: Index | Node | Buffer) -> None:
         args = (x[0] if isinstance(x, Buffer) else self.scalar(x) for x in operands)
         self.emit(Call(intrinsic, tuple(args)))
+
+    def barrier(self) -> None:
+        """Waits for the block's threads, and makes their stores visible to each other."""
+        self.emit(ir.Barrier())
 
     # Control flow
 

@@ -46,8 +46,21 @@ FROM_LANE = Intrinsic("from_lane", ("value", "value"))
 BALLOT = Intrinsic("ballot", ("value",))
 #: Adds 1 to a counter in global memory, and gives its old value.
 ATOMIC_INCREMENT = Intrinsic("atomic_increment", ("address",), True)
+#: Atomically adds to an integer of 32 or 64 bits in global or shared memory, and gives its old value. Only `kb.let` or
+#: `kb.value` runs it exactly once.
+FETCH_ADD = Intrinsic("fetch_add", ("address", "value"), True)
+#: The number of bits that are set in an unsigned integer, as an int32.
+POPCOUNT = Intrinsic("popcount", ("value",))
 #: Returns its operand, and tells the compiler that it is seldom true.
 UNLIKELY = Intrinsic("unlikely", ("value",))
+
+#: These access 32 or 64 bits of global memory that other blocks use at the same time. What a thread stored before a
+#: release is visible to another thread after an acquire that saw the released value. A relaxed access orders nothing.
+LOAD_RELAXED, LOAD_ACQUIRE = (Intrinsic(f"load_{order}", ("address",)) for order in ("relaxed", "acquire"))
+STORE_RELAXED, STORE_RELEASE = (Intrinsic(f"store_{x}", ("address", "value"), True) for x in ("relaxed", "release"))
+#: One turn of a wait for another block. The emulator runs one block at a time, and fails here, since a kernel that
+#: waits for a block that has not started can deadlock on a GPU.
+SPIN = Intrinsic("spin")
 
 WARP_BARRIER = Intrinsic("warp_barrier")
 #: The operands are the number of threads that wait or arrive, and the barrier's id.

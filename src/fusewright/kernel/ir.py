@@ -156,7 +156,8 @@ class Program:
 
     A template places its own barriers, masks and prefetches, so the passes that would do so leave it alone. Its
     `parameters` are symbols whose values the host computes. With a `failure_flag`, a failed check is stored there for
-    a second kernel to report.
+    a second kernel to report. An SM must have the registers for `resident` of its blocks, and None means that each
+    block is persistent, and has an SM to itself.
     """
 
     body: Block
@@ -168,6 +169,8 @@ class Program:
     is_template: bool = False
     parameters: Mapping[str, Index] = field(default_factory=dict)
     failure_flag: Element | None = None
+    resident: int | None = None
+    scratch: Buffer | None = None  # global memory that the host zeroes before the launch
 
 
 def private_lanes(name: str, loop: For, dtype: DType) -> Element:

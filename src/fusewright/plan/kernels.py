@@ -11,6 +11,7 @@ from fusewright.backends.generate import code_generator
 from fusewright.explain.summary import Computed, Kernel
 from fusewright.fusion.cost import transfers
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, KernelCode, Transfer
 from fusewright.ir.nodes import View
 from fusewright.kernel.stages import build_loops
@@ -90,12 +91,28 @@ def _built(pieces: Sequence[Piece], verified: Verified, code: KernelCode, patter
     return Built(pieces, kernel, Launch(code, work))
 
 
+def _with_scratch_named(code: KernelCode, name: str) -> KernelCode:
+    """Buffers with one name share one memory, so each kernel's scratch buffer needs a name of its own."""
+    if not code.scratch:
+        return code
+    scratch = replace(code.scratch, name=name)
+
+    def renamed(buffers: Sequence[Buffer]) -> tuple[Buffer, ...]:
+        return tuple(scratch if buffer == code.scratch else buffer for buffer in buffers)
+
+    reporter = code.reporter and replace(code.reporter, buffers=renamed(code.reporter.buffers))
+    return replace(
+        code, scratch=scratch, buffers=renamed(code.buffers), written=renamed(code.written), reporter=reporter
+    )
+
+
 def _templated(piece: Piece, template: Configured) -> Iterator[Built]:
-    ops = piece.ops(None)
-    code, cost = template.build(_name(ops)), Cost(_traffic([piece]), *template.problem.work)
+    ops, work = piece.ops(None), template.problem.work
+    code = _with_scratch_named(template.build(_name(ops)), f"scratch{piece.depth}")  # no two templates have one depth
+    cost = Cost(_traffic([piece]), work.multiply_adds, work.counts_masked)
     moved, computed = cost.bytes_moved(template.problem.guards.value), (piece.computed(None),)
     kernel = Kernel(code.name, code.source, ops, moved, template.pattern, (), code, cost, computed)
-    yield Built([piece], kernel, Launch(code, template.problem.work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
+    yield Built([piece], kernel, Launch(code, work.elements + work.multiply_adds // _MULTIPLY_ADDS_AN_ELEMENT))
     if after := code.reporter:
         why = ("not fused into the previous kernel: an assertion there would hold up its tensor cores.",)
         kernel = Kernel(after.name, after.source, ops, 0, "report", why, after)

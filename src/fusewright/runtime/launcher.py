@@ -135,7 +135,8 @@ class LauncherPrinter(_Printer):
                 yield f"del {self._array(buffer)}"
             case Launch(code, work):
                 if code.scratch:
-                    clear = f"clear({self._address(code.scratch)}, {code.scratch.static_bytes:d}, stream)"
+                    size = self._value(code.scratch.size * code.scratch.dtype.itemsize)
+                    clear = f"clear({self._address(code.scratch)}, {size}, stream)"
                     yield f"if {self._value(code.uses_scratch)}: {clear}"
                 launch = self._device.backend.launcher(code, self._binaries[code.source], self._device.number)
                 parameters = [

@@ -15,8 +15,9 @@ from fusewright.schedule import Fusion
 
 
 class Work(NamedTuple):
-    multiply_adds: Index
+    multiply_adds: Index = 0
     counts_masked: bool = False  # whether that includes attention scores that the kernel may skip
+    elements: Index = 0  # how many the kernel visits besides, from which a CPU decides whether to use threads
 
 
 class TemplateProblem(Protocol):

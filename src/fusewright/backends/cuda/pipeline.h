@@ -24,6 +24,41 @@ INLINE u32 fw_ballot(bool holds) { return __ballot_sync(0xffffffffu, holds); }
 
 INLINE i32 fw_atomic_increment(i64* counter) { return atomicAdd((u32*)counter, 1); }
 
+template <class T> INLINE T fw_fetch_add(T* to, T x) {
+  if constexpr (sizeof(T) == 4) return atomicAdd((u32*)to, (u32)x);
+  else return atomicAdd((u64*)to, (u64)x);
+}
+
+template <class T> INLINE i32 fw_popcount(T x) { return sizeof(T) == 8 ? __popcll(x) : __popc(x); }
+
+template <class T> INLINE T fw_load_relaxed(const T* from) {
+  u32 word;
+  u64 words;
+  if constexpr (sizeof(T) == 4) asm volatile("ld.relaxed.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  else asm volatile("ld.relaxed.gpu.b64 %0, [%1];" : "=l"(words) : "l"(from) : "memory");
+  return sizeof(T) == 4 ? fw_bitcast<T>(word) : fw_bitcast<T>(words);
+}
+
+template <class T> INLINE T fw_load_acquire(const T* from) {
+  u32 word;
+  u64 words;
+  if constexpr (sizeof(T) == 4) asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+  else asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(words) : "l"(from) : "memory");
+  return sizeof(T) == 4 ? fw_bitcast<T>(word) : fw_bitcast<T>(words);
+}
+
+template <class T> INLINE void fw_store_relaxed(T* to, T x) {
+  if constexpr (sizeof(T) == 4) asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(fw_bitcast<u32>(x)) : "memory");
+  else asm volatile("st.relaxed.gpu.b64 [%0], %1;" ::"l"(to), "l"(fw_bitcast<u64>(x)) : "memory");
+}
+
+template <class T> INLINE void fw_store_release(T* to, T x) {
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  fw_store_relaxed(to, x);
+}
+
+INLINE void fw_spin() { __nanosleep(20); }
+
 INLINE void fw_warp_barrier() { __syncwarp(); }
 
 template <int THREADS> INLINE void fw_named_barrier_wait(i32 number) { asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }

@@ -46,7 +46,9 @@ class CudaPrinter(Printer):
         self._set_by_lane = {s.dest.source for s in self.statements if isinstance(s, Store)}
         copies = (s for s in self.statements if isinstance(s, TensorCopy))
         self._maps: list[TensorMap] = list(dict.fromkeys(x for copy in copies for x in copy.tensor_maps))
-        self.uses_pdl = program.target.has_pdl and not program.is_template
+        self._is_persistent = program.is_template and program.resident is None
+        # A kernel with a scratch buffer follows a memset, which PDL cannot overlap.
+        self.uses_pdl = program.target.has_pdl and not self._is_persistent and not program.scratch
 
     @property
     def index_types(self) -> str:
@@ -68,10 +70,11 @@ class CudaPrinter(Printer):
         return wanted if wanted > 1 and wanted * threads <= most_threads else 0
 
     def entry(self, name: str) -> str:
-        if self.program.is_template:  # its block has an SM to itself
+        if self._is_persistent:
             blocks = ", 1"
         else:
-            blocks = f" BLOCKS({count})" if (count := self.resident_blocks()) else " ANY_BLOCKS"
+            count = self.program.resident or self.resident_blocks()
+            blocks = f" BLOCKS({count})" if count else " ANY_BLOCKS"
         attributes = f"__launch_bounds__({ix.product(self.threads)}{blocks})"
         if self.extent("cluster") > 1:
             attributes += f" __cluster_dims__({self.extent('cluster')})"

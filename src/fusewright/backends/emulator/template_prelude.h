@@ -9,6 +9,11 @@
 #define fw_warp_barrier() machine->exchange(0, 0)
 #define fw_proxy_fence() machine->fence_proxy_async()
 #define fw_atomic_increment(counter) ((int)(counter)[0]++)
+#define fw_load_relaxed(from) ((from)[0])
+#define fw_load_acquire fw_load_relaxed
+#define fw_store_relaxed(to, x) ((to)[0] = (x))
+#define fw_store_release fw_store_relaxed
+#define fw_spin() machine->fail(false, "waits for a block that has not started")
 
 // A pointer into the shared memory that a template places itself.
 template <class T> struct Tile {
@@ -22,6 +27,8 @@ template <class T> Tile<T> fw_tile(unsigned offset) { return {offset}; }
 template <class T> unsigned fw_shared_address(Tile<T> pointer) { return pointer.offset; }
 
 template <class T> T fw_from_lane(T x, int lane) { return __shfl_xor_sync(0, x, machine->lane ^ lane); }
+template <class Pointer, class T> T fw_fetch_add(Pointer to, T x) { return (to[0] += x) - x; }
+template <class T> int fw_popcount(T x) { return sizeof(T) == 8 ? __builtin_popcountll(x) : __builtin_popcount(x); }
 template <int> void fw_named_barrier_wait(int) {}
 template <int> void fw_named_barrier_arrive(int) {}
 template <int, int> void fw_set_registers() {}

@@ -52,7 +52,7 @@ def _require_valid(record: object) -> None:
             has_threads = len(record.threads) == 2 and min(*record.threads, record.cluster) > 0
             require(has_threads and record.shared_bytes >= 0, "a kernel has no threads")
             require(set(record.written) <= set(record.buffers), "a kernel writes a tensor that it is not given")
-            require(not record.scratch or isinstance(record.scratch.size, int), "a scratch buffer has no static size")
+            require(not record.scratch or record.scratch.dtype.itemsize >= 4, "a scratch buffer is not made of words")
             require(host.kind(record.uses_scratch) is bool, "a scratch buffer has no condition")
 
 

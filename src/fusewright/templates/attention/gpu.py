@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from fusewright.backends.generate import code_generator
 from fusewright.ir import dtypes as dt
 from fusewright.ir import host
-from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.nodes import Node
@@ -50,7 +49,7 @@ class GpuAttention(Configured):
         scheduler = TileScheduler(ScoreMaths(kb, problem, config.is_outlined(problem)), tile.rows, tile.step)
         pipelines = Pipelines(kb, problem, tile, self.staged)
         blocks = problem.guards.minimum(scheduler.count, target.sm_count)
-        scratch = Buffer(f"{problem.outputs[0][0].dest.source.name}_scratch", dt.int64, (2,), (1,))
+        scratch = kb.scratch(dt.int64, 2)
         is_uneven = any((*spec.lengths, *spec.window, spec.mask)) and problem.skips and spec.split_kv == 1
         for consumes in warp_roles(kb, at_most(kb.warp, tile.warps - 1), registers):
             if consumes:
@@ -63,10 +62,9 @@ class GpuAttention(Configured):
         reports_later = pipelines.is_async and tile.warps > WARPGROUP_WARPS
         program = kb.program(blocks, failure_flag=scratch[1] if reports_later else None)
         code = code_generator(target).generate(program, name)
-        if scratch not in code.buffers:
+        if code.reporter or not code.scratch:
             return code
-        is_used = True if code.reporter else host.greater(scheduler.count, blocks)
-        return replace(code, scratch=scratch, uses_scratch=is_used)
+        return replace(code, uses_scratch=host.greater(scheduler.count, blocks))
 
 
 def configurations(problem: Problem, target: Target) -> list[GpuAttention]:
