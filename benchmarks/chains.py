@@ -5,6 +5,7 @@ import functools
 import json
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import timing
@@ -67,19 +68,19 @@ def measure_all(suite: list[workloads.Workload], options, ours: dict | None = No
     return {"hardware": hardware, "workloads": [measure(work, options, rate, ours) for work in suite]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(description: str, gpu_suite: Callable[[], list], cpu_suite: Callable[[], list]) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune")
     parser.add_argument("--turns", type=int, default=11, help="how many times each contender is timed on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("filters", nargs="*", help="time only the workloads whose names contain one of these")
     options = parser.parse_args()
-    suite = workloads.gpu_workloads() if options.device == "cuda" else workloads.cpu_workloads()
+    suite = gpu_suite() if options.device == "cuda" else cpu_suite()
     found = measure_all([work for work in suite if any(w in work.name for w in options.filters or [""])], options)
     if options.json:
         options.json.write_text(json.dumps(found, indent=1))
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, workloads.gpu_workloads, workloads.cpu_workloads)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from fusewright.ir.graph import Graph
 from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.attention import prepare_attention
+from fusewright.passes.contractions import sums_to_matmuls
 from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.rewriting import Context
@@ -28,6 +29,8 @@ PASSES: tuple[Pass, ...] = (
     remove_one_hot_sums,
     # It matches sum(exp(x - max(x))) as it was traced, so it precedes every pass that adds copies.
     merge_online_reductions,
+    # It matches products of broadcasts, some of which the next pass would materialise.
+    sums_to_matmuls,
     materialize_short_broadcasts,
     # It adds copies of q, k and v, which may join the epilogues of the matmuls that produce them.
     prepare_attention,

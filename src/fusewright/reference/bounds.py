@@ -16,6 +16,7 @@ import numpy as np
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import Attention
+from fusewright.ir.contractions import Contraction, contractions
 from fusewright.ir.graph import Graph
 from fusewright.ir.nodes import Bitcast, Cast, Check, Conv, Gather, Input, Map, Matmul, Node, Reduce, Scatter
 from fusewright.reference import attention, matmul
@@ -152,6 +153,20 @@ def _reduce(interpreter: Interpreter, node: Reduce, x: Bounds, value: Values) ->
     return _unbounded(node, _loosened(node, result, slack), risky | _undecided(*map(widened, x)).any(axes))
 
 
+def _matmul_error(dtype: dt.DType, terms: Any) -> float:
+    """A matmul's error, relative to the sum of its products' magnitudes."""
+    return float(np.finfo(dtype.numpy).eps * max(min(terms + 2, _MOST_ROUNDINGS), terms / _TERMS_PER_TRUNCATION))
+
+
+def _contraction(node: Reduce, found: Contraction, products: Bounds, as_sum: Bounds) -> Bounds:
+    """The planner may make this sum a matmul, whose products are not rounded, and so do not overflow."""
+    size = np.maximum(np.abs(widened(products.low)), np.abs(widened(products.high)))
+    info, count = dt.finfo(found.product_dtype), size.size // as_sum.value.size
+    relative = _matmul_error(node.dtype, count) + float(info.eps) / 2
+    slack = fold(node, size) * relative + count * float(info.smallest_subnormal)
+    return _unbounded(node, _loosened(node, as_sum, slack), np.isinf(size).any(node.reduction.axes))
+
+
 def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bounds:
     def total(a: Values, b: Values) -> Values:
         return matmul.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
@@ -163,8 +178,7 @@ def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bound
     sizes = [np.abs(x.value) for x in (a, b)]
     most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
     count = matmul.terms(node, *sizes)
-    relative = float(info.eps) * max(min(count + 2, _MOST_ROUNDINGS), count / _TERMS_PER_TRUNCATION)
-    relative += 2 * _TEN_BIT_EPS * (node.spec.tf32 or node.args[0].dtype.bits == 8)
+    relative = _matmul_error(node.dtype, count) + 2 * _TEN_BIT_EPS * (node.spec.tf32 or node.args[0].dtype.bits == 8)
     slack = most * relative + count * float(info.smallest_subnormal)
     if not (args[0].exact and args[1].exact):
         radii = [np.nan_to_num(np.fmax(x.high - x.value, x.value - x.low)) for x in (a, b)]
@@ -180,7 +194,7 @@ def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -
 
 
 def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) -> list[Bounds]:
-    interpreter = Interpreter([x.value for x in inputs], symbols)
+    interpreter, matmuls = Interpreter([x.value for x in inputs], symbols), contractions(graph)
 
     def step(node: Node, args: Sequence[Bounds]) -> Bounds:
         if isinstance(node, Attention):
@@ -189,7 +203,8 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
             return inputs[node.position]
         value = interpreter.step(node, [arg.value for arg in args])
         if isinstance(node, Reduce):
-            return _reduce(interpreter, node, args[0], value)
+            total = _reduce(interpreter, node, args[0], value)
+            return _contraction(node, matmuls[node], args[0], total) if node in matmuls else total
         if isinstance(node, Matmul | Conv):
             return _matmul(node, args, value)
         if isinstance(node, Map | Cast | Bitcast):

@@ -6,47 +6,14 @@ This is a heuristic. An axis without a match keeps loops of its own, and the ver
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.ir import index as ix
-from fusewright.ir import nodes
+from fusewright.ir.axes import matching_axes
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.schedule.nest import SEQUENTIAL, Nest
-
-
-def _pairs(node: Node, position: int) -> Iterator[tuple[int, int]]:
-    """The axes of a node and of one of its arguments that have the same index."""
-    arg = node.args[position]
-    mine, theirs = ([axis for axis, extent in enumerate(x.shape) if extent != 1] for x in (node, arg))
-    if isinstance(node, nodes.Reshape):
-        for step in (1, -1):  # the axes before those that it regroups, and after them
-            ends = zip(mine[::step], theirs[::step], strict=False)
-            yield from itertools.takewhile(lambda pair: node.shape[pair[0]] == arg.shape[pair[1]], ends)
-    elif isinstance(node, nodes.Window):
-        yield from ((axis, axis) for axis in mine if not 0 <= axis - node.axis <= 1)
-    elif isinstance(node, nodes.Permute):
-        yield from ((axis, node.axes[axis]) for axis in mine)
-    elif isinstance(node, nodes.Reduce):
-        yield from zip(mine, (axis for axis in theirs if axis not in node.reduction.axes), strict=True)
-    elif not isinstance(node, nodes.Scatter) and not (isinstance(node, nodes.Gather) and position == 0):
-        same = (axis for axis in mine if node.shape[axis] == arg.shape[axis])
-        yield from ((axis, axis) for axis in same if not isinstance(node, nodes.Slice) or node.steps[axis] == 1)
-
-
-def varying_axes(order: Sequence[Node], reads: Collection[Node]) -> dict[Node, set[int]]:
-    """For each node, in order, the axes along which its elements may differ."""
-    found: dict[Node, set[int]] = {}
-    for node in order:
-        found[node] = {axis for axis, extent in enumerate(node.shape) if extent != 1}
-        if isinstance(node, nodes.Elementwise | nodes.View) and node not in reads:
-            sources = [(dict(_pairs(node, position)), arg) for position, arg in enumerate(node.args)]
-            is_repeated = isinstance(node, nodes.Broadcast)  # an axis with no match
-            for axis in list(found[node]):
-                if all(pairs[axis] not in found[arg] if axis in pairs else is_repeated for pairs, arg in sources):
-                    found[node].remove(axis)
-    return found
 
 
 def matches(start: Node, through: Sequence[Node], upwards: bool) -> dict[Node, dict[int, int]]:
@@ -57,7 +24,7 @@ def matches(start: Node, through: Sequence[Node], upwards: bool) -> dict[Node, d
     edges: dict[Node, list[tuple[Node, dict[int, int]]]] = defaultdict(list)
     for node in through:
         for position, arg in enumerate(node.args):
-            pairs = dict(_pairs(node, position))
+            pairs = dict(matching_axes(node, position))
             edges[node].append((arg, pairs))
             if upwards:
                 edges[arg].append((node, {theirs: mine for mine, theirs in pairs.items()}))

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fusewright.ir import index as ix
+from fusewright.ir.axes import varying_axes
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Check, Map, Node, Reduce, View
-from fusewright.schedule.axes import varying_axes
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _REDUCTIONS |= {"bitwise_and": "all", "bitwise_or": "any"}
