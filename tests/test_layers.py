@@ -26,6 +26,7 @@ NOT_WARP_SIZES = {
     "ops/scans.py": {"_RUN_OF_TOTALS"},
     "passes/attention.py": {"_LONG_CACHE"},
     "passes/simplify.py": {"_FEW_RUNS"},
+    "passes/sorting.py": {"_FEW_RUNS"},
     "schedule/place.py": {"MOST_FLOAT32_TERMS", "_MOST_FLOAT32_TERMS_ON_CPU"},
     "schedule/auto/cpu.py": {"_LANES", "_BLOCKS"},  # the CPU's SIMD lanes
     "schedule/auto/domain.py": {"_SHORT_RUN"},
@@ -33,6 +34,7 @@ NOT_WARP_SIZES = {
     "templates/attention/config.py": {"_STEPS"},  # keys
     "templates/matmul/config.py": {"LEAST_COLUMNS", "_ASYNC_RATE", "_FOR_ASYNC_MMA", "_FOR_OTHERS"},  # tile shapes
     "templates/microkernel.py": {"MOST_PANEL_COLUMNS"},
+    "templates/sort/network.py": {"_MOST_ELEMENTS"},
     "templates/scalars.py": {"PARTIAL_LENGTHS"},  # columns
 }
 

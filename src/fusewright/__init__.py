@@ -53,6 +53,7 @@ from fusewright.ops import losses as _losses
 from fusewright.ops import nn as _nn
 from fusewright.ops import reductions as _reductions
 from fusewright.ops import scans as _scans
+from fusewright.ops import sorting as _sorting
 from fusewright.ops import views as _views
 from fusewright.ops.array import Array
 from fusewright.ops.attention import *
@@ -66,6 +67,7 @@ from fusewright.ops.losses import *
 from fusewright.ops.nn import *
 from fusewright.ops.reductions import *
 from fusewright.ops.scans import *
+from fusewright.ops.sorting import *
 from fusewright.ops.views import *
 from fusewright.plan import Kernel, Plan
 
@@ -106,6 +108,7 @@ __all__ += _nn.__all__
 __all__ += _products.__all__
 __all__ += _reductions.__all__
 __all__ += _scans.__all__
+__all__ += _sorting.__all__
 __all__ += _views.__all__
 
 

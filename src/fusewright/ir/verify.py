@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir import nodes
+from fusewright.ir import nodes, sorting
 from fusewright.ir.attention import Attention, Element, operand_count, scalars_in
 from fusewright.ir.graph import Graph, is_map, toposort
 from fusewright.ir.guards import Guards
@@ -124,6 +124,8 @@ class _Rules:
             case nodes.Conv():
                 yield from self.of_operands(node, 2)
                 yield from self.of_conv(node)
+            case sorting.Ordering() | sorting.DigitCounts() | sorting.Search():
+                yield from self.of_sorting(node)
             case Attention():
                 yield from self.of_attention(node)
             case _:
@@ -229,6 +231,21 @@ class _Rules:
         yield "its arrays and its spec must agree on the number of spatial axes", len(counts) == 1
         fits = self.same((x[0], x[1], w[0]), (y[0], w[1] * spec.groups, y[1]))
         yield "its arrays must agree on the batch and the channels", fits
+
+    def of_sorting(self, node: sorting.Ordering | sorting.DigitCounts | sorting.Search) -> Requirements:
+        yield "it needs an argument, and an axis", bool(node.args and node.shape)
+        x = node.args[0]
+        yield "its arguments must have its rows", all(self.same(y.shape[:-1], node.shape[:-1]) for y in node.args)
+        dtype = x.dtype if isinstance(node, sorting.Ordering) and node.result == "values" else dt.int32
+        yield f"its dtype must be {dtype}", node.dtype is dtype
+        if isinstance(node, sorting.Search):
+            yield "it takes two arguments of one dtype", [y.dtype for y in node.args] == [x.dtype] * 2
+            yield self.has_shape(node, node.args[1].shape)
+            return
+        least = x.dtype.bits if x.dtype.kind == "f" else 1
+        yield "only an integer's key may have fewer bits than its dtype", least <= node.order.bits <= x.dtype.bits
+        if isinstance(node, sorting.Ordering):
+            yield "it must be no longer than its argument", self.at_most(node.shape[-1], x.shape[-1])
 
     def of_attention(self, node: Attention) -> Requirements:
         spec, count = node.spec, operand_count(node.spec)

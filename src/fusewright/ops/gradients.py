@@ -13,12 +13,14 @@ from fusewright.ir.attention import Attention
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import DETACHED, tag_of
 from fusewright.ir.nodes import Node
+from fusewright.ir.sorting import Sort
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros_like
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.pointwise import DERIVATIVES
+from fusewright.ops.sorting import sort_cotangent
 from fusewright.ops.trace import Derivative, Trace, current
 
 
@@ -80,6 +82,8 @@ def _cotangents(node: Node, g: Array) -> Sequence[Any]:
             return linalg.pulled(node.spec, g, *args)
         case nodes.Conv():
             return convolution.pulled(node.spec, g, *args)
+        case Sort():
+            return [sort_cotangent(node, g)]
         case Attention():
             raise TracingError(
                 "attention has no second derivative, and neither its backward pass nor its float8 form has a first. "

@@ -11,6 +11,7 @@ from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.rewriting import Context
 from fusewright.passes.simplify import materialize_short_broadcasts, remove_one_hot_sums, with_rough_maths
+from fusewright.passes.sorting import split_sorts
 
 Pass: TypeAlias = Callable[[Graph, Context], Graph]
 
@@ -32,6 +33,8 @@ PASSES: tuple[Pass, ...] = (
     # It matches products of broadcasts, some of which the next pass would materialise.
     sums_to_matmuls,
     materialize_short_broadcasts,
+    # It follows every pass that makes sorts.
+    split_sorts,
     # It adds copies of q, k and v, which may join the epilogues of the matmuls that produce them.
     prepare_attention,
     # It goes last, because each epilogue claims nodes that no later pass may change.

@@ -19,6 +19,7 @@ from fusewright.ir.attention import Attention
 from fusewright.ir.contractions import Contraction, contractions
 from fusewright.ir.graph import Graph
 from fusewright.ir.nodes import Bitcast, Cast, Check, Conv, Gather, Input, Map, Matmul, Node, Reduce, Scatter
+from fusewright.ir.sorting import Search, Sort
 from fusewright.reference import attention, matmul
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 
@@ -188,6 +189,18 @@ def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bound
     return _unbounded(node, _loosened(node, result, slack), unsure | (np.isfinite(total(*sizes)) & (most > info.max)))
 
 
+def _sorted(interpreter: Interpreter, node: Sort, x: Bounds, value: Values) -> Bounds:
+    """An element lies between the sorted lows and highs. Its index is sure if no neighbour's range meets its own."""
+    unsure = _undecided(*map(widened, x)).any(-1, keepdims=True)
+    if node.result == "values":
+        return _unbounded(node, Bounds(value, *(interpreter.step(node, [side]) for side in x[1:])), unsure)
+    low, high = (np.sort(widened(side)) for side in x[1:])
+    meets = ~(high[..., :-1] < low[..., 1:])
+    meets = np.pad(meets[..., ::-1] if node.order.descending else meets, [(0, 0)] * (value.ndim - 1) + [(1, 1)])
+    unsure = unsure | (meets[..., :-1] | meets[..., 1:])[..., : value.shape[-1]]
+    return _unbounded(node, Bounds(value, value, value), unsure)
+
+
 def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -> list[Bounds]:
     """The bounds of the graph's outputs, then of each written input's new value."""
     return _bounds(graph, [Bounds(x, x, x) for x in inputs], symbols)
@@ -211,6 +224,11 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
             return _elementwise(interpreter, node, args, value)
         if isinstance(node, Check) or all(arg.exact for arg in args):
             return Bounds(value, value, value)
+        if isinstance(node, Sort):
+            return _sorted(interpreter, node, args[0], value)
+        if isinstance(node, Search):
+            rows, queries = (arg.low != arg.high for arg in args)
+            return _unbounded(node, Bounds(value, value, value), rows.any(-1, keepdims=True) | queries)
         # What is left only moves elements. Its first arguments are data, and any others say where to.
         data = 1 if isinstance(node, Gather) else 2 if isinstance(node, Scatter) else len(args)
         places = [arg.value for arg in args[data:]]

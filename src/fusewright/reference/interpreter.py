@@ -15,8 +15,9 @@ from fusewright.ir.attention import Attention
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, constant_value, toposort
 from fusewright.ir.nodes import Node
+from fusewright.ir.sorting import Search, Sort
 from fusewright.ops.casts import finfo
-from fusewright.reference import attention, matmul
+from fusewright.reference import attention, matmul, sorting
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -104,6 +105,11 @@ class Interpreter:
                 return fold(node, widened(args[0]))
             case nodes.Matmul() | nodes.Conv():
                 return matmul.multiply(node, list(map(widened, args)), shape)
+            case Sort():
+                indices = sorting.sorting_indices(node, widened(args[0]))[..., : shape[-1]]
+                return indices if node.result == "indices" else np.take_along_axis(args[0], indices, -1)
+            case Search():
+                return sorting.search(node, *args)
             case Attention():
                 return interpret(attention.written_out(node, self.symbols), args, self.symbols, self.rounds)[0]
         raise AssertionError(f"unknown primitive {node.op}")

@@ -11,7 +11,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fusewright.ir import attention, host, nodes
+from fusewright.ir import attention, host, nodes, sorting
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -36,6 +36,7 @@ NODES: dict[str, tuple[Any, str]] = {
     "reduce": (nodes.Reduce, "reduction"), "matmul": (nodes.Matmul, "spec"), "conv": (nodes.Conv, "spec"),
     "attention": (attention.Attention, "spec result"), "given": (attention.Given, "name"),
     "element": (attention.Element, "array"),
+    "sort": (sorting.Sort, "order result"), "search": (sorting.Search, "right"),
 }  # fmt: skip
 RECORDS: dict[str, tuple[Any, str]] = {
     **{tag: (kind, f"args shape dtype {keys}") for tag, (kind, keys) in NODES.items()},
@@ -50,6 +51,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
         "grid group lengths starts pages window mask block_mask side logit gain results joined split_kv",
     ),
     "attention_result": (attention.Result, "kind dtype value finish operand"),
+    "order": (sorting.Order, "descending bits"),
     "signature": (Signature, "numbers reported"),
     "define": (host.Define, "name value"),
     "guard": (host.Check, "condition"),

@@ -1,0 +1,136 @@
+"""Turns each sort that one kernel cannot do well into several nodes."""
+
+import math
+from collections.abc import Hashable
+from typing import cast
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.graph import Graph, constant, filled, toposort
+from fusewright.ir.index import Index
+from fusewright.ir.sorting import LONGEST_NETWORK, DigitCounts, Merge, Order, RadixPass, Sort
+from fusewright.ops import casts, indexing, keys, reductions, views
+from fusewright.ops.array import Array
+from fusewright.ops.sorting import first_in_order, sort_by_index
+from fusewright.ops.trace import guards
+from fusewright.passes.rewriting import Context, Rewriter
+
+#: Top-k first selects groups if a row has this many elements for each result. Otherwise that leaves most of the work.
+_LEAST_PER_RESULT = 16
+#: Up to this length, a CPU's top-k is quicker as one sort. So is a GPU's up to a network's length.
+_LONGEST_CPU_TOP_K = 128
+#: A merge searches every run for each element, so runs are few. Shorter ones than this do not fill a block.
+_FEW_RUNS = 32
+_SHORTEST_RUN = 1024
+#: This many searches take about as long as the launches of one radix pass.
+_SEARCHES_A_PASS = 2**20
+#: The digits are counted by this many blocks for each SM, if each gets enough elements.
+_COUNTING_BLOCKS, _LEAST_COUNTED = 4, 4096
+#: The first tile of a radix pass adds up this many histograms itself.
+_FEW_PARTS = 8
+
+
+def _power_of_two(x: Index) -> int:
+    """The least power of two that is not below the size hint. The plan is for sizes near it."""
+    power = 1 << (guards().value(x) - 1).bit_length()
+    guards().prefers(x, power)
+    guards().prefers(x, power // 2)
+    return power
+
+
+def _last_element(dtype: dt.DType, order: Order) -> float:
+    """An element that no other follows."""
+    if dtype.kind == "f":
+        least = casts.finfo(dtype).min if dtype is dt.float8_e4m3fn else -math.inf
+        return least if order.descending else math.nan
+    least, greatest = dt.limits(dtype) if order.bits == dtype.bits else (0, (1 << order.bits) - 1)
+    return int(least if order.descending else greatest)
+
+
+def _in_runs(x: Array, run: int, order: Order) -> Array:
+    """Splits the last axis into runs. The last one is filled with elements that a stable sort leaves at its end."""
+    *batch, length = x.extents
+    if guards().value(length) % run == 0:
+        guards().assume_multiple(length, run)
+    runs = guards().extent(ix.ceil_div(guards().resolve(length), run))
+    if guards().resolve(runs * run - length) != 0:
+        last = Array(filled(constant(_last_element(x.dtype, order), x.dtype), (*batch, runs * run)))
+        x = views.padded(x, [0] * x.ndim, last)
+    return views.reshaped(x, (*batch, runs, run))
+
+
+def _joined(x: Array) -> Array:
+    return views.reshaped(x, (*x.extents[:-2], x.extents[-2] * x.extents[-1]))
+
+
+def _taken(x: Array, indices: Array) -> Array:
+    return indexing.gather(x, indexing.along_axis(indices, x.ndim - 1), indices.extents)
+
+
+def _by_groups(x: Array, order: Order, count: Index) -> tuple[Array, Array]:
+    """The first k elements lie in the k groups whose own first elements come first, so only those are sorted."""
+    length, axis = x.extents[-1], x.ndim
+    size = 1 << (_power_of_two(length) // _power_of_two(count)).bit_length() // 2
+    groups = _in_runs(x, size, order)
+    assert guards().at_most(count, groups.extents[-2])
+    firsts = reductions.min(Array(keys.key_of(groups.node, order)), axis)
+    _, chosen = first_in_order(firsts, Order(False, order.bits), count)
+    chosen, _ = sort_by_index(chosen, groups.extents[-2])  # so that equal elements keep their order
+    shape = (*chosen.extents, size)
+    places = views.expanded(views.expand_dims(chosen, axis), shape)
+    candidates = indexing.gather(groups, indexing.along_axis(places, axis - 1), shape)
+    values, indices = first_in_order(_joined(candidates), order, count)
+    places = casts.convert(indices, dt.uint32)
+    group = _taken(chosen, casts.convert(places >> size.bit_length() - 1, dt.int32))
+    return values, group * size + (indices & size - 1)
+
+
+def _by_merging(x: Array, order: Order, run: int, has_indices: bool) -> Merge:
+    values, indices = (_joined(part).node for part in first_in_order(_in_runs(x, run, order), order, run))
+    return Merge((values, indices) if has_indices else (values,), x.extents, x.dtype, order, "values", run)
+
+
+def _by_radix(x: Array, order: Order, blocks: int, has_indices: bool) -> RadixPass:
+    """One kernel counts every digit. Then each digit takes one kernel, as in onesweep (Adinets and Merrill, 2022)."""
+    *batch, length = x.extents
+    parts = max(1, min(blocks // _power_of_two(ix.product(batch)), _power_of_two(length) // _LEAST_COUNTED))
+    bins = order.digits * order.radix
+    counts = Array(DigitCounts((x.node,), (*batch, parts * bins), dt.int32, order))
+    if parts > _FEW_PARTS:
+        counts = reductions.sum(views.reshaped(counts, (*batch, parts, bins)), -2, dtype=dt.int32)
+    node = RadixPass((x.node, counts.node), x.extents, x.dtype, order, "values", 0)
+    for digit in range(1, order.digits):
+        args = (node, counts.node, node.sibling("indices")) if has_indices else (node, counts.node)
+        node = RadixPass(args, x.extents, x.dtype, order, "values", digit)
+    return node
+
+
+def _split(node: Sort, rewriter: Rewriter, has_indices: bool) -> Array | None:
+    x, order, count, target = Array(node.args[0]), node.order, Array(node).extents[-1], rewriter.target
+    length = x.extents[-1]
+    if guards().at_most(length, LONGEST_NETWORK if target.is_gpu else _LONGEST_CPU_TOP_K):
+        return None
+    if guards().at_most(count * _LEAST_PER_RESULT, length):
+        return _by_groups(x, order, count)[node.result == "indices"]
+    if not target.is_gpu:
+        return None
+    run = min(max(_power_of_two(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
+    if guards().prefers(ix.product(x.extents) * length, run * _SEARCHES_A_PASS * order.digits):
+        whole: Merge | RadixPass = _by_merging(x, order, run, has_indices)
+    else:
+        whole = _by_radix(x, order, _COUNTING_BLOCKS * target.sm_count, has_indices)
+    return views.sliced(Array(whole.sibling(node.result)), x.ndim - 1, 0, count)
+
+
+def split_sorts(graph: Graph, context: Context) -> Graph:
+    """Repeats until nothing changes, since the sorts that select groups may be long too."""
+    while sorts := [node for node in toposort(graph.results) if isinstance(node, Sort)]:
+        with_indices: set[Hashable] = {node.call for node in sorts if node.result == "indices"}
+
+        def rule(node: Sort, rewriter: Rewriter, wanted: set[Hashable] = with_indices) -> Array | None:
+            return _split(node, rewriter, cast(Sort, rewriter.originals[node]).call in wanted)
+
+        before, graph = graph, Rewriter(graph, context).apply(Sort, rule)
+        if graph.results == before.results:
+            break
+    return graph

@@ -1,0 +1,1 @@
+"""The sort template: sorting networks, radix sorts, merges and binary searches."""

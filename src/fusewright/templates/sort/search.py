@@ -1,0 +1,93 @@
+"""Kernels of binary searches: `Search` itself, and the merge that ranks each element among sorted runs."""
+
+from __future__ import annotations
+
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.sorting import Merge, Search
+from fusewright.ir.target import Target
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Program
+from fusewright.kernel.logic import all_of, any_of, equal, less, negated
+from fusewright.ops.keys import key_of
+from fusewright.ops.pointwise import mapped
+from fusewright.templates.scalars import LONGEST
+from fusewright.templates.sort.problem import Problem
+
+_THREADS = 128
+#: Each probe waits for the one before it, so a thread interleaves this many searches.
+_GPU_SEARCHES, _CPU_SEARCHES, _MERGE_SEARCHES = 2, 16, 16
+#: A CPU's block takes this many turns, so that drawing a block costs little.
+_CPU_TURNS = 64
+
+
+def search_program(problem: Problem, target: Target) -> Program:
+    op, queries = problem.op, problem.rows * problem.after.length
+    assert isinstance(op, Search)
+    threads, searches, turns = (_THREADS, _GPU_SEARCHES, 1) if target.is_gpu else (1, _CPU_SEARCHES, _CPU_TURNS)
+    kb = Builder(target, problem.wide_index, threads)
+    length, count = kb.parameter("length", problem.before.length), kb.parameter("queries", queries)
+
+    def place(turn: Index, search: Index) -> tuple[Index, Index, Node]:
+        number = kb.let("number", ((kb.block * turns + turn) * searches + search) * threads + kb.thread)
+        row, column = ix.divide(kb.let("query", kb.minimum(number, count - 1), queries), problem.after.length)
+        return row, column, less(number, count)
+
+    for turn in kb.serial("turn", turns):
+        kb.break_if(all_of(turns > 1, negated(place(turn, 0)[2])))
+        wanted = kb.registers("wanted", op.args[1].dtype, searches)
+        low, high = (kb.registers(name, dt.int32, searches) for name in ("low", "high"))
+        kb.fill(low, 0)
+        kb.fill(high, kb.scalar(length))
+        for i in kb.unroll("i", searches):
+            kb.store(wanted[i], problem.operand(kb, 1, *place(turn, i)[:2]))
+        left = kb.variable("left", length)  # the most elements that any search has left
+        with kb.loop(less(0, left)):
+            for i in kb.unroll("i", searches):
+                begin, end = kb.let("begin", low[i], LONGEST), kb.let("end", high[i], LONGEST)
+                middle = kb.let("middle", (begin + end) // 2)
+                inside = kb.let("inside", kb.minimum(middle, length - 1), problem.before.length)
+                probe = problem.operand(kb, 0, place(turn, i)[0], inside)
+                is_beyond = mapped("less" if op.right else "less_equal", wanted[i], probe)
+                goes_left = kb.value("goes_left", any_of(is_beyond, equal(begin, end)))
+                kb.store(low[i], kb.select(goes_left, begin, middle + 1))
+                kb.store(high[i], kb.select(goes_left, middle, end))
+            kb.assign(left, left // 2)
+        for i in kb.unroll("i", searches):
+            row, column, live = place(turn, i)
+            problem.store(kb, row, column, problem.known(low[i], None), live)
+    return kb.program(ix.ceil_div(queries, threads * searches * turns), resident=4)
+
+
+def merge_program(problem: Problem, target: Target) -> Program:
+    """An element's place is its place in its own run, plus the number that precede it in each other run."""
+    op, length = problem.op, problem.after.length
+    assert isinstance(op, Merge)
+    kb, padded = Builder(target, problem.wide_index, _THREADS), problem.before.length
+    tiles, runs = ix.ceil_div(padded, _THREADS), kb.parameter("runs", padded // op.run)
+    row = kb.let("row_number", kb.divide(kb.block, per_row := kb.parameter("tiles", tiles)), problem.rows)
+    column = kb.let("position", (kb.block - row * per_row) * _THREADS + kb.thread, padded)
+    value, own = kb.value("value", problem.operand(kb, 0, row, column)), kb.let("own_run", column // op.run)
+    key, rank = kb.value("key", key_of(value, op.order)), kb.variable("rank", column % op.run)
+    index = problem.indices and mapped("add", kb.scalar(own * op.run), problem.operand(kb, 1, row, column))
+    for first in kb.stepping("first_run", 0, runs, _MERGE_SEARCHES):
+        found = kb.registers("found", dt.int32, _MERGE_SEARCHES)
+        for i in kb.unroll("i", _MERGE_SEARCHES):
+            kb.store(found[i], mapped("multiply", kb.minimum(first + i, runs - 1), kb.scalar(op.run)))
+        left = kb.variable("left", op.run)
+        with kb.loop(less(0, left)):
+            step = kb.let("step", kb.maximum(left // 2, 1))
+            for i in kb.unroll("i", _MERGE_SEARCHES):
+                start = kb.let("start", found[i])
+                other = key_of(problem.operand(kb, 0, row, kb.let("probe", start + step - 1, padded)), op.order)
+                wins_tie = all_of(less(first + i, own), mapped("equal", other, key))
+                kb.store(found[i], kb.select(any_of(mapped("less", other, key), wins_tie), start + step, start))
+            kb.assign(left, left // 2)
+        for i in kb.unroll("i", _MERGE_SEARCHES):
+            counts = all_of(less(first + i, runs), negated(equal(first + i, own)))
+            kb.assign(rank, kb.select(counts, rank + kb.let("end", found[i]) - (first + i) * op.run, rank))
+    with kb.when(less(rank, kb.parameter("length", length))):  # the padding comes last
+        problem.store(kb, row, kb.let("place", rank, length), problem.known(value, index))
+    return kb.program(problem.rows * tiles, resident=2)
