@@ -23,7 +23,6 @@ ALLOWED_WORDS = {
 NOT_WARP_SIZES = {
     "ir/host.py": {"logical_not", "shift"},  # an opcode, and a count of bits
     "ops/attention/float8.py": {"BLOCK"},  # the block size of MXFP8
-    "ops/scans.py": {"_RUN_OF_TOTALS"},
     "passes/attention.py": {"_LONG_CACHE"},
     "passes/simplify.py": {"_FEW_RUNS"},
     "passes/sorting.py": {"_FEW_RUNS"},

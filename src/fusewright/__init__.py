@@ -12,6 +12,7 @@ from fusewright.api.checking import CheckReport, check
 from fusewright.api.derivatives import vjp
 from fusewright.api.function import Function
 from fusewright.api.jit import jit
+from fusewright.api.scanning import associative_scan
 from fusewright.ir.dtypes import (
     DType,
     bfloat16,
@@ -107,8 +108,8 @@ __all__ += _losses.__all__
 __all__ += _nn.__all__
 __all__ += _products.__all__
 __all__ += _reductions.__all__
-__all__ += _scans.__all__
 __all__ += _sorting.__all__
+__all__ += [*_scans.__all__, "associative_scan"]
 __all__ += _views.__all__
 
 

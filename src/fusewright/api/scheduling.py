@@ -18,12 +18,15 @@ from fusewright.api.tracing import Scan, ScannedCall, Traced, layouts_of
 from fusewright.backends.interface import GPU_BACKENDS, HARDWARE_BACKENDS
 from fusewright.explain import units
 from fusewright.fusion.by_hand import Scheduler, verify_by_hand, whole
+from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ArgumentError, ScheduleError
 from fusewright.ir.graph import Graph
+from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Elementwise, Node, Reduce, Reshape
 from fusewright.ir.target import CPU
 from fusewright.ops.array import Array
-from fusewright.passes.rewriting import resolve_extents
+from fusewright.passes.rewriting import Context, resolve_extents
+from fusewright.passes.scans import prepare_scans
 from fusewright.plan import Kernel, build_plan
 from fusewright.runtime.adapters import adapter_for
 from fusewright.runtime.adapters.emulated import Emulated
@@ -43,6 +46,11 @@ def _int(value: Any, what: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ScheduleError(f"{what} must be an int, got {value!r}.")
     return operator.index(value)
+
+
+def _as_scheduled(graph: Graph, guards: Guards) -> Graph:
+    """The graph with its short scans written out, as each plan has them."""
+    return prepare_scans(graph, Context(guards.fork(), CPU, Choices()))
 
 
 def _loops(values: Any) -> list[int]:
@@ -191,7 +199,9 @@ class Schedule:
         if not declared.graph.results:
             raise ScheduleError("the fusion has no outputs, so there is nothing to schedule. Call fusion.output first.")
         self._fusion: tuple[Fusion, Declared] | None = fusion, declared
-        self._draft = core.Schedule(whole(declared.graph, declared.guards)[1], declared.guards.fork())
+        self._draft = core.Schedule(
+            whole(_as_scheduled(declared.graph, declared.guards), declared.guards)[1], declared.guards.fork()
+        )
 
     @classmethod
     def _of_function(cls, draft: core.Schedule) -> Schedule:
@@ -225,7 +235,8 @@ class Schedule:
                 f"this {type(tensor).__name__} is not of this schedule's fusion. Use one of its tensors, or a name."
             )
         fusion, (graph, guards, *_) = self._fusion
-        (node,) = resolve_extents(Graph((), (fusion._node(tensor),)), guards).outputs
+        graph = _as_scheduled(graph, guards)
+        (node,) = _as_scheduled(resolve_extents(Graph((), (fusion._node(tensor),)), guards), guards).outputs
         if reduction := self._reduction_in(node):
             return Stage(self, reduction.name)
         places = {f"out{i}": x for i, x in enumerate(graph.outputs)} | {f"in{i}": x for i, x in graph.writes.items()}

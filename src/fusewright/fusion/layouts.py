@@ -9,6 +9,7 @@ from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import Graph, tag_of, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Copy, InOrder, Input, Node, Reshape
+from fusewright.ir.scan import Scan
 from fusewright.schedule.inline import regroups
 
 
@@ -73,7 +74,7 @@ class Layouts:
         if not node.args:
             return [0] * len(node.shape)
         source = self._strides[node.args[0]]
-        if isinstance(node, (nodes.Elementwise, nodes.Pad)):
+        if isinstance(node, nodes.Elementwise | nodes.Pad | Scan):
             return max((self._strides[arg] for arg in node.args), key=lambda strides: sum(map(bool, strides)))
         if isinstance(node, nodes.Permute):
             return [source[axis] for axis in node.axes]

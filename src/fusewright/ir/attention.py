@@ -18,7 +18,7 @@ from fusewright.ir.nodes import Node, TemplateOp
 
 
 class Given(Node, op="given"):
-    """A scalar that the attention kernel provides, such as the score."""
+    """A scalar that a template's kernel provides, such as attention's score."""
 
     name: str
 

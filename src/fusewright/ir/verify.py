@@ -9,12 +9,13 @@ from typing import TypeAlias
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir import nodes, sorting
+from fusewright.ir import nodes, scan, sorting
 from fusewright.ir.attention import Attention, Element, operand_count, scalars_in
 from fusewright.ir.graph import Graph, is_map, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
+from fusewright.ir.scan import Scan
 
 #: Each requirement, and whether it holds. A rule stops at the first that fails, so later ones may rely on it.
 Requirements: TypeAlias = Iterator[tuple[str, bool]]
@@ -126,6 +127,8 @@ class _Rules:
                 yield from self.of_conv(node)
             case sorting.Ordering() | sorting.DigitCounts() | sorting.Search():
                 yield from self.of_sorting(node)
+            case Scan():
+                yield from self.of_scan(node)
             case Attention():
                 yield from self.of_attention(node)
             case _:
@@ -246,6 +249,19 @@ class _Rules:
         yield "only an integer's key may have fewer bits than its dtype", least <= node.order.bits <= x.dtype.bits
         if isinstance(node, sorting.Ordering):
             yield "it must be no longer than its argument", self.at_most(node.shape[-1], x.shape[-1])
+
+    def of_scan(self, node: Scan) -> Requirements:
+        spec, dtypes = node.spec, [x.dtype for x in node.args]
+        yield "its arguments must have its shape", all(self.same(x.shape, node.shape) for x in node.args)
+        yield "it must name one of its axes", 0 <= spec.axis < len(node.shape)
+        yield "its function must give its arguments' dtypes", spec.dtypes == dtypes
+        yield "narrow floats are only stored, selected and cast", not any(map(dt.is_narrow, dtypes))
+        yield "it must be one of its members", dtypes[node.result : node.result + 1] == [node.dtype]
+        left, right = scan.operands(dtypes)
+        for scalar in (x for x in toposort(spec.combine) if x not in left + right):
+            is_plain = isinstance(scalar, nodes.Map | nodes.Cast | nodes.Bitcast | nodes.Constant | nodes.Scalar)
+            yield "its function must be made of elementwise scalars", is_plain and not scalar.shape
+            yield from self.of_node(scalar)
 
     def of_attention(self, node: Attention) -> Requirements:
         spec, count = node.spec, operand_count(node.spec)

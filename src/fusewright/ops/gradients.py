@@ -13,8 +13,9 @@ from fusewright.ir.attention import Attention
 from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import DETACHED, tag_of
 from fusewright.ir.nodes import Node
+from fusewright.ir.scan import Scan
 from fusewright.ir.sorting import Sort
-from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
+from fusewright.ops import casts, convolution, indexing, linalg, reductions, scan_gradient, views
 from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros_like
@@ -84,6 +85,8 @@ def _cotangents(node: Node, g: Array) -> Sequence[Any]:
             return convolution.pulled(node.spec, g, *args)
         case Sort():
             return [sort_cotangent(node, g)]
+        case Scan():
+            return scan_gradient.pulled(node, g, pull_back)
         case Attention():
             raise TracingError(
                 "attention has no second derivative, and neither its backward pass nor its float8 form has a first. "

@@ -1,93 +1,180 @@
-"""Running sums and products.
+"""Scans: running sums, products and extremes, linear recurrences, and the scan of any associative function."""
 
-An axis is cut into short runs. Each element combines its run's elements up to itself with the total of the earlier
-runs, which is a scan of far fewer numbers.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir import index as ix
-from fusewright.ir.errors import ShapeError
+from fusewright.ir.attention import Given
+from fusewright.ir.errors import ShapeError, TracingError
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Check, Constant, Elementwise, Node, Scalar, View
+from fusewright.ir.scan import Scan, ScanSpec, evaluated, operands
 from fusewright.ops import casts, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
-from fusewright.ops.creation import full, iota
-from fusewright.ops.elementwise import add, multiply, where
-from fusewright.ops.trace import differentiated, guards, operation
+from fusewright.ops.creation import full
+from fusewright.ops.elementwise import add, clip, exp, log1p, maximum, minimum, multiply, where
+from fusewright.ops.trace import differentiated, operation
 
-__all__ = ["cumulative_prod", "cumulative_sum"]
+__all__ = [
+    "cumulative_logsumexp", "cumulative_max", "cumulative_min", "cumulative_prod", "cumulative_sum",
+    "linear_recurrence",
+]  # fmt: skip
 
-#: The first runs are as long as a thread's vector, and unrolled. Runs of totals are reduced.
-_RUN, _RUN_OF_TOTALS = 8, 32
-
-
-class _Monoid(NamedTuple):
-    combine: Callable[[Array, Array], Array]
-    reduce: Callable[..., Array]
-    identity: int
+#: From two tuples of 0-d arrays, the earlier one first, their combination.
+Combine: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Sequence[Any]]
 
 
-def _runs(x: Array, axis: int, size: int, monoid: _Monoid) -> Array:
-    """Splits the axis into two: the runs, and the positions within one."""
-    length = x.extents[axis]
-    count = 1 if guards().at_most(length, size) else guards().extent(ix.ceil_div(length, size))
-    if count == 1 and isinstance(length, int):
-        return views.expand_dims(x, axis)
-    around = full(views.with_item(x.extents, axis, count * size), monoid.identity, dtype=x.dtype)
-    cut = (*x.extents[:axis], count, size, *x.extents[axis + 1 :])
-    return views.reshaped(views.padded(x, [0] * x.ndim, around), cut)
+def not_elementwise(why: str) -> TracingError:
+    return TracingError(
+        f"a scan's function combines single elements, so it may use only elementwise ops that cannot fail, but {why} "
+        "Give each entry of a vector or a matrix an array of its own in the tuple, and write out the arithmetic."
+    )
 
 
-def _joined(runs: Array, axis: int, like: Array) -> Array:
-    flat = views.reshaped(runs, views.with_item(like.extents, axis, ix.product(runs.extents[axis : axis + 2])))
-    return views.sliced(flat, axis, 0, like.extents[axis])
+def as_scalars(results: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """A function's 0-d results as scalars only, and the 0-d arrays from outside the function that they still use."""
+    moving, scalars, captured = set[Node](), dict[Node, Node](), dict[Node, None]()
+    for node in toposort(results):
+        is_plain = isinstance(node, Elementwise | View) and not isinstance(node, Check) and set(node.shape) <= {1}
+        if not moving.isdisjoint(node.args) and not is_plain:
+            raise not_elementwise(f"its result needs a {node.op} of shape {described(node.shape)}.")
+        if isinstance(node, Given) or not moving.isdisjoint(node.args):
+            moving.add(node)
+        elif not isinstance(node, Constant | Scalar) and not (is_plain and scalars.keys() >= set(node.args)):
+            continue
+        captured |= dict.fromkeys(arg for arg in node.args if arg not in scalars)
+        args = [scalars.get(arg, arg) for arg in node.args]
+        scalars[node] = args[0] if isinstance(node, View) else node.rebuilt(args, ())
+    captured |= dict.fromkeys(node for node in results if node not in scalars)
+    return [scalars.get(node, node) for node in results], list(captured)
 
 
-def _carry_in(runs: Array, axis: int, monoid: _Monoid) -> Array:
-    """For each run, the total of those before it."""
-    if runs.extents[axis] == 1:
-        return casts.convert(monoid.identity, runs.dtype)
-    totals = monoid.reduce(runs, axis + 1, dtype=runs.dtype)
-    groups = _runs(totals, axis, _RUN_OF_TOTALS, monoid)
-    pairs = views.expand_dims(groups, axis + 1)
-    shape = views.with_item(pairs.extents, axis + 1, pairs.extents[axis + 2])
-    earlier = where(iota(shape, axis + 2) < iota(shape, axis + 1), pairs, casts.convert(monoid.identity, runs.dtype))
-    before = monoid.combine(_carry_in(groups, axis, monoid), monoid.reduce(earlier, axis + 2, dtype=runs.dtype))
-    return views.expand_dims(_joined(before, axis, totals), axis + 1)
+def on_arrays(scalars: Sequence[Node], known: dict[Node, Array]) -> list[Array]:
+    """Evaluates scalars with arrays of one shape for their operands."""
+    shape = next(iter(known.values())).extents
+
+    def step(node: Node, args: list[Array]) -> Array:
+        return Array(node.rebuilt([x.node for x in args], shape)) if args else views.expanded(Array(node), shape)
+
+    return evaluated(scalars, known, step)
 
 
-def _scan(op: str, x: Any, axis: Any, dtype: Any, include_initial: bool, monoid: _Monoid) -> Array:
-    x = as_array(x)
+def results_of(spec: ScanSpec, members: Sequence[Array]) -> list[Array]:
+    """An array for each member. Those that a plan uses are computed by one kernel."""
+    args, shape = tuple(x.node for x in members), members[0].extents
+    if 0 in shape or shape[spec.axis] == 1:
+        return list(map(Array, args))
+    return [Array(Scan(args, shape, arg.dtype, spec, at)) for at, arg in enumerate(args)]
+
+
+def scan(combine: Combine, members: Sequence[Array], axis: int, reverse: bool = False) -> list[Array]:
+    """Scans a tuple of arrays of one shape. None of them may be a narrow float."""
+    left, right = ([Array(node) for node in side] for side in operands([x.dtype for x in members]))
+    results = [casts.convert(new, old.dtype).node for new, old in zip(combine(left, right), members, strict=True)]
+    if shaped := next((node for node in results if node.shape), None):
+        raise not_elementwise(f"it gave a result of shape {described(shaped.shape)}.")
+    scalars, captured = as_scalars(results)
+    # A 0-d array from outside becomes one more member, which is the same everywhere.
+    every = [*members, *(views.expanded(views.reshaped(Array(node), ()), members[0].extents) for node in captured)]
+    extra = operands([x.dtype for x in every])[1][len(members) :]
+    scalars = evaluated(scalars, dict(zip(captured, extra, strict=True)), Node.with_args)
+    return results_of(ScanSpec((*scalars, *extra), axis, reverse), every)[: len(members)]
+
+
+def scan_one(combine: Callable[[Array, Array], Array], x: Array, axis: int, reverse: bool = False) -> Array:
+    return scan(lambda left, right: [combine(left[0], right[0])], [x], axis, reverse)[0]
+
+
+def _axis(op: str, x: Array, axis: Any) -> int:
     if axis is None and x.ndim != 1:
         raise ShapeError(f"{op} got shape {described(x.extents)}, which is not one axis; choose one with axis=.")
-    position, dtype = normalize_axis(0 if axis is None else axis, x.ndim), reductions.total_dtype(x, dtype)
-    result = wide = casts.widen(casts.convert(x, dtype))
-    if dtype.kind == "f" and monoid.identity:  # a run's own product may overflow where no running one does
-        result = wide = casts.convert(wide, dt.float64)
-    if 0 not in x.extents:
-        runs = _runs(wide, position, _RUN, monoid)
-        result, place = _carry_in(runs, position, monoid), iota(runs.extents, position + 1)
-        for step in range(guards().fix(runs.extents[position + 1])):
-            result = where(place >= step, monoid.combine(result, views.sliced(runs, position + 1, step, 1)), result)
-        result = _joined(result, position, wide)
-    if monoid.combine is add:
-        flip = functools.partial(views.flip, axis=position)
-        differentiated([result], [wide], lambda g: [flip(cumulative_sum(flip(g), position))])
-    if include_initial:
-        first = full(views.with_item(x.extents, position, 1), monoid.identity, dtype=wide.dtype)
-        result = views.concat([first, result], axis=position)
-    return casts.convert(result, dtype)
+    return normalize_axis(0 if axis is None else axis, x.ndim)
+
+
+def _with_initial(x: Array, axis: int, initial: int) -> Array:
+    return views.concat([full(views.with_item(x.extents, axis, 1), initial, dtype=x.dtype), x], axis=axis)
 
 
 @operation
 def cumulative_sum(x: Any, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False) -> Array:
     """The sum of each element and those before it, with the dtypes of `sum`."""
-    return _scan("cumulative_sum", x, axis, dtype, include_initial, _Monoid(add, reductions.sum, 0))
+    x = as_array(x)
+    axis, dtype = _axis("cumulative_sum", x, axis), reductions.total_dtype(x, dtype)
+    terms = casts.widen(casts.convert(x, dtype))
+    return casts.convert(scan_one(add, _with_initial(terms, axis, 0) if include_initial else terms, axis), dtype)
 
 
 @operation
 def cumulative_prod(x: Any, /, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False) -> Array:
     """The product of each element and those before it, with the dtypes of `sum`."""
-    return _scan("cumulative_prod", x, axis, dtype, include_initial, _Monoid(multiply, reductions.prod, 1))
+    x = as_array(x)
+    axis, dtype = _axis("cumulative_prod", x, axis), reductions.total_dtype(x, dtype)
+    factors = casts.convert(x, dtype)
+    if dtype.kind == "f":  # the product of a part may overflow where no running product does
+        factors = casts.convert(factors, dt.float64)
+    factors = _with_initial(factors, axis, 1) if include_initial else factors
+    return casts.convert(scan_one(multiply, factors, axis), dtype)
+
+
+@operation
+def cumulative_max(x: Any, /, axis: int | None = None) -> Array:
+    """The greatest of each element and those before it. The gradient goes to the latest of those that tie."""
+    x = as_array(x)
+    greatest = scan_one(lambda left, right: clip(right, min=left), casts.widen(x), _axis("cumulative_max", x, axis))
+    return casts.convert(greatest, x.dtype)
+
+
+@operation
+def cumulative_min(x: Any, /, axis: int | None = None) -> Array:
+    """The least of each element and those before it. The gradient goes to the latest of those that tie."""
+    x = as_array(x)
+    least = scan_one(lambda left, right: clip(right, max=left), casts.widen(x), _axis("cumulative_min", x, axis))
+    return casts.convert(least, x.dtype)
+
+
+def _exp_of_difference(a: Array, b: Array) -> Array:
+    return exp(where(a == b, 0, a - b))  # equal infinities have no difference
+
+
+def _exp_sums(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    """A pair is the greatest element, and the sum of exp(element - greatest) over the other elements."""
+    (one, one_rest), (other, other_rest) = left, right
+    greatest, leads = maximum(one, other), one > other
+    trailing = (where(leads, other_rest, one_rest) + 1) * _exp_of_difference(minimum(one, other), greatest)
+    return [greatest, where(leads, one_rest, other_rest) + trailing]
+
+
+def _rescaled_sums(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    """A pair is a logarithm, and a sum of terms that are relative to it."""
+    return [right[0], left[1] * _exp_of_difference(right[0], left[0]) + right[1]]
+
+
+@operation
+def cumulative_logsumexp(x: Any, /, axis: int | None = None) -> Array:
+    """log(cumulative_sum(exp(x))) without overflow. Integers give float32."""
+    x = as_array(x)
+    axis, dtype = _axis("cumulative_logsumexp", x, axis), x.dtype if x.dtype.kind == "f" else dt.float32
+    wide = casts.widen(casts.convert(x, dtype))
+    greatest, rest = scan(_exp_sums, [wide, full(x.extents, 0, dtype=wide.dtype)], axis)
+    result = greatest + log1p(rest)
+
+    def derivative(g: Array) -> list[Array]:
+        _, sums = scan(_rescaled_sums, [result, g], axis, reverse=True)
+        return [where(wide == -math.inf, 0, sums * _exp_of_difference(wide, result))]
+
+    differentiated([result], [wide], derivative)
+    return casts.convert(result, dtype)
+
+
+def _affine_maps(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    return [left[0] * right[0], right[0] * left[1] + right[1]]
+
+
+@operation
+def linear_recurrence(a: Any, b: Any, /, axis: int | None = None, *, reverse: bool = False) -> Array:
+    """h[i] = a[i] * h[i - 1] + b[i] along an axis, from h[0] = b[0]. The operands broadcast and promote."""
+    dtype = casts.result_type(a, b)
+    members = views.broadcast_together([casts.widen(casts.convert(x, dtype)) for x in (a, b)], "linear_recurrence")
+    _, states = scan(_affine_maps, members, _axis("linear_recurrence", members[0], axis), bool(reverse))
+    return casts.convert(states, dtype)

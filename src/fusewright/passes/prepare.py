@@ -10,6 +10,7 @@ from fusewright.passes.contractions import sums_to_matmuls
 from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.rewriting import Context
+from fusewright.passes.scans import prepare_scans
 from fusewright.passes.simplify import materialize_short_broadcasts, remove_one_hot_sums, with_rough_maths
 from fusewright.passes.sorting import split_sorts
 
@@ -21,8 +22,9 @@ def approximate_maths(graph: Graph, context: Context) -> Graph:
 
 
 #: These keep the graph's structure, so they may precede a hand-written schedule, which names the traced nodes.
+#: A short scan is written out for such a schedule too, since only as pointwise ops can it be scheduled.
 #: `approximate_maths` goes first, so that the precision follows the user's own roundings and no later pass's.
-COMMON_PASSES: tuple[Pass, ...] = (approximate_maths,)
+COMMON_PASSES: tuple[Pass, ...] = (approximate_maths, prepare_scans)
 
 #: These follow in an automatic plan.
 PASSES: tuple[Pass, ...] = (

@@ -19,9 +19,11 @@ from fusewright.ir.attention import Attention
 from fusewright.ir.contractions import Contraction, contractions
 from fusewright.ir.graph import Graph
 from fusewright.ir.nodes import Bitcast, Cast, Check, Conv, Gather, Input, Map, Matmul, Node, Reduce, Scatter
+from fusewright.ir.scan import Scan, bound, evaluated
 from fusewright.ir.sorting import Search, Sort
 from fusewright.reference import attention, matmul
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
+from fusewright.reference.scan import Arrays, by_doubling
 
 #: A sum's rounding error grows with its longest serial run; schedules keep those runs short.
 _MOST_ROUNDINGS = 512
@@ -201,6 +203,35 @@ def _sorted(interpreter: Interpreter, node: Sort, x: Bounds, value: Values) -> B
     return _unbounded(node, Bounds(value, value, value), unsure)
 
 
+def _scan(interpreter: Interpreter, node: Scan, args: Sequence[Bounds], value: Values) -> Bounds:
+    """Another order of combination gives what this order would, from members that are a few roundings away."""
+    spec, rounds = node.spec, node.spec.rounds
+    if not rounds and all(arg.exact for arg in args):
+        return Bounds(value, value, value)
+
+    def perturbed(member: Node, x: Bounds) -> Bounds:
+        if not rounds or member.dtype.kind != "f":
+            return x
+        info, length = np.finfo(member.dtype.numpy), value.shape[spec.axis]
+        roundings = length if member.dtype is dt.float64 else min(length, _MOST_ROUNDINGS)
+        return _loosened(
+            member, x, roundings * (np.abs(widened(x.value)) * float(info.eps) + float(info.smallest_subnormal))
+        )
+
+    def step(scalar: Node, operands: list[Bounds]) -> Bounds:
+        return _elementwise(interpreter, scalar, operands, interpreter.step(scalar, [x.value for x in operands]))
+
+    def combine(*sides: Arrays) -> Arrays:
+        left, right = ([Bounds(*side[at : at + 3]) for at in range(0, len(side), 3)] for side in sides)
+        return [array for x in evaluated(spec.combine, bound(spec, left, right), step) for array in x]
+
+    found = by_doubling(spec, [array for x in map(perturbed, node.args, args) for array in x], combine)
+    own = Bounds(*found[3 * node.result : 3 * node.result + 3])
+    # Where this order overflows and a wider one does not, the order decides.
+    overflows = node.dtype.kind == "f" and np.isfinite(value) != np.isfinite(own.value)
+    return _unbounded(node, own._replace(value=value), overflows)
+
+
 def bounds(graph: Graph, inputs: Sequence[Values], symbols: Mapping[str, Any]) -> list[Bounds]:
     """The bounds of the graph's outputs, then of each written input's new value."""
     return _bounds(graph, [Bounds(x, x, x) for x in inputs], symbols)
@@ -218,6 +249,8 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
         if isinstance(node, Reduce):
             total = _reduce(interpreter, node, args[0], value)
             return _contraction(node, matmuls[node], args[0], total) if node in matmuls else total
+        if isinstance(node, Scan):
+            return _scan(interpreter, node, args, value)
         if isinstance(node, Matmul | Conv):
             return _matmul(node, args, value)
         if isinstance(node, Map | Cast | Bitcast):

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,9 +15,11 @@ from fusewright.ir.attention import Attention
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, constant_value, toposort
 from fusewright.ir.nodes import Node
+from fusewright.ir.scan import Scan, ScanSpec, bound, evaluated
 from fusewright.ir.sorting import Search, Sort
 from fusewright.ops.casts import finfo
 from fusewright.reference import attention, matmul, sorting
+from fusewright.reference.scan import Arrays, by_doubling
 
 Values = NDArray[Any]
 T = TypeVar("T")
@@ -110,9 +112,19 @@ class Interpreter:
                 return indices if node.result == "indices" else np.take_along_axis(args[0], indices, -1)
             case Search():
                 return sorting.search(node, *args)
+            case Scan():
+                return self._scan(node.spec, args)[node.result]
             case Attention():
                 return interpret(attention.written_out(node, self.symbols), args, self.symbols, self.rounds)[0]
         raise AssertionError(f"unknown primitive {node.op}")
+
+    def _scan(self, spec: ScanSpec, members: Arrays) -> Arrays:
+        step = replace(self, rounds=False).step
+
+        def combine(left: Arrays, right: Arrays) -> Arrays:
+            return evaluated(spec.combine, bound(spec, left, right), step)
+
+        return by_doubling(spec, list(map(widened, members)), combine)
 
 
 def _scatter(mode: str, base: Values, value: Values, mask: Values, *coordinates: Values) -> Values:

@@ -12,12 +12,14 @@ from fusewright.schedule import Fusion
 from fusewright.templates.attention import problem as attention
 from fusewright.templates.interface import Configured, Template
 from fusewright.templates.matmul import problem as matmul
+from fusewright.templates.scan import problem as scan
 from fusewright.templates.sort import problem as sort
 
 TEMPLATES = (
     Template("attention", attention.results_in, attention.problem_of),
     Template("matmul", matmul.matmuls_in, matmul.problem_of),
     Template("sort", sort.ops_in, sort.problem_of),
+    Template("scan", scan.scans_in, scan.problem_of),
 )
 
 

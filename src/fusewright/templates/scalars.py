@@ -34,7 +34,7 @@ class Placement(NamedTuple):
     when: tuple[Index, ...] = ()
 
 
-def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None:
+def follow(node: Node, placements: Mapping[Node, Placement], through_flips: bool = False) -> Placement | None:
     """A node's placement, from its arguments'. None unless its elements and the accumulator's match one to one."""
     found = {placements[arg] for arg in node.args if arg in placements}
     if len(found) != 1:
@@ -47,6 +47,9 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
             return Placement(tuple(at[axis] for axis in node.axes), when)
         case nodes.Reshape() if not is_tangled(node, at):
             return Placement(source_index(nodes.Reshape((node,), node.args[0].shape, node.dtype), at), when)
+        case nodes.Slice() if through_flips and node.shape == node.args[0].shape:
+            axes = zip(at, node.shape, node.steps, strict=True)
+            return Placement(tuple(n - 1 - i if step < 0 else i for i, n, step in axes), when)
         case nodes.Slice() if set(node.steps) == {1}:
             at = tuple(i - start for i, start in zip(at, node.starts, strict=True))
             when = ix.conditions(when + inside(at, node.shape, node.args[0].shape))
@@ -54,7 +57,9 @@ def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None
     return None
 
 
-def epilogue_placements(fusion: Fusion, origins: Mapping[Node, Placement], op: str) -> dict[Node, Placement]:
+def epilogue_placements(
+    fusion: Fusion, origins: Mapping[Node, Placement], op: str, through_flips: bool = False
+) -> dict[Node, Placement]:
     """Follows the template's results through the fusion. Raises ScheduleError unless the rest is their epilogue."""
     found = dict(origins)
     for node in fusion.computed:
@@ -62,7 +67,7 @@ def epilogue_placements(fusion: Fusion, origins: Mapping[Node, Placement], op: s
             continue
         if any(isinstance(arg, Scatter | PartialReduce) for arg in node.args if arg in found):
             raise ScheduleError(f"it needs all that the {op}'s kernel stores.")
-        placement = found[node.args[0]] if isinstance(node, PartialReduce) else follow(node, found)
+        placement = found[node.args[0]] if isinstance(node, PartialReduce) else follow(node, found, through_flips)
         combines = isinstance(node, Scatter) and (node.mode != "set" or node.args[0] not in fusion.reads)
         if placement is None or combines:
             raise ScheduleError(f"the {op}'s epilogue works on one element at a time, and a {node.op} does not.")

@@ -26,6 +26,7 @@ from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
+from fusewright.torch.partition.associative_scan import lower_associative_scans
 from fusewright.torch.partition.passes import eliminate_common_subexpressions
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
@@ -102,15 +103,16 @@ class _Compilers:
         #: The inference program, if it needs none of AOTAutograd's runtime wrappers.
         self.direct: Callable[..., Any] | None = None
 
-    def _prepare(self, graph: fx.Graph) -> None:
+    def _prepare(self, module: fx.GraphModule, graph: fx.Graph) -> None:
         """Rewrites a joint graph or an inference graph."""
         eliminate_common_subexpressions(graph)
+        lower_associative_scans(module, graph)
         choose_attention(graph, self._options)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         self._num_outputs["forward"] = details["num_fwd_outputs"]
         self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
-        self._prepare(joint.graph)
+        self._prepare(joint, joint.graph)
         return min_cut.partition(joint, inputs, **details)
 
     @contexts.compiling()
@@ -142,7 +144,7 @@ class _Compilers:
         graph, context = module.graph, TracingContext.try_get()
         if kind == "inference":
             graph = copied(graph)
-            self._prepare(graph)
+            self._prepare(module, graph)
         run = self._compile_graph(kind, module, graph)
         if kind == "backward":
             if self.tangents:

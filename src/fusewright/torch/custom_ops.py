@@ -7,7 +7,7 @@ import torch
 
 from fusewright.api.function import Function
 from fusewright.ir.errors import ArgumentError
-from fusewright.torch.lowering import attention
+from fusewright.torch.lowering import attention, scans
 from fusewright.torch.lowering.activations import dropout_mask
 
 aten = torch.ops.aten
@@ -127,6 +127,12 @@ ATTENTION_BACKWARD = _define(
     f"attention_backward(Tensor grad, Tensor[] saved, int[] wanted, {_ATTENTION_ARGUMENTS}) -> Tensor[]",
     _eagerly(attention.attention_backward),
     _empty_gradients,
+)
+#: PyTorch's op of this name. `spec` is a `ScanSpec` in the saved plans' encoding, whose members are the tensors.
+ASSOCIATIVE_SCAN = _define(
+    "associative_scan(Tensor[] xs, Tensor[] others, str spec) -> Tensor[]",
+    _eagerly(scans.associative_scan),
+    lambda xs, *_: [x.new_empty(x.shape) for x in xs],
 )
 #: Copies a new value into a view of an input, and returns that input.
 WRITE = _define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)", _write, fake=None)

@@ -19,6 +19,7 @@ from fusewright.ir.code import Cost, Transfer
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Node, Primitive
+from fusewright.ir.scan import Scan, ScanSpec
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.quick import VARIANTS
 from fusewright.plan.saved.bounds import identifier
@@ -37,6 +38,7 @@ NODES: dict[str, tuple[Any, str]] = {
     "attention": (attention.Attention, "spec result"), "given": (attention.Given, "name"),
     "element": (attention.Element, "array"),
     "sort": (sorting.Sort, "order result"), "search": (sorting.Search, "right"),
+    "scan": (Scan, "spec result"),
 }  # fmt: skip
 RECORDS: dict[str, tuple[Any, str]] = {
     **{tag: (kind, f"args shape dtype {keys}") for tag, (kind, keys) in NODES.items()},
@@ -50,6 +52,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
         attention.AttentionSpec,
         "grid group lengths starts pages window mask block_mask side logit gain results joined split_kv",
     ),
+    "scan_spec": (ScanSpec, "combine axis reverse batch_invariant"),
     "attention_result": (attention.Result, "kind dtype value finish operand"),
     "order": (sorting.Order, "descending bits"),
     "signature": (Signature, "numbers reported"),

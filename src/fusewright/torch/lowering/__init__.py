@@ -11,5 +11,6 @@ from fusewright.torch.lowering import (  # noqa: F401
     pointwise,
     pooling,
     reductions,
+    scans,
     views,
 )

@@ -1,10 +1,10 @@
-"""Reductions, scans and softmax."""
+"""Reductions and softmax."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.ops import nn, quick, scans, views
+from fusewright.ops import nn, quick, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array, normalize_axes
 from fusewright.ops.elementwise import exp, isinf, isnan, log, sqrt, where
@@ -93,16 +93,6 @@ def _norm(op: Op, x: Array, order: Any, dims: Any, keepdim: bool, *, dtype: Any 
     total = reduce.sum(size**order, axes, keepdims=keepdim)
     return sqrt(total) if order == 2 else total ** (1 / order)
 
-
-def _scan(function: Callable[..., Array], name: str) -> None:
-    @lowers(name)
-    def lowering(op: Op, x: Array, dim: int, *, dtype: Any = None) -> Result:
-        x = operand(x, op.dtype)
-        return function(x, dim) if x.ndim else x
-
-
-_scan(scans.cumulative_sum, "cumsum")
-_scan(scans.cumulative_prod, "cumprod")
 
 lowers("_softmax", widens=True)(lambda _, x, dim, __: nn.softmax(x, axes_of(x, dim)))
 lowers("_log_softmax", widens=True)(lambda _, x, dim, __: nn.log_softmax(x, axes_of(x, dim)))

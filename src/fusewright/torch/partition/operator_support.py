@@ -13,6 +13,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.graph import depends_on_order
 from fusewright.ir.nodes import Check, Node, Reduce, Scatter
+from fusewright.ir.scan import Scan
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, aliases, base_of, is_view, mutates, shares_memory
@@ -237,6 +238,7 @@ def _lower_and_validate(
         raise Unsupported("eager gives another shape than tracing did.")
     has_checks = any(isinstance(node, Check) for node in nodes)
     has_float_sum = any(isinstance(node, Reduce) and depends_on_order(node) for node in nodes)
+    has_float_sum |= any(isinstance(node, Scan) and node.spec.rounds for node in nodes)
     op = op._replace(dtypes=result_dtypes(results))
     return _Supported(op, results, has_checks, _has_large_table(nodes), has_float_sum)
 

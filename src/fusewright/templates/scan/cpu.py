@@ -1,0 +1,154 @@
+"""A CPU's scan. One thread walks each sequence, so float32 is widened to float64, as in any long serial sum.
+
+If neighbouring sequences are neighbours in memory, they are the SIMD lanes. Otherwise a sequence passes through a
+small buffer, so that its producers and its consumers are still SIMD loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusewright.backends.generate import code_generator
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.code import KernelCode
+from fusewright.ir.dtypes import DType
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Map, Node
+from fusewright.ir.scan import ScanSpec, bound, evaluated, operands
+from fusewright.ir.target import Target
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Program, reads_in
+from fusewright.kernel.logic import less
+from fusewright.ops.casts import cast
+from fusewright.ops.pointwise import mapped
+from fusewright.templates.epilogue import store_element
+from fusewright.templates.interface import Configured
+from fusewright.templates.scalars import with_host_addresses, with_scalars
+from fusewright.templates.scan.problem import Problem, Tuples, accumulators, combined, substituted
+
+#: The elements in the buffer, which stays in the L1 cache, and those that a thread takes at a time.
+_BUFFERED, _BLOCK = 1024, 16384
+#: Sequences are not worth a SIMD loop unless more than this many lie side by side.
+_FEW_LANES = 7
+#: A cheap function waits for its own latency. So each short run is scanned by itself, and then combined with the carry.
+_CHEAP, _RUN = 1, 4
+
+
+@dataclass(frozen=True)
+class CpuScan(Configured):
+    problem: Problem
+    side_by_side: Index  # how many sequences do, or 1 if they are scanned one at a time
+
+    @property
+    def pattern(self) -> str:
+        return "serial scan" if self.side_by_side == 1 else "SIMD scan"
+
+    def build(self, name: str) -> KernelCode:
+        return code_generator(self.target).generate(_Kernel(self).program(), name)
+
+
+def _in_rows(problem: Problem, length: Index) -> list[Node]:
+    """The scalars, with the sequences in rows of a length. They have the variables `row` and `column`."""
+    sequence = ix.variable("row", problem.sequences // length) * length + ix.variable("column", length)
+    return substituted(problem.scalars, {"sequence": sequence})
+
+
+def configurations(problem: Problem, target: Target) -> list[CpuScan]:
+    """The lanes run through as many of the inner axes as have one stride in each array."""
+    length: Index = 1
+    if problem.contiguous_bytes("sequence") > problem.contiguous_bytes("position") and not problem.spec.batch_invariant:
+        for extent in reversed(problem.others):
+            reads = reads_in(_in_rows(problem, length * extent))
+            if length != 1 and any(ix.slope(read.at[0], "column") is None for read in reads):
+                break
+            length *= extent
+    return [CpuScan(problem, target, 1 if problem.guards.prefers(length, _FEW_LANES) else length)]
+
+
+def _wide(dtype: DType) -> DType:
+    return dt.float64 if dtype is dt.float32 else dtype
+
+
+def _widened(spec: ScanSpec) -> ScanSpec:
+    def step(node: Node, args: list[Node]) -> Node:
+        if isinstance(node, Map):
+            return mapped(node.primitive.name, *args)
+        as_declared = node.with_args([cast(arg, old.dtype) for arg, old in zip(args, node.args, strict=True)])
+        return cast(as_declared, _wide(node.dtype))
+
+    known = bound(spec, *operands([_wide(dtype) for dtype in spec.dtypes]))
+    return spec._replace(combine=tuple(evaluated(spec.combine, known, step)))
+
+
+class _Kernel:
+    def __init__(self, scan: CpuScan) -> None:
+        problem, self.side_by_side = scan.problem, scan.side_by_side
+        kb = self.kb = Builder(scan.target, True)
+        self.problem, self.spec = problem, _widened(problem.spec)
+        scalars = with_host_addresses(kb, _in_rows(problem, scan.side_by_side))
+        self.members = list(map(cast, scalars[: len(problem.members)], self.spec.dtypes))
+        self.outputs = with_scalars(problem.outputs, scalars[len(problem.members) :])
+        self.buffer = Tuples(kb, "buffer", self.spec.dtypes, _BUFFERED)
+
+    def program(self) -> Program:
+        """A block takes some rows, and of each a strip of the columns."""
+        kb, problem, guards = self.kb, self.problem, self.problem.guards
+        rows, strips = problem.sequences // self.side_by_side, ix.ceil_div(self.side_by_side, _BUFFERED)
+        each = max(1, _BLOCK // (guards.value(problem.length) * min(guards.value(self.side_by_side), _BUFFERED)))
+        group, strip = ix.divide(kb.block, strips)
+        first = group * kb.parameter("block_rows", each)
+        for row in kb.serial("row_in_block", self._size(group, rows, each)):
+            kb.define("row", kb.offset(first + row))
+            if self.side_by_side == 1:
+                self._serially()
+            else:
+                self._side_by_side(strip)
+        return kb.program(strips * ix.ceil_div(rows, each))
+
+    def _size(self, piece: Index, extent: Index, size: int) -> Index:
+        """The length of one of the pieces of an axis. Unlike the axis's, it fits a 32-bit variable."""
+        kb, count = self.kb, ix.ceil_div(extent, size)
+        whole, last = kb.parameter("whole_size", size), kb.parameter("last_size", extent - (count - 1) * size)
+        return kb.let("size", kb.select(less(piece + 1, kb.parameter("pieces", count)), whole, last))
+
+    def _each_buffered(self, name: str, piece: Index, size: Index) -> Iterator[Index]:
+        for lane in self.kb.vector(size):
+            self.kb.define(name, self.kb.offset(piece * _BUFFERED + lane))
+            yield lane
+
+    def _store(self, name: str, piece: Index, size: Index) -> None:
+        for lane in self._each_buffered(name, piece, size):
+            results = map(cast, self.buffer[lane], self.problem.spec.dtypes)
+            store_element(self.kb, self.outputs, accumulators(results))
+
+    def _side_by_side(self, strip: Index) -> None:
+        kb, buffer, length = self.kb, self.buffer, self.problem.length
+        size = self._size(strip, self.side_by_side, _BUFFERED)
+        for step in kb.serial("step", length):
+            kb.define("position", step)
+            for is_later in kb.either(less(0, step)):
+                for lane in self._each_buffered("column", strip, size):
+                    buffer[lane] = combined(self.spec, buffer[lane], self.members) if is_later else self.members
+            self._store("column", strip, size)
+
+    def _serially(self) -> None:
+        kb, spec, buffer, length = self.kb, self.spec, self.buffer, self.problem.length
+        run, pieces = _RUN if spec.cost <= _CHEAP else 1, ix.ceil_div(length, _BUFFERED)
+        carry, in_run = (Tuples(kb, name, spec.dtypes, 1).zeroed() for name in ("carry", "in_run"))
+        for piece in kb.serial("piece", pieces):
+            size = self._size(piece, length, _BUFFERED)
+            for lane in self._each_buffered("position", piece, size):
+                buffer[lane] = self.members
+            with kb.when(less(piece, 1)):
+                carry[0] = buffer[0]
+            first = kb.variable("first", kb.select(less(0, piece), 0, 1))
+            for count in dict.fromkeys((run, 1)):
+                with kb.loop(less(first + count - 1, size)):
+                    for i in range(count):
+                        in_run[0] = combined(spec, in_run[0], buffer[first + i]) if i else buffer[first]
+                        buffer[first + i] = combined(spec, carry[0], in_run[0])
+                    carry[0] = buffer[first + count - 1]
+                    kb.assign(first, first + count)
+            self._store("position", piece, size)
