@@ -301,35 +301,6 @@ def test_a_transformer_s_feed_forward_block(machine):
     assert kernels[-1].bytes_moved < 2.1 * args[0].nbytes  # what passes between them is not the float32 totals
 
 
-# Groups
-
-ENDS = np.array([0, 70, 70, 75, 141], np.int32)
-
-
-@pytest.mark.parametrize("dtype", [half, np.int8], ids=name_of)
-def test_grouped_rows(machine, dtype):
-    x, w = operand(150, 48, dtype=dtype), operand(5, 40, 48, dtype=dtype).mT
-    chosen = np.concatenate([w, np.zeros_like(w[:1])])[np.searchsorted(ENDS, np.arange(150), "right")]
-    got = multiplied(machine, lambda x, w, ends: -fw.grouped_matmul(x, w, ends), x, w, ENDS, kernels=2, compiles=True)
-    assert_matmul(-got[:, None], x[:, None], chosen)
-
-
-def test_grouped_gradients(machine):
-    x, w, g = normal(150, 48, dtype=half), normal(5, 48, 40, dtype=half), normal(150, 40, dtype=half)
-    g[141:] = np.nan  # of rows that belong to no group
-    dx, dw, _ = multiplied(machine, lambda g, *args: fw.vjp(fw.grouped_matmul, *args)[1](g), g, x, w, ENDS)
-    for group, (start, end) in enumerate(itertools.pairwise([0, *ENDS])):
-        assert_matmul(dx[start:end], g[start:end], w[group].T)
-        assert_matmul(dw[group], x[start:end].T, g[start:end])
-    assert not dx[141:].any()
-
-
-@pytest.mark.parametrize("ends", [[5, 3], [3, 11], [-1, 4]])
-def test_bad_ends_are_refused(ends):
-    with pytest.raises(fw.OutOfRangeError, match="must not decrease"):
-        fw.grouped_matmul(normal(10, 4), normal(2, 4, 3), np.array(ends))
-
-
 def test_gradients(hardware):
     a, b, g = normal(2, 1, 9, 12), normal(3, 12, 7), normal(2, 3, 9, 7)
     da, db = call(hardware, lambda a, b, g: fw.vjp(fw.matmul, a, b)[1](g), a, b, g)

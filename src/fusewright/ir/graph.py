@@ -29,8 +29,10 @@ def constant_value(node: Constant) -> Any:
 
 
 def is_zero(node: Node) -> bool:
-    """Whether the node is a constant whose bits are all zero, or a view of one."""
-    source = viewed(node)
+    """Whether the node is a constant whose bits are all zero, or a view or a cast of one."""
+    source = node
+    while isinstance(source, nodes.View | nodes.Cast):
+        source = source.args[0]
     return isinstance(source, Constant) and not any(source.data)
 
 

@@ -9,10 +9,10 @@ from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from fusewright.ir.nodes import Cast, Failure, Matmul, MatmulSpec
-from fusewright.ops import casts, number, reductions, views
+from fusewright.ops import casts, indexing, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
-from fusewright.ops.creation import zeros
-from fusewright.ops.elementwise import fma, multiply, where
+from fusewright.ops.creation import iota, zeros
+from fusewright.ops.elementwise import fma, maximum, multiply, where
 from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards, operation
 
@@ -136,8 +136,8 @@ def matmul(
 def checked_ends(ends: Array, rows: int, rule: str) -> Array:
     """The ends of a grouped matmul's groups, as the primitive takes them."""
     ends = casts.convert(ends, dt.int64)
-    starts = views.concat([zeros(1, dtype=dt.int64), ends])[:-1]
-    ok = checked((starts <= ends) & (ends <= rows), Failure(OutOfRangeError, rule))
+    previous = indexing.gather(ends, [maximum(iota(ends.extents, 0) - 1, 0)], ends.extents)
+    ok = checked((previous >= 0) & (previous <= ends) & (ends <= rows), Failure(OutOfRangeError, rule))
     return casts.convert(where(ok, ends, 0), dt.int32)
 
 
@@ -145,18 +145,21 @@ def checked_ends(ends: Array, rows: int, rule: str) -> Array:
 def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf32: bool = False) -> Array:
     """Each run of x's rows times its own matrix: x[ends[g - 1]:ends[g]] @ weights[g]. Later rows give zeros.
 
-    x is [M, K], weights [G, K, N], and ends [G] integers, which only the device reads.
+    x is [M, K], weights [G, K, N], and ends [G] integers, which only the device reads. If `weights` is [K, N], the runs
+    are along K instead, and each gives its own matrix of a [G, M, N] result, as in the gradient of the weights.
     """
     (a, b), ends = promoted("grouped_matmul", x, weights), as_array(ends)
-    if (a.ndim, b.ndim, ends.ndim) != (2, 3, 1) or not guards().equal(b.extents[0], ends.extents[0]):
+    has_ranks = (a.ndim, b.ndim, ends.ndim) in ((2, 3, 1), (2, 2, 1))
+    if not has_ranks or (b.ndim == 3 and not guards().equal(b.extents[0], ends.extents[0])):
         shapes = ", ".join(str(described(item.extents)) for item in (a, b, ends))
-        raise ShapeError(f"grouped_matmul takes shapes [M, K], [G, K, N] and [G], got {shapes}.")
+        raise ShapeError(f"grouped_matmul takes shapes [M, K], [G, K, N] or [K, N], and [G]; got {shapes}.")
     _require_shared_length("grouped_matmul", a, b)
     if ends.dtype.kind not in "iu" or (dt.accumulator_dtype(a.dtype).kind != "f" and a.dtype.bits != 8):
         raise DTypeError(
             f"grouped_matmul takes operands of floats or 8-bit integers, and integer ends; got {a.dtype} and "
             f"{ends.dtype}. Convert with fw.astype first."
         )
-    spec = MatmulSpec(uses_tf32("grouped_matmul", tf32, a.dtype), "rows")
-    rule = "grouped_matmul's ends must not decrease, and must lie in [0, rows]."
-    return rounded(matmul_node(a, b, spec, checked_ends(ends, a.shape[0], rule)), a.dtype, dtype)
+    grouped, length, name = ("rows", a.shape[0], "M") if b.ndim == 3 else ("terms", a.shape[1], "K")
+    spec = MatmulSpec(uses_tf32("grouped_matmul", tf32, a.dtype), grouped)
+    rule = f"grouped_matmul's ends must not decrease, and must lie in [0, {name}]."
+    return rounded(matmul_node(a, b, spec, checked_ends(ends, length, rule)), a.dtype, dtype)

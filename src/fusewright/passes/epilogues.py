@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fusewright.fusion.cost import typical_bytes
-from fusewright.fusion.ordering import inverted
+from fusewright.fusion.ordering import inverted, reached, walk
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Graph, toposort
+from fusewright.ir.graph import Graph, toposort, viewed
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Matmul, Node, PartialReduce, PartialSpec, Permute, Reduce, Scatter
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import (
+    Anchor,
+    Broadcast,
+    Check,
+    Elementwise,
+    Matmul,
+    Node,
+    PartialReduce,
+    PartialSpec,
+    Permute,
+    Reduce,
+    Scatter,
+    Slice,
+)
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
-from fusewright.passes.rewriting import Context, Rewriter
-from fusewright.templates.matmul.problem import can_pair, origin
+from fusewright.passes.rewriting import Context, Rewriter, resolve_extents
+from fusewright.templates.matmul.halves import has_halves
+from fusewright.templates.matmul.problem import can_halve, can_pair, follow_for, origin
 from fusewright.templates.scalars import PARTIAL_LENGTHS, Placement, follow
 
 
@@ -41,22 +56,50 @@ def transposed(matmul: Matmul) -> Matmul:
 def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
     """Whether two matmuls share an operand, and the later one does not wait for the earlier."""
     both = (*first.matmuls, *second.matmuls)
+    if any(has_halves(claim.nodes[claim.matmuls[0]]) for claim in (first, second)):
+        return False
     if len(both) > 2 or not (can_pair(*both) or (both[0].spec.grouped != "rows" and can_pair(*map(transposed, both)))):
         return False
     return not any(below[node] & first.bits for node in reversed(second.nodes))
+
+
+def _joined_lengths(matmul: Matmul, users: Mapping[Node, Sequence[Node]]) -> list[Index]:
+    """The columns of each two slices of the result that pointwise ops combine."""
+
+    def pointwise(node: Node) -> Iterator[Node]:
+        return walk([node], lambda x: [user for user in users[x] if isinstance(user, Elementwise)])
+
+    readers = dict.fromkeys(user for node in pointwise(matmul) for user in users[node])
+    slices = {x: set(pointwise(x)) for x in readers if isinstance(x, Slice) and set(x.steps) == {1}}
+    return [first.shape[-1] for first, second in itertools.combinations(slices, 2) if slices[first] & slices[second]]
+
+
+def assume_halves(graph: Graph, context: Context) -> Graph:
+    """Where this call's grouped matmul is cut into two halves that meet again, guards that every call's is."""
+    guards, order = context.guards, toposort(graph.results)
+    users = inverted({node: node.args for node in order})
+    for matmul in (node for node in order if isinstance(node, Matmul) and node.spec.grouped == "rows"):
+        columns = matmul.shape[-1]
+        for length in _joined_lengths(matmul, users):
+            if not guards.is_unknown(columns) and guards.value(columns) == 2 * guards.value(length):
+                guards.assume_multiple(columns, 2)
+                guards.equal(columns, 2 * length)
+    return resolve_extents(graph, guards)
 
 
 def claims(graph: Graph) -> list[Claim]:
     """A node can belong only to the last matmul that it depends on, so that the kernels have an order."""
     below: dict[Node, int] = {}
     owners: dict[Node, Claim] = {}
-    numbers = itertools.count()
-    for node in toposort(graph.results):
+    numbers, order = itertools.count(), toposort(graph.results)
+    users = inverted({node: node.args for node in order})
+    for node in order:
         below[node] = 0
         for arg in node.args:
             below[node] |= below[arg]
         if isinstance(node, Matmul):
-            owners[node] = Claim([node], 1 << next(numbers), {node: origin(node)})
+            is_halved = can_halve(node) and node.shape[-1] // 2 in _joined_lengths(node, users)
+            owners[node] = Claim([node], 1 << next(numbers), {node: origin(node, is_halved)})
             below[node] |= owners[node].bits
             continue
         found = sorted({owners[arg] for arg in node.args if arg in owners}, key=lambda claim: claim.bits)
@@ -70,7 +113,7 @@ def claims(graph: Graph) -> list[Claim]:
             owners |= dict.fromkeys(claim.nodes, claim)
         is_last = below[node].bit_length() == claim.bits.bit_length()
         waits = any(below[arg] & claim.bits for arg in node.args if arg not in claim.nodes)
-        if is_last and not waits and (placement := follow(node, claim.nodes)):
+        if is_last and not waits and (placement := follow_for(claim.matmuls[0])(node, claim.nodes)):
             owners[node], claim.nodes[node] = claim, placement
     return list(dict.fromkeys(owners.values()))
 
@@ -112,6 +155,24 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
     return [node for node in claim.nodes if best in spans.get(node, ()) or (node in free and node in needed)]
 
 
+def _looked_up(claim: Claim, users: Mapping[Node, Sequence[Node]], stored: Collection[Node]) -> list[Node]:
+    """What an epilogue broadcasts after checking indices, such as routing weights or the rows that it scatters to.
+
+    An earlier kernel computes these, since a check anywhere in a kernel makes each async MMA wait for the last.
+    """
+
+    def inlined(node: Node) -> Sequence[Node]:
+        return () if node in stored or node in claim.nodes or isinstance(node, Anchor) else node.args
+
+    def has_check(node: Node) -> bool:
+        return any(isinstance(x, Check) for x in reached([node], inlined))
+
+    scatters = [user for node in claim.nodes for user in users[node] if isinstance(user, Scatter)]
+    operands = [arg for node in (*claim.nodes, *scatters) if not isinstance(node, Matmul) for arg in node.args]
+    found = walk(operands, lambda node: () if isinstance(node, Broadcast) else inlined(node))
+    return [viewed(node) for node in found if isinstance(node, Broadcast) and has_check(node)]
+
+
 def with_epilogues(graph: Graph, context: Context) -> Graph:
     """A GPU kernel may also begin the reductions of its result, unless another must read that result anyway."""
     guards, users = context.guards, inverted({node: node.args for node in toposort(graph.results)})
@@ -124,6 +185,8 @@ def with_epilogues(graph: Graph, context: Context) -> Graph:
         may_begin = reduces and not claim.matmuls[0].spec.grouped
         if may_begin and all(user in found or node in free for node, user in outside):
             begun |= found
+        if claim.matmuls[0].spec.grouped:
+            stored += _looked_up(claim, users, free)
         stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)
 
     def rule(node: Reduce, rewriter: Rewriter) -> Array | None:

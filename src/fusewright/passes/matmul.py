@@ -7,7 +7,7 @@ from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.nodes import Conv, Matmul, Node
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
-from fusewright.passes.epilogues import Claim, claims, transposed, with_epilogues
+from fusewright.passes.epilogues import Claim, assume_halves, claims, transposed, with_epilogues
 from fusewright.passes.implicit_gemm import as_matmul
 from fusewright.passes.operands import Operands
 from fusewright.passes.rewriting import Context, Rewriter
@@ -76,6 +76,7 @@ def prepare_matmuls(graph: Graph, context: Context) -> Graph:
     graph = Rewriter(graph, context, regrouping=True).apply(Conv, as_matmul)
     # Matrix-vector products go before the epilogues, which they would cut short.
     graph = Rewriter(graph, context).apply(Matmul, _as_reduction)
+    graph = assume_halves(graph, context)
     # Transposing a matmul changes how its operands load, and their copies may join the epilogues of earlier matmuls.
     graph = _oriented(graph, context)
     graph = Rewriter(graph, context).apply(Matmul, _with_prepared_operands)

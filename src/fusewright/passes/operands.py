@@ -6,8 +6,21 @@ from collections.abc import Sequence
 from fusewright.fusion.layouts import in_order
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import cost, is_zero
-from fusewright.ir.nodes import Anchor, Broadcast, InOrder, Input, Matmul, Node, Pad, Permute, View, Window
+from fusewright.ir.graph import cost, is_map, is_zero, viewed
+from fusewright.ir.nodes import (
+    Anchor,
+    Broadcast,
+    Gather,
+    InOrder,
+    Input,
+    Iota,
+    Matmul,
+    Node,
+    Pad,
+    Permute,
+    View,
+    Window,
+)
 from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel.ir import reads_in
 from fusewright.kernel.passes.vectorize import access_width
@@ -69,12 +82,30 @@ class Operands:
         in_vectors = any(access_width(read, "lane", loader.width) > 1 for read in reads_in([loader.value]))
         return loader.is_fast or (loader.kind == "computed" and in_vectors), loader.transposed
 
+    def _gathered_from(self, source: Node) -> list[Node] | None:
+        """For a gather of whole rows, some of which may be masked to zeros: its table, its indices and its masks."""
+        masks = []
+        while is_map(source, "where") and source not in self.stored and any(map(is_zero, source.args[1:])):
+            mask, chosen, other = source.args
+            masks.append(mask)
+            source = chosen if is_zero(other) else other
+        if not isinstance(source, Gather) or source in self.stored:
+            return None
+        lookups = [node for node in (*masks, *source.args[1:]) if not isinstance(node, Iota)]
+        if not all(isinstance(node, Broadcast) for node in lookups):
+            return None
+        return [node for node in (self._source(source.args[0])[0], *map(viewed, lookups)) if node.shape]
+
     def _copied(self, is_b: bool, transposed: bool) -> Node:
         """A copy with aligned rows, made once for a whole batch that repeats it."""
         operand = self.matmul.args[is_b]
         is_repeated = isinstance(operand, Broadcast) and operand.args[0].shape[-2:] == operand.shape[-2:]
         alone, whole = operand.args[0] if is_repeated else operand, LINE_BYTES // 2 // operand.dtype.itemsize
         *batch, outer, inner = range(len(operand.shape))
+        if self.target.is_gpu and self.shape.grouped == "terms":  # vectors cannot run along an axis that groups cut
+            transposed = config.can_transpose(operand.dtype, self.shape.mma)
+        elif self.shape.grouped == "rows" and not is_b:
+            transposed = False
         outer, inner = (outer, inner) if is_b == transposed else (inner, outer)
         pitch = self.guards.extent(ix.ceil_div(alone.shape[inner], whole)) * whole
         axes = (*batch, outer, inner)
@@ -88,6 +119,10 @@ class Operands:
     def prepared(self, is_b: bool) -> Node:
         operand = self.matmul.args[is_b]
         (source, repeats), is_narrow = self._source(operand), (self.shape.columns, self.shape.rows)[is_b] <= NARROW
+        arrays = self._gathered_from(source) if self.shape.grouped else None
+        if arrays and self._loads(is_b, arrays)[0]:
+            self.stored += (node for node in arrays if node.args)
+            return operand
         may_compute = is_narrow and not repeats and not isinstance(source, Input)
         inputs = cheaply_from(source, self.stored) if may_compute else None
         is_computed = inputs is not None and (self.is_tiny or self._loads(is_b, inputs)[0])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
 from fusewright.ir import index as ix
 from fusewright.ir import nodes
@@ -57,8 +57,11 @@ def follow(node: Node, placements: Mapping[Node, Placement], through_flips: bool
     return None
 
 
+Follow: TypeAlias = Callable[[Node, Mapping[Node, Placement]], Placement | None]
+
+
 def epilogue_placements(
-    fusion: Fusion, origins: Mapping[Node, Placement], op: str, through_flips: bool = False
+    fusion: Fusion, origins: Mapping[Node, Placement], op: str, follow: Follow = follow
 ) -> dict[Node, Placement]:
     """Follows the template's results through the fusion. Raises ScheduleError unless the rest is their epilogue."""
     found = dict(origins)
@@ -67,7 +70,7 @@ def epilogue_placements(
             continue
         if any(isinstance(arg, Scatter | PartialReduce) for arg in node.args if arg in found):
             raise ScheduleError(f"it needs all that the {op}'s kernel stores.")
-        placement = found[node.args[0]] if isinstance(node, PartialReduce) else follow(node, found, through_flips)
+        placement = found[node.args[0]] if isinstance(node, PartialReduce) else follow(node, found)
         combines = isinstance(node, Scatter) and (node.mode != "set" or node.args[0] not in fusion.reads)
         if placement is None or combines:
             raise ScheduleError(f"the {op}'s epilogue works on one element at a time, and a {node.op} does not.")
@@ -119,11 +122,15 @@ class Scalars:
         sources: dict[Node, Buffer | Node] = {**reads, **{node: node for node in results}}
         self.inliner = Inliner(sources.get, len(toposort(roots, reads)), "template's kernel")
 
+    def accumulator(self, read: Read[Node]) -> int:
+        """The number of the accumulator that holds an element of one of the results."""
+        return self.results.index(read.source)
+
     def flat(self, node: Node) -> Node:
         def rule(node: Node) -> Node:
             if isinstance(node, Read):
                 if not isinstance(node.source, Buffer):
-                    return Accumulator((), (), node.dtype, self.results.index(node.source))
+                    return Accumulator((), (), node.dtype, self.accumulator(node))
                 node = Read(node.args, (), node.dtype, node.source, (node.source.address(node.at),), node.when)
             return map_indices(node, self.guards.resolve)
 

@@ -100,7 +100,7 @@ class Shape(NamedTuple):
     matmuls: int = 1
     split_k: int = 1
     b_transposed: bool = False
-    is_grouped_by_rows: bool = False
+    grouped: str = ""
     loaders: tuple[LoadKind, LoadKind] = ("tma", "tma")  # of A and of B
     copied_bytes: tuple[int, int] = (VECTOR_BYTES, VECTOR_BYTES)  # by each of their async copies
     staged_bytes: int = 2  # of an accumulator's element, as the epilogue stages it
@@ -127,19 +127,20 @@ def sized(x: Index, guards: Guards) -> int:
 
 
 def shape_of(spec: MatmulSpec, dtype: DType, lengths: Sequence[Index], guards: Guards, target: Target) -> Shape:
-    """`lengths` are the batch, M, N and K. Groups are taken to be of equal length."""
+    """`lengths` are the batch, M, N and K. A grouped matmul gets the average group's."""
     batch, rows, columns, depth = (sized(length, guards) for length in lengths)
-    by_rows, mma = spec.grouped == "rows", mma_kind(dtype, spec.tf32, target)
-    if by_rows:
+    if spec.grouped == "rows":
+        batch = min(batch, rows)  # the other groups are empty
         rows = math.ceil(rows / batch)
     elif spec.grouped:
         depth = math.ceil(depth / batch)
-    return Shape(batch, rows, columns, depth, dtype, mma, split_k=spec.split_k, is_grouped_by_rows=by_rows)
+    mma = mma_kind(dtype, spec.tf32, target)
+    return Shape(batch, rows, columns, depth, dtype, mma, split_k=spec.split_k, grouped=spec.grouped)
 
 
 def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
     grain = max(LEAST_COLUMNS, LINE_BYTES // shape.dtype.itemsize * shape.b_transposed)
-    can_share = shape.mma == "async" and shape.loaders[1] == "tma" and not shape.is_grouped_by_rows
+    can_share = shape.mma == "async" and shape.loaders[1] == "tma" and not shape.grouped
     for tile in itertools.starmap(TileConfig, _FOR_ASYNC_MMA if shape.mma == "async" else _FOR_OTHERS):
         divides = tile.width % (LEAST_COLUMNS * shape.matmuls) == 0 and tile.columns % (grain * shape.matmuls) == 0
         if divides and tile.stages(target) >= 2 and spare_registers(shape, tile, target, False) >= 0:
@@ -172,8 +173,11 @@ def is_deferred(shape: Shape, tile: TileConfig, target: Target) -> bool:
 
 def tile_count(shape: Shape, tile: TileConfig) -> int:
     """The number of tiles, where each block of a cluster has one."""
+    across = math.ceil(shape.columns * shape.matmuls / tile.columns)
+    if shape.grouped == "rows":  # on average, a group's last tile is half empty
+        return math.ceil(shape.batch * max(1, shape.rows / tile.rows + 0.5)) * across
     down = math.ceil(shape.rows / (tile.rows * tile.cluster)) * tile.cluster
-    return shape.batch * shape.split_k * down * math.ceil(shape.columns * shape.matmuls / tile.columns)
+    return shape.batch * shape.split_k * down * across
 
 
 def _loading_cycles(shape: Shape, tile: TileConfig) -> float:

@@ -16,7 +16,7 @@ from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel import intrinsics, mma
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program
-from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less
+from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less, negated
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS, MmaAtom, MmaRequest, SharedOperand
 from fusewright.kernel.pipeline import Pipeline, warp_roles
 from fusewright.templates.interface import Configured
@@ -27,6 +27,7 @@ from fusewright.templates.matmul.loaders import Loader, loaders_for
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.producer import Operand, Producer, arrivals
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
+from fusewright.templates.matmul.tile_queue import StridedTiles, TileQueue
 
 #: The rows of the tiles that run at the same time, so that their columns are about as many.
 _BAND_ROWS = 2048
@@ -94,8 +95,6 @@ class _Kernel:
         self.k_step, self.columns = LINE_BYTES // a.value.dtype.itemsize, tile.columns // len(bs)
         height, stages = tile.rows * tile.cluster, tile.stages(target)
         self.scheduler = TileScheduler(kb, problem, height, self.columns, self.k_step, max(1, _BAND_ROWS // height))
-        self.tiles = kb.parameter("tiles", self.scheduler.count)
-        self.stride = kb.parameter("tile_stride", matmul.blocks // tile.cluster)
         self.a, self.b = (
             kb.shared_matrix(name, x.value.dtype, stages, *((self.k_step, n) if x.transposed else (n, self.k_step)))
             for name, x, n in (("a_tiles", a, tile.rows), ("b_tiles", bs[0], tile.columns))
@@ -104,10 +103,18 @@ class _Kernel:
         readers = WARPGROUP_WARPS * (1 if tile.second == "ping-pong" else tile.consumers) * tile.cluster
         self.arrivals = arrivals(kb, matmul.loaders)
         self.pipeline = Pipeline(kb, "ab", stages, self.arrivals, readers * (1 if self.is_async else target.warp_size))
+        self.tiles = self._tiles()
         # With ping-pong, a consumer waits at its own mbarrier until the other one has issued its last MMA.
         self.turns = kb.shared("ping_pong_mbarriers", dt.uint64, 2)
         with kb.when(all_of(tile.second == "ping-pong", less(kb.thread, 2))):
             kb.call(intrinsics.MBARRIER_INIT, self.turns[kb.thread], WARPGROUP_WARPS)
+
+    def _tiles(self) -> StridedTiles | TileQueue:
+        kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
+        if not matmul.problem.spec.grouped:
+            return StridedTiles(self.scheduler, matmul.blocks, tile.cluster, tile.rows)
+        idle_warps = WARPGROUP_WARPS - 1 if self.kinds == {"tma"} else 0
+        return TileQueue(self.scheduler, matmul.blocks, kb.threads - idle_warps * kb.target.warp_size)
 
     def program(self) -> Program:
         kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
@@ -115,24 +122,22 @@ class _Kernel:
         for consumes in warp_roles(kb, at_most(WARPGROUP_WARPS, kb.warp), registers, tile.cluster):
             if consumes:
                 _Consumer(self, kb.let("consumer", kb.warp // WARPGROUP_WARPS - 1, bound=tile.consumers)).run()
+            elif isinstance(self.tiles, TileQueue):  # finding a tile takes a whole warp
+                with kb.when(any_of(self.kinds != {"tma"}, equal(kb.warp, 0))):
+                    self._produce(elects=True)
             else:
                 with kb.elected(self.kinds == {"tma"}):
-                    self._produce()
+                    self._produce(elects=self.kinds != {"tma"})
         return kb.program(matmul.blocks // tile.cluster, tile.cluster)
 
-    def locate(self, number: Index) -> Tile:
-        tile, config = self.scheduler.locate(number), self.matmul.tile
-        return tile._replace(row=tile.row + ix.variable("cx", config.cluster) * config.rows)
-
-    def _produce(self) -> None:
-        kb, (a, *bs), cluster = self.kb, self.matmul.loaders, self.matmul.tile.cluster
+    def _produce(self, elects: bool) -> None:
+        (a, *bs), cluster = self.matmul.loaders, self.matmul.tile.cluster
         operands = [Operand(0, a, self.a, 0, self.matmul.tile.rows)]
         operands += (Operand(1 + i, b, self.b, i * self.columns, self.columns) for i, b in enumerate(bs))
-        producer = Producer(self.scheduler, operands, cluster, self.is_async and "async copy" not in self.kinds)
+        producer = Producer(self.scheduler, operands, cluster, self.is_async and "async copy" not in self.kinds, elects)
         cursor = self.pipeline.cursor()
-        for number in kb.stepping("tile_number", kb.block, self.tiles, self.stride):
-            tile = self.locate(number)
-            for k in kb.stepping("k_first", tile.k_begin, tile.k_end, self.k_step):
+        for tile in self.tiles.for_producer():
+            for k in producer.steps(tile):
                 producer.load(tile, k, cursor.stage, self.pipeline.acquire(cursor))
                 cursor.advance()
         if cluster > 1 or self.arrivals > 1:  # the block must outlive its copies, and its neighbours' arrivals
@@ -168,28 +173,36 @@ class _Consumer:
         own = consumer * WARPGROUP_WARPS + self.warp
         self.chunks = Chunks(kernel.scheduler, matmul.epilogue, layout, self.results, kernel.staging, own, spare[1])
         self.cursor = kernel.pipeline.cursor()
-        self.number, self.count = kb.variable("tile_number", kb.block), kb.variable("tiles_begun", 0)
-        self.upcoming = Tile(*kb.variables("next", self._located(self.number)))
+        self.tiles, self.count = kernel.tiles.for_consumer(), kb.variable("tiles_begun", 0)
 
     def run(self) -> None:
         """Loops over the block's tiles. A deferred epilogue takes one more, empty tile to finish."""
         kb, kernel = self.kb, self.kernel
-        with kb.loop(any_of(self.is_deferred, less(self.number, kernel.tiles))):
-            tile = Tile(*(kb.let(f"tile_{name}", x) for name, x in self.upcoming._asdict().items()))
-            is_real = all_of(less(self.number, kernel.tiles), less(tile.k_begin, tile.k_end))
+        with kb.loop(any_of(self.is_deferred, self.tiles.has_tile)):
+            tile = Tile(*(kb.let(f"tile_{name}", x) for name, x in self.tiles.upcoming._asdict().items()))
+            is_real = all_of(self.tiles.has_tile, less(tile.k_begin, tile.k_end))
             steps = kb.let("steps", kb.select(is_real, ix.ceil_div(tile.k_end - tile.k_begin, kernel.k_step), 0))
             for is_mine in kb.either(any_of(not self.ping_pong, equal(self.count % 2, self.consumer))):
                 if is_mine:
                     self._compute(tile, steps)
                 else:
                     self.cursor.skip(steps)
-                    self._locate_next()
-            kb.assign(self.number, self.number + kernel.stride)
+                    self.tiles.look_ahead()
+            self.tiles.advance()
             kb.assign(self.count, self.count + 1)
+
+    def _own_steps(self, tile: Tile, steps: Index) -> tuple[Index, Index]:
+        """The steps that it multiplies, and those that it skips because its group of rows ends above its own rows."""
+        kb, matmul = self.kb, self.kernel.matmul
+        if matmul.problem.spec.grouped != "rows" or matmul.tile.second != "below":
+            return steps, 0
+        own = kb.let("own_steps", kb.select(less(tile.row + self.first_row, tile.row_end), steps, 0))
+        return own, kb.let("skipped_steps", steps - own)
 
     def _compute(self, tile: Tile, steps: Index) -> None:
         kb, kernel, chunks = self.kb, self.kernel, self.chunks
         top, left = kb.let("top", tile.row + self.first_row + self.warp * WARP_ROWS), tile.column + self.first_column
+        steps, skipped = self._own_steps(tile, steps)
         if not self.is_deferred:
             chunks.prefetch(tile, top, left)
         may_be_empty = all_of(bool(kernel.matmul.problem.group_end), equal(steps, 0))
@@ -198,16 +211,16 @@ class _Consumer:
         if self.ping_pong:
             parity = (self.count // 2 + self.consumer + 1) % 2
             kb.call(intrinsics.MBARRIER_WAIT, kernel.turns[self.consumer], parity)
-        last_stage = self._main_loop(steps)
+        last_stage = self._main_loop(steps, skipped)
         with kb.when(all_of(self.ping_pong, equal(kb.lane, 0))):
             kb.call(intrinsics.MBARRIER_ARRIVE, kernel.turns[1 - self.consumer])
         self.rounding.prefetch(tile, top, left)  # these three overlap the last MMAs
-        self._locate_next()
+        self.tiles.look_ahead()
         if self.is_deferred:
             chunks.prefetch(tile, top, left)
         if self.lags:
             self._wait_for(self.accumulator)
-        kb.break_if(all_of(self.is_deferred, at_most(kernel.tiles, self.number)))
+        kb.break_if(all_of(self.is_deferred, negated(self.tiles.has_tile)))
         with kb.when(all_of(self.lags, less(0, steps))):
             self._release(last_stage)
         if kernel.matmul.epilogue.roundings:
@@ -216,13 +229,13 @@ class _Consumer:
         with kb.loop(all_of(not self.is_deferred, chunks.is_pending)):
             chunks.finish_one()
 
-    def _main_loop(self, steps: Index) -> Index:
+    def _main_loop(self, steps: Index, skipped: Index) -> Index:
         """Multiplies a tile's stages along K, and gives the last one. If the MMAs lag, that one is not yet released."""
         kb, kernel, cursor = self.kb, self.kernel, self.cursor
         step, previous = kb.variable("step", 0), kb.variable("previous_stage", 0)
         has_chunk = all_of(self.is_deferred, self.chunks.is_pending)
-        with kb.loop(any_of(less(step, steps), has_chunk)):
-            with kb.when(any_of(not self.is_deferred, less(step, steps))):
+        with kb.loop(any_of(less(step, steps + skipped), has_chunk)):
+            with kb.when(any_of(not self.is_deferred and skipped == 0, less(step, steps))):
                 kernel.pipeline.wait(cursor)
                 if kernel.is_async and "async copy" in kernel.kinds:  # the MMA reads what async copies wrote
                     kb.call(intrinsics.PROXY_FENCE)
@@ -235,6 +248,10 @@ class _Consumer:
                 with kb.when(any_of(not self.lags, less(0, step))):
                     self._release(previous if self.lags else cursor.stage)
                 kb.assign(previous, cursor.stage)
+                cursor.advance()
+            with kb.when(all_of(skipped != 0, less(step, skipped))):
+                kernel.pipeline.wait(cursor)
+                self._release(cursor.stage)
                 cursor.advance()
             with kb.when(has_chunk):
                 self.chunks.finish_one()
@@ -271,9 +288,3 @@ class _Consumer:
     def _release(self, stage: Index) -> None:
         kernel, by_threads = self.kernel, not self.kernel.is_async
         kernel.pipeline.release(stage, by_threads, by_threads and "tma" in kernel.kinds, kernel.matmul.tile.cluster)
-
-    def _located(self, number: Index) -> Tile:
-        return self.kernel.locate(self.kb.let("clamped", self.kb.minimum(number, self.kernel.tiles - 1)))
-
-    def _locate_next(self) -> None:
-        self.kb.assign_all(self.upcoming, self._located(self.number + self.kernel.stride))

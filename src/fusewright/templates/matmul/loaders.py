@@ -12,8 +12,9 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import MatmulSpec, Node
 from fusewright.ir.scalars import Holds, Read
-from fusewright.ir.target import Target
-from fusewright.kernel.ir import Element, reads_in
+from fusewright.ir.target import LINE_BYTES, Target
+from fusewright.kernel.ir import Element, reads_in, varying
+from fusewright.kernel.logic import TRUE, all_of, negated
 from fusewright.kernel.passes.vectorize import WORD_BYTES, access_width
 from fusewright.kernel.tma import StridedArray, strided_array
 from fusewright.schedule.auto.dims import step
@@ -24,7 +25,8 @@ from fusewright.templates.scalars import in_vectors
 class Loader(NamedTuple):
     """A `transposed` operand is contiguous along M or N instead of K.
 
-    Unless TMA loads it, the contiguous variable of `value` is cut into vectors of `width`.
+    Unless TMA loads it, the contiguous variable of `value` is cut into vectors of `width`. An async copy gives zeros
+    for a vector that is not `wanted`.
     """
 
     kind: LoadKind
@@ -32,6 +34,7 @@ class Loader(NamedTuple):
     width: int
     value: Node
     array: StridedArray | None = None
+    wanted: Node = TRUE
 
     @property
     def copied_bytes(self) -> int:
@@ -42,19 +45,24 @@ class Loader(NamedTuple):
         return self.kind != "computed" and self.copied_bytes >= 8
 
 
-def _masked_read(value: Node) -> Element | None:
-    """The one read that the value is, if the value is zero wherever that read is masked."""
+def _masked_read(value: Node) -> tuple[Element | None, Node]:
+    """The one read that the value is, if it is otherwise zero. Also gives the test, beyond the read's own masks."""
     conditions: list[Index] = []
-    while is_map(value, "where") and isinstance(test := value.args[0], Holds):
-        _, value, other = value.args
-        if not is_zero(other):
-            return None
-        conditions += test.conditions
-    return value if isinstance(value, Read) and set(conditions) <= set(value.when) else None
+    wanted = TRUE
+    while is_map(value, "where") and any(map(is_zero, value.args[1:])):
+        test, chosen, other = value.args
+        value = chosen if is_zero(other) else other
+        if isinstance(test, Holds) and is_zero(other):
+            conditions += test.conditions
+        else:
+            wanted = all_of(wanted, test if is_zero(other) else negated(test))
+    return value if isinstance(value, Read) and set(conditions) <= set(value.when) else None, wanted
 
 
 def is_mn_major(value: Node, guards: Guards) -> bool:
-    steps = [[step(read.at[0], name, guards) for name in ("mn", "k")] for read in reads_in([value])]
+    """The indices and the mask of a gather have no say."""
+    gathers = [read for read in reads_in([value]) if read.args and read is _masked_read(value)[0]]
+    steps = [[step(read.at[0], name, guards) for name in ("mn", "k")] for read in gathers or reads_in([value])]
     along_mn, along_k = max(steps, key=lambda both: sum(map(bool, both)), default=(0, 0))
     return 0 < along_mn < along_k or along_k == 0 < along_mn
 
@@ -65,22 +73,34 @@ def _ends_whole(buffer: Buffer, width: int, guards: Guards) -> bool:
     return ix.content(guards.resolve(end)) % width == 0
 
 
+def _in_steps(array: StridedArray) -> StridedArray:
+    """The array with an axis `in_step` before K, which is one step long and has K's stride.
+
+    A box that starts at a negative `in_step` has zeros for the lines before `k`. So TMA can load a step that is cut
+    short by the start of a group.
+    """
+    (inner, length), *others = array.shape.items()
+    shape = {inner: length, "in_step": LINE_BYTES // array.buffer.dtype.itemsize, **dict(others)}
+    return array._replace(shape=shape, strides=(*array.strides[:2], *array.strides[1:]))
+
+
 def _loader(value: Node, extents: dict[str, Index], ragged: str, guards: Guards, target: Target) -> Loader:
     """The first of `extents` is the contiguous variable. A tile may start anywhere along the `ragged` one."""
     (name, extent), *_ = extents.items()
     widest, transposed = 1 if name == ragged else VECTOR_BYTES // value.dtype.itemsize, name == "mn"
-    if (read := _masked_read(value)) is None:
+    read, wanted = _masked_read(value)
+    if read is None or varying([wanted], name):
         width = guards.assume_multiple(extent, widest)
         return Loader("computed", transposed, width, in_vectors([value], name, extent, width, guards)[0])
-    may_use_tma = target.has_tma and ragged not in (name, "k") and not read.when
+    may_use_tma = target.has_tma and ragged != name and not read.when and wanted is TRUE
     if may_use_tma and (array := strided_array(read, extents, guards)):
-        return Loader("tma", transposed, widest, read, array)
+        return Loader("tma", transposed, widest, read, _in_steps(array) if ragged == "k" else array)
     for width in (widest >> halvings for halvings in range(widest.bit_length())):
         is_inside = guards.assume_multiple(extent, width) == width or _ends_whole(read.source, width, guards)
         cut = in_vectors([read], name, extent, width, guards)[0]
         is_aligned = isinstance(cut, Read) and access_width(cut, "lane", width) == width
         if is_inside and is_aligned and width * read.dtype.itemsize >= WORD_BYTES:
-            return Loader("async copy", transposed, width, cut)
+            return Loader("async copy", transposed, width, cut, wanted=wanted)
     return Loader("computed", transposed, 1, in_vectors([value], name, extent, 1, guards)[0])
 
 

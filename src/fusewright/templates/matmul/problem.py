@@ -1,4 +1,4 @@
-"""A fusion around one matmul, or around two that share their A operand."""
+"""A fusion around one matmul, or around two that share their A operand. The two may be the halves of one."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from fusewright.ir.nodes import Matmul, MatmulSpec, Node
 from fusewright.kernel.ir import reads_in
 from fusewright.schedule import Fusion
 from fusewright.templates.interface import Work
+from fusewright.templates.matmul.halves import HALF, HalvedScalars, each_half, follow_halves
 from fusewright.templates.scalars import (
     LONGEST,
+    Follow,
     Output,
     Placement,
     Scalars,
     epilogue_placements,
+    follow,
     require_safe_overwrites,
 )
 
@@ -58,11 +61,23 @@ def _batch(extents: Sequence[Index]) -> list[Index]:
     return [ix.variable(f"batch{axis}", extent) for axis, extent in enumerate(extents)]
 
 
-def origin(matmul: Matmul) -> Placement:
+def origin(matmul: Matmul, is_halved: bool = False) -> Placement:
     splits = matmul.spec.split_k
     *batch, rows, columns = matmul.shape[splits > 1 :]
     split = [ix.variable("split", splits)] if splits > 1 else []
-    return Placement((*split, *_batch(batch), ix.variable("row", rows), ix.variable("column", columns)))
+    column = (
+        HALF * (columns // 2) + ix.variable("column", columns // 2) if is_halved else ix.variable("column", columns)
+    )
+    return Placement((*split, *_batch(batch), ix.variable("row", rows), column))
+
+
+def can_halve(matmul: Matmul) -> bool:
+    return matmul.spec.grouped == "rows" and matmul.dtype.bits == 32 and ix.content(matmul.shape[-1]) % 2 == 0
+
+
+def follow_for(matmul: Matmul) -> Follow:
+    """The rule for what the matmul's epilogue can contain."""
+    return follow_halves if matmul.spec.grouped == "rows" else follow
 
 
 def _batch_of(matmul: Matmul) -> tuple[Index, ...]:
@@ -87,6 +102,12 @@ def operand_element(scalars: Scalars, operand: Node, is_b: bool) -> Node:
     return scalars.of(operand, (*_batch(operand.shape[:-2]), *map(ix.variable, names, operand.shape[-2:])))
 
 
+def _half_element(scalars: Scalars, b: Node, half: int) -> Node:
+    *batch, depth, columns = b.shape
+    column = half * (columns // 2) + ix.variable("mn", columns // 2)
+    return scalars.of(b, (*_batch(batch), ix.variable("k", depth), column))
+
+
 def matmuls_in(fusion: Fusion) -> list[Matmul]:
     return [node for node in fusion.computed if isinstance(node, Matmul)]
 
@@ -96,17 +117,28 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     first, *others = matmuls = matmuls_in(fusion)
     if len(others) > 1 or not all(can_pair(first, other) for other in others):
         raise ScheduleError("a kernel has one matmul, or two of the same shape that share an operand.")
-    placements = epilogue_placements(fusion, {matmul: origin(matmul) for matmul in matmuls}, "matmul")
+    try:
+        origins: dict[Node, Placement] = {matmul: origin(matmul) for matmul in matmuls}
+        placements, is_halved = epilogue_placements(fusion, origins, "matmul", follow_for(first)), False
+    except ScheduleError:
+        if others or not can_halve(first):
+            raise
+        placements, is_halved = epilogue_placements(fusion, {first: origin(first, True)}, "matmul", follow_halves), True
     if others and not any(set(matmuls) <= set(toposort([node], fusion.reads)) for node in fusion.writes):
         raise ScheduleError("two matmuls that share no epilogue gain nothing from one kernel.")
-    scalars = Scalars(fusion.reads, fusion.writes, guards, matmuls)
-    outputs = tuple(scalars.output(node, buffer, placements[node]) for node, buffer in fusion.writes.items())
-    a, b = operand_element(scalars, first.args[0], False), [operand_element(scalars, x.args[1], True) for x in matmuls]
+    scalars = (HalvedScalars if is_halved else Scalars)(fusion.reads, fusion.writes, guards, matmuls)
+    writes = fusion.writes.items()
+    outputs = tuple(scalars.output(node, buffer, x) for node, buffer in writes for x in each_half(placements[node]))
+    a = operand_element(scalars, first.args[0], False)
+    if is_halved:
+        b = [_half_element(scalars, first.args[1], half) for half in (0, 1)]
+    else:
+        b = [operand_element(scalars, matmul.args[1], True) for matmul in matmuls]
     ends = [scalars.of(node, _batch(node.shape)) for node in first.args[2:]]
     require_safe_overwrites((read.source for read in reads_in([a, *b, *ends])), outputs, "matmul")
     _, rows, columns, depth = lengths = tuple(map(guards.resolve, lengths_of(first)))
     if not all(guards.allows(length, LONGEST) for length in lengths):
         raise ScheduleError(f"a matmul's lengths must be at most {LONGEST}. Multiply it in pieces.")
     wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
-    end = ends[0] if ends else None
+    end, columns = ends[0] if ends else None, columns // 2 if is_halved else columns
     return Problem(first.spec, _batch_of(first), rows, columns, depth, a, tuple(b), end, outputs, guards, wide)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.graph import replaced
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.graph import replaced, with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, read_at
+from fusewright.kernel.ir import Element, read_at, reads_in, varying
 from fusewright.kernel.layout import SharedMatrix
 from fusewright.kernel.logic import all_of, at_most, equal, less, negated
 from fusewright.kernel.mma import WARPGROUP_WARPS, SharedOperand
@@ -28,6 +29,8 @@ from fusewright.templates.scalars import with_host_addresses
 
 #: A thread loads this many vectors before it computes on any, and prefetches this many stages ahead.
 _IN_FLIGHT, _STAGES_AHEAD = 8, 4
+#: Up to this many async copies of a thread are unrolled, so that each can keep its address in registers.
+_MOST_UNROLLED = 32
 
 
 class Operand(NamedTuple):
@@ -53,12 +56,63 @@ def arrivals(kb: Builder, loaders: Sequence[Loader]) -> int:
 
 
 class Producer:
-    def __init__(self, scheduler: TileScheduler, operands: Sequence[Operand], cluster: int, fences: bool) -> None:
-        """It `fences` if an async MMA reads what its threads store, and the consumers have no fence of their own."""
+    def __init__(
+        self, scheduler: TileScheduler, operands: Sequence[Operand], cluster: int, fences: bool, elects: bool
+    ) -> None:
+        """It `fences` if an async MMA reads what its threads store, and the consumers have no fence of their own.
+
+        It `elects` a thread to start TMA, unless only one thread runs it anyway.
+        """
         self.kb, self.scheduler, self.problem = scheduler.kb, scheduler, scheduler.problem
-        self.operands, self.cluster, self.fences = operands, cluster, fences
+        self.operands, self.cluster, self.fences, self.elects = operands, cluster, fences, elects
+        self.is_ragged = self.problem.spec.grouped == "terms"
+        self.lookups: list[dict[Element, Buffer]] = []  # for each operand, its indices and masks in the current step
         self.threads, self.k_step = WARPGROUP_WARPS * self.kb.target.warp_size, operands[0].matrix.block_width
         self.thread = self.kb.let("producer_thread", self.kb.thread, bound=self.threads)
+
+    def steps(self, tile: Tile) -> Iterator[Index]:
+        """Loops over the first K of each step. In a group along K, the first step is the short one, not the last.
+
+        A gather's indices are loaded once for the tile, or one step ahead if they vary along K.
+        """
+        kb, first = self.kb, tile.k_begin
+        if self.is_ragged:
+            length = kb.let("group_depth", kb.maximum(0, tile.k_end - tile.k_begin))
+            first = tile.k_end - ix.ceil_div(length, self.k_step) * self.k_step
+        ahead = [self._lookup_registers(operand) for operand in self.operands]
+        for operand, lookups in zip(self.operands, ahead, strict=True):
+            self._look_up(operand, tile, first, lookups)
+        for k in kb.stepping("k_first", first, tile.k_end, self.k_step):
+            self.lookups = list(ahead)
+            for operand, lookups in zip(self.operands, ahead, strict=True):
+                if varying(list(lookups), "k"):
+                    current = self.lookups[operand.number] = self._lookup_registers(operand)
+                    for read, registers in lookups.items():
+                        kb.copy(current[read], registers)
+                    self._look_up(operand, tile, k + self.k_step, lookups)
+            yield k
+
+    def _lines(self, operand: Operand) -> int:
+        """A thread's vectors lie in this many rows of the operand, which they take in turn."""
+        if not operand.loader.transposed:
+            return self._vectors(operand)
+        return max(1, self.k_step**2 // (self.threads * operand.loader.width))
+
+    def _lookup_registers(self, operand: Operand) -> dict[Element, Buffer]:
+        """Registers for each read of an index or a mask, of which a gather has one for each row."""
+        kb, loader = self.kb, operand.loader
+        if loader.kind != "async copy" or self._vectors(operand) > _MOST_UNROLLED:
+            return {}
+        read, wanted = with_host_addresses(kb, [loader.value, loader.wanted])
+        direct = (x for x in reads_in([*read.args, wanted]) if not x.args and not varying([x], "vector"))
+        return {x: kb.registers("looked_up", x.dtype, self._lines(operand)) for x in direct}
+
+    def _look_up(self, operand: Operand, tile: Tile, k: Index, lookups: dict[Element, Buffer]) -> None:
+        for number in self.kb.unroll("line", self._lines(operand)) if lookups else ():
+            self.scheduler.define_batch(tile)
+            self._vector(operand, tile, k, 0, number)
+            for read, registers in lookups.items():
+                self.kb.store(registers[number], read)
 
     def load(self, tile: Tile, k: Index, stage: Index, barrier: Element) -> None:
         kb = self.kb
@@ -67,7 +121,7 @@ class Producer:
         )
         self.scheduler.define_batch(tile)
         if by_tma:
-            with kb.elected(bool(copied or computed)):
+            with kb.elected(self.elects):
                 lines = sum(self._tma_lines(operand, tile) for operand in by_tma)
                 kb.call(intrinsics.MBARRIER_EXPECT_BYTES, barrier, lines * LINE_BYTES)
                 for operand in by_tma:
@@ -106,10 +160,14 @@ class Producer:
         height = operand.size * min(len(self.problem.b), sharing) // sharing
         height = self.k_step if operand.loader.transposed else height
         last_height = ((self.problem.columns if operand.number else self.problem.rows) - 1) % height + 1
+        along_k = {"k": k}
+        if self.is_ragged:
+            first = kb.let("k_in_group", kb.maximum(k, tile.k_begin))
+            along_k = {"k": first, "in_step": k - first}
         for box in range(0, operand.size, height):
             start, rank = operand.start(tile) + box, (operand.first + box) // height % sharing
             left, is_trimmed = self._length(operand) - start, self._is_trimmed(operand)
-            origin = {"mn": start, "k": k} | {name: ix.open_variable(name) for name in list(array.shape)[2:]}
+            origin = {name: ix.open_variable(name) for name in array.shape} | {"mn": start} | along_k
             is_mine = equal(ix.variable("cx", sharing), rank)
             may_be_outside = is_trimmed and (box > 0 or (not operand.number and self.cluster > 1))
             with kb.when(all_of(is_mine, not may_be_outside or less(0, left))):
@@ -134,9 +192,11 @@ class Producer:
         if transposed:
             mn, in_k = line // self.k_step * self.k_step + in_k, line % self.k_step
         kb.define("mn", kb.minimum(operand.start(tile) + mn, self._length(operand) - 1))
-        kb.define("k", kb.minimum(k + in_k, self.scheduler.depth - 1))
+        kb.define("k", kb.minimum(kb.maximum(k + in_k, 0) if self.is_ragged else k + in_k, self.scheduler.depth - 1))
         kb.define("vector", ix.open_variable("mn" if transposed else "k") // width)
-        left = tile.k_end - k - in_k
+        left = k + in_k - tile.k_begin + 1 if self.is_ragged else tile.k_end - k - in_k
+        if self.problem.spec.grouped == "rows" and not operand.number:  # the next group's rows are not worth loading
+            left = kb.let("left", kb.select(less(tile.row + mn, tile.row_end), left, 0))
         if transposed and not self._is_whole(operand):
             along_mn = self._length(operand) - ix.open_variable("vector") * width
             left = kb.let("left", kb.select(less(0, left), along_mn, 0))
@@ -170,12 +230,15 @@ class Producer:
 
     def _by_async_copies(self, operand: Operand, tile: Tile, k: Index, stage: Index) -> None:
         kb, loader, count = self.kb, operand.loader, self._vectors(operand)
-        read = with_host_addresses(kb, [loader.value])[0]
-        assert isinstance(read, Read)
-        read, size = read_at(read, {"lane": 0}), read.dtype.itemsize
-        for number in kb.serial("copy", count, unrolled_by=count if count <= 4 * _IN_FLIGHT else _IN_FLIGHT):
+        scalars, size = with_host_addresses(kb, [loader.value, loader.wanted]), loader.value.dtype.itemsize
+        for number in kb.serial("copy", count, unrolled_by=count if count <= _MOST_UNROLLED else _IN_FLIGHT):
             dest, left = self._vector(operand, tile, k, stage, number)
-            wanted = all_of(less(0, left), *self._in_bounds(read, loader.transposed))
+            line = number % self._lines(operand)
+            known: dict[Node, Node] = {x: registers[line] for x, registers in self.lookups[operand.number].items()}
+            read, wanted = with_replacements(scalars, known)
+            assert isinstance(read, Read)
+            read = read_at(read, {"lane": 0})
+            wanted = all_of(less(0, left), wanted, *self._in_bounds(read, loader.transposed))
             offset, wanted = kb.evaluate("source", [self._regrouped(read.at[0], read, loader.transposed), wanted])
             dest, source = read_at(dest, {"lane": 0}), read.source[kb.let("source_offset", offset)]
             if self._is_whole(operand):

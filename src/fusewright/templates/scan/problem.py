@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from fusewright.templates.scalars import (
     Placement,
     Scalars,
     epilogue_placements,
+    follow,
     require_safe_overwrites,
     scalars_of,
     with_scalars,
@@ -142,7 +144,8 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
         raise ScheduleError("a kernel has one scan.")
     extents = {f"axis{axis}": guards.resolve(extent) for axis, extent in enumerate(first.shape)}
     at = tuple(map(ix.variable, extents, extents.values()))
-    placements = epilogue_placements(fusion, dict.fromkeys(scans, Placement(at)), "scan", through_flips=True)
+    through_flips = functools.partial(follow, through_flips=True)
+    placements = epilogue_placements(fusion, dict.fromkeys(scans, Placement(at)), "scan", through_flips)
     needed, scalars = (
         _needed(first.spec, (x.result for x in scans)),
         Scalars(fusion.reads, fusion.writes, guards, scans),

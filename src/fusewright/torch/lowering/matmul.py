@@ -41,6 +41,18 @@ def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: An
     return total if bias is None else total + casts.widen(bias)
 
 
+@lowers("_grouped_mm")
+def _grouped_mm(op: Op, a: Array, b: Array, offsets: Array | None, bias: Any, _dtype: Any) -> Result:
+    """The offsets cut the rows of a 2-D a, the columns of a 2-D b, or K if both are 2-D."""
+    if bias is not None:
+        raise Unsupported("it has a bias.")
+    if offsets is None:
+        return _mm(op, a, b)
+    if a.ndim == 3:
+        return _grouped_mm(op, b.mT, a.mT, offsets, None, None).mT
+    return linalg.grouped_matmul(a, b, offsets, dtype=dt.accumulator_dtype(a.dtype), tf32=op.tf32)
+
+
 class _Geometry(NamedTuple):
     """The arguments that a convolution and its backward op share. A list of one number is for all axes."""
 

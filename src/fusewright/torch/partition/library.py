@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from fusewright.backends.cpu import compiler
+from fusewright.ir.target import Target
 from fusewright.templates.matmul import config
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata, device_of
@@ -14,6 +15,7 @@ from fusewright.torch.partition.matmul_ops import (
     CONVOLUTIONS,
     MATMULS,
     gemm_shape,
+    is_grouped,
     operands,
     uses_template,
 )
@@ -75,6 +77,14 @@ def _is_faster_on_cpu(node: fx.Node, a: TensorMetadata, b: TensorMetadata, fusib
     return device_of(a.device).backend.has_compiler() and (compiler.is_amd() or _passes_saved(node, fusibility) == 2)
 
 
+def _why_grouped_library(a: TensorMetadata, target: Target) -> str | None:
+    if not target.is_gpu:
+        return None if device_of(a.device).backend.has_compiler() else "there is no C++ compiler."
+    if len(a.shape) == 3:
+        return "its library call is faster, since our kernel would store groups of columns one element at a time."
+    return None
+
+
 def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     """The reason to leave a matmul or convolution to PyTorch's library. None for ours, and for any other op."""
     kind = packet(node)
@@ -82,6 +92,8 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
         return None
     a, b = map(fusibility.metadata, operands(node)[:2])
     target = device_of(a.device).target
+    if is_grouped(node):
+        return _why_grouped_library(a, target)
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):
         return None
     is_matmul = kind in MATMULS

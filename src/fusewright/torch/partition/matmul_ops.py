@@ -12,19 +12,35 @@ from fusewright.ir.target import Target
 from fusewright.passes.operands import NARROW
 from fusewright.templates.matmul import config
 from fusewright.torch import custom_ops
-from fusewright.torch.fx_utils import packet
+from fusewright.torch.fx_utils import named_arguments, packet
 
 aten = torch.ops.aten
 #: Each matmul op, with the position of its left operand among the arguments.
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.dot: 0, aten._int_mm: 0, aten._scaled_mm: 0}
-MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1}
+MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1, aten._grouped_mm: 0}
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
+_AFTER_GATHERS = (aten.masked_fill, aten.t, aten.transpose, aten.permute, aten.detach, aten.alias)
 _ATTENTIONS = (custom_ops.ATTENTION, custom_ops.ATTENTION_BACKWARD)
 
 
 def uses_template(node: fx.Node) -> bool:
     kind = packet(node)
     return kind in MATMULS or kind in CONVOLUTIONS or node.target in _ATTENTIONS
+
+
+def is_grouped(node: fx.Node) -> bool:
+    """Whether the node is a matmul with offsets. Without them, `_grouped_mm` is a `bmm`."""
+    return packet(node) is aten._grouped_mm and named_arguments(node)["offs"] is not None
+
+
+def gather_chain(operand: fx.Node) -> list[fx.Node]:
+    """The nodes from a gather of rows up to a grouped matmul's operand, if only masks and views lie between."""
+    chain = [operand]
+    while packet(chain[0]) in _AFTER_GATHERS:
+        chain.insert(0, chain[0].args[0])
+    kind, args = packet(chain[0]), chain[0].args
+    takes_rows = (kind is aten.index and len(args[1]) == 1) or (kind is aten.index_select and args[1] == 0)
+    return chain if takes_rows else []
 
 
 def operands(node: fx.Node) -> list[fx.Node]:
@@ -59,8 +75,11 @@ def gemm_shape(node: fx.Node, metadata: Callable[[fx.Node], Any], target: Target
 def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """Whether the template reads the operands from memory as they are, so that it gains nothing from their producers.
 
-    Otherwise the planner may copy an operand to another layout or, if M or N is small, compute it in a prologue.
+    Otherwise the planner may copy an operand to another layout or, if M or N is small, compute it in a prologue. A
+    grouped matmul gathers rows as it loads them.
     """
+    if is_grouped(node) and any(map(gather_chain, operands(node))):
+        return False
     tensors = list(map(metadata, operands(node)))
     if packet(node) in CONVOLUTIONS and any(x.strides[1] != 1 for x in tensors):  # not channels-last
         return False

@@ -23,7 +23,7 @@ from fusewright.torch.fx_utils import insert_call, packet
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, leaves, metadata_of
-from fusewright.torch.partition.matmul_ops import uses_template
+from fusewright.torch.partition.matmul_ops import gather_chain, is_grouped, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
@@ -239,8 +239,21 @@ def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
     return add(aten._to_copy.default, _normalised(norm, add), dtype=y.meta["val"].dtype)
 
 
+def _gather_again(matmul: fx.Node, operand: fx.Node) -> None:
+    """Makes a weight gradient gather its tokens as it loads them, so that neither pass stores the gathered rows."""
+    chain = gather_chain(operand)
+    if chain and _is_forward(chain[0]) and "recompute" not in chain[0].meta:
+        copy = chain[0].args[0]
+        for node in chain:
+            copy = insert_call(matmul, node.target, copy, *node.args[1:], **node.kwargs)
+        matmul.replace_input_with(operand, copy)
+
+
 def offer_copies(joint: fx.Graph) -> None:
     """Gives the backward pass its own copies of some values, so that the min cut need not save them."""
+    for matmul in joint.find_nodes(op="call_function", target=aten._grouped_mm.default):
+        for operand in operands(matmul) if is_grouped(matmul) and not _is_forward(matmul) else ():
+            _gather_again(matmul, operand)
     for clone in joint.find_nodes(op="call_function", target=aten.clone.default):  # as left by in-place ops
         if clone.args[0].target is operator.getitem and not clone.kwargs:
             for user in _backward_users(clone):

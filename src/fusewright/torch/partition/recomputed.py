@@ -12,7 +12,7 @@ from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import device_of
 from fusewright.torch.partition import library
 from fusewright.torch.partition.fusibility import Fusibility
-from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, gemm_shape, operands
+from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, gemm_shape, is_grouped, operands
 
 _KEY = "fusewright_recomputed"
 
@@ -58,7 +58,7 @@ def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool
     if packet(node) not in MATMULS:
         return packet(node) in CONVOLUTIONS  # the order along K follows the input's layout
     a, b = map(metadata, operands(node))
-    if not a.dtype.is_floating_point or 0 in (*a.shape, *b.shape):
+    if is_grouped(node) or not a.dtype.is_floating_point or 0 in (*a.shape, *b.shape):
         return False
     if len(b.shape) < 2 or 1 in (a.shape[-2], b.shape[-1]):  # a matrix-vector product becomes a reduction
         return True
