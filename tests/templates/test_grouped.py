@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import fusewright as fw
-from tests.support import assert_same, bfloat16, call, compiled, e4m3, integers, name_of, normal, plan, to_device
+from tests.support import bfloat16, call, compiled, e4m3, integers, name_of, normal, plan, to_device
 from tests.templates.matmul_support import assert_matmul, laid_out, multiplied, operand, wide
 
 half = np.float16

@@ -28,6 +28,7 @@ from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.associative_scan import lower_associative_scans
 from fusewright.torch.partition.passes import eliminate_common_subexpressions
+from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
 from fusewright.torch.runtime import wrappers
@@ -107,6 +108,7 @@ class _Compilers:
         """Rewrites a joint graph or an inference graph."""
         eliminate_common_subexpressions(graph)
         lower_associative_scans(module, graph)
+        gather_by_inverses(graph)
         choose_attention(graph, self._options)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
