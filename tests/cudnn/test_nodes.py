@@ -266,6 +266,17 @@ def test_moe_grouped_matmul(device, mode):
     close(run(device, lambda g, *x: g.moe_grouped_matmul(*x, mode=mode, top_k=2), *arrays), want[None])
 
 
+@pytest.mark.parametrize("mode", ["GATHER", "SCATTER"])
+def test_moe_routing_is_in_the_matmuls_kernel(mode):
+    graph, places = new_graph("emulator", T.BFLOAT16), ints(*range(400)).view(1, 400, 1)
+    arrays = randn(1, 400, 64, dtype=torch.bfloat16), randn(2, 64, 64, dtype=torch.bfloat16), ints(0, 9, rank=3)
+    tensors = [declare(graph, x) for x in (*arrays, places, places)]
+    graph.moe_grouped_matmul(*tensors, mode=getattr(cudnn.moe_grouped_matmul_mode, mode), top_k=1).set_output(True)
+    graph.build(A)
+    large = [kernel for kernel in kernels(graph) if kernel.bytes_moved > arrays[0].nbytes / 2]
+    assert len(large) == (2 if mode == "SCATTER" else 1) and "matmul" in large[-1]._pattern, large  # zeros come first
+
+
 def test_moe_grouped_matmul_bwd(device):
     token, grad, edges = randn(1, 40, 32, dtype=torch.float16), randn(1, 40, 24, dtype=torch.float16), [3, 3, 20, 40]
     got = run(device, lambda g, *x: g.moe_grouped_matmul_bwd(*x), grad, token, ints(*edges[:3], rank=3))

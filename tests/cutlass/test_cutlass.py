@@ -194,6 +194,29 @@ def test_grouped_gemm_checks_every_problem_before_it_writes(hardware):
         assert_equal(returned, wide(written))
 
 
+def test_grouped_gemm_runs_experts_as_one_kernel(hardware, capsys):
+    counts = [0, 7, 1, 0, 70]
+    A, C = whole(78, K, device=hardware), whole(78, N, device=hardware)
+    B, D = whole(5, N, K, device=hardware).mT, poison(79, N, device=hardware)
+    want = torch.cat([2 * wide(a) @ wide(b) for a, b in zip(A.split(counts), B, strict=True)]) - wide(C)
+    plan = cutlass.GroupedGemm(element=single, layout=LayoutType.RowMajor)
+    plan.run(A.split(counts), list(B), C.split(counts), D[:78].split(counts), 2, -1, print_module=True)
+    assert capsys.readouterr().out.count("found_row_end = 0") == 1
+    assert_equal(D[:78], want)
+    assert D[78].isnan().all()
+    if hardware == "cpu":
+        A, C, D = (np.split(x.numpy(), np.cumsum(counts)[:-1]) for x in (A, C, poison(78, N)))
+        plan.run(A, list(B.numpy()), C, D, 2, -1)
+        assert_equal(torch.from_numpy(np.concatenate(D)), want)
+
+
+def test_grouped_gemm_keeps_the_order_of_problems_that_feed_each_other():
+    rows, B = whole(3 * M, K), whole(2, K, K, size=2)
+    want, parts = wide(rows[:M]) @ wide(B[0]) @ wide(B[1]), rows.split(M)
+    cutlass.GroupedGemm(element=single, layout=LayoutType.RowMajor).run(parts[:2], list(B), None, parts[1:])
+    assert_equal(parts[2], want)
+
+
 GEOMETRY = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
 
 

@@ -308,14 +308,17 @@ class Call(Trace):
             )
         self._finish(link.index, value)
 
+    def rounded(self, tensor: int, value: Array) -> Array:
+        """A value in the tensor's format. A virtual tensor may have none, and then no node can read it."""
+        has_format = not self.attrs(tensor).is_virtual or self._data_type(tensor) is not data_type.NOT_SET
+        return self.format(tensor).rounded(value) if has_format else value
+
     def _finish(self, tensor: int, result: Output | Array) -> None:
         if not isinstance(result, Output):
             result = Output(result, strides.dense(result.extents).stride)
         value, usual, blocks = result
         attrs, (dim, stride) = self.attrs(tensor), self.declared(tensor)
-        if not attrs.is_virtual or self._data_type(tensor) is not data_type.NOT_SET:  # else no node can read it
-            value = self.format(tensor).rounded(value)
-        self.values[tensor] = value
+        self.values[tensor] = value = self.rounded(tensor, value)
         if dim is not None and attrs.reordering is not tensor_reordering.NONE and len(dim) == value.ndim:
             for axis in range(value.ndim)[-2:]:  # it may be declared with its padding
                 if self.guards.at_most(value.extents[axis], dim[axis]):

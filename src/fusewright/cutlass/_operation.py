@@ -61,11 +61,12 @@ def _accumulator(
         raise ShapeError(f"{shapes}, which do not suit the plan: {error}") from None
 
 
-def _matmul(elements: Elements, A: Array, B: Array) -> Array:
+def _matmul(elements: Elements, A: Array, B: Array, ends: Array | None = None) -> Array:
     for name, x in (("A", A), ("B", B)):
         if x.ndim < 2:
             raise ShapeError(f"{name} has shape {described(x.extents)}. Pass a matrix, or a batch of them.")
-    return _accumulator(linalg.matmul, elements, A, B, A.extents[-1])
+    multiply = linalg.matmul if ends is None else lambda A, B, **options: linalg.grouped_matmul(A, B, ends, **options)
+    return _accumulator(multiply, elements, A, B, A.extents[-1])
 
 
 def _convolution(
@@ -97,6 +98,7 @@ class Linear:
     """activation(alpha * A @ B + beta * C), written to D, or returned if D is only a shape or None.
 
     A convolution takes the matmul's place if `kind` is set. An alpha of None leaves the accumulator as it is.
+    `geometry` has a convolution's options, or a grouped matmul's ends.
     """
 
     kind: ConvKind | None  # None for a matmul
@@ -108,7 +110,7 @@ class Linear:
     ) -> Array | None:
         is_written = isinstance(D, Array)
         if self.kind is None:
-            result, fixed = _matmul(self.elements, A, B), 2
+            result, fixed = _matmul(self.elements, A, B, *geometry), 2
         else:
             result, fixed = _convolution(self.kind, self.elements, A, B, D.shape if is_written else D, *geometry), 4
         whole = D.extents if is_written else result.extents

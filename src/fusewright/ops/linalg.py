@@ -19,6 +19,7 @@ from fusewright.ops.trace import guards, operation
 __all__ = ["grouped_matmul", "matmul"]
 
 _MOST_UNROLLED = 27
+RULE_FOR_ENDS = "grouped_matmul's ends must not decrease, and must lie between 0 and the length that they divide."
 
 
 def promoted(op: str, a: Any, b: Any) -> tuple[Array, Array]:
@@ -159,7 +160,6 @@ def grouped_matmul(x: Any, weights: Any, ends: Any, /, *, dtype: Any = None, tf3
             f"grouped_matmul takes operands of floats or 8-bit integers, and integer ends; got {a.dtype} and "
             f"{ends.dtype}. Convert with fw.astype first."
         )
-    grouped, length, name = ("rows", a.shape[0], "M") if b.ndim == 3 else ("terms", a.shape[1], "K")
+    grouped, length = ("rows", a.shape[0]) if b.ndim == 3 else ("terms", a.shape[1])
     spec = MatmulSpec(uses_tf32("grouped_matmul", tf32, a.dtype), grouped)
-    rule = f"grouped_matmul's ends must not decrease, and must lie in [0, {name}]."
-    return rounded(matmul_node(a, b, spec, checked_ends(ends, length, rule)), a.dtype, dtype)
+    return rounded(matmul_node(a, b, spec, checked_ends(ends, length, RULE_FOR_ENDS)), a.dtype, dtype)

@@ -102,6 +102,11 @@ def is_amd() -> bool:
     return "__SSE4A__" in getattr(compiler(), "macros", "")
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether the CPU has instructions for dot products of bfloat16, which PyTorch uses and our microkernel does not."""
+    return any(macro in getattr(compiler(), "macros", "") for macro in ("__AVX512BF16__", "__ARM_FEATURE_BF16 "))
+
+
 def _non_temporal_flags(macros: str) -> list[str]:
     """Outputs that overflow the last-level cache use non-temporal stores, on the cores that are known to gain."""
     share = next((share for macro, share in _NON_TEMPORAL_SHARES.items() if macro in macros), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from fusewright.api.jit import jit
@@ -30,8 +31,8 @@ def moe_grouped_matmul(
         raise GraphError(f"mode must be 'none', 'gather' or 'scatter', got {mode!r}.")
     rows, weight = linalg.promoted("moe_grouped_matmul", token, weight)
     routing = moe_grouped_matmul_mode[mode.upper()]
-    found = routed(rows, weight, first_token_offset, token_index, token_ks, routing, top_k)
-    return casts.convert(found, token.dtype)
+    rounded = functools.partial(casts.convert, dtype=token.dtype)
+    return routed(rows, weight, first_token_offset, token_index, token_ks, routing, top_k, rounded)
 
 
 @jit

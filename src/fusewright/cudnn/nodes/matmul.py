@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -169,9 +170,13 @@ def routed(
     token_ks: Array | None,
     mode: moe_grouped_matmul_mode,
     top_k: int,
+    rounded: Callable[[Array], Array],
     tf32: bool = False,
 ) -> Array:
-    """Computes `moe_grouped_matmul` for operands that already have a common dtype."""
+    """Computes `moe_grouped_matmul` for operands that already have a common dtype.
+
+    The sums are `rounded` before they are masked and scattered, so that the matmul's epilogue can store the result.
+    """
     modes, (rows,) = moe_grouped_matmul_mode, _rows(token=token)
     require_rank(3, weight=weight)
     if mode is not modes.NONE and token_index is None:
@@ -183,7 +188,7 @@ def routed(
     if not guards().equal(ends.extents[0], weight.extents[0]):  # each batch has a group for each expert
         weight = views.tile(weight, (ends.shape[0] // max(weight.shape[0], 1), 1, 1))
     total = linalg.grouped_matmul(rows, weight, ends, dtype=dt.accumulator_dtype(rows.dtype), tf32=tf32)
-    total = where(iota((rows.extents[0], 1), 0) >= groups.first, total, 0)
+    total = where(iota((rows.extents[0], 1), 0) >= groups.first, rounded(total), 0)
     if mode is modes.SCATTER:
         if token_ks is None or places is None or top_k < 1:
             raise GraphError("mode SCATTER needs token_ks, and a top_k of 1 or more.")
@@ -209,7 +214,8 @@ def moe_grouped_matmul(
     GATHER reads row r from token_index[r]. SCATTER writes it to token_index[r] * top_k + token_ks[r].
     """
     token, weight, options = _operands(call, token, weight)
-    return routed(token, weight, first_token_offset, token_index, token_ks, mode, top_k, options["tf32"])
+    rounded = functools.partial(call.rounded, call.output())
+    return routed(token, weight, first_token_offset, token_index, token_ks, mode, top_k, rounded, options["tf32"])
 
 
 @node("::DWeight")

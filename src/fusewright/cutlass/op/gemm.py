@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusewright.cutlass._arguments import Arguments, array
+from fusewright.cutlass._grouped import joined
 from fusewright.cutlass._hints import Hint, member
 from fusewright.cutlass.library import LayoutType, SwizzlingFunctor
 from fusewright.cutlass.op._plan import Plan
-from fusewright.ir.errors import ArgumentError
+from fusewright.ir.errors import ArgumentError, FusewrightError
 
 __all__ = ["Gemm", "GroupedGemm"]
 
@@ -76,7 +78,7 @@ class Gemm(_GemmPlan):
 
 
 class GroupedGemm(_GemmPlan):
-    """Independent matmuls of any shapes, launched one after another."""
+    """Independent matmuls of any shapes. A mixture of experts' are one kernel, and others run one after another."""
 
     _name = "GroupedGemm"
 
@@ -95,5 +97,8 @@ class GroupedGemm(_GemmPlan):
         if D is None:
             raise ArgumentError("D must be a list with one array for each problem.")
         calls = self._operation._grouped(A, B, C, D, *self._operands(A, B, C, D, alpha, beta)[4:])
+        if call := joined(calls):
+            with contextlib.suppress(FusewrightError):  # nothing is written, and each problem is then checked alone
+                return self._operation._launch([call], sync, print_module, stream)
         self._operation._validate(calls)
         return self._operation._launch(calls, sync, print_module, stream)

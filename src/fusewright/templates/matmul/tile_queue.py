@@ -1,7 +1,7 @@
 """How the warps of a persistent block learn which tiles are theirs.
 
-A dense matmul's tiles take equally long, so each block takes every n-th one. A grouped matmul's tiles do not, so a block
-takes its next one from a counter when it is ready for it. Which block computes a tile changes no result.
+A dense matmul's tiles take equally long, so each block takes every n-th one. A grouped matmul's tiles do not, so a
+block takes its next one from a counter when it is ready for it. Which block computes a tile changes no result.
 """
 
 from __future__ import annotations

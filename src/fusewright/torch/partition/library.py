@@ -40,6 +40,8 @@ _FEW_CHANNELS = 4
 _SKINNY_M, _SKINNY_K = 256, 3072
 #: On the CPU, the library is faster if M, N or K is below the first number, or N / K is below the second.
 _CPU_LEAST_SIZE, _CPU_LEAST_RATIO = 96, 4
+#: With fewer rows in the average group, the CPU's library multiplies each by the weights as they are, and we pack those.
+_CPU_LEAST_GROUP_ROWS = 2
 
 
 def _passes_saved(node: fx.Node, fusibility: Fusibility) -> int:
@@ -77,11 +79,12 @@ def _is_faster_on_cpu(node: fx.Node, a: TensorMetadata, b: TensorMetadata, fusib
     return device_of(a.device).backend.has_compiler() and (compiler.is_amd() or _passes_saved(node, fusibility) == 2)
 
 
-def _why_grouped_library(a: TensorMetadata, target: Target) -> str | None:
-    if not target.is_gpu:
-        return None if device_of(a.device).backend.has_compiler() else "there is no C++ compiler."
-    if len(a.shape) == 3:
-        return "its library call is faster, since our kernel would store groups of columns one element at a time."
+def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -> str | None:
+    if target.is_gpu:
+        return "its library call is faster for groups of columns." if len(a.shape) == 3 else None
+    has_few_rows = len(b.shape) == 3 and a.shape[0] < _CPU_LEAST_GROUP_ROWS * b.shape[0] and b.strides[1] == 1
+    if not device_of(a.device).backend.has_compiler() or compiler.multiplies_bfloat16() or has_few_rows:
+        return "its library call is faster for these sizes on this CPU."
     return None
 
 
@@ -93,7 +96,7 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     a, b = map(fusibility.metadata, operands(node)[:2])
     target = device_of(a.device).target
     if is_grouped(node):
-        return _why_grouped_library(a, target)
+        return _why_grouped_library(a, b, target)
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):
         return None
     is_matmul = kind in MATMULS

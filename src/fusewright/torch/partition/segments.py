@@ -9,16 +9,19 @@ can, so that it fuses with its users. A node that only the outputs need runs as 
 """
 
 import collections
+import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+import torch
 from torch import fx
 
-from fusewright.fusion.ordering import reached
+from fusewright.fusion.ordering import reached, walk
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, mutates
+from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata, leaves
 from fusewright.torch.partition.matmul_ops import loads_directly, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
@@ -28,6 +31,8 @@ _OURS = (Role.KERNEL, Role.WRITE)
 _MOST_MATMULS = 4
 #: About as many groups as horizontal fusion can put into one launch.
 _MOST_MERGED_GROUPS = 48
+#: A sum may move to an earlier segment if its operand is at least this many times larger.
+_SHRINKAGE = 8
 
 _Dependencies: TypeAlias = dict[fx.Node, list[fx.Node]]
 _Segments: TypeAlias = dict[fx.Node, int]
@@ -89,6 +94,11 @@ def _updates_in_place(node: fx.Node) -> bool:
     return any(user.target is custom_ops.WRITE and user.args[1:] == (*node.args[:1], node) for user in node.users)
 
 
+def _size(node: fx.Node, support: OperatorSupport) -> int:
+    tensors = leaves(support.metadata(node), TensorMetadata)
+    return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in tensors)
+
+
 def _epilogues(
     nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, fixed: _Segments
 ) -> dict[fx.Node, float]:
@@ -101,9 +111,7 @@ def _epilogues(
             if any(source in near and ready[source] == ready[node] for source in sources):
                 near[node] = sources
 
-    def size(node: fx.Node) -> int:
-        tensors = leaves(support.metadata(node), TensorMetadata)
-        return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in tensors)
+    size = functools.partial(_size, support=support)
 
     def bytes_written(node: fx.Node) -> int:
         """The bytes that must be stored only because a reader of the node runs in a later segment."""
@@ -117,6 +125,29 @@ def _epilogues(
     return {node: ready[node] for node in near if node not in fixed and gains(node)}
 
 
+def _early_reductions(support: OperatorSupport, latest: Mapping[fx.Node, float], fixed: _Segments) -> set[fx.Node]:
+    """The sums that run as early as they can, because a large operand would otherwise be stored only for them.
+
+    Each comes with the nodes that nothing else reads. The gradient of an expert's routing weights is such a sum.
+    """
+
+    def is_movable(node: fx.Node) -> bool:
+        return support.roles[node] in (Role.KERNEL, Role.INLINE) and node not in fixed
+
+    def is_kept_for(source: fx.Node, members: Sequence[fx.Node]) -> bool:
+        others = {latest.get(user, math.inf) for user in source.users if user not in members}
+        is_large = _size(source, support) >= _SHRINKAGE * _size(members[0], support)
+        return is_large and others == {latest[source]} and latest[source] < latest[members[0]]
+
+    found: set[fx.Node] = set()
+    for node in (node for node in latest if packet(node) is torch.ops.aten.sum and is_movable(node)):
+        members = list(walk([node], lambda x: [y for y in x.all_input_nodes if is_movable(y) and len(y.users) == 1]))
+        sources = {x for member in members for x in member.all_input_nodes if x not in members and is_movable(x)}
+        if any(support.roles[source] is Role.KERNEL and is_kept_for(source, members) for source in sources):
+            found.update(members)
+    return found
+
+
 def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport) -> _Segments:
     """The segment of each of our nodes, and of each fallback."""
     roles = support.roles
@@ -125,6 +156,7 @@ def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: Op
     for node in reversed(nodes):
         for need in needs[node]:
             latest[need] = min(latest[need], latest[node])
+    latest |= dict.fromkeys(_early_reductions(support, latest, fixed), math.inf)
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
     ceiling = math.inf

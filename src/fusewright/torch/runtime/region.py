@@ -22,6 +22,7 @@ from fusewright.ir.graph import toposort
 from fusewright.ir.nodes import Check, Gather, Node, Pad, Slice
 from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
+from fusewright.ops.linalg import RULE_FOR_ENDS
 from fusewright.ops.trace import current, guards
 from fusewright.torch import custom_ops
 from fusewright.torch.lowering import registry
@@ -152,6 +153,8 @@ class Region(Function):
             raise
         except FusewrightError as error:
             refusal = str(error)
+            if RULE_FOR_ENDS in refusal:  # eager does not check a grouped matmul's offsets, and would return garbage
+                raise
         results = self.run_eagerly(*args)
         if not self._has_warned:
             self._has_warned = True
