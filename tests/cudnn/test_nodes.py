@@ -17,12 +17,16 @@ from tests.cudnn.support import (
     INFERENCE,
     SURFACE,
     TRAINING,
+    A,
     Host,
     Raw,
     T,
     close,
+    declare,
     gradients,
     ints,
+    kernels,
+    new_graph,
     poison,
     randn,
     run,
@@ -267,8 +271,8 @@ def test_moe_grouped_matmul(device, mode):
 
 
 @pytest.mark.parametrize("mode", ["GATHER", "SCATTER"])
-def test_moe_routing_is_in_the_matmuls_kernel(mode):
-    graph, places = new_graph("emulator", T.BFLOAT16), ints(*range(400)).view(1, 400, 1)
+def test_moe_routing_is_in_the_matmuls_kernel(device, mode):
+    graph, places = new_graph(device, T.BFLOAT16), ints(*range(400)).view(1, 400, 1)
     arrays = randn(1, 400, 64, dtype=torch.bfloat16), randn(2, 64, 64, dtype=torch.bfloat16), ints(0, 9, rank=3)
     tensors = [declare(graph, x) for x in (*arrays, places, places)]
     graph.moe_grouped_matmul(*tensors, mode=getattr(cudnn.moe_grouped_matmul_mode, mode), top_k=1).set_output(True)
