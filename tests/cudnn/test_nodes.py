@@ -278,7 +278,7 @@ def test_moe_routing_is_in_the_matmuls_kernel(device, mode):
     graph.moe_grouped_matmul(*tensors, mode=getattr(cudnn.moe_grouped_matmul_mode, mode), top_k=1).set_output(True)
     graph.build(A)
     large = [kernel for kernel in kernels(graph) if kernel.bytes_moved > arrays[0].nbytes / 2]
-    assert len(large) == (2 if mode == "SCATTER" else 1) and "matmul" in large[-1]._pattern, large  # zeros come first
+    assert len(large) == (2 if mode == "SCATTER" else 1) and "matmul" in large[0]._pattern, large
 
 
 def test_moe_grouped_matmul_bwd(device):

@@ -337,7 +337,7 @@ def test_a_factor_that_cannot_load_quickly_is_copied_first():
         (lambda x: x.astype(e4m3) @ x.T, fw.DTypeError, "float8 never promotes"),
         (lambda x: fw.matmul(x, x.T, scale_a=x[:, 0]), fw.ShapeError, "one for each row"),
         (lambda x: fw.matmul(x, x.T, tf32=1), fw.ArgumentError, "True or False"),
-        (lambda x: fw.grouped_matmul(x, x.T, fw.asarray([3])), fw.ShapeError, r"\[G, K, N\]"),
+        (lambda x: fw.grouped_matmul(x[None], x.T, fw.asarray([3])), fw.ShapeError, r"\[G, K, N\]"),
         (lambda x: fw.grouped_matmul(x, x.T[None], fw.asarray([3.0])), fw.DTypeError, "integer ends"),
     ],
 )

@@ -19,7 +19,7 @@ from fusewright.ir.nodes import MatmulSpec
 from fusewright.ops import casts, convolution, indexing, linalg, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.attention.float8 import greatest
-from fusewright.ops.creation import iota, zeros
+from fusewright.ops.creation import full, iota
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import guards
 
@@ -175,7 +175,7 @@ def routed(
 ) -> Array:
     """Computes `moe_grouped_matmul` for operands that already have a common dtype.
 
-    The sums are `rounded` before they are masked and scattered, so that the matmul's epilogue can store the result.
+    The sums are `rounded` before they are masked and moved, so that the matmul stores no wider result.
     """
     modes, (rows,) = moe_grouped_matmul_mode, _rows(token=token)
     require_rank(3, weight=weight)
@@ -193,7 +193,9 @@ def routed(
         if token_ks is None or places is None or top_k < 1:
             raise GraphError("mode SCATTER needs token_ks, and a top_k of 1 or more.")
         places = places * top_k + casts.convert(integers_of("token_ks", token_ks), dt.int64)
-        total = indexing.put(zeros(total.extents, dtype=total.dtype), places, total, axis=0)
+        # The copy into the caller's array gathers the rows, so no array has to be filled with zeros first.
+        sources = indexing.put(full(total.shape[:1], total.shape[0]), places, iota(total.extents[:1], 0))
+        total = indexing.take(total, sources, axis=0, mode="fill")
     return views.expand_dims(total, 0)
 
 
