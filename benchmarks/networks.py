@@ -12,10 +12,11 @@ def tokens(vocabulary, batch, length):
     return torch.randint(vocabulary, (batch, length), device="cuda")
 
 
-def language_model(config, batch, length):
+def language_model(config, batch, length, **options):
     import transformers
 
-    model, words = transformers.AutoModelForCausalLM.from_config(config), tokens(config.vocab_size, batch, length)
+    model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    words = tokens(config.vocab_size, batch, length)
     return model, lambda m: m(input_ids=words, labels=words, use_cache=False).loss
 
 
@@ -118,6 +119,33 @@ def whisper():
     return model, lambda m: m(sound).last_hidden_state.float().abs().mean()
 
 
+def qwen3_moe():
+    import transformers
+
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=32000, hidden_size=2048, moe_intermediate_size=768, num_experts=32, num_experts_per_tok=4,
+        num_hidden_layers=3, num_attention_heads=16, num_key_value_heads=4,
+    )  # fmt: skip
+    return language_model(config, 4, 2048, dtype=torch.bfloat16)
+
+
+def mamba2():
+    import transformers
+
+    config = transformers.Mamba2Config(
+        vocab_size=32000, hidden_size=768, num_heads=24, head_dim=64, n_groups=1, state_size=64, chunk_size=64,
+        num_hidden_layers=3,
+    )  # fmt: skip
+    return language_model(config, 4, 1024)
+
+
+def graphsage(nodes=200_000, edges=4_000_000, width=128):
+    import torch_geometric
+
+    x, index = torch.randn(nodes, width, device="cuda"), torch.randint(nodes, (2, edges), device="cuda")
+    return torch_geometric.nn.GraphSAGE(width, width, 3), lambda m: m(x, index).float().square().mean()
+
+
 MAIN = {
     "gpt2 train": gpt2,
     "llama train": lambda: language_model(llama_config(), 4, 2048),
@@ -134,4 +162,6 @@ OTHERS = {
     "qwen2 train": qwen2,
     "whisper-encoder infer": whisper,
 }
-MODELS = MAIN | OTHERS
+IRREGULAR = {"qwen3-moe train": qwen3_moe, "mamba2 train": mamba2, "graphsage train": graphsage}
+SUITES = {"main": MAIN, "others": OTHERS, "irregular": IRREGULAR}
+MODELS = MAIN | OTHERS | IRREGULAR

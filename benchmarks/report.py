@@ -33,7 +33,7 @@ RUNS = {
     "attention": "attention.py",
     "graph_api": "graph_api.py",
     "models": "models.py",
-    "models-others": "models.py --others",
+    "models-others": "models.py --suite others",
     "usage": "usage.py generation call lengths",
     "latency": "latency.py",
     "cpu-chains": "chains.py",

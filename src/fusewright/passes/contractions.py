@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusewright.fusion.layouts import Layouts
 from fusewright.ir import dtypes as dt
@@ -17,10 +18,17 @@ from fusewright.ops import linalg, views
 from fusewright.ops.array import Array
 from fusewright.passes.rewriting import Context, Rewriter
 
-#: With a shorter M, N or K, most of a matmul's tile would be padding.
-_LEAST_GPU_LENGTH, _LEAST_CPU_LENGTH = 8, 4
-#: Fewer multiply-adds take less time than a reduction saves by fusing with its neighbours.
-_LEAST_GPU_WORK, _LEAST_CPU_WORK = 2**21, 2**18
+
+class _Least(NamedTuple):
+    """The least sizes at which a matmul is faster. Below them its tiles are mostly padding, or its launch dominates."""
+
+    length: int  # M, N and K
+    area: int  # M * N
+    volume: int  # M * N * K
+    work: int  # the multiply-adds of the whole batch
+
+
+_ON_GPU, _ON_CPU = _Least(4, 128, 8192, 2**21), _Least(4, 16, 64, 2**18)
 
 
 def _lengths(found: Contraction) -> list[Index]:
@@ -29,11 +37,11 @@ def _lengths(found: Contraction) -> list[Index]:
 
 
 def _is_worthwhile(found: Contraction, context: Context) -> bool:
-    guards, lengths, is_gpu = context.guards, _lengths(found), context.target.is_gpu
-    if any(guards.prefers(length + 1, _LEAST_GPU_LENGTH if is_gpu else _LEAST_CPU_LENGTH) for length in lengths):
-        return False
-    work = ix.product([*lengths, *(found.a.shape[axis] for axis in found.batch)])
-    return not guards.prefers(work, _LEAST_GPU_WORK if is_gpu else _LEAST_CPU_WORK)
+    least, (m, n, k) = _ON_GPU if context.target.is_gpu else _ON_CPU, _lengths(found)
+    batch = ix.product(found.a.shape[axis] for axis in found.batch)
+    sizes = [(length, least.length) for length in (m, n, k)]
+    sizes += [(m * n, least.area), (m * n * k, least.volume), (batch * m * n * k, least.work)]
+    return not any(context.guards.prefers(size, bound - 1) for size, bound in sizes)
 
 
 def _unwidened(operand: Node) -> Node:

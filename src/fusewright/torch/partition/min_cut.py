@@ -96,6 +96,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> tuple[fx.Gr
     """AOTAutograd's `partition_fn`. Returns the forward and the backward module."""
     graph, num_outputs = joint.graph, details["num_fwd_outputs"]
     passes.save_seeds(graph)
+    passes.clone_unpadded(graph)
     recompute_probabilities(graph)
     save_sums(graph)
     offer_copies(graph)

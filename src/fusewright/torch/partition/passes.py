@@ -1,4 +1,4 @@
-"""Small passes over ATen graphs, for common subexpressions, unused results and dropout's seeds."""
+"""Small passes over ATen graphs, for common subexpressions, empty pads, unused results and dropout's seeds."""
 
 import collections
 import operator
@@ -47,6 +47,13 @@ def eliminate_common_subexpressions(graph: fx.Graph) -> None:
             if first is not node:
                 node.replace_all_uses_with(first)
                 graph.erase_node(node)
+
+
+def clone_unpadded(graph: fx.Graph) -> None:
+    """A pad of no elements is a clone. The partitioner saves a pad's result, but may recompute a clone."""
+    for node in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        if all(width == 0 for width in node.args[1]):
+            node.target, node.args, node.kwargs = aten.clone.default, node.args[:1], {}
 
 
 def drop_discards(graph: fx.Graph) -> None:

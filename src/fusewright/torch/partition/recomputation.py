@@ -202,6 +202,13 @@ def _shrinks(node: fx.Node) -> bool:
         return False
 
 
+def _has_one_term(node: fx.Node) -> bool:
+    """Whether it sums over axes of length 1, so that its result depends on no order."""
+    return packet(node) is aten.sum and statically_known_true(
+        node.meta["val"].numel() == node.args[0].meta["val"].numel()
+    )
+
+
 def save_sums(joint: fx.Graph) -> None:
     """Keeps sums from being recomputed. Only a checkpoint or a memory budget would recompute a norm or a softmax."""
     for node in list(filter(_is_forward, joint.nodes)):
@@ -210,7 +217,7 @@ def save_sums(joint: fx.Graph) -> None:
             if is_checkpointed(node) or (has_budget(node) and "recompute" not in node.meta):
                 _decompose(node)
         elif kind in _SUMS:
-            if not is_checkpointed(node) or _shrinks(node):
+            if _shrinks(node) if is_checkpointed(node) else not _has_one_term(node):
                 _save(node)
         elif kind in _ATOMIC_SUMS and node.meta["val"].is_cuda:
             _save(node)
