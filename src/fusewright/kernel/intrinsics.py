@@ -44,6 +44,8 @@ ELECT = Intrinsic("elect")
 FROM_LANE = Intrinsic("from_lane", ("value", "value"))
 #: A bit for each lane in which the operand is true.
 BALLOT = Intrinsic("ballot", ("value",))
+#: A bit for each lane whose value equals this one's. The first operand is how many bits the values have.
+MATCH = Intrinsic("match", ("constant", "value"))
 #: Adds 1 to a counter in global memory, and gives its old value.
 ATOMIC_INCREMENT = Intrinsic("atomic_increment", ("address",), True)
 #: Atomically adds to an integer of 32 or 64 bits in global or shared memory, and gives its old value. Only `kb.let` or

@@ -22,6 +22,18 @@ INLINE bool fw_elect() {
 
 INLINE u32 fw_ballot(bool holds) { return __ballot_sync(0xffffffffu, holds); }
 
+// A vote on each bit takes the same time for any values, while match.any is slow for distinct ones.
+template <int BITS> INLINE u32 fw_match(u32 x) {
+  u32 peers = ~0u, alike;
+#pragma unroll
+  for (int bit = 0; bit < BITS; ++bit) {
+    asm volatile("{ .reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
+                 : "=r"(alike) : "r"(x), "r"(1u << bit));
+    peers &= alike;
+  }
+  return peers;
+}
+
 INLINE i32 fw_atomic_increment(i64* counter) { return atomicAdd((u32*)counter, 1); }
 
 template <class T> INLINE T fw_fetch_add(T* to, T x) {

@@ -41,6 +41,13 @@ static inline unsigned long long fw_ballot(bool holds) {
   return lanes;
 }
 
+template <int> unsigned long long fw_match(unsigned x) {
+  const unsigned long long* values = machine->exchange(x, 0);
+  unsigned long long lanes = 0;
+  for (int lane = 0; lane < machine->warp_size; ++lane) lanes |= (unsigned long long)(values[lane] == x) << lane;
+  return lanes;
+}
+
 static inline void fw_mbarrier_init(Mbarrier barrier, int count) { machine->start(barrier.offset, count); }
 static inline void fw_mbarrier_arrive_remote(Mbarrier barrier, int rank) { machine->signal(rank, barrier.offset, 1, 0); }
 static inline void fw_mbarrier_arrive(Mbarrier barrier) { fw_mbarrier_arrive_remote(barrier, machine->rank); }

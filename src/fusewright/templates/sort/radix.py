@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
@@ -14,7 +15,7 @@ from fusewright.ir.target import Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program
-from fusewright.kernel.logic import all_of, at_most, equal, less, where
+from fusewright.kernel.logic import all_of, any_of, at_most, equal, less
 from fusewright.ops.casts import cast
 from fusewright.ops.keys import field_of, key_of, with_constant
 from fusewright.ops.pointwise import mapped
@@ -27,8 +28,10 @@ _ITEMS = 16
 _WINDOW = 4
 
 
-def _digit(value: Node, order: Order, digit: int) -> Node:
-    return field_of(key_of(value, order), digit * order.digit_bits, order.digit_bits)
+def _digit(value: Node, order: Order, digit: Node) -> Node:
+    key = key_of(value, order)
+    shift = cast(with_constant("bitwise_and", with_constant("multiply", digit, order.digit_bits), key.dtype.bits - 1), key.dtype)
+    return field_of(mapped("bitwise_right_shift", key, shift), 0, order.digit_bits)
 
 
 def counting_program(problem: Problem, target: Target) -> Program:
@@ -55,7 +58,7 @@ def counting_program(problem: Problem, target: Target) -> Program:
         for i in kb.unroll("i", _ITEMS):
             with kb.when(less(first + i * _THREADS, end)):
                 for digit in range(order.digits):
-                    found = kb.let("bin", _digit(values[i], order, digit), order.radix)
+                    found = kb.let("bin", _digit(values[i], order, kb.scalar(digit)), order.radix)
                     kb.value("old", kb.apply(intrinsics.FETCH_ADD, counts[digit, found], 1))
     kb.barrier()
     for number in own_bins():
@@ -79,6 +82,7 @@ class _Pass:
         self.status = kb.scratch(dt.int32, self.tiles * self.radix + 1)
         self.counts = kb.shared("counts", dt.int32, self.warps, self.radix)
         self.length, self.rows = kb.parameter("length", problem.before.length), kb.parameter("rows", problem.rows)
+        self.digit = kb.parameter("digit_number", self.op.digit, least=0)  # so that the passes share a binary
         self.has_digit = less(kb.thread, self.radix)
         # Tiles are drawn in order, so each that this one waits for has started. Rows take turns, so few wait at all.
         drawn = kb.shared("drawn", dt.int32, 1)
@@ -100,25 +104,21 @@ class _Pass:
         """Where a thread's item lies in the tile. Each warp has consecutive elements."""
         return (self.kb.warp * _ITEMS + i) * self.kb.target.warp_size + self.kb.lane
 
-    def _column(self, slot: Index) -> Index:
-        column = self.kb.minimum(self.tile * self.size + slot, self.length - 1)
-        return self.kb.let("position", column, self.problem.before.length)
+    def _loads(self, position: int, dest: Buffer, is_full: bool) -> None:
+        """Loads an argument's items. Those past the row's end repeat its last."""
+        kb, length = self.kb, self.problem.before.length
+        first = kb.let("first", self.tile * self.size + self._slot(0), length)
+        for i in kb.unroll("i", _ITEMS):
+            column = first + i * kb.target.warp_size
+            column = column if is_full else kb.let("position", kb.minimum(column, self.length - 1), length)
+            is_given = position < len(self.op.args)
+            kb.store(dest[i], self.problem.operand(kb, position, self.row, column) if is_given else kb.scalar(column))
 
-    def _digit(self, value: Node, slot: Index) -> Index:
-        """Elements past the row's end have the last digit, and so stay at the end of the tile."""
-        digit = _digit(value, self.op.order, self.op.digit)
-        return self.kb.let("digit", self.kb.select(less(slot, self.live), digit, self.radix - 1), self.radix)
-
-    def _rank_in_warp(self, digit: Index) -> Node:
+    def _rank_in_warp(self, digit: Index) -> Index:
         """How many of the warp's earlier elements have this digit. It counts the present ones too."""
         kb, lanes = self.kb, dt.unsigned(self.kb.target.warp_size)
-        zero, ones = constant(0, lanes), constant(dt.limits(lanes)[1], lanes)
-        peers: Node = ones
-        for bit in range(self.op.order.digit_bits):
-            is_set = with_constant("not_equal", with_constant("bitwise_and", kb.scalar(digit), 1 << bit), 0)
-            votes = kb.apply(intrinsics.BALLOT, is_set, dtype=lanes)
-            peers = mapped("bitwise_and", peers, mapped("bitwise_xor", votes, where(is_set, zero, ones)))
-        peers = kb.value("peers", peers)
+        peers = kb.value("peers", kb.apply(intrinsics.MATCH, self.op.order.digit_bits, digit, dtype=lanes))
+        ones = constant(dt.limits(lanes)[1], lanes)
         later_lanes = mapped("bitwise_left_shift", ones, cast(kb.scalar(kb.lane), lanes))
         earlier = mapped("bitwise_and", peers, mapped("bitwise_invert", later_lanes))
         rank = kb.let("rank", kb.apply(intrinsics.POPCOUNT, earlier, dtype=dt.int32))
@@ -127,7 +127,7 @@ class _Pass:
         count = kb.let("count", kb.apply(intrinsics.POPCOUNT, peers, dtype=dt.int32))
         kb.store(self.counts[kb.warp, digit], kb.scalar(seen + count), equal(rank, 0))
         kb.call(intrinsics.WARP_BARRIER)
-        return kb.scalar(seen + rank)
+        return seen + rank
 
     def _sum_before(self, count: Index) -> Index:
         """The sum of the earlier threads' counts."""
@@ -151,7 +151,7 @@ class _Pass:
         total = kb.variable("in_row", 0)
         with kb.when(self.has_digit):
             for part in kb.unroll("part", ix.content(self.op.args[1].shape[-1]) // bins):
-                count = self.problem.operand(kb, 1, self.row, part * bins + self.op.digit * self.radix + kb.thread)
+                count = self.problem.operand(kb, 1, self.row, part * bins + self.digit * self.radix + kb.thread)
                 kb.assign(total, total + kb.let("count", count))
         return self._sum_before(total)
 
@@ -174,11 +174,19 @@ class _Pass:
 
     def program(self) -> Program:
         kb, problem, dtype = self.kb, self.problem, self.op.args[0].dtype
-        values, ranks = kb.registers("values", dtype, _ITEMS), kb.registers("ranks", dt.int32, _ITEMS)
+        values = kb.registers("values", dtype, _ITEMS)
+        digits, ranks, indices = (kb.registers(name, dt.int32, _ITEMS) for name in ("digits", "ranks", "indices"))
+        fills_tile = at_most(self.size, self.live)
+        for is_full in kb.either(fills_tile):
+            self._loads(0, values, is_full)
+            for i in kb.unroll("i", _ITEMS):  # the last digit keeps what lies past the row's end at the tile's end
+                digit = _digit(values[i], self.op.order, kb.scalar(self.digit))
+                kb.store(digits[i], kb.select(any_of(is_full, less(self._slot(i), self.live)), digit, self.radix - 1))
         for i in kb.unroll("i", _ITEMS):
-            kb.store(values[i], problem.operand(kb, 0, self.row, self._column(self._slot(i))))
-        for i in kb.unroll("i", _ITEMS):
-            kb.store(ranks[i], self._rank_in_warp(self._digit(values[i], self._slot(i))))
+            digit = kb.let("digit", digits[i], self.radix)
+            kb.store(ranks[i], kb.apply(intrinsics.OPAQUE, self._rank_in_warp(digit) * self.radix + digit))
+        for is_full in kb.either(fills_tile) if problem.indices else ():
+            self._loads(2, indices, is_full)
         kb.barrier()
 
         count, start = kb.variable("in_tile", 0), kb.variable("start", 0)
@@ -197,17 +205,15 @@ class _Pass:
             kb.assign(running, running + own)
         kb.barrier()
 
-        staged = kb.shared("staged", dtype, self.size)
-        indices = kb.shared("indices", dt.int32, self.size if problem.indices else 1)
+        staged, staged_digits = kb.shared("staged", dtype, self.size), kb.shared("staged_digits", dt.uint8, self.size)
+        staged_indices = kb.shared("staged_indices", dt.int32, self.size if problem.indices else 1)
         for i in kb.unroll("i", _ITEMS):
-            slot = self._slot(i)
-            place = kb.let("place", mapped("add", self.counts[kb.warp, self._digit(values[i], slot)], ranks[i]))
+            rank, digit = ix.divide(kb.let("rank", ranks[i], self.size * self.radix), self.radix)
+            place = kb.let("place", self.counts[kb.warp, digit]) + rank
             kb.store(staged[place], values[i])
+            kb.store(staged_digits[place], cast(kb.scalar(digit), dt.uint8))
             if problem.indices:
-                column = self._column(slot)
-                kb.store(
-                    indices[place], problem.operand(kb, 2, self.row, column) if self.op.digit else kb.scalar(column)
-                )
+                kb.store(staged_indices[place], indices[i])
         offsets = kb.shared("offsets", dt.int32, self.radix)
         with kb.when(self.has_digit):
             self._look_back(start)
@@ -215,13 +221,13 @@ class _Pass:
             kb.store(offsets[kb.thread], kb.scalar(start - in_tile))
         kb.barrier()
 
-        for i in kb.unroll("i", _ITEMS):
-            slot = i * _THREADS + kb.thread
-            value = kb.value("value", staged[slot])
-            offset = kb.let("offset", offsets[self._digit(value, slot)])
-            column = kb.let("place", kb.minimum(offset + slot, self.length - 1), problem.after.length)
-            known = problem.known(value, problem.indices and indices[slot])
-            problem.store(kb, self.row, column, known, less(slot, self.live))
+        for is_full in kb.either(fills_tile):
+            for i in kb.serial("i", _ITEMS, unrolled_by=_ITEMS if is_full else 1):
+                slot = i * _THREADS + kb.thread
+                with kb.when(any_of(is_full, less(slot, self.live))):
+                    offset = kb.let("offset", offsets[kb.let("digit", cast(staged_digits[slot], dt.int32))])
+                    column = kb.let("place", offset + slot, problem.after.length)
+                    problem.store(kb, self.row, column, problem.known(staged[slot], staged_indices[slot]))
         return kb.program(self.tiles, resident=3 if dtype.bits < 64 else 2)
 
 
