@@ -29,10 +29,11 @@ from torch.utils import _pytree as pytree
 from fusewright.runtime.adapters import torch as torch_adapter
 from fusewright.torch import Explanation
 from fusewright.torch.runtime.region import Region
-from tests.torch.support import POISONED
+from tests.torch.support import POISONED, StableTies
 
 DTYPES = ("float32", "bfloat16", "int64", "bool", "complex64")
 SAMPLES = 3
+WITH_OPEN_TIES = ("sort", "argsort", "msort", "topk", "kthvalue", "median")
 #: Relative to an element, and to the greatest of them if that is below 1.
 TOLERANCE = {8: 1e-10, 4: 2e-5, 2: 2e-2, 1: 0}
 
@@ -149,7 +150,8 @@ def compare(name, make, library_calls):
         reached.append(True)
         return ours(*args)
 
-    want = observe(function, make())
+    with StableTies() if name in WITH_OPEN_TIES else contextlib.nullcontext():
+        want = observe(function, make())
     torch.compiler.reset()
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
     with mock.patch.object(Region, "run_eagerly", autospec=True, side_effect=Region.run_eagerly) as refused:

@@ -4,7 +4,9 @@ import copy
 import functools
 
 import torch
+from torch.fx.operator_schemas import normalize_function
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusewright.torch import Explanation
 
@@ -31,6 +33,24 @@ def trained(module):
         if x.is_floating_point() and x.ndim and x.numel() and (x == x.flatten()[0]).all():
             x += torch.rand_like(x) * 0.6 - 0.3
     return module
+
+
+class StableTies(TorchDispatchMode):
+    """PyTorch leaves open which of two equal elements these ops take first. In this mode, eager takes the earlier."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
+        if name not in ("sort", "topk", "kthvalue", "median") or torch.is_tensor(results) or not args[0].ndim:
+            return results
+        given = normalize_function(op, args, kwargs, normalize_to_only_use_kwargs=True).kwargs
+        x, dim = args[0], given["dim"]
+        ordered = x.sort(stable=True, dim=dim, descending=given.get("descending") or given.get("largest", False))
+        start = given["k"] - 1 if name == "kthvalue" else (x.shape[dim] - 1) // 2 if name == "median" else 0
+        count = results[0].shape[dim] if name in ("sort", "topk") else 1
+        values, indices = (part.narrow(dim, start, count).reshape(results[0].shape) for part in ordered)
+        is_tie = (values == results[0]) | (values.isnan() & results[0].isnan() & (name != "median"))
+        is_tie |= not given.get("sorted", True)
+        return tuple(old.copy_(new.where(is_tie, old)) for old, new in zip(results, (values, indices), strict=True))
 
 
 def compiled(function, options=None, **settings):

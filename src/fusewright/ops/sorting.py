@@ -17,6 +17,9 @@ from fusewright.ops.trace import current, guards, operation
 
 __all__ = ["argsort", "sample", "searchsorted", "sort", "top_k"]
 
+#: Up to this many values in a row are placed by selects, which fuse with their consumers as a scatter cannot.
+_FEW_INDICES = 8
+
 
 def first_in_order(x: Array, order: Order, count: Index) -> tuple[Array, Array]:
     """The first `count` elements of each row after a stable sort, and their indices as int32."""
@@ -54,9 +57,21 @@ def sort_by_index(x: Array, bound: Index) -> tuple[Array, Array]:
     return values, indices
 
 
+def with_values_at(x: Array, axis: int, indices: Array, values: Array) -> Array:
+    """x with the values at these indices along an axis. The indices of each row are distinct and in range."""
+    if 0 in values.extents:
+        return x
+    if not guards().at_most(values.extents[axis], _FEW_INDICES):
+        return Array(indexing.scatter(x, values, asarray(True), indexing.along_axis(indices, axis)))
+    places = casts.convert(iota(x.extents, axis), dt.int32)
+    for position in range(guards().fix(values.extents[axis])):
+        index, value = (views.sliced(part, axis, position, 1) for part in (indices, values))
+        x = where(places == casts.convert(index, dt.int32), value, x)
+    return x
+
+
 def sort_cotangent(node: Sort, g: Array) -> Array:
-    places = indexing.along_axis(Array(node.sibling("indices")), g.ndim - 1)
-    return Array(indexing.scatter(zeros_like(Array(node.args[0])), g, asarray(True), places))
+    return with_values_at(zeros_like(Array(node.args[0])), g.ndim - 1, Array(node.sibling("indices")), g)
 
 
 def search(rows: Array, queries: Array, right: bool = False) -> Array:

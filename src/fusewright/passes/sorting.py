@@ -9,16 +9,17 @@ from fusewright.ir import index as ix
 from fusewright.ir.graph import Graph, constant, filled, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.sorting import LONGEST_NETWORK, DigitCounts, Merge, Order, RadixPass, Sort
-from fusewright.ops import casts, indexing, keys, reductions, views
+from fusewright.ops import casts, indexing, keys, number, reductions, views
 from fusewright.ops.array import Array
+from fusewright.ops.creation import full
 from fusewright.ops.sorting import first_in_order, sort_by_index
 from fusewright.ops.trace import guards
 from fusewright.passes.rewriting import Context, Rewriter
 
 #: Top-k first selects groups if a row has this many elements for each result. Otherwise that leaves most of the work.
-_LEAST_PER_RESULT = 16
+_LEAST_PER_RESULT = 8
 #: Up to this length, a CPU's top-k is quicker as one sort. So is a GPU's up to a network's length.
-_LONGEST_CPU_TOP_K = 128
+_LONGEST_CPU_TOP_K = 48
 #: A merge searches every run for each element, so runs are few. Shorter ones than this do not fill a block.
 _FEW_RUNS = 32
 _SHORTEST_RUN = 1024
@@ -47,46 +48,56 @@ def _last_element(dtype: dt.DType, order: Order) -> float:
     return int(least if order.descending else greatest)
 
 
-def _in_runs(x: Array, run: int, order: Order) -> Array:
-    """Splits the last axis into runs. The last one is filled with elements that a stable sort leaves at its end."""
+def _in_runs(x: Array, runs: Index, run: int, order: Order) -> Array:
+    """Fills the last axis up to so many runs, and splits it. A stable sort leaves the filling at the end."""
     *batch, length = x.extents
+    runs = guards().extent(runs)
+    if guards().resolve(runs * run - length) != 0:
+        last = filled(constant(_last_element(x.dtype, order), x.dtype), (*batch, runs * run))
+        x = views.padded(x, [0] * x.ndim, Array(last))
+    return views.reshaped(x, (*batch, runs, run))
+
+
+def _whole_runs(length: Index, run: int) -> tuple[Index, bool]:
+    """The number of whole runs in a row, and whether elements may be left over."""
     if guards().value(length) % run == 0:
         guards().assume_multiple(length, run)
-    runs = guards().extent(ix.ceil_div(guards().resolve(length), run))
-    if guards().resolve(runs * run - length) != 0:
-        last = Array(filled(constant(_last_element(x.dtype, order), x.dtype), (*batch, runs * run)))
-        x = views.padded(x, [0] * x.ndim, last)
-    return views.reshaped(x, (*batch, runs, run))
+    runs, rest = ix.divide(guards().resolve(length), run)
+    return runs, rest != 0
 
 
 def _joined(x: Array) -> Array:
     return views.reshaped(x, (*x.extents[:-2], x.extents[-2] * x.extents[-1]))
 
 
-def _taken(x: Array, indices: Array) -> Array:
-    return indexing.gather(x, indexing.along_axis(indices, x.ndim - 1), indices.extents)
+def _taken(x: Array, indices: Array, axis: int) -> Array:
+    return indexing.gather(x, indexing.along_axis(indices, axis), indices.extents)
 
 
 def _by_groups(x: Array, order: Order, count: Index) -> tuple[Array, Array]:
     """The first k elements lie in the k groups whose own first elements come first, so only those are sorted."""
-    length, axis = x.extents[-1], x.ndim
-    size = 1 << (_power_of_two(length) // _power_of_two(count)).bit_length() // 2
-    groups = _in_runs(x, size, order)
-    assert guards().at_most(count, groups.extents[-2])
-    firsts = reductions.min(Array(keys.key_of(groups.node, order)), axis)
+    *batch, length = x.extents
+    axis, size_bits = len(batch), (_power_of_two(length) // _power_of_two(count)).bit_length() // 2
+    size = 1 << size_bits
+    whole, has_rest = _whole_runs(length, size)
+    whole = guards().extent(whole)
+    guards().at_most(count, whole)  # true of these sizes, and needed of any others that share the plan
+    groups = views.reshaped(views.sliced(x, axis, 0, whole * size), (*batch, whole, size))
+    firsts = reductions.min(Array(keys.key_of(groups.node, order)), -1)
     _, chosen = first_in_order(firsts, Order(False, order.bits), count)
-    chosen, _ = sort_by_index(chosen, groups.extents[-2])  # so that equal elements keep their order
-    shape = (*chosen.extents, size)
-    places = views.expanded(views.expand_dims(chosen, axis), shape)
-    candidates = indexing.gather(groups, indexing.along_axis(places, axis - 1), shape)
-    values, indices = first_in_order(_joined(candidates), order, count)
-    places = casts.convert(indices, dt.uint32)
-    group = _taken(chosen, casts.convert(places >> size.bit_length() - 1, dt.int32))
-    return values, group * size + (indices & size - 1)
+    chosen, _ = sort_by_index(chosen, whole)  # so that equal elements keep their order
+    if has_rest:  # what is left over is always taken
+        groups = _in_runs(x, whole + 1, size, order)
+        chosen = views.concat([chosen, full((*batch, 1), number.wrap(whole), dtype=dt.int32)], axis=axis)
+    places = views.expanded(views.expand_dims(chosen, -1), (*chosen.extents, size))
+    values, indices = first_in_order(_joined(_taken(groups, places, axis)), order, count)
+    return values, _taken(chosen, indices >> size_bits, axis) * size + (indices & size - 1)
 
 
 def _by_merging(x: Array, order: Order, run: int, has_indices: bool) -> Merge:
-    values, indices = (_joined(part).node for part in first_in_order(_in_runs(x, run, order), order, run))
+    whole, has_rest = _whole_runs(x.extents[-1], run)
+    runs = _in_runs(x, whole + has_rest, run, order)
+    values, indices = (_joined(part).node for part in first_in_order(runs, order, run))
     return Merge((values, indices) if has_indices else (values,), x.extents, x.dtype, order, "values", run)
 
 

@@ -27,6 +27,7 @@ from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.associative_scan import lower_associative_scans
+from fusewright.torch.partition.distinct_indices import mark_distinct_scatters
 from fusewright.torch.partition.passes import eliminate_common_subexpressions
 from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
@@ -109,6 +110,7 @@ class _Compilers:
         eliminate_common_subexpressions(graph)
         lower_associative_scans(module, graph)
         gather_by_inverses(graph)
+        mark_distinct_scatters(graph)
         choose_attention(graph, self._options)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:

@@ -51,6 +51,10 @@ def _write(base: Any, view: Any, new: Any) -> Any:
     return base
 
 
+def _scatter_distinct(x: Any, dim: int, index: Any, values: Any) -> Any:
+    return x.scatter(dim, index, values) if index.ndim == x.ndim else x.index_put((index,), values)
+
+
 def _log_softmax_parts(x: Any) -> tuple[Any, Any]:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     row_max = x.amax(1, keepdim=True) if x.shape[1] else x.sum(1, keepdim=True)
@@ -133,6 +137,10 @@ ASSOCIATIVE_SCAN = _define(
     "associative_scan(Tensor[] xs, Tensor[] others, str spec) -> Tensor[]",
     _eagerly(scans.associative_scan),
     lambda xs, *_: [x.new_empty(x.shape) for x in xs],
+)
+#: A scatter whose indices are distinct and in range. A vector of indices places whole slices along the first axis.
+SCATTER_DISTINCT = _define(
+    "scatter_distinct(Tensor x, int dim, Tensor index, Tensor values) -> Tensor", _scatter_distinct, _scatter_distinct
 )
 #: Copies a new value into a view of an input, and returns that input.
 WRITE = _define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)", _write, fake=None)

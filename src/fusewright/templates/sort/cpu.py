@@ -1,22 +1,20 @@
-"""A CPU's sort. A thread finds a row's indices, by counting in a short row and by radix in a long one."""
+"""A CPU's sort. Each thread sorts whole rows: a short one by counting, and a long one by radix."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.sorting import Search, Sort
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, Program
-from fusewright.kernel.logic import less, where
+from fusewright.kernel.logic import all_of, less
 from fusewright.ops import keys
 from fusewright.ops.casts import cast
 from fusewright.ops.keys import with_constant
@@ -25,26 +23,24 @@ from fusewright.templates.sort.problem import Problem, SortKernel
 from fusewright.templates.sort.search import search_program
 
 #: Up to this length, comparing every pair in SIMD lanes is quicker than a radix sort's passes over its histograms.
-_LONGEST_COUNTED = 192
-_LANES = 16
+_LONGEST_COUNTED = 256
+#: The bytes of the keys that are ranked together, in a few registers.
+_RANKED_BYTES = 128
 #: A block sorts about this many elements, so that drawing it costs little.
 _BLOCK_ELEMENTS = 4096
 #: Two copies of a row of up to this length fit a worker's stack. A longer one is sorted in the scratch buffer.
-_LONGEST_ON_STACK = 16384
-_DIGIT_BITS, _WORD_BITS = 8, 32
+_LONGEST_ON_STACK = 8192
+#: The bits of a digit in such a row, and in a longer one, which repays a larger histogram.
+_SHORT_DIGIT_BITS, _LONG_DIGIT_BITS = 8, 11
+_WORD_BITS = 32
 
 
 def _rows(kb: Builder, problem: Problem, each: Index) -> Iterator[Index]:
+    """The block's share of the rows."""
     each = kb.parameter("block_rows", each)
     end = kb.let("end", kb.minimum((kb.block + 1) * each, kb.parameter("rows", problem.rows)))
     for row in kb.stepping("next_row", kb.block * each, end, 1):
         yield kb.let("row_number", row, problem.rows)
-
-
-def _store_row(kb: Builder, problem: Problem, row: Index, index_at: Callable[[Index], Node]) -> None:
-    for column in kb.serial("place", problem.after.length):
-        index = kb.let("source", index_at(column), problem.before.length)
-        problem.store(kb, row, column, problem.known(problem.operand(kb, 0, row, index), kb.scalar(index)))
 
 
 def _counting_program(problem: Problem, target: Target) -> Program:
@@ -52,102 +48,140 @@ def _counting_program(problem: Problem, target: Target) -> Program:
     assert isinstance(problem.op, Sort)
     kb, order, length = Builder(target, True), problem.op.order, problem.before.length
     each = max(1, _BLOCK_ELEMENTS // problem.guards.value(length))
-    row_keys = kb.registers("keys", keys.key_dtype(order), _LONGEST_COUNTED)
+    signed = dt.int32 if keys.key_dtype(order) is dt.uint32 else dt.int64  # SIMD units compare these best
+    lanes = min(_RANKED_BYTES // signed.itemsize, 1 << (problem.guards.value(length) - 1).bit_length())
+    row_keys = kb.registers("keys", signed, _LONGEST_COUNTED)
     indices = kb.registers("indices", dt.int32, _LONGEST_COUNTED)
     kb.fill(row_keys, 0)
+
+    def is_inverted(i: Index, j: Index) -> Node:
+        """1 if element i comes before j, and has the greater key."""
+        return mapped("bitwise_and", cast(less(i, j), signed), cast(mapped("less", row_keys[j], row_keys[i]), signed))
+
     for row in _rows(kb, problem, each):
         for column in kb.vector(length):
-            kb.store(row_keys[column], keys.key_of(problem.operand(kb, 0, row, column), order))
-        for first in kb.stepping("first", 0, length, _LANES):
-            ranks = kb.registers("ranks", row_keys.dtype, _LANES)
-            kb.fill(ranks, 0)
-            end = kb.let("end", kb.minimum(first + _LANES, length))
-            for begin, stop, ties in ((0, first, True), (first, end, None), (end, length, False)):
-                for other in kb.stepping("other", begin, stop, 1):
-                    for lane in kb.vector(_LANES):
-                        pair = row_keys[other], row_keys[first + lane]
-                        wins_tie = less(other, first + lane) if ties is None else constant(ties, dt.bool_)
-                        precedes = where(wins_tie, mapped("less_equal", *pair), mapped("less", *pair))
-                        kb.store(ranks[lane], where(precedes, with_constant("add", ranks[lane], 1), ranks[lane]))
+            key = keys.key_of(problem.operand(kb, 0, row, column), order)
+            kb.store(row_keys[column], cast(with_constant("bitwise_xor", key, 1 << signed.bits - 1), signed))
+        for first in kb.stepping("first", 0, length, lanes):
+            ranks, end = kb.registers("ranks", signed, lanes), kb.let("end", kb.minimum(first + lanes, length))
+            for lane in kb.vector(lanes):  # each starts at its own place, and moves past those that are out of order
+                kb.store(ranks[lane], cast(kb.scalar(first + lane), signed))
+            for other in kb.serial("earlier", end):
+                for lane in kb.vector(lanes):
+                    kb.update(ranks[lane], "subtract", is_inverted(other, first + lane))
+            for other in kb.stepping("later", first, length, 1):
+                for lane in kb.vector(lanes):
+                    kb.update(ranks[lane], "add", is_inverted(first + lane, other))
             for i in kb.serial("i", end - first):
                 kb.store(indices[kb.let("rank", cast(ranks[i], dt.int32))], kb.scalar(first + i))
-        _store_row(kb, problem, row, indices.__getitem__)
+        for column in kb.serial("place", problem.after.length):
+            index = kb.let("source", indices[column], length)
+            problem.store(kb, row, column, problem.known(problem.operand(kb, 0, row, index), kb.scalar(index)))
     return kb.program(ix.ceil_div(problem.rows, each))
 
 
-def _radix_program(problem: Problem, target: Target) -> Program:
-    """An item is 32 bits of a key above its index, so wider keys take two rounds. It skips digits that never vary."""
-    assert isinstance(problem.op, Sort)
-    kb, order, length, guards = Builder(target, True), problem.op.order, problem.before.length, problem.guards
-    if guards.at_most(length, _LONGEST_ON_STACK):
-        each: Index = max(1, _BLOCK_ELEMENTS // guards.value(length))
-        base: Index = 0
-        blocks = ix.ceil_div(problem.rows, each)
-        items = kb.registers("items", dt.uint64, 2 * _LONGEST_ON_STACK)
-    else:
-        blocks = guards.minimum(problem.rows, os.cpu_count() or 1)
-        each, base = ix.ceil_div(problem.rows, blocks), kb.block * 2 * length
-        items = kb.scratch(dt.uint64, blocks * 2 * length)
-    places = kb.registers("places", dt.int32, 1 << _DIGIT_BITS)
-    for row in _rows(kb, problem, each):
-        side = kb.variable("side", 0)  # which of the two copies has the items
+class _RadixSort:
+    """Items move between two copies of a row. An item is 32 bits of a key above an index, so wider keys take two
+    rounds.
+    """
 
-        def item(column: Index, side: Index = side) -> Element:
-            return items[base + side * length + column]
+    def __init__(self, problem: Problem, target: Target) -> None:
+        assert isinstance(problem.op, Sort)
+        self.problem, self.order, self.length = problem, problem.op.order, problem.before.length
+        self.kb = kb = Builder(target, True)
+        if problem.guards.at_most(self.length, _LONGEST_ON_STACK):
+            self.each: Index = max(1, _BLOCK_ELEMENTS // problem.guards.value(self.length))
+            self.blocks = ix.ceil_div(problem.rows, self.each)
+            self.items = kb.registers("items", dt.uint64, 2 * _LONGEST_ON_STACK)
+            most_bits = _SHORT_DIGIT_BITS
+        else:
+            self.blocks = problem.guards.minimum(problem.rows, os.cpu_count() or 1)
+            self.each = ix.ceil_div(problem.rows, self.blocks)
+            self.items = kb.scratch(dt.uint64, self.blocks * 2 * self.length)
+            most_bits = _LONG_DIGIT_BITS
+        bits = min(self.order.bits, _WORD_BITS)
+        self.digits = -(-bits // most_bits)
+        self.digit_bits = -(-bits // self.digits)
+        self.counts = kb.registers("counts", dt.int32, self.digits, 1 << self.digit_bits)
+        self.side = kb.variable("side", 0)  # the copy that has the items
 
-        def key_at(column: Index, row: Index = row) -> Node:
-            return cast(keys.key_of(problem.operand(kb, 0, row, column), order), dt.uint64)
+    def _item(self, column: Index, is_other: bool = False) -> Element:
+        first = 0 if self.items.space == "local" else 2 * self.kb.block
+        return self.items[(first + (1 - self.side if is_other else self.side)) * self.length + column]
 
-        def packed(word: Node, index: Node) -> Node:
-            return mapped("bitwise_or", with_constant("bitwise_left_shift", word, _WORD_BITS), cast(index, dt.uint64))
+    def _index(self, column: Index) -> Index:
+        return self.kb.let("source", cast(self._item(column), dt.int32), self.length)
 
-        differing, first_key = kb.registers("differing", dt.uint64, 1)[0], kb.value("first_key", key_at(0))
-        kb.store(differing, 0)
-        for column in kb.serial("position", length):
-            key = kb.value("key", key_at(column))
-            kb.store(item(column), packed(key, kb.scalar(column)))
-            kb.update(differing, "bitwise_or", mapped("bitwise_xor", key, first_key))
-        for word in range(0, order.bits, _WORD_BITS):
-            if word:
-                with kb.when(with_constant("not_equal", with_constant("bitwise_right_shift", differing, word), 0)):
-                    for column in kb.serial("position", length):
-                        index = kb.let("source", cast(item(column), dt.int32), length)
-                        high = with_constant("bitwise_right_shift", key_at(index), word)
-                        kb.store(item(column), packed(high, kb.scalar(index)))
-            for shift in range(0, min(order.bits - word, _WORD_BITS), _DIGIT_BITS):
-                with kb.when(with_constant("not_equal", keys.field_of(differing, word + shift, _DIGIT_BITS), 0)):
-                    _radix_pass(kb, places, length, item, lambda place: item(place, 1 - side), _WORD_BITS + shift)  # noqa: B023
-                    kb.assign(side, 1 - side)
-        _store_row(kb, problem, row, lambda column: cast(item(column), dt.int32))
-    return kb.program(blocks)
+    def _key(self, row: Index, column: Index) -> Node:
+        return cast(keys.key_of(self.problem.operand(self.kb, 0, row, column), self.order), dt.uint64)
 
+    def _set(self, column: Index, word: Node, index: Index) -> None:
+        high, low = with_constant("bitwise_left_shift", word, _WORD_BITS), cast(self.kb.scalar(index), dt.uint64)
+        self.kb.store(self._item(column), mapped("bitwise_or", high, low))
 
-def _radix_pass(
-    kb: Builder,
-    places: Buffer,
-    length: Index,
-    source: Callable[[Index], Element],
-    dest: Callable[[Index], Element],
-    shift: int,
-) -> None:
-    def digits() -> Iterator[tuple[Node, Element]]:
-        for column in kb.serial("position", length, unrolled_by=2):
-            item = kb.value("item", source(column))
-            yield item, places[kb.let("digit", keys.field_of(item, shift, _DIGIT_BITS))]
+    def _count(self, item: Node, digit: Index) -> Element:
+        """The counter for one digit of an item."""
+        shift = cast(self.kb.scalar(_WORD_BITS + digit * self.digit_bits), dt.uint64)
+        value = keys.field_of(mapped("bitwise_right_shift", item, shift), 0, self.digit_bits)
+        return self.counts[digit, self.kb.let("value", value)]
 
-    for digit in kb.vector(1 << _DIGIT_BITS):
-        kb.store(places[digit], 0)
-    for _, counter in digits():
-        kb.update(counter, "add", kb.scalar(1))
-    total = kb.variable("total", 0)
-    for digit in kb.serial("digit", 1 << _DIGIT_BITS, unrolled_by=4):
-        count = kb.let("count", places[digit])
-        kb.store(places[digit], kb.scalar(total))
-        kb.assign(total, total + count)
-    for item, next_place in digits():
-        place = kb.let("place", next_place)
-        kb.store(next_place, kb.scalar(place + 1))
-        kb.store(dest(place), item)
+    def _round(self) -> None:
+        kb = self.kb
+        for number in kb.vector(self.counts.size):
+            kb.store(self.counts[number], 0)
+        for column in kb.serial("position", self.length):
+            item = kb.value("item", self._item(column))
+            for digit in range(self.digits):
+                kb.update(self._count(item, digit), "add", kb.scalar(1))
+        for number in kb.serial("digit", self.digits):
+            alike = kb.let("alike", self._count(self._item(0), number))
+            with kb.when(less(alike, self.length)):  # a digit that all items share takes no pass
+                self._pass(number)
+
+    def _pass(self, digit: Index) -> None:
+        kb, total = self.kb, self.kb.variable("total", 0)
+        for value in kb.serial("bin", 1 << self.digit_bits, unrolled_by=4):
+            count = kb.let("count", self.counts[digit, value])
+            kb.store(self.counts[digit, value], kb.scalar(total))
+            kb.assign(total, total + count)
+        for column in kb.serial("position", self.length, unrolled_by=2):
+            item = kb.value("item", self._item(column))
+            counter = self._count(item, digit)
+            place = kb.let("place", counter)
+            kb.store(counter, kb.scalar(place + 1))
+            kb.store(self._item(place, is_other=True), item)
+        kb.assign(self.side, 1 - self.side)
+
+    def _store(self, row: Index) -> None:
+        """An element is read again, unless its item has all of its bits."""
+        kb, problem, dtype = self.kb, self.problem, self.problem.op.args[0].dtype
+        for column in kb.serial("place", problem.after.length):
+            index = self._index(column)
+            if dtype.kind == "f" or self.order.bits > _WORD_BITS:
+                value = problem.operand(kb, 0, row, index)
+            else:
+                key = cast(with_constant("bitwise_right_shift", self._item(column), _WORD_BITS), dt.uint32)
+                value = keys.element_of(key, dtype, self.order)
+            problem.store(kb, row, column, problem.known(value, kb.scalar(index)))
+
+    def program(self) -> Program:
+        kb, problem = self.kb, self.problem
+        for row in _rows(kb, problem, self.each):
+            first, differing = kb.value("first", self._key(row, 0)), kb.registers("differing", dt.uint64, 1)[0]
+            kb.store(differing, 0)
+            for column in kb.serial("position", self.length):
+                key = kb.value("key", self._key(row, column))
+                self._set(column, key, column)
+                kb.update(differing, "bitwise_or", mapped("bitwise_xor", key, first))
+            self._round()
+            is_wide = with_constant("not_equal", with_constant("bitwise_right_shift", differing, _WORD_BITS), 0)
+            with kb.when(all_of(self.order.bits > _WORD_BITS, is_wide)):
+                for column in kb.serial("position", self.length):
+                    index = self._index(column)
+                    self._set(column, with_constant("bitwise_right_shift", self._key(row, index), _WORD_BITS), index)
+                self._round()
+            self._store(row)
+        return kb.program(self.blocks)
 
 
 def configurations(problem: Problem, target: Target) -> list[SortKernel]:
@@ -155,6 +189,7 @@ def configurations(problem: Problem, target: Target) -> list[SortKernel]:
         return [SortKernel(problem, target, "binary search", search_program)]
     if problem.before.reductions or problem.before.outputs or problem.after.reductions:
         raise ScheduleError("on the CPU, a sort fuses only with pointwise ops whose results it uses or makes.")
-    if problem.guards.at_most(problem.before.length, _LONGEST_COUNTED):
+    is_wide = problem.op.args[0].dtype.bits > _WORD_BITS  # fewer such keys fit a vector, and compare more slowly
+    if problem.guards.at_most(problem.before.length, _LONGEST_COUNTED // (3 if is_wide else 1)):
         return [SortKernel(problem, target, "rank sort", _counting_program)]
-    return [SortKernel(problem, target, "radix sort", _radix_program)]
+    return [SortKernel(problem, target, "radix sort", lambda *args: _RadixSort(*args).program())]

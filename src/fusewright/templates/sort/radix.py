@@ -30,8 +30,9 @@ _WINDOW = 4
 
 def _digit(value: Node, order: Order, digit: Node) -> Node:
     key = key_of(value, order)
-    shift = cast(with_constant("bitwise_and", with_constant("multiply", digit, order.digit_bits), key.dtype.bits - 1), key.dtype)
-    return field_of(mapped("bitwise_right_shift", key, shift), 0, order.digit_bits)
+    shift = with_constant("multiply", digit, order.digit_bits)
+    shift = with_constant("bitwise_and", shift, key.dtype.bits - 1)  # which spares a test for too great a shift
+    return field_of(mapped("bitwise_right_shift", key, cast(shift, key.dtype)), 0, order.digit_bits)
 
 
 def counting_program(problem: Problem, target: Target) -> Program:

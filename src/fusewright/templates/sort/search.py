@@ -11,6 +11,7 @@ from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program
 from fusewright.kernel.logic import all_of, any_of, equal, less, negated
+from fusewright.ops.casts import cast
 from fusewright.ops.keys import key_of
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.scalars import LONGEST
@@ -38,22 +39,24 @@ def search_program(problem: Problem, target: Target) -> Program:
     for turn in kb.serial("turn", turns):
         kb.break_if(all_of(turns > 1, negated(place(turn, 0)[2])))
         wanted = kb.registers("wanted", op.args[1].dtype, searches)
-        low, high = (kb.registers(name, dt.int32, searches) for name in ("low", "high"))
+        rows, low, counts = (kb.registers(name, dt.int32, searches) for name in ("rows", "low", "counts"))
         kb.fill(low, 0)
-        kb.fill(high, kb.scalar(length))
+        kb.fill(counts, kb.scalar(length))
         for i in kb.unroll("i", searches):
-            kb.store(wanted[i], problem.operand(kb, 1, *place(turn, i)[:2]))
+            row, column, _ = place(turn, i)
+            kb.store(rows[i], kb.scalar(row))
+            kb.store(wanted[i], problem.operand(kb, 1, row, column))
         left = kb.variable("left", length)  # the most elements that any search has left
         with kb.loop(less(0, left)):
             for i in kb.unroll("i", searches):
-                begin, end = kb.let("begin", low[i], LONGEST), kb.let("end", high[i], LONGEST)
-                middle = kb.let("middle", (begin + end) // 2)
-                inside = kb.let("inside", kb.minimum(middle, length - 1), problem.before.length)
-                probe = problem.operand(kb, 0, place(turn, i)[0], inside)
+                begin, size = kb.let("begin", low[i]), kb.let("size", counts[i], LONGEST)
+                middle = kb.let("middle", kb.minimum(begin + size // 2, length - 1), problem.before.length)
+                probe = problem.operand(kb, 0, kb.let("row_number", rows[i], problem.rows), middle)
                 is_beyond = mapped("less" if op.right else "less_equal", wanted[i], probe)
-                goes_left = kb.value("goes_left", any_of(is_beyond, equal(begin, end)))
-                kb.store(low[i], kb.select(goes_left, begin, middle + 1))
-                kb.store(high[i], kb.select(goes_left, middle, end))
+                # It is a number, since a branch on it could not be predicted.
+                right = kb.let("goes_right", cast(all_of(negated(is_beyond), less(0, size)), dt.int32), 2)
+                kb.store(low[i], kb.scalar(begin + right * (size // 2 + 1)))
+                kb.store(counts[i], kb.scalar((size - right) // 2))
             kb.assign(left, left // 2)
         for i in kb.unroll("i", searches):
             row, column, live = place(turn, i)

@@ -12,5 +12,6 @@ from fusewright.torch.lowering import (  # noqa: F401
     pooling,
     reductions,
     scans,
+    sorting,
     views,
 )
