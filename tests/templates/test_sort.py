@@ -78,7 +78,7 @@ def test_random_sorts(machine, request, monkeypatch):
     count, seed = (request.config.getoption(name) for name in ("examples", "fuzz_seed"))
     for number in range(count // (4 if machine == "cuda" else 10)):
         own = seed * 1_000_000 + machine.share * 100_000 + number
-        monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 2**20 * (own % 2))
+        monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 2**19 * (own % 2))
         try:
             try_sort(machine, own)
         except Exception as error:
@@ -101,11 +101,11 @@ def test_indices_are_sorted_by_the_bits_of_their_bound(device, count, bound):
         assert_first((values, indices.astype(np.int64)), x, None, False)
 
 
-@pytest.mark.parametrize("length", [8192, 8191])
+@pytest.mark.parametrize("length", [8192, 8191, 1500])
 def test_top_k_finds_ties_in_one_group_and_in_the_elements_left_over(device, length):
     x = np.zeros((3, length), np.float32)
-    x[0, -5:], x[1, 100:120], x[2] = 1, np.nan, -np.inf
-    assert_first(call(device, lambda x: fw.top_k(x, 12), x), x, 12, True)
+    x[0, -5:], x[1, 100:140], x[2] = 1, np.nan, -np.inf
+    assert_first(call(device, lambda x: fw.top_k(x, 24), x), x, 24, True)
 
 
 def router(logits):

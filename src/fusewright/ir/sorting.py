@@ -76,6 +76,12 @@ class DigitCounts(TemplateOp, op="digit_counts"):
     order: Order
 
 
+class Select(TemplateOp, op="select"):
+    """The int32 indices that a `Sort` of this shape gives, but in ascending order. Only the planner makes it."""
+
+    order: Order
+
+
 class Search(TemplateOp, op="search"):
     """The arguments are sorted rows and queries. It is where a binary search for each query ends, as int32.
 

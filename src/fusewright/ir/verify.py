@@ -125,7 +125,7 @@ class _Rules:
             case nodes.Conv():
                 yield from self.of_operands(node, 2)
                 yield from self.of_conv(node)
-            case sorting.Ordering() | sorting.DigitCounts() | sorting.Search():
+            case sorting.Ordering() | sorting.DigitCounts() | sorting.Select() | sorting.Search():
                 yield from self.of_sorting(node)
             case Scan():
                 yield from self.of_scan(node)
@@ -235,7 +235,9 @@ class _Rules:
         fits = self.same((x[0], x[1], w[0]), (y[0], w[1] * spec.groups, y[1]))
         yield "its arrays must agree on the batch and the channels", fits
 
-    def of_sorting(self, node: sorting.Ordering | sorting.DigitCounts | sorting.Search) -> Requirements:
+    def of_sorting(
+        self, node: sorting.Ordering | sorting.DigitCounts | sorting.Select | sorting.Search
+    ) -> Requirements:
         yield "it needs an argument, and an axis", bool(node.args and node.shape)
         x = node.args[0]
         yield "its arguments must have its rows", all(self.same(y.shape[:-1], node.shape[:-1]) for y in node.args)
@@ -247,7 +249,7 @@ class _Rules:
             return
         least = x.dtype.bits if x.dtype.kind == "f" else 1
         yield "only an integer's key may have fewer bits than its dtype", least <= node.order.bits <= x.dtype.bits
-        if isinstance(node, sorting.Ordering):
+        if not isinstance(node, sorting.DigitCounts):
             yield "it must be no longer than its argument", self.at_most(node.shape[-1], x.shape[-1])
 
     def of_scan(self, node: Scan) -> Requirements:

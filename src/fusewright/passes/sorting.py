@@ -8,7 +8,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Graph, constant, filled, toposort
 from fusewright.ir.index import Index
-from fusewright.ir.sorting import LONGEST_NETWORK, DigitCounts, Merge, Order, RadixPass, Sort
+from fusewright.ir.sorting import LONGEST_NETWORK, DigitCounts, Merge, Order, RadixPass, Select, Sort
+from fusewright.ir.target import Target
 from fusewright.ops import casts, indexing, keys, number, reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import full
@@ -16,15 +17,18 @@ from fusewright.ops.sorting import first_in_order, sort_by_index
 from fusewright.ops.trace import guards
 from fusewright.passes.rewriting import Context, Rewriter
 
-#: Top-k first selects groups if a row has this many elements for each result. Otherwise that leaves most of the work.
-_LEAST_PER_RESULT = 8
-#: Up to this length, a CPU's top-k is quicker as one sort. So is a GPU's up to a network's length.
-_LONGEST_CPU_TOP_K = 48
+#: Up to this length, a top-k is quickest as one kernel: on the CPU, and on a GPU for any k and for a small one.
+_SHORT_ON_CPU, _SHORT_ON_GPU, _SMALL_K = 48, 1024, 16
+#: Top-k first chooses groups if a row has this many elements for each result, or the second where a block could
+#: select from the whole row. Otherwise the groups would leave most of the work.
+_LEAST_PER_RESULT, _MANY_PER_RESULT = 8, 128
+#: One block selects from a row of up to this length, or from any if there is a row for each SM.
+_LONGEST_SELECTED = 32768
 #: A merge searches every run for each element, so runs are few. Shorter ones than this do not fill a block.
 _FEW_RUNS = 32
 _SHORTEST_RUN = 1024
 #: This many searches take about as long as the launches of one radix pass.
-_SEARCHES_A_PASS = 2**20
+_SEARCHES_A_PASS = 2**19
 #: The digits are counted by this many blocks for each SM, if each gets enough elements.
 _COUNTING_BLOCKS, _LEAST_COUNTED = 4, 4096
 #: The first tile of a radix pass adds up this many histograms itself.
@@ -74,7 +78,27 @@ def _taken(x: Array, indices: Array, axis: int) -> Array:
     return indexing.gather(x, indexing.along_axis(indices, axis), indices.extents)
 
 
-def _by_groups(x: Array, order: Order, count: Index) -> tuple[Array, Array]:
+def _can_select(x: Array, target: Target) -> bool:
+    *batch, length = x.extents
+    return target.is_gpu and (
+        guards().prefers(length, _LONGEST_SELECTED) or guards().prefers(target.sm_count, ix.product(batch))
+    )
+
+
+def _selected(x: Array, order: Order, count: Index, target: Target) -> Array:
+    """The indices of the first elements, in ascending order. So equal elements keep their order in a later sort."""
+    if _can_select(x, target):
+        return Array(Select((x.node,), (*x.extents[:-1], count), dt.int32, order))
+    return sort_by_index(first_in_order(x, order, count)[1], x.extents[-1])[0]
+
+
+def _by_selecting(x: Array, order: Order, count: Index, target: Target) -> tuple[Array, Array]:
+    chosen = _selected(x, order, count, target)
+    values, indices = first_in_order(_taken(x, chosen, x.ndim - 1), order, count)
+    return values, _taken(chosen, indices, x.ndim - 1)
+
+
+def _by_groups(x: Array, order: Order, count: Index, target: Target) -> tuple[Array, Array]:
     """The first k elements lie in the k groups whose own first elements come first, so only those are sorted."""
     *batch, length = x.extents
     axis, size_bits = len(batch), (_power_of_two(length) // _power_of_two(count)).bit_length() // 2
@@ -84,8 +108,7 @@ def _by_groups(x: Array, order: Order, count: Index) -> tuple[Array, Array]:
     guards().at_most(count, whole)  # true of these sizes, and needed of any others that share the plan
     groups = views.reshaped(views.sliced(x, axis, 0, whole * size), (*batch, whole, size))
     firsts = reductions.min(Array(keys.key_of(groups.node, order)), -1)
-    _, chosen = first_in_order(firsts, Order(False, order.bits), count)
-    chosen, _ = sort_by_index(chosen, whole)  # so that equal elements keep their order
+    chosen = _selected(firsts, Order(False, order.bits), count, target)
     if has_rest:  # what is left over is always taken
         groups = _in_runs(x, whole + 1, size, order)
         chosen = views.concat([chosen, full((*batch, 1), number.wrap(whole), dtype=dt.int32)], axis=axis)
@@ -118,12 +141,21 @@ def _by_radix(x: Array, order: Order, blocks: int, has_indices: bool) -> RadixPa
 
 def _split(node: Sort, rewriter: Rewriter, has_indices: bool) -> Array | None:
     x, order, count, target = Array(node.args[0]), node.order, Array(node).extents[-1], rewriter.target
-    length = x.extents[-1]
-    if guards().at_most(length, LONGEST_NETWORK if target.is_gpu else _LONGEST_CPU_TOP_K):
+    length, at_most, result = x.extents[-1], guards().at_most, node.result == "indices"
+    fits = not target.is_gpu or at_most(length, LONGEST_NETWORK)
+    if at_most(length, _SHORT_ON_GPU if target.is_gpu else _SHORT_ON_CPU):
         return None
-    if guards().at_most(count * _LEAST_PER_RESULT, length):
-        return _by_groups(x, order, count)[node.result == "indices"]
-    if not target.is_gpu:
+    if target.is_gpu and fits and (at_most(count, _SMALL_K) or not at_most(4 * count, length)):
+        return None
+    if (
+        at_most(2 * count, length)
+        and _can_select(x, target)
+        and (fits or not at_most(count * _MANY_PER_RESULT, length))
+    ):
+        return _by_selecting(x, order, count, target)[result]
+    if at_most(count * _LEAST_PER_RESULT, length):
+        return _by_groups(x, order, count, target)[result]
+    if fits:
         return None
     run = min(max(_power_of_two(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
     if guards().prefers(ix.product(x.extents) * length, run * _SEARCHES_A_PASS * order.digits):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fusewright.ir.sorting import DigitCounts, Merge, RadixPass, Search, Sort
+from fusewright.ir.sorting import DigitCounts, Merge, RadixPass, Search, Select, Sort
 from fusewright.ir.target import Target
-from fusewright.templates.sort import network, radix, search
+from fusewright.templates.sort import network, radix, search, select
 from fusewright.templates.sort.problem import Problem, SortKernel
 
 _KERNELS = {
@@ -12,6 +12,7 @@ _KERNELS = {
     Merge: ("merge", search.merge_program),
     DigitCounts: ("radix histogram", radix.counting_program),
     RadixPass: ("radix pass", radix.pass_program),
+    Select: ("radix select", select.select_program),
     Search: ("binary search", search.search_program),
 }
 

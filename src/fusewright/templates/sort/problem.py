@@ -18,7 +18,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node, Reduce, Reduction, Scatter, TemplateOp
 from fusewright.ir.scalars import Accumulator
-from fusewright.ir.sorting import DigitCounts, Ordering, Search, Sort
+from fusewright.ir.sorting import DigitCounts, Ordering, Search, Select, Sort
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program, reads_in
@@ -109,7 +109,7 @@ def placed(scalars: Sequence[Node], **variables: Index) -> list[Node]:
 
 
 def ops_in(fusion: Fusion) -> list[TemplateOp]:
-    return [node for node in fusion.computed if isinstance(node, Ordering | DigitCounts | Search)]
+    return [node for node in fusion.computed if isinstance(node, Ordering | DigitCounts | Select | Search)]
 
 
 def _origin(node: Node) -> tuple[Index, ...]:
@@ -134,16 +134,13 @@ def _follow(node: Node, found: Mapping[Node, Placement], length: Index) -> Place
         grown = [axis for axis, n in enumerate(node.shape) if n != node.args[0].shape[axis]]
         at = tuple(column if axis in grown else i for axis, i in enumerate(source.at))
         return Placement(at, source.when) if [node.shape[axis] for axis in grown] == [length] else None
-    if isinstance(node, Scatter) and source:
-        return None
     return follow(node, found)
 
 
 def _epilogue(fusion: Fusion, ops: Sequence[TemplateOp]) -> dict[Node, Placement]:
+    """The placements of the op's results, and of all that depends on them."""
     found: dict[Node, Placement] = {op: Placement(_origin(op)) for op in ops}
-    for node in fusion.computed:
-        if found.keys().isdisjoint(node.args):
-            continue
+    for node in (node for node in fusion.computed if not found.keys().isdisjoint(node.args)):
         placement = _follow(node, found, ops[0].shape[-1])
         combines = isinstance(node, Scatter) and (node.mode != "set" or node.args[0] not in fusion.reads)
         if placement is None or combines or any(isinstance(arg, Scatter) for arg in node.args if arg in found):

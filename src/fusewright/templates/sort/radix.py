@@ -21,11 +21,13 @@ from fusewright.ops.keys import field_of, key_of, with_constant
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.sort.problem import Problem
 
-_THREADS = 1 << MOST_DIGIT_BITS
+THREADS = 1 << MOST_DIGIT_BITS
 #: The elements that a thread holds. With fewer, the work for each value of the digit would outweigh theirs.
 _ITEMS = 16
 #: The look-back loads the statuses of this many tiles at a time.
 _WINDOW = 4
+#: The blocks that share an SM. With 64-bit elements, its registers hold one fewer.
+_RESIDENT = 3
 
 
 def _digit(value: Node, order: Order, digit: Node) -> Node:
@@ -35,11 +37,30 @@ def _digit(value: Node, order: Order, digit: Node) -> Node:
     return field_of(mapped("bitwise_right_shift", key, cast(shift, key.dtype)), 0, order.digit_bits)
 
 
+def block_sums(kb: Builder, count: Index) -> tuple[Index, Index]:
+    """The sum of the earlier threads' counts, and of all. Before it runs again, the block must pass a barrier."""
+    width, warps = kb.target.warp_size, kb.threads // kb.target.warp_size
+
+    def running(own: Index | Node, lanes: int) -> Index:
+        total = kb.variable("total", own)
+        for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
+            other = kb.let("other", kb.apply(intrinsics.FROM_LANE, total, kb.maximum(kb.lane - distance, 0)))
+            kb.assign(total, kb.select(at_most(distance, kb.lane), total + other, total))
+        return total
+
+    in_warp, of_warps = running(count, width), kb.shared("of_warps", dt.int32, warps)
+    kb.store(of_warps[kb.warp], kb.scalar(in_warp), equal(kb.lane, width - 1))
+    kb.barrier()
+    totals = running(of_warps[kb.lane % warps], warps)
+    through_warp, whole = (kb.let("sum", kb.apply(intrinsics.FROM_LANE, totals, w)) for w in (kb.warp, warps - 1))
+    return kb.let("sum_before", through_warp - kb.let("own", of_warps[kb.warp]) + in_warp - count), whole
+
+
 def counting_program(problem: Problem, target: Target) -> Program:
     """Each block counts one part of a row in shared memory."""
     op, length = problem.op, problem.before.length
     assert isinstance(op, DigitCounts)
-    kb, order, tile = Builder(target, problem.wide_index, _THREADS), op.order, _THREADS * _ITEMS
+    kb, order, tile = Builder(target, problem.wide_index, THREADS), op.order, THREADS * _ITEMS
     parts = ix.content(problem.after.length) // (order.digits * order.radix)
     row, part = kb.let("row_number", kb.block // parts, problem.rows), kb.let("part", kb.block % parts, parts)
     counts, end = kb.shared("counts", dt.int32, order.digits, order.radix), kb.parameter("length", length)
@@ -54,10 +75,10 @@ def counting_program(problem: Problem, target: Target) -> Program:
     for tile_number in kb.stepping("tile", part, kb.parameter("tiles", ix.ceil_div(length, tile)), parts):
         values, first = kb.registers("values", op.args[0].dtype, _ITEMS), tile_number * tile + kb.thread
         for i in kb.unroll("i", _ITEMS):
-            column = kb.let("position", kb.minimum(first + i * _THREADS, end - 1), length)
+            column = kb.let("position", kb.minimum(first + i * THREADS, end - 1), length)
             kb.store(values[i], problem.operand(kb, 0, row, column))
         for i in kb.unroll("i", _ITEMS):
-            with kb.when(less(first + i * _THREADS, end)):
+            with kb.when(less(first + i * THREADS, end)):
                 for digit in range(order.digits):
                     found = kb.let("bin", _digit(values[i], order, kb.scalar(digit)), order.radix)
                     kb.value("old", kb.apply(intrinsics.FETCH_ADD, counts[digit, found], 1))
@@ -77,8 +98,8 @@ class _Pass:
     def __init__(self, problem: Problem, target: Target) -> None:
         assert isinstance(problem.op, RadixPass)
         self.problem, self.op, self.radix = problem, problem.op, problem.op.order.radix
-        self.kb = kb = Builder(target, problem.wide_index, _THREADS)
-        self.warps, self.size = _THREADS // target.warp_size, _THREADS * _ITEMS
+        self.kb = kb = Builder(target, problem.wide_index, THREADS)
+        self.warps, self.size = THREADS // target.warp_size, THREADS * _ITEMS
         self.tiles = problem.rows * ix.ceil_div(problem.before.length, self.size)
         self.status = kb.scratch(dt.int32, self.tiles * self.radix + 1)
         self.counts = kb.shared("counts", dt.int32, self.warps, self.radix)
@@ -130,19 +151,6 @@ class _Pass:
         kb.call(intrinsics.WARP_BARRIER)
         return seen + rank
 
-    def _sum_before(self, count: Index) -> Index:
-        """The sum of the earlier threads' counts."""
-        kb, width = self.kb, self.kb.target.warp_size
-        total, of_warps = kb.variable("total", count), kb.shared("of_warps", dt.int32, self.warps)
-        for distance in (1 << bit for bit in range(width.bit_length() - 1)):
-            other = kb.let("other", kb.apply(intrinsics.FROM_LANE, total, kb.maximum(kb.lane - distance, 0)))
-            kb.assign(total, kb.select(at_most(distance, kb.lane), total + other, total))
-        kb.store(of_warps[kb.warp], kb.scalar(total), equal(kb.lane, width - 1))
-        kb.barrier()
-        for warp in kb.unroll("w", self.warps - 1):
-            kb.assign(total, kb.select(less(warp, kb.warp), total + kb.let("other", of_warps[warp]), total))
-        return kb.let("sum_before", total - count)
-
     def _status(self, tiles_back: Index = 0) -> Node:
         return self.status[(self.number - tiles_back * self.rows) * self.radix + self.kb.thread]
 
@@ -154,7 +162,7 @@ class _Pass:
             for part in kb.unroll("part", ix.content(self.op.args[1].shape[-1]) // bins):
                 count = self.problem.operand(kb, 1, self.row, part * bins + self.digit * self.radix + kb.thread)
                 kb.assign(total, total + kb.let("count", count))
-        return self._sum_before(total)
+        return block_sums(kb, total)[0]
 
     def _look_back(self, start: Index) -> None:
         kb = self.kb
@@ -181,8 +189,8 @@ class _Pass:
         for is_full in kb.either(fills_tile):
             self._loads(0, values, is_full)
             for i in kb.unroll("i", _ITEMS):  # the last digit keeps what lies past the row's end at the tile's end
-                digit = _digit(values[i], self.op.order, kb.scalar(self.digit))
-                kb.store(digits[i], kb.select(any_of(is_full, less(self._slot(i), self.live)), digit, self.radix - 1))
+                own = _digit(values[i], self.op.order, kb.scalar(self.digit))
+                kb.store(digits[i], kb.select(any_of(is_full, less(self._slot(i), self.live)), own, self.radix - 1))
         for i in kb.unroll("i", _ITEMS):
             digit = kb.let("digit", digits[i], self.radix)
             kb.store(ranks[i], kb.apply(intrinsics.OPAQUE, self._rank_in_warp(digit) * self.radix + digit))
@@ -198,7 +206,7 @@ class _Pass:
                 kb.assign(start, self._digit_start())
             with kb.when(self.has_digit):
                 kb.call(intrinsics.STORE_RELAXED, self._status(), -1 - start - count if is_first else count + 1)
-        in_tile = self._sum_before(count)
+        in_tile, _ = block_sums(kb, count)
         running = kb.variable("running", in_tile)
         for warp in self._each_warp():
             own = kb.let("count", self.counts[warp, kb.thread])
@@ -224,12 +232,12 @@ class _Pass:
 
         for is_full in kb.either(fills_tile):
             for i in kb.serial("i", _ITEMS, unrolled_by=_ITEMS if is_full else 1):
-                slot = i * _THREADS + kb.thread
+                slot = i * THREADS + kb.thread
                 with kb.when(any_of(is_full, less(slot, self.live))):
                     offset = kb.let("offset", offsets[kb.let("digit", cast(staged_digits[slot], dt.int32))])
                     column = kb.let("place", offset + slot, problem.after.length)
                     problem.store(kb, self.row, column, problem.known(staged[slot], staged_indices[slot]))
-        return kb.program(self.tiles, resident=3 if dtype.bits < 64 else 2)
+        return kb.program(self.tiles, resident=_RESIDENT - (dtype.bits == 64))
 
 
 def pass_program(problem: Problem, target: Target) -> Program:

@@ -13,14 +13,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import base_of
-from fusewright.torch.fx_utils import packet
+from fusewright.torch.fx_utils import packet, unaliased
 
 aten = torch.ops.aten
 
 
-def _sorted_axis(index: Any) -> tuple[int, Any] | None:
+def _sorted_axis(index: fx.Node) -> tuple[int, Any] | None:
     """The axis and its length, if the node is the indices of a sort or a top-k."""
-    if not isinstance(index, fx.Node) or index.target is not operator.getitem or index.args[1] != 1:
+    if index.target is not operator.getitem or index.args[1] != 1:
         return None
     sort = index.args[0]
     if packet(sort) not in (aten.sort, aten.topk) or not (shape := sort.args[0].meta["val"].shape):
@@ -30,7 +30,8 @@ def _sorted_axis(index: Any) -> tuple[int, Any] | None:
     return dim % len(shape), shape[dim]
 
 
-def _as_scatter(node: fx.Node) -> tuple[fx.Node, int, fx.Node, fx.Node] | None:
+def _as_scatter(node: fx.Node) -> Any:
+    """The node's arguments as those of `aten.scatter`, or None."""
     if node.target is aten.scatter.src:
         return node.args
     accumulates = len(node.args) > 3 and node.args[3]
@@ -43,7 +44,7 @@ def _as_scatter(node: fx.Node) -> tuple[fx.Node, int, fx.Node, fx.Node] | None:
 def mark_distinct_scatters(graph: fx.Graph) -> None:
     """It leaves alone what eager might reject, and any scatter into an input, which may become a write in place."""
     for node in graph.nodes:
-        if not (args := _as_scatter(node)) or not (found := _sorted_axis(args[2])):
+        if not (args := _as_scatter(node)) or not (found := _sorted_axis(unaliased(args[2]))):
             continue
         (axis, length), (x, index, values) = found, (args[at].meta["val"] for at in (0, 2, 3))
         if x.ndim <= axis or args[1] % x.ndim != axis or base_of(args[0]).op == "placeholder":
