@@ -48,6 +48,7 @@ from fusewright.ops import casts as _casts
 from fusewright.ops import convolution as _convolution
 from fusewright.ops import creation as _creation
 from fusewright.ops import elementwise as _elementwise
+from fusewright.ops import grouping as _grouping
 from fusewright.ops import indexing as _indexing
 from fusewright.ops import linalg as _products
 from fusewright.ops import losses as _losses
@@ -62,6 +63,7 @@ from fusewright.ops.casts import *
 from fusewright.ops.convolution import *
 from fusewright.ops.creation import *
 from fusewright.ops.elementwise import *
+from fusewright.ops.grouping import *
 from fusewright.ops.indexing import *
 from fusewright.ops.linalg import *
 from fusewright.ops.losses import *
@@ -103,6 +105,7 @@ __all__ += _casts.__all__
 __all__ += _convolution.__all__
 __all__ += _creation.__all__
 __all__ += _elementwise.__all__
+__all__ += _grouping.__all__
 __all__ += _indexing.__all__
 __all__ += _losses.__all__
 __all__ += _nn.__all__

@@ -13,6 +13,7 @@ from fusewright.ir.attention import SCORE, VALUE, WEIGHT, ZERO, Attention, Atten
 from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import Graph, constant, filled
 from fusewright.ir.guards import Guards
+from fusewright.ir.scatter import BinReduce, ScatterReduce, SegmentReduce
 from fusewright.ir.verify import InvalidGraph, verify
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.plan import build
@@ -31,6 +32,7 @@ def array(*shape, dtype=F32):
 
 HALF, MASK, PLACES = (array(*SHAPE, dtype=dtype) for dtype in (F16, BOOL, I64))
 SUM = n.Reduction(ADD, constant(0, F32), (1,))
+BOUNDS = array(4, dtype=dt.int32)
 CONV = n.Convolution("output", (1,), (0,), (1,), 1, False)
 QKV = (array(1, 2, 8, 16),) * 3
 WEIGHTED = Result("weighted", F32, WEIGHT, None, VALUE)
@@ -92,6 +94,18 @@ CASES = {
     n.Scatter((X, X, MASK, PLACES, PLACES), SHAPE, F32, "set"): {
         "its mode": n.Scatter((X, X, MASK, PLACES, PLACES), SHAPE, F32, "add"),
         "a bool mask": n.Scatter((X, X, X, PLACES, PLACES), SHAPE, F32, "set"),
+    },
+    ScatterReduce((HALF, X, MASK, PLACES, PLACES), SHAPE, F16, "add"): {
+        "its mode": ScatterReduce((X, X, MASK, PLACES, PLACES), SHAPE, F32, "set"),
+        "values of float32": ScatterReduce((HALF, HALF, MASK, PLACES, PLACES), SHAPE, F16, "add"),
+    },
+    SegmentReduce((array(1, 9, 6), BOUNDS, BOUNDS), (1, 4, 6), F32, "add", 0): {
+        "must be int32": SegmentReduce((array(1, 9, 6), array(4), BOUNDS), (1, 4, 6), F32, "add", 0),
+        "shape must be": SegmentReduce((array(1, 9, 5), BOUNDS, BOUNDS), (1, 4, 6), F32, "add", 0),
+    },
+    BinReduce((X, array(4, 6, dtype=dt.int32)), (4, 9), F32, "maximum"): {
+        "must have shape": BinReduce((X, BOUNDS), (4, 9), F32, "maximum"),
+        "32 bits or more": BinReduce((HALF, array(4, 6, dtype=dt.int32)), (4, 9), F16, "maximum"),
     },
     n.Reduce((X,), (4,), F32, SUM): {
         "shape must be": n.Reduce((X,), (6,), F32, SUM),

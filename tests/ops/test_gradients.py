@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import fusewright as fw
 from fusewright.ir import dtypes
 from fusewright.ops.pointwise import DERIVATIVES, PRIMITIVES, apply
-from tests.support import assert_close, call, integers, normal, run
+from tests.support import call, integers, normal, run
 from tests.torch.support import assert_alike, observe
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -129,15 +129,16 @@ def test_indexing_with_repeats(device):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_gathered_gradient_is_exact_whatever_its_terms(dtype, device):
+def test_a_gathered_gradient_has_each_term_once_whatever_its_size(dtype, device):
     rows = np.concatenate([integers(3000, low=0, high=4), [4, 4, 5, 5, 6, 6, 7, 7, 8]])
     tiny = np.finfo(dtype).smallest_subnormal
-    g = np.concatenate([normal(3000, scale=1e20), [np.inf, 1, np.inf, -np.inf, np.nan, 1, tiny, tiny * 2, -np.inf]])
+    g = np.concatenate(
+        [integers(3000, seed=1) * 2.0**60, [np.inf, 1, np.inf, -np.inf, np.nan, 1, tiny, tiny * 2, -np.inf]]
+    )
     g = g.astype(dtype)
     got = run(device, lambda x, rows, g: fw.vjp(lambda x: x[rows], x)[1](g)[0], np.zeros(10, dtype), rows, g)
     want = np.array([math.fsum(g[rows == row]) if row != 5 else np.nan for row in range(10)])
-    assert_close(got[:4], want[:4], ulps=1, floor=1e21)
-    np.testing.assert_array_equal(got[4:], want[4:].astype(dtype))
+    np.testing.assert_array_equal(got, want.astype(dtype))
 
 
 def test_vjp_outside_a_trace_takes_any_tree():

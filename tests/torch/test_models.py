@@ -19,7 +19,7 @@ MODELS = {
     "microsoft/resnet-50": ("ResNetForImageClassification", None),
 }
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-THEIRS = {"mm", "addmm", "bmm", ATTENTION, f"{ATTENTION}_backward", "embedding_dense_backward"}
+THEIRS = {"mm", "addmm", "bmm", ATTENTION, f"{ATTENTION}_backward"}
 
 
 @pytest.fixture

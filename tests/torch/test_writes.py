@@ -55,13 +55,14 @@ OURS = {
     "moved rows": "rows = cache.view(-1, 64); rows[slots + 200] = rows[:8].clone(); rows[slots] = rows[slots.flip(0)]",
     "old rows": "rows = cache.view(-1, 64); old = rows[slots]; rows[slots] = new; new = old * rows[slots + 1]",
     "after a matmul": "cache[0].view(-1, 64)[slots] = (new @ new.T @ new).tanh()",
-}
-THEIRS = {
     "index_add": "cache.view(-1, 64).index_add_(0, slots // 2, new, alpha=2)",
     "index_add on the input": "cache.index_add_(1, slots[:1], new[:2, None, None].expand(2, 1, 16, 64))",
     "accumulate": "cache[1].view(-1, 64).index_put_((slots // 2,), new, accumulate=True)",
     "scatter_add": "cache.flatten(0, 2).scatter_add_(0, slots[:, None].expand(8, 64), new)",
     "scatter_reduce": "cache[0, :, 2].scatter_reduce_(0, slots[:, None].expand(8, 64), new, 'amax')",
+}
+THEIRS = {
+    "without the old value": "cache.view(-1, 64).index_reduce_(0, slots // 2, new, 'amax', include_self=False)",
     "a long scatter": "cache.view(-1, 256).scatter_(0, slots[:, None].expand(8, 256), new.repeat(1, 4))",
     "bits": "cache.view(torch.int32).view(-1, 64)[slots] = new.view(torch.int32)",
     "a place in a tensor": "at = slots[0].item(); torch._check(at >= 0); torch._check(at < 100); "

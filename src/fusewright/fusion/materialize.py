@@ -12,6 +12,7 @@ from fusewright.ir import nodes
 from fusewright.ir.graph import cost, toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Broadcast, Input, Node, Pad, View, Window
+from fusewright.ir.scatter import SegmentReduce
 
 #: These keep one kernel's source and parameter list small, since compilers are slower than linear in both.
 MOST_NODES, MOST_OPERANDS = 1200, 48
@@ -107,7 +108,8 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], expensive: 
         if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):
             materialized.add(node)
         if node in materialized:
-            mine = {node}
+            # Each row belongs either to a segmented reduction or to its partial results, so they count as one route.
+            mine = {(SegmentReduce, node.args[0]) if isinstance(node, SegmentReduce) else node}
             places.load(node)
         places.visit(node, starts=node in materialized)
         if not isinstance(node, nodes.Elementwise):

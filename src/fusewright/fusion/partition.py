@@ -18,6 +18,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import tag_of
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter, TemplateOp
+from fusewright.ir.scatter import SegmentReduce
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.schedule.auto import Scheduled, autoschedule
@@ -174,11 +175,11 @@ class Partition:
         """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
         if reason := next(filter(None, map(self.storage.alone.get, members)), None):
             raise ScheduleError(reason)
-        if any(isinstance(member, Matmul) for member in members):
+        for tiled in (member for member in members if isinstance(member, Matmul | SegmentReduce)):
             for first in (member for member in members if set(members).isdisjoint(self.storage.reads[member])):
-                if not isinstance(first, Matmul):
+                if not isinstance(first, type(tiled)):
                     label = self.storage.labels.get(first, op_name(first))
-                    raise ScheduleError(f"each tile of the matmul would recompute `{label}`.")
+                    raise ScheduleError(f"each tile of the {tiled.op} would recompute `{label}`.")
         laid_out = (node for node in members if isinstance(tag_of(node), InOrder) and node in self.storage.stored)
         if any(reader in members for member in laid_out for reader in self.storage.readers[member]):
             raise ScheduleError("an operand is first copied to a layout that can be loaded as whole vectors.")

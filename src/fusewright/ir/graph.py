@@ -62,7 +62,9 @@ def depends_on_order(node: Node) -> bool:
     """Whether it combines floats in an order that the schedule chooses, so that its bits may differ between kernels."""
     if isinstance(node, nodes.Reduce):
         return node.dtype.kind in "ft" and node.reduction.combine.name not in ("maximum", "minimum")
-    sums = isinstance(node, nodes.Anchor | nodes.Conv) and not isinstance(node, nodes.Scatter | nodes.PartialReduce)
+    if isinstance(node, nodes.Scatter):
+        return node.dtype.kind == "f" and node.mode in ("add", "multiply")
+    sums = isinstance(node, nodes.Anchor | nodes.Conv) and not isinstance(node, nodes.PartialReduce)
     return sums and node.dtype.kind == "f"
 
 

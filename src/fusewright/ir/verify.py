@@ -16,6 +16,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scan import Scan
+from fusewright.ir.scatter import MODES, BinReduce, ScatterReduce, SegmentReduce, combined_dtype
 
 #: Each requirement, and whether it holds. A rule stops at the first that fails, so later ones may rely on it.
 Requirements: TypeAlias = Iterator[tuple[str, bool]]
@@ -102,14 +103,20 @@ class _Rules:
                 yield "its first argument must have its dtype", [x.dtype for x in node.args[:1]] == [node.dtype]
                 yield from self.of_coordinates(node.args[1:], node.args[0], node.shape)
             case nodes.Scatter():
-                dtypes = [x.dtype for x in node.args[:3]]
-                yield "it takes two arrays of its dtype and a bool mask", dtypes == [node.dtype, node.dtype, dt.bool_]
+                reduces = isinstance(node, ScatterReduce)
+                dtypes = [node.dtype, combined_dtype(node.dtype) if reduces else node.dtype, dt.bool_]
+                yield (
+                    f"it takes an array, values of {dtypes[1]} and a bool mask",
+                    [x.dtype for x in node.args[:3]] == dtypes,
+                )
                 base, value, mask, *coordinates = node.args
                 yield self.has_shape(node, base.shape)
                 yield "its mask must have its value's shape", self.same(mask.shape, value.shape)
-                modes = ("set", "max", "add") if node.dtype is dt.int64 else ("set",)
+                modes = MODES if reduces else ("set", "max", "add") if node.dtype is dt.int64 else ("set",)
                 yield f"its mode must be one of {modes}", node.mode in modes
                 yield from self.of_coordinates(coordinates, base, value.shape)
+            case SegmentReduce() | BinReduce():
+                yield from self.of_grouped(node)
             case nodes.Reduce():
                 yield from self.of_reduction(node, node.reduction)
                 shape, axes = node.args[0].shape, node.reduction.axes
@@ -207,6 +214,21 @@ class _Rules:
         yield "narrow floats are only stored, selected and cast", not dt.is_narrow(node.dtype)
         yield "it must combine two elements at a time", spec.combine.arity == 2
         yield "its identity must have its dtype", spec.identity.dtype is node.dtype
+
+    def of_grouped(self, node: SegmentReduce | BinReduce) -> Requirements:
+        yield f"its mode must be one of {MODES}", node.mode in MODES
+        count = 1 if isinstance(node, BinReduce) else 2
+        places, levels = node.args[1 : 1 + count], (*node.args[:1], *node.args[1 + count :])
+        yield "its keys or bounds must be int32", [x.dtype for x in places] == [dt.int32] * count
+        yield (
+            "its values must have its dtype, of 32 bits or more",
+            {combined_dtype(node.dtype)} == {x.dtype for x in (node, *levels)},
+        )
+        yield f"it must have {count + 1} axes", len(node.shape) == count + 1
+        for x in levels:
+            yield self.has_shape(node, (*x.shape[:1], node.shape[1], *x.shape[2:]))
+        shape = levels[0].shape if isinstance(node, BinReduce) else node.shape[1:2]
+        yield f"its keys or bounds must have shape {list(shape)}", all(self.same(x.shape, shape) for x in places)
 
     def of_operands(self, node: Node, arity: int) -> Requirements:
         yield f"it takes {arity} arguments", len(node.args) == arity

@@ -14,9 +14,9 @@ from fusewright.ir.errors import TracingError
 from fusewright.ir.graph import DETACHED, tag_of
 from fusewright.ir.nodes import Node
 from fusewright.ir.scan import Scan
+from fusewright.ir.scatter import ScatterReduce, SegmentReduce
 from fusewright.ir.sorting import Sort
-from fusewright.ops import casts, convolution, indexing, linalg, reductions, scan_gradient, views
-from fusewright.ops.accumulation import scatter_add
+from fusewright.ops import casts, convolution, indexing, linalg, reductions, scan_gradient, scatter, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros_like
 from fusewright.ops.elementwise import isnan, where
@@ -72,7 +72,9 @@ def _cotangents(node: Node, g: Array) -> Sequence[Any]:
                 inner = views.sliced(inner, axis, start, length)
             return [inner, views.padded(zeros_like(x), node.starts, g)]
         case nodes.Gather():
-            return [scatter_add(x.extents, g, args[1:])]
+            return [scatter.scatter_add(x.extents, g, args[1:])]
+        case ScatterReduce() | SegmentReduce():
+            return scatter.pulled(node, g)
         case nodes.Scatter():
             _, value, mask, *places = args
             cleared = Array(indexing.scatter(g, zeros_like(value), mask, places))

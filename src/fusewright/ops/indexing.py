@@ -12,6 +12,7 @@ from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TracingError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Broadcast, Failure, Gather, Node, Scatter
+from fusewright.ir.scatter import is_sparse
 from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
 from fusewright.ops.creation import asarray, full, iota, zeros
@@ -99,7 +100,7 @@ def _traced_element(x: Array, axis: int, index: Array) -> Array:
     return x.viewed(Gather((x.node, *coordinates), shape, x.dtype))
 
 
-def _parse(key: Any) -> list[Any]:
+def parse(key: Any) -> list[Any]:
     def parsed(item: Any) -> Any:
         if isinstance(item, bool | np.bool_ | float | str) or (number.is_number(item) and not number.is_integer(item)):
             raise ArgumentError(f"cannot index with {number.hint(item)!r}; use ints, slices, None, ... or arrays.")
@@ -109,7 +110,7 @@ def _parse(key: Any) -> list[Any]:
     return [parsed(item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def _locate(x: Array, items: list[Any]) -> tuple[Array, Selection | None]:
+def locate(x: Array, items: list[Any]) -> tuple[Array, Selection | None]:
     """Applies the ints, slices and new axes as a view, and selects from that by the arrays."""
     used = sum(item is not None and item is not ... for item in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
@@ -210,15 +211,22 @@ def _last_writers(x: Array, selection: Selection) -> Array:
     return views.reshaped(last == order, selection.valid.extents)
 
 
-def scatters_between(old: Array, new: Array) -> list[list[Array]]:
-    """The value, mask and coordinates of each scatter, if scatters alone lead from `old` to `new`."""
+def scatters_between(old: Array, new: Array) -> list[Scatter]:
+    """The scatters that lead from `old` to `new`, if nothing else does. One that reduces must have few values."""
     start, node, found = old.node, new.node, []
     while node is not start:
-        if not isinstance(node, Scatter) or node.mode != "set":
+        if not isinstance(node, Scatter) or not (node.mode == "set" or is_sparse(node, guards())):
             return []
-        found.append(list(map(Array, node.args[1:])))
+        found.append(node)
         node = node.args[0]
     return found[::-1]
+
+
+def redirected(scatter: Scatter, base: Node, coordinates: Sequence[Array]) -> Node:
+    """A scatter into a view as one into its base. `coordinates` has the place in the base of the view's elements."""
+    _, value, mask, *chosen = scatter.args
+    places = (gather(item, list(map(Array, chosen)), value.shape).node for item in coordinates)
+    return scatter.rebuilt((base, value, mask, *places), base.shape)
 
 
 def assign(target: Array, selection: Selection | None, value: Any) -> Array:
@@ -241,9 +249,8 @@ def assign(target: Array, selection: Selection | None, value: Any) -> Array:
         coordinates = [gather(item, chosen, shape) for item in coordinates]
         target.storage.node = scatter(base, value, selection.spread(_last_writers(target, selection)), coordinates)
     elif target.views and (updates := scatters_between(target, value)):  # only what they wrote has changed
-        for new, mask, *chosen in updates:
-            places = [gather(item, chosen, new.extents) for item in coordinates]
-            target.storage.node = scatter(Array(target.storage.node), new, mask, places)
+        for step in updates:
+            target.storage.node = redirected(step, target.storage.node, coordinates)
     else:
         target.storage.node = scatter(base, value, asarray(True), coordinates) if target.views else value.node
     return Array(target.storage.node)
@@ -251,17 +258,17 @@ def assign(target: Array, selection: Selection | None, value: Any) -> Array:
 
 @operation
 def getitem(x: Array, key: Any) -> Array:
-    x, selection = _locate(x, _parse(key))
+    x, selection = locate(x, parse(key))
     return x if selection is None else selection.read(x)
 
 
 @operation
 def setitem(x: Array, key: Any, value: Any) -> Array:
     """Returns the whole written array, so that the new nodes get their label."""
-    items = _parse(key)
+    items = parse(key)
     mask = items[0] if len(items) == 1 else None
     if not (isinstance(mask, Array) and mask.dtype is dt.bool_):
-        return assign(*_locate(x, items), value)
+        return assign(*locate(x, items), value)
     value = asarray(value, dtype=x.dtype)
     if not views.same_extents(mask.extents, x.extents[: mask.ndim]) or value.ndim > x.ndim - mask.ndim:
         raise ShapeError(

@@ -11,6 +11,7 @@ from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.rewriting import Context
 from fusewright.passes.scans import prepare_scans
+from fusewright.passes.scatter import prepare_scatters
 from fusewright.passes.simplify import materialize_short_broadcasts, remove_one_hot_sums, with_rough_maths
 from fusewright.passes.sorting import split_sorts
 
@@ -34,6 +35,8 @@ PASSES: tuple[Pass, ...] = (
     merge_online_reductions,
     # It matches products of broadcasts, some of which the next pass would materialise.
     sums_to_matmuls,
+    # It adds sorts, so it precedes the pass that splits them.
+    prepare_scatters,
     materialize_short_broadcasts,
     # It follows every pass that makes sorts.
     split_sorts,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +20,10 @@ from fusewright.ir.contractions import Contraction, contractions
 from fusewright.ir.graph import Graph
 from fusewright.ir.nodes import Bitcast, Cast, Check, Conv, Gather, Input, Map, Matmul, Node, Reduce, Scatter
 from fusewright.ir.scan import Scan, bound, evaluated
+from fusewright.ir.scatter import ScatterReduce, SegmentReduce, combined_dtype
 from fusewright.ir.sorting import Search, Sort
-from fusewright.reference import attention, matmul
+from fusewright.ops.casts import finfo
+from fusewright.reference import attention, matmul, scatter
 from fusewright.reference.interpreter import Interpreter, Values, fold, walk, widened
 from fusewright.reference.scan import Arrays, by_doubling
 
@@ -170,6 +172,39 @@ def _contraction(node: Reduce, found: Contraction, products: Bounds, as_sum: Bou
     return _unbounded(node, _loosened(node, as_sum, slack), np.isinf(size).any(node.reduction.axes))
 
 
+def _scattered(
+    interpreter: Interpreter, node: ScatterReduce | SegmentReduce, args: Sequence[Bounds], value: Values
+) -> Bounds:
+    """A target's values may be combined one after another, so the error grows with their number."""
+    data, places = args[: scatter.data_count(node)], args[scatter.data_count(node) :]
+
+    def total(mode: str, terms: Iterable[Values]) -> Values:
+        return scatter.combined(node, [*(np.asarray(x, np.float64) for x in terms), *(x.value for x in places)], mode)
+
+    result, has_moved = Bounds(value, value, value), any((x.low != x.high).any() for x in places)
+    if node.mode != "multiply" and not all(x.exact for x in data):
+        sides = ([*(x[side] for x in data), *(x.value for x in places)] for side in (1, 2))
+        result = Bounds(value, *(interpreter.step(node, side) for side in sides))
+    if node.dtype.kind != "f":
+        return _unbounded(node, result, has_moved | (total("add", (x.low != x.high for x in data)) > 0))
+    unsure = has_moved | (total("add", (_undecided(*map(widened, x)) for x in data)) > 0)
+    if node.mode in ("maximum", "minimum"):
+        return _unbounded(node, result, unsure)
+    info = np.finfo(combined_dtype(node.dtype).numpy)
+    sizes = [np.maximum(np.abs(widened(x.low)), np.abs(widened(x.high))) for x in data]
+    most, error = total(node.mode, sizes), total("add", map(np.ones_like, sizes)) * float(info.eps)
+    if node.mode == "add":
+        slack, risky = most * error / 2, (most > info.max) & np.isfinite(most)
+    else:  # in some order, a partial product may leave the dtype's range
+        slack = most * (1 + error) - total(node.mode, (np.abs(widened(x.value)) for x in data))
+        greatest = total(node.mode, (np.maximum(x, 1) for x in sizes))
+        least = total(node.mode, (np.where(x > 0, np.minimum(x, 1), 1) for x in sizes))
+        risky = ~((greatest < info.max) & (least > info.tiny))
+    if dt.is_narrow(node.dtype):  # the value was rounded already, perhaps the other way
+        slack = slack + np.abs(widened(value)) * finfo(node.dtype).eps
+    return _unbounded(node, _loosened(node, result, slack), unsure | risky)
+
+
 def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bounds:
     def total(a: Values, b: Values) -> Values:
         return matmul.multiply(node, [a, b, *(ends.value for ends in args[2:])], value.shape)
@@ -251,6 +286,8 @@ def _bounds(graph: Graph, inputs: Sequence[Bounds], symbols: Mapping[str, Any]) 
             return _contraction(node, matmuls[node], args[0], total) if node in matmuls else total
         if isinstance(node, Scan):
             return _scan(interpreter, node, args, value)
+        if isinstance(node, ScatterReduce | SegmentReduce):
+            return _scattered(interpreter, node, args, value)
         if isinstance(node, Matmul | Conv):
             return _matmul(node, args, value)
         if isinstance(node, Map | Cast | Bitcast):

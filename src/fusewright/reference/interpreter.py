@@ -16,9 +16,10 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, constant_value, toposort
 from fusewright.ir.nodes import Node
 from fusewright.ir.scan import Scan, ScanSpec, bound, evaluated
+from fusewright.ir.scatter import ScatterReduce, SegmentReduce
 from fusewright.ir.sorting import Search, Sort
 from fusewright.ops.casts import finfo
-from fusewright.reference import attention, matmul, sorting
+from fusewright.reference import attention, matmul, scatter, sorting
 from fusewright.reference.scan import Arrays, by_doubling
 
 Values = NDArray[Any]
@@ -101,6 +102,11 @@ class Interpreter:
                 return result
             case nodes.Gather():
                 return args[0][tuple(args[1:])]
+            case ScatterReduce() | SegmentReduce():
+                return convert(
+                    scatter.combined(node, list(map(widened, args)), node.mode),
+                    node.dtype if self.rounds or node.dtype.kind != "f" else dt.float64,
+                )
             case nodes.Scatter():
                 return _scatter(node.mode, *args)
             case nodes.Reduce():

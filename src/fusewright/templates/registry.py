@@ -13,6 +13,8 @@ from fusewright.templates.attention import problem as attention
 from fusewright.templates.interface import Configured, Template
 from fusewright.templates.matmul import problem as matmul
 from fusewright.templates.scan import problem as scan
+from fusewright.templates.scatter import problem as scatter
+from fusewright.templates.segment import problem as segment
 from fusewright.templates.sort import problem as sort
 
 TEMPLATES = (
@@ -20,6 +22,8 @@ TEMPLATES = (
     Template("matmul", matmul.matmuls_in, matmul.problem_of),
     Template("sort", sort.ops_in, sort.problem_of),
     Template("scan", scan.scans_in, scan.problem_of),
+    Template("scatter", scatter.scatters_in, scatter.problem_of),
+    Template("segment", segment.reductions_in, segment.problem_of),
 )
 
 

@@ -9,11 +9,11 @@ from fusewright.ir import index as ix
 from fusewright.ir import nodes
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import rewritten, toposort
+from fusewright.ir.graph import rewritten, toposort, with_replacements
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node, PartialReduce, PartialSpec, Scatter
-from fusewright.ir.scalars import Accumulator, IndexValue, Read
+from fusewright.ir.scalars import Accumulator, Bind, IndexValue, Read
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, reads_in, varying
 from fusewright.kernel.logic import TRUE
@@ -188,6 +188,17 @@ def in_vectors(roots: Sequence[Node], name: str, extent: Index, width: int, guar
 def is_uniform(node: Node) -> bool:
     """Whether all lanes of a vector have the same value."""
     return not varying([node], "lane")
+
+
+def hoisted(kb: Builder, roots: Sequence[Node], name: str) -> list[Node]:
+    """Computes here what does not depend on a variable, ahead of the loop over it. Returns the scalars that remain."""
+    inner = varying(roots, name)
+    for node in toposort(roots):
+        if isinstance(node, Accumulator) or not inner.isdisjoint(node.args):
+            inner.add(node)
+    operands = (arg for node in toposort(roots) if node in inner for arg in node.args if arg not in inner)
+    values = list(dict.fromkeys(x.args[0] if isinstance(x, Bind) else x for x in operands))
+    return with_replacements(roots, dict(zip(values, kb.evaluate("invariant", values), strict=True)))
 
 
 def with_host_addresses(kb: Builder, roots: Sequence[Node]) -> list[Node]:

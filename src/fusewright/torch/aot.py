@@ -31,6 +31,7 @@ from fusewright.torch.partition.distinct_indices import mark_distinct_scatters
 from fusewright.torch.partition.passes import eliminate_common_subexpressions
 from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
+from fusewright.torch.partition.shared_sorts import share_sorts
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
 from fusewright.torch.runtime import wrappers
 from fusewright.torch.runtime.cuda_graph_cache import CudaGraphCache, why_not_capturable
@@ -112,6 +113,7 @@ class _Compilers:
         gather_by_inverses(graph)
         mark_distinct_scatters(graph)
         choose_attention(graph, self._options)
+        share_sorts(graph)
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         self._num_outputs["forward"] = details["num_fwd_outputs"]

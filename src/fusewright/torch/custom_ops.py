@@ -67,6 +67,18 @@ def _cross_entropy_backward(grad: Any, x: Any, row_max: Any, log_sum: Any, dtype
     return aten._log_softmax_backward_data(loss_grad.to(dtype), y, 1, y.dtype)
 
 
+def _sort_index(index: Any, length: int, wraps: bool) -> tuple[Any, Any]:
+    index = torch.arange(length, device=index.device)[index] if wraps else index.long()
+    counts = index.new_zeros(length).scatter_add(0, index, torch.ones_like(index))
+    return index.argsort(stable=True).int(), torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
+
+
+def _sorted_index_reduce(x: Any, dim: int, order: Any, offsets: Any, values: Any, reduce: str, with_self: bool) -> Any:
+    values = values.index_select(dim, order)
+    index = torch.repeat_interleave(offsets.diff().long()).view(-1, *[1] * (x.ndim - 1 - dim)).expand_as(values)
+    return x.scatter_reduce(dim, index, values, reduce, include_self=with_self)
+
+
 def _eagerly(lowering: Callable[..., Any]) -> Callable[..., Any]:
     compiled = Function(lambda *args: lowering(None, *args))
 
@@ -141,6 +153,20 @@ ASSOCIATIVE_SCAN = _define(
 #: A scatter whose indices are distinct and in range. A vector of indices places whole slices along the first axis.
 SCATTER_DISTINCT = _define(
     "scatter_distinct(Tensor x, int dim, Tensor index, Tensor values) -> Tensor", _scatter_distinct, _scatter_distinct
+)
+#: The order that sorts a vector of indices, and where each index up to `length` starts in it. Both are int32.
+#: With `wraps`, a negative index counts from the end.
+SORT_INDEX = _define(
+    "sort_index(Tensor index, SymInt length, bool wraps) -> (Tensor, Tensor)",
+    _sort_index,
+    lambda index, length, _: tuple(index.new_empty(n, dtype=torch.int32) for n in (index.shape[0], length + 1)),
+)
+#: As `index_reduce`, with the results of `sort_index` in place of the index.
+SORTED_INDEX_REDUCE = _define(
+    "sorted_index_reduce(Tensor x, int dim, Tensor order, Tensor offsets, Tensor values, str reduce, bool include_self)"
+    " -> Tensor",
+    _sorted_index_reduce,
+    lambda x, *_: torch.empty_like(x),
 )
 #: Copies a new value into a view of an input, and returns that input.
 WRITE = _define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)", _write, fake=None)

@@ -9,12 +9,12 @@ from fusewright.ir.attention import KEPT, KEY, PLACES, ZERO, AttentionSpec, B, E
 from fusewright.ir.errors import TracingError
 from fusewright.ir.nodes import Cast, Iota, Node
 from fusewright.ops import casts, reductions, views
-from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.attention.nodes import place, row_givens
 from fusewright.ops.attention.scalars import clamped, on_grid
 from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import where
+from fusewright.ops.scatter import scatter_add
 from fusewright.ops.trace import guards
 
 

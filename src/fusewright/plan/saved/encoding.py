@@ -11,7 +11,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fusewright.ir import attention, host, nodes, sorting
+from fusewright.ir import attention, host, nodes, scatter, sorting
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -39,6 +39,7 @@ NODES: dict[str, tuple[Any, str]] = {
     "element": (attention.Element, "array"),
     "sort": (sorting.Sort, "order result"), "search": (sorting.Search, "right"),
     "scan": (Scan, "spec result"),
+    "scatter_reduce": (scatter.ScatterReduce, "mode"), "segment_reduce": (scatter.SegmentReduce, "mode chunk"),
 }  # fmt: skip
 RECORDS: dict[str, tuple[Any, str]] = {
     **{tag: (kind, f"args shape dtype {keys}") for tag, (kind, keys) in NODES.items()},

@@ -4,6 +4,7 @@ from fusewright.torch.lowering import (  # noqa: F401
     activations,
     attention,
     creation,
+    embedding_bag,
     indexing,
     losses,
     matmul,
@@ -12,6 +13,7 @@ from fusewright.torch.lowering import (  # noqa: F401
     pooling,
     reductions,
     scans,
+    scatter,
     sorting,
     views,
 )

@@ -6,8 +6,8 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ShapeError
 from fusewright.ir.graph import viewed
-from fusewright.ir.nodes import Input, Node, Scatter, Slice
-from fusewright.ops import indexing, views
+from fusewright.ir.nodes import Broadcast, Input, Node, Scatter, Slice
+from fusewright.ops import grouping, indexing, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import asarray, iota, zeros
 from fusewright.ops.elementwise import where
@@ -16,48 +16,49 @@ from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of,
 from fusewright.torch.lowering.views import along, into_zeros
 
 
-def _vector(x: Array) -> Array:
+def at_least_1d(x: Array) -> Array:
     """A copy with at least one axis."""
     return x.copy() if x.ndim else views.expand_dims(x.copy(), 0)
 
 
-def _slices(x: Array, axis: int, index: Array, wraps: bool = False) -> indexing.Selection:
+def slices_at(x: Array, axis: int, index: Array, wraps: bool = False) -> indexing.Selection:
     return indexing.select(x, {axis: index}, axis, wraps=wraps)
 
 
-lowers("embedding")(lambda _, table, ids, *__: _slices(table, 0, ids).read(table))
+lowers("embedding")(lambda _, table, ids, *__: slices_at(table, 0, ids).read(table))
 lowers("take")(lambda _, x, index: views.reshape(x, (x.size,))[index])
 
 
 @lowers("index_select")
 def _index_select(_: Op, x: Array, dim: int, index: Array) -> Result:
-    taken = _slices(_vector(x), axis_of(x, dim), _vector(index)).read(_vector(x))
+    taken = slices_at(at_least_1d(x), axis_of(x, dim), at_least_1d(index)).read(at_least_1d(x))
     return taken if x.ndim else views.reshape(taken, ())
 
 
-def _elements(x: Array, axis: int, index: Array) -> list[Array]:
+def element_places(x: Array, axis: int, index: Array) -> list[Array]:
     """The coordinates in x that `gather` and `scatter` use: the index along `axis`, and its own position elsewhere."""
     sides = enumerate(zip(index.extents, x.extents, strict=True))
     if not all(other == axis or guards().at_most(own, length) for other, (own, length) in sides):
         raise ShapeError("the index is larger than the tensor.")
-    chosen, _ = indexing.in_range(index, x.extents[axis], wraps=False)
-    return indexing.along_axis(chosen, axis)
+    distinct = Array(index.node.args[0]) if isinstance(index.node, Broadcast) else index  # each is checked once
+    chosen, _ = indexing.in_range(distinct, x.extents[axis], wraps=False)
+    return indexing.along_axis(views.expanded(chosen, index.extents), axis)
 
 
 @lowers("gather")
 def _gather(_: Op, x: Array, dim: int, index: Array, *, sparse_grad: bool) -> Result:
     if 0 in index.extents:
         return zeros(index.extents)
-    places = _elements(_vector(x), axis_of(x, dim), _vector(index))
-    return views.reshaped(indexing.gather(_vector(x), places, places[0].extents), index.extents)
+    places = element_places(at_least_1d(x), axis_of(x, dim), at_least_1d(index))
+    return views.reshaped(indexing.gather(at_least_1d(x), places, places[0].extents), index.extents)
 
 
 @lowers("scatter.src", "scatter.value")
 def _scatter(op: Op, x: Array, dim: int, index: Array, values: Any) -> Result:
     if 0 in index.extents:
         return x
-    base, axis, index = _vector(x), axis_of(x, dim), _vector(index)
-    places, values = _elements(base, axis, index), converted(values, op.dtype)
+    base, axis, index = at_least_1d(x), axis_of(x, dim), at_least_1d(index)
+    places, values = element_places(base, axis, index), converted(values, op.dtype)
     if values.ndim and index.extents[axis] != 1:  # only then can two values have the same destination
         selection = indexing.select(base, dict(enumerate(places)), 0, strict=False, wraps=False)
         result = indexing.assign(base, selection, values[tuple(map(slice, index.shape))])
@@ -85,14 +86,14 @@ def _index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Array,
         mask = views.reshaped(mask, mask.extents + (1,) * (x.ndim - len(skipped) - mask.ndim))
         return where(mask, x + values if accumulate else values, x)
     if accumulate:
-        raise Unsupported("it adds at indices that may repeat.")
+        return grouping.added_at(x, _key(indices), values)
     return indexing.setitem(x.copy(), _key(indices), values)
 
 
 @lowers("index_copy")
 def _index_copy(_: Op, x: Array, dim: int, index: Array, values: Array, wraps: bool = False) -> Result:
-    base = _vector(x)
-    selection = _slices(base, axis_of(x, dim), _vector(index), wraps)
+    base = at_least_1d(x)
+    selection = slices_at(base, axis_of(x, dim), at_least_1d(index), wraps)
     return views.reshaped(indexing.assign(base, selection, values), x.extents)
 
 
@@ -152,7 +153,6 @@ def write(base: Array, view: Array, new: Array) -> Array:
     scatters = indexing.scatters_between(view, new)
     if not scatters:
         return Array(indexing.scatter(base, new, asarray(True), places))
-    for values, mask, *chosen in scatters:
-        moved = [indexing.gather(place, chosen, values.extents) for place in places]
-        base = Array(indexing.scatter(base, values, mask, moved))
+    for scatter in scatters:
+        base = Array(indexing.redirected(scatter, base.node, places))
     return base

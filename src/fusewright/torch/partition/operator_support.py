@@ -11,9 +11,11 @@ from torch import fx
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.graph import depends_on_order
+from fusewright.ir.graph import depends_on_order, viewed
+from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Check, Node, Reduce, Scatter
 from fusewright.ir.scan import Scan
+from fusewright.ir.scatter import SegmentReduce, is_sparse
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, aliases, base_of, is_view, mutates, shares_memory
@@ -219,8 +221,10 @@ def _has_large_table(primitives: Sequence[Node]) -> bool:
         return ix.evaluate(ix.product(node.shape), {}) * node.dtype.itemsize
 
     scatters = [node for node in primitives if isinstance(node, Scatter)]
+    if scatters and not isinstance(viewed(primitives[-1]), Scatter):  # it counts every target's values, as for a mean
+        return all(is_sparse(node, Guards()) for node in scatters)
     written = sum(size(node.args[1]) for node in scatters if node.mode == "set")
-    return any(size(node) > written for node in scatters if node.mode != "set")
+    return any(size(node) > written for node in scatters if node.mode == "max")
 
 
 def _lower_and_validate(
@@ -237,7 +241,7 @@ def _lower_and_validate(
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
     has_checks = any(isinstance(node, Check) for node in nodes)
-    has_float_sum = any(isinstance(node, Reduce) and depends_on_order(node) for node in nodes)
+    has_float_sum = any(isinstance(node, Reduce | Scatter | SegmentReduce) and depends_on_order(node) for node in nodes)
     has_float_sum |= any(isinstance(node, Scan) and node.spec.rounds for node in nodes)
     op = op._replace(dtypes=result_dtypes(results))
     return _Supported(op, results, has_checks, _has_large_table(nodes), has_float_sum)

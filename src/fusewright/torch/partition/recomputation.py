@@ -192,14 +192,16 @@ def _decompose(node: fx.Node) -> None:
         _save(node)
 
 
-def _shrinks(node: fx.Node) -> bool:
-    def size(x: fx.Node) -> int:
-        return sum(math.prod(metadata_of(tensor).shape) for tensor in leaves(x.meta.get("val"), torch.Tensor))
-
+def _size(node: fx.Node) -> int:
+    """The number of elements in its results, or 0 if that is not known."""
     try:
-        return size(node) * _SHRINKAGE <= max(map(size, node.all_input_nodes))
+        return sum(math.prod(metadata_of(tensor).shape) for tensor in leaves(node.meta.get("val"), torch.Tensor))
     except Unsupported:
-        return False
+        return 0
+
+
+def _shrinks(node: fx.Node) -> bool:
+    return 0 < _size(node) * _SHRINKAGE <= max(map(_size, node.all_input_nodes))
 
 
 def _has_one_term(node: fx.Node) -> bool:
@@ -236,6 +238,11 @@ def _widened(cast: fx.Node, add: _Add) -> fx.Node | None:
     return add(cast.target, *cast.args, **cast.kwargs) if is_wider else None
 
 
+def _gathered_again(gather: fx.Node, add: _Add) -> fx.Node | None:
+    """A gather that repeats its rows, as a graph network's messages do."""
+    return add(gather.target, *gather.args) if _size(gather) > _size(gather.args[0]) > 0 else None
+
+
 def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
     """A batch norm's or a group norm's result, from its input and its statistics, which are saved anyway."""
     norm, position = y.args
@@ -265,7 +272,9 @@ def offer_copies(joint: fx.Graph) -> None:
         if clone.args[0].target is operator.getitem and not clone.kwargs:
             for user in _backward_users(clone):
                 user.replace_input_with(clone, clone.args[0])
-    for target, copy_of in ((operator.getitem, _from_statistics), (aten._to_copy.default, _widened)):
+    copies = {operator.getitem: _from_statistics, aten._to_copy.default: _widened}
+    copies |= dict.fromkeys((aten.index_select.default, aten.index.Tensor), _gathered_again)
+    for target, copy_of in copies.items():
         for node in joint.find_nodes(op="call_function", target=target):
             users = _backward_users(node) if _is_forward(node) else []
             if users and (copy := copy_of(node, functools.partial(insert_call, min(users)))):

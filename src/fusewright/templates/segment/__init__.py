@@ -1,0 +1,1 @@
+"""Segmented reductions: each result combines a run of consecutive rows."""
