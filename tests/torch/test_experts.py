@@ -86,7 +86,7 @@ def test_a_scatter_by_a_sorts_order_is_a_gather(hardware, name, dynamic):
         return UNSORTS[name](x[order].cumsum(0), order)
 
     x, keys = torch.randn(40, 6, device=hardware, requires_grad=True), torch.randint(5, (40,), device=hardware)
-    kernels = agrees(function, x, keys, dynamic=dynamic, theirs=None).kernels
+    kernels = agrees(function, x, keys, dynamic=dynamic).kernels
     assert {"index_copy", "index_add"}.isdisjoint(op for kernel in kernels for op in kernel.ops)
 
 
@@ -108,7 +108,7 @@ def test_a_training_step_leaves_nothing_to_pytorch(hardware):
         return [parameter.grad.float() for parameter in module.parameters()]
 
     got, again, eager, truth = (gradients(*pair) for pair in [(ours, model)] * 2 + [(model, model), (wide, wide)])
-    assert left(explanation) <= {"embedding_dense_backward", "histc", "index_put", "sort", "topk"}, explanation
+    assert not left(explanation), explanation
     assert all(map(torch.equal, got, again))
     for mine, theirs, want in zip(got, eager, truth, strict=True):
         assert (mine - want).norm() <= 4 * (theirs - want).norm()

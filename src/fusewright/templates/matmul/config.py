@@ -209,7 +209,10 @@ def _either(a: float, b: float) -> float:
 def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
     """The constants are a fit to the better tiles' times on 240 shapes, on a GPU with async MMAs."""
     count = tile_count(shape, tile)
-    steps, waves = math.ceil(shape.steps / shape.split_k), math.ceil(count / target.sm_count)
+    steps = math.ceil(shape.steps / shape.split_k)
+    waves: float = math.ceil(count / target.sm_count)
+    if shape.grouped:  # blocks take uneven tiles as they become free, so they end about half a tile apart
+        waves = max(1, count / target.sm_count + 0.5)
     main = steps * _step_cycles(shape, tile, count / waves / target.sm_count)
     elements, is_alone = min(tile.rows, shape.rows) * tile.columns / shape.matmuls, tile.second in ("", "ping-pong")
     end = elements * (0.0031 * shape.epilogue_instructions + 0.066 * shape.epilogue_bytes) * (1.4 if is_alone else 1)

@@ -30,7 +30,7 @@ from fusewright.templates.scalars import with_host_addresses
 #: A thread loads this many vectors before it computes on any, and prefetches this many stages ahead.
 _IN_FLIGHT, _STAGES_AHEAD = 8, 4
 #: Up to this many async copies of a thread are unrolled, so that each can keep its address in registers.
-_MOST_UNROLLED = 32
+_MOST_UNROLLED = 4 * _IN_FLIGHT
 
 
 class Operand(NamedTuple):
