@@ -156,13 +156,14 @@ def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: Op
     for node in reversed(nodes):
         for need in needs[node]:
             latest[need] = min(latest[need], latest[node])
-    latest |= dict.fromkeys(_early_reductions(support, latest, fixed), math.inf)
+    early = _early_reductions(support, latest, fixed)
+    latest |= dict.fromkeys(early, math.inf)
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
     ceiling = math.inf
     for node in reversed(nodes):
         if roles[node] in _OURS:
-            latest[node] = min(ready[node] if latest[node] == math.inf else latest[node], ceiling)
+            latest[node] = min(ready[node] if latest[node] == math.inf or node in early else latest[node], ceiling)
         elif roles[node] is Role.FALLBACK and mutates(node):
             ceiling = fixed[node]
         for need in needs[node]:
