@@ -11,7 +11,19 @@ from fusewright.ops import sorting
 from fusewright.ops.trace import operation
 from fusewright.passes import sorting as sort_passes
 from tests.programs import laid_out
-from tests.support import FLOATS, INTEGERS, bfloat16, call, check, compile_for_cuda, cuda_plan, integers, normal, plan
+from tests.support import (
+    FLOATS,
+    INTEGERS,
+    bfloat16,
+    call,
+    check,
+    compile_for_cuda,
+    cuda_plan,
+    integers,
+    normal,
+    plan,
+    to_device,
+)
 
 #: Lengths at which a vector, a thread's run, a warp, a block or a tile ends.
 EDGES = [2, 4, 8, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 4096, 5120, 8192, 12288]
@@ -72,18 +84,6 @@ def try_sort(device, seed):
 def without_merges(monkeypatch):
     """Long rows take radix passes, as they otherwise do only in large arrays."""
     monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 0)
-
-
-def test_random_sorts(machine, request, monkeypatch):
-    count, seed = (request.config.getoption(name) for name in ("examples", "fuzz_seed"))
-    for number in range(count // (4 if machine == "cuda" else 10)):
-        own = seed * 1_000_000 + machine.share * 100_000 + number
-        monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 2**19 * (own % 2))
-        try:
-            try_sort(machine, own)
-        except Exception as error:
-            error.add_note(f"in try_sort({machine!r}, {own})")
-            raise
 
 
 @pytest.mark.parametrize("shape", [(3, 4097), (45000,)])
@@ -156,6 +156,61 @@ def test_sorts_among_other_ops(device, name):
     check(device, NEIGHBOURS[name], normal(12, 12), normal(12, 12, seed=1))
 
 
+def step(rng, y, pool):
+    """One more op before or after a sort. All are exact on small integers, so that `fw.check` allows one answer."""
+    axis = rng.choice([-1, -1, rng.randrange(y.ndim)]) % y.ndim
+    other = pool[: y.size].reshape(y.shape)
+    return rng.choice(
+        [
+            lambda: y + other,
+            lambda: y - y.max(axis, keepdims=True),
+            lambda: fw.maximum(y, y.astype(fw.int32).sum(axis, keepdims=True).astype(y.dtype)),
+            lambda: fw.where((y > other).all(axis, keepdims=True), other, y),
+            lambda: y.min(axis, keepdims=y.ndim == 1),
+            lambda: fw.moveaxis(y, axis, -1),
+            lambda: y.reshape(-1, y.shape[0]),
+            lambda: y[(slice(None),) * axis + (slice(y.shape[axis] // 2, None),)],
+            lambda: fw.flip(y, axis=axis),
+            lambda: fw.concat([y, -y], axis=axis),
+            lambda: fw.sort(y, axis, descending=True),
+            lambda: fw.take_along_axis(other, fw.argsort(y, axis), axis=axis),
+            lambda: sum(fw.top_k(y, min(y.shape[axis], rng.choice([1, 2, 4, 20])), axis=axis)).astype(y.dtype),
+        ]
+    )()
+
+
+def try_fusion(device, seed):
+    rng = random.Random(seed)
+    shape = [rng.choice([1, 2, 4, 5]) for _ in range(rng.randrange(3))] + [rng.choice([4, 5, 32, 100, 300, 1100, 4200])]
+
+    def function(x, pool):
+        rng, values = random.Random(seed), [x * 2]
+        for _ in range(rng.randrange(3)):
+            values.append(step(rng, values[-1], pool))
+        length = values[-1].shape[-1]
+        top, indices = fw.top_k(values[-1], min(length, rng.choice([1, 4, 6, 40, length])))
+        values.append(rng.choice([top, top, top + indices.astype(top.dtype)]))
+        for _ in range(rng.randrange(4)):
+            values.append(step(rng, values[-1], pool))
+        return [value for value in values[:-1] if rng.random() < 0.3], values[-1]
+
+    x = laid_out(integers(*shape, dtype=np.float32, low=-50, high=50), rng.randrange(100))
+    fw.check(function, to_device(x, device), to_device(integers(32 * x.size, dtype=np.float32), device))
+
+
+@pytest.mark.parametrize("attempt", [try_sort, try_fusion])
+def test_random_sorts(machine, request, monkeypatch, attempt):
+    count, seed = (request.config.getoption(name) for name in ("examples", "fuzz_seed"))
+    for number in range(count // (4 if machine == "cuda" else 13)):
+        own = seed * 1_000_000 + machine.share * 100_000 + number
+        monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 2**19 * (own % 2))
+        try:
+            attempt(machine, own)
+        except Exception as error:
+            error.add_note(f"in {attempt.__name__}({machine!r}, {own})")
+            raise
+
+
 def test_indices_that_nothing_uses_are_not_moved():
     x = np.empty((64, 100_000), np.float32)
     values, both = (cuda_plan(function, x) for function in (fw.sort, lambda x: (fw.sort(x), fw.argsort(x))))
@@ -168,6 +223,8 @@ def test_indices_that_nothing_uses_are_not_moved():
     ("shape", "k", "dtype"),
     [
         ((4096, 4096), 4096, np.float64),
+        ((500, 32768), 999, np.float32),
+        ((500, 16384), 999, np.float64),
         ((10**7,), 10**7, np.int64),
         ((64, 50257), 50, bfloat16),
         ((9999, 999), 8, "f4"),

@@ -59,7 +59,7 @@ def element_of(key: Node, dtype: DType, order: Order) -> Node:
     return Bitcast((cast(bits, dt.unsigned(dtype.bits)),), key.shape, dtype)
 
 
-def field_of(key: Node, first: int, bits: int) -> Node:
+def bit_field(key: Node, first: int, bits: int) -> Node:
     """Some bits of a key, as int32."""
     return cast(
         with_constant("bitwise_and", with_constant("bitwise_right_shift", key, first), (1 << bits) - 1), dt.int32

@@ -123,8 +123,7 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
 
 @operation
 def sample(logits: Any, uniform: Any, /, *, top_k: int | None = None, top_p: Any = None) -> Array:
-    """Draws an index along the last axis with the probabilities softmax(logits). `uniform` has a number in [0, 1)
-    for each draw.
+    """Draws an index along the last axis with the probabilities softmax(logits), from a number in [0, 1) for each row.
 
     Only the `top_k` likeliest can be drawn, and of those, the fewest whose probabilities reach `top_p`.
     """
@@ -137,9 +136,14 @@ def sample(logits: Any, uniform: Any, /, *, top_k: int | None = None, top_p: Any
     weights = nn.softmax(casts.widen(values))
     totals = scans.cumulative_sum(weights, axis)
     places = iota(weights.extents, axis)
-    is_kept = weights > 0 if top_p is None else (weights > 0) & (totals - weights < top_p)
+
+    def of_each_row(numbers: Any) -> Array:
+        numbers = casts.convert(numbers, weights.dtype) if number.is_number(numbers) else as_array(numbers)
+        return views.expand_dims(views.expanded(numbers, weights.extents[:-1], "sample"), axis)
+
+    is_kept = weights > 0 if top_p is None else (weights > 0) & (totals - weights < of_each_row(top_p))
     whole = reductions.max(where(is_kept, totals, 0), axis, keepdims=True)
     last = reductions.max(where(is_kept, places, 0), axis, keepdims=True)
-    threshold = whole * views.expand_dims(views.expanded(as_array(uniform), weights.extents[:-1], "sample"), axis)
+    threshold = whole * of_each_row(uniform)
     drawn = reductions.min(where(is_kept & (totals > threshold), places, last), axis, keepdims=True)
     return views.squeeze(indexing.gather(indices, indexing.along_axis(drawn, axis), drawn.extents), axis).copy()

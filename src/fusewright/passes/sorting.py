@@ -16,14 +16,17 @@ from fusewright.ops.creation import full
 from fusewright.ops.sorting import first_in_order, sort_by_index
 from fusewright.ops.trace import guards
 from fusewright.passes.rewriting import Context, Rewriter
+from fusewright.schedule.auto.tiling import power_of_two
 
-#: Up to this length, a top-k is quickest as one kernel: on the CPU, and on a GPU for any k and for a small one.
-_SHORT_ON_CPU, _SHORT_ON_GPU, _SMALL_K = 48, 1024, 16
+#: Up to these lengths, a top-k is quickest as one kernel: on the CPU, and on a GPU.
+_SHORT_ON_CPU, _SHORT_ON_GPU = 48, 1024
+#: Up to this k, a sorting network drops elements as quickly as a radix select.
+_SMALL_K = 16
 #: Top-k first chooses groups if a row has this many elements for each result, or the second where a block could
 #: select from the whole row. Otherwise the groups would leave most of the work.
 _LEAST_PER_RESULT, _MANY_PER_RESULT = 8, 128
-#: One block selects from a row of up to this length, or from any if there is a row for each SM.
-_LONGEST_SELECTED = 32768
+#: The keys that a block's registers hold for a radix select.
+_SELECTED_BYTES = 128 * 1024
 #: A merge searches every run for each element, so runs are few. Shorter ones than this do not fill a block.
 _FEW_RUNS = 32
 _SHORTEST_RUN = 1024
@@ -35,9 +38,9 @@ _COUNTING_BLOCKS, _LEAST_COUNTED = 4, 4096
 _FEW_PARTS = 8
 
 
-def _power_of_two(x: Index) -> int:
+def _rounded_up(x: Index) -> int:
     """The least power of two that is not below the size hint. The plan is for sizes near it."""
-    power = 1 << (guards().value(x) - 1).bit_length()
+    power = power_of_two(guards().value(x))
     guards().prefers(x, power)
     guards().prefers(x, power // 2)
     return power
@@ -78,16 +81,13 @@ def _taken(x: Array, indices: Array, axis: int) -> Array:
     return indexing.gather(x, indexing.along_axis(indices, axis), indices.extents)
 
 
-def _can_select(x: Array, target: Target) -> bool:
-    *batch, length = x.extents
-    return target.is_gpu and (
-        guards().prefers(length, _LONGEST_SELECTED) or guards().prefers(target.sm_count, ix.product(batch))
-    )
+def _can_select(x: Array, order: Order, target: Target) -> bool:
+    return target.is_gpu and guards().at_most(x.extents[-1], _SELECTED_BYTES // keys.key_dtype(order).itemsize)
 
 
 def _selected(x: Array, order: Order, count: Index, target: Target) -> Array:
     """The indices of the first elements, in ascending order. So equal elements keep their order in a later sort."""
-    if _can_select(x, target):
+    if _can_select(x, order, target):
         return Array(Select((x.node,), (*x.extents[:-1], count), dt.int32, order))
     return sort_by_index(first_in_order(x, order, count)[1], x.extents[-1])[0]
 
@@ -101,7 +101,7 @@ def _by_selecting(x: Array, order: Order, count: Index, target: Target) -> tuple
 def _by_groups(x: Array, order: Order, count: Index, target: Target) -> tuple[Array, Array]:
     """The first k elements lie in the k groups whose own first elements come first, so only those are sorted."""
     *batch, length = x.extents
-    axis, size_bits = len(batch), (_power_of_two(length) // _power_of_two(count)).bit_length() // 2
+    axis, size_bits = len(batch), (_rounded_up(length) // _rounded_up(count)).bit_length() // 2
     size = 1 << size_bits
     whole, has_rest = _whole_runs(length, size)
     whole = guards().extent(whole)
@@ -127,7 +127,7 @@ def _by_merging(x: Array, order: Order, run: int, has_indices: bool) -> Merge:
 def _by_radix(x: Array, order: Order, blocks: int, has_indices: bool) -> RadixPass:
     """One kernel counts every digit. Then each digit takes one kernel, as in onesweep (Adinets and Merrill, 2022)."""
     *batch, length = x.extents
-    parts = max(1, min(blocks // _power_of_two(ix.product(batch)), _power_of_two(length) // _LEAST_COUNTED))
+    parts = max(1, min(blocks // _rounded_up(ix.product(batch)), _rounded_up(length) // _LEAST_COUNTED))
     bins = order.digits * order.radix
     counts = Array(DigitCounts((x.node,), (*batch, parts * bins), dt.int32, order))
     if parts > _FEW_PARTS:
@@ -139,25 +139,28 @@ def _by_radix(x: Array, order: Order, blocks: int, has_indices: bool) -> RadixPa
     return node
 
 
+def _narrows(length: Index, count: Index, target: Target) -> bool:
+    """Whether it pays to set most of a row aside before sorting."""
+    at_most = guards().at_most
+    if at_most(length, _SHORT_ON_GPU if target.is_gpu else _SHORT_ON_CPU):
+        return False
+    if target.is_gpu and at_most(length, LONGEST_NETWORK):
+        return not at_most(count, _SMALL_K) and at_most(4 * count, length)
+    return at_most(2 * count, length)
+
+
 def _split(node: Sort, rewriter: Rewriter, has_indices: bool) -> Array | None:
     x, order, count, target = Array(node.args[0]), node.order, Array(node).extents[-1], rewriter.target
-    length, at_most, result = x.extents[-1], guards().at_most, node.result == "indices"
-    fits = not target.is_gpu or at_most(length, LONGEST_NETWORK)
-    if at_most(length, _SHORT_ON_GPU if target.is_gpu else _SHORT_ON_CPU):
+    length, result = x.extents[-1], node.result == "indices"
+    if _narrows(length, count, target):
+        can_select = _can_select(x, order, target)
+        if guards().at_most(count * (_MANY_PER_RESULT if can_select else _LEAST_PER_RESULT), length):
+            return _by_groups(x, order, count, target)[result]
+        if can_select:
+            return _by_selecting(x, order, count, target)[result]
+    if not target.is_gpu or guards().at_most(length, LONGEST_NETWORK):
         return None
-    if target.is_gpu and fits and (at_most(count, _SMALL_K) or not at_most(4 * count, length)):
-        return None
-    if (
-        at_most(2 * count, length)
-        and _can_select(x, target)
-        and (fits or not at_most(count * _MANY_PER_RESULT, length))
-    ):
-        return _by_selecting(x, order, count, target)[result]
-    if at_most(count * _LEAST_PER_RESULT, length):
-        return _by_groups(x, order, count, target)[result]
-    if fits:
-        return None
-    run = min(max(_power_of_two(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
+    run = min(max(_rounded_up(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
     if guards().prefers(ix.product(x.extents) * length, run * _SEARCHES_A_PASS * order.digits):
         whole: Merge | RadixPass = _by_merging(x, order, run, has_indices)
     else:

@@ -19,6 +19,7 @@ from fusewright.ops import keys
 from fusewright.ops.casts import cast
 from fusewright.ops.keys import with_constant
 from fusewright.ops.pointwise import mapped
+from fusewright.schedule.auto.tiling import power_of_two
 from fusewright.templates.sort.problem import Problem, SortKernel
 from fusewright.templates.sort.search import search_program
 
@@ -49,7 +50,7 @@ def _counting_program(problem: Problem, target: Target) -> Program:
     kb, order, length = Builder(target, True), problem.op.order, problem.before.length
     each = max(1, _BLOCK_ELEMENTS // problem.guards.value(length))
     signed = dt.int32 if keys.key_dtype(order) is dt.uint32 else dt.int64  # SIMD units compare these best
-    lanes = min(_RANKED_BYTES // signed.itemsize, 1 << (problem.guards.value(length) - 1).bit_length())
+    lanes = min(_RANKED_BYTES // signed.itemsize, power_of_two(problem.guards.value(length)))
     row_keys = kb.registers("keys", signed, _LONGEST_COUNTED)
     indices = kb.registers("indices", dt.int32, _LONGEST_COUNTED)
     kb.fill(row_keys, 0)
@@ -122,7 +123,7 @@ class _RadixSort:
     def _count(self, item: Node, digit: Index) -> Element:
         """The counter for one digit of an item."""
         shift = cast(self.kb.scalar(_WORD_BITS + digit * self.digit_bits), dt.uint64)
-        value = keys.field_of(mapped("bitwise_right_shift", item, shift), 0, self.digit_bits)
+        value = keys.bit_field(mapped("bitwise_right_shift", item, shift), 0, self.digit_bits)
         return self.counts[digit, self.kb.let("value", value)]
 
     def _round(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -28,6 +28,7 @@ from fusewright.ops import keys
 from fusewright.ops.casts import cast
 from fusewright.ops.keys import with_constant
 from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.schedule.auto.tiling import power_of_two
 from fusewright.templates.epilogue import held, issue_all, loads_in, store_vector
 from fusewright.templates.scalars import in_vectors, scalars_of, values_of, with_host_addresses, with_scalars
 from fusewright.templates.sort.problem import Problem, RowPass, placed
@@ -39,14 +40,12 @@ Item: TypeAlias = Sequence[Node]
 _VECTOR, _LONGEST_RUN = 4, 16
 #: A thread that drops most of its elements takes this many, since steps between threads cost twice as much.
 _MOST_ELEMENTS = 32
-#: A block has at least this many threads. An SM with fewer has idle schedulers, so then rows get more threads.
+#: A block has at least this many threads, which is a warp for each of an SM's schedulers.
 _BLOCK_THREADS = 128
-_MOST_ROW_THREADS = 512
+#: A row has the first number of threads if each gets two vectors, so that they load whole sectors, and at most the
+#: second, beyond which the exchanges between warps cost more than they gain. So many threads also share an SM.
+_COALESCING_THREADS, _MOST_ROW_THREADS = 4, 512
 _WORD_BITS = 32
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 def _odd_even_merge_sort(size: int) -> Iterator[tuple[int, int]]:
@@ -64,17 +63,22 @@ def _bitonic_merge(size: int) -> Iterator[tuple[int, int]]:
         yield from ((i, i + stride) for i in range(size) if not i & stride)
 
 
+def _joined(item: Item) -> Node:
+    """Two 32-bit words as one number, which takes the fewest instructions to compare."""
+    high, low = (cast(word, dt.uint64) for word in item)
+    return mapped("bitwise_or", with_constant("bitwise_left_shift", high, _WORD_BITS), low)
+
+
 def _precedes(a: Item, b: Item) -> Node:
     if len(a) == 1:
         return mapped("less", a[0], b[0])
     if a[0].dtype is dt.uint64:
         return where(mapped("equal", a[0], b[0]), mapped("less", a[1], b[1]), mapped("less", a[0], b[0]))
-    high = (with_constant("bitwise_left_shift", cast(x[0], dt.uint64), _WORD_BITS) for x in (a, b))
-    return mapped("less", *(mapped("bitwise_or", x, cast(y[1], dt.uint64)) for x, y in zip(high, (a, b), strict=True)))
+    return mapped("less", _joined(a), _joined(b))
 
 
 def _chosen(a: Item, b: Item, wants_first: Node) -> list[Node]:
-    """The item that comes first, or the other."""
+    """The item that comes first if that is wanted, and else the other."""
     if len(a) == 1 and a[0].dtype is dt.uint32:
         return [where(wants_first, mapped("minimum", a[0], b[0]), mapped("maximum", a[0], b[0]))]
     keeps = mapped("equal", _precedes(a, b), wants_first)
@@ -101,32 +105,49 @@ class _Run:
             self.assign({i: _chosen(self[i], self[j], TRUE), j: _chosen(self[i], self[j], FALSE)})
 
 
+class _Tile(NamedTuple):
+    """A row has `threads`, and each takes `runs` runs of `run` elements. The first `kept` elements end in order."""
+
+    threads: int
+    runs: int
+    run: int
+    kept: int
+
+
+def _tile_for(problem: Problem, target: Target) -> _Tile:
+    guards, length = problem.guards, problem.before.length
+    room, kept = guards.room(length), max(power_of_two(guards.value(problem.after.length)), _VECTOR)
+    each = _MOST_ELEMENTS if kept < _LONGEST_RUN else _LONGEST_RUN
+    # Few rows get more threads each, unless that would make the order of their sums depend on their number.
+    may_spread = not (problem.before.reductions or problem.after.reductions)
+    while may_spread and each > _VECTOR and room < each * _MOST_ROW_THREADS:
+        if not guards.prefers(problem.rows * length, each * _BLOCK_THREADS * target.sm_count):
+            break
+        each //= 2
+    coalescing = min(_COALESCING_THREADS, power_of_two(room) // (2 * _VECTOR))
+    threads = max(power_of_two(room / each), coalescing)
+    run = min(kept, max(power_of_two(room / threads), _VECTOR))
+    runs = -(-room // (threads * run))
+    guards.at_most(problem.after.length, kept)
+    guards.at_most(length, threads * runs * run)
+    guards.prefers(length, threads * runs * run // 2)
+    return _Tile(threads, runs, run, kept)
+
+
 class _Kernel:
     def __init__(self, problem: Problem, target: Target) -> None:
         assert isinstance(problem.op, Sort)
         self.problem, self.order, self.dtype = problem, problem.op.order, problem.op.args[0].dtype
-        guards, length = problem.guards, problem.before.length
-        hint, self.kept = guards.room(length), max(_power_of_two(guards.value(problem.after.length)), _VECTOR)
-        most = _MOST_ELEMENTS if self.kept < _LONGEST_RUN else _LONGEST_RUN
-        # The order of a row's sums must not depend on the number of rows.
-        has_sums = bool(problem.before.reductions or problem.after.reductions)
-        while most > _VECTOR and hint < most * _MOST_ROW_THREADS and not has_sums:
-            if not guards.prefers(problem.rows * length, most * _BLOCK_THREADS * target.sm_count):
-                break
-            most //= 2
-        self.threads = max(_power_of_two(-(-hint // most)), min(_VECTOR, _power_of_two(hint) // (2 * _VECTOR)))
-        self.run = min(self.kept, max(_power_of_two(-(-hint // self.threads)), _VECTOR))
-        self.runs = -(-hint // (self.threads * self.run))
+        self.threads, self.runs, self.run, self.kept = _tile_for(problem, target)
         self.capacity = self.threads * self.runs * self.run
-        assert guards.at_most(length, self.capacity) and guards.at_most(problem.after.length, self.kept)
-        guards.prefers(length, self.capacity // 2)
-
+        self.is_packed = self.capacity << self.order.bits <= 1 << _WORD_BITS  # whether a key and an index fit a word
         self.kb = kb = Builder(target, problem.wide_index, max(self.threads, _BLOCK_THREADS))
         self.block_rows = kb.threads // self.threads
         self.slot, self.thread = ix.divide(kb.thread, self.threads)
         number, rows = kb.block * self.block_rows + self.slot, kb.parameter("rows", problem.rows)
         self.row, self.has_row = kb.let("row_number", kb.minimum(number, rows - 1), problem.rows), less(number, rows)
         self.values = self._shared_rows("values", self.dtype, self.capacity)
+        self.length = self._limit(problem.before.length, self.capacity)
         self.totals: dict[Node, Node] = {}
 
     def _shared_rows(self, name: str, dtype: dt.DType, length: int) -> Buffer:
@@ -144,7 +165,7 @@ class _Kernel:
         """Combines the totals of each group of so many threads."""
         kb, width = self.kb, self.kb.target.warp_size
         kb.emit(*warp_reduce(combine, total, range(min(threads, width).bit_length() - 1)))
-        if threads > width:  # then they are the whole block, or half of it
+        if threads > width:
             parts, warps = kb.shared("parts", total.dtype, kb.threads // width), threads // width
             kb.store(parts[kb.warp], total, equal(kb.lane, 0))
             kb.barrier()
@@ -158,12 +179,12 @@ class _Kernel:
     ) -> Iterator[tuple[Index, int, list[Node]]]:
         """Runs the work on a row. For each vector, it then yields the first column, the width, and the roots."""
         kb, guards, limit = self.kb, self.problem.guards, self._limit(work.length, capacity)
-        width = guards.assume_multiple(work.length, math.gcd(_VECTOR, max(1, capacity // self.threads)))
-        steps, count = -(-capacity // (self.threads * width)), len(work.reductions)
+        span = math.gcd(_VECTOR, max(1, capacity // self.threads))  # a thread's adjacent columns, however it loads them
+        width, count = guards.assume_multiple(work.length, span), len(work.reductions)
+        steps = -(-capacity // (self.threads * width))
         scalars = [*(one.term for one in work.reductions), *roots, *scalars_of(work.outputs)]
-        scalars = placed(
-            with_host_addresses(kb, in_vectors(scalars, "column", work.length, width, guards)), row=self.row
-        )
+        scalars = with_host_addresses(kb, in_vectors(scalars, "column", work.length, width, guards))
+        scalars = placed(scalars, row=self.row)
         outputs = with_scalars(work.outputs, scalars[count + len(roots) :])
         needed = [*scalars[: count + len(roots)], *values_of(outputs)]
         loads = {load: load.registers(kb, steps) for load in loads_in(needed, width)}
@@ -171,7 +192,8 @@ class _Kernel:
         def vectors() -> Iterator[tuple[Index, Index, dict[Node, Node]]]:
             """A vector past the row's end repeats the last one."""
             for step in kb.unroll("step", steps):
-                own = step * self.threads + self.thread
+                outer, inner = ix.divide(step, span // width)
+                own = (outer * self.threads + self.thread) * (span // width) + inner
                 inside = own if less(own * width, limit) is TRUE else kb.minimum(own, limit // width - 1)
                 kb.define("vector", inside)
                 column = ix.variable("vector", -(-capacity // width)) * width + ix.variable("lane", width)
@@ -196,14 +218,9 @@ class _Kernel:
         key = keys.key_of(value, self.order)
         key = where(less(column, self.length), key, constant((1 << self.order.bits) - 1, key.dtype))
         index = cast(self.kb.scalar(column), dt.uint32)
-        if not has_index or not self._is_packed:
+        if not has_index or not self.is_packed:
             return [key, index] if has_index else [key]
         return [mapped("bitwise_or", with_constant("bitwise_left_shift", key, _WORD_BITS - self.order.bits), index)]
-
-    @property
-    def _is_packed(self) -> bool:
-        """Whether a key and an index fit one 32-bit word."""
-        return self.capacity << self.order.bits <= 1 << _WORD_BITS
 
     def _sorted_run(self, number: Index, has_index: bool) -> _Run:
         kb, dtypes = self.kb, [word.dtype for word in self._item(self.values[0], 0, has_index)]
@@ -243,7 +260,7 @@ class _Kernel:
 
     def _sorted(self, has_index: bool) -> _Run:
         """The row's first threads end with its first items, in order."""
-        kb, sharing = self.kb, max(1, min(self.kept // self.run, self.threads))
+        kb, sharing = self.kb, self.kept // self.run  # the threads that one sorted run spans
         best = self._sorted_run(0, has_index)
         for number in kb.serial("run", self.runs - 1):
             other = self._sorted_run(number + 1, has_index)
@@ -272,7 +289,7 @@ class _Kernel:
         has_results = less(self.thread * self.run, self.kept)
         for i in kb.unroll("i", self.run):
             if has_index:
-                index = keys.field_of(best[i][-1], 0, (self.capacity - 1).bit_length())
+                index = keys.bit_field(best[i][-1], 0, (self.capacity - 1).bit_length())
                 kb.store(indices[i], index)
                 kb.store(values[i], self.values[self.slot, kb.let("source", index)])
             else:
@@ -290,7 +307,7 @@ class _Kernel:
         kb, problem = self.kb, self.problem
         # Without indices, keys alone are sorted, unless the block has a float whose key does not keep its bits.
         is_float = self.dtype.kind == "f"
-        is_decided = bool(problem.indices) or not is_float or self._is_packed
+        is_decided = bool(problem.indices) or not is_float or self.is_packed
         has_lost = kb.registers("has_lost", dt.bool_, 1)[0]
         kb.store(has_lost, FALSE)
         for first, width, (value,) in self._visit(problem.before, self.capacity, lambda _: {}, problem.operands):
@@ -305,9 +322,8 @@ class _Kernel:
             kb.barrier()
         else:
             self._all_reduce(PRIMITIVES["bitwise_or"], has_lost, kb.threads)
-        self.length, self.spare = self._limit(problem.before.length, self.capacity), kb.shared_bytes
-        kept = min(self.kept, self.capacity)
-        self.indices = self._shared_rows("indices", dt.int32, kept)
+        self.spare = kb.shared_bytes  # what follows serves the exchanges between warps first, and then the indices
+        self.indices = self._shared_rows("indices", dt.int32, self.kept)
         end = kb.shared_bytes
         for has_index in kb.either(constant(bool(problem.indices) or is_float, dt.bool_) if is_decided else has_lost):
             self._publish(self._sorted(has_index), has_index)
@@ -317,9 +333,9 @@ class _Kernel:
         def results(column: Index) -> dict[Node, Node]:
             return problem.known(self.values[self.slot, column], self.indices[self.slot, column])
 
-        for _ in self._visit(problem.after, kept, results):
+        for _ in self._visit(problem.after, self.kept, results):
             pass
-        return kb.program(ix.ceil_div(problem.rows, self.block_rows), resident=max(1, 512 // kb.threads))
+        return kb.program(ix.ceil_div(problem.rows, self.block_rows), resident=_MOST_ROW_THREADS // kb.threads)
 
 
 def network_program(problem: Problem, target: Target) -> Program:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.backends.generate import code_generator
-from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir import nodes
 from fusewright.ir.code import KernelCode
@@ -24,7 +23,7 @@ from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program, reads_in
 from fusewright.kernel.logic import TRUE
 from fusewright.schedule import Fusion
-from fusewright.schedule.inline import map_indices, source_index
+from fusewright.schedule.inline import map_indices
 from fusewright.templates.epilogue import store_vector
 from fusewright.templates.interface import Configured, Work
 from fusewright.templates.scalars import (
@@ -38,6 +37,9 @@ from fusewright.templates.scalars import (
     with_host_addresses,
     with_scalars,
 )
+
+#: A sort or a search takes at least as long as this many pointwise kernels.
+_STEPS_AN_ELEMENT = 8
 
 
 class RowReduction(NamedTuple):
@@ -73,9 +75,11 @@ class Problem:
         return Work(elements=self.rows * (self.before.length + self.after.length) * _STEPS_AN_ELEMENT)
 
     def operand(self, kb: Builder, position: int, row: Index, column: Index) -> Node:
+        """An element of one of the op's arguments."""
         return placed(with_host_addresses(kb, [self.operands[position]]), row=row, column=column)[0]
 
     def known(self, value: Node | None, index: Node | None) -> dict[Node, Node]:
+        """What the accumulators stand for. A node with one result counts it as its value."""
         pairs = (self.values, value), (self.indices, index)
         return {accumulator: given for accumulator, given in pairs if accumulator and given}
 
@@ -83,10 +87,6 @@ class Problem:
         """Runs the epilogue on one result."""
         scalars = placed(with_host_addresses(kb, scalars_of(self.after.outputs)), row=row, column=column)
         store_vector(kb, with_scalars(self.after.outputs, scalars), 1, known, live)
-
-
-#: A sort or a search takes at least as long as this many pointwise kernels.
-_STEPS_AN_ELEMENT = 8
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,13 @@ def ops_in(fusion: Fusion) -> list[TemplateOp]:
 
 
 def _origin(node: Node) -> tuple[Index, ...]:
+    """The node's element at `row` and `column`."""
     *batch, length = node.shape
-    flat = nodes.Reshape((node,), (ix.product(batch), length), node.dtype)
-    rows = nodes.Reshape((nodes.Iota((), tuple(batch), dt.int64, 0),), flat.shape[:1], dt.int64)
-    return *source_index(rows, [ix.variable("row", flat.shape[0])]), ix.variable("column", length)
+    rest, at = ix.variable("row", ix.product(batch)), [ix.variable("column", length)]
+    for extent in reversed(batch):
+        rest, coordinate = ix.divide(rest, extent)
+        at.insert(0, coordinate)
+    return tuple(at)
 
 
 def _follow(node: Node, found: Mapping[Node, Placement], length: Index) -> Placement | None:
@@ -137,7 +140,7 @@ def _follow(node: Node, found: Mapping[Node, Placement], length: Index) -> Place
     return follow(node, found)
 
 
-def _epilogue(fusion: Fusion, ops: Sequence[TemplateOp]) -> dict[Node, Placement]:
+def _placements(fusion: Fusion, ops: Sequence[TemplateOp]) -> dict[Node, Placement]:
     """The placements of the op's results, and of all that depends on them."""
     found: dict[Node, Placement] = {op: Placement(_origin(op)) for op in ops}
     for node in (node for node in fusion.computed if not found.keys().isdisjoint(node.args)):
@@ -149,6 +152,18 @@ def _epilogue(fusion: Fusion, ops: Sequence[TemplateOp]) -> dict[Node, Placement
     return found
 
 
+def _after(fusion: Fusion, scalars: Scalars, placements: Mapping[Node, Placement], length: Index) -> RowPass:
+    """The reductions and stores that depend on the op."""
+    reductions, outputs = [], []
+    for node, placement in placements.items():
+        if isinstance(node, Reduce):
+            term = scalars.of(node.args[0], placements[node.args[0]].at)
+            reductions.append(RowReduction(scalars.of(node, placement.at), node.reduction, term))
+        if node in fusion.writes:
+            outputs.append(scalars.output(node, fusion.writes[node], placement))
+    return RowPass(length, tuple(reductions), tuple(outputs))
+
+
 def _only_use(scalars: Scalars, node: Node) -> tuple[Index, ...]:
     """The one element of a producer that the kernel has needed so far."""
     uses = {use for use in scalars.inliner.values if use.node is node}
@@ -157,7 +172,7 @@ def _only_use(scalars: Scalars, node: Node) -> tuple[Index, ...]:
     return uses.pop().at
 
 
-def _prologue(fusion: Fusion, scalars: Scalars, others: Sequence[Node], source: Node) -> RowPass:
+def _before(fusion: Fusion, scalars: Scalars, others: Sequence[Node], source: Node) -> RowPass:
     """The reductions and stores that do not depend on the op. The scalars that use them must have been made."""
     length, origin, reductions = source.shape[-1], _origin(source), list[RowReduction]()
     for node in (node for node in reversed(others) if isinstance(node, Reduce)):
@@ -181,30 +196,21 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     op, *_ = ops = ops_in(fusion)
     if any(other.call != op.call for other in ops):
         raise ScheduleError("a kernel has one sort or search, or one step of a long sort.")
-    placements = _epilogue(fusion, ops)
+    placements = _placements(fusion, ops)
     reduces = [node for node in fusion.computed if isinstance(node, Reduce)]
     scalars = Scalars(fusion.reads, fusion.writes, guards, [*ops, *reduces])
     operands = tuple(scalars.of(arg, _origin(arg)) for arg in op.args)
-    outputs = [
-        scalars.output(node, fusion.writes[node], placements[node]) for node in placements if node in fusion.writes
-    ]
-    reductions = [
-        RowReduction(scalars.of(node, placements[node].at), node.reduction, scalars.of(x, placements[x].at))
-        for node in reduces
-        if node in placements
-        for x in node.args
-    ]
-    before = _prologue(fusion, scalars, [node for node in fusion.computed if node not in placements], op.args[0])
-    after = RowPass(op.shape[-1], tuple(reductions), tuple(outputs))
-    if (reduces or before.outputs) and (not isinstance(op, Sort) or any(x.dtype.kind == "t" for x in reduces)):
-        raise ScheduleError(f"no block of the {op.op}'s kernel has a whole row.")
+    after = _after(fusion, scalars, placements, op.shape[-1])
+    before = _before(fusion, scalars, [node for node in fusion.computed if node not in placements], op.args[0])
+    if (reduces or before.outputs) and not isinstance(op, Sort):
+        raise ScheduleError(f"no block of the {op.op}'s kernel holds a whole row.")
+    if any(node.dtype.kind == "t" for node in reduces):
+        raise ScheduleError("a sort's kernel has no reductions that carry several numbers.")
     inputs = reads_in([*operands, *(one.term for one in (*before.reductions, *after.reductions))])
-    require_safe_overwrites((read.source for read in inputs), outputs, op.op)
+    require_safe_overwrites((read.source for read in inputs), after.outputs, op.op)
     rows = ix.product(op.shape[:-1])
     if not all(guards.allows(length, LONGEST) for length in (rows, before.length, after.length)):
         raise ScheduleError(f"a {op.op} takes at most {LONGEST} rows of {LONGEST} elements. Split the array.")
-    results = {
-        x.result if isinstance(x, Ordering) else "values": Accumulator((), (), x.dtype, n) for n, x in enumerate(ops)
-    }
+    results = {getattr(x, "result", "values"): Accumulator((), (), x.dtype, n) for n, x in enumerate(ops)}
     wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
     return Problem(op, rows, operands, before, after, results.get("values"), results.get("indices"), guards, wide)

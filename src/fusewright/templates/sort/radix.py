@@ -17,7 +17,7 @@ from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program
 from fusewright.kernel.logic import all_of, any_of, at_most, equal, less
 from fusewright.ops.casts import cast
-from fusewright.ops.keys import field_of, key_of, with_constant
+from fusewright.ops.keys import bit_field, key_of, with_constant
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.sort.problem import Problem
 
@@ -26,19 +26,30 @@ THREADS = 1 << MOST_DIGIT_BITS
 _ITEMS = 16
 #: The look-back loads the statuses of this many tiles at a time.
 _WINDOW = 4
-#: The blocks that share an SM. With 64-bit elements, its registers hold one fewer.
-_RESIDENT = 3
+#: The blocks that share an SM. Its registers hold one fewer with indices, and one fewer with 64-bit elements.
+_RESIDENT = 4
 
 
 def _digit(value: Node, order: Order, digit: Node) -> Node:
     key = key_of(value, order)
     shift = with_constant("multiply", digit, order.digit_bits)
     shift = with_constant("bitwise_and", shift, key.dtype.bits - 1)  # which spares a test for too great a shift
-    return field_of(mapped("bitwise_right_shift", key, cast(shift, key.dtype)), 0, order.digit_bits)
+    return bit_field(mapped("bitwise_right_shift", key, cast(shift, key.dtype)), 0, order.digit_bits)
 
 
-def block_sums(kb: Builder, count: Index) -> tuple[Index, Index]:
-    """The sum of the earlier threads' counts, and of all. Before it runs again, the block must pass a barrier."""
+def lanes_in(kb: Builder, mask: Node) -> Index:
+    return kb.let("count", kb.apply(intrinsics.POPCOUNT, mask, dtype=dt.int32))
+
+
+def lanes_before(kb: Builder, mask: Node) -> Index:
+    """How many of the mask's lanes come before this one."""
+    ones = constant(dt.limits(mask.dtype)[1], mask.dtype)
+    later = mapped("bitwise_left_shift", ones, cast(kb.scalar(kb.lane), mask.dtype))
+    return lanes_in(kb, mapped("bitwise_and", mask, mapped("bitwise_invert", later)))
+
+
+def sum_before(kb: Builder, count: Index) -> Index:
+    """The sum of the earlier threads' counts. Before it runs again, the block must pass a barrier."""
     width, warps = kb.target.warp_size, kb.threads // kb.target.warp_size
 
     def running(own: Index | Node, lanes: int) -> Index:
@@ -52,8 +63,8 @@ def block_sums(kb: Builder, count: Index) -> tuple[Index, Index]:
     kb.store(of_warps[kb.warp], kb.scalar(in_warp), equal(kb.lane, width - 1))
     kb.barrier()
     totals = running(of_warps[kb.lane % warps], warps)
-    through_warp, whole = (kb.let("sum", kb.apply(intrinsics.FROM_LANE, totals, w)) for w in (kb.warp, warps - 1))
-    return kb.let("sum_before", through_warp - kb.let("own", of_warps[kb.warp]) + in_warp - count), whole
+    through_warp = kb.let("through_warp", kb.apply(intrinsics.FROM_LANE, totals, kb.warp))
+    return kb.let("sum_before", through_warp - kb.let("own", of_warps[kb.warp]) + in_warp - count)
 
 
 def counting_program(problem: Problem, target: Target) -> Program:
@@ -140,14 +151,9 @@ class _Pass:
         """How many of the warp's earlier elements have this digit. It counts the present ones too."""
         kb, lanes = self.kb, dt.unsigned(self.kb.target.warp_size)
         peers = kb.value("peers", kb.apply(intrinsics.MATCH, self.op.order.digit_bits, digit, dtype=lanes))
-        ones = constant(dt.limits(lanes)[1], lanes)
-        later_lanes = mapped("bitwise_left_shift", ones, cast(kb.scalar(kb.lane), lanes))
-        earlier = mapped("bitwise_and", peers, mapped("bitwise_invert", later_lanes))
-        rank = kb.let("rank", kb.apply(intrinsics.POPCOUNT, earlier, dtype=dt.int32))
-        seen = kb.let("seen", self.counts[kb.warp, digit])
+        rank, seen = lanes_before(kb, peers), kb.let("seen", self.counts[kb.warp, digit])
         kb.call(intrinsics.WARP_BARRIER)
-        count = kb.let("count", kb.apply(intrinsics.POPCOUNT, peers, dtype=dt.int32))
-        kb.store(self.counts[kb.warp, digit], kb.scalar(seen + count), equal(rank, 0))
+        kb.store(self.counts[kb.warp, digit], kb.scalar(seen + lanes_in(kb, peers)), equal(rank, 0))
         kb.call(intrinsics.WARP_BARRIER)
         return seen + rank
 
@@ -162,7 +168,7 @@ class _Pass:
             for part in kb.unroll("part", ix.content(self.op.args[1].shape[-1]) // bins):
                 count = self.problem.operand(kb, 1, self.row, part * bins + self.digit * self.radix + kb.thread)
                 kb.assign(total, total + kb.let("count", count))
-        return block_sums(kb, total)[0]
+        return sum_before(kb, total)
 
     def _look_back(self, start: Index) -> None:
         kb = self.kb
@@ -189,8 +195,8 @@ class _Pass:
         for is_full in kb.either(fills_tile):
             self._loads(0, values, is_full)
             for i in kb.unroll("i", _ITEMS):  # the last digit keeps what lies past the row's end at the tile's end
-                own = _digit(values[i], self.op.order, kb.scalar(self.digit))
-                kb.store(digits[i], kb.select(any_of(is_full, less(self._slot(i), self.live)), own, self.radix - 1))
+                found = _digit(values[i], self.op.order, kb.scalar(self.digit))
+                kb.store(digits[i], kb.select(any_of(is_full, less(self._slot(i), self.live)), found, self.radix - 1))
         for i in kb.unroll("i", _ITEMS):
             digit = kb.let("digit", digits[i], self.radix)
             kb.store(ranks[i], kb.apply(intrinsics.OPAQUE, self._rank_in_warp(digit) * self.radix + digit))
@@ -206,7 +212,7 @@ class _Pass:
                 kb.assign(start, self._digit_start())
             with kb.when(self.has_digit):
                 kb.call(intrinsics.STORE_RELAXED, self._status(), -1 - start - count if is_first else count + 1)
-        in_tile, _ = block_sums(kb, count)
+        in_tile = sum_before(kb, count)
         running = kb.variable("running", in_tile)
         for warp in self._each_warp():
             own = kb.let("count", self.counts[warp, kb.thread])
@@ -237,7 +243,7 @@ class _Pass:
                     offset = kb.let("offset", offsets[kb.let("digit", cast(staged_digits[slot], dt.int32))])
                     column = kb.let("place", offset + slot, problem.after.length)
                     problem.store(kb, self.row, column, problem.known(staged[slot], staged_indices[slot]))
-        return kb.program(self.tiles, resident=_RESIDENT - (dtype.bits == 64))
+        return kb.program(self.tiles, resident=_RESIDENT - bool(problem.indices) - (dtype.bits == 64))
 
 
 def pass_program(problem: Problem, target: Target) -> Program:

@@ -17,7 +17,7 @@ from fusewright.ops.pointwise import mapped
 from fusewright.templates.scalars import LONGEST
 from fusewright.templates.sort.problem import Problem
 
-_THREADS = 128
+_SEARCH_THREADS, _MERGE_THREADS = 512, 128
 #: Each probe waits for the one before it, so a thread interleaves this many searches.
 _GPU_SEARCHES, _CPU_SEARCHES, _MERGE_SEARCHES = 2, 16, 16
 #: A CPU's block takes this many turns, so that drawing a block costs little.
@@ -27,7 +27,7 @@ _CPU_TURNS = 64
 def search_program(problem: Problem, target: Target) -> Program:
     op, queries = problem.op, problem.rows * problem.after.length
     assert isinstance(op, Search)
-    threads, searches, turns = (_THREADS, _GPU_SEARCHES, 1) if target.is_gpu else (1, _CPU_SEARCHES, _CPU_TURNS)
+    threads, searches, turns = (_SEARCH_THREADS, _GPU_SEARCHES, 1) if target.is_gpu else (1, _CPU_SEARCHES, _CPU_TURNS)
     kb = Builder(target, problem.wide_index, threads)
     length, count = kb.parameter("length", problem.before.length), kb.parameter("queries", queries)
 
@@ -68,10 +68,10 @@ def merge_program(problem: Problem, target: Target) -> Program:
     """An element's place is its place in its own run, plus the number that precede it in each other run."""
     op, length = problem.op, problem.after.length
     assert isinstance(op, Merge)
-    kb, padded = Builder(target, problem.wide_index, _THREADS), problem.before.length
-    tiles, runs = ix.ceil_div(padded, _THREADS), kb.parameter("runs", padded // op.run)
+    kb, padded = Builder(target, problem.wide_index, _MERGE_THREADS), problem.before.length
+    tiles, runs = ix.ceil_div(padded, _MERGE_THREADS), kb.parameter("runs", padded // op.run)
     row = kb.let("row_number", kb.divide(kb.block, per_row := kb.parameter("tiles", tiles)), problem.rows)
-    column = kb.let("position", (kb.block - row * per_row) * _THREADS + kb.thread, padded)
+    column = kb.let("position", (kb.block - row * per_row) * _MERGE_THREADS + kb.thread, padded)
     value, own = kb.value("value", problem.operand(kb, 0, row, column)), kb.let("own_run", column // op.run)
     key, rank = kb.value("key", key_of(value, op.order)), kb.variable("rank", column % op.run)
     index = problem.indices and mapped("add", kb.scalar(own * op.run), problem.operand(kb, 1, row, column))
