@@ -80,6 +80,7 @@ UNSORTS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", UNSORTS)
+@pytest.mark.sampled(2)
 def test_a_scatter_by_a_sorts_order_is_a_gather(hardware, name, dynamic):
     def function(x, keys):
         order = keys.argsort(stable=True)
@@ -87,11 +88,28 @@ def test_a_scatter_by_a_sorts_order_is_a_gather(hardware, name, dynamic):
 
     x, keys = torch.randn(40, 6, device=hardware, requires_grad=True), torch.randint(5, (40,), device=hardware)
     kernels = agrees(function, x, keys, dynamic=dynamic).kernels
-    assert {"index_copy", "index_add"}.isdisjoint(op for kernel in kernels for op in kernel.ops)
+    ops = {op for kernel in kernels for op in kernel.ops}
+    assert "index_select" in ops and ops.isdisjoint({"index_copy", "index_add"})
+
+
+def test_a_scatter_into_more_rows_than_were_sorted_stays_one(hardware):
+    x, keys = torch.randn(40, 6, device=hardware), torch.randint(5, (30,), device=hardware)
+    agrees(lambda x, keys: x.index_copy(0, keys.argsort(stable=True), x[:30] * 2), x, keys)
+
+
+def test_tokens_may_be_overwritten_after_their_gather(hardware):
+    def function(x, tokens, w, ends):
+        y = torch._grouped_mm(x[tokens], w, ends)
+        return y, x.zero_(), tokens.zero_()
+
+    x, w = randn(10, 16, device=hardware, grad=False), randn(2, 16, 8, device=hardware)
+    agrees(function, x, torch.randint(10, (24,), device=hardware), w, offsets(8, 24, device=hardware), **OURS)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_training_step_leaves_nothing_to_pytorch(hardware):
+@pytest.mark.parametrize("part", ["experts", pytest.param("model", marks=pytest.mark.sampled(0))])
+def test_a_training_step_leaves_nothing_to_pytorch(hardware, part):
+    """Each token goes to every expert, so that rounding cannot change its route."""
     transformers = pytest.importorskip("transformers")
     config = transformers.Qwen3MoeConfig(
         vocab_size=64, hidden_size=32, moe_intermediate_size=16, num_experts=4, num_experts_per_tok=4,
@@ -99,12 +117,17 @@ def test_a_training_step_leaves_nothing_to_pytorch(hardware):
     )  # fmt: skip
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
     model = trained(model).to(hardware, torch.bfloat16)
-    words, wide = torch.randint(64, (2, 24), device=hardware), copy.deepcopy(model).float()
+    model = model if part == "model" else model.model.layers[0].mlp
+    words, x = torch.randint(64, (2, 24), device=hardware), randn(2, 24, 32, device=hardware)
+    wide = copy.deepcopy(model).float()
     ours, explanation = compiled(model, **OURS)
 
     def gradients(runner, module):
         module.zero_grad()
-        runner(input_ids=words, labels=words, use_cache=False).loss.backward()
+        if part == "model":
+            runner(input_ids=words, labels=words, use_cache=False).loss.backward()
+        else:
+            runner(x.to(module.gate.weight)).float().square().sum().backward()
         return [parameter.grad.float() for parameter in module.parameters()]
 
     got, again, eager, truth = (gradients(*pair) for pair in [(ours, model)] * 2 + [(model, model), (wide, wide)])
