@@ -14,6 +14,7 @@ from fusewright.ir.buffer import Buffer, dense_strides
 from fusewright.ir.graph import Graph, constant, filled
 from fusewright.ir.guards import Guards
 from fusewright.ir.scatter import BinReduce, ScatterReduce, SegmentReduce
+from fusewright.ir.sorting import Order, Search, Sort
 from fusewright.ir.verify import InvalidGraph, verify
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.plan import build
@@ -126,6 +127,16 @@ CASES = {
     n.Conv((array(2, 3, 8), array(5, 3, 3)), (2, 5, 6), F32, CONV): {
         "the channels": n.Conv((array(2, 4, 8), array(5, 3, 3)), (2, 5, 6), F32, CONV),
         "spatial axes": n.Conv((array(2, 3, 8), array(5, 3, 3)), (2, 5, 6), F32, CONV._replace(strides=(1, 1))),
+    },
+    Sort((X,), (4, 2), F32, Order(True, 32), "values"): {
+        "its rows": Sort((X,), (3, 2), F32, Order(True, 32), "values"),
+        "dtype must be int32": Sort((X,), (4, 2), F32, Order(True, 32), "indices"),
+        "fewer bits": Sort((X,), (4, 2), F32, Order(True, 9), "values"),
+        "no longer": Sort((X,), (4, 7), F32, Order(True, 32), "values"),
+    },
+    Search((array(4, 9), X), SHAPE, dt.int32, False): {
+        "one dtype": Search((PLACES, X), SHAPE, dt.int32, False),
+        "shape must be": Search((X, array(4, 9)), SHAPE, dt.int32, False),
     },
     attention((*QKV, X), logit=Element((ZERO, ZERO), (), F32, 3)): {
         "four axes": attention((X, X, X)),

@@ -17,6 +17,7 @@ struct Proxies {
   Clock threads[PIPELINE_THREADS], arriving[MOST_MBARRIERS], completed[MOST_MBARRIERS];
   GenericAccess last[PIECES];
   unsigned now, mbarriers;
+  bool has_accesses;
 };
 
 static Proxies proxies[MOST_BLOCKS];
@@ -25,7 +26,10 @@ static Proxies proxies[MOST_BLOCKS];
 static bool is_followed() { return threads <= PIPELINE_THREADS; }
 
 static void forget_accesses(int rank) {
-  if (proxies[rank].now || proxies[rank].mbarriers) memset(&proxies[rank], 0, sizeof(Proxies));
+  Proxies& block = proxies[rank];
+  if (block.now || block.mbarriers) memset(&block, 0, sizeof block);
+  if (block.has_accesses) memset(block.last, 0, sizeof block.last);
+  block.has_accesses = false;
 }
 
 static void join(Clock& __restrict into, const Clock& __restrict other) {
@@ -71,6 +75,7 @@ static void fence_proxy_async() {
 static inline void note_access(int rank, unsigned offset, Accessor by) {
   GenericAccess& last = proxies[rank].last[offset / PIECE_BYTES];
   if (by == THREAD || by == CP_ASYNC) {
+    proxies[rank].has_accesses = true;
     last = {proxies[rank].now + 1, unsigned(running + (by == CP_ASYNC ? PIPELINE_THREADS : 0))};
   } else if (last.time && (!is_followed() || rank != machine.rank || last.time >= proxies[rank].threads[running].fenced[last.agent])) {
     fail(false, "has %s shared memory at %u after %sthread %u accessed it, with no fence.proxy.async between",

@@ -209,8 +209,9 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     inputs = reads_in([*operands, *(one.term for one in (*before.reductions, *after.reductions))])
     require_safe_overwrites((read.source for read in inputs), after.outputs, op.op)
     rows = ix.product(op.shape[:-1])
-    if not all(guards.allows(length, LONGEST) for length in (rows, before.length, after.length)):
-        raise ScheduleError(f"a {op.op} takes at most {LONGEST} rows of {LONGEST} elements. Split the array.")
+    count = rows * after.length if isinstance(op, Search) else rows
+    if not all(guards.allows(length, LONGEST) for length in (count, before.length)):
+        raise ScheduleError(f"a {op.op} takes at most {LONGEST} rows, queries, or elements in a row. Split the array.")
     results = {getattr(x, "result", "values"): Accumulator((), (), x.dtype, n) for n, x in enumerate(ops)}
     wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
     return Problem(op, rows, operands, before, after, results.get("values"), results.get("indices"), guards, wide)
