@@ -110,6 +110,44 @@ def _assign(xp, pick, pool, x):
     return x
 
 
+def _scan(xp, pick, pool, x):
+    axis, is_flipped = pick([-1, 0, pick.axis(x)]), pick([False, False, True])
+    x = xp.flip(x, axis=axis) if is_flipped else x
+    options = [
+        lambda: xp.cumulative_sum(x, axis=axis, dtype=x.dtype),
+        lambda: np.maximum.accumulate(x, axis) if xp is np else xp.cumulative_max(x, axis),
+    ]
+    return xp.flip(pick(options)(), axis=axis) if is_flipped else pick(options)()
+
+
+def _sort(xp, pick, pool, x):
+    axis = pick([-1, -1, pick.axis(x)])
+    k = min(x.shape[axis], pick([1, 2, 8, 50, 700]))
+    first = (*[slice(None)] * (axis % x.ndim), slice(k))
+    options = [
+        lambda: xp.sort(x, axis=axis),
+        lambda: xp.argsort(x, axis=axis, stable=True).astype(x.dtype),
+        lambda: xp.take_along_axis(-x, xp.argsort(x, axis=axis, stable=True), axis=axis),
+        lambda: np.sort(x, axis=axis)[first].copy() if xp is np else xp.top_k(x, k, axis=axis, largest=False)[0],
+        lambda: xp.searchsorted(xp.sort(xp.reshape(pick([y for y in pool if y.size]), (-1,))), x).astype(x.dtype),
+    ]
+    return pick(options)()
+
+
+def _scatter(xp, pick, pool, x):
+    """Each slice along an axis goes to one of some targets, and perhaps most go to the same one."""
+    axis, count = pick.axis(x), pick([1, 3, 40, 700])
+    count = min(count, max(1, _MOST_ELEMENTS * x.shape[axis] // x.size))
+    ids = xp.minimum(xp.arange(x.shape[axis]) ** 2 * pick([1, 7]) % (count * pick([1, 9])), count - 1)
+    slices, is_sum = xp.moveaxis(x, axis, 0), pick([True, True, False])
+    if xp is np:
+        totals = np.full((count, *slices.shape[1:]), 0 if is_sum else np.iinfo(x.dtype).min, x.dtype)
+        (np.add if is_sum else np.maximum).at(totals, ids, slices)
+    else:
+        totals = (xp.segment_sum if is_sum else xp.segment_max)(slices, ids, count)
+    return xp.moveaxis(totals, 0, axis)
+
+
 def _function(xp, pick, pool, x):
     options = [
         xp.tanh,
@@ -144,6 +182,8 @@ def _convert(xp, pick, pool, x):
 
 EXACT_STEPS = [_arithmetic, _arithmetic, _reduce, _centre, _view, _view, _reshape, _join, _take, _update, _assign]
 FLOAT_STEPS = [*EXACT_STEPS, _function, _function, _norm, _norm, _norm, _convert]
+#: Mixed into either list, these meet every other kind of step as a producer and as a consumer.
+IRREGULAR_STEPS = [_scan, _sort, _scatter] * 3
 
 
 class Program:

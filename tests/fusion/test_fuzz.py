@@ -29,10 +29,17 @@ def fuzz(request):
     return decorate
 
 
-@pytest.mark.sampled(3)
-def test_integer_programs_with_views_and_writes_match_numpy(device, fuzz):
+@pytest.fixture(params=["dense", "irregular"])
+def more_steps(request):
+    return programs.IRREGULAR_STEPS if request.param == "irregular" else []
+
+
+@pytest.mark.sampled(4)
+def test_integer_programs_with_views_and_writes_match_numpy(device, fuzz, more_steps):
+    steps = programs.EXACT_STEPS + more_steps
+
     @fuzz
-    @given(programs.programs(programs.EXACT_STEPS), programs.shapes(), programs.INTEGER_DTYPES, programs.LAYOUTS)
+    @given(programs.programs(steps), programs.shapes(), programs.INTEGER_DTYPES, programs.LAYOUTS)
     def property_holds(program, shapes, dtype, layouts):
         function = fw.jit(program.function(fw))
         for shape in shapes:
@@ -44,10 +51,12 @@ def test_integer_programs_with_views_and_writes_match_numpy(device, fuzz):
     property_holds()
 
 
-@pytest.mark.sampled(3)
-def test_float_programs_match_the_reference(device, fuzz):
+@pytest.mark.sampled(4)
+def test_float_programs_match_the_reference(device, fuzz, more_steps):
+    steps = programs.FLOAT_STEPS + more_steps
+
     @fuzz
-    @given(programs.programs(programs.FLOAT_STEPS), programs.shapes(), programs.FLOAT_DTYPES, programs.LAYOUTS)
+    @given(programs.programs(steps), programs.shapes(), programs.FLOAT_DTYPES, programs.LAYOUTS)
     def property_holds(program, shapes, dtype, layouts):
         function = fw.jit(program.function(fw))
         for shape in shapes:

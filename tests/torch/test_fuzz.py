@@ -29,12 +29,18 @@ MAKERS = [
     "(({a} + 1) * w).sin()", "{a}.cos().T * w + {b}",
     "{a}.index_select({d}, i)", "{a}.clone().slice_scatter({b}[:2], 0, 1, 3)",
     "torch.full((4, 4), 2.0, dtype=x0.dtype, device=i.device)",
+    "{a}.cummax({d}).values", "{a}.logcumsumexp({d})", "{a}.cos().cumprod({d})", "{a}.sort(dim={d}, stable=True)[0]",
+    "{b}.gather({d}, x2.detach().argsort(dim={d}, stable=True))", "{a}.index_add({d}, i // 2, {b})",
+    "{a}.scatter_reduce({d}, (i // 3).expand(4, 4), {b}, 'mean')", "{a}.index_put((i % 3,), {b}, accumulate=True)",
+    "F.embedding_bag(i.repeat(2), {a}, i.sort().values * 2)", "({a}[:, None] * {b}).sum(-1).tanh()",
 ]  # fmt: skip
 WRITES = [
     "{a}.add_({b} * 0.5)", "{a}.mul_(0.75)", "{a}.copy_({b}.clone())", "{a}[1] = {b}[:, 2] + 1",
     "{a}[i[:2]] = {b}[2:] * 2", "{a}.relu_()",
     "{a}[:, 1:3].zero_()", "{a}[::2].sub_({b}.sum(0))", "{a}.diagonal().fill_(3)", "{a}.index_copy_({d}, i, {b} + 1)",
     "{a}[2:, i[:1]] = 0.5", "{a}.tanh_()", "{a}.copy_({a}.mm({b}).sin())", "{a}.masked_fill_({b} > 0, -1.0)",
+    "{a}.index_add_({d}, i // 2, {b} * 0.5)", "{a}.cumsum_({d})",
+    "{a}[1:].scatter_add_(1, (i % 3).expand(3, 4), {b} / 2)",
 ]  # fmt: skip
 
 
