@@ -74,6 +74,8 @@ SET_REGISTERS = Intrinsic("set_registers", ("constant", "constant"))
 FENCE_REGISTERS = Intrinsic("fence_registers", ("array",))
 #: Prefetches a cache line. The address may lie outside its array.
 PREFETCH_ANYWHERE = Intrinsic("prefetch_anywhere", ("address",))
+#: On the CPU: as PREFETCH_ANYWHERE, and the number of threads that run the kernel's blocks.
+PREFETCH, THREAD_COUNT = Intrinsic("prefetch", ("address",)), Intrinsic("thread_count")
 
 MBARRIER_INIT = Intrinsic("mbarrier_init", ("address", "value"))
 #: Makes initialised mbarriers visible to TMA and to the cluster.

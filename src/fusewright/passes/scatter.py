@@ -2,7 +2,7 @@
 
 - A few values are compared with every target, in an ordinary reduction.
 - Narrow rows with few targets go to bins that are private to a warp or a thread.
-- On the CPU, other narrow rows are combined in memory, one after another.
+- On the CPU, other values are combined in memory, one after another, unless most wide rows get none.
 - The rest are sorted by target, and each target's segment is reduced.
 """
 
@@ -20,7 +20,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Anchor, Broadcast, Input, Node, Reshape, Scatter
 from fusewright.ir.scalars import IndexValue
 from fusewright.ir.scatter import BinReduce, ScatterReduce, SegmentReduce, identity, is_sparse
-from fusewright.ir.target import BUSY_THREADS, CPU_LINE_BYTES, SECTOR_BYTES
+from fusewright.ir.target import BUSY_THREADS, SECTOR_BYTES
 from fusewright.ops import casts, indexing, number, reductions, scatter, sorting, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import full, iota
@@ -147,7 +147,7 @@ class _Scatter:
         nothing = Array(identity(self.mode, self.values.dtype))
         return self.finished(self._reduced(where(is_own, self.values[:, :, None], nothing), 3))
 
-    def by_bins(self, parts: Index, is_gpu: bool) -> Array:
+    def by_bins(self, parts: Index) -> Array:
         """Each part of each column's values gets its own bins, and a reduction then combines the parts."""
         length, columns = views.as_extents(ix.ceil_div(self.count, parts))[0], (self.outer, self.batch, self.inner)
         rows = ix.product(columns) * parts
@@ -161,7 +161,7 @@ class _Scatter:
         nothing = Array(identity(self.mode, self.values.dtype))
         keys = in_parts(self.keys[..., None], casts.convert(number.wrap(self.targets), dt.int32))
         values = in_parts(self.values, nothing)
-        if is_gpu:
+        if self.rewriter.target.is_gpu:
             bins = Array(BinReduce((values.node, keys.node), (rows, self.targets), values.dtype, self.mode))
         else:
             empty = views.expanded(nothing, (rows, *views.as_extents(self.targets + 1)))
@@ -169,6 +169,10 @@ class _Scatter:
             bins = views.sliced(bins, 1, 0, self.targets)
         totals = self._reduced(views.reshaped(bins, (*columns, parts, self.targets)), 3)
         return self.finished(views.moveaxis(totals, 2, 3))
+
+    def in_memory(self) -> Array:
+        x, values, mask, *coordinates = map(Array, self.node.args)
+        return casts.convert(scatter.at(coordinates, mask)(scatter.widened(x), values, self.mode), x.dtype)
 
     def _sorted(self) -> tuple[Array, Array, Array, Array]:
         """The values as [outer, count, inner], followed by the results of `grouped`."""
@@ -207,9 +211,9 @@ def _updates_input(node: Node, graph: Graph) -> bool:
     return False
 
 
-def _parts(flat: _Scatter, rewriter: Rewriter) -> Index:
+def _parts(flat: _Scatter) -> Index:
     """Into how many parts each column's values are cut, so that there are enough of them to keep the device busy."""
-    guards, target = rewriter.guards, rewriter.target
+    guards, target = flat.rewriter.guards, flat.rewriter.target
     bins, columns = guards.value(flat.targets), guards.value(flat.outer * flat.batch * flat.inner)
     shortest = max(_GPU_PART, bins // 4) if target.is_gpu else max(_CPU_PART, 16 * bins)
     wanted = (BUSY_THREADS // target.warp_size * target.sm_count if target.is_gpu else _CPU_PARTS) // columns
@@ -218,35 +222,41 @@ def _parts(flat: _Scatter, rewriter: Rewriter) -> Index:
     return guards.extent(guards.minimum(ix.ceil_div(flat.count, shortest), wanted))
 
 
-def _lowered(node: ScatterReduce, rewriter: Rewriter) -> Array | None:
-    guards, is_gpu = rewriter.guards, rewriter.target.is_gpu
-    x, values, mask, *coordinates = map(Array, node.args)
-    axes = _axes_of(node, rewriter)
-    flat, itemsize = _Scatter(node, axes, rewriter), values.dtype.itemsize
+def _without_sorting(flat: _Scatter) -> Array | None:
+    """By comparing or by bins, if either suits. Both write every target."""
+    guards, is_gpu = flat.rewriter.guards, flat.rewriter.target.is_gpu
+    if flat.count == 1 or flat.targets == 1:
+        return flat.by_comparing()
+    comparisons = ix.product(flat.node.shape) * flat.count
+    if is_gpu and (guards.prefers(flat.count, _FEW_VALUES) or guards.prefers(comparisons, _FEW_COMPARISONS)):
+        return flat.by_comparing()
+    bin_bytes = flat.targets * flat.values.dtype.itemsize
+    if guards.prefers(flat.inner, _FEW_COLUMNS) and guards.at_most(bin_bytes, MOST_BIN_BYTES):
+        parts = _parts(flat)
+        return flat.by_bins(parts) if is_gpu or parts != 1 else None
+    return None
+
+
+def _lowered(node: ScatterReduce, rewriter: Rewriter) -> Array:
+    guards, axes = rewriter.guards, _axes_of(node, rewriter)
+    flat = _Scatter(node, axes, rewriter)
     if not all(guards.allows(flat.batch * length, LONGEST) for length in (flat.count, flat.targets)):
         raise ScheduleError(f"a scatter with a reduction takes at most {LONGEST} indices and targets. Do it in pieces.")
-    in_place = is_sparse(node, guards) and _updates_input(rewriter.originals[node], rewriter.graph)
-    if not in_place:
-        comparisons = ix.product(node.shape) * flat.count
-        is_few = is_gpu and (guards.prefers(flat.count, _FEW_VALUES) or guards.prefers(comparisons, _FEW_COMPARISONS))
-        if is_few or flat.count == 1 or flat.targets == 1:
-            return flat.by_comparing()
-        if guards.prefers(flat.inner, _FEW_COLUMNS) and guards.at_most(flat.targets * itemsize, MOST_BIN_BYTES):
-            parts = _parts(flat, rewriter)
-            if is_gpu or parts != 1:
-                return flat.by_bins(parts, is_gpu)
-    if not is_gpu and in_place and x.dtype is values.dtype:
-        return None
-    if not is_gpu and not in_place and guards.prefers(flat.inner * itemsize, CPU_LINE_BYTES - 1):
-        return casts.convert(scatter.at(coordinates, mask)(scatter.widened(x), values, node.mode), x.dtype)
+    has_few_values = is_sparse(node, guards)
+    in_place = has_few_values and _updates_input(rewriter.originals[node], rewriter.graph)
+    if not in_place and (result := _without_sorting(flat)) is not None:
+        return result
+    # Narrow rows share their sectors, so a copy and then the few stores cost less than a segment for every target.
+    is_narrow = guards.prefers(flat.inner * flat.values.dtype.itemsize, SECTOR_BYTES)
+    visits_few = in_place or (has_few_values and is_narrow)
+    if not rewriter.target.is_gpu and (not has_few_values or (visits_few and node.dtype is flat.values.dtype)):
+        return flat.in_memory()
     keyed = [axis for axis in rewriter.layouts.order(node) if axis in (*axes.batch, *axes.keyed)]
     flat = _Scatter(node, axes._replace(batch=[], keyed=keyed), rewriter)
-    if in_place or (is_sparse(node, guards) and guards.prefers(flat.outer * flat.inner * itemsize, SECTOR_BYTES)):
-        return flat.by_sorting_in_place()
-    return flat.by_sorting()
+    return flat.by_sorting_in_place() if visits_few else flat.by_sorting()
 
 
-def _prepared(node: Node, rewriter: Rewriter) -> Array | None:
+def _prepared(node: Node, rewriter: Rewriter) -> Array:
     return _lowered(node, rewriter) if isinstance(node, ScatterReduce) else split(Array(node), rewriter)
 
 

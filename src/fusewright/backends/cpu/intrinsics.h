@@ -142,6 +142,13 @@ template <class Work> INLINE void fw_parallel(bool threaded, Work work) {
   work(0, 1);
 }
 
+INLINE i32 fw_thread_count() {
+#ifdef THREADS
+  return omp_get_num_threads();  // which fw_parallel declares
+#endif
+  return 1;
+}
+
 // Each thread takes an equal run of the blocks.
 template <bool STREAMS, class Block> INLINE void fw_share_static(bool threaded, i64 blocks, Block block) {
   fw_parallel(threaded && blocks > 1, [=](i64 thread, i64 threads) {

@@ -12,7 +12,6 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
 from fusewright.ir.graph import constant
-from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Node
 from fusewright.ir.scalars import Accumulator
 from fusewright.ir.scatter import identity
@@ -32,22 +31,6 @@ _BATCH = 8
 _MOST_WARPS = 4
 
 
-def _ballot(kb: Builder, test: Node) -> Node:
-    return kb.value("ballot", kb.apply(intrinsics.BALLOT, test, dtype=dt.unsigned(kb.target.warp_size)))
-
-
-def _lanes_with(kb: Builder, key: Index, bits: int) -> Node:
-    """A bit for each lane that has the same key."""
-    dtype = dt.unsigned(kb.target.warp_size)
-    peers = kb.registers("peers", dtype, 1)[0]
-    kb.store(peers, dt.limits(dtype)[1])
-    for bit in range(bits):
-        is_set = kb.value("is_set", equal(key // (1 << bit) % 2, 1))
-        ballot = _ballot(kb, is_set)
-        kb.update(peers, "bitwise_and", where(is_set, ballot, mapped("bitwise_invert", ballot)))
-    return peers
-
-
 def _lowest_bit(kb: Builder, mask: Node) -> Node:
     """Its position, or the number of bits if there is none."""
     below = mapped("bitwise_and", mapped("bitwise_invert", mask), mapped("subtract", mask, constant(1, mask.dtype)))
@@ -63,7 +46,7 @@ def _combine_peers(kb: Builder, mode: str, total: Element, peers: Node) -> None:
     link = kb.variable("link", _lowest_bit(kb, mapped("bitwise_and", peers, later)))
     with kb.loop():
         is_linked = kb.value("is_linked", less(link, size))
-        kb.break_if(mapped("equal", _ballot(kb, is_linked), constant(0, dtype)))
+        kb.break_if(mapped("equal", kb.apply(intrinsics.BALLOT, is_linked, dtype=dtype), constant(0, dtype)))
         source = kb.let("source", kb.select(is_linked, link, kb.lane))
         other = kb.value("other", kb.apply(intrinsics.FROM_LANE, total, source))
         kb.store(total, where(is_linked, mapped(mode, total, other), total))
@@ -102,7 +85,9 @@ class BinKernel(Configured):
                     kb.store(values[step], value)
                 for step in kb.unroll("step", _BATCH):
                     own = kb.let("key", keys[step], bound=self.room + 1)
-                    peers = _lanes_with(kb, own, self.room.bit_length())
+                    peers = kb.value(
+                        "peers", kb.apply(intrinsics.MATCH, self.room.bit_length(), own, dtype=dt.unsigned(size))
+                    )
                     _combine_peers(kb, problem.mode, values[step], peers)
                     with kb.when(all_of(less(own, bins), equal(kb.let("leader", _lowest_bit(kb, peers)), kb.lane))):
                         kb.update(totals[kb.warp, own], problem.mode, values[step])

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import constant
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Anchor, Node
@@ -48,12 +50,17 @@ class Bins:
 
 @dataclass(frozen=True)
 class Updates:
-    """The update has the variables `axis0`, `axis1` and so on. Along `own` axes, no two updates share a target."""
+    """The update has the variables `axis0`, `axis1` and so on. Along `own` axes, no two updates share a target.
+
+    `key` is the computed coordinate with the greatest range, which is `targets`.
+    """
 
     mode: str
     lengths: tuple[Index, ...]
     own: tuple[int, ...]
     update: Output
+    key: Node
+    targets: Index
     guards: Guards
 
     @property
@@ -86,9 +93,12 @@ def _updates(node: ScatterReduce, fusion: Fusion, guards: Guards) -> Updates:
     place = tuple(ix.variable(f"axis{axis}", length) for axis, length in enumerate(lengths))
     scalars = Scalars(fusion.reads, fusion.writes, guards)
     update = scalars.output(node, fusion.writes[node], Placement(place))
-    coordinates = [x.index for arg in node.args[3:] if isinstance(x := scalars.of(arg, place), IndexValue)]
-    own = tuple(axis for axis, variable in enumerate(place) if variable != 0 and variable in coordinates)
-    return Updates(node.mode, lengths, own, update, guards)
+    coordinates = [scalars.of(arg, place) for arg in node.args[3:]]
+    indices = [x.index for x in coordinates if isinstance(x, IndexValue)]
+    own = tuple(axis for axis, variable in enumerate(place) if variable != 0 and variable in indices)
+    computed = (pair for pair in zip(coordinates, node.shape, strict=True) if not isinstance(pair[0], IndexValue))
+    key, targets = max(computed, key=lambda pair: guards.value(pair[1]), default=(constant(0, dt.int64), 1))
+    return Updates(node.mode, lengths, own, update, key, targets, guards)
 
 
 def problem_of(fusion: Fusion, guards: Guards) -> Bins | Updates:

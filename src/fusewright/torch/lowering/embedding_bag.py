@@ -4,11 +4,13 @@ import functools
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import OutOfRangeError, ShapeError
+from fusewright.ir.graph import constant
 from fusewright.ir.nodes import Failure
-from fusewright.ops import casts, grouping, indexing, reductions, scatter, views
+from fusewright.ir.sorting import Order
+from fusewright.ops import casts, grouping, indexing, keys, reductions, scatter, views
 from fusewright.ops.array import Array
-from fusewright.ops.creation import full, iota, zeros
-from fusewright.ops.elementwise import isnan, maximum, where
+from fusewright.ops.creation import iota, zeros
+from fusewright.ops.elementwise import maximum, where
 from fusewright.ops.pointwise import checked
 from fusewright.torch.lowering.indexing import slices_at
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
@@ -22,19 +24,21 @@ def _bag_of_each(ids: Array, offsets: Array) -> Array:
     return scatter.segment_of(iota(ids.extents, 0), offsets)
 
 
-def _first_greatest(rows: Array, starts: Array, ends: Array, is_kept: Array, bags: Array) -> Array:
+def _first_greatest(rows: Array, starts: Array, ends: Array, is_kept: Array | None, bags: Array) -> Array:
     """The position of each bag's greatest element in each column, or one past the end for an empty bag.
 
     Eager keeps the first element unless a later one is greater, so NaN counts only in the first place.
     """
     count = rows.shape[0]
     positions = casts.convert(iota(rows.extents[:1], 0), dt.int32)
-    first = scatter.segment_reduced(where(is_kept, positions, count), 0, starts, ends, "minimum")
-    is_first = (positions == scatter.rows_at(first, bags))[:, None]
-    counts = is_kept[:, None] & (is_first | ~isnan(rows))
-    greatest = scatter.segment_reduced(where(counts, rows, -float("inf")), 0, starts, ends, "maximum")
-    is_chosen = counts & ((rows == scatter.rows_at(greatest, bags)) | isnan(rows))
-    return scatter.segment_reduced(where(is_chosen, positions[:, None], count), 0, starts, ends, "minimum")
+    ranks = Array(keys.key_of(rows.node, Order(False, rows.dtype.bits)))
+    if is_kept is not None:
+        positions, ranks = where(is_kept, positions, count), where(is_kept[:, None], ranks, 0)
+    is_first = positions == scatter.rows_at(scatter.segment_reduced(positions, 0, starts, ends, "minimum"), bags)
+    of_nan = Array(constant(dt.limits(ranks.dtype)[1], ranks.dtype))
+    ranks = where(ranks == of_nan, where(is_first, of_nan, 0)[:, None], ranks)
+    greatest = scatter.rows_at(scatter.segment_reduced(ranks, 0, starts, ends, "maximum"), bags)
+    return scatter.segment_reduced(where(ranks < greatest, count, positions[:, None]), 0, starts, ends, "minimum")
 
 
 def _embedding_bag(
@@ -66,7 +70,7 @@ def _embedding_bag(
     bags, sizes = _bag_of_each(ids, starts), grouping.bag_sizes(starts, ends, is_kept)
     rows = casts.widen(slices_at(table, 0, ids).read(table))
     if reduce == _MAX:
-        places = _first_greatest(rows, starts, ends, full(ids.extents, True) if is_kept is None else is_kept, bags)
+        places = _first_greatest(rows, starts, ends, is_kept, bags)
         is_found = places < ids.shape[0]
         places = where(is_found, places, 0)
         result = where(is_found, indexing.gather(rows, indexing.along_axis(places, 0), places.extents), 0)
