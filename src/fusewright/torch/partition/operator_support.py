@@ -238,6 +238,8 @@ def _lower_and_validate(
         results = traced
     else:
         results = validate_op(target, args, kwargs, traced)
+        if target is aten._embedding_bag.default:  # eager skips some of what its backward op can do without
+            results[1:] = traced[1:]
     if [x and x.shape for x in results] != [x and x.shape for x in traced]:
         raise Unsupported("eager gives another shape than tracing did.")
     has_checks = any(isinstance(node, Check) for node in nodes)
