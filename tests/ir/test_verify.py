@@ -100,9 +100,9 @@ CASES = {
         "its mode": ScatterReduce((X, X, MASK, PLACES, PLACES), SHAPE, F32, "set"),
         "values of float32": ScatterReduce((HALF, HALF, MASK, PLACES, PLACES), SHAPE, F16, "add"),
     },
-    SegmentReduce((array(1, 9, 6), BOUNDS, BOUNDS), (1, 4, 6), F32, "add", 0): {
-        "must be int32": SegmentReduce((array(1, 9, 6), array(4), BOUNDS), (1, 4, 6), F32, "add", 0),
-        "shape must be": SegmentReduce((array(1, 9, 5), BOUNDS, BOUNDS), (1, 4, 6), F32, "add", 0),
+    SegmentReduce((array(1, 9, 6), BOUNDS, BOUNDS), (1, 4, 6), F32, "add", 0, False): {
+        "must be int32": SegmentReduce((array(1, 9, 6), array(4), BOUNDS), (1, 4, 6), F32, "add", 0, False),
+        "shape must be": SegmentReduce((array(1, 9, 5), BOUNDS, BOUNDS), (1, 4, 6), F32, "add", 0, False),
     },
     BinReduce((X, array(4, 6, dtype=dt.int32)), (4, 9), F32, "maximum"): {
         "must have shape": BinReduce((X, BOUNDS), (4, 9), F32, "maximum"),

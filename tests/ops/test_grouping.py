@@ -209,6 +209,17 @@ def test_an_update_in_place_visits_only_its_targets(device):
     assert_same(table, want.astype(np.float32))
 
 
+def test_batch_invariance_holds_for_a_bag_and_for_a_target(device):
+    def function(table, indices, ids):
+        return fw.embedding_bag(table, indices), fw.segment_sum(table[indices, 0], ids, 9)
+
+    jitted, table, indices = fw.jit(function, batch_invariant=True), normal(50, 8), integers(9, 150, low=0, high=50)
+    ids = np.broadcast_to(np.arange(9)[:, None], indices.shape)
+    whole, alone = (call(device, jitted, table, indices[rows], ids[rows]) for rows in (slice(None), slice(7, 8)))
+    assert_same(whole[0][7], alone[0][0])
+    assert_same(whole[1][7], alone[1][7])
+
+
 def test_other_lengths_share_a_function(device):
     function, rng = fw.jit(lambda x, indices, values: fw.scatter_add(x, indices, values)), np.random.default_rng(0)
     for targets, count in ((50, 700), (61, 900), (70, 1400), (33, 1111)):

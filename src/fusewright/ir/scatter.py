@@ -29,6 +29,7 @@ class SegmentReduce(TemplateOp, op="segment_reduce"):
 
     mode: str
     chunk: int
+    is_serial: bool  # whether each segment's rows must be combined one after another
 
 
 class BinReduce(TemplateOp, op="bin_reduce"):

@@ -99,7 +99,7 @@ def segment_reduced(x: Array, axis: int, starts: Array, ends: Array, mode: str, 
     outer, inner = ix.product(shape[:axis]), ix.product(shape[axis + 1 :])
     rows = views.reshaped(x, (outer, x.extents[axis], inner))
     rows = rows if order is None else rows_at(rows, order, 1)
-    totals = SegmentReduce((rows.node, starts.node, ends.node), (outer, shape[axis], inner), x.dtype, mode, 0)
+    totals = SegmentReduce((rows.node, starts.node, ends.node), (outer, shape[axis], inner), x.dtype, mode, 0, False)
     return views.reshaped(Array(totals), shape)
 
 

@@ -27,7 +27,7 @@ from fusewright.ops.creation import full, iota
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.passes.rewriting import Context, Rewriter
-from fusewright.passes.segments import split
+from fusewright.passes.segments import must_be_serial, split
 from fusewright.schedule.inline import own_indices
 from fusewright.templates.scalars import LONGEST, Scalars
 from fusewright.templates.scatter.problem import MOST_BIN_BYTES
@@ -244,12 +244,14 @@ def _lowered(node: ScatterReduce, rewriter: Rewriter) -> Array:
         raise ScheduleError(f"a scatter with a reduction takes at most {LONGEST} indices and targets. Do it in pieces.")
     has_few_values = is_sparse(node, guards)
     in_place = has_few_values and _updates_input(rewriter.originals[node], rewriter.graph)
-    if not in_place and (result := _without_sorting(flat)) is not None:
+    is_serial = must_be_serial(node, rewriter)
+    if not (in_place or is_serial) and (result := _without_sorting(flat)) is not None:
         return result
     # Narrow rows share their sectors, so a copy and then the few stores cost less than a segment for every target.
     is_narrow = guards.prefers(flat.inner * flat.values.dtype.itemsize, SECTOR_BYTES)
     visits_few = in_place or (has_few_values and is_narrow)
-    if not rewriter.target.is_gpu and (not has_few_values or (visits_few and node.dtype is flat.values.dtype)):
+    suits_memory = is_serial or not has_few_values or (visits_few and node.dtype is flat.values.dtype)
+    if suits_memory and not rewriter.target.is_gpu:
         return flat.in_memory()
     keyed = [axis for axis in rewriter.layouts.order(node) if axis in (*axes.batch, *axes.keyed)]
     flat = _Scatter(node, axes._replace(batch=[], keyed=keyed), rewriter)

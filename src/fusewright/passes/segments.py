@@ -12,7 +12,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Cast, Elementwise, Gather, Node, View
-from fusewright.ir.scatter import SegmentReduce
+from fusewright.ir.scatter import ScatterReduce, SegmentReduce
 from fusewright.ops import casts, scatter
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
@@ -42,6 +42,11 @@ def _regathered(values: Node, guards: Guards) -> Iterator[Node]:
             found += (arg for arg in dict.fromkeys(node.args) if arg not in found)
 
 
+def must_be_serial(node: ScatterReduce | SegmentReduce, rewriter: Rewriter) -> bool:
+    """Whether a target's bits may depend only on its own values."""
+    return rewriter.choices.batch_invariant and node.dtype.kind == "f" and node.mode in ("add", "multiply")
+
+
 def split(totals: Array, rewriter: Rewriter, keys: Array | None = None) -> Array:
     """Gives a segmented reduction its partial results. Sorted `keys`, one for each segment's rows, spare a search."""
     node, guards = totals.node, rewriter.guards
@@ -49,6 +54,8 @@ def split(totals: Array, rewriter: Rewriter, keys: Array | None = None) -> Array
         return totals
     values, starts, ends = node.args
     rewriter.stored += _regathered(values, guards)
+    if must_be_serial(node, rewriter):
+        return Array(SegmentReduce(node.args, node.shape, node.dtype, node.mode, 0, True))
     outer, rows, inner = values.shape
     chunk = _CPU_CHUNK if not rewriter.target.is_gpu else _GPU_CHUNK * (1 if guards.prefers(rows, _MANY_ROWS) else 2)
     levels, span = [values], 1
@@ -62,5 +69,5 @@ def split(totals: Array, rewriter: Rewriter, keys: Array | None = None) -> Array
         else:
             is_needed = scatter.rows_at(keys, first) == scatter.rows_at(keys, last)
         bounds = (number * chunk).node, (where(is_needed, number + 1, number) * chunk).node
-        levels.append(SegmentReduce((levels[-1], *bounds), (outer, count, inner), node.dtype, node.mode, 0))
-    return Array(SegmentReduce((*node.args, *levels[1:]), node.shape, node.dtype, node.mode, chunk))
+        levels.append(SegmentReduce((levels[-1], *bounds), (outer, count, inner), node.dtype, node.mode, 0, False))
+    return Array(SegmentReduce((*node.args, *levels[1:]), node.shape, node.dtype, node.mode, chunk, False))

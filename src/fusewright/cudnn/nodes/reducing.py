@@ -16,9 +16,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.index import Index
 from fusewright.ops import casts, reductions, views
 from fusewright.ops import elementwise as el
-from fusewright.ops.accumulation import scatter_add
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
+from fusewright.ops.scatter import scatter_add
 from fusewright.ops.trace import guards
 
 

@@ -39,7 +39,7 @@ NODES: dict[str, tuple[Any, str]] = {
     "element": (attention.Element, "array"),
     "sort": (sorting.Sort, "order result"), "search": (sorting.Search, "right"),
     "scan": (Scan, "spec result"),
-    "scatter_reduce": (scatter.ScatterReduce, "mode"), "segment_reduce": (scatter.SegmentReduce, "mode chunk"),
+    "scatter_reduce": (scatter.ScatterReduce, "mode"), "segment_reduce": (scatter.SegmentReduce, "mode chunk serial"),
 }  # fmt: skip
 RECORDS: dict[str, tuple[Any, str]] = {
     **{tag: (kind, f"args shape dtype {keys}") for tag, (kind, keys) in NODES.items()},

@@ -140,7 +140,7 @@ def configurations(problem: Problem, target: Target) -> list[SegmentKernel]:
     lanes = min(target.warp_size, _power_of_two(row_vectors))
     vectors = min(widest // width, -(-row_vectors // lanes))
     length = guards.value(problem.rows) / guards.value(problem.segments)
-    ways = min(target.warp_size // lanes, _power_of_two(length / _BATCH))
+    ways = 1 if problem.is_serial else min(target.warp_size // lanes, _power_of_two(length / _BATCH))
     is_short = length <= _SHORT
     batch = _BATCH
     batches = (batch, _SHORT) if is_short else (batch,)

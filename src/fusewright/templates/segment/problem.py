@@ -35,6 +35,7 @@ class Problem:
 
     mode: str
     chunk: int
+    is_serial: bool
     outer: Index
     rows: Index
     segments: Index
@@ -75,7 +76,8 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     if not all(guards.allows(length, LONGEST) for length in lengths):
         raise ScheduleError(f"a {op}'s lengths must be at most {LONGEST}. Reduce it in pieces.")
     wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
-    return Problem(node.mode, node.chunk, outer, rows, segments, columns, bounds, levels, outputs, guards, wide)
+    spec = node.mode, node.chunk, node.is_serial
+    return Problem(*spec, outer, rows, segments, columns, bounds, levels, outputs, guards, wide)
 
 
 @dataclass(frozen=True)
