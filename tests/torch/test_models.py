@@ -74,6 +74,29 @@ def test_outputs_and_gradients(name, load):
     assert left(explanation) <= THEIRS | (set() if is_text else {"convolution", "convolution_backward"})
 
 
+@pytest.mark.sampled(0)
+def test_a_mamba2_step_leaves_nothing_to_pytorch(hardware):
+    config = transformers.Mamba2Config(
+        vocab_size=64, hidden_size=32, num_heads=4, head_dim=16, n_groups=1, state_size=16, chunk_size=16,
+        num_hidden_layers=1,
+    )  # fmt: skip
+    model = trained(transformers.AutoModelForCausalLM.from_config(config)).to(hardware)
+    words = torch.randint(64, (3, 75), device=hardware)  # the last chunk is padded
+    ours, explanation = compiled(model, {"library_calls": False})
+
+    def gradients(runner):
+        model.zero_grad()
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            runner(input_ids=words, labels=words, use_cache=False).loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    got, again, want = map(gradients, (ours, ours, model))
+    assert not left(explanation), explanation
+    assert all(map(torch.equal, got, again))
+    for mine, theirs in zip(got, want, strict=True):
+        assert (mine - theirs).norm() <= 1e-4 * theirs.norm()
+
+
 def losses(runner, model, batches, rate):
     optimizer, found = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate), []
     torch.manual_seed(1)
