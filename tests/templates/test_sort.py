@@ -26,7 +26,7 @@ from tests.support import (
 )
 
 #: Lengths at which a vector, a thread's run, a warp, a block or a tile ends.
-EDGES = [2, 4, 8, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 4096, 5120, 8192, 12288]
+EDGES = [2, 4, 8, 16, 32, 48, 64, 128, 192, 256, 512, 1024, 2048, 4096, 4096, 5120, 8192, 12288]
 
 
 def stable_order(x, descending):

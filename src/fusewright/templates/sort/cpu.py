@@ -14,7 +14,7 @@ from fusewright.ir.sorting import Search, Sort
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, Program
-from fusewright.kernel.logic import all_of, less
+from fusewright.kernel.logic import less
 from fusewright.ops import keys
 from fusewright.ops.casts import cast
 from fusewright.ops.keys import with_constant
@@ -24,14 +24,14 @@ from fusewright.templates.sort.problem import Problem, SortKernel
 from fusewright.templates.sort.search import search_program
 
 #: Up to this length, comparing every pair in SIMD lanes is quicker than a radix sort's passes over its histograms.
-_LONGEST_COUNTED = 256
+_LONGEST_COUNTED = 192
 #: The bytes of the keys that are ranked together, in a few registers.
 _RANKED_BYTES = 128
 #: A block sorts about this many elements, so that drawing it costs little.
 _BLOCK_ELEMENTS = 4096
 #: Two copies of a row of up to this length fit a worker's stack. A longer one is sorted in the scratch buffer.
 _LONGEST_ON_STACK = 8192
-#: The bits of a digit in such a row, and in a longer one, which repays a larger histogram.
+#: The bits of a digit. The second saves a pass, once a row is long enough to repay its larger histogram.
 _SHORT_DIGIT_BITS, _LONG_DIGIT_BITS = 8, 11
 _WORD_BITS = 32
 
@@ -94,12 +94,12 @@ class _RadixSort:
             self.each: Index = max(1, _BLOCK_ELEMENTS // problem.guards.value(self.length))
             self.blocks = ix.ceil_div(problem.rows, self.each)
             self.items = kb.registers("items", dt.uint64, 2 * _LONGEST_ON_STACK)
-            most_bits = _SHORT_DIGIT_BITS
         else:
             self.blocks = problem.guards.minimum(problem.rows, os.cpu_count() or 1)
             self.each = ix.ceil_div(problem.rows, self.blocks)
             self.items = kb.scratch(dt.uint64, self.blocks * 2 * self.length)
-            most_bits = _LONG_DIGIT_BITS
+        is_short = problem.guards.prefers(2 * self.length, 1 << _LONG_DIGIT_BITS)
+        most_bits = _SHORT_DIGIT_BITS if is_short else _LONG_DIGIT_BITS
         bits = min(self.order.bits, _WORD_BITS)
         self.digits = -(-bits // most_bits)
         self.digit_bits = -(-bits // self.digits)
@@ -120,10 +120,9 @@ class _RadixSort:
         high, low = with_constant("bitwise_left_shift", word, _WORD_BITS), cast(self.kb.scalar(index), dt.uint64)
         self.kb.store(self._item(column), mapped("bitwise_or", high, low))
 
-    def _count(self, item: Node, digit: Index) -> Element:
+    def _count(self, item: Node, digit: int) -> Element:
         """The counter for one digit of an item."""
-        shift = cast(self.kb.scalar(_WORD_BITS + digit * self.digit_bits), dt.uint64)
-        value = keys.bit_field(mapped("bitwise_right_shift", item, shift), 0, self.digit_bits)
+        value = keys.bit_field(item, _WORD_BITS + digit * self.digit_bits, self.digit_bits)
         return self.counts[digit, self.kb.let("value", value)]
 
     def _round(self) -> None:
@@ -134,24 +133,41 @@ class _RadixSort:
             item = kb.value("item", self._item(column))
             for digit in range(self.digits):
                 kb.update(self._count(item, digit), "add", kb.scalar(1))
-        for number in kb.serial("digit", self.digits):
+        for number in range(self.digits):
             alike = kb.let("alike", self._count(self._item(0), number))
             with kb.when(less(alike, self.length)):  # a digit that all items share takes no pass
                 self._pass(number)
 
-    def _pass(self, digit: Index) -> None:
+    def _pass(self, digit: int) -> None:
         kb, total = self.kb, self.kb.variable("total", 0)
         for value in kb.serial("bin", 1 << self.digit_bits, unrolled_by=4):
             count = kb.let("count", self.counts[digit, value])
             kb.store(self.counts[digit, value], kb.scalar(total))
             kb.assign(total, total + count)
-        for column in kb.serial("position", self.length, unrolled_by=2):
+        for column in kb.serial("position", self.length, unrolled_by=4):
             item = kb.value("item", self._item(column))
             counter = self._count(item, digit)
             place = kb.let("place", counter)
             kb.store(counter, kb.scalar(place + 1))
             kb.store(self._item(place, is_other=True), item)
         kb.assign(self.side, 1 - self.side)
+
+    def _second_round(self, row: Index) -> None:
+        """Sorts by the keys' high words, unless those are all equal."""
+        kb = self.kb
+
+        def high_word(column: Index) -> Node:
+            return with_constant("bitwise_right_shift", self._key(row, column), _WORD_BITS)
+
+        first, differing = kb.value("first", high_word(0)), kb.registers("differing", dt.uint64, 1)[0]
+        kb.store(differing, 0)
+        for column in kb.serial("position", self.length):
+            kb.update(differing, "bitwise_or", mapped("bitwise_xor", high_word(column), first))
+        with kb.when(with_constant("not_equal", differing, 0)):
+            for column in kb.serial("position", self.length):
+                index = self._index(column)
+                self._set(column, high_word(index), index)
+            self._round()
 
     def _store(self, row: Index) -> None:
         """An element is read again, unless its item has all of its bits."""
@@ -168,19 +184,11 @@ class _RadixSort:
     def program(self) -> Program:
         kb, problem = self.kb, self.problem
         for row in _rows(kb, problem, self.each):
-            first, differing = kb.value("first", self._key(row, 0)), kb.registers("differing", dt.uint64, 1)[0]
-            kb.store(differing, 0)
-            for column in kb.serial("position", self.length):
-                key = kb.value("key", self._key(row, column))
-                self._set(column, key, column)
-                kb.update(differing, "bitwise_or", mapped("bitwise_xor", key, first))
+            for column in kb.vector(self.length):
+                self._set(column, self._key(row, column), column)
             self._round()
-            is_wide = with_constant("not_equal", with_constant("bitwise_right_shift", differing, _WORD_BITS), 0)
-            with kb.when(all_of(self.order.bits > _WORD_BITS, is_wide)):
-                for column in kb.serial("position", self.length):
-                    index = self._index(column)
-                    self._set(column, with_constant("bitwise_right_shift", self._key(row, index), _WORD_BITS), index)
-                self._round()
+            if self.order.bits > _WORD_BITS:
+                self._second_round(row)
             self._store(row)
         return kb.program(self.blocks)
 
