@@ -92,6 +92,12 @@ def test_radix_passes_keep_ties_in_order_across_tiles(machine, without_merges, s
     assert_first(call(machine, lambda x: fw.top_k(x, x.shape[-1]), x), x, None, True)
 
 
+def test_radix_passes_sort_columns(device, without_merges):
+    x = integers(4100, 3, dtype=np.int8)
+    values, indices = call(device, lambda x: (fw.sort(x, 0), fw.argsort(x, 0)), x)
+    assert_first((values.T, indices.T), x.T, None, False)
+
+
 @pytest.mark.parametrize(("count", "bound"), [(700, 1), (5000, 50257), (5000, 4)])
 def test_indices_are_sorted_by_the_bits_of_their_bound(device, count, bound):
     function = fw.jit(lambda x, table: operation(sorting.sort_by_index)(x, table.extents[0]))

@@ -4,10 +4,12 @@ import math
 from collections.abc import Hashable
 from typing import cast
 
+from fusewright.fusion.layouts import in_order
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.graph import Graph, constant, filled, toposort
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import InOrder, Node
 from fusewright.ir.sorting import LONGEST_NETWORK, DigitCounts, Merge, Order, RadixPass, Select, Sort
 from fusewright.ir.target import Target
 from fusewright.ops import casts, indexing, keys, number, reductions, views
@@ -139,6 +141,26 @@ def _by_radix(x: Array, order: Order, blocks: int, has_indices: bool) -> RadixPa
     return node
 
 
+def _long_sort(node: Sort, rewriter: Rewriter, has_indices: bool) -> Array:
+    """The node's result for whole rows, on a GPU."""
+    x, order = Array(node.args[0]), node.order
+    length = x.extents[-1]
+    run = min(max(_rounded_up(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
+    if guards().prefers(ix.product(x.extents) * length, run * _SEARCHES_A_PASS * order.digits):
+        return Array(_by_merging(x, order, run, has_indices).sibling(node.result))
+    # Radix passes would move a whole sector for each element of a strided row, so such rows are transposed twice.
+    is_strided = rewriter.layouts.innermost(rewriter.originals[node].args[0]) != x.ndim - 1
+
+    def in_rows(value: Node) -> Array:
+        if is_strided:
+            value = in_order(value, InOrder(tuple(range(x.ndim))))
+            rewriter.stored.append(value)
+        return Array(value)
+
+    last = _by_radix(in_rows(x.node), order, _COUNTING_BLOCKS * rewriter.target.sm_count, has_indices)
+    return in_rows(last.sibling(node.result))
+
+
 def _narrows(length: Index, count: Index, target: Target) -> bool:
     """Whether it pays to set most of a row aside before sorting."""
     at_most = guards().at_most
@@ -160,12 +182,7 @@ def _split(node: Sort, rewriter: Rewriter, has_indices: bool) -> Array | None:
             return _by_selecting(x, order, count, target)[result]
     if not target.is_gpu or guards().at_most(length, LONGEST_NETWORK):
         return None
-    run = min(max(_rounded_up(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
-    if guards().prefers(ix.product(x.extents) * length, run * _SEARCHES_A_PASS * order.digits):
-        whole: Merge | RadixPass = _by_merging(x, order, run, has_indices)
-    else:
-        whole = _by_radix(x, order, _COUNTING_BLOCKS * target.sm_count, has_indices)
-    return views.sliced(Array(whole.sibling(node.result)), x.ndim - 1, 0, count)
+    return views.sliced(_long_sort(node, rewriter, has_indices), x.ndim - 1, 0, count)
 
 
 def split_sorts(graph: Graph, context: Context) -> Graph:

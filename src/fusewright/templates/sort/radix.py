@@ -21,6 +21,7 @@ from fusewright.ops.keys import bit_field, key_of, with_constant
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.sort.problem import Problem
 
+#: There is one for each value of a digit.
 THREADS = 1 << MOST_DIGIT_BITS
 #: The elements that a thread holds. With fewer, the work for each value of the digit would outweigh theirs.
 _ITEMS = 16

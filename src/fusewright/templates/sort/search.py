@@ -17,6 +17,7 @@ from fusewright.ops.pointwise import mapped
 from fusewright.templates.scalars import LONGEST
 from fusewright.templates.sort.problem import Problem
 
+#: Searches wait for memory, so four large blocks fill an SM. A merge has few elements, which small blocks spread out.
 _SEARCH_THREADS, _MERGE_THREADS = 512, 128
 #: Each probe waits for the one before it, so a thread interleaves this many searches.
 _GPU_SEARCHES, _CPU_SEARCHES, _MERGE_SEARCHES = 2, 16, 16
@@ -25,6 +26,7 @@ _CPU_TURNS = 64
 
 
 def search_program(problem: Problem, target: Target) -> Program:
+    """It probes where the textbook search does, so it agrees with other libraries even on rows that are not sorted."""
     op, queries = problem.op, problem.rows * problem.after.length
     assert isinstance(op, Search)
     threads, searches, turns = (_SEARCH_THREADS, _GPU_SEARCHES, 1) if target.is_gpu else (1, _CPU_SEARCHES, _CPU_TURNS)
@@ -70,7 +72,8 @@ def merge_program(problem: Problem, target: Target) -> Program:
     assert isinstance(op, Merge)
     kb, padded = Builder(target, problem.wide_index, _MERGE_THREADS), problem.before.length
     tiles, runs = ix.ceil_div(padded, _MERGE_THREADS), kb.parameter("runs", padded // op.run)
-    row = kb.let("row_number", kb.divide(kb.block, per_row := kb.parameter("tiles", tiles)), problem.rows)
+    per_row = kb.parameter("tiles", tiles)
+    row = kb.let("row_number", kb.divide(kb.block, per_row), problem.rows)
     column = kb.let("position", (kb.block - row * per_row) * _MERGE_THREADS + kb.thread, padded)
     value, own = kb.value("value", problem.operand(kb, 0, row, column)), kb.let("own_run", column // op.run)
     key, rank = kb.value("key", key_of(value, op.order)), kb.variable("rank", column % op.run)
@@ -79,7 +82,7 @@ def merge_program(problem: Problem, target: Target) -> Program:
         found = kb.registers("found", dt.int32, _MERGE_SEARCHES)
         for i in kb.unroll("i", _MERGE_SEARCHES):
             kb.store(found[i], mapped("multiply", kb.minimum(first + i, runs - 1), kb.scalar(op.run)))
-        left = kb.variable("left", op.run)
+        left = kb.variable("left", op.run)  # the steps halve, and the last one comes twice
         with kb.loop(less(0, left)):
             step = kb.let("step", kb.maximum(left // 2, 1))
             for i in kb.unroll("i", _MERGE_SEARCHES):

@@ -8,6 +8,9 @@ from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers
 
+#: On a GPU, eager selects with a block for each row. With so many rows of this length, that beats our radix sort.
+_MANY_ROWS, _LONG_ROW = 128, 32768
+
 
 def _sorted(x: Array, dim: int, descending: bool, count: Any = None) -> list[Array]:
     rows = x if x.ndim else views.expand_dims(x, 0)
@@ -29,9 +32,12 @@ def _last(parts: list[Array], axis: int, keepdim: bool) -> list[Array]:
 
 
 @lowers("kthvalue")
-def _kthvalue(_: Op, x: Array, k: Any, dim: int, keepdim: bool) -> Result:
+def _kthvalue(op: Op, x: Array, k: Any, dim: int, keepdim: bool) -> Result:
     if k < 1:
         raise ShapeError("k must be at least 1.")
+    length = x.shape[dim] if x.ndim else 1
+    if op.on_gpu and length > _LONG_ROW and k > _LONG_ROW // 8 and x.size >= _MANY_ROWS * length:
+        raise Unsupported("in many long rows, PyTorch's selection is faster than a sort.")
     return _last(_sorted(x, dim, False, k), axis_of(x, dim), keepdim)
 
 
