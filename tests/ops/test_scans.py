@@ -120,6 +120,16 @@ def test_values_and_gradients(name, shape, device):
         np.testing.assert_allclose(got, want.detach(), rtol=1e-9, atol=1e-9)
 
 
+def test_a_value_from_outside_the_function_gets_its_gradient():
+    def combine(a, b):
+        return a + b + rate * a * b
+
+    x, rate = torch.rand(30, dtype=torch.float64, requires_grad=True), torch.tensor(0.1).double().requires_grad_()
+    ours = fw.jit(lambda x: fw.associative_scan(combine, x))(x)
+    theirs = ((1 + rate * x).cumprod(0) - 1) / rate
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, rate)) for y in (ours, theirs)))
+
+
 def test_autograd_has_second_derivatives():
     a, b = (torch.tensor(normal(11, dtype=np.float64, seed=seed), requires_grad=True) for seed in range(2))
     assert torch.autograd.gradgradcheck(fw.jit(lambda a, b: fw.linear_recurrence(a, b)), (a, b))

@@ -5,9 +5,12 @@ from typing import Any
 
 from fusewright.api import trees
 from fusewright.ir.errors import ArgumentError, ShapeError
-from fusewright.ops import casts, scans, views
+from fusewright.ir.graph import is_zero
+from fusewright.ir.scan import Scan
+from fusewright.ops import casts, scan_gradient, scans, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
-from fusewright.ops.trace import ACTIVE, Trace, operation, resuming
+from fusewright.ops.gradients import pull_back
+from fusewright.ops.trace import ACTIVE, Trace, differentiated, operation, resuming
 
 
 def _form(tree: Any) -> Any:
@@ -26,6 +29,17 @@ def _nested(like: Any, leaves: Sequence[Array]) -> Any:
     return trees.map_leaves(lambda _: next(each), like)
 
 
+def _differentiate_together(results: Sequence[Array], node: Scan) -> None:
+    """One backward scan serves the cotangents of all the results, where each would otherwise get its own."""
+    floats = {at: result for at, result in enumerate(results) if result.dtype.kind == "f"}
+
+    def rule(*cotangents: Array) -> Sequence[Array | None]:
+        given = {at: g for at, g in zip(floats, cotangents, strict=True) if not is_zero(g.node)}
+        return scan_gradient.pulled(node, given, pull_back) if given else []
+
+    differentiated(list(floats.values()), list(map(Array, node.args)), rule)
+
+
 def _scan_leaves(*leaves: Any, combine: scans.Combine, axis: int, reverse: bool) -> tuple[Array, ...]:
     first, *_ = arrays = [as_array(x) for x in leaves]
     if other := next((x.extents for x in arrays if not views.same_extents(x.extents, first.extents)), None):
@@ -33,7 +47,10 @@ def _scan_leaves(*leaves: Any, combine: scans.Combine, axis: int, reverse: bool)
             f"associative_scan got arrays of shapes {described(first.extents)} and {described(other)}, which must be "
             "equal. Use fw.broadcast_arrays first."
         )
-    results = scans.scan(combine, list(map(casts.widen, arrays)), normalize_axis(axis, first.ndim), reverse)
+    members = list(map(casts.widen, arrays))
+    results = scans.scan(combine, members, normalize_axis(axis, first.ndim), reverse)
+    if isinstance(results[0].node, Scan) and results[0].node is not members[0].node:
+        _differentiate_together(results, results[0].node)
     return tuple(casts.convert(result, x.dtype) for result, x in zip(results, arrays, strict=True))
 
 

@@ -88,7 +88,7 @@ def _cotangents(node: Node, g: Array) -> Sequence[Any]:
         case Sort():
             return [sort_cotangent(node, g)]
         case Scan():
-            return scan_gradient.pulled(node, g, pull_back)
+            return scan_gradient.pulled(node, {node.result: g}, pull_back)
         case Attention():
             raise TracingError(
                 "attention has no second derivative, and neither its backward pass nor its float8 form has a first. "

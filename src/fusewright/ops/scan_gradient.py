@@ -7,7 +7,7 @@ entries of the Jacobians that can be nonzero are members of it.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from fusewright.ir.graph import toposort
@@ -59,12 +59,12 @@ def _adjoints(spec: ScanSpec, jacobian: dict[tuple[int, int], Array], own: dict[
     return dict(zip(own, results[len(jacobian) :], strict=True))
 
 
-def pulled(node: Scan, g: Array, pull_back: PullBack) -> list[Array | None]:
-    """The cotangent of each member, from that of one result."""
+def pulled(node: Scan, cotangents: Mapping[int, Array], pull_back: PullBack) -> list[Array | None]:
+    """The cotangent of each member, from those of some of the results of the node's kernel."""
     spec, axis, members = node.spec, node.spec.axis, list(map(Array, node.args))
     left, right = operands(spec.dtypes)
     if spec.combine == (mapped("add", left[0], right[0]),):
-        return list(scans.results_of(spec._replace(reverse=not spec.reverse), [g]))
+        return list(scans.results_of(spec._replace(reverse=not spec.reverse), [cotangents[0]]))
     results = scans.results_of(spec, members)
 
     def slope(i: int, source: Node, known: dict[Node, Array]) -> Array:
@@ -72,13 +72,13 @@ def pulled(node: Scan, g: Array, pull_back: PullBack) -> list[Array | None]:
         return scans.on_arrays(scans.as_scalars([found.node])[0], known)[0]
 
     entries = _closure(_entries(spec, left))
-    reached = sorted({node.result, *(j for i, j in entries if i == node.result)})
+    reached = sorted({*cotangents, *(j for i, j in entries if i in cotangents)})
     at_next = bound(spec, results, [_shifted(x, axis, spec.reverse) for x in members])
     jacobian = {(i, j): slope(i, left[j], at_next) for i, j in entries if i in reached}
-    adjoints = _adjoints(spec, jacobian, {i: g if i == node.result else zeros_like(members[i]) for i in reached})
+    adjoints = _adjoints(spec, jacobian, {i: cotangents.get(i, zeros_like(members[i])) for i in reached})
 
     here = bound(spec, [_shifted(y, axis, not spec.reverse) for y in results], members)
-    places = iota(g.extents, axis)
+    places = iota(members[0].extents, axis)
     is_first = (views.flip(places, axis=axis) if spec.reverse else places) == 0
     found: list[Array | None] = []
     for j in range(len(members)):

@@ -34,7 +34,7 @@ class Placement(NamedTuple):
     when: tuple[Index, ...] = ()
 
 
-def follow(node: Node, placements: Mapping[Node, Placement], through_flips: bool = False) -> Placement | None:
+def follow(node: Node, placements: Mapping[Node, Placement]) -> Placement | None:
     """A node's placement, from its arguments'. None unless its elements and the accumulator's match one to one."""
     found = {placements[arg] for arg in node.args if arg in placements}
     if len(found) != 1:
@@ -47,9 +47,6 @@ def follow(node: Node, placements: Mapping[Node, Placement], through_flips: bool
             return Placement(tuple(at[axis] for axis in node.axes), when)
         case nodes.Reshape() if not is_tangled(node, at):
             return Placement(source_index(nodes.Reshape((node,), node.args[0].shape, node.dtype), at), when)
-        case nodes.Slice() if through_flips and node.shape == node.args[0].shape:
-            axes = zip(at, node.shape, node.steps, strict=True)
-            return Placement(tuple(n - 1 - i if step < 0 else i for i, n, step in axes), when)
         case nodes.Slice() if set(node.steps) == {1}:
             at = tuple(i - start for i, start in zip(at, node.starts, strict=True))
             when = ix.conditions(when + inside(at, node.shape, node.args[0].shape))

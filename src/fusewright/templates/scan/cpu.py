@@ -1,12 +1,12 @@
 """A CPU's scan. One thread walks each sequence, so float32 is widened to float64, as in any long serial sum.
 
 If neighbouring sequences are neighbours in memory, they are the SIMD lanes. Otherwise a sequence passes through a
-small buffer, so that its producers and its consumers are still SIMD loops.
+small buffer, so that costly producers and consumers are still SIMD loops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusewright.backends.generate import code_generator
@@ -14,6 +14,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
 from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import cost, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Map, Node
 from fusewright.ir.scan import ScanSpec, bound, evaluated, operands
@@ -32,8 +33,12 @@ from fusewright.templates.scan.problem import Problem, Tuples, accumulators, com
 _BUFFERED, _BLOCK = 1024, 16384
 #: Sequences are not worth a SIMD loop unless more than this many lie side by side.
 _FEW_LANES = 7
-#: A cheap function waits for its own latency. So each short run is scanned by itself, and then combined with the carry.
-_CHEAP, _RUN = 1, 4
+#: The serial loop takes runs of this many elements, if the function has at most this many instructions.
+_RUN, _UNROLLED = 4, 8
+#: One float instruction would wait for its own latency. So each run is scanned by itself, and then joins the carry.
+_CHEAP = 1
+#: Producers and consumers of up to this many instructions hide in that latency, and gain nothing from SIMD.
+_LIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class _Kernel:
     def __init__(self, scan: CpuScan) -> None:
         problem, self.side_by_side = scan.problem, scan.side_by_side
         kb = self.kb = Builder(scan.target, True)
-        self.problem, self.spec = problem, _widened(problem.spec)
+        self.problem, self.spec = problem, _widened(problem.spec) if problem.spec.rounds else problem.spec
         scalars = with_host_addresses(kb, _in_rows(problem, scan.side_by_side))
         self.members = list(map(cast, scalars[: len(problem.members)], self.spec.dtypes))
         self.outputs = with_scalars(problem.outputs, scalars[len(problem.members) :])
@@ -110,6 +115,8 @@ class _Kernel:
     def _size(self, piece: Index, extent: Index, size: int) -> Index:
         """The length of one of the pieces of an axis. Unlike the axis's, it fits a 32-bit variable."""
         kb, count = self.kb, ix.ceil_div(extent, size)
+        if count == 1:
+            return extent
         whole, last = kb.parameter("whole_size", size), kb.parameter("last_size", extent - (count - 1) * size)
         return kb.let("size", kb.select(less(piece + 1, kb.parameter("pieces", count)), whole, last))
 
@@ -118,37 +125,53 @@ class _Kernel:
             self.kb.define(name, self.kb.offset(piece * _BUFFERED + lane))
             yield lane
 
-    def _store(self, name: str, piece: Index, size: Index) -> None:
-        for lane in self._each_buffered(name, piece, size):
-            results = map(cast, self.buffer[lane], self.problem.spec.dtypes)
-            store_element(self.kb, self.outputs, accumulators(results))
+    def _store(self, results: Sequence[Node]) -> None:
+        store_element(self.kb, self.outputs, accumulators(map(cast, results, self.problem.spec.dtypes)))
 
     def _side_by_side(self, strip: Index) -> None:
-        kb, buffer, length = self.kb, self.buffer, self.problem.length
+        kb, buffer = self.kb, self.buffer
         size = self._size(strip, self.side_by_side, _BUFFERED)
-        for step in kb.serial("step", length):
+        for step in kb.serial("step", self.problem.length):
             kb.define("position", step)
             for is_later in kb.either(less(0, step)):
                 for lane in self._each_buffered("column", strip, size):
                     buffer[lane] = combined(self.spec, buffer[lane], self.members) if is_later else self.members
-            self._store("column", strip, size)
+            for lane in self._each_buffered("column", strip, size):
+                self._store(buffer[lane])
 
     def _serially(self) -> None:
         kb, spec, buffer, length = self.kb, self.spec, self.buffer, self.problem.length
-        run, pieces = _RUN if spec.cost <= _CHEAP else 1, ix.ceil_div(length, _BUFFERED)
-        carry, in_run = (Tuples(kb, name, spec.dtypes, 1).zeroed() for name in ("carry", "in_run"))
-        for piece in kb.serial("piece", pieces):
+        is_buffered = sum(map(cost, toposort(self.problem.scalars))) > _LIGHT
+        run = _RUN if spec.cost <= _UNROLLED else 1
+        has_latency = spec.cost <= _CHEAP and spec.dtypes[0].kind == "f"
+        carry, in_run, result = (Tuples(kb, name, spec.dtypes, 1).zeroed() for name in ("carry", "in_run", "result"))
+
+        def elements(piece: Index, first: Index, count: int) -> Iterator[Sequence[Node]]:
+            """Gives each element of a run. The caller sets `result` for it."""
+            for at in (first + i for i in range(count)):
+                with kb.scope():
+                    kb.define("position", kb.offset(piece * _BUFFERED + at))
+                    yield buffer[at] if is_buffered else self.members
+                    if is_buffered:
+                        buffer[at] = result[0]
+                    else:
+                        self._store(result[0])
+            carry[0] = result[0]
+
+        for piece in kb.serial("piece", ix.ceil_div(length, _BUFFERED)):
             size = self._size(piece, length, _BUFFERED)
-            for lane in self._each_buffered("position", piece, size):
+            for lane in self._each_buffered("position", piece, size) if is_buffered else ():
                 buffer[lane] = self.members
             with kb.when(less(piece, 1)):
-                carry[0] = buffer[0]
-            first = kb.variable("first", kb.select(less(0, piece), 0, 1))
+                for element in elements(0, 0, 1):
+                    result[0] = element
+            first = kb.let("first", kb.select(less(piece, 1), 1, 0))
             for count in dict.fromkeys((run, 1)):
-                with kb.loop(less(first + count - 1, size)):
-                    for i in range(count):
-                        in_run[0] = combined(spec, in_run[0], buffer[first + i]) if i else buffer[first]
-                        buffer[first + i] = combined(spec, carry[0], in_run[0])
-                    carry[0] = buffer[first + count - 1]
-                    kb.assign(first, first + count)
-            self._store("position", piece, size)
+                runs = kb.let("runs", (size - first) // count)
+                for number in kb.serial("run", runs, unrolled_by=_RUN // count if run > 1 else 1):
+                    for i, element in enumerate(elements(piece, first + number * count, count)):
+                        in_run[0] = combined(spec, in_run[0], element) if i and has_latency else element
+                        result[0] = combined(spec, carry[0] if has_latency else result[0], in_run[0])
+                first += runs * count
+            for lane in self._each_buffered("position", piece, size) if is_buffered else ():
+                self._store(buffer[lane])

@@ -18,7 +18,7 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, Program, read_at, reads_in
-from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, equal, less
+from fusewright.kernel.logic import TRUE, all_of, any_of, equal, less
 from fusewright.templates.epilogue import Load, held, issue_all, store_vector
 from fusewright.templates.interface import Configured
 from fusewright.templates.scalars import (
@@ -29,12 +29,9 @@ from fusewright.templates.scalars import (
     with_host_addresses,
     with_scalars,
 )
-from fusewright.templates.scan.config import Tile, tiles
+from fusewright.templates.scan.config import Tile, resident_blocks, tiles
 from fusewright.templates.scan.lookback import Lanes, LookBack
 from fusewright.templates.scan.problem import Problem, Tuples, accumulators, chosen, combined, substituted
-
-#: While some blocks wait for a look-back, the loads of the others must keep the memory busy.
-_RESIDENT_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ class _Axis:
     def __init__(self, kb: Builder, name: str, extent: Index, size: int, width: int) -> None:
         self.kb, self.name, self.size = kb, name, size // width
         self.count = ix.ceil_div(extent // width, self.size)
-        self.tiles = kb.parameter("tiles", self.count)
+        self.tiles = 1 if self.count == 1 else kb.parameter("tiles", self.count)
         self._last_size = kb.parameter("last_size", extent // width - (self.count - 1) * self.size)
 
     def enter(self, tile: Index) -> None:
@@ -115,11 +112,12 @@ class _Kernel:
     def program(self) -> Program:
         kb, tile, dtypes = self.kb, self.tile, self.spec.dtypes
         self.radix = min(kb.target.warp_size, kb.threads // tile.sequences(kb.target))
-        self.running = Tuples(kb, "running", dtypes, tile.chains).zeroed()  # the warp's total so far
+        self.prefix = Tuples(kb, "warp_prefix", dtypes, tile.chains).zeroed()
         self.carry = Tuples(kb, "carry", dtypes, 1).zeroed()
         if tile.looks_back:
             counts = self.across.count, self.along.count, tile.sequences(kb.target)
             self.look_back = LookBack(kb, self.spec, *counts, self.radix)
+            # Other sequences' tiles come in between, so that each starts as long as possible after its predecessor.
             step, strip = ix.divide(self.look_back.next_tile(), self.across.tiles)
             self.across.enter(kb.let("strip", strip))
             self._scan_tile(kb.let("step", step, bound=self.along.tiles))
@@ -128,7 +126,7 @@ class _Kernel:
             for step in kb.serial("step", self.along.tiles):
                 self._scan_tile(step)
         blocks = self.across.count * (self.along.count if tile.looks_back else 1)
-        return kb.program(blocks, resident=min(_RESIDENT_THREADS // kb.threads, 16))
+        return kb.program(blocks, resident=resident_blocks(self.problem, tile, kb.target))
 
     def _each_vector(self, only_live: bool = False) -> Iterator[Index]:
         """Defines the scalars' variables for each of the thread's vectors, and gives its number."""
@@ -159,41 +157,48 @@ class _Kernel:
             for lane in kb.vector(tile.width):
                 values[number * tile.width + lane] = with_replacements(self.members, self._loaded(number))
 
-        carries = less(0, step) if tile.warps == 1 else FALSE
-        before = self._scan_warp(values, carries)
-        earlier = self._scan_block(step) if tile.warps > 1 else None
-        for round_, chain in kb.unroll_nest(round=tile.rounds, chain=tile.chains):
-            has_prefix = any_of(carries, less(0, round_ + self.lanes.rank))
-            if earlier:
-                has_earlier = less(0, step + self.warp)
-                prefix = earlier[self.group * tile.chains + chain, self.warp]
-                both = combined(spec, prefix, before[round_, chain], has_earlier)
-                before[round_, chain], has_prefix = chosen(has_prefix, both, prefix), any_of(has_prefix, has_earlier)
-            for i in kb.unroll("i", tile.run):
-                values[round_, i, chain] = combined(spec, before[round_, chain], values[round_, i, chain], has_prefix)
+        totals = self._scan_warp(values)
+        if tile.warps > 1:
+            self._scan_block(totals)
+        self._apply_prefix(values, has_prefix=less(0, step + self.warp))
         self._store(values)
 
-    def _scan_warp(self, values: Tuples, carries: Node) -> Tuples:
-        """Scans each run in place, and gives the total of what comes before it in the warp's part of the tile."""
-        kb, tile, spec, lanes, running = self.kb, self.tile, self.spec, self.lanes, self.running
-        before = Tuples(kb, "before", spec.dtypes, tile.rounds, tile.chains)
+    def _scan_warp(self, values: Tuples) -> Tuples:
+        """Scans each run, and gives the warp's totals. A run's last element also takes in the warp's earlier runs."""
+        kb, tile, spec, lanes = self.kb, self.tile, self.spec, self.lanes
+        totals, last = Tuples(kb, "warp_total", spec.dtypes, tile.chains).zeroed(), tile.run - 1
         for round_, chain in kb.unroll_nest(round=tile.rounds, chain=tile.chains):
-            for i in kb.unroll("i", tile.run - 1):
+            for i in kb.unroll("i", last):
                 values[round_, i + 1, chain] = combined(spec, values[round_, i, chain], values[round_, i + 1, chain])
-            in_round = lanes.scanned(spec, values[round_, tile.run - 1, chain])
-            total = kb.evaluate("total", combined(spec, running[chain], in_round, any_of(carries, less(0, round_))))
-            before[round_, chain] = chosen(less(0, lanes.rank), lanes.of_rank(total, lanes.rank - 1), running[chain])
-            running[chain] = lanes.of_rank(total, tile.lanes - 1)
-        return before
+            in_round = lanes.scanned(spec, values[round_, last, chain])
+            values[round_, last, chain] = combined(spec, totals[chain], in_round, less(0, round_))
+            totals[chain] = lanes.of_rank(values[round_, last, chain], tile.lanes - 1)
+        return totals
 
-    def _scan_block(self, step: Index) -> Tuples:
-        """Gives the total of all that precedes each warp, by sequence. `radix` lanes work on each sequence."""
+    def _apply_prefix(self, values: Tuples, has_prefix: Node) -> None:
+        """Finishes each run's last element, which is then the next run's prefix. `prefix` ends as the warp's last."""
+        kb, tile, spec, lanes, last = self.kb, self.tile, self.spec, self.lanes, self.tile.run - 1
+        for round_, chain in kb.unroll_nest(round=tile.rounds, chain=tile.chains):
+            values[round_, last, chain] = combined(spec, self.prefix[chain], values[round_, last, chain], has_prefix)
+        for round_, chain in kb.unroll_nest(round=tile.rounds, chain=tile.chains):
+            if last:
+                neighbour = lanes.of_rank(values[round_, last, chain], lanes.rank - 1)
+                before = kb.evaluate("before", chosen(less(0, lanes.rank), neighbour, self.prefix[chain]))
+                has_before = any_of(has_prefix, less(0, round_ + lanes.rank))
+                for i in kb.unroll("i", last):
+                    values[round_, i, chain] = combined(spec, before, values[round_, i, chain], has_before)
+            if last or tile.warps == 1:
+                self.prefix[chain] = lanes.of_rank(values[round_, last, chain], tile.lanes - 1)
+
+    def _scan_block(self, own_totals: Tuples) -> None:
+        """Sets each warp's `prefix`, from the warps and the tiles before it. `radix` lanes work on each sequence."""
         kb, tile, spec, sequences = self.kb, self.tile, self.spec, self.tile.sequences(self.kb.target)
+        step = self.along.tile
         totals = Tuples(kb, "totals", spec.dtypes, sequences, tile.warps, shared=True)
         earlier = Tuples(kb, "earlier", spec.dtypes, sequences, tile.warps + 1, shared=True)
         with kb.when(equal(self.lanes.rank, 0)):
             for chain in kb.unroll("chain", tile.chains):
-                totals[self.group * tile.chains + chain, self.warp] = self.running[chain]
+                totals[self.group * tile.chains + chain, self.warp] = own_totals[chain]
         kb.barrier()
         with kb.when(less(kb.warp * kb.target.warp_size, sequences * self.radix)):
             sequence, rank = ix.divide(kb.thread, self.radix)
@@ -211,7 +216,8 @@ class _Kernel:
             if not tile.looks_back:
                 self.carry[0] = warps.of_rank(so_far, tile.warps - 1)
         kb.barrier()
-        return earlier
+        for chain in kb.unroll("chain", tile.chains):
+            self.prefix[chain] = earlier[self.group * tile.chains + chain, self.warp]
 
     def _store(self, values: Tuples) -> None:
         width, mirror = self.tile.width, self.mirror if _is_backward(self.outputs[0].dest) else {}

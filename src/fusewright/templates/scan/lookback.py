@@ -17,6 +17,7 @@ from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Bitcast, Node
 from fusewright.ir.scan import ScanSpec
+from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element
@@ -77,8 +78,9 @@ class LookBack:
         self.kb, self.spec, self.sequences, self.radix = kb, spec, sequences, radix
         self.words, nodes = words(spec.dtypes), steps + steps // (radix - 1)
         self.steps, self.nodes = kb.parameter("leaves", steps), kb.parameter("nodes", nodes)
-        self.counter_words = max(sequences, 2)  # which keeps a node's entries aligned
-        self.scratch = kb.scratch(dt.uint64, self.counter_words + strips * nodes * self.words * sequences)
+        # The counter and each node have cache lines of their own, or the polls would hold up each other and the stores.
+        self.pitch = max(self.words * sequences, LINE_BYTES // dt.uint64.itemsize)
+        self.scratch = kb.scratch(dt.uint64, (1 + strips * nodes) * self.pitch)
 
     def next_tile(self) -> Index:
         """Tiles are numbered as their blocks start, so a block waits only for blocks that are running or done."""
@@ -91,8 +93,8 @@ class LookBack:
         return kb.let("tile", ticket, bound=2**31)
 
     def _places(self, strip: Index, node: Index, sequence: Index) -> list[Element]:
-        first = (strip * self.nodes + node) * self.words
-        return [self.scratch[self.counter_words + (first + at) * self.sequences + sequence] for at in range(self.words)]
+        first = (1 + strip * self.nodes + node) * self.pitch + sequence
+        return [self.scratch[first + word * self.sequences] for word in range(self.words)]
 
     def _publish(self, places: Sequence[Element], values: Sequence[Node]) -> None:
         for place, entry in zip(places, _entries(self.kb.evaluate("published", values)), strict=True):

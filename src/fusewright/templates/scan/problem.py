@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import rewritten, toposort, with_replacements
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Node
+from fusewright.ir.nodes import Node, Slice
 from fusewright.ir.scalars import Accumulator
 from fusewright.ir.scan import Scan, ScanSpec, bound, operands
 from fusewright.kernel.builder import Builder
@@ -137,6 +136,15 @@ def _in_memory_order(names: Iterable[str], scalars: Sequence[Node], guards: Guar
     return sorted(names, key=shortest_step, reverse=True)
 
 
+def _follow_flips(node: Node, placements: Mapping[Node, Placement]) -> Placement | None:
+    """A scan's epilogue may flip its result too, as PyTorch's backward formulas do."""
+    if not isinstance(node, Slice) or node.shape != node.args[0].shape:
+        return follow(node, placements)
+    at, when = placements[node.args[0]]
+    axes = zip(at, node.shape, node.steps, strict=True)
+    return Placement(tuple(n - 1 - i if direction < 0 else i for i, n, direction in axes), when)
+
+
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     """Raises ScheduleError, with the reason, unless one kernel can compute the fusion."""
     first, *_ = scans = scans_in(fusion)
@@ -144,8 +152,7 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
         raise ScheduleError("a kernel has one scan.")
     extents = {f"axis{axis}": guards.resolve(extent) for axis, extent in enumerate(first.shape)}
     at = tuple(map(ix.variable, extents, extents.values()))
-    through_flips = functools.partial(follow, through_flips=True)
-    placements = epilogue_placements(fusion, dict.fromkeys(scans, Placement(at)), "scan", through_flips)
+    placements = epilogue_placements(fusion, dict.fromkeys(scans, Placement(at)), "scan", _follow_flips)
     needed, scalars = (
         _needed(first.spec, (x.result for x in scans)),
         Scalars(fusion.reads, fusion.writes, guards, scans),
