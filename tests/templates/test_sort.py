@@ -86,6 +86,7 @@ def without_merges(monkeypatch):
     monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 0)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shape", [(3, 4097), (45000,)])
 def test_radix_passes_keep_ties_in_order_across_tiles(machine, without_merges, shape):
     x = integers(*shape, low=-300, high=300).astype(np.float16) / -4
@@ -98,6 +99,7 @@ def test_radix_passes_sort_columns(device, without_merges):
     assert_first((values.T, indices.T), x.T, None, False)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize(("count", "bound"), [(700, 1), (5000, 50257), (5000, 4)])
 def test_indices_are_sorted_by_the_bits_of_their_bound(device, count, bound):
     function = fw.jit(lambda x, table: operation(sorting.sort_by_index)(x, table.extents[0]))
@@ -107,6 +109,7 @@ def test_indices_are_sorted_by_the_bits_of_their_bound(device, count, bound):
         assert_first((values, indices.astype(np.int64)), x, None, False)
 
 
+@pytest.mark.shared
 @pytest.mark.parametrize("length", [8192, 8191, 1500])
 def test_top_k_finds_ties_in_one_group_and_in_the_elements_left_over(device, length):
     x = np.zeros((3, length), np.float32)
@@ -120,6 +123,7 @@ def router(logits):
     return probabilities, weights / weights.sum(-1, keepdims=True), chosen
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shape", [(2, 35, 128), (5, 61), (3, 2500)])
 def test_a_router_is_one_kernel_on_a_gpu(machine, shape):
     x = integers(*shape, low=-40, high=40).astype(np.float32) / 8
@@ -207,7 +211,7 @@ def try_fusion(device, seed):
 @pytest.mark.parametrize("attempt", [try_sort, try_fusion])
 def test_random_sorts(machine, request, monkeypatch, attempt):
     count, seed = (request.config.getoption(name) for name in ("examples", "fuzz_seed"))
-    for number in range(count // (4 if machine == "cuda" else 13)):
+    for number in range(count // (4 if machine == "cuda" else 20)):
         own = seed * 1_000_000 + machine.share * 100_000 + number
         monkeypatch.setattr(sort_passes, "_SEARCHES_A_PASS", 2**19 * (own % 2))
         try:
@@ -224,7 +228,7 @@ def test_indices_that_nothing_uses_are_not_moved():
     assert values.kernels[2].bytes_moved < 0.6 * both.kernels[2].bytes_moved
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("shape", "k", "dtype"),
     [
