@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fusewright as fw
 from fusewright.runtime import memory
 from fusewright.torch import aot
+from fusewright.torch.runtime import region
 from tests.torch.support import agrees, assert_alike, compiled, observe
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -365,6 +366,19 @@ def test_an_unused_output_adds_nothing_to_the_gradients(dynamic, hardware):
         for used in uses:
             want = gradients(function, (x, w, v), used)
             torch.testing.assert_close(gradients(ours, (x, w, v), used), want, equal_nan=True)
+
+
+def test_an_unused_output_that_feeds_the_loss_gets_no_array_of_zeros(hardware, monkeypatch):
+    def function(x):
+        logits = x.sin()
+        return logits.square().sum(), logits
+
+    x, strides = torch.randn(7, 9, device=hardware, requires_grad=True), []
+    loss, _ = torch.compile(function, backend="fusewright")(x)
+    monkeypatch.setattr(region, "observers", [lambda _, args: strides.extend(x.stride() for x in args)])
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True)[0], (2 * x).sin())
+    assert (0, 0) in strides
 
 
 def test_an_unused_output_of_one_op_and_a_hook_behind_an_unused_output(hardware):

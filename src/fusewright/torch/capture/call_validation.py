@@ -107,9 +107,11 @@ def _validate(node: fx.Node, arguments: Any) -> bool | None:
         return False  # it was the shrinking that failed
     if any(math.prod(shape) > 16 * SMALL for shape in shapes or ()) and not writes(node):
         return False
+    # Only a GPU's histc takes integers, and no value makes it assert.
+    device = leaves(small, _Tensor)[0].metadata.device if call_name(node) == "histc" else "cpu"
     for integer in (0, 1):  # as an index, and as a divisor
         try:
-            args, result = _run(_function(node), small, "cpu", integer)
+            args, result = _run(_function(node), small, device, integer)
             _try_on_gpu(node, small, integer)
             return bool(args) and result is args[0]
         except FATAL_ERRORS:

@@ -81,7 +81,8 @@ def _is_faster_on_cpu(node: fx.Node, a: TensorMetadata, b: TensorMetadata, fusib
 
 def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -> str | None:
     if target.is_gpu:
-        is_ours = target.has_async_mma and len(a.shape) == 2
+        cuts_vectors = len(b.shape) == 2 and 1 in (a.strides[-1], b.strides[0])  # we would copy that operand first
+        is_ours = target.has_async_mma and len(a.shape) == 2 and not cuts_vectors
         return None if is_ours else "its library call is faster for these layouts on this device."
     has_few_rows = len(b.shape) == 3 and a.shape[0] < _CPU_LEAST_GROUP_ROWS * b.shape[0] and b.strides[1] == 1
     if not device_of(a.device).backend.has_compiler() or compiler.multiplies_bfloat16() or has_few_rows:

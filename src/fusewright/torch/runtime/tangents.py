@@ -3,6 +3,8 @@
 Eager skips the autograd nodes that only such outputs reach. A compiled graph is one node, and gets zeros for them. It
 would compute `0 * inf` where eager computes nothing, and give zeros where eager leaves `.grad` as None. So a hook notes
 which outputs have no gradient, and the backward graph is compiled again without their nodes.
+
+Where such a gradient is only added to another, as for the logits beside a loss, its zeros are one number broadcast.
 """
 
 from __future__ import annotations
@@ -118,10 +120,13 @@ def _propagate_none(node: Any) -> None:
 
 
 class Tangents:
-    """The incoming gradients of one compiled graph. `positions` maps each one's name to its output's position."""
+    """The incoming gradients of one compiled graph. `positions` maps each one's name to its output's position.
 
-    def __init__(self, positions: Mapping[str, int]) -> None:
-        self._positions = positions
+    The graph does nothing with those in `only_added` but add them to other gradients, so any strides will do for them.
+    """
+
+    def __init__(self, positions: Mapping[str, int], only_added: Collection[str]) -> None:
+        self._positions, self._only_added = positions, frozenset(only_added)
         self._noted = threading.local()  # a node's hook runs just before it, in the same thread
 
     @classmethod
@@ -135,7 +140,9 @@ class Tangents:
         tangents = {name: x.output for name, x in inputs.items() if isinstance(x, TangentAOTInput)}
         if len(tangents) < 2 or not all(output in positions for output in tangents.values()):
             return None
-        return cls({name: positions[output] for name, output in tangents.items()})
+        given = (node for node in joint.find_nodes(op="placeholder") if node.name in tangents)
+        only_added = [node.name for node in given if {user.target for user in node.users} == {aten.add.Tensor}]
+        return cls({name: positions[output] for name, output in tangents.items()}, only_added)
 
     def _note(self, gradients: Sequence[Any]) -> None:
         if not torch.compiler.is_compiling():  # compiled autograd traces hooks, and runs the backward graph itself
@@ -144,6 +151,8 @@ class Tangents:
                 if gradients[at] is None:
                     absent += (name,)
             self._noted.absent = absent
+            if absent:
+                torch._C._current_autograd_node().set_materialize_grads(not self._only_added.issuperset(absent))
 
     def watched(self, compiled: Callable[..., Any], outputs: Sequence[Any]) -> Callable[..., Any]:
         """Wraps `compiled` to hook its autograd node. `outputs` are AOTAutograd's descriptions of its results."""
@@ -172,13 +181,19 @@ class Tangents:
             found = _without(graph, self._positions, absent)
             return (whole, False) if found is None else (compile_graph(found[0]), found[1])
 
+        names = [node.name for node in graph.find_nodes(op="placeholder")]
+
         def run(args: list[Any]) -> Any:
             absent = vars(self._noted).pop("absent", None)
             if not absent:
                 return whole(args)
+            node = torch._C._current_autograd_node()
+            for name in (name for name in absent if name in names and args[names.index(name)] is None):
+                like = node._input_metadata[self._positions[name]]
+                args[names.index(name)] = torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
             part, gives_fewer = lacking(absent)
             if gives_fewer:
-                _propagate_none(torch._C._current_autograd_node())
+                _propagate_none(node)
             return part(args)
 
         return run
