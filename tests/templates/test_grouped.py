@@ -8,6 +8,7 @@ import pytest
 import scipy.special
 
 import fusewright as fw
+from fusewright.templates.matmul import config
 from tests.support import bfloat16, call, compiled, e4m3, integers, name_of, normal, plan, to_device
 from tests.templates.matmul_support import assert_matmul, laid_out, multiplied, operand, wide
 
@@ -138,6 +139,26 @@ def test_routing_weights_and_the_unsort_are_in_the_epilogue(machine):
     assert_one_matmul(machine, unsorted, x, w, ENDS, weights, order, out)
     multiplied(machine, unsorted, x, w, ENDS, weights, order, out, compiles=True)
     assert_near(out[order], grouped(x, w, ENDS) * weights[order, None])
+
+
+@pytest.mark.parametrize("gathers", [False, True], ids=["in order", "gathered"])
+@pytest.mark.parametrize("rank", range(13))
+@pytest.mark.sampled(40)
+def test_every_tile_in_both_passes(machine, rank, gathers, monkeypatch):
+    ranked = config.ranked
+    monkeypatch.setattr(config, "ranked", lambda *args: [(tiles := sorted(ranked(*args)))[rank % len(tiles)]])
+
+    def both(x, tokens, w, g, ends):
+        rows = x[tokens] if gathers else x
+        return fw.grouped_matmul(rows, w, ends), fw.grouped_matmul(g.T, rows, ends)
+
+    x, w, g = normal(420, 136, dtype=half), normal(4, 136, 264, dtype=half), normal(420, 72, dtype=half)
+    tokens, ends = integers(420, low=0, high=420), np.array([30, 30, 330, 400])
+    y, gradient = multiplied(machine, both, x, tokens, w, g, ends, compiles=True)
+    rows = x[tokens] if gathers else x
+    assert_grouped(y, rows, w, ends)
+    for run, matrix in zip(runs(ends), gradient, strict=True):
+        assert_matmul(matrix, g[run].T, rows[run])
 
 
 @pytest.mark.parametrize("ends", [[5, 3], [3, 11], [-1, 4]])

@@ -65,6 +65,19 @@ def test_tokens_are_gathered_in_the_loads_of_both_passes(hardware):
     assert len(gathering) == 2 and gathering[0] >= {"grouped_mm", "silu", "mul"} and "grouped_mm" in gathering[1]
 
 
+def test_dynamic_shapes(hardware):
+    def gated(x, w, ends):
+        gate, up = torch._grouped_mm(x, w.mT, ends).chunk(2, -1)
+        return F.silu(gate) * up
+
+    ours, explanation = compiled(gated, dynamic=True, **OURS)
+    for rows, groups, columns in ((40, 3, 32), (77, 5, 48)):
+        x, w = (randn(*shape, device=hardware, grad=False) for shape in ((rows, 16), (groups, columns, 16)))
+        ends = offsets(*range(rows - groups + 1, rows + 1), device=hardware)
+        torch.testing.assert_close(ours(x, w, ends), gated(x, w, ends), rtol=2e-2, atol=2e-2)
+    assert any({"grouped_mm", "silu"} <= set(kernel.ops) for kernel in explanation.kernels)
+
+
 def by_inverse(rows, order):
     inverse = torch.empty_like(order)
     inverse[order] = torch.arange(len(order), device=order.device)
