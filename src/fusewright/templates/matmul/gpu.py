@@ -122,12 +122,14 @@ class _Kernel:
         for consumes in warp_roles(kb, at_most(WARPGROUP_WARPS, kb.warp), registers, tile.cluster):
             if consumes:
                 _Consumer(self, kb.let("consumer", kb.warp // WARPGROUP_WARPS - 1, bound=tile.consumers)).run()
-            elif isinstance(self.tiles, TileQueue):  # finding a tile takes a whole warp
-                with kb.when(any_of(self.kinds != {"tma"}, equal(kb.warp, 0))):
-                    self._produce(elects=True)
             else:
-                with kb.elected(self.kinds == {"tma"}):
-                    self._produce(elects=self.kinds != {"tma"})
+                is_one_warp = self.kinds == {"tma"}
+                is_one_thread = is_one_warp and not matmul.problem.spec.grouped  # finding a group takes a whole warp
+                with (
+                    kb.when(any_of(not is_one_warp, equal(kb.warp, 0))),
+                    kb.when(any_of(not is_one_thread, kb.elect())),
+                ):
+                    self._produce(elects=not is_one_thread)
         return kb.program(matmul.blocks // tile.cluster, tile.cluster)
 
     def _produce(self, elects: bool) -> None:

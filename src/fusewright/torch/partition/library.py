@@ -41,7 +41,7 @@ _SKINNY_M, _SKINNY_K = 256, 3072
 #: On the CPU, the library is faster if M, N or K is below the first number, or N / K is below the second.
 _CPU_LEAST_SIZE, _CPU_LEAST_RATIO = 96, 4
 #: With fewer rows in the average group, packing the weights takes us longer than the CPU's library needs in all.
-_CPU_LEAST_GROUP_ROWS = 2
+_CPU_LEAST_GROUP_ROWS = 3
 
 
 def _passes_saved(node: fx.Node, fusibility: Fusibility) -> int:
