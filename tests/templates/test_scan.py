@@ -46,6 +46,8 @@ def hashed(a, b, axis, reverse=False):
         ((150_000,), 0, "look-back scan"),
         ((3, 64, 40), 1, "scan"),
         ((12, 300), 0, "scan"),
+        ((3, 40_000), 0, "scan"),
+        ((20_000, 2, 17), 1, "scan"),
         ((8400, 36), 0, "look-back scan"),
         ((9000, 3), 0, "look-back scan"),
     ],
@@ -149,6 +151,12 @@ def test_one_function_serves_lengths_that_vary(device):
     for rows, length in [(2, 3), (3, 7), (4, 100), (5, 108), (3, 300), (7, 33), (2, 5000), (3, 40_000), (2, 5)]:
         x = integers(rows, length)
         assert_same(call(device, function, x), x.cumsum(1))
+
+
+def test_a_plan_that_walks_is_not_kept_for_a_far_longer_axis():
+    function = fw.jit(fw.cumulative_sum)
+    patterns = [plan("emulator", function, np.empty(n, np.float32)).kernels[0]._pattern for n in (20_000, 10**7)]
+    assert ["look-back" in pattern for pattern in patterns] == [False, True]
 
 
 def test_an_axis_may_be_longer_than_32_bits_count():

@@ -26,7 +26,7 @@ from fusewright.ir.nodes import Elementwise, Node, Reduce, Reshape
 from fusewright.ir.target import CPU
 from fusewright.ops.array import Array
 from fusewright.passes.rewriting import Context, resolve_extents
-from fusewright.passes.scans import prepare_scans
+from fusewright.passes.scans import write_out_short_scans
 from fusewright.plan import Kernel, build_plan
 from fusewright.runtime.adapters import adapter_for
 from fusewright.runtime.adapters.emulated import Emulated
@@ -50,7 +50,7 @@ def _int(value: Any, what: str) -> int:
 
 def _as_scheduled(graph: Graph, guards: Guards) -> Graph:
     """The graph with its short scans written out, as each plan has them."""
-    return prepare_scans(graph, Context(guards.fork(), CPU, Choices()))
+    return write_out_short_scans(graph, Context(guards.fork(), CPU, Choices()))
 
 
 def _loops(values: Any) -> list[int]:

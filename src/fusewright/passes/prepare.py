@@ -23,12 +23,13 @@ def approximate_maths(graph: Graph, context: Context) -> Graph:
 
 
 #: These keep the graph's structure, so they may precede a hand-written schedule, which names the traced nodes.
-#: A short scan is written out for such a schedule too, since only as pointwise ops can it be scheduled.
 #: `approximate_maths` goes first, so that the precision follows the user's own roundings and no later pass's.
-COMMON_PASSES: tuple[Pass, ...] = (approximate_maths, prepare_scans)
+COMMON_PASSES: tuple[Pass, ...] = (approximate_maths,)
 
 #: These follow in an automatic plan.
 PASSES: tuple[Pass, ...] = (
+    # The later passes may fuse the pointwise ops that it makes of a short scan.
+    prepare_scans,
     # It removes reductions that the later passes would otherwise make room for.
     remove_one_hot_sums,
     # It matches sum(exp(x - max(x))) as it was traced, so it precedes every pass that adds copies.

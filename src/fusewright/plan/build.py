@@ -16,6 +16,7 @@ from fusewright.ir.target import Target
 from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.prepare import COMMON_PASSES, PASSES, run_passes
 from fusewright.passes.rewriting import Context, resolve_extents
+from fusewright.passes.scans import write_out_short_scans
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.plan import Plan
 from fusewright.runtime.executable import Executable, Signature
@@ -138,6 +139,7 @@ def build_plan(
     if not callable(by_hand):
         storage, built = _automatic(graph, context, checks_first, by_hand or {})
     else:
+        graph = write_out_short_scans(graph, context)
         storage, fusion = whole(graph, guards)
         require_no_template(fusion)
         checks = tuple(node for node in toposort(graph.results) if isinstance(node, Check) and checks_first)

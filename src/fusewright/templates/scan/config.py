@@ -116,15 +116,16 @@ def _across_axis(problem: Problem, length: int, target: Target) -> Tile:
     lanes = min(target.warp_size * width // sequences, power_of_two(length / vectors))
     if sequences * direction.itemsize < SECTOR_BYTES:  # neighbouring lanes must share their sectors
         return Tile(False, width, lanes, run=1, rounds=vectors)
-    return Tile(False, width, lanes, run=min(vectors, ceil_div(length, lanes)), rounds=1)
+    return Tile(False, width, lanes, run=vectors, rounds=1)
 
 
 def _filled(tile: Tile, length: int, target: Target) -> Tile:
-    """The tile with as many warps as the axis can use, and then with as few rounds as cover it in as many steps."""
+    """The tile with as many warps as the axis can use, and then with as few elements as cover it in as many steps."""
     warps = min(power_of_two(length / tile.length), _THREADS // target.warp_size)
     steps = ceil_div(length, warps * tile.length)
-    rounds = ceil_div(length, steps * warps * tile.lanes * tile.run)
-    return tile._replace(warps=warps, rounds=rounds, looks_back=steps > _FEW_TILES)
+    each = ceil_div(length, steps * warps * tile.lanes)
+    run = tile.run if tile.along_axis else min(tile.run, each)
+    return tile._replace(warps=warps, run=run, rounds=ceil_div(each, run), looks_back=steps > _FEW_TILES)
 
 
 def _deepened(tile: Tile, problem: Problem) -> Tile:
@@ -149,12 +150,11 @@ def tiles(problem: Problem, target: Target) -> list[Tile]:
     if problem.spec.batch_invariant:
         return [_invariant(problem, target)]
     length, sequences = (sized(extent, problem.guards) for extent in (problem.length, problem.sequences))
-    is_across = problem.contiguous_bytes("sequence") > problem.contiguous_bytes("position")
-    tile = _filled((_across_axis if is_across else _along_axis)(problem, length, target), length, target)
-    if not tile.looks_back:
+    tile = _filled((_across_axis if problem.lies_across else _along_axis)(problem, length, target), length, target)
+    if not tile.looks_back and problem.guards.prefers(problem.length, _FEW_TILES * tile.length):
         return [tile]
     found = [*dict.fromkeys([_deepened(tile, problem), tile])]
-    if length <= _MOST_TILES * tile.length:
+    if problem.guards.prefers(problem.length, _MOST_TILES * tile.length):
         threads = ceil_div(sequences, tile.sequences(target)) * tile.threads(target)
         has_many_waves = threads >= _MANY_WAVES * BUSY_THREADS * target.sm_count
         found.insert(0 if has_many_waves else len(found), tile._replace(looks_back=False))

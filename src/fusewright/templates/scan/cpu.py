@@ -26,7 +26,8 @@ from fusewright.ops.casts import cast
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.interface import Configured
-from fusewright.templates.scalars import with_host_addresses, with_scalars
+from fusewright.templates.matmul.config import sized
+from fusewright.templates.scalars import LONGEST, with_host_addresses, with_scalars
 from fusewright.templates.scan.problem import Problem, Tuples, accumulators, combined, substituted
 
 #: The elements in the buffer, which stays in the L1 cache, and those that a thread takes at a time.
@@ -63,7 +64,7 @@ def _in_rows(problem: Problem, length: Index) -> list[Node]:
 def configurations(problem: Problem, target: Target) -> list[CpuScan]:
     """The lanes run through as many of the inner axes as have one stride in each array."""
     length: Index = 1
-    if problem.contiguous_bytes("sequence") > problem.contiguous_bytes("position") and not problem.spec.batch_invariant:
+    if problem.lies_across and not problem.spec.batch_invariant and problem.guards.at_most(problem.length, LONGEST):
         for extent in reversed(problem.others):
             reads = reads_in(_in_rows(problem, length * extent))
             if length != 1 and any(ix.slope(read.at[0], "column") is None for read in reads):
@@ -101,7 +102,8 @@ class _Kernel:
         """A block takes some rows, and of each a strip of the columns."""
         kb, problem, guards = self.kb, self.problem, self.problem.guards
         rows, strips = problem.sequences // self.side_by_side, ix.ceil_div(self.side_by_side, _BUFFERED)
-        each = max(1, _BLOCK // (guards.value(problem.length) * min(guards.value(self.side_by_side), _BUFFERED)))
+        row_size = sized(problem.length, guards) * min(guards.value(self.side_by_side), _BUFFERED)
+        each = max(1, _BLOCK // row_size)
         group, strip = ix.divide(kb.block, strips)
         first = group * kb.parameter("block_rows", each)
         for row in kb.serial("row_in_block", self._size(group, rows, each)):
@@ -142,7 +144,7 @@ class _Kernel:
     def _serially(self) -> None:
         kb, spec, buffer, length = self.kb, self.spec, self.buffer, self.problem.length
         is_buffered = sum(map(cost, toposort(self.problem.scalars))) > _LIGHT
-        run = _RUN if spec.cost <= _UNROLLED else 1
+        run = _RUN if spec.cost <= _UNROLLED and self.problem.guards.at_most(_RUN, length) else 1
         has_latency = spec.cost <= _CHEAP and spec.dtypes[0].kind == "f"
         carry, in_run, result = (Tuples(kb, name, spec.dtypes, 1).zeroed() for name in ("carry", "in_run", "result"))
 
@@ -163,9 +165,9 @@ class _Kernel:
             for lane in self._each_buffered("position", piece, size) if is_buffered else ():
                 buffer[lane] = self.members
             with kb.when(less(piece, 1)):
-                for element in elements(0, 0, 1):
-                    result[0] = element
-            first = kb.let("first", kb.select(less(piece, 1), 1, 0))
+                for i, element in enumerate(elements(0, 0, run)):
+                    result[0] = combined(spec, result[0], element) if i else element
+            first = kb.let("first", kb.select(less(piece, 1), run, 0))
             for count in dict.fromkeys((run, 1)):
                 runs = kb.let("runs", (size - first) // count)
                 for number in kb.serial("run", runs, unrolled_by=_RUN // count if run > 1 else 1):

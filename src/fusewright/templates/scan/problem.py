@@ -62,6 +62,11 @@ class Problem:
     def work(self) -> Work:
         return Work(elements=self.length * self.sequences)
 
+    @property
+    def lies_across(self) -> bool:
+        """Whether memory is mostly contiguous from one sequence to the next, and not along the axis."""
+        return self.contiguous_bytes("sequence") > self.contiguous_bytes("position")
+
     def contiguous_bytes(self, name: str) -> int:
         """The bytes of an element in all the arrays that a variable steps through consecutively. Stores count twice."""
         accesses = (*reads_in(self.scalars), *(output.dest for output in self.outputs))
