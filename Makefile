@@ -31,7 +31,7 @@ fuzz: .venv/ready
 	.venv/bin/pytest -n auto tests/templates/test_grouped.py -k fuzz --thorough --examples 1200 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_contractions.py --thorough --examples 800 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_sort.py -k random --thorough --examples 2400 --fuzz-seed $(SEED)
-	.venv/bin/pytest -n auto tests/ops/test_grouping.py -k random --thorough --examples 2400 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/ops/test_grouping.py -k random --thorough --examples 4000 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_attention_fuzz.py --thorough --examples 1500 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_scan.py -k random --thorough --examples 1000 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/cudnn/test_fuzz.py --thorough --examples 240 --fuzz-seed $(SEED)

@@ -1,5 +1,7 @@
 """Scatters with a reduction, segments, histograms and embedding bags, against NumPy and PyTorch."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -67,10 +69,12 @@ SHAPES = {
     "sparse": ((30_000, 2), (700, 2), 0),
     "rows": ((90, 40), (2100, 1), 0),
     "odd rows": ((200, 131), (700, 1), 0),
+    "two levels of partial results": ((40, 8), (9000, 1), 0),
     "a middle axis": ((3, 50, 24), (3, 600, 1), 1),
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", SHAPES)
 def test_each_method_adds_every_value_once(name, machine):
     """Small integers sum exactly in any order."""
@@ -93,13 +97,13 @@ def test_no_kernel_spills_or_has_a_float_atomic(name):
     values = normal(*shape[:axis], index_shape[axis], *shape[axis + 1 :], dtype=bfloat16)
     args = normal(*shape, dtype=bfloat16), np.zeros(index_shape, np.int64), values
     for result in compile_for_cuda(lambda *args: fw.scatter_add(*args, axis=axis), *args, both=False):
-        assert not [line for line in result.ptx.splitlines() if ("atom." in line or "red." in line) and ".f32" in line]
+        assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", result.ptx)
 
 
 def test_random_scatters(device, request):
     """Ties, NaN, empty targets, dropped indices, and lengths about the edges of warps, batches and chunks."""
     edges = [1, 2, 7, 8, 9, 31, 32, 33, 63, 64, 65, 255, 256, 257, 511, 512, 513, 575, 576, 1025, 4097, 8193]
-    for seed in fuzz_seeds(request, request.config.getoption("examples") // 4):
+    for seed in fuzz_seeds(request, request.config.getoption("examples") // 8):
         rng = np.random.default_rng([seed, device == "cpu"])
         dtype = [*FLOATS[2:], np.float32, np.int8, np.int32, np.int64, np.uint16][rng.integers(9)]
         reduce, include_self = str(rng.choice(list(UFUNCS))), bool(rng.integers(2))

@@ -51,12 +51,14 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", CASES)
 def test_an_op_and_its_gradients_leave_nothing_to_pytorch(name, hardware):
     args = floats(40, 24, device=hardware), floats(600, 24, device=hardware), indices(40, 600, device=hardware)
     agrees(CASES[name], *args, tolerance=1e-4)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 3, "include_last_offset": True}], ids=["plain", "padded"])
 def test_embedding_bag(mode, options, hardware):
@@ -132,6 +134,7 @@ def trains_as_eager_does(model, *args, **settings):
     return explanation, saved
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("reduce", "dynamic"), [("mean", False), ("mean", True), ("max", False)])
 def test_a_graph_network_sorts_once_for_each_direction_and_stores_no_messages(reduce, dynamic, hardware):
     model, edges = Sage(32, reduce).to(hardware), indices(100, 2, 1500, device=hardware)

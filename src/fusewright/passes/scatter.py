@@ -133,7 +133,7 @@ class _Scatter:
 
     def finished(self, totals: Array) -> Array:
         """The scatter's result, from each target's total."""
-        order = [axis for group in self.axes[1:] for axis in group]
+        order = [*self.axes.outer, *self.axes.batch, *self.axes.keyed, *self.axes.inner]
         totals = views.reshaped(totals, [self.node.shape[axis] for axis in order])
         totals = views.permute_dims(totals, [order.index(axis) for axis in range(len(order))])
         return scatter.combined(Array(self.node.args[0]), totals, self.mode)
@@ -174,30 +174,28 @@ class _Scatter:
         x, values, mask, *coordinates = map(Array, self.node.args)
         return casts.convert(scatter.at(coordinates, mask)(scatter.widened(x), values, self.mode), x.dtype)
 
-    def _sorted(self) -> tuple[Array, Array, Array, Array]:
-        """The values as [outer, count, inner], followed by the results of `grouped`."""
-        keys = views.reshaped(self.keys, (self.count,))
-        in_order, order, offsets = scatter.grouped(keys, self.targets, self.targets + self.is_masked)
-        return views.reshaped(self.values, (self.outer, self.count, self.inner)), in_order, order, offsets
+    def _sorted(self) -> tuple[Array, Array, Array]:
+        return scatter.grouped(views.reshaped(self.keys, (self.count,)), self.targets, self.targets + self.is_masked)
+
+    def _totals(self, keys: Array, order: Array, offsets: Array) -> Array:
+        values = views.reshaped(self.values, (self.outer, self.count, self.inner))
+        totals = scatter.segment_reduced(values, 1, offsets[:-1], offsets[1:], self.mode, order)
+        return split(totals, self.rewriter, keys)
 
     def by_sorting(self) -> Array:
-        values, keys, order, offsets = self._sorted()
-        starts, ends = offsets[:-1], offsets[1:]
-        return self.finished(
-            split(scatter.segment_reduced(values, 1, starts, ends, self.mode, order), self.rewriter, keys)
-        )
+        """There is a segment for each target. This method and the next need a batch of 1."""
+        return self.finished(self._totals(*self._sorted()))
 
     def by_sorting_in_place(self) -> Array:
         """There is a segment for each sorted value. The last value of each target gets all of them, and stores."""
-        values, keys, order, _ = self._sorted()
+        keys, order, _ = self._sorted()
         offsets = sorting.search(keys, views.concat([keys, full((1,), number.wrap(self.targets), dtype=dt.int32)]))
-        starts, ends = offsets[:-1], offsets[1:]
-        totals = split(scatter.segment_reduced(values, 1, starts, ends, self.mode, order), self.rewriter, keys)
+        totals, is_last = self._totals(keys, order, offsets), offsets[:-1] < offsets[1:]
         outer, _, listed, inner = self._groups
         x, _, _, *coordinates = map(Array, self.node.args)
         places = [scatter.rows_at(_regrouped(place, [outer, listed, inner]), order, 1) for place in coordinates]
         new = scatter.combined(indexing.gather(x, places, totals.extents), totals, self.mode)
-        return Array(indexing.scatter(x, new, (starts < ends)[:, None], places))
+        return Array(indexing.scatter(x, new, is_last[:, None], places))
 
 
 def _updates_input(node: Node, graph: Graph) -> bool:

@@ -19,9 +19,8 @@ from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import where
 from fusewright.passes.rewriting import Rewriter
 
-#: A GPU's thread reduces this many rows in a few microseconds. Many rows get twice that, which saves a level.
-_GPU_CHUNK, _MANY_ROWS = 64, 1 << 21
-_CPU_CHUNK = 1024
+#: The rows in a chunk. A short one bounds a thread's work best, so we take the first for which two levels are enough.
+_GPU_CHUNK_ROWS, _CPU_CHUNK_ROWS = (32, 64, 128), (1024,)
 #: The last level has at most this many chunks' worth of rows.
 _LAST_CHUNKS = 8
 
@@ -57,7 +56,8 @@ def split(totals: Array, rewriter: Rewriter, keys: Array | None = None) -> Array
     if must_be_serial(node, rewriter):
         return Array(SegmentReduce(node.args, node.shape, node.dtype, node.mode, 0, True))
     outer, rows, inner = values.shape
-    chunk = _CPU_CHUNK if not rewriter.target.is_gpu else _GPU_CHUNK * (1 if guards.prefers(rows, _MANY_ROWS) else 2)
+    *shorter, longest = _GPU_CHUNK_ROWS if rewriter.target.is_gpu else _CPU_CHUNK_ROWS
+    chunk = next((size for size in shorter if guards.prefers(rows, _LAST_CHUNKS * size**3)), longest)
     levels, span = [values], 1
     while not guards.prefers(rows // span, _LAST_CHUNKS * chunk) and guards.at_most(span * chunk, rows):
         span *= chunk

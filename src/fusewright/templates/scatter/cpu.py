@@ -14,6 +14,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Node
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import CPU_LINE_BYTES, Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
@@ -32,6 +34,17 @@ _FEWEST_COLUMNS = 64
 #: With more threads than this, reading all the keys would be most of each one's work.
 _MOST_OWNERS = 16
 _UNROLLED = 4
+
+
+def for_lanes(kb: Builder, mode: str, value: Node) -> Node:
+    """The value, as an operand that SIMD lanes can combine.
+
+    If a select may make a maximum's operand a constant, g++ branches around the test for NaN, and vectorises nothing.
+    A factor of 1 that only the host knows hides the constant.
+    """
+    if value.dtype.kind != "f" or mode not in ("maximum", "minimum") or isinstance(value, Read):
+        return value
+    return mapped("multiply", value, Cast((kb.scalar(kb.parameter("one", 1)),), (), value.dtype))
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,8 @@ class UpdateKernel(Configured):
             (update,) = with_scalars([problem.update], hoisted(kb, scalars_of([problem.update]), f"axis{axis}"))
             for step in kb.vector(length) if axis in problem.own else kb.serial("i", length, _UNROLLED):
                 kb.define(f"axis{axis}", start + step)
-                store_element(kb, [update._replace(value=mapped(problem.mode, update.dest, update.value))], {})
+                total = mapped(problem.mode, update.dest, for_lanes(kb, problem.mode, update.value))
+                store_element(kb, [update._replace(value=total)], {})
 
     def build(self, name: str) -> KernelCode:
         problem, kb = self.problem, Builder(self.target, wide_index=True)

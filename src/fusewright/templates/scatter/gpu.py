@@ -1,4 +1,4 @@
-"""A scatter to few targets on a GPU. Each warp has its own bins in shared memory, so it needs no atomics.
+"""A scatter to few targets on a GPU. Each warp has its own bins in shared memory, so floats need no atomics.
 
 The lanes that have the same key combine their values in a fixed tree, and the first of them updates the bin.
 """
@@ -12,6 +12,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import KernelCode
 from fusewright.ir.graph import constant
+from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Node
 from fusewright.ir.scalars import Accumulator
 from fusewright.ir.scatter import identity
@@ -62,6 +63,20 @@ class BinKernel(Configured):
     def pattern(self) -> str:
         return "bins in shared memory, a warp for each row"
 
+    def _update(self, kb: Builder, total: Element, key: Index, value: Element, is_wanted: Node) -> None:
+        """Combines each lane's value with the total of its key."""
+        mode = self.problem.mode
+        if mode == "add" and value.dtype is dt.int32:  # such a sum is the same in any order
+            with kb.when(is_wanted):
+                kb.value("old", kb.apply(intrinsics.FETCH_ADD, total, value))
+            return
+        mask = dt.unsigned(self.target.warp_size)
+        peers = kb.value("peers", kb.apply(intrinsics.MATCH, self.room.bit_length(), key, dtype=mask))
+        _combine_peers(kb, mode, value, peers)
+        with kb.when(all_of(is_wanted, equal(kb.let("leader", _lowest_bit(kb, peers)), kb.lane))):
+            kb.update(total, mode, value)
+        kb.call(intrinsics.WARP_BARRIER)
+
     def build(self, name: str) -> KernelCode:
         problem, size, dtype = self.problem, self.target.warp_size, self.problem.value.dtype
         warps = min(_MOST_WARPS, MOST_BIN_BYTES // (self.room * dtype.itemsize))
@@ -85,13 +100,8 @@ class BinKernel(Configured):
                     kb.store(values[step], value)
                 for step in kb.unroll("step", _BATCH):
                     own = kb.let("key", keys[step], bound=self.room + 1)
-                    peers = kb.value(
-                        "peers", kb.apply(intrinsics.MATCH, self.room.bit_length(), own, dtype=dt.unsigned(size))
-                    )
-                    _combine_peers(kb, problem.mode, values[step], peers)
-                    with kb.when(all_of(less(own, bins), equal(kb.let("leader", _lowest_bit(kb, peers)), kb.lane))):
-                        kb.update(totals[kb.warp, own], problem.mode, values[step])
-                    kb.call(intrinsics.WARP_BARRIER)
+                    self._update(kb, totals[kb.warp, own], own, values[step], less(own, bins))
+            kb.call(intrinsics.WARP_BARRIER)
             for i in kb.stepping("i", kb.lane, bins, size):
                 kb.define("bin", i)
                 store_element(kb, outputs, {Accumulator((), (), dtype, 0): totals[kb.warp, i]})

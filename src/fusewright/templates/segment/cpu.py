@@ -24,6 +24,7 @@ from fusewright.schedule.inline import map_indices
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.interface import Configured
 from fusewright.templates.scalars import hoisted, scalars_of, with_scalars
+from fusewright.templates.scatter.cpu import for_lanes
 from fusewright.templates.segment.problem import Problem, Rows, rows_by_level
 
 #: The totals of this many columns stay in the L1 cache.
@@ -86,7 +87,7 @@ class SegmentKernel(Configured):
                     values.append(_at_row(kb, value, kb.scalar(row)))
                 for total in tile.each(kb):
                     for term in values:
-                        kb.update(total, self.problem.mode, term)
+                        kb.update(total, self.problem.mode, for_lanes(kb, self.problem.mode, term))
                 kb.assign(done, done + batch)
 
     def _reduce(self, kb: Builder, tile: _Tile, start: Index, end: Index) -> None:

@@ -6,6 +6,7 @@ side by side, and shuffles combine them at the end.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -43,8 +44,11 @@ _RESIDENT = 8
 _BATCH = 8
 #: A vector has at most this many totals in registers.
 _WIDEST = 8
-#: Segments that are no longer than this on average are short.
-_SHORT = 2
+#: Segments of at most this many rows on average are short. They end with a batch of that size, and a team takes
+#: several tiles, or starting blocks would take longer than running them.
+_SHORT, _REPEATS = 2, 4
+#: Rows go side by side only where each thread still gets this many batches.
+_FEWEST_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,7 @@ class SegmentKernel(Configured):
 
 
 def _power_of_two(least: float) -> int:
-    return 1 << max(0, int(-(-least // 1)) - 1).bit_length()
+    return 1 << max(0, math.ceil(least) - 1).bit_length()
 
 
 def configurations(problem: Problem, target: Target) -> list[SegmentKernel]:
@@ -138,11 +142,9 @@ def configurations(problem: Problem, target: Target) -> list[SegmentKernel]:
     width = guards.assume_multiple(problem.columns, widest)
     row_vectors = guards.value(problem.columns) // width
     lanes = min(target.warp_size, _power_of_two(row_vectors))
-    vectors = min(widest // width, -(-row_vectors // lanes))
+    vectors = min(widest // width, math.ceil(row_vectors / lanes))
     length = guards.value(problem.rows) / guards.value(problem.segments)
-    ways = 1 if problem.is_serial else min(target.warp_size // lanes, _power_of_two(length / _BATCH))
-    is_short = length <= _SHORT
-    batch = _BATCH
-    batches = (batch, _SHORT) if is_short else (batch,)
-    best = SegmentKernel(problem, target, width, vectors, lanes, ways, batches, 4 if is_short else 1)
-    return [best, replace(best, batches=(_BATCH // 2,))]
+    ways = 1 if problem.is_serial else min(target.warp_size // lanes, _power_of_two(length / _BATCH / _FEWEST_BATCHES))
+    for_long = SegmentKernel(problem, target, width, vectors, lanes, ways, (_BATCH,), 1)
+    for_short = replace(for_long, batches=(_BATCH, _SHORT), repeats=_REPEATS)
+    return [for_short, for_long] if length <= _SHORT else [for_long, for_short]

@@ -1,16 +1,15 @@
 """`embedding_bag` and its backward ops."""
 
 import functools
+import math
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import OutOfRangeError, ShapeError
-from fusewright.ir.graph import constant
 from fusewright.ir.nodes import Failure
-from fusewright.ir.sorting import Order
-from fusewright.ops import casts, grouping, indexing, keys, reductions, scatter, views
+from fusewright.ops import casts, grouping, indexing, reductions, scatter, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota, zeros
-from fusewright.ops.elementwise import maximum, where
+from fusewright.ops.elementwise import isnan, maximum, minimum, where
 from fusewright.ops.pointwise import checked
 from fusewright.torch.lowering.indexing import slices_at
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
@@ -24,21 +23,22 @@ def _bag_of_each(ids: Array, offsets: Array) -> Array:
     return scatter.segment_of(iota(ids.extents, 0), offsets)
 
 
-def _first_greatest(rows: Array, starts: Array, ends: Array, is_kept: Array | None, bags: Array) -> Array:
-    """The position of each bag's greatest element in each column, or one past the end for an empty bag.
+def _first_greatest(rows: Array, starts: Array, ends: Array, is_kept: Array | None, bags: Array) -> tuple[Array, Array]:
+    """Each bag's greatest element in each column, and its position. For an empty bag, that is one past the end.
 
     Eager keeps the first element unless a later one is greater, so NaN counts only in the first place.
     """
-    count = rows.shape[0]
-    positions = casts.convert(iota(rows.extents[:1], 0), dt.int32)
-    ranks = Array(keys.key_of(rows.node, Order(False, rows.dtype.bits)))
+    count, numbers = rows.shape[0], where(rows > -math.inf, rows, -math.inf)
+    positions, first = casts.convert(iota(rows.extents[:1], 0), dt.int32), where(starts < ends, starts, count)
     if is_kept is not None:
-        positions, ranks = where(is_kept, positions, count), where(is_kept[:, None], ranks, 0)
-    is_first = positions == scatter.rows_at(scatter.segment_reduced(positions, 0, starts, ends, "minimum"), bags)
-    of_nan = Array(constant(dt.limits(ranks.dtype)[1], ranks.dtype))
-    ranks = where(ranks == of_nan, where(is_first, of_nan, 0)[:, None], ranks)
-    greatest = scatter.rows_at(scatter.segment_reduced(ranks, 0, starts, ends, "maximum"), bags)
-    return scatter.segment_reduced(where(ranks < greatest, count, positions[:, None]), 0, starts, ends, "minimum")
+        positions, numbers = where(is_kept, positions, count), where(is_kept[:, None], numbers, -math.inf)
+        first = minimum(scatter.segment_reduced(positions, 0, starts, ends, "minimum"), count)
+    greatest = scatter.segment_reduced(numbers, 0, starts, ends, "maximum")
+    candidates = where(numbers < scatter.rows_at(greatest, bags), count, positions[:, None])
+    places = scatter.segment_reduced(candidates, 0, starts, ends, "minimum")
+    is_empty, first_rows = (first == count)[:, None], scatter.rows_at(rows, minimum(first, count - 1))
+    keeps_first = is_empty | isnan(first_rows) | (first_rows == greatest)
+    return where(is_empty, 0, where(keeps_first, first_rows, greatest)), where(keeps_first, first[:, None], places)
 
 
 def _embedding_bag(
@@ -70,11 +70,8 @@ def _embedding_bag(
     bags, sizes = _bag_of_each(ids, starts), grouping.bag_sizes(starts, ends, is_kept)
     rows = casts.widen(slices_at(table, 0, ids).read(table))
     if reduce == _MAX:
-        places = _first_greatest(rows, starts, ends, is_kept, bags)
-        is_found = places < ids.shape[0]
-        places = where(is_found, places, 0)
-        result = where(is_found, indexing.gather(rows, indexing.along_axis(places, 0), places.extents), 0)
-        chosen = where(is_found, indexing.gather(ids, [places], places.extents), -1 if op.on_gpu else 0)
+        result, places = _first_greatest(rows, starts, ends, is_kept, bags)
+        chosen = indexing.take(ids, places, mode="fill", fill_value=-1 if op.on_gpu else 0)
     else:
         rows = rows if weights is None else rows * casts.widen(views.reshape(weights, (ids.shape[0], 1)))
         result = grouping.bags_of(rows, starts, ends, reduce, is_kept)
