@@ -224,6 +224,18 @@ def test_batch_invariance_holds_for_a_bag_and_for_a_target(device):
     assert_same(whole[1][7], alone[1][7])
 
 
+@pytest.mark.parametrize("shape", [(3000, 32), (300, 1)], ids=["rows", "bins"])
+def test_the_number_of_threads_changes_no_bit(shape):
+    args = normal(*shape), integers(200_000 // shape[1], 1, low=0, high=300), normal(200_000 // shape[1], shape[1])
+    function, threads = fw.jit(fw.scatter_add), torch.get_num_threads()
+    results = []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        results.append(function(*args))
+    assert_same(results[0], results[1])
+    np.testing.assert_allclose(results[1], expected(*args, "sum"), atol=1e-3)
+
+
 def test_other_lengths_share_a_function(device):
     function, rng = fw.jit(lambda x, indices, values: fw.scatter_add(x, indices, values)), np.random.default_rng(0)
     for targets, count in ((50, 700), (61, 900), (70, 1400), (33, 1111)):

@@ -30,7 +30,8 @@ def whole(graph: Graph, guards: Guards) -> tuple[Storage, Fusion]:
 def require_no_template(fusion: Fusion) -> None:
     if any(isinstance(node, TemplateOp | Conv) for node in fusion.computed):
         raise ScheduleError(
-            "a matmul, a convolution, an attention or a long scan has a template, and cannot be scheduled by hand. "
+            "a matmul, a convolution, an attention, a long scan, a sort or a scatter with a reduction has a template, "
+            "and cannot be scheduled by hand. "
             "Schedule the other kernels of the automatic plan by their numbers, as in schedule={1: function}."
         )
 

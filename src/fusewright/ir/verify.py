@@ -220,10 +220,8 @@ class _Rules:
         count = 1 if isinstance(node, BinReduce) else 2
         places, levels = node.args[1 : 1 + count], (*node.args[:1], *node.args[1 + count :])
         yield "its keys or bounds must be int32", [x.dtype for x in places] == [dt.int32] * count
-        yield (
-            "its values must have its dtype, of 32 bits or more",
-            {combined_dtype(node.dtype)} == {x.dtype for x in (node, *levels)},
-        )
+        dtypes = {x.dtype for x in (node, *levels)}
+        yield "its values must have its dtype, of 32 bits or more", dtypes == {combined_dtype(node.dtype)}
         yield f"it must have {count + 1} axes", len(node.shape) == count + 1
         for x in levels:
             yield self.has_shape(node, (*x.shape[:1], node.shape[1], *x.shape[2:]))

@@ -6,7 +6,6 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, OutOfRangeError, ShapeError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Failure
-from fusewright.ir.scatter import combined_dtype
 from fusewright.ops import casts, indexing, number, reductions, scatter, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
 from fusewright.ops.creation import asarray, full, iota
@@ -18,11 +17,6 @@ __all__ = [
     "bincount", "embedding_bag", "histogram", "scatter_add", "scatter_reduce", "segment_max", "segment_min",
     "segment_prod", "segment_sum",
 ]  # fmt: skip
-
-
-def at_selection(selection: indexing.Selection, rank: int) -> scatter.Scatterer:
-    """Scatters to the selected elements, and drops the values whose indices are not valid."""
-    return scatter.at(selection.coordinates(rank), selection.spread(selection.valid))
 
 
 def added_at(x: Array, key: tuple[Any, ...], values: Array) -> Array:
@@ -74,7 +68,7 @@ def _segments(data: Any, segment_ids: Any, num_segments: Any, mode: str) -> Arra
     least, greatest = dt.limits(data.dtype)
     empty = full(shape, {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[mode], dtype=data.dtype)
     selection = indexing.select(empty, {0: ids}, 0, strict=False, wraps=False)
-    return at_selection(selection, empty.ndim)(empty, data, mode)
+    return scatter.at(selection.coordinates(empty.ndim), selection.spread(selection.valid))(empty, data, mode)
 
 
 @operation
@@ -160,16 +154,16 @@ def bag_sizes(starts: Array, ends: Array, is_kept: Array | None) -> Array:
 
 def bags_of(rows: Array, starts: Array, ends: Array, reduce: str, is_kept: Array | None) -> Array:
     """The "sum", "mean" or "max" of each bag's rows, unrounded. An empty bag gives zeros."""
-    mode, rows = "maximum" if reduce == "max" else "add", scatter.widened(rows)
+    mode = "maximum" if reduce == "max" else "add"
     if is_kept is not None:
         rows = where(is_kept[:, None], rows, scatter.identities(mode, rows.dtype, ()))
     totals = scatter.segment_reduced(rows, 0, starts, ends, mode)
     if reduce == "sum":
-        return totals + 0
+        return totals + 0  # which turns an empty bag's -0.0 into 0.0
     sizes = bag_sizes(starts, ends, is_kept)[:, None]
-    return (
-        where(sizes > 0, totals, 0) if reduce == "max" else (totals + 0) / casts.convert(maximum(sizes, 1), rows.dtype)
-    )
+    if reduce == "max":
+        return where(sizes > 0, totals, 0)
+    return (totals + 0) / casts.convert(maximum(sizes, 1), rows.dtype)
 
 
 @operation
@@ -194,7 +188,7 @@ def embedding_bag(
     flat = views.reshape(indices, (indices.size,))
     is_kept = None if padding is None else flat != padding
     chosen = flat if is_kept is None else where(is_kept, flat, 0)
-    rows = casts.convert(indexing.take(table, chosen, axis=0), combined_dtype(table.dtype))
+    rows = casts.widen(indexing.take(table, chosen, axis=0))
     if weights is not None:
         rows = rows * casts.convert(views.reshape(weights, (indices.size, 1)), rows.dtype)
     starts, ends = bag_bounds(as_array(offsets), flat.extents[0])

@@ -103,10 +103,8 @@ class Interpreter:
             case nodes.Gather():
                 return args[0][tuple(args[1:])]
             case ScatterReduce() | SegmentReduce():
-                return convert(
-                    scatter.combined(node, list(map(widened, args)), node.mode),
-                    node.dtype if self.rounds or node.dtype.kind != "f" else dt.float64,
-                )
+                totals = scatter.combined(node, list(map(widened, args)), node.mode)
+                return convert(totals, node.dtype) if self.rounds else totals
             case nodes.Scatter():
                 return _scatter(node.mode, *args)
             case nodes.Reduce():

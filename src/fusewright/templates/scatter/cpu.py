@@ -33,6 +33,7 @@ _BLOCK_ELEMENTS = 1 << 14
 _FEWEST_COLUMNS = 64
 #: With more threads than this, reading all the keys would be most of each one's work.
 _MOST_OWNERS = 16
+#: Single elements are updated this many to a step of the loop.
 _UNROLLED = 4
 
 
@@ -96,7 +97,5 @@ class UpdateKernel(Configured):
 def configurations(problem: Updates, target: Target) -> list[UpdateKernel]:
     last = len(problem.lengths) - 1
     has_rows = problem.own[:1] == (last,) and not varying([problem.key], f"axis{last}")
-    is_wide = (
-        has_rows and problem.guards.value(problem.lengths[-1]) * problem.update.value.dtype.itemsize >= CPU_LINE_BYTES
-    )
-    return [UpdateKernel(problem, target, by_keys=is_wide)]
+    row_bytes = problem.guards.value(problem.lengths[-1]) * problem.update.value.dtype.itemsize if has_rows else 0
+    return [UpdateKernel(problem, target, by_keys=row_bytes >= CPU_LINE_BYTES)]

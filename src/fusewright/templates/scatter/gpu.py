@@ -29,6 +29,7 @@ from fusewright.templates.scatter.problem import MOST_BIN_BYTES, Bins
 
 #: The values that a lane has in flight.
 _BATCH = 8
+#: The warps in a block, if their bins fit.
 _MOST_WARPS = 4
 
 

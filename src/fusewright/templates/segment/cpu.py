@@ -35,6 +35,7 @@ _BLOCK_ELEMENTS = 1 << 15
 _BATCH = 4
 #: Rows that are gathered from an array larger than the L2 cache are prefetched this far ahead.
 _CACHED_BYTES, _AHEAD = 1 << 20, 16
+#: The prefetches for a row of up to this many cache lines need no loop.
 _UNROLLED_LINES = 8
 
 

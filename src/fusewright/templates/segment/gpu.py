@@ -42,8 +42,8 @@ _THREADS = 128
 _RESIDENT = 8
 #: The rows that a thread has in flight.
 _BATCH = 8
-#: A vector has at most this many totals in registers.
-_WIDEST = 8
+#: A thread has at most this many totals in registers. Where vectors must be narrow it takes several, up to the limit.
+_WIDEST, _MOST_VECTORS = 8, 4
 #: Segments of at most this many rows on average are short. They end with a batch of that size, and a team takes
 #: several tiles, or starting blocks would take longer than running them.
 _SHORT, _REPEATS = 2, 4
@@ -142,7 +142,7 @@ def configurations(problem: Problem, target: Target) -> list[SegmentKernel]:
     width = guards.assume_multiple(problem.columns, widest)
     row_vectors = guards.value(problem.columns) // width
     lanes = min(target.warp_size, _power_of_two(row_vectors))
-    vectors = min(widest // width, math.ceil(row_vectors / lanes))
+    vectors = min(widest // width, _MOST_VECTORS, math.ceil(row_vectors / lanes))
     length = guards.value(problem.rows) / guards.value(problem.segments)
     ways = 1 if problem.is_serial else min(target.warp_size // lanes, _power_of_two(length / _BATCH / _FEWEST_BATCHES))
     for_long = SegmentKernel(problem, target, width, vectors, lanes, ways, (_BATCH,), 1)

@@ -113,9 +113,8 @@ def _embedding_bag_backward(
     rows, selection = _bag_gradients(grad, ids, offsets, bags)
     if _MODES[mode] == _MAX:
         is_used = (sizes[: grad.shape[0], None] > 0) & (chosen >= 0)
-        return grouping.scatter_add(
-            zeros((count, grad.shape[1]), dtype=grad.dtype), where(is_used, chosen, count), grad, mode="drop"
-        )
+        table = zeros((count, grad.shape[1]), dtype=grad.dtype)
+        return grouping.scatter_add(table, where(is_used, chosen, count), grad, mode="drop")
     if _MODES[mode] == _MEAN:
         inverses = 1 / casts.convert(maximum(sizes, 1), rows.dtype)
         rows = rows * scatter.rows_at(inverses, selection.indices[0])[:, None]

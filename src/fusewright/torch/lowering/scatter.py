@@ -14,6 +14,7 @@ from fusewright.torch.lowering.indexing import at_least_1d, element_places, slic
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers, operand
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
+_INFINITE_RANGE = Failure(OutOfRangeError, "the range of histc's elements is not finite.")
 
 
 def _reduced(x: Array, values: Array, to_targets: scatter.Scatterer, reduce: str, include_self: bool) -> Array:
@@ -99,10 +100,7 @@ def _histc(_: Op, x: Array, bins: int, low: Any, high: Any) -> Result:
     if low == high and 0 not in x.extents:
         start, end = reductions.min(x), reductions.max(x)
         if x.dtype.kind == "f":
-            is_finite = checked(
-                isfinite(start) & isfinite(end), Failure(OutOfRangeError, "histc's range is not finite.")
-            )
-            start = where(is_finite, start, 0)
+            start = where(checked(isfinite(start) & isfinite(end), _INFINITE_RANGE), start, 0)
     start, end = where(start == end, start - 1, start), where(start == end, end + 1, end)
     scaled = (x - start) * bins
     position = casts.convert(scaled / (end - start) if x.dtype.kind == "f" else scaled // (end - start), dt.int32)

@@ -34,8 +34,8 @@ _SUMS = (
     aten.sum, aten.nansum, aten.mean, aten.prod, aten.var, aten.std, aten.var_mean, aten.std_mean, aten.logsumexp,
     aten.linalg_vector_norm, aten.mv, aten.addmv, aten.dot,
 )  # fmt: skip
-#: On a GPU, PyTorch's kernels for these add with atomics, in an order that changes from run to run.
-_ATOMIC_SUMS = (aten.index_add, aten.index_reduce, aten.scatter_add, aten.scatter_reduce)
+#: On a GPU, the order of these sums depends on what fuses with them, and in PyTorch's kernels it changes with each run.
+_SCATTERED_SUMS = (aten.index_add, aten.index_reduce, aten.scatter_add, aten.scatter_reduce)
 #: A checkpoint saves a sum's result if its operand is at least this many times larger.
 _SHRINKAGE = 8
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -221,7 +221,7 @@ def save_sums(joint: fx.Graph) -> None:
         elif kind in _SUMS:
             if _shrinks(node) if is_checkpointed(node) else not _has_one_term(node):
                 _save(node)
-        elif kind in _ATOMIC_SUMS and node.meta["val"].is_cuda:
+        elif kind in _SCATTERED_SUMS and node.meta["val"].is_cuda:
             _save(node)
 
 
