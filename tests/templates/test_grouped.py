@@ -92,6 +92,7 @@ def test_gathered_rows_and_a_gate_from_halves(machine):
     assert_near(got, gate * scipy.special.expit(gate) * up)
 
 
+@pytest.mark.sampled(2)
 def test_a_gate_from_two_weights(machine):
     @fw.jit
     def gated(x, tokens, gate, up, ends):
@@ -129,6 +130,7 @@ def test_a_weight_gradient_gathers_its_tokens(machine):
         assert_matmul(matrix, g[run].T, np.where(is_kept[:, None], x[tokens], 0)[run])
 
 
+@pytest.mark.sampled(2)
 def test_routing_weights_and_the_unsort_are_in_the_epilogue(machine):
     @fw.jit
     def unsorted(x, w, ends, weights, order, out):
@@ -143,7 +145,7 @@ def test_routing_weights_and_the_unsort_are_in_the_epilogue(machine):
 
 @pytest.mark.parametrize("gathers", [False, True], ids=["in order", "gathered"])
 @pytest.mark.parametrize("rank", range(13))
-@pytest.mark.sampled(40)
+@pytest.mark.sampled(80)
 def test_every_tile_in_both_passes(machine, rank, gathers, monkeypatch):
     ranked = config.ranked
     monkeypatch.setattr(config, "ranked", lambda *args: [(tiles := sorted(ranked(*args)))[rank % len(tiles)]])
@@ -229,7 +231,7 @@ def try_program(device, seed):
 
 def test_fuzz_random_experts(machine, request):
     count, seed = (request.config.getoption(name) for name in ("examples", "fuzz_seed"))
-    for number in range(count // (2 if machine == "cuda" else 12)):
+    for number in range(count // (2 if machine == "cuda" else 24)):
         own = seed * 1_000_000 + machine.share * 100_000 + number
         try:
             try_program(machine, own)

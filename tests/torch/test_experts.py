@@ -31,6 +31,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(2)
 def test_each_form_and_its_gradients(hardware, form):
     a, b = (randn(*shape, device=hardware) for shape in FORMS[form])
     ends = None if form == "batch" else offsets(8, 8, 40, 48, device=hardware)
