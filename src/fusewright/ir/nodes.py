@@ -242,6 +242,7 @@ class Scatter(Anchor, op="scatter"):
     """The arguments are x, value, mask and the coordinates. It is x, with value at the coordinates where mask holds.
 
     The mode is "set", whose coordinates are distinct, or for int64 "max" or "add", which combine with what is there.
+    Only the graphs of format 1 files have "add", since new ones use `ScatterReduce`.
     """
 
     mode: str

@@ -56,10 +56,10 @@ POPCOUNT = Intrinsic("popcount", ("value",))
 #: Returns its operand, and tells the compiler that it is seldom true.
 UNLIKELY = Intrinsic("unlikely", ("value",))
 
-#: These access 32 or 64 bits of global memory that other blocks use at the same time. What a thread stored before a
-#: release is visible to another thread after an acquire that saw the released value. A relaxed access orders nothing.
-LOAD_RELAXED, LOAD_ACQUIRE = (Intrinsic(f"load_{order}", ("address",)) for order in ("relaxed", "acquire"))
-STORE_RELAXED, STORE_RELEASE = (Intrinsic(f"store_{x}", ("address", "value"), True) for x in ("relaxed", "release"))
+#: These access 32 or 64 bits of global memory that other blocks use at the same time. They order no other access, so a
+#: flag must share its word with the data that it announces.
+LOAD_RELAXED = Intrinsic("load_relaxed", ("address",))
+STORE_RELAXED = Intrinsic("store_relaxed", ("address", "value"), True)
 #: One turn of a wait for another block. The emulator runs one block at a time, and fails here, since a kernel that
 #: waits for a block that has not started can deadlock on a GPU.
 SPIN = Intrinsic("spin")

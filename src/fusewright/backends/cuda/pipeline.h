@@ -51,22 +51,9 @@ template <class T> INLINE T fw_load_relaxed(const T* from) {
   return sizeof(T) == 4 ? fw_bitcast<T>(word) : fw_bitcast<T>(words);
 }
 
-template <class T> INLINE T fw_load_acquire(const T* from) {
-  u32 word;
-  u64 words;
-  if constexpr (sizeof(T) == 4) asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
-  else asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(words) : "l"(from) : "memory");
-  return sizeof(T) == 4 ? fw_bitcast<T>(word) : fw_bitcast<T>(words);
-}
-
 template <class T> INLINE void fw_store_relaxed(T* to, T x) {
   if constexpr (sizeof(T) == 4) asm volatile("st.relaxed.gpu.b32 [%0], %1;" ::"l"(to), "r"(fw_bitcast<u32>(x)) : "memory");
   else asm volatile("st.relaxed.gpu.b64 [%0], %1;" ::"l"(to), "l"(fw_bitcast<u64>(x)) : "memory");
-}
-
-template <class T> INLINE void fw_store_release(T* to, T x) {
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-  fw_store_relaxed(to, x);
 }
 
 INLINE void fw_spin() { __nanosleep(20); }

@@ -10,9 +10,7 @@
 #define fw_proxy_fence() machine->fence_proxy_async()
 #define fw_atomic_increment(counter) ((int)(counter)[0]++)
 #define fw_load_relaxed(from) ((from)[0])
-#define fw_load_acquire fw_load_relaxed
 #define fw_store_relaxed(to, x) ((to)[0] = (x))
-#define fw_store_release fw_store_relaxed
 #define fw_spin() machine->fail(false, "waits for a block that has not started")
 
 // A pointer into the shared memory that a template places itself.

@@ -1,4 +1,4 @@
-"""A CPU's scan. One thread walks each sequence, so float32 is widened to float64, as in any long serial sum.
+"""A CPU's scan. One thread walks each sequence, so a long one widens float32 to float64, as any serial sum does.
 
 If neighbouring sequences are neighbours in memory, they are the SIMD lanes. Otherwise a sequence passes through a
 small buffer, so that costly producers and consumers are still SIMD loops.
@@ -19,6 +19,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Map, Node
 from fusewright.ir.scan import ScanSpec, bound, evaluated, operands
 from fusewright.ir.target import Target
+from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program, reads_in
 from fusewright.kernel.logic import less
@@ -40,6 +41,10 @@ _RUN, _UNROLLED = 4, 8
 _CHEAP = 1
 #: Producers and consumers of up to this many instructions hide in that latency, and gain nothing from SIMD.
 _LIGHT = 4
+#: Up to this length, float32 is accurate enough, and the processor overlaps one sequence's latency with the next one's.
+_SHORT = 32
+#: Scalar code keeps few cache misses in flight, so each run prefetches its arrays this many bytes ahead.
+_AHEAD_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,8 @@ class _Kernel:
     def __init__(self, scan: CpuScan) -> None:
         problem, self.side_by_side = scan.problem, scan.side_by_side
         kb = self.kb = Builder(scan.target, True)
-        self.problem, self.spec = problem, _widened(problem.spec) if problem.spec.rounds else problem.spec
+        self.problem, self.is_short = problem, problem.guards.at_most(problem.length, _SHORT)
+        self.spec = _widened(problem.spec) if problem.spec.rounds and not self.is_short else problem.spec
         scalars = with_host_addresses(kb, _in_rows(problem, scan.side_by_side))
         self.members = list(map(cast, scalars[: len(problem.members)], self.spec.dtypes))
         self.outputs = with_scalars(problem.outputs, scalars[len(problem.members) :])
@@ -141,11 +147,17 @@ class _Kernel:
             for lane in self._each_buffered("column", strip, size):
                 self._store(buffer[lane])
 
+    def _prefetch(self) -> None:
+        for read in reads_in([*self.members, *(output.dest for output in self.outputs)]):
+            if (direction := ix.slope(read.at[0], "position")) in (1, -1):
+                ahead = read.source[read.at[0] + direction * _AHEAD_BYTES // read.dtype.itemsize]
+                self.kb.call(intrinsics.PREFETCH, ahead.with_args(read.args))
+
     def _serially(self) -> None:
         kb, spec, buffer, length = self.kb, self.spec, self.buffer, self.problem.length
         is_buffered = sum(map(cost, toposort(self.problem.scalars))) > _LIGHT
         run = _RUN if spec.cost <= _UNROLLED and self.problem.guards.at_most(_RUN, length) else 1
-        has_latency = spec.cost <= _CHEAP and spec.dtypes[0].kind == "f"
+        has_latency = spec.cost <= _CHEAP and spec.dtypes[0].kind == "f" and not self.is_short
         carry, in_run, result = (Tuples(kb, name, spec.dtypes, 1).zeroed() for name in ("carry", "in_run", "result"))
 
         def elements(piece: Index, first: Index, count: int) -> Iterator[Sequence[Node]]:
@@ -153,6 +165,8 @@ class _Kernel:
             for at in (first + i for i in range(count)):
                 with kb.scope():
                     kb.define("position", kb.offset(piece * _BUFFERED + at))
+                    if at == first and not is_buffered and count > 1:
+                        self._prefetch()
                     yield buffer[at] if is_buffered else self.members
                     if is_buffered:
                         buffer[at] = result[0]
