@@ -142,7 +142,7 @@ def test_every_dtype(dtype, device):
     data, ids = integers(600, 20, low=0, high=3).astype(dtype), integers(600, low=-1, high=100)
     total, greatest = call(device, lambda *args: (fw.segment_sum(*args, 99), fw.segment_max(*args, 99)), data, ids)
     groups = [data[ids == target].astype(np.float64) for target in range(99)]
-    assert_same(total, np.stack([group.sum(0) for group in groups]).astype(dtype))
+    assert_same(total, np.stack([group.sum(0) for group in groups]).astype(np.int64 if dtype is np.bool_ else dtype))
     filled = [target for target, group in enumerate(groups) if len(group)]
     assert_same(greatest[filled], np.stack([groups[target].max(0) for target in filled]).astype(dtype))
 
@@ -319,3 +319,31 @@ def test_a_saved_function_with_scatters(tmp_path):
     want = jitted(table, indices)
     jitted.plan(table, indices).save(tmp_path / "bags.fw")
     assert_same(fw.load(tmp_path / "bags.fw")(table, indices), want)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int8])
+def test_narrow_weights_are_summed_without_wrapping(dtype):
+    ids, weights = integers(3000, low=0, high=3), integers(3000, low=0, high=100, seed=1).astype(dtype)
+    np.testing.assert_array_equal(fw.bincount(ids, weights, length=3), np.bincount(ids, weights))
+    np.testing.assert_array_equal(fw.segment_sum(weights > 0, ids, 3), np.bincount(ids, weights > 0))
+    np.testing.assert_array_equal(fw.bincount(ids > 0, length=2), np.bincount(ids > 0))
+
+
+def test_floats_are_not_truncated_into_integers():
+    with pytest.raises(fw.DTypeError, match="a scattered value has dtype float64"):
+        fw.scatter_add(np.array([0]), np.array([0, 0]), np.array([0.6, 0.6]))
+    with pytest.raises(fw.DTypeError, match="a result of the scan's function"):
+        fw.associative_scan(fw.hypot, np.array([1, 2, 3]))
+
+
+@pytest.mark.parametrize(("bins", "edges"), [(3, None), (3, (1, 0)), (0, (0, 1)), (np.arange(3.0), (0, 1))])
+def test_a_histogram_names_its_bad_argument(bins, edges):
+    with pytest.raises(fw.ArgumentError, match="histogram's"):
+        fw.histogram(normal(9), bins, edges)
+
+
+def test_no_tokens_give_gradients_of_zero():
+    x, w = torch.zeros(0, 4, requires_grad=True), torch.randn(2, 4, 3, requires_grad=True)
+    layer = fw.jit(lambda x, w, ends, ids: fw.segment_sum(fw.grouped_matmul(x, w, ends), ids, 5))
+    layer(x, w, torch.zeros(2, dtype=torch.int32), torch.zeros(0, dtype=torch.int64)).sum().backward()
+    assert x.grad.shape == x.shape and torch.equal(w.grad, torch.zeros_like(w))

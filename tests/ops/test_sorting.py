@@ -65,7 +65,7 @@ def test_a_saved_plan_sorts(tmp_path):
     [
         (lambda x: fw.top_k(x, 5), fw.ArgumentError, r"k is 5, but it must lie in \[0, 4\]"),
         (lambda x: fw.top_k(x, -1), fw.ArgumentError, "k is -1"),
-        (lambda x: fw.sort(x[0, 0]), fw.ShapeError, "out of range for 0 dimensions"),
+        (lambda x: fw.sort(x[0, 0]), fw.ShapeError, "a 0-d array has no axis"),
         (lambda x: fw.searchsorted(x, x.T), fw.ShapeError, "differ from the queries only in its last"),
         (lambda x: fw.searchsorted(x, x, side="up"), fw.ArgumentError, "side must be"),
         (lambda x: fw.searchsorted(x[0], x, sorter=fw.arange(1, 5)), fw.OutOfRangeError, "out of range"),
@@ -75,3 +75,29 @@ def test_a_saved_plan_sorts(tmp_path):
 def test_refusals(function, error, message):
     with pytest.raises(error, match=message):
         fw.jit(function)(normal(3, 4))
+
+
+def test_a_search_promotes_as_numpy_does():
+    times = np.arange(1_700_000_000, 1_700_000_100)
+    for rows, queries in ((times, 1_700_000_050.5), (times.astype(np.int32), np.float32([1.7000001e9, 1.7e9]))):
+        assert_same(np.asarray(fw.searchsorted(rows, queries)), np.asarray(np.searchsorted(rows, queries)))
+
+
+@pytest.mark.parametrize(
+    ("row", "uniform"),
+    [([0, np.nan], 0.5), ([-np.inf, -np.inf], 0.5), ([0, np.inf], 0.5), ([0, 1], -0.5), ([0, 1], np.nan), ([0, 1], 2)],
+)
+def test_sampling_refuses_what_gives_no_distribution(row, uniform):
+    with pytest.raises(fw.OutOfRangeError, match="sample needs"):
+        fw.sample(np.float32([[1, 2], row]), np.float32([0.5, uniform]))
+
+
+def test_sampling_always_keeps_the_likeliest_and_takes_any_top_k():
+    logits, uniform = normal(20, 7), np.random.default_rng(0).random(20)
+    assert_same(fw.sample(logits, uniform, top_p=0.0), logits.argmax(-1))
+    assert_same(fw.sample(logits, uniform, top_k=50), fw.sample(logits, uniform))
+
+
+def test_a_missing_method_names_its_function():
+    with pytest.raises(fw.TracingError, match=r"fw\.argsort"):
+        fw.jit(lambda x: x.argsort())(normal(5))

@@ -85,7 +85,7 @@ class Flat:
         results, firsts = [node for node, _ in pairs], self.recording.firsts
         sources = {node: at for at, node in reversed(list(enumerate(firsts))) if wanted[at]}  # an alias gets none
         reached = between(current(), results, list(sources))
-        sources = {node: at for node, at in sources.items() if fills or node in reached}
+        sources = {node: at for node, at in sources.items() if fills or self._has_empty or node in reached}
         residuals = zip(self.residuals(tuple(wanted)) if saved else (), saved, strict=True)
         known = {node: x.node for node, x in residuals if views.same_extents(Array(node).extents, x.extents)}
         gradients = [x.node for x in pull_back(results, [g for _, g in pairs], list(sources))]
@@ -95,7 +95,14 @@ class Flat:
     def _differentiable(self, wanted: tuple[bool, ...]) -> list[bool]:
         """For each array that the call makes, whether a gradient leads from it to one of the wanted inputs."""
         reached = between(self.recording.trace, self.made, list(itertools.compress(self.recording.firsts, wanted)))
-        return [self.is_declared or node in reached for node in self.made]
+        return [
+            self.is_declared or node in reached or (self._has_empty and node.dtype.kind == "f") for node in self.made
+        ]
+
+    @functools.cached_property
+    def _has_empty(self) -> bool:
+        """An op on an empty array is traced as a constant. So any float result may depend on any input, by zeros."""
+        return any(0 in first.shape for first in self.recording.firsts)
 
     @functools.cached_property
     def depends_on_numbers(self) -> bool:

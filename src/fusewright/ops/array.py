@@ -326,6 +326,8 @@ def described(shape: Sequence[Index]) -> tuple[Index, ...]:
 
 def normalize_axis(axis: Any, ndim: int) -> int:
     position = guards().fix(number.as_index(axis, "an axis"))
+    if not ndim:
+        raise ShapeError(f"axis {position} is out of range: a 0-d array has no axis.")
     if not -ndim <= position < ndim:
         raise ShapeError(f"axis {position} is out of range for {ndim} dimensions; it must be in [{-ndim}, {ndim}).")
     return position % ndim

@@ -94,6 +94,12 @@ def iinfo(type: Any, /) -> IntegerInfo:
     return IntegerInfo(dtype.bits, greatest, least, dtype)
 
 
+def require_kind(value: Any, dtype: DType, what: str) -> None:
+    """Refuses a conversion that would truncate floats to integers, or numbers to bools."""
+    if KIND_ORDER[(own := result_type(value)).kind] > KIND_ORDER[dtype.kind]:
+        raise DTypeError(f"{what} has dtype {own}, which {dtype} cannot hold. Convert one side with fw.astype first.")
+
+
 def cast(node: Node, dtype: DType) -> Node:
     if node.dtype is dtype:
         return node

@@ -38,6 +38,7 @@ def scatter_reduce(
     its old one. The indices and the values broadcast. mode="drop" skips the indices that are out of range.
     """
     x, indices = as_array(x), as_array(indices)
+    casts.require_kind(values if number.is_number(values) else asarray(values), x.dtype, "a scattered value")
     position, values = normalize_axis(axis, x.ndim), asarray(values, dtype=x.dtype)
     if mode not in ("raise", "drop"):
         raise ArgumentError(f"mode must be 'raise' or 'drop', got {mode!r}.")
@@ -73,8 +74,14 @@ def _segments(data: Any, segment_ids: Any, num_segments: Any, mode: str) -> Arra
 
 @operation
 def segment_sum(data: Any, segment_ids: Any, /, num_segments: int) -> Array:
-    """For each id below `num_segments`, the sum of the slices of `data` that have it. Other ids are dropped."""
-    return _segments(data, segment_ids, num_segments, "add")
+    """For each id below `num_segments`, the sum of the slices of `data` that have it. Other ids are dropped.
+
+    The result has the data's dtype, except that bools are counted as int64.
+    """
+    data = as_array(data)
+    return _segments(
+        casts.convert(data, dt.int64) if data.dtype is dt.bool_ else data, segment_ids, num_segments, "add"
+    )
 
 
 @operation
@@ -98,17 +105,21 @@ def segment_min(data: Any, segment_ids: Any, /, num_segments: int) -> Array:
 def counted(ids: Array, length: Index, weights: Array | None = None) -> Array:
     """How often each id below `length` occurs, or the sum of its weights."""
     if weights is not None:
-        return _segments(weights, ids, number.wrap(length), "add")
+        return _segments(casts.convert(weights, reductions.total_dtype(weights, None)), ids, number.wrap(length), "add")
     dtype = dt.int32 if guards().allows(number.as_index(ids.size), dt.limits(dt.int32)[1]) else dt.int64
     return casts.convert(_segments(full(ids.extents, 1, dtype=dtype), ids, number.wrap(length), "add"), dt.int64)
 
 
 @operation
 def bincount(x: Any, /, weights: Any = None, *, length: int) -> Array:
-    """How often each integer below `length` occurs in x, as int64, or the sum of its weights. Others are dropped."""
+    """How often each integer below `length` occurs in x, as int64. Others are dropped.
+
+    With `weights`, it is the sum of each integer's weights, with the dtypes of `sum`.
+    """
     x, weights = as_array(x), None if weights is None else as_array(weights)
     if weights is not None and not views.same_extents(weights.extents, x.extents):
         raise ShapeError(f"the weights have shape {described(weights.extents)}, but x has {described(x.extents)}.")
+    x = casts.convert(x, dt.uint8) if x.dtype is dt.bool_ else x
     return counted(x, views.as_extents((length,))[0], weights)
 
 
@@ -119,9 +130,12 @@ def histogram(x: Any, /, bins: int, range: tuple[float, float], *, weights: Any 
     As in NumPy, a bin includes its lower edge, and the last bin also its upper edge. The edges have x's dtype, or
     float32 or float64 if that is a narrow float or an integer.
     """
+    if not number.is_integer(bins) or bins < 1:
+        raise ArgumentError("histogram's bins must be a count of at least 1. For unequal bins, use fw.searchsorted.")
+    is_pair = isinstance(range, tuple | list) and len(range) == 2 and all(map(number.is_number, range))
+    if not is_pair or not 0 < range[1] - range[0] < float("inf"):
+        raise ArgumentError("histogram's range must be two finite numbers, of which the second is the greater.")
     x, (low, high) = casts.widen(as_array(x)), range
-    if not (number.is_integer(bins) and bins >= 1 and 0 < high - low < float("inf")):
-        raise ArgumentError("histogram needs at least one bin, and a finite range whose end is above its start.")
     x = x if x.dtype.kind == "f" else casts.convert(x, dt.float64)
 
     def edge(position: Array) -> Array:

@@ -71,7 +71,10 @@ def results_of(spec: ScanSpec, members: Sequence[Array]) -> list[Array]:
 def scan(combine: Combine, members: Sequence[Array], axis: int, reverse: bool = False) -> list[Array]:
     """Scans a tuple of arrays of one shape. None of them may be a narrow float."""
     left, right = ([Array(node) for node in side] for side in operands([x.dtype for x in members]))
-    results = [casts.convert(new, old.dtype).node for new, old in zip(combine(left, right), members, strict=True)]
+    results = []
+    for new, old in zip(combine(left, right), members, strict=True):
+        casts.require_kind(new, old.dtype, "a result of the scan's function")
+        results.append(casts.convert(new, old.dtype).node)
     if shaped := next((node for node in results if node.shape), None):
         raise not_elementwise(f"it gave a result of shape {described(shaped.shape)}.")
     scalars, captured = as_scalars(results)
@@ -152,10 +155,9 @@ def _rescaled_sums(left: Sequence[Array], right: Sequence[Array]) -> list[Array]
 
 @operation
 def cumulative_logsumexp(x: Any, /, axis: int | None = None) -> Array:
-    """log(cumulative_sum(exp(x))) without overflow. Integers give float32."""
-    x = as_array(x)
-    axis, dtype = _axis("cumulative_logsumexp", x, axis), x.dtype if x.dtype.kind == "f" else dt.float32
-    wide = casts.widen(casts.convert(x, dtype))
+    """log(cumulative_sum(exp(x))) without overflow."""
+    x = reductions.require_floats(x, "cumulative_logsumexp")
+    axis, wide = _axis("cumulative_logsumexp", x, axis), casts.widen(x)
     greatest, rest = scan(_exp_sums, [wide, full(x.extents, 0, dtype=wide.dtype)], axis)
     result = greatest + log1p(rest)
 
@@ -164,7 +166,7 @@ def cumulative_logsumexp(x: Any, /, axis: int | None = None) -> Array:
         return [where(wide == -math.inf, 0, sums * _exp_of_difference(wide, result))]
 
     differentiated([result], [wide], derivative)
-    return casts.convert(result, dtype)
+    return casts.convert(result, x.dtype)
 
 
 def _affine_maps(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:

@@ -6,19 +6,22 @@ from typing import Any
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.errors import ArgumentError, ShapeError
+from fusewright.ir.errors import ArgumentError, OutOfRangeError, ShapeError
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Failure
 from fusewright.ir.sorting import Order, Search, Sort
 from fusewright.ops import casts, indexing, keys, nn, number, reductions, scans, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
 from fusewright.ops.creation import asarray, iota, zeros, zeros_like
 from fusewright.ops.elementwise import where
+from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import current, guards, operation
 
 __all__ = ["argsort", "sample", "searchsorted", "sort", "top_k"]
 
 #: Up to this many values in a row are placed by selects, which fuse with their consumers as a scatter cannot.
 _FEW_INDICES = 8
+_RULE_FOR_SAMPLES = "sample needs uniform numbers in [0, 1], and rows of logits whose greatest element is finite."
 
 
 def first_in_order(x: Array, order: Order, count: Index) -> tuple[Array, Array]:
@@ -130,9 +133,9 @@ def sample(logits: Any, uniform: Any, /, *, top_k: int | None = None, top_p: Any
     logits = reductions.require_floats(logits, "sample")
     axis = normalize_axis(-1, logits.ndim)
     count = logits.extents[axis] if top_k is None else number.as_index(top_k, "top_k")
-    if guards().at_most(count, 0):
+    if guards().at_most(count, 0) or logits.extents[axis] == 0:
         raise ArgumentError("sample needs at least one logit to draw from, and a top_k of at least 1.")
-    values, indices = sorted_along(logits, axis, True, count)
+    values, indices = sorted_along(logits, axis, True, guards().minimum(count, logits.extents[axis]))
     weights = nn.softmax(casts.widen(values))
     totals = scans.cumulative_sum(weights, axis)
     places = iota(weights.extents, axis)
@@ -141,9 +144,13 @@ def sample(logits: Any, uniform: Any, /, *, top_k: int | None = None, top_p: Any
         numbers = casts.convert(numbers, weights.dtype) if number.is_number(numbers) else as_array(numbers)
         return views.expand_dims(views.expanded(numbers, weights.extents[:-1], "sample"), axis)
 
-    is_kept = weights > 0 if top_p is None else (weights > 0) & (totals - weights < of_each_row(top_p))
+    is_kept = weights > 0
+    if top_p is not None:
+        is_kept = is_kept & ((totals - weights < of_each_row(top_p)) | (places == 0))
     whole = reductions.max(where(is_kept, totals, 0), axis, keepdims=True)
     last = reductions.max(where(is_kept, places, 0), axis, keepdims=True)
-    threshold = whole * of_each_row(uniform)
+    uniform = of_each_row(uniform)
+    is_valid = checked((whole > 0) & (uniform >= 0) & (uniform <= 1), Failure(OutOfRangeError, _RULE_FOR_SAMPLES))
+    threshold = where(is_valid, whole * uniform, 0)
     drawn = reductions.min(where(is_kept & (totals > threshold), places, last), axis, keepdims=True)
     return views.squeeze(indexing.gather(indices, indexing.along_axis(drawn, axis), drawn.extents), axis).copy()

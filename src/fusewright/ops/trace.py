@@ -45,6 +45,15 @@ class Derivative:
     broadcasts: bool = False
 
 
+#: The function to suggest for some methods that a traced array lacks.
+_FUNCTIONS = {
+    "cumsum": "cumulative_sum", "cumprod": "cumulative_prod", "cummax": "cumulative_max", "cummin": "cumulative_min",
+    "logcumsumexp": "cumulative_logsumexp", "sort": "sort", "argsort": "argsort", "topk": "top_k",
+    "searchsorted": "searchsorted", "scatter_add": "scatter_add", "index_add": "scatter_add",
+    "scatter_reduce": "scatter_reduce", "gather": "take_along_axis", "bincount": "bincount", "histc": "histogram",
+}  # fmt: skip
+
+
 class Library(abc.ABC):
     """The rules of the caller's array library. Each trace has its own instance of a subclass in `libraries`."""
 
@@ -87,7 +96,8 @@ class Library(abc.ABC):
         if owner is not None or (is_of_class and not name.startswith("_")):
             raise refused(
                 f"a traced array has no .{name}. Use the fw function for it, which has the array API's name, such as "
-                "fw.permute_dims. Or read it outside the compiled function, and pass the result in."
+                f"fw.{_FUNCTIONS.get(name, 'permute_dims')}. Or read it outside the compiled function, and pass the "
+                "result in."
             )
         raise AttributeError(f"'Array' object has no attribute {name!r}")
 

@@ -22,6 +22,8 @@ _PROMOTED: dict[str, tuple[int | str, ...]] = {
     "nextafter": (0, 1),
     "clip": (0, 1, 2, "min", "max"),
     "matmul": (0, 1),
+    "searchsorted": (0, 1),
+    "linear_recurrence": (0, 1),
     "concat": (0,),
     "stack": (0,),
 }

@@ -35,7 +35,7 @@ _SUMS = (
     aten.linalg_vector_norm, aten.mv, aten.addmv, aten.dot,
 )  # fmt: skip
 #: On a GPU, the order of these sums depends on what fuses with them, and in PyTorch's kernels it changes with each run.
-_SCATTERED_SUMS = (aten.index_add, aten.index_reduce, aten.scatter_add, aten.scatter_reduce)
+_SCATTERED_SUMS = (aten.index_add, aten.index_reduce, aten.scatter_add, aten.scatter_reduce, aten.put)
 #: A checkpoint saves a sum's result if its operand is at least this many times larger.
 _SHRINKAGE = 8
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
