@@ -30,7 +30,7 @@ from fusewright.templates.segment.problem import Problem, Rows, rows_by_level
 #: The totals of this many columns stay in the L1 cache.
 _TILE = 2048
 #: A block visits about this many elements, which outweighs the cost of handing it out.
-_BLOCK_ELEMENTS = 1 << 15
+_BLOCK_ELEMENTS = 1 << 17
 #: The totals are loaded and stored once for this many rows.
 _BATCH = 4
 #: Rows that are gathered from an array larger than the L2 cache are prefetched this far ahead.
