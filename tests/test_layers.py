@@ -34,6 +34,7 @@ NOT_WARP_SIZES = {
     "templates/attention/config.py": {"_STEPS"},  # keys
     "templates/matmul/config.py": {"LEAST_COLUMNS", "_ASYNC_RATE", "_FOR_ASYNC_MMA", "_FOR_OTHERS"},  # tile shapes
     "templates/microkernel.py": {"MOST_PANEL_COLUMNS"},
+    "templates/scan/cpu.py": {"_SHORT"},
     "templates/sort/network.py": {"_MOST_ELEMENTS"},
     "templates/scalars.py": {"PARTIAL_LENGTHS"},  # columns
 }

@@ -83,3 +83,15 @@ def test_a_function_that_we_lack_stays_in_pytorch():
     ours, explanation = compiled(function, fullgraph=True)
     torch.testing.assert_close(ours(x), function(x))
     assert "not one of our elementwise ops" in str(explanation)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gradient_of_a_narrow_logcumsumexp_is_rounded_once(dtype, hardware):
+    x, g = ((torch.randn(9, 40, device=hardware) * scale).to(dtype) for scale in (9, 1))
+    wide = x.double().requires_grad_()
+    (want,) = torch.autograd.grad(wide.logcumsumexp(1), wide, g.double())
+    for function in (lambda x: x.logcumsumexp(1), lambda x: torch.logcumsumexp(input=x, dim=1)):
+        y = compiled(function)[0](x.requires_grad_())
+        assert y.dtype == dtype
+        (got,) = torch.autograd.grad(y, x, g)
+        torch.testing.assert_close(got.double(), want, rtol=torch.finfo(dtype).eps, atol=1e-4)

@@ -16,6 +16,7 @@ from fusewright.torch.aot import Untraceable, compile_with_autograd
 from fusewright.torch.capture import calls, foreach, pytrees, signed_zeros
 from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
+from fusewright.torch.capture.logcumsumexp import widen_logcumsumexp
 from fusewright.torch.capture.sdpa_math import replace_math_sdpa
 from fusewright.torch.capture.views_or_copies import pin_views_and_copies
 from fusewright.torch.fx_utils import copied
@@ -83,6 +84,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     for part in parts:
         foreach.order_updates(part.graph)
         pin_views_and_copies(part.graph)
+        widen_logcumsumexp(part.graph)
         replace_math_sdpa(part.graph, options)
     if options.fuse_attention:
         fuse_attention(module.graph, options.eager_random)
