@@ -3,7 +3,7 @@
 import chains
 import torch
 import torch.nn.functional as F
-from workloads import Workload, bf16, f32, randn
+from workloads import Workload, f32, randn
 
 aten = torch.ops.aten
 
@@ -33,13 +33,12 @@ def expert_swiglu(x, w, ends):
     return F.silu(gate) * up
 
 
-def on_floats(name, function, *shape, dtype=f32):
-    label = f"{name}{' f32' if dtype is f32 else ''} {'x'.join(map(str, shape))}"
-    return Workload(label, function, randn(shape, dtype=dtype))
+def on_floats(name, function, *shape):
+    return Workload(f"{name} f32 {'x'.join(map(str, shape))}", function, randn(shape, dtype=f32))
 
 
-def cumsum(*shape, axis=-1, dtype=f32):
-    return on_floats("cumsum" if axis == -1 else "cumsum_columns", lambda x: x.cumsum(axis), *shape, dtype=dtype)
+def cumsum(*shape, axis=-1):
+    return on_floats("cumsum" if axis == -1 else "cumsum_columns", lambda x: x.cumsum(axis), *shape)
 
 
 def embedding_backward(rows, width, table, draw=uniform):
@@ -110,8 +109,8 @@ def gpu_workloads() -> list[Workload]:
         gather_scatter(200000, 128, 4 * 10**6),
         experts(32768, 64, 768, 2048),
         cumsum(500000, 77),
-        cumsum(300, 100003, dtype=bf16),
-        cumsum(10**6, 48, axis=0),
+        cumsum(300, 100003),
+        cumsum(40000, 500, axis=0),
         on_floats("logcumsumexp", lambda x: x.logcumsumexp(-1), 4096, 8192),
         on_floats("router_with_indices", router, 65536, 256),
         on_floats("sort", lambda x: x.sort(stable=True), 16384, 1000),
