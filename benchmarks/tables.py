@@ -218,6 +218,17 @@ def attention_memory(results: dict) -> Table:
     return lines
 
 
+def irregular(results: dict) -> Table:
+    run = results["irregular"]
+    lines = [
+        [title("irregular", run), "fusewright, µs", "of the ceiling", "eager", "Inductor", "speedup over the best"]
+    ]
+    for row, ratio in zip(run["workloads"], over_best_peer(run), strict=True):
+        ours, *peers = (f"{us(row, label):.1f}" for label in (OURS, "eager", "inductor"))
+        lines.append([row["name"], ours, f"{share(row, OURS):.0%}", *peers, f"{ratio:.2f}"])
+    return lines
+
+
 def over_cudnn(run: dict, pattern: str) -> list[float]:
     return [row["cudnn"] / row[OURS] for row in run["norms"] if re.match(pattern, row["name"])]
 
@@ -254,7 +265,7 @@ def models(results: dict) -> Table:
         return " / ".join(format(model[label][key], form) for label in labels if label in model)
 
     lines, timed = [], (OURS, "inductor", "eager")
-    for run_name in ("models", "models-others"):
+    for run_name in ("models", "models-others", "models-irregular"):
         run = results[run_name]
         lines.append([title(run_name, next(iter(run.values()))[OURS]), *[""] * 5])
         for name, model in run.items():
@@ -295,6 +306,9 @@ def cpu(results: dict) -> Table:
     run = results["cpu-attention"]
     ratios = "; ".join(spread(attention_speedups(run["shapes"], "pytorch", x)) for x in (False, True))
     lines.append([title("cpu-attention", run), "attention: forward; training", "SDPA", ratios, ""])
+    run = results["cpu-irregular"]
+    ratios = spread(speedup(row, "eager") for row in run["workloads"])
+    lines.append([title("cpu-irregular", run), "scans, sorts, scatters and experts", "eager", ratios, ""])
     run = results["cpu-usage"]["cpu"]["both"]
     ratios = spread(value for key, value in run.items() if key.endswith(" speed"))
     return [*lines, [title("cpu-usage", run), "distilgpt2 and BERT inference, float32", "Inductor", ratios, ""]]
@@ -326,6 +340,7 @@ def headlines(results: dict) -> Table:
     forward = [speedup(row, "cudnn") for row in causal if row["name"].startswith("forward")]
     backward = [speedup(row, "deterministic") for row in causal if row["name"].startswith("backward")]
     steps = [model_speedup(model) for name in ("models", "models-others") for model in results[name].values()]
+    irregular_steps = [model_speedup(model) for model in results["models-irregular"].values()]
     first_steps = [model_speedup(model, "first_step_s") for model in results["models"].values()]
     generation = model_speedup(results["usage"]["generation"], "ms_a_token")
     drawn = merged(sweep_summaries(results["sweep"]))
@@ -336,15 +351,20 @@ def headlines(results: dict) -> Table:
         "causal attention, forward": ("cuDNN", forward),
         "causal attention, backward": ("deterministic cuDNN", backward),
         "attention with score and mask functions": ("FlexAttention", [speedup(row, "flex") for row in flex]),
+        "scans, sorts, scatters and experts": (
+            "the faster of eager and Inductor",
+            over_best_peer(results["irregular"]),
+        ),
         "layer and RMS norms through the cuDNN API": ("cuDNN", over_cudnn(norms, "(layer|rms)norm")),
         "batch norms through the cuDNN API": ("cuDNN", over_cudnn(norms, "batchnorm")),
         f"a step of {len(steps)} whole models": ("Inductor", steps),
+        "a step of Qwen3-MoE, Mamba-2 and GraphSAGE": ("Inductor", irregular_steps),
         f"the first step of {len(first_steps)} of them, which compiles": ("Inductor", first_steps),
         "text generation with CUDA graphs": ("Inductor", [generation]),
         "memory-bound kernels on a CPU": ("the faster of eager and Inductor", over_best_peer(results["cpu-chains"])),
     }
     gpus = sorted(set(re.findall(r'"hardware": "(NVIDIA [^ ,"]+)', json.dumps(results))))
-    head = [f"workload, on {' and '.join(gpus)}", "compared with", "speedup: geometric mean (range)"]
+    head = [f"workload, on {' or '.join(gpus)}", "compared with", "speedup: geometric mean (range)"]
     return [head, *([name, peer, spread(ratios)] for name, (peer, ratios) in rows.items())]
 
 
@@ -352,7 +372,7 @@ TABLES = {
     table.__name__: table
     for table in (
         chains, sweep, by_hand, matmuls, choices, loss, attention, attention_shapes, attention_memory, cudnn_norms,
-        cudnn_host, models, usage, cpu, latency, planning, headlines,
+        cudnn_host, irregular, models, usage, cpu, latency, planning, headlines,
     )
 }  # fmt: skip
 
