@@ -210,6 +210,14 @@ def test_grouped_gemm_runs_experts_as_one_kernel(hardware, capsys):
         assert_equal(torch.from_numpy(np.concatenate(D)), want)
 
 
+def test_grouped_gemm_tells_byte_swapped_matrices_apart():
+    """Their temporary copies may all have one address."""
+    A, D = whole(3 * M, K).numpy(), poison(3 * M, N).numpy()
+    B = [b.numpy().astype(">f4") for b in whole(3, K, N)]
+    cutlass.GroupedGemm(element=single, layout=LayoutType.RowMajor).run(np.split(A, 3), B, None, np.split(D, 3))
+    np.testing.assert_array_equal(D, np.concatenate([a @ b for a, b in zip(np.split(A, 3), B, strict=True)]))
+
+
 def test_grouped_gemm_keeps_the_order_of_problems_that_feed_each_other():
     rows, B = whole(3 * M, K), whole(2, K, K, size=2)
     want, parts = wide(rows[:M]) @ wide(B[0]) @ wide(B[1]), rows.split(M)

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from fusewright.api.trees import python_number
 from fusewright.ir.errors import ArgumentError
 from fusewright.runtime.adapters import adapter_for, layout_of
@@ -39,6 +41,11 @@ def framework(value: Any) -> str:
 def identity(value: Any) -> tuple[tuple[Any, ...], int]:
     """A key that is equal for arrays with the same layout and address."""
     return adapter_for(value).borrow(value)[:2]  # type: ignore[union-attr]
+
+
+def is_copied(value: Any) -> bool:
+    """Whether kernels get a temporary copy, as of a byte-swapped array. Its `identity` is then the copy's."""
+    return isinstance(value, np.ndarray) and not (value.flags.aligned and value.dtype.isnative)
 
 
 def layout(value: Any) -> Layout:

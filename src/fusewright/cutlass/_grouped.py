@@ -81,7 +81,7 @@ def _views(A: Sequence[Any], B: Sequence[Any], *others: Sequence[Any]) -> tuple[
 
 def joined(calls: Sequence[tuple[Any, ...]]) -> tuple[Any, ...] | None:
     """The one call that does the work of all of these, with the groups' ends as its last argument. Or else None."""
-    if not calls:
+    if not calls or any(_arguments.is_copied(x) for call in calls for x in call[:4]):
         return None
     lists = {at: [call[at] for call in calls] for at in range(4) if calls[0][at] is not None}  # of A, B, C and D
     key = tuple(tuple(map(_arguments.identity, arrays)) for arrays in lists.values())

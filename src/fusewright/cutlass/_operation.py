@@ -219,7 +219,7 @@ class Operation:
         """Plans every call, so that a bad one is refused before any writes. Planning is slow, so passes are cached."""
         for position, call in enumerate(calls):
             key = tuple(x if x is None else _arguments.identity(x) for x in call[:4])
-            if key not in self._validated:
+            if key not in self._validated or any(map(_arguments.is_copied, call[:4])):
                 try:
                     self._function.plan(*call)
                 except FusewrightError as error:
