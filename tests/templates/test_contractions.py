@@ -24,8 +24,11 @@ def assert_sum_of_products(got, a, b, axes):
     products = a.astype(np.float64) * b.astype(np.float64)
     want, size = products.sum(axes), np.abs(products).sum(axes)
     rounding, accumulating = float(fw.finfo(got.dtype).eps), float(np.finfo(np.result_type(got.dtype, "f4")).eps)
+    roundings = max(16, products.size // want.size / 2)  # a serial sum's bound, which repeated terms come near
     assert got.shape == want.shape and got.dtype == a.dtype
-    assert np.all(np.abs(got.astype(np.float64) - want) <= rounding * np.abs(want) + 16 * accumulating * size + 1e-7)
+    assert np.all(
+        np.abs(got.astype(np.float64) - want) <= rounding * np.abs(want) + roundings * accumulating * size + 1e-7
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)

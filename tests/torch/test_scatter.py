@@ -149,3 +149,13 @@ def test_a_recommender_leaves_nothing_to_pytorch(hardware):
     rand = functools.partial(torch.rand, device=hardware)
     offsets = torch.arange(0, 640, 20, device=hardware)
     trains_as_eager_does(Recommender().to(hardware), rand(32, 8), indices(50, 640, device=hardware), offsets, rand(32))
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 4), (40, 64)])
+def test_values_may_be_computed_from_the_tensor_that_they_update(shape, hardware):
+    def function(x, i):
+        x.index_add_(0, i, x * 0.5)
+        return x.float().sum()
+
+    x = torch.randn(shape, dtype=torch.float64, device=hardware)
+    agrees(function, x, torch.arange(len(x), device=hardware).roll(-1) // 2 * 2)

@@ -93,6 +93,8 @@ def _updates(node: ScatterReduce, fusion: Fusion, guards: Guards) -> Updates:
     place = tuple(ix.variable(f"axis{axis}", length) for axis, length in enumerate(lengths))
     scalars = Scalars(fusion.reads, fusion.writes, guards)
     update = scalars.output(node, fusion.writes[node], Placement(place))
+    if any(read.source.name == update.dest.source.name for read in reads_in(update.values)):
+        raise ScheduleError("it would overwrite what the scatter's later values or indices still read.")
     coordinates = [scalars.of(arg, place) for arg in node.args[3:]]
     indices = [x.index for x in coordinates if isinstance(x, IndexValue)]
     own = tuple(axis for axis, variable in enumerate(place) if variable != 0 and variable in indices)
