@@ -347,3 +347,41 @@ def test_no_tokens_give_gradients_of_zero():
     layer = fw.jit(lambda x, w, ends, ids: fw.segment_sum(fw.grouped_matmul(x, w, ends), ids, 5))
     layer(x, w, torch.zeros(2, dtype=torch.int32), torch.zeros(0, dtype=torch.int64)).sum().backward()
     assert x.grad.shape == x.shape and torch.equal(w.grad, torch.zeros_like(w))
+
+
+def _scattered_into_itself(xp, x):
+    indices, values = x % x.shape[0], x[::-1] * 3
+    if xp is fw:
+        return fw.scatter_add(x, indices, values)
+    result = x.copy()
+    np.add.at(result, (indices, np.arange(x.shape[1])), values)
+    return result
+
+
+def _few_rows_into_itself(xp, x):
+    indices, values = x[:9, 0] % 9, x[:9] * 3
+    if xp is fw:
+        return fw.scatter_add(x, indices[:, None], values)
+    result = x.copy()
+    np.add.at(result, indices, values)
+    return result
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        _scattered_into_itself,
+        _few_rows_into_itself,
+        lambda xp, x: xp.cumulative_sum(x[::-1], axis=0) + x,
+        lambda xp, x: xp.sort(x[::-1], axis=1) + x[:, ::-1],
+    ],
+    ids=["scatter", "sparse scatter", "scan", "sort"],
+)
+def test_an_array_may_be_overwritten_with_a_result_of_itself(update, device):
+    def in_place(x):
+        x[...] = update(fw, x)
+
+    x = integers(300, 20, low=0, high=1000)
+    want = update(np, x)
+    call(device, in_place, x)
+    assert_same(x, want)
