@@ -234,6 +234,20 @@ class Builder:
         """Waits for the block's threads, and makes their stores visible to each other."""
         self.emit(ir.Barrier())
 
+    def wait_for_earlier_kernels(self) -> None:
+        """With PDL, the loads before this point may run while earlier kernels do. No global store may precede it.
+
+        Every thread must come here, so it stands at the top level, or once in each side of a block-uniform branch. A
+        kernel that does not call it waits first. So does a launch whose early loads are not proved safe.
+        """
+        if self.target.has_pdl:
+            self.emit(ir.WaitForEarlier())
+
+    def launch_dependents(self) -> None:
+        """With PDL, lets the next kernel start once every block has come here. It may precede the wait."""
+        if self.target.has_pdl:
+            self.emit(ir.LaunchDependents())
+
     # Control flow
 
     @contextlib.contextmanager

@@ -151,6 +151,16 @@ class Barrier(Statement):
 
 
 @dataclass(frozen=True)
+class WaitForEarlier(Statement):
+    """With PDL, waits until the stream's earlier kernels have ended and their stores can be seen."""
+
+
+@dataclass(frozen=True)
+class LaunchDependents(Statement):
+    """With PDL, the next kernel may start once every block has come here or has ended."""
+
+
+@dataclass(frozen=True)
 class Program:
     """What each thread of each block runs.
 

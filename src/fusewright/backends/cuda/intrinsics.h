@@ -28,6 +28,12 @@ INLINE bool fw_wait_for_earlier() {
   return time != ~0ull;
 }
 
+INLINE void fw_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 INLINE void fw_prefetch(const void* address) {}
 
 template <class T> INLINE T fw_shuffle(T x, int bit) {

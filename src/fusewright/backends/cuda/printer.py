@@ -13,7 +13,18 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import KernelCode, TensorMap
 from fusewright.ir.index import Index
 from fusewright.ir.target import BUSY_THREADS, LINE_BYTES
-from fusewright.kernel.ir import Barrier, Element, For, Move, Program, Statement, Store, While
+from fusewright.kernel.ir import (
+    Barrier,
+    Element,
+    For,
+    LaunchDependents,
+    Move,
+    Program,
+    Statement,
+    Store,
+    WaitForEarlier,
+    While,
+)
 from fusewright.kernel.layout import Fragment, SharedTile
 from fusewright.kernel.mma import Mma
 from fusewright.kernel.tma import TensorCopy
@@ -229,6 +240,10 @@ class CudaPrinter(Printer):
                 self.emit(f"{atom.name}({', '.join(operands)});")
             case TensorCopy():
                 self.emit(self._tensor_copy(statement))
+            case WaitForEarlier():
+                pass
+            case LaunchDependents():
+                self.emit("fw_launch_dependents();")
             case While():
                 self.emit("#pragma unroll 1")
                 super().statement(statement)
