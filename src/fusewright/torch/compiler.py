@@ -91,7 +91,8 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     for part in parts:
         part.recompile()
     # Plans from the disk cache lack details that a listener may ask for, so a listener turns that cache off.
-    settings = Settings(options.tune, options.batch_invariant, None if listener else f"torch {torch.__version__}")
+    build = f"torch {torch.__version__} {torch.backends.cpu.get_cpu_capability()}"  # packed layouts depend on both
+    settings = Settings(options.tune, options.batch_invariant, None if listener else build)
     eager = _in_eager(module)
     overlapping = _refuse_overlapping_lerp if lerps else _with_warning(eager, _NEW_OVERLAP)
     try:

@@ -9,6 +9,7 @@ from fusewright.torch.lowering import (  # noqa: F401
     losses,
     matmul,
     norms,
+    packed_matmul,
     pointwise,
     pooling,
     reductions,

@@ -18,6 +18,8 @@ aten = torch.ops.aten
 #: Each matmul op, with the position of its left operand among the arguments.
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.dot: 0, aten._int_mm: 0, aten._scaled_mm: 0}
 MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1, aten._grouped_mm: 0}
+#: Matmuls that dequantise their weight themselves. They are always ours.
+PACKED_MATMULS = (aten._weight_int8pack_mm, aten._weight_int4pack_mm, aten._weight_int4pack_mm_for_cpu)
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _AFTER_GATHERS = (aten.masked_fill, aten.t, aten.transpose, aten.permute, aten.detach, aten.alias)
 _ATTENTIONS = (custom_ops.ATTENTION, custom_ops.ATTENTION_BACKWARD)
@@ -25,7 +27,7 @@ _ATTENTIONS = (custom_ops.ATTENTION, custom_ops.ATTENTION_BACKWARD)
 
 def uses_template(node: fx.Node) -> bool:
     kind = packet(node)
-    return kind in MATMULS or kind in CONVOLUTIONS or node.target in _ATTENTIONS
+    return kind in MATMULS or kind in PACKED_MATMULS or kind in CONVOLUTIONS or node.target in _ATTENTIONS
 
 
 def is_grouped(node: fx.Node) -> bool:
@@ -78,7 +80,7 @@ def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     Otherwise the planner may copy an operand to another layout or, if M or N is small, compute it in a prologue. A
     grouped matmul gathers rows as it loads them.
     """
-    if is_grouped(node) and any(map(gather_chain, operands(node))):
+    if packet(node) in PACKED_MATMULS or (is_grouped(node) and any(map(gather_chain, operands(node)))):
         return False
     tensors = list(map(metadata, operands(node)))
     if packet(node) in CONVOLUTIONS and any(x.strides[1] != 1 for x in tensors):  # not channels-last
