@@ -19,6 +19,8 @@ from fusewright.runtime import memory
 from fusewright.runtime.adapters import device as device_adapter
 from fusewright.runtime.adapters import numpy as numpy_adapter
 from fusewright.runtime.adapters import torch as torch_adapter
+from fusewright.torch import metadata
+from fusewright.torch.runtime.region import Region
 from tests.front_support import compiled_if_thorough  # noqa: F401 (a fixture)
 from tests.support import HAS_GPU
 from tests.torch.support import POISONED
@@ -145,6 +147,19 @@ def fresh_torch(monkeypatch):
     monkeypatch.setattr(logging.getLogger("fusewright"), "warning", lambda *message: warnings.append(message))
     yield warnings
     assert not warnings
+
+
+@pytest.fixture
+def emulated_torch(monkeypatch, fresh_torch):
+    """Under torch.compile, tensors on the CPU count as the emulator's, so they get a GPU's plans."""
+    for module in (torch_adapter, metadata):
+        monkeypatch.setattr(module, "Device", lambda *_: memory.EMULATOR)
+    adapter, caller = torch_adapter.Torch, torch_adapter.Torch.caller
+    monkeypatch.setattr(adapter, "layout", staticmethod(adapter.layout.__wrapped__))
+    monkeypatch.setattr(adapter, "caller", lambda self, _, like: caller(self, memory.HOST, like))
+    monkeypatch.setattr(Region, "_alive", {})
+    yield
+    torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,8 @@ def test_a_kernel_that_has_pdl_touches_no_memory_before_its_wait(name, tmp_path)
     (binary := tmp_path / "kernel.cubin").write_bytes(nvrtc.build(kernel._code))
     listing = subprocess.run([DISASSEMBLER, "-c", binary], capture_output=True, text=True, check=True).stdout
     order = re.findall(r"\b(ACQBULK|SR_CLOCKLO|EXIT|LDG|LDGSTS|STG|LD|ST|ATOMG|REDG?)\b", listing)
-    assert kernel._code.waits and order[:3] == ["ACQBULK", "SR_CLOCKLO", "EXIT"] and "LDG" in order
+    waits = ["ACQBULK", "SR_CLOCKLO", "EXIT"] * order.count("ACQBULK")
+    assert kernel._code.waits and waits and order[: len(waits)] == waits and "LDG" in order
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")

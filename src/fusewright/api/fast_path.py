@@ -6,11 +6,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusewright.api.specializations import Binding
+from fusewright.api.specializations import Binding, Specialization
 from fusewright.runtime.adapters.base import Recogniser, recognise_none
-from fusewright.runtime.executable import Run
+from fusewright.runtime.executable import Run, Settled
 
 _KNOWN_ADDRESSES = 256
+
+
+def _bound(specialization: Specialization, symbols: dict[str, Any], settled: Settled) -> Run:
+    plan = specialization.plan
+    return plan._bind(plan._executable.with_settled(symbols, settled), specialization.device)
 
 
 class FastPath:
@@ -31,13 +36,14 @@ class FastPath:
         self.call = call
 
     @classmethod
-    def of(cls, binding: Binding, arrays: Sequence[Any], numbers: Sequence[Any]) -> FastPath | None:
+    def of(cls, binding: Binding, arrays: Sequence[Any], numbers: Sequence[Any], settled: Settled) -> FastPath | None:
         """For calls like this one, which the binding has served."""
         adapter = binding.specialization.adapter
         if not binding.is_flat or (exact := adapter.recogniser(arrays)) is recognise_none:
             return None
         alike = recognise_none if binding.overlaps else adapter.recogniser(arrays, any_size=True)
-        return cls(binding, binding.run, tuple(map(type, numbers)), exact, alike)
+        run = _bound(binding.specialization, binding.symbols, settled)
+        return cls(binding, run, tuple(map(type, numbers)), exact, alike)
 
     def _writer(self) -> Callable[..., tuple[Any, ...] | None]:
         binding = self._binding
@@ -53,7 +59,7 @@ class FastPath:
 
         return write
 
-    def resized(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> FastPath | None:
+    def resized(self, arrays: Sequence[Any], numbers: Sequence[Any], settled: Settled) -> FastPath | None:
         """One for other sizes that the same plan serves."""
         if self._alike(arrays) is None or tuple(map(type, numbers)) != self._kinds:
             return None
@@ -63,5 +69,5 @@ class FastPath:
         symbols = specialization.plan._executable.match(given)
         if symbols is None:
             return None
-        run = specialization.plan._bind(symbols, specialization.device)
+        run = _bound(specialization, symbols, settled)
         return FastPath(self._binding, run, self._kinds, specialization.adapter.recogniser(arrays), self._alike)

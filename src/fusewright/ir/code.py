@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
@@ -64,6 +64,13 @@ class KernelCode:
     uses_scratch: host.Value = True  # the condition under which a call needs it zeroed
     reporter: KernelCode | None = None  # a kernel that runs next, and asserts that the scratch records no failure
     waits: bool = False  # it waits for the previous kernel itself, so it can be launched with PDL
+    #: Unless this is None, the first argument is a flag. If set, the kernel loads these before its wait, and may launch
+    #: its dependents before it too.
+    early_loads: tuple[Buffer, ...] | None = None
+
+    def with_early_start(self, flag: Index) -> KernelCode:
+        assert self.early_loads is not None
+        return replace(self, arguments=(Argument(flag, dt.int32), *self.arguments[1:]))
 
 
 class Transfer(NamedTuple):

@@ -181,6 +181,7 @@ class Program:
     failure_flag: Element | None = None
     resident: int | None = None
     scratch: Buffer | None = None  # global memory that the host zeroes before the launch
+    early_loads: tuple[Buffer, ...] | None = None  # as in `KernelCode`
 
 
 def private_lanes(name: str, loop: For, dtype: DType) -> Element:

@@ -17,6 +17,7 @@ from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.prepare import COMMON_PASSES, PASSES, run_passes
 from fusewright.passes.rewriting import Context, resolve_extents
 from fusewright.passes.scans import write_out_short_scans
+from fusewright.plan.early_starts import with_early_starts
 from fusewright.plan.kernels import Built, Piece, alone, build_kernels
 from fusewright.plan.plan import Plan
 from fusewright.runtime.executable import Executable, Signature
@@ -148,10 +149,10 @@ def build_plan(
         built += alone(_by_hand(fusion, guards, target, by_hand)) if fusion.writes else ()
     for piece in dict.fromkeys(piece for one in built for piece in one.pieces):
         guards.adopt(piece.schedule.guards)
-    launches = tuple(one.launch for one in built)
+    launches, early_inputs = with_early_starts([one.launch for one in built], graph.inputs)
     used = dict.fromkeys(buffer for launch in launches for buffer in launch.code.buffers)
     given_names = {buffer.name for buffer in (*graph.inputs, *storage.outputs)}
     temporaries = tuple(buffer for buffer in used if buffer.name not in given_names)
     steps = tuple(launch_steps(graph.inputs, storage.outputs, temporaries, launches))
-    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, steps)
+    executable = Executable(guards, signature, graph.inputs, storage.outputs, temporaries, steps, early_inputs)
     return Plan(tuple(one.kernel for one in built), given, target, executable)

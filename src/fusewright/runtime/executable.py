@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.guards import Guards
 from fusewright.ir.host import Value
@@ -16,9 +17,13 @@ from fusewright.runtime.host_program import Launch, Step
 from fusewright.runtime.launcher import Empty, LauncherPrinter, Run, Symbols, matcher
 from fusewright.runtime.memory import Device
 
-__all__ = ["Empty", "Executable", "Launch", "Run", "Signature"]
+__all__ = ["Empty", "Executable", "Launch", "Run", "Settled", "Signature"]
 
 _NONE: Mapping[str, bytes] = MappingProxyType({})
+#: What a caller may know about the work that precedes a call on its stream: that all of it which may still be running
+#: is our own kernels, and that they do not write the inputs at these positions. None if it knows nothing.
+Settled: TypeAlias = frozenset[int] | None
+_STARTS_EARLY = "starts_early"
 
 
 class Signature(NamedTuple):
@@ -39,6 +44,7 @@ class Executable:
     outputs: tuple[Buffer, ...]
     temporaries: tuple[Buffer, ...]
     steps: tuple[Step, ...]
+    early_inputs: frozenset[int] | None = None  # if these are settled, the first launch may start early
 
     @property
     def launches(self) -> list[Launch]:
@@ -53,6 +59,11 @@ class Executable:
         """As `match`, for a call with these numbers and with the layouts that gave the `bound` symbols."""
         return self.match(bound | dict(zip(self.signature.numbers, numbers, strict=True)))
 
+    def with_settled(self, symbols: Symbols, settled: Settled) -> Symbols:
+        """The symbols for calls of which this much is known."""
+        is_safe = self.early_inputs is not None and settled is not None and self.early_inputs <= settled
+        return symbols | {_STARTS_EARLY: int(is_safe)}
+
     def with_constants(self, constants: Mapping[str, Any]) -> Executable:
         """The executable in which these symbols have these values, and no call gives them."""
         return replace(self, guards=self.guards.with_constants(constants), signature=self.signature.without(constants))
@@ -65,4 +76,9 @@ class Executable:
     def load(self, device: Device, known: Mapping[str, bytes] = _NONE) -> Callable[[Symbols], Run]:
         """Compiles and loads the kernels, and returns a function that binds the symbols from `match`."""
         printer = LauncherPrinter(self.inputs, self.signature.numbers, device, self.binaries(device, known))
-        return printer.binder(self.guards, self.steps, self.outputs, self.signature.reported)
+        steps = list(self.steps)
+        if self.early_inputs is not None:
+            first = self.launches[0]
+            steps[steps.index(first)] = replace(first, code=first.code.with_early_start(ix.symbol(_STARTS_EARLY)))
+        bind = printer.binder(self.guards, steps, self.outputs, self.signature.reported)
+        return lambda symbols: bind({_STARTS_EARLY: 0} | symbols)

@@ -13,6 +13,7 @@ from fusewright.kernel.lower import lower
 from fusewright.kernel.passes.banks import spread_over_banks
 from fusewright.kernel.passes.barriers import place_barriers
 from fusewright.kernel.passes.branches import remove_branches
+from fusewright.kernel.passes.early_loads import place_wait
 from fusewright.kernel.passes.prefetch import prefetch_while_waiting
 from fusewright.kernel.passes.roundings import fuse_roundings
 from fusewright.kernel.passes.tails import peel_tails
@@ -36,8 +37,9 @@ __all__ = ["generate", "generate_fused", "mma_atom"]
 
 
 def generate(program: Program, name: str) -> KernelCode:
-    return CudaPrinter(lower(program, TEMPLATE_PASSES if program.is_template else PASSES)).kernel(name)
+    passes = TEMPLATE_PASSES if program.is_template else PASSES
+    return CudaPrinter(lower(program, (*passes, place_wait))).kernel(name)
 
 
 def generate_fused(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
-    return fuse_horizontally([lower(program, PASSES) for program in programs], name)
+    return fuse_horizontally([place_wait(lower(program, PASSES), may_start_early=False) for program in programs], name)

@@ -18,22 +18,6 @@ template <class To, class From> INLINE To fw_bitcast(From x) {
   return both.to;
 }
 
-// Until the stream's earlier kernels have ended, and their stores can be seen. It always gives true. The compilers
-// would move loads of restricted arrays above the wait, but not above a branch on the time after it.
-INLINE bool fw_wait_for_earlier() {
-  u64 time = 0;
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; mov.u64 %0, %%clock64;" : "=l"(time)::"memory");
-#endif
-  return time != ~0ull;
-}
-
-INLINE void fw_launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 INLINE void fw_prefetch(const void* address) {}
 
 template <class T> INLINE T fw_shuffle(T x, int bit) {

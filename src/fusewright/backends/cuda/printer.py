@@ -8,9 +8,10 @@ from pathlib import Path
 
 from fusewright.codegen.helpers import Header, with_helpers
 from fusewright.codegen.printer import Printer, c_type
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.code import KernelCode, TensorMap
+from fusewright.ir.code import Argument, KernelCode, TensorMap
 from fusewright.ir.index import Index
 from fusewright.ir.target import BUSY_THREADS, LINE_BYTES
 from fusewright.kernel.ir import (
@@ -27,6 +28,7 @@ from fusewright.kernel.ir import (
 )
 from fusewright.kernel.layout import Fragment, SharedTile
 from fusewright.kernel.mma import Mma
+from fusewright.kernel.passes.early_loads import STARTS_EARLY
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.nest import BLOCKS
 
@@ -58,8 +60,8 @@ class CudaPrinter(Printer):
         copies = (s for s in self.statements if isinstance(s, TensorCopy))
         self._maps: list[TensorMap] = list(dict.fromkeys(x for copy in copies for x in copy.tensor_maps))
         self._is_persistent = program.is_template and program.resident is None
-        # A kernel with a scratch buffer follows a memset, which PDL cannot overlap.
-        self.uses_pdl = program.target.has_pdl and not self._is_persistent and not program.scratch
+        if program.early_loads is not None:
+            self.arguments[Argument(0, dt.int32), ix.symbol(STARTS_EARLY)] = STARTS_EARLY
 
     @property
     def index_types(self) -> str:
@@ -95,9 +97,8 @@ class CudaPrinter(Printer):
         return [f"if (failure == {n}) fw_fail({_string(f.message)});" for n, f in enumerate(self.failures, 1)]
 
     def body(self) -> list[str]:
-        head = ["if (!fw_wait_for_earlier()) return;"] if self.uses_pdl else []
         # The grid is flat, so that only its whole size has a limit.
-        head += self.unflattened("threadIdx.x", ["thread.x"])
+        head = self.unflattened("threadIdx.x", ["thread.x"])
         head += self.unflattened("threadIdx.y", ["thread.y", "thread.z"])
         head += self.unflattened(self.block_number, ["cluster", *BLOCKS])
         head += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
@@ -122,7 +123,8 @@ class CudaPrinter(Printer):
             self.array(tensor_map.buffer)
         code, flag = super().kernel(name), self.program.failure_flag
         reporter = self._reporter(flag) if flag and self.failures else None
-        return replace(code, waits=self.uses_pdl, maps=tuple(self._maps), reporter=reporter)
+        waits, early_loads = any(isinstance(s, WaitForEarlier) for s in self.statements), self.program.early_loads
+        return replace(code, waits=waits, early_loads=early_loads, maps=tuple(self._maps), reporter=reporter)
 
     def source(self, name: str) -> str:
         body = self.body()  # first, since it may add arguments
@@ -241,7 +243,7 @@ class CudaPrinter(Printer):
             case TensorCopy():
                 self.emit(self._tensor_copy(statement))
             case WaitForEarlier():
-                pass
+                self.emit("if (!fw_wait_for_earlier_kernels()) return;")
             case LaunchDependents():
                 self.emit("fw_launch_dependents();")
             case While():

@@ -55,6 +55,16 @@ INLINE void fw_cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier
 
 INLINE void fw_cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
+// Until the stream's earlier kernels have ended, and their stores can be seen. It always gives true. The compilers
+// would move loads of restricted arrays above the wait, but not above a branch on the time after it.
+INLINE bool fw_wait_for_earlier_kernels() {
+  u64 time;
+  asm volatile("griddepcontrol.wait; mov.u64 %0, %%clock64;" : "=l"(time)::"memory");
+  return time != ~0ull;
+}
+
+INLINE void fw_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
 INLINE void fw_prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 template <class V, class T> INLINE V fw_read(T* from) { return *(const V*)from; }

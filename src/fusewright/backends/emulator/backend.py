@@ -28,7 +28,22 @@ _POISONS = (0xFF, 0x5A)
 #: Unoptimised code takes less than a byte of stack for each character, and a fiber has a megabyte.
 _LONGEST_SOURCE = 900_000
 _FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
+#: Kernels that were saved in plan format 1 bring their own wait, which the emulator cannot observe.
+_RELEASED_WAIT = "fw_wait_for_earlier()"
 _ONE_AT_A_TIME = forks.lock()
+#: The ranges of addresses that earlier launches may still be writing when the next one starts, if it has PDL.
+_being_written: list[tuple[int, int]] = []
+
+
+class _Overlap(ctypes.Structure):
+    """As in machine.h."""
+
+    _fields_ = (
+        ("uses_pdl", ctypes.c_bool),
+        ("launches_dependents_early", ctypes.c_bool),
+        ("count", ctypes.c_int),
+        ("written", ctypes.c_char_p),
+    )
 
 
 @functools.cache
@@ -40,7 +55,7 @@ def _source(*names: str) -> str:
 def _machine() -> Any:
     source = _source("machine.cpp", "proxies.cpp", "units.cpp")
     run = compiler.library(compiler.compile_library(source, "-O2", "-U_FORTIFY_SOURCE")).run
-    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 8, ctypes.c_char_p)
+    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int] * 8, ctypes.c_void_p, ctypes.c_char_p)
     return run
 
 
@@ -58,11 +73,14 @@ def _launch(code: KernelCode, entry: ctypes.c_void_p, _stream: int, blocks: int,
     numbers = "".join(argument.code for argument in code.arguments)
     slots += struct.pack("=" + numbers + "128s" * len(code.maps), *arguments[len(code.buffers) :])
     text, where = ctypes.create_string_buffer(512), f"on the emulator, {code.name}"
+    ranges = np.array(_being_written, np.uint64)
+    overlap = _Overlap(code.waits and _RELEASED_WAIT not in code.source, False, len(ranges), ranges.tobytes())
 
     def run(backwards: bool) -> None:
         shape = (blocks, code.cluster, *code.threads, code.shared_bytes)
+        settings = (backwards, _POISONS[backwards], code.target.warp_size, ctypes.byref(overlap))
         with _ONE_AT_A_TIME:
-            status = _machine()(entry, slots, *shape, backwards, _POISONS[backwards], code.target.warp_size, text)
+            status = _machine()(entry, slots, *shape, *settings, text)
         message = text.value.decode()
         if status:
             raise next((f.error(message) for f in code.failures if f.message == message), _fault(f"{where}: {message}"))
@@ -72,6 +90,9 @@ def _launch(code: KernelCode, entry: ctypes.c_void_p, _stream: int, blocks: int,
     for memory, other in zip(written, others, strict=True):
         memory[:], other[:] = other, memory.copy()
     run(backwards=False)
+    if not overlap.launches_dependents_early:
+        _being_written.clear()
+    _being_written.extend((memory.ctypes.data, memory.ctypes.data + memory.size) for memory in written)
     if not all(map(np.array_equal, written, others)):
         raise _fault(f"{where}: the result depends on the order of the threads, or on memory that nothing has written")
 

@@ -20,7 +20,7 @@ enum State { READY, WAITING, SHUFFLE, BLOCK_BARRIER, CLUSTER_BARRIER, DONE };
 struct Fiber {
   jmp_buf resume;
   char* stack;
-  bool started;
+  bool started, has_waited;
   State state;
   int line;  // of the barrier that it last came to
   int exchanges;  // a lane is at most one ahead of its warp, so two copies of what they exchange are enough
@@ -45,6 +45,7 @@ static jmp_buf scheduler, failed;
 static Entry* entry;
 static const u64* slots;
 static char* message;
+static Overlap* overlap;
 static int running, threads, width, first_block, capacity, allotted;
 static u64 epochs, cluster_epoch, signals;
 static bool backwards;
@@ -93,16 +94,30 @@ static void* shared(int rank, int start, int size, int count, bool writes) {
   return owner.memory + start;
 }
 
+static void wait_for_earlier() { machine.has_waited = current().has_waited = true; }
+
+static void launch_dependents() { overlap->launches_dependents_early |= !machine.has_waited; }
+
+static void access_early(const void* address, int bytes, bool may_write) {
+  if (may_write) fail(false, "accesses an array that it writes before its wait for earlier kernels");
+  for (int i = 0; i < overlap->count; ++i)
+    if ((u64)address < overlap->written[i][1] && overlap->written[i][0] < (u64)address + bytes)
+      fail(false, "reads what a running kernel may write, before its wait for that kernel");
+}
+
 static void live() {
   for (;;) {
     current().line = current().exchanges = 0;
+    machine.has_waited = current().has_waited = !overlap->uses_pdl;
     entry(&machine, slots);
+    if (!machine.has_waited) fail(false, "ends without a wait for earlier kernels");
     pause(DONE);
   }
 }
 
 static void enter(int rank, int thread) {
   machine.rank = rank, running = thread, machine.lane = thread % machine.warp_size;
+  machine.has_waited = current().has_waited;
   machine.thread = {unsigned(thread % width), unsigned(thread / width)}, machine.block = {unsigned(first_block + rank), 0};
 }
 
@@ -187,8 +202,8 @@ static void run_cluster(int size, int shared_bytes) {
 
 // Returns 0; 1 for a failed assertion; 2 for a fault. `text` then has up to 512 bytes of message.
 extern "C" int run(Entry* kernel, const u64* arguments, int grid, int cluster, int block_width, int block_height,
-                   int shared_bytes, int is_backwards, int poison, int warp_size, char* text) {
-  entry = kernel, slots = arguments, message = text, backwards = is_backwards;
+                   int shared_bytes, int is_backwards, int poison, int warp_size, Overlap* earlier, char* text) {
+  entry = kernel, overlap = earlier, slots = arguments, message = text, backwards = is_backwards;
   width = block_width, threads = block_width * block_height, allotted = shared_bytes;
   machine.warp_size = warp_size, machine.poison = poison;
   if (const int status = _setjmp(failed)) {

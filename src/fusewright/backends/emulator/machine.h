@@ -17,11 +17,23 @@ struct Operand {
   Operand(const char* dtype, int transposed, unsigned long long descriptor) : dtype(dtype), transposed(transposed), registers(), descriptor(descriptor) {}
 };
 
+// With PDL, earlier kernels may still be running when a launch starts.
+struct Overlap {
+  bool uses_pdl;
+  bool launches_dependents_early;  // set if a thread does so before its wait
+  int count;
+  const unsigned long long (*written)[2];  // the ranges of addresses that the running kernels may write
+};
+
 struct Machine {
   Dim thread, block;     // of the thread that is running
   int rank;              // its block's place in the cluster
   int lane, warp_size;
   unsigned char poison;  // what memory holds before it is written
+  bool has_waited;       // whether the thread has waited for earlier kernels, or was launched after they ended
+  void (*wait_for_earlier)();
+  void (*launch_dependents)();
+  void (*access_early)(const void* address, int bytes, bool may_write);
   void (*barrier)(bool cluster, int line);
   // Waits for the warp, and gives what each lane offered. The lane `wanted` must exist.
   const unsigned long long* (*exchange)(unsigned long long bits, int wanted);

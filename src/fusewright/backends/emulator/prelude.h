@@ -10,6 +10,8 @@
 #define __syncthreads() machine->barrier(false, __LINE__)
 #define fw_cluster_barrier() machine->barrier(true, __LINE__)
 #define fw_cluster_meet() machine->barrier(true, __LINE__)
+#define fw_wait_for_earlier_kernels() (machine->wait_for_earlier(), true)
+#define fw_launch_dependents() machine->launch_dependents()
 #define __builtin_assume(fact)
 
 static Machine* machine;
@@ -45,12 +47,16 @@ template <class T, int N> struct Private {
   }
 };
 
+template <class T> constexpr bool is_const = false;
+template <class T> constexpr bool is_const<const T> = true;
+
 // A pointer to element `at` of an array whose elements lie from `first` up to `end`.
 template <class T> struct Global {
   T* base;
   long long first, end, at;
   T& operator[](long long i) const {
     if (at + i < first || at + i >= end) outside("global", at + i, first, end);
+    if (!machine->has_waited) machine->access_early(base + at + i, sizeof(T), !is_const<T>);
     return base[at + i];
   }
   Global operator+(long long i) const { return {base, first, end, at + i}; }

@@ -51,6 +51,7 @@ static void copy(int rank, unsigned to, const TensorMap& map, unsigned barrier, 
       }
       void* element = reach(rank, swizzled(to + line * 128 + i * size), size);
       note_access(rank, swizzled(to + line * 128 + i * size), TMA);
+      if (inside && !machine.has_waited) access_early(from, size, false);
       inside ? memcpy(element, from, size) : memset(element, 0, size);
     }
   signal(rank, barrier, 0, -128 * map.height);
@@ -166,5 +167,5 @@ static void wgmma(void* accumulator, int columns, Operand a, Operand b, bool acc
   for (int i = 0; i < columns / 2; ++i) add_products(accumulator, i, kinds[0], all.a[lane / 4 + i / 2 % 2 * 8], all.b[i / 4 * 8 + lane % 4 * 2 + i % 2], depth);
 }
 
-Machine machine = {{}, {}, 0, 0, 0, 0, barrier, exchange, shared, fail,
+Machine machine = {{}, {}, 0, 0, 0, 0, false, wait_for_earlier, launch_dependents, access_early, barrier, exchange, shared, fail,
                    access, fence_proxy_async, start, signal, track_copies, wait, copy, load_matrices, mma_sync, wgmma};

@@ -13,6 +13,7 @@ from fusewright.fusion.ordering import reached
 from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.runtime.adapters.torch import StandIn
+from fusewright.runtime.executable import Settled
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written, mutates
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
@@ -142,6 +143,8 @@ class Program:
         self._building: set[Plan] = set()
         self._lines: list[str] = []
         self._names: dict[fx.Node, str] = {}
+        #: The devices on which one of our kernels has been launched since PyTorch last ran an op.
+        self._launched: set[Any] = set()
         self._write(graph)
         self.run: Run = self._compiled()
 
@@ -154,11 +157,14 @@ class Program:
         read = [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
         #: The nodes that must exist as tensors: those that a step reads, and those from which the host makes them.
         self._stored = reached(read, lambda node: node.all_input_nodes if support.roles[node] in _ON_DEMAND else ())
+        written = {base_of(node.args[0]) for node, role in support.roles.items() if role is Role.WRITE}
+        self._unwritten = {node for node in graph.nodes if node.op in ("placeholder", "get_attr")} - written
         for step in steps:
             if isinstance(step, _Subgraph):
                 self._region(step)
             else:
                 self._call(step)
+                self._launched.clear()
         self._lines.append(f"return {self._text(output.args[0])}")
 
     def _bind(self, node: fx.Node) -> str:
@@ -249,6 +255,13 @@ class Program:
         for node, dest in (inputs_under | aliased).items():
             self._names[node] = self._names[dest]
 
+    def _settled(self, subgraph: _Subgraph) -> Settled:
+        """The first of a run of our kernels waits for all earlier work. The others write only what the graph says."""
+        if subgraph.device not in self._launched or not device_of(subgraph.device).target.has_pdl:
+            return None
+        tensors = (x for x in subgraph.inputs if self._support.device(x) == subgraph.device)
+        return frozenset(position for position, x in enumerate(tensors) if x in self._unwritten)
+
     def _planned(self, region: Region, subgraph: _Subgraph) -> Callable[..., Any]:
         """Plans the region for the first call, and starts to build its kernels in the background."""
         examples = [self._support.metadata(node) for node in subgraph.inputs]
@@ -264,6 +277,7 @@ class Program:
         except FusewrightError as refusal:
             work = (node for node in subgraph.steps if node in self._support.lowerings)
             self.parts += (Fallback(_name(node.target), f"planning failed: {refusal}") for node in work)
+            self._launched.clear()
             return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
         self.parts.append(plan)
         device = device_of(subgraph.device)
@@ -272,7 +286,9 @@ class Program:
             for kernel in plan.kernels:
                 log.debug("kernel %s:\n%s", kernel.name, kernel.source)
             plan._begin(device)
-        return region.call_site()
+        call = region.call_site(self._settled(subgraph))
+        self._launched.add(subgraph.device)
+        return call
 
     def _compiled(self) -> Any:
         """The lines as a function, which deletes each value after its last use."""

@@ -24,6 +24,7 @@ from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
 from fusewright.ops.linalg import RULE_FOR_ENDS
 from fusewright.ops.trace import current, guards
+from fusewright.runtime.executable import Settled
 from fusewright.torch import custom_ops
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.indexing import write
@@ -117,6 +118,17 @@ def _lowered(step: OpCall, args: Any, kwargs: Any) -> Any:
     return results[0] if len(returns) == 1 and isinstance(returns[0].type, torch.TensorType) else results
 
 
+def _candidates(
+    recent: collections.deque[FastPath], arrays: Sequence[Any], numbers: Sequence[Any], settled: Settled
+) -> Iterator[FastPath]:
+    """The fast paths to try. Usually another layer has just called the region with the same sizes."""
+    known = tuple(recent)
+    yield from known
+    for resized in filter(None, (other.resized(arrays, numbers, settled) for other in known)):
+        recent.appendleft(resized)
+        yield resized
+
+
 class Region(Function):
     """The compiled function. `run` takes the parameters, and returns the outputs followed by any checks' results."""
 
@@ -127,7 +139,7 @@ class Region(Function):
         settings = spec.settings._replace(name=spec.settings.name and key)
         super().__init__(lambda *args: _traced(spec, args), _settings=settings)
         self.spec, self._has_warned = spec, False
-        self._fast_paths: collections.deque[FastPath] = collections.deque(maxlen=_MOST_FAST_PATHS)
+        self._fast_paths: dict[Settled, collections.deque[FastPath]] = {}
         self._loosens = not (spec.settings.tune or spec.settings.batch_invariant)
         # A call takes its device and its framework from its tensors, so a region without any gets a dummy.
         has_tensor = any(parameter.dtype and not parameter.from_host for parameter in spec.parameters)
@@ -156,14 +168,16 @@ class Region(Function):
             if RULE_FOR_ENDS in refusal:  # eager does not check a grouped matmul's offsets, and would return garbage
                 raise
         results = self.run_eagerly(*args)
+        self._end_earlier_work()
         if not self._has_warned:
             self._has_warned = True
             log.warning("some fused ops ran in PyTorch instead: %s", refusal)
         return results
 
-    def call_site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+    def call_site(self, settled: Settled) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
         """A faster `run` for one call site, whose layouts seldom change. It takes the tensors, then the numbers."""
         own: FastPath | None = None
+        recent = self._fast_paths.setdefault(settled, collections.deque(maxlen=_MOST_FAST_PATHS))
 
         def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
             nonlocal own
@@ -172,7 +186,7 @@ class Region(Function):
                 try:
                     if own and (found := own.call(arrays, numbers)) is not None:
                         return found
-                    for other in self._candidates(arrays, numbers):
+                    for other in _candidates(recent, arrays, numbers, settled):
                         if (found := other.call(arrays, numbers)) is not None:
                             own = other
                             return found
@@ -184,21 +198,17 @@ class Region(Function):
             with contextlib.suppress(FusewrightError):
                 key, _, scanned = self._scan((*tensors, *numbers, *self.dummy_args), {})
                 if len(scanned) == len(numbers) and (binding := self._bindings.get(key)):
-                    own = self._remember(FastPath.of(binding, arrays, numbers))
+                    if not binding.specialization.plan.kernels:
+                        self._end_earlier_work()
+                    elif own := FastPath.of(binding, arrays, numbers, settled):
+                        recent.appendleft(own)
             return results
 
         return call
 
-    def _remember(self, fast_path: FastPath | None) -> FastPath | None:
-        if fast_path:
-            self._fast_paths.appendleft(fast_path)
-        return fast_path
-
-    def _candidates(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Iterator[FastPath]:
-        """The fast paths to try. Usually another layer has just called the region with the same sizes."""
-        recent = tuple(self._fast_paths)
-        yield from recent
-        yield from filter(None, (self._remember(other.resized(arrays, numbers)) for other in recent))
+    def _end_earlier_work(self) -> None:
+        """The next region relies on a kernel that follows all earlier work. Any launch without PDL is one."""
+        torch.zeros(1, device=self.spec.device)
 
     def run_eagerly(self, *args: Any) -> Sequence[Any]:
         _, parameters, steps, outputs, writes, _ = self.spec
