@@ -199,7 +199,8 @@ class Function(Traceable):
 
     def _specialized(self, trace: Tracer, scanned: ScannedCall, earlier: Sequence[Specialization] = ()) -> Bound:
         """The call, bound to a new specialization."""
-        call = Specialization(trace, self._form(scanned), scanned, self._settings, self._plans, earlier).bind(scanned)
+        form = self._form(scanned)
+        call = Specialization(trace, form, scanned, self._settings, self._plans, earlier, self._loosens).bind(scanned)
         if call is None:
             raise ArgumentError(CHANGED_MEANWHILE)
         return call
@@ -212,7 +213,7 @@ class Function(Traceable):
             raise Unguardable(*self._last_failure)
         if call is None:
             trace = functools.partial(self._trace, scanned)
-            call = self._specialized(trace, scanned, alike if self._loosens and is_run else ())
+            call = self._specialized(trace, scanned, alike if is_run else ())
             self._specializations = [*self._specializations[1 - _MOST_VARIANTS :], call.specialization]
         if is_run and call.specialization.awaits_tuning:
             old, call = call.specialization, tuned(call)

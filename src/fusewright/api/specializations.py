@@ -83,8 +83,12 @@ class Specialization:
         settings: Settings,
         plan_cache: PlanCache | None,
         earlier: Sequence[Specialization],
+        loosens: bool,
     ) -> None:
-        """Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing."""
+        """Sizes that differ from those of the nearest `earlier` specialization are expected to go on changing.
+
+        With `loosens`, the plan then serves a wide range of them.
+        """
         self.call, self.structure, self.aliases = form.call, scanned.structure, dict[int, int]()
         self.flat: Any = None  # its `Flat`, once a gradient has needed that
         while True:  # which arrays are written is known only after tracing, and decides which aliases matter
@@ -111,7 +115,8 @@ class Specialization:
         self._sizes = {name: x for name, x in self.traced.guards.hints.items() if type(x) is int and name[0] in "nsv"}
         changes = (other._changes(self._sizes) for other in reversed(earlier))
         self._varying: dict[str, int] = min(changes, key=len, default={})
-        if self._varying:
+        self.traced.guards.changed = set(self._varying)
+        if self._varying and loosens:
             self.traced.guards.loosen(self._varying)
         row_major, self.plans = self.adapter.row_major_only, plan_versions()
         if plan_cache is not None:

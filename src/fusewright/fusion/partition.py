@@ -175,7 +175,7 @@ class Partition:
         """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
         if reason := next(filter(None, map(self.storage.alone.get, members)), None):
             raise ScheduleError(reason)
-        for tiled in (member for member in members if isinstance(member, Matmul | SegmentReduce)):
+        for tiled in (member for member in members if type(member) in (Matmul, SegmentReduce)):
             for first in (member for member in members if set(members).isdisjoint(self.storage.reads[member])):
                 if not isinstance(first, type(tiled)):
                     label = self.storage.labels.get(first, op_name(first))

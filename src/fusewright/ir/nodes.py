@@ -277,6 +277,19 @@ class Matmul(TemplateOp, op="matmul"):
     spec: MatmulSpec
 
 
+class Gemv(Matmul, op="gemv"):
+    """A matmul of two matrices, of which the first has few rows. Only the planner makes it.
+
+    Those with the same first operand and the same `launch` are one kernel.
+    """
+
+    launch: int
+
+    @property
+    def call(self) -> Hashable:
+        return Gemv, self.args[0], self.launch
+
+
 class PartialSpec(NamedTuple):
     combine: Primitive
     identity: Constant

@@ -53,6 +53,16 @@ ATOMIC_INCREMENT = Intrinsic("atomic_increment", ("address",), True)
 FETCH_ADD = Intrinsic("fetch_add", ("address", "value"), True)
 #: The number of bits that are set in an unsigned integer, as an int32.
 POPCOUNT = Intrinsic("popcount", ("value",))
+#: Picks four of the eight bytes of two words. Each hexadecimal digit of the constant is one's number, the lowest first.
+PERMUTE_BYTES = Intrinsic("permute_bytes", ("constant", "value", "value"))
+#: (a & b) ^ c, as one instruction.
+AND_XOR = Intrinsic("and_xor", ("value", "value", "value"))
+#: For each 16-bit float, a * b + c on words that hold two of them, and the word of two float32 rounded to it.
+PACKED_FMA = {name: Intrinsic(f"packed_fma_{name}", ("value", "value", "value")) for name in ("bfloat16", "float16")}
+PACKED_CAST = {name: Intrinsic(f"pair_of_{name}", ("value", "value")) for name in ("bfloat16", "float16")}
+#: Loads memory that is read only once, past L1. The operands are the bytes, the fragment, the first of its words to
+#: fill, and the address.
+LOAD_STREAMING = Intrinsic("load_streaming", ("constant", "array", "value", "address"))
 #: Returns its operand, and tells the compiler that it is seldom true.
 UNLIKELY = Intrinsic("unlikely", ("value",))
 

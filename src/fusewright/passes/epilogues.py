@@ -18,6 +18,7 @@ from fusewright.ir.nodes import (
     Broadcast,
     Check,
     Elementwise,
+    Gemv,
     Matmul,
     Node,
     PartialReduce,
@@ -30,6 +31,7 @@ from fusewright.ir.nodes import (
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
 from fusewright.passes.rewriting import Context, Rewriter, resolve_extents
+from fusewright.templates.gemv.placements import EPILOGUE_NODES
 from fusewright.templates.matmul.halves import has_halves
 from fusewright.templates.matmul.problem import can_halve, can_pair, follow_for, origin
 from fusewright.templates.scalars import PARTIAL_LENGTHS, Placement, follow
@@ -58,7 +60,9 @@ def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
     both = (*first.matmuls, *second.matmuls)
     if any(has_halves(claim.nodes[claim.matmuls[0]]) for claim in (first, second)):
         return False
-    if len(both) > 2 or not (can_pair(*both) or (both[0].spec.grouped != "rows" and can_pair(*map(transposed, both)))):
+    if len(both) > 2 or type(both[0]) is not type(both[1]):
+        return False
+    if not (can_pair(*both) or (both[0].spec.grouped != "rows" and can_pair(*map(transposed, both)))):
         return False
     return not any(below[node] & first.bits for node in reversed(second.nodes))
 
@@ -87,6 +91,12 @@ def assume_halves(graph: Graph, context: Context) -> Graph:
     return resolve_extents(graph, guards)
 
 
+def _anywhere(node: Node, _: object = None) -> Placement | None:
+    """A GEMV claims every kind of node that its epilogue may hold, since only its template can pair the columns."""
+    axes = tuple(ix.variable(f"axis{axis}", length) for axis, length in enumerate(node.shape))
+    return Placement(axes) if isinstance(node, (Gemv, *EPILOGUE_NODES)) else None
+
+
 def claims(graph: Graph) -> list[Claim]:
     """A node can belong only to the last matmul that it depends on, so that the kernels have an order."""
     below: dict[Node, int] = {}
@@ -99,7 +109,7 @@ def claims(graph: Graph) -> list[Claim]:
             below[node] |= below[arg]
         if isinstance(node, Matmul):
             is_halved = can_halve(node) and node.shape[-1] // 2 in _joined_lengths(node, users)
-            owners[node] = Claim([node], 1 << next(numbers), {node: origin(node, is_halved)})
+            owners[node] = Claim([node], 1 << next(numbers), {node: _anywhere(node) or origin(node, is_halved)})
             below[node] |= owners[node].bits
             continue
         found = sorted({owners[arg] for arg in node.args if arg in owners}, key=lambda claim: claim.bits)
@@ -113,7 +123,8 @@ def claims(graph: Graph) -> list[Claim]:
             owners |= dict.fromkeys(claim.nodes, claim)
         is_last = below[node].bit_length() == claim.bits.bit_length()
         waits = any(below[arg] & claim.bits for arg in node.args if arg not in claim.nodes)
-        if is_last and not waits and (placement := follow_for(claim.matmuls[0])(node, claim.nodes)):
+        step = _anywhere if isinstance(claim.matmuls[0], Gemv) else follow_for(claim.matmuls[0])
+        if is_last and not waits and (placement := step(node, claim.nodes)):
             owners[node], claim.nodes[node] = claim, placement
     return list(dict.fromkeys(owners.values()))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Graph, toposort
-from fusewright.ir.nodes import Conv, Matmul, Node
+from fusewright.ir.nodes import Conv, Gemv, Matmul, Node
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
 from fusewright.passes.epilogues import Claim, assume_halves, claims, transposed, with_epilogues
@@ -25,7 +25,7 @@ def _with_fp8_widened(node: Node, _: Rewriter) -> Array | None:
 
 def _as_reduction(node: Matmul, rewriter: Rewriter) -> Array | None:
     """A matmul with a vector is an ordinary reduction, and so is one of integers wider than a byte."""
-    if node.spec.grouped:
+    if node.spec.grouped or isinstance(node, Gemv):
         return None
     a, b = map(Array, node.args)
     is_thin = 1 in (*node.shape[-2:], a.extents[-1]) and not rewriter.choices.batch_invariant
@@ -40,6 +40,8 @@ def _oriented(graph: Graph, context: Context) -> Graph:
 
     def is_better_transposed(claim: Claim) -> bool:
         first, *others = claim.matmuls
+        if any(isinstance(matmul, Gemv) for matmul in claim.matmuls):
+            return False
         if others or first.spec.grouped == "rows":
             return not all(can_pair(first, other) for other in others)
         nodes = list(reversed(claim.nodes))
@@ -55,7 +57,9 @@ def _oriented(graph: Graph, context: Context) -> Graph:
     return rewriter.apply(Matmul, rule)
 
 
-def _with_prepared_operands(node: Matmul, rewriter: Rewriter) -> Array:
+def _with_prepared_operands(node: Matmul, rewriter: Rewriter) -> Array | None:
+    if isinstance(node, Gemv):
+        return None
     operands, target = Operands(node, rewriter), rewriter.target
     args = [operands.prepared(False), operands.prepared(True), *node.args[2:]]
     rewriter.stored += args[2:]

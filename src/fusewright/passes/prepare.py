@@ -7,6 +7,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.attention import prepare_attention
 from fusewright.passes.contractions import sums_to_matmuls
+from fusewright.passes.gemv import find_gemvs
 from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.rewriting import Context
@@ -43,6 +44,8 @@ PASSES: tuple[Pass, ...] = (
     split_sorts,
     # It adds copies of q, k and v, which may join the epilogues of the matmuls that produce them.
     prepare_attention,
+    # It takes its matmuls before the next pass copies their operands.
+    find_gemvs,
     # It goes last, because each epilogue claims nodes that no later pass may change.
     prepare_matmuls,
 )

@@ -60,6 +60,8 @@ template <int BYTES, class Pointer, class Words> INLINE void fw_load(Pointer fro
   }
 }
 
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) { fw_load<BYTES>(from, words, i); }
+
 template <int BYTES, class Pointer, class Words> INLINE void fw_store(Pointer to, Words& words, int i) {
   if constexpr (BYTES == 16) fw_write(to, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
   else if constexpr (BYTES == 8) fw_write(to, uint2{words[i], words[i + 1]});
@@ -78,6 +80,22 @@ INLINE void fw_finish_copies() {}
 INLINE u32 fw_pair_of_bfloat16(float low, float high) { return fw_to_bfloat16(low) | (u32)fw_to_bfloat16(high) << 16; }
 
 INLINE u32 fw_pair_of_float16(float low, float high) { return fw_to_float16(low) | (u32)fw_to_float16(high) << 16; }
+
+template <int SELECTOR> INLINE u32 fw_permute_bytes(u32 a, u32 b) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (u32)(u8)((a | (u64)b << 32) >> 8 * (SELECTOR >> 4 * i & 7)) << 8 * i;
+  return picked;
+}
+
+INLINE u32 fw_and_xor(u32 a, u32 b, u32 c) { return (a & b) ^ c; }
+
+template <auto WIDEN, auto PAIR> INLINE u32 fw_fma_of_halves(u32 a, u32 b, u32 c) {
+  return PAIR(fmaf(WIDEN(a), WIDEN(b), WIDEN(c)), fmaf(WIDEN(a >> 16), WIDEN(b >> 16), WIDEN(c >> 16)));
+}
+
+INLINE u32 fw_packed_fma_bfloat16(u32 a, u32 b, u32 c) { return fw_fma_of_halves<fw_from_bfloat16, fw_pair_of_bfloat16>(a, b, c); }
+
+INLINE u32 fw_packed_fma_float16(u32 a, u32 b, u32 c) { return fw_fma_of_halves<fw_from_float16, fw_pair_of_float16>(a, b, c); }
 
 INLINE u16 fw_pair_of_float8_e4m3fn(float low, float high) {
   return fw_to_float8_e4m3fn(low) | (u16)fw_to_float8_e4m3fn(high) << 8;

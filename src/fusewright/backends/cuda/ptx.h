@@ -30,6 +30,34 @@ INLINE float fw_from_float16(u16 x) {
 
 INLINE float fw_round_float16(float x) { return fw_from_float16(fw_to_float16(x)); }
 
+INLINE u32 fw_packed_fma_bfloat16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+INLINE u32 fw_packed_fma_float16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+template <int SELECTOR> INLINE u32 fw_permute_bytes(u32 a, u32 b) { return __byte_perm(a, b, SELECTOR); }
+
+// With two constants, the compiler would use two instructions.
+INLINE u32 fw_and_xor(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) {
+#define LOAD(type, registers, address, ...) \
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B" type " " registers ", [" address "];" \
+               : __VA_ARGS__ : "l"(__cvta_generic_to_global(from)))
+  u32* to = &words[i];
+  if constexpr (BYTES == 16) LOAD(".v4.b32", "{%0, %1, %2, %3}", "%4", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]));
+  else if constexpr (BYTES == 8) LOAD(".v2.b32", "{%0, %1}", "%2", "=r"(to[0]), "=r"(to[1]));
+  else LOAD(".b32", "%0", "%1", "=r"(to[0]));
+}
+
 INLINE float fw_max(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

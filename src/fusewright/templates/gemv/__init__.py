@@ -1,0 +1,1 @@
+"""Matmuls of few rows, which run at the speed at which their weights stream from memory."""

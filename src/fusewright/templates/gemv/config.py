@@ -1,0 +1,228 @@
+"""How a GPU's blocks, warps and threads divide each part of a GEMV."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusewright.backends.generate import code_generator
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.dtypes import DType
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.target import SECTOR_BYTES, Target
+from fusewright.kernel.layout import Layout, Mode
+from fusewright.kernel.mma import MmaAtom, MmaRequest
+from fusewright.kernel.passes.vectorize import WORD_BYTES
+from fusewright.templates.gemv.loads import Load, loads_of, vector_of
+from fusewright.templates.gemv.problem import Part, Problem
+from fusewright.templates.gemv.weights import elements_at
+
+#: The rows of x that one MMA takes. More rows are padded to a multiple of this, and fewer to a power of two.
+MMA_ROWS = 16
+#: A thread has at most this many adjacent columns, and this many weights, in one tile of one step.
+_MOST_COLUMNS, _MOST_WEIGHTS = 8, 64
+#: The registers that a thread may spend on its accumulators.
+_ACCUMULATOR_REGISTERS = 64
+#: A grid with this share of a block for each SM still saturates the memory.
+_ENOUGH_BLOCKS = 0.9
+
+
+class Knobs(NamedTuple):
+    """What tuning varies."""
+
+    threads: int = 256
+    resident: int = 2  # the blocks that share an SM
+    load_registers: int = 64  # those that hold a thread's weights while they are in flight
+    x_bytes: int = 64 * 1024  # of shared memory
+    block_bytes: int = 64 * 1024  # the least weights that make up for a block's prologue and epilogue
+    most_tiles: int = 2
+    reuse: int = 2  # a block's weights have at least this many times the bytes of x
+
+
+def padded_rows(rows: int) -> int:
+    return 1 << (rows - 1).bit_length() if rows <= MMA_ROWS else -(-rows // MMA_ROWS) * MMA_ROWS
+
+
+def atom_for(dtype: DType, rows: int, target: Target) -> MmaAtom:
+    """The weights are A and x is B. For float32, four lanes split K, and each keeps its own sums."""
+    if dtype is not dt.float32:
+        return code_generator(target).mma_atom(MmaRequest("sync", (dtype, dtype), MMA_ROWS), target)
+    down, rows, k = target.warp_size // 4, min(rows, MMA_ROWS), Mode(4, "column", 1)
+    a = Layout((Mode(4, "column", 4), Mode(down, "row", 1)), (k, Mode(2, "row", down)))
+    b = Layout((Mode(4, "column", 4), Mode(down, "row", 0)), (k, Mode(rows, "row", 1)))
+    sums = Layout((Mode(4, "column", 0), Mode(down, "row", 1)), (Mode(rows, "column", 1), Mode(2, "row", down)))
+    return MmaAtom("simt", "simt", 16, sums, a, b)
+
+
+class WeightRow(NamedTuple):
+    """One of a thread's rows of the MMA's A operand: a column of one of the part's weights."""
+
+    weight: int
+    group: int  # of adjacent columns
+    column: int  # in that group
+
+
+@dataclass(frozen=True)
+class ThreadTile:
+    """A thread's weights in one step: groups of `width` adjacent columns, by `depth` values of k in runs of `run`.
+
+    The lanes along K take turns at the runs. Its scalars have the variables `step`, `k_lane`, and for each group
+    `group0` or `group1`, which counts in units of `width`.
+    """
+
+    part: Part
+    atom: MmaAtom
+    whole_depth: int
+    width: int
+    depth: int
+    run: int
+
+    @property
+    def layout(self) -> Layout:
+        assert self.atom.a
+        return self.atom.a
+
+    @property
+    def k_lanes(self) -> int:
+        return 1 << len(self.layout.lane_bits("column"))
+
+    @property
+    def column_lanes(self) -> int:
+        return 1 << len(self.layout.lane_bits("row"))
+
+    @property
+    def groups(self) -> int:
+        return -(-self.layout.count("row") // (self.width * len(self.part.weights)))
+
+    @property
+    def rows(self) -> list[WeightRow]:
+        places = ((group, column) for group in range(self.groups) for column in range(self.width))
+        return [WeightRow(weight, *place) for place in places for weight in range(len(self.part.weights))]
+
+    @property
+    def warp_columns(self) -> int:
+        return self.column_lanes * self.groups * self.width
+
+    @property
+    def step_depth(self) -> int:
+        """The values of k that a warp takes in one step."""
+        return self.depth * self.k_lanes
+
+    @property
+    def steps(self) -> int:
+        return self.whole_depth // self.step_depth
+
+    def k_of(self, k_lane: Index, number: int) -> Index:
+        """Where in a step a lane's value of k with this number lies."""
+        return (number // self.run * self.k_lanes + k_lane) * self.run + number % self.run
+
+    def owner_of(self, k: Index) -> tuple[Index, Index]:
+        """The inverse of `k_of`."""
+        runs, inside = ix.divide(k, self.run)
+        return runs % self.k_lanes, runs // self.k_lanes * self.run + inside
+
+    @functools.cached_property
+    def scalars(self) -> list[list[Node]]:
+        """For each of the thread's rows, its weight at each of its values of k."""
+        first_k, k_lane = ix.variable("step", self.steps) * self.step_depth, ix.variable("k_lane", self.k_lanes)
+        groups = [ix.variable(f"group{group}", self.part.columns // self.width) for group in range(self.groups)]
+        found = elements_at(
+            (self.part.weights[weight], {"column": groups[group] * self.width + offset, "k": first_k + self.k_of(k_lane, i)})
+            for weight, group, offset in self.rows
+            for i in range(self.depth)
+        )
+        return [found[start : start + self.depth] for start in range(0, len(found), self.depth)]
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return loads_of([scalar for row in self.scalars for scalar in row])
+
+    @property
+    def registers(self) -> int:
+        return sum(max(1, load.bytes // WORD_BYTES) for load in self.loads)
+
+
+class Tiling(NamedTuple):
+    """A block has `column_warps` by `k_warps` warps. Each has `tiles` of a thread tile side by side.
+
+    A warp has the loads of `stages` steps in flight. A round takes all warps through that many steps, and shared
+    memory holds x for `chunk_rounds` of them.
+    """
+
+    tile: ThreadTile
+    tiles: int
+    column_warps: int
+    k_warps: int
+    stages: int
+    chunk_rounds: int
+
+    @property
+    def block_columns(self) -> int:
+        return self.column_warps * self.tiles * self.tile.warp_columns
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.tile.part.columns // self.block_columns)
+
+    @property
+    def round_steps(self) -> int:
+        return self.k_warps * self.stages
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.tile.steps // self.round_steps)
+
+    @property
+    def chunk_depth(self) -> int:
+        return min(self.chunk_rounds * self.round_steps, self.tile.steps) * self.tile.step_depth
+
+
+def _power_below(n: float) -> int:
+    return 1 << max(0, int(n).bit_length() - 1)
+
+
+def _thread_tile(problem: Problem, part: Part, atom: MmaAtom, most_rows: int, most_depth: int) -> ThreadTile:
+    """The tile whose loads are widest, within the limits on a warp's weight rows and on a thread's values of k."""
+    assert atom.a
+    vector = vector_of(part.weights[0], problem.guards)
+    column_lanes, k_lanes = (1 << len(atom.a.lane_bits(axis)) for axis in ("row", "column"))
+    width, fewest = min(vector.columns, _MOST_COLUMNS), vector.columns * SECTOR_BYTES // (VECTOR_BYTES * column_lanes)
+    while part.columns % width or (width > max(1, fewest) and width * column_lanes * len(part.weights) > most_rows):
+        width //= 2
+    least = atom.a.count("column")
+    depth = max(vector.depth, VECTOR_BYTES // problem.x.dtype.itemsize)
+    while depth > least and (
+        problem.depth % (depth * k_lanes) or depth > most_depth or depth * width * len(part.weights) > _MOST_WEIGHTS
+    ):
+        depth //= 2
+    run = depth if vector.run == vector.depth else min(vector.run, depth)
+    return ThreadTile(part, atom, problem.depth, width, depth, run)
+
+
+def tiling_for(problem: Problem, part: Part, rows: int, knobs: Knobs, target: Target) -> Tiling:
+    """A block takes enough columns to pay for its loads of x, unless that leaves SMs idle. Other warps split K."""
+    atom, warps = atom_for(problem.x.dtype, rows, target), knobs.threads // target.warp_size
+    most_rows = _power_below(problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count))
+    x_depth = knobs.x_bytes // (rows * problem.x.dtype.itemsize)  # the values of k that shared memory has room for
+    tile = _thread_tile(problem, part, atom, most_rows, x_depth // (4 * warps))
+    warp_rows = tile.column_lanes * len(tile.rows)
+    row_bytes = sum(load.bytes for load in tile.loads) * tile.steps * tile.k_lanes / len(tile.rows)
+    block_bytes = max(knobs.block_bytes, knobs.reuse * rows * problem.depth * problem.x.dtype.itemsize)
+    count = _power_below(min(1.5 * block_bytes / max(1, row_bytes), most_rows) / warp_rows)
+    count = max(count, warps // _power_below(tile.steps))
+    sums = len(tile.rows) * tile.column_lanes * max(rows, 8) // target.warp_size
+    sums *= tile.k_lanes if atom.kind == "simt" else 1
+    fitting = min(_ACCUMULATOR_REGISTERS / sums, knobs.load_registers / (2 * max(1, tile.registers)))
+    tiles = min(count, knobs.most_tiles, _power_below(fitting))
+    column_warps = min(count // tiles, warps)
+    k_warps = warps // column_warps
+    steps = -(-tile.steps // k_warps)
+    most_stages = min(knobs.load_registers // (tiles * max(1, tile.registers)), x_depth // (k_warps * tile.step_depth))
+    rounds = -(-steps // max(1, most_stages))
+    stages = -(-steps // rounds)
+    chunks = -(-rounds // max(1, x_depth // (k_warps * stages * tile.step_depth)))
+    return Tiling(tile, tiles, column_warps, k_warps, stages, -(-rounds // chunks))

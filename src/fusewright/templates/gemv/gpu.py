@@ -1,0 +1,270 @@
+"""GEMVs on a GPU. Each block streams a few columns' weights from memory straight into registers.
+
+A block issues its first loads before it waits for the kernel before it, so memory stays busy between kernels. Its warps
+dequantise the weights into MMA fragments, and take x from shared memory. They split K, and the epilogue adds their sums.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fusewright.backends.generate import code_generator
+from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import KernelCode
+from fusewright.ir.graph import with_replacements
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Accumulator
+from fusewright.ir.target import Target
+from fusewright.kernel.allreduce import warp_reduce
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import reads_in
+from fusewright.kernel.logic import TRUE, all_of, equal, less
+from fusewright.kernel.mma import Mma
+from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.templates.epilogue import store_element
+from fusewright.templates.gemv.config import MMA_ROWS, Knobs, Tiling, padded_rows, tiling_for
+from fusewright.templates.gemv.pairs import Pairs, without_conversions
+from fusewright.templates.gemv.problem import Problem
+from fusewright.templates.gemv.prologue import Prologue
+from fusewright.templates.gemv.weights import largest_read
+from fusewright.templates.interface import Configured
+from fusewright.templates.scalars import values_of
+
+#: A thread with at most this many results loads what their epilogue reads ahead of the main loop.
+_FEW_RESULTS = 2
+
+
+class _Block:
+    """The code of the blocks that compute one part."""
+
+    def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling, number: Index) -> None:
+        self.kb, self.problem, self.rows, self.tiling, self.number = kb, problem, rows, tiling, number
+        self.tile, self.part, self.atom = tiling.tile, tiling.tile.part, tiling.tile.atom
+        self.column_warp, self.k_warp = ix.divide(kb.warp, tiling.k_warps)
+        layout = self.tile.layout
+        self.column_lane = layout.origin("row", kb.lane)
+        self.k_lane = layout.origin("column", kb.lane) // layout.run("column")
+        self.prologue = Prologue(kb, problem, rows, tiling)
+        self.loaded = {load: load.registers(kb, tiling.stages * tiling.tiles) for load in self.tile.loads}
+        self.mmas, self.row_blocks = len(self.tile.rows) // layout.count("row"), -(-rows // MMA_ROWS)
+        shape = (tiling.tiles, self.mmas, self.row_blocks, self.atom.accumulator.size)
+        self.accumulator = kb.registers("accumulator", dt.float32, *shape)
+
+    def _group(self, tile: Index, group: int) -> Index:
+        """The number, within the block, of one of the thread's groups of adjacent columns."""
+        groups = (self.column_warp * self.tiling.tiles + tile) * self.tile.groups + group
+        return groups * self.tile.column_lanes + self.column_lane
+
+    def _tiles(self, step: Index) -> Iterator[Index]:
+        """Defines the variables of each thread tile. Columns past the last repeat it, and are not stored."""
+        kb, count = self.kb, self.part.columns // self.tile.width
+        for tile in kb.unroll("tile", self.tiling.tiles):
+            kb.define("step", step)
+            kb.define("k_lane", self.k_lane)
+            for group in range(self.tile.groups):
+                number = self.number * (self.tiling.block_columns // self.tile.width) + self._group(tile, group)
+                kb.define(f"group{group}", number if less(number, count) is TRUE else kb.minimum(number, count - 1))
+            yield tile
+
+    def _step(self, round_: Index, stage: Index) -> Index:
+        return (round_ * self.tiling.stages + stage) * self.tiling.k_warps + self.k_warp
+
+    def _issue(self, round_: Index, stage: Index) -> None:
+        largest = (largest_read(weight, self.problem.guards) for weight in self.part.weights)
+        streamed, step = {read.source for read in largest if read}, self._step(round_, stage)
+        with self.kb.when(less(step, self.tile.steps)):
+            for tile in self._tiles(step):
+                for load, registers in self.loaded.items():
+                    load.issue(self.kb, registers, stage * self.tiling.tiles + tile, load.first.source in streamed)
+
+    def _dequantise(self, fragments: Buffer, tile: Index, copy: Index, ks: range) -> None:
+        """Fills the A operands of a tile's MMAs for these of the thread's values of k."""
+        kb, layout, dtype = self.kb, self.tile.layout, self.problem.x.dtype
+        held = {read: x for load, registers in self.loaded.items() for read, x in load.held(registers, copy).items()}
+        scalars = iter(with_replacements([row[k] for row in self.tile.scalars for k in ks], held))
+        placed: dict[Index, Node] = {}
+        for row, k in itertools.product(range(len(self.tile.rows)), range(len(ks))):
+            (mma, i), (k_block, j) = divmod(row, layout.count("row")), divmod(k, layout.count("column"))
+            placed[fragments.address((tile, mma, k_block, layout.register(i, j)))] = next(scalars)
+        if dtype is dt.float32:
+            words = {fragments[at]: without_conversions(x) for at, x in placed.items()}
+        else:
+            pairs, lows = Pairs(dtype), list(placed)[::2]
+            words = {kb.words(fragments)[at // 2]: pairs.word(placed[at], placed[at + 1]) for at in lows}
+        for dest, word in zip(words, kb.evaluate("weights", list(words.values())), strict=True):
+            kb.store(dest, word)
+
+    def _x_fragments(self, row_block: Index, step: Index, ks: range) -> Buffer:
+        """The B operands for these of the thread's values of k. Rows that x does not have are left as zeros."""
+        kb, layout, dtype = self.kb, self.atom.b, self.problem.x.dtype
+        assert layout
+        per_word = 4 // dtype.itemsize
+        fragments = kb.fragment("x_fragment", dtype, len(ks) // layout.count("column"), layout.size)
+        kb.fill(kb.words(fragments), 0)
+        for i in (i for i in range(layout.count("row")) if less(layout.offset("row", i), self.rows) is TRUE):
+            row = row_block * MMA_ROWS + layout.position("row", kb.lane, i)
+            loaded = kb.fragment("x_row", dtype, len(ks))
+            (start,) = self.prologue.element(row % self.rows, step, self.k_lane, ks.start).at
+            for lane in kb.vector(len(ks)):
+                kb.store(loaded[lane], self.prologue.shared[start + lane])
+            for k in range(0, len(ks), per_word):
+                k_block, j = divmod(k, layout.count("column"))
+                at = fragments.address((k_block, layout.register(i, j)))
+                kb.store(kb.words(fragments)[at // per_word], kb.words(loaded)[k // per_word])
+        return fragments
+
+    def _multiply(self, at: tuple[Index, ...], weights: Buffer, a: Index, x: Buffer, b: Index) -> None:
+        """Adds one atom's product to the accumulator at this index. `a` and `b` are the operands' first elements."""
+        kb, atom = self.kb, self.atom
+        if atom.kind != "simt":
+            kb.emit(Mma(atom, self.accumulator[(*at, 0)], weights[a], x[b], TRUE))
+            return
+        assert atom.a and atom.b
+        for k, i, j in kb.unroll_nest(term=atom.a.count("column"), i=atom.a.count("row"), j=atom.b.count("row")):
+            total = self.accumulator[(*at, atom.accumulator.register(i, j))]
+            kb.store(total, mapped("fma", weights[a + atom.a.register(i, k)], x[b + atom.b.register(j, k)], total))
+
+    def _consume(self, step: Index, step_in_chunk: Index, stage: Index) -> None:
+        kb, piece, layout, tiles = self.kb, self.prologue.piece, self.tile.layout, self.tiling.tiles
+        k_blocks = piece // layout.count("column")
+        for first in range(0, self.tile.depth, piece):
+            ks = range(first, first + piece)
+            weights = kb.fragment("weight_fragment", self.problem.x.dtype, tiles, self.mmas, k_blocks, layout.size)
+            for tile in self._tiles(step):
+                self._dequantise(weights, tile, stage * tiles + tile, ks)
+            for row_block in kb.unroll("row_block", self.row_blocks):
+                x = self._x_fragments(row_block, step_in_chunk, ks)
+                for k_block, tile, mma in kb.unroll_nest(k_block=k_blocks, tile=tiles, mma=self.mmas):
+                    a, b = weights.address((tile, mma, k_block, 0)), x.address((k_block, 0))
+                    self._multiply((tile, mma, row_block), weights, a, x, b)
+
+    def _main_loop(self) -> None:
+        """Each stage's registers are loaded again as soon as they are used."""
+        kb, tiling = self.kb, self.tiling
+        kb.fill(self.accumulator, 0.0)
+        for chunk in kb.serial("chunk", -(-tiling.rounds // tiling.chunk_rounds)):
+            with kb.when(less(0, chunk)):
+                kb.barrier()
+            self.prologue.stage(chunk)
+            kb.barrier()
+            for round_in_chunk in kb.serial("round", tiling.chunk_rounds):
+                round_ = chunk * tiling.chunk_rounds + round_in_chunk
+                for stage in kb.unroll("stage", tiling.stages):
+                    step = self._step(round_, stage)
+                    with kb.when(less(step, self.tile.steps)):
+                        self._consume(step, self._step(round_in_chunk, stage), stage)
+                    self._issue(round_ + 1, stage)
+                with kb.when(equal(round_, tiling.rounds - 2)):
+                    kb.launch_dependents()
+
+    def _publish(self) -> Buffer:
+        """Stores each warp's sums in shared memory, where x was."""
+        kb, tiling, layout = self.kb, self.tiling, self.atom.accumulator
+        if self.atom.kind == "simt":
+            for i in kb.unroll("i", ix.content(self.accumulator.size)):
+                kb.emit(*warp_reduce(PRIMITIVES["add"], self.accumulator[i], self.tile.layout.lane_bits("column")))
+        kb.barrier()
+        kb.shared_bytes = 0
+        # With four more columns, the lanes that hold different rows use different banks.
+        sums = kb.shared("sums", dt.float32, tiling.k_warps, len(self.part.weights), self.rows, tiling.block_columns + 4)
+        for tile, row_block, j in kb.unroll_nest(tile=tiling.tiles, row_block=self.row_blocks, j=layout.count("column")):
+            row = row_block * MMA_ROWS + layout.position("column", kb.lane, j)
+            is_first = equal(self.k_lane, 0) if self.atom.kind == "simt" else TRUE
+            with kb.when(all_of(is_first, less(row, self.rows))):
+                for number, (weight, group, offset) in enumerate(self.tile.rows):
+                    mma, i = divmod(number, layout.count("row"))
+                    column = self._group(tile, group) * self.tile.width + offset
+                    total = self.accumulator[tile, mma, row_block, layout.register(i, j)]
+                    kb.store(sums[self.k_warp, weight, row, column], total)
+        kb.barrier()
+        return sums
+
+    @property
+    def _results_per_thread(self) -> int:
+        return -(-self.rows * self.tiling.block_columns // self.kb.threads)
+
+    def _results(self) -> Iterator[tuple[Index, Index, Index]]:
+        """Defines `row` and `column` for each of the thread's results. Gives its number, and its place in the block."""
+        kb, columns = self.kb, self.tiling.block_columns
+        for result in kb.serial("result", self._results_per_thread, _FEW_RESULTS):
+            row, column = ix.divide(result * kb.threads + kb.thread, columns)
+            with kb.when(all_of(less(row, self.problem.rows), less(self.number * columns + column, self.part.columns))):
+                kb.define("row", row)
+                kb.define("column", self.number * columns + column)
+                yield result, row, column
+
+    def _load_epilogue_inputs(self) -> dict[Node, Buffer]:
+        reads = reads_in(values_of(self.part.outputs)) if self._results_per_thread <= _FEW_RESULTS else []
+        loaded = {x: self.kb.registers("early", x.dtype, _FEW_RESULTS) for x in reads if not x.args}
+        for result, _, _ in self._results() if loaded else ():
+            for read, registers in loaded.items():
+                self.kb.store(registers[result], read)
+        return {**loaded}
+
+    def _epilogue(self, sums: Buffer, loaded: dict[Node, Buffer]) -> None:
+        kb = self.kb
+        for result, row, column in self._results():
+            known: dict[Node, Node] = {read: registers[result] for read, registers in loaded.items()}
+            for weight in range(len(self.part.weights)):
+                total = known[Accumulator((), (), dt.float32, weight)] = kb.registers("total", dt.float32, 1)[0]
+                kb.store(total, sums[0, weight, row, column])
+                for k_warp in kb.unroll("k_warp", self.tiling.k_warps - 1):
+                    kb.update(total, "add", sums[k_warp + 1, weight, row, column])
+            store_element(kb, self.part.outputs, known)
+
+    def build(self) -> None:
+        kb = self.kb
+        self.prologue.prefetch()
+        for stage in kb.unroll("stage", self.tiling.stages):
+            self._issue(0, stage)
+        if self.tiling.rounds == 1:  # the next kernel's loads should follow this one's last
+            kb.launch_dependents()
+        kb.wait_for_earlier_kernels()
+        loaded = self._load_epilogue_inputs()
+        self.prologue.reduce_statistics()
+        self._main_loop()
+        self._epilogue(self._publish(), loaded)
+
+
+@dataclass(frozen=True)
+class GemvKernel(Configured):
+    problem: Problem
+    rows: int  # with padding
+    knobs: Knobs
+    tilings: tuple[Tiling, ...]
+
+    @property
+    def pattern(self) -> str:
+        first = self.tilings[0]
+        return f"{self.rows}x{first.block_columns * len(first.tile.part.weights)} GEMV"
+
+    def _parts(self, kb: Builder, tilings: Sequence[Tiling], start: int) -> None:
+        first, *others = tilings
+        for is_first in kb.either(less(kb.block, start + first.blocks) if others else TRUE):
+            if is_first:
+                kb.shared_bytes = 0
+                _Block(kb, self.problem, self.rows, first, kb.let("block", kb.block - start, first.blocks)).build()
+            else:
+                self._parts(kb, others, start + first.blocks)
+
+    def build(self, name: str) -> KernelCode:
+        kb = Builder(self.target, self.problem.wide_index, self.knobs.threads)
+        self._parts(kb, self.tilings, 0)
+        program = kb.program(sum(tiling.blocks for tiling in self.tilings), resident=self.knobs.resident)
+        return code_generator(self.target).generate(program, name)
+
+
+KNOBS = Knobs()
+
+
+def configurations(problem: Problem, target: Target) -> list[GemvKernel]:
+    rows = padded_rows(problem.guards.value(problem.rows))
+    problem.guards.at_most(problem.rows, rows)
+    problem.guards.at_most(problem.rows, rows // 2, for_speed=True)
+    tilings = tuple(tiling_for(problem, part, rows, KNOBS, target) for part in problem.parts)
+    return [GemvKernel(problem, target, rows, KNOBS, tilings)]

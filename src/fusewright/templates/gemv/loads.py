@@ -1,0 +1,109 @@
+"""The weights that a GPU thread takes in one step, and the vector loads that bring their words into registers.
+
+An MMA sums over K in any order, and its rows are independent. So a thread may take whichever weights lie side by side
+in memory, as long as x is put in the same order. No weight needs to be repacked.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
+from fusewright.kernel import intrinsics
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element, reads_in
+from fusewright.kernel.passes.vectorize import WORD_BYTES
+from fusewright.templates.gemv.weights import largest_read
+
+#: A vector holds at most 2 to this power of weights.
+_VECTOR_BITS = 6
+
+
+class Vector(NamedTuple):
+    """The weights that lie in one vector of memory: `depth` values of k in runs of `run`, for adjacent `columns`."""
+
+    columns: int
+    depth: int
+    run: int
+
+
+def vector_of(weight: Node, guards: Guards) -> Vector:
+    """Finds which bits of `column` and of `k` move a weight's largest read by less than a vector."""
+    read = largest_read(weight, guards)
+
+    def stays_inside(name: str, bit: int) -> bool:
+        if read is None:
+            return False
+        origin = {"column": 0, "k": 0}
+        distance = ix.substitute(read.at[0], origin | {name: 1 << bit}) - ix.substitute(read.at[0], origin)
+        return isinstance(distance, int) and abs(distance) * read.dtype.itemsize < VECTOR_BYTES
+
+    columns, ks = ([stays_inside(name, bit) for bit in range(_VECTOR_BITS + 1)] for name in ("column", "k"))
+    return Vector(1 << [*columns, False].index(False), 1 << sum(ks), 1 << [*ks, False].index(False))
+
+
+class Load(NamedTuple):
+    """`count` adjacent elements, from `first` on."""
+
+    first: Element
+    count: int
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.first.dtype.itemsize
+
+    @property
+    def reads(self) -> list[Element]:
+        x = self.first
+        return [Read((), (), x.dtype, x.source, (x.at[0] + i,), x.when) for i in range(self.count)]
+
+    def registers(self, kb: Builder, copies: int) -> Buffer:
+        is_packed = self.bytes >= WORD_BYTES and not self.first.when
+        return (kb.fragment if is_packed else kb.registers)("loaded", self.first.dtype, copies * self.count)
+
+    def held(self, registers: Buffer, copy: Index) -> dict[Node, Node]:
+        """The register that stands for each of the reads."""
+        return {read: registers[copy * self.count + i] for i, read in enumerate(self.reads)}
+
+    def issue(self, kb: Builder, registers: Buffer, copy: Index, is_streamed: bool) -> None:
+        if is_streamed and self.bytes >= WORD_BYTES and not self.first.when:
+            kb.call(intrinsics.LOAD_STREAMING, self.bytes, registers, copy * (self.bytes // WORD_BYTES), self.first)
+            return
+        x = self.first
+        for lane in kb.vector(self.count):
+            kb.store(registers[copy * self.count + lane], Read((), (), x.dtype, x.source, (x.at[0] + lane,), x.when))
+
+
+def _vectors(source: Buffer, base: Index, offsets: set[int]) -> Iterator[Load]:
+    """Covers the offsets with aligned vectors, which hold no other element, and so cannot leave the array."""
+    size = source.dtype.itemsize
+    widest = math.gcd(ix.content(base), max(1, min(source.alignment, VECTOR_BYTES) // size))
+    while offsets:
+        first = min(offsets)
+        count = math.gcd(widest, first)
+        while not offsets.issuperset(range(first, first + count)):
+            count //= 2
+        count = count if count * size >= WORD_BYTES else 1
+        offsets = offsets.difference(range(first, first + count))
+        yield Load(source[base + first], count)
+
+
+def loads_of(scalars: Sequence[Node]) -> list[Load]:
+    """The loads for every read whose address depends on no loaded value."""
+    offsets: dict[tuple[Buffer, Index], set[int]] = collections.defaultdict(set)
+    masked = []
+    for read in (read for read in reads_in(scalars) if not read.args):
+        if read.when or read.dtype.kind == "b":
+            masked.append(Load(read, 1))
+        else:
+            offset = dict(ix.terms(read.at[0])).get((), 0)
+            offsets[read.source, read.at[0] - offset].add(offset)
+    return [*(load for (source, base), found in offsets.items() for load in _vectors(source, base, found)), *masked]

@@ -1,0 +1,206 @@
+"""A fusion around the GEMVs that share one input, x: a prologue that computes x, and an epilogue for each result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusewright.fusion.ordering import reached
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.errors import ScheduleError
+from fusewright.ir.graph import constant, cost, rewritten, toposort
+from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Anchor, Gemv, Node, Reduce, Reduction, Scatter
+from fusewright.ir.scalars import Read
+from fusewright.kernel.ir import reads_in
+from fusewright.schedule import Fusion
+from fusewright.templates.gemv.placements import is_impossible, pair_distances, placements_in
+from fusewright.templates.interface import Work
+from fusewright.templates.scalars import LONGEST, Output, Placement, Scalars, require_safe_overwrites, values_of
+
+#: The most GEMVs that share a kernel.
+MOST_GEMVS = 4
+#: Every block runs the whole prologue. One with reductions, or with more than a few instructions for each element, is
+#: cheaper than a launch of its own only up to this many rows and elements.
+_FEW_INSTRUCTIONS, MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS = 6, 16, 32768
+
+
+class Statistic(NamedTuple):
+    """A reduction along each row of x, as in a norm. Its term has the variables `row` and `k`."""
+
+    reduction: Reduction
+    term: Node
+
+
+class Part(NamedTuple):
+    """The GEMVs whose results meet in one epilogue. It takes one or two accumulators for each of `columns`.
+
+    `weights[i]` has the variables `column` and `k`, and its product with x is `Accumulator` number i of the outputs,
+    which have `row` and `column`. Two weights are two matrices, as in a gated MLP, or two rows of one, as for RoPE.
+    """
+
+    columns: int
+    weights: tuple[Node, ...]
+    outputs: tuple[Output, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`x` has the variables `row` and `k`. In it and in later statistics, `Accumulator` number i is statistic i."""
+
+    rows: Index
+    depth: int  # K
+    statistics: tuple[Statistic, ...]
+    x: Node
+    parts: tuple[Part, ...]
+    guards: Guards
+    wide_index: bool
+
+    @property
+    def weight_rows(self) -> int:
+        """N, over all of the GEMVs."""
+        return sum(part.columns * len(part.weights) for part in self.parts)
+
+    @property
+    def work(self) -> Work:
+        return Work(self.rows * self.weight_rows * self.depth, elements=self.weight_rows * self.depth)
+
+
+class _PrologueScalars(Scalars):
+    """Its results are reductions, of which a row of x may read one element each."""
+
+    def __init__(self, reads: Mapping[Node, Buffer], x: Node, guards: Guards, reductions: Sequence[Node]) -> None:
+        super().__init__(reads, [x], guards, reductions)
+        self.places: dict[Node, tuple[Index, ...]] = {}
+
+    def accumulator(self, read: Read[Node]) -> int:
+        is_by_row = not read.args and all(ix.variables(i) <= {"row"} for i in read.at)
+        if read.when or not is_by_row or self.places.setdefault(read.source, read.at) != read.at:
+            raise ScheduleError("the GEMV's prologue can only reduce along each row of its input.")
+        return super().accumulator(read)
+
+    def statistic(self, node: Reduce, k: Index, depth: int) -> Statistic:
+        (source,), axes = node.args, node.reduction.axes
+        if node not in self.places or [source.shape[axis] for axis in axes if source.shape[axis] != 1] != [depth]:
+            raise ScheduleError("the GEMV's prologue can only reduce along each row of its input.")
+        kept = iter(self.places[node])
+        at = [(0 if n == 1 else k) if axis in axes else next(kept) for axis, n in enumerate(source.shape)]
+        return Statistic(node.reduction, self.of(source, at))
+
+
+class _EpilogueScalars(Scalars):
+    """Its accumulators are the elements of the GEMVs at their origins."""
+
+    def __init__(self, fusion: Fusion, guards: Guards, origins: Mapping[Node, Sequence[Placement]]) -> None:
+        super().__init__(fusion.reads, fusion.writes, guards, list(origins))
+        self.elements = [(gemv, placement.at) for gemv, placements in origins.items() for placement in placements]
+
+    def flat(self, node: Node) -> Node:
+        def without_dead_reads(x: Node) -> Node:
+            return constant(0, x.dtype) if isinstance(x, Read) and not x.args and is_impossible(x.when) else x
+
+        return super().flat(rewritten([node], without_dead_reads)[0])
+
+    def accumulator(self, read: Read[Node]) -> int:
+        if (read.source, read.at) not in self.elements:
+            raise ScheduleError("the GEMV's epilogue reads columns that other blocks compute.")
+        return self.elements.index((read.source, read.at))
+
+
+def gemvs_in(fusion: Fusion) -> list[Gemv]:
+    return [node for node in fusion.computed if isinstance(node, Gemv)]
+
+
+def _prologue(fusion: Fusion, x: Node, guards: Guards) -> tuple[tuple[Statistic, ...], Node]:
+    rows, depth = guards.resolve(x.shape[0]), guards.fix(x.shape[1])
+    computed = [node for node in toposort([x], fusion.reads) if node not in fusion.reads]
+    reductions = [node for node in computed if isinstance(node, Reduce)]
+    if reductions or sum(map(cost, computed)) > _FEW_INSTRUCTIONS:
+        most_rows = max(1, min(MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS // depth))
+        if not guards.at_most(rows, most_rows):
+            raise ScheduleError(f"each block of the GEMV would recompute its input, which has over {most_rows} rows.")
+    scalars, k = _PrologueScalars(fusion.reads, x, guards, reductions), ix.variable("k", depth)
+    element = scalars.of(x, (ix.variable("row", rows), k))
+    statistics = [scalars.statistic(node, k, depth) for node in reversed(reductions)]
+    return tuple(reversed(statistics)), element
+
+
+def _part(fusion: Fusion, gemvs: Sequence[Gemv], epilogue: Sequence[Node], distance: int, guards: Guards) -> Part:
+    """With a `distance`, each column of the part stands for two of the result, which lie that far apart."""
+    rows, whole = guards.resolve(gemvs[0].shape[0]), guards.fix(gemvs[0].shape[1])
+    count = whole // 2 if distance else whole
+    columns = [ix.variable("column", count)]
+    if distance:
+        outer, inner = ix.divide(columns[0], distance)
+        columns = [(2 * outer + half) * distance + inner for half in (0, 1)]
+    origins: dict[Node, list[Placement]] = {
+        gemv: [Placement((ix.variable("row", rows), column)) for column in columns] for gemv in gemvs
+    }
+    placements, scalars = placements_in(epilogue, origins), _EpilogueScalars(fusion, guards, origins)
+    written = [node for node in fusion.writes if node in placements]
+    if not all(placements[node] for node in written):
+        raise ScheduleError("the GEMV's epilogue stores elements that belong to none of its columns.")
+    outputs = [scalars.output(node, fusion.writes[node], x) for node in written for x in placements[node]]
+    k = ix.variable("k", guards.fix(gemvs[0].args[1].shape[0]))
+    weights = [scalars.of(gemv.args[1], (k, column)) for gemv in gemvs for column in columns]
+    return Part(count, tuple(weights), tuple(outputs))
+
+
+def _first_part(fusion: Fusion, gemvs: Sequence[Gemv], epilogue: Sequence[Node], guards: Guards) -> Part:
+    """The part without pairs of columns, or else with the first distance between them that serves."""
+    if len(gemvs) > 2 or len({gemv.shape for gemv in gemvs}) > 1:
+        raise ScheduleError("an epilogue takes one GEMV, or two of the same shape.")
+    distances = [n for n in pair_distances(epilogue) if len(gemvs) == 1 and guards.fix(gemvs[0].shape[1]) % (2 * n) == 0]
+    *likely, last = 0, *distances
+    for distance in likely:
+        try:
+            return _part(fusion, gemvs, epilogue, distance, guards)
+        except ScheduleError:
+            continue
+    return _part(fusion, gemvs, epilogue, last, guards)
+
+
+def _parts(fusion: Fusion, gemvs: Sequence[Gemv], guards: Guards) -> list[Part]:
+    sources: dict[Node, frozenset[Node]] = {}  # the GEMVs that each node depends on
+    for node in fusion.computed:
+        own = [node] if isinstance(node, Gemv) else []
+        sources[node] = frozenset(own).union(*(sources.get(arg, ()) for arg in node.args))
+    prologue = set(toposort(gemvs[0].args[:1], fusion.reads))
+    for node in fusion.computed:
+        is_overwritten_here = isinstance(node, Scatter) and node.args[0] not in fusion.reads
+        is_foreign = node in fusion.writes or (isinstance(node, Anchor) and node not in prologue)
+        if is_overwritten_here or (is_foreign and not sources[node]):
+            raise ScheduleError("the GEMV's kernel stores only values that are computed from its result.")
+    later = [node for node in fusion.computed if sources[node] and not isinstance(node, Gemv)]
+    if any(isinstance(x, Reduce) and x not in fusion.reads for x in toposort(later, {*fusion.reads, *gemvs})):
+        raise ScheduleError("the GEMV's epilogue works on one or two columns, and a reduction does not.")
+    meetings = set(sources.values())
+    parts, done = [], set[Node]()
+    for gemv in (gemv for gemv in gemvs if gemv not in done):
+        met = reached([gemv], lambda x: [other for group in meetings if x in group for other in group])
+        done |= met
+        epilogue = [node for node in later if sources[node] <= met]
+        parts.append(_first_part(fusion, [x for x in gemvs if x in met], epilogue, guards))
+    return parts
+
+
+def problem_of(fusion: Fusion, guards: Guards) -> Problem:
+    """Raises ScheduleError, with the reason, unless one kernel can compute the fusion."""
+    gemvs = gemvs_in(fusion)
+    x = gemvs[0].args[0]
+    if len(gemvs) > MOST_GEMVS or any(gemv.args[0] is not x for gemv in gemvs):
+        raise ScheduleError(f"a kernel has up to {MOST_GEMVS} GEMVs, which all have the same input.")
+    weights = toposort((gemv.args[1] for gemv in gemvs), fusion.reads)
+    if any(isinstance(node, Anchor) and node not in fusion.reads for node in weights):
+        raise ScheduleError("a GEMV computes its weights one element at a time.")
+    statistics, element = _prologue(fusion, x, guards)
+    parts = _parts(fusion, gemvs, guards)
+    operands = [element, *(one.term for one in statistics), *(weight for part in parts for weight in part.weights)]
+    for part in parts:
+        elsewhere = values_of(output for other in parts if other is not part for output in other.outputs)
+        require_safe_overwrites((read.source for read in reads_in([*operands, *elsewhere])), part.outputs, "GEMV")
+    wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
+    return Problem(guards.resolve(x.shape[0]), guards.fix(x.shape[1]), statistics, element, tuple(parts), guards, wide)

@@ -1,0 +1,115 @@
+"""A GPU block's own copy of x: it reduces the rows' statistics, and computes x into shared memory a chunk at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.graph import with_replacements
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Accumulator
+from fusewright.ir.target import LINE_BYTES
+from fusewright.kernel import intrinsics
+from fusewright.kernel.allreduce import combined, warp_reduce
+from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import Element, read_at, reads_in
+from fusewright.kernel.logic import equal, less
+from fusewright.templates.gemv.config import MMA_ROWS, Tiling
+from fusewright.templates.gemv.problem import Problem, Statistic
+from fusewright.templates.scalars import in_vectors
+
+#: The vectors of x that a thread has in flight.
+_BATCH = 8
+
+
+class Prologue:
+    """A team of adjacent threads computes each row. In shared memory, k is in the order in which the lanes take it."""
+
+    def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling) -> None:
+        self.kb, self.problem, self.rows, self.tile = kb, problem, rows, tiling.tile
+        dtype = problem.x.dtype
+        self.width, self.chunk_depth = VECTOR_BYTES // dtype.itemsize, tiling.chunk_depth
+        self.piece = min(self.width, self.tile.depth)  # the values of k that a lane loads at a time
+        self.teams = min(rows, MMA_ROWS)
+        self.team_size = kb.threads // self.teams
+        self.team, self.member = ix.divide(kb.thread, self.team_size)
+        # Two rows that are loaded together start half a line apart, so their banks differ.
+        line = LINE_BYTES // dtype.itemsize
+        self.shared = kb.shared("x", dtype, rows, self.chunk_depth + (line // 2 - self.chunk_depth) % line)
+        self._known: dict[Node, Node] = {}
+
+    def element(self, row: Index, step: Index, k_lane: Index, number: Index) -> Element:
+        """The element of x for a lane's value of k with this number, in this step of the chunk."""
+        piece, inside = ix.divide(number, self.piece)
+        return self.shared[row, step * self.tile.step_depth + (piece * self.tile.k_lanes + k_lane) * self.piece + inside]
+
+    def _by_lane(self, scalar: Node) -> Node:
+        (scalar,) = in_vectors([scalar], "k", self.problem.depth, self.width, self.problem.guards)
+        return with_replacements([scalar], self._known)[0]
+
+    def _vectors(self, row: Index, first: Index, count: int) -> Iterator[tuple[Index, Node]]:
+        """The thread's vectors among `count` of a row, each with whether it exists. The others repeat the last one."""
+        kb, last = self.kb, self.problem.depth // self.width - 1
+        for turn in kb.serial("turn", -(-count // self.team_size), _BATCH):
+            vector = turn * self.team_size + self.member
+            is_inside = ix.nonnegative(last - first - vector)
+            kb.define("row", kb.minimum(row, self.problem.rows - 1))
+            kb.define("vector", first + vector if is_inside else kb.minimum(first + vector, last))
+            yield vector, less(vector, count)
+
+    def prefetch(self) -> None:
+        """Starts to bring what all rows share, such as a norm's weight, into L2. No other block has read it yet."""
+        if not self.problem.statistics:
+            return
+        reads = reads_in([self._by_lane(self.problem.x)])
+        reduced = {read.source for read in reads_in(one.term for one in self.problem.statistics)}
+        shared = [read for read in reads if read.source not in reduced and not read.args]
+        at = {"row": 0, "lane": 0, "vector": self.kb.thread * (LINE_BYTES // VECTOR_BYTES)}
+        with self.kb.when(less(at["vector"], self.problem.depth // self.width)):
+            for read in shared:
+                self.kb.call(intrinsics.PREFETCH_ANYWHERE, read_at(read, at))
+
+    def _reduced(self, statistic: Statistic) -> Node:
+        kb, (reduction, term), warp = self.kb, statistic, self.kb.target.warp_size
+        total, value = kb.registers("statistic", term.dtype, 1)[0], self._by_lane(term)
+        kb.store(total, reduction.identity)
+        for _, exists in self._vectors(self.team, 0, self.problem.depth // self.width):
+            terms = kb.registers("terms", term.dtype, self.width)
+            for lane in kb.vector(self.width):
+                kb.store(terms[lane], value)
+            for lane in kb.unroll("term", self.width):
+                kb.store(total, combined(reduction, total, terms[lane]), exists)
+        kb.emit(*warp_reduce(reduction.combine, total, range(min(warp, self.team_size).bit_length() - 1)))
+        if self.team_size > warp:
+            count = self.team_size // warp
+            partials = kb.shared("partials", term.dtype, self.teams * count)
+            with kb.when(equal(kb.lane, 0)):
+                kb.store(partials[kb.warp], total)
+            kb.barrier()
+            kb.store(total, partials[self.team * count])
+            for other in kb.unroll("other", count - 1):
+                kb.store(total, combined(reduction, total, partials[self.team * count + other + 1]))
+        return total
+
+    def reduce_statistics(self) -> None:
+        for number, statistic in enumerate(self.problem.statistics):
+            self._known[Accumulator((), (), statistic.term.dtype, number)] = self._reduced(statistic)
+
+    def stage(self, chunk: Index) -> None:
+        """Stores a chunk of x. Rows past the last, and values of k past the last, get copies of real ones."""
+        kb, value, count = self.kb, self._by_lane(self.problem.x), self.chunk_depth // self.width
+        run = min(self.tile.run, self.piece)
+        for batch in kb.serial("row_batch", self.rows // self.teams, max(1, _BATCH * self.team_size // count)):
+            row = batch * self.teams + self.team
+            for vector, exists in self._vectors(row, chunk * count, count):
+                values = kb.fragment("x_lanes", value.dtype, self.width)
+                for lane in kb.vector(self.width):
+                    kb.store(values[lane], value)
+                with kb.when(exists):
+                    for first in range(0, self.width, run):
+                        step, k = ix.divide(vector * self.width + first, self.tile.step_depth)
+                        (start,) = self.element(row, step, *self.tile.owner_of(k)).at
+                        for lane in kb.vector(run):
+                            kb.store(self.shared[start + lane], values[first + lane])
