@@ -10,14 +10,10 @@ from tests.templates.matmul_support import assert_matmul, wide
 HALVES = [bfloat16, np.float16]
 
 
-def patterns(device, function, *args):
-    return [kernel._pattern for kernel in plan(device, function, *args).kernels]
-
-
 def as_one_gemv(device, function, *args):
     function = fw.jit(function)
-    (pattern,) = patterns(device, function, *args)
-    assert "GEMV" in pattern
+    planned = plan(device, function, *args)
+    assert ["GEMV" in kernel._pattern for kernel in planned.kernels] == [True], str(planned)
     return call(device, function, *args)
 
 
@@ -199,8 +195,9 @@ def test_norm_projections_rope_and_cache_write_are_one_kernel(machine, rope, is_
             q, k, v = whole[:, :96], whole[:, 96:160], whole[:, 160:]
         else:
             q, k, v = (x @ w.T for w in weights)
-        keys[at[0] + xp.arange(m)] = rope(xp, k.reshape(m, 2, 32), cos, sin)
-        values[at[0] + xp.arange(m)] = v.reshape(m, 2, 32)
+        positions = at if m == 1 else slice(3, 3 + m)
+        keys[positions] = rope(xp, k.reshape(m, 2, 32), cos, sin)
+        values[positions] = v.reshape(m, 2, 32)
         return (rope(xp, q.reshape(m, 3, 32), cos, sin),)
 
     weights = [normal(n, 160, seed=i) for i, n in enumerate([224] if is_one_weight else [96, 64, 64])]
@@ -262,11 +259,11 @@ def test_a_bad_cache_position_is_an_error():
 
 def test_plain_weights_of_changing_sizes_share_a_plan():
     linear, x = fw.jit(lambda x, w: x @ w.T), normal(1, 256)
-    plans = [plan("emulator", linear, x, normal(n, 256)) for n in (64, 68, 72, 76)]
-    for n in (64, 68, 72, 76):
-        assert_matmul(call("emulator", linear, x, normal(n, 256)), x, normal(n, 256).T)
-    assert "GEMV" in str(plans[0])
-    assert plan("emulator", linear, x, normal(72, 256)) is plan("emulator", linear, x, normal(76, 256))
+    weights = [normal(n, 256) for n in (64, 68, 76, 84)]
+    for w in weights:
+        assert_matmul(call("emulator", linear, x, w), x, w.T)
+    first, *later = (plan("emulator", linear, x, w) for w in weights)
+    assert first not in later and len(set(later)) == 1
 
 
 @pytest.mark.parametrize("packing", [plain, transposed, *PACKED])

@@ -40,12 +40,12 @@ def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, targ
         return 0
     if depth > _LONG_DEPTH and columns < _MANY_COLUMNS and not is_packed:
         return 0
-    return _MOST_ROWS[is_packed]
+    return min(_MOST_ROWS[is_packed], columns)
 
 
 def _inputs_of(weight: Node, stored: Collection[Node]) -> list[Node] | None:
     """The inputs that a weight is computed from, if that takes little work and no materialised node."""
-    inputs, work = [], 0
+    inputs, work = list[Node](), 0
     for count, node in enumerate(walk([weight], lambda x: x.args)):
         work += cost(node)
         if work > _MOST_INSTRUCTIONS or count > _MOST_NODES or isinstance(node, Anchor | Conv) or node in stored:
@@ -75,7 +75,6 @@ def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
     if not is_packed and guards.has_changed(depth, columns):  # each new size would need a kernel of its own
         return False
     most = most_gemv_rows(guards.value(columns), guards.value(depth), x.dtype, is_packed, rewriter.target)
-    most = min(most, guards.value(columns))
     if not most or not guards.at_most(rows, most, for_speed=True):
         return False
     guards.at_most(rows, most)  # now as a guard that the kernel needs

@@ -131,7 +131,10 @@ class ThreadTile:
         first_k, k_lane = ix.variable("step", self.steps) * self.step_depth, ix.variable("k_lane", self.k_lanes)
         groups = [ix.variable(f"group{group}", self.part.columns // self.width) for group in range(self.groups)]
         found = elements_at(
-            (self.part.weights[weight], {"column": groups[group] * self.width + offset, "k": first_k + self.k_of(k_lane, i)})
+            (
+                self.part.weights[weight],
+                {"column": groups[group] * self.width + offset, "k": first_k + self.k_of(k_lane, i)},
+            )
             for weight, group, offset in self.rows
             for i in range(self.depth)
         )

@@ -1,7 +1,7 @@
 """GEMVs on a GPU. Each block streams a few columns' weights from memory straight into registers.
 
 A block issues its first loads before it waits for the kernel before it, so memory stays busy between kernels. Its warps
-dequantise the weights into MMA fragments, and take x from shared memory. They split K, and the epilogue adds their sums.
+dequantise the weights into MMA fragments, and take x from shared memory. They split K, and add up their sums last.
 """
 
 from __future__ import annotations
@@ -171,8 +171,12 @@ class _Block:
         kb.barrier()
         kb.shared_bytes = 0
         # With four more columns, the lanes that hold different rows use different banks.
-        sums = kb.shared("sums", dt.float32, tiling.k_warps, len(self.part.weights), self.rows, tiling.block_columns + 4)
-        for tile, row_block, j in kb.unroll_nest(tile=tiling.tiles, row_block=self.row_blocks, j=layout.count("column")):
+        sums = kb.shared(
+            "sums", dt.float32, tiling.k_warps, len(self.part.weights), self.rows, tiling.block_columns + 4
+        )
+        for tile, row_block, j in kb.unroll_nest(
+            tile=tiling.tiles, row_block=self.row_blocks, j=layout.count("column")
+        ):
             row = row_block * MMA_ROWS + layout.position("column", kb.lane, j)
             is_first = equal(self.k_lane, 0) if self.atom.kind == "simt" else TRUE
             with kb.when(all_of(is_first, less(row, self.rows))):
@@ -204,7 +208,7 @@ class _Block:
         for result, _, _ in self._results() if loaded else ():
             for read, registers in loaded.items():
                 self.kb.store(registers[result], read)
-        return {**loaded}
+        return dict[Node, Buffer](loaded.items())
 
     def _epilogue(self, sums: Buffer, loaded: dict[Node, Buffer]) -> None:
         kb = self.kb

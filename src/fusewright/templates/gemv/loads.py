@@ -51,35 +51,35 @@ def vector_of(weight: Node, guards: Guards) -> Vector:
 
 
 class Load(NamedTuple):
-    """`count` adjacent elements, from `first` on."""
+    """`width` adjacent elements, from `first` on."""
 
     first: Element
-    count: int
+    width: int
 
     @property
     def bytes(self) -> int:
-        return self.count * self.first.dtype.itemsize
+        return self.width * self.first.dtype.itemsize
 
     @property
     def reads(self) -> list[Element]:
         x = self.first
-        return [Read((), (), x.dtype, x.source, (x.at[0] + i,), x.when) for i in range(self.count)]
+        return [Read((), (), x.dtype, x.source, (x.at[0] + i,), x.when) for i in range(self.width)]
 
     def registers(self, kb: Builder, copies: int) -> Buffer:
         is_packed = self.bytes >= WORD_BYTES and not self.first.when
-        return (kb.fragment if is_packed else kb.registers)("loaded", self.first.dtype, copies * self.count)
+        return (kb.fragment if is_packed else kb.registers)("loaded", self.first.dtype, copies * self.width)
 
     def held(self, registers: Buffer, copy: Index) -> dict[Node, Node]:
         """The register that stands for each of the reads."""
-        return {read: registers[copy * self.count + i] for i, read in enumerate(self.reads)}
+        return {read: registers[copy * self.width + i] for i, read in enumerate(self.reads)}
 
     def issue(self, kb: Builder, registers: Buffer, copy: Index, is_streamed: bool) -> None:
         if is_streamed and self.bytes >= WORD_BYTES and not self.first.when:
             kb.call(intrinsics.LOAD_STREAMING, self.bytes, registers, copy * (self.bytes // WORD_BYTES), self.first)
             return
         x = self.first
-        for lane in kb.vector(self.count):
-            kb.store(registers[copy * self.count + lane], Read((), (), x.dtype, x.source, (x.at[0] + lane,), x.when))
+        for lane in kb.vector(self.width):
+            kb.store(registers[copy * self.width + lane], Read((), (), x.dtype, x.source, (x.at[0] + lane,), x.when))
 
 
 def _vectors(source: Buffer, base: Index, offsets: set[int]) -> Iterator[Load]:

@@ -1,10 +1,11 @@
 """Where the elements of a GEMV's result go, in an epilogue that may combine two of its columns, as RoPE does.
 
-A node has a list of placements, which between them reach each of its elements once.
+A node has a list of placements for each range of the result's columns. Together they reach each of its elements once.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -32,6 +33,15 @@ def pair_distances(epilogue: Sequence[Node]) -> list[int]:
     return sorted({distance for distance in distances if isinstance(distance, int)})
 
 
+def column_ranges(epilogue: Sequence[Node], columns: int) -> list[range]:
+    """The result's columns, cut wherever the epilogue slices them, as it does those of a fused QKV projection."""
+    cuts = {0, columns}
+    for node in (node for node in epilogue if isinstance(node, Slice) and node.args[0].shape[-1] == columns):
+        ends = (node.starts[-1], node.starts[-1] + node.shape[-1]) if node.steps[-1] == 1 else ()
+        cuts.update(end for end in ends if isinstance(end, int))
+    return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
+
+
 def _sliced(node: Slice, placement: Placement) -> Iterator[Placement]:
     if min(node.steps) < 1:
         raise ScheduleError("the GEMV's epilogue cannot reverse an axis.")
@@ -44,11 +54,11 @@ def _sliced(node: Slice, placement: Placement) -> Iterator[Placement]:
         yield Placement(tuple(0 if n == 1 else i for i, n in zip(at, node.shape, strict=True)), when)
 
 
-def _joined(pad: Pad, found: Placements) -> list[Placement]:
-    """The placements of a concatenation whose pieces all have some. Any other pad has none."""
+def _joined(pad: Pad, found: Placements) -> list[Placement] | None:
+    """The placements of a concatenation whose pieces can all be followed. No other pad can be."""
     end, placements = list(pad.shape), list[Placement]()
     node: Node = pad
-    while isinstance(node, Pad) and found.get(node.args[0]):
+    while isinstance(node, Pad) and node.args[0] in found:
         piece, starts = node.args[0], node.starts
         is_cut = [length != whole for length, whole in zip(piece.shape, pad.shape, strict=True)]
         if sum(is_cut) != 1 or [start + length for start, length in zip(starts, piece.shape, strict=True)] != end:
@@ -59,27 +69,32 @@ def _joined(pad: Pad, found: Placements) -> list[Placement]:
         if starts[axis] == 0:
             return placements
         end[axis], node = starts[axis], node.args[1]
-    return []
+    return None
 
 
-def _followed(node: Node, found: Placements) -> list[Placement]:
+def _followed(node: Node, found: Placements) -> list[Placement] | None:
+    """Any one argument decides where an element goes, so the choice must not depend on the range of columns."""
     if isinstance(node, Pad):
         return _joined(node, found)
-    source = next((arg for arg in node.args if found.get(arg)), None)
+    source = next((arg for arg in node.args if arg in found), None)
     if source is None:
-        return []
+        return None
     if isinstance(node, Slice):
         return [new for old in found[source] for new in _sliced(node, old)]
     followed = [follow(node, {source: old}) for old in found[source]]
-    return [placement for placement in followed if placement] if all(followed) else []
+    if None in followed:
+        raise ScheduleError("the index arithmetic of its reshapes would become too long.")
+    return list(filter(None, followed))
 
 
 def placements_in(epilogue: Sequence[Node], origins: Placements) -> Placements:
-    """Follows the results through the nodes that depend on them. A node that cannot be followed has no placement."""
-    found = dict(origins)
+    """Follows the results through the nodes that depend on them. A node that cannot be followed is left out."""
+    found, depends = dict(origins), {*origins, *epilogue}
     for node in epilogue:
-        combines = isinstance(node, Scatter) and (node.mode != "set" or node.args[0] in found)
+        combines = isinstance(node, Scatter) and (node.mode != "set" or node.args[0] in depends)
         if combines or not isinstance(node, (*EPILOGUE_NODES, Scatter)):
             raise ScheduleError(f"the GEMV's epilogue works on one or two columns, and a {node.op} does not.")
-        found[node] = _followed(node, found)
+        placements = _followed(node, found)
+        if placements is not None:
+            found[node] = placements
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from fusewright.ir.nodes import Anchor, Gemv, Node, Reduce, Reduction, Scatter
 from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import reads_in
 from fusewright.schedule import Fusion
-from fusewright.templates.gemv.placements import is_impossible, pair_distances, placements_in
+from fusewright.templates.gemv.placements import column_ranges, is_impossible, pair_distances, placements_in
 from fusewright.templates.interface import Work
 from fusewright.templates.scalars import LONGEST, Output, Placement, Scalars, require_safe_overwrites, values_of
 
@@ -128,42 +129,50 @@ def _prologue(fusion: Fusion, x: Node, guards: Guards) -> tuple[tuple[Statistic,
     return tuple(reversed(statistics)), element
 
 
-def _part(fusion: Fusion, gemvs: Sequence[Gemv], epilogue: Sequence[Node], distance: int, guards: Guards) -> Part:
-    """With a `distance`, each column of the part stands for two of the result, which lie that far apart."""
-    rows, whole = guards.resolve(gemvs[0].shape[0]), guards.fix(gemvs[0].shape[1])
-    count = whole // 2 if distance else whole
-    columns = [ix.variable("column", count)]
-    if distance:
-        outer, inner = ix.divide(columns[0], distance)
-        columns = [(2 * outer + half) * distance + inner for half in (0, 1)]
-    origins: dict[Node, list[Placement]] = {
-        gemv: [Placement((ix.variable("row", rows), column)) for column in columns] for gemv in gemvs
-    }
-    placements, scalars = placements_in(epilogue, origins), _EpilogueScalars(fusion, guards, origins)
-    written = [node for node in fusion.writes if node in placements]
-    if not all(placements[node] for node in written):
-        raise ScheduleError("the GEMV's epilogue stores elements that belong to none of its columns.")
-    outputs = [scalars.output(node, fusion.writes[node], x) for node in written for x in placements[node]]
-    k = ix.variable("k", guards.fix(gemvs[0].args[1].shape[0]))
-    weights = [scalars.of(gemv.args[1], (k, column)) for gemv in gemvs for column in columns]
-    return Part(count, tuple(weights), tuple(outputs))
+class _Epilogue:
+    """The GEMVs whose results meet, with the nodes that depend on them."""
+
+    def __init__(self, fusion: Fusion, gemvs: Sequence[Node], nodes: Sequence[Node], guards: Guards) -> None:
+        if len(gemvs) > 2 or len({gemv.shape for gemv in gemvs}) > 1:
+            raise ScheduleError("an epilogue takes one GEMV, or two of the same shape.")
+        self.fusion, self.gemvs, self.nodes, self.guards = fusion, gemvs, nodes, guards
+        self.written = [node for node in (*gemvs, *nodes) if node in fusion.writes]
+
+    def _part(self, taken: range, distance: int) -> Part:
+        """With a `distance`, each column of the part stands for two of the result, which lie that far apart."""
+        fusion, guards, count = self.fusion, self.guards, len(taken) // 2 if distance else len(taken)
+        outer, inner = ix.divide(ix.variable("column", count), distance or 1)
+        offsets = [(2 * outer + half) * distance + inner for half in (0, 1)] if distance else [outer]
+        row = ix.variable("row", guards.resolve(self.gemvs[0].shape[0]))
+        origins = {gemv: [Placement((row, taken.start + offset)) for offset in offsets] for gemv in self.gemvs}
+        placements, scalars = placements_in(self.nodes, origins), _EpilogueScalars(fusion, guards, origins)
+        if not all(node in placements for node in self.written):
+            raise ScheduleError("the GEMV's epilogue stores elements that belong to none of its columns.")
+        outputs = [scalars.output(node, fusion.writes[node], x) for node in self.written for x in placements[node]]
+        k = ix.variable("k", guards.fix(self.gemvs[0].args[1].shape[0]))
+        weights = [scalars.of(gemv.args[1], (k, taken.start + offset)) for gemv in self.gemvs for offset in offsets]
+        return Part(count, tuple(weights), tuple(outputs))
+
+    def _first_part(self, taken: range) -> Part:
+        """The part without pairs of columns, or else with the first distance between them that serves."""
+        distances = [n for n in pair_distances(self.nodes) if len(self.gemvs) == 1 and len(taken) % (2 * n) == 0]
+        *likely, last = 0, *distances
+        for distance in likely:
+            with contextlib.suppress(ScheduleError):
+                return self._part(taken, distance)
+        return self._part(taken, last)
+
+    def parts(self) -> list[Part]:
+        """A part for each range of columns that is used, or one for all of them if the ranges meet."""
+        columns = self.guards.fix(self.gemvs[0].shape[1])
+        ranges = column_ranges(self.nodes, columns)
+        if 1 < len(ranges) <= MOST_GEMVS:
+            with contextlib.suppress(ScheduleError):
+                return [part for part in map(self._first_part, ranges) if part.outputs]
+        return [self._first_part(range(columns))]
 
 
-def _first_part(fusion: Fusion, gemvs: Sequence[Gemv], epilogue: Sequence[Node], guards: Guards) -> Part:
-    """The part without pairs of columns, or else with the first distance between them that serves."""
-    if len(gemvs) > 2 or len({gemv.shape for gemv in gemvs}) > 1:
-        raise ScheduleError("an epilogue takes one GEMV, or two of the same shape.")
-    distances = [n for n in pair_distances(epilogue) if len(gemvs) == 1 and guards.fix(gemvs[0].shape[1]) % (2 * n) == 0]
-    *likely, last = 0, *distances
-    for distance in likely:
-        try:
-            return _part(fusion, gemvs, epilogue, distance, guards)
-        except ScheduleError:
-            continue
-    return _part(fusion, gemvs, epilogue, last, guards)
-
-
-def _parts(fusion: Fusion, gemvs: Sequence[Gemv], guards: Guards) -> list[Part]:
+def _parts(fusion: Fusion, gemvs: Sequence[Node], guards: Guards) -> list[Part]:
     sources: dict[Node, frozenset[Node]] = {}  # the GEMVs that each node depends on
     for node in fusion.computed:
         own = [node] if isinstance(node, Gemv) else []
@@ -183,7 +192,7 @@ def _parts(fusion: Fusion, gemvs: Sequence[Gemv], guards: Guards) -> list[Part]:
         met = reached([gemv], lambda x: [other for group in meetings if x in group for other in group])
         done |= met
         epilogue = [node for node in later if sources[node] <= met]
-        parts.append(_first_part(fusion, [x for x in gemvs if x in met], epilogue, guards))
+        parts += _Epilogue(fusion, [x for x in gemvs if x in met], epilogue, guards).parts()
     return parts
 
 

@@ -43,7 +43,9 @@ class Prologue:
     def element(self, row: Index, step: Index, k_lane: Index, number: Index) -> Element:
         """The element of x for a lane's value of k with this number, in this step of the chunk."""
         piece, inside = ix.divide(number, self.piece)
-        return self.shared[row, step * self.tile.step_depth + (piece * self.tile.k_lanes + k_lane) * self.piece + inside]
+        return self.shared[
+            row, step * self.tile.step_depth + (piece * self.tile.k_lanes + k_lane) * self.piece + inside
+        ]
 
     def _by_lane(self, scalar: Node) -> Node:
         (scalar,) = in_vectors([scalar], "k", self.problem.depth, self.width, self.problem.guards)

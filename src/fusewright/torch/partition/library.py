@@ -15,6 +15,7 @@ from fusewright.torch.partition.matmul_ops import (
     CONVOLUTIONS,
     MATMULS,
     gemm_shape,
+    is_gemv,
     is_grouped,
     operands,
     uses_template,
@@ -97,6 +98,8 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
         return None
     a, b = map(fusibility.metadata, operands(node)[:2])
     target = device_of(a.device).target
+    if is_gemv(node, fusibility.metadata):
+        return None
     if is_grouped(node):
         return _why_grouped_library(a, b, target)
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):

@@ -1,5 +1,6 @@
 """The ATen ops that run in the matmul or the attention template, and what the planner does with their operands."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
 from fusewright.ir.target import Target
+from fusewright.passes.gemv import most_gemv_rows
 from fusewright.passes.operands import NARROW
 from fusewright.templates.matmul import config
 from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import named_arguments, packet
+from fusewright.torch.metadata import TensorMetadata, device_of, leaves
 
 aten = torch.ops.aten
 #: Each matmul op, with the position of its left operand among the arguments.
@@ -22,6 +26,7 @@ MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1, aten._grouped_mm: 0}
 PACKED_MATMULS = (aten._weight_int8pack_mm, aten._weight_int4pack_mm, aten._weight_int4pack_mm_for_cpu)
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _AFTER_GATHERS = (aten.masked_fill, aten.t, aten.transpose, aten.permute, aten.detach, aten.alias)
+_MOST_UNPACKING_OPS = 100
 _ATTENTIONS = (custom_ops.ATTENTION, custom_ops.ATTENTION_BACKWARD)
 
 
@@ -33,6 +38,27 @@ def uses_template(node: fx.Node) -> bool:
 def is_grouped(node: fx.Node) -> bool:
     """Whether the node is a matmul with offsets. Without them, `_grouped_mm` is a `bmm`."""
     return packet(node) is aten._grouped_mm and named_arguments(node)["offs"] is not None
+
+
+def _is_packed(weight: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
+    """Whether the weight is computed, by a few ops, from inputs of the graph that take fewer bytes than it does."""
+    nodes = list(itertools.islice(walk([weight], lambda node: node.all_input_nodes), _MOST_UNPACKING_OPS))
+    if len(nodes) == _MOST_UNPACKING_OPS or any(map(uses_template, nodes)):
+        return False
+    inputs = leaves([metadata(node) for node in nodes if node.op == "placeholder"], TensorMetadata)
+    sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (metadata(weight), *inputs)]
+    return bool(inputs) and sum(sizes[1:]) < sizes[0]
+
+
+def is_gemv(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
+    """Whether the node is a matmul of so few rows that the GEMV template takes it."""
+    if packet(node) not in (aten.mm, aten.addmm, *PACKED_MATMULS):
+        return False
+    x, weight = operands(node)
+    (rows, columns), given = metadata(node).shape, metadata(x)
+    is_packed = packet(node) in PACKED_MATMULS or _is_packed(weight, metadata)
+    dtype, target = dt.DTYPES.get(dt.dtype_name(given.dtype) or ""), device_of(given.device).target
+    return bool(dtype and 0 < rows <= most_gemv_rows(columns, given.shape[1], dtype, is_packed, target))
 
 
 def gather_chain(operand: fx.Node) -> list[fx.Node]:
