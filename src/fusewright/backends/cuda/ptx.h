@@ -50,7 +50,7 @@ INLINE u32 fw_and_xor(u32 a, u32 b, u32 c) {
 
 template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) {
 #define LOAD(type, registers, address, ...) \
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B" type " " registers ", [" address "];" \
+  asm volatile("ld.global.L1::no_allocate.L2::128B" type " " registers ", [" address "];" \
                : __VA_ARGS__ : "l"(__cvta_generic_to_global(from)))
   u32* to = &words[i];
   if constexpr (BYTES == 16) LOAD(".v4.b32", "{%0, %1, %2, %3}", "%4", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]));
