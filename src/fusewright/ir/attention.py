@@ -51,6 +51,10 @@ class Attention(TemplateOp, op="attention"):
         return self.args, self.spec
 
 
+class DecodeAttention(Attention, op="decode_attention"):
+    """An attention of a few queries that the planner has given to the decode template. It needs no block mask."""
+
+
 def given(name: str, dtype: dt.DType) -> Node:
     return Given((), (), dtype, name)
 
@@ -73,6 +77,8 @@ MASK_BLOCK, ANY_KEPT, PARTIAL = 64, 1, 2
 #: With this limit, no sum of two positions overflows an int32.
 MAX_SEQUENCE_LENGTH = 2**30 - 2**10
 MAX_HEAD_SIZE = 256
+#: With at most this many queries, attention is bound by the bandwidth or the latency of memory.
+FEW_QUERIES = 16
 
 
 class Result(NamedTuple):

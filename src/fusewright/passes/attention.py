@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fusewright.fusion.layouts import in_order
 from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import ROW_MAX, ROW_SUM, Attention, AttentionSpec, B, J, Result
+from fusewright.ir.attention import (
+    ROW_MAX,
+    ROW_SUM,
+    VALUE,
+    Attention,
+    AttentionSpec,
+    B,
+    DecodeAttention,
+    Element,
+    J,
+    Result,
+)
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Graph, toposort, viewed
+from fusewright.ir.graph import Graph, cost, toposort, viewed
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Check, InOrder, Input, Node
+from fusewright.ir.nodes import Anchor, Check, InOrder, Input, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, quick, reductions, views
 from fusewright.ops.array import Array
@@ -23,9 +34,12 @@ from fusewright.ops.elementwise import where
 from fusewright.passes.operands import cheaply_from
 from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.templates.attention.operands import operand_array
+from fusewright.templates.decode import problem as decode
 
-#: Up to 16 queries count as decoding. So do up to 128, if there are 32 times as many keys.
-_FEW_QUERIES, _SOME_QUERIES, _LONG_CACHE = 16, 128, 32
+#: Up to 128 queries count as decoding too, if there are 32 times as many keys.
+_SOME_QUERIES, _LONG_CACHE = 128, 32
+#: The decode template computes an operand as it loads it, if that takes at most this many instructions.
+_CHEAP_LOAD = 24
 #: Split-KV aims at one tile for each SM, or at several if the sequences' lengths differ.
 _UNEVEN_TILES, _MOST_SPLITS = 4, 64
 #: With fewer heads of keys in the whole batch, their gradients would not keep the SMs busy.
@@ -50,10 +64,27 @@ def _prepared_operand(operand: Node, rewriter: Rewriter) -> Node:
     return stored[-1]
 
 
+def _in_place(operand: Node, rewriter: Rewriter) -> Node:
+    """Decoding reads an operand once, so it takes any layout, and does a gather or a little arithmetic as it loads."""
+    source = viewed(operand, rewriter.stored)
+    in_memory = {node for node in toposort([source]) if isinstance(node, Anchor)} | set(rewriter.stored)
+    if sum(cost(node) for node in toposort([source], in_memory) if node not in in_memory) > _CHEAP_LOAD:
+        rewriter.stored.append(source)
+    return operand
+
+
+def _suits_decode_template(spec: AttentionSpec, rewriter: Rewriter) -> bool:
+    """Its order of summation depends on the batch and differs from prefill's, so it is not batch invariant."""
+    is_plain_forward = spec.logit and not spec.starts[0] and all(x.kind in ("weighted", "row") for x in spec.results)
+    if rewriter.choices.batch_invariant or not is_plain_forward:
+        return False
+    return rewriter.guards.at_most(spec.grid[2], attention.FEW_QUERIES)
+
+
 def _is_decoding(spec: AttentionSpec, guards: Guards) -> bool:
     batch, _, queries, keys = spec.grid
     sequences = batch if spec.starts[0] else 1
-    if guards.at_most(queries, _FEW_QUERIES * sequences):
+    if guards.at_most(queries, attention.FEW_QUERIES * sequences):
         return True
     is_short = guards.at_most(queries, _SOME_QUERIES * sequences)
     return is_short and guards.at_most(queries * _LONG_CACHE, keys * sequences)
@@ -68,12 +99,12 @@ def _splits(spec: AttentionSpec, guards: Guards, target: Target) -> int:
     return splits
 
 
-def _with_split_kv(spec: AttentionSpec, operands: Sequence[Array], result: Result) -> Array:
+def _with_split_kv(spec: AttentionSpec, kernel: Callable[[AttentionSpec], list[Array]], result: Result) -> Array:
     """Each split of the keys leaves its own row max, row sum and unnormalised result for a second kernel."""
     assert spec.gain
     raw = [Result("row", dt.float32, finish=ROW_MAX), Result("row", dt.float32, finish=ROW_SUM)]
     raw += (x._replace(dtype=dt.float32, finish=None) for x in spec.results if x.kind == "weighted")
-    maxima, row_sums, *sums = attention_results(spec._replace(results=tuple(raw)), operands)
+    maxima, row_sums, *sums = kernel(spec._replace(results=tuple(raw)))
     if result.kind == "weighted":  # each column works out the shares again, so that one kernel does it all
         maxima, row_sums = (views.expanded(x[..., None], sums[0].extents) for x in (maxima, row_sums))
     row_max = reductions.max(maxima, 0)
@@ -101,22 +132,29 @@ def _prepared(node: Attention, rewriter: Rewriter) -> Array:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
     guards, target, stored = rewriter.guards, rewriter.target, rewriter.stored
     spec = attention.opened(node, guards.resolve)
-    count = attention.operand_count(spec)
-    operands = [Array(_prepared_operand(arg, rewriter)) for arg in node.args[:count]]
-    sources = [viewed(arg, stored) for arg in node.args[count:]]
+    count, decodes = attention.operand_count(spec), _suits_decode_template(spec, rewriter)
+    kind, prepare = (DecodeAttention, _in_place) if decodes else (Attention, _prepared_operand)
+    operands = [Array(prepare(arg, rewriter)) for arg in node.args[:count]]
+    spec = spec._replace(block_mask=None) if decodes else spec
+    used = {x.source for x in toposort(attention.scalars_in(spec)) if isinstance(x, Element)}
+    sources = [viewed(arg, stored) for arg in node.args[count:] if arg in used]
     stored += [source for source in sources if cheaply_from(source, stored) is None]
     may_split = target.is_gpu and not rewriter.choices.batch_invariant
-    if spec.logit and _is_decoding(spec, guards):
+    if decodes:
+        rows = decode.tile_rows(spec, guards.value(node.args[VALUE].shape[3]))
+        spec = spec._replace(joined=True, split_kv=decode.split_of(spec, rows, guards, target).kernel)
+    elif spec.logit and _is_decoding(spec, guards):
         spec = spec._replace(joined=True, split_kv=_splits(spec, guards, target) if may_split else 1)
     may_split_heads = may_split and spec.side and spec.joined and spec.group > 1
     if may_split_heads and guards.at_most(spec.grid[0] * spec.grid[1], (_ENOUGH_HEADS - 1) * spec.group):
         return _by_heads(spec, operands, node.result)
-    if spec.split_kv > 1:
-        return _with_split_kv(spec, operands, spec.results[node.result])
-    made = attention_results(spec, operands)[node.result].node
     # On the CPU, a failed check must raise before any input is written. Only a node can be ordered like that.
     checks = _sequence_checks(spec) if rewriter.graph.writes and not target.is_gpu else []
-    return Array(made.with_args([*made.args, *checks]))
+
+    def kernel(spec: AttentionSpec) -> list[Array]:
+        return [Array(x.node.with_args([*x.node.args, *checks])) for x in attention_results(spec, operands, kind)]
+
+    return _with_split_kv(spec, kernel, spec.results[node.result]) if spec.split_kv > 1 else kernel(spec)[node.result]
 
 
 def prepare_attention(graph: Graph, context: Context) -> Graph:

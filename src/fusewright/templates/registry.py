@@ -11,6 +11,7 @@ from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.templates.attention import problem as attention
 from fusewright.templates.gemv import problem as gemv
+from fusewright.templates.decode import problem as decode
 from fusewright.templates.interface import Configured, Template
 from fusewright.templates.matmul import problem as matmul
 from fusewright.templates.scan import problem as scan
@@ -19,6 +20,7 @@ from fusewright.templates.segment import problem as segment
 from fusewright.templates.sort import problem as sort
 
 TEMPLATES = (
+    Template("decode", decode.matches, decode.problem_of),
     Template("attention", attention.results_in, attention.problem_of),
     Template("gemv", gemv.gemvs_in, gemv.problem_of),
     Template("matmul", matmul.matmuls_in, matmul.problem_of),

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import KEPT, ROW_MAX, ROW_SUM, AttentionSpec, B, Element, H, I, J, Result
+from fusewright.ir.attention import KEPT, ROW_MAX, ROW_SUM, Attention, AttentionSpec, B, Element, H, I, J, Result
 from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Check, Node
@@ -84,7 +84,7 @@ def finished(spec: AttentionSpec, result: Result, sums: Array | None, statistics
     return casts.convert(where(givens[KEPT], sums * finish, 0) if is_weighted else sums, result.dtype)
 
 
-def attention_results(spec: AttentionSpec, operands: Sequence[Array]) -> list[Array]:
+def attention_results(spec: AttentionSpec, operands: Sequence[Array], kind: type[Attention] = Attention) -> list[Array]:
     """An array for each of the spec's results. Those that a plan uses are computed by one kernel."""
     args, rows = [x.node for x in operands[: attention.operand_count(spec)]], rows_shape(spec)
 
@@ -107,6 +107,6 @@ def attention_results(spec: AttentionSpec, operands: Sequence[Array]) -> list[Ar
     positions = {array: position for position, array in enumerate(arrays, len(args))}
     closed = spec.mapped(lambda x: Element(x.args, (), x.dtype, positions[x.source]) if isinstance(x, Element) else x)
     return [
-        Array(attention.Attention((*args, *arrays), shape_of(result), result.dtype, closed, at))
+        Array(kind((*args, *arrays), shape_of(result), result.dtype, closed, at))
         for at, result in enumerate(spec.results)
     ]

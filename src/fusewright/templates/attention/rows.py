@@ -60,7 +60,7 @@ class RowState:
         for number, i, in_run in self.kb.unroll_nest(run=self.layout.count("column") // run, i=self.rows, in_run=run):
             yield i, scores[self.layout.register(i, number * run + in_run)]
 
-    def online_softmax(self, scores: Buffer, scale: Node, rescales: Buffer, is_float32: bool) -> None:
+    def online_softmax(self, scores: Buffer, scale: Node, rescales: Buffer, subtracts_first: bool) -> None:
         """Turns a step's logits into weights, and leaves the factor for each row's older sums in `rescales`."""
         kb, run = self.kb, self.layout.run("column")
         maxima = kb.registers("maxima", dt.float32, self.rows, run)  # several to a row, so that each waits less
@@ -83,7 +83,7 @@ class RowState:
         # One fma scales a logit and subtracts the maximum, unless the scaled maximum's own rounding would show.
         size = functools.reduce(functools.partial(mapped, "add"), (mapped("abs", shifts[i]) for i in range(self.rows)))
         is_large = mapped("less", constant(_LARGEST_SHIFT, dt.float32), size)
-        with kb.when(any_of(is_float32, kb.apply(intrinsics.UNLIKELY, is_large))):
+        with kb.when(any_of(subtracts_first, kb.apply(intrinsics.UNLIKELY, is_large))):
             for i, score in self._scores(scores):
                 kb.update(score, "subtract", bases[i])
             kb.fill(shifts, 0)

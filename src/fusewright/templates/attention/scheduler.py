@@ -136,7 +136,8 @@ class TileScheduler:
         batch, head = 0 if self._is_ragged else tile.b, at.h // self.problem.chained_heads
         self.maths.define_axes([batch, head, tile.start + at.stationary])
 
-    def span(self, tile: Tile) -> Span:
+    def whole_span(self, tile: Tile) -> Span:
+        """The steps that the lengths and the window leave to all of a tile's splits together."""
         kb, (low, high), step = self.kb, self.problem.window, self.step
         top = self.coordinates(tile, 0).stationary
         bottom = kb.let("bottom", kb.minimum(self.coordinates(tile, self.rows - 1).stationary, tile.length - 1))
@@ -147,6 +148,10 @@ class TileScheduler:
             last = kb.let("last", kb.select(at_most(top, bottom), limit, 0))
         begin = kb.let("begin", first // step)
         end = kb.let("end", kb.select(less(first, last), (last + step - 1) // step, begin))
+        return Span(top, bottom, begin, end)
+
+    def span(self, tile: Tile) -> Span:
+        kb, (top, bottom, begin, end) = self.kb, self.whole_span(tile)
         if self.spec.split_kv > 1:
             each = kb.let("steps_each", (end - begin + self._splits - 1) // self._splits)
             begin = kb.let("begin", begin + tile.split * each)

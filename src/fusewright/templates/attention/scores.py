@@ -84,15 +84,10 @@ class ScoreMaths:
             self._inlined[key] = self.problem.inlined(roots, per_score)
         return self._inlined[key]
 
-    def compute(
-        self,
-        name: str,
-        roots: Sequence[Node],
-        at: Coordinates,
-        known: Mapping[Node, Node] = {},
-        per_score: bool = False,
+    def placed(
+        self, roots: Sequence[Node], at: Coordinates, known: Mapping[Node, Node] = {}, per_score: bool = False
     ) -> list[Node]:
-        """Evaluates some of the spec's scalars. `known` has values for givens, placeholders and inlined reads."""
+        """Some of the spec's scalars, at these coordinates. `known` has values for givens, placeholders and reads."""
         kb, places = self.kb, self.in_order(at)
         roots = with_host_addresses(kb, with_replacements(self.inlined(roots, per_score), known))
         variables = dict(zip(COORDINATES.values(), places, strict=True))
@@ -101,7 +96,17 @@ class ScoreMaths:
         def at_these_coordinates(node: Node) -> Node:
             return scalars.get(node) or _as_index(map_indices(node, lambda x: ix.substitute(x, variables)))
 
-        return kb.evaluate(name, rewritten(roots, at_these_coordinates))
+        return rewritten(roots, at_these_coordinates)
+
+    def compute(
+        self,
+        name: str,
+        roots: Sequence[Node],
+        at: Coordinates,
+        known: Mapping[Node, Node] = {},
+        per_score: bool = False,
+    ) -> list[Node]:
+        return self.kb.evaluate(name, self.placed(roots, at, known, per_score))
 
     def integer(self, name: str, root: Node, at: Coordinates) -> Index:
         return self.kb.let(name, self.compute(f"{name}_value", [root], at)[0])

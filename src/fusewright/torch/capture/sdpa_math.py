@@ -12,9 +12,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.backends import cuda
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from fusewright.ir.attention import MAX_HEAD_SIZE
+from fusewright.ir.attention import FEW_QUERIES, MAX_HEAD_SIZE
 from fusewright.torch import custom_ops
-from fusewright.torch.metadata import device_of
+from fusewright.torch.metadata import device_of, metadata_of
 from fusewright.torch.options import Options
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -48,7 +48,10 @@ def _should_replace(
     if not q.is_cuda:
         is_unfused = dropout > 0 or (mask is not None and mask.requires_grad)
         return q.device.type == "cpu" and is_unfused and cuda.flash_sdp_enabled()
-    if options.calls_libraries and not (q.itemsize == 2 and device_of(q.device).target.has_async_mma):
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    is_decoding = not is_trained and metadata_of(q).shape[2] <= FEW_QUERIES
+    is_faster = is_decoding or (q.itemsize == 2 and device_of(q.device).target.has_async_mma)
+    if options.calls_libraries and not is_faster:
         return False
     call = cuda.SDPAParams(q, k, v, mask, dropout, causal, grouped)
     kernels = (cuda.can_use_cudnn_attention, cuda.can_use_flash_attention, cuda.can_use_efficient_attention)

@@ -9,13 +9,14 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusewright.ir.attention import MAX_HEAD_SIZE
+from fusewright.ir.attention import FEW_QUERIES, MAX_HEAD_SIZE
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import insert_call, named_arguments, real_users
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, device_of, metadata_of
 from fusewright.torch.options import Options
+from fusewright.torch.partition.grouped_heads import read_grouped_heads
 
 aten = torch.ops.aten
 #: Each of PyTorch's kernels, by its forward op.
@@ -23,8 +24,6 @@ _KERNELS = {
     getattr(aten, f"_scaled_dot_product_{name}").default: name
     for name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
-#: With at most this many queries, every kernel is bound by memory bandwidth, and ours gains nothing.
-_FEW_QUERIES = 16
 #: With larger heads, PyTorch's nondeterministic backward pass saves more work than our deterministic one can make up.
 _SMALL_HEAD_DIM = 64
 #: What PyTorch adds to the scores that a boolean mask leaves out. The finite one is for cuDNN.
@@ -65,9 +64,11 @@ def _boolean_mask(call: _Call) -> tuple[fx.Node, float] | None:
 
 def _is_faster(kernel: str, call: _Call, q: TensorMetadata, is_trained: bool) -> bool:
     """Whether our kernel beats PyTorch's, by the measurements in docs/performance.md."""
+    if q.shape[2] <= FEW_QUERIES and not is_trained:
+        return True
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if not device_of(q.device).target.has_async_mma or q.shape[2] <= _FEW_QUERIES:
+    if not device_of(q.device).target.has_async_mma or q.shape[2] <= FEW_QUERIES:
         return False
     if call.dropout and is_trained:  # ours generates the dropout mask three times
         return False
@@ -142,6 +143,24 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[o
         _erase(old)
 
 
+def _skip_hidden_keys(node: fx.Node, masks: dict[object, fx.Node]) -> None:
+    """When decoding, adds a boolean mask of the keys that an added one hides with -inf or its dtype's least value."""
+    _, q, k, v, operands, steps, causal, *rest = node.args
+    if not steps.removesuffix("s").endswith("+") or causal or metadata_of(q.meta["val"]).shape[2] > FEW_QUERIES:
+        return
+    bias = operands[-2 if steps.endswith("s") else -1]
+    while bias.target is aten.expand.default:
+        bias = bias.args[0]
+    value = bias.meta["val"]
+    if not value.is_floating_point() or metadata_of(value).shape[-1:] in ((), (1,)):
+        return
+    if bias not in masks:
+        least = torch.finfo(value.dtype).min
+        shown = insert_call(node, aten.logical_not.default, insert_call(node, aten.le.Scalar, bias, least))
+        masks[bias] = _attention_mask(shown, least, node)
+    node.args = (node.args[0], q, k, v, [*operands, masks[bias]], steps + "m", causal, *rest)
+
+
 def _erase(node: fx.Node) -> None:
     for user in list(node.users):
         _erase(user)
@@ -159,3 +178,7 @@ def choose_attention(graph: fx.Graph, options: Options) -> None:
                     one.meta[custom_ops.REASON] = reason
             else:
                 _replace(node, call, backwards or [], masks)
+    if not graph.find_nodes(op="call_function", target=custom_ops.ATTENTION_BACKWARD):
+        for node in graph.find_nodes(op="call_function", target=custom_ops.ATTENTION):
+            read_grouped_heads(node)
+            _skip_hidden_keys(node, masks)
