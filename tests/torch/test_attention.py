@@ -95,7 +95,8 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
         ("cudnn_attention", 1024, 128, (1024, 1024), True, True),
         ("cudnn_attention", 1024, 64, (1024, 1023), False, False),
         ("flash_attention", 1024, 128, None, True, True),
-        ("flash_attention", 1, 128, None, False, False),
+        ("flash_attention", 1, 128, None, False, True),
+        ("flash_attention", 1, 128, None, True, False),
     ],
 )
 def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_trained, want):

@@ -10,8 +10,8 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.templates.attention import problem as attention
-from fusewright.templates.gemv import problem as gemv
 from fusewright.templates.decode import problem as decode
+from fusewright.templates.gemv import problem as gemv
 from fusewright.templates.interface import Configured, Template
 from fusewright.templates.matmul import problem as matmul
 from fusewright.templates.scan import problem as scan

@@ -125,5 +125,5 @@ class Combiner:
                     kept, mapped("multiply", whole.sums(ix.variable("lane", self._width)), scales[slot]), ZERO
                 )
                 kb.define("vector", vector)
-                outputs = outputs_for(kb, with_scalars(outputs, cut))
-                store_vector(kb, outputs, self._width, {result: casts.cast(value, result.dtype)})
+                stores = outputs_for(kb, with_scalars(outputs, cut))
+                store_vector(kb, stores, self._width, {result: casts.cast(value, result.dtype)})

@@ -205,24 +205,35 @@ class _Kernel:
             current = kb.let("step", steps.next, bound=2**31)
             steps.advance()
             following = kb.let("following", steps.next, bound=2**31)
-            kept = kb.registers("is_kept", dt.bool_, self.scores.size)
-            for i, j, place in self._each_score(tile, current):
-                first = current * step + self.scores.origin("column", kb.lane)
-                is_row = less(self.scores.position("row", kb.lane, i), scheduler.rows)
-                kb.store(kept[self.scores.register(i, j)], all_of(is_row, scheduler.is_kept(tile, place, first)))
+            kept = self._kept(tile, current)
+            # Once a slab has been used, its registers are free for the one that is `ahead` of it.
+            coming = iter([*((x, current) for x in order[ahead:]), *((x, following) for x in order[:ahead])])
+
+            def load_next() -> None:
+                (operand, slab), number = next(coming)
+                operand.load(slab, keys(number))
+
             products = kb.registers("products", dt.float32, self.products.size)
             kb.fill(products, 0)
-            for position, (operand, slab) in enumerate(order):
-                if operand is self.k:
-                    if not holds_q:
-                        self.q.load(slab, queries)
-                    self._multiply_scores(slab, products)
-                else:
-                    self._multiply_weights(slab, weights)
-                lap, later = divmod(position + ahead, len(order))
-                order[later][0].load(order[later][1], keys(following if lap else current))
-                if position == len(self.k.slabs) - 1:
-                    weights = self._softmax(tile, current, products, kept, scale)
+            for slab in range(len(self.k.slabs)):
+                if not holds_q:
+                    self.q.load(slab, queries)
+                self._multiply_scores(slab, products)
+                load_next()
+            weights = self._softmax(tile, current, products, kept, scale)
+            for slab in range(len(self.sums)):
+                self._multiply_weights(slab, weights)
+                load_next()
+
+    def _kept(self, tile: Tile, step: Index) -> Buffer:
+        """Whether each of the thread's scores counts."""
+        kb, layout, scheduler = self.kb, self.scores, self.scheduler
+        kept = kb.registers("is_kept", dt.bool_, layout.size)
+        first = step * self.config.step + layout.origin("column", kb.lane)
+        for i, j, place in self._each_score(tile, step):
+            is_in_tile = less(layout.position("row", kb.lane, i), scheduler.rows)
+            kb.store(kept[layout.register(i, j)], all_of(is_in_tile, scheduler.is_kept(tile, place, first)))
+        return kept
 
     def _each_score(self, tile: Tile, step: Index) -> Iterator[tuple[Index, Index, Coordinates]]:
         """The thread's i-th row and j-th key, with their coordinates."""

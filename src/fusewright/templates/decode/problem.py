@@ -26,7 +26,7 @@ _BLOCKS_AN_SM, _UNEVEN_BLOCKS_AN_SM = 2, 8
 #: A second kernel combines at most this many splits.
 _MOST_SPLITS = 32
 #: Up to this many keys, one cluster reads a head in less time than that kernel would take.
-SHORT_CACHE = 2048
+_SHORT_CACHE = 2048
 #: The CPU aims at this many blocks for any number of threads, so that the result does not depend on that number.
 _CPU_BLOCKS = 16
 
@@ -81,7 +81,8 @@ def split_of(spec: AttentionSpec, rows: int, guards: Guards, target: Target) -> 
 
 
 def is_short(spec: AttentionSpec, guards: Guards) -> bool:
-    return guards.at_most(spec.grid[3], SHORT_CACHE)
+    """Only a static cache counts, which has a mask or lengths. One that grows keeps its kernels at any length."""
+    return bool(spec.mask or spec.lengths[1]) and guards.at_most(spec.grid[3], _SHORT_CACHE)
 
 
 def matches(fusion: Fusion) -> bool:

@@ -22,7 +22,9 @@ def _is_shaped(node: fx.Node, shape: tuple[object, ...]) -> bool:
 
 def _unrepeated(node: fx.Node, before: fx.Node) -> fx.Node | None:
     """[batch, heads, rows, columns] with each run of equal heads as one head, or None if it has no such runs."""
-    source = node.args[0] if node.args else None
+    if node.target not in (*_RESHAPES, *_COPIES, *_BETWEEN):
+        return None
+    source = node.args[0]
     if node.target in _COPIES:
         return _unrepeated(source, before)
     keeps_heads = node.target is aten.transpose.int and all(axis % 4 > 1 for axis in node.args[1:])
