@@ -33,7 +33,7 @@ from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.partition.shared_sorts import share_sorts
 from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
-from fusewright.torch.runtime import wrappers
+from fusewright.torch.runtime import direct, wrappers
 from fusewright.torch.runtime.cuda_graph_cache import CudaGraphCache, why_not_capturable
 from fusewright.torch.runtime.program import Program, Run
 from fusewright.torch.runtime.tangents import Tangents
@@ -53,14 +53,14 @@ class _Traced(NamedTuple):
 
 
 @contextlib.contextmanager
-def _observing_aot_state() -> Iterator[list[_Traced]]:
+def _observing_aot_state(found: list[_Traced]) -> Iterator[None]:
     """Records AOTAutograd's view of the original inputs and outputs.
 
     A compiler is only shown the graph that remains after aliased inputs are merged and subclasses are unwrapped.
     PyTorch has no hook for the earlier view, since `TracingContext.fw_metadata` is set after those steps too. So this
     patches the function that makes it.
     """
-    create, found = aot_module.create_aot_state, []
+    create = aot_module.create_aot_state
 
     def observing(*args: Any, **kwargs: Any) -> Any:
         state = create(*args, **kwargs)
@@ -69,7 +69,7 @@ def _observing_aot_state() -> Iterator[list[_Traced]]:
         return state
 
     with mock.patch.object(aot_module, "create_aot_state", observing):
-        yield found
+        yield
 
 
 @contextlib.contextmanager
@@ -103,7 +103,8 @@ class _Compilers:
         self._reported: set[str] = set()
         self.was_called = False
         self.tangents: Tangents | None = None
-        #: The inference program, if it needs none of AOTAutograd's runtime wrappers.
+        self.traced: list[_Traced] = []
+        #: Makes the compiled function of an inference graph that needs none of AOTAutograd's runtime wrappers.
         self.direct: Callable[..., Any] | None = None
 
     def _prepare(self, module: fx.GraphModule, graph: fx.Graph) -> None:
@@ -145,21 +146,28 @@ class _Compilers:
     def _compile_graph(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
         return wrappers.following_tf32(graph, kind == "backward", functools.partial(self._build, kind, module, graph))
 
+    def _compile_inference(self, module: fx.GraphModule, graph: fx.Graph, is_guarded: bool) -> Run:
+        self._prepare(module, graph)
+        inputs, metadata = self.traced[0].inputs, self.traced[0].state.fw_metadata
+        if not is_guarded or not direct.is_possible(self._module, self._kinds, inputs, graph, metadata):
+            return self._compile_graph("inference", module, graph)
+        call = direct.DirectCall(inputs, graph, metadata)
+        run = self._compile_graph("inference", module, graph)
+        self.direct = functools.partial(call.of, run)
+        return run
+
     def compile(self, kind: str, module: fx.GraphModule, _: Any) -> Any:
         self.was_called = True
         graph, context = module.graph, TracingContext.try_get()
         if kind == "inference":
-            graph = copied(graph)
-            self._prepare(module, graph)
+            return wrappers.without_analysis_mode(self._compile_inference(module, copied(graph), context is not None))
         run = self._compile_graph(kind, module, graph)
         if kind == "backward":
             if self.tangents:
                 run = self.tangents.backward(graph, run, functools.partial(self._compile_graph, kind, module))
             run = wrappers.once_differentiable(wrappers.outside_autocast(run))
-        elif kind == "forward" and context:  # we overwrite no saved tensor, so retain_graph works
+        elif context:  # we overwrite no saved tensor, so retain_graph works
             context.fw_metadata.bw_donated_idxs = []
-        elif context and wrappers.can_skip_aot_wrappers(self._module, self._kinds, graph, context.fw_metadata):
-            self.direct = torch._dynamo.disable(wrappers.without_grad(run))
         return wrappers.without_analysis_mode(run)
 
 
@@ -181,7 +189,7 @@ def compile_with_autograd(
     eager: Callable[..., Any],
     overlapping: Callable[..., Any],
 ) -> Any:
-    """Compiles Dynamo's graph. `eager` and `overlapping` run the calls that `InputChecks.checked` diverts."""
+    """Compiles Dynamo's graph. `eager` and `overlapping` run the calls that `InputChecks` diverts."""
     compilers = _Compilers(module, list(map(type, inputs)), options, settings, report)
     backend = aot_autograd(
         fw_compiler=functools.partial(compilers.compile, "forward"),
@@ -198,18 +206,19 @@ def compile_with_autograd(
             _use_lazy_graph_module(True),
             _keeping_unused(module),
             interpolate.kept_whole(),
-            _observing_aot_state() as found,
+            _observing_aot_state(compilers.traced),
         ):
             compiled = backend(module, inputs)
     except Exception as error:
         if compilers.was_called or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
+    traced = compilers.traced[0]
+    compilers.traced.clear()
     if compilers.direct:
-        return compilers.direct
+        return torch._dynamo.disable(compilers.direct(eager, overlapping))
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd frees these as it runs
         return compiled
-    traced = found[0]
     if compilers.tangents:
         compiled = compilers.tangents.watched(compiled, traced.outputs)
     if not traced.written:
@@ -218,4 +227,5 @@ def compile_with_autograd(
     are_merged = len(traced.state.fw_metadata.input_info) != len(traced.inputs)
     are_guarded = TracingContext.try_get() is not None
     checks = InputChecks(traced.inputs, traced.written, are_guarded, are_merged)
-    return checks.checked(compiled, eager, overlapping, tuple(x for _, x in named))
+    held = tuple(x for _, x in named)  # these count as the graph's first inputs
+    return lambda *args: (checks.diversion(held + args, eager, overlapping) or compiled)(*args)

@@ -18,6 +18,7 @@ from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
 from fusewright.torch.capture.logcumsumexp import widen_logcumsumexp
 from fusewright.torch.capture.sdpa_math import replace_math_sdpa
+from fusewright.torch.capture.subclass_guards import guard_subclass_attributes
 from fusewright.torch.capture.views_or_copies import pin_views_and_copies
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options, parse
@@ -73,6 +74,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
             listener(kind, parts)
 
     signed_zeros.guard_signs()
+    guard_subclass_attributes()
     lerps = foreach.rewritten_lerps(module.graph)
     if any(map(foreach.lerp_overlaps, lerps)):
         log.warning("a function runs in PyTorch, since %s", _LERP_OVERLAPS)

@@ -76,13 +76,13 @@ def overlap(
     )
 
 
-def _plain_parts(x: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The plain tensors in an input, each with its attribute path, such as a DTensor's `_local_tensor`."""
+def inner_values(x: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """What an input is once subclasses are unwrapped, each with its attribute path, as a DTensor's `_local_tensor`."""
     if hasattr(x, "__tensor_flatten__"):
         for name in x.__tensor_flatten__()[0]:
-            yield from _plain_parts(getattr(x, name), (*path, name))
-    elif has_memory(x):
-        yield path, x
+            yield from inner_values(getattr(x, name), (*path, name))
+    else:
+        yield ".".join(path), x
 
 
 def _sharing(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -125,10 +125,10 @@ class InputChecks:
     """
 
     def __init__(self, traced: Sequence[Any], written: Collection[int], are_guarded: bool, are_merged: bool) -> None:
-        parts = [(at, path, part) for at, x in enumerate(traced) for path, part in _plain_parts(x)]
+        parts = [(at, path, part) for at, x in enumerate(traced) for path, part in inner_values(x) if has_memory(part)]
         parts.sort(key=lambda part: bool(part[1]))
         self._plain = [at for at, path, _ in parts if not path]
-        self._wrapped = [(at, operator.attrgetter(".".join(path))) for at, path, _ in parts if path]
+        self._wrapped = [(at, operator.attrgetter(path)) for at, path, _ in parts if path]
         tensors = [x for _, _, x in parts]
         self._written = frozenset(place for place, (at, _, _) in enumerate(parts) if at in written)
         self._varying = [place for place, x in enumerate(tensors) if not are_guarded or is_symbolic(x)]
@@ -137,7 +137,7 @@ class InputChecks:
         self._groups, numbers = _sharing(tensors) if are_merged else ([], [])
         self._matches = _matcher(numbers)
         self._known = BoundedCache[Hashable, None](_MOST_KNOWN)
-        self._are_guarded = are_guarded
+        self._are_guarded, self._may_be_inference = are_guarded, True
 
     def _tensors(self, args: Sequence[Any]) -> Sequence[Any]:
         if not self._wrapped:
@@ -172,28 +172,17 @@ class InputChecks:
         self._known.store(key, None)
         return True
 
-    def checked(
-        self, compiled: Callable[..., Any], eager: Callable[..., Any], overlapping: Callable[..., Any], held: Any
-    ) -> Callable[..., Any]:
-        """Wraps `compiled`. `eager` runs a write to an inference tensor, and `overlapping` a new kind of overlap.
-
-        `held` are the module's parameters and buffers, which count as the graph's first inputs.
-        """
+    def diversion(
+        self, inputs: Sequence[Any], eager: Callable[..., Any], overlapping: Callable[..., Any]
+    ) -> Callable[..., Any] | None:
+        """`overlapping` for a new kind of overlap, `eager` for a write to an inference tensor, and otherwise None."""
         fits = self._share_as_traced if self._groups else self._are_disjoint
-        is_alone = len(self._layouts) == 1
-        may_be_inference = True
-
-        def run(*args: Any) -> Any:
-            nonlocal may_be_inference
-            inputs = held + args
-            if not is_alone and not fits(inputs):
-                return overlapping(*args)
-            if not may_be_inference or torch.is_inference_mode_enabled():
-                return compiled(*args)
+        if len(self._layouts) != 1 and not fits(inputs):
+            return overlapping
+        if self._may_be_inference and not torch.is_inference_mode_enabled():
             tensors = self._tensors(inputs)
-            results = (eager if any(tensors[at].is_inference() for at in self._written) else compiled)(*args)
+            if any(tensors[at].is_inference() for at in self._written):
+                return eager
             # Outside inference mode, Dynamo's guards tell inference tensors from others. So one check is enough.
-            may_be_inference = not self._are_guarded
-            return results
-
-        return run
+            self._may_be_inference = not self._are_guarded
+        return None

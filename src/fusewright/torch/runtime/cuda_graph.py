@@ -4,9 +4,11 @@ Outputs are copied out, so they live as long as any other tensor. Tensors saved 
 memory pool, and the graph must not be replayed while any of them is in use.
 """
 
+import bisect
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -90,6 +92,29 @@ def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
     return graph, outputs
 
 
+class Addresses:
+    """The addresses that a CUDA graph is for. `written` and `copied_in` are positions in `args`."""
+
+    def __init__(self, args: Sequence[Any], written: Collection[int], copied_in: Collection[int]) -> None:
+        self._addresses = [x.data_ptr() if torch.is_tensor(x) else 0 for x in args]
+        self._fixed = [at for at, x in enumerate(args) if torch.is_tensor(x) and at not in copied_in]
+        self._copied_in = [(at, _spanned(args[at]).nbytes) for at in copied_in]
+        ranges = sorted((self._addresses[at], _spanned(args[at]).nbytes) for at in written)
+        self._starts = [start for start, _ in ranges]
+        #: How far the first so many written inputs reach.
+        self._reaches = list(itertools.accumulate((start + size for start, size in ranges), max, initial=0))
+
+    def match(self, args: list[Any]) -> bool:
+        """Whether inputs of the same layouts have these addresses, or are copied in and overlap no written input."""
+        if not torch._C._tensors_data_ptrs_at_indices_equal(args, self._addresses, self._fixed):
+            return False
+        for at, size in self._copied_in:
+            start = args[at].data_ptr()
+            if start < self._reaches[bisect.bisect_left(self._starts, start + size)]:
+                return False
+        return True
+
+
 class CudaGraph:
     """Captures `run`. It keeps none of the caller's tensors, but those not `copied_in` must keep their addresses.
 
@@ -97,8 +122,15 @@ class CudaGraph:
     """
 
     def __init__(
-        self, run: Run, args: Sequence[Any], copied_in: Collection[int], num_outputs: int | None, stream: StreamState
+        self,
+        run: Run,
+        args: Sequence[Any],
+        written: Collection[int],
+        copied_in: Collection[int],
+        num_outputs: int | None,
+        stream: StreamState,
     ) -> None:
+        self.addresses = Addresses(args, written, copied_in)
         static_args = list(args)
         for at in copied_in:
             static_args[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
@@ -150,7 +182,7 @@ class CudaGraph:
 
     @property
     def is_free(self) -> bool:
-        return self._uses() == self._idle_uses
+        return not self._saved_storages or self._uses() == self._idle_uses
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
         given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]

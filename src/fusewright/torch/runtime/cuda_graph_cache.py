@@ -99,24 +99,54 @@ class CudaGraphCache:
         self._numbers = [at for at in range(len(inputs)) if at not in self._tensors]
         values = (x for node in graph.nodes for x in leaves(node.meta.get("val"), torch.Tensor))
         self._device = next(x.device.index for x in values if x.is_cuda)
+        self._written = [at for at in self._tensors if is_written(inputs[at])]
 
-        def is_pinned(node: fx.Node) -> bool:
-            return is_written(node) or (is_backward and not node.name.startswith("tangents"))
+        def is_pinned(at: int) -> bool:
+            return at in self._written or (is_backward and not inputs[at].name.startswith("tangents"))
 
         #: These inputs are never copied in. Other addresses for them get another CUDA graph.
-        self._pinned = {at for at, place in enumerate(self._tensors) if is_pinned(inputs[place])}
+        self._pinned = {place for place, at in enumerate(self._tensors) if is_pinned(at)}
         self._entries: collections.deque[_ShapeEntry] = collections.deque(maxlen=_MOST_SIZES)
+        self._latest: tuple[_ShapeEntry, CudaGraph] | None = None
 
     def __call__(self, args: list[Any]) -> Any:
-        if not region.observers and not torch._C._cuda_isCurrentStreamCapturing():
-            stream = _stream_state(self._device, torch._C._cuda_getCurrentRawStream(self._device))
+        if (outputs := self.repeat(args)) is not None:
+            return outputs
+        if stream := self._stream():
             with stream.lock:
-                if cuda_graph := self._graph_for(args, stream):
-                    return cuda_graph.replay(args)
+                self._latest = self._graph_for(args, stream)
+                if self._latest:
+                    return self._latest[1].replay(args)
         return self._run(args)
 
-    def _graph_for(self, args: list[Any], stream: StreamState) -> CudaGraph | None:
-        tensors, context = [args[at] for at in self._tensors], (stream, *(repr(args[at]) for at in self._numbers))
+    def repeat(self, args: list[Any]) -> list[Any] | None:
+        """Replays the previous call's CUDA graph, if the inputs differ in nothing that `InputChecks` would look at.
+
+        Layouts are compared too, since Dynamo may skip its guard on a parameter whose `data` alone was replaced.
+        """
+        latest = self._latest
+        if not latest or not (stream := self._stream()):
+            return None
+        entry, cuda_graph = latest
+        tensors, context = self._split(args, stream)
+        with stream.lock:
+            is_alike = context == entry.context and cuda_graph.addresses.match(args) and entry.fits(*tensors)
+            return cuda_graph.replay(args) if is_alike and cuda_graph.is_free else None
+
+    def _stream(self) -> StreamState | None:
+        """The current stream, if a CUDA graph may run on it."""
+        if region.observers or torch._C._cuda_isCurrentStreamCapturing():
+            return None
+        return _stream_state(self._device, torch._C._cuda_getCurrentRawStream(self._device))
+
+    def _split(self, args: list[Any], stream: StreamState) -> tuple[list[Any], tuple[Any, ...]]:
+        """A call's tensors, and the rest of what its CUDA graph depends on."""
+        if not self._numbers:
+            return args, (stream,)
+        return [args[at] for at in self._tensors], (stream, *(repr(args[at]) for at in self._numbers))
+
+    def _graph_for(self, args: list[Any], stream: StreamState) -> tuple[_ShapeEntry, CudaGraph] | None:
+        tensors, context = self._split(args, stream)
         entry = next((x for x in tuple(self._entries) if x.context == context and x.fits(*tensors)), None)
         if entry is None:
             self._entries.appendleft(entry := _ShapeEntry(tensors, self._pinned, context))
@@ -126,11 +156,11 @@ class CudaGraphCache:
         if found is None and len(graphs) < _MOST_WAITING:
             try:
                 copied_in = [self._tensors[at] for at in entry.copied_in]
-                found = CudaGraph(self._run, args, copied_in, self._num_outputs, stream)
+                found = CudaGraph(self._run, args, self._written, copied_in, self._num_outputs, stream)
                 graphs.append(found)
             except FATAL_ERRORS:
                 raise
             except Exception as error:  # no kernel ran; if the call itself is at fault, it fails again
                 entry.is_capturable = False
                 log.warning("a graph runs without CUDA graphs, since capturing it failed: %s", first_line(error))
-        return found
+        return (entry, found) if found else None

@@ -1,22 +1,17 @@
-"""The wrappers around a program's `run`, and the test for when AOTAutograd's slower ones can be skipped."""
+"""The wrappers around a program's `run`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch._C import _len_torch_dispatch_stack
 from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInputOutputMode
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fusewright.torch.fx_utils import packet
-from fusewright.torch.metadata import leaves
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
 from fusewright.torch.runtime.program import Run
-
-_PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor}
 
 
 def without_analysis_mode(run: Run) -> Run:
@@ -71,15 +66,15 @@ class _OnceDifferentiable(torch.autograd.Function):  # type: ignore[misc]
 
 
 def outside_autocast(run: Run) -> Run:
-    """Runs a backward graph with autocast off. AOTAutograd does that only if autocast was on while it compiled."""
+    """Runs a graph with autocast off. AOTAutograd does that only if autocast was on while it compiled."""
 
-    def backward(args: list[Any]) -> Any:
+    def call(args: list[Any]) -> Any:
         if not torch._C._is_any_autocast_enabled():
             return run(args)
         with torch._C._DisableAutocast():
             return run(args)
 
-    return backward
+    return call
 
 
 def once_differentiable(run: Run) -> Run:
@@ -91,35 +86,3 @@ def once_differentiable(run: Run) -> Run:
         return run(args)
 
     return backward
-
-
-def can_skip_aot_wrappers(module: fx.GraphModule, inputs: Sequence[type], traced: fx.Graph, metadata: Any) -> bool:
-    """Whether an inference graph is a pure function from plain tensors to new tensors of static sizes."""
-    examples = leaves([node.meta.get("example_value") for node in module.graph.nodes], torch.Tensor)
-    results = module.graph.output_node().args[0]
-    return (
-        _PLAIN.issuperset([*inputs, *map(type, examples)])
-        and len(traced.find_nodes(op="placeholder")) == len(inputs) == len(metadata.input_info)
-        and not any(True for _ in (*module.parameters(), *module.buffers()))
-        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
-        and isinstance(results, tuple | list)
-        and len(traced.output_node().args[0]) == len(results) == len(metadata.output_info)
-        and all(x.output_type is OutputType.non_alias and not x.dynamic_dims for x in metadata.output_info)
-        and metadata.grad_enabled_mutation is None
-        and not torch._C._is_any_autocast_enabled()
-    )
-
-
-def without_grad(run: Run) -> Callable[..., Any]:
-    is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
-
-    def call(*args: Any) -> Any:
-        if not is_enabled():
-            return run(list(args))
-        enable(False)
-        try:
-            return run(list(args))
-        finally:
-            enable(True)
-
-    return call
