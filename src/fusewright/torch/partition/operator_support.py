@@ -95,6 +95,11 @@ class OperatorSupport:
     def device(self, node: fx.Node) -> Any:
         return next((metadata.device for metadata in leaves(self.metadata(node), TensorMetadata)), None)
 
+    def add_copy(self, copy: fx.Node, original: fx.Node) -> None:
+        """Records a new node that is the same as one of our kernels' nodes."""
+        self.roles[copy], self.lowerings[copy] = self.roles[original], self.lowerings[original]
+        self._metadata[copy] = self.metadata(original)
+
     def _role(self, node: fx.Node) -> Role:
         if node.op != "call_function":
             return Role.INPUT

@@ -6,6 +6,9 @@ repeated layers give the same regions.
 
 An epilogue that reduces memory traffic runs in its matmul's segment. Any other node runs in the last segment that it
 can, so that it fuses with its users. A node that only the outputs need runs as early as it can, which frees its inputs.
+
+Matmuls with few rows compute their left operand, norm included. So their segments begin where a residual branches
+off, and a decoder layer has two: its attention with the projections around it, and its MLP.
 """
 
 import collections
@@ -22,13 +25,16 @@ from fusewright.fusion.ordering import reached, walk
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, mutates
 from fusewright.torch.fx_utils import packet
-from fusewright.torch.metadata import TensorMetadata, leaves
+from fusewright.torch.metadata import TensorMetadata, device_of, leaves
+from fusewright.torch.partition import decode
 from fusewright.torch.partition.matmul_ops import loads_directly, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 _OURS = (Role.KERNEL, Role.WRITE)
 #: Up to this many matmuls share a segment, if the planner may fuse or copy their operands.
 _MOST_MATMULS = 4
+#: And up to this many, if they have few rows.
+_MOST_FEW_ROW_MATMULS = 8
 #: About as many groups as horizontal fusion can put into one launch.
 _MOST_MERGED_GROUPS = 48
 #: A sum may move to an earlier segment if its operand is at least this many times larger.
@@ -53,25 +59,55 @@ def _dependencies(nodes: Sequence[fx.Node], support: OperatorSupport) -> _Depend
     return needs
 
 
-def _fixed_segments(nodes: Sequence[fx.Node], support: OperatorSupport) -> tuple[_Segments, _Segments]:
-    """The segment of each matmul and fallback, and for matmuls' operands the segment that must compute them.
+class _Boundaries:
+    """Where the segments end. A fallback runs at the end of its segment."""
 
-    A fallback runs at the end of its segment.
-    """
-    fixed, deadlines, segment, matmuls = {}, _Segments(), 0, list[fx.Node]()
-    for node in nodes:
-        if support.roles[node] is Role.FALLBACK:
-            fixed[node], segment, matmuls = segment, segment + 1, []
-        elif support.roles[node] is Role.KERNEL and uses_template(node):
-            lefts = [support.fusibility.base_of(operands(x)[0]) for x in (*matmuls[-1:], node)]
-            shares_left = len(lefts) == 2 and lefts[0] is lefts[1]
-            if not shares_left and (len(matmuls) >= _MOST_MATMULS or loads_directly(node, support.metadata)):
-                for operand in _sources_of(operands(node), support):
-                    deadlines.setdefault(operand, segment)
-                segment, matmuls = segment + 1, []
-            fixed[node] = segment
-            matmuls.append(node)
-    return fixed, deadlines
+    def __init__(self, nodes: Sequence[fx.Node], support: OperatorSupport) -> None:
+        self.fixed: _Segments = {}  # the segment of each matmul and fallback
+        self.deadlines: _Segments = {}  # the last segment that may compute each of the matmuls' operands
+        self.prologues: set[fx.Node] = set()  # what the first matmul of a segment should compute itself
+        self.few_rows: set[int] = set()  # the segments that begin with a matmul of few rows
+        self.last = 0
+        self._support, self._matmuls = support, list[fx.Node]()
+        for node in nodes:
+            if support.roles[node] is Role.FALLBACK:
+                self.fixed[node] = self.last
+                self._end_segment(())
+            elif support.roles[node] is Role.KERNEL and uses_template(node):
+                if not self._shares_left(node):
+                    (self._before_few_rows if decode.has_few_rows(node, support) else self._before)(node)
+                self.fixed[node] = self.last
+                self._matmuls.append(node)
+
+    def _end_segment(self, computed: Iterable[fx.Node]) -> None:
+        for node in computed:
+            self.deadlines.setdefault(node, self.last)
+        self.last, self._matmuls = self.last + 1, []
+
+    def _shares_left(self, matmul: fx.Node) -> bool:
+        lefts = [self._support.fusibility.base_of(operands(x)[0]) for x in (*self._matmuls[-1:], matmul)]
+        return len(lefts) == 2 and lefts[0] is lefts[1]
+
+    @property
+    def _takes_few_rows(self) -> bool:
+        return self.last in self.few_rows and len(self._matmuls) < _MOST_FEW_ROW_MATMULS
+
+    def _before(self, matmul: fx.Node) -> None:
+        if matmul.target is custom_ops.ATTENTION and self._takes_few_rows:
+            return
+        if len(self._matmuls) >= _MOST_MATMULS or loads_directly(matmul, self._support.metadata):
+            self._end_segment(_sources_of(operands(matmul), self._support))
+
+    def _before_few_rows(self, matmul: fx.Node) -> None:
+        support = self._support
+        prologue = decode.prologue_of(matmul, support)
+        read = [*operands(matmul)[:1], *(x for node in prologue for x in node.all_input_nodes)]
+        computed = (x for x in _sources_of(read, support) - prologue if support.roles[x] is Role.KERNEL)
+        shared = [x for x in computed if not uses_template(x) and not has_no_tensor_inputs(x, support)]
+        if shared or not self._takes_few_rows:
+            self._end_segment(shared)
+            self.prologues |= prologue
+            self.few_rows.add(self.last)
 
 
 def _earliest(
@@ -100,9 +136,10 @@ def _size(node: fx.Node, support: OperatorSupport) -> int:
 
 
 def _epilogues(
-    nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, fixed: _Segments
+    nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, boundaries: _Boundaries
 ) -> dict[fx.Node, float]:
     """The nodes that run in a matmul's segment, because fewer bytes then pass through memory."""
+    fixed = boundaries.fixed
     ready = _earliest(nodes, needs, support, fixed)
     near = {node: set[fx.Node]() for node in fixed if support.roles[node] is Role.KERNEL}  # each with its sources
     for node in nodes:
@@ -119,6 +156,8 @@ def _epilogues(
         return 0 if is_free else size(node)
 
     def gains(node: fx.Node) -> bool:
+        if node in boundaries.prologues:
+            return decode.joins_activations(node, near[node], support)
         read = sum(map(size, near[node]))
         return size(node) <= 2 * read and 2 * bytes_written(node) < read + sum(map(bytes_written, near[node]))
 
@@ -148,18 +187,49 @@ def _early_reductions(support: OperatorSupport, latest: Mapping[fx.Node, float],
     return found
 
 
-def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport) -> _Segments:
-    """The segment of each of our nodes, and of each fallback."""
-    roles = support.roles
-    fixed, deadlines = _fixed_segments(nodes, support)
-    latest = {**dict.fromkeys(nodes, math.inf), **deadlines, **_epilogues(nodes, needs, support, fixed), **fixed}
+def _shared_by_layers(
+    nodes: Sequence[fx.Node],
+    needs: _Dependencies,
+    support: OperatorSupport,
+    boundaries: _Boundaries,
+    latest: Mapping[fx.Node, float],
+) -> dict[fx.Node, float]:
+    """The values, such as a mask, that leave a segment of few rows for the one before, since later ones read them too.
+
+    The first layer then has the same regions as the others.
+    """
+    ready = _earliest(nodes, needs, support, boundaries.fixed)
+    movable = (x for x in nodes if support.roles[x] is Role.KERNEL and ready[x] < latest[x])
+    return {
+        node: latest[node] - 1
+        for node in movable
+        if latest[node] in boundaries.few_rows
+        and not has_no_tensor_inputs(node, support)
+        and any(latest[node] < latest.get(user, math.inf) < math.inf for user in alias_users(node))
+    }
+
+
+def _follow_users(nodes: Sequence[fx.Node], needs: _Dependencies, latest: dict[fx.Node, float]) -> None:
     for node in reversed(nodes):
         for need in needs[node]:
             latest[need] = min(latest[need], latest[node])
-    early = _early_reductions(support, latest, fixed)
+
+
+def _assign_segments(
+    nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, counters: set[fx.Node]
+) -> _Segments:
+    """The segment of each of our nodes, and of each fallback."""
+    roles, boundaries = support.roles, _Boundaries(nodes, support)
+    fixed, epilogues = boundaries.fixed, _epilogues(nodes, needs, support, boundaries)
+    latest = {**dict.fromkeys(nodes, math.inf), **boundaries.deadlines, **epilogues, **fixed}
+    _follow_users(nodes, needs, latest)
+    latest |= _shared_by_layers(nodes, needs, support, boundaries, latest)
+    _follow_users(nodes, needs, latest)
+    early = _early_reductions(support, latest, fixed) - boundaries.prologues
     latest |= dict.fromkeys(early, math.inf)
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
+    ready |= dict.fromkeys(counters, boundaries.last)  # so that they share a launch
     ceiling = math.inf
     for node in reversed(nodes):
         if roles[node] in _OURS:
@@ -179,12 +249,18 @@ def has_no_tensor_inputs(node: fx.Node, support: OperatorSupport) -> bool:
     return support.roles[node] is Role.KERNEL and not any(isinstance(x, TensorMetadata | list) for x in operands)
 
 
-def _merge_alike(groups: Iterable[list[fx.Node]], support: OperatorSupport) -> list[list[fx.Node]]:
-    """On a GPU, merges groups that have the same ops, such as an optimizer's, so that they can fuse horizontally."""
+def _merge_alike(
+    groups: Iterable[list[fx.Node]], support: OperatorSupport, counters: set[fx.Node]
+) -> list[list[fx.Node]]:
+    """On a GPU, merges groups that have the same ops, such as an optimizer's, so that they can fuse horizontally.
+
+    Updates of counters merge on the CPU too, since a region's call takes longer than their work.
+    """
     alike: dict[object, list[list[fx.Node]]] = collections.defaultdict(list)
     for group in groups:
         device = support.device(group[0])
-        alike[group[0] if device.type == "cpu" else (device, *(node.target for node in group))].append(group)
+        merges = device_of(device).target.is_gpu or counters.issuperset(group)
+        alike[(device, *(node.target for node in group)) if merges else group[0]].append(group)
     return [
         sorted(node for group in found[start : start + _MOST_MERGED_GROUPS] for node in group)
         for found in alike.values()
@@ -196,7 +272,8 @@ def group_nodes(graph: fx.Graph, support: OperatorSupport) -> list[fx.Node | lis
     """PyTorch's nodes and groups of ours, in running order. A group's nodes feed each other, or read one tensor."""
     nodes = [node for node in graph.nodes if node.op != "output"]
     needs = _dependencies(nodes, support)
-    segments = _assign_segments(nodes, needs, support)
+    counters = decode.counter_updates(nodes, support)
+    segments = _assign_segments(nodes, needs, support, counters)
     fallbacks = {segments.pop(node): node for node in nodes if support.roles[node] is Role.FALLBACK}
     parents: dict[object, object] = {}
 
@@ -222,7 +299,7 @@ def group_nodes(graph: fx.Graph, support: OperatorSupport) -> list[fx.Node | lis
     steps: list[fx.Node | list[fx.Node]] = []
     for segment in sorted({*groups, *fallbacks}):
         # CPU groups go first: a GPU kernel may take a scalar that a CPU kernel computed, but never the reverse.
-        merged = _merge_alike(groups[segment].values(), support)
+        merged = _merge_alike(groups[segment].values(), support, counters)
         steps += sorted(merged, key=lambda group: support.device(group[0]).type != "cpu")
         steps += [fallbacks[segment]] if segment in fallbacks else []
     return steps

@@ -19,6 +19,7 @@ from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written,
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
 from fusewright.torch.partition import passes
 from fusewright.torch.partition.cast_batching import batch_casts
+from fusewright.torch.partition.decode import copy_write_indices
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
 from fusewright.torch.partition.segments import group_nodes, has_no_tensor_inputs
@@ -132,6 +133,7 @@ class Program:
         support = OperatorSupport(graph, dtypes, library_calls, settings.batch_invariant)
         leave_writes_to_pytorch(graph, support)
         passes.drop_unused(graph, support)
+        copy_write_indices(graph, support)
         if library_calls:
             batch_casts(graph, support)
         results = (node for node in graph.output_node().all_input_nodes if node in support.validated)

@@ -1,0 +1,99 @@
+"""What the segments of a decode step need to know. Its kernels are so short that each launch counts."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+from torch import fx
+
+from fusewright.passes.operands import NARROW
+from fusewright.torch import custom_ops
+from fusewright.torch.fx_utils import packet
+from fusewright.torch.metadata import TensorMetadata
+from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, is_grouped, operands, uses_template
+from fusewright.torch.partition.operator_support import OperatorSupport, Role
+
+#: Counters and a step's positions have at most this many elements.
+_TINY = 1024
+
+
+def _elements(node: fx.Node, support: OperatorSupport) -> int | None:
+    metadata = support.metadata(node)
+    return math.prod(metadata.shape) if isinstance(metadata, TensorMetadata) else None
+
+
+def has_few_rows(node: fx.Node, support: OperatorSupport) -> bool:
+    """Whether the node is one of our matmuls, with so few rows that it mostly reads its weights."""
+    if support.roles.get(node) is not Role.KERNEL or not uses_template(node):
+        return False
+    result = support.metadata(node)
+    is_matmul = isinstance(result, TensorMetadata) and packet(node) not in CONVOLUTIONS and not is_grouped(node)
+    return is_matmul and len(result.shape) == 2 and result.shape[0] <= NARROW
+
+
+def prologue_of(matmul: fx.Node, support: OperatorSupport) -> set[fx.Node]:
+    """The nodes, such as a norm's, that serve only as the left operand of this matmul and of others with few rows."""
+    found: set[fx.Node] = set()
+
+    def is_private(node: fx.Node) -> bool:
+        others = (user for user in node.users if user not in found)
+        return all(has_few_rows(user, support) and operands(user)[0] is node for user in others)
+
+    waiting = operands(matmul)[:1]
+    while waiting:  # a node is looked at again each time that one of its users joins
+        node = waiting.pop()
+        is_movable = support.roles[node] in (Role.KERNEL, Role.INLINE) and not uses_template(node)
+        if node not in found and is_movable and is_private(node):
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def joins_activations(node: fx.Node, sources: set[fx.Node], support: OperatorSupport) -> bool:
+    """Whether the node makes one tensor from several computed ones of its own size, as a residual's addition does."""
+    computed = (source for source in sources if support.roles[source] is Role.KERNEL)
+    return sum(_elements(source, support) == _elements(node, support) for source in computed) > 1
+
+
+def _tiny_arithmetic(node: fx.Node, support: OperatorSupport) -> set[fx.Node] | None:
+    """The nodes that compute a tiny tensor from the graph's inputs, if all of them are tiny and ours."""
+
+    def is_computed(x: fx.Node) -> bool:
+        return support.roles[x] not in (Role.INPUT, Role.HOST) or x.target is operator.getitem
+
+    found, waiting = set(), [node]
+    while waiting:
+        member = waiting.pop()
+        if member not in found and is_computed(member):
+            is_ours = support.roles[member] in (Role.KERNEL, Role.INLINE) and not uses_template(member)
+            if not is_ours or (_elements(member, support) or math.inf) > _TINY:
+                return None
+            found.add(member)
+            waiting += member.all_input_nodes
+    return found
+
+
+def counter_updates(nodes: Sequence[fx.Node], support: OperatorSupport) -> set[fx.Node]:
+    """The tiny writes that nothing reads, such as each layer's `length += 1`, with the nodes of their new values."""
+    found: set[fx.Node] = set()
+    for write in (node for node in nodes if support.roles[node] is Role.WRITE and not node.users):
+        value = write.args[-1]
+        if write.target is not custom_ops.WRITE and len(value.users) == 1 and _tiny_arithmetic(value, support):
+            found |= {write, value}
+    return found
+
+
+def copy_write_indices(graph: fx.Graph, support: OperatorSupport) -> None:
+    """Gives in-place updates their own copy of an index that other ops read too, so that they can compute it inline.
+
+    The first layer's cache is written at the step's positions, and would otherwise need a plan of its own.
+    """
+    updates = {write.args[2] for write in graph.find_nodes(op="call_function", target=custom_ops.WRITE)}
+    for index in sorted({x for update in updates for x in update.all_input_nodes[1:]}):
+        if support.roles[index] is not Role.KERNEL or updates.issuperset(index.users):
+            continue
+        if _tiny_arithmetic(index, support) and not support.metadata(index).dtype.is_floating_point:
+            with graph.inserting_before(min(updates.intersection(index.users))):
+                copy = graph.node_copy(index)
+            support.add_copy(copy, index)
+            index.replace_all_uses_with(copy, updates.__contains__)
