@@ -10,8 +10,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import dense_strides
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TracingError
+from fusewright.ir.graph import is_map, viewed
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Broadcast, Failure, Gather, Node, Scatter
+from fusewright.ir.nodes import Broadcast, Failure, Gather, Iota, Node, Reshape, Scatter
 from fusewright.ir.scatter import is_sparse
 from fusewright.ops import casts, number, reductions, views
 from fusewright.ops.array import Array, as_array, described, normalize_axis
@@ -33,6 +34,7 @@ class Selection(NamedTuple):
     place: int  # where the indices' axes begin in `shape`
     indices: dict[int, Array]  # by axis, in range, all of one shape
     valid: Array  # where the given indices were in range
+    is_distinct: bool = False  # whether no two valid indices can choose the same element
 
     def spread(self, x: Array) -> Array:
         """Broadcasts an array from the indices' shape to the whole selection's."""
@@ -155,7 +157,25 @@ def select(x: Array, indices: dict[int, Array], place: int, strict: bool = True,
     valid, *safe = views.broadcast_together([valid, *safe], "indexing")
     rest = [length for axis, length in enumerate(x.extents) if axis not in indices]
     shape = (*rest[:place], *valid.extents, *rest[place:])
-    return Selection(shape, place, dict(zip(indices, safe, strict=True)), valid)
+    count = ix.product(valid.extents)
+    runs = (axis for axis, index in indices.items() if ix.product(index.extents) == count and _counts_up(index.node))
+    # A run that is longer than its axis could come to one element from both ends.
+    is_distinct = count == 1 or any(not wraps or guards().at_most(count, x.extents[axis]) for axis in runs)
+    return Selection(shape, place, dict(zip(indices, safe, strict=True)), valid, is_distinct)
+
+
+def _is_uniform(node: Node) -> bool:
+    return ix.product(viewed(node).shape) == 1
+
+
+def _counts_up(node: Node) -> bool:
+    """Whether the elements are consecutive integers, as a step's positions `arange(n) + start` are."""
+    while node.dtype is dt.int64:
+        varying = [arg for arg in node.args if not _is_uniform(arg)]
+        if not (isinstance(node, Reshape) or is_map(node, "add")) or len(varying) != 1:
+            return isinstance(node, Iota) and node.shape[node.axis] == ix.product(node.shape)
+        (node,) = varying
+    return False
 
 
 def in_range(index: Array, length: Index, strict: bool = True, wraps: bool = True) -> tuple[Array, Array]:
@@ -197,7 +217,7 @@ def scatter(x: Array, value: Array, mask: Array, coordinates: Sequence[Array], m
 def _last_writers(x: Array, selection: Selection) -> Array:
     """Which indices are valid and not repeated later. So the last one wins, on every run, as in NumPy."""
     count = ix.product(selection.valid.extents)
-    if count == 1:
+    if selection.is_distinct:
         return selection.valid
     lengths = [x.extents[axis] for axis in selection.indices]
     strides = map(number.wrap, dense_strides(lengths))

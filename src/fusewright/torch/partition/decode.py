@@ -6,11 +6,9 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from fusewright.passes.operands import NARROW
 from fusewright.torch import custom_ops
-from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata
-from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, is_grouped, operands, uses_template
+from fusewright.torch.partition.matmul_ops import is_gemv, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 #: Counters and a step's positions have at most this many elements.
@@ -22,24 +20,19 @@ def _elements(node: fx.Node, support: OperatorSupport) -> int | None:
     return math.prod(metadata.shape) if isinstance(metadata, TensorMetadata) else None
 
 
-def has_few_rows(node: fx.Node, support: OperatorSupport) -> bool:
-    """Whether the node is one of our matmuls, with so few rows that it mostly reads its weights."""
-    if support.roles.get(node) is not Role.KERNEL or not uses_template(node):
-        return False
-    result = support.metadata(node)
-    is_matmul = isinstance(result, TensorMetadata) and packet(node) not in CONVOLUTIONS and not is_grouped(node)
-    return is_matmul and len(result.shape) == 2 and result.shape[0] <= NARROW
+def runs_as_gemv(node: fx.Node, support: OperatorSupport) -> bool:
+    return support.roles.get(node) is Role.KERNEL and is_gemv(node, support.metadata)
 
 
-def prologue_of(matmul: fx.Node, support: OperatorSupport) -> set[fx.Node]:
-    """The nodes, such as a norm's, that serve only as the left operand of this matmul and of others with few rows."""
+def prologue_of(gemv: fx.Node, support: OperatorSupport) -> set[fx.Node]:
+    """The nodes, such as a norm's, that serve only as the left operand of this GEMV and of others."""
     found: set[fx.Node] = set()
 
     def is_private(node: fx.Node) -> bool:
         others = (user for user in node.users if user not in found)
-        return all(has_few_rows(user, support) and operands(user)[0] is node for user in others)
+        return all(runs_as_gemv(user, support) and operands(user)[0] is node for user in others)
 
-    waiting = operands(matmul)[:1]
+    waiting = operands(gemv)[:1]
     while waiting:  # a node is looked at again each time that one of its users joins
         node = waiting.pop()
         is_movable = support.roles[node] in (Role.KERNEL, Role.INLINE) and not uses_template(node)

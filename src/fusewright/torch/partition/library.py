@@ -100,6 +100,8 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     target = device_of(a.device).target
     if is_gemv(node, fusibility.metadata):
         return None
+    if kind in (aten.mm, aten.bmm) and a.shape[-1] == 1:  # an outer product is pointwise, as for RoPE's angles
+        return None
     if is_grouped(node):
         return _why_grouped_library(a, b, target)
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):

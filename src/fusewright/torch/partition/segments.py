@@ -7,7 +7,7 @@ repeated layers give the same regions.
 An epilogue that reduces memory traffic runs in its matmul's segment. Any other node runs in the last segment that it
 can, so that it fuses with its users. A node that only the outputs need runs as early as it can, which frees its inputs.
 
-Matmuls with few rows compute their left operand, norm included. So their segments begin where a residual branches
+GEMVs compute their left operand, norm included. So their segments begin where a residual branches
 off, and a decoder layer has two: its attention with the projections around it, and its MLP.
 """
 
@@ -33,8 +33,8 @@ from fusewright.torch.partition.operator_support import OperatorSupport, Role
 _OURS = (Role.KERNEL, Role.WRITE)
 #: Up to this many matmuls share a segment, if the planner may fuse or copy their operands.
 _MOST_MATMULS = 4
-#: And up to this many, if they have few rows.
-_MOST_FEW_ROW_MATMULS = 8
+#: And up to this many, if they are GEMVs.
+_MOST_GEMVS = 8
 #: About as many groups as horizontal fusion can put into one launch.
 _MOST_MERGED_GROUPS = 48
 #: A sum may move to an earlier segment if its operand is at least this many times larger.
@@ -65,8 +65,8 @@ class _Boundaries:
     def __init__(self, nodes: Sequence[fx.Node], support: OperatorSupport) -> None:
         self.fixed: _Segments = {}  # the segment of each matmul and fallback
         self.deadlines: _Segments = {}  # the last segment that may compute each of the matmuls' operands
-        self.prologues: set[fx.Node] = set()  # what the first matmul of a segment should compute itself
-        self.few_rows: set[int] = set()  # the segments that begin with a matmul of few rows
+        self.prologues: set[fx.Node] = set()  # what the first GEMV of a segment should compute itself
+        self.of_gemvs: set[int] = set()  # the segments that begin with a GEMV
         self.last = 0
         self._support, self._matmuls = support, list[fx.Node]()
         for node in nodes:
@@ -75,7 +75,7 @@ class _Boundaries:
                 self._end_segment(())
             elif support.roles[node] is Role.KERNEL and uses_template(node):
                 if not self._shares_left(node):
-                    (self._before_few_rows if decode.has_few_rows(node, support) else self._before)(node)
+                    (self._before_gemv if decode.runs_as_gemv(node, support) else self._before)(node)
                 self.fixed[node] = self.last
                 self._matmuls.append(node)
 
@@ -89,25 +89,25 @@ class _Boundaries:
         return len(lefts) == 2 and lefts[0] is lefts[1]
 
     @property
-    def _takes_few_rows(self) -> bool:
-        return self.last in self.few_rows and len(self._matmuls) < _MOST_FEW_ROW_MATMULS
+    def _has_room(self) -> bool:
+        return self.last in self.of_gemvs and len(self._matmuls) < _MOST_GEMVS
 
     def _before(self, matmul: fx.Node) -> None:
-        if matmul.target is custom_ops.ATTENTION and self._takes_few_rows:
+        if matmul.target is custom_ops.ATTENTION and self._has_room:
             return
         if len(self._matmuls) >= _MOST_MATMULS or loads_directly(matmul, self._support.metadata):
             self._end_segment(_sources_of(operands(matmul), self._support))
 
-    def _before_few_rows(self, matmul: fx.Node) -> None:
+    def _before_gemv(self, matmul: fx.Node) -> None:
         support = self._support
         prologue = decode.prologue_of(matmul, support)
         read = [*operands(matmul)[:1], *(x for node in prologue for x in node.all_input_nodes)]
         computed = (x for x in _sources_of(read, support) - prologue if support.roles[x] is Role.KERNEL)
         shared = [x for x in computed if not uses_template(x) and not has_no_tensor_inputs(x, support)]
-        if shared or not self._takes_few_rows:
+        if shared or not self._has_room:
             self._end_segment(shared)
             self.prologues |= prologue
-            self.few_rows.add(self.last)
+            self.of_gemvs.add(self.last)
 
 
 def _earliest(
@@ -194,7 +194,7 @@ def _shared_by_layers(
     boundaries: _Boundaries,
     latest: Mapping[fx.Node, float],
 ) -> dict[fx.Node, float]:
-    """The values, such as a mask, that leave a segment of few rows for the one before, since later ones read them too.
+    """The values, such as a mask, that leave a segment of GEMVs for the one before, since later ones read them too.
 
     The first layer then has the same regions as the others.
     """
@@ -203,7 +203,7 @@ def _shared_by_layers(
     return {
         node: latest[node] - 1
         for node in movable
-        if latest[node] in boundaries.few_rows
+        if latest[node] in boundaries.of_gemvs
         and not has_no_tensor_inputs(node, support)
         and any(latest[node] < latest.get(user, math.inf) < math.inf for user in alias_users(node))
     }

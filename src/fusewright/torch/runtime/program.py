@@ -53,8 +53,16 @@ def _subgraph(group: Sequence[fx.Node], support: OperatorSupport) -> _Subgraph:
         fuses = support.roles[node] is Role.INLINE or has_no_tensor_inputs(node, support)
         return fuses and support.device(node) == device
 
-    inside = reached(group, lambda node: filter(is_inlined, node.all_input_nodes))
-    ordered = sorted(inside)
+    # What is inlined goes just before its first user, so that layers which share a view still list it alike.
+    inside: dict[fx.Node, None] = {}
+    waiting = sorted(group, key=lambda node: (is_inlined(node), node), reverse=True)
+    while waiting:
+        missing = [x for x in waiting[-1].all_input_nodes if x not in inside and is_inlined(x)]
+        if missing:
+            waiting.append(missing[0])
+        else:
+            inside[waiting.pop()] = None
+    ordered = list(inside)
     writes = [node for node in ordered if node.target is aten.copy_.default]
     inputs = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg not in inside)
     tensors_first = sorted(inputs, key=lambda x: support.device(x) != device)
