@@ -16,15 +16,22 @@ from fusewright.api.scanning import associative_scan
 from fusewright.ir.dtypes import (
     DType,
     bfloat16,
+    float4_e2m1fn,
+    float4_e2m1fn_x2,
     float8_e4m3fn,
     float8_e5m2,
+    float8_e8m0fnu,
     float16,
     float32,
     float64,
+    int2,
+    int4,
     int8,
     int16,
     int32,
     int64,
+    uint2,
+    uint4,
     uint8,
     uint16,
     uint32,
@@ -53,6 +60,7 @@ from fusewright.ops import indexing as _indexing
 from fusewright.ops import linalg as _products
 from fusewright.ops import losses as _losses
 from fusewright.ops import nn as _nn
+from fusewright.ops import packing as _packing
 from fusewright.ops import reductions as _reductions
 from fusewright.ops import scans as _scans
 from fusewright.ops import sorting as _sorting
@@ -68,6 +76,7 @@ from fusewright.ops.indexing import *
 from fusewright.ops.linalg import *
 from fusewright.ops.losses import *
 from fusewright.ops.nn import *
+from fusewright.ops.packing import *
 from fusewright.ops.reductions import *
 from fusewright.ops.scans import *
 from fusewright.ops.sorting import *
@@ -96,6 +105,7 @@ __all__ = [
     "Fusion", "Schedule", "Stage", "Compiled", "tune", "Tuned", "Trial",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
+    "int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float4_e2m1fn_x2", "float8_e8m0fnu",
     "FusewrightError", "ArgumentError", "DivisionError", "DTypeError", "MismatchError", "OutOfRangeError",
     "ScheduleError", "ShapeError", "ToolchainError", "TracingError",
     "e", "inf", "nan", "pi", "newaxis",
@@ -109,6 +119,7 @@ __all__ += _grouping.__all__
 __all__ += _indexing.__all__
 __all__ += _losses.__all__
 __all__ += _nn.__all__
+__all__ += _packing.__all__
 __all__ += _products.__all__
 __all__ += _reductions.__all__
 __all__ += _sorting.__all__

@@ -30,7 +30,7 @@ _LONGEST_ATOM = 320
 
 
 def c_type(dtype: DType) -> str:
-    """Bools and narrow floats are held as their bits."""
+    """Bools, codes and narrow floats are held as their bits."""
     if field := dt.field_of(dtype):
         return f"fw_triple<{c_type(field)}>"
     return {dt.float32: "float", dt.float64: "double"}.get(dtype) or f"{'i' if dtype.kind == 'i' else 'u'}{dtype.bits}"
@@ -42,7 +42,7 @@ def literal(value: Any, dtype: DType) -> str:
     raw = dtype.numpy.type(value)
     bits = f"{int(raw.view(dt.unsigned(dtype.bits).numpy)):#x}{'ull' if dtype.bits == 64 else 'u'}"
     if dtype.kind != "f" or dt.is_narrow(dtype):
-        return f"({c_type(dtype)}){int(raw) if dtype.kind != 'f' and abs(int(raw)) < 2**31 else bits}"
+        return f"({c_type(dtype)}){int(raw) if dtype.kind in 'biu' and abs(int(raw)) < 2**31 else bits}"
     if not math.isfinite(raw):
         return f"fw_bitcast<{c_type(dtype)}>({bits})"
     return f"({float(raw)!r}{'f' if dtype is dt.float32 else ''})"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from fusewright.cudnn.enums import data_type
 from fusewright.ir import dtypes as dt
-from fusewright.ops import casts, microscaling
+from fusewright.ops import casts, codes
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 
@@ -23,7 +24,7 @@ def converted(x: Array, dtype: dt.DType) -> Array:
 
 
 class Code(NamedTuple):
-    """The encoding as uint8 of a format that has no dtype, such as FP4_E2M1."""
+    """The encoding as uint8 of a format that has no arithmetic, such as FP4_E2M1."""
 
     bits: int
     greatest: float
@@ -42,15 +43,29 @@ class Format(NamedTuple):
             return self.code.greatest if self.code else 1
         return (casts.finfo if self.dtype.kind == "f" else casts.iinfo)(self.dtype).max
 
-    def decoded(self, codes: Array) -> Array:
-        return casts.convert(self.code.decode(codes), self.dtype) if self.code else codes
+    def decoded(self, stored: Array) -> Array:
+        return casts.convert(self.code.decode(stored), self.dtype) if self.code else stored
 
     def rounded(self, x: Array) -> Array:
         return self.decoded(self.code.encode(x)) if self.code else converted(x, self.dtype)
 
 
-def _to_int4(x: Array) -> Array:
-    return casts.convert(el.clip(converted(x, dt.int8), -8, 7) & 15, dt.uint8)
+def _code(dtype: dt.DType, greatest: float, prepared: Callable[[Array], Array]) -> Code:
+    """`prepared` rounds and saturates a value wherever cuDNN does that otherwise than our conversion."""
+    decode = functools.partial(codes.decoded, dtype=dtype)
+    return Code(dtype.width, greatest, lambda x: codes.encoded(prepared(x), dtype), decode)
+
+
+def _power_above(x: Array) -> Array:
+    """The least power of two that is no smaller than |x|, within the range of E8M0."""
+    size, mantissa = el.clip(abs(casts.convert(x, dt.float32)), 2.0**-127, 2.0**127), 2**23 - 1
+    raised = casts.bitcast(casts.bitcast(size, dt.int32) + mantissa & ~mantissa, dt.float32)
+    return el.where(size > 2.0**-127, raised, size)
+
+
+def _saturating_nan(x: Array) -> Array:
+    x = casts.convert(x, dt.float32)
+    return el.where(el.isnan(x), el.copysign(6.0, x), x)
 
 
 FORMATS = {
@@ -61,9 +76,9 @@ FORMATS = {
     data_type.BFLOAT16: Format(dt.bfloat16),
     data_type.FP8_E4M3: Format(dt.float8_e4m3fn),
     data_type.FP8_E5M2: Format(dt.float8_e5m2),
-    data_type.FP8_E8M0: Format(dt.float32, Code(8, 2.0**127, microscaling.to_exponent, microscaling.from_exponent)),
-    data_type.FP4_E2M1: Format(dt.bfloat16, Code(4, 6, microscaling.to_e2m1, microscaling.from_e2m1)),
-    data_type.INT4: Format(dt.int8, Code(4, 7, _to_int4, lambda code: casts.convert(code ^ 8, dt.int8) - 8)),
+    data_type.FP8_E8M0: Format(dt.float32, _code(dt.float8_e8m0fnu, 2.0**127, _power_above)),
+    data_type.FP4_E2M1: Format(dt.bfloat16, _code(dt.float4_e2m1fn, 6, _saturating_nan)),
+    data_type.INT4: Format(dt.int8, _code(dt.int4, 7, lambda x: el.clip(converted(x, dt.int8), -8, 7))),
     data_type.INT8: Format(dt.int8),
     data_type.INT8x4: Format(dt.int8, vector=4),
     data_type.INT8x32: Format(dt.int8, vector=32),

@@ -15,12 +15,13 @@ from fusewright.ir.errors import DTypeError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    """An element type. `kind` is "b" (bool), "i" (signed), "u" (unsigned) or "f" (floating)."""
+    """An element type. `kind` is "b" (bool), "i" (signed), "u" (unsigned), "f" (floating) or "c" (a code)."""
 
     name: str
     kind: str
     bits: int
     _field: DType | None = None
+    _width: int = 0
 
     def __repr__(self) -> str:
         return self.name
@@ -41,17 +42,23 @@ class DType:
     def itemsize(self) -> int:
         return self.bits // 8
 
+    @property
+    def width(self) -> int:
+        """The bits that an element takes when it is packed. Otherwise even an int4 has a byte to itself."""
+        return self._width or self.bits
+
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self._field:
             return np.dtype([("", self._field.numpy)] * 3)
-        found: np.dtype[Any] = np.dtype(getattr(self._home, self.name))
+        found: np.dtype[Any] = np.dtype(np.uint8 if self is float4_e2m1fn_x2 else getattr(self._home, self.name))
         return found
 
     @property
     def _home(self) -> Any:
         """ml_dtypes takes longer to import than all of fusewright, so it waits until one of its own is needed."""
-        return importlib.import_module("ml_dtypes") if self.name.startswith(("bfloat", "float8")) else np
+        is_extra = self.kind == "c" or self.name.startswith(("bfloat", "float8"))
+        return importlib.import_module("ml_dtypes") if is_extra else np
 
 
 bool_ = DType("bool", "b", 8)
@@ -71,6 +78,17 @@ float32 = DType("float32", "f", 32)
 float64 = DType("float64", "f", 64)
 
 DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
+
+int2 = DType("int2", "c", 8, _width=2)
+uint2 = DType("uint2", "c", 8, _width=2)
+int4 = DType("int4", "c", 8, _width=4)
+uint4 = DType("uint4", "c", 8, _width=4)
+float4_e2m1fn = DType("float4_e2m1fn", "c", 8, _width=4)
+float4_e2m1fn_x2 = DType("float4_e2m1fn_x2", "c", 8)
+float8_e8m0fnu = DType("float8_e8m0fnu", "c", 8)
+
+#: Codes have no arithmetic. Kernels move them as bytes, and ops/codes.py converts them.
+CODES = {x.name: x for x in (int2, uint2, int4, uint4, float4_e2m1fn, float4_e2m1fn_x2, float8_e8m0fnu)}
 #: Three floats as one element, for a reduction that carries several numbers. No user's array has such a dtype.
 TRIPLES = {dtype: DType(f"{dtype}x3", "t", 3 * dtype.bits, dtype) for dtype in (float32, float64)}
 
@@ -102,8 +120,8 @@ _TYPE_CODES = {
 def as_dtype(spec: Any) -> DType:
     """Our dtype for a name or for a NumPy, PyTorch, CuPy or JAX dtype."""
     name = spec if isinstance(spec, str) else dtype_name(spec) or repr(spec)
-    if name in DTYPES:
-        return DTYPES[name]
+    if name in DTYPES or name in CODES:
+        return DTYPES.get(name) or CODES[name]
     if isinstance(spec, str) and spec in _TYPE_CODES:
         return _TYPE_CODES[spec]
     if "complex" in name:
@@ -137,15 +155,20 @@ def unsigned(bits: int) -> DType:
     return DTYPES[f"uint{bits}"]
 
 
+def number_kind(dtype: DType) -> str:
+    """The dtype's kind, or for a code that of the one number that it stands for."""
+    return dtype.name[0] if dtype.kind == "c" and dtype is not float4_e2m1fn_x2 else dtype.kind
+
+
 def finfo(dtype: DType) -> Any:
     return dtype._home.finfo(dtype.numpy)
 
 
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value; infinite for floats."""
-    if dtype.kind == "f":
+    if number_kind(dtype) == "f":
         return -np.inf, np.inf
     if dtype.kind == "b":
         return False, True
-    info = np.iinfo(dtype.numpy)
+    info = dtype._home.iinfo(dtype.numpy)
     return info.min, info.max

@@ -10,18 +10,20 @@ from fusewright.ir.errors import ArgumentError, DTypeError
 from fusewright.ir.graph import constant
 from fusewright.ir.nodes import Bitcast, Cast, Node, Scalar
 from fusewright.ops import number
-from fusewright.ops.array import Array, as_array
+from fusewright.ops.array import OPS, Array, as_array
 from fusewright.ops.trace import active_library, guards, operation
 
 __all__ = ["astype", "finfo", "iinfo", "result_type"]
 
 #: When kinds are mixed, the result has the one that is latest in this order.
-KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
+KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def promote(a: DType, b: DType) -> DType:
     if a is b:
         return a
+    if "c" in (a.kind, b.kind):
+        raise DTypeError(f"{a} and {b} have no common dtype. Convert with fw.astype first.")
     if any(dtype.kind == "f" and dtype.bits == 8 for dtype in (a, b)):
         raise DTypeError(f"{a} and {b} have no common dtype: float8 never promotes. Convert with fw.astype first.")
     if KIND_ORDER[a.kind] != KIND_ORDER[b.kind]:
@@ -79,19 +81,19 @@ class IntegerInfo(NamedTuple):
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating dtype, or of an array's."""
     dtype = result_type(type)
-    if dtype.kind != "f":
+    if dt.number_kind(dtype) != "f":
         raise DTypeError(f"finfo takes a floating dtype, got {dtype}. Use iinfo for integers.")
     info = dt.finfo(dtype)
-    return FloatInfo(dtype.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
+    return FloatInfo(dtype.width, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
 
 
 def iinfo(type: Any, /) -> IntegerInfo:
     """The limits of an integer dtype, or of an array's."""
     dtype = result_type(type)
-    if dtype.kind not in "iu":
+    if dt.number_kind(dtype) not in "iu":
         raise DTypeError(f"iinfo takes an integer dtype, got {dtype}. Use finfo for floats.")
     least, greatest = dt.limits(dtype)
-    return IntegerInfo(dtype.bits, greatest, least, dtype)
+    return IntegerInfo(dtype.width, greatest, least, dtype)
 
 
 def require_kind(value: Any, dtype: DType, what: str) -> None:
@@ -135,9 +137,12 @@ def _scalar(value: Any, dtype: DType) -> Node:
 
 def convert(value: Any, dtype: DType) -> Array:
     """An array or a Python number as a new array of `dtype`."""
-    if number.is_number(value):
+    if number.is_number(value) and dtype.kind != "c":
         return Array(_scalar(number.plain(value), dtype))
-    return Array(cast(as_array(value).node, dtype))
+    x = as_array(value)
+    if x.node.dtype is not dtype and "c" in (x.node.dtype.kind, dtype.kind):
+        return OPS["convert_codes"](x, dtype)
+    return Array(cast(x.node, dtype))
 
 
 def from_number(value: Any) -> Array:
@@ -149,11 +154,13 @@ def widen(x: Array) -> Array:
 
 
 def bitcast(x: Array, dtype: DType) -> Array:
-    return Array(Bitcast((x.node,), x.node.shape, dtype))
+    """The same bits as a dtype of the same size."""
+    node = x.node.args[0] if isinstance(x.node, Bitcast) and x.node.dtype.kind == "c" else x.node
+    return Array(node if node.dtype is dtype else Bitcast((node,), node.shape, dtype))
 
 
 @operation
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Array:
-    """Convert. Floats saturate into integers (NaN gives 0) and into float8; integers wrap."""
+    """Convert. Floats saturate into integers (NaN gives 0), float8 and float4; integers wrap."""
     x, dtype = as_array(x), dt.as_dtype(dtype)
     return x if x.dtype is dtype and not copy else convert(x, dtype)

@@ -8,7 +8,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import ArgumentError, ShapeError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Iota
-from fusewright.ops import casts, number, views
+from fusewright.ops import casts, literals, number, views
 from fusewright.ops.array import Array, as_array
 from fusewright.ops.elementwise import where
 from fusewright.ops.trace import operation
@@ -25,6 +25,10 @@ def iota(shape: Sequence[Index], axis: int) -> Array:
 def asarray(obj: Any, /, *, dtype: Any = None, copy: bool | None = None) -> Array:
     """An array from an array, a number, or a short nested list of them."""
     if isinstance(obj, tuple | list):
+        if obj and all(type(item) in (int, float) for item in obj):
+            common = casts.result_type(*obj) if dtype is None else dt.as_dtype(dtype)
+            if literals.has_closed_form(obj, common):
+                return literals.closed_form(obj, common)
         return views.stack([asarray(item, dtype=dtype) for item in obj]) if obj else zeros(0, dtype=dtype)
     if number.is_number(obj):
         return casts.convert(obj, casts.result_type(obj) if dtype is None else dt.as_dtype(dtype))

@@ -19,6 +19,7 @@ from fusewright.ops.array import Array, as_array, described, normalize_axis
 from fusewright.ops.creation import asarray, full, iota, zeros
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import checked
+from fusewright.ops.ranges import value_range
 from fusewright.ops.trace import current, guards, operation
 
 __all__ = ["put", "take", "take_along_axis"]
@@ -178,16 +179,29 @@ def _counts_up(node: Node) -> bool:
     return False
 
 
+def _is_always_within(index: Array, length: Index) -> bool:
+    if index.node in current().ranges:
+        return guards().at_most(current().ranges[index.node], length)
+    low, high = value_range(index.node)
+    if not ix.nonnegative(low) or guards().is_unknown(length) or guards().value(high) >= guards().value(length):
+        return False
+    return (
+        guards().at_most(high + 1, length)
+        if isinstance(high, int)
+        else ix.nonnegative(length - 1 - guards().resolve(high))
+    )
+
+
 def in_range(index: Array, length: Index, strict: bool = True, wraps: bool = True) -> tuple[Array, Array]:
     """Indices that are safe to use, and where the given ones were. With `wraps`, negative ones count from the end."""
     if index.dtype is dt.bool_:
         raise TracingError("a bool index would give a shape that depends on values. Use fw.where instead.")
-    if index.dtype.kind == "f":
+    if index.dtype.kind not in "iu":
         raise DTypeError(f"indices must be integers, got {index.dtype}. Convert with fw.astype first.")
     if strict and length == 0 and 0 not in index.extents:
         raise OutOfRangeError("every index is out of range for an axis of length 0.")
     size, wide = number.wrap(length), casts.convert(index, dt.int64)
-    if index.node in current().ranges and guards().at_most(current().ranges[index.node], length):
+    if _is_always_within(index, length):
         return wide, asarray(True)
     if index.dtype.kind == "i" and wraps:
         wide = where(wide < 0, wide + size, wide)

@@ -81,10 +81,10 @@ def depending_on(value: Node, other: Node) -> Node:
 
 
 def _by_dtype(backend: str, template: CTemplate) -> dict[tuple[str, str], str]:
-    options = {"biuft": template} if isinstance(template, str) else template
+    options = {"biuftc": template} if isinstance(template, str) else template
     return {
         (backend, dtype.name): text
-        for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values())
+        for dtype in (*dt.DTYPES.values(), *dt.CODES.values(), *dt.TRIPLES.values())
         for key, text in options.items()
         if text and (key == dtype.name or (key not in dt.DTYPES and dtype.kind in key))
     }

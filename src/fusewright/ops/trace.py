@@ -9,14 +9,14 @@ import itertools
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType, MethodType, NoneType
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
-from fusewright.ir.dtypes import DType
-from fusewright.ir.errors import ArgumentError, TracingError
+from fusewright.ir.dtypes import CODES, DType, dtype_name
+from fusewright.ir.errors import ArgumentError, DTypeError, TracingError
 from fusewright.ir.graph import toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
@@ -29,6 +29,8 @@ R = TypeVar("R")
 ACTIVE: ContextVar[Trace | None] = ContextVar("fusewright trace", default=None)
 _LIBRARIES = {*sys.stdlib_module_names, "fusewright", "numpy", "ml_dtypes", "scipy", "torch", "cupy", "jax"}
 _LIBRARIES -= {"__main__", "test"}
+#: Their ops only move or convert elements, so they take every dtype.
+_MOVING_MODULES = {f"{__package__}.{name}" for name in ("casts", "creation", "indexing", "packing", "views")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,8 +291,19 @@ def resuming(function: Callable[P, R]) -> Callable[P, R]:
     return resumed
 
 
+def _refuse_codes(op: str, values: Iterable[Any]) -> None:
+    """Raises if there is a traced array of a dtype such as int4 among an op's arguments, or such a dtype itself."""
+    for value in values:
+        if type(value) in (tuple, list):
+            _refuse_codes(op, value)
+        dtype = value.storage.node.dtype if hasattr(type(value), "node") else value
+        if (name := dtype if type(dtype) is str else dtype_name(dtype)) in CODES:
+            raise DTypeError(f"{op} does not take {name}, which has no arithmetic. Convert with fw.astype first.")
+
+
 def operation(function: Callable[P, R]) -> Callable[P, R]:
     """Inside a trace the op adds nodes under its name; outside, it is compiled and run by itself."""
+    takes_codes = function.__name__ == "where" or function.__module__ in _MOVING_MODULES
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -300,6 +313,8 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
         if trace is None:
             result: R = Trace.run_alone(op, *args, **kwargs)
             return result
+        if not takes_codes:
+            _refuse_codes(function.__name__, (*args, *kwargs.values()))
         if trace.is_users_code and trace.library:
             result = trace.library.call(op, args, kwargs)
             return result

@@ -8,6 +8,7 @@ from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.attention import prepare_attention
 from fusewright.passes.contractions import sums_to_matmuls
 from fusewright.passes.gemv import find_gemvs
+from fusewright.passes.interleaving import interleave_operands
 from fusewright.passes.matmul import prepare_matmuls
 from fusewright.passes.online import merge_online_reductions
 from fusewright.passes.rewriting import Context
@@ -37,6 +38,8 @@ PASSES: tuple[Pass, ...] = (
     merge_online_reductions,
     # It matches products of broadcasts, some of which the next pass would materialise.
     sums_to_matmuls,
+    # It precedes the passes that decide which operands of matmuls are stored.
+    interleave_operands,
     # It adds sorts, so it precedes the pass that splits them.
     prepare_scatters,
     materialize_short_broadcasts,

@@ -29,7 +29,7 @@ T = TypeVar("T")
 def widened(x: Values) -> Values:
     if x.dtype.names:
         return x.astype(dt.TRIPLES[dt.float64].numpy, copy=False)
-    return x.astype(np.float64, copy=False) if dt.as_dtype(x.dtype).kind == "f" else x
+    return x.astype(np.float64, copy=False) if dt.as_dtype(x.dtype).kind in "fc" else x
 
 
 def convert(x: Values, dtype: DType) -> Values:

@@ -130,6 +130,16 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(reversed(found))
 
 
+def _index_under_casts(value: Node) -> Index | None:
+    """The index that an integer scalar is equal to, if it is one, or a conversion of one that cannot wrap."""
+    if isinstance(value, IndexValue):
+        return value.index
+    if not isinstance(value, nodes.Cast) or value.dtype.kind not in "iu":
+        return None
+    index, greatest = _index_under_casts(value.args[0]), dt.limits(value.dtype)[1]
+    return index if index is not None and ix.nonnegative(index) and ix.nonnegative(greatest - index) else None
+
+
 class Inliner:
     """Turns elements of a graph's nodes into scalars."""
 
@@ -158,8 +168,8 @@ class Inliner:
         return Holds(self._binds_in(*conditions), (), dt.bool_, conditions)
 
     def as_index(self, value: Node, extent: Index) -> Index:
-        if isinstance(value, IndexValue):
-            return value.index
+        if (index := _index_under_casts(value)) is not None:
+            return index
         name = self.bound.setdefault(value, f"g{len(self.bound)}")
         self.binds[name] = Bind((value,), (), value.dtype, name)
         # The algebra replaces an index into an axis of length 1 by 0, so a scatter would lose the index's check.
@@ -220,6 +230,9 @@ class Inliner:
         if isinstance(node, nodes.Constant | nodes.Scalar):
             return node
         if isinstance(node, nodes.Iota):
+            bind = self.binds.get(ix.lone_symbol(index[node.axis]) or "")
+            if bind and bind.dtype is node.dtype:  # a gather from an iota gives its own index
+                return bind.args[0]
             return IndexValue(self._binds_in(index[node.axis]), (), node.dtype, index[node.axis])
         if isinstance(node, Scatter):
             raise ScheduleError(f"the {self.owner} reads what a scatter writes, which only a later kernel can do.")

@@ -28,6 +28,7 @@ from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.associative_scan import lower_associative_scans
 from fusewright.torch.partition.distinct_indices import mark_distinct_scatters
+from fusewright.torch.partition.literals import inline_literals
 from fusewright.torch.partition.passes import eliminate_common_subexpressions
 from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
@@ -110,6 +111,7 @@ class _Compilers:
     def _prepare(self, module: fx.GraphModule, graph: fx.Graph) -> None:
         """Rewrites a joint graph or an inference graph."""
         eliminate_common_subexpressions(graph)
+        inline_literals(module, graph)
         lower_associative_scans(module, graph)
         gather_by_inverses(graph)
         mark_distinct_scatters(graph)

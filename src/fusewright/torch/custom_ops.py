@@ -119,6 +119,12 @@ DROPOUT_MASK = _define(
     lambda x, *rest: _empty_mask(x).copy_(_mask(None, x, *rest)),
     _empty_mask,
 )
+#: `torch.tensor` of a list that has a closed form.
+LITERAL = _define(
+    "literal(Scalar[] values, ScalarType dtype, Device device) -> Tensor",
+    lambda values, dtype, device: torch.tensor(values, dtype=dtype, device=device),
+    fake=None,
+)
 #: a * b + c, rounded once.
 FMA = _define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _fma, _fma, tags=torch.Tag.pointwise)
 #: The row max and the log of the row sum, which a log-softmax along axis 1 subtracts. They are float32 or wider.

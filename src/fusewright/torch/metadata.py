@@ -79,7 +79,7 @@ def metadata_of(tensor: Any) -> TensorMetadata:
     """The tensor's metadata. Raises Unsupported for a tensor that our kernels cannot take."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_neg():
         raise Unsupported("a tensor is not plain strided memory.")
-    if dt.dtype_name(tensor.dtype) not in dt.DTYPES:
+    if dt.dtype_name(tensor.dtype) not in dt.DTYPES | dt.CODES:
         raise Unsupported(f"fusewright has no {dt.dtype_name(tensor.dtype)}.")
     if tensor.device.type not in ("cpu", "cuda") or (tensor.device.type == "cuda" and torch.version.hip):
         raise Unsupported(f"a tensor is on {tensor.device}.")

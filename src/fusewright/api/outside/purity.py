@@ -75,7 +75,9 @@ def is_ours(value: Any) -> bool:
 
 def is_real_array(value: Any) -> bool:
     try:
-        return adapter_for(value) is not None and dt.dtype_name(getattr(value, "dtype", dt.bool_)) in dt.DTYPES
+        return (
+            adapter_for(value) is not None and dt.dtype_name(getattr(value, "dtype", dt.bool_)) in dt.DTYPES | dt.CODES
+        )
     except FusewrightError as error:
         return isinstance(error, Deferred)
 

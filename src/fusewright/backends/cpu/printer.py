@@ -11,11 +11,22 @@ from fusewright.codegen.helpers import Header, with_helpers
 from fusewright.codegen.printer import Printer, c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import CPU_LINE_BYTES
-from fusewright.kernel.ir import Element, For, If, Prefetch, Statement
+from fusewright.kernel.ir import Element, For, If, Prefetch, Statement, scalars_in
 from fusewright.schedule.nest import BLOCKS
 
 _HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h"))
+#: g++ 12.2 loses the mask of a gather whose indices are all one constant. With this tuning it emits no gathers.
+_NO_GATHERS = '#if defined(__x86_64__) && !defined(__clang__)\n#pragma GCC target("tune=generic")\n#endif\n'
+
+
+def _repeats_elements(loop: Statement) -> bool:
+    """Whether it is a vector loop in which several lanes read each element, at constant distances from the first."""
+    if not isinstance(loop, For) or loop.binding != "vector" or not isinstance(loop.extent, int):
+        return False
+    quotients = (x for node in scalars_in(loop.body) if isinstance(node, Read) for x in ix.atoms(node.at[0]) if x.args)
+    return any(x.op == "//" and isinstance(x.args[1], int) and x.names == {loop.name} for x in quotients)
 
 
 def _is_unaligned(buffer: Buffer) -> bool:
@@ -82,7 +93,7 @@ class CpuPrinter(Printer):
                 "}",
             ]
         )
-        return with_helpers(text, _HEADERS)
+        return (_NO_GATHERS if any(map(_repeats_elements, self.statements)) else "") + with_helpers(text, _HEADERS)
 
     def loop(self, loop: For, resumed: bool) -> None:
         """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""

@@ -6,7 +6,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ops import casts, indexing, microscaling, number, reductions, views
+from fusewright.ops import casts, codes, indexing, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.options import options_of, result_dtype
 from fusewright.ops.attention.passes import AttentionCall, Rounding, Units
@@ -22,7 +22,7 @@ def _scale_factors(name: str, value: Any) -> Array:
     """A scale as float32. A uint8 holds an E8M0 exponent."""
     x = casts.convert(value, dt.float32) if number.is_number(value) else as_array(value)
     if x.dtype is dt.uint8:
-        return microscaling.from_exponent(x)
+        return codes.decoded(x, dt.float8_e8m0fnu)
     if x.dtype.kind != "f":
         raise DTypeError(f"{name} must be floats, or uint8 exponents; got {x.dtype}. Convert with fw.astype first.")
     return casts.convert(x, dt.float32)

@@ -161,7 +161,7 @@ class PyTorch(ArrayApi):
         self.recorded_writes: set[Storage] = set()
 
     def dtype(self, dtype: DType) -> Any:
-        return getattr(torch, dtype.name)
+        return getattr(torch, dtype.name, dtype)
 
     def may_reveal_class(self, asker: FrameType) -> bool:
         """PyTorch's C++ asks for `__class__` too, and would then read a traced array's memory as a tensor's."""

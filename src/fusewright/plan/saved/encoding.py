@@ -64,7 +64,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "transfer": (Transfer, "accessed size itemsize"),
 }
 _TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
-_DTYPES = {dtype.name: dtype for dtype in (*dt.DTYPES.values(), *dt.TRIPLES.values())}
+_DTYPES = {dtype.name: dtype for dtype in (*dt.DTYPES.values(), *dt.CODES.values(), *dt.TRIPLES.values())}
 _VARIANT_NAMES = {primitive: name for name, primitive in VARIANTS.items()}
 _LONG_TEXT = 64
 

@@ -30,6 +30,10 @@ from fusewright.runtime.host_program import Allocate, Free, Launch, Reuse, Step
 #: DLPack's type codes. A dtype is saved as DLPack's struct packs it: code | bits << 8 | lanes << 16.
 _DLPACK = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "b": 6, "float8_e4m3fn": 10, "float8_e5m2": 12}
 DTYPE_CODES = {x: _DLPACK.get(x.name, _DLPACK[x.kind]) | x.bits << 8 | 1 << 16 for x in dt.DTYPES.values()}
+#: Those of fewer than 8 bits take a byte for each element, as with DLPack's flag for padded types.
+_DLPACK_CODES = {dt.int2: 0, dt.int4: 0, dt.uint2: 1, dt.uint4: 1, dt.float8_e8m0fnu: 14, dt.float4_e2m1fn: 17}
+DTYPE_CODES |= {x: code | x.width << 8 | 1 << 16 for x, code in _DLPACK_CODES.items()}
+DTYPE_CODES[dt.float4_e2m1fn_x2] = DTYPE_CODES[dt.float4_e2m1fn] + (1 << 16)
 DTYPE_CODES |= {triple: DTYPE_CODES[field] + (2 << 16) for field, triple in dt.TRIPLES.items()}
 #: The errors that a kernel can report.
 ERROR_CODES: dict[type, int] = {errors.OutOfRangeError: 1, errors.DivisionError: 2, errors.ArgumentError: 3}

@@ -23,7 +23,7 @@ _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _DEVICES = {_CPU: "cpu", _CUDA: "cuda", _PINNED: "cpu", _MANAGED: "cuda"}
 #: The dtype for each of DLPack's type codes. Some names end with the number of bits.
 _TYPES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}"}
-_TYPES |= {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+_TYPES |= {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 _READ_ONLY, _COPIED = 1, 2
 
 

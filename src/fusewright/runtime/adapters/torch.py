@@ -13,13 +13,13 @@ from torch.autograd import forward_ad
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.errors import ArgumentError, Deferred
+from fusewright.ir.errors import ArgumentError, Deferred, DTypeError
 from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import Adapter, Caller, Recogniser, TensorView, alignment, recognise_none
 from fusewright.runtime.executable import Empty
 from fusewright.runtime.memory import HOST, Device, Layout
 
-_DTYPES = {dtype: getattr(torch, name) for name, dtype in dt.DTYPES.items()}
+_DTYPES = {dtype: getattr(torch, name) for name, dtype in (dt.DTYPES | dt.CODES).items() if hasattr(torch, name)}
 
 
 def _private(path: str, default: Any = None) -> Any:
@@ -46,6 +46,8 @@ def _has_tangent(tensor: Any) -> bool:
 
 def _emptier(allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]) -> Empty:
     def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
+        if dtype not in _DTYPES:
+            raise DTypeError(f"a result is {dtype}, which PyTorch lacks. Pack it with fw.bitcast, or convert it.")
         array = allocate(shape, strides, _DTYPES[dtype])
         return array, array.data_ptr()
 

@@ -19,6 +19,7 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.intrinsics import Apply, Intrinsic
 from fusewright.kernel.layout import Fragment
+from fusewright.ops.codes import FROM_FLOAT4
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.gemv.weights import BitField, bit_field
 
@@ -163,12 +164,24 @@ class Pairs:
                 return found
         return self._fields(bit_field(low), bit_field(high)) if dtype.kind in "iu" else None
 
+    def _float4(self, low: Node, high: Node) -> Node | None:
+        """Moves two float4 codes' bits to their places in the dtype, and multiplies to correct the exponent's bias."""
+        first, second = (bit_field(x).lowest(4, False) for x in (low, high))
+        if not (first and second and first.bits == second.bits == 4) or (word := _side_by_side(first, second)) is None:
+            return None
+        sizes, signs = (mapped("bitwise_left_shift", word, _word(count)) for count in (self.mantissa - 1, 12))
+        sizes = mapped("bitwise_and", sizes, _word(0x70007 << self.mantissa - 1))
+        tiny = _apply(intrinsics.AND_XOR, signs, _word(0x80008000), sizes)
+        return self._fma(tiny, self._twice(1 / float(dt.finfo(self.dtype).smallest_normal)), self._twice(-0.0))
+
     def _exact(self, low: Node, high: Node) -> Node | None:
         """The word of two scalars whose values the dtype holds, or None if that is not known."""
         if integers := self._integers(low, high):
             return self._with_bias(integers, 0)
         if low.dtype is high.dtype is self.dtype:
             return self.word(low, high)
+        if is_map(low, FROM_FLOAT4.name) and is_map(high, FROM_FLOAT4.name):
+            return self._float4(low.args[0], high.args[0])
         if isinstance(low, Constant) and low is high:
             value = float(constant_value(low))
             return self._twice(value) if float(constant_value(constant(value, self.dtype))) == value else None

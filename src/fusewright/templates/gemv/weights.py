@@ -110,7 +110,7 @@ def _shifted_right(x: Node, count: int) -> BitField | None:
 def bit_field(node: Node) -> BitField:
     """An integer scalar as a field of the word under its shifts, masks and casts. Any other is a field of itself."""
     found = None
-    if isinstance(node, Cast | Bitcast) and node.args[0].dtype.kind in "iu":
+    if isinstance(node, Cast | Bitcast) and node.args[0].dtype.kind in "iuc":
         found = bit_field(node.args[0]).lowest(node.dtype.bits, node.dtype.kind == "i")
     elif masked := _with_constant(node, "bitwise_and"):
         found = _masked(bit_field(masked[0]), masked[1])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
-from fusewright.ops import casts, number, views
+from fusewright.ops import casts, literals, number, views
 from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import fma, where
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, converted, lowers
@@ -20,6 +20,7 @@ def _full(op: Op, shape: Sequence[int], value: Any) -> Result:
 
 lowers("clone", "_to_copy", "prims::convert_element_type")(lambda _, x, *__, **___: x)
 lowers("copy")(lambda op, x, source, *_: _full(op, x.shape, source))
+lowers("fusewright::literal")(lambda op, values, *_: literals.closed_form(values, op.dtype))
 lowers("scalar_tensor")(lambda op, value, **_: _full(op, (), value))
 lowers("full")(lambda op, shape, value, **_: _full(op, shape, value))
 lowers("ones")(lambda op, shape, **_: _full(op, shape, 1))

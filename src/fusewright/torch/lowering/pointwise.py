@@ -1,5 +1,6 @@
 """Arithmetic, comparisons and the maths library."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
 from fusewright.ir.nodes import Cast, Scalar
 from fusewright.ops import casts, number
 from fusewright.ops import elementwise as el
@@ -14,6 +16,7 @@ from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.nn import sigmoid
 from fusewright.ops.pointwise import PRIMITIVES, apply
+from fusewright.ops.ranges import value_range
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, converted, elementwise, lowers, operand
 
 
@@ -187,6 +190,24 @@ def _power(op: Op, base: Any, exponent: Any) -> Result:
         if op.dtype.kind == "f" and exponent in _POWERS:
             return _POWERS[exponent](base)
     return el.pow(base, operand(exponent, op.dtype))
+
+
+@lowers("ldexp")
+def _ldexp(op: Op, x: Array, exponent: Array) -> Result:
+    """Multiplies by up to three powers of two. The last is the furthest from 1, so that only its product rounds."""
+    if x.dtype is not op.dtype or x.dtype.bits == 8 or exponent.dtype.kind not in "iu":
+        raise Unsupported("its first operand is no wide float, or its exponent is no integer.")
+    x = casts.widen(x) if x.dtype is dt.float16 else x
+    info, rest, powers = dt.finfo(x.dtype), casts.convert(exponent, dt.int32), list[Array]()
+    low, high = (ix.evaluate(limit, {}) for limit in value_range(rest.node))
+    for _ in range(3):
+        part = el.clip(rest, info.minexp, info.maxexp - 1)
+        biased = casts.convert(part + (info.maxexp - 1), dt.unsigned(x.dtype.bits))
+        powers.insert(0, casts.bitcast(biased << info.nmant, x.dtype))
+        rest, low, high = rest - part, low - info.minexp, high - (info.maxexp - 1)
+        if low >= 0 and high <= 0:
+            break
+    return functools.reduce(el.multiply, powers, x)
 
 
 @lowers("clamp")

@@ -108,6 +108,8 @@ def converted(x: Any, dtype: DType) -> Array:
     if number.is_number(x):
         x = casts.convert(x, dt.int64 if number.is_integer(x) else dt.float64)
     array: Array = x
+    if dtype.kind == "c" and array.dtype is not dtype:
+        raise Unsupported(f"eager has its own rules for converting to {dtype}.")
     if array.dtype.kind == "f" and dtype.kind in "iu" and dtype.bits < 32:  # these wrap instead of saturating
         array = casts.convert(array, dt.int64)
     result = casts.convert(array, dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusewright.ops import indexing, number, views
+from fusewright.ops import indexing, number, packing, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array, normalize_axis
 from fusewright.ops.creation import full, iota, tril, triu, zeros
@@ -29,6 +29,7 @@ def along(x: Array, dim: int, key: Any) -> tuple[Any, ...]:
 
 view("alias", "detach", "lift_fresh")(lambda _, x: x)
 view("view.default", "_unsafe_view")(lambda _, x, shape: views.reshape(x, shape))
+view("view.dtype")(lambda op, x, _dtype: x if x.dtype is op.dtype else packing.bitcast(x, op.dtype))
 view("permute")(lambda _, x, dims: views.permute_dims(x, dims))
 view("t")(lambda _, x: x.mT if x.ndim == 2 else x)
 view("unsqueeze")(lambda _, x, dim: views.expand_dims(x, dim))

@@ -30,6 +30,8 @@ from fusewright.torch.partition.fusibility import Fusibility, result_dtypes
 
 aten = torch.ops.aten
 _VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
+#: Beside views, the ops that take the dtypes which have no arithmetic.
+_TAKE_CODES = (aten._to_copy, aten.clone, aten.index, aten.embedding)
 #: The results of these ops depend on a tensor's strides, and not only on its elements.
 NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
 SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
@@ -119,6 +121,10 @@ class OperatorSupport:
             return Role.WRITE
         if registry.find(node.target) is None:
             raise Unsupported(_why_no_lowering(node))
+        if not is_view(node) and packet(node) not in _TAKE_CODES and (code := self._code_dtype(node)):
+            raise Unsupported(f"fusewright has no arithmetic on {code}.")
+        if node.target is aten.view.dtype and any(map(mutates, alias_users(base_of(node)))):
+            raise Unsupported("it views a tensor that is written as another dtype.")
         if self._library_calls and (reason := recomputed.why_library(node, self.fusibility)):
             raise Unsupported(reason)
         if packet(node) in _VARIANCES and self._has_inexact_eager_variance(node.args[0]):
@@ -137,6 +143,11 @@ class OperatorSupport:
         is_recomputed = not is_inline and recomputed.is_recomputed(node)
         self.lowerings[node] = self._in_both_passes(node, supported) if is_recomputed else supported
         return Role.INLINE if is_inline else Role.KERNEL
+
+    def _code_dtype(self, node: fx.Node) -> str | None:
+        """A dtype such as float8_e8m0fnu, if an operand or a result has one."""
+        tensors = leaves([self.metadata(x) for x in (node, *node.all_input_nodes)], TensorMetadata)
+        return next((name for x in tensors if (name := dt.dtype_name(x.dtype)) in dt.CODES), None)
 
     def _supported(self, node: fx.Node, is_inline: bool) -> _Supported:
         args, kwargs = (mapped(self.metadata, part, fx.Node) for part in (node.args, node.kwargs))
@@ -261,7 +272,7 @@ def _view_metadata(target: Any, args: Any, traced: list[TensorMetadata | None]) 
         memory = base.view_of(torch.empty(0, dtype=base.dtype, device="meta"))
         views = leaves(custom_ops.runnable(target)(memory, *rest), torch.Tensor)
         return [TensorMetadata.of(x)._replace(device=base.device) for x in views]
-    return [x and x._replace(dtype=base.dtype) for x in traced]
+    return traced if target is aten.view.dtype else [x and x._replace(dtype=base.dtype) for x in traced]
 
 
 def _is_arithmetic(node: fx.Node) -> bool:
