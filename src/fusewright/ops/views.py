@@ -226,6 +226,8 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
         start = start + part.extents[position]
         if len(ix.terms(start)) > 2:  # long sums are slow to reason about
             start = guards().extent(start)
+    if len(pieces) == 1 and pieces[0].extents == shape:
+        return pieces[0]
     if pieces:  # the pads' own derivative would take each piece's cotangent through the pads of all later pieces
         differentiated([Array(result)], pieces, lambda g: [sliced(g, position, *span) for span in spans])
     return Array(result)

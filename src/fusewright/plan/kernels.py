@@ -1,4 +1,4 @@
-"""From scheduled fusions to launches. On a GPU, independent kernels that do the same work share one."""
+"""From scheduled fusions to launches. On a GPU, independent kernels share one if alike or small."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, KernelCode, Transfer
 from fusewright.ir.nodes import View
+from fusewright.kernel.passes.early_loads import is_small
 from fusewright.kernel.stages import build_loops
 from fusewright.runtime.executable import Launch
 from fusewright.schedule import Schedule, Verified
@@ -130,26 +131,39 @@ def alone(piece: Piece) -> Iterator[Built]:
         yield built.with_kernel(_boundaries=why) if position else built
 
 
-def _likeness(piece: Piece) -> Hashable:
-    """A key for horizontal fusion: pieces with equal keys can share a launch."""
+def _likeness(piece: Piece, mixes: bool) -> Hashable:
+    """A key for horizontal fusion: pieces with equal keys can share a launch.
+
+    With `mixes`, small pieces need not do the same work.
+    """
     if piece.template:
         return piece
     (kernel, *later), guards = piece.kernels, piece.schedule.guards
     if later or not kernel.target.is_gpu or kernel.wide_index or "cluster" in kernel.parallel:
         return piece
     blocks = ix.product(extent for binding, extent in kernel.parallel.items() if binding in BLOCKS)
+    threads = ix.product(extent for binding, extent in kernel.parallel.items() if binding not in BLOCKS)
+    if mixes and is_small(blocks, threads, kernel.target):  # its launch takes longer than its work, whatever that is
+        return piece.depth, threads
     shape = frozenset(item for item in kernel.parallel.items() if item[0] not in BLOCKS)
     work = tuple((op_name(node), node.dtype) for node in piece.schedule.fusion.nodes)
     # With so few blocks each, the pieces of any horizontal fusion fit one grid.
     return (piece.depth, piece.pattern, work, shape) if guards.at_most(blocks, 2**22) else piece
 
 
+def _ops(pieces: Sequence[Piece]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(op for piece in pieces for op in piece.ops(None)))
+
+
 def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
     """The pieces are in an order that can run, and so are the launches."""
     alike: dict[Hashable, list[Piece]] = {}
     for piece in pieces:
-        alike.setdefault(_likeness(piece), []).append(piece)
-    groups = list(alike.values())
+        alike.setdefault(_likeness(piece, mixes=False), []).append(piece)
+    mixed: dict[Hashable, list[Piece]] = {}
+    for key, members in alike.items():
+        mixed.setdefault(key if members[1:] else _likeness(members[0], mixes=True), []).extend(members)
+    groups = list(mixed.values())
     if len(groups) < len(pieces):
         groups.sort(key=lambda group: group[0].depth)
     found: list[Built] = []
@@ -159,8 +173,9 @@ def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
             found += alone(first)
             continue
         programs = [build_loops(piece.kernels[0]) for piece in members]
-        name = _name(first.ops(first.kernels[0]))
+        name = _name(_ops(members))
         for code, chosen in code_generator(programs[0].target).generate_fused(programs, name):
-            pattern = f"{len(chosen)}-fold {first.pattern}"
-            found.append(_built([members[at] for at in chosen], first.kernels[0], code, pattern))
+            fused = [members[at] for at in chosen]
+            pattern = f"{len(fused)}-fold {' and '.join(dict.fromkeys(piece.pattern for piece in fused))}"
+            found.append(_built(fused, first.kernels[0], code, pattern).with_kernel(ops=_ops(fused)))
     return found

@@ -42,4 +42,4 @@ def generate(program: Program, name: str) -> KernelCode:
 
 
 def generate_fused(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
-    return fuse_horizontally([place_wait(lower(program, PASSES), may_start_early=False) for program in programs], name)
+    return fuse_horizontally([lower(program, PASSES) for program in programs], name)

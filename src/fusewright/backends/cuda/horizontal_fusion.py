@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusewright.backends.cuda.printer import HEADERS, CudaPrinter
+from fusewright.backends.cuda.printer import HEADERS, WAIT, CudaPrinter
 from fusewright.codegen.helpers import with_helpers
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.code import Argument, KernelCode
 from fusewright.ir.index import Index
 from fusewright.kernel.ir import Program
+from fusewright.kernel.passes.early_loads import is_small
+from fusewright.schedule.nest import THREADS
 
 #: A kernel's parameters must fit 4 kB. Each distinct body adds to the compile time.
 _MOST_SLOTS, _MOST_BODIES = 500, 8
@@ -23,6 +26,11 @@ class _PartPrinter(CudaPrinter):
     """Prints a function's parameters and body. Lengths are arguments, so that arrays of any size share it."""
 
     block_number = "block"
+
+    def thread_variables(self) -> list[str]:
+        """A launch has one row of threads, so that parts whose blocks differ in shape can share it."""
+        assumption = f"__builtin_assume(threadIdx.x < {math.prod(self.threads)});"
+        return [*self.unflattened("threadIdx.x", list(THREADS)), assumption]
 
     def resident_blocks(self) -> int:
         return 0
@@ -64,16 +72,22 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     codes, printer = [part.code for part in parts], parts[0].printer
     ends = list(itertools.accumulate(code.blocks for code in codes))
     buffers = tuple(buffer for code in codes for buffer in code.buffers)
-    arguments = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
+    arguments = numbers = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
+    target, threads = codes[0].target, math.prod(codes[0].threads)
+    flag, opening = "", [f"  {WAIT}"] if target.has_pdl else []
+    if target.has_pdl and is_small(ends[-1], threads, target):
+        flag, arguments = "u64 starts_early; ", (Argument(0, dt.int32), *arguments)
+        opening = ["  if (table.starts_early) fw_launch_dependents();", *opening, "  fw_launch_dependents();"]
     lines = [
         printer.index_types,
         *(f"INLINE void body{kind}{alike[0].code.source}" for kind, alike in enumerate(kinds)),
-        f"struct Table {{ Global<u8> arrays[{len(buffers)}]; u64 numbers[{len(arguments)}]; }};",
+        f"struct Table {{ Global<u8> arrays[{len(buffers)}]; {flag}u64 numbers[{len(numbers)}]; }};",
         f"{printer.entry(name)}(const __grid_constant__ Table table) {{",
         "  u32 part = 0;",
         f"  for (u32 step = {1 << len(parts).bit_length() - 1}; step; step /= 2)",
         f"    if (part + step < {len(parts)} && (u32)table.numbers[part + step - 1] <= blockIdx.x) part += step;",
         "  const u32 block = blockIdx.x - (part ? (u32)table.numbers[part - 1] : 0);",
+        *opening,
         *_calls(kinds, len(parts)),
         "}",
     ]
@@ -85,13 +99,16 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
         written=tuple(buffer for code in codes for buffer in code.written),
         arguments=arguments,
         blocks=ends[-1],
+        threads=(threads, 1),
+        waits=target.has_pdl,
+        early_loads=() if flag else None,
         shared_bytes=max(code.shared_bytes for code in codes),
         failures=tuple(dict.fromkeys(failure for code in codes for failure in code.failures)),
     )
 
 
 def fuse_horizontally(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
-    """As few launches as fit, each with the positions of its programs. All must have the same shape of block."""
+    """As few launches as fit, each with the positions of its programs. All must have as many threads a block."""
     parts = [_Part(printer.kernel(name), printer) for printer in map(_PartPrinter, programs)]
     bodies = list(dict.fromkeys(part.code.source for part in parts))
     chunks: list[list[int]] = [[]]

@@ -39,6 +39,7 @@ HEADERS = (
     Header(_HERE / "pipeline.h", "__CUDA_ARCH__"),
     Header(_HERE / "float8.h", "__CUDA_ARCH__ >= 890"),
 )
+WAIT = "if (!fw_wait_for_earlier_kernels()) return;"
 
 
 def _string(text: str) -> str:
@@ -96,12 +97,14 @@ class CudaPrinter(Printer):
     def _assertions(self) -> list[str]:
         return [f"if (failure == {n}) fw_fail({_string(f.message)});" for n, f in enumerate(self.failures, 1)]
 
+    def thread_variables(self) -> list[str]:
+        lines = self.unflattened("threadIdx.x", ["thread.x"])
+        lines += self.unflattened("threadIdx.y", ["thread.y", "thread.z"])
+        return lines + [f"__builtin_assume(threadIdx.{x} < {n});" for x, n in zip("xy", self.threads, strict=True)]
+
     def body(self) -> list[str]:
         # The grid is flat, so that only its whole size has a limit.
-        head = self.unflattened("threadIdx.x", ["thread.x"])
-        head += self.unflattened("threadIdx.y", ["thread.y", "thread.z"])
-        head += self.unflattened(self.block_number, ["cluster", *BLOCKS])
-        head += (f"__builtin_assume(threadIdx.{axis} < {n});" for axis, n in zip("xy", self.threads, strict=True))
+        head = self.thread_variables() + self.unflattened(self.block_number, ["cluster", *BLOCKS])
         for number in range(len(self._maps)):
             head.append(f"if (threadIdx.x == {32 + number}) fw_prefetch_tensor_map(tensor_map{number});")
         tail = self._assertions()
@@ -243,7 +246,7 @@ class CudaPrinter(Printer):
             case TensorCopy():
                 self.emit(self._tensor_copy(statement))
             case WaitForEarlier():
-                self.emit("if (!fw_wait_for_earlier_kernels()) return;")
+                self.emit(WAIT)
             case LaunchDependents():
                 self.emit("fw_launch_dependents();")
             case While():

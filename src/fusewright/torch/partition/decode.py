@@ -13,6 +13,8 @@ from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 #: Counters and a step's positions have at most this many elements.
 _TINY = 1024
+#: An op with this many results takes about as long as its launch.
+_SMALL = 2**16
 
 
 def _elements(node: fx.Node, support: OperatorSupport) -> int | None:
@@ -22,6 +24,10 @@ def _elements(node: fx.Node, support: OperatorSupport) -> int | None:
 
 def runs_as_gemv(node: fx.Node, support: OperatorSupport) -> bool:
     return support.roles.get(node) is Role.KERNEL and is_gemv(node, support.metadata)
+
+
+def is_small(group: Sequence[fx.Node], support: OperatorSupport) -> bool:
+    return not any(runs_as_gemv(node, support) or (_elements(node, support) or 0) > _SMALL for node in group)
 
 
 def prologue_of(gemv: fx.Node, support: OperatorSupport) -> set[fx.Node]:

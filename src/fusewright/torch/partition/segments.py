@@ -194,14 +194,14 @@ def _shared_by_layers(
     boundaries: _Boundaries,
     latest: Mapping[fx.Node, float],
 ) -> dict[fx.Node, float]:
-    """The values, such as a mask, that leave a segment of GEMVs for the one before, since later ones read them too.
+    """The values, such as a mask, that run as early as they can, since several segments of GEMVs read them.
 
     The first layer then has the same regions as the others.
     """
     ready = _earliest(nodes, needs, support, boundaries.fixed)
     movable = (x for x in nodes if support.roles[x] is Role.KERNEL and ready[x] < latest[x])
     return {
-        node: latest[node] - 1
+        node: ready[node]
         for node in movable
         if latest[node] in boundaries.of_gemvs
         and not has_no_tensor_inputs(node, support)
@@ -215,9 +215,7 @@ def _follow_users(nodes: Sequence[fx.Node], needs: _Dependencies, latest: dict[f
             latest[need] = min(latest[need], latest[node])
 
 
-def _assign_segments(
-    nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, counters: set[fx.Node]
-) -> _Segments:
+def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport) -> _Segments:
     """The segment of each of our nodes, and of each fallback."""
     roles, boundaries = support.roles, _Boundaries(nodes, support)
     fixed, epilogues = boundaries.fixed, _epilogues(nodes, needs, support, boundaries)
@@ -229,7 +227,7 @@ def _assign_segments(
     latest |= dict.fromkeys(early, math.inf)
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
-    ready |= dict.fromkeys(counters, boundaries.last)  # so that they share a launch
+    ready |= dict.fromkeys(decode.counter_updates(nodes, support), boundaries.last)  # so that they share a launch
     ceiling = math.inf
     for node in reversed(nodes):
         if roles[node] in _OURS:
@@ -249,18 +247,20 @@ def has_no_tensor_inputs(node: fx.Node, support: OperatorSupport) -> bool:
     return support.roles[node] is Role.KERNEL and not any(isinstance(x, TensorMetadata | list) for x in operands)
 
 
-def _merge_alike(
-    groups: Iterable[list[fx.Node]], support: OperatorSupport, counters: set[fx.Node]
-) -> list[list[fx.Node]]:
+def _merge_alike(groups: Iterable[list[fx.Node]], support: OperatorSupport, has_gemvs: bool) -> list[list[fx.Node]]:
     """On a GPU, merges groups that have the same ops, such as an optimizer's, so that they can fuse horizontally.
 
-    Updates of counters merge on the CPU too, since a region's call takes longer than their work.
+    Beside GEMVs, all small groups merge on any device, since a call takes longer than their work.
     """
     alike: dict[object, list[list[fx.Node]]] = collections.defaultdict(list)
     for group in groups:
         device = support.device(group[0])
-        merges = device_of(device).target.is_gpu or counters.issuperset(group)
-        alike[(device, *(node.target for node in group)) if merges else group[0]].append(group)
+        if has_gemvs and decode.is_small(group, support):
+            alike[device].append(group)
+        else:
+            alike[(device, *(node.target for node in group)) if device_of(device).target.is_gpu else group[0]].append(
+                group
+            )
     return [
         sorted(node for group in found[start : start + _MOST_MERGED_GROUPS] for node in group)
         for found in alike.values()
@@ -272,8 +272,8 @@ def group_nodes(graph: fx.Graph, support: OperatorSupport) -> list[fx.Node | lis
     """PyTorch's nodes and groups of ours, in running order. A group's nodes feed each other, or read one tensor."""
     nodes = [node for node in graph.nodes if node.op != "output"]
     needs = _dependencies(nodes, support)
-    counters = decode.counter_updates(nodes, support)
-    segments = _assign_segments(nodes, needs, support, counters)
+    segments = _assign_segments(nodes, needs, support)
+    has_gemvs = any(decode.runs_as_gemv(node, support) for node in nodes)
     fallbacks = {segments.pop(node): node for node in nodes if support.roles[node] is Role.FALLBACK}
     parents: dict[object, object] = {}
 
@@ -299,7 +299,7 @@ def group_nodes(graph: fx.Graph, support: OperatorSupport) -> list[fx.Node | lis
     steps: list[fx.Node | list[fx.Node]] = []
     for segment in sorted({*groups, *fallbacks}):
         # CPU groups go first: a GPU kernel may take a scalar that a CPU kernel computed, but never the reverse.
-        merged = _merge_alike(groups[segment].values(), support, counters)
+        merged = _merge_alike(groups[segment].values(), support, has_gemvs)
         steps += sorted(merged, key=lambda group: support.device(group[0]).type != "cpu")
         steps += [fallbacks[segment]] if segment in fallbacks else []
     return steps
