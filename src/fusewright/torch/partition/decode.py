@@ -48,12 +48,6 @@ def prologue_of(gemv: fx.Node, support: OperatorSupport) -> set[fx.Node]:
     return found
 
 
-def joins_activations(node: fx.Node, sources: set[fx.Node], support: OperatorSupport) -> bool:
-    """Whether the node makes one tensor from several computed ones of its own size, as a residual's addition does."""
-    computed = (source for source in sources if support.roles[source] is Role.KERNEL)
-    return sum(_elements(source, support) == _elements(node, support) for source in computed) > 1
-
-
 def _tiny_arithmetic(node: fx.Node, support: OperatorSupport) -> set[fx.Node] | None:
     """The nodes that compute a tiny tensor from the graph's inputs, if all of them are tiny and ours."""
 

@@ -85,8 +85,10 @@ class _Boundaries:
         self.last, self._matmuls = self.last + 1, []
 
     def _shares_left(self, matmul: fx.Node) -> bool:
-        lefts = [self._support.fusibility.base_of(operands(x)[0]) for x in (*self._matmuls[-1:], matmul)]
-        return len(lefts) == 2 and lefts[0] is lefts[1]
+        """GEMVs share a kernel even with others between them, as the branches of a parallel block have."""
+        earlier = self._matmuls if self.last in self.of_gemvs else self._matmuls[-1:]
+        own, *others = (self._support.fusibility.base_of(operands(x)[0]) for x in (matmul, *earlier))
+        return own in others
 
     @property
     def _has_room(self) -> bool:
@@ -157,7 +159,8 @@ def _epilogues(
 
     def gains(node: fx.Node) -> bool:
         if node in boundaries.prologues:
-            return decode.joins_activations(node, near[node], support)
+            # The next GEMV computes it, unless it joins two activations, as a residual's addition does.
+            return sum(source in near and size(source) == size(node) for source in near[node]) > 1
         read = sum(map(size, near[node]))
         return size(node) <= 2 * read and 2 * bytes_written(node) < read + sum(map(bytes_written, near[node]))
 

@@ -1,0 +1,95 @@
+"""A decode step of Hugging Face's models, planned for a GPU: how many kernels it takes, and that it gives eager's."""
+
+import pytest
+import torch
+
+from fusewright.plan import Plan
+from tests.torch.support import compiled, trained
+
+transformers = pytest.importorskip("transformers")
+
+LAYERS = 3
+SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": LAYERS}
+SIZES |= {"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+#: Each family's configuration, and the most kernels in one of its layers.
+FAMILIES = {
+    "Llama": (GROUPED, 5),
+    "Qwen2": (GROUPED, 5),
+    "Mistral": (GROUPED | {"sliding_window": 24}, 5),
+    "Phi3": (GROUPED, 5),
+    "Phi": (SIZES, 4),
+    "GPT2": ({key: value for key, value in SIZES.items() if key != "intermediate_size"}, 5),
+    "GPTNeoX": (SIZES, 5),
+    "Gemma": (GROUPED | {"head_dim": 32}, 5),
+    "Qwen3": (GROUPED | {"head_dim": 32}, 6),  # q and k have norms
+    "Gemma2": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 7),  # each branch ends in a norm
+    "Gemma3Text": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 8),  # both
+}
+#: The embedding with the positions and the mask, the counters, and the logits.
+OTHER_KERNELS = 3
+
+
+def decoded(family, batch, tokens, device, quantize=None):
+    """The plans of a step, after two steps have been compared with eager's."""
+    config = getattr(transformers, f"{family}Config")(**FAMILIES[family][0])
+    model = trained(transformers.AutoModelForCausalLM.from_config(config)).eval().to(device)
+    if quantize:
+        quantize(model)
+    words = torch.randint(config.vocab_size, (3, batch, tokens), device=device)
+    caches = [transformers.StaticCache(config=config, max_cache_len=64) for _ in range(2)]
+    # By default, attention between tensors on the CPU may be left to PyTorch, even if they count as the emulator's.
+    ours, explanation = compiled(model.forward, {"library_calls": device == "cuda"}, fullgraph=True)
+    with torch.no_grad():
+        for cache in caches:
+            model(words[0], past_key_values=cache)
+        for step in words[1:]:
+            got = ours(step.clone(), past_key_values=caches[0]).logits
+            torch.testing.assert_close(got, model(step, past_key_values=caches[1]).logits, atol=2e-5, rtol=1e-4)
+    assert caches[0].get_seq_length() == caches[1].get_seq_length()
+    assert not explanation.fallbacks
+    return explanation._parts(Plan)
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (2, 3)])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(8)
+def test_a_layer_takes_few_kernels(emulated_torch, family, batch, tokens):
+    plans = decoded(family, batch, tokens, "cpu")
+    assert sum(len(plan.kernels) for plan in plans) <= LAYERS * FAMILIES[family][1] + OTHER_KERNELS
+
+
+def test_layers_share_their_plans(emulated_torch):
+    before, *layers, counters, logits = decoded("Llama", 1, 1, "cpu")
+    assert layers == layers[:2] * LAYERS
+    assert [len(plan.kernels) for plan in (before, *layers[:2], counters, logits)] == [1, 3, 2, 1, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (8, 2)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_layer_takes_few_kernels_by_default(fresh_torch, family, batch, tokens):
+    plans = decoded(family, batch, tokens, "cuda")
+    assert sum(len(plan.kernels) for plan in plans) <= LAYERS * FAMILIES[family][1] + OTHER_KERNELS
+
+
+@pytest.mark.parametrize("start", [0, 5, -2, 6])
+@pytest.mark.parametrize("count", [3, 10])
+def test_consecutive_indices_need_no_search_for_repeats(emulated_torch, start, count):
+    """Negative indices count from the end, so a run that is longer than its axis does have repeats."""
+
+    def write(cache, start, values):
+        cache[torch.arange(len(values)) + start] = values
+
+    args = torch.randn(8, 4), torch.tensor(start), torch.randn(count, 4)
+    ours, explanation = compiled(write, fullgraph=True)
+    if start + count > 8:
+        with pytest.raises(IndexError):
+            ours(*args)
+        return
+    want = args[0].clone()
+    for at, value in enumerate(args[2]):
+        want[start + at] = value
+    ours(*args)
+    assert torch.equal(args[0], want)
+    assert len(explanation.kernels) == 1 or count > 8
