@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from fusewright.plan import Plan
 from tests.torch.support import compiled, trained
 
 transformers = pytest.importorskip("transformers")
@@ -48,7 +47,8 @@ def decoded(family, batch, tokens, device, quantize=None):
             torch.testing.assert_close(got, model(step, past_key_values=caches[1]).logits, atol=2e-5, rtol=1e-4)
     assert caches[0].get_seq_length() == caches[1].get_seq_length()
     assert not explanation.fallbacks
-    return explanation._parts(Plan)
+    _, plans = explanation._graphs[-1]  # a sliding window's cache counts in Python, so the second step has its own
+    return plans
 
 
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (2, 3)])
