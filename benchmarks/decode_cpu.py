@@ -20,11 +20,15 @@ from torchao.prototype.quantization.int4.inference_workflow import Int4WeightOnl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, CACHE, WARM_UP, TOKENS, ROUNDS = 128, 256, 4, 24, 5
-#: Each format's torchao configuration, and llama.cpp's nearest type. Q4_0 has groups of 32 too.
+INT8, INT4 = quantization.Int8WeightOnlyConfig(), Int4WeightOnlyOpaqueTensorConfig(group_size=32)
+#: The model's dtype, torchao's configuration, and llama.cpp's nearest type. Q4_0 has groups of 32 too. PyTorch's own
+#: kernels for int8 and int4 weights are written for bfloat16 activations.
 FORMATS = {
-    "float32": (None, "F32"),
-    "int8": (quantization.Int8WeightOnlyConfig(), "Q8_0"),
-    "int4": (Int4WeightOnlyOpaqueTensorConfig(group_size=32), "Q4_0"),
+    "float32": (torch.float32, None, "F32"),
+    "int8-float32": (torch.float32, INT8, "Q8_0"),
+    "int4-float32": (torch.float32, INT4, "Q4_0"),
+    "int8-bfloat16": (torch.bfloat16, INT8, "Q8_0"),
+    "int4-bfloat16": (torch.bfloat16, INT4, "Q4_0"),
 }
 #: The arguments of torch.compile. Inductor's second set-up is the one that PyTorch recommends for inference on a CPU.
 CONTENDERS = {
@@ -39,9 +43,9 @@ CONTENDERS = {
 class Decoder:
     """One contender, with a model and a cache of its own. All are fed the same tokens."""
 
-    def __init__(self, config, arguments: dict | None, layers: int | None) -> None:
+    def __init__(self, dtype, config, arguments: dict | None, layers: int | None) -> None:
         sizes = {"num_hidden_layers": layers} if layers else {}
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, **sizes).eval()
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, **sizes).eval()
         if config:
             quantization.quantize_(model, config)
         tokens = torch.randint(model.config.vocab_size, (1, CACHE), generator=torch.Generator().manual_seed(0))
@@ -66,11 +70,12 @@ class Decoder:
 
 
 @torch.no_grad()
-def measure(config, names: list[str], layers: int | None) -> dict[str, float]:
+def measure(dtype, config, names: list[str], layers: int | None) -> dict[str, float]:
     torch.compiler.reset()
-    decoders = {name: Decoder(config, CONTENDERS[name], layers) for name in names}
+    decoders = {name: Decoder(dtype, config, CONTENDERS[name], layers) for name in names}
     for decoder in decoders.values():
-        torch.testing.assert_close(decoder.logits, decoders[names[0]].logits, atol=1e-2, rtol=0)
+        got, want = decoder.logits.float(), decoders[names[0]].logits.float()
+        assert (got - want).norm() < (1e-3 if dtype is torch.float32 else 0.1) * want.norm()
     rounds = [{name: decoder.tokens_a_second() for name, decoder in decoders.items()} for _ in range(ROUNDS)]
     return {name: max(one[name] for one in rounds) for name in names}
 
@@ -92,8 +97,8 @@ def main() -> None:
     args = parser.parse_args()
     rows = {}
     for name in args.formats:
-        config, kind = FORMATS[name]
-        rows[name] = measure(config, args.contenders, args.layers)
+        dtype, config, kind = FORMATS[name]
+        rows[name] = measure(dtype, config, args.contenders, args.layers)
         if args.llama_bench and args.gguf:
             rows[name]["llama.cpp"] = llama_cpp(args.llama_bench, args.gguf / f"{kind}.gguf")
         print(name, rows[name], file=sys.stderr)

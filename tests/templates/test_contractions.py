@@ -17,7 +17,7 @@ def any_size(monkeypatch):
 
 
 def has_matmul(found):
-    return any("matmul" in kernel._pattern for kernel in found.kernels)
+    return any("matmul" in kernel._pattern or "GEMV" in kernel._pattern for kernel in found.kernels)
 
 
 def assert_sum_of_products(got, a, b, axes):

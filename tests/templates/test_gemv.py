@@ -13,7 +13,8 @@ HALVES = [bfloat16, np.float16]
 def as_one_gemv(device, function, *args):
     function = fw.jit(function)
     planned = plan(device, function, *args)
-    assert ["GEMV" in kernel._pattern for kernel in planned.kernels] == [True], str(planned)
+    *checks, last = planned.kernels  # the CPU checks indices in kernels of their own, before it writes to an input
+    assert "GEMV" in last._pattern and all(device == "cpu" and x._code.failures for x in checks), str(planned)
     return call(device, function, *args)
 
 

@@ -137,7 +137,8 @@ def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
         (torch.mm, LONG, True, True),
         (torch.mm, LONG, False, False),
         (lambda x, w: F.gelu(x @ w), LONG, False, True),
-        (lambda x, w: F.gelu(x @ w), [(16, 768), (768, 3072)], True, False),
+        (lambda x, w: F.gelu(x @ w), [(16, 768), (768, 3072)], False, True),
+        (lambda x, w: F.gelu(x @ w), [(24, 768), (768, 3072)], True, False),
         (lambda x, w: F.gelu(x @ w), [(1024, 3072), (3072, 768)], True, False),
     ],
 )

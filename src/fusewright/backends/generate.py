@@ -24,6 +24,9 @@ class CodeGenerator(Protocol):
     def mma_atom(self, request: MmaRequest, target: Target) -> MmaAtom:
         """The matrix instruction of a GPU for these operands."""
 
+    def simd_lanes(self) -> int:
+        """How many float32 elements a CPU's register holds. A kernel for another number is only slower."""
+
 
 def code_generator(target: Target) -> CodeGenerator:
     return cast(CodeGenerator, importlib.import_module(f"fusewright.backends.{target.kind}.codegen"))

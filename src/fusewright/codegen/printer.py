@@ -297,6 +297,12 @@ class Printer(abc.ABC):
 
     # Scalars
 
+    def type_of(self, node: Node) -> str:
+        return c_type(node.dtype)
+
+    def bind(self, node: Bind, value: str) -> None:
+        self.emit(f"const idx {node.name} = {value};")
+
     def intrinsic(self, call: Call | Apply, names: dict[Node, str]) -> str:
         constants, operands = [], []
         for kind, arg in zip(call.intrinsic.operands, call.args, strict=True):
@@ -368,13 +374,13 @@ class Printer(abc.ABC):
                         names[node] = text if node is inline or re.fullmatch(r"\w+", text) else f"({text})"
                     case Bind():
                         names[node] = node.name
-                        self.emit(f"const idx {node.name} = {names[node.args[0]]};")
+                        self.bind(node, names[node.args[0]])
                     case _ if node is inline:
                         names[node] = self.expression(node, names)
                     case _:
                         text = self.expression(node, names)
                         names[node] = f"{_label(node)}_{next(self.numbers)}"
-                        self.emit(f"const {c_type(node.dtype)} {names[node]} = {text};")
+                        self.emit(f"const {self.type_of(node)} {names[node]} = {text};")
         return names
 
     def value(self, node: Node) -> str:
@@ -405,7 +411,7 @@ class Printer(abc.ABC):
             self.statement(statement)
         elif isinstance(statement, ir.Let | ir.Evaluate):
             declared = statement.names if isinstance(statement, ir.Evaluate) else (statement.name,)
-            self.emit(" ".join(f"{c_type(x.dtype)} {name};" for name, x in zip(declared, scalars, strict=True)))
+            self.emit(" ".join(f"{self.type_of(x)} {name};" for name, x in zip(declared, scalars, strict=True)))
             with self.braces(""):
                 names = self.compute(scalars)
                 self.emit(" ".join(f"{name} = {names[x]};" for name, x in zip(declared, scalars, strict=True)))
@@ -457,7 +463,7 @@ class Printer(abc.ABC):
             case ir.Evaluate(declared, values):
                 names = self.compute(values, inline=values[0] if len(values) == 1 else None)
                 for name, value in zip(declared, values, strict=True):
-                    self.emit(f"const {c_type(value.dtype)} {name} = {names[value]};")
+                    self.emit(f"const {self.type_of(value)} {name} = {names[value]};")
             case ir.Declare(buffer):
                 self.emit(self.declaration(buffer))
             case Call():

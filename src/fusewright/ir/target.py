@@ -11,6 +11,8 @@ BUSY_THREADS = 768
 #: A GPU's memory system moves at least one sector at a time, and is fastest with whole cache lines.
 SECTOR_BYTES, LINE_BYTES = 32, 128
 CPU_LINE_BYTES = 64
+#: A CPU looks up a private float32 array of this many elements by permuting registers, with no gather.
+CPU_TABLE_SIZE = 16
 
 
 @dataclass(frozen=True)

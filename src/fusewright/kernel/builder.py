@@ -362,6 +362,16 @@ class Builder:
         """A loop over the variable `lane`. If its body is one store, the vectoriser widens that store's accesses."""
         return self._counted("lane", width, "vector")
 
+    def simd(self, lanes: int) -> Iterator[Index]:
+        """On the CPU, a loop over `lane` whose steps run in lockstep, in SIMD registers. `lanes` is a power of two.
+
+        The body may have loops, and each lane has its own copy of the registers that it declares. All lanes take the
+        same branches and have the same integer variables. Stores to other memory are of adjacent float32 elements.
+        """
+        with self._recording() as body:
+            yield ix.variable("lane", lanes)
+        self.emit(ir.For("lane", lanes, "simd", tuple(body)))
+
 
 def _scoped(block: Block) -> Block:
     declares = any(isinstance(statement, ir.Let | ir.Evaluate | ir.Declare) for statement in block)

@@ -86,6 +86,8 @@ FENCE_REGISTERS = Intrinsic("fence_registers", ("array",))
 PREFETCH_ANYWHERE = Intrinsic("prefetch_anywhere", ("address",))
 #: On the CPU: as PREFETCH_ANYWHERE, and the number of threads that run the kernel's blocks.
 PREFETCH, THREAD_COUNT = Intrinsic("prefetch", ("address",)), Intrinsic("thread_count")
+#: In a CPU's "simd" loop: a * b + c, which is fused if the CPU has FMA.
+MULTIPLY_ADD = Intrinsic("multiply_add", ("value", "value", "value"))
 
 MBARRIER_INIT = Intrinsic("mbarrier_init", ("address", "value"))
 #: Makes initialised mbarriers visible to TMA and to the cluster.

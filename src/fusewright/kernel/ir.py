@@ -33,10 +33,10 @@ class Statement:
 
 @dataclass(frozen=True)
 class For(Statement):
-    """A counted loop, whose binding is "serial", "unroll" or "vector". It stops early unless each of `until` holds.
+    """A counted loop, whose binding is "serial", "unroll", "vector" or "simd".
 
-    With `resumes`, it goes on from where the loop before it stopped. A `shared` loop holds several stages, and every
-    thread takes all of its steps. A serial loop is unrolled by `factor`.
+    It stops early unless each of `until` holds. With `resumes`, it goes on from where the loop before it stopped. A
+    `shared` loop holds several stages, and every thread takes all of its steps. A serial loop is unrolled by `factor`.
     """
 
     name: str

@@ -34,11 +34,11 @@ _LONG_DEPTH, _MANY_COLUMNS = 4096, 1024
 
 def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, target: Target) -> int:
     """Up to how many rows a matmul runs as a GEMV. Packed weights are computed from fewer bytes than they take."""
-    if not target.is_gpu or dtype not in (dt.bfloat16, dt.float16, dt.float32):
+    if dtype not in (dt.bfloat16, dt.float16, dt.float32):
         return 0
     if depth % _K_MULTIPLE or depth < _LEAST_DEPTH[is_packed] or columns < _LEAST_COLUMNS:
         return 0
-    if depth > _LONG_DEPTH and columns < _MANY_COLUMNS and not is_packed:
+    if target.is_gpu and depth > _LONG_DEPTH and columns < _MANY_COLUMNS and not is_packed:
         return 0
     return min(_MOST_ROWS[is_packed], columns)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusewright.backends.cpu import compiler
 from fusewright.backends.cpu.passes.prefetch import prefetch_next_block
 from fusewright.backends.cpu.passes.simd import stage_lanes
 from fusewright.backends.cpu.passes.transpose import transpose_tiles
@@ -18,3 +19,8 @@ PASSES = (fuse_roundings, prefetch_next_block, transpose_tiles, peel_tails, stag
 
 def generate(program: Program, name: str) -> KernelCode:
     return CpuPrinter(lower(program, (fuse_roundings,) if program.is_template else PASSES)).kernel(name)
+
+
+def simd_lanes() -> int:
+    macros = getattr(compiler.compiler(), "macros", "")
+    return 16 if "__AVX512F__" in macros else 8 if "__AVX2__" in macros else 4

@@ -1,4 +1,5 @@
 #define INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
 #define FMA __builtin_fmaf
 #define UNROLLED _Pragma("GCC unroll 16")
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cpu.passes.simd import Transfer
+from fusewright.backends.cpu.vectors import VectorPrinter
 from fusewright.codegen.helpers import Header, with_helpers
-from fusewright.codegen.printer import Printer, c_type
+from fusewright.codegen.printer import c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.scalars import Read
@@ -16,7 +17,7 @@ from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import Element, For, If, Prefetch, Statement, scalars_in
 from fusewright.schedule.nest import BLOCKS
 
-_HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h"))
+_HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h", "vectors.h"))
 #: g++ 12.2 loses the mask of a gather whose indices are all one constant. With this tuning it emits no gathers.
 _NO_GATHERS = '#if defined(__x86_64__) && !defined(__clang__)\n#pragma GCC target("tune=generic")\n#endif\n'
 
@@ -34,7 +35,7 @@ def _is_unaligned(buffer: Buffer) -> bool:
     return buffer.dtype.kind != "t" and buffer.alignment < buffer.dtype.itemsize
 
 
-class CpuPrinter(Printer):
+class CpuPrinter(VectorPrinter):
     dialect, maths_prefix = "cpu", "__builtin_"
 
     @functools.cached_property
