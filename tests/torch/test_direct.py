@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from fusewright.torch.runtime import cuda_graph, direct
+from fusewright.torch.runtime import cuda_graph, direct, matching
 from tests.torch.support import trained
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -137,6 +137,7 @@ def direct_calls(monkeypatch):
 
 
 def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, monkeypatch):
+    monkeypatch.setattr(matching, "_FEWEST_FOR_CPP", 1)
     replays, replay = [], cuda_graph.CudaGraph.replay
     monkeypatch.setattr(cuda_graph.CudaGraph, "replay", lambda *args: replays.append(None) or replay(*args))
     ours = graphed(step)
@@ -247,12 +248,24 @@ def test_autocast_casts_only_once(hardware, direct_calls):
     assert direct_calls
 
 
-def test_addresses_tell_a_moved_weight_and_a_copied_input_inside_a_written_one():
-    if not hasattr(torch._C, "_tensors_data_ptrs_at_indices_equal"):
-        pytest.skip("needs PyTorch's CUDA build")
+def test_a_copied_input_may_move_anywhere_but_into_a_written_one():
     memory, weight = torch.zeros(40), torch.zeros(3)
     written = [memory[8:16], memory[20:32:4], memory[21:23]]
-    addresses = cuda_graph.Addresses([weight, 7, torch.zeros(4), *written], [3, 4, 5], [2])
-    apart = [start for start in range(37) if addresses.match([weight, 7, memory[start : start + 4], *written])]
+    inputs = cuda_graph.Inputs([weight, 7, torch.zeros(4), *written], [3, 4, 5], [2])
+    apart = [start for start in range(37) if inputs.match([weight, 7, memory[start : start + 4], *written])]
     assert apart == [*range(5), 16, *range(29, 37)]
-    assert not addresses.match([weight.clone(), 7, torch.zeros(4), *written])
+    assert not inputs.match([weight, 7, torch.zeros(5), *written])
+    assert not inputs.match([weight.clone(), 7, torch.zeros(4), *written])
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_any_change_to_any_tensor_is_noticed(has_compiler, hardware, monkeypatch):
+    assert matching._loop()
+    if not has_compiler:
+        monkeypatch.setattr(matching, "_loop", lambda: None)
+    args = [3, *(torch.zeros([2] * (2 + at % 6), device=hardware) for at in range(20))]
+    match = matching.same_memory(args, range(1, len(args)))
+    assert match(args) and match([4, *(x.detach() for x in args[1:])])
+    for at, x in list(enumerate(args))[1:]:
+        for other in (x.clone(), x.mT, x[:1], x[None], x.view(torch.int32), nn.Parameter(x), None):
+            assert not match([*args[:at], other, *args[at + 1 :]])

@@ -4,6 +4,7 @@ Dynamo calls `__tensor_flatten__` twice for each such tensor on every call, whic
 long as a token does. But that method mostly just reads attributes. So it is traced once, and those are guarded instead.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -41,6 +42,15 @@ def _is_data(value: Any) -> bool:
     return not any(callable(x) or torch.is_tensor(x) for x in parts) and copy.deepcopy(value) == value
 
 
+def _snapshot(value: Any) -> Any:
+    """A copy, unless it cannot change. A guard that finds the very same object calls no `__eq__`."""
+    with contextlib.suppress(AttributeError, TypeError):
+        hash(value)
+        if value.__dataclass_params__.frozen:
+            return value
+    return copy.deepcopy(value)
+
+
 def _attributes_read(x: Any) -> dict[str, Any] | None:
     """The attributes that decide what `__tensor_flatten__` gives. None if anything else might."""
     flatten = type(x).__tensor_flatten__
@@ -74,7 +84,7 @@ def _guard_attributes(replaced: list[Any], builder: Any, guard: Any) -> None:
         else:
             manager = builder.get_guard_manager_from_source(AttrSource(guard.originating_source, name))
             description = [f"{guard.name}.{name} == {value!r}"]
-            manager.add_equals_match_guard(copy.deepcopy(value), description, guard.user_stack)
+            manager.add_equals_match_guard(_snapshot(value), description, guard.user_stack)
 
 
 def guard_subclass_attributes() -> None:

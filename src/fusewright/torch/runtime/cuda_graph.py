@@ -16,17 +16,22 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fusewright.runtime.memory import Device
 from fusewright.torch import contexts
+from fusewright.torch.runtime.matching import same_layouts, same_memory
 from fusewright.torch.runtime.program import Run
 
 #: Builds one output from a call's arguments and from the copies of the static outputs.
 _OutputBuilder: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
+#: The driver copies a tensor in a third of PyTorch's time. For more inputs than this, PyTorch's batched copy is faster.
+_MOST_DRIVER_COPIES = 4
 
 
 class StreamState:
     """What the CUDA graphs of one stream share. They never run at once, so that includes their memory pool."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, handle: int) -> None:
+        self.handle, self.gpu = handle, Device("cuda", device).gpu
         self.lock, self.capture_stream = threading.RLock(), torch.cuda.Stream(device)
         self.pool_users: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -92,27 +97,25 @@ def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
     return graph, outputs
 
 
-class Addresses:
-    """The addresses that a CUDA graph is for. `written` and `copied_in` are positions in `args`."""
+class Inputs:
+    """The inputs that a CUDA graph is for. `written` and `copied_in` are positions in `args`."""
 
     def __init__(self, args: Sequence[Any], written: Collection[int], copied_in: Collection[int]) -> None:
-        self._addresses = [x.data_ptr() if torch.is_tensor(x) else 0 for x in args]
-        self._fixed = [at for at, x in enumerate(args) if torch.is_tensor(x) and at not in copied_in]
-        self._copied_in = [(at, _spanned(args[at]).nbytes) for at in copied_in]
-        ranges = sorted((self._addresses[at], _spanned(args[at]).nbytes) for at in written)
+        fixed = [at for at, x in enumerate(args) if torch.is_tensor(x) and at not in copied_in]
+        self._are_in_place = same_memory(args, fixed)
+        self._copied_in = [(at, _spanned(args[at]).nbytes, same_layouts([args[at]])) for at in copied_in]
+        ranges = sorted((args[at].data_ptr(), _spanned(args[at]).nbytes) for at in written)
         self._starts = [start for start, _ in ranges]
         #: How far the first so many written inputs reach.
         self._reaches = list(itertools.accumulate((start + size for start, size in ranges), max, initial=0))
 
     def match(self, args: list[Any]) -> bool:
-        """Whether inputs of the same layouts have these addresses, or are copied in and overlap no written input."""
-        if not torch._C._tensors_data_ptrs_at_indices_equal(args, self._addresses, self._fixed):
-            return False
-        for at, size in self._copied_in:
+        """Whether only tensors that are copied in have moved, and not into the memory of a written one."""
+        for at, size, fits in self._copied_in:
             start = args[at].data_ptr()
-            if start < self._reaches[bisect.bisect_left(self._starts, start + size)]:
+            if not fits(args[at]) or start < self._reaches[bisect.bisect_left(self._starts, start + size)]:
                 return False
-        return True
+        return self._are_in_place(args)
 
 
 class CudaGraph:
@@ -130,12 +133,14 @@ class CudaGraph:
         num_outputs: int | None,
         stream: StreamState,
     ) -> None:
-        self.addresses = Addresses(args, written, copied_in)
+        self.inputs, self._stream = Inputs(args, written, copied_in), stream
         static_args = list(args)
         for at in copied_in:
             static_args[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
         self._copied_in = [(at, _spanned(args[at]) is args[at]) for at in copied_in]
         self._static_inputs = [_spanned(static_args[at]) for at in copied_in]
+        pairs = zip(copied_in, self._static_inputs, strict=True)
+        self._static_memory = [(at, x.data_ptr(), x.nbytes) for at, x in pairs if x.nbytes]
         # A forward graph gets its own pool, since another graph's temporaries would overwrite its saved tensors.
         neighbour = next(iter(stream.pool_users), None) if num_outputs is None else None
         pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
@@ -182,11 +187,19 @@ class CudaGraph:
 
     @property
     def is_free(self) -> bool:
-        return not self._saved_storages or self._uses() == self._idle_uses
+        return self._uses() == self._idle_uses
+
+    def _copy_in(self, args: Sequence[Any]) -> None:
+        if len(self._copied_in) > _MOST_DRIVER_COPIES:
+            given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]
+            return _copy(self._static_inputs, given, self._batches[0])
+        gpu, stream = self._stream.gpu, self._stream.handle
+        assert gpu
+        for at, address, size in self._static_memory:
+            gpu.enqueue_copy(address, args[at].data_ptr(), size, stream)
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
-        given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]
-        _copy(self._static_inputs, given, self._batches[0])
+        self._copy_in(args)
         self._graph.replay()
         copies = list(map(torch.empty_like, self._static_outputs))
         _copy(copies, self._static_outputs, self._batches[1])

@@ -14,6 +14,7 @@ from fusewright.torch.metadata import SYMBOLIC, leaves
 from fusewright.torch.report import FATAL_ERRORS, first_line, log
 from fusewright.torch.runtime import region
 from fusewright.torch.runtime.cuda_graph import CudaGraph, StreamState
+from fusewright.torch.runtime.matching import same_layouts
 from fusewright.torch.runtime.program import Run
 
 #: The sets of sizes that a program caches, and the sets of addresses for each of those.
@@ -44,8 +45,8 @@ def why_not_capturable(graph: fx.Graph) -> str | None:
 
 
 @functools.lru_cache(_MOST_STREAMS)
-def _stream_state(device: int, _stream: int) -> StreamState:
-    return StreamState(device)
+def _stream_state(device: int, stream: int) -> StreamState:
+    return StreamState(device, stream)
 
 
 def _has_static_address(x: Any) -> bool:
@@ -57,8 +58,7 @@ class _ShapeEntry:
     """The CUDA graphs for one set of numbers and layouts. An input whose address changes is copied in from then on."""
 
     def __init__(self, tensors: Sequence[Any], pinned: Collection[int], context: tuple[Any, ...]) -> None:
-        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.fits, self.context = guards.check, context
+        self.fits, self.context = same_layouts(tensors), context
         self.is_capturable = all(x.is_cuda for x in tensors)
         self.copied_in: list[int] = []
         self._movable = [at for at, x in enumerate(tensors) if at not in pinned and not _has_static_address(x)]
@@ -107,46 +107,38 @@ class CudaGraphCache:
         #: These inputs are never copied in. Other addresses for them get another CUDA graph.
         self._pinned = {place for place, at in enumerate(self._tensors) if is_pinned(at)}
         self._entries: collections.deque[_ShapeEntry] = collections.deque(maxlen=_MOST_SIZES)
-        self._latest: tuple[_ShapeEntry, CudaGraph] | None = None
+        #: The previous call's context and CUDA graph.
+        self._latest: tuple[tuple[Any, ...], CudaGraph | None] = (), None
 
     def __call__(self, args: list[Any]) -> Any:
-        if (outputs := self.repeat(args)) is not None:
-            return outputs
-        if stream := self._stream():
-            with stream.lock:
-                self._latest = self._graph_for(args, stream)
-                if self._latest:
-                    return self._latest[1].replay(args)
+        if context := self._context(args):
+            with context[0].lock:
+                cuda_graph = self._graph_for(args, context)
+                self._latest = context, cuda_graph
+                if cuda_graph:
+                    return cuda_graph.replay(args)
         return self._run(args)
 
     def repeat(self, args: list[Any]) -> list[Any] | None:
-        """Replays the previous call's CUDA graph, if the inputs differ in nothing that `InputChecks` would look at.
+        """Replays an inference graph as the previous call did, if only inputs that are copied in have moved.
 
-        Layouts are compared too, since Dynamo may skip its guard on a parameter whose `data` alone was replaced.
+        Whatever `InputChecks` found for that call then holds for this one. Dynamo must have guarded the dispatch keys.
         """
-        latest = self._latest
-        if not latest or not (stream := self._stream()):
-            return None
-        entry, cuda_graph = latest
-        tensors, context = self._split(args, stream)
-        with stream.lock:
-            is_alike = context == entry.context and cuda_graph.addresses.match(args) and entry.fits(*tensors)
-            return cuda_graph.replay(args) if is_alike and cuda_graph.is_free else None
+        context, cuda_graph = self._latest
+        if cuda_graph and context == self._context(args) and cuda_graph.inputs.match(args):
+            with context[0].lock:
+                return cuda_graph.replay(args)
+        return None
 
-    def _stream(self) -> StreamState | None:
-        """The current stream, if a CUDA graph may run on it."""
+    def _context(self, args: list[Any]) -> tuple[Any, ...] | None:
+        """The current stream's state, and the call's numbers. None if no CUDA graph may run now."""
         if region.observers or torch._C._cuda_isCurrentStreamCapturing():
             return None
-        return _stream_state(self._device, torch._C._cuda_getCurrentRawStream(self._device))
+        stream = _stream_state(self._device, torch._C._cuda_getCurrentRawStream(self._device))
+        return stream, *[repr(args[at]) for at in self._numbers]
 
-    def _split(self, args: list[Any], stream: StreamState) -> tuple[list[Any], tuple[Any, ...]]:
-        """A call's tensors, and the rest of what its CUDA graph depends on."""
-        if not self._numbers:
-            return args, (stream,)
-        return [args[at] for at in self._tensors], (stream, *(repr(args[at]) for at in self._numbers))
-
-    def _graph_for(self, args: list[Any], stream: StreamState) -> tuple[_ShapeEntry, CudaGraph] | None:
-        tensors, context = self._split(args, stream)
+    def _graph_for(self, args: list[Any], context: tuple[Any, ...]) -> CudaGraph | None:
+        tensors = [args[at] for at in self._tensors]
         entry = next((x for x in tuple(self._entries) if x.context == context and x.fits(*tensors)), None)
         if entry is None:
             self._entries.appendleft(entry := _ShapeEntry(tensors, self._pinned, context))
@@ -156,11 +148,11 @@ class CudaGraphCache:
         if found is None and len(graphs) < _MOST_WAITING:
             try:
                 copied_in = [self._tensors[at] for at in entry.copied_in]
-                found = CudaGraph(self._run, args, self._written, copied_in, self._num_outputs, stream)
+                found = CudaGraph(self._run, args, self._written, copied_in, self._num_outputs, context[0])
                 graphs.append(found)
             except FATAL_ERRORS:
                 raise
             except Exception as error:  # no kernel ran; if the call itself is at fault, it fails again
                 entry.is_capturable = False
                 log.warning("a graph runs without CUDA graphs, since capturing it failed: %s", first_line(error))
-        return (entry, found) if found else None
+        return found

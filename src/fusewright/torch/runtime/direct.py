@@ -18,17 +18,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from fusewright.torch.capture.input_overlap import InputChecks, inner_values, is_symbolic
 from fusewright.torch.metadata import leaves
 from fusewright.torch.runtime.cuda_graph_cache import CudaGraphCache
+from fusewright.torch.runtime.matching import picker
 from fusewright.torch.runtime.program import Run
 from fusewright.torch.runtime.wrappers import outside_autocast
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int}
-
-
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """As `operator.itemgetter`, but it gives a sequence for any number of positions."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda values: [values[at] for at in positions]
 
 
 def _unwrapper(sources: Sequence[tuple[int, str]], count: int) -> Callable[[Sequence[Any]], list[Any]]:
@@ -43,10 +37,10 @@ def _unwrapper(sources: Sequence[tuple[int, str]], count: int) -> Callable[[Sequ
     for at, path in sources:
         if path:
             by_path[path].append(at)
-    getters = [(operator.attrgetter(path), _picker(positions)) for path, positions in by_path.items()]
+    getters = [(operator.attrgetter(path), picker(positions)) for path, positions in by_path.items()]
     found = [(at, "") for at in range(count)] + [(at, path) for path in by_path for at in by_path[path]]
     places = {source: place for place, source in enumerate(found)}
-    in_order = _picker([places[source] for source in sources])
+    in_order = picker([places[source] for source in sources])
 
     def unwrap(args: Sequence[Any]) -> list[Any]:
         values = list(args)
@@ -121,7 +115,7 @@ class DirectCall:
         self._unwrap = _unwrapper(list(used), len(inputs))
         written = [place for place, (at, _) in enumerate(used) if metadata.input_info[at].mutates_data]
         self._checks = InputChecks(list(used.values()), written, True, False) if written else None
-        self._versioned = _picker(metadata.mutated_graph_handled_indices_seen_by_autograd)
+        self._versioned = picker(metadata.mutated_graph_handled_indices_seen_by_autograd)
         self._dynamic = [(at, x.dynamic_dims) for at, x in enumerate(metadata.output_info) if x.dynamic_dims]
 
     def of(self, run: Run, eager: Callable[..., Any], overlapping: Callable[..., Any]) -> Callable[..., Any]:
