@@ -1,5 +1,6 @@
 """Random mixes of all of attention's features. The error is at most twice PyTorch's in the same dtype."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -73,3 +74,14 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.sampled(3)
 def test_a_random_attention(machine, number):
     assert_accurate(random_case(10 * number + machine.share, 600 if machine == "cuda" else 150), machine)
+
+
+@pytest.mark.sampled(3)
+def test_a_random_decode_attention(machine, number):
+    """Long enough for a warp to take several steps, and with groups that fill a tile in part or need several."""
+    seed = 10 * number + machine.share
+    case, pick = random_case(seed, 1500 if machine == "cuda" else 300), random.Random(-seed)
+    queries, shared, group = pick.choice([1, 1, 1, 2, 3, 9, 16]), case.heads[1], pick.choice([1, 2, 3, 4, 7, 12, 20])
+    lengths = case.q_lengths and (queries, *(pick.randint(0, queries) for _ in case.q_lengths[1:]))
+    changes = {"heads": (shared * group, shared, shared), "ragged": case.ragged.replace("q", ""), "backward": False}
+    assert_accurate(dataclasses.replace(case, queries=queries, q_lengths=lengths, causal=False, **changes), machine)

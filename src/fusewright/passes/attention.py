@@ -12,7 +12,6 @@ from fusewright.ir import index as ix
 from fusewright.ir.attention import (
     ROW_MAX,
     ROW_SUM,
-    VALUE,
     Attention,
     AttentionSpec,
     B,
@@ -73,14 +72,6 @@ def _in_place(operand: Node, rewriter: Rewriter) -> Node:
     return operand
 
 
-def _suits_decode_template(spec: AttentionSpec, rewriter: Rewriter) -> bool:
-    """Its order of summation depends on the batch and differs from prefill's, so it is not batch invariant."""
-    is_plain_forward = spec.logit and not spec.starts[0] and all(x.kind in ("weighted", "row") for x in spec.results)
-    if rewriter.choices.batch_invariant or not is_plain_forward:
-        return False
-    return rewriter.guards.at_most(spec.grid[2], attention.FEW_QUERIES)
-
-
 def _is_decoding(spec: AttentionSpec, guards: Guards) -> bool:
     batch, _, queries, keys = spec.grid
     sequences = batch if spec.starts[0] else 1
@@ -132,7 +123,9 @@ def _prepared(node: Attention, rewriter: Rewriter) -> Array:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
     guards, target, stored = rewriter.guards, rewriter.target, rewriter.stored
     spec = attention.opened(node, guards.resolve)
-    count, decodes = attention.operand_count(spec), _suits_decode_template(spec, rewriter)
+    # The decode template sums in an order that depends on the batch, and that differs from prefill's.
+    decodes = not rewriter.choices.batch_invariant and decode.suits(spec, guards, target)
+    count = attention.operand_count(spec)
     kind, prepare = (DecodeAttention, _in_place) if decodes else (Attention, _prepared_operand)
     operands = [Array(prepare(arg, rewriter)) for arg in node.args[:count]]
     spec = spec._replace(block_mask=None) if decodes else spec
@@ -141,8 +134,7 @@ def _prepared(node: Attention, rewriter: Rewriter) -> Array:
     stored += [source for source in sources if cheaply_from(source, stored) is None]
     may_split = target.is_gpu and not rewriter.choices.batch_invariant
     if decodes:
-        rows = decode.tile_rows(spec, guards.value(node.args[VALUE].shape[3]))
-        spec = spec._replace(joined=True, split_kv=decode.split_of(spec, rows, guards, target).kernel)
+        spec = spec._replace(joined=True, split_kv=decode.split_of(spec, node.args, guards, target).kernel)
     elif spec.logit and _is_decoding(spec, guards):
         spec = spec._replace(joined=True, split_kv=_splits(spec, guards, target) if may_split else 1)
     may_split_heads = may_split and spec.side and spec.joined and spec.group > 1

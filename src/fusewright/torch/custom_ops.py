@@ -138,7 +138,8 @@ CROSS_ENTROPY_BACKWARD = _define(
 )
 #: Returns the output, and each query's row max and log row sum. A query with no keys gives `if_empty` times 0.
 #: Each character of `steps` modifies the scores with the next of the `operands`: "+", "*" and "/" are arithmetic,
-#: and "?" is `where(operand, score, next operand)`. A final "m" is a boolean mask of the keys that take part.
+#: "?" is `where(operand, score, next operand)`, and "t" is tanh, with no operand. After those may come an "s" for the
+#: sinks [batch, heads], and then an "m" for a boolean mask of the keys that take part.
 ATTENTION = _define(
     f"attention(float if_empty, {_ATTENTION_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     _eagerly(attention.attention),

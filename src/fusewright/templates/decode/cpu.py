@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusewright.backends.generate import code_generator
@@ -17,13 +16,14 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Program
-from fusewright.kernel.logic import TRUE, less, where
+from fusewright.kernel.logic import FALSE, TRUE, any_of, at_most, less, where
 from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.attention.problem import AXES, operand_element
+from fusewright.templates.attention.scheduler import Span
 from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, Coordinates, finite_max, scaled_exp2
 from fusewright.templates.decode.problem import Problem
-from fusewright.templates.decode.scheduler import DecodeScheduler
+from fusewright.templates.decode.scheduler import SCANNED, DecodeScheduler
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.interface import Configured
 from fusewright.templates.scalars import with_host_addresses
@@ -32,7 +32,7 @@ from fusewright.templates.scalars import with_host_addresses
 _STEP = 32
 #: A dot product has this many partial sums, side by side in the SIMD lanes.
 _LANES = 8
-#: This many keys' values are summed in registers.
+#: This many keys' weights stay in registers while their values are summed.
 _KEYS_AT_ONCE = 8
 
 
@@ -52,8 +52,11 @@ def configurations(problem: Problem, target: Target) -> list[CpuDecode]:
     return [CpuDecode(problem, target)]
 
 
-def _dot(pairs: list[tuple[Node, Node]]) -> Node:
-    return functools.reduce(lambda total, pair: mapped("fma", *pair, total), pairs[1:], mapped("multiply", *pairs[0]))
+def _dot(left: Sequence[Node], right: Sequence[Node]) -> Node:
+    total = mapped("multiply", left[0], right[0])
+    for a, b in zip(left[1:], right[1:], strict=True):
+        total = mapped("fma", a, b, total)
+    return total
 
 
 class _Kernel:
@@ -83,11 +86,9 @@ class _Kernel:
             place = scheduler.coordinates(tile, row)
             self._load(0, row, place, less(place.stationary, tile.length))
         for step in kb.stepping("next_step", span.begin + tile.split, span.end, spec.split_kv):
-            step, is_live = kb.let("step", step, bound=2**31), kb.registers("is_live", dt.bool_, 1)[0]
-            if spec.mask:
-                scheduler.find_live(is_live, tile, span, step)
-            with kb.when(is_live if spec.mask else TRUE):
-                self._step(step * _STEP, rows)
+            step = kb.let("step", step, bound=2**31)
+            with kb.when(self._is_live(span, step)):
+                self._step(step, rows)
         for row in kb.serial("in_tile", rows):
             self._finish(row)
         return kb.program(scheduler.count)
@@ -107,70 +108,90 @@ class _Kernel:
             for lane in kb.vector(dest.shape[1] - first):
                 kb.store(dest[line, first + lane], ZERO)
 
-    def _folded(self, values: Buffer, count: int, combiner: str) -> Buffer:
-        """Combines adjacent pairs until `count` elements are left."""
-        while values.size != count:
-            halved = self._floats("folded", ix.content(values.size) // 2)
-            for lane in self.kb.vector(halved.size):
-                self.kb.store(halved[lane], mapped(combiner, values[2 * lane], values[2 * lane + 1]))
+    def _reduced(self, values: Buffer, combiner: str) -> Node:
+        """Combines the two halves of the values until one is left."""
+        while (half := ix.content(values.size) // 2) > 0:
+            halved = self.kb.registers("halved", values.dtype, half)
+            for lane in self.kb.vector(half):
+                self.kb.store(halved[lane], mapped(combiner, values[lane], values[half + lane]))
             values = halved
-        return values
+        return values[0]
 
     def _each_score(self, row: Index, first: Index) -> Iterator[tuple[Index, Coordinates]]:
         for lane in self.kb.vector(_STEP):
             yield lane, self.scheduler.coordinates(self.tile, row, 0, first + lane)
 
-    def _step(self, first: Index, rows: Index) -> None:
+    def _whole_or_not(self, step: Index) -> Iterator[bool]:
+        """Few CPUs can mask a load of bytes, so a mask's loads are masked only in a step that passes the last key."""
+        return self.kb.either(any_of(not self.problem.spec.mask, at_most((step + 1) * _STEP, self.scheduler.streamed)))
+
+    def _is_live(self, span: Span, step: Index) -> Node:
+        if not self.problem.spec.mask:
+            return TRUE
+        kb, flags = self.kb, self.kb.registers("is_live", dt.bool_, SCANNED)
+        kb.fill(flags, FALSE)
+        for is_whole in self._whole_or_not(step):
+            self.scheduler.scan_mask(flags.__getitem__, self.tile, span, step, is_whole)
+        return self._reduced(flags, "bitwise_or")
+
+    def _step(self, step: Index, rows: Index) -> None:
         kb, tile, scheduler, logit = self.kb, self.tile, self.scheduler, self.problem.spec.logit
         assert logit
+        first = step * _STEP
         for slot in (2, *self.problem.weighted):
             for j in kb.serial("j", _STEP):
                 self._load(slot, j, Coordinates(tile.b, tile.h, 0, first + j), less(first + j, tile.streamed_length))
         for row in kb.serial("in_tile", rows):
-            scores, kept = self._multiply_scores(row), kb.registers("is_kept", dt.int32, _STEP)
+            scores, kept = self._multiply_scores(row), kb.registers("is_kept", dt.bool_, _STEP)
+            for is_whole in self._whole_or_not(step):
+                for j, place in self._each_score(row, first):
+                    kb.store(kept[j], scheduler.is_kept(tile, place, first, is_whole))
             for j, place in self._each_score(row, first):
-                kb.store(kept[j], casts.cast(scheduler.is_kept(tile, place, first), dt.int32))
-            for j, place in self._each_score(row, first):
-                is_kept = casts.cast(kept[j], dt.bool_)
-                value = scheduler.score_value(logit, place, SCORE, scores[j], is_kept)
-                kb.store(scores[j], where(is_kept, value, MINUS_INFINITY))
+                value = scheduler.score_value(logit, place, SCORE, scores[j], kept[j])
+                kb.store(scores[j], where(kept[j], value, MINUS_INFINITY))
             rescale = self._online_softmax(row, scores)
             for root in self.maths.value_roots:
                 for j, place in self._each_score(row, first) if root is not WEIGHT else ():
-                    kb.store(
-                        scores[j], scheduler.score_value(root, place, WEIGHT, scores[j], casts.cast(kept[j], dt.bool_))
-                    )
+                    kb.store(scores[j], scheduler.score_value(root, place, WEIGHT, scores[j], kept[j]))
                 self._multiply_weights(row, scores, rescale)
 
     def _multiply_scores(self, row: Index) -> Buffer:
-        kb, q, k, partial = self.kb, self.operands[0], self.operands[2], self._floats("partial", _STEP, _LANES)
-        for j in kb.serial("j", _STEP, unrolled_by=2):
+        kb, k = self.kb, self.operands[2]
+        q, partial = self._floats("query", self.depth), self._floats("partial", _STEP, _LANES)
+        for lane in kb.vector(self.depth):  # a copy at a fixed address can stay in registers
+            kb.store(q[lane], self.operands[0][row, lane])
+        for j in kb.serial("j", _STEP):
             for lane in kb.vector(_LANES):
-                pairs: list[tuple[Node, Node]] = [
-                    (q[row, x + lane], k[j, x + lane]) for x in range(0, self.depth, _LANES)
-                ]
-                kb.store(partial[j, lane], _dot(pairs))
-        return self._folded(partial, _STEP, "add")
+                columns = [first + lane for first in range(0, self.depth, _LANES)]
+                kb.store(partial[j, lane], _dot([q[x] for x in columns], [k[j, x] for x in columns]))
+        while partial.size != _STEP:
+            pairs = self._floats("pairs", ix.content(partial.size) // 2)
+            for lane in kb.vector(pairs.size):
+                kb.store(pairs[lane], mapped("add", partial[2 * lane], partial[2 * lane + 1]))
+            partial = pairs
+        return partial
 
     def _online_softmax(self, row: Index, scores: Buffer) -> Node:
         """Turns a step's logits into weights, and gives the factor for the row's older sums."""
         kb, row_max, row_sum = self.kb, self.row_max[row], self.row_sum[row]
-        new_max = kb.value("new_max", mapped("maximum", row_max, self._folded(scores, 1, "maximum")[0]))
+        new_max = kb.value("new_max", mapped("maximum", row_max, self._reduced(scores, "maximum")))
         base = kb.value("base", finite_max(new_max))
         rescale = kb.value("rescale", scaled_exp2(row_max, base, self.scale))
         for lane in kb.vector(_STEP):
             kb.store(scores[lane], scaled_exp2(scores[lane], base, self.scale))
         kb.store(row_max, new_max)
-        kb.store(row_sum, mapped("fma", row_sum, rescale, self._folded(scores, 1, "add")[0]))
+        kb.store(row_sum, mapped("fma", row_sum, rescale, self._reduced(scores, "add")))
         return rescale
 
     def _multiply_weights(self, row: Index, weights: Buffer, rescale: Node) -> None:
-        kb, v = self.kb, self.operands[3]
-        for lane in kb.vector(self.problem.head_size(3)):
-            runs = (range(first, first + _KEYS_AT_ONCE) for first in range(0, _STEP, _KEYS_AT_ONCE))
-            parts = [_dot([(weights[j], v[j, lane]) for j in run]) for run in runs]
-            total = functools.reduce(functools.partial(mapped, "add"), parts)
-            kb.store(self.sums[row, lane], mapped("fma", self.sums[row, lane], rescale, total))
+        kb, v, size = self.kb, self.operands[3], self.problem.head_size(3)
+        for lane in kb.vector(size):
+            kb.update(self.sums[row, lane], "multiply", rescale)
+        for run in kb.serial("run", _STEP // _KEYS_AT_ONCE):
+            keys = [run * _KEYS_AT_ONCE + j for j in range(_KEYS_AT_ONCE)]
+            factors = kb.evaluate("factor", [weights[j] for j in keys])
+            for lane in kb.vector(size):
+                kb.update(self.sums[row, lane], "add", _dot(factors, [v[j, lane] for j in keys]))
 
     def _finish(self, row: Index) -> None:
         kb, maths, place = self.kb, self.maths, self.scheduler.coordinates(self.tile, row)

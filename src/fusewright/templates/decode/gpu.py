@@ -31,18 +31,17 @@ from fusewright.schedule.nest import PARALLEL
 from fusewright.templates.attention.rows import RowState
 from fusewright.templates.attention.scheduler import Span, Tile
 from fusewright.templates.attention.scores import MINUS_INFINITY, Coordinates
+from fusewright.templates.decode import problem as decode
 from fusewright.templates.decode.combine import FLOATS_A_VECTOR, Combiner
 from fusewright.templates.decode.operands import Lines, Operand
-from fusewright.templates.decode.problem import Problem, is_short, split_of, tile_count
+from fusewright.templates.decode.problem import Problem
 from fusewright.templates.decode.scheduler import DecodeScheduler
 from fusewright.templates.interface import Configured
 
-#: A block's usual size, which leaves room on its SM for the kernels before and after it.
-_WARPS = 4
-#: For 16-bit heads up to each size, how many warps fit an SM's registers without spills. Eight always do.
+#: This many warps keep enough loads in flight for an SM, and always fit its registers.
+_MOST_WARPS = 8
+#: For tiles of up to eight rows and 16-bit heads up to each size, how many warps fit an SM without spills.
 _RESIDENT_WARPS = {64: 16, 128: 12}
-#: With this many tiles for each SM, a tile has one warp.
-_MANY_TILES = 32
 #: Before it knows which keys are live, a kernel prefetches the first ones, up to this many bytes in all.
 _PREFETCHED_BYTES = 2**21
 
@@ -55,14 +54,6 @@ class GpuDecode(Configured):
     step: int
 
     @property
-    def resident(self) -> int:
-        """The blocks for which an SM must have registers. The compiler would otherwise take all that it may."""
-        problem = self.problem
-        size = max(map(problem.head_size, (2, 3)))
-        is_small = problem.dtype.bits == 16 and problem.rows <= WARP_ROWS // 2
-        return next((warps for most, warps in _RESIDENT_WARPS.items() if is_small and size <= most), 8) // self.warps
-
-    @property
     def pattern(self) -> str:
         splits = self.problem.spec.split_kv * self.cluster * self.warps
         return f"{self.problem.rows}x{self.step} split-KV {splits} decode attention"
@@ -71,19 +62,27 @@ class GpuDecode(Configured):
         return code_generator(self.target).generate(_Kernel(self).program(), name)
 
 
-def configurations(problem: Problem, target: Target) -> list[GpuDecode]:
+def _resident_warps(problem: Problem) -> int:
+    size = max(map(problem.head_size, (2, 3)))
+    is_small = problem.dtype.bits == 16 and problem.rows <= WARP_ROWS // 2
+    return next((warps for most, warps in _RESIDENT_WARPS.items() if is_small and size <= most), _MOST_WARPS)
+
+
+def _warps(problem: Problem, blocks: Index, target: Target) -> int:
     spec, guards = problem.spec, problem.guards
-    cluster = split_of(spec, problem.rows, guards, target).cluster
-    tiles = tile_count(spec, problem.rows) * spec.split_kv
-    warps = _WARPS
-    if guards.at_most(_MANY_TILES * target.sm_count, tiles):
-        warps = 1
-    elif guards.at_most(tiles * cluster, target.sm_count) and not is_short(spec, guards):
-        warps = 2 * _WARPS
+    if decode.is_uneven(spec, guards):
+        return _MOST_WARPS
+    if decode.is_short(spec, guards) and guards.at_most(2 * blocks, target.sm_count):
+        return _MOST_WARPS // 2  # which leaves room for the blocks of the kernels before and after
+    return decode.doubled(blocks, max(_RESIDENT_WARPS.values()) * target.sm_count, _MOST_WARPS, guards)
+
+
+def configurations(problem: Problem, target: Target) -> list[GpuDecode]:
+    cluster = decode.split_of(problem.spec, problem.args, problem.guards, target).cluster
+    warps = _warps(problem, decode.tile_count(problem.spec, problem.rows) * problem.spec.split_kv * cluster, target)
     is_narrow = max(map(problem.head_size, (2, 3))) * problem.dtype.itemsize <= LINE_BYTES
     step = 2 * WARP_ROWS if is_narrow else WARP_ROWS
-    others = [x for x in (_WARPS, 2 * _WARPS, _WARPS // 2) if x != warps]
-    return [GpuDecode(problem, target, x, cluster, step) for x in (warps, *others)]
+    return [GpuDecode(problem, target, x, cluster, step) for x in dict.fromkeys((warps, 8, 4, 2))]
 
 
 class _Steps:
@@ -110,7 +109,7 @@ class _Steps:
             kb.store(is_live, FALSE)
             with kb.when(less(unscanned + kb.lane * self.stride, end)):
                 step = kb.let("scanned", unscanned + kb.lane * self.stride, bound=2**31)
-                self.scheduler.find_live(is_live, self.tile, self.span, step)
+                self.scheduler.scan_mask(lambda _: is_live, self.tile, self.span, step)
             kb.store(live, kb.apply(intrinsics.BALLOT, is_live, dtype=live.dtype))
             kb.assign(unscanned, unscanned + lanes * self.stride)
         less_one = kb.value("less_one", mapped("subtract", live, constant(1, live.dtype)))
@@ -164,11 +163,11 @@ class _Kernel:
         combiner = Combiner(scheduler, scale, config.warps, config.cluster, rank)
         self._store_partials(combiner)
         combiner.run(tile)
-        return kb.program(scheduler.count, config.cluster, resident=config.resident)
+        return kb.program(scheduler.count, config.cluster, resident=_resident_warps(self.problem) // config.warps)
 
     def _prefetch(self, tile: Tile, worker: Index, workers: int) -> None:
-        kb, problem, step, (batch, heads, _, keys) = self.kb, self.problem, self.config.step, self.problem.spec.grid
-        key_bytes = sum(map(problem.head_size, (2, 3))) * problem.dtype.itemsize * batch * (heads // problem.spec.group)
+        kb, problem, step, keys = self.kb, self.problem, self.config.step, self.problem.spec.grid[3]
+        key_bytes = decode.cache_bytes(problem.spec, problem.args, problem.guards, 1)
         count = kb.parameter("prefetched_keys", problem.guards.minimum(keys, _PREFETCHED_BYTES // key_bytes))
         number, in_step = ix.divide(kb.lane, step)
         key = kb.let("prefetched", (number * workers + worker) * step + in_step, bound=2**31)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
-from fusewright.ir.attention import AttentionSpec, DecodeAttention
+from fusewright.ir.attention import FEW_QUERIES, KEY, VALUE, AttentionSpec, DecodeAttention
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
@@ -21,14 +22,18 @@ from fusewright.templates.attention import problem as attention
 
 #: With wider rows of V, a thread has the registers for the sums of only half of an MMA's rows.
 _WIDE_HEAD = 128
-#: This many blocks on an SM saturate its share of the memory's bandwidth. Sequences of uneven length want more.
-_BLOCKS_AN_SM, _UNEVEN_BLOCKS_AN_SM = 2, 8
 #: A second kernel combines at most this many splits.
-_MOST_SPLITS = 32
-#: Up to this many keys, one cluster reads a head in less time than that kernel would take.
+_MOST_SPLITS = 64
+#: Up to this many keys, latency counts for more than bandwidth.
 _SHORT_CACHE = 2048
+#: Two fifths of the SMs nearly saturate the memory. Only above this many bytes would the rest repay a second kernel.
+_LARGE_CACHE_BYTES = 2**26
+#: Long sequences of uneven length are split into this many blocks for each SM.
+_UNEVEN_BLOCKS = 4
 #: The CPU aims at this many blocks for any number of threads, so that the result does not depend on that number.
 _CPU_BLOCKS = 16
+#: More rows fill enough of the CPU's SIMD lanes in the attention template.
+_MOST_CPU_ROWS = 6
 
 
 class Problem(attention.Problem):
@@ -43,10 +48,10 @@ class Problem(attention.Problem):
 
 
 class Split(NamedTuple):
-    """A tile's keys go to `kernel` splits, which a second kernel combines, and each split to a `cluster` of blocks."""
+    """A tile's keys go to the blocks of a `cluster`, or to splits that a second `kernel` combines."""
 
-    kernel: int
-    cluster: int
+    kernel: int = 1
+    cluster: int = 1
 
 
 def tile_rows(spec: AttentionSpec, value_size: int) -> int:
@@ -59,30 +64,57 @@ def tile_count(spec: AttentionSpec, rows: int) -> Index:
     return batch * (heads // spec.group) * ix.ceil_div(queries * spec.group, rows)
 
 
-def split_of(spec: AttentionSpec, rows: int, guards: Guards, target: Target) -> Split:
-    """Both numbers are powers of two. Clusters come first, since they combine their results inside the kernel."""
-    tiles = tile_count(spec, rows)
-
-    def doubled(blocks: Index, wanted: int, most: int) -> int:
-        factor = 1
-        while factor < most and guards.at_most(blocks * factor * 2, wanted):
-            factor *= 2
-        return factor
-
-    if not target.is_gpu:
-        return Split(doubled(tiles, _CPU_BLOCKS, _MOST_SPLITS), 1)
-    is_uneven = bool(spec.lengths[1]) and spec.grid[0] != 1
-    wanted = target.sm_count * (_UNEVEN_BLOCKS_AN_SM if is_uneven else _BLOCKS_AN_SM)
-    cluster = doubled(tiles, wanted, MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1)
-    # Nearly half of the SMs can draw all of the bandwidth.
-    if cluster > 1 and (guards.at_most(2 * target.sm_count, 5 * tiles * cluster) or is_short(spec, guards)):
-        return Split(1, cluster)
-    return Split(doubled(tiles * cluster, wanted, _MOST_SPLITS), cluster)
+def cache_bytes(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, keys: Index) -> Index:
+    """The bytes of K and V for this many keys of every sequence."""
+    sizes = sum(guards.value(operands[which].shape[3]) for which in (KEY, VALUE))
+    return spec.grid[0] * (spec.grid[1] // spec.group) * keys * sizes * operands[KEY].dtype.itemsize
 
 
 def is_short(spec: AttentionSpec, guards: Guards) -> bool:
-    """Only a static cache counts, which has a mask or lengths. One that grows keeps its kernels at any length."""
+    """Only a static cache counts, which has a mask or lengths. One that grows keeps its kernels."""
     return bool(spec.mask or spec.lengths[1]) and guards.at_most(spec.grid[3], _SHORT_CACHE)
+
+
+def is_uneven(spec: AttentionSpec, guards: Guards) -> bool:
+    """Whether one sequence may take much longer than the others."""
+    return bool(spec.lengths[1]) and spec.grid[0] != 1 and not is_short(spec, guards)
+
+
+def doubled(count: Index, limit: int, most: int, guards: Guards) -> int:
+    """The greatest power of two, up to `most`, that keeps its product with the count within the limit; or 1."""
+    factor = 1
+    while factor < most and guards.at_most(count * factor * 2, limit):
+        factor *= 2
+    return factor
+
+
+def split_of(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, target: Target) -> Split:
+    """A GPU aims at one block for each SM, since several would not spread evenly. It prefers one launch."""
+    tiles, sms = tile_count(spec, tile_rows(spec, guards.value(operands[VALUE].shape[3]))), target.sm_count
+    if not target.is_gpu:
+        return Split(kernel=doubled(tiles, _CPU_BLOCKS, _MOST_SPLITS, guards))
+    if is_uneven(spec, guards):
+        return Split(kernel=doubled(tiles, _UNEVEN_BLOCKS * sms, _MOST_SPLITS, guards))
+    splits = doubled(tiles, sms, _MOST_SPLITS, guards)
+    if not target.has_clusters:
+        return Split(kernel=splits)
+    if splits <= MOST_BLOCKS_IN_CLUSTER or is_short(spec, guards):
+        return Split(cluster=min(splits, MOST_BLOCKS_IN_CLUSTER))
+    nearly_saturates = guards.at_most(2 * sms, 5 * tiles * MOST_BLOCKS_IN_CLUSTER)
+    if nearly_saturates and guards.at_most(cache_bytes(spec, operands, guards, spec.grid[3]), _LARGE_CACHE_BYTES):
+        return Split(cluster=MOST_BLOCKS_IN_CLUSTER)
+    return Split(kernel=splits)
+
+
+def suits(spec: AttentionSpec, guards: Guards, target: Target) -> bool:
+    """Each tile reads all of its keys. Where a long cache would need several, the attention template's are taller."""
+    is_forward = spec.logit and all(result.kind in ("weighted", "row") for result in spec.results)
+    if not is_forward or spec.starts[0] or not guards.at_most(spec.grid[2], FEW_QUERIES):
+        return False
+    rows = spec.grid[2] * spec.group
+    if not target.is_gpu:
+        return guards.at_most(rows, _MOST_CPU_ROWS)
+    return guards.at_most(rows, WARP_ROWS) or is_short(spec, guards)
 
 
 def matches(fusion: Fusion) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from fusewright.ir import index as ix
 from fusewright.ir.attention import KEPT, H, I, J, givens_in
 from fusewright.ir.buffer import VECTOR_BYTES
@@ -9,7 +11,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, reads_in
-from fusewright.kernel.logic import FALSE, all_of
+from fusewright.kernel.logic import all_of
 from fusewright.templates.attention.config import is_outlined
 from fusewright.templates.attention.problem import COORDINATES
 from fusewright.templates.attention.scheduler import Span, Tile, TileScheduler
@@ -17,7 +19,7 @@ from fusewright.templates.attention.scores import Coordinates, ScoreMaths
 from fusewright.templates.decode.problem import Problem
 
 #: The mask is scanned this many keys at a time, which is one load of a boolean array.
-_SCANNED = VECTOR_BYTES
+SCANNED = VECTOR_BYTES
 
 
 class DecodeScheduler(TileScheduler):
@@ -42,26 +44,30 @@ class DecodeScheduler(TileScheduler):
     def with_sequence(self, tile: Tile) -> Tile:
         return self._sequence(tile.b)._replace(h=tile.h, split=tile.split, number=tile.number)
 
-    def find_live(self, is_live: Element, tile: Tile, span: Span, step: Index) -> None:
-        """Stores whether the mask keeps any of a step's scores."""
+    def scan_mask(
+        self, flag: Callable[[Index], Element], tile: Tile, span: Span, step: Index, is_whole: bool = False
+    ) -> None:
+        """Sets a flag if the mask keeps any of a step's scores. `flag` gives one for each of SCANNED vector lanes.
+
+        A step `is_whole` if all of its keys lie within the grid, so that no load needs a bounds check.
+        """
         kb, mask = self.kb, self.spec.mask
         assert mask
         uses = givens_in([mask])
         queries = kb.let("tile_queries", span.bottom - span.top + 1) if I in uses and self.spec.grid[2] != 1 else 1
-        kb.store(is_live, FALSE)
         for query in kb.serial("query", queries):
             for head in kb.serial("in_group", self.spec.group if H in uses else 1):
-                for run in kb.unroll("run", self.step // _SCANNED):
-                    for key in kb.serial("key", _SCANNED) if self._outlines else kb.vector(_SCANNED):
-                        at = Coordinates(
-                            tile.b, tile.h + head, span.top + query, step * self.step + run * _SCANNED + key
-                        )
-                        kb.update(is_live, "bitwise_or", self.maths.placed([mask], at, per_score=True)[0])
+                for run in kb.unroll("run", self.step // SCANNED):
+                    for lane in kb.serial("key", SCANNED) if self._outlines else kb.vector(SCANNED):
+                        key = step * self.step + run * SCANNED + lane
+                        at = Coordinates(tile.b, tile.h + head, span.top + query, key)
+                        kb.update(flag(lane), "bitwise_or", self.maths.placed([mask], at, per_score=not is_whole)[0])
 
-    def is_kept(self, tile: Tile, at: Coordinates, first: Index) -> Node:
+    def is_kept(self, tile: Tile, at: Coordinates, first: Index, is_whole: bool = False) -> Node:
         """Whether a score counts. `first` is a key from which its own is a constant away."""
-        is_in_range = self.is_in_range(tile, at.stationary, first, at.streamed - first)
-        return all_of(self.maths.mask(at, {}), is_in_range)
+        mask = self.spec.mask
+        is_unmasked = self.maths.placed([mask], at)[0] if mask and is_whole else self.maths.mask(at, {})
+        return all_of(is_unmasked, self.is_in_range(tile, at.stationary, first, at.streamed - first))
 
     def score_value(self, root: Node, at: Coordinates, given: Node, value: Node, kept: Node) -> Node:
         """Evaluates a logit or a weight from the value of the one given that it starts with."""
@@ -74,4 +80,4 @@ def _assume_aligned_mask(problem: Problem) -> None:
     reads = reads_in(problem.inlined([mask], per_score=True)) if mask else []
     runs = [read for read in reads if ix.slope(read.at[0], name) == 1]
     for index in (index for read in runs for index in (*read.at, *read.when) if name in ix.names(index)):
-        problem.guards.assume_multiple(ix.substitute(index, {name: 0}), _SCANNED)
+        problem.guards.assume_multiple(ix.substitute(index, {name: 0}), SCANNED)

@@ -56,6 +56,8 @@ def _steps_back(node: fx.Node) -> Iterator[tuple[Any, list[_ScoreMod]]]:
     name, args = _name(node).removesuffix("_"), node.args
     if name in _CASTS and args:
         yield args[0], []
+    elif name == "tanh" and len(args) == 1 and not node.kwargs:
+        yield args[0], [_ScoreMod("t", ())]
     elif name in _ARITHMETIC and len(args) == 2 and not node.kwargs:
         yield args[0], [_ScoreMod(_ARITHMETIC[name], args[1:])]
         if name in ("add", "mul") and name == _name(node):
@@ -90,6 +92,46 @@ def _scores(node: Any, like: Any) -> _Match | None:
     return None
 
 
+def _is_along_keys(node: Any, name: str, like: Any) -> bool:
+    return _name(node) == name and bool(node.args) and _option(node, 1, "dim") in (-1, like.ndim - 1)
+
+
+def _softmax(node: fx.Node, like: Any) -> _Match | None:
+    found = _is_along_keys(node, "softmax", like) and _scores(node.args[0], like)
+    return found._replace(chain=[node, *found.chain]) if found else None
+
+
+def _row_max_subtraction(node: Any, like: Any) -> list[fx.Node]:
+    """The nodes of `x - x.max(-1, keepdim=True).values`, last first, if that is what the node computes."""
+    if _name(node) != "sub" or len(node.args) != 2 or node.kwargs or len(node.users) != 1:
+        return []
+    x, row_max = node.args
+    takes_values = _name(row_max) in ("getitem", "getattr") and row_max.args[1] in (0, "values")
+    reduction = row_max.args[0] if takes_values else row_max
+    if not _is_along_keys(reduction, "max" if takes_values else "amax", like) or reduction.args[0] is not x:
+        return []
+    items = [*reduction.users] if takes_values else []
+    is_private = list(row_max.users) == [node] and not any(item.users for item in items if item is not row_max)
+    return [node, *items, reduction] if is_private and _option(reduction, 2, "keepdim") is True else []
+
+
+def _softmax_with_sinks(node: fx.Node, like: Any) -> _Match | None:
+    """Matches `softmax(cat([scores, sinks], -1), -1)[..., :-1]`, where all of a head's queries have one sink."""
+    if _name(node) != "getitem" or node.args[1] != (..., slice(None, -1)) or like.ndim != 4:
+        return None
+    softmax = node.args[0]
+    if not _is_along_keys(softmax, "softmax", like) or len(softmax.users) != 1:
+        return None
+    chain = [node, softmax, *_row_max_subtraction(softmax.args[0], like)]
+    joined = chain[-1].args[0]
+    if not _is_along_keys(joined, "cat", like) or len(joined.args[0]) != 2 or not set(chain).issuperset(joined.users):
+        return None
+    scores, sinks = joined.args[0]
+    rows = _value(sinks.args[0] if _name(sinks) == "expand" else sinks).shape[-2:]
+    found = all(str(length) == "1" for length in rows) and _value(sinks).is_floating_point() and _scores(scores, like)
+    return _Match([*chain, joined, *found.chain], [*found.steps, _ScoreMod("s", (sinks,))], 0.0) if found else None
+
+
 def _matched(last: fx.Node, eager_random: bool) -> _Match | None:
     chain, node, dropout = [last], last.args[0], 0.0
     like = _value(node)
@@ -100,10 +142,10 @@ def _matched(last: fx.Node, eager_random: bool) -> _Match | None:
                 return None
             dropout = float(p)
         chain, node = [*chain, node], node.args[0]
-    if like is None or _name(node) != "softmax" or not node.args or _option(node, 1, "dim") not in (-1, like.ndim - 1):
+    if like is None or not _is_scores(node, like):
         return None
-    found = _is_scores(node, like) and _scores(node.args[0], like)
-    return _Match([*chain, node, *found.chain], found.steps, dropout) if found else None
+    found = _softmax(node, like) or _softmax_with_sinks(node, like)
+    return _Match([*chain, *found.chain], found.steps, dropout) if found else None
 
 
 def _fits(chain: list[fx.Node]) -> bool:
@@ -130,13 +172,16 @@ def _may_write(node: fx.Node) -> bool:
 def _attend(dtype: Any, scale: float, p: float, q: Any, k: Any, v: Any, *steps: Any) -> Any:
     """The call that replaces a match. Each step has the fields of a `_ScoreMod`."""
     kinds, operands = "", []
-    for kind, (first, *rest), keeps in steps:
+    for kind, given, keeps in steps:
         kinds += kind
-        for x in (first if keeps else ~first, *rest):
+        if kind == "s":
+            given = [given[0][:, :, 0, 0]]
+        for x in given if keeps else (~given[0], *given[1:]):
             operands.append(x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=q.device))
     qkv = (x.to(dtype) if q.ndim == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
     seed = custom_ops.new_seeds([], q.device) if p else None
-    out = custom_ops.ATTENTION(math.nan, *qkv, operands, kinds, False, scale, seed, p)[0]
+    if_empty = 0.0 if "s" in kinds else math.nan  # a sink takes all of the weight of a row with no keys
+    out = custom_ops.ATTENTION(if_empty, *qkv, operands, kinds, False, scale, seed, p)[0]
     return out if q.ndim == 4 else out[0]
 
 

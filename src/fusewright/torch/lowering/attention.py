@@ -10,7 +10,7 @@ from fusewright.ops.array import Array, with_identity
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.passes import AttentionCall
 from fusewright.ops.attention.scores import picked
-from fusewright.ops.elementwise import where
+from fusewright.ops.elementwise import tanh, where
 from fusewright.ops.gradients import pull_back
 from fusewright.torch.lowering.registry import Op, lowers
 
@@ -24,18 +24,21 @@ def _call(
 
     def score_mod(score: Array, *at: Array) -> Array:
         values = (picked("mask", x, grid, at) for x in operands)
-        for step in steps.removesuffix("m"):
-            x = next(values)
-            if step == "?":
-                score = where(x, score, casts.convert(next(values), dt.float32))
+        for step in steps.rstrip("sm"):
+            if step == "t":
+                score = tanh(score)
+            elif step == "?":
+                score = where(next(values), score, casts.convert(next(values), dt.float32))
             else:
-                score = _ARITHMETIC[step](score, casts.convert(x, dt.float32))
+                score = _ARITHMETIC[step](score, casts.convert(next(values), dt.float32))
         return score
 
     def mask_mod(*at: Array) -> Array:
         return picked("mask", operands[-1], grid, at)
 
-    options = Options(causal, scale, score_mod, mask_mod if steps.endswith("m") else None, dropout=p, seed=seed)
+    is_masked = steps.endswith("m")
+    sinks = operands[-2 if is_masked else -1] if "s" in steps else None
+    options = Options(causal, scale, score_mod, mask_mod if is_masked else None, sinks=sinks, dropout=p, seed=seed)
     return AttentionCall((q, k, v), options)
 
 

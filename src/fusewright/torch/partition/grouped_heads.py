@@ -51,10 +51,11 @@ def _erase_unused(node: fx.Node) -> None:
         node = source
 
 
-def read_grouped_heads(attention: fx.Node) -> None:
-    """Gives our attention op the keys and the values as they were before their heads were repeated."""
-    for position in (2, 3):
-        repeated = attention.args[position]
-        if found := _unrepeated(repeated, attention):
-            attention.update_arg(position, found)
-            _erase_unused(repeated)
+def read_grouped_heads(attention: fx.Node, position: int) -> None:
+    """Gives an op its keys, which are at this position, and the values after them, without their repeated heads."""
+    repeated = attention.args[position : position + 2]
+    keys, values = (_unrepeated(x, attention) for x in repeated)
+    if keys and values and statically_known_true(keys.meta["val"].shape[1] == values.meta["val"].shape[1]):
+        attention.args = (*attention.args[:position], keys, values, *attention.args[position + 2 :])
+    for node in dict.fromkeys(filter(None, (*repeated, keys, values))):
+        _erase_unused(node)

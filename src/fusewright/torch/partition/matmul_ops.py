@@ -10,13 +10,15 @@ from torch import fx
 
 from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import FEW_QUERIES
 from fusewright.ir.target import Target
 from fusewright.passes.gemv import most_gemv_rows
 from fusewright.passes.operands import NARROW
 from fusewright.templates.matmul import config
 from fusewright.torch import custom_ops
+from fusewright.torch.aliasing import is_view
 from fusewright.torch.fx_utils import named_arguments, packet
-from fusewright.torch.metadata import TensorMetadata, device_of, leaves
+from fusewright.torch.metadata import TensorMetadata, device_of, leaves, metadata_of
 
 aten = torch.ops.aten
 #: Each matmul op, with the position of its left operand among the arguments.
@@ -71,11 +73,24 @@ def gather_chain(operand: fx.Node) -> list[fx.Node]:
     return chain if takes_rows else []
 
 
+def is_decode_attention(node: fx.Node) -> bool:
+    return node.target is custom_ops.ATTENTION and metadata_of(node.args[1].meta["val"]).shape[2] <= FEW_QUERIES
+
+
+def _page_pool(operand: fx.Node) -> fx.Node:
+    """What a decode attention reads in place: the pool, if the operand is a gather of its pages."""
+    source = operand
+    while is_view(source) or packet(source) is aten.clone:
+        source = source.args[0]
+    return source.args[0] if packet(source) in (aten.index, aten.index_select) else operand
+
+
 def operands(node: fx.Node) -> list[fx.Node]:
     """The arguments that the node's template loads in tiles. A bias is not one."""
     kind = packet(node)
     if node.target in _ATTENTIONS:
-        return [x for x in node.args[:6] if isinstance(x, fx.Node)]
+        found = [x for x in node.args[:6] if isinstance(x, fx.Node)]
+        return list(map(_page_pool, found)) if is_decode_attention(node) else found
     return list(node.args[MATMULS.get(kind, 0) :][: 3 if kind is aten.convolution_backward else 2])
 
 

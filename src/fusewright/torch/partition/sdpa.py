@@ -17,6 +17,7 @@ from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, device_of, metadata_of
 from fusewright.torch.options import Options
 from fusewright.torch.partition.grouped_heads import read_grouped_heads
+from fusewright.torch.partition.matmul_ops import is_decode_attention
 
 aten = torch.ops.aten
 #: Each of PyTorch's kernels, by its forward op.
@@ -24,6 +25,8 @@ _KERNELS = {
     getattr(aten, f"_scaled_dot_product_{name}").default: name
     for name in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
 }
+#: These read grouped heads in place for any mask.
+_TAKE_GROUPED_HEADS = ("flash_attention", "flash_attention_for_cpu")
 #: With larger heads, PyTorch's nondeterministic backward pass saves more work than our deterministic one can make up.
 _SMALL_HEAD_DIM = 64
 #: What PyTorch adds to the scores that a boolean mask leaves out. The finite one is for cuDNN.
@@ -145,8 +148,8 @@ def _replace(node: fx.Node, call: _Call, backwards: list[fx.Node], masks: dict[o
 
 def _skip_hidden_keys(node: fx.Node, masks: dict[object, fx.Node]) -> None:
     """When decoding, adds a boolean mask of the keys that an added one hides with -inf or its dtype's least value."""
-    _, q, k, v, operands, steps, causal, *rest = node.args
-    if not steps.removesuffix("s").endswith("+") or causal or metadata_of(q.meta["val"]).shape[2] > FEW_QUERIES:
+    operands, steps, causal = node.args[4:7]
+    if not steps.removesuffix("s").endswith("+") or causal or not is_decode_attention(node):
         return
     bias = operands[-2 if steps.endswith("s") else -1]
     while bias.target is aten.expand.default:
@@ -158,7 +161,7 @@ def _skip_hidden_keys(node: fx.Node, masks: dict[object, fx.Node]) -> None:
         least = torch.finfo(value.dtype).min
         shown = insert_call(node, aten.logical_not.default, insert_call(node, aten.le.Scalar, bias, least))
         masks[bias] = _attention_mask(shown, least, node)
-    node.args = (node.args[0], q, k, v, [*operands, masks[bias]], steps + "m", causal, *rest)
+    node.args = (*node.args[:4], [*operands, masks[bias]], steps + "m", *node.args[6:])
 
 
 def _erase(node: fx.Node) -> None:
@@ -176,9 +179,11 @@ def choose_attention(graph: fx.Graph, options: Options) -> None:
             if reason := _why_not(node, call, backwards, options):
                 for one in (node, *(backwards or ())):
                     one.meta[custom_ops.REASON] = reason
+                if backwards == [] and _KERNELS[node.target] in _TAKE_GROUPED_HEADS:
+                    read_grouped_heads(node, 1)
             else:
                 _replace(node, call, backwards or [], masks)
     if not graph.find_nodes(op="call_function", target=custom_ops.ATTENTION_BACKWARD):
         for node in graph.find_nodes(op="call_function", target=custom_ops.ATTENTION):
-            read_grouped_heads(node)
+            read_grouped_heads(node, 2)
             _skip_hidden_keys(node, masks)
