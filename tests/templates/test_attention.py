@@ -137,8 +137,9 @@ def test_a_bias_that_hides_a_whole_row(device, filler):
         assert_near(mine, theirs, 2**-7)
 
 
-def test_huge_scores_pick_one_key(device):
-    g, q, k, v = factors(dtype=bfloat16, scale=1e5)
+@pytest.mark.parametrize("queries", [40, 2])
+def test_huge_scores_pick_one_key(device, queries):
+    g, q, k, v = factors(queries, dtype=bfloat16, scale=1e5)
     out, _, _, of_v = call(device, with_gradients(), g, q, k, v)
     chosen = np.eye(50)[(q.astype(np.float64) @ k.astype(np.float64).mT).argmax(-1)]
     assert_same(out, (chosen @ v.astype(np.float64)).astype(bfloat16))

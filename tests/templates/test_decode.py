@@ -68,7 +68,7 @@ def test_infinities_and_nan_reach_only_what_they_would_in_eager(machine):
 def test_operands_are_computed_as_they_are_loaded_and_an_epilogue_follows(device):
     def function(q, pool, scales, table, gate):
         k, v = (fw.astype(pool[at][table], fw.float16).reshape(1, 1, -1, 32) * scales[at] for at in (0, 1))
-        return fw.attention(q * 0.5, k, v) * gate
+        return fw.attention(q * 0.5, k, v, mask_mod=lambda b, h, i, j: j < 40) * gate
 
     pool = np.random.default_rng(0).integers(-127, 128, (2, 9, 16, 32), np.int8)
     args = operands()[0], pool, np.array([0.01, 0.02], np.float16), np.array([7, 2, 5]), normal(32, dtype=np.float16)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from fusewright.fusion.layouts import in_order
 from fusewright.ir import attention
@@ -72,6 +73,15 @@ def _in_place(operand: Node, rewriter: Rewriter) -> Node:
     return operand
 
 
+def _serves_another_pass(node: Attention) -> bool:
+    """Whether it is a row's statistic other than the first, which is the log-sum-exp.
+
+    A kernel that computes the scores again subtracts those, so its scores must have the same bits.
+    """
+    kinds = [result.kind for result in node.spec.results]
+    return kinds[node.result] == "row" and "row" in kinds[: node.result]
+
+
 def _is_decoding(spec: AttentionSpec, guards: Guards) -> bool:
     batch, _, queries, keys = spec.grid
     sequences = batch if spec.starts[0] else 1
@@ -119,12 +129,13 @@ def _sequence_checks(spec: AttentionSpec) -> list[Node]:
     return [on_grid(node, givens).node for node in scalars if isinstance(node, Check)]
 
 
-def _prepared(node: Attention, rewriter: Rewriter) -> Array:
+def _prepared(recomputed: Container[Hashable], node: Attention, rewriter: Rewriter) -> Array:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
     guards, target, stored = rewriter.guards, rewriter.target, rewriter.stored
     spec = attention.opened(node, guards.resolve)
-    # The decode template sums in an order that depends on the batch, and that differs from prefill's.
-    decodes = not rewriter.choices.batch_invariant and decode.suits(spec, guards, target)
+    # The decode template sums in an order that depends on the batch, and that differs from the other kernels'.
+    needs_same_scores = rewriter.choices.batch_invariant or rewriter.originals[node].call in recomputed
+    decodes = not needs_same_scores and decode.suits(spec, guards, target)
     count = attention.operand_count(spec)
     kind, prepare = (DecodeAttention, _in_place) if decodes else (Attention, _prepared_operand)
     operands = [Array(prepare(arg, rewriter)) for arg in node.args[:count]]
@@ -150,6 +161,8 @@ def _prepared(node: Attention, rewriter: Rewriter) -> Array:
 
 
 def prepare_attention(graph: Graph, context: Context) -> Graph:
-    if not any(isinstance(node, Attention) for node in toposort(graph.results)):
+    found = [node for node in toposort(graph.results) if isinstance(node, Attention)]
+    if not found:
         return graph
-    return Rewriter(graph, context).apply(Attention, _prepared)
+    recomputed = {node.call for node in found if _serves_another_pass(node)}
+    return Rewriter(graph, context).apply(Attention, functools.partial(_prepared, recomputed))
