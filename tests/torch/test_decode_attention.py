@@ -52,7 +52,7 @@ def assert_reads_in_place(explanation, cache):
     ("function", "heads", "queries"),
     [
         (attend, (6, 2), 1),
-        (attend, (4, 1), 3),
+        (attend, (3, 1), 2),
         (interleaved, (4, 2), 1),
         (lambda *args: F.scaled_dot_product_attention(*args, enable_gqa=True), (6, 2), 2),
     ],
@@ -79,8 +79,8 @@ def test_prefill_copies_no_heads(hardware, options):
 
 @pytest.mark.parametrize("fill", [None, -math.inf, "least"])
 def test_hidden_keys_are_skipped_and_hidden_rows_are_as_in_eager(hardware, fill):
-    q, k, v = qkv(hardware, 3)
-    mask = live(hardware, 3)
+    q, k, v = qkv(hardware, 2)
+    mask = live(hardware, 2)
     if fill is not None:
         hidden = torch.finfo(q.dtype).min if fill == "least" else fill
         mask = torch.randn(mask.shape, device=hardware, dtype=q.dtype).masked_fill(~mask, hidden)

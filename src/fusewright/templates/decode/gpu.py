@@ -38,8 +38,10 @@ from fusewright.templates.decode.problem import Problem
 from fusewright.templates.decode.scheduler import DecodeScheduler
 from fusewright.templates.interface import Configured
 
-#: This many warps keep enough loads in flight for an SM, and always fit its registers.
-_MOST_WARPS = 8
+#: The warps of a block. A large one keeps enough loads in flight for an SM, and always fits its registers.
+_SMALL_BLOCK, _LARGE_BLOCK = 4, 8
+#: With this many tiles for each SM, a tile has one warp.
+_MANY_TILES = 32
 #: For tiles of up to eight rows and 16-bit heads up to each size, how many warps fit an SM without spills.
 _RESIDENT_WARPS = {64: 16, 128: 12}
 #: Before it knows which keys are live, a kernel prefetches the first ones, up to this many bytes in all.
@@ -65,24 +67,27 @@ class GpuDecode(Configured):
 def _resident_warps(problem: Problem) -> int:
     size = max(map(problem.head_size, (2, 3)))
     is_small = problem.dtype.bits == 16 and problem.rows <= WARP_ROWS // 2
-    return next((warps for most, warps in _RESIDENT_WARPS.items() if is_small and size <= most), _MOST_WARPS)
+    return next((warps for most, warps in _RESIDENT_WARPS.items() if is_small and size <= most), _LARGE_BLOCK)
 
 
-def _warps(problem: Problem, blocks: Index, target: Target) -> int:
-    spec, guards = problem.spec, problem.guards
-    if decode.is_uneven(spec, guards):
-        return _MOST_WARPS
-    if decode.is_short(spec, guards) and guards.at_most(2 * blocks, target.sm_count):
-        return _MOST_WARPS // 2  # which leaves room for the blocks of the kernels before and after
-    return decode.doubled(blocks, max(_RESIDENT_WARPS.values()) * target.sm_count, _MOST_WARPS, guards)
+def _warps(problem: Problem, cluster: int, target: Target) -> int:
+    """A large block may take a whole SM, so it is used only where its one or two waves are nearly full."""
+    spec, guards, sms = problem.spec, problem.guards, target.sm_count
+    blocks = decode.tile_count(spec, problem.rows) * spec.split_kv * cluster
+    if cluster > decode.EVEN_CLUSTER and decode.is_short(spec, guards):
+        return _SMALL_BLOCK  # which also leaves room for the blocks of the kernels before and after
+    if guards.at_most(blocks, sms) or (guards.at_most(7 * sms, 4 * blocks) and guards.at_most(blocks, 2 * sms)):
+        return _LARGE_BLOCK
+    return 1 if guards.at_most(_MANY_TILES * sms, blocks) else _SMALL_BLOCK
 
 
 def configurations(problem: Problem, target: Target) -> list[GpuDecode]:
+    """A narrow head takes longer steps, to keep as many bytes in flight. A short cache gains more by short steps."""
     cluster = decode.split_of(problem.spec, problem.args, problem.guards, target).cluster
-    warps = _warps(problem, decode.tile_count(problem.spec, problem.rows) * problem.spec.split_kv * cluster, target)
     is_narrow = max(map(problem.head_size, (2, 3))) * problem.dtype.itemsize <= LINE_BYTES
-    step = 2 * WARP_ROWS if is_narrow else WARP_ROWS
-    return [GpuDecode(problem, target, x, cluster, step) for x in dict.fromkeys((warps, 8, 4, 2))]
+    step = 2 * WARP_ROWS if is_narrow and not decode.is_short(problem.spec, problem.guards) else WARP_ROWS
+    sizes = dict.fromkeys((_warps(problem, cluster, target), _LARGE_BLOCK, _SMALL_BLOCK))
+    return [GpuDecode(problem, target, warps, cluster, step) for warps in sizes]
 
 
 class _Steps:

@@ -28,6 +28,8 @@ _MOST_SPLITS = 64
 _SHORT_CACHE = 2048
 #: Two fifths of the SMs nearly saturate the memory. Only above this many bytes would the rest repay a second kernel.
 _LARGE_CACHE_BYTES = 2**26
+#: Larger clusters leave some SMs idle, if each of their blocks takes a whole one.
+EVEN_CLUSTER = 2
 #: Long sequences of uneven length are split into this many blocks for each SM.
 _UNEVEN_BLOCKS = 4
 #: The CPU aims at this many blocks for any number of threads, so that the result does not depend on that number.
@@ -98,23 +100,27 @@ def split_of(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, targ
     splits = doubled(tiles, sms, _MOST_SPLITS, guards)
     if not target.has_clusters:
         return Split(kernel=splits)
-    if splits <= MOST_BLOCKS_IN_CLUSTER or is_short(spec, guards):
+    if splits <= EVEN_CLUSTER or is_short(spec, guards):
         return Split(cluster=min(splits, MOST_BLOCKS_IN_CLUSTER))
-    nearly_saturates = guards.at_most(2 * sms, 5 * tiles * MOST_BLOCKS_IN_CLUSTER)
+    cluster = min(splits // 2, MOST_BLOCKS_IN_CLUSTER)
+    nearly_saturates = guards.at_most(2 * sms, 5 * tiles * cluster)
     if nearly_saturates and guards.at_most(cache_bytes(spec, operands, guards, spec.grid[3]), _LARGE_CACHE_BYTES):
-        return Split(cluster=MOST_BLOCKS_IN_CLUSTER)
+        return Split(cluster=cluster)
     return Split(kernel=splits)
 
 
 def suits(spec: AttentionSpec, guards: Guards, target: Target) -> bool:
-    """Each tile reads all of its keys. Where a long cache would need several, the attention template's are taller."""
+    """Whether this template is faster than the attention template, whose tiles are taller."""
     is_forward = spec.logit and all(result.kind in ("weighted", "row") for result in spec.results)
     if not is_forward or spec.starts[0] or not guards.at_most(spec.grid[2], FEW_QUERIES):
         return False
     rows = spec.grid[2] * spec.group
     if not target.is_gpu:
         return guards.at_most(rows, _MOST_CPU_ROWS)
-    return guards.at_most(rows, WARP_ROWS) or is_short(spec, guards)
+    if guards.at_most(rows, WARP_ROWS):
+        return True
+    # Several tiles read the same keys, which only a call that is bound by latency can afford.
+    return is_short(spec, guards) and guards.at_most(tile_count(spec, WARP_ROWS), 2 * target.sm_count)
 
 
 def matches(fusion: Fusion) -> bool:
