@@ -27,16 +27,25 @@ template <class T, int N, class Lane> INLINE auto fw_each(Lane lane) { return fw
 
 template <class T, int N> INLINE auto fw_splat(T x) { return x - fw_vector<T, N>{}; }
 
-// Loads adjacent elements, and extends each to a T. g++ finds that instruction for a list of lanes, but not for a cast.
+// Loads adjacent elements, and extends each to a T. g++ would load them first, and that form has half the throughput.
 template <class T, int N, class From> INLINE auto fw_load_vector(const From* from) {
   fw_vector<From, N> loaded;
   __builtin_memcpy(&loaded, from, sizeof loaded);
   if constexpr (sizeof(T) == sizeof(From)) return (fw_vector<T, N>)loaded;
-#if __clang__
-  else return __builtin_convertvector(loaded, fw_vector<T, N>);
-#else
-  else return fw_each<T, N>([&](int i) ALWAYS_INLINE { return loaded[i]; });
+#if __AVX2__ && !__clang__
+  else if constexpr (N >= 8) {
+    constexpr bool is_signed = From(-1) < 0;
+    const auto& memory = *(const From(*)[N])from;
+    fw_vector<T, N> wide;
+    if constexpr (sizeof(T) == 2) asm("vpmovzxbw %1, %0" : "=x"(wide) : "m"(memory));
+    else if constexpr (sizeof(From) == 1 && is_signed) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(memory));
+    else if constexpr (sizeof(From) == 1) asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(memory));
+    else if constexpr (is_signed) asm("vpmovsxwd %1, %0" : "=v"(wide) : "m"(memory));
+    else asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(memory));
+    return wide;
+  }
 #endif
+  else return fw_each<T, N>([&](int i) ALWAYS_INLINE { return loaded[i]; });
 }
 
 template <class V, int... I> INLINE V fw_alternate(V low, V high, fw_sequence<I...>) {
@@ -44,7 +53,12 @@ template <class V, int... I> INLINE V fw_alternate(V low, V high, fw_sequence<I.
 #if __clang__
   return __builtin_shufflevector(low, high, (2 * I + (2 * I >= N))...);
 #else
-  return __builtin_shuffle(low, high, fw_like<i32, V>{(2 * I + (2 * I >= N))...});
+  typedef fw_like<i32, V> Order;
+  if constexpr (N == 8) {  // one shuffle within the halves and one across them, where g++ would take two across
+    const auto pairs = (fw_vector<double, 4>)__builtin_shuffle(low, high, Order{0, 2, 9, 11, 4, 6, 13, 15});
+    return (V)__builtin_shuffle(pairs, fw_vector<i64, 4>{0, 2, 1, 3});
+  }
+  return __builtin_shuffle(low, high, Order{(2 * I + (2 * I >= N))...});
 #endif
 }
 
@@ -92,7 +106,7 @@ template <class V> INLINE auto fw_vector_from_bfloat16(V x) { return (fw_like<fl
 
 template <class V> INLINE V fw_vector_round_bfloat16(V x) {
   const auto bits = (fw_like<u32, V>)x;
-  return (V)((x != x ? bits | 0x400000u : bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+  return (V)((bits + 0x7fffu + (bits >> 16 & 1) | (fw_like<u32, V>)(x != x)) & 0xffff0000u);
 }
 
 // The lanes of float16 and of float8 have 16 bits.

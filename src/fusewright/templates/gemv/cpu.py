@@ -43,9 +43,7 @@ _ROWS = 3
 #: dequantised weights stay in the L1 cache.
 _X_ELEMENTS, _SUM_ELEMENTS, _KEPT_ELEMENTS = 1 << 16, 1 << 15, 1 << 12
 #: A row-major weight is read this many rows at a time, and for at most this many columns, so that few pages are open.
-_OPEN_ROWS, _BLOCK_COLUMNS = 16, 2048
-#: Other weights are prefetched this far ahead.
-_AHEAD_BYTES = 4096
+_OPEN_ROWS, _BLOCK_COLUMNS = 8, 2048
 #: A statistic has this many partial results, each of which is a serial sum.
 _PARTIALS = 256
 
@@ -105,7 +103,7 @@ class _Input:
             for lane in kb.vector(ks.length):
                 kb.define("k", ks.first + lane)
                 kb.store(self.chunk[row, lane] if stride == 1 else self._unordered[lane], value)
-            for run in kb.serial("run", ks.length // (lanes * stride)) if stride > 1 else ():
+            for run in kb.serial("piece", ks.length // (lanes * stride)) if stride > 1 else ():
                 for lane in kb.simd(lanes):
                     for field in range(stride):
                         element = self._unordered[(run * lanes + lane) * stride + field]
@@ -120,9 +118,9 @@ def _chunk_depth(tile: Tile, rows: int) -> int:
     """How much of K a tile takes at a time."""
     limits = [tile.depth, _X_ELEMENTS // rows]
     if rows > _ROWS:
-        limits.append(_KEPT_ELEMENTS // tile.n.extent)
+        limits.append(_KEPT_ELEMENTS // tile.width)
     if tile.is_row_major:
-        limits.append(_OPEN_ROWS)
+        limits.append(max(_OPEN_ROWS, rows))
     chunks = -(-tile.depth // max(min(limits), tile.group_depth))
     return -(-tile.depth // (chunks * tile.group_depth)) * tile.group_depth
 
@@ -132,30 +130,27 @@ class _Product:
 
     def __init__(self, x: _Input, tile: Tile, tables: Tables, kept: Buffer, totals: Buffer) -> None:
         self.kb, self.x, self.tile, self.kept, self.totals = x.kb, x, tile, kept, totals
-        self.chunk_depth, self.vectors = _chunk_depth(tile, x.most_rows), len(tile.n.offsets)
+        self.chunk_depth, self.vectors = _chunk_depth(tile, x.most_rows), tile.streams * len(tile.n.offsets)
         self.weights = for_lanes(tile.scalars(), tables)
 
     def _prefetch(self, reads: Sequence[Element]) -> None:
-        """Prefetches what these reads take in the next chunk of a row-major weight, or else in a later tile."""
-        tile, largest = self.tile, largest_read(self.tile.weight, self.x.problem.guards)
-        if tile.is_row_major:
-            name, ahead = "group", self.chunk_depth // tile.group_depth
-        else:
-            weight_bytes = self.x.problem.guards.value(largest.source.size) * largest.dtype.itemsize if largest else 1
-            tiles = -(-_AHEAD_BYTES * tile.columns * tile.depth // (weight_bytes * tile.n.extent * self.chunk_depth))
-            name, ahead = "tile", tiles * tile.n.extent // tile.grain
-        lines = {}
-        for read in (read for read in reads if not read.args and name in ix.names(*read.at)):
-            (address,) = read_at(read, {"lane": 0, name: ix.open_variable(name) + ahead}).at
+        """Prefetches what these reads take in the next chunk of a row-major weight, or else in the next tile."""
+        tile, lines = self.tile, {}
+        ahead = {f"run{stream}": tile.n.extent // tile.grain for stream in range(tile.streams)}
+        ahead = {"group": self.chunk_depth // tile.group_depth} if tile.is_row_major else ahead
+        later = {name: ix.open_variable(name) + distance for name, distance in ahead.items()}
+        for read in (read for read in reads if not read.args and not ix.names(*read.at).isdisjoint(ahead)):
+            (address,) = read_at(read, later | {"lane": 0}).at
             offset = dict(ix.terms(address)).get((), 0)
             lines[read.source, address - offset, offset * read.dtype.itemsize // CPU_LINE_BYTES] = read.source[address]
         for element in lines.values():
             self.kb.call(intrinsics.PREFETCH, element)
 
-    def _x(self, row: Index, position: Index) -> Element:
-        """The vector of x for the chunk's vector of weights with this number along K."""
+    def _add_product(self, total: Element, weight: Node, row: Index, position: Index) -> None:
+        """`position` is the number of the weight's vector along K, in the chunk."""
         lanes = self.tile.k.lanes
-        return self.x.chunk[row, position * lanes + ix.variable("lane", lanes)]
+        x = self.x.chunk[row, position * lanes + ix.variable("lane", lanes)]
+        self.kb.store(total, self.kb.apply(intrinsics.MULTIPLY_ADD, weight, x, total))
 
     def _kept(self, position: Index, vector: Index) -> Element:
         lanes = self.tile.lanes
@@ -183,24 +178,22 @@ class _Product:
                 self._prefetch([read for read in reads_in(self.weights) if read not in moving])
                 for step in kb.serial("own_step", tile.steps):
                     kb.define("step", step)
-                    self._prefetch([read for read in moving if largest and read.source == largest.source])
+                    if 2 * _OPEN_ROWS < self.chunk_depth < tile.depth:  # the hardware follows a few streams by itself
+                        self._prefetch([read for read in moving if largest and read.source == largest.source])
                     self._step(accumulators, weights, (group * tile.steps + step) * len(tile.k.offsets))
 
     def _step(self, accumulators: dict[tuple[int, int], Element], weights: Sequence[Node], position: Index) -> None:
         """Each weight is used as soon as it is computed, so that few registers are live."""
-        kb, sums, in_order = self.kb, dict[tuple[int, int], Node](accumulators), []
-        for number, weight in enumerate(weights):
+        kb, loaded = self.kb, dict[Node, Node]()
+        for number, scalar in enumerate(weights):
+            reads = [read for read in reads_in([scalar]) if not read.args and read not in loaded]
+            loaded.update(zip(reads, kb.evaluate("loaded", reads), strict=True))
+            weight = kb.value("weight", with_replacements([scalar], loaded)[0])
             offset, vector = divmod(number, self.vectors)
+            if self.x.most_rows > _ROWS:
+                kb.store(self._kept(position + offset, vector), weight)
             for row in range(self.x.first_rows):
-                x = self._x(row, position + offset)
-                sums[row, vector] = kb.apply(intrinsics.MULTIPLY_ADD, weight, x, sums[row, vector])
-                in_order.append(sums[row, vector])
-        wanted = [*in_order, *weights]
-        values = dict(zip(wanted, kb.evaluate("product", wanted), strict=True))
-        for number, weight in enumerate(weights) if self.x.most_rows > _ROWS else ():
-            kb.store(self._kept(position, number), values[weight])
-        for place, accumulator in accumulators.items():
-            kb.store(accumulator, values[sums[place]])
+                self._add_product(accumulators[row, vector], weight, row, position + offset)
 
     def _later_rows(self, sums: Buffer, top: Index, positions: Index) -> None:
         kb, vectors = self.kb, min(self.vectors, VECTORS)
@@ -208,11 +201,10 @@ class _Product:
             for accumulators in self._accumulators(sums, some * vectors, vectors):
                 for position in kb.serial("position", positions, 2):
                     for (row, vector), total in sorted(accumulators.items(), key=lambda item: item[0][1]):
-                        weight, x = self._kept(position, some * vectors + vector), self._x(top + row, position)
-                        kb.store(total, kb.apply(intrinsics.MULTIPLY_ADD, weight, x, total))
+                        self._add_product(total, self._kept(position, some * vectors + vector), top + row, position)
 
-    def _sums(self, top: Index, rows: int, left: Index, overlap: Index) -> Iterator[Buffer]:
-        """Gives room for a tile's sums in each lane. Then adds them to the totals, except for its first columns."""
+    def _sums(self, top: Index, rows: int, runs: Sequence[_Range]) -> Iterator[Buffer]:
+        """Gives room for a tile's sums in each lane. Then adds those of each run's last columns to the totals."""
         kb, tile = self.kb, self.tile
         sums = kb.registers("sums", dt.float32, rows, self.vectors, tile.lanes)
         yield sums
@@ -220,15 +212,24 @@ class _Product:
             for lane in kb.simd(half):
                 for row, vector in itertools.product(range(rows), range(self.vectors)):
                     kb.update(sums[row, vector, lane], "add", sums[row, vector, lane + half])
-        for row in range(rows):
-            for lane in kb.vector(tile.n.extent - overlap):
-                offset = kb.let("offset", lane + overlap, tile.n.extent)
-                kb.update(self.totals[top + row, left + lane], "add", sums[(row, *tile.n.place(offset))])
+        for row, (stream, run) in itertools.product(range(rows), enumerate(runs)):
+            for lane in kb.vector(run.length):
+                vector, in_vector = tile.n.place(kb.let("offset", tile.n.extent - run.length + lane, tile.n.extent))
+                total = sums[row, stream * len(tile.n.offsets) + vector, in_vector]
+                kb.update(self.totals[top + row, run.first + lane], "add", total)
+
+    def _run(self, stream: int, columns: _Range, left: Index) -> _Range:
+        """Defines where a stream's run starts. Gives the block's columns that it adds to, which may lie past the end."""
+        kb, tile, first = self.kb, self.tile, columns.first + left
+        start = kb.let("start", kb.minimum(first, tile.columns - tile.n.extent))
+        kb.define(f"run{stream}", start // tile.grain)
+        return _Range(left, tile.n.extent - (first - start if tile.columns % tile.n.extent else 0))
 
     def multiply(self, columns: _Range) -> None:
         kb, tile, x, extent = self.kb, self.tile, self.x, self.tile.n.extent
+        span = kb.let("span", (columns.length + tile.width - 1) // tile.width) * extent  # a stream's columns
         for row in kb.serial("own_row", x.rows):
-            for lane in kb.vector(columns.length):
+            for lane in kb.vector(span * tile.streams):
                 kb.store(self.totals[row, lane], 0.0)
         for chunk in kb.serial("chunk", -(-tile.depth // self.chunk_depth)):
             length: Index = self.chunk_depth // tile.group_depth
@@ -236,16 +237,13 @@ class _Product:
             if tile.depth % self.chunk_depth:
                 length = kb.let("groups", kb.minimum(length, tile.depth // tile.group_depth - first), length + 1)
             x.stage(tile, _Range(first * tile.group_depth, length * tile.group_depth))
-            for left in kb.stepping("left", 0, columns.length, extent):
-                overlap: Index = 0
-                if tile.columns % extent:
-                    overlap = kb.let("overlap", kb.maximum(0, columns.first + left + extent - tile.columns))
-                kb.define("tile", (columns.first + left - overlap) // tile.grain)
-                for sums in self._sums(0, x.first_rows, left, overlap):
+            for left in kb.stepping("left", 0, span, extent):
+                runs = [self._run(stream, columns, stream * span + left) for stream in range(tile.streams)]
+                for sums in self._sums(0, x.first_rows, runs):
                     self._first_rows(sums, _Range(first, length))
                 for row_group in kb.serial("row_group", x.row_groups):
                     top = x.first_rows + row_group * _ROWS
-                    for sums in self._sums(top, _ROWS, left, overlap):
+                    for sums in self._sums(top, _ROWS, runs):
                         self._later_rows(sums, top, length * tile.group_depth // tile.k.lanes)
 
 
@@ -257,11 +255,11 @@ class CpuGemv(Configured):
 
     @property
     def pattern(self) -> str:
-        return f"{self.rows}x{self.tiles[0][0].n.extent} GEMV"
+        return f"{self.rows}x{self.tiles[0][0].width} GEMV"
 
     def _share(self, kb: Builder, part: Part, products: Sequence[_Product], threads: Index) -> None:
         """Computes the thread's columns of a part, a block at a time."""
-        unit, block = max(product.tile.n.extent for product in products), ix.content(products[0].totals.shape[1])
+        unit, block = max(product.tile.width for product in products), ix.content(products[0].totals.shape[1])
         units = -(-part.columns // unit)
         first, last = (kb.let("bound", kb.divide((kb.block + i) * units, threads)) for i in (0, 1))
         end = kb.let("end", kb.minimum(last * unit, part.columns))
@@ -284,7 +282,7 @@ class CpuGemv(Configured):
         depths = {tile: _chunk_depth(tile, self.rows) for tiles in self.tiles for tile in tiles}
         with kb.when(less(kb.block, threads)):
             x, tables = _Input(kb, problem, self.rows, max(depths.values())), Tables(kb.fresh)
-            kept_size = max(depth * tile.n.extent for tile, depth in depths.items()) if self.rows > _ROWS else 1
+            kept_size = max(depth * tile.width for tile, depth in depths.items()) if self.rows > _ROWS else 1
             kept, block = kb.registers("kept", dt.float32, kept_size), min(_BLOCK_COLUMNS, _SUM_ELEMENTS // self.rows)
             totals = [kb.registers("totals", dt.float32, self.rows, block) for _ in max(self.tiles, key=len)]
             parts = [[_Product(x, tile, tables, kept, totals[i]) for i, tile in enumerate(one)] for one in self.tiles]

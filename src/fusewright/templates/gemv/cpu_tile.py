@@ -77,14 +77,18 @@ def _with_vectors(axis: Axis, least: int) -> Axis:
 
 @dataclass(frozen=True)
 class Tile:
-    """Its scalars have the variables `group`, `step`, `lane` and `tile`, its first column in units of `grain`."""
+    """A run of `n.extent` columns in each of some streams, which lie far apart. Each is then one sequential read.
+
+    Its scalars have the variables `group`, `step` and `lane`, and `run0` and so on, where the runs start.
+    """
 
     weight: Node
     columns: int
     depth: int
     n: Axis
     k: Axis
-    is_row_major: bool  # whether the next tile lies nearer in memory than the next step
+    streams: int
+    is_row_major: bool  # whether the next run lies nearer in memory than the next step
     steps: int = 1  # in a group
 
     @property
@@ -92,28 +96,33 @@ class Tile:
         return self.n.lanes * self.k.lanes
 
     @property
+    def width(self) -> int:
+        return self.streams * self.n.extent
+
+    @property
     def grain(self) -> int:
-        """The last tile ends at the last column, so it may overlap the one before."""
+        """The unit of a run's start. The last run ends at the last column, so it may overlap the one before."""
         return math.gcd(self.columns, self.n.extent)
 
     @property
     def group_depth(self) -> int:
         return self.steps * self.k.extent
 
-    def _at(self, n_offset: Index, k_offset: Index) -> dict[str, Index]:
-        column = ix.variable("tile", (self.columns - self.n.extent) // self.grain + 1) * self.grain + n_offset
+    def _at(self, stream: int, n_offset: Index, k_offset: Index) -> dict[str, Index]:
+        column = ix.variable(f"run{stream}", (self.columns - self.n.extent) // self.grain + 1) * self.grain + n_offset
         k = ix.variable("group", self.depth // self.group_depth) * self.group_depth + k_offset
         k += ix.variable("step", self.steps) * self.k.extent
         n_lane, k_lane = (ix.variable("lane", axis.lanes) * axis.stride for axis in (self.n, self.k))
         return {"column": column + n_lane, "k": k + k_lane}
 
     def scalars(self) -> list[Node]:
-        """A step's vectors of weights: for each offset along K, one for each offset along N."""
-        return elements_at((self.weight, self._at(n, k)) for k in self.k.offsets for n in self.n.offsets)
+        """A step's vectors of weights, by their offset along K, then by stream, and then by their offset along N."""
+        places = itertools.product(self.k.offsets, range(self.streams), self.n.offsets)
+        return elements_at((self.weight, self._at(stream, n, k)) for k, stream, n in places)
 
     def moving_reads(self) -> int:
         """How many of a vector's reads change from one step of a group to the next."""
-        reads = reads_in(elements_at([(self.weight, self._at(0, 0))]))
+        reads = reads_in(elements_at([(self.weight, self._at(0, 0, 0))]))
         return sum("step" in ix.names(*read.at) for read in reads)
 
 
@@ -133,8 +142,10 @@ def tile_of(weight: Node, columns: int, depth: int, lanes: int, guards: Guards) 
         n = Axis(n.extent)
     elif n.lanes == 1:  # each vector is gathered
         k = Axis(lanes, lanes)
-    n, k = _with_vectors(n, VECTORS), _with_vectors(k, _LEAST_UNROLLED)
-    n, k = n.with_extent(min(n.extent, 1 << columns.bit_length() - 1)), k.with_extent(math.gcd(k.extent, depth))
+    k = _with_vectors(k, _LEAST_UNROLLED)
     across, down = _distance(read, "column", n.extent), _distance(read, "k", k.extent)
     is_row_major = isinstance(across, int) and isinstance(down, int) and abs(across) < abs(down)
-    return _with_groups(Tile(weight, columns, depth, n, k, is_row_major))
+    n = _with_vectors(n, VECTORS if is_row_major else 1)
+    n, k = n.with_extent(min(n.extent, 1 << columns.bit_length() - 1)), k.with_extent(math.gcd(k.extent, depth))
+    streams = 1 if is_row_major else max(1, VECTORS // len(n.offsets))
+    return _with_groups(Tile(weight, columns, depth, n, k, streams, is_row_major))
