@@ -182,6 +182,8 @@ class CudaPrinter(Printer):
         buffer, (_, *rank) = read.source, read.at
         if self._is_packed(buffer):
             return f"fw_get<{c_type(buffer.dtype)}>({buffer.name}, {self.position(read)})"
+        if rank and isinstance(buffer, SharedTile):
+            return f"fw_remote({self.address(read)}, {self.index(rank[0])})[0]"
         if rank:
             return f"fw_remote({buffer.name}, {self.index(rank[0])})[{self.position(read)}]"
         return f"({self.address(read)})[0]" if isinstance(buffer, SharedTile) else super().place(read)

@@ -22,6 +22,7 @@ template <class T> struct Tile {
 };
 typedef Tile<unsigned long long> Mbarrier;
 template <class T> Tile<T> fw_tile(unsigned offset) { return {offset}; }
+template <class T> Shared<T> fw_remote(Tile<T> own, int rank) { return {rank, (int)own.offset, 1, 0}; }
 template <class T> unsigned fw_shared_address(Tile<T> pointer) { return pointer.offset; }
 
 template <class T> T fw_from_lane(T x, int lane) { return __shfl_xor_sync(0, x, machine->lane ^ lane); }

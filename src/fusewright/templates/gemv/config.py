@@ -25,8 +25,6 @@ from fusewright.templates.gemv.weights import elements_at
 MMA_ROWS = 16
 #: A thread has at most this many adjacent columns, and this many weights, in one tile of one step.
 _MOST_COLUMNS, _MOST_WEIGHTS = 8, 64
-#: The registers that a thread may spend on its accumulators.
-_ACCUMULATOR_REGISTERS = 64
 #: A grid with this share of a block for each SM still saturates the memory.
 _ENOUGH_BLOCKS = 0.9
 
@@ -40,7 +38,12 @@ class Knobs(NamedTuple):
     x_bytes: int = 64 * 1024  # of shared memory
     block_bytes: int = 64 * 1024  # the least weights that make up for a block's prologue and epilogue
     most_tiles: int = 2
-    reuse: int = 2  # a block's weights have at least this many times the bytes of x
+    accumulator_registers: int = 64
+    most_cluster: int = 1
+    most_block_rows: int = 256
+    depth_share: int = 16
+    force: tuple = ()
+    reuse: int = 4  # a block's weights have at least this many times the bytes of x
 
 
 def padded_rows(rows: int) -> int:
@@ -120,11 +123,6 @@ class ThreadTile:
         """Where in a step a lane's value of k with this number lies."""
         return (number // self.run * self.k_lanes + k_lane) * self.run + number % self.run
 
-    def owner_of(self, k: Index) -> tuple[Index, Index]:
-        """The inverse of `k_of`."""
-        runs, inside = ix.divide(k, self.run)
-        return runs % self.k_lanes, runs // self.k_lanes * self.run + inside
-
     @functools.cached_property
     def scalars(self) -> list[list[Node]]:
         """For each of the thread's rows, its weight at each of its values of k."""
@@ -146,20 +144,21 @@ class ThreadTile:
 
     @property
     def registers(self) -> int:
-        return sum(max(1, load.bytes // WORD_BYTES) for load in self.loads)
+        return max(1, sum(max(1, load.bytes // WORD_BYTES) for load in self.loads))
 
 
 class Tiling(NamedTuple):
-    """A block has `column_warps` by `k_warps` warps. Each has `tiles` of a thread tile side by side.
+    """A block has `column_warps` by `k_warps` warps, and each warp has `tiles` thread tiles side by side.
 
-    A warp has the loads of `stages` steps in flight. A round takes all warps through that many steps, and shared
-    memory holds x for `chunk_rounds` of them.
+    The blocks of a `cluster` split K. A warp has the loads of `stages` steps in flight. A round takes all warps through
+    that many steps, and x goes to shared memory in chunks of `chunk_rounds`.
     """
 
     tile: ThreadTile
     tiles: int
     column_warps: int
     k_warps: int
+    cluster: int
     stages: int
     chunk_rounds: int
 
@@ -168,20 +167,25 @@ class Tiling(NamedTuple):
         return self.column_warps * self.tiles * self.tile.warp_columns
 
     @property
-    def blocks(self) -> int:
+    def clusters(self) -> int:
         return -(-self.tile.part.columns // self.block_columns)
 
     @property
-    def round_steps(self) -> int:
-        return self.k_warps * self.stages
+    def steps(self) -> int:
+        """Those of one block."""
+        return self.tile.steps // self.cluster
 
     @property
     def rounds(self) -> int:
-        return -(-self.tile.steps // self.round_steps)
+        return -(-self.steps // (self.k_warps * self.stages))
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.rounds // self.chunk_rounds)
 
     @property
     def chunk_depth(self) -> int:
-        return min(self.chunk_rounds * self.round_steps, self.tile.steps) * self.tile.step_depth
+        return min(self.chunk_rounds * self.stages * self.k_warps, self.steps) * self.tile.step_depth
 
 
 def _power_below(n: float) -> int:
@@ -206,26 +210,41 @@ def _thread_tile(problem: Problem, part: Part, atom: MmaAtom, most_rows: int, mo
     return ThreadTile(part, atom, problem.depth, width, depth, run)
 
 
-def tiling_for(problem: Problem, part: Part, rows: int, knobs: Knobs, target: Target) -> Tiling:
-    """A block takes enough columns to pay for its loads of x, unless that leaves SMs idle. Other warps split K."""
-    atom, warps = atom_for(problem.x.dtype, rows, target), knobs.threads // target.warp_size
-    most_rows = _power_below(problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count))
-    x_depth = knobs.x_bytes // (rows * problem.x.dtype.itemsize)  # the values of k that shared memory has room for
-    tile = _thread_tile(problem, part, atom, most_rows, x_depth // (4 * warps))
-    warp_rows = tile.column_lanes * len(tile.rows)
-    row_bytes = sum(load.bytes for load in tile.loads) * tile.steps * tile.k_lanes / len(tile.rows)
-    block_bytes = max(knobs.block_bytes, knobs.reuse * rows * problem.depth * problem.x.dtype.itemsize)
-    count = _power_below(min(1.5 * block_bytes / max(1, row_bytes), most_rows) / warp_rows)
-    count = max(count, warps // _power_below(tile.steps))
+def _tiling(tile: ThreadTile, rows: int, block_rows: int, cluster: int, x_depth: int, knobs: Knobs, target: Target) -> Tiling:
+    """Shares a block's weight rows among its warps, and has the warps that are left over split K."""
+    warps, block_steps = knobs.threads // target.warp_size, tile.steps // cluster
+    count = max(block_rows // (tile.column_lanes * len(tile.rows)), warps // _power_below(block_steps), 1)
     sums = len(tile.rows) * tile.column_lanes * max(rows, 8) // target.warp_size
-    sums *= tile.k_lanes if atom.kind == "simt" else 1
-    fitting = min(_ACCUMULATOR_REGISTERS / sums, knobs.load_registers / (2 * max(1, tile.registers)))
+    sums *= tile.k_lanes if tile.atom.kind == "simt" else 1
+    fitting = min(knobs.accumulator_registers / sums, knobs.load_registers / (2 * tile.registers))
     tiles = min(count, knobs.most_tiles, _power_below(fitting))
     column_warps = min(count // tiles, warps)
     k_warps = warps // column_warps
-    steps = -(-tile.steps // k_warps)
-    most_stages = min(knobs.load_registers // (tiles * max(1, tile.registers)), x_depth // (k_warps * tile.step_depth))
-    rounds = -(-steps // max(1, most_stages))
+    is_whole = block_steps * tile.step_depth <= x_depth  # or else two chunks of x take turns
+    chunk_steps = block_steps if is_whole else max(1, x_depth // (2 * k_warps * tile.step_depth))
+    steps = -(-block_steps // k_warps)
+    rounds = -(-steps // max(1, min(knobs.load_registers // (tiles * tile.registers), chunk_steps)))
     stages = -(-steps // rounds)
-    chunks = -(-rounds // max(1, x_depth // (k_warps * stages * tile.step_depth)))
-    return Tiling(tile, tiles, column_warps, k_warps, stages, -(-rounds // chunks))
+    chunk_rounds = rounds if is_whole else chunk_steps // stages
+    return Tiling(tile, tiles, column_warps, k_warps, cluster, stages, chunk_rounds)
+
+
+def tilings_for(problem: Problem, rows: int, knobs: Knobs, target: Target) -> tuple[Tiling, ...]:
+    """Each block loads x, so it takes enough columns to pay for that. Clusters then split K to keep the SMs busy."""
+    atom, itemsize = atom_for(problem.x.dtype, rows, target), problem.x.dtype.itemsize
+    x_depth = knobs.x_bytes // (rows * itemsize)  # the values of k that shared memory has room for
+    most_rows = problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count)
+    most_cluster = knobs.most_cluster if target.has_clusters else 1
+    tiles = [
+        _thread_tile(problem, part, atom, int(most_rows * most_cluster), x_depth // knobs.depth_share)
+        for part in problem.parts
+    ]
+    first = tiles[0]
+    weight_bytes = sum(load.bytes for load in first.loads) / (first.depth * len(first.rows))
+    wanted = max(knobs.block_bytes / problem.depth, knobs.reuse * rows * itemsize) / max(weight_bytes, 1 / 8)
+    block_rows, cluster = min(_power_below(1.5 * wanted), knobs.most_block_rows), 1
+    while cluster < most_cluster and block_rows > most_rows * cluster and not any(x.steps % (2 * cluster) for x in tiles):
+        cluster *= 2
+    block_rows = min(block_rows, _power_below(most_rows * cluster))
+    block_rows, cluster = knobs.force or (block_rows, cluster)
+    return tuple(_tiling(tile, rows, block_rows, cluster, x_depth, knobs, target) for tile in tiles)

@@ -18,16 +18,18 @@ from fusewright.ir.code import KernelCode
 from fusewright.ir.graph import with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.ir.scalars import Accumulator
+from fusewright.ir.scalars import Accumulator, Read
 from fusewright.ir.target import Target
+from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import reads_in
+from fusewright.kernel.ir import Barrier, reads_in
 from fusewright.kernel.logic import TRUE, all_of, equal, less
 from fusewright.kernel.mma import Mma
 from fusewright.ops.pointwise import PRIMITIVES, mapped
+from fusewright.schedule.nest import PARALLEL
 from fusewright.templates.epilogue import store_element
-from fusewright.templates.gemv.config import MMA_ROWS, Knobs, Tiling, padded_rows, tiling_for
+from fusewright.templates.gemv.config import MMA_ROWS, Knobs, Tiling, padded_rows, tilings_for
 from fusewright.templates.gemv.pairs import Pairs, without_conversions
 from fusewright.templates.gemv.problem import Problem
 from fusewright.templates.gemv.prologue import Prologue
@@ -45,6 +47,7 @@ class _Block:
     def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling, number: Index) -> None:
         self.kb, self.problem, self.rows, self.tiling, self.number = kb, problem, rows, tiling, number
         self.tile, self.part, self.atom = tiling.tile, tiling.tile.part, tiling.tile.atom
+        self.rank = ix.variable(PARALLEL["cluster"], tiling.cluster)
         self.column_warp, self.k_warp = ix.divide(kb.warp, tiling.k_warps)
         layout = self.tile.layout
         self.column_lane = layout.origin("row", kb.lane)
@@ -64,7 +67,7 @@ class _Block:
         """Defines the variables of each thread tile. Columns past the last repeat it, and are not stored."""
         kb, count = self.kb, self.part.columns // self.tile.width
         for tile in kb.unroll("tile", self.tiling.tiles):
-            kb.define("step", step)
+            kb.define("step", self.rank * self.tiling.steps + step)
             kb.define("k_lane", self.k_lane)
             for group in range(self.tile.groups):
                 number = self.number * (self.tiling.block_columns // self.tile.width) + self._group(tile, group)
@@ -77,7 +80,7 @@ class _Block:
     def _issue(self, round_: Index, stage: Index) -> None:
         largest = (largest_read(weight, self.problem.guards) for weight in self.part.weights)
         streamed, step = {read.source for read in largest if read}, self._step(round_, stage)
-        with self.kb.when(less(step, self.tile.steps)):
+        with self.kb.when(less(step, self.tiling.steps)):
             for tile in self._tiles(step):
                 for load, registers in self.loaded.items():
                     load.issue(self.kb, registers, stage * self.tiling.tiles + tile, load.first.source in streamed)
@@ -99,19 +102,20 @@ class _Block:
         for dest, word in zip(words, kb.evaluate("weights", list(words.values())), strict=True):
             kb.store(dest, word)
 
-    def _x_fragments(self, row_block: Index, step: Index, ks: range) -> Buffer:
+    def _x_fragments(self, chunk: Index, row_block: Index, step: Index, ks: range) -> Buffer:
         """The B operands for these of the thread's values of k. Rows that x does not have are left as zeros."""
         kb, layout, dtype = self.kb, self.atom.b, self.problem.x.dtype
         assert layout
-        per_word = 4 // dtype.itemsize
+        per_word, piece = 4 // dtype.itemsize, self.prologue.piece
         fragments = kb.fragment("x_fragment", dtype, len(ks) // layout.count("column"), layout.size)
         kb.fill(kb.words(fragments), 0)
         for i in (i for i in range(layout.count("row")) if less(layout.offset("row", i), self.rows) is TRUE):
             row = row_block * MMA_ROWS + layout.position("row", kb.lane, i)
             loaded = kb.fragment("x_row", dtype, len(ks))
-            (start,) = self.prologue.element(row % self.rows, step, self.k_lane, ks.start).at
-            for lane in kb.vector(len(ks)):
-                kb.store(loaded[lane], self.prologue.shared[start + lane])
+            for first in range(0, len(ks), piece):
+                start = self.prologue.address(chunk, row % self.rows, step, self.k_lane, ks[first] // piece)
+                for lane in kb.vector(piece):
+                    kb.store(loaded[first + lane], self.prologue.shared[start + lane])
             for k in range(0, len(ks), per_word):
                 k_block, j = divmod(k, layout.count("column"))
                 at = fragments.address((k_block, layout.register(i, j)))
@@ -129,8 +133,9 @@ class _Block:
             total = self.accumulator[(*at, atom.accumulator.register(i, j))]
             kb.store(total, mapped("fma", weights[a + atom.a.register(i, k)], x[b + atom.b.register(j, k)], total))
 
-    def _consume(self, step: Index, step_in_chunk: Index, stage: Index) -> None:
-        kb, piece, layout, tiles = self.kb, self.prologue.piece, self.tile.layout, self.tiling.tiles
+    def _consume(self, step: Index, chunk: Index, step_in_chunk: Index, stage: Index) -> None:
+        kb, layout, tiles = self.kb, self.tile.layout, self.tiling.tiles
+        piece = min(self.prologue.width, self.tile.depth)
         k_blocks = piece // layout.count("column")
         for first in range(0, self.tile.depth, piece):
             ks = range(first, first + piece)
@@ -138,7 +143,7 @@ class _Block:
             for tile in self._tiles(step):
                 self._dequantise(weights, tile, stage * tiles + tile, ks)
             for row_block in kb.unroll("row_block", self.row_blocks):
-                x = self._x_fragments(row_block, step_in_chunk, ks)
+                x = self._x_fragments(chunk, row_block, step_in_chunk, ks)
                 for k_block, tile, mma in kb.unroll_nest(k_block=k_blocks, tile=tiles, mma=self.mmas):
                     a, b = weights.address((tile, mma, k_block, 0)), x.address((k_block, 0))
                     self._multiply((tile, mma, row_block), weights, a, x, b)
@@ -147,17 +152,19 @@ class _Block:
         """Each stage's registers are loaded again as soon as they are used."""
         kb, tiling = self.kb, self.tiling
         kb.fill(self.accumulator, 0.0)
-        for chunk in kb.serial("chunk", -(-tiling.rounds // tiling.chunk_rounds)):
-            with kb.when(less(0, chunk)):
-                kb.barrier()
-            self.prologue.stage(chunk)
+        first_k = self.rank * tiling.steps * self.tile.step_depth
+        self.prologue.stage(0, first_k)
+        for chunk in kb.serial("chunk", tiling.chunks):
+            kb.call(intrinsics.WAIT_FOR_COPIES)
             kb.barrier()
+            with kb.when(less(chunk + 1, tiling.chunks)):
+                self.prologue.stage(chunk + 1, first_k)
             for round_in_chunk in kb.serial("round", tiling.chunk_rounds):
                 round_ = chunk * tiling.chunk_rounds + round_in_chunk
                 for stage in kb.unroll("stage", tiling.stages):
                     step = self._step(round_, stage)
-                    with kb.when(less(step, self.tile.steps)):
-                        self._consume(step, self._step(round_in_chunk, stage), stage)
+                    with kb.when(less(step, self.tiling.steps)):
+                        self._consume(step, chunk, self._step(round_in_chunk, stage), stage)
                     self._issue(round_ + 1, stage)
                 with kb.when(equal(round_, tiling.rounds - 2)):
                     kb.launch_dependents()
@@ -185,18 +192,18 @@ class _Block:
                     column = self._group(tile, group) * self.tile.width + offset
                     total = self.accumulator[tile, mma, row_block, layout.register(i, j)]
                     kb.store(sums[self.k_warp, weight, row, column], total)
-        kb.barrier()
+        kb.emit(Barrier(cluster=tiling.cluster > 1))
         return sums
 
     @property
     def _results_per_thread(self) -> int:
-        return -(-self.rows * self.tiling.block_columns // self.kb.threads)
+        return -(-self.rows * self.tiling.block_columns // (self.kb.threads * self.tiling.cluster))
 
     def _results(self) -> Iterator[tuple[Index, Index, Index]]:
         """Defines `row` and `column` for each of the thread's results. Gives its number, and its place in the block."""
         kb, columns = self.kb, self.tiling.block_columns
-        for result in kb.serial("result", self._results_per_thread, _FEW_RESULTS):
-            row, column = ix.divide(result * kb.threads + kb.thread, columns)
+        for result in kb.serial("result", self._results_per_thread, 4):
+            row, column = ix.divide((result * self.tiling.cluster + self.rank) * kb.threads + kb.thread, columns)
             with kb.when(all_of(less(row, self.problem.rows), less(self.number * columns + column, self.part.columns))):
                 kb.define("row", row)
                 kb.define("column", self.number * columns + column)
@@ -211,15 +218,18 @@ class _Block:
         return dict[Node, Buffer](loaded.items())
 
     def _epilogue(self, sums: Buffer, loaded: dict[Node, Buffer]) -> None:
-        kb = self.kb
+        kb, cluster = self.kb, self.tiling.cluster
         for result, row, column in self._results():
             known: dict[Node, Node] = {read: registers[result] for read, registers in loaded.items()}
             for weight in range(len(self.part.weights)):
                 total = known[Accumulator((), (), dt.float32, weight)] = kb.registers("total", dt.float32, 1)[0]
-                kb.store(total, sums[0, weight, row, column])
-                for k_warp in kb.unroll("k_warp", self.tiling.k_warps - 1):
-                    kb.update(total, "add", sums[k_warp + 1, weight, row, column])
+                kb.store(total, -0.0)
+                for rank, k_warp in kb.unroll_nest(rank=cluster, k_warp=self.tiling.k_warps):
+                    own = sums[k_warp, weight, row, column]
+                    kb.update(total, "add", own if cluster == 1 else Read((), (), own.dtype, sums, (*own.at, rank), ()))
             store_element(kb, self.part.outputs, known)
+        if cluster > 1:  # a block's sums must outlive the others' reads
+            kb.emit(Barrier(cluster=True, publishes=False))
 
     def build(self) -> None:
         kb = self.kb
@@ -249,17 +259,17 @@ class GemvKernel(Configured):
 
     def _parts(self, kb: Builder, tilings: Sequence[Tiling], start: int) -> None:
         first, *others = tilings
-        for is_first in kb.either(less(kb.block, start + first.blocks) if others else TRUE):
+        for is_first in kb.either(less(kb.block, start + first.clusters) if others else TRUE):
             if is_first:
                 kb.shared_bytes = 0
-                _Block(kb, self.problem, self.rows, first, kb.let("block", kb.block - start, first.blocks)).build()
+                _Block(kb, self.problem, self.rows, first, kb.let("block", kb.block - start, first.clusters)).build()
             else:
-                self._parts(kb, others, start + first.blocks)
+                self._parts(kb, others, start + first.clusters)
 
     def build(self, name: str) -> KernelCode:
         kb = Builder(self.target, self.problem.wide_index, self.knobs.threads)
         self._parts(kb, self.tilings, 0)
-        program = kb.program(sum(tiling.blocks for tiling in self.tilings), resident=self.knobs.resident)
+        program = kb.program(sum(tiling.clusters for tiling in self.tilings), self.tilings[0].cluster, resident=self.knobs.resident)
         return code_generator(self.target).generate(program, name)
 
 
@@ -270,5 +280,5 @@ def configurations(problem: Problem, target: Target) -> list[GemvKernel]:
     rows = padded_rows(problem.guards.value(problem.rows))
     problem.guards.at_most(problem.rows, rows)
     problem.guards.at_most(problem.rows, rows // 2, for_speed=True)
-    tilings = tuple(tiling_for(problem, part, rows, KNOBS, target) for part in problem.parts)
+    tilings = tilings_for(problem, rows, KNOBS, target)
     return [GemvKernel(problem, target, rows, KNOBS, tilings)]

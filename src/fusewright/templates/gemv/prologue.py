@@ -9,13 +9,14 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.ir.scalars import Accumulator
+from fusewright.ir.scalars import Accumulator, Read
 from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import combined, warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, read_at, reads_in
-from fusewright.kernel.logic import equal, less
+from fusewright.kernel.ir import read_at, reads_in
+from fusewright.kernel.logic import TRUE, equal, less
+from fusewright.kernel.passes.vectorize import access_width
 from fusewright.templates.gemv.config import MMA_ROWS, Tiling
 from fusewright.templates.gemv.problem import Problem, Statistic
 from fusewright.templates.scalars import in_vectors
@@ -25,27 +26,33 @@ _BATCH = 8
 
 
 class Prologue:
-    """A team of adjacent threads computes each row. In shared memory, k is in the order in which the lanes take it."""
+    """A team of adjacent threads computes each row. In shared memory, the lanes' pieces of x lie side by side."""
 
     def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling) -> None:
         self.kb, self.problem, self.rows, self.tile = kb, problem, rows, tiling.tile
         dtype = problem.x.dtype
         self.width, self.chunk_depth = VECTOR_BYTES // dtype.itemsize, tiling.chunk_depth
-        self.piece = min(self.width, self.tile.depth)  # the values of k that a lane loads at a time
+        self.piece = min(self.width, self.tile.run)  # the values of k that a lane loads at a time
         self.teams = min(rows, MMA_ROWS)
         self.team_size = kb.threads // self.teams
         self.team, self.member = ix.divide(kb.thread, self.team_size)
-        # Two rows that are loaded together start half a line apart, so their banks differ.
-        line = LINE_BYTES // dtype.itemsize
-        self.shared = kb.shared("x", dtype, rows, self.chunk_depth + (line // 2 - self.chunk_depth) % line)
+        # Each row starts in the bank after the last that the lanes load from the row before.
+        line, taken = LINE_BYTES // dtype.itemsize, self.piece * self.tile.k_lanes
+        pitch = self.chunk_depth + (taken - self.chunk_depth) % line
+        self.shared = kb.shared("x", dtype, min(2, tiling.chunks), rows, pitch)
         self._known: dict[Node, Node] = {}
 
-    def element(self, row: Index, step: Index, k_lane: Index, number: Index) -> Element:
-        """The element of x for a lane's value of k with this number, in this step of the chunk."""
-        piece, inside = ix.divide(number, self.piece)
-        return self.shared[
-            row, step * self.tile.step_depth + (piece * self.tile.k_lanes + k_lane) * self.piece + inside
-        ]
+    def address(self, chunk: Index, row: Index, step: Index, k_lane: Index, piece: Index) -> Index:
+        """Where one of a lane's pieces starts, in this step of the chunk."""
+        k = step * self.tile.step_depth + (piece * self.tile.k_lanes + k_lane) * self.piece
+        return self.shared.address((chunk % 2, row, k))
+
+    def _vector_address(self, chunk: Index, row: Index, vector: Index) -> Index:
+        """Where a vector of the chunk starts. It moves only if a lane's runs are longer than a vector."""
+        each = max(1, self.tile.run // self.width)
+        runs, piece = ix.divide(vector, each)
+        rounds, k_lane = ix.divide(runs, self.tile.k_lanes)
+        return self.shared.address((chunk % 2, row, ((rounds * each + piece) * self.tile.k_lanes + k_lane) * self.width))
 
     def _by_lane(self, scalar: Node) -> Node:
         (scalar,) = in_vectors([scalar], "k", self.problem.depth, self.width, self.problem.guards)
@@ -99,19 +106,23 @@ class Prologue:
         for number, statistic in enumerate(self.problem.statistics):
             self._known[Accumulator((), (), statistic.term.dtype, number)] = self._reduced(statistic)
 
-    def stage(self, chunk: Index) -> None:
-        """Stores a chunk of x. Rows past the last, and values of k past the last, get copies of real ones."""
+    def stage(self, chunk: Index, first_k: Index) -> None:
+        """Starts to store a chunk of x. Rows past the last, and values of k past the last, get copies of real ones."""
         kb, value, count = self.kb, self._by_lane(self.problem.x), self.chunk_depth // self.width
-        run = min(self.tile.run, self.piece)
+        is_copy = isinstance(value, Read) and not value.when and access_width(value, "lane", self.width) == self.width
+        first = (first_k + chunk * self.chunk_depth) // self.width
         for batch in kb.serial("row_batch", self.rows // self.teams, max(1, _BATCH * self.team_size // count)):
             row = batch * self.teams + self.team
-            for vector, exists in self._vectors(row, chunk * count, count):
+            for vector, exists in self._vectors(row, first, count):
+                start = self._vector_address(chunk, row, vector)
+                if is_copy and isinstance(value, Read):
+                    with kb.when(exists):
+                        source = read_at(value, {"lane": 0})
+                        kb.call(intrinsics.ASYNC_COPY, VECTOR_BYTES, self.shared[start], source, TRUE)
+                    continue
                 values = kb.fragment("x_lanes", value.dtype, self.width)
                 for lane in kb.vector(self.width):
                     kb.store(values[lane], value)
                 with kb.when(exists):
-                    for first in range(0, self.width, run):
-                        step, k = ix.divide(vector * self.width + first, self.tile.step_depth)
-                        (start,) = self.element(row, step, *self.tile.owner_of(k)).at
-                        for lane in kb.vector(run):
-                            kb.store(self.shared[start + lane], values[first + lane])
+                    for lane in kb.vector(self.width):
+                        kb.store(self.shared[start + lane], values[lane])
