@@ -1,0 +1,148 @@
+"""Times decoding on a GPU beside Inductor, with random weights: decode.py [--json FILE] [FILTER ...]
+
+Each model takes one token a step, with a static cache of 1024 and `mode="reduce-overhead"`, after a prompt of 128. The
+clock includes the host, which reads each token back. The replay is the GPU's time for the step's CUDA graph alone.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import networks
+import timing
+import torch
+import transformers
+from models import OURS, answer, started
+
+PROMPT, TOKENS, RUNS, CACHE_LENGTH = 128, 32, 11, 1024
+
+
+def gemma3() -> transformers.PretrainedConfig:
+    """The shape of Gemma 3 1B."""
+    return transformers.Gemma3TextConfig(
+        vocab_size=262144, hidden_size=1152, intermediate_size=6912, num_hidden_layers=26, num_attention_heads=4,
+        num_key_value_heads=1, head_dim=256, sliding_window=CACHE_LENGTH,
+    )  # fmt: skip
+
+
+def olmo2() -> transformers.PretrainedConfig:
+    """The shape of OLMo 2 1B."""
+    return transformers.Olmo2Config(
+        vocab_size=100352, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=16
+    )
+
+
+FAMILIES = {"llama": lambda: networks.llama_config(16), "gemma3": gemma3, "olmo2": olmo2}
+#: A family, its weights' dtype and the batch.
+CASES = [f"llama {weights} 1" for weights in ("bf16", "int8", "int4")]
+CASES += [f"{family} bf16 {batch}" for family in ("gemma3", "olmo2") for batch in (1, 8, 32)]
+#: Inductor takes minutes to warm up with these.
+OURS_ALONE = ["llama int8 1"]
+
+
+def quantize(model: torch.nn.Module, weights: str) -> None:
+    from torchao import quantization
+
+    int4 = quantization.Int4WeightOnlyConfig(group_size=128, int4_packing_format="tile_packed_to_4d")
+    quantization.quantize_(model, int4 if weights == "int4" else quantization.Int8WeightOnlyConfig())
+
+
+class Contender:
+    """One model under one back end. The parent process asks for `first`, and later for `timed`."""
+
+    def __init__(self, case: str, backend: str) -> None:
+        family, weights, batch = case.split()
+        config = FAMILIES[family]()
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+            self.words = torch.randint(config.vocab_size, (int(batch), CACHE_LENGTH))
+        if weights != "bf16":
+            quantize(self.model, weights)
+        self.cache = transformers.StaticCache(config=self.model.config, max_cache_len=CACHE_LENGTH)
+        self.model(self.words[:, :PROMPT], past_key_values=self.cache, logits_to_keep=1)
+        self.forward = torch.compile(self.model.forward, backend=backend, mode="reduce-overhead", fullgraph=True)
+        self.position = PROMPT
+
+    def decode(self, tokens: int) -> float:
+        """Returns the seconds for each token."""
+        start = time.perf_counter()
+        for at in range(self.position, self.position + tokens):
+            self.logits = self.forward(self.words[:, at, None].clone(), past_key_values=self.cache).logits
+            self.logits.argmax().item()  # as a loop that looks for the end of the text does
+        self.position += tokens
+        return (time.perf_counter() - start) / tokens
+
+    def first(self) -> dict:
+        first = self.decode(1)
+        self.decode(TOKENS)
+        return {"first_step_s": first}
+
+    def _replay_ms(self) -> float:
+        replay = torch.cuda.CUDAGraph.replay
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as spy:
+            self.decode(1)
+        graphs, samples = [call.args[0] for call in spy.call_args_list], []
+        assert graphs, "the step replayed no CUDA graph"
+        for _ in range(TOKENS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(2_000_000)
+            start.record()
+            for graph in graphs:
+                graph.replay()
+            end.record()
+            end.synchronize()
+            samples.append(start.elapsed_time(end))
+        return statistics.median(samples)
+
+    def timed(self) -> dict:
+        """The error is that of the last logits, relative to eager's on the whole text."""
+        clock = statistics.median(self.decode(TOKENS) for _ in range(RUNS))
+        want = self.model(self.words[:, : self.position], use_cache=False, logits_to_keep=1).logits.float()
+        error = float((self.logits - want).norm() / want.norm())
+        return {"ms": clock * 1e3, "replay_ms": self._replay_ms(), "error": error, "hardware": timing.hardware("cuda")}
+
+
+@torch.no_grad()
+def serve(case: str, backend: str) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    contender = Contender(case, backend)
+    for turn in sys.stdin:
+        print(json.dumps(getattr(contender, turn.strip())()), file=answers, flush=True)
+        torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contenders", default=f"inductor,{OURS}")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("filters", nargs="*")
+    options = parser.parse_args()
+    if options.child:
+        return serve(*options.child)
+    cases = [case for case in CASES if any(word in case for word in options.filters or [""])]
+    pairs = [(case, x) for case in cases for x in options.contenders.split(",") if x == OURS or case not in OURS_ALONE]
+    rows = {case: {} for case in cases}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        processes = {pair: started(__file__, list(pair), Path(folder, *pair)) for pair in pairs}
+        for word, chosen in (("first", pairs), *(("timed", [pair]) for pair in pairs)):
+            for pair in chosen:
+                with contextlib.suppress(BrokenPipeError):
+                    processes[pair].stdin.write(f"{word}\n")
+            for case, contender in chosen:
+                rows[case].setdefault(contender, {}).update(answer(processes[case, contender], (case, contender)))
+        for process in processes.values():
+            process.kill()
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
