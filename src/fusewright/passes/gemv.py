@@ -25,7 +25,7 @@ _K_MULTIPLE = 16
 #: A weight is computed as it is loaded if that takes at most this many instructions and nodes.
 _MOST_INSTRUCTIONS, _MOST_NODES = 160, 400
 #: The most rows for packed weights and for others. With more, the matmul template is faster.
-_MOST_ROWS = {True: 128, False: 16}
+_MOST_PACKED_ROWS, _MOST_GPU_ROWS, _MOST_CPU_ROWS = 128, 32, 16
 #: The least N and K, for packed weights and for others. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, {True: 32, False: 128}
 #: Blocks do not split K. So a long K needs this many columns to keep the SMs busy, unless the weights are packed.
@@ -40,7 +40,7 @@ def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, targ
         return 0
     if target.is_gpu and depth > _LONG_DEPTH and columns < _MANY_COLUMNS and not is_packed:
         return 0
-    return min(_MOST_ROWS[is_packed], columns)
+    return min(columns, _MOST_PACKED_ROWS if is_packed else _MOST_GPU_ROWS if target.is_gpu else _MOST_CPU_ROWS)
 
 
 def _inputs_of(weight: Node, stored: Collection[Node]) -> list[Node] | None:

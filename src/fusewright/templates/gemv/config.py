@@ -36,12 +36,12 @@ class Knobs(NamedTuple):
     resident: int = 2  # the blocks that share an SM
     load_registers: int = 64  # those that hold a thread's weights while they are in flight
     x_bytes: int = 64 * 1024  # of shared memory
-    block_bytes: int = 64 * 1024  # the least weights that make up for a block's prologue and epilogue
+    block_bytes: int = 96 * 1024  # the least weights that make up for a block's prologue and epilogue
     most_tiles: int = 2
     accumulator_registers: int = 64
-    most_cluster: int = 1
+    most_cluster: int = 8
     most_block_rows: int = 256
-    depth_share: int = 16
+    depth_share: int = 8
     force: tuple = ()
     reuse: int = 4  # a block's weights have at least this many times the bytes of x
 
@@ -210,7 +210,9 @@ def _thread_tile(problem: Problem, part: Part, atom: MmaAtom, most_rows: int, mo
     return ThreadTile(part, atom, problem.depth, width, depth, run)
 
 
-def _tiling(tile: ThreadTile, rows: int, block_rows: int, cluster: int, x_depth: int, knobs: Knobs, target: Target) -> Tiling:
+def _tiling(
+    tile: ThreadTile, rows: int, block_rows: int, cluster: int, x_depth: int, knobs: Knobs, target: Target
+) -> Tiling:
     """Shares a block's weight rows among its warps, and has the warps that are left over split K."""
     warps, block_steps = knobs.threads // target.warp_size, tile.steps // cluster
     count = max(block_rows // (tile.column_lanes * len(tile.rows)), warps // _power_below(block_steps), 1)
@@ -236,15 +238,22 @@ def tilings_for(problem: Problem, rows: int, knobs: Knobs, target: Target) -> tu
     most_rows = problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count)
     most_cluster = knobs.most_cluster if target.has_clusters else 1
     tiles = [
-        _thread_tile(problem, part, atom, int(most_rows * most_cluster), x_depth // knobs.depth_share)
+        _thread_tile(
+            problem, part, atom, int(most_rows * (most_cluster if rows > 4 else 1)), x_depth // knobs.depth_share
+        )
         for part in problem.parts
     ]
     first = tiles[0]
     weight_bytes = sum(load.bytes for load in first.loads) / (first.depth * len(first.rows))
-    wanted = max(knobs.block_bytes / problem.depth, knobs.reuse * rows * itemsize) / max(weight_bytes, 1 / 8)
-    block_rows, cluster = min(_power_below(1.5 * wanted), knobs.most_block_rows), 1
-    while cluster < most_cluster and block_rows > most_rows * cluster and not any(x.steps % (2 * cluster) for x in tiles):
+    for_x, for_launch = (
+        min(_power_below(1.5 * size / max(weight_bytes, 1 / 8)), knobs.most_block_rows)
+        for size in (knobs.reuse * rows * itemsize, knobs.block_bytes / problem.depth)
+    )
+    block_rows, cluster = for_x, 1
+    while (
+        cluster < most_cluster and block_rows > most_rows * cluster and not any(x.steps % (2 * cluster) for x in tiles)
+    ):
         cluster *= 2
-    block_rows = min(block_rows, _power_below(most_rows * cluster))
+    block_rows = min(max(for_x, for_launch), _power_below(most_rows * cluster))
     block_rows, cluster = knobs.force or (block_rows, cluster)
     return tuple(_tiling(tile, rows, block_rows, cluster, x_depth, knobs, target) for tile in tiles)

@@ -113,13 +113,14 @@ class _Block:
             row = row_block * MMA_ROWS + layout.position("row", kb.lane, i)
             loaded = kb.fragment("x_row", dtype, len(ks))
             for first in range(0, len(ks), piece):
-                start = self.prologue.address(chunk, row % self.rows, step, self.k_lane, ks[first] // piece)
+                k = step * self.tile.step_depth + self.tile.k_of(self.k_lane, ks[first])
+                start = self.prologue.address(chunk, row % self.rows, k)
                 for lane in kb.vector(piece):
                     kb.store(loaded[first + lane], self.prologue.shared[start + lane])
-            for k in range(0, len(ks), per_word):
-                k_block, j = divmod(k, layout.count("column"))
+            for number in range(0, len(ks), per_word):
+                k_block, j = divmod(number, layout.count("column"))
                 at = fragments.address((k_block, layout.register(i, j)))
-                kb.store(kb.words(fragments)[at // per_word], kb.words(loaded)[k // per_word])
+                kb.store(kb.words(fragments)[at // per_word], kb.words(loaded)[number // per_word])
         return fragments
 
     def _multiply(self, at: tuple[Index, ...], weights: Buffer, a: Index, x: Buffer, b: Index) -> None:
@@ -269,7 +270,9 @@ class GemvKernel(Configured):
     def build(self, name: str) -> KernelCode:
         kb = Builder(self.target, self.problem.wide_index, self.knobs.threads)
         self._parts(kb, self.tilings, 0)
-        program = kb.program(sum(tiling.clusters for tiling in self.tilings), self.tilings[0].cluster, resident=self.knobs.resident)
+        program = kb.program(
+            sum(tiling.clusters for tiling in self.tilings), self.tilings[0].cluster, resident=self.knobs.resident
+        )
         return code_generator(self.target).generate(program, name)
 
 

@@ -1,7 +1,7 @@
 """The weights that a GPU thread takes in one step, and the vector loads that bring their words into registers.
 
 An MMA sums over K in any order, and its rows are independent. So a thread may take whichever weights lie side by side
-in memory, as long as x is put in the same order. No weight needs to be repacked.
+in memory, as long as it takes x in the same order. No weight needs to be repacked.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ _BATCH = 8
 
 
 class Prologue:
-    """A team of adjacent threads computes each row. In shared memory, the lanes' pieces of x lie side by side."""
+    """A team of adjacent threads computes each row. Where x takes several chunks, two buffers take turns."""
 
     def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling) -> None:
         self.kb, self.problem, self.rows, self.tile = kb, problem, rows, tiling.tile
@@ -36,23 +36,21 @@ class Prologue:
         self.teams = min(rows, MMA_ROWS)
         self.team_size = kb.threads // self.teams
         self.team, self.member = ix.divide(kb.thread, self.team_size)
-        # Each row starts in the bank after the last that the lanes load from the row before.
-        line, taken = LINE_BYTES // dtype.itemsize, self.piece * self.tile.k_lanes
-        pitch = self.chunk_depth + (taken - self.chunk_depth) % line
-        self.shared = kb.shared("x", dtype, min(2, tiling.chunks), rows, pitch)
+        # Padding puts the pieces that a warp loads together into different banks. Lanes with long runs need some
+        # after each line. Async copies would be several times slower if they had to reorder a line.
+        self.line, run = LINE_BYTES // dtype.itemsize, self.tile.run
+        self.line_padding = 2 * self.width if run * self.tile.k_lanes > self.line else 0
+        row_shift = self.width if run > self.width else run * self.tile.k_lanes
+        length = ix.content(self._padded(self.chunk_depth))
+        self.shared = kb.shared("x", dtype, min(2, tiling.chunks), rows, length + (row_shift - length) % self.line)
         self._known: dict[Node, Node] = {}
 
-    def address(self, chunk: Index, row: Index, step: Index, k_lane: Index, piece: Index) -> Index:
-        """Where one of a lane's pieces starts, in this step of the chunk."""
-        k = step * self.tile.step_depth + (piece * self.tile.k_lanes + k_lane) * self.piece
-        return self.shared.address((chunk % 2, row, k))
+    def _padded(self, k: Index) -> Index:
+        return k + k // self.line * self.line_padding
 
-    def _vector_address(self, chunk: Index, row: Index, vector: Index) -> Index:
-        """Where a vector of the chunk starts. It moves only if a lane's runs are longer than a vector."""
-        each = max(1, self.tile.run // self.width)
-        runs, piece = ix.divide(vector, each)
-        rounds, k_lane = ix.divide(runs, self.tile.k_lanes)
-        return self.shared.address((chunk % 2, row, ((rounds * each + piece) * self.tile.k_lanes + k_lane) * self.width))
+    def address(self, chunk: Index, row: Index, k: Index) -> Index:
+        """Where an element of a chunk lies in shared memory."""
+        return self.shared.address((chunk % 2, row, self._padded(k)))
 
     def _by_lane(self, scalar: Node) -> Node:
         (scalar,) = in_vectors([scalar], "k", self.problem.depth, self.width, self.problem.guards)
@@ -114,7 +112,7 @@ class Prologue:
         for batch in kb.serial("row_batch", self.rows // self.teams, max(1, _BATCH * self.team_size // count)):
             row = batch * self.teams + self.team
             for vector, exists in self._vectors(row, first, count):
-                start = self._vector_address(chunk, row, vector)
+                start = self.address(chunk, row, vector * self.width)
                 if is_copy and isinstance(value, Read):
                     with kb.when(exists):
                         source = read_at(value, {"lane": 0})
