@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
+from collections.abc import Mapping
 
-from fusewright.fusion.cost import typical_bytes
+from fusewright.fusion.cost import transfers, typical_bytes
 from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import Buffer
+from fusewright.ir.code import Cost
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Graph, cost, toposort, viewed
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Anchor, Conv, Gemv, Input, Matmul, Node
+from fusewright.ir.nodes import Anchor, Conv, Gather, Gemv, Input, Matmul, Node, Pad
 from fusewright.ir.target import Target
 from fusewright.ops import views
 from fusewright.ops.array import Array
 from fusewright.passes.epilogues import transposed
 from fusewright.passes.rewriting import Context, Rewriter
+from fusewright.schedule import Fusion
 from fusewright.templates.gemv.problem import MOST_GEMVS
 
 #: K must be a multiple of this, which is one step of an MMA.
 _K_MULTIPLE = 16
 #: A weight is computed as it is loaded if that takes at most this many instructions and nodes.
 _MOST_INSTRUCTIONS, _MOST_NODES = 160, 400
-#: The most rows for packed weights and for others. With more, the matmul template is faster.
-_MOST_PACKED_ROWS, _MOST_GPU_ROWS, _MOST_CPU_ROWS = 128, 32, 16
-#: The least N and K, for packed weights and for others. With less, an ordinary reduction is as fast.
-_LEAST_COLUMNS, _LEAST_DEPTH = 16, {True: 32, False: 128}
-#: Blocks do not split K. So a long K needs this many columns to keep the SMs busy, unless the weights are packed.
+#: A lookup in the weight is in a table, or among scales. Those have at most one element for this many weights.
+_SMALLEST_GROUP = 16
+#: The most rows for unpacked weights and for packed ones. With more, the matmul template is faster. A GPU multiplies
+#: float32 without its tensor cores.
+_MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
+#: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
+_LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
+#: At most a cluster splits K. So a long K needs this many columns to keep the SMs busy, unless the weights are packed.
 _LONG_DEPTH, _MANY_COLUMNS = 4096, 1024
 
 
@@ -40,45 +46,52 @@ def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, targ
         return 0
     if target.is_gpu and depth > _LONG_DEPTH and columns < _MANY_COLUMNS and not is_packed:
         return 0
-    return min(columns, _MOST_PACKED_ROWS if is_packed else _MOST_GPU_ROWS if target.is_gpu else _MOST_CPU_ROWS)
+    unit = "cpu" if not target.is_gpu else "simt" if dtype is dt.float32 else "tensor cores"
+    return min(columns, _MOST_ROWS[unit][is_packed])
 
 
-def _inputs_of(weight: Node, stored: Collection[Node]) -> list[Node] | None:
-    """The inputs that a weight is computed from, if that takes little work and no materialised node."""
-    inputs, work = list[Node](), 0
-    for count, node in enumerate(walk([weight], lambda x: x.args)):
+def _nodes_of(weight: Node, rewriter: Rewriter) -> list[Node]:
+    """All that a weight is computed from. There are none unless that takes little work, and few of its loads gather."""
+    nodes, work = list[Node](), 0
+    largest_table = rewriter.guards.value(ix.product(weight.shape)) // _SMALLEST_GROUP
+    for node in walk([weight], lambda x: x.args):
+        nodes.append(node)
         work += cost(node)
-        if work > _MOST_INSTRUCTIONS or count > _MOST_NODES or isinstance(node, Anchor | Conv) or node in stored:
-            return None
-        if isinstance(node, Input):
-            inputs.append(node)
-    return inputs
+        if work > _MOST_INSTRUCTIONS or len(nodes) > _MOST_NODES:
+            return []
+        if isinstance(node, Anchor | Conv) or node in rewriter.stored:
+            return []
+        if isinstance(node, Gather) and rewriter.guards.value(ix.product(node.args[0].shape)) > largest_table:
+            return []
+    return nodes
 
 
-def _fix_layout(weight: Node, graph: Graph, guards: Guards) -> None:
-    """Specialises the plan to the weight's lengths and strides, so that its groups and words have constant places."""
-    for node in toposort([weight]):
-        strides = graph.inputs[node.position].strides if isinstance(node, Input) else ()
-        for size in (*node.shape, *strides):
-            for atom in ix.atoms(guards.resolve(size)):
-                guards.fix(ix.of_atom(atom))
+def _is_packed(weight: Node, inputs: Mapping[Node, Buffer], guards: Guards) -> bool:
+    *read, _ = transfers(Fusion(inputs, {weight: next(iter(inputs.values()))}), guards)
+    return Cost(tuple(read)).bytes_moved(guards.value) < typical_bytes(weight, guards)
 
 
 def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
+    """If so, it specialises the plan to the weight's layout, so that its groups and words have constant places."""
     (x, weight), guards = matmul.args, rewriter.guards
-    lengths = [guards.resolve(length) for length in (x.shape[-2], *weight.shape[-2:])]
-    inputs = None if any(map(guards.is_unknown, lengths)) else _inputs_of(weight, rewriter.stored)
-    if not inputs:
+    nodes = _nodes_of(weight, rewriter)
+    inputs: dict[Node, Buffer] = {
+        node: rewriter.graph.inputs[node.position] for node in nodes if isinstance(node, Input)
+    }
+    layouts = (*(node.shape for node in nodes), *(buffer.strides for buffer in inputs.values()))
+    rows, sizes = guards.resolve(x.shape[-2]), [guards.resolve(size) for layout in layouts for size in layout]
+    if not inputs or any(map(guards.is_unknown, (rows, *sizes))):
         return False
-    rows, depth, columns = lengths
-    is_packed = sum(typical_bytes(node, guards) for node in inputs) < typical_bytes(weight, guards)
-    if not is_packed and guards.has_changed(depth, columns):  # each new size would need a kernel of its own
+    is_packed = _is_packed(weight, inputs, guards)
+    # The general kernels are as fast for an unpacked weight. They serve many sizes, and load a concatenation better.
+    if not is_packed and (guards.has_changed(*sizes) or any(isinstance(node, Pad) for node in nodes)):
         return False
-    most = most_gemv_rows(guards.value(columns), guards.value(depth), x.dtype, is_packed, rewriter.target)
-    if not most or not guards.at_most(rows, most, for_speed=True):
+    depth, columns = map(guards.value, weight.shape[-2:])
+    most = most_gemv_rows(columns, depth, x.dtype, is_packed, rewriter.target)
+    if not most or not guards.at_most(rows, most, for_speed=guards.value(rows) > most):
         return False
-    guards.at_most(rows, most)  # now as a guard that the kernel needs
-    _fix_layout(weight, rewriter.graph, guards)
+    for atom in dict.fromkeys(atom for size in sizes for atom in ix.atoms(size)):
+        guards.fix(ix.of_atom(atom))
     return True
 
 

@@ -42,7 +42,7 @@ class Knobs(NamedTuple):
     most_cluster: int = 8
     most_block_rows: int = 256
     depth_share: int = 8
-    force: tuple = ()
+    force: tuple[int, ...] = ()
     reuse: int = 4  # a block's weights have at least this many times the bytes of x
 
 

@@ -23,7 +23,7 @@ from fusewright.ir.target import Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Barrier, reads_in
+from fusewright.kernel.ir import Barrier, Element, reads_in
 from fusewright.kernel.logic import TRUE, all_of, equal, less
 from fusewright.kernel.mma import Mma
 from fusewright.ops.pointwise import PRIMITIVES, mapped
@@ -210,13 +210,27 @@ class _Block:
                 kb.define("column", self.number * columns + column)
                 yield result, row, column
 
-    def _load_epilogue_inputs(self) -> dict[Node, Buffer]:
+    @property
+    def _epilogue_inputs(self) -> list[Element]:
+        """What a thread loads ahead of the main loop."""
         reads = reads_in(values_of(self.part.outputs)) if self._results_per_thread <= _FEW_RESULTS else []
-        loaded = {x: self.kb.registers("early", x.dtype, _FEW_RESULTS) for x in reads if not x.args}
+        return [read for read in reads if not read.args]
+
+    def _prefetch_epilogue_inputs(self) -> None:
+        """A scale or a bias is not in L2 yet, and a warp's later loads would wait for it."""
+        by_column = [read for read in self._epilogue_inputs if ix.variables(read.at[0]) == {"column"}]
+        for _ in self._results() if by_column else ():
+            for read in by_column:
+                self.kb.call(intrinsics.PREFETCH_ANYWHERE, read)
+
+    def _load_epilogue_inputs(self) -> dict[Node, Buffer]:
+        loaded: dict[Node, Buffer] = {
+            x: self.kb.registers("early", x.dtype, _FEW_RESULTS) for x in self._epilogue_inputs
+        }
         for result, _, _ in self._results() if loaded else ():
             for read, registers in loaded.items():
                 self.kb.store(registers[result], read)
-        return dict[Node, Buffer](loaded.items())
+        return loaded
 
     def _epilogue(self, sums: Buffer, loaded: dict[Node, Buffer]) -> None:
         kb, cluster = self.kb, self.tiling.cluster
@@ -235,6 +249,7 @@ class _Block:
     def build(self) -> None:
         kb = self.kb
         self.prologue.prefetch()
+        self._prefetch_epilogue_inputs()
         for stage in kb.unroll("stage", self.tiling.stages):
             self._issue(0, stage)
         if self.tiling.rounds == 1:  # the next kernel's loads should follow this one's last

@@ -23,7 +23,7 @@ from fusewright.ops.codes import FROM_FLOAT4
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.gemv.weights import BitField, bit_field
 
-_FLOAT32_MANTISSA = 23
+_WORD_BITS, _FLOAT32_MANTISSA = 32, 23
 
 
 def _word(value: int) -> Node:
@@ -41,11 +41,11 @@ def _shifted(word: Node, count: int) -> Node:
 def _in_word(field: BitField) -> tuple[Node, int] | None:
     """The 32-bit word that holds a field, and the field's first bit there. A loaded vector is never split up."""
     x, shift = field.word, field.shift
-    if isinstance(x, Read) and isinstance(x.source, Fragment) and x.dtype.bits <= 32:
-        number, bit = ix.divide(x.at[0] * x.dtype.bits, 32)
+    if isinstance(x, Read) and isinstance(x.source, Fragment) and x.dtype.bits <= _WORD_BITS:
+        number, bit = ix.divide(x.at[0] * x.dtype.bits, _WORD_BITS)
         if isinstance(bit, int):
             return Builder.words(x.source)[number], bit + shift
-    if shift + field.bits > 32:
+    if shift + field.bits > _WORD_BITS:
         return None
     x = Bitcast((x,), (), dt.unsigned(x.dtype.bits)) if x.dtype.kind == "f" else x
     return (x if x.dtype is dt.uint32 else Cast((x,), (), dt.uint32)), shift
