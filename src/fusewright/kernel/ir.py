@@ -181,6 +181,7 @@ class Program:
     failure_flag: Element | None = None
     resident: int | None = None
     scratch: Buffer | None = None  # global memory that the host zeroes before the launch
+    launches_next: bool = False  # with PDL, whether a scheduled kernel lets the next one start at once
     early_loads: tuple[Buffer, ...] | None = None  # as in `KernelCode`
 
 

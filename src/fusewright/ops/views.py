@@ -66,6 +66,8 @@ def padded(x: Array, starts: Sequence[Index], around: Array) -> Array:
     """`around`, with x in it from `starts` on. The caller has made sure that x fits."""
     if 0 in x.extents:
         return around
+    if x.extents == around.extents:
+        return Array(x.node)
     return Array(Pad((x.node, around.node), around.extents, x.dtype, tuple(map(guards().offset, starts))))
 
 

@@ -13,18 +13,21 @@ from fusewright.fusion.cost import transfers
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost, KernelCode, Transfer
+from fusewright.ir.index import Index
 from fusewright.ir.nodes import View
-from fusewright.kernel.passes.early_loads import is_small
+from fusewright.kernel.ir import Program
 from fusewright.kernel.stages import build_loops
 from fusewright.runtime.executable import Launch
 from fusewright.schedule import Schedule, Verified
 from fusewright.schedule.fusion import op_name
-from fusewright.schedule.nest import BLOCKS
+from fusewright.schedule.nest import THREADS
 from fusewright.templates.interface import Configured
 
 #: A matmul does about this many multiply-adds in the time that another kernel takes for an element.
 _MULTIPLY_ADDS_AN_ELEMENT = 16
 _OPS_IN_A_NAME = 5
+#: The most threads in a block of a small kernel.
+_SMALL_BLOCK = 256
 _ARITHMETIC = frozenset(
     {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "neg", "negative", "pow", "where"}
 )
@@ -120,62 +123,90 @@ def _templated(piece: Piece, template: Configured) -> Iterator[Built]:
         yield Built([piece], kernel, Launch(after, 1))
 
 
-def alone(piece: Piece) -> Iterator[Built]:
+def _blocks_and_threads(kernel: Verified) -> tuple[Index, Index]:
+    extents = kernel.parallel.items()
+    blocks = ix.product(extent for binding, extent in extents if binding not in THREADS)
+    return blocks, ix.product(extent for binding, extent in extents if binding in THREADS)
+
+
+def _is_small(piece: Piece, kernel: Verified) -> bool:
+    """Whether the kernel's launch takes longer than its work, and its blocks leave room on every SM."""
+    blocks, threads = map(piece.schedule.guards.value, _blocks_and_threads(kernel))
+    return blocks <= kernel.target.sm_count and threads <= _SMALL_BLOCK
+
+
+def _program(piece: Piece, kernel: Verified, beside_early_loads: bool) -> Program:
+    """A small kernel lets the next one start its early loads at once.
+
+    Other kernels gain nothing from that. Their blocks gather on the SMs that have room, and run up to 25% slower.
+    """
+    return replace(build_loops(kernel), launches_next=beside_early_loads and _is_small(piece, kernel))
+
+
+def alone(piece: Piece, beside_early_loads: bool = False) -> Iterator[Built]:
     """The launches of a piece that shares none with another."""
     if piece.template:
         yield from _templated(piece, piece.template)
     why = ("not fused into the previous kernel: it runs over other blocks, or needs what they make.",)
     for position, verified in enumerate(piece.kernels):
-        code = code_generator(verified.target).generate(build_loops(verified), _name(piece.ops(verified)))
+        program = _program(piece, verified, beside_early_loads)
+        code = code_generator(verified.target).generate(program, _name(piece.ops(verified)))
         built = _built([piece], verified, code, piece.pattern)
         yield built.with_kernel(_boundaries=why) if position else built
 
 
-def _likeness(piece: Piece, mixes: bool) -> Hashable:
-    """A key for horizontal fusion: pieces with equal keys can share a launch.
-
-    With `mixes`, small pieces need not do the same work.
-    """
-    if piece.template:
-        return piece
-    (kernel, *later), guards = piece.kernels, piece.schedule.guards
-    if later or not kernel.target.is_gpu or kernel.wide_index or "cluster" in kernel.parallel:
-        return piece
-    blocks = ix.product(extent for binding, extent in kernel.parallel.items() if binding in BLOCKS)
-    threads = ix.product(extent for binding, extent in kernel.parallel.items() if binding not in BLOCKS)
-    if mixes and is_small(blocks, threads, kernel.target):  # its launch takes longer than its work, whatever that is
-        return piece.depth, threads
-    shape = frozenset(item for item in kernel.parallel.items() if item[0] not in BLOCKS)
-    work = tuple((op_name(node), node.dtype) for node in piece.schedule.fusion.nodes)
+def _can_share(piece: Piece) -> bool:
+    if piece.template or len(piece.kernels) != 1:
+        return False
+    (kernel,), guards = piece.kernels, piece.schedule.guards
+    if not kernel.target.is_gpu or kernel.wide_index or "cluster" in kernel.parallel:
+        return False
     # With so few blocks each, the pieces of any horizontal fusion fit one grid.
-    return (piece.depth, piece.pattern, work, shape) if guards.at_most(blocks, 2**22) else piece
+    return guards.at_most(_blocks_and_threads(kernel)[0], 2**22)
 
 
-def _ops(pieces: Sequence[Piece]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(op for piece in pieces for op in piece.ops(None)))
+def _likeness(piece: Piece) -> Hashable:
+    shape = frozenset(item for item in piece.kernels[0].parallel.items() if item[0] in THREADS)
+    work = tuple((op_name(node), node.dtype) for node in piece.schedule.fusion.nodes)
+    return piece.depth, piece.pattern, work, shape
+
+
+def _horizontal_groups(pieces: Sequence[Piece], beside_early_loads: bool) -> list[list[Piece]]:
+    """Independent pieces share a launch if they do the same work. Of the others, the small ones share one."""
+    alike: dict[Hashable, list[Piece]] = {}
+    for piece in pieces:
+        alike.setdefault(_likeness(piece) if _can_share(piece) else piece, []).append(piece)
+    groups: dict[Hashable, list[Piece]] = {}
+    for key, (first, *others) in alike.items():
+        if key is not first and not others and _is_small(first, first.kernels[0]):
+            blocks, threads = _blocks_and_threads(first.kernels[0])
+            stays_small = isinstance(blocks, int) or beside_early_loads
+            key = (first.depth, threads) if stays_small else key
+        groups.setdefault(key, []).extend([first, *others])
+    if len(groups) == len(pieces):
+        return list(groups.values())
+    return sorted(groups.values(), key=lambda group: group[0].depth)
+
+
+def _together(members: Sequence[Piece], beside_early_loads: bool) -> Iterator[Built]:
+    def ops(pieces: Sequence[Piece]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(op for piece in pieces for op in piece.ops(None)))
+
+    programs = [_program(piece, piece.kernels[0], beside_early_loads) for piece in members]
+    for code, chosen in code_generator(programs[0].target).generate_fused(programs, _name(ops(members))):
+        fused = [members[at] for at in chosen]
+        pattern = f"{len(fused)}-fold {' and '.join(dict.fromkeys(piece.pattern for piece in fused))}"
+        yield _built(fused, fused[0].kernels[0], code, pattern).with_kernel(ops=ops(fused))
 
 
 def build_kernels(pieces: Sequence[Piece]) -> list[Built]:
     """The pieces are in an order that can run, and so are the launches."""
-    alike: dict[Hashable, list[Piece]] = {}
-    for piece in pieces:
-        alike.setdefault(_likeness(piece, mixes=False), []).append(piece)
-    mixed: dict[Hashable, list[Piece]] = {}
-    for key, members in alike.items():
-        mixed.setdefault(key if members[1:] else _likeness(members[0], mixes=True), []).extend(members)
-    groups = list(mixed.values())
-    if len(groups) < len(pieces):
-        groups.sort(key=lambda group: group[0].depth)
+    templated = {piece: list(alone(piece)) for piece in pieces if piece.template}
+    has_early_loads = any(built.launch.code.early_loads for launches in templated.values() for built in launches)
     found: list[Built] = []
-    for members in groups:
-        first = members[0]
-        if len(members) == 1:
-            found += alone(first)
-            continue
-        programs = [build_loops(piece.kernels[0]) for piece in members]
-        name = _name(_ops(members))
-        for code, chosen in code_generator(programs[0].target).generate_fused(programs, name):
-            fused = [members[at] for at in chosen]
-            pattern = f"{len(fused)}-fold {' and '.join(dict.fromkeys(piece.pattern for piece in fused))}"
-            found.append(_built(fused, first.kernels[0], code, pattern).with_kernel(ops=_ops(fused)))
+    for first, *others in _horizontal_groups(pieces, has_early_loads):
+        if others:
+            found += _together([first, *others], has_early_loads)
+        else:
+            found += templated.get(first) or alone(first, has_early_loads)
     return found

@@ -15,7 +15,6 @@ from fusewright.ir import index as ix
 from fusewright.ir.code import Argument, KernelCode
 from fusewright.ir.index import Index
 from fusewright.kernel.ir import Program
-from fusewright.kernel.passes.early_loads import is_small
 from fusewright.schedule.nest import THREADS
 
 #: A kernel's parameters must fit 4 kB. Each distinct body adds to the compile time.
@@ -75,7 +74,7 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     arguments = numbers = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
     target, threads = codes[0].target, math.prod(codes[0].threads)
     flag, opening = "", [f"  {WAIT}"] if target.has_pdl else []
-    if target.has_pdl and is_small(ends[-1], threads, target):
+    if target.has_pdl and all(part.printer.program.launches_next for part in parts):
         flag, arguments = "u64 starts_early; ", (Argument(0, dt.int32), *arguments)
         opening = ["  if (table.starts_early) fw_launch_dependents();", *opening, "  fw_launch_dependents();"]
     lines = [

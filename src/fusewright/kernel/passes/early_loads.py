@@ -16,17 +16,14 @@ from fusewright.ir.graph import toposort
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read, Variable
-from fusewright.ir.target import Target
 from fusewright.kernel import ir, logic
 from fusewright.kernel.intrinsics import PREFETCH_ANYWHERE, Call
 from fusewright.kernel.ir import Block, Element, LaunchDependents, Program, Statement, WaitForEarlier
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.inline import own_indices
-from fusewright.schedule.nest import THREADS
 
 #: The name of the flag in the kernel's source.
 STARTS_EARLY = "starts_early"
-_SMALL_BLOCK = 256
 
 
 def _before_wait(block: Block) -> tuple[Block, bool]:
@@ -113,22 +110,6 @@ def _without_waits(statement: Statement) -> Block:
     return () if isinstance(statement, WaitForEarlier) else (statement,)
 
 
-def is_small(blocks: Index, threads: Index, target: Target) -> bool:
-    """Whether a launch should let the next one start at once.
-
-    Beside a larger one, the next kernel's blocks would gather on the SMs that have room, and run up to 25% slower.
-    """
-    return ix.nonnegative(target.sm_count - blocks) and ix.nonnegative(_SMALL_BLOCK - threads)
-
-
-def _opening(program: Program) -> Block:
-    """How a kernel without a wait of its own begins."""
-    blocks = ix.product(extent for binding, extent in program.parallel.items() if binding not in THREADS)
-    threads = ix.product(extent for binding, extent in program.parallel.items() if binding in THREADS)
-    launches_next = not program.is_template and is_small(blocks, threads, program.target)
-    return (LaunchDependents(), WaitForEarlier()) if launches_next else (WaitForEarlier(),)
-
-
 def place_wait(program: Program) -> Program:
     """A kernel that has no wait afterwards is launched without PDL."""
     body = program.body
@@ -138,7 +119,7 @@ def place_wait(program: Program) -> Program:
     if not program.target.has_pdl or program.scratch or (is_persistent and not has_wait):
         return replace(program, body=ir.transform(body, _without_waits) if has_wait else body)
     if not has_wait:
-        body = (*_opening(program), *body)
+        body = (LaunchDependents(), WaitForEarlier(), *body) if program.launches_next else (WaitForEarlier(), *body)
     early, always_waits = _before_wait(body)
     assert always_waits, "a path through the kernel has no wait for earlier kernels"
     buffers = tuple(dict.fromkeys(_buffers(early)))

@@ -230,7 +230,7 @@ def _assign_segments(nodes: Sequence[fx.Node], needs: _Dependencies, support: Op
     latest |= dict.fromkeys(early, math.inf)
     awaited = {node: segment for node, segment in latest.items() if roles[node] in _OURS and segment < math.inf}
     ready = _earliest(nodes, needs, support, {**awaited, **fixed})
-    ready |= dict.fromkeys(decode.counter_updates(nodes, support), boundaries.last)  # so that they share a launch
+    ready |= dict.fromkeys(decode.counter_updates(nodes, support), boundaries.last + 1)  # so that they share a launch
     ceiling = math.inf
     for node in reversed(nodes):
         if roles[node] in _OURS:
