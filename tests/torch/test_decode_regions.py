@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from tests.torch.support import compiled, trained
+from tests.torch.support import agrees, compiled, trained
 
 transformers = pytest.importorskip("transformers")
 
@@ -60,9 +61,9 @@ def test_a_layer_takes_few_kernels(emulated_torch, family, batch, tokens):
 
 
 def test_layers_share_their_plans(emulated_torch):
-    before, *layers, counters, logits = decoded("Llama", 1, 1, "cpu")
+    before, *layers, logits, counters = decoded("Llama", 1, 1, "cpu")
     assert layers == layers[:2] * LAYERS
-    assert [len(plan.kernels) for plan in (before, *layers[:2], counters, logits)] == [1, 3, 2, 1, 1]
+    assert [len(plan.kernels) for plan in (before, *layers[:2], logits, counters)] == [1, 3, 2, 1, 1]
 
 
 @pytest.mark.gpu
@@ -93,3 +94,18 @@ def test_consecutive_indices_need_no_search_for_repeats(emulated_torch, start, c
     ours(*args)
     assert torch.equal(args[0], want)
     assert len(explanation.kernels) == 1 or count > 8
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_an_input_may_be_padded_to_the_weights_depth(request, fresh_torch, is_emulated):
+    """As torchao does for its int4 weights. The padding of the first is after a norm, and is not part of its mean."""
+
+    def mlp(x, gain, bias, gate, up, down):
+        h = F.pad(F.layer_norm(x, gain.shape, gain, bias), (0, 56))
+        return x + F.linear(F.pad(F.silu(F.linear(h, gate)) * F.linear(h, up), (0, 32)), down)
+
+    if is_emulated:
+        request.getfixturevalue("emulated_torch")
+    weights = (torch.randn(shape) / 16 for shape in ((96, 256), (96, 256), (200, 128)))
+    explanation = agrees(mlp, torch.randn(3, 200) + 1, *torch.randn(2, 200), *weights)
+    assert ["silu" in kernel.ops for kernel in explanation.kernels] == [True, False]

@@ -12,7 +12,7 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Graph, cost, toposort, viewed
+from fusewright.ir.graph import Graph, cost, is_zero, toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.nodes import Anchor, Conv, Gather, Gemv, Input, Matmul, Node, Pad
 from fusewright.ir.target import Target
@@ -95,6 +95,12 @@ def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
     return True
 
 
+def _unpadded(x: Node) -> Node:
+    """The node under x's views, and under the zeros that fill it up to a packed weight's K."""
+    x = viewed(x)
+    return viewed(x.args[0]) if isinstance(x, Pad) and is_zero(x.args[1]) else x
+
+
 def find_gemvs(graph: Graph, context: Context) -> Graph:
     """A GEMV's sums depend on its number of rows, so a batch-invariant plan has none."""
     if context.choices.batch_invariant or not any(isinstance(node, Matmul) for node in toposort(graph.results)):
@@ -108,8 +114,8 @@ def find_gemvs(graph: Graph, context: Context) -> Graph:
             if _is_gemv(matmul, rewriter):
                 x, weight = (views.reshaped(Array(arg), arg.shape[-2:]).node for arg in matmul.args)
                 # The prologue is materialised here, and the template takes it back if every block can afford it.
-                if viewed(x).args:
-                    rewriter.stored.append(viewed(x))
+                if (source := _unpadded(x)).args:
+                    rewriter.stored.append(source)
                 gemv = Array(Gemv((x, weight), matmul.shape[-2:], node.dtype, node.spec, readers[x] // MOST_GEMVS))
                 readers[x] += 1
                 return views.reshaped(gemv if matmul is node else gemv.mT, node.shape)

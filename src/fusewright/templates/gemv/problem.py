@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.fusion.ordering import reached
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.errors import ScheduleError
@@ -15,8 +16,9 @@ from fusewright.ir.graph import constant, cost, rewritten, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Anchor, Gemv, Node, Reduce, Reduction, Scatter
-from fusewright.ir.scalars import Read
+from fusewright.ir.scalars import Holds, Read
 from fusewright.kernel.ir import reads_in
+from fusewright.ops.pointwise import mapped
 from fusewright.schedule import Fusion
 from fusewright.templates.gemv.placements import column_ranges, is_impossible, pair_distances, placements_in
 from fusewright.templates.interface import Work
@@ -70,6 +72,10 @@ class Problem:
         return Work(self.rows * self.weight_rows * self.depth, elements=self.weight_rows * self.depth)
 
 
+def _masked(conditions: tuple[Index, ...], value: Node, otherwise: Node) -> Node:
+    return mapped("where", Holds((), (), dt.bool_, conditions), value, otherwise) if conditions else value
+
+
 class _PrologueScalars(Scalars):
     """Its results are reductions, of which a row of x may read one element each."""
 
@@ -77,19 +83,30 @@ class _PrologueScalars(Scalars):
         super().__init__(reads, [x], guards, reductions)
         self.places: dict[Node, tuple[Index, ...]] = {}
 
+    def flat(self, node: Node) -> Node:
+        def with_mask_outside(x: Node) -> Node:
+            if not isinstance(x, Read) or x.source not in self.results or not x.when or x.args:
+                return x
+            return _masked(x.when, Read((), (), x.dtype, x.source, x.at, ()), constant(0, x.dtype))
+
+        return super().flat(rewritten([node], with_mask_outside)[0])
+
     def accumulator(self, read: Read[Node]) -> int:
         is_by_row = not read.args and all(ix.variables(i) <= {"row"} for i in read.at)
-        if read.when or not is_by_row or self.places.setdefault(read.source, read.at) != read.at:
+        if not is_by_row or self.places.setdefault(read.source, read.at) != read.at:
             raise ScheduleError("the GEMV's prologue can only reduce along each row of its input.")
         return super().accumulator(read)
 
     def statistic(self, node: Reduce, k: Index, depth: int) -> Statistic:
+        """It may be shorter than x, which is often padded to the K of a packed weight."""
         (source,), axes = node.args, node.reduction.axes
-        if node not in self.places or [source.shape[axis] for axis in axes if source.shape[axis] != 1] != [depth]:
+        length, *others = [source.shape[axis] for axis in axes if source.shape[axis] != 1] or [1]
+        if node not in self.places or others or not isinstance(length, int) or length > depth:
             raise ScheduleError("the GEMV's prologue can only reduce along each row of its input.")
         kept = iter(self.places[node])
         at = [(0 if n == 1 else k) if axis in axes else next(kept) for axis, n in enumerate(source.shape)]
-        return Statistic(node.reduction, self.of(source, at))
+        when = ix.conditions([k - length])
+        return Statistic(node.reduction, _masked(when, self.of(source, at, when), node.reduction.identity))
 
 
 class _EpilogueScalars(Scalars):
