@@ -6,9 +6,10 @@ import torch
 
 import fusewright as fw
 from fusewright.ops.trace import operation
+from fusewright.templates.matmul import config
 from fusewright.torch.lowering.packed_matmul import int4_matmul_for_gpu
 from tests import quantized
-from tests.support import assert_same, bfloat16, call, compile_for_cuda, e4m3, normal, plan
+from tests.support import assert_same, bfloat16, call, compile_for_cuda, e4m3, integers, normal, plan
 
 K, GROUP = 256, 128
 
@@ -101,8 +102,9 @@ def test_each_format_is_near_float64(name, rows, machine):
     got, want = call(machine, function, x, *arrays).astype(float), x.astype(float) @ weight.T
     assert (np.abs(got - want) <= 2**-7 * (np.abs(x.astype(float)) @ np.abs(weight.T))).all()
     assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
-    if rows <= 128 and machine != "cpu":
-        assert len(plan(machine, function, x, *arrays).kernels) == 1
+    if rows <= 128:
+        kernels = plan(machine, function, x, *arrays).kernels
+        assert len(kernels) == 1 + ("split-K" in kernels[0]._pattern)
 
 
 @pytest.mark.sampled(5)
@@ -121,3 +123,40 @@ def test_each_weight_is_rounded_once(name, rows, dtype, device):
 @pytest.mark.parametrize("rows", [16, 300])
 def test_no_kernel_spills(name, rows):
     compile_for_cuda(LINEARS[name], normal(rows, 1024, dtype=bfloat16), *layer(name, 4096, 1024)[0], both=False)
+
+
+def gated(x, codes, scales):
+    return fw.relu(x @ grouped(codes[:72], scales[:72]).T) * (x @ grouped(codes[72:], scales[72:]).T)
+
+
+def by_experts(x, codes, scales):
+    return fw.grouped_matmul(x, grouped(codes, scales).reshape(3, 48, -1).mT, fw.asarray([70, 70, 190]))
+
+
+def by_experts_oracle(x, w):
+    return np.concatenate([x[:70] @ w[:48].T, x[70:190] @ w[96:].T, np.zeros((len(x) - 190, 48))])
+
+
+#: Each has its function, its oracle of x and the weight, and its K.
+MANY_ROWS = {
+    "gate": (gated, lambda x, w: np.maximum(x @ w[:72].T, 0) * (x @ w[72:].T), 256),
+    "weight first": (lambda x, *w: grouped(*w) @ x.T, lambda x, w: w @ x.T, 128),
+    "long": (lambda x, *w: x @ grouped(*w)[:24].T, lambda x, w: x @ w[:24].T, 4096),
+    "transposed": (lambda x, *w: x[:, :128] @ grouped(*w)[:128], lambda x, w: x[:, :128] @ w[:128], 256),
+    "both packed": (lambda _, *w: grouped(*w) @ grouped(*w).T, lambda _, w: w @ w.T, 128),
+    "experts": (by_experts, by_experts_oracle, 128),
+}
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", MANY_ROWS)
+def test_matmuls_of_many_rows_dequantise_their_weights(name, machine, monkeypatch):
+    """Small integers and powers of two make every sum exact."""
+    monkeypatch.setattr(config, "is_worth_dequantizing", lambda *_: True)
+    function, oracle, k = MANY_ROWS[name]
+    codes, scales = integers(144, k, dtype=np.int8, low=-2, high=3), 2.0 ** integers(144, k // 64, low=-1, high=1)
+    function, weight = fw.jit(function), codes * np.repeat(scales, 64, axis=1)
+    for rows in (200, 193):
+        args = integers(rows, k, dtype=np.float16, low=-1, high=2), codes, scales.astype(np.float16)
+        assert_same(call(machine, function, *args), oracle(args[0].astype(float), weight).astype(np.float16), False)
+    assert machine == "cpu" or any("dequantized" in kernel.source for kernel in plan(machine, function, *args).kernels)

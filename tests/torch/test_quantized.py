@@ -49,6 +49,12 @@ def test_the_gpus_int4_weights_have_eagers_bits(k_tiles, group):
         agrees(linear, torch.eye(1024, dtype=torch.bfloat16), *tensors, tolerance=0)
 
 
+def test_a_large_int8_weight_is_validated_at_its_own_size(hardware):
+    """Eager's kernel crashes on the lengths that validation gives to other ops."""
+    linear, tensors, _ = quantized.make("int8 op", 160, 512, torch.bfloat16, hardware)
+    agrees(linear, torch.randn(3, 512, dtype=torch.bfloat16, device=hardware), *tensors)
+
+
 def test_a_bad_group_index_is_eagers_error(fresh_torch):
     linear, tensors, _ = quantized.make("gptq act-order", 64, 256, torch.float32, "cpu")
     tensors[-1][77] = 2

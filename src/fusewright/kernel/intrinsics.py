@@ -60,6 +60,8 @@ AND_XOR = Intrinsic("and_xor", ("value", "value", "value"))
 #: For each 16-bit float, a * b + c on words that hold two of them, and the word of two float32 rounded to it.
 PACKED_FMA = {name: Intrinsic(f"packed_fma_{name}", ("value", "value", "value")) for name in ("bfloat16", "float16")}
 PACKED_CAST = {name: Intrinsic(f"pair_of_{name}", ("value", "value")) for name in ("bfloat16", "float16")}
+#: The two float8_e4m3fn in a word's low half, as a word of two float16.
+WIDEN_FLOAT8_PAIR = Intrinsic("widen_float8_pair", ("value",))
 #: Loads memory that is read only once, past L1. The operands are the bytes, the fragment, the first of its words to
 #: fill, and the address.
 LOAD_STREAMING = Intrinsic("load_streaming", ("constant", "array", "value", "address"))

@@ -183,13 +183,9 @@ def _is_always_within(index: Array, length: Index) -> bool:
     if index.node in current().ranges:
         return guards().at_most(current().ranges[index.node], length)
     low, high = value_range(index.node)
-    if not ix.nonnegative(low) or guards().is_unknown(length) or guards().value(high) >= guards().value(length):
-        return False
-    return (
-        guards().at_most(high + 1, length)
-        if isinstance(high, int)
-        else ix.nonnegative(length - 1 - guards().resolve(high))
-    )
+    room = length - 1 - high
+    is_likely = ix.nonnegative(low) and not guards().is_unknown(room) and guards().value(room) >= 0
+    return is_likely and guards().at_most(high + 1, length)
 
 
 def in_range(index: Array, length: Index, strict: bool = True, wraps: bool = True) -> tuple[Array, Array]:

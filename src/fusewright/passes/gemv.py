@@ -6,32 +6,30 @@ import collections
 from collections.abc import Mapping
 
 from fusewright.fusion.cost import transfers, typical_bytes
-from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import Cost
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import Graph, cost, is_zero, toposort, viewed
+from fusewright.ir.graph import Graph, is_zero, toposort, viewed
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import Anchor, Conv, Gather, Gemv, Input, Matmul, Node, Pad
+from fusewright.ir.nodes import Gemv, Matmul, Node, Pad
 from fusewright.ir.target import Target
 from fusewright.ops import views
 from fusewright.ops.array import Array
 from fusewright.passes.epilogues import transposed
 from fusewright.passes.rewriting import Context, Rewriter
+from fusewright.passes.weights import fix_sizes, inlined, packed_operand
 from fusewright.schedule import Fusion
 from fusewright.templates.gemv.problem import MOST_GEMVS
 
 #: K must be a multiple of this, which is one step of an MMA.
 _K_MULTIPLE = 16
-#: A weight is computed as it is loaded if that takes at most this many instructions and nodes.
-_MOST_INSTRUCTIONS, _MOST_NODES = 160, 400
-#: A lookup in the weight is in a table, or among scales. Those have at most one element for this many weights.
-_SMALLEST_GROUP = 16
 #: The most rows for unpacked weights and for packed ones. With more, the matmul template is faster. A GPU multiplies
 #: float32 without its tensor cores.
 _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
+#: With more rows, an async MMA is faster, if the matmul template can dequantise the weight.
+MOST_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
 #: At most a cluster splits K. So a long K needs this many columns to keep the SMs busy, unless the weights are packed.
@@ -50,22 +48,6 @@ def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, targ
     return min(columns, _MOST_ROWS[unit][is_packed])
 
 
-def _nodes_of(weight: Node, rewriter: Rewriter) -> list[Node]:
-    """All that a weight is computed from. There are none unless that takes little work, and few of its loads gather."""
-    nodes, work = list[Node](), 0
-    largest_table = rewriter.guards.value(ix.product(weight.shape)) // _SMALLEST_GROUP
-    for node in walk([weight], lambda x: x.args):
-        nodes.append(node)
-        work += cost(node)
-        if work > _MOST_INSTRUCTIONS or len(nodes) > _MOST_NODES:
-            return []
-        if isinstance(node, Anchor | Conv) or node in rewriter.stored:
-            return []
-        if isinstance(node, Gather) and rewriter.guards.value(ix.product(node.args[0].shape)) > largest_table:
-            return []
-    return nodes
-
-
 def _is_packed(weight: Node, inputs: Mapping[Node, Buffer], guards: Guards) -> bool:
     *read, _ = transfers(Fusion(inputs, {weight: next(iter(inputs.values()))}), guards)
     return Cost(tuple(read)).bytes_moved(guards.value) < typical_bytes(weight, guards)
@@ -74,12 +56,7 @@ def _is_packed(weight: Node, inputs: Mapping[Node, Buffer], guards: Guards) -> b
 def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
     """If so, it specialises the plan to the weight's layout, so that its groups and words have constant places."""
     (x, weight), guards = matmul.args, rewriter.guards
-    nodes = _nodes_of(weight, rewriter)
-    inputs: dict[Node, Buffer] = {
-        node: rewriter.graph.inputs[node.position] for node in nodes if isinstance(node, Input)
-    }
-    layouts = (*(node.shape for node in nodes), *(buffer.strides for buffer in inputs.values()))
-    rows, sizes = guards.resolve(x.shape[-2]), [guards.resolve(size) for layout in layouts for size in layout]
+    (nodes, inputs, sizes), rows = inlined(weight, rewriter), guards.resolve(x.shape[-2])
     if not inputs or any(map(guards.is_unknown, (rows, *sizes))):
         return False
     is_packed = _is_packed(weight, inputs, guards)
@@ -88,10 +65,12 @@ def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
         return False
     depth, columns = map(guards.value, weight.shape[-2:])
     most = most_gemv_rows(columns, depth, x.dtype, is_packed, rewriter.target)
+    is_many = rewriter.target.has_async_mma and MOST_BESIDE_ASYNC_MMA < guards.value(rows) <= most
+    if is_many and packed_operand(matmul, True, rewriter):
+        most = MOST_BESIDE_ASYNC_MMA
     if not most or not guards.at_most(rows, most, for_speed=guards.value(rows) > most):
         return False
-    for atom in dict.fromkeys(atom for size in sizes for atom in ix.atoms(size)):
-        guards.fix(ix.of_atom(atom))
+    fix_sizes(sizes, guards)
     return True
 
 

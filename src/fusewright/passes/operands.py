@@ -25,6 +25,7 @@ from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel.ir import reads_in
 from fusewright.kernel.passes.vectorize import access_width
 from fusewright.passes.rewriting import Rewriter
+from fusewright.passes.weights import fix_sizes, packed_operand
 from fusewright.templates.matmul import config
 from fusewright.templates.matmul.loaders import loaders_for
 from fusewright.templates.matmul.problem import lengths_of, operand_element
@@ -55,7 +56,7 @@ class Operands:
 
     def __init__(self, matmul: Matmul, rewriter: Rewriter) -> None:
         self.matmul, self.layouts, self.stored = matmul, rewriter.layouts, rewriter.stored
-        self.guards, self.target = rewriter.guards, rewriter.target
+        self.rewriter, self.guards, self.target = rewriter, rewriter.guards, rewriter.target
         self.shape = config.shape_of(matmul.spec, matmul.args[0].dtype, lengths_of(matmul), self.guards, self.target)
         waves = math.ceil(self.shape.batch * self.shape.rows * self.shape.columns / (NARROW**2 * self.target.sm_count))
         self.is_tiny = waves * self.shape.steps <= _FEW_STEPS
@@ -116,6 +117,22 @@ class Operands:
             self.stored.append(copied := in_order(alone, InOrder(axes, pitch)))
         return operand.with_args([copied]) if is_repeated else copied
 
+    def _dequantizes(self, is_b: bool) -> bool:
+        """Whether the operand is a packed weight that the matmul is to dequantise. Its layout is then fixed."""
+        packed = packed_operand(self.matmul, is_b, self.rewriter)
+        is_narrow = (self.shape.columns, self.shape.rows)[is_b] <= NARROW
+        may_store = self.target.is_gpu and not is_narrow
+        if not packed or (
+            may_store and not config.is_worth_dequantizing(self.shape, is_b, packed.moved_bytes, self.target)
+        ):
+            return False
+        fix_sizes(packed.sizes, self.guards)
+        return True
+
+    def _load_as(self, is_b: bool, kind: config.LoadKind) -> None:
+        a, b = self.shape.loaders
+        self.shape = self.shape._replace(loaders=(a, kind) if is_b else (kind, b))
+
     def prepared(self, is_b: bool) -> Node:
         operand = self.matmul.args[is_b]
         (source, repeats), is_narrow = self._source(operand), (self.shape.columns, self.shape.rows)[is_b] <= NARROW
@@ -123,13 +140,14 @@ class Operands:
         if arrays and self._loads(is_b, arrays)[0]:
             self.stored += (node for node in arrays if node.args)
             return operand
+        if self._dequantizes(is_b):
+            self._load_as(is_b, "dequantized")
+            return operand
         may_compute = is_narrow and not repeats and not isinstance(source, Input)
         inputs = cheaply_from(source, self.stored) if may_compute else None
         is_computed = inputs is not None and (self.is_tiny or self._loads(is_b, inputs)[0])
         if is_computed or repeats:
-            kind: config.LoadKind = "computed" if is_computed else "async copy"
-            a, b = self.shape.loaders
-            self.shape = self.shape._replace(loaders=(a, kind) if is_b else (kind, b))
+            self._load_as(is_b, "computed" if is_computed else "async copy")
         if is_computed:
             return operand
         is_fast, transposed = self._loads(is_b, [source])

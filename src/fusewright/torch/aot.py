@@ -29,7 +29,7 @@ from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.associative_scan import lower_associative_scans
 from fusewright.torch.partition.distinct_indices import mark_distinct_scatters
 from fusewright.torch.partition.literals import inline_literals
-from fusewright.torch.partition.passes import eliminate_common_subexpressions
+from fusewright.torch.partition.passes import bypass_empty_pads, eliminate_common_subexpressions
 from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.partition.shared_sorts import share_sorts
@@ -112,6 +112,7 @@ class _Compilers:
         """Rewrites a joint graph or an inference graph."""
         eliminate_common_subexpressions(graph)
         inline_literals(module, graph)
+        bypass_empty_pads(graph)
         lower_associative_scans(module, graph)
         gather_by_inverses(graph)
         mark_distinct_scatters(graph)

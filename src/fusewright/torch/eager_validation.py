@@ -21,6 +21,8 @@ from fusewright.torch.report import FATAL_ERRORS, first_line
 #: A call whose tensors have at most this many elements runs at full size, which validates its shapes too.
 SMALL = 1 << 16
 _SHAPE_PARAMETERS = frozenset({"size", "normalized_shape", "input_sizes"})
+#: Eager does not check these ops' lengths, and crashes on shrunk ones.
+NEEDS_REAL_SIZES = frozenset({"_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"})
 _IGNORE_ALL = ("ignore", None, Warning, None, 0)
 
 
@@ -92,7 +94,8 @@ def validate_op(
     Large tensors are shrunk. The shrinking itself may cause a failure, so a failed call is retried at full size.
     """
     tensors = leaves((args, kwargs, traced), TensorMetadata)
-    if any(max(math.prod(metadata.shape), metadata.span) > SMALL for metadata in tensors):
+    is_large = any(max(math.prod(metadata.shape), metadata.span) > SMALL for metadata in tensors)
+    if is_large and target.overloadpacket.__name__ not in NEEDS_REAL_SIZES:
         try:
             found = _run(target, _small_arguments(target, args, small_lengths(tensors)), kwargs)
             return [

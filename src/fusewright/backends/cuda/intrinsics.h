@@ -97,6 +97,8 @@ INLINE u32 fw_packed_fma_bfloat16(u32 a, u32 b, u32 c) { return fw_fma_of_halves
 
 INLINE u32 fw_packed_fma_float16(u32 a, u32 b, u32 c) { return fw_fma_of_halves<fw_from_float16, fw_pair_of_float16>(a, b, c); }
 
+INLINE u32 fw_widen_float8_pair(u32 x) { return fw_pair_of_float16(fw_from_float8_e4m3fn((u8)x), fw_from_float8_e4m3fn((u8)(x >> 8))); }
+
 INLINE u16 fw_pair_of_float8_e4m3fn(float low, float high) {
   return fw_to_float8_e4m3fn(low) | (u16)fw_to_float8_e4m3fn(high) << 8;
 }

@@ -30,6 +30,7 @@ from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.nest import PARALLEL
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.gemv.config import MMA_ROWS, Knobs, Tiling, padded_rows, tilings_for
+from fusewright.templates.gemv.loads import with_gathered_vectors
 from fusewright.templates.gemv.pairs import Pairs, without_conversions
 from fusewright.templates.gemv.problem import Problem
 from fusewright.templates.gemv.prologue import Prologue
@@ -89,7 +90,8 @@ class _Block:
         """Fills the A operands of a tile's MMAs for these of the thread's values of k."""
         kb, layout, dtype = self.kb, self.tile.layout, self.problem.x.dtype
         held = {read: x for load, registers in self.loaded.items() for read, x in load.held(registers, copy).items()}
-        scalars = iter(with_replacements([row[k] for row in self.tile.scalars for k in ks], held))
+        in_registers = with_replacements([row[k] for row in self.tile.scalars for k in ks], held)
+        scalars = iter(with_gathered_vectors(kb, in_registers))
         placed: dict[Index, Node] = {}
         for row, k in itertools.product(range(len(self.tile.rows)), range(len(ks))):
             (mma, i), (k_block, j) = divmod(row, layout.count("row")), divmod(k, layout.count("column"))

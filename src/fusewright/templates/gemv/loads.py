@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
+from fusewright.ir.graph import with_replacements
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
@@ -63,7 +64,7 @@ class Load(NamedTuple):
     @property
     def reads(self) -> list[Element]:
         x = self.first
-        return [Read((), (), x.dtype, x.source, (x.at[0] + i,), x.when) for i in range(self.width)]
+        return [Read(x.args, (), x.dtype, x.source, (x.at[0] + i,), x.when) for i in range(self.width)]
 
     def registers(self, kb: Builder, copies: int) -> Buffer:
         is_packed = self.bytes >= WORD_BYTES and not self.first.when
@@ -79,10 +80,12 @@ class Load(NamedTuple):
             return
         x = self.first
         for lane in kb.vector(self.width):
-            kb.store(registers[copy * self.width + lane], Read((), (), x.dtype, x.source, (x.at[0] + lane,), x.when))
+            kb.store(
+                registers[copy * self.width + lane], Read(x.args, (), x.dtype, x.source, (x.at[0] + lane,), x.when)
+            )
 
 
-def _vectors(source: Buffer, base: Index, offsets: set[int]) -> Iterator[Load]:
+def _vectors(source: Buffer, base: Index, offsets: set[int], lookups: tuple[Node, ...] = ()) -> Iterator[Load]:
     """Covers the offsets with aligned vectors, which hold no other element, and so cannot leave the array."""
     size = source.dtype.itemsize
     widest = math.gcd(ix.content(base), max(1, min(source.alignment, VECTOR_BYTES) // size))
@@ -93,7 +96,7 @@ def _vectors(source: Buffer, base: Index, offsets: set[int]) -> Iterator[Load]:
             count //= 2
         count = count if count * size >= WORD_BYTES else 1
         offsets = offsets.difference(range(first, first + count))
-        yield Load(source[base + first], count)
+        yield Load(Read(lookups, (), source.dtype, source, (base + first,), ()), count)
 
 
 def loads_of(scalars: Sequence[Node]) -> list[Load]:
@@ -107,3 +110,18 @@ def loads_of(scalars: Sequence[Node]) -> list[Load]:
             offset = dict(ix.terms(read.at[0])).get((), 0)
             offsets[read.source, read.at[0] - offset].add(offset)
     return [*(load for (source, base), found in offsets.items() for load in _vectors(source, base, found)), *masked]
+
+
+def with_gathered_vectors(kb: Builder, scalars: Sequence[Node]) -> list[Node]:
+    """Loads as vectors the adjacent elements that one looked-up index selects, such as a row of GPTQ's scales."""
+    offsets: dict[tuple[Buffer, Index, tuple[Node, ...]], set[int]] = collections.defaultdict(set)
+    for read in (read for read in reads_in(scalars) if read.args and not read.when and read.dtype.kind != "b"):
+        offset = dict(ix.terms(read.at[0])).get((), 0)
+        offsets[read.source, read.at[0] - offset, read.args].add(offset)
+    held: dict[Node, Node] = {}
+    for (source, base, lookups), found in offsets.items():
+        for load in (load for load in _vectors(source, base, found, lookups) if load.width > 1):
+            registers = load.registers(kb, 1)
+            load.issue(kb, registers, 0, is_streamed=False)
+            held |= load.held(registers, 0)
+    return with_replacements(scalars, held)

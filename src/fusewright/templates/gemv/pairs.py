@@ -67,10 +67,23 @@ def _side_by_side(low: BitField, high: BitField) -> Node | None:
     return _apply(intrinsics.PERMUTE_BYTES, picked, _shifted(a, a_bit % 8), _shifted(b, b_bit % 8))
 
 
+def _widened_with_neighbour(x: Node) -> Node | None:
+    """A float8 as float32, by a conversion that it shares with its neighbour in a loaded word."""
+    found = _in_word(BitField(x, 0, 8, False))
+    if found is None or not isinstance(found[0], Read):
+        return None
+    word, bit = found
+    both = _apply(intrinsics.WIDEN_FLOAT8_PAIR, _shifted(word, bit // 16 * 16))
+    own = Cast((_shifted(both, bit % 16 * 2),), (), dt.uint16)
+    return Cast((Bitcast((own,), (), dt.float16),), (), dt.float32)
+
+
 def without_conversions(node: Node) -> Node:
     """The scalar, with each conversion of a narrow integer to float32 done by the same bias as for a pair."""
 
     def rule(x: Node) -> Node:
+        if isinstance(x, Cast) and x.args[0].dtype is dt.float8_e4m3fn:
+            return _widened_with_neighbour(x.args[0]) or x
         if not isinstance(x, Cast) or x.dtype is not dt.float32 or x.args[0].dtype.kind not in "iu":
             return x
         field = bit_field(x.args[0])

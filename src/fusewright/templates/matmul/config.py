@@ -17,9 +17,9 @@ from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS, MmaKind
 
 #: TMA loads boxes of a strided array. Threads start async copies of vectors from any address, with zeros where a mask
-#: fails. Or they load, compute and store the operand. The cheapest comes first.
-LoadKind: TypeAlias = Literal["tma", "async copy", "computed"]
-LOAD_KINDS: tuple[LoadKind, ...] = ("tma", "async copy", "computed")
+#: fails. Or they load, compute and store the operand, which is faster for packed weights. The cheapest comes first.
+LoadKind: TypeAlias = Literal["tma", "async copy", "dequantized", "computed"]
+LOAD_KINDS: tuple[LoadKind, ...] = ("tma", "async copy", "dequantized", "computed")
 
 #: The shared memory that each consumer warp has for its epilogue, and that the block has for its mbarriers.
 STAGING_BYTES, _MBARRIER_BYTES = 4096, 512
@@ -28,11 +28,13 @@ _MOST_STAGES = 16
 LEAST_COLUMNS = 32
 #: A producer thread has registers for the addresses of this many async copies.
 _MOST_COPIES = 16
+#: It has registers for the packed words of this many lines.
+_MOST_DEQUANTIZED_LINES = 128
 #: The cycles that it takes to load one line of 128 bytes.
-_LINE_CYCLES = {"tma": 0.77, "async copy": 2.7, "computed": 14}
+_LINE_CYCLES = {"tma": 0.77, "async copy": 2.7, "dequantized": 4.5, "computed": 14}
 #: The accumulator elements for which async MMAs finish a stage in each cycle.
 _ASYNC_RATE = 32
-_MEGAHERTZ, _BYTES_A_MICROSECOND = 1700, 2.9e6
+_MEGAHERTZ, _BYTES_A_MICROSECOND, _LAUNCH_MICROSECONDS = 1700, 2.9e6, 2.6
 #: The registers that the MMAs and an epilogue need beside the accumulator and the prefetched inputs.
 _WORKING_REGISTERS = {"async": 44, "sync": 88, "simt": 88}
 #: From here on, a length no longer changes which tile is best.
@@ -143,6 +145,9 @@ def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
     can_share = shape.mma == "async" and shape.loaders[1] == "tma" and not shape.grouped
     for tile in itertools.starmap(TileConfig, _FOR_ASYNC_MMA if shape.mma == "async" else _FOR_OTHERS):
         divides = tile.width % (LEAST_COLUMNS * shape.matmuls) == 0 and tile.columns % (grain * shape.matmuls) == 0
+        sides = zip(shape.loaders, (tile.rows, tile.columns), strict=True)
+        if any(kind == "dequantized" and lines > _MOST_DEQUANTIZED_LINES for kind, lines in sides):
+            continue
         if divides and tile.stages(target) >= 2 and spare_registers(shape, tile, target, False) >= 0:
             yield tile
             if can_share and tile.columns >= 128 and tile.columns // grain % 2 == 0:
@@ -223,7 +228,12 @@ def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
     overlap = 5 if "async copy" in shape.loaders else 1  # threads mostly copy a convolution's windows
     memory = (operands / overlap + results * shape.epilogue_bytes) / _BYTES_A_MICROSECOND
     finishing = (shape.split_k > 1) * (1.3 + results / _BYTES_A_MICROSECOND)
-    return _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory) + 2.6 + 1.1 * tile.cluster + finishing
+    return (
+        _either(((waves - 1) * wave + main + end) / _MEGAHERTZ, memory)
+        + _LAUNCH_MICROSECONDS
+        + 1.1 * tile.cluster
+        + finishing
+    )
 
 
 def ranked(shape: Shape, target: Target) -> list[TileConfig]:
@@ -232,6 +242,16 @@ def ranked(shape: Shape, target: Target) -> list[TileConfig]:
 
 def least_microseconds(shape: Shape, target: Target) -> float:
     return min(microseconds(shape, tile, target) for tile in candidates(shape, target))
+
+
+def is_worth_dequantizing(shape: Shape, is_b: bool, moved_bytes: int, target: Target) -> bool:
+    """Whether dequantising an operand for each tile is faster than a kernel that moves these bytes to do so once."""
+
+    def best(kind: LoadKind) -> float:
+        option = shape._replace(loaders=(shape.loaders[0], kind) if is_b else (kind, shape.loaders[1]))
+        return least_microseconds(option._replace(split_k=1 if shape.grouped else split_k_for(option, target)), target)
+
+    return best("dequantized") < best("tma") + _LAUNCH_MICROSECONDS + moved_bytes / _BYTES_A_MICROSECOND
 
 
 def split_k_for(shape: Shape, target: Target) -> int:

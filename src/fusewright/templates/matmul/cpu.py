@@ -29,8 +29,10 @@ from fusewright.ops import casts
 from fusewright.schedule.inline import map_indices
 from fusewright.templates import microkernel as micro
 from fusewright.templates.epilogue import store_element
+from fusewright.templates.gemv.weights import elements_at
 from fusewright.templates.interface import Configured
 from fusewright.templates.matmul.config import sized
+from fusewright.templates.matmul.dequantizing import packed_words
 from fusewright.templates.matmul.loaders import is_mn_major
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.scheduler import TileScheduler
@@ -42,6 +44,8 @@ _K_STEP = 256
 _HEIGHT, _ROW_BYTES = 516, 1024
 #: The stride of a packed row of K, which avoids cache-set conflicts, and the rows of an M-major A packed at once.
 _LINE, _GROUP = _K_STEP + 16, 48
+#: A packed weight's loop is unrolled over a word's fields, if their number is one of these.
+_FIELDS = (2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -90,13 +94,36 @@ def _period(values: Sequence[Node], name: str, guards: Guards) -> Index | None:
     return min(periods, key=guards.value, default=None)
 
 
+def _by_fields(value: Node, name: str, extent: Index, guards: Guards) -> list[Node]:
+    """A packed weight's scalar for each field of a word, in which the variable counts words and shifts are constant."""
+    values = [value]
+    while isinstance(count := _period(values, name, guards), int) and count * len(values) in _FIELDS:
+        if ix.content(extent) % (count * len(values)):
+            break
+        count *= len(values)
+        word = ix.variable(name, extent // count)
+        values = elements_at((value, {name: word * count + field}) for field in range(count))
+    return values
+
+
+def _runs_along_columns(words: Element, guards: Guards) -> bool:
+    """Whether the next word of a packed weight is that of later columns, and not that of a later k."""
+    origin, count = {"mn": 0, "k": 0}, max(_FIELDS)
+    start, *moved = (ix.substitute(words.at[0], origin | step) for step in ({}, {"mn": count}, {"k": count}))
+    along_mn, along_k = (abs(guards.value(ix.substitute(x - start, dict.fromkeys(ix.variables(x), 0)))) for x in moved)
+    return 0 < along_mn < along_k
+
+
 class _Runs:
-    """Loops over a run of one variable of some scalars, with the other variable of the matrix fixed."""
+    """Loops over a run of one variable of some scalars, with the other variable of the matrix fixed.
+
+    Each step of the variable covers `fields` elements of the matrix.
+    """
 
     def __init__(
-        self, kb: Builder, values: Sequence[Node], fixed: str, name: str, extent: Index, guards: Guards
+        self, kb: Builder, values: Sequence[Node], fixed: str, name: str, extent: Index, guards: Guards, fields: int = 1
     ) -> None:
-        self.kb, self.fixed, self.period = kb, fixed, _period(values, name, guards)
+        self.kb, self.fixed, self.fields, self.period = kb, fixed, fields, _period(values, name, guards)
         position = ix.open_variable("in_run")
         if self.period is not None:  # the inner loop stays within what does not wrap, so that it vectorises
             run = ix.variable("run", ix.ceil_div(extent, self.period))
@@ -104,11 +131,11 @@ class _Runs:
         self.values = rewritten(values, lambda node: map_indices(node, lambda x: ix.substitute(x, {name: position})))
 
     def each(self, fixed: Index, first: Index, count: Index, step: int = 1) -> Iterator[Index]:
-        """Gives each element's distance from `first`."""
+        """Gives each step's distance from `first`, in steps."""
         kb = self.kb
         with kb.scope():
             kb.define(self.fixed, fixed)
-            first, count = kb.let("first", first), kb.let("count", count)
+            first, count = kb.let("first", first // self.fields), kb.let("count", count // self.fields)
             if self.period is None:
                 yield from self._inner(first, count, step)
                 return
@@ -146,13 +173,17 @@ class _Kernel:
         row_length = len(problem.b) * self.widest + 16
         self.accumulator = kb.registers("accumulator", problem.accumulator_dtype, _HEIGHT, row_length)
         self.a_transposed, self.b_transposed = (is_mn_major(x, problem.guards) for x in (problem.a, problem.b[0]))
-        self.a = self._operand(problem.a, self.a_transposed, problem.rows)
-        self.b = [self._operand(b, self.b_transposed, problem.columns) for b in problem.b]
+        words = packed_words(problem.b[0], problem.guards) if problem.spec.grouped != "terms" else None
+        if words:
+            self.b_transposed = _runs_along_columns(words, problem.guards)
+        self.a = self._operand(problem.a, self.a_transposed, problem.rows, False)
+        self.b = [self._operand(b, self.b_transposed, problem.columns, bool(words)) for b in problem.b]
 
-    def _operand(self, value: Node, transposed: bool, extent: Index) -> _Runs:
-        value = casts.cast(with_host_addresses(self.kb, [value])[0], self.dtype)
-        along = ("k", "mn", extent) if transposed else ("mn", "k", self.problem.depth)
-        return _Runs(self.kb, [value], *along, self.problem.guards)
+    def _operand(self, value: Node, transposed: bool, extent: Index, is_packed: bool) -> _Runs:
+        value, guards = casts.cast(with_host_addresses(self.kb, [value])[0], self.dtype), self.problem.guards
+        fixed, name, extent = ("k", "mn", extent) if transposed else ("mn", "k", self.problem.depth)
+        values = _by_fields(value, name, extent, guards) if is_packed else [value]
+        return _Runs(self.kb, values, fixed, name, extent // len(values), guards, len(values))
 
     def program(self) -> Program:
         kb, tile = self.kb, self.tile
@@ -171,7 +202,9 @@ class _Kernel:
 
     def _pack(self, operand: _Runs, fixed: Index, first: Index, count: Index, start: Index) -> None:
         for i in operand.each(fixed, first, count):
-            self.kb.store(self.strips[start + i], operand.values[0])
+            values = self.kb.evaluate("field", operand.values) if operand.fields > 1 else operand.values
+            for field, value in enumerate(values):
+                self.kb.store(self.strips[start + i * operand.fields + field], value)
 
     def _queue(self, runs: _Runs, fixed: Index, first: Index, count: Index, only: Sequence[Node] | None = None) -> None:
         """Queues a prefetch for each cache line that a run will touch: in all of its reads, or `only` in these."""

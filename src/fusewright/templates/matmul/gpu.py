@@ -31,6 +31,9 @@ from fusewright.templates.matmul.tile_queue import StridedTiles, TileQueue
 
 #: The rows of the tiles that run at the same time, so that their columns are about as many.
 _BAND_ROWS = 2048
+#: If threads fill a stage in these ways, the consumers fence before an async MMA reads it. A fence in the producer
+#: would wait for its loads in flight.
+_FENCED_BY_CONSUMERS = {"async copy", "dequantized"}
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,9 @@ class _Kernel:
         (a, *bs), cluster = self.matmul.loaders, self.matmul.tile.cluster
         operands = [Operand(0, a, self.a, 0, self.matmul.tile.rows)]
         operands += (Operand(1 + i, b, self.b, i * self.columns, self.columns) for i, b in enumerate(bs))
-        producer = Producer(self.scheduler, operands, cluster, self.is_async and "async copy" not in self.kinds, elects)
+        producer = Producer(
+            self.scheduler, operands, cluster, self.is_async and not self.kinds & _FENCED_BY_CONSUMERS, elects
+        )
         cursor = self.pipeline.cursor()
         for tile in self.tiles.for_producer():
             for k in producer.steps(tile):
@@ -239,7 +244,7 @@ class _Consumer:
         with kb.loop(any_of(less(step, steps + skipped), has_chunk)):
             with kb.when(any_of(not self.is_deferred and skipped == 0, less(step, steps))):
                 kernel.pipeline.wait(cursor)
-                if kernel.is_async and "async copy" in kernel.kinds:  # the MMA reads what async copies wrote
+                if kernel.is_async and kernel.kinds & _FENCED_BY_CONSUMERS:
                     kb.call(intrinsics.PROXY_FENCE)
                 if self.is_promoted:
                     self._multiply_and_promote()

@@ -19,14 +19,15 @@ from fusewright.kernel.passes.vectorize import WORD_BYTES, access_width
 from fusewright.kernel.tma import StridedArray, strided_array
 from fusewright.schedule.auto.dims import step
 from fusewright.templates.matmul.config import LoadKind, can_transpose, mma_kind
+from fusewright.templates.matmul.dequantizing import WeightTile, weight_tile
 from fusewright.templates.scalars import in_vectors
 
 
 class Loader(NamedTuple):
     """A `transposed` operand is contiguous along M or N instead of K.
 
-    Unless TMA loads it, the contiguous variable of `value` is cut into vectors of `width`. An async copy gives zeros
-    for a vector that is not `wanted`.
+    Unless TMA loads it or it has a `tile`, the contiguous variable of `value` is cut into vectors of `width`. An async
+    copy gives zeros for a vector that is not `wanted`.
     """
 
     kind: LoadKind
@@ -35,6 +36,7 @@ class Loader(NamedTuple):
     value: Node
     array: StridedArray | None = None
     wanted: Node = TRUE
+    tile: WeightTile | None = None
 
     @property
     def copied_bytes(self) -> int:
@@ -109,6 +111,11 @@ def loaders_for(
 ) -> tuple[Loader, ...]:
     """For the A operand, or for the B operands, which have one layout in a stage. `shape` includes the batch."""
     dtype, (mn, k) = values[0].dtype, shape[:-3:-1] if is_b else shape[-2:]
+    tiles = [weight_tile(value, mn, k, guards) for value in values]
+    if all(tiles) and (not spec.grouped or (spec.grouped == "rows" and is_b)):
+        return tuple(
+            Loader("dequantized", False, 1, value, tile=tile) for value, tile in zip(values, tiles, strict=True)
+        )
     transposed = can_transpose(dtype, mma_kind(dtype, spec.tf32, target)) and is_mn_major(values[0], guards)
     extents = {"mn": mn, "k": k} if transposed else {"k": k, "mn": mn}
     extents |= {f"batch{axis}": extent for axis, extent in enumerate(shape[:-2])}

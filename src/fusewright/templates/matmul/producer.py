@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from fusewright.kernel.mma import WARPGROUP_WARPS, SharedOperand
 from fusewright.kernel.tma import copy_box
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.epilogue import held, loads_in
+from fusewright.templates.matmul.dequantizing import Dequantizer
 from fusewright.templates.matmul.loaders import Loader
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 from fusewright.templates.scalars import with_host_addresses
@@ -52,7 +54,8 @@ class Operand(NamedTuple):
 def arrivals(kb: Builder, loaders: Sequence[Loader]) -> int:
     """The number of mbarrier arrivals that complete one pipeline stage."""
     threads = WARPGROUP_WARPS * kb.target.warp_size
-    return sum(1 if kind == "tma" else threads for kind in {loader.kind for loader in loaders})
+    kinds = {"computed" if loader.tile else loader.kind for loader in loaders}
+    return sum(1 if kind == "tma" else threads for kind in kinds)
 
 
 class Producer:
@@ -67,6 +70,7 @@ class Producer:
         self.operands, self.cluster, self.fences, self.elects = operands, cluster, fences, elects
         self.is_ragged = self.problem.spec.grouped == "terms"
         self.lookups: list[dict[Element, Buffer]] = []  # for each operand, its indices and masks in the current step
+        self.dequantizers: list[tuple[Operand, Dequantizer]] = []
         self.threads, self.k_step = WARPGROUP_WARPS * self.kb.target.warp_size, operands[0].matrix.block_width
         self.thread = self.kb.let("producer_thread", self.kb.thread, bound=self.threads)
 
@@ -82,7 +86,12 @@ class Producer:
         ahead = [self._lookup_registers(operand) for operand in self.operands]
         for operand, lookups in zip(self.operands, ahead, strict=True):
             self._look_up(operand, tile, first, lookups)
+        self.dequantizers = [(x, self._dequantizer(x, tile)) for x in self.operands if x.loader.tile]
+        self._load_words(tile, first)
         for k in kb.stepping("k_first", first, tile.k_end, self.k_step):
+            for _, dequantizer in self.dequantizers:
+                dequantizer.advance()
+            self._load_words(tile, k + self.k_step)
             self.lookups = list(ahead)
             for operand, lookups in zip(self.operands, ahead, strict=True):
                 if varying(list(lookups), "k"):
@@ -91,6 +100,17 @@ class Producer:
                         kb.copy(current[read], registers)
                     self._look_up(operand, tile, k + self.k_step, lookups)
             yield k
+
+    def _dequantizer(self, operand: Operand, tile: Tile) -> Dequantizer:
+        assert operand.loader.tile
+        lines = operand.size, operand.start(tile), self._length(operand)
+        return Dequantizer(self.kb, operand.loader.tile, self.thread, self.threads, *lines)
+
+    def _load_words(self, tile: Tile, k: Index) -> None:
+        for _, dequantizer in self.dequantizers:
+            with self.kb.scope():
+                self.scheduler.define_batch(tile)
+                dequantizer.load(k, self.scheduler.depth)
 
     def _lines(self, operand: Operand) -> int:
         """A thread's vectors lie in this many rows of the operand, which they take in turn."""
@@ -130,11 +150,13 @@ class Producer:
             self._by_async_copies(operand, tile, k, stage)
         for operand in computed:
             self._by_computing(operand, tile, k, stage)
+        for operand, dequantizer in self.dequantizers:
+            dequantizer.store(k, functools.partial(operand.at, stage))
         if copied:
             kb.call(intrinsics.MBARRIER_ARRIVE_AFTER_COPIES, barrier)
         if computed and self.fences:
             kb.call(intrinsics.PROXY_FENCE)
-        if computed:
+        if computed or self.dequantizers:
             kb.call(intrinsics.MBARRIER_ARRIVE, barrier)
 
     def _length(self, operand: Operand) -> Index:

@@ -15,7 +15,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fusewright.torch.capture.calls import call_name, writes
-from fusewright.torch.eager_validation import SMALL, real_execution, shrunk, small_lengths
+from fusewright.torch.eager_validation import NEEDS_REAL_SIZES, SMALL, real_execution, shrunk, small_lengths
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves
 from fusewright.torch.report import FATAL_ERRORS
@@ -138,7 +138,7 @@ def validate_calls(graph: fx.Graph) -> list[str]:
     may_cast = torch._C._is_any_autocast_enabled() or "_enter_autocast" in map(call_name, graph.nodes)
     with real_execution(), torch.random.fork_rng(devices=[]):
         for node in list(graph.nodes):
-            if not _function(node) or call_name(node) in ("cuda", "pin_memory"):
+            if not _function(node) or call_name(node) in ("cuda", "pin_memory", *NEEDS_REAL_SIZES):
                 continue
             try:
                 arguments = _arguments(node)

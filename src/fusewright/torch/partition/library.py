@@ -15,6 +15,7 @@ from fusewright.torch.partition.matmul_ops import (
     CONVOLUTIONS,
     MATMULS,
     gemm_shape,
+    has_packed_weight,
     is_gemv,
     is_grouped,
     operands,
@@ -43,6 +44,8 @@ _SKINNY_M, _SKINNY_K = 256, 3072
 _CPU_LEAST_SIZE, _CPU_LEAST_RATIO = 96, 4
 #: With fewer rows in the average group, packing the weights takes us longer than the CPU's library needs in all.
 _CPU_LEAST_GROUP_ROWS = 3
+#: Writing a packed weight out takes as long as multiplying about 100 rows by it. With this many, MKL may gain more.
+_CPU_MOST_PACKED_ROWS = 1024
 
 
 def _passes_saved(node: fx.Node, fusibility: Fusibility) -> int:
@@ -80,6 +83,18 @@ def _is_faster_on_cpu(node: fx.Node, a: TensorMetadata, b: TensorMetadata, fusib
     return device_of(a.device).backend.has_compiler() and (compiler.is_amd() or _passes_saved(node, fusibility) == 2)
 
 
+def _dequantizes_faster(a: TensorMetadata, target: Target) -> bool:
+    """Whether our matmul of a packed weight beats writing the weight out for the library."""
+    is_16_bit = a.dtype in (torch.bfloat16, torch.float16)
+    if target.is_gpu:
+        return target.has_async_mma and is_16_bit
+    if not device_of(a.device).backend.has_compiler():
+        return False
+    if is_16_bit:
+        return not compiler.multiplies_bfloat16()
+    return a.dtype == torch.float32 and (compiler.is_amd() or a.shape[0] <= _CPU_MOST_PACKED_ROWS)
+
+
 def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -> str | None:
     if target.is_gpu:
         cuts_vectors = len(b.shape) == 2 and 1 in (a.strides[-1], b.strides[0])  # we would copy that operand first
@@ -104,6 +119,8 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
         return None
     if is_grouped(node):
         return _why_grouped_library(a, b, target)
+    if has_packed_weight(node, fusibility.metadata) and _dequantizes_faster(a, target):
+        return None
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):
         return None
     is_matmul = kind in MATMULS

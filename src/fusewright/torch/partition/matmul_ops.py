@@ -52,13 +52,18 @@ def _is_packed(weight: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     return bool(inputs) and sum(sizes[1:]) < sizes[0]
 
 
+def has_packed_weight(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
+    """Whether the node is a matmul that our kernels could dequantise the weight of, as they load it."""
+    is_plain = packet(node) in (aten.mm, aten.addmm, aten._grouped_mm)
+    return packet(node) in PACKED_MATMULS or (is_plain and _is_packed(operands(node)[1], metadata))
+
+
 def is_gemv(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """Whether the node is a matmul of so few rows that the GEMV template takes it."""
     if packet(node) not in (aten.mm, aten.addmm, *PACKED_MATMULS):
         return False
-    x, weight = operands(node)
-    (rows, columns), given = metadata(node).shape, metadata(x)
-    is_packed = packet(node) in PACKED_MATMULS or _is_packed(weight, metadata)
+    (rows, columns), given = metadata(node).shape, metadata(operands(node)[0])
+    is_packed = has_packed_weight(node, metadata)
     dtype, target = dt.DTYPES.get(dt.dtype_name(given.dtype) or ""), device_of(given.device).target
     return bool(dtype and 0 < rows <= most_gemv_rows(columns, given.shape[1], dtype, is_packed, target))
 
@@ -94,6 +99,11 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return list(node.args[MATMULS.get(kind, 0) :][: 3 if kind is aten.convolution_backward else 2])
 
 
+def stored_operands(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> list[fx.Node]:
+    """The operands that an earlier region may compute. A packed weight stays with its matmul."""
+    return operands(node)[:1] if has_packed_weight(node, metadata) else operands(node)
+
+
 def allows_tf32(target: Any) -> bool:
     """Whether PyTorch's current settings let this op use TF32 on a GPU."""
     kind = getattr(target, "overloadpacket", None)
@@ -121,10 +131,10 @@ def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     Otherwise the planner may copy an operand to another layout or, if M or N is small, compute it in a prologue. A
     grouped matmul gathers rows as it loads them.
     """
-    if packet(node) in PACKED_MATMULS or (is_grouped(node) and any(map(gather_chain, operands(node)))):
+    if is_grouped(node) and any(map(gather_chain, operands(node))):
         return False
-    tensors = list(map(metadata, operands(node)))
+    tensors = list(map(metadata, stored_operands(node, metadata)))
     if packet(node) in CONVOLUTIONS and any(x.strides[1] != 1 for x in tensors):  # not channels-last
         return False
-    is_narrow = packet(node) in MATMULS and min((0, *metadata(node).shape)[-2:]) <= NARROW
+    is_narrow = packet(node) in (*MATMULS, *PACKED_MATMULS) and min((0, *metadata(node).shape)[-2:]) <= NARROW
     return not is_narrow and all(x.has_aligned_rows for x in tensors)

@@ -3,9 +3,11 @@
 import collections
 import operator
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.fusion.ordering import reached
@@ -54,6 +56,20 @@ def clone_unpadded(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
         if all(width == 0 for width in node.args[1]):
             node.target, node.args, node.kwargs = aten.clone.default, node.args[:1], {}
+
+
+def _is_contiguous(matrix: Any) -> bool:
+    """Adds no guard on symbolic sizes."""
+    return all(map(statically_known_true, (matrix.stride(0) == matrix.shape[1], matrix.stride(1) == 1)))
+
+
+def bypass_empty_pads(graph: fx.Graph) -> None:
+    """torchao pads the input of every int4 matmul, even by nothing. That op takes any contiguous tensor."""
+    for matmul in graph.find_nodes(op="call_function", target=aten._weight_int4pack_mm.default):
+        pad = matmul.args[0]
+        is_empty = pad.target is aten.constant_pad_nd.default and all(width == 0 for width in pad.args[1])
+        if is_empty and _is_contiguous(pad.args[0].meta["val"]):
+            matmul.replace_input_with(pad, pad.args[0])
 
 
 def drop_discards(graph: fx.Graph) -> None:

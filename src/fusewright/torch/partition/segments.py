@@ -27,7 +27,7 @@ from fusewright.torch.aliasing import alias_users, mutates
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves
 from fusewright.torch.partition import decode
-from fusewright.torch.partition.matmul_ops import loads_directly, operands, uses_template
+from fusewright.torch.partition.matmul_ops import loads_directly, operands, stored_operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 _OURS = (Role.KERNEL, Role.WRITE)
@@ -98,7 +98,7 @@ class _Boundaries:
         if matmul.target is custom_ops.ATTENTION and self._has_room:
             return
         if len(self._matmuls) >= _MOST_MATMULS or loads_directly(matmul, self._support.metadata):
-            self._end_segment(_sources_of(operands(matmul), self._support))
+            self._end_segment(_sources_of(stored_operands(matmul, self._support.metadata), self._support))
 
     def _before_gemv(self, matmul: fx.Node) -> None:
         support = self._support
