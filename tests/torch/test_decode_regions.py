@@ -1,10 +1,13 @@
 """A decode step of Hugging Face's models, planned for a GPU: how many kernels it takes, and that it gives eager's."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.torch.support import agrees, compiled, trained
+from tests.support import fuzz_seeds
+from tests.torch.support import agrees, assert_alike, compiled, observe, trained
 
 transformers = pytest.importorskip("transformers")
 
@@ -109,3 +112,68 @@ def test_an_input_may_be_padded_to_the_weights_depth(request, fresh_torch, is_em
     weights = (torch.randn(shape) / 16 for shape in ((96, 256), (96, 256), (200, 128)))
     explanation = agrees(mlp, torch.randn(3, 200) + 1, *torch.randn(2, 200), *weights)
     assert ["silu" in kernel.ops for kernel in explanation.kernels] == [True, False]
+
+
+#: Each defines a new value from the older `{a}` and `{b}`, or writes to an input. All have the shape [rows, 128].
+VALUES = [
+    "F.linear({a}, {w})",
+    "F.linear({a}, {w}, gain)",
+    "{a} + F.linear({b}, {w})",
+    "{a} + F.linear(F.rms_norm({a}, gain.shape, gain), {w})",
+    "F.linear(F.layer_norm({a}, gain.shape, gain + 1), {w})",
+    "F.silu(F.linear({a}, {w})) * F.linear({a}, {v})",
+    "F.linear({a}, {w} * 0.5)",
+    "F.linear({a}, {w}.softmax(-1))",
+    "{a} + F.rms_norm({b}, gain.shape)",
+    "{a} * (count + torch.arange(len(x), device=x.device))[:, None].cos()",
+    "{a} + cache[: len(x)]",
+    "torch.special.bessel_j0({a})",
+]
+WRITES = [
+    "count += 1",
+    "cache[count % 4 + torch.arange(len(x), device=x.device)] = {a}",
+    "{w}[3] = {a}[0] / 16",
+    "{w} *= 0.5",
+    "{w}.copy_({v}.T)",
+    "gain += {a}[0] / 16",
+    "x += {a}",
+]
+
+
+def random_program(rng):
+    names, lines = ["x"], []
+    for number in range(rng.randint(4, 12)):
+        w, v = rng.sample(["w0", "w1", "w2"], 2)
+        operands = {"a": rng.choice(names[-2:]), "b": rng.choice(names), "w": w, "v": v}
+        if rng.random() < 0.25:
+            lines.append(rng.choice(WRITES).format(**operands))
+        else:
+            lines.append(f"y{number} = {rng.choice(VALUES).format(**operands)}")
+            names.append(f"y{number}")
+    return "\n    ".join(
+        ["def function(x, gain, cache, count, w0, w1, w2):", *lines, f"return {names[-1]}, {rng.choice(names)}"]
+    )
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_random_programs_of_few_rows(request, hardware, fresh_torch, is_emulated):
+    """Only a second call starts kernels early, where the emulator would catch a weight that is still being written."""
+    if is_emulated and hardware != "cpu":
+        pytest.skip("the emulator takes tensors on the CPU")
+    if is_emulated:
+        request.getfixturevalue("emulated_torch")
+    for seed in fuzz_seeds(request, request.config.getoption("--examples") // (16 if is_emulated else 8)):
+        rng, scope = random.Random(seed), {"torch": torch, "F": F}
+        exec(source := random_program(rng), scope)
+        torch.manual_seed(seed)
+        with torch.device(hardware):
+            state = torch.randn(rng.choice([1, 3]), 128), torch.randn(128), torch.randn(8, 128), torch.tensor(2)
+            args = *state, *(torch.randn(128, 128) / 12 for _ in range(3))
+        torch.compiler.reset()
+        ours, _ = compiled(scope["function"], fullgraph=True, dynamic=seed % 5 == 4)
+        want = observe(scope["function"], args)
+        try:
+            for _ in range(2):
+                assert_alike(observe(ours, args), want, 1e-3)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}:\n{source}") from error

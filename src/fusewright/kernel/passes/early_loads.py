@@ -21,6 +21,7 @@ from fusewright.kernel.intrinsics import PREFETCH_ANYWHERE, Call
 from fusewright.kernel.ir import Block, Element, LaunchDependents, Program, Statement, WaitForEarlier
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.inline import own_indices
+from fusewright.schedule.nest import PARALLEL
 
 #: The name of the flag in the kernel's source.
 STARTS_EARLY = "starts_early"
@@ -110,6 +111,12 @@ def _without_waits(statement: Statement) -> Block:
     return () if isinstance(statement, WaitForEarlier) else (statement,)
 
 
+def _is_in_first_wave(program: Program) -> Node:
+    """Whether the block can start before earlier kernels end. For later blocks, a prefetch only delays the load."""
+    clusters = program.target.sm_count * (program.resident or 1) // ix.content(program.parallel.get("cluster", 1))
+    return logic.less(ix.open_variable(PARALLEL["block.x"]), clusters)
+
+
 def place_wait(program: Program) -> Program:
     """A kernel that has no wait afterwards is launched without PDL."""
     body = program.body
@@ -126,5 +133,6 @@ def place_wait(program: Program) -> Program:
     if not buffers and not any(isinstance(statement, LaunchDependents) for statement in ir.statements(early)):
         return replace(program, body=body)
     waits_first = logic.negated(Variable((), (), dt.bool_, STARTS_EARLY))
-    first = ir.Branch(waits_first, (*_prefetches(early, set()), WaitForEarlier()))
+    prefetches = [ir.Branch(_is_in_first_wave(program), tuple(_prefetches(early, set())))] if buffers else []
+    first = ir.Branch(waits_first, (*prefetches, WaitForEarlier()))
     return replace(program, body=(first, *body), early_loads=buffers)
