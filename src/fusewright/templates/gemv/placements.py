@@ -94,6 +94,8 @@ def placements_in(epilogue: Sequence[Node], origins: Placements) -> Placements:
         combines = isinstance(node, Scatter) and (node.mode != "set" or node.args[0] in depends)
         if combines or not isinstance(node, (*EPILOGUE_NODES, Scatter)):
             raise ScheduleError(f"the GEMV's epilogue works on one or two columns, and a {node.op} does not.")
+        if any(isinstance(arg, Scatter) and arg in depends for arg in node.args):
+            raise ScheduleError("the GEMV's epilogue reads what a scatter writes, which only a later kernel can do.")
         placements = _followed(node, found)
         if placements is not None:
             found[node] = placements
