@@ -33,6 +33,8 @@ NOT_WARP_SIZES = {
     "schedule/auto/domain.py": {"_SHORT_RUN"},
     "schedule/auto/gpu/sizes.py": {"MOST_ELEMENTS"},
     "templates/attention/config.py": {"_STEPS"},  # keys
+    "templates/decode/cpu.py": {"_STEP"},  # keys
+    "templates/decode/gpu.py": {"_MANY_TILES"},
     "templates/matmul/config.py": {"LEAST_COLUMNS", "_ASYNC_RATE", "_FOR_ASYNC_MMA", "_FOR_OTHERS"},  # tile shapes
     "templates/microkernel.py": {"MOST_PANEL_COLUMNS"},
     "templates/scan/cpu.py": {"_SHORT"},

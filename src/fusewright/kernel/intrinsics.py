@@ -106,6 +106,10 @@ MBARRIER_TRACK_COPIES = Intrinsic("mbarrier_track_copies", ("address",))
 #: Waits until the phase of this parity has completed.
 MBARRIER_WAIT = Intrinsic("mbarrier_wait", ("address", "value"))
 
+#: Stores 1, 2 or 4 words of an array to the same place in the cluster's block of this rank, and counts their bytes on
+#: the same mbarrier there. Unlike a plain store and a cluster barrier, it needs no memory fence.
+STORE_REMOTE = Intrinsic("store_remote", ("constant", "address", "array", "value", "address"))
+
 #: Copies a number of bytes from global to shared memory, or stores zeros unless the last operand is true.
 ASYNC_COPY = Intrinsic("async_copy", ("constant", "address", "address", "value"))
 #: As ASYNC_COPY, where the last operand is how many of the bytes are copied. The others become zeros.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from fusewright.fusion.layouts import in_order
 from fusewright.ir import attention
@@ -129,13 +129,13 @@ def _sequence_checks(spec: AttentionSpec) -> list[Node]:
     return [on_grid(node, givens).node for node in scalars if isinstance(node, Check)]
 
 
-def _prepared(recomputed: Container[Hashable], node: Attention, rewriter: Rewriter) -> Array:
+def _prepared(recomputed: Container[Node], node: Attention, rewriter: Rewriter) -> Array:
     """For decoding, a group's heads share a tile, and a GPU splits the keys."""
     guards, target, stored = rewriter.guards, rewriter.target, rewriter.stored
     spec = attention.opened(node, guards.resolve)
     # The decode template sums in an order that depends on the batch, and that differs from the other kernels'.
-    needs_same_scores = rewriter.choices.batch_invariant or rewriter.originals[node].call in recomputed
-    decodes = not needs_same_scores and decode.suits(spec, guards, target)
+    needs_same_scores = rewriter.choices.batch_invariant or rewriter.originals[node] in recomputed
+    decodes = not needs_same_scores and decode.suits(spec, node.args, guards, target)
     count = attention.operand_count(spec)
     kind, prepare = (DecodeAttention, _in_place) if decodes else (Attention, _prepared_operand)
     operands = [Array(prepare(arg, rewriter)) for arg in node.args[:count]]
@@ -164,5 +164,6 @@ def prepare_attention(graph: Graph, context: Context) -> Graph:
     found = [node for node in toposort(graph.results) if isinstance(node, Attention)]
     if not found:
         return graph
-    recomputed = {node.call for node in found if _serves_another_pass(node)}
+    calls = {node.call for node in found if _serves_another_pass(node)}
+    recomputed = {node for node in found if node.call in calls}
     return Rewriter(graph, context).apply(Attention, functools.partial(_prepared, recomputed))

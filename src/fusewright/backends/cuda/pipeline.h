@@ -113,6 +113,17 @@ INLINE void fw_mbarrier_wait(u64* barrier, u32 parity) {
   asm volatile("{ .reg .pred ended; again: " POLL " @!ended bra again; }" ::"r"(fw_shared_address(barrier)), "r"(parity) : "memory");
 }
 
+template <int WORDS> INLINE void fw_store_remote(float* to, const float* x, u32 rank, u64* barrier) {
+#define SEND(form, values) \
+  asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;" \
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" form ".f32 [to], " values ", [barrier]; }" \
+               ::"r"(fw_shared_address(to)), "r"(fw_shared_address(barrier)), "r"(rank), \
+               "f"(x[0]), "f"(x[1 % WORDS]), "f"(x[2 % WORDS]), "f"(x[3 % WORDS]) : "memory")
+  if constexpr (WORDS == 1) SEND("", "%3");
+  else if constexpr (WORDS == 2) SEND(".v2", "{%3, %4}");
+  else SEND(".v4", "{%3, %4, %5, %6}");
+}
+
 template <int BYTES, bool IS_PREFIX> INLINE void fw_cp_async(void* to, const void* from, u32 live) {
 #define COPY(level, rest) \
   asm volatile("{ .reg .pred skips; setp.eq.u32 skips, %3, 0; cp.async." #level ".shared.global.L2::128B [%0], [%1], %2, " rest "; }" \

@@ -55,6 +55,12 @@ static inline void fw_mbarrier_track_copies(Mbarrier barrier) { machine->track_c
 static inline void fw_mbarrier_arrive_after_copies(Mbarrier barrier) { fw_mbarrier_track_copies(barrier), fw_mbarrier_arrive(barrier); }
 static inline void fw_mbarrier_wait(Mbarrier barrier, unsigned parity) { machine->wait(barrier.offset, parity); }
 
+template <int WORDS, class Floats> void fw_store_remote(Tile<float> to, Floats& x, int rank, Mbarrier barrier) {
+  to.reach(4 * WORDS, true);  // which checks its bounds and its alignment
+  __builtin_memcpy(machine->shared(rank, to.offset, 4, WORDS, true), &x[WORDS - 1] - (WORDS - 1), 4 * WORDS);
+  machine->signal(rank, barrier.offset, 0, -4 * WORDS);
+}
+
 template <int BYTES, bool IS_PREFIX, class To, class From> void fw_cp_async(To to, From from, unsigned live) {
   void* place = __builtin_memset(machine->access(to.offset, BYTES, CP_ASYNC), 0, BYTES);
   // As compute-sanitizer counts it, the whole vector is read however few of its bytes are live.

@@ -131,7 +131,9 @@ class _Kernel:
         kb, flags = self.kb, self.kb.registers("is_live", dt.bool_, SCANNED)
         kb.fill(flags, FALSE)
         for is_whole in self._whole_or_not(step):
-            self.scheduler.scan_mask(flags.__getitem__, self.tile, span, step, is_whole)
+            for run in self.scheduler.mask_runs(self.tile, span, step, is_whole):
+                for lane in kb.vector(SCANNED):
+                    kb.update(flags[lane], "bitwise_or", run[lane])
         return self._reduced(flags, "bitwise_or")
 
     def _step(self, step: Index, rows: Index) -> None:

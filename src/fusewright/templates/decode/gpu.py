@@ -21,9 +21,9 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel import intrinsics, mma
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Barrier, Program
+from fusewright.kernel.ir import Program, reads_in
 from fusewright.kernel.layout import Layout
-from fusewright.kernel.logic import FALSE, TRUE, all_of, equal, less, where
+from fusewright.kernel.logic import TRUE, all_of, equal, less, where
 from fusewright.kernel.mma import WARP_ROWS, Mma, MmaRequest
 from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
@@ -32,7 +32,7 @@ from fusewright.templates.attention.rows import RowState
 from fusewright.templates.attention.scheduler import Span, Tile
 from fusewright.templates.attention.scores import MINUS_INFINITY, Coordinates
 from fusewright.templates.decode import problem as decode
-from fusewright.templates.decode.combine import FLOATS_A_VECTOR, Combiner
+from fusewright.templates.decode.combine import FLOATS_A_VECTOR, Combiner, Partials
 from fusewright.templates.decode.operands import Lines, Operand
 from fusewright.templates.decode.problem import Problem
 from fusewright.templates.decode.scheduler import DecodeScheduler
@@ -84,7 +84,7 @@ def _warps(problem: Problem, cluster: int, target: Target) -> int:
 def configurations(problem: Problem, target: Target) -> list[GpuDecode]:
     """A narrow head takes longer steps, to keep as many bytes in flight. A short cache gains more by short steps."""
     cluster = decode.split_of(problem.spec, problem.args, problem.guards, target).cluster
-    is_narrow = max(map(problem.head_size, (2, 3))) * problem.dtype.itemsize <= LINE_BYTES
+    is_narrow = max(decode.line_bytes(problem.args, problem.guards)) <= LINE_BYTES
     step = 2 * WARP_ROWS if is_narrow and not decode.is_short(problem.spec, problem.guards) else WARP_ROWS
     sizes = dict.fromkeys((_warps(problem, cluster, target), _LARGE_BLOCK, _SMALL_BLOCK))
     return [GpuDecode(problem, target, warps, cluster, step) for warps in sizes]
@@ -107,15 +107,17 @@ class _Steps:
         if not self.scheduler.spec.mask:
             kb.assign(self.next, self.next + self.stride)
             return
-        lanes, has_live = kb.target.warp_size, mapped("not_equal", live, constant(0, live.dtype))
+        lanes, has_live = kb.target.warp_size, casts.cast(live, dt.bool_)
         with kb.loop(less(unscanned, end)):
             kb.break_if(has_live)
-            is_live = kb.registers("is_live", dt.bool_, 1)[0]
-            kb.store(is_live, FALSE)
+            found = kb.registers("found", dt.uint32, 1)[0]
+            kb.store(found, 0)
             with kb.when(less(unscanned + kb.lane * self.stride, end)):
                 step = kb.let("scanned", unscanned + kb.lane * self.stride, bound=2**31)
-                self.scheduler.scan_mask(lambda _: is_live, self.tile, self.span, step)
-            kb.store(live, kb.apply(intrinsics.BALLOT, is_live, dtype=live.dtype))
+                for words in map(kb.words, self.scheduler.mask_runs(self.tile, self.span, step)):
+                    for word in kb.unroll("word", ix.content(words.size)):
+                        kb.update(found, "bitwise_or", words[word])
+            kb.store(live, kb.apply(intrinsics.BALLOT, casts.cast(found, dt.bool_), dtype=live.dtype))
             kb.assign(unscanned, unscanned + lanes * self.stride)
         less_one = kb.value("less_one", mapped("subtract", live, constant(1, live.dtype)))
         below = mapped("bitwise_and", less_one, mapped("bitwise_invert", live))
@@ -153,32 +155,37 @@ class _Kernel:
         kb, config, scheduler = self.kb, self.config, self.scheduler
         kb.launch_dependents()
         rank, tile = ix.variable(PARALLEL["cluster"], config.cluster), scheduler.place()
-        # Adjacent steps go to different SMs.
         splits = self.problem.spec.split_kv
-        worker, workers = (
-            (kb.warp * splits + tile.split) * config.cluster + rank,
-            config.warps * splits * config.cluster,
-        )
-        self._prefetch(tile, worker, workers)
-        if config.cluster > 1:  # no block may store to another that has not started
-            kb.emit(Barrier(cluster=True, publishes=False))
+        workers = config.warps * splits * config.cluster
+        worker = (kb.warp * splits + tile.split) * config.cluster + rank  # adjacent steps go to different SMs
+        self._prefetch_operands(tile, worker, workers)
+        self._prefetch_mask(tile, worker, workers)
+        combiner = Combiner(scheduler, config.warps, config.cluster, rank)
         kb.wait_for_earlier_kernels()
         tile, scale = scheduler.with_sequence(tile), scheduler.maths.log2_scale()
         self._main_loop(tile, worker, workers, scale)
-        combiner = Combiner(scheduler, scale, config.warps, config.cluster, rank)
-        self._store_partials(combiner)
-        combiner.run(tile)
+        self._store_partials(combiner.of_warps)
+        combiner.run(tile, scale)
         return kb.program(scheduler.count, config.cluster, resident=_resident_warps(self.problem) // config.warps)
 
-    def _prefetch(self, tile: Tile, worker: Index, workers: int) -> None:
+    def _prefetch_operands(self, tile: Tile, worker: Index, workers: int) -> None:
         kb, problem, step, keys = self.kb, self.problem, self.config.step, self.problem.spec.grid[3]
-        key_bytes = decode.cache_bytes(problem.spec, problem.args, problem.guards, 1)
+        key_bytes = decode.position_bytes(problem.spec, problem.args, problem.guards)
         count = kb.parameter("prefetched_keys", problem.guards.minimum(keys, _PREFETCHED_BYTES // key_bytes))
         number, in_step = ix.divide(kb.lane, step)
         key = kb.let("prefetched", (number * workers + worker) * step + in_step, bound=2**31)
         with kb.when(less(key, count)):
             for operand in filter(None, (self.k, self.v)):
                 operand.prefetch(Coordinates(tile.b, tile.h, 0, key))
+
+    def _prefetch_mask(self, tile: Tile, worker: Index, workers: int) -> None:
+        """A layer's weights push even a small mask or bias out of the cache. Each lane prefetches one step's."""
+        kb, scheduler = self.kb, self.scheduler
+        key = kb.let("prefetched", (kb.lane * workers + worker) * self.config.step, bound=2**31)
+        scalars = scheduler.maths.placed(self.problem.per_score, scheduler.coordinates(tile, 0, 0, key))
+        with kb.when(less(key, scheduler.streamed)):
+            for read in (read for read in reads_in(scalars) if not read.args):
+                kb.call(intrinsics.PREFETCH_ANYWHERE, read)
 
     def _main_loop(self, tile: Tile, worker: Index, workers: int, scale: Node) -> None:
         kb, scheduler, step = self.kb, self.scheduler, self.config.step
@@ -298,14 +305,14 @@ class _Kernel:
         for k, atom in kb.unroll_nest(k_step=ix.content(weights.shape[0]), atom=self.v.atoms(slab)):
             kb.emit(Mma(self.atom, self.sums[slab][atom, 0], self.v.fragment(slab, atom, k)[0], weights[k, 0], TRUE))
 
-    def _store_partials(self, combiner: Combiner) -> None:
+    def _store_partials(self, partials: Partials) -> None:
         kb, state, rows, layout = self.kb, self.state, self.scheduler.rows, self.atom.accumulator
         for i in kb.unroll("i", state.rows):
             state.across_lanes("add", state.row_sum(i))
             row = self.scores.position("row", kb.lane, i)
             with kb.when(all_of(less(row, rows), equal(self.scores.origin("column", kb.lane), 0))):
-                kb.store(combiner.of_warps.at(kb.warp, row).row_max, state.row_max(i))
-                kb.store(combiner.of_warps.at(kb.warp, row).row_sum, state.row_sum(i))
+                kb.store(partials.statistics[kb.warp, row, 0], state.row_max(i))
+                kb.store(partials.statistics[kb.warp, row, 1], state.row_sum(i))
         for slab, sums in enumerate(self.sums):
             assert self.v
             for j, vector in kb.unroll_nest(j=self.sum_columns, run=self.v.counts[slab] // FLOATS_A_VECTOR):
@@ -313,6 +320,4 @@ class _Kernel:
                 with kb.when(all_of(less(row, rows), less(column, self.v.size))):
                     for lane in kb.vector(FLOATS_A_VECTOR):
                         atom, i = ix.divide(vector * FLOATS_A_VECTOR + lane, layout.count("row"))
-                        kb.store(
-                            combiner.of_warps.at(kb.warp, row).sums(column + lane), sums[atom, layout.register(i, j)]
-                        )
+                        kb.store(partials.sums[kb.warp, row, column + lane], sums[atom, layout.register(i, j)])

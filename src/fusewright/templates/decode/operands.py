@@ -22,12 +22,11 @@ from fusewright.kernel.logic import less
 from fusewright.templates.attention.problem import AXES, operand_element
 from fusewright.templates.attention.scheduler import TileScheduler
 from fusewright.templates.attention.scores import Coordinates
+from fusewright.templates.decode.problem import SLAB_BYTES
 from fusewright.templates.scalars import in_vectors, with_host_addresses
 
 #: The coordinates of one of a tile's queries or a step's keys, and whether it is within its sequence.
 Lines: TypeAlias = Callable[[Index], tuple[Coordinates, Node]]
-#: A slab has at most this many bytes of each line, or half as many if the head's sums leave few registers.
-_SLAB_BYTES = 256
 
 
 class Operand:
@@ -45,8 +44,7 @@ class Operand:
         bits = layout.lane_bits(along)
         self._lanes = 1 << len(bits)
         self._lane = kb.lane // (1 << bits.start) % self._lanes
-        is_wide = max(map(problem.head_size, (2, 3))) * problem.dtype.itemsize > 2 * _SLAB_BYTES
-        self._slab_columns = (_SLAB_BYTES // 2 if is_wide else _SLAB_BYTES) // problem.dtype.itemsize
+        self._slab_columns = SLAB_BYTES // problem.dtype.itemsize
         firsts = range(0, self.size, self._slab_columns)
         vectors = (ix.ceil_div(min(self._slab_columns, self.size - x), self._lanes * self.vector) for x in firsts)
         #: How many of each slab's columns a thread holds.

@@ -20,8 +20,9 @@ from fusewright.kernel.mma import WARP_ROWS
 from fusewright.schedule import Fusion
 from fusewright.templates.attention import problem as attention
 
-#: With wider rows of V, a thread has the registers for the sums of only half of an MMA's rows.
-_WIDE_HEAD = 128
+#: A GPU's warp loads this many bytes of each key at a time. With two such slabs to a head, it has the registers for
+#: only half of an MMA's rows, and with more it would spill.
+SLAB_BYTES = 256
 #: A second kernel combines at most this many splits.
 _MOST_SPLITS = 64
 #: Up to this many keys, latency counts for more than bandwidth.
@@ -31,7 +32,7 @@ _LARGE_CACHE_BYTES = 2**26
 #: Larger clusters leave some SMs idle, if each of their blocks takes a whole one.
 EVEN_CLUSTER = 2
 #: Long sequences of uneven length are split into this many blocks for each SM.
-_UNEVEN_BLOCKS = 4
+_UNEVEN_BLOCKS = 2
 #: The CPU aims at this many blocks for any number of threads, so that the result does not depend on that number.
 _CPU_BLOCKS = 16
 #: More rows fill enough of the CPU's SIMD lanes in the attention template.
@@ -46,7 +47,7 @@ class Problem(attention.Problem):
 
     @property
     def rows(self) -> int:
-        return tile_rows(self.spec, self.head_size(3))
+        return tile_rows(self.spec, self.args, self.guards)
 
 
 class Split(NamedTuple):
@@ -56,8 +57,13 @@ class Split(NamedTuple):
     cluster: int = 1
 
 
-def tile_rows(spec: AttentionSpec, value_size: int) -> int:
-    most = WARP_ROWS // 2 if value_size > _WIDE_HEAD else WARP_ROWS
+def line_bytes(operands: Sequence[Node], guards: Guards) -> list[int]:
+    """The bytes of one key in K, and in V."""
+    return [guards.value(operands[which].shape[3]) * operands[which].dtype.itemsize for which in (KEY, VALUE)]
+
+
+def tile_rows(spec: AttentionSpec, operands: Sequence[Node], guards: Guards) -> int:
+    most = WARP_ROWS // 2 if max(line_bytes(operands, guards)) > SLAB_BYTES else WARP_ROWS
     return min(spec.group, most) if spec.grid[2] == 1 else most
 
 
@@ -66,10 +72,9 @@ def tile_count(spec: AttentionSpec, rows: int) -> Index:
     return batch * (heads // spec.group) * ix.ceil_div(queries * spec.group, rows)
 
 
-def cache_bytes(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, keys: Index) -> Index:
-    """The bytes of K and V for this many keys of every sequence."""
-    sizes = sum(guards.value(operands[which].shape[3]) for which in (KEY, VALUE))
-    return spec.grid[0] * (spec.grid[1] // spec.group) * keys * sizes * operands[KEY].dtype.itemsize
+def position_bytes(spec: AttentionSpec, operands: Sequence[Node], guards: Guards) -> Index:
+    """The bytes that one position takes in the whole cache."""
+    return spec.grid[0] * (spec.grid[1] // spec.group) * sum(line_bytes(operands, guards))
 
 
 def is_short(spec: AttentionSpec, guards: Guards) -> bool:
@@ -92,7 +97,7 @@ def doubled(count: Index, limit: int, most: int, guards: Guards) -> int:
 
 def split_of(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, target: Target) -> Split:
     """A GPU aims at one block for each SM, since several would not spread evenly. It prefers one launch."""
-    tiles, sms = tile_count(spec, tile_rows(spec, guards.value(operands[VALUE].shape[3]))), target.sm_count
+    tiles, sms = tile_count(spec, tile_rows(spec, operands, guards)), target.sm_count
     if not target.is_gpu:
         return Split(kernel=doubled(tiles, _CPU_BLOCKS, _MOST_SPLITS, guards))
     if is_uneven(spec, guards):
@@ -104,23 +109,25 @@ def split_of(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, targ
         return Split(cluster=min(splits, MOST_BLOCKS_IN_CLUSTER))
     cluster = min(splits // 2, MOST_BLOCKS_IN_CLUSTER)
     nearly_saturates = guards.at_most(2 * sms, 5 * tiles * cluster)
-    if nearly_saturates and guards.at_most(cache_bytes(spec, operands, guards, spec.grid[3]), _LARGE_CACHE_BYTES):
+    if nearly_saturates and guards.at_most(position_bytes(spec, operands, guards) * spec.grid[3], _LARGE_CACHE_BYTES):
         return Split(cluster=cluster)
     return Split(kernel=splits)
 
 
-def suits(spec: AttentionSpec, guards: Guards, target: Target) -> bool:
+def suits(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, target: Target) -> bool:
     """Whether this template is faster than the attention template, whose tiles are taller."""
     is_forward = spec.logit and all(result.kind in ("weighted", "row") for result in spec.results)
     if not is_forward or spec.starts[0] or not guards.at_most(spec.grid[2], FEW_QUERIES):
         return False
-    rows = spec.grid[2] * spec.group
+    all_rows, rows = spec.grid[2] * spec.group, tile_rows(spec, operands, guards)
     if not target.is_gpu:
-        return guards.at_most(rows, _MOST_CPU_ROWS)
-    if guards.at_most(rows, WARP_ROWS):
+        return guards.at_most(all_rows, _MOST_CPU_ROWS)
+    if max(line_bytes(operands, guards)) > 2 * SLAB_BYTES:
+        return False
+    # With more rows, several tiles read the same keys. Only a call that is bound by latency can afford that.
+    if guards.at_most(all_rows, rows):
         return True
-    # Several tiles read the same keys, which only a call that is bound by latency can afford.
-    return is_short(spec, guards) and guards.at_most(tile_count(spec, WARP_ROWS), 2 * target.sm_count)
+    return is_short(spec, guards) and guards.at_most(tile_count(spec, rows), 2 * target.sm_count)
 
 
 def matches(fusion: Fusion) -> bool:

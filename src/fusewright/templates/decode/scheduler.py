@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import KEPT, H, I, J, givens_in
-from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, reads_in
-from fusewright.kernel.logic import all_of
+from fusewright.kernel.ir import reads_in
+from fusewright.kernel.logic import FALSE, all_of
 from fusewright.templates.attention.config import is_outlined
 from fusewright.templates.attention.problem import COORDINATES
 from fusewright.templates.attention.scheduler import Span, Tile, TileScheduler
@@ -44,10 +45,8 @@ class DecodeScheduler(TileScheduler):
     def with_sequence(self, tile: Tile) -> Tile:
         return self._sequence(tile.b)._replace(h=tile.h, split=tile.split, number=tile.number)
 
-    def scan_mask(
-        self, flag: Callable[[Index], Element], tile: Tile, span: Span, step: Index, is_whole: bool = False
-    ) -> None:
-        """Sets a flag if the mask keeps any of a step's scores. `flag` gives one for each of SCANNED vector lanes.
+    def mask_runs(self, tile: Tile, span: Span, step: Index, is_whole: bool = False) -> Iterator[Buffer]:
+        """Loops over the mask of a step's scores, in runs of SCANNED keys. Rows that must have one mask count once.
 
         A step `is_whole` if all of its keys lie within the grid, so that no load needs a bounds check.
         """
@@ -58,10 +57,13 @@ class DecodeScheduler(TileScheduler):
         for query in kb.serial("query", queries):
             for head in kb.serial("in_group", self.spec.group if H in uses else 1):
                 for run in kb.unroll("run", self.step // SCANNED):
+                    flags = kb.fragment("mask_run", dt.bool_, SCANNED)
+                    kb.fill(flags, FALSE)
                     for lane in kb.serial("key", SCANNED) if self._outlines else kb.vector(SCANNED):
                         key = step * self.step + run * SCANNED + lane
                         at = Coordinates(tile.b, tile.h + head, span.top + query, key)
-                        kb.update(flag(lane), "bitwise_or", self.maths.placed([mask], at, per_score=not is_whole)[0])
+                        kb.store(flags[lane], self.maths.placed([mask], at, per_score=not is_whole)[0])
+                    yield flags
 
     def is_kept(self, tile: Tile, at: Coordinates, first: Index, is_whole: bool = False) -> Node:
         """Whether a score counts. `first` is a key from which its own is a constant away."""
