@@ -63,9 +63,9 @@ def left(explanation):
     return {fallback.op.removeprefix("aten.") for fallback in explanation.fallbacks}
 
 
-def observe(function, args):
+def observe(function, args, copies=True):
     """The arguments, results and gradients by name, or the error, without Dynamo's wrapping."""
-    args = copy.deepcopy(args)
+    args = copy.deepcopy(args) if copies else args
     try:
         results = [x for x in pytree.tree_leaves(function(*args)) if torch.is_tensor(x)]
         seen = {f"argument {i}": x for i, x in enumerate(pytree.tree_leaves(args)) if torch.is_tensor(x)}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from fusewright.torch.runtime import cuda_graph, direct, matching
+from fusewright.torch.runtime import captured_graph, direct, matching
 from tests.torch.support import trained
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -81,12 +81,13 @@ def new_cache(device):
 
 
 def graphed(function, **settings):
-    return torch.compile(function, backend="fusewright", mode="reduce-overhead", fullgraph=True, **settings)
+    options = {"cuda_graphs": True, "library_calls": False}  # the CPU replays only our own kernels
+    return torch.compile(function, backend="fusewright", options=options, fullgraph=True, **settings)
 
 
 @torch.no_grad()
 def follows(ours, model, cache, steps=4):
-    """So many steps reach a replay on a GPU."""
+    """So many steps reach a replay."""
     for x in torch.randn(steps, 1, WIDTH, device=cache["rows"].device):
         twin, version = copy.deepcopy(cache), cache["rows"]._version
         torch.testing.assert_close((ours(model, x, cache), cache), (model(x, twin), twin))
@@ -138,8 +139,8 @@ def direct_calls(monkeypatch):
 
 def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, monkeypatch):
     monkeypatch.setattr(matching, "_FEWEST_FOR_CPP", 1)
-    replays, replay = [], cuda_graph.CudaGraph.replay
-    monkeypatch.setattr(cuda_graph.CudaGraph, "replay", lambda *args: replays.append(None) or replay(*args))
+    replays, replay = [], captured_graph.CapturedGraph.replay
+    monkeypatch.setattr(captured_graph.CapturedGraph, "replay", lambda *args: replays.append(None) or replay(*args))
     ours = graphed(step)
     for change in CHANGES.values():
         model, cache = Decoder(hardware), new_cache(hardware)
@@ -147,7 +148,7 @@ def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, mon
         with torch.no_grad():
             change(model, cache)
         follows(ours, model, cache)
-    assert direct_calls and (hardware == "cpu" or len(replays) >= 4 * len(CHANGES))
+    assert direct_calls and len(replays) >= 4 * len(CHANGES)
 
 
 def test_a_subclass_is_traced_again_when_its_attributes_change(hardware, direct_calls):
@@ -251,7 +252,7 @@ def test_autocast_casts_only_once(hardware, direct_calls):
 def test_a_copied_input_may_move_anywhere_but_into_a_written_one():
     memory, weight = torch.zeros(40), torch.zeros(3)
     written = [memory[8:16], memory[20:32:4], memory[21:23]]
-    inputs = cuda_graph.Inputs([weight, 7, torch.zeros(4), *written], [3, 4, 5], [2])
+    inputs = captured_graph.Inputs([weight, 7, torch.zeros(4), *written], [3, 4, 5], [2])
     apart = [start for start in range(37) if inputs.match([weight, 7, memory[start : start + 4], *written])]
     assert apart == [*range(5), 16, *range(29, 37)]
     assert not inputs.match([weight, 7, torch.zeros(5), *written])
@@ -264,6 +265,7 @@ def test_any_change_to_any_tensor_is_noticed(has_compiler, hardware, monkeypatch
     if not has_compiler:
         monkeypatch.setattr(matching, "_loop", lambda: None)
     args = [3, *(torch.zeros([2] * (2 + at % 6), device=hardware) for at in range(20))]
+    args.append(args[1])
     match = matching.same_memory(args, range(1, len(args)))
     assert match(args) and match([4, *(x.detach() for x in args[1:])])
     for at, x in list(enumerate(args))[1:]:

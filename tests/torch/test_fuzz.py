@@ -79,3 +79,28 @@ def test_random_programs(hardware, request, fresh_torch):
         except AssertionError as error:
             raise AssertionError(f"seed {seed}:\n{source}") from error
     fresh_torch[:] = [warning for warning in fresh_torch if "whole graph" not in warning[0]]  # AOTAutograd's limit
+
+
+@torch.no_grad()
+def test_random_programs_are_replayed(hardware, request, fresh_torch):
+    """Each call has new values. Some inputs stay where they are, and the others move."""
+    for seed in fuzz_seeds(request, request.config.getoption("--examples") // 8):
+        rng, scope = random.Random(seed), {"torch": torch, "F": F}
+        exec(source := program(rng, writes=seed % 2), scope)
+        torch.manual_seed(seed)
+        torch.compiler.reset()
+        options = {"library_calls": False, "cuda_graphs": True}
+        ours, _ = compiled(scope["function"], options, fullgraph=True, dynamic=seed % 5 == 0)
+        x0, x1, x2 = (torch.empty(shape, device=hardware).double() for shape in [(4, 4), (4, 4), (9, 5)])
+        kept = []  # so that no address comes back
+        for _ in range(4):
+            moving = torch.randperm(4, device=hardware), torch.randn(4, device=hardware).double()
+            args = [x0.normal_(), x1.normal_().T, x2.normal_()[1::2, :4], *moving]
+            want = observe(scope["function"], args)
+            got = observe(ours, args, copies=False)
+            kept.append(got)
+            try:
+                assert_alike(got, want, 1e-6)
+            except AssertionError as error:
+                raise AssertionError(f"seed {seed}:\n{source}") from error
+    fresh_torch[:] = [warning for warning in fresh_torch if "whole graph" not in warning[0]]

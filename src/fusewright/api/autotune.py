@@ -38,8 +38,8 @@ def _quickest(specialization: Specialization, call: Bound) -> int:
 def tuned(call: Bound) -> Bound:
     """The call with the specialization to use from now on."""
     specialization, device = call.specialization, call.specialization.device
-    if device.gpu and on_stream(call, lambda _, stream: device.is_capturing(stream)):
-        return call  # nothing can be timed while a GPU graph captures it
+    if on_stream(call, lambda _, stream: device.is_capturing(stream)):
+        return call  # nothing can be timed while a graph captures it
     number, hardware = 0, device.backend.tuning_key(device.number)
     if hardware is not None:
         layouts = [layout.walk for layout in layouts_of(call.tensor_views)]

@@ -146,6 +146,11 @@ class Backend(abc.ABC):
         """Sets `size` bytes, a multiple of 4, to zero in stream order. Warm calls use it."""
         ctypes.memset(address, 0, size)
 
+    def is_capturing(self, device: int, stream: int) -> bool:
+        """Whether launches on the stream are being captured instead of being run."""
+        gpu = self.gpu(device)
+        return gpu is not None and gpu.is_capturing(stream)
+
     def tensor_map(self, device: int, address: int, layout: MapLayout) -> bytes:
         """Encodes a TMA descriptor as a kernel parameter. Warm calls use it, for targets that have TMA."""
         raise ToolchainError(f"{self.device_name(device)} has no TMA. This is a bug in fusewright; please report it.")

@@ -48,8 +48,7 @@ class Device(NamedTuple):
             gpu.synchronize()
 
     def is_capturing(self, stream: int) -> bool:
-        gpu = self.gpu
-        return gpu is not None and gpu.is_capturing(stream)
+        return self.backend.is_capturing(self.number, stream)
 
 
 HOST, EMULATOR = Device("cpu"), Device("emulator")

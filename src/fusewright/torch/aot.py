@@ -33,9 +33,9 @@ from fusewright.torch.partition.passes import bypass_empty_pads, eliminate_commo
 from fusewright.torch.partition.permutations import gather_by_inverses
 from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.partition.shared_sorts import share_sorts
-from fusewright.torch.report import FATAL_ERRORS, Listener, describe, first_line, log
+from fusewright.torch.report import FATAL_ERRORS, Fallback, Listener, describe, first_line, log
 from fusewright.torch.runtime import direct, wrappers
-from fusewright.torch.runtime.cuda_graph_cache import CudaGraphCache, why_not_capturable
+from fusewright.torch.runtime.graph_cache import GraphCache, why_not_capturable
 from fusewright.torch.runtime.program import Program, Run
 from fusewright.torch.runtime.tangents import Tangents
 
@@ -141,10 +141,11 @@ class _Compilers:
             self._report(kind, program.parts)
         if not options.cuda_graphs:
             return program.run
-        if reason := why_not_capturable(graph):
-            log.info("the %s graph runs without CUDA graphs: %s", kind, reason)
+        is_all_ours = kind == "inference" and not any(isinstance(part, Fallback) for part in program.parts)
+        if reason := why_not_capturable(graph, is_all_ours):
+            log.info("the %s graph is not replayed: %s", kind, reason)
             return program.run
-        return CudaGraphCache(graph, program.run, self._num_outputs.get(kind), is_backward=kind == "backward")
+        return GraphCache(graph, program.run, self._num_outputs.get(kind), is_backward=kind == "backward")
 
     def _compile_graph(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
         return wrappers.following_tf32(graph, kind == "backward", functools.partial(self._build, kind, module, graph))

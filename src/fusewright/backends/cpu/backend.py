@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from fusewright.backends.cpu import compiler, levels, openmp
+from fusewright.backends.cpu import compiler, levels, openmp, recording
 from fusewright.backends.interface import Backend, Launcher
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ToolchainError
@@ -68,11 +68,21 @@ class CpuBackend(Backend):
         pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
 
         def launch(_stream: int, work: int, *arguments: Any) -> None:
-            if failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
+            if active := recording.this_thread.recording:
+                active.add(code, function, pack(*arguments), work >= _THREADED_WORK)
+            elif failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
                 error, message = code.failures[failed - 1]
                 raise error(message)
 
         return launch
+
+    def clear(self, device: int, address: int, size: int, stream: int) -> None:
+        if recording.this_thread.recording:
+            raise recording.NotRecorded("a kernel needs zeroed scratch memory.")
+        super().clear(device, address, size, stream)
+
+    def is_capturing(self, device: int, stream: int) -> bool:
+        return recording.this_thread.recording is not None
 
     def report(self) -> Mapping[str, Callable[[], str]]:
         return {"CPU": lambda: f"{levels.own_level()}, {os.cpu_count()} cores", "C++ compiler": _describe_compiler}

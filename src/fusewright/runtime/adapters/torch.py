@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from fusewright.backends.cpu.recording import this_thread
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, Deferred, DTypeError
@@ -113,8 +114,10 @@ class Torch(Adapter):
         empty = _emptier(lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=place))
         allocate = _ALLOCATORS[device.kind]
         quickly = empty if allocate is None else _emptier(allocate)
-        if device.kind == "cpu":
-            return lambda run, pointers, numbers, _: run(pointers, numbers, quickly, 0)
+        if device.kind == "cpu":  # a recording supplies its own memory, through the dispatcher
+            return lambda run, pointers, numbers, _: run(
+                pointers, numbers, empty if this_thread.recording else quickly, 0
+            )
         return lambda run, pointers, numbers, _: run(
             pointers, numbers, quickly if _current_device() == number else empty, _current_stream(number)
         )

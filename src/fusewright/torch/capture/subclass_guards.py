@@ -1,4 +1,4 @@
-"""Makes Dynamo's guards on a tensor subclass, such as a quantised weight, run in C++.
+"""Makes Dynamo's guards on a tensor subclass, such as a quantised weight, several times cheaper.
 
 Dynamo calls `__tensor_flatten__` twice for each such tensor on every call, which for a language model takes about as
 long as a token does. But that method mostly just reads attributes. So it is traced once, and those are guarded instead.
@@ -8,10 +8,12 @@ import contextlib
 import copy
 import functools
 import inspect
+import operator
+import types
 from typing import Any
 
 import torch
-from torch._dynamo.source import AttrSource, SubclassAttrListSource
+from torch._dynamo.source import SubclassAttrListSource
 from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
@@ -77,14 +79,14 @@ def _guard_attributes(replaced: list[Any], builder: Any, guard: Any) -> None:
         for original in replaced:
             original.create(builder)
         return
-    for name, value in attributes.items():
-        if value is _MISSING:
-            description = [f"not hasattr({guard.name}, {name!r})"]
-            builder.get_guard_manager(guard).add_no_hasattr_guard(name, description, guard.user_stack)
-        else:
-            manager = builder.get_guard_manager_from_source(AttrSource(guard.originating_source, name))
-            description = [f"{guard.name}.{name} == {value!r}"]
-            manager.add_equals_match_guard(_snapshot(value), description, guard.user_stack)
+    manager = builder.get_guard_manager(guard)
+    present = {name: _snapshot(value) for name, value in attributes.items() if value is not _MISSING}
+    for name in attributes.keys() - present.keys():
+        manager.add_no_hasattr_guard(name, [f"not hasattr({guard.name}, {name!r})"], guard.user_stack)
+    if present:
+        read = operator.attrgetter(*present)
+        expected = read(types.SimpleNamespace(**present))
+        manager.add_lambda_guard(lambda x: read(x) == expected, [f"{guard.name} has {present}"], guard.user_stack)
 
 
 def guard_subclass_attributes() -> None:

@@ -33,6 +33,9 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
 
 def same_layouts(tensors: Sequence[Any]) -> Callable[..., bool]:
     """A test of whether its arguments have these tensors' types, devices, dtypes, sizes and strides."""
+    if len(set(map(id, tensors))) < len(tensors):  # as subclasses that share a table; TensorGuards rejects a repeat
+        checks = [same_layouts([x]) for x in tensors]
+        return lambda *others: all(map(operator.call, checks, others))
     guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     check: Callable[..., bool] = guards.check
     return check

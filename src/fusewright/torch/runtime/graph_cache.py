@@ -1,32 +1,33 @@
-"""`mode="reduce-overhead"`: decides when a program is captured as a CUDA graph, and which graph a call replays."""
+"""`mode="reduce-overhead"`: decides when a program is captured, and which of its graphs a call replays."""
 
 import collections
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusewright.backends.cpu.recording import NotRecorded
+from fusewright.runtime.memory import HOST
 from fusewright.system.bounded import BoundedCache
 from fusewright.torch.aliasing import is_written
 from fusewright.torch.metadata import SYMBOLIC, leaves
 from fusewright.torch.report import FATAL_ERRORS, first_line, log
 from fusewright.torch.runtime import region
-from fusewright.torch.runtime.cuda_graph import CudaGraph, StreamState
+from fusewright.torch.runtime.captured_graph import CapturedGraph
 from fusewright.torch.runtime.matching import same_layouts
 from fusewright.torch.runtime.program import Run
+from fusewright.torch.runtime.streams import current_stream
 
 #: The sets of sizes that a program caches, and the sets of addresses for each of those.
 _MOST_SIZES, _MOST_ADDRESSES = 64, 256
 #: This many replays on the same addresses can wait for their backward passes. Further calls run without a CUDA graph.
 _MOST_WAITING = 2
-#: A stream that is evicted from this cache captures its graphs again.
-_MOST_STREAMS = 256
 _NEED_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 
-def why_not_capturable(graph: fx.Graph) -> str | None:
+def why_not_capturable(graph: fx.Graph, is_all_ours: bool = False) -> str | None:
+    """`is_all_ours` is true of an inference graph that has no fallbacks, which can be captured on the CPU too."""
     devices = set()
     for node in graph.nodes:
         value = node.meta.get("val")
@@ -41,12 +42,10 @@ def why_not_capturable(graph: fx.Graph) -> str | None:
         # An attention's seed is traced as one number on the CPU, but is on the GPU during a capture.
         if tensors and (tensors[0].ndim or isinstance(node.target, torch._ops.OpOverload)):
             devices.add(tensors[0].device)
-    return None if len(devices) == 1 and devices.pop().type == "cuda" else "its tensors are not all on one GPU."
-
-
-@functools.lru_cache(_MOST_STREAMS)
-def _stream_state(device: int, stream: int) -> StreamState:
-    return StreamState(device, stream)
+    kinds = [device.type for device in devices]
+    if kinds == ["cpu"] and HOST.backend.has_compiler():
+        return None if is_all_ours else "on the CPU, only inference with no fallbacks is captured."
+    return None if kinds == ["cuda"] else "its tensors are not all on one GPU."
 
 
 def _has_static_address(x: Any) -> bool:
@@ -55,18 +54,18 @@ def _has_static_address(x: Any) -> bool:
 
 
 class _ShapeEntry:
-    """The CUDA graphs for one set of numbers and layouts. An input whose address changes is copied in from then on."""
+    """The graphs for one set of numbers and layouts. An input whose address changes is copied in from then on."""
 
     def __init__(self, tensors: Sequence[Any], pinned: Collection[int], context: tuple[Any, ...]) -> None:
         self.fits, self.context = same_layouts(tensors), context
-        self.is_capturable = all(x.is_cuda for x in tensors)
+        self.is_capturable = True
         self.copied_in: list[int] = []
         self._movable = [at for at, x in enumerate(tensors) if at not in pinned and not _has_static_address(x)]
         self._last: list[int] | None = None
-        self._by_address = BoundedCache[tuple[int, ...], list[CudaGraph]](_MOST_ADDRESSES)
+        self._by_address = BoundedCache[tuple[int, ...], list[CapturedGraph]](_MOST_ADDRESSES)
 
-    def graphs(self, tensors: Sequence[Any]) -> list[CudaGraph] | None:
-        """The CUDA graphs for a call's addresses, or None the first time that those are seen."""
+    def graphs(self, tensors: Sequence[Any]) -> list[CapturedGraph] | None:
+        """The graphs for a call's addresses, or None the first time that those are seen."""
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         for at in self.copied_in:
             addresses[at] = 0
@@ -89,8 +88,8 @@ def _without(addresses: Sequence[int], moved: Collection[int]) -> tuple[int, ...
     return tuple(0 if at in moved else address for at, address in enumerate(addresses))
 
 
-class CudaGraphCache:
-    """Runs a program directly until a call's sizes and addresses repeat. `num_outputs` is as for a `CudaGraph`."""
+class GraphCache:
+    """Runs a program directly until a call's sizes and addresses repeat. `num_outputs` is as for a `CapturedGraph`."""
 
     def __init__(self, graph: fx.Graph, run: Run, num_outputs: int | None, is_backward: bool) -> None:
         self._run, self._num_outputs = run, num_outputs
@@ -98,25 +97,25 @@ class CudaGraphCache:
         self._tensors = [at for at, node in enumerate(inputs) if torch.is_tensor(node.meta.get("val"))]
         self._numbers = [at for at in range(len(inputs)) if at not in self._tensors]
         values = (x for node in graph.nodes for x in leaves(node.meta.get("val"), torch.Tensor))
-        self._device = next(x.device.index for x in values if x.is_cuda)
+        self._gpu = next((x.device.index for x in values if x.is_cuda), None)
         self._written = [at for at in self._tensors if is_written(inputs[at])]
 
         def is_pinned(at: int) -> bool:
             return at in self._written or (is_backward and not inputs[at].name.startswith("tangents"))
 
-        #: These inputs are never copied in. Other addresses for them get another CUDA graph.
+        #: These inputs are never copied in. Other addresses for them get another graph.
         self._pinned = {place for place, at in enumerate(self._tensors) if is_pinned(at)}
         self._entries: collections.deque[_ShapeEntry] = collections.deque(maxlen=_MOST_SIZES)
-        #: The previous call's context and CUDA graph.
-        self._latest: tuple[tuple[Any, ...], CudaGraph | None] = (), None
+        #: The previous call's context and graph.
+        self._latest: tuple[tuple[Any, ...], CapturedGraph | None] = (), None
 
     def __call__(self, args: list[Any]) -> Any:
         if context := self._context(args):
             with context[0].lock:
-                cuda_graph = self._graph_for(args, context)
-                self._latest = context, cuda_graph
-                if cuda_graph:
-                    return cuda_graph.replay(args)
+                captured = self._graph_for(args, context)
+                self._latest = context, captured
+                if captured:
+                    return captured.replay(args)
         return self._run(args)
 
     def repeat(self, args: list[Any]) -> list[Any] | None:
@@ -124,34 +123,36 @@ class CudaGraphCache:
 
         Whatever `InputChecks` found for that call then holds for this one. Dynamo must have guarded the dispatch keys.
         """
-        context, cuda_graph = self._latest
-        if cuda_graph and context == self._context(args) and cuda_graph.inputs.match(args):
+        context, captured = self._latest
+        if captured and context == self._context(args) and captured.inputs.match(args):
             with context[0].lock:
-                return cuda_graph.replay(args)
+                return captured.replay(args)
         return None
 
     def _context(self, args: list[Any]) -> tuple[Any, ...] | None:
-        """The current stream's state, and the call's numbers. None if no CUDA graph may run now."""
-        if region.observers or torch._C._cuda_isCurrentStreamCapturing():
-            return None
-        stream = _stream_state(self._device, torch._C._cuda_getCurrentRawStream(self._device))
-        return stream, *[repr(args[at]) for at in self._numbers]
+        """The current stream, and the call's numbers. None if no graph may run now."""
+        stream = None if region.observers else current_stream(self._gpu)
+        return (stream, *[repr(args[at]) for at in self._numbers]) if stream else None
 
-    def _graph_for(self, args: list[Any], context: tuple[Any, ...]) -> CudaGraph | None:
+    def _graph_for(self, args: list[Any], context: tuple[Any, ...]) -> CapturedGraph | None:
         tensors = [args[at] for at in self._tensors]
         entry = next((x for x in tuple(self._entries) if x.context == context and x.fits(*tensors)), None)
         if entry is None:
             self._entries.appendleft(entry := _ShapeEntry(tensors, self._pinned, context))
+            entry.is_capturable = all(x.is_cuda == (self._gpu is not None) for x in tensors)
         if not entry.is_capturable or (graphs := entry.graphs(tensors)) is None:
             return None
-        found = next((cuda_graph for cuda_graph in graphs if cuda_graph.is_free), None)
+        found = next((captured for captured in graphs if captured.is_free), None)
         if found is None and len(graphs) < _MOST_WAITING:
             try:
                 copied_in = [self._tensors[at] for at in entry.copied_in]
-                found = CudaGraph(self._run, args, self._written, copied_in, self._num_outputs, context[0])
+                found = CapturedGraph(self._run, args, self._written, copied_in, self._num_outputs, context[0])
                 graphs.append(found)
             except FATAL_ERRORS:
                 raise
+            except NotRecorded as reason:
+                entry.is_capturable = False
+                log.info("a graph is not replayed, since %s", reason)
             except Exception as error:  # no kernel ran; if the call itself is at fault, it fails again
                 entry.is_capturable = False
                 log.warning("a graph runs without CUDA graphs, since capturing it failed: %s", first_line(error))

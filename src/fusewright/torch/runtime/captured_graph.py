@@ -1,4 +1,4 @@
-"""One CUDA graph of a program, with the copies into and out of its static buffers.
+"""A program as a CUDA graph or a CPU's recording, with the copies into and out of its static buffers.
 
 Outputs are copied out, so they live as long as any other tensor. Tensors saved for a backward pass stay in the graph's
 memory pool, and the graph must not be replayed while any of them is in use.
@@ -6,34 +6,21 @@ memory pool, and the graph must not be replayed while any of them is in use.
 
 import bisect
 import collections
-import contextlib
 import functools
 import itertools
-import threading
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
-from fusewright.runtime.memory import Device
-from fusewright.torch import contexts
 from fusewright.torch.runtime.matching import same_layouts, same_memory
 from fusewright.torch.runtime.program import Run
+from fusewright.torch.runtime.streams import Stream
 
 #: Builds one output from a call's arguments and from the copies of the static outputs.
 _OutputBuilder: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 #: The driver copies a tensor in a third of PyTorch's time. For more inputs than this, PyTorch's batched copy is faster.
 _MOST_DRIVER_COPIES = 4
-
-
-class StreamState:
-    """What the CUDA graphs of one stream share. They never run at once, so that includes their memory pool."""
-
-    def __init__(self, device: int, handle: int) -> None:
-        self.handle, self.gpu = handle, Device("cuda", device).gpu
-        self.lock, self.capture_stream = threading.RLock(), torch.cuda.Stream(device)
-        self.pool_users: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _storage_id(x: Any) -> int:
@@ -78,27 +65,8 @@ def _copy(dests: Sequence[Any], sources: Sequence[Any], batches: Sequence[Sequen
             torch._foreach_copy_([dests[at] for at in batch], [sources[at] for at in batch])
 
 
-def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        outputs = work()
-    finally:
-        try:
-            graph.capture_end()
-        except RuntimeError:  # PyTorch's allocator and generator stay in capture mode, until another capture ends
-            with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            dummy = torch.cuda.CUDAGraph()
-            dummy.capture_begin(capture_error_mode="thread_local")
-            torch.zeros(1, device="cuda")
-            dummy.capture_end()
-            raise
-    return graph, outputs
-
-
 class Inputs:
-    """The inputs that a CUDA graph is for. `written` and `copied_in` are positions in `args`."""
+    """The inputs that a graph is captured for. `written` and `copied_in` are positions in `args`."""
 
     def __init__(self, args: Sequence[Any], written: Collection[int], copied_in: Collection[int]) -> None:
         fixed = [at for at, x in enumerate(args) if torch.is_tensor(x) and at not in copied_in]
@@ -118,7 +86,7 @@ class Inputs:
         return self._are_in_place(args)
 
 
-class CudaGraph:
+class CapturedGraph:
     """Captures `run`. It keeps none of the caller's tensors, but those not `copied_in` must keep their addresses.
 
     The outputs after the first `num_outputs` are saved for a backward pass.
@@ -131,7 +99,7 @@ class CudaGraph:
         written: Collection[int],
         copied_in: Collection[int],
         num_outputs: int | None,
-        stream: StreamState,
+        stream: Stream,
     ) -> None:
         self.inputs, self._stream = Inputs(args, written, copied_in), stream
         static_args = list(args)
@@ -141,18 +109,14 @@ class CudaGraph:
         self._static_inputs = [_spanned(static_args[at]) for at in copied_in]
         pairs = zip(copied_in, self._static_inputs, strict=True)
         self._static_memory = [(at, x.data_ptr(), x.nbytes) for at, x in pairs if x.nbytes]
-        # A forward graph gets its own pool, since another graph's temporaries would overwrite its saved tensors.
-        neighbour = next(iter(stream.pool_users), None) if num_outputs is None else None
-        pool = neighbour.pool() if neighbour else torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(stream.capture_stream), contexts.gc_paused():  # freeing a graph aborts a capture
-            self._graph, outputs = _captured(functools.partial(run, list(static_args)), pool)
-        if num_outputs is None:
-            stream.pool_users.add(self._graph)
+        # A forward graph gets its own memory, since another graph's temporaries would overwrite its saved tensors.
+        work, bytes_in = functools.partial(run, list(static_args)), sum(x.nbytes for x in self._static_inputs)
+        self._graph, outputs = stream.capture(work, num_outputs is None, bytes_in)
         self._static_outputs: list[Any] = []
         self._saved_storages: dict[int, Any] = {}
         self._output_builders = self._builders_of(outputs, num_outputs, static_args, copied_in)
         self._batches = _by_dtype(self._static_inputs), _by_dtype(self._static_outputs)
-        del outputs, static_args
+        del outputs, static_args, work
         self._idle_uses = self._uses()
 
     def _builders_of(
@@ -193,10 +157,8 @@ class CudaGraph:
         if len(self._copied_in) > _MOST_DRIVER_COPIES:
             given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]
             return _copy(self._static_inputs, given, self._batches[0])
-        gpu, stream = self._stream.gpu, self._stream.handle
-        assert gpu
         for at, address, size in self._static_memory:
-            gpu.enqueue_copy(address, args[at].data_ptr(), size, stream)
+            self._stream.copy(address, args[at].data_ptr(), size)
 
     def replay(self, args: Sequence[Any]) -> list[Any]:
         self._copy_in(args)
