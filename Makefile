@@ -47,6 +47,7 @@ opinfo: .venv/ready
 
 pretrained: .venv/ready
 	.venv/bin/pytest -s tests/torch/test_models.py --pretrained --thorough
+	.venv/bin/pytest -s tests/torch/test_generate.py -k "smollm2 or float64 or chat" --pretrained --thorough
 
 # Clean installs of the last commit, from a wheel and from git, with and without the extras.
 installs:
