@@ -103,4 +103,5 @@ def test_random_programs_are_replayed(hardware, request, fresh_torch):
                 assert_alike(got, want, 1e-6)
             except AssertionError as error:
                 raise AssertionError(f"seed {seed}:\n{source}") from error
-    fresh_torch[:] = [warning for warning in fresh_torch if "whole graph" not in warning[0]]
+    limits = "whole graph", "capturing it failed"  # as for matrix_exp, which reads its norms on the host
+    fresh_torch[:] = [warning for warning in fresh_torch if not any(limit in warning[0] for limit in limits)]

@@ -47,9 +47,6 @@ class Gpu(Protocol):
     def copy(self, dest: int, source: int, size: int) -> None:
         """Waits for the device, copies bytes to, from or within it, and waits for the copy."""
 
-    def enqueue_copy(self, dest: int, source: int, size: int, stream: int) -> None:
-        """Puts a copy of bytes within the device on the stream."""
-
     def synchronize(self) -> None:
         """Waits for the work on all of the device's streams."""
 

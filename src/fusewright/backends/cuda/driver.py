@@ -109,7 +109,6 @@ def _library() -> Any:
     driver()
     library, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
     library.cuMemsetD32Async.argtypes = pointer, ctypes.c_uint, ctypes.c_size_t, pointer
-    library.cuMemcpyAsync.argtypes = pointer, pointer, ctypes.c_size_t, pointer
     return library
 
 
@@ -134,13 +133,6 @@ def clear(device: int, address: int, size: int, stream: int) -> None:
         with on_device(device):
             return clear(device, address, size, stream)
     _require(_library().cuMemsetD32Async(address, 0, size // 4, stream))
-
-
-def enqueue_copy(device: int, dest: int, source: int, size: int, stream: int) -> None:
-    if not _is_current(device):
-        with on_device(device):
-            return enqueue_copy(device, dest, source, size, stream)
-    _require(_library().cuMemcpyAsync(dest, source, size, stream))
 
 
 def device_of(address: int) -> int | None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fusewright.backends.cuda.driver import checked, driver, enqueue_copy, milliseconds_between, on_device
+from fusewright.backends.cuda.driver import checked, driver, milliseconds_between, on_device
 from fusewright.backends.interface import Gpu, Timer
 from fusewright.ir.errors import ToolchainError
 
@@ -59,9 +59,6 @@ class CudaGpu(Gpu):
         with on_device(self._device) as cu:
             checked(cu.cuMemcpy(dest, source, size))
         self.synchronize()
-
-    def enqueue_copy(self, dest: int, source: int, size: int, stream: int) -> None:
-        enqueue_copy(self._device, dest, source, size, stream)
 
     def synchronize(self) -> None:
         with on_device(self._device) as cu:

@@ -19,8 +19,6 @@ from fusewright.torch.runtime.streams import Stream
 
 #: Builds one output from a call's arguments and from the copies of the static outputs.
 _OutputBuilder: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
-#: The driver copies a tensor in a third of PyTorch's time. For more inputs than this, PyTorch's batched copy is faster.
-_MOST_DRIVER_COPIES = 4
 
 
 def _storage_id(x: Any) -> int:
@@ -101,14 +99,12 @@ class CapturedGraph:
         num_outputs: int | None,
         stream: Stream,
     ) -> None:
-        self.inputs, self._stream = Inputs(args, written, copied_in), stream
+        self.inputs = Inputs(args, written, copied_in)
         static_args = list(args)
         for at in copied_in:
             static_args[at] = args[at].new_empty_strided(args[at].shape, args[at].stride())
         self._copied_in = [(at, _spanned(args[at]) is args[at]) for at in copied_in]
         self._static_inputs = [_spanned(static_args[at]) for at in copied_in]
-        pairs = zip(copied_in, self._static_inputs, strict=True)
-        self._static_memory = [(at, x.data_ptr(), x.nbytes) for at, x in pairs if x.nbytes]
         # A forward graph gets its own memory, since another graph's temporaries would overwrite its saved tensors.
         work, bytes_in = functools.partial(run, list(static_args)), sum(x.nbytes for x in self._static_inputs)
         self._graph, outputs = stream.capture(work, num_outputs is None, bytes_in)
@@ -153,15 +149,9 @@ class CapturedGraph:
     def is_free(self) -> bool:
         return self._uses() == self._idle_uses
 
-    def _copy_in(self, args: Sequence[Any]) -> None:
-        if len(self._copied_in) > _MOST_DRIVER_COPIES:
-            given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]
-            return _copy(self._static_inputs, given, self._batches[0])
-        for at, address, size in self._static_memory:
-            self._stream.copy(address, args[at].data_ptr(), size)
-
     def replay(self, args: Sequence[Any]) -> list[Any]:
-        self._copy_in(args)
+        given = [args[at] if is_dense else _spanned(args[at]) for at, is_dense in self._copied_in]
+        _copy(self._static_inputs, given, self._batches[0])
         self._graph.replay()
         copies = list(map(torch.empty_like, self._static_outputs))
         _copy(copies, self._static_outputs, self._batches[1])

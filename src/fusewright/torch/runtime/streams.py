@@ -5,7 +5,6 @@ The graphs of one stream never run at once, so they share the memory of their te
 
 import collections
 import contextlib
-import ctypes
 import functools
 import threading
 import weakref
@@ -16,7 +15,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusewright.backends.cpu.recording import NotRecorded, Recording
-from fusewright.runtime.memory import Device
 from fusewright.torch import contexts
 from fusewright.torch.aliasing import shares_memory
 from fusewright.torch.metadata import leaves
@@ -35,9 +33,6 @@ class Stream(Protocol):
 
     def capture(self, work: Callable[[], Any], shares_pool: bool, bytes_in: int) -> tuple[Any, Any]:
         """Something to `replay()`, and the work's outputs. No kernel runs. Each replay will copy `bytes_in` first."""
-
-    def copy(self, dest: int, source: int, size: int) -> None:
-        """Copies bytes, in order with the replays."""
 
 
 def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
@@ -60,11 +55,8 @@ def _captured(work: Callable[[], Any], pool: Any) -> tuple[Any, Any]:
 
 
 class _CudaStream(Stream):
-    def __init__(self, device: int, handle: int) -> None:
-        gpu = Device("cuda", device).gpu
-        assert gpu
-        self.lock, self._gpu, self._handle = threading.RLock(), gpu, handle
-        self._capture_stream = torch.cuda.Stream(device)
+    def __init__(self, device: int) -> None:
+        self.lock, self._capture_stream = threading.RLock(), torch.cuda.Stream(device)
         self._pool_users: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def capture(self, work: Callable[[], Any], shares_pool: bool, bytes_in: int) -> tuple[Any, Any]:
@@ -75,9 +67,6 @@ class _CudaStream(Stream):
         if shares_pool:
             self._pool_users.add(graph)
         return graph, outputs
-
-    def copy(self, dest: int, source: int, size: int) -> None:
-        self._gpu.enqueue_copy(dest, source, size, self._handle)
 
 
 class _InArena(TorchDispatchMode):  # type: ignore[misc]
@@ -124,11 +113,10 @@ class _CpuThread(Stream):
             raise NotRecorded("copying its inputs and outputs would take longer than its launches do.")
         return recording, outputs
 
-    def copy(self, dest: int, source: int, size: int) -> None:
-        ctypes.memmove(dest, source, size)
 
-
-_cuda_stream = functools.lru_cache(_MOST_STREAMS)(_CudaStream)
+@functools.lru_cache(_MOST_STREAMS)
+def _cuda_stream(device: int, _handle: int) -> Stream:
+    return _CudaStream(device)
 
 
 @functools.lru_cache(_MOST_STREAMS)
