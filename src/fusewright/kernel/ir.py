@@ -24,6 +24,8 @@ from fusewright.schedule.inline import map_indices, own_indices
 Block: TypeAlias = "tuple[Statement, ...]"
 #: An element of a buffer, as a value, as the destination of a store, or as an address.
 Element: TypeAlias = Read[Buffer]
+#: The name of the argument that says whether a launch may load before its wait for earlier kernels.
+STARTS_EARLY = "starts_early"
 
 
 @dataclass(frozen=True)

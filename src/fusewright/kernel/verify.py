@@ -11,7 +11,6 @@ from fusewright.kernel import ir
 from fusewright.kernel.intrinsics import Apply, Call
 from fusewright.kernel.layout import SharedTile
 from fusewright.kernel.mma import Mma
-from fusewright.kernel.passes.early_loads import STARTS_EARLY
 from fusewright.schedule.inline import own_indices
 from fusewright.schedule.nest import PARALLEL
 
@@ -107,7 +106,7 @@ def _check_block(block: ir.Block, names: set[str], mutable: set[str], scoped: se
 
 def verify(program: ir.Program, after: str) -> None:
     scoped = {statement.buffer.name for statement in ir.statements(program.body) if isinstance(statement, ir.Declare)}
-    given = {STARTS_EARLY, *(PARALLEL[binding] for binding in program.parallel)}
+    given = {ir.STARTS_EARLY, *(PARALLEL[binding] for binding in program.parallel)}
     try:
         _check_block(program.body, given, set(), scoped, False)
     except BrokenKernel as broken:

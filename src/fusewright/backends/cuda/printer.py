@@ -15,6 +15,7 @@ from fusewright.ir.code import Argument, KernelCode, TensorMap
 from fusewright.ir.index import Index
 from fusewright.ir.target import BUSY_THREADS, LINE_BYTES
 from fusewright.kernel.ir import (
+    STARTS_EARLY,
     Barrier,
     Element,
     For,
@@ -28,7 +29,6 @@ from fusewright.kernel.ir import (
 )
 from fusewright.kernel.layout import Fragment, SharedTile
 from fusewright.kernel.mma import Mma
-from fusewright.kernel.passes.early_loads import STARTS_EARLY
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.nest import BLOCKS
 

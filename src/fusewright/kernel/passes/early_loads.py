@@ -18,13 +18,10 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read, Variable
 from fusewright.kernel import ir, logic
 from fusewright.kernel.intrinsics import PREFETCH_ANYWHERE, Call
-from fusewright.kernel.ir import Block, Element, LaunchDependents, Program, Statement, WaitForEarlier
+from fusewright.kernel.ir import STARTS_EARLY, Block, Element, LaunchDependents, Program, Statement, WaitForEarlier
 from fusewright.kernel.tma import TensorCopy
 from fusewright.schedule.inline import own_indices
 from fusewright.schedule.nest import PARALLEL
-
-#: The name of the flag in the kernel's source.
-STARTS_EARLY = "starts_early"
 
 
 def _before_wait(block: Block) -> tuple[Block, bool]:

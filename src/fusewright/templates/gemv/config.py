@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.ir.target import SECTOR_BYTES, Target
+from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, SECTOR_BYTES, Target
 from fusewright.kernel.layout import Layout, Mode
 from fusewright.kernel.mma import MmaAtom, MmaRequest
 from fusewright.kernel.passes.vectorize import WORD_BYTES
@@ -27,23 +28,33 @@ MMA_ROWS = 16
 _MOST_COLUMNS, _MOST_WEIGHTS = 8, 64
 #: A grid with this share of a block for each SM still saturates the memory.
 _ENOUGH_BLOCKS = 0.9
+#: A block has at least this many bytes of weights, to make up for its prologue and epilogue. With more than twice as
+#: many, the grid should have two blocks for each SM.
+_BLOCK_BYTES = 128 * 1024
+#: Every block loads x. So it takes as many bytes of weights as this many 16-bit rows of the weight for each row of x,
+#: up to a limit, and at most twice that number of packed rows.
+_REUSE, _MOST_16_BIT_ROWS, _MOST_BLOCK_ROWS = 8, 64, 256
+#: Two blocks share an SM, so that the next kernel's can start beside them, unless x has more rows than this.
+_MOST_ROWS_FOR_TWO = 32
+#: A thread has this many registers for weights that are in flight, and its accumulators take at most as many for each
+#: of the two blocks that it leaves no room for.
+_LOAD_REGISTERS = 64
+#: Shared memory for each row of x, and its limits. What it leaves of L1 holds the loads in flight, so less is faster.
+_X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 32 * 1024, 64 * 1024
+_THREADS, _MOST_TILES = 256, 2
 
 
-class Knobs(NamedTuple):
-    """What tuning varies."""
+class Grid(NamedTuple):
+    """What all parts of a kernel have in common."""
 
-    threads: int = 256
-    resident: int = 2  # the blocks that share an SM
-    load_registers: int = 64  # those that hold a thread's weights while they are in flight
-    x_bytes: int = 64 * 1024  # of shared memory
-    block_bytes: int = 96 * 1024  # the least weights that make up for a block's prologue and epilogue
-    most_tiles: int = 2
-    accumulator_registers: int = 64
-    most_cluster: int = 8
-    most_block_rows: int = 256
-    depth_share: int = 8
-    force: tuple[int, ...] = ()
-    reuse: int = 4  # a block's weights have at least this many times the bytes of x
+    rows: int  # of x, with padding
+    block_rows: int  # of the weights
+    cluster: int
+    resident: int  # the blocks that share an SM
+    x_bytes: int
+    threads: int = _THREADS
+    load_registers: int = _LOAD_REGISTERS
+    least_steps: int = 4  # that shared memory has room for
 
 
 def padded_rows(rows: int) -> int:
@@ -143,6 +154,11 @@ class ThreadTile:
         return loads_of([scalar for row in self.scalars for scalar in row])
 
     @property
+    def weight_bytes(self) -> float:
+        """Those that are loaded for each weight, with its share of the scales."""
+        return max(1, sum(load.bytes for load in self.loads)) / (self.depth * len(self.rows))
+
+    @property
     def registers(self) -> int:
         return max(1, sum(max(1, load.bytes // WORD_BYTES) for load in self.loads))
 
@@ -210,50 +226,59 @@ def _thread_tile(problem: Problem, part: Part, atom: MmaAtom, most_rows: int, mo
     return ThreadTile(part, atom, problem.depth, width, depth, run)
 
 
-def _tiling(
-    tile: ThreadTile, rows: int, block_rows: int, cluster: int, x_depth: int, knobs: Knobs, target: Target
-) -> Tiling:
+def _x_depth(problem: Problem, grid: Grid) -> int:
+    """The values of k that shared memory has room for."""
+    return grid.x_bytes // (grid.rows * problem.x.dtype.itemsize)
+
+
+def _tiles(problem: Problem, grid: Grid, target: Target) -> list[ThreadTile]:
+    atom, depth = atom_for(problem.x.dtype, grid.rows, target), _x_depth(problem, grid) // grid.least_steps
+    return [_thread_tile(problem, part, atom, grid.block_rows, depth) for part in problem.parts]
+
+
+def _tiling(tile: ThreadTile, grid: Grid, x_depth: int, target: Target) -> Tiling:
     """Shares a block's weight rows among its warps, and has the warps that are left over split K."""
-    warps, block_steps = knobs.threads // target.warp_size, tile.steps // cluster
-    count = max(block_rows // (tile.column_lanes * len(tile.rows)), warps // _power_below(block_steps), 1)
-    sums = len(tile.rows) * tile.column_lanes * max(rows, 8) // target.warp_size
+    warps, block_steps = grid.threads // target.warp_size, tile.steps // grid.cluster
+    most_k_warps = _power_below(min(block_steps, x_depth / (2 * tile.step_depth)))
+    count = max(grid.block_rows // (tile.column_lanes * len(tile.rows)), warps // most_k_warps, 1)
+    sums = len(tile.rows) * tile.column_lanes * max(grid.rows, 8) // target.warp_size
     sums *= tile.k_lanes if tile.atom.kind == "simt" else 1
-    fitting = min(knobs.accumulator_registers / sums, knobs.load_registers / (2 * tile.registers))
-    tiles = min(count, knobs.most_tiles, _power_below(fitting))
+    most_sums = min(2 * _LOAD_REGISTERS // grid.resident, 0.9 * target.shared_bytes / (4 * grid.threads))
+    tiles = min(count, _MOST_TILES, _power_below(min(most_sums / sums, grid.load_registers / (2 * tile.registers))))
     column_warps = min(count // tiles, warps)
     k_warps = warps // column_warps
     is_whole = block_steps * tile.step_depth <= x_depth  # or else two chunks of x take turns
     chunk_steps = block_steps if is_whole else max(1, x_depth // (2 * k_warps * tile.step_depth))
     steps = -(-block_steps // k_warps)
-    rounds = -(-steps // max(1, min(knobs.load_registers // (tiles * tile.registers), chunk_steps)))
+    rounds = -(-steps // max(1, min(grid.load_registers // (tiles * tile.registers), chunk_steps)))
     stages = -(-steps // rounds)
     chunk_rounds = rounds if is_whole else chunk_steps // stages
-    return Tiling(tile, tiles, column_warps, k_warps, cluster, stages, chunk_rounds)
+    return Tiling(tile, tiles, column_warps, k_warps, grid.cluster, stages, chunk_rounds)
 
 
-def tilings_for(problem: Problem, rows: int, knobs: Knobs, target: Target) -> tuple[Tiling, ...]:
-    """Each block loads x, so it takes enough columns to pay for that. Clusters then split K to keep the SMs busy."""
-    atom, itemsize = atom_for(problem.x.dtype, rows, target), problem.x.dtype.itemsize
-    x_depth = knobs.x_bytes // (rows * itemsize)  # the values of k that shared memory has room for
+def tilings_for(problem: Problem, grid: Grid, target: Target) -> tuple[Tiling, ...]:
+    """A tiling for each part. The cluster is the largest, up to the grid's, whose blocks get equal shares of K."""
+    tiles = _tiles(problem, grid, target)
+    grid = grid._replace(cluster=math.gcd(grid.cluster, *(tile.steps for tile in tiles)))
+    return tuple(_tiling(tile, grid, _x_depth(problem, grid), target) for tile in tiles)
+
+
+def grid_for(problem: Problem, rows: int, target: Target) -> Grid:
+    """Each block takes enough weight rows to pay for its loads of x. Clusters then split K to keep the SMs busy."""
+    x_bytes = min(max(rows * _X_ROW_BYTES, _LEAST_X_BYTES), _MOST_X_BYTES, target.shared_bytes // 2)
+    grid = Grid(rows, _MOST_BLOCK_ROWS, 1, 2 if rows <= _MOST_ROWS_FOR_TWO else 1, x_bytes)
+    tiles = _tiles(problem, grid, target)
+    most_cluster = math.gcd(MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1, *(tile.steps for tile in tiles))
+    for_x = min(_REUSE * rows, _MOST_16_BIT_ROWS) * 2 / min(tiles[0].weight_bytes, 2)
+    block_rows, cluster = min(_power_below(1.5 * for_x), 2 * _REUSE * rows, _MOST_BLOCK_ROWS), 1
+    row_bytes = tiles[0].weight_bytes * problem.depth
+    is_large = problem.weight_rows * row_bytes > _BLOCK_BYTES * target.sm_count
     most_rows = problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count)
-    most_cluster = knobs.most_cluster if target.has_clusters else 1
-    tiles = [
-        _thread_tile(
-            problem, part, atom, int(most_rows * (most_cluster if rows > 4 else 1)), x_depth // knobs.depth_share
-        )
-        for part in problem.parts
-    ]
-    first = tiles[0]
-    weight_bytes = sum(load.bytes for load in first.loads) / (first.depth * len(first.rows))
-    for_x, for_launch = (
-        min(_power_below(1.5 * size / max(weight_bytes, 1 / 8)), knobs.most_block_rows)
-        for size in (knobs.reuse * rows * itemsize, knobs.block_bytes / problem.depth)
-    )
-    block_rows, cluster = for_x, 1
-    while (
-        cluster < most_cluster and block_rows > most_rows * cluster and not any(x.steps % (2 * cluster) for x in tiles)
-    ):
+    for_two = problem.weight_rows / (_ENOUGH_BLOCKS**2 * target.sm_count * grid.resident)
+    while cluster < most_cluster and block_rows > most_rows * cluster:
         cluster *= 2
-    block_rows = min(max(for_x, for_launch), _power_below(most_rows * cluster))
-    block_rows, cluster = knobs.force or (block_rows, cluster)
-    return tuple(_tiling(tile, rows, block_rows, cluster, x_depth, knobs, target) for tile in tiles)
+    if is_large and cluster > 1 and block_rows > for_two * cluster:
+        cluster, block_rows = (2 * cluster, block_rows) if cluster < most_cluster else (cluster, block_rows // 2)
+    if cluster == 1:
+        block_rows = max(block_rows, _power_below(min(1.1 * _BLOCK_BYTES / row_bytes, for_two, _MOST_BLOCK_ROWS)))
+    return grid._replace(block_rows=min(block_rows, _power_below(most_rows * cluster)), cluster=cluster)

@@ -6,6 +6,7 @@ dequantise the weights into MMA fragments, and take x from shared memory. They s
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,17 +20,17 @@ from fusewright.ir.graph import with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Accumulator, Read
-from fusewright.ir.target import Target
+from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Barrier, Element, reads_in
-from fusewright.kernel.logic import TRUE, all_of, equal, less
+from fusewright.kernel.ir import Barrier, Element, reads_in, varying
+from fusewright.kernel.logic import FALSE, TRUE, all_of, equal, less, negated
 from fusewright.kernel.mma import Mma
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.nest import PARALLEL
 from fusewright.templates.epilogue import store_element
-from fusewright.templates.gemv.config import MMA_ROWS, Knobs, Tiling, padded_rows, tilings_for
+from fusewright.templates.gemv.config import MMA_ROWS, Grid, Tiling, grid_for, padded_rows, tilings_for
 from fusewright.templates.gemv.loads import with_gathered_vectors
 from fusewright.templates.gemv.pairs import Pairs, without_conversions
 from fusewright.templates.gemv.problem import Problem
@@ -39,7 +40,7 @@ from fusewright.templates.interface import Configured
 from fusewright.templates.scalars import values_of
 
 #: A thread with at most this many results loads what their epilogue reads ahead of the main loop.
-_FEW_RESULTS = 2
+_FEW_RESULTS, _UNROLLED_RESULTS = 2, 4
 
 
 class _Block:
@@ -53,7 +54,7 @@ class _Block:
         layout = self.tile.layout
         self.column_lane = layout.origin("row", kb.lane)
         self.k_lane = layout.origin("column", kb.lane) // layout.run("column")
-        self.prologue = Prologue(kb, problem, rows, tiling)
+        self.prologue = Prologue(kb, problem, rows, tiling, self.rank * tiling.steps * self.tile.step_depth)
         self.loaded = {load: load.registers(kb, tiling.stages * tiling.tiles) for load in self.tile.loads}
         self.mmas, self.row_blocks = len(self.tile.rows) // layout.count("row"), -(-rows // MMA_ROWS)
         shape = (tiling.tiles, self.mmas, self.row_blocks, self.atom.accumulator.size)
@@ -155,13 +156,11 @@ class _Block:
         """Each stage's registers are loaded again as soon as they are used."""
         kb, tiling = self.kb, self.tiling
         kb.fill(self.accumulator, 0.0)
-        first_k = self.rank * tiling.steps * self.tile.step_depth
-        self.prologue.stage(0, first_k)
         for chunk in kb.serial("chunk", tiling.chunks):
             kb.call(intrinsics.WAIT_FOR_COPIES)
             kb.barrier()
             with kb.when(less(chunk + 1, tiling.chunks)):
-                self.prologue.stage(chunk + 1, first_k)
+                self.prologue.stage(chunk + 1)
             for round_in_chunk in kb.serial("round", tiling.chunk_rounds):
                 round_ = chunk * tiling.chunk_rounds + round_in_chunk
                 for stage in kb.unroll("stage", tiling.stages):
@@ -202,42 +201,43 @@ class _Block:
     def _results_per_thread(self) -> int:
         return -(-self.rows * self.tiling.block_columns // (self.kb.threads * self.tiling.cluster))
 
-    def _results(self) -> Iterator[tuple[Index, Index, Index]]:
-        """Defines `row` and `column` for each of the thread's results. Gives its number, and its place in the block."""
+    def _results(self, count: int) -> Iterator[tuple[Index, Index, Index]]:
+        """Defines `row` and `column` of the thread's first results. Gives its number, and its place in the block."""
         kb, columns = self.kb, self.tiling.block_columns
-        for result in kb.serial("result", self._results_per_thread, 4):
+        for result in kb.serial("result", count, _UNROLLED_RESULTS):
             row, column = ix.divide((result * self.tiling.cluster + self.rank) * kb.threads + kb.thread, columns)
             with kb.when(all_of(less(row, self.problem.rows), less(self.number * columns + column, self.part.columns))):
                 kb.define("row", row)
                 kb.define("column", self.number * columns + column)
                 yield result, row, column
 
-    @property
-    def _epilogue_inputs(self) -> list[Element]:
-        """What a thread loads ahead of the main loop."""
-        reads = reads_in(values_of(self.part.outputs)) if self._results_per_thread <= _FEW_RESULTS else []
-        return [read for read in reads if not read.args]
+    @functools.cached_property
+    def _epilogue_inputs(self) -> dict[Element, int]:
+        """What a thread loads ahead of the main loop, each with its number of values. Its results share a column."""
+        count, shares_column = self._results_per_thread, self.kb.threads % self.tiling.block_columns == 0
+        direct = (read for read in reads_in(values_of(self.part.outputs)) if not read.args)
+        counts = {read: 1 if shares_column and not varying([read], "row") else count for read in direct}
+        return {read: count for read, count in counts.items() if count <= _FEW_RESULTS}
 
     def _prefetch_epilogue_inputs(self) -> None:
         """A scale or a bias is not in L2 yet, and a warp's later loads would wait for it."""
         by_column = [read for read in self._epilogue_inputs if ix.variables(read.at[0]) == {"column"}]
-        for _ in self._results() if by_column else ():
+        for _ in self._results(1) if by_column else ():
             for read in by_column:
                 self.kb.call(intrinsics.PREFETCH_ANYWHERE, read)
 
-    def _load_epilogue_inputs(self) -> dict[Node, Buffer]:
-        loaded: dict[Node, Buffer] = {
-            x: self.kb.registers("early", x.dtype, _FEW_RESULTS) for x in self._epilogue_inputs
-        }
-        for result, _, _ in self._results() if loaded else ():
-            for read, registers in loaded.items():
-                self.kb.store(registers[result], read)
+    def _load_epilogue_inputs(self) -> dict[Element, Buffer]:
+        loaded = {read: self.kb.registers("early", read.dtype, count) for read, count in self._epilogue_inputs.items()}
+        for count in sorted(set(self._epilogue_inputs.values())):
+            for result, _, _ in self._results(count):
+                for read in (read for read, registers in loaded.items() if registers.size == count):
+                    self.kb.store(loaded[read][result], read)
         return loaded
 
-    def _epilogue(self, sums: Buffer, loaded: dict[Node, Buffer]) -> None:
+    def _epilogue(self, sums: Buffer, loaded: dict[Element, Buffer]) -> None:
         kb, cluster = self.kb, self.tiling.cluster
-        for result, row, column in self._results():
-            known: dict[Node, Node] = {read: registers[result] for read, registers in loaded.items()}
+        for result, row, column in self._results(self._results_per_thread):
+            known: dict[Node, Node] = {read: x[result if x.size != 1 else 0] for read, x in loaded.items()}
             for weight in range(len(self.part.weights)):
                 total = known[Accumulator((), (), dt.float32, weight)] = kb.registers("total", dt.float32, 1)[0]
                 kb.store(total, -0.0)
@@ -248,17 +248,28 @@ class _Block:
         if cluster > 1:  # a block's sums must outlive the others' reads
             kb.emit(Barrier(cluster=True, publishes=False))
 
+    def _issue_first_round(self, condition: Node) -> None:
+        with self.kb.when(condition):
+            for stage in self.kb.unroll("stage", self.tiling.stages):
+                self._issue(0, stage)
+
     def build(self) -> None:
-        kb = self.kb
-        self.prologue.prefetch()
+        """Loads return in order. So unless the weights have a head start, a copy of x goes ahead of them."""
+        kb, prologue = self.kb, self.prologue
+        is_early = kb.starts_early if self.loaded else FALSE
+        prologue.prefetch()
         self._prefetch_epilogue_inputs()
-        for stage in kb.unroll("stage", self.tiling.stages):
-            self._issue(0, stage)
+        self._issue_first_round(is_early)
         if self.tiling.rounds == 1:  # the next kernel's loads should follow this one's last
             kb.launch_dependents()
         kb.wait_for_earlier_kernels()
+        if prologue.is_copy:
+            prologue.stage(0)
+        self._issue_first_round(negated(is_early))
         loaded = self._load_epilogue_inputs()
-        self.prologue.reduce_statistics()
+        if not prologue.is_copy:
+            prologue.reduce_statistics()
+            prologue.stage(0)
         self._main_loop()
         self._epilogue(self._publish(), loaded)
 
@@ -266,39 +277,47 @@ class _Block:
 @dataclass(frozen=True)
 class GemvKernel(Configured):
     problem: Problem
-    rows: int  # with padding
-    knobs: Knobs
-    tilings: tuple[Tiling, ...]
+    grid: Grid
+
+    @functools.cached_property
+    def tilings(self) -> tuple[Tiling, ...]:
+        return tilings_for(self.problem, self.grid, self.target)
 
     @property
     def pattern(self) -> str:
         first = self.tilings[0]
-        return f"{self.rows}x{first.block_columns * len(first.tile.part.weights)} GEMV"
+        return f"{self.grid.rows}x{first.block_columns * len(first.tile.part.weights)} GEMV"
 
     def _parts(self, kb: Builder, tilings: Sequence[Tiling], start: int) -> None:
         first, *others = tilings
         for is_first in kb.either(less(kb.block, start + first.clusters) if others else TRUE):
             if is_first:
                 kb.shared_bytes = 0
-                _Block(kb, self.problem, self.rows, first, kb.let("block", kb.block - start, first.clusters)).build()
+                _Block(
+                    kb, self.problem, self.grid.rows, first, kb.let("block", kb.block - start, first.clusters)
+                ).build()
             else:
                 self._parts(kb, others, start + first.clusters)
 
     def build(self, name: str) -> KernelCode:
-        kb = Builder(self.target, self.problem.wide_index, self.knobs.threads)
+        kb = Builder(self.target, self.problem.wide_index, self.grid.threads)
         self._parts(kb, self.tilings, 0)
         program = kb.program(
-            sum(tiling.clusters for tiling in self.tilings), self.tilings[0].cluster, resident=self.knobs.resident
+            sum(tiling.clusters for tiling in self.tilings), self.tilings[0].cluster, resident=self.grid.resident
         )
         return code_generator(self.target).generate(program, name)
-
-
-KNOBS = Knobs()
 
 
 def configurations(problem: Problem, target: Target) -> list[GemvKernel]:
     rows = padded_rows(problem.guards.value(problem.rows))
     problem.guards.at_most(problem.rows, rows)
     problem.guards.at_most(problem.rows, rows // 2, for_speed=True)
-    tilings = tilings_for(problem, rows, KNOBS, target)
-    return [GemvKernel(problem, target, rows, KNOBS, tilings)]
+    first = grid_for(problem, rows, target)
+    grids = [first, *(first._replace(block_rows=n) for n in (2 * first.block_rows, first.block_rows // 2))]
+    if target.has_clusters:
+        grids += (
+            first._replace(cluster=n)
+            for n in (2 * first.cluster, first.cluster // 2)
+            if 1 <= n <= MOST_BLOCKS_IN_CLUSTER
+        )
+    return [GemvKernel(problem, target, grid) for grid in grids]

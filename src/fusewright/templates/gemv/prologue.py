@@ -28,7 +28,8 @@ _BATCH = 8
 class Prologue:
     """A team of adjacent threads computes each row. Where x takes several chunks, two buffers take turns."""
 
-    def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling) -> None:
+    def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling, first_k: Index) -> None:
+        self.first_k = first_k  # of the block's share
         self.kb, self.problem, self.rows, self.tile = kb, problem, rows, tiling.tile
         dtype = problem.x.dtype
         self.width, self.chunk_depth = VECTOR_BYTES // dtype.itemsize, tiling.chunk_depth
@@ -104,16 +105,21 @@ class Prologue:
         for number, statistic in enumerate(self.problem.statistics):
             self._known[Accumulator((), (), statistic.term.dtype, number)] = self._reduced(statistic)
 
-    def stage(self, chunk: Index, first_k: Index) -> None:
+    @property
+    def is_copy(self) -> bool:
+        """Whether x lies in memory as whole vectors, so that async copies can load it."""
+        value = self._by_lane(self.problem.x)
+        return isinstance(value, Read) and not value.when and access_width(value, "lane", self.width) == self.width
+
+    def stage(self, chunk: Index) -> None:
         """Starts to store a chunk of x. Rows past the last, and values of k past the last, get copies of real ones."""
         kb, value, count = self.kb, self._by_lane(self.problem.x), self.chunk_depth // self.width
-        is_copy = isinstance(value, Read) and not value.when and access_width(value, "lane", self.width) == self.width
-        first = (first_k + chunk * self.chunk_depth) // self.width
+        first = (self.first_k + chunk * self.chunk_depth) // self.width
         for batch in kb.serial("row_batch", self.rows // self.teams, max(1, _BATCH * self.team_size // count)):
             row = batch * self.teams + self.team
             for vector, exists in self._vectors(row, first, count):
                 start = self.address(chunk, row, vector * self.width)
-                if is_copy and isinstance(value, Read):
+                if self.is_copy and isinstance(value, Read):
                     with kb.when(exists):
                         source = read_at(value, {"lane": 0})
                         kb.call(intrinsics.ASYNC_COPY, VECTOR_BYTES, self.shared[start], source, TRUE)
