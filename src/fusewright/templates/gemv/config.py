@@ -36,9 +36,8 @@ _BLOCK_BYTES = 128 * 1024
 _REUSE, _MOST_16_BIT_ROWS, _MOST_BLOCK_ROWS = 8, 64, 256
 #: Two blocks share an SM, so that the next kernel's can start beside them, unless x has more rows than this.
 _MOST_ROWS_FOR_TWO = 32
-#: A thread has this many registers for weights that are in flight, and its accumulators take at most as many for each
-#: of the two blocks that it leaves no room for.
-_LOAD_REGISTERS = 64
+#: The registers that a thread spends on weights that are in flight, and the most that it spends on its accumulators.
+_LOAD_REGISTERS = _ACCUMULATOR_REGISTERS = 64
 #: Shared memory for each row of x, and its limits. What it leaves of L1 holds the loads in flight, so less is faster.
 _X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 32 * 1024, 64 * 1024
 _THREADS, _MOST_TILES = 256, 2
@@ -243,8 +242,8 @@ def _tiling(tile: ThreadTile, grid: Grid, x_depth: int, target: Target) -> Tilin
     count = max(grid.block_rows // (tile.column_lanes * len(tile.rows)), warps // most_k_warps, 1)
     sums = len(tile.rows) * tile.column_lanes * max(grid.rows, 8) // target.warp_size
     sums *= tile.k_lanes if tile.atom.kind == "simt" else 1
-    most_sums = min(2 * _LOAD_REGISTERS // grid.resident, 0.9 * target.shared_bytes / (4 * grid.threads))
-    tiles = min(count, _MOST_TILES, _power_below(min(most_sums / sums, grid.load_registers / (2 * tile.registers))))
+    fitting = min(_ACCUMULATOR_REGISTERS / sums, grid.load_registers / (2 * tile.registers))  # two stages at least
+    tiles = min(count, _MOST_TILES, _power_below(fitting))
     column_warps = min(count // tiles, warps)
     k_warps = warps // column_warps
     is_whole = block_steps * tile.step_depth <= x_depth  # or else two chunks of x take turns

@@ -265,6 +265,7 @@ class _Block:
         kb.wait_for_earlier_kernels()
         if prologue.is_copy:
             prologue.stage(0)
+            kb.call(intrinsics.WARP_BARRIER)  # or the compiler would move the copies behind the loads
         self._issue_first_round(negated(is_early))
         loaded = self._load_epilogue_inputs()
         if not prologue.is_copy:
