@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fusewright as fw
+from fusewright.runtime.adapters.torch import Torch
 from tests.support import assert_same, call, integers, to_device
 
 
@@ -183,3 +184,11 @@ def test_mixed_devices_are_refused_with_nothing_written():
         with pytest.raises(fw.ArgumentError, match="Move"):
             update(x, other)
     assert_same(x, integers(9, 40))
+
+
+def test_tensors_off_the_alignment_are_recognised_only_at_their_own_offsets():
+    """Weights that are mapped from a safetensors file lie so, and must not lose the fast path."""
+    memory = torch.zeros(64)
+    recognise = Torch().recogniser([memory[:8], memory[2:10]])
+    assert recognise([memory[4:12], memory[14:22]]) == (memory[4:].data_ptr(), memory[14:].data_ptr())
+    assert recognise([memory[:8], memory[4:12]]) is None and recognise([memory[2:10], memory[2:10]]) is None

@@ -79,19 +79,24 @@ class Torch(Adapter):
             return recognise_none
         sizes = [[None] * x.ndim for x in arrays] if any_size else None
         check = _Guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=sizes).check
-        address = torch.Tensor.data_ptr
+        address, offset = torch.Tensor.data_ptr, VECTOR_BYTES.__rmod__
+        try:
+            offsets = [offset(address(x)) for x in arrays]  # weights that are mapped from a file may have any
+        except RuntimeError:  # one has no memory
+            return recognise_none
+        is_aligned = not any(offsets)
 
         def recognise(others: Sequence[Any]) -> tuple[int, ...] | None:
             if check(*others) and _forward_mode._current_level < 0:
                 found = tuple(map(address, others))
-                if math.gcd(VECTOR_BYTES, *found) == VECTOR_BYTES and all(found):
+                is_alike = (
+                    math.gcd(VECTOR_BYTES, *found) == VECTOR_BYTES if is_aligned else [*map(offset, found)] == offsets
+                )
+                if is_alike and all(found):
                     return found
             return None
 
-        try:
-            return recognise if recognise(arrays) else recognise_none
-        except RuntimeError:  # one has no memory
-            return recognise_none
+        return recognise if recognise(arrays) else recognise_none
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
