@@ -19,6 +19,7 @@ from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, Target
 from fusewright.kernel.mma import WARP_ROWS
 from fusewright.schedule import Fusion
 from fusewright.templates.attention import problem as attention
+from fusewright.templates.interface import Work
 
 #: A GPU's warp loads this many bytes of each key at a time. With two such slabs to a head, it has the registers for
 #: only half of an MMA's rows, and with more it would spill.
@@ -48,6 +49,12 @@ class Problem(attention.Problem):
     @property
     def rows(self) -> int:
         return tile_rows(self.spec, self.args, self.guards)
+
+    @property
+    def work(self) -> Work:
+        """Loading the keys and the values takes longer than multiplying them."""
+        keys = tile_count(self.spec, self.rows) * self.spec.grid[3]
+        return super().work._replace(elements=keys * (self.head_size(0) + self.head_size(3)))
 
 
 class Split(NamedTuple):
