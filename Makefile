@@ -28,6 +28,7 @@ SEED ?= 1
 fuzz: .venv/ready
 	.venv/bin/pytest -n auto tests/fusion/test_fuzz.py tests/api/test_numpy_programs.py tests/torch/test_fuzz.py tests/torch/test_decode_regions.py tests/torch/test_recomputing.py tests/api/test_residuals.py -k programs --thorough --examples 1000 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_matmul_fuzz.py --thorough --examples 2400 --fuzz-seed $(SEED)
+	.venv/bin/pytest -n auto tests/templates/test_gemv_fuzz.py --thorough --examples 1200 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_grouped.py -k fuzz --thorough --examples 2400 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_contractions.py --thorough --examples 800 --fuzz-seed $(SEED)
 	.venv/bin/pytest -n auto tests/templates/test_sort.py -k random --thorough --examples 2400 --fuzz-seed $(SEED)

@@ -30,13 +30,13 @@ FORMATS = {
     "int8-bfloat16": (torch.bfloat16, INT8, "Q8_0"),
     "int4-bfloat16": (torch.bfloat16, INT4, "Q4_0"),
 }
-#: The arguments of torch.compile. Inductor's second set-up is the one that PyTorch recommends for inference on a CPU.
+#: The arguments of torch.compile. Freezing folds the weights into Inductor's graph, and packs them for its libraries.
 CONTENDERS = {
     "eager": None,
     "Inductor": {},
     "Inductor, frozen": {"options": {"freezing": True, "cpp_wrapper": True}},
-    "Inductor, tuned": {"options": {"freezing": True, "cpp_wrapper": True, "max_autotune": True}},
     "fusewright": {"backend": "fusewright"},
+    "fusewright, reduce-overhead": {"backend": "fusewright", "mode": "reduce-overhead"},
 }
 
 

@@ -90,6 +90,8 @@ PREFETCH_ANYWHERE = Intrinsic("prefetch_anywhere", ("address",))
 PREFETCH, THREAD_COUNT = Intrinsic("prefetch", ("address",)), Intrinsic("thread_count")
 #: In a CPU's "simd" loop: a * b + c, which is fused if the CPU has FMA.
 MULTIPLY_ADD = Intrinsic("multiply_add", ("value", "value", "value"))
+#: On the CPU: the sum of this many adjacent float32 elements, which is a power of two.
+SUM_LANES = Intrinsic("sum_lanes", ("constant", "address"))
 
 MBARRIER_INIT = Intrinsic("mbarrier_init", ("address", "value"))
 #: Makes initialised mbarriers visible to TMA and to the cluster.

@@ -90,7 +90,7 @@ class _Input:
             for lane in kb.vector(kb.let("terms", kb.minimum(count, depth - first))):
                 kb.define("k", first + lane)
                 kb.store(partials[lane], combined(reduction, partials[lane], term))
-        for half in _halves(count):
+        for half in (count >> bit for bit in range(1, count.bit_length())):
             for lane in kb.vector(half):
                 kb.store(partials[lane], combined(reduction, partials[lane], partials[lane + half]))
         return partials[0]
@@ -103,15 +103,11 @@ class _Input:
             for lane in kb.vector(ks.length):
                 kb.define("k", ks.first + lane)
                 kb.store(self.chunk[row, lane] if stride == 1 else self._unordered[lane], value)
-            for run in kb.serial("piece", ks.length // (lanes * stride)) if stride > 1 else ():
+            for piece in kb.serial("piece", ks.length // (lanes * stride)) if stride > 1 else ():
                 for lane in kb.simd(lanes):
                     for field in range(stride):
-                        element = self._unordered[(run * lanes + lane) * stride + field]
-                        kb.store(self.chunk[row, (run * stride + field) * lanes + lane], element)
-
-
-def _halves(count: int) -> Iterator[int]:
-    return (count >> bit for bit in range(1, count.bit_length()))
+                        element = self._unordered[(piece * lanes + lane) * stride + field]
+                        kb.store(self.chunk[row, (piece * stride + field) * lanes + lane], element)
 
 
 def _chunk_depth(tile: Tile, rows: int) -> int:
@@ -126,12 +122,15 @@ def _chunk_depth(tile: Tile, rows: int) -> int:
 
 
 class _Product:
-    """The code that multiplies x by one weight."""
+    """The code that multiplies x by one weight, for a block of columns whose results it leaves in `totals`.
+
+    The loops run over chunks of K, tiles of columns, groups of rows, the chunk's groups, and a group's steps.
+    """
 
     def __init__(self, x: _Input, tile: Tile, tables: Tables, kept: Buffer, totals: Buffer) -> None:
         self.kb, self.x, self.tile, self.kept, self.totals = x.kb, x, tile, kept, totals
         self.chunk_depth, self.vectors = _chunk_depth(tile, x.most_rows), tile.streams * len(tile.n.offsets)
-        self.weights = for_lanes(tile.scalars(), tables)
+        self.weights = for_lanes(tile.scalars(), tables)  # of one step
 
     def _prefetch(self, reads: Sequence[Element]) -> None:
         """Prefetches what these reads take in the next chunk of a row-major weight, or else in the next tile."""
@@ -208,18 +207,16 @@ class _Product:
         kb, tile = self.kb, self.tile
         sums = kb.registers("sums", dt.float32, rows, self.vectors, tile.lanes)
         yield sums
-        for half in _halves(tile.k.lanes):
-            for lane in kb.simd(half):
-                for row, vector in itertools.product(range(rows), range(self.vectors)):
-                    kb.update(sums[row, vector, lane], "add", sums[row, vector, lane + half])
         for row, (stream, run) in itertools.product(range(rows), enumerate(runs)):
             for lane in kb.vector(run.length):
                 vector, in_vector = tile.n.place(kb.let("offset", tile.n.extent - run.length + lane, tile.n.extent))
-                total = sums[row, stream * len(tile.n.offsets) + vector, in_vector]
+                total: Node = sums[row, stream * len(tile.n.offsets) + vector, in_vector]
+                if tile.k.lanes > 1:
+                    total = kb.apply(intrinsics.SUM_LANES, tile.k.lanes, total, dtype=dt.float32)
                 kb.update(self.totals[top + row, run.first + lane], "add", total)
 
     def _run(self, stream: int, columns: _Range, left: Index) -> _Range:
-        """Defines where a stream's run starts. Gives the block's columns that it adds to, which may lie past the end."""
+        """Defines where a stream's run starts. Gives the columns that it adds to, which may lie past the block's."""
         kb, tile, first = self.kb, self.tile, columns.first + left
         start = kb.let("start", kb.minimum(first, tile.columns - tile.n.extent))
         kb.define(f"run{stream}", start // tile.grain)
@@ -260,10 +257,9 @@ class CpuGemv(Configured):
     def _share(self, kb: Builder, part: Part, products: Sequence[_Product], threads: Index) -> None:
         """Computes the thread's columns of a part, a block at a time."""
         unit, block = max(product.tile.width for product in products), ix.content(products[0].totals.shape[1])
-        units = -(-part.columns // unit)
-        first, last = (kb.let("bound", kb.divide((kb.block + i) * units, threads)) for i in (0, 1))
-        end = kb.let("end", kb.minimum(last * unit, part.columns))
-        for left in kb.stepping("first_column", first * unit, end, block):
+        share = kb.let("share", kb.divide(-(-part.columns // unit) + threads - 1, threads)) * unit
+        end = kb.let("end", kb.minimum((kb.block + 1) * share, part.columns))
+        for left in kb.stepping("first_column", kb.block * share, end, block):
             columns = _Range(left, kb.let("columns", kb.minimum(block, end - left)))
             for product in products:
                 product.multiply(columns)

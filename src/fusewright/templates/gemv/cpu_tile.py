@@ -20,8 +20,8 @@ from fusewright.templates.gemv.weights import elements_at, largest_read
 
 #: A tile has this many vectors of columns, whose sums hide the latency of an FMA. Packing along N may force more.
 VECTORS = 4
-#: A step has at least this many vectors along K, which outweighs its loop. Neither axis has more than the second.
-_LEAST_UNROLLED, _MOST_UNROLLED = 4, 16
+#: A step has this many vectors, which outweigh its loop. Packing may force more, but not along either axis alone.
+_UNROLLED = 16
 #: The weights that share an element lie within this many bits of `column` and of `k`.
 _BITS = 7
 #: Fewer adjacent elements than this are not worth a vector load.
@@ -72,7 +72,7 @@ def _axis(read: Element | None, name: str, length: int, most_lanes: int) -> Axis
 
 
 def _with_vectors(axis: Axis, least: int) -> Axis:
-    return axis.with_extent(axis.lanes * min(max(axis.extent // axis.lanes, least), _MOST_UNROLLED))
+    return axis.with_extent(axis.lanes * min(max(axis.extent // axis.lanes, least), _UNROLLED))
 
 
 @dataclass(frozen=True)
@@ -142,10 +142,11 @@ def tile_of(weight: Node, columns: int, depth: int, lanes: int, guards: Guards) 
         n = Axis(n.extent)
     elif n.lanes == 1:  # each vector is gathered
         k = Axis(lanes, lanes)
-    k = _with_vectors(k, _LEAST_UNROLLED)
-    across, down = _distance(read, "column", n.extent), _distance(read, "k", k.extent)
+    across, down = _distance(read, "column", n.extent), _distance(read, "k", max(k.extent, lanes))
     is_row_major = isinstance(across, int) and isinstance(down, int) and abs(across) < abs(down)
     n = _with_vectors(n, VECTORS if is_row_major else 1)
-    n, k = n.with_extent(min(n.extent, 1 << columns.bit_length() - 1)), k.with_extent(math.gcd(k.extent, depth))
+    n = n.with_extent(min(n.extent, 1 << columns.bit_length() - 1))
     streams = 1 if is_row_major else max(1, VECTORS // len(n.offsets))
+    k = _with_vectors(k, _UNROLLED // (streams * len(n.offsets)))
+    k = k.with_extent(math.gcd(k.extent, depth))
     return _with_groups(Tile(weight, columns, depth, n, k, streams, is_row_major))

@@ -44,6 +44,8 @@ _SKINNY_M, _SKINNY_K = 256, 3072
 _CPU_LEAST_SIZE, _CPU_LEAST_RATIO = 96, 4
 #: With fewer rows in the average group, packing the weights takes us longer than the CPU's library needs in all.
 _CPU_LEAST_GROUP_ROWS = 3
+#: Up to this many rows, a CPU's GEMV mostly waits for memory.
+_CPU_MEMORY_BOUND_ROWS = 4
 #: Writing a packed weight out takes as long as multiplying about 100 rows by it. With this many, MKL may gain more.
 _CPU_MOST_PACKED_ROWS = 1024
 
@@ -95,6 +97,13 @@ def _dequantizes_faster(a: TensorMetadata, target: Target) -> bool:
     return a.dtype == torch.float32 and (compiler.is_amd() or a.shape[0] <= _CPU_MOST_PACKED_ROWS)
 
 
+def _library_has_bfloat16_units(node: fx.Node, a: TensorMetadata, fusibility: Fusibility, target: Target) -> bool:
+    """Whether a CPU's GEMV would be bound by its float32 FMAs, where the library has instructions for bfloat16."""
+    if target.is_gpu or a.dtype != torch.bfloat16 or a.shape[0] <= _CPU_MEMORY_BOUND_ROWS:
+        return False
+    return compiler.multiplies_bfloat16() and not has_packed_weight(node, fusibility.metadata)
+
+
 def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -> str | None:
     if target.is_gpu:
         cuts_vectors = len(b.shape) == 2 and 1 in (a.strides[-1], b.strides[0])  # we would copy that operand first
@@ -113,7 +122,7 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
         return None
     a, b = map(fusibility.metadata, operands(node)[:2])
     target = device_of(a.device).target
-    if is_gemv(node, fusibility.metadata):
+    if is_gemv(node, fusibility.metadata) and not _library_has_bfloat16_units(node, a, fusibility, target):
         return None
     if kind in (aten.mm, aten.bmm) and a.shape[-1] == 1:  # an outer product is pointwise, as for RoPE's angles
         return None
