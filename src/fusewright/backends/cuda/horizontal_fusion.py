@@ -72,11 +72,10 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     ends = list(itertools.accumulate(code.blocks for code in codes))
     buffers = tuple(buffer for code in codes for buffer in code.buffers)
     arguments = numbers = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
-    target, threads = codes[0].target, math.prod(codes[0].threads)
-    flag, opening = "", [f"  {WAIT}"] if target.has_pdl else []
-    if target.has_pdl and all(part.printer.program.launches_next for part in parts):
+    flag, opening = "", []
+    if codes[0].waits and all(part.printer.program.launches_next for part in parts):
         flag, arguments = "u64 starts_early; ", (Argument(0, dt.int32), *arguments)
-        opening = ["  if (table.starts_early) fw_launch_dependents();", *opening, "  fw_launch_dependents();"]
+        opening = [f"  if (!table.starts_early) {WAIT}", "  fw_launch_dependents();"]
     lines = [
         printer.index_types,
         *(f"INLINE void body{kind}{alike[0].code.source}" for kind, alike in enumerate(kinds)),
@@ -98,8 +97,7 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
         written=tuple(buffer for code in codes for buffer in code.written),
         arguments=arguments,
         blocks=ends[-1],
-        threads=(threads, 1),
-        waits=target.has_pdl,
+        threads=(math.prod(codes[0].threads), 1),
         early_loads=() if flag else None,
         shared_bytes=max(code.shared_bytes for code in codes),
         failures=tuple(dict.fromkeys(failure for code in codes for failure in code.failures)),

@@ -67,7 +67,7 @@ def _is_known(root: Node, unknown: set[str]) -> bool:
 
 
 def _prefetches(block: Block, unknown: set[str]) -> Iterator[Statement]:
-    """The block's integer arithmetic and control flow, with a prefetch for each load whose address they give.
+    """The block's integer arithmetic, branches and unrolled loops, with a prefetch for each load that they locate.
 
     `unknown` gains the variables that are left out.
     """
@@ -78,15 +78,18 @@ def _prefetches(block: Block, unknown: set[str]) -> Iterator[Statement]:
                 yield statement
             case ir.Evaluate() if is_known:
                 yield statement
-            case ir.For(extent=extent, until=until) if unknown.isdisjoint(ix.names(extent, *until)):
-                yield replace(statement, body=tuple(_prefetches(statement.body, unknown)))
+            case ir.For(extent=int(), binding="unroll" | "vector", until=(), resumes=False):
+                if body := tuple(_prefetches(statement.body, unknown)):
+                    yield replace(statement, body=body)
             case ir.Branch() | ir.If() if is_known and unknown.isdisjoint(ix.names(*_masks(statement))):
                 body, orelse = (tuple(_prefetches(side, unknown)) for side in (statement.body, statement.orelse))
-                yield replace(statement, body=body, orelse=orelse)
+                if body or orelse:
+                    yield replace(statement, body=body, orelse=orelse)
             case Call(intrinsic, (Read() as read,)) if intrinsic is PREFETCH_ANYWHERE:
                 yield from _prefetch(read, unknown)
             case _:
-                for read in _accesses(statement):
+                dest = statement.dest if isinstance(statement, ir.Store | ir.Move) else None
+                for read in (read for read in _accesses(statement) if read is not dest):
                     yield from _prefetch(read, unknown)
                 if isinstance(statement, ir.Let | ir.Assign):
                     unknown.add(statement.name)
@@ -114,6 +117,14 @@ def _is_in_first_wave(program: Program) -> Node:
     return logic.less(ix.open_variable(PARALLEL["block.x"]), clusters)
 
 
+def with_wait(program: Program) -> Program:
+    """Starts the kernel with its wait. If it launches the next, whose loads delay its own, it prefetches first."""
+    if not program.target.has_pdl:
+        return program
+    prefetches = (ir.If((), tuple(_prefetches(program.body, set()))),) if program.launches_next else ()
+    return replace(program, body=(*prefetches, WaitForEarlier(), *program.body))
+
+
 def place_wait(program: Program) -> Program:
     """A kernel that has no wait afterwards is launched without PDL."""
     body = program.body
@@ -123,7 +134,8 @@ def place_wait(program: Program) -> Program:
     if not program.target.has_pdl or program.scratch or (is_persistent and not has_wait):
         return replace(program, body=ir.transform(body, _without_waits) if has_wait else body)
     if not has_wait:
-        body = (LaunchDependents(), WaitForEarlier(), *body) if program.launches_next else (WaitForEarlier(), *body)
+        body = with_wait(program).body
+        body = (LaunchDependents(), *body) if program.launches_next else body
     early, always_waits = _before_wait(body)
     assert always_waits, "a path through the kernel has no wait for earlier kernels"
     buffers = tuple(dict.fromkeys(_buffers(early)))

@@ -67,7 +67,7 @@ def _widen(loop: For, store: Store, numbers: itertools.count[int], written: Cont
 
     dest, value = store.dest, store.value
     to_registers = dest.source.space == "local"
-    if isinstance(value, Read) and width(value) > 1:
+    if isinstance(value, Read) and width(value) > 1 and not store.predicate:
         if value.source.space != "local" and to_registers and ix.slope(dest.at[0], loop.name) == 1:
             return moves(dest, value, width(value))
         is_direct = (value.source.space == "local" and not to_registers) or _copied(store, written)
@@ -82,7 +82,15 @@ def _widen(loop: For, store: Store, numbers: itertools.count[int], written: Cont
         value = rounded_operand(value) or value
         lanes = private("stored", value.dtype)
         after = moves(dest, lanes, width(dest))
+    if store.predicate:  # only the moves depend on it, so that every lane's checks still run
+        after = [ir.If((), (ir.Branch(store.predicate, tuple(after)),))]
     return [*before, replace(loop, body=(Store(lanes, value),)), *after]
+
+
+def _stores_whole_vectors(loop: For, store: Store) -> bool:
+    """Whether a predicated store writes all of a vector or none of it, as a scatter of rows does."""
+    is_wide = store.dest.source.space == "global" and access_width(store.dest, loop.name, loop.extent) > 1
+    return is_wide and store.predicate is not None and not ir.varying([store.predicate], loop.name)
 
 
 def widen_accesses(program: Program) -> Program:
@@ -94,6 +102,9 @@ def widen_accesses(program: Program) -> Program:
             case For(binding="vector", body=(Store(predicate=None, atomic="") as store,)):
                 block = tuple(_widen(statement, store, numbers, written))
                 return _with_own_registers(block, store) if program.is_template else block
+            case For(binding="vector", body=(Store(atomic="") as store,)) if not program.is_template:
+                if _stores_whole_vectors(statement, store):
+                    return _widen(statement, store, numbers, written)
         return [statement]
 
     def copied(store: Statement) -> Sequence[Statement]:
