@@ -32,16 +32,15 @@ class Partials(NamedTuple):
 
 
 def _partials(kb: Builder, parts: int, rows: int, columns: int) -> Partials:
-    return Partials(
-        kb.shared("statistics", dt.float32, parts, rows, 2), kb.shared("parts", dt.float32, parts, rows, columns)
-    )
+    statistics = kb.shared("statistics", dt.float32, parts, rows, 2)
+    return Partials(statistics, kb.shared("partial_sums", dt.float32, parts, rows, columns))
 
 
 class Combiner:
     """A thread takes one vector of a row at a time. The blocks of a cluster each finish an equal share of them."""
 
     def __init__(self, scheduler: TileScheduler, warps: int, cluster: int, rank: Index) -> None:
-        """It waits until the cluster's blocks have all started, so it is best made before the wait for data."""
+        """Waits until the cluster's blocks have all started, which costs nothing before the wait for earlier kernels."""
         kb, problem = scheduler.kb, scheduler.problem
         self.kb, self.scheduler, self.cluster, self.rank = kb, scheduler, cluster, rank
         self._size = problem.head_size(3) if problem.weighted else 1
@@ -75,10 +74,8 @@ class Combiner:
                 self._finish(tile, row, vector, combined)
                 continue
             owner, slot = ix.divide(number, self._share)
-            for dest, registers in zip(self._of_blocks, combined, strict=True):
-                kb.call(
-                    intrinsics.STORE_REMOTE, registers.size, dest[self.rank, slot, 0], registers, owner, self._arrived
-                )
+            for shared, values in zip(self._of_blocks, combined, strict=True):
+                kb.call(intrinsics.STORE_REMOTE, values.size, shared[self.rank, slot, 0], values, owner, self._arrived)
         for slot in kb.stepping("slot", kb.thread, self._owned, kb.threads) if self.cluster > 1 else ():
             row, vector = ix.divide(kb.let("own_vector", self.rank * self._share + slot, bound=self._vectors), across)
             kb.call(intrinsics.MBARRIER_WAIT, self._arrived, 0)
@@ -112,9 +109,8 @@ class Combiner:
             for slot, which in problem.weighted.items():
                 outputs, result = problem.outputs[which], maths.accumulator(which)
                 cut = in_vectors(scalars_of(outputs), "column", self._size, self._width, problem.guards)
-                value = where(
-                    kept, mapped("multiply", whole.sums[ix.variable("lane", self._width)], scales[slot]), ZERO
-                )
+                total = whole.sums[ix.variable("lane", self._width)]
+                value = where(kept, mapped("multiply", total, scales[slot]), ZERO)
                 kb.define("vector", vector)
                 stores = outputs_for(kb, with_scalars(outputs, cut))
                 store_vector(kb, stores, self._width, {result: casts.cast(value, result.dtype)})

@@ -21,7 +21,7 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel import intrinsics, mma
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Program, reads_in
+from fusewright.kernel.ir import Program
 from fusewright.kernel.layout import Layout
 from fusewright.kernel.logic import TRUE, all_of, equal, less, where
 from fusewright.kernel.mma import WARP_ROWS, Mma, MmaRequest
@@ -44,8 +44,6 @@ _SMALL_BLOCK, _LARGE_BLOCK = 4, 8
 _MANY_TILES = 32
 #: For tiles of up to eight rows and 16-bit heads up to each size, how many warps fit an SM without spills.
 _RESIDENT_WARPS = {64: 16, 128: 12}
-#: Before it knows which keys are live, a kernel prefetches the first ones, up to this many bytes in all.
-_PREFETCHED_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -144,10 +142,9 @@ class _Kernel:
         self.state = RowState(kb, "rows", self.scores, 0)
         layout, slabs = self.atom.accumulator, range(len(self.v.slabs) if self.v else 0)
         self.sums = [kb.registers("sums", dt.float32, self.v.atoms(x), layout.size) for x in slabs if self.v]
+        offsets = (ix.evaluate(layout.offset("column", j), {}) for j in range(layout.count("column")))
         #: How many of a thread's columns of the sums may be rows of the tile.
-        self.sum_columns = sum(
-            ix.evaluate(layout.offset("column", j), {}) < problem.rows for j in range(layout.count("column"))
-        )
+        self.sum_columns = sum(offset < problem.rows for offset in offsets)
         for sums in self.sums:
             kb.fill(sums, 0)
 
@@ -158,8 +155,6 @@ class _Kernel:
         splits = self.problem.spec.split_kv
         workers = config.warps * splits * config.cluster
         worker = (kb.warp * splits + tile.split) * config.cluster + rank  # adjacent steps go to different SMs
-        self._prefetch_operands(tile, worker, workers)
-        self._prefetch_mask(tile, worker, workers)
         combiner = Combiner(scheduler, config.warps, config.cluster, rank)
         kb.wait_for_earlier_kernels()
         tile, scale = scheduler.with_sequence(tile), scheduler.maths.log2_scale()
@@ -167,25 +162,6 @@ class _Kernel:
         self._store_partials(combiner.of_warps)
         combiner.run(tile, scale)
         return kb.program(scheduler.count, config.cluster, resident=_resident_warps(self.problem) // config.warps)
-
-    def _prefetch_operands(self, tile: Tile, worker: Index, workers: int) -> None:
-        kb, problem, step, keys = self.kb, self.problem, self.config.step, self.problem.spec.grid[3]
-        key_bytes = decode.position_bytes(problem.spec, problem.args, problem.guards)
-        count = kb.parameter("prefetched_keys", problem.guards.minimum(keys, _PREFETCHED_BYTES // key_bytes))
-        number, in_step = ix.divide(kb.lane, step)
-        key = kb.let("prefetched", (number * workers + worker) * step + in_step, bound=2**31)
-        with kb.when(less(key, count)):
-            for operand in filter(None, (self.k, self.v)):
-                operand.prefetch(Coordinates(tile.b, tile.h, 0, key))
-
-    def _prefetch_mask(self, tile: Tile, worker: Index, workers: int) -> None:
-        """A layer's weights push even a small mask or bias out of the cache. Each lane prefetches one step's."""
-        kb, scheduler = self.kb, self.scheduler
-        key = kb.let("prefetched", (kb.lane * workers + worker) * self.config.step, bound=2**31)
-        scalars = scheduler.maths.placed(self.problem.per_score, scheduler.coordinates(tile, 0, 0, key))
-        with kb.when(less(key, scheduler.streamed)):
-            for read in (read for read in reads_in(scalars) if not read.args):
-                kb.call(intrinsics.PREFETCH_ANYWHERE, read)
 
     def _main_loop(self, tile: Tile, worker: Index, workers: int, scale: Node) -> None:
         kb, scheduler, step = self.kb, self.scheduler, self.config.step
@@ -264,10 +240,8 @@ class _Kernel:
         """Rescales the older sums, and gives the step's weights as one MMA operand after the other."""
         kb, problem, layout, operand = self.kb, self.problem, self.scores, self.atom.b
         assert problem.spec.logit and operand
-        scores, rescales = (
-            kb.registers("s", dt.float32, layout.size),
-            kb.registers("rescales", dt.float32, layout.count("row")),
-        )
+        scores = kb.registers("s", dt.float32, layout.size)
+        rescales = kb.registers("rescales", dt.float32, layout.count("row"))
         for i, j, place in self._each_score(tile, step):
             is_kept, product = kept[layout.register(i, j)], products[self.products.register(i, j)]
             logit = self.scheduler.score_value(problem.spec.logit, place, SCORE, product, is_kept)

@@ -14,9 +14,6 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.ir.target import LINE_BYTES
-from fusewright.kernel import intrinsics
-from fusewright.kernel.ir import read_at, reads_in
 from fusewright.kernel.layout import Axis, Layout
 from fusewright.kernel.logic import less
 from fusewright.templates.attention.problem import AXES, operand_element
@@ -52,9 +49,8 @@ class Operand:
         self.slabs = [kb.fragment("slab", problem.dtype, self.lines.count(self.across), n) for n in self.counts]
         self._width = math.gcd(self.size, self.vector)
         element = operand_element(problem.scalars, problem.args[problem.operands[slot]])
-        (self._element,) = with_host_addresses(
-            kb, in_vectors([element], AXES[3], self.size, self._width, problem.guards)
-        )
+        cut = in_vectors([element], AXES[3], self.size, self._width, problem.guards)
+        (self._element,) = with_host_addresses(kb, cut)
 
     def column(self, slab: int, number: Index) -> Index:
         """The head's column that is the `number`-th of the thread's in a slab."""
@@ -89,13 +85,3 @@ class Operand:
             register = layout.register(line, column) if self.along == "column" else layout.register(column, line)
             kb.store(fragment[register], registers[across * lines + line, along * columns + column])
         return fragment
-
-    def prefetch(self, place: Coordinates) -> None:
-        """Brings one line into the L2 cache, unless its address depends on a value in memory."""
-        kb, scheduler = self.kb, self.scheduler
-        reads = reads_in([self._element])
-        if len(reads) != 1 or reads[0].args or scheduler.spec.pages or any(scheduler.spec.starts):
-            return
-        for first in range(0, self.size, LINE_BYTES // reads[0].dtype.itemsize):
-            at = scheduler.in_memory(self.slot, place) | {"vector": first // self._width, "lane": 0}
-            kb.call(intrinsics.PREFETCH_ANYWHERE, read_at(reads[0], at))

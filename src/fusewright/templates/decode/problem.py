@@ -79,22 +79,17 @@ def tile_count(spec: AttentionSpec, rows: int) -> Index:
     return batch * (heads // spec.group) * ix.ceil_div(queries * spec.group, rows)
 
 
-def position_bytes(spec: AttentionSpec, operands: Sequence[Node], guards: Guards) -> Index:
-    """The bytes that one position takes in the whole cache."""
-    return spec.grid[0] * (spec.grid[1] // spec.group) * sum(line_bytes(operands, guards))
-
-
 def is_short(spec: AttentionSpec, guards: Guards) -> bool:
     """Only a static cache counts, which has a mask or lengths. One that grows keeps its kernels."""
     return bool(spec.mask or spec.lengths[1]) and guards.at_most(spec.grid[3], _SHORT_CACHE)
 
 
-def is_uneven(spec: AttentionSpec, guards: Guards) -> bool:
+def _is_uneven(spec: AttentionSpec, guards: Guards) -> bool:
     """Whether one sequence may take much longer than the others."""
     return bool(spec.lengths[1]) and spec.grid[0] != 1 and not is_short(spec, guards)
 
 
-def doubled(count: Index, limit: int, most: int, guards: Guards) -> int:
+def _doubled(count: Index, limit: int, most: int, guards: Guards) -> int:
     """The greatest power of two, up to `most`, that keeps its product with the count within the limit; or 1."""
     factor = 1
     while factor < most and guards.at_most(count * factor * 2, limit):
@@ -106,17 +101,18 @@ def split_of(spec: AttentionSpec, operands: Sequence[Node], guards: Guards, targ
     """A GPU aims at one block for each SM, since several would not spread evenly. It prefers one launch."""
     tiles, sms = tile_count(spec, tile_rows(spec, operands, guards)), target.sm_count
     if not target.is_gpu:
-        return Split(kernel=doubled(tiles, _CPU_BLOCKS, _MOST_SPLITS, guards))
-    if is_uneven(spec, guards):
-        return Split(kernel=doubled(tiles, _UNEVEN_BLOCKS * sms, _MOST_SPLITS, guards))
-    splits = doubled(tiles, sms, _MOST_SPLITS, guards)
+        return Split(kernel=_doubled(tiles, _CPU_BLOCKS, _MOST_SPLITS, guards))
+    if _is_uneven(spec, guards):
+        return Split(kernel=_doubled(tiles, _UNEVEN_BLOCKS * sms, _MOST_SPLITS, guards))
+    splits = _doubled(tiles, sms, _MOST_SPLITS, guards)
     if not target.has_clusters:
         return Split(kernel=splits)
     if splits <= EVEN_CLUSTER or is_short(spec, guards):
         return Split(cluster=min(splits, MOST_BLOCKS_IN_CLUSTER))
     cluster = min(splits // 2, MOST_BLOCKS_IN_CLUSTER)
     nearly_saturates = guards.at_most(2 * sms, 5 * tiles * cluster)
-    if nearly_saturates and guards.at_most(position_bytes(spec, operands, guards) * spec.grid[3], _LARGE_CACHE_BYTES):
+    cache_bytes = tiles * spec.grid[3] * sum(line_bytes(operands, guards))
+    if nearly_saturates and guards.at_most(cache_bytes, _LARGE_CACHE_BYTES):
         return Split(cluster=cluster)
     return Split(kernel=splits)
 
