@@ -24,7 +24,7 @@ NOT_WARP_SIZES = {
     "ir/host.py": {"logical_not", "shift"},  # an opcode, and a count of bits
     "ops/attention/float8.py": {"BLOCK"},  # the block size of MXFP8
     "passes/attention.py": {"_LONG_CACHE"},
-    "passes/gemv.py": {"_MOST_ROWS", "_LEAST_DEPTH"},
+    "passes/gemv.py": {"_MOST_ROWS", "_MOST_ROWS_BESIDE_ASYNC_MMA", "_LEAST_DEPTH"},
     "passes/segments.py": {"_GPU_CHUNK_ROWS", "_CPU_CHUNK_ROWS"},
     "passes/simplify.py": {"_FEW_RUNS"},
     "passes/sorting.py": {"_FEW_RUNS"},

@@ -120,6 +120,7 @@ REFUSED = {
     "sort": (fw.sort, fw.DTypeError),
     "result": (lambda x: fw.sum(fw.astype(x, fw.int8), dtype=fw.int4), fw.DTypeError),
     "promotion": (lambda x: fw.concat([x, fw.astype(x, fw.int8)]), fw.DTypeError),
+    "fraction": (lambda x: fw.where(fw.ones(6) > 0, x, 2.5), fw.DTypeError),
     "index": (lambda x: fw.ones(16)[x], fw.DTypeError),
     "pairs": (lambda x: fw.astype(x, fw.float4_e2m1fn_x2), fw.DTypeError),
     "bool": (lambda x: fw.bitcast(x, fw.bool), fw.DTypeError),

@@ -235,6 +235,19 @@ def test_random_gemvs(machine, request):
     try_cases(machine, request, machine.share * 100_000, count // (4 if machine in ("cpu", "cuda") else 8))
 
 
+def test_random_packings_with_many_rows(machine, request):
+    first = request.config.getoption("fuzz_seed") * 1_000_000 + machine.share * 100_000
+    for seed in range(first, first + request.config.getoption("examples") // 8):
+        rng = random.Random(seed)
+        n, k = rng.choice(COLUMNS), rng.choice([64, 128, 192, 256, 272, 576])
+        packing = Packing(rng, n, k, rng.choice([bfloat16, bfloat16, np.float16, np.float32]))
+        try:
+            try_packing(machine, rng, packing, rng.choice([129, 200, 257, 530]))
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+
+
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(("lanes", "level"), [(4, 0), (16, 0), (4, -1), (16, -1)])
 def test_a_cpu_kernel_may_be_built_for_other_registers(lanes, level, request, monkeypatch):

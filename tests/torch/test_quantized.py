@@ -100,7 +100,23 @@ def test_lists_are_what_eager_makes_of_them(hardware):
         table[3] = 7
         return x[:, order], x[:, [0, 2, 4, 6]], x[:, [3, 1, 1]], order, table * x[0, 0]
 
-    agrees(made, torch.randn(6, 8, device=hardware))
+    agrees(made, torch.randn(6, 8, device=hardware), theirs=() if hardware == "cpu" else {"index"})
+
+
+def test_lists_and_assigned_numbers_have_gradients(hardware):
+    def picked(x):
+        y = x[:, [0, 2, 1, 3]].sin()
+        y[y < 0] = -0.0
+        return y * torch.tensor(quantized.FLOAT4, device=x.device)[4:8]
+
+    x = torch.randn(6, 8, device=hardware, requires_grad=True)
+    agrees(lambda x: picked(x) + torch.utils.checkpoint.checkpoint(picked, x + 1, use_reentrant=False), x, theirs=None)
+
+
+@pytest.mark.parametrize("name", ["awq", "mxfp4"])
+def test_a_frozen_quantised_layer_passes_gradients_on(name, hardware):
+    linear, tensors, _ = quantized.make(name, 64, 256, torch.float32, hardware)
+    agrees(linear, torch.randn(40, 256, device=hardware, requires_grad=True), *tensors, theirs=None)
 
 
 def torchao_config(name):

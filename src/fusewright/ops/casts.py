@@ -59,6 +59,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     if not sized + zero_dimensional:
         return weak
     strong = functools.reduce(promote, sized + zero_dimensional)
+    if strong.kind == "c" and weak.kind == "f" and dt.number_kind(strong) != "f":
+        raise DTypeError(f"{strong} and a Python float have no common dtype. Convert with fw.astype first.")
     return weak if KIND_ORDER[weak.kind] > KIND_ORDER[strong.kind] else strong
 
 

@@ -29,7 +29,7 @@ _K_MULTIPLE = 16
 #: float32 without its tensor cores.
 _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
 #: With more rows, an async MMA is faster, if the matmul template can dequantise the weight.
-MOST_BESIDE_ASYNC_MMA = 32
+_MOST_ROWS_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
 #: At most a cluster splits K. So a long K needs this many columns to keep the SMs busy, unless the weights are packed.
@@ -65,9 +65,9 @@ def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
         return False
     depth, columns = map(guards.value, weight.shape[-2:])
     most = most_gemv_rows(columns, depth, x.dtype, is_packed, rewriter.target)
-    is_many = rewriter.target.has_async_mma and MOST_BESIDE_ASYNC_MMA < guards.value(rows) <= most
+    is_many = rewriter.target.has_async_mma and _MOST_ROWS_BESIDE_ASYNC_MMA < guards.value(rows) <= most
     if is_many and packed_operand(matmul, True, rewriter):
-        most = MOST_BESIDE_ASYNC_MMA
+        most = _MOST_ROWS_BESIDE_ASYNC_MMA
     if not most or not guards.at_most(rows, most, for_speed=guards.value(rows) > most):
         return False
     fix_sizes(sizes, guards)

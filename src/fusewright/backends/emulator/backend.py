@@ -73,6 +73,7 @@ def _launch(code: KernelCode, entry: ctypes.c_void_p, _stream: int, blocks: int,
     numbers = "".join(argument.code for argument in code.arguments)
     slots += struct.pack("=" + numbers + "128s" * len(code.maps), *arguments[len(code.buffers) :])
     text, where = ctypes.create_string_buffer(512), f"on the emulator, {code.name}"
+    assert code.shared_bytes <= code.target.shared_bytes, f"{where} takes more shared memory than its GPU has"
     ranges = np.array(_being_written, np.uint64)
     overlap = _Overlap(code.waits and _RELEASED_WAIT not in code.source, False, len(ranges), ranges.tobytes())
 

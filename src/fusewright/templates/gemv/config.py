@@ -17,8 +17,7 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, SECTOR_BYTES, Target
 from fusewright.kernel.layout import Layout, Mode
 from fusewright.kernel.mma import MmaAtom, MmaRequest
-from fusewright.kernel.passes.vectorize import WORD_BYTES
-from fusewright.templates.gemv.loads import Load, loads_of, vector_of
+from fusewright.templates.gemv.loads import Load, loads_of, registers_of, vector_of
 from fusewright.templates.gemv.problem import Part, Problem
 from fusewright.templates.gemv.weights import elements_at
 
@@ -149,8 +148,18 @@ class ThreadTile:
         return [found[start : start + self.depth] for start in range(0, len(found), self.depth)]
 
     @functools.cached_property
-    def loads(self) -> list[Load]:
+    def _all_loads(self) -> list[Load]:
         return loads_of([scalar for row in self.scalars for scalar in row])
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        """Those of each step."""
+        return [x for x in self._all_loads if self.steps == 1 or "step" in ix.names(*x.first.at, *x.first.when)]
+
+    @property
+    def fixed_loads(self) -> list[Load]:
+        """Those that are the same in every step, such as a column's scale or a table of shifts."""
+        return [load for load in self._all_loads if load not in self.loads]
 
     @property
     def weight_bytes(self) -> float:
@@ -159,7 +168,7 @@ class ThreadTile:
 
     @property
     def registers(self) -> int:
-        return max(1, sum(max(1, load.bytes // WORD_BYTES) for load in self.loads))
+        return max(1, registers_of(self.loads))
 
 
 class Tiling(NamedTuple):
@@ -207,12 +216,17 @@ def _power_below(n: float) -> int:
     return 1 << max(0, int(n).bit_length() - 1)
 
 
-def _thread_tile(problem: Problem, part: Part, atom: MmaAtom, most_rows: int, most_depth: int) -> ThreadTile:
-    """The tile whose loads are widest, within the limits on a warp's weight rows and on a thread's values of k."""
+def _thread_tile(
+    problem: Problem, part: Part, atom: MmaAtom, most_rows: int, most_held: int, most_depth: int
+) -> ThreadTile:
+    """The tile whose loads are widest, within the limits on a warp's weight rows, and a thread's rows and depth."""
     assert atom.a
     vector = vector_of(part.weights[0], problem.guards)
     column_lanes, k_lanes = (1 << len(atom.a.lane_bits(axis)) for axis in ("row", "column"))
     width, fewest = min(vector.columns, _MOST_COLUMNS), vector.columns * SECTOR_BYTES // (VECTOR_BYTES * column_lanes)
+    if vector.columns > 1 and vector.depth > 1:  # words along K, as GPTQ's: more columns share a word of zero points
+        width = _MOST_COLUMNS
+    width = min(width, _power_below(most_held / len(part.weights)))
     while part.columns % width or (width > max(1, fewest) and width * column_lanes * len(part.weights) > most_rows):
         width //= 2
     least = atom.a.count("column")
@@ -232,7 +246,8 @@ def _x_depth(problem: Problem, grid: Grid) -> int:
 
 def _tiles(problem: Problem, grid: Grid, target: Target) -> list[ThreadTile]:
     atom, depth = atom_for(problem.x.dtype, grid.rows, target), _x_depth(problem, grid) // grid.least_steps
-    return [_thread_tile(problem, part, atom, grid.block_rows, depth) for part in problem.parts]
+    most_held = _ACCUMULATOR_REGISTERS * 4 // grid.rows  # four lanes share the sums of each weight row
+    return [_thread_tile(problem, part, atom, grid.block_rows, most_held, depth) for part in problem.parts]
 
 
 def _tiling(tile: ThreadTile, grid: Grid, x_depth: int, target: Target) -> Tiling:
@@ -242,14 +257,16 @@ def _tiling(tile: ThreadTile, grid: Grid, x_depth: int, target: Target) -> Tilin
     count = max(grid.block_rows // (tile.column_lanes * len(tile.rows)), warps // most_k_warps, 1)
     sums = len(tile.rows) * tile.column_lanes * max(grid.rows, 8) // target.warp_size
     sums *= tile.k_lanes if tile.atom.kind == "simt" else 1
-    fitting = min(_ACCUMULATOR_REGISTERS / sums, grid.load_registers / (2 * tile.registers))  # two stages at least
+    fixed = registers_of(tile.fixed_loads)
+    loaded = 2 * tile.registers + fixed  # two stages at least
+    fitting = min(_ACCUMULATOR_REGISTERS / sums, grid.load_registers / loaded, _MOST_COLUMNS / tile.width)
     tiles = min(count, _MOST_TILES, _power_below(fitting))
     column_warps = min(count // tiles, warps)
     k_warps = warps // column_warps
     is_whole = block_steps * tile.step_depth <= x_depth  # or else two chunks of x take turns
     chunk_steps = block_steps if is_whole else max(1, x_depth // (2 * k_warps * tile.step_depth))
     steps = -(-block_steps // k_warps)
-    rounds = -(-steps // max(1, min(grid.load_registers // (tiles * tile.registers), chunk_steps)))
+    rounds = -(-steps // max(1, min((grid.load_registers // tiles - fixed) // tile.registers, chunk_steps)))
     stages = -(-steps // rounds)
     chunk_rounds = rounds if is_whole else chunk_steps // stages
     return Tiling(tile, tiles, column_warps, k_warps, grid.cluster, stages, chunk_rounds)

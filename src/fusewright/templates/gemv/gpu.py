@@ -56,6 +56,7 @@ class _Block:
         self.k_lane = layout.origin("column", kb.lane) // layout.run("column")
         self.prologue = Prologue(kb, problem, rows, tiling, self.rank * tiling.steps * self.tile.step_depth)
         self.loaded = {load: load.registers(kb, tiling.stages * tiling.tiles) for load in self.tile.loads}
+        self.fixed = {load: load.registers(kb, tiling.tiles) for load in self.tile.fixed_loads}
         self.mmas, self.row_blocks = len(self.tile.rows) // layout.count("row"), -(-rows // MMA_ROWS)
         shape = (tiling.tiles, self.mmas, self.row_blocks, self.atom.accumulator.size)
         self.accumulator = kb.registers("accumulator", dt.float32, *shape)
@@ -91,6 +92,7 @@ class _Block:
         """Fills the A operands of a tile's MMAs for these of the thread's values of k."""
         kb, layout, dtype = self.kb, self.tile.layout, self.problem.x.dtype
         held = {read: x for load, registers in self.loaded.items() for read, x in load.held(registers, copy).items()}
+        held |= {read: x for load, registers in self.fixed.items() for read, x in load.held(registers, tile).items()}
         in_registers = with_replacements([row[k] for row in self.tile.scalars for k in ks], held)
         scalars = iter(with_gathered_vectors(kb, in_registers))
         placed: dict[Index, Node] = {}
@@ -252,6 +254,9 @@ class _Block:
         with self.kb.when(condition):
             for stage in self.kb.unroll("stage", self.tiling.stages):
                 self._issue(0, stage)
+            for tile in self._tiles(0):
+                for load, registers in self.fixed.items():
+                    load.issue(self.kb, registers, tile, is_streamed=False)
 
     def build(self) -> None:
         """Loads return in order. So unless the weights have a head start, a copy of x goes ahead of them."""

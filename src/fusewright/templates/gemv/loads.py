@@ -85,6 +85,10 @@ class Load(NamedTuple):
             )
 
 
+def registers_of(loads: Sequence[Load]) -> int:
+    return sum(max(1, load.bytes // WORD_BYTES) for load in loads)
+
+
 def _vectors(source: Buffer, base: Index, offsets: set[int], lookups: tuple[Node, ...] = ()) -> Iterator[Load]:
     """Covers the offsets with aligned vectors, which hold no other element, and so cannot leave the array."""
     size = source.dtype.itemsize

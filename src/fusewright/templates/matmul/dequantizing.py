@@ -20,8 +20,7 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, reads_in
 from fusewright.kernel.logic import less
-from fusewright.kernel.passes.vectorize import WORD_BYTES
-from fusewright.templates.gemv.loads import Load, loads_of, vector_of
+from fusewright.templates.gemv.loads import Load, loads_of, registers_of, vector_of
 from fusewright.templates.gemv.pairs import Pairs
 from fusewright.templates.gemv.weights import elements_at, largest_read
 
@@ -74,7 +73,7 @@ def weight_tile(value: Node, lines: Index, depth: Index, guards: Guards) -> Weig
     line, k = ix.variable("tile_line", lines // width) * width, ix.variable("tile_k", depth // run) * run
     scalars = elements_at((value, {"mn": line + i, "k": k + j}) for i in range(width) for j in range(run))
     loads = loads_of(scalars)
-    registers = sum(max(1, load.bytes // WORD_BYTES) for load in loads) * _MOST_WEIGHTS // len(scalars)
+    registers = registers_of(loads) * _MOST_WEIGHTS // len(scalars)
     first = next((load for load in loads if load.first.source == words.source), None)
     if not first or registers > _MOST_REGISTERS or any(load.first.when for load in loads):
         return None

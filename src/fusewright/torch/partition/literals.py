@@ -10,7 +10,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ops.literals import has_closed_form
 from fusewright.torch import custom_ops
 from fusewright.torch.eager_validation import real_execution
-from fusewright.torch.fx_utils import insert_traced
+from fusewright.torch.fx_utils import insert_call
 
 aten = torch.ops.aten
 #: The values become part of each region's key.
@@ -25,17 +25,30 @@ def _indexed_device(node: fx.Node) -> torch.device:
     return devices.pop() if len(devices) == 1 else own
 
 
+def _assigned_number(node: fx.Node, tensor: Any) -> None:
+    """The number in `x[mask] = 0` becomes a CPU tensor too, which would keep a GPU's graph from being captured."""
+    for user in [user for user in node.users if user.target is aten.index_put.default and user.args[2] is node]:
+        with real_execution():
+            value = tensor.item()
+        with node.meta["val"].fake_mode:
+            full = insert_call(user, aten.full.default, [], value, dtype=tensor.dtype, device=user.meta["val"].device)
+        user.update_arg(2, full)
+
+
 def inline_literals(module: fx.GraphModule, graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
         (source,) = node.args
         tensor: Any = operator.attrgetter(source.target)(module) if source.op == "get_attr" else None
-        if type(tensor) is not torch.Tensor or tensor.ndim != 1 or len(tensor) > _MOST_VALUES or tensor.is_meta:
+        if type(tensor) is not torch.Tensor or tensor.is_meta or dt.dtype_name(tensor.dtype) not in dt.DTYPES:
+            continue
+        if not tensor.ndim:
+            _assigned_number(node, tensor)
+        if tensor.ndim != 1 or len(tensor) > _MOST_VALUES:
             continue
         with real_execution():
-            values, dtype = tensor.tolist(), dt.DTYPES.get(dt.dtype_name(tensor.dtype) or "")
-        if dtype and has_closed_form(values, dtype):
+            values, dtype = tensor.tolist(), dt.as_dtype(tensor.dtype)
+        if has_closed_form(values, dtype):
             device = _indexed_device(node)
             with node.meta["val"].fake_mode:
-                fake = torch.empty(len(values), dtype=tensor.dtype, device=device)
-            node.replace_all_uses_with(insert_traced(node, fake, custom_ops.LITERAL, values, tensor.dtype, device))
-            graph.erase_node(node)
+                node.meta["val"] = torch.empty(len(values), dtype=tensor.dtype, device=device)
+            node.target, node.args = custom_ops.LITERAL, (values, tensor.dtype, device)
