@@ -182,9 +182,9 @@ def test_the_compiler_moves_no_load_across_a_wait(tmp_path):
     (kernel,) = cuda_plan(lambda x, gain, w, y: y + fw.rms_norm(x, gain) @ w.T, x, x[0], w, x[:, :256]).kernels
     (binary := tmp_path / "kernel.cubin").write_bytes(nvrtc.build(kernel._code))
     listing = subprocess.run([DISASSEMBLER, "-c", binary], capture_output=True, text=True, check=True).stdout
-    prefetching, early, late = (re.findall(r"\b(?:LDG|STG)\S*", part) for part in listing.split("ACQBULK"))
+    first, early, late = (re.findall(r"\b(?:LDG|STG)\S*", part) for part in listing.split("ACQBULK"))
     _, written_early, _ = nvrtc.compile_source(kernel._code).ptx.split("griddepcontrol.wait")
-    assert not prefetching and late and all(".NA" in access for access in early)
+    assert not first and late and all(".NA" in access for access in early)
     assert len(early) == written_early.count("ld.global.L1::no_allocate") > 0
 
 
