@@ -163,6 +163,14 @@ def emulated_torch(monkeypatch, fresh_torch):
 
 
 @pytest.fixture(autouse=True)
+def tf32_stays_off():
+    """torchao's `quantize_` turns TF32 on for the whole process."""
+    yield
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture(autouse=True)
 def poisoned_outputs(monkeypatch):
     """New arrays start as 0xFF bytes, which is NaN in every float format, so an unwritten element shows."""
     host_empty, device_init = numpy_adapter.empty, device_adapter.DeviceArray.__init__

@@ -475,6 +475,14 @@ def test_the_sign_of_a_zero_is_kept_once_the_argument_has_varied(dynamic, hardwa
     assert not torch._dynamo.config.specialize_float
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+def test_an_outer_product_is_exact_under_tf32(rows, hardware):
+    ours, _ = compiled(torch.bmm, {"library_calls": False})
+    a, b = torch.randn(32, 64, 1, device=hardware), torch.randn(32, 1, rows, device=hardware)
+    with precision("tf32"):
+        assert torch.equal(ours(a, b), a * b)
+
+
 @contextlib.contextmanager
 def precision(name):
     settings = torch.backends.cuda.matmul, torch.backends.cudnn.conv

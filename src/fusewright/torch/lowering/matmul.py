@@ -17,7 +17,9 @@ def _require_nonzero_k(a: Array) -> None:
 
 @lowers("mm", "bmm", "mv", "dot", "_int_mm")
 def _mm(op: Op, a: Array, b: Array, _dtype: Any = None) -> Result:
-    return linalg.matmul(a, b, dtype=dt.accumulator_dtype(a.dtype), tf32=op.tf32)
+    """Eager's outer products are exact even if TF32 is allowed. RoPE's angles are one, and need all their bits."""
+    is_outer = 1 in a.extents[-1:]
+    return linalg.matmul(a, b, dtype=dt.accumulator_dtype(a.dtype), tf32=op.tf32 and not is_outer)
 
 
 @lowers("addmm", "baddbmm", "addmv")
