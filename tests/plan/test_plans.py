@@ -103,6 +103,16 @@ def test_a_ragged_array_keeps_wide_accesses_and_a_misaligned_one_does_without():
     assert not any("ld.global.nc.v" in kernel.ptx for kernel in compile_for_cuda(fw.exp, x[1:]))
 
 
+@pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")
+def test_scattered_rows_are_stored_16_bytes_at_a_time():
+    def write(cache, at, rows):
+        cache[at] = rows * 2
+
+    args = normal(50, 256, dtype=bfloat16), integers(1, low=0, high=50), normal(1, 256, dtype=bfloat16)
+    stores = re.findall(r"\bst\.global\S*", compile_for_cuda(write, *args)[-1].ptx)
+    assert stores and all(".v4." in store for store in stores)
+
+
 def test_a_kernel_that_joined_its_consumer_is_not_said_to_run_between():
     text = str(fw.jit(lambda x, w: fw.softmax(x @ w)).plan(np.ones((512, 64), "f"), np.ones((64, 32), "f")))
     assert "2 kernels" in text and "not fused into kernel 0: the matmul's epilogue works on one element" in text

@@ -57,7 +57,7 @@ def decoded(family, batch, tokens, device, quantize=None):
 
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (2, 3)])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 def test_a_layer_takes_few_kernels(emulated_torch, family, batch, tokens):
     plans = decoded(family, batch, tokens, "cpu")
     assert sum(len(plan.kernels) for plan in plans) <= LAYERS * FAMILIES[family][1] + OTHER_KERNELS
@@ -177,3 +177,12 @@ def test_random_programs_of_few_rows(request, hardware, fresh_torch, is_emulated
                 assert_alike(observe(ours, args), want, 1e-3)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}:\n{source}") from error
+
+
+def test_an_optimizer_s_tiny_parameters_are_not_taken_for_counters(emulated_torch):
+    def step(parameters, momenta, gradients):
+        for parameter, momentum, gradient in zip(parameters, momenta, gradients, strict=True):
+            parameter -= 0.1 * momentum.mul_(0.9).add_(gradient)
+
+    explanation = agrees(step, *([torch.randn(n) for n in (64, 4096, 128)] for _ in range(3)))
+    assert len(explanation.kernels) == 1

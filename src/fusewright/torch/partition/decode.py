@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
+from fusewright.fusion.ordering import walk
 from fusewright.torch import custom_ops
 from fusewright.torch.metadata import TensorMetadata
 from fusewright.torch.partition.matmul_ops import is_gemv, operands, uses_template
@@ -48,32 +49,27 @@ def prologue_of(gemv: fx.Node, support: OperatorSupport) -> set[fx.Node]:
     return found
 
 
-def _tiny_arithmetic(node: fx.Node, support: OperatorSupport) -> set[fx.Node] | None:
-    """The nodes that compute a tiny tensor from the graph's inputs, if all of them are tiny and ours."""
+def _is_index_arithmetic(node: fx.Node, support: OperatorSupport) -> bool:
+    """Whether the node is a tiny tensor of integers, which only tiny ops of ours compute from the graph's inputs."""
 
-    def is_computed(x: fx.Node) -> bool:
-        return support.roles[x] not in (Role.INPUT, Role.HOST) or x.target is operator.getitem
+    def is_given(x: fx.Node) -> bool:
+        return support.roles[x] in (Role.INPUT, Role.HOST) and x.target is not operator.getitem
 
-    found, waiting = set(), [node]
-    while waiting:
-        member = waiting.pop()
-        if member not in found and is_computed(member):
-            is_ours = support.roles[member] in (Role.KERNEL, Role.INLINE) and not uses_template(member)
-            if not is_ours or (_elements(member, support) or math.inf) > _TINY:
-                return None
-            found.add(member)
-            waiting += member.all_input_nodes
-    return found
+    def is_tiny(x: fx.Node) -> bool:
+        is_ours = support.roles[x] in (Role.KERNEL, Role.INLINE) and not uses_template(x)
+        return is_ours and (_elements(x, support) or math.inf) <= _TINY
+
+    if not is_tiny(node) or support.metadata(node).dtype.is_floating_point:
+        return False
+    return all(is_given(x) or is_tiny(x) for x in walk([node], lambda x: () if is_given(x) else x.all_input_nodes))
 
 
-def counter_updates(nodes: Sequence[fx.Node], support: OperatorSupport) -> set[fx.Node]:
-    """The tiny writes that nothing reads, such as each layer's `length += 1`, with the nodes of their new values."""
-    found: set[fx.Node] = set()
-    for write in (node for node in nodes if support.roles[node] is Role.WRITE and not node.users):
-        value = write.args[-1]
-        if write.target is not custom_ops.WRITE and len(value.users) == 1 and _tiny_arithmetic(value, support):
-            found |= {write, value}
-    return found
+def counter_updates(nodes: Sequence[fx.Node], support: OperatorSupport) -> list[fx.Node]:
+    """Writes such as each layer's `length += 1`, with their new values, if there are several and nothing reads them."""
+    copies = (node for node in nodes if support.roles[node] is Role.WRITE and node.target is not custom_ops.WRITE)
+    unread = (write for write in copies if not write.users and len(write.args[1].users) == 1)
+    writes = [write for write in unread if _is_index_arithmetic(write.args[1], support)]
+    return [node for write in writes for node in (write, write.args[1])] if len(writes) > 1 else []
 
 
 def copy_write_indices(graph: fx.Graph, support: OperatorSupport) -> None:
@@ -85,7 +81,7 @@ def copy_write_indices(graph: fx.Graph, support: OperatorSupport) -> None:
     for index in sorted({x for update in updates for x in update.all_input_nodes[1:]}):
         if support.roles[index] is not Role.KERNEL or updates.issuperset(index.users):
             continue
-        if _tiny_arithmetic(index, support) and not support.metadata(index).dtype.is_floating_point:
+        if _is_index_arithmetic(index, support):
             with graph.inserting_before(min(updates.intersection(index.users))):
                 copy = graph.node_copy(index)
             support.add_copy(copy, index)

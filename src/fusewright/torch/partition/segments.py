@@ -7,8 +7,8 @@ repeated layers give the same regions.
 An epilogue that reduces memory traffic runs in its matmul's segment. Any other node runs in the last segment that it
 can, so that it fuses with its users. A node that only the outputs need runs as early as it can, which frees its inputs.
 
-GEMVs compute their left operand, norm included. So their segments begin where a residual branches
-off, and a decoder layer has two: its attention with the projections around it, and its MLP.
+GEMVs compute their left operand, norm included. So their segments begin where a residual branches off, and a decoder
+layer has two: its attention with the projections around it, and its MLP.
 """
 
 import collections
