@@ -140,7 +140,7 @@ def direct_calls(monkeypatch):
 def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, monkeypatch):
     monkeypatch.setattr(matching, "_FEWEST_FOR_CPP", 1)
     replays, replay = [], captured_graph.CapturedGraph.replay
-    monkeypatch.setattr(captured_graph.CapturedGraph, "replay", lambda *args: replays.append(None) or replay(*args))
+    monkeypatch.setattr(captured_graph.CapturedGraph, "replay", lambda *args: replays.append(args[0]) or replay(*args))
     ours = graphed(step)
     for change in CHANGES.values():
         model, cache = Decoder(hardware), new_cache(hardware)
@@ -149,6 +149,7 @@ def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, mon
             change(model, cache)
         follows(ours, model, cache)
     assert direct_calls and len(replays) >= 4 * len(CHANGES)
+    assert all(len(graph._static_inputs) <= 1 for graph in replays)  # x is copied in, and never a weight
 
 
 def test_a_subclass_is_traced_again_when_its_attributes_change(hardware, direct_calls):

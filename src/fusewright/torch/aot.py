@@ -35,7 +35,7 @@ from fusewright.torch.partition.sdpa import choose_attention
 from fusewright.torch.partition.shared_sorts import share_sorts
 from fusewright.torch.report import FATAL_ERRORS, Fallback, Listener, describe, first_line, log
 from fusewright.torch.runtime import direct, wrappers
-from fusewright.torch.runtime.graph_cache import GraphCache, why_not_capturable
+from fusewright.torch.runtime.graph_cache import GraphCache, mark_static_inputs, why_not_capturable
 from fusewright.torch.runtime.program import Program, Run
 from fusewright.torch.runtime.tangents import Tangents
 
@@ -163,6 +163,8 @@ class _Compilers:
     def compile(self, kind: str, module: fx.GraphModule, _: Any) -> Any:
         self.was_called = True
         graph, context = module.graph, TracingContext.try_get()
+        if context and kind != "backward":
+            mark_static_inputs(graph, set(context.fw_metadata.static_input_indices))
         if kind == "inference":
             return wrappers.without_analysis_mode(self._compile_inference(module, copied(graph), context is not None))
         run = self._compile_graph(kind, module, graph)

@@ -127,13 +127,15 @@ class DirectCall:
 
         def call(*args: Any) -> Any:
             inputs = unwrap(args)
-            outputs = repeat(inputs) if repeat else None
-            if outputs is None and checks and (diversion := checks.diversion(inputs, eager, overlapping)):
-                return diversion(*args)
-            if checks:
-                torch._C._increment_version(versioned(args))
-            if outputs is None:
-                outputs = run(inputs)
+            try:
+                outputs = repeat(inputs) if repeat else None
+                if outputs is None:
+                    if checks and (diversion := checks.diversion(inputs, eager, overlapping)):
+                        return diversion(*args)
+                    outputs = run(inputs)
+            finally:  # by now, a GPU has work to do
+                if checks:
+                    torch._C._increment_version(versioned(args))
             for at, axes in dynamic:
                 mark_dynamic(outputs[at], axes)
             return outputs

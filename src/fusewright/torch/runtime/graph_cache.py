@@ -23,6 +23,7 @@ from fusewright.torch.runtime.streams import current_stream
 _MOST_SIZES, _MOST_ADDRESSES = 64, 256
 #: This many replays on the same addresses can wait for their backward passes. Further calls run without a CUDA graph.
 _MOST_WAITING = 2
+_IS_STATIC = "fusewright_is_static"
 _NEED_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 
@@ -46,6 +47,12 @@ def why_not_capturable(graph: fx.Graph, is_all_ours: bool = False) -> str | None
     if kinds == ["cpu"] and HOST.backend.has_compiler():
         return None if is_all_ours else "on the CPU, only inference with no fallbacks is captured."
     return None if kinds == ["cuda"] else "its tensors are not all on one GPU."
+
+
+def mark_static_inputs(graph: fx.Graph, positions: Collection[int]) -> None:
+    """Marks the inputs that AOTAutograd calls static. Only it knows that a tensor lies inside a quantised parameter."""
+    for at, node in enumerate(graph.find_nodes(op="placeholder")):
+        node.meta[_IS_STATIC] = at in positions
 
 
 def _has_static_address(x: Any) -> bool:
@@ -101,7 +108,8 @@ class GraphCache:
         self._written = [at for at in self._tensors if is_written(inputs[at])]
 
         def is_pinned(at: int) -> bool:
-            return at in self._written or (is_backward and not inputs[at].name.startswith("tangents"))
+            is_saved = is_backward and not inputs[at].name.startswith("tangents")
+            return is_saved or at in self._written or inputs[at].meta.get(_IS_STATIC, False)
 
         #: These inputs are never copied in. Other addresses for them get another graph.
         self._pinned = {place for place, at in enumerate(self._tensors) if is_pinned(at)}

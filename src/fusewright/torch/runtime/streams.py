@@ -100,7 +100,7 @@ class _InArena(TorchDispatchMode):  # type: ignore[misc]
 
 class _CpuThread(Stream):
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = contextlib.nullcontext()  # no other thread has these graphs
         self._arena = torch.UntypedStorage(_ARENA_BYTES, device="cpu")
 
     def capture(self, work: Callable[[], Any], shares_pool: bool, bytes_in: int) -> tuple[Any, Any]:
