@@ -36,7 +36,7 @@ from fusewright.templates.matmul.dequantizing import packed_words
 from fusewright.templates.matmul.loaders import is_mn_major
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.scheduler import TileScheduler
-from fusewright.templates.scalars import outputs_for, scalars_of, with_host_addresses, with_scalars
+from fusewright.templates.scalars import hoisted, outputs_for, scalars_of, with_host_addresses, with_scalars
 
 #: This much of K is packed at a time. A float32 sum of this many products of bytes is exact.
 _K_STEP = 256
@@ -129,6 +129,7 @@ class _Runs:
             run = ix.variable("run", ix.ceil_div(extent, self.period))
             position = run * self.period + ix.variable("in_run", self.period)
         self.values = rewritten(values, lambda node: map_indices(node, lambda x: ix.substitute(x, {name: position})))
+        self.in_loop = self.values  # inside `each`: the same, with a packed weight's scales computed ahead of the loop
 
     def each(self, fixed: Index, first: Index, count: Index, step: int = 1) -> Iterator[Index]:
         """Gives each step's distance from `first`, in steps."""
@@ -149,6 +150,7 @@ class _Runs:
 
     def _inner(self, low: Index, count: Index, step: int) -> Iterator[Index]:
         kb = self.kb
+        self.in_loop = hoisted(kb, self.values, "in_run") if self.fields > 1 and step == 1 else self.values
         for i in kb.vector(count) if step == 1 else kb.serial("line", kb.let("lines", (count + step - 1) // step)):
             kb.define("in_run", low + i * step)
             yield i * step
@@ -202,7 +204,7 @@ class _Kernel:
 
     def _pack(self, operand: _Runs, fixed: Index, first: Index, count: Index, start: Index) -> None:
         for i in operand.each(fixed, first, count):
-            values = self.kb.evaluate("field", operand.values) if operand.fields > 1 else operand.values
+            values = self.kb.evaluate("field", operand.in_loop) if operand.fields > 1 else operand.values
             for field, value in enumerate(values):
                 self.kb.store(self.strips[start + i * operand.fields + field], value)
 
