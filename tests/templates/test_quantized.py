@@ -92,7 +92,7 @@ def layer(name, n, k, dtype=torch.bfloat16):
     return list(map(as_numpy, made.tensors)), made.weight.numpy()
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 @pytest.mark.parametrize("name", LINEARS)
 @pytest.mark.parametrize("rows", [1, 5, 16, 128, 300])
 def test_each_format_is_near_float64(name, rows, machine):
@@ -107,7 +107,7 @@ def test_each_format_is_near_float64(name, rows, machine):
         assert len(kernels) == 1 + ("split-K" in kernels[0]._pattern)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("name", LINEARS)
 @pytest.mark.parametrize("rows", [64, K])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -118,7 +118,7 @@ def test_each_weight_is_rounded_once(name, rows, dtype, device):
     assert_same(call(device, LINEARS[name], x, *arrays), want, signed_zeros=False)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("name", LINEARS)
 @pytest.mark.parametrize("rows", [16, 300])
 def test_no_kernel_spills(name, rows):
@@ -148,7 +148,7 @@ MANY_ROWS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", MANY_ROWS)
 def test_matmuls_of_many_rows_dequantise_their_weights(name, machine, monkeypatch):
     """Small integers and powers of two make every sum exact."""
@@ -160,3 +160,27 @@ def test_matmuls_of_many_rows_dequantise_their_weights(name, machine, monkeypatc
         args = integers(rows, k, dtype=np.float16, low=-1, high=2), codes, scales.astype(np.float16)
         assert_same(call(machine, function, *args), oracle(args[0].astype(float), weight).astype(np.float16), False)
     assert machine == "cpu" or any("dequantized" in kernel.source for kernel in plan(machine, function, *args).kernels)
+
+
+#: Views of a [64, 64] array of zeros that are assigned in turn. The last of them are left as scatters.
+ASSIGNED = {
+    "columns": (lambda w: w[:, 1::4], lambda w: w[:, 0::2]),
+    "rows and columns": (lambda w: w[1::2, ::2], lambda w: w[8:40], lambda w: w[:, 5]),
+    "transposed": (lambda w: w.T[::2], lambda w: w[:32][1::2, 3:]),
+    "reversed and ragged": (lambda w: w[::2], lambda w: w[::-1, :9], lambda w: w[:, 2::3]),
+}
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ASSIGNED)
+def test_a_weight_may_be_assembled_from_slices(name, device):
+    def linear(xp, x, *parts):
+        weight = xp.zeros((64, 64), dtype=x.dtype)
+        for view, part in zip(ASSIGNED[name], parts, strict=True):
+            view(weight)[...] = part
+        return x @ weight
+
+    parts = [integers(*view(np.zeros((64, 64))).shape, dtype=np.int8, seed=i) for i, view in enumerate(ASSIGNED[name])]
+    function, args = fw.jit(lambda *args: linear(fw, *args)), (integers(5, 64, dtype=np.float32), *parts)
+    assert_same(call(device, function, *args), linear(np, *args), signed_zeros=False)
+    assert (len(plan(device, function, *args).kernels) == 1) == (name != "reversed and ragged")

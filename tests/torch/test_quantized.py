@@ -22,7 +22,7 @@ def assert_as_near_as_eager(got, eager, want):
     assert error(got, want) <= 1.05 * error(eager, want) + 4 * torch.finfo(torch.float32).eps
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", quantized.FORMATS)
 @pytest.mark.parametrize("rows", [1, 5, 16, 128, 300])
 def test_each_format_is_as_near_to_float64_as_eager(name, rows, hardware):
@@ -140,6 +140,7 @@ def torchao_config(name):
 WEIGHT_ONLY = ["int8", "int8 by group", "intx", "float8", "nvfp4", "int4 for the CPU", "int4 for GPUs"]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [*WEIGHT_ONLY, "int8 activations"])
 @torch.no_grad()

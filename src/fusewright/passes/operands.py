@@ -120,11 +120,10 @@ class Operands:
     def _dequantizes(self, is_b: bool) -> bool:
         """Whether the operand is a packed weight that the matmul is to dequantise. Its layout is then fixed."""
         packed = packed_operand(self.matmul, is_b, self.rewriter)
-        is_narrow = (self.shape.columns, self.shape.rows)[is_b] <= NARROW
-        may_store = self.target.is_gpu and not is_narrow
-        if not packed or (
-            may_store and not config.is_worth_dequantizing(self.shape, is_b, packed.moved_bytes, self.target)
-        ):
+        if not packed:
+            return False
+        may_store = self.target.is_gpu and (self.shape.columns, self.shape.rows)[is_b] > NARROW
+        if may_store and not config.is_worth_dequantizing(self.shape, is_b, packed.moved_bytes, self.target):
             return False
         fix_sizes(packed.sizes, self.guards)
         return True

@@ -25,7 +25,7 @@ def _indexed_device(node: fx.Node) -> torch.device:
     return devices.pop() if len(devices) == 1 else own
 
 
-def _assigned_number(node: fx.Node, tensor: Any) -> None:
+def _move_assigned_number(node: fx.Node, tensor: Any) -> None:
     """The number in `x[mask] = 0` becomes a CPU tensor too, which would keep a GPU's graph from being captured."""
     for user in [user for user in node.users if user.target is aten.index_put.default and user.args[2] is node]:
         with real_execution():
@@ -42,7 +42,7 @@ def inline_literals(module: fx.GraphModule, graph: fx.Graph) -> None:
         if type(tensor) is not torch.Tensor or tensor.is_meta or dt.dtype_name(tensor.dtype) not in dt.DTYPES:
             continue
         if not tensor.ndim:
-            _assigned_number(node, tensor)
+            _move_assigned_number(node, tensor)
         if tensor.ndim != 1 or len(tensor) > _MOST_VALUES:
             continue
         with real_execution():
