@@ -243,11 +243,6 @@ class Builder:
         if self.target.has_pdl:
             self.emit(ir.WaitForEarlier())
 
-    @property
-    def starts_early(self) -> Node:
-        """Whether this launch runs the loads before `wait_for_earlier_kernels` early. The kernel must have some."""
-        return Variable((), (), dt.bool_, ir.STARTS_EARLY) if self.target.has_pdl else logic.FALSE
-
     def launch_dependents(self) -> None:
         """With PDL, lets the next kernel start once every block has come here. It may precede the wait."""
         if self.target.has_pdl:

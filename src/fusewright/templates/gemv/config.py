@@ -14,6 +14,7 @@ from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import Read
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, SECTOR_BYTES, Target
 from fusewright.kernel.layout import Layout, Mode
 from fusewright.kernel.mma import MmaAtom, MmaRequest
@@ -27,19 +28,17 @@ MMA_ROWS = 16
 _MOST_COLUMNS, _MOST_WEIGHTS = 8, 64
 #: A grid with this share of a block for each SM still saturates the memory.
 _ENOUGH_BLOCKS = 0.9
-#: A block has at least this many bytes of weights, to make up for its prologue and epilogue. With more than twice as
-#: many, the grid should have two blocks for each SM.
+#: A block takes up to this many bytes of weights, to make up for its prologue and epilogue, if each SM still gets two.
 _BLOCK_BYTES = 128 * 1024
-#: Every block loads x. So it takes as many bytes of weights as this many 16-bit rows of the weight for each row of x,
-#: up to a limit, and at most twice that number of packed rows.
+#: Every block loads x. So for each row of x it takes this many 16-bit rows of the weight, up to a limit, or as many
+#: bytes of packed rows, but at most twice that number of them.
 _REUSE, _MOST_16_BIT_ROWS, _MOST_BLOCK_ROWS = 8, 64, 256
-#: Two blocks share an SM, so that the next kernel's can start beside them, unless x has more rows than this.
-_MOST_ROWS_FOR_TWO = 32
 #: The registers that a thread spends on weights that are in flight, and the most that it spends on its accumulators.
 _LOAD_REGISTERS = _ACCUMULATOR_REGISTERS = 64
 #: Shared memory for each row of x, and its limits. What it leaves of L1 holds the loads in flight, so less is faster.
-_X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 32 * 1024, 64 * 1024
-_THREADS, _MOST_TILES = 256, 2
+#: An x that is computed gets twice the least, since only a copy can overlap the main loop.
+_X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 16 * 1024, 64 * 1024
+THREADS, _MOST_TILES = 256, 2
 
 
 class Grid(NamedTuple):
@@ -48,11 +47,12 @@ class Grid(NamedTuple):
     rows: int  # of x, with padding
     block_rows: int  # of the weights
     cluster: int
-    resident: int  # the blocks that share an SM
     x_bytes: int
-    threads: int = _THREADS
-    load_registers: int = _LOAD_REGISTERS
-    least_steps: int = 4  # that shared memory has room for
+
+    @property
+    def resident(self) -> int:
+        """Two blocks share an SM, so that the next kernel's can start beside this one's, unless x has many rows."""
+        return 2 if self.rows <= 2 * MMA_ROWS else 1
 
 
 def padded_rows(rows: int) -> int:
@@ -219,7 +219,7 @@ def _power_below(n: float) -> int:
 def _thread_tile(
     problem: Problem, part: Part, atom: MmaAtom, most_rows: int, most_held: int, most_depth: int
 ) -> ThreadTile:
-    """The tile whose loads are widest, within the limits on a warp's weight rows, and a thread's rows and depth."""
+    """The tile whose loads are widest, within the limits on a warp's weight rows, a thread's, and a step's depth."""
     assert atom.a
     vector = vector_of(part.weights[0], problem.guards)
     column_lanes, k_lanes = (1 << len(atom.a.lane_bits(axis)) for axis in ("row", "column"))
@@ -232,41 +232,50 @@ def _thread_tile(
     least = atom.a.count("column")
     depth = max(vector.depth, VECTOR_BYTES // problem.x.dtype.itemsize)
     while depth > least and (
-        problem.depth % (depth * k_lanes) or depth > most_depth or depth * width * len(part.weights) > _MOST_WEIGHTS
+        problem.depth % (depth * k_lanes)
+        or depth * k_lanes > most_depth
+        or depth * width * len(part.weights) > _MOST_WEIGHTS
     ):
         depth //= 2
     run = depth if vector.run == vector.depth else min(vector.run, depth)
     return ThreadTile(part, atom, problem.depth, width, depth, run)
 
 
-def _x_depth(problem: Problem, grid: Grid) -> int:
-    """The values of k that shared memory has room for."""
-    return grid.x_bytes // (grid.rows * problem.x.dtype.itemsize)
+def _x_depth(problem: Problem, rows: int, size: float) -> int:
+    """The values of k for which x takes this many bytes."""
+    return int(size) // (rows * problem.x.dtype.itemsize)
 
 
-def _tiles(problem: Problem, grid: Grid, target: Target) -> list[ThreadTile]:
-    atom, depth = atom_for(problem.x.dtype, grid.rows, target), _x_depth(problem, grid) // grid.least_steps
-    most_held = _ACCUMULATOR_REGISTERS * 4 // grid.rows  # four lanes share the sums of each weight row
-    return [_thread_tile(problem, part, atom, grid.block_rows, most_held, depth) for part in problem.parts]
+def _most_x_depth(problem: Problem, rows: int, target: Target) -> int:
+    return _x_depth(problem, rows, min(_MOST_X_BYTES, target.shared_bytes / 2))
 
 
-def _tiling(tile: ThreadTile, grid: Grid, x_depth: int, target: Target) -> Tiling:
+def _tiles(problem: Problem, rows: int, block_rows: int, target: Target) -> list[ThreadTile]:
+    """Shared memory has room for at least two chunks of one of their steps."""
+    atom, step_depth = atom_for(problem.x.dtype, rows, target), _most_x_depth(problem, rows, target) // 2
+    most_held = _ACCUMULATOR_REGISTERS * 4 // rows  # four lanes share the sums of each weight row
+    return [_thread_tile(problem, part, atom, block_rows, most_held, step_depth) for part in problem.parts]
+
+
+def _tiling(problem: Problem, tile: ThreadTile, grid: Grid, target: Target) -> Tiling:
     """Shares a block's weight rows among its warps, and has the warps that are left over split K."""
-    warps, block_steps = grid.threads // target.warp_size, tile.steps // grid.cluster
-    most_k_warps = _power_below(min(block_steps, x_depth / (2 * tile.step_depth)))
-    count = max(grid.block_rows // (tile.column_lanes * len(tile.rows)), warps // most_k_warps, 1)
+    warps, block_steps = THREADS // target.warp_size, tile.steps // grid.cluster
+    room = _most_x_depth(problem, grid.rows, target) // (2 * tile.step_depth)  # the steps in each of two chunks
+    most_k_warps = _power_below(min(block_steps, room / 2))
+    count = max(grid.block_rows // (tile.column_lanes * len(tile.rows)), 1)
     sums = len(tile.rows) * tile.column_lanes * max(grid.rows, 8) // target.warp_size
     sums *= tile.k_lanes if tile.atom.kind == "simt" else 1
     fixed = registers_of(tile.fixed_loads)
     loaded = 2 * tile.registers + fixed  # two stages at least
-    fitting = min(_ACCUMULATOR_REGISTERS / sums, grid.load_registers / loaded, _MOST_COLUMNS / tile.width)
-    tiles = min(count, _MOST_TILES, _power_below(fitting))
-    column_warps = min(count // tiles, warps)
+    fitting = min(_ACCUMULATOR_REGISTERS / sums, _LOAD_REGISTERS / loaded, _MOST_COLUMNS / tile.width)
+    tiles = min(_MOST_TILES, _power_below(min(fitting, count * most_k_warps / warps, count)))
+    column_warps = min(max(count // tiles, warps // most_k_warps), warps)
     k_warps = warps // column_warps
-    is_whole = block_steps * tile.step_depth <= x_depth  # or else two chunks of x take turns
-    chunk_steps = block_steps if is_whole else max(1, x_depth // (2 * k_warps * tile.step_depth))
     steps = -(-block_steps // k_warps)
-    rounds = -(-steps // max(1, min((grid.load_registers // tiles - fixed) // tile.registers, chunk_steps)))
+    wanted = _x_depth(problem, grid.rows, grid.x_bytes) // tile.step_depth
+    is_whole = block_steps <= wanted  # or else two chunks of x take turns
+    chunk_steps = steps if is_whole else max(1, min(max(2, wanted // (2 * k_warps)), room // k_warps))
+    rounds = -(-steps // max(1, min((_LOAD_REGISTERS // tiles - fixed) // tile.registers, chunk_steps)))
     stages = -(-steps // rounds)
     chunk_rounds = rounds if is_whole else chunk_steps // stages
     return Tiling(tile, tiles, column_warps, k_warps, grid.cluster, stages, chunk_rounds)
@@ -274,27 +283,23 @@ def _tiling(tile: ThreadTile, grid: Grid, x_depth: int, target: Target) -> Tilin
 
 def tilings_for(problem: Problem, grid: Grid, target: Target) -> tuple[Tiling, ...]:
     """A tiling for each part. The cluster is the largest, up to the grid's, whose blocks get equal shares of K."""
-    tiles = _tiles(problem, grid, target)
+    tiles = _tiles(problem, grid.rows, grid.block_rows, target)
     grid = grid._replace(cluster=math.gcd(grid.cluster, *(tile.steps for tile in tiles)))
-    return tuple(_tiling(tile, grid, _x_depth(problem, grid), target) for tile in tiles)
+    return tuple(_tiling(problem, tile, grid, target) for tile in tiles)
 
 
 def grid_for(problem: Problem, rows: int, target: Target) -> Grid:
     """Each block takes enough weight rows to pay for its loads of x. Clusters then split K to keep the SMs busy."""
-    x_bytes = min(max(rows * _X_ROW_BYTES, _LEAST_X_BYTES), _MOST_X_BYTES, target.shared_bytes // 2)
-    grid = Grid(rows, _MOST_BLOCK_ROWS, 1, 2 if rows <= _MOST_ROWS_FOR_TWO else 1, x_bytes)
-    tiles = _tiles(problem, grid, target)
+    tiles = _tiles(problem, rows, _MOST_BLOCK_ROWS, target)
     most_cluster = math.gcd(MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1, *(tile.steps for tile in tiles))
-    for_x = min(_REUSE * rows, _MOST_16_BIT_ROWS) * 2 / min(tiles[0].weight_bytes, 2)
-    block_rows, cluster = min(_power_below(1.5 * for_x), 2 * _REUSE * rows, _MOST_BLOCK_ROWS), 1
-    row_bytes = tiles[0].weight_bytes * problem.depth
-    is_large = problem.weight_rows * row_bytes > _BLOCK_BYTES * target.sm_count
-    most_rows = problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count)
-    for_two = problem.weight_rows / (_ENOUGH_BLOCKS**2 * target.sm_count * grid.resident)
-    while cluster < most_cluster and block_rows > most_rows * cluster:
+    packing = 2 / min(tiles[0].weight_bytes, 2)
+    for_x = _power_below(1.5 * packing * min(_REUSE * rows, _MOST_16_BIT_ROWS))
+    block_rows, cluster = min(for_x, 2 * _REUSE * rows, _MOST_BLOCK_ROWS), 1
+    rows_for_each_sm = problem.weight_rows / (_ENOUGH_BLOCKS * target.sm_count)
+    while cluster < most_cluster and block_rows > rows_for_each_sm * cluster:
         cluster *= 2
-    if is_large and cluster > 1 and block_rows > for_two * cluster:
-        cluster, block_rows = (2 * cluster, block_rows) if cluster < most_cluster else (cluster, block_rows // 2)
-    if cluster == 1:
-        block_rows = max(block_rows, _power_below(min(1.1 * _BLOCK_BYTES / row_bytes, for_two, _MOST_BLOCK_ROWS)))
-    return grid._replace(block_rows=min(block_rows, _power_below(most_rows * cluster)), cluster=cluster)
+    for_launch = min(_BLOCK_BYTES / (tiles[0].weight_bytes * problem.depth), rows_for_each_sm / 2, _MOST_BLOCK_ROWS)
+    block_rows = min(max(block_rows, _power_below(1.1 * for_launch)), _power_below(rows_for_each_sm * cluster))
+    least_x_bytes = _LEAST_X_BYTES if isinstance(problem.x, Read) else 2 * _LEAST_X_BYTES
+    x_bytes = min(max(rows * _X_ROW_BYTES, least_x_bytes), _MOST_X_BYTES, target.shared_bytes // 2)
+    return Grid(rows, block_rows, cluster, x_bytes)

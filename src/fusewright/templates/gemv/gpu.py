@@ -25,12 +25,12 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Barrier, Element, reads_in, varying
-from fusewright.kernel.logic import FALSE, TRUE, all_of, equal, less, negated
+from fusewright.kernel.logic import TRUE, all_of, equal, less
 from fusewright.kernel.mma import Mma
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.nest import PARALLEL
 from fusewright.templates.epilogue import store_element
-from fusewright.templates.gemv.config import MMA_ROWS, Grid, Tiling, grid_for, padded_rows, tilings_for
+from fusewright.templates.gemv.config import MMA_ROWS, THREADS, Grid, Tiling, grid_for, padded_rows, tilings_for
 from fusewright.templates.gemv.loads import with_gathered_vectors
 from fusewright.templates.gemv.pairs import Pairs, without_conversions
 from fusewright.templates.gemv.problem import Problem
@@ -40,7 +40,9 @@ from fusewright.templates.interface import Configured
 from fusewright.templates.scalars import values_of
 
 #: A thread with at most this many results loads what their epilogue reads ahead of the main loop.
-_FEW_RESULTS, _UNROLLED_RESULTS = 2, 4
+_FEW_RESULTS = 2
+#: The results whose sums a thread loads together.
+_BATCH = 4
 
 
 class _Block:
@@ -203,15 +205,21 @@ class _Block:
     def _results_per_thread(self) -> int:
         return -(-self.rows * self.tiling.block_columns // (self.kb.threads * self.tiling.cluster))
 
-    def _results(self, count: int) -> Iterator[tuple[Index, Index, Index]]:
-        """Defines `row` and `column` of the thread's first results. Gives its number, and its place in the block."""
-        kb, columns = self.kb, self.tiling.block_columns
-        for result in kb.serial("result", count, _UNROLLED_RESULTS):
-            row, column = ix.divide((result * self.tiling.cluster + self.rank) * kb.threads + kb.thread, columns)
-            with kb.when(all_of(less(row, self.problem.rows), less(self.number * columns + column, self.part.columns))):
+    def _place(self, result: Index) -> tuple[Index, Index]:
+        """The row of one of the thread's results, and its column within the block."""
+        number = (result * self.tiling.cluster + self.rank) * self.kb.threads + self.kb.thread
+        return ix.divide(number, self.tiling.block_columns)
+
+    def _results(self, count: int, first: Index = 0) -> Iterator[Index]:
+        """Defines `row` and `column` for each of so many of the thread's results that exists."""
+        kb = self.kb
+        for result in kb.unroll("result", count):
+            row, column = self._place(first + result)
+            column += self.number * self.tiling.block_columns
+            with kb.when(all_of(less(row, self.problem.rows), less(column, self.part.columns))):
                 kb.define("row", row)
-                kb.define("column", self.number * columns + column)
-                yield result, row, column
+                kb.define("column", column)
+                yield result
 
     @functools.cached_property
     def _epilogue_inputs(self) -> dict[Element, int]:
@@ -231,51 +239,51 @@ class _Block:
     def _load_epilogue_inputs(self) -> dict[Element, Buffer]:
         loaded = {read: self.kb.registers("early", read.dtype, count) for read, count in self._epilogue_inputs.items()}
         for count in sorted(set(self._epilogue_inputs.values())):
-            for result, _, _ in self._results(count):
+            for result in self._results(count):
                 for read in (read for read, registers in loaded.items() if registers.size == count):
                     self.kb.store(loaded[read][result], read)
         return loaded
 
+    def _totals(self, sums: Buffer, count: int, first: Index) -> Buffer:
+        """Adds up the warps' sums for a batch of results. With no branch between them, the loads overlap."""
+        kb, cluster, weights = self.kb, self.tiling.cluster, len(self.part.weights)
+        totals = kb.registers("totals", dt.float32, count, weights)
+        kb.fill(totals, -0.0)
+        terms = kb.unroll_nest(result=count, weight=weights, rank=cluster, k_warp=self.tiling.k_warps)
+        for result, weight, rank, k_warp in terms:
+            row, column = self._place(first + result)
+            own = sums[k_warp, weight, row % self.rows, column]
+            term = own if cluster == 1 else Read((), (), own.dtype, sums, (*own.at, rank), ())
+            kb.update(totals[result, weight], "add", term)
+        return totals
+
     def _epilogue(self, sums: Buffer, loaded: dict[Element, Buffer]) -> None:
-        kb, cluster = self.kb, self.tiling.cluster
-        for result, row, column in self._results(self._results_per_thread):
-            known: dict[Node, Node] = {read: x[result if x.size != 1 else 0] for read, x in loaded.items()}
-            for weight in range(len(self.part.weights)):
-                total = known[Accumulator((), (), dt.float32, weight)] = kb.registers("total", dt.float32, 1)[0]
-                kb.store(total, -0.0)
-                for rank, k_warp in kb.unroll_nest(rank=cluster, k_warp=self.tiling.k_warps):
-                    own = sums[k_warp, weight, row, column]
-                    kb.update(total, "add", own if cluster == 1 else Read((), (), own.dtype, sums, (*own.at, rank), ()))
-            store_element(kb, self.part.outputs, known)
+        kb, cluster, count = self.kb, self.tiling.cluster, min(self._results_per_thread, _BATCH)
+        for batch in kb.serial("batch", -(-self._results_per_thread // count)):
+            totals = self._totals(sums, count, batch * count)
+            for result in self._results(count, batch * count):
+                known: dict[Node, Node] = {read: x[result if x.size != 1 else 0] for read, x in loaded.items()}
+                for weight in range(len(self.part.weights)):
+                    known[Accumulator((), (), dt.float32, weight)] = totals[result, weight]
+                store_element(kb, self.part.outputs, known)
         if cluster > 1:  # a block's sums must outlive the others' reads
             kb.emit(Barrier(cluster=True, publishes=False))
 
-    def _issue_first_round(self, condition: Node) -> None:
-        with self.kb.when(condition):
-            for stage in self.kb.unroll("stage", self.tiling.stages):
-                self._issue(0, stage)
-            for tile in self._tiles(0):
-                for load, registers in self.fixed.items():
-                    load.issue(self.kb, registers, tile, is_streamed=False)
-
     def build(self) -> None:
-        """Loads return in order. So unless the weights have a head start, a copy of x goes ahead of them."""
         kb, prologue = self.kb, self.prologue
-        is_early = kb.starts_early if self.loaded else FALSE
         prologue.prefetch()
         self._prefetch_epilogue_inputs()
-        self._issue_first_round(is_early)
+        for stage in kb.unroll("stage", self.tiling.stages):
+            self._issue(0, stage)
+        for tile in self._tiles(0):
+            for load, registers in self.fixed.items():
+                load.issue(kb, registers, tile, is_streamed=False)
         if self.tiling.rounds == 1:  # the next kernel's loads should follow this one's last
             kb.launch_dependents()
         kb.wait_for_earlier_kernels()
-        if prologue.is_copy:
-            prologue.stage(0)
-            kb.call(intrinsics.WARP_BARRIER)  # or the compiler would move the copies behind the loads
-        self._issue_first_round(negated(is_early))
         loaded = self._load_epilogue_inputs()
-        if not prologue.is_copy:
-            prologue.reduce_statistics()
-            prologue.stage(0)
+        prologue.reduce_statistics()
+        prologue.stage(0)
         self._main_loop()
         self._epilogue(self._publish(), loaded)
 
@@ -306,7 +314,7 @@ class GemvKernel(Configured):
                 self._parts(kb, others, start + first.clusters)
 
     def build(self, name: str) -> KernelCode:
-        kb = Builder(self.target, self.problem.wide_index, self.grid.threads)
+        kb = Builder(self.target, self.problem.wide_index, THREADS)
         self._parts(kb, self.tilings, 0)
         program = kb.program(
             sum(tiling.clusters for tiling in self.tilings), self.tilings[0].cluster, resident=self.grid.resident

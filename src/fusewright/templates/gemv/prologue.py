@@ -41,7 +41,7 @@ class Prologue:
         # after each line. Async copies would be several times slower if they had to reorder a line.
         self.line, run = LINE_BYTES // dtype.itemsize, self.tile.run
         self.line_padding = 2 * self.width if run * self.tile.k_lanes > self.line else 0
-        row_shift = self.width if run > self.width else run * self.tile.k_lanes
+        row_shift = self.width if run > self.width else max(self.width, run * self.tile.k_lanes)
         length = ix.content(self._padded(self.chunk_depth))
         self.shared = kb.shared("x", dtype, min(2, tiling.chunks), rows, length + (row_shift - length) % self.line)
         self._known: dict[Node, Node] = {}
@@ -105,12 +105,6 @@ class Prologue:
         for number, statistic in enumerate(self.problem.statistics):
             self._known[Accumulator((), (), statistic.term.dtype, number)] = self._reduced(statistic)
 
-    @property
-    def is_copy(self) -> bool:
-        """Whether x lies in memory as whole vectors, so that async copies can load it."""
-        value = self._by_lane(self.problem.x)
-        return isinstance(value, Read) and not value.when and access_width(value, "lane", self.width) == self.width
-
     def stage(self, chunk: Index) -> None:
         """Starts to store a chunk of x. Rows past the last, and values of k past the last, get copies of real ones."""
         kb, value, count = self.kb, self._by_lane(self.problem.x), self.chunk_depth // self.width
@@ -119,7 +113,7 @@ class Prologue:
             row = batch * self.teams + self.team
             for vector, exists in self._vectors(row, first, count):
                 start = self.address(chunk, row, vector * self.width)
-                if self.is_copy and isinstance(value, Read):
+                if isinstance(value, Read) and not value.when and access_width(value, "lane", self.width) == self.width:
                     with kb.when(exists):
                         source = read_at(value, {"lane": 0})
                         kb.call(intrinsics.ASYNC_COPY, VECTOR_BYTES, self.shared[start], source, TRUE)
