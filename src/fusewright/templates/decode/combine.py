@@ -40,7 +40,7 @@ class Combiner:
     """A thread takes one vector of a row at a time. The blocks of a cluster each finish an equal share of them."""
 
     def __init__(self, scheduler: TileScheduler, warps: int, cluster: int, rank: Index) -> None:
-        """Waits until the cluster's blocks have all started, which costs nothing before the wait for earlier kernels."""
+        """Waits until the cluster's blocks have all started, which is free before the wait for earlier kernels."""
         kb, problem = scheduler.kb, scheduler.problem
         self.kb, self.scheduler, self.cluster, self.rank = kb, scheduler, cluster, rank
         self._size = problem.head_size(3) if problem.weighted else 1
