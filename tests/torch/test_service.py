@@ -17,7 +17,7 @@ import fusewright as fw
 from fusewright.plan import Plan
 from fusewright.torch import eager_validation
 from fusewright.torch.capture import call_validation
-from fusewright.torch.runtime import cuda_graph_cache, region
+from fusewright.torch.runtime import region, streams
 from tests.torch.support import compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -131,12 +131,12 @@ def test_regions_and_plans_go_with_their_graphs():
 
 
 def test_only_so_many_streams_are_remembered(monkeypatch):
-    class StreamState:
+    class CudaStream:
         def __init__(self, device):
             pass
 
-    monkeypatch.setattr(cuda_graph_cache, "StreamState", StreamState)
-    states = weakref.WeakSet(cuda_graph_cache._stream_state(-1, stream) for stream in range(5000))
+    monkeypatch.setattr(streams, "_CudaStream", CudaStream)
+    states = weakref.WeakSet(streams._cuda_stream(-1, stream) for stream in range(5000))
     assert 0 < len(states) < 5000
 
 
