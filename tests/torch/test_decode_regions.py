@@ -63,6 +63,16 @@ def test_a_layer_takes_few_kernels(emulated_torch, family, batch, tokens):
     assert sum(len(plan.kernels) for plan in plans) <= LAYERS * FAMILIES[family][1] + OTHER_KERNELS
 
 
+@pytest.mark.parametrize(("family", "batch", "norms"), [("Qwen2", 8, 0), ("Llama", 32, 1)])
+@pytest.mark.sampled(0)
+def test_a_quantised_layer_takes_few_kernels(emulated_torch, family, batch, norms):
+    """With many rows, each norm has a kernel of its own."""
+    quantization = pytest.importorskip("torchao.quantization")
+    config = quantization.Int8WeightOnlyConfig(set_inductor_config=False)
+    plans = decoded(family, batch, 1, "cpu", lambda model: quantization.quantize_(model, config))
+    assert sum(len(plan.kernels) for plan in plans) <= LAYERS * (5 + 2 * norms) + OTHER_KERNELS + norms
+
+
 def test_layers_share_their_plans(emulated_torch):
     before, *layers, logits, counters = decoded("Llama", 1, 1, "cpu")
     assert layers == layers[:2] * LAYERS

@@ -13,7 +13,7 @@ from fusewright.kernel.lower import lower
 from fusewright.kernel.passes.banks import spread_over_banks
 from fusewright.kernel.passes.barriers import place_barriers
 from fusewright.kernel.passes.branches import remove_branches
-from fusewright.kernel.passes.early_loads import place_wait, with_wait
+from fusewright.kernel.passes.early_loads import place_wait
 from fusewright.kernel.passes.prefetch import prefetch_while_waiting
 from fusewright.kernel.passes.roundings import fuse_roundings
 from fusewright.kernel.passes.tails import peel_tails
@@ -42,4 +42,4 @@ def generate(program: Program, name: str) -> KernelCode:
 
 
 def generate_fused(programs: Sequence[Program], name: str) -> Iterator[tuple[KernelCode, list[int]]]:
-    return fuse_horizontally([lower(program, (*PASSES, with_wait)) for program in programs], name)
+    return fuse_horizontally([lower(program, PASSES) for program in programs], name)

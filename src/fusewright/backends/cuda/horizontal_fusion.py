@@ -72,10 +72,11 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
     ends = list(itertools.accumulate(code.blocks for code in codes))
     buffers = tuple(buffer for code in codes for buffer in code.buffers)
     arguments = numbers = (*(Argument(end, dt.uint64) for end in ends), *(x for code in codes for x in code.arguments))
-    flag, opening = "", []
-    if codes[0].waits and all(part.printer.program.launches_next for part in parts):
+    has_pdl = codes[0].target.has_pdl
+    flag, opening = "", [f"  {WAIT}"] if has_pdl else []
+    if has_pdl and all(part.printer.program.launches_next for part in parts):
         flag, arguments = "u64 starts_early; ", (Argument(0, dt.int32), *arguments)
-        opening = [f"  if (!table.starts_early) {WAIT}", "  fw_launch_dependents();"]
+        opening = [f"  if (!table.starts_early) {WAIT}", "  fw_launch_dependents();", *opening]
     lines = [
         printer.index_types,
         *(f"INLINE void body{kind}{alike[0].code.source}" for kind, alike in enumerate(kinds)),
@@ -98,6 +99,7 @@ def _joined(parts: Sequence[_Part], name: str) -> KernelCode:
         arguments=arguments,
         blocks=ends[-1],
         threads=(math.prod(codes[0].threads), 1),
+        waits=has_pdl,
         early_loads=() if flag else None,
         shared_bytes=max(code.shared_bytes for code in codes),
         failures=tuple(dict.fromkeys(failure for code in codes for failure in code.failures)),

@@ -50,31 +50,6 @@ def _accessed(block: Block) -> Iterator[Buffer]:
             yield from (tensor_map.buffer for tensor_map in statement.tensor_maps)
 
 
-def _prefetches(block: Block) -> Iterator[Statement]:
-    """A prefetch for each of a scheduled kernel's loads, except in serial loops and where an index is loaded."""
-    for statement in block:
-        match statement:
-            case ir.For(binding="unroll" | "vector", until=(), resumes=False):
-                if body := tuple(_prefetches(statement.body)):
-                    yield replace(statement, body=body)
-            case ir.If(conditions):
-                body, orelse = tuple(_prefetches(statement.body)), tuple(_prefetches(statement.orelse))
-                if body or orelse:
-                    yield ir.If(conditions, body, orelse)
-            case ir.Store(value=loaded) | ir.Move(source=loaded):
-                for read in ir.reads_in([loaded]):
-                    if read.source.space == "global" and not read.args:
-                        yield ir.If(read.when, (Call(PREFETCH_ANYWHERE, (read.source[read.at[0]],)),))
-
-
-def with_wait(program: Program) -> Program:
-    """Starts the kernel with its wait. If it launches the next, whose loads delay its own, it prefetches first."""
-    if not program.target.has_pdl:
-        return program
-    prefetches = _prefetches(program.body) if program.launches_next else ()
-    return replace(program, body=(*prefetches, WaitForEarlier(), *program.body))
-
-
 def place_wait(program: Program) -> Program:
     """A kernel that has no wait afterwards is launched without PDL."""
     body = program.body
@@ -84,8 +59,7 @@ def place_wait(program: Program) -> Program:
     if program.scratch:  # it follows a memset, which PDL cannot overlap
         return replace(program, body=ir.transform(body, lambda x: () if isinstance(x, WaitForEarlier) else (x,)))
     if not _contains(body, WaitForEarlier):
-        body = with_wait(program).body
-        body = (LaunchDependents(), *body) if program.launches_next else body
+        body = (LaunchDependents(), WaitForEarlier(), *body) if program.launches_next else (WaitForEarlier(), *body)
     early, always_waits = _before_wait(body)
     assert always_waits, "a path through the kernel has no wait for earlier kernels"
     buffers = tuple(dict.fromkeys(_accessed(early)))
