@@ -28,6 +28,7 @@ FAMILIES = {
     "Qwen3": (GROUPED | {"head_dim": 32}, 6),  # q and k have norms
     "Gemma2": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 7),  # each branch ends in a norm
     "Gemma3Text": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 8),  # both
+    "Olmo2": (GROUPED, 9),  # both, and the norms of q and k span all heads
 }
 #: The embedding with the positions and the mask, the counters, and the logits.
 OTHER_KERNELS = 3
