@@ -36,7 +36,8 @@ def main() -> None:
     args = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
+    # The prompt runs in eager, whose int4 matmul is very slow in float32.
+    dtype = torch.float32 if args.device == "cpu" and args.weights != "int4" else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
     if args.weights != "float":
         quantize(model, args.weights, args.device)
