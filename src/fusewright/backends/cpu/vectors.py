@@ -68,6 +68,13 @@ def _form(node: Node) -> str | None:
     return None
 
 
+def _is_look_up(read: ir.Element) -> bool:
+    table = read.source
+    is_table = table.space == "local" and table.dtype is dt.float32 and table.size == CPU_TABLE_SIZE
+    has_one_index = [bind.dtype for bind in read.args] == [dt.int32] and bool(ix.lone_symbol(read.at[0]))
+    return is_table and has_one_index and not read.when
+
+
 class VectorPrinter(Printer):
     """Inside a "simd" loop, `lane` is the first of the `WIDTH` lanes that a register holds."""
 
@@ -107,16 +114,14 @@ class VectorPrinter(Printer):
         return name if self.varies(node) else f"fw_splat<{_lane_type(node.dtype)}, WIDTH>({name})"
 
     def _load(self, read: ir.Element) -> str | None:
+        """The text of a read whose lanes need not be gathered one by one."""
         source, (address,) = read.source, read.at
         if source.name in self.by_lane:
             return self.place(read)
-        binds = [bind for bind in read.args if isinstance(bind, Bind) and self.varies(bind)]
-        if binds:
-            is_table = source.dtype is dt.float32 and source.size == CPU_TABLE_SIZE and source.space == "local"
-            is_plain = not read.when and ix.lone_symbol(address) and binds[0].dtype is dt.int32
-            return (
-                f"fw_look_up<{CPU_TABLE_SIZE}>({source.name}, {binds[0].name}_lanes)" if is_table and is_plain else None
-            )
+        if _is_look_up(read):
+            return f"fw_look_up<{CPU_TABLE_SIZE}>({source.name}, {ix.lone_symbol(address)}_lanes)"
+        if any(map(self.varies, read.args)):
+            return None
         lane_type, slope = _lane_type(read.dtype), ix.slope(address, "lane")
         how = "vector" if slope == 1 else "alternate" if slope == 2 and lane_type in ("float", "u32") else None
         is_plain = read.dtype.kind != "b" and source.alignment >= read.dtype.itemsize
