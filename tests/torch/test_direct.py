@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils import _pytree as pytree
 
+import fusewright as fw
 from fusewright.torch.runtime import captured_graph, direct, matching
 from tests.torch.support import trained
 
@@ -272,3 +273,27 @@ def test_any_change_to_any_tensor_is_noticed(has_compiler, hardware, monkeypatch
     for at, x in list(enumerate(args))[1:]:
         for other in (x.clone(), x.mT, x[:1], x[None], x.view(torch.int32), nn.Parameter(x), None):
             assert not match([*args[:at], other, *args[at + 1 :]])
+
+
+@pytest.mark.parametrize("change", [lambda w: w[:5].clone(), lambda w: w.double()])
+def test_a_parameter_with_another_shape_or_dtype_is_right_or_refused(hardware, change, fresh_torch):
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(8, 4, device=hardware))
+
+        def forward(self, x):
+            return (self.weight * x).sum(0) / len(self.weight)
+
+    model, x = Scaled(), torch.randn(4, device=hardware)
+    compiled = torch.compile(model, backend="fusewright")
+    for _ in range(3):
+        compiled(x)
+    model.weight.data = change(model.weight.data)
+    try:
+        got = compiled(x)
+    except fw.ArgumentError as refusal:
+        assert torch.__version__ < (2, 13) and "torch.compiler.reset()" in str(refusal)
+        torch.compiler.reset()
+        got = compiled(x)
+    torch.testing.assert_close(got, model(x))

@@ -18,6 +18,7 @@ from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
 from fusewright.torch.capture.logcumsumexp import widen_logcumsumexp
 from fusewright.torch.capture.sdpa_math import replace_math_sdpa
+from fusewright.torch.capture.stale_parameters import refusing_stale_parameters
 from fusewright.torch.capture.subclass_guards import guard_subclass_attributes
 from fusewright.torch.capture.views_or_copies import pin_views_and_copies
 from fusewright.torch.fx_utils import copied
@@ -102,6 +103,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     except Untraceable as refusal:  # eager either runs it, or raises its own error
         report("uncompiled", [Fallback("the whole graph", str(refusal))])
         return _with_warning(eager, str(refusal))
+    compiled = refusing_stale_parameters(compiled, module.graph, inputs)
     if not suspects:
         return compiled
     reason = "eager may reject it, so its graph runs there until a call has passed."

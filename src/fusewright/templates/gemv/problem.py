@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusewright.fusion.ordering import reached
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -206,7 +205,9 @@ def _parts(fusion: Fusion, gemvs: Sequence[Node], guards: Guards) -> list[Part]:
     meetings = set(sources.values())
     parts, done = [], set[Node]()
     for gemv in (gemv for gemv in gemvs if gemv not in done):
-        met = reached([gemv], lambda x: [other for group in meetings if x in group for other in group])
+        met = {gemv}
+        for _ in gemvs:
+            met = met.union(*(group for group in meetings if group & met))
         done |= met
         epilogue = [node for node in later if sources[node] <= met]
         parts += _Epilogue(fusion, [x for x in gemvs if x in met], epilogue, guards).parts()
