@@ -8,7 +8,6 @@ import argparse
 import json
 import statistics
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -94,6 +93,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="keep only so many of the model's layers, for a quick look")
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's llama-bench")
     parser.add_argument("--gguf", type=Path, help="a folder with the model as F32.gguf, Q8_0.gguf and Q4_0.gguf")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     rows = {}
     for name in args.formats:
@@ -101,12 +101,9 @@ def main() -> None:
         rows[name] = measure(dtype, config, args.contenders, args.layers)
         if args.llama_bench and args.gguf:
             rows[name]["llama.cpp"] = llama_cpp(args.llama_bench, args.gguf / f"{kind}.gguf")
-        print(name, rows[name], file=sys.stderr)
-    columns = list(rows[args.formats[0]])
-    print(f"Tokens a second on {timing.hardware('cpu')}.\n")
-    print(f"| weights | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
-    for name, row in rows.items():
-        print(f"| {name} | {' | '.join(f'{row[column]:.1f}' for column in columns)} |")
+        print(f"{name}: {'; '.join(f'{who} {rate:.1f}' for who, rate in rows[name].items())}", flush=True)
+    if args.json:
+        args.json.write_text(json.dumps({"hardware": timing.hardware("cpu"), "formats": rows}))
 
 
 if __name__ == "__main__":
