@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -282,22 +281,17 @@ def _tiling(problem: Problem, tile: ThreadTile, grid: Grid, target: Target) -> T
     return Tiling(tile, tiles, column_warps, k_warps, grid.cluster, stages, chunk_rounds)
 
 
-def _most_cluster(tiles: Sequence[ThreadTile], target: Target) -> int:
-    """A cluster's blocks get equal shares of K."""
-    return math.gcd(MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1, *(x.steps for x in tiles))
-
-
 def tilings_for(problem: Problem, grid: Grid, target: Target) -> tuple[Tiling, ...]:
-    """A tiling for each part. The cluster is the largest that serves, up to the grid's."""
+    """A tiling for each part. The cluster is the largest, up to the grid's, whose blocks get equal shares of K."""
     tiles = _tiles(problem, grid.rows, grid.block_rows, target)
-    grid = grid._replace(cluster=math.gcd(grid.cluster, _most_cluster(tiles, target)))
+    grid = grid._replace(cluster=math.gcd(grid.cluster, *(tile.steps for tile in tiles)))
     return tuple(_tiling(problem, tile, grid, target) for tile in tiles)
 
 
 def grid_for(problem: Problem, rows: int, target: Target) -> Grid:
     """Each block takes enough weight rows to pay for its loads of x. Clusters then split K to keep the SMs busy."""
     tiles = _tiles(problem, rows, _MOST_BLOCK_ROWS, target)
-    most_cluster = _most_cluster(tiles, target)
+    most_cluster = math.gcd(MOST_BLOCKS_IN_CLUSTER if target.has_clusters else 1, *(tile.steps for tile in tiles))
     packing = 2 / min(tiles[0].weight_bytes, 2)
     for_x = _power_below(1.5 * packing * min(_REUSE * rows, _MOST_16_BIT_ROWS))
     block_rows, cluster = min(for_x, 2 * _REUSE * rows, _MOST_BLOCK_ROWS), 1
