@@ -1,5 +1,7 @@
 """Chats with a Hugging Face model, whose decode step fusewright compiles. The first reply waits for that.
 
+Each prompt runs in eager, which is slow for int4 weights on a CPU.
+
 pip install transformers torchao
 python examples/chat.py --weights int8
 """
@@ -63,7 +65,7 @@ def main() -> None:
             max_new_tokens=args.tokens,
             streamer=streamer,
         )[0, length:]
-        print(f"[{len(reply)} tokens in {time.perf_counter() - start:.2f} s]", file=sys.stderr)
+        print(f"[{len(reply)} tokens in {time.perf_counter() - start:.2f} s, with the prompt]", file=sys.stderr)
         messages.append({"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True)})
 
 

@@ -139,3 +139,28 @@ def test_refusals(name):
 def test_a_result_that_pytorch_has_no_dtype_for_is_refused():
     with pytest.raises(fw.DTypeError, match="bitcast"):
         fw.astype(torch.ones(4), fw.float4_e2m1fn)
+
+
+@pytest.mark.parametrize(("dtype", "literal"), [(ml_dtypes.int4, 8), (ml_dtypes.uint4, -1), (ml_dtypes.uint2, 4)])
+def test_a_literal_that_does_not_fit_is_refused(dtype, literal):
+    with pytest.raises(fw.ArgumentError, match="does not fit"):
+        fw.where(np.array([False]), np.ones(1, dtype), literal)
+
+
+@pytest.mark.parametrize("dtype", [float4, e8m0, ml_dtypes.int4])
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_codes_have_no_gradient_and_later_arguments_keep_theirs(dtype, is_traced):
+    def gradients(codes, x, g):
+        return fw.vjp(lambda codes, x: fw.astype(codes, fw.float32) * x, codes, x)[1](g)
+
+    codes, x, g = np.array([1, 2, 4]).astype(dtype), normal(3), normal(3, seed=1)
+    of_codes, of_x = (fw.jit(gradients) if is_traced else gradients)(codes, x, g)
+    assert of_codes is None
+    assert_same(of_x, codes.astype(np.float32) * g)
+
+
+def test_our_dtypes_are_arguments_under_torch_compile():
+    reinterpreted, words = fw.jit(lambda x, dtype: fw.bitcast(x, dtype)), torch.randint(256, (4, 8), dtype=torch.uint8)
+    compiled = torch.compile(lambda x, dtype: reinterpreted(x, dtype) + 1, backend="eager", fullgraph=True)
+    for ours, theirs in ((fw.int32, torch.int32), (fw.int16, torch.int16)):
+        assert torch.equal(compiled(words, ours), words.view(theirs) + 1)

@@ -22,6 +22,7 @@ from fusewright.api.recorder import Recorder
 from fusewright.api.traceable import Traceable
 from fusewright.api.tracing import borrowed, layout_symbols, layouts_of, pointers_of
 from fusewright.ir import host
+from fusewright.ir.dtypes import DType, as_dtype
 from fusewright.ir.errors import ArgumentError
 from fusewright.ir.nodes import Node
 from fusewright.ops.number import Number
@@ -138,6 +139,8 @@ def _packed(value: Any, tensors: list[Any], numbers: list[Any]) -> Any:
     if isinstance(value, _NUMBERS) and not isinstance(value, bool):
         numbers.append(value)
         return "number", None, ()
+    if isinstance(value, DType):  # Dynamo cannot pass on a frozen dataclass
+        return "dtype", value.name, ()
     return "constant", value, ()
 
 
@@ -145,6 +148,8 @@ def _unpacked(packed: Any, tensors: Any, numbers: Any) -> Any:
     kind, detail, parts = packed
     items = [_unpacked(part, tensors, numbers) for part in parts]
     detail = getattr(_Held, detail) if kind.startswith("held ") else detail
+    if kind == "dtype":
+        return as_dtype(detail)
     if kind == "dict":
         return dict(zip(detail, items, strict=True))
     if kind.endswith("sequence"):

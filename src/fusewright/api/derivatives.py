@@ -23,7 +23,9 @@ _compiled = functools.lru_cache(maxsize=128)(Function)
 
 
 def _is_float(value: Any) -> bool:
-    return trees.is_array(value) and "float" in (dt.dtype_name(value.dtype) or str(value.dtype))
+    """Whether it is an array that has a gradient. Codes of a few bits have none, even if they stand for floats."""
+    name = (dt.dtype_name(value.dtype) or str(value.dtype)) if trees.is_array(value) else ""
+    return dt.DTYPES[name].kind == "f" if name in dt.DTYPES else "float" in name
 
 
 def _matched(result: Any, cotangents: Any) -> list[Any]:

@@ -112,6 +112,18 @@ def cast(node: Node, dtype: DType) -> Node:
     return Cast((node,), node.shape, dtype)
 
 
+def _require_fit(value: Any, dtype: DType) -> None:
+    least, greatest = dt.limits(dtype)
+    if isinstance(value, number.Number) and guards().is_unknown(value.term):
+        guards().decide(host.greater_equal(value.term, least), True)
+        guards().decide(host.less_equal(value.term, greatest), True)
+    elif not least <= value <= greatest:
+        raise ArgumentError(
+            f"the integer {number.hint(value)} does not fit {dtype}, which holds {least} to {greatest}. "
+            "Convert the array to a wider dtype first."
+        )
+
+
 def _scalar(value: Any, dtype: DType) -> Node:
     symbolic = isinstance(value, number.Number)
     if dtype.kind == "f":
@@ -122,15 +134,7 @@ def _scalar(value: Any, dtype: DType) -> Node:
         return constant(bool(value), dtype)
     if not number.is_integer(value):
         return cast(_scalar(value, dt.float64), dtype)
-    least, greatest = dt.limits(dtype)
-    if symbolic and guards().is_unknown(value.term):
-        guards().decide(host.greater_equal(value.term, least), True)
-        guards().decide(host.less_equal(value.term, greatest), True)
-    elif not least <= value <= greatest:
-        raise ArgumentError(
-            f"the integer {number.hint(value)} does not fit {dtype}, which holds {least} to {greatest}. "
-            "Convert the array to a wider dtype first."
-        )
+    _require_fit(value, dtype)
     if not symbolic:
         return constant(value, dtype)
     name = guards().define(value.term, number.hint(value))
@@ -141,6 +145,8 @@ def convert(value: Any, dtype: DType) -> Array:
     """An array or a Python number as a new array of `dtype`."""
     if number.is_number(value) and dtype.kind != "c":
         return Array(_scalar(number.plain(value), dtype))
+    if number.is_number(value) and number.is_integer(value) and dt.number_kind(dtype) in "iu":
+        _require_fit(number.plain(value), dtype)
     x = as_array(value)
     if x.node.dtype is not dtype and "c" in (x.node.dtype.kind, dtype.kind):
         return OPS["convert_codes"](x, dtype)

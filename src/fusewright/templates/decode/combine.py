@@ -57,8 +57,6 @@ class Combiner:
         self._owned = kb.let("owned", kb.maximum(0, kb.minimum(self._share, self._vectors - rank * self._share)))
         with kb.when(equal(kb.thread, 0)):
             kb.call(intrinsics.MBARRIER_INIT, self._arrived, 1)
-            vector_bytes = (2 + self._width) * dt.float32.itemsize
-            kb.call(intrinsics.MBARRIER_EXPECT_BYTES, self._arrived, self._owned * cluster * vector_bytes)
         kb.call(intrinsics.MBARRIER_INIT_FENCE)
         kb.emit(Barrier(cluster=True, publishes=False))
 
@@ -66,6 +64,10 @@ class Combiner:
         """Each warp must have stored its partial results in `of_warps`."""
         kb, width, across = self.kb, self._width, self._size // self._width
         kb.barrier()
+        if self.cluster > 1:
+            with kb.when(equal(kb.thread, 0)):
+                expected = self._owned * self.cluster * (2 + width) * dt.float32.itemsize
+                kb.call(intrinsics.MBARRIER_EXPECT_BYTES, self._arrived, expected)
         for number in kb.stepping("number", kb.thread, self._vectors, kb.threads):
             number = kb.let("own_vector", number, bound=self._vectors)
             row, vector = ix.divide(number, across)
