@@ -25,7 +25,7 @@ _compiled = functools.lru_cache(maxsize=128)(Function)
 def _is_float(value: Any) -> bool:
     """Whether it is an array that has a gradient. Codes of a few bits have none, even if they stand for floats."""
     name = (dt.dtype_name(value.dtype) or str(value.dtype)) if trees.is_array(value) else ""
-    return dt.DTYPES[name].kind == "f" if name in dt.DTYPES else "float" in name
+    return "float" in name and name not in dt.CODES
 
 
 def _matched(result: Any, cotangents: Any) -> list[Any]:
