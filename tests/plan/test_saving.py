@@ -112,6 +112,21 @@ def test_with_no_compiler_kernels_are_right_for_any_smaller_size_that_they_take(
 
 
 @needs_nvrtc
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_a_gemv_s_file_also_serves_smaller_weights_with_no_compiler(hardware, dtype, path, lose_compilers):
+    def arguments(n, k):
+        return normal(1, k), normal(n, k, scale=9).astype(dtype)
+
+    linear = fw.jit(lambda x, w: x @ fw.astype(w, fw.float32).T)
+    planned = plan(hardware, linear, *arguments(256, 512))
+    assert "GEMV" in str(planned)
+    planned.save(path)
+    lose_compilers()
+    loaded = fw.load(path)
+    for x, w in (arguments(256, 512), arguments(192, 384)):
+        np.testing.assert_allclose(call(hardware, loaded, x, w), x.astype(float) @ w.astype(float).T, atol=1e-3)
+
+
 def test_a_process_with_no_compiler_and_no_framework(hardware, path, tmp_path):
     fw.jit(layer).plan(normal(512, 64), 0.5).save(path, target=["cpu", "sm_80", "sm_90"])
     np.save(tmp_path / "x.npy", x := normal(333, 64))

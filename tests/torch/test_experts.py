@@ -62,7 +62,8 @@ def test_tokens_are_gathered_in_the_loads_of_both_passes(hardware):
     x, w = randn(20, 64, device=hardware, grad=False), randn(3, 32, 64, device=hardware)
     args = x, torch.randint(20, (200,), device=hardware), w, offsets(50, 50, 200, device=hardware)
     kernels = agrees(gated, *args, tolerance=0.1, **OURS).kernels
-    gathering = [set(kernel.ops) for kernel in kernels if "index" in kernel.ops and kernel.bytes_moved > 5000]
+    large = [set(kernel.ops) for kernel in kernels if kernel.bytes_moved > 5000]
+    gathering = [ops for ops in large if "index" in ops and "silu_backward" not in ops]  # that launch may check indices
     assert len(gathering) == 2 and gathering[0] >= {"grouped_mm", "silu", "mul"} and "grouped_mm" in gathering[1]
 
 

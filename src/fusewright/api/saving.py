@@ -13,6 +13,8 @@ from fusewright.backends.interface import backend, named_targets
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.choices import Choices
 from fusewright.ir.errors import ArgumentError
+from fusewright.ir.graph import toposort
+from fusewright.ir.nodes import Matmul
 from fusewright.ir.target import CPU, Target
 from fusewright.plan import Plan, build_plan
 from fusewright.plan.saved.entries import Build, Entry, Weight
@@ -69,15 +71,26 @@ def _targets(given: str | Iterable[str] | None, own: Target) -> dict[str, Target
     return {name: known[name] for name in names}
 
 
-def _planned_for(target: Target, plan: Plan, origin: Origin) -> Plan:
+def _planned_for(target: Target, plan: Plan, origin: Origin, keeps_sizes: bool = False) -> Plan:
     """The plan for another target. Arrays that move to a GPU are assumed to be aligned as its allocators align them."""
-    if target == plan._target:
+    if target == plan._target and not keeps_sizes:
         return plan
     graph, guards = origin.traced.graph, origin.traced.guards.fork()
+    guards.keeps_sizes = keeps_sizes
     if target.is_gpu != plan._target.is_gpu:
         inputs = (replace(x, alignment=VECTOR_BYTES if target.is_gpu else x.dtype.itemsize) for x in graph.inputs)
         graph = replace(graph, inputs=tuple(inputs))
     return build_plan(graph, guards, target, origin.traced.signature, origin.row_major, origin.by_hand, origin.choices)
+
+
+def _plans_for(target: Target, plan: Plan, origin: Origin) -> list[Plan]:
+    """A GEMV or a packed weight is compiled for one size. Then a general plan goes with it, for calls with others."""
+    first = _planned_for(target, plan, origin)
+    if origin.by_hand or not any(isinstance(node, Matmul) for node in toposort(origin.traced.graph.results)):
+        return [first]
+    general = _planned_for(target, plan, origin, keeps_sizes=True)
+    is_fixed = set(first._executable.guards.equalities) - set(general._executable.guards.equalities)
+    return [first, general] if is_fixed else [first]
 
 
 def _weights(origin: Origin) -> list[Weight]:
@@ -125,7 +138,7 @@ def _entry(plan: Plan, origin: Origin, targets: Mapping[str, Target]) -> Entry:
     }
     weights = _weights(origin)
     for name, target in targets.items():
-        built = _planned_for(target, plan, origin)
-        binaries = building.binaries((kernel._code for kernel in built.kernels), Device(target.kind), name)
-        builds.append(Build(name, target, built.kernels, built._executable.with_constants(constants), binaries))
+        for built in _plans_for(target, plan, origin):
+            binaries = building.binaries((kernel._code for kernel in built.kernels), Device(target.kind), name)
+            builds.append(Build(name, target, built.kernels, built._executable.with_constants(constants), binaries))
     return Entry(form.name, details, weights, builds)

@@ -100,6 +100,7 @@ class Instance:
             raise GraphError(f"some of the outputs {names} have the same array. Give each its own.")
         guards, _ = self.translation.guards.given(self._given)
         guards.slack = _DYNAMIC_SLACK if request.is_dynamic else 1
+        guards.keeps_sizes = True  # graphs of one structure share their plans, whatever their sizes
         for alias, first in aliases.items():
             for a, b in zip(graph.inputs[alias].shape, graph.inputs[first].shape, strict=True):
                 guards.equal(a, b)

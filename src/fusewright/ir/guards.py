@@ -41,6 +41,7 @@ class Guards:
         self.unknown: set[str] = set()  # symbols that no call has given yet, whose hints are placeholders
         self.slack = 1  # the factor by which a size may differ from the one that tiles were chosen for
         self.varying: dict[str, int] = {}  # symbols that differ between calls, each with a factor of all its values
+        self.keeps_sizes = False  # whether the plan must serve other sizes, even if fixing one would be faster
         self.changed: set[str] = set()  # symbols that have differed between calls, even if the plan is not loosened
         self._names = {value: name for name, value in reversed(self.definitions.items())}  # a symbol for each value
         self._name_count = len(self.definitions)  # those of dropped definitions stay taken
@@ -118,8 +119,11 @@ class Guards:
     def is_varying(self, *xs: Value) -> bool:
         return bool(self.varying) and not self.varying.keys().isdisjoint(host.symbols(*xs))
 
+    def must_keep(self, *xs: Value) -> bool:
+        return self.keeps_sizes and bool(host.symbols(*xs))
+
     def has_changed(self, *xs: Value) -> bool:
-        return self.is_varying(*xs) or not self.changed.isdisjoint(host.symbols(*xs))
+        return self.must_keep(*xs) or self.is_varying(*xs) or not self.changed.isdisjoint(host.symbols(*xs))
 
     def loosen(self, varying: Mapping[str, int]) -> None:
         """From here on, choices serve a wide range of these symbols' values, at some cost in speed for each."""

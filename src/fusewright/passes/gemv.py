@@ -57,7 +57,7 @@ def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
     """If so, it specialises the plan to the weight's layout, so that its groups and words have constant places."""
     (x, weight), guards = matmul.args, rewriter.guards
     (nodes, inputs, sizes), rows = inlined(weight, rewriter), guards.resolve(x.shape[-2])
-    if not inputs or any(map(guards.is_unknown, (rows, *sizes))):
+    if not inputs or any(map(guards.is_unknown, (rows, *sizes))) or guards.must_keep(*sizes):
         return False
     is_packed = _is_packed(weight, inputs, guards)
     # The general kernels are as fast for an unpacked weight. They serve many sizes, and load a concatenation better.
