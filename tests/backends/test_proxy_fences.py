@@ -29,7 +29,7 @@ class Matmul:
     @property
     def arguments(self):
         terms = 17 * 128 // np.dtype(self.dtype).itemsize
-        a, b = operand(24, terms, dtype=self.dtype), operand(terms, 32, dtype=self.dtype, seed=1)
+        a, b = operand(40, terms, dtype=self.dtype), operand(terms, 48, dtype=self.dtype, seed=1)
         return np.pad(a, ((0, 0), (0, self.padding)))[:, :terms], b
 
     def function(self, a, b):
@@ -55,7 +55,7 @@ HAND_OVERS = {
     "float32 attention": (attention(dtype=np.float32, keys=170), "release", TMA),
     "a staged bias": (attention(bias=(2, 3), keys=704), "release", TMA),
     "a sequence that ends inside a tile": (attention(keys=100, kv_lengths=(70,)), "_wait_for_v", WGMMA),
-    "grouped heads in decoding": (attention(heads=(4, 1, 1), queries=1, keys=64), "_wait_for_operands", WGMMA),
+    "grouped heads in decoding": (attention(heads=(32, 1, 1), queries=1, keys=64), "_wait_for_operands", WGMMA),
 }
 
 

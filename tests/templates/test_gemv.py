@@ -259,13 +259,20 @@ def test_a_bad_cache_position_is_an_error():
             call(device, write, normal(1, 128), normal(32, 128), normal(4, 32), np.array([4]))
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_plain_weights_with_many_rows_are_no_gemv(device, is_transposed):
+    linear = fw.jit(lambda x, w: x @ (w.T if is_transposed else w))
+    x, w = normal(48, 256, dtype=bfloat16), normal(256, 256, dtype=bfloat16)
+    assert "GEMV" not in str(plan(device, linear, x, w))
+
+
 def test_plain_weights_of_changing_sizes_share_a_plan():
     linear, x = fw.jit(lambda x, w: x @ w.T), normal(1, 256)
-    weights = [normal(n, 256) for n in (64, 68, 76, 84)]
-    for w in weights:
+    plans = []
+    for w in (normal(n, 256) for n in (64, 68, 76, 84)):
         assert_matmul(call("emulator", linear, x, w), x, w.T)
-    first, *later = (plan("emulator", linear, x, w) for w in weights)
-    assert first not in later and len(set(later)) == 1
+        plans.append(plan("emulator", linear, x, w))
+    assert "GEMV" in str(plans[0]) and "GEMV" not in str(plans[1]) and len(set(plans[1:])) == 1
 
 
 @pytest.mark.parametrize("packing", [plain, transposed, *PACKED])

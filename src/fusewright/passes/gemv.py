@@ -49,6 +49,8 @@ def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, targ
 
 
 def _is_packed(weight: Node, inputs: Mapping[Node, Buffer], guards: Guards) -> bool:
+    if weight in inputs:
+        return False
     *read, _ = transfers(Fusion(inputs, {weight: next(iter(inputs.values()))}), guards)
     return Cost(tuple(read)).bytes_moved(guards.value) < typical_bytes(weight, guards)
 
