@@ -21,6 +21,7 @@ import transformers
 from models import OURS, answer, started
 
 PROMPT, TOKENS, RUNS, CACHE_LENGTH = 128, 32, 11, 1024
+MOST_SECONDS = 1.5  # a slow contender gets fewer runs
 
 
 def gemma3() -> transformers.PretrainedConfig:
@@ -81,15 +82,16 @@ class Contender:
 
     def first(self) -> dict:
         first = self.decode(1)
-        self.decode(TOKENS)
+        self.decode(8)
         return {"first_step_s": first}
 
-    def _replay_ms(self) -> float:
+    def _replay_ms(self) -> float | None:
         replay = torch.cuda.CUDAGraph.replay
         with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as spy:
             self.decode(1)
         graphs, samples = [call.args[0] for call in spy.call_args_list], []
-        assert graphs, "the step replayed no CUDA graph"
+        if not graphs:  # as when Inductor records one for each value of a sliding window's counter
+            return None
         for _ in range(TOKENS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda._sleep(2_000_000)
@@ -103,7 +105,10 @@ class Contender:
 
     def timed(self) -> dict:
         """The error is that of the last logits, relative to eager's on the whole text."""
-        clock = statistics.median(self.decode(TOKENS) for _ in range(RUNS))
+        samples = []
+        while len(samples) < RUNS and sum(samples) * TOKENS < MOST_SECONDS:
+            samples.append(self.decode(TOKENS))
+        clock = statistics.median(samples)
         want = self.model(self.words[:, : self.position], use_cache=False, logits_to_keep=1).logits.float()
         error = float((self.logits - want).norm() / want.norm())
         return {"ms": clock * 1e3, "replay_ms": self._replay_ms(), "error": error, "hardware": timing.hardware("cuda")}
@@ -138,10 +143,10 @@ def main() -> None:
                     processes[pair].stdin.write(f"{word}\n")
             for case, contender in chosen:
                 rows[case].setdefault(contender, {}).update(answer(processes[case, contender], (case, contender)))
+            if options.json:
+                options.json.write_text(json.dumps(rows, indent=1))
         for process in processes.values():
             process.kill()
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":

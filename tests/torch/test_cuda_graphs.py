@@ -54,6 +54,30 @@ def test_the_cpu_replays_temporaries_views_and_writes(replays):
     assert len(replays) == 4 and len(set(replays)) == 1
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_changing_offset_is_replayed(hardware, is_dynamic, replays):
+    def step(x, seen, unused):
+        positions = torch.arange(x.shape[1], device=x.device) + torch.sym_max(seen - 5, 0)
+        return seen + 1, (x * (positions <= seen)).sum(1) + (positions - seen).sum(), 2 * unused
+
+    ours = torch.compile(step, backend="fusewright", mode="reduce-overhead", fullgraph=True)
+    for seen in (*range(2, 14), 2**40):
+        x = torch.randn(3, 16, device=hardware)
+        if is_dynamic:
+            torch._dynamo.mark_dynamic(x, 0)
+        torch.testing.assert_close(ours(x, seen, seen + 7), step(x, seen, seen + 7))
+    assert len(replays) >= 7
+
+
+def test_a_changing_size_is_no_offset(hardware):
+    def step(x, seen):
+        return x[:seen].sum() + (torch.arange(4, device=x.device) + seen).sum(), seen + 1
+
+    ours, x = torch.compile(step, backend="fusewright", mode="reduce-overhead"), torch.randn(32, device=hardware)
+    for seen in (3, 4, 5, 5, 5, 5, 9, 5):
+        torch.testing.assert_close(ours(x, seen), step(x, seen))
+
+
 def test_a_bad_index_in_a_cpus_replay_raises(replays):
     ours, table = graphed(lambda table, index: table[index].exp()), torch.randn(5, 3)
     for index in (0, 1, 4, 5, 2):

@@ -36,6 +36,7 @@ from fusewright.torch.partition.shared_sorts import share_sorts
 from fusewright.torch.report import FATAL_ERRORS, Fallback, Listener, describe, first_line, log
 from fusewright.torch.runtime import direct, wrappers
 from fusewright.torch.runtime.graph_cache import GraphCache, mark_static_inputs, why_not_capturable
+from fusewright.torch.runtime.offsets import lift_offsets
 from fusewright.torch.runtime.program import Program, Run
 from fusewright.torch.runtime.tangents import Tangents
 
@@ -127,7 +128,13 @@ class _Compilers:
 
     @contexts.compiling()
     def _build(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
-        graph, options = copied(graph), self._options
+        graph = copied(graph)
+        offsets = lift_offsets(graph) if kind == "inference" and self._options.cuda_graphs else None
+        run = self._program(kind, module, graph)
+        return offsets.around(run) if offsets else run
+
+    def _program(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
+        options = self._options
         with real_execution():
             program = Program(
                 module, graph, kind == "inference", self._saved_dtypes, self._settings, options.calls_libraries

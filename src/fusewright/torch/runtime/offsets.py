@@ -1,0 +1,105 @@
+"""Moves an inference graph's counters into tensors, so that one replay serves all of their values.
+
+A sliding window's cache counts its tokens in a Python int, which the step adds to its positions, and returns plus one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from fusewright.torch.fx_utils import packet
+from fusewright.torch.metadata import leaves
+from fusewright.torch.runtime.graph_cache import GraphCache
+from fusewright.torch.runtime.matching import picker
+from fusewright.torch.runtime.program import Run
+
+aten = torch.ops.aten
+#: With an int64 tensor, these give the same result for a number and for a 0-d tensor of it.
+_TAKE_OFFSETS = (aten.add, aten.sub, aten.mul, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+
+
+def _is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def _takes_offset(user: fx.Node, number: fx.Node) -> bool:
+    if packet(user) not in _TAKE_OFFSETS or user.kwargs or user.args[1:] != (number,):
+        return False
+    return getattr(user.args[0].meta.get("val"), "dtype", None) is torch.int64
+
+
+def _counters(graph: fx.Graph) -> list[fx.Node]:
+    """The numbers that are no size of a tensor, and what they give. None, unless all are offsets or results."""
+    tensors = leaves([node.meta.get("val") for node in graph.nodes], torch.Tensor)
+    if any(x.layout is not torch.strided or x.is_nested for x in tensors):
+        return []
+    sizes, found = set(free_symbols(tensors)), dict[fx.Node, None]()
+    for node in filter(_is_number, graph.nodes):
+        if found.keys() >= set(node.all_input_nodes) and sizes.isdisjoint(free_symbols(node.meta["val"])):
+            found[node] = None
+    results = graph.output_node().args[0]
+    for node in found:
+        for user in (user for user in node.users if user not in found):
+            if not (node in results if user.op == "output" else _takes_offset(user, node)):
+                return []
+    return list(found)
+
+
+class Offsets:
+    """Rewrites a graph to take its offsets as 0-d tensors after its other inputs. The host computes its numbers."""
+
+    def __init__(self, graph: fx.Graph, counters: Sequence[fx.Node]) -> None:
+        inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+        self._numbers = picker([at for at, node in enumerate(inputs) if node in counters])
+        self._others = picker([at for at, node in enumerate(inputs) if node not in counters])
+        returned = {at: node for at, node in enumerate(output.args[0]) if node in counters}
+        output.args = (tuple(None if at in returned else node for at, node in enumerate(output.args[0])),)
+        tensors: dict[tuple[fx.Node, torch.device], fx.Node] = {}
+        last = inputs[-1]
+        for node in counters:
+            for user in [user for user in node.users if user not in counters]:
+                like = user.meta["val"]
+                if (node, like.device) not in tensors:
+                    with graph.inserting_after(last), like.fake_mode:
+                        last = tensors[node, like.device] = graph.placeholder(f"offset{len(tensors)}")
+                        last.meta["val"] = torch.empty((), dtype=torch.int64, device=like.device)
+                user.target, user.args = packet(user).Tensor, (user.args[0], tensors[node, like.device])
+        host, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in counters:
+            copies[node] = host.node_copy(node, copies.__getitem__)
+        host.output(([copies[node] for node, _ in tensors], [copies[node] for node in returned.values()]))
+        for node in reversed(counters):
+            graph.erase_node(node)
+        self._host = fx.GraphModule(torch.nn.Module(), host).forward
+        self._devices, self._returned = [device for _, device in tensors], list(returned)
+
+    def _call(self, run: Callable[[list[Any]], Any], args: list[Any]) -> list[Any] | None:
+        offsets, numbers = self._host(*self._numbers(args))
+        inputs = list(self._others(args))
+        inputs += (
+            torch.full((), x, dtype=torch.int64, device=at) for x, at in zip(offsets, self._devices, strict=True)
+        )
+        if (outputs := run(inputs)) is None:
+            return None
+        results = list(outputs)
+        for at, number in zip(self._returned, numbers, strict=True):
+            results[at] = number
+        return results
+
+    def around(self, run: Run) -> Run:
+        """A function of the graph's old inputs. It has `repeat` if `run` has."""
+
+        def call(args: list[Any]) -> Any:
+            return self._call(run, args)
+
+        if isinstance(run, GraphCache):
+            vars(call)["repeat"] = lambda args: self._call(run.repeat, args)
+        return call
+
+
+def lift_offsets(graph: fx.Graph) -> Offsets | None:
+    counters = _counters(graph)
+    return Offsets(graph, counters) if counters else None
