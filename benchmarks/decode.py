@@ -86,22 +86,24 @@ class Contender:
         return {"first_step_s": first}
 
     def _replay_ms(self) -> float | None:
-        replay = torch.cuda.CUDAGraph.replay
-        with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as spy:
-            self.decode(1)
-        graphs, samples = [call.args[0] for call in spy.call_args_list], []
-        if not graphs:  # as when Inductor records one for each value of a sliding window's counter
-            return None
-        for _ in range(TOKENS):
+        """Times the replays of real steps. There are none if Inductor meets a sliding window's changing counter."""
+        replay, events = torch.cuda.CUDAGraph.replay, []
+
+        def timed_replay(graph: torch.cuda.CUDAGraph) -> None:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(2_000_000)
+            torch.cuda._sleep(2_000_000)  # so that the submission is not timed
             start.record()
-            for graph in graphs:
-                graph.replay()
+            replay(graph)
             end.record()
-            end.synchronize()
-            samples.append(start.elapsed_time(end))
-        return statistics.median(samples)
+            events.append((start, end))
+
+        samples = []
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed_replay):
+            for _ in range(RUNS):
+                self.decode(1)
+                samples.append(sum(start.elapsed_time(end) for start, end in events))
+                events.clear()
+        return statistics.median(samples) or None
 
     def timed(self) -> dict:
         """The error is that of the last logits, relative to eager's on the whole text."""

@@ -229,6 +229,36 @@ def irregular(results: dict) -> Table:
     return lines
 
 
+def few_rows(results: dict) -> Table:
+    run, peers = results["few_rows"], ("eager", "inductor", "tinygemm")
+    lines = [[title("few_rows", run), "fusewright, µs", "of the ceiling", "eager", "Inductor", "tinygemm"]]
+    for row in run["workloads"]:
+        others = (optional(row["results"].get(label, {}), "us", ".1f") for label in peers)
+        lines.append([row["name"], f"{us(row, OURS):.1f}", f"{share(row, OURS):.0%}", *others])
+    return lines
+
+
+def decode(results: dict) -> Table:
+    """A contender that failed, or replayed no graph, leaves its cells empty."""
+    run = results["decode"]
+    head = ["fusewright, ms a token", "Inductor", "speedup", "fusewright's replay", "Inductor's", "speedup"]
+    lines = [[title("decode", next(iter(run.values()))[OURS]), *head]]
+    for case, model in run.items():
+        cells = ["{}, {}, batch {}".format(*case.split())]
+        for key in ("ms", "replay_ms"):
+            ours, theirs = (model.get(label, {}).get(key) for label in (OURS, "inductor"))
+            cells += (f"{x:.2f}" if x else "" for x in (ours, theirs, ours and theirs and theirs / ours))
+        lines.append(cells)
+    return lines
+
+
+def cpu_decode(results: dict) -> Table:
+    run = results["cpu-decode"]
+    contenders = list(next(iter(run["formats"].values())))
+    rows = ([name, *(optional(row, label, ".1f") for label in contenders)] for name, row in run["formats"].items())
+    return [[f"{title('cpu-decode', run)}; tokens a second", *contenders], *rows]
+
+
 def over_cudnn(run: dict, pattern: str) -> list[float]:
     return [row["cudnn"] / row[OURS] for row in run["norms"] if re.match(pattern, row["name"])]
 
@@ -281,12 +311,12 @@ def models(results: dict) -> Table:
 
 def usage(results: dict) -> Table:
     run = results["usage"]
-    head = ["generation, ms per token", "host time of a small call, µs", "50 lengths, s", "the first of them"]
+    head = ["host time of a small call, µs", "50 lengths, s", "the first of them"]
     lines = [[title("usage", run["call"]["both"]), *head, "median extra time for a new length"]]
     for label in (OURS, "inductor"):
-        token, call, lengths = run["generation"][label]["ms_a_token"], run["call"]["both"], run["lengths"][label]
+        call, lengths = run["call"]["both"], run["lengths"][label]
         times = [f"{x:.1f}" for x in (call[f"{label}_us"], lengths["fifty_s"], lengths["first_s"])]
-        lines.append([NAMES.get(label, label), f"{token:.2f}", *times, optional(lengths, "unseen_median_extra", ".1%")])
+        lines.append([NAMES.get(label, label), *times, optional(lengths, "unseen_median_extra", ".1%")])
     return lines
 
 
@@ -342,7 +372,12 @@ def headlines(results: dict) -> Table:
     steps = [model_speedup(model) for name in ("models", "models-others") for model in results[name].values()]
     irregular_steps = [model_speedup(model) for model in results["models-irregular"].values()]
     first_steps = [model_speedup(model, "first_step_s") for model in results["models"].values()]
-    generation = model_speedup(results["usage"]["generation"], "ms_a_token")
+    tokens = [
+        model_speedup(model) for model in results["decode"].values() if model.get("inductor", {}).get("replay_ms")
+    ]
+    cpu_tokens = [
+        x[OURS] / max(x["Inductor"], x["Inductor, frozen"]) for x in results["cpu-decode"]["formats"].values()
+    ]
     drawn = merged(sweep_summaries(results["sweep"]))
     rows = {
         "memory-bound kernels": ("the fastest of PyTorch, cuDNN and Liger", over_best_peer(kernels)),
@@ -360,7 +395,8 @@ def headlines(results: dict) -> Table:
         f"a step of {len(steps)} whole models": ("Inductor", steps),
         "a step of Qwen3-MoE, Mamba-2 and GraphSAGE": ("Inductor", irregular_steps),
         f"the first step of {len(first_steps)} of them, which compiles": ("Inductor", first_steps),
-        "text generation with CUDA graphs": ("Inductor", [generation]),
+        "a generated token, where both replay a CUDA graph": ("Inductor", tokens),
+        "a token of SmolLM2 on a CPU, in 32, 8 and 4 bits": ("Inductor", cpu_tokens),
         "memory-bound kernels on a CPU": ("the faster of eager and Inductor", over_best_peer(results["cpu-chains"])),
     }
     gpus = sorted(set(re.findall(r'"hardware": "(NVIDIA [^ ,"]+)', json.dumps(results))))
@@ -372,7 +408,7 @@ TABLES = {
     table.__name__: table
     for table in (
         chains, sweep, by_hand, matmuls, choices, loss, attention, attention_shapes, attention_memory, cudnn_norms,
-        cudnn_host, irregular, models, usage, cpu, latency, planning, headlines,
+        cudnn_host, irregular, few_rows, decode, cpu_decode, models, usage, cpu, latency, planning, headlines,
     )
 }  # fmt: skip
 

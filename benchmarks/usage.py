@@ -1,6 +1,5 @@
 """Other ways in which models are run, beside Inductor: usage.py [--json FILE] [PART ...]
 
-generation  one token at a time with a static cache, under mode="reduce-overhead"
 call        the host's time for one small compiled call
 lengths     training steps of fifty lengths under dynamic=True, and then of lengths not seen before
 depth       our planning time for a model, and for one ten times as deep
@@ -29,37 +28,6 @@ def seconds(function, *args) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - start
-
-
-def generation(backend: str, prompt: int = 128, tokens: int = 256) -> dict:
-    """Llama 3.2 1B's shape, in bfloat16. The prompt goes through eager. Each contender is fed the same tokens."""
-    import transformers
-
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(networks.llama_config(16), dtype=torch.bfloat16).eval()
-    cache = transformers.StaticCache(config=model.config, max_cache_len=1024)
-    words = networks.tokens(model.config.vocab_size, 1, prompt + tokens)
-    forward = model.forward
-    compiled = torch.compile(forward, backend=backend, mode="reduce-overhead", fullgraph=True)
-
-    def decode(step) -> tuple[float, torch.Tensor]:
-        cache.reset()
-        forward(words[:, :prompt], past_key_values=cache)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for at in range(prompt, prompt + tokens):
-            logits = step(words[:, at : at + 1].clone(), past_key_values=cache).logits
-            logits.argmax().item()  # as a loop that looks for the end of the text does
-        return (time.perf_counter() - start) / tokens, logits.float()
-
-    with torch.no_grad():
-        first, _ = decode(compiled)
-        times, logits = zip(*(decode(compiled) for _ in range(3)), strict=True)
-        cache.reset()
-        want = forward(words, past_key_values=cache).logits[:, -1:].float()
-    error = float((logits[-1] - want).norm() / want.norm())
-    return {"ms_a_token": statistics.median(times) * 1e3, "first_run_s": first * tokens, "error": error}
 
 
 def call(_: str) -> dict:
@@ -190,7 +158,7 @@ def cpu(_: str) -> dict:
 
 
 #: Each with the contenders that need a process of their own.
-PARTS = {generation: BOTH, call: ["both"], lengths: BOTH, depth: [OURS], cpu: ["both"]}
+PARTS = {call: ["both"], lengths: BOTH, depth: [OURS], cpu: ["both"]}
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ for tool in memcheck racecheck; do
   [ "$tool" = memcheck ] || marks="gpu and not huge"
   for file in ops/test_elementwise ops/test_reductions ops/test_indexing plan/test_plans fusion/test_fuzz schedule/test_schedule schedule/test_schedule_faults \
     ops/test_scans ops/test_gradients schedule/test_patterns templates/test_matmul templates/test_conv templates/test_attention templates/test_attention_fp8 templates/test_attention_fuzz \
-    templates/test_scan templates/test_sort templates/test_grouped ops/test_grouping cudnn/test_nodes cudnn/test_attention; do
+    templates/test_gemv templates/test_decode templates/test_scan templates/test_sort templates/test_grouped ops/test_grouping cudnn/test_nodes cudnn/test_attention; do
     (
       compute-sanitizer --tool "$tool" --padding 65536 --kernel-name kns=fused_ --error-exitcode 1 "$python" -m pytest -m "$marks" -p no:cacheprovider "tests/$file.py" \
         -k "not whole_range and not drift and not torch_compile and not names_the_failure" >"$logs/$tool.${file/\//.}" 2>&1 || touch "$logs/failed"

@@ -57,7 +57,7 @@ def test_the_cpu_replays_temporaries_views_and_writes(replays):
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_a_changing_offset_is_replayed(hardware, is_dynamic, replays):
     def step(x, seen, unused):
-        positions = torch.arange(x.shape[1], device=x.device) + torch.sym_max(seen - 5, 0)
+        positions = torch.arange(x.shape[1], device=x.device) + max(seen - 5, 0)
         return seen + 1, (x * (positions <= seen)).sum(1) + (positions - seen).sum(), 2 * unused
 
     ours = torch.compile(step, backend="fusewright", mode="reduce-overhead", fullgraph=True)

@@ -32,8 +32,9 @@ _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
 _MOST_ROWS_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
-#: At most a cluster splits K. So a long K needs this many columns to keep the SMs busy, unless the weights are packed.
-_LONG_DEPTH, _MANY_COLUMNS = 4096, 1024
+#: On a GPU, unpacked weights with a K above each of these need so many columns. Fewer give too few blocks, or one wave
+#: of long ones, and then the general kernels are faster.
+_COLUMNS_FOR_DEPTH = {4096: 1024, 8192: 8192}
 
 
 def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, target: Target) -> int:
@@ -42,7 +43,8 @@ def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, targ
         return 0
     if depth % _K_MULTIPLE or depth < _LEAST_DEPTH[is_packed] or columns < _LEAST_COLUMNS:
         return 0
-    if target.is_gpu and depth > _LONG_DEPTH and columns < _MANY_COLUMNS and not is_packed:
+    is_too_narrow = any(depth > long and columns < least for long, least in _COLUMNS_FOR_DEPTH.items())
+    if target.is_gpu and is_too_narrow and not is_packed:
         return 0
     unit = "cpu" if not target.is_gpu else "simt" if dtype is dt.float32 else "tensor cores"
     return min(columns, _MOST_ROWS[unit][is_packed])
