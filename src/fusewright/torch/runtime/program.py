@@ -297,7 +297,8 @@ class Program:
                 log.debug("kernel %s:\n%s", kernel.name, kernel.source)
             plan._begin(device)
         call = region.call_site(self._settled(subgraph))
-        self._launched.add(subgraph.device)
+        if plan.kernels:
+            self._launched.add(subgraph.device)
         return call
 
     def _compiled(self) -> Any:
