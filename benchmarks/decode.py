@@ -5,7 +5,6 @@ clock includes the host, which reads each token back. The replay is the GPU's ti
 """
 
 import argparse
-import contextlib
 import json
 import statistics
 import sys
@@ -18,7 +17,7 @@ import networks
 import timing
 import torch
 import transformers
-from models import OURS, answer, started
+from models import OURS, collect, started
 
 PROMPT, TOKENS, RUNS, CACHE_LENGTH = 128, 32, 11, 1024
 MOST_SECONDS = 1.5  # a slow contender gets fewer runs
@@ -140,13 +139,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         processes = {pair: started(__file__, list(pair), Path(folder, *pair)) for pair in pairs}
         for word, chosen in (("first", pairs), *(("timed", [pair]) for pair in pairs)):
-            for pair in chosen:
-                with contextlib.suppress(BrokenPipeError):
-                    processes[pair].stdin.write(f"{word}\n")
-            for case, contender in chosen:
-                rows[case].setdefault(contender, {}).update(answer(processes[case, contender], (case, contender)))
-            if options.json:
-                options.json.write_text(json.dumps(rows, indent=1))
+            collect(processes, rows, options.json, word, chosen)
         for process in processes.values():
             process.kill()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
@@ -61,10 +61,13 @@ class Load(NamedTuple):
     def bytes(self) -> int:
         return self.width * self.first.dtype.itemsize
 
+    def element(self, number: Index) -> Element:
+        x = self.first
+        return Read(x.args, (), x.dtype, x.source, (x.at[0] + number,), x.when)
+
     @property
     def reads(self) -> list[Element]:
-        x = self.first
-        return [Read(x.args, (), x.dtype, x.source, (x.at[0] + i,), x.when) for i in range(self.width)]
+        return [self.element(i) for i in range(self.width)]
 
     def registers(self, kb: Builder, copies: int) -> Buffer:
         is_packed = self.bytes >= WORD_BYTES and not self.first.when
@@ -78,18 +81,15 @@ class Load(NamedTuple):
         if is_streamed and self.bytes >= WORD_BYTES and not self.first.when:
             kb.call(intrinsics.LOAD_STREAMING, self.bytes, registers, copy * (self.bytes // WORD_BYTES), self.first)
             return
-        x = self.first
         for lane in kb.vector(self.width):
-            kb.store(
-                registers[copy * self.width + lane], Read(x.args, (), x.dtype, x.source, (x.at[0] + lane,), x.when)
-            )
+            kb.store(registers[copy * self.width + lane], self.element(lane))
 
 
 def registers_of(loads: Sequence[Load]) -> int:
     return sum(max(1, load.bytes // WORD_BYTES) for load in loads)
 
 
-def _vectors(source: Buffer, base: Index, offsets: set[int], lookups: tuple[Node, ...] = ()) -> Iterator[Load]:
+def _vectors(source: Buffer, base: Index, offsets: set[int], lookups: tuple[Node, ...]) -> Iterator[Load]:
     """Covers the offsets with aligned vectors, which hold no other element, and so cannot leave the array."""
     size = source.dtype.itemsize
     widest = math.gcd(ix.content(base), max(1, min(source.alignment, VECTOR_BYTES) // size))
@@ -103,28 +103,30 @@ def _vectors(source: Buffer, base: Index, offsets: set[int], lookups: tuple[Node
         yield Load(Read(lookups, (), source.dtype, source, (base + first,), ()), count)
 
 
+def _can_join_vector(read: Element) -> bool:
+    return not read.when and read.dtype.kind != "b"
+
+
+def _vector_loads(reads: Iterable[Element]) -> list[Load]:
+    """Merges the reads whose addresses differ only by a constant. Masked and boolean reads are left out."""
+    offsets: dict[tuple[Buffer, Index, tuple[Node, ...]], set[int]] = collections.defaultdict(set)
+    for read in filter(_can_join_vector, reads):
+        offset = dict(ix.terms(read.at[0])).get((), 0)
+        offsets[read.source, read.at[0] - offset, read.args].add(offset)
+    return [x for (source, base, lookups), found in offsets.items() for x in _vectors(source, base, found, lookups)]
+
+
 def loads_of(scalars: Sequence[Node]) -> list[Load]:
     """The loads for every read whose address depends on no loaded value."""
-    offsets: dict[tuple[Buffer, Index], set[int]] = collections.defaultdict(set)
-    masked = []
-    for read in (read for read in reads_in(scalars) if not read.args):
-        if read.when or read.dtype.kind == "b":
-            masked.append(Load(read, 1))
-        else:
-            offset = dict(ix.terms(read.at[0])).get((), 0)
-            offsets[read.source, read.at[0] - offset].add(offset)
-    return [*(load for (source, base), found in offsets.items() for load in _vectors(source, base, found)), *masked]
+    reads = [read for read in reads_in(scalars) if not read.args]
+    return [*_vector_loads(reads), *(Load(read, 1) for read in reads if not _can_join_vector(read))]
 
 
 def with_gathered_vectors(kb: Builder, scalars: Sequence[Node]) -> list[Node]:
     """Loads as vectors the adjacent elements that one looked-up index selects, such as a row of GPTQ's scales."""
-    offsets: dict[tuple[Buffer, Index, tuple[Node, ...]], set[int]] = collections.defaultdict(set)
-    for read in (read for read in reads_in(scalars) if read.args and not read.when and read.dtype.kind != "b"):
-        offset = dict(ix.terms(read.at[0])).get((), 0)
-        offsets[read.source, read.at[0] - offset, read.args].add(offset)
     held: dict[Node, Node] = {}
-    for (source, base, lookups), found in offsets.items():
-        for load in (load for load in _vectors(source, base, found, lookups) if load.width > 1):
+    for load in _vector_loads(read for read in reads_in(scalars) if read.args):
+        if load.width > 1:
             registers = load.registers(kb, 1)
             load.issue(kb, registers, 0, is_streamed=False)
             held |= load.held(registers, 0)
