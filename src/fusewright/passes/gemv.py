@@ -32,8 +32,8 @@ _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
 _MOST_ROWS_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
-#: On a GPU, unpacked weights with a K above each of these need so many columns. Fewer give too few blocks, or one wave
-#: of long ones, and then the general kernels are faster.
+#: On a GPU, an unpacked weight whose K exceeds a key needs an N of at least that key's value. A smaller N gives too few
+#: blocks, or a single wave of long ones, and then the general kernels are faster.
 _COLUMNS_FOR_DEPTH = {4096: 1024, 8192: 8192}
 
 

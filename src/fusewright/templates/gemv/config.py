@@ -30,13 +30,13 @@ _MOST_COLUMNS, _MOST_WEIGHTS = 8, 64
 _ENOUGH_BLOCKS = 0.9
 #: A block takes up to this many bytes of weights, to make up for its prologue and epilogue, if each SM still gets two.
 _BLOCK_BYTES = 128 * 1024
-#: Every block loads x. So for each row of x it takes this many 16-bit rows of the weight, up to a limit, or as many
-#: bytes of packed rows, but at most twice that number of them.
+#: Every block loads all of x, so a block takes more weight rows when x has more rows. It takes about `_REUSE` rows of a
+#: 16-bit weight for each row of x, and up to twice as many of a packed weight. The other two numbers cap the total.
 _REUSE, _MOST_16_BIT_ROWS, _MOST_BLOCK_ROWS = 8, 64, 256
 #: The registers that a thread spends on weights that are in flight, and the most that it spends on its accumulators.
 _LOAD_REGISTERS = _ACCUMULATOR_REGISTERS = 64
-#: Shared memory for each row of x, and its limits. What it leaves of L1 holds the loads in flight, so less is faster.
-#: An x that is computed gets twice the least, since only a copy can overlap the main loop.
+#: The shared memory for each row of x, and the bounds on the total. Less is faster, because it leaves more of L1 for
+#: loads in flight. If a prologue computes x, the lower bound doubles, since only a copy can overlap the main loop.
 _X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 16 * 1024, 64 * 1024
 THREADS, _MOST_TILES = 256, 2
 
@@ -82,7 +82,7 @@ class WeightRow(NamedTuple):
 class ThreadTile:
     """A thread's weights in one step: groups of `width` adjacent columns, by `depth` values of k in runs of `run`.
 
-    The lanes along K take turns at the runs. Its scalars have the variables `step`, `k_lane`, and for each group
+    The runs are interleaved across lanes. The tile's scalars have the variables `step`, `k_lane`, and for each group
     `group0` or `group1`, which counts in units of `width`.
     """
 
@@ -153,17 +153,17 @@ class ThreadTile:
 
     @functools.cached_property
     def loads(self) -> list[Load]:
-        """Those of each step."""
+        """The loads that are issued in every step."""
         return [x for x in self._all_loads if self.steps == 1 or "step" in ix.names(*x.first.at, *x.first.when)]
 
     @property
     def fixed_loads(self) -> list[Load]:
-        """Those that are the same in every step, such as a column's scale or a table of shifts."""
+        """The loads that are the same in every step, such as a column's scale or a table of shifts."""
         return [load for load in self._all_loads if load not in self.loads]
 
     @property
     def weight_bytes(self) -> float:
-        """Those that are loaded for each weight, with its share of the scales."""
+        """The bytes that are loaded for each weight, including its share of the scales."""
         return max(1, sum(load.bytes for load in self.loads)) / (self.depth * len(self.rows))
 
     @property
@@ -196,7 +196,7 @@ class Tiling(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """Those of one block."""
+        """The steps that one block takes."""
         return self.tile.steps // self.cluster
 
     @property
@@ -273,7 +273,7 @@ def _tiling(problem: Problem, tile: ThreadTile, grid: Grid, target: Target) -> T
     k_warps = warps // column_warps
     steps = -(-block_steps // k_warps)
     wanted = _x_depth(problem, grid.rows, grid.x_bytes) // tile.step_depth
-    is_whole = block_steps <= wanted  # or else two chunks of x take turns
+    is_whole = block_steps <= wanted  # otherwise x is double-buffered in chunks
     chunk_steps = steps if is_whole else max(1, min(max(2, wanted // (2 * k_warps)), room // k_warps))
     rounds = -(-steps // max(1, min((_LOAD_REGISTERS // tiles - fixed) // tile.registers, chunk_steps)))
     stages = -(-steps // rounds)

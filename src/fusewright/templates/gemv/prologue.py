@@ -26,7 +26,7 @@ _BATCH = 8
 
 
 class Prologue:
-    """A team of adjacent threads computes each row. Where x takes several chunks, two buffers take turns."""
+    """A team of adjacent threads computes each row. Where x takes several chunks, it is double-buffered."""
 
     def __init__(self, kb: Builder, problem: Problem, rows: int, tiling: Tiling, first_k: Index) -> None:
         self.first_k = first_k  # of the block's share

@@ -1,6 +1,6 @@
 """Calls an inference graph's program without AOTAutograd's runtime wrappers, which take longer than a replay does.
 
-Of their work, most inference graphs need only this: subclasses are unwrapped, grad mode and autocast are turned off,
+Of their work, most inference graphs need only this: subclasses are unwrapped, grad mode and autocast are disabled,
 written inputs get new versions, and outputs' dynamic sizes are marked for the next graph.
 """
 

@@ -32,7 +32,10 @@ def _takes_offset(user: fx.Node, number: fx.Node) -> bool:
 
 
 def _counters(graph: fx.Graph) -> list[fx.Node]:
-    """The numbers that are no size of a tensor, and what they give. None, unless all are offsets or results."""
+    """Finds the int inputs that are not tensor sizes, and the ints that are computed from them.
+
+    The list is empty unless every one of them is used only as an offset or returned.
+    """
     tensors = leaves([node.meta.get("val") for node in graph.nodes], torch.Tensor)
     if any(x.layout is not torch.strided or x.is_nested for x in tensors):
         return []
