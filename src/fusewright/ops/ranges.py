@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fusewright.ir import dtypes as dt
@@ -22,6 +22,14 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {
 }  # fmt: skip
 
 
+def result_range(name: str, operands: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
+    """The interval of an arithmetic primitive's result, before that wraps or is rounded."""
+    if name not in _MONOTONIC:
+        return None
+    corners = list(itertools.starmap(_MONOTONIC[name], itertools.product(*operands)))
+    return min(corners), max(corners)
+
+
 def _of_operands(name: str, intervals: list[Interval]) -> Interval | None:
     """The interval of a primitive's result, before that wraps."""
     known = [(low, high) for low, high in intervals if isinstance(low, int) and isinstance(high, int)]
@@ -33,10 +41,8 @@ def _of_operands(name: str, intervals: list[Interval]) -> Interval | None:
         values = [*known[-2], *known[-1]]
     elif name == "bitwise_right_shift" and known[1][0] >= 0:
         values = [x >> min(count, 64) for x, count in itertools.product(*known)]
-    elif name in _MONOTONIC:
-        values = list(itertools.starmap(_MONOTONIC[name], itertools.product(*known)))
     else:
-        return None
+        return result_range(name, known)
     return min(values), max(values)
 
 

@@ -7,8 +7,6 @@ such as a look-up in a codebook, becomes a table that a permutation looks up.
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable, Sequence
 
 from fusewright.ir import dtypes as dt
@@ -22,13 +20,12 @@ from fusewright.ir.target import CPU_TABLE_SIZE
 from fusewright.kernel.passes.roundings import fused_rounding
 from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
+from fusewright.ops.ranges import result_range
 from fusewright.schedule.inline import own_indices
 from fusewright.templates.gemv.weights import BitField, bit_field, elements_at
 
 _LANE_BITS = 32
-_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul
-}  # fmt: skip
+_ARITHMETIC = ("add", "subtract", "multiply")
 #: These primitives give the same result on operands that are extended to 32 bits, unless that result wraps.
 _EXTENDED = {*_ARITHMETIC, "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"}
 _EXTENDED |= {"where", "equal", "not_equal", "less", "less_equal"}
@@ -54,8 +51,7 @@ def _unrounded_range(node: Node) -> tuple[int, int] | None:
     if not isinstance(node, Map) or node.primitive.name not in _ARITHMETIC:
         return None
     a, b = map(_range, node.args)
-    corners = list(itertools.starmap(_ARITHMETIC[node.primitive.name], itertools.product(a or (), b or ())))
-    return (min(corners), max(corners)) if corners else None
+    return result_range(node.primitive.name, (a, b)) if a and b else None
 
 
 @functools.lru_cache(maxsize=1024)

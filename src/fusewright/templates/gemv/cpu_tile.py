@@ -16,7 +16,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel.ir import Element, reads_in
-from fusewright.templates.gemv.weights import elements_at, largest_read
+from fusewright.templates.gemv.weights import distance, elements_at, largest_read
 
 #: A tile has this many vectors of columns, whose sums hide the latency of an FMA. Packing along N may force more.
 VECTORS = 4
@@ -53,19 +53,11 @@ class Axis(NamedTuple):
         return Axis(extent, min(self.lanes, extent // stride), stride)
 
 
-def _distance(read: Element | None, name: str, steps: int) -> Index | None:
-    """How many elements a read moves in so many steps of a variable from the origin."""
-    origin = {"column": 0, "k": 0}
-    if read is None:
-        return None
-    return ix.substitute(read.at[0], origin | {name: steps}) - ix.substitute(read.at[0], origin)
-
-
 def _axis(read: Element | None, name: str, length: int, most_lanes: int) -> Axis:
     """The least extent that has all the weights of its elements, with lanes if adjacent elements lie along it."""
-    distances = [_distance(read, name, 1 << bit) for bit in range(_BITS) if 1 << bit < length]
-    extent = max((2 << bit for bit, distance in enumerate(distances) if distance == 0), default=1)
-    first = next((bit for bit, distance in enumerate(distances) if distance != 0), 0)
+    distances = [read and distance(read, name, 1 << bit) for bit in range(_BITS) if 1 << bit < length]
+    extent = max((2 << bit for bit, moved in enumerate(distances) if moved == 0), default=1)
+    first = next((bit for bit, moved in enumerate(distances) if moved != 0), 0)
     adjacent = itertools.takewhile(lambda pair: pair[1] == 1 << pair[0], enumerate(distances[first:]))
     lanes = min(1 << len(list(adjacent)), most_lanes)
     return Axis(max(extent, lanes << first), lanes, 1 << first) if lanes >= _LEAST_LANES else Axis(extent)
@@ -142,7 +134,8 @@ def tile_of(weight: Node, columns: int, depth: int, lanes: int, guards: Guards) 
         n = Axis(n.extent)
     elif n.lanes == 1:  # each vector is gathered
         k = Axis(lanes, lanes)
-    across, down = _distance(read, "column", n.extent), _distance(read, "k", max(k.extent, lanes))
+    across = read and distance(read, "column", n.extent)
+    down = read and distance(read, "k", max(k.extent, lanes))
     is_row_major = isinstance(across, int) and isinstance(down, int) and abs(across) < abs(down)
     n = _with_vectors(n, VECTORS if is_row_major else 1)
     n = n.with_extent(min(n.extent, 1 << columns.bit_length() - 1))

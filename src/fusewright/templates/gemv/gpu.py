@@ -19,30 +19,23 @@ from fusewright.ir.code import KernelCode
 from fusewright.ir.graph import with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
-from fusewright.ir.scalars import Accumulator, Read
 from fusewright.ir.target import MOST_BLOCKS_IN_CLUSTER, Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Barrier, Element, reads_in, varying
+from fusewright.kernel.ir import Barrier
 from fusewright.kernel.logic import TRUE, all_of, equal, less
 from fusewright.kernel.mma import Mma
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.nest import PARALLEL
-from fusewright.templates.epilogue import store_element
 from fusewright.templates.gemv.config import MMA_ROWS, THREADS, Grid, Tiling, grid_for, padded_rows, tilings_for
+from fusewright.templates.gemv.epilogue import Epilogue
 from fusewright.templates.gemv.loads import with_gathered_vectors
 from fusewright.templates.gemv.pairs import Pairs, without_conversions
 from fusewright.templates.gemv.problem import Problem
 from fusewright.templates.gemv.prologue import Prologue
 from fusewright.templates.gemv.weights import largest_read
 from fusewright.templates.interface import Configured
-from fusewright.templates.scalars import values_of
-
-#: A thread with at most this many results loads what their epilogue reads ahead of the main loop.
-_FEW_RESULTS = 2
-#: The results whose sums a thread loads together.
-_BATCH = 4
 
 
 class _Block:
@@ -201,78 +194,11 @@ class _Block:
         kb.emit(Barrier(cluster=tiling.cluster > 1))
         return sums
 
-    @property
-    def _results_per_thread(self) -> int:
-        return -(-self.rows * self.tiling.block_columns // (self.kb.threads * self.tiling.cluster))
-
-    def _place(self, result: Index) -> tuple[Index, Index]:
-        """The row of one of the thread's results, and its column within the block."""
-        number = (result * self.tiling.cluster + self.rank) * self.kb.threads + self.kb.thread
-        return ix.divide(number, self.tiling.block_columns)
-
-    def _results(self, count: int, first: Index = 0) -> Iterator[Index]:
-        """Defines `row` and `column` for each of so many of the thread's results that exists."""
-        kb = self.kb
-        for result in kb.unroll("result", count):
-            row, column = self._place(first + result)
-            column += self.number * self.tiling.block_columns
-            with kb.when(all_of(less(row, self.problem.rows), less(column, self.part.columns))):
-                kb.define("row", row)
-                kb.define("column", column)
-                yield result
-
-    @functools.cached_property
-    def _epilogue_inputs(self) -> dict[Element, int]:
-        """What a thread loads ahead of the main loop, each with its number of values. Its results share a column."""
-        count, shares_column = self._results_per_thread, self.kb.threads % self.tiling.block_columns == 0
-        direct = (read for read in reads_in(values_of(self.part.outputs)) if not read.args)
-        counts = {read: 1 if shares_column and not varying([read], "row") else count for read in direct}
-        return {read: count for read, count in counts.items() if count <= _FEW_RESULTS}
-
-    def _prefetch_epilogue_inputs(self) -> None:
-        """A scale or a bias is not in L2 yet, and a warp's later loads would wait for it."""
-        by_column = [read for read in self._epilogue_inputs if ix.variables(read.at[0]) == {"column"}]
-        for _ in self._results(1) if by_column else ():
-            for read in by_column:
-                self.kb.call(intrinsics.PREFETCH_ANYWHERE, read)
-
-    def _load_epilogue_inputs(self) -> dict[Element, Buffer]:
-        loaded = {read: self.kb.registers("early", read.dtype, count) for read, count in self._epilogue_inputs.items()}
-        for count in sorted(set(self._epilogue_inputs.values())):
-            for result in self._results(count):
-                for read in (read for read, registers in loaded.items() if registers.size == count):
-                    self.kb.store(loaded[read][result], read)
-        return loaded
-
-    def _totals(self, sums: Buffer, count: int, first: Index) -> Buffer:
-        """Adds up the warps' sums for a batch of results. With no branch between them, the loads overlap."""
-        kb, cluster, weights = self.kb, self.tiling.cluster, len(self.part.weights)
-        totals = kb.registers("totals", dt.float32, count, weights)
-        kb.fill(totals, -0.0)
-        terms = kb.unroll_nest(result=count, weight=weights, rank=cluster, k_warp=self.tiling.k_warps)
-        for result, weight, rank, k_warp in terms:
-            row, column = self._place(first + result)
-            own = sums[k_warp, weight, row % self.rows, column]
-            term = own if cluster == 1 else Read((), (), own.dtype, sums, (*own.at, rank), ())
-            kb.update(totals[result, weight], "add", term)
-        return totals
-
-    def _epilogue(self, sums: Buffer, loaded: dict[Element, Buffer]) -> None:
-        kb, cluster, count = self.kb, self.tiling.cluster, min(self._results_per_thread, _BATCH)
-        for batch in kb.serial("batch", -(-self._results_per_thread // count)):
-            totals = self._totals(sums, count, batch * count)
-            for result in self._results(count, batch * count):
-                known: dict[Node, Node] = {read: x[result if x.size != 1 else 0] for read, x in loaded.items()}
-                for weight in range(len(self.part.weights)):
-                    known[Accumulator((), (), dt.float32, weight)] = totals[result, weight]
-                store_element(kb, self.part.outputs, known)
-        if cluster > 1:  # a block's sums must outlive the others' reads
-            kb.emit(Barrier(cluster=True, publishes=False))
-
     def build(self) -> None:
         kb, prologue = self.kb, self.prologue
+        epilogue = Epilogue(kb, self.problem, self.rows, self.tiling, self.number, self.rank)
         prologue.prefetch()
-        self._prefetch_epilogue_inputs()
+        epilogue.prefetch()
         for stage in kb.unroll("stage", self.tiling.stages):
             self._issue(0, stage)
         for tile in self._tiles(0):
@@ -281,11 +207,11 @@ class _Block:
         if self.tiling.rounds == 1:  # the next kernel's loads should follow this one's last
             kb.launch_dependents()
         kb.wait_for_earlier_kernels()
-        loaded = self._load_epilogue_inputs()
+        loaded = epilogue.load_inputs()
         prologue.reduce_statistics()
         prologue.stage(0)
         self._main_loop()
-        self._epilogue(self._publish(), loaded)
+        epilogue.store(self._publish(), loaded)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element, reads_in
 from fusewright.kernel.passes.vectorize import WORD_BYTES
-from fusewright.templates.gemv.weights import largest_read
+from fusewright.templates.gemv.weights import distance, largest_read
 
 #: A vector holds at most 2 to this power of weights.
 _VECTOR_BITS = 6
@@ -43,9 +43,8 @@ def vector_of(weight: Node, guards: Guards) -> Vector:
     def stays_inside(name: str, bit: int) -> bool:
         if read is None:
             return False
-        origin = {"column": 0, "k": 0}
-        distance = ix.substitute(read.at[0], origin | {name: 1 << bit}) - ix.substitute(read.at[0], origin)
-        return isinstance(distance, int) and abs(distance) * read.dtype.itemsize < VECTOR_BYTES
+        moved = distance(read, name, 1 << bit)
+        return isinstance(moved, int) and abs(moved) * read.dtype.itemsize < VECTOR_BYTES
 
     columns, ks = ([stays_inside(name, bit) for bit in range(_VECTOR_BITS + 1)] for name in ("column", "k"))
     return Vector(1 << [*columns, False].index(False), 1 << sum(ks), 1 << [*ks, False].index(False))

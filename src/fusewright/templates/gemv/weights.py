@@ -62,6 +62,12 @@ def largest_read(weight: Node, guards: Guards) -> Element | None:
     return max(direct, key=lambda read: guards.value(read.source.size) * read.dtype.itemsize, default=None)
 
 
+def distance(read: Element, name: str, steps: int) -> Index:
+    """How many elements a read moves when one of its variables goes from 0 to `steps`, and the others stay at 0."""
+    origin = dict.fromkeys(ix.variables(read.at[0]), 0)
+    return ix.substitute(read.at[0], origin | {name: steps}) - ix.substitute(read.at[0], origin)
+
+
 class BitField(NamedTuple):
     """An integer that is `bits` bits of another, starting at bit `shift`."""
 

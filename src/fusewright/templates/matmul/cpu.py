@@ -29,7 +29,7 @@ from fusewright.ops import casts
 from fusewright.schedule.inline import map_indices
 from fusewright.templates import microkernel as micro
 from fusewright.templates.epilogue import store_element
-from fusewright.templates.gemv.weights import elements_at
+from fusewright.templates.gemv.weights import distance, elements_at
 from fusewright.templates.interface import Configured
 from fusewright.templates.matmul.config import sized
 from fusewright.templates.matmul.dequantizing import packed_words
@@ -108,9 +108,7 @@ def _by_fields(value: Node, name: str, extent: Index, guards: Guards) -> list[No
 
 def _runs_along_columns(words: Element, guards: Guards) -> bool:
     """Whether the next word of a packed weight is that of later columns, and not that of a later k."""
-    origin, count = {"mn": 0, "k": 0}, max(_FIELDS)
-    start, *moved = (ix.substitute(words.at[0], origin | step) for step in ({}, {"mn": count}, {"k": count}))
-    along_mn, along_k = (abs(guards.value(ix.substitute(x - start, dict.fromkeys(ix.variables(x), 0)))) for x in moved)
+    along_mn, along_k = (abs(guards.value(distance(words, name, max(_FIELDS)))) for name in ("mn", "k"))
     return 0 < along_mn < along_k
 
 
