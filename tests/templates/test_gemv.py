@@ -266,6 +266,16 @@ def test_plain_weights_with_many_rows_are_no_gemv(device, is_transposed):
     assert "GEMV" not in str(plan(device, linear, x, w))
 
 
+@pytest.mark.parametrize("m", [1, 4])
+def test_a_long_narrow_weight_is_a_gemv_after_another_matmul(hardware, m):
+    mlp, down_alone = fw.jit(lambda x, up, down: (h := x @ up.T, h @ down.T)), fw.jit(lambda h, down: h @ down.T)
+    x, up, down = (normal(*shape, dtype=bfloat16) for shape in [(m, 128), (8256, 128), (1040, 8256)])
+    h, y = call(hardware, mlp, x, up, down)
+    assert_matmul(y, h, down.T)
+    assert ["GEMV" in kernel._pattern for kernel in plan("emulator", mlp, x, up, down).kernels] == [True, True]
+    assert "GEMV" not in str(plan("emulator", down_alone, h, down))
+
+
 def test_plain_weights_of_changing_sizes_share_a_plan():
     linear, x = fw.jit(lambda x, w: x @ w.T), normal(1, 256)
     plans = []

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Mapping
 
 from fusewright.fusion.cost import transfers, typical_bytes
+from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
@@ -21,6 +23,7 @@ from fusewright.passes.epilogues import transposed
 from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.passes.weights import fix_sizes, inlined, packed_operand
 from fusewright.schedule import Fusion
+from fusewright.templates.gemv.config import is_long_and_narrow
 from fusewright.templates.gemv.problem import MOST_GEMVS
 
 #: K must be a multiple of this, which is one step of an MMA.
@@ -32,19 +35,26 @@ _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
 _MOST_ROWS_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
-#: On a GPU, an unpacked weight whose K exceeds a key needs an N of at least that key's value. A smaller N gives too few
-#: blocks, or a single wave of long ones, and then the general kernels are faster.
-_COLUMNS_FOR_DEPTH = {4096: 1024, 8192: 8192}
+#: On a GPU, an unpacked weight with fewer columns than this and a longer K than this gives a GEMV too few blocks.
+_FEW_COLUMNS, _DEPTH_FOR_FEW_COLUMNS = 1024, 4096
+#: A matmul follows another if that one is among this many nodes before it.
+NEARBY_NODES = 64
 
 
-def most_gemv_rows(columns: int, depth: int, dtype: DType, is_packed: bool, target: Target) -> int:
-    """Up to how many rows a matmul runs as a GEMV. Packed weights are computed from fewer bytes than they take."""
+def most_gemv_rows(
+    columns: int, depth: int, dtype: DType, target: Target, is_packed: bool, follows_matmul: bool
+) -> int:
+    """Up to how many rows a matmul runs as a GEMV. Packed weights are computed from fewer bytes than they take.
+
+    With a long and narrow unpacked weight, a GEMV beats the general kernels only if it can start during another.
+    """
     if dtype not in (dt.bfloat16, dt.float16, dt.float32):
         return 0
     if depth % _K_MULTIPLE or depth < _LEAST_DEPTH[is_packed] or columns < _LEAST_COLUMNS:
         return 0
-    is_too_narrow = any(depth > long and columns < least for long, least in _COLUMNS_FOR_DEPTH.items())
-    if target.is_gpu and is_too_narrow and not is_packed:
+    has_few_blocks = columns < _FEW_COLUMNS and depth > _DEPTH_FOR_FEW_COLUMNS
+    is_slower = has_few_blocks or (is_long_and_narrow(columns, depth) and not follows_matmul)
+    if target.is_gpu and is_slower and not is_packed:
         return 0
     unit = "cpu" if not target.is_gpu else "simt" if dtype is dt.float32 else "tensor cores"
     return min(columns, _MOST_ROWS[unit][is_packed])
@@ -68,7 +78,9 @@ def _is_gemv(matmul: Matmul, rewriter: Rewriter) -> bool:
     if not is_packed and (guards.has_changed(*sizes) or any(isinstance(node, Pad) for node in nodes)):
         return False
     depth, columns = map(guards.value, weight.shape[-2:])
-    most = most_gemv_rows(columns, depth, x.dtype, is_packed, rewriter.target)
+    before = itertools.islice(walk([x], lambda node: node.args), NEARBY_NODES)
+    follows_matmul = any(isinstance(node, Matmul) for node in before)
+    most = most_gemv_rows(columns, depth, x.dtype, rewriter.target, is_packed, follows_matmul)
     is_many = rewriter.target.has_async_mma and _MOST_ROWS_BESIDE_ASYNC_MMA < guards.value(rows) <= most
     if is_many and packed_operand(matmul, True, rewriter):
         most = _MOST_ROWS_BESIDE_ASYNC_MMA

@@ -38,6 +38,8 @@ _LOAD_REGISTERS = _ACCUMULATOR_REGISTERS = 64
 #: The shared memory for each row of x, and the bounds on the total. Less is faster, because it leaves more of L1 for
 #: loads in flight. If a prologue computes x, the lower bound doubles, since only a copy can overlap the main loop.
 _X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 16 * 1024, 64 * 1024
+#: Past this K, a block of a weight with fewer columns than this runs for so long that the grid is a single wave.
+_LONG_K = 8192
 THREADS, _MOST_TILES = 256, 2
 
 
@@ -288,6 +290,11 @@ def tilings_for(problem: Problem, grid: Grid, target: Target) -> tuple[Tiling, .
     return tuple(_tiling(problem, tile, grid, target) for tile in tiles)
 
 
+def is_long_and_narrow(columns: int, depth: int) -> bool:
+    """Whether a weight is shaped like the down projection of a large model's MLP."""
+    return columns < _LONG_K < depth
+
+
 def grid_for(problem: Problem, rows: int, target: Target) -> Grid:
     """Each block takes enough weight rows to pay for its loads of x. Clusters then split K to keep the SMs busy."""
     tiles = _tiles(problem, rows, _MOST_BLOCK_ROWS, target)
@@ -302,4 +309,8 @@ def grid_for(problem: Problem, rows: int, target: Target) -> Grid:
     block_rows = min(max(block_rows, _power_below(1.1 * for_launch)), _power_below(rows_for_each_sm * cluster))
     least_x_bytes = _LEAST_X_BYTES if isinstance(problem.x, Read) else 2 * _LEAST_X_BYTES
     x_bytes = min(max(rows * _X_ROW_BYTES, least_x_bytes), _MOST_X_BYTES, target.shared_bytes // 2)
-    return Grid(rows, block_rows, cluster, x_bytes)
+    grid = Grid(rows, block_rows, cluster, x_bytes)
+    if is_long_and_narrow(problem.weight_rows, problem.depth) and grid.resident == 2 and cluster <= 2 <= most_cluster:
+        # Pairs of blocks split K, with the fewest weight rows that still let all blocks be resident together.
+        return grid._replace(block_rows=1 << (problem.weight_rows // target.sm_count).bit_length(), cluster=2)
+    return grid

@@ -12,7 +12,7 @@ from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
 from fusewright.ir.attention import FEW_QUERIES
 from fusewright.ir.target import Target
-from fusewright.passes.gemv import most_gemv_rows
+from fusewright.passes.gemv import NEARBY_NODES, most_gemv_rows
 from fusewright.passes.operands import NARROW
 from fusewright.templates.matmul import config
 from fusewright.torch import custom_ops
@@ -62,10 +62,13 @@ def is_gemv(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """Whether the node is a matmul of so few rows that the GEMV template takes it."""
     if packet(node) not in (aten.mm, aten.addmm, *PACKED_MATMULS):
         return False
-    (rows, columns), given = metadata(node).shape, metadata(operands(node)[0])
+    x = operands(node)[0]
+    (rows, columns), given = metadata(node).shape, metadata(x)
     is_packed = has_packed_weight(node, metadata)
+    before = itertools.islice(walk([x], lambda other: other.all_input_nodes), NEARBY_NODES)
+    follows_matmul = any(map(uses_template, before))
     dtype, target = dt.DTYPES.get(dt.dtype_name(given.dtype) or ""), device_of(given.device).target
-    return bool(dtype and 0 < rows <= most_gemv_rows(columns, given.shape[1], dtype, is_packed, target))
+    return bool(dtype and 0 < rows <= most_gemv_rows(columns, given.shape[1], dtype, target, is_packed, follows_matmul))
 
 
 def gather_chain(operand: fx.Node) -> list[fx.Node]:
