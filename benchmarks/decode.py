@@ -5,6 +5,7 @@ clock includes the host, which reads each token back. The replay is the GPU's ti
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
@@ -38,10 +39,20 @@ def olmo2() -> transformers.PretrainedConfig:
     )
 
 
-FAMILIES = {"llama": lambda: networks.llama_config(16), "gemma3": gemma3, "olmo2": olmo2}
+def qwen3() -> transformers.PretrainedConfig:
+    """The shape of Qwen3 1.7B."""
+    return transformers.Qwen3Config(
+        hidden_size=2048, intermediate_size=6144, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )  # fmt: skip
+
+
+FAMILIES = {"llama": lambda: networks.llama_config(16), "olmo2": olmo2, "qwen3": qwen3, "gemma3": gemma3}
 #: A family, its weights' dtype and the batch.
 CASES = [f"llama {weights} 1" for weights in ("bf16", "int8", "int4")]
-CASES += [f"{family} bf16 {batch}" for family in ("gemma3", "olmo2") for batch in (1, 8, 32)]
+CASES += [f"{family} bf16 {batch}" for family in ("olmo2", "qwen3") for batch in (1, 8, 32)] + ["gemma3 bf16 1"]
+#: This many cases are compiled together. Their models and caches fit in 80 GB.
+CASES_AT_ONCE = 6
 #: Inductor takes minutes to warm up with these.
 OURS_ALONE = ["llama int8 1"]
 
@@ -124,6 +135,17 @@ def serve(case: str, backend: str) -> None:
         torch.cuda.empty_cache()
 
 
+def measure(pairs: list[tuple[str, str]], rows: dict, path: Path | None) -> None:
+    """Compiles each case under each back end in a process of its own, and then times one at a time."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        processes = {pair: started(__file__, list(pair), Path(folder, *pair)) for pair in pairs}
+        for word, chosen in (("first", pairs), *(("timed", [pair]) for pair in pairs)):
+            collect(processes, rows, path, word, chosen)
+        for process in processes.values():
+            process.kill()
+            process.wait()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", default=f"inductor,{OURS}")
@@ -134,14 +156,10 @@ def main() -> None:
     if options.child:
         return serve(*options.child)
     cases = [case for case in CASES if any(word in case for word in options.filters or [""])]
-    pairs = [(case, x) for case in cases for x in options.contenders.split(",") if x == OURS or case not in OURS_ALONE]
     rows = {case: {} for case in cases}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        processes = {pair: started(__file__, list(pair), Path(folder, *pair)) for pair in pairs}
-        for word, chosen in (("first", pairs), *(("timed", [pair]) for pair in pairs)):
-            collect(processes, rows, options.json, word, chosen)
-        for process in processes.values():
-            process.kill()
+    for first in range(0, len(cases), CASES_AT_ONCE):
+        pairs = itertools.product(cases[first : first + CASES_AT_ONCE], options.contenders.split(","))
+        measure([(case, x) for case, x in pairs if x == OURS or case not in OURS_ALONE], rows, options.json)
 
 
 if __name__ == "__main__":
