@@ -18,6 +18,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.host import Check, Define, Value
 from fusewright.runtime.host_program import Allocate, Free, Launch, Reuse, Step
 from fusewright.runtime.memory import Device
+from fusewright.system.frames import with_room_for_calls
 
 #: (shape, strides, dtype) -> (a new array, its address)
 Empty: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], dt.DType], tuple[Any, int]]
@@ -161,11 +162,11 @@ class LauncherPrinter(_Printer):
         hoisted = (f"{name} = {text}" for text, name in self._hoisted.items())
         source = "\n".join([*self.lines, *hoisted, _function("def run(pointers, numbers, empty, stream):", self._body)])
         program, names = compile(source, "<fusewright plan>", "exec"), self.globals
+        statements = len(self._body)
 
         def bind(symbols: Symbols) -> Run:
             scope: dict[str, Any] = names | {"symbols": symbols}
             exec(program, scope)
-            run: Run = scope["run"]
-            return run
+            return with_room_for_calls(scope["run"], statements)
 
         return bind

@@ -14,6 +14,7 @@ from fusewright.ir.errors import FusewrightError
 from fusewright.plan import Plan
 from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.executable import Settled
+from fusewright.system.frames import with_room_for_calls
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written, mutates
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
@@ -311,4 +312,4 @@ class Program:
         source = "\n    ".join(["def run(args):", *reversed(body)])
         log.debug("host code:\n%s", source)
         exec(compile(source, "<fusewright graph>", "exec"), self._scope)
-        return self._scope["run"]
+        return with_room_for_calls(self._scope["run"], len(body))
