@@ -153,3 +153,15 @@ def test_the_choice_on_the_cpu(function, shapes, is_amd, is_ours, monkeypatch):
         return TensorMetadata(value.dtype, tuple(value.shape), value.stride(), torch.device("cpu"))
 
     assert (library.why_library(node, Fusibility(metadata)) is None) == is_ours
+
+
+@pytest.mark.parametrize("empty", range(4))
+@pytest.mark.parametrize("library_calls", [False, True])
+def test_reshapes_around_an_empty_matmul(hardware, empty, library_calls):
+    def function(x, w, other):
+        return (x @ w).unflatten(-1, (2, w.shape[-1] // 2)).sin(), (x.mT.flatten(-2).view(x.shape) @ other).relu()
+
+    batch, m, k, n = (0 if axis == empty else length for axis, length in enumerate((3, 4, 32, 16)))
+    shapes = (2, batch, m, k), (2, batch, k, n), (k, n)
+    args = [torch.randn(shape, device=hardware, requires_grad=True) for shape in shapes]
+    agrees(function, *args, theirs=None, options={"library_calls": library_calls})

@@ -33,6 +33,8 @@ def result_dtypes(results: Sequence[TensorMetadata | None]) -> tuple[dt.DType | 
 
 def _fits_epilogue(primitives: Sequence[Node], position: int) -> bool:
     """Whether the planner can follow every element of an input to one element of the last primitive."""
+    if any(0 in node.shape for node in primitives):
+        return False
     placements: dict[Node, Placement] = {}
     for node in primitives:
         if isinstance(node, Input) and node.position == position:
