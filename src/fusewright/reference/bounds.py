@@ -86,6 +86,20 @@ def _probes(x: Bounds) -> list[Values]:
     return [x.low, x.high, *(np.where(straddles, zero, x.value) for zero in zeros)]
 
 
+def _periodic(node: Map, x: Bounds, result: Bounds) -> Bounds:
+    """Adds the extremes and poles that lie between the ends of the operand's interval."""
+
+    def passes(angle: float, period: float) -> Values:
+        first, last = (np.floor((widened(end) - angle) / period) for end in (x.low, x.high))
+        return np.asarray(first < last)
+
+    if node.primitive.name == "tan":
+        return _unbounded(node, result, passes(np.pi / 2, np.pi))
+    crest, one = np.pi / 2 if node.primitive.name == "sin" else 0, np.ones_like(result.value)
+    low = np.where(passes(crest + np.pi, 2 * np.pi), -one, result.low)
+    return Bounds(result.value, low, np.where(passes(crest, 2 * np.pi), one, result.high))
+
+
 def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], value: Values) -> Bounds:
     result = Bounds(value, value, value)
     if not all(arg.exact for arg in args):
@@ -96,6 +110,8 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
             low, high = np.fmin(low, probe), np.fmax(high, probe)
             unknown = unknown | (np.isnan(probe) != np.isnan(widened(value)))
         result = Bounds(value, np.array(low, value.dtype), np.array(high, value.dtype))
+        if isinstance(node, Map) and node.primitive.name in ("sin", "cos", "tan"):
+            result = _periodic(node, args[0], result)
         if node.dtype is dt.bool_ and len(args) == 2:  # equality holds between the corners, not at them
             (_, a_low, a_high), (_, b_low, b_high) = (map(widened, arg) for arg in args)
             overlap = (a_low <= b_high) & (b_low <= a_high) & ((a_low < a_high) | (b_low < b_high))
