@@ -84,7 +84,7 @@ def _planned_for(target: Target, plan: Plan, origin: Origin, keeps_sizes: bool =
 
 
 def _plans_for(target: Target, plan: Plan, origin: Origin) -> list[Plan]:
-    """A GEMV or a packed weight is compiled for one size. Then a general plan goes with it, for calls with others."""
+    """A GEMV or a packed weight is compiled for one size, so a second plan is added for calls with other sizes."""
     first = _planned_for(target, plan, origin)
     if origin.by_hand or not any(isinstance(node, Matmul) for node in toposort(origin.traced.graph.results)):
         return [first]

@@ -120,6 +120,7 @@ class Guards:
         return bool(self.varying) and not self.varying.keys().isdisjoint(host.symbols(*xs))
 
     def must_keep(self, *xs: Value) -> bool:
+        """Whether one of these sizes must stay symbolic, since the plan may not be specialised to it."""
         return self.keeps_sizes and bool(host.symbols(*xs))
 
     def has_changed(self, *xs: Value) -> bool:

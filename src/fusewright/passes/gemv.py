@@ -35,9 +35,9 @@ _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
 _MOST_ROWS_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
 _LEAST_COLUMNS, _LEAST_DEPTH = 16, (128, 32)
-#: On a GPU, an unpacked weight with fewer columns than this and a longer K than this gives a GEMV too few blocks.
+#: On a GPU, an unpacked weight gives a GEMV too few blocks if N is below the first number and K is above the second.
 _FEW_COLUMNS, _DEPTH_FOR_FEW_COLUMNS = 1024, 4096
-#: A matmul follows another if that one is among this many nodes before it.
+#: How many of the producers of a matmul's input are searched for an earlier matmul.
 NEARBY_NODES = 64
 
 
@@ -46,7 +46,7 @@ def most_gemv_rows(
 ) -> int:
     """Up to how many rows a matmul runs as a GEMV. Packed weights are computed from fewer bytes than they take.
 
-    With a long and narrow unpacked weight, a GEMV beats the general kernels only if it can start during another.
+    With a long K and a small N, an unpacked GEMV wins only if PDL overlaps its first loads with an earlier matmul.
     """
     if dtype not in (dt.bfloat16, dt.float16, dt.float32):
         return 0

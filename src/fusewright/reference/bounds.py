@@ -95,7 +95,8 @@ def _periodic(node: Map, x: Bounds, result: Bounds) -> Bounds:
 
     if node.primitive.name == "tan":
         return _unbounded(node, result, passes(np.pi / 2, np.pi))
-    crest, one = np.pi / 2 if node.primitive.name == "sin" else 0, np.ones_like(result.value)
+    crest = np.pi / 2 if node.primitive.name == "sin" else 0
+    one = np.ones_like(result.value)
     low = np.where(passes(crest + np.pi, 2 * np.pi), -one, result.low)
     return Bounds(result.value, low, np.where(passes(crest, 2 * np.pi), one, result.high))
 

@@ -38,7 +38,7 @@ _LOAD_REGISTERS = _ACCUMULATOR_REGISTERS = 64
 #: The shared memory for each row of x, and the bounds on the total. Less is faster, because it leaves more of L1 for
 #: loads in flight. If a prologue computes x, the lower bound doubles, since only a copy can overlap the main loop.
 _X_ROW_BYTES, _LEAST_X_BYTES, _MOST_X_BYTES = 1024, 16 * 1024, 64 * 1024
-#: Past this K, a block of a weight with fewer columns than this runs for so long that the grid is a single wave.
+#: A weight whose K is above this and whose N is below it gives few blocks, each of which runs for a long time.
 _LONG_K = 8192
 THREADS, _MOST_TILES = 256, 2
 
@@ -310,7 +310,8 @@ def grid_for(problem: Problem, rows: int, target: Target) -> Grid:
     least_x_bytes = _LEAST_X_BYTES if isinstance(problem.x, Read) else 2 * _LEAST_X_BYTES
     x_bytes = min(max(rows * _X_ROW_BYTES, least_x_bytes), _MOST_X_BYTES, target.shared_bytes // 2)
     grid = Grid(rows, block_rows, cluster, x_bytes)
-    if is_long_and_narrow(problem.weight_rows, problem.depth) and grid.resident == 2 and cluster <= 2 <= most_cluster:
-        # Pairs of blocks split K, with the fewest weight rows that still let all blocks be resident together.
+    can_split_in_two = grid.resident == 2 and cluster <= 2 <= most_cluster
+    if can_split_in_two and is_long_and_narrow(problem.weight_rows, problem.depth):
+        # Clusters of two blocks split K. Each takes the fewest weight rows for which the grid is still a single wave.
         return grid._replace(block_rows=1 << (problem.weight_rows // target.sm_count).bit_length(), cluster=2)
     return grid
