@@ -221,6 +221,29 @@ def test_a_gated_mlp_s_norm_and_activation_are_in_its_kernel(machine, is_one_wei
     assert_like_numpy(machine, gated, normal(1 + 8 * is_one_weight, 2176), normal(2176), *weights)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 40, 2176), (5, 300, 208), (16, 24, 1040)])
+def test_the_prologue_stores_a_residual_that_follows_a_norm(machine, m, n, k):
+    def block(xp, h, y, gain, q, v):
+        h = h + rms_norm(xp, y, gain)
+        x = rms_norm(xp, h, gain)
+        return h, x @ q.T, x @ v.T
+
+    weights = normal(n, k), normal(16, k, seed=1)
+    assert_like_numpy(machine, block, normal(1, m, k), normal(1, m, k, seed=1), normal(k), *weights)
+
+
+def test_the_prologue_overwrites_no_input_that_other_blocks_read(device):
+    def block(xp, h, y, w):
+        h += rms_norm(xp, y, 2.0)
+        return h @ w.T
+
+    args = normal(2, 256), normal(2, 256, seed=1), normal(600, 256)
+    wider = [wide(x) for x in args]
+    got, want = call(device, lambda *args: block(fw, *args), *args), block(np, *wider)
+    assert_close(got, want, ulps=32, floor=np.abs(want).max())
+    assert_close(args[0], wider[0], ulps=32, floor=1)
+
+
 def test_a_residual_is_added_in_place(machine):
     def add(xp, h, x, w, bias):
         h += x @ w.T + bias

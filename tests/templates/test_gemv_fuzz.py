@@ -183,10 +183,12 @@ def try_program(device, rng, packings, rows):
     @fw.jit
     def function(x, gain, bias, residual, cache, at, *arrays):
         own = random.Random(seed)
-        x = prologue(own, x, gain)
+        h = x + prologue(own, x, gain) if own.random() < 0.3 else x
+        x = prologue(own, h, gain)
         first, second = (x @ w(fw, part).T for w, part in zip(weights, (arrays, arrays[counts[0] :]), strict=True))
         n = min(first.shape[1], second.shape[1])
         results = [epilogue(own, first, lambda: second if second.shape == first.shape else first, bias)]
+        results += own.sample([h, x], own.choice([0, 0, 1, 2]))
         way = own.randrange(4)
         if way == 0:
             results.append(epilogue(own, second, lambda: second, bias))

@@ -26,9 +26,9 @@ FAMILIES = {
     "GPTNeoX": (SIZES, 5),
     "Gemma": (GROUPED | {"head_dim": 32}, 5),
     "Qwen3": (GROUPED | {"head_dim": 32}, 6),  # q and k have norms
-    "Gemma2": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 7),  # each branch ends in a norm
-    "Gemma3Text": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 8),  # both
-    "Olmo2": (GROUPED, 9),  # both, and the norms of q and k span all heads
+    "Gemma2": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 5),  # each branch ends in a norm
+    "Gemma3Text": (GROUPED | {"head_dim": 32, "sliding_window": 24}, 6),  # both
+    "Olmo2": (GROUPED, 6),  # both, and the norms of q and k span all heads
 }
 #: The embedding with the positions and the mask, the counters, and the logits.
 OTHER_KERNELS = 3
@@ -125,6 +125,20 @@ def test_an_input_may_be_padded_to_the_weights_depth(request, fresh_torch, is_em
     assert ["silu" in kernel.ops for kernel in explanation.kernels] == [True, False]
 
 
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_a_residual_after_a_norm_is_stored_by_the_next_gemv(request, fresh_torch, is_emulated):
+    """The second GEMV's input is padded, and the residual is not."""
+
+    def layers(x, gain, first, second):
+        h = x + F.rms_norm(F.linear(F.pad(x, (0, 56)), first), gain.shape, gain)
+        return h, F.linear(F.pad(h, (0, 56)), second)
+
+    if is_emulated:
+        request.getfixturevalue("emulated_torch")
+    explanation = agrees(layers, torch.randn(3, 200), torch.randn(200), *torch.randn(2, 200, 256) / 16)
+    assert len(explanation.kernels) == 2
+
+
 #: Each defines a new value from the older `{a}` and `{b}`, or writes to an input. All have the shape [rows, 128].
 VALUES = [
     "F.linear({a}, {w})",
@@ -136,6 +150,8 @@ VALUES = [
     "F.linear({a}, {w} * 0.5)",
     "F.linear({a}, {w}.softmax(-1))",
     "{a} + F.rms_norm({b}, (128,))",
+    "{a} + F.rms_norm(F.linear({a}, {w}), (128,), gain)",
+    "F.layer_norm({a} + F.linear({a}, {w}), (128,), gain)",
     "{a} * (count + torch.arange(len(x), device=x.device))[:, None].cos()",
     "{a} + cache[: len(x)]",
     "torch.special.bessel_j0({a})",

@@ -76,9 +76,11 @@ class _Input:
             self.kb.define("row", self.kb.minimum(row, self.problem.rows - 1))
             yield row
 
+    def _known(self, row: Index) -> dict[Node, Node]:
+        return {Accumulator((), (), x.dtype, i): x[row] for i, x in enumerate(self._statistics)}
+
     def _in_row(self, scalar: Node, row: Index) -> Node:
-        known: dict[Node, Node] = {Accumulator((), (), x.dtype, i): x[row] for i, x in enumerate(self._statistics)}
-        return hoisted(self.kb, with_replacements([scalar], known), "k")[0]
+        return hoisted(self.kb, with_replacements([scalar], self._known(row)), "k")[0]
 
     def _reduced(self, statistic: Statistic, row: Index) -> Node:
         kb, reduction, depth = self.kb, statistic.reduction, self.problem.depth
@@ -94,6 +96,17 @@ class _Input:
             for lane in kb.vector(half):
                 kb.store(partials[lane], combined(reduction, partials[lane], partials[lane + half]))
         return partials[0]
+
+    def store_outputs(self, threads: Index) -> None:
+        """Stores the thread's share of the prologue's outputs."""
+        kb, depth = self.kb, self.problem.depth
+        share = kb.let("k_share", kb.divide(depth + threads - 1, threads))
+        length = kb.let("k_length", kb.maximum(0, kb.minimum(share, depth - kb.block * share)))
+        for row in kb.serial("own_row", self.problem.rows):
+            kb.define("row", row)
+            for lane in kb.vector(length):
+                kb.define("k", kb.block * share + lane)
+                store_element(kb, self.problem.prologue_outputs, self._known(row))
 
     def stage(self, tile: Tile, ks: _Range) -> None:
         """Stores x for these values of k, in the order in which the tile's lanes take them."""
@@ -278,6 +291,8 @@ class CpuGemv(Configured):
         depths = {tile: _chunk_depth(tile, self.rows) for tiles in self.tiles for tile in tiles}
         with kb.when(less(kb.block, threads)):
             x, tables = _Input(kb, problem, self.rows, max(depths.values())), Tables(kb.fresh)
+            if problem.prologue_outputs:
+                x.store_outputs(threads)
             kept_size = max(depth * tile.width for tile, depth in depths.items()) if self.rows > _ROWS else 1
             kept, block = kb.registers("kept", dt.float32, kept_size), min(_BLOCK_COLUMNS, _SUM_ELEMENTS // self.rows)
             totals = [kb.registers("totals", dt.float32, self.rows, block) for _ in max(self.tiles, key=len)]

@@ -210,6 +210,9 @@ class _Block:
         loaded = epilogue.load_inputs()
         prologue.reduce_statistics()
         prologue.stage(0)
+        if self.problem.prologue_outputs and self.part is self.problem.parts[0]:
+            cluster = self.tiling.cluster
+            prologue.store_outputs(self.number * cluster + self.rank, self.tiling.clusters * cluster)
         self._main_loop()
         epilogue.store(self._publish(), loaded)
 

@@ -14,11 +14,12 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import constant, cost, rewritten, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Anchor, Gemv, Node, Reduce, Reduction, Scatter
+from fusewright.ir.nodes import Anchor, Gemv, Node, Reduce, Reduction, Reshape, Scatter
 from fusewright.ir.scalars import Holds, Read
 from fusewright.kernel.ir import reads_in
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule import Fusion
+from fusewright.schedule.inline import source_index
 from fusewright.templates.gemv.placements import column_ranges, is_impossible, pair_distances, placements_in
 from fusewright.templates.interface import Work
 from fusewright.templates.scalars import LONGEST, Output, Placement, Scalars, require_safe_overwrites, values_of
@@ -51,12 +52,13 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """`x` has the variables `row` and `k`. In it and in later statistics, `Accumulator` number i is statistic i."""
+    """The prologue's scalars have the variables `row` and `k`, and their `Accumulator` number i is statistic i."""
 
     rows: Index
     depth: int  # K
     statistics: tuple[Statistic, ...]
     x: Node
+    prologue_outputs: tuple[Output, ...]  # the values on the way to x that later kernels read too, such as a residual
     parts: tuple[Part, ...]
     guards: Guards
     wide_index: bool
@@ -107,6 +109,14 @@ class _PrologueScalars(Scalars):
         when = ix.conditions([k - length])
         return Statistic(node.reduction, _masked(when, self.of(source, at, when), node.reduction.identity))
 
+    def stored(self, node: Node, buffer: Buffer, row: Index, k: Index, shape: tuple[Index, int]) -> Output:
+        """The store of a value that has the rows of x, whose shape is given. It too may be shorter than x."""
+        *leading, length = map(self.guards.resolve, node.shape or (1,))
+        if not isinstance(length, int) or length > shape[1] or ix.product(leading) != shape[0]:
+            raise ScheduleError("the GEMV's prologue stores only values that have the shape of its input.")
+        at = source_index(Reshape((node,), (shape[0], length), node.dtype), (row, k))
+        return self.output(node, buffer, Placement(at, ix.conditions([k - length])))
+
 
 class _EpilogueScalars(Scalars):
     """Its accumulators are the elements of the GEMVs at their origins."""
@@ -131,18 +141,23 @@ def gemvs_in(fusion: Fusion) -> list[Gemv]:
     return [node for node in fusion.computed if isinstance(node, Gemv)]
 
 
-def _prologue(fusion: Fusion, x: Node, guards: Guards) -> tuple[tuple[Statistic, ...], Node]:
+def _prologue(fusion: Fusion, x: Node, guards: Guards) -> tuple[tuple[Statistic, ...], Node, tuple[Output, ...]]:
     rows, depth = guards.resolve(x.shape[0]), guards.fix(x.shape[1])
     computed = [node for node in toposort([x], fusion.reads) if node not in fusion.reads]
     reductions = [node for node in computed if isinstance(node, Reduce)]
-    if reductions or sum(map(cost, computed)) > _FEW_INSTRUCTIONS:
+    written = [node for node in computed if node in fusion.writes]
+    if any(isinstance(node, Anchor) for node in written):
+        raise ScheduleError("the GEMV's prologue stores only elementwise results.")
+    if reductions or written or sum(map(cost, computed)) > _FEW_INSTRUCTIONS:
         most_rows = max(1, min(MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS // depth))
         if not guards.at_most(rows, most_rows):
             raise ScheduleError(f"each block of the GEMV would recompute its input, which has over {most_rows} rows.")
-    scalars, k = _PrologueScalars(fusion.reads, x, guards, reductions), ix.variable("k", depth)
-    element = scalars.of(x, (ix.variable("row", rows), k))
+    scalars = _PrologueScalars(fusion.reads, x, guards, reductions)
+    row, k = ix.variable("row", rows), ix.variable("k", depth)
+    element = scalars.of(x, (row, k))
+    outputs = tuple(scalars.stored(node, fusion.writes[node], row, k, (rows, depth)) for node in written)
     statistics = [scalars.statistic(node, k, depth) for node in reversed(reductions)]
-    return tuple(reversed(statistics)), element
+    return tuple(reversed(statistics)), element, outputs
 
 
 class _Epilogue:
@@ -196,9 +211,9 @@ def _parts(fusion: Fusion, gemvs: Sequence[Node], guards: Guards) -> list[Part]:
     prologue = set(toposort(gemvs[0].args[:1], fusion.reads))
     for node in fusion.computed:
         is_overwritten_here = isinstance(node, Scatter) and node.args[0] not in fusion.reads
-        is_foreign = node in fusion.writes or (isinstance(node, Anchor) and node not in prologue)
+        is_foreign = (node in fusion.writes or isinstance(node, Anchor)) and node not in prologue
         if is_overwritten_here or (is_foreign and not sources[node]):
-            raise ScheduleError("the GEMV's kernel stores only values that are computed from its result.")
+            raise ScheduleError("the GEMV's kernel stores only what leads to its input or follows from its result.")
     later = [node for node in fusion.computed if sources[node] and not isinstance(node, Gemv)]
     if any(isinstance(x, Reduce) and x not in fusion.reads for x in toposort(later, {*fusion.reads, *gemvs})):
         raise ScheduleError("the GEMV's epilogue works on one or two columns, and a reduction does not.")
@@ -223,11 +238,15 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     weights = toposort((gemv.args[1] for gemv in gemvs), fusion.reads)
     if any(isinstance(node, Anchor) and node not in fusion.reads for node in weights):
         raise ScheduleError("a GEMV computes its weights one element at a time.")
-    statistics, element = _prologue(fusion, x, guards)
+    statistics, element, stored = _prologue(fusion, x, guards)
     parts = _parts(fusion, gemvs, guards)
-    operands = [element, *(one.term for one in statistics), *(weight for part in parts for weight in part.weights)]
+    operands = [element, *values_of(stored), *(one.term for one in statistics)]
+    operands += (weight for part in parts for weight in part.weights)
+    later = values_of(output for part in parts for output in part.outputs)
+    require_safe_overwrites((read.source for read in reads_in([*operands, *later])), stored, "GEMV")
     for part in parts:
         elsewhere = values_of(output for other in parts if other is not part for output in other.outputs)
         require_safe_overwrites((read.source for read in reads_in([*operands, *elsewhere])), part.outputs, "GEMV")
     wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
-    return Problem(guards.resolve(x.shape[0]), guards.fix(x.shape[1]), statistics, element, tuple(parts), guards, wide)
+    rows, depth = guards.resolve(x.shape[0]), guards.fix(x.shape[1])
+    return Problem(rows, depth, statistics, element, stored, tuple(parts), guards, wide)

@@ -15,11 +15,12 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import combined, warp_reduce
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import read_at, reads_in
-from fusewright.kernel.logic import TRUE, equal, less
+from fusewright.kernel.logic import TRUE, all_of, equal, less
 from fusewright.kernel.passes.vectorize import access_width
+from fusewright.templates.epilogue import store_vector
 from fusewright.templates.gemv.config import MMA_ROWS, Tiling
 from fusewright.templates.gemv.problem import Problem, Statistic
-from fusewright.templates.scalars import in_vectors
+from fusewright.templates.scalars import in_vectors, scalars_of, with_scalars
 
 #: The vectors of x that a thread has in flight.
 _BATCH = 8
@@ -104,6 +105,18 @@ class Prologue:
     def reduce_statistics(self) -> None:
         for number, statistic in enumerate(self.problem.statistics):
             self._known[Accumulator((), (), statistic.term.dtype, number)] = self._reduced(statistic)
+
+    def store_outputs(self, block: Index, blocks: int) -> None:
+        """Stores one block's share of the prologue's outputs. With few rows, only the first blocks have one."""
+        kb, problem, count = self.kb, self.problem, self.problem.depth // self.width
+        scalars = in_vectors(scalars_of(problem.prologue_outputs), "k", problem.depth, self.width, problem.guards)
+        outputs = with_scalars(problem.prologue_outputs, scalars)
+        for turn in kb.serial("turn", -(-count // (blocks * self.team_size))):
+            vector = (turn * blocks + block) * self.team_size + self.member
+            with kb.when(all_of(less(self.team, problem.rows), less(vector, count))):
+                kb.define("row", self.team)
+                kb.define("vector", vector)
+                store_vector(kb, outputs, self.width, self._known)
 
     def stage(self, chunk: Index) -> None:
         """Starts to store a chunk of x. Rows past the last, and values of k past the last, get copies of real ones."""

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import fx
 
@@ -31,22 +31,42 @@ def is_small(group: Sequence[fx.Node], support: OperatorSupport) -> bool:
     return not any(runs_as_gemv(node, support) or (_elements(node, support) or 0) > _SMALL for node in group)
 
 
-def prologue_of(gemv: fx.Node, support: OperatorSupport) -> set[fx.Node]:
-    """The nodes, such as a norm's, that serve only as the left operand of this GEMV and of others."""
-    found: set[fx.Node] = set()
-
-    def is_private(node: fx.Node) -> bool:
-        others = (user for user in node.users if user not in found)
-        return all(runs_as_gemv(user, support) and operands(user)[0] is node for user in others)
-
-    waiting = operands(gemv)[:1]
+def _private_ancestors(
+    root: fx.Node, support: OperatorSupport, may_read: Callable[[fx.Node, fx.Node], bool]
+) -> set[fx.Node]:
+    """The root and its ancestors, as far as their only users are each other, and those that `may_read` them."""
+    found, waiting = set[fx.Node](), [root]
     while waiting:  # a node is looked at again each time that one of its users joins
         node = waiting.pop()
         is_movable = support.roles[node] in (Role.KERNEL, Role.INLINE) and not uses_template(node)
-        if node not in found and is_movable and is_private(node):
+        if node not in found and is_movable and all(user in found or may_read(user, node) for user in node.users):
             found.add(node)
             waiting += node.all_input_nodes
     return found
+
+
+def prologue_of(gemv: fx.Node, support: OperatorSupport) -> set[fx.Node]:
+    """The nodes, such as a norm's, that serve only as the left operand of this GEMV and of others."""
+
+    def is_left_operand(user: fx.Node, node: fx.Node) -> bool:
+        return runs_as_gemv(user, support) and operands(user)[0] is node
+
+    return _private_ancestors(operands(gemv)[0], support, is_left_operand)
+
+
+def has_sum(node: fx.Node, support: OperatorSupport) -> bool:
+    return node in support.lowerings and support.lowerings[node].has_float_sum
+
+
+def post_norm_of(residual: fx.Node, support: OperatorSupport) -> set[fx.Node]:
+    """The residual and the nodes that serve only it, if they include a norm, as in `h + rms_norm(y)`.
+
+    No GEMV's epilogue can compute those, but the next GEMV's prologue can, and it stores the residual too.
+    """
+    nodes = _private_ancestors(residual, support, lambda _, node: node is residual)
+    read = {x for node in nodes for x in node.all_input_nodes}
+    is_of_few_rows = all((_elements(x, support) or 0) <= (_elements(residual, support) or 0) for x in read)
+    return nodes if is_of_few_rows and any(has_sum(node, support) for node in nodes) else set()
 
 
 def _is_index_arithmetic(node: fx.Node, support: OperatorSupport) -> bool:

@@ -8,7 +8,8 @@ An epilogue that reduces memory traffic runs in its matmul's segment. Any other 
 can, so that it fuses with its users. A node that only the outputs need runs as early as it can, which frees its inputs.
 
 GEMVs compute their left operand, norm included. So their segments begin where a residual branches off, and a decoder
-layer has two: its attention with the projections around it, and its MLP.
+layer has two: its attention with the projections around it, and its MLP. A residual that follows a norm is computed
+with the GEMV after it.
 """
 
 import collections
@@ -100,14 +101,20 @@ class _Boundaries:
         if len(self._matmuls) >= _MOST_MATMULS or loads_directly(matmul, self._support.metadata):
             self._end_segment(_sources_of(stored_operands(matmul, self._support.metadata), self._support))
 
-    def _before_gemv(self, matmul: fx.Node) -> None:
+    def _shared_inputs(self, gemv: fx.Node, prologue: set[fx.Node]) -> list[fx.Node]:
+        """What a GEMV's prologue reads, and other nodes do too, such as a residual."""
         support = self._support
-        prologue = decode.prologue_of(matmul, support)
-        read = [*operands(matmul)[:1], *(x for node in prologue for x in node.all_input_nodes)]
+        read = [*operands(gemv)[:1], *(x for node in prologue for x in node.all_input_nodes)]
         computed = (x for x in _sources_of(read, support) - prologue if support.roles[x] is Role.KERNEL)
-        shared = [x for x in computed if not uses_template(x) and not has_no_tensor_inputs(x, support)]
+        return [x for x in computed if not uses_template(x) and not has_no_tensor_inputs(x, support)]
+
+    def _before_gemv(self, matmul: fx.Node) -> None:
+        prologue = decode.prologue_of(matmul, self._support)
+        shared = self._shared_inputs(matmul, prologue)
         if shared or not self._has_room:
-            self._end_segment(shared)
+            unplaced = (x for x in shared if x not in self.deadlines and x not in self.prologues)
+            prologue = prologue.union(*(decode.post_norm_of(x, self._support) for x in unplaced))
+            self._end_segment(self._shared_inputs(matmul, prologue))
             self.prologues |= prologue
             self.of_gemvs.add(self.last)
 
@@ -144,10 +151,14 @@ def _epilogues(
     fixed = boundaries.fixed
     ready = _earliest(nodes, needs, support, fixed)
     near = {node: set[fx.Node]() for node in fixed if support.roles[node] is Role.KERNEL}  # each with its sources
+    normed = set[fx.Node]()  # the nodes of GEMVs' prologues from a norm's sum on, which no epilogue could compute
     for node in nodes:
         if node not in fixed and support.roles[node] is Role.KERNEL and not _updates_in_place(node):
             sources = _sources_of(needs[node], support)
-            if any(source in near and ready[source] == ready[node] for source in sources):
+            latest = {source for source in sources if ready[source] == ready[node]}
+            if node in boundaries.prologues and (decode.has_sum(node, support) or latest & normed):
+                normed.add(node)
+            elif latest & near.keys():
                 near[node] = sources
 
     size = functools.partial(_size, support=support)
@@ -207,6 +218,7 @@ def _shared_by_layers(
         node: ready[node]
         for node in movable
         if latest[node] in boundaries.of_gemvs
+        and node not in boundaries.prologues
         and not has_no_tensor_inputs(node, support)
         and any(latest[node] < latest.get(user, math.inf) < math.inf for user in alias_users(node))
     }
