@@ -221,7 +221,7 @@ def test_a_gated_mlp_s_norm_and_activation_are_in_its_kernel(machine, is_one_wei
     assert_like_numpy(machine, gated, normal(1 + 8 * is_one_weight, 2176), normal(2176), *weights)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 40, 2176), (5, 300, 208), (16, 24, 1040)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 40, 2176), (5, 300, 208), (16, 24, 256)])
 def test_the_prologue_stores_a_residual_that_follows_a_norm(machine, m, n, k):
     def block(xp, h, y, gain, q, v):
         h = h + rms_norm(xp, y, gain)

@@ -29,6 +29,8 @@ MOST_GEMVS = 4
 #: Every block runs the whole prologue. One with reductions, or with more than a few instructions for each element, is
 #: cheaper than a launch of its own only up to this many rows and elements.
 _FEW_INSTRUCTIONS, MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS = 6, 16, 32768
+#: A prologue that also stores a value takes longer, and on an H100 is slower than a launch of its own at 8192 elements.
+_MOST_STORED_ELEMENTS = 4096
 
 
 class Statistic(NamedTuple):
@@ -149,7 +151,8 @@ def _prologue(fusion: Fusion, x: Node, guards: Guards) -> tuple[tuple[Statistic,
     if any(isinstance(node, Anchor) for node in written):
         raise ScheduleError("the GEMV's prologue stores only elementwise results.")
     if reductions or written or sum(map(cost, computed)) > _FEW_INSTRUCTIONS:
-        most_rows = max(1, min(MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS // depth))
+        most_elements = _MOST_STORED_ELEMENTS if written else _MOST_PROLOGUE_ELEMENTS
+        most_rows = max(1, min(MOST_PROLOGUE_ROWS, most_elements // depth))
         if not guards.at_most(rows, most_rows):
             raise ScheduleError(f"each block of the GEMV would recompute its input, which has over {most_rows} rows.")
     scalars = _PrologueScalars(fusion.reads, x, guards, reductions)
