@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from fusewright.torch.capture.input_overlap import InputChecks, inner_values, is_symbolic
 from fusewright.torch.metadata import leaves
+from fusewright.torch.runtime.graph_cache import GraphCache, Replays
 from fusewright.torch.runtime.matching import picker
 from fusewright.torch.runtime.program import Run
 from fusewright.torch.runtime.wrappers import outside_autocast
@@ -120,7 +121,7 @@ class DirectCall:
     def of(self, run: Run, eager: Callable[..., Any], overlapping: Callable[..., Any]) -> Callable[..., Any]:
         """A function of Dynamo's arguments. `eager` and `overlapping` run the calls that `InputChecks` diverts."""
         unwrap, checks, versioned, dynamic = self._unwrap, self._checks, self._versioned, self._dynamic
-        repeat = getattr(run, "repeat", None)  # a cache of replays has it
+        repeat = run.repeat if isinstance(run, GraphCache | Replays) else None
         run = _without_grad(outside_autocast(run) if torch._C._is_any_autocast_enabled() else run)
         mark_dynamic = _dynamic_marker()
 

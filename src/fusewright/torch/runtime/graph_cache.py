@@ -1,8 +1,8 @@
 """`mode="reduce-overhead"`: decides when a program is captured, and which of its graphs a call replays."""
 
 import collections
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -93,6 +93,16 @@ class _ShapeEntry:
 
 def _without(addresses: Sequence[int], moved: Collection[int]) -> tuple[int, ...]:
     return tuple(0 if at in moved else address for at, address in enumerate(addresses))
+
+
+class Replays(NamedTuple):
+    """A `GraphCache` behind a wrapper of its arguments and results, with both of its ways in."""
+
+    run: Run
+    repeat: Callable[[list[Any]], list[Any] | None]
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self.run(args)
 
 
 class GraphCache:

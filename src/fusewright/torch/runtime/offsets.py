@@ -3,6 +3,7 @@
 A sliding window's cache counts its tokens in a Python int, which the step adds to its positions, and returns plus one.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import leaves
-from fusewright.torch.runtime.graph_cache import GraphCache
+from fusewright.torch.runtime.graph_cache import GraphCache, Replays
 from fusewright.torch.runtime.matching import picker
 from fusewright.torch.runtime.program import Run
 
@@ -93,14 +94,9 @@ class Offsets:
         return results
 
     def around(self, run: Run) -> Run:
-        """A function of the graph's old inputs. It has `repeat` if `run` has."""
-
-        def call(args: list[Any]) -> Any:
-            return self._call(run, args)
-
-        if isinstance(run, GraphCache):
-            vars(call)["repeat"] = lambda args: self._call(run.repeat, args)
-        return call
+        """A function of the graph's old inputs."""
+        call = functools.partial(self._call, run)
+        return Replays(call, functools.partial(self._call, run.repeat)) if isinstance(run, GraphCache) else call
 
 
 def lift_offsets(graph: fx.Graph) -> Offsets | None:
