@@ -47,12 +47,19 @@ def qwen3() -> transformers.PretrainedConfig:
     )  # fmt: skip
 
 
-FAMILIES = {"llama": lambda: networks.llama_config(16), "olmo2": olmo2, "qwen3": qwen3, "gemma3": gemma3}
+def stablelm() -> transformers.PretrainedConfig:
+    """The shape of Stable LM 2 1.6B."""
+    return transformers.StableLmConfig(
+        vocab_size=100352, hidden_size=2048, intermediate_size=5632, num_hidden_layers=24, use_qkv_bias=True
+    )
+
+
+FAMILIES = {"llama": lambda: networks.llama_config(16)} | {x.__name__: x for x in (gemma3, olmo2, qwen3, stablelm)}
 #: A family, its weights' dtype and the batch.
-CASES = [f"llama {weights} 1" for weights in ("bf16", "int8", "int4")]
-CASES += [f"{family} bf16 {batch}" for family in ("olmo2", "qwen3") for batch in (1, 8, 32)] + ["gemma3 bf16 1"]
+CASES = [f"llama {weights} 1" for weights in ("bf16", "int8", "int4")] + ["gemma3 bf16 1"]
+CASES += [f"{family} bf16 {batch}" for family in ("stablelm", "olmo2", "qwen3") for batch in (1, 8, 32)]
 #: This many cases are compiled together. Their models and caches fit in 80 GB.
-CASES_AT_ONCE = 6
+CASES_AT_ONCE = 7
 #: Inductor takes minutes to warm up with these.
 OURS_ALONE = ["llama int8 1"]
 

@@ -2,7 +2,8 @@
 
 import collections
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -95,7 +96,8 @@ def _without(addresses: Sequence[int], moved: Collection[int]) -> tuple[int, ...
     return tuple(0 if at in moved else address for at, address in enumerate(addresses))
 
 
-class Replays(NamedTuple):
+@dataclass(frozen=True)
+class Replays:
     """A `GraphCache` behind a wrapper of its arguments and results, with both of its ways in."""
 
     run: Run
