@@ -148,3 +148,18 @@ def test_written_out_attention_with_a_soft_cap_or_sinks(hardware, function, trai
         assert sum("attention" in kernel._pattern for kernel in explanation.kernels) >= 3
     else:
         assert_reads_in_place(explanation, k)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_written_out_attention_with_numbers_that_change(hardware, dynamic):
+    def attend(q, k, v, scale, cap):
+        scores = torch.tanh(q @ k.mT * scale / cap) * cap / q.shape[2]
+        return F.softmax(scores, dim=-1) @ v
+
+    ours, explanation = compiled(attend, {"fuse_attention": True}, dynamic=dynamic, fullgraph=True)
+    for step in range(12):  # more values than Dynamo would compile for
+        queries, scale, cap = 2 + step % 3, 0.37 - 0.06 * step, 2 + step
+        q, k, v = (torch.randn(2, 3, length, 32, device=hardware) for length in (queries, 96, 96))
+        torch.testing.assert_close(ours(q, k, v, scale, cap), attend(q, k, v, scale, cap), atol=1e-5, rtol=1e-4)
+    assert not any("bmm" in x for x in [*(x.name for x in explanation.kernels), *(x.op for x in explanation.fallbacks)])
+    assert any("attention" in kernel.name for kernel in explanation.kernels)

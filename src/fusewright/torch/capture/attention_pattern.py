@@ -77,8 +77,11 @@ def _is_scores(node: Any, like: Any) -> bool:
 
 
 def _is_operand(x: Any, like: Any) -> bool:
-    value = _value(x)
-    return isinstance(x, int | float) or (value is not None and value.device == like.device and not value.is_complex())
+    """Whether this is a real tensor on the scores' device, or a number. Dynamo makes a number symbolic if it varies."""
+    value = x.meta.get("example_value") if isinstance(x, fx.Node) else x
+    if isinstance(value, torch.Tensor):
+        return value.device == like.device and not value.is_complex()
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)
 
 
 def _scores(node: Any, like: Any) -> _Match | None:
@@ -169,6 +172,13 @@ def _may_write(node: fx.Node) -> bool:
     return node.op.startswith("call") and (not is_known or writes(node))
 
 
+def _as_tensor(x: Any, device: torch.device) -> Any:
+    """`torch.full` would make Dynamo compile again for each value of a symbolic float. A product does not."""
+    if isinstance(x, torch.SymFloat):
+        return torch.ones((), dtype=torch.float32, device=device) * x
+    return x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=device)
+
+
 def _attend(dtype: Any, scale: float, p: float, q: Any, k: Any, v: Any, *steps: Any) -> Any:
     """The call that replaces a match. Each step has the fields of a `_ScoreMod`."""
     kinds, operands = "", []
@@ -177,7 +187,7 @@ def _attend(dtype: Any, scale: float, p: float, q: Any, k: Any, v: Any, *steps: 
         if kind == "s":
             given = [given[0][:, :, 0, 0]]
         for x in given if keeps else (~given[0], *given[1:]):
-            operands.append(x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float32, device=q.device))
+            operands.append(_as_tensor(x, q.device))
     qkv = (x.to(dtype) if q.ndim == 4 else x.to(dtype)[None] for x in (q, k.mT, v))
     seed = custom_ops.new_seeds([], q.device) if p else None
     if_empty = 0.0 if "s" in kinds else math.nan  # a sink takes all of the weight of a row with no keys
