@@ -134,7 +134,8 @@ def is_gemv(device, function, *args):
 
 def try_packing(device, rng, packing, rows):
     """Some rows of x pick single weights, which must come out with NumPy's own bits."""
-    x, picked = normal(rows, packing.k, dtype=packing.dtype), integers(rows // 2, low=0, high=packing.k)
+    x = normal(rows, packing.k, dtype=packing.dtype, seed=2)  # the weights, which may have its shape, take other seeds
+    picked = integers(rows // 2, low=0, high=packing.k)
     x[: rows // 2] = np.eye(packing.k, dtype=packing.dtype)[picked]
     x, weights = laid_out(x, rng.choice(LAYOUTS)), packing.weights
     function = fw.jit(lambda x, *arrays: x @ weights(fw, arrays).T)

@@ -34,6 +34,15 @@ FAMILIES = {
 OTHER_KERNELS = 3
 
 
+def most_kernels(family, rows):
+    """With several rows, OLMo 2's norm over all heads does not share a kernel with the cache write, which goes by head.
+
+    Gemma 2 has two float masks, which each step makes once and searches for rows with no keys.
+    """
+    in_layer = FAMILIES[family][1] + (family == "Olmo2" and rows > 1)
+    return LAYERS * in_layer + OTHER_KERNELS + 3 * (family == "Gemma2")
+
+
 def decoded(family, batch, tokens, device, quantize=None):
     """The plans of a step, after two steps have been compared with eager's."""
     config = getattr(transformers, f"{family}Config")(**FAMILIES[family][0])
@@ -43,7 +52,8 @@ def decoded(family, batch, tokens, device, quantize=None):
     words = torch.randint(config.vocab_size, (3, batch, tokens), device=device)
     caches = [transformers.StaticCache(config=config, max_cache_len=64) for _ in range(2)]
     # By default, attention between tensors on the CPU may be left to PyTorch, even if they count as the emulator's.
-    ours, explanation = compiled(model.forward, {"library_calls": device == "cuda"}, fullgraph=True)
+    options = {"library_calls": device == "cuda", "fuse_attention": family == "Gemma2"}  # SDPA has no soft cap
+    ours, explanation = compiled(model.forward, options, fullgraph=True)
     with torch.no_grad():
         for cache in caches:
             model(words[0], past_key_values=cache)
@@ -61,7 +71,7 @@ def decoded(family, batch, tokens, device, quantize=None):
 @pytest.mark.sampled(16)
 def test_a_layer_takes_few_kernels(emulated_torch, family, batch, tokens):
     plans = decoded(family, batch, tokens, "cpu")
-    assert sum(len(plan.kernels) for plan in plans) <= LAYERS * FAMILIES[family][1] + OTHER_KERNELS
+    assert sum(len(plan.kernels) for plan in plans) <= most_kernels(family, batch * tokens)
 
 
 @pytest.mark.parametrize(("family", "batch", "norms"), [("Qwen2", 8, 0), ("Llama", 32, 1)])
@@ -85,7 +95,7 @@ def test_layers_share_their_plans(emulated_torch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_layer_takes_few_kernels_by_default(fresh_torch, family, batch, tokens):
     plans = decoded(family, batch, tokens, "cuda")
-    assert sum(len(plan.kernels) for plan in plans) <= LAYERS * FAMILIES[family][1] + OTHER_KERNELS
+    assert sum(len(plan.kernels) for plan in plans) <= most_kernels(family, batch * tokens)
 
 
 @pytest.mark.parametrize("start", [0, 5, -2, 6])
