@@ -29,7 +29,7 @@ MOST_GEMVS = 4
 #: Every block runs the whole prologue. One with reductions, or with more than a few instructions for each element, is
 #: cheaper than a launch of its own only up to this many rows and elements.
 _FEW_INSTRUCTIONS, MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS = 6, 16, 32768
-#: A prologue that also stores a value takes longer, and on an H100 is slower than a launch of its own at 8192 elements.
+#: A prologue that also stores a value takes longer. At 8192 elements, a launch of its own was faster.
 _MOST_STORED_ELEMENTS = 4096
 
 
