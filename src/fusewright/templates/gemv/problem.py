@@ -29,7 +29,7 @@ MOST_GEMVS = 4
 #: Every block runs the whole prologue. One with reductions, or with more than a few instructions for each element, is
 #: cheaper than a launch of its own only up to this many rows and elements.
 _FEW_INSTRUCTIONS, MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS = 6, 16, 32768
-#: A prologue that also stores a value takes longer. At 8192 elements, a launch of its own was faster.
+#: The same limit, if the prologue also stores a value. At 8192 elements, a separate kernel is faster.
 _MOST_STORED_ELEMENTS = 4096
 
 
@@ -112,7 +112,7 @@ class _PrologueScalars(Scalars):
         return Statistic(node.reduction, _masked(when, self.of(source, at, when), node.reduction.identity))
 
     def stored(self, node: Node, buffer: Buffer, row: Index, k: Index, shape: tuple[Index, int]) -> Output:
-        """The store of a value that has the rows of x, whose shape is given. It too may be shorter than x."""
+        """The store of a value with as many rows as x, which has this `shape`. If x is padded, the rows are shorter."""
         *leading, length = map(self.guards.resolve, node.shape or (1,))
         if not isinstance(length, int) or length > shape[1] or ix.product(leading) != shape[0]:
             raise ScheduleError("the GEMV's prologue stores only values that have the shape of its input.")
@@ -216,7 +216,7 @@ def _parts(fusion: Fusion, gemvs: Sequence[Node], guards: Guards) -> list[Part]:
         is_overwritten_here = isinstance(node, Scatter) and node.args[0] not in fusion.reads
         is_foreign = (node in fusion.writes or isinstance(node, Anchor)) and node not in prologue
         if is_overwritten_here or (is_foreign and not sources[node]):
-            raise ScheduleError("the GEMV's kernel stores only what leads to its input or follows from its result.")
+            raise ScheduleError("the GEMV's kernel stores only values from its prologue or its epilogue.")
     later = [node for node in fusion.computed if sources[node] and not isinstance(node, Gemv)]
     if any(isinstance(x, Reduce) and x not in fusion.reads for x in toposort(later, {*fusion.reads, *gemvs})):
         raise ScheduleError("the GEMV's epilogue works on one or two columns, and a reduction does not.")

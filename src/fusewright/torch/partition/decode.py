@@ -34,7 +34,7 @@ def is_small(group: Sequence[fx.Node], support: OperatorSupport) -> bool:
 def _private_ancestors(
     root: fx.Node, support: OperatorSupport, may_read: Callable[[fx.Node, fx.Node], bool]
 ) -> set[fx.Node]:
-    """The root and its ancestors, as far as their only users are each other, and those that `may_read` them."""
+    """The root and its ancestors that nothing else reads. `may_read(user, node)` allows a reader outside this set."""
     found, waiting = set[fx.Node](), [root]
     while waiting:  # a node is looked at again each time that one of its users joins
         node = waiting.pop()
@@ -65,8 +65,8 @@ def post_norm_of(residual: fx.Node, support: OperatorSupport) -> set[fx.Node]:
     """
     nodes = _private_ancestors(residual, support, lambda _, node: node is residual)
     read = {x for node in nodes for x in node.all_input_nodes}
-    is_of_few_rows = all((_elements(x, support) or 0) <= (_elements(residual, support) or 0) for x in read)
-    return nodes if is_of_few_rows and any(has_sum(node, support) for node in nodes) else set()
+    reads_nothing_larger = all((_elements(x, support) or 0) <= (_elements(residual, support) or 0) for x in read)
+    return nodes if reads_nothing_larger and any(has_sum(node, support) for node in nodes) else set()
 
 
 def _is_index_arithmetic(node: fx.Node, support: OperatorSupport) -> bool:

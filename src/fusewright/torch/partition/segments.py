@@ -102,7 +102,7 @@ class _Boundaries:
             self._end_segment(_sources_of(stored_operands(matmul, self._support.metadata), self._support))
 
     def _shared_inputs(self, gemv: fx.Node, prologue: set[fx.Node]) -> list[fx.Node]:
-        """What a GEMV's prologue reads, and other nodes do too, such as a residual."""
+        """The values that both a GEMV's prologue and other nodes read, such as a residual."""
         support = self._support
         read = [*operands(gemv)[:1], *(x for node in prologue for x in node.all_input_nodes)]
         computed = (x for x in _sources_of(read, support) - prologue if support.roles[x] is Role.KERNEL)
@@ -151,14 +151,14 @@ def _epilogues(
     fixed = boundaries.fixed
     ready = _earliest(nodes, needs, support, fixed)
     near = {node: set[fx.Node]() for node in fixed if support.roles[node] is Role.KERNEL}  # each with its sources
-    normed = set[fx.Node]()  # the nodes of GEMVs' prologues from a norm's sum on, which no epilogue could compute
+    normed = set[fx.Node]()  # a norm's sum in a GEMV's prologue, and what follows it: no epilogue can compute these
     for node in nodes:
         if node not in fixed and support.roles[node] is Role.KERNEL and not _updates_in_place(node):
             sources = _sources_of(needs[node], support)
-            latest = {source for source in sources if ready[source] == ready[node]}
-            if node in boundaries.prologues and (decode.has_sum(node, support) or latest & normed):
+            in_segment = {source for source in sources if ready[source] == ready[node]}
+            if node in boundaries.prologues and (decode.has_sum(node, support) or in_segment & normed):
                 normed.add(node)
-            elif latest & near.keys():
+            elif in_segment & near.keys():
                 near[node] = sources
 
     size = functools.partial(_size, support=support)

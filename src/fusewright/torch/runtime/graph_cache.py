@@ -98,7 +98,7 @@ def _without(addresses: Sequence[int], moved: Collection[int]) -> tuple[int, ...
 
 @dataclass(frozen=True)
 class Replays:
-    """A `GraphCache` behind a wrapper of its arguments and results, with both of its ways in."""
+    """A `GraphCache` whose call and `repeat` are wrapped, to convert their arguments and results."""
 
     run: Run
     repeat: Callable[[list[Any]], list[Any] | None]
