@@ -26,13 +26,7 @@ from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
-from fusewright.torch.partition.associative_scan import lower_associative_scans
-from fusewright.torch.partition.distinct_indices import mark_distinct_scatters
-from fusewright.torch.partition.literals import inline_literals
-from fusewright.torch.partition.passes import bypass_empty_pads, eliminate_common_subexpressions
-from fusewright.torch.partition.permutations import gather_by_inverses
-from fusewright.torch.partition.sdpa import choose_attention
-from fusewright.torch.partition.shared_sorts import share_sorts
+from fusewright.torch.partition.prepare import prepare
 from fusewright.torch.report import FATAL_ERRORS, Fallback, Listener, describe, first_line, log
 from fusewright.torch.runtime import direct, wrappers
 from fusewright.torch.runtime.graph_cache import GraphCache, mark_static_inputs, why_not_capturable
@@ -109,21 +103,10 @@ class _Compilers:
         #: Makes the compiled function of an inference graph that needs none of AOTAutograd's runtime wrappers.
         self.direct: Callable[..., Any] | None = None
 
-    def _prepare(self, module: fx.GraphModule, graph: fx.Graph) -> None:
-        """Rewrites a joint graph or an inference graph."""
-        eliminate_common_subexpressions(graph)
-        inline_literals(module, graph)
-        bypass_empty_pads(graph)
-        lower_associative_scans(module, graph)
-        gather_by_inverses(graph)
-        mark_distinct_scatters(graph)
-        choose_attention(graph, self._options)
-        share_sorts(graph)
-
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         self._num_outputs["forward"] = details["num_fwd_outputs"]
         self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
-        self._prepare(joint, joint.graph)
+        prepare(joint, joint.graph, self._options)
         return min_cut.partition(joint, inputs, **details)
 
     @contexts.compiling()
@@ -158,7 +141,7 @@ class _Compilers:
         return wrappers.following_tf32(graph, kind == "backward", functools.partial(self._build, kind, module, graph))
 
     def _compile_inference(self, module: fx.GraphModule, graph: fx.Graph, is_guarded: bool) -> Run:
-        self._prepare(module, graph)
+        prepare(module, graph, self._options)
         inputs, metadata = self.traced[0].inputs, self.traced[0].state.fw_metadata
         if not is_guarded or not direct.is_possible(self._module, self._kinds, inputs, graph, metadata):
             return self._compile_graph("inference", module, graph)
