@@ -3,7 +3,8 @@
 CASES maps a name to a function of the device that returns (fn, args). Eager is the reference:
 where it raises, the compiled call must raise the same class, bare or wrapped by Dynamo. Args
 that require grad have their gradients compared. CPU_ONLY names the cases that eager cannot
-judge on a GPU, where a bad index aborts the context and integer division by zero is undefined.
+judge on a GPU, where a bad index aborts the context, integer division by zero is undefined,
+and a float32 variance is inexact for a large mean.
 """
 
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 
 INF, NAN = float("inf"), float("nan")
 CASES = {}
-CPU_ONLY = {"embedding_negative_index", "integer_remainder_by_zero"}
+CPU_ONLY = {"embedding_negative_index", "integer_remainder_by_zero", "variance_far_from_zero"}
 
 
 def case(build):

@@ -169,9 +169,13 @@ def test_resampling_stays_one_op(mode, randn):
     agrees(lambda x: F.interpolate(x * 2, scale_factor=2, mode=mode), x, theirs=theirs)
 
 
-def test_a_variance_far_from_zero(randn, hardware):
+def test_a_variance_far_from_zero(randn):
+    """The reference is float64, since a GPU's eager kernel rounds each running mean to float32."""
     x = randn(5, 600) * 3 + 3000
-    agrees(lambda x: torch.std_mean(x * 2, 1), x, theirs={"std_mean"} if hardware == "cuda" else ())
+    ours, explanation = compiled(lambda x: torch.std_mean(x * 2, 1))
+    for got, want in zip(ours(x), torch.std_mean(x.double() * 2, 1), strict=True):
+        torch.testing.assert_close(got, want.float(), rtol=2e-5, atol=0)
+    assert not explanation.fallbacks
     agrees(lambda x: (x.half().float().var(1), x.double().var(1)), x / 16)
 
 

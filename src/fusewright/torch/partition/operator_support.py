@@ -29,7 +29,6 @@ from fusewright.torch.partition import recomputed
 from fusewright.torch.partition.fusibility import Fusibility, result_dtypes
 
 aten = torch.ops.aten
-_VARIANCES = (aten.var, aten.std, aten.var_mean, aten.std_mean)
 #: Beside views, the ops that take the dtypes which have no arithmetic.
 _TAKE_CODES = (aten._to_copy, aten.clone, aten.index, aten.embedding)
 #: The results of these ops depend on a tensor's strides, and not only on its elements.
@@ -127,8 +126,6 @@ class OperatorSupport:
             raise Unsupported("it views a tensor that is written as another dtype.")
         if self._library_calls and (reason := recomputed.why_library(node, self.fusibility)):
             raise Unsupported(reason)
-        if packet(node) in _VARIANCES and self._has_inexact_eager_variance(node.args[0]):
-            raise Unsupported("on a GPU, eager's float32 variance is inexact for large means, and ours would differ.")
         is_inline = is_view(node) or packet(node).__name__ in ALLOCATIONS
         supported = self._supported(node, is_inline)
         is_dense = all(x.is_dense for x in leaves(supported.results, TensorMetadata))
@@ -175,13 +172,6 @@ class OperatorSupport:
         if not all(x.is_dense for x in leaves(supported.results, TensorMetadata)):
             raise Unsupported("the backward pass recomputes it, and its result is not dense in memory.")
         return supported._replace(op=supported.op._replace(is_recomputed=True))
-
-    def _has_inexact_eager_variance(self, x: fx.Node) -> bool:
-        """On a GPU, eager rounds each running mean to float32. That does not show on values widened from 16 bits."""
-        x = base_of(x)
-        source = self.metadata(x.args[0] if packet(x) is aten._to_copy else x)
-        is_float32 = self.metadata(x).dtype == torch.float32
-        return bool(is_float32 and source.dtype.itemsize > 2 and source.device.type == "cuda")
 
     def _can_store(self, value: fx.Node, view: fx.Node, base: fx.Node) -> bool:
         """Whether the value fits a view of an input, and all our readers of that input are on its device."""
