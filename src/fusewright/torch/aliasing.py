@@ -12,6 +12,8 @@ from fusewright.torch.metadata import leaves
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+#: The key in the meta of a higher-order op that writes to operands. It has their positions among the op's nodes.
+WRITTEN_OPERANDS = "fusewright_written_operands"
 
 
 def shares_memory(target: Any) -> bool:
@@ -41,15 +43,21 @@ def alias_users(node: fx.Node) -> list[fx.Node]:
 
 
 def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    is_mutable_op = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return is_mutable_op or WRITTEN_OPERANDS in node.meta
+
+
+def _written_arguments(call: fx.Node) -> list[Any]:
+    if WRITTEN_OPERANDS in call.meta:
+        return list(map(leaves(call.args, fx.Node).__getitem__, call.meta[WRITTEN_OPERANDS]))
+    return [named_arguments(call)[name] for name in written_parameters(call.target._schema)]
 
 
 def is_written(node: fx.Node) -> bool:
     """Whether an op writes to the node, or to a view of it."""
-    calls = filter(mutates, alias_users(node))
-    written = [named_arguments(call)[name] for call in calls for name in written_parameters(call.target)]
+    written = list(map(_written_arguments, filter(mutates, alias_users(node))))
     return not aliases(node).isdisjoint(leaves(written, fx.Node))
 
 
-def written_parameters(op: Any) -> list[str]:
-    return [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+def written_parameters(schema: Any) -> list[str]:
+    return [arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write]

@@ -1,4 +1,4 @@
-"""Unwraps custom ops that write to their arguments. AOTAutograd wraps them so that they write to copies.
+"""Unwraps custom and higher-order ops that write to their arguments. AOTAutograd makes them write to copies.
 
 `auto_functionalized` takes the written tensors themselves. `auto_functionalized_v2` takes their bases, with each view
 described in keyword arguments. Both return the op's own results, and then the new value of each tensor or base.
@@ -6,21 +6,23 @@ described in keyword arguments. Both return the op's own results, and then the n
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._prims_common import clone_preserve_strides
+from torch.utils import _pytree as pytree
 
-from fusewright.torch.aliasing import written_parameters
+from fusewright.torch.aliasing import WRITTEN_OPERANDS, written_parameters
 from fusewright.torch.fx_utils import insert_traced, without_new_guards
-from fusewright.torch.metadata import mapped
+from fusewright.torch.metadata import leaves, mapped
 from fusewright.torch.partition.symbolic_sizes import InputSizes
 
 aten = torch.ops.aten
 _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")
 _BASES = "_all_bases"
+_SCHEMA = "fusewright_schema"
 
 
 class Result(NamedTuple):
@@ -34,12 +36,21 @@ class Result(NamedTuple):
 def _is_wrapper(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.HigherOrderOperator) or node.target.name() not in _WRAPPERS:
         return False
-    return isinstance(node.args[0], torch._ops.OpOverload)
+    return isinstance(node.args[0], torch._ops.OpOverload) or _SCHEMA in node.meta
+
+
+def note_schema(module: fx.GraphModule, call: fx.Node) -> None:
+    """Lets a wrapped higher-order op be unwrapped. Each of its calls has a schema of its own, among the constants."""
+    call.meta[_SCHEMA] = pytree.tree_unflatten([], operator.attrgetter(call.kwargs["_op_schema"].target)(module)).schema
+
+
+def _schema(call: fx.Node) -> Any:
+    return call.meta[_SCHEMA] if _SCHEMA in call.meta else call.args[0]._schema
 
 
 def _written(call: fx.Node) -> dict[int, Any]:
     """Each tensor, list or None whose new value the call returns, by that value's position."""
-    names = written_parameters(call.args[0])
+    names = written_parameters(_schema(call))
     given = call.kwargs[_BASES] if _BASES in call.kwargs else [call.kwargs[name] for name in names]
     return dict(enumerate(given, start=len(call.meta["val"]) - len(given)))
 
@@ -117,14 +128,28 @@ class _Call:
         length = self._kwargs.pop(f"_{name}_length")
         return None if length is None else [self._view(f"_{name}_{position}") for position in range(length)]
 
+    def _higher_order_call(self, value: Any, kwargs: Mapping[str, Any], written: Any) -> fx.Node:
+        """A higher-order op takes no keywords, and its schema has a parameter for each item of its lists."""
+        schema = _schema(self._call)
+        args = [kwargs[parameter.name] for parameter in schema.arguments]
+        if schema.tree_spec is not None:
+            args, _ = pytree.tree_unflatten(args, schema.tree_spec)
+        direct = self._insert(value, self._call.args[0], *args)
+        direct.meta[WRITTEN_OPERANDS] = [at for at, x in enumerate(leaves(args, fx.Node)) if x in written]
+        return direct
+
     def replace(self) -> None:
-        call, op, names = self._call, self._call.args[0], written_parameters(self._call.args[0])
+        call, op, names = self._call, self._call.args[0], written_parameters(_schema(self._call))
         has_bases = self._kwargs.pop(_BASES, None) is not None
         written = [self._argument(name) for name in names] if has_bases else self._written.values()
         kwargs = self._kwargs | dict(zip(names, written, strict=True))
         values = call.meta["val"][: min(self._written)]
-        is_single = len(op._schema.returns) < 2
-        direct = self._insert(values[0] if is_single else tuple(values), op, **kwargs)
+        if _SCHEMA in call.meta:
+            is_single = any(isinstance(value, list) for value in values)  # only a tuple of results is spread out
+            direct = self._higher_order_call(values[0] if is_single else tuple(values), kwargs, written)
+        else:
+            is_single = len(op._schema.returns) < 2
+            direct = self._insert(values[0] if is_single else tuple(values), op, **kwargs)
         for item in list(call.users):
             position = item.args[1]
             if position in self._written:
@@ -149,3 +174,9 @@ def unwrap(in_place: Sequence[Result]) -> None:
     """Makes the calls that have these results write them directly into their operands."""
     for call in sorted({result.call for result in in_place}):
         _Call(call, [result.path for result in in_place if result.call is call]).replace()
+
+
+def unwrap_higher_order_ops(graph: fx.Graph) -> None:
+    """Those that are still wrapped write to copies of their operands."""
+    for call in [node for node in graph.nodes if _SCHEMA in node.meta]:
+        _Call(call, ()).replace()

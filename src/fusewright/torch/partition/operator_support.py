@@ -25,7 +25,7 @@ from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.creation import ALLOCATIONS
 from fusewright.torch.lowering.registry import Op, Unsupported
 from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves, mapped, metadata_of, packed_strides
-from fusewright.torch.partition import recomputed
+from fusewright.torch.partition import bodies, recomputed
 from fusewright.torch.partition.fusibility import Fusibility, result_dtypes
 
 aten = torch.ops.aten
@@ -61,11 +61,16 @@ class OperatorSupport:
     """The role of each node of a graph. `dtypes` overrides the traced dtypes of some inputs, by name.
 
     An op is ours if it lowers to the traced shapes, and eager accepts it on small tensors. That run also gives the
-    dtypes and strides of its results.
+    dtypes and strides of its results. `compile_body` is needed for a graph that `bodies.call_bodies` has rewritten.
     """
 
     def __init__(
-        self, graph: fx.Graph, dtypes: Mapping[str, Any], library_calls: bool, batch_invariant: bool = False
+        self,
+        graph: fx.Graph,
+        dtypes: Mapping[str, Any],
+        library_calls: bool,
+        batch_invariant: bool = False,
+        compile_body: bodies.Compiler | None = None,
     ) -> None:
         self._library_calls, self._batch_invariant = library_calls, batch_invariant
         self.fusibility = Fusibility(self.metadata)
@@ -75,10 +80,18 @@ class OperatorSupport:
         self.validated: set[fx.Node] = set()  # the nodes whose metadata is known to be eager's
         self._metadata: dict[fx.Node, Any] = {}  # eager's where known, which may differ from the traced
         self._cache: dict[str, _Supported | Unsupported] = {}
+        #: The program for each node that stands for the body of a higher-order op.
+        self.programs: dict[fx.Node, bodies.Compiled] = {}
+        compiled = compile_body and bodies.Programs(compile_body, self.programs)
         for node in graph.nodes:
+            if node.op == "placeholder" and node.name in dtypes:
+                self._set_dtype(node, dtypes[node.name])
+            if compiled and bodies.is_call(node):
+                self.roles[node], results = Role.FALLBACK, compiled.compile(node, self._dtype)
+                for item in node.users:
+                    self._set_dtype(item, results[item.args[1]])
+                continue
             try:
-                if node.op == "placeholder" and node.name in dtypes:
-                    self._metadata[node] = self.metadata(node)._replace(dtype=dtypes[node.name])
                 self.roles[node] = self._role(node)
             except Unsupported as refusal:
                 self.roles[node] = Role.FALLBACK
@@ -92,6 +105,18 @@ class OperatorSupport:
                 raise Unsupported("tracing recorded no metadata for one of its operands.")
             self._metadata[node] = mapped(metadata_of, mapped(hint, node.meta["val"], SYMBOLIC), torch.Tensor)
         return self._metadata[node]
+
+    def _dtype(self, operand: Any) -> Any:
+        """None for a number, and for a tensor that our kernels cannot take."""
+        with contextlib.suppress(Unsupported):
+            return getattr(mapped(self.metadata, operand, fx.Node), "dtype", None)
+        return None
+
+    def _set_dtype(self, node: fx.Node, dtype: Any) -> None:
+        """Records a tensor's real dtype, which another program has found."""
+        if dtype and self._dtype(node):
+            self._metadata[node] = self.metadata(node)._replace(dtype=dtype)
+            self.validated.add(node)
 
     def device(self, node: fx.Node) -> Any:
         return next((metadata.device for metadata in leaves(self.metadata(node), TensorMetadata)), None)

@@ -15,6 +15,7 @@ from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import is_view, mutates
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.lowering.creation import ALLOCATIONS
+from fusewright.torch.partition import bodies
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
@@ -93,9 +94,16 @@ def _seeds(graph: fx.Graph) -> list[fx.Node]:
 
 
 def save_seeds(graph: fx.Graph) -> None:
-    """Makes the partitioner save dropout's seeds, so that a checkpointed dropout is recomputed with the same mask."""
+    """Makes the partitioner save dropout's seeds, so that a checkpointed dropout is recomputed with the same mask.
+
+    A body of a higher-order op draws its own numbers, so its results are saved instead.
+    """
     for seed in _seeds(graph):
         seed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for call in bodies.random_calls(graph):
+        call.meta.pop("recompute", None)
+        for result in call.users:
+            result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def merge_seeds(graph: fx.Graph) -> None:
