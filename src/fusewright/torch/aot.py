@@ -104,8 +104,9 @@ class _Compilers:
         self.direct: Callable[..., Any] | None = None
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
-        self._num_outputs["forward"] = details["num_fwd_outputs"]
-        self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
+        if inputs:  # the joint graph of a nested compile region comes without any
+            self._num_outputs["forward"] = details["num_fwd_outputs"]
+            self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
         prepare(joint, joint.graph, self._options)
         return min_cut.partition(joint, inputs, **details)
 

@@ -13,6 +13,7 @@ from fusewright.runtime.memory import HOST
 from fusewright.system.bounded import BoundedCache
 from fusewright.torch.aliasing import is_written
 from fusewright.torch.metadata import SYMBOLIC, leaves
+from fusewright.torch.partition.bodies import branches, nested_nodes
 from fusewright.torch.report import FATAL_ERRORS, first_line, log
 from fusewright.torch.runtime import region
 from fusewright.torch.runtime.captured_graph import CapturedGraph
@@ -31,7 +32,9 @@ _NEED_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 def why_not_capturable(graph: fx.Graph, is_all_ours: bool = False) -> str | None:
     """`is_all_ours` is true of an inference graph that has no fallbacks, which can be captured on the CPU too."""
     devices = set()
-    for node in graph.nodes:
+    for node in nested_nodes(graph):
+        if branches(node):
+            return "the host reads the predicate of a cond or a while_loop."
         value = node.meta.get("val")
         tensors = leaves(value, torch.Tensor)
         if any(x.layout is not torch.strided or x.is_nested or x.is_conj() or x.is_neg() for x in tensors):

@@ -18,7 +18,7 @@ from fusewright.system.frames import with_room_for_calls
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written, mutates
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
-from fusewright.torch.partition import passes
+from fusewright.torch.partition import bodies, passes
 from fusewright.torch.partition.cast_batching import batch_casts
 from fusewright.torch.partition.decode import copy_write_indices
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
@@ -139,7 +139,12 @@ class Program:
         for rewrite in (passes.drop_discards, passes.merge_seeds, sizes_from_inputs):
             rewrite(graph)
         reinplace(graph, may_return=is_inference)
-        support = OperatorSupport(graph, dtypes, library_calls, settings.batch_invariant)
+        bodies.call_bodies(graph)
+
+        def compile_body(owner: fx.GraphModule, body: fx.Graph, given: Mapping[str, Any]) -> Program:
+            return Program(owner, body, False, given, settings, library_calls)
+
+        support = OperatorSupport(graph, dtypes, library_calls, settings.batch_invariant, compile_body)
         leave_writes_to_pytorch(graph, support)
         passes.drop_unused(graph, support)
         copy_write_indices(graph, support)
@@ -187,6 +192,9 @@ class Program:
 
     def _text(self, value: Any) -> str:
         if isinstance(value, fx.Node):
+            if value in self._support.programs:
+                self.parts += self._support.programs[value].parts
+                return self._constant(self._support.programs[value].run)
             if value.op == "get_attr":
                 return self._constant(operator.attrgetter(value.target)(self._module))
             if value not in self._names:

@@ -10,6 +10,7 @@ from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInpu
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fusewright.torch.fx_utils import packet
+from fusewright.torch.partition.bodies import nested_nodes
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
 from fusewright.torch.runtime.program import Run
 
@@ -33,7 +34,7 @@ def following_tf32(graph: fx.Graph, is_backward: bool, build: Callable[[], Run])
     Dynamo guards the setting for matmuls, but not that for convolutions, and neither during a backward pass.
     """
     settings = {}
-    for node in graph.nodes:
+    for node in nested_nodes(graph):
         is_convolution = packet(node) in CONVOLUTIONS
         if is_convolution or (is_backward and packet(node) in MATMULS):
             operand = operands(node)[0].meta["val"]
