@@ -449,9 +449,15 @@ def test_an_activation_is_computed_again_rather_than_saved(randn):
 
 def test_repeated_work_is_done_once_but_results_and_zeros_stay_apart(randn):
     def function(x):
-        return x.i0() * 0.0 + x.i0().sin(), x.abs() * 0.0, x.abs() * -0.0, x.cos(), x.cos()
+        return (
+            torch.special.bessel_j0(x) * 0.0 + torch.special.bessel_j0(x).sin(),
+            x.abs() * 0.0,
+            x.abs() * -0.0,
+            x.cos(),
+            x.cos(),
+        )
 
-    assert len(agrees(function, randn(9), theirs=["i0"]).fallbacks) == 1
+    assert len(agrees(function, randn(9), theirs=["special_bessel_j0"]).fallbacks) == 1
 
 
 def test_kernels_are_named_after_the_ops_that_tell_most(randn):
