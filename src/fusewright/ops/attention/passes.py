@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.ir import dtypes as dt
@@ -29,8 +30,8 @@ from fusewright.ir.attention import (
 )
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import DTypeError, ShapeError
-from fusewright.ir.graph import toposort
-from fusewright.ir.nodes import Node
+from fusewright.ir.graph import constant_value, toposort
+from fusewright.ir.nodes import Constant, Node
 from fusewright.ops import casts, number, quick, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
@@ -83,6 +84,10 @@ def _float(x: Any) -> Node:
     return casts.convert(x, dt.float32).node
 
 
+def _is_zero(node: Node) -> bool:
+    return isinstance(node, Constant) and constant_value(node) == 0
+
+
 class AttentionCall:
     """The maths of one call. With `any_size`, heads too wide for a kernel have their scores materialised."""
 
@@ -101,7 +106,7 @@ class AttentionCall:
         self.units = units or Units()
         scale = 1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale
         score = _times(Array(SCORE), _times(1, self.units.q, self.units.k))
-        scaled = score * scores.per_head("scale", scale, spec)
+        scaled = self.scaled = score * scores.per_head("scale", scale, spec)
         self.logit = scores.logit_of(scaled, spec, options)
         # A constant scale stays outside the gradients' sums. If nothing else changes the score, it is folded into exp.
         is_fixed = number.is_number(scale) and units is None
@@ -112,13 +117,14 @@ class AttentionCall:
         self.logit = score if is_plain else self.logit
         self.sink = None if options.sinks is None else scores.per_head("sinks", options.sinks, spec)
         self.dropout_mask, self.dropout_scale = scores.dropout(spec, options)
-        self._elements = [x for x in toposort([self.logit.node]) if isinstance(x, Element) and x.dtype.kind == "f"]
+        #: The elements of arrays that the logit reads, and that have gradients.
+        self.reads = [x for x in toposort([self.logit.node]) if isinstance(x, Element) and x.dtype.kind == "f"]
         self._sinks = [x for x in toposort([self.sink.node] if self.sink is not None else []) if isinstance(x, Element)]
 
     @property
     def others(self) -> list[Array]:
         """The arrays besides q, k and v that have gradients. One may be there several times."""
-        return [Array(x.source) for x in (*self._elements, *self._sinks)]
+        return [Array(x.source) for x in (*self.reads, *self._sinks)]
 
     def _results(self, operands: Sequence[Array], results: Sequence[Result], **details: Any) -> list[Array]:
         spec = with_lenient_checks(self.spec._replace(results=tuple(results), **details))
@@ -199,11 +205,17 @@ class AttentionCall:
         terms = where(rows[KEPT] & (log_sum != -math.inf), -el.exp(gap) * mean, 0)
         return [cotangents.scattered(read, terms, rows) for read in self._sinks]
 
-    def _score_gradients(self, of_logit: Array) -> tuple[Array, dict[Element, Array]]:
-        """The cotangents of the score and of each element."""
-        sources = [self.score.node, *(casts.widen(Array(read)).node for read in self._elements)]
-        of_score, *of_elements = (Array(flattened(x.node)) for x in pull_back([self.logit.node], [of_logit], sources))
-        return of_score, dict(zip(self._elements, of_elements, strict=True))
+    def score_gradients(self, of_logit: Array) -> tuple[Array, dict[Element, Array]]:
+        """The cotangents of the score and of each read. A narrow read's stays in float32 where it was widened."""
+        forms = {read: {read: None, casts.widen(Array(read)).node: None} for read in self.reads}
+        sources = [self.score.node, *(form for own in forms.values() for form in own)]
+        found = dict(zip(sources, pull_back([self.logit.node], [of_logit], sources), strict=True))
+
+        def total(nodes: Iterable[Node]) -> Array:
+            terms = [casts.widen(Array(flattened(found[node].node))) for node in nodes]
+            return functools.reduce(operator.add, [x for x in terms if not _is_zero(x.node)] or terms[:1])
+
+        return total([self.score.node]), {read: total(own) for read, own in forms.items()}
 
     def backward(
         self, out: Array, row_max: Array | None, log_sum: Array, g: Array, of_lse: Array | None, dtype: DType
@@ -216,7 +228,7 @@ class AttentionCall:
         mean, log_sum = rough if of_lse is None else rough - of_lse, casts.convert(log_sum, dt.float32)
         weight = self._weight(row_max, log_sum)
         dp = self._dropped(_times(Array(DP), _times(1, self.dropout_scale, units.cotangent, units.v)))
-        of_score, of_elements = self._score_gradients(weight * (dp - self._of_row(mean)))
+        of_score, of_elements = self.score_gradients(weight * (dp - self._of_row(mean)))
         max_ds = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.ds[0](of_score), units.ds[1]) if units.ds else (of_score, self.scale)
         value, dropout_scale = self._value_weight(weight)
@@ -225,7 +237,7 @@ class AttentionCall:
         of_q = Result("weighted", dtype, of_score.node, _float(_times(scale, units.k)), KEY)
         of_k = Result("weighted", shared, of_score.node, _float(_times(scale, units.q)), QUERY)
         of_v = Result("weighted", shared, value.node, _float(_times(dropout_scale, units.cotangent)), COTANGENT)
-        _, sensitivities = self._score_gradients(weight)
+        _, sensitivities = self.score_gradients(weight)
         reads = cotangents.ReadGradients(spec, of_elements, sensitivities, rough, weight * dp)
         of_queries = self._results(operands, [of_q, max_ds, *reads.results("queries")])
         of_keys = self._dk_dv(operands, of_k, of_v, reads.results("keys"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -16,14 +16,29 @@ from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.attention.nodes import place, with_lenient_checks
 from fusewright.ops.attention.options import Options
-from fusewright.ops.attention.scalars import element, on_grid, traced
+from fusewright.ops.attention.scalars import clamped, element, on_grid, traced
 from fusewright.ops.attention.sequences import diagonal_of
+from fusewright.ops.creation import asarray
 from fusewright.ops.elementwise import where
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.ops.trace import current, guards
 
 #: The side of a block in the `block_mask` that a user passes.
 _BLOCK = 128
+
+
+class BlockTable(NamedTuple):
+    """FlexAttention's kind of block mask: a code for each block, as [batch, heads, rows, columns] of integers.
+
+    A full block keeps every score without asking `mask_mod`. The first two axes repeat if they are short.
+    """
+
+    codes: Array
+    block_size: Sequence[int]  # in queries, and in keys
+
+
+#: The codes in a `BlockTable`.
+EMPTY_BLOCK, PARTIAL_BLOCK, FULL_BLOCK = range(3)
 
 
 def picked(name: str, x: Array, shape: Sequence[Index | None], at: Sequence[Array]) -> Array:
@@ -118,18 +133,54 @@ def _block_is_kept(spec: AttentionSpec, value: Any) -> Array:
     return casts.convert(found, dt.int32) >> (column & 7) & 1 != 0 if is_packed else found
 
 
+def _block_code(spec: AttentionSpec, table: BlockTable) -> Array:
+    """The code of the block around a score. The last block stands in for the positions beyond the table."""
+    extents, at = table.codes.extents, []
+    for name, length, own in zip((B, H), spec.grid, extents, strict=False):
+        at.append(Array(name) if own == 1 or guards().at_most(length, own) else Array(name) % number.wrap(own))
+    for name, length, own, side in zip((I, J), spec.grid[2:], extents[2:], table.block_size, strict=True):
+        if not guards().at_most(length, own * side):
+            raise ShapeError(
+                f"a block mask of shape {described(extents)} does not cover {described(spec.grid)} scores."
+            )
+        power = side & -side  # a shift by this much is the same for neighbouring scores, which then share the load
+        shifted = Array(name) >> power.bit_length() - 1
+        at.append(clamped(shifted if side == power else shifted // (side // power), own))
+    return element(table.codes, *at)
+
+
+def _keeps_all(mask: Array) -> bool:
+    return mask.node is constant(True, dt.bool_)
+
+
+def _with_block_table(spec: AttentionSpec, table: BlockTable, mask: Array) -> tuple[Array, Array]:
+    """The mask and the flags. Blocks that are not made of whole ones of ours need a block mask of their own."""
+    code = _block_code(spec, table)
+    is_full, is_partial = code == FULL_BLOCK, code == PARTIAL_BLOCK
+    kept = is_full | (is_partial & mask)
+    if any(side % MASK_BLOCK for side in table.block_size):
+        return kept, _block_flags(spec, kept)
+    is_whole = is_full | is_partial if _keeps_all(mask) else is_full
+    flags = where(is_partial, casts.convert(ANY_KEPT | PARTIAL, dt.int32), PARTIAL)
+    return kept, where(is_whole, ANY_KEPT, flags)
+
+
 def with_mask(spec: AttentionSpec, options: Options) -> AttentionSpec:
-    mask = flags = None
+    mask, flags = asarray(True), None
     if options.mask_mod is not None:
         mask = traced("mask_mod", options.mask_mod, spec.grid)
         if mask.dtype is not dt.bool_:
             raise DTypeError(f"mask_mod must return a bool, got {mask.dtype}. To add to a score, use score_mod.")
+    if isinstance(options.block_mask, BlockTable):
+        mask, flags = _with_block_table(spec, options.block_mask, mask)
+        return spec._replace(mask=mask.node, block_mask=flags.node)
+    if not _keeps_all(mask):
         flags = _block_flags(spec, mask)
     if options.block_mask is not None:
         block = _block_is_kept(spec, options.block_mask)
-        mask = block if mask is None else mask & block
+        mask = block if _keeps_all(mask) else mask & block
         flags = casts.convert(where(block, ANY_KEPT if flags is None else flags, PARTIAL), dt.int32)
-    return spec if mask is None or flags is None else spec._replace(mask=mask.node, block_mask=flags.node)
+    return spec if flags is None else spec._replace(mask=mask.node, block_mask=flags.node)
 
 
 def _counter(high: Array, low: Array) -> Array:

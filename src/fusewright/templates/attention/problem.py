@@ -128,6 +128,11 @@ class Problem:
         return all(result.kind != "each" for result in self.spec.results)
 
     @functools.cached_property
+    def _per_block(self) -> set[Node]:
+        """What the mask shares with the block mask. The compiler computes that once for each block's scores."""
+        return set(toposort(attention.scalars_in(self.spec.block_mask)))
+
+    @functools.cached_property
     def hoisted(self) -> dict[str, list[Node]]:
         """What is computed once for the whole "tile", or for each "row", or for each "column"."""
         spec, uses, costs = self.spec, dict[Node, set[Node]](), dict[Node, int]()
@@ -140,7 +145,7 @@ class Problem:
             saturates = isinstance(node, Cast) and node.args[0].dtype.kind == "f" and node.dtype.kind in "iu"
             own = _CHEAP + 1 if isinstance(node, Element | Check) or saturates else cost(node)
             costs[node] = min(_CHEAP + 1, own + sum(costs[arg] for arg in node.args))
-        worthwhile = [node for node in uses if costs[node] > _CHEAP]
+        worthwhile = [node for node in uses if costs[node] > _CHEAP and node not in self._per_block]
         scope_of = {
             node: name for name, scope in reversed(scopes.items()) for node in worthwhile if uses[node] <= scope
         }
@@ -156,7 +161,8 @@ class Problem:
     @property
     def inner(self) -> list[Node]:
         """All that is left to compute for each score."""
-        return [node for node in toposort(self.per_score, self.placeholders) if node not in self.placeholders]
+        shared = {*self.placeholders, *self._per_block}
+        return [node for node in toposort(self.per_score, shared) if node not in shared]
 
     @functools.cached_property
     def scalars(self) -> Scalars:

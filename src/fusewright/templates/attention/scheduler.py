@@ -91,7 +91,9 @@ class TileScheduler:
         layer, split = kb.let("layer", first + rest - slot * count), 0 * number
         if self.spec.split_kv > 1:
             layer, split = (kb.let("in_splits", x) for x in ix.divide(layer, self._splits))
-        slot = self._down - 1 - slot if problem.window[1] else slot
+        # Most masks are causal too, so that the last queries have the most keys.
+        if problem.window[1] or (self.spec.mask and not self.spec.side):
+            slot = self._down - 1 - slot
         b, head = (kb.let("in_batch", x) for x in ix.divide(layer, self._heads))
         room = self._length
         if self._is_ragged:

@@ -41,12 +41,15 @@ def scaled_exp2(x: Node, base: Node, scale: Node) -> Node:
 
 
 def _as_index(node: Node) -> Node:
-    """Rewrites `position | bit` and `position & bit` as index arithmetic, which folds once loops are unrolled.
+    """Rewrites a position's `| bit`, `& bit` and `>> count` as index arithmetic, which folds once loops are unrolled.
 
-    Only then does the compiler see that four of dropout's scores share one Philox call. Otherwise dropout's backward
-    pass can be 25% slower.
+    Only then does the compiler see that a block's scores share one load from a block mask, and that four of dropout's
+    scores share one Philox call. Otherwise dropout's backward pass can be 25% slower.
     """
     match node.args:
+        case NarrowIndex(index=x), Constant() as operand if is_map(node, "bitwise_right_shift"):
+            if (count := int(constant_value(operand))) in range(node.dtype.bits - 1):
+                return NarrowIndex((), (), dt.int32, x // 2**count)
         case NarrowIndex(index=x), Constant() as operand if is_map(node, "bitwise_or") or is_map(node, "bitwise_and"):
             bit = int(constant_value(operand))
             if bit > 0 and bit.bit_count() == 1:
