@@ -7,8 +7,9 @@ import torch
 
 from fusewright.api.function import Function
 from fusewright.ir.errors import ArgumentError
-from fusewright.torch.lowering import attention, scans
+from fusewright.torch.lowering import attention, flex_attention, scans
 from fusewright.torch.lowering.activations import dropout_mask
+from fusewright.torch.metadata import TensorMetadata
 
 aten = torch.ops.aten
 NAMESPACE = "fusewright"
@@ -21,6 +22,10 @@ ATTENTION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 _ATTENTION_ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor[] operands, str steps, bool causal, float? scale, Tensor? seed, float p"
+)
+_FLEX_ARGUMENTS = (
+    "str functions, Tensor q, Tensor k, Tensor v, Tensor[] tensors, SymInt[] numbers, Tensor? codes, int[] block_size, "
+    "float scale"
 )
 _mask = Function(dropout_mask, static=["p"])
 
@@ -113,6 +118,39 @@ def _attention_gradients(ctx: Any, grad: Any, *_: Any) -> Any:
     return None, *found[:3], list(map(of_operands.get, range(len(operands)))), *[None] * 5
 
 
+def _in_order_of(x: Any, shape: Any) -> Any:
+    """An empty tensor whose last axis is contiguous, and whose others lie in memory as those of x do."""
+    order = [axis for axis in TensorMetadata.of(x).order if axis != x.ndim - 1]
+    return torch.empty_permuted(shape, (*order, x.ndim - 1), dtype=x.dtype, device=x.device)
+
+
+def _empty_flex_attention(_: str, q: Any, k: Any, v: Any, *__: Any) -> Any:
+    rows = q.shape[:3]
+    return _in_order_of(q, (*rows, v.shape[3])), *(q.new_empty(rows, dtype=torch.float32) for _ in range(4))
+
+
+def _empty_flex_gradients(_: Any, __: Any, ___: str, q: Any, k: Any, v: Any, tensors: Any, *rest: Any) -> Any:
+    of_tensors = (tensors[at].new_empty(tensors[at].shape) for at in rest[-1])
+    return [*(_in_order_of(x, x.shape) for x in (q, k, v)), *of_tensors]
+
+
+def _save_flex_attention(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.functions, q, k, v, tensors, ctx.numbers, codes, ctx.block_size, ctx.scale = inputs
+    ctx.save_for_backward(output[0], *output[3:], q, k, v, codes, *tensors)
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
+
+
+def _flex_gradients(ctx: Any, grad: Any, of_lse: Any, *_: Any) -> Any:
+    saved, (q, k, v, codes, *tensors) = list(ctx.saved_tensors[:3]), ctx.saved_tensors[3:]
+    grad = torch.zeros_like(saved[0]) if grad is None else grad
+    wanted = [at for at, needs in enumerate(ctx.needs_input_grad[4] or ()) if needs]
+    shared = ctx.functions, q, k, v, tensors, ctx.numbers, codes, ctx.block_size, ctx.scale
+    found = FLEX_ATTENTION_BACKWARD(grad, saved, *shared, of_lse, wanted)
+    of_tensors = dict(zip(wanted, found[3:], strict=True))
+    return None, *found[:3], list(map(of_tensors.get, range(len(tensors)))), None if ctx.numbers else [], *[None] * 3
+
+
 #: The mask of the elements that dropout keeps. It is a pure function of its seed, so it can be recomputed.
 DROPOUT_MASK = _define(
     "dropout_mask(Tensor like, Tensor seed, float p) -> Tensor",
@@ -151,6 +189,22 @@ ATTENTION_BACKWARD = _define(
     _eagerly(attention.attention_backward),
     _empty_gradients,
 )
+#: Returns the output, and each query's log-sum-exp, greatest score, row max and log row sum. `functions` is a
+#: `ScoreFunctions`, which captures the tensors and the numbers. `codes` and `block_size` are a `BlockTable`.
+FLEX_ATTENTION = _define(
+    f"flex_attention({_FLEX_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _eagerly(flex_attention.forward),
+    _empty_flex_attention,
+)
+#: From the forward op's first and last two results, returns the gradients of q, k, v and the `wanted` tensors.
+FLEX_ATTENTION_BACKWARD = _define(
+    f"flex_attention_backward(Tensor grad, Tensor[] saved, {_FLEX_ARGUMENTS}, Tensor? of_lse, int[] wanted)"
+    " -> Tensor[]",
+    _eagerly(flex_attention.backward),
+    _empty_flex_gradients,
+)
+#: The forward ops and the backward ops of attention. In all of them, q, k and v are among the first six arguments.
+ATTENTIONS, ATTENTION_BACKWARDS = (ATTENTION, FLEX_ATTENTION), (ATTENTION_BACKWARD, FLEX_ATTENTION_BACKWARD)
 #: PyTorch's op of this name. `spec` is a `ScanSpec` in the saved plans' encoding, whose members are the tensors.
 ASSOCIATIVE_SCAN = _define(
     "associative_scan(Tensor[] xs, Tensor[] others, str spec) -> Tensor[]",
@@ -175,12 +229,19 @@ SORTED_INDEX_REDUCE = _define(
     _sorted_index_reduce,
     lambda x, *_: torch.empty_like(x),
 )
+#: `torch._assert_async` with a result, which a kernel can compute. It returns the condition.
+CHECK = _define(
+    "check(Tensor condition, str message) -> Tensor",
+    lambda condition, message: torch._assert_async(condition, message) or condition.clone(),
+    lambda condition, _: torch.empty_like(condition),
+)
 #: Copies a new value into a view of an input, and returns that input.
 WRITE = _define("write(Tensor(a!) base, Tensor(a!) view, Tensor new) -> Tensor(a!)", _write, fake=None)
 #: Keeps an op whose result is unused in the graph, since eager may reject it all the same.
 DISCARD = _define("discard(Tensor unused) -> ()", lambda _: None, lambda _: None)
 
 torch.library.register_autograd(ATTENTION, _attention_gradients, setup_context=_save_attention, lib=_library)
+torch.library.register_autograd(FLEX_ATTENTION, _flex_gradients, setup_context=_save_flex_attention, lib=_library)
 torch.fx.node.has_side_effect(DISCARD)
 
 

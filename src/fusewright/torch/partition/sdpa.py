@@ -173,6 +173,9 @@ def _erase(node: fx.Node) -> None:
 def choose_attention(graph: fx.Graph, options: Options) -> None:
     """Replaces each forward op together with its backward op, since they must agree on what is saved."""
     masks: dict[object, fx.Node] = {}
+    for node in graph.nodes:
+        if reason := node.meta.get("custom", {}).get(custom_ops.REASON):  # why capture left a flex_attention alone
+            node.meta[custom_ops.REASON] = reason
     for node in [node for node in graph.nodes if node.target in _KERNELS]:
         call, backwards = _call_of(node), _backwards(node)
         with contextlib.suppress(Unsupported):
