@@ -23,6 +23,14 @@ template <class T> INLINE T fw_integer_power(T base, T exponent) {
   return result;
 }
 
+template <class T> INLINE T fw_euclid(T a, T b) {
+  while (a) {
+    const T rest = (T)-1 < 0 && a == (T)-1 ? 0 : b % a;
+    b = a, a = rest;
+  }
+  return b;
+}
+
 // One of the four words of Philox4x32-10. Where lanes share a counter, the compiler computes them together.
 INLINE u32 fw_philox(u64 key, u64 counter, u32 word) {
   u32 a = counter, b = counter >> 32, c = 0, d = 0;

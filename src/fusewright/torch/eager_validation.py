@@ -21,8 +21,10 @@ from fusewright.torch.report import FATAL_ERRORS, first_line
 #: A call whose tensors have at most this many elements runs at full size, which validates its shapes too.
 SMALL = 1 << 16
 _SHAPE_PARAMETERS = frozenset({"size", "normalized_shape", "input_sizes"})
-#: Eager does not check these ops' lengths, and crashes on shrunk ones.
-NEEDS_REAL_SIZES = frozenset({"_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"})
+#: Eager does not check these ops' lengths, and crashes on shrunk ones. The same holds for the ops that resize.
+NEEDS_REAL_SIZES = frozenset(
+    {"_weight_int8pack_mm", "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu", "_pdist_backward", "unfold_backward"}
+)
 _IGNORE_ALL = ("ignore", None, Warning, None, 0)
 
 
@@ -95,7 +97,8 @@ def validate_op(
     """
     tensors = leaves((args, kwargs, traced), TensorMetadata)
     is_large = any(max(math.prod(metadata.shape), metadata.span) > SMALL for metadata in tensors)
-    if is_large and target.overloadpacket.__name__ not in NEEDS_REAL_SIZES:
+    name = target.overloadpacket.__name__
+    if is_large and name not in NEEDS_REAL_SIZES and "upsample_" not in name:
         try:
             found = _run(target, _small_arguments(target, args, small_lengths(tensors)), kwargs)
             return [

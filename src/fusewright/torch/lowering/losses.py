@@ -100,6 +100,33 @@ def _negative_log_likelihood_backward(_: Op, g: Array, x: Array, target: Array, 
     return where(iota(x.extents, min(1, x.ndim - 1)) == chosen, where(counts, -g * scale, 0), 0)
 
 
+def _margins(x: Array, target: Array, margin: Any, weight: Array | None) -> tuple[Array, Array, Array]:
+    """For rows of classes: by how much each other class violates the margin, which is the target, and its weight."""
+    rows = x[(None,) * (2 - x.ndim)]
+    chosen, _ = indexing.in_range(views.reshape(target, (rows.shape[0], 1)), rows.extents[1], wraps=False)
+    is_target = iota(rows.extents, 1) == chosen
+    excess = margin - indexing.gather(rows, indexing.along_axis(chosen, 1), chosen.extents) + rows
+    scale = 1 if weight is None else views.reshape(weight, (rows.shape[1],))[chosen]
+    return where((excess > 0) & ~is_target, excess, 0), is_target, casts.convert(scale, x.dtype) / rows.shape[1]
+
+
+@lowers("multi_margin_loss", widens=True)
+def _multi_margin(_: Op, x: Array, target: Array, p: int, margin: Any, weight: Any, reduction: int) -> Result:
+    excess, __, scale = _margins(x, target, margin, weight)
+    losses = reduce.sum(excess if p == 1 else excess * excess, 1, keepdims=True) * scale
+    return _reduced(views.reshape(losses, x.extents[:-1]), reduction)
+
+
+@lowers("multi_margin_loss_backward", widens=True)
+def _multi_margin_backward(_: Op, g: Array, x: Array, target: Array, p: int, *rest: Any) -> Result:
+    margin, weight, reduction = rest
+    excess, is_target, scale = _margins(x, target, margin, weight)
+    slopes = where(excess > 0, scale if p == 1 else 2 * scale * excess, 0)
+    slopes = where(is_target, 0 - reduce.sum(slopes, 1, keepdims=True), slopes)
+    g = views.reshape(g, (g.size, 1))
+    return views.reshape(slopes * (g / slopes.shape[0] if reduction == _MEAN else g), x.extents)
+
+
 lowers("fusewright::log_softmax_parts", widens=True)(lambda _, x: log_softmax_parts(x, 1))
 
 

@@ -10,17 +10,16 @@ import torch
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.nodes import Cast, Scalar
-from fusewright.ops import casts, number
+from fusewright.ops import casts, number, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.nn import sigmoid
-from fusewright.ops.pointwise import PRIMITIVES, apply
 from fusewright.ops.ranges import value_range
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, converted, elementwise, lowers, operand
 
 
-def _promoted(a: Any, b: Any) -> dt.DType:
+def promoted(a: Any, b: Any) -> dt.DType:
     """PyTorch's promoted dtype, in which a 0-d tensor has a lower priority than one with axes."""
 
     def example(x: Any) -> Any:
@@ -36,7 +35,7 @@ def _register(function: Callable[..., Any], *names: str, compares: bool = False)
 
     @lowers(*names)
     def lowering(op: Op, *args: Any) -> Result:
-        dtype = _promoted(*args) if compares else op.dtype
+        dtype = promoted(*args) if compares else op.dtype
         return function(*(operand(x, dtype) for x in args))
 
 
@@ -61,7 +60,6 @@ _register(el.maximum, "max.other")
 _register(el.minimum, "min.other")
 _register(el.round, "round.default")
 _register(sigmoid, "sigmoid")
-_register(lambda x: apply(PRIMITIVES["erfc"], [x], x.dtype), "erfc")
 _register(lambda x: x, "_conj_physical")
 _register(lambda x: x - el.trunc(x), "frac")
 _register(lambda x: el.pow(2.0, x), "exp2")
@@ -91,7 +89,7 @@ lowers("masked_fill")(lambda op, x, mask, value: where(mask, converted(value, op
 
 
 @elementwise("sign", "sgn")
-def _sign(x: Array) -> Result:
+def sign(x: Array) -> Result:
     """NaN gives 0."""
     return x if x.dtype.kind == "b" else casts.convert(x > 0, dt.int8) - casts.convert(x < 0, dt.int8)
 
@@ -195,8 +193,10 @@ def _power(op: Op, base: Any, exponent: Any) -> Result:
 @lowers("ldexp")
 def _ldexp(op: Op, x: Array, exponent: Array) -> Result:
     """Multiplies by up to three powers of two. The last is the furthest from 1, so that only its product rounds."""
+    if exponent.dtype is op.dtype or (x.dtype.kind != "f" and exponent.dtype.kind != "f"):  # eager rounds the power
+        return operand(x, op.dtype) * operand(el.pow(2.0, operand(exponent, op.dtype)), op.dtype)
     if x.dtype is not op.dtype or x.dtype.bits == 8 or exponent.dtype.kind not in "iu":
-        raise Unsupported("its first operand is no wide float, or its exponent is no integer.")
+        raise Unsupported("eager has rules of its own for these two dtypes.")
     x = casts.widen(x) if x.dtype is dt.float16 else x
     info, rest, powers = dt.finfo(x.dtype), casts.convert(exponent, dt.int32), list[Array]()
     low, high = (ix.evaluate(limit, {}) for limit in value_range(rest.node))
@@ -208,6 +208,18 @@ def _ldexp(op: Op, x: Array, exponent: Array) -> Result:
         if low >= 0 and high <= 0:
             break
     return functools.reduce(el.multiply, powers, x)
+
+
+@lowers("frexp", widens=True)
+def _frexp(_: Op, x: Array) -> Result:
+    """Zeros, infinities and NaN are their own mantissas, with an exponent of 0."""
+    info = dt.finfo(x.dtype)
+    is_subnormal, is_plain = abs(x) < float(info.smallest_normal), el.isfinite(x) & (x != 0)
+    bits = casts.bitcast(where(is_subnormal, x * 2.0**info.nmant, x), dt.unsigned(x.dtype.bits))
+    exponent = casts.convert((bits << 1) >> (info.nmant + 1), dt.int32) - (info.maxexp - 2)
+    mantissa = casts.bitcast(bits & (2**info.nmant - 1) | (info.maxexp - 2) << info.nmant, x.dtype)
+    exponent = where(is_subnormal, exponent - info.nmant, exponent)
+    return where(is_plain, el.copysign(mantissa, x), x), where(is_plain, exponent, 0)
 
 
 @lowers("clamp")
@@ -240,6 +252,25 @@ def _add_product(op: Op, x: Array, a: Array, b: Array, *, value: Any) -> Result:
 @elementwise("addcdiv")
 def _add_quotient(x: Array, a: Array, b: Array, *, value: Any) -> Result:
     return x + a * value / b
+
+
+@lowers("addr")
+def _add_outer_product(op: Op, x: Array, a: Array, b: Array, *, beta: Any, alpha: Any) -> Result:
+    """With a beta of 0, even a NaN in x is ignored. Eager rounds each product."""
+
+    def product(*factors: Any) -> Array:
+        return functools.reduce(lambda p, q: operand(p * q, op.dtype), (operand(y, op.dtype) for y in factors))
+
+    outer = product(alpha, a[:, None], b)
+    return outer if beta == 0 else product(beta, x) + outer
+
+
+@lowers("linalg_cross", widens=True)
+def _cross(op: Op, a: Array, b: Array, *, dim: int) -> Result:
+    """Eager rounds each product."""
+    (a0, a1, a2), (b0, b1, b2) = (views.unstack(x, axis=dim) for x in (a, b))
+    terms = (a1 * b2, a2 * b1), (a2 * b0, a0 * b2), (a0 * b1, a1 * b0)
+    return views.stack([operand(p, op.dtype) - operand(q, op.dtype) for p, q in terms], axis=dim)
 
 
 @elementwise("logaddexp2")

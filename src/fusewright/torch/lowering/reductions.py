@@ -37,6 +37,7 @@ lowers("all")(lambda _, x, dims=None, keepdim=False: reduce.all(x, _exact_axes(x
 lowers("any")(lambda _, x, dims=None, keepdim=False: reduce.any(x, _exact_axes(x, dims), keepdims=keepdim))
 lowers("count_nonzero")(lambda _, x, dims: reduce.count_nonzero(x, axes_of(x, dims)))
 lowers("trace")(lambda op, x: reduce.sum(operand(diagonal(op, x, 0, 0, 1), op.dtype)))
+lowers("vdot", widens=True)(lambda _, a, b: reduce.sum(a * b))
 lowers("argmax")(lambda _, x, dim, keepdim: reduce.argmax(x, dim if x.ndim else None, keepdims=keepdim))
 lowers("argmin")(lambda _, x, dim, keepdim: reduce.argmin(x, dim if x.ndim else None, keepdims=keepdim))
 
@@ -79,19 +80,6 @@ def _logsumexp(op: Op, x: Array, dims: Any, keepdim: bool) -> Result:
     row_max = where(isinf(row_max), 0, row_max)
     result = log(reduce.sum(exp(x - row_max), axes, keepdims=True)) + row_max
     return result if keepdim else views.squeeze(result, axes)
-
-
-@lowers("linalg_vector_norm")
-def _norm(op: Op, x: Array, order: Any, dims: Any, keepdim: bool, *, dtype: Any = None) -> Result:
-    size, axes = abs(operand(x, op.dtype)), axes_of(x, dims)
-    if order == 0:
-        return reduce.count_nonzero(size, axes, keepdims=keepdim)
-    if abs(order) == math.inf:
-        return (reduce.max if order > 0 else reduce.min)(size, axes, keepdims=keepdim)
-    if order == 1 or reduce.count(size, axes) == 1:
-        return reduce.sum(size, axes, keepdims=keepdim)
-    total = reduce.sum(size**order, axes, keepdims=keepdim)
-    return sqrt(total) if order == 2 else total ** (1 / order)
 
 
 lowers("_softmax", widens=True)(lambda _, x, dim, __: nn.softmax(x, axes_of(x, dim)))

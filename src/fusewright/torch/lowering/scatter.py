@@ -1,5 +1,7 @@
 """Scatters with a reduction, histograms, and the backward pass of an embedding."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
@@ -8,7 +10,7 @@ from fusewright.ir.nodes import Failure
 from fusewright.ops import casts, grouping, indexing, reductions, scatter, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros
-from fusewright.ops.elementwise import isfinite, maximum, minimum, where
+from fusewright.ops.elementwise import clip, isfinite, maximum, minimum, where
 from fusewright.ops.pointwise import checked
 from fusewright.torch.lowering.indexing import at_least_1d, element_places, slices_at
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers, operand
@@ -61,6 +63,37 @@ def _put(_: Op, x: Array, index: Array, values: Array, accumulate: bool) -> Resu
         raise ShapeError("the index and the source have different numbers of elements.")
     result = grouping.added_at(flat, (index,), values) if accumulate else indexing.setitem(flat, index, values)
     return views.reshaped(result, x.extents)
+
+
+@lowers("max_unpool2d", "max_unpool3d")
+def _max_unpool(_: Op, x: Array, indices: Array, sizes: Sequence[int], *__: Any) -> Result:
+    """Each index is a position in its own channel's flattened result."""
+    if not views.same_extents(x.extents, indices.extents):
+        raise ShapeError("the indices do not have the tensor's shape.")
+    outer = x.shape[: -len(sizes)]
+    result = zeros((math.prod(outer), math.prod(sizes)), dtype=x.dtype)
+    x, indices = (views.reshape(part, (result.shape[0], math.prod(x.shape[len(outer) :]))) for part in (x, indices))
+    places = dict(enumerate(element_places(result, 1, indices)))
+    selection = indexing.select(result, places, 0, strict=False, wraps=False)
+    return views.reshape(indexing.assign(result, selection, x), (*outer, *sizes))
+
+
+def _clamped(x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    """A key with each index moved into range. A negative one still counts from the end."""
+    if any(index is not None and index.dtype.kind != "i" for index in indices):
+        raise Unsupported("an index is not a signed integer.")
+    pairs = zip(indices, x.shape, strict=False)
+    return tuple(slice(None) if index is None else clip(index, -length, length - 1) for index, length in pairs)
+
+
+lowers("_unsafe_masked_index")(
+    lambda op, x, mask, indices, fill: where(mask, x[_clamped(x, indices)], converted(fill, op.dtype))
+)
+
+
+@lowers("_unsafe_masked_index_put_accumulate")
+def _masked_accumulate(_: Op, x: Array, mask: Array, indices: Sequence[Array | None], values: Array) -> Result:
+    return x if 0 in x.extents else grouping.added_at(x, _clamped(x, indices), where(mask, values, False))
 
 
 @lowers("fusewright::sort_index")

@@ -5,11 +5,14 @@ from typing import Any
 from fusewright.ir.errors import ShapeError
 from fusewright.ops import casts, indexing, number, reductions, sorting, views
 from fusewright.ops.array import Array
-from fusewright.ops.elementwise import isnan, where
-from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers
+from fusewright.ops.elementwise import isnan, minimum, where
+from fusewright.torch.lowering.pointwise import promoted
+from fusewright.torch.lowering.registry import Op, Result, Unsupported, axis_of, converted, lowers, operand
 
 #: On a GPU, eager selects with a block for each row. With so many rows of this length, that beats our radix sort.
 _MANY_ROWS, _LONG_ROW = 128, 32768
+#: Up to this many members, `isin` compares with each of them. With more, it sorts them and searches.
+_FEW_MEMBERS = 64
 
 
 def _sorted(x: Array, dim: int, descending: bool, count: Any = None) -> list[Array]:
@@ -51,7 +54,37 @@ def _median(op: Op, x: Array, dim: int, keepdim: bool) -> Result:
     return where(has_nan, float("nan"), values), where(has_nan, reductions.argmax(x, dim, keepdims=keepdim), indices)
 
 
+@lowers("nanmedian.dim")
+def _nanmedian(op: Op, x: Array, dim: int, keepdim: bool) -> Result:
+    """NaN sorts last, so the median of the others lies before it."""
+    if x.dtype.kind != "f" or not x.ndim:
+        return _median(op, x, dim, keepdim)
+    axis = axis_of(x, dim)
+    if x.extents[axis] == 0:
+        raise ShapeError("the axis is empty.")
+    counts = reductions.count_nonzero(~isnan(x), axis, keepdims=True)
+    middle = indexing.along_axis((where(counts == 0, x.shape[axis], counts) - 1) >> 1, axis)
+    return _last([indexing.gather(part, middle, counts.extents) for part in _sorted(x, dim, False)], axis, keepdim)
+
+
 lowers("median.default")(lambda op, x: _median(op, views.reshape(x, -1), 0, False)[0])
+lowers("nanmedian.default")(lambda op, x: _nanmedian(op, views.reshape(x, -1), 0, False)[0])
+
+
+@lowers("isin.Tensor_Tensor", "isin.Tensor_Scalar")
+def _isin(_: Op, x: Array, members: Any, *, assume_unique: bool, invert: bool) -> Result:
+    if not isinstance(members, Array):
+        found = operand(x, promoted(x, members)) == operand(members, promoted(x, members))
+        return ~found if invert else found
+    members = views.reshape(members, (members.size,))
+    x, members = (operand(y, promoted(x[None], members)) for y in (x, members))
+    if members.size <= _FEW_MEMBERS:
+        found = reductions.any(x[..., None] == members, -1)
+    else:
+        members = sorting.sort(members)
+        places = minimum(sorting.searchsorted(members, x), members.size - 1)
+        found = indexing.gather(members, [places], x.extents) == x
+    return ~found if invert else found
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")

@@ -1,0 +1,221 @@
+"""Special functions, distances and the other less common ops under torch.compile."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+import torch.nn.functional as F
+from torch import special
+
+from tests.torch.support import agrees, assert_alike, compiled, left, observe
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+aten = torch.ops.aten
+EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, -3.0, 1e-30, 80.0, -104.0, 1e30, -1e30, math.inf, -math.inf, math.nan]
+
+
+def positive(rng):
+    return np.concatenate([rng.uniform(0, 30, 500), 10 ** rng.uniform(-5, 6, 500)])
+
+
+def off_the_poles(rng):
+    return np.concatenate([positive(rng)[::2], rng.uniform(0.01, 0.99, 500) - rng.integers(1, 30, 500)])
+
+
+def either_sign(rng):
+    return np.concatenate([rng.uniform(-9, 30, 500), 10 ** rng.uniform(-20, 1.9, 500)])
+
+
+def probabilities(rng):
+    return np.concatenate([rng.uniform(0, 1, 400), 10 ** rng.uniform(-37, 0, 300), 1 - 10 ** rng.uniform(-7, 0, 300)])
+
+
+#: Ours, SciPy's, the operands, and the size below which the error is absolute, as it must be near a root.
+SPECIAL = {
+    "lgamma": (torch.lgamma, scipy.special.gammaln, off_the_poles, 1),
+    "digamma": (torch.digamma, scipy.special.digamma, off_the_poles, 2),
+    "trigamma": (lambda x: x.polygamma(1), lambda x: scipy.special.polygamma(1, x), positive, 0),
+    "order 2": (lambda x: x.polygamma(2), lambda x: scipy.special.polygamma(2, x), off_the_poles, 1),
+    "order 5": (lambda x: x.polygamma(5), lambda x: scipy.special.polygamma(5, x), off_the_poles, 0),
+    "erfinv": (torch.erfinv, scipy.special.erfinv, probabilities, 0),
+    "ndtri": (special.ndtri, scipy.special.ndtri, probabilities, 0),
+    "erfcx": (special.erfcx, scipy.special.erfcx, either_sign, 0),
+    "log_ndtr": (lambda x: special.log_ndtr(-x), lambda x: scipy.special.log_ndtr(-x), either_sign, 0.01),
+    "i0e": (special.i0e, scipy.special.i0e, positive, 0),
+    "i1e": (special.i1e, scipy.special.i1e, positive, 0),
+    "i0": (special.modified_bessel_i0, scipy.special.i0, either_sign, 0),
+    "i1": (special.i1, scipy.special.i1, either_sign, 0),
+}
+
+
+def special_functions(*operands):
+    return [ours(x) for (ours, *_), x in zip(SPECIAL.values(), operands, strict=True)]
+
+
+def assert_near_scipy(device, dtype):
+    rng = np.random.default_rng(0)
+    operands = [torch.tensor(draw(rng), dtype=dtype, device=device) for _, _, draw, _ in SPECIAL.values()]
+    ours, explanation = compiled(special_functions, fullgraph=True)
+    for (name, (_, oracle, _, floor)), x, got in zip(SPECIAL.items(), operands, ours(*operands), strict=True):
+        want = oracle(x.cpu().double().numpy())
+        error = abs(got.cpu().numpy() - want) / np.maximum(abs(want), max(floor, 1e-30))
+        assert error.max() < (2e-6 if dtype is torch.float32 else 1e-12), (name, x[error.argmax()], error.max())
+    assert not left(explanation)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.sampled(2)
+def test_special_functions_are_near_scipy_s(hardware, dtype):
+    assert_near_scipy(hardware, dtype)
+
+
+@pytest.mark.sampled(0)
+def test_special_functions_on_the_emulator(emulated_torch):
+    assert_near_scipy("cpu", torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.sampled(2)
+def test_poles_zeros_infinities_and_nans(hardware, dtype):
+    def function(x, tiny):
+        functions = [ours for name, (ours, *_) in SPECIAL.items() if name != "trigamma"]
+        return [f(x) for f in (*functions, special.spherical_bessel_j0)], x.frexp(), tiny.frexp(), x.abs().polygamma(1)
+
+    tiny = torch.randn(16, dtype=dtype, device=hardware) * (torch.finfo(dtype).tiny / 100)
+    agrees(function, torch.tensor(EDGES, dtype=dtype, device=hardware), tiny, tolerance=2e-6)
+
+
+def unpooled(x, y):
+    return F.max_unpool2d(*F.max_pool2d(x[None], 2, return_indices=True), 2, output_size=x.shape) * y
+
+
+def margin_losses(x, y):
+    target, weight = y.argmax(1), y[0].detach()
+    options = [(1, 1.0, None, "mean"), (2, 0.3, weight, "none"), (1, 2.0, weight, "sum")]
+    return [F.multi_margin_loss(x, target, p, margin, w, reduction=how) for p, margin, w, how in options]
+
+
+def with_nans(x, y):
+    return x.where(y < 0.5, math.nan)
+
+
+def distances_of_nans(x, y):
+    x = with_nans(x, y - 1).detach()
+    return [(torch.cdist(x, y.detach(), p), F.pdist(x, p)) for p in (0, 1, math.inf)]
+
+
+def integers(x, dtype=torch.int64):
+    return (x * 20).long().to(dtype)
+
+
+#: Functions of two random matrices of one shape.
+PROGRAMS = {
+    "gamma": lambda x, y: (x.exp().lgamma(), (y * y + 1).digamma(), (x.abs() + 2).mvlgamma(3)),
+    "inverses": lambda x, y: ((x.tanh() * 0.9).erfinv(), special.ndtri(y.sigmoid()), special.log_ndtr(x)),
+    "norms": lambda x, y: (F.pairwise_distance(x, y), x.dist(y[0], 3), x.renorm(2, 0, 2.5), y.renorm(1, -1, 6)),
+    "weight norm": lambda x, y: (torch._weight_norm(x, y[:, :1], 0), torch._weight_norm(x, y[:1], 1)),
+    "cdist": lambda x, y: [torch.cdist(x, torch.stack([y, x])[:, 1:], p) for p in (0, 1, 1.5, 2, 3, math.inf)],
+    "pdist": lambda x, y: [F.pdist(x, p) for p in (1, 2, 2.5, math.inf)],
+    "NaN distances": distances_of_nans,
+    "products": lambda x, y: (x[:, :3].cross(y[:1, 1:4], dim=1), x[0].vdot(y[1]), x.ldexp(y)),
+    "addr": lambda x, y: [x.addr(y[:, 0].detach(), y[0].detach(), beta=beta, alpha=0.7) for beta in (0, -1.5)],
+    "masked_scatter": lambda x, y: (
+        x.masked_scatter(y > 0, y.T),
+        x.masked_scatter((y[:, :1] > 0).expand_as(x), y),
+        x[0].masked_scatter(y[0] > 0, y),
+        x.masked_scatter(y[0, 0] > 0, y),
+    ),
+    "indices": lambda x, y: (
+        [f(*x.shape, k, device=x.device) for f in (torch.tril_indices, torch.triu_indices) for k in (-30, -2, 1, 8)],
+        [torch.nonzero_static(x > 0.5, size=size, fill_value=-3) for size in (4, 200)],
+    ),
+    "isin": lambda x, y: (
+        torch.isin(integers(x), integers(y[0])),
+        torch.isin(with_nans(x * 20, y).round(), with_nans(y * 20, x).round().repeat(2, 1), invert=True),
+        torch.isin(integers(x), 3),
+        torch.isin(x, y[:0]),
+    ),
+    "nanmedian": lambda x, y: (with_nans(x, y).nanmedian(), with_nans(x, y).nanmedian(0, True), x.nanmedian(1)),
+    "gcd": lambda x, y: [
+        f(integers(x, t), integers(y, t))
+        for f in (torch.gcd, torch.lcm)
+        for t in (torch.int64, torch.int16, torch.uint8)
+    ],
+    "assembly": lambda x, y: (
+        torch.block_diag(x, y[0], x[0, 0], y[:0], y.T),
+        x.narrow_copy(1, -3, 2),
+        torch._chunk_cat([x.detach(), y[:, 0].detach()], 0, 4),
+    ),
+    "spaces": lambda x, y: (
+        torch.logspace(-2, 1.3, x.shape[1], base=3.0, device=x.device),
+        torch.linspace(x[0, 0].detach(), y[0, 0].detach(), x.shape[0], device=x.device),
+    ),
+    "masked indexing": lambda x, y: aten._unsafe_masked_index(x, y[:, :1] > 0, [integers(y[:, 0]) // 3], 2.0),
+    "max_unpool": unpooled,
+    "margin losses": margin_losses,
+}
+
+
+def assert_agrees_for_each(function, shapes, device, **settings):
+    ours, explanation = compiled(function, fullgraph=True, **settings)
+    for shape in shapes:
+        args = [torch.randn(shape, device=device, requires_grad=True) for _ in range(2)]
+        assert_alike(observe(ours, args), observe(function, args))
+    assert not left(explanation), explanation
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(4)
+def test_programs_and_their_gradients(hardware, name):
+    assert_agrees_for_each(PROGRAMS[name], [(9, 7)] * 2, hardware)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(10)
+def test_sizes_may_change(hardware, name):
+    assert_agrees_for_each(PROGRAMS[name], [(9, 7), (13, 6), (10, 17)], hardware, dynamic=True)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(10)
+def test_programs_on_the_emulator(emulated_torch, name):
+    assert_agrees_for_each(PROGRAMS[name], [(9, 7)], "cpu")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+def test_gcd_and_lcm_of_all_bytes(hardware, dtype):
+    x = torch.arange(256, device=hardware).to(dtype)
+    agrees(lambda x: (x.gcd(x[:, None]), x.lcm(x[:, None])), x)
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1)], ids=str)
+def test_empty_tensors_and_single_elements(hardware, shape):
+    def function(x, y):
+        distances = torch.cdist(x, y, 1), F.pdist(x.detach()), x.dist(y), F.pairwise_distance(x, y), x.renorm(2, 0, 0.1)
+        indices = torch.tril_indices(*x.shape, device=x.device), torch.nonzero_static(x, size=2), torch.isin(x, y)
+        return distances, indices, x.masked_scatter(y < 9, y), torch.block_diag(x, y), x.digamma(), x.nanmedian()
+
+    agrees(function, *(torch.rand(shape, device=hardware, requires_grad=True) for _ in range(2)), theirs=None)
+
+
+BAD_VALUES = {
+    "masked_scatter": lambda x, i: x.masked_scatter(i[:, None] > 0, x[0]),
+    "multi_margin_loss": lambda x, i: F.multi_margin_loss(x, i),
+    "max_unpool": lambda x, i: F.max_unpool1d(x[:, :1], i[:, None], 2),
+}
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+@pytest.mark.sampled(2)
+def test_a_bad_value_raises_eager_s_error_in_a_warm_kernel(name):
+    ours, explanation = compiled(BAD_VALUES[name], fullgraph=True)
+    for indices in ([0, 1, 0], [0, 1, 0], [0, 1, 9], [1, 0, 0]):
+        args = [torch.randn(3, 4), torch.tensor(indices)]
+        want = observe(BAD_VALUES[name], args)
+        assert isinstance(want, Exception) == (9 in indices)
+        assert_alike(observe(ours, args), want)
+    assert not left(explanation), explanation
