@@ -163,7 +163,7 @@ class Layers(torch.nn.Module):
     def forward(self, x):
         self.calls += 1
         for weight in self.weights:
-            x = torch.tanh(x.i0() @ weight)
+            x = torch.tanh(torch.special.zeta(3, x) @ weight)
         return x.t()
 
 
@@ -198,7 +198,8 @@ def test_a_step_with_graph_breaks_and_its_own_backward_is_profiled(hardware, fre
 
 def test_a_shared_plan_is_timed_at_each_of_its_sizes(fresh_torch):
     def function(x, y):
-        return torch.tanh(torch.tanh(x.i0()).i0()), torch.tanh(y.i0())
+        j0 = torch.special.bessel_j0
+        return torch.tanh(j0(torch.tanh(j0(x)))), torch.tanh(j0(y))
 
     profile = fw.torch.profile(function, torch.randn(512), torch.randn(1024), dynamic=True)
     assert are_timed(profile.kernels) and sum(x.bytes_moved for x in profile.kernels) == 8 * (512 + 512 + 1024)

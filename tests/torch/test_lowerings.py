@@ -153,6 +153,7 @@ PROGRAMS = {
         torch.linspace(x[0, 0].detach(), y[0, 0].detach(), x.shape[0], device=x.device),
     ),
     "masked indexing": lambda x, y: aten._unsafe_masked_index(x, y[:, :1] > 0, [integers(y[:, 0]) // 3], 2.0),
+    "one_hot": lambda x, y: F.one_hot(y.argmax(1), x.shape[1]) * x,
     "max_unpool": unpooled,
     "margin losses": margin_losses,
 }
@@ -203,6 +204,7 @@ def test_empty_tensors_and_single_elements(hardware, shape):
 
 
 BAD_VALUES = {
+    "one_hot": lambda x, i: F.one_hot(i, 4) * x,
     "masked_scatter": lambda x, i: x.masked_scatter(i[:, None] > 0, x[0]),
     "multi_margin_loss": lambda x, i: F.multi_margin_loss(x, i),
     "max_unpool": lambda x, i: F.max_unpool1d(x[:, :1], i[:, None], 2),
@@ -214,8 +216,8 @@ BAD_VALUES = {
 def test_a_bad_value_raises_eager_s_error_in_a_warm_kernel(name):
     ours, explanation = compiled(BAD_VALUES[name], fullgraph=True)
     for indices in ([0, 1, 0], [0, 1, 0], [0, 1, 9], [1, 0, 0]):
-        args = [torch.randn(3, 4), torch.tensor(indices)]
-        want = observe(BAD_VALUES[name], args)
+        args = [torch.randn(3, 4, requires_grad=True), torch.tensor(indices)]
+        want, got = observe(BAD_VALUES[name], args), observe(ours, args)
         assert isinstance(want, Exception) == (9 in indices)
-        assert_alike(observe(ours, args), want)
+        assert_alike(got, want)
     assert not left(explanation), explanation

@@ -228,7 +228,7 @@ def test_random_sequences_of_writes(hardware, request):
     reads = [
         "new = new + cache[0, slots, 1]",
         "new = cache[1, :8, 3].cos()",
-        "new = new.cos().i0()",
+        "new = torch.special.bessel_j0(new.cos())",
         "slots = slots + 1",
     ]
     for seed in fuzz_seeds(request, request.config.getoption("--examples") // 20):

@@ -44,7 +44,7 @@ def _interpolated(function: Callable[..., float], t: Array, *options: Any) -> Ar
     return fma(t, current, constant - later)
 
 
-@pointwise(INTEGER, "fw_euclid({0}, {1})", cost=200)
+@pointwise(INTEGER, {"iu": "fw_euclid({0}, {1})"}, cost=200)
 def _euclid(x1: Any, x2: Any, /) -> Any:
     while np.any(x1):
         x1, x2 = np.fmod(x2, np.where(x1 == 0, np.ones_like(x1), x1)), np.where(x1 == 0, x2, x1)
@@ -93,7 +93,7 @@ def _cotangent_derivative(n: int, x: Array) -> Array:
     rest, polynomial = x - el.round(x), Polynomial([0, math.pi])
     for _ in range(n):
         polynomial = polynomial.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    return _polynomial(_sin_pi(0.5 - abs(rest)) / _sin_pi(rest), polynomial.coef.tolist())
+    return _polynomial(_sin_pi(0.5 - abs(rest)) / _sin_pi(rest), polynomial.coef.astype(float).tolist())
 
 
 def polygamma(n: int, x: Array) -> Array:
@@ -131,7 +131,7 @@ _LOW, _HIGH = (_MAX_W + _W_OFFSET) ** -0.5, _W_OFFSET**-0.5
 
 
 def _erfinv_ratio(t: float) -> float:
-    scale = _LOW + (t + 1) / 2 * (_HIGH - _LOW)
+    scale: float = _LOW + (t + 1) / 2 * (_HIGH - _LOW)
     w = scale**-2 - _W_OFFSET
     y = math.sqrt(-math.expm1(-w))
     return -statistics.NormalDist().inv_cdf(math.exp(-w) / (1 + y) / 2) / math.sqrt(2) / y * scale

@@ -61,10 +61,18 @@ def _convolution_backward(grad: Any, x: Any, weight: Any, sizes: Any, *rest: Any
     return of_x, of_weight, grad.sum([0, *range(2, grad.ndim)])
 
 
+def _assertion(condition: Any, message: str) -> Any:
+    """Fuses the two assertions of `one_hot`. Any other may protect a later op, so PyTorch runs it in its place."""
+    if not message.startswith("one_hot") or condition.dtype != torch.bool:
+        return NotImplemented
+    return custom_ops.DISCARD(custom_ops.CHECK(condition, message))
+
+
 def decompositions(eager_random: bool) -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {} if eager_random else {aten.native_dropout.default: _dropout}
     table[aten.convolution.default] = _convolution
     table[aten.convolution_backward.default] = _convolution_backward
+    table[aten._assert_async.msg] = _assertion
     for name, function in _FOREACH.items():
         forms = getattr(aten, f"_foreach_{name}")
         for form in (getattr(forms, overload) for overload in forms.overloads()):

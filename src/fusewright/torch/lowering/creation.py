@@ -75,7 +75,7 @@ def _eye(_: Op, *sides: int, dtype: Any = None) -> Result:
     return iota(shape, 0) == iota(shape, 1)
 
 
-def triangle(rows: Any, columns: Any, offset: Any, upper: bool) -> tuple[Array, Array]:
+def triangle(rows: Any, columns: Any, offset: Any, *, upper: bool) -> tuple[Array, Array]:
     """The row and the column of each element of a matrix's upper or lower triangle, in row-major order.
 
     A lower one is a whole triangle, less its first rows and with full rows below it. An upper one is that, reversed.

@@ -68,7 +68,7 @@ def _distance(differences: Array, order: float, skips_nan: bool) -> Result:
     return _norm(differences, order, -1)
 
 
-def _distance_backward(g: Array, differences: Array, distances: Array, order: float) -> Array:
+def _distance_backward(g: Array, differences: Array, distances: Array, order: float) -> Result:
     """Each pair's contribution to the gradient of its first vector."""
     g, distances, size = g[..., None], distances[..., None], abs(differences)
     signs = casts.convert(sign(differences), g.dtype)
@@ -84,7 +84,7 @@ def _distance_backward(g: Array, differences: Array, distances: Array, order: fl
     return where((distances == 0) | ((size == 0) & (order < 1)), 0, slopes)
 
 
-def _all_differences(a: Array, b: Array) -> Array:
+def _all_differences(a: Array, b: Array) -> Result:
     return a[..., :, None, :] - b[..., None, :, :]
 
 

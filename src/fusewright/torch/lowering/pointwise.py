@@ -9,14 +9,19 @@ import torch
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.nodes import Cast, Scalar
+from fusewright.ir.errors import OutOfRangeError
+from fusewright.ir.nodes import Cast, Failure, Scalar
 from fusewright.ops import casts, number, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
 from fusewright.ops.nn import sigmoid
+from fusewright.ops.pointwise import checked
 from fusewright.ops.ranges import value_range
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, converted, elementwise, lowers, operand
+
+#: Only the assertions of `one_hot` are fused. Their own text is not used, since none from a graph may become code.
+_BAD_CLASS = Failure(OutOfRangeError, "one_hot got a class that is not in [0, num_classes).")
 
 
 def promoted(a: Any, b: Any) -> dt.DType:
@@ -85,6 +90,7 @@ lowers("nextafter")(lambda op, a, b: el.nextafter(converted(a, op.dtype), conver
 lowers("where.self")(
     lambda op, test, a, b: where(converted(test, dt.bool_), converted(a, op.dtype), converted(b, op.dtype))
 )
+lowers("fusewright::check")(lambda _, condition, __: checked(condition, _BAD_CLASS))
 lowers("masked_fill")(lambda op, x, mask, value: where(mask, converted(value, op.dtype), x))
 
 
