@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
+from fusewright.torch.options import parse
 from fusewright.torch.partition import cast_batching
 from tests.torch.support import TOLERANCE, agrees, assert_alike, compiled, left, observe, trained
 
@@ -69,6 +70,31 @@ def test_explain_lists_kernels_and_the_ops_left_with_their_reasons(randn):
 def test_an_unknown_setting_is_refused(settings):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"no option 'fast'|True or False|no mode 'fast'"):
         torch.compile(lambda x: x + 1, backend="fusewright", **settings)(torch.ones(2))
+
+
+def test_inductor_s_options_are_translated_or_ignored(randn, fresh_torch):
+    assert parse({"triton.cudagraphs": True, "max-autotune": True, "coordinate_descent_tuning": False}) == parse(
+        None, "max-autotune"
+    )
+    assert parse({"max_autotune": True, "tune": False, "triton.cudagraphs": False}, "reduce-overhead") == parse(None)
+    for mode in torch._inductor.list_mode_options():
+        assert mode == "lite" or parse(torch._inductor.list_mode_options(mode)) == parse(None, mode)
+
+    def function(x):
+        torch.manual_seed(3)
+        return torch.compile(lambda x: F.dropout(x.sin()), **settings)(x) if settings else F.dropout(x.sin())
+
+    x, settings = randn(8, 8), None
+    want = function(x)
+    ignored = {"epilogue_fusion": True, "shape_padding": False, "trace.enabled": True}
+    for given in ({"mode": "lite"}, {"options": {"fallback_random": True, **ignored}}):
+        settings = {"backend": "fusewright", **given}
+        torch.testing.assert_close(function(x), want)
+    options = {"max_autotune_gemm_backends": "TRITON", "guard_filter_fn": print, "post_grad_custom_post_pass": print}
+    assert not fw.torch.explain(lambda x: x.repeat(8, 1) @ x, x, options=options).fallbacks
+    assert "never called" in fresh_torch.pop()[0]
+    with pytest.raises(fw.ArgumentError, match=r"Did you mean 'triton\.cudagraphs'"):
+        fw.torch.explain(torch.sin, x, options={"triton.cudagraph": True})
 
 
 # Each has its arguments' shapes. All of it, forward and backward, is ours.
