@@ -1,8 +1,11 @@
-"""Tensor metadata of a graph's values. Symbolic sizes are replaced by their hints, the values of the first call."""
+"""Tensor metadata of a graph's values. Symbolic sizes are replaced by their hints, the values of the first call.
+
+A size that depends on values has no hint. `hint` refuses it, and `metadata_of` gives an estimate.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, dense_strides
 from fusewright.runtime.memory import Device
+from fusewright.torch.estimates import estimate, is_unbacked
 from fusewright.torch.lowering.registry import Unsupported
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -26,9 +30,11 @@ class TensorMetadata(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def of(cls, tensor: Any) -> TensorMetadata:
-        shape, strides = (tuple(map(hint, part)) for part in (tensor.shape, tensor.stride()))
-        return cls(tensor.dtype, shape, strides, tensor.device, hint(tensor.storage_offset()))
+    def of(cls, tensor: Any, number: Callable[[Any], int] | None = None) -> TensorMetadata:
+        """`number` gives the value of a symbolic size, and is `hint` by default."""
+        number = number or hint
+        shape, strides = (tuple(map(number, part)) for part in (tensor.shape, tensor.stride()))
+        return cls(tensor.dtype, shape, strides, tensor.device, number(tensor.storage_offset()))
 
     def view_of(self, memory: Any) -> Any:
         """A tensor with this layout, in another tensor's storage."""
@@ -75,6 +81,11 @@ def hint(value: Any) -> Any:
     return value.node.pytype(value.node.hint)
 
 
+def hint_or_estimate(value: Any) -> Any:
+    found = estimate(value) if is_unbacked(value) else None
+    return hint(value) if found is None else found
+
+
 def metadata_of(tensor: Any) -> TensorMetadata:
     """The tensor's metadata. Raises Unsupported for a tensor that our kernels cannot take."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_neg():
@@ -83,7 +94,11 @@ def metadata_of(tensor: Any) -> TensorMetadata:
         raise Unsupported(f"fusewright has no {dt.dtype_name(tensor.dtype)}.")
     if tensor.device.type not in ("cpu", "cuda") or (tensor.device.type == "cuda" and torch.version.hip):
         raise Unsupported(f"a tensor is on {tensor.device}.")
-    return TensorMetadata.of(tensor)
+    metadata = TensorMetadata.of(tensor, hint_or_estimate)
+    has_no_length = any(n < 1 and is_unbacked(traced) for n, traced in zip(metadata.shape, tensor.shape, strict=True))
+    if has_no_length or min((metadata.offset, *metadata.strides)) < 0:
+        raise Unsupported("a size depends on a tensor's values, and no likely value for it was found.")
+    return metadata
 
 
 def mapped(function: Any, value: Any, kind: Any) -> Any:

@@ -83,7 +83,8 @@ def prepare_bodies(
 
 
 def body_of(node: fx.Node) -> Body | None:
-    return node.meta.get(_BODY)
+    body: Body | None = node.meta.get(_BODY)
+    return body
 
 
 def nested_nodes(graph: fx.Graph) -> Iterator[fx.Node]:

@@ -24,9 +24,18 @@ from fusewright.torch.fx_utils import packet
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.creation import ALLOCATIONS
 from fusewright.torch.lowering.registry import Op, Unsupported
-from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, hint, leaves, mapped, metadata_of, packed_strides
-from fusewright.torch.partition import bodies, recomputed
+from fusewright.torch.metadata import (
+    SYMBOLIC,
+    TensorMetadata,
+    hint_or_estimate,
+    leaves,
+    mapped,
+    metadata_of,
+    packed_strides,
+)
+from fusewright.torch.partition import bodies, recomputed, unbacked
 from fusewright.torch.partition.fusibility import Fusibility, result_dtypes
+from fusewright.torch.partition.matmul_ops import uses_template
 
 aten = torch.ops.aten
 #: Beside views, the ops that take the dtypes which have no arithmetic.
@@ -34,6 +43,8 @@ _TAKE_CODES = (aten._to_copy, aten.clone, aten.index, aten.embedding)
 #: The results of these ops depend on a tensor's strides, and not only on its elements.
 NEEDS_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias, aten.sym_stride)
 SIZE_QUERIES = (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset)
+#: These check what tracing assumed of a size or a number that depends on values.
+RUNTIME_ASSERTIONS = (aten._assert_scalar, aten.sym_constrain_range, aten.sym_constrain_range_for_size)
 
 
 class Role(enum.Enum):
@@ -103,7 +114,9 @@ class OperatorSupport:
         if node not in self._metadata:
             if "val" not in node.meta:
                 raise Unsupported("tracing recorded no metadata for one of its operands.")
-            self._metadata[node] = mapped(metadata_of, mapped(hint, node.meta["val"], SYMBOLIC), torch.Tensor)
+            self._metadata[node] = mapped(
+                metadata_of, mapped(hint_or_estimate, node.meta["val"], SYMBOLIC), torch.Tensor
+            )
         return self._metadata[node]
 
     def _dtype(self, operand: Any) -> Any:
@@ -143,6 +156,8 @@ class OperatorSupport:
             if not self._can_write_view(*node.args):
                 raise Unsupported("it writes through a view that our kernels do not support.")
             return Role.WRITE
+        if unbacked.defines_symbol(node):
+            raise Unsupported("it makes a size or a number from a tensor's values.")
         if registry.find(node.target) is None:
             raise Unsupported(_why_no_lowering(node))
         if not is_view(node) and packet(node) not in _TAKE_CODES and (code := self._code_dtype(node)):
@@ -153,6 +168,8 @@ class OperatorSupport:
             raise Unsupported(reason)
         is_inline = is_view(node) or packet(node).__name__ in ALLOCATIONS
         supported = self._supported(node, is_inline)
+        if unbacked.is_involved(node):
+            unbacked.require_any_value(node, supported.op, self.fusibility)
         is_dense = all(x.is_dense for x in leaves(supported.results, TensorMetadata))
         if not is_inline and not is_dense and _strides_are_visible(node):
             raise Unsupported("its result is not dense in memory, and its users depend on its strides.")
@@ -192,7 +209,11 @@ class OperatorSupport:
 
     def _in_both_passes(self, node: fx.Node, supported: _Supported) -> _Supported:
         """For a recomputed node. Raises Unsupported unless our kernels give it the same bits in both passes."""
-        if supported.has_float_sum or (not self._batch_invariant and recomputed.has_varying_order(node, self.metadata)):
+        has_unknown_order = uses_template(node) and unbacked.is_involved(node)
+        may_vary = not self._batch_invariant and (
+            has_unknown_order or recomputed.has_varying_order(node, self.metadata)
+        )
+        if supported.has_float_sum or may_vary:
             raise Unsupported("the backward pass recomputes it, and our two kernels might sum in different orders.")
         if not all(x.is_dense for x in leaves(supported.results, TensorMetadata)):
             raise Unsupported("the backward pass recomputes it, and its result is not dense in memory.")
@@ -232,12 +253,16 @@ def _was_in_place(node: fx.Node) -> bool:
     return name == f"{packet(node).__name__}_" and isinstance(node.meta["val"], torch.Tensor)
 
 
+def _is_triton(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name().startswith("triton_kernel")
+
+
 def _strides_are_visible(node: fx.Node) -> bool:
     """Whether the caller or an op can observe the node's strides, directly or in a result that inherits them."""
     waiting, seen = [node], set()
     while waiting:
         for user in (user for user in alias_users(waiting.pop()) if user not in seen):
-            if user.op == "output" or packet(user) in NEEDS_STRIDES:
+            if user.op == "output" or packet(user) in NEEDS_STRIDES or _is_triton(user):
                 return True
             seen.add(user)
             with contextlib.suppress(Unsupported):
@@ -298,7 +323,7 @@ def _is_arithmetic(node: fx.Node) -> bool:
 
 def _is_free(node: fx.Node) -> bool:
     """Whether the node does too little work to be listed as a fallback."""
-    asserts = packet(node) in (aten._assert_scalar, aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+    asserts = packet(node) in (*RUNTIME_ASSERTIONS, aten._assert_tensor_metadata)
     allocates = getattr(packet(node), "__name__", "") in ALLOCATIONS
     return packet(node) in SIZE_QUERIES or asserts or allocates or is_view(node) or node.target is custom_ops.draw_seeds
 
@@ -307,6 +332,8 @@ def _why_no_lowering(node: fx.Node) -> str:
     namespace = getattr(node.target, "namespace", "")
     if custom_ops.REASON in node.meta:
         return str(node.meta[custom_ops.REASON])
+    if _is_triton(node):
+        return "it is a Triton kernel."
     if namespace == custom_ops.NAMESPACE:
         return "it is a fw.jit function, which runs kernels of its own."
     if "c10d" in namespace or namespace == "_dtensor":

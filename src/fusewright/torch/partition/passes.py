@@ -17,6 +17,7 @@ from fusewright.torch.fx_utils import packet
 from fusewright.torch.lowering.creation import ALLOCATIONS
 from fusewright.torch.partition import bodies
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
+from fusewright.torch.partition.unbacked import defines_symbol
 
 aten = torch.ops.aten
 
@@ -28,7 +29,7 @@ def _is_pure(node: fx.Node) -> bool:
     if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
         return False
     varies = torch.Tag.nondeterministic_seeded in target.tags or target.overloadpacket.__name__ in ALLOCATIONS
-    return not (varies or mutates(node) or node.meta.get("unbacked_bindings")) and bool(target._schema.returns)
+    return not (varies or mutates(node) or defines_symbol(node)) and bool(target._schema.returns)
 
 
 def _exposed(graph: fx.Graph) -> set[fx.Node]:

@@ -29,7 +29,7 @@ from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves
 from fusewright.torch.partition import decode
 from fusewright.torch.partition.matmul_ops import loads_directly, operands, stored_operands, uses_template
-from fusewright.torch.partition.operator_support import OperatorSupport, Role
+from fusewright.torch.partition.operator_support import RUNTIME_ASSERTIONS, OperatorSupport, Role
 
 _OURS = (Role.KERNEL, Role.WRITE)
 #: Up to this many matmuls share a segment, if the planner may fuse or copy their operands.
@@ -96,7 +96,7 @@ class _Boundaries:
         return self.last in self.of_gemvs and len(self._matmuls) < _MOST_GEMVS
 
     def _before(self, matmul: fx.Node) -> None:
-        if matmul.target is custom_ops.ATTENTION and self._has_room:
+        if matmul.target in custom_ops.ATTENTIONS and self._has_room:
             return
         if len(self._matmuls) >= _MOST_MATMULS or loads_directly(matmul, self._support.metadata):
             self._end_segment(_sources_of(stored_operands(matmul, self._support.metadata), self._support))
@@ -122,13 +122,16 @@ class _Boundaries:
 def _earliest(
     nodes: Sequence[fx.Node], needs: _Dependencies, support: OperatorSupport, given: Mapping[fx.Node, float]
 ) -> dict[fx.Node, float]:
-    """The first segment in which each result is available. Nothing moves across an in-place op that PyTorch runs."""
+    """The first segment in which each result is available.
+
+    Nothing moves across an in-place op that PyTorch runs, or ahead of a runtime assertion.
+    """
     ready: dict[fx.Node, float] = {}
     floor = 0.0
     for node in nodes:
         if support.roles[node] is Role.FALLBACK:
             ready[node] = given[node] + 1
-            floor = ready[node] if mutates(node) else floor
+            floor = ready[node] if mutates(node) or packet(node) in RUNTIME_ASSERTIONS else floor
         else:
             ready[node] = given[node] if node in given else max([floor, *(ready[need] for need in needs[node])])
     return ready

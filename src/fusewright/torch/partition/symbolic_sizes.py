@@ -1,6 +1,7 @@
-"""Computes symbolic sizes on the host, from the sizes of a graph's inputs."""
+"""Computes symbolic sizes on the host, from a graph's inputs and from the ops that make sizes of values."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -8,21 +9,25 @@ from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
 
 from fusewright.torch.fx_utils import insert_traced, packet
+from fusewright.torch.partition.unbacked import defines_symbol
 
 aten = torch.ops.aten
 
 
 class InputSizes:
-    """Expresses symbolic integers as formulas of the sizes of a graph's inputs."""
+    """Expresses symbolic integers as formulas of the sizes of a graph's inputs, and of any nodes that are added."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._given: dict[Any, tuple[fx.Node, int | None]] = {}
         for node in graph.find_nodes(op="placeholder"):
-            value = node.meta.get("val")
-            lengths = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
-            for axis, length in lengths:
-                if isinstance(length, torch.SymInt) and (axis is None or length.node.expr not in self._given):
-                    self._given[length.node.expr] = node, axis
+            self.add(node)
+
+    def add(self, node: fx.Node) -> None:
+        value = node.meta.get("val")
+        lengths = enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]
+        for axis, length in lengths:
+            if isinstance(length, torch.SymInt) and (axis is None or length.node.expr not in self._given):
+                self._given[length.node.expr] = node, axis
 
     def knows(self, value: Any) -> bool:
         return isinstance(value, torch.SymInt) and self._given.keys() >= value.node.expr.free_symbols
@@ -41,10 +46,13 @@ class InputSizes:
 
 
 def sizes_from_inputs(graph: fx.Graph) -> None:
-    """Computes lengths from the graph's inputs, since asking an intermediate tensor would force it into memory."""
-    sizes = InputSizes(graph)
+    """Computes lengths from where their symbols enter, since asking a later tensor would force it into memory."""
+    sizes, sources = InputSizes(graph), set[fx.Node]()
     for node in list(graph.nodes):
-        is_query = packet(node) in (aten.sym_size, aten.sym_numel) and node.args[0].op != "placeholder"
+        if node.op == "placeholder" or defines_symbol(node.args[0] if node.target is operator.getitem else node):
+            sources.add(node)
+            sizes.add(node)
+        is_query = packet(node) in (aten.sym_size, aten.sym_numel) and node.args[0] not in sources
         if is_query and sizes.knows(node.meta.get("val")):
             node.replace_all_uses_with(sizes.computed(node.meta["val"], node))
             graph.erase_node(node)
