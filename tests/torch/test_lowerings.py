@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import special
 
+from fusewright.ops.special import gcd, lgamma
+from fusewright.ops.trace import operation
+from tests.support import check
 from tests.torch.support import agrees, assert_alike, compiled, left, observe
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -69,6 +72,15 @@ def assert_near_scipy(device, dtype):
 @pytest.mark.sampled(2)
 def test_special_functions_are_near_scipy_s(hardware, dtype):
     assert_near_scipy(hardware, dtype)
+
+
+@pytest.mark.sampled(2)
+def test_the_references_of_lgamma_and_gcd_admit_the_kernels(device):
+    def function(x, y, i):
+        return lgamma(x), lgamma(y), operation(gcd)(i, i * i + 6)
+
+    x = np.concatenate([np.linspace(-9, 7, 4001), EDGES])
+    check(device, function, x, x.astype(np.float32), np.arange(-128, 128, dtype=np.int8))
 
 
 @pytest.mark.sampled(0)

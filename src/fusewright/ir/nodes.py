@@ -97,6 +97,7 @@ class Primitive:
     flushes: bool = False  # whether a subnormal result may be 0
     passes: tuple[Primitive, ...] = ()
     result: DType | None = None  # if it is not the last operand's dtype
+    error_floor: float = 0  # a smaller result may have the error of one of this size, as near a root
 
     @functools.cached_property
     def arity(self) -> int:

@@ -14,7 +14,7 @@ from fusewright.ops import casts
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import fma, where
-from fusewright.ops.pointwise import FLOATING, INTEGER, LIBRARY_ULPS, PRIMITIVES, apply, pointwise
+from fusewright.ops.pointwise import FLOATING, INTEGER, PRIMITIVES, apply, pointwise
 
 #: B2, B4, ..., B14.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
@@ -59,9 +59,9 @@ def gcd(a: Array, b: Array) -> Array:
 # The gamma function's family
 
 
-@pointwise(FLOATING, "@lgamma({0})", ulps=LIBRARY_ULPS, cost=60, derivative=lambda g, y, x: [g * polygamma(0, x)])
+@pointwise(FLOATING, "@lgamma({0})", ulps=8, error_floor=16, cost=60, derivative=lambda g, y, x: [g * polygamma(0, x)])
 def lgamma(x: Any, /) -> Any:
-    """log |gamma(x)|."""
+    """log |gamma(x)|. Near its roots, the maths libraries bound only its absolute error."""
     is_infinite = ((x <= 0) & (x == np.floor(x))) | (x > 2.5e305)  # Python raises an error at these
     return np.where(is_infinite, np.inf, np.vectorize(math.lgamma, otypes=[np.float64])(np.where(is_infinite, 1, x)))
 

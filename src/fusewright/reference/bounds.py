@@ -122,6 +122,7 @@ def _elementwise(interpreter: Interpreter, node: Node, args: Sequence[Bounds], v
         return result
     info = np.finfo(node.dtype.numpy)
     size = np.minimum(np.maximum(np.abs(widened(result.low)), np.abs(widened(result.high))), info.max)
+    size = np.maximum(size, node.primitive.error_floor)
     least = float(info.tiny if node.primitive.flushes else info.smallest_subnormal)
     return _loosened(node, result, node.primitive.ulps * (size * float(info.eps) + least))
 
