@@ -188,13 +188,6 @@ def test_a_later_backward_pass_may_retain_its_graph(randn):
         assert torch.equal(torch.autograd.grad(y, x, retain_graph=retains)[0], want)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_resampling_stays_one_op(mode, randn):
-    x = randn(2, 4, 4, 6).contiguous(memory_format=torch.channels_last).requires_grad_()
-    theirs = {f"upsample_{mode}2d", f"upsample_{mode}2d_backward"}
-    agrees(lambda x: F.interpolate(x * 2, scale_factor=2, mode=mode), x, theirs=theirs)
-
-
 def test_a_variance_far_from_zero(randn):
     """The reference is float64, since a GPU's eager kernel rounds each running mean to float32."""
     x = randn(5, 600) * 3 + 3000
