@@ -137,3 +137,16 @@ def test_extremes_of_narrow_integers_under_a_mask(dtype):
     got = fw.jit(lambda a, b: (fw.where(a % 3 == 0, fw.minimum(a, b), b), fw.max(a, axis=1), fw.min(b, axis=0)))(a, b)
     for mine, want in zip(got, (np.where(a % 3 == 0, np.minimum(a, b), b), a.max(1), b.min(0)), strict=True):
         np.testing.assert_array_equal(mine, want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float64])
+@pytest.mark.parametrize(
+    "index",
+    [lambda xp, x: xp.astype(x > 0, xp.int64), lambda xp, x: xp.minimum(xp.astype(abs(x), xp.uint32), 1)],
+    ids=["comparison", "clamped"],
+)
+def test_a_gather_whose_index_is_0_or_1(dtype, index):
+    """g++ 12.2 takes the comparison's mask for the offsets, if it sees that the index is one."""
+    rng = np.random.default_rng(0)
+    table, x = rng.integers(1, 1000, 2).astype(dtype), rng.standard_normal(4096, np.float32)
+    assert np.array_equal(fw.jit(lambda table, x: table[index(fw, x)])(table, x), table[index(np, x)])

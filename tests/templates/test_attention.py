@@ -259,6 +259,16 @@ def test_autograd_reaches_what_a_score_function_reads(hardware):
     torch.testing.assert_close(*pulls, rtol=1e-4, atol=2e-5)
 
 
+def test_a_16_bit_bias_has_a_gradient_through_a_select(hardware):
+    g, q, k, v = (torch.tensor(x, device=hardware) for x in factors())
+    bias = torch.randn(50, device=hardware, dtype=torch.float16, requires_grad=True)
+    got = fw.attention(q, k, v, score_mod=lambda s, b, h, i, j: s * bias[j] + fw.where(i > j, bias[j], 0))
+    scores = q.double() @ k.double().mT / q.shape[3] ** 0.5
+    want = (scores * bias.double() + bias.double().expand(40, 50).tril(-1)).softmax(-1) @ v.double()
+    mine, exact = (torch.autograd.grad(out, bias, g.to(out.dtype))[0].double() for out in (got, want))
+    assert (mine - exact).norm() < 2e-3 * exact.norm()
+
+
 def test_a_score_function_may_index_in_steps_and_use_any_dtype(device):
     g, q, k, v = factors()
     table, order = normal(2, 43, 100, dtype=np.float64), np.array([1, 0])

@@ -12,7 +12,9 @@ from fusewright.codegen.helpers import Header, with_helpers
 from fusewright.codegen.printer import c_type
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.scalars import Read
+from fusewright.ir.graph import is_map, toposort
+from fusewright.ir.nodes import Cast, Constant, Node
+from fusewright.ir.scalars import Bind, IndexValue, Read
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import Element, For, If, Prefetch, Statement, scalars_in
 from fusewright.schedule.nest import BLOCKS
@@ -20,6 +22,16 @@ from fusewright.schedule.nest import BLOCKS
 _HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h", "vectors.h"))
 #: g++ 12.2 loses the mask of a gather whose indices are all one constant. With this tuning it emits no gathers.
 _NO_GATHERS = '#if defined(__x86_64__) && !defined(__clang__)\n#pragma GCC target("tune=generic")\n#endif\n'
+#: Where g++ 12.2 can reduce a gather's index to a comparison, as in `table[x > 0]`, it reads the comparison's mask as
+#: the offsets. An XOR with this zero, whose value it cannot see, hides the comparison.
+_OPAQUE_ZERO = 'idx opaque_zero = 0; asm("" : "+r"(opaque_zero));'
+_AFFINE = ("add", "subtract", "multiply")
+
+
+def _is_affine(index: Node) -> bool:
+    """Whether the compiler can tell how the value changes from lane to lane, and so needs no gather."""
+    nodes = (node for node in toposort([index]) if not isinstance(node, IndexValue | Constant | Cast | Bind))
+    return all(any(is_map(node, name) for name in _AFFINE) for node in nodes)
 
 
 def _repeats_elements(loop: Statement) -> bool:
@@ -43,6 +55,15 @@ class CpuPrinter(VectorPrinter):
         """What runs directly inside a vector loop."""
         lanes = (loop for loop in self.statements if isinstance(loop, For) and loop.binding == "vector")
         return [statement for loop in lanes for statement in loop.body]
+
+    @functools.cached_property
+    def gather_indices(self) -> set[Node]:
+        """The indices that vector loops compute from values."""
+        return {node for node in scalars_in(self.in_lanes) if isinstance(node, Bind) and not _is_affine(node)}
+
+    def bind(self, node: Bind, value: str) -> None:
+        is_hidden = node in self.gather_indices and not self.varies(node)
+        super().bind(node, f"{value} ^ opaque_zero" if is_hidden else value)
 
     @functools.cached_property
     def streamed(self) -> dict[Buffer, str]:
@@ -77,12 +98,13 @@ class CpuPrinter(VectorPrinter):
         )
         sharing = "dynamic" if self.program.is_template else "static"  # a template's tiles differ in their work
         loose = dict.fromkeys(c_type(buffer.dtype) for buffer in self.pointers if _is_unaligned(buffer))
+        zero = [_OPAQUE_ZERO] if self.gather_indices else []
         text = "\n".join(
             [
                 "typedef i64 idx; typedef u64 uidx;",
                 *(f"typedef {kind} __attribute__((aligned(1))) loose_{kind};" for kind in loose),
                 f"static __attribute__((noinline)) void block(const uidx number, int* failure{declared}) {{",
-                *(f"  {line}" for line in (*indices, *self.lines)),
+                *(f"  {line}" for line in (*indices, *zero, *self.lines)),
                 "}\n",
                 f'extern "C" int {name}(const u64* slots, int threaded) {{',
                 *unpacked,

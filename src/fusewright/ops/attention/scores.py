@@ -9,8 +9,9 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import ANY_KEPT, MASK_BLOCK, PARTIAL, PLACES, AttentionSpec, B, H, I, J
 from fusewright.ir.errors import ArgumentError, DTypeError, ShapeError
-from fusewright.ir.graph import constant
+from fusewright.ir.graph import constant, constant_value
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Cast, Constant
 from fusewright.ops import casts, indexing, number, random, reductions, views
 from fusewright.ops import elementwise as el
 from fusewright.ops.array import Array, as_array, described
@@ -150,7 +151,8 @@ def _block_code(spec: AttentionSpec, table: BlockTable) -> Array:
 
 
 def _keeps_all(mask: Array) -> bool:
-    return mask.node is constant(True, dt.bool_)
+    source = mask.node.args[0] if isinstance(mask.node, Cast) else mask.node
+    return isinstance(source, Constant) and bool(constant_value(source))
 
 
 def _with_block_table(spec: AttentionSpec, table: BlockTable, mask: Array) -> tuple[Array, Array]:
