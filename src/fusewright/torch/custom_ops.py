@@ -9,7 +9,7 @@ from fusewright.api.function import Function
 from fusewright.ir.errors import ArgumentError
 from fusewright.torch.lowering import attention, flex_attention, scans
 from fusewright.torch.lowering.activations import dropout_mask
-from fusewright.torch.metadata import TensorMetadata
+from fusewright.torch.metadata import metadata_of
 
 aten = torch.ops.aten
 NAMESPACE = "fusewright"
@@ -120,7 +120,7 @@ def _attention_gradients(ctx: Any, grad: Any, *_: Any) -> Any:
 
 def _in_order_of(x: Any, shape: Any) -> Any:
     """An empty tensor whose last axis is contiguous, and whose others lie in memory as those of x do."""
-    order = [axis for axis in TensorMetadata.of(x).order if axis != x.ndim - 1]
+    order = [axis for axis in metadata_of(x).order if axis != x.ndim - 1]
     return torch.empty_permuted(shape, (*order, x.ndim - 1), dtype=x.dtype, device=x.device)
 
 

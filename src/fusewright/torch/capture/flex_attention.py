@@ -19,7 +19,7 @@ from fusewright.ir.attention import MAX_HEAD_SIZE
 from fusewright.ops.attention.scores import FULL_BLOCK, PARTIAL_BLOCK
 from fusewright.torch import custom_ops
 from fusewright.torch.lowering.registry import Unsupported
-from fusewright.torch.metadata import SYMBOLIC, hint, leaves, mapped, metadata_of
+from fusewright.torch.metadata import SYMBOLIC, hint_or_estimate, leaves, mapped, metadata_of
 from fusewright.torch.partition.fusibility import Fusibility
 from fusewright.torch.report import FATAL_ERRORS, first_line
 from fusewright.torch.score_functions import ScoreFunctions
@@ -143,7 +143,7 @@ def _try_lowering(args: Sequence[Any], like: Any) -> None:
         graph = make_fx(lambda *values: _attend(*values, *args[4:]))(*args[:4]).graph
     (call,) = graph.find_nodes(op="call_function", target=custom_ops.FLEX_ATTENTION)
     values = mapped(_example, (call.args, call), fx.Node)
-    given, results = mapped(metadata_of, mapped(hint, values, SYMBOLIC), torch.Tensor)
+    given, results = mapped(metadata_of, mapped(hint_or_estimate, values, SYMBOLIC), torch.Tensor)
     Fusibility(_example).lower(call.target, given, {}, results)
 
 

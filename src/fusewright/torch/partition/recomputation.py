@@ -19,6 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.torch import custom_ops
 from fusewright.torch.eager_validation import real_execution
+from fusewright.torch.estimates import is_unbacked
 from fusewright.torch.fx_utils import insert_call, packet
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Unsupported
@@ -177,6 +178,8 @@ def _decompose(node: fx.Node) -> None:
     value, eager = y.meta["val"], leaves(_eager_metadata(node), TensorMetadata)
     memory_format = _memory_format(value)
     if not eager or eager[0] != metadata_of(value) or 0 in eager[0].shape or memory_format is None:
+        return
+    if not is_norm and value.ndim and is_unbacked(value.shape[node.args[1]]):  # an empty row has no max
         return
     policy = {name: y.meta[name] for name in ("recompute", "ac_graph_id") if name in y.meta}
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.ir.attention import FEW_QUERIES, MAX_HEAD_SIZE
@@ -102,7 +103,8 @@ def _why_not(node: fx.Node, call: _Call, backwards: list[fx.Node] | None, option
         return "it draws PyTorch's own random numbers."
     fits = len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0] and max(q.shape[3], v.shape[3]) <= MAX_HEAD_SIZE
     queries, keys = (x.meta["val"].shape[2] for x in call.qkv[:2])  # symbolic, so that comparing them adds a guard
-    is_bottom_right_causal = _KERNELS[node.target] == "flash_attention" and call.causal and bool(queries != keys)
+    is_flash_causal = _KERNELS[node.target] == "flash_attention" and call.causal
+    is_bottom_right_causal = is_flash_causal and not guard_or_false(queries == keys)
     if not fits or is_bottom_right_causal or q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
         return "fusewright's attention does not take these shapes or this dtype."
     if options.calls_libraries and not _is_faster(_KERNELS[node.target], call, q, bool(backwards)):
