@@ -29,6 +29,8 @@ from fusewright.torch.metadata import SYMBOLIC, TensorMetadata, leaves, mapped
 from fusewright.torch.partition.fusibility import Fusibility
 
 aten = torch.ops.aten
+#: A lowering may have a plan for each size up to this.
+_FEW_VALUES = 16
 
 
 def _numbers(node: fx.Node) -> list[Any]:
@@ -48,10 +50,20 @@ def defines_symbol(node: fx.Node) -> bool:
 
 
 class _Symbolic(Guards):
-    """Refuses to specialise a plan to a symbol's value."""
+    """Refuses to specialise a plan to a symbol's value, unless the lowering has found that to be one of a few."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._small: set[host.Value] = set()
+
+    def at_most(self, a: ix.Index, b: ix.Index, for_speed: bool = False) -> bool:
+        outcome = super().at_most(a, b, for_speed)
+        if outcome and isinstance(b, int) and b <= _FEW_VALUES:
+            self._small.add(self.resolve(a))
+        return outcome
 
     def require_known(self, x: host.Value) -> None:
-        if host.symbols(x):
+        if host.symbols(x) and x not in self._small:
             raise Unsupported("the lowering needs its value")
 
 
