@@ -29,7 +29,7 @@ PACKED_MATMULS = (aten._weight_int8pack_mm, aten._weight_int4pack_mm, aten._weig
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _AFTER_GATHERS = (aten.masked_fill, aten.t, aten.transpose, aten.permute, aten.detach, aten.alias)
 _MOST_UNPACKING_OPS = 100
-_ATTENTIONS = (custom_ops.ATTENTION, custom_ops.ATTENTION_BACKWARD)
+_ATTENTIONS = (*custom_ops.ATTENTIONS, *custom_ops.ATTENTION_BACKWARDS)
 
 
 def uses_template(node: fx.Node) -> bool:
@@ -46,6 +46,8 @@ def _is_packed(weight: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """Whether the weight is computed, by a few ops, from inputs of the graph that take fewer bytes than it does."""
     nodes = list(itertools.islice(walk([weight], lambda node: node.all_input_nodes), _MOST_UNPACKING_OPS))
     if len(nodes) == _MOST_UNPACKING_OPS or any(map(uses_template, nodes)):
+        return False
+    if any(node.target is aten.view_as_real.default for node in nodes):  # a complex input has no metadata
         return False
     inputs = leaves([metadata(node) for node in nodes if node.op == "placeholder"], TensorMetadata)
     sizes = [math.prod(x.shape) * x.dtype.itemsize for x in (metadata(weight), *inputs)]
@@ -82,7 +84,7 @@ def gather_chain(operand: fx.Node) -> list[fx.Node]:
 
 
 def is_decode_attention(node: fx.Node) -> bool:
-    return node.target is custom_ops.ATTENTION and metadata_of(node.args[1].meta["val"]).shape[2] <= FEW_QUERIES
+    return node.target in custom_ops.ATTENTIONS and metadata_of(node.args[1].meta["val"]).shape[2] <= FEW_QUERIES
 
 
 def _page_pool(operand: fx.Node) -> fx.Node:
