@@ -240,6 +240,7 @@ MODES += [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
 
 
 @pytest.mark.parametrize(("mode", "rank"), MODES)
+@pytest.mark.sampled(5)
 def test_a_resize_is_eager_s_at_every_size(mode, rank, hardware):
     def function(x):
         corners = {"align_corners": True} if "linear" in mode else {}

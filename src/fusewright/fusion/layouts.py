@@ -12,6 +12,9 @@ from fusewright.ir.nodes import Copy, InOrder, Input, Node, Reshape
 from fusewright.ir.scan import Scan
 from fusewright.schedule.inline import regroups
 
+#: The tag of a gather's source, if the result has the same axes and should have them in the same order in memory.
+KEEPS_ORDER = ("keeps order",)
+
 
 def in_order(node: Node, order: InOrder) -> Node:
     return Copy((node,), node.shape, node.dtype, order)
@@ -91,6 +94,8 @@ class Layouts:
             # The head's axis is always innermost, and the others follow the operand.
             outer = sorted(range(3), key=self.order(like).index)
             return list(map(value, dense_strides(node.shape, [*outer, 3])))
+        if isinstance(node, nodes.Gather) and tag_of(node.args[0]) == KEEPS_ORDER:
+            return source
         if isinstance(node, Reshape | nodes.Gather | nodes.PartialReduce | nodes.TemplateOp):
             return list(map(value, dense_strides(node.shape)))
         if isinstance(node, Copy) and isinstance(node.tag, InOrder):

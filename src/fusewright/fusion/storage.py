@@ -26,6 +26,12 @@ from fusewright.ir.nodes import Anchor, Broadcast, Check, Copy, Input, Node, Res
 
 #: The tag of a broadcast that is materialised so that its readers can load whole vectors. It never fuses.
 WRITTEN_OUT = ("written out",)
+#: The tag of a value that a stencil reads many times, as a resize does its weights. It never fuses.
+STENCIL_OPERAND = ("stencil operand",)
+_WHY_ALONE: dict[object, str] = {
+    WRITTEN_OUT: "a broadcast is materialised first, so that it can be loaded as whole vectors.",
+    STENCIL_OPERAND: "a stencil's operand is materialised first, since each of its elements is read many times.",
+}
 #: One scatter's copy may spare the next one its own, so the first few are given theirs one at a time.
 _SINGLE_COPIES = 8
 
@@ -132,7 +138,7 @@ class _Attempt:
         nodes = toposort(required)
         required += filter(set(nodes).__contains__, self.graph.stored)
         required += [node.args[0] for node in nodes if isinstance(node, Scatter) and isinstance(node.args[0], Copy)]
-        required += [node for node in nodes if tag_of(node) in (("operand",), WRITTEN_OUT)]
+        required += [node for node in nodes if tag_of(node) in (("operand",), *_WHY_ALONE)]
         self.checks = [node for node in nodes if isinstance(node, Check)] if checks_first else []
         self.reads = choose_materialized(required + self.checks, guards)
         self.after = {node: [read for read in reads if read in self.reads] for node, reads in self.reads.items()}
@@ -247,8 +253,7 @@ def assign_storage(graph: Graph, guards: Guards, checks_first: bool = False, pre
             buffers.setdefault(consumer, buffers[consumer.args[0]])
         elif consumer not in buffers:
             buffers[consumer] = layouts.buffer(f"{prefix}tmp{len(buffers)}", consumer)
-    broadcasts = (node for node in attempt.reads if tag_of(node) == WRITTEN_OUT)
-    alone = dict.fromkeys(broadcasts, "a broadcast is materialised first, so that it can be loaded as whole vectors.")
+    alone = {node: _WHY_ALONE[tag_of(node)] for node in attempt.reads if tag_of(node) in _WHY_ALONE}
     alone |= dict.fromkeys(attempt.checks, "values are checked before any of the caller's arrays is written.")
     labels, stored = attempt.graph.labels, set(attempt.graph.stored)
     return Storage(attempt.reads, attempt.after, buffers, outputs, kept, alone, labels, stored)

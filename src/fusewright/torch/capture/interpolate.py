@@ -18,6 +18,7 @@ from torch._prims_common import suggest_memory_format
 aten = torch.ops.aten
 _NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _WEIGHTED = ["upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"]
+_WEIGHTED += [f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")]
 _DECOMPOSING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
@@ -52,7 +53,7 @@ def _kernels(op: Any, new: dict[Any, Callable[..., Any]]) -> Iterator[None]:
 @contextlib.contextmanager
 def kept_whole() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for name in (*_NEAREST, *_WEIGHTED):
+        for name in (name for name in (*_NEAREST, *_WEIGHTED) if hasattr(aten, name)):
             op = getattr(aten, name)
             sized = functools.partial(_with_output_size, op.default)
             stack.enter_context(_kernels(op.default, {}))
