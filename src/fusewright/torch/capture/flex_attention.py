@@ -27,6 +27,7 @@ from fusewright.torch.score_functions import ScoreFunctions
 aten = torch.ops.aten
 #: The block size that PyTorch uses when the call has no block mask.
 _NO_BLOCKS = 1 << 30
+_LOOPS = ("scan", "while_loop")
 _INDEXING = (operator.getitem, aten.index, aten.index.Tensor)
 
 
@@ -59,7 +60,7 @@ class _ScoreMod(fx.Interpreter):
         return self.reads[-1]
 
 
-def _traced(score_mod: fx.GraphModule, mask_mod: fx.GraphModule, captured: Sequence[Any], like: Any) -> fx.GraphModule:
+def _traced(score_mod: fx.GraphModule, mask_mod: fx.GraphModule, score: Any, captured: Sequence[Any]) -> fx.GraphModule:
     """Both functions and the derivative as one ATen graph. `captured` has the score's values, and then the mask's."""
     count = len(score_mod.graph.find_nodes(op="placeholder")) - 5
     order = sorted(range(len(captured)), key=lambda at: not torch.is_tensor(captured[at]))
@@ -76,16 +77,9 @@ def _traced(score_mod: fx.GraphModule, mask_mod: fx.GraphModule, captured: Seque
         pairs = [pair for pair in zip(scoring.reads, of_reads, strict=True) if pair[1] is not None]
         return [new, mask, of_score, *(x for pair in pairs for x in pair)]
 
-    def fresh(x: Any) -> Any:
-        if not torch.is_tensor(x):
-            return x
-        copy = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=like.device)
-        return copy.requires_grad_(x.requires_grad and like.requires_grad)
-
-    with like.fake_mode, torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
-        scalars = [torch.empty((), dtype=x, device=like.device) for x in (*[torch.float32] * 2, *[torch.int32] * 4)]
-        scalars[0].requires_grad_(like.requires_grad)
-        inputs = [*scalars, *(fresh(captured[at]) for at in order)]
+    with score.fake_mode, torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast():
+        others = [score.new_empty((), dtype=x) for x in (torch.float32, *[torch.int32] * 4)]
+        inputs = [score, *others, *(captured[at] for at in order)]
         module = make_fx(functions)(*inputs)
         if any(node.target._schema.is_mutable for node in module.graph.nodes if hasattr(node.target, "_schema")):
             with torch.no_grad():
@@ -147,33 +141,51 @@ def _try_lowering(args: Sequence[Any], like: Any) -> None:
     Fusibility(_example).lower(call.target, given, {}, results)
 
 
-def _arguments(module: fx.GraphModule, node: fx.Node) -> tuple[Any, ...]:
+def _stand_in(x: Any, like: Any, needs_gradient: bool) -> Any:
+    """A new fake tensor with the layout of x, on the device of `like`."""
+    with like.fake_mode, torch.inference_mode(False):
+        new = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=like.device)
+        return new.requires_grad_(needs_gradient and x.is_floating_point())
+
+
+def _arguments(module: fx.GraphModule, node: fx.Node, is_in_loop: bool) -> tuple[Any, ...]:
     q, k, v, score_mod, (*block_mask, mask_mod), scale, kernel_options, of_score, of_mask = node.args
     given = [q, k, v], block_mask, scale, [*of_score, *of_mask]
-    (qkv, _, _, captured), out = (examples := mapped(_example, given, fx.Node)), _example(node)[0]
-    _require_supported(out, qkv, captured)
+    examples, out = mapped(_example, given, fx.Node), _example(node)[0]
+    _require_supported(out, examples[0], examples[3])
+    # Dynamo's values say which tensors need gradients, except for those that a loop carries.
+    may_need_more = torch.is_grad_enabled() and (is_in_loop or "example_value" not in node.meta)
+    score = _stand_in(torch.empty((), dtype=torch.float32), out, may_need_more or out.requires_grad)
+
+    def stand_in(x: Any) -> Any:
+        return _stand_in(x, out, may_need_more or (out.requires_grad and x.requires_grad))
+
     score_mod, mask_mod = (module.get_submodule(x.target) for x in (score_mod, mask_mod))
-    functions = ScoreFunctions.of(_traced(score_mod, mask_mod, captured, out)).encoded()
+    functions = ScoreFunctions.of(_traced(score_mod, mask_mod, score, mapped(stand_in, examples[3], torch.Tensor)))
     is_natural = kernel_options.get("BACKEND") == "FLASH" and torch.__version__ >= "2.13"
-    form = out.dtype, 1.0 if is_natural else 1 / math.log(2)
-    _try_lowering((*examples, functions, form), out)
-    return *given, functions, form
+    constants = functions.encoded(), (out.dtype, 1.0 if is_natural else 1 / math.log(2))
+    _try_lowering((*examples, *constants), out)
+    return *given, *constants
 
 
-def replace_flex_attention(module: fx.GraphModule) -> None:
+def replace_flex_attention(module: fx.GraphModule, is_in_loop: bool = False) -> None:
     """A call that we refuse stays as it is, with the reason among the annotations that tracing passes on."""
-    graph = module.graph
-    for node in graph.nodes:
-        if not isinstance(node.target, torch._ops.HigherOrderOperator) or node.target.name() != "flex_attention":
+    for node in module.graph.nodes:
+        if not isinstance(node.target, torch._ops.HigherOrderOperator):
             continue
-        subgraphs = [x for x in node.all_input_nodes if x.op == "get_attr"]
+        attributes = [x for x in node.all_input_nodes if x.op == "get_attr"]
+        if node.target.name() != "flex_attention":
+            bodies = (operator.attrgetter(x.target)(module) for x in attributes)
+            for body in (body for body in bodies if isinstance(body, fx.GraphModule)):
+                replace_flex_attention(body, is_in_loop or node.target.name() in _LOOPS)
+            continue
         try:
-            node.args, node.target = _arguments(module, node), _attend
+            node.args, node.target = _arguments(module, node, is_in_loop), _attend
         except FATAL_ERRORS:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, Unsupported) else f"it could not be traced: {first_line(error)}"
             node.meta["custom"] = node.meta.get("custom", {}) | {custom_ops.REASON: reason}
-        for subgraph in subgraphs:
-            if not subgraph.users:
-                graph.erase_node(subgraph)
+        for attribute in attributes:
+            if not attribute.users:
+                module.graph.erase_node(attribute)
