@@ -22,6 +22,7 @@ from fusewright.torch import contexts, custom_ops
 from fusewright.torch.capture import interpolate
 from fusewright.torch.capture.decompositions import decompositions
 from fusewright.torch.capture.input_overlap import InputChecks
+from fusewright.torch.capture.loops import allowing_counters
 from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
@@ -202,6 +203,7 @@ def compile_with_autograd(
             config.patch(_config_overrides(inputs, options)),
             _use_lazy_graph_module(True),
             _keeping_unused(module),
+            allowing_counters(module),
             interpolate.kept_whole(),
             _observing_aot_state(compilers.traced),
         ):
