@@ -59,7 +59,7 @@ class CpuPrinter(VectorPrinter):
     @functools.cached_property
     def gather_indices(self) -> set[Node]:
         """The indices that vector loops compute from values."""
-        return {node for node in scalars_in(self.in_lanes) if isinstance(node, Bind) and not _is_affine(node)}
+        return {node for node in scalars_in(tuple(self.in_lanes)) if isinstance(node, Bind) and not _is_affine(node)}
 
     def bind(self, node: Bind, value: str) -> None:
         is_hidden = node in self.gather_indices and not self.varies(node)

@@ -35,7 +35,7 @@ def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
-class _ScoreMod(fx.Interpreter):
+class _ScoreMod(fx.Interpreter):  # type: ignore[misc]
     """Runs a score function, and makes a leaf of each element that it reads from a tensor that needs a gradient."""
 
     def __init__(self, module: fx.GraphModule) -> None:
