@@ -102,7 +102,7 @@ def depth(_: str) -> dict:
         start = time.perf_counter()
         made = program(*args)
         spent.append(time.perf_counter() - start)
-        made.run = lambda _: 1 / 0
+        made.code.run = lambda _: 1 / 0
         return made
 
     def torch_seconds(layers: int, width: int) -> float:

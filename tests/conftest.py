@@ -43,6 +43,7 @@ def pytest_configure(config):
     if "FUSEWRIGHT_CACHE_DIR" not in os.environ:  # workers inherit it
         folder = tempfile.TemporaryDirectory(prefix="fusewright-tests-")
         os.environ["FUSEWRIGHT_CACHE_DIR"] = folder.name
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "torch")  # AOTAutograd's entries go there
         config.add_cleanup(folder.cleanup)
 
 
@@ -145,7 +146,8 @@ def fresh_torch(monkeypatch):
     warnings = []
     monkeypatch.setattr(torch_adapter, "_ALLOCATORS", POISONED)
     monkeypatch.setattr(logging.getLogger("fusewright"), "warning", lambda *message: warnings.append(message))
-    yield warnings
+    with torch.compiler.config.patch(cache_key_tag=os.urandom(8).hex()):  # no other test's graph is a hit
+        yield warnings
     assert not warnings
 
 

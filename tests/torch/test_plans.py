@@ -59,7 +59,7 @@ def test_a_deeper_model_needs_no_more_plans_though_no_op_is_pytorch_s(plans, har
 def test_both_uses_of_a_product_join_its_kernel_though_one_is_needed_later(hardware):
     def block(x, w, a, b):
         h = x @ w
-        return (h * a).i0(), (h * b).tanh().i0()
+        return torch.special.bessel_j0(h * a), torch.special.bessel_j0((h * b).tanh())
 
     args = [torch.randn(40, 40, device=hardware) for _ in range(4)]
     ours, explanation = compiled(block, OURS)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -75,18 +74,27 @@ def _package_digest() -> str:
     return digest.hexdigest()
 
 
+def source_digest() -> str:
+    """What every key of a cache must hold of this version of fusewright."""
+    return _package_digest()
+
+
 def remembered(name: str, graph: Graph, guards: Guards, target: Target, build: Callable[[], Plan]) -> Plan:
     """A plan from the disk cache. `name`, with the inputs' layouts and numbers, must fix the graph and the choices.
 
     The plan can run and be printed, but lacks its schedules, and the record of which kernel computes which node.
     """
-
-    def pickled() -> bytes:
-        plan = build()
-        kernels = tuple(replace(kernel, _schedule=None, _computed=()) for kernel in plan.kernels)
-        return pickle.dumps((kernels, plan._executable))
+    from fusewright.plan.saved import cached  # on first use, to keep the package's import short
 
     call = graph.inputs, guards.hints, guards.varying, list(guards.steps)
-    recipe = repr((_package_digest(), name, target, os.cpu_count(), *call))
-    kernels, executable = pickle.loads(cache.fetch(recipe, "plan", pickled))
-    return Plan(kernels, graph, target, executable)
+    recipe = repr((source_digest(), name, target, os.cpu_count(), *call))
+    try:
+        kernels, executable = cached.loads(cache.find(recipe, "plan") or b"")
+    except cached.Unreadable:
+        built = build()
+        kernels = tuple(replace(kernel, _schedule=None, _computed=()) for kernel in built.kernels)
+        executable = built._executable
+        cache.store(recipe, "plan", cached.dumps((kernels, executable)))
+    plan = Plan(kernels, graph, target, executable)
+    plan._recipe = recipe
+    return plan

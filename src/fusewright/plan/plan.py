@@ -28,6 +28,7 @@ class Plan(PlanSummary):
 
     _origin: Origin | None = None
     _is_tuned = False
+    _recipe: str | None = None  # its key in the disk cache, if it is there
     _binaries: Mapping[str, bytes] = MappingProxyType({})  # the binaries that came from a file, by source
 
     def __init__(self, kernels: tuple[Kernel, ...], graph: Graph, target: Target, executable: Executable) -> None:

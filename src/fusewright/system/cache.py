@@ -1,9 +1,10 @@
-"""Binaries, plans and tuned choices on disk. The cache is disposable: a missing or damaged entry is built again.
+"""Binaries, plans, programs and tuning on disk. The cache is disposable: a missing or damaged entry is built again.
 
 Entries hold code, so one is used only if no other user could have written it, and its digest matches its content.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -20,12 +21,16 @@ from fusewright.system.files import replacing
 
 _DIGEST_BYTES = 32
 #: The name of an entry, or of the draft that is written first. Other files in the folder are never touched.
-_NAME = re.compile(r"[0-9a-f]{40}\.(?:cubin|so|choice|plan|probe)(\.\w+\.draft)?")
+_NAME = re.compile(r"[0-9a-f]{40}\.(?:cubin|so|choice|plan|program|probe)(\.\w+\.draft)?")
 _DEFAULT_LIMIT = "1GB"
 #: Trimming goes down to 0.8 of the limit, and happens about each time that 1/64 of the limit has been written.
 _TRIMMED, _TRIMS_A_LIMIT = 0.8, 64
 #: An entry's time of use is updated at most once an hour, and a draft that is an hour old is abandoned.
 _HOUR = 3600
+#: Other places that may have an entry. Each takes its `portable_name`, and gives its content or None.
+sources: list[Callable[[str], bytes | None]] = []
+#: Each is told of every entry that is used: its `portable_name`, and a function that reads it from the disk again.
+listeners: list[Callable[[str, Callable[[], bytes | None]], None]] = []
 
 
 class Entry(NamedTuple):
@@ -102,13 +107,45 @@ def _write(path: Path, content: bytes, most: int) -> None:
         file.write(content + digest)
 
 
+def portable_name(recipe: str, suffix: str) -> str:
+    """A name for an entry that is the same for all users."""
+    return f"{hashlib.sha256(recipe.encode()).hexdigest()[:40]}.{suffix}"
+
+
+def _path(name: str) -> Path:
+    return directory() / portable_name(f"{os.geteuid()}\n{name}", name.partition(".")[2])
+
+
+def _announce(name: str, path: Path, most: int) -> None:
+    for listen in tuple(listeners):
+        listen(name, functools.partial(_read, path, most))
+
+
+def store(recipe: str, suffix: str, content: bytes) -> None:
+    """`recipe` is the key, and must hold everything that the content depends on."""
+    name, most = portable_name(recipe, suffix), limit()
+    if len(content) + _DIGEST_BYTES <= most:
+        with contextlib.suppress(OSError):  # a full or read-only disk only costs time
+            _write(_path(name), content, most)
+            _announce(name, _path(name), most)
+
+
+def find(recipe: str, suffix: str) -> bytes | None:
+    name, most = portable_name(recipe, suffix), limit()
+    path = _path(name)
+    if (content := _read(path, most)) is not None:
+        _announce(name, path, most)
+        return content
+    for source in sources:
+        if (content := source(name)) is not None:
+            store(recipe, suffix, content)
+            break
+    return content
+
+
 def fetch(recipe: str, suffix: str, build: Callable[[], bytes]) -> bytes:
-    """The cached result of `build`. `recipe` is the key, and must hold everything that the result depends on."""
-    name = hashlib.sha256(f"{os.geteuid()}\n{recipe}".encode()).hexdigest()[:40]
-    path, most = directory() / f"{name}.{suffix}", limit()
-    if (content := _read(path, most)) is None:
+    """The cached result of `build`."""
+    if (content := find(recipe, suffix)) is None:
         content = build()
-        if len(content) + _DIGEST_BYTES <= most:
-            with contextlib.suppress(OSError):  # a full or read-only disk only costs time
-                _write(path, content, most)
+        store(recipe, suffix, content)
     return content

@@ -1,7 +1,10 @@
 """Runs AOTAutograd with settings that keep eager's meaning, and compiles the functional ATen graphs that it gives."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -12,28 +15,30 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config
+from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from fusewright.api.specializations import Settings
 from fusewright.ir.errors import FusewrightError
+from fusewright.plan.saved.cached import Unstorable
 from fusewright.torch import contexts, custom_ops
 from fusewright.torch.capture import interpolate
 from fusewright.torch.capture.decompositions import decompositions
-from fusewright.torch.capture.input_overlap import InputChecks
 from fusewright.torch.capture.loops import allowing_counters
-from fusewright.torch.eager_validation import real_execution
+from fusewright.torch.compiled_graph import CompiledGraph, Description, loading_for
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.prepare import prepare
-from fusewright.torch.report import FATAL_ERRORS, Fallback, Listener, describe, first_line, log
-from fusewright.torch.runtime import direct, wrappers
-from fusewright.torch.runtime.graph_cache import GraphCache, mark_static_inputs, why_not_capturable
-from fusewright.torch.runtime.offsets import lift_offsets
-from fusewright.torch.runtime.program import Program, Run
-from fusewright.torch.runtime.tangents import Tangents
+from fusewright.torch.report import FATAL_ERRORS, Listener, Parts, describe, first_line, log
+from fusewright.torch.runtime import direct, tangents, wrappers
+from fusewright.torch.runtime.graph_cache import mark_static_inputs
+from fusewright.torch.runtime.host_code import HostCode
+from fusewright.torch.runtime.interface import Diversions, Interface
+from fusewright.torch.runtime.program import Program
+from fusewright.torch.saved import artifacts, keys, symbols
 
 
 class Untraceable(FusewrightError):
@@ -44,7 +49,7 @@ class _Traced(NamedTuple):
     """What AOTAutograd found, before it merged any inputs. The module's parameters and buffers come first."""
 
     inputs: list[Any]  # fake tensors and symbolic numbers
-    written: set[int]
+    written: list[int]
     outputs: list[Any]
     state: Any
 
@@ -61,7 +66,7 @@ def _observing_aot_state(found: list[_Traced]) -> Iterator[None]:
 
     def observing(*args: Any, **kwargs: Any) -> Any:
         state = create(*args, **kwargs)
-        written = {at for at, x in enumerate(state.fw_metadata.input_info) if x.mutates_data}
+        written = [at for at, x in enumerate(state.fw_metadata.input_info) if x.mutates_data]
         found.append(_Traced(list(state.flat_args), written, list(state.fw_metadata.output_info), state))
         return state
 
@@ -87,86 +92,170 @@ def _keeping_unused(module: fx.GraphModule) -> Iterator[None]:
         module.recompile()
 
 
-class _Compilers:
-    """The callbacks for AOTAutograd. They outlive the first call, so they must not keep that call's tensors."""
+class Compilers:
+    """The graphs that come from one of Dynamo's. It outlives the first call, so it must not keep its tensors."""
 
     def __init__(
-        self, module: fx.GraphModule, kinds: Sequence[type], options: Options, settings: Settings, report: Listener
+        self, options: Options, settings: Settings, listener: Listener, is_cached: bool, builds_backward_early: bool
     ) -> None:
-        self._module, self._kinds, self._report = module, kinds, report
-        self._options, self._settings = options, settings
-        self._saved_dtypes: dict[str, Any] = {}
-        self._num_outputs: dict[str, int] = {}  # how many of a graph's outputs are not saved for the backward pass
+        self.options, self.settings, self._listener = options, settings, listener
+        self.is_cached, self.builds_backward_early = is_cached, builds_backward_early
+        self.graphs: dict[str, CompiledGraph] = {}
+        self.absent: tangents.AbsentTangents | None = None
+        self.inputs: Sequence[Any] = ()  # the fake ones
+        self.saved_dtypes: dict[str, Any] = {}
+        self.why_not_stored: str | None = None  # why no other process may use the graphs
         self._reported: set[str] = set()
+
+    def adopt(self, graph: CompiledGraph, inputs: Sequence[Any]) -> None:
+        kind, found = graph.description.kind, graph.description.interface.tangents
+        self.graphs[kind] = graph
+        if kind != "backward":
+            self.inputs, self.absent = inputs, found and tangents.AbsentTangents(found)
+
+    def host_code(self, description: Description, module: fx.GraphModule, graph: fx.Graph) -> HostCode:
+        is_inference, library_calls = description.kind == "inference", self.options.calls_libraries
+        program = Program(module, graph, is_inference, description.dtypes, self.settings, library_calls)
+        if description.kind == "forward":
+            self.saved_dtypes.update(program.dtypes)
+        return program.code
+
+    def report(self, kind: str, parts: Parts) -> None:
+        if kind in self._reported:
+            log.info("compiled again, %s", describe(kind, parts))
+        else:
+            self._reported.add(kind)
+            self._listener(kind, parts)
+
+    @property
+    def first(self) -> CompiledGraph:
+        return self.graphs.get("inference") or self.graphs["forward"]
+
+    def around(self, compiled: Any, inputs: Sequence[Any], held: tuple[Any, ...], diversions: Diversions) -> Any:
+        first = self.first
+        return first.description.interface.around(compiled, first.run, self.absent, inputs, held, diversions)
+
+
+class _Callbacks:
+    """What AOTAutograd calls after a miss in its cache."""
+
+    def __init__(self, compilers: Compilers, module: fx.GraphModule, kinds: Sequence[type]) -> None:
+        self._compilers, self._module, self._kinds = compilers, module, kinds
+        self._num_outputs: int | None = None  # how many of the forward graph's outputs are not saved for the backward
+        self._tangents: tangents.Tangents | None = None
+        self._old_guards = _guard_counts()
         self.was_called = False
-        self.tangents: Tangents | None = None
         self.traced: list[_Traced] = []
-        #: Makes the compiled function of an inference graph that needs none of AOTAutograd's runtime wrappers.
-        self.direct: Callable[..., Any] | None = None
 
     def partition(self, joint: fx.GraphModule, inputs: Any, **details: Any) -> Any:
         if inputs:  # the joint graph of a nested compile region comes without any
-            self._num_outputs["forward"] = details["num_fwd_outputs"]
-            self.tangents = Tangents.of(joint.graph, details["num_fwd_outputs"])
-        prepare(joint, joint.graph, self._options)
+            self._num_outputs = details["num_fwd_outputs"]
+            self._tangents = tangents.Tangents.of(joint.graph, details["num_fwd_outputs"])
+        prepare(joint, joint.graph, self._compilers.options)
         return min_cut.partition(joint, inputs, **details)
 
-    @contexts.compiling()
-    def _build(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
-        graph = copied(graph)
-        offsets = lift_offsets(graph) if kind == "inference" and self._options.cuda_graphs else None
-        run = self._program(kind, module, graph)
-        return offsets.around(run) if offsets else run
+    def _interface(self, kind: str, graph: fx.Graph, is_guarded: bool) -> Interface:
+        inputs, written, outputs, state = self.traced[0]
+        metadata, call = state.fw_metadata, None
+        if (
+            kind == "inference"
+            and is_guarded
+            and direct.is_possible(self._module, self._kinds, inputs, graph, metadata)
+        ):
+            call = direct.DirectCall.for_graph(inputs, graph, metadata)
+        are_merged = len(metadata.input_info) != len(inputs)
+        return Interface(written, are_merged, is_guarded, tangents.own_outputs(outputs), self._tangents, call)
 
-    def _program(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
-        options = self._options
-        with real_execution():
-            program = Program(
-                module, graph, kind == "inference", self._saved_dtypes, self._settings, options.calls_libraries
-            )
-        if kind == "forward":
-            self._saved_dtypes.update(program.dtypes)
-        if kind in self._reported:
-            log.info("compiled again, %s", describe(kind, program.parts))
-        else:
-            self._reported.add(kind)
-            self._report(kind, program.parts)
-        if not options.cuda_graphs:
-            return program.run
-        is_all_ours = kind == "inference" and not any(isinstance(part, Fallback) for part in program.parts)
-        if reason := why_not_capturable(graph, is_all_ours):
-            log.info("the %s graph is not replayed: %s", kind, reason)
-            return program.run
-        return GraphCache(graph, program.run, self._num_outputs.get(kind), is_backward=kind == "backward")
+    def _why_not_stored(self, interface: Interface) -> str | None:
+        """AOTAutograd's entry would lack something that tracing has left behind."""
+        context, (inputs, _, _, state) = TracingContext.get(), self.traced[0]
+        shape_guards, alias_guards = self._old_guards
+        if interface.are_merged or len(context.guards_context.aotautograd_guards) > alias_guards:
+            return "an input that it writes shares memory with another."
+        if state.fw_metadata.tokens:
+            return "it has ops with side effects."
+        given = {x.node._expr for x in inputs if isinstance(x, torch.SymInt)}
+        new = context.fake_mode.shape_env.guards[shape_guards:]
+        if not is_precompiling() and not all(guard.expr.free_symbols <= given for guard in new):
+            return "tracing has put a guard on a float."
+        return None
 
-    def _compile_graph(self, kind: str, module: fx.GraphModule, graph: fx.Graph) -> Run:
-        return wrappers.following_tf32(graph, kind == "backward", functools.partial(self._build, kind, module, graph))
-
-    def _compile_inference(self, module: fx.GraphModule, graph: fx.Graph, is_guarded: bool) -> Run:
-        prepare(module, graph, self._options)
-        inputs, metadata = self.traced[0].inputs, self.traced[0].state.fw_metadata
-        if not is_guarded or not direct.is_possible(self._module, self._kinds, inputs, graph, metadata):
-            return self._compile_graph("inference", module, graph)
-        call = direct.DirectCall(inputs, graph, metadata)
-        run = self._compile_graph("inference", module, graph)
-        self.direct = functools.partial(call.of, run)
-        return run
-
-    def compile(self, kind: str, module: fx.GraphModule, _: Any) -> Any:
+    def compile(self, kind: str, module: fx.GraphModule, _: Any) -> CompiledGraph:
         self.was_called = True
-        graph, context = module.graph, TracingContext.try_get()
-        if context and kind != "backward":
-            mark_static_inputs(graph, set(context.fw_metadata.static_input_indices))
-        if kind == "inference":
-            return wrappers.without_analysis_mode(self._compile_inference(module, copied(graph), context is not None))
-        run = self._compile_graph(kind, module, graph)
+        compilers, graph, context = self._compilers, module.graph, TracingContext.try_get()
         if kind == "backward":
-            if self.tangents:
-                run = self.tangents.backward(graph, run, functools.partial(self._compile_graph, kind, module))
-            run = wrappers.once_differentiable(wrappers.outside_autocast(run))
-        elif context:  # we overwrite no saved tensor, so retain_graph works
-            context.fw_metadata.bw_donated_idxs = []
-        return wrappers.without_analysis_mode(run)
+            tangents.mark_autograd_nodes(graph)
+            interface, hints = compilers.first.description.interface, compilers.first.description.hints
+        else:
+            if context:
+                mark_static_inputs(graph, set(context.fw_metadata.static_input_indices))
+                context.fw_metadata.bw_donated_idxs = []  # we overwrite no saved tensor, so retain_graph works
+            if kind == "inference":
+                graph = copied(graph)
+                prepare(module, graph, compilers.options)
+            interface = self._interface(kind, graph, context is not None)
+            hints = symbols.hints_of(self.traced[0].inputs)
+        description = Description(
+            kind,
+            os.urandom(16).hex(),
+            hints,
+            interface,
+            [node.name for node in graph.find_nodes(op="placeholder")],
+            dict(compilers.saved_dtypes) if kind == "backward" else {},
+            self._num_outputs if kind == "forward" else None,
+            wrappers.unguarded_tf32(graph, kind == "backward"),
+        )
+        if compilers.is_cached:
+            compilers.why_not_stored = self._why_not_stored(interface)
+            compilers.is_cached = not compilers.why_not_stored
+        compiled = CompiledGraph(description, (module, graph))
+        compilers.adopt(compiled, self.traced[0].inputs if self.traced else ())
+        compiled.start(compilers)
+        return compiled
+
+
+def _guard_counts() -> tuple[int, int]:
+    """How many guards there are on shapes, and how many on inputs that share memory."""
+    context = TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    return (len(shapes.guards), len(context.guards_context.aotautograd_guards)) if shapes else (0, 0)
+
+
+def is_precompiling() -> bool:
+    """Whether the caller is `aot_compile`, which saves the result itself, along with Dynamo's guards."""
+    return bool(config.force_autograd_cache and config.bypass_autograd_cache_key)
+
+
+def _key_function(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    if is_precompiling():
+        return lambda *_: (f"fusewright{os.urandom(20).hex()}", [])
+    return functools.partial(keys.whole, keys.of_graph(module, inputs, options))
+
+
+@contextlib.contextmanager
+def _caching(module: fx.GraphModule, key: Callable[..., Any] | None) -> Iterator[None]:
+    """A context in which AOTAutograd's cache holds our graphs under this key, or without one is not used.
+
+    PyTorch has no hook for a key. A back end's id would have Dynamo keep the entry for good, and load it without us.
+    """
+    if key is None:
+        with config.patch(force_autograd_cache=False):
+            yield
+        return
+    artifacts.connect()
+    overrides = {
+        "force_autograd_cache": True,
+        "bundled_autograd_cache": True,
+        "autograd_cache_normalize_inputs": False,
+        "force_non_lazy_backward_lowering": True,  # an entry needs both graphs, but ours need not build its program
+        "strict_autograd_cache": config.strict_autograd_cache and not is_precompiling(),
+    }
+    with (
+        config.patch(overrides),
+        mock.patch.object(autograd_cache, "autograd_cache_key", key),
+        mock.patch.object(module, "_backend_id", None, create=True),
+    ):
+        yield
 
 
 def _config_overrides(inputs: Sequence[Any], options: Options) -> dict[str, Any]:
@@ -178,53 +267,64 @@ def _config_overrides(inputs: Sequence[Any], options: Options) -> dict[str, Any]
     return overrides
 
 
+class Compiled(NamedTuple):
+    """A function of Dynamo's arguments, and what is needed to save it."""
+
+    function: Callable[..., Any]
+    entry: Callable[[], Any] | None  # gives AOTAutograd's entry
+    compilers: Compilers
+    traced: Sequence[Any]  # the fake inputs, if the graph writes any
+
+
 def compile_with_autograd(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     options: Options,
     settings: Settings,
-    report: Listener,
-    eager: Callable[..., Any],
-    overlapping: Callable[..., Any],
-) -> Any:
-    """Compiles Dynamo's graph. `eager` and `overlapping` run the calls that `InputChecks` diverts."""
-    compilers = _Compilers(module, list(map(type, inputs)), options, settings, report)
+    listener: Listener,
+    diversions: Diversions,
+) -> Compiled:
+    """Compiles Dynamo's graph. Its graphs and programs are cached if its plans are, which `settings` says."""
+    overrides, key = _config_overrides(inputs, options), None
+    is_early = config.force_non_lazy_backward_lowering or "force_non_lazy_backward_lowering" in overrides
+    compilers = Compilers(options, settings, listener, is_cached=False, builds_backward_early=is_early)
+    if settings.name and (autograd_cache.should_use_local_autograd_cache() or config.enable_remote_autograd_cache):
+        try:
+            key, compilers.is_cached = _key_function(module, inputs, options), True
+        except Unstorable as reason:
+            log.info("a graph is not cached: %s", reason)
+    callbacks = _Callbacks(compilers, module, list(map(type, inputs)))
     backend = aot_autograd(
-        fw_compiler=functools.partial(compilers.compile, "forward"),
-        bw_compiler=functools.partial(compilers.compile, "backward"),
-        inference_compiler=functools.partial(compilers.compile, "inference"),
-        partition_fn=compilers.partition,
+        fw_compiler=functools.partial(callbacks.compile, "forward"),
+        bw_compiler=functools.partial(callbacks.compile, "backward"),
+        inference_compiler=functools.partial(callbacks.compile, "inference"),
+        partition_fn=callbacks.partition,
         decompositions=decompositions(options.eager_random),
         keep_inference_input_mutations=True,
     )
     try:
         with (
             contexts.needing_internals(),
-            config.patch(_config_overrides(inputs, options)),
+            config.patch(overrides),
             _use_lazy_graph_module(True),
             _keeping_unused(module),
             allowing_counters(module),
             interpolate.kept_whole(),
-            _observing_aot_state(compilers.traced),
+            _observing_aot_state(callbacks.traced),
+            _caching(module, key),
+            loading_for(compilers),
         ):
             compiled = backend(module, inputs)
     except Exception as error:
-        if compilers.was_called or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
+        if callbacks.was_called or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
-    traced = compilers.traced[0]
-    compilers.traced.clear()
-    if compilers.direct:
-        return torch._dynamo.disable(compilers.direct(eager, overlapping))
+    traced = compilers.inputs if compilers.first.description.interface.written else ()
+    callbacks.traced.clear()
+    compilers.inputs = ()
+    entry = getattr(compiled, "serialize", None)
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd frees these as it runs
-        return compiled
-    if compilers.tangents:
-        compiled = compilers.tangents.watched(compiled, traced.outputs)
-    if not traced.written:
-        return compiled
+        return Compiled(compiled, None, compilers, ())
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
-    are_merged = len(traced.state.fw_metadata.input_info) != len(traced.inputs)
-    are_guarded = TracingContext.try_get() is not None
-    checks = InputChecks(traced.inputs, traced.written, are_guarded, are_merged)
     held = tuple(x for _, x in named)  # these count as the graph's first inputs
-    return lambda *args: (checks.diversion(held + args, eager, overlapping) or compiled)(*args)
+    return Compiled(compilers.around(compiled, traced, held, diversions), None if held else entry, compilers, traced)

@@ -1,7 +1,6 @@
 """The back end's entry point. It rewrites Dynamo's graph, and then compiles it or leaves it to eager."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ from torch._dynamo.exc import SkipFrame
 from fusewright.api.specializations import Settings
 from fusewright.ir.errors import ArgumentError
 from fusewright.torch import contexts
-from fusewright.torch.aot import Untraceable, compile_with_autograd
+from fusewright.torch.aot import Compiled, Untraceable, compile_with_autograd, is_precompiling
 from fusewright.torch.capture import calls, foreach, pytrees, signed_zeros
 from fusewright.torch.capture.attention_pattern import fuse_attention
 from fusewright.torch.capture.call_validation import validate_calls
+from fusewright.torch.capture.flex_attention import replace_flex_attention
 from fusewright.torch.capture.logcumsumexp import widen_logcumsumexp
 from fusewright.torch.capture.sdpa_math import replace_math_sdpa
 from fusewright.torch.capture.stale_parameters import refusing_stale_parameters
@@ -23,7 +23,8 @@ from fusewright.torch.capture.subclass_guards import guard_subclass_attributes
 from fusewright.torch.capture.views_or_copies import pin_views_and_copies
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options, parse
-from fusewright.torch.report import Fallback, Listener, Parts, describe, log
+from fusewright.torch.report import Fallback, Listener, Parts, log, log_parts
+from fusewright.torch.runtime.interface import Diversions
 
 _LERP_OVERLAPS = (
     "the tensors that torch._foreach_lerp_ writes overlap other inputs, and Dynamo has rewritten it into ops that "
@@ -50,16 +51,29 @@ def _with_warning(eager: Callable[..., Any], reason: str) -> Callable[..., Any]:
     return run
 
 
-def _eager_first(eager: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+class _EagerFirst:
     """Runs the graph in eager until one call has succeeded, and compiled from then on."""
-    chosen = eager
 
-    def run(*args: Any) -> Any:
-        nonlocal chosen
-        results, chosen = chosen(*args), compiled
+    def __init__(self, eager: Callable[..., Any], compiled: Callable[..., Any]) -> None:
+        self._chosen, self._compiled = eager, compiled
+
+    def run(self, *args: Any) -> Any:
+        results, self._chosen = self._chosen(*args), self._compiled
         return results
 
-    return run
+    def why_not_saved(self) -> str | None:
+        return None if self._chosen is self._compiled else "eager may reject one of its calls, and none has passed yet."
+
+
+def _for_caller(
+    function: Callable[..., Any], compiled: Compiled | None, why_not_saved: Callable[[], str | None]
+) -> Callable[..., Any]:
+    """The function itself, unless `aot_compile` is waiting for it."""
+    if not is_precompiling():
+        return function
+    from fusewright.torch.saved.precompiled import Precompiled  # on first use, to keep the back end's import short
+
+    return Precompiled(function, compiled, why_not_saved)
 
 
 def _refuse_overlapping_lerp(*_: Any) -> None:
@@ -69,8 +83,7 @@ def _refuse_overlapping_lerp(*_: Any) -> None:
 @contexts.compiling()
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options, listener: Listener | None) -> Any:
     def report(kind: str, parts: Parts) -> None:
-        if log.isEnabledFor(logging.INFO):
-            log.info("%s", describe(kind, parts))
+        log_parts(kind, parts)
         if listener:
             listener(kind, parts)
 
@@ -82,6 +95,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
         raise SkipFrame(_LERP_OVERLAPS)
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # checkpoints are subgraphs
     for part in parts:
+        replace_flex_attention(part)
         calls.restore_calls(part.graph)
     suspects = validate_calls(module.graph)
     for part in parts:
@@ -99,16 +113,18 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     eager = _in_eager(module)
     overlapping = _refuse_overlapping_lerp if lerps else _with_warning(eager, _NEW_OVERLAP)
     try:
-        compiled = compile_with_autograd(module, inputs, options, settings, report, eager, overlapping)
+        compiled = compile_with_autograd(module, inputs, options, settings, report, Diversions(eager, overlapping))
     except Untraceable as refusal:  # eager either runs it, or raises its own error
-        report("uncompiled", [Fallback("the whole graph", str(refusal))])
-        return _with_warning(eager, str(refusal))
-    compiled = refusing_stale_parameters(compiled, module.graph, inputs)
+        reason = str(refusal)
+        report("uncompiled", [Fallback("the whole graph", reason)])
+        return _for_caller(_with_warning(eager, reason), None, lambda: reason)
+    function = refusing_stale_parameters(compiled.function, module.graph, inputs)
     if not suspects:
-        return compiled
+        return _for_caller(function, compiled, lambda: None)
     reason = "eager may reject it, so its graph runs there until a call has passed."
     report("unvalidated", [Fallback(name, reason) for name in suspects])
-    return _eager_first(eager, compiled)
+    first = _EagerFirst(eager, function)
+    return _for_caller(first.run, compiled, first.why_not_saved)
 
 
 def backend(

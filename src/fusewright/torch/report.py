@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusewright.explain import units
 from fusewright.explain.summary import total_time
@@ -27,6 +27,10 @@ Parts = Sequence[Plan | Fallback]
 Listener = Callable[[str, Parts], None]
 
 
+def op_name(target: Any) -> str:
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
@@ -45,3 +49,8 @@ def describe(kind: str, parts: Parts) -> str:
     left = units.counted(len(lines) - len(ours), "op")
     head = f"{kind} graph: {units.counted(len(ours), 'kernel')}{time}, {left} left to PyTorch"
     return "\n".join([head, *lines])
+
+
+def log_parts(kind: str, parts: Parts) -> None:
+    if log.isEnabledFor(logging.INFO):
+        log.info("%s", describe(kind, parts))

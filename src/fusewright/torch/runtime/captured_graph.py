@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fusewright.torch.runtime.host_code import Run
 from fusewright.torch.runtime.matching import same_layouts, same_memory
-from fusewright.torch.runtime.program import Run
 from fusewright.torch.runtime.streams import Stream
 
 #: Builds one output from a call's arguments and from the copies of the static outputs.

@@ -7,7 +7,7 @@ written inputs get new versions, and outputs' dynamic sizes are marked for the n
 import collections
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import fx
@@ -18,8 +18,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from fusewright.torch.capture.input_overlap import InputChecks, inner_values, is_symbolic
 from fusewright.torch.metadata import leaves
 from fusewright.torch.runtime.graph_cache import GraphCache, Replays
+from fusewright.torch.runtime.host_code import Run
 from fusewright.torch.runtime.matching import picker
-from fusewright.torch.runtime.program import Run
 from fusewright.torch.runtime.wrappers import outside_autocast
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int}
@@ -100,27 +100,40 @@ def is_possible(
     )
 
 
-class DirectCall:
-    """For a graph that `is_possible` accepts. It removes the graph's unused inputs, so that no call spends on them."""
+class DirectCall(NamedTuple):
+    """How to call a graph that `is_possible` accepts."""
 
-    def __init__(self, inputs: Sequence[Any], graph: fx.Graph, metadata: Any) -> None:
+    sources: Sequence[tuple[int, str]]  # for each of the graph's inputs, an argument's position and an attribute path
+    arguments: int
+    written: Sequence[int]  # positions among the sources
+    versioned: Sequence[int]  # positions among the arguments
+    dynamic: Sequence[tuple[int, Sequence[int]]]  # outputs, each with its dynamic axes
+
+    @classmethod
+    def for_graph(cls, inputs: Sequence[Any], graph: fx.Graph, metadata: Any) -> Self:
+        """It removes the graph's unused inputs, so that no call spends on them."""
         sources = [(at, path) for at, x in enumerate(inputs) for path, _ in inner_values(x)]
-        used = {}
+        used = []
         for source, node in zip(sources, graph.find_nodes(op="placeholder"), strict=True):
             value = node.meta.get("val")
             if node.users or not torch.is_tensor(value) or is_symbolic(value):  # sizes may be computed from it
-                used[source] = value
+                used.append(source)
             else:
                 graph.erase_node(node)
-        self._unwrap = _unwrapper(list(used), len(inputs))
         written = [place for place, (at, _) in enumerate(used) if metadata.input_info[at].mutates_data]
-        self._checks = InputChecks(list(used.values()), written, True, False) if written else None
-        self._versioned = picker(metadata.mutated_graph_handled_indices_seen_by_autograd)
-        self._dynamic = [(at, x.dynamic_dims) for at, x in enumerate(metadata.output_info) if x.dynamic_dims]
+        dynamic = [(at, sorted(x.dynamic_dims)) for at, x in enumerate(metadata.output_info) if x.dynamic_dims]
+        return cls(used, len(inputs), written, metadata.mutated_graph_handled_indices_seen_by_autograd, dynamic)
 
-    def of(self, run: Run, eager: Callable[..., Any], overlapping: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of Dynamo's arguments. `eager` and `overlapping` run the calls that `InputChecks` diverts."""
-        unwrap, checks, versioned, dynamic = self._unwrap, self._checks, self._versioned, self._dynamic
+    def of(
+        self, run: Run, traced: Sequence[Any], eager: Callable[..., Any], overlapping: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """A function of Dynamo's arguments. `eager` and `overlapping` run the calls that `InputChecks` diverts.
+
+        `traced` are the fake arguments, which are read only if the graph writes any.
+        """
+        unwrap, versioned = _unwrapper(self.sources, self.arguments), picker(self.versioned)
+        checks = InputChecks(unwrap(traced), self.written, True, False) if self.written else None
+        dynamic = [(at, set(axes)) for at, axes in self.dynamic]
         repeat = run.repeat if isinstance(run, GraphCache | Replays) else None
         run = _without_grad(outside_autocast(run) if torch._C._is_any_autocast_enabled() else run)
         mark_dynamic = _dynamic_marker()

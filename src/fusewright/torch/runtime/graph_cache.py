@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import fx
@@ -17,8 +17,8 @@ from fusewright.torch.partition.bodies import branches, nested_nodes
 from fusewright.torch.report import FATAL_ERRORS, first_line, log
 from fusewright.torch.runtime import region
 from fusewright.torch.runtime.captured_graph import CapturedGraph
+from fusewright.torch.runtime.host_code import Run
 from fusewright.torch.runtime.matching import same_layouts
-from fusewright.torch.runtime.program import Run
 from fusewright.torch.runtime.streams import current_stream
 
 #: The sets of sizes that a program caches, and the sets of addresses for each of those.
@@ -110,24 +110,39 @@ class Replays:
         return self.run(args)
 
 
-class GraphCache:
-    """Runs a program directly until a call's sizes and addresses repeat. `num_outputs` is as for a `CapturedGraph`."""
+class Capture(NamedTuple):
+    """What capturing needs to know of a graph. The lists hold positions among its inputs."""
 
-    def __init__(self, graph: fx.Graph, run: Run, num_outputs: int | None, is_backward: bool) -> None:
-        self._run, self._num_outputs = run, num_outputs
+    tensors: Sequence[int]
+    numbers: Sequence[int]
+    written: Sequence[int]
+    pinned: Sequence[int]  # these are never copied in; other addresses for them get another graph
+    gpu: int | None
+    num_outputs: int | None  # as for a `CapturedGraph`
+
+    @classmethod
+    def of(cls, graph: fx.Graph, num_outputs: int | None, is_backward: bool) -> Self:
         inputs = graph.find_nodes(op="placeholder")
-        self._tensors = [at for at, node in enumerate(inputs) if torch.is_tensor(node.meta.get("val"))]
-        self._numbers = [at for at in range(len(inputs)) if at not in self._tensors]
+        tensors = [at for at, node in enumerate(inputs) if torch.is_tensor(node.meta.get("val"))]
+        numbers = [at for at in range(len(inputs)) if at not in tensors]
         values = (x for node in graph.nodes for x in leaves(node.meta.get("val"), torch.Tensor))
-        self._gpu = next((x.device.index for x in values if x.is_cuda), None)
-        self._written = [at for at in self._tensors if is_written(inputs[at])]
+        gpu = next((x.device.index for x in values if x.is_cuda), None)
+        written = [at for at in tensors if is_written(inputs[at])]
 
         def is_pinned(at: int) -> bool:
             is_saved = is_backward and not inputs[at].name.startswith("tangents")
-            return is_saved or at in self._written or inputs[at].meta.get(_IS_STATIC, False)
+            return is_saved or at in written or inputs[at].meta.get(_IS_STATIC, False)
 
-        #: These inputs are never copied in. Other addresses for them get another graph.
-        self._pinned = {place for place, at in enumerate(self._tensors) if is_pinned(at)}
+        return cls(tensors, numbers, written, list(filter(is_pinned, tensors)), gpu, num_outputs)
+
+
+class GraphCache:
+    """Runs a program directly until a call's sizes and addresses repeat."""
+
+    def __init__(self, run: Run, capture: Capture) -> None:
+        self._run = run
+        self._tensors, self._numbers, self._written, pinned, self._gpu, self._num_outputs = capture
+        self._pinned = {place for place, at in enumerate(self._tensors) if at in pinned}
         self._entries: collections.deque[_ShapeEntry] = collections.deque(maxlen=_MOST_SIZES)
         #: The previous call's context and graph.
         self._latest: tuple[tuple[Any, ...], CapturedGraph | None] = (), None

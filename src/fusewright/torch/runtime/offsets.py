@@ -5,7 +5,7 @@ A sliding window's cache counts its tokens in a Python int, which the step adds 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import leaves
 from fusewright.torch.runtime.graph_cache import GraphCache, Replays
+from fusewright.torch.runtime.host_code import Run
 from fusewright.torch.runtime.matching import picker
-from fusewright.torch.runtime.program import Run
 
 aten = torch.ops.aten
 #: With an int64 tensor, these give the same result for a number and for a 0-d tensor of it.
@@ -52,53 +52,61 @@ def _counters(graph: fx.Graph) -> list[fx.Node]:
     return list(found)
 
 
-class Offsets:
-    """Rewrites a graph to take its offsets as 0-d tensors after its other inputs. The host computes its numbers."""
+class Offsets(NamedTuple):
+    """How to call a graph that takes its offsets as 0-d tensors, after its other inputs."""
 
-    def __init__(self, graph: fx.Graph, counters: Sequence[fx.Node]) -> None:
-        inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
-        self._numbers = picker([at for at, node in enumerate(inputs) if node in counters])
-        self._others = picker([at for at, node in enumerate(inputs) if node not in counters])
-        returned = {at: node for at, node in enumerate(output.args[0]) if node in counters}
-        output.args = (tuple(None if at in returned else node for at, node in enumerate(output.args[0])),)
-        tensors: dict[tuple[fx.Node, torch.device], fx.Node] = {}
-        last = inputs[-1]
-        for node in counters:
-            for user in [user for user in node.users if user not in counters]:
-                like = user.meta["val"]
-                if (node, like.device) not in tensors:
-                    with graph.inserting_after(last), like.fake_mode:
-                        last = tensors[node, like.device] = graph.placeholder(f"offset{len(tensors)}")
-                        last.meta["val"] = torch.empty((), dtype=torch.int64, device=like.device)
-                user.target, user.args = packet(user).Tensor, (user.args[0], tensors[node, like.device])
-        host, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for node in counters:
-            copies[node] = host.node_copy(node, copies.__getitem__)
-        host.output(([copies[node] for node, _ in tensors], [copies[node] for node in returned.values()]))
-        for node in reversed(counters):
-            graph.erase_node(node)
-        self._host = fx.GraphModule(torch.nn.Module(), host).forward
-        self._devices, self._returned = [device for _, device in tensors], list(returned)
-
-    def _call(self, run: Callable[[list[Any]], Any], args: list[Any]) -> list[Any] | None:
-        offsets, numbers = self._host(*self._numbers(args))
-        inputs = list(self._others(args))
-        inputs += (
-            torch.full((), x, dtype=torch.int64, device=at) for x, at in zip(offsets, self._devices, strict=True)
-        )
-        if (outputs := run(inputs)) is None:
-            return None
-        results = list(outputs)
-        for at, number in zip(self._returned, numbers, strict=True):
-            results[at] = number
-        return results
+    host: fx.GraphModule  # computes the offsets and the returned numbers, from the numbers among the inputs
+    numbers: Sequence[int]  # positions among the old inputs
+    others: Sequence[int]
+    devices: Sequence[torch.device]  # of each offset
+    returned: Sequence[int]  # positions among the outputs
 
     def around(self, run: Run) -> Run:
         """A function of the graph's old inputs."""
-        call = functools.partial(self._call, run)
-        return Replays(call, functools.partial(self._call, run.repeat)) if isinstance(run, GraphCache) else call
+        host, pick_numbers, pick_others = self.host.forward, picker(self.numbers), picker(self.others)
+        devices, returned = self.devices, self.returned
+
+        def call(inner: Callable[[list[Any]], Any], args: list[Any]) -> list[Any] | None:
+            offsets, numbers = host(*pick_numbers(args))
+            inputs = list(pick_others(args))
+            inputs += (torch.full((), x, dtype=torch.int64, device=at) for x, at in zip(offsets, devices, strict=True))
+            if (outputs := inner(inputs)) is None:
+                return None
+            results = list(outputs)
+            for at, number in zip(returned, numbers, strict=True):
+                results[at] = number
+            return results
+
+        outer = functools.partial(call, run)
+        return Replays(outer, functools.partial(call, run.repeat)) if isinstance(run, GraphCache) else outer
 
 
 def lift_offsets(graph: fx.Graph) -> Offsets | None:
+    """Rewrites the graph to take its offsets as tensors, if it has counters."""
     counters = _counters(graph)
-    return Offsets(graph, counters) if counters else None
+    if not counters:
+        return None
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    numbers = [at for at, node in enumerate(inputs) if node in counters]
+    others = [at for at, node in enumerate(inputs) if node not in counters]
+    returned = {at: node for at, node in enumerate(output.args[0]) if node in counters}
+    output.args = (tuple(None if at in returned else node for at, node in enumerate(output.args[0])),)
+    tensors: dict[tuple[fx.Node, torch.device], fx.Node] = {}
+    last = inputs[-1]
+    for node in counters:
+        for user in [user for user in node.users if user not in counters]:
+            like = user.meta["val"]
+            if (node, like.device) not in tensors:
+                with graph.inserting_after(last), like.fake_mode:
+                    last = tensors[node, like.device] = graph.placeholder(f"offset{len(tensors)}")
+                    last.meta["val"] = torch.empty((), dtype=torch.int64, device=like.device)
+            user.target, user.args = packet(user).Tensor, (user.args[0], tensors[node, like.device])
+    host, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in counters:
+        copies[node] = host.node_copy(node, copies.__getitem__)
+        copies[node].meta = {}
+    host.output(([copies[node] for node, _ in tensors], [copies[node] for node in returned.values()]))
+    for node in reversed(counters):
+        graph.erase_node(node)
+    devices = [device for _, device in tensors]
+    return Offsets(fx.GraphModule(torch.nn.Module(), host), numbers, others, devices, list(returned))

@@ -1,23 +1,18 @@
-"""Compiles an ATen graph to straight-line Python that calls our regions and PyTorch's ops."""
+"""Compiles an ATen graph to the steps of its host code, which call our regions and PyTorch's ops."""
 
 import operator
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 
 from fusewright.api.specializations import Settings
 from fusewright.fusion.ordering import reached
-from fusewright.ir.errors import FusewrightError
-from fusewright.plan import Plan
-from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.executable import Settled
-from fusewright.system.frames import with_room_for_calls
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written, mutates
-from fusewright.torch.metadata import TensorMetadata, device_of, leaves, mapped
+from fusewright.torch.metadata import TensorMetadata, device_of, mapped
 from fusewright.torch.partition import bodies, passes
 from fusewright.torch.partition.cast_batching import batch_casts
 from fusewright.torch.partition.decode import copy_write_indices
@@ -25,17 +20,13 @@ from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
 from fusewright.torch.partition.segments import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
-from fusewright.torch.report import FATAL_ERRORS, Fallback, log
-from fusewright.torch.runtime.region import OpCall, Parameter, Ref, Region, RegionSpec
+from fusewright.torch.report import Fallback, Parts, op_name
+from fusewright.torch.runtime.host_code import Call, CollapsedView, HostCode, RegionCall, Run, Variable
+from fusewright.torch.runtime.region import OpCall, Parameter, Ref, RegionSpec
 
 aten = torch.ops.aten
-#: Runs a compiled graph on a list of its inputs.
-Run: TypeAlias = Callable[[list[Any]], Any]
 #: The host runs nodes with these roles when their results are first needed.
 _ON_DEMAND = (Role.INLINE, Role.HOST)
-#: The names of the variables in the host code.
-_VARIABLE = re.compile(r"v\d+")
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 
 
 class _Subgraph(NamedTuple):
@@ -83,10 +74,10 @@ def _may_have_own_version(node: fx.Node) -> bool:
     return not returned(node) or (is_own and returned(root) == 1)
 
 
-def _collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, Callable[[Any], Any]] | None:
+def _collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, CollapsedView] | None:
     """Collapses a chain of views into one host call, which skips the dispatcher.
 
-    Returns the node at the start of the chain, and a function that makes the view from it. None if that is not safe.
+    Returns the node at the start of the chain, and the view of it. None if that is not safe.
     """
     chain, base = list[fx.Node](), node
     while support.roles[base] is Role.INLINE and is_view(base) and len(base.all_input_nodes) == 1:
@@ -98,24 +89,11 @@ def _collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, C
     numbers = [n for x in (old, new) for n in (*x.shape, *x.stride(), x.storage_offset())]
     if not all(type(n) is int for n in numbers) or not old.numel() or not _may_have_own_version(node):
         return None
-    shape, strides = old.shape, old.stride()
     layout = tuple(new.shape), new.stride(), new.storage_offset() - old.storage_offset()
     if old.untyped_storage()._cdata != new.untyped_storage()._cdata or layout[2] < 0:
         return None
-    steps = [(custom_ops.fastest_callable(x.target), x.args[1:], dict(x.kwargs)) for x in chain]
-
-    def view(x: Any) -> Any:
-        if x.stride() == strides and x.shape == shape:
-            return _reinterpret(x, *layout)
-        for function, args, kwargs in steps:
-            x = function(x, *args, **kwargs)
-        return x
-
-    return base, view
-
-
-def _name(target: Any) -> str:
-    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+    calls = [(x.target, x.args[1:], dict(x.kwargs)) for x in chain]
+    return base, CollapsedView(tuple(old.shape), old.stride(), layout, calls)
 
 
 class Program:
@@ -123,8 +101,7 @@ class Program:
 
     The module has the graph's constants. With `is_inference`, nothing is saved for a backward pass, so a written input
     can stand for its new value. `dtypes` has the real dtypes of a backward graph's saved inputs, by name; they come
-    from the `dtypes` attribute of the forward program. Constants reach the source through its scope, so that it
-    contains no text of the user's.
+    from the `dtypes` attribute of the forward program.
     """
 
     def __init__(
@@ -152,22 +129,18 @@ class Program:
             batch_casts(graph, support)
         results = (node for node in graph.output_node().all_input_nodes if node in support.validated)
         self.dtypes = {node.name: support.metadata(node).dtype for node in results}
-        #: The plans and the fallbacks, in running order.
-        self.parts: list[Plan | Fallback] = []
         self._module, self._support, self._is_inference, self._settings = module, support, is_inference, settings
-        self._scope: dict[str, Any] = {}
-        self._building: set[Plan] = set()
-        self._lines: list[str] = []
-        self._names: dict[fx.Node, str] = {}
+        given = graph.find_nodes(op="placeholder")
+        self._variables = {node: Variable(number) for number, node in enumerate(given)}
         #: The devices on which one of our kernels has been launched since PyTorch last ran an op.
         self._launched: set[Any] = set()
+        self.code = HostCode(len(given))
         self._write(graph)
-        self.run: Run = self._compiled()
+        self.run: Run = self.code.run
+        self.parts: Parts = self.code.parts
 
     def _write(self, graph: fx.Graph) -> None:
         support = self._support
-        given = [self._bind(node) for node in graph.find_nodes(op="placeholder")]
-        self._lines.append(f"[{', '.join(given)}] = args; args.clear()")
         steps = [x if isinstance(x, fx.Node) else _subgraph(x, support) for x in group_nodes(graph, support)]
         output = graph.output_node()
         read = [arg for x in (*steps, output) for arg in (x.inputs if isinstance(x, _Subgraph) else x.all_input_nodes)]
@@ -181,45 +154,35 @@ class Program:
             else:
                 self._call(step)
                 self._launched.clear()
-        self._lines.append(f"return {self._text(output.args[0])}")
+        self.code.finish(self._values(output.args[0]))
 
-    def _bind(self, node: fx.Node) -> str:
-        return self._names.setdefault(node, f"v{len(self._names)}")
+    def _bind(self, node: fx.Node) -> Variable:
+        return self._variables.setdefault(node, Variable(len(self._variables)))
 
-    def _constant(self, value: Any) -> str:
-        self._scope[name := f"c{len(self._scope)}"] = value
-        return name
+    def _value(self, node: fx.Node) -> Any:
+        if node in self._support.programs:
+            return cast(Program, self._support.programs[node]).code
+        if node.op == "get_attr":
+            return operator.attrgetter(node.target)(self._module)
+        if node not in self._variables:
+            assert self._support.roles[node] in _ON_DEMAND, f"{node} is needed too early"
+            self._call(node)
+        return self._variables[node]
 
-    def _text(self, value: Any) -> str:
-        if isinstance(value, fx.Node):
-            if value in self._support.programs:
-                self.parts += self._support.programs[value].parts
-                return self._constant(self._support.programs[value].run)
-            if value.op == "get_attr":
-                return self._constant(operator.attrgetter(value.target)(self._module))
-            if value not in self._names:
-                assert self._support.roles[value] in _ON_DEMAND, f"{value} is needed too early"
-                self._call(value)
-            return self._names[value]
-        if not leaves(value, fx.Node):
-            return repr(value) if value is None or type(value) in (bool, int) else self._constant(value)
-        if isinstance(value, dict):
-            return f"{{{', '.join(f'{self._constant(k)}: {self._text(v)}' for k, v in value.items())}}}"
-        items = "".join(f"{self._text(item)}, " for item in value)
-        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+    def _values(self, nodes: Any) -> Any:
+        return fx.node.map_arg(nodes, self._value)
 
     def _call(self, node: fx.Node) -> None:
         if collapsed := _collapse_views(node, self._support):
-            function, args = collapsed[1], [self._text(collapsed[0])]
+            function, args, kwargs = collapsed[1], self._values(collapsed[:1]), {}
         else:
-            function = custom_ops.fastest_callable(node.target)
-            if custom_ops.runnable(node.target) is not node.target and is_written(node):
-                function = node.target  # a reshape might copy, and the write would be lost
-            args = [self._text(arg) for arg in node.args]
-            args += [f"**{self._text(dict(node.kwargs))}"] if node.kwargs else []
-        self._lines.append(f"{self._bind(node)} = {self._constant(function)}({', '.join(args)})")
-        if node in self._support.reasons:
-            self.parts.append(Fallback(_name(node.target), self._support.reasons[node]))
+            # A reshape might copy, and a write to it would be lost.
+            is_kept = custom_ops.runnable(node.target) is node.target or is_written(node)
+            function = node.target if is_kept else custom_ops.runnable(node.target)
+            args, kwargs = self._values((node.args, node.kwargs))
+        reason = self._support.reasons.get(node)
+        fallback = None if reason is None else Fallback(op_name(node.target), reason)
+        self.code.add(Call(self._bind(node), function, args, kwargs, fallback))
         for user in node.users:  # so that a tuple does not keep all its items alive
             if user.target is operator.getitem and user in self._stored and len(user.all_input_nodes) == 1:
                 self._call(user)
@@ -241,7 +204,7 @@ class Program:
             is_computed_here = value in subgraph.steps and support.roles[value] is Role.KERNEL
             if is_computed_here and (self._is_inference or not is_returned):
                 aliased[value] = dest
-        made = (node for node in subgraph.steps if support.roles[node] is Role.KERNEL and node not in self._names)
+        made = (node for node in subgraph.steps if support.roles[node] is Role.KERNEL and node not in self._variables)
         outputs = [node for node in made if node in self._stored and node not in aliased]
         has_checks = any(support.lowerings[node].has_checks for node in subgraph.steps if node in support.lowerings)
         inputs_under: dict[fx.Node, fx.Node] = {}  # the input that each write into a view changes
@@ -264,15 +227,15 @@ class Program:
             [(refs[dest], refs[new]) for dest, new in new_values.items()],
             self._settings,
         )
-        pairs = zip(subgraph.inputs, parameters, strict=True)
-        args = [self._text(x) + (".item()" if p.from_host else "") for x, p in pairs]
-        count = sum(bool(p.dtype) and not p.from_host for p in parameters)
-        tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
-        call = f"{self._constant(self._planned(Region.of(spec), subgraph))}(({tensors}), ({numbers}))"
-        names = list(map(self._bind, outputs))
-        self._lines.append(f"[{', '.join(names)}] = {call}[:{len(names)}]")
+        args, examples = self._values(subgraph.inputs), list(map(support.metadata, subgraph.inputs))
+        call = RegionCall(list(map(self._bind, outputs)), spec, args, examples, self._settled(subgraph))
+        plan = self.code.add_region(call)
+        if plan is None:
+            self._launched.clear()
+        elif plan.kernels:
+            self._launched.add(subgraph.device)
         for node, dest in (inputs_under | aliased).items():
-            self._names[node] = self._names[dest]
+            self._variables[node] = self._variables[dest]
 
     def _settled(self, subgraph: _Subgraph) -> Settled:
         """The first of a run of our kernels waits for all earlier work. The others write only what the graph says."""
@@ -280,44 +243,3 @@ class Program:
             return None
         tensors = (x for x in subgraph.inputs if self._support.device(x) == subgraph.device)
         return frozenset(position for position, x in enumerate(tensors) if x in self._unwritten)
-
-    def _planned(self, region: Region, subgraph: _Subgraph) -> Callable[..., Any]:
-        """Plans the region for the first call, and starts to build its kernels in the background."""
-        examples = [self._support.metadata(node) for node in subgraph.inputs]
-        for position, (metadata, parameter) in enumerate(zip(examples, region.spec.parameters, strict=True)):
-            if parameter.from_host:
-                examples[position] = 1.0 if metadata.dtype.is_floating_point else 1
-            elif parameter.dtype is not None:
-                examples[position] = StandIn(position, *metadata)
-        try:
-            plan = region.plan(*examples, *region.dummy_args)
-        except FATAL_ERRORS:
-            raise
-        except FusewrightError as refusal:
-            work = (node for node in subgraph.steps if node in self._support.lowerings)
-            self.parts += (Fallback(_name(node.target), f"planning failed: {refusal}") for node in work)
-            self._launched.clear()
-            return lambda tensors, numbers: region.run_eagerly(*tensors, *numbers)
-        self.parts.append(plan)
-        device = device_of(subgraph.device)
-        if plan not in self._building and (device.gpu is not None or device.backend.has_compiler()):
-            self._building.add(plan)
-            for kernel in plan.kernels:
-                log.debug("kernel %s:\n%s", kernel.name, kernel.source)
-            plan._begin(device)
-        call = region.call_site(self._settled(subgraph))
-        if plan.kernels:
-            self._launched.add(subgraph.device)
-        return call
-
-    def _compiled(self) -> Any:
-        """The lines as a function, which deletes each value after its last use."""
-        body, needed_later = [], set[str]()
-        for line in reversed(self._lines):
-            dead = [name for name in dict.fromkeys(_VARIABLE.findall(line)) if name not in needed_later]
-            needed_later.update(dead)
-            body.append(f"{line}; del {', '.join(dead)}" if dead and not line.startswith("return") else line)
-        source = "\n    ".join(["def run(args):", *reversed(body)])
-        log.debug("host code:\n%s", source)
-        exec(compile(source, "<fusewright graph>", "exec"), self._scope)
-        return with_room_for_calls(self._scope["run"], len(body))

@@ -24,6 +24,7 @@ from fusewright.ops import casts, indexing, reductions
 from fusewright.ops.array import Array
 from fusewright.ops.linalg import RULE_FOR_ENDS
 from fusewright.ops.trace import current, guards
+from fusewright.plan import Plan
 from fusewright.runtime.executable import Settled
 from fusewright.torch import custom_ops
 from fusewright.torch.lowering import registry
@@ -151,6 +152,9 @@ class Region(Function):
         region = cls._alive[key] = cls._alive.get(key) or cls(spec, key)
         return region
 
+    def plans(self) -> list[Plan]:
+        return [specialization.plan for specialization in self._specializations]
+
     def _trace(self, scanned: ScannedCall, aliases: Mapping[int, int]) -> Traced:
         return super()._trace(scanned, aliases).laid_out(order for _, order in self.spec.outputs)
 
@@ -202,6 +206,16 @@ class Region(Function):
                         self._end_earlier_work()
                     elif own := FastPath.of(binding, arrays, numbers, settled):
                         recent.appendleft(own)
+            return results
+
+        return call
+
+    def eager_call_site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
+        """As `call_site`, for a region that cannot be planned."""
+
+        def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
+            results = self.run_eagerly(*tensors, *numbers)
+            self._end_earlier_work()
             return results
 
         return call

@@ -28,23 +28,30 @@ from fusewright.fusion.ordering import reached
 from fusewright.torch.aliasing import is_view
 from fusewright.torch.fx_utils import copied, insert_call
 from fusewright.torch.metadata import leaves
-from fusewright.torch.runtime.program import Run
+from fusewright.torch.runtime.host_code import Run
 
 aten = torch.ops.aten
 #: Besides views, these keep zeros as they are.
 _COPIES = (aten._to_copy.default, aten.clone.default)
 #: The key in an autograd node's metadata that says that `_propagate_none` has handled it and all nodes after it.
 _VISITED = "fusewright_visited"
+_AUTOGRAD_NODE = "fusewright_autograd_node"
+
+
+def mark_autograd_nodes(backward: fx.Graph) -> None:
+    """Numbers alike the ops of one autograd node that may be the user's, and so may be nonlinear in its gradients.
+
+    An op of PyTorch's own derivatives stands alone, and so does each sum of gradients between nodes.
+    """
+    for node in backward.nodes:
+        calls = [call for _, call in node.meta.get("fwd_source_fn_stack") or ()]
+        is_builtin = bool(calls) and all(isinstance(call, types.BuiltinFunctionType) for call in calls)
+        if not is_builtin and not node.meta.get("is_gradient_acc") and "seq_nr" in node.meta:
+            node.meta[_AUTOGRAD_NODE] = node.meta["seq_nr"]
 
 
 def _autograd_node(node: fx.Node) -> Any:
-    """A key shared by the ops of one autograd node that may be the user's, and so may be nonlinear in its gradients.
-
-    Each op of PyTorch's own derivatives has its own key, and so does each sum of gradients between nodes.
-    """
-    calls = [call for _, call in node.meta.get("fwd_source_fn_stack") or ()]
-    is_builtin = bool(calls) and all(isinstance(call, types.BuiltinFunctionType) for call in calls)
-    return node if is_builtin or node.meta.get("is_gradient_acc") else node.meta.get("seq_nr", node)
+    return node.meta.get(_AUTOGRAD_NODE, node)
 
 
 def _reached(starts: Iterable[fx.Node], companions: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
@@ -67,7 +74,7 @@ def _skipped(tangents: Sequence[fx.Node], absent: Collection[str]) -> set[fx.Nod
     return dependent - _reached(present, lambda node: () if node in tangents else ops.pop(_autograd_node(node), ()))
 
 
-def _without(graph: fx.Graph, names: Collection[str], absent: Collection[str]) -> tuple[fx.Graph, bool] | None:
+def without(graph: fx.Graph, names: Collection[str], absent: Collection[str]) -> tuple[fx.Graph, bool] | None:
     """The backward graph without the `absent` tangents, and whether it gives fewer gradients. None if unchanged."""
     graph = copied(graph)
     skipped = _skipped([node for node in graph.find_nodes(op="placeholder") if node.name in names], absent)
@@ -119,15 +126,14 @@ def _propagate_none(node: Any) -> None:
                     following.register_hook(_none_for_none)
 
 
-class Tangents:
+class Tangents(NamedTuple):
     """The incoming gradients of one compiled graph. `positions` maps each one's name to its output's position.
 
     The graph does nothing with those in `only_added` but add them to other gradients, so any strides will do for them.
     """
 
-    def __init__(self, positions: Mapping[str, int], only_added: Collection[str]) -> None:
-        self._positions, self._only_added = positions, frozenset(only_added)
-        self._noted = threading.local()  # a node's hook runs just before it, in the same thread
+    positions: Mapping[str, int]
+    only_added: Sequence[str]
 
     @classmethod
     def of(cls, joint: fx.Graph, results: int) -> Tangents | None:
@@ -144,6 +150,20 @@ class Tangents:
         only_added = [node.name for node in given if {user.target for user in node.users} == {aten.add.Tensor}]
         return cls({name: positions[output] for name, output in tangents.items()}, only_added)
 
+
+def own_outputs(outputs: Sequence[Any]) -> list[int]:
+    """The positions of the results that have the graph's autograd node, from AOTAutograd's descriptions of all."""
+    of_inputs = (OutputType.alias_of_input, OutputType.is_input)
+    return [at for at, x in enumerate(outputs) if x.requires_grad and x.output_type not in of_inputs]
+
+
+class AbsentTangents:
+    """Tells a graph's backward pass which of its tangents autograd did not compute."""
+
+    def __init__(self, tangents: Tangents) -> None:
+        self._positions, self._only_added = tangents.positions, frozenset(tangents.only_added)
+        self._noted = threading.local()  # a node's hook runs just before it, in the same thread
+
     def _note(self, gradients: Sequence[Any]) -> None:
         if not torch.compiler.is_compiling():  # compiled autograd traces hooks, and runs the backward graph itself
             absent: tuple[str, ...] = ()
@@ -154,10 +174,8 @@ class Tangents:
             if absent:
                 torch._C._current_autograd_node().set_materialize_grads(not self._only_added.issuperset(absent))
 
-    def watched(self, compiled: Callable[..., Any], outputs: Sequence[Any]) -> Callable[..., Any]:
-        """Wraps `compiled` to hook its autograd node. `outputs` are AOTAutograd's descriptions of its results."""
-        of_inputs = (OutputType.alias_of_input, OutputType.is_input)
-        own = [at for at, x in enumerate(outputs) if x.requires_grad and x.output_type not in of_inputs]
+    def watched(self, compiled: Callable[..., Any], own: Sequence[int]) -> Callable[..., Any]:
+        """Wraps `compiled` to hook its autograd node, which it finds among its `own_outputs`."""
         note = self._note
 
         def run(*args: Any) -> Any:
@@ -173,15 +191,15 @@ class Tangents:
 
         return run
 
-    def backward(self, graph: fx.Graph, whole: Run, compile_graph: Callable[[fx.Graph], Run]) -> Run:
-        """Wraps `whole`, which runs the backward graph when every output has a gradient."""
+    def backward(self, names: Sequence[str], whole: Run, compile_part: Callable[..., tuple[Run, bool] | None]) -> Run:
+        """Wraps `whole`, which runs the backward graph when every output has a gradient. `names` are its inputs'.
+
+        `compile_part` takes the absent tangents, and compiles what `without` gives for them.
+        """
 
         @functools.lru_cache(maxsize=64)
         def lacking(absent: tuple[str, ...]) -> tuple[Run, bool]:
-            found = _without(graph, self._positions, absent)
-            return (whole, False) if found is None else (compile_graph(found[0]), found[1])
-
-        names = [node.name for node in graph.find_nodes(op="placeholder")]
+            return compile_part(absent) or (whole, False)
 
         def run(args: list[Any]) -> Any:
             absent = vars(self._noted).pop("absent", None)
@@ -200,5 +218,5 @@ class Tangents:
 
 
 # Dynamo would compile these hooks where a compiled function calls `backward`.
-for _hook in (Tangents._note, _none_for_none, _UnlessNone.__call__):
+for _hook in (AbsentTangents._note, _none_for_none, _UnlessNone.__call__):
     skip_code(_hook.__code__)

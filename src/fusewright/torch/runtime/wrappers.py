@@ -1,48 +1,51 @@
 """The wrappers around a program's `run`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._C import _len_torch_dispatch_stack
 from torch._functorch._aot_autograd.runtime_wrappers import _AnalyzeCustomOpInputOutputMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.partition.bodies import nested_nodes
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS, operands
-from fusewright.torch.runtime.program import Run
+from fusewright.torch.runtime.host_code import Run
 
 
-def without_analysis_mode(run: Run) -> Run:
+def outside_analysis_mode(run: Run, args: list[Any]) -> Any:
     """Leaves the dispatch mode in which AOTAutograd checks a first call. Under it, some ops ignore lazy conjugates."""
-
-    def boxed(args: list[Any]) -> Any:
-        if _len_torch_dispatch_stack() and isinstance(_get_current_dispatch_mode(), _AnalyzeCustomOpInputOutputMode):
-            with _pop_mode_temporarily():
-                return run(args)
-        return run(args)
-
-    vars(boxed)["_boxed_call"] = True  # AOTAutograd's name for taking a list
-    return boxed
+    if isinstance(_get_current_dispatch_mode(), _AnalyzeCustomOpInputOutputMode):
+        with _pop_mode_temporarily():
+            return run(args)
+    return run(args)
 
 
-def following_tf32(graph: fx.Graph, is_backward: bool, build: Callable[[], Run]) -> Run:
-    """Builds the program again when PyTorch's TF32 settings change.
+def tf32_settings() -> dict[str, Any]:
+    return {"matmul": torch.backends.cuda.matmul, "convolution": torch.backends.cudnn.conv}
+
+
+def unguarded_tf32(graph: fx.Graph, is_backward: bool) -> list[str]:
+    """The names of the `tf32_settings` that the graph depends on, and that may change unnoticed.
 
     Dynamo guards the setting for matmuls, but not that for convolutions, and neither during a backward pass.
     """
-    settings = {}
+    names = set()
     for node in nested_nodes(graph):
         is_convolution = packet(node) in CONVOLUTIONS
         if is_convolution or (is_backward and packet(node) in MATMULS):
             operand = operands(node)[0].meta["val"]
             if operand.is_cuda and operand.dtype == torch.float32:
-                settings[is_convolution] = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul
-    if not settings:
+                names.add("convolution" if is_convolution else "matmul")
+    return sorted(names)
+
+
+def following_tf32(names: Sequence[str], build: Callable[[], Run]) -> Run:
+    """Builds the program again when one of the named `tf32_settings` changes."""
+    if not names:
         return build()
-    watched = list(settings.values())
+    watched = [tf32_settings()[name] for name in names]
     programs = {tuple(x.fp32_precision for x in watched): build()}
 
     def run(args: list[Any]) -> Any:

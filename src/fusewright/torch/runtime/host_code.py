@@ -1,0 +1,218 @@
+"""A graph's host code: its steps as data, which can be saved, and the straight-line Python printed from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from fusewright.ir.errors import FusewrightError
+from fusewright.plan import Plan
+from fusewright.runtime.adapters.torch import StandIn
+from fusewright.runtime.executable import Settled
+from fusewright.system.frames import with_room_for_calls
+from fusewright.torch import custom_ops
+from fusewright.torch.metadata import device_of, leaves
+from fusewright.torch.report import FATAL_ERRORS, Fallback, log, op_name
+from fusewright.torch.runtime.region import Region, RegionSpec
+
+#: Runs a compiled graph on a list of its inputs.
+Run: TypeAlias = Callable[[list[Any]], Any]
+_VARIABLE_NAME = re.compile(r"v\d+")
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+#: `TORCH_LOGS=output_code` turns this logger on.
+_output_code = torch._logging.getArtifactLogger("torch._inductor.codecache", "output_code")
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """A value in the host code. The inputs have the first numbers."""
+
+    number: int
+
+    def __str__(self) -> str:
+        return f"v{self.number:d}"
+
+
+class CollapsedView(NamedTuple):
+    """A chain of views, which is one call that skips the dispatcher if the tensor has this shape and these strides."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    layout: tuple[Any, ...]  # the result's shape and strides, and its distance from the tensor
+    calls: Sequence[tuple[Any, Any, Any]]  # each view's op, and its other arguments
+
+    def function(self) -> Callable[[Any], Any]:
+        shape, strides, layout = self.shape, self.strides, self.layout
+        calls = [(custom_ops.fastest_callable(op), args, kwargs) for op, args, kwargs in self.calls]
+
+        def view(x: Any) -> Any:
+            if x.stride() == strides and x.shape == shape:
+                return _reinterpret(x, *layout)
+            for function, args, kwargs in calls:
+                x = function(x, *args, **kwargs)
+            return x
+
+        return view
+
+
+class Call(NamedTuple):
+    """A step that PyTorch or Python runs. A `HostCode` among its arguments is the body of a higher-order op."""
+
+    result: Variable
+    function: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    fallback: Fallback | None  # None if it launches nothing
+
+
+class RegionCall(NamedTuple):
+    results: Sequence[Variable]
+    spec: RegionSpec
+    args: Sequence[Any]
+    examples: Sequence[Any]  # the arguments' metadata in the first call
+    settled: Settled
+    refusal: str | None = None  # why it has no plan
+
+
+def _log_source(title: str, source: str) -> None:
+    (_output_code if _output_code.isEnabledFor(logging.DEBUG) else log).debug("%s:\n%s", title, source)
+
+
+def _first_plan(region: Region, examples: Sequence[Any]) -> Plan:
+    args = list(examples)
+    for position, (metadata, parameter) in enumerate(zip(examples, region.spec.parameters, strict=True)):
+        if parameter.from_host:
+            args[position] = 1.0 if metadata.dtype.is_floating_point else 1
+        elif parameter.dtype is not None:
+            args[position] = StandIn(position, *metadata)
+    return region.plan(*args, *region.dummy_args)
+
+
+class HostCode:
+    """Takes steps one at a time, and starts to build each region's kernels. `finish` then defines `run`.
+
+    Constants reach the source through its scope, so that it contains no text of the user's.
+    """
+
+    run: Run
+
+    def __init__(self, num_inputs: int) -> None:
+        self.num_inputs = num_inputs
+        self.steps: list[Call | RegionCall] = []
+        self.results: Any = None
+        #: The plans and the fallbacks, in running order.
+        self.parts: list[Plan | Fallback] = []
+        self._regions: dict[int, tuple[RegionSpec, Region]] = {}  # by the spec's identity
+        self._plans: dict[tuple[Region, str], Plan] = {}
+        self._bodies: list[HostCode] = []
+        self._scope: dict[str, Any] = {}
+        self._lines = [f"[{', '.join(str(Variable(at)) for at in range(num_inputs))}] = args; args.clear()"]
+
+    @classmethod
+    def of(cls, num_inputs: int, steps: Sequence[Call | RegionCall], results: Any) -> HostCode:
+        code = cls(num_inputs)
+        for step in steps:
+            if isinstance(step, Call):
+                code.add(step)
+            else:
+                code.add_region(step)
+        code.finish(results)
+        return code
+
+    def regions(self) -> Iterator[Region]:
+        """Those that it calls, and those that its bodies do."""
+        yield from (region for _, region in self._regions.values())
+        for body in self._bodies:
+            yield from body.regions()
+
+    def _constant(self, value: Any) -> str:
+        self._scope[name := f"c{len(self._scope)}"] = value
+        return name
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, Variable):
+            return str(value)
+        if isinstance(value, HostCode):
+            self._bodies.append(value)
+            self.parts += value.parts
+            return self._constant(value.run)
+        if not leaves(value, (Variable, HostCode, torch.Tensor)) or torch.is_tensor(value):
+            return repr(value) if value is None or type(value) in (bool, int) else self._constant(value)
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{self._constant(k)}: {self._text(v)}' for k, v in value.items())}}}"
+        items = "".join(f"{self._text(item)}, " for item in value)
+        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+
+    def add(self, call: Call) -> None:
+        self.steps.append(call)
+        function = call.function
+        if isinstance(function, CollapsedView):
+            function = function.function()
+        elif custom_ops.runnable(function) is function:
+            function = custom_ops.fastest_callable(function)
+        args = list(map(self._text, call.args))
+        if call.kwargs:
+            args.append(f"**{self._text(dict(call.kwargs))}")
+        self._lines.append(f"{call.result} = {self._constant(function)}({', '.join(args)})")
+        if call.fallback:
+            self.parts.append(call.fallback)
+
+    def _planned(self, region: Region, examples: Sequence[Any]) -> Plan:
+        """Plans the region for the first call, and starts to build its kernels in the background."""
+        key = region, repr(examples)
+        if key not in self._plans:
+            plan, device = _first_plan(region, examples), device_of(region.spec.device)
+            if plan not in self._plans.values():
+                for kernel in plan.kernels:
+                    _log_source(f"kernel {kernel.name}", kernel.source)
+                if device.gpu is not None or device.backend.has_compiler():
+                    plan._begin(device)
+            self._plans[key] = plan
+        return self._plans[key]
+
+    def add_region(self, call: RegionCall) -> Plan | None:
+        """Returns the first call's plan. If that is None, PyTorch runs the region's ops."""
+        if id(call.spec) not in self._regions:
+            self._regions[id(call.spec)] = call.spec, Region.of(call.spec)
+        _, region = self._regions[id(call.spec)]
+        plan, refusal = None, call.refusal
+        try:
+            plan = None if refusal else self._planned(region, call.examples)
+        except FATAL_ERRORS:
+            raise
+        except FusewrightError as error:
+            refusal = f"planning failed: {error}"
+        self.steps.append(call._replace(spec=region.spec, refusal=refusal))
+        if refusal:
+            self.parts += (Fallback(op_name(step.target), refusal) for step in region.spec.steps if step.op)
+            function = region.eager_call_site()
+        else:
+            assert plan is not None
+            self.parts.append(plan)
+            function = region.call_site(call.settled)
+        parameters = region.spec.parameters
+        args = [self._text(x) + (".item()" if p.from_host else "") for x, p in zip(call.args, parameters, strict=True)]
+        count = sum(bool(p.dtype) and not p.from_host for p in parameters)
+        tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
+        text = f"{self._constant(function)}(({tensors}), ({numbers}))"
+        self._lines.append(f"[{', '.join(map(str, call.results))}] = {text}[:{len(call.results)}]")
+        return plan
+
+    def finish(self, results: Any) -> None:
+        """Compiles the lines as a function, which deletes each value after its last use."""
+        self.results = results
+        self._lines.append(f"return {self._text(results)}")
+        body, needed_later = [], set[str]()
+        for line in reversed(self._lines):
+            dead = [name for name in dict.fromkeys(_VARIABLE_NAME.findall(line)) if name not in needed_later]
+            needed_later.update(dead)
+            body.append(f"{line}; del {', '.join(dead)}" if dead and not line.startswith("return") else line)
+        source = "\n    ".join(["def run(args):", *reversed(body)])
+        _log_source("host code", source)
+        exec(compile(source, "<fusewright graph>", "exec"), self._scope)
+        self.run = with_room_for_calls(self._scope["run"], len(body))
