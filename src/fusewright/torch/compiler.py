@@ -93,9 +93,9 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Option
     if any(map(foreach.lerp_overlaps, lerps)):
         log.warning("a function runs in PyTorch, since %s", _LERP_OVERLAPS)
         raise SkipFrame(_LERP_OVERLAPS)
+    replace_flex_attention(module)
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]  # checkpoints are subgraphs
     for part in parts:
-        replace_flex_attention(part)
         calls.restore_calls(part.graph)
     suspects = validate_calls(module.graph)
     for part in parts:

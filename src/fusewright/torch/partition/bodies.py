@@ -18,7 +18,6 @@ from fusewright.torch.aliasing import alias_users, base_of, is_written, mutates
 from fusewright.torch.fx_utils import copied, insert_traced, named_arguments
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition import auto_functionalized
-from fusewright.torch.report import Parts
 from fusewright.torch.runtime import control_flow
 
 #: The host reads a predicate to run these.
@@ -41,11 +40,8 @@ class Body:
 class Compiled(Protocol):
     """A body's program. `dtypes` has the real dtypes of its results, by their nodes' names."""
 
-    run: Callable[[list[Any]], Any]
+    code: Any  # its `HostCode`
     dtypes: dict[str, Any]
-
-    @property
-    def parts(self) -> Parts: ...
 
 
 #: Compiles a graph, given its module and the real dtypes of its inputs by name.

@@ -1,13 +1,12 @@
 """Computes symbolic sizes on the host, from a graph's inputs and from the ops that make sizes of values."""
 
-import math
 import operator
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._sympy.printers import PythonPrinter
 
+from fusewright.torch import formulas
 from fusewright.torch.fx_utils import insert_traced, packet
 from fusewright.torch.partition.unbacked import defines_symbol
 
@@ -41,8 +40,7 @@ class InputSizes:
             if axis is not None:
                 source = insert_traced(before, source.meta["val"].shape[axis], aten.sym_size.int, source, axis)
             args.append(source)
-        formula = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(value.node.expr)}"
-        return insert_traced(before, value, eval(formula, {"math": math, "torch": torch}), *args)
+        return insert_traced(before, value, formulas.function_of(symbols, value.node.expr), *args)
 
 
 def sizes_from_inputs(graph: fx.Graph) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,8 +20,8 @@ from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
 from fusewright.torch.partition.segments import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
-from fusewright.torch.report import Fallback, Parts, op_name
-from fusewright.torch.runtime.host_code import Call, CollapsedView, HostCode, RegionCall, Run, Variable
+from fusewright.torch.report import Fallback, op_name
+from fusewright.torch.runtime.host_code import Call, CollapsedView, HostCode, RegionCall, Variable
 from fusewright.torch.runtime.region import OpCall, Parameter, Ref, RegionSpec
 
 aten = torch.ops.aten
@@ -97,7 +97,7 @@ def _collapse_views(node: fx.Node, support: OperatorSupport) -> tuple[fx.Node, C
 
 
 class Program:
-    """A compiled graph. `run` takes a list of the inputs and empties it, so that each is freed at its last use.
+    """A compiled graph. `code.run` takes a list of the inputs and empties it, so that each is freed at its last use.
 
     The module has the graph's constants. With `is_inference`, nothing is saved for a backward pass, so a written input
     can stand for its new value. `dtypes` has the real dtypes of a backward graph's saved inputs, by name; they come
@@ -136,8 +136,6 @@ class Program:
         self._launched: set[Any] = set()
         self.code = HostCode(len(given))
         self._write(graph)
-        self.run: Run = self.code.run
-        self.parts: Parts = self.code.parts
 
     def _write(self, graph: fx.Graph) -> None:
         support = self._support
@@ -161,7 +159,7 @@ class Program:
 
     def _value(self, node: fx.Node) -> Any:
         if node in self._support.programs:
-            return cast(Program, self._support.programs[node]).code
+            return self._support.programs[node].code
         if node.op == "get_attr":
             return operator.attrgetter(node.target)(self._module)
         if node not in self._variables:
