@@ -48,7 +48,7 @@ SPECIAL = {
     "log_ndtr": (lambda x: special.log_ndtr(-x), lambda x: scipy.special.log_ndtr(-x), either_sign, 0.01),
     "i0e": (special.i0e, scipy.special.i0e, positive, 0),
     "i1e": (special.i1e, scipy.special.i1e, positive, 0),
-    "i0": (special.modified_bessel_i0, scipy.special.i0, either_sign, 0),
+    "i0": (torch.i0, scipy.special.i0, either_sign, 0),
     "i1": (special.i1, scipy.special.i1, either_sign, 0),
 }
 

@@ -18,7 +18,7 @@ elementwise("special_ndtri")(special.ndtri)
 elementwise("special_log_ndtr")(special.log_ndtr)
 elementwise("special_i0e")(lambda x: special.scaled_bessel_i(0, x))
 elementwise("special_i1e")(lambda x: special.scaled_bessel_i(1, x + 0.0))  # eager gives 0.0 for -0.0
-elementwise("special_modified_bessel_i0")(lambda x: special.scaled_bessel_i(0, x) * el.exp(abs(x)))
+elementwise("i0", "special_modified_bessel_i0")(lambda x: special.scaled_bessel_i(0, x) * el.exp(abs(x)))
 elementwise("special_i1", "special_modified_bessel_i1")(lambda x: special.scaled_bessel_i(1, x + 0.0) * el.exp(abs(x)))
 elementwise("special_spherical_bessel_j0")(lambda x: where(x == 0, 1, where(el.isinf(x), 0, el.sin(x) / x)))
 
