@@ -16,11 +16,17 @@ elementwise("erfinv")(special.erfinv)
 elementwise("special_erfcx")(special.erfcx)
 elementwise("special_ndtri")(special.ndtri)
 elementwise("special_log_ndtr")(special.log_ndtr)
-elementwise("special_i0e")(lambda x: special.scaled_bessel_i(0, x))
 elementwise("special_i1e")(lambda x: special.scaled_bessel_i(1, x + 0.0))  # eager gives 0.0 for -0.0
 elementwise("i0", "special_modified_bessel_i0")(lambda x: special.scaled_bessel_i(0, x) * el.exp(abs(x)))
 elementwise("special_i1", "special_modified_bessel_i1")(lambda x: special.scaled_bessel_i(1, x + 0.0) * el.exp(abs(x)))
 elementwise("special_spherical_bessel_j0")(lambda x: where(x == 0, 1, where(el.isinf(x), 0, el.sin(x) / x)))
+
+
+@lowers("special_i0e")
+def _i0e(op: Op, x: Array) -> Result:
+    if dt.is_narrow(op.dtype) and not op.on_gpu:  # its gradient is a difference, which magnifies eager's errors
+        raise Unsupported(f"eager rounds each step to {op.dtype}, except where its loop is vectorised.")
+    return special.scaled_bessel_i(0, operand(x, op.dtype))
 
 
 @elementwise("polygamma")
