@@ -44,6 +44,14 @@ def scattered(read: Element, terms: Array, givens: Mapping[Node, Array]) -> Arra
     return scatter_add(x.extents, reductions.summed_to(casts.widen(terms), at[0].extents), at)
 
 
+def is_bucket(read: Element) -> bool:
+    """Whether its index is computed from both positions, as a relative position's bucket is.
+
+    Many of a row's scores may then share an element, whose gradient needs the exact D from a pass of its own.
+    """
+    return {I, J} <= givens_in(read.args) and J not in read.args
+
+
 def _kept(value: Array) -> Node:
     return where(Array(KEPT), casts.convert(value, dt.float32), 0).node
 

@@ -238,6 +238,10 @@ class AttentionCall:
         of_k = Result("weighted", shared, of_score.node, _float(_times(scale, units.q)), QUERY)
         of_v = Result("weighted", shared, value.node, _float(_times(dropout_scale, units.cotangent)), COTANGENT)
         _, sensitivities = self.score_gradients(weight)
+        if buckets := list(filter(cotangents.is_bucket, of_elements)):
+            (exact,) = self._results(operands, [Result("sum", dt.float32, where(Array(KEPT), weight * dp, 0).node)])
+            _, corrected = self.score_gradients(weight * (dp - self._of_row(exact + (mean - rough))))
+            of_elements |= {read: corrected[read] for read in buckets}
         reads = cotangents.ReadGradients(spec, of_elements, sensitivities, rough, weight * dp)
         of_queries = self._results(operands, [of_q, max_ds, *reads.results("queries")])
         of_keys = self._dk_dv(operands, of_k, of_v, reads.results("keys"))
