@@ -75,7 +75,7 @@ def test_associative_scan_has_eagers_gradient(hardware):
     assert "associative_scan" not in left(explanation)
 
 
-def test_a_function_that_we_lack_stays_in_pytorch():
+def test_a_function_that_we_lack_stays_in_pytorch(fresh_torch):
     def function(x):
         return associative_scan_op(lambda a, b: [a + b + 0 * torch.special.bessel_j0(b)], [x], ())[0]
 
@@ -83,6 +83,7 @@ def test_a_function_that_we_lack_stays_in_pytorch():
     ours, explanation = compiled(function, fullgraph=True)
     torch.testing.assert_close(ours(x), function(x))
     assert "not one of our elementwise ops" in str(explanation)
+    assert "its body runs in eager, one op at a time" in fresh_torch.pop()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -32,7 +32,8 @@ class Computed(NamedTuple):
 class Kernel:
     """One launch. `ops` are what it fuses, and `bytes_moved` is its minimum memory traffic at the planned sizes.
 
-    In a profile, the sizes are the call's, and it also has `microseconds` and `share_of_ceiling`.
+    In a profile, the sizes are the call's, and it also has `microseconds` and `share_of_ceiling`. In an explanation of
+    a PyTorch model, `locations` are the lines of its ops, each as "file:line".
     """
 
     name: str
@@ -48,6 +49,7 @@ class Kernel:
     _number: int | None = field(default=None, repr=False)  # its place in the automatic plan, if its schedule needs one
     microseconds: float | None = field(default=None, repr=False)
     share_of_ceiling: float | None = field(default=None, repr=False)
+    locations: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def schedule(self) -> str:
@@ -115,6 +117,8 @@ class PlanSummary:
     def _facts(self, kernel: Kernel) -> dict[str, str]:
         """What the text and the page say about a kernel, by verb."""
         code, facts = kernel._code, {"fuses": ", ".join(kernel.ops), "moves": units.size(kernel.bytes_moved)}
+        if kernel.locations:
+            facts["from"] = units.places(kernel.locations)
         if kernel.microseconds:
             facts["takes"] = self._speed(kernel)
         threads = f" of {code.threads[0]}x{code.threads[1]} threads" if self._target.is_gpu else ""

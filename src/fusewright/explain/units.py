@@ -1,6 +1,7 @@
 """Quantities as text."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 
 
 def _scaled(amount: float, units: Sequence[str], digits: int) -> str:
@@ -30,3 +31,14 @@ def share(fraction: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def places(locations: Iterable[str]) -> str:
+    """Lines of source, each given as "file:line". A path starts at the working directory or at its package."""
+    shown, seen = [], set()
+    for location in locations:
+        path = location.rpartition(":")[0]
+        short = location.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+        shown.append(os.path.basename(short) if path in seen else short)
+        seen.add(path)
+    return ", ".join(shown)

@@ -32,7 +32,7 @@ from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.prepare import prepare
-from fusewright.torch.report import FATAL_ERRORS, Listener, Parts, describe, first_line, log
+from fusewright.torch.report import FATAL_ERRORS, Listener, Parts, describe, first_line, log, warn_if_slow
 from fusewright.torch.runtime import direct, tangents, wrappers
 from fusewright.torch.runtime.graph_cache import mark_static_inputs
 from fusewright.torch.runtime.host_code import HostCode
@@ -106,6 +106,7 @@ class Compilers:
         self.saved_dtypes: dict[str, Any] = {}
         self.why_not_stored: str | None = None  # why no other process may use the graphs
         self._reported: set[str] = set()
+        self._warned: set[str] = set()
 
     def adopt(self, graph: CompiledGraph, inputs: Sequence[Any]) -> None:
         kind, found = graph.description.kind, graph.description.interface.tangents
@@ -121,6 +122,7 @@ class Compilers:
         return program.code
 
     def report(self, kind: str, parts: Parts) -> None:
+        warn_if_slow(parts, self._warned)
         if kind in self._reported:
             log.info("compiled again, %s", describe(kind, parts))
         else:

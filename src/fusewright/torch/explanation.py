@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from fusewright.api.traceable import name_of
-from fusewright.explain import page, units
+from fusewright.explain import units
 from fusewright.plan import Kernel, Plan
 from fusewright.torch.compiler import compile_graph
 from fusewright.torch.options import parse
 from fusewright.torch.report import Fallback, Parts, describe
-from fusewright.torch.runtime.profiling import TimedGraph
 
 
 class Explanation:
@@ -47,30 +46,33 @@ class Explanation:
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained page: the running order, each distinct plan's graph, and the kernels' source."""
-        page.write(path, page.of_graphs(self._title, self._graphs))
+        from fusewright.explain import page  # on first use, to keep the back end's import short
 
-    def _backend(self, options: Mapping[str, Any] | None, timed: bool = False) -> Callable[..., Any]:
+        def shown(part: Plan | Fallback) -> Plan | page.LeftOp:
+            return part if isinstance(part, Plan) else page.LeftOp(*part, part.location, part.microseconds)
+
+        graphs = [(kind, list(map(shown, parts))) for kind, parts in self._graphs]
+        page.write(path, page.of_graphs(self._title, graphs))
+
+    def _backend(self, options: Mapping[str, Any] | None) -> Callable[..., Any]:
         """A back end that reports to this explanation, and compiles each backward pass along with its forward pass."""
         parsed = parse(options)
 
         def backend(module: Any, inputs: Sequence[Any]) -> Any:
-            first = len(self._graphs)
             with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-                compiled = compile_graph(module, inputs, parsed, lambda *graph: self._graphs.append(graph))
-            return TimedGraph(compiled, self._graphs, range(first, len(self._graphs))).run if timed else compiled
+                return compile_graph(module, inputs, parsed, lambda *graph: self._graphs.append(graph))
 
         return backend
 
-    def _call(self, function: Any, args: Any, kwargs: Any, options: Any, dynamic: Any, timed: bool) -> Explanation:
+    def _call(self, function: Any, args: Any, kwargs: Any, backend: Any, dynamic: Any) -> None:
         function = getattr(function, "_orig_mod", function)
         self._title = name_of(function)
-        compiled = torch.compile(function, backend=self._backend(options, timed), dynamic=dynamic)
+        compiled = torch.compile(function, backend=backend, dynamic=dynamic)
         torch.compiler.reset()
         try:
             compiled(*args, **kwargs)
         finally:
             torch.compiler.reset()
-        return self
 
 
 def explain(
@@ -85,7 +87,9 @@ def explain(
 
     `options` and `dynamic` are those of `torch.compile`. Dynamo's caches are cleared before and after.
     """
-    return Explanation()._call(function, args, kwargs, options, dynamic, timed=False)
+    explanation = Explanation()
+    explanation._call(function, args, kwargs, explanation._backend(options), dynamic)
+    return explanation
 
 
 def profile(
@@ -96,8 +100,19 @@ def profile(
     dynamic: bool | None = None,
     **kwargs: Any,
 ) -> Explanation:
-    """As `explain`, with each kernel's measured time and its share of the device's memory bandwidth.
+    """As `explain`, with the time of each kernel and each fallback, and each kernel's share of the memory bandwidth.
 
     Backward passes are timed too, and leave no gradients. Tensors and random state end as after one call.
     """
-    return Explanation()._call(function, args, kwargs, options, dynamic, timed=True)
+    from fusewright.torch.runtime import profiling  # on first use, since it loads the planner
+
+    explanation, timer = Explanation(), profiling.Timer()
+    untimed = explanation._backend(options)
+
+    def backend(module: Any, inputs: Sequence[Any]) -> Any:
+        with timer.watching():
+            return profiling.with_backward(untimed(module, inputs))
+
+    explanation._call(function, args, kwargs, backend, dynamic)
+    explanation._graphs = [(kind, timer.timed(parts)) for kind, parts in explanation._graphs]
+    return explanation

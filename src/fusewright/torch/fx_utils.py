@@ -44,6 +44,8 @@ def insert_traced(before: fx.Node, value: Any, target: Any, /, *args: Any, **opt
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, options)
     node.meta["val"] = value
+    if "stack_trace" in before.meta:
+        node.meta["stack_trace"] = before.meta["stack_trace"]
     return node
 
 
@@ -52,7 +54,7 @@ def insert_call(before: fx.Node, target: Any, /, *args: Any, **options: Any) -> 
     value = target(*mapped(lambda arg: arg.meta["val"], args, fx.Node), **options)
     node = insert_traced(before, value, target, *args, **options)
     tags = {name: tag for name, tag in before.meta.items() if name.startswith("partitioner") or name == "custom"}
-    node.meta = tags | {"val": value}
+    node.meta |= tags
     return node
 
 

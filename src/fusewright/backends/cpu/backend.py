@@ -68,8 +68,8 @@ class CpuBackend(Backend):
         pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
 
         def launch(_stream: int, work: int, *arguments: Any) -> None:
-            if active := recording.this_thread.recording:
-                active.add(code, function, pack(*arguments), work >= _THREADED_WORK)
+            if intercept := recording.this_thread.interceptor:
+                intercept(code, function, pack(*arguments), work >= _THREADED_WORK)
             elif failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
                 error, message = code.failures[failed - 1]
                 raise error(message)

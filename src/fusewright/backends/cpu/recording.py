@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fusewright.backends.cpu import compiler, openmp
@@ -34,11 +34,31 @@ class _Launch(ctypes.Structure):
 
 
 class _Thread(threading.local):
-    #: What this thread's launches go to.
     recording: Recording | None = None
+    #: If there is one, this thread's launches go to it. It takes what `Recording.add` does.
+    interceptor: Callable[[KernelCode, Any, bytes, bool], None] | None = None
 
 
 this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def annotating(scope: Callable[[str], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """A context in which each kernel runs inside a scope with its name, as for a profiler."""
+
+    def launch(code: KernelCode, kernel: Any, arguments: bytes, is_large: bool) -> None:
+        with scope(code.name):
+            failed = kernel(arguments, is_large and openmp.this_thread.may_start_team)
+        if failed:
+            error, message = code.failures[failed - 1]
+            raise error(message)
+
+    before = this_thread.interceptor
+    this_thread.interceptor = before or launch
+    try:
+        yield
+    finally:
+        this_thread.interceptor = before
 
 
 @functools.cache
@@ -52,22 +72,28 @@ class Recording:
     def __init__(self) -> None:
         self.codes: list[KernelCode] = []
         self._launches: list[_Launch] = []
+        self._calls: list[tuple[KernelCode, Any, bytes, bool]] = []
         self._table: Any = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        this_thread.recording = self
+        this_thread.recording, this_thread.interceptor = self, self.add
         try:
             yield
         finally:
-            this_thread.recording = None
+            this_thread.recording = this_thread.interceptor = None
         self._table = (_Launch * len(self._launches))(*self._launches)
 
     def add(self, code: KernelCode, kernel: Any, arguments: bytes, is_large: bool) -> None:
         self.codes.append(code)
+        self._calls.append((code, kernel, arguments, is_large))
         self._launches.append(_Launch(ctypes.cast(kernel, ctypes.c_void_p), arguments, is_large))
 
     def replay(self) -> None:
+        if intercept := this_thread.interceptor:
+            for call in self._calls:
+                intercept(*call)
+            return
         position = ctypes.c_int()
         if failed := _loop()(self._table, len(self._table), openmp.this_thread.may_start_team, ctypes.byref(position)):
             error, message = self.codes[position.value].failures[failed - 1]

@@ -14,10 +14,19 @@ from typing import NamedTuple, TypeAlias
 from fusewright.explain import units
 from fusewright.explain.page.drawing import drawing
 from fusewright.explain.page.markup import Content, Markup, opening, tag
-from fusewright.explain.summary import Kernel, PlanSummary, total_time
+from fusewright.explain.summary import Kernel, PlanSummary
 
-#: A plan, or an op that PyTorch runs and the reason.
-Part: TypeAlias = PlanSummary | tuple[str, str]
+
+class LeftOp(NamedTuple):
+    """An op that PyTorch runs."""
+
+    op: str
+    reason: str
+    location: str | None
+    microseconds: float | None
+
+
+Part: TypeAlias = PlanSummary | LeftOp
 #: Its kind, such as "forward", and its parts in running order.
 Graph: TypeAlias = tuple[str, Sequence[Part]]
 
@@ -67,8 +76,19 @@ def _entries(runs: Mapping[PlanSummary, int], numbered: bool) -> dict[PlanSummar
     }
 
 
+def _from(locations: Sequence[str]) -> Content:
+    """The first of the lines that a row comes from. A kernel's details have them all."""
+    more = f" and {len(locations) - 1} more" if len(locations) > 1 else ""
+    return (" ", tag("span", units.places(locations[:1]), more, class_="from")) if locations else None
+
+
+def _left_row(text: Content, part: LeftOp, *figures: Content) -> Content:
+    what = tag("span", text, _from([part.location] if part.location else ()), class_="ops")
+    return tag("span", "PyTorch", class_="chip"), what, tag("span", figures, class_="figures")
+
+
 def _row(entry: _Entry, before: Content, *after: Content) -> Markup:
-    name = tag("span", ", ".join(entry.kernel.ops), class_="ops")
+    name = tag("span", ", ".join(entry.kernel.ops), _from(entry.kernel.locations), class_="ops")
     return tag("button", before, name, tag("span", after, class_="figures"), class_="row", **entry.control)
 
 
@@ -105,7 +125,7 @@ def _interruptions(graphs: Sequence[Graph]) -> dict[PlanSummary, list[str]]:
     found: dict[PlanSummary, dict[str, None]] = collections.defaultdict(dict)
     for before, part in (pair for _, parts in graphs for pair in itertools.pairwise(parts)):
         if isinstance(part, PlanSummary) and not isinstance(before, PlanSummary):
-            found[part][f"it follows {before[0]}, which is left to PyTorch: {before[1]}"] = None
+            found[part][f"it follows {before.op}, which is left to PyTorch: {before.reason}"] = None
     return {plan: list(reasons) for plan, reasons in found.items()}
 
 
@@ -160,15 +180,23 @@ def _times(count: int) -> str:
     return f"{count} \N{MULTIPLICATION SIGN} " if count > 1 else ""
 
 
-def _slowest(entries: Sequence[_Entry]) -> Content:
-    total, rows = sum(entry.time for entry in entries), []
-    for entry in sorted((entry for entry in entries if entry.time), key=lambda entry: -entry.time)[:_SLOWEST]:
-        time = _times(entry.runs) + units.duration(entry.time / entry.runs)
-        share = _bar(entry.time / total, f"{units.share(entry.time / total)} of time")
-        rows.append(_row(entry, _plan_chip(entry), tag("span", time), share))
+def _slowest(entries: Sequence[_Entry], parts: Sequence[Part]) -> Content:
+    times: dict[_Entry | LeftOp, tuple[float, int]] = {entry: (entry.time, entry.runs) for entry in entries}
+    for part, runs in collections.Counter(part for part in parts if isinstance(part, LeftOp)).items():
+        times[part] = (part.microseconds or 0) * runs, runs
+    total, rows = sum(time for time, _ in times.values()), []
+    for item, (time, runs) in sorted(times.items(), key=lambda pair: -pair[1][0])[:_SLOWEST]:
+        if not time:
+            break
+        each = tag("span", _times(runs) + units.duration(time / runs))
+        share = _bar(time / total, f"{units.share(time / total)} of time")
+        if isinstance(item, LeftOp):
+            rows.append(tag("div", _left_row(item.op, item, each, share), class_="fallback", style="--hue:40"))
+        else:
+            rows.append(_row(item, _plan_chip(item), each, share))
     if len(rows) <= 1:
         return None
-    return tag("h2", "Where our kernels' time goes"), tag("div", rows, class_="card slowest")
+    return tag("h2", "Where the time goes"), tag("div", rows, class_="card slowest")
 
 
 def _steps(part: Part, count: int, entries: Mapping[PlanSummary, Sequence[_Entry]]) -> Iterator[Markup]:
@@ -177,9 +205,9 @@ def _steps(part: Part, count: int, entries: Mapping[PlanSummary, Sequence[_Entry
             link = tag("a", "graph", href=f"#plan-{entry.plan_number}", aria_label=f"Graph of plan {entry.plan_number}")
             yield tag("li", _row(entry, _plan_chip(entry), _speed(entry)), link)
     else:
-        op, reason = part
-        text = tag("span", tag("code", _times(count), op), ": ", tag("span", reason, class_="aside"))
-        yield tag("li", tag("span", "PyTorch", class_="chip"), text, class_="fallback")
+        name, reason = tag("code", _times(count), part.op), tag("span", part.reason, class_="aside")
+        time = tag("span", units.duration(part.microseconds)) if part.microseconds else None
+        yield tag("li", _left_row((name, ": ", reason), part, time), class_="fallback")
 
 
 def _repeats(items: Sequence[Part], start: int, period: int) -> int:
@@ -217,12 +245,14 @@ def _order(kind: str, parts: Sequence[Part], entries: Mapping[PlanSummary, Seque
 
 def _figures(parts: Sequence[Part]) -> dict[str, str]:
     kernels = [kernel for part in parts if isinstance(part, PlanSummary) for kernel in part.kernels]
-    left, time = sum(not isinstance(part, PlanSummary) for part in parts), total_time(kernels)
+    left = [part.microseconds or 0 for part in parts if isinstance(part, LeftOp)]
+    time = sum(kernel.microseconds or 0 for kernel in kernels)
     figures = {
         "launch" if len(kernels) == 1 else "launches": str(len(kernels)),
         "moved": units.size(sum(kernel.bytes_moved for kernel in kernels)),
         "in kernels": units.duration(time) if time else "",
-        "left to PyTorch": units.counted(left, "op") if left else "",
+        "left to PyTorch": units.counted(len(left), "op") if left else "",
+        "in PyTorch": units.duration(sum(left)) if any(left) else "",
     }
     return {name: figure for name, figure in figures.items() if figure}
 
@@ -232,7 +262,7 @@ def _header(title: str, parts: Sequence[Part]) -> Markup:
     ceilings = {f"ceiling for {x._target}": units.rate(x._ceiling, "B") for x in plans if x._ceiling}
     tiles = (tag("div", tag("dt", name), tag("dd", figure)) for name, figure in (_figures(parts) | ceilings).items())
     note = (
-        "Each kernel was timed by itself. The ceiling is the rate of a plain streaming kernel; "
+        "Each kernel and op was timed by itself. The ceiling is the rate of a plain streaming kernel; "
         "a kernel that mostly reads, or whose arrays stay in a CPU's cache, can pass it."
     )
     return tag(
@@ -277,7 +307,7 @@ def of_graphs(title: str, graphs: Sequence[Graph]) -> str:
     order = (tag("h2", "Running order"), [_order(kind, own, entries) for kind, own in graphs]) if graphs else None
     interruptions = _interruptions(graphs)
     details = (_details(entry, interruptions.get(entry.plan, ())) for entry in every)
-    return _document(title, parts, details, _slowest(every), order, _plans(entries, "Distinct plans"))
+    return _document(title, parts, details, _slowest(every, parts), order, _plans(entries, "Distinct plans"))
 
 
 def write(path: str | os.PathLike[str], document: str) -> None:

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
-from fusewright.backends.cpu.recording import this_thread
+from fusewright.backends.cpu.recording import annotating, this_thread
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, Deferred, DTypeError
 from fusewright.runtime.adapters import KNOWN
 from fusewright.runtime.adapters.base import Adapter, Caller, Recogniser, TensorView, alignment, recognise_none
-from fusewright.runtime.executable import Empty
+from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import HOST, Device, Layout
 
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in (dt.DTYPES | dt.CODES).items() if hasattr(torch, name)}
@@ -39,6 +39,10 @@ _current_device = _private("_cuda_getDevice", torch.cuda.current_device)
 _increment_versions = _private("_increment_version", torch.autograd.graph.increment_version)
 #: The level is negative outside forward mode. Without it, every tensor is asked for its tangent.
 _forward_mode = forward_ad if hasattr(forward_ad, "_current_level") else types.SimpleNamespace(_current_level=0)
+#: Its flag says whether `torch.profiler` is on. Without it, a profile does not list CPU kernels.
+profiling = profiler if hasattr(profiler, "_is_profiler_enabled") else types.SimpleNamespace(_is_profiler_enabled=False)
+#: A context in which `torch.profiler` lists this thread's CPU kernels. It sees a GPU's by itself.
+kernels_in_profile = functools.partial(annotating, _private("_profiler._RecordFunctionFast", profiler.record_function))
 
 
 def _has_tangent(tensor: Any) -> bool:
@@ -120,9 +124,15 @@ class Torch(Adapter):
         allocate = _ALLOCATORS[device.kind]
         quickly = empty if allocate is None else _emptier(allocate)
         if device.kind == "cpu":  # a recording supplies its own memory, through the dispatcher
-            return lambda run, pointers, numbers, _: run(
-                pointers, numbers, empty if this_thread.recording else quickly, 0
-            )
+
+            def call(run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Any) -> tuple[Any, ...] | None:
+                chosen = empty if this_thread.recording else quickly
+                if not profiling._is_profiler_enabled:
+                    return run(pointers, numbers, chosen, 0)
+                with kernels_in_profile():
+                    return run(pointers, numbers, chosen, 0)
+
+            return call
         return lambda run, pointers, numbers, _: run(
             pointers, numbers, quickly if _current_device() == number else empty, _current_stream(number)
         )

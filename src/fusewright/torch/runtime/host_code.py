@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -16,6 +20,7 @@ from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.executable import Settled
 from fusewright.system.frames import with_room_for_calls
 from fusewright.torch import custom_ops
+from fusewright.torch.locations import located
 from fusewright.torch.metadata import device_of, leaves
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log, op_name
 from fusewright.torch.runtime.region import Region, RegionSpec
@@ -68,6 +73,7 @@ class Call(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     fallback: Fallback | None  # None if it launches nothing
+    why_slow: str | None
 
 
 class RegionCall(NamedTuple):
@@ -77,6 +83,19 @@ class RegionCall(NamedTuple):
     examples: Sequence[Any]  # the arguments' metadata in the first call
     settled: Settled
     refusal: str | None = None  # why it has no plan
+
+
+class Watcher(Protocol):
+    """Wraps the function of each step that launches anything, as for a profile. The part stands for that step."""
+
+    def call(self, call: Call, part: Fallback, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def region(self, part: Plan, locate: Callable[[Plan], Plan], function: Callable[..., Any]) -> Callable[..., Any]:
+        """`locate` gives any plan of the region this step's locations."""
+
+
+#: The watcher of the host code that is made now.
+WATCHER: ContextVar[Watcher | None] = ContextVar("fusewright watcher", default=None)
 
 
 def _log_source(title: str, source: str) -> None:
@@ -96,7 +115,8 @@ def _first_plan(region: Region, examples: Sequence[Any]) -> Plan:
 class HostCode:
     """Takes steps one at a time, and starts to build each region's kernels. `finish` then defines `run`.
 
-    Constants reach the source through its scope, so that it contains no text of the user's.
+    Constants reach the source through its scope, so that it contains no text of the user's. Locations are not part of
+    the steps, since a line may have moved by the time that another process loads them.
     """
 
     run: Run
@@ -109,6 +129,8 @@ class HostCode:
         self.parts: list[Plan | Fallback] = []
         self._regions: dict[int, tuple[RegionSpec, Region]] = {}  # by the spec's identity
         self._plans: dict[tuple[Region, str], Plan] = {}
+        self._located: dict[tuple[Any, ...], Plan] = {}
+        self._watcher = WATCHER.get()
         self._bodies: list[HostCode] = []
         self._scope: dict[str, Any] = {}
         self._lines = [f"[{', '.join(str(Variable(at)) for at in range(num_inputs))}] = args; args.clear()"]
@@ -148,19 +170,21 @@ class HostCode:
         items = "".join(f"{self._text(item)}, " for item in value)
         return f"({items})" if isinstance(value, tuple) else f"[{items}]"
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, location: str | None = None) -> None:
         self.steps.append(call)
         function = call.function
         if isinstance(function, CollapsedView):
             function = function.function()
         elif custom_ops.runnable(function) is function:
             function = custom_ops.fastest_callable(function)
+        if call.fallback:
+            self.parts.append(part := call.fallback._with(location=location, _why_slow=call.why_slow))
+            if self._watcher:
+                function = self._watcher.call(call, part, function)
         args = list(map(self._text, call.args))
         if call.kwargs:
             args.append(f"**{self._text(dict(call.kwargs))}")
         self._lines.append(f"{call.result} = {self._constant(function)}({', '.join(args)})")
-        if call.fallback:
-            self.parts.append(call.fallback)
 
     def _planned(self, region: Region, examples: Sequence[Any]) -> Plan:
         """Plans the region for the first call, and starts to build its kernels in the background."""
@@ -175,8 +199,17 @@ class HostCode:
             self._plans[key] = plan
         return self._plans[key]
 
-    def add_region(self, call: RegionCall) -> Plan | None:
-        """Returns the first call's plan. If that is None, PyTorch runs the region's ops."""
+    def _locate(self, spec: RegionSpec, locations: tuple[str | None, ...], plan: Plan) -> Plan:
+        """Layers that come from the same lines get the same object."""
+        if not any(locations):
+            return plan
+        if (key := (plan, locations)) not in self._located:
+            names = [step.name for step in spec.steps]
+            self._located[key] = located(plan, names + ["copy"] * (len(locations) - len(names)), locations)
+        return self._located[key]
+
+    def add_region(self, call: RegionCall, locations: Sequence[str | None] = ()) -> Plan | None:
+        """Returns the first call's plan, or None if PyTorch runs the ops. `locations` are of its steps, then writes."""
         if id(call.spec) not in self._regions:
             self._regions[id(call.spec)] = call.spec, Region.of(call.spec)
         _, region = self._regions[id(call.spec)]
@@ -189,12 +222,18 @@ class HostCode:
             refusal = f"planning failed: {error}"
         self.steps.append(call._replace(spec=region.spec, refusal=refusal))
         if refusal:
-            self.parts += (Fallback(op_name(step.target), refusal) for step in region.spec.steps if step.op)
+            for step, location in itertools.zip_longest(region.spec.steps, locations):
+                if step and step.op:
+                    self.parts.append(Fallback(op_name(step.target), refusal)._with(location=location))
             function = region.eager_call_site()
         else:
             assert plan is not None
-            self.parts.append(plan)
-            function = region.call_site(call.settled)
+            locate = functools.partial(self._locate, region.spec, tuple(locations))
+            part, function = locate(plan), region.call_site(call.settled)
+            if self._watcher:
+                part = copy.copy(part)
+                function = self._watcher.region(part, locate, function)
+            self.parts.append(part)
         parameters = region.spec.parameters
         args = [self._text(x) + (".item()" if p.from_host else "") for x, p in zip(call.args, parameters, strict=True)]
         count = sum(bool(p.dtype) and not p.from_host for p in parameters)

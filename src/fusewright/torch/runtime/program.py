@@ -10,7 +10,7 @@ from torch import fx
 from fusewright.api.specializations import Settings
 from fusewright.fusion.ordering import reached
 from fusewright.runtime.executable import Settled
-from fusewright.torch import custom_ops
+from fusewright.torch import custom_ops, fallbacks, locations
 from fusewright.torch.aliasing import alias_users, base_of, is_view, is_written, mutates
 from fusewright.torch.metadata import TensorMetadata, device_of, mapped
 from fusewright.torch.partition import bodies, passes
@@ -20,7 +20,6 @@ from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
 from fusewright.torch.partition.segments import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
-from fusewright.torch.report import Fallback, op_name
 from fusewright.torch.runtime.host_code import Call, CollapsedView, HostCode, RegionCall, Variable
 from fusewright.torch.runtime.region import OpCall, Parameter, Ref, RegionSpec
 
@@ -178,9 +177,8 @@ class Program:
             is_kept = custom_ops.runnable(node.target) is node.target or is_written(node)
             function = node.target if is_kept else custom_ops.runnable(node.target)
             args, kwargs = self._values((node.args, node.kwargs))
-        reason = self._support.reasons.get(node)
-        fallback = None if reason is None else Fallback(op_name(node.target), reason)
-        self.code.add(Call(self._bind(node), function, args, kwargs, fallback))
+        call = Call(self._bind(node), function, args, kwargs, *fallbacks.described(node, self._support))
+        self.code.add(call, call.fallback and locations.of_node(node))
         for user in node.users:  # so that a tuple does not keep all its items alive
             if user.target is operator.getitem and user in self._stored and len(user.all_input_nodes) == 1:
                 self._call(user)
@@ -227,7 +225,7 @@ class Program:
         )
         args, examples = self._values(subgraph.inputs), list(map(support.metadata, subgraph.inputs))
         call = RegionCall(list(map(self._bind, outputs)), spec, args, examples, self._settled(subgraph))
-        plan = self.code.add_region(call)
+        plan = self.code.add_region(call, list(map(locations.of_node, (*subgraph.steps, *subgraph.writes))))
         if plan is None:
             self._launched.clear()
         elif plan.kernels:

@@ -27,6 +27,7 @@ from fusewright.ops.trace import current, guards
 from fusewright.plan import Plan
 from fusewright.runtime.executable import Settled
 from fusewright.torch import custom_ops
+from fusewright.torch.locations import Label
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.indexing import write
 from fusewright.torch.lowering.registry import Op, Unsupported
@@ -59,6 +60,13 @@ class OpCall(NamedTuple):
     args: Any
     kwargs: Any
 
+    @property
+    def name(self) -> str:
+        """Its name among a kernel's ops."""
+        if self.op is None:
+            return "copy" if self.target is custom_ops.WRITE else ""
+        return str(self.target.overloadpacket.__name__.strip("_").removeprefix("native_"))
+
 
 class RegionSpec(NamedTuple):
     """Everything that defines a region. Its repr is the key by which identical regions are shared."""
@@ -85,8 +93,9 @@ def _traced(spec: RegionSpec, args: Sequence[Any]) -> tuple[Array, ...]:
     """The function that is traced. It is not a Region method, since `fw.jit` would search `self` for arrays."""
     _, parameters, steps, outputs, writes, _ = spec
     values: list[Any] = [_received(*pair) for pair in zip(parameters, args, strict=False)]
-    for step in steps:
-        values.append(_lowered(step, *mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)))
+    for position, step in enumerate(steps):
+        arguments = mapped(lambda ref: values[ref.position], (step.args, step.kwargs), Ref)
+        values.append(_lowered(step, Label.of(step.name, position), *arguments))
     results = [values[ref.position].copy() for ref, _ in outputs]
     needed = [x.node for x in (*results, *(values[new.position] for _, new in writes))]
     checks = _skipped_checks([x.node for x in leaves(values, Array)], needed)
@@ -107,14 +116,13 @@ def _received(parameter: Parameter, value: Any) -> Any:
     return value.copy()
 
 
-def _lowered(step: OpCall, args: Any, kwargs: Any) -> Any:
+def _lowered(step: OpCall, label: str, args: Any, kwargs: Any) -> Any:
     op = step.op
     if step.target is custom_ops.WRITE:
-        return current().labelled("copy", lambda: write(*args))
+        return current().labelled(label, lambda: write(*args))
     if op is None:
         return operator.getitem(*args)
-    name = step.target.overloadpacket.__name__.strip("_").removeprefix("native_")
-    results = current().labelled(name, lambda: tuple(registry.lower(step.target, op, args, kwargs)))
+    results = current().labelled(label, lambda: tuple(registry.lower(step.target, op, args, kwargs)))
     returns = step.target._schema.returns
     return results[0] if len(returns) == 1 and isinstance(returns[0].type, torch.TensorType) else results
 

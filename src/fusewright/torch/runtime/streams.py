@@ -15,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusewright.backends.cpu.recording import NotRecorded, Recording
+from fusewright.runtime.adapters.torch import kernels_in_profile, profiling
 from fusewright.torch import contexts
 from fusewright.torch.aliasing import shares_memory
 from fusewright.torch.metadata import leaves
@@ -98,6 +99,14 @@ class _InArena(TorchDispatchMode):  # type: ignore[misc]
         return x.set_(self._allocate(x.untyped_storage().nbytes()), 0, x.shape, x.stride())
 
 
+class _ProfiledRecording(Recording):
+    def replay(self) -> None:
+        if not profiling._is_profiler_enabled:
+            return super().replay()
+        with kernels_in_profile():
+            return super().replay()
+
+
 class _CpuThread(Stream):
     def __init__(self) -> None:
         self.lock = contextlib.nullcontext()  # no other thread has these graphs
@@ -105,7 +114,7 @@ class _CpuThread(Stream):
 
     def capture(self, work: Callable[[], Any], shares_pool: bool, bytes_in: int) -> tuple[Any, Any]:
         assert shares_pool
-        recording = Recording()
+        recording = _ProfiledRecording()
         with recording.active(), _InArena(self._arena):
             outputs = work()
         bytes_out = sum(x.nbytes for x in leaves(outputs, torch.Tensor))
