@@ -241,7 +241,7 @@ def test_layers_under_autocast_and_a_checkpoint(hardware):
             x = flex_attention(x.float(), k, v, block_mask=blocks)
             return checkpoint(flex_attention, x.float(), k, v, block_mask=blocks, use_reentrant=False)
 
-    ours, explanation = compiled(model, fullgraph=True)
+    ours, explanation = compiled(model, {"library_calls": False}, fullgraph=True)
     got, want = ours(*args), args[0]
     for _ in range(3):
         want = written_out(want, *args[1:], mask_mod=causal)[0]

@@ -99,6 +99,7 @@ def test_numbers_from_tensors(hardware):
     check(function, [rows_and_mask(count, hardware) for count in (3, 0, 1, 17)], {ITEM})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot trace such a power")
 def test_a_number_that_a_plan_would_fix_is_left_to_pytorch(hardware):
     """Eager also rejects a negative power of integers."""
 
