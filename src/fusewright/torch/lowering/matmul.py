@@ -66,8 +66,8 @@ class _Geometry(NamedTuple):
     groups: Any
 
     def options(self, op: Op, x: Array) -> dict[str, Any]:
-        if x.dtype.kind != "f":
-            raise Unsupported("its tensors are integers.")
+        if x.dtype.kind != "f" and x.dtype is not dt.int64:
+            raise Unsupported("its tensors are integers of fewer than 64 bits.")
         given = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
         each = {name: tuple(items) if len(items) > 1 else items[0] for name, items in given.items()}
         return each | {"groups": self.groups, "tf32": op.tf32}

@@ -9,7 +9,7 @@ from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.ops.creation import zeros
 from fusewright.ops.elementwise import fma, rsqrt
-from fusewright.torch.lowering.registry import Op, Result, lowers
+from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 
 
 def _last_axes(x: Array, shape: Sequence[int]) -> tuple[int, ...]:
@@ -107,14 +107,22 @@ def _batch_norm_alone(op: Op, x: Array, weight: Any, bias: Any, *options: Any) -
     return _batch_norm(op, x, weight, bias, None, None, *options)[:3]
 
 
+@lowers("_batch_norm_with_update_functional", widens=True)
+def _batch_norm_updating(op: Op, x: Array, weight: Any, bias: Any, means: Any, variances: Any, *rest: Any) -> Result:
+    if op.on_gpu:
+        raise Unsupported("it may call cuDNN, whose backward op needs a workspace from it.")
+    y, mean, inverse, *running = _batch_norm(op, x, weight, bias, means, variances, True, *rest)
+    return y, mean, inverse, zeros(0), *running
+
+
 @lowers("_native_batch_norm_legit_no_training", widens=True)
 def _batch_norm_frozen(op: Op, x: Array, weight: Any, bias: Any, means: Array, variances: Array, *rest: Any) -> Result:
     return _batch_norm(op, x, weight, bias, means, variances, False, *rest)[:3]
 
 
-@lowers("native_batch_norm_backward", widens=True)
+@lowers("native_batch_norm_backward", "batch_norm_backward", widens=True)
 def _batch_norm_backward(_: Op, g: Array, x: Array, weight: Any, *rest: Any) -> Result:
-    means, variances, mean, inverse, training, eps, __ = rest
+    means, variances, mean, inverse, training, eps, *__ = rest
     mean, inverse = (mean, inverse) if training else (means, rsqrt(variances + eps))
     axes, centred = (0, *range(2, x.ndim)), x - _by_channel(x, mean)[0]
     sums = nn.channel_sums(g, centred, inverse, axes, keepdims=False)

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array
-from fusewright.ops.elementwise import add, clip, isnan, maximum, minimum, where
+from fusewright.ops.elementwise import add, clip, fmod, isnan, maximum, minimum, where
 from fusewright.ops.windows import Taps, taps_of
 from fusewright.torch.lowering.registry import Result, Unsupported, lowers
 
@@ -134,11 +134,10 @@ def _divisor(windows: _Windows, chosen: Sequence[Array], counts_padding: bool, o
 
 
 def _average(x: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Result:
-    if x.dtype.kind != "f":
-        raise Unsupported("it averages integers.")
     taps, members = _members(x, windows)
     total = taps.fold(add, [where(inside, value, 0) for value, inside, _ in members])
-    return taps.result(total / _divisor(windows, taps.own, counts_padding, override))
+    divisor = _divisor(windows, taps.own, counts_padding, override)
+    return taps.result(total / divisor if x.dtype.kind == "f" else (total - fmod(total, divisor)) // divisor)
 
 
 def _average_backward(g: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Array:
