@@ -61,6 +61,13 @@ def test_a_matmul_of_rotated_inputs_is_ours(hardware):
     agrees(lambda x, turns: x @ rotated(x, turns).mT, x, turns, options={"library_calls": False})
 
 
+@pytest.mark.sampled(0)
+def test_a_cpu_leaves_a_large_multiplication_to_pytorch():
+    x, table = torch.randn(2, 300, 4, 64, requires_grad=True), torch.randn(400, 32, dtype=torch.complex64)
+    agrees(from_a_table, x, table, theirs={"fusewright.complex_multiply"})
+    agrees(from_a_table, x, table, options={"library_calls": False})
+
+
 def between_transforms(x, w):
     spectrum = torch.fft.rfft(x)
     return spectrum.real.sin(), torch.fft.irfft(spectrum.mT.mul(w[:, None]).mT)

@@ -79,6 +79,24 @@ def test_a_dynamic_resize_follows_its_ratio(options, hardware):
     assert not left(explanation)
 
 
+@pytest.mark.skipif(not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"), reason="this PyTorch has no such mode")
+@pytest.mark.sampled(0)
+def test_lanczos():
+    agrees(lambda x: F.interpolate(x, size=(17, 6), mode="lanczos", antialias=True), randn(2, 3, 7, 23))
+
+
+@pytest.mark.sampled(0)
+def test_nearest_takes_bytes(hardware):
+    x = torch.randint(256, (2, 3, 7, 23), dtype=torch.uint8, device=hardware)
+    agrees(lambda x: F.interpolate(x, size=(17, 6)), x)
+
+
+@pytest.mark.sampled(0)
+def test_integers_are_averaged_towards_zero():
+    x = torch.randint(-50, 50, (2, 3, 7, 9))
+    agrees(lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False), x)
+
+
 def test_an_infinite_gradient_reaches_only_the_inputs_that_were_read(hardware):
     def function(x):
         return F.interpolate(x, size=23, mode="linear")

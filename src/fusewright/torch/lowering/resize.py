@@ -6,7 +6,7 @@ consecutive outputs, so the backward pass is a gather too, and needs neither ato
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ from fusewright.torch.lowering.bands import MOST_UNROLLED, picked, positions, sp
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 
 #: One kernel reads at most this many elements for each result. With more, it stores an axis's result first.
-_MOST_READS = 25
+_MOST_READS, _MOST_CPU_READS = 25, 3
 #: Up to this length, float32 holds every position and every half of one.
 _LONGEST = 2**22
 #: A bound on the error of a position that is computed in float32, relative to the axis's length.
@@ -114,6 +114,10 @@ class _Axis:
     def real(self, x: Any) -> Array:
         return casts.convert(x, self.dtype)
 
+    def table(self, x: Array) -> Array:
+        """Positions or weights along the axis. A CPU loads them, since it would compute them again for every row."""
+        return x if self.on_gpu else stored(x)
+
     def require_one_meaning(self) -> None:
         if max(self.old, self.new) > _LONGEST:
             raise Unsupported(f"an axis has more than {_LONGEST} elements.")
@@ -147,7 +151,7 @@ class _Axis:
         """The gradient of the input. An output in which an input has no share cannot make its gradient NaN."""
         first, count = self.readers
         weights = stored(self.weight(first + positions(count)[:, None], positions(self.old)))
-        return _weighted(g, axis, first, weights, self.new)
+        return _weighted(g, axis, self.table(first), weights, self.new)
 
 
 def _weighted(x: Array, axis: int, first: Array, weights: Array, length: Any) -> Array:
@@ -156,7 +160,7 @@ def _weighted(x: Array, axis: int, first: Array, weights: Array, length: Any) ->
     def term(tap: Any) -> Array:
         values = picked(x, axis, minimum(first + tap, length - 1))
         weight = spread(weights if isinstance(tap, Array) else weights[tap], axis, values.ndim)
-        return where(weight != 0, values * weight, 0)
+        return where(weight != 0, values, 0) * weight
 
     return summed(weights.shape[0], axis, term)
 
@@ -182,7 +186,9 @@ class _Nearest(_Axis):
 
     def resized(self, x: Array, axis: int) -> Array:
         each = positions(self.new)
-        return picked(x, axis, each >> (self.repeats.bit_length() - 1) if self.repeats else self._source(each))
+        return picked(
+            x, axis, self.table(each >> (self.repeats.bit_length() - 1) if self.repeats else self._source(each))
+        )
 
     def _first_reader(self, source: Array) -> Array:
         """As eager's backward kernel on a GPU finds it, which rounds differently from its forward kernel."""
@@ -199,10 +205,10 @@ class _Nearest(_Axis):
         first = ceil(self.real(positions(self.old)) * (below / above) - (self._point + margin))
         return clip(_index(first), 0, self.new - count), count
 
-    def weight(self, output: Array, source: Array) -> Result:
+    def weight(self, output: Array, source: Array) -> Array:
         if self.on_gpu:
-            return (self._first_reader(source) <= output) & (output < self._first_reader(source + 1))
-        return self._source(output) == source
+            return self.real((self._first_reader(source) <= output) & (output < self._first_reader(source + 1)))
+        return self.real(self._source(output) == source)
 
     def pulled(self, g: Array, axis: int) -> Array:
         if times := self.repeats:
@@ -210,13 +216,7 @@ class _Nearest(_Axis):
             if times > MOST_UNROLLED:
                 return reduce.sum(groups, axis + 1)
             return functools.reduce(add, views.unstack(groups, axis=axis + 1))
-        first, count = self.readers
-
-        def term(tap: Any) -> Array:
-            values = picked(g, axis, first + tap)
-            return where(spread(self.weight(first + tap, positions(self.old)), axis, values.ndim), values, 0)
-
-        return summed(count, axis, term)
+        return super().pulled(g, axis)
 
 
 class _NearestExact(_Nearest):
@@ -239,6 +239,9 @@ class _Linear(_Axis):
 
     def resized(self, x: Array, axis: int) -> Array:
         sources = self._sources(positions(self.new))
+        if not self.on_gpu:
+            places, weights = (self.table(views.stack(column)) for column in zip(*sources, strict=True))
+            sources = list(zip(views.unstack(places), views.unstack(weights), strict=True))
         return functools.reduce(add, (picked(x, axis, at) * spread(weight, axis, x.ndim) for at, weight in sources))
 
     def weight(self, output: Array, source: Array) -> Array:
@@ -292,7 +295,8 @@ class _SmoothLinear(_Axis):
     def resized(self, x: Array, axis: int) -> Array:
         each = positions(self.new)
         first = self._span(each)[1]
-        return _weighted(x, axis, first, stored(self.weight(each, first + positions(self.taps)[:, None])), self.old)
+        weights = stored(self.weight(each, first + positions(self.taps)[:, None]))
+        return _weighted(x, axis, self.table(first), weights, self.old)
 
 
 class _SmoothCubic(_SmoothLinear):
@@ -330,26 +334,34 @@ def _axes(
     return found
 
 
-def _in_turn(x: Array, passes: Sequence[tuple[int, int, Callable[[Array, int], Array]]]) -> Array:
-    """Applies each pass along its axis. A pass comes with the number of elements that it reads for each result."""
+def _in_turn(x: Array, axes: dict[int, _Axis], is_backward: bool) -> Array:
+    """Applies each axis's pass. Those along inner axes gather single elements, so they run while x is smallest."""
+
+    def turn(position: int) -> tuple[bool, int]:
+        grows = (number.hint(axes[position].new) > number.hint(axes[position].old)) != is_backward
+        return grows, -position if grows else position
+
     reads = 1
-    for position, count, apply in passes:
-        if reads > 1 and reads * count > _MOST_READS:
+    for position in sorted(axes, key=turn):
+        axis = axes[position]
+        count = axis.readers[1] if is_backward else axis.taps
+        if isinstance(axis, _Nearest) and axis.repeats and count <= 2:  # it reads each element once, with no gather
+            count = 1
+        if reads > 1 and reads * count > (_MOST_READS if axis.on_gpu else _MOST_CPU_READS):
             x, reads = stored(x), 1
-        x, reads = apply(x, position), reads * count if count <= MOST_UNROLLED else 1
+        x = axis.pulled(x, position) if is_backward else axis.resized(x, position)
+        reads = reads * count if count <= MOST_UNROLLED else 1
     return x
 
 
 def _register(name: str, kind: type[_Axis]) -> None:
     @lowers(f"{name}.default", widens=not issubclass(kind, _Nearest))
     def forward(op: Op, x: Array, size: Sequence[Any], *options: Any) -> Result:
-        axes = _axes(kind, op, x.shape[2:], size, options)
-        return _in_turn(x, [(at, axis.taps, axis.resized) for at, axis in reversed(axes.items())])
+        return _in_turn(x, _axes(kind, op, x.shape[2:], size, options), is_backward=False)
 
     @lowers(f"{name}_backward.default", widens=True)
     def backward(op: Op, g: Array, _size: Any, shape: Sequence[Any], *options: Any) -> Result:
-        axes = _axes(kind, op, shape[2:], g.shape[2:], options)
-        return _in_turn(g, [(at, axis.readers[1], axis.pulled) for at, axis in axes.items()]) + 0  # never -0.0
+        return _in_turn(g, _axes(kind, op, shape[2:], g.shape[2:], options), is_backward=True) + 0  # never -0.0
 
 
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):

@@ -25,8 +25,14 @@ def _pair(real: torch.Tensor, imaginary: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(torch.complex(real, imaginary))
 
 
+def _as_complex(x: torch.Tensor) -> torch.Tensor:
+    """A view if it can be one. Our kernels may have laid a twin out differently than tracing did."""
+    is_paired = x.stride(-1) == 1 and all(step % 2 == 0 for step in (*x.stride()[:-1], x.storage_offset()))
+    return torch.view_as_complex(x) if is_paired else torch.complex(*x.unbind(-1))
+
+
 def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(torch.complex(*a.unbind(-1)) * torch.complex(*b.unbind(-1)))
+    return torch.view_as_real(_as_complex(a) * _as_complex(b))
 
 
 torch.library.custom_op("fusewright::complex_pair", _pair, mutates_args=()).register_fake(_pair)

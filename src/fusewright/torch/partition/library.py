@@ -1,4 +1,7 @@
-"""Chooses between our kernel for a matmul or convolution, and a library call followed by a separate epilogue."""
+"""Chooses between our kernel for a matmul or convolution, and a library call followed by a separate epilogue.
+
+On the CPU, a few other ops stay with PyTorch too, if their tensors are large.
+"""
 
 import math
 
@@ -9,7 +12,7 @@ from fusewright.backends.cpu import compiler
 from fusewright.ir.target import Target
 from fusewright.templates.matmul import config
 from fusewright.torch.fx_utils import packet
-from fusewright.torch.metadata import TensorMetadata, device_of
+from fusewright.torch.metadata import TensorMetadata, device_of, leaves
 from fusewright.torch.partition.fusibility import Fusibility
 from fusewright.torch.partition.matmul_ops import (
     CONVOLUTIONS,
@@ -48,6 +51,10 @@ _CPU_LEAST_GROUP_ROWS = 3
 _CPU_MEMORY_BOUND_ROWS = 4
 #: Writing a packed weight out takes as long as multiplying about 100 rows by it. With this many, MKL may gain more.
 _CPU_MOST_PACKED_ROWS = 1024
+#: On the CPU, our kernels for these ops load single elements, and take 2 to 6 times as long as PyTorch's.
+_CPU_GATHERS = ("grid_sampler_2d", "grid_sampler_2d_backward", "col2im", "complex_multiply")
+#: Up to this many elements, that costs less than a millisecond, and the op fuses with its neighbours.
+_CPU_MOST_GATHERED = 1 << 17
 
 
 def _passes_saved(node: fx.Node, fusibility: Fusibility) -> int:
@@ -115,9 +122,17 @@ def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -
     return None
 
 
+def _gathers_slowly(node: fx.Node, fusibility: Fusibility) -> bool:
+    tensors = leaves([fusibility.metadata(x) for x in (node, *node.all_input_nodes)], TensorMetadata)
+    is_large = any(math.prod(x.shape) > _CPU_MOST_GATHERED for x in tensors)
+    return is_large and not device_of(tensors[0].device).target.is_gpu
+
+
 def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
-    """The reason to leave a matmul or convolution to PyTorch's library. None for ours, and for any other op."""
+    """The reason to leave an op to PyTorch's library, though we have a kernel for it. None for ours."""
     kind = packet(node)
+    if getattr(kind, "__name__", "") in _CPU_GATHERS and _gathers_slowly(node, fusibility):
+        return "its library call is faster for these sizes on the CPU."
     if kind not in MATMULS and kind not in CONVOLUTIONS:
         return None
     a, b = map(fusibility.metadata, operands(node)[:2])
