@@ -59,6 +59,22 @@ def test_each_kernel_and_fallback_has_its_time_and_the_user_s_line(tmp_path):
     assert len(re.findall(r"left to PyTorch in [\d.]+ [um]s", str(profile))) == 2
 
 
+def test_a_plan_that_two_lines_share_is_listed_at_each_and_drawn_once(tmp_path):
+    def function(x):
+        first = torch.special.bessel_j0(x).sin()
+        return torch.special.bessel_j0(first).sin()
+
+    explanation, lines = (
+        fw.torch.explain(function, torch.randn(4)),
+        [line_of(function, x) for x in ("first =", "return")],
+    )
+    assert [x.locations for x in explanation.kernels] == [(line,) for line in lines]
+    explanation.write_html(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert page.count('class="card plan"') == 1 and "runs 2 times" in page
+    assert re.search(", ".join(f"[^<]*{line.rpartition('/')[2]}" for line in lines), page)
+
+
 def test_a_fallback_is_still_a_pair():
     (fallback,) = fw.torch.explain(lambda x: torch.special.bessel_j0(x), torch.randn(3)).fallbacks
     op, reason = fallback

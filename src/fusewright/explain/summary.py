@@ -117,8 +117,6 @@ class PlanSummary:
     def _facts(self, kernel: Kernel) -> dict[str, str]:
         """What the text and the page say about a kernel, by verb."""
         code, facts = kernel._code, {"fuses": ", ".join(kernel.ops), "moves": units.size(kernel.bytes_moved)}
-        if kernel.locations:
-            facts["from"] = units.places(kernel.locations)
         if kernel.microseconds:
             facts["takes"] = self._speed(kernel)
         threads = f" of {code.threads[0]}x{code.threads[1]} threads" if self._target.is_gpu else ""

@@ -1,6 +1,5 @@
 """Finds the line of the user's source that each op and kernel comes from, as "file:line"."""
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -56,11 +55,20 @@ def _steps_of(kernel: Kernel, names: Sequence[str]) -> list[int]:
     return sorted(steps) or [at for at, name in enumerate(names) if name in kernel.ops] or list(range(len(names)))
 
 
-def located(plan: Plan, names: Sequence[str], locations: Sequence[str | None]) -> Plan:
-    """A copy of a region's plan, whose kernels have their locations. Each of its steps has a name and a location."""
-    twin, kernels = copy.copy(plan), []
-    for kernel in plan.kernels:
-        own = filter(None, (locations[step] for step in _steps_of(kernel, names)))
-        kernels.append(dataclasses.replace(kernel, locations=tuple(dict.fromkeys(own))))
-    twin.kernels = tuple(kernels)
-    return twin
+class LocatedPlan(Plan):
+    """A region's plan at one place in a model, whose kernels have their locations. It equals the plan at any other."""
+
+    def __init__(self, plan: Plan, names: Sequence[str], locations: Sequence[str | None]) -> None:
+        """Each of the region's steps has a name and a location."""
+        vars(self).update(vars(plan))
+        self._shared, kernels = plan, []
+        for kernel in plan.kernels:
+            own = filter(None, (locations[step] for step in _steps_of(kernel, names)))
+            kernels.append(dataclasses.replace(kernel, locations=tuple(dict.fromkeys(own))))
+        self.kernels = tuple(kernels)
+
+    def __eq__(self, other: object) -> bool:
+        return self._shared is getattr(other, "_shared", other)
+
+    def __hash__(self) -> int:
+        return hash(self._shared)

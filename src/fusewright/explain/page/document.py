@@ -45,6 +45,7 @@ class _Entry(NamedTuple):
     plan_number: int | None  # None if the page is of one plan
     runs: int
     hue: int
+    locations: Sequence[str]  # wherever it runs, or in the running order at that one place
 
     @property
     def kernel(self) -> Kernel:
@@ -68,12 +69,19 @@ class _Entry(NamedTuple):
         return (self.kernel.microseconds or 0) * self.runs
 
 
-def _entries(runs: Mapping[PlanSummary, int], numbered: bool) -> dict[PlanSummary, list[_Entry]]:
+def _entries(parts: Sequence[Part], numbered: bool) -> dict[PlanSummary, list[_Entry]]:
+    """Equal plans are one plan at several places in a model."""
+    places = collections.defaultdict(list)
+    for part in parts:
+        if isinstance(part, PlanSummary) and part.kernels:
+            places[part].append(part.kernels)
     hues = (round(_FIRST_HUE + _GOLDEN_ANGLE * step) % 360 for step in itertools.count())
-    return {
-        plan: [_Entry(plan, at, number if numbered else None, count, next(hues)) for at in range(len(plan.kernels))]
-        for number, (plan, count) in enumerate(runs.items(), 1)
-    }
+    entries = collections.defaultdict(list)
+    for number, (plan, runs) in enumerate(places.items(), 1):
+        for at, launches in enumerate(zip(*runs, strict=True)):
+            lines = tuple(dict.fromkeys(line for kernel in launches for line in kernel.locations))
+            entries[plan].append(_Entry(plan, at, number if numbered else None, len(runs), next(hues), lines))
+    return dict(entries)
 
 
 def _from(locations: Sequence[str]) -> Content:
@@ -88,7 +96,7 @@ def _left_row(text: Content, part: LeftOp, *figures: Content) -> Content:
 
 
 def _row(entry: _Entry, before: Content, *after: Content) -> Markup:
-    name = tag("span", ", ".join(entry.kernel.ops), _from(entry.kernel.locations), class_="ops")
+    name = tag("span", ", ".join(entry.kernel.ops), _from(entry.locations), class_="ops")
     return tag("button", before, name, tag("span", after, class_="figures"), class_="row", **entry.control)
 
 
@@ -131,6 +139,8 @@ def _interruptions(graphs: Sequence[Graph]) -> dict[PlanSummary, list[str]]:
 
 def _details(entry: _Entry, interruptions: Sequence[str] = ()) -> Markup:
     kernel, facts = entry.kernel, entry.plan._facts(entry.kernel)
+    if entry.locations:
+        facts["from"] = units.places(entry.locations)
     if entry.runs > 1:
         facts["runs"] += f", {entry.runs} times"
     reasons = [tag("li", why[:1].upper() + why[1:]) for why in (kernel._boundaries if entry.number else interruptions)]
@@ -203,16 +213,23 @@ def _steps(part: Part, count: int, entries: Mapping[PlanSummary, Sequence[_Entry
     if isinstance(part, PlanSummary):
         for entry in entries.get(part, ()):
             link = tag("a", "graph", href=f"#plan-{entry.plan_number}", aria_label=f"Graph of plan {entry.plan_number}")
-            yield tag("li", _row(entry, _plan_chip(entry), _speed(entry)), link)
+            here = entry._replace(locations=part.kernels[entry.number].locations)
+            yield tag("li", _row(here, _plan_chip(entry), _speed(entry)), link)
     else:
         name, reason = tag("code", _times(count), part.op), tag("span", part.reason, class_="aside")
         time = tag("span", units.duration(part.microseconds)) if part.microseconds else None
         yield tag("li", _left_row((name, ": ", reason), part, time), class_="fallback")
 
 
+def _are_alike(first: Part, second: Part) -> bool:
+    if first != second or not (isinstance(first, PlanSummary) and isinstance(second, PlanSummary)):
+        return first == second
+    return [x.locations for x in first.kernels] == [x.locations for x in second.kernels]
+
+
 def _repeats(items: Sequence[Part], start: int, period: int) -> int:
     end = start + period
-    while end < len(items) and items[end] == items[end - period]:
+    while end < len(items) and _are_alike(items[end], items[end - period]):
         end += 1
     return (end - start) // period
 
@@ -295,14 +312,13 @@ def _document(title: str, parts: Sequence[Part], details: Content, *sections: Co
 
 
 def of_plan(plan: PlanSummary) -> str:
-    entries = _entries({plan: 1} if plan.kernels else {}, numbered=False)
+    entries = _entries([plan], numbered=False)
     return _document(plan._title or "Plan", [plan], map(_details, entries.get(plan, ())), _plans(entries, "Graph"))
 
 
 def of_graphs(title: str, graphs: Sequence[Graph]) -> str:
     parts = [part for _, own in graphs for part in own]
-    runs = collections.Counter(part for part in parts if isinstance(part, PlanSummary) and part.kernels)
-    entries = _entries(runs, numbered=True)
+    entries = _entries(parts, numbered=True)
     every = [entry for own in entries.values() for entry in own]
     order = (tag("h2", "Running order"), [_order(kind, own, entries) for kind, own in graphs]) if graphs else None
     interruptions = _interruptions(graphs)

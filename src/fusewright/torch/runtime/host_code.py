@@ -20,7 +20,7 @@ from fusewright.runtime.adapters.torch import StandIn
 from fusewright.runtime.executable import Settled
 from fusewright.system.frames import with_room_for_calls
 from fusewright.torch import custom_ops
-from fusewright.torch.locations import located
+from fusewright.torch.locations import LocatedPlan
 from fusewright.torch.metadata import device_of, leaves
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log, op_name
 from fusewright.torch.runtime.region import Region, RegionSpec
@@ -205,7 +205,7 @@ class HostCode:
             return plan
         if (key := (plan, locations)) not in self._located:
             names = [step.name for step in spec.steps]
-            self._located[key] = located(plan, names + ["copy"] * (len(locations) - len(names)), locations)
+            self._located[key] = LocatedPlan(plan, names + ["copy"] * (len(locations) - len(names)), locations)
         return self._located[key]
 
     def add_region(self, call: RegionCall, locations: Sequence[str | None] = ()) -> Plan | None:

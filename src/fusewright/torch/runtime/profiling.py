@@ -137,7 +137,7 @@ class Timer:
     """
 
     def __init__(self) -> None:
-        self._plans: dict[Plan, Plan] = {}  # the timed plan for each step's part
+        self._plans: dict[int, Plan] = {}  # the timed plan for each step, by the identity of its part
         self._known: dict[Any, Any] = {}
 
     @contextlib.contextmanager
@@ -149,7 +149,7 @@ class Timer:
             WATCHER.reset(token)
 
     def timed(self, parts: Parts) -> Parts:
-        return [self._plans.get(part, part) if isinstance(part, Plan) else part for part in parts]
+        return [self._plans.get(id(part), part) for part in parts]
 
     def call(self, call: Call, part: Fallback, function: Callable[..., Any]) -> Callable[..., Any]:
         def timing(*args: Any, **kwargs: Any) -> Any:
@@ -171,10 +171,10 @@ class Timer:
     def region(self, part: Plan, locate: Callable[[Plan], Plan], function: Callable[..., Any]) -> Callable[..., Any]:
         def observe(region: Region, args: tuple[Any, ...]) -> None:
             measured = self._measured(region, args)
-            self._plans[part] = locate(measured) if measured else part
+            self._plans[id(part)] = locate(measured) if measured else part
 
         def timing(*args: Any) -> Any:
-            if part in self._plans:
+            if id(part) in self._plans:
                 return function(*args)
             observers.append(observe)
             try:
