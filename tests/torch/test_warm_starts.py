@@ -160,6 +160,20 @@ def test_a_hit_is_replayed_too(hardware, programs, monkeypatch):
     assert hits() == 1 and len(programs) == 1
 
 
+def test_a_compiled_optimizer_is_a_hit_for_other_parameters(hardware):
+    for expected in (0, 1):
+        ours = [nn.Parameter(torch.randn(5, device=hardware)) for _ in range(2)]
+        theirs = [nn.Parameter(x.detach().clone()) for x in ours]
+        steps = anew(torch.optim.AdamW(ours, lr=0.1).step), torch.optim.AdamW(theirs, lr=0.1).step
+        for _ in range(2):
+            for x, y in zip(ours, theirs, strict=True):
+                x.grad = y.grad = torch.randn_like(x)
+            for step in steps:
+                step()
+        torch.testing.assert_close(ours, theirs)
+        assert hits() == expected
+
+
 def test_a_custom_op_s_new_derivative_and_a_new_jit_function_are_used():
     x = randn(4)
     for slope in (2.0, 3.0):
@@ -229,6 +243,18 @@ def test_a_loaded_function_refuses_what_only_eager_could_run(tmp_path):
     merged = precompiled(update, x[:4], x[2:])
     with pytest.raises(fw.ArgumentError, match="cannot be saved, since an input that it writes shares memory"):
         merged.save_compiled_function(tmp_path / "g")
+
+
+def test_a_float_that_cannot_stay_dynamic_is_refused_with_the_way_out():
+    def function(x, eps):
+        return F.layer_norm(x, [4], eps=eps)
+
+    x = torch.randn(3, 4)
+    with pytest.raises(fw.ArgumentError, match="specialize_float"):
+        precompiled(function, x, 0.5, dynamic=True)
+    with torch._dynamo.config.patch(specialize_float=True):
+        ours = precompiled(function, x, 0.5, dynamic=True)
+    torch.testing.assert_close(ours(x.repeat(2, 1), 0.5), function(x.repeat(2, 1), 0.5))
 
 
 def model_on(device):

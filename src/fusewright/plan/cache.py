@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -94,7 +95,8 @@ def remembered(name: str, graph: Graph, guards: Guards, target: Target, build: C
         built = build()
         kernels = tuple(replace(kernel, _schedule=None, _computed=()) for kernel in built.kernels)
         executable = built._executable
-        cache.store(recipe, "plan", cached.dumps((kernels, executable)))
+        with contextlib.suppress(cached.Unstorable):
+            cache.store(recipe, "plan", cached.dumps((kernels, executable)))
     plan = Plan(kernels, graph, target, executable)
     plan._recipe = recipe
     return plan

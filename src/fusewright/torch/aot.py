@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
@@ -21,14 +21,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from fusewright.api.specializations import Settings
-from fusewright.ir.errors import FusewrightError
+from fusewright.ir.errors import ArgumentError, FusewrightError
 from fusewright.plan.saved.cached import Unstorable
 from fusewright.torch import contexts, custom_ops
 from fusewright.torch.capture import interpolate
 from fusewright.torch.capture.decompositions import decompositions
 from fusewright.torch.capture.loops import allowing_counters
 from fusewright.torch.compiled_graph import CompiledGraph, Description, loading_for
-from fusewright.torch.fx_utils import copied
+from fusewright.torch.fx_utils import copied, held_tensors
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.prepare import prepare
@@ -318,6 +318,11 @@ def compile_with_autograd(
         ):
             compiled = backend(module, inputs)
     except Exception as error:
+        if isinstance(error, TensorifyScalarRestartAnalysis) and is_precompiling():
+            raise ArgumentError(
+                "an op needs a float to be constant, and unlike torch.compile, aot_compile cannot trace again. "
+                "Set torch._dynamo.config.specialize_float = True, or use mark_dynamic in place of dynamic=True."
+            ) from None
         if callbacks.was_called or isinstance(error, (RestartAnalysis, *FATAL_ERRORS)):
             raise
         raise Untraceable(f"AOTAutograd cannot trace it: {first_line(error)}") from error
@@ -327,6 +332,5 @@ def compile_with_autograd(
     entry = getattr(compiled, "serialize", None)
     if any(isinstance(x, list | tuple | dict) for x in inputs):  # compiled autograd frees these as it runs
         return Compiled(compiled, None, compilers, ())
-    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
-    held = tuple(x for _, x in named)  # these count as the graph's first inputs
+    held = held_tensors(module)
     return Compiled(compilers.around(compiled, traced, held, diversions), None if held else entry, compilers, traced)

@@ -19,6 +19,12 @@ def copied(graph: fx.Graph) -> fx.Graph:
     return copy
 
 
+def held_tensors(module: fx.GraphModule) -> tuple[Any, ...]:
+    """The module's parameters and buffers, which AOTAutograd takes for its graph's first inputs."""
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return tuple(x for _, x in named)
+
+
 def packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 

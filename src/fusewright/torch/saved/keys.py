@@ -14,7 +14,7 @@ import hashlib
 import operator
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from torch.fx.experimental import _config as shape_config
 
 from fusewright.plan.cache import source_digest
 from fusewright.plan.saved.cached import Unstorable
+from fusewright.torch.fx_utils import held_tensors
 from fusewright.torch.metadata import device_of, leaves
 from fusewright.torch.options import Options
 from fusewright.torch.saved.values import HIGHER_ORDER_OPS
@@ -94,7 +95,8 @@ def _literal(value: Any) -> Any:
     raise Unstorable(f"one of its calls takes a {type(value).__name__}, which may differ in another process.")
 
 
-def _lines(module: fx.GraphModule) -> Iterator[str]:
+def _lines(module: fx.GraphModule, held: Mapping[int, int]) -> Iterator[str]:
+    """`held` has the position of each of the module's tensors among AOTAutograd's inputs, by the tensor's id."""
     if "_checkpoint_context_fn" in module.meta or hasattr(module, "saved_tensors_hooks_pack_0"):
         raise Unstorable("a function of the user's decides what it saves for the backward pass.")
     for node in module.graph.nodes:
@@ -104,9 +106,13 @@ def _lines(module: fx.GraphModule) -> Iterator[str]:
         elif node.op == "call_module":
             raise Unstorable("it calls a module that Dynamo has not traced.")
         elif node.op == "get_attr":
-            if not isinstance(subgraph := operator.attrgetter(target)(module), fx.GraphModule):
+            attribute = operator.attrgetter(target)(module)
+            if isinstance(attribute, fx.GraphModule):
+                yield from _lines(attribute, {})
+            elif id(attribute) in held:
+                target = held[id(attribute)]
+            else:
                 raise Unstorable("it holds a constant that Dynamo does not guard.")
-            yield from _lines(subgraph)
         notes = {key: x for key, x in node.meta.items() if key in ("custom", "recompute") or "memory_budget" in key}
         yield repr((node.op, node.name, target, fx.node.map_aggregate((node.args, node.kwargs, notes), _literal)))
 
@@ -121,7 +127,9 @@ def _devices(module: fx.GraphModule) -> Iterator[Any]:
         if device.type != "meta":
             yield device, device_of(device).target
         if device.type == "cuda":
-            yield torch.cuda.current_device(), torch.cuda.get_device_name(device), cudnn.version()
+            yield torch.cuda.current_device(), torch.cuda.get_device_name(device)
+            with contextlib.suppress(RuntimeError):  # a cuDNN that does not fit PyTorch stops only the ops that use it
+                yield cudnn.version()
 
 
 def _settings() -> Iterator[Any]:
@@ -154,10 +162,12 @@ def of_graph(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         raise Unstorable("it is a part of DDP's or of compiled autograd's graph.")
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise Unstorable("a transform or forward-mode differentiation is active.")
-    if others := set(map(type, inputs)) - _INPUT_TYPES:
+    held = held_tensors(module)
+    if others := set(map(type, (*held, *inputs))) - _INPUT_TYPES:
         raise Unstorable(f"it takes a {others.pop().__name__}, whose behaviour may differ in another process.")
     parts = source_digest(), options, context.fake_mode.shape_env.settings, *_settings(), *_devices(module)
-    return hashlib.sha256("\n".join([repr(parts), *_lines(module)]).encode(errors="replace")).hexdigest()
+    lines = _lines(module, {id(x): position for position, x in enumerate(held)})
+    return hashlib.sha256("\n".join([repr(parts), *lines]).encode(errors="surrogatepass")).hexdigest()
 
 
 def _described(x: Any, storages: dict[int, int]) -> Any:
