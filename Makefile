@@ -4,7 +4,7 @@ PYTHON ?= python3
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell test $(DRIVER) -ge 580 && echo cuda || echo cuda12))
 
-.PHONY: demo test lint thorough fuzz sanitize opinfo pretrained performance installs oldest
+.PHONY: demo test lint thorough fuzz sanitize opinfo architectures pretrained performance installs oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/fusewright demo
@@ -45,6 +45,10 @@ fuzz: .venv/ready
 DEVICE ?= cpu
 opinfo: .venv/ready
 	.venv/bin/python -m tests.torch.opinfo .opinfo-$(DEVICE).jsonl --device $(DEVICE)
+
+# Tiny configurations of 40 architectures against eager. The 13 from timm run if timm is installed.
+architectures: .venv/ready
+	OMP_WAIT_POLICY=passive .venv/bin/pytest -n auto --dist worksteal --thorough tests/torch/test_architectures.py
 
 pretrained: .venv/ready
 	.venv/bin/pytest -s tests/torch/test_models.py --pretrained --thorough

@@ -75,31 +75,38 @@ def modifications(name, tanh, slopes, documents):
     return {"score_mod": score_mod, "mask_mod": mask_mod}
 
 
-def variant(name):
-    """Both contenders get the same score_mod and mask_mod. FlexAttention's block mask is made before the timing."""
+def variant(name, is_trained):
+    """All contenders get the same score_mod and mask_mod. FlexAttention's BlockMask is made before the timing."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch.manual_seed(0)
+    torch.compiler.reset()
     slopes = torch.exp2(torch.arange(1, HEADS + 1, device="cuda") * (-8 / HEADS))
     documents = (torch.rand(BATCH, LENGTH, device="cuda") < 1 / 1024).cumsum(1, dtype=torch.int32)
 
-    ours = functools.partial(fw.attention, **modifications(name, fw.tanh, slopes, documents))
+    contenders = {"fusewright": functools.partial(fw.attention, **modifications(name, fw.tanh, slopes, documents))}
     score_mod, mask_mod = modifications(name, torch.tanh, slopes, documents).values()
     blocks = create_block_mask(mask_mod, BATCH if name == "documents" else None, None, LENGTH, LENGTH)
-    flex = functools.partial(torch.compile(flex_attention, dynamic=False), score_mod=score_mod, block_mask=blocks)
-    args = [randn(BATCH, HEADS, LENGTH, 128).requires_grad_(at < 3) for at in range(4)]
-    return {"fusewright": with_gradients(ours), "flex": with_gradients(flex)}, args
+    for label, backend in (("compiled", "fusewright"), ("flex", "inductor")):
+        compiled = torch.compile(flex_attention, backend=backend, dynamic=False)
+        contenders[label] = functools.partial(compiled, score_mod=score_mod, block_mask=blocks)
+    args = [randn(BATCH, HEADS, LENGTH, 128).requires_grad_(is_trained) for _ in range(3)]
+    if not is_trained:
+        return contenders, args
+    return {label: with_gradients(f) for label, f in contenders.items()}, [*args, torch.randn_like(args[0])]
 
 
-def _compile_variant(name):
-    contenders, args = variant(name)
-    contenders["flex"](*args)
+def _compile_variant(name, is_trained):
+    contenders, args = variant(name, is_trained)
+    for function in contenders.values():
+        function(*args)
 
 
 def flex():
+    cases = [(name, is_trained) for is_trained in (False, True) for name in VARIANTS]
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_compile_variant, VARIANTS))
-    return [compared(name, *variant(name)) for name in VARIANTS]
+        list(pool.map(_compile_variant, *zip(*cases, strict=True)))
+    return [compared(name, *variant(name, is_trained)) | {"trained": is_trained} for name, is_trained in cases]
 
 
 def decode():

@@ -22,7 +22,6 @@ NAMES = {
     "cublaslt": "cuBLASLt",
     "liger": "Liger",
     "triton": "Triton",
-    "flex": "FlexAttention",
 }
 #: The groups in which the random shapes are reported. A case belongs to the first whose pattern its name contains.
 FAMILIES = {
@@ -190,9 +189,19 @@ def loss(results: dict) -> Table:
 def attention(results: dict) -> Table:
     run = results["attention"]
     lines = [[title("attention", run), "fusewright, µs", "peers, µs (our speedup)"]]
-    for row in (*run["causal"], *run["flex"]):
+    for row in run["causal"]:
         peers = [f"{NAMES[x]} {us(row, x):.1f} ({speedup(row, x):.2f})" for x in NAMES if x in row]
         lines.append([row["name"], f"{us(row, OURS):.1f}", ", ".join(peers)])
+    return lines
+
+
+def flex_attention(results: dict) -> Table:
+    run = results["flex"]
+    lines = [[title("flex", run), "Inductor, µs", "`torch.compile`, µs (speedup)", "`fw.attention`, µs (speedup)"]]
+    for row in run["flex"]:
+        ours = [f"{us(row, x):.1f} ({us(row, 'flex') / us(row, x):.2f})" for x in ("compiled", OURS)]
+        name = f"{row['name']}, {'forward and backward' if row['trained'] else 'forward'}"
+        lines.append([name, f"{us(row, 'flex'):.1f}", *ours])
     return lines
 
 
@@ -366,7 +375,7 @@ def planning(results: dict) -> Table:
 def headlines(results: dict) -> Table:
     """Returns the README's table."""
     kernels, matmul_run, norms = (results[name] for name in ("chains", "products-kernels", "graph_api"))
-    causal, flex = results["attention"]["causal"], results["attention"]["flex"]
+    causal, flex = results["attention"]["causal"], results["flex"]["flex"]
     forward = [speedup(row, "cudnn") for row in causal if row["name"].startswith("forward")]
     backward = [speedup(row, "deterministic") for row in causal if row["name"].startswith("backward")]
     steps = [model_speedup(model) for name in ("models", "models-others") for model in results[name].values()]
@@ -385,7 +394,10 @@ def headlines(results: dict) -> Table:
         "matmuls with epilogues": ("the fastest of PyTorch, cuBLASLt, cuDNN and Triton", over_best_peer(matmul_run)),
         "causal attention, forward": ("cuDNN", forward),
         "causal attention, backward": ("deterministic cuDNN", backward),
-        "attention with score and mask functions": ("FlexAttention", [speedup(row, "flex") for row in flex]),
+        "`flex_attention`, forward and backward": (
+            "Inductor",
+            [us(row, "flex") / us(row, "compiled") for row in flex if row["trained"]],
+        ),
         "scans, sorts, scatters and experts": (
             "the faster of eager and Inductor",
             over_best_peer(results["irregular"]),
@@ -407,8 +419,9 @@ def headlines(results: dict) -> Table:
 TABLES = {
     table.__name__: table
     for table in (
-        chains, sweep, by_hand, matmuls, choices, loss, attention, attention_shapes, attention_memory, cudnn_norms,
-        cudnn_host, irregular, few_rows, decode, cpu_decode, models, usage, cpu, latency, planning, headlines,
+        chains, sweep, by_hand, matmuls, choices, loss, attention, flex_attention, attention_shapes, attention_memory,
+        cudnn_norms, cudnn_host, irregular, few_rows, decode, cpu_decode, models, usage, cpu, latency, planning,
+        headlines,
     )
 }  # fmt: skip
 
