@@ -1,6 +1,7 @@
 """Special functions, distances and the other less common ops under torch.compile."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import special
 
-from fusewright.ops.special import gcd, lgamma
+from fusewright.ops import special as fw_special
 from fusewright.ops.trace import operation
-from tests.support import check
+from tests.support import call, check
 from tests.torch.support import agrees, assert_alike, compiled, left, observe
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -37,66 +38,52 @@ def probabilities(rng):
 
 #: Ours, SciPy's, the operands, and the size below which the error is absolute, as it must be near a root.
 SPECIAL = {
-    "lgamma": (torch.lgamma, scipy.special.gammaln, off_the_poles, 1),
-    "digamma": (torch.digamma, scipy.special.digamma, off_the_poles, 2),
-    "trigamma": (lambda x: x.polygamma(1), lambda x: scipy.special.polygamma(1, x), positive, 0),
-    "order 2": (lambda x: x.polygamma(2), lambda x: scipy.special.polygamma(2, x), off_the_poles, 1),
-    "order 5": (lambda x: x.polygamma(5), lambda x: scipy.special.polygamma(5, x), off_the_poles, 0),
-    "erfinv": (torch.erfinv, scipy.special.erfinv, probabilities, 0),
-    "ndtri": (special.ndtri, scipy.special.ndtri, probabilities, 0),
-    "erfcx": (special.erfcx, scipy.special.erfcx, either_sign, 0),
-    "log_ndtr": (lambda x: special.log_ndtr(-x), lambda x: scipy.special.log_ndtr(-x), either_sign, 0.01),
-    "i0e": (special.i0e, scipy.special.i0e, positive, 0),
-    "i1e": (special.i1e, scipy.special.i1e, positive, 0),
-    "i0": (torch.i0, scipy.special.i0, either_sign, 0),
-    "i1": (special.i1, scipy.special.i1, either_sign, 0),
+    "lgamma": (fw_special.lgamma, scipy.special.gammaln, off_the_poles, 1),
+    "digamma": (partial(fw_special.polygamma, 0), scipy.special.digamma, off_the_poles, 2),
+    "trigamma": (partial(fw_special.polygamma, 1), partial(scipy.special.polygamma, 1), off_the_poles, 0),
+    "order 2": (partial(fw_special.polygamma, 2), partial(scipy.special.polygamma, 2), off_the_poles, 1),
+    "order 5": (partial(fw_special.polygamma, 5), partial(scipy.special.polygamma, 5), off_the_poles, 0),
+    "erfinv": (fw_special.erfinv, scipy.special.erfinv, probabilities, 0),
+    "ndtri": (fw_special.ndtri, scipy.special.ndtri, probabilities, 0),
+    "erfcx": (fw_special.erfcx, scipy.special.erfcx, either_sign, 0),
+    "log_ndtr": (lambda x: fw_special.log_ndtr(-x), lambda x: scipy.special.log_ndtr(-x), either_sign, 0.01),
+    "i0e": (partial(fw_special.scaled_bessel_i, 0), scipy.special.i0e, either_sign, 0),
+    "i1e": (partial(fw_special.scaled_bessel_i, 1), scipy.special.i1e, off_the_poles, 0),
 }
 
 
-def special_functions(*operands):
-    return [ours(x) for (ours, *_), x in zip(SPECIAL.values(), operands, strict=True)]
-
-
-def assert_near_scipy(device, dtype):
-    rng = np.random.default_rng(0)
-    operands = [torch.tensor(draw(rng), dtype=dtype, device=device) for _, _, draw, _ in SPECIAL.values()]
-    ours, explanation = compiled(special_functions, fullgraph=True)
-    for (name, (_, oracle, _, floor)), x, got in zip(SPECIAL.items(), operands, ours(*operands), strict=True):
-        want = oracle(x.cpu().double().numpy())
-        error = abs(got.cpu().numpy() - want) / np.maximum(abs(want), max(floor, 1e-30))
-        assert error.max() < (2e-6 if dtype is torch.float32 else 1e-12), (name, x[error.argmax()], error.max())
-    assert not left(explanation)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.sampled(2)
-def test_special_functions_are_near_scipy_s(hardware, dtype):
-    assert_near_scipy(hardware, dtype)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.sampled(6)
+def test_special_functions_are_near_scipy_s(device, name, dtype):
+    function, oracle, draw, floor = SPECIAL[name]
+    x = draw(np.random.default_rng(0)).astype(dtype)
+    got, want = call(device, operation(lambda x: function(x)), x), oracle(x.astype(np.float64))
+    error = abs(got - want) / np.maximum(abs(want), max(floor, 1e-30))
+    assert error.max() < (2e-6 if dtype is np.float32 else 1e-12), x[error.argmax()]
 
 
 @pytest.mark.sampled(2)
 def test_the_references_of_lgamma_and_gcd_admit_the_kernels(device):
     def function(x, y, i):
-        return lgamma(x), lgamma(y), operation(gcd)(i, i * i + 6)
+        return fw_special.lgamma(x), fw_special.lgamma(y), operation(fw_special.gcd)(i, i * i + 6)
 
     x = np.concatenate([np.linspace(-9, 7, 4001), EDGES])
     check(device, function, x, x.astype(np.float32), np.arange(-128, 128, dtype=np.int8))
 
 
-@pytest.mark.sampled(0)
-def test_special_functions_on_the_emulator(emulated_torch):
-    assert_near_scipy("cpu", torch.float32)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.sampled(2)
-def test_poles_zeros_infinities_and_nans(hardware, dtype):
-    def function(x, tiny):
-        functions = [ours for name, (ours, *_) in SPECIAL.items() if name != "trigamma"]
-        return [f(x) for f in (*functions, special.spherical_bessel_j0)], x.frexp(), tiny.frexp(), x.abs().polygamma(1)
+def test_poles_zeros_infinities_and_nans(dtype):
+    """Only on the CPU, since on a GPU eager compiles most of these kernels when they are first called."""
+    names = ["gammaln", "digamma", "erfinv", "ndtri", "erfcx", "log_ndtr", "i0", "i0e", "i1", "i1e"]
+    functions = [getattr(special, name) for name in (*names, "spherical_bessel_j0")]
 
-    tiny = torch.randn(16, dtype=dtype, device=hardware) * (torch.finfo(dtype).tiny / 100)
-    agrees(function, torch.tensor(EDGES, dtype=dtype, device=hardware), tiny, tolerance=2e-6)
+    def function(x, tiny):
+        return [f(x) for f in functions], x.abs().polygamma(1), x.polygamma(2), x.polygamma(5), x.frexp(), tiny.frexp()
+
+    tiny = torch.randn(16, dtype=dtype) * (torch.finfo(dtype).tiny / 100)
+    agrees(function, torch.tensor(EDGES, dtype=dtype), tiny, tolerance=2e-6)
 
 
 def unpooled(x, y):
@@ -157,7 +144,7 @@ PROGRAMS = {
     ],
     "assembly": lambda x, y: (
         torch.block_diag(x, y[0], x[0, 0], y[:0], y.T),
-        x.narrow_copy(1, -3, 2),
+        x.detach().narrow_copy(1, -3, 2),
         torch._chunk_cat([x.detach(), y[:, 0].detach()], 0, 4),
     ),
     "spaces": lambda x, y: (

@@ -57,13 +57,13 @@ def _weight_norm_backward(_: Op, g: Array, v: Array, gain: Array, norms: Array, 
     return scale * (g - v * (of_gain / norms)), views.reshape(of_gain, gain.extents)
 
 
-def _distance(differences: Array, order: float, skips_nan: bool) -> Result:
-    """The norm along the last axis. A NaN is passed on even at order 0, but `skips_nan` ignores it at order inf."""
+def _distance(op: Op, differences: Array, order: float, skips_nan: bool) -> Result:
+    """The norm along the last axis. At order inf, `skips_nan` ignores a NaN. At order 0, the CPU passes it on."""
     if 0 in differences.extents:
         return zeros(differences.extents[:-1])
-    if order == 0:
+    if order == 0 and not op.on_gpu:
         return reduce.sum(where(isnan(differences), differences, differences != 0), -1)
-    if skips_nan and order == math.inf:
+    if order == math.inf and skips_nan:
         differences = where(isnan(differences), 0, differences)
     return _norm(differences, order, -1)
 
@@ -88,7 +88,9 @@ def _all_differences(a: Array, b: Array) -> Result:
     return a[..., :, None, :] - b[..., None, :, :]
 
 
-elementwise("_cdist_forward")(lambda a, b, order, _: _distance(_all_differences(a, b), order, skips_nan=True))
+@lowers("_cdist_forward", widens=True)
+def _cdist(op: Op, a: Array, b: Array, order: float, _: Any) -> Result:
+    return _distance(op, _all_differences(a, b), order, skips_nan=True)
 
 
 @elementwise("_cdist_backward")
@@ -99,7 +101,7 @@ def _cdist_backward(g: Array, a: Array, b: Array, order: float, distances: Array
 @lowers("_pdist_forward", widens=True)
 def _pdist(op: Op, x: Array, order: float) -> Result:
     first, second = triangle(x.shape[0], x.shape[0], 1, upper=True)
-    return _distance(x[first] - x[second], order, skips_nan=op.on_gpu)
+    return _distance(op, x[first] - x[second], order, skips_nan=op.on_gpu)
 
 
 @elementwise("_pdist_backward")
