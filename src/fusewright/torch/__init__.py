@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
 
 from fusewright.torch import contexts
 
-with contexts.needing_internals(), contexts.gc_paused():
+with contexts.needing_internals():
     from fusewright.torch.compiler import backend
     from fusewright.torch.explanation import Explanation, explain, profile
     from fusewright.torch.report import Fallback
