@@ -346,3 +346,4 @@ def test_a_call_that_we_refuse_runs_in_pytorch_and_says_why(fresh_torch, dtype, 
     ours, explanation = compiled(flex_attention)
     assert_close(ours(*args, score_mod), written_out(*args, score_mod)[0], 2e-5)
     assert any(reason in fallback.reason for fallback in explanation.fallbacks), explanation
+    assert "it writes out all of its scores" in fresh_torch.pop()
