@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusewright.torch.lowering.registry import Op
+from fusewright.torch.partition import fusibility
 from tests.torch.support import agrees, assert_alike, compiled, left, observe
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -29,7 +31,6 @@ RESIZES = {
     "far": ((3, 61), {"size": (40, 4)}),
     "from and to one": ((1, 6), {"size": (5, 1)}),
     "one axis": ((4, 3), {"size": (4, 48)}),
-    "long": ((2, 1001), {"size": (3, 1777)}),
 }
 
 
@@ -41,13 +42,30 @@ def test_resizing(options, case, hardware):
     x = randn(2, 5, *lengths, device=hardware)
     if len(case) % 2:
         x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
-    agrees(lambda x: F.interpolate(x * 2, **size, **options).sin(), x, tolerance=1e-4 if case == "long" else None)
+    agrees(lambda x: F.interpolate(x * 2, **size, **options).sin(), x)
+
+
+@pytest.mark.parametrize("options", FILTERS[2:], ids=lambda options: "-".join(map(str, options.values())))
+@pytest.mark.sampled(0)
+def test_a_long_axis_is_as_exact_as_in_eager(options, hardware):
+    """Positions near 1000 lose four of float32's digits, so float64 is the judge."""
+
+    def function(x):
+        return F.interpolate(x, size=(3, 1777), **options).sin()
+
+    x = randn(2, 5, 2, 1001, device=hardware)
+    ours, explanation = compiled(function, fullgraph=True)
+    got, want = observe(ours, [x]), observe(function, [x])
+    for name, truth in observe(function, [x.detach().double().requires_grad_()]).items():
+        assert (got[name] - truth).norm() <= 1.5 * (want[name] - truth).norm(), name
+    assert not left(explanation)
 
 
 @pytest.mark.parametrize("options", FILTERS[::2], ids=lambda options: "-".join(map(str, options.values())))
 @pytest.mark.parametrize("case", ["doubled", "far"])
 @pytest.mark.sampled(10)
-def test_resizing_with_a_gpu_s_plans(options, case, emulated_torch):
+def test_resizing_with_a_gpu_s_plans(options, case, emulated_torch, monkeypatch):
+    monkeypatch.setattr(fusibility, "Op", lambda dtypes, _, tf32: Op(dtypes, on_gpu=True))
     lengths, size = RESIZES[case]
     explanation = agrees(lambda x: F.interpolate(x, **size, **options), randn(2, 3, *lengths))
     assert not any("sort" in kernel.source for kernel in explanation.kernels)
@@ -127,9 +145,9 @@ def test_grid_sample(rank, mode, padding, corners, hardware):
     near(function, x, grid)
 
 
-def near(function, *args, **settings):
+def near(function, *args):
     """As `agrees`, but a zero may have either sign, since eager's own kernels differ in that."""
-    ours, explanation = compiled(function, fullgraph=True, **settings)
+    ours, explanation = compiled(function, {"library_calls": False}, fullgraph=True)
     torch.testing.assert_close(observe(ours, args), observe(function, args), rtol=2e-5, atol=2e-5, equal_nan=True)
     assert not left(explanation), explanation
 
@@ -137,6 +155,13 @@ def near(function, *args, **settings):
 @pytest.mark.sampled(0)
 def test_grid_sample_with_a_gpu_s_plans(emulated_torch):
     near(lambda x, grid: F.grid_sample(x, grid, align_corners=False), randn(2, 8, 30, 40), randn(2, 9, 20, 2))
+
+
+def test_a_gpu_leaves_grid_sample_s_gradient_to_pytorch(emulated_torch):
+    def function(x, grid):
+        return F.grid_sample(x, grid, align_corners=False)
+
+    agrees(function, randn(1, 2, 4, 5), randn(1, 3, 3, 2).data / 9, theirs={"grid_sampler_2d_backward"})
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
@@ -153,7 +178,7 @@ def test_a_spatial_transformer(size, corners, hardware):
         return F.grid_sample(x, F.affine_grid(theta, x.shape, corners), align_corners=corners)
 
     theta = randn(2, len(size) - 2, len(size) - 1, device=hardware)
-    near(function, randn(*size, device=hardware), theta, options={"library_calls": False})
+    near(function, randn(*size, device=hardware), theta)
 
 
 WINDOWS = [

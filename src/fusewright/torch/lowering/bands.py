@@ -27,6 +27,15 @@ def positions(length: Any) -> Array:
     return casts.convert(iota(views.as_extents(length), 0), dt.int32)
 
 
+def as_position(whole: Array) -> Array:
+    """Whole floats from 0 up to 2**23, as int32.
+
+    Adding 2**23 puts them in the mantissa. A cast would saturate, and a GPU's compiler does that with branches, which
+    keep it from sharing one position among several loads.
+    """
+    return casts.bitcast(casts.convert(whole, dt.float32) + 2**23, dt.int32) & (2**23 - 1)
+
+
 def stored(x: Array) -> Array:
     """x, computed once by a kernel of its own."""
     return Array(Copy((x.node,), x.extents, x.dtype, STENCIL_OPERAND))

@@ -6,14 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, indexing, scatter, views
 from fusewright.ops import elementwise as el
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota, zeros
 from fusewright.ops.elementwise import add, floor, fma, where
-from fusewright.torch.lowering.bands import positions, spread
+from fusewright.torch.lowering.bands import as_position, positions, spread, stored
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 from fusewright.torch.lowering.resize import CUBIC, cubic_weights
 
@@ -21,7 +20,7 @@ _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 #: A position from which no tap reaches the tensor.
 _OUTSIDE = -8.0
-_LONGEST = 2**24
+_LONGEST = 2**23
 
 
 class _Tap(NamedTuple):
@@ -56,7 +55,8 @@ class _Sampling(NamedTuple):
             return at, slope
         if self.padding == _REFLECTION and length > 1:
             edge, span = (0, length - 1) if self.aligns_corners else (-0.5, length)
-            within = el.fmod(abs(at - edge), 2 * span)
+            distance = abs(at - edge)
+            within = fma(floor(distance / (2 * span)), -2 * span, distance)
             goes_back = within >= span
             slope = where(goes_back != (at < edge), -1, 1)
             at = where(goes_back, 2 * span - within, within) + edge
@@ -64,7 +64,7 @@ class _Sampling(NamedTuple):
 
     def _tap(self, at: Array, length: Any, weight: Any, slope: Any) -> _Tap:
         inside = (at >= 0) & (at < length)
-        return _Tap(casts.convert(where(inside, at, 0), dt.int32), inside, weight, slope)
+        return _Tap(as_position(where(inside, at, 0)), inside, weight, slope)
 
     def taps(self, point: Array, length: Any) -> list[_Tap]:
         """Along one axis, for coordinates that run from -1 to 1."""
@@ -72,11 +72,11 @@ class _Sampling(NamedTuple):
         at = (point + 1) * scale if self.aligns_corners else fma(point + 1, scale, -0.5)
         if self.mode == _BICUBIC:  # the padding applies to each tap, and not to the point
             whole = floor(at)
-            factors = zip(range(-1, 3), cubic_weights(at - whole), _cubic_slopes(at - whole), strict=True)
-            return [
-                self._tap(self._padded(whole + offset, length)[0], length, weight, slope * scale)
-                for offset, weight, slope in factors
-            ]
+            places = [self._padded(whole + offset, length)[0] for offset in range(-1, 3)]
+            if self.padding == _REFLECTION:  # which takes too much code to repeat for each of 16 loads
+                places = list(views.unstack(stored(views.stack(places))))
+            factors = zip(places, cubic_weights(at - whole), _cubic_slopes(at - whole), strict=True)
+            return [self._tap(place, length, weight, slope * scale) for place, weight, slope in factors]
         at, slope = self._padded(at, length)
         if self.skips_nan and self.padding == _ZEROS:
             at = where(el.isfinite(at), at, _OUTSIDE)
@@ -118,7 +118,7 @@ def _grid_sample(op: Op, x: Array, grid: Array, *options: Any) -> Result:
 
 
 def _along_new_axis(taps: Sequence[_Tap], axis: int, rank: int) -> _Tap:
-    """An axis's taps as one, laid along `axis` among `rank` new axes that follow the others."""
+    """An axis's taps as one, laid along `axis` among `rank` new axes. It is stored, since all channels read it."""
     turn = spread(positions(len(taps)), axis, rank)
 
     def chosen(field: Callable[[_Tap], Any]) -> Any:
@@ -127,7 +127,8 @@ def _along_new_axis(taps: Sequence[_Tap], axis: int, rank: int) -> _Tap:
             last = where(turn == position, other, last)
         return last
 
-    return _Tap(chosen(lambda tap: tap.place), chosen(lambda tap: tap.inside), chosen(lambda tap: tap.weight), None)
+    place, weight = stored(chosen(lambda tap: where(tap.inside, tap.place, -1))), chosen(lambda tap: tap.weight)
+    return _Tap(el.maximum(place, 0), place >= 0, stored(weight) if len(taps) > 1 else weight, None)
 
 
 def _input_gradient(g: Array, x: Array, axes: Sequence[Sequence[_Tap]]) -> Array:

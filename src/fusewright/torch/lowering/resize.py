@@ -16,7 +16,7 @@ from fusewright.ops import casts, number, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import add, ceil, clip, floor, fma, maximum, minimum, sin, where
-from fusewright.torch.lowering.bands import MOST_UNROLLED, picked, positions, spread, stored, summed
+from fusewright.torch.lowering.bands import MOST_UNROLLED, as_position, picked, positions, spread, stored, summed
 from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
 
 #: One kernel reads at most this many elements for each result. With more, it stores an axis's result first.
@@ -27,8 +27,9 @@ _LONGEST = 2**22
 _ROUNDING = 2.0**-20
 
 
-def _index(x: Array) -> Array:
-    return casts.convert(x, dt.int32)
+def _index(x: Array, last: Any) -> Array:
+    """x, rounded down to an index from 0 to `last`."""
+    return as_position(clip(floor(x), 0, last))
 
 
 def _count_above(reach: Any) -> int:
@@ -145,7 +146,7 @@ class _Axis:
         count = min(count, self.new)
         lowest = self.real(positions(self.old)) + (self._offset - self.support)
         first = ceil(lowest * (below / above) - (self._offset + margin))
-        return clip(_index(first), 0, self.new - count), count
+        return _index(first, self.new - count), count
 
     def pulled(self, g: Array, axis: int) -> Array:
         """The gradient of the input. An output in which an input has no share cannot make its gradient NaN."""
@@ -182,7 +183,7 @@ class _Nearest(_Axis):
 
     def _source(self, output: Array) -> Array:
         step = casts.convert(self.step, dt.float32)
-        return minimum(_index((casts.convert(output, dt.float32) + self._point) * step), self.old - 1)
+        return _index((casts.convert(output, dt.float32) + self._point) * step, self.old - 1)
 
     def resized(self, x: Array, axis: int) -> Array:
         each = positions(self.new)
@@ -193,7 +194,7 @@ class _Nearest(_Axis):
     def _first_reader(self, source: Array) -> Array:
         """As eager's backward kernel on a GPU finds it, which rounds differently from its forward kernel."""
         factor = casts.convert(self.factor or self.new / self.old, dt.float32)
-        return _index(ceil(fma(casts.convert(source, dt.float32), factor, -self._point)))
+        return _index(ceil(fma(casts.convert(source, dt.float32), factor, -self._point)), self.new)
 
     @functools.cached_property
     def readers(self) -> tuple[Array, int]:
@@ -203,7 +204,7 @@ class _Nearest(_Axis):
         margin = self.new * _ROUNDING
         count = min(_count_above(below / above + 2 * margin), self.new)
         first = ceil(self.real(positions(self.old)) * (below / above) - (self._point + margin))
-        return clip(_index(first), 0, self.new - count), count
+        return _index(first, self.new - count), count
 
     def weight(self, output: Array, source: Array) -> Array:
         if self.on_gpu:
@@ -233,8 +234,7 @@ class _Linear(_Axis):
     def _sources(self, output: Array) -> list[tuple[Array, Array]]:
         """The inputs that an output reads, each with its weight. At an edge, several are the same."""
         centre = maximum(self._centre(output), 0)
-        first = minimum(_index(centre), self.old - 1)
-        fraction = centre - self.real(first)
+        first, fraction = _index(centre, self.old - 1), centre - floor(centre)
         return [(first, 1 - fraction), (minimum(first + 1, self.old - 1), fraction)]
 
     def resized(self, x: Array, axis: int) -> Array:
@@ -254,7 +254,7 @@ class _Cubic(_Linear):
     def _sources(self, output: Array) -> list[tuple[Array, Array]]:
         centre = self._centre(output)
         weights = enumerate(cubic_weights(centre - floor(centre)), -1)
-        return [(clip(_index(floor(centre)) + tap, 0, self.old - 1), weight) for tap, weight in weights]
+        return [(_index(floor(centre) + tap, self.old - 1), weight) for tap, weight in weights]
 
 
 class _SmoothLinear(_Axis):
@@ -278,11 +278,15 @@ class _SmoothLinear(_Axis):
     def _span(self, output: Array) -> tuple[Array, Array, Array]:
         """An output's centre, the first input that it reads, and the one after the last."""
         centre, support = (self.real(output) + 0.5) * self.step, maximum(self.step, 1) * self._radius
-        return centre, maximum(_index(centre - support + 0.5), 0), minimum(_index(centre + support + 0.5), self.old)
+        return centre, _index(centre - support + 0.5, self.old), _index(centre + support + 0.5, self.old)
 
     def _unscaled(self, output: Array, source: Array) -> Array:
         centre, first, end = self._span(output)
-        distance = abs((self.real(source) - centre + 0.5) / maximum(self.step, 1))
+        if self.on_gpu:  # eager's kernel does not round the centre there
+            offset = fma(self.real(output) + 0.5, -self.step, self.real(source))
+        else:
+            offset = self.real(source) - centre
+        distance = abs((offset + 0.5) / maximum(self.step, 1))
         return where((first <= source) & (source < end), self._filter(distance), 0)
 
     def weight(self, output: Array, source: Array) -> Array:

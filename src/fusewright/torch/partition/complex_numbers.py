@@ -62,6 +62,16 @@ def _is_complex(node: fx.Node) -> bool:
     return any(x.dtype in _DTYPES for x in leaves(node.meta.get("val"), torch.Tensor))
 
 
+def _as_number(x: Any) -> Any:
+    """The Python number that a node holds, or else the node. Autograd conjugates a number as a tensor on the CPU."""
+    if not isinstance(x, fx.Node) or x.target not in (aten._conj.default, aten.clone.default):
+        return x
+    inner = _as_number(x.args[0])
+    if isinstance(inner, fx.Node):
+        return x
+    return inner.conjugate() if x.target is aten._conj.default else inner
+
+
 def _has_layout_of(twin: Any, value: Any) -> bool:
     """Whether a fake tensor is laid out as `view_as_real` of a complex one."""
     if twin.ndim != value.ndim + 1 or twin.stride(-1) != 1 or twin.dtype != value.dtype.to_real():
@@ -99,7 +109,7 @@ class _Rewriter:
 
     def promoted(self, x: Any, result: Any) -> fx.Node:
         """An operand of arithmetic, which may be real or a number, as a twin of the result's dtype."""
-        dtype = result.dtype.to_real()
+        x, dtype = _as_number(x), result.dtype.to_real()
         if isinstance(x, int | float | complex):
             parts = (self.call(aten.full.default, [], y, dtype=dtype, device=result.device) for y in (x.real, x.imag))
             return self.call(_PAIR, *parts)

@@ -1,6 +1,6 @@
 """Chooses between our kernel for a matmul or convolution, and a library call followed by a separate epilogue.
 
-On the CPU, a few other ops stay with PyTorch too, if their tensors are large.
+A few other ops stay with PyTorch too, where our kernels are slower than its own.
 """
 
 import math
@@ -53,8 +53,12 @@ _CPU_MEMORY_BOUND_ROWS = 4
 _CPU_MOST_PACKED_ROWS = 1024
 #: On the CPU, our kernels for these ops load single elements, and take 2 to 6 times as long as PyTorch's.
 _CPU_GATHERS = ("grid_sampler_2d", "grid_sampler_2d_backward", "col2im", "complex_multiply")
-#: Up to this many elements, that costs less than a millisecond, and the op fuses with its neighbours.
-_CPU_MOST_GATHERED = 1 << 17
+#: On a GPU, ours take up to 1.8 times as long for these, which only an epilogue makes up for.
+_GPU_GATHERS = ("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler")
+#: And over twice as long for their gradients, since we sort where PyTorch adds with atomics.
+_GPU_SCATTERS = tuple(f"{name}_backward" for name in _GPU_GATHERS)
+#: Up to this many elements, a slower gather costs little, and the op fuses with its neighbours.
+_MOST_GATHERED = 1 << 17
 
 
 def _passes_saved(node: fx.Node, fusibility: Fusibility) -> int:
@@ -122,17 +126,24 @@ def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -
     return None
 
 
-def _gathers_slowly(node: fx.Node, fusibility: Fusibility) -> bool:
+def _why_indexing_library(node: fx.Node, name: str, fusibility: Fusibility) -> str | None:
     tensors = leaves([fusibility.metadata(x) for x in (node, *node.all_input_nodes)], TensorMetadata)
-    is_large = any(math.prod(x.shape) > _CPU_MOST_GATHERED for x in tensors)
-    return is_large and not device_of(tensors[0].device).target.is_gpu
+    is_large = any(math.prod(x.shape) > _MOST_GATHERED for x in tensors)
+    if not device_of(tensors[0].device).target.is_gpu:
+        return "its library call is faster for these sizes on the CPU." if is_large and name in _CPU_GATHERS else None
+    if name in _GPU_SCATTERS and not torch.are_deterministic_algorithms_enabled():
+        return "its library call is faster, since it adds with atomics."
+    if name in _GPU_GATHERS and is_large and not _passes_saved(node, fusibility):
+        return "its library call is faster, since it has no epilogue to fuse."
+    return None
 
 
 def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
     """The reason to leave an op to PyTorch's library, though we have a kernel for it. None for ours."""
     kind = packet(node)
-    if getattr(kind, "__name__", "") in _CPU_GATHERS and _gathers_slowly(node, fusibility):
-        return "its library call is faster for these sizes on the CPU."
+    name = getattr(kind, "__name__", "")
+    if name in (*_CPU_GATHERS, *_GPU_GATHERS, *_GPU_SCATTERS):
+        return _why_indexing_library(node, name, fusibility)
     if kind not in MATMULS and kind not in CONVOLUTIONS:
         return None
     a, b = map(fusibility.metadata, operands(node)[:2])
