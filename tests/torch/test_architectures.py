@@ -15,7 +15,7 @@ from tests.torch.support import compiled, left, trained
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore")]
 
 #: These run in every test run, with library calls off.
-ALWAYS = ("llama4", "dinov2", "vit", "dit")
+ALWAYS = ("dinov2", "vit", "dit")
 #: The ops that an architecture leaves to PyTorch with library calls off. Any other leaves none.
 LEFT = {"deberta_v2": {"nonzero"}}
 

@@ -36,7 +36,7 @@ RESIZES = {
 
 @pytest.mark.parametrize("case", RESIZES)
 @pytest.mark.parametrize("options", FILTERS, ids=lambda options: "-".join(map(str, options.values())))
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(21)
 def test_resizing(options, case, hardware):
     lengths, size = RESIZES[case]
     x = randn(2, 5, *lengths, device=hardware)
