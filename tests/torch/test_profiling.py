@@ -187,3 +187,13 @@ def test_a_large_result_that_fusion_would_not_store_is_warned_of(is_returned, wa
         torch.compile(function, backend="fusewright", dynamic=False)(torch.randn(length), torch.randn(length))
     assert len(fresh_torch) == warnings
     fresh_torch.clear()
+
+
+def test_a_module_that_was_compiled_in_place_is_explained():
+    class Activation(torch.nn.Module):
+        def forward(self, x):
+            return x.sin().softmax(-1)
+
+    module = Activation()
+    module.compile(backend="fusewright")
+    assert [kernel.ops for kernel in fw.torch.explain(module, torch.randn(4, 8)).kernels] == [("sin", "softmax")]

@@ -67,6 +67,8 @@ class Explanation:
     def _call(self, function: Any, args: Any, kwargs: Any, backend: Any, dynamic: Any) -> None:
         function = getattr(function, "_orig_mod", function)
         self._title = name_of(function)
+        if getattr(function, "_compiled_call_impl", None):  # after `Module.compile`, a call would keep its own back end
+            function = function._call_impl
         compiled = torch.compile(function, backend=backend, dynamic=dynamic)
         torch.compiler.reset()
         try:
