@@ -197,3 +197,17 @@ def test_a_module_that_was_compiled_in_place_is_explained():
     module = Activation()
     module.compile(backend="fusewright")
     assert [kernel.ops for kernel in fw.torch.explain(module, torch.randn(4, 8)).kernels] == [("sin", "softmax")]
+
+
+def test_graph_breaks_are_listed(tmp_path):
+    def function(x):
+        y = x.sin()
+        return y.cos() if y.sum() > 0 else y.exp()
+
+    for _ in range(2):  # Dynamo's own counts last for the whole process
+        explanation = fw.torch.explain(function, torch.rand(8))
+        (reason,) = explanation.graph_breaks
+        assert "branching" in reason and f"graph break: {reason}" in str(explanation)
+    explanation.write_html(tmp_path / "page.html")
+    assert "Data-dependent branching" in (tmp_path / "page.html").read_text()
+    assert not fw.torch.explain(lambda x: x.sin(), torch.rand(8)).graph_breaks

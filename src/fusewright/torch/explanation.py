@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 
 from fusewright.api.traceable import name_of
 from fusewright.explain import units
@@ -16,12 +18,24 @@ from fusewright.torch.options import parse
 from fusewright.torch.report import Fallback, Parts, describe
 
 
+def _graph_breaks() -> Counter[str]:
+    """How often Dynamo has given each reason in this process. The second kind makes it skip a whole frame."""
+    return Counter(counters["graph_break"]) + Counter(counters["unimplemented"])
+
+
+def _summary(reason: str) -> str:
+    """Dynamo's title and its first line of explanation, without the hints that follow."""
+    return ": ".join(line.strip().removeprefix("Explanation: ") for line in reason.splitlines()[:2])
+
+
 class Explanation:
     """What a compiled call runs, forward and backward. Print it to see each graph in running order."""
 
     def __init__(self) -> None:
         self._graphs: list[tuple[str, Parts]] = []
         self._title = "Explanation"
+        #: Why Dynamo left parts of the program out of its graphs, so that they run in eager. Each reason is here once.
+        self.graph_breaks: tuple[str, ...] = ()
 
     def _parts(self, kind: type) -> list[Any]:
         return [part for _, parts in self._graphs for part in parts if isinstance(part, kind)]
@@ -40,7 +54,8 @@ class Explanation:
         ceilings = {plan._target: units.rate(plan._ceiling, "B") for plan in self._parts(Plan) if plan._ceiling}
         lines = [describe(*graph) for graph in self._graphs]
         lines += (f"the ceiling for {target} is {rate}" for target, rate in ceilings.items())
-        return "\n".join(lines) or "Dynamo found no graph to compile."
+        lines = lines or ["Dynamo found no graph to compile."]
+        return "\n".join([*lines, *(f"graph break: {reason}" for reason in self.graph_breaks)])
 
     __repr__ = __str__
 
@@ -52,7 +67,7 @@ class Explanation:
             return part if isinstance(part, Plan) else page.LeftOp(*part, part.location, part.microseconds)
 
         graphs = [(kind, list(map(shown, parts))) for kind, parts in self._graphs]
-        page.write(path, page.of_graphs(self._title, graphs))
+        page.write(path, page.of_graphs(self._title, graphs, self.graph_breaks))
 
     def _backend(self, options: Mapping[str, Any] | None) -> Callable[..., Any]:
         """A back end that reports to this explanation, and compiles each backward pass along with its forward pass."""
@@ -71,8 +86,10 @@ class Explanation:
             function = function._call_impl
         compiled = torch.compile(function, backend=backend, dynamic=dynamic)
         torch.compiler.reset()
+        earlier = _graph_breaks()
         try:
             compiled(*args, **kwargs)
+            self.graph_breaks = tuple(dict.fromkeys(map(_summary, _graph_breaks() - earlier)))
         finally:
             torch.compiler.reset()
 

@@ -316,14 +316,16 @@ def of_plan(plan: PlanSummary) -> str:
     return _document(plan._title or "Plan", [plan], map(_details, entries.get(plan, ())), _plans(entries, "Graph"))
 
 
-def of_graphs(title: str, graphs: Sequence[Graph]) -> str:
+def of_graphs(title: str, graphs: Sequence[Graph], graph_breaks: Sequence[str] = ()) -> str:
     parts = [part for _, own in graphs for part in own]
     entries = _entries(parts, numbered=True)
     every = [entry for own in entries.values() for entry in own]
     order = (tag("h2", "Running order"), [_order(kind, own, entries) for kind, own in graphs]) if graphs else None
     interruptions = _interruptions(graphs)
     details = (_details(entry, interruptions.get(entry.plan, ())) for entry in every)
-    return _document(title, parts, details, _slowest(every, parts), order, _plans(entries, "Distinct plans"))
+    reasons = tag("ul", [tag("li", reason) for reason in graph_breaks], class_="card")
+    breaks = (tag("h2", "Graph breaks"), reasons) if graph_breaks else None
+    return _document(title, parts, details, _slowest(every, parts), breaks, order, _plans(entries, "Distinct plans"))
 
 
 def write(path: str | os.PathLike[str], document: str) -> None:

@@ -204,6 +204,8 @@ class OperatorSupport:
                 self._cache[key] = refusal
         supported = self._cache[key]
         if isinstance(supported, Unsupported):
+            if unbacked.is_involved(node):
+                raise Unsupported(f"a size depends on a tensor's values, and for our guess of it, {supported}")
             raise supported
         return supported
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -102,6 +102,10 @@ def _log_source(title: str, source: str) -> None:
     (_output_code if _output_code.isEnabledFor(logging.DEBUG) else log).debug("%s:\n%s", title, source)
 
 
+def _definition(body: Iterable[str]) -> str:
+    return "\n    ".join(["def run(args):", *body])
+
+
 def _first_plan(region: Region, examples: Sequence[Any]) -> Plan:
     args = list(examples)
     for position, (metadata, parameter) in enumerate(zip(examples, region.spec.parameters, strict=True)):
@@ -133,6 +137,7 @@ class HostCode:
         self._watcher = WATCHER.get()
         self._bodies: list[HostCode] = []
         self._scope: dict[str, Any] = {}
+        self._comments: dict[int, str] = {}  # what each line launches, for the log alone
         self._lines = [f"[{', '.join(str(Variable(at)) for at in range(num_inputs))}] = args; args.clear()"]
 
     @classmethod
@@ -185,6 +190,7 @@ class HostCode:
         if call.kwargs:
             args.append(f"**{self._text(dict(call.kwargs))}")
         self._lines.append(f"{call.result} = {self._constant(function)}({', '.join(args)})")
+        self._comments[len(self._lines) - 1] = call.fallback.op if call.fallback else ""
 
     def _planned(self, region: Region, examples: Sequence[Any]) -> Plan:
         """Plans the region for the first call, and starts to build its kernels in the background."""
@@ -240,6 +246,7 @@ class HostCode:
         tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
         text = f"{self._constant(function)}(({tensors}), ({numbers}))"
         self._lines.append(f"[{', '.join(map(str, call.results))}] = {text}[:{len(call.results)}]")
+        self._comments[len(self._lines) - 1] = ", ".join(kernel.name for kernel in plan.kernels) if plan else ""
         return plan
 
     def finish(self, results: Any) -> None:
@@ -251,7 +258,8 @@ class HostCode:
             dead = [name for name in dict.fromkeys(_VARIABLE_NAME.findall(line)) if name not in needed_later]
             needed_later.update(dead)
             body.append(f"{line}; del {', '.join(dead)}" if dead and not line.startswith("return") else line)
-        source = "\n    ".join(["def run(args):", *reversed(body)])
-        _log_source("host code", source)
-        exec(compile(source, "<fusewright graph>", "exec"), self._scope)
+        body.reverse()
+        shown = (f"{line}  # {self._comments[at]}" if self._comments.get(at) else line for at, line in enumerate(body))
+        _log_source("host code", _definition(shown))
+        exec(compile(_definition(body), "<fusewright graph>", "exec"), self._scope)
         self.run = with_room_for_calls(self._scope["run"], len(body))
