@@ -118,7 +118,7 @@ def test_a_new_result_replaces_only_its_own_table(checkout, run, result, row):
 
 def test_an_incomplete_result_changes_no_file(checkout):
     refusal = report_from(checkout, "attention", {"hardware": "a new card", "causal": []})
-    assert refusal.returncode and "the results lack 'flex'" in refusal.stderr
+    assert refusal.returncode and "the results lack 'decode'" in refusal.stderr
     for name in (*GENERATED, "benchmarks/results/attention.json"):
         assert (checkout / name).read_text() == (ROOT / name).read_text()
 

@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings
 ALWAYS = ("dinov2", "vit", "dit")
 #: The ops that an architecture leaves to PyTorch with library calls off. Any other leaves none.
 LEFT = {"deberta_v2": {"nonzero"}}
+#: These come on top on a GPU. SAM indexes with tensors on the CPU.
+LEFT_ON_A_GPU = {"sam": {"index", "index_put"}}
 
 
 @torch.no_grad()
@@ -88,4 +90,7 @@ def test_agrees_with_eager(name, library_calls, hardware, thorough, record_prope
     want = outcome(eager, eager, inputs, hardware, torch.float32)
     row["errors"] = worst_errors(got, want, outcome(wide, wide, inputs, hardware, torch.float64))
     assert explanation.kernels
-    assert library_calls or theirs <= LEFT.get(name, set()), set(explanation.fallbacks)
+    expected = LEFT.get(name, set()) | (LEFT_ON_A_GPU.get(name, set()) if hardware == "cuda" else set())
+    if name == "wav2vec2":  # older releases of transformers draw a number for LayerDrop even when it is off
+        theirs.discard("rand")
+    assert library_calls or theirs <= expected, set(explanation.fallbacks)

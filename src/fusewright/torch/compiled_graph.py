@@ -182,8 +182,8 @@ class CompiledGraph(OutputCode):  # type: ignore[misc]
 
     @contexts.compiling()
     def _program(self, absent: tuple[str, ...], graph: Callable[[], fx.Graph]) -> Run:
-        kind, precisions = self.description.kind, [x.fp32_precision for x in wrappers.tf32_settings().values()]
-        key = absent, precisions, torch.get_default_dtype()
+        kind, uses_tf32 = self.description.kind, [x.fp32_precision == "tf32" for x in wrappers.tf32_settings().values()]
+        key = absent, uses_tf32, torch.get_default_dtype()
         built: _Built = self._remembered(key, lambda: self._build(copied(graph())))
         self.codes.append(built.code)
         self._owner.report(kind, built.code.parts)

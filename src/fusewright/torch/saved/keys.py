@@ -140,7 +140,8 @@ def _settings() -> Iterator[Any]:
     yield [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     yield torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     yield torch.utils.deterministic.fill_uninitialized_memory
-    yield [x.fp32_precision for x in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)]
+    precisions = (x.fp32_precision for x in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv))
+    yield [name.replace("none", "ieee") for name in precisions]  # "none" is the same, before anything has set it
     yield cuda.matmul.allow_fp16_reduced_precision_reduction, cuda.matmul.allow_bf16_reduced_precision_reduction
     yield cuda.matmul.allow_fp16_accumulation, cuda.fp16_bf16_reduction_math_sdp_allowed()
     yield cudnn.enabled, cudnn.benchmark, cudnn.deterministic, mkldnn.enabled, mkldnn.deterministic
