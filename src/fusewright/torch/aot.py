@@ -17,7 +17,7 @@ from torch._functorch import aot_autograd as aot_module
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from fusewright.api.specializations import Settings
@@ -252,9 +252,12 @@ def _caching(module: fx.GraphModule, key: Callable[..., Any] | None) -> Iterator
         "force_non_lazy_backward_lowering": True,  # an entry needs both graphs, but ours need not build its program
         "strict_autograd_cache": config.strict_autograd_cache and not is_precompiling(),
     }
+    # torch 2.11 saves under its fake mode, in which a constant on a GPU cannot be pickled.
+    save = unset_fake_temporarily()(autograd_cache.AOTAutogradCache.save)
     with (
         config.patch(overrides),
         mock.patch.object(autograd_cache, "autograd_cache_key", key),
+        mock.patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save)),
         mock.patch.object(module, "_backend_id", None, create=True),
     ):
         yield
