@@ -37,6 +37,7 @@ RUNS = {
     "decode": "decode.py",
     "graph_api": "graph_api.py",
     "models": "models.py",
+    "first-steps": "models.py --first-steps",
     "models-others": "models.py --suite others",
     "models-irregular": "models.py --suite irregular",
     "usage": "usage.py call lengths",

@@ -299,23 +299,26 @@ def model_speedup(model: dict, key: str = "ms") -> float:
     return model["inductor"][key] / model[OURS][key]
 
 
-def models(results: dict) -> Table:
-    def figures(model: dict, key: str, form: str, *labels: str) -> str:
-        return " / ".join(format(model[label][key], form) for label in labels if label in model)
+def figures(model: dict, key: str, form: str, *labels: str) -> str:
+    return " / ".join(format(model[label][key], form) for label in labels if label in model)
 
+
+def models(results: dict) -> Table:
     lines, timed = [], (OURS, "inductor", "eager")
     for run_name in ("models", "models-others", "models-irregular"):
         run = results[run_name]
-        lines.append([title(run_name, next(iter(run.values()))[OURS]), *[""] * 5])
+        lines.append([title(run_name, next(iter(run.values()))[OURS]), *[""] * 3])
         for name, model in run.items():
             step = [figures(model, "ms", ".1f", *timed), f"{model_speedup(model):.2f}"]
-            first = ["", ""]  # the other models compile all at once, so their first steps say nothing
-            if run_name == "models":
-                first = [figures(model, "first_step_s", ".1f", *x) for x in ((OURS, "inductor"), ("warm", "aot_eager"))]
-            lines.append([name, *step, figures(model, "peak_gb", ".2f", *timed), *first])
-    lines[0][1:4] = "step, ms: ours / Inductor / eager", "speedup over Inductor", "peak memory, GB"
-    lines[0][4:] = "first step, s: ours / Inductor", "warm / tracing only"
+            lines.append([name, *step, figures(model, "peak_gb", ".2f", *timed)])
+    lines[0][1:] = "step, ms: ours / Inductor / eager", "speedup over Inductor", "peak memory, GB"
     return lines
+
+
+def first_steps(results: dict) -> Table:
+    run, pairs = results["first-steps"], ((OURS, "inductor"), ("warm", "inductor-warm"))
+    head = [title("first-steps", next(iter(run.values()))[OURS]), "cold, s: ours / Inductor", "warm, s"]
+    return [head, *([name, *(figures(x, "first_step_s", ".1f", *pair) for pair in pairs)] for name, x in run.items())]
 
 
 def usage(results: dict) -> Table:
@@ -380,7 +383,7 @@ def headlines(results: dict) -> Table:
     backward = [speedup(row, "deterministic") for row in causal if row["name"].startswith("backward")]
     steps = [model_speedup(model) for name in ("models", "models-others") for model in results[name].values()]
     irregular_steps = [model_speedup(model) for model in results["models-irregular"].values()]
-    first_steps = [model_speedup(model, "first_step_s") for model in results["models"].values()]
+    cold = [model_speedup(model, "first_step_s") for model in results["first-steps"].values()]
     tokens = [
         model_speedup(model) for model in results["decode"].values() if model.get("inductor", {}).get("replay_ms")
     ]
@@ -406,7 +409,7 @@ def headlines(results: dict) -> Table:
         "batch norms through the cuDNN API": ("cuDNN", over_cudnn(norms, "batchnorm")),
         f"a step of {len(steps)} whole models": ("Inductor", steps),
         "a step of Qwen3-MoE, Mamba-2 and GraphSAGE": ("Inductor", irregular_steps),
-        f"the first step of {len(first_steps)} of them, which compiles": ("Inductor", first_steps),
+        f"the first step of {len(cold)} of them, which compiles": ("Inductor", cold),
         "a generated token, where both replay a CUDA graph": ("Inductor", tokens),
         "a token of SmolLM2 on a CPU, in 32, 8 and 4 bits": ("Inductor", cpu_tokens),
         "memory-bound kernels on a CPU": ("the faster of eager and Inductor", over_best_peer(results["cpu-chains"])),
@@ -420,8 +423,8 @@ TABLES = {
     table.__name__: table
     for table in (
         chains, sweep, by_hand, matmuls, choices, loss, attention, flex_attention, attention_shapes, attention_memory,
-        cudnn_norms, cudnn_host, irregular, few_rows, decode, cpu_decode, models, usage, cpu, latency, planning,
-        headlines,
+        cudnn_norms, cudnn_host, irregular, few_rows, decode, cpu_decode, models, first_steps, usage, cpu, latency,
+        planning, headlines,
     )
 }  # fmt: skip
 
