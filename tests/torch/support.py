@@ -120,3 +120,11 @@ def agrees(function, *args, theirs=(), tolerance=None, **settings):
     assert_alike(observe(ours, args), observe(function, args), tolerance)
     assert theirs is None or left(explanation) == set(theirs), explanation
     return explanation
+
+
+def python_scan(step, carry, xs):
+    ys = []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, torch.stack(ys)

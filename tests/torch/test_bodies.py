@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fusewright.torch.partition import bodies
 from fusewright.torch.runtime import control_flow
-from tests.torch.support import agrees, assert_alike, compiled, left, observe, trained
+from tests.torch.support import agrees, assert_alike, compiled, left, observe, python_scan, trained
 
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore::UserWarning")]
 OURS = {"library_calls": False}
@@ -20,14 +20,6 @@ OURS = {"library_calls": False}
 @pytest.fixture
 def randn(hardware):
     return lambda *shape, grad=False, **options: torch.randn(shape, device=hardware, requires_grad=grad, **options)
-
-
-def python_scan(step, carry, xs):
-    ys = []
-    for x in xs:
-        carry, y = step(carry, x)
-        ys.append(y)
-    return carry, torch.stack(ys)
 
 
 def python_while(goes_on, body, carried):

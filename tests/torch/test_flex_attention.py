@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
-from tests.torch.support import compiled, left
+from tests.torch.support import compiled, left, python_scan
 
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore:flex_attention called")]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -274,15 +274,8 @@ def test_a_loop_s_carry_gets_its_gradient(hardware):
 
         return loop(step, torch.zeros(30, device=hardware), steps)[1]
 
-    def unrolled(step, carry, xs):
-        outs = []
-        for x in xs:
-            carry, out = step(carry, x)
-            outs.append(out)
-        return carry, torch.stack(outs)
-
     got = compiled(run, fullgraph=True)[0](flex_attention, torch._higher_order_ops.scan)
-    assert_same_with_gradients([got], [run(lambda *args: written_out(*args)[0], unrolled)], [steps], torch.float32)
+    assert_same_with_gradients([got], [run(lambda *args: written_out(*args)[0], python_scan)], [steps], torch.float32)
 
 
 def test_decoding_with_an_offset_in_a_tensor(hardware):

@@ -1,7 +1,6 @@
 """Describes a node that PyTorch runs: its op's name, any copy that is made for it, and whether it is far too slow."""
 
 import contextlib
-import math
 from typing import Any
 
 import torch
@@ -14,13 +13,11 @@ from fusewright.explain import units
 from fusewright.torch.aliasing import alias_users, is_view, mutates, written_parameters
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.lowering.registry import Unsupported
-from fusewright.torch.metadata import TensorMetadata, leaves
+from fusewright.torch.metadata import stored_bytes
 from fusewright.torch.partition.matmul_ops import CONVOLUTIONS, MATMULS
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.report import Fallback, op_name
 
-#: The key in a node's meta for why PyTorch would run it far more slowly than Inductor does, as a clause.
-SLOW = "fusewright_slow"
 #: These higher-order ops call an op that is among their arguments.
 _WRAPPERS = ("auto_functionalized", "with_effects", "run_and_save_rng_state", "run_with_rng_state")
 _WITH_BODIES = ("associative_scan", "cond", "invoke_subgraph", "map_impl", "scan", "while_loop")
@@ -59,14 +56,7 @@ def _reason(node: fx.Node, given: str) -> str:
     return reason + _copies(written_parameters(op._schema) if name.startswith("auto_functionalized") else ())
 
 
-def _bytes(nodes: Any, support: OperatorSupport) -> int:
-    tensors = leaves([support.metadata(node) for node in nodes], TensorMetadata)
-    return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in tensors)
-
-
 def _why_slow(node: fx.Node, support: OperatorSupport) -> str | None:
-    if SLOW in node.meta:
-        return str(node.meta[SLOW])
     name = _higher_order_name(_op(node))
     if name.startswith("flex_attention"):
         return "it writes out all of its scores"
@@ -76,8 +66,11 @@ def _why_slow(node: fx.Node, support: OperatorSupport) -> str | None:
     if not is_fused_elsewhere or packet(node) in MATMULS or packet(node) in CONVOLUTIONS:
         return None
     with contextlib.suppress(Unsupported):
-        size = _bytes([node], support)
-        if size >= _LARGE_BYTES and size >= _GROWTH * _bytes(node.all_input_nodes, support) > 0:
+        size = stored_bytes(support.metadata(node))
+        if (
+            size >= _LARGE_BYTES
+            and size >= _GROWTH * stored_bytes(list(map(support.metadata, node.all_input_nodes))) > 0
+        ):
             readers = [user for user in alias_users(node) if not is_view(user)]
             if all(support.roles[user] is Role.KERNEL for user in readers):
                 return f"it writes out {units.size(size)} that a fused kernel would never store"

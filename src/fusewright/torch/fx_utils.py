@@ -45,6 +45,12 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
+def is_random(node: fx.Node) -> bool:
+    """Whether the op draws random numbers. Attention has the tag of random ops even without dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and named_arguments(node).get("dropout_p") != 0
+
+
 def insert_traced(before: fx.Node, value: Any, target: Any, /, *args: Any, **options: Any) -> fx.Node:
     """Inserts a call before a node. `value` is its fake result."""
     with before.graph.inserting_before(before):

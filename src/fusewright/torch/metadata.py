@@ -5,6 +5,7 @@ A size that depends on values has no hint. `hint` refuses it, and `metadata_of` 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,11 @@ class TensorMetadata(NamedTuple):
 def device_of(device: Any) -> Device:
     """Our device for one of PyTorch's."""
     return Device(device.type, device.index or 0)
+
+
+def stored_bytes(metadata: Any) -> int:
+    """The memory that the tensors among nested metadata take. A broadcast axis adds nothing."""
+    return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in leaves(metadata, TensorMetadata))
 
 
 def packed_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from torch import fx
 from torch._prims_common import clone_preserve_strides
 
 from fusewright.torch.aliasing import alias_users, base_of, is_written, mutates
-from fusewright.torch.fx_utils import copied, insert_traced, named_arguments
+from fusewright.torch.fx_utils import copied, insert_traced, is_random
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition import auto_functionalized
 from fusewright.torch.runtime import control_flow
@@ -91,11 +91,9 @@ def nested_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def random_calls(graph: fx.Graph) -> Iterator[fx.Node]:
-    """The calls whose bodies draw random numbers. An attention has the tag of such ops even without dropout."""
+    """The calls whose bodies draw random numbers."""
     for source in filter(body_of, graph.nodes):
-        nodes = nested_nodes(source.meta[_BODY].graph)
-        tagged = (x for x in nodes if torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()))
-        if any(named_arguments(x).get("dropout_p") != 0 for x in tagged):
+        if any(map(is_random, nested_nodes(source.meta[_BODY].graph))):
             yield from source.users
 
 

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from fusewright.fusion.ordering import reached
 from fusewright.torch import custom_ops
-from fusewright.torch.fx_utils import named_arguments
+from fusewright.torch.fx_utils import is_random
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition import passes, recomputed
 from fusewright.torch.partition.cross_entropy import recompute_probabilities
@@ -48,12 +48,6 @@ def _restore_ops(graph: fx.Graph) -> None:
             node.target = node.meta.get(_REAL_TARGET, node.target)
 
 
-def _is_random(node: fx.Node) -> bool:
-    """Attention has the tag of random ops even without dropout."""
-    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_tagged and named_arguments(node).get("dropout_p") != 0
-
-
 def _exposed_random_results(joint: fx.Graph, num_outputs: int) -> Iterator[fx.Node]:
     """The results of the forward pass's random ops that the partitioner might draw again in the backward pass.
 
@@ -61,7 +55,7 @@ def _exposed_random_results(joint: fx.Graph, num_outputs: int) -> Iterator[fx.No
     for the ops in a checkpointed region.
     """
     forward = (node for node in joint.nodes if node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward"))
-    random_ops = [node for node in forward if _is_random(node) and not is_checkpointed(node)]
+    random_ops = [node for node in forward if is_random(node) and not is_checkpointed(node)]
     if random_ops and not any(map(has_budget, joint.nodes)):
         outputs = leaves(pytree.tree_leaves(joint.output_node().args)[:num_outputs], fx.Node)
         needed = reached(outputs, lambda node: node.all_input_nodes)

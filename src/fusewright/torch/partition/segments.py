@@ -26,7 +26,7 @@ from fusewright.fusion.ordering import reached, walk
 from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import alias_users, mutates
 from fusewright.torch.fx_utils import packet
-from fusewright.torch.metadata import TensorMetadata, device_of, leaves
+from fusewright.torch.metadata import TensorMetadata, device_of, stored_bytes
 from fusewright.torch.partition import decode
 from fusewright.torch.partition.matmul_ops import loads_directly, operands, stored_operands, uses_template
 from fusewright.torch.partition.operator_support import RUNTIME_ASSERTIONS, OperatorSupport, Role
@@ -143,8 +143,7 @@ def _updates_in_place(node: fx.Node) -> bool:
 
 
 def _size(node: fx.Node, support: OperatorSupport) -> int:
-    tensors = leaves(support.metadata(node), TensorMetadata)
-    return sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in tensors)
+    return stored_bytes(support.metadata(node))
 
 
 def _epilogues(
