@@ -30,7 +30,7 @@ class Argument(NamedTuple):
 
 
 #: A tensor map in one call: the bytes of an element, then the shape, strides, box and tf32.
-MapLayout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, int], bool]
+MapLayout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], bool]
 
 
 class TensorMap(NamedTuple):
@@ -40,8 +40,14 @@ class TensorMap(NamedTuple):
     offset: Index
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
-    box: tuple[int, Index]  # the extent of one copy along the first two axes
+    #: The extent of one copy along the first two axes. In im2col mode, the axes are the channels, the spatial ones and
+    #: the images, and a copy has consecutive pixels. Each spatial axis then adds its two corners and traversal stride.
+    box: tuple[Index, ...]
     tf32: bool  # whether the copy rounds float32 to tf32
+
+    @property
+    def is_im2col(self) -> bool:
+        return len(self.box) > 2
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class TensorCopy(Statement):
     """Copies one box to shared memory, with zeros for what lies outside the array, and counts its bytes on an mbarrier.
 
     With a `multicast` above 1, the box goes to the same place in that many of the cluster's blocks. The copy takes
-    the last of its tensor maps where it `is_at_edge`, and otherwise the first.
+    the last of its tensor maps where it `is_at_edge`, and otherwise the first. In im2col mode, the filter's offsets
+    follow the coordinates.
     """
 
     dest: Element

@@ -23,6 +23,9 @@ OLDEST_ARCH = 80
 DEFAULT_SHARED_BYTES = 48 * 1024
 _MAP_BYTES = 128
 _MapBuffer = ctypes.c_char * (2 * _MAP_BYTES)  # twice the size, so that an aligned map fits
+#: Drivers before this version set a bit of every tensor map that is only right for arrays of at least this size.
+#: Blackwell then accesses memory beyond a smaller one. Hopper ignores the bit.
+_SMALL_MAPS_FIXED, _SMALL_MAP_BYTES, _LARGE_MAP_BIT = (13, 2), 128 * 1024, 85
 #: A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes with their count.
 _CONFIGURATION = "7I4xQQI4x"
 #: The CUlaunchAttribute for programmatic dependent launch (PDL).
@@ -154,14 +157,18 @@ def _map_arguments(layout: MapLayout) -> tuple[Any, ...]:
     """TMA writes each box with the 128-byte swizzle, and fills what lies outside the array with zeros."""
     (size, shape, strides, box, tf32), cu = layout, driver()
     kind = "TFLOAT32" if tf32 else {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[size]
-    rank = len(shape)
+    rank, box, im2col = len(shape), box[:2], box[2:]
+    if im2col:
+        boxes: tuple[Any, ...] = (*((ctypes.c_int * (rank - 2))(*im2col[corner::3]) for corner in (0, 1)), *box)
+    else:
+        boxes = ((ctypes.c_uint32 * rank)(*box, *[1] * (rank - 2)),)
     return (
         int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
         rank,
         (ctypes.c_uint64 * rank)(*shape),
         (ctypes.c_uint64 * rank)(*(stride * size for stride in strides[1:])),
-        (ctypes.c_uint32 * rank)(*box, *[1] * (rank - 2)),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
+        *boxes,
+        (ctypes.c_uint32 * rank)(*((1, *im2col[2::3], 1) if im2col else [1] * rank)),
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
         int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
@@ -177,9 +184,14 @@ def tensor_map(device: int, address: int, layout: MapLayout) -> bytes:
             return tensor_map(device, address, layout)
     (kind, rank, *others), buffer = _map_arguments(layout), _MapBuffer()
     start = -ctypes.addressof(buffer) % _MAP_BYTES
-    encode = _library().cuTensorMapEncodeTiled
+    size, shape, strides, box, _ = layout
+    encode = _library().cuTensorMapEncodeIm2col if len(box) > 2 else _library().cuTensorMapEncodeTiled
     _require(encode(ctypes.byref(buffer, start), kind, rank, ctypes.c_void_p(address), *others))
-    return buffer.raw[start : start + _MAP_BYTES]
+    encoded = bytearray(buffer.raw[start : start + _MAP_BYTES])
+    last_byte = size * sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if last_byte + size < _SMALL_MAP_BYTES and (toolkit.driver_version() or (0, 0)) < _SMALL_MAPS_FIXED:
+        encoded[_LARGE_MAP_BIT // 8] &= ~(1 << _LARGE_MAP_BIT % 8)
+    return bytes(encoded)
 
 
 class _Parameters(threading.local):

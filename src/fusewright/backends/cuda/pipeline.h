@@ -156,6 +156,19 @@ template <int RANK, int BLOCKS> INLINE void fw_tensor_copy(void* to, const Tenso
   BOXES(2, "%4, %5") BOXES(3, "%4, %5, %6") BOXES(4, "%4, %5, %6, %7") BOXES(5, "%4, %5, %6, %7, %8")
 }
 
+// The coordinates are those of the first pixel's window, and the filter's offsets follow them.
+template <int RANK, int BLOCKS> INLINE void fw_im2col_copy(void* to, const TensorMap& map, u64* barrier, i32 a, i32 b, i32 c, i32 d, i32 e = 0, i32 f = 0, i32 g = 0, i32 h = 0) {
+  const i32 at[] = {a, b, c, d, e, f, g, h};
+#define PIXELS(rank, coordinates, offsets, form, mask) \
+  asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" form " [%0], [%1, {" coordinates "}], [%2], {" offsets "}" mask ";" \
+               ::"r"(fw_shared_address(to)), "l"(&map), "r"(fw_shared_address(barrier)), "h"((u16)((1 << BLOCKS) - 1)), \
+               "r"(a), "r"(b), "r"(c), "r"(d), "r"(e), "h"((u16)at[RANK]), "h"((u16)at[RANK + 1]), "h"((u16)at[RANK + 2]) : "memory")
+#define COLUMNS(rank, coordinates, offsets) \
+  if constexpr (RANK == rank && BLOCKS == 1) PIXELS(rank, coordinates, offsets, "", ""); \
+  if constexpr (RANK == rank && BLOCKS > 1) PIXELS(rank, coordinates, offsets, ".multicast::cluster", ", %3");
+  COLUMNS(3, "%4, %5, %6", "%9") COLUMNS(4, "%4, %5, %6, %7", "%9, %10") COLUMNS(5, "%4, %5, %6, %7, %8", "%9, %10, %11")
+}
+
 INLINE void fw_mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 INLINE void fw_mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

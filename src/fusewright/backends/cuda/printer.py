@@ -230,7 +230,8 @@ class CudaPrinter(Printer):
         tensor_map, *edge = (f"tensor_map{self._maps.index(x)}" for x in copy.tensor_maps)
         tensor_map = f"{self.test(copy.is_at_edge)} ? {edge[0]} : {tensor_map}" if edge else tensor_map
         operands = [self.address(copy.dest), tensor_map, self.address(copy.barrier), *map(names.get, copy.coordinates)]
-        return f"fw_tensor_copy<{len(copy.coordinates)}, {copy.multicast}>({', '.join(map(str, operands))});"
+        mode, rank = "im2col" if copy.tensor_maps[0].is_im2col else "tensor", len(copy.tensor_maps[0].shape)
+        return f"fw_{mode}_copy<{rank}, {copy.multicast}>({', '.join(map(str, operands))});"
 
     def statement(self, statement: Statement) -> None:
         match statement:

@@ -133,12 +133,16 @@ class EmulatorBackend(Backend):
 
     def tensor_map(self, device: int, address: int, layout: MapLayout) -> bytes:
         """Encodes machine.h's `TensorMap`. A layout that the driver would refuse is an error here too."""
-        size, shape, strides, box, _ = layout
+        size, shape, strides, (width, height, *im2col), _ = layout
         steps, ones = [stride * size for stride in strides], [1] * (5 - len(shape))
         is_aligned = all(x > 0 and x % 16 == 0 for x in (address, *steps[1:]))
-        if not is_aligned or strides[0] != 1 or box[0] * size != 128 or box[1] > 256:
+        spatial, corners = len(im2col) // 3, (*im2col[0::3], *im2col[1::3])
+        fits = all(-1 <= x >> 16 // spatial - 1 <= 0 for x in corners) and all(0 < x <= 8 for x in im2col[2::3])
+        if not is_aligned or not fits or strides[0] != 1 or width * size != 128 or height > 256:
             raise _fault(f"TMA cannot copy an array of layout {layout}")
-        return struct.pack("=12q32x", address, *shape, *ones, *steps, *ones, box[1])
+        return struct.pack(
+            f"=11q2i{len(im2col)}h", address, *shape, *ones, *steps, *ones, height, spatial, *im2col
+        ).ljust(128)
 
 
 BACKEND = EmulatorBackend()

@@ -2,7 +2,7 @@
 struct Dim { unsigned x, y; };
 
 // An array for TMA. Its axes run from the innermost, and its strides count bytes.
-struct TensorMap { const char* start; long long shape[5], strides[5], height, spare[4]; };
+struct TensorMap { const char* start; long long shape[5], strides[5]; int height, spatial_axes; struct { short lower, upper, step; } im2col[5]; };
 
 // What accesses shared memory. The first two use the generic proxy, and the others the async proxy.
 enum Accessor { THREAD, CP_ASYNC, TMA, WGMMA };
@@ -46,7 +46,7 @@ struct Machine {
   void (*signal)(int rank, unsigned barrier, int arrivals, int bytes);
   void (*track_copies)(unsigned barrier);  // its phase ends only after this thread's cp.async operations
   void (*wait)(unsigned barrier, unsigned parity);
-  void (*copy)(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5]);
+  void (*copy)(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5], const int* offsets);
   void (*load_matrices)(unsigned* words, unsigned row, bool transposes);
   void (*mma_sync)(void* accumulator, Operand a, Operand b);
   void (*wgmma)(void* accumulator, int columns, Operand a, Operand b, bool accumulates);

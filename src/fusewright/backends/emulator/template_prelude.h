@@ -68,7 +68,13 @@ template <int BYTES, bool IS_PREFIX, class To, class From> void fw_cp_async(To t
 }
 
 template <int, int BLOCKS, class To> void fw_tensor_copy(To to, const TensorMap& map, Mbarrier barrier, int a, int b, int c = 0, int d = 0, int e = 0) {
-  for (int block = 0; block < BLOCKS; ++block) machine->copy(BLOCKS > 1 ? block : machine->rank, to.offset, map, barrier.offset, {a, b, c, d, e});
+  for (int block = 0; block < BLOCKS; ++block) machine->copy(BLOCKS > 1 ? block : machine->rank, to.offset, map, barrier.offset, {a, b, c, d, e}, nullptr);
+}
+
+template <int RANK, int BLOCKS, class To> void fw_im2col_copy(To to, const TensorMap& map, Mbarrier barrier, int a, int b, int c, int d, int e = 0, int f = 0, int g = 0, int h = 0) {
+  const int all[] = {a, b, c, d, e, f, g, h};
+  for (int block = 0; block < BLOCKS; ++block)
+    machine->copy(BLOCKS > 1 ? block : machine->rank, to.offset, map, barrier.offset, {a, b, c, RANK > 3 ? d : 0, RANK > 4 ? e : 0}, all + RANK);
 }
 
 template <int TRANSPOSES, class Words, class Row> void fw_load_matrices(Words& words, int i, Row row) {

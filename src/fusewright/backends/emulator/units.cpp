@@ -38,15 +38,31 @@ static void wait(unsigned at, unsigned parity) {
   note_wait(barrier.clock);
 }
 
-static void copy(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5]) {
+// In im2col mode, a box's lines walk the pixels between the two corners, and then those of the next image.
+static void next_pixel(const TensorMap& map, long long (&first)[5]) {
+  for (int axis = 1; axis <= map.spatial_axes; ++axis) {
+    const auto [lower, upper, step] = map.im2col[axis - 1];
+    if ((first[axis] += step) < map.shape[axis] + upper) return;
+    first[axis] = lower;
+  }
+  ++first[map.spatial_axes + 1];
+}
+
+static void copy(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5], const int* offsets) {
   const int size = map.strides[0];
   if (to % 1024 || at[0] * size % 16) fail(false, "copies a box that is not aligned");
-  for (int line = 0; line < map.height; ++line)
+  if (!offsets != !map.spatial_axes) fail(false, "copies in another mode than its tensor map's");
+  for (int axis = 0; axis < map.spatial_axes; ++axis) {
+    const bool is_between = map.im2col[axis].lower <= at[axis + 1] && at[axis + 1] < map.shape[axis + 1] + map.im2col[axis].upper;
+    if (!is_between || offsets[axis] >> 16 / map.spatial_axes) fail(false, "has im2col coordinates or offsets that are out of range");
+  }
+  long long first[5] = {at[0], at[1], at[2], at[3], at[4]};
+  for (int line = 0; line < map.height; ++line, next_pixel(map, first))
     for (int i = 0; i < 128 / size; ++i) {
       const char* from = map.start;
       bool inside = true;
       for (int axis = 0; axis < 5; ++axis) {
-        const long long place = at[axis] + (axis == 0 ? i : axis == 1 ? line : 0);
+        const long long place = first[axis] + (axis == 0 ? i : axis <= map.spatial_axes ? offsets[axis - 1] : 0);
         from += place * map.strides[axis], inside &= 0 <= place && place < map.shape[axis];
       }
       void* element = reach(rank, swizzled(to + line * 128 + i * size), size);

@@ -42,7 +42,7 @@ def _require_valid(record: object) -> None:
             identifier(record.name)
             require(len(record.shape) == len(record.strides) and record.alignment > 0, "a tensor has no layout")
         case TensorMap():
-            has_box = len(record.box) == 2 and isinstance(record.box[0], int)
+            has_box = len(record.box) in (2, 2 + 3 * max(0, len(record.shape) - 2)) and isinstance(record.box[0], int)
             require(has_box and len(record.shape) == len(record.strides), "a tensor map has no layout")
         case Argument(value, dtype):
             kind = float if dtype.kind == "f" else int
