@@ -31,12 +31,14 @@ template <class T> INLINE T fw_euclid(T a, T b) {
   return b;
 }
 
+INLINE u64 fw_multiply_wide(u32 a, u32 b) { return (u64)a * b; }
+
 // One of the four words of Philox4x32-10. Where lanes share a counter, the compiler computes them together.
 INLINE u32 fw_philox(u64 key, u64 counter, u32 word) {
   u32 a = counter, b = counter >> 32, c = 0, d = 0;
   UNROLLED
   for (u32 round = 0; round < 10; ++round) {
-    const u64 first = (u64)a * 0xd2511f53u, second = (u64)c * 0xcd9e8d57u;
+    const u64 first = fw_multiply_wide(a, 0xd2511f53u), second = fw_multiply_wide(c, 0xcd9e8d57u);
     a = (u32)(second >> 32) ^ b ^ ((u32)key + round * 0x9e3779b9u), b = second;
     c = (u32)(first >> 32) ^ d ^ ((u32)(key >> 32) + round * 0xbb67ae85u), d = first;
   }
@@ -48,7 +50,7 @@ INLINE u64 fw_philox_pair(u32 key, u64 counter) {
   u32 a = counter, b = counter >> 32;
   UNROLLED
   for (u32 round = 0; round < 10; ++round) {
-    const u64 product = (u64)a * 0xd256d193u;
+    const u64 product = fw_multiply_wide(a, 0xd256d193u);
     a = (u32)(product >> 32) ^ b ^ (key + round * 0x9e3779b9u), b = product;
   }
   return (u64)b << 32 | a;
