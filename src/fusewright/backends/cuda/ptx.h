@@ -43,11 +43,7 @@ INLINE u32 fw_packed_fma_float16(u32 a, u32 b, u32 c) {
 template <int SELECTOR> INLINE u32 fw_permute_bytes(u32 a, u32 b) { return __byte_perm(a, b, SELECTOR); }
 
 // From a 64-bit product by a constant above 2**31, the compiler would make three instructions.
-INLINE u64 fw_multiply_wide(u32 a, u32 b) {
-  u64 product;
-  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
-  return product;
-}
+INLINE u64 fw_multiply_wide(u32 a, u32 b) { return (u64)__umulhi(a, b) << 32 | a * b; }
 
 // With two constants, the compiler would use two instructions.
 INLINE u32 fw_and_xor(u32 a, u32 b, u32 c) {
