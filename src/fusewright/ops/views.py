@@ -254,9 +254,24 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Array:
     for position, amount in zip(axes, shifts, strict=True):
         if (length := result.extents[position]) != 0:
             wrapped = guards().extent(number.as_index(amount % number.wrap(length)))
-            rest = length - wrapped
-            result = concat([sliced(result, position, rest, wrapped), sliced(result, position, 0, rest)], axis=position)
+            result = _rotated(result, position, length - wrapped)
     return result.copy()
+
+
+def _rotated(x: Array, axis: int, start: Index) -> Array:
+    """The axis from `start` to its end, and then from its beginning.
+
+    The last axis is joined from two slices, whose elements stay consecutive for vectors. Any other is one view, whose
+    index is a remainder, so that several rolls do not multiply the loads.
+    """
+    length = x.extents[axis]
+    if axis == x.ndim - 1 or 0 in x.extents or not isinstance(start, int) or not isinstance(length, int):
+        return concat([sliced(x, axis, start, length - start), sliced(x, axis, 0, start)], axis=axis)
+    if start == length:
+        return x
+    rotated = sliced(_repeated(x, axis, 2, whole=True), axis, start, length)
+    differentiated([rotated], [x], lambda g: [_rotated(g, axis, length - start)])
+    return rotated
 
 
 def _repeated(x: Array, axis: int, count: Any, whole: bool) -> Array:
