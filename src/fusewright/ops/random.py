@@ -52,12 +52,16 @@ def philox_pair(key: Array, counter: Array) -> Array:
     return apply(_PHILOX_PAIR, [casts.convert(x, dt.uint64) for x in (key, counter)], dt.uint64)
 
 
-def random_bits(seed: Array, shape: Sequence[Index]) -> Array:
-    """Uniform uint32, from a 0-d integer seed. Neighbours in row-major order share a counter."""
+def random_bits(seed: Array, shape: Sequence[Index], bits: int = 32) -> Array:
+    """Uniform numbers of 16 or 32 bits as uint32, from a 0-d integer seed. Row-major neighbours share a counter."""
     if 0 in shape:
         return zeros(shape, dtype=dt.uint32)
-    size = ix.product(shape)
-    guards().assume_multiple(size, _WORDS)
-    counters = guards().extent(ix.ceil_div(guards().resolve(size), _WORDS))
-    flat = views.reshaped(philox(seed, *(iota((counters, _WORDS), axis) for axis in (0, 1))), (counters * _WORDS,))
+    size, parts = ix.product(shape), 32 // bits
+    guards().assume_multiple(size, _WORDS * parts)
+    counters = guards().extent(ix.ceil_div(guards().resolve(size), _WORDS * parts))
+    counter, word, part = (iota((counters, _WORDS, parts), axis) for axis in range(3))
+    drawn = philox(seed, counter, word)
+    if parts > 1:
+        drawn = drawn >> casts.convert(part, dt.uint32) * bits & (1 << bits) - 1
+    flat = views.reshaped(drawn, (counters * _WORDS * parts,))
     return views.reshaped(views.sliced(flat, 0, 0, size), tuple(map(guards().resolve, shape)))

@@ -134,7 +134,9 @@ def _glu_backward(g: Array, x: Array, dim: int) -> Result:
 
 @lowers("fusewright::dropout_mask")
 def dropout_mask(_: Op | None, like: Array, seed: Array, p: float) -> Result:
-    return random_bits(seed, like.extents) >= min(round(p * 2**32), 2**32 - 1)
+    """Each element takes 16 random bits. The seed rounds the threshold up or down, so that the chance is still p."""
+    threshold = (min(round(p * 2**32), 2**32 - 1) + (seed & 0xFFFF)) >> 16
+    return random_bits(seed, like.extents, bits=16) >= casts.convert(threshold, dt.uint32)
 
 
 @lowers("native_dropout_backward", widens=True)
