@@ -120,6 +120,17 @@ template <class T, class Pointer> INLINE void fw_write_if(u32 wanted, Pointer to
   else STORE(64, "l"(fw_bitcast<u64>(x)));
 }
 
+// The conversion itself saturates, to 32 or 64 bits.
+template <class T, class F> INLINE T fw_saturate(F x, T least, T greatest) {
+  constexpr bool is_float = sizeof(F) == 4, is_signed = (T)-1 < 0;
+  T whole;
+  if constexpr (sizeof(T) == 8 && is_signed) whole = is_float ? __float2ll_rz(x) : __double2ll_rz(x);
+  else if constexpr (sizeof(T) == 8) whole = is_float ? __float2ull_rz(x) : __double2ull_rz(x);
+  else if constexpr (sizeof(T) == 4 && !is_signed) whole = is_float ? __float2uint_rz(x) : __double2uint_rz(x);
+  else whole = min(max(is_float ? __float2int_rz(x) : __double2int_rz(x), (i32)least), (i32)greatest);
+  return x != x ? 0 : whole;
+}
+
 INLINE float fw_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
