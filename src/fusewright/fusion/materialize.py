@@ -69,7 +69,7 @@ def _anchors(order: Sequence[Node], required: Collection[Node], guards: Guards) 
         if isinstance(node, nodes.Anchor):
             materialized.add(node)
         elif work[node] > _CHEAP_COST or loaded > _CHEAP_READS * size(node):
-            expensive.add(node)
+            expensive.add(node.args[0] if _widens(node) else node)
         if isinstance(node, Broadcast) and size(node) > _WIDE_BROADCAST * size(node.args[0]):
             source = viewed(node)
             is_statistic = any(isinstance(leaf, nodes.Reduce) for leaf in operands[source])
@@ -92,17 +92,24 @@ def _with_repeated(order: Sequence[Node], anchors: Collection[Node], expensive: 
     """The anchors, and the nodes that would otherwise be computed too often or at too long an index."""
     materialized, places, pads = set(anchors), Places(), _pads_under(order, anchors)
     views: dict[Node, int] = {}  # the length of the chain of views that ends at each node
+    coordinates: set[Node] = set()  # these load nothing, and are computed once for each index, by whatever route
     for node in order:
+        is_integer = isinstance(node, nodes.Elementwise | View) and node.dtype.kind in "bi"
+        if _is_filler(node) or (is_integer and coordinates.issuperset(node.args)):
+            coordinates.add(node)
         views[node] = views[node.args[0]] + 1 if isinstance(node, View) and node not in materialized else 0
     # A node is computed once for each materialised consumer and each chain of views that leads to it.
     routes: dict[Node, set[object]] = {node: set() for node in order}
     for node in reversed(order):
         mine = routes.pop(node)
-        if isinstance(node, View):
+        if _widens(node):  # its operand takes half the memory
+            is_repeated = False
+        elif isinstance(node, View):
             is_larger = isinstance(node, Broadcast | Window)  # than its argument, and so never worth memory
             is_repeated = len(mine) > _MOST_COPIES and views[node] > _MOST_VIEWS and not is_larger
         else:
-            is_repeated = (len(mine) > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in expensive)
+            copies = min(len(mine), len(places.of[node])) if node in coordinates else len(mine)
+            is_repeated = (copies > _MOST_COPIES and not _is_filler(node)) or (len(mine) > 1 and node in expensive)
             repeats = max(len(mine), len(places.of[node])) - 1 + places.conditions(node)
             is_repeated = is_repeated or repeats * pads[node] > _MOST_REPEATED_PADS
         if node.args and 0 not in node.shape and (is_repeated or places.are_tangled(node)):
@@ -132,6 +139,12 @@ def choose_materialized(required: Sequence[Node], guards: Guards) -> dict[Node, 
         # Each repeated value is one more operand of its readers, which may then have to be cut again.
         if materialized == earlier or all(len(operands) <= 2 * MOST_OPERANDS for operands in reads.values()):
             return reads
+
+
+def _widens(node: Node) -> bool:
+    """Whether it converts a computed value to a wider dtype."""
+    source = node.args[0] if isinstance(node, nodes.Cast) else None
+    return isinstance(source, nodes.Elementwise) and source.dtype.bits < node.dtype.bits
 
 
 def _is_filler(node: Node) -> bool:

@@ -91,7 +91,7 @@ def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[Tap
             places.append(clip(place, 0, stop - 1))
             if not (may_repeat and axis.dilation == 1):
                 inside = inside & ((place >= 0) & (place < stop))
-        found.append((taps.read(x, places), inside, _flat(places, windows)))
+        found.append((casts.widen(taps.read(x, places)), inside, _flat(places, windows)))
     return taps, found
 
 
@@ -110,7 +110,13 @@ def _sum_over_windows(g: Array, windows: _Windows, share: Callable[[Taps, list[A
 def _maximum(x: Array, windows: _Windows) -> Result:
     """The index is that of the last NaN, or else of the first greatest element."""
     taps, members = _members(x, windows, may_repeat=True)
-    least, beyond = dt.limits(x.dtype)[0], math.prod(axis.length for axis in windows)
+    if not taps.spare and all(axis.dilation == 1 for axis in windows):
+        (best, _, index), *others = members
+        for value, _, place in others:
+            wins = (value > best) | isnan(value)
+            best, index = where(wins, value, best), where(wins, place, index)
+        return best, views.expanded(index, taps.shape)
+    least, beyond = dt.limits(dt.compute_dtype(x.dtype))[0], math.prod(axis.length for axis in windows)
     best = taps.fold(maximum, [where(inside, value, least) for value, inside, _ in members])
     ranks = [
         where(inside & isnan(value), -1 - place, where(inside & (value == best), place, beyond))
@@ -122,7 +128,7 @@ def _maximum(x: Array, windows: _Windows) -> Result:
 
 def _maximum_backward(g: Array, indices: Array, windows: _Windows) -> Array:
     def share(taps: Taps, chosen: list[Array]) -> Array:
-        return where(taps.read(indices, chosen) == _flat(taps.own, windows), taps.read(g, chosen), 0)
+        return where(taps.read(indices, chosen) == _flat(taps.own, windows), casts.widen(taps.read(g, chosen)), 0)
 
     return _sum_over_windows(g, windows, share)
 
@@ -142,7 +148,7 @@ def _average(x: Array, windows: _Windows, counts_padding: bool = True, override:
 
 def _average_backward(g: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Array:
     return _sum_over_windows(
-        g, windows, lambda taps, at: taps.read(g, at) / _divisor(windows, at, counts_padding, override)
+        g, windows, lambda taps, at: casts.widen(taps.read(g, at)) / _divisor(windows, at, counts_padding, override)
     )
 
 
@@ -174,7 +180,7 @@ def _register(rank: int) -> None:
         "_adaptive_avg_pool{}d_backward": lambda _, g, x: _average_backward(g, adaptive(x, g.shape[-rank:])),
     }
     for name, lowering in lowerings.items():
-        lowers(name.format(rank), widens=True)(lowering)
+        lowers(name.format(rank))(lowering)
 
 
 _register(2)

@@ -18,6 +18,7 @@ from fusewright.torch.fx_utils import is_random
 from fusewright.torch.metadata import leaves
 from fusewright.torch.partition import passes, recomputed
 from fusewright.torch.partition.cross_entropy import recompute_probabilities
+from fusewright.torch.partition.pooling import save_narrow_indices
 from fusewright.torch.partition.recomputation import has_budget, is_checkpointed, offer_copies, save_sums
 from fusewright.torch.partition.reinplacing import save_clones
 
@@ -92,6 +93,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **details: Any) -> tuple[fx.Gr
     passes.save_seeds(graph)
     passes.clone_unpadded(graph)
     recompute_probabilities(graph)
+    save_narrow_indices(graph)
     save_sums(graph)
     offer_copies(graph)
     recomputed.track(graph)

@@ -134,6 +134,11 @@ class OperatorSupport:
     def device(self, node: fx.Node) -> Any:
         return next((metadata.device for metadata in leaves(self.metadata(node), TensorMetadata)), None)
 
+    def make_row_major(self, node: fx.Node) -> None:
+        """Changes the layout in which our kernels store a result. Only they may read it."""
+        old = self.metadata(node)
+        self._metadata[node] = old._replace(strides=packed_strides(old.shape, tuple(range(len(old.shape)))))
+
     def add_copy(self, copy: fx.Node, original: fx.Node) -> None:
         """Records a new node that is the same as one of our kernels' nodes."""
         self.roles[copy], self.lowerings[copy] = self.roles[original], self.lowerings[original]

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusewright.torch import custom_ops
 from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.estimates import is_unbacked
-from fusewright.torch.fx_utils import insert_call, packet
+from fusewright.torch.fx_utils import insert_call, packet, real_users, unaliased
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, leaves, metadata_of
@@ -256,6 +256,19 @@ def _from_statistics(y: fx.Node, add: _Add) -> fx.Node | None:
     return add(aten._to_copy.default, _normalised(norm, add), dtype=y.meta["val"].dtype)
 
 
+def _rectify_again(relu: fx.Node) -> None:
+    """Recomputes a ReLU of a norm, if only its own backward op would have it saved, as before a pool."""
+    users = [user for user in real_users(relu) if user.meta.get("partitioner_tag") == "is_backward"]
+    y = relu.args[0].args[0] if relu.args[0].target is aten.clone.default else relu.args[0]
+    if [packet(user) for user in users] != [aten.threshold_backward] or y.target is not operator.getitem:
+        return
+    (backward,) = users
+    if "recompute" in relu.meta or "recompute" in y.meta or unaliased(backward.args[1]) is not relu:
+        return
+    if copy := _from_statistics(y, functools.partial(insert_call, backward)):
+        backward.update_arg(1, insert_call(backward, aten.relu.default, copy))
+
+
 def _gather_again(matmul: fx.Node, operand: fx.Node) -> None:
     """Makes a weight gradient gather its tokens as it loads them, so that neither pass stores the gathered rows."""
     chain = gather_chain(operand)
@@ -275,6 +288,8 @@ def offer_copies(joint: fx.Graph) -> None:
         if clone.args[0].target is operator.getitem and not clone.kwargs:
             for user in _backward_users(clone):
                 user.replace_input_with(clone, clone.args[0])
+    for relu in filter(_is_forward, joint.find_nodes(op="call_function", target=aten.relu.default)):
+        _rectify_again(relu)
     copies = {operator.getitem: _from_statistics, aten._to_copy.default: _widened}
     copies |= dict.fromkeys((aten.index_select.default, aten.index.Tensor), _gathered_again)
     for target, copy_of in copies.items():

@@ -18,6 +18,7 @@ from fusewright.torch.partition.cast_batching import batch_casts
 from fusewright.torch.partition.decode import copy_write_indices
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 from fusewright.torch.partition.reinplacing import leave_writes_to_pytorch, reinplace
+from fusewright.torch.partition.row_major import store_rows_for_norms
 from fusewright.torch.partition.segments import group_nodes, has_no_tensor_inputs
 from fusewright.torch.partition.symbolic_sizes import sizes_from_inputs
 from fusewright.torch.runtime.host_code import Call, CollapsedView, HostCode, RegionCall, Variable
@@ -124,6 +125,7 @@ class Program:
         leave_writes_to_pytorch(graph, support)
         passes.drop_unused(graph, support)
         copy_write_indices(graph, support)
+        store_rows_for_norms(graph, support)
         if library_calls:
             batch_casts(graph, support)
         results = (node for node in graph.output_node().all_input_nodes if node in support.validated)

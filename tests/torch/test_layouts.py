@@ -1,0 +1,68 @@
+"""What the back end stores between its kernels, where no caller can see it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.torch.support import agrees, compiled, trained
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+
+POOLS = {
+    "overlapping": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "dilated": lambda x: F.max_pool2d(x, 2, 1, 1, dilation=2),
+    "adaptive": lambda x: F.adaptive_max_pool2d(x, (4, 5)),
+    "with indices": lambda x: F.max_pool2d(x, 2, ceil_mode=True, return_indices=True),
+    "3d": lambda x: F.max_pool3d(x, 2, 1),
+}
+
+
+def saved_by(function, *args):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(function)[0](*args)
+    return saved
+
+
+@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.sampled(2)
+def test_a_max_pool_breaks_ties_as_eager_does(name, hardware):
+    x = torch.randint(-2, 3, (2, 8, 9, 10), device=hardware).float()
+    x[x == -2], x[0, :, 3:5, 4] = -math.inf, math.nan
+    x = x.contiguous(memory_format=torch.channels_last) if len(name) % 2 else x
+    agrees(POOLS[name], x.requires_grad_())
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(181, torch.int16), (182, torch.int32)])
+def test_a_max_pool_saves_only_narrow_indices(side, dtype, hardware):
+    x = torch.randn(1, 2, side, side, device=hardware, requires_grad=True)
+    assert [x.dtype for x in saved_by(POOLS["overlapping"], x)] == [dtype]
+    agrees(POOLS["overlapping"], x)
+
+
+def test_a_relu_between_a_norm_and_a_pool_is_not_saved(hardware):
+    norm = trained(torch.nn.BatchNorm2d(8, device=hardware))
+
+    def stem(x):
+        return F.max_pool2d(F.relu(norm(x), inplace=True), 3, 2, 1)
+
+    x = torch.randn(4, 8, 10, 10, device=hardware).contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert [kept.data_ptr() for kept in saved_by(stem, x) if kept.shape == x.shape] == [x.data_ptr()]
+    agrees(stem, x)
+
+
+@pytest.mark.parametrize("returns_stream", [False, True])
+@pytest.mark.usefixtures("emulated_torch")
+def test_a_transposed_residual_stream_gets_rows_unless_it_is_returned(returns_stream):
+    def layers(x, positions, w):
+        x = x.mT + positions
+        for _ in range(2):
+            x = x + F.layer_norm(x, (136,)) @ w
+        return F.layer_norm(x, (136,)), x if returns_stream else None
+
+    args = torch.randn(2, 136, 72), torch.randn(72, 136), torch.randn(136, 136) / 12
+    explanation = agrees(layers, *(x.half() for x in args), options={"library_calls": False}, tolerance=1e-2)
+    patterns = [kernel._pattern for kernel in explanation.kernels if "matmul" not in kernel._pattern]
+    assert returns_stream or not any("columns" in pattern for pattern in patterns[1:]), patterns
