@@ -1,5 +1,6 @@
 """Each automatic pattern, at a size that calls for it, against PyTorch in float64."""
 
+import collections
 import re
 from typing import NamedTuple
 
@@ -34,6 +35,11 @@ class Torch:
 
     def var(x, axis, keepdims):
         return torch.var(x, axis, correction=0, keepdim=keepdims)
+
+    tanh = torch.tanh
+
+    def roll(x, shift, axis):
+        return torch.roll(x, shift, axis)
 
     def astype(x, _):
         return x
@@ -126,6 +132,35 @@ def joined(xp, a, b, w):
     return xp.gelu(xp.concat([a, b], axis=1) + w)
 
 
+def gated_backward(xp, g, x):
+    """Each half of the result has a formula of its own."""
+    half = int(g.shape[1])
+    g, x = xp.reshape(g, (70, half)), xp.reshape(x, (70, int(x.shape[1])))
+    dx = xp.concat([g * xp.gelu(x[:, half:]), g * x[:, :half] * xp.silu(x[:, half:])], axis=1)
+    return dx, xp.sum(dx, 0)
+
+
+def shifted_windows(xp, x, g, w, scale):
+    """The gradient comes as 3 x 3 windows of a rolled image, and is widened before it is put back in order."""
+    assert x.shape == g.shape == (288, 96)  # and so the plan is for these lengths
+    windows = xp.reshape(xp.astype(g, fw.float32), (8, 2, 2, 3, 3, 96))
+    image = xp.roll(xp.reshape(xp.permute_dims(windows, (0, 1, 3, 2, 4, 5)), (8, 6, 6, 96)), (1, 2), axis=(1, 2))
+    return norm_backward(xp, x, xp.reshape(image, x.shape), w, scale)
+
+
+def scaled_tokens(xp, tokens, x, scale):
+    return tokens + xp.permute_dims(xp.reshape(x * scale, (2, 72, -1)), (0, 2, 1))
+
+
+def scaled_rows_and_their_sum(xp, x, scale):
+    y = xp.astype(x, fw.float32) * scale
+    return xp.astype(y, x.dtype), xp.sum(y, 0)
+
+
+def capped(xp, x):
+    return xp.astype(xp.log_softmax(xp.tanh(xp.astype(x, fw.float32) / 30) * 30, -1), x.dtype)
+
+
 def flipped(axes):
     return lambda xp, x, y: xp.permute_dims(x, axes) * 2 + y
 
@@ -182,6 +217,11 @@ CASES = {
     "to_three_channels": Case(flipped((0, 2, 1)), [(3, 3, 901), (3, 901, 3)], ["transposing"], bfloat16),
     "from_odd_channels": Case(flipped((0, 2, 1)), [(3, 301, 21), (3, 21, 301)], ["transposing"]),
     "odd_concat": Case(joined, [(9, 37), (9, 54), (91,)], ["pointwise"]),
+    "gated_backward": Case(gated_backward, [(70, 256), (70, 512)], ["columns"]),
+    "shifted_windows": Case(shifted_windows, [(288, 96), (288, 96), (96,), (288, 1)], ["rows and columns"] * 2),
+    "planes_to_tokens": Case(scaled_tokens, [(2, 96, 72), (2, 8, 9, 8, 12), (8, 9, 1, 1)], ["transposing"]),
+    "odd_scaled_columns": Case(scaled_rows_and_their_sum, [(70, 2054), (70, 1)], ["columns"], bfloat16),
+    "capped_long_rows": Case(capped, [(2, 12000)], ["long rows"], bfloat16),
     "odd_planes": Case(lambda xp, x, scale: x * scale, [(5, 6, 201), (5, 6, 1)], ["pointwise"]),
     "many_updates": Case(updates, [(n,) for n in LENGTHS for _ in range(2)], ["7-fold pointwise"]),
 }  # fmt: skip
@@ -246,6 +286,24 @@ def test_a_pattern_compiles_without_spilling(name):
         lambda *args: case.function(fw, *args), *arguments(case), arch=80 if "odd" in name else 90
     ).kernels
     assert kernels and not any(nvrtc.compile_source(kernel._code).spills for kernel in kernels)
+
+
+def source_of(name):
+    kernels = cuda_plan(lambda *args: CASES[name].function(fw, *args), *arguments(CASES[name])).kernels
+    return kernels[0].source.partition('extern "C"')[2]
+
+
+def test_a_shuffled_operand_is_loaded_as_often_as_a_plain_one():
+    loads = collections.Counter(re.findall(r"fw_load<16>\((input\d)", source_of("shifted_windows")))
+    assert len(loads) == 3 and set(loads.values()) == {1}
+
+
+def test_a_dear_value_is_computed_once_for_all_passes_over_a_long_row():
+    assert "tanhf(" not in source_of("capped_long_rows").partition("fw_shuffle")[2]
+
+
+def test_a_block_computes_only_its_piece_of_a_concatenation():
+    assert "holds_" not in source_of("gated_backward")
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")

@@ -17,6 +17,7 @@ from fusewright.kernel.passes.early_loads import place_wait
 from fusewright.kernel.passes.prefetch import prefetch_while_waiting
 from fusewright.kernel.passes.roundings import fuse_roundings
 from fusewright.kernel.passes.tails import peel_tails
+from fusewright.kernel.passes.unswitch import unswitch_blocks
 from fusewright.kernel.passes.vectorize import widen_accesses
 
 # Barriers go before tails, which must not give threads different paths to one.
@@ -27,6 +28,7 @@ PASSES = (
     place_barriers,
     prefetch_while_waiting,
     peel_tails,
+    unswitch_blocks,
     widen_accesses,
     remove_branches,
     spread_over_banks,

@@ -7,17 +7,30 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import index as ix
+from fusewright.ir.buffer import dense_strides
 from fusewright.ir.graph import cost, toposort, viewed
+from fusewright.ir.index import Index
 from fusewright.ir.nodes import Broadcast, Cast, Elementwise, Gather, Node, Reduce, View
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, size
 from fusewright.schedule.auto.domain import Domain
 from fusewright.schedule.inline import Use
 
+#: An element that takes this many instructions is worth keeping, in place of its operands.
+_DEAR = 16
+
 
 class Operand(NamedTuple):
     node: Node
     streams: bool  # every block reads its own part, as opposed to a weight that all share
+
+
+def _bytes(nodes: Sequence[Node]) -> int:
+    return sum(node.dtype.itemsize for node in nodes)
+
+
+def _has_no_division(indices: Sequence[Index]) -> bool:
+    return not any(atom.args and atom.varies for x in indices for atom in ix.atoms(x))
 
 
 class Caches:
@@ -68,7 +81,34 @@ class Caches:
         return [operand.node for operand, dims in self._loaded.items() if {dim.level for dim in dims} == {"outer"}]
 
     def streams(self) -> list[Node]:
-        return [operand.node for operand in self.operands() if operand.streams]
+        """The streamed operands. One whose elements the views above it shuffle is replaced by those views."""
+        return self.above_views([operand.node for operand in self.operands() if operand.streams], self._is_in_order)
+
+    def _is_in_order(self, node: Node) -> bool:
+        """Whether the element's flat position takes no division, though a reshape may have split its axes."""
+        return _has_no_division([ix.dot(self.uses[node][1].at, dense_strides(node.shape))])
+
+    def has_own_axes(self, node: Node) -> bool:
+        """Whether each of the node's axes is one or more whole axes of its reader."""
+        return _has_no_division(self.uses[node][1].at)
+
+    def above_views(self, nodes: Sequence[Node], suits: Callable[[Node], bool]) -> list[Node]:
+        """Replaces each node that does not suit by the nearest values that are made of it and do, if there are any."""
+
+        def nearest(start: Node) -> list[Node]:
+            below, found = {start}, list[Node]()
+            for node in self.fusion.computed:
+                if node in below or below.isdisjoint(node.args):
+                    continue
+                if isinstance(node, Reduce) or not (node in self.uses or isinstance(node, View)):
+                    return [start]
+                if node in self.whole and suits(node):
+                    found.append(node)
+                else:
+                    below.add(node)
+            return found if found and below.isdisjoint(self.fusion.writes) else [start]
+
+        return list(dict.fromkeys(x for node in nodes for x in ([node] if suits(node) else nearest(node))))
 
     def _readers(self, is_kept: Callable[[Node, set[object]], bool]) -> dict[Node, set[object]]:
         """The stages that need each node. `is_kept` says whether a node with these readers has a stage of its own."""
@@ -99,8 +139,11 @@ class Caches:
         readers = self._readers(is_shared)
         return [node for node in reversed(self.fusion.computed) if is_shared(node, readers[node])]
 
-    def narrowest(self) -> list[Node]:
-        """The smallest values that save the later stages from loading again: operands, or what is made of them."""
+    def narrowest(self, fits: Callable[[int], bool] = lambda _: False) -> list[Node]:
+        """The smallest values that save the later stages from loading again: operands, or what is made of them.
+
+        Values that are dear to compute again win, if they are no larger or if `fits` accepts an element's bytes.
+        """
 
         def unwidened(node: Node) -> Node:
             widens = isinstance(node, Cast) and node.args[0].dtype.bits < node.dtype.bits and node.args[0] in self.uses
@@ -115,8 +158,12 @@ class Caches:
 
         streams = self.streams()
         values = [unwidened(node) for node in self.shared(1, early=True) if node in self.whole and loads(node)]
-        options = [option for option in (with_operands([]), with_operands(values)) if option]
-        return min(options, key=lambda nodes: sum(node.dtype.itemsize for node in nodes), default=[])
+        operands, computed = with_operands([]), with_operands(values)
+        if not operands or not computed:
+            return operands or computed
+        is_dear = sum(map(cost, toposort(values, self.fusion.reads))) >= _DEAR
+        growth = _bytes(computed) - _bytes(operands)
+        return computed if growth < 0 or (is_dear and (growth == 0 or fits(_bytes(computed)))) else operands
 
     def keep_statistics(self) -> list[Stage]:
         """Gives a stage to each value that is computed once for a row, and then broadcast along it."""

@@ -172,6 +172,8 @@ class Domain:
             matcher.link(reader, source, dict(zip(names, index, strict=True)))
         for seed in (self.leader, *self.bodies):
             known = self.digits[seed] = matcher.digits[seed]
+            if self.target.is_gpu and matcher.extents[seed].keys() - known.keys():
+                self._match_by_shared_value(seed)
             if missing := matcher.extents[seed].keys() - known.keys():
                 kept = seed.result_axes if seed.role == "reduce" or not self.reductions else ()
                 for place, (axis, extent) in enumerate(self._memory_order(seed)):
@@ -179,6 +181,20 @@ class Domain:
                         dim = matcher.dim(extent, (place,), "outer" if axis in kept else "inner")
                         known[axis] = (*known.get(axis, ()), dim)
                 matcher.spread()
+
+    def _match_by_shared_value(self, stage: Stage) -> None:
+        """Matches a stage through a value that the leader also computes, where views hide the operands' axes."""
+        if stage is self.leader:
+            return
+        theirs = {use.node: use for use in self.bodies[self.leader].uses if not use.when}
+        for node, at, when in reversed(self.bodies[stage].uses):
+            if node in theirs and not when and ix.names(*at) >= self._matcher.extents[stage].keys():
+                axes = [f"a{axis}" for axis in range(len(at))]
+                self._matcher.add(node, dict(zip(axes, node.shape, strict=True)))
+                for reader, index in ((self.leader, theirs[node].at), (stage, at)):
+                    self._matcher.link(reader, node, dict(zip(axes, index, strict=True)))
+                self._matcher.spread()
+                return
 
     def adopt(self, stage: Stage, reader: Stage, at: Sequence[Index]) -> None:
         """Gives a new stage the dimensions by which its reader indexes it."""

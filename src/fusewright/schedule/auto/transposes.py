@@ -30,14 +30,16 @@ class Transpose(NamedTuple):
         streams = sum(access.streams for access in self.straight)
         if along > across and streams == len(results) == len(fusion.writes) == 1:
             return results
-        return [node for node in caches.streams() if fusion.operand(node) in buffers]
+        operands = [node for node, streams in caches.operands() if streams and fusion.operand(node) in buffers]
+        return caches.above_views(operands, caches.has_own_axes)
 
 
 def find_transpose(domain: Domain, caches: Caches) -> Transpose | None:
     leader, dims = domain.leader, domain.dims(domain.leader)
     if len(dims) < 2 or any(domain.dims(stage) != dims for stage in domain.bodies):
         return None
-    accesses, kept = domain.element_accesses, {domain.schedule.fusion.operand(node) for node in caches.streams()}
+    accesses = domain.element_accesses
+    kept = {domain.schedule.fusion.operand(node) for node, streams in caches.operands() if streams}
     streams = [access for access in accesses if access.streams and access.buffer in kept]
     fastest = {access: domain.fastest_in(leader, access) for access in streams}
     other = next((dim for dim in fastest.values() if dim is not dims[-1]), None)

@@ -11,6 +11,9 @@ from fusewright.schedule.auto.gpu import parts, sizes
 from fusewright.schedule.auto.limits import CLUSTER_BYTES, IN_REGISTERS
 from fusewright.schedule.auto.tiling import Cut, ceil_div, evenly, power_of_two, tile_stages, with_run
 
+#: With this many vectors in a row, several for each thread still leave few lanes masked.
+_MANY_COLUMNS = 1024
+
 
 def schedule(domain: Domain) -> str:
     width, length = sizes.vector_width(domain), domain.longest
@@ -31,10 +34,22 @@ def _lanes(across: int, width: int) -> list[Cut]:
     return [Cut("outer", "thread.x", across), Cut("outer", "vector", width)]
 
 
+def _vectors_beside(domain: Domain, width: int, columns: int, unroll: int) -> int:
+    """How many narrow vectors a thread takes from each row, so that they share the work on that row's own operands."""
+    names = {dim.name for dim in domain.dims(domain.leader, "outer")}
+    addresses = (access.address for access in domain.element_accesses if not access.streams)
+    has_row_operands = any(ix.varies(address) and names.isdisjoint(ix.names(address)) for address in addresses)
+    if not has_row_operands or columns < _MANY_COLUMNS:
+        return 1
+    return max(1, min(VECTOR_BYTES // (width * sizes.element_bytes(domain)), unroll // 4))
+
+
 def _streamed(domain: Domain, length: Index, width: int) -> None:
     threads, unroll = sizes.block_threads(domain, 256), sizes.in_flight(domain, width, eager=True)
     busy = domain.target.sm_count * BUSY_THREADS
     columns, rows = domain.about(_columns(domain, width), 2 * busy), domain.about(length, threads * unroll)
+    beside = _vectors_beside(domain, width, columns, unroll)
+    columns, unroll = ceil_div(columns, beside), unroll // beside
     narrowest = min(domain.target.warp_size, LINE_BYTES // (width * sizes.element_bytes(domain)))
     down = min(power_of_two(2 * busy / columns), power_of_two(rows / unroll), threads // narrowest)
     if columns * down * MOST_BLOCKS_IN_CLUSTER < busy:  # it takes a second kernel, for which wide tiles are as good
@@ -42,9 +57,9 @@ def _streamed(domain: Domain, length: Index, width: int) -> None:
     across = min(threads // down, power_of_two(columns))
     down = min(threads // across, power_of_two(rows / unroll))
     steps = evenly(ceil_div(rows, down), unroll)
-    tiles = ix.ceil_div(_columns(domain, width), across)
+    tiles = ix.ceil_div(_columns(domain, width), across * beside)
     count = parts.count_parts(domain, length, tiles, across * down, down, steps)
-    repeats = Cut("outer", "unroll", unroll // steps if columns == 2 * busy else 1)
+    repeats = Cut("outer", "unroll", unroll // steps if columns == 2 * busy else beside)
     after = [repeats, Cut("inner", "unroll", steps), Cut("inner", "thread.y", down), *_lanes(across, width)]
     parts.stream(domain, [Cut("outer", "block.x")], count, after)
 

@@ -131,11 +131,13 @@ def _staged(domain: Domain, caches: Caches, length: int) -> None:
 
 def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     """A block or a cluster keeps the row, and walks it once for each stage."""
-    guards, width, kept = domain.guards, sizes.vector_width(domain, ragged=True), caches.narrowest()
+    guards, width = domain.guards, sizes.vector_width(domain, ragged=True)
     count, block = guards.room(length), Cut("outer", "block.x")
     wide = sizes.aligned_width(domain, width)
     width, line = wide or width, _LINE_VECTORS * wide or 1
-    blocks, threads = sizes.on_chip(domain, kept, count, domain.extent(domain.leader, "outer"), width)
+    rows = domain.extent(domain.leader, "outer")
+    kept = caches.narrowest(lambda size: sizes.cluster_size(domain, count * size, rows, width) is not None)
+    blocks, threads = sizes.on_chip(domain, kept, count, rows, width)
     guards.prefers(length, count * 3 // 4)  # a much shorter row deserves less memory
     caches.keep(kept, "shared")
     unroll = sizes.on_chip_unroll(domain, width)

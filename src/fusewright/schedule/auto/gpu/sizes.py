@@ -8,6 +8,7 @@ from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import cost
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
+from fusewright.ir.target import SECTOR_BYTES
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, number, size
 from fusewright.schedule.auto.domain import Access, Domain, contiguous
@@ -36,7 +37,9 @@ def width_along(domain: Domain, runs: Mapping[Stage, tuple[list[Dim], list[Acces
     itemsizes = [access.buffer.dtype.itemsize for _, access in consecutive if access.streams]
     if not itemsizes:
         return 1
-    width = max(1, VECTOR_BYTES // max(itemsizes))
+    widest = max(access.buffer.dtype.itemsize for _, access in consecutive)
+    # A thread's weights take at most a sector, or each load of a warp would touch a cache line for every thread.
+    width = max(1, min(VECTOR_BYTES // max(itemsizes), SECTOR_BYTES // widest))
     tails = {stage: contiguous(dims, accesses) for stage, (dims, accesses) in runs.items()}
     for stage, run in tails.items():
         may_be_partial = ragged and len(run) == len(runs[stage][0])
@@ -129,11 +132,16 @@ def not_on_chip(domain: Domain) -> ScheduleError:
     return ScheduleError(f"the input of the {domain.leader} is too large to stay on chip until it is read again.")
 
 
+def cluster_size(domain: Domain, total: int, tiles: Index, width: int) -> int | None:
+    """The blocks that should keep a tile of `total` bytes, or None to read it twice."""
+    count, access = domain.about(tiles, 3 * domain.target.sm_count), width * element_bytes(domain)
+    return cluster_for(total, count, domain.target, access, domain.choices.blocks)
+
+
 def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
     """The blocks and the threads of a cluster whose shared memory holds a tile of this many elements."""
-    target, total = domain.target, elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
-    count, access = domain.about(tiles, 3 * target.sm_count), width * element_bytes(domain)
-    blocks = cluster_for(total, count, target, access, domain.choices.blocks)
+    total = elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
+    blocks = cluster_size(domain, total, tiles, width)
     if blocks is None:
         raise not_on_chip(domain)
     each = total / blocks
