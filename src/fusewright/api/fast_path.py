@@ -4,28 +4,51 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.api.specializations import Binding, Specialization
 from fusewright.runtime.adapters.base import Recogniser, recognise_none
 from fusewright.runtime.executable import Run, Settled
+from fusewright.runtime.launch_table import BoundProgram
 
 _KNOWN_ADDRESSES = 256
 
 
-def _bound(specialization: Specialization, symbols: dict[str, Any], settled: Settled) -> Run:
-    plan = specialization.plan
-    return plan._bind(plan._executable.with_settled(symbols, settled), specialization.device)
+class Served(NamedTuple):
+    """How a call is run: the specialization, the symbols that its layouts bind, and its numbers."""
+
+    specialization: Specialization
+    symbols: dict[str, Any]
+    numbers: Sequence[Any]
+    settled: Settled
+
+    def program(self) -> BoundProgram | None:
+        """None if the plan's kernels have not run, or if the numbers fail a guard."""
+        plan, device = self.specialization.plan, self.specialization.device
+        symbols = plan._executable.with_numbers(self.symbols, self.numbers)
+        if symbols is None or device not in plan._built:
+            return None
+        symbols = plan._executable.with_settled(symbols, self.settled)
+        return plan._executable.bound(symbols, device, plan._built[device])
 
 
 class FastPath:
     """`call` takes the arrays and the numbers. It gives the results, or None, with nothing done, if they do not fit."""
 
     def __init__(
-        self, binding: Binding, run: Run, kinds: tuple[type, ...], exact: Recogniser, alike: Recogniser
+        self,
+        binding: Binding,
+        symbols: dict[str, Any],
+        settled: Settled,
+        kinds: tuple[type, ...],
+        exact: Recogniser,
+        alike: Recogniser,
     ) -> None:
-        """`exact` knows arrays of the layouts that `run` is for, and `alike` those that differ only in sizes."""
-        self._binding, self._kinds, self._alike = binding, kinds, alike
+        """`exact` knows arrays of the layouts that bind the symbols, and `alike` those that differ only in sizes."""
+        self._binding, self._symbols, self._settled = binding, symbols, settled
+        self._kinds, self._exact, self._alike = kinds, exact, alike
+        plan = binding.specialization.plan
+        run = plan._bind(plan._executable.with_settled(symbols, settled), binding.specialization.device)
         caller = self._writer() if binding.overlaps else binding.caller
 
         def call(arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -42,14 +65,18 @@ class FastPath:
         if not binding.is_flat or (exact := adapter.recogniser(arrays)) is recognise_none:
             return None
         alike = recognise_none if binding.overlaps else adapter.recogniser(arrays, any_size=True)
-        run = _bound(binding.specialization, binding.symbols, settled)
-        return cls(binding, run, tuple(map(type, numbers)), exact, alike)
+        return cls(binding, binding.symbols, settled, tuple(map(type, numbers)), exact, alike)
+
+    def served(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> Served | None:
+        """None if the layouts do not fit."""
+        pointers = self._exact(arrays)
+        if pointers is None or tuple(map(type, numbers)) != self._kinds or not self._binding.overlap_fits(pointers):
+            return None
+        return Served(self._binding.specialization, self._symbols, numbers, self._settled)
 
     def _writer(self) -> Callable[..., tuple[Any, ...] | None]:
-        binding = self._binding
-        overlaps, aliases, adapter = binding.overlaps, binding.specialization.aliases, binding.specialization.adapter
-        assert overlaps
-        passes = functools.lru_cache(_KNOWN_ADDRESSES)(lambda pointers: overlaps.aliases(pointers) == aliases)
+        binding, adapter = self._binding, self._binding.specialization.adapter
+        passes = functools.lru_cache(_KNOWN_ADDRESSES)(binding.overlap_fits)
 
         def write(run: Run, pointers: Sequence[int], numbers: Sequence[Any], arrays: Any) -> tuple[Any, ...] | None:
             results = binding.caller(run, pointers, numbers, ()) if passes(pointers) else None
@@ -69,5 +96,5 @@ class FastPath:
         symbols = specialization.plan._executable.match(given)
         if symbols is None:
             return None
-        run = _bound(specialization, symbols, settled)
-        return FastPath(self._binding, run, self._kinds, specialization.adapter.recogniser(arrays), self._alike)
+        exact = specialization.adapter.recogniser(arrays)
+        return FastPath(self._binding, symbols, settled, self._kinds, exact, self._alike)

@@ -179,9 +179,7 @@ class Specialization:
         if symbols is None or self.traced.finds_attribute(every):
             return None
         binding = Binding(self, symbols, every)
-        if binding.overlaps and binding.overlaps.aliases(pointers_of(every)) != self.aliases:
-            return None
-        return Bound(binding, every, numbers)
+        return Bound(binding, every, numbers) if binding.overlap_fits(pointers_of(every)) else None
 
 
 class Bound(NamedTuple):
@@ -232,6 +230,10 @@ class Binding:
         """This is not a cached property, whose lock in Python 3.11 would make all threads wait while one compiles."""
         self._run = self._run or self.specialization.plan._bind(self.symbols, self.specialization.device)
         return self._run
+
+    def overlap_fits(self, pointers: Sequence[int]) -> bool:
+        """Whether the arrays at these addresses have the aliases that were traced. Other overlaps raise."""
+        return not self.overlaps or self.overlaps.aliases(pointers) == self.specialization.aliases
 
     def add_outside(self, tensor_views: list[TensorView], numbers: list[Any], statics: Sequence[Any]) -> bool:
         """Appends the arrays and numbers that the function reads from outside. Returns False if a guard fails."""

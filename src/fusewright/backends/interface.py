@@ -14,6 +14,8 @@ import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
+from fusewright.backends.commands import Blank, Command, Parameters
+
 # Imported before the back end that uses it, since it must see every fork from now on.
 from fusewright.backends.cpu import openmp  # noqa: F401
 from fusewright.ir.code import KernelCode, MapLayout
@@ -138,6 +140,21 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def launcher(self, code: KernelCode, binary: bytes, device: int) -> Launcher:
         """Loads a binary on the device."""
+
+    @abc.abstractmethod
+    def add_launch(self, command: Command, code: KernelCode, binary: bytes, device: int, given: Parameters) -> None:
+        """Appends the C calls that do what the `launcher` does. They need the device to be current."""
+
+    def add_clear(self, command: Command, address: Blank, size: int) -> None:
+        """Appends the C call that does what `clear` does."""
+        command.call(ctypes.memset, address, 0, size, has_status=False)
+
+    def is_current(self, device: int) -> bool:
+        """Whether this thread's calls of the driver go to the device."""
+        return True
+
+    def made_current(self, device: int) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def clear(self, device: int, address: int, size: int, stream: int) -> None:
         """Sets `size` bytes, a multiple of 4, to zero in stream order. Warm calls use it."""

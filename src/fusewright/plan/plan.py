@@ -34,6 +34,7 @@ class Plan(PlanSummary):
     def __init__(self, kernels: tuple[Kernel, ...], graph: Graph, target: Target, executable: Executable) -> None:
         super().__init__(kernels, graph, target, executable)
         self._loaded: dict[Device, Callable[[dict[str, Any]], Run]] = {}
+        self._built: dict[Device, Mapping[str, bytes]] = {}  # the binaries that are loaded, by source
         self._builds: dict[Device, object] = {}
         self._checked: set[Device] = set()
 
@@ -78,7 +79,8 @@ class Plan(PlanSummary):
             is_built = all(kernel.source in self._binaries for kernel in self.kernels)
             if device == HOST and not is_built and not device.backend.has_compiler():
                 return interpreted(self._graph, self._executable, symbols)
-            self._loaded[device] = self._executable.load(device, self._binaries)
+            self._built[device] = self._executable.binaries(device, self._binaries)
+            self._loaded[device] = self._executable.load(device, self._built[device])
             self._builds.pop(device, None)
         run = self._loaded[device](symbols)
         if os.environ.get("FUSEWRIGHT_CHECK", "0") not in ("", "0") and device not in self._checked:

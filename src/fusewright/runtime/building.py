@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from fusewright.ir.code import KernelCode
 from fusewright.ir.target import Target
 from fusewright.runtime.memory import Device
 from fusewright.system import forks, progress
 
+T = TypeVar("T")
 #: The back end, the named target if the binary is for saving, the target, and the source.
 _Key: TypeAlias = tuple[str, str | None, Target, str]
 #: The builds that have begun. One is dropped when its binary is taken, or when nothing else refers to it.
@@ -28,6 +29,15 @@ def _forget() -> None:
     _begun.clear()
 
 
+def in_background(work: Callable[[], T]) -> Future[T]:
+    try:
+        return _pool.submit(work)
+    except RuntimeError:  # the interpreter is ending, and starts no thread
+        future = Future[T]()
+        future.set_result(work())
+        return future
+
+
 def _submitted(code: KernelCode, device: Device, name: str | None) -> Future[bytes]:
     backend, shown = device.backend, contextlib.ExitStack()
     shown.enter_context(progress.working(kernels=1))
@@ -36,11 +46,7 @@ def _submitted(code: KernelCode, device: Device, name: str | None) -> Future[byt
         with shown:
             return backend.build(code, name)
 
-    try:
-        future = _pool.submit(build)
-    except RuntimeError:  # the interpreter is ending, and starts no thread
-        future = Future[bytes]()
-        future.set_result(build())
+    future = in_background(build)
     future.add_done_callback(lambda _: shown.close())  # if it is cancelled
     return future
 

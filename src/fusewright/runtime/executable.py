@@ -14,6 +14,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.host import Value
 from fusewright.runtime import building
 from fusewright.runtime.host_program import Launch, Step
+from fusewright.runtime.launch_table import BoundProgram
 from fusewright.runtime.launcher import Empty, LauncherPrinter, Run, Symbols, matcher
 from fusewright.runtime.memory import Device
 
@@ -76,9 +77,17 @@ class Executable:
     def load(self, device: Device, known: Mapping[str, bytes] = _NONE) -> Callable[[Symbols], Run]:
         """Compiles and loads the kernels, and returns a function that binds the symbols from `match`."""
         printer = LauncherPrinter(self.inputs, self.signature.numbers, device, self.binaries(device, known))
+        bind = printer.binder(self.guards, self._flagged_steps(), self.outputs, self.signature.reported)
+        return lambda symbols: bind({_STARTS_EARLY: 0} | symbols)
+
+    def bound(self, symbols: Symbols, device: Device, binaries: Mapping[str, bytes]) -> BoundProgram:
+        """The host program for a launch table. The symbols have been through `with_settled` and `with_numbers`."""
+        return BoundProgram(self.inputs, self.outputs, self._flagged_steps(), symbols, device, binaries)
+
+    def _flagged_steps(self) -> list[Step]:
+        """The steps, in which a symbol says whether the first launch starts early."""
         steps = list(self.steps)
         if self.early_inputs is not None:
             first = self.launches[0]
             steps[steps.index(first)] = replace(first, code=first.code.with_early_start(ix.symbol(_STARTS_EARLY)))
-        bind = printer.binder(self.guards, steps, self.outputs, self.signature.reported)
-        return lambda symbols: bind({_STARTS_EARLY: 0} | symbols)
+        return steps

@@ -6,11 +6,11 @@ They run after all of its guards, so a rejected call has done nothing. Buffers w
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.code import KernelCode
+from fusewright.ir.code import KernelCode, TensorMap
 from fusewright.ir.index import Index
 
 
@@ -43,12 +43,27 @@ class Launch:
     code: KernelCode
     work: Index  # about how many elements it visits, from which a CPU decides whether to use threads
 
+    @property
+    def size(self) -> Index:
+        """What a back end's launcher takes after the stream."""
+        return self.code.blocks if self.code.target.is_gpu else self.work
+
 
 Step: TypeAlias = Allocate | Reuse | Free | Launch
 
 
 def allocated_bytes(temporary: Buffer) -> Index:
     return (temporary.size + temporary.spare) * temporary.dtype.itemsize
+
+
+def checked_layout(buffer: Buffer) -> tuple[tuple[Index, ...], tuple[Index, ...]]:
+    """The shape and the strides that cover what a kernel may access, for a back end that checks bounds."""
+    return ((buffer.size + buffer.spare,), (1,)) if buffer.spare != 0 else (buffer.shape, buffer.strides)
+
+
+def map_layout(found: TensorMap) -> tuple[Any, ...]:
+    """Nested tuples of host expressions, whose values are a `MapLayout`."""
+    return found.buffer.dtype.itemsize, found.shape, found.strides, found.box, found.tf32
 
 
 def launch_steps(

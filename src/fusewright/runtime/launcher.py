@@ -16,7 +16,7 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.code import TensorMap
 from fusewright.ir.guards import Guards
 from fusewright.ir.host import Check, Define, Value
-from fusewright.runtime.host_program import Allocate, Free, Launch, Reuse, Step
+from fusewright.runtime.host_program import Allocate, Free, Launch, Reuse, Step, checked_layout, map_layout
 from fusewright.runtime.memory import Device
 from fusewright.system.frames import with_room_for_calls
 
@@ -117,12 +117,10 @@ class LauncherPrinter(_Printer):
     def _parameter(self, buffer: Buffer) -> str:
         if not self._device.backend.checks_bounds:
             return self._address(buffer)
-        layout = ((buffer.size + buffer.spare,), (1,)) if buffer.spare != 0 else (buffer.shape, buffer.strides)
-        return _tuple([self._address(buffer), *map(self._value, layout)])
+        return _tuple([self._address(buffer), *map(self._value, checked_layout(buffer))])
 
     def _tensor_map(self, found: TensorMap) -> str:
-        size = found.buffer.dtype.itemsize
-        layout = self._value((size, found.shape, found.strides, found.box, found.tf32))
+        size, layout = found.buffer.dtype.itemsize, self._value(map_layout(found))
         return f"tensor_map({self._address(found.buffer)} + ({self._value(found.offset * size)}), {layout})"
 
     def _statements(self, step: Step) -> Iterator[str]:
@@ -134,14 +132,14 @@ class LauncherPrinter(_Printer):
                 yield f"{self._address(buffer)} = {self._address(donor)}"
             case Free(buffer):
                 yield f"del {self._array(buffer)}"
-            case Launch(code, work):
+            case Launch(code):
                 if code.scratch:
                     size = self._value(code.scratch.size * code.scratch.dtype.itemsize)
                     clear = f"clear({self._address(code.scratch)}, {size}, stream)"
                     yield f"if {self._value(code.uses_scratch)}: {clear}"
                 launch = self._device.backend.launcher(code, self._binaries[code.source], self._device.number)
                 parameters = [
-                    self._value(code.blocks if code.target.is_gpu else work),
+                    self._value(step.size),
                     *map(self._parameter, code.buffers),
                     *(self._value(argument.value) for argument in code.arguments),
                     *map(self._tensor_map, code.maps),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from fusewright.backends.commands import STREAM, Command, Parameters
 from fusewright.backends.cpu import compiler, levels, openmp, recording
 from fusewright.backends.interface import Backend, Launcher
 from fusewright.ir.code import KernelCode
@@ -25,6 +27,11 @@ def _describe_compiler() -> str:
         return f"none: CPU arrays run on the slow reference. {compiler.INSTALL}"
     threads = "with OpenMP" if "-DTHREADS" in found.command else "without OpenMP (one thread)"
     return f"{found.command[0]} {found.version}, {threads}"
+
+
+def _fail(code: KernelCode, status: int) -> None:
+    error, message = code.failures[status - 1]
+    raise error(message)
 
 
 class CpuBackend(Backend):
@@ -71,10 +78,15 @@ class CpuBackend(Backend):
             if intercept := recording.this_thread.interceptor:
                 intercept(code, function, pack(*arguments), work >= _THREADED_WORK)
             elif failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
-                error, message = code.failures[failed - 1]
-                raise error(message)
+                _fail(code, failed)
 
         return launch
+
+    def add_launch(self, command: Command, code: KernelCode, binary: bytes, device: int, given: Parameters) -> None:
+        numbers = struct.pack("=" + "".join(argument.code for argument in code.arguments), *given.arguments)
+        may_start_team = STREAM if given.size >= _THREADED_WORK else 0
+        command.call(getattr(compiler.library(binary), code.name), command.store(*given.buffers, numbers), may_start_team)
+        command.fail = functools.partial(_fail, code)
 
     def clear(self, device: int, address: int, size: int, stream: int) -> None:
         if recording.this_thread.recording:

@@ -33,6 +33,10 @@ class CudaBackend(Backend):
     tuning_key = staticmethod(driver.device_name)
     gpu = staticmethod(CudaGpu)
     launcher = staticmethod(driver.launcher)
+    add_launch = staticmethod(driver.add_launch)
+    add_clear = staticmethod(driver.add_clear)
+    is_current = staticmethod(driver.is_current)
+    made_current = staticmethod(driver.on_device)
     clear = staticmethod(driver.clear)
     tensor_map = staticmethod(driver.tensor_map)
 

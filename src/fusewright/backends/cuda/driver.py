@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from fusewright.backends.commands import STREAM, Blank, Command, Parameters
 from fusewright.backends.cuda import nvrtc, toolkit
 from fusewright.backends.cuda.targets import cuda_target
 from fusewright.ir.code import KernelCode, MapLayout
@@ -26,8 +27,11 @@ _MapBuffer = ctypes.c_char * (2 * _MAP_BYTES)  # twice the size, so that an alig
 #: Drivers before this version set a bit of every tensor map that is only right for arrays of at least this size.
 #: Blackwell then accesses memory beyond a smaller one. Hopper ignores the bit.
 _SMALL_MAPS_FIXED, _SMALL_MAP_BYTES, _LARGE_MAP_BIT = (13, 2), 128 * 1024, 85
+#: For a tensor map whose address will be replaced. The driver checks only its alignment.
+_ANY_ADDRESS = 1 << 40
 #: A CUlaunchConfig: the grid, the block, the shared bytes, the stream, and the attributes with their count.
-_CONFIGURATION = "7I4xQQI4x"
+_SIZES = "7I4x"
+_CONFIGURATION = _SIZES + "QQI4x"
 #: The CUlaunchAttribute for programmatic dependent launch (PDL).
 _PDL_ATTRIBUTE = (ctypes.c_uint64 * 9)(6, 1)
 _ADVICE = {
@@ -127,12 +131,12 @@ def milliseconds_between(start: Any, end: Any) -> float:
     return elapsed.value
 
 
-def _is_current(device: int) -> bool:
+def is_current(device: int) -> bool:
     return int(driver().cuCtxGetCurrent()[1]) == int(_context(device))
 
 
 def clear(device: int, address: int, size: int, stream: int) -> None:
-    if not _is_current(device):
+    if not is_current(device):
         with on_device(device):
             return clear(device, address, size, stream)
     _require(_library().cuMemsetD32Async(address, 0, size // 4, stream))
@@ -179,7 +183,7 @@ def _map_arguments(layout: MapLayout) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=4096)
 def tensor_map(device: int, address: int, layout: MapLayout) -> bytes:
     """Cached by address, since caching allocators soon hand out the same addresses again."""
-    if not _is_current(device):
+    if not is_current(device):
         with on_device(device):
             return tensor_map(device, address, layout)
     (kind, rank, *others), buffer = _map_arguments(layout), _MapBuffer()
@@ -204,18 +208,40 @@ class _Parameters(threading.local):
         self.all = slots, table, context
 
 
-def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None]:
+def _function(code: KernelCode, binary: bytes, device: int) -> int:
     binary = nvrtc.for_this_driver(code, binary)
     with on_device(device) as cu:
         function = checked(cu.cuModuleGetFunction(_module(binary, device), code.name.encode()))
         if code.shared_bytes > DEFAULT_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, code.shared_bytes))
+    return int(function)
+
+
+def add_clear(command: Command, address: Blank, size: int) -> None:
+    command.call(_library().cuMemsetD32Async, address, 0, size // 4, STREAM)
+
+
+def add_launch(command: Command, code: KernelCode, binary: bytes, device: int, given: Parameters) -> None:
+    """Each tensor map is encoded once, and a run only replaces its address."""
+    numbers = (struct.pack("=" + x.code, value) for x, value in zip(code.arguments, given.arguments, strict=True))
+    parameters = [command.store(word) for word in (*given.buffers, *numbers)]
+    for address, layout in given.maps:
+        parameters.append(command.store(tensor_map(device, _ANY_ADDRESS, layout), alignment=_MAP_BYTES))
+        command.call(_library().cuTensorMapReplaceAddress, parameters[-1], address)
+    sizes = struct.pack("=" + _SIZES, given.size, 1, 1, *code.threads, 1, code.shared_bytes)
+    configuration = command.store(sizes, STREAM, ctypes.addressof(_PDL_ATTRIBUTE), int(code.waits))
+    command.call(_library().cuLaunchKernelEx, configuration, _function(code, binary, device), command.store(*parameters))
+    command.fail = _require
+
+
+def launcher(code: KernelCode, binary: bytes, device: int) -> Callable[..., None]:
+    function = _function(code, binary, device)
     numbers = [argument.code for argument in code.arguments]
     codes = ["Q"] * len(code.buffers) + numbers + [f"{_MAP_BYTES}s"] * len(code.maps)
     pack_into, parameters = struct.Struct("".join(["=", _CONFIGURATION, *codes])).pack_into, _Parameters(codes)
     (width, height), shared_bytes, context = code.threads, code.shared_bytes, int(_context(device))
-    attributes, count, kernel = ctypes.addressof(_PDL_ATTRIBUTE), int(code.waits), ctypes.c_void_p(int(function))
+    attributes, count, kernel = ctypes.addressof(_PDL_ATTRIBUTE), int(code.waits), ctypes.c_void_p(function)
     find_context, start = _library().cuCtxGetCurrent, _library().cuLaunchKernelEx
 
     def launch(stream: int, blocks: int, *arguments: Any) -> None:

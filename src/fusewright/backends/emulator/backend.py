@@ -9,11 +9,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fusewright.backends.commands import Command, Parameters
 from fusewright.backends.cpu import compiler
 from fusewright.backends.cuda.targets import cuda_target
 from fusewright.backends.interface import Backend, Launcher, backend
@@ -130,6 +132,27 @@ class EmulatorBackend(Backend):
     def launcher(self, code: KernelCode, binary: bytes, device: int) -> Launcher:
         entry = ctypes.cast(compiler.library(binary).entry, ctypes.c_void_p)
         return functools.partial(_launch, code, entry)
+
+    def add_launch(self, command: Command, code: KernelCode, binary: bytes, device: int, given: Parameters) -> None:
+        """The command calls back into Python, and leaves an error there for `fail` to raise."""
+        launch, raised = self.launcher(code, binary, device), threading.local()
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
+        def start(addresses: Any) -> int:
+            try:
+                buffers = [(addresses[at], *layout) for at, layout in enumerate(given.layouts)]
+                maps = [self.tensor_map(device, addresses[at], x) for at, (_, x) in enumerate(given.maps, len(buffers))]
+                launch(0, given.size, *buffers, *given.arguments, *maps)
+            except BaseException as error:
+                raised.error = error
+                return 1
+            return 0
+
+        def fail(_status: int) -> None:
+            raise vars(raised).pop("error")
+
+        command.call(start, command.store(*given.buffers, *(address for address, _ in given.maps)))
+        command.fail = fail
 
     def tensor_map(self, device: int, address: int, layout: MapLayout) -> bytes:
         """Encodes machine.h's `TensorMap`. A layout that the driver would refuse is an error here too."""

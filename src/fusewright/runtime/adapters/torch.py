@@ -6,7 +6,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad, profiler
@@ -20,6 +20,8 @@ from fusewright.runtime.adapters.base import Adapter, Caller, Recogniser, Tensor
 from fusewright.runtime.executable import Empty, Run
 from fusewright.runtime.memory import HOST, Device, Layout
 
+#: Makes a tensor of a shape, strides and dtype.
+Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 _DTYPES = {dtype: getattr(torch, name) for name, dtype in (dt.DTYPES | dt.CODES).items() if hasattr(torch, name)}
 
 
@@ -34,9 +36,9 @@ _ALLOCATORS = {kind: _private(f"_dynamo.guards._empty_strided_{kind}") for kind 
 #: Compares types, dtypes, devices, shapes, strides and lazy negation in C++, several times as fast as `borrow`.
 _Guards = _private("_dynamo.guards.TensorGuards")
 #: These take a tenth of the time of the public calls.
-_current_stream = _private("_cuda_getCurrentRawStream", lambda number: torch.cuda.current_stream(number).cuda_stream)
+current_stream = _private("_cuda_getCurrentRawStream", lambda number: torch.cuda.current_stream(number).cuda_stream)
 _current_device = _private("_cuda_getDevice", torch.cuda.current_device)
-_increment_versions = _private("_increment_version", torch.autograd.graph.increment_version)
+increment_versions = _private("_increment_version", torch.autograd.graph.increment_version)
 #: The level is negative outside forward mode. Without it, every tensor is asked for its tangent.
 _forward_mode = forward_ad if hasattr(forward_ad, "_current_level") else types.SimpleNamespace(_current_level=0)
 #: Its flag says whether `torch.profiler` is on. Without it, a profile does not list CPU kernels.
@@ -49,11 +51,38 @@ def _has_tangent(tensor: Any) -> bool:
     return not isinstance(tensor, StandIn) and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _emptier(allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any]) -> Empty:
+def is_plain(x: Any) -> bool:
+    """Whether it is a tensor of strided memory, and gives no meaning of its own to ops."""
+    is_tensor = isinstance(x, torch.Tensor) and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_tensor and x.layout is torch.strided and not x.is_nested
+
+
+def needs_python(is_on_cpu: bool) -> bool:
+    """Whether a launch must pass through this adapter, which refuses tangents and lists CPU kernels in profiles."""
+    return _forward_mode._current_level >= 0 or (is_on_cpu and profiling._is_profiler_enabled)
+
+
+def torch_dtype(dtype: dt.DType) -> Any:
+    if dtype not in _DTYPES:
+        raise DTypeError(f"a result is {dtype}, which PyTorch lacks. Pack it with fw.bitcast, or convert it.")
+    return _DTYPES[dtype]
+
+
+def _through_dispatcher(place: torch.device) -> Allocator:
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+
+def allocator(place: torch.device) -> Allocator:
+    """The quickest that serves the device now."""
+    quickest: Allocator | None = _ALLOCATORS[place.type]
+    if quickest and (place.type == "cpu" or _current_device() == place.index):
+        return quickest
+    return _through_dispatcher(place)
+
+
+def _emptier(allocate: Allocator) -> Empty:
     def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: dt.DType) -> tuple[Any, int]:
-        if dtype not in _DTYPES:
-            raise DTypeError(f"a result is {dtype}, which PyTorch lacks. Pack it with fw.bitcast, or convert it.")
-        array = allocate(shape, strides, _DTYPES[dtype])
+        array = allocate(shape, strides, _DTYPES.get(dtype) or torch_dtype(dtype))
         return array, array.data_ptr()
 
     return empty
@@ -78,8 +107,7 @@ class Torch(Adapter):
         return key, pointer, array, None
 
     def recogniser(self, arrays: Sequence[Any], any_size: bool = False) -> Recogniser:
-        plain = (isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested for x in arrays)
-        if _Guards is None or not all(plain):
+        if _Guards is None or not all(map(is_plain, arrays)):
             return recognise_none
         sizes = [[None] * x.ndim for x in arrays] if any_size else None
         check = _Guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=sizes).check
@@ -105,12 +133,12 @@ class Torch(Adapter):
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def layout(key: tuple[Any, ...]) -> Layout:
-        _, torch_dtype, shape, strides, place, negated, offset, null = key
+        _, own_dtype, shape, strides, place, negated, offset, null = key
         if place.type not in ("cpu", "cuda") or (place.type == "cuda" and torch.version.hip):
             raise ArgumentError(f"a tensor is on {place}; only the CPU and NVIDIA GPUs are supported. Move it to one.")
         if null and 0 not in shape:
             raise ArgumentError("a tensor has no memory behind it. Pass one that holds its values.")
-        dtype, device = dt.as_dtype(torch_dtype), Device(place.type, place.index or 0)
+        dtype, device = dt.as_dtype(own_dtype), Device(place.type, place.index or 0)
         # Weights that are mapped from a file may start on any byte, which the CPU allows.
         known = 1 if device == HOST and offset % dtype.itemsize else alignment(offset, dtype, device)
         return Layout(dtype, tuple(shape), strides, device, known, negated=negated)
@@ -120,7 +148,7 @@ class Torch(Adapter):
 
     def caller(self, device: Device, like: Any) -> Caller:
         place, number = torch.device(str(device)), device.number
-        empty = _emptier(lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=place))
+        empty = _emptier(_through_dispatcher(place))
         allocate = _ALLOCATORS[device.kind]
         quickly = empty if allocate is None else _emptier(allocate)
         if device.kind == "cpu":  # a recording supplies its own memory, through the dispatcher
@@ -134,11 +162,11 @@ class Torch(Adapter):
 
             return call
         return lambda run, pointers, numbers, _: run(
-            pointers, numbers, quickly if _current_device() == number else empty, _current_stream(number)
+            pointers, numbers, quickly if _current_device() == number else empty, current_stream(number)
         )
 
     def written(self, tensor_view: TensorView) -> None:
-        _increment_versions((tensor_view[2],))
+        increment_versions((tensor_view[2],))
 
 
 class StandIn:

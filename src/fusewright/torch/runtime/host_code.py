@@ -8,7 +8,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -23,7 +23,8 @@ from fusewright.torch import custom_ops
 from fusewright.torch.locations import LocatedPlan
 from fusewright.torch.metadata import device_of, leaves
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log, op_name
-from fusewright.torch.runtime.region import Region, RegionSpec
+from fusewright.torch.runtime.region import CallSite, Region, RegionSpec
+from fusewright.torch.runtime.region_sequence import RegionSequence, RegionStep
 
 #: Runs a compiled graph on a list of its inputs.
 Run: TypeAlias = Callable[[list[Any]], Any]
@@ -74,6 +75,7 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
     fallback: Fallback | None  # None if it launches nothing
     why_slow: str | None
+    is_on_host: bool = False  # Python on numbers and tuples, which may run as soon as it has its arguments
 
 
 class RegionCall(NamedTuple):
@@ -96,6 +98,21 @@ class Watcher(Protocol):
 
 #: The watcher of the host code that is made now.
 WATCHER: ContextVar[Watcher | None] = ContextVar("fusewright watcher", default=None)
+
+
+class _Site(NamedTuple):
+    """A region's call in the source, with the text of each argument and result."""
+
+    site: CallSite
+    tensors: Sequence[str]
+    numbers: Sequence[str]
+    results: Sequence[str]
+    kernels: Sequence[str]
+
+
+class _Line(NamedTuple):
+    text: str
+    comment: str = ""  # what it launches, for the log alone
 
 
 def _log_source(title: str, source: str) -> None:
@@ -137,8 +154,10 @@ class HostCode:
         self._watcher = WATCHER.get()
         self._bodies: list[HostCode] = []
         self._scope: dict[str, Any] = {}
-        self._comments: dict[int, str] = {}  # what each line launches, for the log alone
-        self._lines = [f"[{', '.join(str(Variable(at)) for at in range(num_inputs))}] = args; args.clear()"]
+        inputs = ", ".join(str(Variable(at)) for at in range(num_inputs))
+        #: Each list holds consecutive regions of one device.
+        self._lines: list[_Line | list[_Site]] = [_Line(f"[{inputs}] = args; args.clear()")]
+        self._made_by_sites: set[str] = set()  # the variables that the last of those lists defines
 
     @classmethod
     def of(cls, num_inputs: int, steps: Sequence[Call | RegionCall], results: Any) -> HostCode:
@@ -189,8 +208,13 @@ class HostCode:
         args = list(map(self._text, call.args))
         if call.kwargs:
             args.append(f"**{self._text(dict(call.kwargs))}")
-        self._lines.append(f"{call.result} = {self._constant(function)}({', '.join(args)})")
-        self._comments[len(self._lines) - 1] = call.fallback.op if call.fallback else ""
+        text = f"{call.result} = {self._constant(function)}({', '.join(args)})"
+        line = _Line(text, call.fallback.op if call.fallback else "")
+        is_independent = call.is_on_host and self._made_by_sites.isdisjoint(_VARIABLE_NAME.findall(text))
+        if is_independent and isinstance(self._lines[-1], list):
+            self._lines.insert(-1, line)
+        else:
+            self._lines.append(line)
 
     def _planned(self, region: Region, examples: Sequence[Any]) -> Plan:
         """Plans the region for the first call, and starts to build its kernels in the background."""
@@ -227,6 +251,7 @@ class HostCode:
         except FusewrightError as error:
             refusal = f"planning failed: {error}"
         self.steps.append(call._replace(spec=region.spec, refusal=refusal))
+        site = None
         if refusal:
             for step, location in itertools.zip_longest(region.spec.steps, locations):
                 if step and step.op:
@@ -235,7 +260,8 @@ class HostCode:
         else:
             assert plan is not None
             locate = functools.partial(self._locate, region.spec, tuple(locations))
-            part, function = locate(plan), region.call_site(call.settled)
+            site = CallSite(region, call.settled)
+            part, function = locate(plan), site.call
             if self._watcher:
                 part = copy.copy(part)
                 function = self._watcher.region(part, locate, function)
@@ -243,23 +269,55 @@ class HostCode:
         parameters = region.spec.parameters
         args = [self._text(x) + (".item()" if p.from_host else "") for x, p in zip(call.args, parameters, strict=True)]
         count = sum(bool(p.dtype) and not p.from_host for p in parameters)
-        tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
-        text = f"{self._constant(function)}(({tensors}), ({numbers}))"
-        self._lines.append(f"[{', '.join(map(str, call.results))}] = {text}[:{len(call.results)}]")
-        self._comments[len(self._lines) - 1] = ", ".join(kernel.name for kernel in plan.kernels) if plan else ""
+        results, kernels = list(map(str, call.results)), [kernel.name for kernel in plan.kernels] if plan else []
+        # A number from a tensor on the CPU, such as a learning rate, tends to change, and no table would be used twice.
+        if site and not self._watcher and not any(p.from_host for p in parameters):
+            self._add_site(_Site(site, args[:count], args[count:], results, kernels))
+        else:
+            tensors, numbers = ("".join(f"{arg}, " for arg in part) for part in (args[:count], args[count:]))
+            text = f"[{', '.join(results)}] = {self._constant(function)}(({tensors}), ({numbers}))[:{len(results)}]"
+            self._lines.append(_Line(text, ", ".join(kernels)))
         return plan
+
+    def _add_site(self, site: _Site) -> None:
+        last = self._lines[-1]
+        if isinstance(last, list) and last[0].site.region.spec.device == site.site.region.spec.device:
+            last.append(site)
+        else:
+            self._lines.append([site])
+            self._made_by_sites.clear()
+        self._made_by_sites.update(site.results)
+
+    def _sequence(self, sites: Sequence[_Site], needed_later: Collection[str]) -> list[_Line]:
+        """The lines that hand the regions' inputs over to a `RegionSequence`, and call it."""
+        made = [name for site in sites for name in site.results]
+        used = dict.fromkeys(text for site in sites for text in (*site.tensors, *site.numbers))
+        inputs = list(itertools.filterfalse(set(made).__contains__, used))
+        positions = {text: at for at, text in enumerate((*inputs, *made))}
+        steps, start = [], len(inputs)
+        for site in sites:
+            tensors, numbers = ([positions[text] for text in part] for part in (site.tensors, site.numbers))
+            own = range(start, start + len(site.results))
+            steps.append(RegionStep(site.site, tensors, numbers, own, bool(site.kernels)))
+            start = own.stop
+        results = [name for name in made if name in needed_later]
+        device = sites[0].site.region.spec.device
+        sequence = RegionSequence(len(inputs), steps, [positions[name] for name in results], device)
+        kernels = ", ".join(name for site in sites for name in site.kernels)
+        call = f"[{', '.join(results)}] = {self._constant(sequence.run)}(args)"
+        return [_Line(f"args = [{', '.join(inputs)}]"), _Line(call, kernels)]
 
     def finish(self, results: Any) -> None:
         """Compiles the lines as a function, which deletes each value after its last use."""
         self.results = results
-        self._lines.append(f"return {self._text(results)}")
-        body, needed_later = [], set[str]()
-        for line in reversed(self._lines):
-            dead = [name for name in dict.fromkeys(_VARIABLE_NAME.findall(line)) if name not in needed_later]
-            needed_later.update(dead)
-            body.append(f"{line}; del {', '.join(dead)}" if dead and not line.startswith("return") else line)
+        body = [_Line(f"return {self._text(results)}")]
+        needed_later = set(_VARIABLE_NAME.findall(body[0].text))
+        for item in reversed(self._lines):
+            for text, comment in reversed(self._sequence(item, needed_later) if isinstance(item, list) else [item]):
+                dead = [name for name in dict.fromkeys(_VARIABLE_NAME.findall(text)) if name not in needed_later]
+                needed_later.update(dead)
+                body.append(_Line(f"{text}; del {', '.join(dead)}" if dead else text, comment))
         body.reverse()
-        shown = (f"{line}  # {self._comments[at]}" if self._comments.get(at) else line for at, line in enumerate(body))
-        _log_source("host code", _definition(shown))
-        exec(compile(_definition(body), "<fusewright graph>", "exec"), self._scope)
+        _log_source("host code", _definition(f"{text}  # {comment}" if comment else text for text, comment in body))
+        exec(compile(_definition(line.text for line in body), "<fusewright graph>", "exec"), self._scope)
         self.run = with_room_for_calls(self._scope["run"], len(body))

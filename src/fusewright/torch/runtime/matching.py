@@ -20,7 +20,8 @@ Matcher: TypeAlias = Callable[[list[Any]], bool]
 #: For fewer tensors, the loop in C++ saves too little to be worth building.
 _FEWEST_FOR_CPP = 16
 _GETTERS = ("data_ptr", "dtype", "dim", "sizes", "strides")
-_HEADER_BYTES = object.__basicsize__
+#: A tensor's handle for PyTorch's stable C ABI follows this header of its Python object.
+HEADER_BYTES = object.__basicsize__
 _POINTER = ctypes.c_void_p
 
 
@@ -47,14 +48,14 @@ class _Loop:
     def __init__(self) -> None:
         self._torch = ctypes.CDLL(torch._C.__file__)
         functions = [ctypes.pythonapi.PyList_GetItem, *(self._torch[f"aoti_torch_get_{name}"] for name in _GETTERS)]
-        self._api = (_POINTER * (len(functions) + 1))(*(ctypes.cast(x, _POINTER) for x in functions), _HEADER_BYTES)
+        self._api = (_POINTER * (len(functions) + 1))(*(ctypes.cast(x, _POINTER) for x in functions), HEADER_BYTES)
         library = compiler.library(compiler.compile_library(Path(__file__).with_suffix(".cpp").read_text()))
         prototype = ctypes.PYFUNCTYPE(ctypes.c_bool, _POINTER, _POINTER, _POINTER, ctypes.py_object)  # keeps the GIL
         self._match = prototype(("match", library))
 
     def _record(self, position: int, x: Any) -> list[int]:
         dtype = ctypes.c_int()
-        self._torch.aoti_torch_get_dtype(_POINTER(id(x) + _HEADER_BYTES), ctypes.byref(dtype))
+        self._torch.aoti_torch_get_dtype(_POINTER(id(x) + HEADER_BYTES), ctypes.byref(dtype))
         return [position, id(type(x)), x.data_ptr(), dtype.value, x.ndim, *x.shape, *x.stride()]
 
     def matcher(self, args: Sequence[Any], positions: Sequence[int]) -> Matcher:
@@ -64,11 +65,16 @@ class _Loop:
         return functools.partial(self._match, self._api, records, ctypes.addressof(records) + ctypes.sizeof(records))
 
 
+def has_tensor_handles() -> bool:
+    """Whether PyTorch is built so that C++ finds a tensor's handle at `HEADER_BYTES`."""
+    x = torch.empty(0, device="cpu")
+    return ctypes.sizeof(_POINTER) == 8 and _POINTER.from_address(id(x) + HEADER_BYTES).value == x._cdata
+
+
 @functools.cache
 def _loop() -> _Loop | None:
     """None without a compiler, or if PyTorch is not built as matching.cpp expects."""
-    x = torch.empty(0)
-    if ctypes.sizeof(_POINTER) != 8 or _POINTER.from_address(id(x) + _HEADER_BYTES).value != x._cdata:
+    if not has_tensor_handles():
         return None
     try:
         return _Loop()

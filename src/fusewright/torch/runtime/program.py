@@ -179,7 +179,8 @@ class Program:
             is_kept = custom_ops.runnable(node.target) is node.target or is_written(node)
             function = node.target if is_kept else custom_ops.runnable(node.target)
             args, kwargs = self._values((node.args, node.kwargs))
-        call = Call(self._bind(node), function, args, kwargs, *fallbacks.described(node, self._support))
+        is_on_host = self._support.roles[node] is Role.HOST
+        call = Call(self._bind(node), function, args, kwargs, *fallbacks.described(node, self._support), is_on_host)
         self.code.add(call, call.fallback and locations.of_node(node))
         for user in node.users:  # so that a tuple does not keep all its items alive
             if user.target is operator.getitem and user in self._stored and len(user.all_input_nodes) == 1:

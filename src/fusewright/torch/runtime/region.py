@@ -12,10 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from fusewright.api.fast_path import FastPath
+from fusewright.api.fast_path import FastPath, Served
 from fusewright.api.function import Function
 from fusewright.api.specializations import Settings
-from fusewright.api.tracing import ScannedCall, Traced
+from fusewright.api.tracing import ScannedCall, Traced, pointers_of
 from fusewright.ir import dtypes as dt
 from fusewright.ir.errors import FusewrightError
 from fusewright.ir.graph import toposort
@@ -147,7 +147,8 @@ class Region(Function):
     def __init__(self, spec: RegionSpec, key: str) -> None:
         settings = spec.settings._replace(name=spec.settings.name and key)
         super().__init__(lambda *args: _traced(spec, args), _settings=settings)
-        self.spec, self._has_warned = spec, False
+        self.spec = spec
+        self.eager_runs = 0  # how many calls its kernels have refused
         self._fast_paths: dict[Settled, collections.deque[FastPath]] = {}
         self._loosens = not (spec.settings.tune or spec.settings.batch_invariant)
         # A call takes its device and its framework from its tensors, so a region without any gets a dummy.
@@ -181,45 +182,13 @@ class Region(Function):
                 raise
         results = self.run_eagerly(*args)
         self._end_earlier_work()
-        if not self._has_warned:
-            self._has_warned = True
+        self.eager_runs += 1
+        if self.eager_runs == 1:
             log.warning("some fused ops ran in PyTorch instead: %s", refusal)
         return results
 
-    def call_site(self, settled: Settled) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
-        """A faster `run` for one call site, whose layouts seldom change. It takes the tensors, then the numbers."""
-        own: FastPath | None = None
-        recent = self._fast_paths.setdefault(settled, collections.deque(maxlen=_MOST_FAST_PATHS))
-
-        def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
-            nonlocal own
-            arrays = tensors or self.dummy_args
-            if not observers:
-                try:
-                    if own and (found := own.call(arrays, numbers)) is not None:
-                        return found
-                    for other in _candidates(recent, arrays, numbers, settled):
-                        if (found := other.call(arrays, numbers)) is not None:
-                            own = other
-                            return found
-                except FATAL_ERRORS:
-                    raise
-                except FusewrightError:  # no input has been written yet, and `run` handles the refusal
-                    pass
-            results = self.run(*tensors, *numbers)
-            with contextlib.suppress(FusewrightError):
-                key, _, scanned = self._scan((*tensors, *numbers, *self.dummy_args), {})
-                if len(scanned) == len(numbers) and (binding := self._bindings.get(key)):
-                    if not binding.specialization.plan.kernels:
-                        self._end_earlier_work()
-                    elif own := FastPath.of(binding, arrays, numbers, settled):
-                        recent.appendleft(own)
-            return results
-
-        return call
-
     def eager_call_site(self) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]:
-        """As `call_site`, for a region that cannot be planned."""
+        """As `CallSite.call`, for a region that cannot be planned."""
 
         def call(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> Sequence[Any]:
             results = self.run_eagerly(*tensors, *numbers)
@@ -245,3 +214,50 @@ class Region(Function):
         for dest, new in [(dest, new.clone()) for dest, new in pairs if new is not dest]:
             dest.copy_(new)
         return [values[ref.position] for ref, _ in outputs]
+
+
+class CallSite:
+    """A faster `Region.run` for one call site, whose layouts seldom change. It takes the tensors, then the numbers."""
+
+    def __init__(self, region: Region, settled: Settled) -> None:
+        self.region, self._settled = region, settled
+        self._own: FastPath | None = None
+        self._recent = region._fast_paths.setdefault(settled, collections.deque(maxlen=_MOST_FAST_PATHS))
+
+    def call(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Any]:
+        region, own = self.region, self._own
+        arrays = tensors or region.dummy_args
+        if not observers:
+            try:
+                if own and (found := own.call(arrays, numbers)) is not None:
+                    return found
+                for other in _candidates(self._recent, arrays, numbers, self._settled):
+                    if (found := other.call(arrays, numbers)) is not None:
+                        self._own = other
+                        return found
+            except FATAL_ERRORS:
+                raise
+            except FusewrightError:  # no input has been written yet, and `run` handles the refusal
+                pass
+        results = region.run(*tensors, *numbers)
+        with contextlib.suppress(FusewrightError):
+            key, _, scanned = region._scan((*tensors, *numbers, *region.dummy_args), {})
+            if len(scanned) == len(numbers) and (binding := region._bindings.get(key)):
+                if not binding.specialization.plan.kernels:
+                    region._end_earlier_work()
+                elif own := FastPath.of(binding, arrays, numbers, self._settled):
+                    self._own = own
+                    self._recent.appendleft(own)
+        return results
+
+    def served(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> Served | None:
+        """How the call that has just been made with these arguments was run, if a plan's kernels ran it."""
+        region, own = self.region, self._own
+        with contextlib.suppress(FusewrightError):
+            if own and (found := own.served(tensors or region.dummy_args, numbers)):
+                return found
+            key, views, scanned = region._scan((*tensors, *numbers, *region.dummy_args), {})
+            binding = region._bindings.get(key)
+            if binding and binding.is_flat and binding.overlap_fits(pointers_of(views)):
+                return Served(binding.specialization, binding.symbols, scanned, self._settled)
+        return None
