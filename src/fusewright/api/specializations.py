@@ -111,6 +111,7 @@ class Specialization:
         ]
         self.device, self.model = _device([every[position] for position in relevant]), min(relevant, default=None)
         self.adapter = NUMPY if self.model is None else every[self.model][0][0]
+        self._negated = [position for position, layout in enumerate(layouts) if layout.negated]
         self._settings, self._choices = settings, Choices(settings.batch_invariant)
         self._sizes = {name: x for name, x in self.traced.guards.hints.items() if type(x) is int and name[0] in "nsv"}
         changes = (other._changes(self._sizes) for other in reversed(earlier))
@@ -126,7 +127,7 @@ class Specialization:
         self.plan = self.traced.plan or self.plans.find(symbols) or self._plan(self._choices)
         self.plan._binaries = self.traced.binaries
         self.awaits_tuning = settings.tune and not self.plan._is_tuned
-        is_unusual = bool(self.aliases) or any(layout.negated for layout in layouts)
+        is_unusual = bool(self.aliases or self._negated)
         origin = Origin(form, self.traced, self.outside, row_major, settings.by_hand, self._choices, is_unusual)
         self._origin = None if self.traced.retraced else origin  # which would keep that one call's arrays alive
         self.adopt_plan()
@@ -156,7 +157,8 @@ class Specialization:
         with progress.working():
             if name is None:
                 return build()
-            return remembered(repr((name, self.aliases, row_major, choices)), graph, guards, target, build)
+            key = name, self.aliases, self._negated, row_major, choices
+            return remembered(repr(key), graph, guards, target, build)
 
     def replanned(self, factors: Mapping[str, Any]) -> Specialization:
         """A copy whose automatic schedules are scaled by these factors."""
