@@ -1,5 +1,9 @@
 import itertools
 
+import pytest
+
+from fusewright.torch.runtime.tensor_table import TensorTable
+
 
 def pytest_terminal_summary(terminalreporter, config):
     """Prints the table of test_architectures.py, whose rows may come from several workers."""
@@ -20,3 +24,18 @@ def pytest_terminal_summary(terminalreporter, config):
             write(f"{row['name']:18} {errors} {row['kernels']:8} {row['breaks']:13}  {', '.join(row['left'])}")
         agreeing, whole = sum("errors" in row for row in group), sum(not row["left"] for row in group)
         write(f"Of {len(group)}, {agreeing} agree with eager, and {whole} leave nothing to PyTorch.")
+
+
+@pytest.fixture
+def tables(monkeypatch):
+    """The launch table of each native call that ran to its end."""
+    found, run = [], TensorTable.run
+
+    def watched(table, slots):
+        outcome = run(table, slots)
+        if outcome is True:
+            found.append(table)
+        return outcome
+
+    monkeypatch.setattr(TensorTable, "run", watched)
+    return found

@@ -85,7 +85,9 @@ class CpuBackend(Backend):
     def add_launch(self, command: Command, code: KernelCode, binary: bytes, device: int, given: Parameters) -> None:
         numbers = struct.pack("=" + "".join(argument.code for argument in code.arguments), *given.arguments)
         may_start_team = STREAM if given.size >= _THREADED_WORK else 0
-        command.call(getattr(compiler.library(binary), code.name), command.store(*given.buffers, numbers), may_start_team)
+        command.call(
+            getattr(compiler.library(binary), code.name), command.store(*given.buffers, numbers), may_start_team
+        )
         command.fail = functools.partial(_fail, code)
 
     def clear(self, device: int, address: int, size: int, stream: int) -> None:

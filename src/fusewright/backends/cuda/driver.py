@@ -231,7 +231,9 @@ def add_launch(command: Command, code: KernelCode, binary: bytes, device: int, g
         command.call(_library().cuTensorMapReplaceAddress, parameters[-1], address)
     sizes = struct.pack("=" + _SIZES, given.size, 1, 1, *code.threads, 1, code.shared_bytes)
     configuration = command.store(sizes, STREAM, ctypes.addressof(_PDL_ATTRIBUTE), int(code.waits))
-    command.call(_library().cuLaunchKernelEx, configuration, _function(code, binary, device), command.store(*parameters))
+    command.call(
+        _library().cuLaunchKernelEx, configuration, _function(code, binary, device), command.store(*parameters)
+    )
     command.fail = _require
 
 

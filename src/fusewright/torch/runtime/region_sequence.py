@@ -1,6 +1,6 @@
 """Consecutive regions of a graph as one function, which launches all their kernels in one native call.
 
-A call with new layouts or numbers runs each region from Python. The next one like it does too, and records their plans
+A call with new layouts or numbers runs each region from Python. When they repeat, it also records the regions' plans
 as a launch table. Later calls run that table. It allocates new results on every call, and takes any addresses.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from fusewright.torch.runtime.tensor_table import Failure, Loop, TensorTable
 
 #: The sets of sizes that a sequence remembers, and the recordings that it tries for each, as for other strides.
 _MOST_SIZES, _MOST_RECORDINGS = 64, 4
+#: Recording takes about as long as this many calls from Python. Once sizes vary, a set must first prove so common.
+_CALLS_BEFORE_RECORDING = 3
 _shape = operator.attrgetter("shape")
 
 
@@ -111,6 +114,14 @@ class _Recording(NamedTuple):
     results: Any  # picks them from the slots
 
 
+@dataclass
+class _Seen:
+    """The calls with one set of sizes and numbers. A recording is None if no table could do that call's work."""
+
+    calls: int = 0
+    recordings: list[_Recording | None] = field(default_factory=list)
+
+
 class RegionSequence:
     """`run` takes a list of `count` inputs, and empties it, so that each is freed at its last use."""
 
@@ -127,7 +138,7 @@ class RegionSequence:
             for n, step in enumerate(steps)
         ]
         self._is_on_cpu = place.type == "cpu"
-        self._known = BoundedCache[Any, list[_Recording | None]](_MOST_SIZES)
+        self._known = BoundedCache[Any, _Seen](_MOST_SIZES)
         self._latest: _Recording | None = None
         tensor_table.loop()
 
@@ -148,18 +159,17 @@ class RegionSequence:
 
     def _look_up(self, args: list[Any], numbers: str, tried: _Recording | None) -> Sequence[Any]:
         key = numbers, tuple(map(_shape, self._pick_tensors(args)))
-        recordings = self._known.get(key)
-        self._known.store(key, recordings or [])
-        if recordings is None:
-            return self._in_python(args)
-        for recording in tuple(recordings):
+        seen = self._known.store(key, self._known.get(key) or _Seen())
+        for recording in tuple(seen.recordings):
             if recording and recording is not tried and (results := self._replayed(recording, args)) is not None:
                 self._latest = recording
                 return results
-        if len(recordings) >= _MOST_RECORDINGS or (loop := tensor_table.loop().result()) is None:
+        seen.calls += 1
+        is_due = seen.calls > (1 if len(self._known) == 1 else _CALLS_BEFORE_RECORDING)
+        if not is_due or len(seen.recordings) >= _MOST_RECORDINGS or not (loop := tensor_table.loop().result()):
             return self._in_python(args)
-        self._latest = self._recorded(args, numbers, loop)
-        self._known.store(key, [*recordings, self._latest])
+        self._latest = recording = self._recorded(args, numbers, loop)
+        seen.recordings.append(recording)
         return self._pick_results(args)
 
     def _in_python(self, values: list[Any], start: int = 0, recorder: _Recorder | None = None) -> Sequence[Any]:
