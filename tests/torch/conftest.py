@@ -1,7 +1,12 @@
+import contextlib
 import itertools
+import types
 
 import pytest
+import torch
 
+from fusewright.torch import compiled_graph
+from fusewright.torch.runtime import captured_graph, graph_cache
 from fusewright.torch.runtime.tensor_table import TensorTable
 
 
@@ -38,4 +43,36 @@ def tables(monkeypatch):
         return outcome
 
     monkeypatch.setattr(TensorTable, "run", watched)
+    return found
+
+
+class HostStream:
+    """Stands in for a GPU's stream. A replay runs the work again on the captured tensors, into the captured outputs."""
+
+    lock = contextlib.nullcontext()
+
+    def capture(self, work, _shares_pool):
+        args = list(*work.args)
+        storages = {x.untyped_storage(): x.untyped_storage().clone() for x in args if torch.is_tensor(x)}
+        outputs = work()
+        for storage, old in storages.items():
+            storage.copy_(old)
+
+        def replay():
+            for static, new in zip(outputs, work.func(list(args)), strict=True):
+                if torch.is_tensor(static):
+                    static.untyped_storage().copy_(new.untyped_storage())
+
+        return types.SimpleNamespace(replay=replay), outputs
+
+
+@pytest.fixture
+def replays(monkeypatch, request):
+    """The captured graph of each replay. If the test's `hardware` is the CPU, it simulates CUDA graphs there."""
+    if "hardware" in request.fixturenames and request.getfixturevalue("hardware") == "cpu":
+        stream = HostStream()
+        monkeypatch.setattr(compiled_graph, "why_not_capturable", lambda _: None)
+        monkeypatch.setattr(graph_cache, "current_stream", lambda _: stream)
+    found, replay = [], captured_graph.CapturedGraph.replay
+    monkeypatch.setattr(captured_graph.CapturedGraph, "replay", lambda *args: found.append(args[0]) or replay(*args))
     return found

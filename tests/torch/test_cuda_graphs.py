@@ -1,8 +1,6 @@
 """mode="reduce-overhead": replays give eager's results, whatever moves, aliases or stays alive between calls."""
 
-import contextlib
 import copy
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusewright.torch.runtime import captured_graph, graph_cache
+from fusewright.torch.runtime import graph_cache
 from tests.torch.support import trained
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -21,16 +19,6 @@ def graphed(function, **settings):
     return torch.compile(function, backend="fusewright", mode="reduce-overhead", **settings)
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """The CUDA graph of each replay."""
-    found, replay = [], captured_graph.CapturedGraph.replay
-    monkeypatch.setattr(
-        captured_graph.CapturedGraph, "replay", lambda self, args: found.append(self) or replay(self, args)
-    )
-    return found
-
-
 def randn(*shape, grad=False):
     return torch.randn(shape, device="cuda", requires_grad=grad)
 
@@ -39,15 +27,15 @@ def network():
     return trained(nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64), nn.Tanh())).cuda()
 
 
-def test_the_cpu_replays_temporaries_views_and_writes(replays):
+def test_temporaries_views_and_writes_are_replayed(hardware, replays):
     def function(x, row, total):
         y = (x * row).softmax(0).cumsum(1)
         total += y.sum()
         return y[1:, ::2], y.t(), (y - y.mean(0)).amax(1), x[2]
 
-    ours, totals, kept = graphed(function), torch.zeros(2), []
+    ours, totals, kept = graphed(function), torch.zeros(2, device=hardware), []
     for _ in range(5):
-        args = torch.randn(6, 20)[:, 3:11], torch.randn(8).expand(6, 8)
+        args = torch.randn(6, 20, device=hardware)[:, 3:11], torch.randn(8, device=hardware).expand(6, 8)
         kept.append((args, ours(*args, totals[0]), function(*args, totals[1])))
     for _, got, want in kept:
         torch.testing.assert_close((got, totals[0]), (want, totals[1]), check_stride=True)
@@ -69,6 +57,16 @@ def test_a_changing_offset_is_replayed(hardware, is_dynamic, replays):
     assert len(replays) >= 7
 
 
+def test_a_changing_offset_keeps_the_cpu_s_launch_table(tables):
+    def step(x, seen):
+        return seen + 1, (x * (torch.arange(16) <= seen)).sum(1)
+
+    ours = graphed(step)
+    for seen, x in enumerate(torch.randn(6, 3, 16), 2):
+        torch.testing.assert_close(ours(x, seen), step(x, seen))
+    assert len(tables) == 3
+
+
 def test_a_changing_size_is_no_offset(hardware):
     def step(x, seen):
         return x[:seen].sum() + (torch.arange(4, device=x.device) + seen).sum(), seen + 1
@@ -78,52 +76,12 @@ def test_a_changing_size_is_no_offset(hardware):
         torch.testing.assert_close(ours(x, seen), step(x, seen))
 
 
-def test_a_bad_index_in_a_cpus_replay_raises(replays):
-    ours, table = graphed(lambda table, index: table[index].exp()), torch.randn(5, 3)
-    for index in (0, 1, 4, 5, 2):
-        with pytest.raises(IndexError) if index == 5 else contextlib.nullcontext():
-            torch.testing.assert_close(ours(table, torch.tensor([index])), table[index, None].exp())
-    assert len(replays) >= 3
-
-
-NOT_REPLAYED = {
-    "a fallback": (lambda x: torch.fft.rfft(x.sin()).abs().cos(), 8),
-    "a seed": (lambda x: F.dropout(x, 0.5, True).ne(0).sum().gt(0) * x, 64),
-    "large copies": (lambda x: x.sin(), 1 << 16),
-    "large temporaries": (lambda x: (x[:, None] * x).cumsum(0).cumsum(1).amax(), 3000),
-}
-
-
-@pytest.mark.parametrize("name", NOT_REPLAYED)
-def test_the_cpu_replays_only_what_it_can_and_gains_from(name, replays):
-    function, length = NOT_REPLAYED[name]
-    ours = graphed(function)
-    for x in torch.rand(4, length):
-        torch.testing.assert_close(ours(x), function(x), rtol=1e-4, atol=1e-5)
-    assert not replays
-
-
-def test_threads_on_the_cpu_replay_at_once(replays):
-    def function(x):
-        return (x - x.mean(0)).cumsum(1).softmax(0)
-
-    def work(inputs):
-        return [ours(x) for x in inputs]
-
-    ours, inputs = graphed(function), torch.randn(4, 30, 50, 60)
-    ours(inputs[0, 0])
-    with ThreadPoolExecutor(4) as pool:
-        for got, given in zip(pool.map(work, inputs), inputs, strict=True):
-            torch.testing.assert_close(got, list(map(function, given)))
-    assert len(replays) > 100
-
-
 def test_what_needs_the_host_is_not_captured():
     x = torch.randn(5)
     assert "depends on values" in graph_cache.why_not_capturable(
         make_fx(torch.nonzero, tracing_mode="symbolic")(x).graph
     )
-    assert "no fallbacks" in graph_cache.why_not_capturable(make_fx(torch.exp, tracing_mode="fake")(x).graph)
+    assert "one GPU" in graph_cache.why_not_capturable(make_fx(torch.exp, tracing_mode="fake")(x).graph)
 
 
 def test_an_input_that_moves_is_copied_from_then_on_and_a_parameter_never_is():

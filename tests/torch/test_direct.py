@@ -82,7 +82,7 @@ def new_cache(device):
 
 
 def graphed(function, **settings):
-    options = {"cuda_graphs": True, "library_calls": False}  # the CPU replays only our own kernels
+    options = {"cuda_graphs": True, "library_calls": False}
     return torch.compile(function, backend="fusewright", options=options, fullgraph=True, **settings)
 
 
@@ -138,10 +138,8 @@ def direct_calls(monkeypatch):
     return found
 
 
-def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, monkeypatch):
+def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, replays, monkeypatch):
     monkeypatch.setattr(matching, "_FEWEST_FOR_CPP", 1)
-    replays, replay = [], captured_graph.CapturedGraph.replay
-    monkeypatch.setattr(captured_graph.CapturedGraph, "replay", lambda *args: replays.append(args[0]) or replay(*args))
     ours = graphed(step)
     for change in CHANGES.values():
         model, cache = Decoder(hardware), new_cache(hardware)
@@ -151,6 +149,17 @@ def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, mon
         follows(ours, model, cache)
     assert direct_calls and len(replays) >= 4 * len(CHANGES)
     assert all(len(graph._static_inputs) <= 1 for graph in replays)  # x is copied in, and never a weight
+
+
+def test_weights_and_caches_may_change_under_a_launch_table(hardware, tables):
+    ours = torch.compile(step, backend="fusewright", options={"library_calls": False}, fullgraph=True)
+    for change in CHANGES.values():
+        model, cache = Decoder(hardware), new_cache(hardware)
+        follows(ours, model, cache, 2)
+        with torch.no_grad():
+            change(model, cache)
+        follows(ours, model, cache, 2)
+    assert len(tables) >= 3 * len(CHANGES)
 
 
 def test_a_subclass_is_traced_again_when_its_attributes_change(hardware, direct_calls):
@@ -209,7 +218,7 @@ def test_a_model_that_is_dropped_is_freed(hardware):
     follows(ours, Decoder(hardware), new_cache(hardware))
 
 
-def test_an_input_that_moves_into_a_written_one_is_noticed(hardware, fresh_torch):
+def test_an_input_that_moves_into_a_written_one_is_noticed(hardware, fresh_torch, replays):
     ours, model, cache = graphed(step), Decoder(hardware), new_cache(hardware)
     follows(ours, model, cache)
     for row in range(4):

@@ -17,7 +17,7 @@ import fusewright as fw
 from fusewright.plan import Plan
 from fusewright.torch import eager_validation
 from fusewright.torch.capture import call_validation
-from fusewright.torch.runtime import region, streams
+from fusewright.torch.runtime import region, region_sequence, streams
 from tests.torch.support import compiled
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -135,8 +135,8 @@ def test_only_so_many_streams_are_remembered(monkeypatch):
         def __init__(self, device):
             pass
 
-    monkeypatch.setattr(streams, "_CudaStream", CudaStream)
-    states = weakref.WeakSet(streams._cuda_stream(-1, stream) for stream in range(5000))
+    monkeypatch.setattr(streams, "Stream", CudaStream)
+    states = weakref.WeakSet(streams._stream(-1, stream) for stream in range(5000))
     assert 0 < len(states) < 5000
 
 
@@ -158,6 +158,7 @@ def test_an_error_inside_a_run_reaches_the_caller(monkeypatch):
         return call
 
     monkeypatch.setattr(Plan, "_bind", failing)
+    monkeypatch.setattr(region_sequence, "_MOST_RECORDINGS", 0)  # a launch table would not call it
     ours, x = torch.compile(lambda x: x.cos() * 3, backend="fusewright"), torch.randn(5)
     for _ in range(2):
         for error in ERRORS:

@@ -20,7 +20,6 @@ import fusewright as fw
 from fusewright.plan import cache as plan_cache
 from fusewright.system import cache
 from fusewright.torch import aot
-from fusewright.torch.runtime.captured_graph import CapturedGraph
 from tests.torch.support import assert_alike, observe, trained
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -145,12 +144,10 @@ def test_a_hit_still_checks_the_inputs_that_it_writes(grad, fresh_torch):
         assert not hits()
 
 
-def test_a_hit_is_replayed_too(hardware, programs, monkeypatch):
+def test_a_hit_is_replayed_too(hardware, programs, replays):
     def step(x, position):
         return (x + position).float().sin(), position + 1
 
-    replays, replay = [], CapturedGraph.replay
-    monkeypatch.setattr(CapturedGraph, "replay", lambda *args: replays.append(None) or replay(*args))
     x = torch.arange(6, device=hardware)
     for _ in range(2):
         ours, before = anew(step, mode="reduce-overhead", dynamic=True), len(replays)

@@ -27,7 +27,7 @@ from fusewright.torch import contexts
 from fusewright.torch.eager_validation import real_execution
 from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
-from fusewright.torch.report import Fallback, Parts, log
+from fusewright.torch.report import Parts, log
 from fusewright.torch.runtime import tangents, wrappers
 from fusewright.torch.runtime.graph_cache import Capture, GraphCache, why_not_capturable
 from fusewright.torch.runtime.host_code import HostCode, Run
@@ -199,8 +199,7 @@ class CompiledGraph(OutputCode):  # type: ignore[misc]
             code = self._owner.host_code(self.description, self._decoded()[0], graph)
         if not replays:
             return _Built(code, offsets, None, None)
-        is_all_ours = kind == "inference" and not any(isinstance(part, Fallback) for part in code.parts)
-        reason = why_not_capturable(graph, is_all_ours)
+        reason = why_not_capturable(graph)
         capture = None if reason else Capture.of(graph, self.description.num_outputs, kind == "backward")
         return _Built(code, offsets, capture, reason)
 

@@ -140,8 +140,7 @@ def backend(
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
     With "library_calls" off, every matmul, convolution and attention is ours, even where PyTorch's would be faster.
     With "fuse_attention", a softmax between two matmuls becomes an attention, which rounds in other places.
-    With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs,
-    or on the CPU, from a recording of their launches.
+    With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs.
     """
     compile_flat = functools.partial(compile_graph, options=parse(options, mode), listener=None)
     if pytrees.is_flat(module.graph):

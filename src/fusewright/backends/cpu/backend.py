@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from fusewright.backends.commands import STREAM, Command, Parameters
-from fusewright.backends.cpu import compiler, levels, openmp, recording
+from fusewright.backends.cpu import compiler, levels, openmp, scopes
 from fusewright.backends.interface import Backend, Launcher
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ToolchainError
@@ -75,9 +75,13 @@ class CpuBackend(Backend):
         pack = struct.Struct("=" + "Q" * len(code.buffers) + "".join(argument.code for argument in code.arguments)).pack
 
         def launch(_stream: int, work: int, *arguments: Any) -> None:
-            if intercept := recording.this_thread.interceptor:
-                intercept(code, function, pack(*arguments), work >= _THREADED_WORK)
-            elif failed := function(pack(*arguments), work >= _THREADED_WORK and openmp.this_thread.may_start_team):
+            may_start_team = work >= _THREADED_WORK and openmp.this_thread.may_start_team
+            if scope := scopes.this_thread.scope:
+                with scope(code.name):
+                    failed = function(pack(*arguments), may_start_team)
+            else:
+                failed = function(pack(*arguments), may_start_team)
+            if failed:
                 _fail(code, failed)
 
         return launch
@@ -89,14 +93,6 @@ class CpuBackend(Backend):
             getattr(compiler.library(binary), code.name), command.store(*given.buffers, numbers), may_start_team
         )
         command.fail = functools.partial(_fail, code)
-
-    def clear(self, device: int, address: int, size: int, stream: int) -> None:
-        if recording.this_thread.recording:
-            raise recording.NotRecorded("a kernel needs zeroed scratch memory.")
-        super().clear(device, address, size, stream)
-
-    def is_capturing(self, device: int, stream: int) -> bool:
-        return recording.this_thread.recording is not None
 
     def report(self) -> Mapping[str, Callable[[], str]]:
         return {"CPU": lambda: f"{levels.own_level()}, {os.cpu_count()} cores", "C++ compiler": _describe_compiler}

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd import forward_ad, profiler
 
-from fusewright.backends.cpu.recording import annotating, this_thread
+from fusewright.backends.cpu.scopes import annotating
 from fusewright.ir import dtypes as dt
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ArgumentError, Deferred, DTypeError
@@ -151,14 +151,13 @@ class Torch(Adapter):
         empty = _emptier(_through_dispatcher(place))
         allocate = _ALLOCATORS[device.kind]
         quickly = empty if allocate is None else _emptier(allocate)
-        if device.kind == "cpu":  # a recording supplies its own memory, through the dispatcher
+        if device.kind == "cpu":
 
             def call(run: Run, pointers: Sequence[int], numbers: Sequence[Any], _: Any) -> tuple[Any, ...] | None:
-                chosen = empty if this_thread.recording else quickly
                 if not profiling._is_profiler_enabled:
-                    return run(pointers, numbers, chosen, 0)
+                    return run(pointers, numbers, quickly, 0)
                 with kernels_in_profile():
-                    return run(pointers, numbers, chosen, 0)
+                    return run(pointers, numbers, quickly, 0)
 
             return call
         return lambda run, pointers, numbers, _: run(

@@ -1,4 +1,4 @@
-"""A program as a CUDA graph or a CPU's recording, with the copies into and out of its static buffers.
+"""A program as a CUDA graph, with the copies into and out of its static buffers.
 
 Outputs are copied out, so they live as long as any other tensor. Tensors saved for a backward pass stay in the graph's
 memory pool, and the graph must not be replayed while any of them is in use.
@@ -106,8 +106,8 @@ class CapturedGraph:
         self._copied_in = [(at, _spanned(args[at]) is args[at]) for at in copied_in]
         self._static_inputs = [_spanned(static_args[at]) for at in copied_in]
         # A forward graph gets its own memory, since another graph's temporaries would overwrite its saved tensors.
-        work, bytes_in = functools.partial(run, list(static_args)), sum(x.nbytes for x in self._static_inputs)
-        self._graph, outputs = stream.capture(work, num_outputs is None, bytes_in)
+        work = functools.partial(run, list(static_args))
+        self._graph, outputs = stream.capture(work, num_outputs is None)
         self._static_outputs: list[Any] = []
         self._saved_storages: dict[int, Any] = {}
         self._output_builders = self._builders_of(outputs, num_outputs, static_args, copied_in)

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import fx
 
-from fusewright.backends.cpu.recording import NotRecorded
-from fusewright.runtime.memory import HOST
 from fusewright.system.bounded import BoundedCache
 from fusewright.torch.aliasing import is_written
 from fusewright.torch.metadata import SYMBOLIC, leaves
@@ -29,8 +27,7 @@ _IS_STATIC = "fusewright_is_static"
 _NEED_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
 
 
-def why_not_capturable(graph: fx.Graph, is_all_ours: bool = False) -> str | None:
-    """`is_all_ours` is true of an inference graph that has no fallbacks, which can be captured on the CPU too."""
+def why_not_capturable(graph: fx.Graph) -> str | None:
     devices = set()
     for node in nested_nodes(graph):
         if branches(node):
@@ -47,10 +44,7 @@ def why_not_capturable(graph: fx.Graph, is_all_ours: bool = False) -> str | None
         # An attention's seed is traced as one number on the CPU, but is on the GPU during a capture.
         if tensors and (tensors[0].ndim or isinstance(node.target, torch._ops.OpOverload)):
             devices.add(tensors[0].device)
-    kinds = [device.type for device in devices]
-    if kinds == ["cpu"] and HOST.backend.has_compiler():
-        return None if is_all_ours else "on the CPU, only inference with no fallbacks is captured."
-    return None if kinds == ["cuda"] else "its tensors are not all on one GPU."
+    return None if [device.type for device in devices] == ["cuda"] else "its tensors are not all on one GPU."
 
 
 def mark_static_inputs(graph: fx.Graph, positions: Collection[int]) -> None:
@@ -117,7 +111,7 @@ class Capture(NamedTuple):
     numbers: Sequence[int]
     written: Sequence[int]
     pinned: Sequence[int]  # these are never copied in; other addresses for them get another graph
-    gpu: int | None
+    gpu: int
     num_outputs: int | None  # as for a `CapturedGraph`
 
     @classmethod
@@ -126,7 +120,7 @@ class Capture(NamedTuple):
         tensors = [at for at, node in enumerate(inputs) if torch.is_tensor(node.meta.get("val"))]
         numbers = [at for at in range(len(inputs)) if at not in tensors]
         values = (x for node in graph.nodes for x in leaves(node.meta.get("val"), torch.Tensor))
-        gpu = next((x.device.index for x in values if x.is_cuda), None)
+        gpu = max(values, key=lambda x: x.is_cuda).device.index
         written = [at for at in tensors if is_written(inputs[at])]
 
         def is_pinned(at: int) -> bool:
@@ -177,7 +171,7 @@ class GraphCache:
         entry = next((x for x in tuple(self._entries) if x.context == context and x.fits(*tensors)), None)
         if entry is None:
             self._entries.appendleft(entry := _ShapeEntry(tensors, self._pinned, context))
-            entry.is_capturable = all(x.is_cuda == (self._gpu is not None) for x in tensors)
+            entry.is_capturable = all(x.device.index == self._gpu for x in tensors)
         if not entry.is_capturable or (graphs := entry.graphs(tensors)) is None:
             return None
         found = next((captured for captured in graphs if captured.is_free), None)
@@ -188,9 +182,6 @@ class GraphCache:
                 graphs.append(found)
             except FATAL_ERRORS:
                 raise
-            except NotRecorded as reason:
-                entry.is_capturable = False
-                log.info("a graph is not replayed, since %s", reason)
             except Exception as error:  # no kernel ran; if the call itself is at fault, it fails again
                 entry.is_capturable = False
                 log.warning("a graph runs without CUDA graphs, since capturing it failed: %s", first_line(error))

@@ -87,7 +87,7 @@ class TensorTable:
         self._empty_slots = [None] * len(self._allocations)
 
     def run(self, slots: list[Any]) -> bool | Failure:
-        """Takes the inputs, and leaves each slot's tensor in their list. False, with nothing done, if they do not fit."""
+        """Extends the list of inputs with the other slots. False, with nothing done, if the inputs do not fit."""
         if not self._is_current():
             with self._device.backend.made_current(self._device.number):
                 return self.run(slots)
