@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import fusewright as fw
-from fusewright.torch.runtime import captured_graph, direct, matching
+from fusewright.torch.runtime import captured_graph, direct, matching, native
 from tests.torch.support import trained
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -138,8 +138,7 @@ def direct_calls(monkeypatch):
     return found
 
 
-def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, replays, monkeypatch):
-    monkeypatch.setattr(matching, "_FEWEST_FOR_CPP", 1)
+def test_weights_and_caches_may_change_between_calls(hardware, direct_calls, replays):
     ours = graphed(step)
     for change in CHANGES.values():
         model, cache = Decoder(hardware), new_cache(hardware)
@@ -272,9 +271,9 @@ def test_a_copied_input_may_move_anywhere_but_into_a_written_one():
 
 @pytest.mark.parametrize("has_compiler", [True, False])
 def test_any_change_to_any_tensor_is_noticed(has_compiler, hardware, monkeypatch):
-    assert matching._loop()
+    assert native.library()
     if not has_compiler:
-        monkeypatch.setattr(matching, "_loop", lambda: None)
+        monkeypatch.setattr(native, "library", lambda: None)
     args = [3, *(torch.zeros([2] * (2 + at % 6), device=hardware) for at in range(20))]
     args.append(args[1])
     match = matching.same_memory(args, range(1, len(args)))

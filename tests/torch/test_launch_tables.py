@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusewright.runtime.adapters import torch as torch_adapter
-from fusewright.torch.runtime import region, tensor_table
+from fusewright.torch.runtime import native, region
 from tests.torch.support import POISONED, assert_alike, observe, trained
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -243,9 +243,7 @@ def test_dropout_is_fresh_in_each_call_and_follows_the_seed(hardware, tables):
 
 
 def test_python_launches_the_kernels_without_the_loop(monkeypatch, tables):
-    missing = Future()
-    missing.set_result(None)
-    monkeypatch.setattr(tensor_table, "loop", lambda: missing)
+    monkeypatch.setattr(native, "library", lambda: None)
     ours = compiled(layers)
     for _ in range(3):
         args = torch.randn(16, 8), torch.randn(8, 8)

@@ -86,11 +86,10 @@ struct Range {
     Word start, end, is_written;
 };
 
-extern "C" void qsort(void*, __SIZE_TYPE__, __SIZE_TYPE__, int (*)(const void*, const void*));
-
-static int by_start(const void* a, const void* b) {
-    Word first = ((const Range*)a)->start, second = ((const Range*)b)->start;
-    return (first > second) - (first < second);
+// An insertion sort. The inputs come in the order of their recorded addresses, and few of them tend to move.
+static void insert(Range* first, Range* last, Range range) {
+    for (; last > first && last[-1].start > range.start; last--) *last = last[-1];
+    *last = range;
 }
 
 // Whether the inputs are aligned as they were, and overlap no written one in a new way.
@@ -101,9 +100,8 @@ static bool inputs_fit(const Input* inputs, Word count, const Word* addresses) {
         Word address = addresses[input->slot];
         if (alignment_of(address) != input->alignment) return false;
         if (address - addresses[input->leader] != input->distance) return false;
-        if (input->span) *last++ = {address, address + input->span, input->is_written};
+        if (input->span) insert(ranges, last++, {address, address + input->span, input->is_written});
     }
-    qsort(ranges, last - ranges, sizeof(Range), by_start);
     Word reached = 0, reached_by_written = 0;
     for (const Range* range = ranges; range < last; range++) {
         if (range->start < (range->is_written ? reached : reached_by_written)) return false;

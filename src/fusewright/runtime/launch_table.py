@@ -173,27 +173,29 @@ class TableBuilder:
         return [named[name] for name in program.outputs]
 
     def finish(self, results: Collection[Memory]) -> LaunchTable:
-        """The results get slots of their own, which are not freed."""
+        """The results get slots of their own. The owner frees all others that remain when a run ends."""
         results, ending = set(results), collections.defaultdict(list)
         for memory in (*self.inputs, *(step for step in self._steps if isinstance(step, Memory))):
             if memory not in results:
                 ending[memory.last_step].append(memory)
         arena, arena_slot, words = _Arena(), len(self.inputs), list[int]()
         allocations: list[Allocation | None] = [None] * (arena_slot + 1)
+        frees: list[int] = []  # they matter only to the next allocation
         for position, step in enumerate((None, *self._steps), -1):
             if isinstance(step, Memory):
                 step.offset = None if step in results else arena.take(step.size)
                 step.slot = len(allocations) if step.offset is None else arena_slot
                 if step.offset is None:
                     allocations.append(step.allocation)
-                    words += _ALLOCATE, step.slot
+                    words += *frees, _ALLOCATE, step.slot
+                    frees.clear()
             elif step:
                 command, buffers = step
                 words += _RUN, command.encoded.buffer_info()[0], len(buffers)
                 words += (word for memory in buffers for word in (memory.slot, memory.offset or 0))
             for memory in ending[position]:
                 if memory.offset is None:
-                    words += _FREE, memory.slot
+                    frees += _FREE, memory.slot
                 else:
                     arena.give_back(memory.offset)
         if arena.size:

@@ -17,6 +17,7 @@ from fusewright.runtime import memory
 from fusewright.runtime.memory import HOST, Layout
 from fusewright.system.bounded import BoundedCache
 from fusewright.torch.metadata import hint
+from fusewright.torch.runtime.matching import Matcher, same_overlap
 
 #: The number of sets of input addresses for which a graph caches that they do not overlap.
 _MOST_KNOWN = 64
@@ -136,7 +137,8 @@ class InputChecks:
         self._sizes = [layout.span[1] for layout in self._layouts]
         self._groups, numbers = _sharing(tensors) if are_merged else ([], [])
         self._matches = _matcher(numbers)
-        self._known = BoundedCache[Hashable, None](_MOST_KNOWN)
+        self._known = BoundedCache[Any, None](_MOST_KNOWN)
+        self._as_before: Matcher | None = None  # a quicker test, for inputs whose sizes do not vary
         self._are_guarded, self._may_be_inference = are_guarded, True
 
     def _tensors(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -154,9 +156,13 @@ class InputChecks:
 
     def _are_disjoint(self, args: Sequence[Any]) -> bool:
         tensors = self._tensors(args)
+        if self._as_before and self._as_before(list(tensors)):
+            return True
         key = addresses = tuple(map(torch.Tensor.data_ptr, tensors))
         if self._varying:
             key = (addresses, *[(tensors[at].shape, tensors[at].stride()) for at in self._varying])
+        elif self._known and not self._as_before:  # from the second call on, so that the first waits for no compiler
+            self._as_before = same_overlap(next(iter(self._known.copy())), self._sizes, self._written)
         if key in self._known:
             return True
         layouts, sizes = list(self._layouts), list(self._sizes)

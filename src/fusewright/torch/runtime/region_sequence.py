@@ -21,10 +21,10 @@ from fusewright.runtime.launch_table import BoundProgram, Memory, TableBuilder, 
 from fusewright.system import addresses
 from fusewright.system.bounded import BoundedCache
 from fusewright.torch.report import FATAL_ERRORS
-from fusewright.torch.runtime import region, tensor_table
+from fusewright.torch.runtime import native, region
 from fusewright.torch.runtime.matching import picker, same_layouts
 from fusewright.torch.runtime.region import CallSite
-from fusewright.torch.runtime.tensor_table import Failure, Loop, TensorTable
+from fusewright.torch.runtime.tensor_table import Failure, TensorTable
 
 #: The sets of sizes that a sequence remembers, and the recordings that it tries for each, as for other strides.
 _MOST_SIZES, _MOST_RECORDINGS = 64, 4
@@ -140,7 +140,7 @@ class RegionSequence:
         self._is_on_cpu = place.type == "cpu"
         self._known = BoundedCache[Any, _Seen](_MOST_SIZES)
         self._latest: _Recording | None = None
-        tensor_table.loop()
+        native.begin()
 
     def _ending(self, number: int) -> list[int]:
         step = self._steps[number]
@@ -166,9 +166,9 @@ class RegionSequence:
                 return results
         seen.calls += 1
         is_due = seen.calls > (1 if len(self._known) == 1 else _CALLS_BEFORE_RECORDING)
-        if not is_due or len(seen.recordings) >= _MOST_RECORDINGS or not (loop := tensor_table.loop().result()):
+        if not is_due or len(seen.recordings) >= _MOST_RECORDINGS or not (library := native.library()):
             return self._in_python(args)
-        self._latest = recording = self._recorded(args, numbers, loop)
+        self._latest = recording = self._recorded(args, numbers, library)
         seen.recordings.append(recording)
         return self._pick_results(args)
 
@@ -184,7 +184,7 @@ class RegionSequence:
                 values[at] = None
         return self._pick_results(values)
 
-    def _recorded(self, args: list[Any], numbers: str, loop: Loop) -> _Recording | None:
+    def _recorded(self, args: list[Any], numbers: str, library: native.Library) -> _Recording | None:
         """Runs the call as `_in_python` does."""
         if not all(map(adapter.is_plain, self._pick_tensors(args))):
             self._in_python(args)
@@ -199,7 +199,7 @@ class RegionSequence:
         kept = [memories[at] for step in self._steps for at in step.numbers]
         written = [at for at in self._tensors if memories[at].is_written]
         records = input_records(recorder.ranges, set(written))
-        table = TensorTable(recorder.builder.finish([*results, *kept]), records, self._place, loop)
+        table = TensorTable(recorder.builder.finish([*results, *kept]), records, self._place, library)
         pick_written, pick_results = picker(written) if written else None, picker([x.slot for x in results])
         return _Recording(numbers, layouts, table, memories, recorder.ends, pick_written, pick_results)
 

@@ -1,67 +1,23 @@
-"""A launch table whose inputs and allocations are PyTorch's tensors. tensor_table.cpp has the loop that runs it."""
+"""A launch table whose inputs and allocations are PyTorch's tensors."""
 
 from __future__ import annotations
 
 import array
-import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.backends.cpu import compiler, openmp
+from fusewright.backends.cpu import openmp
 from fusewright.ir.errors import ToolchainError
-from fusewright.runtime import building, launch_table
 from fusewright.runtime.adapters import torch as adapter
 from fusewright.runtime.launch_table import LaunchTable, Memory
-from fusewright.system import forks
 from fusewright.torch.metadata import device_of
-from fusewright.torch.report import first_line, log
-from fusewright.torch.runtime import matching
+from fusewright.torch.runtime.native import Library, address_of
 
-_PYTHON_API = (
-    *("PyList_GetItem", "PyList_SetItem", "PyObject_CallObject", "Py_IncRef", "PyErr_CheckSignals"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread"),
-)
 _DOES_NOT_FIT = -1
-
-
-def _address(words: array.array[int]) -> int:
-    return words.buffer_info()[0]
-
-
-class Loop(NamedTuple):
-    run: Callable[[int, list[Any], Any, int], int]
-    api: array.array[int]
-
-
-def _built() -> Loop | None:
-    if not matching.has_tensor_handles() or compiler.compiler() is None:
-        return None
-    try:
-        source = launch_table.SOURCE.read_text() + Path(__file__).with_suffix(".cpp").read_text()
-        library = compiler.library(compiler.compile_library(source, "-O1"))
-        functions = [ctypes.pythonapi[name] for name in _PYTHON_API]
-        functions.append(ctypes.CDLL(torch._C.__file__).aoti_torch_get_data_ptr)
-    except (AttributeError, OSError, ToolchainError) as error:
-        log.info("kernels are launched from Python, since the loop in C++ cannot be built: %s", first_line(error))
-        return None
-    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
-    return Loop(prototype(("run", library)), array.array("q", [*addresses, id(None), matching.HEADER_BYTES]))
-
-
-@functools.cache
-def loop() -> Future[Loop | None]:
-    """Starts to build the loop in the background. The result is None without a C++ compiler."""
-    return building.in_background(_built)
-
-
-forks.in_child(loop.cache_clear)
 
 
 class Failure(NamedTuple):
@@ -74,16 +30,18 @@ class Failure(NamedTuple):
 class TensorTable:
     """`records` are as `input_records` gives them."""
 
-    def __init__(self, table: LaunchTable, records: Iterable[Sequence[int]], place: torch.device, loop: Loop) -> None:
+    def __init__(
+        self, table: LaunchTable, records: Iterable[Sequence[int]], place: torch.device, library: Library
+    ) -> None:
         records = list(records)
-        self._table, self._place, self._run = table, place, loop.run
+        self._table, self._place, self._run = table, place, library.run_table
         self._device = device_of(place)
         self._is_current = functools.partial(self._device.backend.is_current, self._device.number)
         self._allocations = [x and (x.shape, x.strides, adapter.torch_dtype(x.dtype)) for x in table.allocations]
         self._inputs = array.array("q", itertools.chain.from_iterable(records))
-        addresses = map(_address, (loop.api, table.steps, self._inputs))
+        addresses = map(address_of, (table.steps, self._inputs))
         self._head = array.array("q", [*addresses, len(records), len(self._allocations), id(self._allocations)])
-        self._address, self._is_on_gpu = _address(self._head), place.type != "cpu"
+        self._address, self._is_on_gpu = address_of(self._head), place.type != "cpu"
         self._empty_slots = [None] * len(self._allocations)
 
     def run(self, slots: list[Any]) -> bool | Failure:
