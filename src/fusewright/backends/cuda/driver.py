@@ -225,7 +225,7 @@ def add_clear(command: Command, address: Blank, size: int) -> None:
 def add_launch(command: Command, code: KernelCode, binary: bytes, device: int, given: Parameters) -> None:
     """Each tensor map is encoded once, and a run only replaces its address."""
     numbers = (struct.pack("=" + x.code, value) for x, value in zip(code.arguments, given.arguments, strict=True))
-    parameters = [command.store(word) for word in (*given.buffers, *numbers)]
+    parameters = [*map(command.store, given.buffers), *map(command.store, numbers)]
     for address, layout in given.maps:
         parameters.append(command.store(tensor_map(device, _ANY_ADDRESS, layout), alignment=_MAP_BYTES))
         command.call(_library().cuTensorMapReplaceAddress, parameters[-1], address)

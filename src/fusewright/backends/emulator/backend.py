@@ -32,6 +32,7 @@ _LONGEST_SOURCE = 900_000
 _FLAGS = ("-O0", "-fno-openmp", "-fno-strict-aliasing")
 #: Kernels that were saved in plan format 1 bring their own wait, which the emulator cannot observe.
 _RELEASED_WAIT = "fw_wait_for_earlier()"
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
 _ONE_AT_A_TIME = forks.lock()
 #: The ranges of addresses that earlier launches may still be writing when the next one starts, if it has PDL.
 _being_written: list[tuple[int, int]] = []
@@ -137,7 +138,6 @@ class EmulatorBackend(Backend):
         """The command calls back into Python, and leaves an error there for `fail` to raise."""
         launch, raised = self.launcher(code, binary, device), threading.local()
 
-        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
         def start(addresses: Any) -> int:
             try:
                 buffers = [(addresses[at], *layout) for at, layout in enumerate(given.layouts)]
@@ -151,7 +151,7 @@ class EmulatorBackend(Backend):
         def fail(_status: int) -> None:
             raise vars(raised).pop("error")
 
-        command.call(start, command.store(*given.buffers, *(address for address, _ in given.maps)))
+        command.call(_Callback(start), command.store(*given.buffers, *(address for address, _ in given.maps)))
         command.fail = fail
 
     def tensor_map(self, device: int, address: int, layout: MapLayout) -> bytes:
