@@ -80,6 +80,21 @@ def test_other_strides_alignments_and_signs_get_other_tables(place, tables):
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
+def test_batched_tangents_have_no_addresses(hardware, fresh_torch):
+    x, tangents = torch.randn(8, device=hardware, requires_grad=True), torch.randn(3, 8, device=hardware)
+    y = compiled(torch.sin)(x)
+    for is_batched in (True, True, False, False, False, True):
+        tangent = tangents if is_batched else tangents[0]
+        (got,) = torch.autograd.grad(y, x, tangent, retain_graph=True, is_grads_batched=is_batched)
+        torch.testing.assert_close(got, tangent * x.cos())
+    assert "ran in PyTorch" in fresh_torch.pop()[0]
+
+
+def test_a_region_may_have_no_inputs(hardware, tables):
+    ours = compiled(lambda x: (torch.arange(5, device=hardware) * 2, x))
+    assert all(ours(torch.ones(1))[0].tolist() == [0, 2, 4, 6, 8] for _ in range(3)) and tables
+
+
 def test_sizes_and_numbers_may_change(hardware, tables):
     def function(x, w, shift):
         return layers(x + shift, w).view(-1)[: x.shape[0]] * x.shape[0]

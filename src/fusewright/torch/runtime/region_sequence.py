@@ -186,7 +186,7 @@ class RegionSequence:
 
     def _recorded(self, args: list[Any], numbers: str, library: native.Library) -> _Recording | None:
         """Runs the call as `_in_python` does."""
-        if not all(map(adapter.is_plain, self._pick_tensors(args))):
+        if not all(adapter.is_plain(x) and torch._C._has_storage(x) for x in self._pick_tensors(args)):
             self._in_python(args)
             return None
         layouts, recorder = _Layouts(args, self._tensors), _Recorder(args, self._tensors, self._is_on_cpu)
