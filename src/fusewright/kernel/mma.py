@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
@@ -51,6 +52,8 @@ class MmaAtom:
     transposed: tuple[bool, bool] = (False, False)  # of the operands that it reads from shared memory
     #: If LOAD_MATRICES can fill a fragment: the element to which each lane points, in a K-major and a transposed tile.
     load_addresses: tuple[Layout, Layout] | None = None
+    #: Whether the instruction takes B's words 0 and 2, and 1 and 3, from adjacent registers.
+    interleaves_b: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,16 @@ class SharedOperand(NamedTuple):
 
     def at(self, mn: Index, k: Index) -> Element:
         return self.matrix.at(self.stage, k, mn) if self.transposed else self.matrix.at(self.stage, mn, k)
+
+
+def _load_interleaved(kb: Builder, lanes: Layout, to: Buffer, operand: SharedOperand, mn: Index, k: Index) -> None:
+    """Loads B's four matrices with the middle two swapped, so that no register has to be moved before the MMA."""
+    matrix, row = ix.divide(kb.lane, 8)
+    lane, loaded = (matrix % 2 * 2 + matrix // 2) * 8 + row, kb.fragment("b_loaded", dt.uint32, 4)
+    address = operand.at(operand.position(mn) + lanes.origin("row", lane), k + lanes.origin("column", lane))
+    kb.call(intrinsics.LOAD_MATRICES, int(operand.transposed), loaded, 0, address)
+    for i, j in kb.unroll_nest(i=2, j=2):
+        kb.store(kb.words(to)[2 * i + j], loaded[2 * j + i])
 
 
 def _load(kb: Builder, atom: MmaAtom, layout: Layout, to: Element, operand: SharedOperand, mn: Index, k: Index) -> None:
@@ -157,7 +170,10 @@ def multiply_tiles(
         for n in kb.unroll("n", size // each):
             if atom.b:
                 right = kb.fragment("b_fragment", b.matrix.tile.dtype, atom.b.size)[0]
-                _load(kb, atom, atom.b, right, b, n * columns, k)
+                if atom.interleaves_b and atom.load_addresses and (right.dtype.bits == 16 or not b.transposed):
+                    _load_interleaved(kb, atom.load_addresses[b.transposed], right.source, b, n * columns, k)
+                else:
+                    _load(kb, atom, atom.b, right, b, n * columns, k)
             else:
                 right = b.at(b.position(n * columns), k)
             if atom.kind == "simt" and isinstance(left, Buffer):

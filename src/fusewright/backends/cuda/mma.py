@@ -91,7 +91,7 @@ def _mma_sync(request: MmaRequest, target: Target) -> MmaAtom:
         k_major, transposed = (Mode(16, "row", 1), second_half), (Mode(8, "column", 1), _LOWER_ROWS, second_half)
         addresses = Layout(k_major, ()), Layout(transposed, ())
     layout = _ACCUMULATOR.repeated("column", 2)
-    return MmaAtom(name, "sync", k, layout, operand, operand, spelling, load_addresses=addresses)
+    return MmaAtom(name, "sync", k, layout, operand, operand, spelling, load_addresses=addresses, interleaves_b=True)
 
 
 def mma_atom(request: MmaRequest, target: Target) -> MmaAtom:
