@@ -14,6 +14,7 @@ from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
 from fusewright.fusion.ordering import Spans, walk
 from fusewright.fusion.storage import Storage
 from fusewright.ir.choices import Choices
+from fusewright.ir.direct_conv import DirectConv
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import tag_of
 from fusewright.ir.guards import Guards
@@ -139,7 +140,7 @@ class Partition:
         return sum(typical_bytes(node, self.guards) for node in nodes)
 
     def _last_matmul(self, member: Node) -> int:
-        matmuls = (other for other in self.group_of[member].members if isinstance(other, Matmul))
+        matmuls = (other for other in self.group_of[member].members if isinstance(other, Matmul | DirectConv))
         return max(map(self.storage.positions.__getitem__, matmuls), default=-1)
 
     def scheduled(self, group: Group) -> Scheduled | Configured:
@@ -175,7 +176,7 @@ class Partition:
         """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
         if reason := next(filter(None, map(self.storage.alone.get, members)), None):
             raise ScheduleError(reason)
-        for tiled in (member for member in members if type(member) in (Matmul, SegmentReduce)):
+        for tiled in (member for member in members if type(member) in (Matmul, DirectConv, SegmentReduce)):
             for first in (member for member in members if set(members).isdisjoint(self.storage.reads[member])):
                 if not isinstance(first, type(tiled)):
                     label = self.storage.labels.get(first, op_name(first))

@@ -11,6 +11,7 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir import nodes, scan, sorting
 from fusewright.ir.attention import Attention, Element, operand_count, scalars_in
+from fusewright.ir.direct_conv import DirectConv
 from fusewright.ir.graph import Graph, is_map, toposort
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
@@ -132,6 +133,10 @@ class _Rules:
             case nodes.Conv():
                 yield from self.of_operands(node, 2)
                 yield from self.of_conv(node)
+            case DirectConv():
+                yield from self.of_operands(node, 2)
+                ranks = [len(x.shape) for x in (*node.args, node)]
+                yield "it must have two spatial axes", ranks == [4, 4, 5 if node.spec.is_weight_gradient else 4]
             case sorting.Ordering() | sorting.DigitCounts() | sorting.Select() | sorting.Search():
                 yield from self.of_sorting(node)
             case Scan():

@@ -7,6 +7,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ir.verify import is_enabled, verify
 from fusewright.passes.attention import prepare_attention
 from fusewright.passes.contractions import sums_to_matmuls
+from fusewright.passes.direct_conv import prepare_direct_convs
 from fusewright.passes.gemv import find_gemvs
 from fusewright.passes.interleaving import interleave_operands
 from fusewright.passes.matmul import prepare_matmuls
@@ -49,6 +50,8 @@ PASSES: tuple[Pass, ...] = (
     prepare_attention,
     # It takes its matmuls before the next pass copies their operands.
     find_gemvs,
+    # It takes its convolutions before the next pass makes implicit GEMMs of the others.
+    prepare_direct_convs,
     # It goes last, because each epilogue claims nodes that no later pass may change.
     prepare_matmuls,
 )

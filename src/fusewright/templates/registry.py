@@ -10,6 +10,7 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
 from fusewright.templates.attention import problem as attention
+from fusewright.templates.convolution import problem as convolution
 from fusewright.templates.decode import problem as decode
 from fusewright.templates.gemv import problem as gemv
 from fusewright.templates.interface import Configured, Template
@@ -24,6 +25,7 @@ TEMPLATES = (
     Template("attention", attention.results_in, attention.problem_of),
     Template("gemv", gemv.gemvs_in, gemv.problem_of),
     Template("matmul", matmul.matmuls_in, matmul.problem_of),
+    Template("convolution", convolution.convs_in, convolution.problem_of),
     Template("sort", sort.ops_in, sort.problem_of),
     Template("scan", scan.scans_in, scan.problem_of),
     Template("scatter", scatter.scatters_in, scatter.problem_of),

@@ -32,6 +32,7 @@ from fusewright.torch.fx_utils import copied, held_tensors
 from fusewright.torch.options import Options
 from fusewright.torch.partition import min_cut
 from fusewright.torch.partition.prepare import prepare
+from fusewright.torch.partition.recomputation import normalise_in_loads
 from fusewright.torch.report import FATAL_ERRORS, Listener, Parts, describe, first_line, log, warn_if_slow
 from fusewright.torch.runtime import direct, tangents, wrappers
 from fusewright.torch.runtime.graph_cache import mark_static_inputs
@@ -154,6 +155,8 @@ class _Callbacks:
             self._num_outputs = details["num_fwd_outputs"]
             self._tangents = tangents.Tangents.of(joint.graph, details["num_fwd_outputs"])
         prepare(joint, joint.graph, self._compilers.options)
+        if not self._compilers.options.calls_libraries:
+            normalise_in_loads(joint.graph)
         return min_cut.partition(joint, inputs, **details)
 
     def _interface(self, kind: str, graph: fx.Graph, is_guarded: bool) -> Interface:

@@ -62,6 +62,12 @@ template <int BYTES, class Pointer, class Words> INLINE void fw_load(Pointer fro
 
 template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) { fw_load<BYTES>(from, words, i); }
 
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_or_zero(Words& words, int i, Pointer from, bool wanted) {
+  for (int word = 0; 4 * word < BYTES; ++word) words[i + word] = 0;
+  if constexpr (BYTES == 2) words[i] = wanted ? (u16)from[0] : 0;
+  else if (wanted) fw_load<BYTES>(from, words, i);
+}
+
 template <int BYTES, class Pointer, class Words> INLINE void fw_store(Pointer to, Words& words, int i) {
   if constexpr (BYTES == 16) fw_write(to, uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
   else if constexpr (BYTES == 8) fw_write(to, uint2{words[i], words[i + 1]});

@@ -176,7 +176,13 @@ class CudaPrinter(Printer):
         return pointer if static == 0 else f"{pointer} + ({self.position(read, static // size)})"
 
     def address(self, read: Element) -> str:
-        return self._tile_address(read, read.source) if isinstance(read.source, SharedTile) else super().address(read)
+        if isinstance(read.source, SharedTile):
+            return self._tile_address(read, read.source)
+        # A constant that is added to the pointer, and not to a 32-bit index, is sure to become an immediate offset.
+        match ix.terms(read.at[0]):
+            case [((atom,), scale), ((), constant)] if self.program.is_template and atom.least is None:
+                return f"{self.array(read.source)} + ({self.position(read, ix.of_atom(atom) * scale)}) + ({constant})"
+        return super().address(read)
 
     def place(self, read: Element) -> str:
         buffer, (_, *rank) = read.source, read.at

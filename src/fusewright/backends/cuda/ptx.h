@@ -61,6 +61,19 @@ template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(W
   else LOAD(".b32", "%0", "%1", "=r"(to[0]));
 }
 
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_or_zero(Words& words, int i, Pointer from, bool wanted) {
+  u32 x[4] = {};
+#define LOAD_IF(type, registers) \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" type " " registers ", [%4]; }" \
+               : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3]) : "l"(__cvta_generic_to_global(from)), "r"((u32)wanted))
+  if constexpr (BYTES == 16) LOAD_IF(".v4.b32", "{%0, %1, %2, %3}");
+  else if constexpr (BYTES == 8) LOAD_IF(".v2.b32", "{%0, %1}");
+  else if constexpr (BYTES == 4) LOAD_IF(".b32", "%0");
+  else LOAD_IF(".u16", "%0");
+#pragma unroll
+  for (int word = 0; 4 * word < BYTES; ++word) words[i + word] = x[word];
+}
+
 INLINE float fw_max(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

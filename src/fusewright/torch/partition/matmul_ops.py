@@ -19,6 +19,7 @@ from fusewright.torch import custom_ops
 from fusewright.torch.aliasing import is_view
 from fusewright.torch.fx_utils import named_arguments, packet
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves, metadata_of
+from fusewright.torch.partition.direct_convs import is_direct, normed_input
 
 aten = torch.ops.aten
 #: Each matmul op, with the position of its left operand among the arguments.
@@ -138,6 +139,8 @@ def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:
     """
     if is_grouped(node) and any(map(gather_chain, operands(node))):
         return False
+    if is_direct(node):  # in any layout
+        return not normed_input(node)
     tensors = list(map(metadata, stored_operands(node, metadata)))
     if packet(node) in CONVOLUTIONS and any(x.strides[1] != 1 for x in tensors):  # not channels-last
         return False

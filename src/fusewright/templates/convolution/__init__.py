@@ -1,0 +1,1 @@
+"""Direct convolutions on a GPU: depthwise ones, and grouped ones with narrow groups."""

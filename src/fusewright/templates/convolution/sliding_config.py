@@ -1,0 +1,196 @@
+"""Chooses the tile of the sliding-window kernel, by counting instructions and registers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from fusewright.ir import index as ix
+from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.direct_conv import Fused
+from fusewright.ir.target import LINE_BYTES, MOST_THREADS, Target
+from fusewright.templates.convolution.problem import Shape
+from fusewright.templates.convolution.strips import Strip, strip_of
+
+_SM_REGISTERS, _MOST_REGISTERS, _SPARE_REGISTERS = 64 * 1024, 232, 32
+_MOST_THREADS, _MOST_STEPS = 256, 16
+#: A filter stays in registers if a strip of this many steps fits beside it.
+_FEWEST_STEPS = 5
+#: An SM issues this many instructions of single threads while a byte moves. It reaches half of that rate of bytes with
+#: the second number of them in flight.
+_SLOTS_FOR_BYTE, _HALF_RATE_BYTES = 8, 16 * 1024
+#: A block's weights take at most this much shared memory.
+_WEIGHT_BYTES = 48 * 1024
+#: The loop over rows is unrolled up to this many multiply-adds.
+_UNROLLED_FMAS = 1000
+
+
+class SlidingTile(NamedTuple):
+    """A thread has `channels` adjacent channels and a strip of `steps` along a row, and moves down the rows.
+
+    A block has `lanes` threads along the channels, and `ways` that take other strips of the same channels.
+    """
+
+    channels: int
+    steps: int
+    is_resident: bool  # whether the whole filter and its window stay in registers, or else one row of each at a time
+    ahead: int = 1  # the steps down the rows whose loads are in flight
+    unrolled: int = 1  # the steps down the rows in one turn of the loop; `ahead` divides it
+    prefetched: int = 0  # the further steps that are on their way to the cache
+    lanes: int = 1
+    ways: int = 1
+    threads: int = 1
+    resident_blocks: int = 1
+    chunks: int = 1  # the pieces that an image's rows are cut into
+    parts: int = 1  # the blocks that share the same channels
+
+
+def vector_width(shape: Shape, outputs: int) -> int:
+    """The most adjacent columns in a channels-first strip of this length that one access could take."""
+    return 1 if shape.spec.channels_last else math.gcd(outputs, VECTOR_BYTES // shape.dtype.itemsize)
+
+
+def strips_of(shape: Shape, steps: int, width: int = 1) -> tuple[Strip, Strip]:
+    """One step down the rows, and a thread's strip along them."""
+    spec = shape.spec
+    return strip_of(spec.rows, 1), strip_of(spec.columns, steps, width, not spec.channels_last)
+
+
+def slices_of(shape: Shape, is_resident: bool) -> int:
+    """The pieces of a filter that have blocks of their own, in a weight gradient."""
+    spec = shape.spec
+    return spec.terms * (1 if is_resident else spec.rows.taps) if spec.is_weight_gradient else 1
+
+
+def _fmas(shape: Shape, tile: SlidingTile) -> int:
+    """The multiply-adds for one window."""
+    spec = shape.spec
+    return tile.channels * tile.steps * spec.columns.taps * (spec.rows.taps if tile.is_resident else 1)
+
+
+def _registers(shape: Shape, tile: SlidingTile) -> int:
+    down, along = strips_of(shape, tile.steps)
+    words = math.ceil(tile.channels * shape.dtype.itemsize / 4)
+    rows, fresh = (down.slots, min(down.slots, down.advance)) if tile.is_resident else (1, 0)
+    held = _fmas(shape, tile) // tile.steps + tile.channels * (rows * along.slots + along.outputs)
+    held += tile.channels * shape.spec.fused.per_channel
+    beside = shape.spec.is_weight_gradient + shape.spec.fused.arrays
+    in_flight = fresh * along.slots + beside * down.period * along.outputs
+    return held + tile.ahead * in_flight * words + _SPARE_REGISTERS
+
+
+def _resident_threads(shape: Shape, tile: SlidingTile) -> int:
+    registers, step = min(_MOST_REGISTERS, _registers(shape, tile)), _MOST_THREADS // 2
+    return min(_SM_REGISTERS // (registers + -registers % 8), MOST_THREADS) // step * step
+
+
+def _instructions(shape: Shape, tile: SlidingTile, target: Target) -> float:
+    """About the issue slots that one step of a thread takes."""
+    spec, size = shape.spec, shape.dtype.itemsize
+    width = math.gcd(vector_width(shape, tile.steps), shape.columns)
+    down, along = strips_of(shape, tile.steps, width)
+    access = 3.0
+    if not spec.channels_last:  # the cache takes a cycle for each line that a warp touches
+        in_row = LINE_BYTES / (max(along.outputs, tile.steps * along.advance) * size)
+        lines = target.warp_size / min(in_row, ix.content(along.covering(shape.columns)))
+        access = (2 + 3 * lines) / width
+    rows = min(down.slots, down.advance) if tile.is_resident else 1
+    step = _fmas(shape, tile) + rows * along.slots * (access + tile.channels * (1 + 2 * spec.fused.per_channel)) + 25
+    if not tile.is_resident:
+        return (step + 2 * tile.channels * spec.columns.taps) * spec.rows.taps
+    moves = 0 if tile.unrolled * down.advance % down.slots == 0 else (down.slots - rows) * along.slots / tile.unrolled
+    return step + moves * tile.channels + down.period * along.outputs * (access + tile.channels)
+
+
+def _time(shape: Shape, target: Target, tile: SlidingTile) -> float:
+    """About the time for one channel of a row. Instructions and memory overlap, but not fully."""
+    spec, (down, along), threads = shape.spec, strips_of(shape, tile.steps), _resident_threads(shape, tile)
+    computing = _instructions(shape, tile, target) * (1 + 120 / threads)
+    vector_bytes, strips = tile.channels * shape.dtype.itemsize, ix.content(along.covering(shape.columns))
+    inputs, outputs = tile.steps * down.advance * along.advance, down.period * along.outputs
+    loaded = inputs + outputs * (spec.is_weight_gradient + spec.fused.arrays)
+    in_flight = threads * loaded * vector_bytes * tile.ahead
+    moved = (inputs + outputs * (1 + spec.fused.arrays)) * vector_bytes * _SLOTS_FOR_BYTE
+    moving = moved * (1 + _HALF_RATE_BYTES / in_flight * loaded / (inputs + outputs))
+    return math.hypot(computing, moving) * strips / tile.channels
+
+
+def _pipelines(shape: Shape, tile: SlidingTile) -> list[SlidingTile]:
+    """The loop is unrolled until the window's registers need no moves, if the code stays small."""
+    if not tile.is_resident:
+        return [tile]
+    down = strips_of(shape, tile.steps)[0]
+    turn = max(2, down.slots // math.gcd(down.slots, down.advance))
+    unrolled = max(1, turn if turn * _fmas(shape, tile) <= _UNROLLED_FMAS else 2)
+    depths = (ahead for ahead in (1, 2, 3) if unrolled % ahead == 0)
+    prefetched = 0 if shape.spec.is_weight_gradient else 2
+    return [tile._replace(ahead=x, unrolled=unrolled, prefetched=prefetched if x == 1 else 0) for x in depths]
+
+
+def _thread_tiles(shape: Shape) -> list[SlidingTile]:
+    """The tiles that fit in registers. Whether they are resident depends on neither the batch nor what is fused."""
+    spec = shape.spec
+    widths = [n for n in (1, 2, 4) if shape.channels % n == 0 and (spec.channels_last or n == 1)]
+    bare = shape._replace(spec=spec._replace(fused=Fused()))
+    is_resident = _registers(bare, SlidingTile(1, _FEWEST_STEPS, True)) <= _MOST_REGISTERS
+    is_resident = is_resident and (spec.is_weight_gradient or spec.terms == 1)
+    sizes = itertools.product(widths, range(1, _MOST_STEPS + 1))
+    tiles = [tile for size in sizes for tile in _pipelines(shape, SlidingTile(*size, is_resident))]
+    fitting = [tile for tile in tiles if _registers(shape, tile) <= _MOST_REGISTERS]
+    return fitting or [tile for tile in tiles[:1] if _registers(bare, tile) <= _MOST_REGISTERS]
+
+
+def _in_block(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
+    """Shapes a block so that few threads idle, and so that a warp's accesses are long runs."""
+    spec, (down, along) = shape.spec, strips_of(shape, tile.steps)
+    vectors, vector_bytes = shape.channels // tile.channels, tile.channels * shape.dtype.itemsize
+    weight_bytes = 1 if spec.is_weight_gradient else spec.rows.taps * spec.columns.taps * spec.terms * vector_bytes
+    most_lanes = max(1, min(vectors, _MOST_THREADS // 2, _WEIGHT_BYTES // weight_bytes))
+    items = shape.images * ix.content(along.covering(shape.columns)) * max(down.spacing, shape.rows // 8)
+    resident = _resident_threads(shape, tile)
+
+    def block(lanes: int, threads: int) -> SlidingTile:
+        return tile._replace(lanes=lanes, ways=threads // lanes, threads=threads, resident_blocks=resident // threads)
+
+    def merit(found: SlidingTile) -> float:
+        busy = vectors / math.ceil(vectors / found.lanes) * min(found.ways, items) / found.threads
+        if not spec.channels_last:
+            return busy / (1 + found.lanes / 64)
+        run = found.lanes * vector_bytes
+        is_aligned = run % (LINE_BYTES // 4) == 0 or found.lanes == vectors
+        return busy * (1 if is_aligned else 0.85) * run / (run + 12) * (1 - 0.1 / found.ways)
+
+    sizes = (size for size in (_MOST_THREADS // 2, _MOST_THREADS) if resident % size == 0 and resident > size)
+    return max((block(lanes, size) for size in sizes for lanes in range(1, most_lanes + 1)), key=merit)
+
+
+def _in_grid(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
+    """Cuts the rows into chunks, so that one wave of blocks has equal shares."""
+    down, along = strips_of(shape, tile.steps)
+    steps = math.ceil(shape.rows / (down.period * down.spacing))
+    strips = shape.images * down.spacing * ix.content(along.covering(shape.columns))
+    side_by_side = math.ceil(shape.channels / (tile.channels * tile.lanes)) * slices_of(shape, tile.is_resident)
+    most_parts = max(1, target.sm_count * tile.resident_blocks // side_by_side)
+    start_up = 1.5 + 0.25 * (down.slots - 1) if tile.is_resident else 0.25  # in steps
+
+    def grid(chunks: int) -> tuple[float, SlidingTile]:
+        shares = math.ceil(strips * chunks / tile.ways)
+        rounds = math.ceil(shares / most_parts)
+        time = rounds * (math.ceil(steps / chunks) + start_up)
+        return time, tile._replace(chunks=chunks, parts=math.ceil(shares / rounds))
+
+    counts = {math.ceil(steps / length) for length in range(1, min(steps, 256) + 1)}
+    return min(map(grid, sorted({*counts, *range(1, min(steps, 16) + 1)})), key=lambda pair: pair[0])[1]
+
+
+def completed(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
+    return _in_grid(shape, _in_block(shape, tile, target), target)
+
+
+@functools.lru_cache(maxsize=256)
+def sliding_tile(shape: Shape, target: Target, rank: int = 0) -> SlidingTile | None:
+    """The tile of this rank, where 0 is the likeliest to be fastest. None if the filter is too wide for any."""
+    tiles = sorted(_thread_tiles(shape), key=functools.partial(_time, shape, target))
+    return completed(shape, tiles[rank % len(tiles)], target) if tiles else None

@@ -1,0 +1,45 @@
+"""Finds the direct convolutions that compute their input, a batch norm and its activation, as they load it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from fusewright.passes.direct_conv import WIDEST_GROUP
+from fusewright.torch.fx_utils import named_arguments, packet, real_users, unaliased
+from fusewright.torch.metadata import device_of
+
+aten = torch.ops.aten
+_ACTIVATIONS = (aten.relu.default, aten.hardtanh.default)
+
+
+class NormedInput(NamedTuple):
+    activation: fx.Node
+    normed: fx.Node  # the norm's result, or its copy in a backward pass
+
+
+def is_direct(node: fx.Node) -> bool:
+    """Whether the node is a convolution, or its backward op, that the planner makes a direct convolution of."""
+    if packet(node) not in (aten.convolution, aten.convolution_backward):
+        return False
+    given = named_arguments(node)
+    weight, groups = given["weight"].meta["val"], given["groups"]
+    if not all(isinstance(n, int) for n in (groups, *weight.shape)) or given["transposed"]:
+        return False
+    is_narrow = groups > 1 and max(weight.shape[0] // groups, weight.shape[1]) <= WIDEST_GROUP
+    is_on_gpu = weight.device.type in ("cpu", "cuda") and device_of(weight.device).target.is_gpu
+    return is_narrow and is_on_gpu and weight.ndim <= 4 and weight.is_floating_point() and weight.itemsize in (2, 4)
+
+
+def normed_input(node: fx.Node) -> NormedInput | None:
+    """A direct convolution's input, if it is a cheap activation that no other kernel of the same pass would store."""
+    if not is_direct(node):
+        return None
+    activation = unaliased(named_arguments(node)["input"])
+    if activation.target not in _ACTIVATIONS:
+        return None
+    readers = (aten.convolution, aten.convolution_backward, aten.threshold_backward)
+    if not all(packet(user) in readers for user in real_users(activation)):
+        return None
+    normed = activation.args[0]
+    return NormedInput(activation, normed.args[0] if normed.target is aten.clone.default else normed)
