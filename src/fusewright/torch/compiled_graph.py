@@ -30,6 +30,7 @@ from fusewright.torch.options import Options
 from fusewright.torch.report import Parts, log
 from fusewright.torch.runtime import tangents, wrappers
 from fusewright.torch.runtime.graph_cache import Capture, GraphCache, why_not_capturable
+from fusewright.torch.runtime.head_start import HeadStart
 from fusewright.torch.runtime.host_code import HostCode, Run
 from fusewright.torch.runtime.interface import Interface
 from fusewright.torch.runtime.offsets import Offsets, lift_offsets
@@ -123,8 +124,10 @@ class CompiledGraph(OutputCode):  # type: ignore[misc]
     def start(self, owner: Owner) -> None:
         """Builds or loads the first program. A backward graph may leave that to its first call."""
         self._owner = owner
-        if self.description.kind != "backward":
+        if self.description.kind == "inference":
             self.run = self._variant((), self._graph)
+        elif self.description.kind == "forward":
+            self.run = HeadStart(self._variant((), self._graph))
         elif owner.builds_backward_early:
             self.run = self._backward()
         else:

@@ -20,7 +20,7 @@ from fusewright.torch.metadata import leaves
 from fusewright.torch.runtime.graph_cache import GraphCache, Replays
 from fusewright.torch.runtime.host_code import Run
 from fusewright.torch.runtime.matching import picker
-from fusewright.torch.runtime.wrappers import outside_autocast
+from fusewright.torch.runtime.wrappers import outside_autocast, without_grad
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int}
 
@@ -49,19 +49,6 @@ def _unwrapper(sources: Sequence[tuple[int, str]], count: int) -> Callable[[Sequ
         return list(in_order(values))
 
     return unwrap
-
-
-def _without_grad(run: Run) -> Run:
-    def call(args: list[Any]) -> Any:
-        if not torch.is_grad_enabled():
-            return run(args)
-        torch._C._set_grad_enabled(False)
-        try:
-            return run(args)
-        finally:
-            torch._C._set_grad_enabled(True)
-
-    return call
 
 
 def _dynamic_marker() -> Callable[[Any, set[int]], None]:
@@ -135,7 +122,7 @@ class DirectCall(NamedTuple):
         checks = InputChecks(unwrap(traced), self.written, True, False) if self.written else None
         dynamic = [(at, set(axes)) for at, axes in self.dynamic]
         repeat = run.repeat if isinstance(run, GraphCache | Replays) else None
-        run = _without_grad(outside_autocast(run) if torch._C._is_any_autocast_enabled() else run)
+        run = without_grad(outside_autocast(run) if torch._C._is_any_autocast_enabled() else run)
         mark_dynamic = _dynamic_marker()
 
         def call(*args: Any) -> Any:

@@ -81,6 +81,19 @@ def outside_autocast(run: Run) -> Run:
     return call
 
 
+def without_grad(run: Run) -> Run:
+    def call(args: list[Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return run(args)
+        torch._C._set_grad_enabled(False)
+        try:
+            return run(args)
+        finally:
+            torch._C._set_grad_enabled(True)
+
+    return call
+
+
 def once_differentiable(run: Run) -> Run:
     """Makes a second derivative raise. If no saved tensor requires grad, torch 2.11 would take it for zero."""
 
