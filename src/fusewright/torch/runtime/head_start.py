@@ -1,6 +1,6 @@
-"""Runs a forward graph before AOTAutograd's wrappers and autograd's node, so that a GPU works while the host makes those.
+"""Runs a forward graph before AOTAutograd's wrappers and autograd's own work, so that a GPU is busy during them.
 
-They take about a microsecond for each input. The wrappers then call the graph as usual, and get the finished results.
+Those take about a microsecond for each input. The wrappers then call the graph as usual, and get the finished results.
 """
 
 import operator
