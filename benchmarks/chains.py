@@ -1,7 +1,6 @@
 """Times the torch.compile back end beside its peers on the fixed workloads, in one process."""
 
 import argparse
-import functools
 import json
 import statistics
 import time
@@ -12,8 +11,6 @@ import timing
 import torch
 import workloads
 from torch.utils._pytree import tree_leaves
-
-TIMERS = {"cuda": functools.partial(timing.gpu_us, delay=False), "cpu": timing.cpu_us}
 
 
 def error(got, want) -> float:
@@ -50,7 +47,7 @@ def measure(work: workloads.Workload, options, rate: float, ours: dict | None) -
         assert results[label]["error"] < 2e-2, f"{label} is wrong on {work.name}"
     # A shared CPU's speed drifts by the second, so there the contenders run in alternation.
     turns = range(1 if options.device == "cuda" else options.turns)
-    times = [{label: TIMERS[options.device](fn, input_sets) for label, fn in ready.items()} for _ in turns]
+    times = [{label: timing.TIMERS[options.device](fn, input_sets) for label, fn in ready.items()} for _ in turns]
     for label, row in results.items():
         row["us"] = statistics.median(turn[label] for turn in times)
     cells = (f"{label} {row['us']:.1f} us ({traffic / rate / row['us']:.0%})" for label, row in results.items())
@@ -63,14 +60,14 @@ def measure_all(suite: list[workloads.Workload], options, ours: dict | None = No
     torch.set_grad_enabled(False)
     if options.device == "cpu":
         timing.keep_freed_memory()
-    hardware, rate = timing.hardware(options.device), timing.ceiling(options.device, TIMERS[options.device])
+    hardware, rate = timing.hardware(options.device), timing.ceiling(options.device)
     print(f"{hardware}, ceiling {rate / 1e3:.0f} GB/s")
     return {"hardware": hardware, "workloads": [measure(work, options, rate, ours) for work in suite]}
 
 
 def main(description: str, gpu_suite: Callable[[], list], cpu_suite: Callable[[], list]) -> None:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", choices=TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=timing.TIMERS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune")
     parser.add_argument("--turns", type=int, default=11, help="how many times each contender is timed on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")

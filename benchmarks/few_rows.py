@@ -3,7 +3,6 @@
 import functools
 
 import chains
-import timing
 import torch
 import torch.nn.functional as F
 from workloads import Workload, randn
@@ -59,5 +58,4 @@ def cpu_workloads() -> list[Workload]:
 
 
 if __name__ == "__main__":
-    chains.TIMERS["cuda"] = timing.gpu_us  # the graph's submission would be a large share of these times
     chains.main(__doc__, gpu_workloads, cpu_workloads)

@@ -18,8 +18,8 @@ def size(tensors) -> int:
     return sum(t.numel() * t.element_size() for t in tree_leaves(tensors))
 
 
-def gpu_us(fn, input_sets, replays: int = 15, delay: bool = True) -> float:
-    """Returns the time of one call. With `delay`, the GPU is kept busy so that the submission is not timed."""
+def gpu_us(fn, input_sets, replays: int = 15) -> float:
+    """Returns the time of one call. The GPU is kept busy first, so that the graph's submission is not timed."""
     for args in input_sets:
         fn(*args)
     torch.cuda.synchronize()
@@ -31,8 +31,7 @@ def gpu_us(fn, input_sets, replays: int = 15, delay: bool = True) -> float:
     samples = []
     for _ in range(replays):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        if delay:
-            torch.cuda._sleep(2_000_000)
+        torch.cuda._sleep(2_000_000)
         start.record()
         graph.replay()
         end.record()
@@ -62,11 +61,11 @@ def keep_freed_memory() -> None:
     libc.mallopt(mmap_max, 0)
 
 
-def ceiling(device: str, timer=None) -> float:
+def ceiling(device: str) -> float:
     """Returns the bandwidth in bytes per microsecond. It times a kernel, since a memcpy node is 20% slower."""
     source = torch.randn(2**28 if device == "cuda" else 2**26, device=device)
     target = torch.zeros_like(source)
-    return 2 * size(source) / (timer or TIMERS[device])(lambda x: torch.neg(x, out=target), [(source,)] * 2)
+    return 2 * size(source) / TIMERS[device](lambda x: torch.neg(x, out=target), [(source,)] * 2)
 
 
 def hardware(device: str) -> str:
