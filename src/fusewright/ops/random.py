@@ -15,6 +15,7 @@ from fusewright.ops.pointwise import apply, declare
 from fusewright.ops.trace import guards
 
 _WORDS = 4  # that one counter gives
+_WORD_BITS = dt.uint32.bits
 
 
 def _philox(key: Any, counter: Any, word: Any) -> Any:
@@ -52,11 +53,11 @@ def philox_pair(key: Array, counter: Array) -> Array:
     return apply(_PHILOX_PAIR, [casts.convert(x, dt.uint64) for x in (key, counter)], dt.uint64)
 
 
-def random_bits(seed: Array, shape: Sequence[Index], bits: int = 32) -> Array:
+def random_bits(seed: Array, shape: Sequence[Index], bits: int = _WORD_BITS) -> Array:
     """Uniform numbers of 16 or 32 bits as uint32, from a 0-d integer seed. Row-major neighbours share a counter."""
     if 0 in shape:
         return zeros(shape, dtype=dt.uint32)
-    size, parts = ix.product(shape), 32 // bits
+    size, parts = ix.product(shape), _WORD_BITS // bits
     guards().assume_multiple(size, _WORDS * parts)
     counters = guards().extent(ix.ceil_div(guards().resolve(size), _WORDS * parts))
     counter, word, part = (iota((counters, _WORDS, parts), axis) for axis in range(3))
