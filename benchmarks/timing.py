@@ -41,6 +41,26 @@ def gpu_us(fn, input_sets, replays: int = 15) -> float:
     return statistics.median(samples)
 
 
+def queued_us(fn, input_sets) -> float:
+    """As `gpu_us`, from one run of calls that the host queues while the GPU is kept busy. It needs no capture."""
+    (start, end), calls = (
+        (torch.cuda.Event(enable_timing=True) for _ in range(2)),
+        input_sets * -(-4 // len(input_sets)),
+    )
+    cycles = 1_000_000
+    while True:
+        torch.cuda._sleep(cycles)
+        start.record()
+        held = [fn(*args) for args in calls]  # held, so that outputs rotate too
+        end.record()
+        was_queued = not start.query()
+        end.synchronize()
+        del held
+        if was_queued or cycles > 100_000_000:  # a call that synchronises is never queued
+            return start.elapsed_time(end) * 1e3 / len(calls)
+        cycles *= 2
+
+
 def cpu_us(fn, input_sets) -> float:
     samples, held, deadline = [], [None] * len(input_sets), time.perf_counter() + 0.15
     while time.perf_counter() < deadline:
