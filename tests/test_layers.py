@@ -35,7 +35,8 @@ NOT_WARP_SIZES = {
     "templates/attention/config.py": {"_STEPS"},  # keys
     "templates/decode/cpu.py": {"_STEP"},  # keys
     "templates/decode/gpu.py": {"_MANY_TILES"},
-    "templates/matmul/config.py": {"LEAST_COLUMNS", "_ASYNC_RATE", "_FOR_ASYNC_MMA", "_FOR_OTHERS"},  # tile shapes
+    "templates/matmul/config.py": {"LEAST_COLUMNS", "_FOR_ASYNC_MMA", "_FOR_OTHERS"},  # tile shapes
+    "templates/matmul/cost.py": {"_ASYNC_RATE"},
     "templates/microkernel.py": {"MOST_PANEL_COLUMNS"},
     "templates/scan/cpu.py": {"_SHORT"},
     "templates/sort/network.py": {"_MOST_ELEMENTS"},

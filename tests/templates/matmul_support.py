@@ -2,9 +2,13 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from fusewright.backends.cuda import nvrtc
 from tests.support import HAS_GPU, HAS_NVRTC, call, compiled, integers, normal, to_device
+
+#: The values of the `machine` fixture that have TMA and async MMAs.
+WITH_TMA = ["emulator sm_90", *([pytest.param("cuda sm_90", marks=pytest.mark.gpu)] if HAS_GPU else [])]
 
 
 def operand(*shape, dtype, seed=0):

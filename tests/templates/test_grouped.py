@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import fusewright as fw
-from fusewright.templates.matmul import config
+from fusewright.templates.matmul import cost
 from tests.support import bfloat16, call, compiled, e4m3, integers, name_of, normal, plan, to_device
 from tests.templates.matmul_support import assert_matmul, laid_out, multiplied, operand, wide
 
@@ -147,8 +147,8 @@ def test_routing_weights_and_the_unsort_are_in_the_epilogue(machine):
 @pytest.mark.parametrize("rank", range(13))
 @pytest.mark.sampled(80)
 def test_every_tile_in_both_passes(machine, rank, gathers, monkeypatch):
-    ranked = config.ranked
-    monkeypatch.setattr(config, "ranked", lambda *args: [(tiles := sorted(ranked(*args)))[rank % len(tiles)]])
+    ranked = cost.ranked
+    monkeypatch.setattr(cost, "ranked", lambda *args: [(tiles := sorted(ranked(*args)))[rank % len(tiles)]])
 
     def both(x, tokens, w, g, ends):
         rows = x[tokens] if gathers else x

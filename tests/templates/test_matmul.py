@@ -8,9 +8,9 @@ import scipy.special
 import torch
 
 import fusewright as fw
-from fusewright.templates.matmul import config
+from fusewright.templates.matmul import cost
 from tests.support import assert_same, bfloat16, call, check, cuda_plan, e4m3, e5m2, integers, name_of, normal, plan
-from tests.templates.matmul_support import assert_matmul, assert_product, laid_out, multiplied, operand, wide
+from tests.templates.matmul_support import WITH_TMA, assert_matmul, assert_product, laid_out, multiplied, operand, wide
 
 half = np.float16
 #: The factors' dtypes, and the result's.
@@ -57,8 +57,8 @@ def test_every_dtype_and_layout(machine, dtypes, thorough):
 def test_every_tile(machine, dtype, thorough, monkeypatch):
     if machine == "cpu":
         return test_cpu_tiles(dtype)
-    seen, ranked = [], config.ranked
-    monkeypatch.setattr(config, "split_k_for", lambda *_: 1)
+    seen, ranked = [], cost.ranked
+    monkeypatch.setattr(cost, "split_k_for", lambda *_: 1)
     a, b = operand(300, 160, dtype=dtype), operand(160, 272, dtype=dtype)
     c = operand(300, 272, dtype=np.int32 if dtype is np.int8 else np.float64 if dtype is np.float64 else np.float32)
 
@@ -67,15 +67,36 @@ def test_every_tile(machine, dtype, thorough, monkeypatch):
         found = sorted(seen[-1])
         return [found[number % len(found)]]
 
-    monkeypatch.setattr(config, "ranked", forced)
+    monkeypatch.setattr(cost, "ranked", forced)
     everything = thorough or machine == "cuda"
-    for number in range(32) if everything else {half: [9, -1], np.int8: [-2]}.get(dtype, []):
+    for number in range(96) if everything else {half: [9, -1], np.int8: [-2]}.get(dtype, []):
         layouts = LAYOUTS[number % 2], LAYOUTS[number // 2 % 2] if everything else "column"
         function = fw.jit(lambda a, b, c: fw.matmul(a, b, dtype=c.dtype) + c)
         got = multiplied(machine, function, laid_out(a, layouts[0]), laid_out(b, layouts[1]), c, compiles=True)
         assert_product(got, wide(a) @ wide(b) + c, np.abs(wide(a)) @ np.abs(wide(b)) + np.abs(c), dtype is e4m3)
         if number >= len(seen[-1]):
             break
+
+
+@pytest.mark.parametrize("machine", WITH_TMA, indirect=True)
+@pytest.mark.parametrize("matmuls", [1, 2])
+def test_every_tile_with_column_sums(machine, matmuls, thorough, monkeypatch):
+    """Without a GPU, it takes a few tiles of those that have clusters, three consumers or part of a line."""
+    seen, ranked = [], cost.ranked
+    monkeypatch.setattr(cost, "split_k_for", lambda *_: 1)
+    monkeypatch.setattr(cost, "ranked", lambda *args: seen.append(sorted(ranked(*args))) or [seen[-1][number]])
+    a, b, c = (integers(*shape, dtype=half, low=-1, high=2) for shape in ((330, 128), (128, 320), (128, 320)))
+
+    def function(a, b, c):
+        y = a @ b if matmuls == 1 else a @ b - a @ c
+        return y, fw.astype(y, fw.float32).sum(0)
+
+    number, want = 0 if thorough or machine == "cuda" else 7, wide(a) @ (wide(b) - wide(c) * (matmuls - 1))
+    while not seen or number < len(seen[-1]):
+        y, sums = multiplied(machine, fw.jit(lambda *args: function(*args)), a, b, c, compiles=thorough)
+        np.testing.assert_array_equal(y, want, err_msg=str(seen[-1][number]))
+        np.testing.assert_array_equal(sums, want.sum(0), err_msg=str(seen[-1][number]))
+        number += 1 if thorough or machine == "cuda" else 19
 
 
 def test_cpu_tiles(dtype=np.float32):
@@ -229,6 +250,50 @@ def test_reductions_begin_in_the_epilogue(machine):
     assert sum(kernel.bytes_moved for kernel in cuda_plan(lambda a, b: (a @ b).sum(0), a, b).kernels) < 4096 * 4096 * 2
 
 
+@pytest.mark.parametrize("machine", [*WITH_TMA, "emulator sm_80", "emulator made-up"], indirect=True)
+@pytest.mark.parametrize(("dtype", "columns"), [(half, 72), (np.float32, 34)], ids=["vectors of 8", "vectors of 2"])
+def test_a_batch_norm_s_sums_begin_in_the_epilogue(machine, dtype, columns):
+    """The mean is far above the spread, the last rows are ragged, and one column has an infinity."""
+    a, b = integers(2070, 16, dtype=half, low=-2, high=3), integers(16, columns, dtype=half, low=-2, high=3)
+    bias, g = np.full(columns, 1500, np.float32), normal(2070, columns, dtype=half)
+    bias[5] = np.inf
+
+    def function(a, b, bias, g):
+        y = fw.astype(fw.matmul(a, b, dtype=fw.float32) + bias, dtype)
+        x = fw.astype(y, fw.float32)
+        return y, x.mean(0), x.var(0), (x * g).sum(0), x - x.max(0)
+
+    (_, *got), y = multiplied(machine, function, a, b, bias, g, compiles=dtype is half), wide(a) @ wide(b) + bias
+    with np.errstate(invalid="ignore"):
+        wanted = y.mean(0), y.var(0), (y * g).sum(0), y - y.max(0)
+    for found, want, least in zip(got, wanted, (0, 0, 1.0, 0), strict=True):
+        np.testing.assert_allclose(found, want, rtol=2e-5, atol=least)
+    kernels = cuda_plan(function, a, b, bias, g).kernels
+    assert {"var", "sum", "max"} <= set(kernels[0].ops), kernels[0].ops
+
+
+def test_a_gate_over_the_halves_of_one_result_fuses_in_both_passes(machine):
+    x, w, bias = (integers(*shape, dtype=half, low=-2, high=3) for shape in ((2, 35, 16), (16, 80), (80,)))
+    g, down = integers(2, 35, 8, dtype=half, low=-1, high=2), integers(8, 40, dtype=half, low=-1, high=2)
+
+    def forward(x, w, bias):
+        both = (x.reshape(70, 16) @ w + bias).reshape(2, 35, 80)
+        return both, both[..., :40] * fw.relu(both[..., 40:])
+
+    def backward(g, down, both):
+        own = g @ down
+        joined = fw.concat([own * both[..., 40:], own - both[..., :40]], axis=-1)
+        return joined, fw.astype(joined, fw.float32).sum((0, 1))
+
+    both, gated = multiplied(machine, forward, x, w, bias, kernels=1)
+    np.testing.assert_array_equal(both, wide(x) @ wide(w) + bias)
+    np.testing.assert_array_equal(gated, wide(both[..., :40]) * np.maximum(both[..., 40:], 0))
+    joined, sums = multiplied(machine, backward, g, down, both, kernels=2)
+    own = wide(g) @ wide(down)
+    np.testing.assert_array_equal(joined, np.concatenate([own * both[..., 40:], own - both[..., :40]], -1))
+    np.testing.assert_array_equal(sums, wide(joined).sum((0, 1)))
+
+
 def test_views_and_writes_fuse(machine):
     x, w, cache = integers(2, 20, 32, dtype=half), integers(32, 48, dtype=half), integers(2, 64, 16, dtype=half)
 
@@ -314,7 +379,7 @@ def test_gradients(hardware):
 def test_new_sizes_reuse_the_binary():
     sources = {
         cuda_plan(fw.matmul, np.empty((m, k), half), np.empty((k, 8192), half)).kernels[0].source
-        for m, k in [(8192, 4096), (16000, 2048)]
+        for m, k in [(8192, 4096), (8100, 2048)]
     }
     assert len(sources) == 1
 

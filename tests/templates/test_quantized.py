@@ -6,7 +6,7 @@ import torch
 
 import fusewright as fw
 from fusewright.ops.trace import operation
-from fusewright.templates.matmul import config
+from fusewright.templates.matmul import cost
 from fusewright.torch.lowering.packed_matmul import int4_matmul_for_gpu
 from tests import quantized
 from tests.support import assert_same, bfloat16, call, compile_for_cuda, e4m3, integers, normal, plan
@@ -152,7 +152,7 @@ MANY_ROWS = {
 @pytest.mark.parametrize("name", MANY_ROWS)
 def test_matmuls_of_many_rows_dequantise_their_weights(name, machine, monkeypatch):
     """Small integers and powers of two make every sum exact."""
-    monkeypatch.setattr(config, "is_worth_dequantizing", lambda *_: True)
+    monkeypatch.setattr(cost, "is_worth_dequantizing", lambda *_: True)
     function, oracle, k = MANY_ROWS[name]
     codes, scales = integers(144, k, dtype=np.int8, low=-2, high=3), 2.0 ** integers(144, k // 64, low=-1, high=1)
     function, weight = fw.jit(function), codes * np.repeat(scales, 64, axis=1)

@@ -84,51 +84,38 @@ def test_explain_says_why_the_library_runs_it():
     assert "library call" in explanation.fallbacks[0].reason
 
 
-def gated(x, gate, up):
-    return F.silu(x[None] @ gate) * (x[None] @ up)
+LONG = [(16384, 768), (768, 3072)]
 
 
-LONG, SHORT = [(16384, 768), (768, 3072)], [(100, 768), (768, 3072)]
+def conv_backward(x, w):
+    geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    return torch.ops.aten.convolution_backward(x, x, w, None, *geometry, [True, True, False])
 
 
 @pytest.mark.parametrize(
-    ("function", "shapes", "dtype", "reason"),
+    ("function", "shapes"),
     [
-        (lambda x, w: F.gelu(x @ w), LONG, torch.bfloat16, None),
-        (lambda x, w: F.gelu(x @ w), LONG, torch.float32, "would save only"),
-        (lambda x, w: F.gelu(x @ w), SHORT, torch.bfloat16, "would save only"),
-        (lambda x, w: F.gelu(x @ w), [(16, 8192), (8192, 1024)], torch.bfloat16, None),
-        (torch.mm, LONG, torch.bfloat16, "no epilogue"),
-        (lambda x, w: (x @ w).softmax(-1), LONG, torch.bfloat16, "no epilogue"),
-        (lambda x, w: ((x @ w) * 2).softmax(-1), LONG, torch.bfloat16, "norm or softmax"),
-        (
-            lambda x, w: (y := (x @ w).float()) * y.square().mean(-1, True).rsqrt(),
-            LONG,
-            torch.bfloat16,
-            "norm or softmax",
-        ),
-        (lambda x, w: (x @ w).float(), [(2048, 8192), (8192, 8192)], torch.bfloat16, None),
-        (lambda x, w: F.conv2d(x, w, stride=2), [(128, 3, 224, 224), (64, 3, 7, 7)], torch.bfloat16, None),
-        (torch.mm, [(16384, 768), (768, 50257)], torch.bfloat16, None),
-        (gated, [*SHORT, SHORT[1]], torch.bfloat16, None),
-        (lambda x, q, k: ((x @ q).relu(), (x @ k).relu()), [*SHORT, SHORT[1]], torch.bfloat16, "would save only"),
-        (lambda x, w: F.conv2d(x, w).relu(), [(128, 64, 56, 56), (64, 64, 3, 3)], torch.bfloat16, None),
-        (lambda x, w: F.conv2d(x, w).relu(), [(128, 512, 9, 9), (512, 512, 3, 3)], torch.bfloat16, "would save only"),
+        (torch.mm, LONG),
+        (torch.bmm, [(12, 49, 32), (12, 32, 49)]),
+        (lambda x, w: F.conv2d(x, w, groups=4), [(8, 64, 9, 9), (64, 16, 3, 3)]),
+        (F.conv_transpose1d, [(8, 64, 90), (64, 16, 3)]),
+        (conv_backward, [(8, 64, 9, 9), (64, 64, 3, 3)]),
     ],
 )
-def test_the_choice_on_hopper(function, shapes, dtype, reason, monkeypatch):
-    monkeypatch.setattr(driver, "target", lambda _: cuda_target(90))
-    graph = make_fx(function)(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)).graph
-    kinds = (*matmul_ops.MATMULS, *matmul_ops.CONVOLUTIONS)
-    nodes = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in kinds]
+def test_the_choice_on_a_gpu(function, shapes, monkeypatch):
+    def reason(arch, dtype, is_asked_for=False):
+        monkeypatch.setattr(driver, "target", lambda _: cuda_target(arch))
+        graph = make_fx(function)(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)).graph
+        (node,) = filter(matmul_ops.uses_template, graph.nodes)
+        return library.why_library(node, Fusibility(metadata), is_asked_for)
 
     def metadata(node):
         value = node.meta["val"]
         return TensorMetadata(value.dtype, tuple(value.shape), value.stride(), torch.device("cuda"))
 
-    found = [library.why_library(node, Fusibility(metadata)) for node in nodes]
-    assert len(found) == len(shapes) - 1
-    assert all(why is None if reason is None else reason in why for why in found)
+    assert reason(90, torch.bfloat16) is None and reason(90, torch.float32) is None
+    assert "asks for" in reason(90, torch.bfloat16, is_asked_for=True)
+    assert "is faster" in reason(80, torch.bfloat16) and "is faster" in reason(90, torch.float64)
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,26 @@ from dataclasses import dataclass, field
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.inlining import require_bounded_growth
 from fusewright.fusion.materialize import MOST_NODES, MOST_OPERANDS, bulk
-from fusewright.fusion.ordering import Spans, walk
+from fusewright.fusion.ordering import Spans, reached, walk
 from fusewright.fusion.storage import Storage
+from fusewright.ir import index as ix
 from fusewright.ir.choices import Choices
 from fusewright.ir.direct_conv import DirectConv
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import tag_of
 from fusewright.ir.guards import Guards
-from fusewright.ir.nodes import InOrder, Map, Matmul, Node, PartialReduce, Permute, Reduce, Scatter, TemplateOp
+from fusewright.ir.nodes import (
+    Elementwise,
+    InOrder,
+    Map,
+    Matmul,
+    Node,
+    PartialReduce,
+    Permute,
+    Reduce,
+    Scatter,
+    TemplateOp,
+)
 from fusewright.ir.scatter import SegmentReduce
 from fusewright.ir.target import Target
 from fusewright.schedule import Fusion
@@ -118,7 +130,7 @@ class Partition:
         return True
 
     def _merge_greedily(self, members: Sequence[Node]) -> None:
-        seen: dict[Node, list[Node]] = defaultdict(list)
+        seen: dict[Hashable, list[Node]] = defaultdict(list)
         for member in members:
             reads = self.storage.reads[member]
             producers = [node for node in reversed(reads) if node in self.group_of]
@@ -126,7 +138,7 @@ class Partition:
             # To share a small read, a kernel does not keep several matmuls' results waiting for it.
             waiting = self._bytes(node for node in producers if self._last_matmul(node) >= 0)
             shared = (node for node in reads if self._bytes([node]) * _SMALL_SHARE >= waiting)
-            siblings = [other for node in shared for other in seen[node][-_SIBLINGS:]]
+            siblings = [other for node in shared for other in seen[self._array(node)][-_SIBLINGS:]]
             tried = set()
             for other in producers + siblings:
                 pair = self.group_of[other], self.group_of[member]
@@ -134,7 +146,11 @@ class Partition:
                     tried.add(pair)
                     self._try_merge(*pair)
             for node in (node for node in reads if node.shape):
-                seen[node].append(member)
+                seen[self._array(node)].append(member)
+
+    def _array(self, node: Node) -> Hashable:
+        """One matmul's partial results count as one array, so that one kernel finishes their reductions."""
+        return (self._last_matmul(node), node.shape) if isinstance(node, PartialReduce) else node
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
         return sum(typical_bytes(node, self.guards) for node in nodes)
@@ -172,13 +188,21 @@ class Partition:
         orders = (first, second), (second, first)
         return any(early in walk((x for x in before(late) if x is not early), before) for early, late in orders)
 
+    def _is_for_epilogue(self, node: Node, tiled: Node, members: Sequence[Node]) -> bool:
+        """Whether only a matmul's epilogue reads the node, which has as many elements and so is computed once."""
+        if not isinstance(tiled, Matmul) or not isinstance(node, Elementwise) or node in self.storage.kept:
+            return False
+        start: list[Node] = [node]
+        later = reached(start, lambda x: [y for y in self.storage.readers[x] if y in members])
+        return ix.product(node.shape) == ix.product(tiled.shape) and not any(isinstance(x, Matmul) for x in later)
+
     def _schedule(self, members: list[Node]) -> Scheduled | Configured | None:
         """Schedules the nodes as one kernel, or raises ScheduleError with the reason. A trusted group gives None."""
         if reason := next(filter(None, map(self.storage.alone.get, members)), None):
             raise ScheduleError(reason)
         for tiled in (member for member in members if type(member) in (Matmul, DirectConv, SegmentReduce)):
             for first in (member for member in members if set(members).isdisjoint(self.storage.reads[member])):
-                if not isinstance(first, type(tiled)):
+                if not isinstance(first, type(tiled)) and not self._is_for_epilogue(first, tiled, members):
                     label = self.storage.labels.get(first, op_name(first))
                     raise ScheduleError(f"each tile of the {tiled.op} would recompute `{label}`.")
         laid_out = (node for node in members if isinstance(tag_of(node), InOrder) and node in self.storage.stored)

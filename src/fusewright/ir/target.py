@@ -31,6 +31,7 @@ class Target:
     has_tma: bool = False
     has_async_mma: bool = False  # a warpgroup's MMA reads shared memory while its threads go on
     has_fp8_mma: bool = False
+    has_fast_float64_mma: bool = False  # tensor cores multiply float64 as fast as threads multiply float32
     label: str = ""  # how plans and messages name it
 
     @property

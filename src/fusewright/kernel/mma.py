@@ -36,6 +36,7 @@ class MmaRequest(NamedTuple):
     transposed: tuple[bool, bool] = (False, False)  # whether each operand is contiguous along M or N instead of K
     tf32: bool = False  # whether float32 operands may be rounded to TF32
     is_chained: bool = False  # whether A is an earlier MMA's accumulator, and so in registers with the same lanes
+    is_widened: bool = False  # whether float32 operands are multiplied and summed in float64
 
 
 @dataclass(frozen=True)

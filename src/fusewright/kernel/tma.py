@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,11 +49,28 @@ class StridedArray(NamedTuple):
     offset: Index
     shape: dict[str, Index]
     strides: tuple[Index, ...]
+    im2col: tuple[Index, ...] = ()  # in that mode, each spatial axis's two corners and traversal stride
 
     def tensor_map(self, lines: Index, tf32: bool = False) -> TensorMap:
         """The descriptor for boxes that are 128 bytes wide and `lines` high."""
-        box = (LINE_BYTES // self.buffer.dtype.itemsize, lines)
+        box = (LINE_BYTES // self.buffer.dtype.itemsize, lines, *self.im2col)
         return TensorMap(self.buffer, self.offset, tuple(self.shape.values()), self.strides, box, tf32)
+
+
+def legal_array(
+    buffer: Buffer, offset: Index, shape: dict[str, Index], strides: Sequence[Index], guards: Guards
+) -> StridedArray | None:
+    """The array, if its alignment and its strides let TMA load it."""
+    (inner, *others), vector = strides, VECTOR_BYTES // buffer.dtype.itemsize
+    if buffer.alignment < VECTOR_BYTES or len(strides) > _MOST_AXES:
+        return None
+    if inner != 1 or not all(ix.nonnegative(stride - 1) for stride in others):
+        return None
+    if not all(guards.assume_multiple(x, vector) == vector for x in (*others, offset)):
+        return None
+    if not guards.allows(sum(others) * buffer.dtype.itemsize, _LONGEST_STRIDE):
+        return None
+    return StridedArray(buffer, guards.resolve(offset), shape, tuple(map(guards.resolve, strides)))
 
 
 def strided_array(read: Element, extents: Mapping[str, Index], guards: Guards) -> StridedArray | None:
@@ -65,18 +82,10 @@ def strided_array(read: Element, extents: Mapping[str, Index], guards: Guards) -
     slopes = {name: ix.slope(address, name) for name in extents}
     slopes |= {name: stride for name, stride in ((inner, 1), (outer, vector)) if extents[name] == 1}
     strides = {name: slope for name, slope in slopes.items() if slope is not None and slope != 0}
-    if read.args or read.source.alignment < VECTOR_BYTES or None in slopes.values() or len(strides) > _MOST_AXES:
-        return None
-    others = list(strides.values())[1:]
-    if slopes[inner] != 1 or outer not in strides or not all(ix.nonnegative(stride - 1) for stride in others):
+    if read.args or None in slopes.values() or inner not in strides or outer not in strides:
         return None
     offset = ix.substitute(address, dict.fromkeys(extents, 0))
-    if not all(guards.assume_multiple(x, vector) == vector for x in (*others, offset)):
-        return None
-    if not guards.allows(sum(others) * read.dtype.itemsize, _LONGEST_STRIDE):
-        return None
-    shape = {name: extents[name] for name in strides}
-    return StridedArray(read.source, guards.resolve(offset), shape, tuple(map(guards.resolve, strides.values())))
+    return legal_array(read.source, offset, {name: extents[name] for name in strides}, list(strides.values()), guards)
 
 
 def copy_box(
@@ -84,12 +93,13 @@ def copy_box(
     dest: Element,
     array: StridedArray,
     tensor_map: TensorMap,
-    origin: Mapping[str, Index],
+    origin: Mapping[str, Index | Node],
     barrier: Element,
     multicast: int = 1,
     edge: tuple[Node, TensorMap] | None = None,
+    offsets: Sequence[Index] = (),
 ) -> None:
-    """`edge` is a test, and the tensor map to use where it holds."""
+    """`edge` is a test, and the tensor map to use where it holds. `offsets` are the filter's, in im2col mode."""
     is_at_edge, maps = (edge[0], (tensor_map, edge[1])) if edge else (FALSE, (tensor_map,))
-    coordinates = tuple(kb.scalar(origin[name]) for name in array.shape)
+    coordinates = tuple(map(kb.scalar, (*(origin[name] for name in array.shape), *offsets)))
     kb.emit(TensorCopy(dest, maps, is_at_edge, coordinates, barrier, multicast))

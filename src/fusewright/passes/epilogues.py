@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from fusewright.fusion.cost import typical_bytes
 from fusewright.fusion.ordering import inverted, reached, walk
 from fusewright.ir import index as ix
-from fusewright.ir.graph import Graph, toposort, viewed
+from fusewright.ir.graph import Graph, tag_of, toposort, viewed
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import (
@@ -19,22 +19,28 @@ from fusewright.ir.nodes import (
     Check,
     Elementwise,
     Gemv,
+    InOrder,
     Matmul,
     Node,
     PartialReduce,
     PartialSpec,
     Permute,
     Reduce,
+    Reshape,
     Scatter,
     Slice,
 )
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
+from fusewright.ops.online import MOMENTS
 from fusewright.passes.rewriting import Context, Rewriter, resolve_extents
 from fusewright.templates.gemv.placements import EPILOGUE_NODES
-from fusewright.templates.matmul.halves import has_halves
-from fusewright.templates.matmul.problem import can_halve, can_pair, follow_for, origin
+from fusewright.templates.matmul.halves import follow_halves, has_halves
+from fusewright.templates.matmul.problem import can_halve, can_pair, origin
 from fusewright.templates.scalars import PARTIAL_LENGTHS, Placement, follow
+
+#: A kernel that normalises longer columns than this cannot keep them on chip between its two passes.
+_MOST_ROWS_ON_CHIP = 2048
 
 
 @dataclass(eq=False)
@@ -42,6 +48,10 @@ class Claim:
     matmuls: list[Matmul]
     bits: int  # one for each of the matmuls
     nodes: dict[Node, Placement] = field(default_factory=dict)  # in an order that can run
+
+    @property
+    def has_halves(self) -> bool:
+        return any(map(has_halves, self.nodes.values()))
 
 
 def transposed(matmul: Matmul) -> Matmul:
@@ -67,11 +77,15 @@ def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:
     return not any(below[node] & first.bits for node in reversed(second.nodes))
 
 
+def _keeps_columns(node: Node) -> bool:
+    return isinstance(node, Elementwise) or (isinstance(node, Reshape) and node.shape[-1:] == node.args[0].shape[-1:])
+
+
 def _joined_lengths(matmul: Matmul, users: Mapping[Node, Sequence[Node]]) -> list[Index]:
     """The columns of each two slices of the result that pointwise ops combine."""
 
     def pointwise(node: Node) -> Iterator[Node]:
-        return walk([node], lambda x: [user for user in users[x] if isinstance(user, Elementwise)])
+        return walk([node], lambda x: [user for user in users[x] if _keeps_columns(user)])
 
     readers = dict.fromkeys(user for node in pointwise(matmul) for user in users[node])
     slices = {x: set(pointwise(x)) for x in readers if isinstance(x, Slice) and set(x.steps) == {1}}
@@ -79,10 +93,10 @@ def _joined_lengths(matmul: Matmul, users: Mapping[Node, Sequence[Node]]) -> lis
 
 
 def assume_halves(graph: Graph, context: Context) -> Graph:
-    """Where this call's grouped matmul is cut into two halves that meet again, guards that every call's is."""
+    """Where this call's matmul is cut into two halves that meet again, guards that every call's is."""
     guards, order = context.guards, toposort(graph.results)
     users = inverted({node: node.args for node in order})
-    for matmul in (node for node in order if isinstance(node, Matmul) and node.spec.grouped == "rows"):
+    for matmul in (node for node in order if type(node) is Matmul and node.spec.grouped != "terms"):
         columns = matmul.shape[-1]
         for length in _joined_lengths(matmul, users):
             if not guards.is_unknown(columns) and guards.value(columns) == 2 * guards.value(length):
@@ -103,6 +117,7 @@ def claims(graph: Graph) -> list[Claim]:
     owners: dict[Node, Claim] = {}
     numbers, order = itertools.count(), toposort(graph.results)
     users = inverted({node: node.args for node in order})
+    laid_out = {node for node in graph.stored if isinstance(tag_of(node), InOrder)}  # a later kernel reads these
     for node in order:
         below[node] = 0
         for arg in node.args:
@@ -113,7 +128,7 @@ def claims(graph: Graph) -> list[Claim]:
             below[node] |= owners[node].bits
             continue
         found = sorted({owners[arg] for arg in node.args if arg in owners}, key=lambda claim: claim.bits)
-        if not found or isinstance(node, Scatter):
+        if not found or isinstance(node, Scatter) or not laid_out.isdisjoint(arg for arg in node.args if arg in owners):
             continue
         claim = found[-1]
         both = ChainMap(claim.nodes, found[0].nodes)
@@ -123,17 +138,20 @@ def claims(graph: Graph) -> list[Claim]:
             owners |= dict.fromkeys(claim.nodes, claim)
         is_last = below[node].bit_length() == claim.bits.bit_length()
         waits = any(below[arg] & claim.bits for arg in node.args if arg not in claim.nodes)
-        step = _anywhere if isinstance(claim.matmuls[0], Gemv) else follow_for(claim.matmuls[0])
+        step = _anywhere if isinstance(claim.matmuls[0], Gemv) else follow_halves
         if is_last and not waits and (placement := step(node, claim.nodes)):
             owners[node], claim.nodes[node] = claim, placement
     return list(dict.fromkeys(owners.values()))
 
 
-def _direction(node: Node, placement: Placement) -> str | None:
+def _direction(node: Node, placement: Placement, is_halved: bool) -> str | None:
     """The matmul's axis that a reduction takes all of, if any."""
-    if not isinstance(node, Reduce) or placement.when or node.dtype.kind == "t":
+    if not isinstance(node, Reduce) or placement.when:
         return None
-    for name in ("column", "row"):
+    is_moments = node.reduction.combine is MOMENTS
+    if node.dtype.kind == "t" and not is_moments:
+        return None
+    for name in ("row",) if is_moments or is_halved else ("column", "row"):
         moving = {axis: ix.variables(i) for axis, i in enumerate(placement.at) if name in ix.variables(i)}
         if moving and all(axis in node.reduction.axes and names == {name} for axis, names in moving.items()):
             return name
@@ -185,17 +203,29 @@ def _looked_up(claim: Claim, users: Mapping[Node, Sequence[Node]], stored: Colle
 
 
 def with_epilogues(graph: Graph, context: Context) -> Graph:
-    """A GPU kernel may also begin the reductions of its result, unless another must read that result anyway."""
+    """A GPU kernel may also begin the reductions of its result, unless another must read that result anyway.
+
+    That other kernel would still have to read long columns twice, as a batch norm does. So their reductions begin.
+    """
     guards, users = context.guards, inverted({node: node.args for node in toposort(graph.results)})
     reduces = context.is_speculative and context.target.is_gpu and not context.choices.batch_invariant
     free, stored = {*graph.results, *graph.stored}, list(graph.stored)
     begun: dict[Node, tuple[str, Claim]] = {}
     for claim in (claim for claim in claims(graph) if claim.matmuls[0].spec.split_k == 1):
         outside = [(node, user) for node in claim.nodes for user in users[node] if user not in claim.nodes]
-        found = {user: (along, claim) for node, user in outside if (along := _direction(user, claim.nodes[node]))}
+        found = {
+            user: (along, claim)
+            for node, user in outside
+            if (along := _direction(user, claim.nodes[node], claim.has_halves))
+        }
         may_begin = reduces and not claim.matmuls[0].spec.grouped
-        if may_begin and all(user in found or node in free for node, user in outside):
+        is_read_again = any(
+            isinstance(user, Elementwise) or node not in free for node, user in outside if user not in found
+        )
+        if may_begin and not is_read_again:
             begun |= found
+        elif may_begin and guards.value(claim.matmuls[0].shape[-2]) > _MOST_ROWS_ON_CHIP:
+            begun |= found if all(along == "row" for along, _ in found.values()) else {}
         if claim.matmuls[0].spec.grouped:
             stored += _looked_up(claim, users, free)
         stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusewright.fusion.layouts import in_order
+from fusewright.fusion.ordering import inverted
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import viewed
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Graph, toposort, viewed
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, InOrder, MatmulSpec, Node, Window
+from fusewright.ir.nodes import CONV_ARGUMENTS, Cast, Conv, InOrder, Input, Matmul, MatmulSpec, Node, Window
+from fusewright.ir.target import LINE_BYTES
 from fusewright.ops import casts, linalg, views
 from fusewright.ops.array import Array
 from fusewright.ops.elementwise import isnan, where
-from fusewright.passes.rewriting import Rewriter
+from fusewright.passes.operands import Operands
+from fusewright.passes.rewriting import Context, Rewriter
+from fusewright.templates.matmul import cost
 
 
 class _Sliding(NamedTuple):
@@ -95,10 +100,14 @@ def _in_tf32(x: Array) -> Array:
 
 
 class _Expansion:
-    """Builds the matmul for one `Conv` node. Its methods `output`, `input` and `weight` are the three kinds."""
+    """Builds the matmul for one `Conv` node. Its methods `output`, `input` and `weight` are the three kinds.
 
-    def __init__(self, node: Conv, rewriter: Rewriter) -> None:
+    With `by_tma`, the windows are meant for TMA's im2col mode. It needs whole lines of channels, for which `pads`.
+    """
+
+    def __init__(self, node: Conv, rewriter: Rewriter, by_tma: bool = False, pads: bool = False) -> None:
         self.node, self.spec, self.guards = node, node.spec, rewriter.guards
+        self.by_tma, self.pads = by_tma, pads
         self.layouts, self.target, self.stored = rewriter.layouts, rewriter.target, rewriter.stored
         self.nodes: dict[str, Node] = dict(zip(CONV_ARGUMENTS[self.spec.makes], node.args, strict=True))
         self.nodes[self.spec.makes] = node
@@ -133,9 +142,12 @@ class _Expansion:
         x, channels_last = self.named(role), self.layouts.innermost(self.nodes[role]) == 1
         if self.target.is_gpu and not self.is_direct and {*self.taps, *self.spec.strides} != {1}:
             # Only TMA rounds to TF32. The MMA would truncate what threads copy, and every sum would shrink.
-            would_truncate = self.spec.tf32 and self.target.has_tma and x.array.dtype is dt.float32
+            would_truncate = self.spec.tf32 and self.target.has_tma and x.array.dtype is dt.float32 and not self.by_tma
             x = _Named(_in_tf32(x.array), x.names) if would_truncate else x
             x = self.in_vectors(x, channels_last and not would_truncate)
+        if self.pads:
+            name, line = x.names[2], LINE_BYTES // x.array.dtype.itemsize
+            x = x.framed(name, 0, self.guards.extent(ix.ceil_div(self.guards.resolve(x.length(name)), line)) * line)
         bare = x.array.node
         for axis, sliding in enumerate(slidings):
             x = x.framed(f"place{axis}", sliding.before, sliding.span)
@@ -154,6 +166,9 @@ class _Expansion:
         w = self.named("weight")
         if self.is_direct and self.layouts.innermost(self.node) == 1:
             w = self.kept(w, (*range(2, w.array.ndim), 0, 1))
+        has_phases = self.spec.makes == "input" and set(self.spec.strides) != {1}
+        if self.by_tma and has_phases and self.layouts.innermost(self.nodes["weight"]) != 1:
+            w = self.kept(w, (0, 1, *range(3, w.array.ndim), 2))  # a later copy would hide which taps are zero
         return w.framed(name, 0, length)
 
     def contracted(self, a: _Named, b: _Named, *k_axes: str) -> _Named:
@@ -176,6 +191,10 @@ class _Expansion:
 
     def each(self, name: str) -> list[str]:
         return [f"{name}{axis}" for axis in self.axes]
+
+    def result(self) -> Array:
+        made: Array = getattr(self, self.spec.makes)()
+        return made
 
     def output(self) -> Array:
         x = self.input_windows()
@@ -216,7 +235,54 @@ class _Expansion:
         return x.arranged(["image", "all", *self.each("place")])
 
 
-def as_matmul(node: Conv, rewriter: Rewriter) -> Array:
-    """The convolution's implicit GEMM, laid out in memory as the convolution would be."""
-    made: Array = getattr(_Expansion(node, rewriter), node.spec.makes)()
-    return Array(in_order(made.node, InOrder(tuple(rewriter.layouts.order(node)))))
+def _microseconds(node: Conv, rewriter: Rewriter, by_tma: bool, pads: bool) -> float:
+    """The modelled time of an expansion, in a graph of its own. It is infinite if TMA cannot load as it should."""
+    context = Context(rewriter.guards.trial(), rewriter.target, rewriter.choices)
+    buffers = tuple(replace(rewriter.layouts.likely_buffer(arg), name=f"in{at}") for at, arg in enumerate(node.args))
+    alone = node.with_args([Input((), arg.shape, arg.dtype, at) for at, arg in enumerate(node.args)])
+    expanding = Rewriter(Graph(buffers, (alone,)), context, regrouping=True)
+    graph = expanding.apply(Conv, lambda conv, own: _Expansion(conv, own, by_tma, pads).result())
+    preparing = Rewriter(graph, context)
+    preparing.stored += graph.stored
+    for matmul in (x for x in toposort(graph.results) if isinstance(x, Matmul)):
+        operands = Operands(matmul, preparing)
+        operands.prepared()
+        if not by_tma or operands.shape.loaders[node.spec.makes == "weight"] == "tma":
+            return cost.best_microseconds(operands.shape, rewriter.target)
+    return math.inf
+
+
+def _way_to_load(node: Conv, rewriter: Rewriter) -> tuple[bool, bool]:
+    """Whether TMA loads the windows, and whether it pads their channels. Threads are slower, but need no padding."""
+    has_windows = {*node.spec.strides, *(node if node.spec.makes == "weight" else node.args[1]).shape[2:]} != {1}
+    if not (rewriter.target.has_tma and has_windows):
+        return False, False
+    if _microseconds(node, rewriter, True, False) < math.inf:
+        return True, False
+    return min((False, False), (True, True), key=lambda way: _microseconds(node, rewriter, *way))
+
+
+def as_matmul(node: Conv, rewriter: Rewriter, rounded: DType) -> Array:
+    """The convolution's implicit GEMM, laid out in memory as the convolution would be.
+
+    Its users see it only as `rounded`. A phase of a strided data gradient has every n-th pixel, so on a GPU it is
+    stored channels-last, and then transposed.
+    """
+    made, order = _Expansion(node, rewriter, *_way_to_load(node, rewriter)).result(), rewriter.layouts.order(node)
+    has_phases = node.spec.makes == "input" and node.spec.strides[-1] > 1 and node.args[1].shape[1] != 1
+    if rewriter.target.is_gpu and has_phases and rewriter.layouts.innermost(node) != 1:
+        channels_last = InOrder((0, *range(2, made.ndim), 1))
+        rewriter.stored.append(in_order(casts.convert(made, rounded).node, channels_last))
+        made = casts.convert(Array(rewriter.stored[-1]), node.dtype)
+    return Array(in_order(made.node, InOrder(tuple(order))))
+
+
+def expand_convolutions(graph: Graph, context: Context) -> Graph:
+    users = inverted({node: node.args for node in toposort(graph.results)})
+
+    def rule(node: Conv, rewriter: Rewriter) -> Array:
+        old = rewriter.originals[node]
+        seen = {x.dtype if isinstance(x, Cast) and old not in graph.results else old.dtype for x in users[old]}
+        return as_matmul(node, rewriter, seen.pop() if len(seen) == 1 and dt.is_narrow(*seen) else node.dtype)
+
+    return Rewriter(graph, context, regrouping=True).apply(Conv, rule)

@@ -8,11 +8,11 @@ from fusewright.ir.nodes import Conv, Gemv, Matmul, Node
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
 from fusewright.passes.epilogues import Claim, assume_halves, claims, transposed, with_epilogues
-from fusewright.passes.implicit_gemm import as_matmul
+from fusewright.passes.implicit_gemm import expand_convolutions
 from fusewright.passes.operands import Operands
 from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.schedule.auto.dims import step
-from fusewright.templates.matmul import config
+from fusewright.templates.matmul import cost
 from fusewright.templates.matmul.problem import can_pair
 
 
@@ -40,7 +40,7 @@ def _oriented(graph: Graph, context: Context) -> Graph:
 
     def is_better_transposed(claim: Claim) -> bool:
         first, *others = claim.matmuls
-        if any(isinstance(matmul, Gemv) for matmul in claim.matmuls):
+        if any(isinstance(matmul, Gemv) for matmul in claim.matmuls) or claim.has_halves:
             return False
         if others or first.spec.grouped == "rows":
             return not all(can_pair(first, other) for other in others)
@@ -61,11 +61,11 @@ def _with_prepared_operands(node: Matmul, rewriter: Rewriter) -> Array | None:
     if isinstance(node, Gemv):
         return None
     operands, target = Operands(node, rewriter), rewriter.target
-    args = [operands.prepared(False), operands.prepared(True), *node.args[2:]]
+    args = [*operands.prepared(), *node.args[2:]]
     rewriter.stored += args[2:]
     # Split-K: the kernel stores one partial result for each range of K, and a reduction adds them.
     may_split = target.is_gpu and not rewriter.choices.batch_invariant and not node.spec.grouped
-    splits = config.split_k_for(operands.shape, target) if may_split else 1
+    splits = cost.split_k_for(operands.shape, target) if may_split else 1
     if splits == 1:
         return Array(node.with_args(args))
     split = Matmul(tuple(args), (splits, *node.shape), node.dtype, node.spec._replace(split_k=splits))
@@ -77,7 +77,7 @@ def prepare_matmuls(graph: Graph, context: Context) -> Graph:
         return graph
     if context.target.is_gpu and not context.target.has_fp8_mma:
         graph = Rewriter(graph, context).apply((Matmul, Conv), _with_fp8_widened)
-    graph = Rewriter(graph, context, regrouping=True).apply(Conv, as_matmul)
+    graph = expand_convolutions(graph, context)
     # Matrix-vector products go before the epilogues, which they would cut short.
     graph = Rewriter(graph, context).apply(Matmul, _as_reduction)
     graph = assume_halves(graph, context)

@@ -123,11 +123,26 @@ def source_index(node: Node, index: Sequence[Index]) -> tuple[Index, ...]:
     if not regroups(node):
         moved = iter(i for i, n in zip(index, node.shape, strict=True) if n != 1)
         return tuple(0 if n == 1 else next(moved) for n in shape)
-    rest, found = ix.dot(index, dense_strides(node.shape)), []
+    # Axes whose lengths have the same product on both sides are a group of their own. So an index that a pad takes out
+    # of its range does not reach the other groups.
+    inner_sizes = {ix.product(node.shape[axis:]): axis for axis in range(len(node.shape))}
+    found: list[Index] = []
+    end, new_end = len(shape), len(node.shape)
+    for start in reversed(range(len(shape))):
+        new_start = inner_sizes.get(ix.product(shape[start:])) if start else 0
+        if new_start is not None and new_start <= new_end:
+            flat = ix.dot(index[new_start:new_end], dense_strides(node.shape[new_start:new_end]))
+            found[:0] = _unflattened(flat, shape[start:end])
+            end, new_end = start, new_start
+    return tuple(found)
+
+
+def _unflattened(flat: Index, shape: Sequence[Index]) -> list[Index]:
+    found: list[Index] = []
     for axis in reversed(range(len(shape))):
-        rest, last = (0, rest) if all(n == 1 for n in shape[:axis]) else ix.divide(rest, shape[axis])
-        found.append(last)
-    return tuple(reversed(found))
+        flat, last = (0, flat) if all(n == 1 for n in shape[:axis]) else ix.divide(flat, shape[axis])
+        found.insert(0, last)
+    return found
 
 
 def _index_under_casts(value: Node) -> Index | None:

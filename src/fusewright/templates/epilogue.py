@@ -99,8 +99,8 @@ def _store_each(kb: Builder, outputs: Sequence[Output], live: Node, running: Map
     for output in outputs:
         value, dest = computed[output.value], output.dest
         if output.partial:
-            total, term = running[dest], where(live, value, output.partial.identity)
-            kb.store(total, Map((total, term), (), total.dtype, output.partial.combine))
+            total = running[dest]
+            kb.store(total, where(live, Map((total, value), (), total.dtype, output.partial.combine), total))
         else:
             dest = _unmasked(dest.with_args([bind.with_args([computed[bind.args[0]]]) for bind in dest.args]))
             kb.store(dest, value, all_of(live, computed[_is_wanted(output)]) if dest.source.space == "global" else TRUE)

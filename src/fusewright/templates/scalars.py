@@ -22,7 +22,7 @@ from fusewright.schedule import Fusion
 from fusewright.schedule.inline import Inliner, Use, inside, is_tangled, map_indices, source_index
 
 #: A `PartialReduce` combines this many of a matmul's rows, or of its columns.
-PARTIAL_LENGTHS = {"row": 16, "column": 32}
+PARTIAL_LENGTHS = {"row": 64, "column": 32}
 #: Coordinates are 32-bit everywhere, and tiles reach a little past the ends.
 LONGEST = 2**31 - 2**20
 

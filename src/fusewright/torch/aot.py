@@ -116,7 +116,8 @@ class Compilers:
             self.inputs, self.absent = inputs, found and tangents.AbsentTangents(found)
 
     def host_code(self, description: Description, module: fx.GraphModule, graph: fx.Graph) -> HostCode:
-        is_inference, library_calls = description.kind == "inference", self.options.calls_libraries
+        is_inference = description.kind == "inference"
+        library_calls = self.options.calls_libraries and self.options.library_calls
         program = Program(module, graph, is_inference, description.dtypes, self.settings, library_calls)
         if description.kind == "forward":
             self.saved_dtypes.update(program.dtypes)

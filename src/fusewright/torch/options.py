@@ -14,13 +14,13 @@ class Options(NamedTuple):
     eager_random: bool = False
     tune: bool = False
     batch_invariant: bool = False
-    library_calls: bool = True
+    library_calls: bool | None = None  # by default, only where they are faster than our kernels
     fuse_attention: bool = False
     cuda_graphs: bool = False
 
     @property
     def calls_libraries(self) -> bool:
-        return self.library_calls and not self.batch_invariant  # no library promises batch invariance
+        return self.library_calls is not False and not self.batch_invariant  # no library promises batch invariance
 
 
 #: The options that each mode sets, under Inductor's names.
@@ -69,7 +69,7 @@ def parse(options: Mapping[str, Any] | None, mode: str | None = None) -> Options
     for given, value in (options or {}).items():
         name = given.replace("-", "_") if isinstance(given, str) else given  # as Inductor does
         if name == _GEMM_BACKENDS:
-            translated["library_calls"] = "ATEN" in str(value).upper()
+            translated |= {} if "ATEN" in str(value).upper() else {"library_calls": False}
         elif name not in Options._fields and name not in _INDUCTOR_SWITCHES:
             _ignore(name, value)
         elif not isinstance(value, bool):

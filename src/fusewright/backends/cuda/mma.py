@@ -65,9 +65,11 @@ def _wgmma(request: MmaRequest) -> MmaAtom:
 def _mma_sync(request: MmaRequest, target: Target) -> MmaAtom:
     """A 16 x 16 atom of two instructions side by side, so that both operands load alike."""
     (a, b), operand = request.dtypes, _operand(request)
-    k, total, words = operand.extent("column"), accumulator_dtype(a), 2 if a is dt.float64 else 4
-    (kind, constraint), word = _ACCUMULATORS[total], "d" if a is dt.float64 else "r"
-    form = f"mma.sync.aligned.m{{}}n8k{k}.row.col.{kind}.{_PTX[a]}.{_PTX[b]}.{kind}"
+    k, words = operand.extent("column"), 2 if a is dt.float64 else 4
+    total, names = (dt.float64, ("widened",) * 2) if request.is_widened else (accumulator_dtype(a), (a, b))
+    (kind, constraint), word = _ACCUMULATORS[total], "d" if total is dt.float64 else "r"
+    operand_types = "f64.f64" if total is dt.float64 else f"{_PTX[a]}.{_PTX[b]}"
+    form = f"mma.sync.aligned.m{{}}n8k{k}.row.col.{kind}.{operand_types}.{kind}"
     # Each piece is its rows, then its registers of the accumulator, of A and of B.
     pieces = [
         (16, _registers(4 * n, 4), _registers(8, words), _registers(8 + words + n, words // 2, 2)) for n in (0, 1)
@@ -77,12 +79,13 @@ def _mma_sync(request: MmaRequest, target: Target) -> MmaAtom:
     text = " ".join(f"{form.format(rows)} {sums}, {left}, {right}, {sums};" for rows, sums, left, right in pieces)
     operand_word = "fw_to_tf32({}[{}])" if a is dt.float32 and request.tf32 else "{}[{}]"
     operand_word = "fw_get<double>({}, {})" if a is dt.float64 else operand_word
+    operand_word = "(double)fw_get<float>({}, {})" if request.is_widened else operand_word
     outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(8))
     inputs = ", ".join(f'"{word}"({operand_word.format(x, i)})' for x in "ab" for i in range(words))
     name, parameters = f"mma_m16n16k{k}", f"{c_type(total)}* d, const u32* a, const u32* b"
     on_gpu = f'asm("{text}" : {outputs} : {inputs});'
-    spelling = _function(name, parameters, on_gpu, f'emulate_mma_sync(d, "{a}", a, "{b}", b);')
-    if a is dt.float32 and not request.tf32:
+    spelling = _function(name, parameters, on_gpu, f'emulate_mma_sync(d, "{names[0]}", a, "{names[1]}", b);')
+    if a is dt.float32 and not (request.tf32 or request.is_widened):
         spelling += f"\nINLINE void mma_3xtf32({parameters}) {{ fw_mma_3xtf32<{name}>(d, a, b); }}"
         name = "mma_3xtf32"
     addresses = None

@@ -20,6 +20,7 @@ def cuda_target(arch: int, sm_count: int = 132, shared_bytes: int = 227 * 1024) 
         has_tma=arch >= 90,
         has_async_mma=arch == 90,  # no later GPU has wgmma
         has_fp8_mma=arch >= 89,
+        has_fast_float64_mma=arch == 90,
         label=f"cuda sm_{arch}",
     )
 

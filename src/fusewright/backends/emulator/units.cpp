@@ -4,7 +4,7 @@
 
 static void* reach(int rank, unsigned offset, unsigned bytes) {
   if (blocks[rank].state == DONE) fail(false, "reaches block %d of its cluster, which has ended or never was", rank);
-  if (offset + bytes > allotted || offset % bytes) fail(false, "accesses %u bytes of shared memory at %u", bytes, offset);
+  if (offset + bytes > allotted || offset % (bytes & -bytes)) fail(false, "accesses %u bytes of shared memory at %u", bytes, offset);
   return blocks[rank].memory + offset;
 }
 
@@ -86,7 +86,8 @@ static double decoded(const Format& format, u64 bits) {
 }
 
 static const Format formats[] = {{"int8", 1, 0, 0},     {"uint8", 1, 0, 0},    {"float8_e4m3fn", 1, 4, 3}, {"float8_e5m2", 1, 5, 2},
-                                 {"float16", 2, 5, 10}, {"bfloat16", 2, 8, 7}, {"float32", 4, 8, 23},      {"float64", 8, 11, 52}};
+                                 {"float16", 2, 5, 10}, {"bfloat16", 2, 8, 7}, {"float32", 4, 8, 23},      {"float64", 8, 11, 52},
+                                 {"widened", 4, 8, 23}};  // float32 that is summed in float64
 
 static float known[6][1 << 16];
 
@@ -140,7 +141,7 @@ static inline void add_products(void* accumulator, int at, int kind, const doubl
     for (int i = 0; i < 4; ++i) sums[i] += row[k + i] * column[k + i];
   const double sum = sums[0] + sums[1] + (sums[2] + sums[3]);
   if (!formats[kind].exponent) ((unsigned*)accumulator)[at] += (int)sum;
-  else if (formats[kind].bytes == 8) ((double*)accumulator)[at] += sum;
+  else if (formats[kind].bytes == 8 || formats[kind].name[0] == 'w') ((double*)accumulator)[at] += sum;
   else ((float*)accumulator)[at] += sum;
 }
 

@@ -6,8 +6,9 @@ stages it through shared memory in chunks of 16 rows, and reads it back with a v
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.ir import dtypes as dt
@@ -18,19 +19,22 @@ from fusewright.ir.graph import cost, replaced, toposort, with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Constant, Map, Node, Scalar
 from fusewright.ir.scalars import Accumulator, Read, Round
+from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, reads_in, varying
+from fusewright.kernel.ir import Element, read_at, reads_in, varying
 from fusewright.kernel.layout import SWIZZLE_128, Layout, SharedTile
 from fusewright.kernel.logic import all_of, at_most, equal, less
-from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS
+from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
 from fusewright.kernel.passes.vectorize import access_width
 from fusewright.templates.epilogue import Load, held, issue_all, loads_in, store_vector
-from fusewright.templates.matmul.config import LEAST_COLUMNS, STAGING_BYTES
+from fusewright.templates.matmul.column_reductions import Chunk, ColumnReductions, Exchange, is_moments
+from fusewright.templates.matmul.config import LEAST_COLUMNS
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 from fusewright.templates.scalars import (
+    LONGEST,
     PARTIAL_LENGTHS,
     Output,
     in_vectors,
@@ -45,8 +49,6 @@ from fusewright.templates.scalars import (
 _WIDEST = 8
 #: The instructions before the rounding are unrolled for each register, while the tensor cores wait.
 _MOST_BEFORE_ROUNDING = 8
-#: The bytes in a row of a chunk, unless its elements have 16 bits.
-_ROW_BYTES = 256
 
 
 class Epilogue(NamedTuple):
@@ -67,10 +69,16 @@ class Epilogue(NamedTuple):
         return work / 2 + 2 + 6 * len(self.outputs) / self.width
 
     @property
-    def moved_bytes(self) -> int:
-        """The bytes that are loaded and stored for each element."""
-        accesses = reads_in(scalars_of(self.outputs))
-        return sum(read.dtype.itemsize for read in accesses if {"row", "vector"} <= ix.variables(read.at[0]))
+    def stored_bytes(self) -> int:
+        return _bytes_for_each_element(output.dest for output in self.outputs if not output.partial)
+
+    @property
+    def loaded_bytes(self) -> int:
+        return _bytes_for_each_element(reads_in(values_of(self.outputs)))
+
+
+def _bytes_for_each_element(accesses: Iterable[Element]) -> int:
+    return sum(x.dtype.itemsize for x in accesses if {"row", "vector"} <= ix.variables(x.at[0]))
 
 
 def _rounding(own: Node, scalars: Sequence[Node], run: int, problem: Problem) -> Node | None:
@@ -111,14 +119,15 @@ def epilogue_of(problem: Problem, run: int) -> Epilogue:
     return Epilogue(in_vectors(roundings, "column", columns, run, guards), staged, outputs, width)
 
 
-def staging_buffer(kb: Builder, epilogue: Epilogue, warps: int) -> SharedTile:
+def staging_buffer(kb: Builder, epilogue: Epilogue, warps: int, bytes_each: int) -> SharedTile:
     """Its shape is (warps, chunks, planes, rows, columns). The swizzle avoids bank conflicts both ways."""
     dtype, planes = epilogue.staged[0], len(epilogue.staged)
     if dtype.bits == 16:
-        slots = STAGING_BYTES // (planes * WARP_ROWS * LEAST_COLUMNS * 2)
+        slots = bytes_each // (planes * WARP_ROWS * LEAST_COLUMNS * 2)
         return kb.shared("staging", dtype, warps, slots, planes, WARP_ROWS, LEAST_COLUMNS, swizzle=((3, 0x30),))
-    shape = warps, 1, 1, WARP_ROWS, _ROW_BYTES // dtype.itemsize
-    return kb.shared("staging", dtype, *shape, swizzle=(*SWIZZLE_128, (4, 0x10)))
+    row_bytes = bytes_each // WARP_ROWS
+    swizzle = (*SWIZZLE_128, (4, 0x10)) if row_bytes > LINE_BYTES else ((2, 0x60), (3, 0x10))
+    return kb.shared("staging", dtype, warps, 1, 1, WARP_ROWS, row_bytes // dtype.itemsize, swizzle=swizzle)
 
 
 class Rounding:
@@ -186,17 +195,20 @@ class Chunks:
         layout: Layout,
         results: Sequence[Buffer],
         staging: SharedTile,
+        exchange: Exchange | None,
         warp: Index,
         spare_registers: int,
     ) -> None:
         """`results` has the registers that each accumulator is staged from."""
         kb = self.kb = scheduler.kb
         self.scheduler, self.layout, self.results, self.staging, self.warp = scheduler, layout, results, staging, warp
-        self.outputs, self.width = outputs_for(kb, epilogue.outputs), epilogue.width
+        outputs, self.width = outputs_for(kb, epilogue.outputs), epilogue.width
+        self.outputs = [output for output in outputs if not is_moments(output)]
         self.blocks = -(-layout.extent("row") // WARPGROUP_ROWS)
         columns, room = layout.extent("column") // len(results), ix.content(staging.shape[4])
         in_one_pass = kb.target.warp_size * self.width
         self.columns = room if staging.dtype.bits == 16 else math.gcd(columns, room // len(results), in_one_pass)
+        self.reductions = exchange and ColumnReductions(kb, outputs, exchange, warp, self.columns, self.width)
         self.across, self.lanes_in_row = columns // self.columns, self.columns // self.width
         self.passes = WARP_ROWS * self.lanes_in_row // kb.target.warp_size
         self.staged_at_once = min(ix.content(staging.shape[1]), self.blocks * self.across)
@@ -255,6 +267,18 @@ class Chunks:
         self.kb.define("row", self.kb.minimum(top + line, self.scheduler.rows - 1))
         return line
 
+    def _define_column(self, left: Index, column: Index) -> Node:
+        kb = self.kb
+        own = kb.let("own_column", kb.minimum(left + column, self.scheduler.columns - 1), bound=LONGEST)
+        kb.define("vector", own // self.width)
+        kb.define("lane", own % self.width)
+        return less(left + column, self.scheduler.columns)
+
+    def _element(self, top: Index, value: Node, column: Index, row: Index) -> Node:
+        self.kb.define("row", top + row)
+        staged = (self._staged(self.number, which, row, column) for which in range(len(self.results)))
+        return replaced([value], {Accumulator((), (), x.dtype, which): x for which, x in enumerate(staged)})[value]
+
     def prefetch(self, tile: Tile, top: Index, left: Index) -> None:
         """Starts the loads for a tile's first chunk."""
         kb = self.kb
@@ -266,12 +290,30 @@ class Chunks:
                 self._define_row(top, number)
                 issue_all(kb, self.each_pass, number)
 
+    def prefetch_lines(self, tile: Tile, top: Index, left: Index) -> None:
+        """Brings the warp's part of each full-size input into L2, since registers hold too little to hide DRAM."""
+        kb, lanes = self.kb, self.kb.target.warp_size
+        loads = [x for x in loads_in(values_of(self.outputs), self.width) if x.lanes > 1 and varying([x.read], "row")]
+        last_vector = (self.scheduler.columns - 1) // self.width
+        for load in loads:
+            apart = LINE_BYTES // load.read.dtype.itemsize
+            across = -(-self.across * self.columns // apart)
+            for block, number in kb.unroll_nest(block=self.blocks, line=-(-across * WARP_ROWS // lanes)):
+                self.scheduler.define_batch(tile)
+                piece = kb.let("piece", kb.minimum(number * (lanes // WARP_ROWS) + kb.lane // WARP_ROWS, across - 1))
+                kb.define("vector", kb.minimum(left // self.width + piece * (apart // self.width), last_vector))
+                kb.define(
+                    "row", kb.minimum(top + block * WARPGROUP_ROWS + kb.lane % WARP_ROWS, self.scheduler.rows - 1)
+                )
+                kb.call(intrinsics.PREFETCH_ANYWHERE, read_at(load.read, {"lane": 0}))
+
     def begin(self, tile: Tile, top: Index, left: Index) -> None:
         """Takes over a finished tile, of which the warp has the rows from `top` and the columns from `left`."""
         kb = self.kb
         for chunk in range(self.staged_at_once):
             self._stage(chunk)
         kb.assign_all(self.tile, tile._replace(row=top, column=left))
+        top -= self.warp % WARPGROUP_WARPS * WARP_ROWS if self.reductions else 0  # then all four warps take part
         blocks = kb.let("blocks", kb.minimum(self.blocks, (tile.row_end - top + WARPGROUP_ROWS - 1) // WARPGROUP_ROWS))
         kb.assign(self.number, 0)
         kb.assign(self.count, kb.select(less(top, tile.row_end), blocks * self.across, 0))
@@ -292,7 +334,7 @@ class Chunks:
         with kb.when(all_of(has_next, bool(self.once))):
             self._define_vector(next_left)
             issue_all(kb, self.once)
-        down_rows = {x: self._running(x, self.width) for x in self.outputs if x.partial and x.partial.along == "row"}
+        down_rows = self.reductions.begin_chunk() if self.reductions else {}
         for number in kb.serial("pass", self.passes, self.passes if self.each_pass or self.passes <= 8 else 4):
             known |= held(self.each_pass, number)
             self._finish_pass(top, number, has_vector, known, down_rows)
@@ -300,10 +342,10 @@ class Chunks:
                 self._define_vector(next_left)
                 self._define_row(next_top, number)
                 issue_all(kb, self.each_pass, number)
-        for output, running in down_rows.items():
-            for _ in kb.vector(self.width):
-                kb.define("row", top)
-                self._store_partial(output, running, self.lanes_in_row, kb.target.warp_size, has_vector)
+        if self.reductions:
+            rows = kb.let("live_rows", kb.maximum(0, kb.minimum(self.tile.row_end - top, WARP_ROWS)))
+            chunk = Chunk(top, functools.partial(self._define_column, left), functools.partial(self._element, top))
+            self.reductions.finish_chunk(rows, self.number % self.across, self.across, chunk)
         kb.call(intrinsics.WARP_BARRIER)
         kb.assign(self.number, self.number + 1)
 
@@ -313,18 +355,19 @@ class Chunks:
         kb.copy(kb.words(copy), kb.words(registers))
         return copy
 
-    def _running(self, output: Output, lanes: int) -> Element:
+    def _running(self, output: Output) -> Element:
         assert output.partial
-        self.kb.fill(registers := self.kb.registers("partial", output.value.dtype, lanes), output.partial.identity)
-        return registers[ix.variable("lane", lanes)]
+        self.kb.fill(registers := self.kb.registers("partial", output.value.dtype, 1), output.partial.identity)
+        return registers[0]
 
-    def _store_partial(self, output: Output, running: Element, least: int, lanes: int, live: Node) -> None:
-        """Combines those of each `lanes` neighbours whose numbers differ by multiples of `least`."""
+    def _store_along_row(self, output: Output, total: Element, live: Node) -> None:
+        """Combines the totals of the neighbours that share a partial result."""
         assert output.partial
-        kb = self.kb
-        kb.emit(*warp_reduce(output.partial.combine, running, range(least.bit_length() - 1, lanes.bit_length() - 1)))
-        with kb.when(all_of(live, equal(kb.lane % lanes // least, 0))):
-            kb.store(output.dest, running)
+        kb, lanes = self.kb, PARTIAL_LENGTHS["column"] // self.width
+        kb.emit(*warp_reduce(output.partial.combine, total, range(lanes.bit_length() - 1)))
+        with kb.when(all_of(live, equal(kb.lane % lanes, 0))):
+            kb.define("lane", 0)
+            kb.store(output.dest, total)
 
     def _finish_pass(
         self, top: Index, number: Index, has_vector: Node, known: dict[Node, Node], down_rows: dict[Output, Element]
@@ -338,10 +381,8 @@ class Chunks:
                 column = kb.lane % self.lanes_in_row * width + lane
                 kb.store(vector[lane], self._staged(self.number, which, line, column))
                 known = known | {Accumulator((), (), results.dtype, which): vector[lane]}
-        along_row = {x: self._running(x, 1) for x in self.outputs if x.partial and x not in down_rows}
+        along_row = {x: self._running(x) for x in self.outputs if x.partial and x not in down_rows}
         running = {output.dest: total for output, total in (down_rows | along_row).items()}
         store_vector(kb, self.outputs, width, known, live, running)
         for output, total in along_row.items():
-            with kb.scope():
-                kb.define("lane", 0)
-                self._store_partial(output, total, 1, PARTIAL_LENGTHS["column"] // width, live)
+            self._store_along_row(output, total, live)

@@ -19,11 +19,13 @@ from fusewright.kernel.ir import Program
 from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less, negated
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS, MmaAtom, MmaRequest, SharedOperand
 from fusewright.kernel.pipeline import Pipeline, warp_roles
+from fusewright.ops import casts
 from fusewright.templates.interface import Configured
-from fusewright.templates.matmul import config
+from fusewright.templates.matmul import config, cost
+from fusewright.templates.matmul.column_reductions import Exchange, exchanged_bytes, held_registers
 from fusewright.templates.matmul.config import LOAD_KINDS, Shape, TileConfig
 from fusewright.templates.matmul.epilogue import Chunks, Epilogue, Rounding, epilogue_of, staging_buffer
-from fusewright.templates.matmul.loaders import Loader, loaders_for
+from fusewright.templates.matmul.loaders import Loader, loaders_for, step_conditions, with_loaders
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.producer import Operand, Producer, arrivals
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
@@ -31,6 +33,8 @@ from fusewright.templates.matmul.tile_queue import StridedTiles, TileQueue
 
 #: The rows of the tiles that run at the same time, so that their columns are about as many.
 _BAND_ROWS = 2048
+#: A matmul of up to this many steps is bound by memory, so it prefetches the epilogue's inputs into L2.
+_MOST_STEPS_TO_PREFETCH = 4
 #: If threads fill a stage in these ways, the consumers fence before an async MMA reads it. A fence in the producer
 #: would wait for its loads in flight.
 _FENCED_BY_CONSUMERS = {"async copy", "dequantized"}
@@ -62,8 +66,10 @@ class GpuMatmul(Configured):
 
 
 def _atom(problem: Problem, loaders: Sequence[Loader], columns: int, target: Target) -> MmaAtom:
-    (a, b, *_), kind = loaders, config.mma_kind(problem.a.dtype, problem.spec.tf32, target)
+    a, b, *_ = loaders
+    kind = config.mma_kind(problem.a.dtype, problem.spec.tf32, target, a.transposed or b.transposed)
     request = MmaRequest(kind, (a.value.dtype, b.value.dtype), columns, (a.transposed, b.transposed), problem.spec.tf32)
+    request = request._replace(is_widened=config.is_widened(problem.a.dtype, problem.spec.tf32, target))
     return mma.simt_atom(target.warp_size) if kind == "simt" else code_generator(target).mma_atom(request, target)
 
 
@@ -74,20 +80,21 @@ def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
     epilogue = epilogue_of(problem, _atom(problem, loaders, config.LEAST_COLUMNS, target).accumulator.run("column"))
     a, b = loaders[0], max(loaders[1:], key=lambda loader: LOAD_KINDS.index(loader.kind))
     shape = config.shape_of(problem.spec, problem.a.dtype, (ix.product(batch), rows, columns, depth), guards, target)
-    shape = shape._replace(
+    shape = with_loaders(shape, a, b, batch, guards, target)._replace(
         matmuls=len(problem.b),
-        b_transposed=b.transposed,
-        loaders=(a.kind, b.kind),
-        copied_bytes=(a.copied_bytes, b.copied_bytes),
+        square_boxes=(loaders[0].has_square_boxes, any(loader.has_square_boxes for loader in loaders[1:])),
         staged_bytes=epilogue.staged[0].itemsize,
         epilogue_instructions=epilogue.instructions,
-        epilogue_bytes=epilogue.moved_bytes,
+        stored_bytes=epilogue.stored_bytes,
+        loaded_bytes=epilogue.loaded_bytes,
+        exchanged_bytes=exchanged_bytes(epilogue.outputs),
+        reduction_registers=held_registers(epilogue.outputs, epilogue.width),
     )
-    return [GpuMatmul(problem, target, shape, tile, loaders, epilogue) for tile in config.ranked(shape, target)]
+    return [GpuMatmul(problem, target, shape, tile, loaders, epilogue) for tile in cost.ranked(shape, target)]
 
 
 class _Kernel:
-    """What the producer and the consumers share. A cluster's blocks lie below each other, and multicast B."""
+    """What the producer and the consumers share."""
 
     def __init__(self, matmul: GpuMatmul) -> None:
         problem, tile, target, (a, *bs) = matmul.problem, matmul.tile, matmul.target, matmul.loaders
@@ -96,32 +103,39 @@ class _Kernel:
         self.atom = _atom(problem, matmul.loaders, tile.width, target)
         self.is_async, self.kinds = self.atom.kind == "async", {loader.kind for loader in matmul.loaders}
         self.k_step, self.columns = LINE_BYTES // a.value.dtype.itemsize, tile.columns // len(bs)
-        height, stages = tile.rows * tile.cluster, tile.stages(target)
-        self.scheduler = TileScheduler(kb, problem, height, self.columns, self.k_step, max(1, _BAND_ROWS // height))
+        (below, beside), stages = tile.cluster_shape, config.stage_count(matmul.shape, tile, target)
+        height, width = tile.rows * below, self.columns * beside
+        self.scheduler = TileScheduler(kb, problem, height, width, self.k_step, max(1, _BAND_ROWS // height))
+        self.loaded_columns = config.loaded_columns(matmul.shape, tile)
+        self.step_conditions = step_conditions(matmul.loaders) if problem.spec.split_k == 1 else ()
         self.a, self.b = (
             kb.shared_matrix(name, x.value.dtype, stages, *((self.k_step, n) if x.transposed else (n, self.k_step)))
-            for name, x, n in (("a_tiles", a, tile.rows), ("b_tiles", bs[0], tile.columns))
+            for name, x, n in (("a_tiles", a, tile.rows), ("b_tiles", bs[0], self.loaded_columns))
         )
-        self.staging = staging_buffer(kb, matmul.epilogue, WARPGROUP_WARPS * tile.consumers)
-        readers = WARPGROUP_WARPS * (1 if tile.second == "ping-pong" else tile.consumers) * tile.cluster
+        self.staging = staging_buffer(kb, matmul.epilogue, WARPGROUP_WARPS * tile.consumers, tile.staging_bytes)
+        self.exchange = Exchange.of(kb, matmul.epilogue.outputs, tile.consumers, tile.width // len(bs))
+        readers = WARPGROUP_WARPS * tile.sharers * tile.cluster
         self.arrivals = arrivals(kb, matmul.loaders)
         self.pipeline = Pipeline(kb, "ab", stages, self.arrivals, readers * (1 if self.is_async else target.warp_size))
         self.tiles = self._tiles()
         # With ping-pong, a consumer waits at its own mbarrier until the other one has issued its last MMA.
         self.turns = kb.shared("ping_pong_mbarriers", dt.uint64, 2)
-        with kb.when(all_of(tile.second == "ping-pong", less(kb.thread, 2))):
+        with kb.when(all_of(tile.is_ping_pong, less(kb.thread, 2))):
             kb.call(intrinsics.MBARRIER_INIT, self.turns[kb.thread], WARPGROUP_WARPS)
 
     def _tiles(self) -> StridedTiles | TileQueue:
         kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
         if not matmul.problem.spec.grouped:
-            return StridedTiles(self.scheduler, matmul.blocks, tile.cluster, tile.rows)
+            return StridedTiles(
+                self.scheduler, matmul.blocks, tile.cluster, (0, self.columns) if tile.multicasts_a else (tile.rows, 0)
+            )
         idle_warps = WARPGROUP_WARPS - 1 if self.kinds == {"tma"} else 0
         return TileQueue(self.scheduler, matmul.blocks, kb.threads - idle_warps * kb.target.warp_size)
 
     def program(self) -> Program:
         kb, matmul, tile = self.kb, self.matmul, self.matmul.tile
         registers = config.register_budgets(matmul.shape, tile, matmul.target)
+        kb.wait_for_earlier_kernels()
         for consumes in warp_roles(kb, at_most(WARPGROUP_WARPS, kb.warp), registers, tile.cluster):
             if consumes:
                 _Consumer(self, kb.let("consumer", kb.warp // WARPGROUP_WARPS - 1, bound=tile.consumers)).run()
@@ -135,18 +149,36 @@ class _Kernel:
                     self._produce(elects=not is_one_thread)
         return kb.program(matmul.blocks // tile.cluster, tile.cluster)
 
+    def has_step(self, tile: Tile, k: Index) -> Node:
+        known = self.scheduler.batch_coordinates(tile) | {"k": k}
+        return all_of(*(less(ix.substitute(x, known), 0) for x in self.step_conditions))
+
+    def step_count(self, tile: Tile) -> Index:
+        """The number of a tile's steps that are not skipped."""
+        kb, boxes = self.kb, self.matmul.loaders[0].boxes
+        if not (boxes and self.step_conditions):
+            return ix.ceil_div(tile.k_end - tile.k_begin, self.k_step)
+        count = kb.variable("step_count", 0)
+        for number in kb.serial("tap", self.matmul.problem.depth // boxes.run, 4):
+            steps = ix.ceil_div(boxes.run, self.k_step)
+            kb.assign(count, kb.select(self.has_step(tile, number * boxes.run), count + steps, count))
+        return count
+
     def _produce(self, elects: bool) -> None:
         (a, *bs), cluster = self.matmul.loaders, self.matmul.tile.cluster
-        operands = [Operand(0, a, self.a, 0, self.matmul.tile.rows)]
-        operands += (Operand(1 + i, b, self.b, i * self.columns, self.columns) for i, b in enumerate(bs))
+        (below, beside), size = self.matmul.tile.cluster_shape, self.loaded_columns // len(bs)
+        operands = [Operand(0, a, self.a, 0, self.matmul.tile.rows, beside)]
+        operands += (Operand(1 + i, b, self.b, i * self.columns, size, below) for i, b in enumerate(bs))
         producer = Producer(
             self.scheduler, operands, cluster, self.is_async and not self.kinds & _FENCED_BY_CONSUMERS, elects
         )
         cursor = self.pipeline.cursor()
         for tile in self.tiles.for_producer():
             for k in producer.steps(tile):
-                producer.load(tile, k, cursor.stage, self.pipeline.acquire(cursor))
-                cursor.advance()
+                with self.kb.when(self.has_step(tile, k)):
+                    producer.load(tile, k, cursor.stage, self.pipeline.acquire(cursor))
+                    cursor.advance()
+        self.kb.launch_dependents()  # the next kernel's launch overlaps the last tile's MMAs and epilogue
         if cluster > 1 or self.arrivals > 1:  # the block must outlive its copies, and its neighbours' arrivals
             self.pipeline.drain(cursor)
 
@@ -162,15 +194,16 @@ class _Consumer:
         kb, matmul, tile = kernel.kb, kernel.matmul, kernel.matmul.tile
         self.kernel, self.kb, self.consumer, self.matmuls = kernel, kb, consumer, len(matmul.problem.b)
         self.is_deferred = config.is_deferred(matmul.shape, tile, matmul.target)
-        self.ping_pong, self.is_promoted = tile.second == "ping-pong", matmul.shape.is_float8
+        self.ping_pong, self.is_promoted = tile.is_ping_pong, matmul.shape.is_float8
         self.lags = kernel.is_async and not self.is_promoted  # whether a step's MMAs still run during the next step
         self.warp = kb.let("warp_in_group", kb.warp % WARPGROUP_WARPS, bound=WARPGROUP_WARPS)
-        self.first_row = consumer * tile.blocks * WARPGROUP_ROWS if tile.second == "below" else 0
-        self.first_column = consumer * tile.width // self.matmuls if tile.second == "beside" else 0
+        self.first_row = consumer * tile.blocks * WARPGROUP_ROWS if tile.arrangement == "below" else 0
+        self.first_column = consumer * tile.width // self.matmuls if tile.arrangement == "beside" else 0
         layout = mma.accumulator_layout(kernel.atom, tile.blocks, tile.width)
         shape = tile.blocks, layout.size // tile.blocks
         self.accumulator = kb.registers("accumulator", matmul.problem.accumulator_dtype, *shape)
         kb.fill(self.accumulator, 0)
+        self.sums = kb.registers("wide_sums", dt.float64, *shape) if matmul.shape.is_widened else self.accumulator
         self.results = [self.accumulator] * self.matmuls
         if matmul.epilogue.roundings:
             rounded = kb.fragment("rounded", matmul.epilogue.staged[0], *shape)
@@ -178,7 +211,9 @@ class _Consumer:
         spare = [config.spare_registers(matmul.shape, tile, matmul.target, x) for x in (False, self.is_deferred)]
         self.rounding = Rounding(kernel.scheduler, matmul.epilogue, layout, spare[0])
         own = consumer * WARPGROUP_WARPS + self.warp
-        self.chunks = Chunks(kernel.scheduler, matmul.epilogue, layout, self.results, kernel.staging, own, spare[1])
+        self.chunks = Chunks(
+            kernel.scheduler, matmul.epilogue, layout, self.results, kernel.staging, kernel.exchange, own, spare[1]
+        )
         self.cursor = kernel.pipeline.cursor()
         self.tiles, self.count = kernel.tiles.for_consumer(), kb.variable("tiles_begun", 0)
 
@@ -188,7 +223,7 @@ class _Consumer:
         with kb.loop(any_of(self.is_deferred, self.tiles.has_tile)):
             tile = Tile(*(kb.let(f"tile_{name}", x) for name, x in self.tiles.upcoming._asdict().items()))
             is_real = all_of(self.tiles.has_tile, less(tile.k_begin, tile.k_end))
-            steps = kb.let("steps", kb.select(is_real, ix.ceil_div(tile.k_end - tile.k_begin, kernel.k_step), 0))
+            steps = kb.let("steps", kb.select(is_real, kernel.step_count(tile), 0))
             for is_mine in kb.either(any_of(not self.ping_pong, equal(self.count % 2, self.consumer))):
                 if is_mine:
                     self._compute(tile, steps)
@@ -201,7 +236,7 @@ class _Consumer:
     def _own_steps(self, tile: Tile, steps: Index) -> tuple[Index, Index]:
         """The steps that it multiplies, and those that it skips because its group of rows ends above its own rows."""
         kb, matmul = self.kb, self.kernel.matmul
-        if matmul.problem.spec.grouped != "rows" or matmul.tile.second != "below":
+        if matmul.problem.spec.grouped != "rows" or matmul.tile.sharers == 1 or matmul.tile.arrangement != "below":
             return steps, 0
         own = kb.let("own_steps", kb.select(less(tile.row + self.first_row, tile.row_end), steps, 0))
         return own, kb.let("skipped_steps", steps - own)
@@ -210,11 +245,13 @@ class _Consumer:
         kb, kernel, chunks = self.kb, self.kernel, self.chunks
         top, left = kb.let("top", tile.row + self.first_row + self.warp * WARP_ROWS), tile.column + self.first_column
         steps, skipped = self._own_steps(tile, steps)
+        if kernel.matmul.shape.steps <= _MOST_STEPS_TO_PREFETCH:
+            chunks.prefetch_lines(tile, top, left)
         if not self.is_deferred:
             chunks.prefetch(tile, top, left)
-        may_be_empty = all_of(bool(kernel.matmul.problem.group_end), equal(steps, 0))
+        may_be_empty = all_of(bool(kernel.matmul.problem.group_end or kernel.step_conditions), equal(steps, 0))
         with kb.when(any_of(not (self.is_deferred and self.lags), may_be_empty)):
-            kb.fill(self.accumulator, 0)
+            kb.fill(self.sums, 0)
         if self.ping_pong:
             parity = (self.count // 2 + self.consumer + 1) % 2
             kb.call(intrinsics.MBARRIER_WAIT, kernel.turns[self.consumer], parity)
@@ -230,6 +267,8 @@ class _Consumer:
         kb.break_if(all_of(self.is_deferred, negated(self.tiles.has_tile)))
         with kb.when(all_of(self.lags, less(0, steps))):
             self._release(last_stage)
+        for i in kb.unroll("i", ix.content(self.sums.size)) if self.sums is not self.accumulator else ():
+            kb.store(self.accumulator[i], casts.cast(self.sums[i], self.accumulator.dtype))
         if kernel.matmul.epilogue.roundings:
             self.rounding.apply(tile, top, left, self.accumulator, self.results)
         chunks.begin(tile, top, left)
@@ -249,7 +288,7 @@ class _Consumer:
                 if self.is_promoted:
                     self._multiply_and_promote()
                 else:
-                    self._multiply(self.accumulator, less(0, step) if self.lags else TRUE)
+                    self._multiply(self.sums, less(0, step) if self.lags else TRUE)
                 if self.lags:
                     kb.call(intrinsics.MMA_WAIT, 1)
                 with kb.when(any_of(not self.lags, less(0, step))):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,9 +21,13 @@ from fusewright.kernel.logic import TRUE, all_of, negated
 from fusewright.kernel.passes.vectorize import WORD_BYTES, access_width
 from fusewright.kernel.tma import StridedArray, strided_array
 from fusewright.schedule.auto.dims import step
-from fusewright.templates.matmul.config import LoadKind, can_transpose, mma_kind
+from fusewright.templates.matmul.boxes import Boxes, boxes_of
+from fusewright.templates.matmul.config import LoadKind, Shape, can_transpose, mma_kind
 from fusewright.templates.matmul.dequantizing import WeightTile, weight_tile
 from fusewright.templates.scalars import in_vectors
+
+#: The share of steps that are not skipped is estimated from this many.
+_MOST_SAMPLES = 256
 
 
 class Loader(NamedTuple):
@@ -37,10 +44,21 @@ class Loader(NamedTuple):
     array: StridedArray | None = None
     wanted: Node = TRUE
     tile: WeightTile | None = None
+    boxes: Boxes | None = None  # if TMA loads it, but it is no plain `array`
 
     @property
     def copied_bytes(self) -> int:
         return self.width * self.value.dtype.itemsize if self.kind == "async copy" else VECTOR_BYTES
+
+    @property
+    def has_square_boxes(self) -> bool:
+        return bool(self.boxes and self.boxes.is_square)
+
+    def alignment(self, guards: Guards) -> int:
+        """The bytes to which TMA's lines are aligned, at the size hints. L2 is slower for one that straddles two."""
+        array = self.boxes.array if self.boxes else self.array
+        steps = (array.offset, array.strides[1]) if array else ()
+        return math.gcd(LINE_BYTES, *(guards.value(x) * self.value.dtype.itemsize for x in steps))
 
     @property
     def is_fast(self) -> bool:
@@ -94,9 +112,11 @@ def _loader(value: Node, extents: dict[str, Index], ragged: str, guards: Guards,
     if read is None or varying([wanted], name):
         width = guards.assume_multiple(extent, widest)
         return Loader("computed", transposed, width, in_vectors([value], name, extent, width, guards)[0])
-    may_use_tma = target.has_tma and ragged != name and not read.when and wanted is TRUE
-    if may_use_tma and (array := strided_array(read, extents, guards)):
+    may_use_tma = target.has_tma and ragged != name and wanted is TRUE
+    if may_use_tma and not read.when and (array := strided_array(read, extents, guards)):
         return Loader("tma", transposed, widest, read, _in_steps(array) if ragged == "k" else array)
+    if may_use_tma and not ragged and (boxes := boxes_of(read, extents, guards)):
+        return Loader("tma", transposed, widest, read, boxes=boxes)
     for width in (widest >> halvings for halvings in range(widest.bit_length())):
         is_inside = guards.assume_multiple(extent, width) == width or _ends_whole(read.source, width, guards)
         cut = in_vectors([read], name, extent, width, guards)[0]
@@ -116,8 +136,41 @@ def loaders_for(
         return tuple(
             Loader("dequantized", False, 1, value, tile=tile) for value, tile in zip(values, tiles, strict=True)
         )
-    transposed = can_transpose(dtype, mma_kind(dtype, spec.tf32, target)) and is_mn_major(values[0], guards)
+    transposed = can_transpose(dtype) and is_mn_major(values[0], guards)
     extents = {"mn": mn, "k": k} if transposed else {"k": k, "mn": mn}
     extents |= {f"batch{axis}": extent for axis, extent in enumerate(shape[:-2])}
     ragged = "k" if spec.grouped == "terms" else "mn" if spec.grouped and not is_b else ""
     return tuple(_loader(value, extents, ragged, guards, target) for value in values)
+
+
+def step_conditions(loaders: Sequence[Loader]) -> tuple[Index, ...]:
+    """A step is skipped unless each of these is below 0, since all operands are then zero.
+
+    That happens in a strided convolution's data gradient, for the taps that a phase does not have.
+    """
+    boxes = [loader.boxes for loader in loaders if loader.boxes]
+    if len(boxes) < len(loaders) or len({x.run for x in boxes}) > 1:
+        return ()
+    return tuple(x for x in boxes[0].when if "mn" not in ix.variables(x) and all(x in other.when for other in boxes))
+
+
+def with_loaders(shape: Shape, a: Loader, b: Loader, batch: Sequence[Index], guards: Guards, target: Target) -> Shape:
+    """The shape, with all that the cost model needs to know of how its operands load."""
+    density, transposes = 1.0, a.transposed or b.transposed
+    if a.boxes and (conditions := step_conditions([a, b])):
+        ranges = {f"batch{axis}": range(guards.value(extent)) for axis, extent in enumerate(batch)}
+        ranges["k"] = range(0, shape.depth, guards.value(a.boxes.run))
+        points = itertools.islice(itertools.product(*ranges.values()), _MOST_SAMPLES)
+        samples = (guards.hints | dict(zip(ranges, point, strict=True)) for point in points)
+        density = statistics.mean(all(ix.evaluate(x, sample) < 0 for x in conditions) for sample in samples)
+    return shape._replace(
+        mma=mma_kind(shape.dtype, True, target, transposes) if shape.mma == "async" else shape.mma,
+        b_transposed=b.transposed,
+        transposes=transposes,
+        loaders=(a.kind, b.kind),
+        copied_bytes=(a.copied_bytes, b.copied_bytes),
+        alignments=(a.alignment(guards), b.alignment(guards)),
+        square_boxes=(a.has_square_boxes, b.has_square_boxes),
+        has_windows=any(x.kind == "async copy" or (x.boxes and x.boxes.offsets) for x in (a, b)),
+        density=density,
+    )

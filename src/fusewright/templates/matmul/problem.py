@@ -18,12 +18,10 @@ from fusewright.templates.interface import Work
 from fusewright.templates.matmul.halves import HALF, HalvedScalars, each_half, follow_halves
 from fusewright.templates.scalars import (
     LONGEST,
-    Follow,
     Output,
     Placement,
     Scalars,
     epilogue_placements,
-    follow,
     require_safe_overwrites,
 )
 
@@ -72,12 +70,8 @@ def origin(matmul: Matmul, is_halved: bool = False) -> Placement:
 
 
 def can_halve(matmul: Matmul) -> bool:
-    return matmul.spec.grouped == "rows" and matmul.dtype.bits == 32 and ix.content(matmul.shape[-1]) % 2 == 0
-
-
-def follow_for(matmul: Matmul) -> Follow:
-    """The rule for what the matmul's epilogue can contain."""
-    return follow_halves if matmul.spec.grouped == "rows" else follow
+    is_plain = matmul.spec.grouped != "terms" and matmul.spec.split_k == 1
+    return is_plain and matmul.dtype.bits == 32 and ix.content(matmul.shape[-1]) % 2 == 0
 
 
 def _batch_of(matmul: Matmul) -> tuple[Index, ...]:
@@ -119,7 +113,7 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
         raise ScheduleError("a kernel has one matmul, or two of the same shape that share an operand.")
     try:
         origins: dict[Node, Placement] = {matmul: origin(matmul) for matmul in matmuls}
-        placements, is_halved = epilogue_placements(fusion, origins, "matmul", follow_for(first)), False
+        placements, is_halved = epilogue_placements(fusion, origins, "matmul", follow_halves), False
     except ScheduleError:
         if others or not can_halve(first):
             raise

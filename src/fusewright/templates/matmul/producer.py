@@ -36,13 +36,17 @@ _MOST_UNROLLED = 4 * _IN_FLIGHT
 
 
 class Operand(NamedTuple):
-    """An operand has `size` of its matrix's rows or columns, from `first` on. Number 0 is A."""
+    """An operand has `size` of its matrix's rows or columns, from `first` on. Number 0 is A.
+
+    The `sharing` blocks of a cluster take turns to multicast its boxes.
+    """
 
     number: int
     loader: Loader
     matrix: SharedMatrix
     first: int
     size: int
+    sharing: int
 
     def at(self, stage: Index, mn: Index, k: Index) -> Element:
         return SharedOperand(self.matrix, stage, self.loader.transposed).at(self.first + mn, k)
@@ -145,7 +149,7 @@ class Producer:
                 lines = sum(self._tma_lines(operand, tile) for operand in by_tma)
                 kb.call(intrinsics.MBARRIER_EXPECT_BYTES, barrier, lines * LINE_BYTES)
                 for operand in by_tma:
-                    self._by_tma(operand, tile, k, stage, barrier)
+                    (self._by_boxes if operand.loader.boxes else self._by_tma)(operand, tile, k, stage, barrier)
         for operand in copied:
             self._by_async_copies(operand, tile, k, stage)
         for operand in computed:
@@ -167,7 +171,8 @@ class Producer:
 
         The lines that it leaves alone reach only results that are never stored.
         """
-        return not operand.loader.transposed and bool(operand.number or not self.problem.group_end)
+        is_plain = not operand.loader.transposed and not operand.loader.boxes
+        return is_plain and bool(operand.number or not self.problem.group_end)
 
     def _tma_lines(self, operand: Operand, tile: Tile) -> Index:
         if not self._is_trimmed(operand):
@@ -175,12 +180,37 @@ class Producer:
         kb, left = self.kb, self._length(operand) - operand.start(tile)
         return kb.let("lines", kb.maximum(0, kb.minimum(left, operand.size)))
 
+    def _box_lines(self, operand: Operand) -> tuple[int, int]:
+        """The height of the operand's boxes, and the number of blocks that take turns to multicast them."""
+        sharing, boxes = operand.sharing, operand.loader.boxes
+        if operand.loader.transposed or (boxes and boxes.is_square):
+            return self.k_step, sharing
+        return operand.size * min(len(self.problem.b) if operand.number else 1, sharing) // sharing, sharing
+
+    def _by_boxes(self, operand: Operand, tile: Tile, k: Index, stage: Index, barrier: Element) -> None:
+        """A box that starts beyond the operand repeats its first one. A box of zeros starts beyond the last axis."""
+        kb, boxes, (height, sharing) = self.kb, operand.loader.boxes, self._box_lines(operand)
+        assert boxes
+        tensor_map, (last, beyond) = (
+            boxes.array.tensor_map(height, self.problem.spec.tf32),
+            [*boxes.array.shape.items()][-1],
+        )
+        for box in range(0, operand.size, height):
+            with kb.when(equal(ix.variable("cx", sharing), (operand.first + box) // height % sharing)):
+                start = operand.start(tile) + box
+                kb.define("mn", kb.select(less(start, self._length(operand)), start, 0))
+                kb.define("k", k)
+                is_inside = all_of(*(less(x, 0) for x in boxes.when))
+                origin: dict[str, Index | Node] = {
+                    **boxes.origin,
+                    last: kb.select(is_inside, boxes.origin[last], beyond),
+                }
+                dest = operand.at(stage, box, 0)
+                copy_box(kb, dest, boxes.array, tensor_map, origin, barrier, sharing, offsets=boxes.offsets)
+
     def _by_tma(self, operand: Operand, tile: Tile, k: Index, stage: Index, barrier: Element) -> None:
-        """The blocks of a cluster take turns to multicast the boxes of B."""
-        kb, array, sharing = self.kb, operand.loader.array, self.cluster if operand.number else 1
+        kb, array, (height, sharing) = self.kb, operand.loader.array, self._box_lines(operand)
         assert array
-        height = operand.size * min(len(self.problem.b), sharing) // sharing
-        height = self.k_step if operand.loader.transposed else height
         last_height = ((self.problem.columns if operand.number else self.problem.rows) - 1) % height + 1
         along_k = {"k": k}
         if self.is_ragged:
@@ -191,7 +221,7 @@ class Producer:
             left, is_trimmed = self._length(operand) - start, self._is_trimmed(operand)
             origin = {name: ix.open_variable(name) for name in array.shape} | {"mn": start} | along_k
             is_mine = equal(ix.variable("cx", sharing), rank)
-            may_be_outside = is_trimmed and (box > 0 or (not operand.number and self.cluster > 1))
+            may_be_outside = is_trimmed and (box > 0 or sharing < self.cluster)
             with kb.when(all_of(is_mine, not may_be_outside or less(0, left))):
                 whole, last = (array.tensor_map(n, self.problem.spec.tf32) for n in (height, last_height))
                 edge = (at_most(left, height), last) if is_trimmed and last != whole else None

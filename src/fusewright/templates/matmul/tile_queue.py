@@ -21,17 +21,17 @@ _QUEUED_TILES = 2
 
 
 class StridedTiles:
-    """The blocks of a cluster lie below each other, and each has `rows` of a tile."""
+    """The blocks of a cluster divide a tile, and lie these numbers of rows and columns `apart`."""
 
-    def __init__(self, scheduler: TileScheduler, blocks: int, cluster: int, rows: int) -> None:
+    def __init__(self, scheduler: TileScheduler, blocks: int, cluster: int, apart: tuple[int, int]) -> None:
         self.kb, self.scheduler = scheduler.kb, scheduler
         self.count = self.kb.parameter("tiles", scheduler.count)
         self.stride = self.kb.parameter("tile_stride", blocks // cluster)
-        self._offset = ix.variable("cx", cluster) * rows
+        self._down, self._across = (ix.variable("cx", cluster) * distance for distance in apart)
 
     def locate(self, number: Index) -> Tile:
         tile = self.scheduler.locate(number)
-        return tile._replace(row=tile.row + self._offset)
+        return tile._replace(row=tile.row + self._down, column=tile.column + self._across)
 
     def for_producer(self) -> Iterator[Tile]:
         for number in self.kb.stepping("tile_number", self.kb.block, self.count, self.stride):

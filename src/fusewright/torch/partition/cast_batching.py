@@ -1,6 +1,7 @@
 """Batches autocast's many small casts of weights and gradients, which cost the host more time than the GPU.
 
-Casts that fuse with nothing share one `torch._foreach_copy_`, which needs no plan for each set of shapes.
+Casts around library calls fuse with nothing. They share one `torch._foreach_copy_`, which needs no plan for each set
+of shapes.
 """
 
 import collections
@@ -13,7 +14,6 @@ import torch
 from torch import fx
 
 from fusewright.torch.aliasing import aliases, base_of, mutates
-from fusewright.torch.partition.matmul_ops import loads_directly, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
 
 aten = torch.ops.aten
@@ -39,18 +39,13 @@ def _kind(node: fx.Node, support: OperatorSupport) -> str | None:
     if not is_plain or new.device.type != _DEVICE or not 0 < math.prod(new.shape) <= _SMALL:
         return None
     views = aliases(node)
-    users = [(view, user) for view in views for user in view.users if user not in views and user.op != "output"]
+    users = [user for view in views for user in view.users if user not in views and user.op != "output"]
     if not users:
         whole = source.args[0] if source.target is operator.getitem else source
         return "gradient" if support.roles[whole] is Role.FALLBACK else None
 
-    def needs_memory(view: fx.Node, user: fx.Node) -> bool:
-        if support.roles[user] is Role.FALLBACK:
-            return True
-        return uses_template(user) and view in operands(user) and loads_directly(user, support.metadata)
-
     is_weight = source is node.args[0] and source.op == "placeholder" and not any(map(mutates, source.users))
-    return "weight" if is_weight and all(needs_memory(*use) for use in users) else None
+    return "weight" if is_weight and all(support.roles[user] is Role.FALLBACK for user in users) else None
 
 
 def _batches(graph: fx.Graph, support: OperatorSupport) -> Iterator[tuple[str, list[fx.Node]]]:

@@ -1,6 +1,7 @@
-"""Chooses between our kernel for a matmul or convolution, and a library call followed by a separate epilogue.
+"""Chooses between our kernels and PyTorch's library calls.
 
-A few other ops stay with PyTorch too, where our kernels are slower than its own.
+On a GPU with async MMAs, for which the templates are tuned, matmuls and convolutions are ours unless the user asks for
+the library. On other GPUs they are the library's. A few other ops stay with PyTorch too, where its kernels are faster.
 """
 
 import math
@@ -10,39 +11,21 @@ from torch import fx
 
 from fusewright.backends.cpu import compiler
 from fusewright.ir.target import Target
-from fusewright.templates.matmul import config
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves
 from fusewright.torch.partition.fusibility import Fusibility
 from fusewright.torch.partition.matmul_ops import (
     CONVOLUTIONS,
     MATMULS,
-    gemm_shape,
     has_packed_weight,
     is_gemv,
     is_grouped,
     operands,
-    uses_template,
 )
 
 aten = torch.ops.aten
-#: Ops whose kernels hold whole rows.
-_ROW_OPS = {aten._softmax, aten._safe_softmax, aten._log_softmax, aten.native_layer_norm, aten._fused_rms_norm}
-_ROW_OPS |= {aten._softmax_backward_data, aten.native_layer_norm_backward, aten._fused_rms_norm_backward}
-#: A norm that is written out is one of these reductions, whose result meets its operand again within this many ops.
-_REDUCTIONS, _MOST_NORM_OPS = (aten.sum, aten.mean, aten.amax, aten.var, aten.var_mean), 8
-_LAUNCH_MICROSECONDS = 1.5
-#: A result up to this size stays in L2, where another pass over it takes half the time.
-_CACHED_BYTES, _BYTES_PER_MICROSECOND = 25e6, 3e6
-#: By how much the library may beat our kernel: microseconds, plus a fraction of our time. See docs/performance.md.
-_LIBRARY_LEADS = {"large": (2.5, 0.03), "small": (2.5, 0.12), "implicit GEMM": (0, 0.2), "other dtypes": (2.5, 0.5)}
-_LARGE_MICROSECONDS, _LARGE_ROWS = 60, 1024
-#: Above these sizes, the library's kernels for unaligned rows are several times slower than ours.
-_UNALIGNED_MICROSECONDS, _UNALIGNED_ROWS = 20, 64
-#: The same holds for a convolution with at most this many input channels, as for an RGB image.
-_FEW_CHANNELS = 4
-#: With so small an M and so large a K, the library uses split-K too, but only our reduction kernel fuses the epilogue.
-_SKINNY_M, _SKINNY_K = 256, 3072
+#: The operands for which the library is still faster on a tuned GPU, by the measurements in docs/performance.md.
+_SLOWER_DTYPES = (torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 #: On the CPU, the library is faster if M, N or K is below the first number, or N / K is below the second.
 _CPU_LEAST_SIZE, _CPU_LEAST_RATIO = 96, 4
 #: With fewer rows in the average group, packing the weights takes us longer than the CPU's library needs in all.
@@ -65,26 +48,6 @@ def _passes_saved(node: fx.Node, fusibility: Fusibility) -> int:
     """Passes over memory: an epilogue saves reading the result, and also writing it if nothing else reads it."""
     fused = [fuses for _, fuses in fusibility.readers(node)]
     return any(fused) + all(fused) if fused else 0
-
-
-def _feeds_norm(node: fx.Node, fusibility: Fusibility) -> bool:
-    """Whether the epilogue ends in a norm or a softmax, whose kernel could do the epilogue's work at no cost."""
-    epilogue = fusibility.epilogue(node)
-    others = {user for member in epilogue for user, _ in fusibility.readers(member) if user not in epilogue}
-    reached = {user for user in others if packet(user) in _REDUCTIONS}
-    for _ in range(_MOST_NORM_OPS):
-        reached = {user for x in reached for user in x.users if not uses_template(user)}
-        if not reached.isdisjoint(epilogue):
-            return True
-    return any(packet(user) in _ROW_OPS for user in others)
-
-
-def _is_gated_pair(node: fx.Node, fusibility: Fusibility) -> bool:
-    """Whether a matmul of the same shape shares its left operand and its epilogue, as in a gated MLP."""
-    readers = fusibility.readers(fusibility.base_of(operands(node)[0]))
-    others = (other for other, _ in readers if other is not node and other.target is node.target)
-    alike = (other for other in others if fusibility.metadata(other).shape == fusibility.metadata(node).shape)
-    return any(fusibility.epilogue(node) & fusibility.epilogue(other) for other in alike)
 
 
 def _is_faster_on_cpu(node: fx.Node, a: TensorMetadata, b: TensorMetadata, fusibility: Fusibility) -> bool:
@@ -138,7 +101,7 @@ def _why_indexing_library(node: fx.Node, name: str, fusibility: Fusibility) -> s
     return None
 
 
-def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
+def why_library(node: fx.Node, fusibility: Fusibility, is_asked_for: bool = False) -> str | None:
     """The reason to leave an op to PyTorch's library, though we have a kernel for it. None for ours."""
     kind = packet(node)
     name = getattr(kind, "__name__", "")
@@ -158,39 +121,6 @@ def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
         return None
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):
         return None
-    is_matmul = kind in MATMULS
-    is_plain_convolution = kind is aten.convolution and not node.args[6] and node.args[8] == 1  # transposed, groups
-    is_modelled = (is_matmul or is_plain_convolution) and len(b.shape) >= 2 and 0 not in (*a.shape, *b.shape)
-    if not target.has_async_mma or not is_modelled:
+    if not target.has_async_mma or a.dtype in _SLOWER_DTYPES:
         return "its library call is faster for this kind of op on this device."
-    result, shape = fusibility.metadata(node), gemm_shape(node, fusibility.metadata, target)
-    shape = shape._replace(split_k=config.split_k_for(shape, target))
-    microseconds = config.least_microseconds(shape, target)
-    is_16_bit, shorter = a.dtype.itemsize == 2, min(shape.rows, shape.columns)
-    if is_matmul:
-        is_unaligned = shorter >= _UNALIGNED_ROWS and not all(x.has_aligned_rows for x in (a, b, result))
-    else:
-        is_unaligned = b.shape[1] <= _FEW_CHANNELS
-    if is_16_bit and is_unaligned and microseconds > _UNALIGNED_MICROSECONDS:
-        return None
-    passes = _passes_saved(node, fusibility)
-    if not passes:
-        return "its library call is as fast, since it has no epilogue to fuse."
-    is_reduction = shape.rows == shape.batch == 1 and b.strides[-2] == 1  # along rows, so it runs at memory bandwidth
-    is_skinny = shape.split_k > 1 and shape.rows <= _SKINNY_M and shape.depth >= _SKINNY_K
-    if is_16_bit and is_matmul and (is_reduction or is_skinny or _is_gated_pair(node, fusibility)):
-        return None
-    if _feeds_norm(node, fusibility):
-        return "its library call is as fast, since its epilogue fuses into the norm or softmax that follows."
-    size = math.prod(result.shape) * result.dtype.itemsize
-    saved = passes * size / _BYTES_PER_MICROSECOND / (2 if size < _CACHED_BYTES else 1) + _LAUNCH_MICROSECONDS
-    if a.dtype.itemsize > 2 or (a.dtype.itemsize == 1 and a.dtype.is_floating_point):
-        category = "other dtypes"
-    elif not is_matmul and math.prod(b.shape[2:]) > 1:
-        category = "implicit GEMM"
-    else:
-        category = "large" if microseconds > _LARGE_MICROSECONDS and shorter >= _LARGE_ROWS else "small"
-    fixed_lead, relative_lead = _LIBRARY_LEADS[category]
-    if saved > fixed_lead + microseconds * relative_lead:
-        return None
-    return f"its library call is likely faster: fusing would save only {saved:.1f} of about {microseconds:.0f} us."
+    return "the option library_calls asks for its library call." if is_asked_for else None

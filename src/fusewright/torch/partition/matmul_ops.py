@@ -122,13 +122,14 @@ def gemm_shape(node: fx.Node, metadata: Callable[[fx.Node], Any], target: Target
     """A matmul or a convolution, as the template's cost model takes it."""
     a, b = map(metadata, operands(node))
     dtype = dt.as_dtype(a.dtype)
-    mma = config.mma_kind(dtype, allows_tf32(node.target), target)
+    tf32 = allows_tf32(node.target)
+    mma = config.mma_kind(dtype, tf32, target), config.is_widened(dtype, tf32, target)
     if packet(node) in MATMULS:
-        return config.Shape(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1], dtype, mma)
+        return config.Shape(math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1], a.shape[-1], dtype, *mma)
     # In an implicit GEMM, threads copy the input's windows and TMA loads the weight.
     channels, *window = b.shape
     rows = math.prod(metadata(node).shape) // channels
-    return config.Shape(1, rows, channels, math.prod(window), dtype, mma, loaders=("async copy", "tma"))
+    return config.Shape(1, rows, channels, math.prod(window), dtype, *mma, loaders=("async copy", "tma"))
 
 
 def loads_directly(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool:

@@ -79,7 +79,7 @@ class OperatorSupport:
         self,
         graph: fx.Graph,
         dtypes: Mapping[str, Any],
-        library_calls: bool,
+        library_calls: bool | None,
         batch_invariant: bool = False,
         compile_body: bodies.Compiler | None = None,
     ) -> None:
@@ -169,7 +169,8 @@ class OperatorSupport:
             raise Unsupported(f"fusewright has no arithmetic on {code}.")
         if node.target is aten.view.dtype and any(map(mutates, alias_users(base_of(node)))):
             raise Unsupported("it views a tensor that is written as another dtype.")
-        if self._library_calls and (reason := recomputed.why_library(node, self.fusibility)):
+        may_call, is_asked_for = self._library_calls is not False, bool(self._library_calls)
+        if may_call and (reason := recomputed.why_library(node, self.fusibility, is_asked_for)):
             raise Unsupported(reason)
         is_inline = is_view(node) or packet(node).__name__ in ALLOCATIONS
         supported = self._supported(node, is_inline)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from fusewright.templates.matmul import config
+from fusewright.templates.matmul import config, cost
 from fusewright.torch.fx_utils import packet
 from fusewright.torch.metadata import device_of
 from fusewright.torch.partition import library
@@ -45,11 +45,11 @@ def is_recomputed(node: fx.Node) -> bool:
     return _KEY in node.meta and bool(node.meta[_KEY].is_in_both)
 
 
-def why_library(node: fx.Node, fusibility: Fusibility) -> str | None:
+def why_library(node: fx.Node, fusibility: Fusibility, is_asked_for: bool) -> str | None:
     """As `library.why_library`, but a recomputed matmul keeps the forward pass's choice, though its users differ."""
     shared: _Shared = node.meta[_KEY] if is_recomputed(node) else _Shared()
     if not shared.is_decided:
-        shared.is_decided, shared.why_library = True, library.why_library(node, fusibility)
+        shared.is_decided, shared.why_library = True, library.why_library(node, fusibility, is_asked_for)
     return shared.why_library
 
 
@@ -71,4 +71,4 @@ def has_varying_order(node: fx.Node, metadata: Callable[[fx.Node], Any]) -> bool
     kinds: tuple[config.LoadKind, ...] = ("tma", "computed")
     variants = itertools.product(sides, kinds, kinds)
     shapes = (shape._replace(rows=m, columns=n, loaders=(left, right)) for (m, n), left, right in variants)
-    return len({config.split_k_for(variant, target) for variant in shapes}) > 1
+    return len({cost.split_k_for(variant, target) for variant in shapes}) > 1

@@ -111,7 +111,7 @@ class Program:
         is_inference: bool,
         dtypes: Mapping[str, Any],
         settings: Settings,
-        library_calls: bool,
+        library_calls: bool | None,
     ) -> None:
         for rewrite in (passes.drop_discards, passes.merge_seeds, sizes_from_inputs):
             rewrite(graph)
@@ -126,7 +126,7 @@ class Program:
         passes.drop_unused(graph, support)
         copy_write_indices(graph, support)
         store_rows_for_norms(graph, support)
-        if library_calls:
+        if library_calls is not False:
             batch_casts(graph, support)
         results = (node for node in graph.output_node().all_input_nodes if node in support.validated)
         self.dtypes = {node.name: support.metadata(node).dtype for node in results}
