@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
+from fusewright.schedule import Fusion
 from tests.support import HAS_NVRTC, bfloat16, call, compile_for_cuda, fuzz_seeds, integers, normal, plan, to_device
 from tests.templates.matmul_support import assert_product, laid_out, operand, wide
 from tests.templates.test_conv import expected, stored
@@ -156,6 +157,28 @@ def test_a_prologue_an_epilogue_and_statistics_are_one_kernel(gpu, width, last, 
     ]
     # A channels-first variance of this size takes two passes on chip, in a kernel of its own.
     assert sum(x.size in found for found in sizes) == (1 if last else 2), str(executable)
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_a_gradient_that_is_the_same_everywhere(width):
+    x, w, g, options = operands((2, 16, 5, 6), (16, width, 3, 3), single, True, {"padding": 1})
+
+    def gradients(x, w):
+        total, pullback = fw.vjp(lambda x, w: fw.conv(x, w, **options).sum(), x, w)
+        return pullback(fw.ones_like(total))
+
+    got = call("emulator", gradients, x, w)
+    for found, want in zip(got, expected(x, w, np.ones_like(g), **options), strict=True):
+        np.testing.assert_allclose(found, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["strided", "packed and strided"])
+def test_64_bit_addresses(case, monkeypatch):
+    monkeypatch.setattr(Fusion, "index_bounds", lambda *_: [2**32])
+    *arrays, options = operands(*CASES[case])
+    function = all_three(**options)
+    assert all("typedef i64 idx" in kernel.source for kernel in direct_kernels("emulator", function, *arrays))
+    assert_all_three("emulator", function, *arrays, options)
 
 
 def test_a_dear_prologue_is_computed_once():

@@ -63,8 +63,10 @@ class _Expansion:
         """None if the convolution is better as an implicit GEMM."""
         guards, conv, weight = self.guards, self.node.spec, self.nodes["weight"]
         terms, filters = weight.shape[1], guards.quotient(weight.shape[0], self.groups)
+        if guards.is_unknown(guards.resolve(terms * filters)):
+            return None
         is_depthwise = guards.equal(terms, 1)
-        if not (guards.at_most(terms, WIDEST_GROUP) and guards.at_most(filters, WIDEST_GROUP)):
+        if not (is_depthwise or all(guards.at_most(width, WIDEST_GROUP) for width in (terms, filters))):
             return None
         terms, filters = map(guards.fix, (filters, terms) if self.makes == "input" else (terms, filters))
         geometry = zip(map(guards.fix, weight.shape[2:]), conv.strides, conv.dilations, self.padding, strict=True)
@@ -143,9 +145,11 @@ class _Expansion:
         spec = spec._replace(fused=Fused(constants))
         parts = parts_for(Shape(spec, self.dtype, *map(self.guards.value, shape)), self.target)
         pixels = images * rows * columns
-        if not parts or not self.guards.allows(pixels, LONGEST // 2):
+        if not parts or not self.guards.allows(pixels, LONGEST // 4):
             return None
-        self.guards.prefers(pixels, 2 * self.guards.value(pixels))  # the number of blocks suits the size hints
+        # The number of blocks suits the size hints. With far fewer, a weight gradient's serial sums would be too long.
+        most = 2 * self.guards.slack * self.guards.value(pixels)
+        self.guards.at_most(pixels, most, for_speed=not spec.is_weight_gradient)
         x = self.operand(self.x, spec, terms)
         if spec.is_weight_gradient:
             return self.summed(spec, x, self.operand(self.y, spec, filters), parts)

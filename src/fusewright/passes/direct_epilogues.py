@@ -132,7 +132,10 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
         spec = conv.spec._replace(fused=fused._replace(per_channel=fused.per_channel + conv.spec.fused.per_channel))
         specs[conv] = DirectConv(conv.args, conv.shape, conv.dtype, spec)
         shape = Shape(spec, conv.args[0].dtype, *map(guards.value, conv.shape))
-        parts |= dict.fromkeys(begun, parts_for(shape, context.target) if begun else 0)
+        if begun:
+            parts |= dict.fromkeys(begun, parts_for(shape, context.target))
+            size = ix.product(conv.shape)
+            guards.prefers(size, 2 * guards.value(size))  # with more for each block, its serial sums would be too long
 
     def rule(node: Node, rewriter: Rewriter) -> Array | None:
         old = rewriter.originals[node]

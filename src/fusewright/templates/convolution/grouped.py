@@ -34,7 +34,7 @@ from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.convolution.grouped_config import GroupedTile, atom_for, pitch, rounded_up, strips_of
 from fusewright.templates.convolution.images import Image, Place, opaque, placed, placed_read, substituted, within
-from fusewright.templates.convolution.problem import Problem
+from fusewright.templates.convolution.problem import Problem, require_few
 from fusewright.templates.convolution.statistics import Share
 from fusewright.templates.convolution.strips import Phase, nth
 from fusewright.templates.epilogue import store_element
@@ -111,6 +111,7 @@ class GroupedKernel:
         self.first_group = kb.let("first_group", beside // tile.slices * tile.groups, bound=LONGEST)
         self.counts = [ix.ceil_div(self.y_shape[0], tile.images), self.down.covering(self.y_shape[2])]
         self.counts.append(self.along.covering(self.y_shape[3]))
+        require_few(ix.product(self.counts), self.guards)
         self.tiles = kb.parameter("tiles", ix.product(self.counts))
         self.counts = [kb.parameter("tile_count", count, least=1) for count in self.counts]
         self.x = self._tiled(self.problem.x, is_input=True)

@@ -72,6 +72,12 @@ class Problem:
         return Work(ix.product((*self.y_shape[:2], *places, in_window)))
 
 
+def require_few(count: Index, guards: Guards) -> None:
+    """A kernel counts its pieces of work in 32 bits."""
+    if not guards.allows(count, LONGEST // 2):
+        raise ScheduleError(f"a convolution has at most {LONGEST // 2} tiles. Convolve its batch in pieces.")
+
+
 def _variables(names: Sequence[str], shape: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(map(ix.variable, names, shape))
 
@@ -117,7 +123,8 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     operands = [scalars.of(x, _variables(IMAGE_AXES, x.shape)), scalars.of(other, _variables(other_axes, other.shape))]
     require_safe_overwrites((read.source for read in reads_in(operands)), outputs, "convolution")
     x_shape, y_shape = (tuple(map(guards.resolve, shape)) for shape in (x.shape, y_shape))
-    wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
+    # Halos reach past the arrays' ends, and their addresses must not overflow either.
+    wide = not all(guards.allows(size, LONGEST // 2) for size in fusion.index_bounds(guards))
     partials = [conv] if spec.is_weight_gradient else [x for x in fusion.writes if isinstance(x, PartialReduce)]
     parts = guards.value(partials[0].shape[0]) if partials else None
     return Problem(spec, x_shape, y_shape, operands[0], operands[1], outputs, parts, guards, wide)

@@ -25,7 +25,7 @@ from fusewright.kernel.logic import all_of, at_most, holds, less
 from fusewright.ops.casts import cast
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.convolution.images import Image, Place, substituted, within
-from fusewright.templates.convolution.problem import Problem
+from fusewright.templates.convolution.problem import Problem, require_few
 from fusewright.templates.convolution.sliding_config import SlidingTile, slices_of, strips_of, vector_width
 from fusewright.templates.convolution.statistics import Share
 from fusewright.templates.convolution.strips import nth
@@ -118,6 +118,7 @@ class SlidingKernel:
         length = kb.parameter("chunk_steps", ix.ceil_div(steps, tile.chunks), least=1)
         chunks = kb.parameter("chunks", tile.chunks, least=1)
         count = images * tile.chunks * down.spacing * strips
+        require_few(count, self.guards)
         self.parts = self.problem.parts or tile.parts
         items, stride = kb.parameter("items", count), kb.parameter("item_stride", self.parts * tile.ways)
         first = kb.let("first_item", kb.select(self.is_active, self.part * tile.ways + self.way, items))

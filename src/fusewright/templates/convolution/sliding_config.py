@@ -70,6 +70,13 @@ def _fmas(shape: Shape, tile: SlidingTile) -> int:
     return tile.channels * tile.steps * spec.columns.taps * (spec.rows.taps if tile.is_resident else 1)
 
 
+def _weight_bytes(shape: Shape, channels: int) -> int:
+    """The shared memory that the filters of this many channels take. A weight gradient has none."""
+    spec = shape.spec
+    size = spec.rows.taps * spec.columns.taps * spec.terms * channels * shape.dtype.itemsize
+    return 0 if spec.is_weight_gradient else size
+
+
 def _registers(shape: Shape, tile: SlidingTile) -> int:
     down, along = strips_of(shape, tile.steps)
     words = math.ceil(tile.channels * shape.dtype.itemsize / 4)
@@ -133,6 +140,8 @@ def _thread_tiles(shape: Shape) -> list[SlidingTile]:
     """The tiles that fit in registers. Whether they are resident depends on neither the batch nor what is fused."""
     spec = shape.spec
     widths = [n for n in (1, 2, 4) if shape.channels % n == 0 and (spec.channels_last or n == 1)]
+    if _weight_bytes(shape, widths[-1]) > _WEIGHT_BYTES:
+        return []
     bare = shape._replace(spec=spec._replace(fused=Fused()))
     is_resident = _registers(bare, SlidingTile(1, _FEWEST_STEPS, True)) <= _MOST_REGISTERS
     is_resident = is_resident and (spec.is_weight_gradient or spec.terms == 1)
@@ -146,7 +155,7 @@ def _in_block(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
     """Shapes a block so that few threads idle, and so that a warp's accesses are long runs."""
     spec, (down, along) = shape.spec, strips_of(shape, tile.steps)
     vectors, vector_bytes = shape.channels // tile.channels, tile.channels * shape.dtype.itemsize
-    weight_bytes = 1 if spec.is_weight_gradient else spec.rows.taps * spec.columns.taps * spec.terms * vector_bytes
+    weight_bytes = max(1, _weight_bytes(shape, tile.channels))
     most_lanes = max(1, min(vectors, _MOST_THREADS // 2, _WEIGHT_BYTES // weight_bytes))
     items = shape.images * ix.content(along.covering(shape.columns)) * max(down.spacing, shape.rows // 8)
     resident = _resident_threads(shape, tile)
