@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.schedule import Fusion
+from fusewright.templates.convolution import grouped_config, sliding_config
 from tests.support import HAS_NVRTC, bfloat16, call, compile_for_cuda, fuzz_seeds, integers, normal, plan, to_device
 from tests.templates.matmul_support import assert_product, laid_out, operand, wide
 from tests.templates.test_conv import expected, stored
@@ -27,11 +28,33 @@ CASES = {
     "multiplier": ((2, 3, 8, 16), (6, 1, 3, 3), half, False, {"padding": 1}),
     "dilated": ((1, 8, 15, 17), (8, 1, 3, 3), half, True, {"padding": 4, "dilation": 4}),
     "dilated along time": ((2, 3, 64), (3, 1, 3), half, False, {"padding": 16, "dilation": 16}),
+    "strided and dilated": ((2, 4, 19, 9), (4, 1, 3, 3), half, True, {"stride": 2, "dilation": (2, 3)}),
     "31 taps": ((3, 6, 40), (6, 1, 31), bfloat16, True, {"padding": 15}),
     "row by row": ((1, 4, 12, 11), (4, 1, 17, 15), half, True, {"padding": 8, "stride": (2, 1)}),
     "padded groups": ((2, 9, 6, 5), (15, 3, 2, 3), half, True, {"padding": 1}),
     "stride beyond the taps": ((2, 16, 9), (16, 8, 2), half, True, {"stride": 3}),
 }
+
+
+@pytest.fixture(autouse=True)
+def few_blocks(monkeypatch):
+    """Small arrays would give each thread one step of one strip, and each block one tile. Large ones give them many."""
+    sliding, grouped = sliding_config.sliding_tile, grouped_config.grouped_tiles
+
+    def with_few(tile):
+        return tile and tile._replace(parts=min(tile.parts, 2))
+
+    def with_long_strips(*args):
+        tile = with_few(sliding(*args))
+        return tile and tile._replace(chunks=min(tile.chunks, 2), ways=min(tile.ways, 3))
+
+    def with_short_tiles(*args):
+        return [
+            with_few(tile)._replace(rows=min(tile.rows, 3), columns=min(tile.columns, 6)) for tile in grouped(*args)
+        ]
+
+    monkeypatch.setattr(sliding_config, "sliding_tile", with_long_strips)
+    monkeypatch.setattr(grouped_config, "grouped_tiles", with_short_tiles)
 
 
 @pytest.fixture
@@ -55,7 +78,8 @@ def all_three(**options):
 
 
 def assert_all_three(device, function, x, w, g, options):
-    def results(x, w, g):
+    def results(*arrays):
+        x, w, g = (item.copy() for item in arrays)  # PyTorch's own gradients fail on some strides
         return [*expected(x, w, **options), *expected(x, w, g, **options)]
 
     sizes = results(*(abs(wide(item)) for item in (x, w, g)))
@@ -203,7 +227,8 @@ def test_an_input_is_not_overwritten_while_its_halo_is_read():
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="it needs NVRTC")
 @pytest.mark.parametrize(("width", "taps"), [(1, 7), (24, 3)])
-def test_kernels_of_real_sizes_do_not_spill(width, taps):
+def test_kernels_of_real_sizes_do_not_spill(width, taps, monkeypatch):
+    monkeypatch.undo()  # of `few_blocks`
     x, w = (stored(np.zeros(shape, bfloat16), True) for shape in ((32, 96, 28, 28), (96, width, taps, taps)))
     assert compile_for_cuda(all_three(padding=taps // 2, groups=96 // width), x, w, x.copy("K"), both=False)
 

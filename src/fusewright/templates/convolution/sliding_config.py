@@ -55,7 +55,7 @@ def vector_width(shape: Shape, outputs: int) -> int:
 def strips_of(shape: Shape, steps: int, width: int = 1) -> tuple[Strip, Strip]:
     """One step down the rows, and a thread's strip along them."""
     spec = shape.spec
-    return strip_of(spec.rows, 1), strip_of(spec.columns, steps, width, not spec.channels_last)
+    return strip_of(spec.rows, 1, slides=True), strip_of(spec.columns, steps, width, not spec.channels_last)
 
 
 def slices_of(shape: Shape, is_resident: bool) -> int:

@@ -84,13 +84,16 @@ def _progression(numbers: list[int]) -> range:
 
 
 @functools.lru_cache(maxsize=1024)
-def strip_of(axis: FilterAxis, steps: int, width: int = 1, is_contiguous: bool = False) -> Strip:
-    """A contiguous strip's outputs are adjacent. It starts at a multiple of `width`, which divides its advance."""
+def strip_of(axis: FilterAxis, steps: int, width: int = 1, is_contiguous: bool = False, slides: bool = False) -> Strip:
+    """A contiguous strip's outputs are adjacent. It starts at a multiple of `width`, which divides its advance.
+
+    If a strip slides, the next step finds each input `advance` slots earlier, so its slots are evenly spaced.
+    """
     offsets, dilation = _offsets(axis), axis.dilation
     low = min(offset for found in offsets for offset in found.values())
     reach = (steps - 1) * (1 if axis.transposed else axis.stride) + 1
     spacing = dilation if axis.stride == 1 and not is_contiguous else 1
-    run = reach if len(offsets) == spacing == 1 and dilation > reach else 0
+    run = reach if len(offsets) == spacing == 1 and dilation > reach and not slides else 0
     if run:
         width = math.gcd(width, run, low, dilation)
     first = low - low % width
