@@ -197,10 +197,13 @@ class Builder:
         self.shared_bytes = start + tile.static_bytes
         return replace(tile, start=start)
 
-    def scratch(self, dtype: DType, length: Index) -> Buffer:
-        """Global memory that the host zeroes before each launch, for counters and flags. A kernel has at most one."""
+    def scratch(self, dtype: DType, length: Index, spare: Index = 0) -> Buffer:
+        """Global memory that the host zeroes before each launch, for counters and flags. A kernel has at most one.
+
+        The `spare` elements that follow are not zeroed.
+        """
         assert self._scratch is None and dtype.itemsize >= 4
-        self._scratch = Buffer("scratch", dtype, (length,), (1,))
+        self._scratch = Buffer("scratch", dtype, (length,), (1,), spare=spare)
         return self._scratch
 
     def shared_matrix(self, name: str, dtype: DType, stages: int, lines: int, contiguous: int) -> SharedMatrix:

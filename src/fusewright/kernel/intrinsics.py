@@ -78,6 +78,15 @@ STORE_RELAXED = Intrinsic("store_relaxed", ("address", "value"), True)
 #: One turn of a wait for another block. The emulator runs one block at a time, and fails here, since a kernel that
 #: waits for a block that has not started can deadlock on a GPU.
 SPIN = Intrinsic("spin")
+#: Waits until a word of the scratch buffer has this value, which a block that has started must set. The thread's later
+#: bulk copies then follow those that the setting thread had finished.
+WAIT_FOR_FLAG = Intrinsic("wait_for_flag", ("address", "value"))
+SET_FLAG = Intrinsic("set_flag", ("address", "value"), True)
+#: Copies this many contiguous bytes from global to shared memory, and counts them on an mbarrier.
+BULK_LOAD = Intrinsic("bulk_load", ("constant", "address", "address", "address"))
+#: Copies this many contiguous bytes of float32 from shared to global memory, and waits until they have arrived. If the
+#: last operand is true, they are added to what is there.
+BULK_ACCUMULATE = Intrinsic("bulk_accumulate", ("constant", "address", "address", "value"))
 
 WARP_BARRIER = Intrinsic("warp_barrier")
 #: The operands are the number of threads that wait or arrive, and the barrier's id.
@@ -130,3 +139,7 @@ MMA_WAIT = Intrinsic("mma_wait", ("constant",))
 #: Loads four 8 x 8 matrices from shared memory. The operands are whether to transpose them, the fragment, the first of
 #: its words to fill, and the row that this lane points to.
 LOAD_MATRICES = Intrinsic("load_matrices", ("constant", "array", "value", "address"))
+#: The reverse of LOAD_MATRICES, with no transpose. The operands are the row, the fragment and its first word.
+STORE_MATRICES = Intrinsic("store_matrices", ("address", "array", "value"))
+#: Transposes an 8 x 8 matrix of 16-bit elements, of which each lane has a word, as after LOAD_MATRICES.
+TRANSPOSE_MATRIX = Intrinsic("transpose_matrix", ("value",))

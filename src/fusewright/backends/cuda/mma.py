@@ -51,7 +51,7 @@ def _wgmma(request: MmaRequest) -> MmaAtom:
     instruction = f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{kind}.{_PTX[a]}.{_PTX[b]}"
     text = f"setp.ne.u32 adds, %{b_at + 1}, 0; {instruction} {_registers(0, count)}, {left}, %{b_at}, adds{options};"
     outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
-    name = f"wgmma_m64n{n}k{k}_{'rs' if request.is_chained else 'ss'}"
+    name = f"wgmma_m64n{n}k{k}_{'rs' if request.is_chained else 'ss'}{'_transposed' if flags[0] else ''}"
     spelling = _function(
         name,
         f"{c_type(total)}* d, {'const u32*' if request.is_chained else 'u64'} a, u64 b, u32 accumulates",

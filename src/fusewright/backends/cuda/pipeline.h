@@ -58,6 +58,28 @@ template <class T> INLINE void fw_store_relaxed(T* to, T x) {
 
 INLINE void fw_spin() { __nanosleep(20); }
 
+INLINE void fw_wait_for_flag(const i64* flag, i32 value) {
+  asm volatile("{ .reg .pred waits; .reg .b32 seen; again: ld.acquire.gpu.b32 seen, [%0]; setp.ne.s32 waits, seen, %1; @waits bra again; }"
+               "fence.proxy.async.global;" ::"l"(flag), "r"(value) : "memory");
+}
+
+INLINE void fw_set_flag(i64* flag, i32 value) {
+  asm volatile("fence.proxy.async.global; st.release.gpu.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+template <int BYTES> INLINE void fw_bulk_load(void* to, const void* from, u64* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(fw_shared_address(to)), "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(fw_shared_address(barrier)) : "memory");
+}
+
+template <int BYTES> INLINE void fw_bulk_accumulate(void* to, const void* from, bool adds) {
+#define BULK(instruction) \
+  asm volatile(instruction " [%0], [%1], %2; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" \
+               ::"l"(__cvta_generic_to_global(to)), "r"(fw_shared_address(from)), "n"(BYTES) : "memory")
+  if (adds) BULK("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32");
+  else BULK("cp.async.bulk.global.shared::cta.bulk_group");
+}
+
 INLINE void fw_warp_barrier() { __syncwarp(); }
 
 template <int THREADS> INLINE void fw_named_barrier_wait(i32 number) { asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory"); }
@@ -180,6 +202,16 @@ template <int TRANSPOSES> INLINE void fw_load_matrices(u32* words, i32 i, const 
                                     : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3]) : "r"(fw_shared_address(row)) : "memory")
   if constexpr (TRANSPOSES) MATRICES(".trans");
   else MATRICES("");
+}
+
+INLINE void fw_store_matrices(void* row, const u32* words, i32 i) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(fw_shared_address(row)), "r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]) : "memory");
+}
+
+INLINE u32 fw_transpose_matrix(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
 }
 
 INLINE u32 fw_to_tf32(u32 x) {

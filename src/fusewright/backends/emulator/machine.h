@@ -46,6 +46,8 @@ struct Machine {
   void (*signal)(int rank, unsigned barrier, int arrivals, int bytes);
   void (*track_copies)(unsigned barrier);  // its phase ends only after this thread's cp.async operations
   void (*wait)(unsigned barrier, unsigned parity);
+  void (*wait_for_flag)(const int* flag, int value);  // which only a thread of this cluster can still set
+  void (*set_flag)(int* flag, int value);
   void (*copy)(int rank, unsigned to, const TensorMap& map, unsigned barrier, const int (&at)[5], const int* offsets);
   void (*load_matrices)(unsigned* words, unsigned row, bool transposes);
   void (*mma_sync)(void* accumulator, Operand a, Operand b);

@@ -5,7 +5,8 @@
 // The other direction needs no fence, since waiting for TMA or wgmma implies one.
 
 // An agent is a thread, or a thread's cp.async operations, which the thread's own fences and arrivals do not order.
-enum { PIPELINE_THREADS = 384, AGENTS = 2 * PIPELINE_THREADS, MOST_MBARRIERS = 64, PIECE_BYTES = 16, PIECES = 16384 };
+// Their numbers are 2 * thread and 2 * thread + 1.
+enum { PIPELINE_THREADS = 640, AGENTS = 2 * PIPELINE_THREADS, MOST_MBARRIERS = 64, PIECE_BYTES = 16, PIECES = 16384 };
 
 // For each agent, its accesses before `ordered` happen before this point. Those before `fenced` do so through a fence.
 struct Clock { unsigned ordered[AGENTS], fenced[AGENTS]; };
@@ -17,6 +18,7 @@ struct Proxies {
   Clock threads[PIPELINE_THREADS], arriving[MOST_MBARRIERS], completed[MOST_MBARRIERS];
   GenericAccess last[PIECES];
   unsigned now, mbarriers;
+  int followed;  // the number of threads whose clocks are in use
   bool has_accesses;
 };
 
@@ -25,15 +27,21 @@ static Proxies proxies[MOST_BLOCKS];
 // A larger block may use mbarriers, but not the async proxy.
 static bool is_followed() { return threads <= PIPELINE_THREADS; }
 
+static void clear(Clock& clock, int agents) { memset(clock.ordered, 0, 4 * agents), memset(clock.fenced, 0, 4 * agents); }
+
 static void forget_accesses(int rank) {
   Proxies& block = proxies[rank];
-  if (block.now || block.mbarriers) memset(&block, 0, sizeof block);
+  if (block.now || block.mbarriers) {
+    for (int thread = 0; thread < block.followed; ++thread) clear(block.threads[thread], 2 * block.followed);
+    for (unsigned i = 0; i < block.mbarriers; ++i) clear(block.arriving[i], AGENTS), clear(block.completed[i], AGENTS);
+  }
+  block.now = block.mbarriers = 0, block.followed = is_followed() ? threads : 0;
   if (block.has_accesses) memset(block.last, 0, sizeof block.last);
   block.has_accesses = false;
 }
 
 static void join(Clock& __restrict into, const Clock& __restrict other) {
-  for (int agent = 0; agent < AGENTS; ++agent) {
+  for (int agent = 0, agents = (2 * threads + 7) & ~7; agent < agents; ++agent) {
     into.ordered[agent] = into.ordered[agent] > other.ordered[agent] ? into.ordered[agent] : other.ordered[agent];
     into.fenced[agent] = into.fenced[agent] > other.fenced[agent] ? into.fenced[agent] : other.fenced[agent];
   }
@@ -48,14 +56,14 @@ static unsigned new_mbarrier_clock() {
 static void note_arrival(unsigned mbarrier) {
   if (!is_followed()) return;
   Proxies& block = proxies[machine.rank];
-  block.threads[running].ordered[running] = ++block.now + 1;
+  block.threads[running].ordered[2 * running] = ++block.now + 1;
   join(block.arriving[mbarrier], block.threads[running]);
 }
 
 static void note_cp_async_arrival(unsigned mbarrier) {
   if (!is_followed()) return;
   Proxies& block = proxies[machine.rank];
-  block.arriving[mbarrier].ordered[PIPELINE_THREADS + running] = ++block.now + 1;
+  block.arriving[mbarrier].ordered[2 * running + 1] = ++block.now + 1;
 }
 
 static void note_phase(int rank, unsigned mbarrier) { proxies[rank].completed[mbarrier] = proxies[rank].arriving[mbarrier]; }
@@ -68,17 +76,17 @@ static void fence_proxy_async() {
   if (!is_followed()) fail(false, "has more threads than the emulator follows through the async proxy");
   Proxies& block = proxies[machine.rank];
   Clock& clock = block.threads[running];
-  clock.ordered[running] = ++block.now + 1;
-  memcpy(clock.fenced, clock.ordered, sizeof clock.fenced);
+  clock.ordered[2 * running] = ++block.now + 1;
+  memcpy(clock.fenced, clock.ordered, 2 * threads * sizeof(unsigned));
 }
 
 static inline void note_access(int rank, unsigned offset, Accessor by) {
   GenericAccess& last = proxies[rank].last[offset / PIECE_BYTES];
   if (by == THREAD || by == CP_ASYNC) {
     proxies[rank].has_accesses = true;
-    last = {proxies[rank].now + 1, unsigned(running + (by == CP_ASYNC ? PIPELINE_THREADS : 0))};
+    last = {proxies[rank].now + 1, unsigned(2 * running + (by == CP_ASYNC))};
   } else if (last.time && (!is_followed() || rank != machine.rank || last.time >= proxies[rank].threads[running].fenced[last.agent])) {
     fail(false, "has %s shared memory at %u after %sthread %u accessed it, with no fence.proxy.async between",
-         by == TMA ? "TMA write" : "wgmma read", offset, last.agent >= PIPELINE_THREADS ? "a cp.async of " : "", last.agent % PIPELINE_THREADS);
+         by == TMA ? "TMA write" : "wgmma read", offset, last.agent % 2 ? "a cp.async of " : "", last.agent / 2);
   }
 }

@@ -81,5 +81,31 @@ template <int TRANSPOSES, class Words, class Row> void fw_load_matrices(Words& w
   machine->load_matrices(&words[i + 3] - 3, row.offset, TRANSPOSES);
 }
 
+template <class Row, class Words> void fw_store_matrices(Row row, Words& words, int i) {
+  const unsigned long long* rows = machine->exchange(row.offset, 0);
+  for (int n = 0; n < 4; ++n) Tile<unsigned>{unsigned(rows[8 * n + machine->lane / 4])}[machine->lane % 4] = words[i + n];
+}
+
+static inline unsigned fw_transpose_matrix(unsigned word) {
+  const int column = machine->lane / 4, shift = column % 2 * 16;
+  const unsigned long long* words = machine->exchange(word, 0) + machine->lane % 4 * 8 + column / 2;
+  return (words[0] >> shift & 0xffff) | words[4] >> shift << 16;
+}
+
+template <class Flag> void fw_wait_for_flag(Flag flag, int value) { machine->wait_for_flag((int*)&flag[0], value); }
+template <class Flag> void fw_set_flag(Flag flag, int value) { machine->set_flag((int*)&flag[0], value); }
+
+template <int BYTES, class From> void fw_bulk_load(Tile<float> to, From from, Mbarrier barrier) {
+  for (int i = 0; i < BYTES / 4; i += 4) __builtin_memcpy(machine->access(to.offset + 4 * i, 16, TMA), (from + 4 * i / sizeof from[0]).reach(16, false), 16);
+  machine->signal(machine->rank, barrier.offset, 0, -BYTES);
+}
+
+template <int BYTES, class To> void fw_bulk_accumulate(To to, Tile<float> from, bool adds) {
+  for (int i = 0; i < BYTES / 4; i += 4) {
+    float *sums = (float*)(to + 4 * i / sizeof to[0]).reach(16, true), *terms = (float*)machine->access(from.offset + 4 * i, 16, TMA);
+    for (int n = 0; n < 4; ++n) sums[n] = adds ? sums[n] + terms[n] : terms[n];
+  }
+}
+
 #define emulate_wgmma machine->wgmma
 #define emulate_mma_sync(d, a_dtype, a, b_dtype, b) machine->mma_sync(d, {a_dtype, 0, a}, {b_dtype, 0, b})

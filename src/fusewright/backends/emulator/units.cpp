@@ -38,6 +38,12 @@ static void wait(unsigned at, unsigned parity) {
   note_wait(barrier.clock);
 }
 
+static void wait_for_flag(const int* flag, int value) {
+  while (*flag != value) pause(WAITING);
+}
+
+static void set_flag(int* flag, int value) { *flag = value, ++signals; }
+
 // In im2col mode, a box's lines walk the pixels between the two corners, and then those of the next image.
 static void next_pixel(const TensorMap& map, long long (&first)[5]) {
   for (int axis = 1; axis <= map.spatial_axes; ++axis) {
@@ -185,4 +191,5 @@ static void wgmma(void* accumulator, int columns, Operand a, Operand b, bool acc
 }
 
 Machine machine = {{}, {}, 0, 0, 0, 0, false, wait_for_earlier, launch_dependents, access_early, barrier, exchange, shared, fail,
-                   access, fence_proxy_async, start, signal, track_copies, wait, copy, load_matrices, mma_sync, wgmma};
+                   access, fence_proxy_async, start, signal, track_copies, wait, wait_for_flag, set_flag, copy,
+                   load_matrices, mma_sync, wgmma};
